@@ -1,0 +1,1 @@
+"""Definition files in and out."""

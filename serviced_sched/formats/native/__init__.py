@@ -1,0 +1,1 @@
+"""The product's own YAML and JSON format."""

@@ -1,0 +1,1 @@
+"""serviced's source trees and compiled templates."""

@@ -1,0 +1,49 @@
+"""What a plan consists of."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Literal
+
+from msgspec import Struct
+
+from serviced_sched.model.value import Value
+
+ActionKind = Literal[
+    "start",
+    "replace",  # a successor is assigned; `retire` and `promote` complete it
+    "stop",
+    "pause",
+    "resume",
+    "retire",  # stop a copy for its successor
+    "promote",  # let a successor run
+    "forget",  # drop a copy that has stopped, never ran, or is on a lost host
+]
+# The steps that an operator asked for, as opposed to those that carry them through.
+VISIBLE_ACTIONS: frozenset[ActionKind] = frozenset({"start", "replace", "stop", "pause", "resume"})
+
+
+class Action(Struct, frozen=True, gc=False):
+    kind: ActionKind
+    service: str
+    index: int
+    host: str
+    reason: str
+    previous_host: str | None = None  # of the copy that this one replaces
+
+
+class Waiting(Value, frozen=True):
+    """Slots of one service that cannot move on, for one reason."""
+
+    reason: str
+    spans: tuple[tuple[int, int], ...]  # half-open ranges of indexes
+    since: float = 0.0
+
+    @classmethod
+    def of(cls, reason: str, indexes: Iterable[int]) -> "Waiting":
+        runs = groupby(enumerate(sorted(indexes)), lambda pair: pair[1] - pair[0])
+        members = ([index for _, index in run] for _, run in runs)
+        return cls(reason, tuple((run[0], run[-1] + 1) for run in members))
+
+    def indexes(self) -> Iterator[int]:
+        for start, stop in self.spans:
+            yield from range(start, stop)

@@ -1,0 +1,48 @@
+"""What the leader asks of each host."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from serviced_sched.model.value import Value
+
+# `hold` and `follow` both mean "fetch the image, but do not start". A copy that follows is on its
+# predecessor's host and reserves nothing, since it will inherit that room.
+Goal = Literal["run", "pause", "stop", "hold", "follow"]
+
+
+class Copy(Struct, frozen=True, array_like=True, gc=False):
+    """One incarnation of a slot. Stored as an array, so new fields go last, with a default."""
+
+    service: str  # its key
+    index: int
+    host: str
+    serial: int  # unique on its host, for ever
+    revision: str
+    restarts: int = 0  # the service's count when this copy was made
+    goal: Goal = "run"
+    since: int = 0  # when the goal was set
+    claims: tuple[str, ...] | None = ()  # None, in a hand-written snapshot: what it would claim
+
+    @property
+    def id(self) -> str:
+        return f"{self.host}-{self.serial}"
+
+    @property
+    def is_active(self) -> bool:
+        return self.goal in ("run", "pause")
+
+    @property
+    def is_held(self) -> bool:
+        return self.goal in ("hold", "follow")
+
+
+class Assignments(Value, frozen=True):
+    """One host's document."""
+
+    generation: int = 0
+    next_serial: int = 1
+    copies: tuple[Copy, ...] = ()
+    homes: tuple[tuple[str, int], ...] = ()  # slots whose data is here, running or not
+    lost: bool = False  # unreachable past its grace
+    cluster: str = ""

@@ -1,0 +1,15 @@
+"""What a set of files asks for."""
+
+from dataclasses import dataclass, field
+
+from serviced_sched.model.host import Pool
+from serviced_sched.model.service import Service
+
+
+@dataclass(frozen=True)
+class Definitions:
+    services: tuple[Service, ...] = ()  # in file order, each with its `revision` set
+    pools: tuple[Pool, ...] = ()
+    apps: frozenset[str] = frozenset()  # those that the files speak for; pruning goes no further
+    uncounted: frozenset[str] = frozenset()  # keys of the services that leave `instances` out
+    origins: dict[str, str] = field(default_factory=dict)  # service key: "shop.yaml:12"

@@ -1,0 +1,51 @@
+"""The ways in which a request fails. Each has one exit status and one HTTP status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from serviced_sched.model.value import Value
+
+
+class Problem(Value, frozen=True):
+    """One fault in a user's input, worded with its fix."""
+
+    message: str
+    where: str = ""  # "shop.yaml:12: services[0].memory", or as much of that as is known
+    service: str = ""  # lets a caller who knows the files fill in `where`
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}" if self.where else self.message
+
+
+class SchedulerError(Exception):
+    """The base of every error that is meant for the user."""
+
+
+class BadInput(SchedulerError):
+    """The request is wrong in itself, and nothing of it was stored."""
+
+    def __init__(self, *problems: Problem | str) -> None:
+        self.problems = tuple(Problem(p) if isinstance(p, str) else p for p in problems)
+        super().__init__("\n".join(map(str, self.problems)))
+
+
+class NotFound(BadInput):
+    """The request names something that the cluster does not have."""
+
+
+class Stale(SchedulerError):
+    """What the request was based on has changed since."""
+
+
+class Unreachable(SchedulerError):
+    """An agent or the store did not answer."""
+
+
+class Denied(SchedulerError):
+    """The token is missing or wrong."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A hint to append to a message, with its leading separator; empty if nothing is close."""
+    close = get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {close[0]}?" if close else ""

@@ -1,0 +1,49 @@
+"""Hosts, and the pools that group them."""
+
+from typing import Literal
+
+import msgspec
+
+from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.task import RuntimeName
+from serviced_sched.model.value import Value
+
+DEFAULT_STRATEGY = "balance"
+
+
+class Pool(Value, frozen=True):
+    name: str
+    strategy: str = DEFAULT_STRATEGY
+    grace: float = 60.0  # how long an unreachable host keeps its instances
+    cpu_overcommit: float = 1.0
+    memory_overcommit: float = 1.0
+
+
+class Host(Value, frozen=True):
+    name: str
+    cpu: int = 0
+    memory: int = 0
+    reserve_cpu: int = 0
+    reserve_memory: int = 0
+    pool: str = DEFAULT_POOL
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    runtimes: tuple[RuntimeName, ...] = ("docker", "process")
+    faults: dict[str, str] = msgspec.field(default_factory=dict)  # runtime: why it is down
+    address: str = ""  # where its published ports are reached
+    unreachable_since: float | None = None  # as the reader saw it; never stored
+
+    @property
+    def reachable(self) -> bool:
+        return self.unreachable_since is None
+
+    @property
+    def state(self) -> Literal["ready", "degraded", "unreachable"]:
+        if not self.reachable:
+            return "unreachable"
+        return "degraded" if self.faults else "ready"
+
+    def cpu_capacity(self, pool: Pool) -> int:
+        return max(0, round(self.cpu * pool.cpu_overcommit) - self.reserve_cpu)
+
+    def memory_capacity(self, pool: Pool) -> int:
+        return max(0, round(self.memory * pool.memory_overcommit) - self.reserve_memory)

@@ -1,0 +1,56 @@
+"""What each worker says of its host."""
+
+from typing import Literal
+
+import msgspec
+
+from serviced_sched.model.task import Protocol
+from serviced_sched.model.value import Value
+
+Phase = Literal[
+    "assigned",  # the worker has not acted on it yet
+    "pulling",
+    "prepared",  # held, with its image at hand
+    "starting",
+    "running",
+    "paused",
+    "restarting",  # it exited, and waits out its back-off
+    "failed",  # it could not be pulled or started, and will be tried again
+    "stopping",
+    "stopped",
+    "unknown",  # its runtime does not answer
+]
+Health = Literal["none", "starting", "healthy", "unhealthy"]
+
+
+class Endpoint(Value, frozen=True):
+    """A port as it was really published."""
+
+    target: int
+    published: int
+    protocol: Protocol = "tcp"
+    host_ip: str = ""
+
+
+class CopyReport(Value, frozen=True):
+    phase: Phase = "assigned"
+    health: Health = "none"
+    ready: bool = False  # fit to be depended on: healthy or, with no check, steadily running
+    container: str = ""
+    endpoints: tuple[Endpoint, ...] = ()
+    started_at: float | None = None  # of its latest run
+    restarts: int = 0
+    failures: int = 0  # in a row; sets the back-off
+    exit_code: int | None = None  # of its latest exit
+    oom_killed: bool = False
+    next_try: float | None = None
+    message: str = ""
+
+
+NOT_REPORTED = CopyReport()
+# What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.
+UP_AND_READY = CopyReport(phase="running", ready=True)
+
+
+class HostReport(Value, frozen=True):
+    copies: dict[int, CopyReport] = msgspec.field(default_factory=dict)  # by serial

@@ -1,0 +1,110 @@
+"""What runs: the part of a service whose change replaces its copies."""
+
+from hashlib import sha256
+from typing import Literal
+
+import msgspec
+
+from serviced_sched.model.value import Value
+
+RuntimeName = Literal["docker", "process"]
+Protocol = Literal["tcp", "udp"]
+PullPolicy = Literal["missing", "always", "never"]
+
+# Docker splits a string into words, as Compose does; the process runtime gives it to /bin/sh.
+Command = str | tuple[str, ...]
+
+
+class Port(Value, frozen=True):
+    target: int
+    published: int | None = None  # None: the host picks a free one
+    protocol: Protocol = "tcp"
+    host_ip: str = ""  # empty: the agent's publishing address
+
+
+class Volume(Value, frozen=True):
+    type: Literal["volume", "bind"]
+    source: str  # a volume's name within the app, or an absolute path on the host
+    target: str
+    read_only: bool = False
+
+
+class ConfigFile(Value, frozen=True):
+    target: str
+    content: str
+    mode: int = 0o644
+    uid: int = 0
+    gid: int = 0
+
+
+class HttpCheck(Value, frozen=True):
+    port: int
+    path: str = "/"
+
+
+class HealthCheck(Value, frozen=True):
+    """Exactly one of `test`, `http` and `tcp` is set. Ports are targets, not published ones."""
+
+    test: tuple[str, ...] = ()  # a program and its arguments
+    http: HttpCheck | None = None
+    tcp: int | None = None
+    interval: float = 10.0
+    timeout: float = 5.0
+    retries: int = 3
+    start_period: float = 0.0
+
+
+class Limits(Value, frozen=True):
+    """Zero is unlimited."""
+
+    cpu: int = 0
+    memory: int = 0
+    pids: int = 0
+
+
+class Task(Value, frozen=True):
+    image: str = ""
+    command: Command = ()
+    entrypoint: Command | None = None  # None keeps the image's; empty clears it
+    environment: dict[str, str] = msgspec.field(default_factory=dict)
+    user: str = ""
+    working_dir: str = ""
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    limits: Limits | None = None
+    ports: tuple[Port, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    configs: tuple[ConfigFile, ...] = ()
+    healthcheck: HealthCheck | None = None
+    stop_signal: str = ""  # "SIGINT"; empty: the image's, or SIGTERM
+    stop_grace_period: float = 10.0
+    pull_policy: PullPolicy = "missing"
+    templated: bool = False  # its texts hold placeholders for the instance's index
+
+    @property
+    def runtime(self) -> RuntimeName | None:
+        """None for a service that can be planned but not run."""
+        if self.image:
+            return "docker"
+        return "process" if self.command or self.entrypoint else None
+
+
+def revision_of(task: Task) -> str:
+    """The same for equal tasks, in every release."""
+    # The round trip makes 10 and 10.0 one value.
+    canonical = msgspec.convert(msgspec.to_builtins(task), Task)
+    return sha256(msgspec.json.encode(_without_defaults(canonical), order="sorted")).hexdigest()[
+        :16
+    ]
+
+
+def _without_defaults(value: object) -> object:
+    """msgspec omits a default only when it is the very same object; equal ones must go too."""
+    if isinstance(value, tuple):
+        return [_without_defaults(item) for item in value]
+    if not isinstance(value, Value):
+        return value
+    return {
+        field.name: _without_defaults(item)
+        for field in msgspec.structs.fields(value)
+        if (item := getattr(value, field.name)) != field.default and item != {}
+    }

@@ -1,0 +1,82 @@
+"""Sizes, CPU amounts and durations, as people write them.
+
+Inside the product memory is in bytes, CPU in millicores and time in seconds. The parsers raise
+ValueError with the fix.
+"""
+
+import re
+from decimal import Decimal
+from math import ceil
+
+MILLICORES = 1000
+MAX_CORES = 1_000_000
+MAX_BYTES = 1024**5
+MAX_SECONDS = 366 * 86400
+
+_NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([KMGT])I?)?B?", re.IGNORECASE)
+_CPU = re.compile(rf"({_NUMBER})\s*(m?)")
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
+_PREFIXES = "KMGT"
+
+
+def parse_size(value: str | float) -> int:
+    match = _SIZE.fullmatch(str(value).strip())
+    if not match:
+        raise ValueError(f"{value!r} is not a size; write it like 512M or 1.5G")
+    amount = Decimal(match[1])
+    if match[2]:
+        amount *= 1024 ** (_PREFIXES.index(match[2].upper()) + 1)
+    elif amount % 1:
+        raise ValueError(f"{value!r} has no unit, so it counts bytes; did you mean {match[1]}G?")
+    if amount > MAX_BYTES:
+        raise ValueError(f"{value!r} is more than the limit of {format_size(MAX_BYTES)}")
+    return ceil(amount)
+
+
+def parse_cpu(value: str | float) -> int:
+    match = _CPU.fullmatch(str(value).strip())
+    if not match:
+        raise ValueError(f"{value!r} is not a number of cores; write it like 0.5 or 500m")
+    # Rounding first keeps 0.30000000000000004, as a program prints it, at 300.
+    millicores = ceil(round(Decimal(match[1]) * (1 if match[2] else MILLICORES), 6))
+    if millicores > MAX_CORES * MILLICORES:
+        raise ValueError(f"{value!r} is more than the limit of {MAX_CORES} cores")
+    return millicores
+
+
+def parse_duration(value: str | float) -> float:
+    text = str(value).strip()
+    if re.fullmatch(_NUMBER, text):
+        text += "s"
+    if not text or _DURATION_PART.sub("", text):
+        raise ValueError(f"{value!r} is not a duration; write it like 30s, 500ms or 1m30s")
+    seconds = sum(float(n) * _SECONDS_IN[unit] for n, unit in _DURATION_PART.findall(text))
+    if seconds > MAX_SECONDS:
+        raise ValueError(f"{value!r} is more than the limit of a year")
+    return round(seconds, 6)
+
+
+def to_cores(millicores: int) -> float:
+    """Whole amounts stay integers, so that files and JSON say 2 rather than 2.0."""
+    whole, rest = divmod(millicores, MILLICORES)
+    return millicores / MILLICORES if rest else whole
+
+
+def format_size(size: int) -> str:
+    for power in range(len(_PREFIXES), 0, -1):
+        if abs(size) >= 1024**power:
+            return f"{round(size / 1024**power, 2):g}{_PREFIXES[power - 1]}"
+    return f"{size}B" if size else "0"
+
+
+def format_duration(seconds: float) -> str:
+    for unit in "dhm":
+        if seconds >= 2 * _SECONDS_IN[unit]:
+            return f"{int(seconds // _SECONDS_IN[unit])}{unit}"
+    return f"{max(0, round(seconds))}s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

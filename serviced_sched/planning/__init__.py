@@ -1,0 +1,1 @@
+"""What should change: scaling, host loss, replacement and their order."""

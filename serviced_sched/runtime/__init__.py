@@ -1,0 +1,1 @@
+"""Running copies on one host: one interface over Docker and plain processes."""

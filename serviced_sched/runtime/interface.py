@@ -1,0 +1,70 @@
+"""The contract that every runtime keeps.
+
+A runtime is made for one host of one cluster, and sees and touches only what it made for that
+pair. What it starts outlives the agent, and a new runtime object finds it again. Methods may block
+and are called from several threads, but never two changing calls at once for one copy.
+"""
+
+from collections.abc import Generator, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from serviced_sched.model.report import Endpoint
+from serviced_sched.model.task import Task
+
+
+class RuntimeFailure(Exception):
+    """One operation failed. The message is shown to the operator."""
+
+
+class RuntimeDown(RuntimeFailure):
+    """The runtime as a whole does not answer, so nothing is known of any copy."""
+
+
+class CopyRef(NamedTuple):
+    service: str  # its key
+    slot: int  # its index
+    serial: int
+
+
+class Observed(NamedTuple):
+    ref: CopyRef
+    id: str  # the same through every run of this copy
+    state: Literal["created", "running", "paused", "exited"]
+    started_at: float | None = None  # of the latest run
+    finished_at: float | None = None  # when exited, if known
+    exit_code: int | None = None  # when exited, if known; 128 + n for signal n
+    oom_killed: bool = False
+    endpoints: tuple[Endpoint, ...] = ()
+
+
+class Runtime(Protocol):
+    def observe(self) -> list[Observed]:
+        """Every copy that exists. Cheap enough to call each second."""
+
+    def prepare(self, task: Task) -> None:
+        """Fetch what the task needs, as its pull policy says."""
+
+    def start(self, ref: CopyRef, task: Task) -> None:
+        """Create the copy if need be, then run it unless it runs. Never pulls."""
+
+    def pause(self, ref: CopyRef) -> None: ...
+
+    def resume(self, ref: CopyRef) -> None: ...
+
+    def remove(self, ref: CopyRef) -> None:
+        """Stop it with its own signal and grace, even if paused, and delete all but its volumes.
+
+        Removing what does not exist succeeds.
+        """
+
+    def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
+        """Run a command as the copy would; its exit code and the end of its output."""
+
+    def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
+        """Where the agent reaches the TCP port that the task calls `target`."""
+
+    def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
+        """Its output, both streams, over all runs. Following ends when the run does.
+
+        While following, an empty chunk comes at least every second, so the reader can leave.
+        """

@@ -1,0 +1,1 @@
+"""Durable, watchable records: one interface over ZooKeeper and SQLite."""

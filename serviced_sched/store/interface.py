@@ -1,0 +1,95 @@
+"""The contract that every store keeps.
+
+A key is "folder/name". Every write is conditional, so a write that arrives late or twice fails.
+All methods are safe to call from any thread, and none blocks for long: without a connection they
+raise StoreUnavailable at once, and the store reconnects by itself.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from serviced_sched.model.errors import BadInput, Unreachable
+
+MAX_COMMIT_BYTES = 1_000_000  # under ZooKeeper's limit on one request
+_OPERATION_OVERHEAD = 200  # framing, ACL and the root's share of the path
+
+
+class StoreUnavailable(Unreachable):
+    """No answer. A commit that raises this may have applied, or may still apply."""
+
+
+class Conflict(Exception):
+    """A condition did not hold, and nothing was written."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(f"{key} has changed")
+        self.key = key
+
+
+class TooLarge(BadInput):
+    """The commit is over MAX_COMMIT_BYTES, and was not sent."""
+
+
+class Record(NamedTuple):
+    data: bytes
+    version: int  # 0 when created, one more after each Put
+
+
+class Put(NamedTuple):
+    key: str
+    data: bytes
+    version: int | None  # the version to replace; None if the key must be absent
+    ephemeral: bool = False  # on creation: the record ends with this connection's session
+
+
+class Delete(NamedTuple):
+    key: str
+    version: int
+
+
+class Check(NamedTuple):
+    key: str
+    version: int
+
+
+Operation = Put | Delete | Check
+
+
+def size_of(operation: Operation) -> int:
+    data = operation.data if isinstance(operation, Put) else b""
+    return len(operation.key) + len(data) + _OPERATION_OVERHEAD
+
+
+class Feed(Protocol):
+    """Follows some folders and keys. Used by one thread at a time."""
+
+    def poll(self, *, fresh: bool = False) -> dict[str, Record | None]:
+        """The records that changed since the last poll, and None for each that went.
+
+        The first poll gives them all. One that raises loses nothing. A record may be repeated
+        unchanged. A commit is seen whole or not at all within the feed's `atomic` folders.
+        With `fresh`, every commit acknowledged to anyone before the call is included.
+        """
+
+    def close(self) -> None: ...
+
+
+class Store(Protocol):
+    def read(self, keys: Iterable[str]) -> dict[str, Record]:
+        """Those of the keys that exist, no older than any commit acknowledged before the call."""
+
+    def commit(self, operations: Sequence[Operation]) -> None:
+        """Apply all durably, or none. No key appears twice."""
+
+    def feed(
+        self,
+        wake: Callable[[], None],
+        *,
+        folders: Collection[str] = (),
+        keys: Collection[str] = (),
+        atomic: Collection[str] = (),
+    ) -> Feed:
+        """`wake` is called, from any thread, when a poll may have news. It must not block."""
+
+    def close(self) -> None:
+        """End the session, which removes its ephemeral records at once."""

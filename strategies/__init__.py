@@ -1,0 +1,1 @@
+"""The built-in strategies, registered as a third party's would be."""

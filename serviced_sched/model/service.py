@@ -57,6 +57,9 @@ class Service(Value, frozen=True):
         return [service_key(self.app, name) for name in self.depends_on]
 
     @property
+    def has_named_volume(self) -> bool:
+        return any(volume.type == "volume" for volume in self.task.volumes)
+
+    @property
     def stays_with_data(self) -> bool:
-        named = any(volume.type == "volume" for volume in self.task.volumes)
-        return named and not self.disposable_data
+        return self.has_named_volume and not self.disposable_data

@@ -1,0 +1,32 @@
+"""Why no host can take an instance, in one line."""
+
+import numpy as np
+
+from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.service import Service
+from serviced_sched.model.units import counted
+from serviced_sched.placement.ledger import Ledger
+
+
+def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> str:
+    """Each rule's nearest miss; empty if the rules do allow some host."""
+    table = ledger.table
+    if service.host and service.host not in table.row:
+        hint = did_you_mean(service.host, table.names)
+        return f"pinned to {service.host}, which is not in the cluster{hint}"
+    pools = {host.pool for host in table.hosts}
+    if service.pool not in pools:
+        return f"pool {service.pool} has no hosts{did_you_mean(service.pool, pools)}"
+
+    rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
+    sentences = []
+    for rule in ledger.rules:
+        room = rule.room(service)
+        if room is None:
+            continue
+        refused, rows = rows[room[rows] == 0], rows[room[rows] > 0]
+        # Hosts that the service was never meant for are noise, unless they are all there is.
+        if len(refused) and not (rule.is_scope and len(rows)):
+            others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
+            sentences.append(rule.refusal(service, rule.nearest(refused)) + others)
+    return "" if len(rows) else "; ".join(sentences)

@@ -1,0 +1,76 @@
+"""The vector form's view of hosts, and serviced's score.
+
+Everything here is arithmetic without branches on a host's figures, so that one function serves
+for all hosts at once (NumPy arrays) and for a single host (integers).
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from serviced_sched.model.units import MILLICORES
+from serviced_sched.placement.adapters import ServiceConfig, StrategyHost
+
+Figure: TypeAlias = Any  # a number for one host, or an array with a number for each host
+Rank: TypeAlias = tuple[Figure, ...]  # compared left to right; the lowest wins
+
+
+class HostLoad(NamedTuple):
+    """CPU is in millicores and memory in bytes. Siblings are instances of the same service."""
+
+    total_cpu: Figure
+    total_memory: Figure
+    used_cpu: Figure
+    used_memory: Figure
+    instances: Figure
+    siblings: Figure
+
+    @classmethod
+    def of(cls, host: StrategyHost, service: ServiceConfig) -> "HostLoad":
+        running = host.running_services
+        return cls(
+            round(host.total_cores * MILLICORES),
+            host.total_memory,
+            sum(other.requested_millicores for other in running),
+            sum(other.requested_memory_bytes for other in running),
+            len(running),
+            sum(other.service_id == service.service_id for other in running),
+        )
+
+
+class Score(NamedTuple):
+    fits: Figure  # 1 or 0
+    value: Figure  # percent of CPU plus percent of memory; memory alone where it does not fit
+
+
+def score(service: ServiceConfig, load: HostLoad) -> Score:
+    """How full a host would be with one more instance, rounded as serviced rounds it."""
+    cpu = _percent(load.used_cpu, service.requested_millicores, load.total_cpu)
+    memory = _percent(load.used_memory, service.requested_memory_bytes, load.total_memory)
+    fits = 1 * ((cpu <= 100) & (memory <= 100))
+    return Score(fits, memory + fits * cpu)
+
+
+def _percent(used: Figure, request: int, total: Figure) -> Figure:
+    has_none = total == 0
+    if not request:
+        return 100 * has_none
+    return 100 * has_none + (total != 0) * ((used + request) * 100 // (total + has_none))
+
+
+def spread_if_free(service: ServiceConfig, load: HostLoad) -> Figure:
+    """A last rank for services that reserve nothing, whose scores tie on every host."""
+    reserves = service.requested_core_percent or service.requested_memory_bytes
+    return 0 if reserves else load.instances
+
+
+def best_host(
+    service: ServiceConfig,
+    hosts: Iterable[StrategyHost],
+    rank: Callable[[ServiceConfig, HostLoad], Rank],
+) -> StrategyHost | None:
+    """The adapter form of a ranking. Ties go to the lowest host name."""
+    return min(
+        hosts,
+        key=lambda host: (rank(service, HostLoad.of(host, service)), host.host_id),
+        default=None,
+    )

@@ -1,0 +1,108 @@
+"""Order among an app's services: start levels and dependencies, and their reverse."""
+
+from collections.abc import Iterator
+from math import inf
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.service import Service
+from serviced_sched.planning.working import WorkingState
+
+LEVEL_TIMEOUT = 600.0  # after this, a level no longer holds up the next
+_NOT_STARTED = ("assigned", "pulling", "prepared", "starting", "failed", "paused")
+
+
+def level_rank(start_level: int) -> float:
+    return start_level or inf
+
+
+class Gates:
+    """Answers for one planning step, in which earlier levels are reconciled before later ones."""
+
+    def __init__(self, state: WorkingState) -> None:
+        self._state = state
+        self._services = state.snapshot.services
+        self._about_to_start: set[str] = set()
+        self._starting: dict[tuple[str, int], Service | None] = {}
+        self._ending: dict[tuple[str, int], list[Service]] = {}
+
+    def expect_start(self, service: Service) -> None:
+        """It has slots that wait their turn. Slots that merely fit nowhere hold up nothing."""
+        if self._state.now - service.state_since < LEVEL_TIMEOUT:
+            self._about_to_start.add(service.key)
+
+    def before_start(self, service: Service) -> str:
+        """Why it may start nothing yet; empty if it may."""
+        for name, key in zip(service.depends_on, service.dependencies, strict=True):
+            dependency = self._services.get(key)
+            if not dependency or dependency.state != "running":
+                return f"waiting for {name}, which is {dependency.state if dependency else 'gone'}"
+            if not any(map(self._is_ready, self._state.ledger.copies_of(key))):
+                return f"waiting for {name} to be healthy"
+        for level in self._levels(service.app):
+            if level_rank(level) >= level_rank(service.start_level):
+                break
+            if earlier := self._still_starting(service.app, level):
+                return f"waiting for {earlier.name} (start level {level}) to start"
+        return ""
+
+    def before_stop(self, service: Service) -> str:
+        """Why it may not stop or pause yet. Only services that are also on their way down count."""
+        for level in reversed(self._levels(service.app)):
+            if level_rank(level) < level_rank(service.start_level):
+                break
+            for other in self._still_ending(service.app, level):
+                if level != service.start_level or service.name in other.depends_on:
+                    return f"waiting for {other.name} to be {other.state}"
+        return ""
+
+    def _levels(self, app: str) -> list[int]:
+        return sorted(self._state.levels[app], key=level_rank)
+
+    def _at_level(self, app: str, level: int) -> Iterator[Service]:
+        return (self._services[key] for key in sorted(self._state.levels[app][level]))
+
+    def _still_starting(self, app: str, level: int) -> Service | None:
+        if (app, level) not in self._starting:
+            starting = filter(self._is_starting, self._at_level(app, level))
+            self._starting[app, level] = next(starting, None)
+        return self._starting[app, level]
+
+    def _still_ending(self, app: str, level: int) -> list[Service]:
+        if (app, level) not in self._ending:
+            self._ending[app, level] = list(filter(self._is_ending, self._at_level(app, level)))
+        return self._ending[app, level]
+
+    def _is_ready(self, copy: Copy) -> bool:
+        """An unreachable host's last word stands until its grace ends."""
+        state = self._state
+        return (
+            copy.goal == "run" and copy.host not in state.lost and state.snapshot.report(copy).ready
+        )
+
+    def _is_starting(self, service: Service) -> bool:
+        if service.key in self._about_to_start:
+            return True
+        for copy in self._copies_in_contact(service):
+            report = self._state.snapshot.report(copy)
+            unstarted = report.phase in _NOT_STARTED and not report.restarts
+            if copy.goal == "run" and unstarted and self._is_recent(copy):
+                return True
+        return False
+
+    def _is_ending(self, service: Service) -> bool:
+        if service.state == "running":
+            return False
+        for copy in self._copies_in_contact(service):
+            if copy.goal == "run" or (copy.goal == "pause" and service.state != "paused"):
+                return True
+            busy = self._state.snapshot.report(copy).phase in ("running", "paused", "stopping")
+            done = copy.goal == "pause" and self._state.snapshot.report(copy).phase == "paused"
+            if busy and not done and self._is_recent(copy):
+                return True
+        return False
+
+    def _copies_in_contact(self, service: Service) -> Iterator[Copy]:
+        return filter(self._state.in_contact, self._state.ledger.copies_of(service.key))
+
+    def _is_recent(self, copy: Copy) -> bool:
+        return self._state.now - copy.since < LEVEL_TIMEOUT

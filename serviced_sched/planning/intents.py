@@ -1,0 +1,207 @@
+"""What an operator's command changes, as a pure function of the cluster."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import count
+from typing import Literal
+
+import msgspec
+from msgspec.structs import fields, replace
+
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
+from serviced_sched.model.host import Pool
+from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.value import Value
+from serviced_sched.planning.validation import check_changes
+
+Verb = Literal["start", "stop", "pause", "restart", "remove"]
+Outcome = Literal["created", "changed", "unchanged", "removed"]
+
+_STATE_AFTER: dict[Verb, RunState] = {
+    "start": "running",
+    "restart": "running",
+    "stop": "stopped",
+    "pause": "paused",
+    "remove": "removed",
+}
+_BOOKKEEPING = ("task", "revision", "state_since", "order")
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One service or pool, before and after."""
+
+    before: Service | Pool | None
+    after: Service | Pool
+
+    @property
+    def subject(self) -> str:
+        return self.after.key if isinstance(self.after, Service) else f"pool {self.after.name}"
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.before == self.after:
+            return "unchanged"
+        if _is_gone(self.after):
+            return "removed"
+        return "created" if _is_gone(self.before) else "changed"
+
+    @property
+    def changed_fields(self) -> list[str]:
+        if self.outcome != "changed" or not self.before:
+            return []
+        names = [name for name in _differing(self.before, self.after) if name not in _BOOKKEEPING]
+        if isinstance(self.before, Service) and isinstance(self.after, Service):
+            return _differing(self.before.task, self.after.task) + names
+        return names
+
+    @property
+    def basis(self) -> str:
+        """Names what the edit starts from, so that a saved plan can tell if that has changed."""
+        before = self.before
+        if _is_gone(before):
+            return "absent"
+        if isinstance(before, Service):
+            before = replace(before, state_since=0.0, order=0, restarts=0)
+        assert before
+        return sha256(msgspec.json.encode(before, order="sorted")).hexdigest()[:16]
+
+
+def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
+    """The cluster after the edits. Raises BadInput if it would not make sense."""
+    after, services, pools = snapshot.fork(), [], []
+    for edit in edits:
+        if isinstance(edit.after, Service):
+            after.services[edit.after.key] = edit.after
+            services.append(edit.after)
+        else:
+            after.pools[edit.after.name] = edit.after
+            pools.append(edit.after)
+    check_changes(after, services, pools)
+    return after
+
+
+def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> list[Edit]:
+    edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
+    orders = count(1 + max((service.order for service in snapshot.services.values()), default=-1))
+    for service in definitions.services:
+        old = snapshot.services.get(service.key)
+        uncounted = service.key in definitions.uncounted
+        if old is None or old.state == "removed":
+            new = replace(service, state_since=now, order=next(orders))
+        else:
+            kept = {
+                name: getattr(old, name) for name in ("state", "state_since", "restarts", "order")
+            }
+            new = replace(service, **kept)
+            if uncounted and old.instances != PER_HOST:
+                new = replace(new, instances=old.instances)
+        if uncounted:
+            new = replace(new, instances=_within_bounds(new))
+        edits.append(Edit(old, new))
+    if prune:
+        named = {service.key for service in definitions.services}
+        for key, old in sorted(snapshot.services.items()):
+            if old.app in definitions.apps and key not in named and old.state != "removed":
+                edits.append(Edit(old, _in_state(old, "removed", now)))
+    return edits
+
+
+def as_planned(edits: Iterable[Edit], expected: Mapping[str, str]) -> list[Edit]:
+    """Only the edits that a saved plan showed, provided that each starts where it did then."""
+    planned = {edit.subject: edit for edit in edits if edit.subject in expected}
+    stale = [s for s, basis in expected.items() if s not in planned or planned[s].basis != basis]
+    if stale:
+        raise Stale(f"{', '.join(stale)} changed after this plan was made; plan again")
+    return list(planned.values())
+
+
+def scale(service: Service, instances: int) -> Edit:
+    scaled = replace(service, instances=instances)
+    if service.instances == PER_HOST:
+        raise BadInput(f"{service.key} is per-host; to give it a count, apply `instances: N`")
+    if not 0 <= instances <= MAX_INSTANCES:
+        raise BadInput(f"a service has from 0 to {MAX_INSTANCES} instances, not {instances}")
+    if (bound := _within_bounds(scaled)) != instances:
+        limit = "min_instances" if instances < service.min_instances else "max_instances"
+        raise BadInput(f"{service.key} cannot scale to {instances}: its {limit} is {bound}")
+    return Edit(service, scaled)
+
+
+def command(verb: Verb, service: Service, now: float) -> Edit:
+    if verb == "pause" and service.state == "stopped":
+        return Edit(service, service)
+    after = _in_state(service, _STATE_AFTER[verb], now)
+    return Edit(service, replace(after, restarts=after.restarts + (verb == "restart")))
+
+
+def find_service(snapshot: Snapshot, name: str, app: str | None = None) -> Service:
+    """By `NAME` or `APP.NAME`."""
+    live = [s for s in snapshot.services.values() if s.state != "removed" and app in (None, s.app)]
+    found = [service for service in live if name in (service.key, service.name)]
+    if len(found) > 1:
+        raise BadInput(f"{name} is ambiguous; say {' or '.join(sorted(s.key for s in found))}")
+    if not found:
+        known = (service.key if "." in name else service.name for service in live)
+        raise NotFound(f"no service named {name!r}{did_you_mean(name, known)}")
+    return found[0]
+
+
+def find_app(snapshot: Snapshot, app: str) -> list[Service]:
+    live = [service for service in snapshot.services.values() if service.state != "removed"]
+    found = sorted((service for service in live if service.app == app), key=lambda s: s.order)
+    if not found:
+        raise NotFound(f"no app named {app!r}{did_you_mean(app, {s.app for s in live})}")
+    return found
+
+
+def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None) -> list[Service]:
+    """The named services, or else the app's. A stopped manual service starts only by name."""
+    if names:
+        return list({(s := find_service(snapshot, name, app)).key: s for name in names}.values())
+    if app is None:
+        raise BadInput(f"name the services to {verb}, or an app with --app")
+    starts = _STATE_AFTER[verb] == "running"
+    return [
+        service
+        for service in find_app(snapshot, app)
+        if not (starts and service.launch == "manual" and service.state == "stopped")
+    ]
+
+
+def misplaced(after: Snapshot, keys: Collection[str]) -> list[str]:
+    """Warnings for copies that a new pin or pool leaves where they are."""
+    strays = set()
+    for copy in after.copies():
+        if copy.service in keys and (service := after.services.get(copy.service)):
+            elsewhere = service.host not in ("", copy.host)
+            if elsewhere or after.hosts[copy.host].pool != service.pool:
+                strays.add(copy.service)
+    return [
+        f"{key} has instances outside its pool or pin; they stay until `restart {key}` moves them"
+        for key in sorted(strays)
+    ]
+
+
+def _in_state(service: Service, state: RunState, now: float) -> Service:
+    return service if service.state == state else replace(service, state=state, state_since=now)
+
+
+def _within_bounds(service: Service) -> Count:
+    """Zero is always allowed, as in serviced."""
+    if isinstance(service.instances, str) or not service.instances:
+        return service.instances
+    highest = MAX_INSTANCES if service.max_instances is None else service.max_instances
+    return min(max(service.instances, service.min_instances), highest)
+
+
+def _is_gone(record: Service | Pool | None) -> bool:
+    return record is None or (isinstance(record, Service) and record.state == "removed")
+
+
+def _differing(before: Value, after: Value) -> list[str]:
+    names = (field.name for field in fields(before))
+    return [name for name in names if getattr(before, name) != getattr(after, name)]

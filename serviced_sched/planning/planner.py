@@ -1,0 +1,98 @@
+"""The function that decides. It does no I/O and reads no clock."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from serviced_sched.model.action import Action, Waiting
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.gates import Gates, level_rank
+from serviced_sched.planning.reconciling import is_at_rest, reconcile
+from serviced_sched.planning.working import WorkingState
+
+
+@dataclass(frozen=True)
+class Plan:
+    actions: list[Action]
+    documents: dict[str, Assignments]  # the new document of each host that changes
+    waiting: dict[str, tuple[Waiting, ...]]  # for each service that was looked at, even if empty
+    removed: list[str]  # removed services with no copy left, whose records can go
+    lost: list[str]  # hosts whose grace has just ended
+
+
+def plan(snapshot: Snapshot, now: float) -> Plan:
+    """The steps to take now. Further steps follow as workers report on these."""
+    return Planner(snapshot).step(now)
+
+
+class Planner:
+    """`plan`, kept warm: each step takes the last as done, and skips the services at rest.
+
+    Services and reports are updated in place. For a change of hosts or pools, make a new one.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.state = WorkingState(snapshot)
+        self._unsettled = set(snapshot.services)
+        self._absent = [host for host in self.state.ledger.table.hosts if not host.reachable]
+        for name, document in snapshot.assignments.items():
+            if document.lost and snapshot.hosts[name].reachable:
+                self.state.set_lost(name, False)
+
+    def set_service(self, key: str, service: Service | None) -> None:
+        self.state.set_service(key, service)
+        (self._unsettled.add if service else self._unsettled.discard)(key)
+
+    def set_report(self, host: str, report: HostReport) -> None:
+        self.state.snapshot.reports[host] = report
+
+    def step(self, now: float) -> Plan:
+        state = self.state
+        state.now = now
+        lost = self._end_graces()
+        gates = Gates(state)
+        waiting, removed = {}, []
+        for service in list(self._in_order()):
+            waiting[service.key] = reconcile(state, gates, service)
+            if not waiting[service.key] and is_at_rest(state, service):
+                self._unsettled.remove(service.key)
+                if service.state == "removed":
+                    removed.append(service.key)
+        actions, documents = state.take_edits()
+        # A step may leave work for the next, as when it resumes copies and fills no vacancy.
+        self._unsettled.update({action.service for action in actions}.difference(removed))
+        return Plan(actions, documents, waiting, removed, lost)
+
+    def _end_graces(self) -> list[str]:
+        state, lost = self.state, []
+        for host in self._absent:
+            assert host.unreachable_since is not None
+            grace = state.snapshot.pool(host.pool).grace
+            if host.name not in state.lost and state.now - host.unreachable_since >= grace:
+                state.set_lost(host.name, True)
+                services = {copy.service for copy in state.ledger.copies_on(host.name)}
+                self._unsettled |= services & state.snapshot.services.keys()
+                lost.append(host.name)
+        return lost
+
+    def _in_order(self) -> Iterator[Service]:
+        """By priority, then definition order; but an app's earlier levels before its later ones."""
+        services = [self.state.snapshot.services[key] for key in self._unsettled]
+        services.sort(key=lambda service: (-service.priority, service.order, service.key))
+        # Each app's services that have a level, with the earliest last.
+        levelled: dict[str, list[Service]] = {}
+        for service in reversed(sorted(services, key=lambda service: service.start_level)):
+            if service.start_level:
+                levelled.setdefault(service.app, []).append(service)
+        done: set[str] = set()
+        for service in services:
+            earlier, rank = levelled.get(service.app, []), level_rank(service.start_level)
+            due = []
+            while earlier and earlier[-1].start_level < rank:
+                due.append(earlier.pop())
+            for next_up in (*due, service):
+                if next_up.key not in done:
+                    done.add(next_up.key)
+                    yield next_up

@@ -1,0 +1,62 @@
+"""Where the cluster would end up: the real planner, run against workers that always succeed."""
+
+from dataclasses import dataclass
+
+from serviced_sched.model.action import VISIBLE_ACTIONS, Action
+from serviced_sched.model.assignment import Assignments, Goal
+from serviced_sched.model.report import UP_AND_READY, CopyReport, HostReport
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.planner import Planner
+from serviced_sched.planning.working import WorkingState
+
+_ACHIEVED: dict[Goal, CopyReport] = {
+    "run": UP_AND_READY,
+    "pause": CopyReport(phase="paused"),
+    "stop": CopyReport(phase="stopped"),
+    "hold": CopyReport(phase="prepared"),
+    "follow": CopyReport(phase="prepared"),
+}
+# Far more than a slot's longest path. Only a strategy that keeps changing its mind gets there.
+_STEPS_PER_SLOT = 20
+
+
+@dataclass(frozen=True)
+class Preview:
+    actions: list[Action]
+    outcome: Snapshot
+
+
+def preview(snapshot: Snapshot, now: float) -> Preview:
+    planner = Planner(snapshot)
+    outcome = planner.state.snapshot
+    actions: list[Action] = []
+    to_report = dict(snapshot.assignments)
+    for number in range(_STEPS_PER_SLOT * _most_slots(snapshot)):
+        step = planner.step(now)
+        actions += (action for action in step.actions if action.kind in VISIBLE_ACTIONS)
+        outcome.waiting.update(step.waiting)
+        for key in step.removed:
+            planner.set_service(key, None)
+        if number and not step.actions:
+            break
+        for host, document in (to_report | step.documents).items():
+            planner.set_report(host, _ideal_report(planner.state, document))
+        to_report = {}
+    return Preview(actions, outcome)
+
+
+def _most_slots(snapshot: Snapshot) -> int:
+    counts = (service.instances for service in snapshot.services.values())
+    wanted = sum(count if isinstance(count, int) else len(snapshot.hosts) for count in counts)
+    return 1 + wanted + sum(len(document.copies) for document in snapshot.assignments.values())
+
+
+def _ideal_report(state: WorkingState, document: Assignments) -> HostReport:
+    """Every copy reaches its goal, except those out of contact or already seen to fail."""
+    reports = {}
+    for copy in document.copies:
+        known = state.snapshot.report(copy)
+        failing = known.phase in ("failed", "restarting") or known.health == "unhealthy"
+        stuck = not state.in_contact(copy) or (failing and copy.goal != "stop")
+        reports[copy.serial] = known if stuck else _ACHIEVED[copy.goal]
+    return HostReport(reports)

@@ -1,0 +1,159 @@
+"""One service's next steps towards what its definition asks."""
+
+from itertools import groupby
+
+from serviced_sched.model.action import Waiting
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.planning import replacing
+from serviced_sched.planning.filling import Reasons, could_fill, fill
+from serviced_sched.planning.gates import Gates
+from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, is_current, slots_of
+from serviced_sched.planning.working import WorkingState
+
+
+def reconcile(state: WorkingState, gates: Gates, service: Service) -> tuple[Waiting, ...]:
+    """Take every step that is possible now, and say why the other slots wait."""
+    reasons = Reasons()
+    _tidy(state, service)
+    if service.state == "running":
+        _run(state, gates, service, reasons)
+    else:
+        _wind_down(state, gates, service, reasons)
+    return reasons.waiting()
+
+
+def is_at_rest(state: WorkingState, service: Service) -> bool:
+    """Whether no report from a worker could call for another step."""
+    copies = state.ledger.copies_of(service.key)
+    if service.state == "running":
+        return all(copy.goal == "run" and is_current(copy, service) for copy in copies)
+    return all(copy.goal == "pause" for copy in copies) if service.state == "paused" else not copies
+
+
+def _tidy(state: WorkingState, service: Service) -> None:
+    """Leave each slot at most one active copy, and one successor that can still succeed it."""
+    for _, group in groupby(state.ledger.copies_of(service.key), lambda copy: copy.index):
+        copies = list(group)
+        if len(copies) == 1 and copies[0].is_active:
+            continue
+        # Two are active if a leader fell between the two writes of a move.
+        active = sorted((c for c in copies if c.is_active), key=lambda c: _worth(state, c))
+        for duplicate in active[:-1]:
+            state.stop(duplicate, "its slot has another copy")
+        may_succeed = service.state == "running" and (not active or state.in_contact(active[-1]))
+        for copy in copies:
+            if (
+                copy.is_held
+                and may_succeed
+                and is_current(copy, service)
+                and state.in_contact(copy)
+            ):
+                may_succeed = False
+            elif copy.is_held:
+                state.forget(copy, "it is no longer needed")
+            elif copy.goal == "stop" and copy.host in state.lost:
+                state.forget(copy, f"{copy.host} is lost")
+            elif copy.goal == "stop" and state.snapshot.report(copy).phase == "stopped":
+                state.forget(copy, "it has stopped")
+
+
+def _worth(state: WorkingState, copy: Copy) -> tuple[bool, bool, bool]:
+    return copy.host not in state.lost, state.in_contact(copy), state.snapshot.report(copy).ready
+
+
+def _run(state: WorkingState, gates: Gates, service: Service, reasons: Reasons) -> None:
+    slots = slots_of(state, service)
+    wanted = demand(state, service, slots)
+    gate = gates.before_start(service)
+    if option := _restarts_all(state, service, slots, wanted, may_start=not gate):
+        for copy in state.ledger.copies_of(service.key):
+            state.stop(copy, option)
+        return
+    _stop_surplus(state, service, slots, wanted)
+
+    paused = [slot.active for slot in slots.values() if slot.active and slot.active.goal == "pause"]
+    if paused and gate:
+        reasons.add(gate, (copy.index for copy in paused))
+        gates.expect_start(service)
+    elif paused:
+        for copy in paused:
+            state.set_goal(copy, "run", "resume", "started")
+        return
+
+    replacing.advance(state, slots.values())
+    fill(state, service, _open_vacancies(state, gates, service, wanted, gate, reasons), reasons)
+    if outdated := replacing.outdated(state, service, slots.values()):
+        if gate:
+            reasons.add(f"to be replaced; {gate}", (copy.index for copy in outdated))
+        else:
+            replacing.begin(state, service, outdated, reasons)
+
+
+def _open_vacancies(
+    state: WorkingState, gates: Gates, service: Service, wanted: Demand, gate: str, reasons: Reasons
+) -> list[Vacancy]:
+    """Those whose turn has come."""
+    if service.change_options and not gate:  # its instances start afresh together
+        copies = state.ledger.copies_of(service.key)
+        if any(copy.goal == "stop" and state.in_contact(copy) for copy in copies):
+            gate = "waiting for its other instances to stop"
+    open_now = []
+    for vacancy in wanted.vacancies:
+        if behind := vacancy.behind:
+            reasons.add(f"waiting for its last copy, on {behind.host}, to stop", [vacancy.slot])
+            if state.in_contact(behind):
+                gates.expect_start(service)
+        elif gate:
+            reasons.add(gate, [vacancy.slot])
+            gates.expect_start(service)
+        else:
+            open_now.append(vacancy)
+    return open_now
+
+
+def _restarts_all(
+    state: WorkingState, service: Service, slots: dict[int, Slot], wanted: Demand, may_start: bool
+) -> str | None:
+    """The change option that calls for a fresh start, if any.
+
+    A vacancy counts only if it can be filled now. Otherwise a service that does not quite fit
+    would restart for ever.
+    """
+    if not service.change_options or not may_start:
+        return None
+    if not any(slot.active and slot.active.host not in state.lost for slot in slots.values()):
+        return None
+    if "restartAllOnInstanceZeroDown" in service.change_options:
+        zero = [vacancy for vacancy in wanted.vacancies if vacancy.slot == 0]
+        return "restartAllOnInstanceZeroDown" if could_fill(state, service, zero) else None
+    changed = wanted.surplus or could_fill(state, service, wanted.vacancies)
+    return "restartAllOnInstanceChanged" if changed else None
+
+
+def _stop_surplus(
+    state: WorkingState, service: Service, slots: dict[int, Slot], wanted: Demand
+) -> None:
+    per_host = service.instances == PER_HOST
+    reason = "not needed on this host" if per_host else f"scaled to {service.instances}"
+    for slot in wanted.surplus:
+        for copy in filter(None, (slot.successor, slot.active)):
+            state.stop(copy, reason)
+        del slots[slot.index]
+
+
+def _wind_down(state: WorkingState, gates: Gates, service: Service, reasons: Reasons) -> None:
+    slots = slots_of(state, service)
+    pausing = service.state == "paused"
+    if pausing:
+        _stop_surplus(state, service, slots, demand(state, service, slots))
+    active = (slot.active for slot in slots.values() if slot.active)
+    copies = [copy for copy in active if not (pausing and copy.goal == "pause")]
+    if copies and (gate := gates.before_stop(service)):
+        reasons.add(gate, (copy.index for copy in copies))
+        return
+    for copy in reversed(copies):
+        if pausing:
+            state.set_goal(copy, "pause", "pause", "paused")
+        else:
+            state.stop(copy, service.state)

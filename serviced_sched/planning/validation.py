@@ -1,0 +1,70 @@
+"""Checks that need the whole cluster, not one file."""
+
+from collections.abc import Collection, Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
+
+from serviced_sched.model.errors import BadInput, Problem, did_you_mean
+from serviced_sched.model.host import Pool
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.registry import why_unknown
+from serviced_sched.planning.gates import level_rank
+
+
+def check_changes(after: Snapshot, services: Collection[Service], pools: Iterable[Pool]) -> None:
+    """Raise BadInput unless these records make sense in the cluster that they result in."""
+    problems = [
+        Problem(f"pool {pool.name}: strategy: {why}")
+        for pool in pools
+        if (why := why_unknown(pool.strategy))
+    ]
+    for service in services:
+        if (
+            service.state != "removed"
+            and service.strategy
+            and (why := why_unknown(service.strategy))
+        ):
+            problems.append(_about(service, f"strategy: {why}"))
+    for app in sorted({service.app for service in services}):
+        problems += _order_problems({s.name: s for s in after.services.values() if s.app == app})
+    if problems:
+        raise BadInput(*problems)
+
+
+def unrunnable(services: Iterable[Service]) -> Iterator[Problem]:
+    """What can be planned but not applied."""
+    for service in services:
+        if not service.task.runtime:
+            yield _about(service, "nothing to run; give it an image or a command")
+        if service.unexpanded:
+            yield _about(
+                service,
+                f"its command holds {', '.join(service.unexpanded)}, which cannot be expanded; "
+                "write the value in its place",
+            )
+
+
+def _order_problems(app: dict[str, Service]) -> Iterator[Problem]:
+    live = {name: service for name, service in app.items() if service.state != "removed"}
+    for service in live.values():
+        for name in service.depends_on:
+            if name in app and name not in live:
+                yield _about(service, f"it depends on {name}; remove both, or drop the dependency")
+            elif name not in live:
+                hint = did_you_mean(name, live) or "; define it, or drop the dependency"
+                yield _about(service, f"depends_on: app {service.app} has no service {name}{hint}")
+            elif level_rank(live[name].start_level) > level_rank(service.start_level):
+                yield _about(
+                    service,
+                    f"it depends on {name}, whose start_level is later; "
+                    f"give {name} a start_level from 1 to {service.start_level}",
+                )
+    try:
+        TopologicalSorter({n: s.depends_on for n, s in live.items() if s.depends_on}).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        yield _about(live[cycle[0]], f"depends_on is a cycle: {' -> '.join(cycle)}; drop one link")
+
+
+def _about(service: Service, message: str) -> Problem:
+    return Problem(f"service {service.name}: {message}", service=service.key)

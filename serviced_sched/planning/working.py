@@ -1,0 +1,133 @@
+"""The cluster as the planner sees and edits it. Every edit is recorded as an action."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from serviced_sched.model.action import Action, ActionKind
+from serviced_sched.model.assignment import Assignments, Copy, Goal
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.ledger import Ledger
+
+_NO_DOCUMENT = Assignments()
+
+
+class WorkingState:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot.fork()
+        self.ledger = Ledger(self.snapshot)
+        self.now = 0.0
+        self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
+        self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for service in snapshot.services.values():
+            self.levels[service.app][service.start_level].add(service.key)
+
+        self._actions: list[Action] = []
+        self._edited: set[str] = set()
+        self._next_serial = {host: doc.next_serial for host, doc in snapshot.assignments.items()}
+        self._home: dict[tuple[str, int], str] = {}
+        self._homes_on: dict[str, set[tuple[str, int]]] = defaultdict(set)
+        for host, document in sorted(snapshot.assignments.items()):
+            for slot in document.homes:
+                self._set_home(slot, host)
+        # What runs outranks the records: a move's two documents may be written apart.
+        for service in filter(_has_homes, snapshot.services.values()):
+            for copy in self.ledger.copies_of(service.key):
+                if copy.is_active and copy.revision == service.revision:
+                    self._set_home((service.key, copy.index), copy.host)
+
+    def set_service(self, key: str, service: Service | None) -> None:
+        with self.ledger.without(self.ledger.copies_of(key)):
+            if old := self.snapshot.services.pop(key, None):
+                self.levels[old.app][old.start_level].discard(key)
+            if service:
+                self.snapshot.services[key] = service
+                self.levels[service.app][service.start_level].add(key)
+
+    def set_lost(self, host: str, lost: bool) -> None:
+        (self.lost.add if lost else self.lost.discard)(host)
+        self._edited.add(host)
+
+    def in_contact(self, copy: Copy) -> bool:
+        """Whether its worker can act on it. Nothing waits for a copy that is out of contact."""
+        reachable = self.snapshot.hosts[copy.host].reachable
+        return reachable and self.snapshot.report(copy).phase != "unknown"
+
+    def home(self, service: Service, index: int) -> str | None:
+        """The host that a slot is tied to by its data."""
+        if self._home and service.stays_with_data and service.instances != PER_HOST:
+            return self._home.get((service.key, index))
+        return None
+
+    def new_copy(self, service: Service, index: int, host: str, goal: Goal) -> Copy:
+        """With the claims that it can have now. `assign` enters it."""
+        serial = self._next_serial.get(host, 1)
+        claims = self.ledger.claims(service, host)
+        version = service.revision, service.restarts
+        return Copy(service.key, index, host, serial, *version, goal, int(self.now), claims)
+
+    def assign(self, copy: Copy, reason: str, previous_host: str | None = None) -> None:
+        self._next_serial[copy.host] = copy.serial + 1
+        self._enter(copy)
+        self._record("replace" if copy.is_held else "start", copy, reason, previous_host)
+
+    def set_goal(self, copy: Copy, goal: Goal, kind: ActionKind, reason: str) -> None:
+        self.ledger.remove(copy)
+        self._enter(replace(copy, goal=goal, since=int(self.now)))
+        self._record(kind, copy, reason)
+
+    def forget(self, copy: Copy, reason: str) -> None:
+        self.ledger.remove(copy)
+        self._record("forget", copy, reason)
+
+    def stop(self, copy: Copy, reason: str) -> None:
+        if copy.is_held:
+            self.forget(copy, reason)
+        elif copy.is_active:
+            self.set_goal(copy, "stop", "stop", reason)
+
+    def take_edits(self) -> tuple[list[Action], dict[str, Assignments]]:
+        """The actions since the last call, and the new document of each host that changed."""
+        documents = {host: self._document(host) for host in sorted(self._edited)}
+        self.snapshot.assignments.update(documents)
+        actions, self._actions, self._edited = self._actions, [], set()
+        return actions, documents
+
+    def _document(self, host: str) -> Assignments:
+        old = self.snapshot.assignments.get(host, _NO_DOCUMENT)
+        return replace(
+            old,
+            generation=old.generation + 1,
+            next_serial=self._next_serial.get(host, 1),
+            copies=self.ledger.copies_on(host),
+            homes=tuple(sorted(self._homes_on.get(host, ()))),
+            lost=host in self.lost,
+        )
+
+    def _enter(self, copy: Copy) -> None:
+        self.ledger.add(copy)
+        if copy.goal == "run" and _has_homes(self.snapshot.services[copy.service]):
+            previous = self._set_home((copy.service, copy.index), copy.host)
+            self._edited.add(previous or copy.host)
+
+    def _set_home(self, slot: tuple[str, int], host: str) -> str | None:
+        previous = self._home.get(slot)
+        if previous:
+            self._homes_on[previous].remove(slot)
+        self._home[slot] = host
+        self._homes_on[host].add(slot)
+        return previous
+
+    def _record(
+        self, kind: ActionKind, copy: Copy, reason: str, previous_host: str | None = None
+    ) -> None:
+        self._edited.add(copy.host)
+        self._actions.append(
+            Action(kind, copy.service, copy.index, copy.host, reason, previous_host)
+        )
+
+
+def _has_homes(service: Service) -> bool:
+    """Disposable data is tracked too, in case the service later stops saying so."""
+    return service.has_named_volume and service.instances != PER_HOST

@@ -1,0 +1,14 @@
+"""The host that would be least full, then the one with the fewest instances."""
+
+from collections.abc import Sequence
+
+from serviced_sched.placement import HostLoad, Rank, ServiceConfig, StrategyHost, best_host, score
+
+
+def rank(service: ServiceConfig, load: HostLoad) -> Rank:
+    fits, fullness = score(service, load)
+    return -fits, fullness, fits * load.instances
+
+
+def select_host(service: ServiceConfig, hosts: Sequence[StrategyHost]) -> StrategyHost | None:
+    return best_host(service, hosts, rank)

@@ -1,0 +1,22 @@
+"""The host with the fewest instances of this service, then the least full."""
+
+from collections.abc import Sequence
+
+from serviced_sched.placement import (
+    HostLoad,
+    Rank,
+    ServiceConfig,
+    StrategyHost,
+    best_host,
+    score,
+    spread_if_free,
+)
+
+
+def rank(service: ServiceConfig, load: HostLoad) -> Rank:
+    fits, fullness = score(service, load)
+    return -fits, fits * load.siblings, fullness, spread_if_free(service, load)
+
+
+def select_host(service: ServiceConfig, hosts: Sequence[StrategyHost]) -> StrategyHost | None:
+    return best_host(service, hosts, rank)

@@ -1,6 +1,7 @@
 """The contract that every store keeps.
 
-A key is "folder/name". Every write is conditional, so a write that arrives late or twice fails.
+A key is "folder/name", in visible ASCII; anything else is BadInput. Every write is conditional, so
+one that arrives late or twice fails, unless its key was deleted in between: versions restart.
 All methods are safe to call from any thread, and none blocks for long: without a connection they
 raise StoreUnavailable at once, and the store reconnects by itself.
 """
@@ -19,7 +20,7 @@ class StoreUnavailable(Unreachable):
 
 
 class Conflict(Exception):
-    """A condition did not hold, and nothing was written."""
+    """A condition did not hold, and nothing was written. `key` is the first that failed."""
 
     def __init__(self, key: str) -> None:
         super().__init__(f"{key} has changed")
@@ -69,6 +70,10 @@ class Feed(Protocol):
         The first poll gives them all. One that raises loses nothing. A record may be repeated
         unchanged. A commit is seen whole or not at all within the feed's `atomic` folders.
         With `fresh`, every commit acknowledged to anyone before the call is included.
+
+        While writers leave the atomic folders no quiet moment, their news waits for a later poll.
+        A poll that must be complete (fresh, or the first on a connection) then raises
+        StoreUnavailable. Either way `wake` is called.
         """
 
     def close(self) -> None: ...
@@ -76,7 +81,10 @@ class Feed(Protocol):
 
 class Store(Protocol):
     def read(self, keys: Iterable[str]) -> dict[str, Record]:
-        """Those of the keys that exist, no older than any commit acknowledged before the call."""
+        """Those of the keys that exist, no older than any commit acknowledged before the call.
+
+        Not a snapshot: keys are read in order, and a later one may show a later commit.
+        """
 
     def commit(self, operations: Sequence[Operation]) -> None:
         """Apply all durably, or none. No key appears twice."""
@@ -89,7 +97,11 @@ class Store(Protocol):
         keys: Collection[str] = (),
         atomic: Collection[str] = (),
     ) -> Feed:
-        """`wake` is called, from any thread, when a poll may have news. It must not block."""
+        """`wake` is called, from any thread, when a poll may have news. It must not block.
+
+        That includes during this call, and when the connection comes or goes. A folder in
+        `atomic` is followed whether or not it is also in `folders`.
+        """
 
     def close(self) -> None:
         """End the session, which removes its ephemeral records at once."""

@@ -1,0 +1,178 @@
+"""The embedded store, shared by the agents of one process."""
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from serviced_sched.store.interface import (
+    Conflict,
+    Delete,
+    Feed,
+    Operation,
+    Put,
+    Record,
+    Store,
+    StoreUnavailable,
+)
+from serviced_sched.store.sqlite_file import RecordFile
+from serviced_sched.store.validation import Scope, check_commit, checked_keys
+
+
+class SqliteDatabase:
+    """Holds the file, against every other process, until it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        self._shared = _Shared(RecordFile(path))
+
+    def connect(self) -> Store:
+        """A new session, with ephemeral records of its own."""
+        session = _Session(self._shared)
+        with self._shared.lock:
+            if self._shared.closed:
+                raise StoreUnavailable("the store is closed")
+            self._shared.sessions.add(session)
+        return session
+
+    def close(self) -> None:
+        """Ends every session."""
+        with self._shared.lock:
+            self._shared.closed = True
+            self._shared.sessions.clear()
+            self._shared.file.close()
+
+
+class _Shared:
+    """What the sessions have in common. One lock guards it all, so every view is a whole one."""
+
+    def __init__(self, file: RecordFile) -> None:
+        self.lock = threading.Lock()
+        self.file = file
+        self.closed = False
+        self.sessions: set[_Session] = set()
+        self.feeds: set[_Feed] = set()
+        # Never written to the file, so none can outlive a crash.
+        self.ephemerals: dict[str, Record] = {}
+        self.owners: dict[str, _Session] = {}
+
+    @contextmanager
+    def locked_for(self, session: "_Session") -> Iterator[None]:
+        with self.lock:
+            if session not in self.sessions:
+                raise StoreUnavailable("the store is closed")
+            yield
+
+    def get(self, key: str) -> Record | None:
+        return self.ephemerals.get(key) or self.file.get(key)
+
+    def keys_in(self, scope: Scope) -> set[str]:
+        durable = (key for folder in scope.folders for key in self.file.keys_in(folder))
+        return {*scope.keys, *durable, *(key for key in self.ephemerals if key in scope)}
+
+    def apply(self, operations: Sequence[Operation], session: "_Session") -> list["_Feed"]:
+        """Returns the feeds to wake once the lock is released."""
+        durable: dict[str, Record | None] = {}
+        ephemeral: dict[str, Record | None] = {}
+        for operation in operations:
+            key = operation.key
+            current = self.get(key)
+            if operation.version != (current.version if current else None):
+                raise Conflict(key)
+            changes = ephemeral if key in self.ephemerals else durable
+            if isinstance(operation, Delete):
+                changes[key] = None
+            elif isinstance(operation, Put) and current:
+                changes[key] = Record(operation.data, current.version + 1)
+            elif isinstance(operation, Put):
+                (ephemeral if operation.ephemeral else durable)[key] = Record(operation.data, 0)
+
+        self.file.write(durable)  # first, as it alone can fail
+        for key, record in ephemeral.items():
+            if record is None:
+                del self.ephemerals[key], self.owners[key]
+            else:
+                self.ephemerals[key] = record
+                self.owners.setdefault(key, session)
+        changed = [*durable, *ephemeral]
+        return [feed for feed in self.feeds if feed.notice(changed)]
+
+
+class _Session:
+    def __init__(self, shared: _Shared) -> None:
+        self._shared = shared
+
+    def read(self, keys: Iterable[str]) -> dict[str, Record]:
+        wanted = checked_keys(keys)
+        with self._shared.locked_for(self):
+            return {key: record for key in wanted if (record := self._shared.get(key))}
+
+    def commit(self, operations: Sequence[Operation]) -> None:
+        check_commit(operations)
+        with self._shared.locked_for(self):
+            concerned = self._shared.apply(operations, self)
+        for feed in concerned:
+            feed.wake()
+
+    def feed(
+        self,
+        wake: Callable[[], None],
+        *,
+        folders: Collection[str] = (),
+        keys: Collection[str] = (),
+        atomic: Collection[str] = (),
+    ) -> Feed:
+        feed = _Feed(self._shared, self, Scope(folders, keys, atomic), wake)
+        with self._shared.lock:
+            self._shared.feeds.add(feed)
+        wake()
+        return feed
+
+    def close(self) -> None:
+        shared = self._shared
+        with shared.lock:
+            if self not in shared.sessions:
+                return
+            shared.sessions.remove(self)
+            shared.feeds = {feed for feed in shared.feeds if feed.session is not self}
+            owned = [key for key, owner in shared.owners.items() if owner is self]
+            deletions = [Delete(key, shared.ephemerals[key].version) for key in owned]
+            concerned = shared.apply(deletions, self)
+        for feed in concerned:
+            feed.wake()
+
+
+class _Feed:
+    """Every poll is both fresh and atomic, since it reads under the lock that commits take."""
+
+    def __init__(
+        self, shared: _Shared, session: _Session, scope: Scope, wake: Callable[[], None]
+    ) -> None:
+        self.session = session
+        self.wake = wake
+        self._shared = shared
+        self._scope = scope
+        self._loaded = False
+        self._dirty: set[str] = set()
+        self._present: set[str] = set()  # as far as the caller has been told
+
+    def notice(self, changed: Iterable[str]) -> bool:
+        followed = [key for key in changed if key in self._scope]
+        self._dirty.update(followed)
+        return bool(followed)
+
+    def poll(self, *, fresh: bool = False) -> dict[str, Record | None]:
+        with self._shared.locked_for(self.session):
+            if self not in self._shared.feeds:
+                raise StoreUnavailable("the feed is closed")
+            keys = self._dirty if self._loaded else self._shared.keys_in(self._scope)
+            records = {key: self._shared.get(key) for key in keys}
+            self._loaded = True
+            self._dirty = set()
+        news = {key: record for key, record in records.items() if record or key in self._present}
+        self._present.difference_update(news)
+        self._present.update(key for key, record in news.items() if record)
+        return news
+
+    def close(self) -> None:
+        with self._shared.lock:
+            self._shared.feeds.discard(self)

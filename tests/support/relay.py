@@ -1,0 +1,83 @@
+import socket
+import threading
+from contextlib import suppress
+
+
+class Relay:
+    """A TCP relay on loopback that can imitate a partition: nothing fails, and nothing arrives."""
+
+    def __init__(self, target_address):
+        host, _, port = target_address.rpartition(":")
+        self._target = (host, int(port))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.sent = bytearray()  # all that clients have sent, whether or not it has arrived
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._sockets = {self._listener}
+        _spawn(self._accept)
+
+    def cut(self):
+        """Hold all bytes and hang-ups, in both directions, on old connections and new ones."""
+        self._flowing.clear()
+
+    def heal(self):
+        """Deliver what was held, and carry on."""
+        self._flowing.set()
+
+    def close(self):
+        """Drop every connection, with whatever was held."""
+        with self._lock:
+            self._closed = True
+            _hang_up(*self._sockets)
+        self._flowing.set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _accept(self):
+        with self._listener, suppress(OSError):
+            while True:
+                _spawn(self._serve, self._listener.accept()[0])
+
+    def _serve(self, client):
+        with suppress(OSError), client:
+            self._flowing.wait()
+            with socket.create_connection(self._target) as server:
+                with self._lock:
+                    if self._closed:
+                        return
+                    self._sockets |= {client, server}
+                replies = _spawn(self._pump, server, client, lambda _: None)
+                self._pump(client, server, self.sent.extend)
+                replies.join()
+                with self._lock:
+                    self._sockets -= {client, server}
+
+    def _pump(self, source, sink, record):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(65536):
+                record(data)
+                self._flowing.wait()
+                sink.sendall(data)
+        self._flowing.wait()
+        _hang_up(sink)
+
+
+def _spawn(function, *arguments):
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _hang_up(*sockets):
+    # Unlike closing, this also wakes a thread that is blocked on the socket.
+    for each in sockets:
+        with suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,130 @@
+"""Files in: finds out each input's format and reads it."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from serviced_sched.formats.native.cluster import snapshot_of
+from serviced_sched.formats.native.entry import Context
+from serviced_sched.formats.native.json_text import parse_json
+from serviced_sched.formats.native.read import (
+    Contents,
+    defined_twice,
+    describes_cluster,
+    read_source,
+)
+from serviced_sched.formats.native.source import Source, capped
+from serviced_sched.formats.native.write import cluster_document, definitions_document
+from serviced_sched.formats.native.yaml_text import parse_yaml
+from serviced_sched.formats.serviced.read import is_template, read_template, read_tree
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.host import Pool
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+
+STANDARD_INPUT = Path("-")
+
+
+def load_definitions(paths: Sequence[Path]) -> tuple[Definitions, list[str]]:
+    """What these inputs ask for together, and warnings."""
+    parts: list[tuple[str, Definitions]] = []
+    warnings: list[str] = []
+    problems: list[Problem] = []
+    for path in paths:
+        try:
+            contents = _read(path, is_snapshot=lambda _: False)
+        except BadInput as error:
+            problems += error.problems
+            continue
+        parts.append((_name(path), contents.definitions))
+        warnings += contents.warnings
+        if contents.cluster and contents.cluster.hosts:
+            warnings.append(
+                f"{_name(path)}: its hosts and placements are ignored, as live hosts register "
+                "themselves; to plan on them, pass the file with --cluster"
+            )
+    definitions, clashes = _merged(parts)
+    if problems or clashes:
+        raise BadInput(*problems, *(capped(clashes).problems))
+    return definitions, warnings
+
+
+def load_snapshot(path: Path) -> tuple[Snapshot, float, list[str]]:
+    """The cluster that a file describes, its time (0.0 if it gives none), and warnings."""
+    contents = _read(path, is_snapshot=lambda _: True)
+    return contents.cluster or snapshot_of(contents.definitions), contents.time, contents.warnings
+
+
+def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """Any supported input as a native document, and warnings."""
+    contents = _read(path, is_snapshot=describes_cluster)
+    document = definitions_document(contents.definitions)
+    if contents.cluster:
+        document |= cluster_document(contents.cluster, contents.time)
+    return document, contents.warnings
+
+
+def _read(path: Path, is_snapshot: Callable[[Source], bool]) -> Contents:
+    """Each format is recognised here: by its path, by its text, or by its parsed keys."""
+    name = _name(path)
+    try:
+        if path != STANDARD_INPUT and (path.is_dir() or path.name == "service.json"):
+            return Contents(*read_tree(path))
+        data = sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
+        text = data.decode("utf-8-sig")
+        # Standard input and pipes are in no folder of their own.
+        folder = path.absolute().parent if path.is_file() else Path.cwd()
+    except OSError as error:
+        raise BadInput(Problem(f"cannot be read: {error.strerror}; check the path", name)) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadInput(Problem("is not UTF-8 text; save it as UTF-8", f"{name}:{line}")) from None
+
+    as_json = _lenient_json(text)
+    if as_json is not None and is_template(as_json):
+        return Contents(*read_template(as_json, Path(name)))
+    is_json = as_json is not None or (path.suffix.lower() == ".json" and text.strip())
+    source = parse_json(text, name) if is_json else parse_yaml(text, name)
+    return read_source(source, Context(folder, is_snapshot(source)))
+
+
+def _name(path: Path) -> str:
+    return "<stdin>" if path == STANDARD_INPUT else str(path)
+
+
+def _lenient_json(text: str) -> object:
+    """The text as serviced reads JSON, where the last of two keys wins; None if it is not JSON."""
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list[Problem]]:
+    services: dict[str, Service] = {}
+    origins: dict[str, str] = {}
+    pools: dict[str, tuple[Pool, str]] = {}
+    clashes: list[Problem] = []
+    for name, part in parts:
+        for service in part.services:
+            origin = part.origins.get(service.key, name)
+            if service.key in services:
+                clashes.append(Problem(defined_twice(service.key, origins[service.key]), origin))
+            else:
+                services[service.key], origins[service.key] = service, origin
+        for pool in part.pools:
+            first, first_file = pools.setdefault(pool.name, (pool, name))
+            if pool != first:
+                message = f"pool {pool.name} has other settings in {first_file}; keep one of them"
+                clashes.append(Problem(message, name))
+    definitions = Definitions(
+        services=tuple(services.values()),
+        pools=tuple(pool for pool, _ in pools.values()),
+        apps=frozenset(app for _, part in parts for app in part.apps),
+        uncounted=frozenset(key for _, part in parts for key in part.uncounted),
+        origins=origins,
+    )
+    return definitions, clashes

@@ -1,0 +1,137 @@
+"""A document's hosts, placements and data, put together as a snapshot."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from serviced_sched.formats.native.defaults import SETTLED
+from serviced_sched.formats.native.inventory import PlacementEntry
+from serviced_sched.formats.native.schema import Document
+from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, KeyPath, Source
+from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.names import service_key
+from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+
+
+def snapshot_of(definitions: Definitions) -> Snapshot:
+    """A cluster that has these services and pools, and no hosts."""
+    return Snapshot(
+        pools={pool.name: pool for pool in definitions.pools},
+        services={s.key: replace(s, order=n) for n, s in enumerate(definitions.services)},
+    )
+
+
+def cluster_faults(document: Document, definitions: Definitions, source: Source) -> list[Fault]:
+    """References that lead nowhere, and placements that cannot be told apart."""
+    services = {service.key: service for service in definitions.services}
+    hosts = {host.name for host in document.hosts}
+    faults: list[Fault] = []
+
+    def add(path: KeyPath, message: Callable[[], str]) -> None:
+        # Hints are slow to find, and one mistake can repeat in every placement.
+        faults.append((path, message() if len(faults) < MAX_PROBLEMS else ""))
+
+    for section, entries in (("placements", document.placements), ("data", document.data)):
+        for n, entry in enumerate(entries):
+            if entry.host not in hosts:
+                add((section, n, "host"), partial(_unknown_host, entry.host, hosts))
+    for n, entry in enumerate(document.placements):
+        app = entry.app or document.app
+        if service_key(app, entry.service) not in services:
+            hint = partial(_unknown_service, app, entry.service, definitions.services)
+            add(("placements", n, "service"), hint)
+    for n, first, message in _clashes(document):
+        add(("placements", n), partial(_clash, message, source, first))
+    return faults
+
+
+def _unknown_host(name: str, hosts: Iterable[str]) -> str:
+    return f"there is no host {name}{did_you_mean(name, hosts) or '; add it to `hosts`'}"
+
+
+def _unknown_service(app: str, name: str, services: Sequence[Service]) -> str:
+    elsewhere = (f"; did you mean `app: {s.app}`?" for s in services if s.name == name)
+    hint = next(elsewhere, "") or did_you_mean(name, (s.name for s in services if s.app == app))
+    return f"app {app} has no service {name}{hint or '; add it to `services`'}"
+
+
+def _clash(message: str, source: Source, first: int) -> str:
+    return message.format(source.origin(("placements", first)))
+
+
+def _clashes(document: Document) -> Iterator[tuple[int, int, str]]:
+    """Each placement that repeats an earlier one, that one, and a message with room for it."""
+    serials: dict[tuple[str, int], int] = {}
+    slots: dict[tuple[str, str, int], int] = {}
+    for n, entry in enumerate(document.placements):
+        if entry.serial is not None:
+            first = serials.setdefault((entry.host, entry.serial), n)
+            if first != n:
+                yield n, first, "its host has this serial at {} too; change one"
+        if entry.goal in ("run", "pause"):
+            first = slots.setdefault((entry.app or document.app, entry.service, entry.index), n)
+            if first != n and None in (entry.serial, document.placements[first].serial):
+                slot = f"{entry.service}/{entry.index}"
+                yield n, first, slot + " is placed at {} too; give it another index"
+
+
+def build_snapshot(document: Document, definitions: Definitions) -> Snapshot:
+    """For a document that has no `cluster_faults`."""
+    snapshot = snapshot_of(definitions)
+    placed: dict[str, list[PlacementEntry]] = defaultdict(list)
+    for placement in document.placements:
+        placed[placement.host].append(placement)
+    homes: dict[str, set[tuple[str, int]]] = defaultdict(set)
+    for home in document.data:
+        homes[home.host].add((service_key(home.app or document.app, home.service), home.index))
+
+    for entry in document.hosts:
+        name = entry.name
+        snapshot.hosts[name] = entry.host(document.time)
+        copies: list[Copy] = []
+        reports: dict[int, CopyReport] = {}
+        for serial, placement in _numbered(placed[name]):
+            key = service_key(placement.app or document.app, placement.service)
+            copies.append(_copy(placement, serial, snapshot.services[key]))
+            status, goal = placement.status, placement.goal
+            if (report := status.report(goal) if status else SETTLED[goal]) != NOT_REPORTED:
+                reports[serial] = report
+        assignments = Assignments(
+            next_serial=copies[-1].serial + 1 if copies else 1,
+            copies=tuple(copies),
+            homes=tuple(sorted(homes[name])),
+            lost=entry.state == "lost",
+        )
+        if assignments != Assignments():
+            snapshot.assignments[name] = assignments
+        if reports:
+            snapshot.reports[name] = HostReport(reports)
+    return snapshot
+
+
+def _numbered(entries: list[PlacementEntry]) -> list[tuple[int, PlacementEntry]]:
+    """One host's placements by serial. Those that have none are numbered after the rest."""
+    given = {entry.serial: entry for entry in entries if entry.serial is not None}
+    others = (entry for entry in entries if entry.serial is None)
+    return [*sorted(given.items()), *enumerate(others, max(given, default=0) + 1)]
+
+
+def _copy(entry: PlacementEntry, serial: int, service: Service) -> Copy:
+    return Copy(
+        service=service.key,
+        index=entry.index,
+        host=entry.host,
+        serial=serial,
+        revision=service.revision if entry.revision is None else entry.revision,
+        # Below the service's count, so that no later restart makes the two equal.
+        restarts=service.restarts - 1 if entry.restart_due else service.restarts,
+        goal=entry.goal,
+        since=entry.since,
+        claims=entry.claims,
+    )

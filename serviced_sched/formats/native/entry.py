@@ -1,0 +1,118 @@
+"""What every map in a definition file has in common, and the wording of its faults."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic_core import ErrorDetails
+
+from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, Source
+from serviced_sched.formats.native.values import as_text, kind_of
+from serviced_sched.model.errors import did_you_mean
+
+# What other tools call a key, where the spelling is too different to be guessed.
+_SYNONYMS = {
+    "args": "command",
+    "cmd": "command",
+    "count": "instances",
+    "cores": "cpu",
+    "cpu": "cores",
+    "cpus": "cores",
+    "env": "environment",
+    "mem_limit": "limits",
+    "ram": "memory",
+    "replicas": "instances",
+    "scale": "instances",
+}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the meaning of a document depends on, beside its text."""
+
+    folder: Path | None = None  # where relative paths start; None bars the file system
+    snapshot: bool = False  # it records what is, rather than asking for something
+
+
+def context_of(info: ValidationInfo) -> Context:
+    return info.context if isinstance(info.context, Context) else Context()
+
+
+def _describe_forms(schema: dict[str, Any], entry: type["Entry"]) -> None:
+    schema["patternProperties"] = {"^x-": {}}
+    if entry.has_short_form:
+        schema["type"] = ["object", "string", "integer"]
+
+
+class Entry(BaseModel):
+    """A map with fixed keys. `x-` keys are ignored, and a key with no value counts as absent."""
+
+    model_config = ConfigDict(extra="forbid", json_schema_extra=_describe_forms)
+
+    has_short_form: ClassVar[bool] = False
+    unsupported: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def long_form(cls, text: str) -> object:
+        """The keys that a single value stands for."""
+        return text
+
+    @classmethod
+    def read(cls, source: Source, context: Context) -> Self:
+        try:
+            return cls.model_validate(source.tree, context=context)
+        except ValidationError as error:
+            details = error.errors(include_url=False)
+            faults = [_fault(detail) for detail in details[:MAX_PROBLEMS]]
+            raise source.refusal(faults, len(details)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, value: object) -> object:
+        if cls.has_short_form and isinstance(value, str | int | float):
+            value = cls.long_form(as_text(value))
+        if not isinstance(value, dict):
+            return value
+        known = _keys_of(cls)
+        tidy: dict[str, object] = {}
+        for key, item in value.items():
+            if key in known:
+                if item is not None:
+                    tidy[key] = item
+            elif not str(key).startswith("x-"):
+                # Pydantic's error carries the value, so this tells `_fault` whose key it is.
+                tidy[str(key).encode(errors="backslashreplace").decode()] = cls
+        return tidy
+
+
+@cache
+def _keys_of(entry: type[Entry]) -> frozenset[str]:
+    return frozenset(entry.model_fields)
+
+
+def _fault(error: ErrorDetails) -> Fault:
+    path = tuple(step for step in error["loc"] if step != "[key]")
+    value = error["input"]
+    match error["type"]:
+        case "value_error":
+            return path, str(error["ctx"]["error"])
+        case "extra_forbidden":
+            return path, _unknown_key(str(path[-1]), value)
+        case "missing":
+            return path, "is missing; add it"
+        case "tuple_type":
+            return path, f"must be a list, not {kind_of(value)}; start each item with `- `"
+        case "model_type" | "dict_type":
+            return path, f"must be a map of `key: value`, not {kind_of(value)}"
+    return path, error["msg"]
+
+
+def _unknown_key(key: str, entry: type[Entry]) -> str:
+    if key in entry.unsupported:
+        return "not supported by this version; remove it"
+    known = list(entry.model_fields)
+    synonym = _SYNONYMS.get(key.lower(), "")
+    hint = did_you_mean(synonym if synonym in known else key.lower(), known)
+    return f"unknown key{hint or '; the keys here are ' + ', '.join(known)}"

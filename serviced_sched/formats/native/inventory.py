@@ -1,0 +1,187 @@
+"""The keys of pools, hosts, and what a snapshot says is on them."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from serviced_sched.formats.native.defaults import SETTLED, default_ready
+from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.values import (
+    MAX_TIME,
+    Cpu,
+    Duration,
+    Flag,
+    HostName,
+    Labels,
+    Name,
+    PortNumber,
+    Ratio,
+    Size,
+    Strategy,
+    Text,
+    Time,
+    Whole,
+    one_of,
+    whole,
+)
+from serviced_sched.model.assignment import Goal
+from serviced_sched.model.host import DEFAULT_STRATEGY, Host, Pool
+from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.report import CopyReport, Endpoint, Health, Phase
+from serviced_sched.model.service import MAX_INSTANCES
+from serviced_sched.model.task import Protocol, RuntimeName
+
+_HostState = Literal["ready", "degraded", "unreachable", "lost"]
+_Runtime = Annotated[RuntimeName, one_of(RuntimeName)]
+
+
+class OvercommitEntry(Entry):
+    """What each host's totals are multiplied by."""
+
+    cpu: Ratio = 1.0
+    memory: Ratio = 1.0
+
+
+class PoolEntry(Entry):
+    """Settings for a group of hosts."""
+
+    name: Name
+    strategy: Strategy = Field(DEFAULT_STRATEGY, description="For services that name none.")
+    grace: Duration = Field(
+        Pool(DEFAULT_POOL).grace, description="How long an unreachable host keeps its instances."
+    )
+    overcommit: OvercommitEntry | None = None
+
+    def pool(self) -> Pool:
+        ratios = self.overcommit or OvercommitEntry()
+        strategy = self.strategy or DEFAULT_STRATEGY
+        return Pool(self.name, strategy, self.grace, ratios.cpu, ratios.memory)
+
+
+class ReserveEntry(Entry):
+    """What is kept back from services."""
+
+    cpu: Cpu = 0
+    memory: Size = 0
+
+
+class HostEntry(Entry):
+    """A machine of a snapshot or an inventory."""
+
+    unsupported: ClassVar[tuple[str, ...]] = ("devices",)
+
+    name: HostName
+    cores: Cpu = Field(0, description="Its total CPU.")
+    memory: Size = Field(0, description="Its total memory.")
+    pool: Name = DEFAULT_POOL
+    labels: Labels = Field(default_factory=dict)
+    reserve: ReserveEntry | None = None
+    runtimes: tuple[_Runtime, ...] = Field(("docker", "process"), description="What it can run.")
+    faults: dict[_Runtime, Text] = Field(
+        default_factory=dict, description="Each runtime that is down, and why."
+    )
+    address: Text = Field("", description="Where its published ports are reached.")
+    state: Annotated[_HostState, one_of(_HostState)] | None = Field(
+        None, description="A lost host is unreachable past its pool's grace."
+    )
+    unreachable_since: Time | None = Field(None, description="By default the snapshot's time.")
+
+    @model_validator(mode="after")
+    def _state_agrees(self) -> Self:
+        if self.state in ("ready", "degraded") and self.unreachable_since is not None:
+            raise ValueError(f"a {self.state} host has no unreachable_since; remove one of them")
+        if self.state == "ready" and self.faults:
+            raise ValueError("a ready host has no faults; make its state degraded")
+        if self.state == "degraded" and not self.faults:
+            raise ValueError("a degraded host needs faults, like `faults: {docker: stopped}`")
+        return self
+
+    def host(self, now: float) -> Host:
+        since = self.unreachable_since
+        if since is None and self.state in ("unreachable", "lost"):
+            since = now
+        return Host(
+            name=self.name,
+            cpu=self.cores,
+            memory=self.memory,
+            reserve_cpu=self.reserve.cpu if self.reserve else 0,
+            reserve_memory=self.reserve.memory if self.reserve else 0,
+            pool=self.pool,
+            labels=self.labels,
+            runtimes=self.runtimes,
+            faults=dict(self.faults.items()),
+            address=self.address,
+            unreachable_since=since,
+        )
+
+
+class EndpointEntry(Entry):
+    """A port as it was really published."""
+
+    target: PortNumber
+    published: PortNumber
+    protocol: Annotated[Protocol, one_of(Protocol)] = "tcp"
+    host_ip: Text = ""
+
+
+class StatusEntry(Entry):
+    """What the host's worker says of a copy."""
+
+    phase: Annotated[Phase, one_of(Phase)] | None = Field(
+        None, description="By default the one that its goal leads to."
+    )
+    health: Annotated[Health, one_of(Health)] = "none"
+    ready: Flag | None = Field(None, description="By default, whether it runs in good health.")
+    container: Text = Field("", description="The runtime's id for it.")
+    endpoints: tuple[EndpointEntry, ...] = ()
+    started_at: Time | None = None
+    restarts: Whole = 0
+    failures: Whole = Field(0, description="In a row.")
+    exit_code: Annotated[int, whole(-(2**32), 2**32)] | None = None
+    oom_killed: Flag = False
+    next_try: Time | None = None
+    message: Text = ""
+
+    def report(self, goal: Goal) -> CopyReport:
+        phase = self.phase or SETTLED[goal].phase
+        return CopyReport(
+            phase=phase,
+            health=self.health,
+            ready=default_ready(phase, self.health) if self.ready is None else self.ready,
+            container=self.container,
+            endpoints=tuple(
+                Endpoint(e.target, e.published, e.protocol, e.host_ip) for e in self.endpoints
+            ),
+            started_at=self.started_at,
+            restarts=self.restarts,
+            failures=self.failures,
+            exit_code=self.exit_code,
+            oom_killed=self.oom_killed,
+            next_try=self.next_try,
+            message=self.message,
+        )
+
+
+class SlotEntry(Entry):
+    """An instance of a service, and a host."""
+
+    app: Name | None = Field(None, description="By default the file's.")
+    service: Name
+    index: Annotated[int, whole(0, MAX_INSTANCES)] = 0
+    host: HostName
+
+
+class PlacementEntry(SlotEntry):
+    """A copy of an instance that is assigned to a host."""
+
+    unsupported: ClassVar[tuple[str, ...]] = ("devices",)
+
+    serial: Whole | None = Field(None, description="Its number on its host.")
+    revision: Text | None = Field(None, description="By default the service's.")
+    restart_due: Flag = Field(False, description="A restart was asked for since it was made.")
+    goal: Annotated[Goal, one_of(Goal)] = Field("run", description="What is asked of it.")
+    since: Annotated[int, whole(0, MAX_TIME)] = Field(0, description="When its goal was set.")
+    claims: tuple[Text, ...] | None = Field(
+        None, description="What it holds on its host. By default, what its service would claim."
+    )
+    status: StatusEntry | None = None

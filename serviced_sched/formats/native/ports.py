@@ -1,0 +1,101 @@
+"""Published ports, in Compose's short and long forms."""
+
+from collections.abc import Iterable
+from ipaddress import ip_address
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.values import Text, one_of, parse_whole, scalar, typed
+from serviced_sched.model.task import Port, Protocol
+
+MAX_PORTS = 200
+
+
+def _span(text: str) -> range:
+    first, dash, last = text.partition("-")
+    try:
+        start = parse_whole(first, 1, 65535)
+        return range(start, (parse_whole(last, start, 65535) if dash else start) + 1)
+    except ValueError:
+        raise ValueError(
+            f"{quoted(text)} is not a port from 1 to 65535, or a range like 8000-8010"
+        ) from None
+
+
+def _published_span(text: str) -> range | None:
+    return None if text.strip() in ("", "0") else _span(text)
+
+
+def _address(text: str) -> str:
+    address = text.removeprefix("[").removesuffix("]")
+    if address:
+        try:
+            ip_address(address)
+        except ValueError:
+            raise ValueError(
+                f"{quoted(text)} is not an IP address; write the port like 127.0.0.1:8080:80"
+            ) from None
+    return address
+
+
+_PORT_SCHEMA = typed("integer", "string")
+
+
+class PortEntry(Entry):
+    """A published port: `80`, `8080:80`, `127.0.0.1:8080:80/udp`, or these keys."""
+
+    has_short_form: ClassVar[bool] = True
+
+    target: Annotated[range, scalar(_span), _PORT_SCHEMA] = Field(
+        description="The container's port, or a range."
+    )
+    published: Annotated[range | None, scalar(_published_span), _PORT_SCHEMA] = Field(
+        None, description="The host's port, or a range. Absent or 0: any free one."
+    )
+    protocol: Annotated[Protocol, one_of(Protocol)] = "tcp"
+    host_ip: Annotated[str, scalar(_address), typed("string")] = Field(
+        "", description="The host address to listen on."
+    )
+    mode: Annotated[Literal["host"], one_of(Literal["host"])] = Field(
+        "host", description="A port is published only on its instance's host."
+    )
+    name: Text = Field("", description="For the reader; has no effect.")
+    app_protocol: Text = Field("", description="For the reader; has no effect.")
+
+    @classmethod
+    def long_form(cls, text: str) -> object:
+        ports, slash, protocol = text.partition("/")
+        keys = zip(("target", "published", "host_ip"), reversed(ports.rsplit(":", 2)), strict=False)
+        return dict(keys, protocol=protocol if slash else None)
+
+    @model_validator(mode="after")
+    def _ranges_match(self) -> Self:
+        if self.published and len(self.published) != len(self.target):
+            raise ValueError("the two ranges must be equally long, like 8000-8002:80-82")
+        return self
+
+    def ports(self) -> list[Port]:
+        return [
+            Port(target, self.published[n] if self.published else None, self.protocol, self.host_ip)
+            for n, target in enumerate(self.target)
+        ]
+
+
+def ports_of(entries: Iterable[PortEntry]) -> tuple[Port, ...]:
+    return tuple(port for entry in entries for port in entry.ports())
+
+
+def check_ports(entries: tuple[PortEntry, ...]) -> tuple[PortEntry, ...]:
+    if (total := sum(len(entry.target) for entry in entries)) > MAX_PORTS:
+        raise ValueError(f"{total} ports are too many; publish at most {MAX_PORTS}")
+    fixed: set[tuple[int | None, str]] = set()
+    for port in ports_of(entries):
+        if port.published and (port.published, port.protocol) in fixed:
+            raise ValueError(
+                f"host port {port.published}/{port.protocol} is published twice; keep one"
+            )
+        fixed.add((port.published, port.protocol))
+    return entries

@@ -1,0 +1,91 @@
+"""A native document, checked and turned into the model's values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from serviced_sched.formats.native.cluster import build_snapshot, cluster_faults
+from serviced_sched.formats.native.entry import Context
+from serviced_sched.formats.native.mounts import MAX_TASK_BYTES
+from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
+from serviced_sched.formats.native.source import Fault, Source
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_size
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one input holds, whatever its format."""
+
+    definitions: Definitions
+    warnings: list[str]
+    cluster: Snapshot | None = None  # if it describes one
+    time: float = 0.0
+
+
+def parse_definitions(document: object) -> Definitions:
+    """For JSON that came from elsewhere, so nothing in it may refer to a file here."""
+    return read_source(Source(document), Context()).definitions
+
+
+def describes_cluster(source: Source) -> bool:
+    tree = source.tree
+    return isinstance(tree, dict) and any(tree.get(key) is not None for key in SNAPSHOT_KEYS)
+
+
+def read_source(source: Source, context: Context) -> Contents:
+    document = Document.read(source, context)
+    definitions = _definitions(document, source)
+    services = definitions.services
+    faults = [
+        *_defined_twice(source, "services", [service.key for service in services]),
+        *_defined_twice(source, "pools", [pool.name for pool in document.pools]),
+        *_defined_twice(source, "hosts", [host.name for host in document.hosts]),
+        *_oversized(services),
+        *cluster_faults(document, definitions, source),
+    ]
+    if faults:
+        raise source.refusal(faults)
+    warnings = [
+        f"{source.where(('services', n, 'limits'))}: not enforced, as {service.name} has no image"
+        for n, service in enumerate(services)
+        if service.task.limits and not service.task.image
+    ]
+    cluster = build_snapshot(document, definitions) if describes_cluster(source) else None
+    return Contents(definitions, warnings, cluster, document.time)
+
+
+def _definitions(document: Document, source: Source) -> Definitions:
+    services = tuple(entry.service(document.app) for entry in document.services)
+    written = zip(services, document.services, strict=True)
+    return Definitions(
+        services=services,
+        pools=tuple(entry.pool() for entry in document.pools),
+        apps=frozenset(document.named_apps() | {service.app for service in services}),
+        uncounted=frozenset(service.key for service, entry in written if entry.instances is None),
+        origins={service.key: source.origin(("services", n)) for n, service in enumerate(services)},
+    )
+
+
+def _defined_twice(source: Source, section: str, names: Sequence[str]) -> Iterator[Fault]:
+    seen: dict[str, int] = {}
+    for n, name in enumerate(names):
+        if (first := seen.setdefault(name, n)) != n:
+            yield (section, n), defined_twice(name, source.origin((section, first)))
+
+
+def defined_twice(name: str, first_place: str) -> str:
+    return f"{name} is already defined at {first_place}; rename or remove one"
+
+
+def _oversized(services: Sequence[Service]) -> Iterator[Fault]:
+    for n, service in enumerate(services):
+        if (size := len(msgspec.json.encode(service.task))) > MAX_TASK_BYTES:
+            message = (
+                f"its configs, environment and other container keys take {format_size(size)}, "
+                f"over the limit of {format_size(MAX_TASK_BYTES)}; mount large files instead"
+            )
+            yield ("services", n), message

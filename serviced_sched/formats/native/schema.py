@@ -1,0 +1,42 @@
+"""A whole definition file. `Document.model_json_schema()` describes the format."""
+
+from pydantic import Field, field_validator
+
+from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.inventory import (
+    HostEntry,
+    PlacementEntry,
+    PoolEntry,
+    SlotEntry,
+)
+from serviced_sched.formats.native.service import ServiceEntry
+from serviced_sched.formats.native.values import Name, Time
+from serviced_sched.model.names import DEFAULT_APP
+
+SNAPSHOT_KEYS = ("hosts", "placements", "data", "time")
+
+
+class Document(Entry):
+    """An application, an inventory or a whole snapshot."""
+
+    app: Name = Field(DEFAULT_APP, description="The app of whatever names none.")
+    apps: tuple[Name, ...] = Field((), description="Further apps that the file speaks for.")
+    services: tuple[ServiceEntry, ...] = Field((), description="Placed by priority, then in order.")
+    pools: tuple[PoolEntry, ...] = ()
+    hosts: tuple[HostEntry, ...] = Field((), description="Live hosts register themselves.")
+    placements: tuple[PlacementEntry, ...] = Field((), description="What is already assigned.")
+    data: tuple[SlotEntry, ...] = Field((), description="Where instances have named volumes.")
+    time: Time = Field(0.0, description="When the snapshot was taken, in seconds since 1970.")
+
+    @field_validator("services", "pools", "hosts", mode="before")
+    @classmethod
+    def _not_keyed_by_name(cls, value: object) -> object:
+        if isinstance(value, dict):
+            raise ValueError("must be a list, not a map; start each item like `- name: web`")
+        return value
+
+    def named_apps(self) -> set[str]:
+        """The apps that it speaks for even if it gives them no service."""
+        return (
+            {*self.apps, self.app} if {"app", "services"} <= self.model_fields_set else {*self.apps}
+        )

@@ -1,0 +1,205 @@
+"""A service's own keys: its name, count, placement and lifecycle."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import (
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+    field_validator,
+)
+
+from serviced_sched.formats.native.defaults import default_state
+from serviced_sched.formats.native.entry import Entry, context_of
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.task import TaskEntry
+from serviced_sched.formats.native.values import (
+    Cpu,
+    Flag,
+    HostName,
+    Name,
+    Size,
+    Strategy,
+    Text,
+    Time,
+    Whole,
+    one_of,
+    parse_whole,
+    scalar,
+    whole,
+)
+from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.service import (
+    MAX_INSTANCES,
+    PER_HOST,
+    ChangeOption,
+    Count,
+    RunState,
+    Service,
+)
+from serviced_sched.model.task import revision_of
+
+_Launch = Literal["auto", "manual"]
+_Condition = Literal["service_healthy", "service_started"]
+_COUNT_SCHEMA = WithJsonSchema(
+    {"anyOf": [{"type": "integer", "minimum": 0, "maximum": MAX_INSTANCES}, {"const": PER_HOST}]}
+)
+
+
+def _count(text: str) -> Count:
+    if text.strip().lower().replace("_", "-") == PER_HOST:
+        return PER_HOST
+    try:
+        return parse_whole(text, 0, MAX_INSTANCES)
+    except ValueError:
+        raise ValueError(
+            f"{quoted(text)} is not a count; give a whole number up to {MAX_INSTANCES}, "
+            f"or {PER_HOST}"
+        ) from None
+
+
+class DependencyEntry(Entry):
+    """Compose's options for a dependency. It is always waited for until it is ready."""
+
+    condition: Annotated[_Condition, one_of(_Condition)] = "service_healthy"
+    required: Flag = True
+    restart: Flag = False
+
+    @field_validator("required", "restart")
+    @classmethod
+    def _is_the_default(cls, flag: bool, info: ValidationInfo) -> bool:
+        if flag != (info.field_name == "required"):
+            raise ValueError(f"{str(flag).lower()} is not supported by this version; remove it")
+        return flag
+
+
+def _dependency_names(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    names = _DEPENDENCY_MAP.validate_python(value) if isinstance(value, dict) else handler(value)
+    return tuple(dict.fromkeys(names))
+
+
+_DEPENDENCY_MAP = TypeAdapter(dict[Name, DependencyEntry | None])
+_Dependencies = Annotated[
+    tuple[Name, ...],
+    WrapValidator(_dependency_names),
+    WithJsonSchema({"type": ["array", "object"], "items": {"type": "string"}}),
+]
+
+
+class ServiceEntry(TaskEntry):
+    """What runs, how many of it, and where it may go."""
+
+    unsupported: ClassVar[tuple[str, ...]] = ("requires", "devices")
+
+    name: Name
+    app: Name | None = Field(None, description="By default the file's.")
+    min_instances: Annotated[int, whole(0, MAX_INSTANCES)] = Field(
+        0, description="The lowest count other than 0."
+    )
+    max_instances: Annotated[int, whole(1, MAX_INSTANCES)] | None = Field(
+        None, description="The highest count."
+    )
+    instances: Annotated[Count | None, scalar(_count), _COUNT_SCHEMA] = Field(
+        None, description="How many run. Absent: 1 at first, and then the live count."
+    )
+    cpu: Cpu = Field(0, description="Cores reserved for each instance: 0.5 or 500m.")
+    memory: Size = Field(0, description="Memory reserved for each instance: 512M, or bytes.")
+    strategy: Strategy = Field("", description="How hosts are chosen; by default the pool's way.")
+    pool: Name = Field(DEFAULT_POOL, description="The pool whose hosts it runs on.")
+    host: HostName | None = Field(None, description="Pins every instance to this host.")
+    oversubscribe: Flag = Field(False, description="Place it even where there is no room.")
+    priority: Annotated[int, whole(-(2**31), 2**31 - 1)] = Field(
+        0, description="Higher ones are placed first."
+    )
+    disposable_data: Flag = Field(False, description="It may leave its named volumes behind.")
+    launch: Annotated[_Launch, one_of(_Launch)] = Field(
+        "auto", description="A manual service starts only when it is named."
+    )
+    state: Annotated[RunState, one_of(RunState)] | None = Field(
+        None, description="Its state when it is first created."
+    )
+    start_level: Whole = Field(0, description="Level 1 starts first, and 0 last.")
+    depends_on: _Dependencies = Field((), description="Services of its app that start before it.")
+    change_options: tuple[Annotated[ChangeOption, one_of(ChangeOption)], ...] = Field(
+        (), description="When all its instances restart together."
+    )
+    unexpanded: tuple[Text, ...] = Field((), description="Template forms that bar applying it.")
+    state_since: Time = Field(0.0, description="In snapshots: when its state was set.")
+
+    @field_validator("max_instances")
+    @classmethod
+    def _not_below_the_minimum(cls, highest: int, info: ValidationInfo) -> int:
+        if highest < (lowest := info.data.get("min_instances", 0)):
+            raise ValueError(f"{highest} is below min_instances, {lowest}; change one of them")
+        return highest
+
+    @field_validator("instances")
+    @classmethod
+    def _within_bounds(cls, count: Count, info: ValidationInfo) -> Count:
+        # A live count can outlast the bounds that it was set under.
+        if count == 0 or context_of(info).snapshot:
+            return count
+        lowest, highest = info.data.get("min_instances", 0), info.data.get("max_instances")
+        if count == PER_HOST:
+            if lowest or highest:
+                raise ValueError("per-host has no bounds; remove min_instances and max_instances")
+        elif count < lowest:
+            raise ValueError(f"{count} is below min_instances; give at least {lowest}, or 0")
+        elif highest and count > highest:
+            raise ValueError(f"{count} is above max_instances; give at most {highest}")
+        return count
+
+    @field_validator("state")
+    @classmethod
+    def _removed_only_in_snapshots(cls, state: RunState, info: ValidationInfo) -> RunState:
+        if state == "removed" and not context_of(info).snapshot:
+            raise ValueError("removed is only for snapshots; leave the service out instead")
+        return state
+
+    @field_validator("change_options")
+    @classmethod
+    def _suit_the_strategy(
+        cls, options: tuple[ChangeOption, ...], info: ValidationInfo
+    ) -> tuple[ChangeOption, ...]:
+        separate = info.data.get("strategy") == "require-separate"
+        if separate and "restartAllOnInstanceChanged" in options:
+            raise ValueError(
+                "restartAllOnInstanceChanged cannot be used with require-separate; "
+                "remove it, or use prefer-separate"
+            )
+        return tuple(dict.fromkeys(options))
+
+    @field_validator("state_since")
+    @classmethod
+    def _kept_only_in_snapshots(cls, since: float, info: ValidationInfo) -> float:
+        return since if context_of(info).snapshot else 0.0
+
+    def service(self, file_app: str) -> Service:
+        task = self.task()
+        return Service(
+            name=self.name,
+            app=self.app or file_app,
+            task=task,
+            revision=revision_of(task),
+            instances=max(1, self.min_instances) if self.instances is None else self.instances,
+            min_instances=self.min_instances,
+            max_instances=self.max_instances,
+            cpu=self.cpu,
+            memory=self.memory,
+            strategy=self.strategy,
+            pool=self.pool,
+            host=self.host or "",
+            oversubscribe=self.oversubscribe,
+            priority=self.priority,
+            disposable_data=self.disposable_data,
+            launch=self.launch,
+            start_level=self.start_level,
+            depends_on=self.depends_on,
+            change_options=self.change_options,
+            unexpanded=self.unexpanded,
+            state=self.state or default_state(self.launch),
+            state_since=self.state_since,
+        )

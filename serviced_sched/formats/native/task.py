@@ -1,0 +1,185 @@
+"""The keys of a service that say what runs."""
+
+import re
+import shlex
+from collections import Counter
+from posixpath import normpath
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
+
+from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.healthcheck import HealthEntry
+from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
+from serviced_sched.formats.native.ports import PortEntry, check_ports, ports_of
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.values import (
+    COMMAND_SCHEMA,
+    Cpu,
+    Duration,
+    Environment,
+    Flag,
+    Labels,
+    Size,
+    Text,
+    Whole,
+    as_command,
+    one_of,
+    scalar,
+    typed,
+)
+from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.service import NO_TASK
+from serviced_sched.model.task import Command, Limits, PullPolicy, Task
+from serviced_sched.model.units import format_size
+
+RESERVED_LABELS = "serviced-sched."
+_DOCKER_MIN_MEMORY = 6 * 1024**2
+_DOCKER_MIN_CPU = 10
+
+# As Linux numbers them, from 1. The machine that reads the file may number them otherwise.
+_SIGNAL_NAMES = (
+    "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
+    "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
+)
+_SIGNALS = {str(number): f"SIG{name}" for number, name in enumerate(_SIGNAL_NAMES.split(), 1)}
+_REAL_TIME_SIGNAL = re.compile(r"SIGRTMIN(\+([1-9]|1[0-5]))?|SIGRTMAX(-([1-9]|1[0-4]))?")
+
+
+def _signal(text: str) -> str:
+    if not (word := text.strip().upper()):
+        return ""
+    name = _SIGNALS.get(word) or "SIG" + word.removeprefix("SIG")
+    if name not in _SIGNALS.values() and not _REAL_TIME_SIGNAL.fullmatch(name):
+        hint = did_you_mean(name, _SIGNALS.values()) if word.isalpha() else ""
+        raise ValueError(f"{quoted(text)} is not a signal{hint or '; write it like SIGTERM'}")
+    return name
+
+
+def _image(text: str) -> str:
+    if re.search(r"[\s$]", text):
+        raise ValueError(
+            f"{quoted(text)} is not an image; write it like nginx:1.27, with no spaces or variables"
+        )
+    return text
+
+
+class LimitsEntry(Entry):
+    """What Docker enforces. Zero is unlimited."""
+
+    cpu: Cpu = Field(0, description="Cores.")
+    memory: Size = 0
+    pids: Whole = Field(0, description="Processes and threads.")
+
+    @field_validator("cpu")
+    @classmethod
+    def _enough_cpu(cls, cpu: int) -> int:
+        if 0 < cpu < _DOCKER_MIN_CPU:
+            raise ValueError("is below Docker's minimum; give at least 0.01")
+        return cpu
+
+    @field_validator("memory")
+    @classmethod
+    def _enough_memory(cls, memory: int) -> int:
+        if 0 < memory < _DOCKER_MIN_MEMORY:
+            raise ValueError(
+                f"{format_size(memory)} is below Docker's minimum; "
+                f"give at least {format_size(_DOCKER_MIN_MEMORY)}"
+            )
+        return memory
+
+    def limits(self) -> Limits | None:
+        limits = Limits(self.cpu, self.memory, self.pids)
+        return None if limits == Limits() else limits
+
+
+class TaskEntry(Entry):
+    # A validator sees the keys that are declared above its own, so their order matters.
+    image: Annotated[str, scalar(_image), typed("string")] = Field(
+        "", description="The Docker image. Without one, the command runs as a plain process."
+    )
+    command: Annotated[Command, PlainValidator(as_command), COMMAND_SCHEMA] = Field(
+        (), description="A command line, or a list of words."
+    )
+    entrypoint: Annotated[Command | None, PlainValidator(as_command), COMMAND_SCHEMA] = Field(
+        None, description="Replaces the image's; an empty one clears it."
+    )
+    environment: Environment = Field(default_factory=dict, description="Environment variables.")
+    user: Text = Field("", description="The user to run as: name, uid or uid:gid.")
+    working_dir: Text = Field("", description="The directory to start in.")
+    labels: Labels = Field(default_factory=dict, description="Container labels.")
+    limits: LimitsEntry | None = None
+    ports: Annotated[tuple[PortEntry, ...], AfterValidator(check_ports)] = ()
+    volumes: tuple[VolumeEntry, ...] = ()
+    configs: tuple[ConfigEntry, ...] = ()
+    healthcheck: HealthEntry | None = None
+    stop_signal: Annotated[str, scalar(_signal), typed("string", "integer")] = Field(
+        "", description="The signal that asks it to stop."
+    )
+    stop_grace_period: Duration = Field(
+        NO_TASK.stop_grace_period, description="How long it may take to stop before it is killed."
+    )
+    pull_policy: Annotated[PullPolicy, one_of(PullPolicy, if_not_present="missing")] = Field(
+        NO_TASK.pull_policy, description="When to pull the image."
+    )
+    templated: Flag = Field(False, description="Its texts hold placeholders for the index.")
+
+    @field_validator("command", "entrypoint")
+    @classmethod
+    def _splits(cls, command: Command, info: ValidationInfo) -> Command:
+        if isinstance(command, str) and info.data.get("image"):
+            try:
+                shlex.split(command)
+            except ValueError as error:
+                raise ValueError(
+                    f"cannot be split into words: {str(error).lower()}; "
+                    "mend the quoting, or write a list of words"
+                ) from None
+        return command
+
+    @field_validator("working_dir")
+    @classmethod
+    def _absolute_in_a_container(cls, path: str, info: ValidationInfo) -> str:
+        if path and info.data.get("image") and not path.startswith("/"):
+            raise ValueError(f"{quoted(path)} must be an absolute path, like /app")
+        return path
+
+    @field_validator("labels")
+    @classmethod
+    def _not_reserved(cls, labels: dict[str, str]) -> dict[str, str]:
+        if taken := [quoted(name) for name in labels if name.startswith(RESERVED_LABELS)]:
+            raise ValueError(
+                f"labels that start with {RESERVED_LABELS} are reserved; rename {', '.join(taken)}"
+            )
+        return labels
+
+    @field_validator("volumes", "configs")
+    @classmethod
+    def _distinct_targets(
+        cls, entries: tuple[VolumeEntry | ConfigEntry, ...], info: ValidationInfo
+    ) -> tuple[VolumeEntry | ConfigEntry, ...]:
+        mounts = (*info.data.get("volumes", ()), *entries)
+        for target, uses in Counter(normpath(mount.target) for mount in mounts).items():
+            if uses > 1:
+                raise ValueError(f"{quoted(target)} is a target twice; keep one")
+        return entries
+
+    def task(self) -> Task:
+        return Task(
+            image=self.image,
+            command=self.command,
+            entrypoint=self.entrypoint,
+            environment=self.environment,
+            user=self.user,
+            working_dir=self.working_dir,
+            labels=self.labels,
+            limits=self.limits.limits() if self.limits else None,
+            ports=ports_of(self.ports),
+            volumes=tuple(entry.volume() for entry in self.volumes),
+            configs=tuple(entry.config() for entry in self.configs),
+            healthcheck=self.healthcheck.check() if self.healthcheck else None,
+            stop_signal=self.stop_signal,
+            stop_grace_period=self.stop_grace_period,
+            pull_policy=self.pull_policy,
+            templated=self.templated,
+        )

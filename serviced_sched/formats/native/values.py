@@ -1,0 +1,180 @@
+"""The schema's scalar types. Each reads the text that was typed, or a JSON value."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, get_args
+
+from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
+
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.policy import strategy_name
+from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.names import check_host_name, check_name
+from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
+
+MAX_WHOLE = 2**53
+MAX_TIME = 10**11  # the year 5138; a time in milliseconds is beyond it
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_WHOLE = re.compile(r"([+-]?[0-9]{1,20})(?:\.0*)?")
+_REAL = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?")
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def kind_of(value: object) -> str:
+    if isinstance(value, dict):
+        return "a map"
+    if isinstance(value, list | tuple):
+        return "a list"
+    return "empty" if value is None else "a single value"
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, str):
+        if found := _UNSTORABLE.search(value):
+            what = "a NUL character" if found[0] == "\0" else "half of a surrogate pair"
+            raise ValueError(f"holds {what} ({found[0]!r}); remove it")
+        return value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return str(value)
+    if value is None:
+        raise ValueError('has no value; give one, and put "", "null" or "~" in quotes')
+    raise ValueError(f"must be a single value, not {kind_of(value)}; put text in quotes")
+
+
+def as_command(value: object) -> str | tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        return as_text(value)
+    words: list[str] = []
+    try:
+        for word in value:
+            words.append(as_text(word))
+    except ValueError as error:
+        raise ValueError(f"word {len(words) + 1} {error}") from None
+    return tuple(words)
+
+
+def scalar(parse: Callable[[str], object]) -> PlainValidator:
+    return PlainValidator(lambda value: parse(as_text(value)))
+
+
+def typed(*json_types: str) -> WithJsonSchema:
+    """What the JSON schema says may be written."""
+    return WithJsonSchema({"type": list(json_types) if json_types[1:] else json_types[0]})
+
+
+def parse_whole(text: str, low: int, high: int) -> int:
+    found = _WHOLE.fullmatch(text.strip())
+    if not found or not low <= (number := int(found[1])) <= high:
+        bounds = f"of at least {low}" if high == MAX_WHOLE else f"from {low} to {high}"
+        raise ValueError(f"{quoted(text)} is not a whole number {bounds}")
+    return number
+
+
+def whole(low: int = 0, high: int = MAX_WHOLE) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse_whole(as_text(value), low, high))
+
+
+def one_of(literal: Any, **synonyms: str) -> BeforeValidator:
+    """Reads a member of a Literal type, in any case."""
+    choices = get_args(literal)
+    by_spelling = {choice.lower(): choice for choice in choices} | synonyms
+
+    def parse(value: object) -> object:
+        text = as_text(value)
+        if (choice := by_spelling.get(text.strip().lower())) is None:
+            hint = did_you_mean(text, choices)
+            raise ValueError(f"{quoted(text)} is not one of {', '.join(choices)}{hint}")
+        return choice
+
+    return BeforeValidator(parse)
+
+
+def _flag(text: str) -> bool:
+    if (flag := _FLAGS.get(text.strip().lower())) is None:
+        raise ValueError(f"{quoted(text)} is neither true nor false; write one of them")
+    return flag
+
+
+def _time(text: str) -> float:
+    if not _REAL.fullmatch(text.strip()) or not 0 <= float(text) <= MAX_TIME:
+        raise ValueError(f"{quoted(text)} is not a time; give seconds since 1970, like 1767225600")
+    return float(text)
+
+
+def _ratio(text: str) -> float:
+    if not _REAL.fullmatch(text.strip()) or not 0 < float(text) <= 1000:
+        raise ValueError(f"{quoted(text)} is not a ratio above 0 and up to 1000, like 1.5")
+    return float(text)
+
+
+def _period(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("must be longer than zero, like 5s")
+    return seconds
+
+
+def _absolute_path(text: str) -> str:
+    if not text.startswith("/") or not text.strip("/.") or ".." in text.split("/"):
+        raise ValueError(f"{quoted(text)} must be an absolute path below / with no .., like /data")
+    return text
+
+
+def _variable_name(text: str) -> str:
+    if not text or "=" in text:
+        raise ValueError(f"{quoted(text)} cannot be a name; write NAME: value, or - NAME=value")
+    return text
+
+
+def _label_name(text: str) -> str:
+    if not text.strip():
+        raise ValueError("a label needs a name; write name: value")
+    return text
+
+
+def _pairs_as_map(value: object) -> object:
+    if not isinstance(value, list):
+        return value
+    pairs: dict[str, str] = {}
+    for item in value:
+        if isinstance(item, dict):
+            raise ValueError("write either `NAME: value` without the dash, or `- NAME=value`")
+        name, equals, text = as_text(item).partition("=")
+        if not equals:
+            raise ValueError(f"{quoted(name)} has no value; write it as NAME=value")
+        if name in pairs:
+            raise ValueError(f"{quoted(name)} is given twice; keep one")
+        pairs[name] = text
+    return pairs
+
+
+_ANY_SCALAR = ["string", "number", "boolean"]
+# A map of text, which may also be written as a list of NAME=value.
+_PAIRS = BeforeValidator(_pairs_as_map)
+_PAIRS_SCHEMA = WithJsonSchema(
+    {
+        "type": ["object", "array"],
+        "additionalProperties": {"type": _ANY_SCALAR},
+        "items": {"type": "string"},
+    }
+)
+COMMAND_SCHEMA = WithJsonSchema({"type": ["string", "array"], "items": {"type": _ANY_SCALAR}})
+
+Text = Annotated[str, PlainValidator(as_text), typed(*_ANY_SCALAR)]
+Flag = Annotated[bool, scalar(_flag), typed("boolean")]
+Whole = Annotated[int, whole()]
+Name = Annotated[str, scalar(check_name), typed("string")]
+HostName = Annotated[str, scalar(check_host_name), typed("string")]
+Strategy = Annotated[str, scalar(strategy_name), typed("string")]
+Size = Annotated[int, scalar(parse_size), typed("string", "integer")]
+Cpu = Annotated[int, scalar(parse_cpu), typed("string", "number")]
+Duration = Annotated[float, scalar(parse_duration), typed("string", "number")]
+Period = Annotated[float, scalar(_period), typed("string", "number")]
+Time = Annotated[float, scalar(_time), typed("number")]
+Ratio = Annotated[float, scalar(_ratio), typed("number")]
+PortNumber = Annotated[int, whole(1, 65535)]
+AbsolutePath = Annotated[str, scalar(_absolute_path), typed("string")]
+Environment = Annotated[dict[Annotated[str, scalar(_variable_name)], Text], _PAIRS, _PAIRS_SCHEMA]
+Labels = Annotated[dict[Annotated[str, scalar(_label_name)], Text], _PAIRS, _PAIRS_SCHEMA]

@@ -1,0 +1,221 @@
+"""YAML text, read into maps, lists, text and None.
+
+Scalars stay as they were typed, and the schema decides what each one means. PyYAML's own
+loaders would make False of `no`, 1342 of `22:22` and 1.1 of `1.10`, and drop repeated keys.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from serviced_sched.formats.native.source import (
+    KeyPath,
+    Source,
+    capped,
+    format_path,
+    repeated_key,
+)
+from serviced_sched.model.errors import BadInput, Problem
+
+MAX_DEPTH = 50
+# What aliases may add to a document: about a million values, or 50 MB of text.
+MAX_EXPANSION = 50_000_000
+_VALUE_WEIGHT = 50
+
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_TAGS = frozenset(
+    _TAG_PREFIX + name for name in ("str", "int", "float", "bool", "null", "map", "seq")
+)
+_QUOTE_IT = "if this is text, put it in quotes"
+
+
+def parse_yaml(text: str, name: str) -> Source:
+    builder = _Builder(name)
+    try:
+        builder.read(text)
+    except yaml.MarkedYAMLError as error:
+        builder.problems.append(_syntax_problem(error, text, name))
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        message = "holds a control character; remove it, and save the file as UTF-8"
+        builder.problems.append(Problem(message, f"{name}:{line}"))
+    if builder.problems:
+        raise capped(builder.problems)
+    if builder.tree is None:
+        raise BadInput(Problem("is empty; a definition file starts like `services:`", name))
+    return Source(builder.tree, name, builder.line)
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:
+    index = error.problem_mark.line if error.problem_mark else 0
+    line = "".join(text.splitlines()[index : index + 1])
+    message = f"not valid YAML: {error.problem}"
+    if error.context_mark and error.context_mark.line != index:
+        message += f" ({error.context} from line {error.context_mark.line + 1})"
+    if line.lstrip(" ").startswith("\t"):
+        message += "; indent with spaces, not tabs"
+    else:
+        message += "; check indentation, brackets and quotes, and quote text that holds `: `"
+    return Problem(message, f"{name}:{index + 1}")
+
+
+@dataclass(slots=True)
+class _Open:
+    """A map or list whose end has not been read yet."""
+
+    value: dict[str, Any] | list[Any]
+    line: int
+    anchor: str | None
+    weight_before: int
+    lines: dict[str | int, int] = field(default_factory=dict)
+    key: str | None = None  # read, and waiting for its value
+    key_line: int = 0
+    merging: bool = False  # that key is `<<`
+    merged_at: int = 0
+    inherited: set[str] = field(default_factory=set)  # merged keys, which its own may replace
+
+
+class _Builder:
+    """Builds the tree from the parser's events. Without recursion, no input can crash it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.tree: object = None
+        self.problems: list[Problem] = []
+        self._first_line = 1
+        self._lines: dict[int, dict[str | int, int]] = {}  # by the id of a map or list
+        self._anchors: dict[str, tuple[object, int]] = {}  # with their weights
+        self._open: list[_Open] = []
+        self._weight = 0
+        self._expansion = 0
+
+    def line(self, path: KeyPath) -> int:
+        value: Any = self.tree
+        line = self._first_line
+        for step in path:
+            if not isinstance(value, dict | list) or step not in self._lines[id(value)]:
+                break
+            line, value = self._lines[id(value)][step], value[step]  # type: ignore[index]
+        return line
+
+    def read(self, text: str) -> None:
+        next_event: Any = yaml.CSafeLoader(text).get_event
+        while event := next_event():
+            kind = type(event)
+            if kind is yaml.ScalarEvent:
+                self._scalar(event)
+            elif kind is yaml.MappingStartEvent:
+                self._start(event, {})
+            elif kind is yaml.SequenceStartEvent:
+                self._start(event, [])
+            elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+                self._end()
+            elif kind is yaml.AliasEvent:
+                self._alias(event)
+
+    def _scalar(self, event: Any) -> None:
+        text, line = event.value, event.start_mark.line + 1
+        plain = not event.style and not event.tag
+        value = None if plain and text in _NULLS else text
+        if event.tag:
+            self._check_tag(event.tag, line)
+            value = None if event.tag == _TAG_PREFIX + "null" else text
+        weight = _VALUE_WEIGHT + len(text)
+        self._weight += weight
+        if event.anchor:
+            self._anchors[event.anchor] = value, weight
+        parent = self._open[-1] if self._open else None
+        if parent and parent.key is None and type(parent.value) is dict:
+            parent.key, parent.key_line, parent.merging = text, line, plain and text == "<<"
+        else:
+            self._add(value, line)
+
+    def _start(self, event: Any, value: dict[str, Any] | list[Any]) -> None:
+        line = event.start_mark.line + 1
+        if event.tag:
+            self._check_tag(event.tag, line)
+        if len(self._open) == MAX_DEPTH:
+            raise self._fatal(line, f"is nested more than {MAX_DEPTH} deep; flatten it")
+        self._open.append(_Open(value, line, event.anchor, self._weight))
+        self._weight += _VALUE_WEIGHT
+
+    def _end(self) -> None:
+        done = self._open.pop()
+        self._lines[id(done.value)] = done.lines
+        if done.anchor:
+            self._anchors[done.anchor] = done.value, self._weight - done.weight_before
+        self._add(done.value, done.line)
+
+    def _alias(self, event: Any) -> None:
+        line = event.start_mark.line + 1
+        if event.anchor not in self._anchors:
+            message = f"*{event.anchor} needs a complete &{event.anchor} above it; {_QUOTE_IT}"
+            raise self._fatal(line, message)
+        value, weight = self._anchors[event.anchor]
+        self._weight += weight
+        self._expansion += weight
+        if self._expansion > MAX_EXPANSION:
+            raise self._fatal(line, "aliases make this file too large; repeat less with them")
+        self._add(value, line)
+
+    def _add(self, value: object, line: int) -> None:
+        if not self._open:
+            self._add_document(value, line)
+            return
+        parent = self._open[-1]
+        if isinstance(parent.value, list):
+            parent.lines[len(parent.value)] = line
+            parent.value.append(value)
+        elif parent.key is None:
+            if not isinstance(value, str):
+                raise self._fatal(line, f"a map or list cannot be a key; {_QUOTE_IT}")
+            parent.key, parent.key_line, parent.merging = value, line, False
+        else:
+            if parent.merging:
+                self._merge(parent, parent.value, value)
+            elif parent.key in parent.value and parent.key not in parent.inherited:
+                message = repeated_key(parent.key, parent.lines[parent.key])
+                self._note(parent.key_line, message)
+            else:
+                parent.value[parent.key] = value
+                parent.lines[parent.key] = parent.key_line
+                parent.inherited.discard(parent.key)
+            parent.key = None
+
+    def _merge(self, parent: _Open, into: dict[str, Any], value: object) -> None:
+        """A map's own keys win over merged ones, and an earlier merged map over a later one."""
+        if parent.merged_at:
+            message = repeated_key("<<", parent.merged_at) + ", as in `<<: [*one, *two]`"
+            self._note(parent.key_line, message)
+        parent.merged_at = parent.key_line
+        for other in value if isinstance(value, list) else [value]:
+            if not isinstance(other, dict):
+                self._note(parent.key_line, "only maps can be merged, as in `<<: *defaults`")
+                continue
+            fresh = [key for key in other if key not in into]
+            into.update((key, other[key]) for key in fresh)
+            parent.lines.update((key, self._lines[id(other)][key]) for key in fresh)
+            parent.inherited.update(fresh)
+
+    def _add_document(self, value: object, line: int) -> None:
+        if value is None:  # a stray `---`
+            return
+        if self.tree is not None:
+            raise self._fatal(line, "a second YAML document starts here; use one file for each")
+        self.tree, self._first_line = value, line
+
+    def _check_tag(self, tag: str, line: int) -> None:
+        if tag not in _TAGS:
+            shown = tag.replace(_TAG_PREFIX, "!!")
+            self._note(line, f"the YAML tag {shown} is not supported; {_QUOTE_IT}")
+
+    def _note(self, line: int, message: str) -> None:
+        steps = (len(o.value) if isinstance(o.value, list) else o.key for o in self._open)
+        path = format_path(tuple(step for step in steps if step is not None)[:8])
+        self.problems.append(Problem(message, f"{self.name}:{line}: {path}".removesuffix(": ")))
+
+    def _fatal(self, line: int, message: str) -> BadInput:
+        self._note(line, message)
+        return capped(self.problems)

@@ -71,7 +71,7 @@ class Relay:
 
 
 def _spawn(function, *arguments):
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread = threading.Thread(target=function, args=arguments, name="relay", daemon=True)
     thread.start()
     return thread
 

@@ -1,0 +1,169 @@
+"""A kazoo client that can be hung up on, and requests to it that cannot hang or pile up."""
+
+import logging
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from kazoo.client import KazooClient
+from kazoo.exceptions import KazooException, NoNodeError
+from kazoo.handlers.threading import KazooTimeoutError, SequentialThreadingHandler
+from kazoo.protocol.states import Callback
+from kazoo.retry import KazooRetry
+
+from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.zookeeper_address import Address
+
+Request = Callable[[], Any]  # calls one of kazoo's *_async methods
+SessionId = tuple[int, bytes]  # with its password
+
+# kazoo blocks its caller, with no timeout, once about 278 requests are queued. Those of a dropped
+# connection count until the next has cleared them away, so two connections' worth must fit.
+_MAX_IN_FLIGHT = 128
+_MAX_IN_FLIGHT_PER_CALL = 96  # a long read leaves room for other threads
+_MAX_RECONNECT_DELAY = 0.25  # kazoo's default of an hour would let sessions expire
+
+_kazoo_log = logging.getLogger(f"{__name__}.kazoo")
+_kazoo_log.setLevel(logging.ERROR)  # it warns at every attempt to connect
+
+
+class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
+    """Keeps hold of kazoo's socket: kazoo has no way to drop a connection but keep its session."""
+
+    def __init__(self, connect_timeout: float) -> None:
+        super().__init__()
+        self._connect_timeout = connect_timeout
+        self._severed = False
+        self.current_socket: socket.socket | None = None
+
+    def create_connection(self, *args: Any, **kwargs: Any) -> socket.socket:
+        kwargs["timeout"] = self._connect_timeout
+        created: socket.socket = super().create_connection(*args, **kwargs)
+        self.current_socket = created
+        if self._severed:
+            _hang_up(created)
+        return created
+
+    def sever(self) -> None:
+        """Hang up now, and on every later connection before a byte is sent."""
+        self._severed = True
+        _hang_up(self.current_socket)
+
+
+def _hang_up(connected: socket.socket | None) -> None:
+    if connected:
+        with suppress(OSError):  # kazoo has closed it already
+            connected.shutdown(socket.SHUT_RDWR)
+
+
+class Client:
+    """Reconnects by itself once started, with a new session if the old one has expired."""
+
+    def __init__(self, address: Address, session_timeout: float, resume: SessionId | None) -> None:
+        # Half of the session to notice a silent server, and half to resume on another.
+        self.reply_timeout = session_timeout / 2
+        # kazoo would spend the whole session on one server that does not answer.
+        self.handler = _Handler(connect_timeout=session_timeout / len(address.servers))
+        self.kazoo = KazooClient(
+            hosts=str(address),
+            timeout=session_timeout,
+            client_id=resume,
+            handler=self.handler,
+            connection_retry=KazooRetry(max_tries=-1, delay=0.05, max_delay=_MAX_RECONNECT_DELAY),
+            logger=_kazoo_log,
+        )
+
+    def abandon(self) -> None:
+        """Stop without telling the server, so that another client can resume the session."""
+        self.handler.sever()
+        self._stop_in_background()
+
+    def end_session(self) -> None:
+        """Stop, and wait a bounded time for the server to confirm, if there is one."""
+        stopping = self._stop_in_background()
+        if self.kazoo.connected:
+            stopping.join(self.reply_timeout)
+        self.handler.sever()
+
+    def _stop_in_background(self) -> threading.Thread:
+        # kazoo's stop() waits without limit for its threads, which may be resolving a name.
+        def stop() -> None:
+            self.kazoo.stop()
+            self.kazoo.close()
+
+        thread = threading.Thread(target=stop, name="zookeeper-stop", daemon=True)
+        thread.start()
+        return thread
+
+
+class Connection:
+    """One unbroken connection to a server. Watches last exactly as long as it does."""
+
+    def __init__(self, client: Client, address: Address) -> None:
+        self.kazoo = client.kazoo
+        self.is_open = True
+        self._address = address
+        self._socket = client.handler.current_socket
+        self._reply_timeout = client.reply_timeout
+        self._slots = threading.Semaphore(_MAX_IN_FLIGHT)
+
+    def exchange(self, requests: Iterable[Request]) -> list[Any]:
+        """Pipeline the requests and return their replies, with None for a missing znode."""
+        replies = []
+        in_flight: deque[Any] = deque()
+        held = 0
+        try:
+            for request in requests:
+                # Waiting for a slot while holding some could deadlock, so reuse one instead.
+                if held < _MAX_IN_FLIGHT_PER_CALL and self._slots.acquire(blocking=not held):
+                    held += 1
+                else:
+                    replies.append(self._reply(in_flight.popleft()))
+                self.check_open()  # otherwise kazoo would keep it for the next connection
+                in_flight.append(request())
+            replies.extend(map(self._reply, in_flight))
+        except KazooException as error:
+            raise self.refusal(error) from error
+        finally:
+            if held:
+                self._slots.release(held)
+        return replies
+
+    def sync(self) -> Any:
+        """A request after which this server shows every commit acknowledged so far."""
+        return self.kazoo.sync_async("/")
+
+    def await_watches(self) -> None:
+        """Return once the callbacks have run for all events that came before the last reply."""
+
+        def send_marker() -> Any:
+            marker = self.kazoo.handler.async_result()
+            self.kazoo.handler.dispatch_callback(Callback("watch", marker.set, ()))
+            return marker
+
+        self.exchange([send_marker])
+
+    def check_open(self) -> None:
+        if not (self.is_open and self.kazoo.connected):
+            raise StoreUnavailable(f"lost the connection to ZooKeeper at {self._address}")
+
+    def refusal(self, error: Exception) -> StoreUnavailable:
+        kind = type(error).__name__  # kazoo's errors have no message
+        return StoreUnavailable(f"a request to ZooKeeper at {self._address} failed with {kind}")
+
+    def _reply(self, result: Any) -> Any:
+        try:
+            return result.get(timeout=self._reply_timeout)
+        except NoNodeError:
+            return None
+        except KazooTimeoutError:
+            # kazoo does not ping while requests flow, so it would never notice a silent link.
+            # Hanging up makes it fail all that is pending, and resume the session elsewhere.
+            self.is_open = False
+            _hang_up(self._socket)
+            raise StoreUnavailable(
+                f"ZooKeeper at {self._address} did not answer in {self._reply_timeout:g} s"
+            ) from None

@@ -1,0 +1,111 @@
+"""Stays connected to ZooKeeper, through outages, expired sessions and stuck clients."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from kazoo.protocol.states import KazooState
+
+from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.zookeeper_address import Address
+from serviced_sched.store.zookeeper_client import Client, Connection, SessionId
+
+_log = logging.getLogger(__name__)
+
+_MAX_PATIENCE = 8  # in session timeouts
+
+
+class Link:
+    """Calls `on_change`, on one of kazoo's threads, when the connection comes or goes."""
+
+    def __init__(
+        self, address: Address, session_timeout: float, on_change: Callable[[], None]
+    ) -> None:
+        self._address = address
+        self._session_timeout = session_timeout
+        self._on_change = on_change
+        self._state = threading.Condition()
+        self._closed = False
+        self._connection: Connection | None = None
+        self._session: SessionId | None = None
+        with self._state:
+            self._client = self._start_client()
+        threading.Thread(target=self._replace_stuck_clients, name="zookeeper", daemon=True).start()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
+
+    def connection(self) -> Connection:
+        connection = self._connection
+        if self._closed:
+            raise StoreUnavailable("the store is closed")
+        if connection is None:
+            raise StoreUnavailable(f"not connected to ZooKeeper at {self._address}")
+        connection.check_open()
+        return connection
+
+    def close(self) -> None:
+        with self._state:
+            if self._closed:
+                return
+            self._closed = True
+            self._forget_connection()
+            self._state.notify()
+        self._client.end_session()
+
+    def _start_client(self) -> Client:
+        client = Client(self._address, self._session_timeout, resume=self._session)
+        client.kazoo.add_listener(partial(self._on_state, client))
+        client.kazoo.start_async()
+        return client
+
+    def _on_state(self, client: Client, state: str) -> None:
+        """Runs on the thread that reads replies, so it must make no request."""
+        with self._state:
+            if self._closed or client is not self._client:
+                return
+            if state == KazooState.CONNECTED:
+                self._log_connected(client.kazoo.client_id)
+                self._session = client.kazoo.client_id
+                self._connection = Connection(client, self._address)
+            elif self._connection:
+                _log.warning("lost the connection to ZooKeeper at %s", self._address)
+                self._forget_connection()
+            else:
+                return
+            self._state.notify()
+        self._on_change()
+
+    def _log_connected(self, session: SessionId) -> None:
+        if self._session is None:
+            _log.info("connected to ZooKeeper at %s", self._address)
+        else:
+            outcome = "the same" if session == self._session else "a new"
+            _log.info("reconnected to ZooKeeper at %s, with %s session", self._address, outcome)
+
+    def _forget_connection(self) -> None:
+        if self._connection:
+            self._connection.is_open = False
+            self._connection = None
+
+    def _replace_stuck_clients(self) -> None:
+        """A server refuses for ever a client that has seen more than it has, as after a wipe.
+
+        A new client has seen nothing. It asks for the old session, which may well be alive:
+        sessions do not age while the ensemble is down.
+        """
+        patience = 1
+        with self._state:
+            while not self._closed:
+                if self._connection:
+                    patience = 1
+                    self._state.wait()
+                elif not self._state.wait_for(
+                    lambda: self._connection or self._closed, patience * self._session_timeout
+                ):
+                    self._client.abandon()
+                    self._client = self._start_client()
+                    # Connecting may be merely slow, and must get the time to finish.
+                    patience = min(2 * patience, _MAX_PATIENCE)

@@ -34,7 +34,7 @@ class Observed(NamedTuple):
     finished_at: float | None = None  # when exited, if known
     exit_code: int | None = None  # when exited, if known; 128 + n for signal n
     oom_killed: bool = False
-    endpoints: tuple[Endpoint, ...] = ()
+    endpoints: tuple[Endpoint, ...] = ()  # while running or paused
 
 
 class Runtime(Protocol):
@@ -45,11 +45,16 @@ class Runtime(Protocol):
         """Fetch what the task needs, as its pull policy says."""
 
     def start(self, ref: CopyRef, task: Task) -> None:
-        """Create the copy if need be, then run it unless it runs. Never pulls."""
+        """Create the copy if need be, then run it unless it runs or is paused. Never pulls.
 
-    def pause(self, ref: CopyRef) -> None: ...
+        A failure may leave the copy in the state `created`.
+        """
 
-    def resume(self, ref: CopyRef) -> None: ...
+    def pause(self, ref: CopyRef) -> None:
+        """Does nothing to a copy that is not running."""
+
+    def resume(self, ref: CopyRef) -> None:
+        """Does nothing to a copy that is not paused."""
 
     def remove(self, ref: CopyRef) -> None:
         """Stop it with its own signal and grace, even if paused, and delete all but its volumes.
@@ -58,7 +63,10 @@ class Runtime(Protocol):
         """
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
-        """Run a command as the copy would; its exit code and the end of its output."""
+        """Run a command as the copy would; its exit code and the end of its output.
+
+        Running out of time gives the code 124. A copy that is not running is a failure.
+        """
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         """Where the agent reaches the TCP port that the task calls `target`."""
@@ -67,4 +75,5 @@ class Runtime(Protocol):
         """Its output, both streams, over all runs. Following ends when the run does.
 
         While following, an empty chunk comes at least every second, so the reader can leave.
+        Failures are raised by iterating, not by the call.
         """

@@ -1,0 +1,94 @@
+"""The real Docker engine, and an image for it that needs no registry."""
+
+import io
+import secrets
+import shutil
+import subprocess
+import tarfile
+from contextlib import suppress
+from pathlib import Path
+
+import docker
+import pytest
+from docker.errors import APIError, DockerException, NotFound
+
+from tests.support import programs
+from tests.support.waiting import until
+
+INDEX_PAGE = "hello from busybox\n"
+
+_FOLDERS = {"bin": 0o755, "etc": 0o755, "tmp": 0o1777, "www": 0o755}
+_FILES = {
+    "etc/passwd": "root:x:0:0:root:/:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n",
+    "etc/group": "root:x:0:\nnogroup:x:65534:\n",
+    "www/index.html": INDEX_PAGE,
+}
+
+
+@pytest.fixture(scope="session")
+def docker_client():
+    try:
+        # The same endpoint as the product's: from_env would also try the CLI's context.
+        client = docker.DockerClient(**docker.utils.kwargs_from_env())
+    except DockerException:
+        programs.missing("A Docker engine", "install and start Docker, or set DOCKER_HOST")
+    yield client
+    client.close()
+
+
+@pytest.fixture(scope="session")
+def busybox_image(docker_client):
+    """The name of an image whose default command serves /www on port 8080."""
+    busybox = shutil.which("busybox")
+    if not busybox or subprocess.run(["ldd", busybox], capture_output=True).returncode == 0:
+        programs.missing("A static busybox", "apt-get install busybox-static")
+    repository, tag = "serviced-sched-test", secrets.token_hex(6)
+    docker_client.api.import_image_from_data(
+        _root_filesystem(busybox),
+        repository=repository,
+        tag=tag,
+        changes=["ENV PATH=/bin", 'CMD ["httpd", "-f", "-p", "8080", "-h", "/www"]'],
+    )
+    yield f"{repository}:{tag}"
+    docker_client.api.remove_image(f"{repository}:{tag}", force=True)
+
+
+def remove_cluster(docker_client, cluster_id):
+    """Remove a cluster's containers and the named volumes that they mount."""
+    api = docker_client.api
+    volumes = set()
+
+    def all_gone():
+        listed = api.containers(all=True, filters={"label": f"serviced-sched.cluster={cluster_id}"})
+        for container in listed:
+            volumes.update(m["Name"] for m in container["Mounts"] or () if m["Type"] == "volume")
+            with suppress(APIError):  # a removal may already be under way
+                api.remove_container(container["Id"], v=True, force=True)
+        return not listed
+
+    until(all_gone, what=f"the containers of cluster {cluster_id} to go")
+    for volume in volumes:
+        # Volume names hold no cluster id, so another cluster may be using this one.
+        if not api.containers(all=True, filters={"volume": volume}):
+            with suppress(NotFound):
+                api.remove_volume(volume)
+
+
+def _root_filesystem(busybox):
+    applets = subprocess.check_output([busybox, "--list"], text=True).split()
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+
+        def add(name, mode, content=b"", kind=tarfile.REGTYPE, link=""):
+            entry = tarfile.TarInfo(name)
+            entry.mode, entry.size, entry.type, entry.linkname = mode, len(content), kind, link
+            archive.addfile(entry, io.BytesIO(content))
+
+        for name, mode in _FOLDERS.items():
+            add(name, mode, kind=tarfile.DIRTYPE)
+        for name, text in _FILES.items():
+            add(name, 0o644, text.encode())
+        add("bin/busybox", 0o755, Path(busybox).read_bytes())
+        for applet in sorted(set(applets) - {"busybox"}):
+            add(f"bin/{applet}", 0o777, kind=tarfile.SYMTYPE, link="busybox")
+    return buffer.getvalue()

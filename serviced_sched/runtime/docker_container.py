@@ -1,0 +1,188 @@
+"""Translation between tasks and Docker's documents. Nothing here talks to the daemon."""
+
+import io
+import posixpath
+import shlex
+import tarfile
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from math import ceil
+from typing import Any, NamedTuple
+
+from serviced_sched.model.names import service_key, split_key
+from serviced_sched.model.report import Endpoint
+from serviced_sched.model.task import Command, ConfigFile, Limits, Task, Volume
+from serviced_sched.model.units import MILLICORES
+from serviced_sched.runtime.conventions import ALL_IPV4_ADDRESSES, LOG_FILE_BYTES, LOG_FILES
+from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeFailure
+
+Document = dict[str, Any]
+
+_PREFIX = "serviced-sched"
+_LEAST_MILLICORES = 10  # the kernel refuses a smaller quota
+_NANOCORES_PER_MILLICORE = 1_000_000
+
+
+class Owner(NamedTuple):
+    """One host of one cluster, and how what it makes is named and recognised."""
+
+    cluster: str
+    host: str
+
+    def container_name(self, ref: CopyRef) -> str:
+        return f"{ref.service}.{ref.slot}.{self.host}.{self.cluster[:12]}.{ref.serial}"
+
+    def label_filters(self) -> list[str]:
+        return [f"{_PREFIX}.cluster={self.cluster}", f"{_PREFIX}.host={self.host}"]
+
+    def labels(self, ref: CopyRef) -> dict[str, str]:
+        app, service = split_key(ref.service)
+        return _labels(
+            cluster=self.cluster,
+            host=self.host,
+            app=app,
+            service=service,
+            index=str(ref.slot),
+            serial=str(ref.serial),
+        )
+
+    def recognise(self, names: list[str], labels: Mapping[str, str]) -> CopyRef | None:
+        """Labels alone prove nothing: an image committed from a copy passes them on."""
+        try:
+            app, service, index, serial = (
+                labels[f"{_PREFIX}.{key}"] for key in ("app", "service", "index", "serial")
+            )
+            ref = CopyRef(service_key(app, service), int(index), int(serial))
+        except (KeyError, ValueError):
+            return None
+        labelled = self.labels(ref).items() <= labels.items()
+        return ref if labelled and f"/{self.container_name(ref)}" in names else None
+
+
+def container_config(
+    owner: Owner, ref: CopyRef, task: Task, publish_address: str, engine_cores: int
+) -> Document:
+    """The body of a request to create the copy's container."""
+    app, _ = split_key(ref.service)
+    bindings: dict[str, list[Document]] = {}
+    for port in task.ports:
+        bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
+            {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
+        )
+    return {
+        "Image": task.image,
+        "Cmd": _words(task.command) or None,
+        # One empty word is Docker's way to say "no entrypoint".
+        "Entrypoint": None if task.entrypoint is None else _words(task.entrypoint) or [""],
+        "Env": [f"{name}={value}" for name, value in task.environment.items()],
+        "User": task.user,
+        "WorkingDir": task.working_dir,
+        "Labels": task.labels | owner.labels(ref),
+        "ExposedPorts": {port: {} for port in bindings},
+        "StopSignal": task.stop_signal or None,
+        "StopTimeout": ceil(task.stop_grace_period),
+        "Healthcheck": {"Test": ["NONE"]},  # checks and restarts are the worker's
+        "HostConfig": {
+            "Init": True,  # as process 1, a plain command would ignore SIGTERM
+            "PortBindings": bindings,
+            "Mounts": [_mount(owner.host, app, volume) for volume in task.volumes],
+            "LogConfig": {
+                "Type": "json-file",
+                "Config": {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)},
+            },
+            **_resources(task.limits or Limits(), engine_cores),
+        },
+    }
+
+
+def config_archive(configs: tuple[ConfigFile, ...]) -> bytes:
+    """Holds no folders: Docker makes the missing ones, and would reset the mode of any listed."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for config in configs:
+            content = config.content.encode()
+            entry = tarfile.TarInfo(posixpath.normpath(f"/{config.target}").lstrip("/"))
+            entry.size, entry.mtime = len(content), int(time.time())
+            entry.mode, entry.uid, entry.gid = config.mode, config.uid, config.gid
+            archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def observed(ref: CopyRef, container: Document) -> Observed:
+    """What the result of inspecting a container says."""
+    state = container["State"]
+    started_at = _timestamp(state["StartedAt"])
+    if state["Running"]:
+        return Observed(
+            ref,
+            container["Id"],
+            "paused" if state["Paused"] else "running",
+            started_at,
+            endpoints=_endpoints(container),
+        )
+    if started_at is None:
+        return Observed(ref, container["Id"], "created")
+    return Observed(
+        ref,
+        container["Id"],
+        "exited",
+        started_at,
+        _timestamp(state["FinishedAt"]),
+        state["ExitCode"],
+        state["OOMKilled"],
+    )
+
+
+def _labels(**values: str) -> dict[str, str]:
+    return {f"{_PREFIX}.{key}": value for key, value in values.items()}
+
+
+def _words(command: Command) -> list[str]:
+    try:
+        return shlex.split(command) if isinstance(command, str) else list(command)
+    except ValueError as error:
+        raise RuntimeFailure(f"cannot split {command!r} into words: {error}") from error
+
+
+def _mount(host: str, app: str, volume: Volume) -> Document:
+    mount = {"Type": volume.type, "Target": volume.target, "ReadOnly": volume.read_only}
+    if volume.type == "bind":
+        return mount | {"Source": volume.source}
+    return mount | {
+        # No cluster id, so that a rebuilt cluster finds its data.
+        "Source": f"{_PREFIX}.{host}.{app}.{volume.source}",
+        "VolumeOptions": {"Labels": _labels(app=app, host=host)},
+    }
+
+
+def _resources(limits: Limits, engine_cores: int) -> Document:
+    resources = {}
+    if limits.cpu:
+        millicores = min(max(limits.cpu, _LEAST_MILLICORES), engine_cores * MILLICORES)
+        resources["NanoCpus"] = millicores * _NANOCORES_PER_MILLICORE
+    if limits.memory:
+        resources["Memory"] = resources["MemorySwap"] = limits.memory
+    if limits.pids:
+        resources["PidsLimit"] = limits.pids
+    return resources
+
+
+def _endpoints(container: Document) -> tuple[Endpoint, ...]:
+    asked = container["HostConfig"]["PortBindings"] or {}
+    endpoints = []
+    for port, bindings in (container["NetworkSettings"]["Ports"] or {}).items():
+        target, _, protocol = port.partition("/")
+        addresses_asked = {binding["HostIp"] for binding in asked.get(port, ())}
+        for binding in bindings or ():
+            address = binding["HostIp"]
+            if address == "::" and address not in addresses_asked:
+                continue  # the IPv6 twin of a port on all addresses
+            host_ip = "" if address == ALL_IPV4_ADDRESSES else address
+            endpoints.append(Endpoint(int(target), int(binding["HostPort"]), protocol, host_ip))
+    return tuple(sorted(endpoints, key=lambda e: (e.target, e.protocol, e.published, e.host_ip)))
+
+
+def _timestamp(text: str) -> float | None:
+    moment = datetime.fromisoformat(text)
+    return moment.timestamp() if moment.year > 1 else None  # the year 1 means never

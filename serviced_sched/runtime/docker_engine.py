@@ -1,0 +1,112 @@
+"""Reaching the Docker daemon, and putting the SDK's errors into an operator's words."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
+from typing import Any
+
+from docker import APIClient
+from docker.errors import APIError, DockerException
+from docker.utils import kwargs_from_env
+from requests import Response
+from urllib3.exceptions import HTTPError
+
+from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
+
+_DEFAULT_ENDPOINT = "unix:///var/run/docker.sock"
+_TRANSPORT_ERRORS = (OSError, HTTPError, HTTPException)
+_LONGEST_MESSAGE = 300
+_NOISE = re.compile(
+    r'(Get|Head|Post) "?https?://\S+: '
+    r"|driver failed programming external connectivity on endpoint \S+ \(\w+\): "
+    r"|failed to create (shim )?task( for container)?: "
+    r"|(OCI runtime|runc) create failed: "
+    r"|: unknown$"
+)
+
+
+class _Client(APIClient):
+    def request(self, *args: Any, **kwargs: Any) -> Response:
+        # The SDK pulls with no timeout, so a frozen daemon would hold the caller for ever.
+        kwargs["timeout"] = kwargs.get("timeout") or self.timeout
+        return super().request(*args, **kwargs)
+
+
+class Engine:
+    """Lends a new client to each operation.
+
+    The SDK's client is not thread-safe and reads registry credentials only when it is made. Making
+    one costs no request once the API version is known.
+    """
+
+    def __init__(self) -> None:
+        self._endpoint = os.environ.get("DOCKER_HOST") or _DEFAULT_ENDPOINT
+        self._environment = {**os.environ, "DOCKER_HOST": self._endpoint}
+        self._version: str | None = None
+
+    @contextmanager
+    def session(self, doing: str, timeout: int = 60) -> Iterator[APIClient]:
+        """`doing` completes "cannot ..."; `timeout` is the longest silence that is put up with."""
+        api = self._connect(timeout)
+        try:
+            yield api
+        except APIError as error:
+            if error.status_code == 400:  # how an upgraded daemon refuses the old API version
+                self._version = None
+            raise failure(doing, explanation(error)) from error
+        except _TRANSPORT_ERRORS as error:
+            raise self._down(error) from error
+        except (DockerException, ValueError) as error:
+            raise failure(doing, str(error)) from error
+        finally:
+            api.close()
+
+    def _connect(self, timeout: int) -> APIClient:
+        try:
+            settings = kwargs_from_env(environment=self._environment)
+            api = _Client(version=self._version, timeout=timeout, **settings)
+        except Exception as error:  # a malformed config.json raises all manner of things
+            if isinstance(error.__cause__, _TRANSPORT_ERRORS):
+                raise self._down(error) from error
+            raise RuntimeDown(
+                f"cannot use Docker at {self._endpoint}: {_one_line(str(error))}; "
+                "check the DOCKER_* variables and Docker's config.json"
+            ) from error
+        self._version = api.api_version
+        return api
+
+    def _down(self, error: BaseException) -> RuntimeDown:
+        self._version = None  # it may come back as another release
+        while not isinstance(error, APIError) and (cause := error.__cause__ or error.__context__):
+            error = cause
+        if isinstance(error, APIError):
+            reason = explanation(error)
+        elif isinstance(error, OSError) and error.strerror:
+            reason = error.strerror
+        else:
+            reason = str(error)
+        advice = (
+            "give the agent's user access to its socket"
+            if isinstance(error, PermissionError)
+            else "check that the daemon is running"
+        )
+        return RuntimeDown(
+            f"Docker does not answer at {self._endpoint} ({_one_line(reason)}); {advice}"
+        )
+
+
+def explanation(error: APIError) -> str:
+    return str(error.explanation or f"Docker answered with status {error.status_code}")
+
+
+def failure(doing: str, reason: str, advice: str = "") -> RuntimeFailure:
+    message = f"cannot {doing}: {_one_line(reason)}"
+    return RuntimeFailure(f"{message}; {advice}" if advice else message)
+
+
+def _one_line(text: str) -> str:
+    line = _NOISE.sub("", " ".join(text.split()))
+    # Docker nests its errors, so the cause is at the end.
+    return line if len(line) <= _LONGEST_MESSAGE else f"...{line[-_LONGEST_MESSAGE:]}"

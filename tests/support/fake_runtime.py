@@ -1,0 +1,159 @@
+"""A runtime in memory, on any clock.
+
+runtime = FakeRuntime(clock)
+runtime.behave("flaky", exits_after=5, exit_code=1)
+runtime.behave("slow", healthy_after=30)
+runtime.behave("private", pullable=False)
+runtime.down = True
+
+An image that was given no behaviour runs for ever and passes every `execute`.
+"""
+
+import itertools
+import time
+from dataclasses import dataclass, field
+
+from serviced_sched.model.report import Endpoint
+from serviced_sched.model.task import Task
+from serviced_sched.runtime.conventions import no_such_copy, not_running
+from serviced_sched.runtime.interface import Observed, RuntimeDown, RuntimeFailure
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """Times count the seconds of one run, less those spent paused."""
+
+    exits_after: float | None = None
+    exit_code: int = 0
+    oom_killed: bool = False
+    healthy_after: float = 0.0  # math.inf: never
+    pullable: bool = True
+    startable: bool = True
+    output: bytes = b""  # printed at the start of each run
+
+
+@dataclass
+class _Copy:
+    task: Task
+    seen: Observed
+    paused_at: float = 0.0
+    paused_for: float = 0.0
+    log: bytearray = field(default_factory=bytearray)
+
+
+class FakeRuntime:
+    def __init__(self, clock):
+        self.down = False
+        self.behaviours = {}  # by image; several runtimes may share one dict
+        self.images = set()  # those that `prepare` has fetched
+        self.starts = []  # (time, ref) of every run
+        self.removals = []  # (time, ref)
+        self._clock = clock
+        self._copies = {}
+        self._ids = itertools.count(1)
+        self._ports = itertools.count(32768)
+
+    def behave(self, image, **behaviour):
+        """Takes the fields of Behaviour, and applies to running copies too."""
+        self.behaviours[image] = Behaviour(**behaviour)
+
+    def crash(self, ref, exit_code=1, oom_killed=False):
+        _end(self._copies[ref], self._clock(), exit_code, oom_killed)
+
+    def observe(self):
+        self._answer()
+        return [self._settled(copy).seen for copy in list(self._copies.values())]
+
+    def prepare(self, task):
+        self._answer()
+        if task.image in self.images and task.pull_policy != "always":
+            return
+        if not self._behaviour(task).pullable:
+            raise RuntimeFailure(f"cannot pull {task.image}: not found")
+        self.images.add(task.image)
+
+    def start(self, ref, task):
+        self._answer()
+        if ref not in self._copies:
+            if task.image and task.image not in self.images:
+                raise RuntimeFailure(f"image {task.image} is not on this host")
+            self._copies[ref] = _Copy(task, Observed(ref, f"{next(self._ids):012x}", "created"))
+        copy = self._copy(ref)
+        if copy.seen.state in ("running", "paused"):
+            return
+        behaviour = self._behaviour(copy.task)
+        if not behaviour.startable:
+            raise RuntimeFailure(f"cannot start {task.image}")
+        endpoints = tuple(
+            Endpoint(port.target, port.published or next(self._ports), port.protocol, port.host_ip)
+            for port in copy.task.ports
+        )
+        copy.seen = Observed(ref, copy.seen.id, "running", self._clock(), endpoints=endpoints)
+        copy.paused_for = 0.0
+        copy.log += behaviour.output
+        self.starts.append((copy.seen.started_at, ref))
+
+    def pause(self, ref):
+        copy = self._copy(ref)
+        if copy.seen.state == "running":
+            copy.seen = copy.seen._replace(state="paused")
+            copy.paused_at = self._clock()
+
+    def resume(self, ref):
+        copy = self._copy(ref)
+        if copy.seen.state == "paused":
+            copy.seen = copy.seen._replace(state="running")
+            copy.paused_for += self._clock() - copy.paused_at
+
+    def remove(self, ref):
+        self._answer()
+        if self._copies.pop(ref, None):
+            self.removals.append((self._clock(), ref))
+
+    def execute(self, ref, command, timeout):
+        copy = self._copy(ref)
+        if copy.seen.state != "running":
+            raise not_running(ref)
+        age = self._clock() - copy.seen.started_at - copy.paused_for
+        return (0, "") if age >= self._behaviour(copy.task).healthy_after else (1, "not ready")
+
+    def address(self, ref, target):
+        """Nothing listens there, so HTTP and TCP checks fail; use a command check."""
+        if self._copy(ref).seen.state not in ("running", "paused"):
+            raise not_running(ref)
+        return "127.0.0.1", 0
+
+    def logs(self, ref, tail, follow):
+        copy = self._copy(ref)
+        lines = bytes(copy.log).splitlines(keepends=True)
+        yield from lines if tail is None else lines[max(0, len(lines) - tail) :]
+        while follow and ref in self._copies and self._settled(copy).seen.state != "exited":
+            yield b""
+            time.sleep(0.01)
+
+    def _answer(self):
+        if self.down:
+            raise RuntimeDown("the runtime does not answer")
+
+    def _behaviour(self, task):
+        return self.behaviours.get(task.image, Behaviour())
+
+    def _copy(self, ref):
+        self._answer()
+        if ref not in self._copies:
+            raise no_such_copy(ref)
+        return self._settled(self._copies[ref])
+
+    def _settled(self, copy):
+        behaviour = self._behaviour(copy.task)
+        if copy.seen.state == "running" and behaviour.exits_after is not None:
+            due = copy.seen.started_at + copy.paused_for + behaviour.exits_after
+            if due <= self._clock():
+                _end(copy, due, behaviour.exit_code, behaviour.oom_killed)
+        return copy
+
+
+def _end(copy, when, exit_code, oom_killed):
+    copy.seen = copy.seen._replace(
+        state="exited", finished_at=when, exit_code=exit_code, oom_killed=oom_killed, endpoints=()
+    )

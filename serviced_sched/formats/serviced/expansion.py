@@ -1,0 +1,208 @@
+"""Runs a Go template for all instances at once, leaving placeholders where they differ.
+
+It runs once for an arbitrary instance, then once for each index that a comparison singled out.
+A top-level form that fails in any of those runs stays as it was typed.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby
+
+from serviced_sched.formats.serviced.definition import Definition
+from serviced_sched.formats.serviced.template_syntax import (
+    Branch,
+    CannotExpand,
+    Constant,
+    Form,
+    Function,
+    Node,
+    Operand,
+    Pipeline,
+    parse_code,
+    parse_template,
+)
+from serviced_sched.formats.serviced.template_values import (
+    AnyIndex,
+    Instance,
+    call,
+    field_of,
+    is_true,
+    printed,
+)
+from serviced_sched.model.placeholders import by_index, index_plus, literal
+
+MAX_STEPS = 200_000
+MAX_OUTPUT = 1_000_000  # characters, beyond the template's own plain text
+_LONGEST_LABEL = 60
+
+Piece = str | AnyIndex
+Scope = ChainMap[str, object]  # the variables, with the dot among them
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """The texts are in the syntax of `model.placeholders`."""
+
+    text: str  # for every instance
+    special: dict[int, str]  # for single instances, without cases
+    general: str  # for the others, without cases
+    unexpanded: tuple[str, ...]
+
+
+def expand(template: str, definition: Definition) -> Expansion:
+    nodes = parse_template(template)
+    evaluator = _Evaluator()
+    indexes: set[int] = set()
+    runs = [evaluator.run(nodes, Instance(definition, AnyIndex(indexes)))]
+    cases = sorted(indexes)
+    runs += (evaluator.run(nodes, Instance(definition, index)) for index in cases)
+
+    unexpanded: dict[str, None] = {}
+    rows: list[list[list[Piece]]] = []  # for each node, its output in each run
+    for node, *outputs in zip(nodes, *runs, strict=True):
+        if isinstance(node, Form) and None in outputs:
+            unexpanded[_label(node.source)] = None
+            outputs = [[node.source]] * len(runs)
+        rows.append(outputs)
+
+    general, *special = (_written(chain(*column)) for column in zip(*rows, strict=True))
+    return Expansion(
+        _with_cases(rows, cases), dict(zip(cases, special, strict=True)), general, (*unexpanded,)
+    )
+
+
+def _with_cases(rows: list[list[list[Piece]]], cases: list[int]) -> str:
+    """Only the forms that differ are repeated, not the text around them."""
+    text = ""
+    common: list[Piece] = []
+    for general, *special in rows:
+        plain = _written(general)
+        branching = by_index(dict(zip(cases, map(_written, special), strict=True)), plain)
+        if branching == plain:
+            common += general
+        else:
+            text += _written(common) + branching
+            common = []
+    return text + _written(common)
+
+
+def _written(pieces: Iterable[Piece]) -> str:
+    # Neighbouring texts are joined first, since together they might spell a placeholder.
+    return "".join(
+        literal("".join(map(str, run)))
+        if is_text
+        else "".join(index_plus(piece.offset) for piece in run if isinstance(piece, AnyIndex))
+        for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str))
+    )
+
+
+def _label(source: str) -> str:
+    label = " ".join(source.split())
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+
+
+class _Evaluator:
+    """All runs of one template draw on one allowance of work and output."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._output = 0
+
+    def run(self, nodes: list[Node], instance: Instance) -> list[list[Piece] | None]:
+        """The output of each node, or None where it failed."""
+        scope: Scope = ChainMap({".": instance, "$": instance})
+        outputs: list[list[Piece] | None] = []
+        for node in nodes:
+            try:
+                outputs.append([node] if isinstance(node, str) else list(self._form(node, scope)))
+            except CannotExpand:
+                outputs.append(None)
+        return outputs
+
+    def _spend(self, output: Piece = "") -> None:
+        self._steps += 1
+        self._output += len(output) if isinstance(output, str) else 1
+        if self._steps > MAX_STEPS or self._output > MAX_OUTPUT:
+            raise CannotExpand
+
+    def _form(self, form: Form, scope: Scope) -> Iterator[Piece]:
+        if form.branches:
+            yield from self._block(form.branches, scope.new_child())
+            return
+        variables, pipeline = parse_code(form.code)
+        value = self._pipeline(pipeline, scope)
+        if variables:
+            scope[variables[-1]] = value
+        else:
+            piece = printed(value)
+            self._spend(piece)
+            yield piece
+
+    def _body(self, nodes: list[Node], scope: Scope) -> Iterator[Piece]:
+        self._spend()
+        for node in nodes:
+            if isinstance(node, str):
+                self._spend(node)
+                yield node
+            else:
+                yield from self._form(node, scope)
+
+    def _block(self, branches: list[Branch], scope: Scope) -> Iterator[Piece]:
+        for branch in branches:
+            if not branch.keyword and not branch.code:
+                yield from self._body(branch.body, scope)
+                return
+            if branch.keyword not in ("if", "with", "range"):
+                raise CannotExpand
+            variables, pipeline = parse_code(branch.code)
+            value = self._pipeline(pipeline, scope)
+            scope.update(dict.fromkeys(variables, value))
+            if not is_true(value):
+                continue
+            if branch.keyword == "range":
+                for key, item in _entries(value):
+                    named = dict(zip(reversed(variables), (item, key), strict=False))
+                    yield from self._body(branch.body, scope.new_child({".": item, **named}))
+            else:
+                if branch.keyword == "with":
+                    scope["."] = value
+                yield from self._body(branch.body, scope)
+            return
+
+    def _pipeline(self, pipeline: Pipeline, scope: Scope) -> object:
+        piped: list[object] = []
+        for head, *operands in pipeline:
+            self._spend()
+            arguments = [self._operand(operand, scope) for operand in operands] + piped
+            if isinstance(head, Function):
+                piped = [call(head.name, arguments)]
+            elif arguments:
+                raise CannotExpand
+            else:
+                piped = [self._operand(head, scope)]
+        return piped[0]
+
+    def _operand(self, operand: Operand, scope: Scope) -> object:
+        self._spend()
+        if isinstance(operand, Constant):
+            return operand.value
+        if isinstance(operand, Function):
+            raise CannotExpand
+        if not isinstance(operand.base, str):
+            value = self._pipeline(operand.base, scope)
+        elif operand.base in scope:
+            value = scope[operand.base]
+        else:
+            raise CannotExpand
+        for name in operand.fields:
+            value = field_of(value, name)
+        return value
+
+
+def _entries(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, dict):
+        return sorted(value.items(), key=lambda entry: str(entry[0]))
+    if isinstance(value, list | range):
+        return enumerate(value)
+    raise CannotExpand

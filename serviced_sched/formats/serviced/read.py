@@ -1,0 +1,54 @@
+"""serviced's files as definitions. Each reader also returns its warnings: at most one."""
+
+from pathlib import Path
+
+from serviced_sched.formats.serviced.compiled import is_template, load_template
+from serviced_sched.formats.serviced.definition import Definition
+from serviced_sched.formats.serviced.naming import service_names, valid_name
+from serviced_sched.formats.serviced.notes import Notes, Topic
+from serviced_sched.formats.serviced.service import service_of
+from serviced_sched.formats.serviced.tree import DEFINITION_FILE, load_tree
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.service import Service
+
+__all__ = ["is_template", "read_template", "read_tree"]
+
+
+def read_template(data: object, path: Path) -> tuple[Definitions, list[str]]:
+    """A compiled template or a single definition, given as the parsed JSON of `path`."""
+    notes = Notes()
+    return _definitions(load_template(data, path, notes)), notes.warnings(str(path))
+
+
+def read_tree(path: Path) -> tuple[Definitions, list[str]]:
+    """A source tree, given as its directory or as the service.json in it."""
+    folder = path.parent if path.name == DEFINITION_FILE else path
+    notes = Notes()
+    return _definitions(load_tree(folder, notes)), notes.warnings(str(path))
+
+
+def _definitions(root: Definition) -> Definitions:
+    runnable = [definition for definition in root.walk() if definition.runs]
+    if not runnable:
+        raise _nothing_to_run(root)
+    app = valid_name(root.name)
+    names = service_names([definition.lineage for definition in runnable])
+    services: list[Service] = []
+    origins: dict[str, str] = {}
+    problems: list[Problem] = []
+    for definition, name in zip(runnable, names, strict=True):
+        try:
+            services.append(service_of(definition, app, name))
+            origins[services[-1].key] = definition.fields.where()
+        except BadInput as error:
+            problems += error.problems
+    if problems:
+        raise BadInput(*problems)
+    return Definitions(services=tuple(services), apps=frozenset({app}), origins=origins)
+
+
+def _nothing_to_run(root: Definition) -> BadInput:
+    causes = root.fields.notes.lines(Topic.MISSPELT, Topic.UNKNOWN, Topic.SKIPPED, Topic.LINKED)
+    message = "no definition has a Command, so there is nothing to run"
+    return root.fields.error("", "; ".join([message, *(causes or ["add one"])]))

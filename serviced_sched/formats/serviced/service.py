@@ -1,0 +1,57 @@
+"""A definition's scheduling fields."""
+
+from typing import Literal, get_args
+
+from serviced_sched.formats.policy import strategy_name
+from serviced_sched.formats.serviced.definition import Definition
+from serviced_sched.formats.serviced.fields import Fields
+from serviced_sched.formats.serviced.notes import Topic
+from serviced_sched.formats.serviced.task import task_of
+from serviced_sched.model.service import ChangeOption, Service
+from serviced_sched.model.task import revision_of
+from serviced_sched.model.units import MILLICORES
+
+_MAX_START_LEVEL = 1_000_000
+_LAUNCH_MODES: tuple[Literal["auto", "manual"], ...] = ("auto", "manual")
+_CHANGE_OPTIONS: tuple[ChangeOption, ...] = get_args(ChangeOption)
+
+
+def service_of(definition: Definition, app: str, name: str) -> Service:
+    fields = definition.fields
+    task, unexpanded = task_of(definition)
+    strategy = strategy_name(fields.text("HostPolicy").strip())
+    launch = fields.choice("Launch", _LAUNCH_MODES) or "auto"
+    if not definition.counts.initial and fields.section("Instances").get("Min") is None:
+        fields.notes.add(Topic.NO_INSTANCES, name)
+    return Service(
+        name=name,
+        app=app,
+        task=task,
+        revision=revision_of(task),
+        instances=definition.counts.initial,
+        min_instances=definition.counts.least,
+        max_instances=definition.counts.most,
+        cpu=definition.core_percent * MILLICORES // 100,
+        memory=definition.memory,
+        strategy=strategy,
+        oversubscribe=True,
+        launch=launch,
+        start_level=fields.whole_number("StartLevel", _MAX_START_LEVEL),
+        change_options=_change_options(fields, strategy),
+        unexpanded=unexpanded,
+        state="stopped" if launch == "manual" else "running",
+    )
+
+
+def _change_options(fields: Fields, strategy: str) -> tuple[ChangeOption, ...]:
+    chosen = (
+        fields.choice(key, _CHANGE_OPTIONS, text) for key, text in fields.texts("ChangeOptions")
+    )
+    options = tuple(dict.fromkeys(option for option in chosen if option))
+    if "restartAllOnInstanceChanged" in options and strategy == "require-separate":
+        raise fields.error(
+            "ChangeOptions",
+            "restartAllOnInstanceChanged cannot go with REQUIRE_SEPARATE, since too few hosts "
+            "would restart the service for ever; remove it, or use PREFER_SEPARATE",
+        )
+    return options

@@ -1,0 +1,186 @@
+"""What a template can see and call: serviced's fields and functions, and Go's comparisons."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from serviced_sched.formats.serviced.definition import Definition
+from serviced_sched.formats.serviced.template_syntax import CannotExpand
+
+T = TypeVar("T")
+
+MAX_SPECIAL_INDEXES = 64
+_MAX_INTEGER = 2**63
+_TEXT_FIELDS = ("Title", "Version", "Description", "ImageID")
+
+
+@dataclass(frozen=True)
+class AnyIndex:
+    """The index, plus an offset, of every instance that no comparison singles out.
+
+    It compares as greater than any number, and records the indexes for which that may be wrong,
+    so that the template can be run again for each of them.
+    """
+
+    special: set[int]
+    offset: int = 0
+
+    def single_out(self, number: int, and_below: bool) -> None:
+        index = number - self.offset
+        indexes = range(0 if and_below else max(index, 0), index + 1)
+        merged = self.special.union(indexes[: MAX_SPECIAL_INDEXES + 1])
+        if len(merged) > MAX_SPECIAL_INDEXES:
+            raise CannotExpand
+        self.special.update(merged)
+
+
+@dataclass(frozen=True)
+class Instance:
+    """The dot at the top of a template. Relatives are seen as their instance 0, as in serviced."""
+
+    definition: Definition
+    index: int | AnyIndex = 0
+
+
+def field_of(value: object, name: str) -> object:
+    if isinstance(value, dict):
+        return value.get(name)
+    instance = _as(Instance, value)
+    definition = instance.definition
+    if name in _TEXT_FIELDS:
+        return definition.fields.get(name) or ""
+    known = {
+        "Name": definition.name,
+        "InstanceID": instance.index,
+        "Instances": definition.counts.initial,
+        "RAMCommitment": definition.memory,
+        "CPUCommitment": definition.core_percent,
+    }
+    if name not in known:
+        raise CannotExpand
+    return known[name]
+
+
+def is_true(value: object) -> bool:
+    return not _equal(value, 0) if isinstance(value, AnyIndex) else bool(value)
+
+
+def printed(value: object) -> str | AnyIndex:
+    """An absent value is refused, where Go would put "<no value>" into someone's command."""
+    if isinstance(value, str | AnyIndex):
+        return value
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(_number(value)).removesuffix(".0")
+
+
+def call(name: str, arguments: Sequence[object]) -> object:
+    if name not in _FUNCTIONS:
+        raise CannotExpand
+    function, arity = _FUNCTIONS[name]
+    if not arguments or arity not in (None, len(arguments)):
+        raise CannotExpand
+    return function(*arguments)
+
+
+def _as(kind: type[T], value: object) -> T:
+    if not isinstance(value, kind):
+        raise CannotExpand
+    return value
+
+
+def _number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise CannotExpand
+    if not abs(value) < _MAX_INTEGER:  # also refuses NaN
+        raise CannotExpand
+    return value
+
+
+def _integer(value: object) -> int:
+    number = _number(value)
+    if number % 1:
+        raise CannotExpand
+    return int(number)
+
+
+def _parent(of: object) -> Instance:
+    return Instance(_as(Definition, _as(Instance, of).definition.parent))
+
+
+def _child(of: object, name: object) -> Instance:
+    children = _as(Instance, of).definition.children
+    return Instance(_as(Definition, next((c for c in children if c.name == name), None)))
+
+
+def _context(of: object) -> dict[str, object]:
+    return _as(Instance, of).definition.context
+
+
+def _context_filter(of: object, prefix: object) -> dict[str, object]:
+    start = _as(str, prefix)
+    return {k.removeprefix(start): v for k, v in _context(of).items() if k.startswith(start)}
+
+
+def _plus(left: object, right: object) -> int | AnyIndex:
+    if isinstance(right, AnyIndex):
+        left, right = right, left
+    if isinstance(left, AnyIndex):
+        return AnyIndex(left.special, _integer(left.offset + _integer(right)))
+    return _integer(left) + _integer(right)
+
+
+def _rounded(number: float) -> int:
+    """Halves go up, as in serviced; Python's `round` would take them to the even neighbour."""
+    return math.floor(number + 0.5)
+
+
+def _comparable(left: object, right: object, ordering: bool) -> tuple[Any, Any]:
+    if isinstance(left, AnyIndex) and isinstance(right, AnyIndex):
+        return left.offset, right.offset
+    if isinstance(left, AnyIndex):
+        left.single_out(_integer(right), ordering)
+        return math.inf, right
+    if isinstance(right, AnyIndex):
+        right.single_out(_integer(left), ordering)
+        return left, math.inf
+    if not ordering and (left is None or right is None):
+        return left, right
+    if isinstance(left, str | bool) and type(left) is type(right):
+        return left, right
+    return _number(left), _number(right)
+
+
+def _equal(left: object, right: object) -> bool:
+    return bool(operator.eq(*_comparable(left, right, ordering=False)))
+
+
+def _less(left: object, right: object) -> bool:
+    return bool(operator.lt(*_comparable(left, right, ordering=True)))
+
+
+# Each with its number of arguments; None is one or more.
+_FUNCTIONS: dict[str, tuple[Callable[..., object], int | None]] = {
+    "parent": (_parent, 1),
+    "child": (_child, 2),
+    "context": (_context, 1),
+    "getContext": (lambda of, key: _context(of).get(_as(str, key)), 2),
+    "contextFilter": (_context_filter, 2),
+    "percentScale": (lambda amount, share: _rounded(_number(amount) * _number(share)), 2),
+    "bytesToMB": (lambda size: _rounded(_number(size) / 1024**2), 1),
+    "uintToInt": (_integer, 1),
+    "plus": (_plus, 2),
+    "each": (lambda count: range(_integer(count)), 1),
+    "index": (lambda table, key: _as(dict, table).get(_as(str, key)), 2),
+    "eq": (lambda first, *others: any(_equal(first, other) for other in others), None),
+    "ne": (lambda left, right: not _equal(left, right), 2),
+    "lt": (_less, 2),
+    "gt": (lambda left, right: _less(right, left), 2),
+    "le": (lambda left, right: not _less(right, left), 2),
+    "ge": (lambda left, right: not _less(left, right), 2),
+    "not": (lambda value: not is_true(value), 1),
+    "and": (lambda *values: next((v for v in values if not is_true(v)), values[-1]), None),
+    "or": (lambda *values: next((v for v in values if is_true(v)), values[-1]), None),
+}

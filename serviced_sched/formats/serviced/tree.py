@@ -1,0 +1,85 @@
+"""A source tree: one directory per definition, each holding a service.json."""
+
+import json
+from pathlib import Path
+
+from serviced_sched.formats.serviced.definition import Definition
+from serviced_sched.formats.serviced.fields import Fields, JsonObject
+from serviced_sched.formats.serviced.notes import Notes, Topic
+from serviced_sched.model.errors import BadInput, Problem
+
+DEFINITION_FILE = "service.json"
+_CONFIGS = "-CONFIGS-"
+_FILTERS = "FILTERS"
+
+
+def load_tree(root: Path, notes: Notes) -> Definition:
+    def load(folder: Path, name: str, parent: Definition | None) -> Definition:
+        file = folder / DEFINITION_FILE
+        definition = Definition(name, Fields(_read_json(file), str(file), notes), parent)
+        if definition.fields.get("Services"):
+            notes.add(Topic.NO_EFFECT, "Services (a tree takes them from subdirectories)")
+        for entry in sorted(folder.iterdir()):
+            if not entry.is_dir():
+                continue
+            if entry.name == _CONFIGS:
+                definition.config_contents = _config_contents(entry)
+            elif entry.name == _FILTERS:
+                notes.add(Topic.NO_EFFECT, "LogFilters")
+            elif entry.is_symlink():
+                notes.add(Topic.LINKED, str(entry.relative_to(root)))
+            elif (entry / DEFINITION_FILE).is_file():
+                definition.children.append(load(entry, entry.name, definition))
+            elif not entry.name.startswith("."):
+                notes.add(Topic.SKIPPED, str(entry.relative_to(root)))
+        return definition
+
+    try:
+        if root.is_dir() and not (root / DEFINITION_FILE).is_file():
+            raise _not_a_tree(root)
+        return load(root, root.resolve().name, None)
+    except OSError as error:
+        where = str(error.filename or root)
+        raise BadInput(Problem(f"cannot be read: {error.strerror}", where)) from None
+
+
+def _not_a_tree(folder: Path) -> BadInput:
+    below = min(folder.glob(f"*/{DEFINITION_FILE}"), default=None)
+    fix = f"did you mean {below.parent}?" if below else "name a definition file or a serviced tree"
+    return BadInput(Problem(f"this directory has no {DEFINITION_FILE}; {fix}", str(folder)))
+
+
+def _read_json(file: Path) -> object:
+    try:
+        return json.loads(_read_text(file, "utf-8-sig"), object_pairs_hook=JsonObject)
+    except json.JSONDecodeError as error:
+        message = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+        raise BadInput(Problem(message + _json_hint(error), f"{file}:{error.lineno}")) from None
+    except (RecursionError, ValueError):
+        message = "holds a number too long, or nesting too deep, to be read"
+        raise BadInput(Problem(message, str(file))) from None
+
+
+def _json_hint(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return "; the file is empty, and needs at least {}"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "; remove the comma before it"
+    return "; JSON has no comments" if after.startswith(("//", "/*", "#")) else ""
+
+
+def _config_contents(folder: Path) -> dict[str, str]:
+    return {
+        f"/{file.relative_to(folder).as_posix()}": _read_text(file, "utf-8")
+        for file in sorted(folder.rglob("*"))
+        if file.is_file()
+    }
+
+
+def _read_text(file: Path, encoding: str) -> str:
+    try:
+        return file.read_bytes().decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadInput(Problem("not UTF-8 text; save it as UTF-8", f"{file}:{line}")) from None

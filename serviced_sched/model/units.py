@@ -5,7 +5,7 @@ ValueError with the fix.
 """
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 from math import ceil
 
 MILLICORES = 1000
@@ -13,8 +13,9 @@ MAX_CORES = 1_000_000
 MAX_BYTES = 1024**5
 MAX_SECONDS = 366 * 86400
 
-_NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
-_SIZE = re.compile(rf"({_NUMBER})\s*(?:([KMGT])I?)?B?", re.IGNORECASE)
+# With an exponent, since that is how programs print very large and very small numbers.
+_NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(?:[eE][+-]?[0-9]{1,2})?"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?ai:(?:([KMGT])I?)?B?)")
 _CPU = re.compile(rf"({_NUMBER})\s*(m?)")
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
@@ -25,7 +26,7 @@ def parse_size(value: str | float) -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 512M or 1.5G")
-    amount = Decimal(match[1])
+    amount = Fraction(match[1])
     if match[2]:
         amount *= 1024 ** (_PREFIXES.index(match[2].upper()) + 1)
     elif amount % 1:
@@ -40,7 +41,7 @@ def parse_cpu(value: str | float) -> int:
     if not match:
         raise ValueError(f"{value!r} is not a number of cores; write it like 0.5 or 500m")
     # Rounding first keeps 0.30000000000000004, as a program prints it, at 300.
-    millicores = ceil(round(Decimal(match[1]) * (1 if match[2] else MILLICORES), 6))
+    millicores = ceil(round(Fraction(match[1]) * (1 if match[2] else MILLICORES), 6))
     if millicores > MAX_CORES * MILLICORES:
         raise ValueError(f"{value!r} is more than the limit of {MAX_CORES} cores")
     return millicores

@@ -36,6 +36,7 @@ from serviced_sched.model.units import format_size
 RESERVED_LABELS = "serviced-sched."
 _DOCKER_MIN_MEMORY = 6 * 1024**2
 _DOCKER_MIN_CPU = 10
+_MAX_COMMAND = 128 * 1024  # Linux's limit for one argument
 
 # As Linux numbers them, from 1. The machine that reads the file may number them otherwise.
 _SIGNAL_NAMES = (
@@ -128,6 +129,10 @@ class TaskEntry(Entry):
     @classmethod
     def _splits(cls, command: Command, info: ValidationInfo) -> Command:
         if isinstance(command, str) and info.data.get("image"):
+            if len(command) > _MAX_COMMAND:
+                raise ValueError(
+                    f"is over {format_size(_MAX_COMMAND)}; put the script in `configs`"
+                )
             try:
                 shlex.split(command)
             except ValueError as error:

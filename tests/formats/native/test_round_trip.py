@@ -1,0 +1,247 @@
+import json
+from dataclasses import replace
+from typing import get_args
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import structs
+
+from serviced_sched.formats.load import load_definitions, load_snapshot
+from serviced_sched.formats.native.read import parse_definitions
+from serviced_sched.formats.native.write import definitions_document, snapshot_document, to_yaml
+from serviced_sched.formats.native.yaml_text import parse_yaml
+from serviced_sched.model import task
+from serviced_sched.model.assignment import Assignments, Copy, Goal
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.report import (
+    NOT_REPORTED,
+    CopyReport,
+    Endpoint,
+    Health,
+    HostReport,
+    Phase,
+)
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+
+AWKWARD = ["", "no", "null", "~", "<<", "x-a", "1.10", "22:22", "a: b", "a #b", " a\n", "a\n\n"]
+texts = (
+    st.sampled_from(AWKWARD)
+    | st.text("a \t\n\r\x85\u2028\ufeff\xa0'\"\\#:-,[{😀")
+    | st.text(st.characters(codec="utf-8", exclude_characters="\0"))
+)
+names = st.sampled_from(["a", "a-b", "no", "null", "010", "1e3", "x-a", "default"])
+words = st.lists(texts, max_size=3).map(tuple)
+pairs = st.dictionaries(texts.filter(lambda key: key.strip() and "=" not in key), texts, max_size=2)
+amounts = st.integers(0, 10**9)
+seconds = st.integers(1, 10**12).map(lambda microseconds: microseconds / 10**6)
+times = st.floats(0, 2e9)
+numbers = st.integers(1, 65535)
+
+
+def some(kind, required=None, **optional):
+    keys = st.fixed_dictionaries(required or {}, optional=optional)
+    return keys.map(lambda given: kind(**given))
+
+
+def few(items, by=None):
+    return st.lists(items, max_size=3, unique_by=by).map(tuple)
+
+
+def members(literal):
+    return st.sampled_from(get_args(literal))
+
+
+def path(folder):
+    return texts.map(lambda text: f"/{folder}{text.replace('/', '')}")
+
+
+ports = some(
+    task.Port,
+    {"target": numbers},
+    published=numbers,
+    protocol=members(task.Protocol),
+    host_ip=st.sampled_from(["127.0.0.1", "::1"]),
+)
+volumes = st.builds(task.Volume, st.just("volume"), names, path("v"), st.booleans()) | st.builds(
+    task.Volume, st.just("bind"), path("host"), path("v"), st.booleans()
+)
+configs = st.builds(task.ConfigFile, path("c"), texts, st.integers(0, 0o7777), amounts, amounts)
+timing = {"interval": seconds, "timeout": seconds, "retries": numbers, "start_period": seconds}
+checks = (
+    some(task.HealthCheck, {"test": words.map(lambda rest: ("NONE", *rest))}, **timing)
+    | some(task.HealthCheck, {"http": st.builds(task.HttpCheck, numbers, st.just("/a?b#c"))})
+    | some(task.HealthCheck, {"tcp": numbers}, **timing)
+)
+tasks = some(
+    task.Task,
+    command=texts | words,
+    entrypoint=texts | words,
+    environment=pairs,
+    user=texts,
+    working_dir=path("w"),
+    labels=pairs,
+    limits=st.builds(task.Limits, st.integers(10, 10**6), st.just(2**30), amounts),
+    ports=few(ports, lambda port: port.published),
+    volumes=few(volumes, lambda volume: volume.target),
+    configs=few(configs, lambda config: config.target),
+    healthcheck=checks,
+    stop_signal=st.just("SIGINT"),
+    stop_grace_period=seconds,
+    pull_policy=members(task.PullPolicy),
+    templated=st.booleans(),
+) | st.just(task.Task(image="nginx:1.27", command="nginx -g 'daemon off;'"))
+services = some(
+    Service,
+    {"name": names, "task": tasks},
+    app=names,
+    instances=st.integers(0, 9),
+    min_instances=st.just(1),
+    max_instances=st.just(9),
+    cpu=amounts,
+    memory=amounts,
+    strategy=st.sampled_from(["pack", "Custom"]),
+    pool=names,
+    host=names,
+    oversubscribe=st.booleans(),
+    priority=st.integers(-5, 5),
+    disposable_data=st.booleans(),
+    launch=st.just("manual"),
+    start_level=amounts,
+    depends_on=few(names, str),
+    change_options=st.just(("restartAllOnInstanceChanged",)),
+    unexpanded=words,
+    state=st.sampled_from(["paused", "stopped"]),
+).map(lambda service: structs.replace(service, revision=task.revision_of(service.task)))
+ratios = st.floats(1e-6, 1000)
+pools = some(Pool, {"name": names}, grace=seconds, cpu_overcommit=ratios, memory_overcommit=ratios)
+hosts = some(
+    Host,
+    {"name": names},
+    **dict.fromkeys(["cpu", "memory", "reserve_cpu", "reserve_memory"], amounts),
+    pool=names,
+    labels=pairs,
+    runtimes=few(members(task.RuntimeName), str),
+    faults=st.dictionaries(members(task.RuntimeName), texts),
+    address=texts,
+    unreachable_since=times,
+)
+reports = some(
+    CopyReport,
+    phase=members(Phase),
+    health=members(Health),
+    ready=st.booleans(),
+    container=texts,
+    endpoints=few(st.builds(Endpoint, numbers, numbers)),
+    started_at=times,
+    restarts=amounts,
+    failures=amounts,
+    exit_code=st.integers(-64, 255),
+    oom_killed=st.booleans(),
+    next_try=times,
+    message=texts,
+)
+
+
+@st.composite
+def definitions(draw):
+    chosen = draw(few(services, lambda service: service.key))
+    return Definitions(
+        services=chosen,
+        pools=draw(few(pools, lambda pool: pool.name)),
+        apps=draw(st.frozensets(names)) | {service.app for service in chosen},
+        uncounted=frozenset(s.key for s in chosen if s.instances == 1 and draw(st.booleans())),
+    )
+
+
+def copies_of(service, host, serial):
+    return some(
+        lambda **keys: Copy(service.key, host=host, serial=serial, **keys),
+        {
+            "index": st.integers(0, 2),
+            "revision": st.sampled_from([service.revision, "0123456789012e45"]),
+            "claims": st.none() | words.filter(bool),
+        },
+        restarts=st.just(-1),
+        goal=members(Goal),
+        since=amounts,
+    )
+
+
+@st.composite
+def snapshots(draw):
+    wanted = draw(definitions())
+    snapshot = Snapshot(pools={pool.name: pool for pool in wanted.pools})
+    for order, service in enumerate(wanted.services):
+        state = draw(st.sampled_from([service.state, "removed"]))
+        snapshot.services[service.key] = structs.replace(
+            service, order=order, state=state, state_since=draw(times)
+        )
+    for host in draw(few(hosts, lambda host: host.name)):
+        numbered = enumerate(wanted.services, draw(numbers))
+        copies = tuple(draw(copies_of(service, host.name, n)) for n, service in numbered)
+        held = Assignments(
+            next_serial=copies[-1].serial + 1 if copies else 1,
+            copies=copies,
+            homes=draw(st.sampled_from([(), (("a.gone", 0), ("a.gone", 1))])),
+            lost=not host.reachable and draw(st.booleans()),
+        )
+        said = {c.serial: report for c in copies if (report := draw(reports)) != NOT_REPORTED}
+        snapshot.hosts[host.name] = host
+        if held != Assignments():
+            snapshot.assignments[host.name] = held
+        if said:
+            snapshot.reports[host.name] = HostReport(said)
+    return snapshot
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("documents")
+
+    def saved(document):
+        (folder / "a.yaml").write_bytes(to_yaml(document).encode())
+        (folder / "a.json").write_text(json.dumps(document))
+        return folder / "a.yaml", folder / "a.json"
+
+    return saved
+
+
+@given(definitions())
+def test_definitions_read_back_the_same(saved, original):
+    document = definitions_document(original)
+    from_files = [load_definitions([file])[0] for file in saved(document)]
+    for result in (parse_definitions(document), *from_files):
+        assert replace(result, origins={}) == original
+
+
+@given(snapshots(), times)
+def test_snapshots_read_back_the_same(saved, original, now):
+    for file in saved(snapshot_document(original, now)):
+        assert load_snapshot(file)[:2] == (original, now)
+
+
+@settings(max_examples=500)
+@given(texts, texts)
+def test_written_text_means_the_same_to_an_ordinary_yaml_reader(key, text):
+    document = {"services": [{key: text}], "hosts": [{key: text}]}
+    written = to_yaml(document)
+    assert yaml.safe_load(written) == parse_yaml(written, "a.yaml").tree == document
+
+
+def test_a_live_snapshot_is_written_sorted_with_only_what_matters():
+    ported = task.Task(ports=(task.Port(80, 80),))
+    copies = (Copy("a-b.web", 0, "h", 1, "", restarts=3), Copy("a.web", 0, "h", 2, ""))
+    snapshot = Snapshot(
+        hosts={"h": Host("h")},
+        services={"a-b.web": Service("web", "a-b", ported), "a.web": Service("web", "a")},
+        assignments={"h": Assignments(copies=copies)},
+    )
+    common = {"service": "web", "index": 0, "host": "h", "status": {"phase": "assigned"}}
+    assert snapshot_document(snapshot, 0)["placements"] == [
+        {"app": "a", "serial": 2, **common},
+        {"app": "a-b", "serial": 1, "restart_due": True, "claims": [], **common},
+    ]

@@ -26,6 +26,8 @@ _SYNONYMS = {
     "replicas": "instances",
     "scale": "instances",
 }
+# Taken as absent, these would quietly prune another app, or reserve nothing.
+_NEVER_BLANK = frozenset({"app", "cores", "cpu", "memory"})
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Entry(BaseModel):
         tidy: dict[str, object] = {}
         for key, item in value.items():
             if key in known:
-                if item is not None:
+                if item is not None or key in _NEVER_BLANK:
                     tidy[key] = item
             elif not str(key).startswith("x-"):
                 # Pydantic's error carries the value, so this tells `_fault` whose key it is.

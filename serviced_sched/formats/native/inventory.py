@@ -165,7 +165,7 @@ class StatusEntry(Entry):
 class SlotEntry(Entry):
     """An instance of a service, and a host."""
 
-    app: Name | None = Field(None, description="By default the file's.")
+    app: Name = Field("", description="By default the file's.")
     service: Name
     index: Annotated[int, whole(0, MAX_INSTANCES)] = 0
     host: HostName

@@ -95,7 +95,7 @@ class ServiceEntry(TaskEntry):
     unsupported: ClassVar[tuple[str, ...]] = ("requires", "devices")
 
     name: Name
-    app: Name | None = Field(None, description="By default the file's.")
+    app: Name = Field("", description="By default the file's.")
     min_instances: Annotated[int, whole(0, MAX_INSTANCES)] = Field(
         0, description="The lowest count other than 0."
     )

@@ -40,7 +40,7 @@ def as_text(value: object) -> str:
     if isinstance(value, int | float):
         return str(value)
     if value is None:
-        raise ValueError('has no value; give one, and put "", "null" or "~" in quotes')
+        raise ValueError('has no value; give one (as text, "", "null" and "~" need their quotes)')
     raise ValueError(f"must be a single value, not {kind_of(value)}; put text in quotes")
 
 

@@ -56,6 +56,9 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Proble
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     if line.lstrip(" ").startswith("\t"):
         message += "; indent with spaces, not tabs"
+    elif "\xa0" in text:
+        first = text.count("\n", 0, text.index("\xa0")) + 1
+        message += f"; check the indentation, and the no-break space on line {first}"
     else:
         message += "; check indentation, brackets and quotes, and quote text that holds `: `"
     return Problem(message, f"{name}:{index + 1}")

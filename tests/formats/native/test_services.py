@@ -96,6 +96,7 @@ def test_scheduling_keys_are_normalised(service, keys, field, expected):
         ("memroy: ", "memroy", "did you mean memory?"),
         ("requires: zone = a", "requires", "not supported by this version"),
         ("devices: []", "devices", "not supported by this version"),
+        ("cpu: null", "cpu", "has no value"),
         ("app: a.b", "app", "letters, digits"),
         ("image: 'a:${TAG}'", "image", "no spaces or variables"),
         ("image: a, command: echo it's", "command", "mend the quoting"),

@@ -97,6 +97,8 @@ def aliases_upon_aliases():
         ("- name: web", "shop.yaml:1: must be a map"),
         ("app: a\n---\napp: b", "shop.yaml:3: a second YAML document"),
         ("services:\n\t- name: a", "indent with spaces"),
+        ("app:\xa0a\nservices: []", "no-break space on line 1"),
+        ("app:\nservices: []", "app: has no value"),
         ("app: a\nx-b: c: d", "shop.yaml:2: not valid YAML"),
         ("app: 'a\n\nx: y", "from line 1"),
         ("x-a: ééééééé\napp: \x01", "shop.yaml:2: holds a control character"),

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
@@ -17,6 +18,22 @@ _MARK = "SERVICED_SCHED_EXEC"
 _KILL_MARKED = 'for p in /proc/[0-9]*; do grep -qs "$1" $p/environ && kill -9 ${p#/proc/}; done'
 
 
+@dataclass
+class _Overdue:
+    exec_id: str
+    mark: str  # in the environment of the command and of all that it started
+    killer_id: str = ""
+
+    def kill(self, api: APIClient, container: str) -> None:
+        """Worth repeating: on a busy host the command may not even have begun the first time."""
+        with suppress(APIError):
+            if self.killer_id and api.exec_inspect(self.killer_id)["Running"]:
+                return
+            command = ["sh", "-c", _KILL_MARKED, "sh", self.mark]
+            self.killer_id = api.exec_create(container, command)["Id"]
+            api.exec_start(self.killer_id, detach=True)
+
+
 class Executor:
     """Docker cannot end an exec, so an overdue one is killed from inside the container.
 
@@ -25,7 +42,7 @@ class Executor:
     """
 
     def __init__(self) -> None:
-        self._overdue: dict[str, dict[tuple[str, ...], str]] = {}  # container, command: exec id
+        self._overdue: dict[str, dict[tuple[str, ...], _Overdue]] = {}  # by container and command
 
     def run(
         self, api: APIClient, container: str, command: Sequence[str], timeout: float
@@ -34,7 +51,8 @@ class Executor:
         overdue = self._overdue.setdefault(container, {})
         if earlier := overdue.get(tuple(command)):
             with suppress(NotFound):  # Docker forgets the execs of a run that has ended
-                if _exit_code(api, earlier, deadline) is None:
+                if _exit_code(api, earlier.exec_id, deadline) is None:
+                    earlier.kill(api, container)
                     return TIMED_OUT, "not run: the previous attempt timed out and still hangs"
             overdue.pop(tuple(command), None)
 
@@ -44,10 +62,8 @@ class Executor:
         if (code := _exit_code(api, exec_id, deadline)) is not None:
             return output.exited(code)
 
-        overdue[tuple(command)] = exec_id
-        with suppress(APIError):
-            killer = api.exec_create(container, ["sh", "-c", _KILL_MARKED, "sh", mark])
-            api.exec_start(killer["Id"], detach=True)
+        overdue[tuple(command)] = attempt = _Overdue(exec_id, mark)
+        attempt.kill(api, container)
         return output.timed_out(timeout)
 
     def forget(self, container: str) -> None:

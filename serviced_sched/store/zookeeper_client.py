@@ -65,10 +65,12 @@ class Client:
     def __init__(self, address: Address, session_timeout: float, resume: SessionId | None) -> None:
         # Half of the session to notice a silent server, and half to resume on another.
         self.reply_timeout = session_timeout / 2
-        # kazoo would spend the whole session on one server that does not answer.
-        self.handler = _Handler(connect_timeout=session_timeout / len(address.servers))
+        # No attempt to connect may use up the session: a server that is starting can accept and
+        # never answer. kazoo gives a handshake one share of the session for each server listed.
+        servers = address.servers * 3 if len(address.servers) == 1 else address.servers
+        self.handler = _Handler(connect_timeout=session_timeout / len(servers))
         self.kazoo = KazooClient(
-            hosts=str(address),
+            hosts=",".join(servers),
             timeout=session_timeout,
             client_id=resume,
             handler=self.handler,

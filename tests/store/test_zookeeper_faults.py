@@ -1,6 +1,7 @@
 """Cut links, expired sessions, and servers that restart or lose their data."""
 
 import logging
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,7 +37,7 @@ def test_a_store_waits_for_its_server_and_keeps_its_session_over_a_restart(
     connect_zookeeper, server, caplog
 ):
     caplog.set_level(logging.INFO)
-    store = connect_zookeeper(server.address, wait=False)
+    store = connect_zookeeper(server.address, ROOMY_SESSION, wait=False)
     follower = Follower(store, folders=["a"])
     with pytest.raises(StoreUnavailable, match="not connected"):
         create(store, "a/refused")
@@ -118,6 +119,25 @@ def test_a_busy_session_moves_from_a_silent_server_to_another(connect_zookeeper,
         used.cut()
         with pytest.raises(StoreUnavailable, match="did not answer"):
             store.read(["a/live"])
+        assert "a/live" in eventually(store.read, ["a/live"])
+
+
+def test_a_session_outlasts_handshakes_that_get_no_answer(
+    connect_zookeeper, zookeeper, monkeypatch
+):
+    create_connection, sockets = socket.create_connection, []
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+
+        def divert_two_reconnections(address, timeout):
+            target = silent.getsockname() if len(sockets) in (1, 2) else address
+            sockets.append(create_connection(target, timeout))
+            return sockets[-1]
+
+        monkeypatch.setattr(socket, "create_connection", divert_two_reconnections)
+        store = connect_zookeeper(zookeeper.address, ROOMY_SESSION)
+        hold(store, "a/live")
+        sockets[0].shutdown(socket.SHUT_RDWR)
+        until(lambda: len(sockets) > 3)
         assert "a/live" in eventually(store.read, ["a/live"])
 
 

@@ -7,7 +7,7 @@ from serviced_sched.formats.serviced.fields import Fields
 from serviced_sched.formats.serviced.notes import Notes
 
 _ENVELOPE = ("ID", "Name", "Version", "Description", "ConfigFiles", "Services", "ServicedVersion")
-_NATIVE_ONLY = frozenset({"app", "pools", "hosts", "placements"})
+_NATIVE_ONLY = frozenset({"app", "apps", "pools", "hosts", "placements"})
 _SERVICED_ONLY = frozenset({"imageid", "ramcommitment", "cpucommitment", "hostpolicy"})
 
 
@@ -57,6 +57,9 @@ def _load(name: str, fields: Fields, parent: Definition | None) -> Definition:
     if not name.strip():
         raise fields.error("Name", 'every definition needs a name; add "Name": "..."')
     definition = Definition(name, fields, parent)
-    for child in fields.objects("Services"):
-        definition.children.append(_load(child.text("Name"), child, definition))
+    definition.children = nested_children(definition)
     return definition
+
+
+def nested_children(parent: Definition) -> list[Definition]:
+    return [_load(child.text("Name"), child, parent) for child in parent.fields.objects("Services")]

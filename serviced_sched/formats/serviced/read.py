@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from serviced_sched.formats.native.read import parse_definitions
+from serviced_sched.formats.native.write import definitions_document
 from serviced_sched.formats.serviced.compiled import is_template, load_template
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.naming import service_names, valid_name
@@ -39,13 +41,32 @@ def _definitions(root: Definition) -> Definitions:
     problems: list[Problem] = []
     for definition, name in zip(runnable, names, strict=True):
         try:
-            services.append(service_of(definition, app, name))
-            origins[services[-1].key] = definition.fields.where()
+            service = service_of(definition, app, name)
         except BadInput as error:
             problems += error.problems
+            continue
+        services.append(service)
+        origins[service.key] = definition.fields.where()
+        problems += _native_refusals(service, origins[service.key])
     if problems:
         raise BadInput(*problems)
     return Definitions(services=tuple(services), apps=frozenset({app}), origins=origins)
+
+
+def _native_refusals(service: Service, origin: str) -> list[Problem]:
+    """The native format's limits hold for every service; here they can still name its file."""
+    try:
+        parse_definitions(definitions_document(Definitions((service,))))
+    except BadInput as error:
+        return [
+            Problem(problem.message, f"{origin}, converted to {_native_key(problem, service)}")
+            for problem in error.problems
+        ]
+    return []
+
+
+def _native_key(problem: Problem, service: Service) -> str:
+    return service.name + problem.where.partition("services[0]")[2]
 
 
 def _nothing_to_run(root: Definition) -> BadInput:

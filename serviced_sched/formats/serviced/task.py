@@ -26,13 +26,15 @@ def task_of(definition: Definition) -> tuple[Task, tuple[str, ...]]:
     command, unexpanded = _command(definition)
     image = fields.text("ImageID").strip()
     memory_limit = fields.parsed("MemoryLimit", _memory_limit, 0)
+    if memory_limit and not image:
+        fields.notes.add(Topic.NO_EFFECT, "MemoryLimit without an ImageID")
     task = Task(
         image=image,
         command=command,
         entrypoint=() if image else None,
         environment=_environment(definition),
         user=fields.text("RunAs").strip(),
-        limits=Limits(memory=memory_limit) if memory_limit else None,
+        limits=Limits(memory=memory_limit) if memory_limit and image else None,
         ports=published_ports(fields),
         volumes=volumes(definition),
         configs=config_files(definition),
@@ -55,9 +57,8 @@ def _command(definition: Definition) -> tuple[tuple[str, ...], tuple[str, ...]]:
     scripts = [expanded(definition, prereq, "Script") for prereq in prereqs if _has_script(prereq)]
     words: tuple[str, ...] = (*_SHELL, command.text)
     if scripts:
-        # As a container's first process, a shell without a trap would ignore SIGTERM.
         condition = _all_pass([script.text for script in scripts])
-        wait = f"trap 'exit 143' TERM; until {condition}; do sleep 1; done; exec \"$@\""
+        wait = f'until {condition}; do sleep 1; done; exec "$@"'
         words = (*_SHELL, wait, "prereqs", *words)
     forms = (form for part in (command, *scripts) for form in part.unexpanded)
     return words, tuple(dict.fromkeys(forms))

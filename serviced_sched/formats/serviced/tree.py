@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from serviced_sched.formats.serviced.compiled import nested_children
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.fields import Fields, JsonObject
 from serviced_sched.formats.serviced.notes import Notes, Topic
@@ -17,8 +18,6 @@ def load_tree(root: Path, notes: Notes) -> Definition:
     def load(folder: Path, name: str, parent: Definition | None) -> Definition:
         file = folder / DEFINITION_FILE
         definition = Definition(name, Fields(_read_json(file), str(file), notes), parent)
-        if definition.fields.get("Services"):
-            notes.add(Topic.NO_EFFECT, "Services (a tree takes them from subdirectories)")
         for entry in sorted(folder.iterdir()):
             if not entry.is_dir():
                 continue
@@ -32,6 +31,10 @@ def load_tree(root: Path, notes: Notes) -> Definition:
                 definition.children.append(load(entry, entry.name, definition))
             elif not entry.name.startswith("."):
                 notes.add(Topic.SKIPPED, str(entry.relative_to(root)))
+        if not parent and not definition.children:  # a lone file, so no directory overrides them
+            definition.children = nested_children(definition)
+        elif definition.fields.get("Services"):
+            notes.add(Topic.NO_EFFECT, "Services (a tree takes them from subdirectories)")
         return definition
 
     try:

@@ -45,6 +45,16 @@ class Denied(SchedulerError):
     """The token is missing or wrong."""
 
 
+# Subclasses come before their bases.
+HTTP_STATUS: dict[type[SchedulerError], int] = {
+    NotFound: 404,
+    BadInput: 400,
+    Denied: 401,
+    Stale: 409,
+    Unreachable: 503,
+}
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A hint to append to a message, with its leading separator; empty if nothing is close."""
     close = get_close_matches(word, list(choices), n=1)

@@ -78,6 +78,7 @@ class Task(Value, frozen=True):
     stop_signal: str = ""  # "SIGINT"; empty: the image's, or SIGTERM
     stop_grace_period: float = 10.0
     pull_policy: PullPolicy = "missing"
+    init: bool = True  # lets a plain command obey SIGTERM; off where it must be process 1
     templated: bool = False  # its texts hold placeholders for the instance's index
 
     @property

@@ -1,5 +1,6 @@
 """The function that decides. It does no I/O and reads no clock."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -81,17 +82,16 @@ class Planner:
         """By priority, then definition order; but an app's earlier levels before its later ones."""
         services = [self.state.snapshot.services[key] for key in self._unsettled]
         services.sort(key=lambda service: (-service.priority, service.order, service.key))
-        # Each app's services that have a level, with the earliest last.
-        levelled: dict[str, list[Service]] = {}
-        for service in reversed(sorted(services, key=lambda service: service.start_level)):
+        levelled: dict[str, deque[Service]] = defaultdict(deque)
+        for service in sorted(services, key=lambda service: service.start_level):
             if service.start_level:
-                levelled.setdefault(service.app, []).append(service)
+                levelled[service.app].append(service)
         done: set[str] = set()
         for service in services:
-            earlier, rank = levelled.get(service.app, []), level_rank(service.start_level)
+            earlier, rank = levelled[service.app], level_rank(service.start_level)
             due = []
-            while earlier and earlier[-1].start_level < rank:
-                due.append(earlier.pop())
+            while earlier and earlier[0].start_level < rank:
+                due.append(earlier.popleft())
             for next_up in (*due, service):
                 if next_up.key not in done:
                     done.add(next_up.key)

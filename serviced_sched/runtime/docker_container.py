@@ -84,7 +84,7 @@ def container_config(
         "StopTimeout": ceil(task.stop_grace_period),
         "Healthcheck": {"Test": ["NONE"]},  # checks and restarts are the worker's
         "HostConfig": {
-            "Init": True,  # as process 1, a plain command would ignore SIGTERM
+            "Init": task.init,
             "PortBindings": bindings,
             "Mounts": [_mount(owner.host, app, volume) for volume in task.volumes],
             "LogConfig": {

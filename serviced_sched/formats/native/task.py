@@ -123,6 +123,7 @@ class TaskEntry(Entry):
     pull_policy: Annotated[PullPolicy, one_of(PullPolicy, if_not_present="missing")] = Field(
         NO_TASK.pull_policy, description="When to pull the image."
     )
+    init: Flag = Field(True, description="Run Docker's init as process 1.")
     templated: Flag = Field(False, description="Its texts hold placeholders for the index.")
 
     @field_validator("command", "entrypoint")
@@ -186,5 +187,6 @@ class TaskEntry(Entry):
             stop_signal=self.stop_signal,
             stop_grace_period=self.stop_grace_period,
             pull_policy=self.pull_policy,
+            init=self.init,
             templated=self.templated,
         )

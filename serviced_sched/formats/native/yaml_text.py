@@ -31,7 +31,7 @@ _TAGS = frozenset(
 _QUOTE_IT = "if this is text, put it in quotes"
 
 
-def parse_yaml(text: str, name: str) -> Source:
+def parse_yaml(text: str, name: str, if_empty: object = None) -> Source:
     builder = _Builder(name)
     try:
         builder.read(text)
@@ -43,9 +43,10 @@ def parse_yaml(text: str, name: str) -> Source:
         builder.problems.append(Problem(message, f"{name}:{line}"))
     if builder.problems:
         raise capped(builder.problems)
-    if builder.tree is None:
+    tree = if_empty if builder.tree is None else builder.tree
+    if tree is None:
         raise BadInput(Problem("is empty; a definition file starts like `services:`", name))
-    return Source(builder.tree, name, builder.line)
+    return Source(tree, name, builder.line)
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:

@@ -91,6 +91,7 @@ tasks = some(
     healthcheck=checks,
     stop_signal=st.just("SIGINT"),
     stop_grace_period=seconds,
+    init=st.booleans(),
     pull_policy=members(task.PullPolicy),
     templated=st.booleans(),
 ) | st.just(task.Task(image="nginx:1.27", command="nginx -g 'daemon off;'"))

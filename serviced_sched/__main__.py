@@ -1,0 +1,3 @@
+from serviced_sched.cli.main import main
+
+main()

@@ -1,0 +1,144 @@
+"""One cluster member: its membership and, by its roles, a leader loop and a worker loop."""
+
+import logging
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from serviced_sched import __version__
+from serviced_sched.agent import chores, tokens
+from serviced_sched.agent.data_dir import DataDir
+from serviced_sched.agent.host_link import HostLink
+from serviced_sched.agent.leader import Leader
+from serviced_sched.agent.loop import Loop
+from serviced_sched.agent.membership import Membership, Refused
+from serviced_sched.agent.settings import Settings
+from serviced_sched.agent.worker import Worker
+from serviced_sched.model.membership import Presence
+from serviced_sched.model.task import RuntimeName
+from serviced_sched.runtime.interface import Runtime
+from serviced_sched.store.election import Election
+from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
+from serviced_sched.store.mirror import Mirror
+
+log = logging.getLogger(__name__)
+
+# Watches wake the loops; these bound how late a timer or an exit is noticed.
+_CONTROL_REST = 0.5
+_WORKER_REST = 1.0
+_BUSY_WORKER_REST = 0.2
+_HANDOVER_WAIT = 1.0
+
+
+class Agent:
+    def __init__(self, settings: Settings, store: Store, store_name: str) -> None:
+        self.settings, self.store, self.store_name = settings, store, store_name
+        self.refusal: Refused | None = None
+        self.worker: Worker | None = None
+        self._data_dir = DataDir(settings.data_dir, settings.name)
+        self.presence = Presence(
+            run=secrets.token_hex(8),
+            installation=self._data_dir.installation,
+            roles=settings.roles,
+            url=settings.url,
+            secret=secrets.token_urlsafe(),
+            version=__version__,
+            session_timeout=settings.session_timeout,
+        )
+        self._control = Loop("the control loop", self._control_step)
+        self._work = Loop("the worker loop", self._worker_step)
+        self.mirror = Mirror(store, time.time, self._control.wake)
+        self.membership = Membership(store, settings.name, self.presence, self._control.wake)
+        election = Election(store, settings.name, self.presence.run)
+        self._leader = Leader(election, self.mirror, settings.name, self.presence.run, time.time)
+        self._executor = ThreadPoolExecutor(chores.THREADS)
+        self._token_published = "scheduler" not in settings.roles
+        self._store_answers = False
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether its loops turn. The store's trouble is no reason to restart an agent."""
+        return self._control.is_turning and (not self._is_worker or self._work.is_turning)
+
+    @property
+    def is_ready(self) -> bool:
+        registered = not self._is_worker or (self.worker is not None and self.worker.registered)
+        joined = self._store_answers and self.membership.joined
+        return joined and registered and self._token_published
+
+    def start(self) -> None:
+        self._control.start()
+        if self._is_worker:
+            self._work.start()
+
+    def stop_leading(self) -> None:
+        self._control.stop(_HANDOVER_WAIT)
+        if "scheduler" in self.settings.roles:
+            with suppress(StoreUnavailable):
+                self._leader.resign()
+
+    def stop(self, *, stop_instances: bool = False) -> None:
+        """Hands over leadership first. Instances keep running unless asked otherwise."""
+        self.stop_leading()
+        self._work.stop(None if stop_instances else _HANDOVER_WAIT)
+        if stop_instances and self.worker:
+            self.worker.stop_all()
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        self.store.close()
+        self._data_dir.close()
+
+    @property
+    def _is_worker(self) -> bool:
+        return "worker" in self.settings.roles
+
+    def _control_step(self) -> float:
+        was_joined = self.membership.joined
+        try:
+            self.membership.step(time.monotonic())
+        except Refused as refusal:
+            self.refusal = refusal
+            return _CONTROL_REST
+        except StoreUnavailable:
+            self._store_answers = False
+            raise
+        self._store_answers = True
+        cluster = self.membership.cluster
+        if not self.membership.joined or not cluster:
+            return _CONTROL_REST
+        if not was_joined:
+            log.info("%s is in cluster %s", self.settings.name, cluster.id)
+            self._work.wake()
+        if "scheduler" in self.settings.roles:
+            if not self._token_published:
+                with suppress(Conflict):  # another scheduler is doing the same
+                    tokens.publish_token(self.store, self.settings.token)
+                    self._token_published = True
+            self._leader.step(cluster.id, self.membership.predecessor)
+        return _CONTROL_REST
+
+    def _worker_step(self) -> float:
+        cluster, joined = self.membership.cluster, self.membership.joined
+        if not self.worker:
+            if not joined or not cluster:
+                return _WORKER_REST
+            link = HostLink(self.store, cluster.id, self.settings.name, self._work.wake)
+            runtimes: dict[str, Runtime] = {
+                name: make_runtime(name, cluster.id, self.settings)
+                for name in self.settings.runtimes
+            }
+            host = self.settings.measure_host()
+            self.worker = Worker(host, link, runtimes, self._executor, self._work.wake)
+        self.worker.step(time.time(), in_cluster=joined)
+        return _BUSY_WORKER_REST if self.worker.is_busy else _WORKER_REST
+
+
+def make_runtime(name: RuntimeName, cluster: str, settings: Settings) -> Runtime:
+    if name == "docker":
+        from serviced_sched.runtime.docker import DockerRuntime
+
+        return DockerRuntime(cluster, settings.name, settings.publish_address)
+    from serviced_sched.runtime.process import ProcessRuntime
+
+    folder = settings.data_dir / settings.name
+    return ProcessRuntime(cluster, settings.name, settings.publish_address, folder)

@@ -1,0 +1,168 @@
+"""The leader loop: stand by, take the lock, then plan and commit under its fence."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from serviced_sched.agent import narration
+from serviced_sched.model.action import Waiting
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.events import Event
+from serviced_sched.model.report import HostReport
+from serviced_sched.planning.planner import Plan, Planner
+from serviced_sched.store import journal, layout
+from serviced_sched.store.election import Deposed, Election, Term
+from serviced_sched.store.intents import version_after
+from serviced_sched.store.interface import Check, Conflict, Delete, Operation, Put
+from serviced_sched.store.mirror import Mirror
+
+log = logging.getLogger(__name__)
+
+_SWEEP_INTERVAL = 300.0
+_MAX_STORED_REASONS = 500  # per service, which keeps its record small
+
+
+class Leader:
+    def __init__(
+        self, election: Election, mirror: Mirror, name: str, run: str, clock: Callable[[], float]
+    ) -> None:
+        self._election, self._mirror, self._clock = election, mirror, clock
+        self._name, self._run = name, run
+        self._reign: _Reign | None = None
+
+    @property
+    def is_leading(self) -> bool:
+        return self._reign is not None
+
+    def step(self, cluster: str, predecessor: str | None = None) -> None:
+        with self._mirror.current(fresh=False) as mirror:
+            holder = mirror.leader.run if mirror.leader else None
+        if self._reign and holder != self._run:
+            log.warning("no longer the leader")
+            self._reign = None
+        if not self._reign and holder in (None, self._run, predecessor):
+            self._campaign(cluster, predecessor)
+        if not self._reign:
+            return
+        # After any failure the working state may be ahead of the store. A new term rereads it,
+        # and fences off whatever is still on its way.
+        reign, self._reign = self._reign, None
+        try:
+            reign.step(self._clock())
+        except Deposed:
+            log.warning("no longer the leader: the store refused a write")
+        else:
+            self._reign = reign
+
+    def resign(self) -> None:
+        self._reign = None
+        self._election.resign()
+
+    def _campaign(self, cluster: str, predecessor: str | None) -> None:
+        if term := self._election.campaign(predecessor):
+            log.info("leading, in epoch %d", term.epoch)
+            news = Event(self._clock(), "leader", f"{self._name} leads, in epoch {term.epoch}")
+            self._reign = _Reign(term, self._mirror, cluster, news)
+
+
+class _Reign:
+    """One term. Nobody else writes the leader's records, so it goes by its own copy of them."""
+
+    def __init__(self, term: Term, mirror: Mirror, cluster: str, news: Event) -> None:
+        self._term, self._mirror, self._cluster = term, mirror, cluster
+        self._events = [news]
+        self._next_sweep = news.time + _SWEEP_INTERVAL
+        with mirror.current():
+            mirror.changed.clear()
+            snapshot = mirror.snapshot.fork()
+            self._versions = dict(mirror.versions)
+            self._last_page = journal.last_page(mirror.event_pages, "leader")
+        self._waiting = snapshot.waiting
+        self._planner = Planner(snapshot)
+
+    def step(self, now: float) -> None:
+        self._catch_up(now)
+        plan = self._planner.step(now)
+        self._events += narration.of_plan(plan, now)
+        for batch in layout.batches(self._writes(plan, now)):
+            self._term.commit(batch)
+        for name in plan.removed:
+            self._planner.set_service(name, None)
+            with suppress(Conflict):  # it has just been applied again
+                self._term.commit([self._delete(layout.key(layout.SERVICES, name))])
+        if now >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_INTERVAL
+            self._sweep_revisions()
+
+    def _catch_up(self, now: float) -> None:
+        own = self._planner.state.snapshot
+        with self._mirror.current(fresh=False) as mirror:
+            changed, mirror.changed = mirror.changed, set()
+            latest, rebuild = mirror.snapshot, False
+            for key in sorted(changed):
+                folder, _, name = key.partition("/")
+                if folder == layout.SERVICES:
+                    self._planner.set_service(name, latest.services.get(name))
+                    if key in mirror.versions:
+                        self._versions[key] = mirror.versions[key]
+                elif folder == layout.STATUS:
+                    before, after = (s.reports.get(name, HostReport()) for s in (own, latest))
+                    document = own.assignments.get(name, Assignments())
+                    self._events += narration.of_report(document, before, after, now)
+                    self._planner.set_report(name, after)
+                rebuild |= folder in (layout.HOSTS, layout.POOLS)
+            if rebuild:
+                self._events += narration.of_hosts(own.hosts, latest.hosts, now)
+                own.hosts, own.pools = own.hosts | latest.hosts, dict(latest.pools)
+        if rebuild:
+            self._planner = Planner(own)
+
+    def _writes(self, plan: Plan, now: float) -> Iterator[Operation]:
+        for host, document in plan.documents.items():
+            stamped = replace(document, cluster=self._cluster)
+            yield self._put(layout.key(layout.ASSIGNMENTS, host), stamped)
+        for service, waiting in plan.waiting.items():
+            stored = self._waiting.get(service, ())
+            waiting = _dated(waiting[:_MAX_STORED_REASONS], stored, now)
+            if waiting and waiting != stored:
+                self._waiting[service] = waiting
+                yield self._put(layout.key(layout.WAITING, service), waiting)
+            elif stored and not waiting:
+                del self._waiting[service]
+                yield self._delete(layout.key(layout.WAITING, service))
+        events, self._events = self._events, []
+        for key, page in journal.append(self._last_page, "leader", events).items():
+            self._last_page = page
+            yield self._put(key, page)
+
+    def _put(self, key: str, value: object) -> Put:
+        put = Put(key, layout.encode(value), self._versions.get(key))
+        self._versions[key] = version_after(put)
+        return put
+
+    def _delete(self, key: str) -> Delete:
+        return Delete(key, self._versions.pop(key))
+
+    def _sweep_revisions(self) -> None:
+        in_use = {copy.revision for copy in self._planner.state.snapshot.copies()}
+        with self._mirror.current() as mirror:
+            if mirror.corrupt or layout.INTENT_HEAD not in mirror.versions:
+                return  # an unreadable record may refer to any of them
+            for snapshot in (mirror.snapshot, self._planner.state.snapshot):
+                in_use.update(service.revision for service in snapshot.services.values())
+            unchanged = Check(layout.INTENT_HEAD, mirror.versions[layout.INTENT_HEAD])
+            keys = [layout.key(layout.REVISIONS, unused) for unused in mirror.tasks.keys() - in_use]
+            deletions = [Delete(key, mirror.versions[key]) for key in sorted(keys)]
+        with suppress(Conflict):  # an operator was quicker; the next sweep will do
+            for batch in layout.batches(deletions):
+                self._term.commit([unchanged, *batch])
+
+
+def _dated(
+    waiting: tuple[Waiting, ...], stored: tuple[Waiting, ...], now: float
+) -> tuple[Waiting, ...]:
+    """A service has waited since its first slot did, even if the reason has changed."""
+    since = min((entry.since for entry in stored), default=now)
+    return tuple(replace(entry, since=since) for entry in waiting)

@@ -1,0 +1,99 @@
+"""Joins the cluster under a name that no other live agent has, and rejoins after an outage."""
+
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.membership import FORMAT_VERSION, Cluster, Presence
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store
+
+log = logging.getLogger(__name__)
+
+# ZooKeeper expires sessions on its ticks, which are 2 s apart unless configured otherwise.
+_EXPIRY_MARGIN = 4.0
+
+
+class Refused(BadInput):
+    """This agent cannot be in this cluster, and must exit."""
+
+
+class Membership:
+    def __init__(
+        self, store: Store, name: str, presence: Presence, wake: Callable[[], None]
+    ) -> None:
+        self.cluster: Cluster | None = None  # the first that it finds, for the life of the process
+        self.joined = False
+        self.predecessor: str | None = None  # the run of this agent that died before this one
+        self._store, self._name, self._presence = store, name, presence
+        self._key = layout.key(layout.AGENTS, name)
+        self._feed = store.feed(wake, keys=(layout.CLUSTER, self._key))
+        self._records: dict[str, Record | None] = {}
+        self._rival_since: float | None = None
+        self._warned_of_other_cluster = False
+
+    def step(self, now: float) -> None:
+        self._records.update(self._feed.poll())
+        with suppress(Conflict):  # someone else wrote first, and the feed will say what
+            self.joined = self._in_own_cluster() and self._holds_name(now)
+
+    def _in_own_cluster(self) -> bool:
+        record = self._records.get(layout.CLUSTER)
+        if not record and not self.cluster:
+            new = Cluster(secrets.token_hex(6), FORMAT_VERSION)
+            self._store.commit([Put(layout.CLUSTER, layout.encode(new), None)])
+            return False
+        found = _read_cluster(record) if record else None
+        self.cluster = self.cluster or found
+        assert self.cluster
+        same = found is not None and found.id == self.cluster.id
+        if not same and not self._warned_of_other_cluster:
+            log.error(
+                "the store no longer holds cluster %s. Its instances keep running here; "
+                "restore the store, or restart this agent to join a new cluster",
+                self.cluster.id,
+            )
+        self._warned_of_other_cluster = not same
+        return same
+
+    def _holds_name(self, now: float) -> bool:
+        record = self._records.get(self._key)
+        if not record:
+            self._rival_since = None
+            self._store.commit(
+                [Put(self._key, layout.encode(self._presence), None, ephemeral=True)]
+            )
+            return False
+        holder = layout.decode(record.data, Presence)
+        if holder.run == self._presence.run:
+            return True
+        if holder.installation == self._presence.installation and not self.predecessor:
+            self._store.commit([Delete(self._key, record.version)])
+            self.predecessor = holder.run
+            return False
+        # It may have died a moment ago. Only outliving its session proves that it has not.
+        patience = holder.session_timeout + _EXPIRY_MARGIN
+        if self._rival_since is None:
+            log.warning("the name %s is in use; waiting %g s for it", self._name, patience)
+            self._rival_since = now
+        elif now - self._rival_since > patience:
+            raise Refused(
+                f"an agent named {self._name} is already running, at {holder.url}; "
+                "stop it, or choose another --name"
+            )
+        return False
+
+
+def _read_cluster(record: Record) -> Cluster:
+    try:
+        cluster = layout.decode(record.data, Cluster)
+    except layout.CorruptRecord as error:
+        raise Refused(f"the store's {layout.CLUSTER} record is unreadable: {error}") from error
+    if cluster.format > FORMAT_VERSION:
+        raise Refused(
+            f"the store is in format {cluster.format}, and this version knows only up to "
+            f"{FORMAT_VERSION}; upgrade serviced-sched"
+        )
+    return cluster

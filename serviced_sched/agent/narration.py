@@ -1,0 +1,53 @@
+"""What the leader does and sees, as events."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+from serviced_sched.model.action import VISIBLE_ACTIONS
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.events import Event
+from serviced_sched.model.host import Host
+from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.planning.planner import Plan
+
+_MAX_LISTED = 10  # more actions of a kind on one service become one event
+
+
+def of_plan(plan: Plan, now: float) -> Iterator[Event]:
+    for host in plan.lost:
+        yield Event(now, "lost", "its grace has ended", host=host)
+    visible = (action for action in plan.actions if action.kind in VISIBLE_ACTIONS)
+    for (service, kind), group in groupby(visible, lambda action: (action.service, action.kind)):
+        actions = list(group)
+        if len(actions) > _MAX_LISTED:
+            yield Event(now, kind, f"{len(actions)} instances; {actions[0].reason}", service)
+        else:
+            yield from (Event(now, kind, a.reason, service, a.index, a.host) for a in actions)
+
+
+def of_hosts(before: Mapping[str, Host], after: Mapping[str, Host], now: float) -> Iterator[Event]:
+    for name, host in after.items():
+        if name not in before:
+            yield Event(now, "joined", f"in pool {host.pool}", host=name)
+        elif before[name].state != host.state:
+            detail = "; ".join(host.faults.values()) if host.state == "degraded" else ""
+            yield Event(now, host.state, detail or f"it was {before[name].state}", host=name)
+
+
+def of_report(
+    document: Assignments, before: HostReport, after: HostReport, now: float
+) -> Iterator[Event]:
+    for copy in document.copies:
+        old, new = (report.copies.get(copy.serial, NOT_REPORTED) for report in (before, after))
+        if old != new and (news := _news(old, new)):
+            yield Event(now, *news, copy.service, copy.index, copy.host)
+
+
+def _news(old: CopyReport, new: CopyReport) -> tuple[str, str] | None:
+    if new.failures and new.next_try is not None and new.next_try != old.next_try:
+        return ("exited" if new.phase == "restarting" else "failed"), new.message
+    if new.health == "unhealthy" and old.health != "unhealthy":
+        return "unhealthy", new.message
+    if new.ready and not old.ready:
+        return "ready", "it is healthy" if new.health == "healthy" else "it is running"
+    return None

@@ -1,0 +1,168 @@
+"""The life of one copy on its host, as pure functions of what was seen and when."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy, Goal
+from serviced_sched.model.report import CopyReport, Health, Phase
+from serviced_sched.model.task import HealthCheck
+from serviced_sched.model.value import Value
+from serviced_sched.runtime.interface import Observed
+
+Chore = Literal["prepare", "start", "pause", "resume", "remove"]
+
+FIRST_BACKOFF = 1.0
+MAX_BACKOFF = 300.0
+BACKOFF_RESET = 60.0  # a run this long wipes the slate
+STEADY = 1.0  # with no health check, a run this long counts as ready
+EAGER_PROBE_INTERVAL = 0.5
+_MAX_MESSAGE_LENGTH = 240
+_PHASE_DURING: dict[Chore, Phase] = {
+    "prepare": "pulling",
+    "start": "starting",
+    "remove": "stopping",
+}
+
+
+class Progress(Value, frozen=True):
+    """The report survives a restart of the agent, through the store. The rest need not."""
+
+    report: CopyReport = CopyReport()
+    prepared: bool = False
+    failed_probes: int = 0
+    next_probe: float = 0.0
+
+    def with_report(self, **changes: object) -> "Progress":
+        if "message" in changes:
+            changes["message"] = " ".join(str(changes["message"]).split())[:_MAX_MESSAGE_LENGTH]
+        return replace(self, report=replace(self.report, **changes))
+
+
+def backoff(failures: int) -> float:
+    return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), MAX_BACKOFF)
+
+
+def observed(
+    progress: Progress, goal: Goal, check: HealthCheck | None, seen: Observed | None, now: float
+) -> Progress:
+    """Take in what the runtime shows, while no chore is under way."""
+    if seen and seen.state != "created":
+        progress = _run_seen(progress, check, seen, now)
+    else:
+        progress = progress.with_report(ready=False, health="none", endpoints=())
+        if progress.report.phase != "failed":
+            waiting: Phase = "prepared" if progress.prepared else "assigned"
+            progress = progress.with_report(phase="starting" if seen else waiting)
+    if goal == "stop":
+        phase = "stopping" if seen else "stopped"
+        return progress.with_report(phase=phase, ready=False)
+    if goal == "pause" and not (seen and seen.state == "running"):
+        return progress.with_report(phase="paused", ready=False)
+    return progress
+
+
+def _run_seen(
+    progress: Progress, check: HealthCheck | None, seen: Observed, now: float
+) -> Progress:
+    report = progress.report
+    started_at = now if seen.started_at is None else seen.started_at
+    if seen.started_at != report.started_at:
+        progress = Progress(report, progress.prepared).with_report(
+            started_at=seen.started_at,
+            restarts=report.restarts + (report.started_at is not None),
+            health="none",
+            next_try=None,
+            message="",
+        )
+    progress = progress.with_report(container=seen.id, endpoints=seen.endpoints)
+    report = progress.report
+    if seen.state == "exited":
+        if report.next_try is not None:  # this exit has been counted
+            return progress.with_report(
+                phase="failed" if report.phase == "failed" else "restarting"
+            )
+        lasted = (seen.finished_at or now) - started_at
+        progress = progress.with_report(
+            exit_code=seen.exit_code,
+            oom_killed=seen.oom_killed,
+            failures=0 if lasted >= BACKOFF_RESET else report.failures,
+            health="none",
+        )
+        return _backing_off(progress, "restarting", _describe_exit(seen), now)
+    if seen.state == "paused":
+        return progress.with_report(phase="paused", ready=False)
+    health: Health = report.health if report.health != "none" or not check else "starting"
+    ready = health == "healthy" if check else now - started_at >= STEADY
+    return progress.with_report(phase="running", health=health, ready=ready)
+
+
+def _describe_exit(seen: Observed) -> str:
+    code = "" if seen.exit_code is None else f" with code {seen.exit_code}"
+    return f"exited{code}" + (": killed for running out of memory" if seen.oom_killed else "")
+
+
+def _backing_off(progress: Progress, phase: Phase, message: str, now: float) -> Progress:
+    failures = progress.report.failures + 1
+    return progress.with_report(
+        phase=phase,
+        message=message,
+        ready=False,
+        failures=failures,
+        next_try=now + backoff(failures),
+    )
+
+
+def next_chore(progress: Progress, copy: Copy, seen: Observed | None, now: float) -> Chore | None:
+    state = seen.state if seen else None
+    if copy.goal == "stop":
+        return "remove" if seen else None
+    if progress.report.next_try is not None and now < progress.report.next_try:
+        return None
+    if copy.goal == "pause":
+        return "pause" if state == "running" else None
+    if not seen and not progress.prepared:
+        return "prepare"
+    if copy.is_held or state == "running":
+        return None
+    return "resume" if state == "paused" else "start"
+
+
+def chore_begun(progress: Progress, chore: Chore) -> Progress:
+    # A retry keeps showing its failure, so that a missing image does not flicker.
+    if chore not in _PHASE_DURING or (progress.report.phase == "failed" and chore != "remove"):
+        return progress
+    return progress.with_report(phase=_PHASE_DURING[chore], ready=False)
+
+
+def chore_ended(progress: Progress, chore: Chore, error: str | None, now: float) -> Progress:
+    if error is not None:
+        # The image may be what has gone missing, so a failed start fetches it again.
+        return replace(_backing_off(progress, "failed", error, now), prepared=False)
+    if chore == "prepare":
+        progress = replace(progress, prepared=True)
+    return progress.with_report(phase="starting", next_try=None, message="")
+
+
+def probe_is_due(progress: Progress, now: float) -> bool:
+    return progress.report.phase == "running" and now >= progress.next_probe
+
+
+def probed(progress: Progress, check: HealthCheck, error: str | None, now: float) -> Progress:
+    report = progress.report
+    failures = 0 if error is None else progress.failed_probes + 1
+    health: Health = report.health
+    if error is None:
+        health = "healthy"
+    elif health == "starting":
+        # Probes are eager at first, so the allowance is one of time rather than of tries.
+        allowance = check.start_period + check.retries * check.interval
+        health = "unhealthy" if now - (report.started_at or now) > allowance else health
+    elif failures >= check.retries:
+        health = "unhealthy"
+    interval = min(check.interval, EAGER_PROBE_INTERVAL) if health == "starting" else check.interval
+    progress = replace(progress, failed_probes=failures, next_probe=now + interval)
+    if health == report.health:  # a message that differs each time would be a write each time
+        return progress
+    message = f"health check failed: {error}" if health == "unhealthy" else ""
+    return progress.with_report(health=health, ready=health == "healthy", message=message)

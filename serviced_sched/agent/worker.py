@@ -1,0 +1,188 @@
+"""The worker loop: make this host run what its document says, and report what it does run."""
+
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import partial
+from typing import Literal
+
+from msgspec.structs import replace
+
+from serviced_sched.agent import supervision
+from serviced_sched.agent.chores import Chores
+from serviced_sched.agent.host_link import HostLink
+from serviced_sched.agent.probes import probe
+from serviced_sched.agent.supervision import Chore, Progress
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.host import Host
+from serviced_sched.model.names import split_key
+from serviced_sched.model.placeholders import for_instance
+from serviced_sched.model.report import CopyReport, HostReport
+from serviced_sched.model.task import Task
+from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, RuntimeFailure
+from serviced_sched.store.interface import Conflict, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(
+        self,
+        host: Host,
+        link: HostLink,
+        runtimes: Mapping[str, Runtime],
+        executor: Executor,
+        wake: Callable[[], None],
+    ) -> None:
+        self.registered = False
+        self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
+        self._chores: Chores[Chore] = Chores(executor, wake)
+        self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
+        self._probed_run: dict[CopyRef, float | None] = {}
+        self._progress: dict[CopyRef, Progress] = {}
+        self._inherited = link.last_report().copies
+        self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
+        self._faults: dict[str, str] = {}
+        self._failed_removals: dict[CopyRef, float] = {}  # when to try again
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether some copy is on its way up, and so worth a closer watch."""
+        reports = (progress.report for progress in self._progress.values())
+        return any(
+            r.phase == "running" and not r.ready and r.health != "unhealthy" for r in reports
+        )
+
+    def step(self, now: float, *, in_cluster: bool = True) -> None:
+        """Without the store it goes on by its last document, restarting what crashes."""
+        if in_cluster:
+            with suppress(StoreUnavailable):
+                self._link.receive()
+        copies = {_ref(copy): copy for copy in self._link.document.copies}
+        self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
+        # In this order, so that what is seen is never older than a chore that has ended.
+        self._collect(copies, now)
+        self._observe()
+        leftovers = self._remove_leftovers(copies, now)
+        reports = {ref.serial: self._tend(ref, c, leftovers, now) for ref, c in copies.items()}
+        if in_cluster:
+            with suppress(StoreUnavailable, Conflict):
+                self._link.publish(replace(self._host, faults=self._faults), HostReport(reports))
+                self.registered = True
+
+    def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
+        found = ((runtime, ref) for ref, (runtime, _) in self._seen.items() if ref.serial == serial)
+        return next(found, None)
+
+    def stop_all(self) -> None:
+        """Remove every copy but leave the assignments, so that the next agent starts them again."""
+        self._chores.wait_for("start", "pause", "resume", "remove")
+        self._observe()
+        removals = [self._executor.submit(rt.remove, ref) for ref, (rt, _) in self._seen.items()]
+        for removal in removals:
+            if error := removal.exception():
+                log.error("could not stop an instance: %s", error)
+        with suppress(StoreUnavailable, Conflict):
+            self._link.publish(self._host, HostReport())
+
+    def _adopt(self, ref: CopyRef) -> Progress:
+        return Progress(self._inherited.pop(ref.serial, CopyReport()))
+
+    def _collect(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
+        for ref, chore, error in self._chores.ended():
+            if error:
+                log.warning("%s/%d: could not %s: %s", ref.service, ref.slot, chore, error)
+                if chore == "remove":
+                    self._failed_removals[ref] = now + supervision.FIRST_BACKOFF
+            if ref in copies:
+                self._progress[ref] = supervision.chore_ended(
+                    self._progress[ref], chore, error, now
+                )
+        for ref, _, error in self._probes.ended():
+            run, progress = self._probed_run.pop(ref), self._progress.get(ref)
+            if progress and (progress.report.phase, progress.report.started_at) == ("running", run):
+                check = self._link.tasks[copies[ref].revision].healthcheck
+                assert check
+                self._progress[ref] = supervision.probed(progress, check, error, now)
+
+    def _observe(self) -> None:
+        seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
+        faults = {}
+        for name, runtime in self._runtimes.items():
+            try:
+                seen |= {observed.ref: (runtime, observed) for observed in runtime.observe()}
+            except RuntimeFailure as error:
+                faults[name] = str(error)
+                if name not in self._faults:
+                    log.warning("%s: %s", self._host.name, error)
+        self._seen, self._faults = seen, faults
+
+    def _remove_leftovers(self, copies: Mapping[CopyRef, Copy], now: float) -> set[tuple[str, int]]:
+        """Returns their slots. A serial that the document never issued shows that it is stale."""
+        self._failed_removals = {ref: at for ref, at in self._failed_removals.items() if at > now}
+        slots = set()
+        for ref, (runtime, _) in self._seen.items():
+            if ref not in copies and ref.serial < self._link.document.next_serial:
+                slots.add((ref.service, ref.slot))
+                if ref not in self._failed_removals:
+                    self._chores.begin(ref, "remove", partial(runtime.remove, ref))
+        return slots
+
+    def _tend(
+        self, ref: CopyRef, copy: Copy, leftovers: set[tuple[str, int]], now: float
+    ) -> CopyReport:
+        progress, task = self._progress[ref], self._link.tasks.get(copy.revision)
+        runtime, seen = self._seen.get(ref, (None, None))
+        if not runtime and task:
+            runtime = self._runtimes.get(task.runtime or "")
+        if not seen and (fault := self._fault_hiding(task)):
+            return progress.with_report(phase="unknown", ready=False, message=fault).report
+        if copy.goal != "stop" and not (task and runtime):
+            lack = f"offer the {task.runtime} runtime" if task else "have its definition"
+            return CopyReport(phase="failed", message=f"{copy.host} does not {lack}")
+        doing = self._chores.doing(ref)
+        if doing and not (doing == "prepare" and copy.goal == "stop"):
+            return progress.report
+
+        check = task.healthcheck if task else None
+        progress = supervision.observed(progress, copy.goal, check, seen, now)
+        chore = supervision.next_chore(progress, copy, seen, now)
+        # A leftover of the same slot may still be writing to the same volume.
+        waits = ref in self._failed_removals or (chore == "start" and ref[:2] in leftovers)
+        if chore and runtime and not waits:
+            if self._chores.begin(ref, chore, _work(chore, runtime, copy, task)):
+                progress = supervision.chore_begun(progress, chore)
+        elif check and task and runtime and supervision.probe_is_due(progress, now):
+            own_check = for_instance(task, copy.index).healthcheck or check
+            if self._probes.begin(ref, "probe", partial(probe, runtime, ref, own_check)):
+                self._probed_run[ref] = progress.report.started_at
+        self._progress[ref] = progress
+        return progress.report
+
+    def _fault_hiding(self, task: Task | None) -> str | None:
+        """Why a copy that is not seen may exist all the same."""
+        if task is None:
+            return next(iter(self._faults.values()), None)
+        return self._faults.get(task.runtime or "")
+
+
+def _ref(copy: Copy) -> CopyRef:
+    return CopyRef(copy.service, copy.index, copy.serial)
+
+
+def _work(chore: Chore, runtime: Runtime, copy: Copy, task: Task | None) -> Callable[[], None]:
+    if chore not in ("prepare", "start"):
+        return partial(getattr(runtime, chore), _ref(copy))
+    assert task
+    if chore == "prepare":
+        return partial(runtime.prepare, task)
+    return partial(runtime.start, _ref(copy), _told_who_it_is(task, copy))
+
+
+def _told_who_it_is(task: Task, copy: Copy) -> Task:
+    task = for_instance(task, copy.index)
+    app, service = split_key(copy.service)
+    facts = {"APP": app, "SERVICE": service, "INDEX": str(copy.index), "HOST": copy.host}
+    told = {f"SERVICED_SCHED_{name}": value for name, value in facts.items()}
+    return replace(task, environment=task.environment | told)

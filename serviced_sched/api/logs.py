@@ -1,0 +1,113 @@
+"""Logs. Only a host's own worker can read them, so any other agent relays the request."""
+
+import math
+from collections.abc import AsyncIterator
+from contextlib import closing
+from typing import Annotated
+
+import anyio
+import httpx
+from fastapi import APIRouter, Depends, Path, Query
+from fastapi.responses import StreamingResponse
+
+from serviced_sched.agent.agent import Agent
+from serviced_sched.api.access import ThisAgent, require_agent, require_operator
+from serviced_sched.model.errors import NotFound, Unreachable
+from serviced_sched.model.membership import Presence
+from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.store import layout
+
+router = APIRouter()
+
+_CONNECT_TIMEOUT = 5.0
+_Tail = Annotated[int | None, Query(ge=0, le=10**9, description="Only the last so many lines")]
+_CopyId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[0-9]{1,18}$")]
+
+
+@router.get(
+    "/v1/instances/{id}/logs",
+    dependencies=[Depends(require_operator)],
+    response_class=StreamingResponse,
+)
+async def logs(
+    agent: ThisAgent, id: _CopyId, tail: _Tail = None, follow: bool = False
+) -> StreamingResponse:
+    """The output of one copy, named by its `id`."""
+    host, _, serial = id.rpartition("-")
+    if host == agent.settings.name:
+        return await own_logs(agent, int(serial), tail, follow)
+    owner = await anyio.to_thread.run_sync(_presence_of, agent, host)
+    query = {"follow": follow} | ({} if tail is None else {"tail": tail})
+    return await _started(_relay(host, owner, f"/internal/logs/{serial}", query))
+
+
+@router.get(
+    "/internal/logs/{serial}", dependencies=[Depends(require_agent)], include_in_schema=False
+)
+async def own_logs(
+    agent: ThisAgent, serial: int, tail: _Tail = None, follow: bool = False
+) -> StreamingResponse:
+    return await _started(_read(agent, serial, tail, follow))
+
+
+async def _started(chunks: AsyncIterator[bytes]) -> StreamingResponse:
+    """Take the first chunk before answering, while a failure can still set the status."""
+    first = await anext(chunks, b"")
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for chunk in chunks:
+            yield chunk
+
+    return StreamingResponse(whole(), media_type="application/octet-stream")
+
+
+async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> AsyncIterator[bytes]:
+    found = agent.worker.find(serial) if agent.worker else None
+    if not found:
+        raise NotFound(
+            f"{agent.settings.name}-{serial} has no logs: it has not started, or is gone"
+        )
+    runtime, ref = found
+    # Followers may be many and stay long, so they take no thread from other requests.
+    threads = anyio.CapacityLimiter(math.inf)
+    try:
+        with closing(runtime.logs(ref, tail, follow)) as chunks:
+            while (
+                chunk := await anyio.to_thread.run_sync(next, chunks, None, limiter=threads)
+            ) is not None:
+                yield chunk
+    except RuntimeFailure as error:
+        raise Unreachable(f"{agent.settings.name}: {error}") from error
+
+
+def _presence_of(agent: Agent, host: str) -> Presence:
+    key = layout.key(layout.AGENTS, host)
+    record = agent.store.read([key]).get(key)
+    if not record:
+        raise Unreachable(f"host {host} is unreachable")
+    return layout.decode(record.data, Presence)
+
+
+async def _relay(
+    host: str, owner: Presence, path: str, query: dict[str, bool | int]
+) -> AsyncIterator[bytes]:
+    advice = "start it with a --listen and --advertise that other agents can reach"
+    headers = {"Authorization": f"Bearer {owner.secret}"}
+    timeout = httpx.Timeout(_CONNECT_TIMEOUT, read=None)
+    try:
+        async with (
+            httpx.AsyncClient(headers=headers, timeout=timeout, trust_env=False) as client,
+            client.stream("GET", owner.url + path, params=query) as response,
+        ):
+            if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.SERVICE_UNAVAILABLE):
+                await response.aread()
+                failure = NotFound if response.is_client_error else Unreachable
+                raise failure(response.json()["error"])
+            if response.is_error:
+                raise Unreachable(f"what answers at {owner.url} is not agent {host}; {advice}")
+            yield b""
+            async for chunk in response.aiter_raw():
+                yield chunk
+    except (httpx.HTTPError, ValueError, KeyError) as error:
+        raise Unreachable(f"agent {host} does not answer at {owner.url}; {advice}") from error

@@ -1,0 +1,93 @@
+"""Operators' commands: decide on a fresh snapshot, then store if nothing has changed since."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from serviced_sched.api.previews import changes
+from serviced_sched.api.views import Json
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.events import Event
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning import intents
+from serviced_sched.planning.intents import Edit, Verb
+from serviced_sched.planning.validation import unrunnable
+from serviced_sched.store.intents import commits
+from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
+from serviced_sched.store.mirror import Mirror
+
+_ATTEMPTS = 50
+_MAX_JITTER = 0.05
+
+
+class Operations:
+    def __init__(self, store: Store, mirror: Mirror, clock: Callable[[], float]) -> None:
+        self._store, self._mirror, self._clock = store, mirror, clock
+        self._turn = threading.Lock()  # requests to one agent need not race each other
+
+    def apply(
+        self, definitions: Definitions, prune: bool = False, expect: Mapping[str, str] | None = None
+    ) -> Json:
+        if problems := list(unrunnable(definitions.services)):
+            raise BadInput(*problems)
+        warnings: list[str] = []
+
+        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
+            edits = intents.apply(snapshot, definitions, prune, now)
+            if expect is not None:
+                edits = intents.as_planned(edits, expect)
+            moved = {edit.subject for edit in edits if {"host", "pool"} & {*edit.changed_fields}}
+            after = intents.edited(snapshot, edits)
+            warnings[:] = intents.misplaced(after, moved) if moved else []
+            return edits
+
+        return self._change("apply", decide) | {"warnings": warnings}
+
+    def scale(self, name: str, instances: int) -> Json:
+        def decide(snapshot: Snapshot, _now: float) -> list[Edit]:
+            return [intents.scale(intents.find_service(snapshot, name), instances)]
+
+        return self._change("scale", decide)
+
+    def command(self, verb: Verb, names: Sequence[str], app: str | None = None) -> Json:
+        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
+            services = intents.targets(snapshot, verb, names, app)
+            edits = [intents.command(verb, service, now) for service in services]
+            if verb == "remove":  # something may depend on them
+                intents.edited(snapshot, edits)
+            return edits
+
+        return self._change(verb, decide)
+
+    def _change(self, verb: str, decide: Callable[[Snapshot, float], list[Edit]]) -> Json:
+        with self._turn:
+            for _ in range(_ATTEMPTS):
+                with self._mirror.current() as mirror:
+                    now = self._clock()
+                    edits = decide(mirror.snapshot, now)
+                    real = [edit for edit in edits if edit.outcome != "unchanged"]
+                    events = [_event(verb, edit, now) for edit in real]
+                    batches = commits(mirror, [edit.after for edit in real], events) if real else []
+                try:
+                    for batch in batches:
+                        self._store.commit(batch)
+                except Conflict:
+                    time.sleep(random.uniform(0, _MAX_JITTER))
+                    continue
+                except StoreUnavailable as error:
+                    raise Unreachable(
+                        f"{error}; the change was stored either whole or not at all, so repeat it"
+                    ) from error
+                return {"changes": changes(edits), "warnings": []}
+        raise Unreachable("the cluster is changing too fast to store this; try again")
+
+
+def _event(verb: str, edit: Edit, now: float) -> Event:
+    fields = f": {', '.join(edit.changed_fields)}" if edit.changed_fields else ""
+    if not isinstance(edit.after, Service):
+        return Event(now, verb, f"{edit.subject} {edit.outcome}{fields}")
+    message = {"apply": f"{edit.outcome}{fields}", "scale": f"to {edit.after.instances}"}
+    return Event(now, verb, message.get(verb, "requested"), edit.after.key)

@@ -1,0 +1,51 @@
+"""What applying would do, as JSON. The API and `--cluster FILE` share this."""
+
+from collections.abc import Iterable
+
+from serviced_sched.api.views import Json, Views, slot
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.host import Pool
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning import intents
+from serviced_sched.planning.preview import preview
+
+
+def plan_report(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> Json:
+    edits = intents.apply(snapshot, definitions, prune, now)
+    result = preview(intents.edited(snapshot, edits), now)
+    views = Views(result.outcome)
+    placements: list[Json] = []
+    pending, blocked = [], []
+    for service in views.select():
+        placements += views.placements(service)
+        reasons = views.reasons(service)
+        for vacancy in views.vacancies(service):
+            reason = reasons.pop(vacancy.slot, "its strategy does not settle")
+            pending.append(slot(service.key, vacancy.slot) | {"reason": reason})
+        blocked += [slot(service.key, i) | {"reason": why} for i, why in sorted(reasons.items())]
+    return {
+        "changes": changes(edits),
+        "actions": [
+            {"action": action.kind}
+            | slot(action.service, action.index)
+            | {"host": action.host, "from": action.previous_host, "reason": action.reason}
+            for action in result.actions
+        ],
+        "placements": placements,
+        "pending": pending,
+        "blocked": blocked,
+        "warnings": intents.misplaced(result.outcome, {s.key for s in definitions.services}),
+        "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
+    }
+
+
+def changes(edits: Iterable[intents.Edit]) -> list[Json]:
+    return [
+        (
+            {"pool": edit.after.name}
+            if isinstance(edit.after, Pool)
+            else {"app": edit.after.app, "service": edit.after.name, "state": edit.after.state}
+        )
+        | {"change": edit.outcome, "fields": edit.changed_fields}
+        for edit in edits
+    ]

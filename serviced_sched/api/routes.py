@@ -1,0 +1,149 @@
+"""The routes that read and change the cluster."""
+
+import time
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+from serviced_sched import __version__
+from serviced_sched.api.access import ThisAgent, require_operator
+from serviced_sched.api.operations import Operations
+from serviced_sched.api.previews import plan_report
+from serviced_sched.api.views import Json, Views, slot
+from serviced_sched.formats.native.read import parse_definitions
+from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.planning.intents import Verb
+from serviced_sched.store import journal
+
+router = APIRouter(prefix="/v1", dependencies=[Depends(require_operator)])
+
+
+async def _operations(request: Request) -> Operations:
+    operations: Operations = request.app.state.operations
+    return operations
+
+
+_Operations = Annotated[Operations, Depends(_operations)]
+_Names = Annotated[list[str], Query(default_factory=list, description="NAME or APP.NAME")]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class PlanRequest(_Body):
+    definitions: dict[str, Any] = Field({}, description="A definition file, as JSON")
+    prune: bool = False
+
+
+class ApplyRequest(PlanRequest):
+    expect: dict[str, str] | None = Field(None, description="A plan's `expect`, to apply just that")
+
+
+class ScaleRequest(_Body):
+    instances: StrictInt
+
+
+class CommandRequest(_Body):
+    services: list[str] = []
+    app: str | None = None
+
+
+@router.get("/status")
+def status(agent: ThisAgent) -> Json:
+    """The leader, the store, the live agents, and counts by state."""
+    with agent.mirror.current() as mirror:
+        snapshot, leader = mirror.snapshot.fork(), mirror.leader
+        members, corrupt = sorted(mirror.agents.items()), dict(mirror.corrupt)
+    cluster = agent.membership.cluster
+    return {
+        "leader": leader.name if leader else None,
+        "cluster": cluster.id if cluster else None,
+        "store": agent.store_name,
+        "agent": agent.settings.name,
+        "version": __version__,
+        "agents": [
+            {"name": name, "roles": member.roles, "url": member.url, "version": member.version}
+            for name, member in members
+        ],
+        "corrupt": corrupt,
+    } | Views(snapshot).counts()
+
+
+@router.get("/hosts")
+def hosts(agent: ThisAgent) -> list[Json]:
+    """Every host, with what is reserved on it."""
+    return Views(agent.mirror.fresh_snapshot()).hosts()
+
+
+@router.get("/services")
+def services(agent: ThisAgent, service: _Names, app: str | None = None) -> list[Json]:
+    """Each service, and whether it has settled in the state that was asked for."""
+    views = Views(agent.mirror.fresh_snapshot())
+    return views.services(views.select(service, app))
+
+
+@router.get("/instances")
+def instances(agent: ThisAgent, service: _Names, app: str | None = None) -> list[Json]:
+    """Each copy, and each slot that is pending."""
+    views = Views(agent.mirror.fresh_snapshot())
+    return views.instances(views.select(service, app))
+
+
+@router.get("/snapshot")
+def snapshot(agent: ThisAgent) -> Json:
+    """The live state as a definition file."""
+    return snapshot_document(agent.mirror.fresh_snapshot(), time.time())
+
+
+@router.get("/events")
+def events(
+    agent: ThisAgent, after: Annotated[str, Query(pattern=r"^[0-9]{1,18}\.[0-9]{1,18}$")] = "0.0"
+) -> Json:
+    """Recent history, oldest first. Pass the `cursor` back as `after` for what follows."""
+    with agent.mirror.current() as mirror:
+        pages = dict(mirror.event_pages)
+    found = [
+        event
+        for source, seen in zip(journal.SOURCES, map(int, after.split(".")), strict=True)
+        for page in journal.pages_of(pages, source)
+        for event in page.events[max(0, seen - page.first) :]
+    ]
+    return {
+        "cursor": ".".join(str(journal.last_page(pages, s).end) for s in journal.SOURCES),
+        "events": [
+            {"time": event.time, "kind": event.kind}
+            | {
+                key: value if value != "" else None
+                for key, value in slot(event.service, event.index).items()
+            }
+            | {"host": event.host or None, "message": event.message}
+            for event in sorted(found, key=lambda event: event.time)
+        ],
+    }
+
+
+@router.post("/plan")
+def plan(agent: ThisAgent, body: PlanRequest) -> Json:
+    """What applying would do, and where. Nothing is written."""
+    definitions = parse_definitions(body.definitions)
+    return plan_report(agent.mirror.fresh_snapshot(), definitions, body.prune, time.time())
+
+
+@router.post("/apply")
+def apply(operations: _Operations, body: ApplyRequest) -> Json:
+    """Store definitions, whole or not at all."""
+    return operations.apply(parse_definitions(body.definitions), body.prune, body.expect)
+
+
+@router.post("/services/{service}/scale")
+def scale(operations: _Operations, service: str, body: ScaleRequest) -> Json:
+    """Set a service's count."""
+    return operations.scale(service, body.instances)
+
+
+@router.post("/commands/{verb}")
+def command(operations: _Operations, verb: Verb, body: CommandRequest) -> Json:
+    """Start, stop, pause, restart or remove the named services, or else all of an app's."""
+    return operations.command(verb, body.services, body.app)

@@ -1,0 +1,196 @@
+"""A snapshot as the JSON that commands report. The API and `--cluster FILE` share these."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.names import split_key
+from serviced_sched.model.report import NOT_REPORTED, CopyReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import to_cores
+from serviced_sched.planning.intents import find_app, find_service
+from serviced_sched.planning.slots import Vacancy, demand, is_current, slots_of
+from serviced_sched.planning.working import WorkingState
+
+Json = dict[str, Any]
+
+_UNPLACED = "not placed yet"
+_STATE_OF_PHASE = {"assigned": "starting", "stopped": "stopping"}
+
+
+def slot(key: str, index: int | None) -> Json:
+    app, service = split_key(key)
+    return {"app": app, "service": service, "index": index}
+
+
+class Views:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._state = WorkingState(snapshot)
+        self._snapshot = snapshot
+
+    def select(self, names: Collection[str] = (), app: str | None = None) -> list[Service]:
+        if names:
+            keys = {find_service(self._snapshot, name, app).key for name in names}
+        elif app is not None:
+            keys = {service.key for service in find_app(self._snapshot, app)}
+        else:
+            keys = set(self._snapshot.services)
+        return [self._snapshot.services[key] for key in sorted(keys, key=split_key)]
+
+    def instances(self, services: list[Service]) -> list[Json]:
+        return [row for service in services for row in self._instances_of(service)]
+
+    def services(self, services: list[Service]) -> list[Json]:
+        return [self._service(service) for service in services]
+
+    def hosts(self) -> list[Json]:
+        table = self._state.ledger.table
+        return [
+            {
+                "name": host.name,
+                "state": host.state,
+                "lost": host.name in self._state.lost,
+                "unreachable_since": host.unreachable_since,
+                "pool": host.pool,
+                "labels": host.labels,
+                "address": host.address,
+                "runtimes": list(host.runtimes),
+                "faults": host.faults,
+                "cores": to_cores(host.cpu),
+                "memory": host.memory,
+                "capacity": _amounts(table.total_cpu[row], table.total_memory[row]),
+                "reserved": _amounts(table.used_cpu[row], table.used_memory[row]),
+                "instances": int(table.instances[row]),
+            }
+            for row, host in enumerate(table.hosts)
+        ]
+
+    def counts(self) -> Json:
+        services = self.select()
+        return {
+            "hosts": dict(Counter(host.state for host in self._snapshot.hosts.values())),
+            "services": dict(Counter(service.state for service in services)),
+            "instances": dict(Counter(row["state"] for row in self.instances(services))),
+        }
+
+    def placements(self, service: Service) -> Iterator[Json]:
+        for copy in self._state.ledger.copies_of(service.key):
+            if copy.is_active and copy.host not in self._state.lost:
+                yield slot(copy.service, copy.index) | {"host": copy.host}
+
+    def vacancies(self, service: Service) -> list[Vacancy]:
+        if service.state != "running":
+            return []
+        return demand(self._state, service, slots_of(self._state, service)).vacancies
+
+    def reasons(self, service: Service) -> dict[int, str]:
+        waiting = self._snapshot.waiting.get(service.key, ())
+        return {index: entry.reason for entry in waiting for index in entry.indexes()}
+
+    def _instances_of(self, service: Service) -> list[Json]:
+        reasons, vacancies = self.reasons(service), self.vacancies(service)
+        rows = []
+        superseded = set()
+        for vacancy in vacancies:
+            if vacancy.lost and (vacancy.host or service.host):
+                continue  # it can only wait for that host, so it is shown there
+            superseded.add(vacancy.lost)
+            row = slot(service.key, vacancy.slot) | _details(NOT_REPORTED, "")
+            reason = reasons.get(vacancy.slot, _UNPLACED)
+            rows.append(row | {"host": None, "state": "pending", "reason": reason})
+        for copy in self._state.ledger.copies_of(service.key):
+            if copy not in superseded:
+                rows.append(self._copy(copy, service, reasons.get(copy.index, "")))
+        return sorted(rows, key=lambda row: (row["index"], row["host"] is None))
+
+    def _copy(self, copy: Copy, service: Service, waits: str) -> Json:
+        report, host = self._snapshot.report(copy), self._snapshot.hosts[copy.host]
+        state = _STATE_OF_PHASE.get(report.phase, report.phase)
+        if not host.reachable:
+            state = "unreachable"
+        elif copy.goal == "stop" and state != "unknown":
+            state = "stopping"
+        elif copy.is_held and report.phase == "assigned":
+            state = "pulling"
+        own_news = report.message if host.reachable else ""
+        return (
+            slot(copy.service, copy.index)
+            | _details(report, host.address)
+            | {
+                "host": copy.host,
+                "state": state,
+                "reason": own_news or waits,
+                "id": copy.id,
+                "revision": copy.revision,
+                "outdated": not is_current(copy, service),
+                "ready": report.ready and state == "running",
+            }
+        )
+
+    def _service(self, service: Service) -> Json:
+        rows = self._instances_of(service)
+        slots = slots_of(self._state, service)
+        wanted = demand(self._state, service, slots)
+        taken = {index for index, slot in slots.items() if slot.occupant}
+        count = len(taken | {vacancy.slot for vacancy in wanted.vacancies}) - len(wanted.surplus)
+        copies = self._state.ledger.copies_of(service.key)
+        if service.state == "running":
+            behind = [row for row in rows if not row["ready"] or row["outdated"]]
+            settled = not (behind or wanted.surplus) and all(c.goal == "run" for c in copies)
+        else:
+            behind = [row for row in rows if row["state"] != service.state]
+            settled = not behind and service.state != "removed"
+        # What is wrong says more than what merely waits for it.
+        behind.sort(key=lambda row: (not row["reason"], row["ready"]))
+        return {
+            "app": service.app,
+            "service": service.name,
+            "state": service.state,
+            "instances": service.instances,
+            "wanted": count if service.state in ("running", "paused") else 0,
+            "ready": sum(row["ready"] for row in rows),
+            "outdated": sum(row["outdated"] for row in rows),
+            "settled": settled,
+            "reason": _describe(behind[0]) if behind else "",
+            "strategy": self._state.ledger.service_adapter(service).host_policy,
+            "pool": service.pool,
+            "image": service.task.image,
+            "revision": service.revision,
+        }
+
+
+def _details(report: CopyReport, address: str) -> Json:
+    return {
+        "id": None,
+        "revision": None,
+        "outdated": False,
+        "ready": False,
+        "health": None if report.health == "none" else report.health,
+        "container": report.container or None,
+        "ports": [
+            {
+                "address": address if port.host_ip in ("", "0.0.0.0", "::") else port.host_ip,
+                "published": port.published,
+                "target": port.target,
+                "protocol": port.protocol,
+            }
+            for port in report.endpoints
+        ],
+        "started_at": report.started_at,
+        "restarts": report.restarts,
+        "exit_code": report.exit_code,
+        "oom_killed": report.oom_killed,
+        "next_try": report.next_try,
+    }
+
+
+def _describe(row: Json) -> str:
+    unready = row["state"] == "running" and not row["ready"]
+    doing = "waiting to be ready" if unready else row["state"]
+    return f"{row['service']}/{row['index']}: {row['reason'] or doing}"
+
+
+def _amounts(millicores: Any, memory: Any) -> Json:
+    return {"cpu": to_cores(int(millicores)), "memory": int(memory)}

@@ -1,0 +1,88 @@
+"""`agent`: one member of a cluster on ZooKeeper."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from serviced_sched.cli.output import tell
+from serviced_sched.cli.serving import exit_now, listen_on, start_logging, stop_signal
+from serviced_sched.client.locating import DEFAULT_LISTEN
+from serviced_sched.model.errors import BadInput
+
+log = logging.getLogger(__name__)
+
+DEFAULT_ROOT = "/serviced-sched"
+_REFUSAL_CHECK_INTERVAL = 0.2
+
+
+def _flag(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description)
+
+
+_One = str | None
+_Many = list[str] | None
+
+
+def agent(
+    context: typer.Context,
+    zookeeper: Annotated[_One, _flag("HOSTS", "The ensemble, like zk1:2181,zk2:2181.")] = None,
+    name: Annotated[_One, _flag("TEXT", "Unique in the cluster. Default: the host name.")] = None,
+    role: Annotated[_Many, _flag("scheduler|worker", "Default: both.")] = None,
+    listen: Annotated[_One, _flag("ADDR", f"For the API. Default: {DEFAULT_LISTEN}.")] = None,
+    advertise: Annotated[_One, _flag("ADDR", "Where others reach this host.")] = None,
+    publish: Annotated[_One, _flag("IP", "Bind published ports to this. Default: all.")] = None,
+    token_file: Annotated[_One, _flag("FILE", "Holds the administrator's token.")] = None,
+    data_dir: Annotated[_One, _flag("DIR", "Default: under XDG_DATA_HOME.")] = None,
+    root: Annotated[_One, _flag("PATH", f"In ZooKeeper. Default: {DEFAULT_ROOT}.")] = None,
+    session_timeout: Annotated[_One, _flag("S", "With ZooKeeper. Default: 10.")] = None,
+    pool: Annotated[_One, _flag("TEXT", "This host's pool. Default: default.")] = None,
+    label: Annotated[_Many, _flag("K=V", "A label of this host; repeat for more.")] = None,
+    runtime: Annotated[_Many, _flag("docker|process", "Default: docker; repeat for both.")] = None,
+    cores: Annotated[_One, _flag("N", "Default: measured.")] = None,
+    memory: Annotated[_One, _flag("SIZE", "Default: measured.")] = None,
+    reserve_cpu: Annotated[
+        _One, _flag("N", "Kept from services. Default: 0.1 if measured.")
+    ] = None,
+    reserve_memory: Annotated[
+        _One, _flag("SIZE", "Kept from services. Default: a tenth, up to 2G, if measured.")
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", envvar="SERVICED_SCHED_CONFIG", help="These settings as YAML."
+        ),
+    ] = None,
+) -> None:
+    """Run a cluster member. Each setting can also come from SERVICED_SCHED_<NAME> or --config."""
+    from serviced_sched.agent.agent import Agent
+    from serviced_sched.api.server import ApiServer
+    from serviced_sched.cli.agent_settings import Sources, settings_of
+    from serviced_sched.store.zookeeper import ZooKeeperStore
+
+    stopping = stop_signal()
+    sources = Sources({k: v for k, v in context.params.items() if k != "config"}, config)
+    ensemble = ",".join(sources.each("zookeeper", str))
+    if not ensemble:
+        raise BadInput("name the ensemble with --zookeeper; for one machine, `up` needs none")
+    listener = listen_on(sources.one("listen", str) or DEFAULT_LISTEN)
+    settings = settings_of(sources, listener)
+    root = sources.one("root", str) or DEFAULT_ROOT
+
+    start_logging(logging.INFO)
+    store = ZooKeeperStore(ensemble, root, settings.session_timeout)
+    member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
+    server = ApiServer(member, listener)
+    member.start()
+    server.start()
+    log.info("%s (%s) serves the API at %s", settings.name, ", ".join(settings.roles), settings.url)
+    while not stopping.wait(_REFUSAL_CHECK_INTERVAL) and not member.refusal:
+        pass
+    server.stop()
+    member.stop()
+    if member.refusal:
+        tell("error", str(member.refusal))
+        exit_now(2)
+    log.info("stopped; any instances keep running")
+    exit_now(0)

@@ -1,0 +1,79 @@
+"""Commands that change a service's count or run state."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from serviced_sched.cli.connecting import connect
+from serviced_sched.cli.options import (
+    DEFAULT_TIMEOUT,
+    App,
+    Format,
+    Output,
+    Server,
+    Services,
+    Timeout,
+    TokenFile,
+    Wait,
+    parsed,
+)
+from serviced_sched.cli.output import say
+from serviced_sched.cli.progress import wait_for
+from serviced_sched.cli.reports import show
+from serviced_sched.cli.tables import Row, service_name
+from serviced_sched.client import Client
+from serviced_sched.model.units import parse_duration
+
+
+def scale(
+    service: Annotated[str, typer.Argument(help="NAME or APP.NAME.")],
+    instances: Annotated[int, typer.Argument(metavar="N", help="How many instances to run.")],
+    wait: Wait = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Set a service's count. New instances take the lowest free indexes; the highest go first."""
+    patience = parsed("timeout", parse_duration, timeout)
+    client = connect(server, token_file)
+    result = client.scale(service, instances)
+    _conclude(client, result, f"scaling to {instances}", output, patience if wait else None)
+
+
+def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
+    def command(
+        names: Services = None,
+        app: App = None,
+        wait: Wait = False,
+        timeout: Timeout = DEFAULT_TIMEOUT,
+        output: Output = Format.table,
+        server: Server = None,
+        token_file: TokenFile = None,
+    ) -> None:
+        patience = parsed("timeout", parse_duration, timeout)
+        client = connect(server, token_file)
+        result = client.command(verb, *names or (), app=app)
+        _conclude(client, result, doing, output, patience if wait else None)
+
+    command.__name__, command.__doc__ = verb, description
+    return command
+
+
+start = _command("start", "starting", "Start stopped services, or resume paused ones.")
+stop = _command("stop", "stopping", "Stop services. They stay stopped when applied again.")
+pause = _command("pause", "pausing", "Freeze services in place; `start` resumes them.")
+restart = _command("restart", "restarting", "Replace services' instances, one at a time.")
+remove = _command("remove", "removing", "Stop services and forget them. Volumes are kept.")
+
+
+def _conclude(client: Client, result: Row, doing: str, output: Format, wait: float | None) -> None:
+    def describe(result: Row) -> None:
+        for change in result["changes"]:
+            news = f"unchanged ({change['state']})" if change["change"] == "unchanged" else doing
+            say(f"{service_name(change)}: {news}")
+
+    show(result, output, describe)
+    if wait is not None and not wait_for(client, result["changes"], wait):
+        raise typer.Exit(1)

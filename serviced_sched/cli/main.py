@@ -1,0 +1,84 @@
+"""The `serviced-sched` command: its subcommands, and the exit status of each kind of failure."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from serviced_sched import __version__
+from serviced_sched.cli import agent, definitions, lifecycle, reports, streams, up
+from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.output import tell
+from serviced_sched.model.errors import BadInput, SchedulerError, Stale
+
+app = typer.Typer(
+    name="serviced-sched",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 yes; 1 no (pending, stale or timed out); 2 bad input; "
+    "3 unreachable or denied.",
+)
+
+_PANELS = {
+    "Run a cluster": (up.up, agent.agent),
+    "Define services": (definitions.plan, definitions.apply, definitions.convert),
+    "Control services": (
+        lifecycle.scale,
+        lifecycle.start,
+        lifecycle.stop,
+        lifecycle.pause,
+        lifecycle.restart,
+        lifecycle.remove,
+    ),
+    "Look": (
+        reports.ps,
+        reports.services,
+        reports.hosts,
+        reports.status,
+        reports.snapshot,
+        streams.logs,
+        streams.events,
+    ),
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"serviced-sched {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    context: typer.Context,
+    server: Server = None,
+    token_file: TokenFile = None,
+    cluster: ClusterFile = None,
+    output: Output = Format.table,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Decides which host runs each instance of a service, starts it there, and keeps it so."""
+    # These options may come before the subcommand as well as after it.
+    name = context.invoked_subcommand or ""
+    given: dict[str, object] = {"server": server, "token_file": token_file, "cluster": cluster}
+    given["output"] = None if output is Format.table else output.value
+    given = {option: value for option, value in given.items() if value is not None}
+    subcommand = context.command.get_command(context, name)  # type: ignore[attr-defined]
+    for option in sorted(given.keys() - {parameter.name for parameter in subcommand.params}):
+        raise BadInput(f"{name} does not take --{option.replace('_', '-')}")
+    context.default_map = {name: given}
+
+
+def main() -> None:
+    try:
+        app(prog_name="serviced-sched")
+    except SchedulerError as error:
+        for problem in error.problems if isinstance(error, BadInput) else [error]:
+            tell("error", str(problem))
+        sys.exit(2 if isinstance(error, BadInput) else 1 if isinstance(error, Stale) else 3)

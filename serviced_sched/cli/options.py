@@ -1,0 +1,69 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from serviced_sched.model.errors import BadInput
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = "10m"
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+
+
+Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
+Server = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDR", help="Any agent. Default: SERVICED_SCHED_SERVER, or a running `up`."
+    ),
+]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Holds the token. Default: SERVICED_SCHED_TOKEN's value."),
+]
+ClusterFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Work on a snapshot, with no agent.")
+]
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[FILE]...",
+        help="Definition files, serviced trees or serviced templates; - is standard input.",
+    ),
+]
+Services = Annotated[
+    list[str] | None, typer.Argument(metavar="[SERVICE]...", help="NAME or APP.NAME.")
+]
+App = Annotated[str | None, typer.Option(metavar="NAME", help="The services of this app.")]
+Prune = Annotated[
+    bool, typer.Option("--prune", help="Also remove what the files' apps no longer define.")
+]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is done.")]
+Timeout = Annotated[
+    str, typer.Option(metavar="S", help="How long --wait waits: seconds, or like 5m.")
+]
+
+
+def parsed(option: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise BadInput(f"--{option}: {error}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None

@@ -1,0 +1,77 @@
+"""Commands that show the cluster."""
+
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from serviced_sched.cli import tables
+from serviced_sched.cli.connecting import look_at
+from serviced_sched.cli.options import App, ClusterFile, Format, Output, Server, Services, TokenFile
+from serviced_sched.cli.output import print_json
+
+
+def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
+    (print_json if output is Format.json else as_table)(data)
+
+
+def print_yaml(document: dict[str, Any]) -> None:
+    from serviced_sched.formats.native.write import to_yaml
+
+    typer.echo(to_yaml(document).encode(), nl=False)
+
+
+def ps(
+    names: Services = None,
+    app: App = None,
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List instances: where each runs, on which ports, or why it waits."""
+    rows = look_at(server, token_file, cluster).instances(*names or (), app=app)
+    show(rows, output, tables.print_instances)
+
+
+def services(
+    names: Services = None,
+    app: App = None,
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List services, stopped ones too, with how many instances are ready."""
+    rows = look_at(server, token_file, cluster).services(*names or (), app=app)
+    show(rows, output, tables.print_services)
+
+
+def hosts(
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List hosts, with what is reserved of their capacity."""
+    show(look_at(server, token_file, cluster).hosts(), output, tables.print_hosts)
+
+
+def status(
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Show the leader, the store and counts."""
+    show(look_at(server, token_file, cluster).status(), output, tables.print_status)
+
+
+def snapshot(
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Print the live state as a definition file, for use with --cluster."""
+    show(look_at(server, token_file, cluster).snapshot(), output, print_yaml)

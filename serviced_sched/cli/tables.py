@@ -1,0 +1,161 @@
+"""Each report as a table."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from serviced_sched.cli.output import print_table, say
+from serviced_sched.model.names import DEFAULT_APP
+from serviced_sched.model.units import counted, format_duration, format_size
+
+Row = Mapping[str, Any]
+
+
+def service_name(row: Row) -> str:
+    return str(row["service"]) if row["app"] == DEFAULT_APP else f"{row['app']}.{row['service']}"
+
+
+def instance_name(row: Row) -> str:
+    return f"{service_name(row)}/{row['index']}"
+
+
+def print_instances(rows: Sequence[Row]) -> None:
+    now = time.time()
+    print_table(
+        ("INSTANCE", "HOST", "STATE", "HEALTH", "UP", "RESTARTS", "PORTS", "DETAIL"),
+        (
+            (
+                instance_name(row),
+                row["host"] or "-",
+                row["state"],
+                row["health"] if row["state"] == "running" else None,
+                format_duration(now - row["started_at"])
+                if row["started_at"] and row["state"] == "running"
+                else None,
+                row["restarts"] or None,
+                ", ".join(map(_port, row["ports"])),
+                _detail(row, now),
+            )
+            for row in rows
+        ),
+    )
+
+
+def _port(port: Row) -> str:
+    protocol = "" if port["protocol"] == "tcp" else f"/{port['protocol']}"
+    address = f"[{port['address']}]" if ":" in port["address"] else port["address"]
+    return f"{address}:{port['published']}->{port['target']}{protocol}"
+
+
+def _detail(row: Row, now: float) -> str:
+    parts = [row["reason"]]
+    if row["next_try"] is not None and row["state"] in ("restarting", "failed"):
+        parts.append(f"next try in {format_duration(row['next_try'] - now)}")
+    elif row["state"] == "running" and row["exit_code"] is not None:
+        parts.append(f"last exit code {row['exit_code']}" + " (out of memory)" * row["oom_killed"])
+    return "; ".join(filter(None, parts))
+
+
+def print_services(rows: Sequence[Row]) -> None:
+    print_table(
+        ("SERVICE", "STATE", "READY", "STRATEGY", "POOL", "IMAGE", "DETAIL"),
+        (
+            (
+                service_name(row),
+                row["state"],
+                f"{row['ready']}/{row['wanted']}",
+                "per-host" if row["instances"] == "per-host" else row["strategy"],
+                row["pool"],
+                row["image"],
+                row["reason"],
+            )
+            for row in rows
+        ),
+    )
+
+
+def print_hosts(rows: Sequence[Row]) -> None:
+    print_table(
+        ("HOST", "STATE", "POOL", "CPU", "MEMORY", "INSTANCES", "RUNTIMES", "LABELS", "DETAIL"),
+        (
+            (
+                row["name"],
+                row["state"],
+                row["pool"],
+                f"{row['reserved']['cpu']}/{row['capacity']['cpu']}",
+                "/".join(format_size(row[part]["memory"]) for part in ("reserved", "capacity")),
+                row["instances"],
+                ",".join(row["runtimes"]),
+                ",".join(f"{key}={value}" for key, value in sorted(row["labels"].items())),
+                _host_detail(row),
+            )
+            for row in rows
+        ),
+    )
+
+
+def _host_detail(row: Row) -> str:
+    if row["state"] != "unreachable":
+        return "; ".join(row["faults"].values())
+    return (
+        "lost: its grace has ended" if row["lost"] else "keeps its instances until its grace ends"
+    )
+
+
+def print_status(status: Row) -> None:
+    def tally(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{number} {name}" for name, number in sorted(counts.items())) or "none"
+
+    roles = Counter(role for agent in status["agents"] for role in agent["roles"])
+    lines = {
+        "Cluster": status.get("cluster"),
+        "Store": status["store"],
+        "Leader": status["leader"] or "none",
+        "Agents": ", ".join(counted(number, role) for role, number in sorted(roles.items())),
+        "Hosts": tally(status["hosts"]),
+        "Services": tally(status["services"]),
+        "Instances": tally(status["instances"]),
+        "Corrupt": ", ".join(status.get("corrupt", ())),
+    }
+    for label, value in lines.items():
+        if value:
+            say(f"{label + ':':<11}{value}")
+
+
+def print_changes(changes: Iterable[Row]) -> None:
+    for change in changes:
+        subject = f"pool {change['pool']}" if "pool" in change else service_name(change)
+        fields = f": {', '.join(change['fields'])}" if change["fields"] else ""
+        idle = f" (it is {change['state']})" if change.get("state") in ("stopped", "paused") else ""
+        say(f"{subject} {change['change']}{fields}{idle}")
+
+
+def print_plan(plan: Row) -> None:
+    changes = [change for change in plan["changes"] if change["change"] != "unchanged"]
+    if changes:
+        print_changes(changes)
+        say()
+    rows = [
+        (action["action"], instance_name(action), _route(action), action["reason"])
+        for action in plan["actions"]
+    ]
+    for kind in ("pending", "blocked"):
+        alike: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for row in plan[kind]:
+            alike[service_name(row), row["reason"]].append(row["index"])
+        for (name, reason), indexes in alike.items():
+            more = f" and {len(indexes) - 1} more" * (len(indexes) > 1)
+            rows.append((kind, f"{name}/{indexes[0]}{more}", "-", reason))
+    if rows:
+        print_table(("ACTION", "INSTANCE", "HOST", "REASON"), rows)
+        say()
+    kinds = Counter(action["action"] for action in plan["actions"])
+    summary = [f"{number} to {kind}" for kind, number in kinds.items()]
+    summary += [f"{len(plan[kind])} {kind}" for kind in ("pending", "blocked") if plan[kind]]
+    say(f"Plan: {', '.join(summary) or 'no instance changes'}.")
+
+
+def _route(action: Row) -> str:
+    moved = action["from"] not in (None, action["host"])
+    return f"{action['from']} -> {action['host']}" if moved else str(action["host"])

@@ -1,0 +1,130 @@
+"""One method for each route. Results are the routes' JSON, as docs/api.md describes it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from serviced_sched.client.locating import locate
+from serviced_sched.model.errors import HTTP_STATUS, BadInput, Problem, Unreachable
+
+_CONNECT_TIMEOUT = 5.0
+_ERROR_OF_STATUS = {status: kind for kind, status in HTTP_STATUS.items()}
+
+
+class _Refusal(msgspec.Struct):
+    error: str
+    problems: list[Problem] = []
+
+
+class Client:
+    """With no arguments it finds the agent and the token as the command line does."""
+
+    def __init__(
+        self, server: str | None = None, token: str | None = None, *, timeout: float = 120.0
+    ) -> None:
+        self.server, token = locate(server, token)
+        try:
+            self._http = httpx.Client(
+                base_url=self.server,
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                timeout=httpx.Timeout(timeout, connect=_CONNECT_TIMEOUT),
+                # Loading the certificates is slow, and a proxy would see a plain token.
+                verify=self.server.startswith("https:"),
+                trust_env=self.server.startswith("https:"),
+            )
+        except httpx.InvalidURL as error:
+            raise BadInput(f"{self.server!r} is not an address; write it like host:4980") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def status(self) -> Any:
+        return self._call("GET", "/v1/status")
+
+    def hosts(self) -> Any:
+        return self._call("GET", "/v1/hosts")
+
+    def services(self, *names: str, app: str | None = None) -> Any:
+        return self._call("GET", "/v1/services", params=_selection(names, app))
+
+    def instances(self, *services: str, app: str | None = None) -> Any:
+        return self._call("GET", "/v1/instances", params=_selection(services, app))
+
+    def snapshot(self) -> Any:
+        return self._call("GET", "/v1/snapshot")
+
+    def events(self, after: str | None = None) -> Any:
+        return self._call("GET", "/v1/events", params={"after": after} if after else {})
+
+    def plan(self, definitions: Mapping[str, Any] | None = None, *, prune: bool = False) -> Any:
+        body = {"definitions": definitions or {}, "prune": prune}
+        return self._call("POST", "/v1/plan", json=body)
+
+    def apply(
+        self,
+        definitions: Mapping[str, Any],
+        *,
+        prune: bool = False,
+        expect: Mapping[str, str] | None = None,
+    ) -> Any:
+        body = {"definitions": definitions, "prune": prune, "expect": expect}
+        return self._call("POST", "/v1/apply", json=body)
+
+    def scale(self, service: str, instances: int) -> Any:
+        path = f"/v1/services/{quote(service, safe='')}/scale"
+        return self._call("POST", path, json={"instances": instances})
+
+    def command(self, verb: str, *services: str, app: str | None = None) -> Any:
+        """`verb` is start, stop, pause, restart or remove."""
+        path = f"/v1/commands/{quote(verb, safe='')}"
+        return self._call("POST", path, json={"services": services, "app": app})
+
+    def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
+        """The output of the copy with this `id`, as `instances` gives it."""
+        params = {"follow": follow} | ({} if tail is None else {"tail": tail})
+        timeout = httpx.Timeout(_CONNECT_TIMEOUT, read=None) if follow else self._http.timeout
+        path = f"/v1/instances/{quote(id, safe='')}/logs"
+        with self._answer("GET", path, params=params, timeout=timeout) as response:
+            yield from response.iter_bytes()
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        with self._answer(method, path, **options) as response:
+            return msgspec.json.decode(response.read())
+
+    @contextmanager
+    def _answer(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    raise _error_in(response)
+                yield response
+        except httpx.HTTPError as error:
+            raise Unreachable(
+                f"no agent answers at {self.server} ({error}); "
+                "run `serviced-sched up`, or name an agent with --server"
+            ) from error
+        except msgspec.DecodeError as error:
+            raise Unreachable(
+                f"{self.server} gave an answer that no agent gives (HTTP {response.status_code}); "
+                "check the address, or that agent's log"
+            ) from error
+
+
+def _error_in(response: httpx.Response) -> Exception:
+    refusal = msgspec.json.decode(response.read(), type=_Refusal)
+    kind = _ERROR_OF_STATUS.get(response.status_code, Unreachable)
+    return kind(*refusal.problems) if refusal.problems else kind(refusal.error)
+
+
+def _selection(names: Sequence[str], app: str | None) -> dict[str, Any]:
+    return {"service": list(names)} | ({} if app is None else {"app": app})

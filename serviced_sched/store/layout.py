@@ -1,0 +1,65 @@
+"""Where each record lives, and its bytes. docs/architecture.md says who writes which."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import msgspec
+
+from serviced_sched.model.service import NO_TASK, Service
+from serviced_sched.store.interface import Operation, size_of
+
+T = TypeVar("T")
+
+META = "meta"
+SERVICES = "services"
+REVISIONS = "revisions"
+POOLS = "pools"
+HOSTS = "hosts"
+AGENTS = "agents"
+ASSIGNMENTS = "assignments"
+STATUS = "status"
+WAITING = "waiting"
+EVENTS = "events"
+
+CLUSTER = f"{META}/cluster"
+# Rewritten by every change of intent. That puts the changes in one order, so each is checked
+# against all before it.
+INTENT_HEAD = f"{META}/intents"
+ADMIN_TOKEN = "tokens/admin"
+
+BATCH_BYTES = 256 * 1024
+
+
+class CorruptRecord(Exception):
+    """A record's bytes are not what its key says they are."""
+
+
+def key(folder: str, name: str) -> str:
+    return f"{folder}/{name}"
+
+
+def encode(value: object) -> bytes:
+    if isinstance(value, Service):  # its task is stored once, as a revision
+        value = msgspec.structs.replace(value, task=NO_TASK)
+    return msgspec.json.encode(value)
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CorruptRecord(str(error)) from error
+
+
+def batches(operations: Iterable[Operation]) -> Iterator[list[Operation]]:
+    """In order, as few commits as will each stay near BATCH_BYTES."""
+    batch: list[Operation] = []
+    size = 0
+    for operation in operations:
+        if batch and size + size_of(operation) > BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(operation)
+        size += size_of(operation)
+    if batch:
+        yield batch

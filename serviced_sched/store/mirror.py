@@ -1,0 +1,136 @@
+"""A warm, decoded copy of the whole store, shared by an agent's leader loop and its API."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from serviced_sched.model.action import Waiting
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.events import EventPage
+from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.membership import Presence
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Task
+from serviced_sched.store import election, layout
+from serviced_sched.store.interface import Feed, Record, Store
+
+log = logging.getLogger(__name__)
+
+_INTENT_FOLDERS = (layout.META, layout.SERVICES, layout.REVISIONS, layout.POOLS)
+
+
+class Mirror:
+    """It follows nothing until first used, so an idle worker costs the store no watches.
+
+    Read its attributes only inside `current()`.
+    """
+
+    def __init__(self, store: Store, clock: Callable[[], float], wake: Callable[[], None]) -> None:
+        self.snapshot = Snapshot()
+        self.agents: dict[str, Presence] = {}
+        self.tasks: dict[str, Task] = {}
+        self.event_pages: dict[str, EventPage] = {}  # by key
+        self.leader: election.Holder | None = None
+        self.versions: dict[str, int] = {}
+        self.corrupt: dict[str, str] = {}  # key: what is wrong with it
+        self.changed: set[str] = set()  # keys; the leader empties it
+
+        self._store, self._clock, self._wake = store, clock, wake
+        self._feed: Feed | None = None
+        self._lock = threading.RLock()
+        self._intents: dict[str, Service] = {}
+        self._hosts: dict[str, Host] = {}
+        self._tables: dict[str, tuple[Any, dict[str, Any]]] = {
+            layout.SERVICES: (Service, self._intents),
+            layout.REVISIONS: (Task, self.tasks),
+            layout.POOLS: (Pool, self.snapshot.pools),
+            layout.HOSTS: (Host, self._hosts),
+            layout.AGENTS: (Presence, self.agents),
+            layout.ASSIGNMENTS: (Assignments, self.snapshot.assignments),
+            layout.STATUS: (HostReport, self.snapshot.reports),
+            layout.WAITING: (tuple[Waiting, ...], self.snapshot.waiting),
+            layout.EVENTS: (EventPage, self.event_pages),
+        }
+
+    @contextmanager
+    def current(self, *, fresh: bool = True) -> Iterator["Mirror"]:
+        """With `fresh`, it holds every write acknowledged so far, through any agent."""
+        with self._lock:
+            if not self._feed:
+                self._feed = self._store.feed(
+                    self._wake,
+                    folders=(layout.META, *self._tables),
+                    keys=(election.LOCK,),
+                    atomic=_INTENT_FOLDERS,
+                )
+            self._take_in(self._feed.poll(fresh=fresh))
+            yield self
+
+    def fresh_snapshot(self) -> Snapshot:
+        with self.current():
+            return self.snapshot.fork()
+
+    def _take_in(self, records: dict[str, Record | None]) -> None:
+        for key, record in records.items():
+            self.corrupt.pop(key, None)
+            if record:
+                self.versions[key] = record.version
+            else:
+                self.versions.pop(key, None)
+            try:
+                self._decode(key, record)
+            except layout.CorruptRecord as error:
+                self._report_corrupt(key, str(error))  # its last good value stands
+        self.changed.update(records)
+        for key in records:
+            folder, _, name = key.partition("/")
+            if folder == layout.SERVICES:
+                self._join_service(name)
+            elif folder in (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS):
+                self._join_host(name)
+
+    def _decode(self, key: str, record: Record | None) -> None:
+        folder, _, name = key.partition("/")
+        if key == election.LOCK:
+            self.leader = election.holder(record) if record else None
+        elif folder in self._tables:
+            kind, table = self._tables[folder]
+            name = key if folder == layout.EVENTS else name
+            if record:
+                table[name] = layout.decode(record.data, kind)
+            else:
+                table.pop(name, None)
+
+    def _join_service(self, name: str) -> None:
+        intent = self._intents.get(name)
+        if intent is None:
+            self.snapshot.services.pop(name, None)
+        elif task := self.tasks.get(intent.revision):
+            self.snapshot.services[name] = replace(intent, task=task)
+        else:
+            problem = f"its revision {intent.revision} cannot be read"
+            self._report_corrupt(layout.key(layout.SERVICES, name), problem)
+
+    def _join_host(self, name: str) -> None:
+        host, before = self._hosts.get(name), self.snapshot.hosts.get(name)
+        agent = self.agents.get(name)
+        readable = layout.key(layout.ASSIGNMENTS, name) not in self.corrupt
+        if not (host and agent and "worker" in agent.roles and readable):
+            if not host and name not in self.snapshot.assignments:
+                self.snapshot.hosts.pop(name, None)
+                return
+            since = before.unreachable_since if before and not before.reachable else self._clock()
+            host = replace(host or Host(name), unreachable_since=since)
+        if host != before:
+            self.snapshot.hosts[name] = host
+            self.changed.add(layout.key(layout.HOSTS, name))
+
+    def _report_corrupt(self, key: str, problem: str) -> None:
+        log.error("ignoring the record %s: %s", key, problem)
+        self.corrupt[key] = problem

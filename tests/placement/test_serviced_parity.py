@@ -1,0 +1,75 @@
+"""Each case lists the hosts that serviced's own code picks, over every order of the hosts."""
+
+import json
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from serviced_sched.placement import ServiceConfig, StrategyHost
+from serviced_sched.planning.planner import plan
+from tests.support.builders import cluster, host, service
+
+LINES = (Path(__file__).parents[1] / "data" / "serviced-cases.jsonl").read_text().splitlines()
+CASES = [json.loads(line) for line in LINES]
+
+
+def adapter(running, key="service"):
+    return ServiceConfig(running[key], running["cpu_percent"], running["memory_bytes"], "")
+
+
+def chosen_by_adapter_form(case):
+    hosts = [
+        StrategyHost(h["id"], h["cores"], h["memory_bytes"], tuple(map(adapter, h["running"])))
+        for h in case["hosts"]
+    ]
+    strategy = import_module(f"serviced_strategies.{case['strategy'].replace('-', '_')}")
+    chosen = strategy.select_host(adapter(case["service"], "id"), hosts)
+    return chosen and chosen.host_id
+
+
+def chosen_by_planner(case, oversubscribe=True):
+    def sized(name, request, instances=1, **fields):
+        cpu, memory = request["cpu_percent"] * 10, request["memory_bytes"]
+        return service(name, instances, cpu=cpu, memory=memory, **fields)
+
+    others, placed = [], {"app": []}
+    for each in case["hosts"]:
+        for running in each["running"]:
+            if running["service"] == case["service"]["id"]:
+                placed["app"].append(each["id"])
+            else:
+                others.append(sized(f"other-{len(others)}", running))
+                placed[others[-1].name] = [each["id"]]
+    count = len(placed["app"]) + 1
+    new = sized(
+        "app", case["service"], count, strategy=case["strategy"], oversubscribe=oversubscribe
+    )
+    hosts = [host(h["id"], cpu=h["cores"] * 1000, memory=h["memory_bytes"]) for h in case["hosts"]]
+    actions = plan(cluster(hosts, [new, *others], placed), 0).actions
+    return actions[0].host if actions else None
+
+
+@pytest.mark.parametrize("choose", [chosen_by_adapter_form, chosen_by_planner])
+def test_every_choice_is_one_that_serviced_makes(choose):
+    assert len(CASES) == 400
+    wrong = [case["name"] for case in CASES if choose(case) not in (case["acceptable"] or [None])]
+    assert wrong == []
+
+
+def has_exact_room(each, request):
+    def fits(amount, total):
+        used = sum(running[amount] for running in each["running"])
+        return not request[amount] or used + request[amount] <= total
+
+    return fits("cpu_percent", each["cores"] * 100) and fits("memory_bytes", each["memory_bytes"])
+
+
+def test_without_oversubscribing_the_ranking_is_the_same_over_hosts_with_exact_room():
+    differing = 0
+    for case in CASES:
+        roomy = [each for each in case["hosts"] if has_exact_room(each, case["service"])]
+        exact = chosen_by_planner(case, oversubscribe=False)
+        assert exact == chosen_by_adapter_form(case | {"hosts": roomy}), case["name"]
+        differing += exact != chosen_by_planner(case)
+    assert differing > 40  # the cases do tell the two modes apart

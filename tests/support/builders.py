@@ -1,0 +1,73 @@
+"""Short ways to write clusters. Unless stated, a host has 8G and an instance reserves 1G."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from serviced_sched.formats.native.read import parse_definitions
+from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.host import Host
+from serviced_sched.model.report import UP_AND_READY, HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Task, revision_of
+
+G = 1024**3
+
+
+def host(name, **fields):
+    return Host(name, **{"cpu": 8000, "memory": 8 * G} | fields)
+
+
+def service(name, instances=1, task=None, **fields):
+    task = task or Task(image=name)
+    fields = {"memory": G} | fields
+    return Service(name, instances=instances, task=task, revision=revision_of(task), **fields)
+
+
+def cluster(hosts, services=(), placed=None, pools=()):
+    """`hosts` may be a string of one-letter names. `placed` gives each service's hosts by index."""
+    hosts = [host(each) if isinstance(each, str) else each for each in hosts]
+    snapshot = Snapshot(pools={p.name: p for p in pools}, hosts={h.name: h for h in hosts})
+    for order, each in enumerate(services):
+        snapshot.services[each.key] = replace(each, order=order)
+    copies = {each.name: [] for each in hosts}
+    for name, homes in (placed or {}).items():
+        owner = snapshot.services[f"default.{name}"]
+        for index, home in enumerate(homes):
+            if home not in (None, "-"):
+                serial = len(copies[home]) + 1
+                copies[home].append(
+                    Copy(owner.key, index, home, serial, owner.revision, claims=None)
+                )
+    for name, own in copies.items():
+        snapshot.assignments[name] = Assignments(next_serial=len(own) + 1, copies=tuple(own))
+        snapshot.reports[name] = HostReport({copy.serial: UP_AND_READY for copy in own})
+    return snapshot
+
+
+def redefine(snapshot, name, **fields):
+    if "task" in fields:
+        fields["revision"] = revision_of(fields["task"])
+    key = f"default.{name}"
+    snapshot.services[key] = replace(snapshot.services[key], **fields)
+
+
+def definitions(*services, **top):
+    entries = [{"image": each["name"], "memory": "1G"} | each for each in services]
+    return parse_definitions({"services": entries} | top)
+
+
+def where(snapshot, name):
+    """The host of each index that is assigned to run."""
+    own = (c for c in snapshot.copies() if c.service == f"default.{name}" and c.is_active)
+    return dict(sorted((copy.index, copy.host) for copy in own))
+
+
+def spread(snapshot, name):
+    return dict(Counter(where(snapshot, name).values()))
+
+
+def reasons(snapshot, name):
+    waiting = snapshot.waiting.get(f"default.{name}", ())
+    return {index: entry.reason for entry in waiting for index in entry.indexes()}

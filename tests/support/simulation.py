@@ -1,0 +1,174 @@
+"""The real leader, workers and embedded store on a virtual clock, with fake runtimes."""
+
+from concurrent.futures import Executor, Future
+
+from serviced_sched.agent.host_link import HostLink
+from serviced_sched.agent.leader import Leader
+from serviced_sched.agent.membership import Membership
+from serviced_sched.agent.worker import Worker
+from serviced_sched.api.operations import Operations
+from serviced_sched.api.views import Views
+from serviced_sched.model.membership import Presence
+from serviced_sched.store import journal
+from serviced_sched.store.election import Election
+from serviced_sched.store.mirror import Mirror
+from serviced_sched.store.sqlite import SqliteDatabase
+from tests.support.builders import definitions, host
+from tests.support.fake_runtime import FakeRuntime
+
+EPOCH = 1_000_000.0
+
+
+class Inline(Executor):
+    def submit(self, work, /, *arguments):
+        future = Future()
+        try:
+            future.set_result(work(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+class Member:
+    """One run of an agent."""
+
+    def __init__(self, simulation, name, role):
+        self.run = f"run-{simulation.next_run()}"
+        self.store = simulation.database.connect()
+        presence = Presence(self.run, name, (role,), "", "", "", 10.0)
+        self.membership = Membership(self.store, name, presence, _ignore)
+        while not self.membership.joined:
+            self.membership.step(simulation.now)
+        self.cluster = self.membership.cluster.id
+
+
+class Simulation:
+    def __init__(self, folder, hosts="abc"):
+        self.now = EPOCH
+        self.database = SqliteDatabase(folder / "store.sqlite")
+        self.behaviours = {}
+        self.hosts, self.runtimes, self.workers = {}, {}, {}
+        self.invariants = []
+        self._runs = 0
+        self._woken = False
+        store = self.database.connect()
+        self.mirror = Mirror(store, self.clock, _ignore)
+        self.operator = Operations(store, self.mirror, self.clock)
+        for each in hosts:
+            self.add_host(host(each) if isinstance(each, str) else each)
+        self.scheduler = None
+        self.change_leader()
+
+    def clock(self):
+        return self.now
+
+    def next_run(self):
+        self._runs += 1
+        return self._runs
+
+    def add_host(self, new):
+        self.hosts[new.name] = new
+        self.runtimes[new.name] = FakeRuntime(self.clock)
+        self.runtimes[new.name].behaviours = self.behaviours
+        self.start_agent(new.name)
+
+    def start_agent(self, name):
+        if name in self.workers:
+            self.kill_agent(name)
+        member = Member(self, name, "worker")
+        link = HostLink(member.store, member.cluster, name, self._wake)
+        worker = Worker(
+            self.hosts[name], link, {"docker": self.runtimes[name]}, Inline(), self._wake
+        )
+        self.workers[name] = member, worker
+        worker.step(self.now)
+
+    def kill_agent(self, name):
+        """Its session ends; its containers run on."""
+        self.workers.pop(name)[0].store.close()
+
+    def change_leader(self):
+        if self.scheduler:
+            self.scheduler.store.close()
+        self.scheduler = member = Member(self, "scheduler", "scheduler")
+        mirror = Mirror(member.store, self.clock, self._wake)
+        election = Election(member.store, "scheduler", member.run)
+        self.leader = Leader(election, mirror, "scheduler", member.run, self.clock)
+
+    def behave(self, image, **behaviour):
+        next(iter(self.runtimes.values())).behave(image, **behaviour)
+
+    def apply(self, *services, prune=False, **top):
+        return self.operator.apply(definitions(*services, **top), prune)
+
+    def run(self, seconds=3, tick=1.0):
+        """Between ticks, everything that wakes another loop runs at once, as it does for real."""
+        end = self.now + seconds
+        while True:
+            self._settle()
+            if self.now >= end:
+                return
+            self.now += tick
+
+    def turn(self):
+        self.leader.step(self.scheduler.cluster)
+        for _, worker in self.workers.values():
+            worker.step(self.now)
+            for invariant in self.invariants:
+                invariant()
+
+    def snapshot(self):
+        return self.mirror.fresh_snapshot()
+
+    def ps(self, *names):
+        views = Views(self.snapshot())
+        return views.instances(views.select(names))
+
+    def services(self):
+        views = Views(self.snapshot())
+        return {row["service"]: row for row in views.services(views.select())}
+
+    def events(self, source="leader"):
+        with self.mirror.current() as mirror:
+            return [e for page in journal.pages_of(mirror.event_pages, source) for e in page.events]
+
+    def containers(self, name=None, state="running"):
+        """What really runs, as sorted (index, host, container id)."""
+        return sorted(
+            (seen.ref.slot, host_name, seen.id)
+            for host_name, runtime in self.runtimes.items()
+            if not runtime.down
+            for seen in runtime.observe()
+            if seen.state == state and (name is None or seen.ref.service.endswith(f".{name}"))
+        )
+
+    def placed(self, name):
+        return [(index, host_name) for index, host_name, _ in self.containers(name)]
+
+    def starts(self, name):
+        """Seconds from the beginning."""
+        return self._times("starts", name)
+
+    def removals(self, name):
+        return self._times("removals", name)
+
+    def _times(self, record, name):
+        entries = (
+            entry for runtime in self.runtimes.values() for entry in getattr(runtime, record)
+        )
+        return sorted(at - EPOCH for at, ref in entries if ref.service.endswith(f".{name}"))
+
+    def _wake(self):
+        self._woken = True
+
+    def _settle(self):
+        for _ in range(200):
+            self._woken = False
+            self.turn()
+            if not self._woken:
+                return
+        raise AssertionError("the loops keep waking each other")
+
+
+def _ignore():
+    pass

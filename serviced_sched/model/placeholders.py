@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from serviced_sched.model.task import Command, Task
+from serviced_sched.model.task import Command, Task, Volume
 
 _PLACEHOLDER = re.compile(
     r"@\{(?:(?P<index>index(?P<offset>[+-][0-9]{1,19})?)|case (?P<case>[0-9]{1,19})|else|end|)\}"
@@ -67,6 +67,8 @@ def _value(found: re.Match[str], index: int) -> str:
 
 def for_instance(task: Task, index: int) -> Task:
     """The task as one instance runs it."""
+    if any(volume.per_instance for volume in task.volumes):
+        task = replace(task, volumes=tuple(_own_volume(volume, index) for volume in task.volumes))
     if not task.templated:
         return task
     check = task.healthcheck
@@ -79,6 +81,13 @@ def for_instance(task: Task, index: int) -> Task:
         healthcheck=check and replace(check, test=_fill_command(check.test, index)),
         templated=False,
     )
+
+
+def _own_volume(volume: Volume, index: int) -> Volume:
+    if not volume.per_instance:
+        return volume
+    # No name that a user writes holds a dot.
+    return replace(volume, source=f"{volume.source}.{index}", per_instance=False)
 
 
 def _fill_command(command: Command, index: int) -> Command:

@@ -27,6 +27,7 @@ class Volume(Value, frozen=True):
     source: str  # a volume's name within the app, or an absolute path on the host
     target: str
     read_only: bool = False
+    per_instance: bool = False  # each index has a volume of its own
 
 
 class ConfigFile(Value, frozen=True):

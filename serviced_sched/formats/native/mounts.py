@@ -41,6 +41,7 @@ class VolumeEntry(Entry):
     source: Text = Field(description="A volume's name, or a path on the host.")
     target: AbsolutePath = Field(description="Where it appears in the container.")
     read_only: Flag = False
+    per_instance: Flag = Field(False, description="Give each index a named volume of its own.")
 
     @classmethod
     def long_form(cls, text: str) -> object:
@@ -69,9 +70,16 @@ class VolumeEntry(Entry):
             raise ValueError(f"{quoted(source)} is not an absolute path; write it like /srv/data")
         return as_text(os.path.normpath(folder / source))
 
+    @field_validator("per_instance")
+    @classmethod
+    def _only_named(cls, per_instance: bool, info: ValidationInfo) -> bool:
+        if per_instance and info.data.get("source", "").startswith("/"):
+            raise ValueError("applies only to a named volume; remove it, or name a volume")
+        return per_instance
+
     def volume(self) -> Volume:
         kind: _VolumeType = "bind" if self.source.startswith("/") else "volume"
-        return Volume(kind, self.source, self.target, self.read_only)
+        return Volume(kind, self.source, self.target, self.read_only, self.per_instance)
 
 
 def _mode(text: str) -> int:

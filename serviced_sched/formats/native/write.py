@@ -139,7 +139,7 @@ def _port(port: Port) -> str:
 
 
 def _volume(volume: Volume) -> str | Keys:
-    if ":" in volume.source + volume.target:
+    if volume.per_instance or ":" in volume.source + volume.target:
         return _changed(volume)
     return f"{volume.source}:{volume.target}{':ro' if volume.read_only else ''}"
 

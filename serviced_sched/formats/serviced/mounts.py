@@ -71,10 +71,9 @@ def volumes(definition: Definition) -> tuple[Volume, ...]:
             continue
         target = _container_path(entry, "ContainerPath", entry.text("ContainerPath"))
         resource = expanded(definition, entry, "ResourcePath").text
-        mounted[target] = Volume("volume", volume_name(fill(resource, 0)), target)
+        name = volume_name(fill(resource, 0))
+        mounted[target] = Volume("volume", name, target, per_instance=_varies(resource))
         entry.notes.add(Topic.LOCAL_VOLUMES, definition.name)
-        if _varies(resource) and definition.counts.most != 1:
-            entry.notes.add(Topic.MERGED_VOLUMES, definition.name)
     return tuple(mounted.values())
 
 

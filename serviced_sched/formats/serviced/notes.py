@@ -16,7 +16,6 @@ class Topic(Enum):
     SKIPPED = "directories skipped for want of a service.json"
     LINKED = "directories skipped as symbolic links"
     LOCAL_VOLUMES = "volumes are local to each host here, and tie an instance to its host"
-    MERGED_VOLUMES = "volumes meant for one instance each, but shared by those on one host"
     NO_EFFECT = "no effect here"
 
 

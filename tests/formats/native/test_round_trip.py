@@ -66,9 +66,9 @@ ports = some(
     protocol=members(task.Protocol),
     host_ip=st.sampled_from(["127.0.0.1", "::1"]),
 )
-volumes = st.builds(task.Volume, st.just("volume"), names, path("v"), st.booleans()) | st.builds(
-    task.Volume, st.just("bind"), path("host"), path("v"), st.booleans()
-)
+volumes = st.builds(
+    task.Volume, st.just("volume"), names, path("v"), st.booleans(), st.booleans()
+) | st.builds(task.Volume, st.just("bind"), path("host"), path("v"), st.booleans())
 configs = st.builds(task.ConfigFile, path("c"), texts, st.integers(0, 0o7777), amounts, amounts)
 timing = {"interval": seconds, "timeout": seconds, "retries": numbers, "start_period": seconds}
 checks = (

@@ -128,9 +128,10 @@ def test_distinct_resource_paths_stay_distinct_volumes(read_web):
     assert len({volume.source for volume in read_web(Volumes=volumes)[0].task.volumes}) == 5
 
 
-def test_a_volume_for_each_instance_is_warned_of(read_web):
-    _, warning = read_web(Volumes=[{"ResourcePath": "db-{{.InstanceID}}", "ContainerPath": "/db"}])
-    assert "shared by those on one host: web" in warning
+def test_a_volume_named_after_the_instance_is_its_own(read_web):
+    web, _ = read_web(Volumes=[{"ResourcePath": "db-{{.InstanceID}}", "ContainerPath": "/db"}])
+    sources = [for_instance(web.task, index).volumes[0].source for index in (0, 1)]
+    assert sources == ["db-0.0", "db-0.1"]
 
 
 def test_several_health_checks_must_all_pass(read_web):

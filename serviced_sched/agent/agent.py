@@ -17,7 +17,7 @@ from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.worker import Worker
 from serviced_sched.model.membership import Presence
 from serviced_sched.model.task import RuntimeName
-from serviced_sched.runtime.interface import Runtime
+from serviced_sched.runtime.interface import CopyRef, Runtime
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
 from serviced_sched.store.mirror import Mirror
@@ -54,7 +54,9 @@ class Agent:
         self._leader = Leader(election, self.mirror, settings.name, self.presence.run, time.time)
         self._executor = ThreadPoolExecutor(chores.THREADS)
         self._token_published = "scheduler" not in settings.roles
-        self._store_answers = False
+        self._link: HostLink | None = None
+        self._link_joins = 0
+        self._runtimes: dict[str, Runtime] = {}
 
     @property
     def is_alive(self) -> bool:
@@ -64,8 +66,7 @@ class Agent:
     @property
     def is_ready(self) -> bool:
         registered = not self._is_worker or (self.worker is not None and self.worker.registered)
-        joined = self._store_answers and self.membership.joined
-        return joined and registered and self._token_published
+        return self.membership.joined and registered and self._token_published
 
     def start(self) -> None:
         self._control.start()
@@ -88,6 +89,16 @@ class Agent:
         self.store.close()
         self._data_dir.close()
 
+    def find_copy(self, serial: int) -> tuple[Runtime, CopyRef] | None:
+        """Raises RuntimeDown if it may be in a runtime that does not answer."""
+        if self.worker and (found := self.worker.find(serial)):
+            return found
+        for runtime in self._runtimes.values():
+            for copy in runtime.observe():
+                if copy.ref.serial == serial:
+                    return runtime, copy.ref
+        return None
+
     @property
     def _is_worker(self) -> bool:
         return "worker" in self.settings.roles
@@ -99,10 +110,6 @@ class Agent:
         except Refused as refusal:
             self.refusal = refusal
             return _CONTROL_REST
-        except StoreUnavailable:
-            self._store_answers = False
-            raise
-        self._store_answers = True
         cluster = self.membership.cluster
         if not self.membership.joined or not cluster:
             return _CONTROL_REST
@@ -119,16 +126,20 @@ class Agent:
 
     def _worker_step(self) -> float:
         cluster, joined = self.membership.cluster, self.membership.joined
-        if not self.worker:
+        if not self._link:
             if not joined or not cluster:
                 return _WORKER_REST
-            link = HostLink(self.store, cluster.id, self.settings.name, self._work.wake)
-            runtimes: dict[str, Runtime] = {
+            self._runtimes = {
                 name: make_runtime(name, cluster.id, self.settings)
                 for name in self.settings.runtimes
             }
+            self._link = HostLink(self.store, cluster.id, self.settings.name, self._work.wake)
+        if not self.worker:  # making one reads the store, which may take several tries
             host = self.settings.measure_host()
-            self.worker = Worker(host, link, runtimes, self._executor, self._work.wake)
+            self.worker = Worker(host, self._link, self._runtimes, self._executor, self._work.wake)
+        if self._link_joins != (joins := self.membership.joins):
+            self._link_joins = joins
+            self._link.doubt_published()
         self.worker.step(time.time(), in_cluster=joined)
         return _BUSY_WORKER_REST if self.worker.is_busy else _WORKER_REST
 

@@ -66,6 +66,10 @@ class HostLink:
             self._store.commit(puts)
         self._published = published | {p.key: Record(p.data, version_after(p)) for p in puts}
 
+    def doubt_published(self) -> None:
+        """The store may have been restored from a backup, so the next `publish` rereads it."""
+        self._published = None
+
     def _tasks_of(self, document: Assignments) -> dict[str, Task]:
         wanted = {copy.revision for copy in document.copies}
         tasks = {revision: task for revision, task in self.tasks.items() if revision in wanted}

@@ -3,14 +3,16 @@
 import logging
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from typing import TypeVar
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.membership import FORMAT_VERSION, Cluster, Presence
 from serviced_sched.store import layout
-from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store
+from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store, StoreUnavailable
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # ZooKeeper expires sessions on its ticks, which are 2 s apart unless configured otherwise.
 _EXPIRY_MARGIN = 4.0
@@ -25,7 +27,8 @@ class Membership:
         self, store: Store, name: str, presence: Presence, wake: Callable[[], None]
     ) -> None:
         self.cluster: Cluster | None = None  # the first that it finds, for the life of the process
-        self.joined = False
+        self.joined = False  # false whenever that is in doubt
+        self.joins = 0  # how often it has become true
         self.predecessor: str | None = None  # the run of this agent that died before this one
         self._store, self._name, self._presence = store, name, presence
         self._key = layout.key(layout.AGENTS, name)
@@ -35,9 +38,18 @@ class Membership:
         self._warned_of_other_cluster = False
 
     def step(self, now: float) -> None:
-        self._records.update(self._feed.poll())
-        with suppress(Conflict):  # someone else wrote first, and the feed will say what
-            self.joined = self._in_own_cluster() and self._holds_name(now)
+        joined = False
+        try:
+            self._records.update(self._feed.poll())
+            joined = self._in_own_cluster() and self._holds_name(now)
+        except Conflict:  # someone else wrote first, and the feed will say what
+            pass
+        except StoreUnavailable:
+            self._rival_since = None  # sessions do not age while the ensemble is down
+            raise
+        finally:
+            self.joins += joined and not self.joined
+            self.joined = joined
 
     def _in_own_cluster(self) -> bool:
         record = self._records.get(layout.CLUSTER)
@@ -66,7 +78,7 @@ class Membership:
                 [Put(self._key, layout.encode(self._presence), None, ephemeral=True)]
             )
             return False
-        holder = layout.decode(record.data, Presence)
+        holder = _decode(self._key, record, Presence)
         if holder.run == self._presence.run:
             return True
         if holder.installation == self._presence.installation and not self.predecessor:
@@ -86,11 +98,15 @@ class Membership:
         return False
 
 
-def _read_cluster(record: Record) -> Cluster:
+def _decode(key: str, record: Record, kind: type[T]) -> T:
     try:
-        cluster = layout.decode(record.data, Cluster)
+        return layout.decode(record.data, kind)
     except layout.CorruptRecord as error:
-        raise Refused(f"the store's {layout.CLUSTER} record is unreadable: {error}") from error
+        raise Refused(f"the store's record {key} is unreadable: {error}") from error
+
+
+def _read_cluster(record: Record) -> Cluster:
+    cluster = _decode(layout.CLUSTER, record, Cluster)
     if cluster.format > FORMAT_VERSION:
         raise Refused(
             f"the store is in format {cluster.format}, and this version knows only up to "

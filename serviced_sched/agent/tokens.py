@@ -20,10 +20,10 @@ def publish_token(store: Store, token: str) -> None:
 
 
 def is_published_token(store: Store, presented: str) -> bool:
-    record = store.read([layout.ADMIN_TOKEN]).get(layout.ADMIN_TOKEN)
-    if not record:
-        return False
-    return hmac.compare_digest(_digest(presented), layout.decode(record.data, Token).sha256)
+    token = layout.fetch(store, layout.ADMIN_TOKEN, Token, "restart a scheduler to rewrite it")
+    return token is not None and hmac.compare_digest(
+        _digest(presented).encode(), token.sha256.encode()
+    )
 
 
 def _digest(secret: str) -> str:

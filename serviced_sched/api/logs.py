@@ -1,7 +1,8 @@
 """Logs. Only a host's own worker can read them, so any other agent relays the request."""
 
+import logging
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import closing
 from typing import Annotated
 
@@ -9,17 +10,21 @@ import anyio
 import httpx
 from fastapi import APIRouter, Depends, Path, Query
 from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api.access import ThisAgent, require_agent, require_operator
-from serviced_sched.model.errors import NotFound, Unreachable
+from serviced_sched.model.errors import NotFound, SchedulerError, Unreachable
 from serviced_sched.model.membership import Presence
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import layout
 
+log = logging.getLogger(__name__)
+
 router = APIRouter()
 
 _CONNECT_TIMEOUT = 5.0
+_Chunks = AsyncGenerator[bytes, None]
 _Tail = Annotated[int | None, Query(ge=0, le=10**9, description="Only the last so many lines")]
 _CopyId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[0-9]{1,18}$")]
 
@@ -50,28 +55,45 @@ async def own_logs(
     return await _started(_read(agent, serial, tail, follow))
 
 
-async def _started(chunks: AsyncIterator[bytes]) -> StreamingResponse:
-    """Take the first chunk before answering, while a failure can still set the status."""
-    first = await anext(chunks, b"")
+class _LogResponse(StreamingResponse):
+    def __init__(self, first: bytes, rest: _Chunks) -> None:
+        self._first, self._rest = first, rest
+        super().__init__(self._whole(), media_type="application/octet-stream")
 
-    async def whole() -> AsyncIterator[bytes]:
-        yield first
-        async for chunk in chunks:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            await self._rest.aclose()  # or a reader who left would hold it until it is collected
+
+    async def stream_response(self, send: Send) -> None:
+        try:
+            await super().stream_response(send)
+        except SchedulerError as error:
+            # Too late for a status. The response is left unfinished, which tells the reader.
+            log.warning("a log was cut short: %s", error)
+
+    async def _whole(self) -> AsyncIterator[bytes]:
+        yield self._first
+        async for chunk in self._rest:
             yield chunk
 
-    return StreamingResponse(whole(), media_type="application/octet-stream")
+
+async def _started(chunks: _Chunks) -> StreamingResponse:
+    """Take the first chunk before answering, while a failure can still set the status."""
+    return _LogResponse(await anext(chunks, b""), chunks)
 
 
-async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> AsyncIterator[bytes]:
-    found = agent.worker.find(serial) if agent.worker else None
-    if not found:
-        raise NotFound(
-            f"{agent.settings.name}-{serial} has no logs: it has not started, or is gone"
-        )
-    runtime, ref = found
+async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> _Chunks:
     # Followers may be many and stay long, so they take no thread from other requests.
     threads = anyio.CapacityLimiter(math.inf)
     try:
+        found = await anyio.to_thread.run_sync(agent.find_copy, serial, limiter=threads)
+        if not found:
+            raise NotFound(
+                f"{agent.settings.name}-{serial} has no logs: it has not started, or is gone"
+            )
+        runtime, ref = found
         with closing(runtime.logs(ref, tail, follow)) as chunks:
             while (
                 chunk := await anyio.to_thread.run_sync(next, chunks, None, limiter=threads)
@@ -83,21 +105,24 @@ async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> As
 
 def _presence_of(agent: Agent, host: str) -> Presence:
     key = layout.key(layout.AGENTS, host)
-    record = agent.store.read([key]).get(key)
-    if not record:
-        raise Unreachable(f"host {host} is unreachable")
-    return layout.decode(record.data, Presence)
+    if presence := layout.fetch(agent.store, key, Presence, "delete it, and restart that agent"):
+        return presence
+    raise Unreachable(f"host {host} is unreachable")
 
 
-async def _relay(
-    host: str, owner: Presence, path: str, query: dict[str, bool | int]
-) -> AsyncIterator[bytes]:
+async def _relay(host: str, owner: Presence, path: str, query: dict[str, bool | int]) -> _Chunks:
     advice = "start it with a --listen and --advertise that other agents can reach"
     headers = {"Authorization": f"Bearer {owner.secret}"}
     timeout = httpx.Timeout(_CONNECT_TIMEOUT, read=None)
     try:
         async with (
-            httpx.AsyncClient(headers=headers, timeout=timeout, trust_env=False) as client,
+            # Loading the certificates is slow, and would hold up every other request.
+            httpx.AsyncClient(
+                headers=headers,
+                timeout=timeout,
+                verify=owner.url.startswith("https:"),
+                trust_env=False,
+            ) as client,
             client.stream("GET", owner.url + path, params=query) as response,
         ):
             if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.SERVICE_UNAVAILABLE):

@@ -9,9 +9,8 @@ means "the lock is still that one".
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
-
 from serviced_sched.model.value import Value
+from serviced_sched.store import layout
 from serviced_sched.store.interface import (
     Check,
     Conflict,
@@ -40,7 +39,7 @@ class Holder(Value, frozen=True):
 
 def holder(record: Record) -> Holder:
     """Who holds the lock, given its record."""
-    return msgspec.json.decode(record.data, type=Holder)
+    return layout.decode(record.data, Holder)
 
 
 class Term:
@@ -83,7 +82,7 @@ class Election:
             epoch, lock = self._read()
             with suppress(Conflict):
                 if lock is None:
-                    claim = msgspec.json.encode(self._candidate)
+                    claim = layout.encode(self._candidate)
                     return self._begin_term(epoch, Put(LOCK, claim, None, ephemeral=True))
                 run = holder(lock).run
                 if run == self._candidate.run:

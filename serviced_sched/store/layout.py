@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import msgspec
 
+from serviced_sched.model.errors import Unreachable
 from serviced_sched.model.service import NO_TASK, Service
-from serviced_sched.store.interface import Operation, size_of
+from serviced_sched.store.interface import Operation, Store, size_of
 
 T = TypeVar("T")
 
@@ -49,6 +50,15 @@ def decode(data: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise CorruptRecord(str(error)) from error
+
+
+def fetch(store: Store, key: str, kind: type[T], remedy: str) -> T | None:
+    """One record, for a request that cannot be answered if it is unreadable."""
+    record = store.read([key]).get(key)
+    try:
+        return decode(record.data, kind) if record else None
+    except CorruptRecord as error:
+        raise Unreachable(f"the store's record {key} is unreadable ({error}); {remedy}") from error
 
 
 def batches(operations: Iterable[Operation]) -> Iterator[list[Operation]]:

@@ -105,6 +105,8 @@ class Link:
                 elif not self._state.wait_for(
                     lambda: self._connection or self._closed, patience * self._session_timeout
                 ):
+                    # The only word on it, for an agent that has never got through.
+                    _log.warning("cannot reach ZooKeeper at %s; still trying", self._address)
                     self._client.abandon()
                     self._client = self._start_client()
                     # Connecting may be merely slow, and must get the time to finish.

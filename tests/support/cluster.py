@@ -1,0 +1,259 @@
+"""Real agent processes on real ZooKeeper and Docker, all on loopback.
+
+with Cluster(folder, zookeeper.address, docker_client) as cluster:
+    a, b = cluster.start("a", "b", session_timeout=4)
+    app = cluster.deploy({"name": "web", "image": busybox_image})
+    a.kill()
+    assert cluster.docker.running(app)
+"""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
+import httpx
+import psutil
+
+from serviced_sched.client import Client
+from serviced_sched.model.membership import Cluster as ClusterRecord
+from serviced_sched.runtime.process import ProcessRuntime
+from serviced_sched.store import layout
+from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.zookeeper import ZooKeeperStore
+from tests.support.containers import remove_cluster
+from tests.support.docker_view import DockerView
+from tests.support.relay import Relay
+from tests.support.waiting import until
+
+COMMAND = (sys.executable, "-m", "serviced_sched")
+
+
+class AgentProcess:
+    """`serviced-sched agent`. It keeps its flags, folders and log from one start to the next."""
+
+    def __init__(self, folder, flags, environment, token):
+        self.name, self.flags = flags["name"], {"data_dir": folder / "data"} | flags
+        self.process = self.url = self.client = None
+        self._environment, self._token = _environment_in(folder) | environment, token
+        self._log, self._shown = folder / "agent.log", 0
+        folder.mkdir(parents=True)
+
+    def start(self):
+        """Returns at once."""
+        arguments = [
+            f"--{flag.replace('_', '-')}={value}"
+            for flag, values in self.flags.items()
+            for value in (values if isinstance(values, list) else [values])
+        ]
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*COMMAND, "agent", *arguments], env=self._environment, stdout=log, stderr=log
+            )
+        self.url = None
+        return self
+
+    def wait_until_listening(self):
+        if not self.url:
+            self.url = f"http://127.0.0.1:{until(self._port, what=f'{self.name} to listen')}"
+            self._close_client()
+            self.client = Client(self.url, self._token)
+        return self
+
+    def wait_until_ready(self):
+        self.wait_until_listening()
+        until(lambda: self.get("/readyz").status_code == 200, what=f"{self.name} to be ready")
+        return self
+
+    def get(self, path, token=None):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return httpx.get(
+            self.url + path, headers=headers, timeout=60, trust_env=False, verify=False
+        )
+
+    @property
+    def is_running(self):
+        return self.process.poll() is None
+
+    def send(self, number):
+        self.process.send_signal(number)
+
+    def exit_status(self):
+        return self.process.wait(60)
+
+    def stop(self, number=signal.SIGTERM):
+        self.send(number)
+        self._close_client()
+        return self.exit_status()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def new_log(self):
+        """What it has logged since the last call."""
+        log, shown = self.log(), self._shown
+        self._shown = len(log)
+        return log[shown:]
+
+    def _port(self):
+        # It picks its own, since a port that is free now may be taken before it starts.
+        if not self.is_running:
+            raise RuntimeError(f"agent {self.name} has exited:\n{self.log()}")
+        sockets = psutil.Process(self.process.pid).net_connections("tcp")
+        return next((s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN), None)
+
+    def _close_client(self):
+        if self.client:
+            self.client.close()
+
+
+class Cluster:
+    def __init__(self, folder, zookeeper_address, docker_client):
+        self.root, self.token = f"/test-{secrets.token_hex(8)}", secrets.token_hex(16)
+        self.agents = []
+        self.store = ZooKeeperStore(zookeeper_address, self.root, 30)
+        self._folder, self._zookeeper, self._engine = folder, zookeeper_address, docker_client
+        self._ids, self._apps = set(), []
+        self.docker = DockerView(docker_client, self._ids)
+        self._cleanup = ExitStack()
+        # Last in, first out. Each is done even if one before it fails.
+        for step in (self.store.close, self._remove_volumes, self._remove_copies):
+            self._cleanup.callback(step)
+        until(self._store_answers, what="ZooKeeper")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+        self.check_logs()
+
+    def launch(self, name, *, environment=None, **flags):
+        """Start an agent without waiting. Flags are keywords; a list repeats one."""
+        defaults = {
+            "name": name,
+            "zookeeper": self._zookeeper,
+            "root": self.root,
+            "listen": "127.0.0.1:0",
+            "publish": "127.0.0.1",
+        }
+        token = {} if flags.get("role") == "worker" else {"SERVICED_SCHED_TOKEN": self.token}
+        folder = self._folder / f"{len(self.agents)}-{name}"
+        agent = AgentProcess(folder, defaults | flags, token | (environment or {}), self.token)
+        self.agents.append(agent.start())
+        self._cleanup.callback(agent.kill)
+        return agent
+
+    def start(self, *names, **options):
+        """Start agents alike, and wait until each is ready."""
+        return self.join(*[self.launch(name, **options) for name in names])
+
+    def join(self, *agents):
+        for agent in agents:
+            agent.wait_until_ready()
+        self._note_id()
+        return agents
+
+    def relay(self):
+        """A way to ZooKeeper that can be cut: pass its address as `zookeeper`."""
+        return self._cleanup.enter_context(Relay(self._zookeeper))
+
+    @property
+    def entry(self):
+        """The agent that is called when none is named: the first that still runs."""
+        return next(agent for agent in self.agents if agent.is_running)
+
+    @property
+    def client(self):
+        return self.entry.client
+
+    def leader(self):
+        name = until(lambda: self.client.status()["leader"], what="a leader")
+        return next(agent for agent in self.agents if agent.name == name)
+
+    def host_states(self):
+        return {host["name"]: host["state"] for host in self.client.hosts()}
+
+    def apply(self, *services, app=None, **document):
+        """Returns the app. A new one gets a name of its own, since volumes outlive clusters."""
+        if not app:
+            self._apps.append(app := f"app-{secrets.token_hex(4)}")
+        self.client.apply({"app": app, "services": services} | document)
+        return app
+
+    def deploy(self, *services, **options):
+        """Apply, and wait until it is so."""
+        return self.settle(self.apply(*services, **options))
+
+    def settle(self, app, timeout=60):
+        def is_settled():
+            behind = [row for row in self.client.services(app=app) if not row["settled"]]
+            assert not behind, [(row["service"], row["reason"]) for row in behind]
+            return True
+
+        until(is_settled, timeout, f"{app} to settle")
+        return app
+
+    def command_line(self, *arguments, via=None):
+        """What `subprocess` needs in order to run a command as the administrator."""
+        access = {"SERVER": (via or self.entry).url, "TOKEN": self.token}
+        environment = {f"SERVICED_SCHED_{name}": value for name, value in access.items()}
+        return {
+            "args": [*COMMAND, *map(str, arguments)],
+            "env": _environment_in(self._folder / "operator") | environment | {"COLUMNS": "250"},
+            "text": True,
+        }
+
+    def run(self, *arguments, via=None, status=0):
+        done = subprocess.run(**self.command_line(*arguments, via=via), capture_output=True)
+        assert done.returncode == status, f"exit {done.returncode}: {done.stdout}{done.stderr}"
+        return done
+
+    def report(self, *arguments, via=None):
+        return json.loads(self.run(*arguments, "-o", "json", via=via).stdout)
+
+    def check_logs(self):
+        """Print what is new, for pytest to show on failure. No agent may have hit a bug."""
+        logs = [(agent.name, agent.new_log()) for agent in self.agents]
+        for name, log in logs:
+            print(f"---- agent {name}\n{log}" if log else "", end="")
+        crashed = [name for name, log in logs if "Traceback" in log]
+        assert not crashed, f"a traceback is in the log of {crashed}"
+
+    def _store_answers(self):
+        with suppress(StoreUnavailable):
+            return not self.store.read([layout.CLUSTER])
+        return False
+
+    def _note_id(self):
+        with suppress(StoreUnavailable, layout.CorruptRecord):
+            for record in self.store.read([layout.CLUSTER]).values():
+                self._ids.add(layout.decode(record.data, ClusterRecord).id)
+
+    def _remove_copies(self):
+        self._note_id()
+        for cluster in self._ids:
+            for agent in self.agents:
+                if "process" in agent.flags.get("runtime", ()):
+                    folder = agent.flags["data_dir"] / agent.name
+                    runtime = ProcessRuntime(cluster, agent.name, "127.0.0.1", folder)
+                    for copy in runtime.observe():
+                        runtime.remove(copy.ref)
+            remove_cluster(self._engine, cluster)
+
+    def _remove_volumes(self):
+        for app in self._apps:
+            for volume in self._engine.volumes.list(filters={"label": f"serviced-sched.app={app}"}):
+                volume.remove()
+
+
+def _environment_in(folder):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("SERVICED_SCHED_")}
+    kinds = ("CONFIG", "DATA", "STATE")
+    return inherited | {f"XDG_{kind}_HOME": str(folder / kind.lower()) for kind in kinds}

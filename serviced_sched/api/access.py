@@ -9,7 +9,8 @@ from serviced_sched.agent import tokens
 from serviced_sched.agent.agent import Agent
 from serviced_sched.model.errors import Denied
 
-_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+bearer_of = HTTPBearer(auto_error=False)
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(bearer_of)]
 
 
 async def _this_agent(request: Request) -> Agent:

@@ -4,19 +4,21 @@ import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from serviced_sched import __version__
-from serviced_sched.api.access import ThisAgent, require_operator
+from serviced_sched.api.access import ThisAgent, bearer_of
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.previews import plan_report
+from serviced_sched.api.requests import OperatorRoute
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.planning.intents import Verb
 from serviced_sched.store import journal
 
-router = APIRouter(prefix="/v1", dependencies=[Depends(require_operator)])
+# The route class checks the token; the dependency puts it in the OpenAPI description.
+router = APIRouter(prefix="/v1", route_class=OperatorRoute, dependencies=[Depends(bearer_of)])
 
 
 async def _operations(request: Request) -> Operations:
@@ -29,7 +31,7 @@ _Names = Annotated[list[str], Query(default_factory=list, description="NAME or A
 
 
 class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", strict=True)
 
 
 class PlanRequest(_Body):
@@ -42,7 +44,7 @@ class ApplyRequest(PlanRequest):
 
 
 class ScaleRequest(_Body):
-    instances: StrictInt
+    instances: int
 
 
 class CommandRequest(_Body):

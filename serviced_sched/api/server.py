@@ -4,58 +4,49 @@ import socket
 import threading
 import time
 
-import msgspec
 import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import Response
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api import logs, routes
+from serviced_sched.api import logs, refusals, routes
 from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.operations import Operations
-from serviced_sched.model.errors import HTTP_STATUS, BadInput, Denied, Problem, SchedulerError
 
 
 def make_app(agent: Agent) -> FastAPI:
     # The stock documentation pages load their scripts from the internet.
-    app = FastAPI(title="serviced-sched", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="serviced-sched",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
     app.state.agent = agent
     app.state.operations = Operations(agent.store, agent.mirror, time.time)
-    app.include_router(routes.router)
-    app.include_router(logs.router)
+    app.include_router(routes.router, responses=refusals.DESCRIBED)
+    app.include_router(logs.router, responses=refusals.DESCRIBED)
     app.add_api_route("/healthz", healthz)
     app.add_api_route("/readyz", readyz)
-    app.add_exception_handler(SchedulerError, _refusal)
-    app.add_exception_handler(RequestValidationError, _refusal)
+    refusals.install(app)
     return app
 
 
-async def healthz(agent: ThisAgent) -> Response:
+async def healthz(agent: ThisAgent) -> JSONResponse:
     """200 while the agent's loops turn, whatever the state of the store."""
-    return _json(200 if agent.is_alive else 503, {"alive": agent.is_alive})
+    return _verdict("alive", agent.is_alive)
 
 
-async def readyz(agent: ThisAgent) -> Response:
+async def readyz(agent: ThisAgent) -> JSONResponse:
     """200 while the agent is in the cluster, as leader or not."""
-    return _json(200 if agent.is_ready else 503, {"ready": agent.is_ready})
+    return _verdict("ready", agent.is_ready)
 
 
-async def _refusal(_request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        faults = error.errors()
-        error = BadInput(*(Problem(f["msg"], ".".join(map(str, f["loc"]))) for f in faults))
-    status = next(code for kind, code in HTTP_STATUS.items() if isinstance(error, kind))
-    problems = error.problems if isinstance(error, BadInput) else ()
-    response = _json(status, {"error": str(error), "problems": problems})
-    if isinstance(error, Denied):
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
-
-
-def _json(status: int, body: object) -> Response:
-    return Response(msgspec.json.encode(body), status, media_type="application/json")
+def _verdict(name: str, holds: bool) -> JSONResponse:
+    return JSONResponse({name: holds}, 200 if holds else 503)
 
 
 class ApiServer:

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from serviced_sched.cli.output import tell
-from serviced_sched.cli.serving import exit_now, listen_on, start_logging, stop_signal
+from serviced_sched.cli.serving import exit_now, start_logging, stop_signal
 from serviced_sched.client.locating import DEFAULT_LISTEN
-from serviced_sched.model.errors import BadInput
 
 log = logging.getLogger(__name__)
 
@@ -58,17 +57,14 @@ def agent(
     """Run a cluster member. Each setting can also come from SERVICED_SCHED_<NAME> or --config."""
     from serviced_sched.agent.agent import Agent
     from serviced_sched.api.server import ApiServer
-    from serviced_sched.cli.agent_settings import Sources, settings_of
+    from serviced_sched.cli.agent_settings import Sources, ensemble_of, listener_of, settings_of
     from serviced_sched.store.zookeeper import ZooKeeperStore
 
     stopping = stop_signal()
     sources = Sources({k: v for k, v in context.params.items() if k != "config"}, config)
-    ensemble = ",".join(sources.each("zookeeper", str))
-    if not ensemble:
-        raise BadInput("name the ensemble with --zookeeper; for one machine, `up` needs none")
-    listener = listen_on(sources.one("listen", str) or DEFAULT_LISTEN)
+    ensemble, root = ensemble_of(sources, DEFAULT_ROOT)
+    listener = listener_of(sources)
     settings = settings_of(sources, listener)
-    root = sources.one("root", str) or DEFAULT_ROOT
 
     start_logging(logging.INFO)
     store = ZooKeeperStore(ensemble, root, settings.session_timeout)

@@ -5,23 +5,32 @@ import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from serviced_sched.agent.settings import Settings
-from serviced_sched.cli.options import read_text
-from serviced_sched.cli.serving import specific_host, split_address, url_of
-from serviced_sched.client.locating import checked_token, xdg_folder
+from serviced_sched.cli.files import read_text, read_token
+from serviced_sched.cli.options import parsed
+from serviced_sched.cli.serving import listen_on, specific_host, split_address, url_of
+from serviced_sched.client.locating import DEFAULT_LISTEN, token_in_environment, xdg_folder
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.membership import Role
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
+from serviced_sched.store.zookeeper_address import Address
 
 T = TypeVar("T")
 
 _LISTS = ("role", "runtime", "label", "zookeeper")
+_PLURALS = {"labels": "label", "roles": "role", "runtimes": "runtime"}
 _MIN_SESSION_TIMEOUT = 1.0
+
+
+class _Given(NamedTuple):
+    where: str
+    texts: list[str]
+    folder: Path | None = None  # of the file that gave it, if one did
 
 
 class Sources:
@@ -31,44 +40,71 @@ class Sources:
         self, flags: Mapping[str, str | Sequence[str] | None], config: Path | None
     ) -> None:
         self._given = _from_file(config, list(flags)) if config else {}
+        if os.environ.get("SERVICED_SCHED_TOKEN"):  # the environment outranks the file
+            self._given.pop("token_file", None)
         for name, value in flags.items():
             variable = f"SERVICED_SCHED_{name.upper()}"
-            if value:
-                texts = [value] if isinstance(value, str) else list(value)
-                self._given[name] = f"--{name.replace('_', '-')}", texts
-            elif os.environ.get(variable):
-                self._given[name] = variable, [os.environ[variable]]
+            if texts := [value] if isinstance(value, str) else value:
+                items = [item for text in texts for item in _items(name, text)]
+                self._given[name] = _Given(f"--{name.replace('_', '-')}", items)
+            elif text := os.environ.get(variable):
+                self._given[name] = _Given(variable, _items(name, text))
 
     def one(self, name: str, parse: Callable[[str], T]) -> T | None:
-        return next(iter(self.each(name, parse)), None)
+        return self.together(name, lambda texts: parse(texts[0]))
 
     def each(self, name: str, parse: Callable[[str], T]) -> list[T]:
-        where, texts = self._given.get(name, ("", []))
-        if name in _LISTS:
-            texts = [item for text in texts for item in _items(name, text)]
+        return self.together(name, lambda texts: [parse(text) for text in texts]) or []
+
+    def path(self, name: str, use: Callable[[Path], T]) -> T | None:
+        return self.one(name, lambda text: use(_path(text, self._given[name].folder)))
+
+    def together(self, name: str, parse: Callable[[list[str]], T]) -> T | None:
+        if not (given := self._given.get(name)):
+            return None
+        texts = [text.strip() for text in given.texts]
         try:
-            return [parse(text.strip()) for text in texts]
-        except ValueError as error:
-            raise BadInput(f"{where}: {error}") from None
+            if not all(texts):
+                raise ValueError("it has an empty value; give one, or leave the setting out")
+            return parse(texts)
+        except (ValueError, BadInput) as error:
+            raise BadInput(f"{given.where}: {error}") from None
+
+
+def ensemble_of(sources: Sources, default_root: str) -> tuple[str, str]:
+    """ZooKeeper's connection string, and the root."""
+
+    def checked(hosts: str, root: str) -> tuple[str, str]:
+        Address.parse(hosts, root)
+        return hosts, root
+
+    found = sources.together("zookeeper", lambda texts: checked(",".join(texts), default_root))
+    if not found:
+        raise BadInput("name the ensemble with --zookeeper; for one machine, `up` needs none")
+    return sources.one("root", lambda root: checked(found[0], root)) or found
+
+
+def listener_of(sources: Sources) -> socket.socket:
+    return sources.one("listen", listen_on) or parsed("listen", listen_on, DEFAULT_LISTEN)
 
 
 def settings_of(sources: Sources, listener: socket.socket) -> Settings:
     roles: list[Role] = sources.each("role", _one_of(Role)) or ["scheduler", "worker"]
     runtimes: list[RuntimeName] = sources.each("runtime", _one_of(RuntimeName)) or ["docker"]
-    host, port = split_address("advertise", sources.one("advertise", str) or "")
+    host, port = sources.one("advertise", _advertised) or ("", None)
     own_host = host or specific_host(listener) or socket.gethostname()
     return Settings(
         name=sources.one("name", check_host_name) or _machine_name(),
-        data_dir=sources.one("data_dir", _path) or xdg_folder("XDG_DATA_HOME") / "agent",
+        data_dir=sources.path("data_dir", Path) or xdg_folder("XDG_DATA_HOME") / "agent",
         roles=tuple(sorted(set(roles))),
-        token=_token(sources.one("token_file", _path), required="scheduler" in roles),
+        token=_token(sources, required="scheduler" in roles),
         session_timeout=sources.one("session_timeout", _session_timeout) or 10.0,
         url=url_of(own_host, port or listener.getsockname()[1]),
         address=own_host,
         publish_address=sources.one("publish", lambda ip: str(ipaddress.ip_address(ip))) or "",
         runtimes=tuple(sorted(set(runtimes))),
         pool=sources.one("pool", check_name) or DEFAULT_POOL,
-        labels=dict(sources.each("label", _label)),
+        labels=sources.together("label", _labels) or {},
         cpu=sources.one("cores", parse_cpu),
         memory=sources.one("memory", parse_size),
         reserve_cpu=sources.one("reserve_cpu", parse_cpu),
@@ -76,56 +112,74 @@ def settings_of(sources: Sources, listener: socket.socket) -> Settings:
     )
 
 
-def _from_file(path: Path, names: Sequence[str]) -> dict[str, tuple[str, list[str]]]:
+def _from_file(path: Path, names: Sequence[str]) -> dict[str, _Given]:
     source = parse_yaml(read_text(path), str(path), if_empty={})
     document = source.tree
     if not isinstance(document, dict):
         raise BadInput(f"{path}: write one setting on each line, like `pool: default`")
     given = {}
     for key, value in document.items():
-        name = {"labels": "label", "roles": "role", "runtimes": "runtime"}.get(key, key)
-        name, where = name.replace("-", "_"), source.where((key,))
+        name, where = _PLURALS.get(key, str(key)).replace("-", "_"), source.where((key,))
         if name not in names:
             hint = did_you_mean(name, names) or "; `serviced-sched agent --help` lists them"
             raise BadInput(f"{where}: no such setting{hint}")
         if name in given:
             raise BadInput(f"{where}: this setting is given twice; keep one")
-        if name == "label" and isinstance(value, dict):
-            value = [
-                f"{k}={v or ''}" if not isinstance(v, dict | list) else v for k, v in value.items()
-            ]
-        texts = value if name in _LISTS and isinstance(value, list) else [value]
-        if value is not None and not all(isinstance(text, str) for text in texts):
-            raise BadInput(f"{where}: give it a plain value")
-        if value is not None:
-            given[name] = where, texts
+        if texts := _texts(name, value, where):
+            given[name] = _Given(where, texts, path.parent)
     return given
 
 
+def _texts(name: str, value: object, where: str) -> list[str]:
+    if isinstance(value, str):
+        return _items(name, value)
+    if name == "label" and isinstance(value, dict):
+        value = [f"{k}={v or ''}" if isinstance(v, str | None) else v for k, v in value.items()]
+    if value is None:
+        return []
+    if name in _LISTS and isinstance(value, list) and all(isinstance(v, str) for v in value):
+        return value
+    raise BadInput(f"{where}: give it {'plain values' if name in _LISTS else 'one plain value'}")
+
+
 def _items(name: str, text: str) -> list[str]:
-    items = text.split(",")
+    items = text.split(",") if name in _LISTS else [text]
     # A comma may be part of a label's value.
     return items if name != "label" or all("=" in item for item in items) else [text]
 
 
 def _one_of(literal: Any) -> Callable[[str], Any]:
     def parse(text: str) -> str:
-        if text not in get_args(literal):
+        if text.lower() not in get_args(literal):
             raise ValueError(f"{text!r} is not one of {', '.join(get_args(literal))}")
-        return text
+        return text.lower()
 
     return parse
 
 
-def _label(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not key.strip() or not equals or not text.isprintable():
-        raise ValueError(f"{text!r} is not a label; write it like zone=a")
-    return key.strip(), value.strip()
+def _labels(texts: list[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = map(str.strip, text.partition("="))
+        if not key or not equals or not text.isprintable():
+            raise ValueError(f"{text!r} is not a label; write it like zone=a")
+        if labels.setdefault(key, value) != value:
+            raise ValueError(f"{key} is given two values; keep one")
+    return labels
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+def _advertised(text: str) -> tuple[str, int | None]:
+    host, port = split_address(text)
+    if host in ("0.0.0.0", "::") or port == 0:
+        raise ValueError(f"nothing can be reached at {text}; give this host's own name or address")
+    return host, port
+
+
+def _path(text: str, folder: Path | None) -> Path:
+    if "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    # Unlike Path's, this leaves an unknown user's name as it is.
+    return Path(folder or "", os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
 def _session_timeout(text: str) -> float:
@@ -141,13 +195,11 @@ def _machine_name() -> str:
         raise BadInput(f"this machine's name will not do, so pass --name: {error}") from None
 
 
-def _token(file: Path | None, required: bool) -> str:
-    token = read_text(file) if file else os.environ.get("SERVICED_SCHED_TOKEN")
-    if token or file:
-        return checked_token(token or "")
-    if required:
+def _token(sources: Sources, required: bool) -> str:
+    token = sources.path("token_file", read_token) or token_in_environment()
+    if required and not token:
         raise BadInput(
             "a scheduler needs the administrator's token: set SERVICED_SCHED_TOKEN or pass "
             "--token-file (`openssl rand -hex 24` makes one), or run with --role worker"
         )
-    return ""
+    return token

@@ -27,7 +27,7 @@ from serviced_sched.model.units import parse_duration
 
 
 def scale(
-    service: Annotated[str, typer.Argument(help="NAME or APP.NAME.")],
+    service: Annotated[str, typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.")],
     instances: Annotated[int, typer.Argument(metavar="N", help="How many instances to run.")],
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,

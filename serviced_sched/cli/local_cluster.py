@@ -13,16 +13,26 @@ import typer
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.settings import Settings
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.server import ApiServer
-from serviced_sched.cli.definitions import write_privately
-from serviced_sched.cli.options import read_text
+from serviced_sched.cli.definitions import DefinitionFiles
+from serviced_sched.cli.files import read_token, write_privately
+from serviced_sched.cli.options import parsed
+from serviced_sched.cli.output import tell, warn_of
 from serviced_sched.cli.serving import listen_on, specific_host, url_of
-from serviced_sched.client.locating import Target, checked_token, local_cluster_file
+from serviced_sched.client.locating import (
+    Target,
+    local_cluster_file,
+    running_up,
+    token_in_environment,
+)
 from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.membership import FORMAT_VERSION, Cluster
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.runtime.docker import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.store.interface import Store
+from serviced_sched.store import layout
 from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.sqlite import SqliteDatabase
 
@@ -34,25 +44,30 @@ _START_POLL_INTERVAL = 0.02
 @contextmanager
 def local_cluster(
     folder: Path,
-    hosts: int,
+    wanted: DefinitionFiles,
+    hosts: int | None,
     listen: str,
     *,
     cpu: int | None,
     memory: int | None,
-    needs_docker: bool,
-) -> Iterator[Target]:
+) -> Iterator[tuple[Target, int]]:
     """Ready on entry. On exit every instance is stopped, and the state is kept."""
     _make_private_folder(folder)
     with ExitStack() as stack:
-        database = stack.enter_context(closing(SqliteDatabase(folder / "store.sqlite")))
+        database = stack.enter_context(closing(_open(folder)))
         token = _token(folder / "token")
-        with closing(database.connect()) as store:
-            docker = needs_docker or _has_images(store) or _docker_answers()
+        front = parsed("listen", listen_on, listen)
+        # Before any agent runs: a bad file then starts nothing, and a changed one nothing old.
+        stored = _apply(database, wanted)
+        hosts = hosts or len(stored.hosts) or 1
+        docker = any(s.task.image for s in stored.services.values()) or _docker_answers()
         runtimes: tuple[RuntimeName, ...] = ("docker", "process") if docker else ("process",)
+        if len(stored.hosts) > hosts:
+            tell("warning", _fewer_hosts(stored, hosts))
         agents: list[Agent] = []
         stack.callback(_stop, agents)
         for number in range(1, hosts + 1):
-            listener = listen_on(listen if number == 1 else f"{_LOOPBACK}:0")
+            listener = front if number == 1 else listen_on(f"{_LOOPBACK}:0")
             settings = Settings(
                 name=f"host-{number}",
                 data_dir=folder,
@@ -74,7 +89,31 @@ def local_cluster(
         _start(agents[:1])
         target = Target(agents[0].settings.url, token)
         stack.enter_context(_advertised(target))
-        yield target
+        yield target, hosts
+
+
+def _open(folder: Path) -> SqliteDatabase:
+    try:
+        return SqliteDatabase(folder / "store.sqlite")
+    except BadInput as error:
+        raise BadInput(f"--data-dir: {error}") from None
+
+
+def _apply(database: SqliteDatabase, wanted: DefinitionFiles) -> Snapshot:
+    with closing(database.connect()) as store, wanted.located():
+        record = store.read([layout.CLUSTER]).get(layout.CLUSTER)
+        if record and layout.decode(record.data, Cluster).format > FORMAT_VERSION:
+            raise BadInput("--data-dir: a newer version has used it; upgrade serviced-sched")
+        mirror = Mirror(store, time.time, lambda: None)
+        warn_of(Operations(store, mirror, time.time).apply(wanted.definitions)["warnings"])
+        return mirror.fresh_snapshot()
+
+
+def _fewer_hosts(stored: Snapshot, hosts: int) -> str:
+    return (
+        f"this cluster had {len(stored.hosts)} hosts. Those after host-{hosts} are unreachable "
+        "now, and keep their instances until their grace ends; another --data-dir starts afresh"
+    )
 
 
 def _start(agents: Sequence[Agent]) -> None:
@@ -101,23 +140,31 @@ def _stop(agents: Sequence[Agent]) -> None:
 
 @contextmanager
 def _advertised(target: Target) -> Iterator[None]:
-    path, data = local_cluster_file(), json.dumps(target._asdict()).encode()
+    """Commands go to the latest `up`, and when it ends, to the one before it again."""
+    path, earlier = local_cluster_file(), b""
+    data = json.dumps(target._asdict() | {"pid": os.getpid()}).encode()
     _make_private_folder(path.parent)
+    with suppress(OSError):
+        earlier = path.read_bytes() if running_up() else b""
     write_privately(path, data)
     try:
         yield
     finally:
-        with suppress(OSError):
-            if path.read_bytes() == data:  # else a later `up` has taken over
+        with suppress(OSError, BadInput):
+            if path.read_bytes() != data:
+                pass  # a later one has taken over
+            elif earlier:
+                write_privately(path, earlier)
+            else:
                 path.unlink()
 
 
 def _token(path: Path) -> str:
-    if given := os.environ.get("SERVICED_SCHED_TOKEN"):
-        return checked_token(given)
+    if given := token_in_environment():
+        return given
     if not path.exists():
         write_privately(path, secrets.token_hex(24).encode())
-    return checked_token(read_text(path))
+    return read_token(path)
 
 
 def _make_private_folder(path: Path) -> None:
@@ -125,11 +172,6 @@ def _make_private_folder(path: Path) -> None:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"{path}: cannot be made a folder: {error.strerror}") from None
-
-
-def _has_images(store: Store) -> bool:
-    services = Mirror(store, time.time, lambda: None).fresh_snapshot().services
-    return any(service.task.image for service in services.values())
 
 
 def _docker_answers() -> bool:

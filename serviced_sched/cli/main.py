@@ -1,5 +1,7 @@
 """The `serviced-sched` command: its subcommands, and the exit status of each kind of failure."""
 
+import io
+import os
 import sys
 from typing import Annotated
 
@@ -10,6 +12,8 @@ from serviced_sched.cli import agent, definitions, lifecycle, reports, streams, 
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
 from serviced_sched.model.errors import BadInput, SchedulerError, Stale
+
+_CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 app = typer.Typer(
     name="serviced-sched",
@@ -76,9 +80,18 @@ def _common(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="serviced-sched")
     except SchedulerError as error:
         for problem in error.problems if isinstance(error, BadInput) else [error]:
             tell("error", str(problem))
         sys.exit(2 if isinstance(error, BadInput) else 1 if isinstance(error, Stale) else 3)
+    except SystemExit as exit:
+        if isinstance(exit.__context__, BrokenPipeError):  # Typer's 1 would read as "no"
+            sys.exit(_CLOSED_PIPE)
+        raise
+    except OSError as error:  # such as a full disk behind stdout
+        tell("error", str(error))
+        os._exit(2)  # a normal exit would try the same write again

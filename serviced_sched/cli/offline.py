@@ -1,6 +1,8 @@
 """A snapshot file, answering the client's questions through the API's own views."""
 
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,28 +13,25 @@ from serviced_sched.cli.output import warn_of
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
-from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import planner
 from serviced_sched.planning.validation import check_changes
 
 
 class SnapshotFile:
+    """Strategies run in this process, so whatever they print is kept away from the data."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._snapshot, self._now, warnings = load_snapshot(path)
+        self._snapshot, self.now, warnings = load_snapshot(path, _check)
         warn_of(warnings)
-        try:
-            check_changes(
-                self._snapshot, self._snapshot.services.values(), self._snapshot.pools.values()
-            )
-        except BadInput as error:
-            raise BadInput(*(Problem(p.message, str(path)) for p in error.problems)) from None
 
     @cached_property
     def _views(self) -> Views:
         """With the reasons that a leader would give for what waits."""
         snapshot = self._snapshot.fork()
-        snapshot.waiting = planner.plan(snapshot, self._now).waiting
+        with redirect_stdout(sys.stderr):
+            snapshot.waiting = planner.plan(snapshot, self.now).waiting
         return Views(snapshot)
 
     def status(self) -> Any:
@@ -48,7 +47,12 @@ class SnapshotFile:
         return self._views.instances(self._views.select(services, app))
 
     def snapshot(self) -> Any:
-        return snapshot_document(self._snapshot, self._now)
+        return snapshot_document(self._snapshot, self.now)
 
     def plan(self, definitions: Mapping[str, Any], *, prune: bool = False) -> Any:
-        return plan_report(self._snapshot, parse_definitions(definitions), prune, self._now)
+        with redirect_stdout(sys.stderr):
+            return plan_report(self._snapshot, parse_definitions(definitions), prune, self.now)
+
+
+def _check(snapshot: Snapshot) -> None:
+    check_changes(snapshot, snapshot.services.values(), snapshot.pools.values())

@@ -36,13 +36,11 @@ ClusterFile = Annotated[
 Files = Annotated[
     list[Path] | None,
     typer.Argument(
-        metavar="[FILE]...",
+        metavar="FILE",
         help="Definition files, serviced trees or serviced templates; - is standard input.",
     ),
 ]
-Services = Annotated[
-    list[str] | None, typer.Argument(metavar="[SERVICE]...", help="NAME or APP.NAME.")
-]
+Services = Annotated[list[str] | None, typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.")]
 App = Annotated[str | None, typer.Option(metavar="NAME", help="The services of this app.")]
 Prune = Annotated[
     bool, typer.Option("--prune", help="Also remove what the files' apps no longer define.")
@@ -58,12 +56,3 @@ def parsed(option: str, parse: Callable[[str], T], text: str) -> T:
         return parse(text)
     except ValueError as error:
         raise BadInput(f"--{option}: {error}") from None
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import typer
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# With the line separators, and the characters that reverse the direction of what follows.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
     **dict.fromkeys(("running", "ready", "healthy", "created", "start"), "green"),
     **dict.fromkeys(("pending", "restarting", "degraded", "replace", "warning"), "yellow"),

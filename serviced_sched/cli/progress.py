@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 
 import typer
 
@@ -13,6 +14,8 @@ from serviced_sched.client import Client, Unreachable
 
 _POLL_INTERVAL = 0.2
 _MAX_LIVE_LINES = 20
+_MIN_ANSWER_TIME = 5.0
+_GONE = {"state": "removed", "settled": True, "ready": 0, "wanted": 0, "reason": ""}
 
 
 def wait_for(
@@ -23,15 +26,18 @@ def wait_for(
     level: str = "error",
 ) -> bool:
     """Whether they settled in time. It rides out an agent or a store that is briefly away."""
-    watched = {(change["app"], change["service"]) for change in changes if "service" in change}
+    watched = {service_name(change): change for change in changes if "service" in change}
     deadline = time.monotonic() + timeout
+    client = copy(client)  # shares its connections, but has a timeout of its own
     with _display() as display:
         while True:
             expired = time.monotonic() >= deadline
+            # An agent that hangs must not hold the wait far past its deadline.
+            client.timeout = max(deadline - time.monotonic(), _MIN_ANSWER_TIME)
             try:
-                rows = [row for row in client.services() if (row["app"], row["service"]) in watched]
+                rows = _progress(client, watched)
             except Unreachable:
-                if expired:
+                if time.monotonic() >= deadline:
                     raise
             else:
                 display(rows)
@@ -44,6 +50,11 @@ def wait_for(
     if unsettled:
         tell(level, "\n  ".join([f"not done after {timeout:g} s:", *map(_line, unsettled)]))
     return not unsettled
+
+
+def _progress(client: Client, watched: Mapping[str, Row]) -> list[Row]:
+    found = {service_name(row): row for row in client.services()}
+    return [found.get(name) or {**change, **_GONE} for name, change in watched.items()]
 
 
 def _line(row: Row) -> str:

@@ -1,5 +1,6 @@
 """Commands that show the cluster."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from serviced_sched.cli import tables
 from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import App, ClusterFile, Format, Output, Server, Services, TokenFile
 from serviced_sched.cli.output import print_json
+from serviced_sched.client import Client
 
 
 def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
@@ -30,8 +32,10 @@ def ps(
     token_file: TokenFile = None,
 ) -> None:
     """List instances: where each runs, on which ports, or why it waits."""
-    rows = look_at(server, token_file, cluster).instances(*names or (), app=app)
-    show(rows, output, tables.print_instances)
+    source = look_at(server, token_file, cluster)
+    rows = source.instances(*names or (), app=app)
+    now = time.time() if isinstance(source, Client) or not source.now else source.now
+    show(rows, output, lambda rows: tables.print_instances(rows, now))
 
 
 def services(

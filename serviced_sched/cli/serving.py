@@ -3,23 +3,30 @@
 import ipaddress
 import logging
 import os
+import re
 import signal
 import socket
 import sys
 import threading
+from contextlib import suppress
 from typing import NoReturn
 
-from serviced_sched.model.errors import BadInput
+from serviced_sched.client.locating import DEFAULT_LISTEN, HOST_PATTERN
+
+_ADDRESS = re.compile(
+    rf"(?:(?P<host>{HOST_PATTERN})|\[(?P<ipv6>.+)\])?(?::(?P<port>\d{{1,5}}))?", re.ASCII
+)
 
 
-def split_address(option: str, text: str) -> tuple[str, int | None]:
+def split_address(text: str) -> tuple[str, int | None]:
     """HOST, HOST:PORT, :PORT, or an IPv6 address, in brackets where it has a port."""
-    host, colon, port = text.strip().rpartition(":")
-    if not colon or (":" in host and not host.endswith("]")):
-        return text.strip().strip("[]"), None
-    if not port.isdecimal() or int(port) > 65535 or "/" in host:
-        raise BadInput(f"--{option}: {text!r} is not an address; write it like 10.0.0.5:4980")
-    return host.strip("[]"), int(port)
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(text)), None
+    found = _ADDRESS.fullmatch(text)
+    if not found or int(found["port"] or 0) > 65535 or (found["host"] or "").isdecimal():
+        raise ValueError(f"{text!r} is not an address; write it like {DEFAULT_LISTEN}")
+    host = str(ipaddress.IPv6Address(found["ipv6"])) if found["ipv6"] else found["host"] or ""
+    return host, int(found["port"]) if found["port"] else None
 
 
 def url_of(host: str, port: int) -> str:
@@ -27,14 +34,14 @@ def url_of(host: str, port: int) -> str:
 
 
 def listen_on(address: str) -> socket.socket:
-    host, port = split_address("listen", address)
+    host, port = split_address(address)
     if port is None:
-        raise BadInput(f"--listen: {address!r} has no port; write it like 127.0.0.1:4980")
+        raise ValueError(f"{address!r} has no port; write it like {DEFAULT_LISTEN}")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
-        raise BadInput(f"--listen: cannot listen on {address}: {error.strerror}") from None
+        raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
     # Inherited by each connection. Without it a small reply can wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -64,5 +71,6 @@ def stop_signal() -> threading.Event:
 def exit_now(status: int) -> NoReturn:
     """Without waiting for background work, such as a pull, which the next agent takes up."""
     logging.shutdown()
-    sys.stdout.flush()
+    with suppress(OSError):  # the reader of a pipe gets Ctrl-C too
+        sys.stdout.flush()
     os._exit(status)

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import re
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ import typer
 
 from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.options import Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_json, say, tell
+from serviced_sched.cli.output import print_json, printable, say, tell
 from serviced_sched.cli.tables import Row, instance_name, service_name
 from serviced_sched.client import BadInput, Client, NotFound, SchedulerError, Unreachable
 
@@ -33,48 +34,62 @@ def logs(
     server: Server = None,
     token_file: TokenFile = None,
 ) -> None:
-    """Print a service's output, from whichever hosts it runs on."""
+    """Print a service's output. As JSON it is a list or, with --follow, an object on each line."""
     client = connect(server, token_file)
     rows = _instances_with_logs(client, target)
-    # Each item is a line, or the end of one instance's output: None, or why it ended.
-    lines: queue.Queue[tuple[Row, bytes | SchedulerError | None]] = queue.Queue(maxsize=1000)
+    failures: list[SchedulerError] = []
+    lines = _gather(client, rows, tail, follow, failures)
+    if output is Format.json and not follow:
+        print_json([_as_json(row, line) for row, line in lines])
+    else:
+        for row, line in lines:
+            _print_line(row, line, output, labelled=len(rows) > 1)
+    if failures:
+        raise typer.Exit(1 if all(isinstance(error, NotFound) for error in failures) else 3)
 
-    def read(row: Row) -> None:
-        end = None
-        try:
-            for line in _lines(client.logs(row["id"], tail=tail, follow=follow)):
-                lines.put((row, line))
-        except SchedulerError as error:
-            end = error
-        finally:
-            lines.put((row, end))
 
-    def read_in_turn(group: list[Row]) -> None:
+def _gather(
+    client: Client, rows: list[Row], tail: int | None, follow: bool, failures: list[SchedulerError]
+) -> Iterator[tuple[Row, bytes]]:
+    """Each instance's lines in turn or, when following, as they come. One may fail alone."""
+    # Each item is some lines, or the end of one instance's output: None, or why it ended.
+    items: queue.Queue[tuple[Row, list[bytes] | SchedulerError | None]] = queue.Queue(maxsize=100)
+
+    def read(group: list[Row]) -> None:
         for row in group:
-            read(row)
+            end = None
+            try:
+                for lines in _lines(client.logs(row["id"], tail=tail, follow=follow)):
+                    items.put((row, lines))
+            except SchedulerError as error:
+                end = error
+            finally:
+                items.put((row, end))
 
     for group in [[row] for row in rows] if follow else [rows]:
-        threading.Thread(target=read_in_turn, args=(group,), daemon=True).start()
-    unfinished, failed = len(rows), False
+        threading.Thread(target=read, args=(group,), daemon=True).start()
+    unfinished = len(rows)
     while unfinished:
-        row, item = lines.get()
-        if isinstance(item, bytes):
-            _print_line(row, item, output, labelled=len(rows) > 1)
+        row, item = items.get()
+        if isinstance(item, list):
+            yield from ((row, line) for line in item)
             continue
         unfinished -= 1
         if item:
             tell("error", f"{instance_name(row)}: {item}")
-            failed = True
-    raise typer.Exit(3 if failed else 0)
+            failures.append(item)
 
 
 def _instances_with_logs(client: Client, target: str) -> list[Row]:
     name, slash, index = target.partition("/")
-    if slash and not index.isdecimal():
+    if slash and not re.fullmatch("[0-9]{1,9}", index):
         raise BadInput(f"{target!r} has no index after the slash; write it like {name}/0")
     rows: list[Row] = [r for r in client.instances(name) if not slash or r["index"] == int(index)]
+    if not rows and slash:
+        raise NotFound(f"there is no instance {target}; `ps {name}` lists them")
     if not rows:
-        raise NotFound(f"{target} has no instance; `ps {name}` lists them")
+        tell("error", f"{target} has no instances, so it has no logs")
+        raise typer.Exit(1)
     started = [row for row in rows if row["container"]]
     if not started:
         why = rows[0]["reason"] or rows[0]["state"]
@@ -83,21 +98,33 @@ def _instances_with_logs(client: Client, target: str) -> list[Row]:
     return started
 
 
-def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    unfinished = b""
+def _lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    unfinished = bytearray()
     for chunk in chunks:
-        *complete, unfinished = (unfinished + chunk).split(b"\n")
-        yield from complete
+        unfinished += chunk
+        if b"\n" in chunk:
+            *complete, rest = bytes(unfinished).split(b"\n")
+            unfinished[:] = rest
+            yield complete
     if unfinished:
-        yield unfinished
+        yield [bytes(unfinished)]
+
+
+def _as_json(row: Row, line: bytes) -> Row:
+    source = {key: row[key] for key in ("app", "service", "index", "host")}
+    return source | {"line": line.decode(errors="replace")}
 
 
 def _print_line(row: Row, line: bytes, output: Format, labelled: bool) -> None:
+    """A file or a pipe gets the very bytes. A terminal gets none that it would obey."""
     if output is Format.json:
-        source = {key: row[key] for key in ("app", "service", "index", "host")}
-        line = json.dumps(source | {"line": line.decode(errors="replace")}).encode()
-    elif labelled:
-        line = f"{instance_name(row)} | ".encode() + line
+        line = json.dumps(_as_json(row, line)).encode()
+    else:
+        if sys.stdout.isatty():
+            text = line.removesuffix(b"\r").decode(errors="backslashreplace")
+            line = printable(text.expandtabs()).encode()
+        if labelled:
+            line = f"{instance_name(row)} | ".encode() + line
     sys.stdout.buffer.write(line + b"\n")
     sys.stdout.buffer.flush()
 

@@ -1,6 +1,5 @@
 """Each report as a table."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,8 +19,7 @@ def instance_name(row: Row) -> str:
     return f"{service_name(row)}/{row['index']}"
 
 
-def print_instances(rows: Sequence[Row]) -> None:
-    now = time.time()
+def print_instances(rows: Sequence[Row], now: float) -> None:
     print_table(
         ("INSTANCE", "HOST", "STATE", "HEALTH", "UP", "RESTARTS", "PORTS", "DETAIL"),
         (

@@ -1,6 +1,7 @@
 """`up`: a whole cluster on this machine."""
 
 import logging
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from serviced_sched.cli import tables
 from serviced_sched.cli.definitions import DefinitionFiles
 from serviced_sched.cli.options import Files, parsed
-from serviced_sched.cli.output import say, warn_of
+from serviced_sched.cli.output import say
 from serviced_sched.cli.progress import wait_for
 from serviced_sched.cli.serving import exit_now, start_logging, stop_signal
 from serviced_sched.client import Client
@@ -17,11 +18,15 @@ from serviced_sched.client.locating import xdg_folder
 from serviced_sched.model.units import counted, parse_cpu, parse_size
 
 _SHOW_TABLE_AFTER = 20.0  # even if something is still pending
+_SIGNAL_CHECK_INTERVAL = 0.2
 
 
 def up(
     files: Files = None,
-    hosts: Annotated[int, typer.Option(min=1, max=100, help="How many hosts to act as.")] = 1,
+    hosts: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=100, help="How many. Default: as before, or 1."),
+    ] = None,
     listen: Annotated[
         str, typer.Option(metavar="ADDR", help="For the API; port 0 takes a free one.")
     ] = "127.0.0.1:0",
@@ -43,21 +48,22 @@ def up(
     start_logging(logging.WARNING)
     with local_cluster(
         (data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute(),
+        wanted,
         hosts,
         listen,
-        cpu=parsed("cores", parse_cpu, cores) if cores else None,
-        memory=parsed("memory", parse_size, memory) if memory else None,
-        needs_docker=any(service.task.image for service in wanted.definitions.services),
-    ) as target:
+        cpu=parsed("cores", parse_cpu, cores) if cores is not None else None,
+        memory=parsed("memory", parse_size, memory) if memory is not None else None,
+    ) as (target, count):
         client = Client(*target)
-        with wanted.located():
-            warn_of(client.apply(wanted.document)["warnings"])
-        say(f"A cluster of {counted(hosts, 'host')} is up at {target.server}.")
+        say(f"A cluster of {counted(count, 'host')} is up at {target.server}.")
         wait_for(client, client.services(), _SHOW_TABLE_AFTER, stopping.is_set, level="warning")
-        if rows := client.instances():
+        if not stopping.is_set():
+            if rows := client.instances():
+                say()
+                tables.print_instances(rows, time.time())
             say()
-            tables.print_instances(rows)
-        say()
-        say("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
-        stopping.wait()
+            say("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
+        # A signal that another thread takes, as after Ctrl-Z, would not end an endless wait.
+        while not stopping.wait(_SIGNAL_CHECK_INTERVAL):
+            pass
     exit_now(0)

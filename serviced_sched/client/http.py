@@ -1,17 +1,18 @@
 """One method for each route. Results are the routes' JSON, as docs/api.md describes it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
-from urllib.parse import quote
 
 import httpx
 import msgspec
 
-from serviced_sched.client.locating import locate
-from serviced_sched.model.errors import HTTP_STATUS, BadInput, Problem, Unreachable
+from serviced_sched.client.locating import locate, not_an_address
+from serviced_sched.model.errors import HTTP_STATUS, BadInput, NotFound, Problem, Unreachable
 
 _CONNECT_TIMEOUT = 5.0
+_SEGMENT = re.compile(r"\w[\w.-]*")
 _ERROR_OF_STATUS = {status: kind for kind, status in HTTP_STATUS.items()}
 
 
@@ -27,17 +28,18 @@ class Client:
         self, server: str | None = None, token: str | None = None, *, timeout: float = 120.0
     ) -> None:
         self.server, token = locate(server, token)
+        self.timeout = timeout
         try:
             self._http = httpx.Client(
                 base_url=self.server,
                 headers={"Authorization": f"Bearer {token}"} if token else {},
-                timeout=httpx.Timeout(timeout, connect=_CONNECT_TIMEOUT),
+                limits=httpx.Limits(max_connections=None),  # each followed log holds one
                 # Loading the certificates is slow, and a proxy would see a plain token.
                 verify=self.server.startswith("https:"),
                 trust_env=self.server.startswith("https:"),
             )
-        except httpx.InvalidURL as error:
-            raise BadInput(f"{self.server!r} is not an address; write it like host:4980") from error
+        except (httpx.InvalidURL, UnicodeError) as error:
+            raise not_an_address(self.server) from error
 
     def __enter__(self) -> Self:
         return self
@@ -81,20 +83,19 @@ class Client:
         return self._call("POST", "/v1/apply", json=body)
 
     def scale(self, service: str, instances: int) -> Any:
-        path = f"/v1/services/{quote(service, safe='')}/scale"
+        path = f"/v1/services/{_segment(service, 'service')}/scale"
         return self._call("POST", path, json={"instances": instances})
 
     def command(self, verb: str, *services: str, app: str | None = None) -> Any:
         """`verb` is start, stop, pause, restart or remove."""
-        path = f"/v1/commands/{quote(verb, safe='')}"
+        path = f"/v1/commands/{_segment(verb, 'command')}"
         return self._call("POST", path, json={"services": services, "app": app})
 
     def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
         """The output of the copy with this `id`, as `instances` gives it."""
         params = {"follow": follow} | ({} if tail is None else {"tail": tail})
-        timeout = httpx.Timeout(_CONNECT_TIMEOUT, read=None) if follow else self._http.timeout
-        path = f"/v1/instances/{quote(id, safe='')}/logs"
-        with self._answer("GET", path, params=params, timeout=timeout) as response:
+        path = f"/v1/instances/{_segment(id, 'instance')}/logs"
+        with self._answer("GET", path, params=params, endless=follow) as response:
             yield from response.iter_bytes()
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
@@ -102,17 +103,32 @@ class Client:
             return msgspec.json.decode(response.read())
 
     @contextmanager
-    def _answer(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+    def _answer(
+        self, method: str, path: str, endless: bool = False, **options: Any
+    ) -> Iterator[httpx.Response]:
+        timeout = httpx.Timeout(
+            self.timeout,
+            connect=min(self.timeout, _CONNECT_TIMEOUT),
+            read=None if endless else self.timeout,
+        )
         try:
-            with self._http.stream(method, path, **options) as response:
+            with self._http.stream(method, path, timeout=timeout, **options) as response:
                 if not response.is_success:
                     raise _error_in(response)
                 yield response
-        except httpx.HTTPError as error:
+        except UnicodeEncodeError as error:
+            raise BadInput(f"{error.object[error.start]!r} is not UTF-8 text; remove it") from None
+        except httpx.InvalidURL as error:
+            raise BadInput(f"cannot ask for this: {error}; name fewer services") from error
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise Unreachable(
                 f"no agent answers at {self.server} ({error}); "
                 "run `serviced-sched up`, or name an agent with --server"
             ) from error
+        except httpx.HTTPError as error:
+            changes = method == "POST" and path != "/v1/plan"
+            doubt = "; the change was stored either whole or not at all" if changes else ""
+            raise Unreachable(f"{self.server} stopped answering ({error}){doubt}") from error
         except msgspec.DecodeError as error:
             raise Unreachable(
                 f"{self.server} gave an answer that no agent gives (HTTP {response.status_code}); "
@@ -124,6 +140,13 @@ def _error_in(response: httpx.Response) -> Exception:
     refusal = msgspec.json.decode(response.read(), type=_Refusal)
     kind = _ERROR_OF_STATUS.get(response.status_code, Unreachable)
     return kind(*refusal.problems) if refusal.problems else kind(refusal.error)
+
+
+def _segment(name: str, kind: str) -> str:
+    """No escaping would keep a slash, or dots alone, from leading to another route."""
+    if not _SEGMENT.fullmatch(name):
+        raise NotFound(f"no {kind} named {name!r}")
+    return name
 
 
 def _selection(names: Sequence[str], app: str | None) -> dict[str, Any]:

@@ -2,13 +2,22 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from serviced_sched.model.errors import BadInput
 
-DEFAULT_LISTEN = "127.0.0.1:4980"
+DEFAULT_PORT = 4980
+DEFAULT_LISTEN = f"127.0.0.1:{DEFAULT_PORT}"
+HOST_PATTERN = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
+
 _XDG_DEFAULTS = {"XDG_STATE_HOME": ".local/state", "XDG_DATA_HOME": ".local/share"}
+_SERVER = re.compile(
+    rf"(?:(?P<scheme>https?)://)?(?P<host>{HOST_PATTERN}|\[[\da-f:.]+\])"
+    r"(?::(?P<port>\d{1,5}))?(?P<path>/[\w.~%/-]*)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 class Target(NamedTuple):
@@ -28,33 +37,51 @@ def local_cluster_file() -> Path:
 
 def locate(server: str | None, token: str | None) -> Target:
     """Arguments, then the environment, then a running `up`, then an agent's default address."""
-    server = server or os.environ.get("SERVICED_SCHED_SERVER")
-    token = token or os.environ.get("SERVICED_SCHED_TOKEN")
-    local = _local_cluster()
-    url = _as_url(server or (local.server if local else DEFAULT_LISTEN))
+    local = running_up()
+    # An empty argument is a script's unset variable, and must not lead to some other cluster.
+    if server is None:
+        server = os.environ.get("SERVICED_SCHED_SERVER")
+        server = server or (local.server if local else DEFAULT_LISTEN)
+    url = _as_url(server)
+    token = checked_token(token, "token") if token else token_in_environment()
     # `up`'s token goes to `up` alone.
     if not token and local and url == local.server:
         token = local.token
-    return Target(url, checked_token(token) if token else "")
+    return Target(url, token)
 
 
-def checked_token(token: str) -> str:
+def token_in_environment() -> str:
+    token = os.environ.get("SERVICED_SCHED_TOKEN")
+    return checked_token(token, "SERVICED_SCHED_TOKEN") if token else ""
+
+
+def checked_token(token: str, where: str) -> str:
     token = token.strip()
     if not token or not token.isascii() or not token.isprintable():
         raise BadInput(
-            "a token is one line of printable ASCII; make one with `openssl rand -hex 24`"
+            f"{where}: a token is one line of printable ASCII; make one with `openssl rand -hex 24`"
         )
     return token
 
 
-def _local_cluster() -> Target | None:
+def running_up() -> Target | None:
     try:
         saved = json.loads(local_cluster_file().read_bytes())
+        # A killed `up` leaves its file behind, and by now anything may be listening on its port.
+        os.kill(saved["pid"], 0)
         return Target(saved["server"], saved["token"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def _as_url(server: str) -> str:
-    server = server.strip().rstrip("/")
-    return server if "://" in server else f"http://{server}"
+    found = _SERVER.fullmatch(server.strip())
+    if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
+        raise not_an_address(server)
+    port = found["port"] or ("" if found["scheme"] else DEFAULT_PORT)
+    url = f"{found['scheme'] or 'http'}://{found['host']}{f':{port}' if port else ''}"
+    return url.lower() + (found["path"] or "").rstrip("/")
+
+
+def not_an_address(server: str) -> BadInput:
+    return BadInput(f"server: {server!r} is not an address; write it like host:{DEFAULT_PORT}")

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from serviced_sched.formats.native.read import (
     Contents,
     defined_twice,
     describes_cluster,
+    pool_key,
     read_source,
 )
 from serviced_sched.formats.native.source import Source, capped
@@ -52,10 +54,31 @@ def load_definitions(paths: Sequence[Path]) -> tuple[Definitions, list[str]]:
     return definitions, warnings
 
 
-def load_snapshot(path: Path) -> tuple[Snapshot, float, list[str]]:
+def load_snapshot(
+    path: Path, check: Callable[[Snapshot], None] = lambda _: None
+) -> tuple[Snapshot, float, list[str]]:
     """The cluster that a file describes, its time (0.0 if it gives none), and warnings."""
     contents = _read(path, is_snapshot=lambda _: True)
-    return contents.cluster or snapshot_of(contents.definitions), contents.time, contents.warnings
+    snapshot = contents.cluster or snapshot_of(contents.definitions)
+    with located(contents.definitions):
+        check(snapshot)
+    return snapshot, contents.time, contents.warnings
+
+
+@contextmanager
+def located(definitions: Definitions) -> Iterator[None]:
+    """Add file and line to the problems that checks of the whole cluster find."""
+
+    def with_origin(problem: Problem) -> Problem:
+        subject = problem.service or problem.message.partition(":")[0]  # as in "pool big: ..."
+        return Problem(problem.message, definitions.origins.get(subject, problem.where))
+
+    try:
+        yield
+    except BadInput as error:
+        if not any(with_origin(problem).where != problem.where for problem in error.problems):
+            raise
+        raise capped([with_origin(problem) for problem in error.problems]) from None
 
 
 def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
@@ -106,7 +129,7 @@ def _lenient_json(text: str) -> object:
 def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list[Problem]]:
     services: dict[str, Service] = {}
     origins: dict[str, str] = {}
-    pools: dict[str, tuple[Pool, str]] = {}
+    pools: dict[str, Pool] = {}
     clashes: list[Problem] = []
     for name, part in parts:
         for service in part.services:
@@ -116,13 +139,14 @@ def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list
             else:
                 services[service.key], origins[service.key] = service, origin
         for pool in part.pools:
-            first, first_file = pools.setdefault(pool.name, (pool, name))
-            if pool != first:
-                message = f"pool {pool.name} has other settings in {first_file}; keep one of them"
-                clashes.append(Problem(message, name))
+            origin = part.origins.get(pool_key(pool), name)
+            first = origins.setdefault(pool_key(pool), origin)
+            if pool != pools.setdefault(pool.name, pool):
+                message = f"pool {pool.name} has other settings at {first}; keep one of them"
+                clashes.append(Problem(message, origin))
     definitions = Definitions(
         services=tuple(services.values()),
-        pools=tuple(pool for pool, _ in pools.values()),
+        pools=tuple(pools.values()),
         apps=frozenset(app for _, part in parts for app in part.apps),
         uncounted=frozenset(key for _, part in parts for key in part.uncounted),
         origins=origins,

@@ -36,7 +36,11 @@ def test_several_files_make_one_set_of_definitions():
         "two.json", '{"services": [{"name": "y", "instances": 2}], "pools": [{"name": "p"}]}'
     )
     definitions, warnings = load_definitions([one, two])
-    assert definitions.origins == {"a.z": "one.yaml:2", "default.y": "two.json:1"}
+    assert definitions.origins == {
+        "a.z": "one.yaml:2",
+        "default.y": "two.json:1",
+        "pool p": "one.yaml:3",
+    }
     assert (definitions.apps, definitions.uncounted) == ({"a", "default"}, {"a.z"})
     assert (len(definitions.pools), warnings) == (1, [])
 
@@ -54,7 +58,7 @@ def test_a_service_defined_twice_is_refused_with_both_places():
 def test_files_that_disagree_about_a_pool_are_refused():
     one = file("one.yaml", "pools: [{name: p}]")
     two = file("two.yaml", "pools: [{name: p, grace: 1s}]")
-    assert refusal(one, two).startswith("two.yaml: pool p has other settings in one.yaml")
+    assert refusal(one, two).startswith("two.yaml:1: pool p has other settings at one.yaml:1")
 
 
 def test_the_problems_of_every_file_are_reported_together():

@@ -11,6 +11,7 @@ from serviced_sched.formats.native.mounts import MAX_TASK_BYTES
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.source import Fault, Source
 from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_size
@@ -61,13 +62,21 @@ def read_source(source: Source, context: Context) -> Contents:
 def _definitions(document: Document, source: Source) -> Definitions:
     services = tuple(entry.service(document.app) for entry in document.services)
     written = zip(services, document.services, strict=True)
+    pools = tuple(entry.pool() for entry in document.pools)
+    origins = {service.key: source.origin(("services", n)) for n, service in enumerate(services)}
+    origins |= {pool_key(pool): source.origin(("pools", n)) for n, pool in enumerate(pools)}
     return Definitions(
         services=services,
-        pools=tuple(entry.pool() for entry in document.pools),
+        pools=pools,
         apps=frozenset(document.named_apps() | {service.app for service in services}),
         uncounted=frozenset(service.key for service, entry in written if entry.instances is None),
-        origins={service.key: source.origin(("services", n)) for n, service in enumerate(services)},
+        origins=origins,
     )
+
+
+def pool_key(pool: Pool) -> str:
+    """Its key among the origins, which no service can have."""
+    return f"pool {pool.name}"
 
 
 def _defined_twice(source: Source, section: str, names: Sequence[str]) -> Iterator[Fault]:

@@ -11,6 +11,8 @@ import yaml
 _PLAINLY_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z/_]")
 # Line breaks other than \n survive only as escapes.
 _OTHER_BREAKS = re.compile("[\r\x85\u2028\u2029]")
+# These reverse the text that follows them on a screen, and the emitter leaves them as they are.
+_REVERSING = re.compile("[\u202a-\u202e\u2066-\u2069]")
 _ONE_LINE_ITEMS = ("hosts", "placements", "data")
 
 
@@ -19,7 +21,7 @@ def to_yaml(document: Mapping[str, object]) -> str:
     text: str = yaml.emit(
         _document(document), Dumper=yaml.CSafeDumper, allow_unicode=True, width=2**30
     )
-    return text
+    return _REVERSING.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _document(document: Mapping[str, object]) -> Iterator[yaml.Event]:
@@ -57,7 +59,7 @@ def _events(
 @lru_cache(maxsize=8192)
 def _text(text: str) -> yaml.ScalarEvent:
     style: str | None
-    if _OTHER_BREAKS.search(text):
+    if _OTHER_BREAKS.search(text) or _REVERSING.search(text):
         style = '"'
     elif "\n" in text:
         style = "|"

@@ -1,0 +1,66 @@
+"""The small files that commands keep: tokens, settings and saved plans."""
+
+import os
+import stat
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from serviced_sched.client.locating import checked_token
+from serviced_sched.model.errors import BadInput
+
+_PLAN_FORMAT = 1
+
+
+class _Versioned(msgspec.Struct):
+    plan_format: int
+
+
+class SavedPlan(_Versioned):
+    definitions: dict[str, Any]
+    prune: bool
+    expect: dict[str, str]
+
+    @classmethod
+    def of(cls, definitions: dict[str, Any], prune: bool, expect: dict[str, str]) -> Self:
+        return cls(_PLAN_FORMAT, definitions, prune, expect)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        text = read_text(path)
+        try:
+            if msgspec.json.decode(text, type=_Versioned).plan_format > _PLAN_FORMAT:
+                raise BadInput(f"{path}: was saved by a newer version; plan again with this one")
+            return msgspec.json.decode(text, type=cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise BadInput(
+                f"{path}: is not a saved plan ({error}); make one with plan --out"
+            ) from None
+
+    def save(self, path: Path) -> None:
+        write_privately(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_token(path: Path) -> str:
+    return checked_token(read_text(path), str(path))
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """For files that hold a token, or a service's environment."""
+    try:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # one that exists keeps its mode
+                os.fchmod(file.fileno(), 0o600)
+            file.write(data)
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be written: {error.strerror}") from None

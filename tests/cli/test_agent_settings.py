@@ -1,0 +1,143 @@
+import inspect
+import os
+import socket
+
+import pytest
+
+from serviced_sched.cli.agent import agent
+from serviced_sched.cli.agent_settings import Sources, ensemble_of, settings_of
+from serviced_sched.model.errors import BadInput
+
+NO_FLAGS = dict.fromkeys(inspect.signature(agent).parameters.keys() - {"context", "config"})
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("SERVICED_SCHED_")]:
+        monkeypatch.delenv(name)
+
+    def read(file="", env=None, **flags):
+        for name, value in (env or {"TOKEN": "secret"}).items():
+            monkeypatch.setenv(f"SERVICED_SCHED_{name}", value)
+        (tmp_path / "agent.yaml").write_text(file)
+        return settings_of(Sources(NO_FLAGS | flags, tmp_path / "agent.yaml"), listener)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield read
+
+
+def test_the_defaults_are_both_roles_on_docker(read):
+    settings = read(name="a")
+    assert (settings.roles, settings.runtimes) == (("scheduler", "worker"), ("docker",))
+    assert (settings.session_timeout, settings.pool, settings.cpu) == (10, "default", None)
+    assert settings.url.startswith("http://127.0.0.1:")
+
+
+def test_flags_outrank_the_environment_which_outranks_the_file(read):
+    file = "name: file\npool: file\ncores: 3\nrole: worker\nlabels: {from: file}"
+    env = {"NAME": "env", "POOL": "env", "LABEL": "a=1,b=2"}
+    settings = read(file, env, name="flag")
+    assert (settings.name, settings.pool, settings.cpu) == ("flag", "env", 3000)
+    assert settings.labels == {"a": "1", "b": "2"}
+
+
+def test_the_token_follows_the_same_order(read, tmp_path):
+    (tmp_path / "filed").write_text("from-file\n")
+    (tmp_path / "flagged").write_text("from-flag")
+    file = "name: a\ntoken-file: filed"
+    assert read(file, {"POOL": "p"}).token == "from-file"
+    assert read(file, {"TOKEN": "from-env"}).token == "from-env"
+    assert read(file, token_file=str(tmp_path / "flagged")).token == "from-flag"
+
+
+def test_the_file_takes_lists_and_maps_and_keeps_values_as_typed(read, tmp_path):
+    settings = read(
+        "name: a\nruntimes: [process, Docker]\nsession-timeout: 1m\ndata_dir: state\n"
+        "advertise: '[::1]:81'\nlabels: {country: no, version: 1.10, options: 'a=1,b=2'}"
+    )
+    assert (settings.runtimes, settings.session_timeout) == (("docker", "process"), 60)
+    assert (settings.url, settings.data_dir) == ("http://[::1]:81", tmp_path / "state")
+    assert settings.labels == {"country": "no", "version": "1.10", "options": "a=1,b=2"}
+
+
+def test_only_a_scheduler_needs_the_token(read):
+    assert read(env={"ROLE": "worker"}, name="a").token == ""
+    with pytest.raises(BadInput, match="a scheduler needs"):
+        read(env={"ROLE": "scheduler"}, name="a")
+
+
+def test_the_ensemble_may_be_a_list(read, tmp_path):
+    (file := tmp_path / "zk.yaml").write_text("zookeeper: [zk1:2181, zk2:2181]\nroot: /mine")
+    assert ensemble_of(Sources(NO_FLAGS, file), "/default") == ("zk1:2181,zk2:2181", "/mine")
+
+
+@pytest.fixture
+def refusal(machine, monkeypatch):
+    """Of an agent whose settings are good, but for those given."""
+    monkeypatch.setattr("serviced_sched.cli.agent.stop_signal", lambda: None)
+    monkeypatch.setattr("serviced_sched.cli.agent.start_logging", lambda _: pytest.fail("it ran"))
+    good = {"zookeeper": machine.deaf_address, "listen": "127.0.0.1:0", "name": "a"}
+
+    def refusal(*flags, file=None, **env):
+        machine.write("agent.yaml", good | (file or {}))
+        env["SERVICED_SCHED_TOKEN"] = None if "token-file" in (file or {}) else "secret"
+        return machine.run("agent", "--config", "agent.yaml", *flags, status=2, **env).err
+
+    return refusal
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("zookeeper", "zk1:port"),
+        ("root", "no-slash"),
+        ("name", "two words"),
+        ("name", " "),
+        ("role", "boss"),
+        ("runtime", "docker,podman"),
+        ("listen", "4980"),
+        ("listen", "127.0.0.1"),
+        ("listen", "127.0.0.1:70000"),
+        ("advertise", "http://a:1"),
+        ("advertise", "0.0.0.0"),
+        ("advertise", "a b"),
+        ("publish", "everywhere"),
+        ("token-file", "missing"),
+        ("data-dir", " "),
+        ("session-timeout", "0"),
+        ("pool", "a/b"),
+        ("label", "zone"),
+        ("label", "zone=a,zone=b"),
+        ("cores", "-1"),
+        ("memory", "1.5"),
+        ("reserve-cpu", "half"),
+        ("reserve-memory", "some"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_the_name_that_it_was_given_under(refusal, setting, value):
+    variable = f"SERVICED_SCHED_{setting.upper().replace('-', '_')}"
+    assert refusal(f"--{setting}={value}").startswith(f"error: --{setting}: ")
+    assert refusal(**{variable: value}).startswith(f"error: {variable}: ")
+    in_file = refusal(file={setting: value})
+    assert in_file.startswith("error: agent.yaml:")
+    assert f": {setting}: " in in_file
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ({"memroy": "1G"}, "agent.yaml:5: memroy: no such setting; did you mean memory?"),
+        ({"pool": ["a", "b"]}, "agent.yaml:5: pool: give it one plain value"),
+        ({"labels": {"a": {"b": "c"}}}, "agent.yaml:5: labels: give it plain values"),
+        ({"role": "worker", "roles": "worker"}, "agent.yaml:6: roles: this setting is given twice"),
+        ({"zookeeper": None}, "name the ensemble with --zookeeper"),
+    ],
+)
+def test_a_bad_settings_file_is_refused(refusal, file, message):
+    assert message in refusal(file=file)
+
+
+def test_an_address_in_use_is_refused(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        assert f"--listen: cannot listen on {address}" in refusal("--listen", address)

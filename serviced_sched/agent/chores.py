@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 Kind = TypeVar("Kind", bound=str)
 
 # Each kind has its own share of the threads, so that no kind starves another.
-_AT_ONCE = {"prepare": 4, "start": 4, "pause": 4, "resume": 4, "remove": 32, "probe": 16}
+_AT_ONCE = {"prepare": 16, "start": 4, "pause": 4, "resume": 4, "remove": 32, "probe": 16}
 THREADS = sum(_AT_ONCE.values())
 
 
@@ -30,14 +30,19 @@ class Chores(Generic[Kind]):
         self._executor, self._on_end = executor, on_end
         self._running: dict[CopyRef, tuple[Kind, Future[None]]] = {}
         self._count: Counter[str] = Counter()
+        self._held: dict[CopyRef, str] = {}
 
     def doing(self, ref: CopyRef) -> Kind | None:
         return self._running[ref][0] if ref in self._running else None
 
-    def begin(self, ref: CopyRef, kind: Kind, work: Callable[[], None]) -> bool:
-        """False if it has to wait."""
+    def begin(self, ref: CopyRef, kind: Kind, work: Callable[[], None], alone: str = "") -> bool:
+        """False if it has to wait. Chores that name the same `alone` run one after another."""
         if ref in self._running or self._count[kind] >= _AT_ONCE[kind]:
             return False
+        if alone:
+            if alone in self._held.values():
+                return False
+            self._held[ref] = alone
         future = self._executor.submit(work)
         self._running[ref] = kind, future
         self._count[kind] += 1
@@ -48,6 +53,7 @@ class Chores(Generic[Kind]):
         for ref, (kind, future) in list(self._running.items()):
             if future.done():
                 del self._running[ref]
+                self._held.pop(ref, None)
                 self._count[kind] -= 1
                 error = future.exception()
                 if error and not isinstance(error, RuntimeFailure):

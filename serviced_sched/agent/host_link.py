@@ -18,6 +18,7 @@ class HostLink:
     def __init__(self, store: Store, cluster: str, host: str, wake: Callable[[], None]) -> None:
         self.document = Assignments()  # the last one worth obeying
         self.tasks: dict[str, Task] = {}
+        self.is_offered_the_past = False
         self._store, self._cluster = store, cluster
         self._host_key = layout.key(layout.HOSTS, host)
         self._status_key = layout.key(layout.STATUS, host)
@@ -42,10 +43,11 @@ class HostLink:
                 log.error("ignoring the record %s: %s", key, error)
                 continue
             if offered and offered.cluster == self._cluster:
-                if offered.generation >= self.document.generation:
-                    self._offered = offered
-                else:
+                self.is_offered_the_past = offered.generation < self.document.generation
+                if self.is_offered_the_past:
                     log.error("ignoring %s: it is older than the one in force", key)
+                else:
+                    self._offered = offered
         if self._offered:
             self.tasks = self._tasks_of(self._offered)
             self.document, self._offered = self._offered, None

@@ -28,6 +28,7 @@ class Membership:
     ) -> None:
         self.cluster: Cluster | None = None  # the first that it finds, for the life of the process
         self.joined = False  # false whenever that is in doubt
+        self.is_orphaned = False  # the store holds another cluster, or none
         self.joins = 0  # how often it has become true
         self.predecessor: str | None = None  # the run of this agent that died before this one
         self._store, self._name, self._presence = store, name, presence
@@ -35,7 +36,6 @@ class Membership:
         self._feed = store.feed(wake, keys=(layout.CLUSTER, self._key))
         self._records: dict[str, Record | None] = {}
         self._rival_since: float | None = None
-        self._warned_of_other_cluster = False
 
     def step(self, now: float) -> None:
         joined = False
@@ -61,13 +61,13 @@ class Membership:
         self.cluster = self.cluster or found
         assert self.cluster
         same = found is not None and found.id == self.cluster.id
-        if not same and not self._warned_of_other_cluster:
+        if not same and not self.is_orphaned:
             log.error(
                 "the store no longer holds cluster %s. Its instances keep running here; "
                 "restore the store, or restart this agent to join a new cluster",
                 self.cluster.id,
             )
-        self._warned_of_other_cluster = not same
+        self.is_orphaned = not same
         return same
 
     def _holds_name(self, now: float) -> bool:

@@ -25,6 +25,8 @@ from serviced_sched.store.interface import Conflict, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
+_STORE_WENT_BACK = "the store's assignments are older than those in force; restart this agent"
+
 
 class Worker:
     def __init__(
@@ -43,6 +45,7 @@ class Worker:
         self._progress: dict[CopyRef, Progress] = {}
         self._inherited = link.last_report().copies
         self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
+        self._probes_are_behind = False
         self._faults: dict[str, str] = {}
         self._failed_removals: dict[CopyRef, float] = {}  # when to try again
 
@@ -50,7 +53,7 @@ class Worker:
     def is_busy(self) -> bool:
         """Whether some copy is on its way up, and so worth a closer watch."""
         reports = (progress.report for progress in self._progress.values())
-        return any(
+        return self._probes_are_behind or any(
             r.phase == "running" and not r.ready and r.health != "unhealthy" for r in reports
         )
 
@@ -66,9 +69,13 @@ class Worker:
         self._observe()
         leftovers = self._remove_leftovers(copies, now)
         reports = {ref.serial: self._tend(ref, c, leftovers, now) for ref, c in copies.items()}
+        self._begin_probes(copies, now)
+        faults = self._faults
+        if self._link.is_offered_the_past:
+            faults = dict.fromkeys(self._runtimes, _STORE_WENT_BACK) | faults
         if in_cluster:
             with suppress(StoreUnavailable, Conflict):
-                self._link.publish(replace(self._host, faults=self._faults), HostReport(reports))
+                self._link.publish(replace(self._host, faults=faults), HostReport(reports))
                 self.registered = True
 
     def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
@@ -136,7 +143,7 @@ class Worker:
         runtime, seen = self._seen.get(ref, (None, None))
         if not runtime and task:
             runtime = self._runtimes.get(task.runtime or "")
-        if not seen and (fault := self._fault_hiding(task)):
+        if not seen and (fault := self._fault_hiding(task, progress)):
             return progress.with_report(phase="unknown", ready=False, message=fault).report
         if copy.goal != "stop" and not (task and runtime):
             lack = f"offer the {task.runtime} runtime" if task else "have its definition"
@@ -151,19 +158,33 @@ class Worker:
         # A leftover of the same slot may still be writing to the same volume.
         waits = ref in self._failed_removals or (chore == "start" and ref[:2] in leftovers)
         if chore and runtime and not waits:
-            if self._chores.begin(ref, chore, _work(chore, runtime, copy, task)):
+            # Replicas take turns, so that one image whose pull hangs ties up one thread.
+            image = task.image if task and chore == "prepare" else ""
+            if self._chores.begin(ref, chore, _work(chore, runtime, copy, task), alone=image):
                 progress = supervision.chore_begun(progress, chore)
-        elif check and task and runtime and supervision.probe_is_due(progress, now):
-            own_check = for_instance(task, copy.index).healthcheck or check
-            if self._probes.begin(ref, "probe", partial(probe, runtime, ref, own_check)):
-                self._probed_run[ref] = progress.report.started_at
         self._progress[ref] = progress
         return progress.report
 
-    def _fault_hiding(self, task: Task | None) -> str | None:
+    def _begin_probes(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
+        """The most overdue first, so that none starves when there are more than threads."""
+        self._probes_are_behind = False
+        for ref, progress in sorted(self._progress.items(), key=lambda item: item[1].next_probe):
+            task = self._link.tasks.get(copies[ref].revision)
+            due = ref in self._seen and supervision.probe_is_due(progress, now)
+            if not (due and task and task.healthcheck) or self._probes.doing(ref):
+                continue
+            check = for_instance(task, ref.slot).healthcheck or task.healthcheck
+            if not self._probes.begin(ref, "probe", partial(probe, self._seen[ref][0], ref, check)):
+                self._probes_are_behind = True
+                return
+            self._probed_run[ref] = progress.report.started_at
+
+    def _fault_hiding(self, task: Task | None, progress: Progress) -> str | None:
         """Why a copy that is not seen may exist all the same."""
         if task is None:
             return next(iter(self._faults.values()), None)
+        if task.runtime not in self._runtimes and progress.report.container:
+            return f"restart the agent on {self._host.name} with --runtime {task.runtime}"
         return self._faults.get(task.runtime or "")
 
 

@@ -7,7 +7,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from serviced_sched.agent import tokens
 from serviced_sched.agent.agent import Agent
-from serviced_sched.model.errors import Denied
+from serviced_sched.model.errors import Denied, Unreachable
 
 bearer_of = HTTPBearer(auto_error=False)
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(bearer_of)]
@@ -29,6 +29,8 @@ def require_operator(agent: ThisAgent, bearer: _Bearer) -> None:
         agent.store, presented
     ):
         raise Denied("the token was refused; use the one that the schedulers were started with")
+    if agent.membership.is_orphaned:  # an empty list would pass for the truth
+        raise Unreachable("the store no longer holds this agent's cluster; restore the store")
 
 
 def require_agent(agent: ThisAgent, bearer: _Bearer) -> None:

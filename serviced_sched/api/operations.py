@@ -13,6 +13,7 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
+from serviced_sched.planning.advice import advice
 from serviced_sched.planning.intents import Edit, Verb
 from serviced_sched.planning.validation import unrunnable
 from serviced_sched.store.intents import commits
@@ -39,9 +40,7 @@ class Operations:
             edits = intents.apply(snapshot, definitions, prune, now)
             if expect is not None:
                 edits = intents.as_planned(edits, expect)
-            moved = {edit.subject for edit in edits if {"host", "pool"} & {*edit.changed_fields}}
-            after = intents.edited(snapshot, edits)
-            warnings[:] = intents.misplaced(after, moved) if moved else []
+            warnings[:] = advice(intents.edited(snapshot, edits), edits)
             return edits
 
         return self._change("apply", decide) | {"warnings": warnings}

@@ -7,12 +7,14 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
+from serviced_sched.planning.advice import advice
 from serviced_sched.planning.preview import preview
 
 
 def plan_report(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> Json:
     edits = intents.apply(snapshot, definitions, prune, now)
-    result = preview(intents.edited(snapshot, edits), now)
+    after = intents.edited(snapshot, edits)
+    result = preview(after, now)
     views = Views(result.outcome)
     placements: list[Json] = []
     pending, blocked = [], []
@@ -34,7 +36,7 @@ def plan_report(snapshot: Snapshot, definitions: Definitions, prune: bool, now: 
         "placements": placements,
         "pending": pending,
         "blocked": blocked,
-        "warnings": intents.misplaced(result.outcome, {s.key for s in definitions.services}),
+        "warnings": advice(after, edits),
         "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
     }
 

@@ -7,7 +7,7 @@ from typing import Any
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import NOT_REPORTED, CopyReport
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
 from serviced_sched.planning.intents import find_app, find_service
@@ -136,6 +136,10 @@ class Views:
         taken = {index for index, slot in slots.items() if slot.occupant}
         count = len(taken | {vacancy.slot for vacancy in wanted.vacancies}) - len(wanted.surplus)
         copies = self._state.ledger.copies_of(service.key)
+        if service.instances == PER_HOST and service.state == "running":
+            lost = self._state.lost  # such a host is owed no instance
+            count -= sum(slot.occupant.host in lost for slot in slots.values() if slot.occupant)
+            rows = [row for row in rows if row["host"] not in lost]
         if service.state == "running":
             behind = [row for row in rows if not row["ready"] or row["outdated"]]
             settled = not (behind or wanted.surplus) and all(c.goal == "run" for c in copies)

@@ -15,6 +15,7 @@ ActionKind = Literal[
     "pause",
     "resume",
     "retire",  # stop a copy for its successor
+    "inherit",  # a successor takes over its predecessor's room, but waits on
     "promote",  # let a successor run
     "forget",  # drop a copy that has stopped, never ran, or is on a lost host
 ]

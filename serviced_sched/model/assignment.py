@@ -9,6 +9,9 @@ from serviced_sched.model.value import Value
 # `hold` and `follow` both mean "fetch the image, but do not start". A copy that follows is on its
 # predecessor's host and reserves nothing, since it will inherit that room.
 Goal = Literal["run", "pause", "stop", "hold", "follow"]
+# `together`: a successor that starts with its service's others, once all old copies have stopped.
+# `founder`: it gave its slot a home, which holds no data until the copy has run.
+Mark = Literal["together", "founder"]
 
 
 class Copy(Struct, frozen=True, array_like=True, gc=False):
@@ -23,6 +26,7 @@ class Copy(Struct, frozen=True, array_like=True, gc=False):
     goal: Goal = "run"
     since: int = 0  # when the goal was set
     claims: tuple[str, ...] | None = ()  # None, in a hand-written snapshot: what it would claim
+    marks: tuple[Mark, ...] = ()
 
     @property
     def id(self) -> str:

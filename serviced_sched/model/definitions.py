@@ -12,4 +12,4 @@ class Definitions:
     pools: tuple[Pool, ...] = ()
     apps: frozenset[str] = frozenset()  # those that the files speak for; pruning goes no further
     uncounted: frozenset[str] = frozenset()  # keys of the services that leave `instances` out
-    origins: dict[str, str] = field(default_factory=dict)  # service key: "shop.yaml:12"
+    origins: dict[str, str] = field(default_factory=dict)  # key or "pool NAME": "shop.yaml:12"

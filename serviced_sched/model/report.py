@@ -46,6 +46,10 @@ class CopyReport(Value, frozen=True):
     next_try: float | None = None
     message: str = ""
 
+    @property
+    def is_failing(self) -> bool:
+        return self.phase in ("failed", "restarting") or self.health == "unhealthy"
+
 
 NOT_REPORTED = CopyReport()
 # What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
@@ -43,25 +45,44 @@ def could_fill(state: WorkingState, service: Service, vacancies: Iterable[Vacanc
 
 
 def fill(
-    state: WorkingState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
+    state: WorkingState,
+    service: Service,
+    vacancies: Sequence[Vacancy],
+    reasons: Reasons,
+    *,
+    together: bool = False,
 ) -> None:
-    by_target: dict[str | None, list[Vacancy]] = defaultdict(list)
-    for vacancy in vacancies:
-        by_target[vacancy.host].append(vacancy)
-    # Slots that have only one possible host go first, so that their siblings do not take it.
-    for only, group in sorted(by_target.items(), key=lambda item: item[0] is None):
+    """With `together`, the new copies are held for a joint start."""
+
+    def place(group: list[Vacancy], only: str | None) -> tuple[list[Vacancy], Choice]:
         choice = find_hosts(state, service, len(group), only)
         chosen = _why_chosen(state, service, only)
         for vacancy, host in zip(group, choice.hosts, strict=False):
-            copy = state.new_copy(service, vacancy.slot, host, "run")
+            copy = state.new_copy(service, vacancy.slot, host, "hold" if together else "run")
+            if together:
+                copy = replace(copy, marks=("together",))
             if vacancy.lost:
                 gone = f"{vacancy.lost.host} is lost"
-                state.assign(copy, f"{gone}; {chosen}", vacancy.lost.host)
+                state.assign(copy, "start", f"{gone}; {chosen}", vacancy.lost.host)
                 state.forget(vacancy.lost, gone)
             else:
-                state.assign(copy, chosen)
-        if left := group[len(choice.hosts) :]:
-            reasons.add(why_no_host(state, service, choice, only), (v.slot for v in left))
+                state.assign(copy, "start", chosen)
+        return group[len(choice.hosts) :], choice
+
+    by_host: dict[str | None, list[Vacancy]] = defaultdict(list)
+    for vacancy in vacancies:
+        by_host[vacancy.host or state.last_host(service, vacancy.slot)].append(vacancy)
+    # Slots that want one host go first, so that their siblings do not take it.
+    anywhere = by_host.pop(None, [])
+    for host, group in by_host.items():
+        left, choice = place(group, host)
+        anywhere += (vacancy for vacancy in left if not vacancy.host)
+        if tied := [vacancy.slot for vacancy in left if vacancy.host]:
+            reasons.add(why_no_host(state, service, choice, host), tied)
+    if anywhere:
+        left, choice = place(sorted(anywhere, key=lambda vacancy: vacancy.slot), None)
+        if left:
+            reasons.add(why_no_host(state, service, choice, None), (v.slot for v in left))
 
 
 def _why_chosen(state: WorkingState, service: Service, only: str | None) -> str:

@@ -1,6 +1,6 @@
 """What an operator's command changes, as a pure function of the cluster."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
@@ -97,7 +97,7 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
                 name: getattr(old, name) for name in ("state", "state_since", "restarts", "order")
             }
             new = replace(service, **kept)
-            if uncounted and old.instances != PER_HOST:
+            if uncounted and not (old.instances == PER_HOST and _is_bounded(service)):
                 new = replace(new, instances=old.instances)
         if uncounted:
             new = replace(new, instances=_within_bounds(new))
@@ -172,22 +172,12 @@ def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | Non
     ]
 
 
-def misplaced(after: Snapshot, keys: Collection[str]) -> list[str]:
-    """Warnings for copies that a new pin or pool leaves where they are."""
-    strays = set()
-    for copy in after.copies():
-        if copy.service in keys and (service := after.services.get(copy.service)):
-            elsewhere = service.host not in ("", copy.host)
-            if elsewhere or after.hosts[copy.host].pool != service.pool:
-                strays.add(copy.service)
-    return [
-        f"{key} has instances outside its pool or pin; they stay until `restart {key}` moves them"
-        for key in sorted(strays)
-    ]
-
-
 def _in_state(service: Service, state: RunState, now: float) -> Service:
     return service if service.state == state else replace(service, state=state, state_since=now)
+
+
+def _is_bounded(service: Service) -> bool:
+    return service.min_instances > 0 or service.max_instances is not None
 
 
 def _within_bounds(service: Service) -> Count:

@@ -62,8 +62,6 @@ class Planner:
                 if service.state == "removed":
                     removed.append(service.key)
         actions, documents = state.take_edits()
-        # A step may leave work for the next, as when it resumes copies and fills no vacancy.
-        self._unsettled.update({action.service for action in actions}.difference(removed))
         return Plan(actions, documents, waiting, removed, lost)
 
     def _end_graces(self) -> list[str]:

@@ -56,7 +56,6 @@ def _ideal_report(state: WorkingState, document: Assignments) -> HostReport:
     reports = {}
     for copy in document.copies:
         known = state.snapshot.report(copy)
-        failing = known.phase in ("failed", "restarting") or known.health == "unhealthy"
-        stuck = not state.in_contact(copy) or (failing and copy.goal != "stop")
+        stuck = not state.in_contact(copy) or (known.is_failing and copy.goal != "stop")
         reports[copy.serial] = known if stuck else _ACHIEVED[copy.goal]
     return HostReport(reports)

@@ -33,6 +33,7 @@ def is_at_rest(state: WorkingState, service: Service) -> bool:
 
 def _tidy(state: WorkingState, service: Service) -> None:
     """Leave each slot at most one active copy, and one successor that can still succeed it."""
+    freed = False
     for _, group in groupby(state.ledger.copies_of(service.key), lambda copy: copy.index):
         copies = list(group)
         if len(copies) == 1 and copies[0].is_active:
@@ -56,6 +57,12 @@ def _tidy(state: WorkingState, service: Service) -> None:
                 state.forget(copy, f"{copy.host} is lost")
             elif copy.goal == "stop" and state.snapshot.report(copy).phase == "stopped":
                 state.forget(copy, "it has stopped")
+                freed = True
+    for slot in slots_of(state, service).values() if freed else ():
+        new = slot.successor
+        old = (copy.host for copy in (slot.active, *slot.stopping) if copy)
+        if new and new.goal == "follow" and new.host not in old:
+            state.set_goal(new, "hold", "inherit", "its predecessor has stopped")
 
 
 def _worth(state: WorkingState, copy: Copy) -> tuple[bool, bool, bool]:
@@ -66,38 +73,56 @@ def _run(state: WorkingState, gates: Gates, service: Service, reasons: Reasons) 
     slots = slots_of(state, service)
     wanted = demand(state, service, slots)
     gate = gates.before_start(service)
-    if option := _restarts_all(state, service, slots, wanted, may_start=not gate):
-        for copy in state.ledger.copies_of(service.key):
-            state.stop(copy, option)
-        return
+    option = _restarts_all(state, service, slots, wanted, may_start=not gate)
     _stop_surplus(state, service, slots, wanted)
+    if option:
+        _replace_all(state, service, slots, option)
+    else:
+        _resume(state, gates, service, slots, gate, reasons)
+        replacing.advance(state, service, slots_of(state, service).values(), reasons)
+    vacancies = _open_vacancies(state, gates, service, wanted, gate, reasons)
+    fill(state, service, vacancies, reasons, together=bool(option))
 
-    paused = [slot.active for slot in slots.values() if slot.active and slot.active.goal == "pause"]
+    if option or not (outdated := replacing.outdated(state, service, slots.values())):
+        return
+    if gate:
+        reasons.add(f"to be replaced; {gate}", (copy.index for copy in outdated))
+    else:
+        replacing.begin(state, service, slots_of(state, service).values(), reasons)
+
+
+def _resume(
+    state: WorkingState,
+    gates: Gates,
+    service: Service,
+    slots: dict[int, Slot],
+    gate: str,
+    reasons: Reasons,
+) -> None:
+    active = (slot.active for slot in slots.values() if slot.active)
+    paused = [copy for copy in active if copy.goal == "pause" and copy.host not in state.lost]
     if paused and gate:
         reasons.add(gate, (copy.index for copy in paused))
         gates.expect_start(service)
-    elif paused:
-        for copy in paused:
-            state.set_goal(copy, "run", "resume", "started")
         return
+    for copy in paused:
+        state.set_goal(copy, "run", "resume", "started")
 
-    replacing.advance(state, slots.values())
-    fill(state, service, _open_vacancies(state, gates, service, wanted, gate, reasons), reasons)
-    if outdated := replacing.outdated(state, service, slots.values()):
-        if gate:
-            reasons.add(f"to be replaced; {gate}", (copy.index for copy in outdated))
-        else:
-            replacing.begin(state, service, outdated, reasons)
+
+def _replace_all(state: WorkingState, service: Service, slots: dict[int, Slot], why: str) -> None:
+    for slot in slots.values():
+        if slot.successor and "together" in slot.successor.marks:
+            continue
+        if slot.active and state.in_contact(slot.active):
+            if slot.successor:
+                state.forget(slot.successor, why)
+            replacing.assign_successor(state, service, slot.active, why, ("together",))
 
 
 def _open_vacancies(
     state: WorkingState, gates: Gates, service: Service, wanted: Demand, gate: str, reasons: Reasons
 ) -> list[Vacancy]:
     """Those whose turn has come."""
-    if service.change_options and not gate:  # its instances start afresh together
-        copies = state.ledger.copies_of(service.key)
-        if any(copy.goal == "stop" and state.in_contact(copy) for copy in copies):
-            gate = "waiting for its other instances to stop"
     open_now = []
     for vacancy in wanted.vacancies:
         if behind := vacancy.behind:
@@ -122,7 +147,7 @@ def _restarts_all(
     """
     if not service.change_options or not may_start:
         return None
-    if not any(slot.active and slot.active.host not in state.lost for slot in slots.values()):
+    if not any(slot.occupant and slot.occupant.host not in state.lost for slot in slots.values()):
         return None
     if "restartAllOnInstanceZeroDown" in service.change_options:
         zero = [vacancy for vacancy in wanted.vacancies if vacancy.slot == 0]

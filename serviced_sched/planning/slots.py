@@ -68,7 +68,11 @@ def _counted_demand(
     if len(standing) > wanted and not service.stays_with_data:
         # Giving up a lost copy costs nothing; stopping a live one in its place would.
         standing.sort(key=lambda slot: slot.index in lost)
-    kept, surplus = standing[:wanted], standing[wanted:]
+    needs_zero = "restartAllOnInstanceZeroDown" in service.change_options
+    if needs_zero:
+        standing.sort(key=lambda slot: slot.index != 0)
+    room_for_zero = needs_zero and wanted > 0 and not (standing and standing[0].index == 0)
+    kept, surplus = standing[: wanted - room_for_zero], standing[wanted - room_for_zero :]
 
     taken = {slot.index for slot in kept}
     indexes = sorted([*(taken & lost.keys()), *islice(_free_indexes(taken), wanted - len(kept))])
@@ -81,19 +85,29 @@ def _counted_demand(
 
 def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slot]) -> Demand:
     table = state.ledger.table
-    in_scope = np.flatnonzero(state.ledger.room(service, scope_only=True)).tolist()
-    unserved = {table.names[row] for row in in_scope} - state.lost
-    surplus = []
+    rows = np.flatnonzero(state.ledger.room(service, scope_only=True)).tolist()
+    in_scope = {table.names[row] for row in rows}
+    served, surplus = set(), []
     for slot in slots.values():
-        if slot.occupant and slot.occupant.host in unserved:
-            unserved.remove(slot.occupant.host)
-        elif slot.occupant:
-            surplus.append(slot)
+        if copy := slot.occupant:
+            # As for any service, a new pool or pin takes effect when a copy is replaced.
+            outgrown = in_scope and copy.host not in in_scope and not is_current(copy, service)
+            if copy.host in served or outgrown:
+                surplus.append(slot)
+            served.add(copy.host)
 
+    free = (index for index in _free_indexes(set(slots)) if not state.last_host(service, index))
+    if not in_scope:  # most likely a mistake, so it is shown as a pending instance
+        return Demand(surplus, [Vacancy(next(free))])
     stopping = {copy.host: copy for slot in slots.values() for copy in slot.stopping}
-    hosts = sorted(host for host in unserved if state.snapshot.hosts[host].reachable)
-    places = zip(_free_indexes(set(slots)), hosts, strict=False)
-    return Demand(surplus, [Vacancy(i, host, behind=stopping.get(host)) for i, host in places])
+    vacancies = []
+    for host in sorted(in_scope - served):
+        if state.snapshot.hosts[host].reachable:
+            index = state.homed_on(service, host)
+            if index is None or (index in slots and host not in stopping):
+                index = next(free)
+            vacancies.append(Vacancy(index, host, behind=stopping.get(host)))
+    return Demand(surplus, vacancies)
 
 
 def _free_indexes(taken: set[int]) -> Iterator[int]:

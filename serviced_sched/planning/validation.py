@@ -26,7 +26,8 @@ def check_changes(after: Snapshot, services: Collection[Service], pools: Iterabl
         ):
             problems.append(_about(service, f"strategy: {why}"))
     for app in sorted({service.app for service in services}):
-        problems += _order_problems({s.name: s for s in after.services.values() if s.app == app})
+        members = {s.name: s for s in after.services.values() if s.app == app}
+        problems += _order_problems(members, [s.name for s in services if s.app == app])
     if problems:
         raise BadInput(*problems)
 
@@ -44,7 +45,7 @@ def unrunnable(services: Iterable[Service]) -> Iterator[Problem]:
             )
 
 
-def _order_problems(app: dict[str, Service]) -> Iterator[Problem]:
+def _order_problems(app: dict[str, Service], changed: list[str]) -> Iterator[Problem]:
     live = {name: service for name, service in app.items() if service.state != "removed"}
     for service in live.values():
         for name in service.depends_on:
@@ -62,7 +63,10 @@ def _order_problems(app: dict[str, Service]) -> Iterator[Problem]:
     try:
         TopologicalSorter({n: s.depends_on for n, s in live.items() if s.depends_on}).prepare()
     except CycleError as error:
-        cycle = error.args[1][::-1]
+        ring = error.args[1][:0:-1]
+        # Told from a service that is in the files, which have lines to point at.
+        start = next((ring.index(name) for name in changed if name in ring), 0)
+        cycle = [*ring[start:], *ring[: start + 1]]
         yield _about(live[cycle[0]], f"depends_on is a cycle: {' -> '.join(cycle)}; drop one link")
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.action import Action, ActionKind
 from serviced_sched.model.assignment import Assignments, Copy, Goal
-from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
 
@@ -32,7 +32,7 @@ class WorkingState:
             for slot in document.homes:
                 self._set_home(slot, host)
         # What runs outranks the records: a move's two documents may be written apart.
-        for service in filter(_has_homes, snapshot.services.values()):
+        for service in (s for s in snapshot.services.values() if s.has_named_volume):
             for copy in self.ledger.copies_of(service.key):
                 if copy.is_active and copy.revision == service.revision:
                     self._set_home((service.key, copy.index), copy.host)
@@ -54,11 +54,22 @@ class WorkingState:
         reachable = self.snapshot.hosts[copy.host].reachable
         return reachable and self.snapshot.report(copy).phase != "unknown"
 
+    def last_host(self, service: Service, index: int) -> str | None:
+        """The host that holds a slot's data."""
+        return (
+            self._home.get((service.key, index))
+            if self._home and service.has_named_volume
+            else None
+        )
+
     def home(self, service: Service, index: int) -> str | None:
         """The host that a slot is tied to by its data."""
-        if self._home and service.stays_with_data and service.instances != PER_HOST:
-            return self._home.get((service.key, index))
-        return None
+        return None if service.disposable_data else self.last_host(service, index)
+
+    def homed_on(self, service: Service, host: str) -> int | None:
+        """The lowest index whose data is on a host."""
+        slots = self._homes_on.get(host, ()) if service.has_named_volume else ()
+        return min((index for key, index in slots if key == service.key), default=None)
 
     def new_copy(self, service: Service, index: int, host: str, goal: Goal) -> Copy:
         """With the claims that it can have now. `assign` enters it."""
@@ -67,18 +78,25 @@ class WorkingState:
         version = service.revision, service.restarts
         return Copy(service.key, index, host, serial, *version, goal, int(self.now), claims)
 
-    def assign(self, copy: Copy, reason: str, previous_host: str | None = None) -> None:
+    def assign(
+        self, copy: Copy, kind: ActionKind, reason: str, previous_host: str | None = None
+    ) -> None:
         self._next_serial[copy.host] = copy.serial + 1
         self._enter(copy)
-        self._record("replace" if copy.is_held else "start", copy, reason, previous_host)
+        self._record(kind, copy, reason, previous_host)
 
     def set_goal(self, copy: Copy, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(copy)
-        self._enter(replace(copy, goal=goal, since=int(self.now)))
+        marks = () if kind == "promote" else copy.marks
+        self._enter(replace(copy, goal=goal, since=int(self.now), marks=marks))
         self._record(kind, copy, reason)
 
     def forget(self, copy: Copy, reason: str) -> None:
         self.ledger.remove(copy)
+        report, slot = self.snapshot.report(copy), (copy.service, copy.index)
+        never_ran = report.phase == "stopped" and not report.container
+        if never_ran and "founder" in copy.marks and self._home.get(slot) == copy.host:
+            self._homes_on[self._home.pop(slot)].remove(slot)
         self._record("forget", copy, reason)
 
     def stop(self, copy: Copy, reason: str) -> None:
@@ -106,10 +124,13 @@ class WorkingState:
         )
 
     def _enter(self, copy: Copy) -> None:
-        self.ledger.add(copy)
-        if copy.goal == "run" and _has_homes(self.snapshot.services[copy.service]):
+        # Disposable data is tracked too: it is still worth returning to.
+        if copy.goal == "run" and self.snapshot.services[copy.service].has_named_volume:
             previous = self._set_home((copy.service, copy.index), copy.host)
-            self._edited.add(previous or copy.host)
+            if previous != copy.host:
+                copy = replace(copy, marks=("founder",))
+                self._edited.add(previous or copy.host)
+        self.ledger.add(copy)
 
     def _set_home(self, slot: tuple[str, int], host: str) -> str | None:
         previous = self._home.get(slot)
@@ -126,8 +147,3 @@ class WorkingState:
         self._actions.append(
             Action(kind, copy.service, copy.index, copy.host, reason, previous_host)
         )
-
-
-def _has_homes(service: Service) -> bool:
-    """Disposable data is tracked too, in case the service later stops saying so."""
-    return service.has_named_volume and service.instances != PER_HOST

@@ -24,21 +24,25 @@ def commits(
 
     visible: list[Operation] = [put(layout.INTENT_HEAD, {})]
     new_revisions: dict[str, Put] = {}
+    reused: dict[str, Check] = {}
     for record in records:
         if isinstance(record, Pool):
             visible.append(put(layout.key(layout.POOLS, record.name), record))
             continue
         visible.append(put(layout.key(layout.SERVICES, record.key), record))
-        if record.revision not in mirror.tasks:
-            key = layout.key(layout.REVISIONS, record.revision)
+        key = layout.key(layout.REVISIONS, record.revision)
+        if record.revision in mirror.tasks:
+            reused[key] = Check(key, mirror.versions[key])
+        else:
             new_revisions[key] = put(key, record.task)
+    # The leader may sweep away any revision that nothing refers to yet.
+    visible += reused.values()
     pages = journal.append(journal.last_page(mirror.event_pages, "operator"), "operator", events)
     visible += (put(key, page) for key, page in pages.items())
 
     whole = [*visible, *new_revisions.values()]
     if _fits(whole):
         return [whole]
-    # The leader may sweep away a staged revision before anything refers to it.
     visible += (Check(key, version_after(staged)) for key, staged in new_revisions.items())
     if not _fits(visible):
         raise BadInput(f"{len(records)} changes are too many to store at once; split them up")

@@ -90,7 +90,6 @@ def test_a_bad_file_is_refused_with_its_line_and_stores_nothing(live, app, entri
     assert written(live) == before
 
 
-@pytest.mark.xfail(reason="the cycle may be charged to the stored service")
 def test_a_cycle_through_a_stored_service_is_refused_at_the_line_that_closes_it(live, app):
     app.run(a={"instances": 0, "depends_on": ["b"]}, b={"instances": 0})
     text = f"app: {app.name}\nservices:\n- {{name: b, command: x, depends_on: [a]}}"

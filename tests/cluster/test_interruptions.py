@@ -5,6 +5,7 @@ import signal
 import pytest
 from kazoo.client import KazooClient
 
+from serviced_sched.client import Unreachable
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
 from tests.support.waiting import until
@@ -119,6 +120,8 @@ def test_a_wiped_root_stops_no_container_even_once_a_new_cluster_runs(cluster, s
     wipe()
 
     assert "no longer holds cluster" in agent.log()
+    with pytest.raises(Unreachable, match="no longer holds"):
+        cluster.client.instances()
     assert agent.get("/healthz").status_code == 200
     cluster.docker.kill(crashing)
     until(lambda: set(cluster.docker.running(app)) - {survivor, crashing}, what="a restart")

@@ -60,7 +60,7 @@ def test_pruning_touches_only_the_apps_in_the_files():
     [
         (
             [{"name": n, "depends_on": [d]} for n, d in ("ab", "bc", "ca")],
-            "cycle: (a -> b -> c -> a|b -> c -> a -> b|c -> a -> b -> c)",
+            "service a: depends_on is a cycle: a -> b -> c -> a;",
         ),
         (
             [{"name": "api", "depends_on": ["dbb"]}, {"name": "db"}],

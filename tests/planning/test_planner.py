@@ -154,7 +154,7 @@ def test_becoming_per_host_keeps_one_copy_where_there_were_several():
 
 def test_a_per_host_instance_is_not_placed_elsewhere_when_its_host_is_lost():
     result = preview(losing_a([service("log", "per-host")], {"log": "ab"}), 1000).outcome
-    assert (spread(result, "log"), reasons(result, "log")) == ({"b": 1}, {})
+    assert (where(result, "log"), reasons(result, "log")) == ({0: "a", 1: "b"}, {})
 
 
 ON_CHANGE, ON_ZERO = ("restartAllOnInstanceChanged",), ("restartAllOnInstanceZeroDown",)
@@ -162,8 +162,7 @@ ON_CHANGE, ON_ZERO = ("restartAllOnInstanceChanged",), ("restartAllOnInstanceZer
 
 def stops_and_starts(snapshot):
     kinds = [kind for kind, _, _ in steps(snapshot, 1000)]
-    assert kinds == sorted(kinds, reverse=True)  # every stop comes before any start
-    return kinds.count("stop"), kinds.count("start")
+    return tuple(kinds.count(kind) + kinds.count("replace") for kind in ("stop", "start"))
 
 
 @pytest.mark.parametrize(
@@ -172,9 +171,9 @@ def stops_and_starts(snapshot):
         (ON_CHANGE, 2, "bb", (0, 0)),
         (ON_CHANGE, 3, "bb", (2, 3)),
         (ON_CHANGE, 1, "bb", (2, 1)),
-        (ON_CHANGE, 2, "ba", (2, 2)),
+        (ON_CHANGE, 2, "ba", (1, 2)),
         (ON_CHANGE, 9, "bb", (2, 8)),  # once, though the ninth never fits
-        (ON_ZERO, 2, "ab", (2, 2)),
+        (ON_ZERO, 2, "ab", (1, 2)),
         (ON_ZERO, 2, "ba", (0, 1)),
         (ON_ZERO + ON_CHANGE, 3, "bb", (0, 1)),
     ],

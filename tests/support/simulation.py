@@ -51,9 +51,9 @@ class Simulation:
         self.invariants = []
         self._runs = 0
         self._woken = False
-        store = self.database.connect()
-        self.mirror = Mirror(store, self.clock, _ignore)
-        self.operator = Operations(store, self.mirror, self.clock)
+        self.store = self.database.connect()
+        self.mirror = Mirror(self.store, self.clock, _ignore)
+        self.operator = Operations(self.store, self.mirror, self.clock)
         for each in hosts:
             self.add_host(host(each) if isinstance(each, str) else each)
         self.scheduler = None
@@ -77,9 +77,8 @@ class Simulation:
             self.kill_agent(name)
         member = Member(self, name, "worker")
         link = HostLink(member.store, member.cluster, name, self._wake)
-        worker = Worker(
-            self.hosts[name], link, {"docker": self.runtimes[name]}, Inline(), self._wake
-        )
+        offered = {"docker": self.runtimes[name]} if "docker" in self.hosts[name].runtimes else {}
+        worker = Worker(self.hosts[name], link, offered, Inline(), self._wake)
         self.workers[name] = member, worker
         worker.step(self.now)
 

@@ -134,4 +134,5 @@ def _copy(entry: PlacementEntry, serial: int, service: Service) -> Copy:
         goal=entry.goal,
         since=entry.since,
         claims=entry.claims,
+        marks=entry.marks,
     )

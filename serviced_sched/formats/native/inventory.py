@@ -24,7 +24,7 @@ from serviced_sched.formats.native.values import (
     one_of,
     whole,
 )
-from serviced_sched.model.assignment import Goal
+from serviced_sched.model.assignment import Goal, Mark
 from serviced_sched.model.host import DEFAULT_STRATEGY, Host, Pool
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.report import CopyReport, Endpoint, Health, Phase
@@ -181,6 +181,7 @@ class PlacementEntry(SlotEntry):
     restart_due: Flag = Field(False, description="A restart was asked for since it was made.")
     goal: Annotated[Goal, one_of(Goal)] = Field("run", description="What is asked of it.")
     since: Annotated[int, whole(0, MAX_TIME)] = Field(0, description="When its goal was set.")
+    marks: tuple[Mark, ...] = Field((), description="The planner's notes on it.")
     claims: tuple[Text, ...] | None = Field(
         None, description="What it holds on its host. By default, what its service would claim."
     )

@@ -194,6 +194,8 @@ def _placement(copy: Copy, snapshot: Snapshot) -> Keys:
         keys["goal"] = copy.goal
     if copy.since:
         keys["since"] = copy.since
+    if copy.marks:
+        keys["marks"] = list(copy.marks)
     # Absent claims read back as "what it would claim", which is nothing without a fixed port.
     if copy.claims is not None and (copy.claims or any(p.published for p in service.task.ports)):
         keys["claims"] = list(copy.claims)

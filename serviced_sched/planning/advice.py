@@ -1,0 +1,60 @@
+"""Warnings about edits that are valid, but may not do what their author expects."""
+
+from collections.abc import Iterator, Sequence
+
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.intents import Edit
+
+
+def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
+    changed = [
+        (edit.after, set(edit.changed_fields)) for edit in edits if isinstance(edit.after, Service)
+    ]
+    moved = [service for service, fields in changed if fields & {"host", "pool"}]
+    resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
+    warnings = list(_orphaned_volumes(edits))
+    if moved or resized:
+        ledger = Ledger(after)
+        warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
+        warnings += (warning for service in resized for warning in _overfull(ledger, service))
+    return warnings
+
+
+def _misplaced(after: Snapshot, ledger: Ledger, service: Service) -> Iterator[str]:
+    hosts = {copy.host for copy in ledger.copies_of(service.key)}
+    if any(service.host not in ("", h) or after.hosts[h].pool != service.pool for h in hosts):
+        until = f"until `restart {service.key}` moves them"
+        if service.stays_with_data:
+            until = "with their data, and cannot be replaced there"
+        yield f"{service.key} has instances outside its pool or pin; they stay {until}"
+
+
+def _overfull(ledger: Ledger, service: Service) -> Iterator[str]:
+    table = ledger.table
+    over = (table.used_cpu > table.total_cpu) | (table.used_memory > table.total_memory)
+    hosts = sorted({c.host for c in ledger.copies_of(service.key) if over[table.row[c.host]]})
+    if hosts and not service.oversubscribe:
+        yield (
+            f"at its new size {service.key} overfills {counted(len(hosts), 'host')}, such as "
+            f"{hosts[0]}; its instances stay until they are replaced"
+        )
+
+
+def _orphaned_volumes(edits: Sequence[Edit]) -> Iterator[str]:
+    """A renamed service is a new one, and is placed with no regard to the old one's data."""
+    services = [(edit.after, edit.outcome) for edit in edits if isinstance(edit.after, Service)]
+    left = {v: s for s, outcome in services if outcome == "removed" for v in _volumes(s)}
+    for service, outcome in services:
+        if outcome == "created" and not service.host:
+            for app, volume in sorted(_volumes(service) & left.keys()):
+                yield (
+                    f"{service.key} may start on a host where volume {volume} is empty; to keep "
+                    f"{left[app, volume].name}'s data, pin it to that host with `host`"
+                )
+
+
+def _volumes(service: Service) -> set[tuple[str, str]]:
+    return {(service.app, v.source) for v in service.task.volumes if v.type == "volume"}

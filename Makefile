@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-programs
+.PHONY: demo test test-full lint test-programs
 
 demo: $(VENV)/installed
 	$(BIN)/serviced-sched up examples/demo.yaml --hosts 3
 
 test: lint test-programs
 	$(BIN)/pytest
+
+test-full: lint test-programs
+	$(BIN)/pytest -m ''
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,12 @@
 import os
+import shutil
 import socket
+from pathlib import Path
 
 import pytest
+
+
+TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 
 
 def missing(program, how_to_get_it):
@@ -10,6 +15,12 @@ def missing(program, how_to_get_it):
     if os.environ.get("CI") == "true":
         pytest.fail(message, pytrace=False)
     pytest.skip(message)
+
+
+def program(name):
+    """The path of a program that `make test-programs` fetches."""
+    found = shutil.which(name, path=TOOLS) or shutil.which(name)
+    return found or missing(name, "run `make test-programs`, which needs micromamba and apt-get")
 
 
 def free_port():

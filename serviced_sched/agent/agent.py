@@ -52,6 +52,7 @@ class Agent:
         self.membership = Membership(store, settings.name, self.presence, self._control.wake)
         election = Election(store, settings.name, self.presence.run)
         self._leader = Leader(election, self.mirror, settings.name, self.presence.run, time.time)
+        self.meters = self._leader.meters
         self._executor = ThreadPoolExecutor(chores.THREADS)
         self._token_published = "scheduler" not in settings.roles
         self._link: HostLink | None = None
@@ -67,6 +68,10 @@ class Agent:
     def is_ready(self) -> bool:
         registered = not self._is_worker or (self.worker is not None and self.worker.registered)
         return self.membership.joined and registered and self._token_published
+
+    @property
+    def is_leading(self) -> bool:
+        return self.membership.joined and self._leader.is_leading
 
     def start(self) -> None:
         self._control.start()

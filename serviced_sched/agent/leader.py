@@ -1,12 +1,14 @@
 """The leader loop: stand by, take the lock, then plan and commit under its fence."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from serviced_sched.agent import narration
+from serviced_sched.agent.meters import Meters
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import Event
@@ -30,6 +32,7 @@ class Leader:
     ) -> None:
         self._election, self._mirror, self._clock = election, mirror, clock
         self._name, self._run = name, run
+        self.meters = Meters()
         self._reign: _Reign | None = None
 
     @property
@@ -46,15 +49,16 @@ class Leader:
             self._campaign(cluster, predecessor)
         if not self._reign:
             return
-        # After any failure the working state may be ahead of the store. A new term rereads it,
-        # and fences off whatever is still on its way.
-        reign, self._reign = self._reign, None
         try:
-            reign.step(self._clock())
+            self._reign.step(self._clock())
         except Deposed:
             log.warning("no longer the leader: the store refused a write")
-        else:
-            self._reign = reign
+            self._reign = None
+        except BaseException:
+            # The working state may be ahead of the store. A new term rereads it, and fences off
+            # whatever is still on its way.
+            self._reign = None
+            raise
 
     def resign(self) -> None:
         self._reign = None
@@ -64,15 +68,18 @@ class Leader:
         if term := self._election.campaign(predecessor):
             log.info("leading, in epoch %d", term.epoch)
             news = Event(self._clock(), "leader", f"{self._name} leads, in epoch {term.epoch}")
-            self._reign = _Reign(term, self._mirror, cluster, news)
+            self._reign = _Reign(term, self._mirror, cluster, news, self.meters)
+            self.meters.terms.inc()
 
 
 class _Reign:
     """One term. Nobody else writes the leader's records, so it goes by its own copy of them."""
 
-    def __init__(self, term: Term, mirror: Mirror, cluster: str, news: Event) -> None:
+    def __init__(
+        self, term: Term, mirror: Mirror, cluster: str, news: Event, meters: Meters
+    ) -> None:
         self._term, self._mirror, self._cluster = term, mirror, cluster
-        self._events = [news]
+        self._events, self._meters = [news], meters
         self._next_sweep = news.time + _SWEEP_INTERVAL
         with mirror.current():
             mirror.changed.clear()
@@ -83,11 +90,21 @@ class _Reign:
         self._planner = Planner(snapshot)
 
     def step(self, now: float) -> None:
+        began = time.perf_counter()
         self._catch_up(now)
+        read = time.perf_counter()
         plan = self._planner.step(now)
+        planned = time.perf_counter()
         self._events += narration.of_plan(plan, now)
-        for batch in layout.batches(self._writes(plan, now)):
-            self._term.commit(batch)
+        for event in self._events:
+            log.debug("%s", event)
+        batches = list(layout.batches(self._writes(plan, now)))
+        for batch in batches:
+            with self._meters.commit_seconds.time():
+                self._term.commit(batch)
+        if batches:  # idle cycles would drown the others
+            written = time.perf_counter()
+            self._meters.cycle(plan.actions, read - began, planned - read, written - planned)
         for name in plan.removed:
             self._planner.set_service(name, None)
             with suppress(Conflict):  # it has just been applied again
@@ -111,6 +128,7 @@ class _Reign:
                     before, after = (s.reports.get(name, HostReport()) for s in (own, latest))
                     document = own.assignments.get(name, Assignments())
                     self._events += narration.of_report(document, before, after, now)
+                    self._meters.report(before, after)
                     self._planner.set_report(name, after)
                 rebuild |= folder in (layout.HOSTS, layout.POOLS)
             if rebuild:

@@ -44,7 +44,7 @@ def of_report(
 
 
 def _news(old: CopyReport, new: CopyReport) -> tuple[str, str] | None:
-    if new.failures and new.next_try is not None and new.next_try != old.next_try:
+    if new.has_failed_since(old):
         return ("exited" if new.phase == "restarting" else "failed"), new.message
     if new.health == "unhealthy" and old.health != "unhealthy":
         return "unhealthy", new.message

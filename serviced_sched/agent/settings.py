@@ -23,6 +23,7 @@ class Settings:
     data_dir: Path
     roles: tuple[Role, ...] = ("scheduler", "worker")
     token: str = field(default="", repr=False)
+    metrics_token: str = field(default="", repr=False)
     session_timeout: float = 10.0
     url: str = ""  # where other agents reach its API
     address: str = ""  # where its published ports are reached

@@ -33,6 +33,13 @@ def require_operator(agent: ThisAgent, bearer: _Bearer) -> None:
         raise Unreachable("the store no longer holds this agent's cluster; restore the store")
 
 
+def require_monitor(agent: ThisAgent, bearer: _Bearer) -> None:
+    """An agent's own tokens need no store, whose absence is most worth a scrape."""
+    own = (agent.settings.metrics_token, agent.settings.token)
+    if not bearer or not any(tokens.same_secret(bearer.credentials, token) for token in own):
+        require_operator(agent, bearer)
+
+
 def require_agent(agent: ThisAgent, bearer: _Bearer) -> None:
     if not bearer or not tokens.same_secret(bearer.credentials, agent.presence.secret):
         raise Denied("this route is for other agents")

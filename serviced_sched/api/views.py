@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, get_args
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.names import split_key
-from serviced_sched.model.report import NOT_REPORTED, CopyReport
+from serviced_sched.model.report import NOT_REPORTED, CopyReport, Phase
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
@@ -18,6 +18,11 @@ Json = dict[str, Any]
 
 _UNPLACED = "not placed yet"
 _STATE_OF_PHASE = {"assigned": "starting", "stopped": "stopping"}
+INSTANCE_STATES = (
+    "pending",
+    *(p for p in get_args(Phase) if p not in _STATE_OF_PHASE),
+    "unreachable",
+)
 
 
 def slot(key: str, index: int | None) -> Json:

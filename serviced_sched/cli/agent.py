@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from serviced_sched.cli.output import tell
-from serviced_sched.cli.serving import exit_now, start_logging, stop_signal
+from serviced_sched.cli.log_output import start_logging
+from serviced_sched.cli.serving import exit_now, stop_signal
 from serviced_sched.client.locating import DEFAULT_LISTEN
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,9 @@ def agent(
     reserve_memory: Annotated[
         _One, _flag("SIZE", "Kept from services. Default: a tenth, up to 2G, if measured.")
     ] = None,
+    metrics_token_file: Annotated[_One, _flag("FILE", "Holds a token for /metrics alone.")] = None,
+    log_format: Annotated[_One, _flag("text|json", "Default: text.")] = None,
+    log_level: Annotated[_One, _flag("debug|info|warning|error", "Default: info.")] = None,
     config: Annotated[
         Path | None,
         typer.Option(
@@ -57,7 +60,13 @@ def agent(
     """Run a cluster member. Each setting can also come from SERVICED_SCHED_<NAME> or --config."""
     from serviced_sched.agent.agent import Agent
     from serviced_sched.api.server import ApiServer
-    from serviced_sched.cli.agent_settings import Sources, ensemble_of, listener_of, settings_of
+    from serviced_sched.cli.agent_settings import (
+        Sources,
+        ensemble_of,
+        listener_of,
+        logging_of,
+        settings_of,
+    )
     from serviced_sched.store.zookeeper import ZooKeeperStore
 
     stopping = stop_signal()
@@ -66,7 +75,7 @@ def agent(
     listener = listener_of(sources)
     settings = settings_of(sources, listener)
 
-    start_logging(logging.INFO)
+    start_logging(*logging_of(sources))
     store = ZooKeeperStore(ensemble, root, settings.session_timeout)
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)
@@ -78,7 +87,7 @@ def agent(
     server.stop()
     member.stop()
     if member.refusal:
-        tell("error", str(member.refusal))
+        log.error("%s", member.refusal)
         exit_now(2)
     log.info("stopped; any instances keep running")
     exit_now(0)

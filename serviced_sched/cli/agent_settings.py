@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 from serviced_sched.agent.settings import Settings
 from serviced_sched.cli.files import read_text, read_token
+from serviced_sched.cli.log_output import LogFormat, LogLevel
 from serviced_sched.cli.options import parsed
 from serviced_sched.cli.serving import listen_on, specific_host, split_address, url_of
 from serviced_sched.client.locating import DEFAULT_LISTEN, token_in_environment, xdg_folder
@@ -88,6 +89,12 @@ def listener_of(sources: Sources) -> socket.socket:
     return sources.one("listen", listen_on) or parsed("listen", listen_on, DEFAULT_LISTEN)
 
 
+def logging_of(sources: Sources) -> tuple[LogLevel, LogFormat]:
+    level: LogLevel = sources.one("log_level", _one_of(LogLevel)) or "info"
+    form: LogFormat = sources.one("log_format", _one_of(LogFormat)) or "text"
+    return level, form
+
+
 def settings_of(sources: Sources, listener: socket.socket) -> Settings:
     roles: list[Role] = sources.each("role", _one_of(Role)) or ["scheduler", "worker"]
     runtimes: list[RuntimeName] = sources.each("runtime", _one_of(RuntimeName)) or ["docker"]
@@ -98,6 +105,7 @@ def settings_of(sources: Sources, listener: socket.socket) -> Settings:
         data_dir=sources.path("data_dir", Path) or xdg_folder("XDG_DATA_HOME") / "agent",
         roles=tuple(sorted(set(roles))),
         token=_token(sources, required="scheduler" in roles),
+        metrics_token=sources.path("metrics_token_file", read_token) or "",
         session_timeout=sources.one("session_timeout", _session_timeout) or 10.0,
         url=url_of(own_host, port or listener.getsockname()[1]),
         address=own_host,

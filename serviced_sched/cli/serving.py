@@ -53,11 +53,6 @@ def specific_host(listener: socket.socket) -> str | None:
     return None if ipaddress.ip_address(host).is_unspecified else host
 
 
-def start_logging(level: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", level=logging.WARNING)
-    logging.getLogger("serviced_sched").setLevel(level)
-
-
 def stop_signal() -> threading.Event:
     """Set by the first SIGINT, SIGTERM or SIGHUP."""
     stopping = threading.Event()

@@ -1,6 +1,5 @@
 """`up`: a whole cluster on this machine."""
 
-import logging
 import time
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +8,11 @@ import typer
 
 from serviced_sched.cli import tables
 from serviced_sched.cli.definitions import DefinitionFiles
+from serviced_sched.cli.log_output import start_logging
 from serviced_sched.cli.options import Files, parsed
 from serviced_sched.cli.output import say
 from serviced_sched.cli.progress import wait_for
-from serviced_sched.cli.serving import exit_now, start_logging, stop_signal
+from serviced_sched.cli.serving import exit_now, stop_signal
 from serviced_sched.client import Client
 from serviced_sched.client.locating import xdg_folder
 from serviced_sched.model.units import counted, parse_cpu, parse_size
@@ -45,7 +45,7 @@ def up(
 
     wanted = DefinitionFiles(files or [])
     stopping = stop_signal()
-    start_logging(logging.WARNING)
+    start_logging("warning")
     with local_cluster(
         (data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute(),
         wanted,

@@ -11,6 +11,10 @@ class Event(Value, frozen=True):
     index: int | None = None
     host: str = ""
 
+    def __str__(self) -> str:
+        slot = self.service if self.index is None else f"{self.service}/{self.index}"
+        return f"{' '.join(filter(None, (self.kind, slot, self.host)))}: {self.message}"
+
 
 class EventPage(Value, frozen=True):
     first: int  # the sequence number of its first event

@@ -50,6 +50,10 @@ class CopyReport(Value, frozen=True):
     def is_failing(self) -> bool:
         return self.phase in ("failed", "restarting") or self.health == "unhealthy"
 
+    def has_failed_since(self, earlier: "CopyReport") -> bool:
+        """Each failure sets a new time for the next try."""
+        return self.next_try is not None and self.next_try != earlier.next_try
+
 
 NOT_REPORTED = CopyReport()
 # What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.

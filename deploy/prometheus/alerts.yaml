@@ -1,0 +1,83 @@
+# Example alerts. Scrape every scheduler, with one job for each cluster.
+groups:
+  - name: serviced-sched
+    rules:
+      - alert: ServicedSchedNoLeader
+        expr: max by (job) (serviced_sched_leader) == 0 or absent(serviced_sched_leader)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No scheduler leads, so nothing is placed or repaired.
+          action: Run `serviced-sched doctor`.
+
+      - alert: ServicedSchedNoStandby
+        expr: max by (job) (serviced_sched_agents{role="scheduler"}) < 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No scheduler stands by to take over.
+          action: Start a second agent with the scheduler role.
+
+      - alert: ServicedSchedLeaderFlapping
+        expr: sum by (job) (increase(serviced_sched_leader_terms_total[15m])) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: Leadership keeps starting afresh.
+          action: Look at ZooKeeper's latency and the schedulers' logs.
+
+      - alert: ServicedSchedHostsDown
+        expr: sum by (job) (serviced_sched_hosts{state!="ready"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Hosts that are degraded, unreachable or lost: {{ $value }}."
+          action: Run `serviced-sched hosts`.
+
+      - alert: ServicedSchedInstancesPending
+        expr: max by (job) (serviced_sched_pending_age_seconds) > 900
+        labels: {severity: warning}
+        annotations:
+          summary: An instance has had no host for over 15 minutes.
+          action: "`serviced-sched ps` gives the reason."
+
+      - alert: ServicedSchedInstancesFailing
+        expr: sum by (job) (increase(serviced_sched_instance_failures_total[15m])) >= 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Instances keep exiting, or cannot start.
+          action: "`serviced-sched ps` gives the exit codes."
+
+      - alert: ServicedSchedInstancesUnhealthy
+        expr: max by (job) (serviced_sched_instances_unhealthy) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Instances that fail their health check: {{ $value }}."
+          action: Run `serviced-sched ps`, then `logs`.
+
+      - alert: ServicedSchedPoolNearlyFull
+        expr: |
+          max by (job, pool) (serviced_sched_memory_reserved_bytes / serviced_sched_memory_capacity_bytes) > 0.9
+          or max by (job, pool) (serviced_sched_cpu_reserved_cores / serviced_sched_cpu_capacity_cores) > 0.9
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} is over 90% reserved.
+          action: Add a host, or a lost one's instances may find no room.
+
+      - alert: ServicedSchedSlowCommits
+        expr: |
+          histogram_quantile(0.99, sum by (job, le) (rate(serviced_sched_commit_seconds_bucket[10m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Commits to the store take over a second.
+          action: Look at ZooKeeper's disks.
+
+      - alert: ServicedSchedCorruptRecords
+        expr: max by (job) (serviced_sched_corrupt_records) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The store holds records that cannot be read.
+          action: "`serviced-sched status` names them."

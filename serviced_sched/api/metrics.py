@@ -1,0 +1,114 @@
+"""`/metrics`. Only the leader describes the cluster, so a sum over all agents counts it once."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import get_args
+
+from fastapi import APIRouter, Depends, Response
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from serviced_sched import __version__
+from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.meters import PREFIX
+from serviced_sched.api.access import ThisAgent, require_monitor
+from serviced_sched.api.views import INSTANCE_STATES, Json, Views
+from serviced_sched.model.membership import Role
+from serviced_sched.model.service import RunState
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.store.interface import StoreUnavailable
+
+router = APIRouter()
+
+MAX_POOLS = 20
+OTHER_POOLS = "(other)"  # not a valid name, so never a real pool's
+_HOST_STATES = ("ready", "degraded", "unreachable", "lost")
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@router.get("/metrics", dependencies=[Depends(require_monitor)], response_class=Response)
+def metrics(agent: ThisAgent) -> Response:
+    """Prometheus metrics. The metrics token will do."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_AgentCollector(agent))
+    return Response(generate_latest(registry), media_type=_TEXT_FORMAT)
+
+
+class _AgentCollector:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def collect(self) -> Iterator[Metric]:
+        agent, leading = self._agent, self._agent.is_leading
+        yield _gauges("build_info", "This agent's version.", "version", {__version__: 1})
+        yield _gauge("ready", "1 while this agent is in the cluster.", agent.is_ready)
+        if "scheduler" not in agent.settings.roles:
+            return
+        yield _gauge("leader", "1 while this agent leads.", leading)
+        for family in agent.meters.registry.collect():
+            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+            yield family
+        if leading:
+            with suppress(StoreUnavailable):
+                yield from self._of_store()
+
+    def _of_store(self) -> Iterator[Metric]:
+        with self._agent.mirror.current(fresh=False) as mirror:
+            snapshot, corrupt = mirror.snapshot.fork(), len(mirror.corrupt)
+            roles = [role for member in mirror.agents.values() for role in member.roles]
+        yield _gauges("agents", "Live agents.", "role", _tally(roles, get_args(Role)))
+        yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
+        yield from of_cluster(snapshot, time.time())
+
+
+def of_cluster(snapshot: Snapshot, now: float) -> Iterator[Metric]:
+    views = Views(snapshot)
+    hosts, services = views.hosts(), views.select()
+    rows = views.instances(services)
+
+    host_states = ("lost" if host["lost"] else host["state"] for host in hosts)
+    yield _gauges("hosts", "Hosts by state.", "state", _tally(host_states, _HOST_STATES))
+    run_states = _tally((service.state for service in services), get_args(RunState))
+    yield _gauges("services", "Services by state.", "state", run_states)
+    states = _tally((row["state"] for row in rows), INSTANCE_STATES)
+    yield _gauges("instances", "Instances by state.", "state", states)
+    unhealthy = sum(row["state"] == "running" and row["health"] == "unhealthy" for row in rows)
+    yield _gauge("instances_unhealthy", "Running instances that fail their check.", unhealthy)
+
+    pending = {f"{row['app']}.{row['service']}" for row in rows if row["state"] == "pending"}
+    since = (entry.since for key in pending for entry in snapshot.waiting.get(key, ()))
+    age = max(0.0, now - min(since, default=now))
+    yield _gauge("pending_age_seconds", "The longest that a service has had slots pending.", age)
+    yield from _reservations([host for host in hosts if host["state"] != "unreachable"])
+
+
+def _reservations(hosts: list[Json]) -> Iterator[Metric]:
+    sizes = Counter(host["pool"] for host in hosts)
+    named = set(sorted(sizes, key=lambda pool: (-sizes[pool], pool))[:MAX_POOLS])
+    for part in ("capacity", "reserved"):
+        for resource, unit in (("cpu", "cores"), ("memory", "bytes")):
+            totals: dict[str, float] = defaultdict(float)
+            for host in hosts:
+                totals[host["pool"] if host["pool"] in named else OTHER_POOLS] += host[part][
+                    resource
+                ]
+            description = f"{part.capitalize()} {resource} of reachable hosts."
+            yield _gauges(f"{resource}_{part}_{unit}", description, "pool", totals)
+
+
+def _tally(values: Iterable[str], possible: Iterable[str]) -> dict[str, int]:
+    return dict.fromkeys(possible, 0) | Counter(values)
+
+
+def _gauge(name: str, description: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"{PREFIX}_{name}", description, value)
+
+
+def _gauges(name: str, description: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"{PREFIX}_{name}", description, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,42 @@
+"""An agent's log, as text or as one JSON object on each line."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Literal
+
+from serviced_sched.cli.output import printable
+
+LogFormat = Literal["text", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """A message may quote a container's output, which must not forge a line."""
+        return printable(super().formatMessage(record))
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def start_logging(level: LogLevel, form: LogFormat = "text") -> None:
+    """Libraries say no more than warnings, since their chatter can hold tokens."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        _Json() if form == "json" else _Text("%(asctime)s %(levelname)-7s %(message)s")
+    )
+    number = logging.getLevelNamesMapping()[level.upper()]
+    logging.basicConfig(handlers=[handler], level=max(number, logging.WARNING))
+    logging.getLogger("serviced_sched").setLevel(number)
+    logging.captureWarnings(True)

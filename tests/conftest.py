@@ -1,6 +1,6 @@
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.zookeeper", "tests.support.containers"]
+pytest_plugins = ["tests.support.zookeeper", "tests.support.containers", "tests.support.image"]
 
 settings.register_profile(
     "seeded",

@@ -1,0 +1,56 @@
+from serviced_sched.api.metrics import MAX_POOLS, OTHER_POOLS, of_cluster
+from tests.support.builders import G, cluster, host, service
+from tests.support.simulation import Simulation
+
+
+def samples(families):
+    return {
+        (sample.name.removeprefix("serviced_sched_"), *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def test_the_number_of_series_does_not_grow_with_the_cluster():
+    def series(size):
+        hosts = [host(f"h{n}", pool=f"p{n}") for n in range(size)]
+        return samples(of_cluster(cluster(hosts, [service(f"s{n}") for n in range(size)]), 0))
+
+    small, large = series(MAX_POOLS + 1), series(300)
+    assert len(small) == len(large)
+    assert large["memory_capacity_bytes", OTHER_POOLS] == (300 - MAX_POOLS) * 8 * G
+
+
+def test_the_figures_follow_a_troubled_cluster(tmp_path):
+    sim = Simulation(tmp_path)
+    sim.behave("leaky", exits_after=30, oom_killed=True)
+    sim.behave("absent", pullable=False)
+    sim.apply({"name": "big", "memory": "9G"})
+    sim.run(50)
+    sim.change_leader()
+    sim.apply({"name": "leaky", "cpu": 0.5}, {"name": "absent"})
+    sim.kill_agent("c")
+    sim.run(70)
+    found = samples([*of_cluster(sim.snapshot(), sim.now), *sim.leader.meters.registry.collect()])
+    sim.database.close()
+    expected = {
+        ("hosts", "ready"): 2,
+        ("hosts", "lost"): 1,
+        ("hosts", "unreachable"): 0,
+        ("services", "running"): 3,
+        ("instances", "running"): 1,
+        ("instances", "failed"): 1,
+        ("instances", "pending"): 1,
+        ("pending_age_seconds",): 120,
+        ("cpu_reserved_cores", "default"): 0.5,
+        ("memory_reserved_bytes", "default"): 2 * G,
+        ("memory_capacity_bytes", "default"): 16 * G,
+        ("actions_total", "start"): 2,
+        ("instance_restarts_total",): 2,
+        ("instance_failures_total", "oom"): 2,
+        ("instance_failures_total", "start"): 7,
+        ("instance_failures_total", "exit"): 0,
+        ("leader_terms_total",): 1,
+    }
+    assert {key: found[key] for key in expected} == expected
+    assert 0 < found["phase_seconds_count", "plan"] == found["commit_seconds_count",] < 40

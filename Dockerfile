@@ -4,14 +4,21 @@ ARG BASE=python:3.11-slim
 FROM ${BASE} AS build
 ARG PIP_INDEX_URL
 COPY . /src
-# With wheels in dist/wheelhouse the build needs no network; see docs/image.md.
+# With wheels in dist/wheelhouse the build needs no network; see docs/image.md. NumPy's own tests
+# are large. As under pip, a library's file for another Python version may fail to compile.
 RUN if [ -d /src/dist/wheelhouse ]; then \
         export PIP_NO_INDEX=1 PIP_FIND_LINKS=/src/dist/wheelhouse; \
     fi \
     && python3 -m venv --without-pip /opt/serviced-sched \
-    && python3 -m pip --python /opt/serviced-sched install --no-cache-dir --compile /src
+    && python3 -m pip --python /opt/serviced-sched install --no-cache-dir --no-compile /src \
+    && find /opt/serviced-sched -path '*/numpy/*' -name tests -prune -exec rm -r {} + \
+    && { python3 -m compileall -q -j 0 /opt/serviced-sched/lib || true; }
 
 FROM ${BASE}
+ENV PATH=/opt/serviced-sched/bin:$PATH \
+    SERVICED_SCHED_DATA_DIR=/var/lib/serviced-sched
+ENTRYPOINT ["serviced-sched"]
+CMD ["agent"]
 # The official images ship the standard library without bytecode, and a read-only root would have
 # it compiled again at every start.
 RUN python3 -m compileall -q -j 0 -x '/(site-packages|tests?|idlelib|lib2to3|tkinter|turtledemo)/' \
@@ -20,11 +27,8 @@ RUN python3 -m compileall -q -j 0 -x '/(site-packages|tests?|idlelib|lib2to3|tki
     && echo 'serviced-sched:x:10001:' >> /etc/group \
     && mkdir -p /var/lib/serviced-sched \
     && chown 10001:10001 /var/lib/serviced-sched
-COPY --from=build /opt/serviced-sched /opt/serviced-sched
-ENV PATH=/opt/serviced-sched/bin:$PATH \
-    SERVICED_SCHED_DATA_DIR=/var/lib/serviced-sched
 VOLUME /var/lib/serviced-sched
 # By number, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
-ENTRYPOINT ["serviced-sched"]
-CMD ["agent"]
+# Last, so that a change to the source makes only this layer again. Root owns the files.
+COPY --from=build /opt/serviced-sched /opt/serviced-sched

@@ -25,15 +25,7 @@ ROOT = Path(__file__).parents[2]
 _LABEL = "serviced-sched-test.base"
 _NOT_SOURCE = (".git", ".venv", ".tools", ".*_cache", ".hypothesis", "*.egg-info", "build", "dist")
 # The official images leave out bytecode and the test suite too.
-_NOT_IN_BASE = (
-    "__pycache__",
-    "site-packages",
-    "test",
-    "config-*",
-    "idlelib",
-    "_test*",
-    "*tkinter*",
-)
+_NOT_IN_BASE = ("__pycache__", "site-packages", "test", "config-*", "idlelib", "_test*", "_tk*")
 # What a manylinux wheel may expect of the system, beyond what Python itself links to.
 _WHEEL_LIBRARIES = r"lib(?:stdc\+\+|gcc_s|z|pthread|dl|rt|util)\.so\.\d"
 
@@ -41,11 +33,15 @@ _WHEEL_LIBRARIES = r"lib(?:stdc\+\+|gcc_s|z|pthread|dl|rt|util)\.so\.\d"
 @pytest.fixture(scope="session")
 def product_image(docker_client, busybox_image, tmp_path_factory):
     """The name of the product's image. It has a volume, so remove containers with `v=True`."""
-    context = tmp_path_factory.mktemp("image") / "context"
-    shutil.copytree(ROOT, context, ignore=shutil.ignore_patterns(*_NOT_SOURCE, "__pycache__"))
+    context = copy_of_source(tmp_path_factory.mktemp("image") / "context")
     shutil.copytree(wheelhouse(), context / "dist" / "wheelhouse")
     with imported_image(docker_client, _add_python) as base:
         yield build_image(docker_client, context, BASE=base)
+
+
+def copy_of_source(folder):
+    """The working tree, less what an earlier build left, which setuptools would take up."""
+    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(*_NOT_SOURCE, "__pycache__"))
 
 
 def pyproject():
@@ -84,14 +80,15 @@ def build_image(docker_client, context, **arguments):
 
 
 @contextmanager
-def imported_image(docker_client, fill):
+def imported_image(docker_client, fill, *instructions):
     """An image of busybox and what `fill(RootFilesystem)` adds. All built on it goes with it."""
     api, tag = docker_client.api, secrets.token_hex(6)
     with tempfile.NamedTemporaryFile() as file:
-        with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
+        with tarfile.open(fileobj=file, mode="w") as archive:
             fill(RootFilesystem(archive))
         file.flush()
-        changes = ["ENV PATH=/usr/local/bin:/bin LD_LIBRARY_PATH=/usr/lib", f"LABEL {_LABEL}={tag}"]
+        paths = "ENV PATH=/usr/local/bin:/bin LD_LIBRARY_PATH=/usr/lib"
+        changes = [paths, f"LABEL {_LABEL}={tag}", *instructions]
         api.import_image_from_file(file.name, "serviced-sched-test", tag, changes=changes)
     try:
         yield f"serviced-sched-test:{tag}"
@@ -160,6 +157,7 @@ def _add_python(root):
     root.copy(python, "/usr/local/bin/python3")
     root.copy(stdlib, home, without=_NOT_IN_BASE)
     root.copy(Path(find_spec("pip").origin).parent, f"{home}/site-packages/pip")
+    root.write("/usr/local/bin/pip", '#!/bin/sh\nexec /usr/local/bin/python3 -m pip "$@"\n', 0o755)
     root.link(f"{home}/dist-packages", "site-packages")  # where Debian's Python looks
 
     known = subprocess.check_output(["/sbin/ldconfig", "-p"], text=True)

@@ -1,0 +1,70 @@
+{{/* What schedulers and workers have in common. */}}
+
+{{- define "serviced-sched.commonSettings" -}}
+zookeeper: {{ include "serviced-sched.ensemble" . | quote }}
+root: {{ .Values.agent.root | quote }}
+session-timeout: {{ .Values.agent.sessionTimeoutSeconds }}
+log-format: {{ .Values.agent.logFormat }}
+log-level: {{ .Values.agent.logLevel }}
+data-dir: /var/lib/serviced-sched
+{{- end }}
+
+{{- define "serviced-sched.listenEverywhere" -}}
+listen: "{{ eq .Values.ipFamily "IPv6" | ternary "[::]" "0.0.0.0" }}:4980"
+{{- end }}
+
+{{/* Takes the pod's field that names the agent. */}}
+{{- define "serviced-sched.agentEnv" -}}
+- name: SERVICED_SCHED_CONFIG
+  value: /etc/serviced-sched/config/agent.yaml
+- name: SERVICED_SCHED_NAME
+  valueFrom:
+    fieldRef: {fieldPath: {{ . }}}
+- name: SERVICED_SCHED_ADVERTISE
+  valueFrom:
+    fieldRef: {fieldPath: status.podIP}
+{{- end }}
+
+{{/* /healthz ignores ZooKeeper, so its outage restarts nothing. A standby counts as ready. */}}
+{{- define "serviced-sched.agentProbes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 60
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 2
+{{- end }}
+
+{{- define "serviced-sched.agentMounts" -}}
+- {name: config, mountPath: /etc/serviced-sched/config, readOnly: true}
+- {name: state, mountPath: /var/lib/serviced-sched}
+- {name: tmp, mountPath: /tmp}
+{{- end }}
+
+{{/* Takes a part. */}}
+{{- define "serviced-sched.agentVolumes" -}}
+- name: config
+  configMap:
+    name: {{ include "serviced-sched.name" . }}
+- {name: state, emptyDir: {}}
+- {name: tmp, emptyDir: {}}
+{{- end }}
+
+{{- define "serviced-sched.schedulerSettings" -}}
+role: scheduler
+{{ include "serviced-sched.commonSettings" . }}
+{{ include "serviced-sched.listenEverywhere" . }}
+token-file: /etc/serviced-sched/tokens/token
+{{- if include "serviced-sched.metricsTokenKey" . }}
+metrics-token-file: /etc/serviced-sched/tokens/metrics-token
+{{- end }}
+{{- end }}

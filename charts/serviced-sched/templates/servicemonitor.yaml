@@ -1,0 +1,24 @@
+{{- if .Values.serviceMonitor.enabled }}
+{{- $part := dict "root" . "name" "scheduler" }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "serviced-sched.fullname" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- merge (include "serviced-sched.labels" $part | fromYaml) (.Values.serviceMonitor.labels | default dict) | toYaml | nindent 4 }}
+spec:
+  # Each pod behind the Service is scraped, since only the leader has the cluster's metrics.
+  selector:
+    matchLabels:
+      {{- include "serviced-sched.selector" $part | nindent 6 }}
+  endpoints:
+    - port: http
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      authorization:
+        type: Bearer
+        credentials:
+          name: {{ include "serviced-sched.secretName" . | quote }}
+          key: {{ include "serviced-sched.metricsTokenKey" . | quote }}
+{{- end }}

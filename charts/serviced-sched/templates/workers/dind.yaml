@@ -1,0 +1,93 @@
+{{- if eq .Values.workers.mode "dind" }}
+{{- $dind := .Values.workers.dind }}
+{{- $part := dict "root" . "name" "worker" "values" .Values.workers }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "serviced-sched.metadata" $part | nindent 2 }}
+spec:
+  clusterIP: None
+  # Instances serve on while their agent is cut off from ZooKeeper.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "serviced-sched.selector" $part | nindent 4 }}
+  ports:
+    - {name: http, port: 4980, targetPort: http}
+---
+# A StatefulSet, so that a restarted pod is the same host, with the same volumes.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "serviced-sched.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ $dind.replicas }}
+  serviceName: {{ include "serviced-sched.name" $part }}
+  podManagementPolicy: Parallel
+  # Time for one worker's instances to start again before the next worker goes.
+  minReadySeconds: 15
+  selector:
+    matchLabels:
+      {{- include "serviced-sched.selector" $part | nindent 6 }}
+  template:
+    metadata:
+      {{- include "serviced-sched.workerPodMetadata" . | nindent 6 }}
+    spec:
+      # No fsGroup: it would change the group of every file in every image and volume.
+      {{- include "serviced-sched.pod" (dict "root" . "name" "worker" "values" (merge (dict "antiAffinity" "soft") .Values.workers)) | nindent 6 }}
+      terminationGracePeriodSeconds: 60
+      initContainers:
+        # A sidecar, which starts before the agent and stops after it.
+        - name: docker
+          restartPolicy: Always
+          {{- include "serviced-sched.image" $dind.image | nindent 10 }}
+          securityContext:
+            privileged: true
+          args:
+            # Unless the first word is dockerd, the image's entrypoint adds a TCP listener.
+            - dockerd
+            - --host=unix:///run/engine/docker.sock
+            - --group=10001
+            - --mtu={{ $dind.mtu }}
+            {{- range $dind.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: DOCKER_HOST, value: "unix:///run/engine/docker.sock"}
+          startupProbe:
+            exec:
+              command: [docker, version]
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 150
+          resources:
+            requests: {cpu: {{ quote $dind.cores }}, memory: {{ $dind.memory }}}
+            limits: {memory: {{ $dind.memory }}}
+          volumeMounts:
+            - {name: engine, mountPath: /run/engine}
+            - {name: data, mountPath: /var/lib/docker}
+      containers:
+        - name: worker
+          {{- include "serviced-sched.container" . | nindent 10 }}
+          args: [agent]
+          env:
+            {{- include "serviced-sched.agentEnv" "metadata.name" | nindent 12 }}
+            {{- include "serviced-sched.workerEnv" . | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 4980}
+          {{- include "serviced-sched.agentProbes" . | nindent 10 }}
+          resources:
+            {{- .Values.workers.resources | default dict | toYaml | nindent 12 }}
+          volumeMounts:
+            {{- include "serviced-sched.workerMounts" . | nindent 12 }}
+            - {name: engine, mountPath: /run/engine}
+      volumes:
+        {{- include "serviced-sched.workerVolumes" . | nindent 8 }}
+        - {name: engine, emptyDir: {}}
+  {{- if $dind.persistence.enabled }}
+  {{- include "serviced-sched.dataClaim" $dind.persistence | nindent 2 }}
+  {{- else }}
+        - {name: data, emptyDir: {}}
+  {{- end }}
+---
+{{ include "serviced-sched.disruptionBudget" $part }}
+{{- end }}

@@ -1,0 +1,179 @@
+# docs/kubernetes.md explains the choices. Unknown keys are refused.
+
+fullnameOverride: ""
+clusterDomain: cluster.local
+# Of the pods' primary addresses: IPv4 or IPv6.
+ipFamily: IPv4
+
+# No image is published: build the Dockerfile, push it, and name it here.
+image:
+  repository: serviced-sched
+  # Default: the chart's appVersion.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# For schedulers and workers alike.
+agent:
+  root: /serviced-sched
+  sessionTimeoutSeconds: 10
+  logFormat: text
+  logLevel: info
+
+auth:
+  # With no name, the chart makes both tokens and keeps them over upgrades. That takes `lookup`,
+  # so name a Secret if you deploy through `helm template`, as Argo CD does.
+  existingSecret:
+    name: ""
+    tokenKey: token
+    # A token that opens only /metrics. Optional, unless serviceMonitor.enabled is set.
+    metricsTokenKey: ""
+
+scheduler:
+  replicas: 2
+  # soft prefers separate nodes, and hard insists on them.
+  antiAffinity: soft
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  extraEnv: []
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  topologySpreadConstraints: []
+  priorityClassName: ""
+
+# The API.
+service:
+  type: ClusterIP
+  port: 4980
+  annotations: {}
+
+workers:
+  # external:   agents that you run on Docker hosts outside Kubernetes.
+  # dind:       pods that each have a privileged Docker daemon of their own.
+  # hostSocket: an agent on each labelled node, which uses the node's Docker daemon.
+  mode: external
+  # Where external hosts, or hostSocket's nodes, connect from. ZooKeeper has no authentication,
+  # and whoever writes to it is root on every worker, so narrow this to your hosts.
+  networks: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, "fc00::/7"]
+
+  external:
+    # How they reach the bundled ZooKeeper.
+    service:
+      # NodePort, LoadBalancer, or None if you provide a way yourself.
+      type: NodePort
+      # 0 lets Kubernetes choose.
+      nodePort: 0
+      annotations: {}
+
+  dind:
+    replicas: 2
+    # Each worker's capacity, which the daemon's container also requests from Kubernetes.
+    cores: 2
+    memory: 4Gi
+    image:
+      repository: docker
+      tag: 29-dind
+      digest: ""
+      pullPolicy: IfNotPresent
+    # At most the pod network's, or large packets are lost.
+    mtu: 1400
+    extraArgs: []
+    # Images and named volumes.
+    persistence:
+      enabled: true
+      size: 20Gi
+      storageClass: ""
+
+  hostSocket:
+    path: /var/run/docker.sock
+    # Required: what `stat -c %g /var/run/docker.sock` prints on the nodes.
+    group: ""
+    # Only nodes that have this label, with the value "true", run a worker.
+    nodeLabel: serviced-sched/worker
+    # The agent's port on the node.
+    port: 4980
+
+  # The rest is for dind and hostSocket.
+  pool: default
+  labels: {}
+  # Kept from services. Default: 0.1 cores, and 256M for dind or a tenth of a node, up to 2G.
+  reserveCpu: ""
+  reserveMemory: ""
+  # A kubernetes.io/dockerconfigjson Secret, for pulling the services' images.
+  registrySecret: ""
+  # The agent's own.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  extraEnv: []
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+zookeeper:
+  # false needs externalServers.
+  enabled: true
+  # Like [zk1:2181, zk2:2181, zk3:2181].
+  externalServers: []
+  # 1, 3, 5 or 7. Fixed once installed.
+  replicas: 3
+  antiAffinity: soft
+  image:
+    repository: zookeeper
+    tag: 3.8.7
+    digest: ""
+    pullPolicy: IfNotPresent
+  # Keep it well below the memory limit.
+  heapMegabytes: 512
+  persistence:
+    enabled: true
+    size: 8Gi
+    storageClass: ""
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  topologySpreadConstraints: []
+  priorityClassName: ""
+
+# Applied after each install, upgrade and rollback.
+definitions:
+  # Definition files by name. A string is passed on byte for byte, and a map as Helm read it.
+  #   shop: |
+  #     app: shop
+  #     services:
+  #       - {name: web, image: "nginx:1.27", instances: 2, ports: [80]}
+  files: {}
+  # Also remove the services that these files' apps no longer define.
+  prune: false
+  # Fail the release unless every instance becomes ready.
+  wait: false
+  # For the API to answer, and for `wait`. Keep it below Helm's --timeout.
+  timeoutSeconds: 240
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+networkPolicy:
+  # Admits only this release's agents, and workers.networks, to the bundled ZooKeeper.
+  enabled: true
+  # NetworkPolicy peers that may call the API, besides this release's pods. Empty admits all.
+  apiFrom: []
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}

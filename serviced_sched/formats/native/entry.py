@@ -46,6 +46,22 @@ def _describe_forms(schema: dict[str, Any], entry: type["Entry"]) -> None:
     schema["patternProperties"] = {"^x-": {}}
     if entry.has_short_form:
         schema["type"] = ["object", "string", "integer"]
+    for key, described in schema["properties"].items():
+        if key not in schema.get("required", ()) and key not in _NEVER_BLANK:
+            _allow_blank(described)
+        if described.get("default") in (None, "", []):  # an editor would offer it as a value
+            described.pop("default", None)
+
+
+def _allow_blank(described: dict[str, Any]) -> None:
+    if "const" in described:
+        described["enum"] = [described.pop("const")]
+    if "enum" in described:
+        described["enum"] = [*described["enum"], None]
+    if kinds := described.get("type"):
+        described["type"] = [kinds, "null"] if isinstance(kinds, str) else [*kinds, "null"]
+    elif {"type": "null"} not in described["anyOf"]:
+        described["anyOf"] = [*described["anyOf"], {"type": "null"}]
 
 
 class Entry(BaseModel):

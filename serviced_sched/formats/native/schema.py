@@ -1,6 +1,9 @@
-"""A whole definition file. `Document.model_json_schema()` describes the format."""
+"""A whole definition file, and its description for editors."""
+
+from typing import Any
 
 from pydantic import Field, field_validator
+from pydantic.json_schema import GenerateJsonSchema
 
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.inventory import (
@@ -40,3 +43,15 @@ class Document(Entry):
         return (
             {*self.apps, self.app} if {"app", "services"} <= self.model_fields_set else {*self.apps}
         )
+
+
+class _ForEditors(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False  # it would only repeat the key
+
+
+def json_schema() -> dict[str, Any]:
+    """Keys and the kinds of their values. Units and rules between keys are left to the reader."""
+    described = Document.model_json_schema(schema_generator=_ForEditors)
+    described["title"] = "serviced-sched definitions"
+    return {"$schema": _ForEditors.schema_dialect} | described

@@ -84,8 +84,10 @@ def _dependency_names(value: object, handler: ValidatorFunctionWrapHandler) -> o
 _DEPENDENCY_MAP = TypeAdapter(dict[Name, DependencyEntry | None])
 _Dependencies = Annotated[
     tuple[Name, ...],
-    WrapValidator(_dependency_names),
-    WithJsonSchema({"type": ["array", "object"], "items": {"type": "string"}}),
+    WrapValidator(
+        _dependency_names,
+        json_schema_input_type=tuple[Name, ...] | dict[str, DependencyEntry | None],
+    ),
 ]
 
 

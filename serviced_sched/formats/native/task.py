@@ -4,9 +4,16 @@ import re
 import shlex
 from collections import Counter
 from posixpath import normpath
-from typing import Annotated
+from typing import Annotated, get_args
 
-from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
 
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.healthcheck import HealthEntry
@@ -45,6 +52,11 @@ _SIGNAL_NAMES = (
 )
 _SIGNALS = {str(number): f"SIG{name}" for number, name in enumerate(_SIGNAL_NAMES.split(), 1)}
 _REAL_TIME_SIGNAL = re.compile(r"SIGRTMIN(\+([1-9]|1[0-5]))?|SIGRTMAX(-([1-9]|1[0-4]))?")
+_PullPolicy = Annotated[
+    PullPolicy,
+    one_of(PullPolicy, if_not_present="missing"),
+    WithJsonSchema({"type": "string", "enum": [*get_args(PullPolicy), "if_not_present"]}),
+]
 
 
 def _signal(text: str) -> str:
@@ -120,9 +132,7 @@ class TaskEntry(Entry):
     stop_grace_period: Duration = Field(
         NO_TASK.stop_grace_period, description="How long it may take to stop before it is killed."
     )
-    pull_policy: Annotated[PullPolicy, one_of(PullPolicy, if_not_present="missing")] = Field(
-        NO_TASK.pull_policy, description="When to pull the image."
-    )
+    pull_policy: _PullPolicy = Field(NO_TASK.pull_policy, description="When to pull the image.")
     init: Flag = Field(True, description="Run Docker's init as process 1.")
     templated: Flag = Field(False, description="Its texts hold placeholders for the index.")
 

@@ -160,14 +160,18 @@ _PAIRS_SCHEMA = WithJsonSchema(
         "items": {"type": "string"},
     }
 )
-COMMAND_SCHEMA = WithJsonSchema({"type": ["string", "array"], "items": {"type": _ANY_SCALAR}})
+COMMAND_SCHEMA = WithJsonSchema({"type": [*_ANY_SCALAR, "array"], "items": {"type": _ANY_SCALAR}})
+# To an editor, which reads YAML 1.2, `yes` and `off` are text.
+_FLAG_SCHEMA = WithJsonSchema({"anyOf": [{"type": "boolean"}, {"enum": list(_FLAGS)}]})
+_STRATEGIES = ["balance", "pack", "prefer-separate", "require-separate"]
+_STRATEGY_SCHEMA = WithJsonSchema({"type": "string", "examples": _STRATEGIES})
 
 Text = Annotated[str, PlainValidator(as_text), typed(*_ANY_SCALAR)]
-Flag = Annotated[bool, scalar(_flag), typed("boolean")]
+Flag = Annotated[bool, scalar(_flag), _FLAG_SCHEMA]
 Whole = Annotated[int, whole()]
-Name = Annotated[str, scalar(check_name), typed("string")]
-HostName = Annotated[str, scalar(check_host_name), typed("string")]
-Strategy = Annotated[str, scalar(strategy_name), typed("string")]
+Name = Annotated[str, scalar(check_name), typed("string", "integer")]
+HostName = Annotated[str, scalar(check_host_name), typed("string", "number")]
+Strategy = Annotated[str, scalar(strategy_name), _STRATEGY_SCHEMA]
 Size = Annotated[int, scalar(parse_size), typed("string", "integer")]
 Cpu = Annotated[int, scalar(parse_cpu), typed("string", "number")]
 Duration = Annotated[float, scalar(parse_duration), typed("string", "number")]

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
@@ -81,7 +82,10 @@ def ensemble_of(sources: Sources, default_root: str) -> tuple[str, str]:
 
     found = sources.together("zookeeper", lambda texts: checked(",".join(texts), default_root))
     if not found:
-        raise BadInput("name the ensemble with --zookeeper; for one machine, `up` needs none")
+        raise BadInput(
+            "name the ensemble with --zookeeper, or as `zookeeper` in the config file; "
+            "for one machine, `up` needs none"
+        )
     return sources.one("root", lambda root: checked(found[0], root)) or found
 
 
@@ -95,19 +99,32 @@ def logging_of(sources: Sources) -> tuple[LogLevel, LogFormat]:
     return level, form
 
 
+def listen_address_of(sources: Sources) -> tuple[str, int]:
+    """What `listener_of` would bind."""
+    return sources.one("listen", _host_and_port) or _host_and_port(DEFAULT_LISTEN)
+
+
 def settings_of(sources: Sources, listener: socket.socket) -> Settings:
+    settings = tokenless_settings_of(sources, specific_host(listener), listener.getsockname()[1])
+    return replace(
+        settings,
+        token=_token(sources, required="scheduler" in settings.roles),
+        metrics_token=sources.path("metrics_token_file", read_token) or "",
+    )
+
+
+def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port: int) -> Settings:
+    """Opens no socket and no file, so it also serves beside a running agent."""
     roles: list[Role] = sources.each("role", _one_of(Role)) or ["scheduler", "worker"]
     runtimes: list[RuntimeName] = sources.each("runtime", _one_of(RuntimeName)) or ["docker"]
     host, port = sources.one("advertise", _advertised) or ("", None)
-    own_host = host or specific_host(listener) or socket.gethostname()
+    own_host = host or listen_host or socket.gethostname()
     return Settings(
         name=sources.one("name", check_host_name) or _machine_name(),
         data_dir=sources.path("data_dir", Path) or xdg_folder("XDG_DATA_HOME") / "agent",
         roles=tuple(sorted(set(roles))),
-        token=_token(sources, required="scheduler" in roles),
-        metrics_token=sources.path("metrics_token_file", read_token) or "",
         session_timeout=sources.one("session_timeout", _session_timeout) or 10.0,
-        url=url_of(own_host, port or listener.getsockname()[1]),
+        url=url_of(own_host, port or listen_port),
         address=own_host,
         publish_address=sources.one("publish", lambda ip: str(ipaddress.ip_address(ip))) or "",
         runtimes=tuple(sorted(set(runtimes))),
@@ -174,6 +191,13 @@ def _labels(texts: list[str]) -> dict[str, str]:
         if labels.setdefault(key, value) != value:
             raise ValueError(f"{key} is given two values; keep one")
     return labels
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    host, port = split_address(text)
+    if port is None:
+        raise ValueError(f"{text!r} has no port; write it like {DEFAULT_LISTEN}")
+    return host, port
 
 
 def _advertised(text: str) -> tuple[str, int | None]:

@@ -23,7 +23,7 @@ from serviced_sched.cli.options import (
     Wait,
     parsed,
 )
-from serviced_sched.cli.output import warn_of
+from serviced_sched.cli.output import print_json, warn_of
 from serviced_sched.cli.progress import wait_for
 from serviced_sched.cli.reports import print_yaml, show
 from serviced_sched.model.errors import BadInput
@@ -116,3 +116,10 @@ def convert(
     document, warnings = load.convert(path)
     warn_of(warnings)
     show(document, output, print_yaml)
+
+
+def schema(output: Output = Format.json) -> None:
+    """Print the JSON Schema of definition files, for editors. It is always JSON."""
+    from serviced_sched.formats.native.schema import json_schema
+
+    print_json(json_schema())

@@ -12,6 +12,7 @@ from serviced_sched.cli.options import (
     Format,
     Output,
     Server,
+    Service,
     Services,
     Timeout,
     TokenFile,
@@ -27,7 +28,7 @@ from serviced_sched.model.units import parse_duration
 
 
 def scale(
-    service: Annotated[str, typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.")],
+    service: Service,
     instances: Annotated[int, typer.Argument(metavar="N", help="How many instances to run.")],
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,

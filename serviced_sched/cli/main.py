@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from serviced_sched import __version__
-from serviced_sched.cli import agent, definitions, lifecycle, reports, streams, up
+from serviced_sched.cli import agent, completion, definitions, lifecycle, reports, streams, up
+from serviced_sched.cli.doctor.command import doctor
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
 from serviced_sched.model.errors import BadInput, SchedulerError, Stale
@@ -20,13 +21,18 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit status: 0 yes; 1 no (pending, stale or timed out); 2 bad input; "
-    "3 unreachable or denied.",
+    epilog="Exit status: 0 yes; 1 no (pending, stale, timed out, or a check failed); "
+    "2 bad input; 3 unreachable or denied.",
 )
 
 _PANELS = {
-    "Run a cluster": (up.up, agent.agent),
-    "Define services": (definitions.plan, definitions.apply, definitions.convert),
+    "Run a cluster": (up.up, agent.agent, doctor),
+    "Define services": (
+        definitions.plan,
+        definitions.apply,
+        definitions.convert,
+        definitions.schema,
+    ),
     "Control services": (
         lifecycle.scale,
         lifecycle.start,
@@ -50,8 +56,8 @@ for panel, commands in _PANELS.items():
         app.command(rich_help_panel=panel)(command)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(context: typer.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:  # as it is while completing
         print(f"serviced-sched {__version__}")
         raise typer.Exit
 
@@ -82,6 +88,7 @@ def _common(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.update(completion.mended_bash_words(os.environ))
     try:
         app(prog_name="serviced-sched")
     except SchedulerError as error:

@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from serviced_sched.cli.completion import app_names, service_names
 from serviced_sched.model.errors import BadInput
 
 T = TypeVar("T")
@@ -40,8 +41,19 @@ Files = Annotated[
         help="Definition files, serviced trees or serviced templates; - is standard input.",
     ),
 ]
-Services = Annotated[list[str] | None, typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.")]
-App = Annotated[str | None, typer.Option(metavar="NAME", help="The services of this app.")]
+_SERVICE = typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.", autocompletion=service_names)
+Service = Annotated[str, _SERVICE]
+Services = Annotated[list[str] | None, _SERVICE]
+Instances = Annotated[
+    str,
+    typer.Argument(
+        metavar="SERVICE[/INDEX]", help="All its instances, or one.", autocompletion=service_names
+    ),
+]
+App = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The services of this app.", autocompletion=app_names),
+]
 Prune = Annotated[
     bool, typer.Option("--prune", help="Also remove what the files' apps no longer define.")
 ]

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli.connecting import connect
-from serviced_sched.cli.options import Format, Output, Server, TokenFile
+from serviced_sched.cli.options import Format, Instances, Output, Server, TokenFile
 from serviced_sched.cli.output import print_json, printable, say, tell
 from serviced_sched.cli.tables import Row, instance_name, service_name
 from serviced_sched.client import BadInput, Client, NotFound, SchedulerError, Unreachable
@@ -23,9 +23,7 @@ _Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing wh
 
 
 def logs(
-    target: Annotated[
-        str, typer.Argument(metavar="SERVICE[/INDEX]", help="All its instances, or one.")
-    ],
+    target: Instances,
     follow: _Follow = False,
     tail: Annotated[
         int | None, typer.Option("--tail", "-n", min=0, help="Only each one's last N lines.")

@@ -1,0 +1,66 @@
+"""What the shell offers for a service or an app. Typer does the rest of completion."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from serviced_sched.cli.connecting import connect
+from serviced_sched.cli.deadline import Attempt
+from serviced_sched.model.errors import SchedulerError
+from serviced_sched.model.names import check_name, service_key
+
+_PATIENCE = 1.0
+_START_OF_NAME = re.compile(r"[\w.-]*")
+
+
+def service_names(context: typer.Context, incomplete: str) -> list[str]:
+    """NAME where that is unambiguous, and APP.NAME where it is not or is being typed."""
+    app = context.params.get("app")
+    services = [each for each in _services(context, incomplete) if app in (None, each[0])]
+    uses = Counter(name for _, name in services)
+    return sorted(
+        name if uses[name] == 1 and name.startswith(incomplete) else service_key(app, name)
+        for app, name in services
+    )
+
+
+def app_names(context: typer.Context, incomplete: str) -> list[str]:
+    return sorted({app for app, _ in _services(context, incomplete)})
+
+
+def mended_bash_words(environment: Mapping[str, str]) -> dict[str, str]:
+    """Bash splits words at : and =, which would turn --server HOST:PORT into another address."""
+    if environment.get("_SERVICED_SCHED_COMPLETE") != "complete_bash":
+        return {}
+    words, cursor = environment["COMP_WORDS"].split("\n"), int(environment["COMP_CWORD"])
+    typed = re.sub(r"\n(:+)(?:\n|$)", r"\1", "\n".join(words[:cursor]))
+    before = [word for word in typed.split("\n") if word != "="]
+    return {"COMP_WORDS": "\n".join([*before, *words[cursor:]]), "COMP_CWORD": str(len(before))}
+
+
+def _services(context: typer.Context, incomplete: str) -> list[tuple[str, str]]:
+    """Each one's app and name. A prompt is no place for an error, or for a wait."""
+    # These options may come before the subcommand as well as after it.
+    given: dict[str, Any] = context.find_root().params | {
+        option: value for option, value in context.params.items() if value is not None
+    }
+    if given.get("cluster") or not _START_OF_NAME.fullmatch(incomplete):
+        return []
+
+    def ask() -> list[tuple[str, str]]:
+        # The shell expands ~ only when the line is run.
+        token_file = Path(given["token_file"]).expanduser() if given.get("token_file") else None
+        with connect(given.get("server"), token_file) as client:
+            # Checked, since zsh evaluates what it is given.
+            return [
+                (check_name(row["app"]), check_name(row["service"])) for row in client.services()
+            ]
+
+    try:
+        return Attempt(ask, _PATIENCE).result(if_late=[])
+    except (SchedulerError, LookupError, RuntimeError, TypeError, ValueError):
+        return []

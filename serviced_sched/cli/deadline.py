@@ -1,0 +1,31 @@
+"""Calls that are given up on. A socket's timeout bounds neither a name lookup nor a slow reply."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Attempt(Generic[T]):
+    """Starts at once, on a thread that does not keep the program from ending."""
+
+    def __init__(self, call: Callable[[], T], seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        self._future: Future[T] = Future()
+        threading.Thread(target=self._run, args=(call,), daemon=True).start()
+
+    def result(self, if_late: T) -> T:
+        """Waits until the deadline at most, and raises what the call raised."""
+        try:
+            return self._future.result(max(0.0, self._deadline - time.monotonic()))
+        except TimeoutError:
+            return if_late
+
+    def _run(self, call: Callable[[], T]) -> None:
+        try:
+            self._future.set_result(call())
+        except Exception as error:
+            self._future.set_exception(error)

@@ -1,0 +1,1 @@
+"""`doctor`: probes gather facts, and pure checks turn them into findings with fixes."""

@@ -1,0 +1,104 @@
+"""What an agent, or the store itself, says of the cluster. Either may be all there is to ask."""
+
+from typing import Literal, NamedTuple, TypeVar
+
+import httpx
+import msgspec
+
+from serviced_sched.client import Client, Denied, SchedulerError
+from serviced_sched.model.membership import Cluster, Token
+from serviced_sched.store import layout
+from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.zookeeper_address import Address
+from serviced_sched.store.zookeeper_probe import read_store, unwritable_path
+
+T = TypeVar("T")
+
+
+class AgentFacts(msgspec.Struct):
+    name: str
+    roles: tuple[str, ...]
+    url: str
+    version: str
+
+
+class HostFacts(msgspec.Struct):
+    name: str
+    state: str
+    faults: dict[str, str]
+
+
+class ClusterFacts(msgspec.Struct):
+    """Named as in the API's status."""
+
+    cluster: str | None
+    leader: str | None
+    store: str
+    agents: list[AgentFacts]
+    corrupt: dict[str, str]
+    hosts: list[HostFacts]
+
+
+class AgentAnswer(NamedTuple):
+    state: Literal["answered", "denied", "storeless", "absent", "silent", "stranger"]
+    detail: str = ""
+    facts: ClusterFacts | None = None
+
+
+class StoreAnswer(NamedTuple):
+    problem: str = ""  # why it could not be read
+    unwritable: str | None = None
+    cluster: Cluster | None = None
+    token: Token | None = None
+    facts: ClusterFacts | None = None  # None before the first agent has made a cluster
+
+
+def ask_agent(server: str, token: str, timeout: float) -> AgentAnswer:
+    try:
+        with Client(server, token, timeout=timeout) as client:
+            status = client.status() | {"hosts": client.hosts()}
+        return AgentAnswer("answered", facts=msgspec.convert(status, ClusterFacts))
+    except Denied:
+        return AgentAnswer("denied")
+    except (TypeError, msgspec.ValidationError):
+        return AgentAnswer("stranger")
+    except SchedulerError as error:
+        match error.__cause__:
+            case None:  # the refusal is the agent's own
+                return AgentAnswer("storeless", str(error))
+            case httpx.ConnectError() as cause:
+                return AgentAnswer("absent", str(cause))
+            case httpx.TimeoutException():
+                return AgentAnswer("silent")
+        return AgentAnswer("stranger")
+
+
+def ask_store(address: Address, timeout: float) -> StoreAnswer:
+    try:
+        unwritable = unwritable_path(address, timeout)
+        mirror, records = read_store(address, timeout)
+    except StoreUnavailable as error:
+        return StoreAnswer(problem=str(error))
+    corrupt = dict(mirror.corrupt)
+    cluster = _decoded(records, layout.CLUSTER, Cluster, corrupt)
+    token = _decoded(records, layout.ADMIN_TOKEN, Token, corrupt)
+    facts = ClusterFacts(
+        cluster=cluster.id if cluster else None,
+        leader=mirror.leader.name if mirror.leader else None,
+        store=f"ZooKeeper at {address}",
+        agents=[AgentFacts(name, a.roles, a.url, a.version) for name, a in mirror.agents.items()],
+        corrupt=corrupt,
+        hosts=[HostFacts(h.name, h.state, h.faults) for h in mirror.snapshot.hosts.values()],
+    )
+    exists = layout.CLUSTER in records
+    return StoreAnswer("", unwritable, cluster, token, facts if exists else None)
+
+
+def _decoded(
+    records: dict[str, bytes], key: str, kind: type[T], corrupt: dict[str, str]
+) -> T | None:
+    try:
+        return layout.decode(records[key], kind) if key in records else None
+    except layout.CorruptRecord as error:
+        corrupt[key] = str(error)
+        return None

@@ -1,0 +1,68 @@
+"""What a check concludes, and how that is shown."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import typer
+
+from serviced_sched.cli.output import printable
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+
+RESTART = "`systemctl restart serviced-sched`"
+SEE_LOG = "`journalctl -u serviced-sched`"
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
+_MAX_LISTED = 5
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Status
+    message: str
+    fix: str | None = None
+
+
+def ok(check: str, message: str) -> Finding:
+    return Finding(check, "ok", message)
+
+
+def warning(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, "warning", message, fix)
+
+
+def failed(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, "failed", message, fix)
+
+
+def skipped(check: str, why: str) -> Finding:
+    return Finding(check, "skipped", why)
+
+
+def listed(names: Iterable[str]) -> str:
+    """Short even in a cluster of thousands."""
+    ordered = sorted(names)
+    rest = len(ordered) - _MAX_LISTED
+    return ", ".join(ordered[:_MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def passed(findings: Iterable[Finding]) -> bool:
+    return all(finding.status != "failed" for finding in findings)
+
+
+def as_json(findings: Sequence[Finding]) -> dict[str, Any]:
+    return {"ok": passed(findings), "checks": [finding._asdict() for finding in findings]}
+
+
+def print_findings(findings: Sequence[Finding]) -> None:
+    status_width = max(map(len, _COLOURS))
+    check_width = max(len(finding.check) for finding in findings)
+    for check, status, message, fix in findings:
+        styled = typer.style(status.ljust(status_width), fg=_COLOURS[status])
+        typer.echo(f"{styled}  {check.ljust(check_width)}  {printable(message)}")
+        if fix:
+            indent = " " * (status_width + check_width + 4)
+            typer.echo(f"{indent}{typer.style('fix:', bold=True)} {printable(fix)}")
+    counts = Counter[str](finding.status for finding in findings)
+    typer.echo("\n" + ", ".join(f"{status}: {counts[status]}" for status in _COLOURS))

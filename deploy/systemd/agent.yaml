@@ -1,0 +1,67 @@
+# The serviced-sched agent's settings: /etc/serviced-sched/agent.yaml.
+#
+# Fill in `zookeeper` and `listen`, run `serviced-sched doctor`, and (re)start the agent. A restart
+# leaves instances running. To use another setting, remove the # before it. Flags and
+# SERVICED_SCHED_* variables outrank this file.
+
+# Every member of the ensemble, like zk1:2181,zk2:2181,zk3:2181.
+zookeeper:
+
+# This host's address on the cluster's network, like 10.0.0.5:4980. The API is plain HTTP, so choose
+# a trusted network. Left empty it is 127.0.0.1:4980, which will do only for a single machine.
+listen:
+
+# The administrator's token, the same on every scheduler. Remove this line on a mere worker.
+token-file: /etc/serviced-sched/token
+
+# The unit's StateDirectory.
+data-dir: /var/lib/serviced-sched
+
+# --- In the cluster
+
+# Unique in the cluster. Containers are adopted by it, so keep it. Default: the host name.
+#name: a1
+
+# Two or three hosts should be schedulers, and the rest just `worker`. Default: both.
+#role: [scheduler, worker]
+
+# Where other agents and `ps` find this host. Default: from `listen`, or the host name.
+#advertise: a1.example.com
+
+# The znode that the cluster lives under, the same on every host.
+#root: /serviced-sched
+
+# How long a silent agent counts as live, and so about how long a failover takes.
+#session-timeout: 10s
+
+# --- What this host offers
+
+#pool: default
+
+# Default: none.
+#label: {zone: a, disk: ssd}
+
+# Add `process` to run services that have no image, as the agent's user and with no isolation.
+#runtime: [docker]
+
+# The address that published ports are bound to. Default: all.
+#publish: 10.0.0.5
+
+# Its totals. Default: measured.
+#cores: 8
+#memory: 32G
+
+# Kept from services. Default: 0.1 cores and a tenth of memory, up to 2G; 0 if the total is given.
+#reserve-cpu: 0.5
+#reserve-memory: 2G
+
+# --- Monitoring
+
+# A token that opens /metrics and nothing else. Default: none.
+#metrics-token-file: /etc/serviced-sched/metrics-token
+
+# text or json.
+#log-format: text
+
+# debug, info, warning or error.
+#log-level: info

@@ -5,14 +5,16 @@ FROM ${BASE} AS build
 ARG PIP_INDEX_URL
 COPY . /src
 # With wheels in dist/wheelhouse the build needs no network; see docs/image.md. NumPy's own tests
-# are large. As under pip, a library's file for another Python version may fail to compile.
+# are large. Bytecode goes by hash, since a file's time can shift between layers; as under pip, a
+# library's file for another Python version may fail to compile.
 RUN if [ -d /src/dist/wheelhouse ]; then \
         export PIP_NO_INDEX=1 PIP_FIND_LINKS=/src/dist/wheelhouse; \
     fi \
     && python3 -m venv --without-pip /opt/serviced-sched \
     && python3 -m pip --python /opt/serviced-sched install --no-cache-dir --no-compile /src \
     && find /opt/serviced-sched -path '*/numpy/*' -name tests -prune -exec rm -r {} + \
-    && { python3 -m compileall -q -j 0 /opt/serviced-sched/lib || true; }
+    && { python3 -m compileall -q -j 0 --invalidation-mode checked-hash /opt/serviced-sched/lib \
+        || true; }
 
 FROM ${BASE}
 ENV PATH=/opt/serviced-sched/bin:$PATH \

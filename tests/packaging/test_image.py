@@ -1,0 +1,107 @@
+import json
+import secrets
+import shutil
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from tests.packaging.distributions import build_wheel
+from tests.support.image import ROOT, build_image
+from tests.support.programs import free_port
+from tests.support.waiting import until
+
+STATE = "/var/lib/serviced-sched"
+
+# With -v, Python names the file that each module's code came from.
+LOAD_THE_AGENT = (
+    "import serviced_sched.cli.main, serviced_sched.api.server, serviced_sched.store.zookeeper"
+)
+
+
+@pytest.fixture
+def start(docker_client, product_image):
+    """Starts a container with a read-only root, no capabilities and, by default, no network."""
+    with ExitStack() as cleanup:
+
+        def start(command=None, image=product_image, **options):
+            options = {"network_mode": "none", "read_only": True, "cap_drop": ["ALL"]} | options
+            container = docker_client.containers.create(image, command, **options)
+            cleanup.callback(container.remove, v=True, force=True)
+            container.start()
+            return container
+
+        yield start
+
+
+def output_of(container, status=0):
+    ended, output = container.wait(timeout=90)["StatusCode"], container.logs().decode()
+    assert ended == status, output
+    return output
+
+
+def test_it_runs_an_agent_as_a_user_who_owns_only_the_state(docker_client, product_image, start):
+    config = docker_client.api.inspect_image(product_image)["Config"]
+    script = f"id -un; stat -c %u:%g {STATE}; find /opt /usr /etc ! -user 0"
+
+    assert (config["Entrypoint"], config["Cmd"]) == (["serviced-sched"], ["agent"])
+    assert config["User"] == "10001:10001"
+    output = output_of(start([script], entrypoint=["/bin/sh", "-c"]))
+    assert output.split() == ["serviced-sched", "10001:10001"]
+
+
+def test_the_agent_loads_without_compiling_anything(start):
+    log = output_of(start(["-v", "-c", LOAD_THE_AGENT], entrypoint=["python3"]))
+
+    loaded = [line for line in log.splitlines() if line.startswith("# code object from")]
+    assert any("serviced_sched" in line for line in loaded)
+    assert [line for line in loaded if ".pyc" not in line] == []
+
+
+def test_the_agent_joins_with_a_read_only_root_and_obeys_sigterm(start, zookeeper, zookeeper_root):
+    address = f"127.0.0.1:{free_port()}"
+    settings = {
+        "NAME": "a",
+        "ROLE": "scheduler",
+        "LISTEN": address,
+        "ZOOKEEPER": zookeeper.address,
+        "ROOT": zookeeper_root,
+        "TOKEN": secrets.token_hex(16),
+    }
+    environment = {f"SERVICED_SCHED_{name}": value for name, value in settings.items()}
+    agent = start(environment=environment, network_mode="host", init=False)
+
+    def is_ready():
+        assert "serves the API" in (log := agent.logs().decode()), log
+        return httpx.get(f"http://{address}/readyz", trust_env=False).status_code == 200
+
+    until(is_ready, what="the agent to be ready")
+    assert "a.lock" in agent.exec_run(["ls", STATE]).output.decode().split()
+    agent.kill("SIGTERM")
+    assert "Traceback" not in output_of(agent)
+
+
+@pytest.mark.full
+def test_a_derived_image_adds_a_strategy_as_the_manual_says(
+    docker_client, product_image, start, tmp_path
+):
+    manual = (ROOT / "docs" / "image.md").read_text()
+    recipe = manual.partition("```dockerfile\n")[2].partition("```")[0]
+    context = tmp_path / "context"
+    build_wheel(shutil.copytree(ROOT / "examples" / "strategy-plugin", tmp_path / "p"), context)
+    (context / "Dockerfile").write_text(recipe.replace("serviced-sched", product_image, 1))
+    snapshot = {
+        "hosts": [
+            {"name": "a", "cores": 4, "memory": "8G"},
+            {"name": "b", "cores": 4, "memory": "16G"},
+        ],
+        "services": [{"name": "web", "image": "web", "strategy": "most-free-memory"}],
+    }
+    script = 'echo "$0" > ~/cluster.json && serviced-sched plan --cluster ~/cluster.json -o json'
+    shell = {"command": [script, json.dumps(snapshot)], "entrypoint": ["/bin/sh", "-c"]}
+
+    assert "most-free-memory" in output_of(start(**shell), status=2)
+    derived = start(image=build_image(docker_client, context), **shell)
+    [placement] = json.loads(output_of(derived))["placements"]
+    assert placement["host"] == "b"
+    assert derived.attrs["Config"]["User"] == "10001:10001"

@@ -24,13 +24,20 @@ enableServiceLinks: false
 imagePullSecrets:
   {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- range $key := list "nodeSelector" "tolerations" "topologySpreadConstraints" "priorityClassName" }}
+{{- range $key := list "nodeSelector" "tolerations" "priorityClassName" }}
 {{- with get $.values $key }}
 {{ dict $key . | toYaml }}
 {{- end }}
 {{- end }}
+{{- $selector := dict "matchLabels" (include "serviced-sched.selector" . | fromYaml) }}
+{{- with .values.topologySpreadConstraints }}
+topologySpreadConstraints:
+  {{- range . }}
+  {{- /* With no selector it would count no pods. */}}
+  - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $selector) | toJson }}
+  {{- end }}
+{{- end }}
 {{- with .values.antiAffinity }}
-{{- $selector := dict "matchLabels" (include "serviced-sched.selector" $ | fromYaml) }}
 {{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $selector }}
 affinity:
   podAntiAffinity:

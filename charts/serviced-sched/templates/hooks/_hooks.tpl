@@ -1,7 +1,7 @@
 {{/* What the hooks' pods, which run the command line, have in common. */}}
 
 {{- define "serviced-sched.hookPod" -}}
-{{ include "serviced-sched.pod" (dict "root" . "values" (pick .Values.scheduler "nodeSelector" "tolerations")) }}
+{{ include "serviced-sched.pod" (dict "root" . "name" "hook" "values" (pick .Values.scheduler "nodeSelector" "tolerations")) }}
 restartPolicy: Never
 securityContext:
   fsGroup: 10001

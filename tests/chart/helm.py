@@ -1,0 +1,110 @@
+"""Running Helm on the chart."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from tests.support.programs import program
+from tests.support.waiting import until
+
+CHART = Path(__file__).parents[2] / "charts" / "serviced-sched"
+RELEASE = "demo"
+PREFIX = "demo-serviced-sched"
+MODES = {
+    "external": {},
+    "dind": {"workers.mode": "dind"},
+    "hostSocket": {"workers.mode": "hostSocket", "workers.hostSocket.group": 998},
+}
+EXTRAS = {
+    "ingress": {"enabled": True, "host": "sched.test", "tlsSecret": "tls", "className": "nginx"},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "networkPolicy.apiFrom": [{"namespaceSelector": {"matchLabels": {"team": "ops"}}}],
+}
+OWN_ENSEMBLE = {"zookeeper": {"enabled": False, "externalServers": ["zk1.test:2181", "zk2.test"]}}
+OWN_SECRET = {"auth.existingSecret": {"name": "mine", "tokenKey": "admin", "metricsTokenKey": "m"}}
+
+
+class Helm:
+    """Values are YAML text, or a map whose top keys may be dotted paths."""
+
+    def __init__(self, name, folder, namespace=None):
+        self._program, self._folder, self.namespace = program(name), folder, namespace
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HELM_", "KUBE"))}
+        homes = {f"HELM_{kind}_HOME": str(folder / kind) for kind in ("CACHE", "CONFIG", "DATA")}
+        # Whatever cluster the developer's own configuration names must stay out of reach.
+        access = {
+            "KUBECONFIG": str(namespace.kubeconfig if namespace else folder / "no-cluster"),
+            "KUBECACHEDIR": str(folder / "kube-cache"),
+            "HELM_NAMESPACE": namespace.name if namespace else "sched",
+        }
+        self._environment = inherited | homes | access
+
+    def run(self, *arguments, values=None, succeeds=True, meanwhile=lambda: None):
+        """Returns its output if it is to succeed, and its errors if not."""
+        command = [self._program, *arguments]
+        if values:
+            file = self._folder / "values.yaml"
+            file.write_text(values if isinstance(values, str) else yaml.safe_dump(_nested(values)))
+            command += ["--values", file]
+        output, errors = self._folder / "helm.out", self._folder / "helm.err"
+        with output.open("w") as out, errors.open("w") as err:
+            process = subprocess.Popen(command, env=self._environment, stdout=out, stderr=err)
+
+        def ended():
+            meanwhile()
+            return process.poll() is not None
+
+        try:
+            until(ended, 120, f"helm {arguments[0]}")
+        finally:
+            process.kill()
+            process.wait()
+        assert (process.returncode == 0) == succeeds, output.read_text() + errors.read_text()
+        if succeeds:
+            # Such as the API server's, of a field that it does not know.
+            assert "warning" not in errors.read_text().lower(), errors.read_text()
+        return (output if succeeds else errors).read_text()
+
+    def render(self, values=None, *arguments, release=RELEASE):
+        text = self.run("template", release, CHART, *arguments, values=values)
+        return Manifests(found for found in yaml.safe_load_all(text) if found)
+
+    def refusal(self, values, release=RELEASE):
+        return self.run("template", release, CHART, values=values, succeeds=False)
+
+    def deploy(self, values=None, **options):
+        return self.run("upgrade", "--install", RELEASE, CHART, values=values, **options)
+
+
+class Manifests(list):
+    def named(self, kind, name):
+        [found] = [m for m in self.of(kind) if m["metadata"]["name"] == name]
+        return found
+
+    def part(self, kind, component):
+        return self.named(kind, f"{PREFIX}-{component}")
+
+    def of(self, *kinds):
+        return [manifest for manifest in self if manifest["kind"] in kinds]
+
+    def pods(self):
+        workloads = self.of("Deployment", "StatefulSet", "DaemonSet", "Job", "Pod")
+        return {w["metadata"]["name"].removeprefix(f"{PREFIX}-"): pod_of(w) for w in workloads}
+
+
+def pod_of(workload):
+    return workload["spec"].get("template", workload)
+
+
+def _nested(values):
+    tree = {}
+    for path, value in values.items():
+        *parents, last = path.split(".")
+        node = tree
+        for parent in parents:
+            node[parent] = dict(node.get(parent, {}))
+            node = node[parent]
+        node[last] = value
+    return tree

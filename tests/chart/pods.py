@@ -1,0 +1,199 @@
+"""Runs rendered pods on the Docker engine, as a kubelet would.
+
+Each gets its command, environment, mounts, user, groups, capabilities, read-only root, memory
+limit and probes from its manifest. Network aliases stand in for the cluster's DNS.
+"""
+
+import base64
+import os
+import re
+import secrets
+import socketserver
+import threading
+from contextlib import ExitStack, suppress
+
+import httpx
+from docker.types import Mount
+
+from serviced_sched.model.units import parse_size
+from tests.chart.helm import pod_of
+from tests.support.waiting import until
+
+DOMAIN = "sched.svc.cluster.local"
+
+
+class Pod:
+    def __init__(self, name, container, spec, address):
+        self.name, self.container, self.spec, self.address = name, container, spec, address
+
+    def passes(self, probe):
+        self.container.reload()
+        if self.container.status != "running":
+            raise RuntimeError(f"{self.name} has exited:\n{self.log()}")
+        action = self.spec[f"{probe}Probe"]
+        if "exec" in action:
+            return self.container.exec_run(action["exec"]["command"]).exit_code == 0
+        with suppress(httpx.TransportError):
+            url = self.url(action["httpGet"]["port"]) + action["httpGet"]["path"]
+            return httpx.get(url, timeout=action["timeoutSeconds"], trust_env=False).is_success
+        return False
+
+    def wait_until_ready(self):
+        for probe in ("startup", "readiness", "liveness"):
+            until(lambda probe=probe: self.passes(probe), 120, f"{self.name}'s {probe} probe")
+        return self
+
+    def url(self, port_name="http"):
+        [port] = [p["containerPort"] for p in self.spec["ports"] if p["name"] == port_name]
+        return f"http://{self.address}:{port}"
+
+    def exit_status(self):
+        return self.container.wait(timeout=120)["StatusCode"]
+
+    def terminate(self):
+        if hook := self.spec.get("lifecycle", {}).get("preStop"):
+            assert self.container.exec_run(hook["exec"]["command"]).exit_code == 0
+        self.container.stop(timeout=30)
+        return self.exit_status()
+
+    def log(self):
+        return self.container.logs().decode(errors="replace")
+
+
+class _NoSuchName(socketserver.BaseRequestHandler):
+    """Answers for pods that do not exist, at once as a cluster does. Silence stalls elections."""
+
+    def handle(self):
+        query, connection = self.request
+        connection.sendto(query[:2] + b"\x81\x83" + query[4:], self.client_address)
+
+
+class Node(ExitStack):
+    """A Docker network of its own. What ran on it goes when it is closed."""
+
+    def __init__(self, engine, folder):
+        super().__init__()
+        self._engine, self._folder, self._claims, self._hosts = engine, folder, {}, {}
+        name = f"serviced-sched-test-{secrets.token_hex(6)}"
+        # Pods learn their address before they start, which Docker allows only in a given subnet.
+        # Making a network first finds a free one.
+        trial = engine.networks.create(name)
+        ranges = trial.attrs["IPAM"]
+        trial.remove()
+        self._network = engine.networks.create(name, ipam=ranges)
+        self.callback(self._network.remove)
+        prefix = ranges["Config"][0]["Subnet"].rpartition(".")[0]
+        self._addresses = (f"{prefix}.{number}" for number in range(2, 250))
+        self._gateway = ranges["Config"][0]["Gateway"]
+        resolver = self.enter_context(socketserver.UDPServer((self._gateway, 53), _NoSuchName))
+        threading.Thread(target=resolver.serve_forever, daemon=True).start()
+        self.callback(resolver.shutdown)
+
+    def run(self, rendered, workload, name, *, node="node", image=None, mounts=(), groups=()):
+        """Starts the pod's main container. `mounts` and `groups` are added to the manifest's."""
+        pod = pod_of(workload)["spec"]
+        [spec] = pod["containers"]
+        on_host = pod.get("hostNetwork", False)
+        address = "127.0.0.1" if on_host else next(self._addresses)
+        fields = {"metadata.name": name, "spec.nodeName": node, "status.podIP": address}
+        environment = _environment(spec, fields)
+        shared, own = pod.get("securityContext", {}), spec["securityContext"]
+        given = [shared.get("fsGroup"), *shared.get("supplementalGroups", ()), *groups]
+        container = self._engine.containers.create(
+            image or spec["image"],
+            entrypoint=[_expanded(word, environment) for word in spec.get("command", ())] or None,
+            command=[_expanded(word, environment) for word in spec.get("args", ())],
+            environment=environment,
+            user=f"{own['runAsUser']}:{own['runAsGroup']}",
+            group_add=[str(group) for group in given if group is not None],
+            read_only=own["readOnlyRootFilesystem"],
+            cap_drop=own["capabilities"]["drop"],
+            security_opt=[] if own["allowPrivilegeEscalation"] else ["no-new-privileges"],
+            mem_limit=parse_size(spec["resources"]["limits"]["memory"]),
+            mounts=[*self._mounts(rendered, workload, name), *mounts],
+            network="host" if on_host else self._network.name,
+            dns=[self._gateway],
+            extra_hosts=self._hosts if pod.get("dnsPolicy") == "ClusterFirstWithHostNet" else {},
+        )
+        started = Pod(name, container, spec, address)
+        self.callback(container.remove, force=True, v=True)
+        self.callback(lambda: print(f"---- {name}\n{started.log()[-3000:]}"))
+        if not on_host:
+            names = _dns_names(rendered, workload, name)
+            self._hosts.update(dict.fromkeys(names, address))
+            self._network.disconnect(container)
+            self._network.connect(container, aliases=names, ipv4_address=address)
+        container.start()
+        return started
+
+    def _mounts(self, rendered, workload, pod_name):
+        pod = pod_of(workload)["spec"]
+        volumes = {volume["name"]: volume for volume in pod["volumes"]}
+        claims = [c["metadata"]["name"] for c in workload["spec"].get("volumeClaimTemplates", ())]
+        group = pod.get("securityContext", {}).get("fsGroup", 0)
+        for mount in pod["containers"][0]["volumeMounts"]:
+            name = mount["name"]
+            if name in claims:
+                if (pod_name, name) not in self._claims:
+                    self._claims[pod_name, name] = self._new_folder(0o770, group)
+                source = self._claims[pod_name, name]
+            elif "hostPath" in volumes[name]:
+                source = volumes[name]["hostPath"]["path"]
+            elif "emptyDir" in volumes[name]:
+                source = self._new_folder(0o777, group)
+            else:
+                source = self._new_folder(0o755, group)
+                for path, content, mode in _files(rendered, volumes[name]):
+                    (source / path).write_bytes(content)
+                    (source / path).chmod(mode)
+                    os.chown(source / path, 0, group)
+            yield Mount(mount["mountPath"], str(source), "bind", mount.get("readOnly", False))
+
+    def _new_folder(self, mode, group):
+        folder = self._folder / secrets.token_hex(6)
+        folder.mkdir()
+        folder.chmod(mode)
+        os.chown(folder, 0, group)
+        return folder
+
+
+def _environment(container, fields):
+    environment = {}
+    for entry in container.get("env", ()):
+        if "valueFrom" in entry:
+            environment[entry["name"]] = fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
+        else:
+            environment[entry["name"]] = _expanded(entry["value"], environment)
+    return environment
+
+
+def _expanded(text, environment):
+    """Kubernetes replaces $(NAME), if it knows the name, and $$."""
+
+    def replacement(found):
+        return "$" if found[0] == "$$" else environment.get(found[1], found[0])
+
+    return re.sub(r"\$\$|\$\(([^)]*)\)", replacement, text)
+
+
+def _files(rendered, volume):
+    if source := volume.get("configMap"):
+        texts = rendered.named("ConfigMap", source["name"])["data"]
+        data = {key: text.encode() for key, text in texts.items()}
+    else:
+        source = volume["secret"]
+        texts = rendered.named("Secret", source["secretName"])["data"]
+        data = {key: base64.b64decode(text) for key, text in texts.items()}
+    for item in source.get("items") or [{"key": key, "path": key} for key in data]:
+        yield item["path"], data[item["key"]], source.get("defaultMode", 0o644)
+
+
+def _dns_names(rendered, workload, pod_name):
+    labels, names = pod_of(workload)["metadata"]["labels"], []
+    for service in rendered.of("Service"):
+        name, spec = service["metadata"]["name"], service["spec"]
+        if spec["selector"].items() <= labels.items():
+            names.append(f"{name}.{DOMAIN}")
+            if spec.get("clusterIP") == "None" and workload["spec"].get("serviceName") == name:
+                names.append(f"{pod_name}.{name}.{DOMAIN}")
+    return names

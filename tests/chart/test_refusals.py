@@ -1,0 +1,103 @@
+"""Bad values are refused, naming the setting."""
+
+import pytest
+
+from tests.chart.helm import EXTRAS, MODES, OWN_ENSEMBLE, Helm
+
+# The last of each is at fault.
+OUTSIDE_THE_SCHEMA = [
+    {"workers.mode": "docker"},
+    {"workers.networks": []},
+    {"workers.networks": ["10.0.0.300/8"]},
+    {"workers.pool": "a b"},
+    {"workers.labels": {"version": 1.1}},
+    {"workers.dind.memory": "4"},
+    {"workers.dind.cores": 0},
+    {"workers.hostSocket.group": "docker"},
+    {"workers.hostSocket.port": 80},
+    {"scheduler.replicas": 0},
+    {"scheduler.resources.limits.memory": "1GB"},
+    {"zookeeper.replicas": 2},
+    {"zookeeper.enabled": False, "zookeeper.externalServers": ["zk1:2181,zk2:2181"]},
+    {"zookeeper.enabled": False, "zookeeper.externalServers": ["zk1:70000"]},
+    {"zookeeper.persistence.size": 8},
+    {"image.tag": 1.1},
+    {"image.repository": "sched:1.0"},
+    {"agent.logLevel": "loud"},
+    {"agent.root": "sched"},
+    {"fullnameOverride": "a" * 43},
+    {"definitions.files.shop": ["web"]},
+]
+BAD_TOGETHER = [
+    ({"zookeeper.enabled": False}, "zookeeper.externalServers"),
+    ({"zookeeper.externalServers": ["zk1"]}, "zookeeper.externalServers"),
+    ({"zookeeper.resources.limits.memory": "512Mi"}, "zookeeper.heapMegabytes"),
+    ({"agent.sessionTimeoutSeconds": 61}, "agent.sessionTimeoutSeconds"),
+    ({"agent.root": "/zookeeper/a"}, "agent.root"),
+    ({"networkPolicy.enabled": False}, "networkPolicy.enabled"),
+    (MODES["dind"] | EXTRAS | {"networkPolicy.enabled": False}, "networkPolicy.apiFrom"),
+    ({"workers.mode": "hostSocket"}, "workers.hostSocket.group"),
+    ({"workers.pool": "big"}, "workers.pool"),
+    (OWN_ENSEMBLE | {"workers.external.service.nodePort": 32181}, "workers.external.service"),
+    (
+        {"workers.external.service.type": "LoadBalancer", "workers.networks": ["fd00::/8"]},
+        "workers.networks",
+    ),
+    (MODES["dind"] | {"workers.dind.extraArgs": ["-Htcp://127.0.0.1"]}, "workers.dind.extraArgs"),
+    ({"scheduler.extraEnv": [{"name": "SERVICED_SCHED_NAME"}]}, "scheduler.extraEnv"),
+    ({"auth.existingSecret.tokenKey": "admin"}, "auth.existingSecret.name"),
+    ({"auth.existingSecret.name": "demo-serviced-sched-tokens"}, "auth.existingSecret.name"),
+    (EXTRAS | {"auth.existingSecret.name": "mine"}, "auth.existingSecret.metricsTokenKey"),
+    (
+        {"auth.existingSecret": {"name": "mine", "metricsTokenKey": "token"}},
+        "auth.existingSecret.metricsTokenKey",
+    ),
+    ({"ingress.enabled": True}, "ingress.host"),
+    ({"definitions.prune": True}, "definitions.prune"),
+    ({"definitions.files": {"a/b": "services: []"}}, "definitions.files"),
+]
+
+
+@pytest.fixture(params=["helm", pytest.param("helm3", marks=pytest.mark.full)])
+def helm(request, tmp_path):
+    return Helm(request.param, tmp_path)
+
+
+@pytest.mark.parametrize("values", OUTSIDE_THE_SCHEMA, ids=lambda values: [*values][-1])
+def test_a_value_outside_the_schema_is_refused(helm, values):
+    refusal = helm.refusal(values)
+    assert "schema" in refusal
+    assert [*values][-1] in refusal.replace("/", ".")
+
+
+@pytest.mark.parametrize("path", ["replicaCount", "scheduler.replica", "workers.dind.image.name"])
+def test_an_unknown_key_is_refused(helm, path):
+    assert f"'{path.rpartition('.')[2]}' not allowed" in helm.refusal({path: 1})
+
+
+@pytest.mark.parametrize(("values", "setting"), BAD_TOGETHER, ids=[s for _, s in BAD_TOGETHER])
+def test_a_bad_combination_is_refused(helm, values, setting):
+    assert f"\n{setting}: " in helm.refusal(values)
+
+
+def test_zookeeper_may_be_opened_to_all_by_saying_so(helm):
+    rendered = helm.render({"networkPolicy.enabled": False, "workers.networks": ["0.0.0.0/0"]})
+    assert not rendered.of("NetworkPolicy")
+
+
+def test_a_release_that_cannot_name_a_service_is_refused(helm):
+    assert "fullnameOverride: " in helm.refusal({}, release="1st")
+
+
+@pytest.mark.parametrize(
+    ("entry", "path"),
+    [
+        ("environment: {VERSION: 1.10}", "environment.VERSION"),
+        ("environment: {NO: way}", "environment"),
+        ("command: [echo, no]", "command[1]"),
+        ("configs: [{target: /a, content: a, mode: 0644}]", "configs[0].mode"),
+    ],
+)
+def test_text_that_helm_has_altered_is_refused(helm, entry, path):
+    values = f"definitions: {{files: {{shop: {{services: [{{name: web, {entry}}}]}}}}}}"
+    assert f"definitions.files.shop.services[0].{path}: Helm read" in helm.refusal(values)

@@ -32,6 +32,15 @@ class Action(Struct, frozen=True, gc=False):
     previous_host: str | None = None  # of the copy that this one replaces
 
 
+class Suggestion(Struct, frozen=True, array_like=True):
+    """A solver's host for a vacant slot. The planner checks it against every rule."""
+
+    service: str
+    index: int
+    host: str
+    claims: tuple[str, ...] = ()  # device claims to use, where the choice of card matters
+
+
 class Waiting(Value, frozen=True):
     """Slots of one service that cannot move on, for one reason."""
 

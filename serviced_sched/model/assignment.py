@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from serviced_sched.model.storage import Disk
 from serviced_sched.model.value import Value
 
 # `hold` and `follow` both mean "fetch the image, but do not start". A copy that follows is on its
@@ -27,6 +28,7 @@ class Copy(Struct, frozen=True, array_like=True, gc=False):
     since: int = 0  # when the goal was set
     claims: tuple[str, ...] | None = ()  # None, in a hand-written snapshot: what it would claim
     marks: tuple[Mark, ...] = ()
+    why: str = ""  # its host won
 
     @property
     def id(self) -> str:
@@ -50,3 +52,4 @@ class Assignments(Value, frozen=True):
     homes: tuple[tuple[str, int], ...] = ()  # slots whose data is here, running or not
     lost: bool = False  # unreachable past its grace
     cluster: str = ""
+    disks: tuple[Disk, ...] = ()  # those last used from here

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
+from serviced_sched.model.storage import Datastore
 
 
 @dataclass(frozen=True)
 class Definitions:
     services: tuple[Service, ...] = ()  # in file order, each with its `revision` set
     pools: tuple[Pool, ...] = ()
+    datastores: tuple[Datastore, ...] = field(default=(), kw_only=True)
     apps: frozenset[str] = frozenset()  # those that the files speak for; pruning goes no further
     uncounted: frozenset[str] = frozenset()  # keys of the services that leave `instances` out
     origins: dict[str, str] = field(default_factory=dict)  # key or "pool NAME": "shop.yaml:12"

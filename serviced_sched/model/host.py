@@ -4,11 +4,23 @@ from typing import Literal
 
 import msgspec
 
+from serviced_sched.model.devices import Device
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.value import Value
 
 DEFAULT_STRATEGY = "balance"
+MAX_INSTANCES_PER_HOST = 2000  # keeps a host's documents within one ZooKeeper request
+
+
+class Size(Value, frozen=True):
+    """Of one instance. Zero is not set."""
+
+    cpu: int = 0
+    memory: int = 0
+
+
+NO_SIZE = Size()
 
 
 class Pool(Value, frozen=True):
@@ -17,6 +29,16 @@ class Pool(Value, frozen=True):
     grace: float = 60.0  # how long an unreachable host keeps its instances
     cpu_overcommit: float = 1.0
     memory_overcommit: float = 1.0
+    strategy_options: dict[str, str] = msgspec.field(default_factory=dict)  # for its `strategy`
+    labels: dict[str, str] = msgspec.field(default_factory=dict)  # its hosts inherit them
+    max_instances_per_host: int = MAX_INSTANCES_PER_HOST
+    min_size: Size = NO_SIZE
+    max_size: Size = NO_SIZE
+    default_size: Size = NO_SIZE  # for whichever resource a service reserves none of
+    # Dispatch limits. Zero is none.
+    considered_per_cycle: int = 0
+    placed_per_cycle: int = 0
+    starting_per_host: int = 0
 
 
 class Host(Value, frozen=True):
@@ -30,6 +52,8 @@ class Host(Value, frozen=True):
     runtimes: tuple[RuntimeName, ...] = ("docker", "process")
     faults: dict[str, str] = msgspec.field(default_factory=dict)  # runtime: why it is down
     address: str = ""  # where its published ports are reached
+    devices: tuple[Device, ...] = ()
+    burst: bool = False  # used only when no ordinary host has room
     unreachable_since: float | None = None  # as the reader saw it; never stored
 
     @property

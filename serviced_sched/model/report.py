@@ -62,3 +62,4 @@ UP_AND_READY = CopyReport(phase="running", ready=True)
 
 class HostReport(Value, frozen=True):
     copies: dict[int, CopyReport] = msgspec.field(default_factory=dict)  # by serial
+    load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1

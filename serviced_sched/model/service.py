@@ -2,11 +2,15 @@
 
 from typing import Final, Literal
 
+import msgspec
+
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
-from serviced_sched.model.task import Task
+from serviced_sched.model.storage import DiskPlace
+from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.value import Value
 
 PER_HOST: Final = "per-host"
+BY_HOST: Final = "host"  # where a label is expected: each host is its own group
 MAX_INSTANCES = 100_000
 
 Count = int | Literal["per-host"]
@@ -15,6 +19,20 @@ RunState = Literal["running", "paused", "stopped", "removed"]
 ChangeOption = Literal["restartAllOnInstanceChanged", "restartAllOnInstanceZeroDown"]
 
 NO_TASK = Task()
+
+
+class Affinity(Value, frozen=True):
+    """Exactly one of `service` and `tag` is set."""
+
+    service: str = ""  # NAME within the app, or APP.NAME
+    tag: str = ""  # of services in any app
+    per: str = BY_HOST  # or a label
+    soft: bool = False
+
+
+class Spread(Value, frozen=True):
+    label: str  # or BY_HOST
+    max_skew: int | None = None  # None: a preference only
 
 
 class Service(Value, frozen=True):
@@ -35,6 +53,15 @@ class Service(Value, frozen=True):
     oversubscribe: bool = False
     priority: int = 0
     disposable_data: bool = False
+    strategy_options: dict[str, str] = msgspec.field(default_factory=dict)
+    requires: str = ""
+    tags: tuple[str, ...] = ()
+    affinity: tuple[Affinity, ...] = ()
+    anti_affinity: tuple[Affinity, ...] = ()
+    max_per_host: int | None = None
+    spread: tuple[Spread, ...] = ()  # outermost first
+    burst: bool = False  # may use burst hosts
+    gang: bool = False
 
     launch: Literal["auto", "manual"] = "auto"  # manual: started only when named
     start_level: int = 0  # 1 starts first; 0 starts last
@@ -46,6 +73,8 @@ class Service(Value, frozen=True):
     # The rest is kept by the cluster, not written in files.
     state_since: float = 0.0
     restarts: int = 0  # how often `restart` was asked for
+    # Set only while one slot is placed: the disks that it already has, by volume.
+    disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
 
     @property
@@ -58,8 +87,13 @@ class Service(Value, frozen=True):
 
     @property
     def has_named_volume(self) -> bool:
-        return any(volume.type == "volume" for volume in self.task.volumes)
+        """Of the host's own; a volume with a size is on a datastore instead."""
+        return any(volume.type == "volume" and not volume.size for volume in self.task.volumes)
+
+    @property
+    def sized_volumes(self) -> list[Volume]:
+        return [volume for volume in self.task.volumes if volume.size]
 
     @property
     def stays_with_data(self) -> bool:
-        return self.has_named_volume and not self.disposable_data
+        return any(v.type == "volume" for v in self.task.volumes) and not self.disposable_data

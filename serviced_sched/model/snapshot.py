@@ -8,6 +8,7 @@ from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.service import Service
+from serviced_sched.model.storage import Datastore
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Snapshot:
     services: dict[str, Service] = field(default_factory=dict)  # by key
     assignments: dict[str, Assignments] = field(default_factory=dict)  # by host; may be absent
     reports: dict[str, HostReport] = field(default_factory=dict)  # by host; may be absent
+    datastores: dict[str, Datastore] = field(default_factory=dict)
     # The leader's latest reasons, for display. No decision reads them and no file holds them.
     waiting: dict[str, tuple[Waiting, ...]] = field(default_factory=dict)
 

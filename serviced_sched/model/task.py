@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.value import Value
 
 RuntimeName = Literal["docker", "process"]
@@ -28,6 +29,11 @@ class Volume(Value, frozen=True):
     target: str
     read_only: bool = False
     per_instance: bool = False  # each index has a volume of its own
+    # With a size, each index has its own, on a datastore. The expressions are over datastores.
+    size: int = 0
+    requires: str = ""
+    rank: str = ""  # empty: the one with most room
+    create: bool = False  # set only by a worker: make a bind's source if it is missing
 
 
 class ConfigFile(Value, frozen=True):
@@ -79,6 +85,8 @@ class Task(Value, frozen=True):
     stop_signal: str = ""  # "SIGINT"; empty: the image's, or SIGTERM
     stop_grace_period: float = 10.0
     pull_policy: PullPolicy = "missing"
+    devices: tuple[DeviceRequest, ...] = ()  # at most one for each kind
+    granted: tuple[Device, ...] = ()  # set only by a worker: the devices that this copy has
     init: bool = True  # lets a plain command obey SIGTERM; off where it must be process 1
     templated: bool = False  # its texts hold placeholders for the instance's index
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from serviced_sched.model.devices import DeviceRequest
 from serviced_sched.model.units import MILLICORES
 
 _MILLICORES_PER_PERCENT = MILLICORES // 100
@@ -16,6 +17,8 @@ class ServiceConfig:
     requested_core_percent: float  # 100 is one core
     requested_memory_bytes: int
     host_policy: str  # the name of its strategy
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)  # `strategy_options`
+    devices: tuple[DeviceRequest, ...] = ()
 
     @property
     def requested_millicores(self) -> int:

@@ -1,47 +1,99 @@
 """Which copies are where, and what room that leaves. Kept up to date one copy at a time."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import count
 from types import MappingProxyType
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import claimed_disks
 from serviced_sched.model.units import to_cores
 from serviced_sched.placement.adapters import ServiceConfig, StrategyHost, to_percent
+from serviced_sched.placement.cards import CardBook
+from serviced_sched.placement.disks import DiskBook
+from serviced_sched.placement.mix import Mix
 from serviced_sched.placement.rules import RULES
-from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule
+from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, Rule
 from serviced_sched.placement.table import HostTable, Vector
 
+SomeRule = TypeVar("SomeRule", bound=Rule)
+
 _UNKNOWN_SERVICE = Service("unknown")  # its record is unreadable, so its size is too
+_LEAST_EXPECTED_CPU = 100  # of an instance whose load has not been measured yet
+_MAX_CACHED_CENSUSES = 256
 
 
 class Ledger:
     """A copy reserves what its service asks for now, whichever revision it runs."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self.table = HostTable(snapshot)
-        self.rules = [rule(self.table) for rule in RULES]
-        self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
+        self.snapshot = snapshot
+        self.table: HostTable = HostTable(snapshot)
+        self._services = {key: self._sized(service) for key, service in snapshot.services.items()}
         self._on_host: list[dict[int, Copy]] = [{} for _ in self.table.names]
         self._of_service: dict[str, set[Copy]] = {}
         self._adapters: dict[int, StrategyHost] = {}
-        for copy in snapshot.copies():
+        self._censuses: dict[str, Vector] = {}
+        self._busy_cpu: NDArray[np.float64] | None = None
+        self._trial_serials = count(-1, -1)
+        self.cards: CardBook = CardBook(self.table)
+        self.disks: DiskBook = DiskBook(self)
+        self.mix = Mix(self.table)
+        self.rules = [rule(self) for rule in RULES]
+        self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
+        for service in self._services.values():
+            self._announce(service, 1)
+        for host, document in sorted(snapshot.assignments.items()):
+            for disk in document.disks:
+                self.disks.record(disk, host)
+        # Stated claims come first, so that none is handed to a copy that states none.
+        for copy in sorted(snapshot.copies(), key=lambda copy: copy.claims is None):
             if copy.claims is None:
-                copy = replace(copy, claims=self.claims(self._service(copy), copy.host))
+                claims = self.claims(
+                    self.for_slot(self.service(copy.service), copy.index), copy.host
+                )
+                copy = replace(copy, claims=claims)
             self.add(copy)
+
+    def rule(self, kind: type[SomeRule]) -> SomeRule:
+        return next(rule for rule in self.rules if isinstance(rule, kind))
+
+    def service(self, key: str) -> Service:
+        """As it is placed: with its pool's default size where it gives none."""
+        return self._services.get(key, _UNKNOWN_SERVICE)
+
+    def for_slot(self, service: Service, index: int) -> Service:
+        """The service as it asks for one slot, which may have disks already."""
+        disks = self.disks.of_slot(service.key, index)
+        return replace(service, disks=dict(disks)) if disks else service
+
+    def set_service(self, key: str, service: Service | None) -> None:
+        with self.without(self.copies_of(key)):
+            if key in self._services:
+                self._announce(self._services[key], -1)
+                del self._services[key], self.snapshot.services[key]
+            if service:
+                self.snapshot.services[key], self._services[key] = service, self._sized(service)
+                self._announce(self._services[key], 1)
+
+    def set_report(self, host: str, report: HostReport) -> None:
+        self.snapshot.reports[host] = report
+        self._busy_cpu = None
 
     def add(self, copy: Copy) -> None:
         row = self.table.row[copy.host]
         self._on_host[row][copy.serial] = copy
         self._of_service.setdefault(copy.service, set()).add(copy)
         self._count(copy, row, 1)
-        for rule in self._claiming:
-            rule.placed(copy, row)
 
     def remove(self, copy: Copy) -> None:
         row = self.table.row[copy.host]
@@ -50,8 +102,6 @@ class Ledger:
         if not self._of_service[copy.service]:
             del self._of_service[copy.service]
         self._count(copy, row, -1)
-        for rule in self._claiming:
-            rule.removed(copy, row)
 
     @contextmanager
     def without(self, copies: Collection[Copy]) -> Iterator[None]:
@@ -63,6 +113,25 @@ class Ledger:
         finally:
             for copy in copies:
                 self.add(copy)
+
+    @contextmanager
+    def trial(self) -> Iterator[Callable[..., Copy]]:
+        """Gives `place(service, host, claims=None)`, whose copies are gone again afterwards."""
+        placed: list[Copy] = []
+
+        def place(service: Service, host: str, claims: tuple[str, ...] | None = None) -> Copy:
+            serial = next(self._trial_serials)  # as its index too, which gives it new disks
+            claims = self.claims(service, host) if claims is None else claims
+            kept = tuple(c for c in claims if not claimed_disks([c]).keys() & service.disks.keys())
+            placed.append(Copy(service.key, serial, host, serial, service.revision, claims=kept))
+            self.add(placed[-1])
+            return placed[-1]
+
+        try:
+            yield place
+        finally:
+            for copy in placed:
+                self.remove(copy)
 
     def copies_on(self, host: str) -> tuple[Copy, ...]:
         copies = self._on_host[self.table.row[host]]
@@ -76,7 +145,8 @@ class Ledger:
         """How many more instances each host can take."""
         room = np.full(len(self.table), UNLIMITED, np.int64)
         for rule in self.rules:
-            if (rule.is_scope or not scope_only) and (allowed := rule.room(service)) is not None:
+            asked = not scope_only or rule.is_scope(service)
+            if asked and (allowed := rule.room(service)) is not None:
                 np.minimum(room, allowed, out=room)
         return room
 
@@ -85,35 +155,92 @@ class Ledger:
         return tuple(claim for rule in self._claiming for claim in rule.claim(service, row))
 
     def siblings(self, service: Service) -> Vector:
-        copies = self._of_service.get(service.key, ())
-        rows = [self.table.row[copy.host] for copy in copies if copy.goal != "follow"]
-        return np.bincount(np.array(rows, np.int64), minlength=len(self.table))
+        return self.present(service.key)
+
+    def present(self, service: str) -> Vector:
+        """Its copies on each host that take room there, the stopping ones too. Do not change it."""
+        present: Vector = self._census(service)[0]
+        return present
+
+    def standing(self, service: str) -> Vector:
+        """Its copies on each host that are meant to stay. A lost host has none."""
+        standing: Vector = self._census(service)[1] * ~self.table.lost
+        return standing
+
+    def load(self) -> NDArray[np.float64]:
+        """The busy share of each host's CPU: as measured, plus what has yet to start there."""
+        if self._busy_cpu is None:
+            reports = map(self.snapshot.reports.get, self.table.names)
+            self._busy_cpu = np.array([r.load if r else 0.0 for r in reports]) * self.table.real_cpu
+            for row, copies in enumerate(self._on_host):
+                self._busy_cpu[row] += sum(map(self._unmeasured_cpu, copies.values()))
+        return self._busy_cpu / np.maximum(self.table.real_cpu, 1)
 
     def service_adapter(self, service: Service) -> ServiceConfig:
-        policy = service.strategy or self._snapshot.pool(service.pool).strategy
-        return ServiceConfig(service.key, to_percent(service.cpu), service.memory, policy)
+        policy, options = service.strategy, service.strategy_options
+        if not policy:
+            pool = self.snapshot.pool(service.pool)
+            policy, options = pool.strategy, options or pool.strategy_options
+        size = to_percent(service.cpu), service.memory
+        return ServiceConfig(
+            service.key, *size, policy, MappingProxyType(options), service.task.devices
+        )
 
     def host_adapter(self, row: int) -> StrategyHost:
         if row not in self._adapters:
-            host = self.table.hosts[row]
-            copies = [copy for copy in self.copies_on(host.name) if copy.goal != "follow"]
+            name = self.table.names[row]
+            copies = [copy for copy in self.copies_on(name) if copy.goal != "follow"]
             self._adapters[row] = StrategyHost(
-                host.name,
+                name,
                 to_cores(int(self.table.total_cpu[row])),
                 int(self.table.total_memory[row]),
-                tuple(self.service_adapter(self._service(copy)) for copy in copies),
-                MappingProxyType(host.labels),
+                tuple(self.service_adapter(self.service(copy.service)) for copy in copies),
+                MappingProxyType(self.table.labels[row]),
             )
         return self._adapters[row]
 
-    def _service(self, copy: Copy) -> Service:
-        return self._snapshot.services.get(copy.service, _UNKNOWN_SERVICE)
+    def _sized(self, service: Service) -> Service:
+        default = self.snapshot.pool(service.pool).default_size
+        cpu, memory = service.cpu or default.cpu, service.memory or default.memory
+        same = (cpu, memory) == (service.cpu, service.memory)
+        return service if same else replace(service, cpu=cpu, memory=memory)
+
+    def _announce(self, service: Service, sign: int) -> None:
+        self.disks.recount(service.key, sign)
+        self.mix.count(service, sign)
+        for rule in self.rules:
+            rule.defined(service, sign)
+
+    def _census(self, service: str) -> Vector:
+        if service not in self._censuses:
+            if len(self._censuses) >= _MAX_CACHED_CENSUSES:
+                self._censuses.clear()
+            census = self._censuses[service] = np.zeros((2, len(self.table)), np.int64)
+            kinds = Counter((copy.host, copy.goal) for copy in self._of_service.get(service, ()))
+            for (host, goal), number in kinds.items():
+                census[:, self.table.row[host]] += (
+                    number * (goal != "follow"),
+                    number * (goal != "stop"),
+                )
+        return self._censuses[service]
+
+    def _unmeasured_cpu(self, copy: Copy) -> int:
+        starting = copy.goal in ("run", "hold") and not self.snapshot.report(copy).ready
+        return starting * max(self.service(copy.service).cpu, _LEAST_EXPECTED_CPU)
 
     def _count(self, copy: Copy, row: int, sign: int) -> None:
+        if copy.claims:
+            for rule in self._claiming:
+                rule.counted(copy, row, sign)
+        if (census := self._censuses.get(copy.service)) is not None:
+            census[0, row] += sign * (copy.goal != "follow")
+            census[1, row] += sign * (copy.goal != "stop")
         if copy.goal == "follow":
             return
-        service = self._service(copy)
+        service = self.service(copy.service)
         self.table.used_cpu[row] += sign * service.cpu
         self.table.used_memory[row] += sign * service.memory
         self.table.instances[row] += sign
         self._adapters.pop(row, None)
+        if self._busy_cpu is not None:
+            self._busy_cpu[row] += sign * self._unmeasured_cpu(copy)

@@ -14,9 +14,8 @@ def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> st
     if service.host and service.host not in table.row:
         hint = did_you_mean(service.host, table.names)
         return f"pinned to {service.host}, which is not in the cluster{hint}"
-    pools = {host.pool for host in table.hosts}
-    if service.pool not in pools:
-        return f"pool {service.pool} has no hosts{did_you_mean(service.pool, pools)}"
+    if service.pool not in table.pools:
+        return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
 
     rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
     sentences = []
@@ -26,7 +25,8 @@ def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> st
             continue
         refused, rows = rows[room[rows] == 0], rows[room[rows] > 0]
         # Hosts that the service was never meant for are noise, unless they are all there is.
-        if len(refused) and not (rule.is_scope and len(rows)):
+        if len(refused) and not (rule.stage == "pool" and len(rows)):
             others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
-            sentences.append(rule.refusal(service, rule.nearest(refused)) + others)
+            nearest = int(refused[rule.distance(service)[refused].argmin()])
+            sentences.append(rule.refusal(service, nearest) + others)
     return "" if len(rows) else "; ".join(sentences)

@@ -1,6 +1,6 @@
 """Finds strategies by name, built-in and third-party alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -25,6 +25,9 @@ class Strategy:
     select_hosts: Callable[..., Any] | None = None
     rank: Callable[..., Any] | None = None
     accepts: Callable[..., Any] | None = None
+    place: Callable[..., Any] | None = None
+    check_options: Callable[..., Any] | None = None
+    weighs_affinity: Callable[..., Any] | None = None
 
     @classmethod
     def of(cls, plugin: object) -> "Strategy":
@@ -33,7 +36,7 @@ class Strategy:
             plugin = plugin()
         forms = (getattr(plugin, form, None) for form in cls.__dataclass_fields__)
         strategy = cls(*(form if callable(form) else None for form in forms))
-        if strategy.select_host or strategy.select_hosts or strategy.rank:
+        if strategy.select_host or strategy.select_hosts or strategy.rank or strategy.place:
             return strategy
         if callable(plugin):
             return cls(select_host=plugin)
@@ -52,6 +55,23 @@ def why_unknown(name: str) -> str | None:
     names = sorted(_installed())
     hint = did_you_mean(name, names) or f"; choose from {', '.join(names)}, or install it"
     return f"no strategy named {name!r} is installed{hint}"
+
+
+def why_unusable(name: str, options: Mapping[str, str]) -> str | None:
+    """None if the strategy is installed and takes these options."""
+    if problem := why_unknown(name):
+        return f"strategy: {problem}"
+    try:
+        check = find_strategy(name).check_options
+    except StrategyFailure:
+        return None  # it leaves its services pending, with the reason
+    if not check:
+        return f"strategy_options: {name} takes none; remove them" if options else None
+    try:
+        check(options)
+    except PLUGIN_ERRORS as error:
+        return f"strategy_options: {error}"
+    return None
 
 
 @cache

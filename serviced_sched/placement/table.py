@@ -1,12 +1,15 @@
 """All hosts as columns. Rows are in name order, so the lowest row is the lowest name."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from serviced_sched.model.expressions.facts import Texts
 from serviced_sched.model.host import Host
+from serviced_sched.model.service import BY_HOST
 from serviced_sched.model.snapshot import Snapshot
 
 Vector: TypeAlias = NDArray[np.int64]
@@ -18,11 +21,19 @@ class HostTable:
         self.names = sorted(snapshot.hosts)
         self.hosts = [snapshot.hosts[name] for name in self.names]
         self.row = {name: row for row, name in enumerate(self.names)}
-        self.total_cpu = self.column(lambda host: host.cpu_capacity(snapshot.pool(host.pool)))
-        self.total_memory = self.column(lambda host: host.memory_capacity(snapshot.pool(host.pool)))
+        self.pools = {name: snapshot.pool(name) for name in {host.pool for host in self.hosts}}
+        self.labels = [self.pools[host.pool].labels | host.labels for host in self.hosts]
+        self.real_cpu = self.column(lambda host: host.cpu)
+        self.total_cpu = self.column(lambda host: host.cpu_capacity(self.pools[host.pool]))
+        self.total_memory = self.column(lambda host: host.memory_capacity(self.pools[host.pool]))
+        self.reachable: Mask = self.column(lambda host: host.reachable) > 0
+        self.burst: Mask = self.column(lambda host: host.burst) > 0
+        self.lost: Mask = self.column(lambda host: snapshot.is_lost(host.name)) > 0
         self.used_cpu = self.zeros()
         self.used_memory = self.zeros()
         self.instances = self.zeros()
+        self._texts: dict[str, Texts] = {}
+        self._label_texts: dict[str, Texts] = {}
 
     def __len__(self) -> int:
         return len(self.names)
@@ -32,3 +43,29 @@ class HostTable:
 
     def zeros(self) -> Vector:
         return np.zeros(len(self), np.int64)
+
+    @cached_property
+    def label_names(self) -> set[str]:
+        return {name for labels in self.labels for name in labels}
+
+    def texts(self, field: str) -> Texts:
+        if field not in self._texts:
+            self._texts[field] = Texts(getattr(host, field) for host in self.hosts)
+        return self._texts[field]
+
+    def label(self, name: str) -> Texts | None:
+        return self._label(name) if name in self.label_names else None
+
+    def domains(self, per: str) -> Texts:
+        """The hosts grouped by a label, or each by itself. Code 0 is for those that lack it."""
+        return self.texts("name") if per == BY_HOST else self._label(per)
+
+    def _label(self, name: str) -> Texts:
+        if name not in self._label_texts:
+            self._label_texts[name] = Texts(labels.get(name) for labels in self.labels)
+        return self._label_texts[name]
+
+
+def per_domain(domains: Texts, amounts: Vector | Mask) -> Vector:
+    """The sum over each domain's hosts, by code."""
+    return np.bincount(domains.codes, amounts, len(domains.values)).astype(np.int64)

@@ -1,15 +1,25 @@
 """Finding hosts for vacant slots."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
+from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch, why_not_start
 from serviced_sched.planning.slots import Vacancy
 from serviced_sched.planning.working import WorkingState
+
+
+class Pick(NamedTuple):
+    service: Service  # as it asks for this slot
+    vacancy: Vacancy
+    host: str
+    why: str
+    claims: tuple[str, ...] | None = None  # None: the rules' own choice
 
 
 class Reasons:
@@ -28,8 +38,13 @@ class Reasons:
 def find_hosts(state: WorkingState, service: Service, count: int, only: str | None) -> Choice:
     if only and service.instances == PER_HOST:  # there is nothing for a strategy to choose
         has_room = state.ledger.room(service)[state.ledger.table.row[only]]
-        return Choice([only] if has_room else [])
-    return choose(state.ledger, service, count, only)
+        return Choice([only], "", ["one per host"]) if has_room else Choice([])
+    choice = choose(state.ledger, service, count, only)
+    if only or service.host:
+        return choice._replace(
+            reasons=["its data is there" if only else "pinned"] * len(choice.hosts)
+        )
+    return choice
 
 
 def why_no_host(state: WorkingState, service: Service, choice: Choice, only: str | None) -> str:
@@ -40,12 +55,12 @@ def why_no_host(state: WorkingState, service: Service, choice: Choice, only: str
 
 
 def could_fill(state: WorkingState, service: Service, vacancies: Iterable[Vacancy]) -> bool:
-    targets = {vacancy.host for vacancy in vacancies if not vacancy.behind}
-    return any(find_hosts(state, service, 1, only).hosts for only in targets)
+    return bool(_rehearse(state, service, [v for v in vacancies if not v.behind], Reasons()))
 
 
 def fill(
     state: WorkingState,
+    dispatch: Dispatch,
     service: Service,
     vacancies: Sequence[Vacancy],
     reasons: Reasons,
@@ -53,43 +68,83 @@ def fill(
     together: bool = False,
 ) -> None:
     """With `together`, the new copies are held for a joint start."""
+    if not vacancies:
+        return
+    if why := dispatch.sits_out(service):
+        reasons.add(why, (vacancy.slot for vacancy in vacancies))
+        return
+    allowed = len(vacancies) if together else dispatch.allowance(service, len(vacancies))
+    due, later, refused = vacancies[:allowed], vacancies[allowed:], Reasons()
+    if not service.gang or _rehearse(state, service, due, refused):
+        for pick in _picks(state, service, due, refused):
+            occupy(state, pick, together=together)
+    unplaced = refused.waiting()
+    for entry in unplaced:
+        reasons.add(entry.reason, entry.indexes())
+    placed = allowed - sum(len(list(entry.indexes())) for entry in unplaced)
+    stuck = unplaced[0].reason if unplaced and (not later or not due[-1].host) else ""
+    dispatch.spent(service, allowed, placed, stuck)
+    reasons.add(stuck or NEXT_CYCLE, (vacancy.slot for vacancy in later))
+    dispatch.deferred |= bool(later) and not stuck
 
-    def place(group: list[Vacancy], only: str | None) -> tuple[list[Vacancy], Choice]:
-        choice = find_hosts(state, service, len(group), only)
-        chosen = _why_chosen(state, service, only)
-        for vacancy, host in zip(group, choice.hosts, strict=False):
-            copy = state.new_copy(service, vacancy.slot, host, "hold" if together else "run")
-            if together:
-                copy = replace(copy, marks=("together",))
-            if vacancy.lost:
-                gone = f"{vacancy.lost.host} is lost"
-                state.assign(copy, "start", f"{gone}; {chosen}", vacancy.lost.host)
-                state.forget(vacancy.lost, gone)
-            else:
-                state.assign(copy, "start", chosen)
+
+def occupy(state: WorkingState, pick: Pick, *, together: bool = False) -> None:
+    vacancy, host = pick.vacancy, pick.host
+    held = together or why_not_start(state, host)
+    why = f"{vacancy.lost.host} is lost; {pick.why}" if vacancy.lost else pick.why
+    copy = state.new_copy(pick.service, vacancy.slot, host, "hold" if held else "run", why)
+    if together:
+        copy = replace(copy, marks=("together",))
+    if pick.claims is not None:
+        copy = replace(copy, claims=pick.claims)
+    state.assign(copy, "start", why, vacancy.lost.host if vacancy.lost else None)
+    if vacancy.lost:
+        state.forget(vacancy.lost, f"{vacancy.lost.host} is lost")
+
+
+def _rehearse(
+    state: WorkingState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
+) -> int:
+    """How many would be placed. Of a gang that is all or none, and then `reasons` says why."""
+    refused, placed = Reasons(), 0
+    with state.ledger.trial() as place:
+        for pick in _picks(state, service, vacancies, refused):
+            place(pick.service, pick.host)
+            placed += 1
+    if service.gang and placed < len(vacancies):
+        short = f"only {placed} of its gang of {len(vacancies)} would fit: " * bool(placed)
+        reasons.add(short + refused.waiting()[0].reason, (v.slot for v in vacancies))
+        return 0
+    return placed
+
+
+def _picks(
+    state: WorkingState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
+) -> Iterator[Pick]:
+    """Each must be entered in the ledger before the next is asked for."""
+
+    def place(
+        asking: Service, group: list[Vacancy], only: str | None
+    ) -> Generator[Pick, None, tuple[list[Vacancy], Choice]]:
+        choice = find_hosts(state, asking, len(group), only)
+        for vacancy, host, why in zip(group, choice.hosts, choice.reasons, strict=False):
+            yield Pick(asking, vacancy, host, why)
         return group[len(choice.hosts) :], choice
 
-    by_host: dict[str | None, list[Vacancy]] = defaultdict(list)
+    # Slots that have data or want one host go first, so that their siblings do not take the room.
+    anywhere = []
     for vacancy in vacancies:
-        by_host[vacancy.host or state.last_host(service, vacancy.slot)].append(vacancy)
-    # Slots that want one host go first, so that their siblings do not take it.
-    anywhere = by_host.pop(None, [])
-    for host, group in by_host.items():
-        left, choice = place(group, host)
-        anywhere += (vacancy for vacancy in left if not vacancy.host)
-        if tied := [vacancy.slot for vacancy in left if vacancy.host]:
-            reasons.add(why_no_host(state, service, choice, host), tied)
+        asking = state.ledger.for_slot(service, vacancy.slot)
+        only = vacancy.host or state.last_host(service, vacancy.slot)
+        if only is None and not asking.disks:
+            anywhere.append(vacancy)
+            continue
+        left, choice = yield from place(asking, [vacancy], only)
+        if left and service.disposable_data and not vacancy.host:
+            anywhere.append(vacancy)
+        elif left:
+            reasons.add(why_no_host(state, asking, choice, only), [vacancy.slot])
     if anywhere:
-        left, choice = place(sorted(anywhere, key=lambda vacancy: vacancy.slot), None)
+        left, choice = yield from place(service, anywhere, None)
         if left:
             reasons.add(why_no_host(state, service, choice, None), (v.slot for v in left))
-
-
-def _why_chosen(state: WorkingState, service: Service, only: str | None) -> str:
-    if service.instances == PER_HOST:
-        return "one per host"
-    if only:
-        return "its data is there"
-    if service.host:
-        return "pinned"
-    return f"chosen by {state.ledger.service_adapter(service).host_policy}"

@@ -85,6 +85,8 @@ class Gates:
         for copy in self._copies_in_contact(service):
             report = self._state.snapshot.report(copy)
             unstarted = report.phase in _NOT_STARTED and not report.restarts
+            if copy.goal == "hold" and self._is_recent(copy) and self._is_alone(copy):
+                return True
             if copy.goal == "run" and unstarted and self._is_recent(copy):
                 return True
         return False
@@ -103,6 +105,13 @@ class Gates:
 
     def _copies_in_contact(self, service: Service) -> Iterator[Copy]:
         return filter(self._state.in_contact, self._state.ledger.copies_of(service.key))
+
+    def _is_alone(self, copy: Copy) -> bool:
+        """Held for its turn to start, rather than to succeed another."""
+        return not any(
+            c.index == copy.index and c.is_active
+            for c in self._state.ledger.copies_of(copy.service)
+        )
 
     def _is_recent(self, copy: Copy) -> bool:
         return self._state.now - copy.since < LEVEL_TIMEOUT

@@ -1,7 +1,5 @@
 """The function that decides. It does no I/O and reads no clock."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from serviced_sched.model.action import Action, Waiting
@@ -9,7 +7,9 @@ from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning.gates import Gates, level_rank
+from serviced_sched.planning.dispatch import Dispatch
+from serviced_sched.planning.gates import Gates
+from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.reconciling import is_at_rest, reconcile
 from serviced_sched.planning.working import WorkingState
 
@@ -21,6 +21,7 @@ class Plan:
     waiting: dict[str, tuple[Waiting, ...]]  # for each service that was looked at, even if empty
     removed: list[str]  # removed services with no copy left, whose records can go
     lost: list[str]  # hosts whose grace has just ended
+    more: bool = False  # dispatch limits have left work for the next step
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -36,6 +37,7 @@ class Planner:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.state = WorkingState(snapshot)
+        self._dispatch = Dispatch(self.state)
         self._unsettled = set(snapshot.services)
         self._absent = [host for host in self.state.ledger.table.hosts if not host.reachable]
         for name, document in snapshot.assignments.items():
@@ -47,22 +49,23 @@ class Planner:
         (self._unsettled.add if service else self._unsettled.discard)(key)
 
     def set_report(self, host: str, report: HostReport) -> None:
-        self.state.snapshot.reports[host] = report
+        self.state.ledger.set_report(host, report)
 
     def step(self, now: float) -> Plan:
         state = self.state
         state.now = now
         lost = self._end_graces()
         gates = Gates(state)
+        self._dispatch.begin_cycle()
         waiting, removed = {}, []
-        for service in list(self._in_order()):
-            waiting[service.key] = reconcile(state, gates, service)
+        for service in in_order(state, self._unsettled):
+            waiting[service.key] = reconcile(state, gates, self._dispatch, service)
             if not waiting[service.key] and is_at_rest(state, service):
                 self._unsettled.remove(service.key)
                 if service.state == "removed":
                     removed.append(service.key)
         actions, documents = state.take_edits()
-        return Plan(actions, documents, waiting, removed, lost)
+        return Plan(actions, documents, waiting, removed, lost, self._dispatch.deferred)
 
     def _end_graces(self) -> list[str]:
         state, lost = self.state, []
@@ -75,22 +78,3 @@ class Planner:
                 self._unsettled |= services & state.snapshot.services.keys()
                 lost.append(host.name)
         return lost
-
-    def _in_order(self) -> Iterator[Service]:
-        """By priority, then definition order; but an app's earlier levels before its later ones."""
-        services = [self.state.snapshot.services[key] for key in self._unsettled]
-        services.sort(key=lambda service: (-service.priority, service.order, service.key))
-        levelled: dict[str, deque[Service]] = defaultdict(deque)
-        for service in sorted(services, key=lambda service: service.start_level):
-            if service.start_level:
-                levelled[service.app].append(service)
-        done: set[str] = set()
-        for service in services:
-            earlier, rank = levelled[service.app], level_rank(service.start_level)
-            due = []
-            while earlier and earlier[0].start_level < rank:
-                due.append(earlier.popleft())
-            for next_up in (*due, service):
-                if next_up.key not in done:
-                    done.add(next_up.key)
-                    yield next_up

@@ -37,7 +37,7 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         outcome.waiting.update(step.waiting)
         for key in step.removed:
             planner.set_service(key, None)
-        if number and not step.actions:
+        if number and not step.actions and not step.more:
             break
         for host, document in (to_report | step.documents).items():
             planner.set_report(host, _ideal_report(planner.state, document))

@@ -6,18 +6,21 @@ from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.planning import replacing
+from serviced_sched.planning.dispatch import Dispatch
 from serviced_sched.planning.filling import Reasons, could_fill, fill
 from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, is_current, slots_of
 from serviced_sched.planning.working import WorkingState
 
 
-def reconcile(state: WorkingState, gates: Gates, service: Service) -> tuple[Waiting, ...]:
+def reconcile(
+    state: WorkingState, gates: Gates, dispatch: Dispatch, service: Service
+) -> tuple[Waiting, ...]:
     """Take every step that is possible now, and say why the other slots wait."""
     reasons = Reasons()
     _tidy(state, service)
     if service.state == "running":
-        _run(state, gates, service, reasons)
+        _run(state, gates, dispatch, service, reasons)
     else:
         _wind_down(state, gates, service, reasons)
     return reasons.waiting()
@@ -69,7 +72,9 @@ def _worth(state: WorkingState, copy: Copy) -> tuple[bool, bool, bool]:
     return copy.host not in state.lost, state.in_contact(copy), state.snapshot.report(copy).ready
 
 
-def _run(state: WorkingState, gates: Gates, service: Service, reasons: Reasons) -> None:
+def _run(
+    state: WorkingState, gates: Gates, dispatch: Dispatch, service: Service, reasons: Reasons
+) -> None:
     slots = slots_of(state, service)
     wanted = demand(state, service, slots)
     gate = gates.before_start(service)
@@ -81,7 +86,7 @@ def _run(state: WorkingState, gates: Gates, service: Service, reasons: Reasons) 
         _resume(state, gates, service, slots, gate, reasons)
         replacing.advance(state, service, slots_of(state, service).values(), reasons)
     vacancies = _open_vacancies(state, gates, service, wanted, gate, reasons)
-    fill(state, service, vacancies, reasons, together=bool(option))
+    fill(state, dispatch, service, vacancies, reasons, together=bool(option))
 
     if option or not (outdated := replacing.outdated(state, service, slots.values())):
         return
@@ -134,6 +139,9 @@ def _open_vacancies(
             gates.expect_start(service)
         else:
             open_now.append(vacancy)
+    if service.gang and len(open_now) < len(wanted.vacancies):
+        reasons.add("waiting for the rest of its gang", (vacancy.slot for vacancy in open_now))
+        return []
     return open_now
 
 

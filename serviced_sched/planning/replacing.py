@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy, Mark
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.planning.dispatch import why_not_start
 from serviced_sched.planning.filling import Reasons, find_hosts, why_no_host
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
@@ -31,8 +32,12 @@ def advance(
         if "together" in successor.marks:
             continue
         if not slot.active:
-            if not slot.stopping:
-                state.set_goal(successor, "run", "promote", "its predecessor has stopped")
+            if slot.stopping:
+                continue
+            if why := why_not_start(state, successor.host):
+                reasons.add(why, [slot.index])
+            else:
+                state.set_goal(successor, "run", "promote", "its turn has come")
         elif state.snapshot.report(successor).phase == "prepared":
             if down is None or _serves_nobody(state, slot.active):
                 state.set_goal(slot.active, "stop", "retire", "its successor is prepared")
@@ -90,14 +95,19 @@ def assign_successor(
 ) -> str:
     """On the same host if it still suits. Returns why not, if no host does."""
     only = old.host if service.instances == PER_HOST else state.home(service, old.index)
+    asking = state.ledger.for_slot(service, old.index)
     with state.ledger.without([old]):
-        choice = find_hosts(state, service, 1, only or old.host)
+        choice = find_hosts(state, asking, 1, only or old.host)
         if not choice.hosts and not only:
-            choice = find_hosts(state, service, 1, None)
+            asking = service if service.disposable_data else asking
+            choice = find_hosts(state, asking, 1, None)
         if not choice.hosts:
-            return why_no_host(state, service, choice, only)
+            return why_no_host(state, asking, choice, only)
         host = choice.hosts[0]
-        new = state.new_copy(service, old.index, host, "follow" if host == old.host else "hold")
+        if host == old.host:
+            new = state.new_copy(asking, old.index, host, "follow", old.why)
+        else:
+            new = state.new_copy(asking, old.index, host, "hold", choice.reasons[0])
     state.assign(replace(new, marks=marks), "replace", reason, old.host)
     return ""
 

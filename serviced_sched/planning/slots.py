@@ -9,6 +9,7 @@ import numpy as np
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.planning.working import WorkingState
 
 
@@ -65,6 +66,8 @@ def _counted_demand(
 ) -> Demand:
     standing = [slot for slot in slots.values() if slot.occupant]
     lost = {s.index: s.active for s in standing if s.active and s.active.host in state.lost}
+    if len(standing) > wanted and service.spread:
+        standing = _by_spread(state, service, standing)
     if len(standing) > wanted and not service.stays_with_data:
         # Giving up a lost copy costs nothing; stopping a live one in its place would.
         standing.sort(key=lambda slot: slot.index in lost)
@@ -81,6 +84,17 @@ def _counted_demand(
         behind = slots[index].stopping[0] if index in slots and slots[index].stopping else None
         vacancies.append(Vacancy(index, state.home(service, index), lost.get(index), behind))
     return Demand(surplus[::-1], vacancies)
+
+
+def _by_spread(state: WorkingState, service: Service, standing: list[Slot]) -> list[Slot]:
+    """The slots to keep come first. Among equal choices, those that are not ready go."""
+    occupied = {slot.occupant: slot for slot in standing if slot.occupant}
+    live = [copy for copy in occupied if copy.host not in state.lost]
+    thinned = state.ledger.rule(SpreadRule).thinning(
+        service, live, lambda copy: (state.snapshot.report(copy).ready, -copy.index)
+    )
+    lost = [slot for copy, slot in occupied.items() if copy.host in state.lost]
+    return [*reversed([occupied[copy] for copy in thinned]), *lost]
 
 
 def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slot]) -> Demand:

@@ -9,6 +9,7 @@ from serviced_sched.model.assignment import Assignments, Copy, Goal
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.storage import disks_of
 
 _NO_DOCUMENT = Assignments()
 
@@ -32,21 +33,21 @@ class WorkingState:
             for slot in document.homes:
                 self._set_home(slot, host)
         # What runs outranks the records: a move's two documents may be written apart.
-        for service in (s for s in snapshot.services.values() if s.has_named_volume):
+        for service in (s for s in snapshot.services.values() if s.task.volumes):
             for copy in self.ledger.copies_of(service.key):
                 if copy.is_active and copy.revision == service.revision:
-                    self._set_home((service.key, copy.index), copy.host)
+                    self._record_data(copy)
 
     def set_service(self, key: str, service: Service | None) -> None:
-        with self.ledger.without(self.ledger.copies_of(key)):
-            if old := self.snapshot.services.pop(key, None):
-                self.levels[old.app][old.start_level].discard(key)
-            if service:
-                self.snapshot.services[key] = service
-                self.levels[service.app][service.start_level].add(key)
+        if old := self.snapshot.services.get(key):
+            self.levels[old.app][old.start_level].discard(key)
+        if service:
+            self.levels[service.app][service.start_level].add(key)
+        self.ledger.set_service(key, service)
 
     def set_lost(self, host: str, lost: bool) -> None:
         (self.lost.add if lost else self.lost.discard)(host)
+        self.ledger.table.lost[self.ledger.table.row[host]] = lost
         self._edited.add(host)
 
     def in_contact(self, copy: Copy) -> bool:
@@ -55,12 +56,14 @@ class WorkingState:
         return reachable and self.snapshot.report(copy).phase != "unknown"
 
     def last_host(self, service: Service, index: int) -> str | None:
-        """The host that holds a slot's data."""
-        return (
-            self._home.get((service.key, index))
-            if self._home and service.has_named_volume
-            else None
-        )
+        """The host that holds a slot's data. Data on a shared datastore is on none."""
+        if not service.task.volumes:
+            return None
+        disks, stores = self.ledger.disks.of_slot(service.key, index), self.snapshot.datastores
+        for place in filter(None, (disks.get(v.source) for v in service.sized_volumes)):
+            if place.datastore in stores and not stores[place.datastore].shared:
+                return place.host
+        return self._home.get((service.key, index)) if service.has_named_volume else None
 
     def home(self, service: Service, index: int) -> str | None:
         """The host that a slot is tied to by its data."""
@@ -68,15 +71,19 @@ class WorkingState:
 
     def homed_on(self, service: Service, host: str) -> int | None:
         """The lowest index whose data is on a host."""
-        slots = self._homes_on.get(host, ()) if service.has_named_volume else ()
-        return min((index for key, index in slots if key == service.key), default=None)
+        slots = {(disk.service, disk.index) for disk in self.ledger.disks.recorded_on(host)}
+        slots |= self._homes_on.get(host, set())
+        own = (index for key, index in slots if key == service.key)
+        return min(own, default=None) if service.task.volumes else None
 
-    def new_copy(self, service: Service, index: int, host: str, goal: Goal) -> Copy:
+    def new_copy(self, service: Service, index: int, host: str, goal: Goal, why: str) -> Copy:
         """With the claims that it can have now. `assign` enters it."""
         serial = self._next_serial.get(host, 1)
         claims = self.ledger.claims(service, host)
         version = service.revision, service.restarts
-        return Copy(service.key, index, host, serial, *version, goal, int(self.now), claims)
+        return Copy(
+            service.key, index, host, serial, *version, goal, int(self.now), claims, (), why
+        )
 
     def assign(
         self, copy: Copy, kind: ActionKind, reason: str, previous_host: str | None = None
@@ -95,8 +102,11 @@ class WorkingState:
         self.ledger.remove(copy)
         report, slot = self.snapshot.report(copy), (copy.service, copy.index)
         never_ran = report.phase == "stopped" and not report.container
-        if never_ran and "founder" in copy.marks and self._home.get(slot) == copy.host:
-            self._homes_on[self._home.pop(slot)].remove(slot)
+        if never_ran and "founder" in copy.marks:
+            if self._home.get(slot) == copy.host:
+                self._homes_on[self._home.pop(slot)].remove(slot)
+            for disk in disks_of(copy):
+                self._edited.update(p.host for p in [self.ledger.disks.erase(disk)] if p)
         self._record("forget", copy, reason)
 
     def stop(self, copy: Copy, reason: str) -> None:
@@ -121,16 +131,27 @@ class WorkingState:
             copies=self.ledger.copies_on(host),
             homes=tuple(sorted(self._homes_on.get(host, ()))),
             lost=host in self.lost,
+            disks=self.ledger.disks.recorded_on(host),
         )
 
     def _enter(self, copy: Copy) -> None:
-        # Disposable data is tracked too: it is still worth returning to.
-        if copy.goal == "run" and self.snapshot.services[copy.service].has_named_volume:
-            previous = self._set_home((copy.service, copy.index), copy.host)
-            if previous != copy.host:
+        if copy.goal == "run" and self.snapshot.services[copy.service].task.volumes:
+            earlier = self._record_data(copy)
+            self._edited.update(earlier)
+            if not earlier:
                 copy = replace(copy, marks=("founder",))
-                self._edited.add(previous or copy.host)
         self.ledger.add(copy)
+
+    def _record_data(self, copy: Copy) -> set[str]:
+        """Returns the hosts whose records had this slot's data before.
+
+        Disposable data is tracked too: it is still worth returning to.
+        """
+        before = [self.ledger.disks.record(disk, copy.host) for disk in disks_of(copy)]
+        hosts = {place.host for place in before if place}
+        if self.snapshot.services[copy.service].has_named_volume:
+            hosts.update(filter(None, [self._set_home((copy.service, copy.index), copy.host)]))
+        return hosts
 
     def _set_home(self, slot: tuple[str, int], host: str) -> str | None:
         previous = self._home.get(slot)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from serviced_sched.model.host import Pool
 from serviced_sched.model.task import Port, Task
-from serviced_sched.placement import choosing
+from serviced_sched.placement import choosing, forms
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.registry import Strategy, find_strategy
 from serviced_sched.planning.preview import preview
@@ -89,7 +89,7 @@ def test_the_vector_and_adapter_forms_agree(name, snapshot, count):
     assert both.rank
 
     def picks(strategy):
-        return list(choosing.picks(strategy, ledger, new, ledger.room(new), count))
+        return list(forms.picks(strategy, ledger, new, ledger.room(new), count))
 
     assert picks(both) == picks(Strategy(select_host=both.select_host))
 

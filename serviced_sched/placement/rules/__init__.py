@@ -1,7 +1,16 @@
 """Rules say where an instance may go. A new constraint is a new class in RULES."""
 
-from serviced_sched.placement.rules.capacity import CpuRule, InstanceCeilingRule, MemoryRule
+from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule
+from serviced_sched.placement.rules.capacity import (
+    CpuRule,
+    InstanceCeilingRule,
+    MaxPerHostRule,
+    MemoryRule,
+    SizePolicyRule,
+)
+from serviced_sched.placement.rules.devices import DeviceRule
 from serviced_sched.placement.rules.eligibility import (
+    BurstRule,
     PinRule,
     PoolRule,
     ReachableRule,
@@ -10,16 +19,29 @@ from serviced_sched.placement.rules.eligibility import (
 )
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.rules.ports import PortRule
+from serviced_sched.placement.rules.requires import RequiresRule
+from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.rules.storage import StorageRule
 
-# A host that several rules refuse is summed up under the first.
+# A host that several rules refuse is summed up under the first, and earlier preferences outrank
+# later ones.
 RULES: tuple[type[Rule], ...] = (
     PinRule,
     PoolRule,
+    SizePolicyRule,
     RuntimeOfferedRule,
+    BurstRule,
     ReachableRule,
     RuntimeUpRule,
+    RequiresRule,
     PortRule,
+    DeviceRule,
+    StorageRule,
     MemoryRule,
     CpuRule,
     InstanceCeilingRule,
+    MaxPerHostRule,
+    AntiAffinityRule,
+    AffinityRule,
+    SpreadRule,
 )

@@ -1,18 +1,22 @@
 """Rules that admit or refuse a host whatever it already runs."""
 
 from abc import abstractmethod
+from typing import TYPE_CHECKING
 
 from serviced_sched.model.host import Host
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.interface import UNLIMITED, Rule
-from serviced_sched.placement.table import HostTable, Vector
+from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
+from serviced_sched.placement.table import Vector
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
 
 
 class _HostFactRule(Rule):
     """Services that ask the same of a host share one vector."""
 
-    def __init__(self, table: HostTable) -> None:
-        super().__init__(table)
+    def __init__(self, ledger: "Ledger") -> None:
+        super().__init__(ledger)
         self._room: dict[str, Vector] = {}
 
     @abstractmethod
@@ -32,7 +36,7 @@ class _HostFactRule(Rule):
 
 
 class PinRule(Rule):
-    is_scope = True
+    name, stage, defines_scope = "pin", "pool", True
 
     def room(self, service: Service) -> Vector | None:
         if not service.host:
@@ -47,7 +51,7 @@ class PinRule(Rule):
 
 
 class PoolRule(_HostFactRule):
-    is_scope = True
+    name, stage, defines_scope = "pool", "pool", True
 
     def wanted(self, service: Service) -> str:
         return service.pool
@@ -61,7 +65,7 @@ class PoolRule(_HostFactRule):
 
 
 class RuntimeOfferedRule(_HostFactRule):
-    is_scope = True
+    name, stage, defines_scope = "runtime", "allowed", True
 
     def wanted(self, service: Service) -> str | None:
         return service.task.runtime
@@ -75,6 +79,8 @@ class RuntimeOfferedRule(_HostFactRule):
 
 
 class ReachableRule(_HostFactRule):
+    name, stage = "reachable", "allowed"
+
     def wanted(self, service: Service) -> str:
         return "reachable"
 
@@ -85,7 +91,38 @@ class ReachableRule(_HostFactRule):
         return f"{self.table.names[row]} is unreachable"
 
 
+class BurstRule(_HostFactRule):
+    name, stage, defines_scope = "burst", "allowed", True
+
+    def __init__(self, ledger: "Ledger") -> None:
+        super().__init__(ledger)
+        self._any = bool(self.table.burst.any())
+
+    def wanted(self, service: Service) -> str | None:
+        return "ordinary" if self._any and not service.burst else None
+
+    def admits(self, host: Host, wanted: str) -> bool:
+        return not host.burst
+
+    def refusal(self, service: Service, row: int) -> str:
+        return f"{self.table.names[row]} is a burst host, which takes `burst: true`"
+
+    def preferences(self, service: Service) -> list[Preference]:
+        if not (self._any and service.burst):
+            return []
+        # Capacity refuses an oversubscribing service nothing, so here a full host comes last.
+        table = self.table
+        full = (table.used_cpu + service.cpu > table.total_cpu) * bool(service.cpu)
+        full |= (table.used_memory + service.memory > table.total_memory) * bool(service.memory)
+        return [Preference("ordinary hosts before burst hosts", table.burst + 2 * full)]
+
+    def is_steady(self, service: Service) -> bool:
+        return not (self._any and service.burst and service.oversubscribe)
+
+
 class RuntimeUpRule(_HostFactRule):
+    name, stage = "runtime_up", "allowed"
+
     def wanted(self, service: Service) -> str | None:
         return service.task.runtime
 

@@ -1,22 +1,40 @@
 """What a rule answers, and what it is told."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
-from serviced_sched.placement.table import HostTable, Vector
+from serviced_sched.placement.table import Vector
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
 
 UNLIMITED = 2**40
+_MAX_LISTED = 3
+
+# The steps of the funnel that an explanation shows, in order.
+Stage = Literal["pool", "allowed", "room", "matching"]
+
+
+class Preference(NamedTuple):
+    """The strategy is offered the hosts with the lowest cost first."""
+
+    what: str
+    cost: Vector
 
 
 class Rule(ABC):
-    # True if it defines which hosts a service is meant for at all, rather than which can take it
-    # now. A per-host service wants an instance on each host within all such rules.
-    is_scope: ClassVar[bool] = False
+    name: ClassVar[str]
+    stage: ClassVar[Stage]
+    defines_scope: ClassVar[bool] = False
 
-    def __init__(self, table: HostTable) -> None:
-        self.table = table
+    def __init__(self, ledger: "Ledger") -> None:
+        self.ledger, self.table = ledger, ledger.table
 
     @abstractmethod
     def room(self, service: Service) -> Vector | None:
@@ -26,20 +44,52 @@ class Rule(ABC):
     def refusal(self, service: Service, row: int) -> str:
         """Why a host with no room has none, as a sentence that starts with its name."""
 
-    def nearest(self, rows: Vector) -> int:
-        """Of the hosts that it refuses, the one that came closest."""
-        return int(rows[0])
+    def fix(self, service: Service, row: int) -> str | None:
+        """What would overcome that refusal, as words to follow "fits on HOST"."""
+        return None
+
+    def distance(self, service: Service) -> NDArray[np.float64]:
+        """How far each host that it refuses is from having room; 1 is far."""
+        return np.ones(len(self.table))
+
+    def is_scope(self, service: Service) -> bool:
+        """Whether it says which hosts the service is meant for, rather than which can take it now.
+
+        A per-host service wants an instance on each host within all such rules.
+        """
+        return self.defines_scope
+
+    def is_steady(self, service: Service) -> bool:
+        """Whether an instance takes one from its own host's room, and changes nothing else.
+
+        A rule that caps a group of hosts is not, and is asked again after each instance.
+        """
+        return True
+
+    def preferences(self, service: Service) -> list[Preference]:
+        return []
+
+    def defined(self, service: Service, sign: int) -> None:  # noqa: B027
+        """Told of each definition as it comes (1) and goes (-1)."""
 
 
 class ClaimingRule(Rule):
-    """A rule that hands out things of its own, and so follows every placement and removal."""
+    """A rule that hands out things of its own."""
 
     @abstractmethod
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
         """What a new instance takes on this host. It is stored in the copy."""
 
     @abstractmethod
-    def placed(self, copy: Copy, row: int) -> None: ...
+    def counted(self, copy: Copy, row: int, sign: int) -> None:
+        """Told of each copy with claims as it is placed (1) and removed (-1)."""
 
-    @abstractmethod
-    def removed(self, copy: Copy, row: int) -> None: ...
+
+def holder_name(copy: Copy) -> str:
+    """A trial's copies have no index yet."""
+    return f"{copy.service}/{copy.index}" if copy.index >= 0 else f"a new {copy.service}"
+
+
+def listed(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MAX_LISTED} more" * (len(items) > _MAX_LISTED)
+    return ", ".join(items[:_MAX_LISTED]) + more

@@ -1,16 +1,23 @@
 """A fixed host port has one holder on each host, whatever address it is bound to."""
 
+from typing import TYPE_CHECKING
+
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.interface import ClaimingRule
-from serviced_sched.placement.table import HostTable, Vector
+from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
+from serviced_sched.placement.table import Vector
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
 
 _PREFIX = "port:"
 
 
 class PortRule(ClaimingRule):
-    def __init__(self, table: HostTable) -> None:
-        super().__init__(table)
+    name, stage = "port", "room"
+
+    def __init__(self, ledger: "Ledger") -> None:
+        super().__init__(ledger)
         # Several holders only while a successor waits, or where a snapshot says so.
         self._holders: dict[str, dict[int, list[Copy]]] = {}
 
@@ -24,20 +31,25 @@ class PortRule(ClaimingRule):
         return room
 
     def refusal(self, service: Service, row: int) -> str:
-        claim = next(c for c in _fixed_ports(service) if row in self._holders.get(c, ()))
-        holder = min(f"{copy.service}/{copy.index}" for copy in self._holders[claim][row])
-        return f"{self.table.names[row]} has port {claim.removeprefix(_PREFIX)} taken by {holder}"
+        taken = [
+            f"port {claim.removeprefix(_PREFIX)} taken by {min(map(holder_name, holders))}"
+            for claim in _fixed_ports(service)
+            if (holders := self._holders.get(claim, {}).get(row))
+        ]
+        return f"{self.table.names[row]} has {listed(taken)}"
+
+    def fix(self, service: Service, row: int) -> str:
+        return "with another published port"
 
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
         return _fixed_ports(service)
 
-    def placed(self, copy: Copy, row: int) -> None:
+    def counted(self, copy: Copy, row: int, sign: int) -> None:
         for claim in _held_ports(copy):
-            self._holders.setdefault(claim, {}).setdefault(row, []).append(copy)
-
-    def removed(self, copy: Copy, row: int) -> None:
-        for claim in _held_ports(copy):
-            holders = self._holders[claim]
+            holders = self._holders.setdefault(claim, {})
+            if sign > 0:
+                holders.setdefault(row, []).append(copy)
+                continue
             holders[row].remove(copy)
             if not holders[row]:
                 del holders[row]

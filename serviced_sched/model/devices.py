@@ -1,0 +1,33 @@
+"""Cards, such as GPUs, and the parts of them that instances are given."""
+
+from collections.abc import Iterable
+
+from serviced_sched.model.value import Value
+
+WHOLE = 1000  # shares are in thousandths of one card
+
+_CLAIM = "device:"
+
+
+class Device(Value, frozen=True):
+    id: str  # unique on its host; by default its kind and number, like gpu0
+    kind: str
+    model: str = ""
+    path: str = ""  # a device file; with none, Docker is asked for the card by id
+
+
+class DeviceRequest(Value, frozen=True):
+    kind: str
+    count: int = 1  # of different cards
+    share: int = WHOLE  # of each
+    models: tuple[str, ...] = ()  # empty: any
+
+
+def device_claim(device_id: str, share: int) -> str:
+    return f"{_CLAIM}{device_id}={share}"
+
+
+def claimed_devices(claims: Iterable[str] | None) -> dict[str, int]:
+    """Each card's id, with the share of it."""
+    parts = (c.removeprefix(_CLAIM).rpartition("=") for c in claims or () if c.startswith(_CLAIM))
+    return {device_id: int(share) for device_id, _, share in parts if share.isdecimal()}

@@ -1,0 +1,1 @@
+"""Joint placement of all pending instances, by integer programming."""

@@ -1,0 +1,96 @@
+"""The names that `requires` and `rank` may use."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from serviced_sched.model.expressions.facts import Column, Texts
+from serviced_sched.model.service import Service
+from serviced_sched.model.storage import Datastore
+from serviced_sched.model.units import MILLICORES
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
+
+_Figure = Callable[["Ledger"], ArrayLike]
+
+_FIXED: dict[str, _Figure] = {
+    "cores": lambda ledger: ledger.table.total_cpu / MILLICORES,
+    "memory": lambda ledger: ledger.table.total_memory,
+}
+_USAGE: dict[str, _Figure] = {
+    "used_cpu": lambda ledger: ledger.table.used_cpu / MILLICORES,
+    "used_memory": lambda ledger: ledger.table.used_memory,
+    "free_cpu": lambda ledger: (ledger.table.total_cpu - ledger.table.used_cpu) / MILLICORES,
+    "free_memory": lambda ledger: ledger.table.total_memory - ledger.table.used_memory,
+    "instances": lambda ledger: ledger.table.instances,
+    "load": lambda ledger: ledger.load(),
+    "idle_cpu": lambda ledger: (1 - ledger.load()) * ledger.table.real_cpu / MILLICORES,
+}
+_ALIASES = {"running_vms": "instances", "hostname": "name", "cluster": "pool"}  # OpenNebula's
+_LABELS, _DEVICES = "labels.", "devices."
+
+HOST_FACTS = ("name", "pool", "siblings", *_FIXED, *_USAGE)
+DATASTORE_FACTS = ("name", "size", "free", "shared")
+
+
+def _fact(name: str) -> str:
+    return _ALIASES.get(name.lower(), name.lower())
+
+
+def is_usage(name: str) -> bool:
+    """Whether placing an instance changes it."""
+    return _fact(name) in _USAGE or _fact(name) == "siblings"
+
+
+class HostFacts:
+    """A fact, in any case, outranks a label of its name, which is then `labels.NAME`."""
+
+    def __init__(self, ledger: "Ledger", service: Service | None = None) -> None:
+        self._ledger, self._service = ledger, service
+
+    def __len__(self) -> int:
+        return len(self._ledger.table)
+
+    def column(self, name: str) -> Column | None:
+        table, fact = self._ledger.table, _fact(name)
+        if figure := _FIXED.get(fact) or _USAGE.get(fact):
+            return np.asarray(figure(self._ledger), np.float64)
+        if fact == "siblings" and self._service:
+            return self._ledger.siblings(self._service).astype(np.float64)
+        if fact in ("name", "pool"):
+            return table.texts(fact)
+        if name.startswith(_DEVICES):
+            cards = self._ledger.cards.of_kind(name.removeprefix(_DEVICES))
+            return cards.present.sum(axis=1).astype(np.float64)
+        return table.label(name.removeprefix(_LABELS))
+
+    def names(self) -> set[str]:
+        table = self._ledger.table
+        kinds = {_DEVICES + device.kind for host in table.hosts for device in host.devices}
+        return {*HOST_FACTS, *kinds, *table.label_names}
+
+
+class DatastoreFacts:
+    def __init__(self, datastores: Sequence[Datastore], free: Sequence[int]) -> None:
+        self._datastores, self._free = datastores, free
+
+    def __len__(self) -> int:
+        return len(self._datastores)
+
+    def column(self, name: str) -> Column | None:
+        stores = self._datastores
+        match name.lower():
+            case "name":
+                return Texts(store.name for store in stores)
+            case "shared":
+                return Texts(str(store.shared).lower() for store in stores)
+            case "size":
+                return np.array([store.size for store in stores], np.float64)
+            case "free":
+                return np.array(self._free, np.float64)
+        label = name.removeprefix(_LABELS)
+        known = any(label in store.labels for store in stores)
+        return Texts(store.labels.get(label) for store in stores) if known else None

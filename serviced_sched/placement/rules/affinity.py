@@ -1,0 +1,234 @@
+"""Keeping services together or apart, per host or per label, whichever of them declares it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from serviced_sched.model.names import service_key
+from serviced_sched.model.service import BY_HOST, Affinity, Service
+from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule, listed
+from serviced_sched.placement.table import Mask, Vector, per_domain
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
+
+SOFT_AFFINITY = "soft affinities"
+
+
+class Bond(NamedTuple):
+    """One service's term, as it bears on one that declares it or that it names."""
+
+    owner: str
+    term: Affinity
+    targets: tuple[str, ...]  # the keys of the services that it names
+
+    @property
+    def subject(self) -> str:
+        return f"tag {self.term.tag}" if self.term.tag else self.term.service
+
+
+class _BondRule(Rule):
+    def __init__(self, ledger: "Ledger") -> None:
+        super().__init__(ledger)
+        self._tagged: dict[str, set[str]] = defaultdict(set)
+        self._naming: dict[str, set[tuple[str, Affinity]]] = defaultdict(set)  # by key or "#tag"
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._naming)
+
+    def terms(self, service: Service) -> tuple[Affinity, ...]:
+        terms: tuple[Affinity, ...] = getattr(service, self.name)
+        return terms
+
+    def defined(self, service: Service, sign: int) -> None:
+        change = set.add if sign > 0 else set.discard
+        for tag in service.tags:
+            change(self._tagged[tag], service.key)
+        for term in self.terms(service):
+            change(self._naming[target_of(service, term)], (service.key, term))
+
+    def declared(self, service: Service) -> list[Bond]:
+        return [self._bond(service.key, term) for term in self.terms(service)]
+
+    def named_by(self, service: Service) -> list[Bond]:
+        """Other services' terms that name this one."""
+        if not self._naming:
+            return []
+        names = (service.key, *(f"#{tag}" for tag in service.tags))
+        found = {pair for name in names for pair in self._naming.get(name, ())}
+        return [
+            self._bond(key, term) for key, term in sorted(found, key=repr) if key != service.key
+        ]
+
+    def _bond(self, owner: str, term: Affinity) -> Bond:
+        if term.tag:
+            return Bond(owner, term, tuple(sorted(self._tagged.get(term.tag, ()))))
+        return Bond(owner, term, (target_of(self.ledger.service(owner), term),))
+
+    def _around(self, per: str, counts: Vector) -> Vector:
+        """For each host, the sum over its domain. A host without the label is in none."""
+        if per == BY_HOST:
+            return counts
+        domains = self.table.domains(per)
+        around: Vector = per_domain(domains, counts)[domains.codes] * (domains.codes > 0)
+        return around
+
+    def _standing(self, keys: tuple[str, ...]) -> Vector:
+        return sum(map(self.ledger.standing, keys), self.table.zeros())
+
+    def _place(self, per: str, row: int) -> str:
+        host, value = self.table.names[row], self.table.labels[row].get(per)
+        return host if per == BY_HOST else f"{host} is in {per} {value}, which"
+
+
+def target_of(service: Service, term: Affinity) -> str:
+    if term.tag:
+        return f"#{term.tag}"
+    return term.service if "." in term.service else service_key(service.app, term.service)
+
+
+class AntiAffinityRule(_BondRule):
+    name, stage = "anti_affinity", "matching"
+
+    def room(self, service: Service) -> Vector | None:
+        room = None
+        for bond, rivals in self.rivals(service):
+            if not bond.term.soft:
+                most = 1 if service.key in rivals and bond.term.per == BY_HOST else UNLIMITED
+                allowed = most * (self._near(bond, rivals) == 0)
+                room = allowed if room is None else np.minimum(room, allowed)
+        return room
+
+    def refusal(self, service: Service, row: int) -> str:
+        bond, rivals = next(
+            (b, r) for b, r in self.rivals(service) if not b.term.soft and self._near(b, r)[row]
+        )
+        there = [key for key in rivals if self._near(bond, (key,))[row]]
+        whose = "its" if bond.owner == service.key else f"{bond.owner}'s"
+        return (
+            f"{self._place(bond.term.per, row)} has {listed(there)}, against {whose} anti-affinity"
+        )
+
+    def fix(self, service: Service, row: int) -> str:
+        return "with a soft anti-affinity"
+
+    def is_steady(self, service: Service) -> bool:
+        own = (bond.term for bond in self.declared(service) if service.key in bond.targets)
+        return all(term.per == BY_HOST and not term.soft for term in own)
+
+    def unmet(self, service: Service) -> Iterator[Vector]:
+        return (self._near(b, rivals) for b, rivals in self.rivals(service) if b.term.soft)
+
+    def rivals(self, service: Service) -> list[tuple[Bond, tuple[str, ...]]]:
+        """Each term, with the services that it keeps this one from."""
+        own = [(bond, bond.targets) for bond in self.declared(service)]
+        return own + [(bond, (bond.owner,)) for bond in self.named_by(service)]
+
+    def _near(self, bond: Bond, rivals: tuple[str, ...]) -> Vector:
+        # A rival that is stopping is still there; one on a lost host is taken to be gone.
+        present = sum(map(self.ledger.present, rivals), self.table.zeros())
+        return self._around(bond.term.per, present * ~self.table.lost)
+
+
+class AffinityRule(_BondRule):
+    """An instance must join what it names. What it names must return to it, if it is left alone."""
+
+    name, stage = "affinity", "matching"
+
+    @cached_property
+    def _anti(self) -> AntiAffinityRule:
+        return self.ledger.rule(AntiAffinityRule)
+
+    def room(self, service: Service) -> Vector | None:
+        hard = [allowed for bond, allowed in self._wishes(service) if not bond.term.soft]
+        return UNLIMITED * np.logical_and.reduce(hard) if hard else None
+
+    def refusal(self, service: Service, row: int) -> str:
+        bond = next(b for b, ok in self._wishes(service) if not b.term.soft and not ok[row])
+        per, host = bond.term.per, self.table.names[row]
+        if per != BY_HOST and per not in self.table.labels[row]:
+            return f"{host} has no label {per}, which an affinity goes by"
+        if bond.owner != service.key:
+            return f"{self._place(per, row)} has no {bond.owner} that waits for it, by affinity"
+        return f"{self._place(per, row)} has no instance of {bond.subject}, by its affinity"
+
+    def fix(self, service: Service, row: int) -> str:
+        return "with a soft affinity"
+
+    def is_steady(self, service: Service) -> bool:
+        declared = self.declared(service)
+        return not self.named_by(service) and not any(self._may_found(service, b) for b in declared)
+
+    def preferences(self, service: Service) -> list[Preference]:
+        found = []
+        if (stranded := self._stranded_followers(service)) is not None:
+            found.append(Preference("room for what must join it", stranded))
+        if (self.in_use or self._anti.in_use) and (unmet := self.unmet(service)).any():
+            found.append(Preference(SOFT_AFFINITY, unmet))
+        return found
+
+    def unmet(self, service: Service) -> Vector:
+        """Soft affinities and anti-affinities weigh alike."""
+        apart = self._anti.unmet(service)
+        together = (1 * ~allowed for bond, allowed in self._wishes(service) if bond.term.soft)
+        return sum((*apart, *together), self.table.zeros())
+
+    def leaders(self, service: Service) -> list[str]:
+        """The services that it would join, which are best placed before it."""
+        return [
+            key for bond in self.declared(service) for key in bond.targets if key != service.key
+        ]
+
+    def _wishes(self, service: Service) -> Iterator[tuple[Bond, Mask]]:
+        for bond in self.declared(service):
+            per, company = bond.term.per, self._standing(bond.targets)
+            if not company.any() and self._may_found(service, bond):
+                company = self.ledger.standing(service.key)
+                if not company.any():
+                    company = self.table.zeros() + 1
+            yield bond, self._around(per, company) > 0
+        for bond in self.named_by(service):
+            per = bond.term.per
+            waiting = self._around(per, self.ledger.standing(bond.owner)) > 0
+            alone = waiting & (self._around(per, self._standing(bond.targets)) == 0)
+            if alone.any():
+                yield bond, alone
+
+    def _may_found(self, service: Service, bond: Bond) -> bool:
+        """Where services name themselves or each other, one of them has to go first."""
+        return service.key in bond.targets or any(
+            b.owner in bond.targets for b in self.named_by(service)
+        )
+
+    def _stranded_followers(self, service: Service) -> Vector | None:
+        """For the first instance of a group: how many of the rest each host would leave out."""
+        if not self._naming or self.ledger.standing(service.key).any():
+            return None
+        bonds = [b for b in self.declared(service) if service.key in b.targets] + self.named_by(
+            service
+        )
+        stranded, table = self.table.zeros(), self.table
+        cpu, memory = service.cpu, service.memory
+        for bond in (bond for bond in bonds if not bond.term.soft):
+            follower = self.ledger.service(bond.owner)
+            if follower.state != "running" or not isinstance(follower.instances, int):
+                continue
+            wanted = follower.instances - (follower.key == service.key)
+            rooms = (r.room(follower) for r in self.ledger.rules if r is not self)
+            room = np.minimum.reduce([room for room in rooms if room is not None])
+            if bond.term.per == BY_HOST and not follower.oversubscribe:
+                free = (
+                    table.total_cpu - table.used_cpu - cpu,
+                    table.total_memory - table.used_memory - memory,
+                )
+                for left, request in zip(free, (follower.cpu, follower.memory), strict=True):
+                    room = np.minimum(room, np.maximum(left, 0) // request) if request else room
+                cpu, memory = cpu + wanted * follower.cpu, memory + wanted * follower.memory
+            stranded += np.maximum(
+                wanted - self._around(bond.term.per, np.minimum(room, wanted)), 0
+            )
+        return stranded if stranded.any() else None

@@ -1,0 +1,74 @@
+"""Cards, whole or shared. What is left of different cards does not add up."""
+
+import numpy as np
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.devices import WHOLE, DeviceRequest, claimed_devices, device_claim
+from serviced_sched.model.service import Service
+from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
+from serviced_sched.placement.table import Vector
+
+
+class DeviceRule(ClaimingRule):
+    name, stage = "device", "room"
+
+    def room(self, service: Service) -> Vector | None:
+        if not service.task.devices:
+            return None
+        room: Vector = np.minimum.reduce([self._room(request) for request in service.task.devices])
+        return room
+
+    def refusal(self, service: Service, row: int) -> str:
+        short = [request for request in service.task.devices if not self._room(request)[row]]
+        return f"{self.table.names[row]} {' and '.join(self._lack(r, row) for r in short)}"
+
+    def fix(self, service: Service, row: int) -> str | None:
+        fixes = []
+        for request in (r for r in service.task.devices if not self._room(r)[row]):
+            cards = self.ledger.cards.of_kind(request.kind)
+            free = sorted(cards.free[row][cards.of_models(request.models)[row]].tolist())
+            if len(free) >= request.count and free[-request.count] > 0:
+                fixes.append(f"a {request.kind} share of {free[-request.count] / WHOLE:g}")
+            elif usable := int(cards.usable(request)[row].sum()):
+                fixes.append(f"{usable} {request.kind} instead of {request.count}")
+            else:
+                return None
+        return f"with {' and '.join(fixes)}"
+
+    def is_steady(self, service: Service) -> bool:
+        return all(r.count == 1 or r.share == WHOLE for r in service.task.devices)
+
+    def claim(self, service: Service, row: int) -> tuple[str, ...]:
+        return tuple(
+            device_claim(device_id, request.share)
+            for request in service.task.devices
+            for device_id in self.ledger.cards.of_kind(request.kind).choose(request, row)
+        )
+
+    def counted(self, copy: Copy, row: int, sign: int) -> None:
+        self.ledger.cards.take(row, claimed_devices(copy.claims), sign)
+
+    def _room(self, request: DeviceRequest) -> Vector:
+        """For shares of several cards this is an upper bound, and exact as to none or some."""
+        cards = self.ledger.cards.of_kind(request.kind)
+        usable = cards.usable(request)
+        shares = (usable * (cards.free // request.share)).sum(axis=1)
+        room: Vector = (shares // request.count) * (usable.sum(axis=1) >= request.count)
+        return room
+
+    def _lack(self, request: DeviceRequest, row: int) -> str:
+        cards = self.ledger.cards.of_kind(request.kind)
+        what = request.kind + f" of model {' or '.join(request.models)}" * bool(request.models)
+        suitable = np.flatnonzero(cards.of_models(request.models)[row]).tolist()
+        if len(suitable) < request.count:
+            return f"has {len(suitable) or 'no'} {what}" + f", not {request.count}" * bool(suitable)
+        copies = self.ledger.copies_on(self.table.names[row])
+        taken = []
+        for card in sorted(suitable, key=lambda card: -cards.free[row, card]):
+            device, free = cards.devices[row][card], max(0, int(cards.free[row, card]))
+            if free < request.share:
+                holders = [holder_name(c) for c in copies if device.id in claimed_devices(c.claims)]
+                left = f"has {free / WHOLE:g} free and " * bool(free)
+                taken.append(f"{device.id} {left}is held by {listed(holders)}")
+        part = f", with {request.share / WHOLE:g} free," * (request.share < WHOLE)
+        return f"lacks {request.count} {what}{part.rstrip(',')} ({listed(taken)})"

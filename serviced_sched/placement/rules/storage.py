@@ -1,0 +1,123 @@
+"""A sized volume takes a disk on a datastore that its host has, and keeps that disk."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+
+import numpy as np
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.expressions import parse_ranking, parse_requirement
+from serviced_sched.model.service import Service
+from serviced_sched.model.storage import Datastore, Disk, claimed_disks, disk_claim
+from serviced_sched.model.task import Volume
+from serviced_sched.model.units import format_size
+from serviced_sched.placement.facts import DatastoreFacts
+from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule
+from serviced_sched.placement.table import Mask, Vector
+
+RANK_PRESETS = {"": "free", "striping": "free", "packing": "-free", "fixed": "priority"}
+_MAX_COMBINATIONS = 1024  # of datastores for one instance's volumes
+
+
+class StorageRule(ClaimingRule):
+    name, stage = "storage", "room"
+
+    def room(self, service: Service) -> Vector | None:
+        if not service.task.volumes or not (volumes := service.sized_volumes):
+            return None
+        fits = np.zeros(len(self.table), bool)
+        for stores in _combinations([self._candidates(service, volume) for volume in volumes]):
+            fits |= self._hosts_for(service, volumes, stores)
+        return UNLIMITED * fits
+
+    def refusal(self, service: Service, row: int) -> str:
+        host = self.table.names[row]
+        for volume in service.sized_volumes:
+            stores = self._candidates(service, volume)
+            if any(self._hosts_for(service, [volume], [store])[row] for store in stores):
+                continue
+            if place := service.disks.get(volume.source):
+                where = f" on {place.host}" * (not stores or not stores[0].shared)
+                return f"{host} cannot reach volume {volume.source}, in {place.datastore}{where}"
+            if not (own := [s for s in stores if self.ledger.disks.hosts_with(s)[row]]):
+                meeting = f" that meets {volume.requires}" * bool(volume.requires)
+                return f"{host} has no datastore{meeting} for volume {volume.source}"
+            best = max(own, key=lambda store: self._free(store, row))
+            lacking, size = (
+                format_size(volume.size - self._free(best, row)),
+                format_size(volume.size),
+            )
+            return (
+                f"{host} lacks {lacking} of the {size} for volume {volume.source}, on {best.name}"
+            )
+        return f"{host} has room for each volume, but not for all together"
+
+    def fix(self, service: Service, row: int) -> str | None:
+        volume, *others = service.sized_volumes
+        own = [s for s in self._candidates(service, volume) if self.ledger.disks.hosts_with(s)[row]]
+        most = max((self._free(store, row) for store in own), default=0)
+        if others or service.disks or most <= 0:
+            return None
+        return f"with {format_size(volume.size - most)} less for volume {volume.source}"
+
+    def is_steady(self, service: Service) -> bool:
+        return not service.sized_volumes
+
+    def claim(self, service: Service, row: int) -> tuple[str, ...]:
+        if not service.task.volumes or not (volumes := service.sized_volumes):
+            return ()
+        ranked = [self._ranked(service, volume, row) for volume in volumes]
+        fitting = (s for s in _combinations(ranked) if self._hosts_for(service, volumes, s)[row])
+        # A snapshot's placement is a fact, so where nothing fits it takes the best anyway.
+        stores = next(fitting, None) or [best[0] if best else None for best in ranked]
+        return tuple(disk_claim(v.source, s) for v, s in zip(volumes, stores, strict=True) if s)
+
+    def counted(self, copy: Copy, row: int, sign: int) -> None:
+        for disk in disks_of(copy):
+            self.ledger.disks.hold(disk, copy.host, sign)
+
+    def _candidates(self, service: Service, volume: Volume) -> list[Datastore]:
+        stores = list(self.ledger.disks.datastores.values())
+        if place := service.disks.get(volume.source):
+            return [store for store in stores if store.name == place.datastore]
+        if not volume.requires:
+            return stores
+        # What is free differs by host, so it is for ranking only.
+        facts = DatastoreFacts(stores, [store.size for store in stores])
+        meets = parse_requirement(volume.requires).holds(facts)
+        return [store for store, ok in zip(stores, meets, strict=True) if ok]
+
+    def _ranked(self, service: Service, volume: Volume, row: int) -> list[Datastore]:
+        own = [s for s in self._candidates(service, volume) if self.ledger.disks.hosts_with(s)[row]]
+        facts = DatastoreFacts(own, [self._free(store, row) for store in own])
+        ranks = parse_ranking(RANK_PRESETS.get(volume.rank, volume.rank)).value(facts)
+        return [own[position] for position in np.argsort(-ranks, kind="stable")]
+
+    def _hosts_for(
+        self, service: Service, volumes: Sequence[Volume], stores: Sequence[Datastore]
+    ) -> Mask:
+        book, fits = self.ledger.disks, np.ones(len(self.table), bool)
+        needed: Counter[str] = Counter()
+        for volume, store in zip(volumes, stores, strict=True):
+            fits &= book.hosts_with(store)
+            if not (place := service.disks.get(volume.source)):
+                needed[store.name] += volume.size
+            elif not store.shared:
+                fits &= np.arange(len(fits)) == self.table.row[place.host]
+        for name, size in needed.items():
+            fits &= book.free(book.datastores[name]) >= size
+        return fits
+
+    def _free(self, store: Datastore, row: int) -> int:
+        return int(self.ledger.disks.free(store)[row])
+
+
+def disks_of(copy: Copy) -> list[Disk]:
+    claims = claimed_disks(copy.claims).items()
+    return [Disk(copy.service, copy.index, volume, claim.datastore) for volume, claim in claims]
+
+
+def _combinations(choices: Sequence[Sequence[Datastore]]) -> Iterator[tuple[Datastore, ...]]:
+    """Each volume's best may not fit beside the others', so they are tried together."""
+    return islice(product(*choices), max(_MAX_COMBINATIONS, len(choices[0])))

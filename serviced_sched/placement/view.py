@@ -1,0 +1,68 @@
+"""The whole cluster as arrays, for strategies that offer `place`."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serviced_sched.model.expressions import parse_ranking
+from serviced_sched.model.service import Service
+from serviced_sched.placement.facts import HostFacts
+from serviced_sched.placement.mix import Shape
+from serviced_sched.placement.rules.affinity import AffinityRule
+from serviced_sched.placement.scoring import HostLoad
+from serviced_sched.placement.table import Mask, Vector
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
+
+
+class HostView:
+    """Each array has a row for every host, in name order, and is the strategy's own to change."""
+
+    def __init__(self, ledger: "Ledger", service: Service, room: Vector) -> None:
+        self._ledger, self._service = ledger, service
+        self.room: Vector = room.copy()  # 0 for a host that may not be chosen now
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._ledger.table.names)
+
+    @property
+    def load(self) -> HostLoad:
+        return HostLoad(*(column.copy() for column in loads(self._ledger, self._service)))
+
+    @property
+    def mix(self) -> tuple[tuple[Shape, int], ...]:
+        """Each size of instance that the pool runs or has pending, with how many there are."""
+        return self._ledger.mix.of_pool(self._service.pool)
+
+    @property
+    def in_pool(self) -> Mask:
+        """The hosts that the mix may use, whether or not they have room for this service."""
+        pools, table = self._ledger.table.texts("pool"), self._ledger.table
+        mask: Mask = (pools.codes == pools.values.index(self._service.pool)) & table.reachable
+        return mask
+
+    @property
+    def unmet_affinity(self) -> Vector:
+        """How many soft affinities and anti-affinities each host would go against."""
+        return self._ledger.rule(AffinityRule).unmet(self._service)
+
+    def evaluate(self, ranking: str) -> NDArray[np.float64]:
+        """An arithmetic expression over host facts and labels."""
+        return parse_ranking(ranking).value(HostFacts(self._ledger, self._service))
+
+    def free_cards(self, kind: str) -> Vector:
+        """A matrix: the thousandths that are free of each host's cards, and 0 past its last."""
+        return np.maximum(self._ledger.cards.of_kind(kind).free, 0)
+
+    def cards_of(self, kind: str, models: tuple[str, ...] = ()) -> Mask:
+        """Which cells of that matrix are cards of one of these models, or of any."""
+        return self._ledger.cards.of_kind(kind).of_models(models).copy()
+
+
+def loads(ledger: "Ledger", service: Service) -> HostLoad:
+    table = ledger.table
+    used = table.used_cpu, table.used_memory, table.instances, ledger.siblings(service)
+    return HostLoad(table.total_cpu, table.total_memory, *used)

@@ -1,0 +1,58 @@
+"""A pool's optional limits on how fast work is handed out."""
+
+from collections import Counter
+
+from serviced_sched.model.service import Service
+from serviced_sched.model.units import counted
+from serviced_sched.planning.working import WorkingState
+
+NEXT_CYCLE = "waiting for a later cycle, by its pool's dispatch limits"
+
+
+class Dispatch:
+    """Services that were tried and did not fit sit out until the rest have had a turn."""
+
+    def __init__(self, state: WorkingState) -> None:
+        self.deferred = False  # whether this cycle has left work that the next will take up
+        self._state = state
+        self._considered: Counter[str] = Counter()  # by pool
+        self._placed: Counter[str] = Counter()
+        self._sitting_out: dict[str, str] = {}  # service key: why it did not fit
+
+    def begin_cycle(self) -> None:
+        if not self.deferred:
+            self._sitting_out.clear()
+        self.deferred = False
+        self._considered.clear()
+        self._placed.clear()
+
+    def sits_out(self, service: Service) -> str | None:
+        return self._sitting_out.get(service.key)
+
+    def allowance(self, service: Service, wanted: int) -> int:
+        """A gang that is larger than a limit gets a cycle to itself."""
+        pool, allowed = self._state.snapshot.pool(service.pool), wanted
+        limits = (
+            (pool.considered_per_cycle, self._considered),
+            (pool.placed_per_cycle, self._placed),
+        )
+        for limit, used in limits:
+            if limit and not (service.gang and not used[pool.name]):
+                allowed = min(allowed, max(0, limit - used[pool.name]))
+        return 0 if service.gang and allowed < wanted else allowed
+
+    def spent(self, service: Service, considered: int, placed: int, failure: str) -> None:
+        self._considered[service.pool] += considered
+        self._placed[service.pool] += placed
+        if failure and self._state.snapshot.pool(service.pool).considered_per_cycle:
+            self._sitting_out[service.key] = failure
+
+
+def why_not_start(state: WorkingState, host: str) -> str:
+    """Empty unless as many copies are on their way up there as its pool allows."""
+    limit = state.snapshot.pool(state.snapshot.hosts[host].pool).starting_per_host
+    if not limit:
+        return ""
+    reports = (state.snapshot.report(c) for c in state.ledger.copies_on(host) if c.goal == "run")
+    starting = sum(not (report.ready or report.is_failing) for report in reports)
+    return f"{host} starts {counted(limit, 'instance')} at a time" if starting >= limit else ""

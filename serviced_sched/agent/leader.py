@@ -130,10 +130,11 @@ class _Reign:
                     self._events += narration.of_report(document, before, after, now)
                     self._meters.report(before, after)
                     self._planner.set_report(name, after)
-                rebuild |= folder in (layout.HOSTS, layout.POOLS)
+                rebuild |= folder in (layout.HOSTS, layout.POOLS, layout.DATASTORES)
             if rebuild:
                 self._events += narration.of_hosts(own.hosts, latest.hosts, now)
                 own.hosts, own.pools = own.hosts | latest.hosts, dict(latest.pools)
+                own.datastores = dict(latest.datastores)
         if rebuild:
             self._planner = Planner(own)
 

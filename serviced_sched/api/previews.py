@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from serviced_sched.api.views import Json, Views, slot
-from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.host import Pool
+from serviced_sched.model.definitions import Definitions, kind_of
+from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
@@ -44,8 +44,8 @@ def plan_report(snapshot: Snapshot, definitions: Definitions, prune: bool, now: 
 def changes(edits: Iterable[intents.Edit]) -> list[Json]:
     return [
         (
-            {"pool": edit.after.name}
-            if isinstance(edit.after, Pool)
+            {kind_of(edit.after): edit.after.name}
+            if not isinstance(edit.after, Service)
             else {"app": edit.after.app, "service": edit.after.name, "state": edit.after.state}
         )
         | {"change": edit.outcome, "fields": edit.changed_fields}

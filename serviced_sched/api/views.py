@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator
 from typing import Any, get_args
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.devices import WHOLE, claimed_devices
 from serviced_sched.model.names import split_key
-from serviced_sched.model.report import NOT_REPORTED, CopyReport, Phase
+from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport, Phase
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import claimed_disks
 from serviced_sched.model.units import to_cores
 from serviced_sched.planning.intents import find_app, find_service
 from serviced_sched.planning.slots import Vacancy, demand, is_current, slots_of
@@ -59,7 +61,11 @@ class Views:
                 "lost": host.name in self._state.lost,
                 "unreachable_since": host.unreachable_since,
                 "pool": host.pool,
-                "labels": host.labels,
+                "labels": table.labels[row],
+                "burst": host.burst,
+                "load": self._snapshot.reports.get(host.name, HostReport()).load,
+                "devices": self._devices(row),
+                "datastores": self._datastores(row),
                 "address": host.address,
                 "runtimes": list(host.runtimes),
                 "faults": host.faults,
@@ -83,7 +89,12 @@ class Views:
     def placements(self, service: Service) -> Iterator[Json]:
         for copy in self._state.ledger.copies_of(service.key):
             if copy.is_active and copy.host not in self._state.lost:
-                yield slot(copy.service, copy.index) | {"host": copy.host}
+                held = {
+                    "devices": list(claimed_devices(copy.claims)),
+                    "datastores": _datastores(copy),
+                }
+                row = slot(copy.service, copy.index) | {"host": copy.host}
+                yield row | {name: value for name, value in held.items() if value}
 
     def vacancies(self, service: Service) -> list[Vacancy]:
         if service.state != "running":
@@ -93,6 +104,24 @@ class Views:
     def reasons(self, service: Service) -> dict[int, str]:
         waiting = self._snapshot.waiting.get(service.key, ())
         return {index: entry.reason for entry in waiting for index in entry.indexes()}
+
+    def _devices(self, row: int) -> list[Json]:
+        found = []
+        for kind in dict.fromkeys(d.kind for d in self._state.ledger.table.hosts[row].devices):
+            cards = self._state.ledger.cards.of_kind(kind)
+            found += [
+                {"id": card.id, "kind": kind, "model": card.model, "free": max(0, free) / WHOLE}
+                for card, free in zip(cards.devices[row], cards.free[row].tolist(), strict=False)
+            ]
+        return found
+
+    def _datastores(self, row: int) -> list[Json]:
+        book = self._state.ledger.disks
+        return [
+            {"name": s.name, "shared": s.shared, "size": s.size, "free": int(book.free(s)[row])}
+            for s in book.datastores.values()
+            if book.hosts_with(s)[row]
+        ]
 
     def _instances_of(self, service: Service) -> list[Json]:
         reasons, vacancies = self.reasons(service), self.vacancies(service)
@@ -127,8 +156,11 @@ class Views:
                 "host": copy.host,
                 "state": state,
                 "reason": own_news or waits,
+                "why": copy.why or None,
                 "id": copy.id,
                 "revision": copy.revision,
+                "devices": list(claimed_devices(copy.claims)),
+                "datastores": _datastores(copy),
                 "outdated": not is_current(copy, service),
                 "ready": report.ready and state == "running",
             }
@@ -170,10 +202,17 @@ class Views:
         }
 
 
+def _datastores(copy: Copy) -> dict[str, str]:
+    return {volume: claim.datastore for volume, claim in claimed_disks(copy.claims).items()}
+
+
 def _details(report: CopyReport, address: str) -> Json:
     return {
         "id": None,
         "revision": None,
+        "devices": [],
+        "datastores": {},
+        "why": None,
         "outdated": False,
         "ready": False,
         "health": None if report.health == "none" else report.health,

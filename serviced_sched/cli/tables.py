@@ -123,7 +123,8 @@ def print_status(status: Row) -> None:
 
 def print_changes(changes: Iterable[Row]) -> None:
     for change in changes:
-        subject = f"pool {change['pool']}" if "pool" in change else service_name(change)
+        kind = next((kind for kind in ("pool", "datastore") if kind in change), None)
+        subject = f"{kind} {change[kind]}" if kind else service_name(change)
         fields = f": {', '.join(change['fields'])}" if change["fields"] else ""
         idle = f" (it is {change['state']})" if change.get("state") in ("stopped", "paused") else ""
         say(f"{subject} {change['change']}{fields}{idle}")

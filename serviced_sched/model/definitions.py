@@ -6,6 +6,12 @@ from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore
 
+Definition = Service | Pool | Datastore
+
+
+def kind_of(definition: Definition) -> str:
+    return type(definition).__name__.lower()
+
 
 @dataclass(frozen=True)
 class Definitions:

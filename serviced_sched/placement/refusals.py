@@ -6,6 +6,7 @@ from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.misspellings import unknown_names
 
 
 def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> str:
@@ -29,4 +30,6 @@ def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> st
             others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
             nearest = int(refused[rule.distance(service)[refused].argmin()])
             sentences.append(rule.refusal(service, nearest) + others)
-    return "" if len(rows) else "; ".join(sentences)
+    if len(rows):
+        return ""
+    return "; ".join([*sentences, *(why for why in unknown_names(ledger, service) if "?" in why)])

@@ -6,7 +6,10 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.misspellings import has_names, unknown_names
 from serviced_sched.planning.intents import Edit
+
+_FRESH = ("created", "changed")
 
 
 def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
@@ -14,12 +17,15 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
         (edit.after, set(edit.changed_fields)) for edit in edits if isinstance(edit.after, Service)
     ]
     moved = [service for service, fields in changed if fields & {"host", "pool"}]
+    fresh = [e.after for e in edits if isinstance(e.after, Service) and e.outcome in _FRESH]
+    constrained = [service for service in fresh if has_names(service)]
     resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
     warnings = list(_orphaned_volumes(edits))
-    if moved or resized:
+    if moved or resized or constrained:
         ledger = Ledger(after)
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
+        warnings += (f"{s.key}: {why}" for s in constrained for why in unknown_names(ledger, s))
     return warnings
 
 

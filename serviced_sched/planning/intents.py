@@ -9,11 +9,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import fields, replace
 
-from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
-from serviced_sched.model.host import Pool
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import Value
 from serviced_sched.planning.validation import check_changes
 
@@ -32,14 +32,15 @@ _BOOKKEEPING = ("task", "revision", "state_since", "order")
 
 @dataclass(frozen=True)
 class Edit:
-    """One service or pool, before and after."""
+    """One definition, before and after."""
 
-    before: Service | Pool | None
-    after: Service | Pool
+    before: Definition | None
+    after: Definition
 
     @property
     def subject(self) -> str:
-        return self.after.key if isinstance(self.after, Service) else f"pool {self.after.name}"
+        after = self.after
+        return after.key if isinstance(after, Service) else f"{kind_of(after)} {after.name}"
 
     @property
     def outcome(self) -> Outcome:
@@ -77,6 +78,8 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
         if isinstance(edit.after, Service):
             after.services[edit.after.key] = edit.after
             services.append(edit.after)
+        elif isinstance(edit.after, Datastore):
+            after.datastores[edit.after.name] = edit.after
         else:
             after.pools[edit.after.name] = edit.after
             pools.append(edit.after)
@@ -86,6 +89,7 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
 
 def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> list[Edit]:
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
+    edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
     orders = count(1 + max((service.order for service in snapshot.services.values()), default=-1))
     for service in definitions.services:
         old = snapshot.services.get(service.key)
@@ -188,7 +192,7 @@ def _within_bounds(service: Service) -> Count:
     return min(max(service.instances, service.min_instances), highest)
 
 
-def _is_gone(record: Service | Pool | None) -> bool:
+def _is_gone(record: Definition | None) -> bool:
     return record is None or (isinstance(record, Service) and record.state == "removed")
 
 

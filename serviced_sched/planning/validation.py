@@ -7,24 +7,22 @@ from serviced_sched.model.errors import BadInput, Problem, did_you_mean
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.placement.registry import why_unknown
+from serviced_sched.placement.registry import why_unusable
 from serviced_sched.planning.gates import level_rank
 
 
 def check_changes(after: Snapshot, services: Collection[Service], pools: Iterable[Pool]) -> None:
     """Raise BadInput unless these records make sense in the cluster that they result in."""
     problems = [
-        Problem(f"pool {pool.name}: strategy: {why}")
+        Problem(f"pool {pool.name}: {why}")
         for pool in pools
-        if (why := why_unknown(pool.strategy))
+        if (why := why_unusable(pool.strategy, pool.strategy_options))
     ]
     for service in services:
-        if (
-            service.state != "removed"
-            and service.strategy
-            and (why := why_unknown(service.strategy))
-        ):
-            problems.append(_about(service, f"strategy: {why}"))
+        if service.state != "removed" and (service.strategy or service.strategy_options):
+            strategy = service.strategy or after.pool(service.pool).strategy
+            if why := why_unusable(strategy, service.strategy_options):
+                problems.append(_about(service, why))
     for app in sorted({service.app for service in services}):
         members = {s.name: s for s in after.services.values() if s.app == app}
         problems += _order_problems(members, [s.name for s in services if s.app == app])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from serviced_sched.model.definitions import Definition
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Pool
@@ -12,7 +13,7 @@ from serviced_sched.store.mirror import Mirror
 
 
 def commits(
-    mirror: Mirror, records: Sequence[Service | Pool], events: Sequence[Event]
+    mirror: Mirror, records: Sequence[Definition], events: Sequence[Event]
 ) -> list[list[Operation]]:
     """The commits that store the records, if nothing has changed since the mirror was read.
 
@@ -26,8 +27,9 @@ def commits(
     new_revisions: dict[str, Put] = {}
     reused: dict[str, Check] = {}
     for record in records:
-        if isinstance(record, Pool):
-            visible.append(put(layout.key(layout.POOLS, record.name), record))
+        if not isinstance(record, Service):
+            folder = layout.POOLS if isinstance(record, Pool) else layout.DATASTORES
+            visible.append(put(layout.key(folder, record.name), record))
             continue
         visible.append(put(layout.key(layout.SERVICES, record.key), record))
         key = layout.key(layout.REVISIONS, record.revision)

@@ -16,13 +16,14 @@ from serviced_sched.model.membership import Presence
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
 from serviced_sched.store import election, layout
 from serviced_sched.store.interface import Feed, Record, Store
 
 log = logging.getLogger(__name__)
 
-_INTENT_FOLDERS = (layout.META, layout.SERVICES, layout.REVISIONS, layout.POOLS)
+_INTENT_FOLDERS = (layout.META, layout.SERVICES, layout.REVISIONS, layout.POOLS, layout.DATASTORES)
 
 
 class Mirror:
@@ -50,6 +51,7 @@ class Mirror:
             layout.SERVICES: (Service, self._intents),
             layout.REVISIONS: (Task, self.tasks),
             layout.POOLS: (Pool, self.snapshot.pools),
+            layout.DATASTORES: (Datastore, self.snapshot.datastores),
             layout.HOSTS: (Host, self._hosts),
             layout.AGENTS: (Presence, self.agents),
             layout.ASSIGNMENTS: (Assignments, self.snapshot.assignments),

@@ -1,11 +1,6 @@
 """Requirements and rankings. Both parsers are cached, and raise ValueError with a caret."""
 
-from typing import Any
+from serviced_sched.model.expressions.ranking import Ranking, parse_ranking
+from serviced_sched.model.expressions.requirement import Requirement, parse_requirement
 
-
-def parse_requirement(text: str) -> Any:
-    raise NotImplementedError
-
-
-def parse_ranking(text: str) -> Any:
-    raise NotImplementedError
+__all__ = ["Ranking", "Requirement", "parse_ranking", "parse_requirement"]

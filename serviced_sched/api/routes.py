@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from serviced_sched import __version__
 from serviced_sched.api.access import ThisAgent, bearer_of
+from serviced_sched.api.explanations import explanation
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.previews import plan_report
 from serviced_sched.api.requests import OperatorRoute
@@ -91,6 +92,14 @@ def instances(agent: ThisAgent, service: _Names, app: str | None = None) -> list
     """Each copy, and each slot that is pending."""
     views = Views(agent.mirror.fresh_snapshot())
     return views.instances(views.select(service, app))
+
+
+@router.get("/services/{service}/explanation")
+def explain(
+    agent: ThisAgent, service: str, index: Annotated[int | None, Query(ge=0)] = None
+) -> Json:
+    """Why an instance waits, or why its host won, with every rule's verdict on every host."""
+    return explanation(agent.mirror.fresh_snapshot(), service, index)
 
 
 @router.get("/snapshot")

@@ -8,7 +8,16 @@ from typing import Annotated
 import typer
 
 from serviced_sched import __version__
-from serviced_sched.cli import agent, completion, definitions, lifecycle, reports, streams, up
+from serviced_sched.cli import (
+    agent,
+    completion,
+    definitions,
+    explain,
+    lifecycle,
+    reports,
+    streams,
+    up,
+)
 from serviced_sched.cli.doctor.command import doctor
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
@@ -43,6 +52,7 @@ _PANELS = {
     ),
     "Look": (
         reports.ps,
+        explain.explain,
         reports.services,
         reports.hosts,
         reports.status,

@@ -7,14 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from serviced_sched.api.explanations import explanation
 from serviced_sched.api.previews import plan_report
 from serviced_sched.api.views import Views
 from serviced_sched.cli.output import warn_of
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import planner
+from serviced_sched.planning.preview import preview
 from serviced_sched.planning.validation import check_changes
 
 
@@ -45,6 +48,13 @@ class SnapshotFile:
 
     def instances(self, *services: str, app: str | None = None) -> Any:
         return self._views.instances(self._views.select(services, app))
+
+    def explain(self, service: str, index: int | None = None) -> Any:
+        """As `plan` would leave things, since a snapshot may hold work that is not placed yet."""
+        report = explanation(preview(self._snapshot, self._now).outcome, service, index)
+        slot = service_key(report["app"], report["service"]), report["index"], report["host"]
+        exists = any(slot == (c.service, c.index, c.host) for c in self._snapshot.copies())
+        return report if exists or not report["host"] else report | {"state": "planned"}
 
     def snapshot(self) -> Any:
         return snapshot_document(self._snapshot, self.now)

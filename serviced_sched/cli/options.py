@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -61,6 +62,14 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is do
 Timeout = Annotated[
     str, typer.Option(metavar="S", help="How long --wait waits: seconds, or like 5m.")
 ]
+
+
+def split_instance(target: str) -> tuple[str, int | None]:
+    """SERVICE[/INDEX]."""
+    name, slash, index = target.partition("/")
+    if slash and not re.fullmatch("[0-9]{1,9}", index):
+        raise BadInput(f"{target!r} has no index after the slash; write it like {name}/0")
+    return name, int(index) if slash else None
 
 
 def parsed(option: str, parse: Callable[[str], T], text: str) -> T:

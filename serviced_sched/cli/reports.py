@@ -35,7 +35,7 @@ def ps(
     source = look_at(server, token_file, cluster)
     rows = source.instances(*names or (), app=app)
     now = time.time() if isinstance(source, Client) or not source.now else source.now
-    show(rows, output, lambda rows: tables.print_instances(rows, now))
+    show(rows, output, lambda rows: tables.print_instances(rows, now, why=bool(names)))
 
 
 def services(

@@ -2,7 +2,6 @@
 
 import json
 import queue
-import re
 import sys
 import threading
 import time
@@ -13,10 +12,10 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli.connecting import connect
-from serviced_sched.cli.options import Format, Instances, Output, Server, TokenFile
+from serviced_sched.cli.options import Format, Instances, Output, Server, TokenFile, split_instance
 from serviced_sched.cli.output import print_json, printable, say, tell
 from serviced_sched.cli.tables import Row, instance_name, service_name
-from serviced_sched.client import BadInput, Client, NotFound, SchedulerError, Unreachable
+from serviced_sched.client import Client, NotFound, SchedulerError, Unreachable
 
 _EVENT_POLL_INTERVAL = 0.5
 _Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing what comes.")]
@@ -79,11 +78,9 @@ def _gather(
 
 
 def _instances_with_logs(client: Client, target: str) -> list[Row]:
-    name, slash, index = target.partition("/")
-    if slash and not re.fullmatch("[0-9]{1,9}", index):
-        raise BadInput(f"{target!r} has no index after the slash; write it like {name}/0")
-    rows: list[Row] = [r for r in client.instances(name) if not slash or r["index"] == int(index)]
-    if not rows and slash:
+    name, index = split_instance(target)
+    rows: list[Row] = [row for row in client.instances(name) if index in (None, row["index"])]
+    if not rows and index is not None:
         raise NotFound(f"there is no instance {target}; `ps {name}` lists them")
     if not rows:
         tell("error", f"{target} has no instances, so it has no logs")

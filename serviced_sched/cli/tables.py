@@ -19,9 +19,10 @@ def instance_name(row: Row) -> str:
     return f"{service_name(row)}/{row['index']}"
 
 
-def print_instances(rows: Sequence[Row], now: float) -> None:
+def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
+    """With `why`, an instance that has nothing else to say tells why its host won."""
     print_table(
-        ("INSTANCE", "HOST", "STATE", "HEALTH", "UP", "RESTARTS", "PORTS", "DETAIL"),
+        ("INSTANCE", "HOST", "STATE", "HEALTH", "UP", "RESTARTS", "PORTS", "DEVICES", "DETAIL"),
         (
             (
                 instance_name(row),
@@ -33,7 +34,8 @@ def print_instances(rows: Sequence[Row], now: float) -> None:
                 else None,
                 row["restarts"] or None,
                 ", ".join(map(_port, row["ports"])),
-                _detail(row, now),
+                ",".join(row["devices"]),
+                _detail(row, now) or (row["why"] if why else None),
             )
             for row in rows
         ),
@@ -75,7 +77,19 @@ def print_services(rows: Sequence[Row]) -> None:
 
 def print_hosts(rows: Sequence[Row]) -> None:
     print_table(
-        ("HOST", "STATE", "POOL", "CPU", "MEMORY", "INSTANCES", "RUNTIMES", "LABELS", "DETAIL"),
+        (
+            "HOST",
+            "STATE",
+            "POOL",
+            "CPU",
+            "MEMORY",
+            "DEVICES",
+            "STORAGE",
+            "INSTANCES",
+            "RUNTIMES",
+            "LABELS",
+            "DETAIL",
+        ),
         (
             (
                 row["name"],
@@ -83,6 +97,8 @@ def print_hosts(rows: Sequence[Row]) -> None:
                 row["pool"],
                 f"{row['reserved']['cpu']}/{row['capacity']['cpu']}",
                 "/".join(format_size(row[part]["memory"]) for part in ("reserved", "capacity")),
+                _devices(row["devices"]),
+                ", ".join(map(_storage, row["datastores"])),
                 row["instances"],
                 ",".join(row["runtimes"]),
                 ",".join(f"{key}={value}" for key, value in sorted(row["labels"].items())),
@@ -93,9 +109,21 @@ def print_hosts(rows: Sequence[Row]) -> None:
     )
 
 
+def _devices(cards: Sequence[Row]) -> str:
+    kinds = Counter(card["kind"] for card in cards)
+    used = {kind: sum(1 - c["free"] for c in cards if c["kind"] == kind) for kind in kinds}
+    return ", ".join(f"{round(used[kind], 3):g}/{number} {kind}" for kind, number in kinds.items())
+
+
+def _storage(store: Row) -> str:
+    return (
+        f"{format_size(store['size'] - store['free'])}/{format_size(store['size'])} {store['name']}"
+    )
+
+
 def _host_detail(row: Row) -> str:
     if row["state"] != "unreachable":
-        return "; ".join(row["faults"].values())
+        return "; ".join([*row["faults"].values(), *["burst host"] * row["burst"]])
     return (
         "lost: its grace has ended" if row["lost"] else "keeps its instances until its grace ends"
     )

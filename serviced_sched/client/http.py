@@ -62,6 +62,10 @@ class Client:
     def instances(self, *services: str, app: str | None = None) -> Any:
         return self._call("GET", "/v1/instances", params=_selection(services, app))
 
+    def explain(self, service: str, index: int | None = None) -> Any:
+        path = f"/v1/services/{_segment(service, 'service')}/explanation"
+        return self._call("GET", path, params={} if index is None else {"index": index})
+
     def snapshot(self) -> Any:
         return self._call("GET", "/v1/snapshot")
 

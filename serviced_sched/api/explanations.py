@@ -1,0 +1,61 @@
+"""Why an instance waits, or why its host won, as JSON. The API and `--cluster FILE` share this."""
+
+from serviced_sched.api.views import Json, Views, slot
+from serviced_sched.model.errors import NotFound
+from serviced_sched.model.service import PER_HOST
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.explaining import standing_of, survey
+from serviced_sched.planning.intents import find_service
+from serviced_sched.planning.working import WorkingState
+
+
+def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
+    """With no index: the first instance that is pending, or else the first."""
+    views, state = Views(snapshot), WorkingState(snapshot)
+    ledger = state.ledger
+    service = ledger.service(find_service(snapshot, name).key)
+    vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
+    copies = [copy for copy in ledger.copies_of(service.key) if copy.goal != "stop"]
+    indexes = [*vacancies, *(copy.index for copy in copies)]
+    if index is None and indexes:
+        index = indexes[0]
+    if index is None or index not in indexes:
+        lack = "no instances" if index is None else f"no instance {index}"
+        raise NotFound(f"{service.key} is {service.state} with {lack}; `ps {name}` lists them")
+
+    own = [copy for copy in copies if copy.index == index]
+    placed = None if index in vacancies else min(own, key=lambda copy: copy.is_held)
+    only, why_only = state.home(service, index), "does not hold its data"
+    if service.instances == PER_HOST:
+        only = placed.host if placed else vacancies[index].host
+        why_only = "is not the host that this instance is for"
+    waits, asking = views.reasons(service).get(index, ""), ledger.for_slot(service, index)
+    with ledger.without(own):
+        found = survey(ledger, asking, only, why_only)
+        today = standing_of(ledger, asking, placed.host, found) if placed and not only else None
+
+    nearest = sorted(found.verdicts, key=lambda verdict: verdict.distance)
+    is_stuck = not placed and not found.funnel["matching"]
+    return slot(service.key, index) | {
+        "state": "placed" if placed else "pending",
+        "host": placed.host if placed else None,
+        "strategy": ledger.service_adapter(service).host_policy,
+        "reason": waits or ("" if placed else "not placed yet"),
+        "why": (placed.why or None) if placed else None,
+        "today": today,
+        "fix": next(filter(None, (v.fix for v in nearest)), None) if is_stuck else None,
+        "funnel": {"hosts": len(found.verdicts), **found.funnel},
+        "nearest": [verdict.host for verdict in nearest if verdict.refusals][:5],
+        "hosts": [
+            {
+                "name": verdict.host,
+                "refusals": [refusal.reason for refusal in verdict.refusals],
+                "rules": [refusal.rule for refusal in verdict.refusals],
+                "fix": verdict.fix,
+                "score": verdict.score,
+                "siblings": verdict.siblings,
+                "instances": verdict.instances,
+            }
+            for verdict in found.verdicts
+        ],
+    }

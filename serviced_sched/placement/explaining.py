@@ -1,0 +1,147 @@
+"""Every rule's verdict on every host, for one instance."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from serviced_sched.model.service import Service
+from serviced_sched.placement.choosing import choose, preferences
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
+from serviced_sched.placement.rules.interface import UNLIMITED, Rule, Stage
+from serviced_sched.placement.scoring import HostLoad, score
+from serviced_sched.placement.table import Mask, Vector
+from serviced_sched.placement.view import loads
+
+_BEYOND_REPAIR = 2.0  # the distance of a refusal that has no fix
+
+
+class Refusal(NamedTuple):
+    rule: str
+    reason: str
+    fix: str | None
+
+
+class Verdict(NamedTuple):
+    host: str
+    refusals: list[Refusal]
+    distance: float  # orders the misses, nearest first
+    score: int  # serviced's, with the instance on it
+    siblings: int
+    instances: int
+
+    @property
+    def fix(self) -> str | None:
+        fixes = [refusal.fix for refusal in self.refusals]
+        if not fixes or None in fixes:
+            return None
+        return f"fits on {self.host} {' and '.join(filter(None, fixes))}"
+
+
+class Survey(NamedTuple):
+    verdicts: list[Verdict]
+    funnel: dict[Stage, int]  # the hosts that are left after each stage
+
+
+class _TiedRule(Rule):
+    """What the planner asks beyond the rules: one host, for the slot's data or its per-host role."""
+
+    name, stage = "data", "allowed"
+
+    def __init__(self, ledger: Ledger, allowed: Mask, why: str) -> None:
+        super().__init__(ledger)
+        self._allowed, self._why = allowed, why
+
+    def room(self, service: Service) -> Vector:
+        return UNLIMITED * self._allowed
+
+    def refusal(self, service: Service, row: int) -> str:
+        return f"{self.table.names[row]} {self._why}"
+
+
+class _DeclinedRule(_TiedRule):
+    name, stage = "strategy", "matching"
+
+
+def survey(ledger: Ledger, service: Service, only: str | None = None, why_only: str = "") -> Survey:
+    table, config = ledger.table, ledger.service_adapter(service)
+    rules = [*ledger.rules, *_strategy_rule(ledger, service)]
+    if only:
+        rules.append(_TiedRule(ledger, np.arange(len(table)) == table.row[only], why_only))
+    refusals: list[list[Refusal]] = [[] for _ in table.names]
+    distance, left = np.zeros(len(table)), np.ones(len(table), bool)
+    funnel = {}
+    for stage in get_args(Stage):
+        for rule in (rule for rule in rules if rule.stage == stage):
+            if (room := rule.room(service)) is None or room.all():
+                continue
+            left &= room > 0
+            far = rule.distance(service)
+            for row in np.flatnonzero(room == 0).tolist():
+                fix = rule.fix(service, row)
+                refusals[row].append(Refusal(rule.name, rule.refusal(service, row), fix))
+                distance[row] += far[row] if fix else _BEYOND_REPAIR
+        funnel[stage] = int(left.sum())
+    load = loads(ledger, service)
+    figures = (distance, score(config, load).value, load.siblings, load.instances)
+    columns = (np.broadcast_to(column, len(table)).tolist() for column in figures)
+    return Survey(
+        [Verdict(*row) for row in zip(table.names, refusals, *columns, strict=True)], funnel
+    )
+
+
+def _strategy_rule(ledger: Ledger, service: Service) -> list[Rule]:
+    config = ledger.service_adapter(service)
+    try:
+        accepts = find_strategy(config.host_policy).accepts
+        if not accepts or not isinstance(service.instances, int):
+            return []
+        accepted = accepts(config, HostLoad(*(column.copy() for column in loads(ledger, service))))
+        mask = np.broadcast_to(accepted, len(ledger.table)).astype(bool)
+    except PLUGIN_ERRORS:  # the pending reason tells of it
+        return []
+    return [_DeclinedRule(ledger, mask, f"is declined by strategy {config.host_policy}")]
+
+
+def standing_of(ledger: Ledger, service: Service, host: str, found: Survey) -> str:
+    """How a host compares today. Ask with the instance taken out of the ledger."""
+    verdict = {each.host: each for each in found.verdicts}
+    if verdict[host].refusals:
+        return f"today it would be refused: {verdict[host].refusals[0].reason}"
+    best = next(iter(choose(ledger, service, 1).hosts), None)
+    with _excluding(ledger, host):
+        rival = next(iter(choose(ledger, service, 1).hosts), None)
+    if rival is None:
+        return "no other host could take it today"
+    winner, loser = (host, rival) if best == host else (rival, host)
+    margin = _margin(ledger, service, verdict[winner], verdict[loser])
+    return f"today {winner} would {'still ' * (winner == host)}beat {loser}: {margin}"
+
+
+def _margin(ledger: Ledger, service: Service, winner: Verdict, loser: Verdict) -> str:
+    name = ledger.service_adapter(service).host_policy
+    rows = [ledger.table.row[each.host] for each in (winner, loser)]
+    for what, cost in preferences(ledger, find_strategy(name), service):
+        if cost[rows[0]] != cost[rows[1]]:
+            return f"it is better for {what}"
+    differences = [
+        f"{figure} {getattr(winner, figure)} against {getattr(loser, figure)}"
+        for figure in ("siblings", "score", "instances")
+        if getattr(winner, figure) != getattr(loser, figure)
+    ]
+    if differences:
+        return f"{name} prefers it, with {', '.join(differences)}"
+    tie = find_strategy(name).rank and winner.host < loser.host
+    return "they tie, and the lower name wins" if tie else f"{name} prefers it"
+
+
+@contextmanager
+def _excluding(ledger: Ledger, host: str) -> Iterator[None]:
+    others = np.arange(len(ledger.table)) != ledger.table.row[host]
+    ledger.rules.append(_TiedRule(ledger, others, "is left out"))
+    try:
+        yield
+    finally:
+        ledger.rules.pop()

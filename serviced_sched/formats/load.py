@@ -12,6 +12,7 @@ from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.json_text import parse_json
 from serviced_sched.formats.native.read import (
     Contents,
+    datastore_key,
     defined_twice,
     describes_cluster,
     pool_key,
@@ -26,6 +27,7 @@ from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore
 
 STANDARD_INPUT = Path("-")
 
@@ -130,7 +132,15 @@ def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list
     services: dict[str, Service] = {}
     origins: dict[str, str] = {}
     pools: dict[str, Pool] = {}
+    stores: dict[str, Datastore] = {}
     clashes: list[Problem] = []
+
+    def agree(key: str, origin: str, same: bool) -> None:
+        first = origins.setdefault(key, origin)
+        if not same:
+            message = f"{key} has other settings at {first}; keep one of them"
+            clashes.append(Problem(message, origin))
+
     for name, part in parts:
         for service in part.services:
             origin = part.origins.get(service.key, name)
@@ -139,14 +149,15 @@ def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list
             else:
                 services[service.key], origins[service.key] = service, origin
         for pool in part.pools:
-            origin = part.origins.get(pool_key(pool), name)
-            first = origins.setdefault(pool_key(pool), origin)
-            if pool != pools.setdefault(pool.name, pool):
-                message = f"pool {pool.name} has other settings at {first}; keep one of them"
-                clashes.append(Problem(message, origin))
+            key = pool_key(pool)
+            agree(key, part.origins.get(key, name), pool == pools.setdefault(pool.name, pool))
+        for store in part.datastores:
+            key = datastore_key(store)
+            agree(key, part.origins.get(key, name), store == stores.setdefault(store.name, store))
     definitions = Definitions(
         services=tuple(services.values()),
         pools=tuple(pools.values()),
+        datastores=tuple(stores.values()),
         apps=frozenset(app for _, part in parts for app in part.apps),
         uncounted=frozenset(key for _, part in parts for key in part.uncounted),
         origins=origins,

@@ -6,6 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from serviced_sched.formats.native.claims import claims_of
 from serviced_sched.formats.native.defaults import SETTLED
 from serviced_sched.formats.native.inventory import PlacementEntry
 from serviced_sched.formats.native.schema import Document
@@ -17,12 +18,14 @@ from serviced_sched.model.names import service_key
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore, Disk
 
 
 def snapshot_of(definitions: Definitions) -> Snapshot:
-    """A cluster that has these services and pools, and no hosts."""
+    """A cluster that has these services, pools and datastores, and no hosts."""
     return Snapshot(
         pools={pool.name: pool for pool in definitions.pools},
+        datastores={store.name: store for store in definitions.datastores},
         services={s.key: replace(s, order=n) for n, s in enumerate(definitions.services)},
     )
 
@@ -37,8 +40,8 @@ def cluster_faults(document: Document, definitions: Definitions, source: Source)
         # Hints are slow to find, and one mistake can repeat in every placement.
         faults.append((path, message() if len(faults) < MAX_PROBLEMS else ""))
 
-    for section, entries in (("placements", document.placements), ("data", document.data)):
-        for n, entry in enumerate(entries):
+    for section in ("placements", "data", "disks"):
+        for n, entry in enumerate(getattr(document, section)):
             if entry.host not in hosts:
                 add((section, n, "host"), partial(_unknown_host, entry.host, hosts))
     for n, entry in enumerate(document.placements):
@@ -81,11 +84,16 @@ def _clashes(document: Document) -> Iterator[tuple[int, int, str]]:
                 yield n, first, slot + " is placed at {} too; give it another index"
 
 
-def build_snapshot(document: Document, definitions: Definitions) -> Snapshot:
+def build_snapshot(document: Document, definitions: Definitions, source: Source) -> Snapshot:
     """For a document that has no `cluster_faults`."""
     snapshot = snapshot_of(definitions)
+    snapshot.hosts = {entry.name: entry.host(document.time) for entry in document.hosts}
+    disks: dict[str, set[Disk]] = defaultdict(set)
+    for disk in document.disks:
+        key = service_key(disk.app or document.app, disk.service)
+        disks[disk.host].add(Disk(key, disk.index, disk.volume, disk.datastore))
     placed: dict[str, list[PlacementEntry]] = defaultdict(list)
-    for placement in document.placements:
+    for placement in _with_claims(document, snapshot, source):
         placed[placement.host].append(placement)
     homes: dict[str, set[tuple[str, int]]] = defaultdict(set)
     for home in document.data:
@@ -93,7 +101,6 @@ def build_snapshot(document: Document, definitions: Definitions) -> Snapshot:
 
     for entry in document.hosts:
         name = entry.name
-        snapshot.hosts[name] = entry.host(document.time)
         copies: list[Copy] = []
         reports: dict[int, CopyReport] = {}
         for serial, placement in _numbered(placed[name]):
@@ -106,13 +113,37 @@ def build_snapshot(document: Document, definitions: Definitions) -> Snapshot:
             next_serial=copies[-1].serial + 1 if copies else 1,
             copies=tuple(copies),
             homes=tuple(sorted(homes[name])),
+            disks=tuple(sorted(disks[name])),
             lost=entry.state == "lost",
         )
         if assignments != Assignments():
             snapshot.assignments[name] = assignments
-        if reports:
-            snapshot.reports[name] = HostReport(reports)
+        if reports or entry.load:
+            snapshot.reports[name] = HostReport(reports, entry.load)
     return snapshot
+
+
+def _with_claims(document: Document, snapshot: Snapshot, source: Source) -> list[PlacementEntry]:
+    """The placements, with the claims that their `devices` stand for."""
+    stores: dict[tuple[str, int], dict[str, Datastore]] = defaultdict(dict)
+    for disk in document.disks:
+        if store := snapshot.datastores.get(disk.datastore):
+            key = service_key(disk.app or document.app, disk.service)
+            stores[key, disk.index][disk.volume] = store
+    entries = list(document.placements)
+    faults: list[Fault] = []
+    for n, entry in enumerate(entries):
+        if entry.devices and len(faults) < MAX_PROBLEMS:
+            key = service_key(entry.app or document.app, entry.service)
+            devices = snapshot.hosts[entry.host].devices
+            try:
+                claims = claims_of(entry, snapshot.services[key], devices, stores[key, entry.index])
+                entries[n] = entry.model_copy(update={"claims": claims})
+            except ValueError as error:
+                faults.append((("placements", n, "devices"), str(error)))
+    if faults:
+        raise source.refusal(faults)
+    return entries
 
 
 def _numbered(entries: list[PlacementEntry]) -> list[tuple[int, PlacementEntry]]:
@@ -135,4 +166,5 @@ def _copy(entry: PlacementEntry, serial: int, service: Service) -> Copy:
         since=entry.since,
         claims=entry.claims,
         marks=entry.marks,
+        why=entry.why,
     )

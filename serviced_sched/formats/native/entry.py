@@ -5,7 +5,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, Source
@@ -70,7 +77,6 @@ class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", json_schema_extra=_describe_forms)
 
     has_short_form: ClassVar[bool] = False
-    unsupported: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def long_form(cls, text: str) -> object:
@@ -105,6 +111,14 @@ class Entry(BaseModel):
         return tidy
 
 
+def one_or_more(item: Any) -> BeforeValidator:
+    """For a list whose only item may be written without the brackets."""
+    return BeforeValidator(
+        lambda value: value if isinstance(value, list | tuple) else [value],
+        json_schema_input_type=tuple[item, ...] | item,
+    )
+
+
 @cache
 def _keys_of(entry: type[Entry]) -> frozenset[str]:
     return frozenset(entry.model_fields)
@@ -128,8 +142,6 @@ def _fault(error: ErrorDetails) -> Fault:
 
 
 def _unknown_key(key: str, entry: type[Entry]) -> str:
-    if key in entry.unsupported:
-        return "not supported by this version; remove it"
     known = list(entry.model_fields)
     synonym = _SYNONYMS.get(key.lower(), "")
     hint = did_you_mean(synonym if synonym in known else key.lower(), known)

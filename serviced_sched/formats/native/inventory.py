@@ -1,23 +1,22 @@
-"""The keys of pools, hosts, and what a snapshot says is on them."""
+"""The keys of hosts, and what a snapshot says is on them."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from serviced_sched.formats.native.defaults import SETTLED, default_ready
+from serviced_sched.formats.native.devices import HostDevices, devices_of
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.values import (
     MAX_TIME,
     Cpu,
-    Duration,
     Flag,
+    Fraction,
     HostName,
     Labels,
     Name,
     PortNumber,
-    Ratio,
     Size,
-    Strategy,
     Text,
     Time,
     Whole,
@@ -25,7 +24,7 @@ from serviced_sched.formats.native.values import (
     whole,
 )
 from serviced_sched.model.assignment import Goal, Mark
-from serviced_sched.model.host import DEFAULT_STRATEGY, Host, Pool
+from serviced_sched.model.host import Host
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.report import CopyReport, Endpoint, Health, Phase
 from serviced_sched.model.service import MAX_INSTANCES
@@ -33,29 +32,6 @@ from serviced_sched.model.task import Protocol, RuntimeName
 
 _HostState = Literal["ready", "degraded", "unreachable", "lost"]
 _Runtime = Annotated[RuntimeName, one_of(RuntimeName)]
-
-
-class OvercommitEntry(Entry):
-    """What each host's totals are multiplied by."""
-
-    cpu: Ratio = 1.0
-    memory: Ratio = 1.0
-
-
-class PoolEntry(Entry):
-    """Settings for a group of hosts."""
-
-    name: Name
-    strategy: Strategy = Field(DEFAULT_STRATEGY, description="For services that name none.")
-    grace: Duration = Field(
-        Pool(DEFAULT_POOL).grace, description="How long an unreachable host keeps its instances."
-    )
-    overcommit: OvercommitEntry | None = None
-
-    def pool(self) -> Pool:
-        ratios = self.overcommit or OvercommitEntry()
-        strategy = self.strategy or DEFAULT_STRATEGY
-        return Pool(self.name, strategy, self.grace, ratios.cpu, ratios.memory)
 
 
 class ReserveEntry(Entry):
@@ -68,8 +44,6 @@ class ReserveEntry(Entry):
 class HostEntry(Entry):
     """A machine of a snapshot or an inventory."""
 
-    unsupported: ClassVar[tuple[str, ...]] = ("devices",)
-
     name: HostName
     cores: Cpu = Field(0, description="Its total CPU.")
     memory: Size = Field(0, description="Its total memory.")
@@ -81,6 +55,9 @@ class HostEntry(Entry):
         default_factory=dict, description="Each runtime that is down, and why."
     )
     address: Text = Field("", description="Where its published ports are reached.")
+    devices: HostDevices = ()
+    burst: Flag = Field(False, description="Used only when no ordinary host has room.")
+    load: Fraction = Field(0.0, description="The measured share of its CPU that is busy.")
     state: Annotated[_HostState, one_of(_HostState)] | None = Field(
         None, description="A lost host is unreachable past its pool's grace."
     )
@@ -111,6 +88,8 @@ class HostEntry(Entry):
             runtimes=self.runtimes,
             faults=dict(self.faults.items()),
             address=self.address,
+            devices=devices_of(self.devices),
+            burst=self.burst,
             unreachable_since=since,
         )
 
@@ -171,10 +150,15 @@ class SlotEntry(Entry):
     host: HostName
 
 
+class DiskEntry(SlotEntry):
+    """The datastore of an instance's sized volume, and the host that used it last."""
+
+    volume: Name
+    datastore: Name
+
+
 class PlacementEntry(SlotEntry):
     """A copy of an instance that is assigned to a host."""
-
-    unsupported: ClassVar[tuple[str, ...]] = ("devices",)
 
     serial: Whole | None = Field(None, description="Its number on its host.")
     revision: Text | None = Field(None, description="By default the service's.")
@@ -185,4 +169,6 @@ class PlacementEntry(SlotEntry):
     claims: tuple[Text, ...] | None = Field(
         None, description="What it holds on its host. By default, what its service would claim."
     )
+    devices: tuple[HostName, ...] = Field((), description="The ids of the cards that it holds.")
+    why: Text = Field("", description="Why its host won.")
     status: StatusEntry | None = None

@@ -8,10 +8,12 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from serviced_sched.formats.native.entry import Entry, context_of
+from serviced_sched.formats.native.expressions import Requirement, VolumeRank
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.values import (
     AbsolutePath,
     Flag,
+    Size,
     Text,
     as_text,
     one_of,
@@ -42,6 +44,9 @@ class VolumeEntry(Entry):
     target: AbsolutePath = Field(description="Where it appears in the container.")
     read_only: Flag = False
     per_instance: Flag = Field(False, description="Give each index a named volume of its own.")
+    size: Size | None = Field(None, description="The room that each index takes on a datastore.")
+    requires: Requirement = Field("", description="What that datastore must meet.")
+    rank: VolumeRank = Field("", description="Chooses it: striping, packing, fixed or a formula.")
 
     @classmethod
     def long_form(cls, text: str) -> object:
@@ -70,16 +75,34 @@ class VolumeEntry(Entry):
             raise ValueError(f"{quoted(source)} is not an absolute path; write it like /srv/data")
         return as_text(os.path.normpath(folder / source))
 
-    @field_validator("per_instance")
+    @field_validator("per_instance", "size")
     @classmethod
-    def _only_named(cls, per_instance: bool, info: ValidationInfo) -> bool:
-        if per_instance and info.data.get("source", "").startswith("/"):
+    def _only_named(cls, value: int, info: ValidationInfo) -> int:
+        if info.field_name == "size" and not value:
+            raise ValueError("must be above zero, like 10G")
+        if value and info.data.get("source", "").startswith("/"):
             raise ValueError("applies only to a named volume; remove it, or name a volume")
-        return per_instance
+        return value
+
+    @field_validator("requires", "rank")
+    @classmethod
+    def _only_sized(cls, text: str, info: ValidationInfo) -> str:
+        if text and "size" in info.data and not info.data["size"]:
+            raise ValueError("applies only to a named volume with a size; add one, like size: 10G")
+        return text
 
     def volume(self) -> Volume:
         kind: _VolumeType = "bind" if self.source.startswith("/") else "volume"
-        return Volume(kind, self.source, self.target, self.read_only, self.per_instance)
+        return Volume(
+            type=kind,
+            source=self.source,
+            target=self.target,
+            read_only=self.read_only,
+            per_instance=self.per_instance,
+            size=self.size or 0,
+            requires=self.requires,
+            rank=self.rank,
+        )
 
 
 def _mode(text: str) -> int:

@@ -14,6 +14,7 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore
 from serviced_sched.model.units import format_size
 
 
@@ -44,6 +45,7 @@ def read_source(source: Source, context: Context) -> Contents:
     faults = [
         *_defined_twice(source, "services", [service.key for service in services]),
         *_defined_twice(source, "pools", [pool.name for pool in document.pools]),
+        *_defined_twice(source, "datastores", [store.name for store in document.datastores]),
         *_defined_twice(source, "hosts", [host.name for host in document.hosts]),
         *_oversized(services),
         *cluster_faults(document, definitions, source),
@@ -55,7 +57,7 @@ def read_source(source: Source, context: Context) -> Contents:
         for n, service in enumerate(services)
         if service.task.limits and not service.task.image
     ]
-    cluster = build_snapshot(document, definitions) if describes_cluster(source) else None
+    cluster = build_snapshot(document, definitions, source) if describes_cluster(source) else None
     return Contents(definitions, warnings, cluster, document.time)
 
 
@@ -65,9 +67,12 @@ def _definitions(document: Document, source: Source) -> Definitions:
     pools = tuple(entry.pool() for entry in document.pools)
     origins = {service.key: source.origin(("services", n)) for n, service in enumerate(services)}
     origins |= {pool_key(pool): source.origin(("pools", n)) for n, pool in enumerate(pools)}
+    stores = tuple(entry.datastore() for entry in document.datastores)
+    origins |= {datastore_key(s): source.origin(("datastores", n)) for n, s in enumerate(stores)}
     return Definitions(
         services=services,
         pools=pools,
+        datastores=stores,
         apps=frozenset(document.named_apps() | {service.app for service in services}),
         uncounted=frozenset(service.key for service, entry in written if entry.instances is None),
         origins=origins,
@@ -77,6 +82,10 @@ def _definitions(document: Document, source: Source) -> Definitions:
 def pool_key(pool: Pool) -> str:
     """Its key among the origins, which no service can have."""
     return f"pool {pool.name}"
+
+
+def datastore_key(store: Datastore) -> str:
+    return f"datastore {store.name}"
 
 
 def _defined_twice(source: Source, section: str, names: Sequence[str]) -> Iterator[Fault]:

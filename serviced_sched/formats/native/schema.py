@@ -7,16 +7,17 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.inventory import (
+    DiskEntry,
     HostEntry,
     PlacementEntry,
-    PoolEntry,
     SlotEntry,
 )
+from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
 from serviced_sched.formats.native.service import ServiceEntry
 from serviced_sched.formats.native.values import Name, Time
 from serviced_sched.model.names import DEFAULT_APP
 
-SNAPSHOT_KEYS = ("hosts", "placements", "data", "time")
+SNAPSHOT_KEYS = ("hosts", "placements", "data", "disks", "time")
 
 
 class Document(Entry):
@@ -26,12 +27,14 @@ class Document(Entry):
     apps: tuple[Name, ...] = Field((), description="Further apps that the file speaks for.")
     services: tuple[ServiceEntry, ...] = Field((), description="Placed by priority, then in order.")
     pools: tuple[PoolEntry, ...] = ()
+    datastores: tuple[DatastoreEntry, ...] = ()
     hosts: tuple[HostEntry, ...] = Field((), description="Live hosts register themselves.")
     placements: tuple[PlacementEntry, ...] = Field((), description="What is already assigned.")
     data: tuple[SlotEntry, ...] = Field((), description="Where instances have named volumes.")
+    disks: tuple[DiskEntry, ...] = Field((), description="Where they have sized volumes.")
     time: Time = Field(0.0, description="When the snapshot was taken, in seconds since 1970.")
 
-    @field_validator("services", "pools", "hosts", mode="before")
+    @field_validator("services", "pools", "datastores", "hosts", mode="before")
     @classmethod
     def _not_keyed_by_name(cls, value: object) -> object:
         if isinstance(value, dict):

@@ -1,6 +1,6 @@
 """A service's own keys: its name, count, placement and lifecycle."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     Field,
@@ -12,10 +12,10 @@ from pydantic import (
     field_validator,
 )
 
+from serviced_sched.formats.native.constraints import ConstrainedEntry, affinities_of
 from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.native.entry import Entry, context_of
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.formats.native.task import TaskEntry
 from serviced_sched.formats.native.values import (
     Cpu,
     Flag,
@@ -91,10 +91,8 @@ _Dependencies = Annotated[
 ]
 
 
-class ServiceEntry(TaskEntry):
+class ServiceEntry(ConstrainedEntry):
     """What runs, how many of it, and where it may go."""
-
-    unsupported: ClassVar[tuple[str, ...]] = ("requires", "devices")
 
     name: Name
     app: Name = Field("", description="By default the file's.")
@@ -197,6 +195,15 @@ class ServiceEntry(TaskEntry):
             oversubscribe=self.oversubscribe,
             priority=self.priority,
             disposable_data=self.disposable_data,
+            strategy_options=self.strategy_options,
+            requires=self.requires,
+            tags=tuple(dict.fromkeys(self.tags)),
+            affinity=affinities_of(self.affinity),
+            anti_affinity=affinities_of(self.anti_affinity),
+            max_per_host=self.max_per_host,
+            spread=tuple(entry.spread() for entry in self.spread),
+            burst=self.burst,
+            gang=self.gang,
             launch=self.launch,
             start_level=self.start_level,
             depends_on=self.depends_on,

@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
 )
 
+from serviced_sched.formats.native.devices import DeviceRequests
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
@@ -125,6 +126,7 @@ class TaskEntry(Entry):
     ports: Annotated[tuple[PortEntry, ...], AfterValidator(check_ports)] = ()
     volumes: tuple[VolumeEntry, ...] = ()
     configs: tuple[ConfigEntry, ...] = ()
+    devices: DeviceRequests = ()
     healthcheck: HealthEntry | None = None
     stop_signal: Annotated[str, scalar(_signal), typed("string", "integer")] = Field(
         "", description="The signal that asks it to stop."
@@ -180,6 +182,15 @@ class TaskEntry(Entry):
                 raise ValueError(f"{quoted(target)} is a target twice; keep one")
         return entries
 
+    @field_validator("volumes")
+    @classmethod
+    def _sized_once(cls, entries: tuple[VolumeEntry, ...]) -> tuple[VolumeEntry, ...]:
+        uses = Counter(entry.source for entry in entries)
+        for entry in entries:
+            if entry.size and uses[entry.source] > 1:
+                raise ValueError(f"{entry.source} has a size and is mounted twice; rename one")
+        return entries
+
     def task(self) -> Task:
         return Task(
             image=self.image,
@@ -197,6 +208,7 @@ class TaskEntry(Entry):
             stop_signal=self.stop_signal,
             stop_grace_period=self.stop_grace_period,
             pull_policy=self.pull_policy,
+            devices=tuple(entry.request() for entry in self.devices),
             init=self.init,
             templated=self.templated,
         )

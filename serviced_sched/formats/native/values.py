@@ -110,6 +110,12 @@ def _ratio(text: str) -> float:
     return float(text)
 
 
+def _fraction(text: str) -> float:
+    if not _REAL.fullmatch(text.strip()) or not 0 <= float(text) <= 1:
+        raise ValueError(f"{quoted(text)} is not a number from 0 to 1, like 0.25")
+    return float(text)
+
+
 def _period(text: str) -> float:
     if not (seconds := parse_duration(text)):
         raise ValueError("must be longer than zero, like 5s")
@@ -178,7 +184,10 @@ Duration = Annotated[float, scalar(parse_duration), typed("string", "number")]
 Period = Annotated[float, scalar(_period), typed("string", "number")]
 Time = Annotated[float, scalar(_time), typed("number")]
 Ratio = Annotated[float, scalar(_ratio), typed("number")]
+Fraction = Annotated[float, scalar(_fraction), typed("number")]
 PortNumber = Annotated[int, whole(1, 65535)]
 AbsolutePath = Annotated[str, scalar(_absolute_path), typed("string")]
 Environment = Annotated[dict[Annotated[str, scalar(_variable_name)], Text], _PAIRS, _PAIRS_SCHEMA]
-Labels = Annotated[dict[Annotated[str, scalar(_label_name)], Text], _PAIRS, _PAIRS_SCHEMA]
+Options = Environment
+LabelName = Annotated[str, scalar(_label_name), typed("string", "integer")]
+Labels = Annotated[dict[LabelName, Text], _PAIRS, _PAIRS_SCHEMA]

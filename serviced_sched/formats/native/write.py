@@ -1,28 +1,27 @@
 """The model's values as native documents, which read back as the same values."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
-from msgspec import NODEFAULT
-from msgspec.structs import fields
-
-from serviced_sched.formats.native.defaults import SETTLED, default_ready, default_state
+from serviced_sched.formats.native.defaults import default_state
+from serviced_sched.formats.native.write_cluster import cluster_document
+from serviced_sched.formats.native.write_keys import Keys, changed, without
 from serviced_sched.formats.native.yaml_output import to_yaml
-from serviced_sched.model.assignment import Copy
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.host import Host, Pool
-from serviced_sched.model.names import split_key
-from serviced_sched.model.report import CopyReport
+from serviced_sched.model.devices import WHOLE
+from serviced_sched.model.host import Pool, Size
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import HealthCheck, Port, Task, Volume
 from serviced_sched.model.units import to_cores
-from serviced_sched.model.value import Value
 
 __all__ = ["cluster_document", "definitions_document", "snapshot_document", "to_yaml"]
 
-Keys = dict[str, Any]
+# A pool's keys that are maps in a file: each inner key, with the field that it stands for.
+_POOL_GROUPS = {
+    "overcommit": {key: f"{key}_overcommit" for key in ("cpu", "memory")},
+    "size": {key: f"{key}_size" for key in ("min", "max", "default")},
+    "dispatch": {
+        key: key for key in ("considered_per_cycle", "placed_per_cycle", "starting_per_host")
+    },
+}
 
 
 def definitions_document(definitions: Definitions) -> Keys:
@@ -35,70 +34,17 @@ def definitions_document(definitions: Definitions) -> Keys:
     ]
     if definitions.pools:
         document["pools"] = [_pool(pool) for pool in definitions.pools]
+    if definitions.datastores:
+        document["datastores"] = [changed(store) for store in definitions.datastores]
     return document
 
 
 def snapshot_document(snapshot: Snapshot, now: float) -> Keys:
     services = sorted(snapshot.services.values(), key=lambda service: (service.order, service.key))
     pools = (snapshot.pools[name] for name in sorted(snapshot.pools))
-    definitions = Definitions(tuple(services), tuple(pools))
+    stores = (snapshot.datastores[name] for name in sorted(snapshot.datastores))
+    definitions = Definitions(tuple(services), tuple(pools), datastores=tuple(stores))
     return definitions_document(definitions) | cluster_document(snapshot, now)
-
-
-def cluster_document(snapshot: Snapshot, now: float) -> Keys:
-    """The keys that a snapshot has beside its services and pools."""
-    names = sorted(snapshot.hosts)
-    assigned = [
-        (name, snapshot.assignments[name]) for name in names if name in snapshot.assignments
-    ]
-    # A record whose host or service is gone is left out, since no reader would accept it.
-    copies = [c for _, held in assigned for c in held.copies if c.service in snapshot.services]
-    copies.sort(key=lambda copy: (split_key(copy.service), copy.index, copy.host, copy.serial))
-    homes = [(split_key(key), index, name) for name, held in assigned for key, index in held.homes]
-    document: Keys = {
-        "hosts": [_host(snapshot.hosts[name], snapshot.is_lost(name), now) for name in names],
-        "placements": [_placement(copy, snapshot) for copy in copies],
-    }
-    if homes:
-        document["data"] = [
-            {"app": app, "service": service, "index": index, "host": host}
-            for (app, service), index, host in sorted(homes)
-        ]
-    if now:
-        document["time"] = now
-    return document
-
-
-def _changed(value: Value, **writers: Callable[[Any], object]) -> Keys:
-    """The fields that differ from their defaults, each through its writer if it has one."""
-    return {
-        name: writers.get(name, _plain)(item)
-        for name, default in _defaults(type(value))
-        if (item := getattr(value, name)) != default
-    }
-
-
-@cache
-def _defaults(kind: type[Value]) -> list[tuple[str, object]]:
-    return [
-        (
-            field.name,
-            field.default if field.default_factory is NODEFAULT else field.default_factory(),
-        )
-        for field in fields(kind)
-    ]
-
-
-def _plain(item: object) -> object:
-    if isinstance(item, Value):
-        return _changed(item)
-    if isinstance(item, tuple):
-        return [_plain(member) for member in item]
-    return dict(item) if isinstance(item, dict) else item
-
-
-def _without(keys: Keys, *names: str) -> Keys:
-    return {name: item for name, item in keys.items() if name not in names}
 
 
 def _duration(seconds: float) -> str:
@@ -110,23 +56,25 @@ def _service(service: Service, counted: bool) -> Keys:
     if counted:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
-    unwritten = ("instances", "task", "revision", "state", "restarts", "order")
-    keys |= _without(_changed(service), *keys, *unwritten)
+    unwritten = ("instances", "task", "revision", "state", "restarts", "order", "disks")
+    keys |= without(changed(service), *keys, *unwritten)
     if service.state != default_state(service.launch):
         keys["state"] = service.state
     return keys | _task(service.task)
 
 
 def _task(task: Task) -> Keys:
-    return _changed(
+    keys = changed(
         task,
-        limits=lambda limits: _changed(limits, cpu=to_cores),
+        devices=lambda requests: [changed(r, share=lambda n: n / WHOLE) for r in requests],
+        limits=lambda limits: changed(limits, cpu=to_cores),
         ports=lambda ports: [_port(port) for port in ports],
         volumes=lambda volumes: [_volume(volume) for volume in volumes],
-        configs=lambda configs: [_changed(config, mode="{:04o}".format) for config in configs],
+        configs=lambda configs: [changed(config, mode="{:04o}".format) for config in configs],
         healthcheck=_healthcheck,
         stop_grace_period=_duration,
     )
+    return without(keys, "granted")
 
 
 def _port(port: Port) -> str:
@@ -139,13 +87,13 @@ def _port(port: Port) -> str:
 
 
 def _volume(volume: Volume) -> str | Keys:
-    if volume.per_instance or ":" in volume.source + volume.target:
-        return _changed(volume)
+    if volume.per_instance or volume.size or ":" in volume.source + volume.target:
+        return without(changed(volume), "create")
     return f"{volume.source}:{volume.target}{':ro' if volume.read_only else ''}"
 
 
 def _healthcheck(check: HealthCheck) -> Keys:
-    return _changed(
+    return changed(
         check,
         test=lambda words: ["CMD", *words],
         interval=_duration,
@@ -155,57 +103,12 @@ def _healthcheck(check: HealthCheck) -> Keys:
 
 
 def _pool(pool: Pool) -> Keys:
-    keys = _changed(pool, grace=_duration)
-    ratios = {
-        resource: keys.pop(name)
-        for resource in ("cpu", "memory")
-        if (name := f"{resource}_overcommit") in keys
-    }
-    return keys | {"overcommit": ratios} if ratios else keys
-
-
-def _host(host: Host, lost: bool, now: float) -> Keys:
-    keys: Keys = {"name": host.name, "cores": to_cores(host.cpu), "memory": host.memory}
-    reserve = {"cpu": to_cores(host.reserve_cpu), "memory": host.reserve_memory}
-    if any(reserve.values()):
-        keys["reserve"] = {resource: amount for resource, amount in reserve.items() if amount}
-    keys |= _without(_changed(host), "cpu", "reserve_cpu", "reserve_memory", "unreachable_since")
-    if host.state != "ready":
-        keys["state"] = "lost" if lost else host.state
-    if host.unreachable_since not in (None, now):
-        keys["unreachable_since"] = host.unreachable_since
+    keys = changed(pool, grace=_duration, min_size=_size, max_size=_size, default_size=_size)
+    for group, names in _POOL_GROUPS.items():
+        if inner := {key: keys.pop(name) for key, name in names.items() if name in keys}:
+            keys[group] = inner
     return keys
 
 
-def _placement(copy: Copy, snapshot: Snapshot) -> Keys:
-    service = snapshot.services[copy.service]
-    keys: Keys = {
-        "app": service.app,
-        "service": service.name,
-        "index": copy.index,
-        "host": copy.host,
-        "serial": copy.serial,
-    }
-    if copy.revision != service.revision:
-        keys["revision"] = copy.revision
-    if copy.restarts != service.restarts:
-        keys["restart_due"] = True
-    if copy.goal != "run":
-        keys["goal"] = copy.goal
-    if copy.since:
-        keys["since"] = copy.since
-    if copy.marks:
-        keys["marks"] = list(copy.marks)
-    # Absent claims read back as "what it would claim", which is nothing without a fixed port.
-    if copy.claims is not None and (copy.claims or any(p.published for p in service.task.ports)):
-        keys["claims"] = list(copy.claims)
-    if (report := snapshot.report(copy)) != SETTLED[copy.goal]:
-        keys["status"] = _status(report)
-    return keys
-
-
-def _status(report: CopyReport) -> Keys:
-    keys = {"phase": report.phase} | _changed(report)
-    if default_ready(report.phase, report.health):
-        keys["ready"] = report.ready
-    return keys
+def _size(size: Size) -> Keys:
+    return changed(size, cpu=to_cores)

@@ -13,7 +13,7 @@ _PLAINLY_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z
 _OTHER_BREAKS = re.compile("[\r\x85\u2028\u2029]")
 # These reverse the text that follows them on a screen, and the emitter leaves them as they are.
 _REVERSING = re.compile("[\u202a-\u202e\u2066-\u2069]")
-_ONE_LINE_ITEMS = ("hosts", "placements", "data")
+_ONE_LINE_ITEMS = ("hosts", "placements", "data", "disks")
 
 
 def to_yaml(document: Mapping[str, object]) -> str:

@@ -9,13 +9,15 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from serviced_sched.formats.load import load_definitions, load_snapshot
+from serviced_sched.formats.native.claims import claims_something
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import definitions_document, snapshot_document, to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model import task
 from serviced_sched.model.assignment import Assignments, Copy, Goal
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.devices import Device, DeviceRequest
+from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.report import (
     NOT_REPORTED,
     CopyReport,
@@ -24,8 +26,9 @@ from serviced_sched.model.report import (
     HostReport,
     Phase,
 )
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import Affinity, Service, Spread
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore, Disk
 
 AWKWARD = ["", "no", "null", "~", "<<", "x-a", "1.10", "22:22", "a: b", "a #b", " a\n", "a\n\n"]
 texts = (
@@ -69,6 +72,35 @@ ports = some(
 volumes = st.builds(
     task.Volume, st.just("volume"), names, path("v"), st.booleans(), st.booleans()
 ) | st.builds(task.Volume, st.just("bind"), path("host"), path("v"), st.booleans())
+requirements = st.sampled_from(["zone != c and disk = ssd", "name in [a, 'b c']"])
+sized = some(
+    task.Volume,
+    {"type": st.just("volume"), "source": st.just("sized"), "target": path("s"), "size": numbers},
+    requires=requirements,
+    rank=st.sampled_from(["packing", "free / size", "1"]),
+)
+requests = some(
+    DeviceRequest,
+    {"kind": names},
+    count=st.integers(1, 8),
+    share=st.integers(1, 1000),
+    models=few(texts, str),
+)
+cards = some(
+    Device,
+    {
+        "id": st.sampled_from(["gpu0", "gpu1", "fpga0", "7"]),
+        "kind": st.sampled_from(["gpu", "fpga"]),
+    },
+    model=texts,
+    path=path("dev"),
+)
+scope = {"per": names, "soft": st.booleans()}
+affinities = few(
+    some(Affinity, {"service": names | st.just("a.b")}, **scope)
+    | some(Affinity, {"tag": names}, **scope),
+    repr,
+)
 configs = st.builds(task.ConfigFile, path("c"), texts, st.integers(0, 0o7777), amounts, amounts)
 timing = {"interval": seconds, "timeout": seconds, "retries": numbers, "start_period": seconds}
 checks = (
@@ -86,7 +118,8 @@ tasks = some(
     labels=pairs,
     limits=st.builds(task.Limits, st.integers(10, 10**6), st.just(2**30), amounts),
     ports=few(ports, lambda port: port.published),
-    volumes=few(volumes, lambda volume: volume.target),
+    volumes=few(volumes, lambda volume: volume.target) | st.tuples(sized),
+    devices=few(requests, lambda request: request.kind),
     configs=few(configs, lambda config: config.target),
     healthcheck=checks,
     stop_signal=st.just("SIGINT"),
@@ -110,6 +143,15 @@ services = some(
     oversubscribe=st.booleans(),
     priority=st.integers(-5, 5),
     disposable_data=st.booleans(),
+    strategy_options=pairs,
+    requires=requirements,
+    tags=few(names, str),
+    affinity=affinities,
+    anti_affinity=affinities,
+    max_per_host=numbers,
+    spread=few(some(Spread, {"label": names}, max_skew=numbers), lambda spread: spread.label),
+    burst=st.booleans(),
+    gang=st.booleans(),
     launch=st.just("manual"),
     start_level=amounts,
     depends_on=few(names, str),
@@ -118,7 +160,27 @@ services = some(
     state=st.sampled_from(["paused", "stopped"]),
 ).map(lambda service: structs.replace(service, revision=task.revision_of(service.task)))
 ratios = st.floats(1e-6, 1000)
-pools = some(Pool, {"name": names}, grace=seconds, cpu_overcommit=ratios, memory_overcommit=ratios)
+pools = some(
+    Pool,
+    {"name": names},
+    grace=seconds,
+    cpu_overcommit=ratios,
+    memory_overcommit=ratios,
+    strategy_options=pairs,
+    labels=pairs,
+    max_instances_per_host=st.integers(1, 2000),
+    min_size=st.just(Size(cpu=100)),
+    default_size=st.just(Size(250, 2**20)),
+    max_size=st.just(Size(memory=2**30)),
+    **dict.fromkeys(["considered_per_cycle", "placed_per_cycle", "starting_per_host"], amounts),
+)
+datastores = some(
+    Datastore,
+    {"name": names, "path": path("mnt"), "size": amounts},
+    shared=st.booleans(),
+    hosts=requirements,
+    labels=pairs,
+)
 hosts = some(
     Host,
     {"name": names},
@@ -128,6 +190,8 @@ hosts = some(
     runtimes=few(members(task.RuntimeName), str),
     faults=st.dictionaries(members(task.RuntimeName), texts),
     address=texts,
+    devices=few(cards, lambda card: card.id),
+    burst=st.booleans(),
     unreachable_since=times,
 )
 reports = some(
@@ -153,6 +217,7 @@ def definitions(draw):
     return Definitions(
         services=chosen,
         pools=draw(few(pools, lambda pool: pool.name)),
+        datastores=draw(few(datastores, lambda store: store.name)),
         apps=draw(st.frozensets(names)) | {service.app for service in chosen},
         uncounted=frozenset(s.key for s in chosen if s.instances == 1 and draw(st.booleans())),
     )
@@ -164,11 +229,12 @@ def copies_of(service, host, serial):
         {
             "index": st.integers(0, 2),
             "revision": st.sampled_from([service.revision, "0123456789012e45"]),
-            "claims": st.none() | words.filter(bool),
+            "claims": st.none() | (words if claims_something(service) else words.filter(bool)),
         },
         restarts=st.just(-1),
         goal=members(Goal),
         since=amounts,
+        why=texts,
     )
 
 
@@ -176,6 +242,7 @@ def copies_of(service, host, serial):
 def snapshots(draw):
     wanted = draw(definitions())
     snapshot = Snapshot(pools={pool.name: pool for pool in wanted.pools})
+    snapshot.datastores = {store.name: store for store in wanted.datastores}
     for order, service in enumerate(wanted.services):
         state = draw(st.sampled_from([service.state, "removed"]))
         snapshot.services[service.key] = structs.replace(
@@ -188,14 +255,15 @@ def snapshots(draw):
             next_serial=copies[-1].serial + 1 if copies else 1,
             copies=copies,
             homes=draw(st.sampled_from([(), (("a.gone", 0), ("a.gone", 1))])),
+            disks=draw(st.sampled_from([(), (Disk("a.gone", 0, "data", "nfs"),)])),
             lost=not host.reachable and draw(st.booleans()),
         )
         said = {c.serial: report for c in copies if (report := draw(reports)) != NOT_REPORTED}
         snapshot.hosts[host.name] = host
         if held != Assignments():
             snapshot.assignments[host.name] = held
-        if said:
-            snapshot.reports[host.name] = HostReport(said)
+        if (report := HostReport(said, draw(st.floats(0, 1)))) != HostReport():
+            snapshot.reports[host.name] = report
     return snapshot
 
 

@@ -94,8 +94,6 @@ def test_scheduling_keys_are_normalised(service, keys, field, expected):
     [
         ("replicas: 2", "replicas", "did you mean instances?"),
         ("memroy: ", "memroy", "did you mean memory?"),
-        ("requires: zone = a", "requires", "not supported by this version"),
-        ("devices: []", "devices", "not supported by this version"),
         ("cpu: null", "cpu", "has no value"),
         ("app: a.b", "app", "letters, digits"),
         ("image: 'a:${TAG}'", "image", "no spaces or variables"),

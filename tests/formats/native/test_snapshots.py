@@ -118,7 +118,6 @@ def test_a_snapshot_that_makes_no_sense_is_refused(problems, text, expected):
     [
         ("name: a", "a is already defined"),
         ("name: b, cpu: 4", "did you mean cores?"),
-        ("name: b, devices: []", "not supported by this version"),
         ("name: b, state: degraded", "needs faults"),
         ("name: b, state: ready, faults: {docker: down}", "has no faults"),
         ("name: b, state: ready, unreachable_since: 1", "has no unreachable_since"),

@@ -1,0 +1,109 @@
+"""The cards that a host has, and those that a service asks for."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from itertools import count
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from serviced_sched.formats.native.entry import Entry, one_or_more
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.values import (
+    AbsolutePath,
+    HostName,
+    Name,
+    Text,
+    scalar,
+    typed,
+    whole,
+)
+from serviced_sched.model.devices import WHOLE, Device, DeviceRequest
+from serviced_sched.model.names import check_host_name
+
+MAX_DEVICES = 256
+
+_DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+")
+
+
+def _share(text: str) -> int:
+    # Rounded down, so that three shares of 0.3334 still fit one card.
+    if not _DECIMAL.fullmatch(text.strip()) or not 1 <= Decimal(text.strip()) * WHOLE <= WHOLE:
+        raise ValueError(
+            f"{quoted(text)} is not a share from 0.001 to 1; give the part of each card, like 0.5"
+        )
+    return int(Decimal(text.strip()) * WHOLE)
+
+
+class DeviceRequestEntry(Entry):
+    """Cards of one kind that each instance is given."""
+
+    kind: Name = Field(description="As the hosts name it, like gpu.")
+    count: Annotated[int, whole(1, MAX_DEVICES)] = Field(1, description="Of different cards.")
+    share: Annotated[int, scalar(_share), typed("number")] = Field(
+        default_factory=lambda: WHOLE, description="The part of each card; 1 by default."
+    )
+    models: Annotated[tuple[Text, ...], one_or_more(Text)] = Field(
+        (), description="Those that will do; by default any."
+    )
+
+    def request(self) -> DeviceRequest:
+        return DeviceRequest(self.kind, self.count, self.share, tuple(dict.fromkeys(self.models)))
+
+
+def _one_per_kind(entries: tuple[DeviceRequestEntry, ...]) -> tuple[DeviceRequestEntry, ...]:
+    if kind := _repeated(entry.kind for entry in entries):
+        raise ValueError(f"{kind} is asked for twice; keep one entry, with a count")
+    return entries
+
+
+class DeviceEntry(Entry):
+    """One card of a host, or several that are alike."""
+
+    kind: Name = Field(description="Like gpu or fpga.")
+    count: Annotated[int, whole(0, MAX_DEVICES)] = 1
+    id: HostName | None = Field(None, description="By default its kind and number, like gpu0.")
+    model: Text = ""
+    path: AbsolutePath | None = Field(None, description="Its device file.")
+
+    @model_validator(mode="after")
+    def _names_one_card(self) -> Self:
+        if self.count != 1 and (self.id or self.path):
+            raise ValueError("an id or a path is one card's; remove count, and list each card")
+        return self
+
+
+def devices_of(entries: tuple[DeviceEntry, ...]) -> tuple[Device, ...]:
+    """Those without an id take the lowest numbers of their kind that no other entry names."""
+    if (total := sum(entry.count for entry in entries)) > MAX_DEVICES:
+        raise ValueError(f"{total} devices are too many; list at most {MAX_DEVICES} for a host")
+    named = {entry.id for entry in entries}
+    numbers: dict[str, Iterator[int]] = defaultdict(count)
+
+    def next_id(kind: str) -> str:
+        ids = (f"{kind}{number}" for number in numbers[kind])
+        return check_host_name(next(card for card in ids if card not in named))
+
+    devices = tuple(
+        Device(entry.id or next_id(entry.kind), entry.kind, entry.model, entry.path or "")
+        for entry in entries
+        for _ in range(entry.count)
+    )
+    if card := _repeated(device.id for device in devices):
+        raise ValueError(f"two devices have the id {card}; give one another")
+    return devices
+
+
+def _fit_one_host(entries: tuple[DeviceEntry, ...]) -> tuple[DeviceEntry, ...]:
+    devices_of(entries)
+    return entries
+
+
+def _repeated(names: Iterable[str]) -> str:
+    return next((name for name, uses in Counter(names).items() if uses > 1), "")
+
+
+DeviceRequests = Annotated[tuple[DeviceRequestEntry, ...], AfterValidator(_one_per_kind)]
+HostDevices = Annotated[tuple[DeviceEntry, ...], AfterValidator(_fit_one_host)]

@@ -1,0 +1,123 @@
+"""The keys of what an operator defines beside services: pools and datastores."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.expressions import FixedHosts
+from serviced_sched.formats.native.values import (
+    AbsolutePath,
+    Cpu,
+    Duration,
+    Flag,
+    Labels,
+    Name,
+    Options,
+    Ratio,
+    Size,
+    Strategy,
+    Whole,
+    whole,
+)
+from serviced_sched.model import host
+from serviced_sched.model.host import DEFAULT_STRATEGY, MAX_INSTANCES_PER_HOST, NO_SIZE, Pool
+from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.storage import Datastore
+
+
+class OvercommitEntry(Entry):
+    """What each host's totals are multiplied by."""
+
+    cpu: Ratio = 1.0
+    memory: Ratio = 1.0
+
+
+class InstanceSizeEntry(Entry):
+    """What one instance reserves. Zero is not set."""
+
+    cpu: Cpu = 0
+    memory: Size = 0
+
+
+def _size(entry: InstanceSizeEntry | None) -> host.Size:
+    return host.Size(entry.cpu, entry.memory) if entry else NO_SIZE
+
+
+class SizePolicyEntry(Entry):
+    """The sizes that a pool's instances may have."""
+
+    min: InstanceSizeEntry | None = None
+    max: InstanceSizeEntry | None = None
+    default: InstanceSizeEntry | None = Field(None, description="Where a service reserves none.")
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        for lower, upper in (("min", "max"), ("min", "default"), ("default", "max")):
+            low, high = _size(getattr(self, lower)), _size(getattr(self, upper))
+            for resource in ("cpu", "memory"):
+                if 0 < getattr(high, resource) < getattr(low, resource):
+                    raise ValueError(
+                        f"{lower}.{resource} is above {upper}.{resource}; change one of them"
+                    )
+        return self
+
+
+class DispatchEntry(Entry):
+    """How fast instances are handed to hosts. Zero is no limit."""
+
+    considered_per_cycle: Whole = 0
+    placed_per_cycle: Whole = 0
+    starting_per_host: Whole = 0
+
+
+class PoolEntry(Entry):
+    """Settings for a group of hosts."""
+
+    name: Name
+    strategy: Strategy = Field(DEFAULT_STRATEGY, description="For services that name none.")
+    strategy_options: Options = Field(default_factory=dict, description="For that strategy.")
+    grace: Duration = Field(
+        Pool(DEFAULT_POOL).grace, description="How long an unreachable host keeps its instances."
+    )
+    overcommit: OvercommitEntry | None = None
+    labels: Labels = Field(default_factory=dict, description="Its hosts inherit them.")
+    max_instances_per_host: Annotated[int, whole(1, MAX_INSTANCES_PER_HOST)] = (
+        MAX_INSTANCES_PER_HOST
+    )
+    size: SizePolicyEntry | None = None
+    dispatch: DispatchEntry | None = None
+
+    def pool(self) -> Pool:
+        ratios = self.overcommit or OvercommitEntry()
+        sizes, limits = self.size or SizePolicyEntry(default=None), self.dispatch or DispatchEntry()
+        return Pool(
+            name=self.name,
+            strategy=self.strategy or DEFAULT_STRATEGY,
+            strategy_options=self.strategy_options,
+            grace=self.grace,
+            cpu_overcommit=ratios.cpu,
+            memory_overcommit=ratios.memory,
+            labels=self.labels,
+            max_instances_per_host=self.max_instances_per_host,
+            min_size=_size(sizes.min),
+            max_size=_size(sizes.max),
+            default_size=_size(sizes.default),
+            considered_per_cycle=limits.considered_per_cycle,
+            placed_per_cycle=limits.placed_per_cycle,
+            starting_per_host=limits.starting_per_host,
+        )
+
+
+class DatastoreEntry(Entry):
+    """A directory that holds volumes which have a size."""
+
+    name: Name
+    path: AbsolutePath = Field(description="Where each of its hosts has it.")
+    size: Size = Field(description="How much it holds; for each host, unless it is shared.")
+    shared: Flag = Field(False, description="All its hosts see the same files.")
+    hosts: FixedHosts = Field("", description="A requirement, or names. By default every host.")
+    labels: Labels = Field(default_factory=dict, description="For volumes to require and rank.")
+
+    def datastore(self) -> Datastore:
+        return Datastore(self.name, self.path, self.size, self.shared, self.hosts, self.labels)

@@ -1,0 +1,44 @@
+"""A value's fields as the keys of a document."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from msgspec import NODEFAULT
+from msgspec.structs import fields
+
+from serviced_sched.model.value import Value
+
+Keys = dict[str, Any]
+
+
+def changed(value: Value, **writers: Callable[[Any], object]) -> Keys:
+    """The fields that differ from their defaults, each through its writer if it has one."""
+    return {
+        name: writers.get(name, _plain)(item)
+        for name, default in _defaults(type(value))
+        if (item := getattr(value, name)) != default
+    }
+
+
+@cache
+def _defaults(kind: type[Value]) -> list[tuple[str, object]]:
+    return [
+        (
+            field.name,
+            field.default if field.default_factory is NODEFAULT else field.default_factory(),
+        )
+        for field in fields(kind)
+    ]
+
+
+def _plain(item: object) -> object:
+    if isinstance(item, Value):
+        return changed(item)
+    if isinstance(item, tuple):
+        return [_plain(member) for member in item]
+    return dict(item) if isinstance(item, dict) else item
+
+
+def without(keys: Keys, *names: str) -> Keys:
+    return {name: item for name, item in keys.items() if name not in names}

@@ -44,7 +44,7 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
         "why": (placed.why or None) if placed else None,
         "today": today,
         "fix": next(filter(None, (v.fix for v in nearest)), None) if is_stuck else None,
-        "funnel": {"hosts": len(found.verdicts), **found.funnel},
+        "funnel": dict([("hosts", len(found.verdicts)), *found.funnel.items()]),
         "nearest": [verdict.host for verdict in nearest if verdict.refusals][:5],
         "hosts": [
             {

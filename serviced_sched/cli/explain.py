@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Annotated
 
 import typer
 
-from serviced_sched.cli.completion import service_names
 from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
     ClusterFile,
     Format,
+    Instances,
     Output,
     Server,
     TokenFile,
@@ -27,14 +26,7 @@ _STAGES = {"pool": "in its pool", "allowed": "allowed", "room": "with room", "ma
 
 
 def explain(
-    target: Annotated[
-        str,
-        typer.Argument(
-            metavar="SERVICE[/INDEX]",
-            help="By default its first pending instance.",
-            autocompletion=service_names,
-        ),
-    ],
+    target: Instances,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,

@@ -51,7 +51,7 @@ class SnapshotFile:
 
     def explain(self, service: str, index: int | None = None) -> Any:
         """As `plan` would leave things, since a snapshot may hold work that is not placed yet."""
-        report = explanation(preview(self._snapshot, self._now).outcome, service, index)
+        report = explanation(preview(self._snapshot, self.now).outcome, service, index)
         slot = service_key(report["app"], report["service"]), report["index"], report["host"]
         exists = any(slot == (c.service, c.index, c.host) for c in self._snapshot.copies())
         return report if exists or not report["host"] else report | {"state": "planned"}

@@ -48,7 +48,7 @@ Services = Annotated[list[str] | None, _SERVICE]
 Instances = Annotated[
     str,
     typer.Argument(
-        metavar="SERVICE[/INDEX]", help="All its instances, or one.", autocompletion=service_names
+        metavar="SERVICE[/INDEX]", help="A service, or one instance.", autocompletion=service_names
     ),
 ]
 App = Annotated[

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, get_args
+from typing import ClassVar, NamedTuple, get_args
 
 import numpy as np
 
@@ -48,7 +48,8 @@ class Survey(NamedTuple):
 class _TiedRule(Rule):
     """What the planner asks beyond the rules: one host, for the slot's data or its per-host role."""
 
-    name, stage = "data", "allowed"
+    name = "data"
+    stage: ClassVar[Stage] = "allowed"
 
     def __init__(self, ledger: Ledger, allowed: Mask, why: str) -> None:
         super().__init__(ledger)

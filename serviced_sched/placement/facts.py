@@ -64,7 +64,7 @@ class HostFacts:
             return table.texts(fact)
         if name.startswith(_DEVICES):
             cards = self._ledger.cards.of_kind(name.removeprefix(_DEVICES))
-            return cards.present.sum(axis=1).astype(np.float64)
+            return np.asarray(cards.present.sum(axis=1), np.float64)
         return table.label(name.removeprefix(_LABELS))
 
     def names(self) -> set[str]:

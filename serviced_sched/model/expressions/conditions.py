@@ -32,7 +32,7 @@ class OneRow:
     def value(self, name: str) -> str | float | None:
         column = self.column(name)
         if isinstance(column, Texts):
-            return column.values[column.codes[0]]
+            return column.values[int(column.codes[0])]
         return None if column is None else float(column[0])
 
     def describe(self, name: str, named: bool = False) -> str:

@@ -64,6 +64,7 @@ _FIXES = {
     "NUMBER": "put a name or a number here",
     "NAME": "put a comparison here, like disk = ssd",
     "COMMA": "separate the values with commas, and close the list with the matching bracket",
+    "CLOSE_LIST": "close the list with ]",
     "AND": "join comparisons with 'and' or 'or', and quote a value that holds spaces or symbols",
     "SIGN": "put +, -, * or / here; a ranking is arithmetic",
 }
@@ -92,14 +93,15 @@ def parse(grammar: str, text: str) -> "Tree[Any]":
 
     if len(text) > MAX_LENGTH:
         raise mistake(f"shorten the expression to {MAX_LENGTH} characters", text, MAX_LENGTH)
-    parser, unclosed = _parser(grammar).parse_interactive(text), []
+    parser: Any = _parser(grammar).parse_interactive(text)  # Lark leaves its methods untyped
+    unclosed: list[int] = []
     try:
         for token in parser.iter_parse():
             if token.type == "OPEN":
-                unclosed.append(token.start_pos or 0)
+                unclosed.append(token.start_pos)
             elif token.type == "CLOSE":
                 if not unclosed and "CLOSE_LIST" not in parser.accepts():
-                    raise mistake("remove this bracket, or open it", text, token.start_pos or 0)
+                    raise mistake("remove this bracket, or open it", text, token.start_pos)
                 del unclosed[-1:]
         tree: Tree[Any] = parser.feed_eof()
     except (UnexpectedCharacters, UnexpectedToken) as error:

@@ -1,1 +1,48 @@
-"""."""
+"""The host for which an arithmetic expression is highest, as in OpenNebula's match-maker."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from serviced_sched.placement import HostView, ServiceConfig, parse_ranking
+
+PRESETS = {
+    "striping": "-instances",
+    "packing": "instances",
+    "load-aware": "idle_cpu",
+    "fixed": "priority",
+}
+
+
+def check_options(options: Mapping[str, str]) -> None:
+    if unknown := sorted(options.keys() - {"by"}):
+        raise ValueError(f"rank has no option {unknown[0]!r}; it takes only 'by'")
+    parse_ranking(_ranking(options))
+
+
+def place(service: ServiceConfig, view: HostView, count: int) -> list[int]:
+    """Only picks that cannot have gone stale. The rest are asked for on the updated cluster."""
+    load, room = view.load, view.room
+    fullness = np.zeros(len(room))
+    for request, used, total in (
+        (service.requested_millicores, load.used_cpu, load.total_cpu),
+        (service.requested_memory_bytes, load.used_memory, load.total_memory),
+    ):
+        if request:  # the rules leave this to the strategy when a service oversubscribes
+            room = np.minimum(room, np.maximum(total - used, 0) // request)
+            fullness = np.maximum(fullness, (used + request) / np.maximum(total, 1))
+    if not room.any():
+        return [int(np.where(view.room > 0, fullness, np.inf).argmin())]
+
+    ranking = _ranking(service.options)
+    ranks = np.where(room > 0, view.evaluate(ranking), -np.inf)
+    best: list[int] = np.flatnonzero(ranks == ranks.max())[:count].tolist()
+    if ranking == PRESETS["striping"]:  # each pick drops its host below the others that tied
+        return best
+    stays_best = ranking in (PRESETS["packing"], PRESETS["fixed"])
+    return best[:1] * (min(count, int(room[best[0]])) if stays_best else 1)
+
+
+def _ranking(options: Mapping[str, str]) -> str:
+    by = options.get("by", "").strip() or "striping"
+    return PRESETS.get(by.lower(), by)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from serviced_sched.placement import HostView, ServiceConfig, parse_ranking
+from serviced_sched.placement import HostView, ServiceConfig, parse_ranking, room_that_fits
 
 PRESETS = {
     "striping": "-instances",
@@ -14,26 +14,15 @@ PRESETS = {
 }
 
 
-def check_options(options: Mapping[str, str]) -> None:
+def check_options(options: Mapping[str, str]) -> frozenset[str]:
     if unknown := sorted(options.keys() - {"by"}):
         raise ValueError(f"rank has no option {unknown[0]!r}; it takes only 'by'")
-    parse_ranking(_ranking(options))
+    return parse_ranking(_ranking(options)).names
 
 
 def place(service: ServiceConfig, view: HostView, count: int) -> list[int]:
     """Only picks that cannot have gone stale. The rest are asked for on the updated cluster."""
-    load, room = view.load, view.room
-    fullness = np.zeros(len(room))
-    for request, used, total in (
-        (service.requested_millicores, load.used_cpu, load.total_cpu),
-        (service.requested_memory_bytes, load.used_memory, load.total_memory),
-    ):
-        if request:  # the rules leave this to the strategy when a service oversubscribes
-            room = np.minimum(room, np.maximum(total - used, 0) // request)
-            fullness = np.maximum(fullness, (used + request) / np.maximum(total, 1))
-    if not room.any():
-        return [int(np.where(view.room > 0, fullness, np.inf).argmin())]
-
+    room = room_that_fits(service, view.load, view.room)
     ranking = _ranking(service.options)
     ranks = np.where(room > 0, view.evaluate(ranking), -np.inf)
     best: list[int] = np.flatnonzero(ranks == ranks.max())[:count].tolist()

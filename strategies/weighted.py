@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from serviced_sched.placement import HostView, ServiceConfig
+from serviced_sched.placement import HostView, ServiceConfig, room_that_fits
 
 Prices: TypeAlias = NDArray[np.float64]
 Counts: TypeAlias = NDArray[np.int64]
@@ -33,18 +33,7 @@ def weighs_affinity(service: ServiceConfig) -> bool:
 
 
 def place(service: ServiceConfig, view: HostView, count: int) -> list[int]:
-    load, room = view.load, view.room
-    fullness = np.zeros(len(room))
-    for request, used, total in (
-        (service.requested_millicores, load.used_cpu, load.total_cpu),
-        (service.requested_memory_bytes, load.used_memory, load.total_memory),
-    ):
-        if request:  # the rules leave this to the strategy when a service oversubscribes
-            room = np.minimum(room, np.maximum(total - used, 0) // request)
-            fullness = np.maximum(fullness, (used + request) / np.maximum(total, 1))
-    if not room.any():
-        return [int(np.where(view.room > 0, fullness, np.inf).argmin())]
-
+    room = room_that_fits(service, view.load, view.room)
     base, step = _prices(service, view)
     room = np.minimum(room, count)
     count = min(count, int(room.sum()))

@@ -4,7 +4,15 @@ from serviced_sched.model.devices import WHOLE, DeviceRequest
 from serviced_sched.model.expressions import parse_ranking
 from serviced_sched.placement.adapters import ServiceConfig, StrategyHost
 from serviced_sched.placement.mix import Shape
-from serviced_sched.placement.scoring import HostLoad, Rank, Score, best_host, score, spread_if_free
+from serviced_sched.placement.scoring import (
+    HostLoad,
+    Rank,
+    Score,
+    best_host,
+    room_that_fits,
+    score,
+    spread_if_free,
+)
 from serviced_sched.placement.view import HostView
 
 __all__ = [
@@ -19,6 +27,7 @@ __all__ = [
     "StrategyHost",
     "best_host",
     "parse_ranking",
+    "room_that_fits",
     "score",
     "spread_if_free",
 ]

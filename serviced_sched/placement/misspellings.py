@@ -7,19 +7,30 @@ from serviced_sched.model.expressions import parse_requirement
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
 from serviced_sched.placement.rules.affinity import target_of
 
 
 def has_names(service: Service) -> bool:
     rules = (service.requires, service.spread, service.affinity, service.anti_affinity)
-    return any(rules) or bool(service.task.devices)
+    return any(rules) or bool(service.task.devices or service.strategy_options)
+
+
+def _named_in_options(ledger: Ledger, service: Service) -> list[str]:
+    config = ledger.service_adapter(service)
+    try:
+        check = find_strategy(config.host_policy).check_options
+        return list(map(str, check(config.options) or ())) if check else []
+    except PLUGIN_ERRORS:  # applying refuses it, or its pending reason tells of it
+        return []
 
 
 def unknown_names(ledger: Ledger, service: Service) -> Iterator[str]:
     if not has_names(service) or not len(ledger.table):
         return
     facts, labels = HostFacts(ledger, service), ledger.table.label_names
-    for name in sorted(parse_requirement(service.requires).names if service.requires else ()):
+    required = parse_requirement(service.requires).names if service.requires else ()
+    for name in sorted({*required, *_named_in_options(ledger, service)}):
         if facts.column(name) is None:
             yield f"no host has {name}{did_you_mean(name, facts.names())}"
     terms = (*service.affinity, *service.anti_affinity)

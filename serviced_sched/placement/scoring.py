@@ -7,6 +7,8 @@ for all hosts at once (NumPy arrays) and for a single host (integers).
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from serviced_sched.model.units import MILLICORES
 from serviced_sched.placement.adapters import ServiceConfig, StrategyHost
 
@@ -61,6 +63,22 @@ def spread_if_free(service: ServiceConfig, load: HostLoad) -> Figure:
     """A last rank for services that reserve nothing, whose scores tie on every host."""
     reserves = service.requested_core_percent or service.requested_memory_bytes
     return 0 if reserves else load.instances
+
+
+def room_that_fits(service: ServiceConfig, load: HostLoad, room: Figure) -> Figure:
+    """For all hosts at once. The rules leave CPU and memory to the strategy when a service
+    oversubscribes; this keeps to the hosts that fit or, failing that, to the least overfull."""
+    fitting, fullness = room, np.zeros(len(room))
+    for request, used, total in (
+        (service.requested_millicores, load.used_cpu, load.total_cpu),
+        (service.requested_memory_bytes, load.used_memory, load.total_memory),
+    ):
+        if request:
+            fitting = np.minimum(fitting, np.maximum(total - used, 0) // request)
+            fullness = np.maximum(fullness, (used + request) / np.maximum(total, 1))
+    if fitting.any():
+        return fitting
+    return 1 * (np.arange(len(room)) == np.where(room > 0, fullness, np.inf).argmin())
 
 
 def best_host(

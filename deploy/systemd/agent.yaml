@@ -41,6 +41,12 @@ data-dir: /var/lib/serviced-sched
 # Default: none.
 #label: {zone: a, disk: ssd}
 
+# Cards for services to ask for. Give `path` for one that is a device file. Default: none.
+#device: [{kind: gpu, model: T4, count: 2}, {kind: fpga, path: /dev/fpga0}]
+
+# A burst host is used only by services that allow it, when no other host has room.
+#burst: false
+
 # Add `process` to run services that have no image, as the agent's user and with no isolation.
 #runtime: [docker]
 

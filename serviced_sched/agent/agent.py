@@ -11,6 +11,7 @@ from serviced_sched.agent import chores, tokens
 from serviced_sched.agent.data_dir import DataDir
 from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.leader import Leader
+from serviced_sched.agent.load_meter import LoadMeter
 from serviced_sched.agent.loop import Loop
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.settings import Settings
@@ -141,7 +142,14 @@ class Agent:
             self._link = HostLink(self.store, cluster.id, self.settings.name, self._work.wake)
         if not self.worker:  # making one reads the store, which may take several tries
             host = self.settings.measure_host()
-            self.worker = Worker(host, self._link, self._runtimes, self._executor, self._work.wake)
+            self.worker = Worker(
+                host,
+                self._link,
+                self._runtimes,
+                self._executor,
+                self._work.wake,
+                LoadMeter().revised,
+            )
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins
             self._link.doubt_published()

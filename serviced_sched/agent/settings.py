@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from serviced_sched.model.devices import Device
 from serviced_sched.model.host import Host
 from serviced_sched.model.membership import Role
 from serviced_sched.model.names import DEFAULT_POOL
@@ -31,6 +32,8 @@ class Settings:
     runtimes: tuple[RuntimeName, ...] = ("docker",)
     pool: str = DEFAULT_POOL
     labels: dict[str, str] = field(default_factory=dict)
+    devices: tuple[Device, ...] = ()
+    burst: bool = False
     cpu: int | None = None
     memory: int | None = None
     reserve_cpu: int | None = None
@@ -55,4 +58,6 @@ class Settings:
             labels=self.labels,
             runtimes=self.runtimes,
             address=self.address,
+            devices=self.devices,
+            burst=self.burst,
         )

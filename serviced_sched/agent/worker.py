@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from serviced_sched.agent import supervision
 from serviced_sched.agent.chores import Chores
+from serviced_sched.agent.copy_task import task_of
 from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.probes import probe
 from serviced_sched.agent.supervision import Chore, Progress
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.host import Host
-from serviced_sched.model.names import split_key
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.report import CopyReport, HostReport
 from serviced_sched.model.task import Task
@@ -36,6 +36,7 @@ class Worker:
         runtimes: Mapping[str, Runtime],
         executor: Executor,
         wake: Callable[[], None],
+        revised_load: Callable[[float], float] = lambda reported: reported,
     ) -> None:
         self.registered = False
         self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
@@ -43,7 +44,8 @@ class Worker:
         self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
         self._probed_run: dict[CopyRef, float | None] = {}
         self._progress: dict[CopyRef, Progress] = {}
-        self._inherited = link.last_report().copies
+        last = link.last_report()
+        self._inherited, self._load, self._revised_load = last.copies, last.load, revised_load
         self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
         self._probes_are_behind = False
         self._faults: dict[str, str] = {}
@@ -73,9 +75,11 @@ class Worker:
         faults = self._faults
         if self._link.is_offered_the_past:
             faults = dict.fromkeys(self._runtimes, _STORE_WENT_BACK) | faults
+        self._load = self._revised_load(self._load)
         if in_cluster:
             with suppress(StoreUnavailable, Conflict):
-                self._link.publish(replace(self._host, faults=faults), HostReport(reports))
+                report = HostReport(reports, self._load)
+                self._link.publish(replace(self._host, faults=faults), report)
                 self.registered = True
 
     def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
@@ -160,7 +164,8 @@ class Worker:
         if chore and runtime and not waits:
             # Replicas take turns, so that one image whose pull hangs ties up one thread.
             image = task.image if task and chore == "prepare" else ""
-            if self._chores.begin(ref, chore, _work(chore, runtime, copy, task), alone=image):
+            work = _work(chore, runtime, copy, task, self._host)
+            if self._chores.begin(ref, chore, work, alone=image):
                 progress = supervision.chore_begun(progress, chore)
         self._progress[ref] = progress
         return progress.report
@@ -192,18 +197,13 @@ def _ref(copy: Copy) -> CopyRef:
     return CopyRef(copy.service, copy.index, copy.serial)
 
 
-def _work(chore: Chore, runtime: Runtime, copy: Copy, task: Task | None) -> Callable[[], None]:
+def _work(
+    chore: Chore, runtime: Runtime, copy: Copy, task: Task | None, host: Host
+) -> Callable[[], None]:
     if chore not in ("prepare", "start"):
         return partial(getattr(runtime, chore), _ref(copy))
     assert task
     if chore == "prepare":
         return partial(runtime.prepare, task)
-    return partial(runtime.start, _ref(copy), _told_who_it_is(task, copy))
-
-
-def _told_who_it_is(task: Task, copy: Copy) -> Task:
-    task = for_instance(task, copy.index)
-    app, service = split_key(copy.service)
-    facts = {"APP": app, "SERVICE": service, "INDEX": str(copy.index), "HOST": copy.host}
-    told = {f"SERVICED_SCHED_{name}": value for name, value in facts.items()}
-    return replace(task, environment=task.environment | told)
+    # Within the chore, so that a missing card or disk is reported as a failed start.
+    return lambda: runtime.start(_ref(copy), task_of(copy, task, host))

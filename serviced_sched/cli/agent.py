@@ -38,6 +38,12 @@ def agent(
     session_timeout: Annotated[_One, _flag("S", "With ZooKeeper. Default: 10.")] = None,
     pool: Annotated[_One, _flag("TEXT", "This host's pool. Default: default.")] = None,
     label: Annotated[_Many, _flag("K=V", "A label of this host; repeat for more.")] = None,
+    device: Annotated[
+        _Many, _flag("K=V,...", "Like kind=gpu,model=T4,count=2 or kind=fpga,path=/dev/fpga0.")
+    ] = None,
+    burst: Annotated[
+        bool | None, typer.Option("--burst/--no-burst", help="Use it only when others are full.")
+    ] = None,
     runtime: Annotated[_Many, _flag("docker|process", "Default: docker; repeat for both.")] = None,
     cores: Annotated[_One, _flag("N", "Default: measured.")] = None,
     memory: Annotated[_One, _flag("SIZE", "Default: measured.")] = None,

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from serviced_sched.agent.settings import Settings
+from serviced_sched.cli.device_settings import as_device_text, parse_devices
 from serviced_sched.cli.files import read_text, read_token
 from serviced_sched.cli.log_output import LogFormat, LogLevel
 from serviced_sched.cli.options import parsed
 from serviced_sched.cli.serving import listen_on, specific_host, split_address, url_of
 from serviced_sched.client.locating import DEFAULT_LISTEN, token_in_environment, xdg_folder
+from serviced_sched.formats.native.values import parse_flag
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.membership import Role
@@ -24,8 +26,8 @@ from serviced_sched.store.zookeeper_address import Address
 
 T = TypeVar("T")
 
-_LISTS = ("role", "runtime", "label", "zookeeper")
-_PLURALS = {"labels": "label", "roles": "role", "runtimes": "runtime"}
+_LISTS = ("role", "runtime", "label", "device", "zookeeper")
+_PLURALS = {"devices": "device", "labels": "label", "roles": "role", "runtimes": "runtime"}
 _MIN_SESSION_TIMEOUT = 1.0
 
 
@@ -39,14 +41,14 @@ class Sources:
     """Each setting as the texts that were given for it, and where they were given."""
 
     def __init__(
-        self, flags: Mapping[str, str | Sequence[str] | None], config: Path | None
+        self, flags: Mapping[str, str | bool | Sequence[str] | None], config: Path | None
     ) -> None:
         self._given = _from_file(config, list(flags)) if config else {}
         if os.environ.get("SERVICED_SCHED_TOKEN"):  # the environment outranks the file
             self._given.pop("token_file", None)
         for name, value in flags.items():
             variable = f"SERVICED_SCHED_{name.upper()}"
-            if texts := [value] if isinstance(value, str) else value:
+            if texts := [str(value)] if isinstance(value, str | bool) else value:
                 items = [item for text in texts for item in _items(name, text)]
                 self._given[name] = _Given(f"--{name.replace('_', '-')}", items)
             elif text := os.environ.get(variable):
@@ -130,6 +132,8 @@ def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port
         runtimes=tuple(sorted(set(runtimes))),
         pool=sources.one("pool", check_name) or DEFAULT_POOL,
         labels=sources.together("label", _labels) or {},
+        devices=sources.together("device", parse_devices) or (),
+        burst=sources.one("burst", parse_flag) or False,
         cpu=sources.one("cores", parse_cpu),
         memory=sources.one("memory", parse_size),
         reserve_cpu=sources.one("reserve_cpu", parse_cpu),
@@ -160,6 +164,8 @@ def _texts(name: str, value: object, where: str) -> list[str]:
         return _items(name, value)
     if name == "label" and isinstance(value, dict):
         value = [f"{k}={v or ''}" if isinstance(v, str | None) else v for k, v in value.items()]
+    if name == "device" and value is not None:
+        value = [as_device_text(item) for item in (value if isinstance(value, list) else [value])]
     if value is None:
         return []
     if name in _LISTS and isinstance(value, list) and all(isinstance(v, str) for v in value):
@@ -168,7 +174,7 @@ def _texts(name: str, value: object, where: str) -> list[str]:
 
 
 def _items(name: str, text: str) -> list[str]:
-    items = text.split(",") if name in _LISTS else [text]
+    items = text.split(";" if name == "device" else ",") if name in _LISTS else [text]
     # A comma may be part of a label's value.
     return items if name != "label" or all("=" in item for item in items) else [text]
 

@@ -1,5 +1,6 @@
 """What the runtimes do alike, so that a service behaves the same under either."""
 
+from serviced_sched.model.devices import Device
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 
 LOG_FILE_BYTES = 10 * 1024**2
@@ -28,6 +29,12 @@ class CommandOutput:
             self.add(b"\n")
         self.add(f"timed out after {timeout:g}s".encode())
         return self.exited(TIMED_OUT)
+
+
+def driver_id(device: Device) -> str:
+    """What the card's driver calls it: gpu1 is "1", and any other id is as it was given."""
+    number = device.id.removeprefix(device.kind)
+    return number if number.isdecimal() else device.id
 
 
 def no_such_copy(ref: CopyRef) -> RuntimeFailure:

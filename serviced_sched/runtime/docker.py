@@ -17,6 +17,7 @@ from serviced_sched.runtime.docker_container import (
     container_config,
     observed,
 )
+from serviced_sched.runtime.docker_disks import prepare_disks
 from serviced_sched.runtime.docker_engine import Engine
 from serviced_sched.runtime.docker_exec import Executor
 from serviced_sched.runtime.docker_images import fetch_image, missing_image
@@ -57,6 +58,7 @@ class DockerRuntime:
 
     def start(self, ref: CopyRef, task: Task) -> None:
         with self._engine.session("start the container") as api:
+            prepare_disks(api, task)
             copy = observed(ref, self._find(api, ref) or self._create(api, ref, task))
             if copy.state in ("running", "paused"):
                 return

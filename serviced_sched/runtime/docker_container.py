@@ -10,11 +10,17 @@ from datetime import datetime
 from math import ceil
 from typing import Any, NamedTuple
 
+from serviced_sched.model.devices import Device
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Command, ConfigFile, Limits, Task, Volume
 from serviced_sched.model.units import MILLICORES
-from serviced_sched.runtime.conventions import ALL_IPV4_ADDRESSES, LOG_FILE_BYTES, LOG_FILES
+from serviced_sched.runtime.conventions import (
+    ALL_IPV4_ADDRESSES,
+    LOG_FILE_BYTES,
+    LOG_FILES,
+    driver_id,
+)
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeFailure
 
 Document = dict[str, Any]
@@ -70,6 +76,8 @@ def container_config(
         bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
             {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
         )
+    # Only the older syntax makes a missing source, and it cannot hold a colon.
+    made = [v for v in task.volumes if v.create and ":" not in v.source + v.target]
     return {
         "Image": task.image,
         "Cmd": _words(task.command) or None,
@@ -86,11 +94,13 @@ def container_config(
         "HostConfig": {
             "Init": task.init,
             "PortBindings": bindings,
-            "Mounts": [_mount(owner.host, app, volume) for volume in task.volumes],
+            "Binds": [_made_bind(volume) for volume in made],
+            "Mounts": [_mount(owner.host, app, v) for v in task.volumes if v not in made],
             "LogConfig": {
                 "Type": "json-file",
                 "Config": {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)},
             },
+            **_devices(task.granted),
             **_resources(task.limits or Limits(), engine_cores),
         },
     }
@@ -145,6 +155,10 @@ def _words(command: Command) -> list[str]:
         raise RuntimeFailure(f"cannot split {command!r} into words: {error}") from error
 
 
+def _made_bind(volume: Volume) -> str:
+    return f"{volume.source}:{volume.target}:{'ro' if volume.read_only else 'rw'}"
+
+
 def _mount(host: str, app: str, volume: Volume) -> Document:
     mount = {"Type": volume.type, "Target": volume.target, "ReadOnly": volume.read_only}
     if volume.type == "bind":
@@ -154,6 +168,18 @@ def _mount(host: str, app: str, volume: Volume) -> Document:
         "Source": f"{_PREFIX}.{host}.{app}.{volume.source}",
         "VolumeOptions": {"Labels": _labels(app=app, host=host)},
     }
+
+
+def _devices(granted: tuple[Device, ...]) -> Document:
+    ids: dict[str, list[str]] = {}
+    for device in granted:
+        if not device.path:
+            ids.setdefault(device.kind, []).append(driver_id(device))
+    paths = dict.fromkeys(device.path for device in granted if device.path)
+    files = [{"PathOnHost": p, "PathInContainer": p, "CgroupPermissions": "rwm"} for p in paths]
+    # Docker picks the driver by the capability, as for `--gpus`.
+    requests = [{"DeviceIDs": cards, "Capabilities": [[kind]]} for kind, cards in ids.items()]
+    return {"Devices": files, "DeviceRequests": requests} if granted else {}
 
 
 def _resources(limits: Limits, engine_cores: int) -> Document:

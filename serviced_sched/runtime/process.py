@@ -10,6 +10,7 @@ from pathlib import Path
 from serviced_sched.model.names import split_key
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.conventions import ALL_IPV4_ADDRESSES, no_such_copy, not_running
+from serviced_sched.runtime.datastores import make_disk
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 from serviced_sched.runtime.process_copy import CopyFolder
 from serviced_sched.runtime.process_launch import Launch, account_for, launch_for
@@ -48,6 +49,8 @@ class ProcessRuntime:
                 return
             account = account_for(task.user)
             make_passable(copy.path)
+            for disk in (volume for volume in task.volumes if volume.create):
+                make_disk(disk, 0o700, (account.uid, account.gid) if account else None)
             if copy.run() is None:
                 app, _ = split_key(ref.service)
                 build_root(copy.root, task, self._volumes / app, account)

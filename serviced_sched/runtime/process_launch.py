@@ -11,7 +11,12 @@ from msgspec import Struct
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Task
-from serviced_sched.runtime.conventions import ALL_IPV4_ADDRESSES, LOG_FILE_BYTES, LOG_FILES
+from serviced_sched.runtime.conventions import (
+    ALL_IPV4_ADDRESSES,
+    LOG_FILE_BYTES,
+    LOG_FILES,
+    driver_id,
+)
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _INHERITED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR")
@@ -55,6 +60,9 @@ def launch_for(
     working_dir = root / task.working_dir  # an absolute one is the host's
     if not working_dir.is_dir():
         raise RuntimeFailure(f"working_dir {task.working_dir} is not a folder on this host")
+    for device in task.granted:
+        if device.path and not Path(device.path).exists():
+            raise RuntimeFailure(f"device {device.id}: {device.path} does not exist on this host")
     bind_address = (endpoints[0].host_ip if endpoints else publish_address) or ALL_IPV4_ADDRESSES
 
     environment = base_environment()
@@ -63,6 +71,9 @@ def launch_for(
     environment |= task.environment
     environment |= {f"SERVICED_SCHED_PORT_{e.target}": str(e.published) for e in endpoints}
     environment |= {"SERVICED_SCHED_BIND": bind_address, "SERVICED_SCHED_DIR": str(root)}
+    if gpus := [driver_id(device) for device in task.granted if device.kind == "gpu"]:
+        # CUDA's own order is fastest first, which is not how nvidia-smi and Docker number cards.
+        environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if endpoints:
         environment["PORT"] = str(endpoints[0].published)
 

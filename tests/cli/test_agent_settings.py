@@ -6,6 +6,7 @@ import pytest
 
 from serviced_sched.cli.agent import agent
 from serviced_sched.cli.agent_settings import Sources, ensemble_of, settings_of
+from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput
 
 NO_FLAGS = dict.fromkeys(inspect.signature(agent).parameters.keys() - {"context", "config"})
@@ -141,3 +142,38 @@ def test_an_address_in_use_is_refused(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         assert f"--listen: cannot listen on {address}" in refusal("--listen", address)
+
+
+def test_devices_read_alike_from_flags_the_environment_and_the_file(read):
+    flags = ["kind=gpu,model=T4, 16G,count=2", "kind=fpga, path=/dev/fpga0"]
+    file = "devices: [{kind: gpu, model: 'T4, 16G', count: 2}, {kind: fpga, path: /dev/fpga0}]"
+    expected = (
+        Device("gpu0", "gpu", "T4, 16G"),
+        Device("gpu1", "gpu", "T4, 16G"),
+        Device("fpga0", "fpga", path="/dev/fpga0"),
+    )
+    assert read(name="a", device=flags).measure_host().devices == expected
+    assert read(file, name="a").devices == expected
+    assert read(env={"DEVICE": ";".join(flags)}, name="a").devices == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        ("gpu", "write it like kind=gpu"),
+        ("model=T4", "kind: is missing"),
+        ("kind=gpu,modle=T4", "did you mean model"),
+        ("kind=gpu,kind=fpga", "given two values"),
+        ("kind=gpu,id=a;kind=gpu,id=a", "two devices have the id a"),
+    ],
+)
+def test_a_bad_device_is_refused(read, device, expected):
+    with pytest.raises(BadInput, match=f"^--device: .*{expected}"):
+        read(name="a", device=[device])
+
+
+def test_the_burst_flag_outranks_the_file_either_way(read):
+    assert not read(name="a").burst
+    assert read("burst: yes", name="a").measure_host().burst
+    assert read("burst: no", name="a", burst=True).burst
+    assert not read("burst: yes", name="a", burst=False).burst

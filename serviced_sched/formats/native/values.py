@@ -92,7 +92,7 @@ def one_of(literal: Any, **synonyms: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-def _flag(text: str) -> bool:
+def parse_flag(text: str) -> bool:
     if (flag := _FLAGS.get(text.strip().lower())) is None:
         raise ValueError(f"{quoted(text)} is neither true nor false; write one of them")
     return flag
@@ -173,7 +173,7 @@ _STRATEGIES = ["balance", "pack", "prefer-separate", "require-separate"]
 _STRATEGY_SCHEMA = WithJsonSchema({"type": "string", "examples": _STRATEGIES})
 
 Text = Annotated[str, PlainValidator(as_text), typed(*_ANY_SCALAR)]
-Flag = Annotated[bool, scalar(_flag), _FLAG_SCHEMA]
+Flag = Annotated[bool, scalar(parse_flag), _FLAG_SCHEMA]
 Whole = Annotated[int, whole()]
 Name = Annotated[str, scalar(check_name), typed("string", "integer")]
 HostName = Annotated[str, scalar(check_host_name), typed("string", "number")]

@@ -1,0 +1,50 @@
+"""A service's task as one copy runs it: with its identity, its cards and its disks."""
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.devices import Device, claimed_devices
+from serviced_sched.model.host import Host
+from serviced_sched.model.names import split_key
+from serviced_sched.model.placeholders import for_instance
+from serviced_sched.model.storage import claimed_disks
+from serviced_sched.model.task import Task, Volume
+from serviced_sched.runtime.datastores import disk_folder
+from serviced_sched.runtime.interface import RuntimeFailure
+
+
+def task_of(copy: Copy, task: Task, host: Host) -> Task:
+    """Raises RuntimeFailure rather than run it without something that it asks for."""
+    volumes = tuple(_on_datastore(v, copy) if v.size else v for v in task.volumes)
+    granted = _granted(copy, task, host)
+    task = for_instance(replace(task, volumes=volumes, granted=granted), copy.index)
+    app, service = split_key(copy.service)
+    facts = {"APP": app, "SERVICE": service, "INDEX": str(copy.index), "HOST": copy.host}
+    if granted:
+        facts["DEVICES"] = ",".join(device.id for device in granted)
+    told = {f"SERVICED_SCHED_{name}": value for name, value in facts.items()}
+    return replace(task, environment=task.environment | told)
+
+
+def _granted(copy: Copy, task: Task, host: Host) -> tuple[Device, ...]:
+    claimed = claimed_devices(copy.claims)
+    granted = tuple(device for device in host.devices if device.id in claimed)
+    if gone := sorted(claimed.keys() - {device.id for device in granted}):
+        raise RuntimeFailure(
+            f"{host.name} no longer lists device {', '.join(gone)}; "
+            "restore it in the agent's `device` setting, or restart the service"
+        )
+    for request in task.devices:
+        if (held := sum(device.kind == request.kind for device in granted)) < request.count:
+            raise RuntimeFailure(
+                f"it holds {held} {request.kind} of the {request.count} that it needs; "
+                "restart the service"
+            )
+    return granted
+
+
+def _on_datastore(volume: Volume, copy: Copy) -> Volume:
+    if not (claim := claimed_disks(copy.claims).get(volume.source)):
+        raise RuntimeFailure(f"volume {volume.source} has no datastore; restart the service")
+    folder = disk_folder(claim.path, copy.service, copy.index, volume.source)
+    return Volume("bind", folder, volume.target, volume.read_only, create=True)

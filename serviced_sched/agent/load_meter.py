@@ -1,0 +1,45 @@
+"""How busy this host's CPU is, as a figure that seldom changes, since each change is a write."""
+
+import time
+from collections.abc import Callable
+
+import psutil
+
+INTERVAL = 30.0
+_STEPS = 20  # figures are multiples of 0.05
+_LEAST_CHANGE = 0.04  # over half a step, so that a load between two steps does not flicker
+_NEWEST_WEIGHT = 0.5
+
+
+def cpu_seconds() -> tuple[float, float]:
+    """Busy and idle, over all cores since the machine started."""
+    times = psutil.cpu_times()._asdict()
+    idle = times.pop("idle") + times.pop("iowait", 0.0)
+    # Linux counts guests' time within the user's as well.
+    return sum(spent for kind, spent in times.items() if not kind.startswith("guest")), idle
+
+
+class LoadMeter:
+    def __init__(
+        self,
+        measure: Callable[[], tuple[float, float]] = cpu_seconds,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._measure, self._clock = measure, clock
+        self._measured, self._measured_at = measure(), clock()
+        self._smoothed: float | None = None
+
+    def revised(self, reported: float) -> float:
+        """The figure to report, which is the last one unless the load has left it behind."""
+        if (now := self._clock()) - self._measured_at < INTERVAL:
+            return reported
+        before, self._measured, self._measured_at = self._measured, self._measure(), now
+        busy, idle = (max(0.0, new - old) for new, old in zip(self._measured, before, strict=True))
+        if not busy + idle:
+            return reported
+        share = busy / (busy + idle)
+        earlier = share if self._smoothed is None else self._smoothed
+        self._smoothed = earlier + _NEWEST_WEIGHT * (share - earlier)
+        if abs(self._smoothed - reported) < _LEAST_CHANGE:
+            return reported
+        return round(self._smoothed * _STEPS) / _STEPS

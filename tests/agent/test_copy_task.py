@@ -1,0 +1,39 @@
+import pytest
+
+from serviced_sched.agent.copy_task import task_of
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.devices import Device, DeviceRequest
+from serviced_sched.model.host import Host
+from serviced_sched.model.task import Task, Volume
+from serviced_sched.runtime.interface import RuntimeFailure
+
+HOST = Host("a", devices=(Device("gpu0", "gpu"), Device("gpu1", "gpu")))
+TASK = Task(
+    devices=(DeviceRequest("gpu", share=500),),
+    volumes=(Volume("volume", "data", "/data", read_only=True, per_instance=True, size=1),),
+)
+CARD, DISK = "device:gpu1=500", "disk:data=nfs:/mnt/nfs/"
+
+
+def holding(*claims):
+    return task_of(Copy("shop.db", 2, "a", 1, "", claims=claims), TASK, HOST)
+
+
+def test_claims_become_cards_and_binds():
+    task = holding(CARD, DISK)
+    assert task.granted == (Device("gpu1", "gpu"),)
+    assert task.environment["SERVICED_SCHED_DEVICES"] == "gpu1"
+    assert task.volumes == (Volume("bind", "/mnt/nfs/shop/db.2.data", "/data", True, create=True),)
+
+
+@pytest.mark.parametrize(
+    ("claims", "expected"),
+    [
+        (["device:gpu2=500", DISK], "a no longer lists device gpu2"),
+        ([DISK], "holds 0 gpu of the 1"),
+        ([CARD], "volume data has no datastore"),
+    ],
+)
+def test_a_copy_does_not_start_without_what_it_asks_for(claims, expected):
+    with pytest.raises(RuntimeFailure, match=expected):
+        holding(*claims)

@@ -1,0 +1,39 @@
+from itertools import pairwise
+
+from serviced_sched.agent.load_meter import INTERVAL, LoadMeter, cpu_seconds
+from tests.support.waiting import until
+
+
+def figures(loads, reported=0.0):
+    """What is reported after each second of these loads."""
+    busy = seconds = 0
+    meter = LoadMeter(lambda: (busy, seconds - busy), lambda: seconds)
+    seen = []
+    for load in loads:
+        busy, seconds = busy + load, seconds + 1
+        seen.append(reported := meter.revised(reported))
+    return seen
+
+
+def test_it_follows_the_load_with_at_most_one_change_an_interval():
+    seen = figures([1.0] * 300 + [0.0] * 300)
+    changed_at = [n for n, (before, after) in enumerate(pairwise(seen)) if before != after]
+    assert (seen[299], seen[-1]) == (1.0, 0.0)
+    assert min(later - earlier for earlier, later in pairwise(changed_at)) >= INTERVAL
+
+
+def test_a_load_that_wavers_between_two_steps_changes_nothing():
+    assert set(figures(([0.505] * 30 + [0.545] * 30) * 10, reported=0.5)) == {0.5}
+
+
+def test_a_short_spike_is_smoothed():
+    assert max(figures([0.0] * 60 + [1.0] * 6 + [0.0] * 60)) == 0.1
+
+
+def test_the_figure_from_before_a_restart_stands_until_there_is_a_new_one():
+    assert figures([0.2] * 30, reported=0.8)[-2:] == [0.8, 0.2]
+
+
+def test_work_on_this_machine_counts_as_busy():
+    busy, _ = cpu_seconds()
+    assert until(lambda: sum(range(10**6)) and cpu_seconds()[0] > busy)

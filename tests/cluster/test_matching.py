@@ -1,0 +1,75 @@
+"""Requirements, devices and datastores on real agents. One folder stands in for a share."""
+
+import pytest
+
+from tests.support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def cluster(module_cluster):
+    cluster = module_cluster
+    cards = ["kind=fpga,model=Z1,path=/dev/zero", "kind=null,path=/dev/null"]
+    cluster.join(
+        cluster.launch("a", label="zone=a", device=cards),
+        cluster.launch("b", label="zone=b", role="worker", session_timeout=4),
+    )
+    return cluster
+
+
+def reason(cluster, app, name):
+    rows = cluster.client.instances(app=app)
+    return " ".join(row["reason"] or "" for row in rows if row["service"] == name)
+
+
+def test_a_requirement_picks_the_host_by_its_agents_label(cluster, service):
+    app = cluster.deploy(service("web", instances=2, requires="zone != a"))
+    assert [each.host for each in cluster.docker.running(app)] == ["b", "b"]
+
+
+def test_a_card_reaches_its_container_and_no_other(cluster, service, docker_client):
+    app = cluster.apply(service("solver", instances=2, devices=[{"kind": "fpga", "models": "Z1"}]))
+
+    (holder,) = until(lambda: cluster.docker.running(app), what="the card's holder")
+
+    assert cluster.docker.execute(holder, "echo $SERVICED_SCHED_DEVICES") == "fpga0\n"
+    given = docker_client.api.inspect_container(holder.id)["HostConfig"]["Devices"]
+    assert [device["PathInContainer"] for device in given] == ["/dev/zero"]
+    until(lambda: "fpga" in reason(cluster, app, "solver"), what="the other's reason")
+    assert cluster.docker.running(app) == [holder]
+
+
+def test_a_datastore_that_is_not_mounted_is_a_visible_failure(cluster, service, tmp_path):
+    volume = {"source": "data", "target": "/data", "size": "1M", "requires": "name = absent"}
+    store = {"name": "absent", "path": str(tmp_path / "absent"), "size": "1G", "hosts": ["a"]}
+    app = cluster.apply(service("db", volumes=[volume]), datastores=[store])
+
+    until(lambda: "absent does not exist" in reason(cluster, app, "db"), what="the failure")
+
+    assert not (tmp_path / "absent").exists()
+
+
+def test_when_its_host_is_lost_shared_data_moves_and_local_data_waits(cluster, service, tmp_path):
+    """The last of this module's tests, since it leaves a host dead."""
+
+    def on(store, **keys):
+        volume = {"source": "data", "target": "/data", "size": "1M", "requires": f"name = {store}"}
+        script = "echo $SERVICED_SCHED_HOST >> /data/hosts; exec sleep 600"
+        return service(store, script, volumes=[volume], **keys)
+
+    stores = [
+        {"name": name, "path": str(tmp_path / name), "size": "1G", "shared": name == "nfs"}
+        for name in ("nfs", "ssd")
+    ]
+    for store in stores:
+        (tmp_path / store["name"]).mkdir()
+    pools = [{"name": "default", "grace": 0.5}]
+    app = cluster.deploy(on("nfs", host="b"), on("ssd", host="b"), datastores=stores, pools=pools)
+    cluster.apply(on("nfs"), on("ssd"), app=app)
+
+    cluster.agents[1].kill()
+
+    (moved,) = until(lambda: cluster.docker.running(app, "nfs", "a"), what="the move")
+    until(lambda: cluster.docker.execute(moved, "cat /data/hosts") == "b\na\n", what="its data")
+    assert (tmp_path / "nfs" / app / "nfs.0.data" / "hosts").read_text() == "b\na\n"
+    until(lambda: "its data is on b" in reason(cluster, app, "ssd"), what="the reason to wait")
+    assert [each.host for each in cluster.docker.containers(app, "ssd")] == ["b"]

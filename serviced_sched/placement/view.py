@@ -1,5 +1,6 @@
 """The whole cluster as arrays, for strategies that offer `place`."""
 
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from serviced_sched.model.expressions import parse_ranking
 from serviced_sched.model.service import Service
+from serviced_sched.placement.cards import Cards
 from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.mix import Shape
 from serviced_sched.placement.rules.affinity import AffinityRule
@@ -57,9 +59,18 @@ class HostView:
         """A matrix: the thousandths that are free of each host's cards, and 0 past its last."""
         return np.maximum(self._ledger.cards.of_kind(kind).free, 0)
 
-    def cards_of(self, kind: str, models: tuple[str, ...] = ()) -> Mask:
-        """Which cells of that matrix are cards of one of these models, or of any."""
-        return self._ledger.cards.of_kind(kind).of_models(models).copy()
+    def card_models(self, kind: str) -> tuple[tuple[str, ...], Vector]:
+        """The casefolded names of the models, and for each cell of that matrix an index of one."""
+        names, codes = _models(self._ledger.cards.of_kind(kind))
+        return names, codes.copy()
+
+
+@lru_cache(maxsize=8)  # a set of cards never changes its models
+def _models(cards: Cards) -> tuple[tuple[str, ...], Vector]:
+    models = [device.model.casefold() for own in cards.devices for device in own]
+    names, codes = sorted(set(models)), np.zeros_like(cards.free)
+    codes[cards.present] = [names.index(model) for model in models]
+    return tuple(names), codes
 
 
 def loads(ledger: "Ledger", service: Service) -> HostLoad:

@@ -29,8 +29,8 @@ class Cards:
     def usable(self, request: DeviceRequest) -> Mask:
         return self.of_models(request.models) & (self.free >= request.share)
 
-    def choose(self, request: DeviceRequest, row: int) -> list[str]:
-        """The fullest cards that fit, which keeps whole ones free.
+    def choose(self, request: DeviceRequest, row: int, *, evenly: bool = False) -> list[str]:
+        """The fullest cards that fit, which keeps whole ones free; or, `evenly`, the emptiest.
 
         A snapshot's placement is a fact, so where too few fit it takes the emptiest of the rest.
         """
@@ -38,7 +38,7 @@ class Cards:
 
         def order(card: int) -> tuple[bool, bool, int]:
             short = free[card] < request.share
-            return not suits[card], short, -free[card] if short else free[card]
+            return not suits[card], short, -free[card] if short or evenly else free[card]
 
         cards = sorted(range(len(self.devices[row])), key=order)[: request.count]
         return [self.devices[row][card].id for card in sorted(cards)]
@@ -49,6 +49,7 @@ class CardBook:
         self._table = table
         self._kinds: dict[str, Cards] = {}
         self._places: dict[tuple[int, str], tuple[Cards, int]] = {}
+        self._slots: dict[tuple[int, tuple[str, int]], list[Mapping[str, int]]] = {}
         for kind in {device.kind for host in table.hosts for device in host.devices}:
             cards = self.of_kind(kind)
             for row, own in enumerate(cards.devices):
@@ -58,6 +59,15 @@ class CardBook:
         if kind not in self._kinds:
             self._kinds[kind] = Cards(self._table, kind)
         return self._kinds[kind]
+
+    def hold(self, row: int, slot: tuple[str, int], shares: Mapping[str, int], sign: int) -> None:
+        """A slot's copies never run at once, so of each card it takes their largest share."""
+        holds = self._slots.setdefault((row, slot), [])
+        self.take(row, _largest(holds), -1)
+        (holds.append if sign > 0 else holds.remove)(shares)
+        self.take(row, _largest(holds), 1)
+        if not holds:
+            del self._slots[row, slot]
 
     def take(self, row: int, shares: Mapping[str, int], sign: int) -> None:
         """A card that its host no longer lists is ignored."""
@@ -77,3 +87,7 @@ class CardBook:
                 return False
             matched += request.count
         return matched == len(shares)
+
+
+def _largest(holds: list[Mapping[str, int]]) -> dict[str, int]:
+    return {card: max(other.get(card, 0) for other in holds) for hold in holds for card in hold}

@@ -1,6 +1,5 @@
 """Which copies are where, and what room that leaves. Kept up to date one copy at a time."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -19,17 +18,17 @@ from serviced_sched.model.storage import claimed_disks
 from serviced_sched.model.units import to_cores
 from serviced_sched.placement.adapters import ServiceConfig, StrategyHost, to_percent
 from serviced_sched.placement.cards import CardBook
+from serviced_sched.placement.census import Census
 from serviced_sched.placement.disks import DiskBook
 from serviced_sched.placement.mix import Mix
 from serviced_sched.placement.rules import RULES
 from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, Rule
-from serviced_sched.placement.table import HostTable, Vector
+from serviced_sched.placement.table import HostTable, Mask, Vector
 
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
 _UNKNOWN_SERVICE = Service("unknown")  # its record is unreadable, so its size is too
 _LEAST_EXPECTED_CPU = 100  # of an instance whose load has not been measured yet
-_MAX_CACHED_CENSUSES = 256
 
 
 class Ledger:
@@ -40,9 +39,9 @@ class Ledger:
         self.table: HostTable = HostTable(snapshot)
         self._services = {key: self._sized(service) for key, service in snapshot.services.items()}
         self._on_host: list[dict[int, Copy]] = [{} for _ in self.table.names]
-        self._of_service: dict[str, set[Copy]] = {}
+        self._census = Census(self.table)
         self._adapters: dict[int, StrategyHost] = {}
-        self._censuses: dict[str, Vector] = {}
+        self.vacated: Mask | None = None  # set within `staying_on`
         self._busy_cpu: NDArray[np.float64] | None = None
         self._trial_serials = count(-1, -1)
         self.cards: CardBook = CardBook(self.table)
@@ -92,15 +91,11 @@ class Ledger:
     def add(self, copy: Copy) -> None:
         row = self.table.row[copy.host]
         self._on_host[row][copy.serial] = copy
-        self._of_service.setdefault(copy.service, set()).add(copy)
         self._count(copy, row, 1)
 
     def remove(self, copy: Copy) -> None:
         row = self.table.row[copy.host]
         del self._on_host[row][copy.serial]
-        self._of_service[copy.service].remove(copy)
-        if not self._of_service[copy.service]:
-            del self._of_service[copy.service]
         self._count(copy, row, -1)
 
     @contextmanager
@@ -113,6 +108,15 @@ class Ledger:
         finally:
             for copy in copies:
                 self.add(copy)
+
+    @contextmanager
+    def staying_on(self, host: str) -> Iterator[None]:
+        """For a successor in its predecessor's place, where it makes no imbalance worse."""
+        self.vacated = np.arange(len(self.table)) == self.table.row[host]
+        try:
+            yield
+        finally:
+            self.vacated = None
 
     @contextmanager
     def trial(self) -> Iterator[Callable[..., Copy]]:
@@ -138,7 +142,7 @@ class Ledger:
         return tuple(copies[serial] for serial in sorted(copies))
 
     def copies_of(self, service: str) -> list[Copy]:
-        copies = self._of_service.get(service, ())
+        copies = self._census.copies(service)
         return sorted(copies, key=lambda copy: (copy.index, copy.since, copy.host, copy.serial))
 
     def room(self, service: Service, *, scope_only: bool = False) -> Vector:
@@ -159,13 +163,11 @@ class Ledger:
 
     def present(self, service: str) -> Vector:
         """Its copies on each host that take room there, the stopping ones too. Do not change it."""
-        present: Vector = self._census(service)[0]
-        return present
+        return self._census.present(service)
 
     def standing(self, service: str) -> Vector:
         """Its copies on each host that are meant to stay. A lost host has none."""
-        standing: Vector = self._census(service)[1] * ~self.table.lost
-        return standing
+        return self._census.standing(service)
 
     def load(self) -> NDArray[np.float64]:
         """The busy share of each host's CPU: as measured, plus what has yet to start there."""
@@ -211,19 +213,6 @@ class Ledger:
         for rule in self.rules:
             rule.defined(service, sign)
 
-    def _census(self, service: str) -> Vector:
-        if service not in self._censuses:
-            if len(self._censuses) >= _MAX_CACHED_CENSUSES:
-                self._censuses.clear()
-            census = self._censuses[service] = np.zeros((2, len(self.table)), np.int64)
-            kinds = Counter((copy.host, copy.goal) for copy in self._of_service.get(service, ()))
-            for (host, goal), number in kinds.items():
-                census[:, self.table.row[host]] += (
-                    number * (goal != "follow"),
-                    number * (goal != "stop"),
-                )
-        return self._censuses[service]
-
     def _unmeasured_cpu(self, copy: Copy) -> int:
         starting = copy.goal in ("run", "hold") and not self.snapshot.report(copy).ready
         return starting * max(self.service(copy.service).cpu, _LEAST_EXPECTED_CPU)
@@ -232,9 +221,7 @@ class Ledger:
         if copy.claims:
             for rule in self._claiming:
                 rule.counted(copy, row, sign)
-        if (census := self._censuses.get(copy.service)) is not None:
-            census[0, row] += sign * (copy.goal != "follow")
-            census[1, row] += sign * (copy.goal != "stop")
+        self._census.count(copy, row, sign)
         if copy.goal == "follow":
             return
         service = self.service(copy.service)

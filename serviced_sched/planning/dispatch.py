@@ -1,6 +1,7 @@
 """A pool's optional limits on how fast work is handed out."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
@@ -10,24 +11,33 @@ NEXT_CYCLE = "waiting for a later cycle, by its pool's dispatch limits"
 
 
 class Dispatch:
-    """Services that were tried and did not fit sit out until the rest have had a turn."""
+    """Slots that were tried and did not fit sit out until the rest have had a turn."""
 
     def __init__(self, state: WorkingState) -> None:
-        self.deferred = False  # whether this cycle has left work that the next will take up
         self._state = state
         self._considered: Counter[str] = Counter()  # by pool
         self._placed: Counter[str] = Counter()
-        self._sitting_out: dict[str, str] = {}  # service key: why it did not fit
+        self._sitting_out: dict[str, tuple[Service, dict[int, str]]] = {}  # each slot's reason
+        self._untried = False  # some have yet to have their turn
+        self._outdated = False  # something was placed since one was refused
+
+    @property
+    def deferred(self) -> bool:
+        """Whether this cycle has left work that the next will take up."""
+        return self._untried or self._outdated
 
     def begin_cycle(self) -> None:
-        if not self.deferred:
+        if not self._untried:
             self._sitting_out.clear()
-        self.deferred = False
+            self._outdated = False
+        self._untried = False
         self._considered.clear()
         self._placed.clear()
 
-    def sits_out(self, service: Service) -> str | None:
-        return self._sitting_out.get(service.key)
+    def sitting_out(self, service: Service) -> Mapping[int, str]:
+        """A new definition gets a new turn."""
+        tried, reasons = self._sitting_out.get(service.key, (service, {}))
+        return reasons if tried is service else {}
 
     def allowance(self, service: Service, wanted: int) -> int:
         """A gang that is larger than a limit gets a cycle to itself."""
@@ -41,11 +51,16 @@ class Dispatch:
                 allowed = min(allowed, max(0, limit - used[pool.name]))
         return 0 if service.gang and allowed < wanted else allowed
 
-    def spent(self, service: Service, considered: int, placed: int, failure: str) -> None:
+    def spent(
+        self, service: Service, considered: int, placed: int, refused: Mapping[int, str], left: int
+    ) -> None:
         self._considered[service.pool] += considered
         self._placed[service.pool] += placed
-        if failure and self._state.snapshot.pool(service.pool).considered_per_cycle:
-            self._sitting_out[service.key] = failure
+        self._untried |= left > 0
+        self._outdated |= bool(placed and self._sitting_out)
+        pool = self._state.snapshot.pool(service.pool)
+        if refused and (pool.considered_per_cycle or pool.placed_per_cycle):
+            self._sitting_out[service.key] = service, {**self.sitting_out(service), **refused}
 
 
 def why_not_start(state: WorkingState, host: str) -> str:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
+from serviced_sched.planning import gangs
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch, why_not_start
 from serviced_sched.planning.slots import Vacancy
 from serviced_sched.planning.working import WorkingState
@@ -70,22 +71,32 @@ def fill(
     """With `together`, the new copies are held for a joint start."""
     if not vacancies:
         return
-    if why := dispatch.sits_out(service):
-        reasons.add(why, (vacancy.slot for vacancy in vacancies))
-        return
-    allowed = len(vacancies) if together else dispatch.allowance(service, len(vacancies))
-    due, later, refused = vacancies[:allowed], vacancies[allowed:], Reasons()
-    if not service.gang or _rehearse(state, service, due, refused):
-        for pick in _picks(state, service, due, refused):
-            occupy(state, pick, together=together)
-    unplaced = refused.waiting()
-    for entry in unplaced:
-        reasons.add(entry.reason, entry.indexes())
-    placed = allowed - sum(len(list(entry.indexes())) for entry in unplaced)
-    stuck = unplaced[0].reason if unplaced and (not later or not due[-1].host) else ""
-    dispatch.spent(service, allowed, placed, stuck)
-    reasons.add(stuck or NEXT_CYCLE, (vacancy.slot for vacancy in later))
-    dispatch.deferred |= bool(later) and not stuck
+    sitting_out = {} if together else dispatch.sitting_out(service)
+    why_not = {v.slot: sitting_out[v.slot] for v in vacancies if v.slot in sitting_out}
+    if service.gang and why_not:
+        why_not = dict.fromkeys((v.slot for v in vacancies), min(why_not.values()))
+    untried = [vacancy for vacancy in vacancies if vacancy.slot not in why_not]
+    allowed = len(untried) if together else dispatch.allowance(service, len(untried))
+    if allowed < len(untried):
+        untried.sort(key=lambda vacancy: not _is_tied(state, service, vacancy))
+    due, later, refusals = untried[:allowed], untried[allowed:], Reasons()
+    for pick in (_rehearse if service.gang else _picks)(state, service, due, refusals):
+        occupy(state, pick, together=together)
+    refused = {index: entry.reason for entry in refusals.waiting() for index in entry.indexes()}
+    placed = allowed - len(refused)
+    if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
+        # The rest would ask for just the same.
+        refused |= dict.fromkeys((vacancy.slot for vacancy in later), refused[due[-1].slot])
+        later = []
+    dispatch.spent(service, allowed, placed, refused, len(later))
+    for index, why in sorted((why_not | refused).items()):
+        reasons.add(why, [index])
+    reasons.add(NEXT_CYCLE, (vacancy.slot for vacancy in later))
+
+
+def _is_tied(state: WorkingState, service: Service, vacancy: Vacancy) -> bool:
+    only = vacancy.host or state.last_host(service, vacancy.slot)
+    return bool(only or state.ledger.disks.of_slot(service.key, vacancy.slot))
 
 
 def occupy(state: WorkingState, pick: Pick, *, together: bool = False) -> None:
@@ -104,18 +115,21 @@ def occupy(state: WorkingState, pick: Pick, *, together: bool = False) -> None:
 
 def _rehearse(
     state: WorkingState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
-) -> int:
-    """How many would be placed. Of a gang that is all or none, and then `reasons` says why."""
-    refused, placed = Reasons(), 0
+) -> list[Pick]:
+    """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
+    refused, picks = Reasons(), []
     with state.ledger.trial() as place:
         for pick in _picks(state, service, vacancies, refused):
             place(pick.service, pick.host)
-            placed += 1
-    if service.gang and placed < len(vacancies):
-        short = f"only {placed} of its gang of {len(vacancies)} would fit: " * bool(placed)
-        reasons.add(short + refused.waiting()[0].reason, (v.slot for v in vacancies))
-        return 0
-    return placed
+            picks.append(pick)
+    if not service.gang or len(picks) == len(vacancies):
+        return picks
+    members = [gangs.Member(state.ledger.for_slot(service, v.slot), v.host) for v in vacancies]
+    if picks and (seats := gangs.arrange(state.ledger, service, members)):
+        return [Pick(members[n].service, vacancies[n], host, gangs.WHY) for n, host in seats]
+    short = f"only {len(picks)} of its gang of {len(vacancies)} would fit: " * bool(picks)
+    reasons.add(short + refused.waiting()[0].reason, (v.slot for v in vacancies))
+    return []
 
 
 def _picks(

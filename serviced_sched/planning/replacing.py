@@ -71,14 +71,14 @@ def begin(state: WorkingState, service: Service, slots: Collection[Slot], reason
     in_flight = _index_down(state, service, slots)
     if in_flight is None:
         in_flight = next((slot.index for slot in slots if slot.successor), None)
-    refused: dict[tuple[str, str | None], str] = {}
+    refused: dict[object, str] = {}
     waiting = []
     copies = outdated(state, service, slots)
     for copy in sorted(copies, key=lambda copy: state.snapshot.report(copy).ready):
         if in_flight is not None and not _serves_nobody(state, copy):
             waiting.append(copy.index)
             continue
-        alike = copy.host, state.home(service, copy.index)
+        alike = copy.host, state.home(service, copy.index), copy.claims
         changed = copy.revision != service.revision
         reason = "its definition changed" if changed else "restart requested"
         if refusal := refused.get(alike) or assign_successor(state, service, copy, reason):
@@ -99,7 +99,12 @@ def assign_successor(
     with state.ledger.without([old]):
         choice = find_hosts(state, asking, 1, only or old.host)
         if not choice.hosts and not only:
-            asking = service if service.disposable_data else asking
+            choice = find_hosts(state, asking, 1, None)
+        if not choice.hosts and only in (None, old.host):
+            with state.ledger.staying_on(old.host):
+                choice = find_hosts(state, asking, 1, old.host)
+        if not choice.hosts and not only and asking.disks and service.disposable_data:
+            asking = service  # only now is its data given up
             choice = find_hosts(state, asking, 1, None)
         if not choice.hosts:
             return why_no_host(state, asking, choice, only)

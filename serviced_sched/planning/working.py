@@ -94,7 +94,8 @@ class WorkingState:
 
     def set_goal(self, copy: Copy, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(copy)
-        marks = () if kind == "promote" else copy.marks
+        has_run = self.snapshot.report(copy).phase in ("running", "paused")
+        marks = () if kind == "promote" or has_run else copy.marks
         self._enter(replace(copy, goal=goal, since=int(self.now), marks=marks))
         self._record(kind, copy, reason)
 

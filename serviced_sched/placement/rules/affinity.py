@@ -185,23 +185,29 @@ class AffinityRule(_BondRule):
 
     def _wishes(self, service: Service) -> Iterator[tuple[Bond, Mask]]:
         for bond in self.declared(service):
-            per, company = bond.term.per, self._standing(bond.targets)
-            if not company.any() and self._may_found(service, bond):
-                company = self.ledger.standing(service.key)
-                if not company.any():
-                    company = self.table.zeros() + 1
-            yield bond, self._around(per, company) > 0
+            per = bond.term.per
+            near = self._around(per, self._standing(bond.targets))
+            if not near.any() and self._may_found(service, bond):
+                near = self._around(per, self.ledger.standing(service.key))
+                if not near.any():
+                    near = self._around(per, self.table.zeros() + 1)
+            yield bond, near > 0
         for bond in self.named_by(service):
             per = bond.term.per
             waiting = self._around(per, self.ledger.standing(bond.owner)) > 0
             alone = waiting & (self._around(per, self._standing(bond.targets)) == 0)
             if alone.any():
-                yield bond, alone
+                vacated = self.ledger.vacated
+                yield bond, alone if vacated is None else alone | vacated
 
     def _may_found(self, service: Service, bond: Bond) -> bool:
-        """Where services name themselves or each other, one of them has to go first."""
+        """Where services name themselves or each other, one of them has to go first.
+
+        A soft term never waits, so it is no reason for a hard one to give way.
+        """
         return service.key in bond.targets or any(
-            b.owner in bond.targets for b in self.named_by(service)
+            back.owner in bond.targets and (bond.term.soft or not back.term.soft)
+            for back in self.named_by(service)
         )
 
     def _stranded_followers(self, service: Service) -> Vector | None:

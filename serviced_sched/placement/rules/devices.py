@@ -39,14 +39,17 @@ class DeviceRule(ClaimingRule):
         return all(r.count == 1 or r.share == WHOLE for r in service.task.devices)
 
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
-        return tuple(
-            device_claim(device_id, request.share)
-            for request in service.task.devices
-            for device_id in self.ledger.cards.of_kind(request.kind).choose(request, row)
-        )
+        claims = []
+        for request in service.task.devices:
+            # Filling the same few cards could leave a gang's last members too few different ones.
+            evenly = service.gang and request.count > 1
+            chosen = self.ledger.cards.of_kind(request.kind).choose(request, row, evenly=evenly)
+            claims += [device_claim(device_id, request.share) for device_id in chosen]
+        return tuple(claims)
 
     def counted(self, copy: Copy, row: int, sign: int) -> None:
-        self.ledger.cards.take(row, claimed_devices(copy.claims), sign)
+        if shares := claimed_devices(copy.claims):
+            self.ledger.cards.hold(row, (copy.service, copy.index), shares, sign)
 
     def _room(self, request: DeviceRequest) -> Vector:
         """For shares of several cards this is an upper bound, and exact as to none or some."""

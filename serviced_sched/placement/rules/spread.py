@@ -118,4 +118,6 @@ class SpreadRule(Rule):
 
     def _allows(self, service: Service, level: Level, eligible: Mask) -> Mask:
         skew = self._counts(service, level) + 1 - self._least(service, level, eligible)
-        return level.labelled & (skew <= (level.spread.max_skew or 0))
+        even = skew <= (level.spread.max_skew or 0)
+        vacated = self.ledger.vacated
+        return level.labelled & (even if vacated is None else even | vacated)

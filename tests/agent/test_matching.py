@@ -1,0 +1,140 @@
+"""The placement rules through updates, scaling and lost hosts, on the virtual clock."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from serviced_sched.model.devices import Device, claimed_devices
+from serviced_sched.planning.planner import plan
+from serviced_sched.planning.preview import preview
+from tests.support.builders import host, where
+
+HOSTS = [host(n, labels={"zone": n}, devices=(Device("gpu0", "gpu"),)) for n in "abc"]
+STORES = [
+    {"name": "ssd", "path": "/ssd", "size": "2G"},
+    {"name": "nfs", "path": "/nfs", "size": "6G", "shared": True},
+]
+
+
+def disk(store):
+    volume = {"source": "data", "target": "/data", "size": "2G", "requires": f"name = {store}"}
+    return {"volumes": [volume]}
+
+
+# Each leaves three instances no room to spare.
+RULES = {
+    "card": {"devices": [{"kind": "gpu"}]},
+    "local": disk("ssd"),
+    "shared": disk("nfs"),
+    "apart": {"anti_affinity": {"service": "apart", "per": "zone"}},
+    "joined": {"affinity": "joined"},
+    "even": {"spread": {"label": "zone", "max_skew": 1}},
+    "single": {"max_per_host": 1},
+}
+
+
+@pytest.fixture
+def sim(simulate):
+    return simulate(HOSTS)
+
+
+def apply(sim, name, instances=3, **fields):
+    sim.apply({"name": name, "instances": instances} | RULES[name] | fields, datastores=STORES)
+
+
+def lose(sim, name):
+    sim.kill_agent(name)
+    sim.runtimes[name].down = True
+    sim.run(80, tick=5)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_an_old_copy_does_not_block_its_successor(sim, name):
+    apply(sim, name)
+    sim.run(5)
+    before, old = sim.placed(name), set(sim.containers(name))
+    running = []
+    sim.invariants.append(lambda: running.append(len(sim.containers(name))))
+    apply(sim, name, image="next")
+    sim.run(30)
+    assert sim.placed(name) == before
+    assert not old & set(sim.containers(name))
+    assert (min(running), max(running)) == (2, 3)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_scaling_down_gives_back_the_room_to_scale_up(sim, name):
+    for instances in (3, 1, 3):
+        apply(sim, name, instances)
+        sim.run(5)
+        assert len(sim.placed(name)) == instances
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_lost_hosts_instances_move_only_as_the_rules_allow(sim, name):
+    apply(sim, name)
+    sim.run(5)
+    lose(sim, "a")
+    expected = {"shared": [1, 2], "even": [1, 2], "joined": [3]}.get(name, [1, 1])
+    assert sorted(Counter(home for _, home in sim.placed(name)).values()) == expected
+    sim.runtimes["a"].down = False
+    sim.start_agent("a")
+    sim.run(10)
+    assert [index for index, _ in sim.placed(name)] == [0, 1, 2]
+
+
+def test_an_instance_waits_for_its_local_disk_though_another_host_has_room(sim):
+    apply(sim, "local", 1)
+    sim.run(5)
+    lose(sim, "a")
+    assert sim.placed("local") == []
+    assert sim.snapshot().waiting["default.local"][0].reason.startswith("its data is on a")
+
+
+def test_an_affine_pair_is_updated_in_place_and_moves_together(sim):
+    for version in "12":
+        web = {"name": "web", "image": f"web{version}", "affinity": "db"}
+        sim.apply(web, {"name": "db", "image": f"db{version}"})
+        sim.run(10)
+    assert sim.placed("web") == sim.placed("db") == [(0, "a")]
+    assert len(sim.starts("web")) == len(sim.starts("db")) == 2
+    lose(sim, "a")
+    assert sim.placed("web") == sim.placed("db") == [(0, "b")]
+
+
+def test_a_host_starts_only_so_many_at_once(simulate):
+    sim = simulate("a")
+    sim.behave("web", healthy_after=5)
+    web = {"name": "web", "instances": 5, "healthcheck": {"test": "true", "interval": "1s"}}
+    sim.apply(web, pools=[{"name": "default", "dispatch": {"starting_per_host": 2}}])
+    sim.run(30)
+    assert list(Counter(sim.starts("web")).values()) == [2, 2, 1]
+
+
+def test_a_limit_per_cycle_only_delays(sim):
+    pool = {"name": "default", "dispatch": {"considered_per_cycle": 1}}
+    sim.apply({"name": "big", "memory": "9G"}, {"name": "web", "instances": 5}, pools=[pool])
+    sim.run(10)
+    assert len(sim.placed("web")) == 5
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_warm_planner_does_what_a_fresh_one_promised(sim, seed):
+    draw = random.Random(seed)
+
+    def no_card_runs_twice():
+        for document in sim.snapshot().assignments.values():
+            assert sum(bool(claimed_devices(c.claims)) for c in document.copies if c.is_active) <= 1
+
+    sim.invariants.append(no_card_runs_twice)
+    sim.run(0)
+    names = draw.sample(list(RULES), 4)
+    for _ in range(8):
+        image, memory = f"image{draw.randrange(2)}", draw.choice(["1G", "2G"])
+        apply(sim, draw.choice(names), draw.randrange(5), image=image, memory=memory)
+        promised = preview(sim.snapshot(), sim.now).outcome
+        sim.run(15)
+        assert plan(sim.snapshot(), sim.now).actions == []
+        for name in names:
+            assert sim.placed(name) == list(where(promised, name).items())

@@ -1,0 +1,70 @@
+"""Previews of random clusters, judged by a checker that shares nothing with the rules."""
+
+import random
+
+import pytest
+
+from serviced_sched.placement import ledger, rules
+from serviced_sched.planning.planner import plan
+from serviced_sched.planning.preview import preview
+from tests.support.checker import Checker, Instance
+from tests.support.random_clusters import MEANINGS, random_cluster
+
+
+def faults(seed):
+    before = random_cluster(random.Random(seed))
+    result, checker = preview(before, 0), Checker(before, MEANINGS)
+    standing = [copy for copy in result.outcome.copies() if not before.is_lost(copy.host)]
+    copies = {(copy.service, copy.index): copy for copy in standing}
+    for action in result.actions:
+        assert action.kind == "start"
+        new = Instance.of(copies[action.service, action.index])
+        yield from ((rule, new) for rule in checker.broken(new))
+        checker.add(new)
+
+    started = {action.service for action in result.actions}
+    for key, service in before.services.items():
+        pending = [index for index in range(service.instances) if (key, index) not in copies]
+        explained = [i for entry in result.outcome.waiting[key] for i in entry.indexes()]
+        if sorted(explained) != pending:
+            yield "unexplained", key
+        if not service.gang:
+            yield from (("had a place", key) for index in pending if checker.places(service, index))
+        elif pending and key in started:
+            yield "split gang", key
+        elif pending and checker.all_fit(service, pending):
+            yield "gang had a place", key
+    yield from (("restless", action) for action in plan(result.outcome, 0).actions)
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_no_rule_is_broken_and_nothing_pending_had_a_place(first):
+    assert [(seed, f) for seed in range(first, first + 50) for f in faults(seed)] == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "verdict"),
+    [
+        (rules.PinRule, "scope"),
+        (rules.PoolRule, "scope"),
+        (rules.RuntimeOfferedRule, "scope"),
+        (rules.ReachableRule, "scope"),
+        (rules.SizePolicyRule, "size"),
+        (rules.BurstRule, "burst"),
+        (rules.RequiresRule, "requires"),
+        (rules.PortRule, "ports"),
+        (rules.DeviceRule, "devices"),
+        (rules.StorageRule, "storage"),
+        (rules.MemoryRule, "memory"),
+        (rules.CpuRule, "cpu"),
+        (rules.InstanceCeilingRule, "ceiling"),
+        (rules.MaxPerHostRule, "max_per_host"),
+        (rules.AntiAffinityRule, "anti_affinity"),
+        (rules.AffinityRule, "affinity"),
+        (rules.SpreadRule, "spread"),
+    ],
+)
+def test_the_checker_notices_a_rule_that_is_switched_off(monkeypatch, rule, verdict):
+    off = type("Off", (rule,), {"room": lambda *_: None})
+    monkeypatch.setattr(ledger, "RULES", [off if r is rule else r for r in rules.RULES])
+    assert any(found == verdict for seed in range(300) for found, _ in faults(seed))

@@ -1,0 +1,252 @@
+"""The placement rules once more, in plain Python that shares nothing with the scheduler's.
+
+It is slow on purpose: every question is answered from the list of instances.
+"""
+
+from itertools import combinations, product
+from typing import NamedTuple
+
+from serviced_sched.model.devices import claimed_devices
+from serviced_sched.model.storage import claimed_disks
+
+
+class Instance(NamedTuple):
+    service: str
+    index: int
+    host: str
+    cards: dict  # id: share
+    stores: dict  # volume: datastore
+
+    @classmethod
+    def of(cls, copy):
+        stores = {volume: claim.datastore for volume, claim in claimed_disks(copy.claims).items()}
+        return cls(copy.service, copy.index, copy.host, claimed_devices(copy.claims), stores)
+
+
+class Checker:
+    """`meanings` gives each requirement's text as a predicate over labels."""
+
+    def __init__(self, snapshot, meanings):
+        self.snapshot, self.meanings = snapshot, meanings
+        self.instances = [Instance.of(copy) for copy in snapshot.copies()]
+        self.disks = {
+            (disk.service, disk.index, disk.volume): (disk.datastore, host)
+            for host, document in snapshot.assignments.items()
+            for disk in document.disks
+        }
+
+    def add(self, new):
+        self.instances.append(new)
+        for volume, store in new.stores.items():
+            self.disks[new.service, new.index, volume] = store, new.host
+
+    def broken(self, new):
+        """The names of the rules that adding this instance would break."""
+        service, host = self.snapshot.services[new.service], self.snapshot.hosts[new.host]
+        verdicts = self._host_verdicts(service, host) | {
+            "devices": new.cards in self._card_choices(service, host),
+            "storage": new.stores in self._store_choices(service, new.index, host),
+            "burst": not host.burst or (service.burst and not self._ordinary(service, new.index)),
+        }
+        return {rule for rule, holds in verdicts.items() if not holds}
+
+    def places(self, service, index):
+        """Every way in which the slot could be filled now."""
+        burst = [host for host in self.snapshot.hosts.values() if host.burst and service.burst]
+        return self._ordinary(service, index) or self._places_on(burst, service, index)
+
+    def all_fit(self, service, indexes):
+        """By brute force, taking the slots in order."""
+        if not indexes:
+            return True
+        for place in self.places(service, indexes[0]):
+            before = list(self.instances), dict(self.disks)
+            self.add(place)
+            fits = self.all_fit(service, indexes[1:])
+            self.instances, self.disks = before
+            if fits:
+                return True
+        return False
+
+    def _ordinary(self, service, index):
+        hosts = [host for host in self.snapshot.hosts.values() if not host.burst]
+        return self._places_on(hosts, service, index)
+
+    def _places_on(self, hosts, service, index):
+        return [
+            Instance(service.key, index, host.name, cards, stores)
+            for host in hosts
+            if all(self._host_verdicts(service, host).values())
+            for cards in self._card_choices(service, host)
+            for stores in self._store_choices(service, index, host)
+        ]
+
+    def _host_verdicts(self, service, host):
+        pool = self.snapshot.pool(host.pool)
+        here = [self.snapshot.services[i.service] for i in self.instances if i.host == host.name]
+        own = sum(other.key == service.key for other in here)
+        return {
+            "scope": self._in_scope(service, host),
+            "requires": self._meets(service.requires, self._labels(host)),
+            "cpu": self._has_room("cpu", host, service, here),
+            "memory": self._has_room("memory", host, service, here),
+            "size": all(self._size_allowed(service, resource) for resource in ("cpu", "memory")),
+            "ceiling": len(here) < pool.max_instances_per_host,
+            "max_per_host": service.max_per_host is None or own < service.max_per_host,
+            "separate": (service.strategy or pool.strategy) != "require-separate" or not own,
+            "ports": not any(_ports(service) & _ports(other) for other in here),
+            "anti_affinity": self._keeps_apart(service, host),
+            "affinity": self._joins_targets(service, host) and self._joins_owners(service, host),
+            "spread": self._keeps_spread(service, host),
+        }
+
+    def _in_scope(self, service, host):
+        return (
+            host.reachable
+            and host.pool == service.pool
+            and service.host in ("", host.name)
+            and service.task.runtime in host.runtimes
+        )
+
+    def _labels(self, host):
+        return self.snapshot.pool(host.pool).labels | host.labels
+
+    def _meets(self, text, labels):
+        return not text or self.meanings[text](labels)
+
+    def _size(self, service, resource):
+        default = self.snapshot.pool(service.pool).default_size
+        return getattr(service, resource) or getattr(default, resource)
+
+    def _size_allowed(self, service, resource):
+        pool, size = self.snapshot.pool(service.pool), self._size(service, resource)
+        return (
+            getattr(pool.min_size, resource) <= size <= (getattr(pool.max_size, resource) or size)
+        )
+
+    def _has_room(self, resource, host, service, here):
+        ratio = getattr(self.snapshot.pool(host.pool), f"{resource}_overcommit")
+        capacity = getattr(host, resource) * ratio - getattr(host, f"reserve_{resource}")
+        return sum(self._size(each, resource) for each in [*here, service]) <= capacity
+
+    def _card_choices(self, service, host):
+        def free(card):
+            here = (i for i in self.instances if i.host == host.name)
+            return 1000 - sum(i.cards.get(card.id, 0) for i in here)
+
+        per_request = []
+        for request in service.task.devices:
+            cards = [
+                (card.id, request.share)
+                for card in host.devices
+                if card.kind == request.kind
+                and (not request.models or card.model in request.models)
+                and free(card) >= request.share
+            ]
+            per_request.append(combinations(cards, request.count))
+        return [dict(sum(choice, ())) for choice in product(*per_request)]
+
+    def _store_choices(self, service, index, host):
+        volumes = [volume for volume in service.task.volumes if volume.size]
+        stores = self.snapshot.datastores.values()
+        at_hand = [store for store in stores if self._meets(store.hosts, self._labels(host))]
+        return [
+            {volume.source: store.name for volume, store in zip(volumes, choice, strict=True)}
+            for choice in product(at_hand, repeat=len(volumes))
+            if self._disks_fit(service, index, host, zip(volumes, choice, strict=True))
+        ]
+
+    def _disks_fit(self, service, index, host, pairs):
+        taken = {}
+        for volume, store in pairs:
+            if known := self.disks.get((service.key, index, volume.source)):
+                if known[0] != store.name or not (store.shared or known[1] == host.name):
+                    return False
+                continue
+            taken[store.name] = taken.get(store.name, self._used(store, host)) + volume.size
+            if taken[store.name] > store.size or not self._meets(volume.requires, store.labels):
+                return False
+        return True
+
+    def _used(self, store, host):
+        return sum(
+            volume.size
+            for (key, _, name), (on, at) in self.disks.items()
+            if on == store.name and (store.shared or at == host.name)
+            for volume in self.snapshot.services[key].task.volumes
+            if volume.source == name
+        )
+
+    def _domain(self, host, per):
+        return host.name if per == "host" else self._labels(host).get(per)
+
+    def _homes(self, keys):
+        live = (i for i in self.instances if not self.snapshot.is_lost(i.host))
+        return [self.snapshot.hosts[i.host] for i in live if i.service in keys]
+
+    def _domains(self, keys, per):
+        return {self._domain(host, per) for host in self._homes(keys)} - {None}
+
+    def _terms(self, kind):
+        """Each hard term as its owner, its targets and its domain."""
+        services = self.snapshot.services.values()
+        return [
+            (o.key, {s.key for s in services if s.name == t.service or t.tag in s.tags}, t.per)
+            for o in services
+            for t in getattr(o, kind)
+            if not t.soft
+        ]
+
+    def _keeps_apart(self, service, host):
+        return not any(
+            service.key in one and self._domain(host, per) in self._domains(other, per)
+            for owner, targets, per in self._terms("anti_affinity")
+            for one, other in (({owner}, targets), (targets, {owner}))
+        )
+
+    def _joins_targets(self, service, host):
+        terms = self._terms("affinity")
+        for owner, targets, per in terms:
+            if owner != service.key:
+                continue
+            domain, wanted = self._domain(host, per), self._domains(targets, per)
+            mutual = any(other in targets and owner in theirs for other, theirs, _ in terms)
+            if not wanted and mutual:
+                wanted = self._domains({owner}, per) or {domain}
+            if domain is None or domain not in wanted:
+                return False
+        return True
+
+    def _joins_owners(self, service, host):
+        for owner, targets, per in self._terms("affinity"):
+            alone = self._domains({owner}, per) - self._domains(targets, per)
+            if service.key in targets and alone and self._domain(host, per) not in alone:
+                return False
+        return True
+
+    def _keeps_spread(self, service, host):
+        usable = [
+            each
+            for each in self.snapshot.hosts.values()
+            if self._in_scope(service, each)
+            and not each.burst
+            and self._meets(service.requires, self._labels(each))
+        ]
+        for depth, level in enumerate(service.spread, 1):
+            if level.max_skew is None:
+                continue
+
+            def group(each, levels=service.spread[:depth]):
+                return tuple(self._domain(each, level.label) for level in levels)
+
+            own, taken = group(host), [group(home) for home in self._homes({service.key})]
+            if own[-1] is None:
+                return False
+            siblings = [g for g in map(group, usable) if g[:-1] == own[:-1] and g[-1] is not None]
+            if any(taken.count(own) + 1 - taken.count(g) > level.max_skew for g in siblings):
+                return False
+        return True
+
+
+def _ports(service):
+    return {(port.published, port.protocol) for port in service.task.ports if port.published}

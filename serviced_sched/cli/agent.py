@@ -39,7 +39,8 @@ def agent(
     pool: Annotated[_One, _flag("TEXT", "This host's pool. Default: default.")] = None,
     label: Annotated[_Many, _flag("K=V", "A label of this host; repeat for more.")] = None,
     device: Annotated[
-        _Many, _flag("K=V,...", "Like kind=gpu,model=T4,count=2 or kind=fpga,path=/dev/fpga0.")
+        _Many,
+        _flag("K=V,...", "Cards, like kind=gpu,count=2; also model, id and path. Repeat for more."),
     ] = None,
     burst: Annotated[
         bool | None, typer.Option("--burst/--no-burst", help="Use it only when others are full.")

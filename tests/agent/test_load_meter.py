@@ -1,6 +1,9 @@
 from itertools import pairwise
 
+from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.load_meter import INTERVAL, LoadMeter, cpu_seconds
+from serviced_sched.agent.worker import Worker
+from tests.support.simulation import Inline
 from tests.support.waiting import until
 
 
@@ -37,3 +40,12 @@ def test_the_figure_from_before_a_restart_stands_until_there_is_a_new_one():
 def test_work_on_this_machine_counts_as_busy():
     busy, _ = cpu_seconds()
     assert until(lambda: sum(range(10**6)) and cpu_seconds()[0] > busy)
+
+
+def test_a_worker_publishes_its_load_and_the_next_carries_on_from_it(sim):
+    member, _ = sim.workers["a"]
+    for expected in (0.25, 0.5):
+        link = HostLink(member.store, member.cluster, "a", lambda: None)
+        worker = Worker(sim.hosts["a"], link, {}, Inline(), lambda: None, lambda load: load + 0.25)
+        worker.step(sim.now)
+        assert link.last_report().load == expected

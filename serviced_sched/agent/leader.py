@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from serviced_sched.agent import narration
 from serviced_sched.agent.meters import Meters
+from serviced_sched.agent.optimizing import Optimizer
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import Event
@@ -28,8 +30,16 @@ _MAX_STORED_REASONS = 500  # per service, which keeps its record small
 
 class Leader:
     def __init__(
-        self, election: Election, mirror: Mirror, name: str, run: str, clock: Callable[[], float]
+        self,
+        election: Election,
+        mirror: Mirror,
+        name: str,
+        run: str,
+        clock: Callable[[], float],
+        wake: Callable[[], None],
+        solver: Executor | None = None,
     ) -> None:
+        self._wake, self._solver = wake, solver or ThreadPoolExecutor(1, "solver")
         self._election, self._mirror, self._clock = election, mirror, clock
         self._name, self._run = name, run
         self.meters = Meters()
@@ -38,6 +48,11 @@ class Leader:
     @property
     def is_leading(self) -> bool:
         return self._reign is not None
+
+    def rest(self, usual: float) -> float:
+        """How long the loop may sleep, unless it is woken."""
+        reign = self._reign
+        return reign.optimizer.rest(self._clock(), usual) if reign else usual
 
     def step(self, cluster: str, predecessor: str | None = None) -> None:
         with self._mirror.current(fresh=False) as mirror:
@@ -68,7 +83,8 @@ class Leader:
         if term := self._election.campaign(predecessor):
             log.info("leading, in epoch %d", term.epoch)
             news = Event(self._clock(), "leader", f"{self._name} leads, in epoch {term.epoch}")
-            self._reign = _Reign(term, self._mirror, cluster, news, self.meters)
+            optimizer = Optimizer(self._solver, self._wake)
+            self._reign = _Reign(term, self._mirror, cluster, news, self.meters, optimizer)
             self.meters.terms.inc()
 
 
@@ -76,8 +92,15 @@ class _Reign:
     """One term. Nobody else writes the leader's records, so it goes by its own copy of them."""
 
     def __init__(
-        self, term: Term, mirror: Mirror, cluster: str, news: Event, meters: Meters
+        self,
+        term: Term,
+        mirror: Mirror,
+        cluster: str,
+        news: Event,
+        meters: Meters,
+        optimizer: Optimizer,
     ) -> None:
+        self.optimizer = optimizer
         self._term, self._mirror, self._cluster = term, mirror, cluster
         self._events, self._meters = [news], meters
         self._next_sweep = news.time + _SWEEP_INTERVAL
@@ -93,7 +116,7 @@ class _Reign:
         began = time.perf_counter()
         self._catch_up(now)
         read = time.perf_counter()
-        plan = self._planner.step(now)
+        self._planner, plan = self.optimizer.step(self._planner, now)
         planned = time.perf_counter()
         self._events += narration.of_plan(plan, now)
         for event in self._events:
@@ -109,6 +132,10 @@ class _Reign:
             self._planner.set_service(name, None)
             with suppress(Conflict):  # it has just been applied again
                 self._term.commit([self._delete(layout.key(layout.SERVICES, name))])
+        for key in (layout.key(layout.PROPOSALS, name) for name in plan.used_up):
+            if key in self._versions:  # the leader's own was never stored
+                with suppress(Conflict):
+                    self._term.commit([self._delete(key)])
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_INTERVAL
             self._sweep_revisions()
@@ -124,6 +151,9 @@ class _Reign:
                     self._planner.set_service(name, latest.services.get(name))
                     if key in mirror.versions:
                         self._versions[key] = mirror.versions[key]
+                elif folder == layout.PROPOSALS and name in latest.proposals:
+                    self._planner.set_proposal(name, latest.proposals[name])
+                    self._versions[key] = mirror.versions[key]
                 elif folder == layout.STATUS:
                     before, after = (s.reports.get(name, HostReport()) for s in (own, latest))
                     document = own.assignments.get(name, Assignments())

@@ -5,11 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.previews import changes
 from serviced_sched.api.views import Json
+from serviced_sched.model.action import Suggestion
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.events import Event
+from serviced_sched.model.proposal import LIFETIME, Proposal
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
@@ -30,7 +33,12 @@ class Operations:
         self._turn = threading.Lock()  # requests to one agent need not race each other
 
     def apply(
-        self, definitions: Definitions, prune: bool = False, expect: Mapping[str, str] | None = None
+        self,
+        definitions: Definitions,
+        prune: bool = False,
+        expect: Mapping[str, str] | None = None,
+        optimize: Optimize | None = None,
+        suggestions: Sequence[Suggestion] = (),
     ) -> Json:
         if problems := list(unrunnable(definitions.services)):
             raise BadInput(*problems)
@@ -43,7 +51,12 @@ class Operations:
             warnings[:] = advice(intents.edited(snapshot, edits), edits)
             return edits
 
-        return self._change("apply", decide) | {"warnings": warnings}
+        report: Json = {}
+        if optimize:  # outside the lock; the planner drops whatever has gone stale meanwhile
+            snapshot, now = self._mirror.fresh_snapshot(), self._clock()
+            solved = optimize.run(intents.edited(snapshot, decide(snapshot, now)), now)
+            suggestions, report = solved.suggestions, {"optimization": optimization_report(solved)}
+        return self._change("apply", decide, suggestions) | {"warnings": warnings} | report
 
     def scale(self, name: str, instances: int) -> Json:
         def decide(snapshot: Snapshot, _now: float) -> list[Edit]:
@@ -61,7 +74,12 @@ class Operations:
 
         return self._change(verb, decide)
 
-    def _change(self, verb: str, decide: Callable[[Snapshot, float], list[Edit]]) -> Json:
+    def _change(
+        self,
+        verb: str,
+        decide: Callable[[Snapshot, float], list[Edit]],
+        suggestions: Sequence[Suggestion] = (),
+    ) -> Json:
         with self._turn:
             for _ in range(_ATTEMPTS):
                 with self._mirror.current() as mirror:
@@ -69,7 +87,9 @@ class Operations:
                     edits = decide(mirror.snapshot, now)
                     real = [edit for edit in edits if edit.outcome != "unchanged"]
                     events = [_event(verb, edit, now) for edit in real]
-                    batches = commits(mirror, [edit.after for edit in real], events) if real else []
+                    proposal = Proposal(tuple(suggestions), now + LIFETIME) if suggestions else None
+                    records = [edit.after for edit in real]
+                    batches = commits(mirror, records, events, proposal) if real or proposal else []
                 try:
                     for batch in batches:
                         self._store.commit(batch)

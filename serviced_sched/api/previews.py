@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.model.definitions import Definitions, kind_of
 from serviced_sched.model.service import Service
@@ -10,11 +11,23 @@ from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.preview import preview
 
+_CONTESTED = (
+    "another arrangement may fit more, so the leader will try the solver, and may place instances "
+    "differently; see what it finds with --optimize"
+)
 
-def plan_report(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> Json:
+
+def plan_report(
+    snapshot: Snapshot,
+    definitions: Definitions,
+    prune: bool,
+    now: float,
+    optimize: Optimize | None = None,
+) -> Json:
     edits = intents.apply(snapshot, definitions, prune, now)
     after = intents.edited(snapshot, edits)
-    result = preview(after, now)
+    solved = optimize.run(after, now) if optimize else None
+    result = solved.preview if solved else preview(after, now)
     views = Views(result.outcome)
     placements: list[Json] = []
     pending, blocked = [], []
@@ -36,9 +49,9 @@ def plan_report(snapshot: Snapshot, definitions: Definitions, prune: bool, now: 
         "placements": placements,
         "pending": pending,
         "blocked": blocked,
-        "warnings": advice(after, edits),
+        "warnings": advice(after, edits) + [_CONTESTED] * (result.contested and not solved),
         "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
-    }
+    } | ({"optimization": optimization_report(solved)} if solved else {})
 
 
 def changes(edits: Iterable[intents.Edit]) -> list[Json]:

@@ -10,11 +10,15 @@ from serviced_sched import __version__
 from serviced_sched.api.access import ThisAgent, bearer_of
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.operations import Operations
+from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
 from serviced_sched.api.requests import OperatorRoute
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.model.action import Suggestion
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.planning.intents import Verb
 from serviced_sched.store import journal
 
@@ -35,13 +39,33 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
+class OptimizeRequest(_Body):
+    time_limit: int | str = Field(DEFAULT_TIME_LIMIT, description="Seconds, or like 2m")
+    fewest_hosts: bool = False
+
+    def parsed(self) -> Optimize:
+        try:
+            return Optimize(parse_time_limit(self.time_limit), self.fewest_hosts)
+        except ValueError as error:
+            raise BadInput(Problem(str(error), "optimize.time_limit")) from None
+
+
+class SuggestedPlacement(_Body):
+    service: str
+    index: int = Field(ge=0, lt=2**31)
+    host: str
+    claims: list[str] = []
+
+
 class PlanRequest(_Body):
     definitions: dict[str, Any] = Field({}, description="A definition file, as JSON")
     prune: bool = False
+    optimize: OptimizeRequest | None = Field(None, description="Place with the exact solver")
 
 
 class ApplyRequest(PlanRequest):
     expect: dict[str, str] | None = Field(None, description="A plan's `expect`, to apply just that")
+    proposal: list[SuggestedPlacement] = Field([], description="A plan's `optimization.proposal`")
 
 
 class ScaleRequest(_Body):
@@ -139,13 +163,20 @@ def events(
 def plan(agent: ThisAgent, body: PlanRequest) -> Json:
     """What applying would do, and where. Nothing is written."""
     definitions = parse_definitions(body.definitions)
-    return plan_report(agent.mirror.fresh_snapshot(), definitions, body.prune, time.time())
+    optimize = body.optimize.parsed() if body.optimize else None
+    snapshot = agent.mirror.fresh_snapshot()
+    return plan_report(snapshot, definitions, body.prune, time.time(), optimize)
 
 
 @router.post("/apply")
 def apply(operations: _Operations, body: ApplyRequest) -> Json:
     """Store definitions, whole or not at all."""
-    return operations.apply(parse_definitions(body.definitions), body.prune, body.expect)
+    if body.optimize and body.proposal:
+        raise BadInput(Problem("would be replaced by `optimize`; give one of them", "proposal"))
+    optimize = body.optimize.parsed() if body.optimize else None
+    suggested = [Suggestion(s.service, s.index, s.host, tuple(s.claims)) for s in body.proposal]
+    definitions = parse_definitions(body.definitions)
+    return operations.apply(definitions, body.prune, body.expect, optimize, suggested)
 
 
 @router.post("/services/{service}/scale")

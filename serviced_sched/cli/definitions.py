@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from serviced_sched.cli import tables
+from serviced_sched.cli import optimizing, tables
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.files import SavedPlan
 from serviced_sched.cli.options import (
@@ -51,6 +51,9 @@ def plan(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the plan for `apply --plan`.")
     ] = None,
+    optimize: optimizing.Optimize = False,
+    time_limit: optimizing.TimeLimit = None,
+    fewest_hosts: optimizing.FewestHosts = False,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,
@@ -60,13 +63,18 @@ def plan(
     inputs = {path.resolve() for path in (*(files or ()), cluster, token_file) if path}
     if out and out.resolve() in inputs:
         raise BadInput(f"--out: {out} is also an input, and would be lost; choose another name")
+    exact = optimizing.request(optimize, time_limit, fewest_hosts)
     wanted = DefinitionFiles(files or [])
     with wanted.located():
-        report = look_at(server, token_file, cluster).plan(wanted.document, prune=prune)
+        report = look_at(server, token_file, cluster).plan(
+            wanted.document, prune=prune, optimize=exact
+        )
     if out:
-        SavedPlan.of(wanted.document, prune, report["expect"]).save(out)
+        SavedPlan.of(wanted.document, prune, report).save(out)
     warn_of(report["warnings"])
     show(report, output, tables.print_plan)
+    if output is Format.table:
+        optimizing.print_outcome(report)
     raise typer.Exit(int(bool(report["pending"] or report["blocked"])))
 
 
@@ -77,6 +85,9 @@ def apply(
         Path | None,
         typer.Option(metavar="FILE", help="Apply what `plan --out` saved, unless it is stale."),
     ] = None,
+    optimize: optimizing.Optimize = False,
+    time_limit: optimizing.TimeLimit = None,
+    fewest_hosts: optimizing.FewestHosts = False,
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     output: Output = Format.table,
@@ -85,23 +96,30 @@ def apply(
 ) -> None:
     """Store definitions. Repeating it changes nothing."""
     patience = parsed("timeout", parse_duration, timeout)
+    exact = optimizing.request(optimize, time_limit, fewest_hosts)
     client = connect(server, token_file)
     if plan and (files or prune):
         raise BadInput("--plan holds its own files and its own --prune; give it alone")
+    if plan and exact:
+        raise BadInput("--plan holds its own placements; give --optimize to `plan --out` instead")
     if plan:
         saved = SavedPlan.load(plan)
         try:
-            result = client.apply(saved.definitions, prune=saved.prune, expect=saved.expect)
+            result = client.apply(
+                saved.definitions, prune=saved.prune, expect=saved.expect, proposal=saved.proposal
+            )
         except BadInput as error:
             raise BadInput(*(f"{plan}: {problem}" for problem in error.problems)) from None
     elif files:
         wanted = DefinitionFiles(files)
         with wanted.located():
-            result = client.apply(wanted.document, prune=prune)
+            result = client.apply(wanted.document, prune=prune, optimize=exact)
     else:
         raise BadInput("name the files to apply, or a saved plan with --plan")
     warn_of(result["warnings"] if result["changes"] else ["there was nothing to apply"])
     show(result, output, lambda result: tables.print_changes(result["changes"]))
+    if output is Format.table:
+        optimizing.print_outcome(result)
     if wait and not wait_for(client, result["changes"], patience):
         raise typer.Exit(1)
 

@@ -21,10 +21,12 @@ class SavedPlan(_Versioned):
     definitions: dict[str, Any]
     prune: bool
     expect: dict[str, str]
+    proposal: list[dict[str, Any]] = []
 
     @classmethod
-    def of(cls, definitions: dict[str, Any], prune: bool, expect: dict[str, str]) -> Self:
-        return cls(_PLAN_FORMAT, definitions, prune, expect)
+    def of(cls, definitions: dict[str, Any], prune: bool, report: dict[str, Any]) -> Self:
+        proposal = report.get("optimization", {}).get("proposal", [])
+        return cls(_PLAN_FORMAT, definitions, prune, report["expect"], proposal)
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from serviced_sched.api.explanations import explanation
+from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
 from serviced_sched.api.views import Views
 from serviced_sched.cli.output import warn_of
@@ -59,9 +60,18 @@ class SnapshotFile:
     def snapshot(self) -> Any:
         return snapshot_document(self._snapshot, self.now)
 
-    def plan(self, definitions: Mapping[str, Any], *, prune: bool = False) -> Any:
+    def plan(
+        self,
+        definitions: Mapping[str, Any],
+        *,
+        prune: bool = False,
+        optimize: Mapping[str, Any] | None = None,
+    ) -> Any:
+        exact = Optimize(**optimize) if optimize else None
         with redirect_stdout(sys.stderr):
-            return plan_report(self._snapshot, parse_definitions(definitions), prune, self.now)
+            return plan_report(
+                self._snapshot, parse_definitions(definitions), prune, self.now, exact
+            )
 
 
 def _check(snapshot: Snapshot) -> None:

@@ -72,9 +72,18 @@ class Client:
     def events(self, after: str | None = None) -> Any:
         return self._call("GET", "/v1/events", params={"after": after} if after else {})
 
-    def plan(self, definitions: Mapping[str, Any] | None = None, *, prune: bool = False) -> Any:
+    def plan(
+        self,
+        definitions: Mapping[str, Any] | None = None,
+        *,
+        prune: bool = False,
+        optimize: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """`optimize` may hold `time_limit` and `fewest_hosts`."""
         body = {"definitions": definitions or {}, "prune": prune}
-        return self._call("POST", "/v1/plan", json=body)
+        return self._call(
+            "POST", "/v1/plan", json=body | _given(optimize=optimize), endless=optimize is not None
+        )
 
     def apply(
         self,
@@ -82,9 +91,12 @@ class Client:
         *,
         prune: bool = False,
         expect: Mapping[str, str] | None = None,
+        optimize: Mapping[str, Any] | None = None,
+        proposal: Sequence[Mapping[str, Any]] | None = None,
     ) -> Any:
         body = {"definitions": definitions, "prune": prune, "expect": expect}
-        return self._call("POST", "/v1/apply", json=body)
+        exact = _given(optimize=optimize, proposal=proposal or None)
+        return self._call("POST", "/v1/apply", json=body | exact, endless=optimize is not None)
 
     def scale(self, service: str, instances: int) -> Any:
         path = f"/v1/services/{_segment(service, 'service')}/scale"
@@ -151,6 +163,11 @@ def _segment(name: str, kind: str) -> str:
     if not _SEGMENT.fullmatch(name):
         raise NotFound(f"no {kind} named {name!r}")
     return name
+
+
+def _given(**fields: object) -> dict[str, Any]:
+    """An older agent refuses a field that it does not know, even an empty one."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _selection(names: Sequence[str], app: str | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore
@@ -21,6 +22,7 @@ class Snapshot:
     datastores: dict[str, Datastore] = field(default_factory=dict)
     # The leader's latest reasons, for display. No decision reads them and no file holds them.
     waiting: dict[str, tuple[Waiting, ...]] = field(default_factory=dict)
+    proposals: dict[str, Proposal] = field(default_factory=dict)  # by id; no file holds them
 
     def fork(self) -> "Snapshot":
         """An independent snapshot. The values are immutable, so only the tables are copied."""

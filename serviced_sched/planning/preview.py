@@ -24,15 +24,17 @@ _STEPS_PER_SLOT = 20
 class Preview:
     actions: list[Action]
     outcome: Snapshot
+    contested: bool = False  # whether the leader would try the solver, and so may place more
 
 
 def preview(snapshot: Snapshot, now: float) -> Preview:
     planner = Planner(snapshot)
     outcome = planner.state.snapshot
     actions: list[Action] = []
-    to_report = dict(snapshot.assignments)
+    to_report, contested = dict(snapshot.assignments), False
     for number in range(_STEPS_PER_SLOT * _most_slots(snapshot)):
         step = planner.step(now)
+        contested = contested or bool(planner.contested(step))
         actions += (action for action in step.actions if action.kind in VISIBLE_ACTIONS)
         outcome.waiting.update(step.waiting)
         for key in step.removed:
@@ -42,7 +44,7 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         for host, document in (to_report | step.documents).items():
             planner.set_report(host, _ideal_report(planner.state, document))
         to_report = {}
-    return Preview(actions, outcome)
+    return Preview(actions, outcome, contested)
 
 
 def _most_slots(snapshot: Snapshot) -> int:

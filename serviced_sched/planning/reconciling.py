@@ -1,6 +1,7 @@
 """One service's next steps towards what its definition asks."""
 
 from itertools import groupby
+from typing import NamedTuple
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Copy
@@ -13,17 +14,41 @@ from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, is_curr
 from serviced_sched.planning.working import WorkingState
 
 
+class Reconciled(NamedTuple):
+    waiting: tuple[Waiting, ...]
+    was_due: bool  # whether any vacancy had its turn
+
+
 def reconcile(
-    state: WorkingState, gates: Gates, dispatch: Dispatch, service: Service
-) -> tuple[Waiting, ...]:
-    """Take every step that is possible now, and say why the other slots wait."""
-    reasons = Reasons()
+    state: WorkingState, gates: Gates, dispatch: Dispatch, service: Service, hold: str = ""
+) -> Reconciled:
+    """Take every step that is possible now, and say why the other slots wait.
+
+    `hold` is a reason to fill none of its vacancies.
+    """
+    reasons, was_due = Reasons(), False
     _tidy(state, service)
     if service.state == "running":
-        _run(state, gates, dispatch, service, reasons)
+        was_due = _run(state, gates, dispatch, service, reasons, hold)
     else:
         _wind_down(state, gates, service, reasons)
-    return reasons.waiting()
+    return Reconciled(reasons.waiting(), was_due)
+
+
+def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy]:
+    """Take the steps that come before placing, and give the vacancies whose turn has come."""
+    unheard = Reasons()
+    _tidy(state, service)
+    if service.state != "running":
+        _wind_down(state, gates, service, unheard)
+        return []
+    slots = slots_of(state, service)
+    if service.change_options and any(slot.occupant for slot in slots.values()):
+        return []  # filling one may restart them all, which `reconcile` decides
+    wanted, gate = demand(state, service, slots), gates.before_start(service)
+    _stop_surplus(state, service, slots, wanted)
+    _resume(state, gates, service, slots, gate, unheard)
+    return _open_vacancies(state, gates, service, wanted, gate, unheard)
 
 
 def is_at_rest(state: WorkingState, service: Service) -> bool:
@@ -73,27 +98,33 @@ def _worth(state: WorkingState, copy: Copy) -> tuple[bool, bool, bool]:
 
 
 def _run(
-    state: WorkingState, gates: Gates, dispatch: Dispatch, service: Service, reasons: Reasons
-) -> None:
+    state: WorkingState,
+    gates: Gates,
+    dispatch: Dispatch,
+    service: Service,
+    reasons: Reasons,
+    hold: str,
+) -> bool:
     slots = slots_of(state, service)
     wanted = demand(state, service, slots)
     gate = gates.before_start(service)
-    option = _restarts_all(state, service, slots, wanted, may_start=not gate)
+    option = _restarts_all(state, service, slots, wanted, may_start=not (gate or hold))
     _stop_surplus(state, service, slots, wanted)
     if option:
         _replace_all(state, service, slots, option)
     else:
         _resume(state, gates, service, slots, gate, reasons)
         replacing.advance(state, service, slots_of(state, service).values(), reasons)
-    vacancies = _open_vacancies(state, gates, service, wanted, gate, reasons)
+    vacancies = _open_vacancies(state, gates, service, wanted, gate or hold, reasons)
     fill(state, dispatch, service, vacancies, reasons, together=bool(option))
 
     if option or not (outdated := replacing.outdated(state, service, slots.values())):
-        return
+        return bool(vacancies)
     if gate:
         reasons.add(f"to be replaced; {gate}", (copy.index for copy in outdated))
     else:
         replacing.begin(state, service, slots_of(state, service).values(), reasons)
+    return bool(vacancies)
 
 
 def _resume(

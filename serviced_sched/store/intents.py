@@ -1,11 +1,13 @@
 """Stores operators' changes. It needs no leader."""
 
 from collections.abc import Sequence
+from hashlib import sha256
 
 from serviced_sched.model.definitions import Definition
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Pool
+from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.service import Service
 from serviced_sched.store import journal, layout
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Operation, Put, size_of
@@ -13,7 +15,10 @@ from serviced_sched.store.mirror import Mirror
 
 
 def commits(
-    mirror: Mirror, records: Sequence[Definition], events: Sequence[Event]
+    mirror: Mirror,
+    records: Sequence[Definition],
+    events: Sequence[Event],
+    proposal: Proposal | None = None,
 ) -> list[list[Operation]]:
     """The commits that store the records, if nothing has changed since the mirror was read.
 
@@ -24,6 +29,9 @@ def commits(
         return Put(key, layout.encode(value), mirror.versions.get(key))
 
     visible: list[Operation] = [put(layout.INTENT_HEAD, {})]
+    if proposal:
+        name = sha256(layout.encode(proposal)).hexdigest()[:16]
+        visible.append(put(layout.key(layout.PROPOSALS, name), proposal))
     new_revisions: dict[str, Put] = {}
     reused: dict[str, Check] = {}
     for record in records:

@@ -13,6 +13,7 @@ from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.membership import Presence
+from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -23,7 +24,14 @@ from serviced_sched.store.interface import Feed, Record, Store
 
 log = logging.getLogger(__name__)
 
-_INTENT_FOLDERS = (layout.META, layout.SERVICES, layout.REVISIONS, layout.POOLS, layout.DATASTORES)
+_INTENT_FOLDERS = (
+    layout.META,
+    layout.SERVICES,
+    layout.REVISIONS,
+    layout.POOLS,
+    layout.DATASTORES,
+    layout.PROPOSALS,
+)
 
 
 class Mirror:
@@ -52,6 +60,7 @@ class Mirror:
             layout.REVISIONS: (Task, self.tasks),
             layout.POOLS: (Pool, self.snapshot.pools),
             layout.DATASTORES: (Datastore, self.snapshot.datastores),
+            layout.PROPOSALS: (Proposal, self.snapshot.proposals),
             layout.HOSTS: (Host, self._hosts),
             layout.AGENTS: (Presence, self.agents),
             layout.ASSIGNMENTS: (Assignments, self.snapshot.assignments),

@@ -43,7 +43,8 @@ class Member:
 
 
 class Simulation:
-    def __init__(self, folder, hosts="abc"):
+    def __init__(self, folder, hosts="abc", solver=None):
+        self.solver = solver or Inline()
         self.now = EPOCH
         self.database = SqliteDatabase(folder / "store.sqlite")
         self.behaviours = {}
@@ -92,7 +93,9 @@ class Simulation:
         self.scheduler = member = Member(self, "scheduler", "scheduler")
         mirror = Mirror(member.store, self.clock, self._wake)
         election = Election(member.store, "scheduler", member.run)
-        self.leader = Leader(election, mirror, "scheduler", member.run, self.clock)
+        self.leader = Leader(
+            election, mirror, "scheduler", member.run, self.clock, self._wake, self.solver
+        )
 
     def behave(self, image, **behaviour):
         next(iter(self.runtimes.values())).behave(image, **behaviour)

@@ -1,0 +1,75 @@
+"""What a solver may assume of a service, and the check that each of its answers must pass."""
+
+import numpy as np
+
+from serviced_sched.model.devices import claimed_devices, device_claim
+from serviced_sched.model.service import Service
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
+from serviced_sched.placement.rules.affinity import AffinityRule
+from serviced_sched.placement.rules.eligibility import BurstRule
+from serviced_sched.placement.rules.interface import UNLIMITED, Rule
+from serviced_sched.placement.rules.requires import RequiresRule
+from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.table import Vector
+from serviced_sched.placement.view import loads
+
+BALANCING = ("balance", "prefer-separate", "require-separate")
+NEVER_REFUSING = ("rank", "weighted", "least-waste")
+_KNOWN = (*BALANCING, "pack", *NEVER_REFUSING)
+
+
+def strategy_of(ledger: Ledger, service: Service) -> str:
+    return ledger.service_adapter(service).host_policy
+
+
+def why_kept(ledger: Ledger, service: Service) -> str:
+    """Why it must stay as the ordinary plan has it; empty if it can be formulated."""
+    if service.oversubscribe:
+        return "it oversubscribes"
+    if not ledger.rule(RequiresRule).is_steady(service):
+        return "its `requires` depends on usage"
+    if (strategy := strategy_of(ledger, service)) not in _KNOWN:
+        return f"strategy {strategy} may refuse hosts"
+    return ""
+
+
+def most_room(ledger: Ledger, service: Service, ignoring: tuple[type[Rule], ...] = ()) -> Vector:
+    """A bound that holds whatever else is placed. Affinity and spread may yet give more room."""
+    room = np.full(len(ledger.table), UNLIMITED, np.int64)
+    for rule in ledger.rules:
+        asked = not isinstance(rule, (AffinityRule, SpreadRule, *ignoring))
+        if asked and (allowed := rule.room(service)) is not None:
+            np.minimum(room, allowed, out=room)
+    if strategy_of(ledger, service) == "require-separate":
+        np.minimum(room, ledger.siblings(service) == 0, out=room)
+    return room
+
+
+def admitted(
+    ledger: Ledger, service: Service, host: str, cards: tuple[str, ...], *, tied: bool
+) -> tuple[str, ...] | None:
+    """The claims of a new instance there; None if a rule or its strategy is against it now."""
+    row, room = ledger.table.row[host], ledger.room(service)
+    if not room[row]:
+        return None
+    try:
+        if accepts := find_strategy(strategy_of(ledger, service)).accepts:
+            room = room * np.asarray(
+                accepts(ledger.service_adapter(service), loads(ledger, service)), bool
+            )
+    except PLUGIN_ERRORS:  # the ordinary pass reports it
+        return None
+    if not room[row]:
+        return None
+    if ledger.table.burst[row] and not tied:
+        wishes = ledger.rule(BurstRule).preferences(service)
+        if any(cost[row] > cost[room > 0].min() for _, cost in wishes):
+            return None
+    claims, shares = ledger.claims(service, host), claimed_devices(cards)
+    if not shares:
+        return claims
+    if not ledger.cards.grants(row, service.task.devices, shares):
+        return None
+    others = (claim for claim in claims if not claimed_devices([claim]))
+    return (*others, *(device_claim(card, share) for card, share in shares.items()))

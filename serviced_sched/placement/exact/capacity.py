@@ -1,0 +1,78 @@
+"""What new instances share: a host's resources, its ports, and datastores."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from serviced_sched.model.expressions import parse_requirement
+from serviced_sched.model.storage import Datastore
+from serviced_sched.model.task import Volume
+from serviced_sched.placement.exact.admission import strategy_of
+from serviced_sched.placement.exact.problem import Problem
+from serviced_sched.placement.exact.program import ones
+from serviced_sched.placement.facts import DatastoreFacts
+from serviced_sched.placement.rules.ports import PortRule
+
+
+def limit_hosts(problem: Problem) -> None:
+    table, program, ports = problem.table, problem.program, problem.ledger.rule(PortRule)
+    free = {
+        "cpu": table.total_cpu - table.used_cpu,
+        "memory": table.total_memory - table.used_memory,
+    }
+    for row, entries in problem.on_host.items():
+        for resource, left in free.items():
+            sizes = {column: getattr(batch.service, resource) for batch, column in entries}
+            over = [column for batch, column in entries if batch.service.oversubscribe]
+            room = int(left[row]) - sum(sizes.pop(c) * problem.ordinary[c] for c in over)
+            # Oversubscribers overfill a host no further than the ordinary plan lets them.
+            usual = sum(size * problem.ordinary[c] for c, size in sizes.items()) if over else 0
+            program.capacity(sizes, max(room, usual))
+        ceiling = table.pools[table.hosts[row].pool].max_instances_per_host
+        program.capacity({column: 1 for _, column in entries}, ceiling - int(table.instances[row]))
+        holders: dict[str, dict[int, int]] = defaultdict(dict)
+        for batch, column in entries:
+            for port in ports.claim(batch.service, row):
+                holders[port][column] = 1
+        for columns in holders.values():
+            program.capacity(columns, 1)
+
+
+def limit_services(problem: Problem) -> None:
+    """These span a service's batches."""
+    ledger, program = problem.ledger, problem.program
+    for key, service in problem.services.items():
+        if service.gang:
+            whole = (program.column(1), -problem.wanted[key])
+            program.row([*ones(column for _, column in problem.of(key)), whole], 0, 0)
+        separate = strategy_of(ledger, service) == "require-separate"
+        if most := 1 if separate else service.max_per_host:
+            for row, columns in problem.grouped([key], np.arange(len(problem.table))).items():
+                left = most - int(ledger.siblings(service)[row])
+                program.capacity(dict.fromkeys(columns, 1), left)
+
+
+def limit_datastores(problem: Problem) -> None:
+    book, program = problem.ledger.disks, problem.program
+    sizes: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)  # by datastore and row
+    for batch, columns in zip(problem.batches, problem.columns, strict=True):
+        for volume in batch.service.sized_volumes:
+            if volume.source in batch.service.disks:
+                continue
+            stores = _suitable(list(book.datastores.values()), volume)
+            for row, column in columns.items():
+                disks = []
+                for store in (store for store in stores if book.hosts_with(store)[row]):
+                    disks.append(program.column(program.upper[column]))
+                    sizes[store.name, 0 if store.shared else row][disks[-1]] = volume.size
+                program.row([*ones(disks), (column, -1)], 0, 0)
+    for (name, row), wanted in sizes.items():
+        program.capacity(wanted, int(book.free(book.datastores[name])[row]))
+
+
+def _suitable(stores: list[Datastore], volume: Volume) -> list[Datastore]:
+    if not volume.requires:
+        return stores
+    facts = DatastoreFacts(stores, [store.size for store in stores])
+    meets = parse_requirement(volume.requires).holds(facts)
+    return [store for store, ok in zip(stores, meets, strict=True) if ok]

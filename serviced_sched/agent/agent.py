@@ -52,7 +52,9 @@ class Agent:
         self.mirror = Mirror(store, time.time, self._control.wake)
         self.membership = Membership(store, settings.name, self.presence, self._control.wake)
         election = Election(store, settings.name, self.presence.run)
-        self._leader = Leader(election, self.mirror, settings.name, self.presence.run, time.time)
+        self._leader = Leader(
+            election, self.mirror, settings.name, self.presence.run, time.time, self._control.wake
+        )
         self.meters = self._leader.meters
         self._executor = ThreadPoolExecutor(chores.THREADS)
         self._token_published = "scheduler" not in settings.roles
@@ -128,7 +130,7 @@ class Agent:
                     tokens.publish_token(self.store, self.settings.token)
                     self._token_published = True
             self._leader.step(cluster.id, self.membership.predecessor)
-        return _CONTROL_REST
+        return self._leader.rest(_CONTROL_REST)
 
     def _worker_step(self) -> float:
         cluster, joined = self.membership.cluster, self.membership.joined

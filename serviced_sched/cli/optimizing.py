@@ -41,7 +41,8 @@ def print_outcome(report: Mapping[str, Any]) -> None:
         f"{found['placed']} of {found['wanted']} placed, {counted(found['hosts'], 'host')} in use"
     )
     usual = f"places {found['ordinary_placed']} and uses {found['ordinary_hosts']}"
-    proof = f"Within {found['gap']:.1%} of the optimum" if found["gap"] else "Proved optimal"
+    proofs = {"optimal": "Proved optimal", "feasible": f"Within {found['gap']:.1%} of the optimum"}
+    proof = proofs.get(found["status"], "Not proved optimal")
     say(f"Solver: {placed}; the ordinary plan {usual if found['improved'] else 'stands'}. {proof}.")
     for note in found["notes"]:
         say(f"  {note}")

@@ -70,8 +70,12 @@ def adopt(state: WorkingState, dispatch: Dispatch, services: Sequence[Service]) 
     }
     due = openings(state, services, frozenset(key for key, _ in offered)) if offered else []
     sizes = Counter(opening.service.key for opening in due)
+    passed_over = [each for each in due if each.key not in offered]
     candidates = [_Candidate(each, offered.pop(each.key)) for each in due if each.key in offered]
     rehearsed = _rehearse(state, candidates, sizes)
+    if (floor := _outranking(state, passed_over, [pick for _, pick in rehearsed])) is not None:
+        candidates = [each for each in candidates if each.opening.service.priority >= floor]
+        rehearsed = _rehearse(state, candidates, sizes)
     now, later = _within_limits(dispatch, [candidate for candidate, _ in rehearsed], sizes)
     for _, pick in _rehearse(state, now, sizes) if later else rehearsed:
         occupy(state, pick)
@@ -120,6 +124,22 @@ def _rehearse(
         if not short:
             return passed
         candidates = [each for each in candidates if each.suggestion.service not in short]
+
+
+def _outranking(state: WorkingState, passed_over: list[Opening], picks: list[Pick]) -> int | None:
+    """The highest priority that came after the proposal, and whose room it must not take."""
+    vacancies: dict[str, list[Vacancy]] = defaultdict(list)
+    for each in passed_over:
+        vacancies[each.service.key].append(each.vacancy)
+    lower = sorted(picks, key=lambda pick: pick.service.priority)
+    with state.ledger.trial() as place:
+        for service in sorted(map(state.ledger.service, vacancies), key=lambda s: -s.priority):
+            while lower and lower[-1].service.priority >= service.priority:
+                pick = lower.pop()
+                place(pick.service, pick.host, pick.claims)
+            if lower and could_fill(state, service, vacancies[service.key]):
+                return service.priority
+    return None
 
 
 def _in_allowed_order(

@@ -1,6 +1,5 @@
 """Where data lives, and services that follow the hosts."""
 
-from concurrent.futures import Future
 from math import inf
 
 from msgspec.structs import replace
@@ -121,14 +120,15 @@ def test_a_host_whose_assignments_went_backwards_is_degraded(sim):
 
 
 def test_an_image_whose_pull_hangs_holds_up_no_other(simulate, monkeypatch):
-    submit = simulation.Inline.submit
-
-    def hang_on_slow(executor, work, *arguments):
-        slow = getattr(work.args[0], "image", "") == "slow"
-        return Future() if slow else submit(executor, work, *arguments)
-
-    monkeypatch.setattr(simulation.Inline, "submit", hang_on_slow)
     sim = simulate("a")
+    prepare = sim.runtimes["a"].prepare
+
+    def hang_on_slow(task):
+        if task.image == "slow":
+            raise simulation.Hang
+        prepare(task)
+
+    monkeypatch.setattr(sim.runtimes["a"], "prepare", hang_on_slow)
     sim.apply({"name": "slow", "instances": 20, "memory": 0}, {"name": "web"})
     sim.run()
     assert sim.placed("web") == [(0, "a")]

@@ -19,11 +19,17 @@ from tests.support.fake_runtime import FakeRuntime
 EPOCH = 1_000_000.0
 
 
+class Hang(Exception):
+    """Raised by work that is never to end."""
+
+
 class Inline(Executor):
     def submit(self, work, /, *arguments):
         future = Future()
         try:
             future.set_result(work(*arguments))
+        except Hang:
+            pass
         except Exception as error:
             future.set_exception(error)
         return future

@@ -8,7 +8,7 @@ from typing import Any, Self
 import httpx
 import msgspec
 
-from serviced_sched.client.locating import locate, not_an_address
+from serviced_sched.client.locating import locate, named_server, not_an_address
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, NotFound, Problem, Unreachable
 
 _CONNECT_TIMEOUT = 5.0
@@ -28,6 +28,7 @@ class Client:
         self, server: str | None = None, token: str | None = None, *, timeout: float = 120.0
     ) -> None:
         self.server, token = locate(server, token)
+        self._server_is_default = named_server(server) is None
         self.timeout = timeout
         try:
             self._http = httpx.Client(
@@ -121,10 +122,12 @@ class Client:
         except httpx.InvalidURL as error:
             raise BadInput(f"cannot ask for this: {error}; name fewer services") from error
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise Unreachable(
-                f"no agent answers at {self.server} ({error}); "
+            advice = (
                 "run `serviced-sched up`, or name an agent with --server"
-            ) from error
+                if self._server_is_default
+                else "check the address, and that the agent runs and listens there"
+            )
+            raise Unreachable(f"no agent answers at {self.server} ({error}); {advice}") from error
         except httpx.HTTPError as error:
             changes = method == "POST" and path != "/v1/plan"
             doubt = "; the change was stored either whole or not at all" if changes else ""

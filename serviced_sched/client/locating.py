@@ -38,16 +38,23 @@ def local_cluster_file() -> Path:
 def locate(server: str | None, token: str | None) -> Target:
     """Arguments, then the environment, then a running `up`, then an agent's default address."""
     local = running_up()
-    # An empty argument is a script's unset variable, and must not lead to some other cluster.
+    server = named_server(server)
     if server is None:
-        server = os.environ.get("SERVICED_SCHED_SERVER")
-        server = server or (local.server if local else DEFAULT_LISTEN)
+        server = local.server if local else DEFAULT_LISTEN
     url = _as_url(server)
     token = checked_token(token, "token") if token else token_in_environment()
     # `up`'s token goes to `up` alone.
     if not token and local and url == local.server:
         token = local.token
     return Target(url, token)
+
+
+def named_server(server: str | None) -> str | None:
+    """The address that the user gave, if any."""
+    # An empty argument is a script's unset variable, and must not lead to some other cluster.
+    if server is not None:
+        return server
+    return os.environ.get("SERVICED_SCHED_SERVER") or None
 
 
 def token_in_environment() -> str:

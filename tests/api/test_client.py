@@ -53,6 +53,20 @@ def test_each_refusal_is_an_exception_of_its_own(cluster, client):
         lost.hosts()
 
 
+@pytest.mark.parametrize("named_by", ["argument", "variable", None])
+def test_up_is_advised_only_if_no_server_was_named(named_by, monkeypatch, tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setattr("serviced_sched.client.locating.DEFAULT_LISTEN", address)
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+        monkeypatch.setenv("SERVICED_SCHED_SERVER", address if named_by == "variable" else "")
+        client = Client(address if named_by == "argument" else None, "any")
+        with client, pytest.raises(Unreachable, match="no agent answers") as caught:
+            client.status()
+    assert ("serviced-sched up" in str(caught.value)) == (named_by is None)
+
+
 def test_an_unanswered_change_is_not_reported_as_undone():
     with socket.create_server(("127.0.0.1", 0)) as mute:
         client = Client(f"127.0.0.1:{mute.getsockname()[1]}", "any", timeout=0.5)

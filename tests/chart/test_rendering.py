@@ -27,6 +27,14 @@ def test_the_default_image_is_of_this_version(helm):
     assert scheduler["image"] == f"serviced-sched:{__version__}"
 
 
+def test_the_manuals_first_values_render(helm, tmp_path):
+    manual = (CHART.parents[1] / "docs" / "kubernetes.md").read_text()
+    values = tmp_path / "first.yaml"
+    values.write_text(re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)[0])
+    rendered = helm.run("template", "serviced-sched", CHART, "-f", values)
+    assert 'requests: {cpu: "0.5", memory: 1Gi}' in rendered
+
+
 def test_the_manual_lists_every_setting():
     manual = (CHART.parents[1] / "docs" / "kubernetes.md").read_text()
     table = manual.partition("## Values")[2].partition("\n## ")[0]

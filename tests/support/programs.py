@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 
 

@@ -1,19 +1,27 @@
 """Names in a service's rules that match nothing. A host that has them may yet join."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from serviced_sched.model.errors import did_you_mean
-from serviced_sched.model.expressions import parse_requirement
+from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.service import BY_HOST, Service
-from serviced_sched.placement.facts import HostFacts
+from serviced_sched.placement.facts import DATASTORE_FACTS, DatastoreFacts, HostFacts
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
 from serviced_sched.placement.rules.affinity import target_of
+from serviced_sched.placement.rules.storage import RANK_PRESETS
 
 
 def has_names(service: Service) -> bool:
     rules = (service.requires, service.spread, service.affinity, service.anti_affinity)
-    return any(rules) or bool(service.task.devices or service.strategy_options)
+    choosy = any(volume.requires or volume.rank for volume in service.task.volumes)
+    return any(rules) or choosy or bool(service.task.devices or service.strategy_options)
+
+
+def _hint(word: str, choices: Collection[str]) -> str:
+    """`GPU` has no letter in common with `gpu`, and is still the likeliest slip."""
+    alike = sorted(choice for choice in choices if choice.casefold() == word.casefold())
+    return f"; did you mean {alike[0]}?" if alike else did_you_mean(word, choices)
 
 
 def _named_in_options(ledger: Ledger, service: Service) -> list[str]:
@@ -31,16 +39,16 @@ def unknown_names(ledger: Ledger, service: Service) -> Iterator[str]:
     facts, labels = HostFacts(ledger, service), ledger.table.label_names
     required = parse_requirement(service.requires).names if service.requires else ()
     for name in sorted({*required, *_named_in_options(ledger, service)}):
-        if facts.column(name) is None:
-            yield f"no host has {name}{did_you_mean(name, facts.names())}"
+        no_such_kind = name.startswith("devices.") and name not in facts.names()
+        if no_such_kind or facts.column(name) is None:
+            yield f"no host has {name}{_hint(name, facts.names())}"
     terms = (*service.affinity, *service.anti_affinity)
     for label in dict.fromkeys([*(s.label for s in service.spread), *(t.per for t in terms)]):
         if label != BY_HOST and label not in labels:
-            yield f"no host has the label {label}{did_you_mean(label, labels)}"
-    for request in service.task.devices:
-        if not ledger.cards.of_kind(request.kind).present.any():
-            kinds = {device.kind for host in ledger.table.hosts for device in host.devices}
-            yield f"no host has a {request.kind}{did_you_mean(request.kind, kinds)}"
+            hint = _hint(label, {*labels, BY_HOST})
+            yield f"no host has the label {label}{hint}"
+    yield from _unknown_devices(ledger, service)
+    yield from _unknown_to_datastores(ledger, service)
     services = ledger.snapshot.services
     for term in terms:
         if term.service and target_of(service, term) not in services:
@@ -49,3 +57,29 @@ def unknown_names(ledger: Ledger, service: Service) -> Iterator[str]:
         elif term.tag and not any(term.tag in other.tags for other in services.values()):
             tags = {tag for other in services.values() for tag in other.tags}
             yield f"no service has the tag {term.tag}{did_you_mean(term.tag, tags)}"
+
+
+def _unknown_devices(ledger: Ledger, service: Service) -> Iterator[str]:
+    for request in service.task.devices:
+        cards = ledger.cards.of_kind(request.kind)
+        if not cards.present.any():
+            kinds = {device.kind for host in ledger.table.hosts for device in host.devices}
+            yield f"no host has a {request.kind}{_hint(request.kind, kinds)}"
+            continue
+        for model in request.models:
+            if not cards.of_models((model,)).any():
+                models = {device.model for own in cards.devices for device in own}
+                yield f"no host has a {request.kind} of model {model}{_hint(model, models)}"
+
+
+def _unknown_to_datastores(ledger: Ledger, service: Service) -> Iterator[str]:
+    stores = list(ledger.disks.datastores.values())
+    facts = DatastoreFacts(stores, [store.size for store in stores])
+    known = {*DATASTORE_FACTS, *(label for store in stores for label in store.labels)}
+    for volume in service.sized_volumes:
+        required = parse_requirement(volume.requires).names if volume.requires else ()
+        ranked = parse_ranking(RANK_PRESETS.get(volume.rank, volume.rank)).names
+        for name in sorted({*required, *ranked}):
+            if facts.column(name) is None:
+                choices = known | RANK_PRESETS.keys() if name == volume.rank else known
+                yield f"no datastore has {name}{_hint(name, choices)}"

@@ -4,6 +4,8 @@ from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput
 from tests.support.builders import host
 
+DISK = {"source": "data", "target": "/data", "size": "1G"}
+
 
 @pytest.mark.parametrize(
     ("keys", "warning"),
@@ -12,6 +14,20 @@ from tests.support.builders import host
         ({"requires": "free_memroy > 1G"}, "no host has free_memroy; did you mean free_memory?"),
         ({"spread": "zones"}, "no host has the label zones; did you mean zone?"),
         ({"devices": [{"kind": "gpus"}]}, "no host has a gpus; did you mean gpu?"),
+        ({"devices": [{"kind": "GPU"}]}, "no host has a GPU; did you mean gpu?"),
+        ({"devices": [{"kind": "gpu", "models": ["T4"]}]}, "no host has a gpu of model T4"),
+        ({"requires": "devices.gpus > 0"}, "no host has devices.gpus; did you mean devices.gpu?"),
+        ({"requires": "devices.gpu > 0"}, None),
+        ({"spread": "hostname"}, "no host has the label hostname; did you mean host?"),
+        (
+            {"volumes": [DISK | {"requires": "szie > 1G"}]},
+            "no datastore has szie; did you mean size?",
+        ),
+        (
+            {"volumes": [DISK | {"rank": "stripping"}]},
+            "no datastore has stripping; did you mean striping?",
+        ),
+        ({"volumes": [DISK | {"rank": "packing", "requires": "shared = true"}]}, None),
         ({"anti_affinity": ["dbb"]}, "there is no service dbb; did you mean db?"),
         ({"affinity": [{"tag": "nosy"}]}, "no service has the tag nosy; did you mean noisy?"),
         (

@@ -4,7 +4,7 @@ from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.model.errors import NotFound
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.placement.explaining import standing_of, survey
+from serviced_sched.placement.explaining import gang_fix, standing_of, survey
 from serviced_sched.planning.intents import find_service
 from serviced_sched.planning.working import WorkingState
 
@@ -34,8 +34,9 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
         found = survey(ledger, asking, only, why_only)
         today = standing_of(ledger, asking, placed.host, found) if placed and not only else None
 
-    nearest = sorted(found.verdicts, key=lambda verdict: verdict.distance)
-    is_stuck = not placed and not found.funnel["matching"]
+    fix = None if placed else found.fix
+    if service.gang and waits and not placed and not only and found.funnel["matching"]:
+        fix = gang_fix(ledger, asking, len(vacancies))
     return slot(service.key, index) | {
         "state": "placed" if placed else "pending",
         "host": placed.host if placed else None,
@@ -43,9 +44,9 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
         "reason": waits or ("" if placed else "not placed yet"),
         "why": (placed.why or None) if placed else None,
         "today": today,
-        "fix": next(filter(None, (v.fix for v in nearest)), None) if is_stuck else None,
+        "fix": fix,
         "funnel": dict([("hosts", len(found.verdicts)), *found.funnel.items()]),
-        "nearest": [verdict.host for verdict in nearest if verdict.refusals][:5],
+        "nearest": [verdict.host for verdict in found.nearest if verdict.refusals][:5],
         "hosts": [
             {
                 "name": verdict.host,

@@ -44,9 +44,20 @@ class Survey(NamedTuple):
     verdicts: list[Verdict]
     funnel: dict[Stage, int]  # the hosts that are left after each stage
 
+    @property
+    def nearest(self) -> list[Verdict]:
+        return sorted(self.verdicts, key=lambda verdict: verdict.distance)
+
+    @property
+    def fix(self) -> str | None:
+        """The nearest one, if no host will do as it is."""
+        if self.funnel["matching"]:
+            return None
+        return next(filter(None, (verdict.fix for verdict in self.nearest)), None)
+
 
 class _TiedRule(Rule):
-    """What the planner asks beyond the rules: one host, for the slot's data or its per-host role."""
+    """What the planner asks beyond the rules: one host, for a slot's data or its per-host role."""
 
     name = "data"
     stage: ClassVar[Stage] = "allowed"
@@ -91,6 +102,17 @@ def survey(ledger: Ledger, service: Service, only: str | None = None, why_only: 
     return Survey(
         [Verdict(*row) for row in zip(table.names, refusals, *columns, strict=True)], funnel
     )
+
+
+def gang_fix(ledger: Ledger, service: Service, members: int) -> str | None:
+    """The nearest fix for the first member that finds no room beside the others."""
+    with ledger.trial() as place:
+        while members and (hosts := choose(ledger, service, members).hosts):
+            for host in hosts:
+                place(service, host)
+            members -= len(hosts)
+        fix = survey(ledger, service).fix if members else None
+    return f"one more of its gang {fix}" if fix else None
 
 
 def _strategy_rule(ledger: Ledger, service: Service) -> list[Rule]:

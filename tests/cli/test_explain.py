@@ -147,3 +147,38 @@ def test_a_live_cluster_explains_itself(live, app):
     live.client.apply({"app": app.name, "services": [{"name": "big", "memory": "900G"} | IDLE]})
     report = live.json("explain", f"{app.name}.big", status=1)
     assert {tuple(each["rules"]) for each in report["hosts"]} == {("memory",)}
+
+
+def test_the_nearest_miss_for_cards_is_the_host_that_lacks_the_fewest(explain):
+    cards = [host(name, devices=[{"kind": "gpu", "count": n}]) for name, n in (("b", 1), ("c", 3))]
+    services = [{"name": "train", "devices": [{"kind": "gpu", "count": 4}]}]
+    report = explain(
+        {"hosts": [host("a"), *cards], "services": services}, "train", "-o", "json"
+    ).json
+    assert report["reason"].startswith("c has 3 gpu, not 4")
+    assert report["nearest"] == ["c", "b", "a"]
+    assert report["fix"] == "fits on c with 3 gpu instead of 4"
+
+
+def test_the_nearest_miss_for_a_disk_is_the_host_that_lacks_the_least(explain):
+    document = {
+        "hosts": [host("a"), host("b"), host("c")],
+        "datastores": [
+            {"name": "small", "path": "/small", "size": "1G", "hosts": ["b"]},
+            {"name": "large", "path": "/large", "size": "9G", "hosts": ["c"]},
+        ],
+        "services": [{"name": "db", "volumes": [{"source": "d", "target": "/d", "size": "10G"}]}],
+    }
+    report = explain(document, "db", "-o", "json").json
+    assert report["reason"].startswith("c lacks 1G of the 10G")
+    assert report["nearest"] == ["c", "b", "a"]
+    assert report["fix"] == "fits on c with 1G less for volume d"
+
+
+def test_a_gang_that_fits_in_part_gets_the_fix_for_the_member_left_over(explain):
+    document = {
+        "hosts": [host("a"), host("b", memory="5G")],
+        "services": [{"name": "job", "instances": 2, "memory": "6G", "gang": True}],
+    }
+    report = explain(document, "job", "-o", "json").json
+    assert report["fix"] == "one more of its gang fits on b with 1G less memory"

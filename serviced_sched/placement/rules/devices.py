@@ -1,6 +1,7 @@
 """Cards, whole or shared. What is left of different cards does not add up."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import WHOLE, DeviceRequest, claimed_devices, device_claim
@@ -34,6 +35,17 @@ class DeviceRule(ClaimingRule):
             else:
                 return None
         return f"with {' and '.join(fixes)}"
+
+    def distance(self, service: Service) -> NDArray[np.float64]:
+        """The part of each request that is lacking, and one more where no card suits it."""
+        far = np.zeros(len(self.table))
+        for request in service.task.devices:
+            cards = self.ledger.cards.of_kind(request.kind)
+            suitable = cards.of_models(request.models)
+            offered = np.sort(suitable * cards.free.clip(0, request.share), axis=1)
+            met = offered[:, -request.count :].sum(axis=1) / (request.count * request.share)
+            far += 1 - met + ~suitable.any(axis=1)
+        return far
 
     def is_steady(self, service: Service) -> bool:
         return all(r.count == 1 or r.share == WHOLE for r in service.task.devices)

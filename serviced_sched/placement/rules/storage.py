@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
 import numpy as np
+from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
@@ -60,6 +61,20 @@ class StorageRule(ClaimingRule):
         if others or service.disks or most <= 0:
             return None
         return f"with {format_size(volume.size - most)} less for volume {volume.source}"
+
+    def distance(self, service: Service) -> NDArray[np.float64]:
+        """The part of each new disk that is lacking, or 2 where no datastore suits it."""
+        book, far = self.ledger.disks, np.zeros(len(self.table))
+        for volume in service.sized_volumes:
+            nearest = np.full(len(self.table), 2.0)
+            for store in self._candidates(service, volume):
+                if volume.source in service.disks:
+                    nearest[self._hosts_for(service, [volume], [store])] = 0
+                else:
+                    lacking = (1 - book.free(store) / volume.size).clip(0, 1)
+                    np.minimum(nearest, lacking, out=nearest, where=book.hosts_with(store))
+            far += nearest
+        return far
 
     def is_steady(self, service: Service) -> bool:
         return not service.sized_volumes

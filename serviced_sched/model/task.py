@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from serviced_sched.model.devices import Device, DeviceRequest
-from serviced_sched.model.value import Value
+from serviced_sched.model.value import Value, defaults_of
 
 RuntimeName = Literal["docker", "process"]
 Protocol = Literal["tcp", "udp"]
@@ -114,7 +114,7 @@ def _without_defaults(value: object) -> object:
     if not isinstance(value, Value):
         return value
     return {
-        field.name: _without_defaults(item)
-        for field in msgspec.structs.fields(value)
-        if (item := getattr(value, field.name)) != field.default and item != {}
+        name: _without_defaults(item)
+        for name, default in defaults_of(type(value))
+        if (item := getattr(value, name)) != default
     }

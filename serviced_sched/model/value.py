@@ -1,6 +1,9 @@
 """The base of every value that is stored or compared."""
 
-from msgspec import Struct
+from functools import cache
+
+from msgspec import NODEFAULT, Struct
+from msgspec.structs import fields
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -8,3 +11,12 @@ class Value(Struct, frozen=True, omit_defaults=True):
 
     For the same reason a default, once released, never changes.
     """
+
+
+@cache
+def defaults_of(kind: type[Value]) -> list[tuple[str, object]]:
+    """Each field's name and default. Cached, as msgspec evaluates the annotations on each call."""
+    return [
+        (f.name, f.default if f.default_factory is NODEFAULT else f.default_factory())
+        for f in fields(kind)
+    ]

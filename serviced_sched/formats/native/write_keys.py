@@ -1,13 +1,9 @@
 """A value's fields as the keys of a document."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from msgspec import NODEFAULT
-from msgspec.structs import fields
-
-from serviced_sched.model.value import Value
+from serviced_sched.model.value import Value, defaults_of
 
 Keys = dict[str, Any]
 
@@ -16,20 +12,9 @@ def changed(value: Value, **writers: Callable[[Any], object]) -> Keys:
     """The fields that differ from their defaults, each through its writer if it has one."""
     return {
         name: writers.get(name, _plain)(item)
-        for name, default in _defaults(type(value))
+        for name, default in defaults_of(type(value))
         if (item := getattr(value, name)) != default
     }
-
-
-@cache
-def _defaults(kind: type[Value]) -> list[tuple[str, object]]:
-    return [
-        (
-            field.name,
-            field.default if field.default_factory is NODEFAULT else field.default_factory(),
-        )
-        for field in fields(kind)
-    ]
 
 
 def _plain(item: object) -> object:

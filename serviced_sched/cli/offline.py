@@ -17,7 +17,9 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.ledger import Ledger
 from serviced_sched.planning import planner
+from serviced_sched.planning.advice import misspellings
 from serviced_sched.planning.preview import preview
 from serviced_sched.planning.validation import check_changes
 
@@ -68,10 +70,14 @@ class SnapshotFile:
         optimize: Mapping[str, Any] | None = None,
     ) -> Any:
         exact = Optimize(**optimize) if optimize else None
+        wanted = parse_definitions(definitions)
+        # A snapshot may be written by hand, so its own services can hold typos too.
+        own = self._snapshot.services.keys() - {service.key for service in wanted.services}
         with redirect_stdout(sys.stderr):
-            return plan_report(
-                self._snapshot, parse_definitions(definitions), prune, self.now, exact
-            )
+            report = plan_report(self._snapshot, wanted, prune, self.now, exact)
+            services = (self._snapshot.services[key] for key in sorted(own))
+            report["warnings"] += misspellings(Ledger(self._snapshot), services)
+        return report
 
 
 def _check(snapshot: Snapshot) -> None:

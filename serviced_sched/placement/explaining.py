@@ -6,9 +6,12 @@ from typing import ClassVar, NamedTuple, get_args
 
 import numpy as np
 
+from serviced_sched.model.expressions import parse_ranking
 from serviced_sched.model.service import Service
 from serviced_sched.placement.choosing import choose, preferences
+from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.misspellings import named_in_options
 from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
 from serviced_sched.placement.rules.interface import UNLIMITED, Rule, Stage
 from serviced_sched.placement.scoring import HostLoad, score
@@ -149,6 +152,16 @@ def _margin(ledger: Ledger, service: Service, winner: Verdict, loser: Verdict) -
     for what, cost in preferences(ledger, find_strategy(name), service):
         if cost[rows[0]] != cost[rows[1]]:
             return f"it is better for {what}"
+    if not find_strategy(name).rank:  # it does not go by serviced's score
+        facts = HostFacts(ledger, service)
+        values = {
+            fact: parse_ranking(f'"{fact}"').value(facts)[rows]
+            for fact in named_in_options(ledger, service)
+        }
+        shown = [
+            f"{fact} {a:.12g} against {b:.12g}" for fact, (a, b) in sorted(values.items()) if a != b
+        ]
+        return f"{name} prefers it" + f", with {', '.join(shown)}" * bool(shown)
     differences = [
         f"{figure} {getattr(winner, figure)} against {getattr(loser, figure)}"
         for figure in ("siblings", "score", "instances")
@@ -156,7 +169,7 @@ def _margin(ledger: Ledger, service: Service, winner: Verdict, loser: Verdict) -
     ]
     if differences:
         return f"{name} prefers it, with {', '.join(differences)}"
-    tie = find_strategy(name).rank and winner.host < loser.host
+    tie = winner.host < loser.host
     return "they tie, and the lower name wins" if tie else f"{name} prefers it"
 
 

@@ -24,7 +24,7 @@ def _hint(word: str, choices: Collection[str]) -> str:
     return f"; did you mean {alike[0]}?" if alike else did_you_mean(word, choices)
 
 
-def _named_in_options(ledger: Ledger, service: Service) -> list[str]:
+def named_in_options(ledger: Ledger, service: Service) -> list[str]:
     config = ledger.service_adapter(service)
     try:
         check = find_strategy(config.host_policy).check_options
@@ -38,7 +38,7 @@ def unknown_names(ledger: Ledger, service: Service) -> Iterator[str]:
         return
     facts, labels = HostFacts(ledger, service), ledger.table.label_names
     required = parse_requirement(service.requires).names if service.requires else ()
-    for name in sorted({*required, *_named_in_options(ledger, service)}):
+    for name in sorted({*required, *named_in_options(ledger, service)}):
         no_such_kind = name.startswith("devices.") and name not in facts.names()
         if no_such_kind or facts.column(name) is None:
             yield f"no host has {name}{_hint(name, facts.names())}"

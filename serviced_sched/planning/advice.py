@@ -1,6 +1,6 @@
 """Warnings about edits that are valid, but may not do what their author expects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -25,8 +25,12 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
         ledger = Ledger(after)
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
-        warnings += (f"{s.key}: {why}" for s in constrained for why in unknown_names(ledger, s))
+        warnings += misspellings(ledger, constrained)
     return warnings
+
+
+def misspellings(ledger: Ledger, services: Iterable[Service]) -> Iterator[str]:
+    return (f"{s.key}: {why}" for s in services for why in unknown_names(ledger, s))
 
 
 def _misplaced(after: Snapshot, ledger: Ledger, service: Service) -> Iterator[str]:

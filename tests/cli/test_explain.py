@@ -108,6 +108,11 @@ def test_an_instance_that_waits_for_its_data_says_so_of_the_other_hosts(explain)
         ({}, "today b would still beat a: balance prefers it, with score 6 against 12"),
         ({"strategy": "pack"}, "today a would beat b: pack prefers it, with score 12 against 6"),
         ({"memory": 0}, "today a would beat b: they tie, and the lower name wins"),
+        (
+            {"strategy": "rank", "strategy_options": {"by": "free_memory"}},
+            "today b would still beat a: rank prefers it, "
+            "with free_memory 17179869184 against 8589934592",
+        ),
         ({"memory": "9G"}, "no other host could take it today"),
         (
             {"requires": "name = a"},
@@ -182,3 +187,13 @@ def test_a_gang_that_fits_in_part_gets_the_fix_for_the_member_left_over(explain)
     }
     report = explain(document, "job", "-o", "json").json
     assert report["fix"] == "one more of its gang fits on b with 1G less memory"
+
+
+def test_planning_a_snapshot_warns_of_typos_in_its_own_services(tmp_path):
+    document = {
+        "hosts": [host("a", labels={"zone": "x"})],
+        "services": [{"name": "web", "spread": "zoen"}],
+    }
+    with Machine(tmp_path) as machine:
+        result = machine.run("plan", "--cluster", machine.write("cluster.json", document))
+    assert "no host has the label zoen; did you mean zone?" in result.err

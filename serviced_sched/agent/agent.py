@@ -69,8 +69,7 @@ class Agent:
 
     @property
     def is_ready(self) -> bool:
-        registered = not self._is_worker or (self.worker is not None and self.worker.registered)
-        return self.membership.joined and registered and self._token_published
+        return self.membership.joined and self._is_registered and self._token_published
 
     @property
     def is_leading(self) -> bool:
@@ -111,6 +110,10 @@ class Agent:
     def _is_worker(self) -> bool:
         return "worker" in self.settings.roles
 
+    @property
+    def _is_registered(self) -> bool:
+        return not self._is_worker or (self.worker is not None and self.worker.registered)
+
     def _control_step(self) -> float:
         was_joined = self.membership.joined
         try:
@@ -129,7 +132,8 @@ class Agent:
                 with suppress(Conflict):  # another scheduler is doing the same
                     tokens.publish_token(self.store, self.settings.token)
                     self._token_published = True
-            self._leader.step(cluster.id, self.membership.predecessor)
+            if self._is_registered:  # or its first plan would leave out its own host
+                self._leader.step(cluster.id, self.membership.predecessor)
         return self._leader.rest(_CONTROL_REST)
 
     def _worker_step(self) -> float:
@@ -155,7 +159,10 @@ class Agent:
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins
             self._link.doubt_published()
+        was_registered = self.worker.registered
         self.worker.step(time.time(), in_cluster=joined)
+        if self.worker.registered and not was_registered:
+            self._control.wake()
         return _BUSY_WORKER_REST if self.worker.is_busy else _WORKER_REST
 
 

@@ -54,7 +54,8 @@ class SnapshotFile:
 
     def explain(self, service: str, index: int | None = None) -> Any:
         """As `plan` would leave things, since a snapshot may hold work that is not placed yet."""
-        report = explanation(preview(self._snapshot, self.now).outcome, service, index)
+        with redirect_stdout(sys.stderr):
+            report = explanation(preview(self._snapshot, self.now).outcome, service, index)
         slot = service_key(report["app"], report["service"]), report["index"], report["host"]
         exists = any(slot == (c.service, c.index, c.host) for c in self._snapshot.copies())
         return report if exists or not report["host"] else report | {"state": "planned"}
@@ -81,4 +82,5 @@ class SnapshotFile:
 
 
 def _check(snapshot: Snapshot) -> None:
-    check_changes(snapshot, snapshot.services.values(), snapshot.pools.values())
+    with redirect_stdout(sys.stderr):
+        check_changes(snapshot, snapshot.services.values(), snapshot.pools.values())

@@ -77,6 +77,7 @@ def test_unruly_strategies_harm_neither_other_services_nor_the_json(machine, plu
     assert len(result.json["placements"]) == 3
     assert "choosing" in result.err
     assert len(machine.run_apart("ps", *options, PYTHONPATH=plugins).json) == 5
+    assert machine.run_apart("explain", "prints", *options, PYTHONPATH=plugins).json["host"] == "b"
 
 
 def test_a_live_leader_uses_plugins_and_outlives_the_unruly(machine, plugins):

@@ -58,7 +58,9 @@ def test_metrics_events_and_logs_follow_a_change_of_leader(cluster, service, tok
 
     entries = [json.loads(line) for line in first.log().splitlines()]
     assert {"time", "level", "logger", "message"} == entries[0].keys()
-    assert f"start {app}.web/0 b: chosen by balance" in [entry["message"] for entry in entries]
+    assert f"start {app}.web/0 b: the only host that could take it" in [
+        entry["message"] for entry in entries
+    ]
     assert cluster.token not in first.log()
 
 

@@ -152,7 +152,7 @@ def _margin(ledger: Ledger, service: Service, winner: Verdict, loser: Verdict) -
     for what, cost in preferences(ledger, find_strategy(name), service):
         if cost[rows[0]] != cost[rows[1]]:
             return f"it is better for {what}"
-    if not find_strategy(name).rank:  # it does not go by serviced's score
+    if not (rank := find_strategy(name).rank):  # it does not go by serviced's score
         facts = HostFacts(ledger, service)
         values = {
             fact: parse_ranking(f'"{fact}"').value(facts)[rows]
@@ -162,15 +162,16 @@ def _margin(ledger: Ledger, service: Service, winner: Verdict, loser: Verdict) -
             f"{fact} {a:.12g} against {b:.12g}" for fact, (a, b) in sorted(values.items()) if a != b
         ]
         return f"{name} prefers it" + f", with {', '.join(shown)}" * bool(shown)
+    config, columns = ledger.service_adapter(service), loads(ledger, service)
+    first, second = (rank(config, HostLoad(*(int(c[row]) for c in columns))) for row in rows)
+    if tuple(first) == tuple(second):  # whatever else differs, the strategy does not go by it
+        return "they tie, and the lower name wins"
     differences = [
         f"{figure} {getattr(winner, figure)} against {getattr(loser, figure)}"
         for figure in ("siblings", "score", "instances")
         if getattr(winner, figure) != getattr(loser, figure)
     ]
-    if differences:
-        return f"{name} prefers it, with {', '.join(differences)}"
-    tie = winner.host < loser.host
-    return "they tie, and the lower name wins" if tie else f"{name} prefers it"
+    return f"{name} prefers it" + f", with {', '.join(differences)}" * bool(differences)
 
 
 @contextmanager

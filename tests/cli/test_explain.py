@@ -197,3 +197,17 @@ def test_planning_a_snapshot_warns_of_typos_in_its_own_services(tmp_path):
     with Machine(tmp_path) as machine:
         result = machine.run("plan", "--cluster", machine.write("cluster.json", document))
     assert "no host has the label zoen; did you mean zone?" in result.err
+
+
+def test_a_tie_is_not_put_down_to_a_figure_that_the_strategy_ignores(explain):
+    document = {
+        "hosts": [host("a"), host("b")],
+        "services": [{"name": "web", "instances": 2, "strategy": "pack"}, {"name": "other"}],
+        "placements": [
+            {"service": "web", "index": 0, "host": "a"},
+            {"service": "web", "index": 1, "host": "a"},
+            {"service": "other", "host": "b"},
+        ],
+    }
+    report = explain(document, "web/1", "-o", "json", status=0).json
+    assert report["today"] == "today a would still beat b: they tie, and the lower name wins"

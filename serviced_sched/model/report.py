@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from serviced_sched.model.assignment import Goal
 from serviced_sched.model.task import Protocol
 from serviced_sched.model.value import Value
 
@@ -56,8 +57,15 @@ class CopyReport(Value, frozen=True):
 
 
 NOT_REPORTED = CopyReport()
-# What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.
 UP_AND_READY = CopyReport(phase="running", ready=True)
+# What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.
+SETTLED: dict[Goal, CopyReport] = {
+    "run": UP_AND_READY,
+    "pause": CopyReport(phase="paused"),
+    "stop": CopyReport(phase="stopped"),
+    "hold": CopyReport(phase="prepared"),
+    "follow": CopyReport(phase="prepared"),
+}
 
 
 class HostReport(Value, frozen=True):

@@ -3,19 +3,12 @@
 from dataclasses import dataclass
 
 from serviced_sched.model.action import VISIBLE_ACTIONS, Action
-from serviced_sched.model.assignment import Assignments, Goal
-from serviced_sched.model.report import UP_AND_READY, CopyReport, HostReport
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Planner
 from serviced_sched.planning.working import WorkingState
 
-_ACHIEVED: dict[Goal, CopyReport] = {
-    "run": UP_AND_READY,
-    "pause": CopyReport(phase="paused"),
-    "stop": CopyReport(phase="stopped"),
-    "hold": CopyReport(phase="prepared"),
-    "follow": CopyReport(phase="prepared"),
-}
 # Far more than a slot's longest path. Only a strategy that keeps changing its mind gets there.
 _STEPS_PER_SLOT = 20
 
@@ -59,5 +52,5 @@ def _ideal_report(state: WorkingState, document: Assignments) -> HostReport:
     for copy in document.copies:
         known = state.snapshot.report(copy)
         stuck = not state.in_contact(copy) or (known.is_failing and copy.goal != "stop")
-        reports[copy.serial] = known if stuck else _ACHIEVED[copy.goal]
+        reports[copy.serial] = known if stuck else SETTLED[copy.goal]
     return HostReport(reports)

@@ -11,7 +11,7 @@ from serviced_sched.cli import agent_settings
 from serviced_sched.cli.agent import DEFAULT_ROOT, agent
 from serviced_sched.cli.files import read_token
 from serviced_sched.cli.serving import url_of
-from serviced_sched.client.locating import locate, token_in_environment
+from serviced_sched.client.locating import locate, named_server, token_in_environment
 from serviced_sched.model.errors import BadInput
 from serviced_sched.store.zookeeper_address import Address
 
@@ -51,7 +51,7 @@ def subject_of(
     token_path: Path | None,
 ) -> Subject:
     """Raises BadInput for settings that an agent would refuse on any host."""
-    names_server = server is not None or bool(os.environ.get("SERVICED_SCHED_SERVER"))
+    names_server = named_server(server) is not None
     # A named server may be another cluster's, and must not be sent this host's token unasked.
     if not config and not names_server and _may_exist(installed_config):
         config = installed_config

@@ -7,7 +7,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from serviced_sched.formats.native.claims import claims_of
-from serviced_sched.formats.native.defaults import SETTLED
 from serviced_sched.formats.native.inventory import PlacementEntry
 from serviced_sched.formats.native.schema import Document
 from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, KeyPath, Source
@@ -15,7 +14,7 @@ from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.names import service_key
-from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.report import NOT_REPORTED, SETTLED, CopyReport, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore, Disk

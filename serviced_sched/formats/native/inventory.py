@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from serviced_sched.formats.native.defaults import SETTLED, default_ready
+from serviced_sched.formats.native.defaults import default_ready
 from serviced_sched.formats.native.devices import HostDevices, devices_of
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.values import (
@@ -26,7 +26,7 @@ from serviced_sched.formats.native.values import (
 from serviced_sched.model.assignment import Goal, Mark
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import DEFAULT_POOL
-from serviced_sched.model.report import CopyReport, Endpoint, Health, Phase
+from serviced_sched.model.report import SETTLED, CopyReport, Endpoint, Health, Phase
 from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.task import Protocol, RuntimeName
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from itertools import count, groupby
 
 from serviced_sched.formats.native.claims import claims_something
-from serviced_sched.formats.native.defaults import SETTLED, default_ready
+from serviced_sched.formats.native.defaults import default_ready
 from serviced_sched.formats.native.write_keys import Keys, changed, without
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import split_key
-from serviced_sched.model.report import CopyReport
+from serviced_sched.model.report import SETTLED, CopyReport
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Disk
 from serviced_sched.model.units import to_cores

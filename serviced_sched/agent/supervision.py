@@ -39,6 +39,13 @@ class Progress(Value, frozen=True):
         return replace(self, report=replace(self.report, **changes))
 
 
+def dated(progress: Progress, now: float) -> Progress:
+    report = progress.report
+    if report.ready == (report.ready_at is not None):
+        return progress
+    return progress.with_report(ready_at=now if report.ready else None)
+
+
 def backoff(failures: int) -> float:
     return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), MAX_BACKOFF)
 
@@ -123,7 +130,7 @@ def next_chore(progress: Progress, copy: Copy, seen: Observed | None, now: float
         return "pause" if state == "running" else None
     if not seen and not progress.prepared:
         return "prepare"
-    if copy.is_held or state == "running":
+    if copy.is_dormant or state == "running":
         return None
     return "resume" if state == "paused" else "start"
 

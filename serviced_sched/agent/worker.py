@@ -167,7 +167,7 @@ class Worker:
             work = _work(chore, runtime, copy, task, self._host)
             if self._chores.begin(ref, chore, work, alone=image):
                 progress = supervision.chore_begun(progress, chore)
-        self._progress[ref] = progress
+        self._progress[ref] = progress = supervision.dated(progress, now)
         return progress.report
 
     def _begin_probes(self, copies: Mapping[CopyRef, Copy], now: float) -> None:

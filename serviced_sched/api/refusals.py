@@ -25,7 +25,10 @@ class Refusal(BaseModel):
 
 # Naming the range also keeps FastAPI from describing a 422 that is never sent.
 DESCRIBED: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": Refusal, "description": "400 bad input, 401 denied, 404 unknown, 409 stale"},
+    "4XX": {
+        "model": Refusal,
+        "description": "400 bad input, 401 denied, 404 unknown, 409 stale, 412 blocked",
+    },
     "503": {"model": Refusal, "description": "The store or another agent does not answer"},
 }
 

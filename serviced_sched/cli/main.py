@@ -21,7 +21,7 @@ from serviced_sched.cli import (
 from serviced_sched.cli.doctor.command import doctor
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
-from serviced_sched.model.errors import BadInput, SchedulerError, Stale
+from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
@@ -104,7 +104,9 @@ def main() -> None:
     except SchedulerError as error:
         for problem in error.problems if isinstance(error, BadInput) else [error]:
             tell("error", str(problem))
-        sys.exit(2 if isinstance(error, BadInput) else 1 if isinstance(error, Stale) else 3)
+        sys.exit(
+            2 if isinstance(error, BadInput) else 1 if isinstance(error, Stale | Blocked) else 3
+        )
     except SystemExit as exit:
         if isinstance(exit.__context__, BrokenPipeError):  # Typer's 1 would read as "no"
             sys.exit(_CLOSED_PIPE)

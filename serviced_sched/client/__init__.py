@@ -3,6 +3,7 @@
 from serviced_sched.client.http import Client
 from serviced_sched.model.errors import (
     BadInput,
+    Blocked,
     Denied,
     NotFound,
     SchedulerError,
@@ -10,4 +11,13 @@ from serviced_sched.model.errors import (
     Unreachable,
 )
 
-__all__ = ["BadInput", "Client", "Denied", "NotFound", "SchedulerError", "Stale", "Unreachable"]
+__all__ = [
+    "BadInput",
+    "Blocked",
+    "Client",
+    "Denied",
+    "NotFound",
+    "SchedulerError",
+    "Stale",
+    "Unreachable",
+]

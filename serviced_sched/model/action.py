@@ -12,6 +12,7 @@ ActionKind = Literal[
     "start",
     "replace",  # a successor is assigned; `retire` and `promote` complete it
     "stop",
+    "standby",  # a second host is to hold its image and its room
     "pause",
     "resume",
     "retire",  # stop a copy for its successor
@@ -20,7 +21,9 @@ ActionKind = Literal[
     "forget",  # drop a copy that has stopped, never ran, or is on a lost host
 ]
 # The steps that an operator asked for, as opposed to those that carry them through.
-VISIBLE_ACTIONS: frozenset[ActionKind] = frozenset({"start", "replace", "stop", "pause", "resume"})
+VISIBLE_ACTIONS: frozenset[ActionKind] = frozenset(
+    {"start", "replace", "stop", "standby", "pause", "resume"}
+)
 
 
 class Action(Struct, frozen=True, gc=False):
@@ -30,6 +33,9 @@ class Action(Struct, frozen=True, gc=False):
     host: str
     reason: str
     previous_host: str | None = None  # of the copy that this one replaces
+    job: str = ""  # the id of the one that it moves for
+    warning: str = ""
+    waivers: tuple[str, ...] = ()
 
 
 class Suggestion(Struct, frozen=True, array_like=True):

@@ -9,10 +9,15 @@ from serviced_sched.model.value import Value
 
 # `hold` and `follow` both mean "fetch the image, but do not start". A copy that follows is on its
 # predecessor's host and reserves nothing, since it will inherit that room.
-Goal = Literal["run", "pause", "stop", "hold", "follow"]
+# `overlap` is a successor that runs beside its predecessor until it has proved itself.
+# A `standby` has its image, and takes over if the host that its claims name is lost.
+Goal = Literal["run", "pause", "stop", "hold", "follow", "overlap", "standby"]
 # `together`: a successor that starts with its service's others, once all old copies have stopped.
 # `founder`: it gave its slot a home, which holds no data until the copy has run.
-Mark = Literal["together", "founder"]
+# `displacing`: it holds room that other copies have yet to leave.
+Mark = Literal["together", "founder", "displacing"]
+
+_PRIMARY = "primary:"
 
 
 class Copy(Struct, frozen=True, array_like=True, gc=False):
@@ -42,6 +47,28 @@ class Copy(Struct, frozen=True, array_like=True, gc=False):
     def is_held(self) -> bool:
         return self.goal in ("hold", "follow")
 
+    @property
+    def is_successor(self) -> bool:
+        return self.goal in ("hold", "follow", "overlap")
+
+    @property
+    def is_dormant(self) -> bool:
+        """It is to have its image, but no container."""
+        return self.goal in ("hold", "follow", "standby")
+
+    @property
+    def takes_room(self) -> bool:
+        return self.goal not in ("follow", "standby")
+
+
+def primary_claim(host: str) -> str:
+    return _PRIMARY + host
+
+
+def primary_of(standby: Copy) -> str:
+    claims = (claim for claim in standby.claims or () if claim.startswith(_PRIMARY))
+    return next(claims, "").removeprefix(_PRIMARY)
+
 
 class Assignments(Value, frozen=True):
     """One host's document."""
@@ -53,3 +80,8 @@ class Assignments(Value, frozen=True):
     lost: bool = False  # unreachable past its grace
     cluster: str = ""
     disks: tuple[Disk, ...] = ()  # those last used from here
+
+    @property
+    def is_empty(self) -> bool:
+        """As a removed host's is. It is kept, so that no serial is issued twice."""
+        return not (self.copies or self.homes or self.disks)

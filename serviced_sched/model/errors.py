@@ -37,6 +37,10 @@ class Stale(SchedulerError):
     """What the request was based on has changed since."""
 
 
+class Blocked(SchedulerError):
+    """The request makes sense, but cannot be carried out as things are. Nothing was stored."""
+
+
 class Unreachable(SchedulerError):
     """An agent or the store did not answer."""
 
@@ -51,6 +55,7 @@ HTTP_STATUS: dict[type[SchedulerError], int] = {
     BadInput: 400,
     Denied: 401,
     Stale: 409,
+    Blocked: 412,
     Unreachable: 503,
 }
 

@@ -39,6 +39,18 @@ class Pool(Value, frozen=True):
     considered_per_cycle: int = 0
     placed_per_cycle: int = 0
     starting_per_host: int = 0
+    redundancy: str = ""  # "host", or a label: it must survive the loss of any one
+    failure_domains: tuple[str, ...] = ("zone", "rack")  # labels; outermost first
+    make_room: bool = False  # instances may be moved for one that fits nowhere
+    preempt: bool = False  # failing that, those of lower priority may be stopped
+
+
+class Cordon(Value, frozen=True):
+    """An operator has closed a host to new work."""
+
+    host: str
+    since: float = 0.0
+    removed: bool = False  # it is gone for good, and the leader is to forget it
 
 
 class Host(Value, frozen=True):
@@ -55,16 +67,17 @@ class Host(Value, frozen=True):
     devices: tuple[Device, ...] = ()
     burst: bool = False  # used only when no ordinary host has room
     unreachable_since: float | None = None  # as the reader saw it; never stored
+    cordon: Cordon | None = None  # a record of its own, as the worker writes this one
 
     @property
     def reachable(self) -> bool:
         return self.unreachable_since is None
 
     @property
-    def state(self) -> Literal["ready", "degraded", "unreachable"]:
+    def state(self) -> Literal["ready", "cordoned", "degraded", "unreachable"]:
         if not self.reachable:
             return "unreachable"
-        return "degraded" if self.faults else "ready"
+        return "degraded" if self.faults else "cordoned" if self.cordon else "ready"
 
     def cpu_capacity(self, pool: Pool) -> int:
         return max(0, round(self.cpu * pool.cpu_overcommit) - self.reserve_cpu)

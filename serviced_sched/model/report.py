@@ -46,6 +46,7 @@ class CopyReport(Value, frozen=True):
     oom_killed: bool = False
     next_try: float | None = None
     message: str = ""
+    ready_at: float | None = None  # when it last became ready, while it is
 
     @property
     def is_failing(self) -> bool:
@@ -65,6 +66,8 @@ SETTLED: dict[Goal, CopyReport] = {
     "stop": CopyReport(phase="stopped"),
     "hold": CopyReport(phase="prepared"),
     "follow": CopyReport(phase="prepared"),
+    "overlap": UP_AND_READY,
+    "standby": CopyReport(phase="prepared"),
 }
 
 

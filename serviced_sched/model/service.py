@@ -7,11 +7,13 @@ import msgspec
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
 from serviced_sched.model.storage import DiskPlace
 from serviced_sched.model.task import Task, Volume
+from serviced_sched.model.update import DEFAULT_UPDATE, UpdatePolicy
 from serviced_sched.model.value import Value
 
 PER_HOST: Final = "per-host"
 BY_HOST: Final = "host"  # where a label is expected: each host is its own group
 MAX_INSTANCES = 100_000
+KEPT_VERSIONS = 10  # of a service, besides the present one
 
 Count = int | Literal["per-host"]
 # A removed service stays on record until its last copy has stopped.
@@ -62,6 +64,11 @@ class Service(Value, frozen=True):
     spread: tuple[Spread, ...] = ()  # outermost first
     burst: bool = False  # may use burst hosts
     gang: bool = False
+    standby: bool = False  # each instance has a second host, ready to take over
+    movable: bool = True  # whether rebalancing and making room may move it
+
+    update_config: UpdatePolicy = DEFAULT_UPDATE
+    min_available: int | str = 0  # a count, or a share like "50%"
 
     launch: Literal["auto", "manual"] = "auto"  # manual: started only when named
     start_level: int = 0  # 1 starts first; 0 starts last
@@ -73,6 +80,10 @@ class Service(Value, frozen=True):
     # The rest is kept by the cluster, not written in files.
     state_since: float = 0.0
     restarts: int = 0  # how often `restart` was asked for
+    version: int = 1  # counts the changes of its definition, other than of its count
+    applied: float = 0.0  # when this version was
+    restores: int = 0  # the version that a rollback returned to
+    cause: str = ""  # why it was rolled back, if that was automatic
     # Set only while one slot is placed: the disks that it already has, by volume.
     disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
@@ -84,6 +95,12 @@ class Service(Value, frozen=True):
     @property
     def dependencies(self) -> list[str]:
         return [service_key(self.app, name) for name in self.depends_on]
+
+    def minimum_of(self, wanted: int) -> int:
+        """How many of its instances must stay ready. A share is rounded up."""
+        if isinstance(self.min_available, int):
+            return min(self.min_available, wanted)
+        return -(-wanted * int(self.min_available.removesuffix("%")) // 100)
 
     @property
     def has_named_volume(self) -> bool:

@@ -1,15 +1,22 @@
 """Everything that a decision may depend on."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field, fields
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.job import QUEUED, Job, JobStatus
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import KEPT_VERSIONS, Service
+from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.storage import Datastore
+
+
+def version_key(service: str, version: int) -> str:
+    return f"{service}.{version}"
 
 
 @dataclass
@@ -23,10 +30,14 @@ class Snapshot:
     # The leader's latest reasons, for display. No decision reads them and no file holds them.
     waiting: dict[str, tuple[Waiting, ...]] = field(default_factory=dict)
     proposals: dict[str, Proposal] = field(default_factory=dict)  # by id; no file holds them
+    history: dict[str, Service] = field(default_factory=dict)  # earlier versions, by `version_key`
+    jobs: dict[str, Job] = field(default_factory=dict)  # by id
+    progress: dict[str, JobStatus] = field(default_factory=dict)  # by job id; may be absent
+    settings: Settings = DEFAULT_SETTINGS
 
     def fork(self) -> "Snapshot":
         """An independent snapshot. The values are immutable, so only the tables are copied."""
-        return Snapshot(*(dict(getattr(self, table.name)) for table in fields(self)))
+        return Snapshot(*(copy(getattr(self, table.name)) for table in fields(self)))
 
     def pool(self, name: str) -> Pool:
         """Naming a pool is enough to create it."""
@@ -39,6 +50,18 @@ class Snapshot:
     def report(self, copy: Copy) -> CopyReport:
         report = self.reports.get(copy.host)
         return report.copies.get(copy.serial, NOT_REPORTED) if report else NOT_REPORTED
+
+    def status(self, job: Job) -> JobStatus:
+        return self.progress.get(job.id, QUEUED)
+
+    def open_jobs(self) -> list[Job]:
+        return [job for job in self.jobs.values() if self.status(job).is_open]
+
+    def versions(self, service: Service) -> list[Service]:
+        """Oldest first, ending with the present one."""
+        numbers = range(max(1, service.version - KEPT_VERSIONS), service.version)
+        earlier = (self.history.get(version_key(service.key, number)) for number in numbers)
+        return [*filter(None, earlier), service]
 
     def is_lost(self, host: str) -> bool:
         document = self.assignments.get(host)

@@ -61,7 +61,7 @@ class CardBook:
         return self._kinds[kind]
 
     def hold(self, row: int, slot: tuple[str, int], shares: Mapping[str, int], sign: int) -> None:
-        """A slot's copies never run at once, so of each card it takes their largest share."""
+        """Those of one `slot` never run at once, so of each card they take their largest share."""
         holds = self._slots.setdefault((row, slot), [])
         self.take(row, _largest(holds), -1)
         (holds.append if sign > 0 else holds.remove)(shares)

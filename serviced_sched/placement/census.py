@@ -6,9 +6,10 @@ from collections.abc import Collection
 import numpy as np
 
 from serviced_sched.model.assignment import Copy
-from serviced_sched.placement.table import HostTable, Vector
+from serviced_sched.placement.table import HostTable, Mask, Vector
 
 _MAX_CACHED = 256
+_NOT_STANDING = ("stop", "standby")
 
 
 class Census:
@@ -18,6 +19,7 @@ class Census:
         self._counts: dict[str, Vector] = {}
         self._held: Counter[str] = Counter()
         self._leaving: dict[str, Vector] = {}
+        self.emptying: Mask | None = None
 
     def count(self, copy: Copy, row: int, sign: int) -> None:
         key = copy.service
@@ -28,9 +30,9 @@ class Census:
             if not self._copies[key]:
                 del self._copies[key]
         if (counts := self._counts.get(key)) is not None:
-            counts[0, row] += sign * (copy.goal != "follow")
-            counts[1, row] += sign * (copy.goal != "stop")
-        if copy.is_held:
+            counts[0, row] += sign * copy.takes_room
+            counts[1, row] += sign * (copy.goal not in _NOT_STANDING)
+        if copy.is_successor:
             self._held[key] += sign
         if self._leaving and copy.index >= 0:  # a trial's copies succeed none
             self._leaving.pop(key, None)
@@ -47,7 +49,8 @@ class Census:
         standing: Vector = self._tally(service)[1]
         if self._held.get(service):
             standing = standing - self._predecessors(service)
-        return standing * ~self._table.lost
+        gone = self._table.lost if self.emptying is None else self._table.lost | self.emptying
+        return standing * ~gone
 
     def _tally(self, service: str) -> Vector:
         if service not in self._counts:
@@ -55,15 +58,17 @@ class Census:
                 self._counts.clear()
                 self._leaving.clear()
             counts = self._counts[service] = np.zeros((2, len(self._table)), np.int64)
-            kinds = Counter((copy.host, copy.goal) for copy in self.copies(service))
-            for (host, goal), number in kinds.items():
-                row = self._table.row[host]
-                counts[:, row] += number * (goal != "follow"), number * (goal != "stop")
+            kinds = Counter(
+                (copy.host, copy.takes_room, copy.goal not in _NOT_STANDING)
+                for copy in self.copies(service)
+            )
+            for (host, present, standing), number in kinds.items():
+                counts[:, self._table.row[host]] += number * present, number * standing
         return self._counts[service]
 
     def _predecessors(self, service: str) -> Vector:
         if service not in self._leaving:
-            succeeded = {copy.index for copy in self.copies(service) if copy.is_held}
+            succeeded = {copy.index for copy in self.copies(service) if copy.is_successor}
             leaving = self._leaving[service] = self._table.zeros()
             for copy in self.copies(service):
                 leaving[self._table.row[copy.host]] += copy.is_active and copy.index in succeeded

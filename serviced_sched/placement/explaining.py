@@ -1,8 +1,6 @@
 """Every rule's verdict on every host, for one instance."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import ClassVar, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -13,9 +11,8 @@ from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import named_in_options
 from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
-from serviced_sched.placement.rules.interface import UNLIMITED, Rule, Stage
+from serviced_sched.placement.rules.interface import Restriction, Rule, Stage
 from serviced_sched.placement.scoring import HostLoad, score
-from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.placement.view import loads
 
 _BEYOND_REPAIR = 2.0  # the distance of a refusal that has no fix
@@ -59,24 +56,7 @@ class Survey(NamedTuple):
         return next(filter(None, (verdict.fix for verdict in self.nearest)), None)
 
 
-class _TiedRule(Rule):
-    """What the planner asks beyond the rules: one host, for a slot's data or its per-host role."""
-
-    name = "data"
-    stage: ClassVar[Stage] = "allowed"
-
-    def __init__(self, ledger: Ledger, allowed: Mask, why: str) -> None:
-        super().__init__(ledger)
-        self._allowed, self._why = allowed, why
-
-    def room(self, service: Service) -> Vector:
-        return UNLIMITED * self._allowed
-
-    def refusal(self, service: Service, row: int) -> str:
-        return f"{self.table.names[row]} {self._why}"
-
-
-class _DeclinedRule(_TiedRule):
+class _DeclinedRule(Restriction):
     name, stage = "strategy", "matching"
 
 
@@ -84,7 +64,7 @@ def survey(ledger: Ledger, service: Service, only: str | None = None, why_only: 
     table, config = ledger.table, ledger.service_adapter(service)
     rules = [*ledger.rules, *_strategy_rule(ledger, service)]
     if only:
-        rules.append(_TiedRule(ledger, np.arange(len(table)) == table.row[only], why_only))
+        rules.append(Restriction(ledger, table.only(only), why_only))
     refusals: list[list[Refusal]] = [[] for _ in table.names]
     distance, left = np.zeros(len(table)), np.ones(len(table), bool)
     funnel = {}
@@ -137,7 +117,7 @@ def standing_of(ledger: Ledger, service: Service, host: str, found: Survey) -> s
     if verdict[host].refusals:
         return f"today it would be refused: {verdict[host].refusals[0].reason}"
     best = next(iter(choose(ledger, service, 1).hosts), None)
-    with _excluding(ledger, host):
+    with ledger.within(~ledger.table.only(host)):
         rival = next(iter(choose(ledger, service, 1).hosts), None)
     if rival is None:
         return "no other host could take it today"
@@ -172,13 +152,3 @@ def _margin(ledger: Ledger, service: Service, winner: Verdict, loser: Verdict) -
         if getattr(winner, figure) != getattr(loser, figure)
     ]
     return f"{name} prefers it" + f", with {', '.join(differences)}" * bool(differences)
-
-
-@contextmanager
-def _excluding(ledger: Ledger, host: str) -> Iterator[None]:
-    others = np.arange(len(ledger.table)) != ledger.table.row[host]
-    ledger.rules.append(_TiedRule(ledger, others, "is left out"))
-    try:
-        yield
-    finally:
-        ledger.rules.pop()

@@ -23,8 +23,8 @@ _FIXED: dict[str, _Figure] = {
 _USAGE: dict[str, _Figure] = {
     "used_cpu": lambda ledger: ledger.table.used_cpu / MILLICORES,
     "used_memory": lambda ledger: ledger.table.used_memory,
-    "free_cpu": lambda ledger: (ledger.table.total_cpu - ledger.table.used_cpu) / MILLICORES,
-    "free_memory": lambda ledger: ledger.table.total_memory - ledger.table.used_memory,
+    "free_cpu": lambda ledger: ledger.table.free_cpu / MILLICORES,
+    "free_memory": lambda ledger: ledger.table.free_memory,
     "instances": lambda ledger: ledger.table.instances,
     "load": lambda ledger: ledger.load(),
     "idle_cpu": lambda ledger: (1 - ledger.load()) * ledger.table.real_cpu / MILLICORES,

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Copy, primary_claim
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -22,7 +22,8 @@ from serviced_sched.placement.census import Census
 from serviced_sched.placement.disks import DiskBook
 from serviced_sched.placement.mix import Mix
 from serviced_sched.placement.rules import RULES
-from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, Rule
+from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, Restriction, Rule
+from serviced_sched.placement.standbys import StandbyBook
 from serviced_sched.placement.table import HostTable, Mask, Vector
 
 SomeRule = TypeVar("SomeRule", bound=Rule)
@@ -46,6 +47,7 @@ class Ledger:
         self._trial_serials = count(-1, -1)
         self.cards: CardBook = CardBook(self.table)
         self.disks: DiskBook = DiskBook(self)
+        self.standbys: StandbyBook = StandbyBook(self.table)
         self.mix = Mix(self.table)
         self.rules = [rule(self) for rule in RULES]
         self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
@@ -55,12 +57,14 @@ class Ledger:
             for disk in document.disks:
                 self.disks.record(disk, host)
         # Stated claims come first, so that none is handed to a copy that states none.
-        for copy in sorted(snapshot.copies(), key=lambda copy: copy.claims is None):
+        for copy in sorted(
+            snapshot.copies(), key=lambda c: (c.claims is None, c.goal == "standby")
+        ):
             if copy.claims is None:
                 claims = self.claims(
                     self.for_slot(self.service(copy.service), copy.index), copy.host
                 )
-                copy = replace(copy, claims=claims)
+                copy = replace(copy, claims=claims + self._primary_claim(copy))
             self.add(copy)
 
     def rule(self, kind: type[SomeRule]) -> SomeRule:
@@ -112,11 +116,29 @@ class Ledger:
     @contextmanager
     def staying_on(self, host: str) -> Iterator[None]:
         """For a successor in its predecessor's place, where it makes no imbalance worse."""
-        self.vacated = np.arange(len(self.table)) == self.table.row[host]
+        self.vacated = self.table.only(host)
         try:
             yield
         finally:
             self.vacated = None
+
+    @contextmanager
+    def within(self, allowed: Mask, why: str = "is left out") -> Iterator[None]:
+        """Only these hosts have room. `why` follows the name of any other."""
+        self.rules.append(Restriction(self, allowed, why))
+        try:
+            yield
+        finally:
+            self.rules.pop()
+
+    @contextmanager
+    def emptying(self, hosts: Mask) -> Iterator[None]:
+        """What is on these hosts no longer counts for spread and affinity, as it is to leave."""
+        before, self._census.emptying = self._census.emptying, hosts
+        try:
+            yield
+        finally:
+            self._census.emptying = before
 
     @contextmanager
     def trial(self) -> Iterator[Callable[..., Copy]]:
@@ -140,6 +162,9 @@ class Ledger:
     def copies_on(self, host: str) -> tuple[Copy, ...]:
         copies = self._on_host[self.table.row[host]]
         return tuple(copies[serial] for serial in sorted(copies))
+
+    def copy(self, host: str, serial: int) -> Copy | None:
+        return self._on_host[self.table.row[host]].get(serial) if host in self.table.row else None
 
     def copies_of(self, service: str) -> list[Copy]:
         copies = self._census.copies(service)
@@ -191,7 +216,7 @@ class Ledger:
     def host_adapter(self, row: int) -> StrategyHost:
         if row not in self._adapters:
             name = self.table.names[row]
-            copies = [copy for copy in self.copies_on(name) if copy.goal != "follow"]
+            copies = [copy for copy in self.copies_on(name) if copy.takes_room]
             self._adapters[row] = StrategyHost(
                 name,
                 to_cores(int(self.table.total_cpu[row])),
@@ -207,6 +232,12 @@ class Ledger:
         same = (cpu, memory) == (service.cpu, service.memory)
         return service if same else replace(service, cpu=cpu, memory=memory)
 
+    def _primary_claim(self, copy: Copy) -> tuple[str, ...]:
+        """For a standby that states none. Its primary has been entered before it."""
+        others = self._census.copies(copy.service) if copy.goal == "standby" else ()
+        hosts = sorted(c.host for c in others if c.index == copy.index and c.is_active)
+        return tuple(map(primary_claim, hosts[:1]))
+
     def _announce(self, service: Service, sign: int) -> None:
         self.disks.recount(service.key, sign)
         self.mix.count(service, sign)
@@ -214,7 +245,7 @@ class Ledger:
             rule.defined(service, sign)
 
     def _unmeasured_cpu(self, copy: Copy) -> int:
-        starting = copy.goal in ("run", "hold") and not self.snapshot.report(copy).ready
+        starting = copy.goal in ("run", "hold", "overlap") and not self.snapshot.report(copy).ready
         return starting * max(self.service(copy.service).cpu, _LEAST_EXPECTED_CPU)
 
     def _count(self, copy: Copy, row: int, sign: int) -> None:
@@ -222,9 +253,11 @@ class Ledger:
             for rule in self._claiming:
                 rule.counted(copy, row, sign)
         self._census.count(copy, row, sign)
-        if copy.goal == "follow":
-            return
         service = self.service(copy.service)
+        if copy.goal == "standby":
+            self.standbys.count(copy, service, row, sign)
+        if not copy.takes_room:
+            return
         self.table.used_cpu[row] += sign * service.cpu
         self.table.used_memory[row] += sign * service.memory
         self.table.instances[row] += sign

@@ -29,6 +29,9 @@ class HostTable:
         self.reachable: Mask = self.column(lambda host: host.reachable) > 0
         self.burst: Mask = self.column(lambda host: host.burst) > 0
         self.lost: Mask = self.column(lambda host: snapshot.is_lost(host.name)) > 0
+        self.cordoned: Mask = self.column(lambda host: host.cordon is not None) > 0
+        self.held_cpu = self.zeros()  # for standbys
+        self.held_memory = self.zeros()
         self.used_cpu = self.zeros()
         self.used_memory = self.zeros()
         self.instances = self.zeros()
@@ -37,6 +40,22 @@ class HostTable:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def free_cpu(self) -> Vector:
+        return self.total_cpu - self.used_cpu - self.held_cpu
+
+    @property
+    def free_memory(self) -> Vector:
+        return self.total_memory - self.used_memory - self.held_memory
+
+    @property
+    def is_open(self) -> Mask:
+        return self.reachable & ~self.cordoned
+
+    def only(self, host: str) -> Mask:
+        mask: Mask = np.arange(len(self)) == self.row[host]
+        return mask
 
     def column(self, value: Callable[[Host], int]) -> Vector:
         return np.fromiter(map(value, self.hosts), np.int64, len(self))

@@ -43,7 +43,7 @@ class HostView:
     def in_pool(self) -> Mask:
         """The hosts that the mix may use, whether or not they have room for this service."""
         pools, table = self._ledger.table.texts("pool"), self._ledger.table
-        mask: Mask = (pools.codes == pools.values.index(self._service.pool)) & table.reachable
+        mask: Mask = (pools.codes == pools.values.index(self._service.pool)) & table.is_open
         return mask
 
     @property

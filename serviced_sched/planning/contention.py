@@ -55,10 +55,10 @@ def contested(
 
 def _totals_hold(state: WorkingState, service: Service, count: int) -> bool:
     ledger, table = state.ledger, state.ledger.table
-    hosts = table.reachable & (table.column(lambda host: host.pool == service.pool) > 0)
+    hosts = table.is_open & (table.column(lambda host: host.pool == service.pool) > 0)
     amounts = [
-        ((table.total_cpu - table.used_cpu)[hosts], service.cpu),
-        ((table.total_memory - table.used_memory)[hosts], service.memory),
+        (table.free_cpu[hosts], service.cpu),
+        (table.free_memory[hosts], service.memory),
         *(
             (ledger.cards.of_kind(request.kind).free[hosts], request.count * request.share)
             for request in service.task.devices

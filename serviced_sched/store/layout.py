@@ -23,11 +23,16 @@ ASSIGNMENTS = "assignments"
 STATUS = "status"
 WAITING = "waiting"
 EVENTS = "events"
+HISTORY = "history"
+CORDONS = "cordons"
+JOBS = "jobs"
+PROGRESS = "progress"
 
 CLUSTER = f"{META}/cluster"
 # Rewritten by every change of intent. That puts the changes in one order, so each is checked
 # against all before it.
 INTENT_HEAD = f"{META}/intents"
+SETTINGS = f"{META}/settings"
 ADMIN_TOKEN = "tokens/admin"
 
 BATCH_BYTES = 256 * 1024

@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import EventPage
-from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.host import Cordon, Host, Pool
+from serviced_sched.model.job import Job, JobStatus
 from serviced_sched.model.membership import Presence
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
+from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
@@ -31,6 +33,9 @@ _INTENT_FOLDERS = (
     layout.POOLS,
     layout.DATASTORES,
     layout.PROPOSALS,
+    layout.HISTORY,
+    layout.CORDONS,
+    layout.JOBS,
 )
 
 
@@ -44,6 +49,7 @@ class Mirror:
         self.snapshot = Snapshot()
         self.agents: dict[str, Presence] = {}
         self.tasks: dict[str, Task] = {}
+        self.cordons: dict[str, Cordon] = {}
         self.event_pages: dict[str, EventPage] = {}  # by key
         self.leader: election.Holder | None = None
         self.versions: dict[str, int] = {}
@@ -55,12 +61,17 @@ class Mirror:
         self._lock = threading.RLock()
         self._intents: dict[str, Service] = {}
         self._hosts: dict[str, Host] = {}
+        self._versions: dict[str, Service] = {}
         self._tables: dict[str, tuple[Any, dict[str, Any]]] = {
             layout.SERVICES: (Service, self._intents),
             layout.REVISIONS: (Task, self.tasks),
             layout.POOLS: (Pool, self.snapshot.pools),
             layout.DATASTORES: (Datastore, self.snapshot.datastores),
             layout.PROPOSALS: (Proposal, self.snapshot.proposals),
+            layout.HISTORY: (Service, self._versions),
+            layout.CORDONS: (Cordon, self.cordons),
+            layout.JOBS: (Job, self.snapshot.jobs),
+            layout.PROGRESS: (JobStatus, self.snapshot.progress),
             layout.HOSTS: (Host, self._hosts),
             layout.AGENTS: (Presence, self.agents),
             layout.ASSIGNMENTS: (Assignments, self.snapshot.assignments),
@@ -102,14 +113,19 @@ class Mirror:
         for key in records:
             folder, _, name = key.partition("/")
             if folder == layout.SERVICES:
-                self._join_service(name)
-            elif folder in (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS):
+                self._join_task(key, self._intents, self.snapshot.services)
+            elif folder == layout.HISTORY:
+                self._join_task(key, self._versions, self.snapshot.history)
+            elif folder in (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS, layout.CORDONS):
                 self._join_host(name)
 
     def _decode(self, key: str, record: Record | None) -> None:
         folder, _, name = key.partition("/")
         if key == election.LOCK:
             self.leader = election.holder(record) if record else None
+        elif key == layout.SETTINGS:
+            settings = layout.decode(record.data, Settings) if record else DEFAULT_SETTINGS
+            self.snapshot.settings = settings
         elif folder in self._tables:
             kind, table = self._tables[folder]
             name = key if folder == layout.EVENTS else name
@@ -118,26 +134,29 @@ class Mirror:
             else:
                 table.pop(name, None)
 
-    def _join_service(self, name: str) -> None:
-        intent = self._intents.get(name)
+    def _join_task(self, key: str, stored: dict[str, Service], whole: dict[str, Service]) -> None:
+        name = key.partition("/")[2]
+        intent = stored.get(name)
         if intent is None:
-            self.snapshot.services.pop(name, None)
+            whole.pop(name, None)
         elif task := self.tasks.get(intent.revision):
-            self.snapshot.services[name] = replace(intent, task=task)
+            whole[name] = replace(intent, task=task)
         else:
-            problem = f"its revision {intent.revision} cannot be read"
-            self._report_corrupt(layout.key(layout.SERVICES, name), problem)
+            self._report_corrupt(key, f"its revision {intent.revision} cannot be read")
 
     def _join_host(self, name: str) -> None:
         host, before = self._hosts.get(name), self.snapshot.hosts.get(name)
         agent = self.agents.get(name)
         readable = layout.key(layout.ASSIGNMENTS, name) not in self.corrupt
         if not (host and agent and "worker" in agent.roles and readable):
-            if not host and name not in self.snapshot.assignments:
-                self.snapshot.hosts.pop(name, None)
+            document = self.snapshot.assignments.get(name)
+            if not host and (not document or document.is_empty):
+                if self.snapshot.hosts.pop(name, None):
+                    self.changed.add(layout.key(layout.HOSTS, name))
                 return
             since = before.unreachable_since if before and not before.reachable else self._clock()
             host = replace(host or Host(name), unreachable_since=since)
+        host = replace(host, cordon=self.cordons.get(name))
         if host != before:
             self.snapshot.hosts[name] = host
             self.changed.add(layout.key(layout.HOSTS, name))

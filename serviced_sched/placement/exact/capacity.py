@@ -16,10 +16,7 @@ from serviced_sched.placement.rules.ports import PortRule
 
 def limit_hosts(problem: Problem) -> None:
     table, program, ports = problem.table, problem.program, problem.ledger.rule(PortRule)
-    free = {
-        "cpu": table.total_cpu - table.used_cpu,
-        "memory": table.total_memory - table.used_memory,
-    }
+    free = {"cpu": table.free_cpu, "memory": table.free_memory}
     for row, entries in problem.on_host.items():
         for resource, left in free.items():
             sizes = {column: getattr(batch.service, resource) for batch, column in entries}

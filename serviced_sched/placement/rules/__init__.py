@@ -11,6 +11,7 @@ from serviced_sched.placement.rules.capacity import (
 from serviced_sched.placement.rules.devices import DeviceRule
 from serviced_sched.placement.rules.eligibility import (
     BurstRule,
+    CordonRule,
     PinRule,
     PoolRule,
     ReachableRule,
@@ -32,6 +33,7 @@ RULES: tuple[type[Rule], ...] = (
     RuntimeOfferedRule,
     BurstRule,
     ReachableRule,
+    CordonRule,
     RuntimeUpRule,
     RequiresRule,
     PortRule,

@@ -227,10 +227,7 @@ class AffinityRule(_BondRule):
             rooms = (r.room(follower) for r in self.ledger.rules if r is not self)
             room = np.minimum.reduce([room for room in rooms if room is not None])
             if bond.term.per == BY_HOST and not follower.oversubscribe:
-                free = (
-                    table.total_cpu - table.used_cpu - cpu,
-                    table.total_memory - table.used_memory - memory,
-                )
+                free = table.free_cpu - cpu, table.free_memory - memory
                 for left, request in zip(free, (follower.cpu, follower.memory), strict=True):
                     room = np.minimum(room, np.maximum(left, 0) // request) if request else room
                 cpu, memory = cpu + wanted * follower.cpu, memory + wanted * follower.memory

@@ -1,6 +1,7 @@
 """Exact room. An oversubscribing service leaves CPU and memory to its strategy instead."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,11 +44,13 @@ class MemoryRule(_ResourceRule):
         return service.memory
 
     def free(self) -> Vector:
-        return self.table.total_memory - self.table.used_memory
+        return self.table.free_memory
 
     def refusal(self, service: Service, row: int) -> str:
         lacking, needed = format_size(self.shortfall(service, row)), format_size(service.memory)
-        return f"{self.table.names[row]} lacks {lacking} of the {needed} of memory needed"
+        return f"{self.table.names[row]} lacks {lacking} of the {needed} of memory needed" + _held(
+            format_size, self.table.held_memory[row]
+        )
 
 
 class CpuRule(_ResourceRule):
@@ -61,11 +64,17 @@ class CpuRule(_ResourceRule):
         return service.cpu
 
     def free(self) -> Vector:
-        return self.table.total_cpu - self.table.used_cpu
+        return self.table.free_cpu
 
     def refusal(self, service: Service, row: int) -> str:
         lacking, needed = to_cores(self.shortfall(service, row)), to_cores(service.cpu)
-        return f"{self.table.names[row]} lacks {lacking} of the {needed} cpu needed"
+        return f"{self.table.names[row]} lacks {lacking} of the {needed} cpu needed" + _held(
+            to_cores, self.table.held_cpu[row]
+        )
+
+
+def _held(shown: Callable[[int], object], amount: int) -> str:
+    return f", as it holds {shown(int(amount))} for standbys" if amount else ""
 
 
 class InstanceCeilingRule(Rule):

@@ -61,7 +61,8 @@ class DeviceRule(ClaimingRule):
 
     def counted(self, copy: Copy, row: int, sign: int) -> None:
         if shares := claimed_devices(copy.claims):
-            self.ledger.cards.hold(row, (copy.service, copy.index), shares, sign)
+            slot = copy.id if copy.goal == "overlap" else copy.service, copy.index
+            self.ledger.cards.hold(row, slot, shares, sign)
 
     def _room(self, request: DeviceRequest) -> Vector:
         """For shares of several cards this is an upper bound, and exact as to none or some."""

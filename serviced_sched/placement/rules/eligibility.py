@@ -91,6 +91,27 @@ class ReachableRule(_HostFactRule):
         return f"{self.table.names[row]} is unreachable"
 
 
+class CordonRule(Rule):
+    """An instance may still be updated where it is."""
+
+    name, stage = "cordon", "allowed"
+
+    def __init__(self, ledger: "Ledger") -> None:
+        super().__init__(ledger)
+        self._room = UNLIMITED * ~self.table.cordoned if self.table.cordoned.any() else None
+
+    def room(self, service: Service) -> Vector | None:
+        if self._room is None or self.ledger.vacated is None:
+            return self._room
+        return self._room | UNLIMITED * self.ledger.vacated
+
+    def refusal(self, service: Service, row: int) -> str:
+        return f"{self.table.names[row]} is cordoned"
+
+    def fix(self, service: Service, row: int) -> str:
+        return f"after `uncordon {self.table.names[row]}`"
+
+
 class BurstRule(_HostFactRule):
     name, stage, defines_scope = "burst", "allowed", True
 

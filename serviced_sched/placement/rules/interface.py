@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
-from serviced_sched.placement.table import Vector
+from serviced_sched.placement.table import Mask, Vector
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger
@@ -83,6 +83,23 @@ class ClaimingRule(Rule):
     @abstractmethod
     def counted(self, copy: Copy, row: int, sign: int) -> None:
         """Told of each copy with claims as it is placed (1) and removed (-1)."""
+
+
+class Restriction(Rule):
+    """What one decision asks beyond the rules, such as the host that holds a slot's data."""
+
+    name = "data"
+    stage: ClassVar[Stage] = "allowed"
+
+    def __init__(self, ledger: "Ledger", allowed: Mask, why: str) -> None:
+        super().__init__(ledger)
+        self._room, self._why = UNLIMITED * allowed, why
+
+    def room(self, service: Service) -> Vector:
+        return self._room
+
+    def refusal(self, service: Service, row: int) -> str:
+        return f"{self.table.names[row]} {self._why}"
 
 
 def holder_name(copy: Copy) -> str:

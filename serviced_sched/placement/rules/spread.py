@@ -78,9 +78,9 @@ class SpreadRule(Rule):
         return self._levels[service.spread]
 
     def eligible(self, service: Service) -> Mask:
-        """The hosts whose groups the skew is measured over. Not those that are down, or burst."""
+        """The hosts whose groups the skew is measured over. Not the closed ones, or burst."""
         in_scope = self.ledger.room(service, scope_only=True) > 0
-        return in_scope & self.table.reachable & ~self.table.burst
+        return in_scope & self.table.is_open & ~self.table.burst
 
     def thinning(
         self, service: Service, copies: Sequence[Copy], first: Callable[[Copy], Any]

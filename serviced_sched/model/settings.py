@@ -1,0 +1,13 @@
+"""What holds for the whole cluster."""
+
+from serviced_sched.model.value import Value
+
+
+class Settings(Value, frozen=True):
+    auto_rebalance: bool = False
+    rebalance_gain: float = 0.02  # the least fall in the score that is worth moving for
+    rebalance_settle: float = 300.0  # how long a host's state must have stood
+    rebalance_moves: int = 20  # the most in one automatic round
+
+
+DEFAULT_SETTINGS = Settings()

@@ -24,13 +24,13 @@ from serviced_sched.formats.native.values import (
     whole,
 )
 from serviced_sched.model.assignment import Goal, Mark
-from serviced_sched.model.host import Host
+from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.report import SETTLED, CopyReport, Endpoint, Health, Phase
 from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.task import Protocol, RuntimeName
 
-_HostState = Literal["ready", "degraded", "unreachable", "lost"]
+_HostState = Literal["ready", "cordoned", "degraded", "unreachable", "lost"]
 _Runtime = Annotated[RuntimeName, one_of(RuntimeName)]
 
 
@@ -62,6 +62,13 @@ class HostEntry(Entry):
         None, description="A lost host is unreachable past its pool's grace."
     )
     unreachable_since: Time | None = Field(None, description="By default the snapshot's time.")
+    cordoned: Flag | None = Field(None, description="It is closed to new work.")
+    cordoned_since: Time | None = Field(None, description="By default the snapshot's time.")
+    removed: Flag = Field(False, description="It is cordoned for good, and is to be forgotten.")
+
+    @property
+    def _implies_cordon(self) -> bool:
+        return self.state == "cordoned" or self.cordoned_since is not None or self.removed
 
     @model_validator(mode="after")
     def _state_agrees(self) -> Self:
@@ -71,9 +78,19 @@ class HostEntry(Entry):
             raise ValueError("a ready host has no faults; make its state degraded")
         if self.state == "degraded" and not self.faults:
             raise ValueError("a degraded host needs faults, like `faults: {docker: stopped}`")
+        if self.cordoned is False and self._implies_cordon:
+            raise ValueError("its other keys say that it is cordoned; remove `cordoned: false`")
+        if self.state == "ready" and (self.cordoned or self._implies_cordon):
+            raise ValueError("a ready host is not cordoned; remove its state")
         return self
 
-    def host(self, now: float) -> Host:
+    def _cordon(self, now: float, draining: bool) -> Cordon | None:
+        if self.cordoned is False or not (self.cordoned or self._implies_cordon or draining):
+            return None
+        since = now if self.cordoned_since is None else self.cordoned_since
+        return Cordon(self.name, since, self.removed)
+
+    def host(self, now: float, draining: bool = False) -> Host:
         since = self.unreachable_since
         if since is None and self.state in ("unreachable", "lost"):
             since = now
@@ -91,6 +108,7 @@ class HostEntry(Entry):
             devices=devices_of(self.devices),
             burst=self.burst,
             unreachable_since=since,
+            cordon=self._cordon(now, draining),
         )
 
 
@@ -120,6 +138,7 @@ class StatusEntry(Entry):
     oom_killed: Flag = False
     next_try: Time | None = None
     message: Text = ""
+    ready_at: Time | None = Field(None, description="When it last became ready.")
 
     def report(self, goal: Goal) -> CopyReport:
         phase = self.phase or SETTLED[goal].phase
@@ -138,6 +157,7 @@ class StatusEntry(Entry):
             oom_killed=self.oom_killed,
             next_try=self.next_try,
             message=self.message,
+            ready_at=self.ready_at,
         )
 
 

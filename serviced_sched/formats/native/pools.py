@@ -4,13 +4,14 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.entry import Entry, one_or_more
 from serviced_sched.formats.native.expressions import FixedHosts
 from serviced_sched.formats.native.values import (
     AbsolutePath,
     Cpu,
     Duration,
     Flag,
+    LabelName,
     Labels,
     Name,
     Options,
@@ -18,12 +19,26 @@ from serviced_sched.formats.native.values import (
     Size,
     Strategy,
     Whole,
+    parse_flag,
+    scalar,
+    typed,
     whole,
 )
 from serviced_sched.model import host
 from serviced_sched.model.host import DEFAULT_STRATEGY, MAX_INSTANCES_PER_HOST, NO_SIZE, Pool
 from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.service import BY_HOST
 from serviced_sched.model.storage import Datastore
+
+
+def _loss_to_survive(text: str) -> str:
+    try:
+        return BY_HOST if parse_flag(text) else ""
+    except ValueError:
+        return {BY_HOST: BY_HOST, "none": ""}.get(text.strip().lower(), text.strip())
+
+
+_Redundancy = Annotated[str, scalar(_loss_to_survive), typed("string", "boolean")]
 
 
 class OvercommitEntry(Entry):
@@ -87,6 +102,15 @@ class PoolEntry(Entry):
     )
     size: SizePolicyEntry | None = None
     dispatch: DispatchEntry | None = None
+    redundancy: _Redundancy = Field(
+        "", description="It must survive the loss of any one `host`, or value of this label."
+    )
+    failure_domains: Annotated[tuple[LabelName, ...], one_or_more(LabelName)] = Field(
+        Pool(DEFAULT_POOL).failure_domains,
+        description="Labels that an instance and its standby should differ in, outermost first.",
+    )
+    make_room: Flag = Field(False, description="Move instances for one that fits nowhere.")
+    preempt: Flag = Field(False, description="Failing that, stop those of lower priority.")
 
     def pool(self) -> Pool:
         ratios = self.overcommit or OvercommitEntry()
@@ -106,6 +130,10 @@ class PoolEntry(Entry):
             considered_per_cycle=limits.considered_per_cycle,
             placed_per_cycle=limits.placed_per_cycle,
             starting_per_host=limits.starting_per_host,
+            redundancy=self.redundancy,
+            failure_domains=tuple(dict.fromkeys(self.failure_domains)),
+            make_room=self.make_room,
+            preempt=self.preempt,
         )
 
 

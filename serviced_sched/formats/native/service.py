@@ -1,6 +1,6 @@
 """A service's own keys: its name, count, placement and lifecycle."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
     Field,
@@ -16,6 +16,7 @@ from serviced_sched.formats.native.constraints import ConstrainedEntry, affiniti
 from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.native.entry import Entry, context_of
 from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.update import MinAvailable, UpdateEntry
 from serviced_sched.formats.native.values import (
     Cpu,
     Flag,
@@ -41,6 +42,7 @@ from serviced_sched.model.service import (
     Service,
 )
 from serviced_sched.model.task import revision_of
+from serviced_sched.model.update import DEFAULT_UPDATE
 
 _Launch = Literal["auto", "manual"]
 _Condition = Literal["service_healthy", "service_started"]
@@ -94,6 +96,8 @@ _Dependencies = Annotated[
 class ServiceEntry(ConstrainedEntry):
     """What runs, how many of it, and where it may go."""
 
+    is_record: ClassVar[bool] = False  # of what was, even outside a snapshot
+
     name: Name
     app: Name = Field("", description="By default the file's.")
     min_instances: Annotated[int, whole(0, MAX_INSTANCES)] = Field(
@@ -115,6 +119,10 @@ class ServiceEntry(ConstrainedEntry):
         0, description="Higher ones are placed first."
     )
     disposable_data: Flag = Field(False, description="It may leave its named volumes behind.")
+    standby: Flag = Field(False, description="Each instance has a second host, ready to take over.")
+    movable: Flag = Field(True, description="Rebalancing and making room may move it.")
+    update_config: UpdateEntry | None = None
+    min_available: MinAvailable = Field(0, description="How many must stay ready: 2, or 50%.")
     launch: Annotated[_Launch, one_of(_Launch)] = Field(
         "auto", description="A manual service starts only when it is named."
     )
@@ -128,6 +136,14 @@ class ServiceEntry(ConstrainedEntry):
     )
     unexpanded: tuple[Text, ...] = Field((), description="Template forms that bar applying it.")
     state_since: Time = Field(0.0, description="In snapshots: when its state was set.")
+    version: Annotated[int, whole(1)] = Field(1, description="In snapshots: counts its changes.")
+    applied: Time = Field(0.0, description="In snapshots: when this version was applied.")
+    restores: Whole = Field(0, description="In snapshots: the version that a rollback restored.")
+    cause: Text = Field("", description="In snapshots: why it was rolled back automatically.")
+
+    @classmethod
+    def _is_fact(cls, info: ValidationInfo) -> bool:
+        return cls.is_record or context_of(info).snapshot
 
     @field_validator("max_instances")
     @classmethod
@@ -140,7 +156,7 @@ class ServiceEntry(ConstrainedEntry):
     @classmethod
     def _within_bounds(cls, count: Count, info: ValidationInfo) -> Count:
         # A live count can outlast the bounds that it was set under.
-        if count == 0 or context_of(info).snapshot:
+        if count == 0 or cls._is_fact(info):
             return count
         lowest, highest = info.data.get("min_instances", 0), info.data.get("max_instances")
         if count == PER_HOST:
@@ -155,7 +171,7 @@ class ServiceEntry(ConstrainedEntry):
     @field_validator("state")
     @classmethod
     def _removed_only_in_snapshots(cls, state: RunState, info: ValidationInfo) -> RunState:
-        if state == "removed" and not context_of(info).snapshot:
+        if state == "removed" and not cls._is_fact(info):
             raise ValueError("removed is only for snapshots; leave the service out instead")
         return state
 
@@ -172,10 +188,28 @@ class ServiceEntry(ConstrainedEntry):
             )
         return tuple(dict.fromkeys(options))
 
-    @field_validator("state_since")
+    @field_validator("standby")
     @classmethod
-    def _kept_only_in_snapshots(cls, since: float, info: ValidationInfo) -> float:
-        return since if context_of(info).snapshot else 0.0
+    def _can_change_host(cls, standby: bool, info: ValidationInfo) -> bool:
+        if not standby:
+            return False
+        if info.data.get("host"):
+            raise ValueError("needs a second host, but `host` pins it to one; remove one of them")
+        if info.data.get("instances") == PER_HOST:
+            raise ValueError("a per-host instance belongs to its host; remove it, or give a count")
+        volumes = (entry.volume() for entry in info.data.get("volumes", ()))
+        local = [volume.source for volume in volumes if volume.type == "volume" and not volume.size]
+        if local and not info.data.get("disposable_data"):
+            raise ValueError(
+                f"the data of volume {local[0]} would not be on the second host; give the volume "
+                "a `size` on a shared datastore, or set `disposable_data: true`"
+            )
+        return True
+
+    @field_validator("state_since", "version", "applied", "restores", "cause")
+    @classmethod
+    def _kept_only_in_snapshots(cls, value: object, info: ValidationInfo) -> object:
+        return value if cls._is_fact(info) else cls.model_fields[str(info.field_name)].default
 
     def service(self, file_app: str) -> Service:
         task = self.task()
@@ -204,6 +238,10 @@ class ServiceEntry(ConstrainedEntry):
             spread=tuple(entry.spread() for entry in self.spread),
             burst=self.burst,
             gang=self.gang,
+            standby=self.standby,
+            movable=self.movable,
+            update_config=self.update_config.policy() if self.update_config else DEFAULT_UPDATE,
+            min_available=self.min_available,
             launch=self.launch,
             start_level=self.start_level,
             depends_on=self.depends_on,
@@ -211,4 +249,8 @@ class ServiceEntry(ConstrainedEntry):
             unexpanded=self.unexpanded,
             state=self.state or default_state(self.launch),
             state_since=self.state_since,
+            version=self.version,
+            applied=self.applied,
+            restores=self.restores,
+            cause=self.cause,
         )

@@ -11,6 +11,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import HealthCheck, Port, Task, Volume
 from serviced_sched.model.units import to_cores
+from serviced_sched.model.update import UpdatePolicy
 
 __all__ = ["cluster_document", "definitions_document", "snapshot_document", "to_yaml"]
 
@@ -57,10 +58,14 @@ def _service(service: Service, counted: bool) -> Keys:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
     unwritten = ("instances", "task", "revision", "state", "restarts", "order", "disks")
-    keys |= without(changed(service), *keys, *unwritten)
+    keys |= without(changed(service, update_config=_update), *keys, *unwritten)
     if service.state != default_state(service.launch):
         keys["state"] = service.state
     return keys | _task(service.task)
+
+
+def _update(policy: UpdatePolicy) -> Keys:
+    return changed(policy, monitor=_duration, delay=_duration, deadline=_duration)
 
 
 def _task(task: Task) -> Keys:

@@ -49,13 +49,19 @@ def _host(host: Host, snapshot: Snapshot, now: float) -> Keys:
     if any(reserve.values()):
         keys["reserve"] = {resource: amount for resource, amount in reserve.items() if amount}
     rest = changed(host, devices=_devices)
-    keys |= without(rest, "cpu", "reserve_cpu", "reserve_memory", "unreachable_since")
+    keys |= without(rest, "cpu", "reserve_cpu", "reserve_memory", "unreachable_since", "cordon")
     if (report := snapshot.reports.get(host.name)) and report.load:
         keys["load"] = report.load
-    if host.state != "ready":
+    if host.state not in ("ready", "cordoned"):
         keys["state"] = "lost" if snapshot.is_lost(host.name) else host.state
     if host.unreachable_since not in (None, now):
         keys["unreachable_since"] = host.unreachable_since
+    if cordon := host.cordon:
+        keys["cordoned"] = True
+        if cordon.since != now:
+            keys["cordoned_since"] = cordon.since
+        if cordon.removed:
+            keys["removed"] = True
     return keys
 
 

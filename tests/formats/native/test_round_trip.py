@@ -14,10 +14,10 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import definitions_document, snapshot_document, to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model import task
-from serviced_sched.model.assignment import Assignments, Copy, Goal
+from serviced_sched.model.assignment import Assignments, Copy, Goal, Mark
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import Device, DeviceRequest
-from serviced_sched.model.host import Host, Pool, Size
+from serviced_sched.model.host import Cordon, Host, Pool, Size
 from serviced_sched.model.report import (
     NOT_REPORTED,
     CopyReport,
@@ -29,6 +29,7 @@ from serviced_sched.model.report import (
 from serviced_sched.model.service import Affinity, Service, Spread
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore, Disk
+from serviced_sched.model.update import FailureAction, Order, UpdatePolicy
 
 AWKWARD = ["", "no", "null", "~", "<<", "x-a", "1.10", "22:22", "a: b", "a #b", " a\n", "a\n\n"]
 texts = (
@@ -128,6 +129,16 @@ tasks = some(
     pull_policy=members(task.PullPolicy),
     templated=st.booleans(),
 ) | st.just(task.Task(image="nginx:1.27", command="nginx -g 'daemon off;'"))
+policies = some(
+    UpdatePolicy,
+    parallelism=st.integers(0, 9),
+    order=members(Order),
+    monitor=seconds,
+    delay=seconds,
+    deadline=seconds | st.just(0.0),
+    failure_action=members(FailureAction),
+    max_failure_ratio=st.floats(0, 1),
+)
 services = some(
     Service,
     {"name": names, "task": tasks},
@@ -152,13 +163,23 @@ services = some(
     spread=few(some(Spread, {"label": names}, max_skew=numbers), lambda spread: spread.label),
     burst=st.booleans(),
     gang=st.booleans(),
+    standby=st.booleans(),
+    movable=st.booleans(),
+    update_config=policies,
+    min_available=st.integers(0, 9) | st.integers(0, 100).map("{}%".format),
     launch=st.just("manual"),
     start_level=amounts,
     depends_on=few(names, str),
     change_options=st.just(("restartAllOnInstanceChanged",)),
     unexpanded=words,
     state=st.sampled_from(["paused", "stopped"]),
-).map(lambda service: structs.replace(service, revision=task.revision_of(service.task)))
+).map(
+    lambda service: structs.replace(
+        service,
+        revision=task.revision_of(service.task),
+        standby=service.standby and not (service.host or service.has_named_volume),
+    )
+)
 ratios = st.floats(1e-6, 1000)
 pools = some(
     Pool,
@@ -172,6 +193,10 @@ pools = some(
     min_size=st.just(Size(cpu=100)),
     default_size=st.just(Size(250, 2**20)),
     max_size=st.just(Size(memory=2**30)),
+    redundancy=st.sampled_from(["host", "zone"]),
+    failure_domains=few(names, str),
+    make_room=st.booleans(),
+    preempt=st.booleans(),
     **dict.fromkeys(["considered_per_cycle", "placed_per_cycle", "starting_per_host"], amounts),
 )
 datastores = some(
@@ -193,7 +218,8 @@ hosts = some(
     devices=few(cards, lambda card: card.id),
     burst=st.booleans(),
     unreachable_since=times,
-)
+    cordon=st.builds(Cordon, st.just(""), times, st.booleans()),
+).map(lambda h: structs.replace(h, cordon=h.cordon and structs.replace(h.cordon, host=h.name)))
 reports = some(
     CopyReport,
     phase=members(Phase),
@@ -208,6 +234,7 @@ reports = some(
     oom_killed=st.booleans(),
     next_try=times,
     message=texts,
+    ready_at=times,
 )
 
 
@@ -234,6 +261,7 @@ def copies_of(service, host, serial):
         restarts=st.just(-1),
         goal=members(Goal),
         since=amounts,
+        marks=few(members(Mark)),
         why=texts,
     )
 
@@ -246,7 +274,14 @@ def snapshots(draw):
     for order, service in enumerate(wanted.services):
         state = draw(st.sampled_from([service.state, "removed"]))
         snapshot.services[service.key] = structs.replace(
-            service, order=order, state=state, state_since=draw(times)
+            service,
+            order=order,
+            state=state,
+            state_since=draw(times),
+            version=draw(st.integers(1, 3)),
+            applied=draw(times),
+            restores=draw(st.integers(0, 2)),
+            cause=draw(texts),
         )
     for host in draw(few(hosts, lambda host: host.name)):
         numbered = enumerate(wanted.services, draw(numbers))

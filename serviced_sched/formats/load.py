@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from serviced_sched.formats.ganeti.read import is_ganeti, read_ganeti
 from serviced_sched.formats.native.cluster import snapshot_of
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.json_text import parse_json
@@ -108,6 +109,8 @@ def _read(path: Path, is_snapshot: Callable[[Source], bool]) -> Contents:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(Problem("is not UTF-8 text; save it as UTF-8", f"{name}:{line}")) from None
 
+    if is_ganeti(path, text):
+        return read_ganeti(text, name)
     as_json = _lenient_json(text)
     if as_json is not None and is_template(as_json):
         return Contents(*read_template(as_json, Path(name)))

@@ -104,7 +104,7 @@ def _time(text: str) -> float:
     return float(text)
 
 
-def _ratio(text: str) -> float:
+def parse_ratio(text: str) -> float:
     if not _REAL.fullmatch(text.strip()) or not 0 < float(text) <= 1000:
         raise ValueError(f"{quoted(text)} is not a ratio above 0 and up to 1000, like 1.5")
     return float(text)
@@ -183,7 +183,7 @@ Cpu = Annotated[int, scalar(parse_cpu), typed("string", "number")]
 Duration = Annotated[float, scalar(parse_duration), typed("string", "number")]
 Period = Annotated[float, scalar(_period), typed("string", "number")]
 Time = Annotated[float, scalar(_time), typed("number")]
-Ratio = Annotated[float, scalar(_ratio), typed("number")]
+Ratio = Annotated[float, scalar(parse_ratio), typed("number")]
 Fraction = Annotated[float, scalar(_fraction), typed("number")]
 PortNumber = Annotated[int, whole(1, 65535)]
 AbsolutePath = Annotated[str, scalar(_absolute_path), typed("string")]

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from serviced_sched.formats.naming import service_names, valid_name
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import definitions_document
 from serviced_sched.formats.serviced.compiled import is_template, load_template
 from serviced_sched.formats.serviced.definition import Definition
-from serviced_sched.formats.serviced.naming import service_names, valid_name
 from serviced_sched.formats.serviced.notes import Notes, Topic
 from serviced_sched.formats.serviced.service import service_of
 from serviced_sched.formats.serviced.tree import DEFINITION_FILE, load_tree

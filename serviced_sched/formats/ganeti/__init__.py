@@ -1,0 +1,1 @@
+"""The text format of Ganeti's htools."""

@@ -1,0 +1,169 @@
+"""A Ganeti cluster as a snapshot. The model is built directly, as files can be very large."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from serviced_sched.formats.ganeti.rows import MIB, Instance, Node
+from serviced_sched.formats.ganeti.text import Cluster, parse_cluster, starts_with_group
+from serviced_sched.formats.naming import distinct_names
+from serviced_sched.formats.native.cluster import snapshot_of
+from serviced_sched.formats.native.read import Contents, pool_key
+from serviced_sched.model.assignment import Assignments, Copy, Goal, primary_claim
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.report import SETTLED, HostReport
+from serviced_sched.model.service import NO_TASK, Affinity, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import revision_of
+from serviced_sched.model.units import MAX_BYTES, MILLICORES
+
+_DEFAULT_VCPU_RATIO = 4.0
+_REVISION = revision_of(NO_TASK)
+
+
+def is_ganeti(path: Path, text: str) -> bool:
+    return path.suffix.lower() == ".data" or starts_with_group(text)
+
+
+def read_ganeti(text: str, name: str) -> Contents:
+    cluster = parse_cluster(text, name)
+    pools = _pools(cluster)
+    hosts = _hosts(cluster, pools)
+    services = list(_services(cluster, hosts))
+    pairs = list(zip(cluster.instances, services, strict=True))
+    origins = {service.key: f"{name}:{instance.line}" for instance, service in pairs}
+    origins |= {pool_key(pools[group.uuid]): f"{name}:{group.line}" for group in cluster.groups}
+    definitions = Definitions(
+        services=tuple(services),
+        pools=tuple(pools.values()),
+        apps=frozenset(service.app for service in services),
+        origins=origins,
+    )
+    snapshot = snapshot_of(definitions)
+    _place(snapshot, pairs, hosts)
+    warnings = [*cluster.warnings, *(f"{name}: {message}" for message in _losses(cluster))]
+    return Contents(definitions, warnings, snapshot)
+
+
+def _renamed(originals: Iterable[str], dots: bool = False) -> dict[str, str]:
+    unique = list(dict.fromkeys(originals))
+    return dict(zip(unique, distinct_names(unique, dots), strict=True))
+
+
+def _pools(cluster: Cluster) -> dict[str, Pool]:
+    """By uuid. As in Ganeti, a group does not inherit the cluster's policy."""
+    names = _renamed(group.name for group in cluster.groups)
+    ratios = {policy.name: policy.vcpu_ratio for policy in cluster.policies}
+    domains = _location_labels(cluster) or Pool("").failure_domains
+    return {
+        group.uuid: Pool(
+            names[group.name],
+            cpu_overcommit=ratios.get(group.name, _DEFAULT_VCPU_RATIO),
+            failure_domains=domains,
+        )
+        for group in cluster.groups
+    }
+
+
+def _location_labels(cluster: Cluster) -> tuple[str, ...]:
+    return tuple(filter(str.strip, cluster.prefixes("nlocation")))
+
+
+def _locations(node: Node, label: str) -> list[str]:
+    return sorted(tag.removeprefix(f"{label}:") for tag in node.tags if tag.startswith(f"{label}:"))
+
+
+def _hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
+    """By the name of the node."""
+    names = _renamed((node.name for node in cluster.nodes), dots=True)
+    labels = _location_labels(cluster)
+    used: Counter[str] = Counter()
+    for instance in cluster.instances:
+        if instance.up and not instance.forthcoming:
+            used[instance.primary] += instance.memory
+    hosts = {}
+    for node in cluster.nodes:
+        # Memory that is neither free nor accounted for is not there to be had.
+        reserve = max(node.own_memory, node.memory - used[node.name] - node.free_memory)
+        hosts[node.name] = Host(
+            names[node.name],
+            cpu=node.cores * MILLICORES,
+            memory=node.memory * MIB,
+            reserve_cpu=node.own_vcpus * MILLICORES,
+            reserve_memory=min(reserve * MIB, MAX_BYTES),
+            pool=pools[node.group].name,
+            labels={each: ",".join(found) for each in labels if (found := _locations(node, each))},
+            unreachable_since=0.0 if node.offline else None,
+        )
+    return hosts
+
+
+def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
+    names = distinct_names([instance.name for instance in cluster.instances])
+    exclusive = cluster.prefixes("iextags")
+    every_tag = (tag for instance in cluster.instances for tag in instance.tags)
+    tag_names = _renamed((tag for tag in every_tag if tag.startswith(exclusive)), dots=True)
+    for name, instance in zip(names, cluster.instances, strict=True):
+        tags = [tag_names[tag] for tag in instance.tags if tag in tag_names]
+        yield Service(
+            name,
+            revision=_REVISION,
+            cpu=instance.vcpus * MILLICORES,
+            memory=instance.memory * MIB,
+            pool=hosts[instance.primary].pool,
+            tags=tuple(tags),
+            anti_affinity=tuple([Affinity(tag=tag) for tag in tags]),
+            standby=bool(instance.secondary),
+            movable=instance.auto_balance and not instance.has_local_disks,
+            state="running" if instance.up or instance.forthcoming else "stopped",
+        )
+
+
+def _place(
+    snapshot: Snapshot, pairs: list[tuple[Instance, Service]], hosts: dict[str, Host]
+) -> None:
+    placed: dict[str, list[Copy]] = defaultdict(list)
+
+    def add(service: Service, host: str, goal: Goal, claims: tuple[str, ...] | None) -> None:
+        serial = len(placed[host]) + 1
+        placed[host].append(Copy(service.key, 0, host, serial, _REVISION, goal=goal, claims=claims))
+
+    for instance, service in pairs:
+        if service.state == "running":
+            primary = hosts[instance.primary].name
+            add(service, primary, "run", None)
+            if instance.secondary:
+                add(service, hosts[instance.secondary].name, "standby", (primary_claim(primary),))
+    for host in hosts.values():
+        snapshot.hosts[host.name] = host
+        copies = tuple(placed[host.name])
+        if copies or not host.reachable:
+            snapshot.assignments[host.name] = Assignments(
+                next_serial=len(copies) + 1, copies=copies, lost=not host.reachable
+            )
+        if copies:
+            snapshot.reports[host.name] = HostReport({c.serial: SETTLED[c.goal] for c in copies})
+
+
+def _losses(cluster: Cluster) -> Iterator[str]:
+    """What the file says that the snapshot does not, one line for each kind."""
+    if groups := [
+        f"{g.name} ({g.allocation})" for g in cluster.groups if g.allocation != "preferred"
+    ]:
+        yield f"allocation policies have no effect here: {_some(groups)}"
+    if prefixes := cluster.prefixes("desiredlocation"):
+        yield f"desired locations have no effect here: {_some(prefixes)}"
+    if prefixes := cluster.prefixes("migration"):
+        yield f"migration tags have no effect here, so moves may cross them: {_some(prefixes)}"
+    labels = _location_labels(cluster)
+    if nodes := [n.name for n in cluster.nodes if any(_locations(n, each)[1:] for each in labels)]:
+        yield f"a node's locations of one kind count together as one domain: {_some(nodes)}"
+    uses = Counter(instance.name for instance in cluster.instances)
+    if names := [name for name, count in uses.items() if count > 1]:
+        yield f"instances that share a name are numbered after the first: {_some(names)}"
+
+
+def _some(items: Iterable[str]) -> str:
+    first, *rest = items
+    return f"{first} and {len(rest)} more" if rest else first

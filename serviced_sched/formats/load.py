@@ -27,6 +27,7 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
+from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 
@@ -46,15 +47,25 @@ def load_definitions(paths: Sequence[Path]) -> tuple[Definitions, list[str]]:
             continue
         parts.append((_name(path), contents.definitions))
         warnings += contents.warnings
-        if contents.cluster and contents.cluster.hosts:
-            warnings.append(
-                f"{_name(path)}: its hosts and placements are ignored, as live hosts register "
-                "themselves; to plan on them, pass the file with --cluster"
-            )
+        if contents.cluster:
+            warnings += (f"{_name(path)}: {message}" for message in _ignored(contents.cluster))
     definitions, clashes = _merged(parts)
     if problems or clashes:
         raise BadInput(*problems, *(capped(clashes).problems))
     return definitions, warnings
+
+
+def _ignored(cluster: Snapshot) -> Iterator[str]:
+    advice = "to plan on them, pass the file with --cluster"
+    if cluster.hosts:
+        yield f"its hosts and placements are ignored, as live hosts register themselves; {advice}"
+    records = {
+        "settings": cluster.settings != DEFAULT_SETTINGS,
+        "history": cluster.history,
+        "jobs": cluster.jobs,
+    }
+    if keys := [key for key, given in records.items() if given]:
+        yield f"keys that only a snapshot has are ignored ({', '.join(keys)}); {advice}"
 
 
 def load_snapshot(

@@ -83,6 +83,8 @@ def test_it_accepts_the_manuals_examples(faults, page):
         "oversubscribe: 'yes', init: false, pull_policy: if_not_present, stop_signal: 2",
         "configs: [{target: /a, content: text, mode: '0600'}]",
         "image: , instances: , ports: , launch: , depends_on: , init: , limits: {pids: }",
+        "update_config: {parallelism: 0, order: start-first, delay: 5s}, min_available: 50%",
+        "standby: true, movable: 'no', min_available: 2",
         "x-note: [any], limits: {x-why: {}}, ports: [{target: 80, x-for: web}]",
     ],
 )
@@ -107,6 +109,10 @@ def test_it_accepts_each_form_that_the_reader_does(faults, keys):
         with_service("launch: later"),
         with_service("init: maybe"),
         with_service("instances: -1"),
+        with_service("min_available: 150%"),
+        with_service("update_config: {order: first}"),
+        {"settings": {"auto-rebalanse": True}},
+        {"jobs": [{"kind": "repair"}]},
     ],
     ids=str,
 )
@@ -114,6 +120,24 @@ def test_it_rejects_what_the_reader_does(faults, document):
     with pytest.raises(BadInput):
         parse_definitions(document)
     assert faults(document)
+
+
+def test_it_accepts_a_snapshots_records(faults):
+    document = yaml.safe_load("""
+        services: [{name: web, version: 2}]
+        pools: [{name: p, redundancy: true, failure_domains: zone}]
+        hosts: [{name: a1, state: cordoned}]
+        settings: {auto-rebalance: true, rebalance_settle: 5m}
+        history: [{name: web, version: 1}]
+        jobs:
+          - {kind: drain, host: a1}
+          - id: 3
+            kind: rebalance
+            moves: [{service: web, index: 0, source: a1, serial: 1}]
+            status: {state: running, skipped: {'0': gone}}
+    """)
+    parse_definitions(document)
+    assert faults(document) == []
 
 
 def test_it_accepts_a_live_snapshot(faults, live, app):

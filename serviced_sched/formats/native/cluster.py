@@ -1,22 +1,25 @@
-"""A document's hosts, placements and data, put together as a snapshot."""
+"""A document's hosts, placements, data and records, put together as a snapshot."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import count
 
 from msgspec.structs import replace
 
 from serviced_sched.formats.native.claims import claims_of
 from serviced_sched.formats.native.inventory import PlacementEntry
+from serviced_sched.formats.native.records import key_of
 from serviced_sched.formats.native.schema import Document
 from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, KeyPath, Source
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import did_you_mean
-from serviced_sched.model.names import service_key
+from serviced_sched.model.job import QUEUED, job_number
+from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import NOT_REPORTED, SETTLED, CopyReport, HostReport
 from serviced_sched.model.service import Service
-from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore, Disk
 
 
@@ -29,7 +32,9 @@ def snapshot_of(definitions: Definitions) -> Snapshot:
     )
 
 
-def cluster_faults(document: Document, definitions: Definitions, source: Source) -> list[Fault]:
+def cluster_faults(
+    document: Document, definitions: Definitions, source: Source, is_snapshot: bool
+) -> list[Fault]:
     """References that lead nowhere, and placements that cannot be told apart."""
     services = {service.key: service for service in definitions.services}
     hosts = {host.name for host in document.hosts}
@@ -39,18 +44,35 @@ def cluster_faults(document: Document, definitions: Definitions, source: Source)
         # Hints are slow to find, and one mistake can repeat in every placement.
         faults.append((path, message() if len(faults) < MAX_PROBLEMS else ""))
 
-    for section in ("placements", "data", "disks"):
+    for section in ("placements", "data", "disks", "jobs"):
         for n, entry in enumerate(getattr(document, section)):
-            if entry.host not in hosts:
+            if entry.host and entry.host not in hosts:
                 add((section, n, "host"), partial(_unknown_host, entry.host, hosts))
-    for n, entry in enumerate(document.placements):
-        app = entry.app or document.app
-        if service_key(app, entry.service) not in services:
-            hint = partial(_unknown_service, app, entry.service, definitions.services)
-            add(("placements", n, "service"), hint)
+    for path, key in _named_services(document):
+        if key not in services:
+            add(path, partial(_unknown_service, *split_key(key), definitions.services))
+    for n, entry in enumerate(document.history):
+        present = services.get(service_key(entry.app or document.app, entry.name))
+        # Outside a snapshot a service's version is dropped, which leaves nothing to compare with.
+        if present and is_snapshot and entry.version >= present.version:
+            add(("history", n, "version"), partial(_not_earlier, present))
     for n, first, message in _clashes(document):
         add(("placements", n), partial(_clash, message, source, first))
     return faults
+
+
+def _named_services(document: Document) -> Iterator[tuple[KeyPath, str]]:
+    for n, entry in enumerate(document.placements):
+        yield ("placements", n, "service"), service_key(entry.app or document.app, entry.service)
+    for n, earlier in enumerate(document.history):
+        yield ("history", n, "name"), service_key(earlier.app or document.app, earlier.name)
+    for n, job in enumerate(document.jobs):
+        if job.service:
+            yield ("jobs", n, "service"), key_of(job.service, document.app)
+
+
+def _not_earlier(service: Service) -> str:
+    return f"{service.name} is at version {service.version}; give it a `version` above this one"
 
 
 def _unknown_host(name: str, hosts: Iterable[str]) -> str:
@@ -86,7 +108,9 @@ def _clashes(document: Document) -> Iterator[tuple[int, int, str]]:
 def build_snapshot(document: Document, definitions: Definitions, source: Source) -> Snapshot:
     """For a document that has no `cluster_faults`."""
     snapshot = snapshot_of(definitions)
-    snapshot.hosts = {entry.name: entry.host(document.time) for entry in document.hosts}
+    _add_records(document, snapshot)
+    draining = drained_hosts(snapshot)
+    snapshot.hosts = {e.name: e.host(document.time, e.name in draining) for e in document.hosts}
     disks: dict[str, set[Disk]] = defaultdict(set)
     for disk in document.disks:
         key = service_key(disk.app or document.app, disk.service)
@@ -120,6 +144,24 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
         if reports or entry.load:
             snapshot.reports[name] = HostReport(reports, entry.load)
     return snapshot
+
+
+def drained_hosts(snapshot: Snapshot) -> set[str]:
+    """Those that are cordoned unless they say otherwise."""
+    return {job.host for job in snapshot.open_jobs() if job.kind == "drain" and not job.cancelled}
+
+
+def _add_records(document: Document, snapshot: Snapshot) -> None:
+    if document.settings:
+        snapshot.settings = document.settings.value()
+    for earlier in (entry.service(document.app) for entry in document.history):
+        snapshot.history[version_key(earlier.key, earlier.version)] = earlier
+    free = count(max((job_number(job.id) for job in document.jobs if job.id), default=0) + 1)
+    for entry in document.jobs:
+        job = entry.job(entry.id or str(next(free)), document.app, snapshot.services, document.time)
+        snapshot.jobs[job.id] = job
+        if (status := entry.progress) != QUEUED:
+            snapshot.progress[job.id] = status
 
 
 def _with_claims(document: Document, snapshot: Snapshot, source: Source) -> list[PlacementEntry]:

@@ -1,5 +1,6 @@
 """The keys of a service that narrow where its instances may go."""
 
+from functools import partial
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -21,15 +22,17 @@ from serviced_sched.model.names import check_name
 from serviced_sched.model.service import BY_HOST, MAX_INSTANCES, Affinity, Spread
 
 _AtLeastOne = Annotated[int, whole(1, MAX_INSTANCES)]
+_AS_NAME = typed("string", "integer")
 
 
-def _service_reference(text: str) -> str:
+def _service_reference(text: str, forms: str = "NAME or APP.NAME") -> str:
     try:
         return ".".join(map(check_name, text.split(".", 1)))
     except ValueError:
-        raise ValueError(
-            f"{quoted(text)} is not a service; write NAME, APP.NAME or {{tag: NAME}}"
-        ) from None
+        raise ValueError(f"{quoted(text)} is not a service; write {forms}") from None
+
+
+ServiceReference = Annotated[str, scalar(_service_reference), _AS_NAME]
 
 
 class AffinityEntry(Entry):
@@ -37,9 +40,9 @@ class AffinityEntry(Entry):
 
     has_short_form: ClassVar[bool] = True
 
-    service: Annotated[str, scalar(_service_reference), typed("string", "integer")] = Field(
-        "", description="NAME within the app, or APP.NAME."
-    )
+    service: Annotated[
+        str, scalar(partial(_service_reference, forms="NAME, APP.NAME or {tag: NAME}")), _AS_NAME
+    ] = Field("", description="NAME within the app, or APP.NAME.")
     tag: HostName = Field("", description="Every service that has this tag, in any app.")
     per: LabelName = Field(BY_HOST, description="What is shared or not: the host, or a label.")
     soft: Flag = Field(False, description="Only a preference.")

@@ -58,6 +58,8 @@ def _describe_forms(schema: dict[str, Any], entry: type["Entry"]) -> None:
             _allow_blank(described)
         if described.get("default") in (None, "", []):  # an editor would offer it as a value
             described.pop("default", None)
+    properties = schema["properties"]
+    schema["properties"] = {spelt: properties[key] for spelt, key in _keys_of(entry).items()}
 
 
 def _allow_blank(described: dict[str, Any]) -> None:
@@ -84,6 +86,10 @@ class Entry(BaseModel):
         return text
 
     @classmethod
+    def spellings(cls, key: str) -> tuple[str, ...]:
+        return (key,)
+
+    @classmethod
     def read(cls, source: Source, context: Context) -> Self:
         try:
             return cls.model_validate(source.tree, context=context)
@@ -103,8 +109,10 @@ class Entry(BaseModel):
         tidy: dict[str, object] = {}
         for key, item in value.items():
             if key in known:
+                if known[key] in tidy:
+                    raise ValueError(f"{known[key]} is given twice, in two spellings; keep one")
                 if item is not None or key in _NEVER_BLANK:
-                    tidy[key] = item
+                    tidy[known[key]] = item
             elif not str(key).startswith("x-"):
                 # Pydantic's error carries the value, so this tells `_fault` whose key it is.
                 tidy[str(key).encode(errors="backslashreplace").decode()] = cls
@@ -120,8 +128,9 @@ def one_or_more(item: Any) -> BeforeValidator:
 
 
 @cache
-def _keys_of(entry: type[Entry]) -> frozenset[str]:
-    return frozenset(entry.model_fields)
+def _keys_of(entry: type[Entry]) -> dict[str, str]:
+    """Each spelling, with the key that it stands for."""
+    return {spelt: key for key in entry.model_fields for spelt in entry.spellings(key)}
 
 
 def _fault(error: ErrorDetails) -> Fault:

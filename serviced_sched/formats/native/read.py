@@ -12,6 +12,7 @@ from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.source import Fault, Source
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
+from serviced_sched.model.names import service_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
@@ -47,8 +48,10 @@ def read_source(source: Source, context: Context) -> Contents:
         *_defined_twice(source, "pools", [pool.name for pool in document.pools]),
         *_defined_twice(source, "datastores", [store.name for store in document.datastores]),
         *_defined_twice(source, "hosts", [host.name for host in document.hosts]),
+        *_defined_twice(source, "history", _versions(document)),
+        *_defined_twice(source, "jobs", [job.id and f"job {job.id}" for job in document.jobs]),
         *_oversized(services),
-        *cluster_faults(document, definitions, source),
+        *cluster_faults(document, definitions, source, context.snapshot),
     ]
     if faults:
         raise source.refusal(faults)
@@ -79,6 +82,13 @@ def _definitions(document: Document, source: Source) -> Definitions:
     )
 
 
+def _versions(document: Document) -> list[str]:
+    return [
+        f"version {entry.version} of {service_key(entry.app or document.app, entry.name)}"
+        for entry in document.history
+    ]
+
+
 def pool_key(pool: Pool) -> str:
     """Its key among the origins, which no service can have."""
     return f"pool {pool.name}"
@@ -91,7 +101,7 @@ def datastore_key(store: Datastore) -> str:
 def _defined_twice(source: Source, section: str, names: Sequence[str]) -> Iterator[Fault]:
     seen: dict[str, int] = {}
     for n, name in enumerate(names):
-        if (first := seen.setdefault(name, n)) != n:
+        if name and (first := seen.setdefault(name, n)) != n:
             yield (section, n), defined_twice(name, source.origin((section, first)))
 
 

@@ -13,11 +13,12 @@ from serviced_sched.formats.native.inventory import (
     SlotEntry,
 )
 from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
+from serviced_sched.formats.native.records import JobEntry, SettingsEntry, VersionEntry
 from serviced_sched.formats.native.service import ServiceEntry
 from serviced_sched.formats.native.values import Name, Time
 from serviced_sched.model.names import DEFAULT_APP
 
-SNAPSHOT_KEYS = ("hosts", "placements", "data", "disks", "time")
+SNAPSHOT_KEYS = ("hosts", "placements", "data", "disks", "settings", "history", "jobs", "time")
 
 
 class Document(Entry):
@@ -32,6 +33,9 @@ class Document(Entry):
     placements: tuple[PlacementEntry, ...] = Field((), description="What is already assigned.")
     data: tuple[SlotEntry, ...] = Field((), description="Where instances have named volumes.")
     disks: tuple[DiskEntry, ...] = Field((), description="Where they have sized volumes.")
+    settings: SettingsEntry | None = None
+    history: tuple[VersionEntry, ...] = Field((), description="Earlier versions of services.")
+    jobs: tuple[JobEntry, ...] = Field((), description="Long operations that are under way.")
     time: Time = Field(0.0, description="When the snapshot was taken, in seconds since 1970.")
 
     @field_validator("services", "pools", "datastores", "hosts", mode="before")

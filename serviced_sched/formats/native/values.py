@@ -110,6 +110,12 @@ def parse_ratio(text: str) -> float:
     return float(text)
 
 
+def _number(text: str) -> float:
+    if not _REAL.fullmatch(text.strip()) or not 0 <= float(text) <= MAX_WHOLE:
+        raise ValueError(f"{quoted(text)} is not a number of at least 0, like 0.25")
+    return float(text)
+
+
 def _fraction(text: str) -> float:
     if not _REAL.fullmatch(text.strip()) or not 0 <= float(text) <= 1:
         raise ValueError(f"{quoted(text)} is not a number from 0 to 1, like 0.25")
@@ -184,6 +190,7 @@ Duration = Annotated[float, scalar(parse_duration), typed("string", "number")]
 Period = Annotated[float, scalar(_period), typed("string", "number")]
 Time = Annotated[float, scalar(_time), typed("number")]
 Ratio = Annotated[float, scalar(parse_ratio), typed("number")]
+Number = Annotated[float, scalar(_number), typed("number")]
 Fraction = Annotated[float, scalar(_fraction), typed("number")]
 PortNumber = Annotated[int, whole(1, 65535)]
 AbsolutePath = Annotated[str, scalar(_absolute_path), typed("string")]

@@ -1,12 +1,13 @@
 """The model's values as native documents, which read back as the same values."""
 
 from serviced_sched.formats.native.defaults import default_state
-from serviced_sched.formats.native.write_cluster import cluster_document
+from serviced_sched.formats.native.write_cluster import inventory_document
 from serviced_sched.formats.native.write_keys import Keys, changed, without
 from serviced_sched.formats.native.yaml_output import to_yaml
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import WHOLE
 from serviced_sched.model.host import Pool, Size
+from serviced_sched.model.job import QUEUED, Job, job_number
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import HealthCheck, Port, Task, Volume
@@ -46,6 +47,42 @@ def snapshot_document(snapshot: Snapshot, now: float) -> Keys:
     stores = (snapshot.datastores[name] for name in sorted(snapshot.datastores))
     definitions = Definitions(tuple(services), tuple(pools), datastores=tuple(stores))
     return definitions_document(definitions) | cluster_document(snapshot, now)
+
+
+def cluster_document(snapshot: Snapshot, now: float) -> Keys:
+    """The keys that a snapshot has beside its definitions."""
+    services = (snapshot.services[key] for key in sorted(snapshot.services))
+    earlier = (version for service in services for version in snapshot.versions(service)[:-1])
+    # A job whose host or service is gone is left out, since no reader would accept it.
+    jobs = [
+        job
+        for job in sorted(snapshot.open_jobs(), key=lambda job: (job_number(job.id), job.id))
+        if (not job.host or job.host in snapshot.hosts)
+        and (not job.service or job.service in snapshot.services)
+    ]
+    optional = {
+        "settings": changed(snapshot.settings, rebalance_settle=_duration),
+        "history": [_version(service) for service in earlier],
+        "jobs": [_job(job, snapshot, now) for job in jobs],
+        "time": now,
+    }
+    return inventory_document(snapshot, now) | {key: item for key, item in optional.items() if item}
+
+
+def _version(service: Service) -> Keys:
+    first = {"name": service.name, "app": service.app, "version": service.version}
+    return first | _service(service, counted=True)
+
+
+def _job(job: Job, snapshot: Snapshot, now: float) -> Keys:
+    keys = {"id": job.id} | without(changed(job), "restarts", "submitted")
+    if job.submitted != now:
+        keys["submitted"] = job.submitted
+    if job.is_update and job.restarts != snapshot.services[job.service].restarts:
+        keys["restart_due"] = True
+    if (status := snapshot.status(job)) != QUEUED:
+        keys["status"] = changed(status)
+    return keys
 
 
 def _duration(seconds: float) -> str:

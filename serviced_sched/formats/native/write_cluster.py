@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count, groupby
 
 from serviced_sched.formats.native.claims import claims_something
+from serviced_sched.formats.native.cluster import drained_hosts
 from serviced_sched.formats.native.defaults import default_ready
 from serviced_sched.formats.native.write_keys import Keys, changed, without
 from serviced_sched.model.assignment import Copy
@@ -17,8 +18,8 @@ from serviced_sched.model.storage import Disk
 from serviced_sched.model.units import to_cores
 
 
-def cluster_document(snapshot: Snapshot, now: float) -> Keys:
-    """The keys that a snapshot has beside its services and pools."""
+def inventory_document(snapshot: Snapshot, now: float) -> Keys:
+    draining = drained_hosts(snapshot)
     names = sorted(snapshot.hosts)
     assigned = [
         (name, snapshot.assignments[name]) for name in names if name in snapshot.assignments
@@ -28,7 +29,7 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
     copies.sort(key=lambda copy: (split_key(copy.service), copy.index, copy.host, copy.serial))
     homes = [(split_key(key), index, name) for name, held in assigned for key, index in held.homes]
     document: Keys = {
-        "hosts": [_host(snapshot.hosts[name], snapshot, now) for name in names],
+        "hosts": [_host(snapshot.hosts[name], snapshot, now, name in draining) for name in names],
         "placements": [_placement(copy, snapshot) for copy in copies],
     }
     if homes:
@@ -38,12 +39,10 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
         ]
     if disks := sorted((disk, name) for name, held in assigned for disk in held.disks):
         document["disks"] = [_disk(disk, host) for disk, host in disks]
-    if now:
-        document["time"] = now
     return document
 
 
-def _host(host: Host, snapshot: Snapshot, now: float) -> Keys:
+def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
     keys: Keys = {"name": host.name, "cores": to_cores(host.cpu), "memory": host.memory}
     reserve = {"cpu": to_cores(host.reserve_cpu), "memory": host.reserve_memory}
     if any(reserve.values()):
@@ -62,6 +61,8 @@ def _host(host: Host, snapshot: Snapshot, now: float) -> Keys:
             keys["cordoned_since"] = cordon.since
         if cordon.removed:
             keys["removed"] = True
+    elif draining:
+        keys["cordoned"] = False
     return keys
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
+
 from serviced_sched.model.value import Value, defaults_of
 
 Keys = dict[str, Any]
@@ -20,9 +22,13 @@ def changed(value: Value, **writers: Callable[[Any], object]) -> Keys:
 def _plain(item: object) -> object:
     if isinstance(item, Value):
         return changed(item)
+    if isinstance(item, Struct):  # stored as an array, which would tell a reader nothing
+        return {name: _plain(getattr(item, name)) for name in item.__struct_fields__}
+    if isinstance(item, dict):
+        return {str(key): _plain(member) for key, member in item.items()}
     if isinstance(item, tuple):
         return [_plain(member) for member in item]
-    return dict(item) if isinstance(item, dict) else item
+    return item
 
 
 def without(keys: Keys, *names: str) -> Keys:

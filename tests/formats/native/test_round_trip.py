@@ -18,6 +18,7 @@ from serviced_sched.model.assignment import Assignments, Copy, Goal, Mark
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Cordon, Host, Pool, Size
+from serviced_sched.model.job import QUEUED, Job, JobKind, JobStatus, Move, Obstacle
 from serviced_sched.model.report import (
     NOT_REPORTED,
     CopyReport,
@@ -27,7 +28,8 @@ from serviced_sched.model.report import (
     Phase,
 )
 from serviced_sched.model.service import Affinity, Service, Spread
-from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.settings import Settings
+from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore, Disk
 from serviced_sched.model.update import FailureAction, Order, UpdatePolicy
 
@@ -236,6 +238,40 @@ reports = some(
     message=texts,
     ready_at=times,
 )
+cluster_settings = some(
+    Settings,
+    auto_rebalance=st.booleans(),
+    rebalance_gain=st.floats(0, 9),
+    rebalance_settle=seconds,
+    rebalance_moves=numbers,
+)
+statuses = some(
+    JobStatus,
+    state=st.just("running"),
+    started=times,
+    progressed=times,
+    done=amounts,
+    total=amounts,
+    message=texts,
+    stalled=st.booleans(),
+    blocked=few(st.builds(Obstacle, st.just("a.b"), amounts, texts)),
+    skipped=st.dictionaries(amounts, texts, max_size=2),
+    waivers=words,
+)
+
+
+def jobs_of(service, host, job_id):
+    moves = st.builds(Move, st.just("a.gone"), amounts, names, amounts, names | st.just(""))
+    return some(
+        lambda **keys: Job(id=job_id, host=host, service=service.key, **keys),
+        {"kind": members(JobKind), "revision": st.sampled_from([service.revision, "012e45"])},
+        submitted=times,
+        reason=texts,
+        cancelled=st.booleans(),
+        moves=few(moves),
+        ignore_soft=st.booleans(),
+        previous=texts,
+    )
 
 
 @st.composite
@@ -299,6 +335,16 @@ def snapshots(draw):
             snapshot.assignments[host.name] = held
         if (report := HostReport(said, draw(st.floats(0, 1)))) != HostReport():
             snapshot.reports[host.name] = report
+    snapshot.settings = draw(cluster_settings)
+    for n, service in enumerate(snapshot.services.values()):
+        if service.version > 1:
+            earlier = structs.replace(service, version=1, order=0, cpu=draw(amounts))
+            snapshot.history[version_key(service.key, 1)] = earlier
+        for host in list(snapshot.hosts)[:1]:
+            job = draw(jobs_of(service, host, f"{draw(st.sampled_from(['', 'a']))}{n}"))
+            snapshot.jobs[job.id] = job
+            if (status := draw(statuses)) != QUEUED:
+                snapshot.progress[job.id] = status
     return snapshot
 
 

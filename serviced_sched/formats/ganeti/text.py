@@ -42,12 +42,14 @@ def starts_with_group(text: str) -> bool:
 
 def parse_cluster(text: str, name: str) -> Cluster:
     groups, nodes, instances, tags, policies, *extra = _sections(text)
-    if not groups or "|" not in groups[0][1]:
+    if not groups:
+        raise BadInput(Problem("is empty; a Ganeti cluster has at least one group", f"{name}:1"))
+    if "|" not in groups[0][1]:
         message = (
             "Ganeti's text format starts with a group, like default|uuid|preferred||; "
             "if this is a definition file, end its name in .yaml"
         )
-        raise BadInput(Problem(message, f"{name}:{groups[0][0] if groups else 1}"))
+        raise BadInput(Problem(message, f"{name}:{groups[0][0]}"))
     faults: list[_Fault] = []
     cluster = Cluster(
         _parsed(groups, rows.group, faults),

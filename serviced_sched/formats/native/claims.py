@@ -27,6 +27,8 @@ def claims_of(
         if set(entry.devices) != set(claimed_devices(entry.claims)):
             raise ValueError("are not the cards in `claims`; keep one of the two keys")
         return entry.claims
+    if entry.goal == "standby":
+        raise ValueError("cannot name a standby's primary; give `claims` instead, or neither")
     kinds = {device.id: device.kind for device in devices}
     shares = {request.kind: request.share for request in service.task.devices}
     claims = [f"port:{p.published}/{p.protocol}" for p in service.task.ports if p.published]

@@ -128,6 +128,7 @@ def test_a_job_written_by_hand_refers_to_the_files_app_and_revisions(snapshot):
         ("settings: {auto-rebalanse: true}", "did you mean auto_rebalance?"),
         ("settings: {rebalance_gain: -1}", "of at least 0"),
         ("settings: {rebalance_moves: 1, rebalance-moves: 2}", "given twice"),
+        ("placements: [{service: web, host: a1, goal: standby, devices: [g]}]", "give `claims`"),
         ("history: [{name: web}]", "history[0].version: is missing"),
         ("history: [{name: web, version: 3}]", "web is at version 3"),
         ("history: [{name: webb, version: 1}]", "did you mean web?"),

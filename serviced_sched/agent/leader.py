@@ -11,20 +11,23 @@ from msgspec.structs import replace
 from serviced_sched.agent import narration
 from serviced_sched.agent.meters import Meters
 from serviced_sched.agent.optimizing import Optimizer
+from serviced_sched.agent.sweeping import sweep
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import Event
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.planning import versions
 from serviced_sched.planning.planner import Plan, Planner
-from serviced_sched.store import journal, layout
+from serviced_sched.store import intents, journal, layout
 from serviced_sched.store.election import Deposed, Election, Term
-from serviced_sched.store.intents import version_after
-from serviced_sched.store.interface import Check, Conflict, Delete, Operation, Put
+from serviced_sched.store.interface import Conflict, Delete, Operation, Put
 from serviced_sched.store.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
 _SWEEP_INTERVAL = 300.0
+_DELETED_BY_LEADER = (layout.SERVICES, layout.PROPOSALS, layout.CORDONS)
 _MAX_STORED_REASONS = 500  # per service, which keeps its record small
 
 
@@ -110,6 +113,7 @@ class _Reign:
             self._versions = dict(mirror.versions)
             self._last_page = journal.last_page(mirror.event_pages, "leader")
         self._waiting = snapshot.waiting
+        self._told = {job.id: snapshot.status(job) for job in snapshot.open_jobs()}
         self._planner = Planner(snapshot)
 
     def step(self, now: float) -> None:
@@ -119,6 +123,7 @@ class _Reign:
         self._planner, plan = self.optimizer.step(self._planner, now)
         planned = time.perf_counter()
         self._events += narration.of_plan(plan, now)
+        self._events += narration.of_jobs(self._planner.state.snapshot, self._told, plan, now)
         for event in self._events:
             log.debug("%s", event)
         batches = list(layout.batches(self._writes(plan, now)))
@@ -136,9 +141,15 @@ class _Reign:
             if key in self._versions:  # the leader's own was never stored
                 with suppress(Conflict):
                     self._term.commit([self._delete(key)])
+        for name in plan.forgotten:
+            with suppress(Conflict, KeyError):  # an operator has changed it, or the host is back
+                self._term.commit([self._delete(layout.key(layout.CORDONS, name))])
+        for service in plan.rollbacks:
+            self._roll_back(service, now)
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_INTERVAL
-            self._sweep_revisions()
+            for key in sweep(self._term, self._mirror, self._planner.state.snapshot):
+                self._versions.pop(key, None)
 
     def _catch_up(self, now: float) -> None:
         own = self._planner.state.snapshot
@@ -149,29 +160,41 @@ class _Reign:
                 folder, _, name = key.partition("/")
                 if folder == layout.SERVICES:
                     self._planner.set_service(name, latest.services.get(name))
-                    if key in mirror.versions:
-                        self._versions[key] = mirror.versions[key]
+                elif folder == layout.HISTORY:
+                    own.history.pop(name, None)
+                    own.history |= {name: latest.history[name]} if name in latest.history else {}
+                elif folder == layout.JOBS and name in latest.jobs:
+                    self._planner.set_job(latest.jobs[name])
                 elif folder == layout.PROPOSALS and name in latest.proposals:
                     self._planner.set_proposal(name, latest.proposals[name])
-                    self._versions[key] = mirror.versions[key]
                 elif folder == layout.STATUS:
                     before, after = (s.reports.get(name, HostReport()) for s in (own, latest))
                     document = own.assignments.get(name, Assignments())
                     self._events += narration.of_report(document, before, after, now)
                     self._meters.report(before, after)
                     self._planner.set_report(name, after)
+                if folder in _DELETED_BY_LEADER and key in mirror.versions:
+                    self._versions[key] = mirror.versions[key]
                 rebuild |= folder in (layout.HOSTS, layout.POOLS, layout.DATASTORES)
+            own.settings = latest.settings
             if rebuild:
                 self._events += narration.of_hosts(own.hosts, latest.hosts, now)
+                occupied = {name for name, doc in own.assignments.items() if not doc.is_empty}
+                own.hosts = {name: own.hosts[name] for name in occupied & own.hosts.keys()}
                 own.hosts, own.pools = own.hosts | latest.hosts, dict(latest.pools)
                 own.datastores = dict(latest.datastores)
         if rebuild:
             self._planner = Planner(own)
 
     def _writes(self, plan: Plan, now: float) -> Iterator[Operation]:
+        # First, since a successor that no job accounts for is called off.
+        for job in plan.jobs:
+            yield self._put(layout.key(layout.JOBS, job.id), job)
         for host, document in plan.documents.items():
             stamped = replace(document, cluster=self._cluster)
             yield self._put(layout.key(layout.ASSIGNMENTS, host), stamped)
+        for name, status in plan.progress.items():
+            yield self._put(layout.key(layout.PROGRESS, name), status)
         for service, waiting in plan.waiting.items():
             stored = self._waiting.get(service, ())
             waiting = _dated(waiting[:_MAX_STORED_REASONS], stored, now)
@@ -188,25 +211,23 @@ class _Reign:
 
     def _put(self, key: str, value: object) -> Put:
         put = Put(key, layout.encode(value), self._versions.get(key))
-        self._versions[key] = version_after(put)
+        self._versions[key] = intents.version_after(put)
         return put
 
     def _delete(self, key: str) -> Delete:
         return Delete(key, self._versions.pop(key))
 
-    def _sweep_revisions(self) -> None:
-        in_use = {copy.revision for copy in self._planner.state.snapshot.copies()}
+    def _roll_back(self, service: Service, now: float) -> None:
+        """As an operator would. If one is quicker, the next step decides again."""
+        planned_on = self._planner.state.snapshot.services[service.key]
         with self._mirror.current() as mirror:
-            if mirror.corrupt or layout.INTENT_HEAD not in mirror.versions:
-                return  # an unreadable record may refer to any of them
-            for snapshot in (mirror.snapshot, self._planner.state.snapshot):
-                in_use.update(service.revision for service in snapshot.services.values())
-            unchanged = Check(layout.INTENT_HEAD, mirror.versions[layout.INTENT_HEAD])
-            keys = [layout.key(layout.REVISIONS, unused) for unused in mirror.tasks.keys() - in_use]
-            deletions = [Delete(key, mirror.versions[key]) for key in sorted(keys)]
-        with suppress(Conflict):  # an operator was quicker; the next sweep will do
-            for batch in layout.batches(deletions):
-                self._term.commit([unchanged, *batch])
+            if mirror.snapshot.services.get(service.key) != planned_on:
+                return
+            news = Event(now, "rollback", versions.describe(service), service.key)
+            batches = intents.commits(mirror, [service], [news])
+        with suppress(Conflict):
+            for batch in batches:
+                self._term.commit(batch)
 
 
 def _dated(

@@ -7,7 +7,9 @@ from serviced_sched.model.action import VISIBLE_ACTIONS
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Host
+from serviced_sched.model.job import QUEUED, JobStatus
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Plan
 
 _MAX_LISTED = 10  # more actions of a kind on one service become one event
@@ -22,7 +24,30 @@ def of_plan(plan: Plan, now: float) -> Iterator[Event]:
         if len(actions) > _MAX_LISTED:
             yield Event(now, kind, f"{len(actions)} instances; {actions[0].reason}", service)
         else:
-            yield from (Event(now, kind, a.reason, service, a.index, a.host) for a in actions)
+            for action in actions:
+                message = "; ".join(filter(None, (action.reason, action.warning)))
+                yield Event(now, kind, message, service, action.index, action.host)
+        for action in actions:
+            yield from (
+                Event(now, "waived", waiver, service, action.index, action.host)
+                for waiver in action.waivers
+            )
+    yield from (Event(now, "removed", "it is forgotten", host=host) for host in plan.forgotten)
+
+
+def of_jobs(
+    snapshot: Snapshot, told: dict[str, JobStatus], plan: Plan, now: float
+) -> Iterator[Event]:
+    """Keeps `told`, which has the last status of each open job."""
+    for name, status in plan.progress.items():
+        job, before = snapshot.jobs[name], told.pop(name, QUEUED)
+        if status.is_open:
+            told[name] = status
+        if status.state != before.state or status.stalled > before.stalled:
+            news = f"{job.kind} {name} {'has stalled' if status.stalled else f'is {status.state}'}"
+            detail = status.message or (job.reason if status.is_open else "")
+            message = ": ".join(filter(None, (news, detail)))
+            yield Event(now, "job", message, job.service, host=job.host)
 
 
 def of_hosts(before: Mapping[str, Host], after: Mapping[str, Host], now: float) -> Iterator[Event]:

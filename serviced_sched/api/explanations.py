@@ -15,7 +15,9 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
     ledger = state.ledger
     service = ledger.service(find_service(snapshot, name).key)
     vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
-    copies = [copy for copy in ledger.copies_of(service.key) if copy.goal != "stop"]
+    copies = [
+        copy for copy in ledger.copies_of(service.key) if copy.goal not in ("stop", "standby")
+    ]
     indexes = [*vacancies, *(copy.index for copy in copies)]
     if index is None and indexes:
         index = indexes[0]
@@ -24,7 +26,7 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
         raise NotFound(f"{service.key} is {service.state} with {lack}; `ps {name}` lists them")
 
     own = [copy for copy in copies if copy.index == index]
-    placed = None if index in vacancies else min(own, key=lambda copy: copy.is_held)
+    placed = None if index in vacancies else min(own, key=lambda copy: copy.is_successor)
     only, why_only = state.home(service, index), "does not hold its data"
     if service.instances == PER_HOST:
         only = placed.host if placed else vacancies[index].host

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.previews import changes
@@ -12,14 +13,16 @@ from serviced_sched.model.action import Suggestion
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.events import Event
+from serviced_sched.model.job import Job
 from serviced_sched.model.proposal import LIFETIME, Proposal
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import intents
+from serviced_sched.planning import configuring, intents, versions
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.intents import Edit, Verb
-from serviced_sched.planning.validation import unrunnable
-from serviced_sched.store.intents import commits
+from serviced_sched.planning.maintenance import numbered
+from serviced_sched.planning.validation import check_updates, unrunnable
+from serviced_sched.store.intents import Record, commits
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
 from serviced_sched.store.mirror import Mirror
 
@@ -27,10 +30,21 @@ _ATTEMPTS = 50
 _MAX_JITTER = 0.05
 
 
+class Change(NamedTuple):
+    answer: Json
+    records: Sequence[Record] = ()
+    events: Sequence[Event] = ()
+    deletions: Sequence[str] = ()  # keys
+
+
 class Operations:
     def __init__(self, store: Store, mirror: Mirror, clock: Callable[[], float]) -> None:
         self._store, self._mirror, self._clock = store, mirror, clock
         self._turn = threading.Lock()  # requests to one agent need not race each other
+
+    def now(self) -> tuple[Snapshot, float]:
+        """For work that is too slow to do while other commands wait."""
+        return self._mirror.fresh_snapshot(), self._clock()
 
     def apply(
         self,
@@ -48,12 +62,14 @@ class Operations:
             edits = intents.apply(snapshot, definitions, prune, now)
             if expect is not None:
                 edits = intents.as_planned(edits, expect)
-            warnings[:] = advice(intents.edited(snapshot, edits), edits)
+            after = intents.edited(snapshot, edits)
+            check_updates(after, _updated(edits))
+            warnings[:] = advice(after, edits)
             return edits
 
         report: Json = {}
         if optimize:  # outside the lock; the planner drops whatever has gone stale meanwhile
-            snapshot, now = self._mirror.fresh_snapshot(), self._clock()
+            snapshot, now = self.now()
             solved = optimize.run(intents.edited(snapshot, decide(snapshot, now)), now)
             suggestions, report = solved.suggestions, {"optimization": optimization_report(solved)}
         return self._change("apply", decide, suggestions) | {"warnings": warnings} | report
@@ -70,26 +86,47 @@ class Operations:
             edits = [intents.command(verb, service, now) for service in services]
             if verb == "remove":  # something may depend on them
                 intents.edited(snapshot, edits)
+            elif verb == "restart":
+                check_updates(intents.edited(snapshot, edits), _updated(edits))
             return edits
 
         return self._change(verb, decide)
 
-    def _change(
-        self,
-        verb: str,
-        decide: Callable[[Snapshot, float], list[Edit]],
-        suggestions: Sequence[Suggestion] = (),
-    ) -> Json:
+    def rollback(self, name: str, version: int | None = None) -> Json:
+        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
+            edits = [intents.rollback(snapshot, intents.find_service(snapshot, name), version, now)]
+            intents.edited(snapshot, edits)  # what it depended on may have gone
+            return edits
+
+        return self._change("rollback", decide)
+
+    def submit(self, job: Job) -> str:
+        """Returns its id."""
+
+        def decide(snapshot: Snapshot, now: float) -> Change:
+            new = numbered(snapshot, job, now)
+            news = Event(now, new.kind, f"requested, as job {new.id}", new.service, host=new.host)
+            return Change({"id": new.id}, [new], [news])
+
+        return str(self.commit(decide)["id"])
+
+    def configure(self, texts: Mapping[str, object]) -> Json:
+        def decide(snapshot: Snapshot, now: float) -> Change:
+            settings = configuring.configured(snapshot.settings, texts)
+            before, after = configuring.values(snapshot.settings), configuring.values(settings)
+            news = [Event(now, "config", f"{k} is {v}") for k, v in after.items() if v != before[k]]
+            return Change(after, [settings] if news else [], news)
+
+        return self.commit(decide)
+
+    def commit(self, decide: Callable[[Snapshot, float], Change]) -> Json:
+        """`decide` is asked again whenever another command gets in first."""
         with self._turn:
             for _ in range(_ATTEMPTS):
                 with self._mirror.current() as mirror:
-                    now = self._clock()
-                    edits = decide(mirror.snapshot, now)
-                    real = [edit for edit in edits if edit.outcome != "unchanged"]
-                    events = [_event(verb, edit, now) for edit in real]
-                    proposal = Proposal(tuple(suggestions), now + LIFETIME) if suggestions else None
-                    records = [edit.after for edit in real]
-                    batches = commits(mirror, records, events, proposal) if real or proposal else []
+                    answer, records, events, deletions = decide(mirror.snapshot, self._clock())
+                    needed = records or deletions
+                    batches = commits(mirror, records, events, deletions) if needed else []
                 try:
                     for batch in batches:
                         self._store.commit(batch)
@@ -100,8 +137,35 @@ class Operations:
                     raise Unreachable(
                         f"{error}; the change was stored either whole or not at all, so repeat it"
                     ) from error
-                return {"changes": changes(edits), "warnings": []}
+                return answer
         raise Unreachable("the cluster is changing too fast to store this; try again")
+
+    def _change(
+        self,
+        verb: str,
+        decide: Callable[[Snapshot, float], list[Edit]],
+        suggestions: Sequence[Suggestion] = (),
+    ) -> Json:
+        def change(snapshot: Snapshot, now: float) -> Change:
+            edits = decide(snapshot, now)
+            real = [edit for edit in edits if edit.outcome != "unchanged"]
+            records: list[Record] = [edit.after for edit in real]
+            if suggestions:
+                records.append(Proposal(tuple(suggestions), now + LIFETIME))
+            events = [_event(verb, edit, now) for edit in real]
+            return Change({"changes": changes(edits), "warnings": []}, records, events)
+
+        return self.commit(change)
+
+
+def _updated(edits: Sequence[Edit]) -> list[Service]:
+    pairs = ((edit.before, edit.after) for edit in edits)
+    return [
+        new
+        for old, new in pairs
+        if isinstance(old, Service) and isinstance(new, Service)
+        if (old.revision, old.restarts) != (new.revision, new.restarts)
+    ]
 
 
 def _event(verb: str, edit: Edit, now: float) -> Event:
@@ -109,4 +173,5 @@ def _event(verb: str, edit: Edit, now: float) -> Event:
     if not isinstance(edit.after, Service):
         return Event(now, verb, f"{edit.subject} {edit.outcome}{fields}")
     message = {"apply": f"{edit.outcome}{fields}", "scale": f"to {edit.after.instances}"}
+    message["rollback"] = versions.describe(edit.after)
     return Event(now, verb, message.get(verb, "requested"), edit.after.key)

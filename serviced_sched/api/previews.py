@@ -1,6 +1,6 @@
 """What applying would do, as JSON. The API and `--cluster FILE` share this."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.views import Json, Views, slot
@@ -9,7 +9,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
-from serviced_sched.planning.preview import preview
+from serviced_sched.planning.preview import Preview, preview
 
 _CONTESTED = (
     "another arrangement may fit more, so the leader will try the solver, and may place instances "
@@ -24,10 +24,29 @@ def plan_report(
     now: float,
     optimize: Optimize | None = None,
 ) -> Json:
-    edits = intents.apply(snapshot, definitions, prune, now)
+    return edits_report(snapshot, intents.apply(snapshot, definitions, prune, now), now, optimize)
+
+
+def edits_report(
+    snapshot: Snapshot, edits: Sequence[intents.Edit], now: float, optimize: Optimize | None = None
+) -> Json:
     after = intents.edited(snapshot, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
+    cautions = {f"{a.service} {a.warning}": None for a in result.actions if a.warning}
+    contested = [_CONTESTED] * (result.contested and not solved)
+    return (
+        {"changes": changes(edits)}
+        | outcome_report(result)
+        | {
+            "warnings": [*advice(after, edits), *cautions, *contested],
+            "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
+        }
+        | ({"optimization": optimization_report(solved)} if solved else {})
+    )
+
+
+def outcome_report(result: Preview) -> Json:
     views = Views(result.outcome)
     placements: list[Json] = []
     pending, blocked = [], []
@@ -39,7 +58,6 @@ def plan_report(
             pending.append(slot(service.key, vacancy.slot) | {"reason": reason})
         blocked += [slot(service.key, i) | {"reason": why} for i, why in sorted(reasons.items())]
     return {
-        "changes": changes(edits),
         "actions": [
             {"action": action.kind}
             | slot(action.service, action.index)
@@ -49,9 +67,7 @@ def plan_report(
         "placements": placements,
         "pending": pending,
         "blocked": blocked,
-        "warnings": advice(after, edits) + [_CONTESTED] * (result.contested and not solved),
-        "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
-    } | ({"optimization": optimization_report(solved)} if solved else {})
+    }
 
 
 def changes(edits: Iterable[intents.Edit]) -> list[Json]:
@@ -62,5 +78,6 @@ def changes(edits: Iterable[intents.Edit]) -> list[Json]:
             else {"app": edit.after.app, "service": edit.after.name, "state": edit.after.state}
         )
         | {"change": edit.outcome, "fields": edit.changed_fields}
+        | ({"version": edit.after.version} if isinstance(edit.after, Service) else {})
         for edit in edits
     ]

@@ -3,16 +3,15 @@
 import time
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import Query
+from pydantic import Field
 
 from serviced_sched import __version__
-from serviced_sched.api.access import ThisAgent, bearer_of
+from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.explanations import explanation
-from serviced_sched.api.operations import Operations
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
-from serviced_sched.api.requests import OperatorRoute
+from serviced_sched.api.routing import Body, TheOperations, operator_router
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
@@ -22,24 +21,12 @@ from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.planning.intents import Verb
 from serviced_sched.store import journal
 
-# The route class checks the token; the dependency puts it in the OpenAPI description.
-router = APIRouter(prefix="/v1", route_class=OperatorRoute, dependencies=[Depends(bearer_of)])
+router = operator_router()
 
-
-async def _operations(request: Request) -> Operations:
-    operations: Operations = request.app.state.operations
-    return operations
-
-
-_Operations = Annotated[Operations, Depends(_operations)]
 _Names = Annotated[list[str], Query(default_factory=list, description="NAME or APP.NAME")]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class OptimizeRequest(_Body):
+class OptimizeRequest(Body):
     time_limit: int | str = Field(DEFAULT_TIME_LIMIT, description="Seconds, or like 2m")
     fewest_hosts: bool = False
 
@@ -50,14 +37,14 @@ class OptimizeRequest(_Body):
             raise BadInput(Problem(str(error), "optimize.time_limit")) from None
 
 
-class SuggestedPlacement(_Body):
+class SuggestedPlacement(Body):
     service: str
     index: int = Field(ge=0, lt=2**31)
     host: str
-    claims: list[str] = []
+    claims: list[str] = Field([])
 
 
-class PlanRequest(_Body):
+class PlanRequest(Body):
     definitions: dict[str, Any] = Field({}, description="A definition file, as JSON")
     prune: bool = False
     optimize: OptimizeRequest | None = Field(None, description="Place with the exact solver")
@@ -68,12 +55,12 @@ class ApplyRequest(PlanRequest):
     proposal: list[SuggestedPlacement] = Field([], description="A plan's `optimization.proposal`")
 
 
-class ScaleRequest(_Body):
+class ScaleRequest(Body):
     instances: int
 
 
-class CommandRequest(_Body):
-    services: list[str] = []
+class CommandRequest(Body):
+    services: list[str] = Field([])
     app: str | None = None
 
 
@@ -169,7 +156,7 @@ def plan(agent: ThisAgent, body: PlanRequest) -> Json:
 
 
 @router.post("/apply")
-def apply(operations: _Operations, body: ApplyRequest) -> Json:
+def apply(operations: TheOperations, body: ApplyRequest) -> Json:
     """Store definitions, whole or not at all."""
     if body.optimize and body.proposal:
         raise BadInput(Problem("would be replaced by `optimize`; give one of them", "proposal"))
@@ -180,12 +167,12 @@ def apply(operations: _Operations, body: ApplyRequest) -> Json:
 
 
 @router.post("/services/{service}/scale")
-def scale(operations: _Operations, service: str, body: ScaleRequest) -> Json:
+def scale(operations: TheOperations, service: str, body: ScaleRequest) -> Json:
     """Set a service's count."""
     return operations.scale(service, body.instances)
 
 
 @router.post("/commands/{verb}")
-def command(operations: _Operations, verb: Verb, body: CommandRequest) -> Json:
+def command(operations: TheOperations, verb: Verb, body: CommandRequest) -> Json:
     """Start, stop, pause, restart or remove the named services, or else all of an app's."""
     return operations.command(verb, body.services, body.app)

@@ -10,7 +10,15 @@ from fastapi.responses import JSONResponse
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api import logs, metrics, refusals, routes
+from serviced_sched.api import (
+    balancing_routes,
+    logs,
+    metrics,
+    moving_routes,
+    redundancy_routes,
+    refusals,
+    routes,
+)
 from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.operations import Operations
 
@@ -27,9 +35,8 @@ def make_app(agent: Agent) -> FastAPI:
     )
     app.state.agent = agent
     app.state.operations = Operations(agent.store, agent.mirror, time.time)
-    app.include_router(routes.router, responses=refusals.DESCRIBED)
-    app.include_router(logs.router, responses=refusals.DESCRIBED)
-    app.include_router(metrics.router, responses=refusals.DESCRIBED)
+    for group in (routes, moving_routes, balancing_routes, redundancy_routes, logs, metrics):
+        app.include_router(group.router, responses=refusals.DESCRIBED)
     app.add_api_route("/healthz", healthz)
     app.add_api_route("/readyz", readyz)
     refusals.install(app)

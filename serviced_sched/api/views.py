@@ -24,6 +24,7 @@ INSTANCE_STATES = (
     "pending",
     *(p for p in get_args(Phase) if p not in _STATE_OF_PHASE),
     "unreachable",
+    "standby",
 )
 
 
@@ -53,11 +54,12 @@ class Views:
         return [self._service(service) for service in services]
 
     def hosts(self) -> list[Json]:
-        table = self._state.ledger.table
+        table, states = self._state.ledger.table, self._host_states()
         return [
             {
                 "name": host.name,
-                "state": host.state,
+                "state": states[host.name],
+                "cordoned": host.cordon is not None,
                 "lost": host.name in self._state.lost,
                 "unreachable_since": host.unreachable_since,
                 "pool": host.pool,
@@ -73,6 +75,7 @@ class Views:
                 "memory": host.memory,
                 "capacity": _amounts(table.total_cpu[row], table.total_memory[row]),
                 "reserved": _amounts(table.used_cpu[row], table.used_memory[row]),
+                "held_for_standbys": _amounts(table.held_cpu[row], table.held_memory[row]),
                 "instances": int(table.instances[row]),
             }
             for row, host in enumerate(table.hosts)
@@ -81,17 +84,20 @@ class Views:
     def counts(self) -> Json:
         services = self.select()
         return {
-            "hosts": dict(Counter(host.state for host in self._snapshot.hosts.values())),
+            "hosts": dict(Counter(self._host_states().values())),
             "services": dict(Counter(service.state for service in services)),
             "instances": dict(Counter(row["state"] for row in self.instances(services))),
         }
 
     def placements(self, service: Service) -> Iterator[Json]:
-        for copy in self._state.ledger.copies_of(service.key):
+        copies = self._state.ledger.copies_of(service.key)
+        standbys = {copy.index: copy.host for copy in copies if copy.goal == "standby"}
+        for copy in copies:
             if copy.is_active and copy.host not in self._state.lost:
                 held = {
                     "devices": list(claimed_devices(copy.claims)),
                     "datastores": _datastores(copy),
+                    "standby": standbys.get(copy.index),
                 }
                 row = slot(copy.service, copy.index) | {"host": copy.host}
                 yield row | {name: value for name, value in held.items() if value}
@@ -104,6 +110,13 @@ class Views:
     def reasons(self, service: Service) -> dict[int, str]:
         waiting = self._snapshot.waiting.get(service.key, ())
         return {index: entry.reason for entry in waiting for index in entry.indexes()}
+
+    def _host_states(self) -> dict[str, str]:
+        draining = {job.host for job in self._state.jobs.open() if job.kind == "drain"}
+        return {
+            name: "draining" if host.state == "cordoned" and name in draining else host.state
+            for name, host in self._snapshot.hosts.items()
+        }
 
     def _devices(self, row: int) -> list[Json]:
         found = []
@@ -123,7 +136,7 @@ class Views:
             if book.hosts_with(s)[row]
         ]
 
-    def _instances_of(self, service: Service) -> list[Json]:
+    def _instances_of(self, service: Service, *, standbys: bool = True) -> list[Json]:
         reasons, vacancies = self.reasons(service), self.vacancies(service)
         rows = []
         superseded = set()
@@ -135,7 +148,7 @@ class Views:
             reason = reasons.get(vacancy.slot, _UNPLACED)
             rows.append(row | {"host": None, "state": "pending", "reason": reason})
         for copy in self._state.ledger.copies_of(service.key):
-            if copy not in superseded:
+            if copy not in superseded and (standbys or copy.goal != "standby"):
                 rows.append(self._copy(copy, service, reasons.get(copy.index, "")))
         return sorted(rows, key=lambda row: (row["index"], row["host"] is None))
 
@@ -146,6 +159,8 @@ class Views:
             state = "unreachable"
         elif copy.goal == "stop" and state != "unknown":
             state = "stopping"
+        elif copy.goal == "standby" and report.phase in ("assigned", "prepared"):
+            state = "standby"
         elif copy.is_held and report.phase == "assigned":
             state = "pulling"
         own_news = report.message if host.reachable else ""
@@ -167,19 +182,21 @@ class Views:
         )
 
     def _service(self, service: Service) -> Json:
-        rows = self._instances_of(service)
+        rows = self._instances_of(service, standbys=False)
         slots = slots_of(self._state, service)
         wanted = demand(self._state, service, slots)
         taken = {index for index, slot in slots.items() if slot.occupant}
         count = len(taken | {vacancy.slot for vacancy in wanted.vacancies}) - len(wanted.surplus)
-        copies = self._state.ledger.copies_of(service.key)
+        copies = [c for c in self._state.ledger.copies_of(service.key) if c.goal != "standby"]
+        job = self._state.jobs.update_of(service.key)
+        update = self._snapshot.status(job) if job else None
         if service.instances == PER_HOST and service.state == "running":
             lost = self._state.lost  # such a host is owed no instance
             count -= sum(slot.occupant.host in lost for slot in slots.values() if slot.occupant)
             rows = [row for row in rows if row["host"] not in lost]
         if service.state == "running":
             behind = [row for row in rows if not row["ready"] or row["outdated"]]
-            settled = not (behind or wanted.surplus) and all(c.goal == "run" for c in copies)
+            settled = not (behind or wanted.surplus or job) and all(c.goal == "run" for c in copies)
         else:
             behind = [row for row in rows if row["state"] != service.state]
             settled = not behind and service.state != "removed"
@@ -199,6 +216,10 @@ class Views:
             "pool": service.pool,
             "image": service.task.image,
             "revision": service.revision,
+            "version": service.version,
+            "rolled_back": service.cause or None,
+            "job": job.id if job else None,
+            "stalled": update.message if update and update.stalled else None,
         }
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -10,13 +11,19 @@ import typer
 from serviced_sched import __version__
 from serviced_sched.cli import (
     agent,
+    balancing,
     completion,
+    config,
     definitions,
     explain,
+    jobs,
     lifecycle,
+    maintenance,
+    redundancy,
     reports,
     streams,
     up,
+    versions,
 )
 from serviced_sched.cli.doctor.command import doctor
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
@@ -34,8 +41,8 @@ app = typer.Typer(
     "2 bad input; 3 unreachable or denied.",
 )
 
-_PANELS = {
-    "Run a cluster": (up.up, agent.agent, doctor),
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Run a cluster": (up.up, agent.agent, doctor, *config.COMMANDS),
     "Define services": (
         definitions.plan,
         definitions.apply,
@@ -49,7 +56,9 @@ _PANELS = {
         lifecycle.pause,
         lifecycle.restart,
         lifecycle.remove,
+        *versions.COMMANDS,
     ),
+    "Move work": (*maintenance.COMMANDS, *balancing.COMMANDS, *jobs.COMMANDS),
     "Look": (
         reports.ps,
         explain.explain,
@@ -57,6 +66,7 @@ _PANELS = {
         reports.hosts,
         reports.status,
         reports.snapshot,
+        *redundancy.COMMANDS,
         streams.logs,
         streams.events,
     ),

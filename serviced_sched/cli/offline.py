@@ -1,11 +1,11 @@
 """A snapshot file, answering the client's questions through the API's own views."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.optimizing import Optimize
@@ -23,6 +23,8 @@ from serviced_sched.planning.advice import misspellings
 from serviced_sched.planning.preview import preview
 from serviced_sched.planning.validation import check_changes
 
+T = TypeVar("T")
+
 
 class SnapshotFile:
     """Strategies run in this process, so whatever they print is kept away from the data."""
@@ -31,6 +33,10 @@ class SnapshotFile:
         self._path = path
         self._snapshot, self.now, warnings = load_snapshot(path, _check)
         warn_of(warnings)
+
+    def ask(self, report: Callable[[Snapshot, float], T]) -> T:
+        with redirect_stdout(sys.stderr):
+            return report(self._snapshot, self.now)
 
     @cached_property
     def _views(self) -> Views:

@@ -79,9 +79,11 @@ class Client:
         *,
         prune: bool = False,
         optimize: Mapping[str, Any] | None = None,
+        without: Sequence[str] = (),
     ) -> Any:
-        """`optimize` may hold `time_limit` and `fewest_hosts`."""
+        """`optimize` may hold `time_limit` and `fewest_hosts`. `without` names hosts to lose."""
         body = {"definitions": definitions or {}, "prune": prune}
+        body |= _given(without=list(without) or None)
         return self._call(
             "POST", "/v1/plan", json=body | _given(optimize=optimize), endless=optimize is not None
         )
@@ -107,6 +109,77 @@ class Client:
         """`verb` is start, stop, pause, restart or remove."""
         path = f"/v1/commands/{_segment(verb, 'command')}"
         return self._call("POST", path, json={"services": services, "app": app})
+
+    def history(self, service: str) -> Any:
+        return self._call("GET", f"/v1/services/{_segment(service, 'service')}/history")
+
+    def rollback(self, service: str, *, to: int | None = None, dry_run: bool = False) -> Any:
+        path = f"/v1/services/{_segment(service, 'service')}/rollback"
+        return self._call("POST", path, json={"to": to, "dry_run": dry_run})
+
+    def reschedule(self, service: str, index: int, *, to: str = "", dry_run: bool = False) -> Any:
+        path = f"/v1/services/{_segment(service, 'service')}/reschedule"
+        return self._call("POST", path, json={"index": index, "to": to, "dry_run": dry_run})
+
+    def cordon(self, host: str) -> Any:
+        return self._call("POST", f"/v1/hosts/{_segment(host, 'host')}/cordon")
+
+    def uncordon(self, host: str) -> Any:
+        return self._call("POST", f"/v1/hosts/{_segment(host, 'host')}/uncordon")
+
+    def drain(self, host: str, *, ignore_soft: bool = False, dry_run: bool = False) -> Any:
+        body = {"ignore_soft": ignore_soft, "dry_run": dry_run}
+        return self._call("POST", f"/v1/hosts/{_segment(host, 'host')}/drain", json=body)
+
+    def remove_host(self, host: str, *, force: bool = False, dry_run: bool = False) -> Any:
+        body = {"force": force, "dry_run": dry_run}
+        return self._call("POST", f"/v1/hosts/{_segment(host, 'host')}/remove", json=body)
+
+    def score(self) -> Any:
+        return self._call("GET", "/v1/score")
+
+    def rebalance(
+        self,
+        *,
+        max_moves: int | None = None,
+        consolidate: bool = False,
+        pool: str | None = None,
+        dry_run: bool = False,
+    ) -> Any:
+        body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool}
+        return self._call("POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, endless=True)
+
+    def check(self, *, lose: str = "host", time_limit: float | None = None) -> Any:
+        params = _given(lose=lose, time_limit=time_limit)
+        return self._call("GET", "/v1/check", params=params, endless=True)
+
+    def capacity(
+        self,
+        service: str | None = None,
+        *,
+        cpu: str | None = None,
+        memory: str | None = None,
+        pool: str | None = None,
+        lose: str | None = None,
+    ) -> Any:
+        """Of a service, or of a size written as in a definition file."""
+        params = _given(service=service, cpu=cpu, memory=memory, pool=pool, lose=lose)
+        return self._call("GET", "/v1/capacity", params=params, endless=True)
+
+    def jobs(self) -> Any:
+        return self._call("GET", "/v1/jobs")
+
+    def job(self, id: str) -> Any:
+        return self._call("GET", f"/v1/jobs/{_segment(id, 'job')}")
+
+    def cancel(self, id: str) -> Any:
+        return self._call("POST", f"/v1/jobs/{_segment(id, 'job')}/cancel")
+
+    def settings(self) -> Any:
+        return self._call("GET", "/v1/settings")
+
+    def configure(self, settings: Mapping[str, Any]) -> Any:
+        return self._call("POST", "/v1/settings", json={"settings": settings})
 
     def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
         """The output of the copy with this `id`, as `instances` gives it."""

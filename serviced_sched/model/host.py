@@ -74,6 +74,11 @@ class Host(Value, frozen=True):
         return self.unreachable_since is None
 
     @property
+    def is_removed(self) -> bool:
+        """One that has come back in time is only cordoned."""
+        return self.cordon is not None and self.cordon.removed and not self.reachable
+
+    @property
     def state(self) -> Literal["ready", "cordoned", "degraded", "unreachable"]:
         if not self.reachable:
             return "unreachable"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from serviced_sched.model.assignment import Copy
-from serviced_sched.placement.table import HostTable, Mask, Vector
+from serviced_sched.placement.table import HostTable, Vector
 
 _MAX_CACHED = 256
 _NOT_STANDING = ("stop", "standby")
@@ -19,7 +19,6 @@ class Census:
         self._counts: dict[str, Vector] = {}
         self._held: Counter[str] = Counter()
         self._leaving: dict[str, Vector] = {}
-        self.emptying: Mask | None = None
 
     def count(self, copy: Copy, row: int, sign: int) -> None:
         key = copy.service
@@ -49,8 +48,7 @@ class Census:
         standing: Vector = self._tally(service)[1]
         if self._held.get(service):
             standing = standing - self._predecessors(service)
-        gone = self._table.lost if self.emptying is None else self._table.lost | self.emptying
-        return standing * ~gone
+        return standing * ~(self._table.lost | self._table.emptying)
 
     def _tally(self, service: str) -> Vector:
         if service not in self._counts:

@@ -123,8 +123,8 @@ class Ledger:
             self.vacated = None
 
     @contextmanager
-    def within(self, allowed: Mask, why: str = "is left out") -> Iterator[None]:
-        """Only these hosts have room. `why` follows the name of any other."""
+    def within(self, allowed: Mask, why: str = "") -> Iterator[None]:
+        """Only these hosts have room. `why` follows any other's name; with none it is not named."""
         self.rules.append(Restriction(self, allowed, why))
         try:
             yield
@@ -134,11 +134,11 @@ class Ledger:
     @contextmanager
     def emptying(self, hosts: Mask) -> Iterator[None]:
         """What is on these hosts no longer counts for spread and affinity, as it is to leave."""
-        before, self._census.emptying = self._census.emptying, hosts
+        before, self.table.emptying = self.table.emptying, hosts
         try:
             yield
         finally:
-            self._census.emptying = before
+            self.table.emptying = before
 
     @contextmanager
     def trial(self) -> Iterator[Callable[..., Copy]]:

@@ -7,6 +7,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import unknown_names
+from serviced_sched.placement.rules.interface import Restriction
 
 
 def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> str:
@@ -19,6 +20,11 @@ def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> st
         return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
 
     rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
+    for rule in ledger.rules:
+        if isinstance(rule, Restriction) and not rule.why:
+            rows = rows[rule.room(service)[rows] > 0]
+    if not len(rows):
+        return "there is no other host"
     sentences = []
     for rule in ledger.rules:
         room = rule.room(service)

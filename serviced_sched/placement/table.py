@@ -30,6 +30,7 @@ class HostTable:
         self.burst: Mask = self.column(lambda host: host.burst) > 0
         self.lost: Mask = self.column(lambda host: snapshot.is_lost(host.name)) > 0
         self.cordoned: Mask = self.column(lambda host: host.cordon is not None) > 0
+        self.emptying: Mask = np.zeros(len(self), bool)  # set within `Ledger.emptying`
         self.held_cpu = self.zeros()  # for standbys
         self.held_memory = self.zeros()
         self.used_cpu = self.zeros()
@@ -51,7 +52,7 @@ class HostTable:
 
     @property
     def is_open(self) -> Mask:
-        return self.reachable & ~self.cordoned
+        return self.reachable & ~(self.cordoned | self.emptying)
 
     def only(self, host: str) -> Mask:
         mask: Mask = np.arange(len(self)) == self.row[host]

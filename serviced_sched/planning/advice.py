@@ -36,7 +36,7 @@ def misspellings(ledger: Ledger, services: Iterable[Service]) -> Iterator[str]:
 def _misplaced(after: Snapshot, ledger: Ledger, service: Service) -> Iterator[str]:
     hosts = {copy.host for copy in ledger.copies_of(service.key)}
     if any(service.host not in ("", h) or after.hosts[h].pool != service.pool for h in hosts):
-        until = f"until `restart {service.key}` moves them"
+        until = f"until `restart {service.key}` or `rebalance` moves them"
         if service.stays_with_data:
             until = "with their data, and cannot be replaced there"
         yield f"{service.key} has instances outside its pool or pin; they stay {until}"
@@ -49,7 +49,7 @@ def _overfull(ledger: Ledger, service: Service) -> Iterator[str]:
     if hosts and not service.oversubscribe:
         yield (
             f"at its new size {service.key} overfills {counted(len(hosts), 'host')}, such as "
-            f"{hosts[0]}; its instances stay until they are replaced"
+            f"{hosts[0]}; its instances stay until they are replaced or rebalanced"
         )
 
 

@@ -68,6 +68,7 @@ def why_not_start(state: WorkingState, host: str) -> str:
     limit = state.snapshot.pool(state.snapshot.hosts[host].pool).starting_per_host
     if not limit:
         return ""
-    reports = (state.snapshot.report(c) for c in state.ledger.copies_on(host) if c.goal == "run")
+    copies = (copy for copy in state.ledger.copies_on(host) if copy.goal in ("run", "overlap"))
+    reports = map(state.snapshot.report, copies)
     starting = sum(not (report.ready or report.is_failing) for report in reports)
     return f"{host} starts {counted(limit, 'instance')} at a time" if starting >= limit else ""

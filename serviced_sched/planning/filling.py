@@ -4,15 +4,20 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from serviced_sched.model.action import Waiting
+from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
-from serviced_sched.planning import gangs
+from serviced_sched.planning import gangs, standbys
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch, why_not_start
-from serviced_sched.planning.slots import Vacancy
+from serviced_sched.planning.redundancy import guard
+from serviced_sched.planning.slots import Slot, Vacancy
 from serviced_sched.planning.working import WorkingState
+
+_MAX_OBJECTIONS = 32  # for one instance, before the hosts that are left are taken to be no better
 
 
 class Pick(NamedTuple):
@@ -36,7 +41,18 @@ class Reasons:
         return tuple(Waiting.of(why, indexes) for why, indexes in self._indexes.items() if indexes)
 
 
-def find_hosts(state: WorkingState, service: Service, count: int, only: str | None) -> Choice:
+def find_hosts(
+    state: WorkingState,
+    service: Service,
+    count: int,
+    only: str | None,
+    *,
+    guarded: bool = False,
+    leaving: Copy | None = None,
+) -> Choice:
+    """`guarded` is for all but repairs. It keeps required redundancy, and room for a standby."""
+    if guarded and (service.standby or state.snapshot.pool(service.pool).redundancy):
+        return _vetted(state, service, count, only, leaving)
     if only and service.instances == PER_HOST:  # there is nothing for a strategy to choose
         has_room = state.ledger.room(service)[state.ledger.table.row[only]]
         return Choice([only], "", ["one per host"]) if has_room else Choice([])
@@ -46,6 +62,39 @@ def find_hosts(state: WorkingState, service: Service, count: int, only: str | No
             reasons=["its data is there" if only else "pinned"] * len(choice.hosts)
         )
     return choice
+
+
+def _vetted(
+    state: WorkingState, service: Service, count: int, only: str | None, leaving: Copy | None
+) -> Choice:
+    """These tests are too dear to put to every host, so they are put to each winner in turn."""
+    ledger, hosts, reasons = state.ledger, list[str](), list[str]()
+    allowed, objections = np.ones(len(ledger.table), bool), list[str]()
+    with ledger.trial() as place:
+        while len(hosts) < count and len(objections) < _MAX_OBJECTIONS:
+            with ledger.within(allowed):
+                choice = find_hosts(state, service, 1, only)
+            if not choice.hosts:
+                return Choice(hosts, choice.failure or next(iter(objections), ""), reasons)
+            host = choice.hosts[0]
+            if why := _objection(state, service, host, leaving):
+                allowed[ledger.table.row[host]] = False
+                objections.append(why)
+                continue
+            place(service, host)
+            hosts.append(host)
+            reasons += choice.reasons
+            allowed[:], objections = True, []
+    return Choice(hosts, next(iter(objections), ""), reasons)
+
+
+def _objection(state: WorkingState, service: Service, host: str, leaving: Copy | None) -> str:
+    needs_standby = service.standby and not leaving
+    if needs_standby and (why := standbys.secondary(state.ledger, service, host).failure):
+        return f"{host} could run it, but no host could be its standby: {why}"
+    if state.snapshot.pool(service.pool).redundancy:
+        return guard.objection(state, service, host, leaving)
+    return ""
 
 
 def why_no_host(state: WorkingState, service: Service, choice: Choice, only: str | None) -> str:
@@ -111,6 +160,10 @@ def occupy(state: WorkingState, pick: Pick, *, together: bool = False) -> None:
     state.assign(copy, "start", why, vacancy.lost.host if vacancy.lost else None)
     if vacancy.lost:
         state.forget(vacancy.lost, f"{vacancy.lost.host} is lost")
+    elif pick.service.standby:  # at once, before another takes its room
+        own = [c for c in state.ledger.copies_of(copy.service) if c.index == copy.index]
+        if len(own) == 1:
+            standbys.tend(state, pick.service, Slot(copy.index, own[0]))
 
 
 def _rehearse(
@@ -140,7 +193,7 @@ def _picks(
     def place(
         asking: Service, group: list[Vacancy], only: str | None
     ) -> Generator[Pick, None, tuple[list[Vacancy], Choice]]:
-        choice = find_hosts(state, asking, len(group), only)
+        choice = find_hosts(state, asking, len(group), only, guarded=not group[0].lost)
         for vacancy, host, why in zip(group, choice.hosts, choice.reasons, strict=False):
             yield Pick(asking, vacancy, host, why)
         return group[len(choice.hosts) :], choice
@@ -158,7 +211,12 @@ def _picks(
             anywhere.append(vacancy)
         elif left:
             reasons.add(why_no_host(state, asking, choice, only), [vacancy.slot])
-    if anywhere:
-        left, choice = yield from place(service, anywhere, None)
-        if left:
-            reasons.add(why_no_host(state, service, choice, None), (v.slot for v in left))
+    for is_repair in (True, False):
+        left = [vacancy for vacancy in anywhere if bool(vacancy.lost) == is_repair]
+        size = 1 if service.standby else len(left)
+        while left:
+            unplaced, choice = yield from place(service, left[:size], None)
+            left = unplaced + left[size:]
+            if unplaced:
+                reasons.add(why_no_host(state, service, choice, None), (v.slot for v in left))
+                break

@@ -12,9 +12,10 @@ from msgspec.structs import fields, replace
 from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
-from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import Value
+from serviced_sched.planning import versions
 from serviced_sched.planning.validation import check_changes
 
 Verb = Literal["start", "stop", "pause", "restart", "remove"]
@@ -27,7 +28,7 @@ _STATE_AFTER: dict[Verb, RunState] = {
     "pause": "paused",
     "remove": "removed",
 }
-_BOOKKEEPING = ("task", "revision", "state_since", "order")
+_BOOKKEEPING = ("task", "revision", *versions.BOOKKEEPING)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class Edit:
         if _is_gone(before):
             return "absent"
         if isinstance(before, Service):
-            before = replace(before, state_since=0.0, order=0, restarts=0)
+            unset = Service(before.name)
+            kept = {name: getattr(unset, name) for name in ("restarts", *versions.BOOKKEEPING)}
+            before = replace(before, **kept)
         assert before
         return sha256(msgspec.json.encode(before, order="sorted")).hexdigest()[:16]
 
@@ -78,6 +81,8 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
         if isinstance(edit.after, Service):
             after.services[edit.after.key] = edit.after
             services.append(edit.after)
+            if isinstance(edit.before, Service) and edit.before.version < edit.after.version:
+                after.history[version_key(edit.subject, edit.before.version)] = edit.before
         elif isinstance(edit.after, Datastore):
             after.datastores[edit.after.name] = edit.after
         else:
@@ -96,13 +101,11 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
         uncounted = service.key in definitions.uncounted
         if old is None or old.state == "removed":
             new = replace(service, state_since=now, order=next(orders))
+            new = replace(new, version=1, applied=now, restores=0, cause="")
         else:
-            kept = {
-                name: getattr(old, name) for name in ("state", "state_since", "restarts", "order")
-            }
-            new = replace(service, **kept)
             if uncounted and not (old.instances == PER_HOST and _is_bounded(service)):
-                new = replace(new, instances=old.instances)
+                service = replace(service, instances=old.instances)
+            new = versions.succeeding(old, service, now)
         if uncounted:
             new = replace(new, instances=_within_bounds(new))
         edits.append(Edit(old, new))
@@ -133,6 +136,14 @@ def scale(service: Service, instances: int) -> Edit:
         limit = "min_instances" if instances < service.min_instances else "max_instances"
         raise BadInput(f"{service.key} cannot scale to {instances}: its {limit} is {bound}")
     return Edit(service, scaled)
+
+
+def rollback(snapshot: Snapshot, service: Service, version: int | None, now: float) -> Edit:
+    earlier = versions.rollback_target(snapshot, service, version)
+    if versions.is_same(earlier, service):
+        return Edit(service, service)
+    after = versions.restored(service, earlier, now)
+    return Edit(service, replace(after, instances=_within_bounds(after)))
 
 
 def command(verb: Verb, service: Service, now: float) -> Edit:

@@ -1,20 +1,25 @@
 """The function that decides. It does no I/O and reads no clock."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serviced_sched.model.action import Action, Waiting
 from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.job import Job, JobStatus, Obstacle
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning import standbys
 from serviced_sched.planning.adopting import Adopted, Opening, adopt, openings
 from serviced_sched.planning.contention import contested
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch
 from serviced_sched.planning.gates import Gates
+from serviced_sched.planning.moving import moves, rollouts
 from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.reconciling import is_at_rest, reconcile
+from serviced_sched.planning.room.making import make_room
+from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.working import WorkingState
 
 SOLVING = "waiting a moment, while the solver looks for a way to fit more"
@@ -30,6 +35,11 @@ class Plan:
     more: bool = False  # dispatch limits have left work for the next step
     unfilled: tuple[str, ...] = ()  # services that had their turn, with no solver's help, and wait
     used_up: tuple[str, ...] = ()  # proposals, whose records can go
+    jobs: list[Job] = field(default_factory=list)  # new ones of the leader's own
+    progress: dict[str, JobStatus] = field(default_factory=dict)  # where it has changed
+    blocked: dict[str, list[Obstacle]] = field(default_factory=dict)  # all of it, for each drain
+    rollbacks: list[Service] = field(default_factory=list)  # they take effect once stored
+    forgotten: list[str] = field(default_factory=list)  # removed hosts, whose cordons can go
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -49,7 +59,7 @@ class Planner:
         self._unsettled = set(snapshot.services)
         self._absent = [host for host in self.state.ledger.table.hosts if not host.reachable]
         for name, document in snapshot.assignments.items():
-            if document.lost and snapshot.hosts[name].reachable:
+            if document.lost and name in snapshot.hosts and snapshot.hosts[name].reachable:
                 self.state.set_lost(name, False)
 
     def set_service(self, key: str, service: Service | None) -> None:
@@ -59,6 +69,9 @@ class Planner:
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.ledger.set_report(host, report)
 
+    def set_job(self, job: Job) -> None:
+        self.state.jobs.set_job(job)
+
     def set_proposal(self, name: str, proposal: Proposal) -> None:
         self.state.snapshot.proposals[name] = proposal
 
@@ -66,7 +79,9 @@ class Planner:
         """What a solver may place. Ask a planner that is used for nothing else."""
         self.state.now = now
         self._end_graces()
-        return openings(self.state, in_order(self.state, self._unsettled))
+        services = in_order(self.state, self._unsettled)
+        self._take_over(services)
+        return openings(self.state, services)
 
     def contested(self, step: Plan) -> frozenset[str]:
         """The services that a solver might place more of than the last step did."""
@@ -83,6 +98,10 @@ class Planner:
         self._dispatch.begin_cycle()
         waiting, removed, unfilled = {}, [], []
         services, proposals = in_order(state, self._unsettled), list(state.snapshot.proposals)
+        self._take_over(services)
+        for service in services:
+            rollouts.notice(state, service)
+        self._admit_jobs()
         adopted = adopt(state, self._dispatch, services) if proposals else Adopted()
         for service in services:
             hold = SOLVING if service.key in held else NEXT_CYCLE * (service.pool in adopted.full)
@@ -93,17 +112,58 @@ class Planner:
                 self._unsettled.remove(service.key)
                 if service.state == "removed":
                     removed.append(service.key)
+        reconciled = state.recorded
+        stranded = [state.ledger.service(key) for key, own in waiting.items() if own]
+        waiting |= make_room(state, stranded, waiting)
+        blocked = moves.carry_out(state)
+        forgotten = self._forget_removed_hosts()
         actions, documents = state.take_edits()
+        touched = {action.service for action in actions[reconciled:]}
+        self._unsettled |= touched & state.snapshot.services.keys()
         used_up = tuple(name for name in proposals if name not in state.snapshot.proposals)
         more = self._dispatch.deferred
-        return Plan(actions, documents, waiting, removed, lost, more, tuple(unfilled), used_up)
+        rollbacks, state.rollbacks = state.rollbacks, []
+        return Plan(
+            *(actions, documents, waiting, removed, lost, more, tuple(unfilled), used_up),
+            *state.jobs.take_edits(),
+            blocked=blocked,
+            rollbacks=rollbacks,
+            forgotten=forgotten,
+        )
+
+    def _take_over(self, services: list[Service]) -> None:
+        """Before any other repair, which would have to leave the standbys their room."""
+        for service in services if self.state.lost else ():
+            if service.standby and service.state == "running":
+                for slot in slots_of(self.state, service).values():
+                    standbys.take_over(self.state, service, slot)
+
+    def _admit_jobs(self) -> None:
+        state = self.state
+        for job in state.jobs.open():
+            if job.cancelled:
+                state.jobs.close(job, "cancelled", "by an operator", state.now)
+            elif state.jobs.status(job).state == "queued":
+                state.jobs.start(job, state.now)
+
+    def _forget_removed_hosts(self) -> list[str]:
+        """Last, so that their instances have first been placed as repairs."""
+        removed = [host.name for host in self._absent if host.is_removed]
+        for name in removed:
+            for copy in self.state.ledger.copies_on(name):
+                self.state.forget(copy, f"{name} was removed")
+        self._absent = [host for host in self._absent if not host.is_removed]
+        return removed
 
     def _end_graces(self) -> list[str]:
         state, lost = self.state, []
         for host in self._absent:
             assert host.unreachable_since is not None
             grace = state.snapshot.pool(host.pool).grace
-            if host.name not in state.lost and state.now - host.unreachable_since >= grace:
+            if host.is_removed:
+                state.give_up_data(host.name)
+            overdue = host.is_removed or state.now - host.unreachable_since >= grace
+            if overdue and host.name not in state.lost:
                 state.set_lost(host.name, True)
                 services = {copy.service for copy in state.ledger.copies_on(host.name)}
                 self._unsettled |= services & state.snapshot.services.keys()

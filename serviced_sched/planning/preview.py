@@ -1,9 +1,10 @@
 """Where the cluster would end up: the real planner, run against workers that always succeed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serviced_sched.model.action import VISIBLE_ACTIONS, Action
 from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.job import Obstacle
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Planner
@@ -18,13 +19,16 @@ class Preview:
     actions: list[Action]
     outcome: Snapshot
     contested: bool = False  # whether the leader would try the solver, and so may place more
+    blocked: dict[str, list[Obstacle]] = field(default_factory=dict)  # for each drain, by job
 
 
 def preview(snapshot: Snapshot, now: float) -> Preview:
     planner = Planner(snapshot)
     outcome = planner.state.snapshot
     actions: list[Action] = []
-    to_report, contested = dict(snapshot.assignments), False
+    blocked: dict[str, list[Obstacle]] = {}
+    to_report = {host: doc for host, doc in snapshot.assignments.items() if host in snapshot.hosts}
+    contested = False
     for number in range(_STEPS_PER_SLOT * _most_slots(snapshot)):
         step = planner.step(now)
         contested = contested or bool(planner.contested(step))
@@ -32,12 +36,15 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         outcome.waiting.update(step.waiting)
         for key in step.removed:
             planner.set_service(key, None)
-        if number and not step.actions and not step.more:
+        for service in step.rollbacks:
+            planner.set_service(service.key, service)
+        blocked = step.blocked
+        if number and not (step.actions or step.more or step.progress or step.rollbacks):
             break
         for host, document in (to_report | step.documents).items():
             planner.set_report(host, _ideal_report(planner.state, document))
         to_report = {}
-    return Preview(actions, outcome, contested)
+    return Preview(actions, outcome, contested, blocked)
 
 
 def _most_slots(snapshot: Snapshot) -> int:

@@ -1,16 +1,19 @@
 """One service's next steps towards what its definition asks."""
 
-from itertools import groupby
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from serviced_sched.model.action import Waiting
-from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.planning import replacing
+from serviced_sched.planning import standbys
 from serviced_sched.planning.dispatch import Dispatch
 from serviced_sched.planning.filling import Reasons, could_fill, fill
 from serviced_sched.planning.gates import Gates
+from serviced_sched.planning.moving import replacing, rollouts
+from serviced_sched.planning.moving.successors import Successor, stopping_first
 from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, is_current, slots_of
+from serviced_sched.planning.tidying import tidy
 from serviced_sched.planning.working import WorkingState
 
 
@@ -27,9 +30,12 @@ def reconcile(
     `hold` is a reason to fill none of its vacancies.
     """
     reasons, was_due = Reasons(), False
-    _tidy(state, service)
+    tidy(state, service)
     if service.state == "running":
         was_due = _run(state, gates, dispatch, service, reasons, hold)
+        for slot in slots_of(state, service).values() if service.standby else ():
+            if why := standbys.tend(state, service, slot):
+                reasons.add(why, [slot.index])
     else:
         _wind_down(state, gates, service, reasons)
     return Reconciled(reasons.waiting(), was_due)
@@ -38,7 +44,7 @@ def reconcile(
 def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy]:
     """Take the steps that come before placing, and give the vacancies whose turn has come."""
     unheard = Reasons()
-    _tidy(state, service)
+    tidy(state, service)
     if service.state != "running":
         _wind_down(state, gates, service, unheard)
         return []
@@ -53,48 +59,12 @@ def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy
 
 def is_at_rest(state: WorkingState, service: Service) -> bool:
     """Whether no report from a worker could call for another step."""
-    copies = state.ledger.copies_of(service.key)
+    copies = [copy for copy in state.ledger.copies_of(service.key) if copy.goal != "standby"]
+    if state.jobs.update_of(service.key):
+        return False
     if service.state == "running":
         return all(copy.goal == "run" and is_current(copy, service) for copy in copies)
     return all(copy.goal == "pause" for copy in copies) if service.state == "paused" else not copies
-
-
-def _tidy(state: WorkingState, service: Service) -> None:
-    """Leave each slot at most one active copy, and one successor that can still succeed it."""
-    freed = False
-    for _, group in groupby(state.ledger.copies_of(service.key), lambda copy: copy.index):
-        copies = list(group)
-        if len(copies) == 1 and copies[0].is_active:
-            continue
-        # Two are active if a leader fell between the two writes of a move.
-        active = sorted((c for c in copies if c.is_active), key=lambda c: _worth(state, c))
-        for duplicate in active[:-1]:
-            state.stop(duplicate, "its slot has another copy")
-        may_succeed = service.state == "running" and (not active or state.in_contact(active[-1]))
-        for copy in copies:
-            if (
-                copy.is_held
-                and may_succeed
-                and is_current(copy, service)
-                and state.in_contact(copy)
-            ):
-                may_succeed = False
-            elif copy.is_held:
-                state.forget(copy, "it is no longer needed")
-            elif copy.goal == "stop" and copy.host in state.lost:
-                state.forget(copy, f"{copy.host} is lost")
-            elif copy.goal == "stop" and state.snapshot.report(copy).phase == "stopped":
-                state.forget(copy, "it has stopped")
-                freed = True
-    for slot in slots_of(state, service).values() if freed else ():
-        new = slot.successor
-        old = (copy.host for copy in (slot.active, *slot.stopping) if copy)
-        if new and new.goal == "follow" and new.host not in old:
-            state.set_goal(new, "hold", "inherit", "its predecessor has stopped")
-
-
-def _worth(state: WorkingState, copy: Copy) -> tuple[bool, bool, bool]:
-    return copy.host not in state.lost, state.in_contact(copy), state.snapshot.report(copy).ready
 
 
 def _run(
@@ -105,7 +75,7 @@ def _run(
     reasons: Reasons,
     hold: str,
 ) -> bool:
-    slots = slots_of(state, service)
+    slots, changes = slots_of(state, service), state.changes
     wanted = demand(state, service, slots)
     gate = gates.before_start(service)
     option = _restarts_all(state, service, slots, wanted, may_start=not (gate or hold))
@@ -118,12 +88,14 @@ def _run(
     vacancies = _open_vacancies(state, gates, service, wanted, gate or hold, reasons)
     fill(state, dispatch, service, vacancies, reasons, together=bool(option))
 
-    if option or not (outdated := replacing.outdated(state, service, slots.values())):
-        return bool(vacancies)
-    if gate:
-        reasons.add(f"to be replaced; {gate}", (copy.index for copy in outdated))
-    else:
-        replacing.begin(state, service, slots_of(state, service).values(), reasons)
+    if job := state.jobs.update_of(service.key):
+        slots = slots_of(state, service)
+        if gate:
+            outdated = replacing.outdated(state, service, slots.values())
+            reasons.add(f"to be replaced; {gate}", (copy.index for copy in outdated))
+        elif not option:
+            replacing.begin(state, service, slots.values(), reasons)
+        rollouts.follow(state, service, job, acted=state.changes > changes, gated=bool(gate))
     return bool(vacancies)
 
 
@@ -151,8 +123,10 @@ def _replace_all(state: WorkingState, service: Service, slots: dict[int, Slot], 
             continue
         if slot.active and state.in_contact(slot.active):
             if slot.successor:
-                state.forget(slot.successor, why)
-            replacing.assign_successor(state, service, slot.active, why, ("together",))
+                state.stop(slot.successor, why)
+            if isinstance(found := stopping_first(state, service, slot.active), Successor):
+                new = replace(found.copy, marks=("together",))
+                state.assign(new, "replace", why, slot.active.host)
 
 
 def _open_vacancies(
@@ -201,7 +175,7 @@ def _stop_surplus(
     per_host = service.instances == PER_HOST
     reason = "not needed on this host" if per_host else f"scaled to {service.instances}"
     for slot in wanted.surplus:
-        for copy in filter(None, (slot.successor, slot.active)):
+        for copy in filter(None, (slot.standby, slot.successor, slot.active)):
             state.stop(copy, reason)
         del slots[slot.index]
 

@@ -19,6 +19,7 @@ class Slot:
     active: Copy | None = None
     successor: Copy | None = None
     stopping: list[Copy] = field(default_factory=list)
+    standby: Copy | None = None
 
     @property
     def occupant(self) -> Copy | None:
@@ -44,8 +45,10 @@ def slots_of(state: WorkingState, service: Service) -> dict[int, Slot]:
         slot = slots.get(copy.index) or slots.setdefault(copy.index, Slot(copy.index))
         if copy.is_active:
             slot.active = copy
-        elif copy.is_held:
+        elif copy.is_successor:
             slot.successor = copy
+        elif copy.goal == "standby":
+            slot.standby = copy
         else:
             slot.stopping.append(copy)
     return slots
@@ -116,7 +119,7 @@ def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slo
     stopping = {copy.host: copy for slot in slots.values() for copy in slot.stopping}
     vacancies = []
     for host in sorted(in_scope - served):
-        if state.snapshot.hosts[host].reachable:
+        if table.reachable[table.row[host]] and not table.cordoned[table.row[host]]:
             index = state.homed_on(service, host)
             if index is None or (index in slots and host not in stopping):
                 index = next(free)

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 
-from serviced_sched.model.errors import BadInput, Problem, did_you_mean
+from serviced_sched.model.errors import BadInput, Blocked, Problem, did_you_mean
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.registry import why_unusable
 from serviced_sched.planning.gates import level_rank
+from serviced_sched.planning.moving.rollouts import impossible
+from serviced_sched.planning.working import WorkingState
 
 
 def check_changes(after: Snapshot, services: Collection[Service], pools: Iterable[Pool]) -> None:
@@ -28,6 +30,19 @@ def check_changes(after: Snapshot, services: Collection[Service], pools: Iterabl
         problems += _order_problems(members, [s.name for s in services if s.app == app])
     if problems:
         raise BadInput(*problems)
+
+
+def check_updates(after: Snapshot, updated: Iterable[Service]) -> None:
+    """Raise Blocked if an update could only stall, as it may neither stop nor start first."""
+    if not (strict := [service for service in updated if service.min_available]):
+        return
+    state = WorkingState(after)
+    for service in strict:
+        for why in impossible(state, state.ledger.service(service.key)):
+            raise Blocked(
+                f"{service.key} cannot be updated, so nothing was changed. {why}; "
+                "lower min_available, or make room for one more instance"
+            )
 
 
 def unrunnable(services: Iterable[Service]) -> Iterator[Problem]:

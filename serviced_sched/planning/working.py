@@ -1,6 +1,7 @@
 """The cluster as the planner sees and edits it. Every edit is recorded as an action."""
 
 from collections import defaultdict
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.storage import disks_of
+from serviced_sched.planning.jobs import JobBook
 
 _NO_DOCUMENT = Assignments()
 
@@ -18,7 +20,10 @@ class WorkingState:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot.fork()
         self.ledger = Ledger(self.snapshot)
+        self.jobs = JobBook(self.snapshot)
         self.now = 0.0
+        self.changes = 0  # counts every edit, so that a search need not be repeated without one
+        self.rollbacks: list[Service] = []  # for the leader to store
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
         self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         for service in snapshot.services.values():
@@ -44,10 +49,25 @@ class WorkingState:
         if service:
             self.levels[service.app][service.start_level].add(key)
         self.ledger.set_service(key, service)
+        self.changes += 1
 
     def set_lost(self, host: str, lost: bool) -> None:
         (self.lost.add if lost else self.lost.discard)(host)
         self.ledger.table.lost[self.ledger.table.row[host]] = lost
+        self._edited.add(host)
+        self.changes += 1
+
+    def give_up_data(self, host: str) -> None:
+        """For a host that is gone for good. Disks on shared datastores outlive it."""
+        for slot in self._homes_on.pop(host, ()):
+            del self._home[slot]
+        heir = next((h.name for h in self.ledger.table.hosts if not h.is_removed), None)
+        for disk in self.ledger.disks.recorded_on(host):
+            self.ledger.disks.erase(disk)
+            store = self.snapshot.datastores.get(disk.datastore)
+            if heir and store and store.shared:
+                self.ledger.disks.record(disk, heir)
+                self._edited.add(heir)
         self._edited.add(host)
 
     def in_contact(self, copy: Copy) -> bool:
@@ -86,11 +106,16 @@ class WorkingState:
         )
 
     def assign(
-        self, copy: Copy, kind: ActionKind, reason: str, previous_host: str | None = None
+        self,
+        copy: Copy,
+        kind: ActionKind,
+        reason: str,
+        previous_host: str | None = None,
+        **notes: Any,
     ) -> None:
         self._next_serial[copy.host] = copy.serial + 1
         self._enter(copy)
-        self._record(kind, copy, reason, previous_host)
+        self._record(kind, copy, reason, previous_host, **notes)
 
     def set_goal(self, copy: Copy, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(copy)
@@ -111,10 +136,15 @@ class WorkingState:
         self._record("forget", copy, reason)
 
     def stop(self, copy: Copy, reason: str) -> None:
-        if copy.is_held:
+        if copy.is_dormant:
             self.forget(copy, reason)
-        elif copy.is_active:
+        elif copy.goal != "stop":
             self.set_goal(copy, "stop", "stop", reason)
+
+    @property
+    def recorded(self) -> int:
+        """How many actions are waiting to be taken."""
+        return len(self._actions)
 
     def take_edits(self) -> tuple[list[Action], dict[str, Assignments]]:
         """The actions since the last call, and the new document of each host that changed."""
@@ -163,9 +193,15 @@ class WorkingState:
         return previous
 
     def _record(
-        self, kind: ActionKind, copy: Copy, reason: str, previous_host: str | None = None
+        self,
+        kind: ActionKind,
+        copy: Copy,
+        reason: str,
+        previous_host: str | None = None,
+        **notes: Any,
     ) -> None:
         self._edited.add(copy.host)
+        self.changes += 1
         self._actions.append(
-            Action(kind, copy.service, copy.index, copy.host, reason, previous_host)
+            Action(kind, copy.service, copy.index, copy.host, reason, previous_host, **notes)
         )

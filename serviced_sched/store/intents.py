@@ -6,57 +6,78 @@ from hashlib import sha256
 from serviced_sched.model.definitions import Definition
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
-from serviced_sched.model.host import Pool
+from serviced_sched.model.host import Cordon, Pool
+from serviced_sched.model.job import Job
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.service import Service
+from serviced_sched.model.settings import Settings
+from serviced_sched.model.snapshot import version_key
+from serviced_sched.model.storage import Datastore
 from serviced_sched.store import journal, layout
-from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Operation, Put, size_of
+from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Delete, Operation, Put, size_of
 from serviced_sched.store.mirror import Mirror
+
+Record = Definition | Job | Cordon | Settings | Proposal
 
 
 def commits(
     mirror: Mirror,
-    records: Sequence[Definition],
+    records: Sequence[Record],
     events: Sequence[Event],
-    proposal: Proposal | None = None,
+    deletions: Sequence[str] = (),
 ) -> list[list[Operation]]:
     """The commits that store the records, if nothing has changed since the mirror was read.
 
-    Only the last has any effect. Any before it hold revisions that nothing refers to yet.
+    Only the last has any effect. Any before it hold what nothing refers to yet.
     """
 
     def put(key: str, value: object) -> Put:
         return Put(key, layout.encode(value), mirror.versions.get(key))
 
     visible: list[Operation] = [put(layout.INTENT_HEAD, {})]
-    if proposal:
-        name = sha256(layout.encode(proposal)).hexdigest()[:16]
-        visible.append(put(layout.key(layout.PROPOSALS, name), proposal))
-    new_revisions: dict[str, Put] = {}
+    visible += (put(key_of(record), record) for record in records)
+    visible += (Delete(key, mirror.versions[key]) for key in deletions if key in mirror.versions)
+    unseen: dict[str, Put] = {}
     reused: dict[str, Check] = {}
-    for record in records:
-        if not isinstance(record, Service):
-            folder = layout.POOLS if isinstance(record, Pool) else layout.DATASTORES
-            visible.append(put(layout.key(folder, record.name), record))
-            continue
-        visible.append(put(layout.key(layout.SERVICES, record.key), record))
-        key = layout.key(layout.REVISIONS, record.revision)
-        if record.revision in mirror.tasks:
+    for service in (record for record in records if isinstance(record, Service)):
+        key = layout.key(layout.REVISIONS, service.revision)
+        if service.revision in mirror.tasks:
             reused[key] = Check(key, mirror.versions[key])
         else:
-            new_revisions[key] = put(key, record.task)
+            unseen[key] = put(key, service.task)
+        if (old := mirror.snapshot.services.get(service.key)) and old.version < service.version:
+            key = layout.key(layout.HISTORY, version_key(old.key, old.version))
+            unseen[key] = put(key, old)
     # The leader may sweep away any revision that nothing refers to yet.
     visible += reused.values()
     pages = journal.append(journal.last_page(mirror.event_pages, "operator"), "operator", events)
     visible += (put(key, page) for key, page in pages.items())
 
-    whole = [*visible, *new_revisions.values()]
+    whole = [*visible, *unseen.values()]
     if _fits(whole):
         return [whole]
-    visible += (Check(key, version_after(staged)) for key, staged in new_revisions.items())
+    visible += (Check(key, version_after(staged)) for key, staged in unseen.items())
     if not _fits(visible):
         raise BadInput(f"{len(records)} changes are too many to store at once; split them up")
-    return [*layout.batches(new_revisions.values()), visible]
+    return [*layout.batches(unseen.values()), visible]
+
+
+def key_of(record: Record) -> str:
+    match record:
+        case Service():
+            return layout.key(layout.SERVICES, record.key)
+        case Pool():
+            return layout.key(layout.POOLS, record.name)
+        case Datastore():
+            return layout.key(layout.DATASTORES, record.name)
+        case Job():
+            return layout.key(layout.JOBS, record.id)
+        case Cordon():
+            return layout.key(layout.CORDONS, record.host)
+        case Proposal():
+            return layout.key(layout.PROPOSALS, sha256(layout.encode(record)).hexdigest()[:16])
+        case Settings():
+            return layout.SETTINGS
 
 
 def version_after(put: Put) -> int:

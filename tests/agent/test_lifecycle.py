@@ -170,12 +170,15 @@ def test_an_idle_cluster_writes_nothing(sim):
 
 
 def test_revisions_that_nothing_uses_are_swept_and_can_be_applied_again(sim):
-    for image in ("v1", "v2"):
+    images = [f"v{number}" for number in range(1, 13)]
+    for image in images:
         sim.apply({"name": "web", "image": image})
         sim.run()
     sim.run(300, tick=10)
     sim.snapshot()
-    assert [task.image for task in sim.mirror.tasks.values()] == ["v2"]
+    assert [task.image for task in sim.mirror.tasks.values()] == images[
+        1:
+    ]  # with ten earlier versions
     sim.apply({"name": "web", "image": "v1"})
     sim.run()
     assert sim.services()["web"]["settled"]

@@ -110,8 +110,8 @@ def test_instance_zero_is_not_given_up_where_the_others_restart_for_it(sim):
 
 
 def test_going_back_to_a_revision_as_it_is_swept_stores_it_again(sim, monkeypatch):
-    for image in ("v1", "v2"):
-        sim.apply({"name": "web", "image": image})
+    for number in range(1, 13):  # until the first has left the history
+        sim.apply({"name": "web", "image": f"v{number}"})
         sim.run()
     commit = sim.store.commit
 
@@ -123,7 +123,7 @@ def test_going_back_to_a_revision_as_it_is_swept_stores_it_again(sim, monkeypatc
     monkeypatch.setattr(sim.store, "commit", sweep_first)
     sim.apply({"name": "web", "image": "v1"})
     sim.run()
-    assert (sim.services()["web"]["image"], len(sim.starts("web"))) == ("v1", 3)
+    assert (sim.services()["web"]["image"], len(sim.starts("web"))) == ("v1", 13)
 
 
 @pytest.mark.parametrize(

@@ -93,13 +93,13 @@ class Restriction(Rule):
 
     def __init__(self, ledger: "Ledger", allowed: Mask, why: str) -> None:
         super().__init__(ledger)
-        self._room, self._why = UNLIMITED * allowed, why
+        self._room, self.why = UNLIMITED * allowed, why
 
     def room(self, service: Service) -> Vector:
         return self._room
 
     def refusal(self, service: Service, row: int) -> str:
-        return f"{self.table.names[row]} {self._why}"
+        return f"{self.table.names[row]} {self.why}"
 
 
 def holder_name(copy: Copy) -> str:

@@ -1,0 +1,54 @@
+"""Deleting what has outlived its use: old jobs, old versions, and revisions that nothing runs."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from serviced_sched.model.job import AUTOMATIC, job_number
+from serviced_sched.model.snapshot import Snapshot, version_key
+from serviced_sched.store import layout
+from serviced_sched.store.election import Term
+from serviced_sched.store.interface import Check, Conflict, Delete
+from serviced_sched.store.mirror import Mirror
+
+KEPT_JOBS = 200  # of those that have ended
+
+
+def sweep(term: Term, mirror: Mirror, own: Snapshot) -> list[str]:
+    """Returns the deleted keys. `own` is the leader's view, which forgets the same jobs."""
+    with mirror.current():
+        if mirror.corrupt or layout.INTENT_HEAD not in mirror.versions:
+            return []  # an unreadable record may refer to anything
+        unchanged = Check(layout.INTENT_HEAD, mirror.versions[layout.INTENT_HEAD])
+        keys = [*_old_jobs(own), *_unused_definitions(mirror, own)]
+        deletions = [Delete(key, mirror.versions[key]) for key in keys if key in mirror.versions]
+    deleted: list[str] = []
+    with suppress(Conflict):  # an operator was quicker; the next sweep will do
+        for batch in layout.batches(deletions):
+            term.commit([unchanged, *batch])
+            deleted += (deletion.key for deletion in batch)
+    for folder, _, name in (key.partition("/") for key in deleted):
+        if folder == layout.JOBS:
+            own.jobs.pop(name, None)
+        elif folder == layout.PROGRESS:
+            own.progress.pop(name, None)
+    return deleted
+
+
+def _old_jobs(own: Snapshot) -> Iterator[str]:
+    """The last of each series stays, so that no id is given twice."""
+    last = {name.startswith(AUTOMATIC): name for name in sorted(own.jobs, key=job_number)}
+    ended = [name for name, status in own.progress.items() if not status.is_open]
+    ended.sort(key=lambda name: own.progress[name].ended or 0)
+    for name in ended[:-KEPT_JOBS]:
+        if name not in last.values():  # the job first, as one with no status would run again
+            yield from (layout.key(layout.JOBS, name), layout.key(layout.PROGRESS, name))
+
+
+def _unused_definitions(mirror: Mirror, own: Snapshot) -> Iterator[str]:
+    stored = mirror.snapshot
+    kept = [each for service in stored.services.values() for each in stored.versions(service)]
+    names = {version_key(each.key, each.version) for each in kept}
+    yield from (layout.key(layout.HISTORY, name) for name in sorted(stored.history.keys() - names))
+    in_use = {service.revision for service in (*kept, *own.services.values())}
+    in_use |= {copy.revision for copy in own.copies()}
+    yield from (layout.key(layout.REVISIONS, name) for name in sorted(mirror.tasks.keys() - in_use))

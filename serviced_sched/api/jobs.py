@@ -1,0 +1,75 @@
+"""Jobs, as JSON and as requests."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.views import Json, slot
+from serviced_sched.model.errors import NotFound
+from serviced_sched.model.events import Event
+from serviced_sched.model.job import Job, Obstacle, job_number
+from serviced_sched.model.snapshot import Snapshot
+
+
+def find_job(snapshot: Snapshot, job_id: str) -> Job:
+    if job_id not in snapshot.jobs:
+        raise NotFound(f"no job {job_id!r}; `jobs` lists those that are remembered")
+    return snapshot.jobs[job_id]
+
+
+def jobs_report(snapshot: Snapshot) -> list[Json]:
+    jobs = sorted(snapshot.jobs.values(), key=lambda job: (job.submitted, job_number(job.id)))
+    return [_summary(snapshot, job) for job in jobs]
+
+
+def job_report(snapshot: Snapshot, job_id: str) -> Json:
+    job = find_job(snapshot, job_id)
+    status = snapshot.status(job)
+    return _summary(snapshot, job) | {
+        "moves": [
+            slot(move.service, move.index)
+            | {"from": move.source, "to": move.target or None, "skipped": status.skipped.get(n)}
+            for n, move in enumerate(job.moves)
+        ],
+        "blocked": obstacles(status.blocked),
+        "waivers": list(status.waivers),
+    }
+
+
+def obstacles(blocked: Iterable[Obstacle]) -> list[Json]:
+    return [slot(each.service, each.index) | {"reason": each.reason} for each in blocked]
+
+
+def cancel(operations: Operations, job_id: str) -> Json:
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        job = find_job(snapshot, job_id)
+        if job.cancelled or not snapshot.status(job).is_open:
+            return Change(job_report(snapshot, job_id))
+        news = Event(now, "cancel", f"{job.kind} {job.id}", job.service, host=job.host)
+        answer = job_report(snapshot, job_id) | {"cancelling": True}
+        return Change(answer, [replace(job, cancelled=True)], [news])
+
+    return operations.commit(decide)
+
+
+def _summary(snapshot: Snapshot, job: Job) -> Json:
+    status = snapshot.status(job)
+    subject = slot(job.service, None) if job.service else {"app": None, "service": None}
+    return {
+        "id": job.id,
+        "kind": job.kind,
+        "state": status.state,
+        "app": subject["app"],
+        "service": subject["service"],
+        "host": job.host or None,
+        "reason": job.reason,
+        "done": status.done,
+        "total": status.total,
+        "message": status.message,
+        "stalled": status.stalled or bool(status.blocked and status.is_open),
+        "cancelling": job.cancelled and status.is_open,
+        "submitted": job.submitted,
+        "started": status.started,
+        "ended": status.ended,
+    }

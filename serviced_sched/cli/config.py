@@ -1,0 +1,5 @@
+"""Commands for config."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

@@ -1,0 +1,5 @@
+"""Commands for maintenance."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

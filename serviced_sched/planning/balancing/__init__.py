@@ -1,0 +1,1 @@
+"""The cluster score, and moves that lower it."""

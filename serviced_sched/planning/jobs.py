@@ -1,0 +1,87 @@
+"""The open jobs, and what the planner says of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.job import AUTOMATIC, Job, JobState, JobStatus, job_number
+from serviced_sched.model.snapshot import Snapshot
+
+
+class JobBook:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._open: dict[str, Job] = {}
+        self._updates: dict[str, Job] = {}  # the open one of each service
+        self._wanted: set[tuple[str, int | None]] | None = None
+        self._submitted: list[Job] = []
+        self._revised: dict[str, JobStatus] = {}
+        own = (job_number(name) for name in snapshot.jobs if name.startswith(AUTOMATIC))
+        self._last_number = max(own, default=0)
+        for job in list(snapshot.jobs.values()):
+            self.set_job(job)
+
+    def set_job(self, job: Job) -> None:
+        self._snapshot.jobs[job.id] = job
+        if self.status(job).is_open:
+            self._open[job.id] = job
+            if job.is_update:
+                self._updates[job.service] = job
+            self._wanted = None
+
+    def submit(self, job: Job, now: float) -> Job:
+        """A job of the leader's own."""
+        self._last_number += 1
+        job = replace(job, id=f"{AUTOMATIC}{self._last_number}", submitted=now)
+        self._submitted.append(job)
+        self.set_job(job)
+        return job
+
+    def status(self, job: Job) -> JobStatus:
+        return self._snapshot.status(job)
+
+    def open(self) -> list[Job]:
+        """In the order of arrival."""
+        return sorted(self._open.values(), key=lambda job: (job.submitted, job_number(job.id)))
+
+    def running(self) -> list[Job]:
+        return [job for job in self.open() if self.status(job).state == "running"]
+
+    def update_of(self, service: str) -> Job | None:
+        return self._updates.get(service)
+
+    def wants_moved(self, copy: Copy) -> bool:
+        if self._wanted is None:
+            self._wanted = set(self._to_move())
+        return (copy.host, copy.serial) in self._wanted or (copy.host, None) in self._wanted
+
+    def start(self, job: Job, now: float) -> None:
+        self.revise(job, state="running", started=now, progressed=now)
+
+    def revise(self, job: Job, **changes: Any) -> None:
+        before = self.status(job)
+        if (status := replace(before, **changes)) != before:
+            self._snapshot.progress[job.id] = self._revised[job.id] = status
+            if (status.state, status.skipped) != (before.state, before.skipped):
+                self._wanted = None
+
+    def close(self, job: Job, state: JobState, message: str, now: float) -> None:
+        self.revise(job, state=state, message=message, ended=now, stalled=False)
+        del self._open[job.id]
+        if job.is_update and self._updates[job.service].id == job.id:
+            del self._updates[job.service]
+
+    def take_edits(self) -> tuple[list[Job], dict[str, JobStatus]]:
+        edits = self._submitted, self._revised
+        self._submitted, self._revised = [], {}
+        return edits
+
+    def _to_move(self) -> Iterator[tuple[str, int | None]]:
+        for job in self.running():
+            if job.kind == "drain":
+                yield job.host, None
+                continue
+            skipped = self.status(job).skipped
+            yield from ((m.source, m.serial) for n, m in enumerate(job.moves) if n not in skipped)

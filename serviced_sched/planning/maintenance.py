@@ -1,0 +1,109 @@
+"""What an operator's commands on hosts and single instances would do."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.model.action import Action
+from serviced_sched.model.errors import Blocked, NotFound, did_you_mean
+from serviced_sched.model.host import Cordon, Host
+from serviced_sched.model.job import AUTOMATIC, Job, Move, Obstacle
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
+from serviced_sched.planning.preview import Preview, preview
+
+
+class Rehearsal(NamedTuple):
+    job: Job  # with the moves that were found
+    moves: list[Action]
+    blocked: list[Obstacle]
+    stops: list[Action]
+
+
+def find_host(snapshot: Snapshot, name: str) -> Host:
+    if name not in snapshot.hosts:
+        raise NotFound(f"no host named {name!r}{did_you_mean(name, snapshot.hosts)}")
+    return snapshot.hosts[name]
+
+
+def numbered(snapshot: Snapshot, job: Job, now: float) -> Job:
+    """An operator's job, with the next id."""
+    numbers = (int(name) for name in snapshot.jobs if not name.startswith(AUTOMATIC))
+    return replace(job, id=str(1 + max(numbers, default=0)), submitted=now)
+
+
+def drain_of(snapshot: Snapshot, host: str) -> Job | None:
+    drains = (job for job in snapshot.open_jobs() if job.kind == "drain" and not job.cancelled)
+    return next((job for job in drains if job.host == host), None)
+
+
+def drain(snapshot: Snapshot, name: str, now: float, *, ignore_soft: bool = False) -> Rehearsal:
+    host, closed = find_host(snapshot, name), snapshot.fork()
+    closed.hosts[name] = replace(host, cordon=host.cordon or Cordon(name, now))
+    job = drain_of(snapshot, name) or Job("drain", host=name)
+    return _rehearse(closed, replace(job, ignore_soft=ignore_soft), now)
+
+
+def reschedule(
+    snapshot: Snapshot, service: Service, index: int, target: str, now: float
+) -> Rehearsal:
+    slot = service.key, index
+    old = next((c for c in snapshot.copies() if (c.service, c.index) == slot and c.is_active), None)
+    if not old:
+        raise NotFound(
+            f"{service.key}/{index} is not on a host; `ps {service.name}` lists its instances"
+        )
+    if target and find_host(snapshot, target).name == old.host:
+        raise Blocked(f"{service.key}/{index} is on {target} already; name another host")
+    job = Job("reschedule", moves=(Move.of(old, target),), service=service.key)
+    return _rehearse(snapshot, job, now)._replace(job=job)
+
+
+def removal(snapshot: Snapshot, name: str, now: float, *, force: bool) -> Cordon | None:
+    """The record that has the leader forget the host; None if it has nothing to forget."""
+    host, document = find_host(snapshot, name), snapshot.assignments.get(name)
+    if host.reachable:
+        raise Blocked(
+            f"{name} is still in the cluster, and would register again; drain it, stop its agent, "
+            "and then remove it"
+        )
+    if not document or document.is_empty:
+        return None
+    stores = snapshot.datastores
+    local = (
+        d for d in document.disks if d.datastore not in stores or not stores[d.datastore].shared
+    )
+    slots = {*document.homes, *((disk.service, disk.index) for disk in local)}
+    kept = (snapshot.services.get(key) for key, _ in slots)
+    data = sum(1 for service in kept if service and service.stays_with_data)
+    held = [counted(len(document.copies), "instance")] * bool(document.copies)
+    held += [f"the data of {counted(data, 'instance')}"] * bool(data)
+    if held and not force:
+        raise Blocked(
+            f"{name} has {' and '.join(held)}; if it is gone for good, --force starts them "
+            "elsewhere, with empty volumes"
+        )
+    return Cordon(name, now, removed=True)
+
+
+def _rehearse(snapshot: Snapshot, job: Job, now: float) -> Rehearsal:
+    snapshot, job = snapshot.fork(), job if job.id else numbered(snapshot, job, now)
+    snapshot.jobs[job.id] = job
+    return _outcome(snapshot, job, preview(snapshot, now))
+
+
+def _outcome(before: Snapshot, job: Job, result: Preview) -> Rehearsal:
+    moves = [action for action in result.actions if action.job == job.id]
+    status = result.outcome.status(job)
+    blocked = result.blocked.get(job.id, []) + [
+        Obstacle(job.moves[position].service, job.moves[position].index, why)
+        for position, why in status.skipped.items()
+    ]
+    if status.is_open and not blocked and job.moves:  # behind something that a preview cannot mend
+        blocked = [Obstacle(job.moves[0].service, job.moves[0].index, status.message)]
+    active = {(c.service, c.index, c.host): c for c in before.copies() if c.is_active}
+    olds = (active.get((a.service, a.index, a.previous_host or "")) for a in moves)
+    found = tuple(Move.of(old, a.host) for old, a in zip(olds, moves, strict=True) if old)
+    stops = [a for a in result.actions if a.kind == "stop" and a.host == job.host]
+    return Rehearsal(replace(job, moves=found), moves, blocked, stops)

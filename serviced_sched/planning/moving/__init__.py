@@ -1,0 +1,1 @@
+"""The one way to replace a copy, and the updates, drains and moves that use it."""

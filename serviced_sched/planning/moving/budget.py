@@ -1,0 +1,95 @@
+"""How many of a service's instances may be replaced, or be down, at once."""
+
+from collections.abc import Collection
+from math import inf
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.service import Service
+from serviced_sched.planning.slots import Slot, is_current
+from serviced_sched.planning.working import WorkingState
+
+# A copy that has exited once is ready again between crashes, so it has to last this long.
+RECOVERY = 30.0
+_TRIES = 3  # of a pull or a start, before a passing fault counts as a failure
+
+
+class Budget:
+    """Updates and moves draw on the same one. Lists hold slots' indexes."""
+
+    def __init__(self, state: WorkingState, service: Service, slots: Collection[Slot]) -> None:
+        self._state, self._service = state, service
+        policy = service.update_config
+        occupied = [slot for slot in slots if slot.occupant]
+        self.wanted = service.instances if isinstance(service.instances, int) else len(occupied)
+        self.minimum = service.minimum_of(self.wanted)
+        self.batch = policy.parallelism or inf
+        self.ready = sum(1 for slot in occupied if slot.active and serves(state, slot.active))
+        newest = (slot.successor or slot.active for slot in occupied)
+        self.failed = [c for c in newest if c and is_current(c, service) and has_failed(state, c)]
+        self.is_halted = (
+            policy.failure_action != "continue"
+            and len(self.failed) > policy.max_failure_ratio * self.wanted
+        )
+        excused = set() if self.is_halted else {copy.index for copy in self.failed}
+        self.down: list[int] = []  # that the present version has yet to bring back
+        self.moving: list[int] = []  # that have a second copy
+        for slot in (slot for slot in slots if slot.index not in excused):
+            second = slot.successor or any(map(state.in_contact, slot.stopping))
+            if slot.active and second:
+                self.moving.append(slot.index)
+            elif self._is_awaited(slot.active) if slot.active else second:
+                self.down.append(slot.index)
+
+    def may_stop(self, copy: Copy) -> bool:
+        return self.ready > self.minimum or not serves(self._state, copy)
+
+    def stopped(self, copy: Copy) -> None:
+        self.ready -= serves(self._state, copy)
+        self.down.append(copy.index)
+
+    def in_the_way(self, *, overlapping: bool = False) -> int | None:
+        """A slot to wait for before another begins. A move that costs nothing waits for less."""
+        busy = self.moving if overlapping else self.down + self.moving
+        return busy[0] if len(busy) >= self.batch else None
+
+    def _is_awaited(self, copy: Copy) -> bool:
+        policy = self._service.update_config
+        wait = policy.monitor + policy.delay
+        return is_current(copy, self._service) and not is_proven(self._state, copy, wait)
+
+
+def serves(state: WorkingState, copy: Copy) -> bool:
+    return state.in_contact(copy) and state.snapshot.report(copy).ready
+
+
+def serves_nobody(state: WorkingState, copy: Copy) -> bool:
+    """One that is warming up or was just resumed is about to serve, so it does not count."""
+    report = state.snapshot.report(copy)
+    return report.is_failing or (report.phase in ("assigned", "pulling") and not report.container)
+
+
+def is_proven(state: WorkingState, copy: Copy, wait: float) -> bool:
+    """By its last word, so that a blip on a bad copy's host does not let an update run on."""
+    report = state.snapshot.report(copy)
+    if report.phase == "unknown":
+        return report.health not in ("starting", "unhealthy") and report.next_try is None
+    if copy.host in state.lost:
+        return True
+    wait = max(wait, RECOVERY) if report.restarts and report.failures else wait
+    lasted = inf if report.ready_at is None or not wait else state.now - report.ready_at
+    return report.ready and lasted >= wait
+
+
+def has_failed(state: WorkingState, copy: Copy) -> bool:
+    report = state.snapshot.report(copy)
+    if not report.failures:
+        return report.health == "unhealthy" and state.in_contact(copy)
+    if report.phase == "failed":
+        return report.failures >= _TRIES and state.in_contact(copy)
+    exited = report.is_failing or (report.restarts > 0 and not is_proven(state, copy, 0))
+    return exited and state.in_contact(copy)
+
+
+def describe_failure(state: WorkingState, service: Service, copy: Copy) -> str:
+    report = state.snapshot.report(copy)
+    return f"{service.name}/{copy.index} on {copy.host}: {report.message or 'it has exited'}"

@@ -1,0 +1,132 @@
+"""The steps by which a successor takes its predecessor's place.
+
+One that overlaps runs at once, and the old copy is stopped when it has proved itself. Any other is
+held, which reserves its room and fetches its image. Only then is the old copy stopped, and only
+when that is confirmed does the successor run. Either way a missing image or a lack of room costs no
+availability. Each step is read from the assignments and the reports, so a new leader carries on.
+"""
+
+from collections.abc import Collection, Iterable
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.service import Service
+from serviced_sched.planning.dispatch import why_not_start
+from serviced_sched.planning.filling import Reasons
+from serviced_sched.planning.moving.budget import Budget, is_proven, serves_nobody
+from serviced_sched.planning.moving.successors import Successor, for_update, may_overlap
+from serviced_sched.planning.room import making
+from serviced_sched.planning.slots import Slot, is_current
+from serviced_sched.planning.working import WorkingState
+
+
+def advance(
+    state: WorkingState, service: Service, slots: Collection[Slot], reasons: Reasons
+) -> None:
+    """Take the next step of each replacement that is under way."""
+    moving = [(slot, slot.successor) for slot in slots if slot.successor]
+    if not moving:
+        return
+    _advance_together(state, service, [pair for pair in moving if "together" in pair[1].marks])
+    # Checked again here, since the service may have changed while an image was being fetched.
+    budget = Budget(state, service, slots)
+    for slot, new in moving:
+        old = slot.active
+        if "together" in new.marks:
+            continue
+        if not old:
+            if not slot.stopping:
+                _start(state, service, new, reasons)
+        elif is_current(old, service) and not state.jobs.wants_moved(old):
+            state.stop(new, "its move was called off")
+        elif new.goal == "overlap":
+            if is_proven(state, new, service.update_config.monitor):
+                state.set_goal(old, "stop", "retire", "its successor is ready")
+                state.set_goal(new, "run", "promote", "it is ready")
+        elif state.snapshot.report(new).phase == "prepared":
+            _retire(state, service, budget, old, new, reasons)
+
+
+def _start(state: WorkingState, service: Service, new: Copy, reasons: Reasons) -> None:
+    if why := why_not_start(state, new.host):
+        reasons.add(why, [new.index])
+    elif "displacing" in new.marks:
+        making.advance(state, service, new, reasons)
+    else:
+        state.set_goal(new, "run", "promote", "its turn has come")
+
+
+def _retire(
+    state: WorkingState, service: Service, budget: Budget, old: Copy, new: Copy, reasons: Reasons
+) -> None:
+    is_free = serves_nobody(state, old)
+    if is_free or (len(budget.down) < budget.batch and budget.may_stop(old)):
+        state.set_goal(old, "stop", "retire", "its successor is prepared")
+        budget.stopped(old)
+    elif budget.down:
+        reasons.add(after(service, budget.down[0]), [old.index])
+    elif may_overlap(service):
+        state.forget(new, "it must start first, to keep the minimum available")
+    else:
+        reasons.add(f"to be replaced once more than {budget.minimum} are ready", [old.index])
+
+
+def _advance_together(
+    state: WorkingState, service: Service, moving: list[tuple[Slot, Copy]]
+) -> None:
+    prepared = all(state.snapshot.report(new).phase == "prepared" for _, new in moving)
+    for slot, _ in moving:
+        if slot.active and prepared:
+            state.set_goal(slot.active, "stop", "retire", "all successors are prepared")
+    stopping = (copy for copy in state.ledger.copies_of(service.key) if copy.goal == "stop")
+    if prepared and not any(map(state.in_contact, stopping)):
+        for slot, successor in moving:
+            if not slot.stopping:
+                state.set_goal(successor, "run", "promote", "all old copies have stopped")
+
+
+def outdated(state: WorkingState, service: Service, slots: Iterable[Slot]) -> list[Copy]:
+    """The copies whose replacement could begin."""
+    copies = (slot.active for slot in slots if slot.active and not slot.successor)
+    return [copy for copy in copies if not is_current(copy, service) and state.in_contact(copy)]
+
+
+def begin(state: WorkingState, service: Service, slots: Collection[Slot], reasons: Reasons) -> None:
+    """A batch at a time, except that a copy which serves nobody need not wait its turn."""
+    budget = Budget(state, service, slots)
+    refused: dict[object, str] = {}
+    waiting: list[int] = []
+    ahead = None
+    copies = outdated(state, service, slots)
+    for copy in sorted(copies, key=lambda copy: state.snapshot.report(copy).ready):
+        if ahead is None:
+            ahead = budget.failed[0].index if budget.is_halted else budget.in_the_way()
+        if ahead is not None and not serves_nobody(state, copy):
+            waiting.append(copy.index)
+            continue
+        alike = copy.host, state.home(service, copy.index), copy.claims
+        changed = copy.revision != service.revision
+        reason = "its definition changed" if changed else "restart requested"
+        found = refused.get(alike) or for_update(state, service, copy, budget)
+        if isinstance(found, str):
+            refused[alike] = found
+            reasons.add(f"cannot be replaced: {found}", [copy.index])
+        elif why := assign(state, budget, copy, found, reason):
+            reasons.add(why, [copy.index])
+    if ahead is not None:
+        reasons.add(after(service, ahead), waiting)
+
+
+def assign(
+    state: WorkingState, budget: Budget, old: Copy, found: Successor, reason: str, job: str = ""
+) -> str:
+    """Returns why it has to wait, if it does."""
+    if found.copy.goal == "overlap" and (why := why_not_start(state, found.copy.host)):
+        return why
+    notes = {"job": job, "warning": found.warning, "waivers": found.waivers}
+    state.assign(found.copy, "replace", reason, old.host, **notes)
+    budget.moving.append(old.index)
+    return ""
+
+
+def after(service: Service, index: int) -> str:
+    return f"to be replaced once {service.name}/{index} is ready"

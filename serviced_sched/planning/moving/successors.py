@@ -1,0 +1,210 @@
+"""Where a copy's successor goes, and whether it starts before the old one stops."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy, Goal
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.choosing import Choice, why_not
+from serviced_sched.placement.exact.admission import most_room, strategy_of
+from serviced_sched.placement.rules.capacity import CpuRule
+from serviced_sched.placement.rules.eligibility import CordonRule
+from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.table import Mask
+from serviced_sched.planning.filling import find_hosts, why_no_host
+from serviced_sched.planning.moving.budget import Budget, serves_nobody
+from serviced_sched.planning.redundancy import guard
+from serviced_sched.planning.working import WorkingState
+
+
+class Successor(NamedTuple):
+    copy: Copy  # not assigned yet
+    warning: str = ""
+    waivers: tuple[str, ...] = ()
+
+
+def may_overlap(service: Service) -> bool:
+    """Two copies would write to one volume, so that takes asking for."""
+    order = service.update_config.order
+    has_data = any(volume.type == "volume" for volume in service.task.volumes)
+    return order == "start-first" or (order == "auto" and not has_data)
+
+
+def for_update(state: WorkingState, service: Service, old: Copy, budget: Budget) -> Successor | str:
+    """On the same host if that still suits. Returns why not, if no host does."""
+    may_stop = budget.may_stop(old)
+    needless = serves_nobody(state, old) or (service.update_config.order == "auto" and may_stop)
+    if needless or not may_overlap(service):
+        return stopping_first(state, service, old) if may_stop else _short(service, budget)
+    first = _nearby(state, service, old, overlap=True, keep_spread=True)
+    if isinstance(first, Successor):
+        return first
+    if may_stop and isinstance(found := stopping_first(state, service, old), Successor):
+        return found._replace(warning=f"stops first, as no host can start it first: {first}")
+    found = _nearby(state, service, old, overlap=True)
+    if isinstance(found, str) and not may_stop:
+        return f"{_short(service, budget)}, and no host can start it first: {found}"
+    return found
+
+
+def stopping_first(state: WorkingState, service: Service, old: Copy) -> Successor | str:
+    return _nearby(state, service, old, overlap=False)
+
+
+def why_tied(state: WorkingState, old: Copy) -> str:
+    """Why it cannot leave its host, whatever room there is elsewhere."""
+    service = state.snapshot.services.get(old.service)
+    if not service:
+        return "its service's record cannot be read"
+    if service.instances == PER_HOST:
+        return "its service is per-host"
+    if service.host == old.host:
+        return f"it is pinned to {old.host}"
+    if state.home(service, old.index) == old.host:
+        return f"its data is on {old.host} (disposable_data: true would let it move)"
+    if service.state != "running":
+        return f"its service is {service.state}"
+    return "" if state.in_contact(old) else f"{old.host} does not answer"
+
+
+def for_move(
+    state: WorkingState,
+    service: Service,
+    old: Copy,
+    budget: Budget,
+    target: str = "",
+    *,
+    ignore_soft: bool = False,
+) -> Successor | str:
+    """On `target`, or on any other host. Returns why not, if there is none."""
+    if why := why_tied(state, old):
+        return why
+    table = state.ledger.table
+    if target and target not in table.row:
+        return f"{target} is not in the cluster"
+    allowed = ~table.only(old.host) & (table.only(target) if target else True)
+    ways = [True] * (may_overlap(service) and not serves_nobody(state, old))
+    ways += [False] * budget.may_stop(old)
+    waivable = product((False, True), repeat=2) if ignore_soft else [(False, False)]
+    why = _short(service, budget)
+    for (unguarded, any_cpu), overlap in product(waivable, ways):
+        found = _elsewhere(state, service, old, allowed, overlap, not unguarded, any_cpu)
+        if isinstance(found, str):
+            why = found
+        elif overlap or serves_nobody(state, old) or budget.ready > 1:
+            return found
+        else:
+            return found._replace(warning="stops first, so none is available while it moves")
+    return why
+
+
+def _short(service: Service, budget: Budget) -> str:
+    return f"{service.name} must keep {budget.minimum} available and has {budget.ready} ready"
+
+
+def _nearby(
+    state: WorkingState, service: Service, old: Copy, *, overlap: bool, keep_spread: bool = False
+) -> Successor | str:
+    ledger = state.ledger
+    only = old.host if service.instances == PER_HOST else state.home(service, old.index)
+    asking = ledger.for_slot(service, old.index)
+    with _succeeding(state, service, old, overlap), ExitStack() as limits:
+        if keep_spread:
+            no_worse = _no_worse(state, service, old)
+            limits.enter_context(ledger.within(no_worse, "would make its spread worse"))
+
+        def ask(host: str | None) -> Choice:
+            return find_hosts(state, asking, 1, host, guarded=host != old.host, leaving=old)
+
+        choice = ask(only or old.host)
+        if not choice.hosts and not only:
+            choice = ask(None)
+        if not choice.hosts and only in (None, old.host):
+            with ledger.staying_on(old.host):
+                choice = stay if (stay := ask(old.host)).hosts else choice
+        if not choice.hosts and not only and asking.disks and service.disposable_data:
+            asking = service  # only now is its data given up
+            choice = ask(None)
+        if not choice.hosts:
+            return why_no_host(state, asking, choice, only)
+    return Successor(_copy(state, asking, old, choice, overlap))
+
+
+def _elsewhere(
+    state: WorkingState,
+    service: Service,
+    old: Copy,
+    allowed: Mask,
+    overlap: bool,
+    guarded: bool,
+    any_cpu: bool,
+) -> Successor | str:
+    ledger, why = state.ledger, ""
+    with_data = ledger.for_slot(service, old.index)
+    for asking in [with_data, *[service] * bool(with_data.disks and service.disposable_data)]:
+        lenient = replace(asking, cpu=0) if any_cpu else asking
+        with ledger.within(allowed), _succeeding(state, replace(lenient, disks={}), old, overlap):
+            choice = find_hosts(state, lenient, 1, None, guarded=guarded, leaving=old)
+            if not choice.hosts:
+                why = why_not(ledger, lenient, choice)
+                continue
+            waivers = _waivers(state, asking, old, choice.hosts[0], guarded)
+        return Successor(_copy(state, asking, old, choice, overlap), "", waivers)
+    return why
+
+
+def _waivers(
+    state: WorkingState, service: Service, old: Copy, host: str, guarded: bool
+) -> tuple[str, ...]:
+    cpu, row = state.ledger.rule(CpuRule), state.ledger.table.row[host]
+    room = cpu.room(service)
+    broken = [
+        cpu.refusal(service, row) if room is not None and not room[row] else "",
+        "" if guarded else guard.objection(state, service, host, old),
+    ]
+    return tuple(filter(None, broken))
+
+
+@contextmanager
+def _succeeding(state: WorkingState, service: Service, old: Copy, overlap: bool) -> Iterator[None]:
+    """The rules judge the outcome. One that overlaps must also fit while the old one is there."""
+    ledger = state.ledger
+    with ExitStack() as stack:
+        stack.enter_context(ledger.without(_standbys(state, service, old)))
+        if overlap:
+            asking = ledger.for_slot(service, old.index)
+            beside = most_room(ledger, asking, ignoring=(CordonRule,)) > 0
+        stack.enter_context(ledger.without([old]))
+        if overlap:  # hosts that would refuse it anyway are left to the rules to explain
+            beside |= most_room(ledger, asking, ignoring=(CordonRule,)) == 0
+            stack.enter_context(ledger.within(beside, "cannot take it while the old one runs"))
+        yield
+
+
+def _standbys(state: WorkingState, service: Service, old: Copy) -> list[Copy]:
+    copies = state.ledger.copies_of(service.key) if service.standby else ()
+    return [copy for copy in copies if copy.index == old.index and copy.goal == "standby"]
+
+
+def _no_worse(state: WorkingState, service: Service, old: Copy) -> Mask:
+    ledger = state.ledger
+    costs = [cost for _, cost in ledger.rule(SpreadRule).preferences(service)]
+    if strategy_of(ledger, service) == "prefer-separate":
+        costs.append(ledger.siblings(service))
+    row, mask = ledger.table.row[old.host], np.ones(len(ledger.table), bool)
+    for cost in costs:
+        mask &= cost <= cost[row]
+    return mask
+
+
+def _copy(state: WorkingState, asking: Service, old: Copy, choice: Choice, overlap: bool) -> Copy:
+    host = choice.hosts[0]
+    goal: Goal = "overlap" if overlap else "follow" if host == old.host else "hold"
+    why = old.why if host == old.host else choice.reasons[0]
+    with state.ledger.without([*_standbys(state, asking, old), *[old] * (not overlap)]):
+        return state.new_copy(asking, old.index, host, goal, why)

@@ -1,0 +1,1 @@
+"""Whether the cluster survives a loss, and keeping it so."""

@@ -1,0 +1,1 @@
+"""Making room for an instance that fits nowhere."""

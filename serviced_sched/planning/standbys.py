@@ -1,0 +1,81 @@
+"""A second host for each instance of a `standby` service, and its taking over."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy, primary_claim, primary_of
+from serviced_sched.model.service import Service
+from serviced_sched.placement.choosing import Choice, choose, why_not
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.slots import Slot, is_current
+from serviced_sched.planning.working import WorkingState
+
+_MAX_ASKED = 8  # hosts, should a strategy decline the best
+
+
+def secondary(ledger: Ledger, service: Service, primary: str, kept: str = "") -> Choice:
+    """A host that could take the instance if `primary` were lost. Ask without that instance."""
+    table, gone = ledger.table, ledger.table.only(primary)
+    held = table.held_memory.copy(), table.held_cpu.copy()
+    with ledger.within(~gone), ledger.emptying(gone), ledger.standbys.after_losing(primary):
+        costs = [table.burst]
+        for label in ledger.snapshot.pool(service.pool).failure_domains:
+            codes = table.domains(label).codes
+            costs.append((codes == codes[table.row[primary]]) | (codes == 0))
+        costs.append(~table.only(kept) if kept else gone)
+        # Where it shares what is held already, it costs nothing.
+        costs.append(np.maximum(table.held_memory + service.memory - held[0], 0))
+        costs.append(np.maximum(table.held_cpu + service.cpu - held[1], 0))
+        costs.append((table.used_memory + held[0]) / np.maximum(table.total_memory, 1))
+        rows = np.lexsort(costs[::-1])
+        choice = Choice([])
+        for row in rows[ledger.room(service)[rows] > 0][:_MAX_ASKED].tolist():
+            if (choice := choose(ledger, service, 1, table.names[row])).hosts:
+                return choice
+        return Choice([], why_not(ledger, service, choice))
+
+
+def tend(state: WorkingState, service: Service, slot: Slot) -> str:
+    """Give a slot the standby that it should have. Returns why it has none."""
+    primary, old = slot.active or slot.successor, slot.standby
+    if not primary or primary.host in state.lost or (slot.active and slot.successor):
+        return ""
+    is_paired = old and primary_of(old) == primary.host and old.host not in state.lost
+    if old and is_paired and is_current(old, service) and not state.snapshot.hosts[old.host].cordon:
+        return ""
+    asking = state.ledger.for_slot(service, slot.index)
+    with state.ledger.without([primary, *filter(None, [old])]):
+        choice = secondary(state.ledger, asking, primary.host, old.host if old else "")
+        if choice.hosts:
+            why = f"standby for {primary.host}"
+            new = state.new_copy(asking, slot.index, choice.hosts[0], "standby", why)
+    if old and (choice.hosts or not is_paired):
+        state.forget(old, "it no longer suits as a standby")
+    if not choice.hosts:
+        return f"it needs a{' new' * bool(is_paired)} standby, but {choice.failure}"
+    claims = (*(new.claims or ()), primary_claim(primary.host))
+    state.assign(replace(new, claims=claims), "standby", new.why)
+    return ""
+
+
+def can_take_over(ledger: Ledger, service: Service, standby: Copy) -> bool:
+    """Ask with the standby and its lost primary out of the ledger."""
+    with ledger.standbys.after_losing(primary_of(standby)):
+        return bool(choose(ledger, ledger.for_slot(service, standby.index), 1, standby.host).hosts)
+
+
+def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
+    """Where it cannot, the slot is left to be placed like any other."""
+    old, standby = slot.active, slot.standby
+    if not (old and standby and old.host in state.lost) or slot.successor:
+        return
+    with state.ledger.without([old, standby]):
+        if not can_take_over(state.ledger, service, standby):
+            return
+    why = f"{old.host} is lost; this host was its standby"
+    state.forget(standby, "it takes over")
+    asking = state.ledger.for_slot(service, slot.index)
+    state.assign(
+        state.new_copy(asking, slot.index, standby.host, "run", why), "start", why, old.host
+    )
+    state.forget(old, f"{old.host} is lost")

@@ -1,0 +1,68 @@
+"""Clearing away the copies that have ended, or that their slot has no more use for."""
+
+from itertools import groupby
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.service import Service
+from serviced_sched.planning.slots import is_current, slots_of
+from serviced_sched.planning.working import WorkingState
+
+
+def tidy(state: WorkingState, service: Service) -> None:
+    """Leave each slot at most one active copy, one successor that can still succeed it, and one
+    standby."""
+    freed = False
+    for _, group in groupby(state.ledger.copies_of(service.key), lambda copy: copy.index):
+        copies = list(group)
+        if len(copies) == 1 and copies[0].is_active:
+            continue
+        _tidy_standbys(state, service, copies)
+        _tidy_rivals(state, service, copies)
+        for copy in (copy for copy in copies if copy.goal == "stop"):
+            if copy.host in state.lost:
+                state.forget(copy, f"{copy.host} is lost")
+            elif state.snapshot.report(copy).phase == "stopped":
+                state.forget(copy, "it has stopped")
+                freed = True
+    for slot in slots_of(state, service).values() if freed else ():
+        new = slot.successor
+        old = (copy.host for copy in (slot.active, *slot.stopping) if copy)
+        if new and new.goal == "follow" and new.host not in old:
+            state.set_goal(new, "hold", "inherit", "its predecessor has stopped")
+
+
+def _tidy_standbys(state: WorkingState, service: Service, copies: list[Copy]) -> None:
+    spare = [copy for copy in copies if copy.goal == "standby"]
+    occupied = any(copy.is_active or copy.is_successor for copy in copies)
+    if occupied and service.standby and service.state in ("running", "paused"):
+        spare = spare[:-1]
+    for copy in spare:
+        state.forget(copy, "it is no longer needed")
+
+
+def _tidy_rivals(state: WorkingState, service: Service, copies: list[Copy]) -> None:
+    """A leader may have fallen between the two writes of a step, leaving two active or none."""
+    active = sorted((copy for copy in copies if copy.is_active), key=lambda c: _worth(state, c))
+    for duplicate in active[:-1]:
+        state.stop(duplicate, "its slot has another copy")
+    old = active[-1] if active else None
+    wanted = service.state == "running"
+    for new in (copy for copy in copies if copy.is_successor):
+        runs = new.goal == "overlap"
+        if wanted and runs and (not old or (old.host in state.lost and state.in_contact(new))):
+            if old:
+                state.forget(old, f"{old.host} is lost")
+            state.set_goal(new, "run", "promote", "its predecessor has gone")
+        elif not (
+            wanted
+            and is_current(new, service)
+            and state.in_contact(new)
+            and (runs or not old or state.in_contact(old))
+        ):
+            state.stop(new, "it is no longer needed")
+            continue
+        wanted = False
+
+
+def _worth(state: WorkingState, copy: Copy) -> tuple[bool, bool, bool]:
+    return copy.host not in state.lost, state.in_contact(copy), state.snapshot.report(copy).ready

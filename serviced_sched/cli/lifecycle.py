@@ -56,7 +56,7 @@ def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
         patience = parsed("timeout", parse_duration, timeout)
         client = connect(server, token_file)
         result = client.command(verb, *names or (), app=app)
-        _conclude(client, result, doing, output, patience if wait else None)
+        _conclude(client, result, doing, output, patience if wait else None, verb == "restart")
 
     command.__name__, command.__doc__ = verb, description
     return command
@@ -65,16 +65,23 @@ def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
 start = _command("start", "starting", "Start stopped services, or resume paused ones.")
 stop = _command("stop", "stopping", "Stop services. They stay stopped when applied again.")
 pause = _command("pause", "pausing", "Freeze services in place; `start` resumes them.")
-restart = _command("restart", "restarting", "Replace services' instances, one at a time.")
+restart = _command("restart", "restarting", "Replace services' instances, as an update would.")
 remove = _command("remove", "removing", "Stop services and forget them. Volumes are kept.")
 
 
-def _conclude(client: Client, result: Row, doing: str, output: Format, wait: float | None) -> None:
+def _conclude(
+    client: Client,
+    result: Row,
+    doing: str,
+    output: Format,
+    wait: float | None,
+    updating: bool = False,
+) -> None:
     def describe(result: Row) -> None:
         for change in result["changes"]:
             news = f"unchanged ({change['state']})" if change["change"] == "unchanged" else doing
             say(f"{service_name(change)}: {news}")
 
     show(result, output, describe)
-    if wait is not None and not wait_for(client, result["changes"], wait):
+    if wait is not None and not wait_for(client, result["changes"], wait, updating=updating):
         raise typer.Exit(1)

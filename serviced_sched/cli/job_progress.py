@@ -1,0 +1,49 @@
+"""`--wait`: follow a job until it has ended."""
+
+from collections.abc import Iterator
+
+from serviced_sched.cli.following import Line, follow, too_late
+from serviced_sched.cli.output import tell
+from serviced_sched.cli.tables import Row, instance_name, service_name
+from serviced_sched.client import Client
+
+
+def wait_for_job(client: Client, job_id: str, timeout: float) -> bool:
+    """Whether it was done in time. If not, it has said why."""
+    lines = follow(client, lambda client: list(_lines(client.job(job_id))), timeout)
+    assert lines is not None
+    if lines[0].state == "waiting":
+        advice = f"The job goes on: `jobs watch {job_id}` follows it, and `jobs cancel` ends it."
+        tell("error", f"{too_late(timeout, lines)}\n{advice}")
+    elif lines[0].state == "failed":
+        tell("error", lines[0].text)
+    return lines[0].state == "done"
+
+
+def job_subject(job: Row) -> str:
+    return service_name(job) if job["service"] else job["host"] or ""
+
+
+def job_state(job: Row) -> str:
+    return "cancelling" if job["cancelling"] else "stalled" if job["stalled"] else str(job["state"])
+
+
+def blocked_line(obstacle: Row) -> str:
+    return f"{instance_name(obstacle)} blocked: {obstacle['reason']}"
+
+
+def _lines(job: Row) -> Iterator[Line]:
+    title = " ".join(filter(None, (job["kind"], job_subject(job))))
+    count = f", {job['done']}/{job['total']}" * bool(job["total"])
+    message = f" ({job['message']})" * bool(job["message"])
+    text = f"job {job['id']}, {title}: {job_state(job)}{count}{message}"
+    if job["state"] in ("queued", "running"):
+        yield Line("job", text, "waiting")
+        yield from (Line(instance_name(row), blocked_line(row), "note") for row in job["blocked"])
+    else:
+        yield Line("job", text, "done" if job["state"] == "done" else "failed")
+    for move in job["moves"]:
+        if move["skipped"]:
+            name = instance_name(move)
+            yield Line(name, f"{name} not moved: {move['skipped']}", "note")
+    yield from (Line(waiver, f"waived for {waiver}", "note") for waiver in job["waivers"])

@@ -33,13 +33,13 @@ def edits_report(
     after = intents.edited(snapshot, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
-    cautions = {f"{a.service} {a.warning}": None for a in result.actions if a.warning}
+    cautions = {a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning}
     contested = [_CONTESTED] * (result.contested and not solved)
     return (
         {"changes": changes(edits)}
         | outcome_report(result)
         | {
-            "warnings": [*advice(after, edits), *cautions, *contested],
+            "warnings": [*advice(after, edits), *sorted(cautions.values()), *contested],
             "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
         }
         | ({"optimization": optimization_report(solved)} if solved else {})

@@ -60,6 +60,20 @@ class FakeRuntime:
     def crash(self, ref, exit_code=1, oom_killed=False):
         _end(self._copies[ref], self._clock(), exit_code, oom_killed)
 
+    def images_running(self, name):
+        return [copy.task.image for copy in self._running(name)]
+
+    def answering(self, name):
+        return sum(
+            self._clock() - copy.seen.started_at - copy.paused_for
+            >= self._behaviour(copy.task).healthy_after
+            for copy in self._running(name)
+        )
+
+    def _running(self, name):
+        own = (c for ref, c in list(self._copies.items()) if ref.service.endswith(f".{name}"))
+        return [copy for copy in own if self._settled(copy).seen.state == "running"]
+
     def observe(self):
         self._answer()
         return [self._settled(copy).seen for copy in list(self._copies.values())]

@@ -6,6 +6,8 @@ from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.leader import Leader
 from serviced_sched.agent.membership import Membership
 from serviced_sched.agent.worker import Worker
+from serviced_sched.api import maintenance
+from serviced_sched.api.jobs import job_report, jobs_report
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Views
 from serviced_sched.model.membership import Presence
@@ -135,6 +137,28 @@ class Simulation:
     def services(self):
         views = Views(self.snapshot())
         return {row["service"]: row for row in views.services(views.select())}
+
+    def healthy(self, name):
+        """How many containers would answer, by the runtimes' own word."""
+        return sum(runtime.answering(name) for runtime in self.runtimes.values())
+
+    def watch_healthy(self, name):
+        """A list that gains the count after every step of every worker."""
+        counts = []
+        self.invariants.append(lambda: counts.append(self.healthy(name)))
+        return counts
+
+    def images(self, name):
+        return sorted(image for r in self.runtimes.values() for image in r.images_running(name))
+
+    def drain(self, name, *, ignore_soft=False, dry_run=False):
+        return maintenance.drain(self.operator, name, ignore_soft, dry_run)
+
+    def job(self, job_id):
+        return job_report(self.snapshot(), job_id)
+
+    def jobs(self):
+        return [(job["kind"], job["state"]) for job in jobs_report(self.snapshot())]
 
     def events(self, source="leader"):
         with self.mirror.current() as mirror:

@@ -77,13 +77,13 @@ def impossible(state: WorkingState, service: Service) -> Iterator[str]:
         return
     if not 0 < service.instances <= service.minimum_of(service.instances):
         return
-    surplus = [slot.active for slot in demand(state, service, slots).surplus if slot.active]
-    with state.ledger.without(surplus):
-        kept = [slot for slot in slots.values() if slot.active not in surplus]
-        budget = Budget(state, service, kept)
+    surplus = {slot.index for slot in demand(state, service, slots).surplus}
+    copies = state.ledger.copies_of(service.key)
+    # The successors of an earlier update are about to give their room back.
+    with state.ledger.without([c for c in copies if c.index in surplus or not c.is_active]):
+        budget = Budget(state, service, slots_of(state, service).values())
         budget.ready = budget.wanted
-        leaving = {slot.index for slot in kept if slot.successor}
-        old = {c.host: c for c in _old_copies(state, service) if c.index not in leaving}
+        old = {copy.host: copy for copy in _old_copies(state, service)}
         found = [(copy, for_update(state, service, copy, budget)) for copy in old.values()]
     yield from (f"{service.name}/{c.index}: {why}" for c, why in found if isinstance(why, str))
 

@@ -26,7 +26,7 @@ groups:
           action: Look at ZooKeeper's latency and the schedulers' logs.
 
       - alert: ServicedSchedHostsDown
-        expr: sum by (job) (serviced_sched_hosts{state!="ready"}) > 0
+        expr: sum by (job) (serviced_sched_hosts{state=~"degraded|unreachable|lost"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -55,6 +55,14 @@ groups:
         annotations:
           summary: "Instances that fail their health check: {{ $value }}."
           action: Run `serviced-sched ps`, then `logs`.
+
+      - alert: ServicedSchedJobStalled
+        expr: max by (job) (serviced_sched_jobs{state="stalled"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Updates or drains that cannot go on: {{ $value }}."
+          action: "`serviced-sched jobs` names them, and `jobs show` gives the reason."
 
       - alert: ServicedSchedPoolNearlyFull
         expr: |

@@ -14,7 +14,9 @@ from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.meters import PREFIX
 from serviced_sched.api.access import ThisAgent, require_monitor
+from serviced_sched.api.jobs import jobs_report
 from serviced_sched.api.views import INSTANCE_STATES, Json, Views
+from serviced_sched.model.job import JobState
 from serviced_sched.model.membership import Role
 from serviced_sched.model.service import RunState
 from serviced_sched.model.snapshot import Snapshot
@@ -24,7 +26,8 @@ router = APIRouter()
 
 MAX_POOLS = 20
 OTHER_POOLS = "(other)"  # not a valid name, so never a real pool's
-_HOST_STATES = ("ready", "degraded", "unreachable", "lost")
+_HOST_STATES = ("ready", "cordoned", "draining", "degraded", "unreachable", "lost")
+_JOB_STATES = (*get_args(JobState), "stalled")
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -69,7 +72,7 @@ def of_cluster(snapshot: Snapshot, now: float) -> Iterator[Metric]:
     hosts, services = views.hosts(), views.select()
     rows = views.instances(services)
 
-    host_states = ("lost" if host["lost"] else host["state"] for host in hosts)
+    host_states = map(_host_state, hosts)
     yield _gauges("hosts", "Hosts by state.", "state", _tally(host_states, _HOST_STATES))
     run_states = _tally((service.state for service in services), get_args(RunState))
     yield _gauges("services", "Services by state.", "state", run_states)
@@ -77,12 +80,21 @@ def of_cluster(snapshot: Snapshot, now: float) -> Iterator[Metric]:
     yield _gauges("instances", "Instances by state.", "state", states)
     unhealthy = sum(row["state"] == "running" and row["health"] == "unhealthy" for row in rows)
     yield _gauge("instances_unhealthy", "Running instances that fail their check.", unhealthy)
+    jobs = ("stalled" if job["stalled"] else job["state"] for job in jobs_report(snapshot))
+    yield _gauges("jobs", "Remembered jobs by state.", "state", _tally(jobs, _JOB_STATES))
 
     pending = {f"{row['app']}.{row['service']}" for row in rows if row["state"] == "pending"}
     since = (entry.since for key in pending for entry in snapshot.waiting.get(key, ()))
     age = max(0.0, now - min(since, default=now))
     yield _gauge("pending_age_seconds", "The longest that a service has had slots pending.", age)
     yield from _reservations([host for host in hosts if host["state"] != "unreachable"])
+
+
+def _host_state(host: Json) -> str:
+    """A cordoned host may be switched off on purpose, so it never counts as down."""
+    if host["cordoned"] and host["state"] != "draining":
+        return "cordoned"
+    return "lost" if host["lost"] else str(host["state"])
 
 
 def _reservations(hosts: list[Json]) -> Iterator[Metric]:

@@ -1,17 +1,20 @@
-"""What the shell offers for a service or an app. Typer does the rest of completion."""
+"""What the shell offers for a service, an app or a host. Typer does the rest of completion."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import typer
 
 from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.deadline import Attempt
+from serviced_sched.client import Client
 from serviced_sched.model.errors import SchedulerError
-from serviced_sched.model.names import check_name, service_key
+from serviced_sched.model.names import check_host_name, check_name, service_key
+
+T = TypeVar("T")
 
 _PATIENCE = 1.0
 _START_OF_NAME = re.compile(r"[\w.-]*")
@@ -32,6 +35,13 @@ def app_names(context: typer.Context, incomplete: str) -> list[str]:
     return sorted({app for app, _ in _services(context, incomplete)})
 
 
+def host_names(context: typer.Context, incomplete: str) -> list[str]:
+    def ask(client: Client) -> list[str]:
+        return sorted(check_host_name(row["name"]) for row in client.hosts())
+
+    return _from_agent(context, incomplete, ask)
+
+
 def mended_bash_words(environment: Mapping[str, str]) -> dict[str, str]:
     """Bash splits words at : and =, which would turn --server HOST:PORT into another address."""
     if environment.get("_SERVICED_SCHED_COMPLETE") != "complete_bash":
@@ -43,7 +53,18 @@ def mended_bash_words(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _services(context: typer.Context, incomplete: str) -> list[tuple[str, str]]:
-    """Each one's app and name. A prompt is no place for an error, or for a wait."""
+    """Each one's app and name."""
+
+    def ask(client: Client) -> list[tuple[str, str]]:
+        return [(check_name(row["app"]), check_name(row["service"])) for row in client.services()]
+
+    return _from_agent(context, incomplete, ask)
+
+
+def _from_agent(
+    context: typer.Context, incomplete: str, ask: Callable[[Client], list[T]]
+) -> list[T]:
+    """A prompt is no place for an error or a wait. `ask` checks names, as zsh evaluates them."""
     # These options may come before the subcommand as well as after it.
     given: dict[str, Any] = context.find_root().params | {
         option: value for option, value in context.params.items() if value is not None
@@ -51,16 +72,13 @@ def _services(context: typer.Context, incomplete: str) -> list[tuple[str, str]]:
     if given.get("cluster") or not _START_OF_NAME.fullmatch(incomplete):
         return []
 
-    def ask() -> list[tuple[str, str]]:
+    def call() -> list[T]:
         # The shell expands ~ only when the line is run.
         token_file = Path(given["token_file"]).expanduser() if given.get("token_file") else None
         with connect(given.get("server"), token_file) as client:
-            # Checked, since zsh evaluates what it is given.
-            return [
-                (check_name(row["app"]), check_name(row["service"])) for row in client.services()
-            ]
+            return ask(client)
 
     try:
-        return Attempt(ask, _PATIENCE).result(if_late=[])
+        return Attempt(call, _PATIENCE).result(if_late=[])
     except (SchedulerError, LookupError, RuntimeError, TypeError, ValueError):
         return []

@@ -1,5 +1,82 @@
-"""Commands for config."""
+"""`config`: the settings that hold for the whole cluster."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+import typer
+
+from serviced_sched.cli.connecting import connect, look_at
+from serviced_sched.cli.groups import group
+from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.reports import show
+from serviced_sched.client import Client
+from serviced_sched.planning.configuring import SETTINGS, known, values
+
+_NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda: list(SETTINGS))
+
+
+def list_settings(
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List every setting, with what it means."""
+    show(_settings(server, token_file, cluster), output, _print_settings)
+
+
+def get_setting(
+    name: Annotated[str | None, _NAME] = None,
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Print one setting's bare value or, with no name, list them all."""
+    if name is None:
+        list_settings(output, cluster, server, token_file)
+        return
+    name = known(name)
+    show(_settings(server, token_file, cluster)[name], output, lambda value: say(_written(value)))
+
+
+def set_setting(
+    name: Annotated[str, _NAME],
+    value: Annotated[str, typer.Argument(metavar="VALUE", help="Like yes, 0.05 or 10m.")],
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Change a setting."""
+    name = known(name)
+    settings = connect(server, token_file).configure({name: value})
+    show(settings, output, lambda settings: say(f"{name} is {_written(settings[name])}"))
+
+
+def _settings(server: str | None, token_file: Path | None, cluster: Path | None) -> Any:
+    source = look_at(server, token_file, cluster)
+    if isinstance(source, Client):
+        return source.settings()
+    return source.ask(lambda snapshot, _: values(snapshot.settings))
+
+
+def _written(value: object) -> str:
+    """As `config set` would read it."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _print_settings(settings: Mapping[str, object]) -> None:
+    about = {name: setting.about for name, setting in SETTINGS.items()}  # a newer agent has more
+    rows = ((name, _written(value), about.get(name)) for name, value in settings.items())
+    print_table(("SETTING", "VALUE", "MEANING"), rows)
+
+
+GROUP = group(
+    "config",
+    "Show and change the cluster's settings.",
+    {"list": list_settings, "get": get_setting, "set": set_setting},
+)

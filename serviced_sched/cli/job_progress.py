@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from serviced_sched.cli.following import Line, follow, too_late
 from serviced_sched.cli.output import tell
-from serviced_sched.cli.tables import Row, instance_name, service_name
+from serviced_sched.cli.tables import OPEN, Row, instance_name, job_state, job_subject
 from serviced_sched.client import Client
 
 
@@ -20,14 +20,6 @@ def wait_for_job(client: Client, job_id: str, timeout: float) -> bool:
     return lines[0].state == "done"
 
 
-def job_subject(job: Row) -> str:
-    return service_name(job) if job["service"] else job["host"] or ""
-
-
-def job_state(job: Row) -> str:
-    return "cancelling" if job["cancelling"] else "stalled" if job["stalled"] else str(job["state"])
-
-
 def blocked_line(obstacle: Row) -> str:
     return f"{instance_name(obstacle)} blocked: {obstacle['reason']}"
 
@@ -37,7 +29,7 @@ def _lines(job: Row) -> Iterator[Line]:
     count = f", {job['done']}/{job['total']}" * bool(job["total"])
     message = f" ({job['message']})" * bool(job["message"])
     text = f"job {job['id']}, {title}: {job_state(job)}{count}{message}"
-    if job["state"] in ("queued", "running"):
+    if job["state"] in OPEN:
         yield Line("job", text, "waiting")
         yield from (Line(instance_name(row), blocked_line(row), "note") for row in job["blocked"])
     else:

@@ -1,5 +1,145 @@
-"""Commands for jobs."""
+"""`jobs`: the long operations, such as rollouts and drains."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Annotated
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+import typer
+
+from serviced_sched.cli.connecting import connect, look_at
+from serviced_sched.cli.groups import group
+from serviced_sched.cli.job_progress import blocked_line, wait_for_job
+from serviced_sched.cli.options import (
+    DEFAULT_TIMEOUT,
+    ClusterFile,
+    Format,
+    Output,
+    Server,
+    TokenFile,
+    parsed,
+)
+from serviced_sched.cli.output import print_json, print_table, say
+from serviced_sched.cli.reports import jobs_of, show
+from serviced_sched.cli.tables import (
+    Row,
+    instance_name,
+    job_state,
+    job_subject,
+    local_time,
+    print_fields,
+)
+from serviced_sched.client import Client
+from serviced_sched.model.units import parse_duration
+
+JobId = Annotated[str, typer.Argument(metavar="ID", help="As `jobs` lists it.")]
+
+
+def list_jobs(
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List the open jobs and the latest that have ended, oldest first."""
+    show(jobs_of(look_at(server, token_file, cluster)), output, _print_jobs)
+
+
+def show_job(
+    job: JobId,
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Show one job, with its moves and what blocks it."""
+    source = look_at(server, token_file, cluster)
+    if isinstance(source, Client):
+        report = source.job(job)
+    else:
+        from serviced_sched.api.jobs import job_report
+
+        report = source.ask(lambda snapshot, _: job_report(snapshot, job))
+    show(report, output, _print_job)
+
+
+def watch_job(
+    job: JobId,
+    timeout: Annotated[
+        str, typer.Option(metavar="S", help="How long to watch: seconds, or like 5m.")
+    ] = DEFAULT_TIMEOUT,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Show a job's progress until it ends. Exits with 1 unless it is done."""
+    patience = parsed("timeout", parse_duration, timeout)
+    client = connect(server, token_file)
+    client.job(job)  # an agent that was never there is not an outage to ride out
+    done = wait_for_job(client, job, patience)
+    if output is Format.json:
+        print_json(client.job(job))
+    raise typer.Exit(int(not done))
+
+
+def cancel_job(
+    job: JobId, output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+) -> None:
+    """Have a job begin nothing more. What it has done stays done."""
+
+    def describe(report: Row) -> None:
+        state = job_state(report)
+        say(f"job {report['id']}: {state if report['cancelling'] else f'unchanged ({state})'}")
+
+    show(connect(server, token_file).cancel(job), output, describe)
+
+
+def _progress(job: Row) -> str:
+    return f"{job['done']}/{job['total']}" if job["total"] else ""
+
+
+def _print_jobs(jobs: Sequence[Row]) -> None:
+    print_table(
+        ("JOB", "KIND", "SUBJECT", "STATE", "DONE", "SUBMITTED", "DETAIL"),
+        (
+            (
+                job["id"],
+                job["kind"],
+                job_subject(job) or "-",
+                job_state(job),
+                _progress(job) or "-",
+                local_time(job["submitted"]),
+                job["message"] or job["reason"],
+            )
+            for job in jobs
+        ),
+    )
+
+
+def _print_job(job: Row) -> None:
+    print_fields(
+        {
+            "Job": job["id"],
+            "Kind": job["kind"],
+            "Subject": job_subject(job),
+            "Reason": job["reason"],
+            "State": job_state(job),
+            "Done": _progress(job),
+            "Detail": job["message"],
+            **{at.capitalize(): local_time(job[at]) for at in ("submitted", "started", "ended")},
+        }
+    )
+    if job["moves"]:
+        say()
+        print_table(
+            ("INSTANCE", "FROM", "TO", "SKIPPED"),
+            ((instance_name(m), m["from"], m["to"] or "any", m["skipped"]) for m in job["moves"]),
+        )
+    notes = [*map(blocked_line, job["blocked"]), *(f"waived for {w}" for w in job["waivers"])]
+    for line in [""] * bool(notes) + notes:
+        say(line)
+
+
+GROUP = group(
+    "jobs",
+    "List, follow and cancel rollouts, drains and other moves.",
+    {"list": list_jobs, "show": show_job, "watch": watch_job, "cancel": cancel_job},
+)

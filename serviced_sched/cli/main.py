@@ -26,6 +26,7 @@ from serviced_sched.cli import (
     versions,
 )
 from serviced_sched.cli.doctor.command import doctor
+from serviced_sched.cli.groups import hand_down
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
@@ -42,7 +43,7 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Run a cluster": (up.up, agent.agent, doctor, *config.COMMANDS),
+    "Run a cluster": (up.up, agent.agent, doctor),
     "Define services": (
         definitions.plan,
         definitions.apply,
@@ -58,7 +59,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         lifecycle.remove,
         *versions.COMMANDS,
     ),
-    "Move work": (*maintenance.COMMANDS, *balancing.COMMANDS, *jobs.COMMANDS),
+    "Move work": (*maintenance.COMMANDS, *balancing.COMMANDS),
     "Look": (
         reports.ps,
         explain.explain,
@@ -74,6 +75,8 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
 for panel, commands in _PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+app.add_typer(config.GROUP, rich_help_panel="Run a cluster")
+app.add_typer(jobs.GROUP, rich_help_panel="Move work")
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:
@@ -94,15 +97,7 @@ def _common(
     ] = False,
 ) -> None:
     """Decides which host runs each instance of a service, starts it there, and keeps it so."""
-    # These options may come before the subcommand as well as after it.
-    name = context.invoked_subcommand or ""
-    given: dict[str, object] = {"server": server, "token_file": token_file, "cluster": cluster}
-    given["output"] = None if output is Format.table else output.value
-    given = {option: value for option, value in given.items() if value is not None}
-    subcommand = context.command.get_command(context, name)  # type: ignore[attr-defined]
-    for option in sorted(given.keys() - {parameter.name for parameter in subcommand.params}):
-        raise BadInput(f"{name} does not take --{option.replace('_', '-')}")
-    context.default_map = {name: given}
+    hand_down(context, server, token_file, cluster, output)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from serviced_sched.cli.completion import app_names, service_names
+from serviced_sched.cli.completion import app_names, host_names, service_names
 from serviced_sched.model.errors import BadInput
 
 T = TypeVar("T")
@@ -51,6 +51,9 @@ Instances = Annotated[
         metavar="SERVICE[/INDEX]", help="A service, or one instance.", autocompletion=service_names
     ),
 ]
+_HOST = typer.Argument(metavar="HOST", help="As `hosts` lists it.", autocompletion=host_names)
+Host = Annotated[str, _HOST]
+Hosts = Annotated[list[str], _HOST]
 App = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The services of this app.", autocompletion=app_names),
@@ -58,6 +61,7 @@ App = Annotated[
 Prune = Annotated[
     bool, typer.Option("--prune", help="Also remove what the files' apps no longer define.")
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is done.")]
 Timeout = Annotated[
     str, typer.Option(metavar="S", help="How long --wait waits: seconds, or like 5m.")

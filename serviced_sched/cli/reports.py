@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -11,6 +11,9 @@ from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import App, ClusterFile, Format, Output, Server, Services, TokenFile
 from serviced_sched.cli.output import print_json
 from serviced_sched.client import Client
+
+if TYPE_CHECKING:
+    from serviced_sched.cli.offline import SnapshotFile
 
 
 def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
@@ -21,6 +24,14 @@ def print_yaml(document: dict[str, Any]) -> None:
     from serviced_sched.formats.native.write import to_yaml
 
     typer.echo(to_yaml(document).encode(), nl=False)
+
+
+def jobs_of(source: "Client | SnapshotFile") -> Any:
+    if isinstance(source, Client):
+        return source.jobs()
+    from serviced_sched.api.jobs import jobs_report
+
+    return source.ask(lambda snapshot, _: jobs_report(snapshot))
 
 
 def ps(
@@ -67,8 +78,13 @@ def status(
     server: Server = None,
     token_file: TokenFile = None,
 ) -> None:
-    """Show the leader, the store and counts."""
-    show(look_at(server, token_file, cluster).status(), output, tables.print_status)
+    """Show the leader, the store, counts, and what is under way."""
+    source = look_at(server, token_file, cluster)
+
+    def describe(status: tables.Row) -> None:
+        tables.print_status(status, jobs_of(source), source.services())
+
+    show(source.status(), output, describe)
 
 
 def snapshot(

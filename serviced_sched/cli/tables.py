@@ -1,5 +1,6 @@
 """Each report as a table."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,9 @@ from serviced_sched.model.units import counted, format_duration, format_size
 
 Row = Mapping[str, Any]
 
+OPEN = ("queued", "running")  # of a job
+_DOWN = ("degraded", "unreachable")
+
 
 def service_name(row: Row) -> str:
     return str(row["service"]) if row["app"] == DEFAULT_APP else f"{row['app']}.{row['service']}"
@@ -17,6 +21,24 @@ def service_name(row: Row) -> str:
 
 def instance_name(row: Row) -> str:
     return f"{service_name(row)}/{row['index']}"
+
+
+def job_subject(job: Row) -> str:
+    return service_name(job) if job["service"] else job["host"] or ""
+
+
+def job_state(job: Row) -> str:
+    return "cancelling" if job["cancelling"] else "stalled" if job["stalled"] else str(job["state"])
+
+
+def local_time(moment: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) if moment else ""
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    for label, value in fields.items():
+        if value:
+            say(f"{label + ':':<10} {value}")
 
 
 def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
@@ -68,11 +90,18 @@ def print_services(rows: Sequence[Row]) -> None:
                 "per-host" if row["instances"] == "per-host" else row["strategy"],
                 row["pool"],
                 row["image"],
-                row["reason"],
+                _service_detail(row),
             )
             for row in rows
         ),
     )
+
+
+def _service_detail(row: Row) -> str:
+    parts = [f"{row['outdated']} to replace"] * bool(row["outdated"])
+    parts.append(f"stalled: {row['stalled']}" if row.get("stalled") else row["reason"])
+    parts += [f"rolled back: {row['rolled_back']}"] if row.get("rolled_back") else []
+    return "; ".join(filter(None, parts))
 
 
 def print_hosts(rows: Sequence[Row]) -> None:
@@ -122,18 +151,24 @@ def _storage(store: Row) -> str:
 
 
 def _host_detail(row: Row) -> str:
+    parts = ["cordoned"] if row.get("cordoned") and row["state"] in _DOWN else []
     if row["state"] != "unreachable":
-        return "; ".join([*row["faults"].values(), *["burst host"] * row["burst"]])
-    return (
-        "lost: its grace has ended" if row["lost"] else "keeps its instances until its grace ends"
-    )
+        parts += [*row["faults"].values(), *["burst host"] * row["burst"]]
+    elif row["lost"]:
+        parts.append("lost: its grace has ended")
+    else:
+        parts.append("keeps its instances until its grace ends")
+    if any((held := row.get("held_for_standbys", {})).values()):
+        parts.append(f"holds {held['cpu']} CPU and {format_size(held['memory'])} for standbys")
+    return "; ".join(parts)
 
 
-def print_status(status: Row) -> None:
+def print_status(status: Row, jobs: Sequence[Row], services: Sequence[Row]) -> None:
     def tally(counts: Mapping[str, int]) -> str:
         return ", ".join(f"{number} {name}" for name, number in sorted(counts.items())) or "none"
 
     roles = Counter(role for agent in status["agents"] for role in agent["roles"])
+    open_jobs = Counter(job_state(job) for job in jobs if job["state"] in OPEN)
     lines = {
         "Cluster": status.get("cluster"),
         "Store": status["store"],
@@ -142,11 +177,11 @@ def print_status(status: Row) -> None:
         "Hosts": tally(status["hosts"]),
         "Services": tally(status["services"]),
         "Instances": tally(status["instances"]),
+        "Jobs": tally(open_jobs) if open_jobs else None,
+        "Rolled back": ", ".join(service_name(row) for row in services if row.get("rolled_back")),
         "Corrupt": ", ".join(status.get("corrupt", ())),
     }
-    for label, value in lines.items():
-        if value:
-            say(f"{label + ':':<11}{value}")
+    print_fields(lines)
 
 
 def print_changes(changes: Iterable[Row]) -> None:

@@ -1,5 +1,97 @@
-"""Commands for versions."""
+"""Commands that list a service's versions, and go back to one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Annotated
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+import typer
+
+from serviced_sched.cli import tables
+from serviced_sched.cli.connecting import look_at
+from serviced_sched.cli.options import (
+    DEFAULT_TIMEOUT,
+    ClusterFile,
+    DryRun,
+    Format,
+    Output,
+    Server,
+    Service,
+    Timeout,
+    TokenFile,
+    Wait,
+    parsed,
+)
+from serviced_sched.cli.output import print_table, warn_of
+from serviced_sched.cli.progress import wait_for
+from serviced_sched.cli.reports import show
+from serviced_sched.cli.tables import Row, local_time
+from serviced_sched.client import Client
+from serviced_sched.model.units import parse_duration
+
+
+def history(
+    service: Service,
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List a service's latest versions, and what each changed."""
+    source = look_at(server, token_file, cluster)
+    if isinstance(source, Client):
+        rows = source.history(service)
+    else:
+        from serviced_sched.api.versions import history_report
+
+        rows = source.ask(lambda snapshot, _: history_report(snapshot, service))
+    show(rows, output, _print_history)
+
+
+def rollback(
+    service: Service,
+    to: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="A version from `history`. Default: the one before."),
+    ] = None,
+    dry_run: DryRun = False,
+    wait: Wait = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Return a service to an earlier version, at its present count."""
+    patience = parsed("timeout", parse_duration, timeout)
+    source = look_at(server, token_file, cluster)
+    if isinstance(source, Client):
+        report = source.rollback(service, to=to, dry_run=dry_run)
+    else:
+        from serviced_sched.api.versions import rollback_report
+
+        report = source.ask(lambda snapshot, now: rollback_report(snapshot, service, to, now))
+    warn_of(report["warnings"])
+    if dry_run or not isinstance(source, Client):
+        show(report, output, tables.print_plan)
+        raise typer.Exit(int(bool(report["pending"] or report["blocked"])))
+    show(report, output, lambda report: tables.print_changes(report["changes"]))
+    if wait and not wait_for(source, report["changes"], patience):
+        raise typer.Exit(1)
+
+
+def _print_history(rows: Sequence[Row]) -> None:
+    print_table(
+        ("VERSION", "APPLIED", "IMAGE", "CHANGED", "DETAIL"),
+        (
+            (
+                f"{row['version']}{' (current)' * row['current']}",
+                local_time(row["applied"]),
+                row["image"],
+                ", ".join(row["fields"]),
+                row["note"],
+            )
+            for row in rows
+        ),
+    )
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (history, rollback)

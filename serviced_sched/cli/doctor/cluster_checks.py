@@ -73,13 +73,20 @@ def _hosts(facts: ClusterFacts) -> Iterator[Finding]:
         yield warning("hosts", "the cluster has no hosts, so instances would wait", fix)
         return
     ready = sum(host.state == "ready" for host in facts.hosts)
+    closed = [host.name for host in facts.hosts if host.cordoned]
     if ready:
-        yield ok("hosts", f"{ready} of {len(facts.hosts)} ready")
-    verdict = warning if ready else failed  # a large cluster always has a host down
-    if gone := [host.name for host in facts.hosts if host.state == "unreachable"]:
+        cordons = f"; cordoned: {listed(closed)}" if closed else ""
+        yield ok("hosts", f"{ready} of {len(facts.hosts)} ready{cordons}")
+    elif closed:
+        fix = "when its maintenance is over, run `serviced-sched uncordon HOST`"
+        yield warning("hosts", f"no host takes new work; cordoned: {listed(closed)}", fix)
+    working = any(host.state not in ("unreachable", "degraded") for host in facts.hosts)
+    verdict = warning if working else failed  # a large cluster always has a host down
+    in_service = [host for host in facts.hosts if not host.cordoned]
+    if gone := [host.name for host in in_service if host.state == "unreachable"]:
         fix = "start the agent there, and run `serviced-sched doctor` there if it does not join"
         yield verdict("hosts", f"unreachable: {listed(gone)}", fix)
-    if degraded := [host for host in facts.hosts if host.state == "degraded"]:
+    if degraded := [host for host in in_service if host.state == "degraded"]:
         first = min(degraded, key=lambda host: host.name)
         yield verdict(
             "hosts",

@@ -26,6 +26,7 @@ class HostFacts(msgspec.Struct):
     name: str
     state: str
     faults: dict[str, str]
+    cordoned: bool = False
 
 
 class ClusterFacts(msgspec.Struct):
@@ -88,7 +89,10 @@ def ask_store(address: Address, timeout: float) -> StoreAnswer:
         store=f"ZooKeeper at {address}",
         agents=[AgentFacts(name, a.roles, a.url, a.version) for name, a in mirror.agents.items()],
         corrupt=corrupt,
-        hosts=[HostFacts(h.name, h.state, h.faults) for h in mirror.snapshot.hosts.values()],
+        hosts=[
+            HostFacts(h.name, h.state, h.faults, h.cordon is not None)
+            for h in mirror.snapshot.hosts.values()
+        ],
     )
     exists = layout.CLUSTER in records
     return StoreAnswer("", unwritable, cluster, token, facts if exists else None)

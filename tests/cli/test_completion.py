@@ -54,6 +54,9 @@ def test_the_version_is_shown(machine):
         ("stop tabweb tab-a.", ["tab-a.tabdb", "tab-a.tabweb"]),
         ("ps --app tab-b tab", ["tabdb"]),
         ("restart --app tab", ["tab-a", "tab-b"]),
+        ("drain host-", ["host-1", "host-2", "host-3"]),
+        ("reschedule tabweb --to host-2", ["host-2"]),
+        ("config set auto-r", ["auto-rebalance"]),
         ("ps --cluster some.yaml tab", []),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 
 from serviced_sched import __version__
 from serviced_sched.cli.doctor.cluster_checks import check_cluster
-from serviced_sched.cli.doctor.facts import AgentFacts, ClusterFacts
+from serviced_sched.cli.doctor.facts import AgentFacts, ClusterFacts, HostFacts
 from serviced_sched.cli.doctor.findings import listed
 from serviced_sched.model.membership import Presence
 from serviced_sched.store import layout
@@ -152,6 +152,21 @@ def test_agents_with_the_same_loopback_address_are_on_several_machines():
 
 def test_schedulers_of_which_none_leads_fail():
     assert verdicts(None, "http://a0:4980")["leader"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("hosts", "statuses"),
+    [
+        ([("ready", False), ("unreachable", True)], {"ok"}),
+        ([("cordoned", True), ("draining", True)], {"warning"}),
+        ([("cordoned", True), ("unreachable", False)], {"warning"}),
+        ([("degraded", True)], {"warning"}),
+    ],
+)
+def test_a_cordon_fails_nothing(hosts, statuses):
+    known = [HostFacts(f"h{n}", state, {}, cordoned) for n, (state, cordoned) in enumerate(hosts)]
+    findings = check_cluster(ClusterFacts("c", "a", "ZooKeeper", [], {}, known), "1")
+    assert {finding.status for finding in findings if finding.check == "hosts"} == statuses
 
 
 def test_long_lists_of_names_are_cut():

@@ -1,4 +1,5 @@
 from serviced_sched.api.metrics import MAX_POOLS, OTHER_POOLS, of_cluster
+from serviced_sched.formats.load import load_snapshot
 from tests.support.builders import G, cluster, host, service
 from tests.support.simulation import Simulation
 
@@ -54,3 +55,26 @@ def test_the_figures_follow_a_troubled_cluster(tmp_path):
     }
     assert {key: found[key] for key in expected} == expected
     assert 0 < found["phase_seconds_count", "plan"] == found["commit_seconds_count",] < 40
+
+
+def test_a_cordoned_host_is_never_counted_as_down(tmp_path):
+    (tmp_path / "cluster.yaml").write_text(
+        "hosts: [{name: a, state: lost, cordoned: true}, {name: b}, {name: c, state: lost}]\n"
+        "jobs: [{kind: drain, host: b}]"
+    )
+    snapshot, now, _ = load_snapshot(tmp_path / "cluster.yaml")
+    found = samples(of_cluster(snapshot, now))
+    states = {key[1]: count for key, count in found.items() if key[0] == "hosts" and count}
+    assert states == {"cordoned": 1, "draining": 1, "lost": 1}
+
+
+def test_an_update_that_cannot_go_on_is_counted_as_stalled(tmp_path):
+    sim = Simulation(tmp_path)
+    sim.behave("absent", pullable=False)
+    sim.apply({"name": "web"})
+    sim.run()
+    sim.apply({"name": "web", "image": "absent"})
+    sim.run(30)
+    found = samples(of_cluster(sim.snapshot(), sim.now))
+    sim.database.close()
+    assert (found["jobs", "stalled"], found["jobs", "running"]) == (1, 0)

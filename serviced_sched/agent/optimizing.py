@@ -6,11 +6,12 @@ from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
 from serviced_sched.model.action import Suggestion
-from serviced_sched.model.proposal import LIFETIME, Proposal
+from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, LIFETIME, Proposal
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning.contention import LEADER_BUDGET
+from serviced_sched.planning.contention import LEADER_BUDGET, REPAIR_BUDGET, is_repair_open
 from serviced_sched.planning.optimizing import optimize
 from serviced_sched.planning.planner import Plan, Planner
+from serviced_sched.planning.redundancy.checking import solve_repairs
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ class _Attempt(NamedTuple):
     held: frozenset[str]
     began: float
     situation: int
+    budget: float
 
 
 class Optimizer:
@@ -36,13 +38,13 @@ class Optimizer:
 
     def rest(self, now: float, usual: float) -> float:
         """How long the loop may sleep."""
-        left = self._attempt.began + LEADER_BUDGET - now if self._attempt else usual
+        left = self._attempt.began + self._attempt.budget - now if self._attempt else usual
         return min(usual, max(left, 0.01))
 
     def step(self, planner: Planner, now: float) -> tuple[Planner, Plan]:
         """The plan to commit, and the planner that has taken it as done."""
         if attempt := self._attempt:
-            if not attempt.answer.done() and 0 <= now - attempt.began < LEADER_BUDGET:
+            if not attempt.answer.done() and 0 <= now - attempt.began < attempt.budget:
                 return planner, planner.step(now, attempt.held)
             self._attempt, self._catching_up = None, True
             if len(self._answers) >= _REMEMBERED:
@@ -51,7 +53,8 @@ class Optimizer:
             _propose(planner, self._answers[attempt.situation], now)
         before = planner.state.snapshot.fork()
         plan = planner.step(now)
-        if self._catching_up:
+        is_repair = is_repair_open(planner.state, plan.actions)
+        if self._catching_up and not is_repair:
             self._catching_up = plan.more
             return planner, plan
         if not (held := planner.contested(plan)):
@@ -63,12 +66,15 @@ class Optimizer:
             self._catching_up = plan.more
             return planner, plan
         try:
-            answer = self._executor.submit(_solve, before, now, held)
+            answer = self._executor.submit(
+                _solve_repairs if is_repair else _solve, before, now, held
+            )
         except RuntimeError as error:  # no thread is to be had
             log.warning("the solver could not be started: %s", error)
             return planner, plan
         answer.add_done_callback(lambda _: self._wake())
-        self._attempt = _Attempt(answer, held, now, situation)
+        budget = REPAIR_BUDGET if is_repair else LEADER_BUDGET
+        self._attempt = _Attempt(answer, held, now, situation, budget)
         planner = Planner(before)
         return planner, planner.step(now, held)
 
@@ -92,6 +98,10 @@ def _propose(planner: Planner, suggestions: tuple[Suggestion, ...], now: float) 
 
 def _solve(snapshot: Snapshot, now: float, held: frozenset[str]) -> tuple[Suggestion, ...]:
     return optimize(snapshot, now, _TIME_LIMIT, "ordinary", held).suggestions
+
+
+def _solve_repairs(snapshot: Snapshot, now: float, held: frozenset[str]) -> tuple[Suggestion, ...]:
+    return solve_repairs(snapshot, DEFAULT_TIME_LIMIT)
 
 
 def _answer(answer: Future[tuple[Suggestion, ...]]) -> tuple[Suggestion, ...]:

@@ -10,6 +10,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.preview import Preview, preview
+from serviced_sched.planning.redundancy.supposing import after_losing
 
 _CONTESTED = (
     "another arrangement may fit more, so the leader will try the solver, and may place instances "
@@ -23,7 +24,9 @@ def plan_report(
     prune: bool,
     now: float,
     optimize: Optimize | None = None,
+    without: Sequence[str] = (),
 ) -> Json:
+    snapshot = after_losing(snapshot, without, now) if without else snapshot
     return edits_report(snapshot, intents.apply(snapshot, definitions, prune, now), now, optimize)
 
 

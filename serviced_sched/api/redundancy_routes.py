@@ -1,5 +1,44 @@
 """The routes for redundancy."""
 
+import time
+from typing import Annotated
+
+from fastapi import Query
+
+from serviced_sched.api.access import ThisAgent
+from serviced_sched.api.redundancy import capacity_report, check_report
 from serviced_sched.api.routing import operator_router
+from serviced_sched.api.views import Json
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
+from serviced_sched.model.service import BY_HOST
 
 router = operator_router()
+
+
+@router.get("/check")
+def check(
+    agent: ThisAgent,
+    lose: Annotated[str, Query(description="`host`, or a label")] = BY_HOST,
+    time_limit: Annotated[str, Query(description="Seconds, or like 2m")] = str(DEFAULT_TIME_LIMIT),
+) -> Json:
+    """Whether everything fits after losing any one host, or any one value of a label."""
+    try:
+        seconds = parse_time_limit(time_limit)
+    except ValueError as error:
+        raise BadInput(Problem(str(error), "time_limit")) from None
+    return check_report(agent.mirror.fresh_snapshot(), time.time(), lose, seconds)
+
+
+@router.get("/capacity")
+def capacity(
+    agent: ThisAgent,
+    service: str | None = None,
+    cpu: str | None = None,
+    memory: str | None = None,
+    pool: str | None = None,
+    lose: str | None = None,
+) -> Json:
+    """How many more instances of a service or of a size fit, with and without N+1."""
+    snapshot, now = agent.mirror.fresh_snapshot(), time.time()
+    return capacity_report(snapshot, now, service, cpu=cpu, memory=memory, pool=pool, lose=lose)

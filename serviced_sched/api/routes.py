@@ -50,6 +50,10 @@ class PlanRequest(Body):
     optimize: OptimizeRequest | None = Field(None, description="Place with the exact solver")
 
 
+class PreviewRequest(PlanRequest):
+    without: list[str] = Field([], description="Hosts to take as lost: HOST or LABEL=VALUE")
+
+
 class ApplyRequest(PlanRequest):
     expect: dict[str, str] | None = Field(None, description="A plan's `expect`, to apply just that")
     proposal: list[SuggestedPlacement] = Field([], description="A plan's `optimization.proposal`")
@@ -147,12 +151,12 @@ def events(
 
 
 @router.post("/plan")
-def plan(agent: ThisAgent, body: PlanRequest) -> Json:
+def plan(agent: ThisAgent, body: PreviewRequest) -> Json:
     """What applying would do, and where. Nothing is written."""
     definitions = parse_definitions(body.definitions)
     optimize = body.optimize.parsed() if body.optimize else None
     snapshot = agent.mirror.fresh_snapshot()
-    return plan_report(snapshot, definitions, body.prune, time.time(), optimize)
+    return plan_report(snapshot, definitions, body.prune, time.time(), optimize, body.without)
 
 
 @router.post("/apply")

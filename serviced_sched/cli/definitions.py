@@ -51,6 +51,10 @@ def plan(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the plan for `apply --plan`.")
     ] = None,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST|LABEL=VALUE", help="As if these hosts were lost. Repeatable."),
+    ] = None,
     optimize: optimizing.Optimize = False,
     time_limit: optimizing.TimeLimit = None,
     fewest_hosts: optimizing.FewestHosts = False,
@@ -63,11 +67,13 @@ def plan(
     inputs = {path.resolve() for path in (*(files or ()), cluster, token_file) if path}
     if out and out.resolve() in inputs:
         raise BadInput(f"--out: {out} is also an input, and would be lost; choose another name")
+    if out and without:
+        raise BadInput("--without shows a loss that has not happened, so it cannot go with --out")
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
     wanted = DefinitionFiles(files or [])
     with wanted.located():
         report = look_at(server, token_file, cluster).plan(
-            wanted.document, prune=prune, optimize=exact
+            wanted.document, prune=prune, optimize=exact, without=without or ()
         )
     if out:
         SavedPlan.of(wanted.document, prune, report).save(out)

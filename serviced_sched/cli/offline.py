@@ -1,7 +1,7 @@
 """A snapshot file, answering the client's questions through the API's own views."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cached_property
 from pathlib import Path
@@ -75,13 +75,14 @@ class SnapshotFile:
         *,
         prune: bool = False,
         optimize: Mapping[str, Any] | None = None,
+        without: Sequence[str] = (),
     ) -> Any:
         exact = Optimize(**optimize) if optimize else None
         wanted = parse_definitions(definitions)
         # A snapshot may be written by hand, so its own services can hold typos too.
         own = self._snapshot.services.keys() - {service.key for service in wanted.services}
         with redirect_stdout(sys.stderr):
-            report = plan_report(self._snapshot, wanted, prune, self.now, exact)
+            report = plan_report(self._snapshot, wanted, prune, self.now, exact, without)
             services = (self._snapshot.services[key] for key in sorted(own))
             report["warnings"] += misspellings(Ledger(self._snapshot), services)
         return report

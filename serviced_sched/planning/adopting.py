@@ -13,6 +13,7 @@ from serviced_sched.planning.dispatch import Dispatch
 from serviced_sched.planning.filling import Pick, could_fill, occupy
 from serviced_sched.planning.gates import Gates, level_rank
 from serviced_sched.planning.reconciling import prepare
+from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.working import WorkingState
 
@@ -39,6 +40,7 @@ class Adopted(NamedTuple):
 class _Candidate(NamedTuple):
     opening: Opening
     suggestion: Suggestion
+    position: int  # in its proposal
 
 
 def openings(
@@ -71,8 +73,20 @@ def adopt(state: WorkingState, dispatch: Dispatch, services: Sequence[Service]) 
     due = openings(state, services, frozenset(key for key, _ in offered)) if offered else []
     sizes = Counter(opening.service.key for opening in due)
     passed_over = [each for each in due if each.key not in offered]
-    candidates = [_Candidate(each, offered.pop(each.key)) for each in due if each.key in offered]
+    positions = {key: number for number, key in enumerate(offered)}
+    candidates = [
+        _Candidate(each, offered.pop(each.key), positions[each.key])
+        for each in due
+        if each.key in offered
+    ]
     rehearsed = _rehearse(state, candidates, sizes)
+    if barred := _endangered(state, [pick for _, pick in rehearsed]):
+        candidates = [
+            each
+            for each in candidates
+            if each.opening.vacancy.lost or each.opening.service.pool not in barred
+        ]
+        rehearsed = _rehearse(state, candidates, sizes)
     if (floor := _outranking(state, passed_over, [pick for _, pick in rehearsed])) is not None:
         candidates = [each for each in candidates if each.opening.service.priority >= floor]
         rehearsed = _rehearse(state, candidates, sizes)
@@ -119,11 +133,25 @@ def _rehearse(
     """Those that the rules allow, in an order that they allow, less any gang that falls short."""
     while True:
         passed = _in_allowed_order(state, candidates)
+        if len(passed) < len(candidates):
+            passed = max(passed, _in_given_order(state, candidates), key=len)
         gangs = Counter(pick.service.key for _, pick in passed if pick.service.gang)
         short = {key for key, number in gangs.items() if number < sizes[key]}
         if not short:
             return passed
         candidates = [each for each in candidates if each.suggestion.service not in short]
+
+
+def _endangered(state: WorkingState, picks: list[Pick]) -> set[str]:
+    """The pools whose required redundancy is against these, repairs apart."""
+    arrivals: dict[str, list[guard.Arrival]] = defaultdict(list)
+    with state.ledger.trial() as place:
+        for service, vacancy, host, _, claims in picks:
+            if vacancy.lost:
+                place(service, host, claims)
+            else:
+                arrivals[service.pool].append(guard.Arrival(service, host, claims))
+        return {pool for pool, own in arrivals.items() if guard.objection_to(state, own)}
 
 
 def _outranking(state: WorkingState, passed_over: list[Opening], picks: list[Pick]) -> int | None:
@@ -162,12 +190,27 @@ def _in_allowed_order(
             before = len(passed)
             for (_, host), queue in queues.items():
                 while queue:
-                    (service, vacancy, only), suggestion = queue[0]
+                    (service, vacancy, only), suggestion, _ = queue[0]
                     claims = admitted(ledger, service, host, suggestion.claims, tied=bool(only))
                     if claims is None:
                         break
                     place(service, host, claims)
                     passed.append((queue.popleft(), Pick(service, vacancy, host, _WHY, claims)))
+    return passed
+
+
+def _in_given_order(
+    state: WorkingState, candidates: list[_Candidate]
+) -> list[tuple[_Candidate, Pick]]:
+    """A search through the rules may have found the one order that they allow."""
+    passed = []
+    with state.ledger.trial() as place:
+        for each in sorted(candidates, key=lambda each: each.position):
+            (service, vacancy, only), host = each.opening, each.suggestion.host
+            claims = admitted(state.ledger, service, host, each.suggestion.claims, tied=bool(only))
+            if claims is not None and only in (None, host):
+                place(service, host, claims)
+                passed.append((each, Pick(service, vacancy, host, _WHY, claims)))
     return passed
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from serviced_sched.model.action import Action, Waiting
+from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT
 from serviced_sched.model.service import Service
 from serviced_sched.placement.exact.admission import most_room, why_kept
 from serviced_sched.placement.exact.solving import is_tractable
@@ -16,6 +17,7 @@ from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.working import WorkingState
 
 LEADER_BUDGET = 2.0  # seconds for which the leader holds placements back for the solver
+REPAIR_BUDGET = DEFAULT_TIME_LIMIT + 2.0  # as long as `check` had to make its promise, and more
 
 
 def contested(
@@ -23,6 +25,8 @@ def contested(
 ) -> frozenset[str]:
     """The services whose placements are worth deciding together. Ask just after the step."""
     ledger = state.ledger
+    if is_repair_open(state, actions):
+        return state.undecided
     refused = [key for key in unfilled if any(w.reason != NEXT_CYCLE for w in unfilled[key])]
     starts = {(a.service, a.index, a.host) for a in actions if refused and a.kind == "start"}
     started = Counter(key for key, _, _ in starts)
@@ -51,6 +55,11 @@ def contested(
         if level_rank(level) > level_rank(service.start_level)
         for key in keys
     }
+
+
+def is_repair_open(state: WorkingState, actions: Sequence[Action]) -> bool:
+    """Whether the step began a repair that the solver might yet complete."""
+    return any(a.kind == "start" and a.service in state.undecided for a in actions)
 
 
 def _totals_hold(state: WorkingState, service: Service, count: int) -> bool:

@@ -17,7 +17,8 @@ from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.slots import Slot, Vacancy
 from serviced_sched.planning.working import WorkingState
 
-_MAX_OBJECTIONS = 32  # for one instance, before the hosts that are left are taken to be no better
+_FEW_HOSTS = 32  # of so many, each is tried
+_MAX_OBJECTIONS = 4  # among more, before each further one rules out the less likely half
 
 
 class Pick(NamedTuple):
@@ -67,34 +68,46 @@ def find_hosts(
 def _vetted(
     state: WorkingState, service: Service, count: int, only: str | None, leaving: Copy | None
 ) -> Choice:
-    """These tests are too dear to put to every host, so they are put to each winner in turn."""
+    """These tests are too dear to put to every host, so they are put to the winners.
+
+    That is done for many at once while they pass, and for one at a time when they do not.
+    """
     ledger, hosts, reasons = state.ledger, list[str](), list[str]()
     allowed, objections = np.ones(len(ledger.table), bool), list[str]()
+    size, is_stale, is_large = count, False, False
     with ledger.trial() as place:
-        while len(hosts) < count and len(objections) < _MAX_OBJECTIONS:
+        while len(hosts) < count:
             with ledger.within(allowed):
-                choice = find_hosts(state, service, 1, only)
-            if not choice.hosts:
+                wanted = 1 if service.standby else min(size, count - len(hosts))
+                choice = find_hosts(state, service, wanted, only)
+            if not choice.hosts and is_stale:  # what barred an earlier instance may not bar this
+                allowed[:], objections, is_stale = True, [], False
+            elif not choice.hosts:
                 return Choice(hosts, choice.failure or next(iter(objections), ""), reasons)
-            host = choice.hosts[0]
-            if why := _objection(state, service, host, leaving):
-                allowed[ledger.table.row[host]] = False
+            elif not (why := _objection(state, service, choice.hosts, leaving)):
+                for host in choice.hosts:
+                    place(service, host)
+                hosts, reasons = hosts + choice.hosts, [*reasons, *choice.reasons]
+                size, objections, is_stale = size * 2, [], not allowed.all()
+            elif len(choice.hosts) > 1:
+                size = len(choice.hosts) // 2
+            else:
+                allowed[ledger.table.row[choice.hosts[0]]], size = False, 1
                 objections.append(why)
-                continue
-            place(service, host)
-            hosts.append(host)
-            reasons += choice.reasons
-            allowed[:], objections = True, []
-    return Choice(hosts, next(iter(objections), ""), reasons)
+                left = allowed & (ledger.room(service) > 0)
+                is_large |= int(left.sum()) > _FEW_HOSTS
+                if is_large and len(objections) >= _MAX_OBJECTIONS:
+                    allowed = guard.likelier_half(state, service, left)
+    return Choice(hosts, "", reasons)
 
 
-def _objection(state: WorkingState, service: Service, host: str, leaving: Copy | None) -> str:
+def _objection(
+    state: WorkingState, service: Service, hosts: list[str], leaving: Copy | None
+) -> str:
     needs_standby = service.standby and not leaving
-    if needs_standby and (why := standbys.secondary(state.ledger, service, host).failure):
-        return f"{host} could run it, but no host could be its standby: {why}"
-    if state.snapshot.pool(service.pool).redundancy:
-        return guard.objection(state, service, host, leaving)
-    return ""
+    if needs_standby and (why := standbys.secondary(state.ledger, service, hosts[0]).failure):
+        return f"{hosts[0]} could run it, but no host could be its standby: {why}"
+    return guard.objection_to(state, [guard.Arrival(service, host) for host in hosts], leaving)
 
 
 def why_no_host(state: WorkingState, service: Service, choice: Choice, only: str | None) -> str:
@@ -105,7 +118,7 @@ def why_no_host(state: WorkingState, service: Service, choice: Choice, only: str
 
 
 def could_fill(state: WorkingState, service: Service, vacancies: Iterable[Vacancy]) -> bool:
-    return bool(_rehearse(state, service, [v for v in vacancies if not v.behind], Reasons()))
+    return bool(rehearse(state, service, [v for v in vacancies if not v.behind], Reasons()))
 
 
 def fill(
@@ -129,7 +142,7 @@ def fill(
     if allowed < len(untried):
         untried.sort(key=lambda vacancy: not _is_tied(state, service, vacancy))
     due, later, refusals = untried[:allowed], untried[allowed:], Reasons()
-    for pick in (_rehearse if service.gang else _picks)(state, service, due, refusals):
+    for pick in (rehearse if service.gang else _picks)(state, service, due, refusals):
         occupy(state, pick, together=together)
     refused = {index: entry.reason for entry in refusals.waiting() for index in entry.indexes()}
     placed = allowed - len(refused)
@@ -166,7 +179,7 @@ def occupy(state: WorkingState, pick: Pick, *, together: bool = False) -> None:
             standbys.tend(state, pick.service, Slot(copy.index, own[0]))
 
 
-def _rehearse(
+def rehearse(
     state: WorkingState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
 ) -> list[Pick]:
     """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
@@ -178,7 +191,9 @@ def _rehearse(
     if not service.gang or len(picks) == len(vacancies):
         return picks
     members = [gangs.Member(state.ledger.for_slot(service, v.slot), v.host) for v in vacancies]
-    if picks and (seats := gangs.arrange(state.ledger, service, members)):
+    seats = gangs.arrange(state.ledger, service, members) if picks else []
+    new = [guard.Arrival(members[n].service, host) for n, host in seats if not vacancies[n].lost]
+    if seats and not (new and guard.objection_to(state, new)):
         return [Pick(members[n].service, vacancies[n], host, gangs.WHY) for n, host in seats]
     short = f"only {len(picks)} of its gang of {len(vacancies)} would fit: " * bool(picks)
     reasons.add(short + refused.waiting()[0].reason, (v.slot for v in vacancies))

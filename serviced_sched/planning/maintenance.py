@@ -8,10 +8,13 @@ from serviced_sched.model.action import Action
 from serviced_sched.model.errors import Blocked, NotFound, did_you_mean
 from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.job import AUTOMATIC, Job, Move, Obstacle
+from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning.preview import Preview, preview
+from serviced_sched.planning.redundancy.checking import exact_repair
+from serviced_sched.planning.working import WorkingState
 
 
 class Rehearsal(NamedTuple):
@@ -42,7 +45,12 @@ def drain(snapshot: Snapshot, name: str, now: float, *, ignore_soft: bool = Fals
     host, closed = find_host(snapshot, name), snapshot.fork()
     closed.hosts[name] = replace(host, cordon=host.cordon or Cordon(name, now))
     job = drain_of(snapshot, name) or Job("drain", host=name)
-    return _rehearse(closed, replace(job, ignore_soft=ignore_soft), now)
+    job = replace(job, ignore_soft=ignore_soft)
+    usual = _rehearse(closed, job, now)
+    if usual.blocked and (moves := _arranged(closed, name)):
+        arranged = _rehearse(closed, replace(job, moves=moves), now)
+        return arranged if len(arranged.blocked) < len(usual.blocked) else usual
+    return usual
 
 
 def reschedule(
@@ -85,6 +93,13 @@ def removal(snapshot: Snapshot, name: str, now: float, *, force: bool) -> Cordon
             "elsewhere, with empty volumes"
         )
     return Cordon(name, now, removed=True)
+
+
+def _arranged(snapshot: Snapshot, name: str) -> tuple[Move, ...]:
+    """Where its instances could go if they were placed all together, as after its loss."""
+    state = WorkingState(snapshot)
+    found = exact_repair(state, state.ledger.table.only(name), DEFAULT_TIME_LIMIT, takeovers=False)
+    return tuple(Move.of(seat.need.copy, seat.host) for seat in found.seats)
 
 
 def _rehearse(snapshot: Snapshot, job: Job, now: float) -> Rehearsal:

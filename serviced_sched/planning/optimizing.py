@@ -111,6 +111,8 @@ def _why_kept(state: WorkingState, opening: Opening) -> str:
     service, vacancy, only = opening
     if service.disposable_data and not vacancy.host and (only or service.disks):
         return "it returns to its disposable data where it can"
+    if service.standby and not vacancy.lost:
+        return "it needs room for a standby too"
     return why_kept(state.ledger, service)
 
 

@@ -18,6 +18,7 @@ from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.moving import moves, rollouts
 from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.reconciling import is_at_rest, reconcile
+from serviced_sched.planning.redundancy import repairing
 from serviced_sched.planning.room.making import make_room
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.working import WorkingState
@@ -102,7 +103,8 @@ class Planner:
         for service in services:
             rollouts.notice(state, service)
         self._admit_jobs()
-        adopted = adopt(state, self._dispatch, services) if proposals else Adopted()
+        repairing.propose(state, services, held)
+        adopted = adopt(state, self._dispatch, services) if state.snapshot.proposals else Adopted()
         for service in services:
             hold = SOLVING if service.key in held else NEXT_CYCLE * (service.pool in adopted.full)
             waiting[service.key], was_due = reconcile(state, gates, self._dispatch, service, hold)

@@ -24,6 +24,9 @@ class WorkingState:
         self.now = 0.0
         self.changes = 0  # counts every edit, so that a search need not be repeated without one
         self.rollbacks: list[Service] = []  # for the leader to store
+        self.step_memo: dict[str, Any] = {}  # holds until the step ends or a service changes
+        self.undecided: frozenset[str] = frozenset()  # services whose repair calls for the solver
+        self._findings: tuple[int, dict[Any, Any]] = 0, {}
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
         self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         for service in snapshot.services.values():
@@ -43,12 +46,20 @@ class WorkingState:
                 if copy.is_active and copy.revision == service.revision:
                     self._record_data(copy)
 
+    @property
+    def findings(self) -> dict[Any, Any]:
+        """What searches have found since the last edit."""
+        if self._findings[0] != self.changes:
+            self._findings = self.changes, {}
+        return self._findings[1]
+
     def set_service(self, key: str, service: Service | None) -> None:
         if old := self.snapshot.services.get(key):
             self.levels[old.app][old.start_level].discard(key)
         if service:
             self.levels[service.app][service.start_level].add(key)
         self.ledger.set_service(key, service)
+        self.step_memo.clear()
         self.changes += 1
 
     def set_lost(self, host: str, lost: bool) -> None:
@@ -150,6 +161,7 @@ class WorkingState:
         """The actions since the last call, and the new document of each host that changed."""
         documents = {host: self._document(host) for host in sorted(self._edited)}
         self.snapshot.assignments.update(documents)
+        self.step_memo.clear()
         actions, self._actions, self._edited = self._actions, [], set()
         return actions, documents
 

@@ -15,12 +15,17 @@ from serviced_sched.placement.table import Vector
 from serviced_sched.placement.view import loads
 
 BALANCING = ("balance", "prefer-separate", "require-separate")
-NEVER_REFUSING = ("rank", "weighted", "least-waste")
+NEVER_REFUSING = ("rank", "weighted", "least-waste", "min-variance")
 _KNOWN = (*BALANCING, "pack", *NEVER_REFUSING)
 
 
 def strategy_of(ledger: Ledger, service: Service) -> str:
     return ledger.service_adapter(service).host_policy
+
+
+def is_known(ledger: Ledger, service: Service) -> bool:
+    """Whether its strategy takes any host that `offered` gives, so that it need not be asked."""
+    return strategy_of(ledger, service) in _KNOWN
 
 
 def why_kept(ledger: Ledger, service: Service) -> str:
@@ -46,26 +51,31 @@ def most_room(ledger: Ledger, service: Service, ignoring: tuple[type[Rule], ...]
     return room
 
 
-def admitted(
-    ledger: Ledger, service: Service, host: str, cards: tuple[str, ...], *, tied: bool
-) -> tuple[str, ...] | None:
-    """The claims of a new instance there; None if a rule or its strategy is against it now."""
-    row, room = ledger.table.row[host], ledger.room(service)
-    if not room[row]:
-        return None
+def offered(ledger: Ledger, service: Service, *, tied: bool = False) -> Vector:
+    """Each host's room now, less the hosts that its strategy refuses, or that burst too soon."""
+    room, strategy = ledger.room(service), strategy_of(ledger, service)
     try:
-        if accepts := find_strategy(strategy_of(ledger, service)).accepts:
+        if accepts := find_strategy(strategy).accepts:
             room = room * np.asarray(
                 accepts(ledger.service_adapter(service), loads(ledger, service)), bool
             )
     except PLUGIN_ERRORS:  # the ordinary pass reports it
+        return ledger.table.zeros()
+    if strategy == "require-separate":
+        np.minimum(room, 1, out=room)
+    if service.burst and not tied and room.any():
+        for _, cost in ledger.rule(BurstRule).preferences(service):
+            room *= ~ledger.table.burst | (cost <= cost[room > 0].min())
+    return room
+
+
+def admitted(
+    ledger: Ledger, service: Service, host: str, cards: tuple[str, ...], *, tied: bool
+) -> tuple[str, ...] | None:
+    """The claims of a new instance there; None if a rule or its strategy is against it now."""
+    row = ledger.table.row[host]
+    if not offered(ledger, service, tied=tied)[row]:
         return None
-    if not room[row]:
-        return None
-    if ledger.table.burst[row] and not tied:
-        wishes = ledger.rule(BurstRule).preferences(service)
-        if any(cost[row] > cost[room > 0].min() for _, cost in wishes):
-            return None
     claims, shares = ledger.claims(service, host), claimed_devices(cards)
     if not shares:
         return claims

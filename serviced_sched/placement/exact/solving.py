@@ -41,15 +41,11 @@ def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
 
 def solve(ledger: Ledger, batches: Sequence[Batch], aim: Aim, deadline: float) -> Solution:
     """Raises TooLarge if the model cannot be built in time."""
-    program = Program(deadline, int(_ENTRIES_PER_SECOND * (deadline - time.monotonic())))
-    problem = Problem(ledger, batches, program)
+    problem = _problem(ledger, batches, deadline)
+    program = problem.program
     if not problem.ordinary:
         return Solution(bounds={batch.service.priority: 0 for batch in batches})
-    capacity.limit_hosts(problem)
-    capacity.limit_services(problem)
-    capacity.limit_datastores(problem)
-    limit_skew(problem)
-    cards, unmet = CardChoice(problem), Bonds(problem).unmet
+    cards, unmet = _constrain(problem)
     counts, wanted = _counts(problem)
     opened = wishes.hosts_opened(problem) if aim == "fewest-hosts" else []
     later = [wishes.on_burst_hosts(problem), opened, unmet, *wishes.crowding(problem)]
@@ -88,6 +84,34 @@ def solve(ledger: Ledger, batches: Sequence[Batch], aim: Aim, deadline: float) -
     solution.preferred = usual is not None and _beats([*counts.values(), *later], values, usual)
     solution.suggestions = list(_suggestions(problem, cards, values))
     return solution
+
+
+def fit(ledger: Ledger, batches: Sequence[Batch], deadline: float) -> tuple[list[Suggestion], int]:
+    """As many as possible, whatever their priority and wishes, and a bound on that number.
+
+    Raises TooLarge as `solve` does.
+    """
+    problem = _problem(ledger, batches, deadline)
+    if not problem.ordinary:
+        return [], 0
+    cards, _ = _constrain(problem)
+    values, bound, _ = problem.program.minimize(ones(problem.ordinary, -1), deadline)
+    most = -ceil(max(bound, -problem.wanted.total()) - _TOLERANCE)
+    return [] if values is None else list(_suggestions(problem, cards, values)), most
+
+
+def _problem(ledger: Ledger, batches: Sequence[Batch], deadline: float) -> Problem:
+    entries = int(_ENTRIES_PER_SECOND * (deadline - time.monotonic()))
+    return Problem(ledger, batches, Program(deadline, entries))
+
+
+def _constrain(problem: Problem) -> tuple[CardChoice, Terms]:
+    """Returns with the choice of cards the count of soft terms that are gone against."""
+    capacity.limit_hosts(problem)
+    capacity.limit_services(problem)
+    capacity.limit_datastores(problem)
+    limit_skew(problem)
+    return CardChoice(problem), Bonds(problem).unmet
 
 
 def _counts(problem: Problem) -> tuple[dict[int, Terms], Counter[int]]:

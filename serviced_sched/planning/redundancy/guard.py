@@ -1,10 +1,132 @@
-"""A pool that requires redundancy refuses what would lose it."""
+"""A pool that requires redundancy refuses what would lose it, or make its lack worse."""
 
-from serviced_sched.model.assignment import Copy
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from serviced_sched.model.assignment import Copy, primary_claim
 from serviced_sched.model.service import Service
+from serviced_sched.model.units import counted
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.table import Mask, per_domain
+from serviced_sched.planning import standbys
+from serviced_sched.planning.redundancy.doubts import doubts
+from serviced_sched.planning.redundancy.losses import losing, loss_name, unrestricted
+from serviced_sched.planning.redundancy.searching import WORK, Work, arrange
+from serviced_sched.planning.redundancy.seating import Arrangement
 from serviced_sched.planning.working import WorkingState
+
+_WORK = 5 * WORK  # for all losses together; after that, each has only the greedy passes
+_FIRST_SERIAL = -(2**62)  # far from those of the ledger's own trials
+
+
+class Arrival(NamedTuple):
+    service: Service  # as it asks for its slot
+    host: str
+    claims: tuple[str, ...] | None = None  # None: the rules' own choice
 
 
 def objection(state: WorkingState, service: Service, host: str, leaving: Copy | None) -> str:
     """Why one more instance may not go there. For a move, `leaving` is out of the ledger."""
-    return ""
+    return objection_to(state, [Arrival(service, host)], leaving)
+
+
+def objection_to(
+    state: WorkingState, arrivals: Sequence[Arrival], leaving: Copy | None = None
+) -> str:
+    """Why they may not all be placed. They are of one pool."""
+    pool = state.snapshot.pool(arrivals[0].service.pool)
+    if not pool.redundancy:
+        return ""
+    ledger, table = state.ledger, state.ledger.table
+    domains = table.domains(pool.redundancy)
+    own = int(domains.codes[table.row[arrivals[-1].host]])
+    with unrestricted(ledger), _arrived(ledger, arrivals, leaving) as new:
+        unsure = doubts(state, domains.codes, pool.name, tied=False)
+        if not unsure:
+            return ""
+        # One that is refused asks again at every step, mostly with nothing changed.
+        used = table.used_cpu, table.used_memory, table.instances, table.held_memory, table.emptying
+        question = "objection", tuple(new), leaving, hash(b"".join(v.tobytes() for v in used))
+        if question not in state.findings:
+            state.findings[question] = ""
+            work = Work(_WORK)
+            for code in sorted(unsure, key=lambda code: code != own):
+                gone = domains.codes == code
+                after = _outcome(state, gone, unsure[code], work)
+                if not after.left:
+                    continue
+                with ledger.without(new), _entered(ledger, [leaving] if leaving else []):
+                    stayed = [copy for copy in unsure[code] if copy not in new]
+                    stayed += [leaving] if leaving and gone[table.row[leaving.host]] else []
+                    before = _outcome(state, gone, stayed, work)
+                if len(after.left) > len(before.left):
+                    loss = loss_name(pool.redundancy, domains.values[code])
+                    state.findings[question] = _refusal(pool.name, arrivals[-1].host, loss, after)
+                    break
+    return str(state.findings[question])
+
+
+def likelier_half(state: WorkingState, service: Service, hosts: Mask) -> Mask:
+    """Of these hosts, those whose loss would cost the least."""
+    table, rows = state.ledger.table, np.flatnonzero(hosts)
+    used = table.used_memory if service.memory else table.used_cpu
+    costs = [table.instances, used]
+    if label := state.snapshot.pool(service.pool).redundancy:
+        costs.append(per_domain(table.domains(label), used)[table.domains(label).codes])
+    half = np.zeros(len(table), bool)
+    half[rows[np.lexsort([cost[rows] for cost in costs])][: (len(rows) + 1) // 2]] = True
+    return half
+
+
+def _outcome(state: WorkingState, gone: Mask, copies: list[Copy], work: Work) -> Arrangement:
+    with losing(state, gone, copies) as aftermath:
+        return arrange(state.ledger, aftermath.needs, Work(WORK, work))
+
+
+def _refusal(pool: str, host: str, loss: str, after: Arrangement) -> str:
+    stuck = counted(len(after.left), "instance")
+    verb = "would" if after.is_decided else "might"
+    return (
+        f"{host} has room, but pool {pool} requires redundancy, "
+        f"and losing {loss} {verb} then leave {stuck} stuck"
+    )
+
+
+@contextmanager
+def _arrived(
+    ledger: Ledger, arrivals: Sequence[Arrival], leaving: Copy | None
+) -> Iterator[Collection[Copy]]:
+    """Each with the standby that it would be given."""
+    new: dict[Copy, None] = {}
+
+    def enter(copy: Copy) -> None:
+        ledger.add(copy)
+        new[copy] = None
+
+    try:
+        for service, host, claims in arrivals:
+            serial = _FIRST_SERIAL - len(new)
+            slot = service.key, leaving.index if leaving else serial
+            for other in standbys.secondary(ledger, service, host).hosts if service.standby else ():
+                held = (*ledger.claims(service, other), primary_claim(host))
+                enter(Copy(*slot, other, serial - 1, service.revision, goal="standby", claims=held))
+            taken = ledger.claims(service, host) if claims is None else claims
+            enter(Copy(*slot, host, serial, service.revision, claims=taken))
+        yield new
+    finally:
+        for copy in new:
+            ledger.remove(copy)
+
+
+@contextmanager
+def _entered(ledger: Ledger, copies: list[Copy]) -> Iterator[None]:
+    for copy in copies:
+        ledger.add(copy)
+    try:
+        yield
+    finally:
+        for copy in copies:
+            ledger.remove(copy)

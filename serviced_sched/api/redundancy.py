@@ -1,0 +1,86 @@
+"""`check` and `capacity` as JSON. The API and `--cluster FILE` share these."""
+
+from collections.abc import Callable
+
+from serviced_sched.api.views import Json, slot
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.service import BY_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Task, revision_of
+from serviced_sched.model.units import parse_cpu, parse_size, to_cores
+from serviced_sched.planning.intents import find_service
+from serviced_sched.planning.redundancy.capacity import capacity
+from serviced_sched.planning.redundancy.checking import check
+
+_PROBE = "(new)"  # no service can have this name
+
+
+def check_report(snapshot: Snapshot, now: float, lose: str, time_limit: float) -> Json:
+    result = check(snapshot, now, lose, time_limit)
+    return {
+        "redundant": not result.failures,
+        "by": lose,
+        "losses": result.losses,
+        "failures": [
+            {
+                "lose": failure.lose,
+                "verdict": failure.verdict,
+                "unplaced": failure.unplaced,
+                "instances": [
+                    slot(copy.service, copy.index) | {"host": copy.host, "reason": reason}
+                    for copy, reason in failure.reasons.items()
+                ],
+            }
+            for failure in result.failures
+        ],
+        "warnings": result.warnings,
+    }
+
+
+def capacity_report(
+    snapshot: Snapshot,
+    now: float,
+    service: str | None = None,
+    *,
+    cpu: str | None = None,
+    memory: str | None = None,
+    pool: str | None = None,
+    lose: str | None = None,
+) -> Json:
+    if service is None:
+        wanted = _of_size(cpu, memory, DEFAULT_POOL if pool is None else pool)
+    elif (cpu, memory, pool) == (None, None, None):
+        wanted = find_service(snapshot, service)
+    else:
+        raise BadInput(
+            "a service has its own size and pool; give either it or cpu, memory and pool"
+        )
+    label = snapshot.pool(wanted.pool).redundancy or BY_HOST if lose is None else lose
+    result = capacity(snapshot, now, wanted, label)
+    return {
+        "service": None if service is None else wanted.key,
+        "pool": wanted.pool,
+        "cpu": to_cores(result.service.cpu),
+        "memory": result.service.memory,
+        "fit": result.fit,
+        "fit_redundant": result.redundant,
+        "by": label,
+        "limits": [{"rule": rule, "hosts": hosts} for rule, hosts in result.limits],
+        "limiting_loss": result.stuck or None,
+        "warnings": result.warnings,
+    }
+
+
+def _of_size(cpu: str | None, memory: str | None, pool: str) -> Service:
+    cores, size = _amount("cpu", parse_cpu, cpu), _amount("memory", parse_size, memory)
+    if not (cores or size):
+        raise BadInput("name a service, or give a cpu or a memory above 0, such as --memory 2G")
+    return Service(_PROBE, revision=revision_of(Task()), cpu=cores, memory=size, pool=pool)
+
+
+def _amount(name: str, parse: Callable[[str], int], text: str | None) -> int:
+    try:
+        return 0 if text is None else parse(text)
+    except ValueError as error:
+        raise BadInput(Problem(str(error), name)) from None

@@ -1,0 +1,167 @@
+"""How many more instances fit, placed as the leader would place them."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy, primary_claim
+from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
+from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.choosing import choose
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning import standbys
+from serviced_sched.planning.filling import find_hosts
+from serviced_sched.planning.redundancy.checking import settle
+from serviced_sched.planning.redundancy.doubts import doubts
+from serviced_sched.planning.redundancy.losses import check_label, losing, loss_name
+from serviced_sched.planning.redundancy.repairing import bounded
+from serviced_sched.planning.working import WorkingState
+
+_MAX_GUARDED_HOSTS = 64  # in a larger pool, the guard's other choices are too dear to follow
+
+Loss = tuple[str, int]  # a label, and the code of its value
+
+
+class Capacity(NamedTuple):
+    service: Service  # as it is placed
+    fit: int
+    redundant: int
+    limits: list[tuple[str, int]]  # each rule, and on how many hosts it is the one that refuses
+    stuck: str  # the loss that one more than `redundant` would not survive, if there is one
+    warnings: list[str]
+
+
+def capacity(snapshot: Snapshot, now: float, service: Service, label: str) -> Capacity:
+    state = WorkingState(snapshot)
+    ledger, table, pool = state.ledger, state.ledger.table, snapshot.pool(service.pool)
+    check_label(table, label)
+    if service.pool not in table.pools:
+        hint = did_you_mean(service.pool, table.pools) or "; `hosts` lists the pools"
+        raise NotFound(f"pool {service.pool} has no hosts{hint}")
+    if service.instances == PER_HOST:
+        raise BadInput(f"{service.key} is per-host, so it has no count to raise; give a size")
+    warnings = list(settle(state, now))
+    state.set_service(service.key, replace(service, state="running", instances=MAX_INSTANCES))
+    service = ledger.service(service.key)
+    growth = _Growth(ledger, service)
+    growth.fill(None)
+    fit, limits = len(growth), _limits(ledger, service) if len(growth) < MAX_INSTANCES else []
+    labels = list(dict.fromkeys(filter(None, (label, pool.redundancy))))
+    redundant, loss = _longest_redundant(state, growth, labels)
+    in_pool = sum(host.pool == pool.name for host in table.hosts)
+    if redundant < fit and pool.redundancy and in_pool <= _MAX_GUARDED_HOSTS:
+        growth.resize(0)
+        most = len(find_hosts(state, service, fit, None, guarded=True).hosts)
+        guarded = _Growth(ledger, service)
+        guarded.fill(find_hosts(state, service, most, None, guarded=True).hosts)
+        if redundant < most == len(guarded) and not _first_stuck(state, service, labels):
+            redundant = most
+    stuck = loss_name(loss[0], table.domains(loss[0]).values[loss[1]]) if loss else ""
+    return Capacity(
+        service, fit, redundant, limits, stuck if redundant < fit or not fit else "", warnings
+    )
+
+
+class _Growth:
+    """New instances in the order of their placing, of which the ledger holds the first so many."""
+
+    def __init__(self, ledger: Ledger, service: Service) -> None:
+        self._ledger, self.service = ledger, service
+        self._instances: list[list[Copy]] = []  # each with its standby
+        self._entered = 0
+
+    def __len__(self) -> int:
+        return len(self._instances)
+
+    def fill(self, hosts: list[str] | None) -> None:
+        """On these hosts, or else on all that its strategy chooses."""
+        ledger, service = self._ledger, self.service
+        if hosts is None and service.standby:
+            while len(self) < MAX_INSTANCES and (one := choose(ledger, service, 1).hosts):
+                if not self._add(one[0]):
+                    return
+            return
+        for host in choose(ledger, service, MAX_INSTANCES).hosts if hosts is None else hosts:
+            self._add(host)
+
+    def resize(self, count: int) -> None:
+        for copies in self._instances[self._entered : count]:
+            for copy in copies:
+                self._ledger.add(copy)
+        for copies in self._instances[count : self._entered]:
+            for copy in copies:
+                self._ledger.remove(copy)
+        self._entered = count
+
+    def _add(self, host: str) -> bool:
+        ledger, service, number = self._ledger, self.service, -(2**61) - len(self)
+        new = Copy(service.key, number, host, number, service.revision)
+        copies = [replace(new, claims=ledger.claims(service, host))]
+        if service.standby:
+            if not (others := standbys.secondary(ledger, service, host).hosts):
+                return False
+            claims = (*ledger.claims(service, others[0]), primary_claim(host))
+            copies.append(replace(new, host=others[0], goal="standby", claims=claims))
+        self._instances.append(copies)
+        self.resize(len(self))
+        return True
+
+
+def _limits(ledger: Ledger, service: Service) -> list[tuple[str, int]]:
+    """Each host of the pool counts once, under the first rule that refuses it."""
+    left = ledger.table.column(lambda host: host.pool == service.pool) > 0
+    counts: Counter[str] = Counter()
+    for rule in ledger.rules:
+        if (room := rule.room(service)) is not None:
+            counts[rule.name] += int((left & (room == 0)).sum())
+            left &= room > 0
+    counts["standby" if service.standby else "strategy"] = int(left.sum())
+    return (+counts).most_common()
+
+
+def _longest_redundant(
+    state: WorkingState, growth: _Growth, labels: list[str]
+) -> tuple[int, Loss | None]:
+    """It bisects on one loss that is known to fail, as trying them all is the dear part."""
+    count, loss, service = len(growth), None, growth.service
+
+    def fails(loss: Loss) -> Callable[[int], bool]:
+        def after(count: int) -> bool:
+            growth.resize(count)
+            codes = state.ledger.table.domains(loss[0]).codes == loss[1]
+            copies = doubts(state, codes.astype(np.int64), service.pool).get(1, [])
+            return _is_stuck(state, loss, copies)
+
+        return after
+
+    while found := _first_stuck(state, service, labels):
+        loss = found
+        if not count:
+            break
+        count = max(bisect_left(range(count), True, key=fails(loss)) - 1, 0)
+        growth.resize(count)
+    return count, loss
+
+
+def _first_stuck(state: WorkingState, service: Service, labels: list[str]) -> Loss | None:
+    for label in labels:
+        unsure = doubts(state, state.ledger.table.domains(label).codes, service.pool)
+        for code in sorted(unsure, key=lambda code: -_weight(state.ledger, unsure[code])):
+            if _is_stuck(state, (label, code), unsure[code]):
+                return label, code
+    return None
+
+
+def _weight(ledger: Ledger, copies: list[Copy]) -> int:
+    return sum(ledger.service(copy.service).memory for copy in copies)
+
+
+def _is_stuck(state: WorkingState, loss: Loss, copies: list[Copy]) -> bool:
+    gone = state.ledger.table.domains(loss[0]).codes == loss[1]
+    with losing(state, gone, copies) as (needs, tied):
+        return bool(tied or bounded(state.ledger, needs).left)

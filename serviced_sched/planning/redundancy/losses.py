@@ -1,0 +1,160 @@
+"""What can be lost at once, and what the cluster then owes a new host."""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy, primary_of
+from serviced_sched.model.errors import BadInput, did_you_mean
+from serviced_sched.model.service import BY_HOST, PER_HOST, Service
+from serviced_sched.model.storage import DiskPlace, claimed_disks
+from serviced_sched.placement.choosing import choose
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.interface import Restriction
+from serviced_sched.placement.table import HostTable, Mask
+from serviced_sched.planning.working import WorkingState
+
+
+class Need(NamedTuple):
+    """An instance that must find another host."""
+
+    copy: Copy
+    asks: tuple[Service, ...]  # as it asks with its disks; then without, if they are disposable
+
+    @property
+    def service(self) -> Service:
+        return self.asks[0]
+
+
+class Aftermath(NamedTuple):
+    needs: list[Need]
+    tied: dict[Copy, str]  # why each can go nowhere else
+
+
+def check_label(table: HostTable, label: str) -> None:
+    if label != BY_HOST and label not in table.label_names:
+        known = [BY_HOST, *sorted(table.label_names)]
+        hint = did_you_mean(label, known) or f"; choose from {', '.join(known[:10])}"
+        if label in table.row:
+            hint = f"; to lose that one host, use `plan --without {label}`"
+        raise BadInput(f"no host has a label {label!r}{hint}")
+
+
+def loss_name(label: str, value: object) -> str:
+    return str(value) if label == BY_HOST else f"{label} {value}"
+
+
+def is_owed(service: Service) -> bool:
+    """Whether a lost instance of it is replaced. One with no record has no revision."""
+    return service.state == "running" and service.instances != PER_HOST and bool(service.revision)
+
+
+@contextmanager
+def losing(
+    state: WorkingState, gone: Mask, only: Collection[Copy] | None = None, *, takeovers: bool = True
+) -> Iterator[Aftermath]:
+    """The ledger as it is once the leader has given these hosts up, and standbys have taken over.
+
+    `only` limits the copies that are reported.
+    """
+    ledger, table = state.ledger, state.ledger.table
+    rows = np.flatnonzero(gone).tolist()
+    hosts = {table.names[row] for row in rows}
+    copies = [copy for row in rows for copy in ledger.copies_on(table.names[row])]
+    with ExitStack() as stack:
+        stack.callback(setattr, table, "lost", table.lost)
+        table.lost = table.lost | gone
+        stack.enter_context(ledger.emptying(table.emptying | gone))
+        stack.enter_context(ledger.within(~gone))
+        paired = [c for c in copies if takeovers and ledger.service(c.service).standby]
+        saved = _take_over(ledger, _orphans(ledger, paired, hosts), stack)
+        wanted = copies if only is None else only
+        aftermath = Aftermath([], {})
+        for copy in _orphans(ledger, [copy for copy in wanted if copy not in saved], hosts):
+            found = _need(state, copy)
+            if isinstance(found, str):
+                aftermath.tied[copy] = found
+            else:
+                aftermath.needs.append(found)
+        yield aftermath
+
+
+@contextmanager
+def unrestricted(ledger: Ledger) -> Iterator[None]:
+    """What limits the decision in hand will not limit a later repair."""
+    rules, vacated = ledger.rules, ledger.vacated
+    ledger.rules, ledger.vacated = [r for r in rules if not isinstance(r, Restriction)], None
+    try:
+        yield
+    finally:
+        ledger.rules, ledger.vacated = rules, vacated
+
+
+def _orphans(ledger: Ledger, copies: list[Copy], hosts: set[str]) -> list[Copy]:
+    """One for each slot that is left empty. A slot that is moving needs only one of its hosts."""
+    found: dict[tuple[str, int], Copy] = {}
+    moving: dict[str, set[int]] = {}
+    for copy in copies:
+        if (copy.is_active or copy.is_successor) and is_owed(ledger.service(copy.service)):
+            if copy.service not in moving:
+                moving[copy.service] = _kept_elsewhere(ledger, copy.service, hosts)
+            if copy.index not in moving[copy.service]:
+                found.setdefault((copy.service, copy.index), copy)
+    return list(found.values())
+
+
+def _kept_elsewhere(ledger: Ledger, key: str, hosts: set[str]) -> set[int]:
+    table = ledger.table
+    others = (copy for copy in ledger.copies_of(key) if copy.host not in hosts)
+    live = (copy for copy in others if copy.is_active or copy.is_successor)
+    return {copy.index for copy in live if not table.lost[table.row[copy.host]]}
+
+
+def _take_over(ledger: Ledger, primaries: list[Copy], stack: ExitStack) -> set[Copy]:
+    """Returns the copies that are replaced so, until the stack is closed."""
+
+    def turn(copy: Copy) -> tuple[int, int, str, int]:
+        service = ledger.service(copy.service)
+        return -service.priority, service.order, copy.service, copy.index
+
+    pairs = [
+        (old, spare)
+        for old in sorted(primaries, key=turn)
+        for spare in ledger.copies_of(old.service)
+        if spare.goal == "standby" and spare.index == old.index
+    ]
+    saved = set()
+    for primary, group in groupby(pairs, lambda pair: primary_of(pair[1])):
+        with ledger.standbys.after_losing(primary):
+            for old, spare in group:
+                asking = ledger.for_slot(ledger.service(old.service), old.index)
+                with ledger.without([spare]):
+                    if old in saved or not choose(ledger, asking, 1, spare.host).hosts:
+                        continue
+                stack.enter_context(ledger.without([spare]))
+                stack.enter_context(ledger.trial())(asking, spare.host)
+                saved.add(old)
+    return saved
+
+
+def _need(state: WorkingState, copy: Copy) -> Need | str:
+    ledger, service = state.ledger, state.ledger.service(copy.service)
+    if service.host == copy.host:
+        return f"it is pinned to {copy.host}"
+    if not service.task.volumes:
+        return Need(copy, (service,))
+    # By its claims as well, since the disks of a copy that is only being tried are not on record.
+    disks = {v: DiskPlace(c.datastore, copy.host) for v, c in claimed_disks(copy.claims).items()}
+    disks |= ledger.disks.of_slot(copy.service, copy.index)
+    stores = state.snapshot.datastores
+    used = (disks[v.source].datastore for v in service.sized_volumes if v.source in disks)
+    if service.has_named_volume or any(s in stores and not stores[s].shared for s in used):
+        if service.disposable_data:
+            return Need(copy, (service,))
+        return f"its data is on {copy.host} (disposable_data: true would let it move)"
+    fresh = (service,) if disks and service.disposable_data else ()
+    return Need(copy, (replace(service, disks=disks), *fresh))

@@ -13,7 +13,7 @@ def wait_for_job(client: Client, job_id: str, timeout: float) -> bool:
     lines = follow(client, lambda client: list(_lines(client.job(job_id))), timeout)
     assert lines is not None
     if lines[0].state == "waiting":
-        advice = f"The job goes on: `jobs watch {job_id}` follows it, and `jobs cancel` ends it."
+        advice = f"The job goes on: `jobs watch {job_id}` follows it."
         tell("error", f"{too_late(timeout, lines)}\n{advice}")
     elif lines[0].state == "failed":
         tell("error", lines[0].text)

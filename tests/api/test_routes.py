@@ -154,6 +154,10 @@ def test_the_manual_names_every_route_and_field(http, client):
     answers = [client.plan(definitions), client.apply(definitions)]
     until(lambda: client.instances("documented")[0]["ready"])
     answers += [client.status(), client.hosts(), client.services(), client.instances()]
+    job = client.reschedule("documented", 0)["job"]
+    answers += [client.history("documented"), client.drain("host-1", dry_run=True)]
+    answers += [client.uncordon("host-1"), client.jobs(), client.job(job), client.score()]
+    answers += [client.check(), client.capacity(memory="1G"), client.explain("documented")]
     answers += [client.events(), http.post("/v1/plan", content=b"{").json()]
 
     def keys_in(value):

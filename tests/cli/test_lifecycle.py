@@ -92,6 +92,7 @@ def test_a_bad_timeout_is_refused_before_anything_is_stored(live, app):
     assert not app.services()
 
 
+@pytest.mark.full
 def test_a_wait_ends_near_its_deadline_when_the_agent_hangs(machine):
     up = machine.up()
     file = machine.write("huge.json", {"services": [IDLE | {"name": "huge", "memory": "900T"}]})

@@ -62,6 +62,7 @@ def test_the_demo_serves_http_without_docker_until_ctrl_c(machine):
     assert "Traceback" not in up.err
 
 
+@pytest.mark.full
 def test_services_counts_and_hosts_survive_a_restart(machine):
     up = machine.up(idle_file(machine), "--hosts", 2)
     machine.run("scale", "web", 2, "--wait")
@@ -82,6 +83,7 @@ def test_services_counts_and_hosts_survive_a_restart(machine):
     assert smaller.signal() == 0  # while it still waits for the services
 
 
+@pytest.mark.full
 def test_processes_are_adopted_after_sigkill(machine):
     file = idle_file(machine, instances=3)
     up = machine.up(file, "--hosts", 3)
@@ -100,6 +102,7 @@ def test_processes_are_adopted_after_sigkill(machine):
     assert not sleepers(machine)
 
 
+@pytest.mark.full
 def test_a_second_up_needs_a_data_dir_of_its_own(machine):
     address = f"127.0.0.1:{free_port()}"
     machine.up("--listen", address)
@@ -138,6 +141,7 @@ def test_a_service_with_an_image_runs_in_docker_until_ctrl_c(
     assert not docker_client.containers.list(all=True, filters=ours)
 
 
+@pytest.mark.full
 def test_a_bad_file_starts_nothing_not_even_what_was_stored(machine):
     trace = machine.folder / "trace"
     up = machine.up(idle_file(machine, command=f"echo started >> '{trace}'; exec sleep 600"))

@@ -87,7 +87,7 @@ def test_a_hosts_secret_opens_its_own_logs_and_nothing_else(cluster, agents, tal
         assert a.get(route, token).status_code == 401
     assert b.get(route, secret).status_code == 401
     routes = [
-        (method, path.format(id=talker["id"], service="talker", verb="stop"))
+        (method, path.format(id=talker["id"], service="talker", verb="stop", host="a", job="1"))
         for path, methods in a.get("/openapi.json", cluster.token).json()["paths"].items()
         for method in methods
         if path.startswith("/v1/")

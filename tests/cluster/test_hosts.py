@@ -30,6 +30,7 @@ def test_hosts_register_their_size_less_a_reserve_with_labels_and_a_pool(cluster
     assert [each.host for each in cluster.docker.running(app)] == ["measured", "given"]
 
 
+@pytest.mark.full
 def test_a_plain_command_runs_only_on_a_host_that_offers_processes(cluster, tmp_path):
     cluster.start("a")
     pid_file = tmp_path / "pid"
@@ -66,6 +67,7 @@ def docker_relay(tmp_path_factory):
         relay.cut()
 
 
+@pytest.mark.full
 def test_a_docker_daemon_out_of_reach_is_a_visible_state_that_passes(
     cluster, service, docker_relay
 ):
@@ -93,3 +95,17 @@ def test_a_docker_daemon_out_of_reach_is_a_visible_state_that_passes(
     assert cluster.host_states() == {"a": "ready"}
     assert cluster.docker.containers(app) == before
     assert cluster.client.instances()[0]["restarts"] == 0
+
+
+@pytest.mark.full
+def test_a_host_is_removed_once_it_is_drained_and_its_agent_has_stopped(cluster, service):
+    _, leaving = cluster.start("a", "b")
+    app = cluster.deploy(service("web", instances=2, strategy="prefer-separate"))
+    cluster.run("drain", "b", "--wait")
+    assert "stop its agent" in cluster.run("remove-host", "b", status=1).stderr
+
+    leaving.stop()
+    until(lambda: cluster.host_states()["b"] == "unreachable", what="the host to be missed")
+    assert cluster.run("remove-host", "b").stdout == "b: removed\n"
+    until(lambda: cluster.host_states() == {"a": "ready"}, what="the host to be forgotten")
+    assert [each.host for each in cluster.docker.running(app)] == ["a", "a"]

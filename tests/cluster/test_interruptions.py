@@ -134,6 +134,7 @@ def test_a_wiped_root_stops_no_container_even_once_a_new_cluster_runs(cluster, s
     assert cluster.docker.containers(app) == before
 
 
+@pytest.mark.full
 def test_a_host_reports_afresh_to_a_store_that_was_restored(cluster, service, wipe):
     (agent,) = cluster.start("a")
     app = deploy_on_a(cluster, service, 1)

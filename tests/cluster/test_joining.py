@@ -1,11 +1,14 @@
 """Who may join a cluster, and when."""
 
+import pytest
+
 from serviced_sched.model.membership import FORMAT_VERSION, Cluster
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
 from tests.support.waiting import until
 
 
+@pytest.mark.full
 def test_a_second_live_agent_of_one_name_is_refused_from_any_data_dir(cluster, service):
     (original,) = cluster.start("a", session_timeout=4, label="who=original")
     app = cluster.deploy(service("web"))
@@ -24,6 +27,7 @@ def test_a_second_live_agent_of_one_name_is_refused_from_any_data_dir(cluster, s
     assert cluster.docker.containers(app) == before
 
 
+@pytest.mark.full
 def test_a_dead_agents_name_passes_to_a_new_data_dir_once_its_session_ends(cluster, service):
     (dead,) = cluster.start("a", session_timeout=4)
     app = cluster.deploy(service("web"))
@@ -52,6 +56,7 @@ def test_a_store_in_a_newer_format_is_refused_and_left_as_it_is(cluster):
     assert records == {layout.CLUSTER: (newer, 0)}
 
 
+@pytest.mark.full
 def test_an_agent_started_before_zookeeper_is_alive_but_unready_until_it_joins(cluster, service):
     relay = cluster.relay()
     relay.cut()

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 from serviced_sched.store import election, layout
 from tests.support.waiting import until
 
@@ -26,6 +28,7 @@ def start_leader_and_standby(cluster, session_timeout):
     return first, second
 
 
+@pytest.mark.full
 def test_sigterm_hands_leadership_over_without_waiting_for_the_session(cluster, service):
     first, second = start_leader_and_standby(cluster, ENDLESS_SESSION)
     app = cluster.deploy(service("web"))
@@ -41,6 +44,7 @@ def test_sigterm_hands_leadership_over_without_waiting_for_the_session(cluster, 
     assert cluster.docker.running(app)[:1] == before
 
 
+@pytest.mark.full
 def test_a_killed_leader_that_restarts_does_not_wait_for_its_own_old_session(cluster):
     (agent,) = cluster.start("a", session_timeout=ENDLESS_SESSION)
     await_leader(cluster, agent)

@@ -20,6 +20,7 @@ SERVICES = {imported_name(service["path"]): service for service in ZENOSS_CORE["
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.full
 def test_zenoss_core_runs_on_three_hosts_with_its_start_levels_in_order(
     cluster, busybox_image, tmp_path
 ):

@@ -247,3 +247,14 @@ def test_a_successor_that_overlaps_takes_over_from_a_lost_host(simulate):
     sim.run(120, tick=5)
     assert [(row["host"], row["ready"]) for row in sim.ps()] == [("b", True)]
     assert len(sim.starts("web")) == 2
+
+
+def test_a_crash_loop_stays_stalled_for_one_reason(sim):
+    sim.behave("bad", exits_after=2, exit_code=3)
+    running(sim, web())
+    sim.apply(web("bad", monitor=5))
+    sim.run()
+    told = set()
+    sim.invariants.append(lambda: told.add(sim.services()["web"]["stalled"]))
+    sim.run(12)
+    assert told == {"web/0 on a: exited with code 3"}

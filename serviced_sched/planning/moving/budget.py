@@ -86,10 +86,13 @@ def has_failed(state: WorkingState, copy: Copy) -> bool:
         return report.health == "unhealthy" and state.in_contact(copy)
     if report.phase == "failed":
         return report.failures >= _TRIES and state.in_contact(copy)
-    exited = report.is_failing or (report.restarts > 0 and not is_proven(state, copy, 0))
-    return exited and state.in_contact(copy)
+    has_exited = report.restarts > 0 or report.exit_code is not None
+    return (
+        report.is_failing or (has_exited and not is_proven(state, copy, 0))
+    ) and state.in_contact(copy)
 
 
 def describe_failure(state: WorkingState, service: Service, copy: Copy) -> str:
     report = state.snapshot.report(copy)
-    return f"{service.name}/{copy.index} on {copy.host}: {report.message or 'it has exited'}"
+    last_exit = "exited" + f" with code {report.exit_code}" * (report.exit_code is not None)
+    return f"{service.name}/{copy.index} on {copy.host}: {report.message or last_exit}"

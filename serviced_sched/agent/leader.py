@@ -9,6 +9,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from serviced_sched.agent import narration
+from serviced_sched.agent.balancing import Balancer
 from serviced_sched.agent.meters import Meters
 from serviced_sched.agent.optimizing import Optimizer
 from serviced_sched.agent.sweeping import sweep
@@ -43,6 +44,7 @@ class Leader:
         solver: Executor | None = None,
     ) -> None:
         self._wake, self._solver = wake, solver or ThreadPoolExecutor(1, "solver")
+        self._searcher = solver or ThreadPoolExecutor(1, "balancer")  # so that it delays no solver
         self._election, self._mirror, self._clock = election, mirror, clock
         self._name, self._run = name, run
         self.meters = Meters()
@@ -87,7 +89,10 @@ class Leader:
             log.info("leading, in epoch %d", term.epoch)
             news = Event(self._clock(), "leader", f"{self._name} leads, in epoch {term.epoch}")
             optimizer = Optimizer(self._solver, self._wake)
-            self._reign = _Reign(term, self._mirror, cluster, news, self.meters, optimizer)
+            balancer = Balancer(self._searcher, self._wake)
+            self._reign = _Reign(
+                term, self._mirror, cluster, news, self.meters, optimizer, balancer
+            )
             self.meters.terms.inc()
 
 
@@ -102,8 +107,9 @@ class _Reign:
         news: Event,
         meters: Meters,
         optimizer: Optimizer,
+        balancer: Balancer,
     ) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self._balancer = optimizer, balancer
         self._term, self._mirror, self._cluster = term, mirror, cluster
         self._events, self._meters = [news], meters
         self._next_sweep = news.time + _SWEEP_INTERVAL
@@ -121,6 +127,7 @@ class _Reign:
         self._catch_up(now)
         read = time.perf_counter()
         self._planner, plan = self.optimizer.step(self._planner, now)
+        plan.jobs.extend(self._balancer.step(self._planner.state, now))
         planned = time.perf_counter()
         self._events += narration.of_plan(plan, now)
         self._events += narration.of_jobs(self._planner.state.snapshot, self._told, plan, now)

@@ -13,7 +13,7 @@ from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.mix import Shape
 from serviced_sched.placement.rules.affinity import AffinityRule
 from serviced_sched.placement.scoring import HostLoad
-from serviced_sched.placement.table import Mask, Vector
+from serviced_sched.placement.table import HostTable, Mask, Vector
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger
@@ -51,6 +51,15 @@ class HostView:
         """How many soft affinities and anti-affinities each host would go against."""
         return self._ledger.rule(AffinityRule).unmet(self._service)
 
+    def reserved_shares(self) -> tuple[NDArray[np.float64], NDArray[np.float64], Mask]:
+        """As the cluster score has them, each with a row for memory and one for CPU: every host's
+        share, what one more instance would add to it, and whether it counts in this pool's."""
+        table = self._ledger.table
+        used, totals = reservations(table)
+        weights = (totals > 0) / np.maximum(totals, 1)
+        size = np.array([[self._service.memory], [self._service.cpu]])
+        return used * weights, size * weights, (totals > 0) & self.in_pool & ~table.burst
+
     def evaluate(self, ranking: str) -> NDArray[np.float64]:
         """An arithmetic expression over host facts and labels."""
         return parse_ranking(ranking).value(HostFacts(self._ledger, self._service))
@@ -71,6 +80,19 @@ def _models(cards: Cards) -> tuple[tuple[str, ...], Vector]:
     names, codes = sorted(set(models)), np.zeros_like(cards.free)
     codes[cards.present] = [names.index(model) for model in models]
     return tuple(names), codes
+
+
+def reservations(table: HostTable) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Of memory and of CPU: what is reserved, with a host's own reserve, and out of how much."""
+    reserves, totals = _sizes(table)
+    return reserves + np.array([table.used_memory, table.used_cpu]), totals.copy()
+
+
+@lru_cache(maxsize=4)  # a table never changes its hosts
+def _sizes(table: HostTable) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    reserves = table.column(lambda h: h.reserve_memory), table.column(lambda h: h.reserve_cpu)
+    memory = table.column(lambda h: round(h.memory * table.pools[h.pool].memory_overcommit))
+    return np.array(reserves, float), np.array([memory, table.real_cpu], float)
 
 
 def loads(ledger: "Ledger", service: Service) -> HostLoad:

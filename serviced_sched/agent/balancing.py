@@ -1,0 +1,109 @@
+"""Automatic rebalancing. The search runs on a copy, off the leader's loop."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
+
+from serviced_sched.model.host import Host
+from serviced_sched.model.job import Job
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.balancing.rebalancing import Rebalance, moving_job, rebalance
+from serviced_sched.planning.balancing.score import total
+from serviced_sched.planning.working import WorkingState
+
+log = logging.getLogger(__name__)
+
+_INTERVAL = 10.0  # between looks at the cluster
+_LEAST_PAUSE = 60.0  # after a rebalance that failed or was cancelled
+
+
+class _Search(NamedTuple):
+    answer: Future[Rebalance]
+    snapshot: Snapshot
+
+
+class Balancer:
+    """For one term. A new leader cannot know how long a host has stood, so all settle anew."""
+
+    def __init__(self, executor: Executor, wake: Callable[[], None]) -> None:
+        self._executor, self._wake = executor, wake
+        self._hosts: dict[str, Host] = {}
+        self._since: dict[str, float] = {}  # when each host's state last changed
+        self._search: _Search | None = None
+        self._searched: object = None  # the situation
+        self._looked = float("-inf")
+
+    def step(self, state: WorkingState, now: float) -> list[Job]:
+        """After the planner's step. Returns the job that it has submitted, for storing."""
+        snapshot = state.snapshot
+        self._watch(snapshot.hosts, now)
+        if not self._search:
+            if snapshot.settings.auto_rebalance and not 0 <= now - self._looked < _INTERVAL:
+                self._looked = now
+                self._begin(snapshot, now)
+        elif self._search.answer.done():
+            search, self._search, self._looked = self._search, None, now
+            if job := self._conclude(search, snapshot, now):
+                state.jobs.submit(job, now)
+                return state.jobs.take_edits()[0]
+        return []
+
+    def _watch(self, hosts: dict[str, Host], now: float) -> None:
+        if hosts != self._hosts:
+            known = self._hosts
+            steady = {n for n, host in hosts.items() if n in known and known[n].state == host.state}
+            self._since = {name: self._since[name] if name in steady else now for name in hosts}
+            self._hosts = dict(hosts)
+
+    def _unsettled(self, snapshot: Snapshot, now: float) -> set[str]:
+        settle = snapshot.settings.rebalance_settle
+        return {name for name, since in self._since.items() if now - since < settle}
+
+    def _begin(self, snapshot: Snapshot, now: float) -> None:
+        left_out = self._unsettled(snapshot, now)
+        if not _may_act(snapshot, now) or len(snapshot.hosts) - len(left_out) < 2:
+            return
+        own = snapshot.fork()
+        ready = [own.report(copy).ready for copy in own.copies()]
+        tables = own.hosts, own.pools, own.services, own.assignments, own.datastores
+        situation = *tables, own.settings, ready, left_out, len(own.open_jobs())
+        if situation == self._searched:
+            return
+        try:
+            answer = self._executor.submit(_search, own, now, left_out)
+        except RuntimeError as error:  # no thread is to be had
+            log.warning("the search for a rebalance could not be started: %s", error)
+            return
+        answer.add_done_callback(lambda _: self._wake())
+        self._search, self._searched = _Search(answer, own), situation
+
+    def _conclude(self, search: _Search, snapshot: Snapshot, now: float) -> Job | None:
+        if error := search.answer.exception():
+            log.error("the search for a rebalance failed", exc_info=error)
+            return None
+        plan = search.answer.result()
+        if not plan.moves or plan.gain < snapshot.settings.rebalance_gain:
+            return None
+        self._searched = None  # whatever comes of it, there is reason to look again
+        hosts = {host for move in plan.moves for host in (move.source, move.target)}
+        then, latest = search.snapshot.assignments, snapshot.assignments
+        changed = any(then.get(host) != latest.get(host) for host in hosts)
+        if changed or hosts & self._unsettled(snapshot, now) or not _may_act(snapshot, now):
+            return None
+        reason = (
+            f"automatic: the score falls from {total(plan.before):.4f} to {total(plan.after):.4f}"
+        )
+        return Job("rebalance", reason=reason, moves=plan.moves)
+
+
+def _search(snapshot: Snapshot, now: float, left_out: set[str]) -> Rebalance:
+    return rebalance(snapshot, now, snapshot.settings.rebalance_moves, left_out=left_out)
+
+
+def _may_act(snapshot: Snapshot, now: float) -> bool:
+    """What has just failed, or been called off, is not tried again at once."""
+    pause = max(snapshot.settings.rebalance_settle, _LEAST_PAUSE)
+    ends = (snapshot.status(job) for job in snapshot.jobs.values() if job.kind == "rebalance")
+    setback = any(s.state != "done" and s.ended is not None and now - s.ended < pause for s in ends)
+    return snapshot.settings.auto_rebalance and not setback and not moving_job(snapshot)

@@ -1,0 +1,77 @@
+"""The cluster score and rebalancing, as JSON and as requests."""
+
+from typing import NamedTuple
+
+from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.views import Json, slot
+from serviced_sched.model.events import Event
+from serviced_sched.model.job import Job
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.balancing.rebalancing import (
+    Rebalance,
+    rebalance,
+    require_no_moving_job,
+)
+from serviced_sched.planning.balancing.score import Scorecard, Term, total
+from serviced_sched.planning.maintenance import numbered
+
+
+def score_report(snapshot: Snapshot) -> Json:
+    terms = Scorecard(Ledger(snapshot)).terms()
+    pools = sorted({term.pool for term in terms})
+    return {
+        "score": total(terms),
+        "pools": [{"name": p, "score": total(t for t in terms if t.pool == p)} for p in pools],
+        "terms": _terms(terms),
+    }
+
+
+class Rebalancing(NamedTuple):
+    max_moves: int | None = None
+    consolidate: bool = False
+    pool: str | None = None
+
+    def rehearse(self, snapshot: Snapshot, now: float) -> Json:
+        return self._report(snapshot, self._plan(snapshot, now))
+
+    def submit(self, operations: Operations) -> Json:
+        """A plan with no moves is not stored."""
+        snapshot, now = operations.now()
+        plan = self._plan(snapshot, now)
+        report = self._report(snapshot, plan)
+        reason = "to empty hosts" if self.consolidate else "to lower the score"
+
+        def decide(snapshot: Snapshot, now: float) -> Change:
+            require_no_moving_job(snapshot)  # one may have come during the search
+            job = numbered(snapshot, Job("rebalance", reason=reason, moves=plan.moves), now)
+            news = Event(now, job.kind, f"requested, as job {job.id}")
+            return Change(report | {"job": job.id}, [job], [news])
+
+        return operations.commit(decide) if plan.moves else report
+
+    def _plan(self, snapshot: Snapshot, now: float) -> Rebalance:
+        require_no_moving_job(snapshot)
+        return rebalance(
+            snapshot, now, self.max_moves, consolidate=self.consolidate, pool=self.pool
+        )
+
+    def _report(self, snapshot: Snapshot, plan: Rebalance) -> Json:
+        undone = self.consolidate and plan.moves and snapshot.settings.auto_rebalance
+        refill = "auto-rebalance is on and will fill the emptied hosts again; cordon them"
+        return {
+            "job": None,
+            "moves": [
+                slot(m.service, m.index) | {"from": m.source, "to": m.target} for m in plan.moves
+            ],
+            "score_before": total(plan.before),
+            "score_after": total(plan.after),
+            "terms_before": _terms(plan.before),
+            "terms_after": _terms(plan.after),
+            "emptied": plan.emptied,
+            "warnings": plan.warnings + [refill] * bool(undone),
+        }
+
+
+def _terms(terms: list[Term]) -> list[Json]:
+    return [term._asdict() | {"score": term.score} for term in terms]

@@ -1,0 +1,192 @@
+"""Moves tried on a copy of the cluster. Each passes the leader's own test, and can be undone."""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import count
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy, primary_claim
+from serviced_sched.model.report import SETTLED, HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Disk, DiskPlace
+from serviced_sched.placement.exact.admission import BALANCING
+from serviced_sched.placement.rules.storage import disks_of
+from serviced_sched.placement.table import Mask
+from serviced_sched.planning import standbys
+from serviced_sched.planning.balancing.judging import Faults
+from serviced_sched.planning.balancing.score import Scorecard, SlotId, slot_of
+from serviced_sched.planning.moving.budget import Budget, serves
+from serviced_sched.planning.moving.successors import for_move, why_tied
+from serviced_sched.planning.slots import is_current, slots_of
+from serviced_sched.planning.working import WorkingState
+
+_EVENING = (*BALANCING, "min-variance")  # the strategies that want what rebalancing wants
+_FIRST_SERIAL = 2**40  # above any real one
+_WORK_OF_A_MOVE = 8  # in questions to the rules
+
+
+class Step(NamedTuple):
+    gone: tuple[Copy, ...]  # the instance, then its standby if it has one
+    come: tuple[Copy, ...]
+    disks: list[tuple[Disk, DiskPlace | None]]  # and where each was before
+    faults: dict[SlotId, Faults]
+    warning: str
+
+
+class Draft:
+    """An instance may be moved again and again here. Only where it ends up counts."""
+
+    def __init__(
+        self, snapshot: Snapshot, now: float, pool: str | None, left_out: Collection[str]
+    ) -> None:
+        self.state = state = WorkingState(snapshot)
+        self.ledger, self.table = state.ledger, state.ledger.table
+        state.now = now
+        for host in self.table.names:  # they are written to
+            report = snapshot.reports.get(host, HostReport())
+            self.ledger.set_report(host, replace(report, copies=dict(report.copies)))
+        self.card = Scorecard(self.ledger, left_out)
+        self.takers = self.card.usable  # the hosts that may be moved to
+        self.steps: list[Step] = []
+        self.moved: dict[SlotId, str] = {}  # those that are away, in the order in which they left
+        self._budgets: dict[str, Budget] = {}
+        self._serials = count(_FIRST_SERIAL)
+        self.original = {slot_of(copy): copy for copy in self._movable(pool)}
+        self.copies = dict(self.original)
+
+    def service(self, slot: SlotId) -> Service:
+        return self.ledger.service(slot[0])
+
+    def row(self, slot: SlotId) -> int:
+        return self.table.row[self.copies[slot].host]
+
+    def is_light(self, slot: SlotId) -> bool:
+        """Whether a move loses nothing, so that it takes no broken rule to justify one."""
+        service = self.service(slot)
+        has_data = any(volume.type == "volume" for volume in service.task.volumes)
+        return not has_data and not service.gang and serves(self.state, self.original[slot])
+
+    def seeks_evenness(self, slot: SlotId) -> bool:
+        return self.card.judge.strategy(self.service(slot)) in _EVENING
+
+    def targets(self, slot: SlotId) -> Mask:
+        """The hosts worth trying. Ask without the instance."""
+        service, row = self.service(slot), self.row(slot)
+        allowed: Mask = self.takers & self.fits(service)
+        if not self.card.is_broken(slot):
+            allowed &= self.card.judge.no_worse(service, row)
+        allowed[row] = False
+        return allowed
+
+    def fits(self, service: Service) -> Mask:
+        """Even a service that oversubscribes is not moved to where it would have to."""
+        memory, cpu = self.table.free_memory, self.table.free_cpu
+        fits: Mask = (memory >= service.memory) | (not service.memory)
+        return fits & ((cpu >= service.cpu) | (not service.cpu))
+
+    def move(self, slot: SlotId, target: str = "") -> bool:
+        """With no target its strategy chooses. Nothing changes if it may not go."""
+        state, ledger, old, service = self.state, self.ledger, self.copies[slot], self.service(slot)
+        self.card.work += _WORK_OF_A_MOVE
+        gone = (old, *self._standbys(service, old))
+        with ledger.without(gone):
+            allowed = self.targets(slot)
+        if target and not allowed[self.table.row[target]]:
+            return False
+        if service.key not in self._budgets:
+            self._budgets[service.key] = Budget(state, service, slots_of(state, service).values())
+        with ledger.within(allowed):
+            found = for_move(state, service, old, self._budgets[service.key], target)
+        if isinstance(found, str):
+            return False
+        come = [replace(found.copy, goal="run", serial=next(self._serials))]
+        for standby in gone[1:]:
+            with ledger.without(gone):
+                if not (paired := self._paired(service, standby, come[0].host)):
+                    return False
+            come.append(paired)
+        self._exchange(gone, come)
+        disks = [(disk, ledger.disks.record(disk, come[0].host)) for disk in disks_of(come[0])]
+        faults = self.card.moved(old, come[0], {copy.host for copy in (*gone, *come)})
+        self.steps.append(Step(gone, tuple(come), disks, faults, found.warning))
+        return True
+
+    def move_harmlessly(self, slot: SlotId, target: str = "") -> bool:
+        """Only if no penalty comes of it, for this instance or for another."""
+        penalty = self.card.penalty
+        if not self.move(slot, target):
+            return False
+        if self.card.penalty > penalty:
+            self.undo(len(self.steps) - 1)
+            return False
+        return True
+
+    def undo(self, keep: int = 0) -> None:
+        while len(self.steps) > keep:
+            step = self.steps.pop()
+            self._exchange(step.come, step.gone)
+            for disk, place in step.disks:
+                if place:
+                    self.ledger.disks.record(replace(disk, datastore=place.datastore), place.host)
+                else:
+                    self.ledger.disks.erase(disk)
+            self.card.moved_back(step.gone[0], step.come[0], step.faults)
+
+    def replay(self, wanted: Mapping[SlotId, str]) -> bool:
+        """Starts afresh and makes each move once, when it can be made. Returns whether all were."""
+        waiting = dict(wanted)
+        self.undo()
+        while waiting:
+            made = [slot for slot, target in waiting.items() if self._make(slot, target)]
+            if not made:
+                return False
+            for slot in made:
+                del waiting[slot]
+        return True
+
+    def _make(self, slot: SlotId, target: str) -> bool:
+        is_free = self.is_light(slot) or self.card.is_broken(slot)
+        return is_free and self.move_harmlessly(slot, target)
+
+    def _exchange(self, gone: Collection[Copy], come: Collection[Copy]) -> None:
+        self.state.changes += 1
+        for copy in gone:
+            self.ledger.remove(copy)
+        for copy in come:
+            self.ledger.add(copy)
+            if copy.serial >= _FIRST_SERIAL:
+                self.state.snapshot.reports[copy.host].copies[copy.serial] = SETTLED[copy.goal]
+        new = next(iter(come))
+        self.copies[slot := slot_of(new)] = new
+        if new.host == self.original[slot].host:
+            del self.moved[slot]
+        else:
+            self.moved[slot] = new.host
+
+    def _standbys(self, service: Service, old: Copy) -> list[Copy]:
+        copies = self.ledger.copies_of(service.key) if service.standby else ()
+        return [copy for copy in copies if copy.index == old.index and copy.goal == "standby"]
+
+    def _paired(self, service: Service, standby: Copy, primary: str) -> Copy | None:
+        """The standby that the leader would give it after the move."""
+        asking = self.ledger.for_slot(service, standby.index)
+        hosts = standbys.secondary(self.ledger, asking, primary, standby.host).hosts
+        if not hosts:
+            return None
+        claims = (*self.ledger.claims(asking, hosts[0]), primary_claim(primary))
+        return replace(standby, host=hosts[0], serial=next(self._serials), claims=claims)
+
+    def _movable(self, pool: str | None) -> Iterator[Copy]:
+        state = self.state
+        for key in sorted(state.snapshot.services):
+            service = self.ledger.service(key)
+            if not service.movable or pool not in (None, service.pool) or state.jobs.update_of(key):
+                continue
+            for slot in slots_of(state, service).values():
+                copy = slot.active
+                if not copy or slot.successor or slot.stopping or not is_current(copy, service):
+                    continue
+                if self.card.present[self.table.row[copy.host]] and not why_tied(state, copy):
+                    yield copy

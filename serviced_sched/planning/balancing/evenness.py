@@ -1,0 +1,101 @@
+"""How unevenly each pool's hosts are reserved, and what a move would do to that."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serviced_sched.model.service import Service
+from serviced_sched.placement.table import HostTable, Mask, Vector
+from serviced_sched.placement.view import reservations
+
+Numbers: TypeAlias = NDArray[np.float64]
+
+RESOURCES = ("memory", "cpu")  # the first axis of every array here
+
+
+def size_of(service: Service) -> Numbers:
+    return np.array([service.memory, service.cpu], float)
+
+
+class Evenness:
+    """Keeps each pool's sum and sum of squares, so that a change costs the same at any size."""
+
+    def __init__(self, table: HostTable, counted: Mask) -> None:
+        self.pools = sorted(table.pools)
+        number = {name: position for position, name in enumerate(self.pools)}
+        self.pool = table.column(lambda host: number[host.pool])
+        self.used, totals = reservations(table)
+        totals *= counted
+        self.weight: Numbers = (totals > 0) / np.maximum(totals, 1)  # of one byte or millicore
+        self.hosts = np.maximum(self._by_pool(totals > 0), 1)
+        self.mean_total = self._by_pool(totals) / self.hosts
+        self.recount()
+
+    def recount(self) -> None:
+        shares = self.used * self.weight
+        self._sum, self._squares = self._by_pool(shares), self._by_pool(shares**2)
+
+    def add(self, row: int, size: Numbers) -> None:
+        before = self.used[:, row] * self.weight[:, row]
+        self.used[:, row] += size
+        after = self.used[:, row] * self.weight[:, row]
+        self._sum[:, self.pool[row]] += after - before
+        self._squares[:, self.pool[row]] += after**2 - before**2
+
+    def total(self) -> float:
+        return float(_deviation(self._sum, self._squares, self.hosts).sum())
+
+    def offsets(self) -> Numbers:
+        """How far each host is above its pool's mean."""
+        shares = self.used * self.weight
+        means = self._by_pool(shares) / self.hosts
+        offsets: Numbers = (shares - means[:, self.pool]) * (self.weight > 0)
+        return offsets
+
+    def deviations(self) -> Numbers:
+        """By pool, and free of the rounding that the running sums gather."""
+        return np.sqrt(self._by_pool(self.offsets() ** 2) / self.hosts)
+
+    def after_moves(self, sizes: Numbers, sources: Vector) -> Numbers:
+        """The change in the target's pool, for each of these instances and each other host."""
+        sizes = sizes[:, :, None]
+        shares = self.used * self.weight
+        arriving = sizes * self.weight[:, None]
+        leaving = sizes * self.weight[:, sources, None] * (self.pool[sources, None] == self.pool)
+        squares = arriving * (2 * shares[:, None] + arriving)
+        squares += leaving * (leaving - 2 * shares[:, sources, None])
+        return self._change(self.pool[None], arriving - leaving, squares)
+
+    def after_pairs(self, rows: Vector, amounts: Numbers, net: Numbers) -> Numbers:
+        """The change from two moves at once, each within a pool, for many such pairs.
+
+        `rows` has the source and target of one move and then of the other, `amounts` what each of
+        those four gains by its move, and `net` what it gains by both.
+        """
+        weight = self.weight.take(rows, 1)
+        sums = amounts * weight
+        squares = sums * weight * (2 * self.used.take(rows, 1) + net)
+        if len(self.pools) == 1:
+            return self._change(self.pool[:1], sums.sum(1), squares.sum(1))
+        first, second = self.pool[rows[0]], self.pool[rows[2]]
+        apart = np.array([[False], [False], [True], [True]]) & (first != second)
+        one, other = (
+            self._change(pool, (sums * part).sum(1), (squares * part).sum(1))
+            for pool, part in ((first, ~apart), (second, apart))
+        )
+        return one + other
+
+    def _change(self, pools: Vector, sums: Numbers, squares: Numbers) -> Numbers:
+        total, square, hosts = (a.take(pools, 1) for a in (self._sum, self._squares, self.hosts))
+        after = _deviation(total + sums, square + squares, hosts)
+        change: Numbers = (after - _deviation(total, square, hosts)).sum(0)
+        return change
+
+    def _by_pool(self, values: NDArray[Any]) -> Numbers:
+        return np.array([np.bincount(self.pool, row, len(self.pools)) for row in values], float)
+
+
+def _deviation(total: Numbers, squares: Numbers, hosts: Numbers) -> Numbers:
+    deviation: Numbers = np.sqrt(np.maximum(squares / hosts - (total / hosts) ** 2, 0))
+    return deviation

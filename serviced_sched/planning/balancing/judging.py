@@ -1,0 +1,130 @@
+"""What is wrong with where an instance is. The rules are asked whether they would put it there."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.exact.admission import strategy_of
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule
+from serviced_sched.placement.rules.eligibility import (
+    BurstRule,
+    CordonRule,
+    ReachableRule,
+    RuntimeUpRule,
+)
+from serviced_sched.placement.rules.interface import Preference
+from serviced_sched.placement.rules.requires import RequiresRule
+from serviced_sched.placement.table import Mask, Vector
+
+KEPT_APART = "require-separate"
+BEST_APART = "prefer-separate"
+_FOR_NEW_WORK = (ReachableRule, CordonRule, RuntimeUpRule)  # they evict nothing
+
+
+class Faults(NamedTuple):
+    broken: tuple[str, ...] = ()  # the names of rules
+    unmet: tuple[tuple[str, int], ...] = ()  # preferences, with how far each is from the best
+
+
+class Judge:
+    def __init__(self, ledger: Ledger, usable: Mask) -> None:
+        self._ledger, self._usable = ledger, usable
+        self._rules = [rule for rule in ledger.rules if not isinstance(rule, _FOR_NEW_WORK)]
+        self._bonds = ledger.rule(AffinityRule), ledger.rule(AntiAffinityRule)
+        self._related: dict[str, tuple[str, ...]] = {}
+        self._kinds: dict[str, object] = {}
+
+    def strategy(self, service: Service) -> str:
+        return "" if service.instances == PER_HOST else strategy_of(self._ledger, service)
+
+    def faults(self, copy: Copy) -> Faults:
+        ledger, row = self._ledger, self._ledger.table.row[copy.host]
+        service = ledger.for_slot(ledger.service(copy.service), copy.index)
+        with ledger.without([copy]):
+            broken = [
+                rule.name
+                for rule in self._rules
+                if (room := rule.room(service)) is not None and not room[row]
+                # A condition on usage is for the moment of placing: the instance itself changes it.
+                if not isinstance(rule, RequiresRule) or rule.is_steady(service)
+            ]
+            if self.strategy(service) == KEPT_APART and ledger.siblings(service)[row]:
+                broken.append(KEPT_APART)
+            return Faults(tuple(broken), self._unmet(service, row))
+
+    def crowding(self, service: Service) -> Faults:
+        """Of a whole service: for each instance, the siblings that it need not be beside."""
+        if self.strategy(service) != BEST_APART or not (scope := self._scope(service)).any():
+            return Faults()
+        counts = self._ledger.standing(service.key)
+        excess = int((counts * np.maximum(counts - 1 - counts[scope].min(), 0)).sum())
+        return Faults(unmet=((BEST_APART, excess),) * bool(excess))
+
+    def wishes(self, service: Service) -> list[Preference]:
+        """The weightiest first. Those that turn on free room only guide a first placement."""
+        found = []
+        for rule in self._rules:
+            if isinstance(rule, BurstRule):
+                costs = [self._ledger.table.burst * 1 for _ in rule.preferences(service)]
+            elif isinstance(rule, AffinityRule):
+                costs = [rule.unmet(service)] if self.related(service) else []
+            else:
+                costs = [cost for _, cost in rule.preferences(service)]
+            found += [Preference(rule.name, cost) for cost in costs if cost.any()]
+        return found
+
+    def no_worse(self, service: Service, row: int) -> Mask:
+        """The hosts that suit its wishes as well as this one. Ask without the instance."""
+        better, equal = np.zeros_like(self._usable), np.ones_like(self._usable)
+        for _, cost in self.wishes(service):
+            better |= equal & (cost < cost[row])
+            equal &= cost == cost[row]
+        crowd = self.crowd(service)
+        suits: Mask = (better | equal) & (crowd <= crowd[row])
+        return suits
+
+    def crowd(self, service: Service) -> Vector:
+        """The siblings on each host, for a service that minds them."""
+        minds = self.strategy(service) in (BEST_APART, KEPT_APART)
+        return self._ledger.standing(service.key) if minds else self._ledger.table.zeros()
+
+    def related(self, service: Service) -> tuple[str, ...]:
+        """The services whose faults, on any host, may change when this one moves."""
+        if service.key not in self._related:
+            bonds = [b for r in self._bonds for b in (*r.declared(service), *r.named_by(service))]
+            keys = {key for bond in bonds for key in (bond.owner, *bond.targets)}
+            if keys or not all(rule.is_steady(service) for rule in self._rules):
+                keys.add(service.key)
+            self._related[service.key] = tuple(sorted(keys))
+        return self._related[service.key]
+
+    def kind(self, copy: Copy) -> object:
+        """Copies of one kind on one host get the same answers, so only one need be asked about."""
+        service = self._ledger.service(copy.service)
+        if service.task.volumes or service.task.devices:
+            return copy
+        if copy.service not in self._kinds:
+            alone = len(self._ledger.copies_of(service.key)) == 1 and not self.related(service)
+            nameless = replace(service, name="", order=0)
+            self._kinds[copy.service] = msgspec.msgpack.encode(nameless) if alone else service.key
+        return self._kinds[copy.service]
+
+    def _unmet(self, service: Service, row: int) -> tuple[tuple[str, int], ...]:
+        """Each wish is compared only among the hosts that are alike in the weightier ones."""
+        if not (wishes := self.wishes(service)):
+            return ()
+        alike, unmet = self._scope(service), Counter[str]()
+        alike[row] = True
+        for name, cost in wishes:
+            unmet[name] += int(cost[row] - cost[alike].min())
+            alike &= cost == cost[row]
+        return tuple((+unmet).items())
+
+    def _scope(self, service: Service) -> Mask:
+        return (self._ledger.room(service, scope_only=True) > 0) & self._usable

@@ -1,0 +1,181 @@
+import random
+from collections import Counter
+from itertools import product
+from statistics import pstdev
+
+import pytest
+
+from serviced_sched.model.host import Cordon, Pool
+from serviced_sched.model.service import Affinity, Spread
+from serviced_sched.model.task import Task, Volume
+from serviced_sched.planning.balancing.rebalancing import rebalance
+from serviced_sched.planning.balancing.score import total
+from serviced_sched.planning.preview import preview
+from tests.support.builders import G, cluster, host, service
+
+WITH_DATA = Task(image="web", volumes=(Volume("volume", "data", "/data"),))
+
+
+def moves(snapshot, *budget, **options):
+    plan = rebalance(snapshot, 0, *budget, **options)
+    return [
+        (move.service.removeprefix("default."), move.source, move.target) for move in plan.moves
+    ]
+
+
+def singles(hosts, **sizes):
+    """Each keyword is a host, with the gigabytes of its one-instance services."""
+    placed = {f"{name}{n}": (name, size) for name in sizes for n, size in enumerate(sizes[name])}
+    services = [service(name, memory=size * G) for name, (_, size) in placed.items()]
+    return cluster(hosts, services, {name: [home] for name, (home, _) in placed.items()})
+
+
+def test_nothing_moves_where_nothing_is_gained():
+    assert moves(singles("ab", a=[6])) == []
+    assert moves(cluster("abc", [service("web", 12)], {"web": "abc" * 4})) == []
+    assert moves(cluster("abc", [service("web", 4)], {"web": "aabc"})) == []
+    assert moves(cluster("")) == []
+
+
+@pytest.mark.parametrize(("budget", "count"), [(0, 0), (1, 1), (3, 3), (50, 4), (None, 4)])
+def test_it_makes_no_more_moves_than_it_may_or_needs(budget, count):
+    assert len(moves(cluster("abc", [service("web", 6)], {"web": "a" * 6}), budget)) == count
+
+
+def test_it_swaps_where_no_single_move_helps_in_the_order_that_fits():
+    snapshot = singles([host(name, memory=10 * G) for name in "ab"], a=[4, 4], b=[3, 3])
+    assert [move[1:] for move in moves(snapshot)] == [("a", "b"), ("b", "a")]
+    assert moves(snapshot, 1) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_it_finds_the_best_score_within_a_budget(seed):
+    draw = random.Random(seed)
+    sizes = {"a": draw.choices(range(1, 9), k=5), "b": draw.choices(range(1, 9), k=2)}
+    each = [(home, size) for home in sizes for size in sizes[home]]
+    best = min(
+        pstdev(sum(s for to, (_, s) in zip(ends, each, strict=True) if to == h) / 64 for h in "abc")
+        for ends in product("abc", repeat=len(each))
+        if sum(to != home for to, (home, _) in zip(ends, each, strict=True)) <= 3
+    )
+    snapshot = singles([host(name, memory=64 * G) for name in "abc"], **sizes)
+    assert total(rebalance(snapshot, 0, 3).after) == pytest.approx(best)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"host": "a"},
+        {"movable": False},
+        {"task": WITH_DATA},
+        {"task": WITH_DATA, "disposable_data": True},
+        {"gang": True},
+        *({"strategy": name} for name in ("pack", "rank", "weighted", "least-waste")),
+    ],
+)
+def test_some_instances_are_not_moved_for_evenness(fields):
+    assert moves(cluster("ab", [service("web", 4, **fields)], {"web": "aaaa"})) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [
+        ({"strategy": "pack"}, 1),
+        ({"gang": True}, 1),
+        ({"task": WITH_DATA, "disposable_data": True}, 1),
+        ({"task": WITH_DATA}, 0),
+        ({"movable": False}, 0),
+    ],
+)
+def test_a_broken_rule_moves_all_but_what_is_tied(fields, count):
+    web = service("web", 3, memory=3 * G, **fields)
+    assert moves(cluster("ab", [web], {"web": "aaa"})) == [("web", "a", "b")] * count
+
+
+def test_a_packed_instance_that_must_move_is_packed_again():
+    services = [service("web", strategy="pack", requires="name != a"), service("db", host="c")]
+    assert moves(cluster("abc", services, {"web": "a", "db": "c"})) == [("web", "a", "c")]
+
+
+def test_a_broken_rule_is_mended_before_the_load_is_evened():
+    services = [service("web", 6), service("tiny", memory=1, requires="name = a")]
+    assert moves(cluster("ab", services, {"web": "a" * 6, "tiny": "b"}), 1) == [("tiny", "b", "a")]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"strategy": "prefer-separate"},
+        {"spread": (Spread("host"),)},
+        {"anti_affinity": (Affinity("web", soft=True),)},
+    ],
+)
+def test_evenness_does_not_bring_together_what_prefers_to_be_apart(fields):
+    services = [service("web", 2, **fields), service("db", memory=6 * G, host="a")]
+    assert moves(cluster("ab", services, {"web": "ab", "db": "a"})) == []
+
+
+@pytest.mark.parametrize(
+    "odd", [{"cordon": Cordon("b")}, {"unreachable_since": 0}, {"burst": True}, {"memory": 0}]
+)
+def test_a_closed_host_attracts_nothing(odd):
+    web = service("web", 4, burst=True, oversubscribe=True)
+    assert moves(cluster(["a", host("b", **odd)], [web], {"web": "aaaa"})) == []
+
+
+def test_work_returns_from_a_burst_host_but_stays_on_a_cordoned_one():
+    hosts = ["a", host("b", burst=True), host("c", cordon=Cordon("c"))]
+    assert moves(cluster(hosts, [service("web", 3, burst=True)], {"web": "bcc"})) == [
+        ("web", "b", "a")
+    ]
+
+
+def test_one_budget_serves_all_pools_unless_one_is_named():
+    hosts = ["a", "b", host("c", pool="big"), host("d", pool="big")]
+    services = [service("web", 2), service("db", 2, memory=4 * G, pool="big")]
+    snapshot = cluster(hosts, services, {"web": "aa", "db": "cc"})
+    assert moves(snapshot, 1) == [("db", "c", "d")]
+    assert moves(snapshot, pool="default") == [("web", "a", "b")]
+
+
+def test_a_primary_does_not_move_to_where_it_could_have_no_standby():
+    db = service("db", standby=True, memory=4 * G)
+    services = [db, service("big", memory=4 * G, host="a")]
+    snapshot = preview(cluster("ab", services, {"db": "a", "big": "a"}), 0).outcome
+    assert moves(snapshot) == [("db", "a", "b")]
+    snapshot.hosts["a"] = host("a", memory=7 * G)
+    assert moves(snapshot) == []
+
+
+def test_required_redundancy_is_kept():
+    """Only while b is empty could it take the large one."""
+    services = [service("big", memory=6 * G, movable=False), service("web", 2, memory=3 * G)]
+    hosts, placed = ["a", "b", host("c", memory=7 * G)], {"big": "a", "web": "cc"}
+    assert moves(cluster(hosts, services, placed)) == [("web", "c", "b")]
+    assert moves(cluster(hosts, services, placed, [Pool("default", redundancy="host")])) == []
+
+
+def test_consolidating_empties_the_most_hosts_with_the_fewest_moves():
+    plan = rebalance(
+        singles("abcd", a=[1, 1, 1, 1], b=[2, 2, 2], c=[3], d=[2]), 0, consolidate=True
+    )
+    assert (plan.emptied, len(plan.moves)) == (["c", "d"], 2)
+
+
+def test_consolidating_goes_back_on_a_choice_that_strands_the_rest():
+    snapshot = singles("abc", a=[3, 2, 2], b=[4], c=[5])
+    for name in ("b0", "c0"):
+        key = f"default.{name}"
+        snapshot.services[key] = service(name, memory=snapshot.services[key].memory, host=name[0])
+    assert Counter(target for *_, target in moves(snapshot, consolidate=True)) == {"b": 2, "c": 1}
+
+
+def test_consolidating_moves_whole_hosts_or_nothing():
+    assert moves(singles("ab", a=[3, 3], b=[2, 2]), consolidate=True) == []
+    assert moves(singles("ab", a=[1, 1], b=[1, 1]), 1, consolidate=True) == []
+
+
+def test_per_host_instances_keep_no_host_in_use():
+    services = [service("agent", "per-host"), service("web", 3)]
+    plan = rebalance(cluster("abc", services, {"agent": "abc", "web": "aab"}), 0, consolidate=True)
+    assert (plan.emptied, [move.target for move in plan.moves]) == (["b"], ["a"])

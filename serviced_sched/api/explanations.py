@@ -1,11 +1,17 @@
 """Why an instance waits, or why its host won, as JSON. The API and `--cluster FILE` share this."""
 
+from collections.abc import Iterable
+
 from serviced_sched.api.views import Json, Views, slot
+from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import NotFound
-from serviced_sched.model.service import PER_HOST
+from serviced_sched.model.job import Move
+from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.explaining import gang_fix, standing_of, survey
 from serviced_sched.planning.intents import find_service
+from serviced_sched.planning.room.holding import BY_MOVING
+from serviced_sched.planning.room.making import offer
 from serviced_sched.planning.working import WorkingState
 
 
@@ -34,7 +40,8 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
     waits, asking = views.reasons(service).get(index, ""), ledger.for_slot(service, index)
     with ledger.without(own):
         found = survey(ledger, asking, only, why_only)
-        today = standing_of(ledger, asking, placed.host, found) if placed and not only else None
+        has_choice = not only and not any("displacing" in copy.marks for copy in own)
+        today = standing_of(ledger, asking, placed.host, found) if placed and has_choice else None
 
     fix = None if placed else found.fix
     if service.gang and waits and not placed and not only and found.funnel["matching"]:
@@ -47,6 +54,8 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
         "why": (placed.why or None) if placed else None,
         "today": today,
         "fix": fix,
+        "pool": service.pool,
+        **(_room_made(state, service, placed) if placed else _offers(state, service, index, waits)),
         "funnel": dict([("hosts", len(found.verdicts)), *found.funnel.items()]),
         "nearest": [verdict.host for verdict in found.nearest if verdict.refusals][:5],
         "hosts": [
@@ -61,4 +70,41 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
             }
             for verdict in found.verdicts
         ],
+    }
+
+
+def _offers(state: WorkingState, service: Service, index: int, reason: str) -> Json:
+    report: Json = {"make_room": None, "preempt": None}
+    if not (found := offer(state, service, index, reason)):
+        return report
+    if found.moving:
+        host = next(s.host for s in found.moving.seats if s.want.vacancy.slot == index)
+        report["make_room"] = _moving(state, service, host, found.moving.moves)
+    elif found.why_no_moves:
+        report["make_room"] = _moving(state, service, None, ()) | {"reason": found.why_no_moves}
+    if stopping := found.preempting:
+        report["preempt"] = {
+            "host": next(s.host for s in stopping.seats if s.want.vacancy.slot == index),
+            "victims": [slot(c.service, c.index) | {"host": c.host} for c in stopping.victims],
+            "allowed": state.snapshot.pool(service.pool).preempt,
+        }
+    return report
+
+
+def _room_made(state: WorkingState, service: Service, copy: Copy) -> Json:
+    """The moves that are or were made for it, while their job is remembered."""
+    jobs = state.snapshot.jobs.values() if copy.why.startswith(BY_MOVING) else ()
+    own = (job for job in jobs if job.kind == "make-room" and job.service == service.key)
+    here = (job for job in own if service.gang or job.host == copy.host)
+    job = max(here, key=lambda job: job.submitted, default=None)
+    made = _moving(state, service, copy.host, job.moves) if job else None
+    return {"make_room": made, "preempt": None}
+
+
+def _moving(state: WorkingState, service: Service, host: str | None, moves: Iterable[Move]) -> Json:
+    return {
+        "host": host,
+        "moves": [slot(m.service, m.index) | {"from": m.source, "to": m.target} for m in moves],
+        "allowed": state.snapshot.pool(service.pool).make_room,
+        "reason": None,
     }

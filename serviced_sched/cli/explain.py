@@ -66,6 +66,34 @@ def _print_explanation(report: Row) -> None:
     if report["fix"]:
         say()
         say(f"Nearest fix: {report['fix']}.")
+    _print_offers(report)
+
+
+def _print_offers(report: Row) -> None:
+    moving, stopping = report["make_room"], report["preempt"]
+    verb = "would make" if report["state"] != "placed" else "made" * (not report["reason"])
+    if moving and moving["reason"]:
+        say()
+        say(f"Moves cannot make room: {moving['reason']}.")
+    elif moving:
+        say()
+        count = counted(len(moving["moves"]), "move")
+        say(f"{count} {verb or 'will make'} room on {moving['host']}:")
+        for move in moving["moves"]:
+            say(f"  {instance_name(move)} from {move['from']} to {move['to']}")
+        _print_setting(report, "make_room")
+    if stopping:
+        say()
+        count = counted(len(stopping["victims"]), "instance")
+        say(f"Stopping {count} of lower priority would make room on {stopping['host']}:")
+        for victim in stopping["victims"]:
+            say(f"  {instance_name(victim)} on {victim['host']}")
+        _print_setting(report, "preempt")
+
+
+def _print_setting(report: Row, key: str) -> None:
+    if report["state"] == "pending" and not report[key]["allowed"]:
+        say(f"To allow this, set `{key}: true` on pool {report['pool']}.")
 
 
 def _print_hosts(hosts: Sequence[Row], chosen: str | None) -> None:

@@ -1,7 +1,10 @@
 """The room that hosts hold for standbys. Only one host is expected to fail, so it is shared."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import numpy as np
 
 from serviced_sched.model.assignment import Copy, primary_of
 from serviced_sched.model.service import Service
@@ -13,16 +16,22 @@ class StandbyBook:
 
     def __init__(self, table: HostTable) -> None:
         self._table = table
-        self._sums: dict[int, dict[str, tuple[int, int]]] = {}  # by row, then by primary host
+        # CPU and memory: by row, then by primary host.
+        self._sums: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
+        self._rows: dict[str, set[int]] = defaultdict(set)  # that have had a primary's standbys
+        self._largest = np.zeros((len(table), 2), np.int64)
         self._losing: str | None = None
 
     def count(self, copy: Copy, service: Service, row: int, sign: int) -> None:
-        sums, primary = self._sums.setdefault(row, {}), primary_of(copy)
+        sums, primary = self._sums[row], primary_of(copy)
         cpu, memory = sums.get(primary, (0, 0))
         sums[primary] = cpu + sign * service.cpu, memory + sign * service.memory
         if sums[primary] == (0, 0):
             del sums[primary]
-        self._hold(row)
+        self._rows[primary].add(row)
+        self._largest[row] = [max(amounts) for amounts in zip((0, 0), *sums.values(), strict=True)]
+        held = self._largest[row] if self._losing is None else sums.get(self._losing, (0, 0))
+        self._table.held_cpu[row], self._table.held_memory[row] = held
 
     @contextmanager
     def after_losing(self, primary: str) -> Iterator[None]:
@@ -35,12 +44,9 @@ class StandbyBook:
             self._lose(before)
 
     def _lose(self, primary: str | None) -> None:
-        self._losing = primary
-        for row in self._sums:
-            self._hold(row)
-
-    def _hold(self, row: int) -> None:
-        sums = self._sums[row]
-        held = list(sums.values()) if self._losing is None else [sums.get(self._losing, (0, 0))]
-        self._table.held_cpu[row] = max((cpu for cpu, _ in held), default=0)
-        self._table.held_memory[row] = max((memory for _, memory in held), default=0)
+        self._losing, held = primary, self._largest
+        if primary is not None:
+            held = np.zeros_like(held)
+            for row in self._rows.get(primary, ()):
+                held[row] = self._sums[row].get(primary, (0, 0))
+        self._table.held_cpu[:], self._table.held_memory[:] = held.T

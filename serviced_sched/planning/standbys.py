@@ -5,8 +5,11 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy, primary_claim, primary_of
 from serviced_sched.model.service import Service
+from serviced_sched.model.storage import DiskPlace, claimed_disks
 from serviced_sched.placement.choosing import Choice, choose, why_not
+from serviced_sched.placement.exact.admission import strategy_of
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.affinity import AntiAffinityRule
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
 
@@ -16,6 +19,7 @@ _MAX_ASKED = 8  # hosts, should a strategy decline the best
 def secondary(ledger: Ledger, service: Service, primary: str, kept: str = "") -> Choice:
     """A host that could take the instance if `primary` were lost. Ask without that instance."""
     table, gone = ledger.table, ledger.table.only(primary)
+    service = _away_from(ledger, service, primary)
     held = table.held_memory.copy(), table.held_cpu.copy()
     with ledger.within(~gone), ledger.emptying(gone), ledger.standbys.after_losing(primary):
         costs = [table.burst]
@@ -35,17 +39,38 @@ def secondary(ledger: Ledger, service: Service, primary: str, kept: str = "") ->
         return Choice([], why_not(ledger, service, choice))
 
 
+def _away_from(ledger: Ledger, service: Service, primary: str) -> Service:
+    """As it asks on another host: for the primary's disks, unless it can do without them."""
+    if not service.sized_volumes:
+        return service
+    claimed = {} if service.disks else claimed_disks(ledger.claims(service, primary))
+    disks = service.disks or {v: DiskPlace(c.datastore, primary) for v, c in claimed.items()}
+    if service.disposable_data:
+        shared = {name for name, store in ledger.snapshot.datastores.items() if store.shared}
+        disks = {volume: place for volume, place in disks.items() if place.datastore in shared}
+    return replace(service, disks=disks)
+
+
+def _for_standby(ledger: Ledger, service: Service, index: int, primary: str) -> Service:
+    return _away_from(ledger, ledger.for_slot(service, index), primary)
+
+
 def tend(state: WorkingState, service: Service, slot: Slot) -> str:
     """Give a slot the standby that it should have. Returns why it has none."""
     primary, old = slot.active or slot.successor, slot.standby
     if not primary or primary.host in state.lost or (slot.active and slot.successor):
         return ""
-    is_paired = old and primary_of(old) == primary.host and old.host not in state.lost
-    if old and is_paired and is_current(old, service) and not state.snapshot.hosts[old.host].cordon:
+    if "displacing" in primary.marks:  # a standby now might take the room that its moves need
         return ""
-    asking = state.ledger.for_slot(service, slot.index)
+    is_paired = old and primary_of(old) == primary.host and old.host not in state.lost
+    is_sound = is_paired and old and is_current(old, service)
+    if old and is_sound and not _is_in_doubt(state.ledger, service, old):
+        return ""
     with state.ledger.without([primary, *filter(None, [old])]):
+        asking = _for_standby(state.ledger, service, slot.index, primary.host)
         choice = secondary(state.ledger, asking, primary.host, old.host if old else "")
+        if old and is_sound and choice.hosts == [old.host]:
+            return ""
         if choice.hosts:
             why = f"standby for {primary.host}"
             new = state.new_copy(asking, slot.index, choice.hosts[0], "standby", why)
@@ -58,10 +83,27 @@ def tend(state: WorkingState, service: Service, slot: Slot) -> str:
     return ""
 
 
+def _is_in_doubt(ledger: Ledger, service: Service, standby: Copy) -> bool:
+    """Whether its host may have ceased to suit. Only its room is kept from others."""
+    table, row = ledger.table, ledger.table.row[standby.host]
+    if not table.reachable[row]:
+        return False  # it has its grace, like any copy
+    is_kept_apart = service.max_per_host or strategy_of(ledger, service) == "require-separate"
+    return bool(
+        table.cordoned[row]
+        or min(table.free_memory[row], table.free_cpu[row]) < 0
+        or (is_kept_apart and ledger.siblings(service)[row])
+        or service.requires
+        or service.affinity
+        or ledger.rule(AntiAffinityRule).rivals(service)
+    )
+
+
 def can_take_over(ledger: Ledger, service: Service, standby: Copy) -> bool:
     """Ask with the standby and its lost primary out of the ledger."""
     with ledger.standbys.after_losing(primary_of(standby)):
-        return bool(choose(ledger, ledger.for_slot(service, standby.index), 1, standby.host).hosts)
+        asking = _for_standby(ledger, service, standby.index, primary_of(standby))
+        return bool(choose(ledger, asking, 1, standby.host).hosts)
 
 
 def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
@@ -74,7 +116,7 @@ def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
             return
     why = f"{old.host} is lost; this host was its standby"
     state.forget(standby, "it takes over")
-    asking = state.ledger.for_slot(service, slot.index)
+    asking = _for_standby(state.ledger, service, slot.index, old.host)
     state.assign(
         state.new_copy(asking, slot.index, standby.host, "run", why), "start", why, old.host
     )

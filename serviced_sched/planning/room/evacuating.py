@@ -1,0 +1,283 @@
+"""The fewest moves that let an instance fit.
+
+Moves are tried in the order in which they would be made, with the newcomer already holding its
+room, and each is judged as the job will judge it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.job import Move
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.rules.interface import holder_name, listed
+from serviced_sched.placement.table import Mask, Vector
+from serviced_sched.planning.moving.budget import Budget
+from serviced_sched.planning.moving.successors import Successor, for_move, why_tied
+from serviced_sched.planning.room.covering import Sized, could_cover, covers
+from serviced_sched.planning.room.scene import CHOOSE, Clearing, Scene, Seat, Want
+from serviced_sched.planning.slots import slots_of
+from serviced_sched.planning.standbys import secondary
+
+MAX_MOVES = 16  # for one instance
+MAX_CHAINED = 4  # in all, where a destination must itself be cleared
+_MAX_TARGETS = 6  # for one evacuee, in its strategy's order
+_MAX_WORK = 100_000  # for one instance without chains, and again with them
+_MAX_WORK_PER_HOST = _MAX_WORK // 3
+_MAX_TOLD = 8  # hosts whose occupants are looked at for a reason
+
+
+class _Step(NamedTuple):
+    copy: Copy
+    target: str = ""  # empty: yet to be chosen
+
+
+class _Found(NamedTuple):
+    seat: Seat
+    moves: tuple[tuple[Copy, Copy], ...]  # each as it is, and as it will be
+
+
+class Evacuation:
+    def __init__(self, scene: Scene) -> None:
+        self._scene, self._state = scene, scene.state
+        self._ledger, self._table = scene.ledger, scene.table
+        self._budgets: dict[str, Budget] = {}
+        self._fixed: dict[Copy, str] = {}
+        self._serials = count(-(2**32), -1)  # clear of those of the ledger's trials
+        # Other jobs count on the room of the hosts that they have yet to move things to and from.
+        self._open = self._table.is_open
+        for move in (move for job in self._state.jobs.open() for move in job.moves):
+            if self._ledger.copy(move.source, move.serial):
+                named = filter(self._table.row.__contains__, (move.source, move.target))
+                self._open[[self._table.row[host] for host in named]] = False
+        self._targets, self._until = self._open, 0
+
+    def find(self, wants: Sequence[Want]) -> Clearing | None:
+        """For all of them or none. A gang's members are seated in turn."""
+        seats, moves, hosts = list[Seat](), list[Move](), self._open.copy()
+        with ExitStack() as stack:
+            for want in wants:
+                with self._ledger.within(hosts):
+                    seat = self._scene.seat(want, want.vacancy.host) if wants[1:] else None
+                if not (found := _Found(seat, ()) if seat else self._fewest(want, hosts)):
+                    return None
+                for old, new in found.moves:
+                    stack.enter_context(self._moved(old, new))
+                    moves.append(Move.of(old, new.host))
+                    hosts[self._table.row[new.host]] = False  # a seat there would bar this move
+                stack.enter_context(self._scene.seated([found.seat]))
+                seats.append(found.seat)
+        return Clearing(tuple(seats), tuple(moves)) if moves else None
+
+    def why_none(self, want: Want) -> str:
+        """Empty where no host would take it even if it were empty."""
+        scene, service = self._scene, want.service
+        everyone = scene.freed_by(np.ones(len(scene.crowd.services), bool))
+        hosts = scene.nearest(service, scene.scope(service, want.vacancy.host), everyone)
+        fixed, hopeful = list[Copy](), False
+        for host in hosts[:_MAX_TOLD]:
+            copies, rules = scene.in_the_way(service, host), scene.refusing(service, host)
+            with self._ledger.without(copies):
+                if not rules or scene.refusing(service, host):
+                    continue
+            with self._ledger.without([copy for copy in copies if not self._why_fixed(copy)]):
+                if scene.refusing(service, host):
+                    fixed += filter(self._why_fixed, copies)
+                else:
+                    hopeful = True
+        told = listed([f"{holder_name(c)} cannot move, as {self._why_fixed(c)}" for c in fixed])
+        nowhere = "no other host was found for what is in its way" * hopeful
+        return "; ".join(filter(None, (nowhere, told)))
+
+    def _why_fixed(self, copy: Copy) -> str:
+        if copy not in self._fixed:
+            state = self._state
+            if not self._ledger.service(copy.service).movable:
+                why = "it has movable: false"
+            elif not copy.is_active or state.jobs.wants_moved(copy):
+                why = "it is on its way in or out"
+            elif state.jobs.update_of(copy.service):
+                why = "its service is being updated"
+            else:
+                why = ""
+            self._fixed[copy] = why_tied(state, copy) or why
+        return self._fixed[copy]
+
+    @cached_property
+    def _loose(self) -> Mask:
+        """Of the crowd's services, those that might move."""
+        services = self._scene.crowd.services
+        return np.array([s.movable and s.instances != PER_HOST and not s.host for s in services])
+
+    @cached_property
+    def _could_free(self) -> tuple[Vector, Vector] | None:
+        """Bounds by number of leavers: without chains, and with. None if no move is possible."""
+        scene, services = self._scene, self._scene.crowd.services
+        sized = {(s.pool, s.memory, s.cpu, s.oversubscribe): s for s in services}
+        fitting = {size for size, s in sized.items() if self._has_space(s, self._open)}
+        direct = np.array([(s.pool, s.memory, s.cpu, s.oversubscribe) in fitting for s in services])
+        if not services or not (direct & self._loose).any():
+            return None
+        plain = scene.freed_by_largest(direct & self._loose, MAX_MOVES)
+        return plain, scene.freed_by_largest(self._loose, MAX_CHAINED)
+
+    def _has_space(self, service: Service, hosts: Mask) -> bool:
+        self._scene.work += 5
+        return bool((hosts & self._pool(service) & ~self._scene.lack(service).any(axis=0)).any())
+
+    def _pool(self, service: Service) -> Mask:
+        pools = self._table.texts("pool")
+        own: Mask = np.array([name == service.pool for name in pools.values])[pools.codes]
+        return own
+
+    def _totals_hold(self, service: Service) -> bool:
+        """Moves free nothing in sum, unless what moves may overfill its new host."""
+        table, hosts = self._table, self._open & self._pool(service)
+        totals = (np.maximum(free[hosts], 0).sum() for free in (table.free_memory, table.free_cpu))
+        enough = all(a >= b for a, b in zip(totals, (service.memory, service.cpu), strict=True))
+        return enough or any(s.oversubscribe for s in (service, *self._scene.crowd.services))
+
+    def _fewest(self, want: Want, hosts: Mask) -> _Found | None:
+        """Chains come second, as they would use up the work before a long plain way was seen."""
+        scene, service = self._scene, want.service
+        if not self._totals_hold(service) or not self._could_free:
+            return None
+        scope = scene.scope(service, want.vacancy.host) & hosts
+        best = self._first(want, scope, [(size, 0) for size in range(1, MAX_MOVES + 1)])
+        most = min(MAX_CHAINED, len(best.moves) - 1) if best else MAX_CHAINED
+        shapes = [(total - n, n) for total in range(2, most + 1) for n in range(1, total)]
+        return self._first(want, scope, shapes) or best
+
+    def _first(self, want: Want, scope: Mask, shapes: list[tuple[int, int]]) -> _Found | None:
+        """A shape is how many leave the host, and how many more may move to let them."""
+        scene, limit = self._scene, self._scene.work + _MAX_WORK
+        for size, spare in shapes:
+            for host in self._hosts(want.service, scope, size, chained=spare > 0):
+                if scene.work >= limit:
+                    return None
+                self._until = min(limit, scene.work + _MAX_WORK_PER_HOST)
+                self._targets = self._open & ~self._table.only(host)
+                for leavers in self._sets(want.service, host, size, (), chained=spare > 0):
+                    with self._ledger.without(leavers):
+                        seat = Seat(want, host, self._ledger.claims(want.service, host))
+                    with scene.seated([seat]) as (holder,):
+                        moves = self._extend(seat, holder, tuple(map(_Step, leavers)), spare)
+                    if moves:
+                        return _Found(seat, tuple(moves))
+        return None
+
+    def _hosts(self, service: Service, scope: Mask, size: int, *, chained: bool) -> list[str]:
+        assert self._could_free
+        return self._scene.nearest(service, scope, self._could_free[chained][size - 1])
+
+    def _extend(
+        self, seat: Seat, holder: Copy, steps: tuple[_Step, ...], spare: int
+    ) -> list[tuple[Copy, Copy]] | None:
+        if not steps:
+            with self._ledger.without([holder]):
+                return [] if self._scene.seat(seat.want, seat.host) else None
+        old, rest = steps[0].copy, steps[1:]
+        for new in self._successors(*steps[0]):
+            with self._moved(old, new):
+                if (later := self._extend(seat, holder, rest, spare)) is not None:
+                    return [(old, new), *later]
+        if steps[0].target or not spare:
+            return None
+        service = self._ledger.for_slot(self._ledger.service(old.service), old.index)
+        others = self._scene.scope(service) & self._targets & ~self._table.only(old.host)
+        taken = [step.copy for step in steps]
+        for size in range(1, spare + 1):
+            for host in self._hosts(service, others, size, chained=size < spare):
+                if self._scene.work >= self._until:
+                    return None
+                for leavers in self._sets(service, host, size, taken, chained=size < spare):
+                    longer = (*map(_Step, leavers), _Step(old, host), *rest)
+                    if found := self._extend(seat, holder, longer, spare - size):
+                        return found
+        return None
+
+    def _successors(self, old: Copy, target: str) -> Iterator[Copy]:
+        service, allowed = self._ledger.service(old.service), self._targets.copy()
+        if service.key not in self._budgets:
+            slots = slots_of(self._state, service).values()
+            self._budgets[service.key] = Budget(self._state, service, slots)
+            self._scene.work += 2 * len(slots)
+        for _ in range(1 if target else _MAX_TARGETS):
+            others = allowed & ~self._table.only(old.host)
+            # A standby's own share of a host would be given back, so space tells nothing there.
+            hopeless = not service.standby and not self._has_space(service, others)
+            if hopeless or self._scene.work >= self._until:
+                return
+            self._scene.work += CHOOSE
+            with self._ledger.within(allowed):
+                found = for_move(self._state, service, old, self._budgets[service.key], target)
+            if not isinstance(found, Successor) or self._would_hang(found.copy):
+                return
+            allowed[self._table.row[found.copy.host]] = False
+            if not service.standby or self._stays_paired(service, old, found.copy.host):
+                yield replace(found.copy, goal="run", serial=next(self._serials))
+
+    def _would_hang(self, new: Copy) -> bool:
+        """Whether it would follow a sibling that waits for room, has failed or is cut off."""
+        budget, copies = self._budgets[new.service], self._ledger.copies_of(new.service)
+        if new.goal != "overlap" and any(c.index < 0 or "displacing" in c.marks for c in copies):
+            return True
+        ahead = budget.in_the_way(overlapping=new.goal == "overlap")
+        if ahead is None or ahead == new.index:
+            return False
+        own = (copy for copy in copies if copy.index == ahead)
+        return any(copy in budget.failed or not self._state.in_contact(copy) for copy in own)
+
+    def _stays_paired(self, service: Service, old: Copy, host: str) -> bool:
+        self._scene.work += CHOOSE
+        own = [copy for copy in self._ledger.copies_of(service.key) if copy.index == old.index]
+        with self._ledger.without(own):
+            return bool(secondary(self._ledger, service, host).hosts)
+
+    @contextmanager
+    def _moved(self, old: Copy, new: Copy) -> Iterator[None]:
+        with self._ledger.without([old]):
+            self._ledger.add(new)
+            try:
+                yield
+            finally:
+                self._ledger.remove(new)
+
+    def _sets(
+        self, service: Service, host: str, size: int, taken: Sequence[Copy], *, chained: bool
+    ) -> Iterator[tuple[Copy, ...]]:
+        """The ways for so many copies to leave such that the service fits there."""
+        scene, ledger = self._scene, self._ledger
+        copies = [c for c in scene.in_the_way(service, host) if not self._why_fixed(c)]
+        sized = [Sized.of(ledger.service(c.service), c, host) for c in copies if c not in taken]
+        memory, cpu = scene.lack(service)[:, self._table.row[host]].tolist()
+        if not could_cover(sized, size, memory, cpu) or not (
+            rules := scene.refusing(service, host)
+        ):
+            return
+        with ledger.without([each.copy for each in sized]):
+            if scene.refusing(service, host, rules):
+                return
+        if not chained:
+            others = self._targets & ~self._table.only(host)
+            space = {
+                key: self._has_space(ledger.service(key), others)
+                for key in {each.copy.service for each in sized}
+            }
+            sized = [e for e in sized if space[e.copy.service] or e.copy.host != host]
+        sized.sort(key=lambda each: (each.memory, each.cpu, each.copy.service))
+        for leavers in covers(sized, size, memory, cpu, self._spend):
+            with ledger.without(leavers):
+                fits = not scene.refusing(service, host, rules)
+            if fits:
+                yield leavers
+
+    def _spend(self, work: int) -> bool:
+        self._scene.work += work
+        return self._scene.work < self._until

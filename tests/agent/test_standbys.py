@@ -1,0 +1,272 @@
+"""Standby pairs, with the real leader and workers."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from serviced_sched.api import maintenance
+from serviced_sched.api.previews import outcome_report
+from serviced_sched.api.views import Views
+from serviced_sched.formats.load import load_snapshot
+from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.model.assignment import primary_of
+from serviced_sched.planning.planner import plan
+from serviced_sched.planning.preview import preview
+from tests.support.builders import G, host
+
+
+def paired(name="db", gigabytes=4, **keys):
+    return {"name": name, "memory": f"{gigabytes}G", "standby": True} | keys
+
+
+def pairs(sim, name="db"):
+    """The primary's host and the standby's, for each index."""
+    own = [copy for copy in sim.snapshot().copies() if copy.service == f"default.{name}"]
+    standbys = {copy.index: copy.host for copy in own if copy.goal == "standby"}
+    running = sorted((copy.index, copy.host) for copy in own if copy.goal == "run")
+    return [(primary, standbys.get(index)) for index, primary in running]
+
+
+def held(sim):
+    rows = Views(sim.snapshot()).hosts()
+    return {row["name"]: row["held_for_standbys"]["memory"] // G for row in rows}
+
+
+def lose(sim, name):
+    sim.kill_agent(name)
+    sim.run(80, tick=10)
+
+
+@pytest.fixture
+def pair(sim):
+    sim.apply(paired())
+    sim.run(12)
+    assert pairs(sim) == [("a", "b")]
+    return sim
+
+
+def test_the_secondary_has_the_image_and_the_room_and_runs_nothing(pair):
+    assert pair.placed("db") == [(0, "a")]
+    assert [name for name in "abc" if "db" in pair.runtimes[name].images] == ["a", "b"]
+    assert held(pair) == {"a": 0, "b": 4, "c": 0}
+    shown = {(row["host"], row["state"], bool(row["container"])) for row in pair.ps("db")}
+    assert shown == {("a", "running", True), ("b", "standby", False)}
+    summary = pair.services()["db"]
+    assert (summary["wanted"], summary["ready"], summary["settled"]) == (1, 1, True)
+
+    pair.apply({"name": "other", "memory": "5G", "host": "b"})
+    pair.run()
+    assert "it holds 4G for standbys" in pair.ps("other")[0]["reason"]
+
+
+def test_a_pair_is_placed_together_or_not_at_all(simulate):
+    sim = simulate(["a", host("b", memory=2 * G)])
+    sim.apply(paired())
+    sim.run()
+    assert not list(sim.snapshot().copies())
+    assert "no host could be its standby" in sim.ps("db")[0]["reason"]
+    sim.add_host(host("c"))
+    sim.run()
+    assert pairs(sim) == [("a", "c")]
+
+
+def test_the_two_are_in_different_zones_or_else_racks(simulate):
+    places = {"a": "11", "b": "11", "c": "12", "d": "23"}
+    sim = simulate([host(n, labels={"zone": z, "rack": r}) for n, (z, r) in places.items()])
+    sim.apply(paired())
+    sim.run()
+    assert pairs(sim) == [("a", "d")]
+    lose(sim, "d")
+    assert pairs(sim) == [("a", "c")]
+
+
+@pytest.fixture
+def sharing(simulate):
+    """The standbys of a and of b, both on c."""
+    sim = simulate()
+    sim.apply(paired("one", 6), paired("two", 6, requires="name != c"))
+    sim.apply(paired("one", 6, requires="name != b"), paired("two", 6, requires="name != a"))
+    sim.run(12)
+    sim.apply(paired("one", 6), paired("two", 6))
+    sim.run()
+    assert (pairs(sim, "one"), pairs(sim, "two")) == ([("a", "c")], [("b", "c")])
+    return sim
+
+
+def test_standbys_of_different_primaries_share_room(sharing):
+    assert held(sharing)["c"] == 6
+
+
+def test_standbys_of_one_primary_do_not_share_room(simulate):
+    sim = simulate([host("a", memory=16 * G), "b"])
+    sim.apply(paired(gigabytes=3, instances=3, strategy="pack", requires="name = a or name = b"))
+    sim.run()
+    standing = Counter(pairs(sim))
+    assert held(sim) == {"a": 3 * standing["b", "a"], "b": 3 * standing["a", "b"]}
+    assert standing.total() == 2
+
+
+UNNOTICED = pytest.mark.xfail(strict=True, reason="a warm planner skips the services at rest")
+
+
+@pytest.mark.parametrize("new_leader", [True, pytest.param(False, marks=UNNOTICED)])
+def test_a_standby_whose_shared_room_was_taken_finds_another_host(sharing, new_leader):
+    lose(sharing, "a")
+    if new_leader:
+        sharing.change_leader()
+    sharing.run()
+    assert "it needs a new standby" in sharing.ps("two")[0]["reason"]
+    sharing.add_host(host("d"))
+    sharing.run()
+    assert (pairs(sharing, "one"), pairs(sharing, "two")) == ([("c", "d")], [("b", "d")])
+
+
+def test_the_secondary_takes_over_and_a_new_one_is_chosen(pair):
+    pair.kill_agent("a")
+    pair.run(30, tick=10)
+    assert pairs(pair) == [("a", "b")]
+    pair.apply({"name": "eager", "memory": "5G", "host": "b", "priority": 9})
+    pair.run(50, tick=10)
+    assert pairs(pair) == [("b", "c")]
+    pair.start_agent("a")
+    pair.run()
+    assert (pair.placed("db"), pairs(pair)) == ([(0, "b")], [("b", "c")])
+
+
+def test_a_lost_secondary_is_replaced_and_the_primary_runs_on(pair):
+    before = pair.containers("db")
+    lose(pair, "b")
+    assert pairs(pair) == [("a", "c")]
+    lose(pair, "c")
+    assert (pairs(pair), pair.containers("db")) == ([("a", None)], before)
+    assert "it needs a standby" in pair.ps("db")[0]["reason"]
+
+
+def test_with_both_lost_it_is_placed_like_any_other(pair):
+    pair.kill_agent("b")
+    lose(pair, "a")
+    assert pairs(pair) == [("c", None)]
+
+
+@pytest.mark.parametrize("order", ["start-first", "stop-first"])
+def test_an_update_reaches_the_secondary(pair, order):
+    pair.apply(paired(image="db2", update_config={"order": order}))
+    pair.run(30)
+    ((primary, secondary),) = pairs(pair)
+    assert primary != secondary
+    assert "db2" in pair.runtimes[secondary].images
+    assert pair.services()["db"]["settled"]
+
+
+def test_standbys_follow_the_count_the_state_and_the_key(pair):
+    def standbys_after(*_):
+        pair.run(12)
+        return sum(copy.goal == "standby" for copy in pair.snapshot().copies())
+
+    assert standbys_after(pair.operator.scale("db", 2)) == 2
+    assert standbys_after(pair.operator.scale("db", 1)) == 1
+    assert standbys_after(pair.operator.command("stop", ["db"])) == 0
+    assert standbys_after(pair.operator.command("start", ["db"])) == 1
+    assert standbys_after(pair.apply(paired(standby=False))) == 0
+    assert standbys_after(pair.apply(paired())) == 1
+    assert standbys_after(pair.operator.command("remove", ["db"])) == 0
+    assert not pair.snapshot().services
+
+
+@pytest.mark.parametrize("name", "ab")
+def test_draining_either_host_leaves_a_pair_on_the_others(pair, name):
+    maintenance.drain(pair.operator, name, ignore_soft=False, dry_run=False)
+    pair.run(30)
+    assert set(*pairs(pair)) == set("abc") - {name}
+    assert not pair.snapshot().open_jobs()
+
+
+@pytest.mark.parametrize("target", "bc")
+def test_a_rescheduled_primary_is_paired_again(pair, target):
+    maintenance.reschedule(pair.operator, "db", 0, target, dry_run=False)
+    pair.run(30)
+    (standby,) = (copy for copy in pair.snapshot().copies() if copy.goal == "standby")
+    assert pair.placed("db") == [(0, target)]
+    assert primary_of(standby) == target != standby.host
+
+
+def test_a_standby_leaves_a_host_that_a_sibling_has_closed_to_it(simulate):
+    sim = simulate()
+    sim.apply(paired(gigabytes=1, instances=2, max_per_host=1))
+    sim.run()
+    assert pairs(sim) == [("a", "c"), ("b", "c")]
+
+
+@pytest.mark.parametrize(("shared", "disposable"), [(True, False), (False, True), (False, False)])
+def test_a_standby_must_reach_the_disk_unless_that_is_disposable(sim, shared, disposable):
+    volumes = [{"source": "data", "target": "/data", "size": "6G"}]
+    store = {"name": "disk", "path": "/mnt", "size": "10G", "shared": shared}
+    sim.apply(paired(volumes=volumes, disposable_data=disposable), datastores=[store])
+    sim.run(12)
+    if shared or disposable:
+        assert pairs(sim) == [("a", "b")]
+        lose(sim, "a")
+        assert pairs(sim) == [("b", "c")]
+    else:
+        assert pairs(sim) == []
+        assert "cannot reach volume data" in sim.ps("db")[0]["reason"]
+
+
+def test_a_snapshot_and_a_plan_keep_the_pair(pair, tmp_path):
+    file = tmp_path / "cluster.json"
+    file.write_text(json.dumps(snapshot_document(pair.snapshot(), pair.now)))
+    snapshot, now, _ = load_snapshot(file)
+    report = outcome_report(preview(snapshot, now))
+    assert report["actions"] == []
+    assert [(row["host"], row["standby"]) for row in report["placements"]] == [("a", "b")]
+    assert [row["held_for_standbys"]["memory"] for row in Views(snapshot).hosts()] == [0, 4 * G, 0]
+
+
+def disturb(sim, draw):
+    number, name = draw.randrange(5), draw.choice("abcde")
+    match draw.randrange(9):
+        case 0 if name in sim.workers:
+            sim.kill_agent(name)
+        case 1:
+            sim.start_agent(name)
+        case 2:
+            sim.change_leader()
+        case 3:
+            maintenance.drain(sim.operator, name, ignore_soft=False, dry_run=False)
+        case 4:
+            maintenance.uncordon(sim.operator, name)
+        case _:
+            keys = {"instances": draw.randrange(4), "image": f"v{draw.randrange(2)}"}
+            sim.apply(paired(f"s{number}", 1 + number % 3, standby=number > 0, **keys))
+    sim.run(0)
+    sim.run(120, tick=30)
+    sim.change_leader()  # see UNNOTICED
+    sim.run(0)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 25))]
+)
+def test_every_host_can_take_over_from_any_one_primary_or_it_is_said(simulate, seed):
+    sim, draw = simulate("abcde"), random.Random(seed)
+    for _ in range(25):
+        disturb(sim, draw)
+        snapshot, needed = sim.snapshot(), Counter()
+        copies = [copy for copy in snapshot.copies() if snapshot.hosts[copy.host].reachable]
+        size = {key: service.memory for key, service in snapshot.services.items()}
+        waiting = snapshot.waiting.items()
+        told = {
+            (k, i) for k, own in waiting for w in own for i in w.indexes() if "standby" in w.reason
+        }
+        paired_slots = {(c.service, c.index): c.host for c in copies if c.goal == "standby"}
+        for copy in (copy for copy in copies if copy.goal == "run"):
+            slot = copy.service, copy.index
+            if snapshot.services[copy.service].standby and slot not in told:
+                assert paired_slots[slot] != copy.host
+                needed[paired_slots[slot], copy.host] += size[copy.service]
+        for (name, _), amount in needed.items():
+            used = sum(size[c.service] for c in copies if c.host == name and c.takes_room)
+            assert used + amount <= 8 * G
+        assert plan(snapshot, sim.now).actions == []

@@ -20,7 +20,7 @@ _KNOWN = (*BALANCING, "pack", *NEVER_REFUSING)
 
 
 def strategy_of(ledger: Ledger, service: Service) -> str:
-    return ledger.service_adapter(service).host_policy
+    return service.strategy or ledger.snapshot.pool(service.pool).strategy
 
 
 def is_known(ledger: Ledger, service: Service) -> bool:

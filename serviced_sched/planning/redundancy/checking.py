@@ -95,8 +95,7 @@ def settle(state: WorkingState, now: float) -> Iterator[str]:
         if seats:
             yield f"{_AS_PLACED}: {counted(len(seats), 'instance')} on hosts that are down"
     placed = pending = 0
-    services = state.snapshot.services.values()
-    for service in in_order(state, [s.key for s in services if _is_short(ledger, s.key)]):
+    for service in in_order(state, [k for k in state.snapshot.services if _is_short(ledger, k)]):
         wanted = demand(state, service, slots_of(state, service)).vacancies
         vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
         picks = rehearse(state, service, vacancies, Reasons())

@@ -210,27 +210,29 @@ class _Rivalry:
         for service in services:
             for tag in service.tags:
                 self._bearers[f"#{tag}"].append(service.key)
-            for terms in (service.affinity, service.anti_affinity):
-                for term in (term for term in terms if not term.soft):
-                    if terms is service.affinity or term.per != BY_HOST:
-                        self._bound.update((service.key, target_of(service, term)))
-                    else:
-                        self._avoiders[target_of(service, term)].append(service.key)
+            for term in service.affinity + service.anti_affinity:
+                if term.soft:
+                    continue
+                if term.per != BY_HOST or term in service.affinity:
+                    self._bound.update((service.key, target_of(service, term)))
+                else:
+                    self._avoiders[target_of(service, term)].append(service.key)
 
     def barred(self, service: Service) -> int | None:
         """None if its terms cannot be put as a number of hosts."""
-        names = (service.key, *(f"#{tag}" for tag in service.tags))
+        own = service.key
+        names = [own, *[f"#{tag}" for tag in service.tags]]
         if not self._bound.isdisjoint(names):
             return None
-        avoided = tuple(target_of(service, t) for t in service.anti_affinity if not t.soft)
-        key = avoided, tuple(name for name in names if name in self._avoiders)
+        avoided = [target_of(service, term) for term in service.anti_affinity if not term.soft]
+        key = tuple(avoided), tuple([name for name in names if name in self._avoiders])
         if key not in self._counts:
             rivals = {each for name in key[0] for each in self._bearers.get(name, [name])}
             rivals.update(each for name in key[1] for each in self._avoiders[name])
             self._counts[key] = sum(map(self._hosts_of, rivals))
         separate = strategy_of(self._ledger, service) == "require-separate"
         most = 1 if separate else service.max_per_host
-        return self._counts[key] + (self._hosts_of(service.key) // most if most else 0)
+        return self._counts[key] + (self._hosts_of(own) // most if most else 0)
 
     def _hosts_of(self, key: str) -> int:
         wanted = self._ledger.service(key).instances

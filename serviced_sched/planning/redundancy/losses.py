@@ -13,6 +13,7 @@ from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
 from serviced_sched.placement.choosing import choose
+from serviced_sched.placement.exact.admission import why_kept
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.interface import Restriction
 from serviced_sched.placement.table import HostTable, Mask
@@ -59,7 +60,7 @@ def losing(
 ) -> Iterator[Aftermath]:
     """The ledger as it is once the leader has given these hosts up, and standbys have taken over.
 
-    `only` limits the copies that are reported.
+    `only` limits the copies that are reported, unless placing the others could help them.
     """
     ledger, table = state.ledger, state.ledger.table
     rows = np.flatnonzero(gone).tolist()
@@ -72,7 +73,8 @@ def losing(
         stack.enter_context(ledger.within(~gone))
         paired = [c for c in copies if takeovers and ledger.service(c.service).standby]
         saved = _take_over(ledger, _orphans(ledger, paired, hosts), stack)
-        wanted = copies if only is None else only
+        is_whole = only is None or any(_may_rely_on_others(ledger, copy) for copy in only)
+        wanted = copies if is_whole else only or ()
         aftermath = Aftermath([], {})
         for copy in _orphans(ledger, [copy for copy in wanted if copy not in saved], hosts):
             found = _need(state, copy)
@@ -92,6 +94,12 @@ def unrestricted(ledger: Ledger) -> Iterator[None]:
         yield
     finally:
         ledger.rules, ledger.vacated = rules, vacated
+
+
+def _may_rely_on_others(ledger: Ledger, copy: Copy) -> bool:
+    """As one does that wants a busy host, or that may burst only once the rest are full."""
+    service = ledger.service(copy.service)
+    return bool(why_kept(ledger, service) or (service.burst and ledger.table.burst.any()))
 
 
 def _orphans(ledger: Ledger, copies: list[Copy], hosts: set[str]) -> list[Copy]:

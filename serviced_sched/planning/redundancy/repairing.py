@@ -81,8 +81,9 @@ def repair(state: WorkingState, gone: Mask, find: Finder, *, takeovers: bool = T
         usual = _as_usual(state, needs)
     if not usual.left:
         return Repair(usual.seats, [], True)
-    unsure = set(doubts(state, gone.astype(np.int64)).get(1, ()))
-    with losing(state, gone, takeovers=takeovers):
+    in_doubt = doubts(state, gone.astype(np.int64)).get(1, ())
+    with losing(state, gone, in_doubt, takeovers=takeovers) as aftermath:
+        unsure = {need.copy for need in aftermath.needs}
         # Such as what an earlier loss left over, which must not close the question for the rest.
         kinds = kinds_of(need for need in needs if need.copy in unsure)
         hard = find(ledger, [need for kind in kinds if _has_hope(ledger, kind[0]) for need in kind])

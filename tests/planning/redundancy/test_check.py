@@ -1,0 +1,227 @@
+import random
+import time
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.api.previews import plan_report
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.service import Affinity, Spread
+from serviced_sched.model.task import Port, Task, Volume
+from serviced_sched.planning.preview import preview
+from serviced_sched.planning.redundancy import checking
+from serviced_sched.planning.redundancy.checking import check
+from serviced_sched.planning.redundancy.doubts import doubts
+from serviced_sched.planning.redundancy.losses import losing
+from serviced_sched.planning.redundancy.proving import prove
+from serviced_sched.planning.redundancy.searching import improve
+from serviced_sched.planning.redundancy.seating import Arrangement, options
+from serviced_sched.planning.working import WorkingState
+from tests.support.builders import G, cluster, definitions, host, service
+from tests.support.losses import STUCK, fewest_stuck, ganeti, settled_cluster, sized
+
+DATA = Task(image="db", volumes=(Volume("volume", "data", "/data"),))
+
+
+def failures(snapshot, label="host", time_limit=60):
+    found = check(snapshot, 0, label, time_limit).failures
+    return {each.lose: (each.verdict, each.unplaced) for each in found}
+
+
+def why(snapshot):
+    return [
+        reason for f in check(snapshot, 0, "host", 60).failures for reason in f.reasons.values()
+    ]
+
+
+def pending_without(snapshot, *names):
+    return plan_report(snapshot, definitions(), False, 0, without=names)["pending"]
+
+
+def down(snapshot, name):
+    snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-1)
+    return snapshot
+
+
+def with_copy(snapshot, name, at, goal):
+    owner, document = snapshot.services[f"default.{name}"], snapshot.assignments[at]
+    copy = Copy(owner.key, 0, at, document.next_serial, owner.revision, goal=goal, claims=None)
+    copies = (*document.copies, copy)
+    snapshot.assignments[at] = replace(document, copies=copies, next_serial=copy.serial + 1)
+    return snapshot
+
+
+@pytest.mark.parametrize("name", STUCK)
+def test_ganeti_files_get_the_exact_answers_and_plan_agrees(name):
+    snapshot = ganeti(name)
+    found = failures(snapshot)
+    assert {lose: each[0] for lose, each in found.items()} == dict.fromkeys(STUCK[name], "stuck")
+    for each in snapshot.hosts:
+        assert len(pending_without(snapshot, each)) == found.get(each, ("", 0))[1]
+
+
+def test_free_memory_in_total_is_not_room():
+    snapshot = sized(dict.fromkeys("abc", 8), dict.fromkeys("abc", (5,)))
+    assert failures(snapshot) == dict.fromkeys("abc", ("stuck", 1))
+    assert why(snapshot)[0] == "b lacks 2G of the 5G of memory needed (likewise 1 more host)"
+
+
+def test_what_is_pinned_or_tied_to_its_data_makes_its_host_stuck():
+    services = [service("pin", host="a"), service("db", task=DATA)]
+    services.append(service("cache", task=DATA, disposable_data=True))
+    snapshot = cluster("abc", services, {"pin": "a", "db": "b", "cache": "c"})
+    assert failures(snapshot) == dict.fromkeys("ab", ("stuck", 1))
+    assert why(snapshot) == [
+        "it is pinned to a",
+        "its data is on b (disposable_data: true would let it move)",
+    ]
+
+
+def test_a_per_host_instance_is_owed_nothing_but_takes_room():
+    services = [service("agent", "per-host", memory=5 * G), service("web", memory=3 * G)]
+    assert failures(cluster("ab", services, {"agent": "ab", "web": "a"})) == {}
+    services[1] = service("web", 2, memory=2 * G)
+    assert set(failures(cluster("ab", services, {"agent": "ab", "web": "ab"}))) == {"a", "b"}
+
+
+def test_a_zone_is_lost_whole():
+    hosts = [host(name, labels={"zone": zone}) for name, zone in zip("abc", "xxy", strict=True)]
+    snapshot = cluster(hosts, [service("web", 3, memory=3 * G)], {"web": "abc"})
+    assert (failures(snapshot), failures(snapshot, "zone")) == ({}, {"x": ("stuck", 1)})
+    assert len(pending_without(snapshot, "zone=x")) == len(pending_without(snapshot, "a", "b")) == 1
+    with pytest.raises(BadInput, match="did you mean zone"):
+        failures(snapshot, "zones")
+
+
+def test_what_a_down_host_holds_is_placed_first_and_then_counts():
+    snapshot = down(sized(dict.fromkeys("abc", 8), {"a": [5], "b": [5]}), "a")
+    assert set(failures(snapshot)) == {"b", "c"}
+    snapshot = down(sized({"a": 16, "b": 8, "c": 8}, {"a": [9], "b": [5]}), "a")
+    assert failures(snapshot) == {"a": ("stuck", 1)}
+
+
+def test_what_is_not_yet_placed_counts_where_it_would_go():
+    result = check(cluster("ab", [service("web", 3, memory=5 * G)]), 0, "host", 60)
+    assert [each.lose for each in result.failures] == ["a", "b"]
+    assert "2 instances not yet placed" in result.warnings[0]
+    assert "1 instance that cannot be placed" in result.warnings[1]
+
+
+@pytest.mark.parametrize("goal", ["overlap", "hold"])
+def test_an_instance_that_is_moving_needs_one_of_its_two_hosts(goal):
+    snapshot = with_copy(sized({"a": 8, "b": 8}, {"a": [5]}), "a0", "b", goal)
+    assert (failures(snapshot), pending_without(snapshot, "a")) == ({}, [])
+
+
+def test_standbys_take_over_in_the_room_that_they_share():
+    snapshot = sized({"a": 6, "b": 6, "c": 6}, {"a": [6], "b": [6]}, standby=True)
+    with_copy(with_copy(snapshot, "a0", "c", "standby"), "b0", "c", "standby")
+    assert (failures(snapshot), pending_without(snapshot, "a")) == ({}, [])
+
+
+def test_a_new_standby_does_not_take_the_room_of_a_repair():
+    services = [service("pair", memory=4 * G, standby=True), service("web", memory=6 * G)]
+    hosts = ["a", host("b", memory=4 * G), "c"]
+    snapshot = with_copy(
+        cluster(hosts, services, {"pair": "b", "web": "a"}), "pair", "a", "standby"
+    )
+    assert ("a" in failures(snapshot), pending_without(snapshot, "a")) == (False, [])
+
+
+def test_a_rule_that_the_solver_cannot_express_is_searched():
+    picky = service("picky", memory=2 * G, requires="instances >= 1")
+    snapshot = cluster("ab", [picky, service("web")], {"picky": "a", "web": "a"})
+    assert (failures(snapshot), pending_without(snapshot, "a")) == ({}, [])
+    snapshot = cluster("ab", [picky], {"picky": "a"})
+    assert failures(snapshot) == {"a": ("stuck", 1)}
+
+
+def test_unknown_means_that_time_ran_out(monkeypatch):
+    snapshot = sized({"a": 32, "b": 8, "c": 8}, {"a": [5, 5, 5]})
+    assert failures(snapshot, time_limit=0) == {"a": ("unknown", 1)}
+    monkeypatch.setattr(checking, "Work", lambda: lambda _: False)
+    assert failures(snapshot) == {"a": ("stuck", 1)}
+
+
+def compare_with_brute_force(seeds):
+    verdicts = Counter()
+    for seed in seeds:
+        snapshot = settled_cluster(random.Random(seed))
+        state = WorkingState(snapshot)
+        ledger = state.ledger
+        for label in sorted({"host", "zone"} & {"host", *ledger.table.label_names}):
+            found, domains = failures(snapshot, label), ledger.table.domains(label)
+            for code, value in list(enumerate(domains.values))[1:]:
+                mask = domains.codes == code
+                gone = [name for name in snapshot.hosts if mask[ledger.table.row[name]]]
+                if not 0 < sum(copy.host in gone for copy in snapshot.copies()) <= 5:
+                    continue
+                stuck, case = fewest_stuck(snapshot, gone), (seed, value)
+                verdicts[bool(stuck)] += 1
+                assert found.get(value) == (("stuck", stuck) if stuck else None), case
+                if not stuck:
+                    assert pending_without(snapshot, *gone) == [], case
+                # Each exact method must do by itself, with no greedy pass before it.
+                with losing(state, mask) as (needs, tied):
+                    nothing = Arrangement([], needs)
+                    solved = prove(ledger, needs, nothing, time.monotonic() + 60)
+                    searched = improve(ledger, needs, nothing, lambda _: True)
+                assert solved.is_decided, case
+                assert bool(solved.left or tied) == bool(stuck), case
+                assert len(searched.left) + len(tied) == stuck, case
+    assert min(verdicts[True], verdicts[False]) > len(seeds) / 3
+
+
+def test_it_agrees_with_brute_force_under_every_kind_of_rule():
+    compare_with_brute_force(range(20))
+
+
+@pytest.mark.full
+def test_it_agrees_with_brute_force_on_many_clusters():
+    compare_with_brute_force(range(20, 500))
+
+
+def test_an_instance_that_is_not_in_doubt_fits_however_badly_the_others_are_placed():
+    cleared = 0
+    for seed in range(80):
+        draw = random.Random(seed)
+        hosts = [
+            host(f"h{n}", memory=draw.randint(4, 12) * G, labels={"zone": f"z{n % 3}"})
+            for n in range(draw.randint(3, 9))
+        ]
+        rules = [
+            {},
+            {},
+            {"max_per_host": draw.randint(1, 2)},
+            {"strategy": "require-separate"},
+            {"tags": ("x",), "anti_affinity": (Affinity(tag="x"),)},
+            {"anti_affinity": (Affinity("s0"),)},
+            {"spread": (Spread("zone", 1),)},
+            {"requires": "zone != z1"},
+            {"task": Task(image="a", ports=(Port(80, 80),))},
+        ]
+        sizes = [
+            {"memory": draw.randint(0, 4) * G, "cpu": draw.randint(0, 3) * 1000} for _ in "abcde"
+        ]
+        services = [
+            service(f"s{n}", draw.randint(1, 4), **size, **draw.choice(rules))
+            for n, size in enumerate(sizes)
+        ]
+        state = WorkingState(preview(cluster(hosts, services), 0).outcome)
+        ledger, table = state.ledger, state.ledger.table
+        codes = table.domains(draw.choice(["host", "zone"])).codes
+        unsure = doubts(state, codes)
+        for code in set(codes.tolist()):
+            with losing(state, codes == code) as (needs, _):
+                for last in (need for need in needs if need.copy not in unsure.get(code, ())):
+                    with ledger.trial() as place:
+                        for need in (n for n in draw.sample(needs, len(needs)) if n is not last):
+                            wanted, room = options(ledger, last)[1], options(ledger, need)[1]
+                            if rows := room.nonzero()[0].tolist():
+                                worst = min(rows, key=lambda row: wanted[row] or 2**60)
+                                place(need.service, table.names[worst])
+                        assert options(ledger, last)[1].any(), (seed, last.copy)
+                    cleared += 1
+    assert cleared > 200

@@ -1,0 +1,73 @@
+"""Clusters to lose hosts from, and the answer by brute force."""
+
+import json
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from serviced_sched.formats.load import load_snapshot
+from serviced_sched.planning.preview import preview
+from tests.support.builders import G, cluster, host, service
+from tests.support.checker import Checker
+from tests.support.random_clusters import MEANINGS, random_cluster
+
+GANETI = Path(__file__).parents[1] / "data/ganeti/redundancy"
+STUCK = {
+    name: entry["stuck"]
+    for name, entry in json.loads((GANETI / "expected.json").read_text())["files"].items()
+}
+
+
+def ganeti(name):
+    return load_snapshot(GANETI / name)[0]
+
+
+def sized(hosts, sizes, **fields):
+    """`hosts` gives each one's memory, and `sizes` that of the one-instance services on it."""
+    own = {f"{at}{n}": (at, size) for at in sizes for n, size in enumerate(sizes[at])}
+    return cluster(
+        [host(name, memory=size * G) for name, size in hosts.items()],
+        [service(name, memory=size * G, **fields) for name, (_, size) in own.items()],
+        {name: [at] for name, (at, _) in own.items()},
+    )
+
+
+def settled_cluster(draw):
+    """With every kind of rule, all hosts up, and nothing pending."""
+    snapshot = random_cluster(draw)
+    for name, each in snapshot.hosts.items():
+        roomier = {"memory": each.memory * draw.randint(1, 2), "cpu": each.cpu * draw.randint(1, 3)}
+        snapshot.hosts[name] = replace(each, unreachable_since=None, **roomier)
+    snapshot = preview(snapshot, 0).outcome
+    for key, each in snapshot.services.items():
+        count = sum(copy.service == key for copy in snapshot.copies())
+        snapshot.services[key] = replace(each, instances=count)
+    return snapshot
+
+
+def fewest_stuck(snapshot, gone):
+    """By the independent checker, over every order and every place."""
+    snapshot = snapshot.fork()
+    for name in gone:
+        snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-999)
+        snapshot.assignments[name] = replace(snapshot.assignments[name], lost=True)
+    checker, seen = Checker(snapshot, MEANINGS), {}
+    slots = frozenset((c.service, c.index) for c in snapshot.copies() if c.host in gone)
+
+    def search(left, placed):
+        if placed in seen:
+            return seen[placed]
+        gangs = {key for key, _ in left if snapshot.services[key].gang}
+        best = len(left | {slot for slot in slots if slot[0] in gangs})
+        for key, index in sorted(left):
+            for place in checker.places(snapshot.services[key], index) if best else ():
+                checker.instances.append(place)
+                step = repr((key, place.host, place.cards, place.stores and index))
+                best = best and min(
+                    best, search(left - {(key, index)}, tuple(sorted((*placed, step))))
+                )
+                checker.instances.pop()
+        seen[placed] = best
+        return best
+
+    return search(slots, ())

@@ -170,4 +170,6 @@ class Planner:
                 services = {copy.service for copy in state.ledger.copies_on(host.name)}
                 self._unsettled |= services & state.snapshot.services.keys()
                 lost.append(host.name)
+        if lost:  # a takeover uses room that other standbys shared
+            self._unsettled |= {key for key, s in state.snapshot.services.items() if s.standby}
         return lost

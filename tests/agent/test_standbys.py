@@ -108,10 +108,7 @@ def test_standbys_of_one_primary_do_not_share_room(simulate):
     assert standing.total() == 2
 
 
-UNNOTICED = pytest.mark.xfail(strict=True, reason="a warm planner skips the services at rest")
-
-
-@pytest.mark.parametrize("new_leader", [True, pytest.param(False, marks=UNNOTICED)])
+@pytest.mark.parametrize("new_leader", [True, False])
 def test_a_standby_whose_shared_room_was_taken_finds_another_host(sharing, new_leader):
     lose(sharing, "a")
     if new_leader:
@@ -242,8 +239,6 @@ def disturb(sim, draw):
             sim.apply(paired(f"s{number}", 1 + number % 3, standby=number > 0, **keys))
     sim.run(0)
     sim.run(120, tick=30)
-    sim.change_leader()  # see UNNOTICED
-    sim.run(0)
 
 
 @pytest.mark.parametrize(

@@ -194,13 +194,20 @@ class _Reign:
             self._planner = Planner(own)
 
     def _writes(self, plan: Plan, now: float) -> Iterator[Operation]:
-        # First, since a successor that no job accounts for is called off.
+        # An update ends before the next begins, or a new leader would find two and end only one.
+        renewed = {job.service for job in plan.jobs if job.is_update}
+        jobs, progress = self._planner.state.snapshot.jobs, dict(plan.progress)
+        for name in plan.progress:
+            job = jobs[name]
+            if job.is_update and job.service in renewed and job not in plan.jobs:
+                yield self._put(layout.key(layout.PROGRESS, name), progress.pop(name))
+        # Next, since a successor that no job accounts for is called off.
         for job in plan.jobs:
             yield self._put(layout.key(layout.JOBS, job.id), job)
         for host, document in plan.documents.items():
             stamped = replace(document, cluster=self._cluster)
             yield self._put(layout.key(layout.ASSIGNMENTS, host), stamped)
-        for name, status in plan.progress.items():
+        for name, status in progress.items():
             yield self._put(layout.key(layout.PROGRESS, name), status)
         for service, waiting in plan.waiting.items():
             stored = self._waiting.get(service, ())

@@ -7,7 +7,8 @@ from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.job import Obstacle
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning.planner import Planner
+from serviced_sched.planning.moving.hurrying import hurry
+from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.working import WorkingState
 
 # Far more than a slot's longest path. Only a strategy that keeps changing its mind gets there.
@@ -44,7 +45,24 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         for host, document in (to_report | step.documents).items():
             planner.set_report(host, _ideal_report(planner.state, document))
         to_report = {}
+        actions += _hurry_updates(planner, step)
     return Preview(actions, outcome, contested, blocked)
+
+
+def _hurry_updates(planner: Planner, step: Plan) -> list[Action]:
+    state = planner.state
+    begun = dict.fromkeys(action.service for action in step.actions if action.kind == "replace")
+    jobs = state.jobs.open()
+    if not begun or not all(job.is_update for job in jobs):
+        return []
+    busy = {action.service for action in step.actions} | {job.service for job in jobs}
+    busy.update(key for key, waiting in step.waiting.items() if waiting)
+    for key in filter(state.jobs.update_of, begun):
+        hurry(state, state.ledger.service(key), alone=busy == {key} and not step.unfilled)
+    actions, documents = state.take_edits()
+    for host, document in documents.items():
+        planner.set_report(host, _ideal_report(state, document))
+    return [action for action in actions if action.kind in VISIBLE_ACTIONS]
 
 
 def _most_slots(snapshot: Snapshot) -> int:

@@ -254,3 +254,42 @@ def test_ended_jobs_are_forgotten_and_no_id_is_given_twice(simulate, monkeypatch
     snapshot = sim.snapshot()
     assert set(snapshot.jobs) == set(snapshot.progress) == {"4", "5"}
     assert sim.drain("a")["job"] == "6"
+
+
+@pytest.mark.parametrize("order", ["stop-first", "start-first"])
+@pytest.mark.parametrize(("index", "target", "end"), [(0, "c", "c"), (2, "", "a")])
+def test_a_reschedule_is_not_lost_to_an_update_in_place(sim, order, index, target, end):
+    sim.behave("v2", healthy_after=2)
+    api = API | {"instances": 3, "update_config": {"order": order}}
+    started(sim, api)
+    sim.apply(api | {"image": "v2"})
+    sim.run(1)
+    report = maintenance.reschedule(sim.operator, "api", index, target, False)
+    sim.run(20)
+    assert [move["to"] for move in report["moves"]] == [dict(sim.placed("api"))[index]] == [end]
+    assert sim.jobs() == [("rollout", "done"), ("reschedule", "done")]
+
+
+def test_a_reschedule_that_stops_first_fails_with_its_new_copy(simulate):
+    sim = simulate("ab")
+    started(sim, API | {"update_config": {"order": "stop-first"}})
+    sim.runtimes["b"].behaviours = {}
+    sim.runtimes["b"].behave("api", exits_after=0)
+    job = maintenance.reschedule(sim.operator, "api", 0, "", False)["job"]
+    sim.run()
+    assert sim.job(job)["state"] == "failed"
+    assert "its successor failed: api/0 on b" in sim.job(job)["message"]
+
+
+def test_a_drain_does_not_spread_a_version_that_has_stalled(sim):
+    sim.behave("bad", exits_after=0)
+    api = API | {"instances": 6}
+    started(sim, api)
+    started(sim, api | {"image": "bad"})
+    started(sim, api | {"image": "bad", "update_config": {"order": "stop-first", "parallelism": 3}})
+    assert "its update is stalled (api/0 on a" in reasons(sim.drain("c"))["api/2"]
+    sim.run()
+    assert sim.healthy("api") == 5
+    sim.operator.rollback("api", 1)
+    sim.run(8)
+    assert (sim.healthy("api"), states(sim)["c"]) == (6, "cordoned")

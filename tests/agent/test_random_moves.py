@@ -11,6 +11,7 @@ from serviced_sched.api import maintenance
 from serviced_sched.api.jobs import cancel
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.planning.planner import plan
+from serviced_sched.store.election import Deposed, Term
 
 HOSTS = "abcd"
 SERVICES = {
@@ -56,10 +57,24 @@ def disturb(sim, draw):
             cancel(sim.operator, draw.choice(jobs).id)
 
 
+def fall_between_writes(monkeypatch, draw):
+    commit = Term.commit
+
+    def in_part(term, batch):
+        if len(batch) > 1 and draw.random() < 0.3:
+            commit(term, batch[: draw.randrange(1, len(batch))])
+            raise Deposed
+        commit(term, batch)
+
+    monkeypatch.setattr(Term, "commit", in_part)
+
+
 @pytest.mark.parametrize(
     "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(8, 100))]
 )
-def test_no_mix_of_operations_breaks_a_minimum_or_overlaps_what_stops_first(simulate, seed):
+def test_no_mix_of_operations_breaks_a_minimum_or_overlaps_what_stops_first(
+    simulate, monkeypatch, seed
+):
     sim, draw = simulate(HOSTS), random.Random(seed)
     sim.behave("slow", healthy_after=3)
     sim.behave("bad", healthy_after=inf)
@@ -78,12 +93,15 @@ def test_no_mix_of_operations_breaks_a_minimum_or_overlaps_what_stops_first(simu
         assert max(used.values()) <= 8
 
     sim.invariants.append(promises_hold)
+    if seed % 2:
+        fall_between_writes(monkeypatch, draw)
     for _ in range(30):
         with suppress(BadInput, Blocked):
             disturb(sim, draw)
         for _ in range(draw.randrange(4)):
             sim.turn()
         sim.now += draw.choice([0, 0, 1, 2, 20])
+    monkeypatch.undo()
     for host in HOSTS:
         maintenance.uncordon(sim.operator, host)
     sim.run(4)

@@ -8,6 +8,8 @@ import pytest
 from serviced_sched.api.previews import plan_report
 from serviced_sched.api.versions import history_report
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
+from serviced_sched.store import layout
+from serviced_sched.store.election import Deposed, Term
 from tests.support.builders import G, definitions, host
 
 CHECK = {"test": "true", "interval": "1s", "start_period": "30s"}
@@ -258,3 +260,42 @@ def test_a_crash_loop_stays_stalled_for_one_reason(sim):
     sim.invariants.append(lambda: told.add(sim.services()["web"]["stalled"]))
     sim.run(12)
     assert told == {"web/0 on a: exited with code 3"}
+
+
+def test_a_per_host_update_that_could_never_begin_is_refused(sim):
+    keys = {"min_available": "100%", "ports": ["80:80"]}
+    running(sim, web("v1", "per-host", keys))
+    with pytest.raises(Blocked, match="must keep 3 available"):
+        sim.apply(web("v2", "per-host", keys))
+    sim.apply(web("v2", "per-host", {"min_available": "100%"}))
+    sim.run(6)
+    assert sim.images("web") == ["v2"] * 3
+
+
+def test_a_stalled_update_stops_no_copy_whose_successor_was_already_waiting(sim):
+    sim.behave("bad", exits_after=0)
+    sim.runtimes["b"].behaviours = {}
+    running(sim, web())
+    sim.runtimes["b"].behave("bad", pullable=False)
+    sim.apply(web("bad", parallelism=2))
+    sim.run(2)
+    sim.runtimes["b"].behave("bad", exits_after=0)
+    sim.run(20)
+    assert sim.healthy("web") == 2
+
+
+def test_a_leader_that_falls_while_superseding_an_update_leaves_no_job_open(sim, monkeypatch):
+    sim.behave("v2", healthy_after=inf)
+    running(sim, web())
+    running(sim, web("v2"))
+    commit = Term.commit
+
+    def until_the_job(term, batch):
+        monkeypatch.undo()
+        commit(term, batch[: 1 + [op.key.startswith(layout.JOBS) for op in batch].index(True)])
+        raise Deposed
+
+    monkeypatch.setattr(Term, "commit", until_the_job)
+    sim.apply(web("v3"))
+    sim.run(6)
+    assert sim.jobs() == [("rollout", "superseded"), ("rollout", "done")]

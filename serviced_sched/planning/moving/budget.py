@@ -5,6 +5,7 @@ from math import inf
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.model.update import UpdatePolicy
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
 
@@ -19,12 +20,14 @@ class Budget:
     def __init__(self, state: WorkingState, service: Service, slots: Collection[Slot]) -> None:
         self._state, self._service = state, service
         policy = service.update_config
-        occupied = [slot for slot in slots if slot.occupant]
-        self.wanted = service.instances if isinstance(service.instances, int) else len(occupied)
+        occupied = (1 for slot in slots if slot.occupant)
+        self.wanted = service.instances if isinstance(service.instances, int) else sum(occupied)
         self.minimum = service.minimum_of(self.wanted)
         self.batch = policy.parallelism or inf
-        self.ready = sum(1 for slot in occupied if slot.active and serves(state, slot.active))
-        newest = (slot.successor or slot.active for slot in occupied)
+        lively = [slot for slot in slots if not _is_quiet(state, slot, policy)]
+        self.ready = len(slots) - len(lively)
+        self.ready += sum(1 for slot in lively if slot.active and serves(state, slot.active))
+        newest = (slot.successor or slot.active for slot in lively)
         self.failed = [c for c in newest if c and is_current(c, service) and has_failed(state, c)]
         self.is_halted = (
             policy.failure_action != "continue"
@@ -33,7 +36,7 @@ class Budget:
         excused = set() if self.is_halted else {copy.index for copy in self.failed}
         self.down: list[int] = []  # that the present version has yet to bring back
         self.moving: list[int] = []  # that have a second copy
-        for slot in (slot for slot in slots if slot.index not in excused):
+        for slot in (slot for slot in lively if slot.index not in excused):
             second = slot.successor or any(map(state.in_contact, slot.stopping))
             if slot.active and second:
                 self.moving.append(slot.index)
@@ -56,6 +59,23 @@ class Budget:
         policy = self._service.update_config
         wait = policy.monitor + policy.delay
         return is_current(copy, self._service) and not is_proven(self._state, copy, wait)
+
+
+def _is_quiet(state: WorkingState, slot: Slot, policy: UpdatePolicy) -> bool:
+    """A quick test for the many that only count as ready."""
+    if not slot.active or slot.successor or slot.stopping:
+        return False
+    report = state.snapshot.report(slot.active)
+    return (
+        report.ready
+        and report.phase == "running"
+        and report.health != "unhealthy"
+        and not report.failures
+        and state.snapshot.hosts[slot.active.host].reachable
+        and (
+            report.ready_at is None or state.now - report.ready_at >= policy.monitor + policy.delay
+        )
+    )
 
 
 def serves(state: WorkingState, copy: Copy) -> bool:

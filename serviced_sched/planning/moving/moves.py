@@ -60,6 +60,9 @@ class _Mover:
         if old.service not in self._budgets:
             self._budgets[old.service] = Budget(state, service, self._slots[old.service].values())
         budget, urgent = self._budgets[old.service], serves_nobody(state, old)
+        if budget.is_halted and not urgent and not is_current(old, service):
+            failure = describe_failure(state, service, budget.failed[0])
+            return Hindrance(f"its update is stalled ({failure}); mend it or roll it back")
 
         def turn(overlapping: bool) -> Hindrance | None:
             ahead = budget.in_the_way(overlapping=overlapping and is_current(old, service))
@@ -126,8 +129,14 @@ def _follow_list(state: WorkingState, mover: _Mover, job: Job) -> None:
             continue
         old = state.ledger.copy(move.source, move.serial)
         if not old or (old.goal == "stop" and not state.in_contact(old)):
-            done += mover.has_arrived(move)
-            continue
+            # An update or a repair may have replaced it first, and somewhere else than was asked.
+            old = mover.slot(move.service, move.index).active if job.kind == "reschedule" else None
+            if not old or (old.host != move.source and move.target in ("", old.host)):
+                if old and has_failed(state, old):
+                    skipped[position] = mover.trouble(old)
+                else:
+                    done += mover.has_arrived(move)
+                continue
         involved = {f"host {move.source}", f"host {move.target}", move.service}
         if old.goal == "stop":
             pass

@@ -36,7 +36,7 @@ def advance(
         if not old:
             if not slot.stopping:
                 _start(state, service, new, reasons)
-        elif is_current(old, service) and not state.jobs.wants_moved(old):
+        elif is_current(old, service) and not _is_to_move(state, old):
             state.stop(new, "its move was called off")
         elif new.goal == "overlap":
             if is_proven(state, new, service.update_config.monitor):
@@ -44,6 +44,13 @@ def advance(
                 state.set_goal(new, "run", "promote", "it is ready")
         elif state.snapshot.report(new).phase == "prepared":
             _retire(state, service, budget, old, new, reasons)
+
+
+def _is_to_move(state: WorkingState, old: Copy) -> bool:
+    """A reschedule is for the slot, whichever copy holds it by now."""
+    asked = (move for job in state.jobs.running() if job.kind == "reschedule" for move in job.moves)
+    slot = old.service, old.index
+    return state.jobs.wants_moved(old) or any((m.service, m.index) == slot for m in asked)
 
 
 def _start(state: WorkingState, service: Service, new: Copy, reasons: Reasons) -> None:
@@ -59,7 +66,9 @@ def _retire(
     state: WorkingState, service: Service, budget: Budget, old: Copy, new: Copy, reasons: Reasons
 ) -> None:
     is_free = serves_nobody(state, old)
-    if is_free or (len(budget.down) < budget.batch and budget.may_stop(old)):
+    if budget.is_halted and not is_free and not is_current(old, service):
+        reasons.add(after(service, budget.failed[0].index), [old.index])
+    elif is_free or (len(budget.down) < budget.batch and budget.may_stop(old)):
         state.set_goal(old, "stop", "retire", "its successor is prepared")
         budget.stopped(old)
     elif budget.down:
@@ -104,16 +113,18 @@ def begin(state: WorkingState, service: Service, slots: Collection[Slot], reason
             waiting.append(copy.index)
             continue
         alike = copy.host, state.home(service, copy.index), copy.claims
-        changed = copy.revision != service.revision
-        reason = "its definition changed" if changed else "restart requested"
         found = refused.get(alike) or for_update(state, service, copy, budget)
         if isinstance(found, str):
             refused[alike] = found
             reasons.add(f"cannot be replaced: {found}", [copy.index])
-        elif why := assign(state, budget, copy, found, reason):
+        elif why := assign(state, budget, copy, found, why_outdated(service, copy)):
             reasons.add(why, [copy.index])
     if ahead is not None:
         reasons.add(after(service, ahead), waiting)
+
+
+def why_outdated(service: Service, copy: Copy) -> str:
+    return "its definition changed" if copy.revision != service.revision else "restart requested"
 
 
 def assign(

@@ -73,9 +73,8 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
 def impossible(state: WorkingState, service: Service) -> Iterator[str]:
     """Why its update could never finish: it may have none down, and a copy cannot start first."""
     slots = slots_of(state, service)
-    if not isinstance(service.instances, int) or service.state != "running":
-        return
-    if not 0 < service.instances <= service.minimum_of(service.instances):
+    wanted = Budget(state, service, slots.values()).wanted
+    if service.state != "running" or not 0 < wanted <= service.minimum_of(wanted):
         return
     surplus = {slot.index for slot in demand(state, service, slots).surplus}
     copies = state.ledger.copies_of(service.key)

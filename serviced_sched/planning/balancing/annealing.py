@@ -12,7 +12,7 @@ from serviced_sched.planning.balancing.board import Board
 
 _BATCH = 768
 _ROUNDS_PER_INSTANCE = 8
-_MAX_ROUNDS = 3000
+_MAX_ROUNDS = 1500
 _MAX_TAKEN = 200  # from one batch
 _HOT, _COLD = 0.1, 0.002  # in units of a typical instance
 

@@ -54,7 +54,7 @@ def _sweep(draft: Draft, order: int, budget: int, work_limit: int) -> bool:
     standing = np.argsort(rows)
     for row in rows[used[rows]].tolist():
         slots = visitors(draft, table.names[row])
-        if draft.card.work >= work_limit or not _may_leave(draft, slots, row):
+        if not _may_leave(draft, slots, row) or not draft.may_work(work_limit):
             continue
         if len(draft.moved.keys() | slots) > budget:
             continue

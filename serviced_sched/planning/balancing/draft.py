@@ -25,6 +25,7 @@ from serviced_sched.planning.working import WorkingState
 _EVENING = (*BALANCING, "min-variance")  # the strategies that want what rebalancing wants
 _FIRST_SERIAL = 2**40  # above any real one
 _WORK_OF_A_MOVE = 8  # in questions to the rules
+_WORK_OF_A_GUARDED_MOVE = 40  # in a pool that requires redundancy
 
 
 class Step(NamedTuple):
@@ -49,12 +50,18 @@ class Draft:
             self.ledger.set_report(host, replace(report, copies=dict(report.copies)))
         self.card = Scorecard(self.ledger, left_out)
         self.takers = self.card.usable  # the hosts that may be moved to
+        self.is_cut_short = False
         self.steps: list[Step] = []
         self.moved: dict[SlotId, str] = {}  # those that are away, in the order in which they left
         self._budgets: dict[str, Budget] = {}
         self._serials = count(_FIRST_SERIAL)
         self.original = {slot_of(copy): copy for copy in self._movable(pool)}
         self.copies = dict(self.original)
+
+    def may_work(self, limit: int) -> bool:
+        """Ask only when there is something left to try."""
+        self.is_cut_short |= self.card.work >= limit
+        return self.card.work < limit
 
     def service(self, slot: SlotId) -> Service:
         return self.ledger.service(slot[0])
@@ -89,7 +96,8 @@ class Draft:
     def move(self, slot: SlotId, target: str = "") -> bool:
         """With no target its strategy chooses. Nothing changes if it may not go."""
         state, ledger, old, service = self.state, self.ledger, self.copies[slot], self.service(slot)
-        self.card.work += _WORK_OF_A_MOVE
+        guarded = state.snapshot.pool(service.pool).redundancy
+        self.card.work += _WORK_OF_A_GUARDED_MOVE if guarded else _WORK_OF_A_MOVE
         gone = (old, *self._standbys(service, old))
         with ledger.without(gone):
             allowed = self.targets(slot)

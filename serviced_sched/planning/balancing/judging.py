@@ -20,6 +20,7 @@ from serviced_sched.placement.rules.eligibility import (
 )
 from serviced_sched.placement.rules.interface import Preference
 from serviced_sched.placement.rules.requires import RequiresRule
+from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.table import Mask, Vector
 
 KEPT_APART = "require-separate"
@@ -114,6 +115,18 @@ class Judge:
             nameless = replace(service, name="", order=0)
             self._kinds[copy.service] = msgspec.msgpack.encode(nameless) if alone else service.key
         return self._kinds[copy.service]
+
+    def likeness(self, service: Service) -> list[object] | None:
+        """If only its spread ties it to other hosts: for each host, all that this goes by."""
+        if not service.spread:
+            return None
+        spread, table = self._ledger.rule(SpreadRule), self._ledger.table
+        bound = any(rule.declared(service) or rule.named_by(service) for rule in self._bonds)
+        if bound or not all(r.is_steady(service) for r in self._rules if r is not spread):
+            return None
+        level, counts = spread.levels(service)[-1], spread.preferences(service)[-1].cost
+        columns = level.parent, level.labelled, counts, self._usable, table.burst
+        return list(zip(*(column.tolist() for column in columns), strict=True))
 
     def _unmet(self, service: Service, row: int) -> tuple[tuple[str, int], ...]:
         """Each wish is compared only among the hosts that are alike in the weightier ones."""

@@ -92,7 +92,11 @@ class Leveller:
         moves = [(board.slots[instance], draft.table.names[row]) for instance, row in legs]
         away = sum((host != draft.original[s].host) - (s in draft.moved) for s, host in moves)
         repeats = not self._again and any(slot in draft.moved for slot, _ in moves)
-        if repeats or len(draft.moved) + away > self._budget or draft.card.work >= self._work_limit:
+        if (
+            repeats
+            or len(draft.moved) + away > self._budget
+            or not draft.may_work(self._work_limit)
+        ):
             return False
         if not all(draft.move_harmlessly(*move) for move in moves):
             draft.undo(before)

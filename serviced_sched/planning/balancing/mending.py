@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,33 +12,35 @@ from serviced_sched.planning.balancing.score import WEIGHTS, SlotId
 _MAX_TRIED = 6  # hosts for one instance
 # Of two instances that would mend the same, the one that minds less goes.
 _RELUCTANCE = WEIGHTS["preference"] / 2
-
-
-class Remedy(NamedTuple):
-    change: float  # in the score
-    slot: SlotId
-    target: str
+_STILL_GOOD = 0.5  # of the gain that was expected
 
 
 def mend(draft: Draft, budget: int, work_limit: int, *, again: bool = True) -> bool:
     """Returns whether anything moved. With `again`, what has moved already may move on."""
     card, began = draft.card, len(draft.steps)
 
-    def remedy(slot: SlotId) -> Remedy | None:
+    def make(slot: SlotId) -> float | None:
         affordable = again if slot in draft.moved else len(draft.moved) < budget
-        return _remedy(draft, slot) if affordable and card.work < work_limit else None
+        return _remedy(draft, slot) if affordable and draft.may_work(work_limit) else None
 
     while True:
-        before = len(draft.steps)
-        heap = sorted(filter(None, map(remedy, _suspects(draft))))
+        before, heap = len(draft.steps), []
+        changes: dict[object, float | None] = {}
+        for slot in list(_suspects(draft)):
+            copy = draft.copies[slot]
+            alike = card.judge.kind(copy), copy.host, slot in draft.moved, draft.is_light(slot)
+            if alike not in changes:
+                changes[alike] = make(slot)
+                draft.undo(before)
+            if (change := changes[alike]) is not None:
+                heap.append((change, slot))
+        heap.sort()
         while heap:
-            stale = heapq.heappop(heap)
-            if not (fresh := remedy(stale.slot)):
-                continue
-            if fresh.change > stale.change + _RELUCTANCE:  # another move has done part of its work
-                heapq.heappush(heap, fresh)
-            else:
-                draft.move(fresh.slot, fresh.target)
+            expected, slot = heapq.heappop(heap)
+            # Where other moves have done most of its work, it waits its turn again.
+            if (change := make(slot)) is not None and change > _STILL_GOOD * expected:
+                draft.undo(len(draft.steps) - 1)
+                heapq.heappush(heap, (change, slot))
         if len(draft.steps) == before:
             return before > began
 
@@ -51,7 +52,8 @@ def _suspects(draft: Draft) -> Iterator[SlotId]:
     return (slot for slot in draft.copies if slot in faults or slot[0] in services)
 
 
-def _remedy(draft: Draft, slot: SlotId) -> Remedy | None:
+def _remedy(draft: Draft, slot: SlotId) -> float | None:
+    """Makes a move that mends something, if there is one. Returns the change in the score."""
     card = draft.card
     willing = draft.is_light(slot) and draft.seeks_evenness(slot)
     if not card.is_broken(slot) and not (willing and card.usable[draft.row(slot)]):
@@ -60,13 +62,9 @@ def _remedy(draft: Draft, slot: SlotId) -> Remedy | None:
     for target in _candidates(draft, slot):
         if not draft.move(slot, target):
             continue
-        mends = card.penalty < penalty and card.broken < broken + willing and card.value < value
-        found = Remedy(
-            card.value - value + _RELUCTANCE * (not willing), slot, draft.copies[slot].host
-        )
+        if card.penalty < penalty and card.broken < broken + willing and card.value < value:
+            return min(card.value - value + _RELUCTANCE * (not willing), 0)
         draft.undo(len(draft.steps) - 1)
-        if mends:
-            return found
     return None
 
 

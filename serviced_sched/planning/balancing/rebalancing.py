@@ -14,7 +14,9 @@ from serviced_sched.planning.balancing.mending import mend
 from serviced_sched.planning.balancing.score import SlotId, Term, total
 
 _WORK = 200_000  # questions to the rules, beyond which no further move is looked for
+_ROUNDING = 1e-7
 _MAX_REPLAYS = 3
+_SECOND_TRY = 0.05  # is made only while less than this share of the work is spent
 
 
 class Rebalance(NamedTuple):
@@ -66,6 +68,8 @@ def rebalance(
     warnings = [
         f"{s.gone[0].service}/{s.gone[0].index} {s.warning}" for s in draft.steps if s.warning
     ]
+    if draft.is_cut_short or len(draft.steps) == MAX_MOVES:
+        warnings.append("the search reached its limit, so another run may find more")
     return Rebalance(tuple(moves), before, draft.card.terms(), emptied, warnings)
 
 
@@ -80,7 +84,7 @@ def _improve(draft: Draft, budget: int, work: int) -> None:
     if not mended and not any(True for _ in leveller.steps()):
         return
     best: dict[SlotId, str] = {}
-    least = False, start - 1e-9  # a finished plan beats any that a second run would add to
+    least = True, start  # a finished plan beats any that a second run would add to
     plans = [mended]
     if len(board):
         anneal(board, budget - len(draft.moved))
@@ -94,11 +98,12 @@ def _improve(draft: Draft, budget: int, work: int) -> None:
     for wanted in plans:
         is_whole = draft.replay(wanted)
         is_finished = _finish(draft, budget, limit)
-        if draft.card.value < start - 1e-9 and (
-            not best or (not is_finished, draft.card.value) < least
-        ):
-            best, least = dict(draft.moved), (not is_finished, draft.card.value)
-        if is_whole and is_finished and best:
+        outcome = not is_finished, draft.card.value
+        if draft.card.value < start - _ROUNDING and outcome < least:
+            best, least = dict(draft.moved), outcome
+        # Where the rules spoilt the annealed plan, the plain one may be better, but seldom by much.
+        is_dear = limit - draft.card.work < work * (1 - _SECOND_TRY)
+        if best and (is_dear or (is_whole and is_finished)):
             break
     if draft.moved != best:
         draft.replay(best)
@@ -115,7 +120,7 @@ def _finish(draft: Draft, budget: int, limit: int) -> bool:
 
 
 def _descend(draft: Draft, budget: int, limit: int, *, again: bool) -> None:
-    while draft.card.work < limit:
+    while draft.may_work(limit):
         mended = mend(draft, budget, limit, again=again)
         if not sum(1 for _ in Leveller(draft, budget, limit, again=again).steps()) + mended:
             return

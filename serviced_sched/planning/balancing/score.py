@@ -1,7 +1,7 @@
 """The cluster score, kept up to date one move at a time. Lower is better."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from serviced_sched.model.assignment import Copy
@@ -51,7 +51,7 @@ class Scorecard:
         self.work = 0  # how often the rules were asked
         every = [copy for host in table.names for copy in ledger.copies_on(host)]
         self._replaced = {slot_of(copy) for copy in every if copy.is_successor}
-        self._judge(every, {copy.service for copy in every})
+        self._judge(every, {copy.service for copy in every}, lambda copy: copy.host)
 
     @property
     def penalty(self) -> int:
@@ -78,18 +78,26 @@ class Scorecard:
                 amounts[pool, "preference", name] += amount
         return sorted(Term(*key, amount) for key, amount in amounts.items())
 
-    def moved(self, old: Copy, new: Copy, hosts: Iterable[str]) -> dict[SlotId, Faults]:
+    def moved(self, old: Copy, new: Copy, hosts: Collection[str]) -> dict[SlotId, Faults]:
         """Once the ledger has it. `hosts` are all whose room changed. Returns what undoes it.
 
         A move that the rules allow gives no fault to an unrelated neighbour that had none.
         """
         ledger = self._ledger
         self._shift(old, new)
-        related = self.judge.related(ledger.service(new.service))
+        service = ledger.service(new.service)
+        related = self.judge.related(service)
         copies = [new, *(copy for key in related for copy in ledger.copies_of(key))]
         for host in hosts if self.faults else ():
             copies += (copy for copy in ledger.copies_on(host) if slot_of(copy) in self.faults)
-        return self._judge(copies, [new.service])
+        marks = self.judge.likeness(service)
+
+        def place(copy: Copy) -> object:
+            if not marks or copy.host in hosts:
+                return copy.host
+            return marks[ledger.table.row[copy.host]], self.faults.get(slot_of(copy), _NONE).broken
+
+        return self._judge(copies, [new.service], place)
 
     def moved_back(self, old: Copy, new: Copy, earlier: dict[SlotId, Faults]) -> None:
         self._shift(new, old)
@@ -101,9 +109,12 @@ class Scorecard:
         self.evenness.add(row[old.host], -size)
         self.evenness.add(row[new.host], size)
 
-    def _judge(self, copies: Iterable[Copy], services: Iterable[str]) -> dict[SlotId, Faults]:
+    def _judge(
+        self, copies: Iterable[Copy], services: Iterable[str], place: Callable[[Copy], object]
+    ) -> dict[SlotId, Faults]:
+        """Of the copies of one kind whose `place` is equal, only one is asked about."""
         ledger, known = self._ledger, self._ledger.snapshot.services
-        verdicts: dict[tuple[object, str], Faults] = {}
+        verdicts: dict[tuple[object, object], Faults] = {}
         found = {
             (key, _WHOLE_SERVICE): self.judge.crowding(ledger.service(key))
             for key in services
@@ -112,7 +123,7 @@ class Scorecard:
         for copy in copies:
             stays = copy.is_active and copy.service in known and slot_of(copy) not in self._replaced
             if stays and self.present[ledger.table.row[copy.host]]:
-                if (alike := (self.judge.kind(copy), copy.host)) not in verdicts:
+                if (alike := (self.judge.kind(copy), place(copy))) not in verdicts:
                     verdicts[alike] = self.judge.faults(copy)
                 found[slot_of(copy)] = verdicts[alike]
         self.work += len(verdicts)

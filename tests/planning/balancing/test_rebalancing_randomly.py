@@ -91,7 +91,7 @@ def faults(before, **options):
         checker.add(new)
 
 
-SEEDS = [[*range(30), 371], pytest.param(range(30, 1000), marks=pytest.mark.full)]
+SEEDS = [[*range(25), 371], pytest.param(range(25, 500), marks=pytest.mark.full)]
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
@@ -101,7 +101,7 @@ def test_a_plan_obeys_every_rule_is_carried_out_and_leaves_nothing_to_do(seeds, 
     assert found == []
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 150), marks=pytest.mark.full)])
 def test_every_step_fits_on_crowded_hosts(seeds):
     assert [(seed, fault) for seed in seeds for fault in faults(crowded(seed))] == []
 

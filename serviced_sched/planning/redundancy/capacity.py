@@ -14,11 +14,13 @@ from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.choosing import choose
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.table import Mask
 from serviced_sched.planning import standbys
 from serviced_sched.planning.filling import find_hosts
 from serviced_sched.planning.redundancy.checking import settle
 from serviced_sched.planning.redundancy.doubts import doubts
-from serviced_sched.planning.redundancy.losses import check_label, losing, loss_name
+from serviced_sched.planning.redundancy.losses import check_label, losing, loss_name, size_of
+from serviced_sched.planning.redundancy.precedents import Precedents
 from serviced_sched.planning.redundancy.repairing import bounded
 from serviced_sched.planning.working import WorkingState
 
@@ -133,9 +135,9 @@ def _longest_redundant(
     def fails(loss: Loss) -> Callable[[int], bool]:
         def after(count: int) -> bool:
             growth.resize(count)
-            codes = state.ledger.table.domains(loss[0]).codes == loss[1]
-            copies = doubts(state, codes.astype(np.int64), service.pool).get(1, [])
-            return _is_stuck(state, loss, copies)
+            gone = state.ledger.table.domains(loss[0]).codes == loss[1]
+            copies = doubts(state, gone.astype(np.int64), service.pool).get(1, [])
+            return _is_stuck(state, gone, copies, Precedents(state))
 
         return after
 
@@ -150,18 +152,19 @@ def _longest_redundant(
 
 def _first_stuck(state: WorkingState, service: Service, labels: list[str]) -> Loss | None:
     for label in labels:
-        unsure = doubts(state, state.ledger.table.domains(label).codes, service.pool)
-        for code in sorted(unsure, key=lambda code: -_weight(state.ledger, unsure[code])):
-            if _is_stuck(state, (label, code), unsure[code]):
+        codes = state.ledger.table.domains(label).codes
+        unsure, precedents = doubts(state, codes, service.pool), Precedents(state)
+        for code in sorted(unsure, key=lambda code: -size_of(state.ledger, unsure[code])):
+            if _is_stuck(state, codes == code, unsure[code], precedents):
                 return label, code
     return None
 
 
-def _weight(ledger: Ledger, copies: list[Copy]) -> int:
-    return sum(ledger.service(copy.service).memory for copy in copies)
-
-
-def _is_stuck(state: WorkingState, loss: Loss, copies: list[Copy]) -> bool:
-    gone = state.ledger.table.domains(loss[0]).codes == loss[1]
+def _is_stuck(state: WorkingState, gone: Mask, copies: list[Copy], precedents: Precedents) -> bool:
+    if precedents.cover(gone, copies):
+        return False
     with losing(state, gone, copies) as (needs, tied):
-        return bool(tied or bounded(state.ledger, needs).left)
+        if tied:
+            return True
+        precedents.add(found := bounded(state.ledger, needs))
+    return bool(found.left)

@@ -18,6 +18,7 @@ from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.redundancy import repairing
 from serviced_sched.planning.redundancy.doubts import doubts
 from serviced_sched.planning.redundancy.losses import Need, check_label, is_owed, losing
+from serviced_sched.planning.redundancy.precedents import Precedents
 from serviced_sched.planning.redundancy.proving import prove
 from serviced_sched.planning.redundancy.searching import Work, improve
 from serviced_sched.planning.redundancy.seating import Arrangement, greedily, options, seated
@@ -61,9 +62,12 @@ def check(snapshot: Snapshot, now: float, label: str, time_limit: float) -> Chec
     domains, cases = table.domains(label), {}
     if outside := int((domains.codes == 0).sum()):
         warnings.append(f"no loss includes the {counted(outside, 'host')} with no label {label}")
+    precedents = Precedents(state)
     for code, copies in doubts(state, domains.codes).items():
-        with losing(state, gone := domains.codes == code, copies) as (needs, tied):
-            best = greedily(state.ledger, needs)
+        if precedents.cover(gone := domains.codes == code, copies):
+            continue
+        with losing(state, gone, copies) as (needs, tied):
+            precedents.add(best := greedily(state.ledger, needs))
         if tied or best.left:
             cases[str(domains.values[code])] = _Case(gone, copies, tied, best)
     _decide(state, cases, time.monotonic() + time_limit)

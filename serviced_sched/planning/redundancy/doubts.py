@@ -78,9 +78,7 @@ def doubts(
     Without `tied`, services that can never move are passed over.
     """
     ledger, found = state.ledger, defaultdict[int, list[Copy]](list)
-    if "profiles" not in state.step_memo:
-        state.step_memo["profiles"] = _profiles(ledger)
-    for name, profile in state.step_memo["profiles"].items():
+    for name, profile in _profiles_of(state).items():
         if pool not in (None, name):
             continue
         for services, unsure in _unsure(ledger, profile, codes):
@@ -89,6 +87,29 @@ def doubts(
                     if (code := int(codes[ledger.table.row[copy.host]])) and unsure[code]:
                         found[code].append(copy)
     return dict(sorted(found.items()))
+
+
+def likenesses(state: WorkingState) -> dict[str, Hashable]:
+    """By service. Two that are alike could have each other's seat, whichever hosts are lost."""
+    if "likenesses" not in state.step_memo:
+        found = state.step_memo["likenesses"] = {}
+        for profile in _profiles_of(state).values():
+            members = [member for family in profile.families for member in family.members]
+            if any(s.standby for s in (*profile.intricate, *(m.service for m in members))):
+                continue  # the room that takeovers leave differs from loss to loss
+            for number, family in enumerate(profile.families):
+                for service, barred in () if family.spreading else family.members:
+                    shape = service.pool, number, service.cpu, service.memory, service.oversubscribe
+                    found[service.key] = service.key if barred else shape
+    likeness: dict[str, Hashable] = state.step_memo["likenesses"]
+    return likeness
+
+
+def _profiles_of(state: WorkingState) -> dict[str, _Profile]:
+    if "profiles" not in state.step_memo:
+        state.step_memo["profiles"] = _profiles(state.ledger)
+    profiles: dict[str, _Profile] = state.step_memo["profiles"]
+    return profiles
 
 
 def _never_moves(service: Service) -> bool:
@@ -232,7 +253,7 @@ class _Rivalry:
             self._counts[key] = sum(map(self._hosts_of, rivals))
         separate = strategy_of(self._ledger, service) == "require-separate"
         most = 1 if separate else service.max_per_host
-        return self._counts[key] + (self._hosts_of(own) // most if most else 0)
+        return self._counts[key] + (-(-self._hosts_of(own) // most) if most else 0)
 
     def _hosts_of(self, key: str) -> int:
         wanted = self._ledger.service(key).instances

@@ -10,10 +10,11 @@ from serviced_sched.model.assignment import Copy, primary_claim
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.table import Mask, per_domain
+from serviced_sched.placement.table import Mask, Vector, per_domain
 from serviced_sched.planning import standbys
 from serviced_sched.planning.redundancy.doubts import doubts
-from serviced_sched.planning.redundancy.losses import losing, loss_name, unrestricted
+from serviced_sched.planning.redundancy.losses import losing, loss_name, size_of, unrestricted
+from serviced_sched.planning.redundancy.precedents import Precedents
 from serviced_sched.planning.redundancy.searching import WORK, Work, arrange
 from serviced_sched.planning.redundancy.seating import Arrangement
 from serviced_sched.planning.working import WorkingState
@@ -51,21 +52,10 @@ def objection_to(
         used = table.used_cpu, table.used_memory, table.instances, table.held_memory, table.emptying
         question = "objection", tuple(new), leaving, hash(b"".join(v.tobytes() for v in used))
         if question not in state.findings:
-            state.findings[question] = ""
-            work = Work(_WORK)
-            for code in sorted(unsure, key=lambda code: code != own):
-                gone = domains.codes == code
-                after = _outcome(state, gone, unsure[code], work)
-                if not after.left:
-                    continue
-                with ledger.without(new), _entered(ledger, [leaving] if leaving else []):
-                    stayed = [copy for copy in unsure[code] if copy not in new]
-                    stayed += [leaving] if leaving and gone[table.row[leaving.host]] else []
-                    before = _outcome(state, gone, stayed, work)
-                if len(after.left) > len(before.left):
-                    loss = loss_name(pool.redundancy, domains.values[code])
-                    state.findings[question] = _refusal(pool.name, arrivals[-1].host, loss, after)
-                    break
+            found = _first_worse(state, domains.codes, unsure, own, new, leaving)
+            loss = loss_name(pool.redundancy, domains.values[found[0]]) if found else ""
+            host = arrivals[-1].host
+            state.findings[question] = _refusal(pool.name, host, loss, found[1]) if found else ""
     return str(state.findings[question])
 
 
@@ -79,6 +69,33 @@ def likelier_half(state: WorkingState, service: Service, hosts: Mask) -> Mask:
     half = np.zeros(len(table), bool)
     half[rows[np.lexsort([cost[rows] for cost in costs])][: (len(rows) + 1) // 2]] = True
     return half
+
+
+def _first_worse(
+    state: WorkingState,
+    codes: Vector,
+    unsure: dict[int, list[Copy]],
+    own: int,
+    new: Collection[Copy],
+    leaving: Copy | None,
+) -> tuple[int, Arrangement] | None:
+    """A loss that would strand more than it does without the new copies."""
+    ledger, work, precedents = state.ledger, Work(_WORK), Precedents(state)
+    sizes = {code: size_of(ledger, copies) for code, copies in unsure.items()}
+    for code in sorted(unsure, key=lambda code: (code != own, -sizes[code])):
+        gone = codes == code
+        if precedents.cover(gone, unsure[code]):
+            continue
+        precedents.add(after := _outcome(state, gone, unsure[code], work))
+        if not after.left:
+            continue
+        stayed = [copy for copy in unsure[code] if copy not in new]
+        stayed += [leaving] if leaving and gone[ledger.table.row[leaving.host]] else []
+        with ledger.without(new), _entered(ledger, [leaving] if leaving else []):
+            before = _outcome(state, gone, stayed, work)
+        if len(after.left) > len(before.left):
+            return code, after
+    return None
 
 
 def _outcome(state: WorkingState, gone: Mask, copies: list[Copy], work: Work) -> Arrangement:

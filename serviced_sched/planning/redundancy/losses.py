@@ -49,6 +49,11 @@ def loss_name(label: str, value: object) -> str:
     return str(value) if label == BY_HOST else f"{label} {value}"
 
 
+def size_of(ledger: Ledger, copies: Collection[Copy]) -> int:
+    """For trying first the losses that are likeliest to be stuck."""
+    return sum(ledger.service(copy.service).memory for copy in copies)
+
+
 def is_owed(service: Service) -> bool:
     """Whether a lost instance of it is replaced. One with no record has no revision."""
     return service.state == "running" and service.instances != PER_HOST and bool(service.revision)
@@ -82,6 +87,10 @@ def losing(
                 aftermath.tied[copy] = found
             else:
                 aftermath.needs.append(found)
+        gangs = {copy.service for copy in aftermath.tied if ledger.service(copy.service).gang}
+        for need in [need for need in aftermath.needs if need.copy.service in gangs]:
+            aftermath.needs.remove(need)
+            aftermath.tied[need.copy] = "another of its gang cannot move"
         yield aftermath
 
 

@@ -12,7 +12,7 @@ from serviced_sched.placement.choosing import choose
 from serviced_sched.placement.exact.admission import is_known, most_room, offered, why_kept
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AffinityRule
-from serviced_sched.placement.table import Vector
+from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.planning.redundancy.losses import Need
 
 _TRIES = 4
@@ -148,13 +148,13 @@ def _kind_of(kinds: list[list[Need]], key: str) -> list[Need]:
     return next(k for k in kinds if k[0].copy.service == key and not k[0].service.disks)
 
 
-def by_totals(ledger: Ledger, kinds: list[list[Need]], hosts: Vector | np.ndarray) -> int:
+def by_totals(ledger: Ledger, kinds: list[list[Need]], hosts: Mask) -> int:
     """How many are left when the smallest have used up what is free on these hosts."""
     table, short = ledger.table, 0
     services = [need.service for kind in kinds for need in kind if not need.service.oversubscribe]
     for resource, free in (("cpu", table.free_cpu), ("memory", table.free_memory)):
         if sizes := sorted(filter(None, (getattr(service, resource) for service in services))):
-            total = sum(free[(hosts > 0) & (free >= sizes[0])].tolist())
+            total = sum(free[hosts & (free >= sizes[0])].tolist())
             over, count = sum(sizes) - total, 0
             while over > 0:
                 over, count = over - sizes.pop(), count + 1
@@ -166,18 +166,20 @@ def _one_pass(ledger: Ledger, kinds: list[list[Need]], *, tightest: bool) -> lis
     """In rounds, as spread and affinity may allow later what they refuse now."""
     seats: list[Seat] = []
     queues = [kind[::-1] for kind in kinds]
+    last = queues.pop() if queues and _can_be_counted(ledger, kinds) else []
     with ledger.trial() as place:
 
-        def seat_some(queue: list[Need]) -> bool:
+        def seat_some(queue: list[Need], *, enter: bool = True) -> bool:
             asking, room = options(ledger, queue[-1])
-            steady = len(queue) > 1 and all(rule.is_steady(asking) for rule in ledger.rules)
-            rows = by_fit(ledger, asking, room, tightest=tightest)
-            before = len(queue)
-            for row in accepted(ledger, asking, rows):
+            steady = len(queue) > 1 and _is_steady(ledger, asking)
+            fills, before = steady and (tightest or not enter), len(queue)
+            for row in accepted(ledger, asking, by_fit(ledger, asking, room, tightest=tightest)):
                 host = ledger.table.names[row]
-                for _ in range(min(room[row], len(queue)) if steady and tightest else 1):
-                    claims = ledger.claims(asking, host)
-                    place(asking, host, claims)
+                for number in range(min(room[row], len(queue)) if fills else 1):
+                    if enter or not number:
+                        claims = ledger.claims(asking, host)
+                    if enter:
+                        place(asking, host, claims)
                     seats.append(Seat(queue.pop(), asking, host, claims))
                 if not (steady and queue):
                     break
@@ -190,4 +192,18 @@ def _one_pass(ledger: Ledger, kinds: list[list[Need]], *, tightest: bool) -> lis
                 while queue and seat_some(queue):
                     pass
             queues = [queue for queue in queues if queue and depends_on_order(ledger, queue[-1])]
+        if last:
+            seat_some(last, enter=False)
     return seats
+
+
+def _is_steady(ledger: Ledger, service: Service) -> bool:
+    return all(rule.is_steady(service) for rule in ledger.rules)
+
+
+def _can_be_counted(ledger: Ledger, kinds: list[list[Need]]) -> bool:
+    """Whether the last kind can do without entries in the ledger, which are most of the cost."""
+    service = kinds[-1][0].service
+    if len(kinds[-1]) < 2 or service.task.devices or not _is_steady(ledger, service):
+        return False
+    return not any(depends_on_order(ledger, kind[0]) for kind in kinds)

@@ -9,6 +9,7 @@ from serviced_sched.api.previews import plan_report
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.service import Affinity, Spread
+from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
 from serviced_sched.planning.preview import preview
 from serviced_sched.planning.redundancy import checking
@@ -77,6 +78,20 @@ def test_what_is_pinned_or_tied_to_its_data_makes_its_host_stuck():
         "it is pinned to a",
         "its data is on b (disposable_data: true would let it move)",
     ]
+
+
+def test_a_gang_with_one_member_tied_to_its_data_is_stuck_whole():
+    task = Task(image="db", volumes=(Volume("volume", "data", "/data", size=G, rank="-size"),))
+    snapshot = cluster("ab", [service("db", 2, task, gang=True)], {"db": "aa"})
+    snapshot.datastores["ssd"] = Datastore("ssd", "/ssd", G)
+    snapshot.datastores["nfs"] = Datastore("nfs", "/nfs", 2 * G, shared=True)
+    assert why(snapshot)[1] == "another of its gang cannot move"
+    assert failures(snapshot) == {"a": ("stuck", len(pending_without(snapshot, "a")))}
+
+
+def test_seats_found_for_one_loss_do_not_serve_the_loss_of_their_own_host():
+    snapshot = sized({"a": 5, "b": 10, "c": 4}, {"a": [5], "b": [5]})
+    assert failures(snapshot) == {"b": ("stuck", 1)}
 
 
 def test_a_per_host_instance_is_owed_nothing_but_takes_room():

@@ -1,0 +1,38 @@
+"""In a large pool most losses are alike, and the seats found for one will do for the next."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from serviced_sched.model.assignment import Copy
+from serviced_sched.placement.table import Mask
+from serviced_sched.planning.redundancy.doubts import likenesses
+from serviced_sched.planning.redundancy.seating import Arrangement
+from serviced_sched.planning.working import WorkingState
+
+_MAX_KEPT = 32
+
+
+class Precedents:
+    """Of one state of the ledger."""
+
+    def __init__(self, state: WorkingState) -> None:
+        self._state, self._row = state, state.ledger.table.row
+        self._known: list[tuple[Counter[Hashable], list[int]]] = []
+
+    def cover(self, gone: Mask, copies: Iterable[Copy]) -> bool:
+        """Whether as many such instances were seated before, on hosts that this loss leaves."""
+        wanted = self._count(copies).items()
+        return any(
+            all(seated[kind] >= number for kind, number in wanted) and not gone[rows].any()
+            for seated, rows in reversed(self._known)
+        )
+
+    def add(self, found: Arrangement) -> None:
+        seated = self._count(seat.need.copy for seat in found.seats)
+        del seated[None]
+        rows = [self._row[seat.host] for seat in found.seats]
+        self._known = [*self._known[1 - _MAX_KEPT :], (seated, rows)]
+
+    def _count(self, copies: Iterable[Copy]) -> Counter[Hashable]:
+        likeness = likenesses(self._state)
+        return Counter(likeness.get(copy.service) for copy in copies)

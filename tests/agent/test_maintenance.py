@@ -293,3 +293,14 @@ def test_a_drain_does_not_spread_a_version_that_has_stalled(sim):
     sim.operator.rollback("api", 1)
     sim.run(8)
     assert (sim.healthy("api"), states(sim)["c"]) == (6, "cordoned")
+
+
+def test_a_drain_that_has_emptied_its_host_names_a_new_copy_that_fails(simulate):
+    sim = simulate("ab")
+    started(sim, API | {"update_config": {"order": "stop-first"}})
+    sim.runtimes["b"].behaviours = {}
+    sim.runtimes["b"].behave("api", exits_after=0, exit_code=3)
+    job = sim.drain("a")["job"]
+    sim.run()
+    assert sim.job(job)["state"] == "done"
+    assert sim.job(job)["message"] == "failing: api/0 on b: exited with code 3"

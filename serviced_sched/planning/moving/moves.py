@@ -195,7 +195,10 @@ def _drain(state: WorkingState, mover: _Mover, job: Job) -> list[Obstacle]:
     total = max(status.total, left)
     state.jobs.revise(job, done=total - left, total=total, blocked=tuple(blocked[:_MAX_LISTED]))
     if not copies and all(map(mover.has_arrived, job.moves)):
-        state.jobs.close(job, "done", "", state.now)
+        moved = filter(None, (mover.slot(move.service, move.index).active for move in job.moves))
+        failures = [new for new in moved if has_failed(state, new)]
+        notes = (describe_failure(state, ledger.service(new.service), new) for new in failures)
+        state.jobs.close(job, "done", next((f"failing: {note}" for note in notes), ""), state.now)
     return blocked
 
 

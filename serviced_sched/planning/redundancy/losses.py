@@ -2,21 +2,20 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Copy, primary_of
+from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
-from serviced_sched.placement.choosing import choose
 from serviced_sched.placement.exact.admission import why_kept
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.interface import Restriction
 from serviced_sched.placement.table import HostTable, Mask
+from serviced_sched.planning.standbys import can_take_over
 from serviced_sched.planning.working import WorkingState
 
 
@@ -145,16 +144,15 @@ def _take_over(ledger: Ledger, primaries: list[Copy], stack: ExitStack) -> set[C
         if spare.goal == "standby" and spare.index == old.index
     ]
     saved = set()
-    for primary, group in groupby(pairs, lambda pair: primary_of(pair[1])):
-        with ledger.standbys.after_losing(primary):
-            for old, spare in group:
-                asking = ledger.for_slot(ledger.service(old.service), old.index)
-                with ledger.without([spare]):
-                    if old in saved or not choose(ledger, asking, 1, spare.host).hosts:
-                        continue
-                stack.enter_context(ledger.without([spare]))
-                stack.enter_context(ledger.trial())(asking, spare.host)
-                saved.add(old)
+    for old, spare in pairs:
+        service = ledger.service(old.service)
+        with ledger.without([old, spare]):
+            if old in saved or not can_take_over(ledger, service, spare):
+                continue
+        stack.enter_context(ledger.without([spare]))
+        place = stack.enter_context(ledger.trial())
+        place(ledger.for_slot(service, old.index), spare.host, spare.claims)
+        saved.add(old)
     return saved
 
 

@@ -8,17 +8,21 @@ from collections import Counter
 import numpy as np
 
 from serviced_sched.placement.table import Vector
+from serviced_sched.planning.balancing import work
 from serviced_sched.planning.balancing.board import Board
 
 _BATCH = 768
 _ROUNDS_PER_INSTANCE = 8
-_MAX_ROUNDS = 1500
+_MAX_ROUNDS = 1000
 _MAX_TAKEN = 200  # from one batch
 _HOT, _COLD = 0.1, 0.002  # in units of a typical instance
 
 
-def anneal(board: Board, spare: int) -> None:
-    """Leaves the board at the best that it saw, with at most `spare` more instances away."""
+def anneal(board: Board, spare: int) -> int:
+    """Leaves the board at the best that it saw, with at most `spare` more instances away.
+
+    Returns its work.
+    """
     draw = np.random.default_rng(0)
     cap = spare + int((board.at != board.home).sum())
     rounds = min(_ROUNDS_PER_INSTANCE * len(board), _MAX_ROUNDS)
@@ -61,6 +65,7 @@ def anneal(board: Board, spare: int) -> None:
             if (cost := _cost(board)) < least:
                 best, least = board.at.copy(), cost
     board.place(np.arange(len(board)), best)
+    return rounds * work.BATCH
 
 
 def _cost(board: Board) -> float:

@@ -19,6 +19,7 @@ from serviced_sched.planning.balancing.score import SlotId
 # A move has to gain this part of what a typical instance of its pool weighs in the score.
 _WORTH = 0.02
 _LEAST_PRICE = 1e-7  # above rounding
+_LOAD = MemoryRule, CpuRule, InstanceCeilingRule
 _SIGNS = np.array([-1.0, 1.0, -1.0, 1.0])[:, None]
 
 
@@ -121,12 +122,11 @@ def _allowed(draft: Draft, slot: SlotId) -> tuple[Mask, bool]:
         draft.service(slot),
         draft.row(slot),
     )
-    draft.card.work += 1
+    draft.card.work += 2 * judge.price(service)
     room = np.full(len(draft.table), UNLIMITED)
     with ledger.without([draft.copies[slot]]):
         for rule in ledger.rules:
-            is_load = isinstance(rule, MemoryRule | CpuRule | InstanceCeilingRule)
-            if not is_load and (allowed := rule.room(service)) is not None:
+            if type(rule) not in _LOAD and (allowed := rule.room(service)) is not None:
                 np.minimum(room, allowed, out=room)
         mask = (room > 0) & draft.card.counted & judge.no_worse(service, row)
     mask[row] = True

@@ -6,7 +6,7 @@ import numpy as np
 
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.placement.table import Mask, Vector
-from serviced_sched.planning.balancing.draft import Draft
+from serviced_sched.planning.balancing.draft import Draft, Step
 from serviced_sched.planning.balancing.score import SlotId, slot_of
 
 _MAX_TRIED = 6  # hosts for one instance
@@ -25,21 +25,22 @@ def in_use(draft: Draft) -> Mask:
 
 def consolidate(draft: Draft, budget: int, work: int) -> None:
     """The hosts that are cheapest to empty are not always the most, so a few orders are tried."""
-    best: dict[SlotId, str] = {}
+    best: list[Step] = []
     least = int(in_use(draft).sum()), 0
+    end = draft.card.work + work
     for order in range(3):
         draft.undo()
-        limit = draft.card.work + work // 3
+        # The first has the most, as a whole plan is worth more than three that are cut short.
+        limit = (draft.card.work + end) // 2
         while _sweep(draft, order, budget, limit) or (
             # A later run would try every order, so this one must leave nothing for any of them.
             any(_sweep(draft, other, budget, limit) for other in range(3) if other != order)
         ):
             pass
-        is_whole = len(draft.steps) == len(draft.moved) or draft.replay(draft.moved)
+        is_whole = len(draft.steps) == len(draft.moved) or draft.replay(draft.moved, end)
         if is_whole and (outcome := (int(in_use(draft).sum()), len(draft.moved))) < least:
-            best, least = dict(draft.moved), outcome
-    if draft.moved != best or len(draft.steps) > len(best):
-        draft.replay(best)
+            best, least = list(draft.steps), outcome
+    draft.restore(best)
 
 
 def _sweep(draft: Draft, order: int, budget: int, work_limit: int) -> bool:

@@ -1,6 +1,7 @@
 """Moves tried on a copy of the cluster. Each passes the leader's own test, and can be undone."""
 
-from collections.abc import Collection, Iterator, Mapping
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from serviced_sched.placement.exact.admission import BALANCING
 from serviced_sched.placement.rules.storage import disks_of
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning import standbys
+from serviced_sched.planning.balancing import work
 from serviced_sched.planning.balancing.judging import Faults
 from serviced_sched.planning.balancing.score import Scorecard, SlotId, slot_of
 from serviced_sched.planning.moving.budget import Budget, serves
@@ -24,15 +26,14 @@ from serviced_sched.planning.working import WorkingState
 
 _EVENING = (*BALANCING, "min-variance")  # the strategies that want what rebalancing wants
 _FIRST_SERIAL = 2**40  # above any real one
-_WORK_OF_A_MOVE = 8  # in questions to the rules
-_WORK_OF_A_GUARDED_MOVE = 40  # in a pool that requires redundancy
 
 
 class Step(NamedTuple):
     gone: tuple[Copy, ...]  # the instance, then its standby if it has one
     come: tuple[Copy, ...]
     disks: list[tuple[Disk, DiskPlace | None]]  # and where each was before
-    faults: dict[SlotId, Faults]
+    faults: dict[SlotId, Faults]  # as they were before
+    outcome: dict[SlotId, Faults]
     warning: str
 
 
@@ -81,6 +82,7 @@ class Draft:
     def targets(self, slot: SlotId) -> Mask:
         """The hosts worth trying. Ask without the instance."""
         service, row = self.service(slot), self.row(slot)
+        self.card.work += self.card.judge.price(service)
         allowed: Mask = self.takers & self.fits(service)
         if not self.card.is_broken(slot):
             allowed &= self.card.judge.no_worse(service, row)
@@ -96,8 +98,6 @@ class Draft:
     def move(self, slot: SlotId, target: str = "") -> bool:
         """With no target its strategy chooses. Nothing changes if it may not go."""
         state, ledger, old, service = self.state, self.ledger, self.copies[slot], self.service(slot)
-        guarded = state.snapshot.pool(service.pool).redundancy
-        self.card.work += _WORK_OF_A_GUARDED_MOVE if guarded else _WORK_OF_A_MOVE
         gone = (old, *self._standbys(service, old))
         with ledger.without(gone):
             allowed = self.targets(slot)
@@ -105,8 +105,10 @@ class Draft:
             return False
         if service.key not in self._budgets:
             self._budgets[service.key] = Budget(state, service, slots_of(state, service).values())
+        findings = len(state.findings)
         with ledger.within(allowed):
             found = for_move(state, service, old, self._budgets[service.key], target)
+        self._charge(service, len(state.findings) - findings)
         if isinstance(found, str):
             return False
         come = [replace(found.copy, goal="run", serial=next(self._serials))]
@@ -115,10 +117,10 @@ class Draft:
                 if not (paired := self._paired(service, standby, come[0].host)):
                     return False
             come.append(paired)
-        self._exchange(gone, come)
-        disks = [(disk, ledger.disks.record(disk, come[0].host)) for disk in disks_of(come[0])]
+        disks = self._enter(gone, come)
         faults = self.card.moved(old, come[0], {copy.host for copy in (*gone, *come)})
-        self.steps.append(Step(gone, tuple(come), disks, faults, found.warning))
+        outcome = {each: self.card.faults.get(each, Faults()) for each in faults}
+        self.steps.append(Step(gone, tuple(come), disks, faults, outcome, found.warning))
         return True
 
     def move_harmlessly(self, slot: SlotId, target: str = "") -> bool:
@@ -140,14 +142,26 @@ class Draft:
                     self.ledger.disks.record(replace(disk, datastore=place.datastore), place.host)
                 else:
                     self.ledger.disks.erase(disk)
-            self.card.moved_back(step.gone[0], step.come[0], step.faults)
+            self.card.recall(step.come[0], step.gone[0], step.faults)
 
-    def replay(self, wanted: Mapping[SlotId, str]) -> bool:
+    def restore(self, steps: Sequence[Step]) -> None:
+        """Goes back to what `self.steps` once were, without asking the rules again."""
+        self.undo(sum(map(operator.is_, self.steps, steps)))
+        for step in steps[len(self.steps) :]:
+            self._enter(step.gone, step.come)
+            self.card.recall(step.gone[0], step.come[0], step.outcome)
+            self.steps.append(step)
+
+    def replay(self, wanted: Mapping[SlotId, str], work_limit: int) -> bool:
         """Starts afresh and makes each move once, when it can be made. Returns whether all were."""
         waiting = dict(wanted)
         self.undo()
         while waiting:
-            made = [slot for slot, target in waiting.items() if self._make(slot, target)]
+            made = [
+                slot
+                for slot, target in waiting.items()
+                if self.may_work(work_limit) and self._make(slot, target)
+            ]
             if not made:
                 return False
             for slot in made:
@@ -157,6 +171,18 @@ class Draft:
     def _make(self, slot: SlotId, target: str) -> bool:
         is_free = self.is_light(slot) or self.card.is_broken(slot)
         return is_free and self.move_harmlessly(slot, target)
+
+    def _charge(self, service: Service, rehearsals: int) -> None:
+        guarded = bool(self.state.snapshot.pool(service.pool).redundancy)
+        choices = 1 + 2 * service.standby
+        self.card.work += choices * (work.MOVE + 4 * self.card.judge.price(service))
+        self.card.work += guarded * work.GUARD + rehearsals * work.REHEARSED_COPY * len(self.copies)
+
+    def _enter(
+        self, gone: Sequence[Copy], come: Sequence[Copy]
+    ) -> list[tuple[Disk, DiskPlace | None]]:
+        self._exchange(gone, come)
+        return [(disk, self.ledger.disks.record(disk, come[0].host)) for disk in disks_of(come[0])]
 
     def _exchange(self, gone: Collection[Copy], come: Collection[Copy]) -> None:
         self.state.changes += 1

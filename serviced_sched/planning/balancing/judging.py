@@ -8,20 +8,22 @@ import numpy as np
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
-from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.placement.exact.admission import strategy_of
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule
+from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule, Bond
+from serviced_sched.placement.rules.capacity import MaxPerHostRule
 from serviced_sched.placement.rules.eligibility import (
     BurstRule,
     CordonRule,
     ReachableRule,
     RuntimeUpRule,
 )
-from serviced_sched.placement.rules.interface import Preference
+from serviced_sched.placement.rules.interface import Preference, Rule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.table import Mask, Vector
+from serviced_sched.planning.balancing import work
 
 KEPT_APART = "require-separate"
 BEST_APART = "prefer-separate"
@@ -38,11 +40,24 @@ class Judge:
         self._ledger, self._usable = ledger, usable
         self._rules = [rule for rule in ledger.rules if not isinstance(rule, _FOR_NEW_WORK)]
         self._bonds = ledger.rule(AffinityRule), ledger.rule(AntiAffinityRule)
+        self._spread, self._requires = ledger.rule(SpreadRule), ledger.rule(RequiresRule)
+        self._wishing = [r for r in self._rules if type(r).preferences is not Rule.preferences]
+        # What these say of an instance is the same whatever unrelated ones come or go beside it.
+        aloof = *self._bonds, self._spread, self._requires, ledger.rule(MaxPerHostRule)
+        self._aloof = {KEPT_APART, *(r.name for r in self._rules if r.defines_scope or r in aloof)}
+        self._scopes: dict[str, Mask] = {}
         self._related: dict[str, tuple[str, ...]] = {}
         self._kinds: dict[str, object] = {}
 
     def strategy(self, service: Service) -> str:
         return "" if service.instances == PER_HOST else strategy_of(self._ledger, service)
+
+    def price(self, service: Service) -> int:
+        """The work of one question about it."""
+        return work.QUESTION + work.TIE * (len(service.spread) + len(self.related(service)))
+
+    def turns_on_neighbours(self, faults: Faults) -> bool:
+        return not self._aloof.issuperset(faults.broken)
 
     def faults(self, copy: Copy) -> Faults:
         ledger, row = self._ledger, self._ledger.table.row[copy.host]
@@ -53,7 +68,7 @@ class Judge:
                 for rule in self._rules
                 if (room := rule.room(service)) is not None and not room[row]
                 # A condition on usage is for the moment of placing: the instance itself changes it.
-                if not isinstance(rule, RequiresRule) or rule.is_steady(service)
+                if rule is not self._requires or rule.is_steady(service)
             ]
             if self.strategy(service) == KEPT_APART and ledger.siblings(service)[row]:
                 broken.append(KEPT_APART)
@@ -70,7 +85,7 @@ class Judge:
     def wishes(self, service: Service) -> list[Preference]:
         """The weightiest first. Those that turn on free room only guide a first placement."""
         found = []
-        for rule in self._rules:
+        for rule in self._wishing:
             if isinstance(rule, BurstRule):
                 costs = [self._ledger.table.burst * 1 for _ in rule.preferences(service)]
             elif isinstance(rule, AffinityRule):
@@ -98,7 +113,7 @@ class Judge:
     def related(self, service: Service) -> tuple[str, ...]:
         """The services whose faults, on any host, may change when this one moves."""
         if service.key not in self._related:
-            bonds = [b for r in self._bonds for b in (*r.declared(service), *r.named_by(service))]
+            bonds = self._bonds_of(service)
             keys = {key for bond in bonds for key in (bond.owner, *bond.targets)}
             if keys or not all(rule.is_steady(service) for rule in self._rules):
                 keys.add(service.key)
@@ -117,22 +132,34 @@ class Judge:
         return self._kinds[copy.service]
 
     def likeness(self, service: Service) -> list[object] | None:
-        """If only its spread ties it to other hosts: for each host, all that this goes by."""
-        if not service.spread:
+        """For each host, all that the service's spread and affinities go by, if nothing else ties
+        it to other hosts."""
+        ledger, table, known = self._ledger, self._ledger.table, (*self._bonds, self._spread)
+        if not all(rule in known or rule.is_steady(service) for rule in self._rules):
             return None
-        spread, table = self._ledger.rule(SpreadRule), self._ledger.table
-        bound = any(rule.declared(service) or rule.named_by(service) for rule in self._bonds)
-        if bound or not all(r.is_steady(service) for r in self._rules if r is not spread):
-            return None
-        level, counts = spread.levels(service)[-1], spread.preferences(service)[-1].cost
-        columns = level.parent, level.labelled, counts, self._usable, table.burst
+        ordinary = self._scope(service) & ~table.burst
+        columns: list[Vector | Mask] = [np.where(ordinary, -1, np.arange(len(table)))]
+        if bonds := self._bonds_of(service):
+            columns += (table.domains(b.term.per).codes for b in bonds if b.term.per != BY_HOST)
+            for key in self.related(service):
+                columns += ledger.present(key), ledger.standing(key)
+        if service.spread:
+            level = self._spread.levels(service)[-1]
+            counts = self._spread.preferences(service)[-1].cost
+            columns += level.group if bonds else level.parent, level.labelled, counts
+        columns.append(self.crowd(service))
         return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    def _bonds_of(self, service: Service) -> list[Bond]:
+        return [
+            b for rule in self._bonds for b in (*rule.declared(service), *rule.named_by(service))
+        ]
 
     def _unmet(self, service: Service, row: int) -> tuple[tuple[str, int], ...]:
         """Each wish is compared only among the hosts that are alike in the weightier ones."""
         if not (wishes := self.wishes(service)):
             return ()
-        alike, unmet = self._scope(service), Counter[str]()
+        alike, unmet = self._scope(service).copy(), Counter[str]()
         alike[row] = True
         for name, cost in wishes:
             unmet[name] += int(cost[row] - cost[alike].min())
@@ -140,4 +167,7 @@ class Judge:
         return tuple((+unmet).items())
 
     def _scope(self, service: Service) -> Mask:
-        return (self._ledger.room(service, scope_only=True) > 0) & self._usable
+        if service.key not in self._scopes:
+            room = self._ledger.room(service, scope_only=True)
+            self._scopes[service.key] = (room > 0) & self._usable
+        return self._scopes[service.key]

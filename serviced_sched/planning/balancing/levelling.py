@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from serviced_sched.placement.table import Vector
+from serviced_sched.planning.balancing import work
 from serviced_sched.planning.balancing.board import Board
 from serviced_sched.planning.balancing.draft import Draft
 from serviced_sched.planning.balancing.evenness import Numbers
@@ -26,7 +27,7 @@ class Leveller:
     def steps(self) -> Iterator[None]:
         """Yields after each, and ends when there is none left."""
         progress = bool(len(self.board))
-        while progress:
+        while progress and self._draft.may_work(self._work_limit):
             progress = False
             for sweep in (self._move_singly, self._swap):
                 for _ in sweep():
@@ -44,7 +45,7 @@ class Leveller:
             for instance in groups[position]:
                 own = self._singles(np.array([instance]))[0].round(12)
                 rows = own.argsort(kind="stable")[: min(_MAX_TRIED, (own < 0).sum())]
-                if not len(rows):
+                if not len(rows) or not self._draft.may_work(self._work_limit):
                     break
                 if any(self._make([(instance, row)]) for row in rows):
                     yield
@@ -75,9 +76,11 @@ class Leveller:
 
     def _singles(self, instances: Vector) -> Numbers:
         rows = np.arange(self.board.masks.shape[1])
+        self._draft.card.work += work.ARRAYS + len(instances) * len(rows) // work.CELLS_PER_UNIT
         return self.board.singles(instances) + self._price(instances[:, None], rows)
 
     def _swaps(self, ones: Vector, others: Vector) -> Numbers:
+        self._draft.card.work += work.ARRAYS + 8 * len(ones) // work.CELLS_PER_UNIT
         to, back = self.board.at[others], self.board.at[ones]
         prices = np.where(to == back, np.inf, self._price(ones, to) + self._price(others, back))
         return self.board.pairs(ones, to, others, back) + prices

@@ -1,48 +1,144 @@
 """Moves that mend broken rules and unmet preferences, the most useful first."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
-from serviced_sched.planning.balancing.draft import Draft
+from serviced_sched.planning.balancing import work
+from serviced_sched.planning.balancing.draft import Draft, Step
 from serviced_sched.planning.balancing.evenness import size_of
-from serviced_sched.planning.balancing.score import WEIGHTS, SlotId
+from serviced_sched.planning.balancing.score import WEIGHTS, SlotId, slot_of
 
 _MAX_TRIED = 6  # hosts for one instance
 # Of two instances that would mend the same, the one that minds less goes.
 _RELUCTANCE = WEIGHTS["preference"] / 2
 _STILL_GOOD = 0.5  # of the gain that was expected
+_MAX_COMPARED = 128  # suspects whose moves are all tried before one is made
+_MAX_CLEARED = 8  # hosts that are looked at for one instance, to make room there
+
+Attempt: TypeAlias = Callable[[SlotId], float | None]  # as `_remedy`
 
 
 def mend(draft: Draft, budget: int, work_limit: int, *, again: bool = True) -> bool:
     """Returns whether anything moved. With `again`, what has moved already may move on."""
-    card, began = draft.card, len(draft.steps)
+    began = len(draft.steps)
+
+    def may_move(*slots: SlotId) -> bool:
+        new = sum(slot not in draft.moved for slot in slots)
+        affordable = (again or new == len(slots)) and len(draft.moved) + new <= budget
+        return affordable and draft.may_work(work_limit)
 
     def make(slot: SlotId) -> float | None:
-        affordable = again if slot in draft.moved else len(draft.moved) < budget
-        return _remedy(draft, slot) if affordable and draft.may_work(work_limit) else None
+        return _remedy(draft, slot) if may_move(slot) else None
 
     while True:
-        before, heap = len(draft.steps), []
-        changes: dict[object, float | None] = {}
-        for slot in list(_suspects(draft)):
-            copy = draft.copies[slot]
-            alike = card.judge.kind(copy), copy.host, slot in draft.moved, draft.is_light(slot)
-            if alike not in changes:
-                changes[alike] = make(slot)
-                draft.undo(before)
-            if (change := changes[alike]) is not None:
-                heap.append((change, slot))
-        heap.sort()
-        while heap:
-            expected, slot = heapq.heappop(heap)
-            # Where other moves have done most of its work, it waits its turn again.
-            if (change := make(slot)) is not None and change > _STILL_GOOD * expected:
-                draft.undo(len(draft.steps) - 1)
-                heapq.heappush(heap, (change, slot))
+        before, suspects = len(draft.steps), list(_suspects(draft))
+        is_cheap = len(suspects) <= _MAX_COMPARED
+        (_best_first if is_cheap else _worst_first)(draft, suspects, make)
+        if len(draft.steps) == before:
+            _clear_room(draft, suspects, may_move)
         if len(draft.steps) == before:
             return before > began
+
+
+def _alike(draft: Draft, slot: SlotId) -> object:
+    copy = draft.copies[slot]
+    return draft.card.judge.kind(copy), copy.host, slot in draft.moved, draft.is_light(slot)
+
+
+def _best_first(draft: Draft, suspects: list[SlotId], make: Attempt) -> None:
+    before, heap, changes = len(draft.steps), [], dict[object, float | None]()
+    best: tuple[float, list[Step]] = 0, list(draft.steps)
+    for slot in suspects:
+        if (alike := _alike(draft, slot)) not in changes:
+            changes[alike] = change = make(slot)
+            if change is not None and change < best[0]:
+                best = change, list(draft.steps)
+            draft.undo(before)
+        if (change := changes[alike]) is not None:
+            heap.append((change, slot))
+    heap.sort()
+    while heap:
+        expected, slot = heapq.heappop(heap)
+        # Where other moves have done most of its work, it waits its turn again.
+        if (change := make(slot)) is not None and change > _STILL_GOOD * expected:
+            draft.undo(len(draft.steps) - 1)
+            heapq.heappush(heap, (change, slot))
+    if len(draft.steps) == before:  # the comparing took all the work
+        draft.restore(best[1])
+
+
+def _worst_first(draft: Draft, suspects: list[SlotId], make: Attempt) -> None:
+    """Goes by what is wrong with each, which is known without trying any move."""
+    card, stuck = draft.card, set[object]()
+
+    def rank(slot: SlotId) -> tuple[int, bool, float, SlotId]:
+        service, row = draft.service(slot), draft.row(slot)
+        blame = card.blame(slot) + int(card.judge.crowd(service)[row])
+        willing = draft.is_light(slot) and draft.seeks_evenness(slot)
+        return -blame, not willing, -float(size_of(service) @ card.evenness.weight[:, row]), slot
+
+    heap = sorted(map(rank, suspects))
+    while heap:
+        expected = heapq.heappop(heap)
+        card.work += 1
+        if (current := rank(slot := expected[-1])) > expected:
+            heapq.heappush(heap, current)
+        elif current[0] and (alike := _alike(draft, slot)) not in stuck and make(slot) is None:
+            stuck.add(alike)
+
+
+def _clear_room(draft: Draft, suspects: list[SlotId], may_move: Callable[..., bool]) -> None:
+    """For those that break a rule and fit nowhere: one other instance moves first."""
+    card, stuck, cornered = draft.card, set[object](), set[SlotId]()
+    for slot in filter(card.is_broken, suspects):
+        copy, before, broken = draft.copies[slot], len(draft.steps), card.broken
+        alike = card.judge.kind(copy), copy.host if card.judge.related(draft.service(slot)) else ""
+        if alike in stuck or not may_move(slot):
+            continue
+        for other in _in_the_way(draft, slot, cornered):
+            if not may_move(slot, other):
+                continue
+            host = draft.copies[other].host
+            targets = _candidates(draft, other, anywhere=True)
+            if not any(draft.move_harmlessly(other, target) for target in targets):
+                cornered.add(other)
+            elif draft.move(slot, host) and card.broken < broken:
+                break
+            draft.undo(before)
+        else:
+            stuck.add(alike)
+
+
+def _in_the_way(draft: Draft, slot: SlotId, cornered: set[SlotId]) -> Iterator[SlotId]:
+    """Those whose place the instance could take. The smallest come first."""
+    ledger, table, card, service = draft.ledger, draft.table, draft.card, draft.service(slot)
+    asking = service if service.disposable_data else ledger.for_slot(service, slot[1])
+    hosts = draft.takers & (ledger.room(service, scope_only=True) > 0)
+    hosts[draft.row(slot)] = False
+    size, free = size_of(service)[:, None], np.array([table.free_memory, table.free_cpu])
+    lack = np.maximum(size - free, 0) * (size > 0)
+    rows = np.argsort((lack / np.maximum(size, 1)).sum(0), kind="stable")
+    card.work += work.QUESTION
+    looked = 0
+    for row in rows[hosts[rows]].tolist():
+        others = [slot_of(copy) for copy in ledger.copies_on(table.names[row])]
+        card.work += len(others)
+        sizes = {
+            s: size_of(draft.service(s)) for s in others if s in draft.copies and s not in cornered
+        }
+        enough = [s for s in sizes if draft.row(s) == row and (sizes[s] >= lack[:, row]).all()]
+        loose = list(filter(draft.is_light, enough))
+        for other in sorted(loose, key=lambda s: (*sizes[s], s)):
+            card.work += card.judge.price(service)
+            with ledger.without([draft.copies[slot], draft.copies[other]]):
+                fits = ledger.room(asking)[row] > 0
+            if fits:
+                yield other
+        if (looked := looked + bool(loose)) == _MAX_CLEARED:
+            return
 
 
 def _suspects(draft: Draft) -> Iterator[SlotId]:
@@ -68,17 +164,17 @@ def _remedy(draft: Draft, slot: SlotId) -> float | None:
     return None
 
 
-def _candidates(draft: Draft, slot: SlotId) -> list[str]:
+def _candidates(draft: Draft, slot: SlotId, *, anywhere: bool = False) -> list[str]:
     """The best first. A strategy with aims of its own chooses for itself."""
     if not draft.seeks_evenness(slot):
         return [""]
     ledger, card, service, row = draft.ledger, draft.card, draft.service(slot), draft.row(slot)
-    card.work += 1
+    card.work += 2 * card.judge.price(service)
     with ledger.without([draft.copies[slot]]):
         asking = service if service.disposable_data else ledger.for_slot(service, slot[1])
         allowed = draft.targets(slot) & (ledger.room(asking) > 0)
         costs = [*(cost for _, cost in card.judge.wishes(service)), card.judge.crowd(service)]
-    if not card.is_broken(slot):
+    if not anywhere and not card.is_broken(slot):
         allowed &= np.logical_or.reduce([cost < cost[row] for cost in costs])
     if not allowed.any():
         return []

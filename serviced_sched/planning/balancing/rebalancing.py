@@ -6,17 +6,17 @@ from typing import NamedTuple
 from serviced_sched.model.errors import Blocked, NotFound, did_you_mean
 from serviced_sched.model.job import MAX_MOVES, Job, Move
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning.balancing import consolidating
+from serviced_sched.planning.balancing import consolidating, work
 from serviced_sched.planning.balancing.annealing import anneal
-from serviced_sched.planning.balancing.draft import Draft
+from serviced_sched.planning.balancing.board import Board
+from serviced_sched.planning.balancing.draft import Draft, Step
 from serviced_sched.planning.balancing.levelling import Leveller
 from serviced_sched.planning.balancing.mending import mend
 from serviced_sched.planning.balancing.score import SlotId, Term, total
 
-_WORK = 200_000  # questions to the rules, beyond which no further move is looked for
 _ROUNDING = 1e-7
 _MAX_REPLAYS = 3
-_SECOND_TRY = 0.05  # is made only while less than this share of the work is spent
+_CHEAP = 0.25  # of the work; once more is spent, no other plan is begun
 
 
 class Rebalance(NamedTuple):
@@ -29,6 +29,17 @@ class Rebalance(NamedTuple):
     @property
     def gain(self) -> float:
         return total(self.before) - total(self.after)
+
+
+class _Plan(NamedTuple):
+    broken: int
+    is_unfinished: bool
+    value: float
+    steps: list[Step]
+
+    def rank(self) -> tuple[int, bool, float]:
+        """Rules aside, a finished plan beats any that a second run would add to."""
+        return self.broken, self.is_unfinished, self.value
 
 
 def moving_job(snapshot: Snapshot) -> Job | None:
@@ -61,7 +72,8 @@ def rebalance(
     budget = MAX_MOVES if max_moves is None else min(max_moves, MAX_MOVES)
     before, used = draft.card.terms(), consolidating.in_use(draft)
     if budget and draft.copies:
-        (consolidating.consolidate if consolidate else _improve)(draft, budget, _WORK)
+        search = consolidating.consolidate if consolidate else _improve
+        search(draft, budget, work.allowance(len(draft.copies)))
     moves = (Move.of(step.gone[0], step.come[0].host) for step in draft.steps)
     unused = used & ~consolidating.in_use(draft)
     emptied = [name for name, is_empty in zip(draft.table.names, unused, strict=True) if is_empty]
@@ -73,48 +85,55 @@ def rebalance(
     return Rebalance(tuple(moves), before, draft.card.terms(), emptied, warnings)
 
 
-def _improve(draft: Draft, budget: int, work: int) -> None:
+def _improve(draft: Draft, budget: int, allowance: int) -> None:
     """The wide search runs only where a plain step is worth making, and a plan ends only where
     none is. That is why a second run moves nothing."""
-    limit, start = draft.card.work + work, draft.card.value
-    mend(draft, budget, limit)
-    mended = dict(draft.moved)
-    leveller = Leveller(draft, budget, limit)
-    board = leveller.board
-    if not mended and not any(True for _ in leveller.steps()):
-        return
-    best: dict[SlotId, str] = {}
-    least = True, start  # a finished plan beats any that a second run would add to
-    plans = [mended]
-    if len(board):
-        anneal(board, budget - len(draft.moved))
-        order = board.evenness.weight[:, board.home] * board.sizes
-        found = {
-            board.slots[n]: draft.table.names[board.at[n]]
-            for n in (-order.sum(0)).argsort(kind="stable")  # the weightiest first
-        }
-        wanted = mended | found
-        plans.insert(0, {s: host for s, host in wanted.items() if host != draft.original[s].host})
-    for wanted in plans:
-        is_whole = draft.replay(wanted)
-        is_finished = _finish(draft, budget, limit)
-        outcome = not is_finished, draft.card.value
-        if draft.card.value < start - _ROUNDING and outcome < least:
-            best, least = dict(draft.moved), outcome
+    card = draft.card
+    limit, cheap, start = card.work + allowance, card.work + _CHEAP * allowance, card.value
+    plans = [_Plan(card.broken, True, start, [])]
+
+    def keep(is_finished: bool = False) -> None:
+        if card.value < start - _ROUNDING:
+            plans.append(_Plan(card.broken, not is_finished, card.value, list(draft.steps)))
+
+    mend(draft, budget, limit, again=False)
+    keep()
+    mended = list(draft.steps)
+    if card.work < cheap:
+        leveller = Leveller(draft, budget, limit)
+        if not mended and not any(True for _ in leveller.steps()):
+            return
+        is_whole = draft.replay(_annealed(draft, leveller.board, budget), limit)
+        keep()
+        keep(is_finished := _finish(draft, budget, limit))
         # Where the rules spoilt the annealed plan, the plain one may be better, but seldom by much.
-        is_dear = limit - draft.card.work < work * (1 - _SECOND_TRY)
-        if best and (is_dear or (is_whole and is_finished)):
-            break
-    if draft.moved != best:
-        draft.replay(best)
+        is_enough = (is_whole and is_finished) or card.work >= cheap
+        if is_enough and min(plans, key=_Plan.rank).steps:
+            draft.restore(min(plans, key=_Plan.rank).steps)
+            return
+        draft.restore(mended)
+    _descend(draft, budget, limit, again=False)
+    keep()
+    keep(_finish(draft, budget, limit))
+    draft.restore(min(plans, key=_Plan.rank).steps)
+
+
+def _annealed(draft: Draft, board: Board, budget: int) -> dict[SlotId, str]:
+    wanted = dict(draft.moved)
+    if len(board):
+        draft.card.work += anneal(board, budget - len(draft.moved))
+        weights = (board.evenness.weight[:, board.home] * board.sizes).sum(0)
+        for n in (-weights).argsort(kind="stable"):
+            wanted[board.slots[n]] = draft.table.names[board.at[n]]
+    return {slot: host for slot, host in wanted.items() if host != draft.original[slot].host}
 
 
 def _finish(draft: Draft, budget: int, limit: int) -> bool:
     """Leaves each instance moved at most once. Returns whether nothing more is worth doing."""
     for _ in range(_MAX_REPLAYS):
         _descend(draft, budget, limit, again=True)
-        if len(draft.steps) == len(draft.moved) or draft.replay(draft.moved):
-            return True
+        if len(draft.steps) == len(draft.moved) or draft.replay(draft.moved, limit):
+            return draft.card.work < limit
     _descend(draft, budget, limit, again=False)
     return False
 
@@ -122,5 +141,7 @@ def _finish(draft: Draft, budget: int, limit: int) -> bool:
 def _descend(draft: Draft, budget: int, limit: int, *, again: bool) -> None:
     while draft.may_work(limit):
         mended = mend(draft, budget, limit, again=again)
+        if not draft.may_work(limit):
+            return
         if not sum(1 for _ in Leveller(draft, budget, limit, again=again).steps()) + mended:
             return

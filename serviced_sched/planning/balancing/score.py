@@ -1,11 +1,12 @@
 """The cluster score, kept up to date one move at a time. Lower is better."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.balancing import work
 from serviced_sched.planning.balancing.evenness import RESOURCES, Evenness, size_of
 from serviced_sched.planning.balancing.judging import Faults, Judge
 
@@ -15,6 +16,7 @@ WEIGHTS = {"evenness": 1, "preference": 10, "rule": 1000}
 SlotId = tuple[str, int]
 _WHOLE_SERVICE = -1  # in place of an index
 _NONE = Faults()
+_FEW = 4  # copies of a service, which are sooner asked about than sorted into likes
 
 
 class Term(NamedTuple):
@@ -48,7 +50,7 @@ class Scorecard:
         self.judge = Judge(ledger, self.usable)
         self.faults: dict[SlotId, Faults] = {}  # only those that have any
         self.broken = self.unmet = 0
-        self.work = 0  # how often the rules were asked
+        self.work = 0  # in the units of `work`
         every = [copy for host in table.names for copy in ledger.copies_on(host)]
         self._replaced = {slot_of(copy) for copy in every if copy.is_successor}
         self._judge(every, {copy.service for copy in every}, lambda copy: copy.host)
@@ -63,6 +65,11 @@ class Scorecard:
 
     def is_broken(self, slot: SlotId) -> bool:
         return bool(self.faults.get(slot, _NONE).broken)
+
+    def blame(self, slot: SlotId) -> int:
+        """Its own part of the penalty."""
+        broken, unmet = self.faults.get(slot, _NONE)
+        return WEIGHTS["rule"] * len(broken) + WEIGHTS["preference"] * sum(n for _, n in unmet)
 
     def terms(self) -> list[Term]:
         deviations = self.evenness.deviations().T.tolist()
@@ -83,26 +90,29 @@ class Scorecard:
 
         A move that the rules allow gives no fault to an unrelated neighbour that had none.
         """
-        ledger = self._ledger
+        ledger, judge = self._ledger, self.judge
         self._shift(old, new)
         service = ledger.service(new.service)
-        related = self.judge.related(service)
+        related = judge.related(service)
         copies = [new, *(copy for key in related for copy in ledger.copies_of(key))]
-        for host in hosts if self.faults else ():
-            copies += (copy for copy in ledger.copies_on(host) if slot_of(copy) in self.faults)
-        marks = self.judge.likeness(service)
+        counts = Counter(copy.service for copy in copies)
+        likeness = {k: judge.likeness(ledger.service(k)) for k, n in counts.items() if n > _FEW}
+        self.work += sum(judge.price(ledger.service(key)) for key in likeness)
+        for host in hosts if self.broken else ():
+            faults = ((c, self.faults.get(slot_of(c), _NONE)) for c in ledger.copies_on(host))
+            copies += (copy for copy, own in faults if judge.turns_on_neighbours(own))
 
         def place(copy: Copy) -> object:
-            if not marks or copy.host in hosts:
+            if copy.host in hosts or not (marks := likeness.get(copy.service)):
                 return copy.host
             return marks[ledger.table.row[copy.host]], self.faults.get(slot_of(copy), _NONE).broken
 
         return self._judge(copies, [new.service], place)
 
-    def moved_back(self, old: Copy, new: Copy, earlier: dict[SlotId, Faults]) -> None:
-        self._shift(new, old)
-        for slot, faults in earlier.items():
-            self._set(slot, faults)
+    def recall(self, old: Copy, new: Copy, faults: dict[SlotId, Faults]) -> dict[SlotId, Faults]:
+        """Like `moved`, where the outcome is known."""
+        self._shift(old, new)
+        return {slot: self._set(slot, own) for slot, own in faults.items()}
 
     def _shift(self, old: Copy, new: Copy) -> None:
         size, row = size_of(self._ledger.service(new.service)), self._ledger.table.row
@@ -110,7 +120,7 @@ class Scorecard:
         self.evenness.add(row[new.host], size)
 
     def _judge(
-        self, copies: Iterable[Copy], services: Iterable[str], place: Callable[[Copy], object]
+        self, copies: Collection[Copy], services: Iterable[str], place: Callable[[Copy], object]
     ) -> dict[SlotId, Faults]:
         """Of the copies of one kind whose `place` is equal, only one is asked about."""
         ledger, known = self._ledger, self._ledger.snapshot.services
@@ -125,8 +135,9 @@ class Scorecard:
             if stays and self.present[ledger.table.row[copy.host]]:
                 if (alike := (self.judge.kind(copy), place(copy))) not in verdicts:
                     verdicts[alike] = self.judge.faults(copy)
+                    self.work += self.judge.price(known[copy.service])
                 found[slot_of(copy)] = verdicts[alike]
-        self.work += len(verdicts)
+        self.work += len(copies) // work.COPIES_PER_UNIT
         changed = {s: faults for s, faults in found.items() if faults != self.faults.get(s, _NONE)}
         return {slot: self._set(slot, faults) for slot, faults in changed.items()}
 

@@ -8,6 +8,7 @@ import pytest
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.task import Task, Volume
+from serviced_sched.planning.balancing import work
 from serviced_sched.planning.balancing.rebalancing import rebalance
 from serviced_sched.planning.balancing.score import total
 from serviced_sched.planning.preview import preview
@@ -179,3 +180,49 @@ def test_per_host_instances_keep_no_host_in_use():
     services = [service("agent", "per-host"), service("web", 3)]
     plan = rebalance(cluster("abc", services, {"agent": "abc", "web": "aab"}), 0, consolidate=True)
     assert (plan.emptied, [move.target for move in plan.moves]) == (["b"], ["a"])
+
+
+def blocked(**fields):
+    """`db` belongs on b, where `web` is in its way and is no better off elsewhere."""
+    services = [
+        service("db", memory=6 * G, requires="name = b"),
+        service("web", memory=3 * G, **fields),
+    ]
+    return cluster("abc", services, {"db": "a", "web": "b"})
+
+
+@pytest.mark.parametrize("strategy", ["balance", "pack"])
+def test_one_instance_makes_way_for_another_that_breaks_a_rule(strategy):
+    assert moves(blocked(strategy=strategy)) == [("web", "b", "c"), ("db", "a", "b")]
+
+
+def test_nothing_makes_way_unless_the_rule_can_then_be_mended():
+    assert moves(blocked(), 1) == []
+    assert moves(blocked(host="b")) == []
+    assert moves(blocked(task=WITH_DATA, disposable_data=True)) == []
+
+
+def test_an_overfull_host_is_mended_where_the_free_room_is_in_pieces():
+    plan = rebalance(singles("abc", a=[6, 6], b=[3], c=[3]), 0)
+    assert len(plan.moves) == 2
+    assert [term for term in plan.after if term.kind == "rule"] == []
+
+
+def lopsided(count):
+    hosts = [host(f"h{n}", memory=256 * G, labels={"zone": f"z{n // 2}"}) for n in range(6)]
+    web = service("web", count, spread=(Spread("zone"), Spread("host")))
+    return cluster(hosts, [web], {"web": ["h0", "h1"] * (count // 2)})
+
+
+def test_a_large_service_is_spread_with_the_fewest_moves():
+    plan = rebalance(lopsided(150), 0)
+    assert (len(plan.moves), total(plan.after), plan.warnings) == (100, 0, [])
+
+
+@pytest.mark.parametrize("count", [30, 150])
+def test_a_search_that_runs_out_of_work_keeps_what_it_found_and_says_so(count, monkeypatch):
+    monkeypatch.setattr(work, "allowance", lambda _instances: 300)
+    plan = rebalance(lopsided(count), 0)
+    assert 0 < len(plan.moves) < 5
+    assert plan.gain > 0
+    assert plan.warnings == ["the search reached its limit, so another run may find more"]

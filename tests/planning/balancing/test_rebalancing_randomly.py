@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.job import Job
+from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.planning.balancing.draft import Draft
 from serviced_sched.planning.balancing.rebalancing import rebalance
@@ -47,6 +48,33 @@ def crowded(seed):
             placed[new.name] = fitting[:1]
             free[fitting[0]] -= new.memory
     return cluster(hosts, services, placed)
+
+
+def entangled(seed):
+    """Services that are large enough for their instances to be judged as likes."""
+    draw = random.Random(seed)
+    hosts = [host(f"h{n}", labels={"zone": f"z{draw.randrange(3)}"}) for n in range(9)]
+    hosts[0] = replace(hosts[0], burst=draw.random() < 0.3)
+
+    def terms():
+        chosen = draw.sample("xyz", draw.choice([0, 0, 1]))
+        per, soft = draw.choice(["host", "zone"]), draw.random() < 0.8
+        return tuple(Affinity(name, per=per, soft=soft) for name in chosen)
+
+    levels = Spread("zone", draw.choice([None, 2])), Spread("host")
+    services = [
+        service(
+            name,
+            10,
+            spread=levels[: draw.randrange(3)],
+            affinity=terms(),
+            anti_affinity=terms(),
+            requires=draw.choice(["", "name != h1"]),
+            burst=draw.random() < 0.5,
+        )
+        for name in "xyz"
+    ]
+    return cluster(hosts, services, {s: [h.name for h in draw.choices(hosts, k=10)] for s in "xyz"})
 
 
 def carried_out(snapshot, plan):
@@ -106,10 +134,12 @@ def test_every_step_fits_on_crowded_hosts(seeds):
     assert [(seed, fault) for seed in seeds for fault in faults(crowded(seed))] == []
 
 
-def test_the_running_score_equals_one_worked_out_afresh():
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.full)])
+@pytest.mark.parametrize("make", [disturbed, entangled])
+def test_the_running_score_equals_one_worked_out_afresh(make, seeds):
     made = 0
-    for seed in range(40):
-        draw, draft = random.Random(seed), Draft(disturbed(seed), 0, None, ())
+    for seed in seeds:
+        draw, draft = random.Random(seed), Draft(make(seed), 0, None, ())
         first = draft.card.terms()
         for slot in draw.choices(list(draft.copies), k=12) if draft.copies else ():
             if draft.move(slot, draw.choice(draft.table.names)):
@@ -117,6 +147,9 @@ def test_the_running_score_equals_one_worked_out_afresh():
                 fresh = Scorecard(draft.ledger).terms()
                 assert draft.card.terms() == fresh, seed
                 assert draft.card.value == pytest.approx(total(fresh), abs=1e-6)
+        steps, last = list(draft.steps), draft.card.terms()
         draft.undo()
         assert draft.card.terms() == Scorecard(draft.ledger).terms() == first
-    assert made > 30
+        draft.restore(steps)
+        assert draft.card.terms() == Scorecard(draft.ledger).terms() == last
+    assert made > 0.75 * len(seeds)

@@ -42,7 +42,7 @@ class Judge:
         self._bonds = ledger.rule(AffinityRule), ledger.rule(AntiAffinityRule)
         self._spread, self._requires = ledger.rule(SpreadRule), ledger.rule(RequiresRule)
         self._wishing = [r for r in self._rules if type(r).preferences is not Rule.preferences]
-        # What these say of an instance is the same whatever unrelated ones come or go beside it.
+        # What these say of an instance is the same whatever unrelated services do beside it.
         aloof = *self._bonds, self._spread, self._requires, ledger.rule(MaxPerHostRule)
         self._aloof = {KEPT_APART, *(r.name for r in self._rules if r.defines_scope or r in aloof)}
         self._scopes: dict[str, Mask] = {}

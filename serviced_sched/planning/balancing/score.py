@@ -98,9 +98,11 @@ class Scorecard:
         counts = Counter(copy.service for copy in copies)
         likeness = {k: judge.likeness(ledger.service(k)) for k, n in counts.items() if n > _FEW}
         self.work += sum(judge.price(ledger.service(key)) for key in likeness)
-        for host in hosts if self.broken else ():
-            faults = ((c, self.faults.get(slot_of(c), _NONE)) for c in ledger.copies_on(host))
-            copies += (copy for copy, own in faults if judge.turns_on_neighbours(own))
+        for host in hosts if self.faults else ():
+            for copy in ledger.copies_on(host):
+                own = self.faults.get(slot_of(copy))
+                if own and (copy.service == new.service or judge.turns_on_neighbours(own)):
+                    copies.append(copy)
 
         def place(copy: Copy) -> object:
             if copy.host in hosts or not (marks := likeness.get(copy.service)):

@@ -226,3 +226,10 @@ def test_a_search_that_runs_out_of_work_keeps_what_it_found_and_says_so(count, m
     assert 0 < len(plan.moves) < 5
     assert plan.gain > 0
     assert plan.warnings == ["the search reached its limit, so another run may find more"]
+
+
+@pytest.mark.parametrize("fields", [{"strategy": "require-separate"}, {"max_per_host": 1}])
+def test_a_move_mends_the_sibling_that_stays_too(fields):
+    plan = rebalance(cluster("abc", [service("web", 2, **fields)], {"web": "aa"}), 0)
+    assert len(plan.moves) == 1
+    assert [term for term in plan.after if term.kind == "rule"] == []

@@ -88,6 +88,13 @@ def settle(state: WorkingState, now: float) -> Iterator[str]:
     down = [host.name for host in table.hosts if not host.reachable]
     for name in down:
         state.set_lost(name, True)
+    unsettled = in_order(state, [k for k in state.snapshot.services if _is_unsettled(ledger, k)])
+    surplus = [slot for s in unsettled for slot in demand(state, s, slots_of(state, s)).surplus]
+    for slot in surplus:
+        for copy in filter(None, (slot.standby, slot.successor, slot.active)):
+            state.forget(copy, "it is surplus")
+    if surplus:
+        yield f"not counted: {counted(len(surplus), 'surplus instance')} that the leader would stop"
     keys = {copy.service for name in down for copy in ledger.copies_on(name)}
     for service in in_order(state, keys & state.snapshot.services.keys()):
         for slot in slots_of(state, service).values() if is_owed(service) else ():
@@ -99,7 +106,7 @@ def settle(state: WorkingState, now: float) -> Iterator[str]:
         if seats:
             yield f"{_AS_PLACED}: {counted(len(seats), 'instance')} on hosts that are down"
     placed = pending = 0
-    for service in in_order(state, [k for k in state.snapshot.services if _is_short(ledger, k)]):
+    for service in unsettled:
         wanted = demand(state, service, slots_of(state, service)).vacancies
         vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
         picks = rehearse(state, service, vacancies, Reasons())
@@ -133,17 +140,17 @@ def solve_repairs(snapshot: Snapshot, time_limit: float) -> tuple[Suggestion, ..
     return () if found.is_usual else repairing.suggestions(found.seats)
 
 
-def _is_short(ledger: Ledger, key: str) -> bool:
+def _is_unsettled(ledger: Ledger, key: str) -> bool:
     service = ledger.service(key)
     if service.state != "running" or service.instances == PER_HOST:
         return service.state == "running"
     occupants = {c.index for c in ledger.copies_of(key) if c.is_active or c.is_successor}
-    return len(occupants) < int(service.instances)
+    return len(occupants) != int(service.instances)
 
 
 def _decide(state: WorkingState, cases: dict[str, _Case], deadline: float) -> None:
     """Verdicts come before counts, and no hard loss takes the time of an easy one."""
-    for stage in ("search", "share", "rest", "count"):
+    for stage in ("search", "share", "rest", "last", "count"):
         names = [
             name
             for name, case in cases.items()
@@ -158,7 +165,8 @@ def _decide(state: WorkingState, cases: dict[str, _Case], deadline: float) -> No
                     best = improve(ledger, needs, case.best, Work())
                 else:
                     share = left / (len(names) - number) if stage == "share" else left
-                    best = prove(ledger, needs, case.best, time.monotonic() + share)
+                    until = time.monotonic() + share
+                    best = prove(ledger, needs, case.best, until, is_last=stage == "last")
             cases[name] = case._replace(best=best)
 
 

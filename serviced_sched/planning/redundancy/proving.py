@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from serviced_sched.placement.exact.solving import fit
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.planning.redundancy.losses import Need
-from serviced_sched.planning.redundancy.searching import improve
+from serviced_sched.planning.redundancy.searching import decide
 from serviced_sched.planning.redundancy.seating import (
     Arrangement,
     Seat,
@@ -28,10 +27,18 @@ from serviced_sched.planning.redundancy.seating import (
 )
 
 
-def prove(ledger: Ledger, needs: Sequence[Need], best: Arrangement, deadline: float) -> Arrangement:
+def prove(
+    ledger: Ledger,
+    needs: Sequence[Need],
+    best: Arrangement,
+    deadline: float,
+    *,
+    is_last: bool = True,
+) -> Arrangement:
     """The integer program may be looser than the rules, so its bound holds but its answer need not.
 
-    Where the rules refuse that answer, the exhaustive search has the rest of the time.
+    Where the rules refuse that answer, the exhaustive search has the rest of the time. So it has
+    where the program is too large, unless a later try may give the solver longer.
     """
     if best.is_best:
         return best
@@ -39,14 +46,16 @@ def prove(ledger: Ledger, needs: Sequence[Need], best: Arrangement, deadline: fl
         Batch(_relaxed(ledger, kind[0]), None, False, [need.copy.index for need in kind])
         for kind in kinds_of(needs)
     ]
-    with suppress(TooLarge):
+    try:
         suggestions, most = fit(ledger, batches, deadline)
+    except TooLarge:
+        if not is_last:
+            return best
+    else:
         found = arrangement(needs, _replay(ledger, needs, suggestions))
         least = max(best.least, len(needs) - most)
         best = min(best, found, key=lambda each: len(each.left))._replace(least=least)
-    if best.is_decided:
-        return best
-    return improve(ledger, needs, best, lambda _: time.monotonic() < deadline)
+    return decide(ledger, needs, best, lambda _: time.monotonic() < deadline)
 
 
 def _relaxed(ledger: Ledger, need: Need) -> Service:

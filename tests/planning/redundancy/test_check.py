@@ -11,14 +11,15 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
+from serviced_sched.placement.exact.program import TooLarge
 from serviced_sched.planning.planner import plan
 from serviced_sched.planning.preview import preview
-from serviced_sched.planning.redundancy import checking
+from serviced_sched.planning.redundancy import checking, proving
 from serviced_sched.planning.redundancy.checking import check
 from serviced_sched.planning.redundancy.doubts import doubts
 from serviced_sched.planning.redundancy.losses import losing
 from serviced_sched.planning.redundancy.proving import prove
-from serviced_sched.planning.redundancy.searching import improve
+from serviced_sched.planning.redundancy.searching import Work, decide, improve
 from serviced_sched.planning.redundancy.seating import Arrangement, options
 from serviced_sched.planning.working import WorkingState
 from tests.support.builders import G, cluster, definitions, host, service
@@ -166,6 +167,41 @@ def test_unknown_means_that_time_ran_out(monkeypatch):
     assert failures(snapshot, time_limit=0) == {"a": ("unknown", 1)}
     monkeypatch.setattr(checking, "Work", lambda: lambda _: False)
     assert failures(snapshot) == {"a": ("stuck", 1)}
+
+
+def test_many_instances_are_searched_when_the_rules_refuse_the_solvers_answer():
+    picky = service("picky", 250, cpu=0, memory=0, requires="instances >= 1")
+    assert failures(cluster("ab", [picky], {"picky": "a" * 250})) == {"a": ("stuck", 250)}
+
+
+def test_a_loss_too_large_for_the_solver_is_searched(monkeypatch):
+    def too_large(*_):
+        raise TooLarge
+
+    monkeypatch.setattr(proving, "fit", too_large)
+    monkeypatch.setattr(checking, "Work", lambda: lambda _: False)
+    snapshot = sized({"a": 32, "b": 8, "c": 8}, {"a": [5, 5, 5]})
+    assert failures(snapshot) == {"a": ("stuck", 1)}
+
+
+@pytest.mark.parametrize(("work", "left"), [(9999, 0), (3500, 1200)])
+def test_a_search_may_go_deeper_than_python_recurses_and_leaves_no_trace(work, left):
+    state = WorkingState(
+        cluster("ab", [service("web", 1200, cpu=0, memory=0)], {"web": "a" * 1200})
+    )
+    table = state.ledger.table
+    with losing(state, table.instances > 0) as (needs, _):
+        found = decide(state.ledger, needs, Arrangement([], needs), Work(work))
+    assert (len(found.left), found.is_decided) == (left, not left)
+    assert table.instances.tolist() == [1200, 0]
+
+
+def test_what_the_leader_would_stop_as_surplus_is_owed_nothing():
+    snapshot = cluster("ab", [service("web", 1, memory=5 * G)], {"web": "ab"})
+    result = check(snapshot, 0, "host", 60)
+    assert (result.failures, pending_without(snapshot, "a")) == ([], [])
+    assert "1 surplus instance" in result.warnings[0]
+    assert len(list(snapshot.copies())) == 2
 
 
 def compare_with_brute_force(seeds):

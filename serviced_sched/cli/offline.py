@@ -1,8 +1,9 @@
 """A snapshot file, answering the client's questions through the API's own views."""
 
+import gc
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,7 +32,8 @@ class SnapshotFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._snapshot, self.now, warnings = load_snapshot(path, _check)
+        with _uncollected():
+            self._snapshot, self.now, warnings = load_snapshot(path, _check)
         warn_of(warnings)
 
     def ask(self, report: Callable[[Snapshot, float], T]) -> T:
@@ -86,6 +88,18 @@ class SnapshotFile:
             services = (self._snapshot.services[key] for key in sorted(own))
             report["warnings"] += misspellings(Ledger(self._snapshot), services)
         return report
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Collecting garbage while a large snapshot is read nearly doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check(snapshot: Snapshot) -> None:

@@ -1,8 +1,6 @@
 """Commands that ask what the cluster could survive, and what more it could take."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any
 
@@ -22,18 +20,6 @@ from serviced_sched.model.units import counted, format_size
 _MAX_DETAILED = 10  # losses whose instances a table names
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Collecting garbage while a large snapshot is read nearly doubles the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def check(
     lose: Annotated[
         str, typer.Option(metavar="host|LABEL", help="Lose each host, or each value of a label.")
@@ -48,8 +34,7 @@ def check(
 ) -> None:
     """Check that everything fits after any one loss. Exits with 1 if it does not."""
     seconds = parsed("time-limit", parse_time_limit, time_limit)
-    with _uncollected():
-        source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, cluster)
     if isinstance(source, Client):
         report = source.check(lose=lose, time_limit=seconds)
     else:
@@ -79,8 +64,7 @@ def capacity(
     token_file: TokenFile = None,
 ) -> None:
     """Count how many more instances of a service or a size fit, with and without N+1."""
-    with _uncollected():
-        source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, cluster)
     options = {"cpu": cpu, "memory": memory, "pool": pool, "lose": lose}
     if isinstance(source, Client):
         report = source.capacity(service, **options)

@@ -43,6 +43,7 @@ def test_a_bad_option_names_its_fix(machine, cluster, options, message):
     assert message in machine.run("rebalance", *options, *cluster, status=2).err
 
 
+@pytest.mark.full
 def test_a_live_cluster_is_consolidated_and_spread_again(live, app):
     def hosts():
         return {row["host"] for row in app.instances() if row["state"] == "running"}

@@ -13,7 +13,6 @@ from serviced_sched.placement.rules.interface import UNLIMITED
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.planning.balancing.draft import Draft
 from serviced_sched.planning.balancing.evenness import Numbers
-from serviced_sched.planning.balancing.judging import BEST_APART, KEPT_APART
 from serviced_sched.planning.balancing.score import SlotId
 
 # A move has to gain this part of what a typical instance of its pool weighs in the score.
@@ -102,7 +101,7 @@ class Board:
         for slot in self.slots:
             service, copy = draft.service(slot), draft.copies[slot]
             ties = judge.related(service)
-            apart = judge.strategy(service) in (BEST_APART, KEPT_APART)
+            apart = judge.minds_company(service)
             minds = ties or apart or service.max_per_host or copy.claims
             if (alike := (judge.kind(copy), copy.host if minds else "")) not in known:
                 mask, is_limited = _allowed(draft, slot)

@@ -54,7 +54,10 @@ class Judge:
 
     def price(self, service: Service) -> int:
         """The work of one question about it."""
-        return work.QUESTION + work.TIE * (len(service.spread) + len(self.related(service)))
+        ties = len(service.spread) + len(self.related(service))
+        hard = sum(level.max_skew is not None for level in service.spread)
+        extra = work.HARD_LEVEL * hard + work.AFFINITY * len(service.affinity)
+        return work.QUESTION + work.TIE * ties + extra
 
     def turns_on_neighbours(self, faults: Faults) -> bool:
         return not self._aloof.issuperset(faults.broken)
@@ -105,9 +108,12 @@ class Judge:
         suits: Mask = (better | equal) & (crowd <= crowd[row])
         return suits
 
+    def minds_company(self, service: Service) -> bool:
+        return self.strategy(service) in (BEST_APART, KEPT_APART)
+
     def crowd(self, service: Service) -> Vector:
         """The siblings on each host, for a service that minds them."""
-        minds = self.strategy(service) in (BEST_APART, KEPT_APART)
+        minds = self.minds_company(service)
         return self._ledger.standing(service.key) if minds else self._ledger.table.zeros()
 
     def related(self, service: Service) -> tuple[str, ...]:

@@ -74,19 +74,25 @@ def _worst_first(draft: Draft, suspects: list[SlotId], make: Attempt) -> None:
     """Goes by what is wrong with each, which is known without trying any move."""
     card, stuck = draft.card, set[object]()
 
-    def rank(slot: SlotId) -> tuple[int, bool, float, SlotId]:
-        service, row = draft.service(slot), draft.row(slot)
-        blame = card.blame(slot) + int(card.judge.crowd(service)[row])
+    def entry(slot: SlotId) -> tuple[int, bool, float, SlotId]:
         willing = draft.is_light(slot) and draft.seeks_evenness(slot)
-        return -blame, not willing, -float(size_of(service) @ card.evenness.weight[:, row]), slot
+        weight = size_of(draft.service(slot)) @ card.evenness.weight[:, draft.row(slot)]
+        return -blame(slot), not willing, -float(weight), slot
 
-    heap = sorted(map(rank, suspects))
+    def blame(slot: SlotId) -> int:
+        minds = card.judge.minds_company(draft.service(slot))
+        return card.blame(slot) + (
+            int(draft.ledger.standing(slot[0])[draft.row(slot)]) if minds else 0
+        )
+
+    heap = sorted(map(entry, suspects))
+    card.work += 2 * len(heap)
     while heap:
-        expected = heapq.heappop(heap)
+        expected, unwilling, weight, slot = heapq.heappop(heap)
         card.work += 1
-        if (current := rank(slot := expected[-1])) > expected:
-            heapq.heappush(heap, current)
-        elif current[0] and (alike := _alike(draft, slot)) not in stuck and make(slot) is None:
+        if (current := -blame(slot)) > expected:
+            heapq.heappush(heap, (current, unwilling, weight, slot))
+        elif current and (alike := _alike(draft, slot)) not in stuck and make(slot) is None:
             stuck.add(alike)
 
 

@@ -2,6 +2,8 @@
 
 QUESTION = 10  # to the rules, about one instance
 TIE = 2  # more, for each level of its spread and each service that it is bound to
+HARD_LEVEL = 6  # more again, for each with a `max_skew`
+AFFINITY = 12  # and for each term that it would join
 COPIES_PER_UNIT = 2  # that are only looked up
 MOVE = 80  # beside the questions that follow it
 GUARD = 100  # more, in a pool that requires redundancy

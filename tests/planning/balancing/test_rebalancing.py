@@ -221,7 +221,7 @@ def test_a_large_service_is_spread_with_the_fewest_moves():
 
 @pytest.mark.parametrize("count", [30, 150])
 def test_a_search_that_runs_out_of_work_keeps_what_it_found_and_says_so(count, monkeypatch):
-    monkeypatch.setattr(work, "allowance", lambda _instances: 300)
+    monkeypatch.setattr(work, "allowance", lambda instances: 10 * instances)
     plan = rebalance(lopsided(count), 0)
     assert 0 < len(plan.moves) < 5
     assert plan.gain > 0

@@ -157,6 +157,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
         for name, make in FILES.items():
             (folder / name).write_text(make(options.hosts))
             print(run(folder / name, "check"), flush=True)

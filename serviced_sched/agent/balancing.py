@@ -1,9 +1,15 @@
-"""Automatic rebalancing. The search runs on a copy, off the leader's loop."""
+"""Automatic rebalancing, and planning a rebalance that had to wait.
+
+The search runs on a copy, off the leader's loop.
+"""
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from functools import partial
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import Job
@@ -33,6 +39,32 @@ class Balancer:
         self._search: _Search | None = None
         self._searched: object = None  # the situation
         self._looked = float("-inf")
+        self._planning: dict[str, Future[Rebalance]] = {}  # by job
+
+    def plans(self, state: WorkingState, now: float) -> list[Job]:
+        """The running rebalances whose moves have now been found, for storing."""
+        due = [job for job in state.jobs.running() if job.needs_plan(state.jobs.status(job))]
+        self._planning = {
+            job.id: self._planning.get(job.id) or self._plan(state, job) for job in due
+        }
+        planned = []
+        for job in (job for job in due if self._planning[job.id].done()):
+            if error := self._planning[job.id].exception():
+                log.error("the search for rebalance %s failed", job.id, exc_info=error)
+                state.jobs.close(job, "failed", f"its moves could not be found: {error}", now)
+            else:
+                moves = self._planning[job.id].result().moves
+                planned.append(replace(job, moves=moves, planned=now))
+        return planned
+
+    def _plan(self, state: WorkingState, job: Job) -> Future[Rebalance]:
+        left_out = self._unsettled(state.snapshot, state.now) if not job.by else ()
+        search = partial(
+            rebalance, consolidate=job.consolidate, pool=job.pool or None, left_out=left_out
+        )
+        answer = self._executor.submit(search, state.snapshot.fork(), state.now, job.max_moves)
+        answer.add_done_callback(lambda _: self._wake())
+        return answer
 
     def step(self, state: WorkingState, now: float) -> list[Job]:
         """After the planner's step. Returns the job that it has submitted, for storing."""
@@ -94,7 +126,8 @@ class Balancer:
         reason = (
             f"automatic: the score falls from {total(plan.before):.4f} to {total(plan.after):.4f}"
         )
-        return Job("rebalance", reason=reason, moves=plan.moves)
+        most = snapshot.settings.rebalance_moves
+        return Job("rebalance", reason=reason, moves=plan.moves, max_moves=most, planned=now)
 
 
 def _search(snapshot: Snapshot, now: float, left_out: set[str]) -> Rebalance:

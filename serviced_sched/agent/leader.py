@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -16,8 +16,10 @@ from serviced_sched.agent.sweeping import sweep
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import Event
+from serviced_sched.model.job import Job
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import versions
 from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.store import intents, journal, layout
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _SWEEP_INTERVAL = 300.0
 _DELETED_BY_LEADER = (layout.SERVICES, layout.PROPOSALS, layout.CORDONS)
+_COPIED_WHOLE = (layout.FILTERS, layout.SCHEDULES)
+_REBUILDING = (layout.HOSTS, layout.POOLS, layout.DATASTORES, layout.GRANTS)
 _MAX_STORED_REASONS = 500  # per service, which keeps its record small
 
 
@@ -153,6 +157,8 @@ class _Reign:
                 self._term.commit([self._delete(layout.key(layout.CORDONS, name))])
         for service in plan.rollbacks:
             self._roll_back(service, now)
+        for job in self._balancer.plans(self._planner.state, now):
+            self._store_plan(job)
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_INTERVAL
             for key in sweep(self._term, self._mirror, self._planner.state.snapshot):
@@ -182,32 +188,27 @@ class _Reign:
                     self._planner.set_report(name, after)
                 if folder in _DELETED_BY_LEADER and key in mirror.versions:
                     self._versions[key] = mirror.versions[key]
-                rebuild |= folder in (layout.HOSTS, layout.POOLS, layout.DATASTORES)
+                rebuild |= folder in _REBUILDING
             own.settings = latest.settings
+            if any(key.startswith(_COPIED_WHOLE) for key in changed):
+                own.filters, own.schedules = dict(latest.filters), dict(latest.schedules)
             if rebuild:
                 self._events += narration.of_hosts(own.hosts, latest.hosts, now)
                 occupied = {name for name, doc in own.assignments.items() if not doc.is_empty}
                 own.hosts = {name: own.hosts[name] for name in occupied & own.hosts.keys()}
                 own.hosts, own.pools = own.hosts | latest.hosts, dict(latest.pools)
-                own.datastores = dict(latest.datastores)
+                own.datastores, own.grants = dict(latest.datastores), dict(latest.grants)
         if rebuild:
             self._planner = Planner(own)
 
     def _writes(self, plan: Plan, now: float) -> Iterator[Operation]:
-        # An update ends before the next begins, or a new leader would find two and end only one.
-        renewed = {job.service for job in plan.jobs if job.is_update}
-        jobs, progress = self._planner.state.snapshot.jobs, dict(plan.progress)
-        for name in plan.progress:
-            job = jobs[name]
-            if job.is_update and job.service in renewed and job not in plan.jobs:
-                yield self._put(layout.key(layout.PROGRESS, name), progress.pop(name))
-        # Next, since a successor that no job accounts for is called off.
+        # First, since a successor that no job accounts for is called off.
         for job in plan.jobs:
             yield self._put(layout.key(layout.JOBS, job.id), job)
         for host, document in plan.documents.items():
             stamped = replace(document, cluster=self._cluster)
             yield self._put(layout.key(layout.ASSIGNMENTS, host), stamped)
-        for name, status in progress.items():
+        for name, status in plan.progress.items():
             yield self._put(layout.key(layout.PROGRESS, name), status)
         for service, waiting in plan.waiting.items():
             stored = self._waiting.get(service, ())
@@ -232,13 +233,25 @@ class _Reign:
         return Delete(key, self._versions.pop(key))
 
     def _roll_back(self, service: Service, now: float) -> None:
-        """As an operator would. If one is quicker, the next step decides again."""
         planned_on = self._planner.state.snapshot.services[service.key]
+        news = Event(now, "rollback", versions.describe(service), service.key)
+        self._command(
+            lambda latest: (
+                ([service], [news]) if latest.services.get(service.key) == planned_on else ([], [])
+            )
+        )
+
+    def _store_plan(self, job: Job) -> None:
+        plan = {"moves": job.moves, "planned": job.planned}
+        self._command(lambda latest: ([replace(latest.jobs[job.id], **plan)], []))
+
+    def _command(
+        self, decide: Callable[[Snapshot], tuple[Sequence[intents.Record], Sequence[Event]]]
+    ) -> None:
+        """Change an intent as an operator would. If one is quicker, the next step decides again."""
         with self._mirror.current() as mirror:
-            if mirror.snapshot.services.get(service.key) != planned_on:
-                return
-            news = Event(now, "rollback", versions.describe(service), service.key)
-            batches = intents.commits(mirror, [service], [news])
+            records, events = decide(mirror.snapshot)
+            batches = intents.commits(mirror, records, events) if records else []
         with suppress(Conflict):
             for batch in batches:
                 self._term.commit(batch)

@@ -43,11 +43,12 @@ def of_jobs(
         job, before = snapshot.jobs[name], told.pop(name, QUEUED)
         if status.is_open:
             told[name] = status
-        if status.state != before.state or status.stalled > before.stalled:
+        has_moved_on = status.state != before.state and status.state not in ("queued", "waiting")
+        if has_moved_on or status.stalled > before.stalled:
             news = f"{job.kind} {name} {'has stalled' if status.stalled else f'is {status.state}'}"
             detail = status.message or (job.reason if status.is_open else "")
             message = ": ".join(filter(None, (news, detail)))
-            yield Event(now, "job", message, job.service, host=job.host)
+            yield Event(now, "job", message, job.service, host=job.host, by=job.by)
 
 
 def of_hosts(before: Mapping[str, Host], after: Mapping[str, Host], now: float) -> Iterator[Event]:

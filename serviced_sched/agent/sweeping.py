@@ -39,8 +39,10 @@ def _old_jobs(own: Snapshot) -> Iterator[str]:
     last = {name.startswith(AUTOMATIC): name for name in sorted(own.jobs, key=job_number)}
     ended = [name for name, status in own.progress.items() if not status.is_open]
     ended.sort(key=lambda name: own.progress[name].ended or 0)
+    needed = {*last.values(), *(each.job for job in own.open_jobs() for each in job.after)}
+    needed |= {job.id for job in own.jobs.values() if own.bars_update(job)}
     for name in ended[:-KEPT_JOBS]:
-        if name not in last.values():  # the job first, as one with no status would run again
+        if name not in needed:  # the job first, as one with no status would run again
             yield from (layout.key(layout.JOBS, name), layout.key(layout.PROGRESS, name))
 
 

@@ -3,7 +3,7 @@
 import hmac
 from hashlib import sha256
 
-from serviced_sched.model.membership import Token
+from serviced_sched.model.access import Token
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put, Store
 

@@ -2,19 +2,18 @@
 
 from typing import NamedTuple
 
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Json, slot
-from serviced_sched.model.events import Event
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.planning.balancing.rebalancing import (
     Rebalance,
+    moving_job,
     rebalance,
-    require_no_moving_job,
 )
 from serviced_sched.planning.balancing.score import Scorecard, Term, total
-from serviced_sched.planning.maintenance import numbered
+from serviced_sched.planning.preview import preview
 
 
 def score_report(snapshot: Snapshot) -> Json:
@@ -36,29 +35,33 @@ class Rebalancing(NamedTuple):
         return self._report(snapshot, self._plan(snapshot, now))
 
     def submit(self, operations: Operations) -> Json:
-        """A plan with no moves is not stored."""
+        """A plan with no moves is not stored, unless an earlier job may call for some."""
         snapshot, now = operations.now()
         plan = self._plan(snapshot, now)
         report = self._report(snapshot, plan)
-        reason = "to empty hosts" if self.consolidate else "to lower the score"
-
-        def decide(snapshot: Snapshot, now: float) -> Change:
-            require_no_moving_job(snapshot)  # one may have come during the search
-            job = numbered(snapshot, Job("rebalance", reason=reason, moves=plan.moves), now)
-            news = Event(now, job.kind, f"requested, as job {job.id}")
-            return Change(report | {"job": job.id}, [job], [news])
-
-        return operations.commit(decide) if plan.moves else report
+        if not (plan.moves or moving_job(snapshot) or operations.options.after):
+            return report
+        job = Job(
+            "rebalance",
+            reason="to empty hosts" if self.consolidate else "to lower the score",
+            moves=plan.moves,
+            pool=self.pool or "",
+            max_moves=self.max_moves,
+            consolidate=self.consolidate,
+            planned=None if moving_job(snapshot) else operations.now()[1],
+        )
+        return operations.submit(job, report)
 
     def _plan(self, snapshot: Snapshot, now: float) -> Rebalance:
-        require_no_moving_job(snapshot)
-        return rebalance(
-            snapshot, now, self.max_moves, consolidate=self.consolidate, pool=self.pool
-        )
+        """On the cluster as the moves that are under way will leave it."""
+        settled = preview(snapshot, now).outcome if moving_job(snapshot) else snapshot
+        return rebalance(settled, now, self.max_moves, consolidate=self.consolidate, pool=self.pool)
 
     def _report(self, snapshot: Snapshot, plan: Rebalance) -> Json:
         undone = self.consolidate and plan.moves and snapshot.settings.auto_rebalance
         refill = "auto-rebalance is on and will fill the emptied hosts again; cordon them"
+        busy = moving_job(snapshot)
+        forecast = [f"these moves are a forecast, as job {busy.id} comes first"] if busy else []
         return {
             "job": None,
             "moves": [
@@ -69,7 +72,7 @@ class Rebalancing(NamedTuple):
             "terms_before": _terms(plan.before),
             "terms_after": _terms(plan.after),
             "emptied": plan.emptied,
-            "warnings": plan.warnings + [refill] * bool(undone),
+            "warnings": plan.warnings + [refill] * bool(undone) + forecast,
         }
 
 

@@ -3,13 +3,13 @@
 from pydantic import Field
 
 from serviced_sched.api.balancing import Rebalancing, score_report
-from serviced_sched.api.routing import Body, TheOperations, operator_router
+from serviced_sched.api.routing import Queued, TheOperations, operator_router
 from serviced_sched.api.views import Json
 
 router = operator_router()
 
 
-class RebalanceRequest(Body):
+class RebalanceRequest(Queued):
     max_moves: int | None = Field(None, ge=0, description="The most instances to move")
     consolidate: bool = Field(False, description="Empty as many hosts as possible instead")
     pool: str | None = Field(None, description="Move only this pool's services")
@@ -26,4 +26,8 @@ def score(operations: TheOperations) -> Json:
 def rebalance(operations: TheOperations, body: RebalanceRequest) -> Json:
     """Move instances so as to mend broken rules and even out the load."""
     wanted = Rebalancing(body.max_moves, body.consolidate, body.pool)
-    return wanted.rehearse(*operations.now()) if body.dry_run else wanted.submit(operations)
+    return (
+        wanted.rehearse(*operations.now())
+        if body.dry_run
+        else wanted.submit(body.through(operations))
+    )

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from serviced_sched.api.operations import Change, Operations
 from serviced_sched.api.views import Json, slot
-from serviced_sched.model.errors import NotFound
+from serviced_sched.model.errors import Blocked, NotFound
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import Job, Obstacle, job_number
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.queue.locks import locks_of
 
 
 def find_job(snapshot: Snapshot, job_id: str) -> Job:
@@ -26,12 +27,15 @@ def jobs_report(snapshot: Snapshot) -> list[Json]:
 def job_report(snapshot: Snapshot, job_id: str) -> Json:
     job = find_job(snapshot, job_id)
     status = snapshot.status(job)
+    running = (each for each in snapshot.open_jobs() if snapshot.status(each).state == "running")
+    locks = locks_of(snapshot, job, {each.service for each in running if each.is_update})
     return _summary(snapshot, job) | {
         "moves": [
             slot(move.service, move.index)
             | {"from": move.source, "to": move.target or None, "skipped": status.skipped.get(n)}
             for n, move in enumerate(job.moves)
         ],
+        "locks": [lock._asdict() for lock in locks] if status.is_open else [],
         "blocked": obstacles(status.blocked),
         "waivers": list(status.waivers),
     }
@@ -53,6 +57,19 @@ def cancel(operations: Operations, job_id: str) -> Json:
     return operations.commit(decide)
 
 
+def reprioritise(operations: Operations, job_id: str, priority: int) -> Json:
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        job = find_job(snapshot, job_id)
+        if not snapshot.status(job).is_open:
+            raise Blocked(f"job {job.id} has ended, as {snapshot.status(job).state}")
+        message = f"{job.kind} {job.id} has priority {priority}"
+        news = Event(now, "priority", message, job.service, host=job.host)
+        answer = job_report(snapshot, job_id) | {"priority": priority}
+        return Change(answer, [replace(job, priority=priority)], [news])
+
+    return operations.commit(decide)
+
+
 def _summary(snapshot: Snapshot, job: Job) -> Json:
     status = snapshot.status(job)
     subject = slot(job.service, None) if job.service else {"app": None, "service": None}
@@ -63,7 +80,12 @@ def _summary(snapshot: Snapshot, job: Job) -> Json:
         "app": subject["app"],
         "service": subject["service"],
         "host": job.host or None,
+        "pool": job.pool or None,
         "reason": job.reason,
+        "priority": job.priority,
+        "after": [each.job + f":{','.join(each.states)}" * bool(each.states) for each in job.after],
+        "by": job.by or None,
+        "waits_for": status.waits_for or None,
         "done": status.done,
         "total": status.total,
         "message": status.message,

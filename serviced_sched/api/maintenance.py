@@ -11,7 +11,7 @@ from serviced_sched.model.host import Cordon
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import maintenance
 from serviced_sched.planning.intents import find_service
-from serviced_sched.planning.maintenance import Rehearsal, drain_of, find_host, numbered
+from serviced_sched.planning.maintenance import Rehearsal, drain_of, find_host
 from serviced_sched.planning.preview import preview
 from serviced_sched.store import layout
 from serviced_sched.store.intents import Record
@@ -71,11 +71,10 @@ def drain(operations: Operations, name: str, ignore_soft: bool, dry_run: bool) -
 
     def decide(snapshot: Snapshot, now: float) -> Change:
         records: list[Record] = [] if find_host(snapshot, name).cordon else [Cordon(name, now)]
-        if earlier := drain_of(snapshot, name):
-            job = replace(earlier, ignore_soft=ignore_soft, moves=rehearsal.job.moves)
-        else:
-            job = numbered(snapshot, rehearsal.job, now)
-        news = Event(now, "drain", f"requested, as job {job.id}", host=name)
+        if not (earlier := drain_of(snapshot, name)):
+            return operations.submission(snapshot, rehearsal.job, now, report, records)
+        job = replace(earlier, ignore_soft=ignore_soft, moves=rehearsal.job.moves)
+        news = Event(now, "drain", f"requested again, as job {job.id}", host=name)
         return Change(report | {"job": job.id}, [*records, job], [news])
 
     return report if dry_run else operations.commit(decide)
@@ -88,7 +87,7 @@ def reschedule(operations: Operations, name: str, index: int, target: str, dry_r
     report = rehearsal_report(rehearsal)
     if dry_run or rehearsal.blocked:
         return report
-    return report | {"job": operations.submit(rehearsal.job)}
+    return operations.submit(rehearsal.job, report)
 
 
 def remove_host(operations: Operations, name: str, force: bool, dry_run: bool) -> Json:

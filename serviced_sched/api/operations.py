@@ -4,23 +4,28 @@ import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.previews import changes
 from serviced_sched.api.views import Json
+from serviced_sched.model.access import ADMIN
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import Job
+from serviced_sched.model.job import NO_OPTIONS, Job, JobOptions
 from serviced_sched.model.proposal import LIFETIME, Proposal
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring, intents, versions
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.intents import Edit, Verb
-from serviced_sched.planning.maintenance import numbered
+from serviced_sched.planning.moving.rollouts import jobs_for
+from serviced_sched.planning.queue import submitting
 from serviced_sched.planning.validation import check_updates, unrunnable
 from serviced_sched.store.intents import Record, commits
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
@@ -28,6 +33,7 @@ from serviced_sched.store.mirror import Mirror
 
 _ATTEMPTS = 50
 _MAX_JITTER = 0.05
+_UPDATING = ("apply", "restart", "rollback")
 
 
 class Change(NamedTuple):
@@ -41,6 +47,14 @@ class Operations:
     def __init__(self, store: Store, mirror: Mirror, clock: Callable[[], float]) -> None:
         self._store, self._mirror, self._clock = store, mirror, clock
         self._turn = threading.Lock()  # requests to one agent need not race each other
+        self.by: str = ADMIN  # the name of the token that asks
+        self.options = NO_OPTIONS
+
+    def queueing(self, options: JobOptions) -> "Operations":
+        """The same, with these options for whatever jobs a command makes."""
+        other = copy(self)
+        other.options = options
+        return other
 
     def now(self) -> tuple[Snapshot, float]:
         """For work that is too slow to do while other commands wait."""
@@ -72,7 +86,8 @@ class Operations:
             snapshot, now = self.now()
             solved = optimize.run(intents.edited(snapshot, decide(snapshot, now)), now)
             suggestions, report = solved.suggestions, {"optimization": optimization_report(solved)}
-        return self._change("apply", decide, suggestions) | {"warnings": warnings} | report
+        answer = self._change("apply", decide, suggestions)
+        return answer | {"warnings": warnings + answer["warnings"]} | report
 
     def scale(self, name: str, instances: int) -> Json:
         def decide(snapshot: Snapshot, _now: float) -> list[Edit]:
@@ -100,15 +115,28 @@ class Operations:
 
         return self._change("rollback", decide)
 
-    def submit(self, job: Job) -> str:
-        """Returns its id."""
+    def queued(
+        self, snapshot: Snapshot, jobs: Sequence[Job], now: float
+    ) -> tuple[list[Job], list[str]]:
+        """The jobs as they are to be stored, and a warning if any will have to wait."""
+        new = submitting.submitted(snapshot, jobs, now, self.by, self.options)
+        waits = submitting.forecast(snapshot, new, now)
+        others = f" (and {len(waits) - 1} more will wait)" * (len(waits) > 1)
+        return new, [f"job {name} will wait for {why}{others}" for name, why in waits.items()][:1]
 
-        def decide(snapshot: Snapshot, now: float) -> Change:
-            new = numbered(snapshot, job, now)
-            news = Event(now, new.kind, f"requested, as job {new.id}", new.service, host=new.host)
-            return Change({"id": new.id}, [new], [news])
+    def submit(self, job: Job, report: Json) -> Json:
+        """Returns the report, with the job's id."""
+        return self.commit(lambda snapshot, now: self.submission(snapshot, job, now, report))
 
-        return str(self.commit(decide)["id"])
+    def submission(
+        self, snapshot: Snapshot, job: Job, now: float, report: Json, also: Sequence[Record] = ()
+    ) -> Change:
+        (new,), warnings = self.queued(snapshot, [job], now)
+        if warnings:
+            new = replace(new, planned=None)
+        news = Event(now, new.kind, f"requested, as job {new.id}", new.service, host=new.host)
+        answer = report | {"job": new.id, "warnings": report["warnings"] + warnings}
+        return Change(answer, [*also, new], [news])
 
     def configure(self, texts: Mapping[str, object]) -> Json:
         def decide(snapshot: Snapshot, now: float) -> Change:
@@ -125,6 +153,7 @@ class Operations:
             for _ in range(_ATTEMPTS):
                 with self._mirror.current() as mirror:
                     answer, records, events, deletions = decide(mirror.snapshot, self._clock())
+                    events = [replace(event, by=self.by) for event in events]
                     needed = records or deletions
                     batches = commits(mirror, records, events, deletions) if needed else []
                 try:
@@ -153,7 +182,11 @@ class Operations:
             if suggestions:
                 records.append(Proposal(tuple(suggestions), now + LIFETIME))
             events = [_event(verb, edit, now) for edit in real]
-            return Change({"changes": changes(edits), "warnings": []}, records, events)
+            updated = (edit.after for edit in edits if isinstance(edit.after, Service))
+            wanted = jobs_for(snapshot, updated) if verb in _UPDATING else []
+            jobs, warnings = self.queued(snapshot, wanted, now)
+            answer = {"changes": changes(edits), "jobs": [job.id for job in jobs]}
+            return Change(answer | {"warnings": warnings}, [*records, *jobs], events)
 
         return self.commit(change)
 

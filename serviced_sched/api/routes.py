@@ -11,13 +11,14 @@ from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
-from serviced_sched.api.routing import Body, TheOperations, operator_router
+from serviced_sched.api.routing import Body, Queued, TheOperations, operator_router
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
+from serviced_sched.planning import configuring
 from serviced_sched.planning.intents import Verb
 from serviced_sched.store import journal
 
@@ -54,7 +55,7 @@ class PreviewRequest(PlanRequest):
     without: list[str] = Field([], description="Hosts to take as lost: HOST or LABEL=VALUE")
 
 
-class ApplyRequest(PlanRequest):
+class ApplyRequest(PlanRequest, Queued):
     expect: dict[str, str] | None = Field(None, description="A plan's `expect`, to apply just that")
     proposal: list[SuggestedPlacement] = Field([], description="A plan's `optimization.proposal`")
 
@@ -63,7 +64,7 @@ class ScaleRequest(Body):
     instances: int
 
 
-class CommandRequest(Body):
+class CommandRequest(Queued):
     services: list[str] = Field([])
     app: str | None = None
 
@@ -86,6 +87,7 @@ def status(agent: ThisAgent) -> Json:
             for name, member in members
         ],
         "corrupt": corrupt,
+        "settings": configuring.values(snapshot.settings),
     } | Views(snapshot).counts()
 
 
@@ -144,7 +146,7 @@ def events(
                 key: value if value != "" else None
                 for key, value in slot(event.service, event.index).items()
             }
-            | {"host": event.host or None, "message": event.message}
+            | {"host": event.host or None, "message": event.message, "by": event.by or None}
             for event in sorted(found, key=lambda event: event.time)
         ],
     }
@@ -167,7 +169,7 @@ def apply(operations: TheOperations, body: ApplyRequest) -> Json:
     optimize = body.optimize.parsed() if body.optimize else None
     suggested = [Suggestion(s.service, s.index, s.host, tuple(s.claims)) for s in body.proposal]
     definitions = parse_definitions(body.definitions)
-    return operations.apply(definitions, body.prune, body.expect, optimize, suggested)
+    return body.through(operations).apply(definitions, body.prune, body.expect, optimize, suggested)
 
 
 @router.post("/services/{service}/scale")
@@ -179,4 +181,4 @@ def scale(operations: TheOperations, service: str, body: ScaleRequest) -> Json:
 @router.post("/commands/{verb}")
 def command(operations: TheOperations, verb: Verb, body: CommandRequest) -> Json:
     """Start, stop, pause, restart or remove the named services, or else all of an app's."""
-    return operations.command(verb, body.services, body.app)
+    return body.through(operations).command(verb, body.services, body.app)

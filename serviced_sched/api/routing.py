@@ -3,11 +3,13 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from serviced_sched.api.access import bearer_of
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.requests import OperatorRoute
+from serviced_sched.model.job import JobOptions
+from serviced_sched.planning.queue.options import MAX_REASON, parse_dependency, parse_priority
 
 
 def operator_router() -> APIRouter:
@@ -25,3 +27,20 @@ TheOperations = Annotated[Operations, Depends(_operations)]
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class JobRequest(Body):
+    priority: int | str = Field(0, description="From -20, first, to 19; or high, normal or low")
+    reason: str = Field("", max_length=MAX_REASON, description="rate-limit:N:NAME allows N at once")
+    after: list[str] = Field([], max_length=100, description="ID, or ID:STATE,STATE")
+
+    def options(self) -> JobOptions:
+        after = tuple(map(parse_dependency, self.after))
+        return JobOptions(parse_priority(self.priority), self.reason, after)
+
+
+class Queued(Body):
+    job: JobRequest | None = Field(None, description="For the jobs that this makes")
+
+    def through(self, operations: Operations) -> Operations:
+        return operations.queueing(self.job.options()) if self.job else operations

@@ -11,16 +11,35 @@ from fastapi.responses import JSONResponse
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api import (
+    access_routes,
     balancing_routes,
+    grant_routes,
     logs,
     metrics,
     moving_routes,
+    queue_routes,
     redundancy_routes,
     refusals,
     routes,
+    schedule_routes,
+    secret_routes,
 )
 from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.operations import Operations
+
+_GROUPS = (
+    routes,
+    moving_routes,
+    balancing_routes,
+    redundancy_routes,
+    queue_routes,
+    schedule_routes,
+    access_routes,
+    grant_routes,
+    secret_routes,
+    logs,
+    metrics,
+)
 
 
 def make_app(agent: Agent) -> FastAPI:
@@ -35,7 +54,7 @@ def make_app(agent: Agent) -> FastAPI:
     )
     app.state.agent = agent
     app.state.operations = Operations(agent.store, agent.mirror, time.time)
-    for group in (routes, moving_routes, balancing_routes, redundancy_routes, logs, metrics):
+    for group in _GROUPS:
         app.include_router(group.router, responses=refusals.DESCRIBED)
     app.add_api_route("/healthz", healthz)
     app.add_api_route("/readyz", readyz)

@@ -16,12 +16,16 @@ from serviced_sched.cli import (
     config,
     definitions,
     explain,
+    grants,
     jobs,
     lifecycle,
     maintenance,
     redundancy,
     reports,
+    schedules,
+    secrets,
     streams,
+    tokens,
     up,
     versions,
 )
@@ -77,6 +81,8 @@ for panel, commands in _PANELS.items():
         app.command(rich_help_panel=panel)(command)
 app.add_typer(config.GROUP, rich_help_panel="Run a cluster")
 app.add_typer(jobs.GROUP, rich_help_panel="Move work")
+for shared in (tokens, grants, secrets, schedules):
+    app.add_typer(shared.GROUP, rich_help_panel="Share a cluster")
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:

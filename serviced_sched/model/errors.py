@@ -49,10 +49,15 @@ class Denied(SchedulerError):
     """The token is missing or wrong."""
 
 
+class Forbidden(Denied):
+    """The token is valid, but does not allow this."""
+
+
 # Subclasses come before their bases.
 HTTP_STATUS: dict[type[SchedulerError], int] = {
     NotFound: 404,
     BadInput: 400,
+    Forbidden: 403,
     Denied: 401,
     Stale: 409,
     Blocked: 412,

@@ -10,6 +10,7 @@ class Event(Value, frozen=True):
     service: str = ""  # its key
     index: int | None = None
     host: str = ""
+    by: str = ""  # the name of the token behind it
 
     def __str__(self) -> str:
         slot = self.service if self.index is None else f"{self.service}/{self.index}"

@@ -6,12 +6,21 @@ import msgspec
 from msgspec import Struct
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.service import Service
 from serviced_sched.model.value import Value
 
-JobKind = Literal["rollout", "restart", "drain", "reschedule", "rebalance", "make-room"]
-JobState = Literal["queued", "running", "done", "failed", "cancelled", "superseded"]
+JobKind = Literal["rollout", "restart", "rollback", "drain", "reschedule", "rebalance", "make-room"]
+# A job that is `waiting` has one of the queue's slots, but not yet its locks.
+JobState = Literal[
+    "queued", "waiting", "running", "done", "failed", "cancelled", "superseded", "rejected"
+]
+FilterAction = Literal["accept", "pause", "reject", "rate-limit"]
+
+FIRST_PRIORITY, LAST_PRIORITY = -20, 19
+PRIORITIES = {"high": -10, "normal": 0, "low": 10}
 
 MAX_MOVES = 5000  # keeps a job and its status within one request each
+_PLAN_LIFETIME = 30.0
 AUTOMATIC = "a"  # starts the ids that the leader gives, so that it never races an API for one
 
 
@@ -29,24 +38,56 @@ class Move(Struct, frozen=True, array_like=True):
         return cls(copy.service, copy.index, copy.host, copy.serial, target)
 
 
+class Dependency(Struct, frozen=True, array_like=True):
+    job: str
+    states: tuple[JobState, ...] = ()  # in which it may end; empty for done or failed
+
+
+class JobOptions(Value, frozen=True):
+    """What any command may say of the jobs that it makes."""
+
+    priority: int = 0
+    reason: str = ""
+    after: tuple[Dependency, ...] = ()
+
+
+NO_OPTIONS = JobOptions()
+
+
 class Job(Value, frozen=True):
     kind: JobKind
     id: str = ""  # given as it is stored
     submitted: float = 0.0
     reason: str = ""
     cancelled: bool = False
+    by: str = ""  # the name of the token that asked for it
+    priority: int = 0  # the lowest goes first
+    after: tuple[Dependency, ...] = ()
     # In an order in which each fits. For a drain they only suggest where its instances go.
     moves: tuple[Move, ...] = ()
     host: str = ""  # that is drained, or that room is made on
     ignore_soft: bool = False
+    pool: str = ""  # that is rebalanced; empty for all
+    max_moves: int | None = None
+    consolidate: bool = False
+    planned: float | None = None  # when a rebalance's moves were chosen
     service: str = ""  # the key of the one that is updated, or that room is made for
     revision: str = ""  # with `restarts`, what it is updated to
     restarts: int = 0
     previous: str = ""  # the last revision that was known to work
 
+    def aims_at(self, service: Service) -> bool:
+        return (self.revision, self.restarts) == (service.revision, service.restarts)
+
+    def needs_plan(self, status: "JobStatus") -> bool:
+        """A rebalance that has had to wait is planned afresh when its turn comes."""
+        if self.kind != "rebalance" or status.started is None:
+            return False
+        return self.planned is None or status.started - self.planned > _PLAN_LIFETIME
+
     @property
     def is_update(self) -> bool:
-        return self.kind in ("rollout", "restart")
+        return self.kind in ("rollout", "restart", "rollback")
 
 
 class Obstacle(Struct, frozen=True, array_like=True):
@@ -57,6 +98,8 @@ class Obstacle(Struct, frozen=True, array_like=True):
 
 class JobStatus(Value, frozen=True):
     state: JobState = "queued"
+    waits_for: str = ""  # until it runs
+    admitted: float | None = None  # when it was given a slot
     started: float | None = None
     progressed: float | None = None
     ended: float | None = None
@@ -64,16 +107,29 @@ class JobStatus(Value, frozen=True):
     total: int = 0
     message: str = ""
     stalled: bool = False  # a copy has failed or its deadline has passed, but it may yet go on
+    idle: bool = False  # it can do nothing until something else changes
     blocked: tuple[Obstacle, ...] = ()  # the first few
     skipped: dict[int, str] = msgspec.field(default_factory=dict)  # by position in `moves`
     waivers: tuple[str, ...] = ()
 
     @property
     def is_open(self) -> bool:
-        return self.state in ("queued", "running")
+        return self.state in ("queued", "waiting", "running")
 
 
 QUEUED = JobStatus()
+
+
+class Filter(Value, frozen=True):
+    """A rule over the jobs that have yet to run."""
+
+    id: str  # a number
+    action: FilterAction
+    when: str = ""  # a requirement over a job's facts; empty for all jobs
+    limit: int = 0  # for rate-limit
+    priority: int = 0  # the lowest is tried first
+    reason: str = ""
+    watermark: tuple[int, int] = (0, 0)  # the last job of an API, and of a leader, before it
 
 
 def job_number(job_id: str) -> int:

@@ -24,7 +24,3 @@ class Presence(Value, frozen=True):
     secret: str  # what other agents present to it
     version: str
     session_timeout: float
-
-
-class Token(Value, frozen=True):
-    sha256: str

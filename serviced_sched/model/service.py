@@ -79,6 +79,7 @@ class Service(Value, frozen=True):
     state: RunState = "running"
     # The rest is kept by the cluster, not written in files.
     state_since: float = 0.0
+    held: bool = False  # kept out of scheduling
     restarts: int = 0  # how often `restart` was asked for
     version: int = 1  # counts the changes of its definition, other than of its count
     applied: float = 0.0  # when this version was

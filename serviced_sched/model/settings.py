@@ -4,6 +4,8 @@ from serviced_sched.model.value import Value
 
 
 class Settings(Value, frozen=True):
+    predictive_queue: bool = True
+    max_running_jobs: int = 20
     auto_rebalance: bool = False
     rebalance_gain: float = 0.02  # the least fall in the score that is worth moving for
     rebalance_settle: float = 300.0  # how long a host's state must have stood

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, fields
 
+from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host, Pool
-from serviced_sched.model.job import QUEUED, Job, JobStatus
+from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import KEPT_VERSIONS, Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.storage import Datastore
@@ -34,6 +36,9 @@ class Snapshot:
     jobs: dict[str, Job] = field(default_factory=dict)  # by id
     progress: dict[str, JobStatus] = field(default_factory=dict)  # by job id; may be absent
     settings: Settings = DEFAULT_SETTINGS
+    filters: dict[str, Filter] = field(default_factory=dict)  # by id
+    grants: dict[str, Grant] = field(default_factory=dict)  # by app
+    schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
 
     def fork(self) -> "Snapshot":
         """An independent snapshot. The values are immutable, so only the tables are copied."""
@@ -42,6 +47,9 @@ class Snapshot:
     def pool(self, name: str) -> Pool:
         """Naming a pool is enough to create it."""
         return self.pools.get(name) or Pool(name)
+
+    def grant(self, app: str) -> Grant | None:
+        return self.grants.get(app) or self.grants.get(EVERY_APP)
 
     def copies(self) -> Iterator[Copy]:
         for document in self.assignments.values():
@@ -56,6 +64,12 @@ class Snapshot:
 
     def open_jobs(self) -> list[Job]:
         return [job for job in self.jobs.values() if self.status(job).is_open]
+
+    def bars_update(self, job: Job) -> bool:
+        """Whether it was called off, and its service has not been asked for anything since."""
+        service, ended = self.services.get(job.service), self.status(job).state
+        is_aim = service is not None and job.aims_at(service)
+        return job.is_update and is_aim and ended in ("cancelled", "rejected", "failed")
 
     def versions(self, service: Service) -> list[Service]:
         """Oldest first, ending with the present one."""

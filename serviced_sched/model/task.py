@@ -44,6 +44,25 @@ class ConfigFile(Value, frozen=True):
     gid: int = 0
 
 
+class SecretUse(Value, frozen=True):
+    """Exactly one of `target` and `environment` is set."""
+
+    source: str  # a secret's name within the app
+    target: str = ""  # a file's path
+    environment: str = ""  # a variable's name
+    mode: int = 0o444
+    uid: int = 0
+    gid: int = 0
+
+
+class HostDevice(Value, frozen=True):
+    """A device file that is named by its path, and not accounted for."""
+
+    source: str
+    target: str
+    permissions: str = "rwm"
+
+
 class HttpCheck(Value, frozen=True):
     port: int
     path: str = "/"
@@ -89,6 +108,12 @@ class Task(Value, frozen=True):
     granted: tuple[Device, ...] = ()  # set only by a worker: the devices that this copy has
     init: bool = True  # lets a plain command obey SIGTERM; off where it must be process 1
     templated: bool = False  # its texts hold placeholders for the instance's index
+    secrets: tuple[SecretUse, ...] = ()
+    privileged: bool = False
+    network_mode: Literal["bridge", "host"] = "bridge"
+    cap_add: tuple[str, ...] = ()
+    cap_drop: tuple[str, ...] = ()
+    host_devices: tuple[HostDevice, ...] = ()
 
     @property
     def runtime(self) -> RuntimeName | None:

@@ -38,6 +38,8 @@ def _number(kind: Callable[[str], float], low: int, high: int) -> Callable[[str]
 
 
 SETTINGS = {
+    "predictive-queue": Setting(_flag, "Whether jobs that would collide are put last"),
+    "max-running-jobs": Setting(_number(int, 1, 1000), "How many jobs may have a slot at once"),
     "auto-rebalance": Setting(_flag, "Whether the leader rebalances unasked"),
     "rebalance-gain": Setting(
         _number(float, 0, 1000), "The least fall in the score that it acts on"

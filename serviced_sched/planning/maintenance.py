@@ -1,5 +1,6 @@
 """What an operator's commands on hosts and single instances would do."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -7,14 +8,18 @@ from msgspec.structs import replace
 from serviced_sched.model.action import Action
 from serviced_sched.model.errors import Blocked, NotFound, did_you_mean
 from serviced_sched.model.host import Cordon, Host
-from serviced_sched.model.job import AUTOMATIC, Job, Move, Obstacle
+from serviced_sched.model.job import Job, JobStatus, Move, Obstacle
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning.preview import Preview, preview
+from serviced_sched.planning.queue.submitting import numbered
 from serviced_sched.planning.redundancy.checking import exact_repair
+from serviced_sched.planning.slots import is_current
 from serviced_sched.planning.working import WorkingState
+
+_FEW = 4
 
 
 class Rehearsal(NamedTuple):
@@ -30,12 +35,6 @@ def find_host(snapshot: Snapshot, name: str) -> Host:
     return snapshot.hosts[name]
 
 
-def numbered(snapshot: Snapshot, job: Job, now: float) -> Job:
-    """An operator's job, with the next id."""
-    numbers = (int(name) for name in snapshot.jobs if not name.startswith(AUTOMATIC))
-    return replace(job, id=str(1 + max(numbers, default=0)), submitted=now)
-
-
 def drain_of(snapshot: Snapshot, host: str) -> Job | None:
     drains = (job for job in snapshot.open_jobs() if job.kind == "drain" and not job.cancelled)
     return next((job for job in drains if job.host == host), None)
@@ -44,6 +43,7 @@ def drain_of(snapshot: Snapshot, host: str) -> Job | None:
 def drain(snapshot: Snapshot, name: str, now: float, *, ignore_soft: bool = False) -> Rehearsal:
     host, closed = find_host(snapshot, name), snapshot.fork()
     closed.hosts[name] = replace(host, cordon=host.cordon or Cordon(name, now))
+    _move_at_once(closed, name)
     job = drain_of(snapshot, name) or Job("drain", host=name)
     job = replace(job, ignore_soft=ignore_soft)
     usual = _rehearse(closed, job, now)
@@ -95,6 +95,20 @@ def removal(snapshot: Snapshot, name: str, now: float, *, force: bool) -> Cordon
     return Cordon(name, now, removed=True)
 
 
+def _move_at_once(snapshot: Snapshot, name: str) -> None:
+    """Taking turns changes no destination, and a preview looks at every replica in each turn."""
+    there = Counter(copy.service for copy in snapshot.copies() if copy.host == name)
+    many = {key for key, number in there.items() if number > _FEW and key in snapshot.services}
+    for copy in snapshot.copies() if many else ():
+        if copy.service in many:
+            settled = copy.goal == "standby" or (copy.goal == "run" and snapshot.report(copy).ready)
+            if not (settled and is_current(copy, snapshot.services[copy.service])):
+                many.remove(copy.service)
+    for service in map(snapshot.services.__getitem__, many):
+        policy = replace(service.update_config, parallelism=0)
+        snapshot.services[service.key] = replace(service, update_config=policy)
+
+
 def _arranged(snapshot: Snapshot, name: str) -> tuple[Move, ...]:
     """Where its instances could go if they were placed all together, as after its loss."""
     state = WorkingState(snapshot)
@@ -103,9 +117,14 @@ def _arranged(snapshot: Snapshot, name: str) -> tuple[Move, ...]:
 
 
 def _rehearse(snapshot: Snapshot, job: Job, now: float) -> Rehearsal:
-    snapshot, job = snapshot.fork(), job if job.id else numbered(snapshot, job, now)
+    """In its turn or, where that is not in sight, at once."""
+    snapshot, job = snapshot.fork(), job if job.id else numbered(snapshot, [job], now)[0]
     snapshot.jobs[job.id] = job
-    return _outcome(snapshot, job, preview(snapshot, now))
+    result = preview(snapshot, now)
+    if result.outcome.status(job).started is None:
+        snapshot.progress[job.id] = JobStatus("running", started=now, progressed=now)
+        result = preview(snapshot, now)
+    return _outcome(snapshot, job, result)
 
 
 def _outcome(before: Snapshot, job: Job, result: Preview) -> Rehearsal:

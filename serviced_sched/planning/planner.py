@@ -17,6 +17,7 @@ from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch
 from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.moving import moves, rollouts
 from serviced_sched.planning.ordering import in_order
+from serviced_sched.planning.queue.admitting import admit
 from serviced_sched.planning.reconciling import is_at_rest, reconcile
 from serviced_sched.planning.redundancy import repairing
 from serviced_sched.planning.room.making import make_room
@@ -72,6 +73,8 @@ class Planner:
 
     def set_job(self, job: Job) -> None:
         self.state.jobs.set_job(job)
+        if job.is_update and job.service in self.state.snapshot.services:
+            self._unsettled.add(job.service)
 
     def set_proposal(self, name: str, proposal: Proposal) -> None:
         self.state.snapshot.proposals[name] = proposal
@@ -102,7 +105,7 @@ class Planner:
         self._take_over(services)
         for service in services:
             rollouts.notice(state, service)
-        self._admit_jobs()
+        admit(state)
         repairing.propose(state, services, held)
         adopted = adopt(state, self._dispatch, services) if state.snapshot.proposals else Adopted()
         for service in services:
@@ -139,14 +142,6 @@ class Planner:
             if service.standby and service.state == "running":
                 for slot in slots_of(self.state, service).values():
                     standbys.take_over(self.state, service, slot)
-
-    def _admit_jobs(self) -> None:
-        state = self.state
-        for job in state.jobs.open():
-            if job.cancelled:
-                state.jobs.close(job, "cancelled", "by an operator", state.now)
-            elif state.jobs.status(job).state == "queued":
-                state.jobs.start(job, state.now)
 
     def _forget_removed_hosts(self) -> list[str]:
         """Last, so that their instances have first been placed as repairs."""

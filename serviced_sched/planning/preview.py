@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from serviced_sched.model.action import VISIBLE_ACTIONS, Action
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.job import Obstacle
@@ -39,6 +41,9 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
             planner.set_service(key, None)
         for service in step.rollbacks:
             planner.set_service(service.key, service)
+        for job in planner.state.jobs.running():
+            if job.needs_plan(outcome.status(job)):  # its forecast will have to do
+                planner.set_job(replace(job, planned=now))
         blocked = step.blocked
         if number and not (step.actions or step.more or step.progress or step.rollbacks):
             break
@@ -57,7 +62,7 @@ def _hurry_updates(planner: Planner, step: Plan) -> list[Action]:
         return []
     busy = {action.service for action in step.actions} | {job.service for job in jobs}
     busy.update(key for key, waiting in step.waiting.items() if waiting)
-    for key in filter(state.jobs.update_of, begun):
+    for key in filter(state.jobs.is_updating, begun):
         hurry(state, state.ledger.service(key), alone=busy == {key} and not step.unfilled)
     actions, documents = state.take_edits()
     for host, document in documents.items():

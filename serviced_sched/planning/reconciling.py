@@ -38,6 +38,8 @@ def reconcile(
                 reasons.add(why, [slot.index])
     else:
         _wind_down(state, gates, service, reasons)
+        if job := state.jobs.update_of(service.key):  # of a paused service
+            state.jobs.revise(job, idle=True)
     return Reconciled(reasons.waiting(), was_due)
 
 
@@ -88,13 +90,13 @@ def _run(
     vacancies = _open_vacancies(state, gates, service, wanted, gate or hold, reasons)
     fill(state, dispatch, service, vacancies, reasons, together=bool(option))
 
-    if job := state.jobs.update_of(service.key):
-        slots = slots_of(state, service)
-        if gate:
-            outdated = replacing.outdated(state, service, slots.values())
-            reasons.add(f"to be replaced; {gate}", (copy.index for copy in outdated))
-        elif not option:
-            replacing.begin(state, service, slots.values(), reasons)
+    job, queued = state.jobs.update_of(service.key), rollouts.why_not_begun(state, service)
+    if queued or (job and gate):
+        outdated = replacing.outdated(state, service, slots_of(state, service).values())
+        reasons.add(f"to be replaced; {queued or gate}", (copy.index for copy in outdated))
+    elif job and not option:
+        replacing.begin(state, service, slots_of(state, service).values(), reasons)
+    if job and not queued:
         rollouts.follow(state, service, job, acted=state.changes > changes, gated=bool(gate))
     return bool(vacancies)
 

@@ -6,7 +6,7 @@ from serviced_sched.model.errors import BadInput, NotFound
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
-_LIVE = ("state", "state_since", "restarts", "order")
+_LIVE = ("state", "state_since", "held", "restarts", "order")
 _OF_VERSION = ("version", "applied", "restores", "cause")
 BOOKKEEPING = ("state_since", "order", *_OF_VERSION)
 

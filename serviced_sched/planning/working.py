@@ -11,7 +11,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.storage import disks_of
-from serviced_sched.planning.jobs import JobBook
+from serviced_sched.planning.queue.book import JobBook
 
 _NO_DOCUMENT = Assignments()
 

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from hashlib import sha256
 
+from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.definitions import Definition
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Cordon, Pool
-from serviced_sched.model.job import Job
+from serviced_sched.model.job import Filter, Job
+from serviced_sched.model.names import service_key
 from serviced_sched.model.proposal import Proposal
+from serviced_sched.model.schedule import Schedule
+from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
 from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import version_key
@@ -17,7 +21,18 @@ from serviced_sched.store import journal, layout
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Delete, Operation, Put, size_of
 from serviced_sched.store.mirror import Mirror
 
-Record = Definition | Job | Cordon | Settings | Proposal
+Record = (
+    Definition
+    | Job
+    | Cordon
+    | Settings
+    | Proposal
+    | Filter
+    | Grant
+    | Schedule
+    | SealedSecret
+    | Token
+)
 
 
 def commits(
@@ -74,6 +89,16 @@ def key_of(record: Record) -> str:
             return layout.key(layout.JOBS, record.id)
         case Cordon():
             return layout.key(layout.CORDONS, record.host)
+        case Filter():
+            return layout.key(layout.FILTERS, record.id)
+        case Grant():
+            return layout.key(layout.GRANTS, record.app)
+        case Schedule():
+            return layout.key(layout.SCHEDULES, record.name)
+        case SealedSecret():
+            return layout.key(layout.SECRETS, service_key(record.app, record.name))
+        case Token():
+            return layout.key(layout.TOKENS, record.name)
         case Proposal():
             return layout.key(layout.PROPOSALS, sha256(layout.encode(record)).hexdigest()[:16])
         case Settings():

@@ -27,13 +27,18 @@ HISTORY = "history"
 CORDONS = "cordons"
 JOBS = "jobs"
 PROGRESS = "progress"
+FILTERS = "filters"
+GRANTS = "grants"
+SCHEDULES = "schedules"
+SECRETS = "secrets"
+TOKENS = "tokens"
 
 CLUSTER = f"{META}/cluster"
 # Rewritten by every change of intent. That puts the changes in one order, so each is checked
 # against all before it.
 INTENT_HEAD = f"{META}/intents"
 SETTINGS = f"{META}/settings"
-ADMIN_TOKEN = "tokens/admin"
+ADMIN_TOKEN = f"{TOKENS}/admin"
 
 BATCH_BYTES = 256 * 1024
 

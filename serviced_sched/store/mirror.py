@@ -8,14 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
-from serviced_sched.model.job import Job, JobStatus
+from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.membership import Presence
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.schedule import Schedule
+from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.snapshot import Snapshot
@@ -36,6 +39,11 @@ _INTENT_FOLDERS = (
     layout.HISTORY,
     layout.CORDONS,
     layout.JOBS,
+    layout.FILTERS,
+    layout.GRANTS,
+    layout.SCHEDULES,
+    layout.SECRETS,
+    layout.TOKENS,
 )
 
 
@@ -50,6 +58,8 @@ class Mirror:
         self.agents: dict[str, Presence] = {}
         self.tasks: dict[str, Task] = {}
         self.cordons: dict[str, Cordon] = {}
+        self.tokens: dict[str, Token] = {}
+        self.secrets: dict[str, SealedSecret] = {}  # by APP.NAME
         self.event_pages: dict[str, EventPage] = {}  # by key
         self.leader: election.Holder | None = None
         self.versions: dict[str, int] = {}
@@ -72,6 +82,11 @@ class Mirror:
             layout.CORDONS: (Cordon, self.cordons),
             layout.JOBS: (Job, self.snapshot.jobs),
             layout.PROGRESS: (JobStatus, self.snapshot.progress),
+            layout.FILTERS: (Filter, self.snapshot.filters),
+            layout.GRANTS: (Grant, self.snapshot.grants),
+            layout.SCHEDULES: (Schedule, self.snapshot.schedules),
+            layout.SECRETS: (SealedSecret, self.secrets),
+            layout.TOKENS: (Token, self.tokens),
             layout.HOSTS: (Host, self._hosts),
             layout.AGENTS: (Presence, self.agents),
             layout.ASSIGNMENTS: (Assignments, self.snapshot.assignments),

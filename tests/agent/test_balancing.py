@@ -5,7 +5,6 @@ import pytest
 from serviced_sched.agent import balancing
 from serviced_sched.api.balancing import Rebalancing
 from serviced_sched.api.jobs import cancel
-from serviced_sched.model.errors import Blocked
 from tests.support.simulation import Hang
 
 SETTLE = 40
@@ -141,11 +140,13 @@ def test_a_search_that_goes_wrong_holds_nothing_up(sim, monkeypatch, error):
     assert shape(sim) == {"a": 2, "b": 2, "c": 2}
 
 
-def test_a_second_request_is_refused_until_the_first_has_ended(sim):
+def test_a_second_request_waits_and_then_finds_nothing_to_do(sim):
     lose_and_regain_c(sim)
     report = Rebalancing().submit(sim.operator)
     assert [move["to"] for move in report["moves"]] == ["c", "c"]
-    with pytest.raises(Blocked, match=f"job {report['job']} .* still moving"):
-        Rebalancing().submit(sim.operator)
+    second = Rebalancing().submit(sim.operator)
+    assert (second["moves"], len(second["warnings"])) == ([], 2)
     sim.run(20)
+    assert [sim.job(each["job"])["done"] for each in (report, second)] == [2, 0]
+    assert sim.jobs() == [("rebalance", "done")] * 2
     assert Rebalancing().submit(sim.operator)["moves"] == []

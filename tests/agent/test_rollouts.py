@@ -287,15 +287,17 @@ def test_a_stalled_update_stops_no_copy_whose_successor_was_already_waiting(sim)
 def test_a_leader_that_falls_while_superseding_an_update_leaves_no_job_open(sim, monkeypatch):
     sim.behave("v2", healthy_after=inf)
     running(sim, web())
-    running(sim, web("v2"))
+    running(sim, web("v2", failure_action="rollback"))
     commit = Term.commit
 
     def until_the_job(term, batch):
+        if not any(is_job := [op.key.startswith(layout.JOBS) for op in batch]):
+            return commit(term, batch)
         monkeypatch.undo()
-        commit(term, batch[: 1 + [op.key.startswith(layout.JOBS) for op in batch].index(True)])
+        commit(term, batch[: 1 + is_job.index(True)])
         raise Deposed
 
     monkeypatch.setattr(Term, "commit", until_the_job)
-    sim.apply(web("v3"))
-    sim.run(6)
-    assert sim.jobs() == [("rollout", "superseded"), ("rollout", "done")]
+    sim.run(40)
+    assert Term.commit is commit
+    assert sim.jobs() == [("rollout", "failed"), ("rollback", "done")]

@@ -33,7 +33,16 @@ def test_every_route_of_every_agent_needs_the_token(http, agent_urls, header):
     with httpx.Client(headers={"Authorization": header} if header else {}, trust_env=False) as anon:
         for url in agent_urls:
             for method, path in guarded:
-                filled = path.format(id="host-1-1", service="web", verb="stop", host="h", job="1")
+                filled = path.format(
+                    id="host-1-1",
+                    service="web",
+                    verb="stop",
+                    host="h",
+                    job="1",
+                    filter="1",
+                    name="n",
+                    app="a",
+                )
                 for target, body in ((filled, b"{}"), (path, b"{not json")):
                     response = anon.request(method, url + target, content=body)
                     assert_refused(response, 401)

@@ -10,7 +10,9 @@ from serviced_sched.api import maintenance
 from serviced_sched.api.jobs import job_report, jobs_report
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Views
+from serviced_sched.model.job import JobOptions
 from serviced_sched.model.membership import Presence
+from serviced_sched.planning.queue.options import parse_dependency
 from serviced_sched.store import journal
 from serviced_sched.store.election import Election
 from serviced_sched.store.mirror import Mirror
@@ -150,6 +152,11 @@ class Simulation:
 
     def images(self, name):
         return sorted(image for r in self.runtimes.values() for image in r.images_running(name))
+
+    def queueing(self, priority=0, reason="", after=()):
+        return self.operator.queueing(
+            JobOptions(priority, reason, tuple(map(parse_dependency, after)))
+        )
 
     def drain(self, name, *, ignore_soft=False, dry_run=False):
         return maintenance.drain(self.operator, name, ignore_soft, dry_run)

@@ -6,7 +6,8 @@ import httpx
 import msgspec
 
 from serviced_sched.client import Client, Denied, SchedulerError
-from serviced_sched.model.membership import Cluster, Token
+from serviced_sched.model.access import Token
+from serviced_sched.model.membership import Cluster
 from serviced_sched.store import layout
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.zookeeper_address import Address

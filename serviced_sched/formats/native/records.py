@@ -19,7 +19,17 @@ from serviced_sched.formats.native.values import (
     typed,
     whole,
 )
-from serviced_sched.model.job import AUTOMATIC, MAX_MOVES, QUEUED, Job, JobKind, JobStatus, Move
+from serviced_sched.model.job import (
+    AUTOMATIC,
+    FIRST_PRIORITY,
+    LAST_PRIORITY,
+    MAX_MOVES,
+    QUEUED,
+    Job,
+    JobKind,
+    JobStatus,
+    Move,
+)
 from serviced_sched.model.names import service_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
@@ -34,7 +44,12 @@ else:
     _Job = entry_for(Job, "restarts")
 
 _JOB_ID = re.compile(rf"{AUTOMATIC}?(?:0|[1-9][0-9]{{0,17}})")
-_SUBJECTS: dict[JobKind, str] = {"drain": "host", "rollout": "service", "restart": "service"}
+_SUBJECTS: dict[JobKind, str] = {
+    "drain": "host",
+    "rollout": "service",
+    "restart": "service",
+    "rollback": "service",
+}
 
 
 def key_of(reference: str, file_app: str) -> str:
@@ -74,6 +89,7 @@ class MoveEntry(_Move):
 class JobStatusEntry(_JobStatus):
     """How far the leader has come with a job."""
 
+    admitted: Time | None = None
     started: Time | None = None
     progressed: Time | None = None
     ended: Time | None = None
@@ -85,6 +101,8 @@ class JobEntry(_Job):
     id: Annotated[str, scalar(_job_id), typed("string", "integer")] = Field(
         "", description="By default the next free number."
     )
+    priority: Annotated[int, whole(FIRST_PRIORITY, LAST_PRIORITY)] = 0
+    planned: Time | None = Field(None, description="When a rebalance's moves were chosen.")
     submitted: Time | None = Field(None, description="By default the snapshot's time.")
     host: HostName = Field("", description="That is drained, or that room is made on.")
     service: ServiceReference = Field("", description="That is updated, or that room is made for.")

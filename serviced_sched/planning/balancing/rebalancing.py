@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from serviced_sched.model.errors import Blocked, NotFound, did_you_mean
+from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.job import MAX_MOVES, Job, Move
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.balancing import consolidating, work
@@ -44,15 +44,6 @@ class _Plan(NamedTuple):
 
 def moving_job(snapshot: Snapshot) -> Job | None:
     return next((job for job in snapshot.open_jobs() if not job.is_update), None)
-
-
-def require_no_moving_job(snapshot: Snapshot) -> None:
-    """A plan would start from placements that are about to change."""
-    if job := moving_job(snapshot):
-        raise Blocked(
-            f"job {job.id} ({job.kind}) is still moving instances; wait for it to end, "
-            "or cancel it, and then rebalance"
-        )
 
 
 def rebalance(

@@ -33,7 +33,7 @@ def carry_out(state: WorkingState) -> dict[str, list[Obstacle]]:
     for job in jobs:
         if job.kind == "drain":
             blocked[job.id] = _drain(state, mover, job)
-        else:
+        elif not job.needs_plan(state.jobs.status(job)):
             _follow_list(state, mover, job)
     return blocked
 
@@ -63,6 +63,8 @@ class _Mover:
         if budget.is_halted and not urgent and not is_current(old, service):
             failure = describe_failure(state, service, budget.failed[0])
             return Hindrance(f"its update is stalled ({failure}); mend it or roll it back")
+        if state.jobs.is_updating(old.service):
+            return Hindrance("its service is being updated")
 
         def turn(overlapping: bool) -> Hindrance | None:
             ahead = budget.in_the_way(overlapping=overlapping and is_current(old, service))
@@ -172,19 +174,20 @@ def _drain(state: WorkingState, mover: _Mover, job: Job) -> list[Obstacle]:
         state.jobs.close(job, "cancelled", f"{job.host} is no longer cordoned", state.now)
         return []
     copies = ledger.copies_on(job.host)
-    hints = {move.serial: (n, move.target) for n, move in enumerate(job.moves)}
+    hints = {(move.service, move.index): (n, move.target) for n, move in enumerate(job.moves)}
     resident = [copy for copy in copies if ledger.service(copy.service).instances == PER_HOST]
     visitors = [copy for copy in copies if copy not in resident]
 
     def order(copy: Copy) -> tuple[int, ...]:
         service = ledger.service(copy.service)
-        position = hints.get(copy.serial, (len(hints), ""))[0]
+        position = hints.get((copy.service, copy.index), (len(hints), ""))[0]
         return position, -service.priority, -service.memory, -service.cpu
 
     blocked = []
     with ledger.emptying(ledger.table.only(job.host)):
         for copy in sorted(visitors, key=order):
-            if why := _move_off(state, mover, job, copy, hints.get(copy.serial, (0, ""))[1]):
+            hint = hints.get((copy.service, copy.index), (0, ""))[1]
+            if why := _move_off(state, mover, job, copy, hint):
                 blocked.append(Obstacle(copy.service, copy.index, why))
     for copy in resident if not visitors else ():  # last, as the others may rely on them
         state.stop(copy, _reason(job))
@@ -193,6 +196,7 @@ def _drain(state: WorkingState, mover: _Mover, job: Job) -> list[Obstacle]:
 
     status, left = state.jobs.status(job), len({(c.service, c.index) for c in copies})
     total = max(status.total, left)
+    state.jobs.revise(job, idle=bool(blocked) and len(blocked) >= len(visitors))
     state.jobs.revise(job, done=total - left, total=total, blocked=tuple(blocked[:_MAX_LISTED]))
     if not copies and all(map(mover.has_arrived, job.moves)):
         moved = filter(None, (mover.slot(move.service, move.index).active for move in job.moves))

@@ -28,7 +28,7 @@ def advance(
         return
     _advance_together(state, service, [pair for pair in moving if "together" in pair[1].marks])
     # Checked again here, since the service may have changed while an image was being fetched.
-    budget = Budget(state, service, slots)
+    budget, updating = Budget(state, service, slots), state.jobs.is_updating(service.key)
     for slot, new in moving:
         old = slot.active
         if "together" in new.marks:
@@ -36,8 +36,8 @@ def advance(
         if not old:
             if not slot.stopping:
                 _start(state, service, new, reasons)
-        elif is_current(old, service) and not _is_to_move(state, old):
-            state.stop(new, "its move was called off")
+        elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
+            state.stop(new, "its job was called off")
         elif new.goal == "overlap":
             if is_proven(state, new, service.update_config.monitor):
                 state.set_goal(old, "stop", "retire", "its successor is ready")

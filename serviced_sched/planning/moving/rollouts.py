@@ -1,11 +1,12 @@
 """An update as a job: its progress, its deadline, and the way back."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning import versions
 from serviced_sched.planning.moving.budget import Budget, describe_failure, is_proven
@@ -16,31 +17,70 @@ from serviced_sched.planning.working import WorkingState
 
 def notice(state: WorkingState, service: Service) -> None:
     """Keep one open job for a service that has copies to update, aimed at what it asks for now."""
-    job, previous = state.jobs.update_of(service.key), ""
-    if job:
-        if service.state in ("stopped", "removed"):
-            state.jobs.close(job, "cancelled", f"its service was {service.state}", state.now)
-            return
-        if (job.revision, job.restarts) == (service.revision, service.restarts):
-            return
-        previous = job.previous  # as this one never finished, its version is not known to work
-        if service.cause and job.revision != service.revision:
-            state.jobs.close(job, "failed", versions.describe(service), state.now)
-        else:
-            state.jobs.close(job, "superseded", f"by version {service.version}", state.now)
-    if service.state == "running" and (old := _old_copies(state, service)):
-        revisions = Counter(c.revision for c in old if state.snapshot.report(c).ready)
-        previous = previous or max(revisions, key=revisions.__getitem__, default=old[0].revision)
-        restart = all(copy.revision == service.revision for copy in old)
-        job = Job(
-            "restart" if restart else "rollout",
-            reason="restart requested" if restart else f"to version {service.version}",
-            service=service.key,
-            revision=service.revision,
-            restarts=service.restarts,
-            previous=previous,
+    book, jobs = state.jobs, state.jobs.updates_of(service.key)
+    is_up = service.state in ("running", "paused")
+    job = next((job for job in jobs if is_up and job.aims_at(service)), None)
+    if not job and service.state == "running" and not book.called_off(service):
+        copies = _old_copies(state, service)
+        job = (
+            book.submit(job_for(state.snapshot, service, copies, jobs), state.now)
+            if copies
+            else None
         )
-        state.jobs.submit(job, state.now)
+    for old in (old for old in jobs if old is not job):
+        admitted = book.status(old).admitted
+        if job and admitted is not None and not job.after and book.status(job).state == "queued":
+            book.revise(job, state="waiting", admitted=admitted)  # in the other's place
+        if not is_up:
+            book.close(old, "superseded", f"its service was {service.state}", state.now)
+        elif service.cause and old.revision != service.revision:
+            book.close(old, "failed", versions.describe(service), state.now)
+        else:
+            book.close(old, "superseded", f"by version {service.version}", state.now)
+
+
+def job_for(
+    snapshot: Snapshot, service: Service, old: Sequence[Copy], unfinished: Iterable[Job]
+) -> Job:
+    """The version of a job that never finished is not known to work, whatever its copies say."""
+    ready = Counter(copy.revision for copy in old if snapshot.report(copy).ready)
+    serving = max(ready, key=ready.__getitem__, default=old[0].revision)
+    is_restart = all(copy.revision == service.revision for copy in old)
+    return Job(
+        "restart" if is_restart else "rollback" if service.restores else "rollout",
+        reason="" if is_restart else f"to version {service.restores or service.version}",
+        service=service.key,
+        revision=service.revision,
+        restarts=service.restarts,
+        previous=next((job.previous for job in unfinished), serving),
+    )
+
+
+def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
+    """For an operator's command, which so decides their priority and can be rejected."""
+    wanted = {service.key: service for service in services if service.state == "running"}
+    old, unfinished = defaultdict(list), defaultdict(list)
+    for copy in snapshot.copies() if wanted else ():
+        if copy.is_active and copy.service in wanted and not is_current(copy, wanted[copy.service]):
+            old[copy.service].append(copy)
+    for job in snapshot.open_jobs():
+        if job.is_update and not job.cancelled:
+            unfinished[job.service].append(job)
+    return [
+        job_for(snapshot, service, old[key], unfinished[key])
+        for key, service in wanted.items()
+        if key in old and not any(job.aims_at(service) for job in unfinished[key])
+    ]
+
+
+def why_not_begun(state: WorkingState, service: Service) -> str:
+    """Empty if its update may go on."""
+    if job := state.jobs.update_of(service.key):
+        waits = state.jobs.status(job).waits_for
+        return waits and f"{job.kind} {job.id} waits for {waits}"
+    if job := state.jobs.called_off(service):
+        return f"{job.kind} {job.id} was {state.jobs.status(job).state}; apply again, or roll back"
+    return ""
 
 
 def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gated: bool) -> None:
@@ -62,7 +102,7 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
     idle = state.now - max(progressed, service.state_since) - policy.monitor - policy.delay
     if not trouble and not gated and 0 < policy.deadline <= idle:
         trouble = f"no progress within its deadline of {policy.deadline:g} s"
-    state.jobs.revise(job, message=trouble, stalled=bool(trouble))
+    state.jobs.revise(job, message=trouble, stalled=bool(trouble), idle=gated)
     if trouble and policy.failure_action == "rollback" and not service.cause:
         earlier = reversed(state.snapshot.versions(service))
         target = next((each for each in earlier if each.revision == job.previous), service)

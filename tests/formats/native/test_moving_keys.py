@@ -99,7 +99,9 @@ def test_a_host_that_both_is_and_is_not_cordoned_is_refused(problems, keys):
 
 def test_settings_may_be_spelt_with_hyphens(snapshot):
     text = "settings: {auto-rebalance: on, rebalance_settle: 2m, rebalance-gain: 0.5, x-a: 1}"
-    assert snapshot(text).settings == Settings(True, rebalance_gain=0.5, rebalance_settle=120)
+    assert snapshot(text).settings == Settings(
+        auto_rebalance=True, rebalance_gain=0.5, rebalance_settle=120
+    )
 
 
 def test_a_drain_written_by_hand_gets_an_id_and_cordons_its_host(snapshot):

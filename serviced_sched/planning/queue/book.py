@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.job import AUTOMATIC, Job, JobState, JobStatus, job_number
+from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
 
@@ -14,21 +15,24 @@ class JobBook:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._open: dict[str, Job] = {}
-        self._updates: dict[str, Job] = {}  # the open one of each service
+        self._updates: dict[str, dict[str, Job]] = {}  # the open ones of each service
+        self._last_ended: dict[str, Job] = {}  # of each service's updates
         self._wanted: set[tuple[str, int | None]] | None = None
         self._submitted: list[Job] = []
         self._revised: dict[str, JobStatus] = {}
         own = (job_number(name) for name in snapshot.jobs if name.startswith(AUTOMATIC))
         self._last_number = max(own, default=0)
-        for job in list(snapshot.jobs.values()):
+        for job in sorted(snapshot.jobs.values(), key=lambda job: snapshot.status(job).ended or 0):
             self.set_job(job)
+            if job.is_update and job.id not in self._open:
+                self._last_ended[job.service] = job
 
     def set_job(self, job: Job) -> None:
         self._snapshot.jobs[job.id] = job
         if self.status(job).is_open:
             self._open[job.id] = job
             if job.is_update:
-                self._updates[job.service] = job
+                self._updates.setdefault(job.service, {})[job.id] = job
             self._wanted = None
 
     def submit(self, job: Job, now: float) -> Job:
@@ -50,7 +54,18 @@ class JobBook:
         return [job for job in self.open() if self.status(job).state == "running"]
 
     def update_of(self, service: str) -> Job | None:
-        return self._updates.get(service)
+        return next(iter(self.updates_of(service)), None)
+
+    def updates_of(self, service: str) -> list[Job]:
+        """Several only between a command and the step that notices it."""
+        return list(self._updates.get(service, {}).values())
+
+    def is_updating(self, service: str) -> bool:
+        return any(self.status(job).state == "running" for job in self.updates_of(service))
+
+    def called_off(self, service: Service) -> Job | None:
+        job = self._last_ended.get(service.key)
+        return job if job and self._snapshot.bars_update(job) else None
 
     def wants_moved(self, copy: Copy) -> bool:
         if self._wanted is None:
@@ -58,7 +73,10 @@ class JobBook:
         return (copy.host, copy.serial) in self._wanted or (copy.host, None) in self._wanted
 
     def start(self, job: Job, now: float) -> None:
-        self.revise(job, state="running", started=now, progressed=now)
+        admitted = self.status(job).admitted or now
+        self.revise(
+            job, state="running", waits_for="", admitted=admitted, started=now, progressed=now
+        )
 
     def revise(self, job: Job, **changes: Any) -> None:
         before = self.status(job)
@@ -68,10 +86,14 @@ class JobBook:
                 self._wanted = None
 
     def close(self, job: Job, state: JobState, message: str, now: float) -> None:
-        self.revise(job, state=state, message=message, ended=now, stalled=False)
+        self.revise(
+            job, state=state, message=message, ended=now, stalled=False, idle=False, waits_for=""
+        )
         del self._open[job.id]
-        if job.is_update and self._updates[job.service].id == job.id:
-            del self._updates[job.service]
+        if job.is_update:
+            self._last_ended[job.service] = self._updates[job.service].pop(job.id)
+            if not self._updates[job.service]:
+                del self._updates[job.service]
 
     def take_edits(self) -> tuple[list[Job], dict[str, JobStatus]]:
         edits = self._submitted, self._revised

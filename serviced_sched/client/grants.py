@@ -1,0 +1,7 @@
+"""Grants."""
+
+from serviced_sched.client.connection import Connection
+
+
+class GrantCalls(Connection):
+    pass

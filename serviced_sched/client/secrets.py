@@ -1,0 +1,7 @@
+"""Secrets."""
+
+from serviced_sched.client.connection import Connection
+
+
+class SecretCalls(Connection):
+    pass

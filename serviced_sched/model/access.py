@@ -1,0 +1,58 @@
+"""Who may do what: tokens, and what each app is granted."""
+
+from typing import Final, Literal
+
+from serviced_sched.model.task import Task
+from serviced_sched.model.value import Value
+
+TokenRole = Literal["viewer", "operator", "admin"]
+# Each gives root on a host.
+Privilege = Literal[
+    "privileged", "host-mounts", "host-network", "capabilities", "devices", "process"
+]
+
+ADMIN: Final = "admin"  # the name of the token that the schedulers are started with
+EVERY_APP: Final = "*"  # its grant holds for each app that has none of its own
+
+
+def privileges_of(task: Task) -> list[Privilege]:
+    needs: dict[Privilege, object] = {
+        "privileged": task.privileged,
+        "host-mounts": any(volume.type == "bind" for volume in task.volumes),
+        "host-network": task.network_mode == "host",
+        "capabilities": task.cap_add,
+        "devices": task.host_devices,
+        "process": task.runtime == "process",
+    }
+    return [privilege for privilege, needed in needs.items() if needed]
+
+
+class Token(Value, frozen=True):
+    sha256: str
+    name: str = ADMIN
+    role: TokenRole = "admin"
+    apps: tuple[str, ...] = ()  # empty: all
+    created: float = 0.0
+    expires: float | None = None
+
+
+class Quota(Value, frozen=True):
+    """None is no limit."""
+
+    cpu: int | None = None
+    memory: int | None = None
+    instances: int | None = None
+
+
+NO_QUOTA = Quota()
+
+
+class Grant(Value, frozen=True):
+    """Lists hold names or globs. None is no limit."""
+
+    app: str  # or EVERY_APP
+    pools: tuple[str, ...] | None = None
+    hosts: tuple[str, ...] | None = None
+    datastores: tuple[str, ...] | None = None
+    privileges: tuple[Privilege, ...] = ()
+    quota: Quota = NO_QUOTA

@@ -1,0 +1,52 @@
+"""Operators' jobs, on their way into the queue."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from serviced_sched.model.errors import Blocked, NotFound
+from serviced_sched.model.job import AUTOMATIC, NO_OPTIONS, Job, JobOptions, job_number
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.queue import filtering
+from serviced_sched.planning.queue.admitting import verdicts
+
+
+def watermark(snapshot: Snapshot) -> tuple[int, int]:
+    """The last number given by an API, and by a leader."""
+    last = {name.startswith(AUTOMATIC): name for name in sorted(snapshot.jobs, key=job_number)}
+    return job_number(last.get(False, "0")), job_number(last.get(True, "0"))
+
+
+def numbered(snapshot: Snapshot, jobs: Iterable[Job], now: float) -> list[Job]:
+    first = watermark(snapshot)[0] + 1
+    return [replace(job, id=str(n), submitted=now) for n, job in enumerate(jobs, first)]
+
+
+def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, str]:
+    """What each would wait for, if it would wait."""
+    renewed = {job.service for job in new if job.is_update}
+    others = (job for job in snapshot.open_jobs() if not (job.is_update and job.service in renewed))
+    ahead = sorted((job for job in others if not job.cancelled), key=lambda job: job.submitted)
+    found = verdicts(snapshot, [*ahead, *new], now) if new else {}
+    return {job.id: found[job.id].why for job in new if found[job.id].why}
+
+
+def submitted(
+    snapshot: Snapshot, jobs: Sequence[Job], now: float, by: str, options: JobOptions = NO_OPTIONS
+) -> list[Job]:
+    """Raises Blocked if a filter would reject one, so that nothing is stored."""
+    for dependency in options.after:
+        if dependency.job not in snapshot.jobs:
+            raise NotFound(f"no job {dependency.job!r} to come after; `jobs` lists them")
+    given = {"by": by, "priority": options.priority, "after": options.after}
+    asked = (replace(job, reason=options.reason or job.reason, **given) for job in jobs)
+    new = numbered(snapshot, asked, now)
+    rules = filtering.deciding(snapshot.filters.values(), new)
+    for job in new:
+        if (rule := rules.get(job.id)) and rule.action == "reject":
+            subject = job.service or job.host or job.pool or "the cluster"
+            raise Blocked(
+                f"{filtering.describe(rule)} rejects the {job.kind} of {subject}, so nothing was "
+                "changed; `jobs filters` lists the rules"
+            )
+    return new

@@ -1,0 +1,197 @@
+"""The job queue, with the real leader."""
+
+from math import inf
+
+import pytest
+
+from serviced_sched.api import filters, maintenance
+from serviced_sched.api.balancing import Rebalancing
+from serviced_sched.api.jobs import cancel, reprioritise
+from serviced_sched.model.errors import Blocked, NotFound
+from serviced_sched.model.job import Filter
+from tests.support.builders import definitions, host
+
+CHECK = {"test": "true", "interval": "1s", "start_period": "20s"}
+
+
+def service(name, image="v1", **keys):
+    return {"name": name, "image": image, "instances": 3, "healthcheck": CHECK} | keys
+
+
+@pytest.fixture
+def shop(sim):
+    sim.behave("slow", healthy_after=5)
+    sim.behave("bad", healthy_after=inf)
+    sim.apply(service("web"), service("api"))
+    sim.run(1)
+    return sim
+
+
+def state(sim, job):
+    return sim.job(job)["state"]
+
+
+def test_a_drain_waits_for_the_rollout_of_a_service_on_its_host(shop):
+    (rollout,) = shop.apply(service("web", "slow"))["jobs"]
+    shop.run(1)
+    report = shop.drain("a")
+    waits = f"rollout {rollout}, which holds service default.web"
+    assert report["warnings"] == [f"job {report['job']} will wait for {waits}"]
+    shop.run(10)
+    assert (shop.job(report["job"])["waits_for"], (0, "a") in shop.placed("api")) == (waits, True)
+    shop.run(20)
+    assert shop.jobs() == [("rollout", "done"), ("drain", "done")]
+    assert shop.job(rollout)["ended"] <= shop.job(report["job"])["started"]
+
+
+def test_placing_and_repairing_go_on_under_a_freeze(shop):
+    filters.add(shop.operator, Filter("", "pause", reason="holidays"))
+    shop.apply(service("web", "v2"), service("new"))
+    shop.kill_agent("a")
+    shop.run(65, tick=5)
+    rows = shop.services()
+    assert [rows[name]["ready"] for name in ("web", "api", "new")] == [3, 3, 3]
+    assert "the removal of filter 1 (holidays)" in rows["web"]["reason"]
+    assert rows["web"]["outdated"] == 2
+    filters.remove(shop.operator, "1")
+    shop.run()
+    assert shop.services()["web"]["settled"]
+
+
+def test_a_rejected_change_stores_nothing(shop):
+    filters.add(shop.operator, Filter("", "reject", "service = web or kind = drain"))
+    before = shop.snapshot()
+    with pytest.raises(Blocked, match=r"filter 1 rejects the rollout of default\.web"):
+        shop.apply(service("api", "v2"), service("web", "v2"))
+    with pytest.raises(Blocked):
+        shop.drain("a")
+    assert shop.snapshot() == before
+    assert shop.apply(service("api", "v2"))["jobs"] == ["1"]
+
+
+def test_a_failed_update_is_undone_even_under_a_freeze(shop):
+    shop.apply(service("web", "bad", update_config={"failure_action": "rollback"}))
+    shop.run(1)
+    filters.add(shop.operator, Filter("", "pause"))
+    shop.run(30)
+    assert shop.jobs() == [("rollout", "failed"), ("rollback", "done")]
+
+
+@pytest.mark.parametrize("remedy", ["rollback", "apply"])
+def test_a_stuck_rollout_is_superseded_ahead_of_those_that_wait_for_it(shop, remedy):
+    shop.operator.configure({"max-running-jobs": 1})
+    shop.apply(service("web", "bad"))
+    shop.run(1)
+    drain = shop.drain("b")["job"]
+    shop.run(30)
+    assert "has stalled" in shop.job(drain)["waits_for"]
+    answer = (
+        shop.operator.rollback("web") if remedy == "rollback" else shop.apply(service("web", "v3"))
+    )
+    shop.run(5)
+    assert [state for _, state in shop.jobs()] == ["superseded", "done", "done"]
+    assert shop.job(answer["jobs"][0])["ended"] <= shop.job(drain)["started"]
+
+
+def test_a_rollout_that_waits_for_a_dependency_does_not_keep_out_its_repair(sim):
+    sim.operator.configure({"max-running-jobs": 1})
+    sim.apply(service("db"), service("web", depends_on=["db"]))
+    sim.run()
+    sim.behave("v1", exits_after=0)
+    sim.run()
+    sim.apply(service("web", "v2", depends_on=["db"]))
+    sim.run()
+    sim.apply(service("db", "v2"))
+    sim.run(10)
+    assert sim.images("db") + sim.images("web") == ["v2"] * 6
+
+
+def test_a_blocked_drain_does_not_keep_a_service_from_being_updated(sim):
+    sim.apply(service("db", host="a"))
+    sim.run()
+    drain = sim.drain("a")["job"]
+    sim.run()
+    sim.apply(service("db", "v2", host="a"))
+    sim.run()
+    assert (sim.images("db"), state(sim, drain)) == (["v2"] * 3, "running")
+
+
+def test_a_cancelled_rollout_stays_so_until_it_is_applied_again(shop):
+    (job,) = shop.apply(service("web", "slow"))["jobs"]
+    shop.run(1)
+    cancel(shop.operator, job)
+    shop.run(10)
+    shop.change_leader()
+    shop.run(400, tick=100)
+    assert shop.images("web") == ["slow", "v1", "v1"]
+    assert "rollout 1 was cancelled" in shop.services()["web"]["reason"]
+    shop.apply(service("web", "slow"))
+    assert shop.apply(service("web", "slow"))["jobs"] == []
+    shop.run(15)
+    assert shop.jobs() == [("rollout", "cancelled"), ("rollout", "done")]
+
+
+def test_jobs_follow_their_priorities_and_dependencies(shop):
+    shop.apply(service("db"), service("log"))
+    shop.operator.configure({"max-running-jobs": 1})
+    shop.run(1)
+    (web,) = shop.apply(service("web", "slow"))["jobs"]
+    shop.run(1)
+    (api,) = shop.apply(service("api", "slow"))["jobs"]
+    (db,) = shop.apply(service("db", "slow"))["jobs"]
+    later = shop.queueing(priority=-20, after=[f"{api}:done"])
+    (log,) = later.apply(definitions(service("log", "slow")))["jobs"]
+    reprioritise(shop.operator, db, -10)
+    shop.run(70)
+    assert sorted([web, api, db, log], key=lambda j: shop.job(j)["started"]) == [web, db, api, log]
+    with pytest.raises(NotFound, match="no job '99'"):
+        shop.queueing(after=["99"]).command("restart", ["web"])
+
+
+def test_all_kinds_at_once_finish_once_under_changing_leaders(simulate):
+    sim = simulate("abc")
+    keys = {"instances": 6, "min_available": 5}
+    sim.behave("slow", healthy_after=2)
+    sim.apply(service("web", **keys), service("api", **keys))
+    sim.run(1)
+    sim.add_host(host("d")), sim.add_host(host("e"))
+    healthy = sim.watch_healthy("web"), sim.watch_healthy("api")
+    sim.drain("a")
+    sim.apply(service("web", "slow", **keys), service("api", "slow", **keys))
+    rebalance = Rebalancing().submit(sim.operator)["job"]
+    for _ in range(12):
+        sim.run(3)
+        sim.change_leader()
+    sim.run(10)
+    assert [state for _, state in sim.jobs()] == ["done"] * 4
+    assert min(map(min, healthy)) == 5
+    hosts = sorted(name for _, name, _ in sim.containers())
+    assert "".join(hosts) == "bbbcccdddeee"
+    ends = [event.message for event in sim.events() if event.message.endswith("is done")]
+    assert len(ends) == len(set(ends)) == 4
+    assert sim.job(rebalance)["started"] >= max(sim.job(str(n))["ended"] for n in (1, 2, 3))
+
+
+def test_a_rebalance_that_had_to_wait_is_planned_afresh(simulate):
+    sim = simulate("a")
+    sim.apply(service("web", instances=4))
+    sim.add_host(host("b"))
+    maintenance.cordon(sim.operator, "b")
+    sim.run()
+    maintenance.uncordon(sim.operator, "b")
+    filters.add(sim.operator, Filter("", "pause"))
+    report = Rebalancing().submit(sim.operator)
+    sim.add_host(host("c")), sim.add_host(host("d"))
+    sim.run()
+    filters.remove(sim.operator, "1")
+    sim.run(5)
+    assert (len(report["moves"]), state(sim, report["job"])) == (2, "done")
+    assert sorted(name for _, name in sim.placed("web")) == list("abcd")
+
+
+def test_a_reschedule_waits_for_an_update_and_then_moves(shop):
+    shop.apply(service("web", "slow"))
+    shop.run(1)
+    job = maintenance.reschedule(shop.operator, "web", 2, "a", False)["job"]
+    shop.run(25)
+    assert (state(shop, job), shop.placed("web")[2]) == ("done", (2, "a"))

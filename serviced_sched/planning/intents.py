@@ -18,7 +18,7 @@ from serviced_sched.model.value import Value
 from serviced_sched.planning import versions
 from serviced_sched.planning.validation import check_changes
 
-Verb = Literal["start", "stop", "pause", "restart", "remove"]
+Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
 Outcome = Literal["created", "changed", "unchanged", "removed"]
 
 _STATE_AFTER: dict[Verb, RunState] = {
@@ -147,6 +147,8 @@ def rollback(snapshot: Snapshot, service: Service, version: int | None, now: flo
 
 
 def command(verb: Verb, service: Service, now: float) -> Edit:
+    if verb in ("hold", "release"):
+        return Edit(service, replace(service, held=verb == "hold"))
     if verb == "pause" and service.state == "stopped":
         return Edit(service, service)
     after = _in_state(service, _STATE_AFTER[verb], now)
@@ -179,7 +181,7 @@ def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | Non
         return list({(s := find_service(snapshot, name, app)).key: s for name in names}.values())
     if app is None:
         raise BadInput(f"name the services to {verb}, or an app with --app")
-    starts = _STATE_AFTER[verb] == "running"
+    starts = _STATE_AFTER.get(verb) == "running"
     return [
         service
         for service in find_app(snapshot, app)

@@ -63,6 +63,9 @@ def _ignored(cluster: Snapshot) -> Iterator[str]:
         "settings": cluster.settings != DEFAULT_SETTINGS,
         "history": cluster.history,
         "jobs": cluster.jobs,
+        "grants": cluster.grants,
+        "filters": cluster.filters,
+        "schedules": cluster.schedules,
     }
     if keys := [key for key, given in records.items() if given]:
         yield f"keys that only a snapshot has are ignored ({', '.join(keys)}); {advice}"

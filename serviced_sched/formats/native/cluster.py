@@ -46,7 +46,8 @@ def cluster_faults(
 
     for section in ("placements", "data", "disks", "jobs"):
         for n, entry in enumerate(getattr(document, section)):
-            if entry.host and entry.host not in hosts:
+            is_past = section == "jobs" and not entry.progress.is_open
+            if entry.host and entry.host not in hosts and not is_past:
                 add((section, n, "host"), partial(_unknown_host, entry.host, hosts))
     for path, key in _named_services(document):
         if key not in services:
@@ -67,7 +68,7 @@ def _named_services(document: Document) -> Iterator[tuple[KeyPath, str]]:
     for n, earlier in enumerate(document.history):
         yield ("history", n, "name"), service_key(earlier.app or document.app, earlier.name)
     for n, job in enumerate(document.jobs):
-        if job.service:
+        if job.service and job.progress.is_open:
             yield ("jobs", n, "service"), key_of(job.service, document.app)
 
 
@@ -154,6 +155,9 @@ def drained_hosts(snapshot: Snapshot) -> set[str]:
 def _add_records(document: Document, snapshot: Snapshot) -> None:
     if document.settings:
         snapshot.settings = document.settings.value()
+    snapshot.grants = {entry.app: entry.value() for entry in document.grants}
+    snapshot.filters = {entry.id: entry.value() for entry in document.filters}
+    snapshot.schedules = {entry.name: entry.value() for entry in document.schedules}
     for earlier in (entry.service(document.app) for entry in document.history):
         snapshot.history[version_key(earlier.key, earlier.version)] = earlier
     free = count(max((job_number(job.id) for job in document.jobs if job.id), default=0) + 1)

@@ -49,6 +49,16 @@ class DeviceRequestEntry(Entry):
         (), description="Those that will do; by default any."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_a_file(cls, value: object) -> object:
+        if isinstance(value, str) and value.startswith("/"):
+            raise ValueError(
+                f"{quoted(value)} is a device file; list it under `host_devices`, "
+                "or ask for a card like `- kind: gpu`"
+            )
+        return value
+
     def request(self) -> DeviceRequest:
         return DeviceRequest(self.kind, self.count, self.share, tuple(dict.fromkeys(self.models)))
 

@@ -29,7 +29,7 @@ from serviced_sched.model.units import format_size
 MAX_TASK_BYTES = 512 * 1024
 
 _VolumeType = Literal["volume", "bind"]
-_OwnerId = Annotated[int, whole(0, 2**32 - 2)]
+OwnerId = Annotated[int, whole(0, 2**32 - 2)]
 
 
 class VolumeEntry(Entry):
@@ -111,6 +111,9 @@ def _mode(text: str) -> int:
     return int(text, 8)
 
 
+FileMode = Annotated[int, scalar(_mode), typed("string", "integer")]
+
+
 def _content_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -130,11 +133,11 @@ class ConfigEntry(Entry):
     target: AbsolutePath = Field(description="Its path in the container.")
     content: Text | None = Field(None, description="Its text.")
     file: Text | None = Field(None, description="A file that holds its text, beside this one.")
-    mode: Annotated[int, scalar(_mode), typed("string", "integer")] = Field(
+    mode: FileMode = Field(
         default_factory=lambda: 0o644, description="Permissions in octal; 0644 by default."
     )
-    uid: _OwnerId = 0
-    gid: _OwnerId = 0
+    uid: OwnerId = 0
+    gid: OwnerId = 0
 
     @field_validator("file")
     @classmethod

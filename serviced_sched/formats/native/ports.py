@@ -88,6 +88,18 @@ def ports_of(entries: Iterable[PortEntry]) -> tuple[Port, ...]:
     return tuple(port for entry in entries for port in entry.ports())
 
 
+def on_host_network(entries: tuple[PortEntry, ...]) -> tuple[PortEntry, ...]:
+    """The program listens on the host itself, so each port is published as its own number."""
+    for entry in entries:
+        if entry.host_ip or entry.published not in (None, entry.target):
+            port = entry.target[0]
+            raise ValueError(
+                f"with network_mode: host, port {port} cannot have another number or an address; "
+                f"write it as {port}, or remove network_mode"
+            )
+    return check_ports(tuple(e.model_copy(update={"published": e.target}) for e in entries))
+
+
 def check_ports(entries: tuple[PortEntry, ...]) -> tuple[PortEntry, ...]:
     if (total := sum(len(entry.target) for entry in entries)) > MAX_PORTS:
         raise ValueError(f"{total} ports are too many; publish at most {MAX_PORTS}")

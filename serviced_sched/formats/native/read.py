@@ -13,10 +13,15 @@ from serviced_sched.formats.native.source import Fault, Source
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
 from serviced_sched.model.names import service_key
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.units import format_size
+
+_NEED_AN_IMAGE = {
+    **dict.fromkeys(("limits", "cap_drop"), "not enforced"),
+    **dict.fromkeys(("privileged", "network_mode", "cap_add", "host_devices"), "has no effect"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,15 +55,20 @@ def read_source(source: Source, context: Context) -> Contents:
         *_defined_twice(source, "hosts", [host.name for host in document.hosts]),
         *_defined_twice(source, "history", _versions(document)),
         *_defined_twice(source, "jobs", [job.id and f"job {job.id}" for job in document.jobs]),
+        *_defined_twice(source, "grants", [f"the grant of {g.app}" for g in document.grants]),
+        *_defined_twice(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
+        *_defined_twice(source, "schedules", [entry.name for entry in document.schedules]),
         *_oversized(services),
         *cluster_faults(document, definitions, source, context.snapshot),
     ]
     if faults:
         raise source.refusal(faults)
     warnings = [
-        f"{source.where(('services', n, 'limits'))}: not enforced, as {service.name} has no image"
+        f"{source.where(('services', n, key))}: {effect}, as {service.name} has no image"
         for n, service in enumerate(services)
-        if service.task.limits and not service.task.image
+        if not service.task.image
+        for key, effect in _NEED_AN_IMAGE.items()
+        if getattr(service.task, key) != getattr(NO_TASK, key)
     ]
     cluster = build_snapshot(document, definitions, source) if describes_cluster(source) else None
     return Contents(definitions, warnings, cluster, document.time)

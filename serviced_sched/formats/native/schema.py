@@ -12,13 +12,17 @@ from serviced_sched.formats.native.inventory import (
     PlacementEntry,
     SlotEntry,
 )
+from serviced_sched.formats.native.policies import FilterEntry, GrantEntry, ScheduleEntry
 from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
 from serviced_sched.formats.native.records import JobEntry, SettingsEntry, VersionEntry
 from serviced_sched.formats.native.service import ServiceEntry
 from serviced_sched.formats.native.values import Name, Time
 from serviced_sched.model.names import DEFAULT_APP
 
-SNAPSHOT_KEYS = ("hosts", "placements", "data", "disks", "settings", "history", "jobs", "time")
+SNAPSHOT_KEYS = (
+    *("hosts", "placements", "data", "disks", "settings", "history", "jobs", "time"),
+    *("grants", "filters", "schedules"),
+)
 
 
 class Document(Entry):
@@ -36,6 +40,9 @@ class Document(Entry):
     settings: SettingsEntry | None = None
     history: tuple[VersionEntry, ...] = Field((), description="Earlier versions of services.")
     jobs: tuple[JobEntry, ...] = Field((), description="Long operations that are under way.")
+    grants: tuple[GrantEntry, ...] = Field((), description="What each app may use.")
+    filters: tuple[FilterEntry, ...] = Field((), description="Rules of the job queue.")
+    schedules: tuple[ScheduleEntry, ...] = ()
     time: Time = Field(0.0, description="When the snapshot was taken, in seconds since 1970.")
 
     @field_validator("services", "pools", "datastores", "hosts", mode="before")

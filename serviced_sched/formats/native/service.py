@@ -136,6 +136,7 @@ class ServiceEntry(ConstrainedEntry):
     )
     unexpanded: tuple[Text, ...] = Field((), description="Template forms that bar applying it.")
     state_since: Time = Field(0.0, description="In snapshots: when its state was set.")
+    held: Flag = Field(False, description="In snapshots: it is kept out of scheduling.")
     version: Annotated[int, whole(1)] = Field(1, description="In snapshots: counts its changes.")
     applied: Time = Field(0.0, description="In snapshots: when this version was applied.")
     restores: Whole = Field(0, description="In snapshots: the version that a rollback restored.")
@@ -206,7 +207,7 @@ class ServiceEntry(ConstrainedEntry):
             )
         return True
 
-    @field_validator("state_since", "version", "applied", "restores", "cause")
+    @field_validator("state_since", "held", "version", "applied", "restores", "cause")
     @classmethod
     def _kept_only_in_snapshots(cls, value: object, info: ValidationInfo) -> object:
         return value if cls._is_fact(info) else cls.model_fields[str(info.field_name)].default
@@ -249,6 +250,7 @@ class ServiceEntry(ConstrainedEntry):
             unexpanded=self.unexpanded,
             state=self.state or default_state(self.launch),
             state_since=self.state_since,
+            held=self.held,
             version=self.version,
             applied=self.applied,
             restores=self.restores,

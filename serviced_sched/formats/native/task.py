@@ -3,8 +3,9 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from posixpath import normpath
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -19,7 +20,9 @@ from serviced_sched.formats.native.devices import DeviceRequests
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
-from serviced_sched.formats.native.ports import PortEntry, check_ports, ports_of
+from serviced_sched.formats.native.ports import PortEntry, check_ports, on_host_network, ports_of
+from serviced_sched.formats.native.privileges import Capabilities, DeviceFile
+from serviced_sched.formats.native.secrets import SecretEntry
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.values import (
     COMMAND_SCHEMA,
@@ -38,7 +41,7 @@ from serviced_sched.formats.native.values import (
 )
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.service import NO_TASK
-from serviced_sched.model.task import Command, Limits, PullPolicy, Task
+from serviced_sched.model.task import Command, HostDevice, Limits, PullPolicy, Task
 from serviced_sched.model.units import format_size
 
 RESERVED_LABELS = "serviced-sched."
@@ -53,6 +56,7 @@ _SIGNAL_NAMES = (
 )
 _SIGNALS = {str(number): f"SIG{name}" for number, name in enumerate(_SIGNAL_NAMES.split(), 1)}
 _REAL_TIME_SIGNAL = re.compile(r"SIGRTMIN(\+([1-9]|1[0-5]))?|SIGRTMAX(-([1-9]|1[0-4]))?")
+_NetworkMode = Literal["bridge", "host"]
 _PullPolicy = Annotated[
     PullPolicy,
     one_of(PullPolicy, if_not_present="missing"),
@@ -76,6 +80,12 @@ def _image(text: str) -> str:
             f"{quoted(text)} is not an image; write it like nginx:1.27, with no spaces or variables"
         )
     return text
+
+
+def _check_targets(targets: Iterable[str]) -> None:
+    for target, uses in Counter(map(normpath, targets)).items():
+        if uses > 1:
+            raise ValueError(f"{quoted(target)} is a target twice; keep one")
 
 
 class LimitsEntry(Entry):
@@ -123,10 +133,20 @@ class TaskEntry(Entry):
     working_dir: Text = Field("", description="The directory to start in.")
     labels: Labels = Field(default_factory=dict, description="Container labels.")
     limits: LimitsEntry | None = None
+    network_mode: Annotated[_NetworkMode, one_of(_NetworkMode)] = Field(
+        "bridge", description="With `host` it shares its host's network."
+    )
     ports: Annotated[tuple[PortEntry, ...], AfterValidator(check_ports)] = ()
     volumes: tuple[VolumeEntry, ...] = ()
     configs: tuple[ConfigEntry, ...] = ()
+    secrets: tuple[SecretEntry, ...] = ()
     devices: DeviceRequests = ()
+    host_devices: tuple[DeviceFile, ...] = Field(
+        (), description="Device files, as SOURCE[:TARGET[:PERMISSIONS]]."
+    )
+    privileged: Flag = Field(False, description="Give it every capability and device.")
+    cap_add: Capabilities = Field((), description="Linux capabilities to add.")
+    cap_drop: Capabilities = Field((), description="Linux capabilities to drop.")
     healthcheck: HealthEntry | None = None
     stop_signal: Annotated[str, scalar(_signal), typed("string", "integer")] = Field(
         "", description="The signal that asks it to stop."
@@ -171,16 +191,41 @@ class TaskEntry(Entry):
             )
         return labels
 
+    @field_validator("ports")
+    @classmethod
+    def _suit_the_network(
+        cls, entries: tuple[PortEntry, ...], info: ValidationInfo
+    ) -> tuple[PortEntry, ...]:
+        return on_host_network(entries) if info.data.get("network_mode") == "host" else entries
+
     @field_validator("volumes", "configs")
     @classmethod
     def _distinct_targets(
         cls, entries: tuple[VolumeEntry | ConfigEntry, ...], info: ValidationInfo
     ) -> tuple[VolumeEntry | ConfigEntry, ...]:
         mounts = (*info.data.get("volumes", ()), *entries)
-        for target, uses in Counter(normpath(mount.target) for mount in mounts).items():
-            if uses > 1:
-                raise ValueError(f"{quoted(target)} is a target twice; keep one")
+        _check_targets(mount.target for mount in mounts)
         return entries
+
+    @field_validator("secrets")
+    @classmethod
+    def _displace_nothing(
+        cls, entries: tuple[SecretEntry, ...], info: ValidationInfo
+    ) -> tuple[SecretEntry, ...]:
+        uses = [entry.use() for entry in entries]
+        files = (*info.data.get("volumes", ()), *info.data.get("configs", ()), *uses)
+        _check_targets(file.target for file in files if file.target)
+        names = [*info.data.get("environment", ()), *(use.environment for use in uses)]
+        for name, times in Counter(filter(None, names)).items():
+            if times > 1:
+                raise ValueError(f"variable {quoted(name)} is set twice; keep one")
+        return entries
+
+    @field_validator("host_devices")
+    @classmethod
+    def _distinct_devices(cls, devices: tuple[HostDevice, ...]) -> tuple[HostDevice, ...]:
+        _check_targets(device.target for device in devices)
+        return devices
 
     @field_validator("volumes")
     @classmethod
@@ -211,4 +256,10 @@ class TaskEntry(Entry):
             devices=tuple(entry.request() for entry in self.devices),
             init=self.init,
             templated=self.templated,
+            secrets=tuple(entry.use() for entry in self.secrets),
+            privileged=self.privileged,
+            network_mode=self.network_mode,
+            cap_add=self.cap_add,
+            cap_drop=self.cap_drop,
+            host_devices=self.host_devices,
         )

@@ -128,7 +128,7 @@ def _period(text: str) -> float:
     return seconds
 
 
-def _absolute_path(text: str) -> str:
+def absolute_path(text: str) -> str:
     if not text.startswith("/") or not text.strip("/.") or ".." in text.split("/"):
         raise ValueError(f"{quoted(text)} must be an absolute path below / with no .., like /data")
     return text
@@ -193,7 +193,8 @@ Ratio = Annotated[float, scalar(parse_ratio), typed("number")]
 Number = Annotated[float, scalar(_number), typed("number")]
 Fraction = Annotated[float, scalar(_fraction), typed("number")]
 PortNumber = Annotated[int, whole(1, 65535)]
-AbsolutePath = Annotated[str, scalar(_absolute_path), typed("string")]
+AbsolutePath = Annotated[str, scalar(absolute_path), typed("string")]
+VariableName = Annotated[str, scalar(_variable_name), typed("string")]
 Environment = Annotated[dict[Annotated[str, scalar(_variable_name)], Text], _PAIRS, _PAIRS_SCHEMA]
 Options = Environment
 LabelName = Annotated[str, scalar(_label_name), typed("string", "integer")]

@@ -4,6 +4,7 @@ from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.native.write_cluster import inventory_document
 from serviced_sched.formats.native.write_keys import Keys, changed, without
 from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.model.access import Grant
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import WHOLE
 from serviced_sched.model.host import Pool, Size
@@ -53,20 +54,36 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
     """The keys that a snapshot has beside its definitions."""
     services = (snapshot.services[key] for key in sorted(snapshot.services))
     earlier = (version for service in services for version in snapshot.versions(service)[:-1])
-    # A job whose host or service is gone is left out, since no reader would accept it.
-    jobs = [
-        job
-        for job in sorted(snapshot.open_jobs(), key=lambda job: (job_number(job.id), job.id))
-        if (not job.host or job.host in snapshot.hosts)
-        and (not job.service or job.service in snapshot.services)
-    ]
+    filters = sorted(snapshot.filters.values(), key=lambda rule: int(rule.id))
     optional = {
         "settings": changed(snapshot.settings, rebalance_settle=_duration),
         "history": [_version(service) for service in earlier],
-        "jobs": [_job(job, snapshot, now) for job in jobs],
+        "jobs": [_job(job, snapshot, now) for job in _jobs_that_matter(snapshot)],
+        "grants": [_grant(snapshot.grants[app]) for app in sorted(snapshot.grants)],
+        "filters": [changed(rule) for rule in filters],
+        "schedules": [changed(snapshot.schedules[name]) for name in sorted(snapshot.schedules)],
         "time": now,
     }
     return inventory_document(snapshot, now) | {key: item for key, item in optional.items() if item}
+
+
+def _jobs_that_matter(snapshot: Snapshot) -> list[Job]:
+    """The open ones, and those that have ended but still decide something."""
+    # An open job whose host or service is gone is left out, since no reader would accept it.
+    jobs = [
+        job
+        for job in snapshot.open_jobs()
+        if (not job.host or job.host in snapshot.hosts)
+        and (not job.service or job.service in snapshot.services)
+    ]
+    awaited = {dependency.job for job in jobs for dependency in job.after}
+    ended = (job for job in snapshot.jobs.values() if not snapshot.status(job).is_open)
+    jobs += (job for job in ended if job.id in awaited or snapshot.bars_update(job))
+    return sorted(jobs, key=lambda job: (job_number(job.id), job.id))
+
+
+def _grant(grant: Grant) -> Keys:
+    return changed(grant, quota=lambda quota: changed(quota, cpu=to_cores))
 
 
 def _version(service: Service) -> Keys:
@@ -78,7 +95,8 @@ def _job(job: Job, snapshot: Snapshot, now: float) -> Keys:
     keys = {"id": job.id} | without(changed(job), "restarts", "submitted")
     if job.submitted != now:
         keys["submitted"] = job.submitted
-    if job.is_update and job.restarts != snapshot.services[job.service].restarts:
+    service = snapshot.services.get(job.service)
+    if job.is_update and service and job.restarts != service.restarts:
         keys["restart_due"] = True
     if (status := snapshot.status(job)) != QUEUED:
         keys["status"] = changed(status)
@@ -113,6 +131,8 @@ def _task(task: Task) -> Keys:
         ports=lambda ports: [_port(port) for port in ports],
         volumes=lambda volumes: [_volume(volume) for volume in volumes],
         configs=lambda configs: [changed(config, mode="{:04o}".format) for config in configs],
+        secrets=lambda uses: [changed(use, mode="{:04o}".format) for use in uses],
+        host_devices=lambda files: [f"{f.source}:{f.target}:{f.permissions}" for f in files],
         healthcheck=_healthcheck,
         stop_grace_period=_duration,
     )

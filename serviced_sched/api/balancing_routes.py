@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from serviced_sched.api.access import allow
 from serviced_sched.api.balancing import Rebalancing, score_report
 from serviced_sched.api.routing import Queued, TheOperations, operator_router
 from serviced_sched.api.views import Json
@@ -17,12 +18,14 @@ class RebalanceRequest(Queued):
 
 
 @router.get("/score")
+@allow("viewer")
 def score(operations: TheOperations) -> Json:
     """The cluster score, term by term. Lower is better."""
     return score_report(operations.now()[0])
 
 
 @router.post("/rebalance")
+@allow("operator", dry_runs=True)
 def rebalance(operations: TheOperations, body: RebalanceRequest) -> Json:
     """Move instances so as to mend broken rules and even out the load."""
     wanted = Rebalancing(body.max_moves, body.consolidate, body.pool)

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import closing
+from functools import partial
 from typing import Annotated
 
 import anyio
@@ -13,37 +14,58 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api.access import ThisAgent, require_agent, require_operator
-from serviced_sched.model.errors import NotFound, SchedulerError, Unreachable
+from serviced_sched.api.access import (
+    Bearer,
+    TheToken,
+    ThisAgent,
+    allow,
+    authenticate,
+    require_agent,
+)
+from serviced_sched.api.permissions import check_app
+from serviced_sched.api.routing import operator_router
+from serviced_sched.model.access import ADMIN, Token
+from serviced_sched.model.errors import Denied, NotFound, SchedulerError, Unreachable
 from serviced_sched.model.membership import Presence
+from serviced_sched.model.names import split_key
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import layout
 
 log = logging.getLogger(__name__)
 
 router = APIRouter()
+_for_operators = operator_router()
 
 _CONNECT_TIMEOUT = 5.0
+_TOKEN_CHECK_INTERVAL = 2.0
 _Chunks = AsyncGenerator[bytes, None]
 _Tail = Annotated[int | None, Query(ge=0, le=10**9, description="Only the last so many lines")]
 _CopyId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[0-9]{1,18}$")]
 
 
-@router.get(
-    "/v1/instances/{id}/logs",
-    dependencies=[Depends(require_operator)],
-    response_class=StreamingResponse,
-)
+@_for_operators.get("/instances/{id}/logs", response_class=StreamingResponse)
+@allow("viewer", per_app=True)
 async def logs(
-    agent: ThisAgent, id: _CopyId, tail: _Tail = None, follow: bool = False
+    agent: ThisAgent,
+    token: TheToken,
+    bearer: Bearer,
+    id: _CopyId,
+    tail: _Tail = None,
+    follow: bool = False,
 ) -> StreamingResponse:
     """The output of one copy, named by its `id`."""
     host, _, serial = id.rpartition("-")
+    if token.apps:
+        check_app(token, await anyio.to_thread.run_sync(_app_of, agent, id))
+    is_welcome = partial(_is_welcome, agent, token, bearer)
     if host == agent.settings.name:
-        return await own_logs(agent, int(serial), tail, follow)
+        return await _started(_read(agent, int(serial), tail, follow), is_welcome)
     owner = await anyio.to_thread.run_sync(_presence_of, agent, host)
     query = {"follow": follow} | ({} if tail is None else {"tail": tail})
-    return await _started(_relay(host, owner, f"/internal/logs/{serial}", query))
+    return await _started(_relay(host, owner, f"/internal/logs/{serial}", query), is_welcome)
+
+
+router.include_router(_for_operators)
 
 
 @router.get(
@@ -56,8 +78,8 @@ async def own_logs(
 
 
 class _LogResponse(StreamingResponse):
-    def __init__(self, first: bytes, rest: _Chunks) -> None:
-        self._first, self._rest = first, rest
+    def __init__(self, first: bytes, rest: _Chunks, is_welcome: Callable[[], bool]) -> None:
+        self._first, self._rest, self._is_welcome = first, rest, is_welcome
         super().__init__(self._whole(), media_type="application/octet-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,11 +89,23 @@ class _LogResponse(StreamingResponse):
             await self._rest.aclose()  # or a reader who left would hold it until it is collected
 
     async def stream_response(self, send: Send) -> None:
-        try:
-            await super().stream_response(send)
-        except SchedulerError as error:
-            # Too late for a status. The response is left unfinished, which tells the reader.
-            log.warning("a log was cut short: %s", error)
+        """It is too late for a status. A response that is left unfinished tells the reader."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._watch_token, tasks.cancel_scope)
+            try:
+                await super().stream_response(send)
+            except SchedulerError as error:
+                log.warning("a log was cut short: %s", error)
+            tasks.cancel_scope.cancel()
+
+    async def _watch_token(self, streaming: anyio.CancelScope) -> None:
+        thread = anyio.CapacityLimiter(1)
+        while True:
+            await anyio.sleep(_TOKEN_CHECK_INTERVAL)
+            if not await anyio.to_thread.run_sync(
+                self._is_welcome, abandon_on_cancel=True, limiter=thread
+            ):
+                streaming.cancel()
 
     async def _whole(self) -> AsyncIterator[bytes]:
         yield self._first
@@ -79,9 +113,28 @@ class _LogResponse(StreamingResponse):
             yield chunk
 
 
-async def _started(chunks: _Chunks) -> StreamingResponse:
+async def _started(
+    chunks: _Chunks, is_welcome: Callable[[], bool] = lambda: True
+) -> StreamingResponse:
     """Take the first chunk before answering, while a failure can still set the status."""
-    return _LogResponse(await anext(chunks, b""), chunks)
+    return _LogResponse(await anext(chunks, b""), chunks, is_welcome)
+
+
+def _is_welcome(agent: Agent, token: Token, bearer: Bearer) -> bool:
+    try:
+        authenticate(agent, bearer)
+    except Denied:
+        return False
+    except SchedulerError:  # only the schedulers' token cannot have been revoked meanwhile
+        return token.name == ADMIN
+    return True
+
+
+def _app_of(agent: Agent, copy_id: str) -> str | None:
+    with agent.mirror.current() as mirror:
+        document = mirror.snapshot.assignments.get(copy_id.rpartition("-")[0])
+    copies = document.copies if document else ()
+    return next((split_key(copy.service)[0] for copy in copies if copy.id == copy_id), None)
 
 
 async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> _Chunks:

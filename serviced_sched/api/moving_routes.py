@@ -2,10 +2,17 @@
 
 from pydantic import Field
 
-from serviced_sched.api import maintenance, versions
-from serviced_sched.api.access import ThisAgent
-from serviced_sched.api.routing import Body, Queued, TheOperations, operator_router
+from serviced_sched.api import maintenance, permissions, versions
+from serviced_sched.api.access import ThisAgent, allow
+from serviced_sched.api.routing import (
+    Body,
+    Queued,
+    TheOperations,
+    TheService,
+    operator_router,
+)
 from serviced_sched.api.views import Json
+from serviced_sched.planning import intents
 
 router = operator_router()
 
@@ -32,31 +39,36 @@ class RollbackRequest(Rehearsable, Queued):
 
 
 @router.post("/hosts/{host}/cordon")
+@allow("operator")
 def cordon(operations: TheOperations, host: str) -> Json:
     """Close a host to new work."""
     return maintenance.cordon(operations, host)
 
 
 @router.post("/hosts/{host}/uncordon")
+@allow("operator")
 def uncordon(operations: TheOperations, host: str) -> Json:
     """Open a host again, and call off its drain."""
     return maintenance.uncordon(operations, host)
 
 
 @router.post("/hosts/{host}/drain")
+@allow("operator", dry_runs=True)
 def drain(operations: TheOperations, host: str, body: DrainRequest) -> Json:
     """Cordon a host and move everything off it."""
     return maintenance.drain(body.through(operations), host, body.ignore_soft, body.dry_run)
 
 
 @router.post("/hosts/{host}/remove")
+@allow("admin", dry_runs=True)
 def remove_host(operations: TheOperations, host: str, body: RemoveHostRequest) -> Json:
     """Forget a host whose agent has stopped."""
     return maintenance.remove_host(operations, host, body.force, body.dry_run)
 
 
 @router.post("/services/{service}/reschedule")
-def reschedule(operations: TheOperations, service: str, body: RescheduleRequest) -> Json:
+@allow("operator", per_app=True, dry_runs=True)
+def reschedule(operations: TheOperations, service: TheService, body: RescheduleRequest) -> Json:
     """Move one instance to another host."""
     return maintenance.reschedule(
         body.through(operations), service, body.index, body.to, body.dry_run
@@ -64,15 +76,20 @@ def reschedule(operations: TheOperations, service: str, body: RescheduleRequest)
 
 
 @router.get("/services/{service}/history")
-def history(agent: ThisAgent, service: str) -> list[Json]:
+@allow("viewer", per_app=True)
+def history(agent: ThisAgent, service: TheService) -> list[Json]:
     """A service's latest versions, oldest first."""
     return versions.history_report(agent.mirror.fresh_snapshot(), service)
 
 
 @router.post("/services/{service}/rollback")
-def rollback(operations: TheOperations, service: str, body: RollbackRequest) -> Json:
+@allow("operator", per_app=True, dry_runs=True)
+def rollback(operations: TheOperations, service: TheService, body: RollbackRequest) -> Json:
     """Return a service to an earlier version, at its present count."""
     if not body.dry_run:
         return body.through(operations).rollback(service, body.to)
     snapshot, now = operations.now()
-    return versions.rollback_report(snapshot, service, body.to, now)
+    report = versions.rollback_report(snapshot, service, body.to, now)
+    edit = intents.rollback(snapshot, intents.find_service(snapshot, service), body.to, now)
+    refusals = permissions.foreseen(operations.token, snapshot, [edit])
+    return report | {"warnings": refusals + report["warnings"]}

@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from serviced_sched.api import permissions
 from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.previews import changes
 from serviced_sched.api.views import Json
-from serviced_sched.model.access import ADMIN
+from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, Job, JobOptions
+from serviced_sched.model.names import split_key
 from serviced_sched.model.proposal import LIFETIME, Proposal
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -27,8 +29,9 @@ from serviced_sched.planning.intents import Edit, Verb
 from serviced_sched.planning.moving.rollouts import jobs_for
 from serviced_sched.planning.queue import submitting
 from serviced_sched.planning.validation import check_updates, unrunnable
-from serviced_sched.store.intents import Record, commits
+from serviced_sched.store.intents import Record, commits, key_of
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
+from serviced_sched.store.journal import MAX_EVENTS_PER_COMMIT
 from serviced_sched.store.mirror import Mirror
 
 _ATTEMPTS = 50
@@ -47,8 +50,18 @@ class Operations:
     def __init__(self, store: Store, mirror: Mirror, clock: Callable[[], float]) -> None:
         self._store, self._mirror, self._clock = store, mirror, clock
         self._turn = threading.Lock()  # requests to one agent need not race each other
-        self.by: str = ADMIN  # the name of the token that asks
+        self.token = ADMINISTRATOR
         self.options = NO_OPTIONS
+
+    @property
+    def by(self) -> str:
+        return self.token.name
+
+    def acting_for(self, token: Token) -> "Operations":
+        """The same, storing only what this token may."""
+        other = copy(self)
+        other.token = token
+        return other
 
     def queueing(self, options: JobOptions) -> "Operations":
         """The same, with these options for whatever jobs a command makes."""
@@ -73,6 +86,7 @@ class Operations:
         warnings: list[str] = []
 
         def decide(snapshot: Snapshot, now: float) -> list[Edit]:
+            permissions.check_reach(self.token, snapshot, definitions, prune)
             edits = intents.apply(snapshot, definitions, prune, now)
             if expect is not None:
                 edits = intents.as_planned(edits, expect)
@@ -134,9 +148,8 @@ class Operations:
         (new,), warnings = self.queued(snapshot, [job], now)
         if warnings:
             new = replace(new, planned=None)
-        news = Event(now, new.kind, f"requested, as job {new.id}", new.service, host=new.host)
         answer = report | {"job": new.id, "warnings": report["warnings"] + warnings}
-        return Change(answer, [*also, new], [news])
+        return Change(answer, [*also, new], [_requested(new, now)])
 
     def configure(self, texts: Mapping[str, object]) -> Json:
         def decide(snapshot: Snapshot, now: float) -> Change:
@@ -152,8 +165,12 @@ class Operations:
         with self._turn:
             for _ in range(_ATTEMPTS):
                 with self._mirror.current() as mirror:
-                    answer, records, events, deletions = decide(mirror.snapshot, self._clock())
-                    events = [replace(event, by=self.by) for event in events]
+                    now = self._clock()
+                    # A slow request may outlast its token.
+                    permissions.check_current(self.token, mirror.tokens, now)
+                    answer, records, _, deletions = change = decide(mirror.snapshot, now)
+                    permissions.check_writes(self.token, mirror.snapshot, records, deletions)
+                    events = [replace(event, by=self.by) for event in _told(change, now)]
                     needed = records or deletions
                     batches = commits(mirror, records, events, deletions) if needed else []
                 try:
@@ -185,10 +202,32 @@ class Operations:
             updated = (edit.after for edit in edits if isinstance(edit.after, Service))
             wanted = jobs_for(snapshot, updated) if verb in _UPDATING else []
             jobs, warnings = self.queued(snapshot, wanted, now)
+            told = {event.service for event in events}
+            events += (_requested(job, now) for job in jobs if job.service not in told)
             answer = {"changes": changes(edits), "jobs": [job.id for job in jobs]}
             return Change(answer | {"warnings": warnings}, [*records, *jobs], events)
 
         return self.commit(change)
+
+
+def _told(change: Change, now: float) -> Sequence[Event]:
+    """At least one event, and no more than the journal keeps, so that each can name its token."""
+    if not change.events:
+        keys = [*map(key_of, change.records), *change.deletions]
+        return [Event(now, "changed", key) for key in keys[:MAX_EVENTS_PER_COMMIT]]
+    if len(change.events) <= MAX_EVENTS_PER_COMMIT:
+        return change.events
+    shown, rest = (
+        change.events[: MAX_EVENTS_PER_COMMIT - 1],
+        change.events[MAX_EVENTS_PER_COMMIT - 1 :],
+    )
+    apps = {split_key(event.service)[0] for event in rest}
+    app = min(apps) if len(apps) == 1 else ""
+    return [*shown, Event(now, "more", f"and {len(rest)} more", app)]
+
+
+def _requested(job: Job, now: float) -> Event:
+    return Event(now, job.kind, f"requested, as job {job.id}", job.service, host=job.host)
 
 
 def _updated(edits: Sequence[Edit]) -> list[Service]:

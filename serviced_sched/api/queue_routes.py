@@ -3,8 +3,8 @@
 from pydantic import Field
 
 from serviced_sched.api import filters, jobs
-from serviced_sched.api.access import ThisAgent
-from serviced_sched.api.routing import Body, TheOperations, operator_router
+from serviced_sched.api.access import ThisAgent, allow
+from serviced_sched.api.routing import Body, TheJob, TheOperations, operator_router
 from serviced_sched.api.views import Json
 from serviced_sched.model.job import Filter, FilterAction
 from serviced_sched.planning import configuring
@@ -30,30 +30,35 @@ class SettingsRequest(Body):
 
 
 @router.get("/jobs")
+@allow("viewer", per_app=True)
 def list_jobs(agent: ThisAgent) -> list[Json]:
     """The open jobs and the latest that have ended, oldest first."""
     return jobs.jobs_report(agent.mirror.fresh_snapshot())
 
 
 @router.get("/jobs/{job}")
-def show_job(agent: ThisAgent, job: str) -> Json:
+@allow("viewer", per_app=True)
+def show_job(agent: ThisAgent, job: TheJob) -> Json:
     """One job, with its locks, its moves and what blocks it."""
     return jobs.job_report(agent.mirror.fresh_snapshot(), job)
 
 
 @router.post("/jobs/{job}/cancel")
-def cancel_job(operations: TheOperations, job: str) -> Json:
+@allow("operator", per_app=True)
+def cancel_job(operations: TheOperations, job: TheJob) -> Json:
     """Have a job begin nothing more. What it has done stays done."""
     return jobs.cancel(operations, job)
 
 
 @router.post("/jobs/{job}/priority")
-def reprioritise_job(operations: TheOperations, job: str, body: PriorityRequest) -> Json:
+@allow("operator", per_app=True)
+def reprioritise_job(operations: TheOperations, job: TheJob, body: PriorityRequest) -> Json:
     """Change a job's place in the queue."""
     return jobs.reprioritise(operations, job, parse_priority(body.priority))
 
 
 @router.get("/filters")
+@allow("viewer")
 def list_filters(agent: ThisAgent) -> list[Json]:
     """The queue's filter rules, in the order in which they are tried."""
     return filters.filters_report(agent.mirror.fresh_snapshot())
@@ -72,6 +77,7 @@ def remove_filter(operations: TheOperations, filter: str) -> Json:
 
 
 @router.get("/settings")
+@allow("viewer", per_app=True)
 def settings(agent: ThisAgent) -> Json:
     """Every cluster setting."""
     return configuring.values(agent.mirror.fresh_snapshot().settings)

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from fastapi import Query
 
-from serviced_sched.api.access import ThisAgent
+from serviced_sched.api.access import TheToken, ThisAgent, allow
 from serviced_sched.api.redundancy import capacity_report, check_report
 from serviced_sched.api.routing import operator_router
+from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
@@ -17,6 +18,7 @@ router = operator_router()
 
 
 @router.get("/check")
+@allow("viewer")
 def check(
     agent: ThisAgent,
     lose: Annotated[str, Query(description="`host`, or a label")] = BY_HOST,
@@ -31,8 +33,10 @@ def check(
 
 
 @router.get("/capacity")
+@allow("viewer", per_app=True)
 def capacity(
     agent: ThisAgent,
+    token: TheToken,
     service: str | None = None,
     cpu: str | None = None,
     memory: str | None = None,
@@ -40,5 +44,7 @@ def capacity(
     lose: str | None = None,
 ) -> Json:
     """How many more instances of a service or of a size fit, with and without N+1."""
+    if service is not None:
+        [service] = own_names(token, agent.mirror, [service])
     snapshot, now = agent.mirror.fresh_snapshot(), time.time()
     return capacity_report(snapshot, now, service, cpu=cpu, memory=memory, pool=pool, lose=lose)

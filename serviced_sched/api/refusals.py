@@ -27,7 +27,8 @@ class Refusal(BaseModel):
 DESCRIBED: dict[int | str, dict[str, Any]] = {
     "4XX": {
         "model": Refusal,
-        "description": "400 bad input, 401 denied, 404 unknown, 409 stale, 412 blocked",
+        "description": "400 bad input, 401 denied, 403 forbidden, 404 unknown, 409 stale, "
+        "412 blocked",
     },
     "503": {"model": Refusal, "description": "The store or another agent does not answer"},
 }

@@ -1,19 +1,26 @@
-"""How an operator's request is let in: the token first, and only then the body."""
+"""How an operator's request is let in: the token first, and only then the body.
+
+The answer to a token that is limited to some apps is screened on its way out.
+"""
 
 import json
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn
 
 import anyio
 from fastapi import Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
-from serviced_sched.api.access import bearer_of, require_operator
+from serviced_sched.agent.agent import Agent
+from serviced_sched.api.access import authenticate, bearer_of, rule_of
+from serviced_sched.api.sight import Screen
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.access import Token
+from serviced_sched.model.errors import BadInput, Blocked, Problem
 
 
 class OperatorRoute(APIRoute):
@@ -21,13 +28,38 @@ class OperatorRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        rule = rule_of(self.endpoint)
 
         async def checked(request: Request) -> Response:
-            bearer = await bearer_of(request)
-            await anyio.to_thread.run_sync(require_operator, request.app.state.agent, bearer)
-            return await handle(await _JsonRequest.read(request) if self.body_field else request)
+            agent, bearer = request.app.state.agent, await bearer_of(request)
+            token = await anyio.to_thread.run_sync(authenticate, agent, bearer)
+            rule.check(token, dry_run=True)
+            request.state.token = token
+            if self.body_field:
+                request = await _JsonRequest.read(request)
+            body = await request.json() if self.body_field else {}
+            rule.check(token, dry_run=body.get("dry_run") is True)
+            answer = handle(request)
+            return await (_screened(agent, token, answer) if token.apps else answer)
 
         return checked
+
+
+async def _screened(agent: Agent, token: Token, answer: Awaitable[Response]) -> Response:
+    def screen() -> Screen:
+        with agent.mirror.current(fresh=False) as mirror:
+            return Screen(token, mirror.snapshot)
+
+    def screen_body(body: bytes) -> Response:
+        return JSONResponse(screen().answer(json.loads(body)))
+
+    try:
+        response = await answer
+    except (BadInput, Blocked) as error:
+        raise (await anyio.to_thread.run_sync(screen)).refusal(error) from None
+    if isinstance(response, StreamingResponse):
+        return response
+    return await anyio.to_thread.run_sync(screen_body, bytes(response.body))
 
 
 class _JsonRequest(Request):

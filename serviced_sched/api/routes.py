@@ -7,23 +7,32 @@ from fastapi import Query
 from pydantic import Field
 
 from serviced_sched import __version__
-from serviced_sched.api.access import ThisAgent
+from serviced_sched.api import permissions
+from serviced_sched.api.access import TheToken, ThisAgent, allow
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
-from serviced_sched.api.routing import Body, Queued, TheOperations, operator_router
+from serviced_sched.api.routing import (
+    Body,
+    Queued,
+    TheOperations,
+    TheService,
+    operator_router,
+)
+from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
-from serviced_sched.planning import configuring
+from serviced_sched.planning import configuring, intents
 from serviced_sched.planning.intents import Verb
 from serviced_sched.store import journal
 
 router = operator_router()
 
+_SOLVING = "the solver places every app's instances, so it"
 _Names = Annotated[list[str], Query(default_factory=list, description="NAME or APP.NAME")]
 
 
@@ -70,7 +79,8 @@ class CommandRequest(Queued):
 
 
 @router.get("/status")
-def status(agent: ThisAgent) -> Json:
+@allow("viewer", per_app=True)
+def status(agent: ThisAgent, token: TheToken) -> Json:
     """The leader, the store, the live agents, and counts by state."""
     with agent.mirror.current() as mirror:
         snapshot, leader = mirror.snapshot.fork(), mirror.leader
@@ -86,46 +96,56 @@ def status(agent: ThisAgent) -> Json:
             {"name": name, "roles": member.roles, "url": member.url, "version": member.version}
             for name, member in members
         ],
-        "corrupt": corrupt,
+        "corrupt": {} if token.apps else corrupt,
         "settings": configuring.values(snapshot.settings),
-    } | Views(snapshot).counts()
+    } | Views(snapshot).counts(token.apps)
 
 
 @router.get("/hosts")
+@allow("viewer", per_app=True)
 def hosts(agent: ThisAgent) -> list[Json]:
     """Every host, with what is reserved on it."""
     return Views(agent.mirror.fresh_snapshot()).hosts()
 
 
 @router.get("/services")
-def services(agent: ThisAgent, service: _Names, app: str | None = None) -> list[Json]:
+@allow("viewer", per_app=True)
+def services(
+    agent: ThisAgent, token: TheToken, service: _Names, app: str | None = None
+) -> list[Json]:
     """Each service, and whether it has settled in the state that was asked for."""
     views = Views(agent.mirror.fresh_snapshot())
-    return views.services(views.select(service, app))
+    return views.services(views.select(own_names(token, agent.mirror, service, app), app))
 
 
 @router.get("/instances")
-def instances(agent: ThisAgent, service: _Names, app: str | None = None) -> list[Json]:
+@allow("viewer", per_app=True)
+def instances(
+    agent: ThisAgent, token: TheToken, service: _Names, app: str | None = None
+) -> list[Json]:
     """Each copy, and each slot that is pending."""
     views = Views(agent.mirror.fresh_snapshot())
-    return views.instances(views.select(service, app))
+    return views.instances(views.select(own_names(token, agent.mirror, service, app), app))
 
 
 @router.get("/services/{service}/explanation")
+@allow("viewer", per_app=True)
 def explain(
-    agent: ThisAgent, service: str, index: Annotated[int | None, Query(ge=0)] = None
+    agent: ThisAgent, service: TheService, index: Annotated[int | None, Query(ge=0)] = None
 ) -> Json:
     """Why an instance waits, or why its host won, with every rule's verdict on every host."""
     return explanation(agent.mirror.fresh_snapshot(), service, index)
 
 
 @router.get("/snapshot")
+@allow("viewer")
 def snapshot(agent: ThisAgent) -> Json:
     """The live state as a definition file."""
     return snapshot_document(agent.mirror.fresh_snapshot(), time.time())
 
 
 @router.get("/events")
+@allow("viewer", per_app=True)
 def events(
     agent: ThisAgent, after: Annotated[str, Query(pattern=r"^[0-9]{1,18}\.[0-9]{1,18}$")] = "0.0"
 ) -> Json:
@@ -153,19 +173,28 @@ def events(
 
 
 @router.post("/plan")
-def plan(agent: ThisAgent, body: PreviewRequest) -> Json:
+@allow("viewer", per_app=True)
+def plan(agent: ThisAgent, token: TheToken, body: PreviewRequest) -> Json:
     """What applying would do, and where. Nothing is written."""
     definitions = parse_definitions(body.definitions)
     optimize = body.optimize.parsed() if body.optimize else None
-    snapshot = agent.mirror.fresh_snapshot()
-    return plan_report(snapshot, definitions, body.prune, time.time(), optimize, body.without)
+    if optimize:
+        permissions.check_unlimited(token, _SOLVING)
+    snapshot, now = agent.mirror.fresh_snapshot(), time.time()
+    permissions.check_reach(token, snapshot, definitions, body.prune)
+    report = plan_report(snapshot, definitions, body.prune, now, optimize, body.without)
+    edits = intents.apply(snapshot, definitions, body.prune, now)
+    return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}
 
 
 @router.post("/apply")
+@allow("operator", per_app=True)
 def apply(operations: TheOperations, body: ApplyRequest) -> Json:
     """Store definitions, whole or not at all."""
     if body.optimize and body.proposal:
         raise BadInput(Problem("would be replaced by `optimize`; give one of them", "proposal"))
+    if body.optimize or body.proposal:
+        permissions.check_unlimited(operations.token, _SOLVING)
     optimize = body.optimize.parsed() if body.optimize else None
     suggested = [Suggestion(s.service, s.index, s.host, tuple(s.claims)) for s in body.proposal]
     definitions = parse_definitions(body.definitions)
@@ -173,12 +202,15 @@ def apply(operations: TheOperations, body: ApplyRequest) -> Json:
 
 
 @router.post("/services/{service}/scale")
-def scale(operations: TheOperations, service: str, body: ScaleRequest) -> Json:
+@allow("operator", per_app=True)
+def scale(operations: TheOperations, service: TheService, body: ScaleRequest) -> Json:
     """Set a service's count."""
     return operations.scale(service, body.instances)
 
 
 @router.post("/commands/{verb}")
-def command(operations: TheOperations, verb: Verb, body: CommandRequest) -> Json:
+@allow("operator", per_app=True)
+def command(agent: ThisAgent, operations: TheOperations, verb: Verb, body: CommandRequest) -> Json:
     """Start, stop, pause, restart or remove the named services, or else all of an app's."""
-    return body.through(operations).command(verb, body.services, body.app)
+    names = own_names(operations.token, agent.mirror, body.services, body.app)
+    return body.through(operations).command(verb, names, body.app)

@@ -5,8 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from serviced_sched.api.access import bearer_of
+from serviced_sched.api import sight
+from serviced_sched.api.access import TheToken, ThisAgent, bearer_of
 from serviced_sched.api.operations import Operations
+from serviced_sched.api.permissions import app_of, check_app
 from serviced_sched.api.requests import OperatorRoute
 from serviced_sched.model.job import JobOptions
 from serviced_sched.planning.queue.options import MAX_REASON, parse_dependency, parse_priority
@@ -17,12 +19,25 @@ def operator_router() -> APIRouter:
     return APIRouter(prefix="/v1", route_class=OperatorRoute, dependencies=[Depends(bearer_of)])
 
 
-async def _operations(request: Request) -> Operations:
+async def _operations(request: Request, token: TheToken) -> Operations:
     operations: Operations = request.app.state.operations
-    return operations
+    return operations.acting_for(token)
+
+
+def _service(agent: ThisAgent, token: TheToken, service: str) -> str:
+    return sight.own_names(token, agent.mirror, [service])[0]
+
+
+def _job(agent: ThisAgent, token: TheToken, job: str) -> str:
+    if token.apps and (found := agent.mirror.fresh_snapshot().jobs.get(job)):
+        check_app(token, app_of(found))
+    return job
 
 
 TheOperations = Annotated[Operations, Depends(_operations)]
+# The path's {service} and {job}, provided that the token may see them.
+TheService = Annotated[str, Depends(_service)]
+TheJob = Annotated[str, Depends(_job)]
 
 
 class Body(BaseModel):

@@ -81,8 +81,8 @@ class Views:
             for row, host in enumerate(table.hosts)
         ]
 
-    def counts(self) -> Json:
-        services = self.select()
+    def counts(self, apps: Collection[str] = ()) -> Json:
+        services = [service for service in self.select() if not apps or service.app in apps]
         return {
             "hosts": dict(Counter(self._host_states().values())),
             "services": dict(Counter(service.state for service in services)),

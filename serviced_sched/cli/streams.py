@@ -15,7 +15,7 @@ from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.options import Format, Instances, Output, Server, TokenFile, split_instance
 from serviced_sched.cli.output import print_json, printable, say, tell
 from serviced_sched.cli.tables import Row, instance_name, service_name
-from serviced_sched.client import Client, NotFound, SchedulerError, Unreachable
+from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unreachable
 
 _EVENT_POLL_INTERVAL = 0.5
 _Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing what comes.")]
@@ -59,7 +59,7 @@ def _gather(
                 for lines in _lines(client.logs(row["id"], tail=tail, follow=follow)):
                     items.put((row, lines))
             except SchedulerError as error:
-                end = error
+                end = _cause(client, error) if follow else error
             finally:
                 items.put((row, end))
 
@@ -75,6 +75,15 @@ def _gather(
         if item:
             tell("error", f"{instance_name(row)}: {item}")
             failures.append(item)
+
+
+def _cause(client: Client, error: SchedulerError) -> SchedulerError:
+    """A stream whose token has ended is cut off, with no way to say so."""
+    try:
+        client.whoami()
+    except SchedulerError as refusal:
+        return refusal if isinstance(refusal, Denied) else error
+    return error
 
 
 def _instances_with_logs(client: Client, target: str) -> list[Row]:
@@ -163,5 +172,8 @@ def _event_line(event: Row) -> str:
     if event["service"]:
         subject = service_name(event) if event["index"] is None else instance_name(event)
         subject += f" on {event['host']}" if event["host"] else ""
+    elif event["app"]:
+        subject = event["app"]
+    by = f" (by {event['by']})" if event.get("by") else ""
     when = datetime.fromtimestamp(event["time"]).strftime("%Y-%m-%d %H:%M:%S")
-    return f"{when}  {event['kind']:<11}  {subject}{': ' * bool(subject)}{event['message']}"
+    return f"{when}  {event['kind']:<11}  {subject}{': ' * bool(subject)}{event['message']}{by}"

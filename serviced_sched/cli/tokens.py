@@ -1,5 +1,108 @@
-"""Commands for tokens."""
+"""`token`: who may use the cluster."""
 
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from serviced_sched.cli.completion import app_names
+from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.groups import group
+from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.reports import show
+from serviced_sched.cli.tables import Row
+from serviced_sched.model.errors import BadInput
 
-GROUP = group("token", "Tokens.", {"list": lambda: None})
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="Events name the token by this.")]
+
+
+class Role(StrEnum):
+    viewer = "viewer"
+    operator = "operator"
+    admin = "admin"
+
+
+def create(
+    name: _Name,
+    role: Annotated[Role, typer.Option(help="Reads; also runs services; or does everything.")],
+    app: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Limit it to this app. Repeatable.", autocompletion=app_names
+        ),
+    ] = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Like 30d, or 2031-01-31T18:00.")
+    ] = None,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Make a token, and print it. It cannot be shown again."""
+    client = connect(server, token_file)
+    made = client.create_token(
+        name, role.value, apps=app or [], expires=expires and _zoned(expires)
+    )
+    show(made, output, lambda made: say(made["token"]))
+
+
+def list_tokens(
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List the tokens."""
+    if cluster:
+        raise BadInput("a snapshot holds no tokens; leave out --cluster")
+    show(connect(server, token_file).tokens(), output, _print_tokens)
+
+
+def revoke(
+    name: _Name, output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+) -> None:
+    """End a token, on every agent at once."""
+    revoked = connect(server, token_file).revoke_token(name)
+    show(revoked, output, lambda _: say(f"token {name} is revoked"))
+
+
+def whoami(
+    output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+) -> None:
+    """Show the token in use."""
+    show(connect(server, token_file).whoami(), output, lambda token: _print_tokens([token]))
+
+
+def _zoned(when: str) -> str:
+    """A time with no zone is this machine's. The agent judges anything else."""
+    try:
+        return datetime.fromisoformat(when).astimezone().isoformat()
+    except (ValueError, OverflowError):
+        return when
+
+
+def _print_tokens(tokens: list[Row]) -> None:
+    rows = (
+        (
+            token["name"],
+            token["role"],
+            ",".join(token["apps"]) or "(all)",
+            _time(token["created"]),
+            (_time(token["expires"]) or "never") + " (expired)" * token["expired"],
+        )
+        for token in tokens
+    )
+    print_table(("NAME", "ROLE", "APPS", "CREATED", "EXPIRES"), rows)
+
+
+def _time(seconds: float | None) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M") if seconds else ""
+
+
+GROUP = group(
+    "token",
+    "Make, list and revoke tokens.",
+    {"create": create, "list": list_tokens, "revoke": revoke, "whoami": whoami},
+)

@@ -35,6 +35,16 @@ class Token(Value, frozen=True):
     created: float = 0.0
     expires: float | None = None
 
+    def covers(self, app: str | None) -> bool:
+        """What belongs to no app is the whole cluster's."""
+        return not self.apps or app in self.apps
+
+    def has_expired(self, now: float) -> bool:
+        return self.expires is not None and now >= self.expires
+
+
+ADMINISTRATOR = Token("")  # whoever has the schedulers' token, or the store itself
+
 
 class Quota(Value, frozen=True):
     """None is no limit."""

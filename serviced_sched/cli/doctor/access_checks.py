@@ -16,6 +16,7 @@ from serviced_sched.cli.doctor.findings import (
     warning,
 )
 from serviced_sched.cli.doctor.subject import Subject, TokenFile
+from serviced_sched.model.access import ADMIN
 
 _GIVE_TOKEN = "set SERVICED_SCHED_TOKEN or `token-file` to the token that the schedulers have"
 
@@ -92,6 +93,12 @@ def check_token(subject: Subject, answer: AgentAnswer | None, store: StoreAnswer
         return failed("token", "none was given", _GIVE_TOKEN)
     if state == "denied":
         return failed("token", f"{subject.server} refuses it", _GIVE_TOKEN)
+    if answer and answer.token_name not in ("", ADMIN):
+        if is_scheduler:
+            return failed(
+                "token", f"it is token {answer.token_name}, not the cluster's", _GIVE_TOKEN
+            )
+        return ok("token", f"{subject.server} accepts it, as token {answer.token_name}")
     # A scheduler accepts its own token whatever the others have, so only the store can tell.
     if store and store.token:
         if sha256(subject.token.encode()).hexdigest() == store.token.sha256:

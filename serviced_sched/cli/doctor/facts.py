@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeVar
 import httpx
 import msgspec
 
-from serviced_sched.client import Client, Denied, SchedulerError
+from serviced_sched.client import Client, Denied, NotFound, SchedulerError
 from serviced_sched.model.access import Token
 from serviced_sched.model.membership import Cluster
 from serviced_sched.store import layout
@@ -45,6 +45,7 @@ class AgentAnswer(NamedTuple):
     state: Literal["answered", "denied", "storeless", "absent", "silent", "stranger"]
     detail: str = ""
     facts: ClusterFacts | None = None
+    token_name: str = ""
 
 
 class StoreAnswer(NamedTuple):
@@ -59,7 +60,8 @@ def ask_agent(server: str, token: str, timeout: float) -> AgentAnswer:
     try:
         with Client(server, token, timeout=timeout) as client:
             status = client.status() | {"hosts": client.hosts()}
-        return AgentAnswer("answered", facts=msgspec.convert(status, ClusterFacts))
+            facts = msgspec.convert(status, ClusterFacts)
+            return AgentAnswer("answered", facts=facts, token_name=_token_name(client))
     except Denied:
         return AgentAnswer("denied")
     except (TypeError, msgspec.ValidationError):
@@ -73,6 +75,13 @@ def ask_agent(server: str, token: str, timeout: float) -> AgentAnswer:
             case httpx.TimeoutException():
                 return AgentAnswer("silent")
         return AgentAnswer("stranger")
+
+
+def _token_name(client: Client) -> str:
+    try:
+        return str(client.whoami()["name"])
+    except (NotFound, KeyError):  # an older agent, which knows only the schedulers' token
+        return ""
 
 
 def ask_store(address: Address, timeout: float) -> StoreAnswer:

@@ -1,0 +1,104 @@
+"""Tokens, as JSON and as requests."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from serviced_sched.agent.tokens import digest, new_secret
+from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.views import Json
+from serviced_sched.model.access import ADMIN, Token, TokenRole
+from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean
+from serviced_sched.model.events import Event
+from serviced_sched.model.names import check_name
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import parse_duration
+from serviced_sched.store import layout
+from serviced_sched.store.mirror import Mirror
+
+_LAST_YEAR = 9000  # leaves room to show it in any time zone
+
+
+def token_row(token: Token, now: float) -> Json:
+    return {
+        "name": token.name,
+        "role": token.role,
+        "apps": list(token.apps),
+        "created": token.created or None,
+        "expires": token.expires,
+        "expired": token.has_expired(now),
+    }
+
+
+def tokens_report(tokens: Iterable[Token], now: float) -> list[Json]:
+    return [token_row(token, now) for token in sorted(tokens, key=lambda token: token.name)]
+
+
+def create(
+    operations: Operations,
+    mirror: Mirror,
+    name: str,
+    role: TokenRole,
+    apps: Sequence[str],
+    expires: str | None,
+) -> Json:
+    _check_not_the_schedulers(_checked(name, "name"))
+    limit = tuple(sorted({_checked(app, "apps") for app in apps}))
+    if limit and role == "admin":
+        raise BadInput("an admin cannot be limited to apps; make it an operator, or name none")
+    secret = new_secret(name)
+
+    def decide(_: Snapshot, now: float) -> Change:
+        if layout.key(layout.TOKENS, name) in mirror.versions:
+            raise BadInput(f"there is a token named {name}; revoke it first, or use another name")
+        end = None if expires is None else _expiry(expires, now)
+        token = Token(digest(secret), name, role, limit, now, end)
+        news = f"{name} created: {role}" + f" of {', '.join(limit)}" * bool(limit)
+        answer = token_row(token, now) | {"token": secret}
+        return Change(answer, [token], [Event(now, "token", news)])
+
+    return operations.commit(decide)
+
+
+def revoke(operations: Operations, mirror: Mirror, name: str) -> Json:
+    _check_not_the_schedulers(name)
+    key = layout.key(layout.TOKENS, name)
+
+    def decide(_: Snapshot, now: float) -> Change:
+        if key not in mirror.versions:  # which has an unreadable one too
+            hint = did_you_mean(name, mirror.tokens) or "; `token list` lists them"
+            raise NotFound(f"no token named {name!r}{hint}")
+        return Change({"name": name}, [], [Event(now, "token", f"{name} revoked")], [key])
+
+    return operations.commit(decide)
+
+
+def _checked(name: str, where: str) -> str:
+    try:
+        return check_name(name)
+    except ValueError as error:
+        raise BadInput(Problem(str(error), where)) from None
+
+
+def _check_not_the_schedulers(name: str) -> None:
+    if name == ADMIN:
+        raise BadInput(
+            f"{ADMIN} is the token that the schedulers are started with; "
+            "to change it, restart them with another"
+        )
+
+
+def _expiry(text: str, now: float) -> float:
+    try:
+        end = now + parse_duration(text)
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(text.strip())
+        except ValueError:
+            why = "is neither a duration of up to a year, like 30d, nor a time, like 2031-01-31"
+            raise BadInput(Problem(f"{text!r} {why}", "expires")) from None
+        if moment.year > _LAST_YEAR:
+            raise BadInput(Problem(f"{text!r} is too far off; leave it out", "expires")) from None
+        end = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if end <= now:
+        raise BadInput(Problem(f"{text!r} is not in the future; give a later time", "expires"))
+    return end

@@ -110,12 +110,8 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
                     check_unlimited(token, f"raising {record.key}'s priority above 0")
         case Job():
             _check_job(token, snapshot, record)
-        case SealedSecret():
+        case SealedSecret() | Schedule():
             check_app(token, record.app)
-        case Schedule():
-            check_app(token, record.app)
-            if (old := snapshot.schedules.get(record.name)) and not token.covers(old.app):
-                raise Forbidden(f"the name {old.name} is taken, and {limit_of(token)}; use another")
         case Cordon(removed=False) | Proposal():
             check_app(token, None)
         case Pool() if record == snapshot.pool(record.name):

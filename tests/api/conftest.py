@@ -1,7 +1,13 @@
+from contextlib import ExitStack
+from itertools import count
+
 import httpx
 import pytest
 
+from serviced_sched.client import Client
 from tests.support.local import Machine
+
+_SERIALS = count(1)
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +36,18 @@ def http(cluster):
 def agent_urls(client):
     """The scheduler's, then the two plain workers'."""
     return [agent["url"] for agent in client.status()["agents"]]
+
+
+@pytest.fixture
+def bearer(cluster, client):
+    """Makes a token, and gives a client that bears it."""
+    with ExitStack() as clients:
+
+        def make(role, *apps, server=None, **options):
+            name = f"token-{next(_SERIALS)}"
+            secret = client.create_token(name, role, apps=apps, **options)["token"]
+            made = clients.enter_context(Client(server or cluster.server, secret))
+            made.name, made.secret = name, secret
+            return made
+
+        yield make

@@ -1,0 +1,246 @@
+"""What each kind of token may store and see, through real agents."""
+
+import json
+from itertools import count
+
+import pytest
+
+from serviced_sched.api.permissions import check_writes
+from serviced_sched.client import Forbidden, NotFound
+from serviced_sched.model.access import Grant, Token
+from serviced_sched.model.host import Cordon, Pool
+from serviced_sched.model.job import Filter, Job
+from serviced_sched.model.schedule import Schedule
+from serviced_sched.model.secret import SealedSecret
+from serviced_sched.model.service import Service
+from serviced_sched.model.settings import Settings
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore
+from serviced_sched.model.task import HostDevice, Task, Volume
+from tests.support.local import IDLE
+from tests.support.waiting import until
+
+WEB = {"name": "web", "image": "nginx", "instances": 0}
+MOUNTING = WEB | {"volumes": ["/etc:/host"]}
+TOKENS = {
+    "viewer": Token("", "t", "viewer"),
+    "others": Token("", "t", "operator", ("blog",)),
+    "own": Token("", "t", "operator", ("shop",)),
+    "operator": Token("", "t", "operator"),
+    "admin": Token("", "t", "admin"),
+}
+_SERIALS = count(1)
+
+
+@pytest.fixture
+def apps(client):
+    """Two names, which are alike so that each would be suggested for the other."""
+    serial = next(_SERIALS)
+    names = f"team{serial}a", f"team{serial}b"
+    yield names
+    left = [row for row in client.services() if row["app"] in names and row["state"] != "removed"]
+    if left:
+        client.command("remove", *(f"{row['app']}.{row['service']}" for row in left))
+
+
+def file(app, *services):
+    return {"app": app, "services": list(services)}
+
+
+def who_may(snapshot, records=(), deletions=()):
+    allowed = []
+    for name, token in TOKENS.items():
+        try:
+            check_writes(token, snapshot, records, deletions)
+        except Forbidden:
+            continue
+        allowed.append(name)
+    return allowed
+
+
+def from_on(least):
+    names = list(TOKENS)
+    return names[names.index(least) :]
+
+
+@pytest.mark.parametrize(
+    ("record", "least"),
+    [
+        (Service("web", "shop"), "own"),
+        (Service("web", "shop", priority=-5), "own"),
+        (Service("web", "shop", priority=1), "operator"),
+        (Job("restart", service="shop.web"), "own"),
+        (Job("restart", service="shop.web", priority=-1), "operator"),
+        (SealedSecret("shop", "key", ""), "own"),
+        (Schedule("shop.nightly", "stop", "shop"), "own"),
+        (Schedule("nightly", "rebalance"), "operator"),
+        (Job("drain", host="a"), "operator"),
+        (Job("rebalance"), "operator"),
+        (Cordon("a"), "operator"),
+        (Cordon("a", removed=True), "admin"),
+        (Pool("default"), "others"),
+        (Pool("default", preempt=True), "admin"),
+        (Datastore("root", "/", 1), "admin"),
+        (Settings(), "admin"),
+        (Filter("1", "accept"), "admin"),
+        (Grant("shop"), "admin"),
+        (Token("", "new"), "admin"),
+    ],
+    ids=str,
+)
+def test_each_record_needs_its_role(record, least):
+    assert who_may(Snapshot(), [record]) == from_on(least)
+
+
+@pytest.mark.parametrize(
+    ("key", "least"),
+    [
+        ("secrets/shop.key", "own"),
+        ("schedules/shop.nightly", "own"),
+        ("cordons/a", "operator"),
+        *(
+            (f"{folder}/shop", "admin")
+            for folder in ("hosts", "grants", "tokens", "filters", "new")
+        ),
+    ],
+)
+def test_each_deletion_needs_its_role(key, least):
+    snapshot = Snapshot(schedules={"shop.nightly": Schedule("shop.nightly", "stop", "shop")})
+    assert who_may(snapshot, deletions=[key]) == from_on(least)
+
+
+@pytest.mark.parametrize(
+    ("privilege", "task"),
+    [
+        ("privileged", Task("a", privileged=True)),
+        ("host-mounts", Task("a", volumes=(Volume("bind", "/", "/host", read_only=True),))),
+        ("host-network", Task("a", network_mode="host")),
+        ("capabilities", Task("a", cap_add=("SYS_ADMIN",))),
+        ("devices", Task("a", host_devices=(HostDevice("/dev/sda", "/dev/sda"),))),
+        ("process", Task(command="id")),
+    ],
+)
+def test_root_on_a_host_needs_an_administrator_or_the_apps_grant(privilege, task):
+    records = [Service("web", "shop", task)]
+    assert who_may(Snapshot(), records) == ["admin"]
+    for app, least in (("shop", "own"), ("*", "own"), ("blog", "admin")):
+        granted = Snapshot(grants={app: Grant(app, privileges=(privilege,))})
+        assert who_may(granted, records) == from_on(least)
+    removed = Snapshot(services={"shop.web": Service("web", "shop", task, state="removed")})
+    assert who_may(removed, records) == ["admin"]
+
+
+def test_an_operator_runs_what_an_administrator_applied_but_cannot_alter_it(client, bearer, apps):
+    app, operator = apps[0], bearer("operator", apps[0])
+    client.apply(file(app, MOUNTING))
+    operator.command("stop", "web")
+    operator.scale("web", 1)
+    operator.apply(file(app, MOUNTING | {"memory": "1M"}))
+    operator.command("restart", "web")
+    altered = file(app, MOUNTING | {"command": "id"})
+    assert "would be refused" in operator.plan(altered)["warnings"][0]
+    assert client.plan(altered)["warnings"] == []
+    with pytest.raises(Forbidden, match="needs host-mounts"):
+        operator.apply(altered)
+    operator.apply(file(app, WEB))
+    assert "host-mounts" in operator.rollback("web", dry_run=True)["warnings"][0]
+    with pytest.raises(Forbidden, match="needs host-mounts"):
+        operator.rollback("web")
+
+
+def test_a_privileged_services_volume_cannot_be_written_from_another(client, bearer, apps):
+    app, operator = apps[0], bearer("operator")
+    client.apply(file(app, WEB | {"volumes": ["/etc:/host", "code:/code"]}))
+    operator.apply(file(app, WEB | {"name": "reader", "volumes": ["code:/code:ro"]}))
+    with pytest.raises(Forbidden, match="would write volume code"):
+        operator.apply(file(app, WEB | {"name": "writer", "volumes": ["code:/code"]}))
+
+
+def test_a_pool_in_a_file_is_refused_only_if_it_differs(client, bearer, apps):
+    app, operator, pool = apps[0], bearer("operator", apps[0]), {"name": apps[0], "grace": 5}
+    client.apply({"pools": [pool]})
+    operator.apply(file(app, WEB) | {"pools": [pool]})
+    with pytest.raises(Forbidden, match="needs the role admin"):
+        operator.apply(file(app, WEB | {"name": "other"}) | {"pools": [pool | {"grace": 6}]})
+    assert [row["service"] for row in operator.services()] == ["web"]
+
+
+def test_a_limited_token_cannot_reach_another_app_through_its_own_file(client, bearer, apps):
+    (own, other), operator = apps, bearer("operator", apps[0])
+    client.apply(file(other, WEB))
+    attempts = [
+        file(own, WEB | {"app": other}),
+        file(own, WEB) | {"apps": [other]},
+        file(own, WEB | {"anti_affinity": [{"service": f"{other}.web"}]}),
+        file(own, WEB | {"affinity": [{"tag": "db"}]}),
+    ]
+    for definitions in attempts:
+        for call in (operator.plan, operator.apply):
+            with pytest.raises(Forbidden):
+                call(definitions, prune=True)
+    for solver in ({"optimize": {}}, {"proposal": [{"service": "a.b", "index": 0, "host": "a"}]}):
+        with pytest.raises(Forbidden, match="no app limit"):
+            operator.apply(file(own, WEB), **solver)
+    assert operator.services() == []
+    assert client.services(app=other)[0]["state"] == "running"
+
+
+def test_a_limited_token_keeps_the_priority_and_terms_that_it_was_given(client, bearer, apps):
+    (own, other), operator = apps, bearer("operator", apps[0])
+    favoured = WEB | {"priority": 5, "anti_affinity": [{"service": f"{other}.web"}]}
+    client.apply(file(own, favoured))
+    operator.apply(file(own, favoured | {"image": "newer"}))
+    with pytest.raises(Forbidden, match="priority"):
+        operator.apply(file(own, favoured | {"priority": 6}))
+
+
+def test_a_name_is_looked_up_among_the_tokens_apps_alone(client, bearer, apps):
+    (own, other), operator = apps, bearer("operator", apps[0])
+    client.apply(file(other, WEB, WEB | {"name": "ledger"}, WEB | {"name": "webs"}))
+    with pytest.raises(NotFound) as caught:
+        operator.services(app=own)
+    assert "did you mean" not in str(caught.value)
+    operator.apply(file(own, WEB))
+    assert operator.command("stop", "web")["changes"][0]["app"] == own
+    assert operator.status()["services"] == {"stopped": 1}
+
+    def refusal(name):
+        with pytest.raises((Forbidden, NotFound)) as caught:
+            operator.history(name)
+        return type(caught.value), str(caught.value).replace(name, "NAME")
+
+    assert refusal("ledger") == refusal("absent")
+    assert refusal(f"{other}.web") == refusal(f"{other}.absent") == refusal("absent.web")
+    assert "did you mean" not in refusal("ledgers")[1]
+    assert other not in refusal(f"{own}.ledger")[1]
+    hinted = operator.plan(file(own, WEB | {"affinity": [{"service": "ledger"}]}))["warnings"]
+    assert hinted == [f"{own}.web: there is no service ledger"]
+
+
+def test_a_reason_does_not_name_another_apps_instance(client, bearer, apps):
+    (own, other), viewer = apps, bearer("viewer", apps[0])
+    pinned = IDLE | {"name": "web", "host": "host-1"}
+    client.apply(file(other, pinned | {"anti_affinity": [{"service": f"{own}.web"}]}))
+    until(lambda: client.instances(app=other)[0]["host"])
+    client.apply(file(own, pinned))
+    until(lambda: f"{other}.web" in client.instances(app=own)[0]["reason"])
+    for answer in (viewer.instances(), viewer.explain("web"), viewer.plan(), viewer.services()):
+        assert "another app's service" in json.dumps(answer)
+        assert other not in json.dumps(answer)
+
+
+def test_a_limited_token_orders_only_its_own_jobs(client, bearer, apps, http):
+    (own, other), operator = apps, bearer("operator", apps[0])
+    for app in apps:
+        client.apply(file(app, IDLE | {"name": "web"}))
+    until(lambda: all(client.instances(app=app)[0]["ready"] for app in apps))
+    [theirs] = client.command("restart", app=other)["jobs"]
+
+    def restart(**job):
+        headers = {"Authorization": f"Bearer {operator.secret}"}
+        return http.post("/v1/commands/restart", json={"app": own, "job": job}, headers=headers)
+
+    assert restart(after=[theirs]).status_code == restart(priority="high").status_code == 403
+    [mine] = restart(priority="low").json()["jobs"]
+    assert [(job["id"], job["by"]) for job in operator.jobs()] == [(mine, operator.name)]
+    assert operator.cancel(mine)["id"] == mine

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -10,17 +10,14 @@ from msgspec.structs import replace
 
 from serviced_sched.agent import narration
 from serviced_sched.agent.balancing import Balancer
+from serviced_sched.agent.commanding import Commander
 from serviced_sched.agent.meters import Meters
 from serviced_sched.agent.optimizing import Optimizer
 from serviced_sched.agent.sweeping import sweep
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import Job
 from serviced_sched.model.report import HostReport
-from serviced_sched.model.service import Service
-from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import versions
 from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.store import intents, journal, layout
 from serviced_sched.store.election import Deposed, Election, Term
@@ -116,6 +113,7 @@ class _Reign:
         self.optimizer, self._balancer = optimizer, balancer
         self._term, self._mirror, self._cluster = term, mirror, cluster
         self._events, self._meters = [news], meters
+        self._commander = Commander(term, mirror)
         self._next_sweep = news.time + _SWEEP_INTERVAL
         with mirror.current():
             mirror.changed.clear()
@@ -129,6 +127,9 @@ class _Reign:
     def step(self, now: float) -> None:
         began = time.perf_counter()
         self._catch_up(now)
+        # All of them before planning, so that a missed stop and start restart nothing.
+        if self._commander.fire_schedules(self._planner.state.snapshot.schedules, now):
+            self._catch_up(now)
         read = time.perf_counter()
         self._planner, plan = self.optimizer.step(self._planner, now)
         plan.jobs.extend(self._balancer.step(self._planner.state, now))
@@ -156,12 +157,14 @@ class _Reign:
             with suppress(Conflict, KeyError):  # an operator has changed it, or the host is back
                 self._term.commit([self._delete(layout.key(layout.CORDONS, name))])
         for service in plan.rollbacks:
-            self._roll_back(service, now)
+            self._commander.roll_back(
+                self._planner.state.snapshot.services[service.key], service, now
+            )
         for job in self._balancer.plans(self._planner.state, now):
-            self._store_plan(job)
+            self._commander.store_plan(job)
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_INTERVAL
-            for key in sweep(self._term, self._mirror, self._planner.state.snapshot):
+            for key in sweep(self._term, self._mirror, self._planner.state.snapshot, now):
                 self._versions.pop(key, None)
 
     def _catch_up(self, now: float) -> None:
@@ -231,30 +234,6 @@ class _Reign:
 
     def _delete(self, key: str) -> Delete:
         return Delete(key, self._versions.pop(key))
-
-    def _roll_back(self, service: Service, now: float) -> None:
-        planned_on = self._planner.state.snapshot.services[service.key]
-        news = Event(now, "rollback", versions.describe(service), service.key)
-        self._command(
-            lambda latest: (
-                ([service], [news]) if latest.services.get(service.key) == planned_on else ([], [])
-            )
-        )
-
-    def _store_plan(self, job: Job) -> None:
-        plan = {"moves": job.moves, "planned": job.planned}
-        self._command(lambda latest: ([replace(latest.jobs[job.id], **plan)], []))
-
-    def _command(
-        self, decide: Callable[[Snapshot], tuple[Sequence[intents.Record], Sequence[Event]]]
-    ) -> None:
-        """Change an intent as an operator would. If one is quicker, the next step decides again."""
-        with self._mirror.current() as mirror:
-            records, events = decide(mirror.snapshot)
-            batches = intents.commits(mirror, records, events) if records else []
-        with suppress(Conflict):
-            for batch in batches:
-                self._term.commit(batch)
 
 
 def _dated(

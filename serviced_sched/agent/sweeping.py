@@ -1,4 +1,4 @@
-"""Deleting what has outlived its use: old jobs, old versions, and revisions that nothing runs."""
+"""Deleting what has outlived its use: old jobs, versions and schedules, and unused revisions."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,15 +11,16 @@ from serviced_sched.store.interface import Check, Conflict, Delete
 from serviced_sched.store.mirror import Mirror
 
 KEPT_JOBS = 200  # of those that have ended
+KEPT_SPENT = 7 * 86400.0  # for how long a one-off schedule shows its outcome
 
 
-def sweep(term: Term, mirror: Mirror, own: Snapshot) -> list[str]:
+def sweep(term: Term, mirror: Mirror, own: Snapshot, now: float) -> list[str]:
     """Returns the deleted keys. `own` is the leader's view, which forgets the same jobs."""
     with mirror.current():
         if mirror.corrupt or layout.INTENT_HEAD not in mirror.versions:
             return []  # an unreadable record may refer to anything
         unchanged = Check(layout.INTENT_HEAD, mirror.versions[layout.INTENT_HEAD])
-        keys = [*_old_jobs(own), *_unused_definitions(mirror, own)]
+        keys = [*_old_jobs(own), *_unused_definitions(mirror, own), *_spent(mirror, now)]
         deletions = [Delete(key, mirror.versions[key]) for key in keys if key in mirror.versions]
     deleted: list[str] = []
     with suppress(Conflict):  # an operator was quicker; the next sweep will do
@@ -44,6 +45,12 @@ def _old_jobs(own: Snapshot) -> Iterator[str]:
     for name in ended[:-KEPT_JOBS]:
         if name not in needed:  # the job first, as one with no status would run again
             yield from (layout.key(layout.JOBS, name), layout.key(layout.PROGRESS, name))
+
+
+def _spent(mirror: Mirror, now: float) -> Iterator[str]:
+    for name, schedule in mirror.snapshot.schedules.items():
+        if schedule.at is not None and schedule.outcome and now - schedule.at > KEPT_SPENT:
+            yield layout.key(layout.SCHEDULES, name)
 
 
 def _unused_definitions(mirror: Mirror, own: Snapshot) -> Iterator[str]:

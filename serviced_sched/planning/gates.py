@@ -27,17 +27,19 @@ class Gates:
 
     def expect_start(self, service: Service) -> None:
         """It has slots that wait their turn. Slots that merely fit nowhere hold up nothing."""
-        if self._state.now - service.state_since < LEVEL_TIMEOUT:
+        if not service.held and self._state.now - service.state_since < LEVEL_TIMEOUT:
             self._about_to_start.add(service.key)
 
     def before_start(self, service: Service) -> str:
         """Why it may start nothing yet; empty if it may."""
+        if service.held:
+            return f"waiting for `release {service.key}`, as it is held"
         for name, key in zip(service.depends_on, service.dependencies, strict=True):
             dependency = self._services.get(key)
             if not dependency or dependency.state != "running":
                 return f"waiting for {name}, which is {dependency.state if dependency else 'gone'}"
             if not any(map(self._is_ready, self._state.ledger.copies_of(key))):
-                return f"waiting for {name} to be healthy"
+                return f"waiting for {name}{', which is held,' * dependency.held} to be healthy"
         for level in self._levels(service.app):
             if level_rank(level) >= level_rank(service.start_level):
                 break

@@ -147,8 +147,11 @@ def rollback(snapshot: Snapshot, service: Service, version: int | None, now: flo
 
 
 def command(verb: Verb, service: Service, now: float) -> Edit:
-    if verb in ("hold", "release"):
-        return Edit(service, replace(service, held=verb == "hold"))
+    if verb == "hold":
+        return Edit(service, replace(service, held=True))
+    if verb == "release":  # deadlines and start levels count from here, as after a start
+        released = replace(service, held=False, state_since=now)
+        return Edit(service, released if service.held else service)
     if verb == "pause" and service.state == "stopped":
         return Edit(service, service)
     after = _in_state(service, _STATE_AFTER[verb], now)

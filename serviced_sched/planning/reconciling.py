@@ -77,6 +77,8 @@ def _run(
     reasons: Reasons,
     hold: str,
 ) -> bool:
+    if service.held:
+        _call_off_successors(state, service)
     slots, changes = slots_of(state, service), state.changes
     wanted = demand(state, service, slots)
     gate = gates.before_start(service)
@@ -99,6 +101,14 @@ def _run(
     if job and not queued:
         rollouts.follow(state, service, job, acted=state.changes > changes, gated=bool(gate))
     return bool(vacancies)
+
+
+def _call_off_successors(state: WorkingState, service: Service) -> None:
+    """One whose predecessor has been told to stop carries on, or the instance would stay down."""
+    for slot in slots_of(state, service).values():
+        new = slot.successor
+        if new and "together" not in new.marks and (slot.active or "displacing" in new.marks):
+            state.stop(new, "its service is held")
 
 
 def _resume(
@@ -175,6 +185,8 @@ def _stop_surplus(
     state: WorkingState, service: Service, slots: dict[int, Slot], wanted: Demand
 ) -> None:
     per_host = service.instances == PER_HOST
+    if per_host and service.held:  # its surplus comes of an update, not of scaling down
+        return
     reason = "not needed on this host" if per_host else f"scaled to {service.instances}"
     for slot in wanted.surplus:
         for copy in filter(None, (slot.standby, slot.successor, slot.active)):

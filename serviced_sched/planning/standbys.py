@@ -58,6 +58,8 @@ def _for_standby(ledger: Ledger, service: Service, index: int, primary: str) -> 
 def tend(state: WorkingState, service: Service, slot: Slot) -> str:
     """Give a slot the standby that it should have. Returns why it has none."""
     primary, old = slot.active or slot.successor, slot.standby
+    if service.held:
+        return ""
     if not primary or primary.host in state.lost or (slot.active and slot.successor):
         return ""
     if "displacing" in primary.marks:  # a standby now might take the room that its moves need
@@ -109,7 +111,7 @@ def can_take_over(ledger: Ledger, service: Service, standby: Copy) -> bool:
 def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
     """Where it cannot, the slot is left to be placed like any other."""
     old, standby = slot.active, slot.standby
-    if not (old and standby and old.host in state.lost) or slot.successor:
+    if not (old and standby and old.host in state.lost) or slot.successor or service.held:
         return
     with state.ledger.without([old, standby]):
         if not can_take_over(state.ledger, service, standby):

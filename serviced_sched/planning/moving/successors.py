@@ -61,6 +61,8 @@ def why_tied(state: WorkingState, old: Copy) -> str:
     service = state.snapshot.services.get(old.service)
     if not service:
         return "its service's record cannot be read"
+    if service.held and service.state == "running":
+        return f"its service is held (`release {service.key}` would let it move)"
     if service.instances == PER_HOST:
         return "its service is per-host"
     if service.host == old.host:

@@ -1,0 +1,1 @@
+"""Schedules: when each is due, and what it then changes."""

@@ -1,0 +1,109 @@
+"""When a schedule's occurrences are. All times are seconds since the epoch."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from datetime import datetime
+from functools import cache, partial
+from math import inf
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from cronsim import CronSim, CronSimError
+
+from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.schedule import Schedule
+from serviced_sched.model.units import parse_duration
+
+_CRON_FORM = "give minute, hour, day of month, month and day of week, like '30 2 * * mon-fri'"
+_LAST_YEAR = 2999
+
+
+def following(schedule: Schedule, after: float) -> float:
+    """Infinite if there is none, or if the record makes no sense here."""
+    if schedule.at is not None:
+        return schedule.at if schedule.at > after else inf
+    try:
+        start = datetime.fromtimestamp(after, ZoneInfo(schedule.timezone))
+        times = (moment.timestamp() for moment in CronSim(schedule.cron, start))
+        # Asked during the second pass of a repeated hour, cronsim gives times from the first.
+        return next((time for time in times if time > after), inf)
+    except (CronSimError, ZoneInfoNotFoundError, ValueError, OverflowError, OSError):
+        return inf
+
+
+def upcoming(schedule: Schedule, now: float) -> Iterator[float]:
+    """Beginning with the one that is overdue, if any."""
+    time = due(schedule, now) or following(schedule, schedule.handled)
+    while time < inf:
+        yield time
+        time = following(schedule, time)
+
+
+def due(schedule: Schedule, now: float) -> float | None:
+    """The latest occurrence that has come and has not been dealt with."""
+    first = following(schedule, schedule.handled)
+    if first > now:
+        return None
+    if following(schedule, first) > now:
+        return first
+    # By halving, since a long outage may have passed over very many.
+    seconds = range(int(first), int(now) + 1)
+    return float(seconds[bisect_right(seconds, now, key=partial(following, schedule))])
+
+
+def local(time: float, zone: str) -> str:
+    return datetime.fromtimestamp(time, ZoneInfo(zone)).isoformat(" ", "seconds")
+
+
+def parse_zone(text: str) -> str:
+    zones, wanted = _zones(), text.strip().lower()
+    if wanted in zones:
+        return zones[wanted]
+    in_city = (f"; did you mean {zones[name]}?" for name in zones if name.endswith(f"/{wanted}"))
+    hint = next(in_city, "") or did_you_mean(text, zones.values())
+    raise ValueError(f"{text!r} is not a time zone{hint or '; name one like Europe/Berlin'}")
+
+
+def parse_cron(text: str, now: float) -> str:
+    fields = text.split()
+    if len(fields) != 5:
+        raise ValueError(f"{text!r} does not have five fields; {_CRON_FORM}")
+    try:
+        first = next(CronSim(text, datetime.fromtimestamp(now, ZoneInfo("UTC"))), None)
+    except CronSimError as error:
+        raise ValueError(f"{text!r} has a {str(error).lower()}; {_CRON_FORM}") from None
+    if not first:
+        raise ValueError(f"{text!r} never comes; check its days and months")
+    return " ".join(fields)
+
+
+def parse_time(text: str, zone: str, now: float) -> float:
+    """An ISO time, which is in `zone` unless it has an offset, or + and a duration."""
+    text = text.strip()
+    time = now + parse_duration(text[1:]) if text.startswith("+") else _absolute(text, zone)
+    if time <= now:
+        raise ValueError(f"{text!r} has passed, as it is {local(now, zone)}; give a later time")
+    return time
+
+
+def _absolute(text: str, zone: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is not a time; write it like 2030-01-31T22:00 or +10m"
+        ) from None
+    if moment.year > _LAST_YEAR:
+        raise ValueError(f"{text!r} is too far off; give a year up to {_LAST_YEAR}")
+    moment = moment.replace(tzinfo=moment.tzinfo or ZoneInfo(zone))
+    if moment.utcoffset() != moment.replace(fold=1).utcoffset():
+        raise ValueError(
+            f"{text!r} is skipped or repeated in {zone}, as the clocks change; "
+            f"give its offset, like {moment.isoformat()}"
+        )
+    return moment.timestamp()
+
+
+@cache
+def _zones() -> dict[str, str]:
+    """`localtime` would mean something else to each leader."""
+    return {name.lower(): name for name in sorted(available_timezones() - {"localtime"})}

@@ -1,0 +1,94 @@
+"""`hold` and `release`, with the real leader."""
+
+import pytest
+
+from tests.support.builders import reasons
+
+HELD = "waiting for `release default.web`, as it is held"
+CHECK = {"test": "true", "interval": "1s", "start_period": "20s"}
+
+
+def web(image="v1", **keys):
+    return {"name": "web", "image": image, "instances": 2, "healthcheck": CHECK} | keys
+
+
+def held(sim, *services, **top):
+    sim.apply(*services, **top)
+    sim.run(2)
+    sim.operator.command("hold", ["web"])
+    return sim.containers("web")
+
+
+def release(sim, seconds=5):
+    sim.operator.command("release", ["web"])
+    sim.run(seconds)
+
+
+def test_nothing_is_placed_or_updated_until_it_is_released(sim):
+    policy = {"deadline": "30s", "failure_action": "rollback"}
+    before = held(sim, web(update_config=policy))
+    sim.apply(web("v2", instances=3, update_config=policy))
+    sim.run(100, tick=20)
+    assert (sim.containers("web"), reasons(sim.snapshot(), "web")[2]) == (before, HELD)
+    release(sim)
+    assert (sim.images("web"), sim.jobs()) == (["v2"] * 3, [("rollout", "done")])
+
+
+@pytest.mark.parametrize("standby", [False, True])
+def test_a_lost_instance_is_repaired_only_on_release(sim, standby):
+    held(sim, web(instances=1, standby=standby))
+    sim.kill_agent("a")
+    sim.run(600, tick=100)
+    assert (sim.placed("web"), reasons(sim.snapshot(), "web")) == ([(0, "a")], {0: HELD})
+    release(sim)
+    assert (0, "b") in sim.placed("web")
+
+
+def test_it_can_still_be_scaled_down_stopped_and_removed(sim):
+    held(sim, web())
+    sim.operator.scale("web", 1)
+    sim.run(2)
+    assert sim.healthy("web") == 1
+    for verb in ("stop", "start", "remove"):
+        sim.operator.command(verb, ["web"])
+        sim.run(2)
+        assert sim.healthy("web") == 0
+    assert sim.services() == {}
+
+
+def test_a_drain_names_the_hold_and_goes_on_after_it(sim):
+    before = held(sim, web())
+    job = sim.drain("a")["job"]
+    sim.run(3)
+    assert "its service is held" in sim.job(job)["blocked"][0]["reason"]
+    assert sim.containers("web") == before
+    release(sim)
+    assert sim.job(job)["state"] == "done"
+
+
+def test_it_keeps_no_start_level_and_no_slot_from_others(sim):
+    sim.operator.configure({"max-running-jobs": 1})
+    held(sim, web(start_level=1), web(name="api"))
+    sim.apply(web("v2", instances=3, start_level=1))
+    sim.run(1)
+    sim.apply(web("v2", name="api", instances=3))
+    sim.run(5)
+    assert (sim.images("web"), sim.images("api")) == (["v1"] * 2, ["v2"] * 3)
+
+
+@pytest.mark.parametrize("order", ["stop-first", "start-first"])
+@pytest.mark.parametrize("turns", range(1, 9))
+def test_a_hold_in_the_middle_of_a_replacement_leaves_no_instance_down(sim, order, turns):
+    sim.behave("v2", healthy_after=2)
+    sim.apply(web(update_config={"order": order}))
+    sim.run(1)
+    sim.apply(web("v2", update_config={"order": order}))
+    for _ in range(turns):
+        sim.turn()
+    sim.operator.command("hold", ["web"])
+    sim.change_leader()
+    sim.run(6, tick=2)
+    assert sim.healthy("web") == 2
+    assert "v1" in sim.images("web")
+    release(sim, 10)
+    assert sim.images("web") == ["v2"] * 2

@@ -1,0 +1,271 @@
+"""Schedules, with the real leader."""
+
+from contextlib import suppress
+from datetime import datetime
+
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.agent import commanding
+from serviced_sched.api import filters, schedules
+from serviced_sched.api.jobs import cancel
+from serviced_sched.api.operations import Change
+from serviced_sched.model.access import Token
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.job import Filter
+from serviced_sched.store.election import Term
+from serviced_sched.store.interface import StoreUnavailable
+from tests.support.builders import host
+
+DAY = 86400
+EACH_MINUTE = "* * * * *"
+WEB = {"name": "web", "instances": 2, "max_instances": 5}
+
+
+@pytest.fixture
+def shop(sim):
+    sim.now += -sim.now % DAY  # midnight
+    sim.apply(WEB)
+    sim.run(1)
+    return sim
+
+
+def add(sim, name, action, services=("web",), by=None, **keys):
+    operator = sim.operator.acting_for(by) if by else sim.operator
+    return schedules.add(operator, schedules.Wanted(name, action, services, **keys))
+
+
+def rows(sim):
+    return {row["id"]: row for row in schedules.schedules_report(sim.snapshot(), sim.now)}
+
+
+def outcome(sim, name="default.s"):
+    return "{outcome}: {message}".format(**rows(sim)[name])
+
+
+def after(sim, seconds):
+    """No leader runs meanwhile."""
+    sim.now += seconds
+    sim.run(2)
+
+
+def web(sim):
+    return sim.snapshot().services["default.web"]
+
+
+def store(sim, *records, deletions=()):
+    sim.operator.commit(lambda *_: Change({}, records, (), deletions))
+
+
+def test_a_one_off_fires_at_its_time_and_is_forgotten_after_a_week(shop):
+    add(shop, "s", "scale", instances=4, at="+5s")
+    shop.run(4)
+    assert shop.healthy("web") == 2
+    shop.run(1)
+    assert (shop.healthy("web"), rows(shop)["default.s"]["next"]) == (4, None)
+    news = shop.events("operator")[-1]
+    assert (str(news), news.by) == ("scale default.web: to 4, by schedule default.s", "admin")
+    shop.operator.scale("web", 1)
+    after(shop, 6 * DAY)
+    assert (shop.healthy("web"), outcome(shop)) == (1, "fired: ")
+    after(shop, 2 * DAY)
+    assert rows(shop) == {}
+
+
+@pytest.mark.parametrize("lands", [True, False])
+def test_each_occurrence_fires_once_though_replies_are_lost(shop, monkeypatch, lands):
+    add(shop, "s", "restart", cron=EACH_MINUTE)
+    commit, faults = Term.commit, []
+
+    def unanswered(term, batch):
+        if not (faults and any(each.key.startswith("schedules/") for each in batch)):
+            return commit(term, batch)
+        if lands:
+            commit(term, batch)
+        raise faults.pop()
+
+    monkeypatch.setattr(Term, "commit", unanswered)
+    for minute in (1, 2, 3):
+        faults.append(StoreUnavailable("no reply"))
+        with pytest.raises(StoreUnavailable):
+            after(shop, 60)
+        if minute == 2:
+            shop.change_leader()
+        shop.run(5)
+        assert (web(shop).restarts, shop.jobs()) == (minute, [("restart", "done")] * minute)
+
+
+def test_an_operator_who_gets_in_first_loses_nothing(shop, monkeypatch):
+    add(shop, "s", "restart", at="+5s")
+    commit, counts = Term.commit, [3]
+
+    def overtaken(term, batch):
+        with suppress(IndexError):
+            shop.operator.scale("web", counts.pop())
+        commit(term, batch)
+
+    monkeypatch.setattr(Term, "commit", overtaken)
+    after(shop, 5)
+    assert (web(shop).restarts, web(shop).instances) == (1, 3)
+
+
+def test_a_clock_that_steps_back_repeats_nothing(shop):
+    add(shop, "s", "restart", cron=EACH_MINUTE)
+    after(shop, 60)
+    shop.run(10)
+    shop.now -= 30
+    shop.change_leader()
+    shop.run(60, tick=5)
+    assert web(shop).restarts == 1
+
+
+@pytest.mark.parametrize("eve", ["2027-03-28T00:00Z", "2027-10-31T00:00Z"])
+def test_a_time_that_is_skipped_or_repeated_fires_once(shop, eve):
+    shop.now = datetime.fromisoformat(eve).timestamp()
+    add(shop, "s", "restart", cron="30 2 * * *", timezone="Europe/Berlin")
+    for _ in range(9):
+        shop.change_leader()
+        after(shop, 1200)
+    assert web(shop).restarts == 1
+
+
+@pytest.mark.parametrize(("hours", "healthy"), [(12, 2), (23, 0)])
+def test_missed_occurrences_leave_what_the_latest_asked_for(shop, hours, healthy):
+    add(shop, "evening", "stop", cron="0 22 * * *")
+    add(shop, "morning", "start", cron="0 6 * * *")
+    before = shop.containers("web")
+    shop.change_leader()
+    after(shop, 3 * DAY + hours * 3600)
+    assert shop.containers("web") == before[:healthy]
+    assert len([e for e in shop.events("operator") if e.kind in ("start", "stop")]) <= 2
+
+
+def test_a_restart_that_is_hours_late_is_dropped(shop):
+    add(shop, "s", "restart", cron="0 3 * * *")
+    after(shop, 9 * 3600)
+    assert (outcome(shop), shop.jobs()) == ("missed: it would have been 6h late", [])
+
+
+def test_jobs_obey_filters_and_do_not_pile_up(simulate):
+    sim = simulate("a")
+    sim.apply(WEB | {"instances": 4})
+    sim.run(1)
+    sim.add_host(host("b"))
+    filters.add(sim.operator, Filter("", "pause"))
+    add(sim, "s", "restart", cron=EACH_MINUTE)
+    add(sim, "even", "rebalance", (), cron=EACH_MINUTE)
+    for _ in range(3):
+        after(sim, 60)
+    assert sim.jobs() == [("restart", "queued"), ("rebalance", "queued")]
+    assert outcome(sim) == "skipped: restart 1 is still open"
+    assert outcome(sim, "even") == "skipped: rebalance 2 is still open"
+    filters.remove(sim.operator, "1")
+    sim.run(8)
+    assert sim.jobs() == [("restart", "done"), ("rebalance", "done")]
+    assert sorted(name for _, name in sim.placed("web")) == ["a", "a", "b", "b"]
+
+
+def test_a_failure_changes_nothing_and_the_next_occurrence_is_tried(shop):
+    add(shop, "s", "restart", cron=EACH_MINUTE)
+    filters.add(shop.operator, Filter("", "reject"))
+    after(shop, 60)
+    assert outcome(shop).startswith("failed: filter 1 rejects the restart")
+    assert web(shop).restarts == 0
+    filters.remove(shop.operator, "1")
+    after(shop, 60)
+    assert outcome(shop) == "fired: as job 1"
+    shop.operator.command("remove", ["web"])
+    after(shop, 60)
+    assert outcome(shop) == "failed: no service named 'web'"
+
+
+def test_a_change_that_is_too_large_to_store_fails_alone(shop, monkeypatch):
+    shop.apply(*({"name": f"s{n}", "instances": 0} for n in range(40)))
+    add(shop, "s", "stop", (), app="default", at="+5s")
+    monkeypatch.setattr("serviced_sched.store.intents.MAX_COMMIT_BYTES", 10_000)
+    after(shop, 5)
+    assert "too many to store" in outcome(shop)
+    assert shop.healthy("web") == 2
+
+
+@pytest.mark.parametrize(("verb", "why"), [("stop", "stopped"), ("hold", "held")])
+def test_a_restart_leaves_alone_what_an_operator_has_set_aside(shop, verb, why):
+    add(shop, "s", "restart", at="+5s")
+    shop.operator.command(verb, ["web"])
+    after(shop, 5)
+    assert (outcome(shop), web(shop).restarts) == (f"skipped: web is {why}", 0)
+
+
+def test_a_restart_does_not_resume_a_cancelled_rollout(shop):
+    add(shop, "s", "restart", at="+5s")
+    cancel(shop.operator, shop.apply(WEB | {"image": "v2"})["jobs"][0])
+    shop.run(8)
+    assert outcome(shop) == "skipped: default.web is not fully updated"
+    assert shop.images("web") == ["web", "web"]
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (None, "was revoked"),
+        ({"expires": 1.0}, "has expired"),
+        ({"role": "viewer"}, "may no longer do this"),
+        ({"apps": ("other",)}, "may no longer do this"),
+    ],
+)
+def test_it_has_no_more_rights_than_its_token_until_another_adds_it(shop, change, fault):
+    token = Token("0", "ci", "operator", ("default",))
+    store(shop, token)
+    add(shop, "s", "restart", by=token, cron=EACH_MINUTE)
+    after(shop, 60)
+    assert (shop.snapshot().jobs["1"].by, shop.events("operator")[-1].by) == ("ci", "ci")
+    store(shop, replace(token, **change)) if change else store(shop, deletions=["tokens/ci"])
+    after(shop, 60)
+    assert outcome(shop).startswith(f"failed: its token ci {fault}")
+    add(shop, "s", "restart", cron=EACH_MINUTE)
+    after(shop, 60)
+    assert web(shop).restarts == 2
+
+
+def test_an_idle_leader_does_not_look_at_schedules(shop, monkeypatch):
+    add(shop, "s", "stop", cron="0 22 * * *")
+    shop.run(1)
+    monkeypatch.delattr(commanding, "following")
+    monkeypatch.delattr(commanding, "firing")
+    shop.operator.scale("web", 3)
+    shop.run(3)
+    assert shop.healthy("web") == 3
+
+
+def test_each_app_has_its_own_names_and_its_own_limit(shop, monkeypatch):
+    monkeypatch.setattr(schedules, "MAX_PER_APP", 1)
+    shop.apply(WEB, app="blog")
+    for app in ("default", "blog"):
+        add(shop, "s", "stop", app=app, at="+1h")
+    assert list(rows(shop)) == ["blog.s", "default.s"]
+    with pytest.raises(BadInput, match="remove it, or choose another name"):
+        add(shop, "s", "start", app="blog", at="+1h")
+    with pytest.raises(BadInput, match="app blog has 1 schedules already"):
+        add(shop, "t", "start", app="blog", at="+1h")
+    with pytest.raises(BadInput, match="for one app"):
+        add(shop, "t", "start", ["blog.web", "default.web"], at="+1h")
+
+
+def test_bad_input_names_the_fix_and_stores_nothing(shop):
+    for action, keys, fix in [
+        ("stop", {"cron": "61 * * * *"}, "bad minute; give minute, hour"),
+        ("stop", {"cron": "* * * * * *"}, "five fields"),
+        ("stop", {"cron": "0 0 31 2 *"}, "bad day-of-month"),
+        ("stop", {"cron": "0 0 */20 * 1#2"}, "never comes"),
+        ("stop", {"at": "+1h", "timezone": "Berlin"}, "did you mean Europe/Berlin"),
+        ("stop", {"at": "1970-01-02"}, "has passed"),
+        ("stop", {"at": "tomorrow"}, "write it like"),
+        ("stop", {}, "either --at or --cron"),
+        ("stop", {"at": "+1h", "services": ["wev"]}, "did you mean web"),
+        ("scale", {"at": "+1h"}, "--instances is needed"),
+        ("scale", {"at": "+1h", "instances": 6}, "max_instances is 5"),
+        ("rebalance", {"at": "+1h"}, "name no service"),
+    ]:
+        with pytest.raises(BadInput, match=fix):
+            add(shop, "s", action, **keys)
+    assert rows(shop) == {}

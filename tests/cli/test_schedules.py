@@ -1,0 +1,19 @@
+"""`schedule`, on a real cluster."""
+
+from tests.support.waiting import until
+
+
+def test_a_schedule_is_added_fires_is_listed_and_is_removed(app, live):
+    app.run(web={})
+    own = "--app", app.name
+    live.run("schedule", "create", "grow", "scale", "web", "--instances", 2, "--at", "+0.1s", *own)
+    when = "--cron", "0 22 * * *", "--timezone", "asia/tokyo"
+    assert live.run("schedule", "add", "night", "stop", *own, *when).out.count("22:00:00 JST") == 3
+    until(lambda: len(app.instances()) == 2)
+    rows = live.json("schedule", "list", *own)
+    assert [(row["name"], row["outcome"]) for row in rows] == [("grow", "fired"), ("night", None)]
+    saved = live.write("saved.yaml", live.run("snapshot").out)
+    assert live.json("schedule", "list", "--cluster", saved, *own)[1] == rows[1]
+    live.run("schedule", "remove", "night", *own)
+    live.run("schedule", "remove", app["grow"])
+    assert "no schedule named" in live.run("schedule", "remove", "grow", *own, status=2).err

@@ -8,8 +8,10 @@ from contextlib import suppress
 
 from serviced_sched import __version__
 from serviced_sched.agent import chores, tokens
+from serviced_sched.agent.copy_secrets import MaskedLogs
 from serviced_sched.agent.data_dir import DataDir
 from serviced_sched.agent.host_link import HostLink
+from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.leader import Leader
 from serviced_sched.agent.load_meter import LoadMeter
 from serviced_sched.agent.loop import Loop
@@ -37,6 +39,7 @@ class Agent:
         self.settings, self.store, self.store_name = settings, store, store_name
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
+        self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
         self.presence = Presence(
             run=secrets.token_hex(8),
@@ -96,14 +99,15 @@ class Agent:
         self.store.close()
         self._data_dir.close()
 
-    def find_copy(self, serial: int) -> tuple[Runtime, CopyRef] | None:
+    def find_copy(self, serial: int) -> tuple[MaskedLogs, CopyRef] | None:
         """Raises RuntimeDown if it may be in a runtime that does not answer."""
+        known = self.worker.secrets if self.worker else None
         if self.worker and (found := self.worker.find(serial)):
-            return found
+            return MaskedLogs(found[0], known), found[1]
         for runtime in self._runtimes.values():
             for copy in runtime.observe():
                 if copy.ref.serial == serial:
-                    return runtime, copy.ref
+                    return MaskedLogs(runtime, known), copy.ref
         return None
 
     @property
@@ -155,6 +159,7 @@ class Agent:
                 self._executor,
                 self._work.wake,
                 LoadMeter().revised,
+                self.keyring,
             )
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.host import Host
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.task import Task
 from serviced_sched.store import layout
 from serviced_sched.store.intents import version_after
@@ -33,6 +34,11 @@ class HostLink:
             return layout.decode(record.data, HostReport) if record else HostReport()
         except layout.CorruptRecord:
             return HostReport()
+
+    def secret(self, name: str) -> SealedSecret | None:
+        """As it is now. Any thread may ask."""
+        key = layout.key(layout.SECRETS, name)
+        return layout.fetch(self._store, key, SealedSecret, f"run `secret set {name}`")
 
     def receive(self) -> None:
         """A document that is missing, unreadable, older or another cluster's changes nothing."""

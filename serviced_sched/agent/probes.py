@@ -1,6 +1,7 @@
 """Runs one health check."""
 
 import socket
+from collections.abc import Callable
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from string import punctuation
@@ -10,8 +11,10 @@ from serviced_sched.model.task import HealthCheck
 from serviced_sched.runtime.interface import CopyRef, Runtime, RuntimeFailure
 
 
-def probe(runtime: Runtime, ref: CopyRef, check: HealthCheck) -> None:
-    """Raises RuntimeFailure, with the cause, unless the copy is healthy."""
+def probe(
+    runtime: Runtime, ref: CopyRef, check: HealthCheck, hide: Callable[[str], str] = str
+) -> None:
+    """Raises RuntimeFailure unless the copy is healthy. What the copy said goes through `hide`."""
     try:
         if check.http:
             address = runtime.address(ref, check.http.port)
@@ -26,8 +29,8 @@ def probe(runtime: Runtime, ref: CopyRef, check: HealthCheck) -> None:
             code, output = runtime.execute(ref, check.test, check.timeout)
             if code:
                 raise RuntimeFailure(
-                    f"exit code {code}" + (f": {output}" if output.strip() else "")
+                    f"exit code {code}" + (f": {hide(output)}" if output.strip() else "")
                 )
     except (OSError, HTTPException) as error:
         port = check.http.port if check.http else check.tcp
-        raise RuntimeFailure(f"port {port}: {error}") from error
+        raise RuntimeFailure(f"port {port}: {hide(str(error))}") from None

@@ -25,6 +25,7 @@ class Settings:
     roles: tuple[Role, ...] = ("scheduler", "worker")
     token: str = field(default="", repr=False)
     metrics_token: str = field(default="", repr=False)
+    secret_keys: tuple[str, ...] = field(default=(), repr=False)  # the first encrypts
     session_timeout: float = 10.0
     url: str = ""  # where other agents reach its API
     address: str = ""  # where its published ports are reached

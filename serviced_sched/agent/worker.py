@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from serviced_sched.agent import supervision
 from serviced_sched.agent.chores import Chores
+from serviced_sched.agent.copy_secrets import CopySecrets
 from serviced_sched.agent.copy_task import task_of
 from serviced_sched.agent.host_link import HostLink
+from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.probes import probe
 from serviced_sched.agent.supervision import Chore, Progress
 from serviced_sched.model.assignment import Copy
@@ -37,8 +39,10 @@ class Worker:
         executor: Executor,
         wake: Callable[[], None],
         revised_load: Callable[[float], float] = lambda reported: reported,
+        keyring: Keyring | None = None,
     ) -> None:
         self.registered = False
+        self.secrets = CopySecrets(keyring or Keyring((), host.name), link.secret)
         self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
         self._chores: Chores[Chore] = Chores(executor, wake)
         self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
@@ -66,6 +70,7 @@ class Worker:
                 self._link.receive()
         copies = {_ref(copy): copy for copy in self._link.document.copies}
         self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
+        self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
         # In this order, so that what is seen is never older than a chore that has ended.
         self._collect(copies, now)
         self._observe()
@@ -164,11 +169,24 @@ class Worker:
         if chore and runtime and not waits:
             # Replicas take turns, so that one image whose pull hangs ties up one thread.
             image = task.image if task and chore == "prepare" else ""
-            work = _work(chore, runtime, copy, task, self._host)
+            work = self._work(chore, runtime, copy, task, seen)
             if self._chores.begin(ref, chore, work, alone=image):
                 progress = supervision.chore_begun(progress, chore)
         self._progress[ref] = progress = supervision.dated(progress, now)
         return progress.report
+
+    def _work(
+        self, chore: Chore, runtime: Runtime, copy: Copy, task: Task | None, seen: Observed | None
+    ) -> Callable[[], None]:
+        ref = _ref(copy)
+        if chore not in ("prepare", "start"):
+            return partial(getattr(runtime, chore), ref)
+        assert task
+        if chore == "prepare":
+            return partial(runtime.prepare, task)
+        has_run = seen is not None and seen.state != "created"
+        # Within the chore, so that a missing card, disk or secret is reported as a failed start.
+        return lambda: self.secrets.start(runtime, ref, task_of(copy, task, self._host), has_run)
 
     def _begin_probes(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
         """The most overdue first, so that none starves when there are more than threads."""
@@ -179,7 +197,9 @@ class Worker:
             if not (due and task and task.healthcheck) or self._probes.doing(ref):
                 continue
             check = for_instance(task, ref.slot).healthcheck or task.healthcheck
-            if not self._probes.begin(ref, "probe", partial(probe, self._seen[ref][0], ref, check)):
+            runtime, _ = self._seen[ref]
+            hide = partial(self.secrets.hide, runtime, ref)
+            if not self._probes.begin(ref, "probe", partial(probe, runtime, ref, check, hide)):
                 self._probes_are_behind = True
                 return
             self._probed_run[ref] = progress.report.started_at
@@ -195,15 +215,3 @@ class Worker:
 
 def _ref(copy: Copy) -> CopyRef:
     return CopyRef(copy.service, copy.index, copy.serial)
-
-
-def _work(
-    chore: Chore, runtime: Runtime, copy: Copy, task: Task | None, host: Host
-) -> Callable[[], None]:
-    if chore not in ("prepare", "start"):
-        return partial(getattr(runtime, chore), _ref(copy))
-    assert task
-    if chore == "prepare":
-        return partial(runtime.prepare, task)
-    # Within the chore, so that a missing card or disk is reported as a failed start.
-    return lambda: runtime.start(_ref(copy), task_of(copy, task, host))

@@ -33,6 +33,7 @@ def agent(
     advertise: Annotated[_One, _flag("ADDR", "Where others reach this host.")] = None,
     publish: Annotated[_One, _flag("IP", "Bind published ports to this. Default: all.")] = None,
     token_file: Annotated[_One, _flag("FILE", "Holds the administrator's token.")] = None,
+    secret_key_file: Annotated[_One, _flag("FILE", "Holds the key that encrypts secrets.")] = None,
     data_dir: Annotated[_One, _flag("DIR", "Default: under XDG_DATA_HOME.")] = None,
     root: Annotated[_One, _flag("PATH", f"In ZooKeeper. Default: {DEFAULT_ROOT}.")] = None,
     session_timeout: Annotated[_One, _flag("S", "With ZooKeeper. Default: 10.")] = None,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
+from serviced_sched.agent.keyring import parse_keys
 from serviced_sched.agent.settings import Settings
 from serviced_sched.cli.device_settings import as_device_text, parse_devices
 from serviced_sched.cli.files import read_text, read_token
@@ -29,6 +30,7 @@ T = TypeVar("T")
 _LISTS = ("role", "runtime", "label", "device", "zookeeper")
 _PLURALS = {"devices": "device", "labels": "label", "roles": "role", "runtimes": "runtime"}
 _MIN_SESSION_TIMEOUT = 1.0
+_KEY_VARIABLE = "SERVICED_SCHED_SECRET_KEY"
 
 
 class _Given(NamedTuple):
@@ -46,6 +48,8 @@ class Sources:
         self._given = _from_file(config, list(flags)) if config else {}
         if os.environ.get("SERVICED_SCHED_TOKEN"):  # the environment outranks the file
             self._given.pop("token_file", None)
+        if os.environ.get(_KEY_VARIABLE):
+            self._given.pop("secret_key_file", None)
         for name, value in flags.items():
             variable = f"SERVICED_SCHED_{name.upper()}"
             if texts := [str(value)] if isinstance(value, str | bool) else value:
@@ -112,7 +116,17 @@ def settings_of(sources: Sources, listener: socket.socket) -> Settings:
         settings,
         token=_token(sources, required="scheduler" in settings.roles),
         metrics_token=sources.path("metrics_token_file", read_token) or "",
+        secret_keys=sources.path("secret_key_file", read_keys) or keys_in_environment(),
     )
+
+
+def read_keys(path: Path) -> tuple[str, ...]:
+    return parse_keys(read_text(path), str(path))
+
+
+def keys_in_environment() -> tuple[str, ...]:
+    text = os.environ.get(_KEY_VARIABLE)
+    return parse_keys(text, _KEY_VARIABLE) if text else ()
 
 
 def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port: int) -> Settings:

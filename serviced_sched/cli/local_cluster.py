@@ -12,9 +12,11 @@ from pathlib import Path
 import typer
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.keyring import new_key
 from serviced_sched.agent.settings import Settings
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.server import ApiServer
+from serviced_sched.cli.agent_settings import read_keys
 from serviced_sched.cli.definitions import DefinitionFiles
 from serviced_sched.cli.files import read_token, write_privately
 from serviced_sched.cli.options import parsed
@@ -56,6 +58,7 @@ def local_cluster(
     with ExitStack() as stack:
         database = stack.enter_context(closing(_open(folder)))
         token = _token(folder / "token")
+        secret_keys = _secret_keys(folder / "secret-key")
         front = parsed("listen", listen_on, listen)
         # Before any agent runs: a bad file then starts nothing, and a changed one nothing old.
         stored = _apply(database, wanted)
@@ -73,6 +76,7 @@ def local_cluster(
                 data_dir=folder,
                 roles=("scheduler", "worker") if number == 1 else ("worker",),
                 token=token,
+                secret_keys=secret_keys,
                 url=url_of(specific_host(listener) or _LOOPBACK, listener.getsockname()[1]),
                 address=_LOOPBACK,
                 publish_address=_LOOPBACK,
@@ -165,6 +169,12 @@ def _token(path: Path) -> str:
     if not path.exists():
         write_privately(path, secrets.token_hex(24).encode())
     return read_token(path)
+
+
+def _secret_keys(path: Path) -> tuple[str, ...]:
+    if not path.exists():
+        write_privately(path, f"{new_key()}\n".encode())
+    return read_keys(path)
 
 
 def _make_private_folder(path: Path) -> None:

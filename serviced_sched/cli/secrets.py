@@ -1,5 +1,169 @@
-"""Commands for secrets."""
+"""`secret`: values that services get by name, and that no command prints."""
 
+import sys
+from getpass import getpass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from serviced_sched.cli import tables
+from serviced_sched.cli.completion import app_names
+from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.groups import group
+from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.output import print_table, say, tell
+from serviced_sched.cli.reports import show
+from serviced_sched.client import Client
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.names import DEFAULT_APP, MAX_NAME_LENGTH, check_name
+from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE
+from serviced_sched.model.units import counted
 
-GROUP = group("secret", "Secrets.", {"list": lambda: None})
+_NO_ARGUMENT = "give the value on standard input or with --file, since others can see arguments"
+
+_Name = Annotated[
+    str, typer.Argument(metavar="[APP.]NAME", help=f"With no app, the app is `{DEFAULT_APP}`.")
+]
+_App = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The app it is for.", autocompletion=app_names)
+]
+
+
+def list_secrets(
+    app: _App = None,
+    output: Output = Format.table,
+    cluster: ClusterFile = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """List the secrets, and the services that use each."""
+    source = look_at(server, token_file, cluster)
+    if isinstance(source, Client):
+        rows = source.secrets()
+    else:
+        from serviced_sched.api.secrets import used_secrets_report
+
+        rows = source.ask(lambda snapshot, _: used_secrets_report(snapshot))
+    show([row for row in rows if app in (None, row["app"])], output, _print_secrets)
+
+
+def set_secret(
+    name: _Name,
+    # Taken only so that the refusal does not repeat it.
+    stray: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    app: _App = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--file", metavar="FILE", help="Holds the value. Default: standard input."),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if the agent lacks the stored secrets' key.")
+    ] = False,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Store a value, byte for byte, from standard input or a file."""
+    if "=" in name or stray not in (None, [], ["-"]):
+        raise BadInput(_NO_ARGUMENT)
+    app, name = _app_and_name(name, app)
+    client = connect(server, token_file)
+    value = _read_value(file, f"{app}.{name}")
+    row = client.set_secret(app, name, value, force=force)
+    if value.endswith(b"\n") and value.count(b"\n") == 1:
+        tell("warning", "the value ends with a newline, which is kept; `printf %s` adds none")
+    show(row, output, _print_outcome)
+
+
+def remove_secret(
+    name: _Name,
+    app: _App = None,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Remove a secret that no service uses."""
+    app, name = _app_and_name(name, app)
+    show(connect(server, token_file).remove_secret(app, name), output, _print_outcome)
+
+
+def make_key() -> None:
+    """Print a new key, for the agents' --secret-key-file."""
+    from serviced_sched.agent.keyring import new_key
+
+    say(new_key())
+
+
+def rekey(
+    output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+) -> None:
+    """Encrypt every secret with the first of the agent's keys."""
+    show(connect(server, token_file).rekey_secrets(), output, _print_rekeyed)
+
+
+def _app_and_name(text: str, app: str | None) -> tuple[str, str]:
+    prefix, dot, name = text.rpartition(".")
+    try:
+        found = check_name(prefix if dot else DEFAULT_APP if app is None else app), check_name(name)
+    except ValueError:  # it is not quoted, as it may be the value
+        raise BadInput(
+            f"name the secret as NAME or APP.NAME, each up to {MAX_NAME_LENGTH} letters, digits, "
+            "- and _, starting with a letter or digit"
+        ) from None
+    if app not in (None, found[0]):
+        raise BadInput(f"{text} is not in app {app}; name the app once, and use no other dot")
+    return found
+
+
+def _read_value(file: Path | None, secret: str) -> bytes:
+    try:
+        if file and str(file) != "-":
+            with file.open("rb") as source:
+                value = source.read(MAX_SECRET_BYTES + 1)
+        elif sys.stdin and sys.stdin.isatty():
+            value = getpass(f"Value of {secret}: ").encode(errors="surrogateescape")
+        else:
+            value = sys.stdin.buffer.read(MAX_SECRET_BYTES + 1) if sys.stdin else b""
+    except EOFError:
+        value = b""
+    except OSError as error:
+        raise BadInput(f"{file or 'standard input'}: cannot be read: {error.strerror}") from None
+    if not value:
+        raise BadInput("the value is empty; give it on standard input or with --file")
+    if len(value) > MAX_SECRET_BYTES:
+        raise BadInput(TOO_LARGE)
+    return value
+
+
+def _print_outcome(row: Any) -> None:
+    say(f"Secret {row['app']}.{row['name']} {row['outcome']}.")
+    if row["outcome"] == "changed" and row["services"]:
+        say(f"Instances keep the old value until `restart {' '.join(row['services'])}`.")
+
+
+def _print_rekeyed(report: Any) -> None:
+    count = counted(report["encrypted"], "secret")
+    say(f"Encrypted {count} anew. Every secret now has key {report['key_id']}.")
+
+
+def _print_secrets(rows: Any) -> None:
+    def cells(row: Any) -> tuple[object, ...]:
+        times = (tables.local_time(row[key]) for key in ("created", "updated"))
+        return row["app"], row["name"], *times, row["key_id"], ", ".join(row["services"])
+
+    print_table(("APP", "NAME", "CREATED", "UPDATED", "KEY", "USED BY"), map(cells, rows))
+
+
+GROUP = group(
+    "secret",
+    "Store values that services get as files or variables.",
+    {
+        "list": list_secrets,
+        "set": set_secret,
+        "remove": remove_secret,
+        "keygen": make_key,
+        "rekey": rekey,
+    },
+)
+GROUP.command("create", help="The same as `set`.")(set_secret)

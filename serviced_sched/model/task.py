@@ -109,6 +109,8 @@ class Task(Value, frozen=True):
     init: bool = True  # lets a plain command obey SIGTERM; off where it must be process 1
     templated: bool = False  # its texts hold placeholders for the instance's index
     secrets: tuple[SecretUse, ...] = ()
+    # Set only by a worker, for a copy's first start: the secrets' values, by name.
+    revealed: dict[str, bytes] = msgspec.field(default_factory=dict)
     privileged: bool = False
     network_mode: Literal["bridge", "host"] = "bridge"
     cap_add: tuple[str, ...] = ()

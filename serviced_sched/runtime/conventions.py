@@ -1,6 +1,9 @@
 """What the runtimes do alike, so that a service behaves the same under either."""
 
+from typing import NamedTuple
+
 from serviced_sched.model.devices import Device
+from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 
 LOG_FILE_BYTES = 10 * 1024**2
@@ -29,6 +32,45 @@ class CommandOutput:
             self.add(b"\n")
         self.add(f"timed out after {timeout:g}s".encode())
         return self.exited(TIMED_OUT)
+
+
+class File(NamedTuple):
+    target: str
+    content: bytes
+    mode: int
+    uid: int
+    gid: int
+
+
+def files_of(task: Task) -> list[File]:
+    """Its config files and its secrets' files."""
+    configs = [File(c.target, c.content.encode(), c.mode, c.uid, c.gid) for c in task.configs]
+    uses = (use for use in task.secrets if use.target)
+    return configs + [File(u.target, _revealed(task, u.source), u.mode, u.uid, u.gid) for u in uses]
+
+
+def secret_variables(task: Task) -> dict[str, str]:
+    variables = {}
+    for use in (use for use in task.secrets if use.environment):
+        value = _revealed(task, use.source)
+        variables[use.environment] = text = value.decode(errors="replace")
+        if "\0" in text or text.encode() != value:
+            raise RuntimeFailure(
+                f"secret {use.source} is not UTF-8 text, so {use.environment} cannot hold it; "
+                "deliver it as a file, or set it again"
+            )
+    return variables
+
+
+def _revealed(task: Task, name: str) -> bytes:
+    if name not in task.revealed:
+        raise RuntimeFailure(f"the copy has lost secret {name}; restart the service")
+    return task.revealed[name]
+
+
+def reachable(bound: str) -> str:
+    """Where this host reaches what listens on that address."""
+    return {ALL_IPV4_ADDRESSES: "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(bound, bound)
 
 
 def driver_id(device: Device) -> str:

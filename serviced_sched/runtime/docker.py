@@ -9,18 +9,27 @@ from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from serviced_sched.model.task import Task
-from serviced_sched.runtime.conventions import HEARTBEAT_SECONDS, no_such_copy, not_running
+from serviced_sched.runtime.conventions import (
+    HEARTBEAT_SECONDS,
+    File,
+    files_of,
+    no_such_copy,
+    not_running,
+    reachable,
+)
 from serviced_sched.runtime.docker_container import (
     Document,
     Owner,
-    config_archive,
     container_config,
+    file_archive,
     observed,
+    on_host_network,
 )
 from serviced_sched.runtime.docker_disks import prepare_disks
 from serviced_sched.runtime.docker_engine import Engine
 from serviced_sched.runtime.docker_exec import Executor
 from serviced_sched.runtime.docker_images import fetch_image, missing_image
+from serviced_sched.runtime.docker_secrets import given_secrets
 from serviced_sched.runtime.docker_streams import with_heartbeat
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 
@@ -63,8 +72,8 @@ class DockerRuntime:
             if copy.state in ("running", "paused"):
                 return
             # Also when it was found: its maker may have died before the files were in.
-            if copy.state == "created" and task.configs:
-                self._copy_configs(copy.id, task)
+            if copy.state == "created" and (files := files_of(task)):
+                self._copy_files(copy.id, files)
             try:
                 api.start(copy.id)
             finally:
@@ -103,10 +112,19 @@ class DockerRuntime:
             container = self._get(api, ref)
         if not container["State"]["Running"]:
             raise not_running(ref)
+        if on_host_network(container):
+            ports = observed(ref, container).endpoints
+            bound = (p.host_ip for p in ports if (p.target, p.protocol) == (target, "tcp"))
+            return reachable(next(bound, "")), target
         for network in container["NetworkSettings"]["Networks"].values():
             if network["IPAddress"]:
                 return network["IPAddress"], target
         raise RuntimeFailure("the container has no IP address; check Docker's bridge network")
+
+    def secrets(self, ref: CopyRef) -> list[bytes]:
+        with self._engine.session("find what to mask in the container's output") as api:
+            container = self._find(api, ref)
+            return given_secrets(api, container) if container else []
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         with self._engine.session("read the container's log") as api:
@@ -175,11 +193,11 @@ class DockerRuntime:
                 )
             time.sleep(_RETRY_SECONDS)
 
-    def _copy_configs(self, container: str, task: Task) -> None:
+    def _copy_files(self, container: str, files: list[File]) -> None:
         with self._engine.session("copy the config files") as api:
             # Or Docker would delete a folder that stands at a file's target, even in a mount.
             api.params = {"noOverwriteDirNonDir": "true"}
-            api.put_archive(container, "/", config_archive(task.configs))
+            api.put_archive(container, "/", file_archive(files))
 
 
 def _inspect(api: APIClient, container: str) -> Document:

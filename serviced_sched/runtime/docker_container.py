@@ -6,24 +6,30 @@ import shlex
 import tarfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from serviced_sched.model.devices import Device
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import Endpoint
-from serviced_sched.model.task import Command, ConfigFile, Limits, Task, Volume
+from serviced_sched.model.task import Command, HostDevice, Limits, SecretUse, Task, Volume
 from serviced_sched.model.units import MILLICORES
 from serviced_sched.runtime.conventions import (
     ALL_IPV4_ADDRESSES,
     LOG_FILE_BYTES,
     LOG_FILES,
+    File,
     driver_id,
+    secret_variables,
 )
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeFailure
 
 Document = dict[str, Any]
+T = TypeVar("T")
 
 _PREFIX = "serviced-sched"
 _LEAST_MILLICORES = 10  # the kernel refuses a smaller quota
@@ -72,21 +78,22 @@ def container_config(
     """The body of a request to create the copy's container."""
     app, _ = split_key(ref.service)
     bindings: dict[str, list[Document]] = {}
-    for port in task.ports:
+    for port in () if task.network_mode == "host" else task.ports:
         bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
             {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
         )
     # Only the older syntax makes a missing source, and it cannot hold a colon.
     made = [v for v in task.volumes if v.create and ":" not in v.source + v.target]
+    environment = task.environment | secret_variables(task)
     return {
         "Image": task.image,
         "Cmd": _words(task.command) or None,
         # One empty word is Docker's way to say "no entrypoint".
         "Entrypoint": None if task.entrypoint is None else _words(task.entrypoint) or [""],
-        "Env": [f"{name}={value}" for name, value in task.environment.items()],
+        "Env": [f"{name}={value}" for name, value in environment.items()],
         "User": task.user,
         "WorkingDir": task.working_dir,
-        "Labels": task.labels | owner.labels(ref),
+        "Labels": task.labels | _notes(task) | owner.labels(ref),
         "ExposedPorts": {port: {} for port in bindings},
         "StopSignal": task.stop_signal or None,
         "StopTimeout": ceil(task.stop_grace_period),
@@ -100,22 +107,22 @@ def container_config(
                 "Type": "json-file",
                 "Config": {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)},
             },
-            **_devices(task.granted),
+            **_access(task),
+            **_devices(task.granted, task.host_devices),
             **_resources(task.limits or Limits(), engine_cores),
         },
     }
 
 
-def config_archive(configs: tuple[ConfigFile, ...]) -> bytes:
+def file_archive(files: list[File]) -> bytes:
     """Holds no folders: Docker makes the missing ones, and would reset the mode of any listed."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for config in configs:
-            content = config.content.encode()
-            entry = tarfile.TarInfo(posixpath.normpath(f"/{config.target}").lstrip("/"))
-            entry.size, entry.mtime = len(content), int(time.time())
-            entry.mode, entry.uid, entry.gid = config.mode, config.uid, config.gid
-            archive.addfile(entry, io.BytesIO(content))
+        for file in files:
+            entry = tarfile.TarInfo(posixpath.normpath(f"/{file.target}").lstrip("/"))
+            entry.size, entry.mtime = len(file.content), int(time.time())
+            entry.mode, entry.uid, entry.gid = file.mode, file.uid, file.gid
+            archive.addfile(entry, io.BytesIO(file.content))
     return buffer.getvalue()
 
 
@@ -144,6 +151,30 @@ def observed(ref: CopyRef, container: Document) -> Observed:
     )
 
 
+def secret_uses(container: Document) -> tuple[SecretUse, ...]:
+    return _noted(container, "secrets", tuple[SecretUse, ...])
+
+
+def on_host_network(container: Document) -> bool:
+    return bool(container["HostConfig"].get("NetworkMode") == "host")
+
+
+def _notes(task: Task) -> dict[str, str]:
+    """What a later agent needs to know, and Docker does not record."""
+    unmapped = task.ports if task.network_mode == "host" else ()
+    notes: dict[str, object] = {
+        "secrets": task.secrets,
+        "ports": [Endpoint(p.target, p.target, p.protocol, p.host_ip) for p in unmapped],
+    }
+    return _labels(**{k: msgspec.json.encode(note).decode() for k, note in notes.items() if note})
+
+
+def _noted(container: Document, key: str, kind: type[tuple[T, ...]]) -> tuple[T, ...]:
+    with suppress(KeyError, msgspec.DecodeError):  # an image can bring any label
+        return msgspec.json.decode(container["Config"]["Labels"][f"{_PREFIX}.{key}"], type=kind)
+    return ()
+
+
 def _labels(**values: str) -> dict[str, str]:
     return {f"{_PREFIX}.{key}": value for key, value in values.items()}
 
@@ -170,16 +201,29 @@ def _mount(host: str, app: str, volume: Volume) -> Document:
     }
 
 
-def _devices(granted: tuple[Device, ...]) -> Document:
+def _access(task: Task) -> Document:
+    asked = {
+        "Privileged": task.privileged,
+        "NetworkMode": "host" if task.network_mode == "host" else "",
+        "CapAdd": list(task.cap_add),
+        "CapDrop": list(task.cap_drop),
+    }
+    return {key: value for key, value in asked.items() if value}
+
+
+def _devices(granted: tuple[Device, ...], raw: tuple[HostDevice, ...]) -> Document:
     ids: dict[str, list[str]] = {}
     for device in granted:
         if not device.path:
             ids.setdefault(device.kind, []).append(driver_id(device))
     paths = dict.fromkeys(device.path for device in granted if device.path)
-    files = [{"PathOnHost": p, "PathInContainer": p, "CgroupPermissions": "rwm"} for p in paths]
+    files = [
+        {"PathOnHost": d.source, "PathInContainer": d.target, "CgroupPermissions": d.permissions}
+        for d in (*(HostDevice(path, path) for path in paths), *raw)
+    ]
     # Docker picks the driver by the capability, as for `--gpus`.
     requests = [{"DeviceIDs": cards, "Capabilities": [[kind]]} for kind, cards in ids.items()]
-    return {"Devices": files, "DeviceRequests": requests} if granted else {}
+    return {"Devices": files, "DeviceRequests": requests} if granted or raw else {}
 
 
 def _resources(limits: Limits, engine_cores: int) -> Document:
@@ -195,6 +239,8 @@ def _resources(limits: Limits, engine_cores: int) -> Document:
 
 
 def _endpoints(container: Document) -> tuple[Endpoint, ...]:
+    if on_host_network(container):
+        return _noted(container, "ports", tuple[Endpoint, ...])
     asked = container["HostConfig"]["PortBindings"] or {}
     endpoints = []
     for port, bindings in (container["NetworkSettings"]["Ports"] or {}).items():

@@ -47,7 +47,8 @@ class Runtime(Protocol):
     def start(self, ref: CopyRef, task: Task) -> None:
         """Create the copy if need be, then run it unless it runs or is paused. Never pulls.
 
-        A failure may leave the copy in the state `created`.
+        A failure may leave the copy in the state `created`. One that has run keeps its secrets,
+        so only until then does the task need their values.
         """
 
     def pause(self, ref: CopyRef) -> None:
@@ -70,6 +71,9 @@ class Runtime(Protocol):
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         """Where the agent reaches the TCP port that the task calls `target`."""
+
+    def secrets(self, ref: CopyRef) -> list[bytes]:
+        """The values that it was given and still has; none if it does not exist."""
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         """Its output, both streams, over all runs. Following ends when the run does.

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from serviced_sched.model.names import split_key
 from serviced_sched.model.task import Task
-from serviced_sched.runtime.conventions import ALL_IPV4_ADDRESSES, no_such_copy, not_running
+from serviced_sched.runtime.conventions import no_such_copy, not_running, reachable
 from serviced_sched.runtime.datastores import make_disk
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 from serviced_sched.runtime.process_copy import CopyFolder
@@ -19,7 +21,6 @@ from serviced_sched.runtime.process_ports import choose_endpoints
 from serviced_sched.runtime.process_root import build_root, make_passable
 
 _COPY_NAME = re.compile(r"(?P<service>.+)\.(?P<slot>[0-9]+)\.(?P<serial>[0-9]+)")
-_LOOPBACK_FOR = {ALL_IPV4_ADDRESSES: "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 
 # Local hosts share one machine's ports, and a chosen port looks free until its process listens.
 _choosing_ports = threading.Lock()
@@ -54,6 +55,10 @@ class ProcessRuntime:
             if copy.run() is None:
                 app, _ = split_key(ref.service)
                 build_root(copy.root, task, self._volumes / app, account)
+                if task.secrets:
+                    copy.save_secrets(task.revealed)
+            else:
+                task = replace(task, revealed=copy.secrets())
             with _choosing_ports:
                 previous = copy.launch()
                 endpoints = choose_endpoints(
@@ -97,7 +102,11 @@ class ProcessRuntime:
             ),
             (launch.bind_address, target),
         )
-        return _LOOPBACK_FOR.get(host, host), port
+        return reachable(host), port
+
+    def secrets(self, ref: CopyRef) -> list[bytes]:
+        with _failing_to("find what to mask in the process's output"):
+            return list(self._folder(ref).secrets().values())
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         with _failing_to("read the process's log"):

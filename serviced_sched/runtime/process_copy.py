@@ -24,6 +24,7 @@ from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.process_launch import Launch, base_environment
 from serviced_sched.runtime.process_root import delete_tree
 
+_SECRETS_FILE = "secrets.json"
 _ANSWER_SECONDS = 30
 _CLOCK_SLACK_SECONDS = 2  # the system gives its boot time in whole seconds
 
@@ -53,10 +54,17 @@ class CopyFolder:
             return None
 
     def save_launch(self, launch: Launch) -> None:
-        draft = self.path / f"{supervisor.LAUNCH_FILE}.new"
-        draft.touch(0o600)  # it holds the task's environment
-        draft.write_bytes(msgspec.json.encode(launch))
-        draft.replace(self.path / supervisor.LAUNCH_FILE)
+        self._save_privately(supervisor.LAUNCH_FILE, launch)  # it holds the task's environment
+
+    def secrets(self) -> dict[str, bytes]:
+        try:
+            content = (self.path / _SECRETS_FILE).read_bytes()
+            return msgspec.json.decode(content, type=dict[str, bytes])
+        except (FileNotFoundError, msgspec.DecodeError):
+            return {}
+
+    def save_secrets(self, values: dict[str, bytes]) -> None:
+        self._save_privately(_SECRETS_FILE, values)
 
     def run(self) -> Run | None:
         """None if it never ran. A run that has lost its supervisor is ended here."""
@@ -116,6 +124,12 @@ class CopyFolder:
     def delete(self) -> None:
         delete_tree(self.root)  # first, so that the copy keeps its record if this fails
         delete_tree(self.path)
+
+    def _save_privately(self, name: str, value: object) -> None:
+        draft = self.path / f"{name}.new"
+        draft.touch(0o600)
+        draft.write_bytes(msgspec.json.encode(value))
+        draft.replace(self.path / name)
 
     def _state(self) -> str:
         run = self.run()

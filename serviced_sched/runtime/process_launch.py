@@ -16,6 +16,7 @@ from serviced_sched.runtime.conventions import (
     LOG_FILE_BYTES,
     LOG_FILES,
     driver_id,
+    secret_variables,
 )
 from serviced_sched.runtime.interface import RuntimeFailure
 
@@ -68,7 +69,7 @@ def launch_for(
     environment = base_environment()
     if account:
         environment["HOME"] = account.home
-    environment |= task.environment
+    environment |= task.environment | secret_variables(task)
     environment |= {f"SERVICED_SCHED_PORT_{e.target}": str(e.published) for e in endpoints}
     environment |= {"SERVICED_SCHED_BIND": bind_address, "SERVICED_SCHED_DIR": str(root)}
     if gpus := [driver_id(device) for device in task.granted if device.kind == "gpu"]:

@@ -1,4 +1,4 @@
-"""A process's private root folder, with its config files and the links to its volumes."""
+"""A process's private root folder, with its files and the links to its volumes."""
 
 import os
 import posixpath
@@ -8,7 +8,8 @@ from itertools import permutations
 from pathlib import Path
 
 from serviced_sched.model.names import check_name
-from serviced_sched.model.task import ConfigFile, Task, Volume
+from serviced_sched.model.task import Task, Volume
+from serviced_sched.runtime.conventions import File, files_of
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.process_launch import Account
 
@@ -18,8 +19,8 @@ def build_root(root: Path, task: Task, app_volumes: Path, account: Account | Non
     _refuse_nesting(root, task)
     delete_tree(root)
     _make_private(root, account)
-    for config in task.configs:
-        _write_config(_place(root, config.target, account), config)
+    for file in files_of(task):
+        _write_file(_place(root, file.target, account), file)
     for volume in task.volumes:
         _place(root, volume.target, account).symlink_to(_source(volume, app_volumes, account))
 
@@ -54,7 +55,7 @@ def _beneath(root: Path, target: str) -> Path:
 
 def _refuse_nesting(root: Path, task: Task) -> None:
     """What is put beneath a link would land outside the root."""
-    targets = [volume.target for volume in task.volumes] + [file.target for file in task.configs]
+    targets = [volume.target for volume in task.volumes] + [file.target for file in files_of(task)]
     for inner, outer in permutations(targets, 2):
         if _beneath(root, inner).is_relative_to(_beneath(root, outer)):
             raise RuntimeFailure(
@@ -76,17 +77,17 @@ def _make_private(folder: Path, account: Account | None) -> None:
             os.chown(folder, account.uid, account.gid)
 
 
-def _write_config(path: Path, config: ConfigFile) -> None:
-    path.write_bytes(config.content.encode())
+def _write_file(path: Path, file: File) -> None:
+    path.write_bytes(file.content)
     try:
         # Zero is the default, and here means the agent's own.
-        os.chown(path, config.uid or -1, config.gid or -1)
+        os.chown(path, file.uid or -1, file.gid or -1)
     except PermissionError as error:
         raise RuntimeFailure(
-            f"cannot give {config.target} to {config.uid}:{config.gid}: "
+            f"cannot give {file.target} to {file.uid}:{file.gid}: "
             "only an agent that runs as root can"
         ) from error
-    path.chmod(config.mode)
+    path.chmod(file.mode)
 
 
 def _source(volume: Volume, app_volumes: Path, account: Account | None) -> Path:

@@ -137,6 +137,10 @@ class FakeRuntime:
             raise not_running(ref)
         return "127.0.0.1", 0
 
+    def secrets(self, ref):
+        self._answer()
+        return list(self._copies[ref].task.revealed.values()) if ref in self._copies else []
+
     def logs(self, ref, tail, follow):
         copy = self._copy(ref)
         lines = bytes(copy.log).splitlines(keepends=True)

@@ -1,0 +1,146 @@
+"""Secrets, as JSON and as requests. Nothing here returns or quotes a value.
+
+`Operations.commit` holds the mirror while it asks for a decision, so a decision may read it.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from serviced_sched.agent.keyring import Keyring
+from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.views import Json
+from serviced_sched.model.errors import BadInput, Blocked, NotFound, Problem, did_you_mean
+from serviced_sched.model.events import Event
+from serviced_sched.model.names import check_name, service_key, split_key
+from serviced_sched.model.secret import (
+    MAX_SECRET_BYTES,
+    TOO_LARGE,
+    SealedSecret,
+    users_of_secrets,
+)
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.store import layout
+from serviced_sched.store.mirror import Mirror
+
+_RESEALED_AT_ONCE = layout.BATCH_BYTES // MAX_SECRET_BYTES
+
+
+def secrets_report(mirror: Mirror) -> list[Json]:
+    with mirror.current():
+        return _rows(mirror.secrets, mirror.snapshot, mirror.secrets)
+
+
+def used_secrets_report(snapshot: Snapshot) -> list[Json]:
+    """For a snapshot file, which holds only the names that its services use."""
+    return _rows(users_of_secrets(snapshot.services.values()), snapshot, {})
+
+
+def store(
+    operations: Operations,
+    mirror: Mirror,
+    keyring: Keyring,
+    app: str,
+    name: str,
+    value: bytes,
+    force: bool = False,
+) -> Json:
+    key = _checked_key(app, name)
+    if not value:
+        raise BadInput(Problem("is empty; give the secret a value", "value"))
+    if len(value) > MAX_SECRET_BYTES:
+        raise BadInput(Problem(TOO_LARGE, "value"))
+    sealed = keyring.seal(app, name, value)
+
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        if not force:
+            _check_same_keys(keyring, mirror.secrets.values())
+        old = mirror.secrets.get(key)
+        new = replace(sealed, created=old.created if old else now, updated=now)
+        outcome = "changed" if old else "created"
+        [row] = _rows([key], snapshot, {key: new})
+        return Change(row | {"outcome": outcome}, [new], [_event(now, key, outcome)])
+
+    return operations.commit(decide)
+
+
+def remove(operations: Operations, mirror: Mirror, app: str, name: str) -> Json:
+    key = _checked_key(app, name)
+    record = layout.key(layout.SECRETS, key)
+
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        if record not in mirror.versions:  # one that is unreadable can go too
+            own = (other for other in mirror.secrets if split_key(other)[0] == app)
+            hint = did_you_mean(key, own) or "; `secret list` shows them"
+            raise NotFound(f"no secret named {key}{hint}")
+        [row] = _rows([key], snapshot, mirror.secrets)
+        if users := row["services"]:
+            raise Blocked(
+                f"secret {key} is used by {', '.join(users)}; "
+                "remove it from their definitions first, or remove them"
+            )
+        return Change(row | {"outcome": "removed"}, [], [_event(now, key, "removed")], [record])
+
+    return operations.commit(decide)
+
+
+def rekey(operations: Operations, mirror: Mirror, keyring: Keyring) -> Json:
+    """A few in each commit, so any number fit. Cut short, it loses nothing and can be repeated."""
+    key_id = keyring.sealing_id
+
+    def decide(_snapshot: Snapshot, now: float) -> Change:
+        _check_same_keys(keyring, mirror.secrets.values())
+        behind = sorted(key for key, old in mirror.secrets.items() if old.key_id != key_id)
+        records = []
+        for key in behind[:_RESEALED_AT_ONCE]:
+            old = mirror.secrets[key]
+            new = keyring.seal(*split_key(key), keyring.open(key, old))
+            records.append(replace(new, created=old.created, updated=old.updated))
+        events = [_event(now, new.key, f"encrypted with key {key_id}") for new in records]
+        return Change({"count": len(records)}, records, events)
+
+    total = 0
+    while count := operations.commit(decide)["count"]:
+        total += count
+    return {"key_id": key_id, "encrypted": total}
+
+
+def _check_same_keys(keyring: Keyring, stored: Iterable[SealedSecret]) -> None:
+    """The message names no secret, as that may be another app's."""
+    if lacking := sorted({sealed.key_id for sealed in stored} - keyring.ids):
+        raise Blocked(
+            f"the stored secrets need key {', '.join(lacking)}, which agent {keyring.agent} "
+            "lacks; restart it with the cluster's --secret-key-file. If that key is lost, "
+            "set each secret again with --force"
+        )
+
+
+def _checked_key(app: str, name: str) -> str:
+    try:
+        return service_key(check_name(app), check_name(name))
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def _event(now: float, key: str, outcome: str) -> Event:
+    return Event(now, "secret", f"{key} {outcome}")
+
+
+def _rows(
+    keys: Iterable[str], snapshot: Snapshot, stored: Mapping[str, SealedSecret]
+) -> list[Json]:
+    users = users_of_secrets(snapshot.services.values())
+    rows = []
+    for key in sorted(keys):
+        (app, name), sealed = split_key(key), stored.get(key)
+        rows.append(
+            {
+                "app": app,
+                "name": name,
+                "created": sealed.created if sealed else None,
+                "updated": sealed.updated if sealed else None,
+                "key_id": sealed.key_id if sealed else None,
+                "services": users.get(key, []),
+            }
+        )
+    return rows

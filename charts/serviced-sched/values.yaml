@@ -22,13 +22,15 @@ agent:
   logLevel: info
 
 auth:
-  # With no name, the chart makes both tokens and keeps them over upgrades. That takes `lookup`,
-  # so name a Secret if you deploy through `helm template`, as Argo CD does.
+  # With no name, the chart makes both tokens and the secrets' key, and keeps them over upgrades.
+  # That takes `lookup`, so name a Secret if you deploy through `helm template`, as Argo CD does.
   existingSecret:
     name: ""
     tokenKey: token
     # A token that opens only /metrics. Optional, unless serviceMonitor.enabled is set.
     metricsTokenKey: ""
+    # The key that encrypts services' secrets. Without it, none can be stored.
+    secretKeyKey: ""
 
 scheduler:
   replicas: 2

@@ -4,6 +4,7 @@ name: serviced-sched-trial
 
 x-settings: &settings
   SERVICED_SCHED_TOKEN: ${SERVICED_SCHED_TOKEN:?set it to the output of openssl rand -hex 24}
+  SERVICED_SCHED_SECRET_KEY: ${SERVICED_SCHED_SECRET_KEY:-} # only secrets need it
   SERVICED_SCHED_ZOOKEEPER: 127.0.0.1:${TRIAL_ZOOKEEPER_PORT:-2181}
   SERVICED_SCHED_SESSION_TIMEOUT: 6s
   SERVICED_SCHED_PUBLISH: 127.0.0.1

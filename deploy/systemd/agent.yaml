@@ -14,6 +14,10 @@ listen:
 # The administrator's token, the same on every scheduler. Remove this line on a mere worker.
 token-file: /etc/serviced-sched/token
 
+# The key that encrypts services' secrets, the same on every host. `serviced-sched secret keygen`
+# makes one. Without it, no secret can be stored or used here.
+#secret-key-file: /etc/serviced-sched/secret-key
+
 # The unit's StateDirectory.
 data-dir: /var/lib/serviced-sched
 

@@ -58,11 +58,12 @@ class Release:
         self.rendered = self.client = self.members = None
 
     def render(self, values):
-        """Further values. The tokens stay, as `lookup` would keep them."""
+        """Further values. The tokens and the key stay, as `lookup` would keep them."""
         self._values |= values
         before, self.rendered = self.rendered, self._helm.render(self._values)
         if before:
-            self.rendered.part("Secret", "tokens").update(before.part("Secret", "tokens"))
+            for name in ("tokens", "secret-key"):
+                self.rendered.part("Secret", name).update(before.part("Secret", name))
 
     def token(self, key):
         return base64.b64decode(self.rendered.part("Secret", "tokens")["data"][key]).decode()

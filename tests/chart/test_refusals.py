@@ -45,6 +45,11 @@ BAD_TOGETHER = [
     ),
     (MODES["dind"] | {"workers.dind.extraArgs": ["-Htcp://127.0.0.1"]}, "workers.dind.extraArgs"),
     ({"scheduler.extraEnv": [{"name": "SERVICED_SCHED_NAME"}]}, "scheduler.extraEnv"),
+    ({"auth.existingSecret.secretKeyKey": "key"}, "auth.existingSecret.name"),
+    (
+        {"auth.existingSecret": {"name": "mine", "secretKeyKey": "token"}},
+        "auth.existingSecret.secretKeyKey",
+    ),
     ({"auth.existingSecret.tokenKey": "admin"}, "auth.existingSecret.name"),
     ({"auth.existingSecret.name": "demo-serviced-sched-tokens"}, "auth.existingSecret.name"),
     (EXTRAS | {"auth.existingSecret.name": "mine"}, "auth.existingSecret.metricsTokenKey"),

@@ -12,7 +12,7 @@ from tests.chart.helm import EXTRAS, MODES, OWN_ENSEMBLE, OWN_SECRET, PREFIX, RE
 from tests.support.kubernetes import RESOURCES, api_server
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
-TOKENS = f"{PREFIX}-tokens"
+TOKENS, KEY = f"{PREFIX}-tokens", f"{PREFIX}-secret-key"
 DEFINITIONS = {"definitions.files": {"shop": "services: [{name: web, image: web}]"}}
 TIME = "2030-01-01T00:00:00Z"
 
@@ -78,13 +78,17 @@ def test_the_defaults_install_as_restricted_pods_and_an_upgrade_changes_nothing(
     }
     assert [namespace.refusal_of(workload) for workload in installed.values()] == [None, None]
     assert len({base64.b64decode(token) for token in tokens.values()}) == 2
+    key = namespace.get("Secret", KEY)["data"]
 
     helm.deploy()
+    assert namespace.get("Secret", KEY)["data"] == key
     assert namespace.get("Secret", TOKENS)["data"] == tokens
     assert not restarted(installed, namespace)
 
     helm.run("uninstall", RELEASE)
-    assert not contents(namespace)
+    assert contents(namespace) == {("Secret", KEY)}
+    helm.deploy()
+    assert namespace.get("Secret", KEY)["data"] == key
 
 
 @pytest.mark.full

@@ -59,6 +59,29 @@ def test_no_pod_gets_service_variables_or_an_api_token_and_no_worker_the_tokens(
         assert (f"{PREFIX}-tokens" in json.dumps(pod)) == (name not in ("worker", "zookeeper"))
 
 
+@pytest.mark.parametrize(
+    ("own", "source"),
+    [
+        ({}, (f"{PREFIX}-secret-key", "secret-key")),
+        ({"name": "mine", "secretKeyKey": "k"}, ("mine", "k")),
+        ({"name": "mine"}, None),
+    ],
+    ids=["generated", "own", "none"],
+)
+def test_agents_alone_get_the_key_to_secrets(helm, own, source):
+    rendered = helm.render(MODES["dind"] | DEFINITIONS | {"auth.existingSecret": own})
+    agents = ("scheduler", "worker") if source else ()
+    mounted = {
+        name: (volume["secret"]["secretName"], *(i["key"] for i in volume["secret"]["items"]))
+        for name, pod in rendered.pods().items()
+        for volume in pod["spec"].get("volumes", ())
+        if volume["name"] == "secret-key"
+    }
+    assert mounted == dict.fromkeys(agents, source)
+    assert json.dumps(rendered).count("secret-key-file") == len(agents)
+    assert (f"{PREFIX}-secret-key" in json.dumps(rendered)) == (not own)
+
+
 def test_each_service_selects_only_its_own_pods(helm):
     values = {"scheduler.podLabels": {"app.kubernetes.io/component": "mine"}}
     rendered = helm.render(MODES["dind"] | DEFINITIONS | values)

@@ -39,6 +39,7 @@ UNIT, CONFIG = (
     (SHIPPED / "serviced-sched.service").read_text(),
     (SHIPPED / "agent.yaml").read_text(),
 )
+KEY = "0123456789abcdef" * 4
 ALL_ENABLED = re.sub(r"^#(?=[a-z])", "", CONFIG, flags=re.MULTILINE)
 
 
@@ -61,6 +62,7 @@ class Installation:
         for name in ("token", "metrics-token"):
             self.config.with_name(name).touch(0o600)
             self.config.with_name(name).write_text(f"the-{name}\n")
+        self.config.with_name("secret-key").write_text(f"{KEY}\n")
         self.exec_start = shlex.split(section("Service", self.unit.read_text())["ExecStart"])
 
     def moved(self, text):
@@ -111,6 +113,7 @@ def test_the_config_file_loads_once_filled_in(installed, text, labels):
     with listener_of(sources) as listener:
         settings = settings_of(sources, listener)
     assert (settings.token, list(settings.labels)) == ("the-token", labels)
+    assert settings.secret_keys == ((KEY,) if text is ALL_ENABLED else ())
     assert ensemble_of(sources, DEFAULT_ROOT) == ("zk1:2181,zk2:2181", DEFAULT_ROOT)
     assert logging_of(sources) == ("info", "text")
 

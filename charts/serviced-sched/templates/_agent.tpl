@@ -7,6 +7,9 @@ session-timeout: {{ .Values.agent.sessionTimeoutSeconds }}
 log-format: {{ .Values.agent.logFormat }}
 log-level: {{ .Values.agent.logLevel }}
 data-dir: /var/lib/serviced-sched
+{{- if include "serviced-sched.secretKeyKey" . }}
+secret-key-file: /etc/serviced-sched/keys/secret-key
+{{- end }}
 {{- end }}
 
 {{- define "serviced-sched.listenEverywhere" -}}
@@ -48,6 +51,9 @@ readinessProbe:
 - {name: config, mountPath: /etc/serviced-sched/config, readOnly: true}
 - {name: state, mountPath: /var/lib/serviced-sched}
 - {name: tmp, mountPath: /tmp}
+{{- if include "serviced-sched.secretKeyKey" . }}
+- {name: secret-key, mountPath: /etc/serviced-sched/keys, readOnly: true}
+{{- end }}
 {{- end }}
 
 {{/* Takes a part. */}}
@@ -57,6 +63,15 @@ readinessProbe:
     name: {{ include "serviced-sched.name" . }}
 - {name: state, emptyDir: {}}
 - {name: tmp, emptyDir: {}}
+{{- with include "serviced-sched.secretKeyKey" .root }}
+- name: secret-key
+  secret:
+    secretName: {{ include "serviced-sched.keySecretName" $.root | quote }}
+    # A worker's pod has no fsGroup. Only the agent's container mounts this.
+    defaultMode: 0444
+    items:
+      - {key: {{ quote . }}, path: secret-key}
+{{- end }}
 {{- end }}
 
 {{- define "serviced-sched.schedulerSettings" -}}

@@ -39,3 +39,12 @@ each rendering, so that the pods' checksum is of the tokens that are stored.
       - {key: {{ quote . }}, path: metrics-token}
       {{- end }}
 {{- end }}
+
+{{- define "serviced-sched.keySecretName" -}}
+{{ .Values.auth.existingSecret.name | default (printf "%s-secret-key" (include "serviced-sched.fullname" .)) }}
+{{- end }}
+
+{{/* Empty if the agents have no key for services' secrets. */}}
+{{- define "serviced-sched.secretKeyKey" -}}
+{{ with .Values.auth.existingSecret }}{{ if .name }}{{ .secretKeyKey | default "" }}{{ else }}secret-key{{ end }}{{ end }}
+{{- end }}

@@ -80,11 +80,13 @@
 {{- end }}
 
 {{- if not $secret.name }}
-  {{- if or $secret.metricsTokenKey (ne $secret.tokenKey "token") }}
+  {{- if or $secret.metricsTokenKey $secret.secretKeyKey (ne $secret.tokenKey "token") }}
   {{- $problems = append $problems "auth.existingSecret.name: name the Secret that holds these keys" }}
   {{- end }}
 {{- else if eq $secret.name (printf "%s-tokens" (include "serviced-sched.fullname" .)) }}
 {{- $problems = append $problems "auth.existingSecret.name: this is the generated Secret's name, and Helm would delete that one; copy it to another" }}
+{{- else if and $secret.secretKeyKey (has $secret.secretKeyKey (list $secret.tokenKey $secret.metricsTokenKey)) }}
+{{- $problems = append $problems "auth.existingSecret.secretKeyKey: every worker gets it, so it must not be a token" }}
 {{- else if and .Values.serviceMonitor.enabled (not $secret.metricsTokenKey) }}
 {{- $problems = append $problems "auth.existingSecret.metricsTokenKey: the ServiceMonitor needs a metrics token; add one to the Secret, and name its key" }}
 {{- else if eq $secret.tokenKey ($secret.metricsTokenKey | default "") }}

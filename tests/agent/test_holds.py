@@ -92,3 +92,33 @@ def test_a_hold_in_the_middle_of_a_replacement_leaves_no_instance_down(sim, orde
     assert "v1" in sim.images("web")
     release(sim, 10)
     assert sim.images("web") == ["v2"] * 2
+
+
+def test_it_is_not_preempted(simulate):
+    sim = simulate("a")
+    before = held(sim, web(memory="4G"), pools=[{"name": "default", "preempt": True}])
+    sim.apply(web(name="urgent", instances=1, priority=9))
+    sim.run(5)
+    assert sim.containers("web") == before
+    release(sim)
+    assert sim.healthy("urgent") == 1
+
+
+def test_a_drain_does_not_stop_a_held_per_host_service(sim):
+    before = held(sim, web(instances="per-host"))
+    job = sim.drain("a")["job"]
+    sim.run(3)
+    assert sim.containers("web") == before
+    assert "its service is held" in sim.job(job)["blocked"][0]["reason"]
+
+
+def test_its_waiting_update_keeps_no_drain_from_moving_the_others(sim):
+    held(sim, web(), web(name="api", instances=3))
+    sim.apply(web("v2"))
+    sim.run(1)
+    job = sim.drain("a")["job"]
+    sim.run(5)
+    assert "a" not in dict(sim.placed("api")).values()
+    assert "its service is held" in sim.job(job)["blocked"][0]["reason"]
+    release(sim, 10)
+    assert sim.jobs() == [("rollout", "done"), ("drain", "done")]

@@ -205,5 +205,6 @@ def _arrival(job: Job) -> tuple[float, int]:
 def _call_off_needless_jobs(state: WorkingState) -> None:
     for job in (job for job in state.jobs.open() if job.kind == "make-room"):
         service = state.snapshot.services.get(job.service)
-        if service and service.state != "running":
-            state.jobs.close(job, "superseded", f"{service.name} is {service.state}", state.now)
+        if service and (service.held or service.state != "running"):
+            why = f"{service.name} is {'held' if service.held else service.state}"
+            state.jobs.close(job, "superseded", why, state.now)

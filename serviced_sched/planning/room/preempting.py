@@ -127,7 +127,7 @@ class _Search:
         for copy in sorted(copies, key=lambda copy: -copy.index):
             service = self._ledger.service(copy.service)
             is_known = copy.service in state.snapshot.services
-            if not is_known or service.priority >= self._want.service.priority:
+            if not is_known or service.held or service.priority >= self._want.service.priority:
                 continue
             standing = self._standing(service)
             if copy not in standing.settled or copy.service in gangs:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from serviced_sched.api import secrets
 from serviced_sched.api.access import ThisAgent, allow
+from serviced_sched.api.permissions import allow, check_role
 from serviced_sched.api.routing import Body, TheOperations, operator_router
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import BadInput, Problem
@@ -33,6 +34,7 @@ class SecretRequest(Body):
 
 @router.get("/secrets")
 @allow("viewer", per_app=True)
+@allow("viewer", per_app=True)
 def list_secrets(agent: ThisAgent) -> list[Json]:
     """Every secret's name, times and users."""
     return secrets.secrets_report(agent.mirror)
@@ -46,15 +48,19 @@ def rekey_secrets(agent: ThisAgent, operations: TheOperations) -> Json:
 
 @router.post("/secrets/{app}/{name}")
 @allow("operator", per_app=True)
+@allow("operator", per_app=True)
 def set_secret(
     agent: ThisAgent, operations: TheOperations, app: str, name: str, body: SecretRequest
 ) -> Json:
     """Create a secret, or change its value. Instances keep the old one until they are replaced."""
+    if body.force:
+        check_role(operations.token, "admin", "storing a secret under another key")
     value = body.content()
     return secrets.store(operations, agent.mirror, agent.keyring, app, name, value, body.force)
 
 
 @router.post("/secrets/{app}/{name}/remove")
+@allow("operator", per_app=True)
 @allow("operator", per_app=True)
 def remove_secret(agent: ThisAgent, operations: TheOperations, app: str, name: str) -> Json:
     """Remove a secret that no service uses."""

@@ -10,6 +10,7 @@ from docker.errors import APIError, ImageNotFound, NotFound
 
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.conventions import (
+    ALL_IPV4_ADDRESSES,
     HEARTBEAT_SECONDS,
     File,
     files_of,
@@ -113,9 +114,7 @@ class DockerRuntime:
         if not container["State"]["Running"]:
             raise not_running(ref)
         if on_host_network(container):
-            ports = observed(ref, container).endpoints
-            bound = (p.host_ip for p in ports if (p.target, p.protocol) == (target, "tcp"))
-            return reachable(next(bound, "")), target
+            return reachable(ALL_IPV4_ADDRESSES), target
         for network in container["NetworkSettings"]["Networks"].values():
             if network["IPAddress"]:
                 return network["IPAddress"], target

@@ -164,7 +164,7 @@ def _notes(task: Task) -> dict[str, str]:
     unmapped = task.ports if task.network_mode == "host" else ()
     notes: dict[str, object] = {
         "secrets": task.secrets,
-        "ports": [Endpoint(p.target, p.target, p.protocol, p.host_ip) for p in unmapped],
+        "ports": [Endpoint(p.target, p.target, p.protocol) for p in unmapped],
     }
     return _labels(**{k: msgspec.json.encode(note).decode() for k, note in notes.items() if note})
 

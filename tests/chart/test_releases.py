@@ -118,7 +118,7 @@ def test_each_mode_installs_upgrades_and_uninstalls(helm, mode, own):
     assert len(jobs.ended) == 3
 
     helm.run("uninstall", RELEASE)
-    assert contents(namespace) == before
+    assert contents(namespace) == before | (set() if own else {("Secret", KEY)})
 
 
 @pytest.mark.full

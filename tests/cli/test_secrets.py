@@ -51,6 +51,7 @@ def test_a_secret_is_stored_exactly_listed_changed_and_removed(live):
     assert "no secret named" in live.run("secret", "remove", "shop.pw", status=2).err
 
 
+@pytest.mark.full
 def test_a_terminal_is_asked_without_echo(live):
     ours, theirs = pty.openpty()
     with os.fdopen(ours, "r+b", 0) as terminal, os.fdopen(theirs, "r+b", 0) as device:
@@ -84,6 +85,13 @@ def test_bad_input_is_refused_without_repeating_it(live, arguments, stdin, fix):
     error = live.run("secret", "set", *arguments, stdin=stdin, status=2).err
     assert fix in error
     assert "hunter2" not in error
+
+
+def test_an_apps_operator_may_set_its_secrets_but_not_force_a_key(live):
+    token = live.client.create_token("team", "operator", apps=["team"])["token"]
+    as_team = {"stdin": "x", "SERVICED_SCHED_TOKEN": token}
+    live.run("secret", "set", "team.pw", **as_team)
+    assert "role admin" in live.run("secret", "set", "team.pw", "--force", status=3, **as_team).err
 
 
 def test_no_refusal_of_the_api_quotes_the_value(live):

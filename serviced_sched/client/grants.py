@@ -1,7 +1,21 @@
-"""Grants."""
+"""Grants and quotas."""
 
-from serviced_sched.client.connection import Connection
+from typing import Any
+
+from serviced_sched.client.connection import Connection, segment
 
 
 class GrantCalls(Connection):
-    pass
+    def grants(self) -> Any:
+        return self._call("GET", "/v1/grants")
+
+    def set_grant(self, app: str, **parts: Any) -> Any:
+        """Of pools, hosts, datastores, privileges, cpu, memory and instances. None lifts one."""
+        return self._call("POST", _path(app), json=parts)
+
+    def remove_grant(self, app: str) -> Any:
+        return self._call("POST", f"{_path(app)}/remove")
+
+
+def _path(app: str) -> str:
+    return f"/v1/grants/{app if app == '*' else segment(app, 'app')}"

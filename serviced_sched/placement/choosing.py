@@ -33,6 +33,8 @@ def choose(ledger: Ledger, service: Service, count: int, only: str | None = None
     """Hosts for up to `count` new instances. The ledger is left as it was."""
     name = ledger.service_adapter(service).host_policy
     steady = all(rule.is_steady(service) for rule in ledger.rules)
+    if count > 1:
+        count = min(count, *(rule.total(service) for rule in ledger.rules))
     hosts: list[str] = []
     reasons: list[str] = []
     with ledger.trial() as place:

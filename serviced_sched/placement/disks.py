@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from serviced_sched.model.expressions import parse_requirement
+from serviced_sched.model.patterns import covers
 from serviced_sched.model.storage import Datastore, Disk, DiskPlace
 from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.table import Mask, Vector
@@ -35,6 +36,10 @@ class DiskBook:
                 parse_requirement(store.hosts).holds(facts) if store.hosts else everywhere
             )
         return self._hosts[store.name]
+
+    def is_granted(self, store: Datastore, app: str) -> bool:
+        grant = self._ledger.snapshot.grant(app)
+        return not grant or covers(grant.datastores, store.name)
 
     def free(self, store: Datastore) -> Vector:
         """As seen from each host."""

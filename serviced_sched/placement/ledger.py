@@ -21,6 +21,7 @@ from serviced_sched.placement.cards import CardBook
 from serviced_sched.placement.census import Census
 from serviced_sched.placement.disks import DiskBook
 from serviced_sched.placement.mix import Mix
+from serviced_sched.placement.quotas import QuotaBook, sized
 from serviced_sched.placement.rules import RULES
 from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, Restriction, Rule
 from serviced_sched.placement.standbys import StandbyBook
@@ -38,7 +39,7 @@ class Ledger:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.table: HostTable = HostTable(snapshot)
-        self._services = {key: self._sized(service) for key, service in snapshot.services.items()}
+        self._services = {key: sized(snapshot, each) for key, each in snapshot.services.items()}
         self._on_host: list[dict[int, Copy]] = [{} for _ in self.table.names]
         self._census = Census(self.table)
         self._adapters: dict[int, StrategyHost] = {}
@@ -48,6 +49,7 @@ class Ledger:
         self.cards: CardBook = CardBook(self.table)
         self.disks: DiskBook = DiskBook(self)
         self.standbys: StandbyBook = StandbyBook(self.table)
+        self.quotas: QuotaBook = QuotaBook(self)
         self.mix = Mix(self.table)
         self.rules = [rule(self) for rule in RULES]
         self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
@@ -75,7 +77,8 @@ class Ledger:
         return self._services.get(key, _UNKNOWN_SERVICE)
 
     def for_slot(self, service: Service, index: int) -> Service:
-        """The service as it asks for one slot, which may have disks already."""
+        """The service as it asks for one slot, which may have disks and a share of a quota."""
+        service = self.quotas.asking(service, index)
         disks = self.disks.of_slot(service.key, index)
         return replace(service, disks=dict(disks)) if disks else service
 
@@ -85,7 +88,8 @@ class Ledger:
                 self._announce(self._services[key], -1)
                 del self._services[key], self.snapshot.services[key]
             if service:
-                self.snapshot.services[key], self._services[key] = service, self._sized(service)
+                self.snapshot.services[key] = service
+                self._services[key] = sized(self.snapshot, service)
                 self._announce(self._services[key], 1)
 
     def set_report(self, host: str, report: HostReport) -> None:
@@ -104,7 +108,8 @@ class Ledger:
 
     @contextmanager
     def without(self, copies: Collection[Copy]) -> Iterator[None]:
-        """Look at the cluster as if these copies were gone."""
+        """Look at the cluster as if these copies were gone. Quotas still count them."""
+        self.quotas.set_aside(copies, 1)
         for copy in copies:
             self.remove(copy)
         try:
@@ -112,6 +117,7 @@ class Ledger:
         finally:
             for copy in copies:
                 self.add(copy)
+            self.quotas.set_aside(copies, -1)
 
     @contextmanager
     def staying_on(self, host: str) -> Iterator[None]:
@@ -150,6 +156,7 @@ class Ledger:
             claims = self.claims(service, host) if claims is None else claims
             kept = tuple(c for c in claims if not claimed_disks([c]).keys() & service.disks.keys())
             placed.append(Copy(service.key, serial, host, serial, service.revision, claims=kept))
+            self.quotas.begin_trial(placed[-1], service)
             self.add(placed[-1])
             return placed[-1]
 
@@ -158,6 +165,7 @@ class Ledger:
         finally:
             for copy in placed:
                 self.remove(copy)
+                self.quotas.end_trial(copy)
 
     def copies_on(self, host: str) -> tuple[Copy, ...]:
         copies = self._on_host[self.table.row[host]]
@@ -226,12 +234,6 @@ class Ledger:
             )
         return self._adapters[row]
 
-    def _sized(self, service: Service) -> Service:
-        default = self.snapshot.pool(service.pool).default_size
-        cpu, memory = service.cpu or default.cpu, service.memory or default.memory
-        same = (cpu, memory) == (service.cpu, service.memory)
-        return service if same else replace(service, cpu=cpu, memory=memory)
-
     def _primary_claim(self, copy: Copy) -> tuple[str, ...]:
         """For a standby that states none. Its primary has been entered before it."""
         others = self._census.copies(copy.service) if copy.goal == "standby" else ()
@@ -253,6 +255,8 @@ class Ledger:
             for rule in self._claiming:
                 rule.counted(copy, row, sign)
         self._census.count(copy, row, sign)
+        if self.quotas.is_needed:
+            self.quotas.count(copy, sign)
         service = self.service(copy.service)
         if copy.goal == "standby":
             self.standbys.count(copy, service, row, sign)

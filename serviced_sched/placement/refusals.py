@@ -7,6 +7,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import unknown_names
+from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
 from serviced_sched.placement.rules.interface import Restriction
 
 
@@ -18,6 +19,8 @@ def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> st
         return f"pinned to {service.host}, which is not in the cluster{hint}"
     if service.pool not in table.pools:
         return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
+    if why := ledger.rule(GrantRule).why_none(service) or ledger.rule(QuotaRule).why_none(service):
+        return why
 
     rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
     for rule in ledger.rules:

@@ -12,6 +12,8 @@ from serviced_sched.model.host import Host
 from serviced_sched.model.service import BY_HOST
 from serviced_sched.model.snapshot import Snapshot
 
+UNLIMITED = 2**40
+
 Vector: TypeAlias = NDArray[np.int64]
 Mask: TypeAlias = NDArray[np.bool_]
 

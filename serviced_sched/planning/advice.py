@@ -2,17 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import has_names, unknown_names
+from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.planning.intents import Edit
+from serviced_sched.planning.quotas import demand_of, excesses
+from serviced_sched.planning.validation import check_sizes
 
 _FRESH = ("created", "changed")
 
 
 def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
+    """Raises Blocked for the one edit that a warning would not do for: growing past a quota."""
+    if after.grants:
+        check_sizes(_before(after, edits), after)
     changed = [
         (edit.after, set(edit.changed_fields)) for edit in edits if isinstance(edit.after, Service)
     ]
@@ -21,12 +28,34 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     constrained = [service for service in fresh if has_names(service)]
     resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
     warnings = list(_orphaned_volumes(edits))
-    if moved or resized or constrained:
+    governed = [service for service in fresh if after.grant(service.app)]
+    if moved or resized or constrained or governed:
         ledger = Ledger(after)
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
         warnings += misspellings(ledger, constrained)
+        warnings += _beyond_grants(ledger, governed)
     return warnings
+
+
+def _before(after: Snapshot, edits: Sequence[Edit]) -> Snapshot:
+    before = after.fork()
+    for edit in edits:
+        if isinstance(edit.before, Service):
+            before.services[edit.subject] = edit.before
+        elif isinstance(edit.after, Pool):
+            name = edit.after.name
+            before.pools[name] = edit.before if isinstance(edit.before, Pool) else Pool(name)
+    return before
+
+
+def _beyond_grants(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]:
+    for service in services:
+        if why := ledger.rule(GrantRule).why_none(service):
+            yield f"{service.key}: {why}"
+    for app in sorted({service.app for service in services}):
+        for _, excess in excesses(ledger.snapshot, app, demand_of(ledger, app)):
+            yield f"app {app} asks for {excess}; new instances past that will stay pending"
 
 
 def misspellings(ledger: Ledger, services: Iterable[Service]) -> Iterator[str]:

@@ -48,6 +48,7 @@ class Checker:
             "storage": new.stores in self._store_choices(service, new.index, host),
             "burst": not host.burst or (service.burst and not self._ordinary(service, new.index)),
         }
+        verdicts["quota"] = self._within_quota(service, new.index)
         return {rule for rule, holds in verdicts.items() if not holds}
 
     def places(self, service, index):
@@ -76,6 +77,7 @@ class Checker:
         return [
             Instance(service.key, index, host.name, cards, stores)
             for host in hosts
+            if self._within_quota(service, index)
             if all(self._host_verdicts(service, host).values())
             for cards in self._card_choices(service, host)
             for stores in self._store_choices(service, index, host)
@@ -87,6 +89,7 @@ class Checker:
         own = sum(other.key == service.key for other in here)
         return {
             "scope": self._in_scope(service, host),
+            "grant": self._granted(service, pools=host.pool, hosts=host.name),
             "requires": self._meets(service.requires, self._labels(host)),
             "cpu": self._has_room("cpu", host, service, here),
             "memory": self._has_room("memory", host, service, here),
@@ -107,6 +110,31 @@ class Checker:
             and service.host in ("", host.name)
             and service.task.runtime in host.runtimes
         )
+
+    def _grant(self, service):
+        return self.snapshot.grants.get(service.app, self.snapshot.grants.get("*"))
+
+    def _granted(self, service, **names):
+        """The only glob that it knows is a final star."""
+        lists = {kind: getattr(self._grant(service), kind, None) for kind in names}
+        return all(
+            any(p == names[kind] or (p[-1] == "*" and names[kind].startswith(p[:-1])) for p in own)
+            for kind, own in lists.items()
+            if own is not None
+        )
+
+    def _within_quota(self, service, index):
+        slots, grant = {(i.service, i.index) for i in self.instances}, self._grant(service)
+        if not grant or (service.key, index) in slots:
+            return True
+        others = (self.snapshot.services[key] for key, _ in slots)
+        own = [service, *(other for other in others if other.app == service.app)]
+        for resource in ("cpu", "memory", "instances"):
+            sizes = [1 if resource == "instances" else self._size(each, resource) for each in own]
+            limit = getattr(grant.quota, resource)
+            if limit is not None and sizes[0] and sum(sizes) > limit:
+                return False
+        return True
 
     def _labels(self, host):
         return self.snapshot.pool(host.pool).labels | host.labels
@@ -150,6 +178,7 @@ class Checker:
         volumes = [volume for volume in service.task.volumes if volume.size]
         stores = self.snapshot.datastores.values()
         at_hand = [store for store in stores if self._meets(store.hosts, self._labels(host))]
+        at_hand = [store for store in at_hand if self._granted(service, datastores=store.name)]
         return [
             {volume.source: store.name for volume, store in zip(volumes, choice, strict=True)}
             for choice in product(at_hand, repeat=len(volumes))
@@ -229,6 +258,7 @@ class Checker:
             each
             for each in self.snapshot.hosts.values()
             if self._in_scope(service, each)
+            and self._granted(service, pools=each.pool, hosts=each.name)
             and not each.burst
             and self._meets(service.requires, self._labels(each))
         ]

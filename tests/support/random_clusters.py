@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device, DeviceRequest, device_claim
 from serviced_sched.model.host import Pool, Size
@@ -54,6 +55,27 @@ def random_cluster(draw):
     if draw.random() < 0.3:
         _cut_off(snapshot, draw.choice(hosts).name, lost=draw.random() < 0.7)
     return snapshot
+
+
+def granted_cluster(draw):
+    snapshot, grant = random_cluster(draw), _grant(draw)
+    snapshot.grants[grant.app] = grant
+    return snapshot
+
+
+def _grant(draw):
+    """It comes after the placements, some of which it may therefore not allow."""
+    return Grant(
+        draw.choice(["default", "*"]),
+        pools=_sometimes(draw, 0.2, [("def*",), ("default", "other")], None),
+        hosts=_sometimes(draw, 0.5, [tuple(draw.sample("abcdef", 4))], None),
+        datastores=_sometimes(draw, 0.4, [("nfs",), ("ssd", "h*")], None),
+        quota=Quota(
+            _sometimes(draw, 0.3, [2000, 5000], None),
+            _sometimes(draw, 0.3, [4 * G, 9 * G], None),
+            _sometimes(draw, 0.3, [1, 3, 6], None),
+        ),
+    )
 
 
 def _sometimes(draw, chance, choices, otherwise):

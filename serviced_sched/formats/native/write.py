@@ -136,7 +136,7 @@ def _task(task: Task) -> Keys:
         healthcheck=_healthcheck,
         stop_grace_period=_duration,
     )
-    return without(keys, "granted")
+    return without(keys, "granted", "revealed")
 
 
 def _port(port: Port) -> str:

@@ -1,4 +1,4 @@
-"""What new instances share: a host's resources, its ports, and datastores."""
+"""What new instances share: a host's resources, its ports, datastores and quotas."""
 
 from collections import defaultdict
 
@@ -11,6 +11,7 @@ from serviced_sched.placement.exact.admission import strategy_of
 from serviced_sched.placement.exact.problem import Problem
 from serviced_sched.placement.exact.program import ones
 from serviced_sched.placement.facts import DatastoreFacts
+from serviced_sched.placement.quotas import cost_of
 from serviced_sched.placement.rules.ports import PortRule
 
 
@@ -56,7 +57,8 @@ def limit_datastores(problem: Problem) -> None:
         for volume in batch.service.sized_volumes:
             if volume.source in batch.service.disks:
                 continue
-            stores = _suitable(list(book.datastores.values()), volume)
+            granted = [s for s in book.datastores.values() if book.is_granted(s, batch.service.app)]
+            stores = _suitable(granted, volume)
             for row, column in columns.items():
                 disks = []
                 for store in (store for store in stores if book.hosts_with(store)[row]):
@@ -65,6 +67,22 @@ def limit_datastores(problem: Problem) -> None:
                 program.row([*ones(disks), (column, -1)], 0, 0)
     for (name, row), wanted in sizes.items():
         program.capacity(wanted, int(book.free(book.datastores[name])[row]))
+
+
+def limit_quotas(problem: Problem) -> None:
+    """A batch is charged for what it places beyond the slots that are counted already."""
+    book, program = problem.ledger.quotas, problem.program
+    costs: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)  # by app and resource
+    for batch, columns in zip(problem.batches, problem.columns, strict=True):
+        service = batch.service
+        if columns and (limits := book.limits(service.app)):
+            owed = sum(book.has_slot(service.key, index) for index in batch.slots)
+            new = program.column(len(batch.slots) - owed)
+            program.row([*ones(columns.values()), (new, -1)], owed)
+            for resource in limits:
+                costs[service.app, resource][new] = cost_of(service)[resource]
+    for (app, resource), wanted in costs.items():
+        program.capacity(wanted, max(book.limits(app)[resource] - book.used[app][resource], 0))
 
 
 def _suitable(stores: list[Datastore], volume: Volume) -> list[Datastore]:

@@ -10,6 +10,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.placement.exact.admission import most_room
 from serviced_sched.placement.exact.program import Program, ones
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.grants import QuotaRule
 from serviced_sched.placement.table import Vector
 
 
@@ -50,11 +51,16 @@ class Problem:
         return dict(groups)
 
     def _add(self, batch: Batch) -> None:
+        # A quota may leave room only for the slots that it counts already, so they come first.
+        batch.slots.sort(
+            key=lambda index: not self.ledger.quotas.has_slot(batch.service.key, index)
+        )
         usual, columns = Counter(batch.ordinary.values()), {}
         if batch.kept:
             columns = {row: self.program.column(n, n) for row, n in sorted(usual.items())}
         else:
-            room = np.minimum(most_room(self.ledger, batch.service), len(batch.slots))
+            room = most_room(self.ledger, batch.service, ignoring=(QuotaRule,))
+            room = np.minimum(room, len(batch.slots))
             if batch.only is not None:
                 room *= np.arange(len(room)) == self.table.row[batch.only]
             columns = {r: self.program.column(int(room[r])) for r in np.flatnonzero(room).tolist()}

@@ -110,6 +110,7 @@ def _constrain(problem: Problem) -> tuple[CardChoice, Terms]:
     capacity.limit_hosts(problem)
     capacity.limit_services(problem)
     capacity.limit_datastores(problem)
+    capacity.limit_quotas(problem)
     limit_skew(problem)
     return CardChoice(problem), Bonds(problem).unmet
 

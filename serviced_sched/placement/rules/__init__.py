@@ -18,6 +18,7 @@ from serviced_sched.placement.rules.eligibility import (
     RuntimeOfferedRule,
     RuntimeUpRule,
 )
+from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.rules.ports import PortRule
 from serviced_sched.placement.rules.requires import RequiresRule
@@ -29,6 +30,8 @@ from serviced_sched.placement.rules.storage import StorageRule
 RULES: tuple[type[Rule], ...] = (
     PinRule,
     PoolRule,
+    GrantRule,
+    QuotaRule,
     SizePolicyRule,
     RuntimeOfferedRule,
     BurstRule,

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.placement.table import UNLIMITED as UNLIMITED
 from serviced_sched.placement.table import Mask, Vector
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger
 
-UNLIMITED = 2**40
 _MAX_LISTED = 3
 
 # The steps of the funnel that an explanation shows, in order.
@@ -43,6 +43,10 @@ class Rule(ABC):
     @abstractmethod
     def refusal(self, service: Service, row: int) -> str:
         """Why a host with no room has none, as a sentence that starts with its name."""
+
+    def total(self, service: Service) -> int:
+        """How many more instances all hosts together can take, whatever each one's room."""
+        return UNLIMITED
 
     def fix(self, service: Service, row: int) -> str | None:
         """What would overcome that refusal, as words to follow "fits on HOST"."""

@@ -14,7 +14,7 @@ from serviced_sched.model.storage import Datastore, Disk, claimed_disks, disk_cl
 from serviced_sched.model.task import Volume
 from serviced_sched.model.units import format_size
 from serviced_sched.placement.facts import DatastoreFacts
-from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule
+from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, listed
 from serviced_sched.placement.table import Mask, Vector
 
 RANK_PRESETS = {"": "free", "striping": "free", "packing": "-free", "fixed": "priority"}
@@ -33,11 +33,17 @@ class StorageRule(ClaimingRule):
         return UNLIMITED * fits
 
     def refusal(self, service: Service, row: int) -> str:
-        host = self.table.names[row]
+        host, book = self.table.names[row], self.ledger.disks
         for volume in service.sized_volumes:
             stores = self._candidates(service, volume)
             if any(self._hosts_for(service, [volume], [store])[row] for store in stores):
                 continue
+            at_hand = [s.name for s in self._suitable(service, volume) if book.hosts_with(s)[row]]
+            if at_hand and not any(store.name in at_hand for store in stores):
+                return (
+                    f"{host} has only {listed(at_hand)} for volume {volume.source}, "
+                    f"which app {service.app} is not authorised to use"
+                )
             if place := service.disks.get(volume.source):
                 where = f" on {place.host}" * (not stores or not stores[0].shared)
                 return f"{host} cannot reach volume {volume.source}, in {place.datastore}{where}"
@@ -93,6 +99,10 @@ class StorageRule(ClaimingRule):
             self.ledger.disks.hold(disk, copy.host, sign)
 
     def _candidates(self, service: Service, volume: Volume) -> list[Datastore]:
+        book = self.ledger.disks
+        return [s for s in self._suitable(service, volume) if book.is_granted(s, service.app)]
+
+    def _suitable(self, service: Service, volume: Volume) -> list[Datastore]:
         stores = list(self.ledger.disks.datastores.values())
         if place := service.disks.get(volume.source):
             return [store for store in stores if store.name == place.datastore]
@@ -104,7 +114,10 @@ class StorageRule(ClaimingRule):
         return [store for store, ok in zip(stores, meets, strict=True) if ok]
 
     def _ranked(self, service: Service, volume: Volume, row: int) -> list[Datastore]:
-        own = [s for s in self._candidates(service, volume) if self.ledger.disks.hosts_with(s)[row]]
+        """Where none is granted the others are given, for a placement that is a fact already."""
+        book = self.ledger.disks
+        own = [store for store in self._suitable(service, volume) if book.hosts_with(store)[row]]
+        own = [store for store in own if book.is_granted(store, service.app)] or own
         facts = DatastoreFacts(own, [self._free(store, row) for store in own])
         ranks = parse_ranking(RANK_PRESETS.get(volume.rank, volume.rank)).value(facts)
         return [own[position] for position in np.argsort(-ranks, kind="stable")]

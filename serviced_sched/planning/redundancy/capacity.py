@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from serviced_sched.model.access import Grant
 from serviced_sched.model.assignment import Copy, primary_claim
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Service
@@ -39,6 +40,10 @@ class Capacity(NamedTuple):
 
 
 def capacity(snapshot: Snapshot, now: float, service: Service, label: str) -> Capacity:
+    if service.key not in snapshot.services and snapshot.grant(service.app):
+        # A bare size belongs to no app, so no grant limits it.
+        snapshot, service = snapshot.fork(), replace(service, app="")
+        snapshot.grants[""] = Grant("")
     state = WorkingState(snapshot)
     ledger, table, pool = state.ledger, state.ledger.table, snapshot.pool(service.pool)
     check_label(table, label)
@@ -49,7 +54,7 @@ def capacity(snapshot: Snapshot, now: float, service: Service, label: str) -> Ca
         raise BadInput(f"{service.key} is per-host, so it has no count to raise; give a size")
     warnings = list(settle(state, now))
     state.set_service(service.key, replace(service, state="running", instances=MAX_INSTANCES))
-    service = ledger.service(service.key)
+    service = ledger.quotas.asking(ledger.service(service.key), MAX_INSTANCES)  # as for a new slot
     growth = _Growth(ledger, service)
     growth.fill(None)
     fit, limits = len(growth), _limits(ledger, service) if len(growth) < MAX_INSTANCES else []

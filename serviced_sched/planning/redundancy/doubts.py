@@ -7,7 +7,7 @@ only the rest. It holds whatever the search does with those, so they can be deci
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from serviced_sched.placement.exact.admission import is_known, strategy_of
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.placement.rules.capacity import InstanceCeilingRule, SizePolicyRule
+from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.table import Mask, Vector
@@ -43,6 +44,7 @@ class _Family:
         self.barred = max(member.barred for member in members)
         self.largest = Service(
             "",
+            app=first.app,
             task=first.task,
             cpu=max(member.service.cpu for member in members),
             memory=max(member.service.memory for member in members),
@@ -130,7 +132,8 @@ def _unsure(
 def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) -> Mask:
     """For each loss. It prices the shutting of each host, and what is lost cannot pay for all."""
     table, service, losses = ledger.table, family.largest, int(codes.max()) + 1
-    room = ledger.room(service)
+    with ledger.quotas.lifted():
+        room = ledger.room(service)
     groups, counted = table.zeros(), np.ones(len(table), bool)
     if family.spreading:  # it may be sent to any one group, so each must do by itself
         rule = ledger.rule(SpreadRule)
@@ -186,11 +189,12 @@ def _families(members: list[_Member], key: Callable[[_Member], Hashable]) -> lis
     return [_Family(each) for each in alike.values()]
 
 
-def _demands(member: _Member) -> Hashable:
+def _demands(grants: GrantRule, member: _Member) -> Hashable:
     service, task = member.service, member.service.task
     ports = tuple((port.published, port.protocol) for port in task.ports if port.published)
     spread = service.spread if service.spread and _is_spread(service) else ()
-    return service.requires, service.burst, task.runtime, ports, task.devices, spread
+    reach = grants.reach(service)
+    return service.requires, service.burst, task.runtime, ports, task.devices, spread, reach
 
 
 def _profiles(ledger: Ledger) -> dict[str, _Profile]:
@@ -199,7 +203,7 @@ def _profiles(ledger: Ledger) -> dict[str, _Profile]:
     for service in filter(is_owed, services):
         pools[service.pool].append(service)
     requires, policy = ledger.rule(RequiresRule), ledger.rule(SizePolicyRule)
-    profiles = {}
+    profiles, demands = {}, partial(_demands, ledger.rule(GrantRule))
     for name, own in pools.items():
         members, intricate = [], []
         for service in own:
@@ -215,7 +219,7 @@ def _profiles(ledger: Ledger) -> dict[str, _Profile]:
             else:
                 members.append(_Member(service, barred))
         largest = max(s.cpu for s in own), max(s.memory for s in own)
-        profiles[name] = _Profile(_families(members, _demands), intricate, *largest)
+        profiles[name] = _Profile(_families(members, demands), intricate, *largest)
     return profiles
 
 

@@ -75,6 +75,7 @@ def losing(
         table.lost = table.lost | gone
         stack.enter_context(ledger.emptying(table.emptying | gone))
         stack.enter_context(ledger.within(~gone))
+        stack.enter_context(ledger.quotas.lifted())
         paired = [c for c in copies if takeovers and ledger.service(c.service).standby]
         saved = _take_over(ledger, _orphans(ledger, paired, hosts), stack)
         is_whole = only is None or any(_may_rely_on_others(ledger, copy) for copy in only)
@@ -99,7 +100,8 @@ def unrestricted(ledger: Ledger) -> Iterator[None]:
     rules, vacated = ledger.rules, ledger.vacated
     ledger.rules, ledger.vacated = [r for r in rules if not isinstance(r, Restriction)], None
     try:
-        yield
+        with ledger.quotas.lifted():
+            yield
     finally:
         ledger.rules, ledger.vacated = rules, vacated
 

@@ -1,0 +1,89 @@
+"""Grants and quotas under the real leader and workers."""
+
+import pytest
+
+from serviced_sched.api import grants
+from serviced_sched.model.errors import Blocked
+from tests.support.builders import reasons, where
+
+
+def grant(sim, app="default", **parts):
+    return grants.amend(sim.operator, app, parts)
+
+
+def running(sim, name="web"):
+    return len(sim.containers(name))
+
+
+def test_a_grant_takes_effect_at_once_and_withdrawing_it_stops_nothing(sim):
+    grant(sim, "*", hosts=[])
+    answer = sim.apply({"name": "web", "instances": 2})
+    sim.run()
+    assert "not authorised to use any host" in answer["warnings"][0]
+    assert "not authorised to use any host" in reasons(sim.snapshot(), "web")[0]
+    grant(sim, hosts=["b"])
+    sim.run()
+    before = sim.containers("web")
+    assert [host for _, host, _ in before] == ["b", "b"]
+    (warning,) = grants.remove(sim.operator, "default")["warnings"]
+    sim.run()
+    assert "2 instances on hosts that it is not granted" in warning
+    assert sim.containers("web") == before
+
+
+@pytest.mark.parametrize("order", ["start-first", "stop-first"])
+def test_an_app_over_its_quota_updates_moves_and_is_repaired_but_does_not_grow(sim, order):
+    web = {"name": "web", "instances": 5, "update_config": {"order": order, "monitor": "0s"}}
+    grant(sim, instances=3)
+    assert "asks for 5 instances, over its quota of 3" in sim.apply(web)["warnings"][0]
+    sim.run()
+    grant(sim, instances=1)
+    sim.apply(web | {"image": "web:2"})
+    sim.run(20)
+    assert sim.images("web:2") + sim.images("web") == ["web:2"] * 3
+    sim.drain("a")
+    sim.run(20)
+    assert "a" not in where(sim.snapshot(), "web").values()
+    sim.kill_agent("b")
+    sim.run(sim.snapshot().pool("default").grace + 10, tick=5)
+    assert where(sim.snapshot(), "web") == dict.fromkeys(range(3), "c")
+    assert set(reasons(sim.snapshot(), "web")) == {3, 4}
+
+
+def test_a_standby_is_free_and_takes_over_at_the_quota(sim):
+    grant(sim, instances=1, hosts=["b", "c"])
+    sim.apply({"name": "web", "standby": True})
+    sim.run()
+    hosts = {copy.goal: copy.host for copy in sim.snapshot().copies()}
+    assert sorted(hosts.values()) == ["b", "c"]
+    sim.kill_agent(hosts["run"])
+    sim.run(sim.snapshot().pool("default").grace + 10, tick=5)
+    assert where(sim.snapshot(), "web") == {0: hosts["standby"]}
+
+
+def test_what_one_service_gives_up_another_gets(sim):
+    grant(sim, memory="3G")
+    sim.apply({"name": "web", "instances": 3}, {"name": "api", "instances": 2})
+    sim.run()
+    assert (running(sim), running(sim, "api")) == (3, 0)
+    sim.apply({"name": "web", "instances": 3, "memory": "512M"})
+    sim.run()
+    assert (running(sim), running(sim, "api")) == (3, 1)
+    sim.operator.scale("web", 2)
+    sim.run()
+    assert (running(sim), running(sim, "api")) == (2, 2)
+
+
+def test_placed_instances_cannot_be_enlarged_past_the_quota(sim):
+    grant(sim, memory="4G", cpu=2)
+    sim.apply({"name": "web", "instances": 4})
+    sim.run()
+    with pytest.raises(Blocked, match="grow to 8G of memory, over its quota of 4G"):
+        sim.apply({"name": "web", "instances": 4, "memory": "2G"})
+    with pytest.raises(Blocked, match="grow to 4 cpu"):
+        sim.apply(pools=[{"name": "default", "size": {"default": {"cpu": 1}}}])
+    sim.apply({"name": "web", "instances": 2, "memory": "2G"})
+    sim.run()
+    grant(sim, memory="1G")
+    sim.apply({"name": "web", "instances": 2, "memory": "1536M"})
+    assert grants.grants_report(sim.snapshot())[0]["used"]["memory"] == 3 * 2**30

@@ -105,7 +105,9 @@ class _LogResponse(StreamingResponse):
             if not await anyio.to_thread.run_sync(
                 self._is_welcome, abandon_on_cancel=True, limiter=thread
             ):
+                log.warning("a log was cut short: its token has ended, or cannot be checked")
                 streaming.cancel()
+                return
 
     async def _whole(self) -> AsyncIterator[bytes]:
         yield self._first

@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api.access import authenticate, bearer_of, rule_of
+from serviced_sched.api.permissions import check_app
 from serviced_sched.api.sight import Screen
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.model.access import Token
@@ -34,6 +35,8 @@ class OperatorRoute(APIRoute):
             agent, bearer = request.app.state.agent, await bearer_of(request)
             token = await anyio.to_thread.run_sync(authenticate, agent, bearer)
             rule.check(token, dry_run=True)
+            if "app" in request.path_params:
+                check_app(token, request.path_params["app"])
             request.state.token = token
             if self.body_field:
                 request = await _JsonRequest.read(request)

@@ -13,6 +13,7 @@ from tests.support.waiting import until
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
 OPEN = {"/healthz", "/readyz"}
+MAPS = {"expect", "settings"}  # their keys are data
 POSTS = ["/v1/plan", "/v1/apply", "/v1/services/web/scale", "/v1/commands/stop"]
 
 
@@ -42,6 +43,7 @@ def test_every_route_of_every_agent_needs_the_token(http, agent_urls, header):
                     filter="1",
                     name="n",
                     app="a",
+                    schedule="s",
                 )
                 for target, body in ((filled, b"{}"), (path, b"{not json")):
                     response = anon.request(method, url + target, content=body)
@@ -167,6 +169,12 @@ def test_the_manual_names_every_route_and_field(http, client):
     answers += [client.history("documented"), client.drain("host-1", dry_run=True)]
     answers += [client.uncordon("host-1"), client.jobs(), client.job(job), client.score()]
     answers += [client.check(), client.capacity(memory="1G"), client.explain("documented")]
+    answers += [client.whoami(), client.create_token("documented", "viewer"), client.tokens()]
+    answers += [client.set_grant("documented"), client.remove_grant("documented")]
+    answers += [client.set_secret("a", "documented", "v"), client.remove_secret("a", "documented")]
+    answers += [client.add_schedule("documented", "stop", "documented", at="+1d")]
+    answers += [client.remove_schedule("default.documented"), client.rekey_secrets()]
+    answers += [rule := client.add_filter("accept"), client.remove_filter(rule["id"])]
     answers += [client.events(), http.post("/v1/plan", content=b"{").json()]
 
     def keys_in(value):
@@ -174,7 +182,7 @@ def test_the_manual_names_every_route_and_field(http, client):
             return {key for item in value for key in keys_in(item)}
         if not isinstance(value, dict):
             return set()
-        return {*value, *keys_in([item for key, item in value.items() if key != "expect"])}
+        return {*value, *keys_in([item for key, item in value.items() if key not in MAPS])}
 
     assert keys_in(answers) - set(re.findall(r"`(\w+)`", MANUAL)) == set()
     assert [path for method, path, _ in routes(http) if f"`{method} {path}`" not in MANUAL] == []

@@ -1,0 +1,215 @@
+"""Every route, with no token, a viewer's and another app's. A new route must be listed here."""
+
+from typing import NamedTuple, get_args
+
+import httpx
+import pytest
+
+from serviced_sched.api.access import RouteRule, rule_of
+from serviced_sched.planning.intents import Verb
+from tests.support.local import IDLE
+from tests.support.waiting import until
+
+APP, SERVICE, OTHER_APP = "zebra", "stripes", "okapi"
+FILE = {"app": APP, "services": [IDLE | {"name": SERVICE, "instances": 2}]}
+NIGHTLY = {"name": "nightly", "action": "stop", "app": APP, "cron": "0 3 29 2 *"}
+DRY = {"dry_run": True}
+
+
+class Call(NamedTuple):
+    """What each gets. Wherever the route names something, it is APP's."""
+
+    viewer: int
+    other_app: int  # an operator's
+    body: dict | None = None
+    query: dict | None = None
+    anonymous: int = 401
+    shows_app: bool = False  # to the viewer; so there is something to hide from the other
+
+
+OPEN = Call(200, 200, anonymous=200)
+FOR_ALL = Call(200, 200)
+SCREENED = Call(200, 200, shows_app=True)
+VIEWER_ONLY = Call(200, 403)
+NEITHER = Call(403, 403)
+
+
+def refused(**body):
+    return NEITHER._replace(body=body)
+
+
+def rehearsed(**body):
+    return [refused(**body), Call(200, 403, body | DRY)]
+
+
+SELECTIONS = [
+    SCREENED,
+    Call(200, 403, query={"app": APP}),
+    Call(200, 403, query={"service": SERVICE}),
+]
+EXPECTED = {
+    "GET /healthz": [OPEN],
+    "GET /readyz": [OPEN],
+    "GET /metrics": [VIEWER_ONLY],
+    "GET /v1/whoami": [FOR_ALL],
+    "GET /v1/status": [FOR_ALL],
+    "GET /v1/hosts": [FOR_ALL],
+    "GET /v1/services": SELECTIONS,
+    "GET /v1/instances": SELECTIONS,
+    "GET /v1/instances/{id}/logs": [VIEWER_ONLY],
+    "GET /v1/services/{service}/explanation": [VIEWER_ONLY],
+    "GET /v1/services/{service}/history": [VIEWER_ONLY],
+    "GET /v1/snapshot": [VIEWER_ONLY],
+    "GET /v1/events": [SCREENED],
+    "POST /v1/plan": [SCREENED._replace(body={}), Call(200, 403, {"definitions": FILE})],
+    "POST /v1/apply": [refused(definitions=FILE), refused(definitions={"apps": [APP]}, prune=True)],
+    "POST /v1/services/{service}/scale": [refused(instances=2)],
+    "POST /v1/commands/{verb}": [refused(app=APP), refused(services=[SERVICE])],
+    "POST /v1/services/{service}/rollback": rehearsed(to=1),
+    "POST /v1/services/{service}/reschedule": rehearsed(index=0),
+    "POST /v1/hosts/{host}/cordon": [NEITHER],
+    "POST /v1/hosts/{host}/uncordon": [NEITHER],
+    "POST /v1/hosts/{host}/drain": rehearsed(),
+    "POST /v1/hosts/{host}/remove": [refused(force=True), Call(412, 403, DRY)],  # it is alive
+    "GET /v1/score": [VIEWER_ONLY],
+    "POST /v1/rebalance": rehearsed(),
+    "GET /v1/check": [VIEWER_ONLY],
+    "GET /v1/capacity": [
+        Call(200, 200, query={"memory": "1G"}),
+        Call(200, 403, query={"service": SERVICE}),
+    ],
+    "GET /v1/jobs": [SCREENED],
+    "GET /v1/jobs/{job}": [VIEWER_ONLY],
+    "POST /v1/jobs/{job}/cancel": [NEITHER],
+    "POST /v1/jobs/{job}/priority": [refused(priority="low")],
+    "GET /v1/filters": [VIEWER_ONLY],
+    "POST /v1/filters": [refused(action="pause")],
+    "POST /v1/filters/{filter}/remove": [NEITHER],
+    "GET /v1/settings": [FOR_ALL],
+    "POST /v1/settings": [refused(settings={"auto-rebalance": "yes"})],
+    "GET /v1/schedules": [SCREENED],
+    "POST /v1/schedules": [
+        refused(**NIGHTLY),
+        refused(**NIGHTLY | {"app": None, "services": [SERVICE]}),
+        refused(**NIGHTLY | {"app": None, "action": "rebalance"}),
+    ],
+    "POST /v1/schedules/{schedule}/remove": [NEITHER],
+    "GET /v1/tokens": [NEITHER],
+    "POST /v1/tokens/{name}": [refused(role="admin")],
+    "POST /v1/tokens/{name}/revoke": [NEITHER],
+    "GET /v1/grants": [SCREENED],
+    "POST /v1/grants/{app}": [refused(privileges=["privileged"])],
+    "POST /v1/grants/{app}/remove": [NEITHER],
+    "GET /v1/secrets": [SCREENED],
+    "POST /v1/secrets/rekey": [NEITHER],
+    "POST /v1/secrets/{app}/{name}": [refused(value="changed")],
+    "POST /v1/secrets/{app}/{name}/remove": [NEITHER],
+}
+
+
+@pytest.fixture
+def targets(client):
+    """APP has one of everything. Gives the values for each parameter of a path."""
+    client.set_secret(APP, "key", "value")
+    client.set_grant(APP, instances=10)
+    client.apply({"app": APP, "services": [IDLE | {"name": SERVICE}]})
+    client.add_schedule("nightly", "stop", app=APP, cron=NIGHTLY["cron"])
+    until(lambda: client.services(app=APP)[0]["settled"])
+    [job] = client.command("restart", app=APP)["jobs"]
+    until(lambda: client.job(job)["state"] == "done" and client.services(app=APP)[0]["settled"])
+    [copy] = client.instances(app=APP)
+    yield {
+        "service": [SERVICE, f"{APP}.{SERVICE}"],
+        "verb": get_args(Verb),
+        "id": [copy["id"]],
+        "host": [copy["host"]],
+        "job": [job],
+        "filter": ["1"],
+        "schedule": [f"{APP}.nightly"],
+        "app": [APP],
+        "name": ["key"],
+    }
+    client.remove_schedule(f"{APP}.nightly")
+    client.command("remove", app=APP)
+    client.remove_grant(APP)
+
+
+def filled(path, targets):
+    paths = [path]
+    for name, values in targets.items():
+        paths = list({each.replace(f"{{{name}}}", value) for each in paths for value in values})
+    return sorted(paths)
+
+
+def stored(client):
+    """What commands write, less what the leader may change meanwhile."""
+    return {
+        "commands' events": client.events()["cursor"].partition(".")[0],
+        "services": client.services(app=APP),
+        "jobs": [job for job in client.jobs() if job["app"] == APP],
+        "cordons": [host["cordoned"] for host in client.hosts()],
+        "tokens": client.tokens(),
+        "grants": client.grants(),
+        "secrets": client.secrets(),
+        "schedules": client.schedules(),
+        "filters": client.filters(),
+        "settings": client.settings(),
+    }
+
+
+def test_every_route_is_classified(http):
+    paths = http.get("/openapi.json").json()["paths"]
+    assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == {*EXPECTED}
+
+
+def test_a_route_that_declares_nothing_is_the_administrators():
+    assert rule_of(lambda: None) == RouteRule("admin", per_app=False, dry_runs=False)
+
+
+def test_no_route_lets_a_stranger_a_viewer_or_another_app_do_more_than_it_may(
+    client, agent_urls, bearer, targets
+):
+    secrets = {
+        "anonymous": None,
+        "viewer": bearer("viewer").secret,
+        "other_app": bearer("operator", OTHER_APP).secret,
+    }
+    requests = [
+        (url, route.split()[0], path, call)
+        for url in (agent_urls[0], agent_urls[-1])  # a scheduler, and a plain worker
+        for route, calls in EXPECTED.items()
+        for path in filled(route.split()[1], targets)
+        for call in calls
+    ]
+    before, faults = stored(client), []
+    with httpx.Client(trust_env=False, timeout=60) as http:
+        for url, method, path, call in requests:
+            for who, secret in secrets.items():
+                headers = {"Authorization": f"Bearer {secret}"} if secret else {}
+                response = http.request(
+                    method, url + path, json=call.body, params=call.query, headers=headers
+                )
+                # Only a bare name, which the caller gave, may be quoted back.
+                text = response.text.replace(f"no service named '{SERVICE}'", "")
+                shown = APP in text or SERVICE in text
+                leaks = shown and who != "viewer"
+                idle = call.shows_app and who == "viewer" and not shown
+                if response.status_code != getattr(call, who) or leaks or idle:
+                    faults.append((who, method, path, response.status_code, text[:200]))
+    assert faults == []
+    assert stored(client) == before
+
+
+def test_an_apps_own_operator_may_use_its_secrets_and_schedules(client, bearer):
+    operator = bearer("operator", "giraffe")
+    client.set_grant("giraffe", privileges=["process"])
+    operator.set_secret("giraffe", "key", "value")
+    operator.apply({"app": "giraffe", "services": [IDLE | {"name": "neck", "instances": 0}]})
+    made = operator.add_schedule("nightly", "stop", "neck", cron=NIGHTLY["cron"])
+    assert made["by"] == operator.name
+    for rows in (operator.secrets(), operator.schedules(), operator.grants()):
+        assert [row["app"] for row in rows] == ["giraffe"]
+    operator.remove_schedule(made["id"])
+    operator.remove_secret("giraffe", "key")
+    operator.command("remove", "neck")
+    client.remove_grant("giraffe")

@@ -34,7 +34,6 @@ class SecretRequest(Body):
 
 @router.get("/secrets")
 @allow("viewer", per_app=True)
-@allow("viewer", per_app=True)
 def list_secrets(agent: ThisAgent) -> list[Json]:
     """Every secret's name, times and users."""
     return secrets.secrets_report(agent.mirror)
@@ -48,7 +47,6 @@ def rekey_secrets(agent: ThisAgent, operations: TheOperations) -> Json:
 
 @router.post("/secrets/{app}/{name}")
 @allow("operator", per_app=True)
-@allow("operator", per_app=True)
 def set_secret(
     agent: ThisAgent, operations: TheOperations, app: str, name: str, body: SecretRequest
 ) -> Json:
@@ -60,7 +58,6 @@ def set_secret(
 
 
 @router.post("/secrets/{app}/{name}/remove")
-@allow("operator", per_app=True)
 @allow("operator", per_app=True)
 def remove_secret(agent: ThisAgent, operations: TheOperations, app: str, name: str) -> Json:
     """Remove a secret that no service uses."""

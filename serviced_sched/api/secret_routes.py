@@ -6,7 +6,7 @@ from pydantic import Field
 
 from serviced_sched.api import secrets
 from serviced_sched.api.access import ThisAgent, allow
-from serviced_sched.api.permissions import allow, check_role
+from serviced_sched.api.permissions import check_role
 from serviced_sched.api.routing import Body, TheOperations, operator_router
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import BadInput, Problem

@@ -110,6 +110,7 @@ def test_a_request_that_outlasts_its_token_stores_nothing(cluster, client, beare
     assert "heir" not in [row["name"] for row in client.tokens()]
 
 
+@pytest.mark.full
 def test_a_followed_log_ends_with_its_token(client, bearer, agent_urls):
     talker = IDLE | {"name": "talker", "command": "echo hello; exec sleep 600"}
     client.apply({"app": "followed", "services": [talker]})
@@ -148,6 +149,7 @@ def test_the_commands_make_show_and_end_a_token(cluster):
     as_ci = {"SERVICED_SCHED_TOKEN": secret}
     assert cluster.run("token", "whoami", **as_ci).rows[1][:3] == ["ci", "operator", "a,b"]
     assert "ci" in [row["name"] for row in cluster.json("token", "list")]
+    assert "accepts it, as token ci" in cluster.run("doctor", **as_ci).out
     assert "token ci is limited to apps a, b" in cluster.run("snapshot", status=3, **as_ci).err
     assert "needs the role admin" in cluster.run("token", "list", status=3, **as_ci).err
     file = cluster.write("ci.json", {"app": "a", "services": [{"name": "w", "image": "a"}]})

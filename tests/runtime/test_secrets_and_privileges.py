@@ -14,7 +14,7 @@ SHOW = 'f="$SERVICED_SCHED_DIR/run/secrets/key"; od -An -tx1 "$f"; stat -c %a "$
 CHOWN, NET_ADMIN, SYS_ADMIN = 1 << 0, 1 << 12, 1 << 21
 
 
-@pytest.mark.parametrize("kind", ["in_docker", "as_process"])
+@pytest.mark.parametrize("kind", [pytest.param("in_docker", marks=pytest.mark.full), "as_process"])
 def test_a_copy_keeps_its_secrets_for_a_later_agent_that_has_none(request, kind):
     bench = request.getfixturevalue(kind)
     shown = " 00 ff 0d 0a\n400\n[pä ss=$x\n]\n"

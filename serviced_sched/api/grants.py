@@ -44,9 +44,13 @@ def amend(operations: Operations, app: str, parts: Mapping[str, Any]) -> Json:
         answer = _row(app, new, use_by_app(after)[app]) | {"warnings": warnings}
         if new == snapshot.grants.get(app):
             return Change(answer)
-        return Change(answer, [new], [Event(now, "grant", f"app {app}: {_described(new)}")])
+        return Change(answer, [new], [_event(app, _described(new), now)])
 
     return operations.commit(decide)
+
+
+def _event(app: str, news: str, now: float) -> Event:
+    return Event(now, "grant", f"app {app}: {news}", "" if app == EVERY_APP else app)
 
 
 def remove(operations: Operations, app: str) -> Json:
@@ -57,7 +61,7 @@ def remove(operations: Operations, app: str) -> Json:
             raise NotFound(f"app {app!r} has no grant of its own{hint}")
         grant = EVERY_APP if after.grant(app) else None
         answer = {"app": app, "grant": grant, "warnings": list(_overstepped(after, app))}
-        news = Event(now, "grant", f"app {app}: removed")
+        news = _event(app, "removed", now)
         return Change(answer, [], [news], [layout.key(layout.GRANTS, app)])
 
     return operations.commit(decide)

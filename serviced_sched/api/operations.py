@@ -104,10 +104,16 @@ class Operations:
         return answer | {"warnings": warnings + answer["warnings"]} | report
 
     def scale(self, name: str, instances: int) -> Json:
-        def decide(snapshot: Snapshot, _now: float) -> list[Edit]:
-            return [intents.scale(intents.find_service(snapshot, name), instances)]
+        warnings: list[str] = []
 
-        return self._change("scale", decide)
+        def decide(snapshot: Snapshot, _now: float) -> list[Edit]:
+            service = intents.find_service(snapshot, name)
+            edits = [intents.scale(service, instances)]
+            if snapshot.grant(service.app):
+                warnings[:] = advice(intents.edited(snapshot, edits), edits)
+            return edits
+
+        return self._change("scale", decide) | {"warnings": warnings}
 
     def command(self, verb: Verb, names: Sequence[str], app: str | None = None) -> Json:
         def decide(snapshot: Snapshot, now: float) -> list[Edit]:

@@ -216,6 +216,7 @@ class Views:
             "pool": service.pool,
             "image": service.task.image,
             "revision": service.revision,
+            "held": service.held,
             "version": service.version,
             "rolled_back": service.cause or None,
             "job": job.id if job else None,

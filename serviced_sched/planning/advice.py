@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
@@ -11,15 +10,11 @@ from serviced_sched.placement.misspellings import has_names, unknown_names
 from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.planning.intents import Edit
 from serviced_sched.planning.quotas import demand_of, excesses
-from serviced_sched.planning.validation import check_sizes
 
 _FRESH = ("created", "changed")
 
 
 def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
-    """Raises Blocked for the one edit that a warning would not do for: growing past a quota."""
-    if after.grants:
-        check_sizes(_before(after, edits), after)
     changed = [
         (edit.after, set(edit.changed_fields)) for edit in edits if isinstance(edit.after, Service)
     ]
@@ -36,17 +31,6 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
         warnings += misspellings(ledger, constrained)
         warnings += _beyond_grants(ledger, governed)
     return warnings
-
-
-def _before(after: Snapshot, edits: Sequence[Edit]) -> Snapshot:
-    before = after.fork()
-    for edit in edits:
-        if isinstance(edit.before, Service):
-            before.services[edit.subject] = edit.before
-        elif isinstance(edit.after, Pool):
-            name = edit.after.name
-            before.pools[name] = edit.before if isinstance(edit.before, Pool) else Pool(name)
-    return before
 
 
 def _beyond_grants(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]:

@@ -140,7 +140,7 @@ def fill(
     untried = [vacancy for vacancy in vacancies if vacancy.slot not in why_not]
     allowed = len(untried) if together else dispatch.allowance(service, len(untried))
     if allowed < len(untried):
-        untried.sort(key=lambda vacancy: not _is_tied(state, service, vacancy))
+        untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
     due, later, refusals = untried[:allowed], untried[allowed:], Reasons()
     for pick in (rehearse if service.gang else _picks)(state, service, due, refusals):
         occupy(state, pick, together=together)
@@ -230,8 +230,9 @@ def _picks(
         left = [vacancy for vacancy in anywhere if bool(vacancy.lost) == is_repair]
         size = 1 if service.standby else len(left)
         while left:
-            unplaced, choice = yield from place(service, left[:size], None)
+            asking = state.ledger.quotas.asking(service, left[0].slot)
+            unplaced, choice = yield from place(asking, left[:size], None)
             left = unplaced + left[size:]
             if unplaced:
-                reasons.add(why_no_host(state, service, choice, None), (v.slot for v in left))
+                reasons.add(why_no_host(state, asking, choice, None), (v.slot for v in left))
                 break

@@ -16,7 +16,7 @@ from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import Value
 from serviced_sched.planning import versions
-from serviced_sched.planning.validation import check_changes
+from serviced_sched.planning.validation import check_changes, check_sizes
 
 Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
 Outcome = Literal["created", "changed", "unchanged", "removed"]
@@ -75,7 +75,7 @@ class Edit:
 
 
 def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
-    """The cluster after the edits. Raises BadInput if it would not make sense."""
+    """The cluster after the edits. Raises BadInput or Blocked if it cannot be allowed."""
     after, services, pools = snapshot.fork(), [], []
     for edit in edits:
         if isinstance(edit.after, Service):
@@ -89,6 +89,7 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
             after.pools[edit.after.name] = edit.after
             pools.append(edit.after)
     check_changes(after, services, pools)
+    check_sizes(snapshot, after)
     return after
 
 

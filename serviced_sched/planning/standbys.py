@@ -95,6 +95,7 @@ def _is_in_doubt(ledger: Ledger, service: Service, standby: Copy) -> bool:
         table.cordoned[row]
         or min(table.free_memory[row], table.free_cpu[row]) < 0
         or (is_kept_apart and ledger.siblings(service)[row])
+        or ledger.snapshot.grant(service.app)
         or service.requires
         or service.affinity
         or ledger.rule(AntiAffinityRule).rivals(service)

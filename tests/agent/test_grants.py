@@ -87,3 +87,33 @@ def test_placed_instances_cannot_be_enlarged_past_the_quota(sim):
     grant(sim, memory="1G")
     sim.apply({"name": "web", "instances": 2, "memory": "1536M"})
     assert grants.grants_report(sim.snapshot())[0]["used"]["memory"] == 3 * 2**30
+
+
+def test_a_new_slot_does_not_take_the_share_of_a_sibling_that_awaits_repair(sim):
+    pools = [{"name": "default", "dispatch": {"placed_per_cycle": 1}}]
+    sim.apply({"name": "web", "instances": 3, "strategy": "pack"}, pools=pools)
+    sim.run()
+    sim.operator.scale("web", 1)
+    sim.run()
+    grant(sim, instances=1)
+    assert "over its quota of 1" in sim.operator.scale("web", 3)["warnings"][0]
+    sim.kill_agent("a")
+    sim.run(70, tick=10)
+    assert where(sim.snapshot(), "web") == {0: "b"}
+
+
+def test_a_rollback_may_not_grow_instances_past_the_quota(sim):
+    for memory in ("4G", "1G"):
+        sim.apply({"name": "web", "memory": memory})
+        sim.run()
+    grant(sim, memory="2G")
+    with pytest.raises(Blocked, match="quota"):
+        sim.operator.rollback("web")
+
+
+def test_a_standby_leaves_a_host_that_is_no_longer_granted(sim):
+    sim.apply({"name": "web", "standby": True})
+    sim.run()
+    grant(sim, hosts=["a", "c"])
+    sim.run()
+    assert [(row["host"], row["state"]) for row in sim.ps()] == [("a", "running"), ("c", "standby")]

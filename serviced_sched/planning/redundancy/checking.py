@@ -117,6 +117,8 @@ def settle(state: WorkingState, now: float) -> Iterator[str]:
         yield f"{_AS_PLACED}: {counted(placed, 'instance')} not yet placed"
     if pending:
         yield f"not counted: {counted(pending, 'instance')} that cannot be placed even now"
+    for key in sorted(key for key, service in state.snapshot.services.items() if service.held):
+        yield f"{key} is held, so it would not be repaired until it is released"
     state.step_memo.clear()
 
 

@@ -3,8 +3,11 @@
 import pytest
 
 from serviced_sched.api import grants
+from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.errors import Blocked
-from tests.support.builders import reasons, where
+from serviced_sched.model.host import Pool
+from serviced_sched.planning.preview import preview
+from tests.support.builders import cluster, host, reasons, service, where
 
 
 def grant(sim, app="default", **parts):
@@ -89,17 +92,17 @@ def test_placed_instances_cannot_be_enlarged_past_the_quota(sim):
     assert grants.grants_report(sim.snapshot())[0]["used"]["memory"] == 3 * 2**30
 
 
-def test_a_new_slot_does_not_take_the_share_of_a_sibling_that_awaits_repair(sim):
-    pools = [{"name": "default", "dispatch": {"placed_per_cycle": 1}}]
-    sim.apply({"name": "web", "instances": 3, "strategy": "pack"}, pools=pools)
-    sim.run()
-    sim.operator.scale("web", 1)
-    sim.run()
+def test_a_new_slot_does_not_take_the_share_of_a_sibling_that_awaits_repair():
+    hosts, pools = [host("a", unreachable_since=0), "b"], [Pool("default", placed_per_cycle=1)]
+    snapshot = cluster(hosts, [service("web", 2)], {"web": "-a"}, pools)
+    snapshot.grants["default"] = Grant("default", quota=Quota(instances=1))
+    assert where(preview(snapshot, 100).outcome, "web") == {1: "b"}
+
+
+def test_scaling_past_the_quota_is_warned_of(sim):
+    sim.apply({"name": "web"})
     grant(sim, instances=1)
     assert "over its quota of 1" in sim.operator.scale("web", 3)["warnings"][0]
-    sim.kill_agent("a")
-    sim.run(70, tick=10)
-    assert where(sim.snapshot(), "web") == {0: "b"}
 
 
 def test_a_rollback_may_not_grow_instances_past_the_quota(sim):

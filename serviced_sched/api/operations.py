@@ -21,6 +21,7 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, Job, JobOptions
 from serviced_sched.model.names import split_key
 from serviced_sched.model.proposal import LIFETIME, Proposal
+from serviced_sched.model.secret import absent_secrets
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring, intents, versions
@@ -84,6 +85,7 @@ class Operations:
         if problems := list(unrunnable(definitions.services)):
             raise BadInput(*problems)
         warnings: list[str] = []
+        secrets = self._mirror.secrets  # as current as the snapshot that `decide` is given
 
         def decide(snapshot: Snapshot, now: float) -> list[Edit]:
             permissions.check_reach(self.token, snapshot, definitions, prune)
@@ -93,6 +95,7 @@ class Operations:
             after = intents.edited(snapshot, edits)
             check_updates(after, _updated(edits))
             warnings[:] = advice(after, edits)
+            warnings.extend(absent_secrets(definitions.services, secrets))
             return edits
 
         report: Json = {}

@@ -123,7 +123,7 @@ def _checked_key(app: str, name: str) -> str:
 
 
 def _event(now: float, key: str, outcome: str) -> Event:
-    return Event(now, "secret", f"{key} {outcome}")
+    return Event(now, "secret", f"{key} {outcome}", split_key(key)[0])
 
 
 def _rows(

@@ -193,3 +193,10 @@ def test_a_missing_or_short_key_is_refused_unquoted(text):
     with pytest.raises(BadInput, match="secret keygen") as refusal:
         parse_keys(text, "file")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_applying_a_service_whose_secret_is_missing_is_warned_of(sim):
+    (warning,) = sim.apply(WEB)["warnings"]
+    assert "cannot start until secret default.pw exists" in warning
+    put(sim, b"hunter2")
+    assert sim.apply(WEB)["warnings"] == []

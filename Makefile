@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LANES ?= -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-full lint test-programs
 
@@ -8,10 +9,10 @@ demo: $(VENV)/installed
 	$(BIN)/serviced-sched up examples/demo.yaml --hosts 3
 
 test: lint test-programs
-	$(BIN)/pytest
+	$(BIN)/pytest $(LANES)
 
 test-full: lint test-programs
-	$(BIN)/pytest -m ''
+	$(BIN)/pytest $(LANES) -m ''
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

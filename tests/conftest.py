@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.support.zookeeper", "tests.support.containers", "tests.support.image"]
@@ -10,3 +11,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`make test` runs two at once. Those that share the Docker engine stay one after another, and
+    so do those of one folder, which share fixtures. The Docker ones are slowest, so they lead."""
+
+    def lane(item):
+        folder = item.path.relative_to(config.rootpath).parts[1]
+        return "docker" if folder == "runtime" or "docker_client" in item.fixturenames else folder
+
+    items.sort(key=lambda item: lane(item) != "docker")
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(lane(item)))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.model.host import Host
-from serviced_sched.model.job import Job
+from serviced_sched.model.job import PRIORITIES, Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.balancing.rebalancing import Rebalance, moving_job, rebalance
 from serviced_sched.planning.balancing.score import total
@@ -127,7 +127,8 @@ class Balancer:
             f"automatic: the score falls from {total(plan.before):.4f} to {total(plan.after):.4f}"
         )
         most = snapshot.settings.rebalance_moves
-        return Job("rebalance", reason=reason, moves=plan.moves, max_moves=most, planned=now)
+        job = Job("rebalance", reason=reason, moves=plan.moves, max_moves=most, planned=now)
+        return replace(job, priority=PRIORITIES["low"])  # or all work would queue behind its wait
 
 
 def _search(snapshot: Snapshot, now: float, left_out: set[str]) -> Rebalance:

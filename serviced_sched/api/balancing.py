@@ -39,7 +39,7 @@ class Rebalancing(NamedTuple):
         snapshot, now = operations.now()
         plan = self._plan(snapshot, now)
         report = self._report(snapshot, plan)
-        if not (plan.moves or moving_job(snapshot) or operations.options.after):
+        if not (plan.moves or snapshot.open_jobs() or operations.options.after):
             return report
         job = Job(
             "rebalance",
@@ -48,7 +48,7 @@ class Rebalancing(NamedTuple):
             pool=self.pool or "",
             max_moves=self.max_moves,
             consolidate=self.consolidate,
-            planned=None if moving_job(snapshot) else operations.now()[1],
+            planned=None if snapshot.open_jobs() else operations.now()[1],
         )
         return operations.submit(job, report)
 

@@ -8,6 +8,7 @@ from serviced_sched.api.previews import outcome_report
 from serviced_sched.api.views import Json, slot
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Cordon
+from serviced_sched.model.job import NO_OPTIONS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import maintenance
 from serviced_sched.planning.intents import find_service
@@ -75,7 +76,9 @@ def drain(operations: Operations, name: str, ignore_soft: bool, dry_run: bool) -
             return operations.submission(snapshot, rehearsal.job, now, report, records)
         job = replace(earlier, ignore_soft=ignore_soft, moves=rehearsal.job.moves)
         news = Event(now, "drain", f"requested again, as job {job.id}", host=name)
-        return Change(report | {"job": job.id}, [*records, job], [news])
+        kept = f"job {job.id} is open already, and keeps its priority, reason and dependencies"
+        warnings = report["warnings"] + [kept] * (operations.options != NO_OPTIONS)
+        return Change(report | {"job": job.id, "warnings": warnings}, [*records, job], [news])
 
     return report if dry_run else operations.commit(decide)
 

@@ -4,6 +4,7 @@ from math import inf
 
 import pytest
 
+from serviced_sched.agent.sweeping import KEPT_JOBS
 from serviced_sched.api import filters, maintenance
 from serviced_sched.api.balancing import Rebalancing
 from serviced_sched.api.jobs import cancel, reprioritise
@@ -195,3 +196,61 @@ def test_a_reschedule_waits_for_an_update_and_then_moves(shop):
     job = maintenance.reschedule(shop.operator, "web", 2, "a", False)["job"]
     shop.run(25)
     assert (state(shop, job), shop.placed("web")[2]) == ("done", (2, "a"))
+
+
+def test_an_update_that_is_cancelled_and_asked_for_again_at_once_goes_on(shop):
+    (job,) = shop.apply(service("web", "slow"))["jobs"]
+    shop.run(1)
+    cancel(shop.operator, job)
+    shop.apply(service("web", "slow"))
+    shop.run(25)
+    assert shop.jobs() == [("rollout", "cancelled"), ("rollout", "done")]
+
+
+def test_a_job_whose_dependency_could_never_be_met_is_not_stored(shop):
+    (job,) = shop.apply(service("web", "slow"))["jobs"]
+    shop.run(1)
+    with pytest.raises(Blocked, match="supersedes its service's open one"):
+        shop.queueing(after=[job]).apply(definitions(service("web", "v3")))
+    shop.run(25)
+    with pytest.raises(Blocked, match="job 1, which is done"):
+        shop.queueing(after=[f"{job}:failed"]).apply(definitions(service("api", "v3")))
+    assert [row["version"] for row in shop.services().values()] == [1, 2]
+
+
+def test_a_new_version_frees_a_drain_that_waits_for_instances_that_never_get_ready(simulate):
+    sim = simulate("ab")
+    sim.behave("bad", healthy_after=inf)
+    policy = {"order": "stop-first"}
+    warming = CHECK | {"start_period": "9h"}
+    sim.apply(service("web", "bad", healthcheck=warming, update_config=policy))
+    sim.run(1)
+    drain = sim.drain("a")["job"]
+    sim.run(1)
+    sim.apply(service("web", "v2", update_config=policy))
+    sim.run(60, tick=5)
+    assert (sim.images("web"), state(sim, drain)) == (["v2"] * 3, "done")
+
+
+def test_a_rebalance_waits_for_an_update_whose_instances_it_cannot_move_yet(simulate):
+    sim = simulate("a")
+    sim.apply(service("web", instances=4, strategy="balance"))
+    sim.run(1)
+    sim.apply(service("web", "v2", instances=4))
+    sim.add_host(host("b"))
+    job = Rebalancing().submit(sim.operator)["job"]
+    sim.run(10)
+    assert (state(sim, job), [name for _, name in sim.placed("web")].count("b")) == ("done", 2)
+
+
+@pytest.mark.full
+def test_the_history_is_cut_back_after_a_burst(sim):
+    names = [f"s{n}" for n in range(KEPT_JOBS // 4)]
+    sim.operator.configure({"max-running-jobs": 1000})
+    for version in range(7):
+        sim.apply(*(service(name, f"v{version}", instances=1, memory="1M") for name in names))
+        sim.run(0)
+    assert len(sim.jobs()) == 6 * len(names)
+    sim.run(300, tick=300)
+    assert len(sim.jobs()) == len(sim.snapshot().progress) == KEPT_JOBS
+    assert sim.operator.command("restart", ["s0"])["jobs"] == [str(6 * len(names) + 1)]

@@ -88,6 +88,11 @@ def test_making_room_needs_no_slot():
     assert states(BUSY[0], entry(2, "B", kind="make-room"), slots=1) == {2: "running"}
 
 
+def test_making_room_does_not_wait_behind_a_job_that_waits():
+    found = states(BUSY[0], entry(2, "*", state="waiting"), entry(3, "B", kind="make-room"))
+    assert found == {2: "waiting", 3: "running"}
+
+
 @pytest.mark.parametrize(
     ("ended", "accepted", "state"),
     [
@@ -116,6 +121,17 @@ def test_a_reason_may_name_buckets():
     found = decide(*(entry(n, reason=why) for n, why in enumerate(reasons)), slots=9)
     assert {n for n, verdict in found.items() if verdict.state == "queued"} == {1}
     assert found[1].why == "its turn under rate-limit:1:db, which allows 1 job at once"
+
+
+def test_an_old_job_under_two_limits_keeps_its_place_in_each():
+    both, later = (
+        entry(2, reason="rate-limit:1:a; rate-limit:1:b"),
+        entry(3, reason="rate-limit:1:b"),
+    )
+    first = {"state": "running", "reason": "rate-limit:1:a"}
+    assert states(entry(1, **first), both, later)[3] == "running"
+    assert states(entry(1, **first), both, later, now=AGEING)[3] == "queued"
+    assert states(entry(1, stalled=True, **first), both, later, now=AGEING)[3] == "running"
 
 
 def test_the_first_filter_that_holds_decides():
@@ -159,5 +175,6 @@ def test_under_endless_arrivals_nothing_conflicts_deadlocks_or_starves(seed):
                 ends[name] = now + draw.choice([10, 20])
         running = [e for e in entries.values() if e.status.state == "running"]
         assert 1 <= len(running) <= 3
-        assert not any(a.locks.conflict(b.locks) for a in running for b in running if a is not b)
+        held = [lock for e in running for lock in e.locks]
+        assert all(sum(a[:2] == b[:2] for b in held) == 1 for a in held if a.exclusive)
         assert all(now - e.job.submitted <= AGEING + 12 * 20 for e in entries.values())

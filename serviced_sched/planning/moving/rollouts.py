@@ -19,7 +19,8 @@ def notice(state: WorkingState, service: Service) -> None:
     """Keep one open job for a service that has copies to update, aimed at what it asks for now."""
     book, jobs = state.jobs, state.jobs.updates_of(service.key)
     is_up = service.state in ("running", "paused")
-    job = next((job for job in jobs if is_up and job.aims_at(service)), None)
+    aimed = (job for job in jobs if is_up and job.aims_at(service))
+    job = min(aimed, key=lambda job: job.cancelled, default=None)  # it may have been asked again
     if not job and service.state == "running" and not book.called_off(service):
         copies = _old_copies(state, service)
         job = (
@@ -31,7 +32,9 @@ def notice(state: WorkingState, service: Service) -> None:
         admitted = book.status(old).admitted
         if job and admitted is not None and not job.after and book.status(job).state == "queued":
             book.revise(job, state="waiting", admitted=admitted)  # in the other's place
-        if not is_up:
+        if old.cancelled:
+            book.close(old, "cancelled", "by an operator", state.now)
+        elif not is_up:
             book.close(old, "superseded", f"its service was {service.state}", state.now)
         elif service.cause and old.revision != service.revision:
             book.close(old, "failed", versions.describe(service), state.now)

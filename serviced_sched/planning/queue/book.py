@@ -18,6 +18,7 @@ class JobBook:
         self._updates: dict[str, dict[str, Job]] = {}  # the open ones of each service
         self._last_ended: dict[str, Job] = {}  # of each service's updates
         self._wanted: set[tuple[str, int | None]] | None = None
+        self._running: list[Job] | None = None  # asked for once for each copy on the move
         self._submitted: list[Job] = []
         self._revised: dict[str, JobStatus] = {}
         own = (job_number(name) for name in snapshot.jobs if name.startswith(AUTOMATIC))
@@ -33,7 +34,7 @@ class JobBook:
             self._open[job.id] = job
             if job.is_update:
                 self._updates.setdefault(job.service, {})[job.id] = job
-            self._wanted = None
+            self._wanted = self._running = None
 
     def submit(self, job: Job, now: float) -> Job:
         """A job of the leader's own."""
@@ -51,7 +52,9 @@ class JobBook:
         return sorted(self._open.values(), key=lambda job: (job.submitted, job_number(job.id)))
 
     def running(self) -> list[Job]:
-        return [job for job in self.open() if self.status(job).state == "running"]
+        if self._running is None:
+            self._running = [job for job in self.open() if self.status(job).state == "running"]
+        return self._running
 
     def update_of(self, service: str) -> Job | None:
         return next(iter(self.updates_of(service)), None)
@@ -83,7 +86,7 @@ class JobBook:
         if (status := replace(before, **changes)) != before:
             self._snapshot.progress[job.id] = self._revised[job.id] = status
             if (status.state, status.skipped) != (before.state, before.skipped):
-                self._wanted = None
+                self._wanted = self._running = None
 
     def close(self, job: Job, state: JobState, message: str, now: float) -> None:
         self.revise(

@@ -7,10 +7,10 @@ from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 
 Level = Literal["cluster", "pool", "host", "service"]
-WEIGHED: tuple[Level, ...] = ("pool", "host", "service")
+_WEIGHED: tuple[Level, ...] = ("pool", "host", "service")
 
 # Ganeti's figures.
-CLUSTER_WIDE = 16.0
+_CLUSTER_WIDE = 16.0
 _COLLISION, _EXCLUSIVE, _SHARED = 3.0, 0.5, 0.3
 
 
@@ -27,41 +27,52 @@ class Locks:
     """A job takes all of its locks at once or none, so no two can wait for each other."""
 
     def __init__(self, locks: Iterable[Lock]) -> None:
-        self._names: dict[Level, set[str]] = {"cluster": {""}}
-        self._exclusive: dict[Level, set[str]] = {}
+        self.levels: dict[Level, dict[str, bool]] = {"cluster": {"": False}}  # whether exclusive
         for level, name, exclusive in locks:
-            self._names.setdefault(level, set()).add(name)
-            if exclusive:
-                self._exclusive.setdefault(level, set()).add(name)
+            names = self.levels.setdefault(level, {})
+            names[name] = exclusive or names.get(name, False)
 
     def __iter__(self) -> Iterator[Lock]:
-        for level, names in self._names.items():
-            exclusive = self._exclusive.get(level, ())
-            yield from (Lock(level, name, name in exclusive) for name in sorted(names))
+        for level, names in self.levels.items():
+            yield from (Lock(level, *each) for each in sorted(names.items()))
 
-    @property
-    def is_cluster_wide(self) -> bool:
-        return "cluster" in self._exclusive
 
-    def conflict(self, other: "Locks") -> Lock | None:
-        return next(filter(None, (self._conflict(other, level) for level in self._names)), None)
+class Holders:
+    """The locks of many jobs, so that asking costs the same however many there are."""
 
-    def contention(self, running: "Locks", level: Level) -> float:
-        if level not in self._names:
-            return 0.0
-        if running.is_cluster_wide or self._conflict(running, level):
-            return _COLLISION
-        if level in self._exclusive:
-            return _EXCLUSIVE
-        return _SHARED if level in running._exclusive or level not in running._names else 0.0
+    def __init__(self) -> None:
+        self._any: dict[tuple[Level, str], Job] = {}
+        self._exclusive: dict[tuple[Level, str], Job] = {}
+        self._not_just_shared: set[Level] = set()  # where a job locks exclusively, or not at all
 
-    def _conflict(self, other: "Locks", level: Level) -> Lock | None:
-        for one, two in ((self, other), (other, self)):
-            if level in one._exclusive and (
-                both := one._exclusive[level] & two._names.get(level, set())
-            ):
-                return Lock(level, min(both))
+    def add(self, job: Job, locks: Locks) -> None:
+        self._not_just_shared.update(level for level in _WEIGHED if level not in locks.levels)
+        for level, name, exclusive in locks:
+            self._any.setdefault((level, name), job)
+            if exclusive:
+                self._exclusive.setdefault((level, name), job)
+                self._not_just_shared.add(level)
+
+    def conflict(self, locks: Iterable[Lock]) -> tuple[Job, Lock] | None:
+        for lock in locks if self._any else ():
+            if job := (self._any if lock.exclusive else self._exclusive).get(lock[:2]):
+                return job, lock
         return None
+
+    def contention(self, locks: Locks) -> float:
+        """It never falls as jobs are added."""
+        if locks.levels["cluster"][""]:
+            return _CLUSTER_WIDE
+        levels = (level for level in _WEIGHED if level in locks.levels and self._any)
+        return 1 + sum(self._at(level, locks.levels[level]) for level in levels)
+
+    def _at(self, level: Level, names: dict[str, bool]) -> float:
+        wanted = (Lock(level, *each) for each in names.items())
+        if ("cluster", "") in self._exclusive or self.conflict(wanted):
+            return _COLLISION
+        if any(names.values()):
+            return _EXCLUSIVE
+        return _SHARED if level in self._not_just_shared else 0.0
 
 
 def locks_of(snapshot: Snapshot, job: Job, updating: Collection[str]) -> Locks:

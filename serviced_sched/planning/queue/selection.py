@@ -1,18 +1,21 @@
 """Which jobs go next. A queued job is given one of a few slots, then its locks, and then runs."""
 
+import heapq
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from serviced_sched.model.job import Filter, Job, JobState, JobStatus
 from serviced_sched.model.settings import Settings
 from serviced_sched.model.units import counted
 from serviced_sched.planning.queue import filtering
-from serviced_sched.planning.queue.locks import CLUSTER_WIDE, WEIGHED, Locks
+from serviced_sched.planning.queue.locks import Holders, Locks
 
 AGEING = 900.0  # after this long in the queue, only its place in it counts
 _RATE_LIMIT = re.compile(r"\s*(rate-limit:([1-9][0-9]{0,8}):.*?)\s*")
+
+_Bucket = tuple[str, int]  # a rate limit, and how many jobs it allows
 
 
 class Entry(NamedTuple):
@@ -43,15 +46,19 @@ def select(
     verdicts, waiting, queued = {}, list[Entry](), list[Entry]()
     for entry in (entry for entry in entries if entry.status.state != "running"):
         job = entry.job
-        if verdict := _filtered(rules.get(job.id)) or _depending(job, state_of):
+        if verdict := _filtered(rules.get(job.id)) or depending(job, state_of):
             verdicts[job.id] = verdict
         else:
             (waiting if entry.status.state == "waiting" else queued).append(entry)
     waiting.sort(key=lambda entry: entry.status.admitted or 0)
     slots = _Slots(running, waiting, rules, settings)
-    waiting += slots.admit(queued, now)
-    verdicts |= {entry.job.id: Verdict("queued", slots.why_not(entry)) for entry in queued}
-    return verdicts | _lock(running, sorted(waiting, key=lambda entry: entry.job.priority))
+    for entry, why in slots.admit(queued, now):
+        if why:
+            verdicts[entry.job.id] = Verdict("queued", why)
+        else:
+            waiting.append(entry)
+    waiting.sort(key=lambda entry: (entry.job.kind != "make-room", entry.job.priority))
+    return verdicts | _lock(running, waiting)
 
 
 def _filtered(rule: Filter | None) -> Verdict | None:
@@ -62,7 +69,7 @@ def _filtered(rule: Filter | None) -> Verdict | None:
     return None
 
 
-def _depending(job: Job, state_of: Callable[[str], JobState | None]) -> Verdict | None:
+def depending(job: Job, state_of: Callable[[str], JobState | None]) -> Verdict | None:
     pending = None
     for other, accepted in ((each.job, each.states) for each in job.after):
         state = state_of(other)
@@ -86,54 +93,65 @@ class _Slots:
         settings: Settings,
     ) -> None:
         self._rules, self._settings = rules, settings
-        self._stuck = [entry for entry in running if entry.is_stuck]
-        self._admitted: list[Entry] = []
+        self._stuck = _holders(entry for entry in running if entry.is_stuck)
+        self._admitted = Holders()
         self._taken = 0
-        self._buckets: Counter[tuple[str, int]] = Counter()
+        self._buckets: Counter[_Bucket] = Counter()
+        self._clogged: set[_Bucket] = set()  # by a job that is stuck, or behind one
         for entry in (*running, *waiting):
             self._take(entry)
 
-    def admit(self, queued: list[Entry], now: float) -> list[Entry]:
-        """Each is weighed against those picked before it in the same round, too."""
-        contention = {entry.job.id: [0.0] * len(WEIGHED) for entry in queued}
-        picked, weighed = list[Entry](), 0
+    def admit(self, queued: list[Entry], now: float) -> Iterator[tuple[Entry, str]]:
+        """Each in its turn, with why it gets no slot. Those picked before it weigh on it too."""
+        heap = [(entry.job.priority, 0.0, n) for n, entry in enumerate(queued)]
+        heapq.heapify(heap)
+        while heap:
+            priority, weighed, n = heapq.heappop(heap)
+            entry = queued[n]
+            if why := self._why_not(entry.job):
+                if now - entry.job.submitted >= AGEING:
+                    self._keep_places(entry.job)
+                yield entry, why
+            elif (weight := self._weight(entry, now)) > weighed:  # weights only rise
+                heapq.heappush(heap, (priority, weight, n))
+            else:
+                self._take(entry)
+                yield entry, ""
 
-        def weight(entry: Entry) -> tuple[int, float]:
-            if not self._settings.predictive_queue:
-                return entry.job.priority, 0.0
-            expected = 1 + sum(contention[entry.job.id])
-            youth = max(0.0, 1 - (now - entry.job.submitted) / AGEING)
-            return entry.job.priority, (
-                CLUSTER_WIDE if entry.locks.is_cluster_wide else expected
-            ) * youth
+    def _weight(self, entry: Entry, now: float) -> float:
+        if not self._settings.predictive_queue:
+            return 0.0
+        youth = max(0.0, 1 - (now - entry.job.submitted) / AGEING)
+        return self._admitted.contention(entry.locks) * youth
 
-        while queued := [entry for entry in queued if not self.why_not(entry)]:
-            for entry in queued if self._settings.predictive_queue else ():
-                worst = contention[entry.job.id]
-                for other in self._admitted[weighed:]:
-                    for n, level in enumerate(WEIGHED):
-                        worst[n] = max(worst[n], entry.locks.contention(other.locks, level))
-            weighed = len(self._admitted)
-            picked.append(queued.pop(min(range(len(queued)), key=lambda n: weight(queued[n]))))
-            self._take(picked[-1])
-        return picked
-
-    def why_not(self, entry: Entry) -> str:
-        for name, size in self._buckets_of(entry.job):
-            if self._buckets[name, size] >= size:
-                return f"its turn under {name}, which allows {counted(size, 'job')} at once"
+    def _why_not(self, job: Job) -> str:
+        for name, size in self._full(self._buckets_of(job)):
+            return f"its turn under {name}, which allows {counted(size, 'job')} at once"
         most = self._settings.max_running_jobs
         # Making room is part of placing an instance, which does not queue.
-        if self._taken >= most and entry.job.kind != "make-room":
+        if self._taken >= most and job.kind != "make-room":
             return f"a slot: max-running-jobs is {most}"
         return ""
 
-    def _take(self, entry: Entry) -> None:
-        self._admitted.append(entry)
-        self._buckets.update(self._buckets_of(entry.job))
-        self._taken += not (entry.is_stuck or _blocker(entry, self._stuck))
+    def _keep_places(self, job: Job) -> None:
+        """Otherwise one that is under two limits might never find room in both at once."""
+        buckets = self._buckets_of(job)
+        if (full := self._full(buckets)) and self._clogged.isdisjoint(full):
+            self._buckets.update(buckets.difference(full))
 
-    def _buckets_of(self, job: Job) -> set[tuple[str, int]]:
+    def _full(self, buckets: set[_Bucket]) -> list[_Bucket]:
+        return sorted(bucket for bucket in buckets if self._buckets[bucket] >= bucket[1])
+
+    def _take(self, entry: Entry) -> None:
+        buckets = self._buckets_of(entry.job)
+        self._admitted.add(entry.job, entry.locks)
+        self._buckets.update(buckets)
+        if entry.is_stuck or self._stuck.conflict(entry.locks):
+            self._clogged |= buckets
+        else:
+            self._taken += 1
+
+    def _buckets_of(self, job: Job) -> set[_Bucket]:
         found = filter(None, map(_RATE_LIMIT.fullmatch, job.reason.split(";")))
         buckets = {(match[1], int(match[2])) for match in found}
         if (rule := self._rules.get(job.id)) and rule.action == "rate-limit":
@@ -144,22 +162,28 @@ class _Slots:
 def _lock(running: list[Entry], waiting: list[Entry]) -> dict[str, Verdict]:
     """None overtakes an earlier one that it conflicts with, or shared locks could starve an
     exclusive one. One that is behind a stuck job keeps no place, as it may be the remedy's way."""
-    stuck = [entry for entry in running if entry.is_stuck]
-    holding, ahead, verdicts = list(running), list[Entry](), {}
+    stuck = _holders(entry for entry in running if entry.is_stuck)
+    holding, ahead, verdicts = _holders(running), Holders(), {}
     for entry in waiting:
         if why := _blocker(entry, stuck, "has stalled and holds"):
             verdicts[entry.job.id] = Verdict("waiting", why)
         elif why := _blocker(entry, holding) or _blocker(entry, ahead, "is ahead of it for"):
             verdicts[entry.job.id] = Verdict("waiting", why)
-            ahead.append(entry)
+            ahead.add(entry.job, entry.locks)
         else:
             verdicts[entry.job.id] = Verdict("running")
-            holding.append(entry)
+            holding.add(entry.job, entry.locks)
     return verdicts
 
 
-def _blocker(entry: Entry, others: Iterable[Entry], verb: str = "holds") -> str:
-    for other in others:
-        if other is not entry and (lock := entry.locks.conflict(other.locks)):
-            return f"{other.job.kind} {other.job.id}, which {verb} {lock}"
+def _holders(entries: Iterable[Entry]) -> Holders:
+    holders = Holders()
+    for entry in entries:
+        holders.add(entry.job, entry.locks)
+    return holders
+
+
+def _blocker(entry: Entry, others: Holders, verb: str = "holds") -> str:
+    if found := others.conflict(entry.locks):
+        return f"{found[0].kind} {found[0].id}, which {verb} {found[1]}"
     return ""

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from serviced_sched.model.errors import Blocked, NotFound
-from serviced_sched.model.job import AUTOMATIC, NO_OPTIONS, Job, JobOptions, job_number
+from serviced_sched.model.job import AUTOMATIC, NO_OPTIONS, Job, JobOptions, JobState, job_number
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.queue import filtering
 from serviced_sched.planning.queue.admitting import verdicts
+from serviced_sched.planning.queue.selection import depending
 
 
 def watermark(snapshot: Snapshot) -> tuple[int, int]:
@@ -34,7 +35,7 @@ def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, st
 def submitted(
     snapshot: Snapshot, jobs: Sequence[Job], now: float, by: str, options: JobOptions = NO_OPTIONS
 ) -> list[Job]:
-    """Raises Blocked if a filter would reject one, so that nothing is stored."""
+    """Raises Blocked if one could never run, so that nothing is stored."""
     for dependency in options.after:
         if dependency.job not in snapshot.jobs:
             raise NotFound(f"no job {dependency.job!r} to come after; `jobs` lists them")
@@ -42,7 +43,23 @@ def submitted(
     asked = (replace(job, reason=options.reason or job.reason, **given) for job in jobs)
     new = numbered(snapshot, asked, now)
     rules = filtering.deciding(snapshot.filters.values(), new)
+    renewed = {job.service for job in new if job.is_update}
+
+    def fate(name: str) -> JobState:
+        other, status = snapshot.jobs[name], snapshot.status(snapshot.jobs[name])
+        if status.is_open and other.cancelled:
+            return "cancelled"
+        is_replaced = status.is_open and other.is_update and other.service in renewed
+        return "superseded" if is_replaced else status.state
+
     for job in new:
+        if (verdict := depending(job, fate)) and verdict.state != "queued":
+            own = any(snapshot.status(snapshot.jobs[d.job]).is_open for d in job.after)
+            hint = "; an update supersedes its service's open one, so `jobs watch` that first"
+            raise Blocked(
+                f"the {job.kind} could never run, so nothing was changed: {verdict.why}"
+                + hint * (own and verdict.why.endswith("superseded"))
+            )
         if (rule := rules.get(job.id)) and rule.action == "reject":
             subject = job.service or job.host or job.pool or "the cluster"
             raise Blocked(

@@ -1,6 +1,7 @@
 """Jobs, as JSON and as requests."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -9,7 +10,9 @@ from serviced_sched.api.views import Json, slot
 from serviced_sched.model.errors import Blocked, NotFound
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import Job, Obstacle, job_number
+from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning import configuring
 from serviced_sched.planning.queue.locks import locks_of
 
 
@@ -39,6 +42,14 @@ def job_report(snapshot: Snapshot, job_id: str) -> Json:
         "blocked": obstacles(status.blocked),
         "waivers": list(status.waivers),
     }
+
+
+def queue_status(snapshot: Snapshot, apps: Collection[str] = ()) -> Json:
+    """The queue's part of `status`. With `apps`, only their jobs count."""
+    jobs = (job for job in snapshot.open_jobs() if not apps or split_key(job.service)[0] in apps)
+    states = map(snapshot.status, jobs)
+    counts = Counter("stalled" if s.stalled or s.blocked else s.state for s in states)
+    return {"jobs": dict(counts), "settings": configuring.values(snapshot.settings)}
 
 
 def obstacles(blocked: Iterable[Obstacle]) -> list[Json]:

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from serviced_sched.api import filters, jobs
 from serviced_sched.api.access import ThisAgent, allow
+from serviced_sched.api.initialising import initialise
 from serviced_sched.api.routing import Body, TheJob, TheOperations, operator_router
 from serviced_sched.api.views import Json
 from serviced_sched.model.job import Filter, FilterAction
@@ -27,6 +28,7 @@ class FilterRequest(Body):
 
 class SettingsRequest(Body):
     settings: dict[str, bool | int | str]
+    init: bool = Field(False, description="Refuse if other settings are stored already")
 
 
 @router.get("/jobs")
@@ -84,6 +86,8 @@ def settings(agent: ThisAgent) -> Json:
 
 
 @router.post("/settings")
-def configure(operations: TheOperations, body: SettingsRequest) -> Json:
+def configure(agent: ThisAgent, operations: TheOperations, body: SettingsRequest) -> Json:
     """Change cluster settings, all or none."""
+    if body.init:
+        return initialise(operations, agent.mirror, body.settings)
     return operations.configure(body.settings)

@@ -20,6 +20,7 @@ from serviced_sched.cli.options import (
     parsed,
 )
 from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.queueing import After, Priority, Reason, job_options
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row, instance_name
 from serviced_sched.client import Client
@@ -57,6 +58,9 @@ def rebalance(
         str | None, typer.Option(metavar="NAME", help="Move only this pool's services.")
     ] = None,
     dry_run: DryRun = False,
+    priority: Priority = None,
+    reason: Reason = None,
+    after: After = None,
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     output: Output = Format.table,
@@ -66,12 +70,13 @@ def rebalance(
 ) -> None:
     """Move instances so as to mend broken rules and even out the load."""
     patience = parsed("timeout", parse_duration, timeout)
+    job = job_options(priority, reason, after)
     if max_moves is not None and max_moves < 0:
         raise BadInput(f"--max-moves: {max_moves} is negative; leave it out for no limit")
     source = look_at(server, token_file, cluster)
     if isinstance(source, Client):
         report = source.rebalance(
-            max_moves=max_moves, consolidate=consolidate, pool=pool, dry_run=dry_run
+            max_moves=max_moves, consolidate=consolidate, pool=pool, dry_run=dry_run, job=job
         )
     else:
         from serviced_sched.api.balancing import Rebalancing
@@ -113,6 +118,8 @@ def _print_plan(report: Row) -> None:
     print_table(("POOL", "TERM", "BEFORE", "AFTER"), rows)
     if not moves:
         say(f"Nothing to move; the score is {report['score_before']:.4f}.")
+        if report["job"]:
+            say(f"Job {report['job']} will look again in its turn.")
         return
     job = f"job {report['job']}" if report["job"] else "a dry run"
     scores = f"{report['score_before']:.4f} to {report['score_after']:.4f}"

@@ -12,7 +12,7 @@ from serviced_sched.cli.options import ClusterFile, Format, Output, Server, Toke
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.reports import show
 from serviced_sched.client import Client
-from serviced_sched.planning.configuring import SETTINGS, known, values
+from serviced_sched.planning.configuring import SETTINGS, known, values, written
 
 _NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda: list(SETTINGS))
 
@@ -24,7 +24,7 @@ def list_settings(
     token_file: TokenFile = None,
 ) -> None:
     """List every setting, with what it means."""
-    show(_settings(server, token_file, cluster), output, _print_settings)
+    show(_settings(server, token_file, cluster), output, print_settings)
 
 
 def get_setting(
@@ -39,7 +39,7 @@ def get_setting(
         list_settings(output, cluster, server, token_file)
         return
     name = known(name)
-    show(_settings(server, token_file, cluster)[name], output, lambda value: say(_written(value)))
+    show(_settings(server, token_file, cluster)[name], output, lambda value: say(written(value)))
 
 
 def set_setting(
@@ -52,7 +52,7 @@ def set_setting(
     """Change a setting."""
     name = known(name)
     settings = connect(server, token_file).configure({name: value})
-    show(settings, output, lambda settings: say(f"{name} is {_written(settings[name])}"))
+    show(settings, output, lambda settings: say(f"{name} is {written(settings[name])}"))
 
 
 def _settings(server: str | None, token_file: Path | None, cluster: Path | None) -> Any:
@@ -62,16 +62,9 @@ def _settings(server: str | None, token_file: Path | None, cluster: Path | None)
     return source.ask(lambda snapshot, _: values(snapshot.settings))
 
 
-def _written(value: object) -> str:
-    """As `config set` would read it."""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _print_settings(settings: Mapping[str, object]) -> None:
+def print_settings(settings: Mapping[str, object]) -> None:
     about = {name: setting.about for name, setting in SETTINGS.items()}  # a newer agent has more
-    rows = ((name, _written(value), about.get(name)) for name, value in settings.items())
+    rows = ((name, written(value), about.get(name)) for name, value in settings.items())
     print_table(("SETTING", "VALUE", "MEANING"), rows)
 
 

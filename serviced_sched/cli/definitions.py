@@ -25,6 +25,7 @@ from serviced_sched.cli.options import (
 )
 from serviced_sched.cli.output import print_json, warn_of
 from serviced_sched.cli.progress import wait_for
+from serviced_sched.cli.queueing import After, Priority, Reason, job_options, tell_of_jobs
 from serviced_sched.cli.reports import print_yaml, show
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
@@ -94,6 +95,9 @@ def apply(
     optimize: optimizing.Optimize = False,
     time_limit: optimizing.TimeLimit = None,
     fewest_hosts: optimizing.FewestHosts = False,
+    priority: Priority = None,
+    reason: Reason = None,
+    after: After = None,
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     output: Output = Format.table,
@@ -102,6 +106,7 @@ def apply(
 ) -> None:
     """Store definitions. Repeating it changes nothing."""
     patience = parsed("timeout", parse_duration, timeout)
+    job = job_options(priority, reason, after)
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
     client = connect(server, token_file)
     if plan and (files or prune):
@@ -112,21 +117,26 @@ def apply(
         saved = SavedPlan.load(plan)
         try:
             result = client.apply(
-                saved.definitions, prune=saved.prune, expect=saved.expect, proposal=saved.proposal
+                saved.definitions,
+                prune=saved.prune,
+                expect=saved.expect,
+                proposal=saved.proposal,
+                job=job,
             )
         except BadInput as error:
             raise BadInput(*(f"{plan}: {problem}" for problem in error.problems)) from None
     elif files:
         wanted = DefinitionFiles(files)
         with wanted.located():
-            result = client.apply(wanted.document, prune=prune, optimize=exact)
+            result = client.apply(wanted.document, prune=prune, optimize=exact, job=job)
     else:
         raise BadInput("name the files to apply, or a saved plan with --plan")
     warn_of(result["warnings"] if result["changes"] else ["there was nothing to apply"])
     show(result, output, lambda result: tables.print_changes(result["changes"]))
     if output is Format.table:
         optimizing.print_outcome(result)
-    if wait and not wait_for(client, result["changes"], patience):
+    tell_of_jobs(result, job, listed=output is Format.table)
+    if wait and not wait_for(client, result["changes"], patience, jobs=result.get("jobs", ())):
         raise typer.Exit(1)
 
 

@@ -45,6 +45,6 @@ def hand_down(
     given = {option: value for option, value in given.items() if value is not None}
     subcommand = context.command.get_command(context, name)  # type: ignore[attr-defined]
     for option in sorted(given.keys() - {parameter.name for parameter in subcommand.params}):
-        words = f"{context.info_name} {name}" if context.parent else name
+        words = " ".join([*context.command_path.split()[1:], name])
         raise BadInput(f"{words} does not take --{option.replace('_', '-')}")
     context.default_map = {name: given}

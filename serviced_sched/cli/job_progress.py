@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from serviced_sched.cli.following import Line, follow, too_late
 from serviced_sched.cli.output import tell
-from serviced_sched.cli.tables import OPEN, Row, instance_name, job_state, job_subject
+from serviced_sched.cli.tables import OPEN, Row, instance_name, job_detail, job_state, job_subject
 from serviced_sched.client import Client
 
 
@@ -27,7 +27,7 @@ def blocked_line(obstacle: Row) -> str:
 def _lines(job: Row) -> Iterator[Line]:
     title = " ".join(filter(None, (job["kind"], job_subject(job))))
     count = f", {job['done']}/{job['total']}" * bool(job["total"])
-    message = f" ({job['message']})" * bool(job["message"])
+    message = f" ({job_detail(job)})" * bool(job_detail(job))
     text = f"job {job['id']}, {title}: {job_state(job)}{count}{message}"
     if job["state"] in OPEN:
         yield Line("job", text, "waiting")

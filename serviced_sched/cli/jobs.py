@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from serviced_sched.cli import filters
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.groups import group
 from serviced_sched.cli.job_progress import blocked_line, wait_for_job
@@ -18,10 +19,12 @@ from serviced_sched.cli.options import (
     parsed,
 )
 from serviced_sched.cli.output import print_json, print_table, say
+from serviced_sched.cli.queueing import PRIORITY_HELP
 from serviced_sched.cli.reports import jobs_of, show
 from serviced_sched.cli.tables import (
     Row,
     instance_name,
+    job_detail,
     job_state,
     job_subject,
     local_time,
@@ -50,7 +53,7 @@ def show_job(
     server: Server = None,
     token_file: TokenFile = None,
 ) -> None:
-    """Show one job, with its moves and what blocks it."""
+    """Show one job, with its locks, its moves and what it waits for."""
     source = look_at(server, token_file, cluster)
     if isinstance(source, Client):
         report = source.job(job)
@@ -92,22 +95,41 @@ def cancel_job(
     show(connect(server, token_file).cancel(job), output, describe)
 
 
+def prioritise_job(
+    job: JobId,
+    priority: Annotated[str, typer.Argument(metavar="P", help=PRIORITY_HELP)],
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Change a job's place in the queue. It interrupts no job that runs."""
+    report = connect(server, token_file).reprioritise(job, priority)
+    show(report, output, lambda report: say(f"job {report['id']}: priority {report['priority']}"))
+
+
+def _lock(lock: Row) -> str:
+    mode = "exclusive" if lock["exclusive"] else "shared"
+    return " ".join(filter(None, (lock["level"], lock["name"], f"({mode})")))
+
+
 def _progress(job: Row) -> str:
     return f"{job['done']}/{job['total']}" if job["total"] else ""
 
 
 def _print_jobs(jobs: Sequence[Row]) -> None:
     print_table(
-        ("JOB", "KIND", "SUBJECT", "STATE", "DONE", "SUBMITTED", "DETAIL"),
+        ("JOB", "KIND", "SUBJECT", "STATE", "PRIORITY", "DONE", "BY", "SUBMITTED", "DETAIL"),
         (
             (
                 job["id"],
                 job["kind"],
                 job_subject(job) or "-",
                 job_state(job),
+                job["priority"] or None,
                 _progress(job) or "-",
+                job["by"],
                 local_time(job["submitted"]),
-                job["message"] or job["reason"],
+                job_detail(job) or job["reason"],
             )
             for job in jobs
         ),
@@ -121,7 +143,12 @@ def _print_job(job: Row) -> None:
             "Kind": job["kind"],
             "Subject": job_subject(job),
             "Reason": job["reason"],
+            "By": job["by"] or "the leader",
+            "Priority": str(job["priority"]),
+            "After": " ".join(job["after"]),
             "State": job_state(job),
+            "Waits for": job["waits_for"],
+            "Locks": ", ".join(map(_lock, job["locks"])),
             "Done": _progress(job),
             "Detail": job["message"],
             **{at.capitalize(): local_time(job[at]) for at in ("submitted", "started", "ended")},
@@ -140,6 +167,9 @@ def _print_job(job: Row) -> None:
 
 GROUP = group(
     "jobs",
-    "List, follow and cancel rollouts, drains and other moves.",
+    "List, follow, reorder and cancel rollouts, drains and other moves.",
     {"list": list_jobs, "show": show_job, "watch": watch_job, "cancel": cancel_job},
 )
+# So that a negative priority is not taken for an option.
+GROUP.command("priority", context_settings={"ignore_unknown_options": True})(prioritise_job)
+GROUP.add_typer(filters.GROUP)

@@ -19,8 +19,9 @@ from serviced_sched.cli.options import (
     Wait,
     parsed,
 )
-from serviced_sched.cli.output import say
+from serviced_sched.cli.output import say, warn_of
 from serviced_sched.cli.progress import wait_for
+from serviced_sched.cli.queueing import After, Priority, Reason, job_options, tell_of_jobs
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row, service_name
 from serviced_sched.client import Client
@@ -56,7 +57,7 @@ def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
         patience = parsed("timeout", parse_duration, timeout)
         client = connect(server, token_file)
         result = client.command(verb, *names or (), app=app)
-        _conclude(client, result, doing, output, patience if wait else None, verb == "restart")
+        _conclude(client, result, doing, output, patience if wait else None)
 
     command.__name__, command.__doc__ = verb, description
     return command
@@ -65,8 +66,29 @@ def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
 start = _command("start", "starting", "Start stopped services, or resume paused ones.")
 stop = _command("stop", "stopping", "Stop services. They stay stopped when applied again.")
 pause = _command("pause", "pausing", "Freeze services in place; `start` resumes them.")
-restart = _command("restart", "restarting", "Replace services' instances, as an update would.")
+hold = _command("hold", "held", "Keep services out of scheduling. What runs goes on.")
+release = _command("release", "released", "Let held services be scheduled again.")
 remove = _command("remove", "removing", "Stop services and forget them. Volumes are kept.")
+
+
+def restart(
+    names: Services = None,
+    app: App = None,
+    priority: Priority = None,
+    reason: Reason = None,
+    after: After = None,
+    wait: Wait = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Replace services' instances, as an update would."""
+    patience = parsed("timeout", parse_duration, timeout)
+    job = job_options(priority, reason, after)
+    client = connect(server, token_file)
+    result = client.command("restart", *names or (), app=app, job=job)
+    _conclude(client, result, "restarting", output, patience if wait else None, True, job)
 
 
 def _conclude(
@@ -76,6 +98,7 @@ def _conclude(
     output: Format,
     wait: float | None,
     updating: bool = False,
+    job: object = None,
 ) -> None:
     def describe(result: Row) -> None:
         for change in result["changes"]:
@@ -83,5 +106,8 @@ def _conclude(
             say(f"{service_name(change)}: {news}")
 
     show(result, output, describe)
-    if wait is not None and not wait_for(client, result["changes"], wait, updating=updating):
+    warn_of(result.get("warnings", ()))
+    tell_of_jobs(result, job, listed=output is Format.table)
+    changes, jobs = result["changes"], result.get("jobs", ())
+    if wait is not None and not wait_for(client, changes, wait, updating=updating, jobs=jobs):
         raise typer.Exit(1)

@@ -17,6 +17,7 @@ from serviced_sched.cli import (
     definitions,
     explain,
     grants,
+    init,
     jobs,
     lifecycle,
     maintenance,
@@ -47,7 +48,7 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Run a cluster": (up.up, agent.agent, doctor),
+    "Run a cluster": (init.init, up.up, agent.agent, doctor),
     "Define services": (
         definitions.plan,
         definitions.apply,
@@ -60,6 +61,8 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         lifecycle.stop,
         lifecycle.pause,
         lifecycle.restart,
+        lifecycle.hold,
+        lifecycle.release,
         lifecycle.remove,
         *versions.COMMANDS,
     ),

@@ -26,6 +26,7 @@ from serviced_sched.cli.options import (
     split_instance,
 )
 from serviced_sched.cli.output import say, warn_of
+from serviced_sched.cli.queueing import After, Priority, Reason, job_options
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row, instance_name
 from serviced_sched.client import Client
@@ -53,6 +54,9 @@ def drain(
         bool, typer.Option("--ignore-soft", help="Waive the CPU ratio and required redundancy.")
     ] = False,
     dry_run: DryRun = False,
+    priority: Priority = None,
+    reason: Reason = None,
+    after: After = None,
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     output: Output = Format.table,
@@ -62,9 +66,10 @@ def drain(
 ) -> None:
     """Cordon a host and move everything off it. Exits with 1 if something is blocked."""
     patience = parsed("timeout", parse_duration, timeout)
+    job = job_options(priority, reason, after)
     source = look_at(server, token_file, cluster)
     if isinstance(source, Client):
-        report = source.drain(host, ignore_soft=ignore_soft, dry_run=dry_run)
+        report = source.drain(host, ignore_soft=ignore_soft, dry_run=dry_run, job=job)
     else:
         from serviced_sched.api.maintenance import rehearsal_report
         from serviced_sched.planning import maintenance
@@ -84,6 +89,9 @@ def reschedule(
         ),
     ] = None,
     dry_run: DryRun = False,
+    priority: Priority = None,
+    reason: Reason = None,
+    after: After = None,
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     output: Output = Format.table,
@@ -93,13 +101,14 @@ def reschedule(
 ) -> None:
     """Move one instance to another host. Exits with 1 if it cannot move."""
     patience = parsed("timeout", parse_duration, timeout)
+    job = job_options(priority, reason, after)
     if to == "":  # a script's unset variable, which must not mean "anywhere"
         raise BadInput("--to is empty; name a host, or leave the option out")
     name, given = split_instance(instance)
     source = look_at(server, token_file, cluster)
     index = _only_index(name, source.instances(name)) if given is None else given
     if isinstance(source, Client):
-        report = source.reschedule(name, index, to=to or "", dry_run=dry_run)
+        report = source.reschedule(name, index, to=to or "", dry_run=dry_run, job=job)
     else:
         from serviced_sched.api.maintenance import rehearsal_report
         from serviced_sched.planning import maintenance

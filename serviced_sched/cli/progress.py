@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from serviced_sched.cli.following import Line, follow, too_late
 from serviced_sched.cli.output import tell
-from serviced_sched.cli.tables import Row, service_name
+from serviced_sched.cli.tables import OPEN, Row, service_name
 from serviced_sched.client import Client
 
 _GONE = {"state": "removed", "settled": True, "ready": 0, "wanted": 0, "reason": ""}
@@ -18,14 +18,30 @@ def wait_for(
     level: str = "error",
     *,
     updating: bool = True,
+    jobs: Iterable[str] = (),
 ) -> bool:
-    """Whether they settled in time. With `updating`, an automatic rollback is a failure."""
+    """Whether they settled in time. With `updating`, not if rolled back or called off."""
     watched = {service_name(change): change for change in changes if "service" in change}
     undone: dict[str, str] = {}
+    called_off: dict[str, str] = {}
+    unfinished = set(jobs)
 
     def look(client: Client) -> list[Line]:
         found, lines = {service_name(row): row for row in client.services()}, []
+        current = {found[name].get("job") for name in watched if name in found} - {None}
+        if updating and unfinished - current:
+            open_now = set()
+            for job in (job for job in client.jobs() if job["id"] in unfinished):
+                if job["state"] in OPEN:
+                    open_now.add(job["id"])
+                elif why := _why_called_off(job):
+                    called_off[service_name(job)] = why
+            unfinished.intersection_update(open_now)
+        unfinished.update(filter(None, current))
         for name, change in watched.items():
+            if why := called_off.get(name, ""):
+                lines.append(Line(name, f"{name}: {why}", "failed"))
+                continue
             row = found.get(name) or {**change, **_GONE}
             if updating and row.get("rolled_back") and row["version"] > change["version"]:
                 undone[name] = f"version {change['version']} was rolled back: {row['rolled_back']}"
@@ -35,11 +51,20 @@ def wait_for(
     lines = follow(client, look, timeout, give_up)
     if lines is None:
         return False
-    for name, why in undone.items():
+    for name, why in (undone | called_off).items():
         tell(level, f"{name}: {why}")
     if any(line.state == "waiting" for line in lines):
         tell(level, too_late(timeout, lines))
     return all(line.state == "done" for line in lines)
+
+
+def _why_called_off(job: Row) -> str:
+    """One that fails after it has begun is rolled back, which is worth waiting for."""
+    if job["state"] in ("cancelled", "rejected") or (
+        job["state"] == "failed" and not job["started"]
+    ):
+        return f"{job['kind']} {job['id']} is {job['state']}: {job['message']}"
+    return ""
 
 
 def _line(row: Row, undone: str | None) -> Line:

@@ -81,10 +81,12 @@ def status(
     """Show the leader, the store, counts, and what is under way."""
     source = look_at(server, token_file, cluster)
 
-    def describe(status: tables.Row) -> None:
-        tables.print_status(status, jobs_of(source), source.services())
+    report = source.status()
+    if not isinstance(source, Client):
+        from serviced_sched.api.jobs import queue_status
 
-    show(source.status(), output, describe)
+        report |= source.ask(lambda snapshot, _: queue_status(snapshot))
+    show(report, output, lambda report: tables.print_status(report, source.services()))
 
 
 def snapshot(

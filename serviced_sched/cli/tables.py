@@ -8,10 +8,11 @@ from typing import Any
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.model.names import DEFAULT_APP
 from serviced_sched.model.units import counted, format_duration, format_size
+from serviced_sched.planning.configuring import written
 
 Row = Mapping[str, Any]
 
-OPEN = ("queued", "running")  # of a job
+OPEN = ("queued", "waiting", "running")  # of a job
 _DOWN = ("degraded", "unreachable")
 
 
@@ -24,11 +25,15 @@ def instance_name(row: Row) -> str:
 
 
 def job_subject(job: Row) -> str:
-    return service_name(job) if job["service"] else job["host"] or ""
+    return service_name(job) if job["service"] else job["host"] or job.get("pool") or ""
 
 
 def job_state(job: Row) -> str:
     return "cancelling" if job["cancelling"] else "stalled" if job["stalled"] else str(job["state"])
+
+
+def job_detail(job: Row) -> str:
+    return f"waits for {job['waits_for']}" if job.get("waits_for") else str(job["message"])
 
 
 def local_time(moment: float | None) -> str:
@@ -98,7 +103,8 @@ def print_services(rows: Sequence[Row]) -> None:
 
 
 def _service_detail(row: Row) -> str:
-    parts = [f"{row['outdated']} to replace"] * bool(row["outdated"])
+    parts = ["held"] * bool(row.get("held"))
+    parts += [f"{row['outdated']} to replace"] * bool(row["outdated"])
     parts.append(f"stalled: {row['stalled']}" if row.get("stalled") else row["reason"])
     parts += [f"rolled back: {row['rolled_back']}"] if row.get("rolled_back") else []
     return "; ".join(filter(None, parts))
@@ -163,12 +169,13 @@ def _host_detail(row: Row) -> str:
     return "; ".join(parts)
 
 
-def print_status(status: Row, jobs: Sequence[Row], services: Sequence[Row]) -> None:
+def print_status(status: Row, services: Sequence[Row]) -> None:
     def tally(counts: Mapping[str, int]) -> str:
         return ", ".join(f"{number} {name}" for name, number in sorted(counts.items())) or "none"
 
     roles = Counter(role for agent in status["agents"] for role in agent["roles"])
-    open_jobs = Counter(job_state(job) for job in jobs if job["state"] in OPEN)
+    settings = status.get("settings", {})
+    queue = (name for name in ("predictive-queue", "max-running-jobs") if name in settings)
     lines = {
         "Cluster": status.get("cluster"),
         "Store": status["store"],
@@ -177,7 +184,8 @@ def print_status(status: Row, jobs: Sequence[Row], services: Sequence[Row]) -> N
         "Hosts": tally(status["hosts"]),
         "Services": tally(status["services"]),
         "Instances": tally(status["instances"]),
-        "Jobs": tally(open_jobs) if open_jobs else None,
+        "Jobs": tally(status["jobs"]) if status.get("jobs") else None,
+        "Queue": ", ".join(f"{name} {written(settings[name])}" for name in queue),
         "Rolled back": ", ".join(service_name(row) for row in services if row.get("rolled_back")),
         "Corrupt": ", ".join(status.get("corrupt", ())),
     }

@@ -22,6 +22,7 @@ from serviced_sched.cli.options import (
 )
 from serviced_sched.cli.output import print_table, warn_of
 from serviced_sched.cli.progress import wait_for
+from serviced_sched.cli.queueing import After, Priority, Reason, job_options, tell_of_jobs
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row, local_time
 from serviced_sched.client import Client
@@ -53,6 +54,9 @@ def rollback(
         typer.Option(metavar="N", help="A version from `history`. Default: the one before."),
     ] = None,
     dry_run: DryRun = False,
+    priority: Priority = None,
+    reason: Reason = None,
+    after: After = None,
     wait: Wait = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     output: Output = Format.table,
@@ -62,9 +66,10 @@ def rollback(
 ) -> None:
     """Return a service to an earlier version, at its present count."""
     patience = parsed("timeout", parse_duration, timeout)
+    job = job_options(priority, reason, after)
     source = look_at(server, token_file, cluster)
     if isinstance(source, Client):
-        report = source.rollback(service, to=to, dry_run=dry_run)
+        report = source.rollback(service, to=to, dry_run=dry_run, job=job)
     else:
         from serviced_sched.api.versions import rollback_report
 
@@ -74,7 +79,8 @@ def rollback(
         show(report, output, tables.print_plan)
         raise typer.Exit(int(bool(report["pending"] or report["blocked"])))
     show(report, output, lambda report: tables.print_changes(report["changes"]))
-    if wait and not wait_for(source, report["changes"], patience):
+    tell_of_jobs(report, job, listed=output is Format.table)
+    if wait and not wait_for(source, report["changes"], patience, jobs=report.get("jobs", ())):
         raise typer.Exit(1)
 
 

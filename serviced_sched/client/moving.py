@@ -1,14 +1,24 @@
 """Maintenance, rebalancing and redundancy."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from serviced_sched.client.connection import Connection, given, segment
 
 
 class MovingCalls(Connection):
-    def reschedule(self, service: str, index: int, *, to: str = "", dry_run: bool = False) -> Any:
+    def reschedule(
+        self,
+        service: str,
+        index: int,
+        *,
+        to: str = "",
+        dry_run: bool = False,
+        job: Mapping[str, Any] | None = None,
+    ) -> Any:
         path = f"/v1/services/{segment(service, 'service')}/reschedule"
-        return self._call("POST", path, json={"index": index, "to": to, "dry_run": dry_run})
+        body = {"index": index, "to": to, "dry_run": dry_run} | given(job=job)
+        return self._call("POST", path, json=body)
 
     def cordon(self, host: str) -> Any:
         return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/cordon")
@@ -16,8 +26,15 @@ class MovingCalls(Connection):
     def uncordon(self, host: str) -> Any:
         return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/uncordon")
 
-    def drain(self, host: str, *, ignore_soft: bool = False, dry_run: bool = False) -> Any:
-        body = {"ignore_soft": ignore_soft, "dry_run": dry_run}
+    def drain(
+        self,
+        host: str,
+        *,
+        ignore_soft: bool = False,
+        dry_run: bool = False,
+        job: Mapping[str, Any] | None = None,
+    ) -> Any:
+        body = {"ignore_soft": ignore_soft, "dry_run": dry_run} | given(job=job)
         return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/drain", json=body)
 
     def remove_host(self, host: str, *, force: bool = False, dry_run: bool = False) -> Any:
@@ -34,8 +51,9 @@ class MovingCalls(Connection):
         consolidate: bool = False,
         pool: str | None = None,
         dry_run: bool = False,
+        job: Mapping[str, Any] | None = None,
     ) -> Any:
-        body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool}
+        body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool} | given(job=job)
         return self._call("POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, endless=True)
 
     def check(self, *, lose: str = "host", time_limit: float | None = None) -> Any:

@@ -52,26 +52,41 @@ class ServiceCalls(Connection):
         expect: Mapping[str, str] | None = None,
         optimize: Mapping[str, Any] | None = None,
         proposal: Sequence[Mapping[str, Any]] | None = None,
+        job: Mapping[str, Any] | None = None,
     ) -> Any:
+        """`job` may hold `priority`, `reason` and `after`, here and wherever jobs are made."""
         body = {"definitions": definitions, "prune": prune, "expect": expect}
-        exact = given(optimize=optimize, proposal=proposal or None)
+        exact = given(optimize=optimize, proposal=proposal or None, job=job)
         return self._call("POST", "/v1/apply", json=body | exact, endless=optimize is not None)
 
     def scale(self, service: str, instances: int) -> Any:
         path = f"/v1/services/{segment(service, 'service')}/scale"
         return self._call("POST", path, json={"instances": instances})
 
-    def command(self, verb: str, *services: str, app: str | None = None) -> Any:
-        """`verb` is start, stop, pause, restart or remove."""
+    def command(
+        self,
+        verb: str,
+        *services: str,
+        app: str | None = None,
+        job: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """`verb` is start, stop, pause, restart, hold, release or remove."""
         path = f"/v1/commands/{segment(verb, 'command')}"
-        return self._call("POST", path, json={"services": services, "app": app})
+        return self._call("POST", path, json={"services": services, "app": app} | given(job=job))
 
     def history(self, service: str) -> Any:
         return self._call("GET", f"/v1/services/{segment(service, 'service')}/history")
 
-    def rollback(self, service: str, *, to: int | None = None, dry_run: bool = False) -> Any:
+    def rollback(
+        self,
+        service: str,
+        *,
+        to: int | None = None,
+        dry_run: bool = False,
+        job: Mapping[str, Any] | None = None,
+    ) -> Any:
         path = f"/v1/services/{segment(service, 'service')}/rollback"
-        return self._call("POST", path, json={"to": to, "dry_run": dry_run})
+        return self._call("POST", path, json={"to": to, "dry_run": dry_run} | given(job=job))
 
     def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
         """The output of the copy with this `id`, as `instances` gives it."""

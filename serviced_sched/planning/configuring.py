@@ -53,6 +53,13 @@ def values(settings: Settings) -> dict[str, Any]:
     return {name: getattr(settings, _field(name)) for name in SETTINGS}
 
 
+def written(value: object) -> str:
+    """As `config set` would read it."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def known(name: str) -> str:
     if (spelt := name.replace("_", "-").lower()) not in SETTINGS:
         hint = did_you_mean(spelt, SETTINGS) or f"; there are {', '.join(SETTINGS)}"

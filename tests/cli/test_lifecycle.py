@@ -32,7 +32,8 @@ def test_each_verb_reaches_its_state(live, app, form):
         if form == "json":
             assert [change["service"] for change in result.json["changes"]] == ["web"]
         else:
-            assert result.out == f"{app['web']}: {doing}\n"
+            job = f"Job: {live.client.jobs()[-1]['id']}\n" if doing == "restarting" else ""
+            assert result.out == f"{app['web']}: {doing}\n{job}"
         return result.err.splitlines()[-1].removeprefix(f"{app['web']}: ")
 
     app.run(web={})

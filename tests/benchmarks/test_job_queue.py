@@ -1,0 +1,17 @@
+from benchmarks import job_queue as benchmark
+from serviced_sched.model.settings import Settings
+
+
+def both(mix):
+    return [benchmark.simulate(mix, 0, Settings(predictive_queue=on)) for on in (False, True)]
+
+
+def test_predictive_order_saves_three_tenths_on_runs_of_jobs_for_one_service():
+    arrival, predictive = both(benchmark.service_runs)
+    assert predictive.total <= 0.7 * arrival.total
+    assert predictive.worst_wait < arrival.worst_wait
+
+
+def test_it_changes_nothing_where_no_jobs_collide():
+    arrival, predictive = both(benchmark.release)
+    assert predictive == arrival

@@ -2,22 +2,14 @@
 
 import json
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from threading import Event
 
 import pytest
 
-from tests.support.docker_view import page_at
+from tests.support.answering import SERVER, answers, polled
 from tests.support.waiting import until
 
 INSTANCES = 4
 MINIMUM = 3
-# Deaf for its first second and at once when stopped, so that a step taken too early is seen.
-SERVER = (
-    "trap exit TERM; echo $VERSION > /www/index.html; sleep 1; "
-    "[ $VERSION != broken ] || exit 3; httpd -p 8080 -h /www; sleep 600 & wait"
-)
 
 
 class Shop:
@@ -35,30 +27,10 @@ class Shop:
         return [each.host for each in self.cluster.docker.running(self.app)]
 
     def answers(self):
-        """Oldest first, then any that began meanwhile, so a handover within a round is no gap."""
-        pages = {}
-        while new := [c for c in self.cluster.docker.running(self.app) if c not in pages]:
-            for each in sorted(new, key=lambda each: each.started_at):
-                pages[each] = page_at(*each.ports[0]) if each.ports else None
-        return [page.strip() for page in pages.values() if page]
+        return answers(self.cluster, self.app)
 
-    @contextmanager
     def polled(self):
-        """A list that grows by how many answered in each round."""
-        counts, finished = [], Event()
-
-        def poll():
-            while not finished.wait(0.02):
-                counts.append(len(self.answers()))
-
-        with ThreadPoolExecutor(1) as pool:
-            client = pool.submit(poll)
-            try:
-                until(lambda: counts or client.done(), what="the first round")
-                yield counts
-            finally:
-                finished.set()
-                client.result()
+        return polled(self.cluster, self.app)
 
     def _web(self, version, **policy):
         return self._service(

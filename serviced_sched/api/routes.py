@@ -10,6 +10,7 @@ from serviced_sched import __version__
 from serviced_sched.api import permissions
 from serviced_sched.api.access import TheToken, ThisAgent, allow
 from serviced_sched.api.explanations import explanation
+from serviced_sched.api.jobs import queue_status
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
 from serviced_sched.api.routing import (
@@ -26,7 +27,8 @@ from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
-from serviced_sched.planning import configuring, intents
+from serviced_sched.model.secret import absent_secrets
+from serviced_sched.planning import intents
 from serviced_sched.planning.intents import Verb
 from serviced_sched.store import journal
 
@@ -97,7 +99,7 @@ def status(agent: ThisAgent, token: TheToken) -> Json:
             for name, member in members
         ],
         "corrupt": {} if token.apps else corrupt,
-        "settings": configuring.values(snapshot.settings),
+        **queue_status(snapshot, token.apps),
     } | Views(snapshot).counts(token.apps)
 
 
@@ -183,6 +185,8 @@ def plan(agent: ThisAgent, token: TheToken, body: PreviewRequest) -> Json:
     snapshot, now = agent.mirror.fresh_snapshot(), time.time()
     permissions.check_reach(token, snapshot, definitions, body.prune)
     report = plan_report(snapshot, definitions, body.prune, now, optimize, body.without)
+    with agent.mirror.current(fresh=False) as mirror:
+        report["warnings"] += absent_secrets(definitions.services, mirror.secrets)
     edits = intents.apply(snapshot, definitions, body.prune, now)
     return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}
 

@@ -20,7 +20,11 @@ def sweep(term: Term, mirror: Mirror, own: Snapshot, now: float) -> list[str]:
         if mirror.corrupt or layout.INTENT_HEAD not in mirror.versions:
             return []  # an unreadable record may refer to anything
         unchanged = Check(layout.INTENT_HEAD, mirror.versions[layout.INTENT_HEAD])
-        keys = [*_old_jobs(own), *_unused_definitions(mirror, own), *_spent(mirror, now)]
+        keys = [
+            *_old_jobs(own, mirror.snapshot),
+            *_unused_definitions(mirror, own),
+            *_spent(mirror, now),
+        ]
         deletions = [Delete(key, mirror.versions[key]) for key in keys if key in mirror.versions]
     deleted: list[str] = []
     with suppress(Conflict):  # an operator was quicker; the next sweep will do
@@ -35,13 +39,15 @@ def sweep(term: Term, mirror: Mirror, own: Snapshot, now: float) -> list[str]:
     return deleted
 
 
-def _old_jobs(own: Snapshot) -> Iterator[str]:
+def _old_jobs(own: Snapshot, stored: Snapshot) -> Iterator[str]:
     """The last of each series stays, so that no id is given twice."""
     last = {name.startswith(AUTOMATIC): name for name in sorted(own.jobs, key=job_number)}
     ended = [name for name, status in own.progress.items() if not status.is_open]
     ended.sort(key=lambda name: own.progress[name].ended or 0)
-    needed = {*last.values(), *(each.job for job in own.open_jobs() for each in job.after)}
-    needed |= {job.id for job in own.jobs.values() if own.bars_update(job)}
+    needed = {*last.values(), *(each.job for job in stored.open_jobs() for each in job.after)}
+    jobs = filter(None, map(own.jobs.get, ended))
+    latest = {job.service: job for job in jobs if job.is_update}
+    needed |= {job.id for job in latest.values() if own.bars_update(job)}
     for name in ended[:-KEPT_JOBS]:
         if name not in needed:  # the job first, as one with no status would run again
             yield from (layout.key(layout.JOBS, name), layout.key(layout.PROGRESS, name))

@@ -188,7 +188,7 @@ def test_a_key_file_may_have_comments_and_windows_line_ends():
     assert parse_keys(f"# new\r\n{NEW} \r\n\r\n{OLD}  # old", "file") == (NEW, OLD)
 
 
-@pytest.mark.parametrize("text", ["", "# none\n", "hunter2", f"{NEW}\nhunter2"])
+@pytest.mark.parametrize("text", ["", "# none\n", "hunter2", f"{64 * 'a'}\nhunter2"])
 def test_a_missing_or_short_key_is_refused_unquoted(text):
     with pytest.raises(BadInput, match="secret keygen") as refusal:
         parse_keys(text, "file")

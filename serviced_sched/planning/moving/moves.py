@@ -176,6 +176,7 @@ def _drain(state: WorkingState, mover: _Mover, job: Job) -> list[Obstacle]:
     copies = ledger.copies_on(job.host)
     hints = {(move.service, move.index): (n, move.target) for n, move in enumerate(job.moves)}
     resident = [copy for copy in copies if ledger.service(copy.service).instances == PER_HOST]
+    resident = [copy for copy in resident if not ledger.service(copy.service).held]
     visitors = [copy for copy in copies if copy not in resident]
 
     def order(copy: Copy) -> tuple[int, ...]:
@@ -209,7 +210,8 @@ def _drain(state: WorkingState, mover: _Mover, job: Job) -> list[Obstacle]:
 def _move_off(state: WorkingState, mover: _Mover, job: Job, copy: Copy, hint: str) -> str:
     """Returns what blocks it."""
     if copy.goal == "standby":
-        return "no other host can take its standby"
+        is_held = state.ledger.service(copy.service).held
+        return why_tied(state, copy) if is_held else "no other host can take its standby"
     if not copy.is_active:
         return "" if state.in_contact(copy) else f"{job.host} does not answer"
     if new := mover.slot(copy.service, copy.index).successor:

@@ -13,5 +13,5 @@ def test_predictive_order_saves_three_tenths_on_runs_of_jobs_for_one_service():
 
 
 def test_it_changes_nothing_where_no_jobs_collide():
-    arrival, predictive = both(benchmark.release)
+    arrival, predictive = both(benchmark.unrelated)
     assert predictive == arrival

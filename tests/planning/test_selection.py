@@ -48,9 +48,9 @@ def test_jobs_picked_in_one_round_are_weighed_against_each_other():
     assert states(entry(1, "A"), entry(2, "A"), entry(3, "B"))[3] == "running"
 
 
-@pytest.mark.parametrize(("age", "first"), [(0.5, 3), (0.7, 2), (1, 2), (9, 2)])
+@pytest.mark.parametrize(("age", "first"), [(0.7, 3), (0.8, 2), (1, 2), (9, 2)])
 def test_age_wears_contention_down(age, first):
-    """It weighs 4 against 1.5, so it wins once it is 62.5% of the way."""
+    """It weighs 4 against 1, so it wins once it is three quarters of the way."""
     now = age * AGEING
     found = states(*BUSY[:2], entry(3, "B", submitted=now), now=now)
     assert [name for name, state in found.items() if state != "queued"] == [first]

@@ -11,7 +11,7 @@ _WEIGHED: tuple[Level, ...] = ("pool", "host", "service")
 
 # Ganeti's figures.
 _CLUSTER_WIDE = 16.0
-_COLLISION, _EXCLUSIVE, _SHARED = 3.0, 0.5, 0.3
+_COLLISION = 3.0
 
 
 class Lock(NamedTuple):
@@ -43,15 +43,12 @@ class Holders:
     def __init__(self) -> None:
         self._any: dict[tuple[Level, str], Job] = {}
         self._exclusive: dict[tuple[Level, str], Job] = {}
-        self._not_just_shared: set[Level] = set()  # where a job locks exclusively, or not at all
 
     def add(self, job: Job, locks: Locks) -> None:
-        self._not_just_shared.update(level for level in _WEIGHED if level not in locks.levels)
         for level, name, exclusive in locks:
             self._any.setdefault((level, name), job)
             if exclusive:
                 self._exclusive.setdefault((level, name), job)
-                self._not_just_shared.add(level)
 
     def conflict(self, locks: Iterable[Lock]) -> tuple[Job, Lock] | None:
         for lock in locks if self._any else ():
@@ -60,19 +57,16 @@ class Holders:
         return None
 
     def contention(self, locks: Locks) -> float:
-        """It never falls as jobs are added."""
+        """It never falls as jobs are added. A free lock adds nothing, unlike in Ganeti, so jobs
+        that do not collide keep their order."""
         if locks.levels["cluster"][""]:
             return _CLUSTER_WIDE
-        levels = (level for level in _WEIGHED if level in locks.levels and self._any)
-        return 1 + sum(self._at(level, locks.levels[level]) for level in levels)
+        levels = (level for level in _WEIGHED if level in locks.levels)
+        return 1 + _COLLISION * sum(self._collides(level, locks.levels[level]) for level in levels)
 
-    def _at(self, level: Level, names: dict[str, bool]) -> float:
+    def _collides(self, level: Level, names: dict[str, bool]) -> bool:
         wanted = (Lock(level, *each) for each in names.items())
-        if ("cluster", "") in self._exclusive or self.conflict(wanted):
-            return _COLLISION
-        if any(names.values()):
-            return _EXCLUSIVE
-        return _SHARED if level in self._not_just_shared else 0.0
+        return ("cluster", "") in self._exclusive or self.conflict(wanted) is not None
 
 
 def locks_of(snapshot: Snapshot, job: Job, updating: Collection[str]) -> Locks:

@@ -21,6 +21,7 @@ from serviced_sched.store import layout
 
 _LISTS = ("pools", "hosts", "datastores")
 _PRIVILEGES = get_args(Privilege)
+_LEAST_LIKELY_MEMORY = 1024**2
 
 
 def grants_report(snapshot: Snapshot) -> list[Json]:
@@ -41,6 +42,8 @@ def amend(operations: Operations, app: str, parts: Mapping[str, Any]) -> Json:
         after = snapshot.fork()
         after.grants[app] = new
         warnings = [*_unmatched(after, app, given), *_overstepped(after, app)]
+        if 0 < (memory := limits.get("memory") or 0) < _LEAST_LIKELY_MEMORY:
+            warnings.append(f"the quota of memory is {memory} bytes; give it a unit, like 16G")
         answer = _row(app, new, use_by_app(after)[app]) | {"warnings": warnings}
         if new == snapshot.grants.get(app):
             return Change(answer)

@@ -29,7 +29,7 @@ from serviced_sched.planning.advice import advice
 from serviced_sched.planning.intents import Edit, Verb
 from serviced_sched.planning.moving.rollouts import jobs_for
 from serviced_sched.planning.queue import submitting
-from serviced_sched.planning.validation import check_updates, unrunnable
+from serviced_sched.planning.validation import check_sizes, check_updates, unrunnable
 from serviced_sched.store.intents import Record, commits, key_of
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
 from serviced_sched.store.journal import MAX_EVENTS_PER_COMMIT
@@ -126,17 +126,25 @@ class Operations:
                 intents.edited(snapshot, edits)
             elif verb == "restart":
                 check_updates(intents.edited(snapshot, edits), _updated(edits))
+            elif verb == "start":  # they may have been enlarged, and not have stopped yet
+                after = snapshot.fork()
+                after.services.update((s.key, replace(s, state="running")) for s in services)
+                check_sizes(snapshot, after)
             return edits
 
         return self._change(verb, decide)
 
     def rollback(self, name: str, version: int | None = None) -> Json:
-        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
-            edits = [intents.rollback(snapshot, intents.find_service(snapshot, name), version, now)]
-            intents.edited(snapshot, edits)  # what it depended on may have gone
-            return edits
+        warnings: list[str] = []
 
-        return self._change("rollback", decide)
+        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
+            edit = intents.rollback(snapshot, intents.find_service(snapshot, name), version, now)
+            after = intents.edited(snapshot, [edit])  # what it depended on may have gone
+            warnings[:] = absent_secrets([after.services[edit.subject]], self._mirror.secrets)
+            return [edit]
+
+        answer = self._change("rollback", decide)
+        return answer | {"warnings": warnings + answer["warnings"]}
 
     def queued(
         self, snapshot: Snapshot, jobs: Sequence[Job], now: float

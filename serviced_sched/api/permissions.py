@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import get_args
 
 from serviced_sched.model.access import ADMIN, Token, TokenRole, privileges_of
-from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.definitions import Definitions, kind_of
 from serviced_sched.model.errors import Denied, Forbidden
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.job import Job
@@ -18,6 +18,7 @@ from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Datastore
 from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.planning.intents import Edit
 from serviced_sched.store import layout
@@ -48,11 +49,11 @@ def check_unlimited(token: Token, subject: str) -> None:
         raise Forbidden(f"{subject} needs a token with no app limit, and {limit_of(token)}")
 
 
-def check_app(token: Token, app: str | None) -> None:
+def check_app(token: Token, app: str | None, subject: str = "this") -> None:
     """The answer is the same whether or not the app exists."""
     if not token.covers(app):
         hint = f"; what names no `app` is in app {DEFAULT_APP}" * (app == DEFAULT_APP)
-        raise Forbidden(f"{limit_of(token)}, and this lies outside that{hint}")
+        raise Forbidden(f"{limit_of(token)}, and {subject} lies outside that{hint}")
 
 
 def limit_of(token: Token) -> str:
@@ -68,8 +69,8 @@ def check_reach(token: Token, snapshot: Snapshot, definitions: Definitions, prun
     """Before definitions are compared with the cluster, which would tell of other apps."""
     if not token.apps:
         return
-    for app in definitions.apps if prune else ():
-        check_app(token, app)
+    for app in (*(definitions.apps if prune else ()), *(s.app for s in definitions.services)):
+        check_app(token, app, "an `app` of the definitions")
     for service in definitions.services:
         _check_bonds(token, service, _live(snapshot, service.key))
 
@@ -116,6 +117,11 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
             check_app(token, None)
         case Pool() if record == snapshot.pool(record.name):
             pass  # it only spells out the defaults
+        case Pool() | Datastore():
+            raise Forbidden(
+                f"changing {kind_of(record)} {record.name} needs the role admin, and token "
+                f"{token.name} has {token.role}; leave it out of the file"
+            )
         case _:
             check_role(token, "admin", f"changing {key_of(record)}")
 

@@ -33,7 +33,7 @@ def secrets_report(mirror: Mirror) -> list[Json]:
 
 def used_secrets_report(snapshot: Snapshot) -> list[Json]:
     """For a snapshot file, which holds only the names that its services use."""
-    return _rows(users_of_secrets(snapshot.services.values()), snapshot, {})
+    return _rows(_users(snapshot), snapshot, {})
 
 
 def store(
@@ -126,10 +126,15 @@ def _event(now: float, key: str, outcome: str) -> Event:
     return Event(now, "secret", f"{key} {outcome}", split_key(key)[0])
 
 
+def _users(snapshot: Snapshot) -> dict[str, list[str]]:
+    """A removed service stays on record while its copies stop, but starts no more."""
+    return users_of_secrets(s for s in snapshot.services.values() if s.state != "removed")
+
+
 def _rows(
     keys: Iterable[str], snapshot: Snapshot, stored: Mapping[str, SealedSecret]
 ) -> list[Json]:
-    users = users_of_secrets(snapshot.services.values())
+    users = _users(snapshot)
     rows = []
     for key in sorted(keys):
         (app, name), sealed = split_key(key), stored.get(key)

@@ -1,26 +1,32 @@
 """`secret`: values that services get by name, and that no command prints."""
 
 import sys
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator
 from getpass import getpass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from serviced_sched.cli import tables
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_table, say, tell
+from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
 from serviced_sched.client import Client
-from serviced_sched.model.errors import BadInput
+from serviced_sched.model.errors import BadInput, Forbidden
 from serviced_sched.model.names import DEFAULT_APP, MAX_NAME_LENGTH, check_name
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE
 from serviced_sched.model.units import counted
 
-_NO_ARGUMENT = "give the value on standard input or with --file, since others can see arguments"
+_NO_ARGUMENT = (
+    "this takes one name, and the options in --help; "
+    "give the value on standard input or with --file, since others can see arguments"
+)
 
 _Name = Annotated[
     str, typer.Argument(metavar="[APP.]NAME", help=f"With no app, the app is `{DEFAULT_APP}`.")
@@ -28,6 +34,18 @@ _Name = Annotated[
 _App = Annotated[
     str | None, typer.Option(metavar="NAME", help="The app it is for.", autocompletion=app_names)
 ]
+
+
+class _Discreet(TyperCommand):
+    """A value may start with dashes, as a PEM key does, and "no such option" would repeat it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if type(error).__name__ == "NoSuchOption":  # Typer does not export it
+                raise BadInput(_NO_ARGUMENT) from None
+            raise
 
 
 def list_secrets(
@@ -40,6 +58,8 @@ def list_secrets(
     """List the secrets, and the services that use each."""
     source = look_at(server, token_file, cluster)
     if isinstance(source, Client):
+        if app is not None:
+            _check_in_sight(source, app)
         rows = source.secrets()
     else:
         from serviced_sched.api.secrets import used_secrets_report
@@ -71,8 +91,7 @@ def set_secret(
     client = connect(server, token_file)
     value = _read_value(file, f"{app}.{name}")
     row = client.set_secret(app, name, value, force=force)
-    if value.endswith(b"\n") and value.count(b"\n") == 1:
-        tell("warning", "the value ends with a newline, which is kept; `printf %s` adds none")
+    warn_of(_unmeant(value))
     show(row, output, _print_outcome)
 
 
@@ -102,6 +121,24 @@ def rekey(
     show(connect(server, token_file).rekey_secrets(), output, _print_rekeyed)
 
 
+def _check_in_sight(client: Client, app: str) -> None:
+    """Another app's rows are left out, and an empty list would pass for the truth."""
+    token = client.whoami()
+    if token["apps"] and app not in token["apps"]:
+        limit = ", ".join(token["apps"])
+        raise Forbidden(f"token {token['name']} is limited to {limit}, and cannot see app {app}")
+
+
+def _unmeant(value: bytes) -> Iterator[str]:
+    """What editors and shells add to a value unseen."""
+    if value.startswith(BOM_UTF8):
+        yield "the value starts with a byte order mark, which is kept; save it as plain UTF-8"
+    if value.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        yield "the value looks like UTF-16, and is kept so; if it is text, save it as UTF-8"
+    if value.endswith(b"\n") and value.count(b"\n") == 1:
+        yield "the value ends with a newline, which is kept; `printf %s` adds none"
+
+
 def _app_and_name(text: str, app: str | None) -> tuple[str, str]:
     prefix, dot, name = text.rpartition(".")
     try:
@@ -127,9 +164,10 @@ def _read_value(file: Path | None, secret: str) -> bytes:
             value = sys.stdin.buffer.read(MAX_SECRET_BYTES + 1) if sys.stdin else b""
     except EOFError:
         value = b""
-    except OSError as error:
-        raise BadInput(f"{file or 'standard input'}: cannot be read: {error.strerror}") from None
-    if not value:
+    except OSError as error:  # the path is not quoted, as it may be the value
+        where = "the path after --file" if file else "standard input"
+        raise BadInput(f"{where} cannot be read: {error.strerror}") from None
+    if not value.strip(b"\r\n"):  # as `echo` gives for a variable that is not set
         raise BadInput("the value is empty; give it on standard input or with --file")
     if len(value) > MAX_SECRET_BYTES:
         raise BadInput(TOO_LARGE)
@@ -160,10 +198,10 @@ GROUP = group(
     "Store values that services get as files or variables.",
     {
         "list": list_secrets,
-        "set": set_secret,
         "remove": remove_secret,
         "keygen": make_key,
         "rekey": rekey,
     },
 )
-GROUP.command("create", help="The same as `set`.")(set_secret)
+GROUP.command("set", cls=_Discreet)(set_secret)
+GROUP.command("create", help="The same as `set`.", cls=_Discreet)(set_secret)

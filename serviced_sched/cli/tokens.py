@@ -46,6 +46,8 @@ def create(
         name, role.value, apps=app or [], expires=expires and _zoned(expires)
     )
     show(made, output, lambda made: say(made["token"]))
+    if made["expires"] and output is Format.table:  # 6m is minutes, and a bare 30 is seconds
+        typer.echo(f"Token {name} expires at {_time(made['expires'])}.", err=True)
 
 
 def list_tokens(

@@ -27,4 +27,6 @@ class TokenCalls(Connection):
         return self._call("POST", f"/v1/tokens/{name}", json=body)
 
     def revoke_token(self, name: str) -> Any:
+        if "." in name:  # it must reach neither a URL nor a message
+            raise BadInput("give the token's name, which is the part before its dot")
         return self._call("POST", f"/v1/tokens/{segment(name, 'token')}/revoke")

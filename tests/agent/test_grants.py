@@ -120,3 +120,25 @@ def test_a_standby_leaves_a_host_that_is_no_longer_granted(sim):
     grant(sim, hosts=["a", "c"])
     sim.run()
     assert [(row["host"], row["state"]) for row in sim.ps()] == [("a", "running"), ("c", "standby")]
+
+
+@pytest.mark.parametrize("verb", ["start", "restart"])
+def test_instances_enlarged_before_they_have_stopped_do_not_resume_past_the_quota(sim, verb):
+    grant(sim, memory="3G")
+    sim.apply({"name": "web", "instances": 3})
+    sim.run()
+    sim.operator.command("stop", ["web"])
+    sim.apply({"name": "web", "instances": 3, "memory": "3G"})
+    with pytest.raises(Blocked, match="grow to 9G"):
+        sim.operator.command(verb, ["web"])
+    sim.run()
+    sim.operator.command(verb, ["web"])
+    sim.run()
+    assert running(sim) == 1
+
+
+def test_a_quota_of_memory_with_no_unit_is_warned_of(sim):
+    assert grant(sim, "*", memory="16")["warnings"] == [
+        "the quota of memory is 16 bytes; give it a unit, like 16G"
+    ]
+    assert grant(sim, "*", memory="16M")["warnings"] == grant(sim, "*", memory=0)["warnings"] == []

@@ -200,3 +200,21 @@ def test_applying_a_service_whose_secret_is_missing_is_warned_of(sim):
     assert "cannot start until secret default.pw exists" in warning
     put(sim, b"hunter2")
     assert sim.apply(WEB)["warnings"] == []
+
+
+def test_a_secret_can_go_as_soon_as_its_service_is_removed(sim):
+    put(sim, b"hunter2")
+    sim.apply(WEB)
+    sim.run()
+    sim.operator.command("remove", ["web"])
+    secrets.remove(sim.operator, sim.mirror, "default", "pw")
+    assert stored(sim) == {}
+
+
+def test_a_rollback_warns_of_a_secret_that_has_gone_since(sim):
+    put(sim, b"hunter2")
+    for web in (WEB, WEB | {"secrets": []}):
+        sim.apply(web)
+        sim.run(20)
+    secrets.remove(sim.operator, sim.mirror, "default", "pw")
+    assert "until secret default.pw exists" in sim.operator.rollback("web")["warnings"][0]

@@ -160,7 +160,7 @@ def test_a_pool_in_a_file_is_refused_only_if_it_differs(client, bearer, apps):
     app, operator, pool = apps[0], bearer("operator", apps[0]), {"name": apps[0], "grace": 5}
     client.apply({"pools": [pool]})
     operator.apply(file(app, WEB) | {"pools": [pool]})
-    with pytest.raises(Forbidden, match="needs the role admin"):
+    with pytest.raises(Forbidden, match=f"pool {app} needs the role admin.*leave it out"):
         operator.apply(file(app, WEB | {"name": "other"}) | {"pools": [pool | {"grace": 6}]})
     assert [row["service"] for row in operator.services()] == ["web"]
 
@@ -183,6 +183,13 @@ def test_a_limited_token_cannot_reach_another_app_through_its_own_file(client, b
             operator.apply(file(own, WEB), **solver)
     assert operator.services() == []
     assert client.services(app=other)[0]["state"] == "running"
+
+
+def test_a_refusal_points_at_the_wrong_app_key(bearer, apps):
+    with pytest.raises(Forbidden, match="an `app` of the definitions lies outside"):
+        bearer("operator", apps[0]).apply(
+            file(apps[0], WEB, WEB | {"name": "stray", "app": "typo"})
+        )
 
 
 def test_a_limited_token_keeps_the_priority_and_terms_that_it_was_given(client, bearer, apps):

@@ -158,3 +158,16 @@ def test_the_commands_make_show_and_end_a_token(cluster):
     cluster.run("remove", "w", "--wait", **as_ci)
     cluster.run("token", "revoke", "ci")
     assert "revoked" in cluster.run("ps", status=3, **as_ci).err
+
+
+def test_a_token_that_is_given_for_its_name_is_not_repeated(cluster, bearer):
+    secret = bearer("viewer").secret
+    error = cluster.run("token", "revoke", secret, status=2).err
+    assert "the part before its dot" in error
+    assert secret not in error
+
+
+def test_making_a_token_says_when_it_expires_apart_from_the_token(cluster):
+    made = cluster.run("token", "create", "brief", "--role", "viewer", "--expires", "6m")
+    assert len(made.out.splitlines()) == 1
+    assert made.err.startswith("Token brief expires at 2")

@@ -78,8 +78,13 @@ def test_a_terminal_is_asked_without_echo(live):
         (["pw"], "", "is empty"),
         (["pw"], "hunter2" * MAX_SECRET_BYTES, "at most 64K"),
         (["pw", "--file", "absent"], "", "cannot be read"),
+        (["pw", "--file", "hunter2"], "", "cannot be read"),
+        (["pw", "-----BEGIN KEY-----\nhunter2"], "x", "on standard input"),
+        (["pw", "-xhunter2"], "x", "on standard input"),
+        (["pw"], "\n", "is empty"),
+        (["pw"], "\r\n", "is empty"),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_bad_input_is_refused_without_repeating_it(live, arguments, stdin, fix):
     error = live.run("secret", "set", *arguments, stdin=stdin, status=2).err
@@ -92,6 +97,16 @@ def test_an_apps_operator_may_set_its_secrets_but_not_force_a_key(live):
     as_team = {"stdin": "x", "SERVICED_SCHED_TOKEN": token}
     live.run("secret", "set", "team.pw", **as_team)
     assert "role admin" in live.run("secret", "set", "team.pw", "--force", status=3, **as_team).err
+    assert len(live.json("secret", "list", "--app", "team", **as_team)) == 1
+    assert "limited to team" in live.run("secret", "list", "--app", "b", status=3, **as_team).err
+
+
+@pytest.mark.parametrize(
+    ("encoding", "warning"), [("utf-8-sig", "byte order mark"), ("utf-16", "UTF-16")]
+)
+def test_what_an_editor_added_to_a_value_is_warned_of(live, encoding, warning):
+    (live.folder / "saved").write_text("hunter2", encoding=encoding)
+    assert warning in live.run("secret", "set", "saved.pw", "--file", "saved").err
 
 
 def test_no_refusal_of_the_api_quotes_the_value(live):

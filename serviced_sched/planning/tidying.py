@@ -55,13 +55,26 @@ def _tidy_rivals(state: WorkingState, service: Service, copies: list[Copy]) -> N
             state.set_goal(new, "run", "promote", "its predecessor has gone")
         elif not (
             wanted
-            and is_current(new, service)
+            and (is_current(new, service) or (not old and _is_last_resort(state, service, copies)))
             and state.in_contact(new)
             and (runs or not old or state.in_contact(old))
         ):
             state.stop(new, "it is no longer needed")
             continue
         wanted = False
+
+
+def _is_last_resort(state: WorkingState, service: Service, copies: list[Copy]) -> bool:
+    """Whether an outdated successor with no active predecessor is kept.
+
+    A hold lets no other be placed, and one may yet come while the predecessor stops.
+    """
+    return service.held or any(
+        copy.goal == "stop"
+        and copy.host not in state.lost
+        and state.snapshot.report(copy).phase != "stopped"
+        for copy in copies
+    )
 
 
 def _worth(state: WorkingState, copy: Copy) -> tuple[bool, bool, bool]:

@@ -122,3 +122,48 @@ def test_its_waiting_update_keeps_no_drain_from_moving_the_others(sim):
     assert "its service is held" in sim.job(job)["blocked"][0]["reason"]
     release(sim, 10)
     assert sim.jobs() == [("rollout", "done"), ("drain", "done")]
+
+
+def stopping_first(sim, **keys):
+    """Up to where an old copy has been told to stop, and its worker has yet to hear."""
+    keys |= {"update_config": {"order": "stop-first"}}
+    sim.apply(web(**keys))
+    sim.run(1)
+    sim.apply(web("v2", **keys))
+    for _ in range(20):
+        sim.leader.step(sim.scheduler.cluster)
+        if any(copy.goal == "stop" for copy in sim.snapshot().copies()):
+            return keys
+        for _, worker in sim.workers.values():
+            worker.step(sim.now)
+    raise AssertionError("no copy was told to stop")
+
+
+@pytest.mark.parametrize(
+    "steps", ["hold apply", "apply hold", "hold restart", "restart hold", "hold revert"]
+)
+def test_a_change_while_the_old_copy_stops_leaves_no_held_instance_down(sim, steps):
+    keys = stopping_first(sim)
+    for step in steps.split():
+        if step == "apply":
+            sim.apply(web("v3", **keys))
+        elif step == "revert":
+            sim.apply(web("v1", **keys))
+        else:
+            sim.operator.command(step, ["web"])
+        sim.leader.step(sim.scheduler.cluster)
+    sim.run(3)
+    assert (sim.healthy("web"), sim.images("web")) == (2, ["v1", "v2"])
+    release(sim)
+    last = "v3" if "apply" in steps else "v1" if "revert" in steps else "v2"
+    assert sim.images("web") == [last] * 2
+
+
+def test_with_no_hold_a_superseded_successor_never_runs(sim):
+    keys = stopping_first(sim)
+    seen = set()
+    sim.invariants.append(lambda: seen.update(sim.images("web")))
+    sim.apply(web("v3", **keys))
+    sim.leader.step(sim.scheduler.cluster)
+    sim.run(5)
+    assert (seen, sim.images("web")) == ({"v1", "v3"}, ["v3"] * 2)

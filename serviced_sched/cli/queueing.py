@@ -6,7 +6,7 @@ import typer
 
 from serviced_sched.cli.output import say, warn_of
 from serviced_sched.cli.tables import Row
-from serviced_sched.planning.queue.options import parse_dependency, parse_priority
+from serviced_sched.planning.queue.options import check_reason, parse_dependency, parse_priority
 
 _PANEL = "Its job"
 _LISTED = 10
@@ -35,6 +35,7 @@ def job_options(
     priority: str | None, reason: str | None, after: list[str] | None
 ) -> dict[str, Any] | None:
     """Checked here too, so that a preview refuses what the real thing would."""
+    check_reason(reason or "")
     for dependency in after or ():
         parse_dependency(dependency)
     number = None if priority is None else parse_priority(priority)

@@ -8,7 +8,7 @@ from serviced_sched.agent.sweeping import KEPT_JOBS
 from serviced_sched.api import filters, maintenance
 from serviced_sched.api.balancing import Rebalancing
 from serviced_sched.api.jobs import cancel, reprioritise
-from serviced_sched.model.errors import Blocked, NotFound
+from serviced_sched.model.errors import BadInput, Blocked, NotFound
 from serviced_sched.model.job import Filter
 from tests.support.builders import definitions, host
 
@@ -254,3 +254,20 @@ def test_the_history_is_cut_back_after_a_burst(sim):
     sim.run(300, tick=300)
     assert len(sim.jobs()) == len(sim.snapshot().progress) == KEPT_JOBS
     assert sim.operator.command("restart", ["s0"])["jobs"] == [str(6 * len(names) + 1)]
+
+
+@pytest.mark.parametrize(
+    "when", ["kind = rolout", "not (app = a and kind in [drain, Restart])", "automatic = true"]
+)
+def test_a_filter_on_a_value_that_no_job_has_is_refused(sim, when):
+    with pytest.raises(BadInput, match=r"is never .* it may be"):
+        filters.add(sim.operator, Filter("", "pause", when=when))
+    filters.add(sim.operator, Filter("", "pause", when="kind in [roll*, 'drain'] and new != no"))
+    assert len(sim.snapshot().filters) == 1
+
+
+@pytest.mark.parametrize("reason", ["rate-limit:0:x", "rate-limit:2", "kernel; rate-limit:two:x"])
+def test_a_malformed_rate_limit_is_refused(shop, reason):
+    with pytest.raises(BadInput, match="is not a rate limit"):
+        shop.queueing(reason=reason).command("restart", ["web"])
+    assert shop.jobs() == []

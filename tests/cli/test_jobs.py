@@ -54,6 +54,7 @@ def test_a_move_takes_the_options_too(live, app, frozen):
     ("words", "told"),
     [
         (("drain", "host-1", "--dry-run", "--priority", "urgent"), "is not a priority"),
+        (("drain", "host-1", "--dry-run", "--reason", "rate-limit:2"), "is not a rate limit"),
         (("rebalance", "--after", "1:running"), "cannot end as 'running'"),
         (("jobs", "filters", "add", "pause", "--when", "knid = drain"), "did you mean"),
         (("jobs", "filters", "add", "pause", "--when", ""), "--when is empty"),

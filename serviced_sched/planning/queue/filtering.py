@@ -1,13 +1,15 @@
 """Filter rules: which of them decides for each job."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, get_args
 
 import numpy as np
 
 from serviced_sched.model.errors import did_you_mean
-from serviced_sched.model.expressions import parse_requirement
+from serviced_sched.model.expressions import grammar, parse_requirement
 from serviced_sched.model.expressions.facts import Column, Texts
-from serviced_sched.model.job import AUTOMATIC, Filter, Job, job_number
+from serviced_sched.model.job import AUTOMATIC, Filter, Job, JobKind, job_number
 from serviced_sched.model.names import split_key
 
 _TEXTS: dict[str, Callable[[Job], str]] = {
@@ -22,6 +24,7 @@ _TEXTS: dict[str, Callable[[Job], str]] = {
     "automatic": lambda job: "yes" if job.id.startswith(AUTOMATIC) else "no",
 }
 FACTS = (*_TEXTS, "priority", "new")
+_CHOICES = {"kind": get_args(JobKind), "automatic": ("yes", "no"), "new": ("yes", "no")}
 
 
 class _JobFacts:
@@ -47,6 +50,19 @@ def check_condition(text: str) -> None:
     for name in sorted(parse_requirement(text).names - set(FACTS)):
         hint = did_you_mean(name, FACTS) or f"; there are {', '.join(FACTS)}"
         raise ValueError(f"a job has no {name!r}{hint}")
+    for name, pattern in _compared(text):  # a misspelt freeze would stop nothing, unnoticed
+        choices = _CHOICES.get(name, ())
+        if choices and not any(fnmatchcase(choice, pattern) for choice in choices):
+            raise ValueError(f"{name} is never {pattern!r}; it may be {', '.join(choices)}")
+
+
+def _compared(text: str) -> Iterator[tuple[str, str]]:
+    """Each fact, with each value that it is compared to."""
+    for tree in grammar.parse(grammar.REQUIREMENT, text).iter_subtrees() if text.strip() else ():
+        tokens: list[Any] = tree.children
+        if tree.data in ("comparison", "membership"):
+            values = (token for token in tokens[2:] if token.type in ("WORD", "QUOTED"))
+            yield from ((grammar.unquoted(tokens[0]), grammar.unquoted(v)) for v in values)
 
 
 def in_order(filters: Iterable[Filter]) -> list[Filter]:

@@ -1,4 +1,4 @@
-"""A job's priority and dependencies, as operators write them."""
+"""A job's priority, rate limits and dependencies, as operators write them."""
 
 import re
 from typing import get_args
@@ -14,6 +14,7 @@ from serviced_sched.model.job import (
 )
 
 MAX_REASON = 200
+_RATE_LIMIT = re.compile(r"\s*(rate-limit:([1-9][0-9]{0,8}):.*?)\s*")
 _ENDS: dict[str, JobState] = {s: s for s in get_args(JobState) if not JobStatus(s).is_open}
 
 
@@ -26,6 +27,21 @@ def parse_priority(given: int | str) -> int:
             f"{FIRST_PRIORITY} (first) to {LAST_PRIORITY}"
         )
     return priority
+
+
+def rate_limits(reason: str) -> set[tuple[str, int]]:
+    """Each as written, with how many jobs it allows."""
+    found = filter(None, map(_RATE_LIMIT.fullmatch, reason.split(";")))
+    return {(match[1], int(match[2])) for match in found}
+
+
+def check_reason(reason: str) -> None:
+    """A mistyped limit would let every job run at once."""
+    for part in map(str.strip, reason.split(";")):
+        if part.startswith("rate-limit:") and not rate_limits(part):
+            raise BadInput(
+                f"{part!r} is not a rate limit; write it like rate-limit:2:NAME, with 1 or more"
+            )
 
 
 def parse_dependency(text: str) -> Dependency:

@@ -1,7 +1,6 @@
 """Which jobs go next. A queued job is given one of a few slots, then its locks, and then runs."""
 
 import heapq
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,9 +10,9 @@ from serviced_sched.model.settings import Settings
 from serviced_sched.model.units import counted
 from serviced_sched.planning.queue import filtering
 from serviced_sched.planning.queue.locks import Holders, Locks
+from serviced_sched.planning.queue.options import rate_limits
 
 AGEING = 900.0  # after this long in the queue, only its place in it counts
-_RATE_LIMIT = re.compile(r"\s*(rate-limit:([1-9][0-9]{0,8}):.*?)\s*")
 
 _Bucket = tuple[str, int]  # a rate limit, and how many jobs it allows
 
@@ -152,8 +151,7 @@ class _Slots:
             self._taken += 1
 
     def _buckets_of(self, job: Job) -> set[_Bucket]:
-        found = filter(None, map(_RATE_LIMIT.fullmatch, job.reason.split(";")))
-        buckets = {(match[1], int(match[2])) for match in found}
+        buckets = rate_limits(job.reason)
         if (rule := self._rules.get(job.id)) and rule.action == "rate-limit":
             buckets.add((filtering.describe(rule), rule.limit))
         return buckets

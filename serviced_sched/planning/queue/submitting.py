@@ -9,6 +9,7 @@ from serviced_sched.model.job import AUTOMATIC, NO_OPTIONS, Job, JobOptions, Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.queue import filtering
 from serviced_sched.planning.queue.admitting import verdicts
+from serviced_sched.planning.queue.options import check_reason
 from serviced_sched.planning.queue.selection import depending
 
 
@@ -36,6 +37,7 @@ def submitted(
     snapshot: Snapshot, jobs: Sequence[Job], now: float, by: str, options: JobOptions = NO_OPTIONS
 ) -> list[Job]:
     """Raises Blocked if one could never run, so that nothing is stored."""
+    check_reason(options.reason)
     for dependency in options.after:
         if dependency.job not in snapshot.jobs:
             raise NotFound(f"no job {dependency.job!r} to come after; `jobs` lists them")

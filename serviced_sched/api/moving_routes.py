@@ -12,6 +12,8 @@ from serviced_sched.api.routing import (
     operator_router,
 )
 from serviced_sched.api.views import Json
+from serviced_sched.model.secret import absent_secrets
+from serviced_sched.model.service import Service
 from serviced_sched.planning import intents
 
 router = operator_router()
@@ -84,7 +86,9 @@ def history(agent: ThisAgent, service: TheService) -> list[Json]:
 
 @router.post("/services/{service}/rollback")
 @allow("operator", per_app=True, dry_runs=True)
-def rollback(operations: TheOperations, service: TheService, body: RollbackRequest) -> Json:
+def rollback(
+    agent: ThisAgent, operations: TheOperations, service: TheService, body: RollbackRequest
+) -> Json:
     """Return a service to an earlier version, at its present count."""
     if not body.dry_run:
         return body.through(operations).rollback(service, body.to)
@@ -92,4 +96,6 @@ def rollback(operations: TheOperations, service: TheService, body: RollbackReque
     report = versions.rollback_report(snapshot, service, body.to, now)
     edit = intents.rollback(snapshot, intents.find_service(snapshot, service), body.to, now)
     refusals = permissions.foreseen(operations.token, snapshot, [edit])
-    return report | {"warnings": refusals + report["warnings"]}
+    assert isinstance(edit.after, Service)
+    missing = absent_secrets([edit.after], agent.mirror.secrets)
+    return report | {"warnings": refusals + report["warnings"] + missing}

@@ -63,11 +63,17 @@ def revoke(operations: Operations, mirror: Mirror, name: str) -> Json:
     _check_not_the_schedulers(name)
     key = layout.key(layout.TOKENS, name)
 
-    def decide(_: Snapshot, now: float) -> Change:
+    def decide(snapshot: Snapshot, now: float) -> Change:
         if key not in mirror.versions:  # which has an unreadable one too
             hint = did_you_mean(name, mirror.tokens) or "; `token list` lists them"
             raise NotFound(f"no token named {name!r}{hint}")
-        return Change({"name": name}, [], [Event(now, "token", f"{name} revoked")], [key])
+        warnings = [
+            f"schedule {each.name} is this token's, and will fail until it is added again"
+            for each in snapshot.schedules.values()
+            if each.by == name and not (each.at is not None and each.outcome)
+        ]
+        news = Event(now, "token", f"{name} revoked")
+        return Change({"name": name, "warnings": warnings}, [], [news], [key])
 
     return operations.commit(decide)
 

@@ -38,12 +38,7 @@ def score(
 ) -> None:
     """Show how uneven the load is and which rules are broken. Lower is better."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        report = source.score()
-    else:
-        from serviced_sched.api.balancing import score_report
-
-        report = source.ask(lambda snapshot, _now: score_report(snapshot))
+    report = source.score()
     show(report, output, _print_score)
 
 
@@ -74,14 +69,9 @@ def rebalance(
     if max_moves is not None and max_moves < 0:
         raise BadInput(f"--max-moves: {max_moves} is negative; leave it out for no limit")
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        report = source.rebalance(
-            max_moves=max_moves, consolidate=consolidate, pool=pool, dry_run=dry_run, job=job
-        )
-    else:
-        from serviced_sched.api.balancing import Rebalancing
-
-        report = source.ask(Rebalancing(max_moves, consolidate, pool).rehearse)
+    report = source.rebalance(
+        max_moves=max_moves, consolidate=consolidate, pool=pool, dry_run=dry_run, job=job
+    )
     warn_of(report["warnings"])
     show(report, output, _print_plan)
     if wait and report["job"] and isinstance(source, Client):

@@ -11,8 +11,7 @@ from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.reports import show
-from serviced_sched.client import Client
-from serviced_sched.planning.configuring import SETTINGS, known, values, written
+from serviced_sched.planning.configuring import SETTINGS, known, written
 
 _NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda: list(SETTINGS))
 
@@ -56,10 +55,7 @@ def set_setting(
 
 
 def _settings(server: str | None, token_file: Path | None, cluster: Path | None) -> Any:
-    source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        return source.settings()
-    return source.ask(lambda snapshot, _: values(snapshot.settings))
+    return look_at(server, token_file, cluster).settings()
 
 
 def print_settings(settings: Mapping[str, object]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serviced_sched.cli.files import read_token
-from serviced_sched.client import Client
+from serviced_sched.client import Client, Forbidden
 
 if TYPE_CHECKING:
     from serviced_sched.cli.offline import SnapshotFile
@@ -22,3 +22,11 @@ def look_at(
     from serviced_sched.cli.offline import SnapshotFile
 
     return SnapshotFile(cluster)
+
+
+def check_in_sight(source: "Client | SnapshotFile", app: str | None) -> None:
+    """Another app's rows are left out, and an empty list would pass for the truth."""
+    token = source.whoami() if app is not None and isinstance(source, Client) else None
+    if token and token["apps"] and app not in token["apps"]:
+        limit = ", ".join(token["apps"])
+        raise Forbidden(f"token {token['name']} is limited to {limit}, and cannot see app {app}")

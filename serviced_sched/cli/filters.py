@@ -12,7 +12,6 @@ from serviced_sched.cli.options import ClusterFile, Format, Output, Server, Toke
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row
-from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput
 
 
@@ -31,12 +30,7 @@ def list_filters(
 ) -> None:
     """List the rules in the order in which they are tried. The first that holds decides."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        rules = source.filters()
-    else:
-        from serviced_sched.api.filters import filters_report
-
-        rules = source.ask(lambda snapshot, _: filters_report(snapshot))
+    rules = source.filters()
     show(rules, output, _print_filters)
 
 

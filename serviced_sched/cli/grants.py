@@ -12,7 +12,6 @@ from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
-from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import format_size
 
@@ -48,12 +47,7 @@ def list_grants(
 ) -> None:
     """List what each app may use, with its use against its quota."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        rows = source.grants()
-    else:
-        from serviced_sched.api.grants import grants_report
-
-        rows = source.ask(lambda snapshot, _: grants_report(snapshot))
+    rows = source.grants()
     show(rows, output, _print_grants)
 
 

@@ -20,7 +20,7 @@ from serviced_sched.cli.options import (
 )
 from serviced_sched.cli.output import print_json, print_table, say
 from serviced_sched.cli.queueing import PRIORITY_HELP
-from serviced_sched.cli.reports import jobs_of, show
+from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import (
     Row,
     instance_name,
@@ -30,7 +30,6 @@ from serviced_sched.cli.tables import (
     local_time,
     print_fields,
 )
-from serviced_sched.client import Client
 from serviced_sched.model.units import parse_duration
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="As `jobs` lists it.")]
@@ -43,7 +42,7 @@ def list_jobs(
     token_file: TokenFile = None,
 ) -> None:
     """List the open jobs and the latest that have ended, oldest first."""
-    show(jobs_of(look_at(server, token_file, cluster)), output, _print_jobs)
+    show(look_at(server, token_file, cluster).jobs(), output, _print_jobs)
 
 
 def show_job(
@@ -55,12 +54,7 @@ def show_job(
 ) -> None:
     """Show one job, with its locks, its moves and what it waits for."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        report = source.job(job)
-    else:
-        from serviced_sched.api.jobs import job_report
-
-        report = source.ask(lambda snapshot, _: job_report(snapshot, job))
+    report = source.job(job)
     show(report, output, _print_job)
 
 

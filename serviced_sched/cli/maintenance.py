@@ -68,15 +68,7 @@ def drain(
     patience = parsed("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        report = source.drain(host, ignore_soft=ignore_soft, dry_run=dry_run, job=job)
-    else:
-        from serviced_sched.api.maintenance import rehearsal_report
-        from serviced_sched.planning import maintenance
-
-        report = rehearsal_report(
-            source.ask(lambda at, now: maintenance.drain(at, host, now, ignore_soft=ignore_soft))
-        )
+    report = source.drain(host, ignore_soft=ignore_soft, dry_run=dry_run, job=job)
     _conclude(source, report, output, patience if wait else None)
 
 
@@ -107,17 +99,7 @@ def reschedule(
     name, given = split_instance(instance)
     source = look_at(server, token_file, cluster)
     index = _only_index(name, source.instances(name)) if given is None else given
-    if isinstance(source, Client):
-        report = source.reschedule(name, index, to=to or "", dry_run=dry_run, job=job)
-    else:
-        from serviced_sched.api.maintenance import rehearsal_report
-        from serviced_sched.planning import maintenance
-        from serviced_sched.planning.intents import find_service
-
-        rehearsal = source.ask(
-            lambda at, now: maintenance.reschedule(at, find_service(at, name), index, to or "", now)
-        )
-        report = rehearsal_report(rehearsal)
+    report = source.reschedule(name, index, to=to or "", dry_run=dry_run, job=job)
     _conclude(source, report, output, patience if wait else None)
 
 
@@ -134,12 +116,7 @@ def remove_host(
 ) -> None:
     """Forget a host whose agent has stopped."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        report = source.remove_host(host, force=force, dry_run=dry_run)
-    else:
-        from serviced_sched.api.maintenance import removal_report
-
-        report = source.ask(lambda snapshot, now: removal_report(snapshot, host, now, force))
+    report = source.remove_host(host, force=force, dry_run=dry_run)
 
     def describe(report: Row) -> None:
         if report["actions"] or report["pending"]:

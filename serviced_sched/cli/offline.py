@@ -8,6 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from serviced_sched.api import (
+    balancing,
+    filters,
+    grants,
+    jobs,
+    maintenance,
+    redundancy,
+    schedules,
+    secrets,
+    versions,
+)
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
@@ -19,8 +30,10 @@ from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.planning import planner
+from serviced_sched.planning import configuring, planner
 from serviced_sched.planning.advice import misspellings
+from serviced_sched.planning.intents import find_service
+from serviced_sched.planning.maintenance import drain, reschedule
 from serviced_sched.planning.preview import preview
 from serviced_sched.planning.validation import check_changes
 
@@ -36,10 +49,6 @@ class SnapshotFile:
             self._snapshot, self.now, warnings = load_snapshot(path, _check)
         warn_of(warnings)
 
-    def ask(self, report: Callable[[Snapshot, float], T]) -> T:
-        with redirect_stdout(sys.stderr):
-            return report(self._snapshot, self.now)
-
     @cached_property
     def _views(self) -> Views:
         """With the reasons that a leader would give for what waits."""
@@ -49,7 +58,8 @@ class SnapshotFile:
         return Views(snapshot)
 
     def status(self) -> Any:
-        return {"leader": None, "store": str(self._path), "agents": []} | self._views.counts()
+        known: dict[str, Any] = {"leader": None, "store": str(self._path), "agents": []}
+        return known | self._views.counts() | jobs.queue_status(self._snapshot)
 
     def hosts(self) -> Any:
         return self._views.hosts()
@@ -88,6 +98,65 @@ class SnapshotFile:
             services = (self._snapshot.services[key] for key in sorted(own))
             report["warnings"] += misspellings(Ledger(self._snapshot), services)
         return report
+
+    def history(self, service: str) -> Any:
+        return versions.history_report(self._snapshot, service)
+
+    def jobs(self) -> Any:
+        return jobs.jobs_report(self._snapshot)
+
+    def job(self, id: str) -> Any:
+        return jobs.job_report(self._snapshot, id)
+
+    def filters(self) -> Any:
+        return filters.filters_report(self._snapshot)
+
+    def settings(self) -> Any:
+        return configuring.values(self._snapshot.settings)
+
+    def schedules(self) -> Any:
+        return schedules.schedules_report(self._snapshot, self.now)
+
+    def secrets(self) -> Any:
+        return secrets.used_secrets_report(self._snapshot)
+
+    def grants(self) -> Any:
+        return self._ask(lambda at, _: grants.grants_report(at))
+
+    def score(self) -> Any:
+        return self._ask(lambda at, _: balancing.score_report(at))
+
+    def check(self, *, lose: str, time_limit: float) -> Any:
+        return self._ask(lambda at, now: redundancy.check_report(at, now, lose, time_limit))
+
+    def capacity(self, service: str | None, **size: Any) -> Any:
+        return self._ask(lambda at, now: redundancy.capacity_report(at, now, service, **size))
+
+    # The rest are always dry runs, so what a command says of its job does not matter.
+
+    def rollback(self, service: str, *, to: int | None, **_: object) -> Any:
+        return self._ask(lambda at, now: versions.rollback_report(at, service, to, now))
+
+    def rebalance(
+        self, *, max_moves: int | None, consolidate: bool, pool: str | None, **_: object
+    ) -> Any:
+        return self._ask(balancing.Rebalancing(max_moves, consolidate, pool).rehearse)
+
+    def drain(self, host: str, *, ignore_soft: bool, **_: object) -> Any:
+        rehearsal = self._ask(lambda at, now: drain(at, host, now, ignore_soft=ignore_soft))
+        return maintenance.rehearsal_report(rehearsal)
+
+    def reschedule(self, service: str, index: int, *, to: str, **_: object) -> Any:
+        found = find_service(self._snapshot, service)
+        rehearsal = self._ask(lambda at, now: reschedule(at, found, index, to, now))
+        return maintenance.rehearsal_report(rehearsal)
+
+    def remove_host(self, host: str, *, force: bool, **_: object) -> Any:
+        return self._ask(lambda at, now: maintenance.removal_report(at, host, now, force))
+
+    def _ask(self, report: Callable[[Snapshot, float], T]) -> T:
+        with redirect_stdout(sys.stderr):
+            return report(self._snapshot, self.now)
 
 
 @contextmanager

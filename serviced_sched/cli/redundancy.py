@@ -1,7 +1,6 @@
 """Commands that ask what the cluster could survive, and what more it could take."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,6 @@ from serviced_sched.cli.options import ClusterFile, Format, Output, Server, Toke
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import instance_name
-from serviced_sched.client import Client
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.service import BY_HOST, MAX_INSTANCES
 from serviced_sched.model.units import counted, format_size
@@ -35,12 +33,7 @@ def check(
     """Check that everything fits after any one loss. Exits with 1 if it does not."""
     seconds = parsed("time-limit", parse_time_limit, time_limit)
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        report = source.check(lose=lose, time_limit=seconds)
-    else:
-        from serviced_sched.api.redundancy import check_report
-
-        report = source.ask(partial(check_report, lose=lose, time_limit=seconds))
+    report = source.check(lose=lose, time_limit=seconds)
     warn_of(report["warnings"])
     show(report, output, _print_check)
     raise typer.Exit(int(not report["redundant"]))
@@ -66,14 +59,7 @@ def capacity(
     """Count how many more instances of a service or a size fit, with and without N+1."""
     source = look_at(server, token_file, cluster)
     options = {"cpu": cpu, "memory": memory, "pool": pool, "lose": lose}
-    if isinstance(source, Client):
-        report = source.capacity(service, **options)
-    else:
-        from serviced_sched.api.redundancy import capacity_report
-
-        report = source.ask(
-            lambda snapshot, now: capacity_report(snapshot, now, service, **options)
-        )
+    report = source.capacity(service, **options)
     warn_of(report["warnings"])
     show(report, output, _print_capacity)
 

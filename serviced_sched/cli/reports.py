@@ -13,7 +13,7 @@ from serviced_sched.cli.output import print_json
 from serviced_sched.client import Client
 
 if TYPE_CHECKING:
-    from serviced_sched.cli.offline import SnapshotFile
+    pass
 
 
 def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
@@ -24,14 +24,6 @@ def print_yaml(document: dict[str, Any]) -> None:
     from serviced_sched.formats.native.write import to_yaml
 
     typer.echo(to_yaml(document).encode(), nl=False)
-
-
-def jobs_of(source: "Client | SnapshotFile") -> Any:
-    if isinstance(source, Client):
-        return source.jobs()
-    from serviced_sched.api.jobs import jobs_report
-
-    return source.ask(lambda snapshot, _: jobs_report(snapshot))
 
 
 def ps(
@@ -82,10 +74,6 @@ def status(
     source = look_at(server, token_file, cluster)
 
     report = source.status()
-    if not isinstance(source, Client):
-        from serviced_sched.api.jobs import queue_status
-
-        report |= source.ask(lambda snapshot, _: queue_status(snapshot))
     show(report, output, lambda report: tables.print_status(report, source.services()))
 
 

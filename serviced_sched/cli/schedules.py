@@ -7,12 +7,11 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import typer
 
-from serviced_sched.cli.connecting import connect, look_at
+from serviced_sched.cli.connecting import check_in_sight, connect, look_at
 from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import App, ClusterFile, Format, Output, Server, Services, TokenFile
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.reports import show
-from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.schedule import ScheduledAction
 
@@ -62,12 +61,8 @@ def list_schedules(
 ) -> None:
     """List the schedules, with the next occurrence of each and what came of the last."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        rows = source.schedules()
-    else:
-        from serviced_sched.api.schedules import schedules_report
-
-        rows = source.ask(schedules_report)
+    check_in_sight(source, app)
+    rows = source.schedules()
     show([row for row in rows if app in (None, row["app"])], output, _print_schedules)
 
 

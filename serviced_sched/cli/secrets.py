@@ -12,13 +12,12 @@ from typer.core import TyperCommand
 
 from serviced_sched.cli import tables
 from serviced_sched.cli.completion import app_names
-from serviced_sched.cli.connecting import connect, look_at
+from serviced_sched.cli.connecting import check_in_sight, connect, look_at
 from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
-from serviced_sched.client import Client
-from serviced_sched.model.errors import BadInput, Forbidden
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import DEFAULT_APP, MAX_NAME_LENGTH, check_name
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE
 from serviced_sched.model.units import counted
@@ -57,14 +56,8 @@ def list_secrets(
 ) -> None:
     """List the secrets, and the services that use each."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        if app is not None:
-            _check_in_sight(source, app)
-        rows = source.secrets()
-    else:
-        from serviced_sched.api.secrets import used_secrets_report
-
-        rows = source.ask(lambda snapshot, _: used_secrets_report(snapshot))
+    check_in_sight(source, app)
+    rows = source.secrets()
     show([row for row in rows if app in (None, row["app"])], output, _print_secrets)
 
 
@@ -119,14 +112,6 @@ def rekey(
 ) -> None:
     """Encrypt every secret with the first of the agent's keys."""
     show(connect(server, token_file).rekey_secrets(), output, _print_rekeyed)
-
-
-def _check_in_sight(client: Client, app: str) -> None:
-    """Another app's rows are left out, and an empty list would pass for the truth."""
-    token = client.whoami()
-    if token["apps"] and app not in token["apps"]:
-        limit = ", ".join(token["apps"])
-        raise Forbidden(f"token {token['name']} is limited to {limit}, and cannot see app {app}")
 
 
 def _unmeant(value: bytes) -> Iterator[str]:

@@ -10,7 +10,7 @@ from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row
 from serviced_sched.model.errors import BadInput
@@ -67,6 +67,7 @@ def revoke(
 ) -> None:
     """End a token, on every agent at once."""
     revoked = connect(server, token_file).revoke_token(name)
+    warn_of(revoked["warnings"])
     show(revoked, output, lambda _: say(f"token {name} is revoked"))
 
 

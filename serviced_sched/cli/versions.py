@@ -38,12 +38,7 @@ def history(
 ) -> None:
     """List a service's latest versions, and what each changed."""
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        rows = source.history(service)
-    else:
-        from serviced_sched.api.versions import history_report
-
-        rows = source.ask(lambda snapshot, _: history_report(snapshot, service))
+    rows = source.history(service)
     show(rows, output, _print_history)
 
 
@@ -68,12 +63,7 @@ def rollback(
     patience = parsed("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     source = look_at(server, token_file, cluster)
-    if isinstance(source, Client):
-        report = source.rollback(service, to=to, dry_run=dry_run, job=job)
-    else:
-        from serviced_sched.api.versions import rollback_report
-
-        report = source.ask(lambda snapshot, now: rollback_report(snapshot, service, to, now))
+    report = source.rollback(service, to=to, dry_run=dry_run, job=job)
     warn_of(report["warnings"])
     if dry_run or not isinstance(source, Client):
         show(report, output, tables.print_plan)

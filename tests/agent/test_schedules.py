@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.agent import commanding
-from serviced_sched.api import filters, schedules
+from serviced_sched.api import filters, grants, schedules
 from serviced_sched.api.jobs import cancel
 from serviced_sched.api.operations import Change
 from serviced_sched.model.access import Token
@@ -269,3 +269,13 @@ def test_bad_input_names_the_fix_and_stores_nothing(shop):
         with pytest.raises(BadInput, match=fix):
             add(shop, "s", action, **keys)
     assert rows(shop) == {}
+
+
+def test_a_scheduled_start_does_not_resume_enlarged_instances_past_the_quota(shop):
+    grants.amend(shop.operator, "default", {"memory": "2G"})
+    add(shop, "s", "start", at="+1s")
+    shop.operator.command("stop", ["web"])
+    shop.apply(WEB | {"memory": "2G"})
+    shop.now += 2
+    shop.run(1)
+    assert "grow to 4G" in outcome(shop)

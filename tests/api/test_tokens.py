@@ -171,3 +171,11 @@ def test_making_a_token_says_when_it_expires_apart_from_the_token(cluster):
     made = cluster.run("token", "create", "brief", "--role", "viewer", "--expires", "6m")
     assert len(made.out.splitlines()) == 1
     assert made.err.startswith("Token brief expires at 2")
+
+
+def test_revoking_a_token_warns_of_its_schedules(client, bearer):
+    operator = bearer("operator")
+    operator.add_schedule("orphan", "rebalance", at="+1h")
+    (warning,) = client.revoke_token(operator.name)["warnings"]
+    client.remove_schedule("orphan")
+    assert warning.startswith("schedule orphan is this token's")

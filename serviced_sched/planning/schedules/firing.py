@@ -117,9 +117,10 @@ def _effect(snapshot: Snapshot, schedule: Schedule, now: float) -> _Effect:
         if each.key not in spared
     ]
     changed = [e.after for e in edits if isinstance(e.after, Service) and e.after != e.before]
+    after = intents.edited(snapshot, edits)
     if action != "restart":
         return _Effect(changed, [], list(spared.values()))
-    check_updates(intents.edited(snapshot, edits), changed)
+    check_updates(after, changed)
     return _Effect(changed, jobs_for(snapshot, changed), list(spared.values()))
 
 

@@ -1,6 +1,7 @@
 """Tokens, and logs through an agent other than the instance's own."""
 
 import subprocess
+from collections import defaultdict
 
 import httpx
 import psutil
@@ -86,8 +87,9 @@ def test_a_hosts_secret_opens_its_own_logs_and_nothing_else(cluster, agents, tal
     for token in (None, secret_of(cluster, "b"), cluster.token):
         assert a.get(route, token).status_code == 401
     assert b.get(route, secret).status_code == 401
+    names = defaultdict(lambda: "1", id=talker["id"], service="talker", verb="stop", host="a")
     routes = [
-        (method, path.format(id=talker["id"], service="talker", verb="stop", host="a", job="1"))
+        (method, path.format_map(names))
         for path, methods in a.get("/openapi.json", cluster.token).json()["paths"].items()
         for method in methods
         if path.startswith("/v1/")

@@ -45,7 +45,8 @@ def of_jobs(
             told[name] = status
         has_moved_on = status.state != before.state and status.state not in ("queued", "waiting")
         if has_moved_on or status.stalled > before.stalled:
-            news = f"{job.kind} {name} {'has stalled' if status.stalled else f'is {status.state}'}"
+            state = "stalled" if status.stalled else status.state
+            news = f"{job.kind} {name} {'has' if state in ('stalled', 'failed') else 'is'} {state}"
             detail = status.message or (job.reason if status.is_open else "")
             message = ": ".join(filter(None, (news, detail)))
             yield Event(now, "job", message, job.service, host=job.host, by=job.by)

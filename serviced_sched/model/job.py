@@ -111,6 +111,8 @@ class JobStatus(Value, frozen=True):
     blocked: tuple[Obstacle, ...] = ()  # the first few
     skipped: dict[int, str] = msgspec.field(default_factory=dict)  # by position in `moves`
     waivers: tuple[str, ...] = ()
+    # For each service, the hosts on which a drain's successors have failed.
+    shunned: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
 
     @property
     def is_open(self) -> bool:

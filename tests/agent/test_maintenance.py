@@ -304,3 +304,21 @@ def test_a_drain_that_has_emptied_its_host_names_a_new_copy_that_fails(simulate)
     sim.run()
     assert sim.job(job)["state"] == "done"
     assert sim.job(job)["message"] == "failing: api/0 on b: exited with code 3"
+
+
+@pytest.mark.parametrize("fault", [{"pullable": False}, {"healthy_after": inf}])
+@pytest.mark.parametrize(("broken", "outcome"), [("bc", "d"), ("bcde", "a")])
+def test_a_drain_tries_a_few_other_hosts_when_a_successor_fails(simulate, fault, broken, outcome):
+    sim = simulate("abcde")
+    started(sim, API)
+    for name in broken:
+        sim.runtimes[name].behaviours = {}
+        sim.runtimes[name].behave("api", **fault)
+    healthy, job = sim.watch_healthy("api"), sim.drain("a")["job"]
+    for _ in range(3):
+        sim.run(45, tick=3)
+        sim.change_leader()
+    serving = [row["host"] for row in sim.ps() if row["ready"]]
+    assert (serving, min(healthy)) == ([outcome], 1)
+    assert sim.snapshot().progress[job].shunned == {"default.api": ("b", "c")}
+    assert sim.job(job)["stalled"] == (outcome == "a")

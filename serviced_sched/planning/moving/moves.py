@@ -18,6 +18,7 @@ from serviced_sched.planning.moving.successors import for_move, may_overlap, why
 from serviced_sched.planning.slots import Slot, is_current, slots_of
 from serviced_sched.planning.working import WorkingState
 
+_HOSTS_TRIED = 3  # by a drain; a service that fails on as many is taken to be at fault itself
 _MAX_LISTED = 200  # obstacles or waivers in a status; a preview tells of them all
 
 
@@ -214,9 +215,33 @@ def _move_off(state: WorkingState, mover: _Mover, job: Job, copy: Copy, hint: st
         return why_tied(state, copy) if is_held else "no other host can take its standby"
     if not copy.is_active:
         return "" if state.in_contact(copy) else f"{job.host} does not answer"
+    ledger, targets = state.ledger, [hint, ""] if hint else [""]
     if new := mover.slot(copy.service, copy.index).successor:
+        if (trouble := mover.trouble(new)) and _shun(state, job, copy, new):
+            state.stop(new, "another host is to be tried")
+            return ""
         if mover.is_overdue(new.service, new.since):
             state.stop(new, "it was not ready within its deadline")
-        return mover.trouble(new)
-    hindrance = mover.begin(job, copy, [hint, ""] if hint else [""])
+        return trouble
+    if shunned := state.jobs.status(job).shunned.get(copy.service):
+        with ledger.within(ledger.table.column(lambda host: host.name not in shunned) > 0):
+            hindrance = mover.begin(job, copy, targets)
+        if not hindrance or hindrance.passes:
+            return ""
+    hindrance = mover.begin(job, copy, targets)
     return hindrance.reason if hindrance and not hindrance.passes else ""
+
+
+def _shun(state: WorkingState, job: Job, old: Copy, new: Copy) -> bool:
+    """Whether a failed successor is to give way to one on a host that has not been tried."""
+    ledger, shunned = state.ledger, state.jobs.status(job).shunned
+    hosts = tuple(sorted({*shunned.get(old.service, ()), new.host}))
+    if len(hosts) >= _HOSTS_TRIED or not is_current(old, service := ledger.service(old.service)):
+        return False
+    untried = ledger.table.column(lambda host: host.name not in hosts) > 0
+    with ledger.without([new]), ledger.within(untried):
+        budget = Budget(state, service, slots_of(state, service).values())
+        if isinstance(for_move(state, service, old, budget, ignore_soft=job.ignore_soft), str):
+            return False
+    state.jobs.revise(job, shunned=shunned | {old.service: hosts})
+    return True

@@ -173,6 +173,11 @@ def test_with_the_defaults_an_outside_host_joins_by_the_command_in_the_notes(
     command = notes.partition("serviced-sched agent")[2].partition("\n\n")[0]
     command = command.replace("SERVERS", servers).replace("ADDRESS:4980", "127.0.0.1:0")
     flags = dict(re.findall(r"--(\S+) (\S+)", command)) | {"name": "outside"}
+    key = flags["secret-key-file"] = tmp_path / flags["secret-key-file"]  # the notes' first step
+    key.touch(0o600)
+    key.write_bytes(
+        base64.b64decode(release.rendered.part("Secret", "secret-key")["data"][key.name])
+    )
     host = AgentProcess(tmp_path / "host", flags, {}, release.token("token")).start()
     node.callback(host.kill)
     until(lambda: release.client.instances()[0]["ready"], what="the instance to be ready")

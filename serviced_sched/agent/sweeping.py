@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from serviced_sched.model.job import AUTOMATIC, job_number
+from serviced_sched.model.job import last_ids
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.store import layout
 from serviced_sched.store.election import Term
@@ -41,7 +41,7 @@ def sweep(term: Term, mirror: Mirror, own: Snapshot, now: float) -> list[str]:
 
 def _old_jobs(own: Snapshot, stored: Snapshot) -> Iterator[str]:
     """The last of each series stays, so that no id is given twice."""
-    last = {name.startswith(AUTOMATIC): name for name in sorted(own.jobs, key=job_number)}
+    last = last_ids(own.jobs)
     ended = [name for name, status in own.progress.items() if not status.is_open]
     ended.sort(key=lambda name: own.progress[name].ended or 0)
     needed = {*last.values(), *(each.job for job in stored.open_jobs() for each in job.after)}

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from serviced_sched.api.operations import Operations
-from serviced_sched.api.views import Json, slot
+from serviced_sched.api.views import Json, move_row
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
@@ -64,9 +64,7 @@ class Rebalancing(NamedTuple):
         forecast = [f"these moves are a forecast, as job {busy.id} comes first"] if busy else []
         return {
             "job": None,
-            "moves": [
-                slot(m.service, m.index) | {"from": m.source, "to": m.target} for m in plan.moves
-            ],
+            "moves": list(map(move_row, plan.moves)),
             "score_before": total(plan.before),
             "score_after": total(plan.after),
             "terms_before": _terms(plan.before),

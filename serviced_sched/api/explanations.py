@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from serviced_sched.api.views import Json, Views, slot
+from serviced_sched.api.views import Json, Views, move_row, slot
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import NotFound
 from serviced_sched.model.job import Move
@@ -17,8 +17,8 @@ from serviced_sched.planning.working import WorkingState
 
 def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
     """With no index: the first instance that is pending, or else the first."""
-    views, state = Views(snapshot), WorkingState(snapshot)
-    ledger = state.ledger
+    views = Views(snapshot)
+    state, ledger = views.state, views.state.ledger
     service = ledger.service(find_service(snapshot, name).key)
     vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
     copies = [
@@ -104,7 +104,7 @@ def _room_made(state: WorkingState, service: Service, copy: Copy) -> Json:
 def _moving(state: WorkingState, service: Service, host: str | None, moves: Iterable[Move]) -> Json:
     return {
         "host": host,
-        "moves": [slot(m.service, m.index) | {"from": m.source, "to": m.target} for m in moves],
+        "moves": list(map(move_row, moves)),
         "allowed": state.snapshot.pool(service.pool).make_room,
         "reason": None,
     }

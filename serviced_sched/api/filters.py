@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from serviced_sched.api.operations import Change, Operations
 from serviced_sched.api.views import Json
-from serviced_sched.model.errors import BadInput, NotFound, Problem
+from serviced_sched.model.errors import BadInput, NotFound, Problem, parsed_field
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import Filter
 from serviced_sched.model.snapshot import Snapshot
@@ -20,10 +20,7 @@ def filters_report(snapshot: Snapshot) -> list[Json]:
 
 
 def add(operations: Operations, wanted: Filter) -> Json:
-    try:
-        filtering.check_condition(wanted.when)
-    except ValueError as error:
-        raise BadInput(Problem(str(error), "when")) from None
+    parsed_field("when", filtering.check_condition, wanted.when)
     if (wanted.action == "rate-limit") != (wanted.limit > 0):
         raise BadInput(Problem("is needed for rate-limit, and only for that", "limit"))
 

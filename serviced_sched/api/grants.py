@@ -1,7 +1,7 @@
 """Grants, as JSON and as requests. The API and `--cluster FILE` share the listing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from msgspec.structs import asdict, replace
@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from serviced_sched.api.operations import Change, Operations
 from serviced_sched.api.views import Json
 from serviced_sched.model.access import EVERY_APP, Grant, Privilege, Quota
-from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean
+from serviced_sched.model.errors import NotFound, did_you_mean, parsed_field
 from serviced_sched.model.events import Event
 from serviced_sched.model.names import split_key
 from serviced_sched.model.patterns import check_app_or_every, check_pattern, covers
@@ -32,7 +32,7 @@ def grants_report(snapshot: Snapshot) -> list[Json]:
 
 def amend(operations: Operations, app: str, parts: Mapping[str, Any]) -> Json:
     """Only the given parts change, and None lifts one. A new grant starts from that of `*`."""
-    _parsed("app", check_app_or_every, app)
+    parsed_field("app", check_app_or_every, app)
     given = {name: _part(name, value) for name, value in parts.items()}
     limits = {name: given.pop(name) for name in Quota.__struct_fields__ if name in given}
 
@@ -72,19 +72,12 @@ def remove(operations: Operations, app: str) -> Json:
 
 def _part(name: str, value: Any) -> Any:
     if name == "privileges":
-        return tuple(dict.fromkeys(_parsed(name, _privilege, each) for each in value or ()))
+        return tuple(dict.fromkeys(parsed_field(name, _privilege, each) for each in value or ()))
     if value is None or name == "instances":
         return value
     if name in _LISTS:
-        return tuple(dict.fromkeys(_parsed(name, check_pattern, each) for each in value))
-    return _parsed(name, parse_cpu if name == "cpu" else parse_size, value)
-
-
-def _parsed(name: str, parse: Callable[[Any], Any], value: object) -> Any:
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise BadInput(Problem(str(error), name)) from None
+        return tuple(dict.fromkeys(parsed_field(name, check_pattern, each) for each in value))
+    return parsed_field(name, parse_cpu if name == "cpu" else parse_size, value)
 
 
 def _privilege(text: str) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 
 from serviced_sched.api.operations import Change, Operations
-from serviced_sched.api.views import Json, slot
+from serviced_sched.api.views import Json, move_row, slot
 from serviced_sched.model.errors import Blocked, NotFound
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import Job, Obstacle, job_number
+from serviced_sched.model.job import Job, Obstacle
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring
@@ -23,7 +23,7 @@ def find_job(snapshot: Snapshot, job_id: str) -> Job:
 
 
 def jobs_report(snapshot: Snapshot) -> list[Json]:
-    jobs = sorted(snapshot.jobs.values(), key=lambda job: (job.submitted, job_number(job.id)))
+    jobs = sorted(snapshot.jobs.values(), key=lambda job: job.arrival)
     return [_summary(snapshot, job) for job in jobs]
 
 
@@ -34,9 +34,7 @@ def job_report(snapshot: Snapshot, job_id: str) -> Json:
     locks = locks_of(snapshot, job, {each.service for each in running if each.is_update})
     return _summary(snapshot, job) | {
         "moves": [
-            slot(move.service, move.index)
-            | {"from": move.source, "to": move.target or None, "skipped": status.skipped.get(n)}
-            for n, move in enumerate(job.moves)
+            move_row(move) | {"skipped": status.skipped.get(n)} for n, move in enumerate(job.moves)
         ],
         "locks": [lock._asdict() for lock in locks] if status.is_open else [],
         "blocked": obstacles(status.blocked),

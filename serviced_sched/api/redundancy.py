@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from serviced_sched.api.views import Json, slot
-from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.errors import BadInput, parsed_field
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -80,7 +80,4 @@ def _of_size(cpu: str | None, memory: str | None, pool: str) -> Service:
 
 
 def _amount(name: str, parse: Callable[[str], int], text: str | None) -> int:
-    try:
-        return 0 if text is None else parse(text)
-    except ValueError as error:
-        raise BadInput(Problem(str(error), name)) from None
+    return 0 if text is None else parsed_field(name, parse, text)

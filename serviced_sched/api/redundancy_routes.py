@@ -10,7 +10,7 @@ from serviced_sched.api.redundancy import capacity_report, check_report
 from serviced_sched.api.routing import operator_router
 from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json
-from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.errors import parsed_field
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.service import BY_HOST
 
@@ -25,10 +25,7 @@ def check(
     time_limit: Annotated[str, Query(description="Seconds, or like 2m")] = str(DEFAULT_TIME_LIMIT),
 ) -> Json:
     """Whether everything fits after losing any one host, or any one value of a label."""
-    try:
-        seconds = parse_time_limit(time_limit)
-    except ValueError as error:
-        raise BadInput(Problem(str(error), "time_limit")) from None
+    seconds = parsed_field("time_limit", parse_time_limit, time_limit)
     return check_report(agent.mirror.fresh_snapshot(), time.time(), lose, seconds)
 
 

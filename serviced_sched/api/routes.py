@@ -25,7 +25,7 @@ from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.action import Suggestion
-from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.errors import BadInput, Problem, parsed_field
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.secret import absent_secrets
 from serviced_sched.planning import intents
@@ -43,10 +43,8 @@ class OptimizeRequest(Body):
     fewest_hosts: bool = False
 
     def parsed(self) -> Optimize:
-        try:
-            return Optimize(parse_time_limit(self.time_limit), self.fewest_hosts)
-        except ValueError as error:
-            raise BadInput(Problem(str(error), "optimize.time_limit")) from None
+        seconds = parsed_field("optimize.time_limit", parse_time_limit, self.time_limit)
+        return Optimize(seconds, self.fewest_hosts)
 
 
 class SuggestedPlacement(Body):

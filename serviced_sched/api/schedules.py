@@ -1,15 +1,15 @@
 """Schedules, as JSON and as requests."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from math import inf
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from serviced_sched.api.operations import Change, Operations
 from serviced_sched.api.views import Json
-from serviced_sched.model.errors import BadInput, NotFound, Problem
+from serviced_sched.model.errors import BadInput, NotFound, parsed_field
 from serviced_sched.model.names import check_name, service_key
 from serviced_sched.model.schedule import DEFAULT_ZONE, Schedule, ScheduledAction
 from serviced_sched.model.service import Service
@@ -18,8 +18,6 @@ from serviced_sched.planning import intents
 from serviced_sched.planning.schedules import timing
 from serviced_sched.planning.schedules.firing import event
 from serviced_sched.store import layout
-
-T = TypeVar("T")
 
 MAX_SCHEDULES = 1000
 MAX_PER_APP = 100  # so that no app takes them all
@@ -77,18 +75,18 @@ def remove(operations: Operations, name: str) -> Json:
 
 
 def _schedule(snapshot: Snapshot, wanted: Wanted, now: float) -> Schedule:
-    name = _parsed("name", check_name, wanted.name)
-    zone = _parsed("timezone", timing.parse_zone, wanted.timezone)
+    name = parsed_field("name", check_name, wanted.name)
+    zone = parsed_field("timezone", timing.parse_zone, wanted.timezone)
     if (wanted.at is None) == (wanted.cron is None):
         raise BadInput("say when with either --at or --cron")
     if (wanted.action == "scale") != (wanted.instances is not None):
         raise BadInput("--instances is needed for scale, and only for that")
     schedule = Schedule(name, wanted.action, timezone=zone, handled=now)
     if wanted.at is not None:
-        at = _parsed("at", lambda text: timing.parse_time(text, zone, now), wanted.at)
+        at = parsed_field("at", lambda text: timing.parse_time(text, zone, now), wanted.at)
         schedule = replace(schedule, at=at)
     if wanted.cron is not None:
-        cron = _parsed("cron", lambda text: timing.parse_cron(text, now), wanted.cron)
+        cron = parsed_field("cron", lambda text: timing.parse_cron(text, now), wanted.cron)
         schedule = replace(schedule, cron=cron)
     if wanted.action == "rebalance":
         if wanted.services or wanted.app is not None:
@@ -125,13 +123,6 @@ def _check_room(snapshot: Snapshot, app: str) -> None:
         raise BadInput(f"{owner} {MAX_PER_APP} schedules already; remove some")
     if len(snapshot.schedules) >= MAX_SCHEDULES:
         raise BadInput(f"the cluster has {MAX_SCHEDULES} schedules already; remove some")
-
-
-def _parsed(field: str, parse: Callable[[str], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise BadInput(Problem(str(error), field)) from None
 
 
 def _row(schedule: Schedule, now: float) -> Json:

@@ -7,7 +7,7 @@ from serviced_sched.agent.tokens import digest, new_secret
 from serviced_sched.api.operations import Change, Operations
 from serviced_sched.api.views import Json
 from serviced_sched.model.access import ADMIN, Token, TokenRole
-from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean
+from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean, parsed_field
 from serviced_sched.model.events import Event
 from serviced_sched.model.names import check_name
 from serviced_sched.model.snapshot import Snapshot
@@ -41,8 +41,8 @@ def create(
     apps: Sequence[str],
     expires: str | None,
 ) -> Json:
-    _check_not_the_schedulers(_checked(name, "name"))
-    limit = tuple(sorted({_checked(app, "apps") for app in apps}))
+    _check_not_the_schedulers(parsed_field("name", check_name, name))
+    limit = tuple(sorted({parsed_field("apps", check_name, app) for app in apps}))
     if limit and role == "admin":
         raise BadInput("an admin cannot be limited to apps; make it an operator, or name none")
     secret = new_secret(name)
@@ -76,13 +76,6 @@ def revoke(operations: Operations, mirror: Mirror, name: str) -> Json:
         return Change({"name": name, "warnings": warnings}, [], [news], [key])
 
     return operations.commit(decide)
-
-
-def _checked(name: str, where: str) -> str:
-    try:
-        return check_name(name)
-    except ValueError as error:
-        raise BadInput(Problem(str(error), where)) from None
 
 
 def _check_not_the_schedulers(name: str) -> None:

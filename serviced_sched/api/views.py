@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import WHOLE, claimed_devices
+from serviced_sched.model.job import Move
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport, Phase
 from serviced_sched.model.service import PER_HOST, Service
@@ -33,9 +34,13 @@ def slot(key: str, index: int | None) -> Json:
     return {"app": app, "service": service, "index": index}
 
 
+def move_row(move: Move) -> Json:
+    return slot(move.service, move.index) | {"from": move.source, "to": move.target or None}
+
+
 class Views:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._state = WorkingState(snapshot)
+        self.state = WorkingState(snapshot)
         self._snapshot = snapshot
 
     def select(self, names: Collection[str] = (), app: str | None = None) -> list[Service]:
@@ -54,13 +59,13 @@ class Views:
         return [self._service(service) for service in services]
 
     def hosts(self) -> list[Json]:
-        table, states = self._state.ledger.table, self._host_states()
+        table, states = self.state.ledger.table, self._host_states()
         return [
             {
                 "name": host.name,
                 "state": states[host.name],
                 "cordoned": host.cordon is not None,
-                "lost": host.name in self._state.lost,
+                "lost": host.name in self.state.lost,
                 "unreachable_since": host.unreachable_since,
                 "pool": host.pool,
                 "labels": table.labels[row],
@@ -90,10 +95,10 @@ class Views:
         }
 
     def placements(self, service: Service) -> Iterator[Json]:
-        copies = self._state.ledger.copies_of(service.key)
+        copies = self.state.ledger.copies_of(service.key)
         standbys = {copy.index: copy.host for copy in copies if copy.goal == "standby"}
         for copy in copies:
-            if copy.is_active and copy.host not in self._state.lost:
+            if copy.is_active and copy.host not in self.state.lost:
                 held = {
                     "devices": list(claimed_devices(copy.claims)),
                     "datastores": _datastores(copy),
@@ -105,14 +110,14 @@ class Views:
     def vacancies(self, service: Service) -> list[Vacancy]:
         if service.state != "running":
             return []
-        return demand(self._state, service, slots_of(self._state, service)).vacancies
+        return demand(self.state, service, slots_of(self.state, service)).vacancies
 
     def reasons(self, service: Service) -> dict[int, str]:
         waiting = self._snapshot.waiting.get(service.key, ())
         return {index: entry.reason for entry in waiting for index in entry.indexes()}
 
     def _host_states(self) -> dict[str, str]:
-        draining = {job.host for job in self._state.jobs.open() if job.kind == "drain"}
+        draining = {job.host for job in self.state.jobs.open() if job.kind == "drain"}
         return {
             name: "draining" if host.state == "cordoned" and name in draining else host.state
             for name, host in self._snapshot.hosts.items()
@@ -120,8 +125,8 @@ class Views:
 
     def _devices(self, row: int) -> list[Json]:
         found = []
-        for kind in dict.fromkeys(d.kind for d in self._state.ledger.table.hosts[row].devices):
-            cards = self._state.ledger.cards.of_kind(kind)
+        for kind in dict.fromkeys(d.kind for d in self.state.ledger.table.hosts[row].devices):
+            cards = self.state.ledger.cards.of_kind(kind)
             found += [
                 {"id": card.id, "kind": kind, "model": card.model, "free": max(0, free) / WHOLE}
                 for card, free in zip(cards.devices[row], cards.free[row].tolist(), strict=False)
@@ -129,7 +134,7 @@ class Views:
         return found
 
     def _datastores(self, row: int) -> list[Json]:
-        book = self._state.ledger.disks
+        book = self.state.ledger.disks
         return [
             {"name": s.name, "shared": s.shared, "size": s.size, "free": int(book.free(s)[row])}
             for s in book.datastores.values()
@@ -147,7 +152,7 @@ class Views:
             row = slot(service.key, vacancy.slot) | _details(NOT_REPORTED, "")
             reason = reasons.get(vacancy.slot, _UNPLACED)
             rows.append(row | {"host": None, "state": "pending", "reason": reason})
-        for copy in self._state.ledger.copies_of(service.key):
+        for copy in self.state.ledger.copies_of(service.key):
             if copy not in superseded and (standbys or copy.goal != "standby"):
                 rows.append(self._copy(copy, service, reasons.get(copy.index, "")))
         return sorted(rows, key=lambda row: (row["index"], row["host"] is None))
@@ -183,15 +188,15 @@ class Views:
 
     def _service(self, service: Service) -> Json:
         rows = self._instances_of(service, standbys=False)
-        slots = slots_of(self._state, service)
-        wanted = demand(self._state, service, slots)
+        slots = slots_of(self.state, service)
+        wanted = demand(self.state, service, slots)
         taken = {index for index, slot in slots.items() if slot.occupant}
         count = len(taken | {vacancy.slot for vacancy in wanted.vacancies}) - len(wanted.surplus)
-        copies = [c for c in self._state.ledger.copies_of(service.key) if c.goal != "standby"]
-        job = self._state.jobs.update_of(service.key)
+        copies = [c for c in self.state.ledger.copies_of(service.key) if c.goal != "standby"]
+        job = self.state.jobs.update_of(service.key)
         update = self._snapshot.status(job) if job else None
         if service.instances == PER_HOST and service.state == "running":
-            lost = self._state.lost  # such a host is owed no instance
+            lost = self.state.lost  # such a host is owed no instance
             count -= sum(slot.occupant.host in lost for slot in slots.values() if slot.occupant)
             rows = [row for row in rows if row["host"] not in lost]
         if service.state == "running":
@@ -212,7 +217,7 @@ class Views:
             "outdated": sum(row["outdated"] for row in rows),
             "settled": settled,
             "reason": _describe(behind[0]) if behind else "",
-            "strategy": self._state.ledger.service_adapter(service).host_policy,
+            "strategy": self.state.ledger.service_adapter(service).host_policy,
             "pool": service.pool,
             "image": service.task.image,
             "revision": service.revision,

@@ -1,9 +1,13 @@
 """The ways in which a request fails. Each has one exit status and one HTTP status."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from typing import TypeVar
 
 from serviced_sched.model.value import Value
+
+Given = TypeVar("Given")
+Parsed = TypeVar("Parsed")
 
 
 class Problem(Value, frozen=True):
@@ -63,6 +67,14 @@ HTTP_STATUS: dict[type[SchedulerError], int] = {
     Blocked: 412,
     Unreachable: 503,
 }
+
+
+def parsed_field(where: str, parse: Callable[[Given], Parsed], value: Given) -> Parsed:
+    """A parser's ValueError is the user's bad input."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise BadInput(Problem(str(error), where)) from None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

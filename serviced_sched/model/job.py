@@ -1,5 +1,6 @@
 """Long operations. A job says what was asked for; its status, how far the leader has come."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -86,6 +87,10 @@ class Job(Value, frozen=True):
         return self.planned is None or status.started - self.planned > _PLAN_LIFETIME
 
     @property
+    def arrival(self) -> tuple[float, int]:
+        return self.submitted, job_number(self.id)
+
+    @property
     def is_update(self) -> bool:
         return self.kind in ("rollout", "restart", "rollback")
 
@@ -132,6 +137,11 @@ class Filter(Value, frozen=True):
     priority: int = 0  # the lowest is tried first
     reason: str = ""
     watermark: tuple[int, int] = (0, 0)  # the last job of an API, and of a leader, before it
+
+
+def last_ids(job_ids: Iterable[str]) -> dict[bool, str]:
+    """The highest of each series, by whether it is the leader's."""
+    return {name.startswith(AUTOMATIC): name for name in sorted(job_ids, key=job_number)}
 
 
 def job_number(job_id: str) -> int:

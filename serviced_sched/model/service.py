@@ -113,5 +113,9 @@ class Service(Value, frozen=True):
         return [volume for volume in self.task.volumes if volume.size]
 
     @property
+    def has_data(self) -> bool:
+        return any(volume.type == "volume" for volume in self.task.volumes)
+
+    @property
     def stays_with_data(self) -> bool:
-        return any(v.type == "volume" for v in self.task.volumes) and not self.disposable_data
+        return self.has_data and not self.disposable_data

@@ -120,6 +120,17 @@ class Ledger:
             self.quotas.set_aside(copies, -1)
 
     @contextmanager
+    def including(self, copies: Collection[Copy]) -> Iterator[None]:
+        """Look at the cluster as if it had these copies too."""
+        for copy in copies:
+            self.add(copy)
+        try:
+            yield
+        finally:
+            for copy in copies:
+                self.remove(copy)
+
+    @contextmanager
     def staying_on(self, host: str) -> Iterator[None]:
         """For a successor in its predecessor's place, where it makes no imbalance worse."""
         self.vacated = self.table.only(host)
@@ -177,6 +188,10 @@ class Ledger:
     def copies_of(self, service: str) -> list[Copy]:
         copies = self._census.copies(service)
         return sorted(copies, key=lambda copy: (copy.index, copy.since, copy.host, copy.serial))
+
+    def standbys_of(self, service: Service, index: int) -> list[Copy]:
+        copies = self.copies_of(service.key) if service.standby else ()
+        return [copy for copy in copies if copy.index == index and copy.goal == "standby"]
 
     def room(self, service: Service, *, scope_only: bool = False) -> Vector:
         """How many more instances each host can take."""

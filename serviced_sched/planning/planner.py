@@ -128,9 +128,18 @@ class Planner:
         used_up = tuple(name for name in proposals if name not in state.snapshot.proposals)
         more = self._dispatch.deferred
         rollbacks, state.rollbacks = state.rollbacks, []
+        jobs, progress = state.jobs.take_edits()
         return Plan(
-            *(actions, documents, waiting, removed, lost, more, tuple(unfilled), used_up),
-            *state.jobs.take_edits(),
+            actions,
+            documents,
+            waiting,
+            removed,
+            lost,
+            more=more,
+            unfilled=tuple(unfilled),
+            used_up=used_up,
+            jobs=jobs,
+            progress=progress,
             blocked=blocked,
             rollbacks=rollbacks,
             forgotten=forgotten,

@@ -73,8 +73,7 @@ class Draft:
     def is_light(self, slot: SlotId) -> bool:
         """Whether a move loses nothing, so that it takes no broken rule to justify one."""
         service = self.service(slot)
-        has_data = any(volume.type == "volume" for volume in service.task.volumes)
-        return not has_data and not service.gang and serves(self.state, self.original[slot])
+        return not service.has_data and not service.gang and serves(self.state, self.original[slot])
 
     def seeks_evenness(self, slot: SlotId) -> bool:
         return self.card.judge.strategy(self.service(slot)) in _EVENING
@@ -98,7 +97,7 @@ class Draft:
     def move(self, slot: SlotId, target: str = "") -> bool:
         """With no target its strategy chooses. Nothing changes if it may not go."""
         state, ledger, old, service = self.state, self.ledger, self.copies[slot], self.service(slot)
-        gone = (old, *self._standbys(service, old))
+        gone = (old, *ledger.standbys_of(service, old.index))
         with ledger.without(gone):
             allowed = self.targets(slot)
         if target and not allowed[self.table.row[target]]:
@@ -198,10 +197,6 @@ class Draft:
             del self.moved[slot]
         else:
             self.moved[slot] = new.host
-
-    def _standbys(self, service: Service, old: Copy) -> list[Copy]:
-        copies = self.ledger.copies_of(service.key) if service.standby else ()
-        return [copy for copy in copies if copy.index == old.index and copy.goal == "standby"]
 
     def _paired(self, service: Service, standby: Copy, primary: str) -> Copy | None:
         """The standby that the leader would give it after the move."""

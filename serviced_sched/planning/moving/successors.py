@@ -31,8 +31,7 @@ class Successor(NamedTuple):
 def may_overlap(service: Service) -> bool:
     """Two copies would write to one volume, so that takes asking for."""
     order = service.update_config.order
-    has_data = any(volume.type == "volume" for volume in service.task.volumes)
-    return order == "start-first" or (order == "auto" and not has_data)
+    return order == "start-first" or (order == "auto" and not service.has_data)
 
 
 def for_update(state: WorkingState, service: Service, old: Copy, budget: Budget) -> Successor | str:
@@ -177,7 +176,7 @@ def _succeeding(state: WorkingState, service: Service, old: Copy, overlap: bool)
     """The rules judge the outcome. One that overlaps must also fit while the old one is there."""
     ledger = state.ledger
     with ExitStack() as stack:
-        stack.enter_context(ledger.without(_standbys(state, service, old)))
+        stack.enter_context(ledger.without(ledger.standbys_of(service, old.index)))
         if overlap:
             asking = ledger.for_slot(service, old.index)
             beside = most_room(ledger, asking, ignoring=(CordonRule,)) > 0
@@ -186,11 +185,6 @@ def _succeeding(state: WorkingState, service: Service, old: Copy, overlap: bool)
             beside |= most_room(ledger, asking, ignoring=(CordonRule,)) == 0
             stack.enter_context(ledger.within(beside, "cannot take it while the old one runs"))
         yield
-
-
-def _standbys(state: WorkingState, service: Service, old: Copy) -> list[Copy]:
-    copies = state.ledger.copies_of(service.key) if service.standby else ()
-    return [copy for copy in copies if copy.index == old.index and copy.goal == "standby"]
 
 
 def _no_worse(state: WorkingState, service: Service, old: Copy) -> Mask:
@@ -208,5 +202,7 @@ def _copy(state: WorkingState, asking: Service, old: Copy, choice: Choice, overl
     host = choice.hosts[0]
     goal: Goal = "overlap" if overlap else "follow" if host == old.host else "hold"
     why = old.why if host == old.host else choice.reasons[0]
-    with state.ledger.without([*_standbys(state, asking, old), *[old] * (not overlap)]):
+    with state.ledger.without(
+        [*state.ledger.standbys_of(asking, old.index), *[old] * (not overlap)]
+    ):
         return state.new_copy(asking, old.index, host, goal, why)

@@ -49,7 +49,7 @@ class JobBook:
 
     def open(self) -> list[Job]:
         """In the order of arrival."""
-        return sorted(self._open.values(), key=lambda job: (job.submitted, job_number(job.id)))
+        return sorted(self._open.values(), key=lambda job: job.arrival)
 
     def running(self) -> list[Job]:
         if self._running is None:

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from serviced_sched.model.errors import Blocked, NotFound
-from serviced_sched.model.job import AUTOMATIC, NO_OPTIONS, Job, JobOptions, JobState, job_number
+from serviced_sched.model.job import (
+    NO_OPTIONS,
+    Job,
+    JobOptions,
+    JobState,
+    job_number,
+    last_ids,
+)
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.queue import filtering
 from serviced_sched.planning.queue.admitting import verdicts
@@ -15,7 +22,7 @@ from serviced_sched.planning.queue.selection import depending
 
 def watermark(snapshot: Snapshot) -> tuple[int, int]:
     """The last number given by an API, and by a leader."""
-    last = {name.startswith(AUTOMATIC): name for name in sorted(snapshot.jobs, key=job_number)}
+    last = last_ids(snapshot.jobs)
     return job_number(last.get(False, "0")), job_number(last.get(True, "0"))
 
 

@@ -91,7 +91,7 @@ def _first_worse(
             continue
         stayed = [copy for copy in unsure[code] if copy not in new]
         stayed += [leaving] if leaving and gone[ledger.table.row[leaving.host]] else []
-        with ledger.without(new), _entered(ledger, [leaving] if leaving else []):
+        with ledger.without(new), ledger.including([leaving] if leaving else []):
             before = _outcome(state, gone, stayed, work)
         if len(after.left) > len(before.left):
             return code, after
@@ -135,15 +135,4 @@ def _arrived(
         yield new
     finally:
         for copy in new:
-            ledger.remove(copy)
-
-
-@contextmanager
-def _entered(ledger: Ledger, copies: list[Copy]) -> Iterator[None]:
-    for copy in copies:
-        ledger.add(copy)
-    try:
-        yield
-    finally:
-        for copy in copies:
             ledger.remove(copy)

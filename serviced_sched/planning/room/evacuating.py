@@ -242,12 +242,8 @@ class Evacuation:
 
     @contextmanager
     def _moved(self, old: Copy, new: Copy) -> Iterator[None]:
-        with self._ledger.without([old]):
-            self._ledger.add(new)
-            try:
-                yield
-            finally:
-                self._ledger.remove(new)
+        with self._ledger.without([old]), self._ledger.including([new]):
+            yield
 
     def _sets(
         self, service: Service, host: str, size: int, taken: Sequence[Copy], *, chained: bool

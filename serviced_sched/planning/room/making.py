@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Copy
-from serviced_sched.model.job import Job, job_number
 from serviced_sched.model.service import Service
 from serviced_sched.planning.filling import Reasons, could_fill
 from serviced_sched.planning.room import holding
@@ -187,7 +186,7 @@ def _means(state: WorkingState, service: Service) -> tuple[bool, bool]:
     since = max(service.applied, service.state_since)
     jobs = [job for job in own if job.kind == "make-room" and job.submitted >= since]
     may_move = pool.make_room
-    for job in sorted(jobs, key=_arrival):
+    for job in sorted(jobs, key=lambda job: job.arrival):
         status = state.jobs.status(job)
         age = state.now - (status.ended or job.submitted)
         if status.state == "cancelled" and age < PAUSE_AFTER_CANCELLING:
@@ -196,10 +195,6 @@ def _means(state: WorkingState, service: Service) -> tuple[bool, bool]:
             may_move &= age >= PAUSE_AFTER_FAILURE * 2 ** min(failures, _MAX_DOUBLINGS)
             failures += 1
     return may_move, pool.preempt
-
-
-def _arrival(job: Job) -> tuple[float, int]:
-    return job.submitted, job_number(job.id)
 
 
 def _call_off_needless_jobs(state: WorkingState) -> None:

@@ -1,9 +1,6 @@
 """One cluster member: its membership and, by its roles, a leader loop and a worker loop."""
 
 import logging
-import secrets
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from serviced_sched import __version__
@@ -14,12 +11,11 @@ from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.leader import Leader
 from serviced_sched.agent.load_meter import LoadMeter
-from serviced_sched.agent.loop import Loop
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.settings import Settings
+from serviced_sched.agent.surroundings import REAL, Surroundings
 from serviced_sched.agent.worker import Worker
 from serviced_sched.model.membership import Presence
-from serviced_sched.model.task import RuntimeName
 from serviced_sched.runtime.interface import CopyRef, Runtime
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
@@ -35,31 +31,42 @@ _HANDOVER_WAIT = 1.0
 
 
 class Agent:
-    def __init__(self, settings: Settings, store: Store, store_name: str) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, store_name: str, around: Surroundings = REAL
+    ) -> None:
+        self._around = around
         self.settings, self.store, self.store_name = settings, store, store_name
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
         self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
         self.presence = Presence(
-            run=secrets.token_hex(8),
+            run=around.random_hex(8),
             installation=self._data_dir.installation,
             roles=settings.roles,
             url=settings.url,
-            secret=secrets.token_urlsafe(),
+            secret=around.random_hex(32),
             version=__version__,
             session_timeout=settings.session_timeout,
         )
-        self._control = Loop("the control loop", self._control_step)
-        self._work = Loop("the worker loop", self._worker_step)
-        self.mirror = Mirror(store, time.time, self._control.wake)
-        self.membership = Membership(store, settings.name, self.presence, self._control.wake)
+        self._control = around.loop("the control loop", self._control_step)
+        self._work = around.loop("the worker loop", self._worker_step)
+        self.mirror = Mirror(store, around.clock, self._control.wake, around.steady)
+        self.membership = Membership(
+            store, settings.name, self.presence, self._control.wake, around.random_hex
+        )
         election = Election(store, settings.name, self.presence.run)
         self._leader = Leader(
-            election, self.mirror, settings.name, self.presence.run, time.time, self._control.wake
+            election,
+            self.mirror,
+            settings.name,
+            self.presence.run,
+            around.clock,
+            self._control.wake,
+            around.executor,
         )
         self.meters = self._leader.meters
-        self._executor = ThreadPoolExecutor(chores.THREADS)
+        self._executor = around.executor(chores.THREADS, "chore")
         self._token_published = "scheduler" not in settings.roles
         self._link: HostLink | None = None
         self._link_joins = 0
@@ -119,14 +126,22 @@ class Agent:
         return not self._is_worker or (self.worker is not None and self.worker.registered)
 
     def _control_step(self) -> float:
+        try:
+            return self._take_part()
+        except StoreUnavailable:
+            self.mirror.attendance.interrupt()
+            raise
+
+    def _take_part(self) -> float:
         was_joined = self.membership.joined
         try:
-            self.membership.step(time.monotonic())
+            self.membership.step(self._around.steady())
         except Refused as refusal:
             self.refusal = refusal
             return _CONTROL_REST
         cluster = self.membership.cluster
         if not self.membership.joined or not cluster:
+            self.mirror.attendance.interrupt()
             return _CONTROL_REST
         if not was_joined:
             log.info("%s is in cluster %s", self.settings.name, cluster.id)
@@ -146,7 +161,7 @@ class Agent:
             if not joined or not cluster:
                 return _WORKER_REST
             self._runtimes = {
-                name: make_runtime(name, cluster.id, self.settings)
+                name: self._around.runtime(name, cluster.id, self.settings)
                 for name in self.settings.runtimes
             }
             self._link = HostLink(self.store, cluster.id, self.settings.name, self._work.wake)
@@ -158,25 +173,14 @@ class Agent:
                 self._runtimes,
                 self._executor,
                 self._work.wake,
-                LoadMeter().revised,
+                LoadMeter(self._around.cpu_seconds, self._around.steady).revised,
                 self.keyring,
             )
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins
             self._link.doubt_published()
         was_registered = self.worker.registered
-        self.worker.step(time.time(), in_cluster=joined)
+        self.worker.step(self._around.clock(), in_cluster=joined)
         if self.worker.registered and not was_registered:
             self._control.wake()
         return _BUSY_WORKER_REST if self.worker.is_busy else _WORKER_REST
-
-
-def make_runtime(name: RuntimeName, cluster: str, settings: Settings) -> Runtime:
-    if name == "docker":
-        from serviced_sched.runtime.docker import DockerRuntime
-
-        return DockerRuntime(cluster, settings.name, settings.publish_address)
-    from serviced_sched.runtime.process import ProcessRuntime
-
-    folder = settings.data_dir / settings.name
-    return ProcessRuntime(cluster, settings.name, settings.publish_address, folder)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -42,10 +42,10 @@ class Leader:
         run: str,
         clock: Callable[[], float],
         wake: Callable[[], None],
-        solver: Executor | None = None,
+        executor: Callable[[int, str], Executor],
     ) -> None:
-        self._wake, self._solver = wake, solver or ThreadPoolExecutor(1, "solver")
-        self._searcher = solver or ThreadPoolExecutor(1, "balancer")  # so that it delays no solver
+        self._wake, self._solver = wake, executor(1, "solver")
+        self._searcher = executor(1, "balancer")  # so that it delays no solver
         self._election, self._mirror, self._clock = election, mirror, clock
         self._name, self._run = name, run
         self.meters = Meters()

@@ -24,7 +24,12 @@ class Refused(BadInput):
 
 class Membership:
     def __init__(
-        self, store: Store, name: str, presence: Presence, wake: Callable[[], None]
+        self,
+        store: Store,
+        name: str,
+        presence: Presence,
+        wake: Callable[[], None],
+        random_hex: Callable[[int], str] = secrets.token_hex,
     ) -> None:
         self.cluster: Cluster | None = None  # the first that it finds, for the life of the process
         self.joined = False  # false whenever that is in doubt
@@ -32,6 +37,7 @@ class Membership:
         self.joins = 0  # how often it has become true
         self.predecessor: str | None = None  # the run of this agent that died before this one
         self._store, self._name, self._presence = store, name, presence
+        self._random_hex = random_hex
         self._key = layout.key(layout.AGENTS, name)
         self._feed = store.feed(wake, keys=(layout.CLUSTER, self._key))
         self._records: dict[str, Record | None] = {}
@@ -54,7 +60,7 @@ class Membership:
     def _in_own_cluster(self) -> bool:
         record = self._records.get(layout.CLUSTER)
         if not record and not self.cluster:
-            new = Cluster(secrets.token_hex(6), FORMAT_VERSION)
+            new = Cluster(self._random_hex(6), FORMAT_VERSION)
             self._store.commit([Put(layout.CLUSTER, layout.encode(new), None)])
             return False
         found = _read_cluster(record) if record else None

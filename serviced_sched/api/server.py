@@ -12,6 +12,7 @@ from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api import (
     access_routes,
+    backup_routes,
     balancing_routes,
     grant_routes,
     logs,
@@ -37,6 +38,7 @@ _GROUPS = (
     access_routes,
     grant_routes,
     secret_routes,
+    backup_routes,
     logs,
     metrics,
 )

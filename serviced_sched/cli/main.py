@@ -11,6 +11,7 @@ import typer
 from serviced_sched import __version__
 from serviced_sched.cli import (
     agent,
+    backup,
     balancing,
     completion,
     config,
@@ -48,7 +49,7 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Run a cluster": (init.init, up.up, agent.agent, doctor),
+    "Run a cluster": (init.init, up.up, agent.agent, doctor, *backup.COMMANDS),
     "Define services": (
         definitions.plan,
         definitions.apply,

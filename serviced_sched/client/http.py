@@ -1,5 +1,6 @@
 """One method for each route. Results are the routes' JSON, as docs/api.md describes it."""
 
+from serviced_sched.client.backups import BackupCalls
 from serviced_sched.client.grants import GrantCalls
 from serviced_sched.client.moving import MovingCalls
 from serviced_sched.client.queue import QueueCalls
@@ -10,6 +11,13 @@ from serviced_sched.client.tokens import TokenCalls
 
 
 class Client(
-    ServiceCalls, MovingCalls, QueueCalls, ScheduleCalls, TokenCalls, GrantCalls, SecretCalls
+    ServiceCalls,
+    MovingCalls,
+    QueueCalls,
+    ScheduleCalls,
+    TokenCalls,
+    GrantCalls,
+    SecretCalls,
+    BackupCalls,
 ):
     """With no arguments it finds the agent and the token as the command line does."""

@@ -12,6 +12,9 @@ from serviced_sched.model.value import Value
 DEFAULT_STRATEGY = "balance"
 MAX_INSTANCES_PER_HOST = 2000  # keeps a host's documents within one ZooKeeper request
 
+# An operator's word on an absent host: the brake is not to hold it, or it runs nothing any more.
+Ruling = Literal["", "released", "dead"]
+
 
 class Size(Value, frozen=True):
     """Of one instance. Zero is not set."""
@@ -68,6 +71,7 @@ class Host(Value, frozen=True):
     burst: bool = False  # used only when no ordinary host has room
     unreachable_since: float | None = None  # as the reader saw it; never stored
     cordon: Cordon | None = None  # a record of its own, as the worker writes this one
+    ruling: Ruling = ""  # likewise, and only for this absence
 
     @property
     def reachable(self) -> bool:

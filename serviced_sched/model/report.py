@@ -74,3 +74,4 @@ SETTLED: dict[Goal, CopyReport] = {
 class HostReport(Value, frozen=True):
     copies: dict[int, CopyReport] = msgspec.field(default_factory=dict)  # by serial
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
+    pulse: int = 0  # counts its reports

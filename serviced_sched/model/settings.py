@@ -10,6 +10,8 @@ class Settings(Value, frozen=True):
     rebalance_gain: float = 0.02  # the least fall in the score that is worth moving for
     rebalance_settle: float = 300.0  # how long a host's state must have stood
     rebalance_moves: int = 20  # the most in one automatic round
+    brake_hosts: int = 2  # the fewest whose vanishing trips the brake; 0: it never trips
+    brake_share: float = 0.2  # and their least share of the pool
 
 
 DEFAULT_SETTINGS = Settings()

@@ -39,6 +39,8 @@ class Snapshot:
     filters: dict[str, Filter] = field(default_factory=dict)  # by id
     grants: dict[str, Grant] = field(default_factory=dict)  # by app
     schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
+    restored: bool = False  # the store has gone back in time, so nothing changes until a release
+    watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
 
     def fork(self) -> "Snapshot":
         """An independent snapshot. The values are immutable, so only the tables are copied."""

@@ -46,6 +46,10 @@ SETTINGS = {
     ),
     "rebalance-settle": Setting(parse_duration, "How long a host must have been ready, in seconds"),
     "rebalance-moves": Setting(_number(int, 1, MAX_MOVES), "The most moves in one round"),
+    "brake-hosts": Setting(
+        _number(int, 0, 100_000), "The fewest vanished hosts that trip the brake; 0 turns it off"
+    ),
+    "brake-share": Setting(_number(float, 0, 1), "The least share of their pool that they must be"),
 }
 
 

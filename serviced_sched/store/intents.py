@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from serviced_sched.model.access import Grant, Token
+from serviced_sched.model.brake import Verdicts
 from serviced_sched.model.definitions import Definition
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
@@ -32,6 +33,7 @@ Record = (
     | Schedule
     | SealedSecret
     | Token
+    | Verdicts
 )
 
 
@@ -103,6 +105,8 @@ def key_of(record: Record) -> str:
             return layout.key(layout.PROPOSALS, sha256(layout.encode(record)).hexdigest()[:16])
         case Settings():
             return layout.SETTINGS
+        case Verdicts():
+            return layout.VERDICTS
 
 
 def version_after(put: Put) -> int:

@@ -38,6 +38,8 @@ CLUSTER = f"{META}/cluster"
 # against all before it.
 INTENT_HEAD = f"{META}/intents"
 SETTINGS = f"{META}/settings"
+VERDICTS = f"{META}/verdicts"
+RESTORED = f"{META}/restored"  # `{}`; while it exists, the leader changes nothing
 ADMIN_TOKEN = f"{TOKENS}/admin"
 
 BATCH_BYTES = 256 * 1024

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.brake import Verdicts
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
@@ -25,6 +26,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
 from serviced_sched.store import election, layout
+from serviced_sched.store.attendance import Attendance
 from serviced_sched.store.interface import Feed, Record, Store
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,13 @@ class Mirror:
     Read its attributes only inside `current()`.
     """
 
-    def __init__(self, store: Store, clock: Callable[[], float], wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        clock: Callable[[], float],
+        wake: Callable[[], None],
+        steady: Callable[[], float] | None = None,
+    ) -> None:
         self.snapshot = Snapshot()
         self.agents: dict[str, Presence] = {}
         self.tasks: dict[str, Task] = {}
@@ -65,12 +73,14 @@ class Mirror:
         self.versions: dict[str, int] = {}
         self.corrupt: dict[str, str] = {}  # key: what is wrong with it
         self.changed: set[str] = set()  # keys; the leader empties it
+        self.attendance = Attendance(
+            self.snapshot, self.agents, self.cordons, self.corrupt, clock, steady
+        )
 
-        self._store, self._clock, self._wake = store, clock, wake
+        self._store, self._wake = store, wake
         self._feed: Feed | None = None
         self._lock = threading.RLock()
         self._intents: dict[str, Service] = {}
-        self._hosts: dict[str, Host] = {}
         self._versions: dict[str, Service] = {}
         self._tables: dict[str, tuple[Any, dict[str, Any]]] = {
             layout.SERVICES: (Service, self._intents),
@@ -87,7 +97,7 @@ class Mirror:
             layout.SCHEDULES: (Schedule, self.snapshot.schedules),
             layout.SECRETS: (SealedSecret, self.secrets),
             layout.TOKENS: (Token, self.tokens),
-            layout.HOSTS: (Host, self._hosts),
+            layout.HOSTS: (Host, self.attendance.registered),
             layout.AGENTS: (Presence, self.agents),
             layout.ASSIGNMENTS: (Assignments, self.snapshot.assignments),
             layout.STATUS: (HostReport, self.snapshot.reports),
@@ -126,13 +136,12 @@ class Mirror:
                 self._report_corrupt(key, str(error))  # its last good value stands
         self.changed.update(records)
         for key in records:
-            folder, _, name = key.partition("/")
+            folder = key.partition("/")[0]
             if folder == layout.SERVICES:
                 self._join_task(key, self._intents, self.snapshot.services)
             elif folder == layout.HISTORY:
                 self._join_task(key, self._versions, self.snapshot.history)
-            elif folder in (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS, layout.CORDONS):
-                self._join_host(name)
+        self.changed |= self.attendance.update(records)
 
     def _decode(self, key: str, record: Record | None) -> None:
         folder, _, name = key.partition("/")
@@ -141,6 +150,12 @@ class Mirror:
         elif key == layout.SETTINGS:
             settings = layout.decode(record.data, Settings) if record else DEFAULT_SETTINGS
             self.snapshot.settings = settings
+        elif key == layout.VERDICTS:
+            self.attendance.verdicts = (
+                layout.decode(record.data, Verdicts) if record else Verdicts()
+            )
+        elif key == layout.RESTORED:
+            self.snapshot.restored = record is not None
         elif folder in self._tables:
             kind, table = self._tables[folder]
             name = key if folder == layout.EVENTS else name
@@ -158,23 +173,6 @@ class Mirror:
             whole[name] = replace(intent, task=task)
         else:
             self._report_corrupt(key, f"its revision {intent.revision} cannot be read")
-
-    def _join_host(self, name: str) -> None:
-        host, before = self._hosts.get(name), self.snapshot.hosts.get(name)
-        agent = self.agents.get(name)
-        readable = layout.key(layout.ASSIGNMENTS, name) not in self.corrupt
-        if not (host and agent and "worker" in agent.roles and readable):
-            document = self.snapshot.assignments.get(name)
-            if not host and (not document or document.is_empty):
-                if self.snapshot.hosts.pop(name, None):
-                    self.changed.add(layout.key(layout.HOSTS, name))
-                return
-            since = before.unreachable_since if before and not before.reachable else self._clock()
-            host = replace(host or Host(name), unreachable_since=since)
-        host = replace(host, cordon=self.cordons.get(name))
-        if host != before:
-            self.snapshot.hosts[name] = host
-            self.changed.add(layout.key(layout.HOSTS, name))
 
     def _report_corrupt(self, key: str, problem: str) -> None:
         log.error("ignoring the record %s: %s", key, problem)

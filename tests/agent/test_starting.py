@@ -1,9 +1,9 @@
 import threading
 import time
 
-from serviced_sched.agent import agent as agent_module
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.settings import Settings
+from serviced_sched.agent.surroundings import Surroundings
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.fake_runtime import FakeRuntime
 from tests.support.waiting import until
@@ -17,9 +17,9 @@ def test_an_agent_does_not_lead_before_its_own_host_is_registered(tmp_path, monk
             answers.wait(60)
             return super().observe()
 
-    monkeypatch.setattr(agent_module, "make_runtime", lambda *_: SlowRuntime(time.time))
+    around = Surroundings(runtime=lambda *_: SlowRuntime(time.time))
     database = SqliteDatabase(tmp_path / "store.sqlite")
-    agent = Agent(Settings("a", tmp_path, token="secret"), database.connect(), "test")
+    agent = Agent(Settings("a", tmp_path, token="secret"), database.connect(), "test", around)
     turns, step = [], agent.membership.step
 
     def counted_step(now):

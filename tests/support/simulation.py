@@ -104,7 +104,13 @@ class Simulation:
         mirror = Mirror(member.store, self.clock, self._wake)
         election = Election(member.store, "scheduler", member.run)
         self.leader = Leader(
-            election, mirror, "scheduler", member.run, self.clock, self._wake, self.solver
+            election,
+            mirror,
+            "scheduler",
+            member.run,
+            self.clock,
+            self._wake,
+            lambda *_: self.solver,
         )
 
     def behave(self, image, **behaviour):

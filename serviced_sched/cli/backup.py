@@ -1,0 +1,5 @@
+"""`backup` and `restore`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

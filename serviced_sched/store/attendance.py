@@ -1,0 +1,97 @@
+"""Which hosts are in contact, and since when the others have not been.
+
+An absence counts only while it is watched. After an outage, or a jump of the clock, it starts over.
+"""
+
+import time
+from collections.abc import Callable, Collection, Container, Mapping
+
+from msgspec.structs import replace
+
+from serviced_sched.model.brake import Verdicts, brakes
+from serviced_sched.model.host import Cordon, Host
+from serviced_sched.model.membership import Presence
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.store import layout
+
+_FOLDERS = (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS, layout.CORDONS, layout.STATUS)
+_CLOCK_JUMP = 1.0
+
+
+def steady_time() -> float:
+    """Never set, and it runs on while the machine is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Attendance:
+    """Joins the records about each host, which a mirror decodes, into `snapshot.hosts`."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        agents: Mapping[str, Presence],
+        cordons: Mapping[str, Cordon],
+        corrupt: Container[str],
+        clock: Callable[[], float],
+        steady: Callable[[], float] | None,
+    ) -> None:
+        self.registered: dict[str, Host] = {}
+        self.verdicts = Verdicts()
+        self.now = clock()  # when it was last updated, which is the time to judge absences by
+        self._snapshot, self._agents = snapshot, agents
+        self._cordons, self._corrupt = cordons, corrupt
+        self._clock, self._steady = clock, steady
+        self._offset = self.now - steady() if steady else 0.0
+        self._is_interrupted = False
+        self._braked: Collection[str] = ()
+
+    def interrupt(self) -> None:
+        """The store could not be watched. Any thread may say so."""
+        self._is_interrupted = self._is_interrupted or bool(self._snapshot.hosts)
+
+    def update(self, keys: Collection[str]) -> set[str]:
+        """Takes the keys that have changed, and returns those of the hosts that did."""
+        self._read_clock()
+        hosts = self._snapshot.hosts
+        parts = [key.partition("/") for key in keys]
+        names = {name for folder, _, name in parts if folder in _FOLDERS}
+        anew = {name for folder, _, name in parts if folder == layout.STATUS}  # it was heard from
+        if layout.VERDICTS in keys:
+            names.update(hosts)
+        if self._is_interrupted:
+            self._is_interrupted, self._snapshot.watched_since = False, self.now
+            anew.update(hosts)
+        changed = {name for name in sorted(names | anew) if self._join(name, name in anew)}
+        if changed:
+            # Hosts return one by one, and the last must not be lost as the brake lifts.
+            before, self._braked = self._braked, brakes(self._snapshot).keys()
+            lifted = {pool for pool in before if pool not in self._braked}
+            late = [h.name for h in hosts.values() if h.pool in lifted and not h.ruling]
+            changed.update(name for name in late if self._join(name, anew=True))
+        return {layout.key(layout.HOSTS, name) for name in changed}
+
+    def _read_clock(self) -> None:
+        self.now = self._clock()
+        if self._steady:
+            before, self._offset = self._offset, self.now - self._steady()
+            if abs(self._offset - before) > _CLOCK_JUMP:
+                self.interrupt()
+
+    def _join(self, name: str, anew: bool) -> bool:
+        snapshot = self._snapshot
+        host, before = self.registered.get(name), snapshot.hosts.get(name)
+        agent = self._agents.get(name)
+        readable = layout.key(layout.ASSIGNMENTS, name) not in self._corrupt
+        if not (host and agent and "worker" in agent.roles and readable):
+            document = snapshot.assignments.get(name)
+            if not host and (not document or document.is_empty):
+                return snapshot.hosts.pop(name, None) is not None
+            goes_on = before and not before.reachable and not anew
+            since = before.unreachable_since if before and goes_on else self.now
+            host = replace(host or Host(name), unreachable_since=since)
+            verdict = self.verdicts.hosts.get(name)
+            if verdict and verdict.pulse == snapshot.reports.get(name, HostReport()).pulse:
+                host = replace(host, ruling=verdict.ruling)
+        snapshot.hosts[name] = host = replace(host, cordon=self._cordons.get(name))
+        return host != before

@@ -32,6 +32,32 @@ GRANTS = "grants"
 SCHEDULES = "schedules"
 SECRETS = "secrets"
 TOKENS = "tokens"
+STAGED = "staged"
+
+# Those that make up the stored state. `agents` and `leader` concern only the running processes.
+FOLDERS = (
+    META,
+    SERVICES,
+    REVISIONS,
+    POOLS,
+    DATASTORES,
+    PROPOSALS,
+    HOSTS,
+    ASSIGNMENTS,
+    STATUS,
+    WAITING,
+    EVENTS,
+    HISTORY,
+    CORDONS,
+    JOBS,
+    PROGRESS,
+    FILTERS,
+    GRANTS,
+    SCHEDULES,
+    SECRETS,
+    TOKENS,
+    STAGED,
+)
 
 CLUSTER = f"{META}/cluster"
 # Rewritten by every change of intent. That puts the changes in one order, so each is checked

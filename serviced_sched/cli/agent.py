@@ -75,7 +75,7 @@ def agent(
         logging_of,
         settings_of,
     )
-    from serviced_sched.store.zookeeper import ZooKeeperStore
+    from serviced_sched.cli.zookeeper_settings import open_zookeeper
 
     stopping = stop_signal()
     sources = Sources({k: v for k, v in context.params.items() if k != "config"}, config)
@@ -84,7 +84,7 @@ def agent(
     settings = settings_of(sources, listener)
 
     start_logging(*logging_of(sources))
-    store = ZooKeeperStore(ensemble, root, settings.session_timeout)
+    store = open_zookeeper(sources, settings.session_timeout)
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)
     member.start()

@@ -35,6 +35,10 @@ COMMAND = (sys.executable, "-m", "serviced_sched")
 class AgentProcess:
     """`serviced-sched agent`. It keeps its flags, folders and log from one start to the next."""
 
+    command = COMMAND
+    patience = 60
+    _host = "127.0.0.1"
+
     def __init__(self, folder, flags, environment, token):
         self.name, self.flags = flags["name"], {"data_dir": folder / "data"} | flags
         self.process = self.url = self.client = None
@@ -51,21 +55,25 @@ class AgentProcess:
         ]
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "agent", *arguments], env=self._environment, stdout=log, stderr=log
+                [*self.command, "agent", *arguments], env=self._environment, stdout=log, stderr=log
             )
         self.url = None
         return self
 
     def wait_until_listening(self):
         if not self.url:
-            self.url = f"http://127.0.0.1:{until(self._port, what=f'{self.name} to listen')}"
+            self.url = until(self._listening_at, self.patience, f"{self.name} to listen")
             self._close_client()
             self.client = Client(self.url, self._token)
         return self
 
     def wait_until_ready(self):
         self.wait_until_listening()
-        until(lambda: self.get("/readyz").status_code == 200, what=f"{self.name} to be ready")
+        until(
+            lambda: self.get("/readyz").status_code == 200,
+            self.patience,
+            f"{self.name} to be ready",
+        )
         return self
 
     def get(self, path, token=None):
@@ -101,10 +109,14 @@ class AgentProcess:
         self._shown = len(log)
         return log[shown:]
 
-    def _port(self):
-        # It picks its own, since a port that is free now may be taken before it starts.
+    def _listening_at(self):
         if not self.is_running:
             raise RuntimeError(f"agent {self.name} has exited:\n{self.log()}")
+        port = self._port()
+        return port and f"http://{self._host}:{port}"
+
+    def _port(self):
+        # It picks its own, since a port that is free now may be taken before it starts.
         sockets = psutil.Process(self.process.pid).net_connections("tcp")
         return next((s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN), None)
 
@@ -114,10 +126,10 @@ class AgentProcess:
 
 
 class Cluster:
-    def __init__(self, folder, zookeeper_address, docker_client):
+    def __init__(self, folder, zookeeper_address, docker_client, session_timeout=30):
         self.root, self.token = f"/test-{secrets.token_hex(8)}", secrets.token_hex(16)
         self.agents = []
-        self.store = ZooKeeperStore(zookeeper_address, self.root, 30)
+        self.store = ZooKeeperStore(zookeeper_address, self.root, session_timeout)
         self._folder, self._zookeeper, self._engine = folder, zookeeper_address, docker_client
         self._ids, self._apps = set(), []
         self.docker = DockerView(docker_client, self._ids)
@@ -134,7 +146,7 @@ class Cluster:
         self._cleanup.close()
         self.check_logs()
 
-    def launch(self, name, *, environment=None, **flags):
+    def launch(self, name, *, environment=None, kind=AgentProcess, **flags):
         """Start an agent without waiting. Flags are keywords; a list repeats one."""
         defaults = {
             "name": name,
@@ -145,7 +157,7 @@ class Cluster:
         }
         token = {} if flags.get("role") == "worker" else {"SERVICED_SCHED_TOKEN": self.token}
         folder = self._folder / f"{len(self.agents)}-{name}"
-        agent = AgentProcess(folder, defaults | flags, token | (environment or {}), self.token)
+        agent = kind(folder, defaults | flags, token | (environment or {}), self.token)
         self.agents.append(agent.start())
         self._cleanup.callback(agent.kill)
         return agent

@@ -30,6 +30,7 @@ class Event(NamedTuple):
     index: int
     id: str
     time: float
+    host: str
 
 
 class DockerView:
@@ -71,7 +72,8 @@ class DockerView:
         def collect():
             for event in stream:
                 labels, when = event["Actor"]["Attributes"], event["timeNano"] / 1e9
-                seen.append(Event(event["Action"], *_slot(labels), event["Actor"]["ID"], when))
+                container, host = event["Actor"]["ID"], labels[f"{_LABEL}host"]
+                seen.append(Event(event["Action"], *_slot(labels), container, when, host))
 
         reader = threading.Thread(target=collect, daemon=True)
         reader.start()

@@ -11,6 +11,9 @@ class Relay:
         self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._open()
+
+    def _open(self):
         self.sent = bytearray()  # all that clients have sent, whether or not it has arrived
         self._flowing = threading.Event()
         self._flowing.set()
@@ -45,10 +48,16 @@ class Relay:
             while True:
                 _spawn(self._serve, self._listener.accept()[0])
 
+    def _connect(self):
+        return socket.create_connection(self._target)
+
+    def _deliver(self, data, source, sink):
+        sink.sendall(data)
+
     def _serve(self, client):
         with suppress(OSError), client:
             self._flowing.wait()
-            with socket.create_connection(self._target) as server:
+            with self._connect() as server:
                 with self._lock:
                     if self._closed:
                         return
@@ -61,11 +70,12 @@ class Relay:
 
     def _pump(self, source, sink, record):
         with suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if sink.family != socket.AF_UNIX:
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(65536):
                 record(data)
                 self._flowing.wait()
-                sink.sendall(data)
+                self._deliver(data, source, sink)
         self._flowing.wait()
         _hang_up(sink)
 

@@ -1,0 +1,58 @@
+"""What really ran, and when, from the Docker engine's own events."""
+
+from itertools import combinations
+from math import inf
+from typing import NamedTuple
+
+from tests.support.waiting import until
+
+
+class Run(NamedTuple):
+    """From one start of a container to its end."""
+
+    service: str
+    index: int
+    host: str
+    id: str
+    started: float
+    finished: float = inf
+
+
+def runs_in(events):
+    runs, latest = [], {}
+    for event in sorted(events, key=lambda event: event.time):
+        if event.action == "start":
+            latest[event.id] = len(runs)
+            runs.append(Run(event.service, event.index, event.host, event.id, event.time))
+        elif (position := latest.pop(event.id, None)) is not None:
+            runs[position] = runs[position]._replace(finished=event.time)
+    return runs
+
+
+def overlaps(runs):
+    """Pairs that ran in one slot at one time, the earlier first."""
+    return [
+        (first, second)
+        for first, second in combinations(sorted(runs, key=lambda run: run.started), 2)
+        if (first.service, first.index) == (second.service, second.index)
+        and second.started < first.finished
+    ]
+
+
+class History:
+    def __init__(self, app, docker, events):
+        self.app, self._docker, self._events = app, docker, events
+
+    def runs(self, service=None):
+        """In the order of their starts. It waits for the events to catch up with the engine."""
+
+        def caught_up():
+            running = {container.id for container in self._docker.running(self.app, service)}
+            runs = [run for run in runs_in(list(self._events)) if service in (None, run.service)]
+            assert {run.id for run in runs if run.finished == inf} == running
+            return [runs]
+
+        return until(caught_up, what="Docker's events")[0]
+
+    def running(self, service=None):
+        return [run for run in self.runs(service) if run.finished == inf]

@@ -1,0 +1,115 @@
+"""Network namespaces on a bridge of their own. Nothing in them has a route to anywhere else."""
+
+import ctypes
+import os
+import secrets
+import shutil
+import subprocess
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+from tests.support import programs
+
+_SUBNET = "198.51.100"  # reserved for examples
+_CLONE_NEWNET = 0x40000000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Node:
+    def __init__(self, namespace, address):
+        self.namespace, self.address = namespace, address
+
+    @contextmanager
+    def entered(self):
+        """Move this thread in. The sockets, threads and processes that it makes there stay."""
+        with Path("/proc/thread-self/ns/net").open() as home:
+            with Path("/run/netns", self.namespace).open() as namespace:
+                _move_thread_to(namespace)
+            try:
+                yield
+            finally:
+                _move_thread_to(home)
+
+    @contextmanager
+    def deaf_to(self, sources):
+        """Packets are dropped as they arrive, so their sender is told nothing."""
+        table = f"ip partition_{secrets.token_hex(4)}"  # its own, so that partitions may overlap
+        rule = f"ip saddr {{ {', '.join(source.address for source in sources)} }} drop"
+        self._nft(
+            f"table {table} {{\nchain input {{\ntype filter hook input priority 0\n{rule}\n}}\n}}"
+        )
+        try:
+            yield
+        finally:
+            self._nft(f"delete table {table}")
+
+    def _nft(self, script):
+        _ip("netns", "exec", self.namespace, "nft", "-f", "-", script=script)
+
+
+class Network:
+    def __init__(self):
+        if not (shutil.which("ip") and shutil.which("nft")):
+            programs.missing("ip or nft", "apt-get install iproute2 nftables, and run as root")
+        if os.geteuid() != 0:
+            programs.missing("The right to make network namespaces", "run as root")
+        self._prefix, self._numbers = f"sched-test-{secrets.token_hex(4)}", count(1)
+
+    def __enter__(self):
+        with ExitStack() as self._cleanup:
+            self._switch = self._namespace("switch")
+            _configure(self._switch, "link add name bridge0 up type bridge")
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def add(self, name):
+        number = next(self._numbers)
+        node = Node(self._namespace(name), f"{_SUBNET}.{number}")
+        _configure(
+            self._switch,
+            f"link add name port{number} type veth peer name eth0 netns {node.namespace}",
+            f"link set dev port{number} master bridge0 up",
+        )
+        _configure(
+            node.namespace,
+            f"address add {node.address}/24 dev eth0",
+            "link set dev eth0 up",
+            "link set dev lo up",
+        )
+        return node
+
+    def _namespace(self, name):
+        namespace = f"{self._prefix}-{name}"
+        _ip("netns", "add", namespace)
+        self._cleanup.callback(_ip, "netns", "delete", namespace)
+        return namespace
+
+
+@contextmanager
+def partition(side, others, *, incoming=True, outgoing=True):
+    """Drop what comes in to `side` from `others`, what goes out to them, or both."""
+    with ExitStack() as rules:
+        for node in side if incoming else ():
+            rules.enter_context(node.deaf_to(others))
+        for node in others if outgoing else ():
+            rules.enter_context(node.deaf_to(side))
+        yield
+
+
+def _move_thread_to(namespace):
+    if _libc.setns(namespace.fileno(), _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), f"cannot enter {namespace.name}")
+
+
+def _configure(namespace, *commands):
+    _ip("-netns", namespace, "-batch", "-", script="\n".join(commands))
+
+
+def _ip(*arguments, script=""):
+    done = subprocess.run(["ip", *arguments], input=f"{script}\n", text=True, capture_output=True)
+    if done.returncode:
+        raise RuntimeError(f"ip {' '.join(arguments)} failed: {done.stderr}")

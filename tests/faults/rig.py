@@ -1,0 +1,163 @@
+"""A cluster whose every agent and ZooKeeper member has a network namespace of its own.
+
+While a rig is open, the thread that opened it is in one more: the operator's, which no partition
+touches. So a client can still call an agent that is cut off from the rest.
+"""
+
+import os
+import socket
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import count
+
+from serviced_sched.client import Client, Unreachable
+from serviced_sched.store import election, layout
+from serviced_sched.store.interface import StoreUnavailable
+from tests.faults.docker_relay import DockerRelay
+from tests.faults.ensemble import Ensemble
+from tests.faults.history import History
+from tests.faults.network import Network
+from tests.support import programs
+from tests.support.cluster import COMMAND, AgentProcess, Cluster
+from tests.support.waiting import until
+
+SESSION = 6
+PATIENCE = 240  # for anything at all, so that a loaded machine fails nothing
+_API_PORT = 4980
+_CALL_TIMEOUT = 10
+
+
+def eventually(condition, what):
+    """As `until`, on a cluster of which any part may be out of reach just now."""
+
+    def attempt():
+        try:
+            return condition() or time.sleep(0.2)  # many processes share this machine
+        except (StoreUnavailable, Unreachable) as error:
+            time.sleep(0.2)
+            raise AssertionError(error) from error
+
+    return until(attempt, PATIENCE, what)
+
+
+def outlast(seconds):
+    """Let a timer of the product's run out. Load can only make this longer, which does no harm."""
+    time.sleep(seconds)
+
+
+class Host(AgentProcess):
+    patience = PATIENCE
+
+    def __init__(self, node, docker, command, *arguments):
+        super().__init__(*arguments)
+        self.node, self.docker, self.command, self._host = node, docker, command, node.address
+
+    def start(self):
+        with self.node.entered():
+            return super().start()
+
+    def new_client(self):
+        """One that soon gives up on a frozen agent, and outlives a restart."""
+        return Client(f"http://{self._host}:{_API_PORT}", self._token, timeout=_CALL_TIMEOUT)
+
+    def _port(self):
+        with suppress(OSError), socket.create_connection((self._host, _API_PORT), timeout=1):
+            return _API_PORT
+        return None
+
+
+class Rig(Cluster):
+    def __init__(self, folder, network, ensemble, daemon_path, docker_client, image):
+        super().__init__(folder, ensemble.address, docker_client, SESSION)
+        self.ensemble, self.image = ensemble, image
+        self._network, self._daemon_path = network, daemon_path
+        self._turns = count()
+
+    def launch(self, name, *, command=COMMAND, **flags):
+        node, docker = self._network.add(name), DockerRelay(self._daemon_path)
+        self._cleanup.callback(docker.close)
+        defaults = {"session_timeout": SESSION, "cores": 8, "memory": "8G"}
+        return super().launch(
+            name,
+            kind=partial(Host, node, docker, command),
+            environment={"DOCKER_HOST": f"unix://{docker.path}"},
+            listen=f"{node.address}:{_API_PORT}",
+            **defaults | flags,
+        )
+
+    def start_hosts(self, schedulers, workers):
+        """All run containers, and the first kind may also lead."""
+        both = [self.launch(name) for name in schedulers]
+        return self.join(*both, *[self.launch(name, role="worker") for name in workers])
+
+    def agent(self, name):
+        return next(agent for agent in self.agents if agent.name == name)
+
+    def leader(self):
+        """As ZooKeeper has it."""
+        lock = eventually(lambda: self.store.read([election.LOCK]), "a leader")[election.LOCK]
+        return self.agent(election.holder(lock).name)
+
+    def is_present(self, agent):
+        """Whether ZooKeeper holds a session of that agent's."""
+        return bool(self.store.read([layout.key(layout.AGENTS, agent.name)]))
+
+    def await_absence(self, *agents):
+        eventually(lambda: not any(map(self.is_present, agents)), "sessions to expire")
+
+    def await_recovery(self):
+        eventually(self.ensemble.leader, "all of ZooKeeper to serve")
+        self.join(*self.agents)
+        eventually(lambda: all(map(self.is_present, self.agents)), "every agent to be back")
+
+    def ask(self, question):
+        """The answer of whichever agent gives one. It may be put more than once."""
+
+        def ask_next():
+            with self.agents[next(self._turns) % len(self.agents)].new_client() as client:
+                return [question(client)]
+
+        return eventually(ask_next, "an agent to answer")[0]
+
+    def service(self, name, **keys):
+        idle = {"command": ["sleep", "86400"], "memory": "64M", "stop_grace_period": 1}
+        return {"name": name, "image": self.image} | idle | keys
+
+    def apply(self, *services, app, **document):
+        self.ask(lambda client: client.apply({"app": app, "services": services} | document))
+        return app
+
+    def set_grace(self, seconds):
+        self.ask(lambda client: client.apply({"pools": [{"name": "default", "grace": seconds}]}))
+
+    def new_app(self):
+        """Its name, and a record of all that Docker runs for it from now on."""
+        app = f"app-{self.root[-8:]}-{next(self._turns)}"
+        return History(app, self.docker, self._cleanup.enter_context(self.docker.events(app)))
+
+    def prove_working(self, agent):
+        """Start and stop a container there, which takes a leader, a quorum and that host."""
+        probe = self.service("probe", host=agent.name)
+        app = self.apply(probe, app=f"probe-{next(self._turns)}")
+        eventually(lambda: self.docker.running(app), f"a new container on {agent.name}")
+        self.apply(probe | {"instances": 0}, app=app)
+        eventually(lambda: not self.docker.containers(app), f"a container to leave {agent.name}")
+
+
+@contextmanager
+def open_rig(folder, docker_client, image):
+    """With no agents yet."""
+    endpoint = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+    if not endpoint.startswith("unix://"):
+        programs.missing("A Docker engine on a Unix socket", "unset DOCKER_HOST")
+    with ExitStack() as stack:
+        network = stack.enter_context(Network())
+        stack.enter_context(network.add("operator").entered())
+        ensemble = Ensemble(folder, network)
+        for member in ensemble.members:
+            stack.callback(member.kill)
+            member.start()
+        eventually(ensemble.leader, "ZooKeeper to form a quorum")
+        daemon_path = endpoint.removeprefix("unix://")
+        yield stack.enter_context(Rig(folder, network, ensemble, daemon_path, docker_client, image))

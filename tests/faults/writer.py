@@ -1,0 +1,102 @@
+"""A client that keeps applying through every agent, and holds the store to what it was told."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+
+from serviced_sched.client import NotFound, Unreachable
+from serviced_sched.model.names import service_key
+from serviced_sched.model.service import Service
+from serviced_sched.store import layout
+from tests.faults.rig import eventually
+
+PARTS = ("first", "second", "third")
+
+
+def broken_promises(stored, acknowledged):
+    """`stored` has, for each app that was tried, those of its services that are there."""
+    return [
+        f"{app} was {'' if app in acknowledged else 'not '}acknowledged, and has {parts}"
+        for app, parts in stored.items()
+        if len(parts) != len(PARTS) and (parts or app in acknowledged)
+    ]
+
+
+class Writer:
+    """Each apply is a new app, so that no later one can hide its loss. None starts a container."""
+
+    def __init__(self, rig, interval=1.0):
+        self.acknowledged, self.unanswered = [], []
+        self._rig, self._interval = rig, interval
+        self._numbers, self._prefix = count(), rig.new_app().app
+        self._retired = set()
+        self._stopping = threading.Event()
+
+    def __enter__(self):
+        # A thread for each, so that one agent's silence holds up no call to another.
+        self._threads = ThreadPoolExecutor(len(self._rig.agents))
+        self._writing = [self._threads.submit(self._write, agent) for agent in self._rig.agents]
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._threads.shutdown()
+        for thread in self._writing:
+            thread.result()
+
+    def await_acknowledgement(self):
+        """Of an apply that has yet to be sent."""
+        mark = f"{self._prefix}-{next(self._numbers):06}"
+        eventually(lambda: max(self.acknowledged, default="") > mark, "an apply to be acknowledged")
+
+    def audit(self, apps=None):
+        """Every acknowledged apply must be in ZooKeeper, and any other whole or not at all."""
+        apps = self.unretired() if apps is None else apps
+        stored = eventually(lambda: [self._stored(apps)], "ZooKeeper to be read")[0]
+        problems = broken_promises(stored, set(self.acknowledged))
+        assert not problems, problems
+
+    def unretired(self):
+        return sorted({*self.acknowledged, *self.unanswered} - self._retired)
+
+    def retire(self, apps):
+        """Audit them for the last time and remove them, so that the store need not grow."""
+        self.audit(apps)
+        for app in apps:
+            self._retired.add(app)
+            with suppress(NotFound):
+                self._rig.ask(lambda client, app=app: client.command("remove", app=app))
+
+    def _write(self, agent):
+        with agent.new_client() as client:
+            while not self._stopping.wait(self._interval):
+                app = f"{self._prefix}-{next(self._numbers):06}"
+                keys = {"instances": 0, "environment": {"APP": app}}
+                services = [self._rig.service(part, **keys) for part in PARTS]
+                try:
+                    client.apply({"app": app, "services": services})
+                except Unreachable:
+                    self.unanswered.append(app)
+                else:
+                    self.acknowledged.append(app)
+
+    def _stored(self, apps):
+        """A service counts only with the revision that says what it runs."""
+        read = self._rig.store.read
+        slots = {
+            layout.key(layout.SERVICES, service_key(app, part)): (app, part)
+            for app in apps
+            for part in PARTS
+        }
+        revision_of = {
+            key: layout.key(layout.REVISIONS, layout.decode(record.data, Service).revision)
+            for key, record in read(slots).items()
+        }
+        revisions = read(set(revision_of.values()))
+        stored = {app: [] for app in apps}
+        for key, revision in revision_of.items():
+            app, part = slots[key]
+            if revision in revisions and app.encode() in revisions[revision].data:
+                stored[app].append(part)
+        return stored

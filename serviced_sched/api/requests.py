@@ -19,7 +19,9 @@ from serviced_sched.agent.agent import Agent
 from serviced_sched.api.access import authenticate, bearer_of, rule_of
 from serviced_sched.api.permissions import check_app
 from serviced_sched.api.sight import Screen
+from serviced_sched.formats.bounds import check_depth, check_text
 from serviced_sched.formats.native.source import quoted
+from serviced_sched.model import limits
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput, Blocked, Problem
 
@@ -35,6 +37,8 @@ class OperatorRoute(APIRoute):
             agent, bearer = request.app.state.agent, await bearer_of(request)
             token = await anyio.to_thread.run_sync(authenticate, agent, bearer)
             rule.check(token, dry_run=True)
+            target = len(request.scope["raw_path"]) + len(request.scope["query_string"])
+            limits.QUERY_SIZE.check(target, "the path with its query")
             if "app" in request.path_params:
                 check_app(token, request.path_params["app"])
             request.state.token = token
@@ -74,25 +78,43 @@ class _JsonRequest(Request):
         MutableHeaders(scope=original.scope)["content-type"] = "application/json"
         request = cls(original.scope, original.receive)
         try:
-            request._parsed = await anyio.to_thread.run_sync(_parse, await request.body())
+            body = await _bounded_body(original)
         except ClientDisconnect:
             raise BadInput(Problem("was cut short; send it again", "body")) from None
+        request._parsed = await anyio.to_thread.run_sync(_parse, body)
         return request
+
+    async def body(self) -> bytes:
+        """FastAPI asks only whether there is one, and then for the JSON."""
+        return b"{}"
 
     async def json(self) -> Any:
         return self._parsed
 
 
-def _parse(body: bytes) -> object:
+async def _bounded_body(request: Request) -> bytearray:
+    """A chunked body states no length, and may never end."""
+    limits.REQUEST_SIZE.check(int(request.headers.get("content-length", 0)), "body")
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        limits.REQUEST_SIZE.check(len(body), "body")
+    return body
+
+
+def _parse(body: bytearray) -> object:
     """As in a definition file, 1.10 keeps its text and a repeated key is an error."""
     try:
+        text = body.decode("utf-8-sig")
+        check_text(text, "body", limits.Allowance())
         parsed = json.loads(
-            body, parse_float=str, parse_constant=_no_constant, object_pairs_hook=_unique
+            text, parse_float=str, parse_constant=_no_constant, object_pairs_hook=_unique
         )
     except (ValueError, RecursionError) as error:
         raise BadInput(Problem(f"is not valid JSON: {error}", "body")) from None
     if not isinstance(parsed, dict):
         raise BadInput(Problem("must be a JSON object", "body"))
+    check_depth(parsed, "body")
     return parsed
 
 

@@ -24,9 +24,10 @@ from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.model import limits
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.errors import BadInput, Problem, parsed_field
-from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
+from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, Proposal, parse_time_limit
 from serviced_sched.model.secret import absent_secrets
 from serviced_sched.planning import intents
 from serviced_sched.planning.intents import Verb
@@ -61,12 +62,16 @@ class PlanRequest(Body):
 
 
 class PreviewRequest(PlanRequest):
-    without: list[str] = Field([], description="Hosts to take as lost: HOST or LABEL=VALUE")
+    without: list[str] = Field(
+        [], max_length=limits.HOSTS.most, description="Hosts to take as lost: HOST or LABEL=VALUE"
+    )
 
 
 class ApplyRequest(PlanRequest, Queued):
     expect: dict[str, str] | None = Field(None, description="A plan's `expect`, to apply just that")
-    proposal: list[SuggestedPlacement] = Field([], description="A plan's `optimization.proposal`")
+    proposal: list[SuggestedPlacement] = Field(
+        [], fail_fast=True, description="A plan's `optimization.proposal`"
+    )
 
 
 class ScaleRequest(Body):
@@ -199,6 +204,7 @@ def apply(operations: TheOperations, body: ApplyRequest) -> Json:
         permissions.check_unlimited(operations.token, _SOLVING)
     optimize = body.optimize.parsed() if body.optimize else None
     suggested = [Suggestion(s.service, s.index, s.host, tuple(s.claims)) for s in body.proposal]
+    limits.PROPOSAL_SIZE.check(limits.record_size(Proposal(tuple(suggested), 0.0)), "proposal")
     definitions = parse_definitions(body.definitions)
     return body.through(operations).apply(definitions, body.prune, body.expect, optimize, suggested)
 
@@ -207,6 +213,8 @@ def apply(operations: TheOperations, body: ApplyRequest) -> Json:
 @allow("operator", per_app=True)
 def scale(operations: TheOperations, service: TheService, body: ScaleRequest) -> Json:
     """Set a service's count."""
+    snapshot, _ = operations.now()
+    intents.check_scale(snapshot, intents.find_service(snapshot, service), body.instances)
     return operations.scale(service, body.instances)
 
 

@@ -3,13 +3,15 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from serviced_sched.api import sight
 from serviced_sched.api.access import TheToken, ThisAgent, bearer_of
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.permissions import app_of, check_app
 from serviced_sched.api.requests import OperatorRoute
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.model import limits
 from serviced_sched.model.job import JobOptions
 from serviced_sched.planning.queue.options import MAX_REASON, parse_dependency, parse_priority
 
@@ -41,7 +43,18 @@ TheJob = Annotated[str, Depends(_job)]
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid", strict=True, str_max_length=limits.TEXT_LENGTH.most)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_bounded(cls, value: object) -> object:
+        """Pydantic would word a fault for each of millions of members."""
+        if isinstance(value, dict):
+            limits.BODY_KEYS.check(len(value), "body")
+            for key, member in value.items():
+                if isinstance(member, list | dict):
+                    limits.BODY_ITEMS.check(len(member), f"body[{quoted(key)}]")
+        return value
 
 
 class JobRequest(Body):

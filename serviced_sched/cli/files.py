@@ -1,5 +1,6 @@
 """The small files that commands keep: tokens, settings and saved plans."""
 
+import io
 import os
 import stat
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any, Self
 import msgspec
 
 from serviced_sched.client.locating import checked_token
+from serviced_sched.formats.bounds import check_text
+from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput
 
 _PLAN_FORMAT = 1
@@ -30,7 +33,8 @@ class SavedPlan(_Versioned):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        text = read_text(path)
+        text = read_text(path, limits.INPUT_SIZE)
+        check_text(text, str(path), limits.Allowance())
         try:
             if msgspec.json.decode(text, type=_Versioned).plan_format > _PLAN_FORMAT:
                 raise BadInput(f"{path}: was saved by a newer version; plan again with this one")
@@ -44,9 +48,12 @@ class SavedPlan(_Versioned):
         write_privately(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: limits.Limit = limits.SMALL_FILE_SIZE) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            data = file.read(limit.most + 1)
+        limit.check(len(data), str(path))
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from serviced_sched.formats.bounds import check_text, read_file, read_stream
 from serviced_sched.formats.ganeti.read import is_ganeti, read_ganeti
 from serviced_sched.formats.native.cluster import snapshot_of
 from serviced_sched.formats.native.entry import Context
@@ -26,6 +27,7 @@ from serviced_sched.formats.serviced.read import is_template, read_template, rea
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.host import Pool
+from serviced_sched.model.limits import Allowance, check_totals
 from serviced_sched.model.service import Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
@@ -39,11 +41,14 @@ def load_definitions(paths: Sequence[Path]) -> tuple[Definitions, list[str]]:
     parts: list[tuple[str, Definitions]] = []
     warnings: list[str] = []
     problems: list[Problem] = []
+    allowance = Allowance()
     for path in paths:
         try:
-            contents = _read(path, is_snapshot=lambda _: False)
+            contents = _read(path, lambda _: False, allowance)
         except BadInput as error:
             problems += error.problems
+            if allowance.is_overdrawn:
+                break
             continue
         parts.append((_name(path), contents.definitions))
         warnings += contents.warnings
@@ -75,7 +80,7 @@ def load_snapshot(
     path: Path, check: Callable[[Snapshot], None] = lambda _: None
 ) -> tuple[Snapshot, float, list[str]]:
     """The cluster that a file describes, its time (0.0 if it gives none), and warnings."""
-    contents = _read(path, is_snapshot=lambda _: True)
+    contents = _read(path, lambda _: True, Allowance())
     snapshot = contents.cluster or snapshot_of(contents.definitions)
     with located(contents.definitions):
         check(snapshot)
@@ -100,21 +105,28 @@ def located(definitions: Definitions) -> Iterator[None]:
 
 def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
     """Any supported input as a native document, and warnings."""
-    contents = _read(path, is_snapshot=describes_cluster)
+    contents = _read(path, describes_cluster, Allowance())
     document = definitions_document(contents.definitions)
     if contents.cluster:
         document |= cluster_document(contents.cluster, contents.time)
     return document, contents.warnings
 
 
-def _read(path: Path, is_snapshot: Callable[[Source], bool]) -> Contents:
+def _read(path: Path, is_snapshot: Callable[[Source], bool], allowance: Allowance) -> Contents:
+    contents = _recognised(path, is_snapshot, allowance)
+    check_totals(contents.cluster or snapshot_of(contents.definitions), _name(path))
+    return contents
+
+
+def _recognised(
+    path: Path, is_snapshot: Callable[[Source], bool], allowance: Allowance
+) -> Contents:
     """Each format is recognised here: by its path, by its text, or by its parsed keys."""
     name = _name(path)
     try:
         if path != STANDARD_INPUT and (path.is_dir() or path.name == "service.json"):
-            return Contents(*read_tree(path))
-        data = sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
-        text = data.decode("utf-8-sig")
+            return Contents(*read_tree(path, allowance))
+        text = _bytes(path, allowance).decode("utf-8-sig")
         # Standard input and pipes are in no folder of their own.
         folder = path.absolute().parent if path.is_file() else Path.cwd()
     except OSError as error:
@@ -123,14 +135,22 @@ def _read(path: Path, is_snapshot: Callable[[Source], bool]) -> Contents:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(Problem("is not UTF-8 text; save it as UTF-8", f"{name}:{line}")) from None
 
+    check_text(text, name, allowance)
     if is_ganeti(path, text):
         return read_ganeti(text, name)
     as_json = _lenient_json(text)
     if as_json is not None and is_template(as_json):
-        return Contents(*read_template(as_json, Path(name)))
+        return Contents(*read_template(as_json, Path(name), allowance))
     is_json = as_json is not None or (path.suffix.lower() == ".json" and text.strip())
+    del as_json  # or a large file would be in memory twice
     source = parse_json(text, name) if is_json else parse_yaml(text, name)
-    return read_source(source, Context(folder, is_snapshot(source)))
+    return read_source(source, Context(folder, is_snapshot(source), allowance))
+
+
+def _bytes(path: Path, allowance: Allowance) -> bytearray:
+    if path == STANDARD_INPUT:
+        return read_stream(sys.stdin.buffer, _name(path), allowance)
+    return read_file(path, allowance)
 
 
 def _name(path: Path) -> str:

@@ -20,6 +20,7 @@ _CPU = re.compile(rf"({_NUMBER})\s*(m?)")
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
 _PREFIXES = "KMGT"
+_LONGEST_DURATION = 200  # characters
 
 
 def parse_size(value: str | float) -> int:
@@ -51,7 +52,7 @@ def parse_duration(value: str | float) -> float:
     text = str(value).strip()
     if re.fullmatch(_NUMBER, text):
         text += "s"
-    if not text or _DURATION_PART.sub("", text):
+    if not 0 < len(text) <= _LONGEST_DURATION or _DURATION_PART.sub("", text):
         raise ValueError(f"{value!r} is not a duration; write it like 30s, 500ms or 1m30s")
     seconds = sum(float(n) * _SECONDS_IN[unit] for n, unit in _DURATION_PART.findall(text))
     if seconds > MAX_SECONDS:

@@ -1,6 +1,7 @@
 """What an operator's command changes, as a pure function of the cluster."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
@@ -11,6 +12,7 @@ from msgspec.structs import fields, replace
 
 from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
+from serviced_sched.model.limits import check_totals
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore
@@ -88,6 +90,7 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
         else:
             after.pools[edit.after.name] = edit.after
             pools.append(edit.after)
+    check_totals(after, "the cluster", snapshot)
     check_changes(after, services, pools)
     check_sizes(snapshot, after)
     return after
@@ -139,6 +142,13 @@ def scale(service: Service, instances: int) -> Edit:
     return Edit(service, scaled)
 
 
+def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
+    """Against the cluster's total alone, as a service may be scaled whatever else is amiss."""
+    after = snapshot.fork()
+    after.services[service.key] = replace(service, instances=min(instances, MAX_INSTANCES))
+    check_totals(after, "the cluster", snapshot)
+
+
 def rollback(snapshot: Snapshot, service: Service, version: int | None, now: float) -> Edit:
     earlier = versions.rollback_target(snapshot, service, version)
     if versions.is_same(earlier, service):
@@ -182,7 +192,7 @@ def find_app(snapshot: Snapshot, app: str) -> list[Service]:
 def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None) -> list[Service]:
     """The named services, or else the app's. A stopped manual service starts only by name."""
     if names:
-        return list({(s := find_service(snapshot, name, app)).key: s for name in names}.values())
+        return list({service.key: service for service in _find_all(snapshot, names, app)}.values())
     if app is None:
         raise BadInput(f"name the services to {verb}, or an app with --app")
     starts = _STATE_AFTER.get(verb) == "running"
@@ -191,6 +201,17 @@ def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | Non
         for service in find_app(snapshot, app)
         if not (starts and service.launch == "manual" and service.state == "stopped")
     ]
+
+
+def _find_all(snapshot: Snapshot, names: Sequence[str], app: str | None) -> Iterator[Service]:
+    """In one pass over the services, however many are named."""
+    called: dict[str, list[Service]] = defaultdict(list)
+    for service in snapshot.services.values():
+        if service.state != "removed" and app in (None, service.app):
+            called[service.key].append(service)
+            called[service.name].append(service)
+    for name in names:
+        yield called[name][0] if len(called[name]) == 1 else find_service(snapshot, name, app)
 
 
 def _in_state(service: Service, state: RunState, now: float) -> Service:

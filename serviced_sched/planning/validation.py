@@ -1,7 +1,9 @@
 """Checks that need the whole cluster, not one file."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
+from itertools import islice
 
 from serviced_sched.model.access import NO_QUOTA
 from serviced_sched.model.errors import BadInput, Blocked, Problem, did_you_mean
@@ -13,6 +15,8 @@ from serviced_sched.planning.gates import level_rank
 from serviced_sched.planning.moving.rollouts import impossible
 from serviced_sched.planning.quotas import excesses, use_by_app
 from serviced_sched.planning.working import WorkingState
+
+_MAX_DISORDER = 100  # problems of order that are looked for, as each hint is slow to find
 
 
 def check_changes(after: Snapshot, services: Collection[Service], pools: Iterable[Pool]) -> None:
@@ -27,9 +31,14 @@ def check_changes(after: Snapshot, services: Collection[Service], pools: Iterabl
             strategy = service.strategy or after.pool(service.pool).strategy
             if why := why_unusable(strategy, service.strategy_options):
                 problems.append(_about(service, why))
-    for app in sorted({service.app for service in services}):
-        members = {s.name: s for s in after.services.values() if s.app == app}
-        problems += _order_problems(members, [s.name for s in services if s.app == app])
+    members: dict[str, dict[str, Service]] = defaultdict(dict)
+    for service in after.services.values():
+        members[service.app][service.name] = service
+    changed: dict[str, list[str]] = defaultdict(list)
+    for service in services:
+        changed[service.app].append(service.name)
+    disorder = (p for app in sorted(changed) for p in _order_problems(members[app], changed[app]))
+    problems += islice(disorder, _MAX_DISORDER)
     if problems:
         raise BadInput(*problems)
 
@@ -94,7 +103,8 @@ def _order_problems(app: dict[str, Service], changed: list[str]) -> Iterator[Pro
     except CycleError as error:
         ring = error.args[1][:0:-1]
         # Told from a service that is in the files, which have lines to point at.
-        start = next((ring.index(name) for name in changed if name in ring), 0)
+        places = {name: place for place, name in enumerate(ring)}
+        start = next((places[name] for name in changed if name in places), 0)
         cycle = [*ring[start:], *ring[: start + 1]]
         yield _about(live[cycle[0]], f"depends_on is a cycle: {' -> '.join(cycle)}; drop one link")
 

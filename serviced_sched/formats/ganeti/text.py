@@ -7,7 +7,8 @@ from itertools import islice
 from typing import TypeVar
 
 from serviced_sched.formats.ganeti import rows
-from serviced_sched.formats.native.source import MAX_PROBLEMS, capped, quoted
+from serviced_sched.formats.native.source import MAX_PROBLEMS, MAX_SOUGHT, capped, quoted
+from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem, did_you_mean
 
 _Lines = list[tuple[int, str]]
@@ -17,7 +18,7 @@ _Row = TypeVar("_Row")
 _SECTIONS = 5
 _LINE_END = re.compile(r"\r\n?|\n")
 _GROUP_LINE = re.compile(
-    rf"\s*[^\s|#:{{][^|\r\n]*\|[^|\r\n]*\| *(?:{'|'.join(rows.ALLOCATION_POLICIES)}) *\|"
+    rf"\s*+[^\s|#:{{][^|\r\n]*+\|[^|\r\n]*+\| *(?:{'|'.join(rows.ALLOCATION_POLICIES)}) *\|"
 )
 
 
@@ -41,7 +42,7 @@ def starts_with_group(text: str) -> bool:
 
 
 def parse_cluster(text: str, name: str) -> Cluster:
-    groups, nodes, instances, tags, policies, *extra = _sections(text)
+    groups, nodes, instances, tags, policies, *extra = _sections(text, name)
     if not groups:
         raise BadInput(Problem("is empty; a Ganeti cluster has at least one group", f"{name}:1"))
     if "|" not in groups[0][1]:
@@ -50,6 +51,11 @@ def parse_cluster(text: str, name: str) -> Cluster:
             "if this is a definition file, end its name in .yaml"
         )
         raise BadInput(Problem(message, f"{name}:{groups[0][0]}"))
+    limits.POOLS.check(len(groups), name)
+    limits.HOSTS.check(len(nodes), name)
+    limits.SERVICES.check(len(instances), name)
+    limits.POOLS.check(len(policies) - 1, name)  # one is the cluster's
+    limits.GANETI_PREFIXES.check(sum(tag.startswith("htools:") for _, tag in tags), name)
     faults: list[_Fault] = []
     cluster = Cluster(
         _parsed(groups, rows.group, faults),
@@ -65,13 +71,15 @@ def parse_cluster(text: str, name: str) -> Cluster:
     return cluster
 
 
-def _sections(text: str) -> list[_Lines]:
+def _sections(text: str, name: str) -> list[_Lines]:
     """Those that are missing at the end are empty, since editors trim blank lines."""
     sections: list[_Lines] = [[]]
     for number, line in enumerate(map(str.strip, _LINE_END.split(text)), 1):
+        if len(line) > limits.GANETI_LINE.most:
+            raise BadInput(Problem(limits.GANETI_LINE.refusal, f"{name}:{number}"))
         if line:
             sections[-1].append((number, line))
-        elif sections[0]:
+        elif sections[0] and len(sections) <= _SECTIONS:  # the sixth takes all the rest
             sections.append([])
     return sections + [[] for _ in range(_SECTIONS - len(sections))]
 
@@ -85,6 +93,8 @@ def _parsed(
             parsed.append(parse(number, list(map(str.strip, line.split("|")))))
         except ValueError as error:
             faults.append((number, str(error)))
+            if len(faults) >= MAX_SOUGHT:
+                break
     return parsed
 
 

@@ -7,9 +7,9 @@ from decimal import Decimal
 from itertools import count
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from serviced_sched.formats.native.entry import Entry, one_or_more
+from serviced_sched.formats.native.entry import Entry, one_or_more, spend
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.values import (
     AbsolutePath,
@@ -20,6 +20,7 @@ from serviced_sched.formats.native.values import (
     typed,
     whole,
 )
+from serviced_sched.model import limits
 from serviced_sched.model.devices import WHOLE, Device, DeviceRequest
 from serviced_sched.model.names import check_host_name
 
@@ -106,8 +107,10 @@ def devices_of(entries: tuple[DeviceEntry, ...]) -> tuple[Device, ...]:
     return devices
 
 
-def _fit_one_host(entries: tuple[DeviceEntry, ...]) -> tuple[DeviceEntry, ...]:
-    devices_of(entries)
+def _fit_one_host(
+    entries: tuple[DeviceEntry, ...], info: ValidationInfo
+) -> tuple[DeviceEntry, ...]:
+    spend(info, limits.DEVICES, len(devices_of(entries)))
     return entries
 
 

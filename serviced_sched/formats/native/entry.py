@@ -1,6 +1,6 @@
 """What every map in a definition file has in common, and the wording of its faults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,13 +11,17 @@ from pydantic import (
     ConfigDict,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
 
-from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, Source
+from serviced_sched.formats.native.source import MAX_PROBLEMS, MAX_SOUGHT, Fault, Source
 from serviced_sched.formats.native.values import as_text, kind_of
-from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model import limits
+from serviced_sched.model.errors import BadInput, Problem, did_you_mean
+from serviced_sched.model.limits import Allowance, Limit
 
 # What other tools call a key, where the spelling is too different to be guessed.
 _SYNONYMS = {
@@ -37,16 +41,41 @@ _SYNONYMS = {
 _NEVER_BLANK = frozenset({"app", "cores", "cpu", "memory"})
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     """What the meaning of a document depends on, beside its text."""
 
     folder: Path | None = None  # where relative paths start; None bars the file system
     snapshot: bool = False  # it records what is, rather than asking for something
+    allowance: Allowance = field(default_factory=Allowance)
+    expressions: set[str] = field(default_factory=set)  # those that have been paid for
+    problems: int = 0  # so far
 
 
 def context_of(info: ValidationInfo) -> Context:
     return info.context if isinstance(info.context, Context) else Context()
+
+
+def spend(info: ValidationInfo, limit: Limit, amount: int) -> None:
+    """Past the limit, the reading ends at once: pydantic lets BadInput through."""
+    context_of(info).allowance.spend(limit, amount, "")
+
+
+def _unless_hopeless(
+    value: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo
+) -> object:
+    context = context_of(info)
+    if context.problems >= MAX_SOUGHT:
+        return None
+    try:
+        return handler(value)
+    except ValidationError as error:
+        context.problems += error.error_count()
+        raise
+
+
+# For the items of a long list. A million faults would take more memory than the document.
+UNLESS_HOPELESS = WrapValidator(_unless_hopeless)
 
 
 def _describe_forms(schema: dict[str, Any], entry: type["Entry"]) -> None:
@@ -97,10 +126,13 @@ class Entry(BaseModel):
             details = error.errors(include_url=False)
             faults = [_fault(detail) for detail in details[:MAX_PROBLEMS]]
             raise source.refusal(faults, len(details)) from None
+        except BadInput as error:
+            raise BadInput(*(Problem(p.message, source.title) for p in error.problems)) from None
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, value: object) -> object:
+    def _tidy(cls, value: object, info: ValidationInfo) -> object:
+        spend(info, limits.ENTRIES, 1)
         if cls.has_short_form and isinstance(value, str | int | float):
             value = cls.long_form(as_text(value))
         if not isinstance(value, dict):

@@ -2,9 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, PlainValidator, ValidationInfo, WithJsonSchema
 
+from serviced_sched.formats.native.entry import context_of, spend
 from serviced_sched.formats.native.values import as_text, scalar, typed
+from serviced_sched.model import limits
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.expressions.grammar import MAX_LENGTH
 from serviced_sched.model.names import check_host_name
@@ -47,10 +49,21 @@ def _fixed_hosts(value: object) -> str:
     return text
 
 
-Requirement = Annotated[str, scalar(_requirement), typed("string")]
-VolumeRank = Annotated[str, scalar(_volume_rank), typed("string", "number")]
+def _paid_for(text: str, info: ValidationInfo) -> str:
+    """Parsed, an expression takes about a hundred times its length. Equal ones share that."""
+    if text not in (known := context_of(info).expressions):
+        known.add(text)
+        spend(info, limits.EXPRESSION_TEXT, len(text))
+    return text
+
+
+_PAID_FOR = AfterValidator(_paid_for)
+
+Requirement = Annotated[str, scalar(_requirement), _PAID_FOR, typed("string")]
+VolumeRank = Annotated[str, scalar(_volume_rank), _PAID_FOR, typed("string", "number")]
 FixedHosts = Annotated[
     str,
     PlainValidator(_fixed_hosts),
+    _PAID_FOR,
     WithJsonSchema({"type": ["string", "array"], "items": {"type": ["string", "number"]}}),
 ]

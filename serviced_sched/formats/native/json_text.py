@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
+from serviced_sched.formats.bounds import check_depth
 from serviced_sched.formats.native.source import (
     MAX_PROBLEMS,
     KeyPath,
@@ -16,6 +17,7 @@ from serviced_sched.formats.native.source import (
     format_path,
     repeated_key,
 )
+from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
@@ -36,6 +38,7 @@ def parse_json(text: str, name: str) -> Source:
         tree = json.loads(
             text, object_pairs_hook=as_map, parse_int=str, parse_float=str, parse_constant=str
         )
+        check_depth(tree, name)
         if repeats:
             raise capped(list(islice(index.repeated_keys(name, index.start, ()), MAX_PROBLEMS)))
     except json.JSONDecodeError as error:
@@ -45,7 +48,7 @@ def parse_json(text: str, name: str) -> Source:
         )
         raise BadInput(Problem(message, f"{name}:{error.lineno}")) from None
     except RecursionError:
-        raise BadInput(Problem("is nested too deeply; flatten it", name)) from None
+        raise BadInput(Problem(limits.DEPTH.refusal, name)) from None
     return Source(tree, name, index.line)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from serviced_sched.formats.native.entry import Entry, context_of
+from serviced_sched.formats.native.entry import Entry, context_of, spend
 from serviced_sched.formats.native.expressions import Requirement, VolumeRank
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.values import (
@@ -21,6 +21,7 @@ from serviced_sched.formats.native.values import (
     typed,
     whole,
 )
+from serviced_sched.model import limits
 from serviced_sched.model.names import check_name
 from serviced_sched.model.task import ConfigFile, Volume
 from serviced_sched.model.units import format_size
@@ -114,12 +115,13 @@ def _mode(text: str) -> int:
 FileMode = Annotated[int, scalar(_mode), typed("string", "integer")]
 
 
-def _content_of(path: Path) -> str:
+def _content_of(path: Path, info: ValidationInfo) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TASK_BYTES + 1)
         if len(data) > MAX_TASK_BYTES:
             raise ValueError(f"{path} is over {format_size(MAX_TASK_BYTES)}; mount it instead")
+        spend(info, limits.INPUT_SIZE, len(data))
         return as_text(data.decode())
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}; check the path") from None
@@ -145,7 +147,7 @@ class ConfigEntry(Entry):
         """From here on `file` holds the file's text."""
         if (folder := context_of(info).folder) is None:
             raise ValueError("files are read only beside a definition file; give `content`")
-        return _content_of(folder / name)
+        return _content_of(folder / name, info)
 
     @model_validator(mode="after")
     def _has_one_text(self) -> Self:

@@ -3,20 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from serviced_sched.formats.native.cluster import build_snapshot, cluster_faults
 from serviced_sched.formats.native.entry import Context
-from serviced_sched.formats.native.mounts import MAX_TASK_BYTES
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
+from serviced_sched.formats.native.sizes import check_shape, oversized
 from serviced_sched.formats.native.source import Fault, Source
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
 from serviced_sched.model.names import service_key
-from serviced_sched.model.service import NO_TASK, Service
+from serviced_sched.model.service import NO_TASK
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
-from serviced_sched.model.units import format_size
 
 _NEED_AN_IMAGE = {
     **dict.fromkeys(("limits", "cap_drop"), "not enforced"),
@@ -45,6 +42,7 @@ def describes_cluster(source: Source) -> bool:
 
 
 def read_source(source: Source, context: Context) -> Contents:
+    check_shape(source)
     document = Document.read(source, context)
     definitions = _definitions(document, source)
     services = definitions.services
@@ -58,7 +56,7 @@ def read_source(source: Source, context: Context) -> Contents:
         *_defined_twice(source, "grants", [f"the grant of {g.app}" for g in document.grants]),
         *_defined_twice(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
         *_defined_twice(source, "schedules", [entry.name for entry in document.schedules]),
-        *_oversized(services),
+        *oversized(document, definitions),
         *cluster_faults(document, definitions, source, context.snapshot),
     ]
     if faults:
@@ -117,13 +115,3 @@ def _defined_twice(source: Source, section: str, names: Sequence[str]) -> Iterat
 
 def defined_twice(name: str, first_place: str) -> str:
     return f"{name} is already defined at {first_place}; rename or remove one"
-
-
-def _oversized(services: Sequence[Service]) -> Iterator[Fault]:
-    for n, service in enumerate(services):
-        if (size := len(msgspec.json.encode(service.task))) > MAX_TASK_BYTES:
-            message = (
-                f"its configs, environment and other container keys take {format_size(size)}, "
-                f"over the limit of {format_size(MAX_TASK_BYTES)}; mount large files instead"
-            )
-            yield ("services", n), message

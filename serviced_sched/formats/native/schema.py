@@ -1,11 +1,11 @@
 """A whole definition file, and its description for editors."""
 
-from typing import Any
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import Field, field_validator
 from pydantic.json_schema import GenerateJsonSchema
 
-from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.entry import UNLESS_HOPELESS, Entry
 from serviced_sched.formats.native.inventory import (
     DiskEntry,
     HostEntry,
@@ -24,25 +24,28 @@ SNAPSHOT_KEYS = (
     *("grants", "filters", "schedules"),
 )
 
+_Item = TypeVar("_Item")
+_Section: TypeAlias = tuple[Annotated[_Item, UNLESS_HOPELESS], ...]
+
 
 class Document(Entry):
     """An application, an inventory or a whole snapshot."""
 
     app: Name = Field(DEFAULT_APP, description="The app of whatever names none.")
-    apps: tuple[Name, ...] = Field((), description="Further apps that the file speaks for.")
-    services: tuple[ServiceEntry, ...] = Field((), description="Placed by priority, then in order.")
-    pools: tuple[PoolEntry, ...] = ()
-    datastores: tuple[DatastoreEntry, ...] = ()
-    hosts: tuple[HostEntry, ...] = Field((), description="Live hosts register themselves.")
-    placements: tuple[PlacementEntry, ...] = Field((), description="What is already assigned.")
-    data: tuple[SlotEntry, ...] = Field((), description="Where instances have named volumes.")
-    disks: tuple[DiskEntry, ...] = Field((), description="Where they have sized volumes.")
+    apps: _Section[Name] = Field((), description="Further apps that the file speaks for.")
+    services: _Section[ServiceEntry] = Field((), description="Placed by priority, then in order.")
+    pools: _Section[PoolEntry] = ()
+    datastores: _Section[DatastoreEntry] = ()
+    hosts: _Section[HostEntry] = Field((), description="Live hosts register themselves.")
+    placements: _Section[PlacementEntry] = Field((), description="What is already assigned.")
+    data: _Section[SlotEntry] = Field((), description="Where instances have named volumes.")
+    disks: _Section[DiskEntry] = Field((), description="Where they have sized volumes.")
     settings: SettingsEntry | None = None
-    history: tuple[VersionEntry, ...] = Field((), description="Earlier versions of services.")
-    jobs: tuple[JobEntry, ...] = Field((), description="Long operations that are under way.")
-    grants: tuple[GrantEntry, ...] = Field((), description="What each app may use.")
-    filters: tuple[FilterEntry, ...] = Field((), description="Rules of the job queue.")
-    schedules: tuple[ScheduleEntry, ...] = ()
+    history: _Section[VersionEntry] = Field((), description="Earlier versions of services.")
+    jobs: _Section[JobEntry] = Field((), description="Long operations that are under way.")
+    grants: _Section[GrantEntry] = Field((), description="What each app may use.")
+    filters: _Section[FilterEntry] = Field((), description="Rules of the job queue.")
+    schedules: _Section[ScheduleEntry] = ()
     time: Time = Field(0.0, description="When the snapshot was taken, in seconds since 1970.")
 
     @field_validator("services", "pools", "datastores", "hosts", mode="before")

@@ -8,6 +8,8 @@ from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.units import counted
 
 MAX_PROBLEMS = 25
+MAX_SOUGHT = 1000  # problems, after which a reader looks for no more
+_MAX_MESSAGE = 2000
 
 KeyPath = tuple[str | int, ...]
 Fault = tuple[KeyPath, str]
@@ -21,6 +23,11 @@ class Source:
     name: str = ""  # empty for a document that came from no file
     # The line of the value at a path or, where it is absent, of the nearest one around it.
     line: Callable[[KeyPath], int] | None = None
+
+    @property
+    def title(self) -> str:
+        """For a fault of the whole."""
+        return self.name or "definitions"
 
     def origin(self, path: KeyPath) -> str:
         """As in "shop.yaml:12", or the key path where there is no file."""
@@ -40,10 +47,18 @@ class Source:
 
 
 def capped(problems: Sequence[Problem], total: int = 0) -> BadInput:
-    shown = list(problems[:MAX_PROBLEMS])
-    if hidden := max(total, len(problems)) - len(shown):
-        shown.append(Problem(f"and {counted(hidden, 'more problem')}"))
+    shown = [Problem(cut(p.message), cut(p.where), p.service) for p in problems[:MAX_PROBLEMS]]
+    total = max(total, len(problems))
+    if hidden := total - len(shown):
+        about = "at least " * (total >= MAX_SOUGHT)
+        shown.append(Problem(f"and {about}{counted(hidden, 'more problem')}"))
     return BadInput(*shown)
+
+
+def cut(message: str) -> str:
+    """It may quote a value of any length. Its start says what is wrong, and its end the fix."""
+    half = _MAX_MESSAGE // 2
+    return message if len(message) <= _MAX_MESSAGE else f"{message[:half]}...{message[-half:]}"
 
 
 def format_path(path: KeyPath) -> str:

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from serviced_sched.formats.native.devices import DeviceRequests
-from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.entry import Entry, spend
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
 from serviced_sched.formats.native.ports import PortEntry, check_ports, on_host_network, ports_of
@@ -40,6 +40,7 @@ from serviced_sched.formats.native.values import (
     typed,
 )
 from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.limits import PORTS
 from serviced_sched.model.service import NO_TASK
 from serviced_sched.model.task import Command, HostDevice, Limits, PullPolicy, Task
 from serviced_sched.model.units import format_size
@@ -196,6 +197,7 @@ class TaskEntry(Entry):
     def _suit_the_network(
         cls, entries: tuple[PortEntry, ...], info: ValidationInfo
     ) -> tuple[PortEntry, ...]:
+        spend(info, PORTS, sum(len(entry.target) for entry in entries))
         return on_host_network(entries) if info.data.get("network_mode") == "host" else entries
 
     @field_validator("volumes", "configs")

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.policy import strategy_name
+from serviced_sched.model import limits
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.names import check_host_name, check_name
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
@@ -31,6 +32,8 @@ def kind_of(value: object) -> str:
 
 def as_text(value: object) -> str:
     if isinstance(value, str):
+        if len(value) > limits.TEXT_LENGTH.most:
+            raise ValueError(limits.TEXT_LENGTH.refusal)
         if found := _UNSTORABLE.search(value):
             what = "a NUL character" if found[0] == "\0" else "half of a surrogate pair"
             raise ValueError(f"holds {what} ({found[0]!r}); remove it")

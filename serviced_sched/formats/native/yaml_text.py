@@ -4,21 +4,24 @@ Scalars stay as they were typed, and the schema decides what each one means. PyY
 loaders would make False of `no`, 1342 of `22:22` and 1.1 of `1.10`, and drop repeated keys.
 """
 
+import re
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import yaml
 
 from serviced_sched.formats.native.source import (
+    MAX_SOUGHT,
     KeyPath,
     Source,
     capped,
     format_path,
     repeated_key,
 )
+from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem
 
-MAX_DEPTH = 50
 # What aliases may add to a document: about a million values, or 50 MB of text.
 MAX_EXPANSION = 50_000_000
 _VALUE_WEIGHT = 50
@@ -28,6 +31,8 @@ _TAG_PREFIX = "tag:yaml.org,2002:"
 _TAGS = frozenset(
     _TAG_PREFIX + name for name in ("str", "int", "float", "bool", "null", "map", "seq")
 )
+_LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")  # as YAML counts lines
+_TAB_FIRST = re.compile(" *\t")
 _QUOTE_IT = "if this is text, put it in quotes"
 
 
@@ -51,11 +56,11 @@ def parse_yaml(text: str, name: str, if_empty: object = None) -> Source:
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:
     index = error.problem_mark.line if error.problem_mark else 0
-    line = "".join(text.splitlines()[index : index + 1])
+    above = next(islice(_LINE_END.finditer(text), index - 1, None), None) if index else None
     message = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != index:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
-    if line.lstrip(" ").startswith("\t"):
+    if _TAB_FIRST.match(text, above.end() if above else 0):
         message += "; indent with spaces, not tabs"
     elif "\xa0" in text:
         first = text.count("\n", 0, text.index("\xa0")) + 1
@@ -94,6 +99,7 @@ class _Builder:
         self._open: list[_Open] = []
         self._weight = 0
         self._expansion = 0
+        self._values = 0
 
     def line(self, path: KeyPath) -> int:
         value: Any = self.tree
@@ -140,8 +146,10 @@ class _Builder:
         line = event.start_mark.line + 1
         if event.tag:
             self._check_tag(event.tag, line)
-        if len(self._open) == MAX_DEPTH:
-            raise self._fatal(line, f"is nested more than {MAX_DEPTH} deep; flatten it")
+        if len(self._open) == limits.DEPTH.most:
+            raise self._fatal(line, limits.DEPTH.refusal)
+        if len(self._lines) + len(self._open) == limits.CONTAINERS.most:
+            raise self._fatal(line, limits.CONTAINERS.refusal)
         self._open.append(_Open(value, line, event.anchor, self._weight))
         self._weight += _VALUE_WEIGHT
 
@@ -165,6 +173,9 @@ class _Builder:
         self._add(value, line)
 
     def _add(self, value: object, line: int) -> None:
+        self._values += 1
+        if self._values > limits.VALUES.most:
+            raise self._fatal(line, limits.VALUES.refusal)
         if not self._open:
             self._add_document(value, line)
             return
@@ -219,6 +230,8 @@ class _Builder:
         steps = (len(o.value) if isinstance(o.value, list) else o.key for o in self._open)
         path = format_path(tuple(step for step in steps if step is not None)[:8])
         self.problems.append(Problem(message, f"{self.name}:{line}: {path}".removesuffix(": ")))
+        if len(self.problems) == MAX_SOUGHT:
+            raise capped(self.problems)
 
     def _fatal(self, line: int, message: str) -> BadInput:
         self._note(line, message)

@@ -1,13 +1,15 @@
 """One node of serviced's hierarchy, with the fields that other nodes' templates can see."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from serviced_sched.formats.serviced.fields import Fields
+from serviced_sched.model import limits
 from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.units import MAX_CORES, parse_size
 
-MAX_DEPTH = 50
+MAX_NAME_LENGTH = 1024  # a name is repeated in those of its descendants
 
 _MAPPED = (
     *("Name", "Command", "ImageID", "RunAs", "Environment", "Context", "Services"),
@@ -37,8 +39,10 @@ class Definition:
         self.children: list[Definition] = []
         self.config_contents: dict[str, str] = {}  # from -CONFIGS-, by path in the container
         self.lineage: tuple[str, ...] = (*(parent.lineage if parent else ()), name)
-        if len(self.lineage) > MAX_DEPTH:
-            raise fields.error("", f"definitions are nested more than {MAX_DEPTH} deep")
+        limits.DEPTH.check(len(self.lineage), fields.where())
+        fields.spend(limits.DEFINITIONS, 1)
+        if len(name) > MAX_NAME_LENGTH:
+            raise fields.error("Name", f"is over {MAX_NAME_LENGTH:,} characters; shorten it")
 
         fields.expect(_MAPPED + _DESCRIPTIVE, _INERT)
         self.command = fields.text("Command")
@@ -48,7 +52,16 @@ class Definition:
             "CPUCommitment", 100 * MAX_CORES, "it counts percent of one core"
         )
         inherited = parent.context if parent else {}
-        self.context: dict[str, object] = inherited | fields.mapping("Context")
+        self.context: dict[str, object] = inherited
+        if own := fields.mapping("Context"):
+            self.context = inherited | own
+            limits.CONTEXT_KEYS.check(len(self.context), fields.where("Context"))
+            fields.spend(limits.TEMPLATE_STEPS, len(self.context))
+
+    @cached_property
+    def children_by_name(self) -> dict[str, "Definition"]:
+        """For templates, which run once every child is read. Of two alike, it has the first."""
+        return {child.name: child for child in reversed(self.children)}
 
     @property
     def runs(self) -> bool:

@@ -30,6 +30,7 @@ from serviced_sched.formats.serviced.template_values import (
     is_true,
     printed,
 )
+from serviced_sched.model import limits
 from serviced_sched.model.placeholders import by_index, index_plus, literal
 
 MAX_STEPS = 200_000
@@ -51,12 +52,18 @@ class Expansion:
 
 
 def expand(template: str, definition: Definition) -> Expansion:
+    spend = definition.fields.spend
+    limits.TEXT_LENGTH.check(len(template), definition.fields.where())
     nodes = parse_template(template)
     evaluator = _Evaluator()
     indexes: set[int] = set()
     runs = [evaluator.run(nodes, Instance(definition, AnyIndex(indexes)))]
     cases = sorted(indexes)
+    spend(limits.TEMPLATE_STEPS, len(nodes) * (1 + len(cases)))
+    spend(limits.TEMPLATE_TEXT, len(template) * (1 + len(cases)))
     runs += (evaluator.run(nodes, Instance(definition, index)) for index in cases)
+    spend(limits.TEMPLATE_STEPS, evaluator.steps)
+    spend(limits.TEMPLATE_TEXT, min(evaluator.output, MAX_OUTPUT))
 
     unexpanded: dict[str, None] = {}
     rows: list[list[list[Piece]]] = []  # for each node, its output in each run
@@ -106,8 +113,8 @@ class _Evaluator:
     """All runs of one template draw on one allowance of work and output."""
 
     def __init__(self) -> None:
-        self._steps = 0
-        self._output = 0
+        self.steps = 0
+        self.output = 0
 
     def run(self, nodes: list[Node], instance: Instance) -> list[list[Piece] | None]:
         """The output of each node, or None where it failed."""
@@ -121,9 +128,9 @@ class _Evaluator:
         return outputs
 
     def _spend(self, output: Piece = "") -> None:
-        self._steps += 1
-        self._output += len(output) if isinstance(output, str) else 1
-        if self._steps > MAX_STEPS or self._output > MAX_OUTPUT:
+        self.steps += 1
+        self.output += len(output) if isinstance(output, str) else 1
+        if self.steps > MAX_STEPS or self.output > MAX_OUTPUT:
             raise CannotExpand
 
     def _form(self, form: Form, scope: Scope) -> Iterator[Piece]:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import TypeVar
 
+from serviced_sched.formats.native.source import MAX_SOUGHT
 from serviced_sched.formats.serviced.notes import Notes, Topic
+from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem
 
 T = TypeVar("T")
@@ -34,6 +36,8 @@ class Fields:
         self._path = path
         if not isinstance(data, dict):
             raise self.error("", f"expected an object in braces, not {_shown(data)}")
+        self.spend(limits.ENTRIES, 1)
+        limits.ENTRY_VALUES.check(len(data), self.where())
         self._data = {str(key): value for key, value in data.items()}
         self._written = data.written if isinstance(data, JsonObject) else list(self._data)
         self._values = {key.lower(): value for key, value in self._data.items()}
@@ -44,6 +48,9 @@ class Fields:
 
     def error(self, key: str, message: str) -> BadInput:
         return BadInput(Problem(message, where=self.where(key)))
+
+    def spend(self, limit: limits.Limit, amount: int) -> None:
+        self.notes.allowance.spend(limit, amount, self.file)
 
     def has_only(self, keys: Iterable[str]) -> bool:
         return self._values.keys() <= {key.lower() for key in keys}
@@ -58,6 +65,8 @@ class Fields:
     def checked_text(self, key: str, value: object) -> str:
         if not isinstance(value, str):
             raise self.error(key, f"expected text in quotes, not {_shown(value)}")
+        if len(value) > limits.TEXT_LENGTH.most:
+            raise self.error(key, limits.TEXT_LENGTH.refusal)
         if found := _NOT_TEXT.search(value):
             raise self.error(key, f"{_shown(found[0])} is not a character of text; remove it")
         return value
@@ -130,6 +139,9 @@ class Fields:
                 self.notes.add(Topic.NO_EFFECT, f"{within}.{key}" if within else key)
 
     def _note_unknown(self, key: str, spellings: dict[str, str]) -> None:
+        self.notes.unknown_keys += 1
+        if self.notes.unknown_keys > MAX_SOUGHT:  # a hint is slow to find, and few are shown
+            return
         if meant := _closest(key, spellings.values()):
             self.notes.add(Topic.MISSPELT, f"{_shown(key)} (did you mean {meant}?)", self.where())
         else:
@@ -146,6 +158,7 @@ class Fields:
             return []
         if not isinstance(value, list):
             raise self.error(key, f"expected a list in square brackets, not {_shown(value)}")
+        limits.ENTRY_VALUES.check(len(value), self.where(key))
         return [(f"{key}[{number}]", item) for number, item in enumerate(value)]
 
     def _nested(self, data: object, key: str) -> "Fields":

@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+from serviced_sched.model.limits import Allowance
+
 _MOST_ITEMS = 6
 
 
@@ -20,7 +22,11 @@ class Topic(Enum):
 
 
 class Notes:
-    def __init__(self) -> None:
+    """One for each input, and so it also carries what that input may yet use."""
+
+    def __init__(self, allowance: Allowance | None = None) -> None:
+        self.allowance = allowance or Allowance()
+        self.unknown_keys = 0
         # For each item, the places where it was seen; dictionaries serve as ordered sets.
         self._seen: dict[Topic, dict[str, dict[str, None]]] = {topic: {} for topic in Topic}
 

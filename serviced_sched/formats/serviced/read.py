@@ -4,6 +4,7 @@ from pathlib import Path
 
 from serviced_sched.formats.naming import service_names, valid_name
 from serviced_sched.formats.native.read import parse_definitions
+from serviced_sched.formats.native.source import MAX_SOUGHT, capped
 from serviced_sched.formats.native.write import definitions_document
 from serviced_sched.formats.serviced.compiled import is_template, load_template
 from serviced_sched.formats.serviced.definition import Definition
@@ -12,21 +13,24 @@ from serviced_sched.formats.serviced.service import service_of
 from serviced_sched.formats.serviced.tree import DEFINITION_FILE, load_tree
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.limits import Allowance
 from serviced_sched.model.service import Service
 
 __all__ = ["is_template", "read_template", "read_tree"]
 
 
-def read_template(data: object, path: Path) -> tuple[Definitions, list[str]]:
+def read_template(
+    data: object, path: Path, allowance: Allowance | None = None
+) -> tuple[Definitions, list[str]]:
     """A compiled template or a single definition, given as the parsed JSON of `path`."""
-    notes = Notes()
+    notes = Notes(allowance)
     return _definitions(load_template(data, path, notes)), notes.warnings(str(path))
 
 
-def read_tree(path: Path) -> tuple[Definitions, list[str]]:
+def read_tree(path: Path, allowance: Allowance | None = None) -> tuple[Definitions, list[str]]:
     """A source tree, given as its directory or as the service.json in it."""
     folder = path.parent if path.name == DEFINITION_FILE else path
-    notes = Notes()
+    notes = Notes(allowance)
     return _definitions(load_tree(folder, notes)), notes.warnings(str(path))
 
 
@@ -40,16 +44,20 @@ def _definitions(root: Definition) -> Definitions:
     origins: dict[str, str] = {}
     problems: list[Problem] = []
     for definition, name in zip(runnable, names, strict=True):
+        if len(problems) >= MAX_SOUGHT:
+            break
         try:
             service = service_of(definition, app, name)
         except BadInput as error:
             problems += error.problems
+            if definition.fields.notes.allowance.is_overdrawn:
+                break
             continue
         services.append(service)
         origins[service.key] = definition.fields.where()
         problems += _native_refusals(service, origins[service.key])
     if problems:
-        raise BadInput(*problems)
+        raise capped(problems)
     return Definitions(services=tuple(services), apps=frozenset({app}), origins=origins)
 
 

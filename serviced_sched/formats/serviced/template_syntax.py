@@ -9,14 +9,17 @@ from functools import lru_cache
 MAX_NESTING = 30
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"|`[^`]*+`'
+# An unclosed comment takes the rest, and \" is passed over whole. Otherwise each further /* or "
+# would begin another search to the end.
 _ACTION = re.compile(
-    rf"\{{\{{(?P<before>-\s)?(?P<code>(?:\s*/\*.*?\*/)?(?:{_STRING}|(?!\s-\}}\}}|\}}\}}).)*+)"
+    rf"\{{\{{(?P<before>-\s)?(?P<code>(?:\s*+/\*.*?(?:\*/|\Z))?+"
+    rf"(?:{_STRING}|\\\"|(?!\s-\}}\}}|\}}\}}).)*+)"
     r"(?P<after>\s-)?\}\}",
     re.DOTALL,
 )
 _KEYWORD = re.compile(r"(if|with|range|define|block|else|end)\b\s*(.*)", re.DOTALL)
 _DECLARATION = re.compile(r"(\$\w+)\s*(?:,\s*(\$\w+)\s*)?:=")
-_TOKEN = re.compile(rf"{_STRING}|\)[\w.]*|[-+$.\w]+|\S")
+_TOKEN = re.compile(rf"{_STRING}|\)[\w.]*|[-+$.\w]+|\\\"|\S")
 _REFERENCE = re.compile(r"(\$\w*|\)|)((?:\.\w+)*)")
 _SPACE = " \t\r\n"
 _CONSTANTS = {"true": True, "false": False, "nil": None}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.template_syntax import CannotExpand
+from serviced_sched.model import limits
 
 T = TypeVar("T")
 
@@ -111,8 +112,8 @@ def _parent(of: object) -> Instance:
 
 
 def _child(of: object, name: object) -> Instance:
-    children = _as(Instance, of).definition.children
-    return Instance(_as(Definition, next((c for c in children if c.name == name), None)))
+    children = _as(Instance, of).definition.children_by_name
+    return Instance(_as(Definition, children.get(_as(str, name))))
 
 
 def _context(of: object) -> dict[str, object]:
@@ -121,6 +122,7 @@ def _context(of: object) -> dict[str, object]:
 
 def _context_filter(of: object, prefix: object) -> dict[str, object]:
     start = _as(str, prefix)
+    _as(Instance, of).definition.fields.spend(limits.TEMPLATE_STEPS, len(_context(of)))
     return {k.removeprefix(start): v for k, v in _context(of).items() if k.startswith(start)}
 
 

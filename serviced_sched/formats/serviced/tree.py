@@ -1,13 +1,17 @@
 """A source tree: one directory per definition, each holding a service.json."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
+from serviced_sched.formats.bounds import check_text, read_file
 from serviced_sched.formats.serviced.compiled import nested_children
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.fields import Fields, JsonObject
 from serviced_sched.formats.serviced.notes import Notes, Topic
+from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.limits import Allowance
 
 DEFINITION_FILE = "service.json"
 _CONFIGS = "-CONFIGS-"
@@ -15,14 +19,16 @@ _FILTERS = "FILTERS"
 
 
 def load_tree(root: Path, notes: Notes) -> Definition:
+    allowance = notes.allowance
+
     def load(folder: Path, name: str, parent: Definition | None) -> Definition:
         file = folder / DEFINITION_FILE
-        definition = Definition(name, Fields(_read_json(file), str(file), notes), parent)
-        for entry in sorted(folder.iterdir()):
+        definition = Definition(name, Fields(_read_json(file, allowance), str(file), notes), parent)
+        for entry in _listed(folder.iterdir(), allowance):
             if not entry.is_dir():
                 continue
             if entry.name == _CONFIGS:
-                definition.config_contents = _config_contents(entry)
+                definition.config_contents = _config_contents(entry, allowance)
             elif entry.name == _FILTERS:
                 notes.add(Topic.NO_EFFECT, "LogFilters")
             elif entry.is_symlink():
@@ -52,9 +58,19 @@ def _not_a_tree(folder: Path) -> BadInput:
     return BadInput(Problem(f"this directory has no {DEFINITION_FILE}; {fix}", str(folder)))
 
 
-def _read_json(file: Path) -> object:
+def _listed(paths: Iterable[Path], allowance: Allowance) -> list[Path]:
+    found = []
+    for path in paths:
+        allowance.spend(limits.TREE_FILES, 1, str(path))
+        found.append(path)
+    return sorted(found)
+
+
+def _read_json(file: Path, allowance: Allowance) -> object:
+    text = _read_text(file, "utf-8-sig", allowance)
+    check_text(text, str(file), allowance)
     try:
-        return json.loads(_read_text(file, "utf-8-sig"), object_pairs_hook=JsonObject)
+        return json.loads(text, object_pairs_hook=JsonObject)
     except json.JSONDecodeError as error:
         message = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
         raise BadInput(Problem(message + _json_hint(error), f"{file}:{error.lineno}")) from None
@@ -72,17 +88,17 @@ def _json_hint(error: json.JSONDecodeError) -> str:
     return "; JSON has no comments" if after.startswith(("//", "/*", "#")) else ""
 
 
-def _config_contents(folder: Path) -> dict[str, str]:
+def _config_contents(folder: Path, allowance: Allowance) -> dict[str, str]:
     return {
-        f"/{file.relative_to(folder).as_posix()}": _read_text(file, "utf-8")
-        for file in sorted(folder.rglob("*"))
+        f"/{file.relative_to(folder).as_posix()}": _read_text(file, "utf-8", allowance)
+        for file in _listed(folder.rglob("*"), allowance)
         if file.is_file()
     }
 
 
-def _read_text(file: Path, encoding: str) -> str:
+def _read_text(file: Path, encoding: str, allowance: Allowance) -> str:
     try:
-        return file.read_bytes().decode(encoding)
+        return read_file(file, allowance).decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(Problem("not UTF-8 text; save it as UTF-8", f"{file}:{line}")) from None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from serviced_sched.model.expressions.facts import Column, Texts
 from serviced_sched.model.units import MILLICORES, format_size, parse_cpu, parse_size
 
-_PLAIN = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_PLAIN = re.compile(r"[+-]?([0-9]++\.?+[0-9]*+|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _CPU_NAME = re.compile(r"(.*[_.])?(cpu|cores)", re.IGNORECASE)
 _SIZE_NAME = re.compile(r"(.*_)?memory|size|free", re.IGNORECASE)
 

@@ -14,7 +14,7 @@ from serviced_sched.model.job import (
 )
 
 MAX_REASON = 200
-_RATE_LIMIT = re.compile(r"\s*(rate-limit:([1-9][0-9]{0,8}):.*?)\s*")
+_RATE_LIMIT = re.compile(r"rate-limit:([1-9][0-9]{0,8}):.*")
 _ENDS: dict[str, JobState] = {s: s for s in get_args(JobState) if not JobStatus(s).is_open}
 
 
@@ -31,8 +31,8 @@ def parse_priority(given: int | str) -> int:
 
 def rate_limits(reason: str) -> set[tuple[str, int]]:
     """Each as written, with how many jobs it allows."""
-    found = filter(None, map(_RATE_LIMIT.fullmatch, reason.split(";")))
-    return {(match[1], int(match[2])) for match in found}
+    found = filter(None, map(_RATE_LIMIT.fullmatch, map(str.strip, reason.split(";"))))
+    return {(match[0], int(match[1])) for match in found}
 
 
 def check_reason(reason: str) -> None:
@@ -50,4 +50,4 @@ def parse_dependency(text: str) -> Dependency:
     states = [state.strip().lower() for state in listed.split(",")] if colon else []
     for state in (state for state in states if state not in _ENDS):
         raise BadInput(f"a job cannot end as {state!r}; it may be {', '.join(_ENDS)}")
-    return Dependency(job.strip(), tuple(_ENDS[state] for state in states))
+    return Dependency(job.strip(), tuple(_ENDS[state] for state in dict.fromkeys(states)))

@@ -109,7 +109,7 @@ def aliases_upon_aliases():
         ("app: ! name", "tag ! is not supported"),
         ("<<: text", "only maps can be merged"),
         ("<<: {}\n<<: {}", "<<: [*one, *two]"),
-        pytest.param("x-a: " + "[" * 60 + "]" * 60, "nested more than", id="deep"),
+        pytest.param("x-a: " + "[" * 60 + "]" * 60, "limit of 50 levels of nesting", id="deep"),
         pytest.param("x-a: " + "[" * 100_000, "nest", id="bottomless"),
         pytest.param(aliases_upon_aliases(), "too large", id="aliases"),
         ('{"services": [{"name": "a", "user": "\\u0000"}]}', "NUL"),
@@ -129,7 +129,7 @@ def test_bad_text_is_refused_with_its_cause(problems, text, expected):
     [
         ('{"app": "a",\n}', "a.json:2: not valid JSON"),
         (" \n", "a.json: is empty"),
-        pytest.param("[" * 100_000, "a.json: is nested too deeply", id="deep"),
+        pytest.param("[" * 100_000, "a.json: is over the limit of 50 levels of nesting", id="deep"),
     ],
 )
 def test_bad_json_is_refused_as_json(problems, text, expected):

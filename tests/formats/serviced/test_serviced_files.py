@@ -86,7 +86,7 @@ def test_endless_nesting_is_refused():
     for _ in range(2000):
         template = {"Name": "group", "Services": [template]}
     assert is_template(template)
-    with pytest.raises(BadInput, match="nested more than 50 deep"):
+    with pytest.raises(BadInput, match="limit of 50 levels of nesting"):
         keys_of(template)
 
 

@@ -1,0 +1,125 @@
+"""The limits that bound a whole input or a whole cluster. docs/limits.md states them all.
+
+A limit on one value, such as the length of a name, stands beside that value's parser.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.service import NO_TASK, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_size
+from serviced_sched.model.value import Value
+
+_KIB = 1024
+_MIB = 1024**2
+BYTES = "bytes"
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str  # BYTES, or the plural of what is counted
+    fix: str
+
+    @property
+    def shown(self) -> str:
+        return format_size(self.most) if self.unit == BYTES else f"{self.most:,}"
+
+    @property
+    def refusal(self) -> str:
+        unit = "" if self.unit == BYTES else f" {self.unit}"
+        return f"is over the limit of {self.shown}{unit}; {self.fix}"
+
+    def check(self, amount: int, where: str) -> None:
+        if amount > self.most:
+            raise BadInput(Problem(self.refusal, where))
+
+
+class Allowance:
+    """What the inputs of one command have used, so that many small parts count as one large."""
+
+    def __init__(self) -> None:
+        self._spent: Counter[Limit] = Counter()
+
+    @property
+    def is_overdrawn(self) -> bool:
+        return any(spent > limit.most for limit, spent in self._spent.items())
+
+    def spend(self, limit: Limit, amount: int, where: str) -> None:
+        self._spent[limit] += amount
+        limit.check(self._spent[limit], where)
+
+
+_LESS = "give less at once"
+
+# Text, before it is parsed.
+INPUT_SIZE = Limit(128 * _MIB, BYTES, "it counts all the files that one command reads")
+SMALL_FILE_SIZE = Limit(_MIB, BYTES, "check the path")
+REQUEST_SIZE = Limit(64 * _MIB, BYTES, _LESS)
+QUERY_SIZE = Limit(64 * _KIB, BYTES, "name less in one request")
+BODY_KEYS = Limit(100, "keys", "see /openapi.json for those that it takes")
+BODY_ITEMS = Limit(250_000, "items", _LESS)
+LINES = Limit(5_000_000, "lines", _LESS)
+VALUES = Limit(4_000_000, "values", _LESS)
+CONTAINERS = Limit(1_000_000, "maps and lists", _LESS)
+DEPTH = Limit(50, "levels of nesting", "flatten it")
+TEXT_LENGTH = Limit(1_000_000, "characters", "shorten it")
+
+# What the text stands for.
+ENTRIES = Limit(600_000, "entries in all", _LESS)
+ENTRY_VALUES = Limit(50_000, "values in one entry", "split it")
+PORTS = Limit(500_000, "published ports in all", "publish fewer, or shorter ranges")
+DEVICES = Limit(500_000, "devices in all", "list fewer")
+EXPRESSION_TEXT = Limit(1_000_000, "characters of distinct expressions", "shorten or share them")
+TREE_FILES = Limit(100_000, "files and directories", "name the tree's own directory")
+DEFINITIONS = Limit(25_000, "serviced definitions", _LESS)
+CONTEXT_KEYS = Limit(10_000, "keys, with those that it inherits", "remove some")
+TEMPLATE_STEPS = Limit(5_000_000, "steps in all templates", "loop less in them")
+TEMPLATE_TEXT = Limit(64_000_000, "characters in all expanded templates", "repeat less in them")
+GANETI_LINE = Limit(16_384, "characters in a line", "shorten it")
+GANETI_PREFIXES = Limit(100, "htools: cluster tags", "remove some")
+
+# A cluster, live or in a file.
+HOSTS = Limit(20_000, "hosts", "split it into several clusters")
+SERVICES = Limit(200_000, "services", "remove some")
+INSTANCES = Limit(1_100_000, "instances", "lower some counts")
+POOLS = Limit(10_000, "pools", "use fewer")
+DATASTORES = Limit(2_000, "datastores", "use fewer")
+
+# Each is one ZooKeeper node, which holds 1M at most.
+RECORD_SIZE = Limit(128 * _KIB, BYTES, "shorten its labels, options and lists")
+PROPOSAL_SIZE = Limit(512 * _KIB, BYTES, "apply it with --optimize instead")
+
+
+def record_size(record: Value) -> int:
+    """A service's task is stored apart, as a revision."""
+    stored = replace(record, task=NO_TASK) if isinstance(record, Service) else record
+    return len(msgspec.json.encode(stored))
+
+
+def check_totals(after: Snapshot, where: str, before: Snapshot | None = None) -> None:
+    """A cluster that is over a limit already, as when hosts have joined, may still shrink."""
+    for limit, total in _totals(after):
+        if total > limit.most and (before is None or total > dict(_totals(before))[limit]):
+            raise BadInput(Problem(f"with {total:,}, it {limit.refusal}", where))
+
+
+def _totals(snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
+    services = [service for service in snapshot.services.values() if service.state != "removed"]
+    yield SERVICES, len(services)
+    yield INSTANCES, _instances(services, Counter(host.pool for host in snapshot.hosts.values()))
+    yield POOLS, len(snapshot.pools)
+    yield DATASTORES, len(snapshot.datastores)
+
+
+def _instances(services: Iterable[Service], pool_sizes: Counter[str]) -> int:
+    """Stopped services count too, so that starting one is never refused."""
+    return sum(
+        service.instances if isinstance(service.instances, int) else pool_sizes[service.pool]
+        for service in services
+    )

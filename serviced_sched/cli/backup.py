@@ -1,5 +1,120 @@
 """`backup` and `restore`."""
 
 from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+import typer
+
+from serviced_sched.cli.connecting import connect
+from serviced_sched.cli.options import DryRun, Format, Output, Server, TokenFile
+from serviced_sched.cli.output import print_json, say, warn_of
+from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, way_named
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.units import counted
+
+
+def backup(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="To write; - is standard output.")],
+    zookeeper: ZooKeeper = None,
+    root: Root = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Copy all stored state to a file, through an agent or straight from the store.
+
+    Secrets stay encrypted, and their key is not in it.
+    """
+    from serviced_sched.cli import backup_files, backup_work, store_access
+
+    if file == backup_files.STREAM and output is Format.json:
+        raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
+    match way_named(zookeeper, root, config, data_dir, server):
+        case "zookeeper":
+            with store_access.in_zookeeper(zookeeper, root, config) as (_, store):
+                data, taken = backup_work.take(store)
+        case "folder":
+            data, taken = backup_work.take_from_folder(Path(data_dir or "").absolute())
+        case _:
+            with connect(server, token_file) as client:
+                data, taken = backup_work.take(client)
+    report = backup_work.summary(taken)
+    report.update(file=file, bytes=len(data))
+    backup_files.save(file, data)
+    warn_of(report["warnings"])
+    if output is Format.json:
+        print_json(report)
+    elif file != backup_files.STREAM:
+        say(f"Wrote {_contents(report)} to {file}.")
+
+
+def restore(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="From `backup`; - is standard input.")
+    ],
+    zookeeper: ZooKeeper = None,
+    root: Root = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Discard the cluster that the store holds.")
+    ] = False,
+    dry_run: DryRun = False,
+    output: Output = Format.table,
+) -> None:
+    """Put a backup into ZooKeeper, or into a folder for `up`. No container is stopped.
+
+    The leader then changes nothing until `brake release`.
+    """
+    from serviced_sched.cli import backup_files, backup_work, store_access
+
+    if not (way := way_named(zookeeper, root, config, data_dir, None)):
+        raise BadInput("name the store to restore into, with --zookeeper, --config or --data-dir")
+    saved = backup_files.load(file)
+    report = backup_work.summary(saved)
+    if way == "zookeeper":
+        with store_access.in_zookeeper(zookeeper, root, config) as (where, store):
+            report |= backup_work.restore(store, saved, replace, dry_run)
+    else:
+        folder = Path(data_dir or "").absolute()
+        where = f"in {folder}"
+        report |= backup_work.restore_into_folder(folder, saved, replace, dry_run)
+    warn_of(report["warnings"])
+    if output is Format.json:
+        print_json(report)
+    else:
+        _print_restored(report, where, is_for_up=way == "folder")
+
+
+def _print_restored(report: dict[str, Any], where: str, is_for_up: bool) -> None:
+    verb = "Would restore" if report["dry_run"] else "Restored"
+    say(f"{verb} {_contents(report)}, as of {report['taken']}, {where}.")
+    if report["replaced"]:
+        gone = "would be" if report["dry_run"] else "is"
+        say(f"What the store held of cluster {report['replaced']} {gone} discarded.")
+    if report["dry_run"]:
+        return
+    steps = ["Start `serviced-sched up` with this --data-dir."] if is_for_up else []
+    if report["restart"]:
+        steps.append(f"Restart the agents that had joined it: {', '.join(report['restart'])}.")
+    steps += [
+        "Check `serviced-sched ps`.",
+        "Apply any files that are newer than the backup.",
+        "Run `serviced-sched brake release`. Until then, the leader changes nothing.",
+    ]
+    say()
+    for number, step in enumerate(steps, 1):
+        say(f"{number}. {step}")
+
+
+def _contents(report: dict[str, Any]) -> str:
+    counts = report["records"]
+    services = counted(counts.get("services", 0), "service")
+    records = counted(sum(counts.values()), "record")
+    return f"cluster {report['cluster'] or '(unreadable)'} ({services}, {records})"
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (backup, restore)

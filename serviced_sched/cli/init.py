@@ -1,39 +1,27 @@
 """`init`: a new cluster's settings, through an agent or straight into its store."""
 
 import inspect
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from serviced_sched.cli.agent import DEFAULT_ROOT
 from serviced_sched.cli.config import print_settings
 from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.options import Format, Output, Server, TokenFile
 from serviced_sched.cli.output import say
 from serviced_sched.cli.reports import show
+from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, way_named
 from serviced_sched.client.locating import named_server, running_up, xdg_folder
-from serviced_sched.model.errors import BadInput
 from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.planning.configuring import SETTINGS, configured, known, values, written
 
-_AGENT_VARIABLES = ("SERVICED_SCHED_ZOOKEEPER", "SERVICED_SCHED_CONFIG")
-
 
 def init(
-    zookeeper: Annotated[
-        str | None, typer.Option(metavar="HOSTS", help="The ensemble; no agent need run yet.")
-    ] = None,
-    root: Annotated[
-        str | None, typer.Option(metavar="PATH", help=f"In ZooKeeper. Default: {DEFAULT_ROOT}.")
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An agent's file, which names the ensemble.")
-    ] = None,
-    data_dir: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The one that `up` will be given.")
-    ] = None,
+    zookeeper: ZooKeeper = None,
+    root: Root = None,
+    config: Config = None,
+    data_dir: DataDir = None,
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
@@ -47,15 +35,7 @@ def init(
 
     texts = {known(name): text for name, text in flags.items() if text is not None}
     configured(DEFAULT_SETTINGS, texts)  # so that a bad value creates nothing
-    named = {"--zookeeper": zookeeper, "--root": root, "--data-dir": data_dir, "--server": server}
-    for option in (option for option, text in named.items() if text == ""):
-        raise BadInput(f"{option} is empty; give it a value, or leave it out")
-    ways = [bool(zookeeper or root or config), bool(data_dir), bool(server)]
-    if sum(ways) > 1:
-        raise BadInput(
-            "name the cluster in one way: --zookeeper, --config, --data-dir (for `up`) or --server"
-        )
-    if ways[0] or (not any(ways) and any(map(os.environ.get, _AGENT_VARIABLES))):
+    if way_named(zookeeper, root, config, data_dir, server) == "zookeeper":
         where, settings = first_settings.in_zookeeper(zookeeper, root, config, texts)
     elif not data_dir and (token_file or named_server(server) or running_up()):
         client = connect(server, token_file)

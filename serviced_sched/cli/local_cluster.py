@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from serviced_sched.cli.files import read_token, write_privately
 from serviced_sched.cli.options import parsed
 from serviced_sched.cli.output import tell, warn_of
 from serviced_sched.cli.serving import listen_on, specific_host, url_of
+from serviced_sched.cli.store_access import check_usable, make_private_folder, open_database
 from serviced_sched.client.locating import (
     Target,
     local_cluster_file,
@@ -29,18 +31,17 @@ from serviced_sched.client.locating import (
     token_in_environment,
 )
 from serviced_sched.model.errors import BadInput, Unreachable
-from serviced_sched.model.membership import FORMAT_VERSION, Cluster
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.runtime.docker import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.store import layout
 from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.sqlite import SqliteDatabase
 
 _LOOPBACK = "127.0.0.1"
 _START_TIMEOUT = 120.0
 _START_POLL_INTERVAL = 0.02
+_RESTORED = "this store was restored, so nothing is placed until `serviced-sched brake release`"
 
 
 @contextmanager
@@ -54,19 +55,22 @@ def local_cluster(
     memory: int | None,
 ) -> Iterator[tuple[Target, int]]:
     """Ready on entry. On exit every instance is stopped, and the state is kept."""
-    _make_private_folder(folder)
     with ExitStack() as stack:
-        database = stack.enter_context(closing(_open(folder)))
+        database = stack.enter_context(closing(open_database(folder)))
         token = _token(folder / "token")
         secret_keys = _secret_keys(folder / "secret-key")
         front = parsed("listen", listen_on, listen)
         # Before any agent runs: a bad file then starts nothing, and a changed one nothing old.
         stored = _apply(database, wanted)
-        hosts = hosts or len(stored.hosts) or 1
+        # A restored store may hold another cluster's hosts, which none of these stands for.
+        own = sum(bool(re.fullmatch(r"host-\d+", name)) for name in stored.hosts)
+        hosts = hosts or own or 1
         docker = any(s.task.image for s in stored.services.values()) or _docker_answers()
         runtimes: tuple[RuntimeName, ...] = ("docker", "process") if docker else ("process",)
-        if len(stored.hosts) > hosts:
-            tell("warning", _fewer_hosts(stored, hosts))
+        if own > hosts:
+            tell("warning", _fewer_hosts(own, hosts))
+        if stored.restored:
+            tell("warning", _RESTORED)
         agents: list[Agent] = []
         stack.callback(_stop, agents)
         for number in range(1, hosts + 1):
@@ -96,26 +100,17 @@ def local_cluster(
         yield target, hosts
 
 
-def _open(folder: Path) -> SqliteDatabase:
-    try:
-        return SqliteDatabase(folder / "store.sqlite")
-    except BadInput as error:
-        raise BadInput(f"--data-dir: {error}") from None
-
-
 def _apply(database: SqliteDatabase, wanted: DefinitionFiles) -> Snapshot:
     with closing(database.connect()) as store, wanted.located():
-        record = store.read([layout.CLUSTER]).get(layout.CLUSTER)
-        if record and layout.decode(record.data, Cluster).format > FORMAT_VERSION:
-            raise BadInput("--data-dir: a newer version has used it; upgrade serviced-sched")
+        check_usable(store)
         mirror = Mirror(store, time.time, lambda: None)
         warn_of(Operations(store, mirror, time.time).apply(wanted.definitions)["warnings"])
         return mirror.fresh_snapshot()
 
 
-def _fewer_hosts(stored: Snapshot, hosts: int) -> str:
+def _fewer_hosts(before: int, hosts: int) -> str:
     return (
-        f"this cluster had {len(stored.hosts)} hosts. Those after host-{hosts} are unreachable "
+        f"this cluster had {before} hosts. Those after host-{hosts} are unreachable "
         "now, and keep their instances until their grace ends; another --data-dir starts afresh"
     )
 
@@ -147,7 +142,7 @@ def _advertised(target: Target) -> Iterator[None]:
     """Commands go to the latest `up`, and when it ends, to the one before it again."""
     path, earlier = local_cluster_file(), b""
     data = json.dumps(target._asdict() | {"pid": os.getpid()}).encode()
-    _make_private_folder(path.parent)
+    make_private_folder(path.parent)
     with suppress(OSError):
         earlier = path.read_bytes() if running_up() else b""
     write_privately(path, data)
@@ -175,13 +170,6 @@ def _secret_keys(path: Path) -> tuple[str, ...]:
     if not path.exists():
         write_privately(path, f"{new_key()}\n".encode())
     return read_keys(path)
-
-
-def _make_private_folder(path: Path) -> None:
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be made a folder: {error.strerror}") from None
 
 
 def _docker_answers() -> bool:

@@ -94,6 +94,7 @@ EXPECTED = {
         refused(**NIGHTLY | {"app": None, "action": "rebalance"}),
     ],
     "POST /v1/schedules/{schedule}/remove": [NEITHER],
+    "GET /v1/backup": [NEITHER],
     "GET /v1/tokens": [NEITHER],
     "POST /v1/tokens/{name}": [refused(role="admin")],
     "POST /v1/tokens/{name}/revoke": [NEITHER],

@@ -1,0 +1,196 @@
+"""Making a store hold what a backup does.
+
+That takes many commits. The first puts a claim in the place of the cluster's id, which keeps
+agents out, and the last puts in the backup's id. Each between them checks the claim, so a restore
+that another has taken over writes nothing more.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from serviced_sched.model.errors import BadInput, Blocked
+from serviced_sched.model.membership import FORMAT_VERSION
+from serviced_sched.model.units import counted
+from serviced_sched.model.value import Value
+from serviced_sched.store import layout
+from serviced_sched.store.backup import RESTORING, RawCopy, cluster_in
+from serviced_sched.store.backup_file import Backup
+from serviced_sched.store.election import EPOCH, LOCK
+from serviced_sched.store.intents import version_after
+from serviced_sched.store.interface import (
+    Check,
+    Conflict,
+    Delete,
+    Operation,
+    Put,
+    Record,
+    Store,
+    StoreUnavailable,
+)
+from serviced_sched.store.validation import check_commit, checked_keys, folder_of
+
+# For the elections since the backup, which a wiped store has forgotten.
+EPOCH_MARGIN = 200
+
+_LIVE_FOLDERS = (layout.AGENTS, folder_of(LOCK))
+# Rewriting the head also fails any command that was decided on a half-filled store.
+_WRITTEN_LAST = (layout.CLUSTER, layout.RESTORED, layout.INTENT_HEAD)
+_ATTEMPTS = 50
+
+
+class _Claim(Value, frozen=True):
+    """Reads as a Cluster."""
+
+    id: str
+    format: int
+    replaces: str = ""  # the id that was there before
+
+
+class Outcome(NamedTuple):
+    replaced: str  # the id of the cluster that the store held, if any
+    strangers: list[str]  # agents that had joined it, if it is not the backup's
+
+
+def restorable(backup: Backup) -> dict[str, bytes]:
+    """The records to store. Raises whatever would otherwise stop a restore half-way."""
+    if layout.CLUSTER not in backup.records:
+        raise BadInput(f"the backup lacks {layout.CLUSTER}; use another")
+    if (cluster := cluster_in(backup.records[layout.CLUSTER])) and cluster.format > FORMAT_VERSION:
+        raise BadInput(
+            f"the backup's records are in format {cluster.format}, and this version knows only "
+            f"up to {FORMAT_VERSION}; upgrade serviced-sched"
+        )
+    records = {key: data for key, data in backup.records.items() if _is_state(key)}
+    for key, data in records.items():
+        try:
+            check_commit([Put(key, data, None), Check(EPOCH, 0), Check(LOCK, 0)])
+        except BadInput as error:
+            raise BadInput(f"the backup's record {key} cannot be stored: {error}") from None
+    return records
+
+
+def restore(store: Store, backup: Backup, *, replace: bool, dry_run: bool = False) -> Outcome:
+    """After StoreUnavailable, or a crash, it can be repeated."""
+    wanted = restorable(backup) | {layout.RESTORED: b"{}"}
+    folders = {*layout.FOLDERS, *map(folder_of, wanted), layout.AGENTS}
+    with closing(RawCopy(store, folders, atomic=())) as stored:
+        claim: Check | None = None
+        for _ in range(_ATTEMPTS):
+            stored.refresh()
+            if claim and _version(stored.records, layout.CLUSTER) != claim.version:
+                raise Blocked("another restore has taken this store over; let that one finish")
+            outcome = _outcome(stored.records, wanted, replace)
+            if dry_run:
+                return outcome
+            with suppress(Conflict):  # with an agent that had not noticed the claim yet
+                if not claim:
+                    claim = _claim(store, stored, outcome.replaced)
+                    continue
+                _fill(store, stored, claim, wanted, backup.epoch + EPOCH_MARGIN)
+                return outcome
+    raise StoreUnavailable("something keeps writing to the store")
+
+
+def _outcome(stored: Mapping[str, Record], wanted: Mapping[str, bytes], replace: bool) -> Outcome:
+    """Raises Blocked if there is something to lose."""
+    own = cluster_in(wanted[layout.CLUSTER])
+    held = _Claim("", FORMAT_VERSION)
+    with suppress(KeyError, layout.CorruptRecord):
+        held = layout.decode(stored[layout.CLUSTER].data, _Claim)
+    if held.format > FORMAT_VERSION:
+        raise BadInput("a newer version has used this store; upgrade serviced-sched")
+    replaced = held.replaces if held.id == RESTORING else held.id
+    is_own = own is not None and own.id == replaced
+    services = len(_names_in(layout.SERVICES, stored))
+    if held.id != RESTORING and (layout.CLUSTER in stored or services) and not replace:
+        raise Blocked(_refusal(replaced, is_own, services, layout.RESTORED in stored))
+    return Outcome(replaced, [] if is_own or not replaced else _names_in(layout.AGENTS, stored))
+
+
+def _refusal(held: str, is_own: bool, services: int, is_restored: bool) -> str:
+    if is_own and is_restored:
+        return (
+            f"this store holds cluster {held} as restored, and waits for `brake release`; "
+            "add --replace to restore it again"
+        )
+    what = f"cluster {held}" if held else "a cluster whose id is missing or unreadable"
+    if is_own:
+        way_out = "to roll it back, take a `backup` of it first, then add --replace"
+    elif services:
+        way_out = "name another --root or --data-dir, or take a `backup` of it and add --replace"
+    else:
+        way_out = "if an agent founded it after the store was wiped, add --replace"
+    return f"this store holds {what}, with {counted(services, 'service')}; {way_out}"
+
+
+def _claim(store: Store, stored: RawCopy, replaced: str) -> Check:
+    claim = layout.encode(_Claim(RESTORING, FORMAT_VERSION, replaced))
+    put = _put(stored.records, layout.CLUSTER, claim)
+    hold = _put(stored.records, layout.RESTORED, b"{}")
+    store.commit([put, hold, *_deposing(stored.records, stored.epoch)])
+    return Check(layout.CLUSTER, version_after(put))
+
+
+def _fill(
+    store: Store, stored: RawCopy, claim: Check, wanted: Mapping[str, bytes], least_epoch: int
+) -> None:
+    records, epoch = stored.records, max(stored.epoch, least_epoch)
+    # The fence is the record's version, which only writing it raises.
+    for passed in range(stored.epoch, epoch):
+        store.commit([claim, _next_epoch(passed)])
+    for batch in layout.batches(_changes(records, wanted)):
+        store.commit([claim, *batch])
+    # An agent that has not noticed the claim then joins anew all the same, and rereads.
+    presences = (key for key in records if folder_of(key) == layout.AGENTS and _is_key(key))
+    for batch in layout.batches(Delete(key, records[key].version) for key in presences):
+        store.commit([claim, *batch])
+    last = (_put(records, key, wanted[key]) for key in _WRITTEN_LAST if key in wanted)
+    store.commit([*last, *_deposing(records, epoch)])
+
+
+def _changes(stored: Mapping[str, Record], wanted: Mapping[str, bytes]) -> list[Operation]:
+    """What is referred to comes first and goes last, or a mirror would take a record as corrupt."""
+
+    def in_order(keys: Iterable[str]) -> list[str]:
+        return sorted(keys, key=lambda key: (folder_of(key) != layout.REVISIONS, key))
+
+    differing = (key for key in wanted if key not in stored or stored[key].data != wanted[key])
+    surplus = (key for key in stored if key not in wanted and _is_state(key))
+    early = (key for key in differing if key not in _WRITTEN_LAST)
+    return [
+        *(_put(stored, key, wanted[key]) for key in in_order(early)),
+        *(Delete(key, stored[key].version) for key in reversed(in_order(surplus))),
+    ]
+
+
+def _deposing(stored: Mapping[str, Record], epoch: int) -> list[Operation]:
+    freeing = [Delete(LOCK, stored[LOCK].version)] if LOCK in stored else []
+    return [_next_epoch(epoch), *freeing]
+
+
+def _next_epoch(epoch: int) -> Put:
+    return Put(EPOCH, b"%d" % (epoch + 1), epoch - 1 if epoch else None)
+
+
+def _put(stored: Mapping[str, Record], key: str, data: bytes) -> Put:
+    return Put(key, data, _version(stored, key))
+
+
+def _version(stored: Mapping[str, Record], key: str) -> int | None:
+    return stored[key].version if key in stored else None
+
+
+def _names_in(folder: str, keys: Iterable[str]) -> list[str]:
+    return sorted(key.partition("/")[2] for key in keys if folder_of(key) == folder)
+
+
+def _is_state(key: str) -> bool:
+    return folder_of(key) not in _LIVE_FOLDERS and _is_key(key)
+
+
+def _is_key(key: str) -> bool:
+    """Another program's znode may have a name that no store can write."""
+    with suppress(BadInput):
+        return bool(checked_keys([key]))
+    return False

@@ -1,0 +1,229 @@
+"""Restoring into each kind of store, through crashes and beside agents."""
+
+from contextlib import closing, suppress
+from itertools import count
+
+import pytest
+
+from serviced_sched.agent.membership import Membership
+from serviced_sched.model.errors import BadInput, Blocked
+from serviced_sched.model.membership import Presence
+from serviced_sched.store import layout, restoring
+from serviced_sched.store.backup import RESTORING, Copier, RawCopy, cluster_in
+from serviced_sched.store.backup_file import Backup
+from serviced_sched.store.election import EPOCH, LOCK, Deposed, Election
+from serviced_sched.store.interface import MAX_COMMIT_BYTES, Delete, Put, StoreUnavailable
+from serviced_sched.store.restoring import restore
+from tests.store.helpers import create
+from tests.support.waiting import until
+
+OURS, THEIRS = b'{"id":"ours","format":1}', b'{"id":"theirs","format":1}'
+SMALL = {layout.CLUSTER: OURS, layout.INTENT_HEAD: b"{}", "services/a.web": b"1", "status/h": b"1"}
+LARGE = SMALL | {f"revisions/{n}": bytes([n]) * (MAX_COMMIT_BYTES // 4) for n in range(5)}
+HELD = {layout.RESTORED: b"{}"}
+
+
+@pytest.fixture(autouse=True)
+def few_elections(monkeypatch):
+    monkeypatch.setattr(restoring, "EPOCH_MARGIN", 3)
+
+
+def backup_of(records, epoch=0):
+    return Backup(records, epoch, "2026-01-01T00:00:00+00:00", "1")
+
+
+def contents(store):
+    with closing(RawCopy(store, layout.FOLDERS, ())) as copy:
+        copy.refresh()
+    return {key: record.data for key, record in copy.records.items() if key not in (EPOCH, LOCK)}
+
+
+def wipe(store):
+    with closing(RawCopy(store, (*layout.FOLDERS, layout.AGENTS), ())) as copy:
+        copy.refresh()
+    store.commit([Delete(key, record.version) for key, record in copy.records.items()])
+
+
+def member(store, name="a"):
+    presence = Presence(name, name, ("worker",), "", "", "1", 10)
+    return Membership(store, name, presence, lambda: None)
+
+
+def has_joined(membership):
+    membership.step(0)
+    return membership.joined
+
+
+class Observed:
+    """Calls `after` once each commit has applied."""
+
+    def __init__(self, store, after):
+        self.read, self.feed, self._commit, self._after = (
+            store.read,
+            store.feed,
+            store.commit,
+            after,
+        )
+
+    def commit(self, operations):
+        self._commit(operations)
+        self._after()
+
+
+def at_commit(number, action):
+    commits = count(1)
+    return lambda: next(commits) == number and action()
+
+
+def crash():
+    raise StoreUnavailable("no reply")
+
+
+@pytest.mark.parametrize(
+    "before", [{}, {layout.CLUSTER: THEIRS, "services/b.db": b"", "status/h": b""}]
+)
+def test_a_crash_after_any_commit_shows_no_cluster_and_a_repeat_finishes(store, before):
+    for number in count(1):
+        store.commit([Put(key, data, None) for key, data in before.items()])
+        with suppress(StoreUnavailable):
+            restore(
+                Observed(store, at_commit(number, crash)), backup_of(LARGE), replace=bool(before)
+            )
+        if contents(store)[layout.CLUSTER] == OURS:
+            break
+        with pytest.raises(Blocked, match="being restored"):
+            Copier(store).take()
+        assert restore(store, backup_of(LARGE), replace=False).replaced == (
+            "theirs" if before else ""
+        )
+        assert contents(store) == LARGE | HELD
+        wipe(store)
+    assert number > 6
+    assert contents(store) == LARGE | HELD
+    with pytest.raises(Blocked, match="as restored, and waits for `brake release`"):
+        restore(store, backup_of(LARGE), replace=False)
+
+
+def test_a_live_agent_stays_out_until_it_is_whole(connect):
+    store, views = connect(), []
+    create(store, layout.CLUSTER, data=OURS)
+    live = member(connect())
+    until(lambda: has_joined(live))
+    wipe(store)
+    until(lambda: not has_joined(live) and live.is_orphaned)
+
+    def look():
+        views.append(contents(store) if any(has_joined(live) for _ in range(3)) else None)
+
+    restore(Observed(store, look), backup_of(LARGE), replace=False)
+
+    until(lambda: has_joined(live))
+    assert all(view in (None, LARGE | HELD) for view in views)
+
+
+def test_an_agent_that_starts_meanwhile_founds_no_cluster(connect):
+    store, ids = connect(), set()
+    late = member(connect())
+
+    def look():
+        late.step(0)
+        ids.add(cluster_in(contents(store)[layout.CLUSTER]).id)
+        assert layout.RESTORED in contents(store)
+
+    restore(Observed(store, look), backup_of(LARGE), replace=False)
+
+    assert ids == {RESTORING, "ours"}
+    assert contents(store) == LARGE | HELD
+
+
+def test_a_cluster_that_is_founded_just_before_the_claim_is_not_overwritten(store):
+    class Overtaken(Observed):
+        def commit(self, operations):
+            create(store, layout.CLUSTER, data=THEIRS)
+            store.commit(operations)
+
+    with pytest.raises(Blocked, match="if an agent founded it after the store was wiped"):
+        restore(Overtaken(store, None), backup_of(SMALL), replace=False)
+    assert contents(store) == {layout.CLUSTER: THEIRS}
+
+
+def test_of_two_restores_the_later_wins_whole(store):
+    other = {layout.CLUSTER: THEIRS, "pools/p": b""}
+    overtake = at_commit(6, lambda: restore(store, backup_of(other), replace=False))
+
+    with pytest.raises(Blocked, match="another restore"):
+        restore(Observed(store, overtake), backup_of(LARGE), replace=True)
+    assert contents(store) == other | HELD
+
+
+def test_a_report_that_lands_after_the_claim_does_not_stop_it(store):
+    late_report = at_commit(2, lambda: create(store, "status/h", data=b"late"))
+    restore(Observed(store, late_report), backup_of(SMALL), replace=False)
+    assert contents(store) == SMALL | HELD
+
+
+@pytest.mark.parametrize(
+    ("before", "way_out"),
+    [
+        ({layout.CLUSTER: OURS}, "to roll it back"),
+        ({layout.CLUSTER: THEIRS, "services/b.db": b""}, "name another --root"),
+        ({layout.CLUSTER: b"{"}, "missing or unreadable"),
+        ({"services/b.db": b""}, "missing or unreadable"),
+    ],
+)
+def test_only_replace_discards_what_a_store_holds(store, before, way_out):
+    store.commit([Put(key, data, None) for key, data in before.items()])
+    with pytest.raises(Blocked, match=f"{way_out}.* --replace"):
+        restore(store, backup_of(SMALL), replace=False)
+    restore(store, backup_of(SMALL), replace=True, dry_run=True)
+    assert contents(store) == before
+
+    restore(store, backup_of(SMALL), replace=True)
+    assert contents(store) == SMALL | HELD
+
+
+@pytest.mark.parametrize(("held", "strangers"), [(OURS, []), (THEIRS, ["a"])])
+def test_agents_that_slept_through_it_join_anew_or_are_named(connect, held, strangers):
+    store = connect()
+    create(store, layout.CLUSTER, data=held)
+    live = member(connect())
+    until(lambda: has_joined(live))
+
+    assert restore(store, backup_of(SMALL), replace=True).strangers == strangers
+
+    until(lambda: live.step(0) or (live.is_orphaned if strangers else live.joins == 2))
+
+
+@pytest.mark.parametrize("wiped", [True, False])
+def test_every_leader_from_before_or_after_the_backup_stays_fenced(connect, wiped):
+    store, old = connect(), Election(connect(), "a", "old")
+    create(store, layout.CLUSTER, data=OURS)
+    terms = [old.campaign() for _ in range(5)]
+    backup = Copier(store).take()
+    terms += [old.campaign() for _ in range(restoring.EPOCH_MARGIN)]
+    if wiped:
+        wipe(store)
+
+    def all_are_fenced():
+        for term in terms:
+            with pytest.raises(Deposed):
+                term.commit([Put("assignments/h", b"", None)])
+
+    restore(Observed(store, all_are_fenced), backup, replace=True)
+
+    for _ in terms:
+        assert Election(store, "b", "new").campaign()
+        all_are_fenced()
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({layout.CLUSTER: b'{"id":"ours","format":99}'}, "upgrade"),
+        ({"status/z": bytes(MAX_COMMIT_BYTES)}, "status/z cannot be stored"),
+    ],
+)
+def test_what_would_fail_half_way_is_refused_before_any_write(store, change, problem):
+    with pytest.raises(BadInput, match=problem):
+        restore(store, backup_of(SMALL | change), replace=False)
+    assert contents(store) == {}

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Generator, Hashable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
@@ -32,6 +33,7 @@ from serviced_sched.runtime.docker_exec import Executor
 from serviced_sched.runtime.docker_images import fetch_image, missing_image
 from serviced_sched.runtime.docker_secrets import given_secrets
 from serviced_sched.runtime.docker_streams import with_heartbeat
+from serviced_sched.runtime.docker_volumes import claim_name
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 
 _CONFLICT = 409
@@ -171,7 +173,9 @@ class DockerRuntime:
     def _create(self, api: APIClient, ref: CopyRef, task: Task) -> Document:
         name = self._owner.container_name(ref)
         cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
-        config = container_config(self._owner, ref, task, self._publish_address, cores)
+        config = container_config(
+            self._owner, ref, task, self._publish_address, cores, partial(claim_name, api)
+        )
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
             try:

@@ -5,10 +5,12 @@ import posixpath
 import shlex
 import tarfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from hashlib import sha256
 from math import ceil
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -36,6 +38,12 @@ _LEAST_MILLICORES = 10  # the kernel refuses a smaller quota
 _NANOCORES_PER_MILLICORE = 1_000_000
 
 
+class NamedVolume(NamedTuple):
+    name: str
+    spare_name: str  # for when `name` is another's
+    labels: dict[str, str]
+
+
 class Owner(NamedTuple):
     """One host of one cluster, and how what it makes is named and recognised."""
 
@@ -44,6 +52,13 @@ class Owner(NamedTuple):
 
     def container_name(self, ref: CopyRef) -> str:
         return f"{ref.service}.{ref.slot}.{self.host}.{self.cluster[:12]}.{ref.serial}"
+
+    def volume(self, app: str, source: str) -> NamedVolume:
+        """No cluster id, so that a rebuilt cluster finds its data."""
+        name = f"{self.host}.{app}.{source}"
+        digest = sha256(f"{self.host}/{app}/{source}".encode()).hexdigest()[:16]
+        labels = _labels(app=app, host=self.host)
+        return NamedVolume(f"{_PREFIX}.{name}", f"{_PREFIX}-{digest}.{name}", labels)
 
     def label_filters(self) -> list[str]:
         return [f"{_PREFIX}.cluster={self.cluster}", f"{_PREFIX}.host={self.host}"]
@@ -73,7 +88,12 @@ class Owner(NamedTuple):
 
 
 def container_config(
-    owner: Owner, ref: CopyRef, task: Task, publish_address: str, engine_cores: int
+    owner: Owner,
+    ref: CopyRef,
+    task: Task,
+    publish_address: str,
+    engine_cores: int,
+    name_of: Callable[[NamedVolume], str] = attrgetter("name"),
 ) -> Document:
     """The body of a request to create the copy's container."""
     app, _ = split_key(ref.service)
@@ -102,7 +122,7 @@ def container_config(
             "Init": task.init,
             "PortBindings": bindings,
             "Binds": [_made_bind(volume) for volume in made],
-            "Mounts": [_mount(owner.host, app, v) for v in task.volumes if v not in made],
+            "Mounts": [_mount(owner, app, v, name_of) for v in task.volumes if v not in made],
             "LogConfig": {
                 "Type": "json-file",
                 "Config": {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)},
@@ -190,15 +210,14 @@ def _made_bind(volume: Volume) -> str:
     return f"{volume.source}:{volume.target}:{'ro' if volume.read_only else 'rw'}"
 
 
-def _mount(host: str, app: str, volume: Volume) -> Document:
+def _mount(
+    owner: Owner, app: str, volume: Volume, name_of: Callable[[NamedVolume], str]
+) -> Document:
     mount = {"Type": volume.type, "Target": volume.target, "ReadOnly": volume.read_only}
     if volume.type == "bind":
         return mount | {"Source": volume.source}
-    return mount | {
-        # No cluster id, so that a rebuilt cluster finds its data.
-        "Source": f"{_PREFIX}.{host}.{app}.{volume.source}",
-        "VolumeOptions": {"Labels": _labels(app=app, host=host)},
-    }
+    named = owner.volume(app, volume.source)
+    return mount | {"Source": name_of(named), "VolumeOptions": {"Labels": named.labels}}
 
 
 def _access(task: Task) -> Document:

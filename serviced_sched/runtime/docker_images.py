@@ -11,9 +11,14 @@ from serviced_sched.runtime.docker_engine import explanation, failure
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _REFUSED = re.compile(r"unauthorized|no basic auth|authentication required", re.IGNORECASE)
+# Looser than Docker's grammar. The SDK puts it in a URL's path, where .. leads to another route.
+_STEP = r"[A-Za-z0-9\[][A-Za-z0-9_.:@+\[\]-]*"
+_REFERENCE = re.compile(f"{_STEP}(/{_STEP})*")
 
 
 def fetch_image(api: APIClient, task: Task) -> None:
+    if not _REFERENCE.fullmatch(task.image):
+        raise RuntimeFailure(f"{task.image!r} is not an image; write it like nginx:1.27")
     if task.pull_policy != "always" and _is_present(api, task.image):
         return
     if task.pull_policy == "never":

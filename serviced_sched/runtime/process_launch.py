@@ -21,6 +21,7 @@ from serviced_sched.runtime.conventions import (
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _INHERITED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR")
+_SHELL = ("/bin/sh", "-c", "--")
 
 
 class Account(Struct, frozen=True):
@@ -127,9 +128,13 @@ def _argv(task: Task) -> tuple[str, ...]:
     parts = [part for part in (task.entrypoint, task.command) if part]
     if not parts:
         raise RuntimeFailure("there is nothing to run; give the service a command")
-    if any(isinstance(part, str) for part in parts):
-        line = " ".join(part if isinstance(part, str) else shlex.join(part) for part in parts)
-        return "/bin/sh", "-c", line
+    match parts:
+        case [str(script), tuple(words)]:
+            # Not within the script, where a comment or a line break would undo their quotes.
+            return *_SHELL, f'{script.rstrip()} "$@"', _SHELL[0], *words
+        case [*_, str()]:
+            pieces = (part if isinstance(part, str) else shlex.join(part) for part in parts)
+            return *_SHELL, " ".join(pieces)
     return tuple(word for part in parts for word in part)
 
 

@@ -95,7 +95,9 @@ def _source(volume: Volume, app_volumes: Path, account: Account | None) -> Path:
         if not Path(volume.source).exists():
             raise RuntimeFailure(f"bind source {volume.source} does not exist on this host")
         return Path(volume.source)
-    source = app_volumes / check_name(volume.source)
+    for part in volume.source.split("."):  # an instance's own volume is NAME.INDEX
+        check_name(part)
+    source = app_volumes / volume.source
     make_passable(app_volumes)
     _make_private(source, account)
     return source

@@ -33,6 +33,30 @@ groups:
           summary: "Hosts that are degraded, unreachable or lost: {{ $value }}."
           action: Run `serviced-sched hosts`.
 
+      - alert: ServicedSchedBrakeOn
+        expr: max by (job) (serviced_sched_braked_hosts) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Hosts that vanished together, and whose instances are not replaced: {{ $value }}."
+          action: Run `serviced-sched brake`. Mend the network or, if they are really gone, run `brake release`.
+
+      - alert: ServicedSchedStoreRestored
+        expr: max by (job) (serviced_sched_store_restored) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The store has gone back in time, so nothing is placed or repaired.
+          action: Apply any definitions that it lost, then run `serviced-sched brake release`.
+
+      # An avoided host is tried again at least every 15 minutes, which must not end the alert.
+      - alert: ServicedSchedHostsAvoided
+        expr: max by (job) (max_over_time(serviced_sched_hosts{state="avoided"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Hosts on which instances fail that work elsewhere: {{ $value }}."
+          action: "`serviced-sched hosts` names them, and `events` gives the failures."
+
       - alert: ServicedSchedInstancesPending
         expr: max by (job) (serviced_sched_pending_age_seconds) > 900
         labels: {severity: warning}

@@ -16,6 +16,7 @@ from serviced_sched.agent.meters import PREFIX
 from serviced_sched.api.access import ThisAgent, require_monitor
 from serviced_sched.api.jobs import jobs_report
 from serviced_sched.api.views import INSTANCE_STATES, Json, Views
+from serviced_sched.model.brake import brakes
 from serviced_sched.model.job import JobState
 from serviced_sched.model.membership import Role
 from serviced_sched.model.service import RunState
@@ -26,7 +27,7 @@ router = APIRouter()
 
 MAX_POOLS = 20
 OTHER_POOLS = "(other)"  # not a valid name, so never a real pool's
-_HOST_STATES = ("ready", "cordoned", "draining", "degraded", "unreachable", "lost")
+_HOST_STATES = ("ready", "cordoned", "draining", "degraded", "avoided", "unreachable", "lost")
 _JOB_STATES = (*get_args(JobState), "stalled")
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -74,6 +75,9 @@ def of_cluster(snapshot: Snapshot, now: float) -> Iterator[Metric]:
 
     host_states = map(_host_state, hosts)
     yield _gauges("hosts", "Hosts by state.", "state", _tally(host_states, _HOST_STATES))
+    held = sum(len(brake.hosts) for brake in brakes(snapshot).values())
+    yield _gauge("braked_hosts", "Absent hosts whose instances the brake keeps in place.", held)
+    yield _gauge("store_restored", "1 while a restored store awaits release.", snapshot.restored)
     run_states = _tally((service.state for service in services), get_args(RunState))
     yield _gauges("services", "Services by state.", "state", run_states)
     states = _tally((row["state"] for row in rows), INSTANCE_STATES)

@@ -1,6 +1,15 @@
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
 from serviced_sched.api.metrics import MAX_POOLS, OTHER_POOLS, of_cluster
 from serviced_sched.formats.load import load_snapshot
+from tests.support.awkward import AWKWARD
 from tests.support.builders import G, cluster, host, service
+from tests.support.programs import program
 from tests.support.simulation import Simulation
 
 
@@ -78,3 +87,19 @@ def test_an_update_that_cannot_go_on_is_counted_as_stalled(tmp_path):
     found = samples(of_cluster(sim.snapshot(), sim.now))
     sim.database.close()
     assert (found["jobs", "stalled"], found["jobs", "running"]) == (1, 0)
+
+
+@pytest.mark.parametrize(("absent", "held"), [(0, 0), (1, 0), (3, 3)])
+def test_the_hosts_that_the_brake_holds_are_counted(absent, held):
+    hosts = [host(f"h{n}", unreachable_since=0.0 if n < absent else None) for n in range(5)]
+    assert samples(of_cluster(cluster(hosts, []), 1000))["braked_hosts",] == held
+
+
+def test_a_pool_that_a_worker_names_cannot_forge_a_series():
+    pool = AWKWARD + '"} 1\nserviced_sched_leader 1\n#'
+    families = list(of_cluster(cluster([host("a", pool=pool)], []), 0))
+    text = generate_latest(SimpleNamespace(collect=lambda: families))
+    subprocess.run([program("promtool"), "check", "metrics"], input=text, check=True)
+    read = samples(text_string_to_metric_families(text.decode()))
+    assert read == samples(families)
+    assert read["memory_capacity_bytes", pool] == 8 * G

@@ -1,5 +1,6 @@
 """Commands that ask what the cluster could survive, and what more it could take."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -86,7 +87,7 @@ def _print_check(report: Mapping[str, Any]) -> None:
     say()
     say(
         f"Not {'' if stuck else 'shown to be '}redundant: {summary} of {report['losses']} checked. "
-        f"`plan --without {first}` shows one loss in full."
+        f"`plan --without {shlex.quote(first)}` shows one loss in full."
     )
 
 

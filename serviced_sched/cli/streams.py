@@ -13,7 +13,7 @@ import typer
 
 from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.options import Format, Instances, Output, Server, TokenFile, split_instance
-from serviced_sched.cli.output import print_json, printable, say, tell
+from serviced_sched.cli.output import print_json, say, tell
 from serviced_sched.cli.tables import Row, instance_name, service_name
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unreachable
 
@@ -121,16 +121,14 @@ def _as_json(row: Row, line: bytes) -> Row:
 
 def _print_line(row: Row, line: bytes, output: Format, labelled: bool) -> None:
     """A file or a pipe gets the very bytes. A terminal gets none that it would obey."""
+    label = f"{instance_name(row)} | " * labelled
     if output is Format.json:
-        line = json.dumps(_as_json(row, line)).encode()
+        say(json.dumps(_as_json(row, line)))
+    elif sys.stdout.isatty():
+        say(label + line.removesuffix(b"\r").decode(errors="backslashreplace").expandtabs())
     else:
-        if sys.stdout.isatty():
-            text = line.removesuffix(b"\r").decode(errors="backslashreplace")
-            line = printable(text.expandtabs()).encode()
-        if labelled:
-            line = f"{instance_name(row)} | ".encode() + line
-    sys.stdout.buffer.write(line + b"\n")
-    sys.stdout.buffer.flush()
+        sys.stdout.buffer.write(label.encode() + line + b"\n")
+        sys.stdout.buffer.flush()
 
 
 def events(

@@ -77,7 +77,11 @@ class Machine:
     def run(self, *arguments, status=0, stdin="", **env):
         """Runs a command in this process, which is quick. A variable set to None is unset."""
         out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
-        ended = 0
+        ended = self.run_into(out, err, *arguments, stdin=stdin, **env)
+        return _checked(status, ended, out.buffer.getvalue(), err.buffer.getvalue())
+
+    def run_into(self, out, err, *arguments, stdin="", **env):
+        """Likewise, with these as its streams. Returns the exit status."""
         with (
             chdir(self.folder),
             mock.patch.dict(os.environ, self._env(env), clear=True),
@@ -89,8 +93,8 @@ class Machine:
             try:
                 main()
             except SystemExit as exit:
-                ended = exit.code
-        return _checked(status, ended, out.buffer.getvalue(), err.buffer.getvalue())
+                return exit.code
+        return 0
 
     def json(self, *arguments, **options):
         return self.run(*arguments, "-o", "json", **options).json

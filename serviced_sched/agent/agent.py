@@ -10,6 +10,7 @@ from serviced_sched.agent.data_dir import DataDir
 from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.leader import Leader
+from serviced_sched.agent.lease import Lease
 from serviced_sched.agent.load_meter import LoadMeter
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.settings import Settings
@@ -173,12 +174,13 @@ class Agent:
                 self._runtimes,
                 self._executor,
                 self._work.wake,
+                Lease(self._around.steady, self.settings.session_timeout),
                 LoadMeter(self._around.cpu_seconds, self._around.steady).revised,
                 self.keyring,
             )
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins
-            self._link.doubt_published()
+            self._link.doubt()
         was_registered = self.worker.registered
         self.worker.step(self._around.clock(), in_cluster=joined)
         if self.worker.registered and not was_registered:

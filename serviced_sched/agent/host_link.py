@@ -1,13 +1,18 @@
 """A worker's side of the store: its own document in, its own records out."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 
-from serviced_sched.model.assignment import Assignments
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import UNKNOWN_REVISION, Assignments, Copy
 from serviced_sched.model.host import Host
+from serviced_sched.model.membership import Cluster
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.task import Task
+from serviced_sched.runtime.interface import CopyRef
 from serviced_sched.store import layout
 from serviced_sched.store.intents import version_after
 from serviced_sched.store.interface import Put, Record, Store
@@ -19,64 +24,133 @@ class HostLink:
     def __init__(self, store: Store, cluster: str, host: str, wake: Callable[[], None]) -> None:
         self.document = Assignments()  # the last one worth obeying
         self.tasks: dict[str, Task] = {}
-        self.is_offered_the_past = False
-        self._store, self._cluster = store, cluster
+        self.is_signed_in = False  # nothing has interrupted it since `sign_in`
+        self.is_ahead = False  # of the store, so that its document stands until it is adopted
+        self._store, self._cluster, self._host = store, cluster, host
         self._host_key = layout.key(layout.HOSTS, host)
         self._status_key = layout.key(layout.STATUS, host)
         self._feed = store.feed(wake, keys=(layout.key(layout.ASSIGNMENTS, host),))
-        self._offered: Assignments | None = None
+        self._offered: Assignments | None = Assignments()  # None while it is unfit to read
         self._published: dict[str, Record] | None = None
+        self._went_back = False
+        self._pulse = 0  # the highest that it has stored or seen stored
+        self.reported = HostReport()  # the last that is known to be stored
 
-    def last_report(self) -> HostReport:
+    def recall(self) -> HostReport:
         """What this host said before its agent restarted."""
-        record = self._store.read([self._status_key]).get(self._status_key)
-        try:
-            return layout.decode(record.data, HostReport) if record else HostReport()
-        except layout.CorruptRecord:
-            return HostReport()
+        self.reported = self._stored_report(self._store.read([self._status_key])) or HostReport()
+        return self.reported
 
     def secret(self, name: str) -> SealedSecret | None:
         """As it is now. Any thread may ask."""
         key = layout.key(layout.SECRETS, name)
         return layout.fetch(self._store, key, SealedSecret, f"run `secret set {name}`")
 
-    def receive(self) -> None:
+    def sign_in(self, host: Host) -> None:
+        """Write, then read: a leader that gives this host up either fails, or is heard of."""
+        self.doubt()
+        self.publish(host, self.reported, even_unchanged=True)
+        self.receive(fresh=True)
+        self.is_signed_in = True
+
+    def doubt(self) -> None:
+        """Anything may have happened to the store, so its records are to be read again."""
+        self.is_signed_in, self._published = False, None
+
+    def receive(self, *, fresh: bool = False) -> None:
         """A document that is missing, unreadable, older or another cluster's changes nothing."""
-        for key, record in self._feed.poll().items():
-            try:
-                offered = layout.decode(record.data, Assignments) if record else None
-            except layout.CorruptRecord as error:
-                log.error("ignoring the record %s: %s", key, error)
-                continue
-            if offered and offered.cluster == self._cluster:
-                self.is_offered_the_past = offered.generation < self.document.generation
-                if self.is_offered_the_past:
-                    log.error("ignoring %s: it is older than the one in force", key)
-                else:
-                    self._offered = offered
-        if self._offered:
-            self.tasks = self._tasks_of(self._offered)
-            self.document, self._offered = self._offered, None
+        with self._talking():
+            for key, record in self._feed.poll(fresh=fresh).items():
+                self._offered = self._own_document(key, record)
+            offered, own = self._offered, self.document
+            if offered is None:
+                return
+            went_back, self._went_back = self._went_back, False
+            if offered == own:
+                self.is_ahead = False
+            elif self.is_ahead and offered.adopted == own.generation:
+                self._obey(offered)
+            elif self.is_ahead or (own.generation and (went_back or _forks_from(offered, own))):
+                self._get_ahead(own)
+            else:
+                self._obey(offered)
 
-    def publish(self, host: Host, report: HostReport) -> None:
+    def take_in_strays(self, seen: Collection[CopyRef], *, is_all: bool) -> None:
+        """Copies whose serials the document never issued show that it is from an earlier time."""
+        own = self.document
+        strays = sorted(ref for ref in seen if ref.serial >= own.next_serial)
+        if not (strays and self.is_signed_in and self._offered is not None):
+            return
+        serials = {ref.serial for ref in seen}
+        copies = [c for c in own.copies if c.serial in serials or c.is_dormant or not is_all]
+        copies += (Copy(r.service, r.slot, self._host, r.serial, UNKNOWN_REVISION) for r in strays)
+        counts = {"generation": own.generation + 1, "next_serial": max(serials) + 1}
+        self._get_ahead(replace(own, copies=tuple(copies), **counts))
+
+    def is_orphaned(self) -> bool:
+        """Whether the store answers, but no longer holds this cluster."""
+        record = self._store.read([layout.CLUSTER]).get(layout.CLUSTER)
+        with suppress(layout.CorruptRecord):
+            return not record or layout.decode(record.data, Cluster).id != self._cluster
+        return False
+
+    def publish(self, host: Host, report: HostReport, *, even_unchanged: bool = False) -> None:
         """Write whichever has changed."""
-        wanted = {self._host_key: layout.encode(host), self._status_key: layout.encode(report)}
-        # Forgotten while a write is in doubt, so that the next call rereads.
-        published, self._published = self._published, None
-        if published is None:
-            published = self._store.read(wanted)
-        puts = [
-            Put(key, data, published[key].version if key in published else None)
-            for key, data in wanted.items()
-            if key not in published or published[key].data != data
-        ]
-        if puts:
-            self._store.commit(puts)
+        with self._talking():
+            published = self._reread() if self._published is None else self._published
+            ahead = self.document if self.is_ahead else None
+            report = replace(report, pulse=self._pulse, ahead=ahead)
+            if even_unchanged or report != self.reported or self._status_key not in published:
+                report = replace(report, pulse=self._pulse + 1)
+            wanted = {self._host_key: layout.encode(host), self._status_key: layout.encode(report)}
+            puts = [
+                Put(key, data, published[key].version if key in published else None)
+                for key, data in wanted.items()
+                if key not in published or published[key].data != data
+            ]
+            if puts:
+                self._store.commit(puts)
         self._published = published | {p.key: Record(p.data, version_after(p)) for p in puts}
+        self.reported, self._pulse = report, report.pulse
 
-    def doubt_published(self) -> None:
-        """The store may have been restored from a backup, so the next `publish` rereads it."""
-        self._published = None
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.doubt()
+            raise
+
+    def _reread(self) -> dict[str, Record]:
+        records = self._store.read([self._host_key, self._status_key])
+        if stored := self._stored_report(records):
+            self._went_back |= stored.pulse < self._pulse
+            self._pulse = max(self._pulse, stored.pulse)
+        return records
+
+    def _stored_report(self, records: dict[str, Record]) -> HostReport | None:
+        with suppress(KeyError, layout.CorruptRecord):
+            return layout.decode(records[self._status_key].data, HostReport)
+        return None
+
+    def _own_document(self, key: str, record: Record | None) -> Assignments | None:
+        if not record:
+            return Assignments()
+        try:
+            document = layout.decode(record.data, Assignments)
+        except layout.CorruptRecord as error:
+            log.error("ignoring the record %s: %s", key, error)
+            return None
+        return document if document.cluster == self._cluster else None
+
+    def _obey(self, document: Assignments) -> None:
+        self.tasks = self._tasks_of(document)
+        self.document, self.is_ahead = document, False
+
+    def _get_ahead(self, document: Assignments) -> None:
+        if not self.is_ahead:
+            log.warning("the store has gone back in time; keeping what runs, for it to adopt")
+        self.document, self.is_ahead = document, True
 
     def _tasks_of(self, document: Assignments) -> dict[str, Task]:
         wanted = {copy.revision for copy in document.copies}
@@ -88,3 +162,9 @@ class HostLink:
             except layout.CorruptRecord as error:
                 log.error("ignoring the record %s: %s", key, error)
         return tasks
+
+
+def _forks_from(offered: Assignments, own: Assignments) -> bool:
+    """It is no later than the one in force, or adopts an offer that this worker did not make."""
+    is_earlier = offered.generation <= own.generation or offered.next_serial < own.next_serial
+    return is_earlier or offered.adopted != own.adopted

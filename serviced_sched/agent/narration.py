@@ -1,15 +1,17 @@
 """What the leader does and sees, as events."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 
 from serviced_sched.model.action import VISIBLE_ACTIONS
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import Assignments, Suspicion
+from serviced_sched.model.brake import Brake
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import QUEUED, JobStatus
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
 from serviced_sched.planning.planner import Plan
 
 _MAX_LISTED = 10  # more actions of a kind on one service become one event
@@ -33,6 +35,31 @@ def of_plan(plan: Plan, now: float) -> Iterator[Event]:
                 for waiver in action.waivers
             )
     yield from (Event(now, "removed", "it is forgotten", host=host) for host in plan.forgotten)
+
+
+def of_suspicions(before: Mapping[str, Suspicion], plan: Plan, now: float) -> Iterator[Event]:
+    for host, document in plan.documents.items():
+        old, new = before.get(host, Suspicion()), document.suspicion or Suspicion()
+        if new.until and not old.until:
+            why = f"for {new.until - now:.0f} s: what would not start there runs elsewhere"
+            yield Event(now, "avoided", why, new.service, host=host)
+        elif old.until and not new.until:
+            yield Event(now, "retried", "it may be given work again", host=host)
+
+
+def of_brakes(before: Collection[str], after: Mapping[str, Brake], now: float) -> Iterator[Event]:
+    for pool, brake in after.items():
+        if pool not in before:
+            yield Event(now, "brake", f"on: {brake.reason}")
+    yield from (Event(now, "brake", f"off for pool {pool}") for pool in before if pool not in after)
+
+
+def of_adoptions(documents: Mapping[str, Assignments], now: float) -> Iterator[Event]:
+    for host, document in documents.items():
+        kept = counted(len(document.copies), "instance")
+        yield Event(
+            now, "brake", f"on: the store is behind this host, which keeps its {kept}", host=host
+        )
 
 
 def of_jobs(

@@ -10,18 +10,22 @@ from serviced_sched.model.task import HealthCheck
 from serviced_sched.model.value import Value
 from serviced_sched.runtime.interface import Observed
 
-Chore = Literal["prepare", "start", "pause", "resume", "remove"]
+Chore = Literal[
+    "prepare", "start", "pause", "resume", "remove", "fence"
+]  # to fence is to remove at once
 
 FIRST_BACKOFF = 1.0
 MAX_BACKOFF = 300.0
 BACKOFF_RESET = 60.0  # a run this long wipes the slate
 STEADY = 1.0  # with no health check, a run this long counts as ready
 EAGER_PROBE_INTERVAL = 0.5
+_MAX_SKEW = 60.0  # a start that is further ahead shows that the clock was set back
 _MAX_MESSAGE_LENGTH = 240
 _PHASE_DURING: dict[Chore, Phase] = {
     "prepare": "pulling",
     "start": "starting",
     "remove": "stopping",
+    "fence": "stopping",
 }
 
 
@@ -43,7 +47,9 @@ def dated(progress: Progress, now: float) -> Progress:
     report = progress.report
     if report.ready == (report.ready_at is not None):
         return progress
-    return progress.with_report(ready_at=now if report.ready else None)
+    if report.ready:
+        return progress.with_report(ready_at=now, false_starts=0)
+    return progress.with_report(ready_at=None)
 
 
 def backoff(failures: int) -> float:
@@ -79,6 +85,7 @@ def _run_seen(
             started_at=seen.started_at,
             restarts=report.restarts + (report.started_at is not None),
             health="none",
+            ready=False,
             next_try=None,
             message="",
         )
@@ -100,7 +107,8 @@ def _run_seen(
     if seen.state == "paused":
         return progress.with_report(phase="paused", ready=False)
     health: Health = report.health if report.health != "none" or not check else "starting"
-    ready = health == "healthy" if check else now - started_at >= STEADY
+    is_steady = report.ready or not -_MAX_SKEW < now - started_at < STEADY
+    ready = health == "healthy" if check else is_steady
     return progress.with_report(phase="running", health=health, ready=ready)
 
 
@@ -116,6 +124,7 @@ def _backing_off(progress: Progress, phase: Phase, message: str, now: float) -> 
         message=message,
         ready=False,
         failures=failures,
+        false_starts=progress.report.false_starts + (not progress.report.ready),
         next_try=now + backoff(failures),
     )
 
@@ -124,7 +133,7 @@ def next_chore(progress: Progress, copy: Copy, seen: Observed | None, now: float
     state = seen.state if seen else None
     if copy.goal == "stop":
         return "remove" if seen else None
-    if progress.report.next_try is not None and now < progress.report.next_try:
+    if _is_ahead(progress.report.next_try or 0, now, MAX_BACKOFF):
         return None
     if copy.goal == "pause":
         return "pause" if state == "running" else None
@@ -133,6 +142,11 @@ def next_chore(progress: Progress, copy: Copy, seen: Observed | None, now: float
     if copy.is_dormant or state == "running":
         return None
     return "resume" if state == "paused" else "start"
+
+
+def _is_ahead(time: float, now: float, at_most: float) -> bool:
+    """One that is further ahead than it can have been set shows that the clock was set back."""
+    return now < time <= now + at_most
 
 
 def chore_begun(progress: Progress, chore: Chore) -> Progress:
@@ -151,8 +165,9 @@ def chore_ended(progress: Progress, chore: Chore, error: str | None, now: float)
     return progress.with_report(phase="starting", next_try=None, message="")
 
 
-def probe_is_due(progress: Progress, now: float) -> bool:
-    return progress.report.phase == "running" and now >= progress.next_probe
+def probe_is_due(progress: Progress, check: HealthCheck, now: float) -> bool:
+    is_early = _is_ahead(progress.next_probe, now, check.interval)
+    return progress.report.phase == "running" and not is_early
 
 
 def probed(progress: Progress, check: HealthCheck, error: str | None, now: float) -> Progress:

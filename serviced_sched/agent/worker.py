@@ -15,19 +15,18 @@ from serviced_sched.agent.copy_secrets import CopySecrets
 from serviced_sched.agent.copy_task import task_of
 from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.keyring import Keyring
+from serviced_sched.agent.lease import Lease
 from serviced_sched.agent.probes import probe
 from serviced_sched.agent.supervision import Chore, Progress
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.placeholders import for_instance
-from serviced_sched.model.report import CopyReport, HostReport
+from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, RuntimeFailure
 from serviced_sched.store.interface import Conflict, StoreUnavailable
 
 log = logging.getLogger(__name__)
-
-_STORE_WENT_BACK = "the store's assignments are older than those in force; restart this agent"
 
 
 class Worker:
@@ -38,18 +37,20 @@ class Worker:
         runtimes: Mapping[str, Runtime],
         executor: Executor,
         wake: Callable[[], None],
+        lease: Lease,
         revised_load: Callable[[float], float] = lambda reported: reported,
         keyring: Keyring | None = None,
     ) -> None:
         self.registered = False
+        self._lease, self._wake = lease, wake
         self.secrets = CopySecrets(keyring or Keyring((), host.name), link.secret)
         self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
         self._chores: Chores[Chore] = Chores(executor, wake)
         self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
         self._probed_run: dict[CopyRef, float | None] = {}
         self._progress: dict[CopyRef, Progress] = {}
-        last = link.last_report()
-        self._inherited, self._load, self._revised_load = last.copies, last.load, revised_load
+        last = link.recall()
+        self._inherited, self._load, self._revised_load = dict(last.copies), last.load, revised_load
         self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
         self._probes_are_behind = False
         self._faults: dict[str, str] = {}
@@ -65,26 +66,27 @@ class Worker:
 
     def step(self, now: float, *, in_cluster: bool = True) -> None:
         """Without the store it goes on by its last document, restarting what crashes."""
-        if in_cluster:
-            with suppress(StoreUnavailable):
-                self._link.receive()
-        copies = {_ref(copy): copy for copy in self._link.document.copies}
+        # In this order, so that what is seen is never older than a chore that has ended.
+        self._collect(self._copies(), now)
+        self._observe()
+        host = replace(self._host, faults=self._faults)
+        with suppress(StoreUnavailable, Conflict):
+            self._keep_contact(host, in_cluster)
+        self._link.take_in_strays(self._seen, is_all=not self._faults)
+        copies = self._copies()
         self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
         self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
-        # In this order, so that what is seen is never older than a chore that has ended.
-        self._collect(copies, now)
-        self._observe()
         leftovers = self._remove_leftovers(copies, now)
-        reports = {ref.serial: self._tend(ref, c, leftovers, now) for ref, c in copies.items()}
+        reports = {}
+        for ref, copy in copies.items():
+            report = self._tend(ref, copy, leftovers, now)
+            promise = self._lease.promise(copy, self._link.tasks.get(copy.revision))
+            reports[ref.serial] = replace(report, lease=promise)
         self._begin_probes(copies, now)
-        faults = self._faults
-        if self._link.is_offered_the_past:
-            faults = dict.fromkeys(self._runtimes, _STORE_WENT_BACK) | faults
         self._load = self._revised_load(self._load)
-        if in_cluster:
+        if in_cluster and self._link.is_signed_in:
             with suppress(StoreUnavailable, Conflict):
-                report = HostReport(reports, self._load)
-                self._link.publish(replace(self._host, faults=faults), report)
+                self._publish(host, HostReport(reports, self._load))
                 self.registered = True
 
     def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
@@ -93,7 +95,7 @@ class Worker:
 
     def stop_all(self) -> None:
         """Remove every copy but leave the assignments, so that the next agent starts them again."""
-        self._chores.wait_for("start", "pause", "resume", "remove")
+        self._chores.wait_for("start", "pause", "resume", "remove", "fence")
         self._observe()
         removals = [self._executor.submit(rt.remove, ref) for ref, (rt, _) in self._seen.items()]
         for removal in removals:
@@ -102,6 +104,35 @@ class Worker:
         with suppress(StoreUnavailable, Conflict):
             self._link.publish(self._host, HostReport())
 
+    def _copies(self) -> dict[CopyRef, Copy]:
+        return {_ref(copy): copy for copy in self._link.document.copies}
+
+    def _keep_contact(self, host: Host, in_cluster: bool) -> None:
+        link, lease, sent = self._link, self._lease, self._lease.steady()
+        terms = [(self._term(c), link.tasks.get(c.revision)) for c in link.document.copies]
+        is_due = any(lease.is_due(*each) for each in terms if each[0])
+        if not in_cluster:
+            link.doubt()
+            # No leader can be replacing anything, and one after a restore counts from then.
+            if is_due and link.is_orphaned():
+                lease.renew(sent)
+        elif is_due or not link.is_signed_in:
+            link.sign_in(host)
+            lease.renew(sent)
+        else:
+            link.receive()
+
+    def _publish(self, host: Host, report: HostReport) -> None:
+        link, before = self._link, self._link.reported
+        link.publish(host, report)
+        if any(own.lease != _promised(before, serial) for serial, own in report.copies.items()):
+            self._wake()  # a copy may have waited for this
+
+    def _term(self, copy: Copy) -> float:
+        """The shortest promise that the leader may have seen; 0 if there is none."""
+        wanted = self._lease.promise(copy, self._link.tasks.get(copy.revision))
+        return min(filter(None, (wanted, _promised(self._link.reported, copy.serial))), default=0)
+
     def _adopt(self, ref: CopyRef) -> Progress:
         return Progress(self._inherited.pop(ref.serial, CopyReport()))
 
@@ -109,7 +140,7 @@ class Worker:
         for ref, chore, error in self._chores.ended():
             if error:
                 log.warning("%s/%d: could not %s: %s", ref.service, ref.slot, chore, error)
-                if chore == "remove":
+                if chore in ("remove", "fence"):
                     self._failed_removals[ref] = now + supervision.FIRST_BACKOFF
             if ref in copies:
                 self._progress[ref] = supervision.chore_ended(
@@ -154,7 +185,8 @@ class Worker:
             runtime = self._runtimes.get(task.runtime or "")
         if not seen and (fault := self._fault_hiding(task, progress)):
             return progress.with_report(phase="unknown", ready=False, message=fault).report
-        if copy.goal != "stop" and not (task and runtime):
+        is_up = seen is not None and seen.state in ("running", "paused")
+        if copy.goal != "stop" and not (task and runtime) and not is_up:
             lack = f"offer the {task.runtime} runtime" if task else "have its definition"
             return CopyReport(phase="failed", message=f"{copy.host} does not {lack}")
         doing = self._chores.doing(ref)
@@ -164,6 +196,12 @@ class Worker:
         check = task.healthcheck if task else None
         progress = supervision.observed(progress, copy.goal, check, seen, now)
         chore = supervision.next_chore(progress, copy, seen, now)
+        if (term := self._term(copy)) and self._lease.has_lapsed(term, task):
+            if is_up:
+                log.warning("%s/%d: stopping it, as the store is out of reach", *ref[:2])
+            chore = "fence" if is_up else "remove" if chore == "remove" else None
+        if chore == "start" and copy.lease and not _promised(self._link.reported, copy.serial):
+            chore = None
         # A leftover of the same slot may still be writing to the same volume.
         waits = ref in self._failed_removals or (chore == "start" and ref[:2] in leftovers)
         if chore and runtime and not waits:
@@ -180,7 +218,7 @@ class Worker:
     ) -> Callable[[], None]:
         ref = _ref(copy)
         if chore not in ("prepare", "start"):
-            return partial(getattr(runtime, chore), ref)
+            return partial(getattr(runtime, "remove" if chore == "fence" else chore), ref)
         assert task
         if chore == "prepare":
             return partial(runtime.prepare, task)
@@ -193,8 +231,9 @@ class Worker:
         self._probes_are_behind = False
         for ref, progress in sorted(self._progress.items(), key=lambda item: item[1].next_probe):
             task = self._link.tasks.get(copies[ref].revision)
-            due = ref in self._seen and supervision.probe_is_due(progress, now)
-            if not (due and task and task.healthcheck) or self._probes.doing(ref):
+            if not (task and task.healthcheck and ref in self._seen) or self._probes.doing(ref):
+                continue
+            if not supervision.probe_is_due(progress, task.healthcheck, now):
                 continue
             check = for_instance(task, ref.slot).healthcheck or task.healthcheck
             runtime, _ = self._seen[ref]
@@ -211,6 +250,10 @@ class Worker:
         if task.runtime not in self._runtimes and progress.report.container:
             return f"restart the agent on {self._host.name} with --runtime {task.runtime}"
         return self._faults.get(task.runtime or "")
+
+
+def _promised(report: HostReport, serial: int) -> float:
+    return report.copies.get(serial, NOT_REPORTED).lease
 
 
 def _ref(copy: Copy) -> CopyRef:

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from serviced_sched.api import maintenance, permissions, versions
+from serviced_sched.api import brake, maintenance, permissions, versions
 from serviced_sched.api.access import ThisAgent, allow
 from serviced_sched.api.routing import (
     Body,
@@ -11,7 +11,7 @@ from serviced_sched.api.routing import (
     TheService,
     operator_router,
 )
-from serviced_sched.api.views import Json
+from serviced_sched.api.views import Json, brake_report
 from serviced_sched.model.secret import absent_secrets
 from serviced_sched.model.service import Service
 from serviced_sched.planning import intents
@@ -29,6 +29,10 @@ class DrainRequest(Rehearsable, Queued):
 
 class RemoveHostRequest(Rehearsable):
     force: bool = Field(False, description="Give up its instances and its data")
+
+
+class ReleaseRequest(Rehearsable):
+    pool: str | None = Field(None, description="By default every pool, and a restored store")
 
 
 class RescheduleRequest(Rehearsable, Queued):
@@ -66,6 +70,27 @@ def drain(operations: TheOperations, host: str, body: DrainRequest) -> Json:
 def remove_host(operations: TheOperations, host: str, body: RemoveHostRequest) -> Json:
     """Forget a host whose agent has stopped."""
     return maintenance.remove_host(operations, host, body.force, body.dry_run)
+
+
+@router.post("/hosts/{host}/dead")
+@allow("operator", dry_runs=True)
+def declare_dead(operations: TheOperations, host: str, body: Rehearsable) -> Json:
+    """Vouch that an unreachable host runs nothing, so that all its instances are replaced."""
+    return brake.declare_dead(operations, host, body.dry_run)
+
+
+@router.get("/brake")
+@allow("viewer", per_app=True)
+def brakes(agent: ThisAgent) -> list[Json]:
+    """Each reason for which rescheduling is held."""
+    return brake_report(agent.mirror.fresh_snapshot())
+
+
+@router.post("/brake/release")
+@allow("operator", dry_runs=True)
+def release_brake(operations: TheOperations, body: ReleaseRequest) -> Json:
+    """Let scheduling go on."""
+    return brake.release(operations, body.pool, body.dry_run)
 
 
 @router.post("/services/{service}/reschedule")

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import get_args
 
 from serviced_sched.model.access import ADMIN, Token, TokenRole, privileges_of
+from serviced_sched.model.brake import Verdicts
 from serviced_sched.model.definitions import Definitions, kind_of
 from serviced_sched.model.errors import Denied, Forbidden
 from serviced_sched.model.host import Cordon, Pool
@@ -113,7 +114,7 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
             _check_job(token, snapshot, record)
         case SealedSecret() | Schedule():
             check_app(token, record.app)
-        case Cordon(removed=False) | Proposal():
+        case Cordon(removed=False) | Proposal() | Verdicts():
             check_app(token, None)
         case Pool() if record == snapshot.pool(record.name):
             pass  # it only spells out the defaults
@@ -132,7 +133,7 @@ def _check_deletion(token: Token, snapshot: Snapshot, key: str) -> None:
         check_app(token, split_key(name)[0])
     elif folder == layout.SCHEDULES and name in snapshot.schedules:
         check_app(token, snapshot.schedules[name].app)
-    elif folder == layout.CORDONS:
+    elif folder == layout.CORDONS or key == layout.RESTORED:
         check_app(token, None)
     else:
         check_role(token, "admin", f"removing {key}")

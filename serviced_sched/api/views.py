@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterator
 from typing import Any, get_args
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.brake import brakes
 from serviced_sched.model.devices import WHOLE, claimed_devices
+from serviced_sched.model.host import Host
 from serviced_sched.model.job import Move
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport, Phase
@@ -20,6 +22,8 @@ from serviced_sched.planning.working import WorkingState
 Json = dict[str, Any]
 
 _UNPLACED = "not placed yet"
+_RESTORED = "the store has gone back in time, so nothing is started, stopped or moved"
+_BRAKED = f"waiting for `brake release`: {_RESTORED}"
 _STATE_OF_PHASE = {"assigned": "starting", "stopped": "stopping"}
 INSTANCE_STATES = (
     "pending",
@@ -36,6 +40,16 @@ def slot(key: str, index: int | None) -> Json:
 
 def move_row(move: Move) -> Json:
     return slot(move.service, move.index) | {"from": move.source, "to": move.target or None}
+
+
+def brake_report(snapshot: Snapshot) -> list[Json]:
+    """Empty while it is off."""
+    rows: list[Json] = [
+        {"cause": "vanished", "pool": pool, "hosts": brake.hosts, "reason": brake.reason}
+        for pool, brake in brakes(snapshot).items()
+    ]
+    restored: Json = {"cause": "restored", "pool": None, "hosts": [], "reason": _RESTORED}
+    return [restored] * snapshot.restored + rows
 
 
 class Views:
@@ -60,6 +74,7 @@ class Views:
 
     def hosts(self) -> list[Json]:
         table, states = self.state.ledger.table, self._host_states()
+        braked = {name for brake in brakes(self._snapshot).values() for name in brake.hosts}
         return [
             {
                 "name": host.name,
@@ -67,6 +82,9 @@ class Views:
                 "cordoned": host.cordon is not None,
                 "lost": host.name in self.state.lost,
                 "unreachable_since": host.unreachable_since,
+                "braked": host.name in braked,
+                "declared_dead": host.ruling == "dead",
+                "avoided_until": self._snapshot.avoided_until(host.name),
                 "pool": host.pool,
                 "labels": table.labels[row],
                 "burst": host.burst,
@@ -89,6 +107,7 @@ class Views:
     def counts(self, apps: Collection[str] = ()) -> Json:
         services = [service for service in self.select() if not apps or service.app in apps]
         return {
+            "brake": brake_report(self._snapshot),
             "hosts": dict(Counter(self._host_states().values())),
             "services": dict(Counter(service.state for service in services)),
             "instances": dict(Counter(row["state"] for row in self.instances(services))),
@@ -118,10 +137,13 @@ class Views:
 
     def _host_states(self) -> dict[str, str]:
         draining = {job.host for job in self.state.jobs.open() if job.kind == "drain"}
-        return {
-            name: "draining" if host.state == "cordoned" and name in draining else host.state
-            for name, host in self._snapshot.hosts.items()
-        }
+
+        def state(host: Host) -> str:
+            if host.state == "ready" and self._snapshot.avoided_until(host.name):
+                return "avoided"
+            return "draining" if host.state == "cordoned" and host.name in draining else host.state
+
+        return {name: state(host) for name, host in self._snapshot.hosts.items()}
 
     def _devices(self, row: int) -> list[Json]:
         found = []
@@ -146,11 +168,11 @@ class Views:
         rows = []
         superseded = set()
         for vacancy in vacancies:
-            if vacancy.lost and (vacancy.host or service.host):
+            if vacancy.lost and (vacancy.host or service.host or vacancy.behind):
                 continue  # it can only wait for that host, so it is shown there
             superseded.add(vacancy.lost)
             row = slot(service.key, vacancy.slot) | _details(NOT_REPORTED, "")
-            reason = reasons.get(vacancy.slot, _UNPLACED)
+            reason = _BRAKED if self._snapshot.restored else reasons.get(vacancy.slot, _UNPLACED)
             rows.append(row | {"host": None, "state": "pending", "reason": reason})
         for copy in self.state.ledger.copies_of(service.key):
             if copy not in superseded and (standbys or copy.goal != "standby"):

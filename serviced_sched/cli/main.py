@@ -13,6 +13,7 @@ from serviced_sched.cli import (
     agent,
     backup,
     balancing,
+    brake,
     completion,
     config,
     definitions,
@@ -67,7 +68,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         lifecycle.remove,
         *versions.COMMANDS,
     ),
-    "Move work": (*maintenance.COMMANDS, *balancing.COMMANDS),
+    "Move work": (*maintenance.COMMANDS, brake.declare_dead, *balancing.COMMANDS),
     "Look": (
         reports.ps,
         explain.explain,
@@ -84,7 +85,8 @@ for panel, commands in _PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 app.add_typer(config.GROUP, rich_help_panel="Run a cluster")
-app.add_typer(jobs.GROUP, rich_help_panel="Move work")
+for moving in (jobs, brake):
+    app.add_typer(moving.GROUP, rich_help_panel="Move work")
 for shared in (tokens, grants, secrets, schedules):
     app.add_typer(shared.GROUP, rich_help_panel="Share a cluster")
 

@@ -119,8 +119,7 @@ def remove_host(
     report = source.remove_host(host, force=force, dry_run=dry_run)
 
     def describe(report: Row) -> None:
-        if report["actions"] or report["pending"]:
-            tables.print_plan({"changes": [], "blocked": [], **report})
+        tables.print_outcome(report)
         say(f"{host}: {'would be removed' if dry_run or cluster else 'removed'}")
 
     show(report, output, describe)

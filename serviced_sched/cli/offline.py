@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from serviced_sched.api import (
     balancing,
+    brake,
     filters,
     grants,
     jobs,
@@ -22,7 +23,7 @@ from serviced_sched.api import (
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
-from serviced_sched.api.views import Views
+from serviced_sched.api.views import Views, brake_report
 from serviced_sched.cli.output import warn_of
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
@@ -123,6 +124,9 @@ class SnapshotFile:
     def grants(self) -> Any:
         return self._ask(lambda at, _: grants.grants_report(at))
 
+    def brake(self) -> Any:
+        return brake_report(self._snapshot)
+
     def score(self) -> Any:
         return self._ask(lambda at, _: balancing.score_report(at))
 
@@ -153,6 +157,12 @@ class SnapshotFile:
 
     def remove_host(self, host: str, *, force: bool, **_: object) -> Any:
         return self._ask(lambda at, now: maintenance.removal_report(at, host, now, force))
+
+    def release_brake(self, *, pool: str | None, **_: object) -> Any:
+        return self._ask(lambda at, now: brake.release_report(at, now, pool))
+
+    def declare_dead(self, host: str, **_: object) -> Any:
+        return self._ask(lambda at, now: brake.death_report(at, host, now))
 
     def _ask(self, report: Callable[[Snapshot, float], T]) -> T:
         with redirect_stdout(sys.stderr):

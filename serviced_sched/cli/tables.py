@@ -160,6 +160,11 @@ def _host_detail(row: Row) -> str:
     parts = ["cordoned"] if row.get("cordoned") and row["state"] in _DOWN else []
     if row["state"] != "unreachable":
         parts += [*row["faults"].values(), *["burst host"] * row["burst"]]
+        parts += ["instances fail to start there"] * bool(row.get("avoided_until"))
+    elif row.get("declared_dead"):
+        parts.append("declared dead")
+    elif row.get("braked"):
+        parts.append("keeps its instances until it returns, or until `brake release`")
     elif row["lost"]:
         parts.append("lost: its grace has ended")
     else:
@@ -180,6 +185,7 @@ def print_status(status: Row, services: Sequence[Row]) -> None:
         "Cluster": status.get("cluster"),
         "Store": status["store"],
         "Leader": status["leader"] or "none",
+        "Brake": "; ".join(f"on: {row['reason']}" for row in status.get("brake", ())),
         "Agents": ", ".join(counted(number, role) for role, number in sorted(roles.items())),
         "Hosts": tally(status["hosts"]),
         "Services": tally(status["services"]),
@@ -224,6 +230,12 @@ def print_plan(plan: Row) -> None:
     summary = [f"{number} to {kind}" for kind, number in kinds.items()]
     summary += [f"{len(plan[kind])} {kind}" for kind in ("pending", "blocked") if plan[kind]]
     say(f"Plan: {', '.join(summary) or 'no instance changes'}.")
+
+
+def print_outcome(report: Row) -> None:
+    """What a command on hosts leads to, if anything."""
+    if report.get("actions") or report.get("pending"):
+        print_plan({"changes": [], "blocked": [], **report})
 
 
 def _route(action: Row) -> str:

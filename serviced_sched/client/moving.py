@@ -41,6 +41,16 @@ class MovingCalls(Connection):
         body = {"force": force, "dry_run": dry_run}
         return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/remove", json=body)
 
+    def declare_dead(self, host: str, *, dry_run: bool = False) -> Any:
+        path = f"/v1/hosts/{segment(host, 'host')}/dead"
+        return self._call("POST", path, json={"dry_run": dry_run})
+
+    def brake(self) -> Any:
+        return self._call("GET", "/v1/brake")
+
+    def release_brake(self, *, pool: str | None = None, dry_run: bool = False) -> Any:
+        return self._call("POST", "/v1/brake/release", json={"dry_run": dry_run} | given(pool=pool))
+
     def score(self) -> Any:
         return self._call("GET", "/v1/score")
 

@@ -17,10 +17,12 @@ Goal = Literal["run", "pause", "stop", "hold", "follow", "overlap", "standby"]
 # `displacing`: it holds room that other copies have yet to leave.
 Mark = Literal["together", "founder", "displacing"]
 
+UNKNOWN_REVISION = "unknown"  # of a container that was found running after a restore
+
 _PRIMARY = "primary:"
 
 
-class Copy(Struct, frozen=True, array_like=True, gc=False):
+class Copy(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One incarnation of a slot. Stored as an array, so new fields go last, with a default."""
 
     service: str  # its key
@@ -34,6 +36,10 @@ class Copy(Struct, frozen=True, array_like=True, gc=False):
     claims: tuple[str, ...] | None = ()  # None, in a hand-written snapshot: what it would claim
     marks: tuple[Mark, ...] = ()
     why: str = ""  # its host won
+    lease: float = 0.0  # if not 0, its worker is to have stopped it this long after losing contact
+    tried: tuple[
+        str, ...
+    ] = ()  # hosts on which its slot would not start, until it has proved itself
 
     @property
     def id(self) -> str:
@@ -70,6 +76,15 @@ def primary_of(standby: Copy) -> str:
     return next(claims, "").removeprefix(_PRIMARY)
 
 
+class Suspicion(Value, frozen=True):
+    """What would not start on a host has then started on another."""
+
+    service: str = ""  # the last that did so
+    since: float = 0.0  # when
+    strikes: int = 0  # how often the host has been avoided since anything started there
+    until: float = 0.0  # if not 0, it is being avoided
+
+
 class Assignments(Value, frozen=True):
     """One host's document."""
 
@@ -80,6 +95,9 @@ class Assignments(Value, frozen=True):
     lost: bool = False  # unreachable past its grace
     cluster: str = ""
     disks: tuple[Disk, ...] = ()  # those last used from here
+    pulse: int = 0  # of the last report before it was lost; a later one shows that it is not
+    suspicion: Suspicion | None = None
+    adopted: int = 0  # the generation of the last document that was taken over from its worker
 
     @property
     def is_empty(self) -> bool:

@@ -22,8 +22,16 @@ class Verdicts(Value, frozen=True):
 
 
 class Brake(NamedTuple):
-    hosts: list[str]  # those of a pool that are not given up, even past their grace
+    pool: str
+    hosts: list[str]  # those that are not given up, even past their grace
     of: int  # how many it had
+
+    @property
+    def reason(self) -> str:
+        return (
+            f"{len(self.hosts)} of {self.of} hosts of pool {self.pool} vanished at once, "
+            "so their instances are not replaced"
+        )
 
 
 def brakes(snapshot: Snapshot) -> dict[str, Brake]:
@@ -39,7 +47,7 @@ def brakes(snapshot: Snapshot) -> dict[str, Brake]:
                 vanished[host.pool].append(host.name)
                 expected[host.pool] += host.cordon is not None  # as in maintenance
     return {
-        pool: Brake(sorted(names), sizes[pool])
+        pool: Brake(pool, sorted(names), sizes[pool])
         for pool, names in sorted(vanished.items())
         if (count := len(names) - expected[pool]) >= settings.brake_hosts
         and count / sizes[pool] >= settings.brake_share

@@ -83,6 +83,10 @@ class Host(Value, frozen=True):
         return self.cordon is not None and self.cordon.removed and not self.reachable
 
     @property
+    def is_dead(self) -> bool:
+        return self.is_removed or self.ruling == "dead"
+
+    @property
     def state(self) -> Literal["ready", "cordoned", "degraded", "unreachable"]:
         if not self.reachable:
             return "unreachable"

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from serviced_sched.model.assignment import Goal
+from serviced_sched.model.assignment import Assignments, Goal
 from serviced_sched.model.task import Protocol
 from serviced_sched.model.value import Value
 
@@ -47,6 +47,8 @@ class CopyReport(Value, frozen=True):
     next_try: float | None = None
     message: str = ""
     ready_at: float | None = None  # when it last became ready, while it is
+    false_starts: int = 0  # failures in a row, without having become ready
+    lease: float = 0.0  # if not 0, the worker will have stopped it this long after its last report
 
     @property
     def is_failing(self) -> bool:
@@ -75,3 +77,4 @@ class HostReport(Value, frozen=True):
     copies: dict[int, CopyReport] = msgspec.field(default_factory=dict)  # by serial
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
     pulse: int = 0  # counts its reports
+    ahead: Assignments | None = None  # what it obeys, while the store is behind that

@@ -19,6 +19,9 @@ Count = int | Literal["per-host"]
 # A removed service stays on record until its last copy has stopped.
 RunState = Literal["running", "paused", "stopped", "removed"]
 ChangeOption = Literal["restartAllOnInstanceChanged", "restartAllOnInstanceZeroDown"]
+# What becomes of an instance whose host is cut off: a second copy starts; its worker stops it
+# first; or nothing, until the host returns or is declared dead.
+OnDisconnect = Literal["replace", "stop", "wait"]
 
 NO_TASK = Task()
 
@@ -66,6 +69,7 @@ class Service(Value, frozen=True):
     gang: bool = False
     standby: bool = False  # each instance has a second host, ready to take over
     movable: bool = True  # whether rebalancing and making room may move it
+    on_disconnect: OnDisconnect = "replace"
 
     update_config: UpdatePolicy = DEFAULT_UPDATE
     min_available: int | str = 0  # a count, or a share like "50%"
@@ -102,6 +106,11 @@ class Service(Value, frozen=True):
         if isinstance(self.min_available, int):
             return min(self.min_available, wanted)
         return -(-wanted * int(self.min_available.removesuffix("%")) // 100)
+
+    @property
+    def is_exclusive(self) -> bool:
+        """No instance of it may have two copies running."""
+        return self.on_disconnect != "replace"
 
     @property
     def has_named_volume(self) -> bool:

@@ -16,6 +16,8 @@ from serviced_sched.model.service import KEPT_VERSIONS, Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.storage import Datastore
 
+_LEAST_LEASE = 1.0  # since 0 is none
+
 
 def version_key(service: str, version: int) -> str:
     return f"{service}.{version}"
@@ -81,4 +83,19 @@ class Snapshot:
 
     def is_lost(self, host: str) -> bool:
         document = self.assignments.get(host)
-        return document is not None and document.lost and not self.hosts[host].reachable
+        if document is None or not document.lost or self.hosts[host].reachable:
+            return False
+        return document.pulse == self.pulse(host)
+
+    def pulse(self, host: str) -> int:
+        return report.pulse if (report := self.reports.get(host)) else 0
+
+    def lease(self, service: Service, host: str) -> float:
+        """What a copy of it should have there."""
+        if service.on_disconnect != "stop":
+            return 0.0
+        return max(self.pool(self.hosts[host].pool).grace, _LEAST_LEASE)
+
+    def avoided_until(self, host: str) -> float | None:
+        document = self.assignments.get(host)
+        return (document.suspicion.until or None) if document and document.suspicion else None

@@ -31,7 +31,10 @@ class HostTable:
         self.reachable: Mask = self.column(lambda host: host.reachable) > 0
         self.burst: Mask = self.column(lambda host: host.burst) > 0
         self.lost: Mask = self.column(lambda host: snapshot.is_lost(host.name)) > 0
-        self.cordoned: Mask = self.column(lambda host: host.cordon is not None) > 0
+        # By an operator or, while it is avoided, by the leader.
+        self.cordoned: Mask = (
+            self.column(lambda h: bool(h.cordon or snapshot.avoided_until(h.name))) > 0
+        )
         self.emptying: Mask = np.zeros(len(self), bool)  # set within `Ledger.emptying`
         self.held_cpu = self.zeros()  # for standbys
         self.held_memory = self.zeros()

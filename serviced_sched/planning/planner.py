@@ -10,7 +10,7 @@ from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import standbys
+from serviced_sched.planning import absence, avoiding, standbys
 from serviced_sched.planning.adopting import Adopted, Opening, adopt, openings
 from serviced_sched.planning.contention import contested
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch
@@ -61,7 +61,7 @@ class Planner:
         self._unsettled = set(snapshot.services)
         self._absent = [host for host in self.state.ledger.table.hosts if not host.reachable]
         for name, document in snapshot.assignments.items():
-            if document.lost and name in snapshot.hosts and snapshot.hosts[name].reachable:
+            if document.lost and name in snapshot.hosts and not snapshot.is_lost(name):
                 self.state.set_lost(name, False)
 
     def set_service(self, key: str, service: Service | None) -> None:
@@ -70,6 +70,10 @@ class Planner:
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.ledger.set_report(host, report)
+        for serial, own in report.copies.items():
+            copy = self.state.ledger.copy(host, serial) if own.false_starts else None
+            if copy and copy.service in self.state.snapshot.services:
+                self._unsettled.add(copy.service)
 
     def set_job(self, job: Job) -> None:
         self.state.jobs.set_job(job)
@@ -98,6 +102,7 @@ class Planner:
         state = self.state
         state.now = now
         lost = self._end_graces()
+        avoiding.review(state)
         gates = Gates(state)
         self._dispatch.begin_cycle()
         waiting, removed, unfilled = {}, [], []
@@ -158,22 +163,21 @@ class Planner:
         for name in removed:
             for copy in self.state.ledger.copies_on(name):
                 self.state.forget(copy, f"{name} was removed")
+        for name in sorted(self.state.suspicions.keys() & removed):
+            self.state.suspect(name, None)
         self._absent = [host for host in self._absent if not host.is_removed]
         return removed
 
     def _end_graces(self) -> list[str]:
-        state, lost = self.state, []
+        state = self.state
         for host in self._absent:
-            assert host.unreachable_since is not None
-            grace = state.snapshot.pool(host.pool).grace
             if host.is_removed:
                 state.give_up_data(host.name)
-            overdue = host.is_removed or state.now - host.unreachable_since >= grace
-            if overdue and host.name not in state.lost:
-                state.set_lost(host.name, True)
-                services = {copy.service for copy in state.ledger.copies_on(host.name)}
-                self._unsettled |= services & state.snapshot.services.keys()
-                lost.append(host.name)
+        lost = [host.name for host in absence.overdue(state, self._absent)]
+        for name in lost:
+            state.set_lost(name, True)
+            services = {copy.service for copy in state.ledger.copies_on(name)}
+            self._unsettled |= services & state.snapshot.services.keys()
         if lost:  # a takeover uses room that other standbys shared
             self._unsettled |= {key for key, s in state.snapshot.services.items() if s.standby}
         return lost

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.planning import standbys
+from serviced_sched.planning import absence, avoiding, standbys
 from serviced_sched.planning.dispatch import Dispatch
 from serviced_sched.planning.filling import Reasons, could_fill, fill
 from serviced_sched.planning.gates import Gates
@@ -31,6 +31,7 @@ def reconcile(
     """
     reasons, was_due = Reasons(), False
     tidy(state, service)
+    absence.renew_leases(state, service)
     if service.state == "running":
         was_due = _run(state, gates, dispatch, service, reasons, hold)
         for slot in slots_of(state, service).values() if service.standby else ():
@@ -64,8 +65,15 @@ def is_at_rest(state: WorkingState, service: Service) -> bool:
     copies = [copy for copy in state.ledger.copies_of(service.key) if copy.goal != "standby"]
     if state.jobs.update_of(service.key):
         return False
+    if not all(absence.has_right_lease(state, service, copy) for copy in copies):
+        return False
     if service.state == "running":
-        return all(copy.goal == "run" and is_current(copy, service) for copy in copies)
+        return all(
+            copy.goal == "run"
+            and is_current(copy, service)
+            and not (copy.tried or state.snapshot.report(copy).false_starts)
+            for copy in copies
+        )
     return all(copy.goal == "pause" for copy in copies) if service.state == "paused" else not copies
 
 
@@ -89,6 +97,8 @@ def _run(
     else:
         _resume(state, gates, service, slots, gate, reasons)
         replacing.advance(state, service, slots_of(state, service).values(), reasons)
+        if not gate:
+            avoiding.try_elsewhere(state, service, slots_of(state, service).values())
     vacancies = _open_vacancies(state, gates, service, wanted, gate or hold, reasons)
     fill(state, dispatch, service, vacancies, reasons, together=bool(option))
 
@@ -148,7 +158,7 @@ def _open_vacancies(
     open_now = []
     for vacancy in wanted.vacancies:
         if behind := vacancy.behind:
-            reasons.add(f"waiting for its last copy, on {behind.host}, to stop", [vacancy.slot])
+            reasons.add(absence.why_behind(state, behind), [vacancy.slot])
             if state.in_contact(behind):
                 gates.expect_start(service)
         elif gate:
@@ -200,6 +210,8 @@ def _wind_down(state: WorkingState, gates: Gates, service: Service, reasons: Rea
     if pausing:
         _stop_surplus(state, service, slots, demand(state, service, slots))
     active = (slot.active for slot in slots.values() if slot.active)
+    for copy in (c for slot in slots.values() for c in slot.stopping if c.host in state.lost):
+        reasons.add(absence.why_behind(state, copy), [copy.index])
     copies = [copy for copy in active if not (pausing and copy.goal == "pause")]
     if copies and (gate := gates.before_stop(service)):
         reasons.add(gate, (copy.index for copy in copies))

@@ -10,6 +10,7 @@ import numpy as np
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
 from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.planning.absence import may_still_run
 from serviced_sched.planning.working import WorkingState
 
 
@@ -30,7 +31,7 @@ class Vacancy(NamedTuple):
     slot: int  # its index
     host: str | None = None  # the only host that will do
     lost: Copy | None = None  # kept until it is replaced, in case its host returns first
-    behind: Copy | None = None  # a copy that must finish stopping first
+    behind: Copy | None = None  # a copy that must be known to have stopped first
 
 
 class Demand(NamedTuple):
@@ -82,9 +83,15 @@ def _counted_demand(
 
     taken = {slot.index for slot in kept}
     indexes = sorted([*(taken & lost.keys()), *islice(_free_indexes(taken), wanted - len(kept))])
+    # Where there may be no second copy, one of another index is as bad as one of its own.
+    others = slots.keys() - indexes - taken if service.is_exclusive else ()
+    leaving = (copy for index in sorted(others) for copy in slots[index].stopping)
     vacancies = []
     for index in indexes:
-        behind = slots[index].stopping[0] if index in slots and slots[index].stopping else None
+        if index in lost and may_still_run(state, lost[index]):
+            behind: Copy | None = lost[index]
+        else:
+            behind = next(iter(slots[index].stopping) if index in slots else leaving, None)
         vacancies.append(Vacancy(index, state.home(service, index), lost.get(index), behind))
     return Demand(surplus[::-1], vacancies)
 

@@ -10,6 +10,7 @@ from serviced_sched.placement.choosing import Choice, choose, why_not
 from serviced_sched.placement.exact.admission import strategy_of
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AntiAffinityRule
+from serviced_sched.planning.absence import is_gone
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
 
@@ -112,7 +113,9 @@ def can_take_over(ledger: Ledger, service: Service, standby: Copy) -> bool:
 def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
     """Where it cannot, the slot is left to be placed like any other."""
     old, standby = slot.active, slot.standby
-    if not (old and standby and old.host in state.lost) or slot.successor or service.held:
+    if not (old and standby and is_gone(state, old)) or slot.successor or service.held:
+        return
+    if service.is_exclusive and slot.stopping:
         return
     with state.ledger.without([old, standby]):
         if not can_take_over(state.ledger, service, standby):

@@ -4,6 +4,7 @@ from itertools import groupby
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.planning.absence import is_gone
 from serviced_sched.planning.slots import is_current, slots_of
 from serviced_sched.planning.working import WorkingState
 
@@ -19,7 +20,7 @@ def tidy(state: WorkingState, service: Service) -> None:
         _tidy_standbys(state, service, copies)
         _tidy_rivals(state, service, copies)
         for copy in (copy for copy in copies if copy.goal == "stop"):
-            if copy.host in state.lost:
+            if is_gone(state, copy):
                 state.forget(copy, f"{copy.host} is lost")
             elif state.snapshot.report(copy).phase == "stopped":
                 state.forget(copy, "it has stopped")
@@ -49,7 +50,7 @@ def _tidy_rivals(state: WorkingState, service: Service, copies: list[Copy]) -> N
     wanted = service.state == "running"
     for new in (copy for copy in copies if copy.is_successor):
         runs = new.goal == "overlap"
-        if wanted and runs and (not old or (old.host in state.lost and state.in_contact(new))):
+        if wanted and runs and (not old or (is_gone(state, old) and state.in_contact(new))):
             if old:
                 state.forget(old, f"{old.host} is lost")
             state.set_goal(new, "run", "promote", "its predecessor has gone")
@@ -71,7 +72,7 @@ def _is_last_resort(state: WorkingState, service: Service, copies: list[Copy]) -
     """
     return service.held or any(
         copy.goal == "stop"
-        and copy.host not in state.lost
+        and not is_gone(state, copy)
         and state.snapshot.report(copy).phase != "stopped"
         for copy in copies
     )

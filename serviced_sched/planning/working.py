@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from serviced_sched.model.action import Action, ActionKind
-from serviced_sched.model.assignment import Assignments, Copy, Goal
+from serviced_sched.model.assignment import Assignments, Copy, Goal, Suspicion
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
@@ -28,6 +28,11 @@ class WorkingState:
         self.undecided: frozenset[str] = frozenset()  # services whose repair calls for the solver
         self._findings: tuple[int, dict[Any, Any]] = 0, {}
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
+        self.suspicions = {
+            host: document.suspicion
+            for host, document in snapshot.assignments.items()
+            if document.suspicion and host in snapshot.hosts
+        }
         self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         for service in snapshot.services.values():
             self.levels[service.app][service.start_level].add(service.key)
@@ -66,6 +71,16 @@ class WorkingState:
         (self.lost.add if lost else self.lost.discard)(host)
         self.ledger.table.lost[self.ledger.table.row[host]] = lost
         self._edited.add(host)
+        self.changes += 1
+
+    def suspect(self, host: str, suspicion: Suspicion | None) -> None:
+        self.suspicions.pop(host, None)
+        if suspicion:
+            self.suspicions[host] = suspicion
+        is_closed = self.snapshot.hosts[host].cordon or (suspicion and suspicion.until)
+        self.ledger.table.cordoned[self.ledger.table.row[host]] = bool(is_closed)
+        self._edited.add(host)
+        self.step_memo.clear()
         self.changes += 1
 
     def give_up_data(self, host: str) -> None:
@@ -112,9 +127,8 @@ class WorkingState:
         serial = self._next_serial.get(host, 1)
         claims = self.ledger.claims(service, host)
         version = service.revision, service.restarts
-        return Copy(
-            service.key, index, host, serial, *version, goal, int(self.now), claims, (), why
-        )
+        lease, since = self.snapshot.lease(service, host), int(self.now)
+        return Copy(service.key, index, host, serial, *version, goal, since, claims, (), why, lease)
 
     def assign(
         self,
@@ -134,6 +148,14 @@ class WorkingState:
         marks = () if kind == "promote" or has_run else copy.marks
         self._enter(replace(copy, goal=goal, since=int(self.now), marks=marks))
         self._record(kind, copy, reason)
+
+    def amend(self, copy: Copy) -> None:
+        """Change a copy's notes, which is no action."""
+        before = self.ledger.copy(copy.host, copy.serial)
+        assert before
+        self.ledger.remove(before)
+        self.ledger.add(copy)
+        self._edited.add(copy.host)
 
     def forget(self, copy: Copy, reason: str) -> None:
         self.ledger.remove(copy)
@@ -175,6 +197,8 @@ class WorkingState:
             homes=tuple(sorted(self._homes_on.get(host, ()))),
             lost=host in self.lost,
             disks=self.ledger.disks.recorded_on(host),
+            pulse=self.snapshot.pulse(host) if host in self.lost else 0,
+            suspicion=self.suspicions.get(host),
         )
 
     def _enter(self, copy: Copy) -> None:

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from serviced_sched.model.brake import Verdicts, brakes
 from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.membership import Presence
-from serviced_sched.model.report import HostReport
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.store import layout
 
@@ -91,7 +90,7 @@ class Attendance:
             since = before.unreachable_since if before and goes_on else self.now
             host = replace(host or Host(name), unreachable_since=since)
             verdict = self.verdicts.hosts.get(name)
-            if verdict and verdict.pulse == snapshot.reports.get(name, HostReport()).pulse:
+            if verdict and verdict.pulse == snapshot.pulse(name):
                 host = replace(host, ruling=verdict.ruling)
         snapshot.hosts[name] = host = replace(host, cordon=self._cordons.get(name))
         return host != before

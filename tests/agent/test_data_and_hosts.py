@@ -109,14 +109,15 @@ def test_a_copy_in_a_runtime_that_is_no_longer_offered_is_not_taken_for_stopped(
     assert sim.ps()[0]["reason"] == "restart the agent on a with --runtime docker"
 
 
-def test_a_host_whose_assignments_went_backwards_is_degraded(sim):
+def test_a_host_whose_assignments_went_backwards_keeps_what_it_runs(sim):
     for name in ("one", "two"):
         sim.apply({"name": name, "host": "a"})
         sim.run()
     sim.store.commit([Delete("assignments/a", 1)])
     sim.change_leader()
     sim.run()
-    assert (sim.snapshot().hosts["a"].state, len(sim.containers())) == ("degraded", 2)
+    assert len(sim.containers()) == len(sim.snapshot().assignments["a"].copies) == 2
+    assert sim.snapshot().restored
 
 
 def test_an_image_whose_pull_hangs_holds_up_no_other(simulate, monkeypatch):

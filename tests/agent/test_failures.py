@@ -111,7 +111,8 @@ def test_a_long_run_resets_the_back_off_and_an_out_of_memory_kill_is_shown(simul
     assert row["reason"] == "exited with code 137: killed for running out of memory"
 
 
-def test_a_missing_image_is_a_visible_state_and_is_retried(sim):
+def test_a_missing_image_is_a_visible_state_and_is_retried(simulate):
+    sim = simulate("a")
     sim.behave("web", pullable=False)
     sim.apply({"name": "web"})
     sim.run(10)
@@ -177,7 +178,8 @@ def test_only_an_explicit_newer_assignment_stops_a_container(sim):
     assert offer(layout.encode(Assignments(99, 99, cluster="another"))) == (before, before)
     assert offer(b"not json") == (before, before)
     assert offer(None) == (before, before)
-    assert offer(layout.encode(Assignments(99, 99, cluster=own))) == ([], [])
+    offered = sim.snapshot().reports["a"].ahead.generation
+    assert offer(layout.encode(Assignments(99, 99, cluster=own, adopted=offered))) == ([], [])
 
 
 def test_an_unreadable_service_record_is_reported_and_harms_nothing(sim):

@@ -1,6 +1,7 @@
 from itertools import pairwise
 
 from serviced_sched.agent.host_link import HostLink
+from serviced_sched.agent.lease import Lease
 from serviced_sched.agent.load_meter import INTERVAL, LoadMeter, cpu_seconds
 from serviced_sched.agent.worker import Worker
 from tests.support.simulation import Inline
@@ -46,6 +47,14 @@ def test_a_worker_publishes_its_load_and_the_next_carries_on_from_it(sim):
     member, _ = sim.workers["a"]
     for expected in (0.25, 0.5):
         link = HostLink(member.store, member.cluster, "a", lambda: None)
-        worker = Worker(sim.hosts["a"], link, {}, Inline(), lambda: None, lambda load: load + 0.25)
+        worker = Worker(
+            sim.hosts["a"],
+            link,
+            {},
+            Inline(),
+            lambda: None,
+            Lease(sim.clock, 10),
+            lambda load: load + 0.25,
+        )
         worker.step(sim.now)
-        assert link.last_report().load == expected
+        assert link.recall().load == expected

@@ -24,6 +24,7 @@ def running(tmp_path):
         folder = tmp_path / str(len(made))
         folder.mkdir()
         made.append(sim := Simulation(folder, snapshot.hosts.values()))
+        sim.operator.configure({"brake-hosts": 0})  # whole zones are lost here
         homes = {copy.service: copy.host for copy in snapshot.copies()}
         entries = [
             {"name": each.name, "cpu": each.cpu / 1000, "memory": each.memory}

@@ -142,6 +142,7 @@ def test_a_lost_secondary_is_replaced_and_the_primary_runs_on(pair):
 
 
 def test_with_both_lost_it_is_placed_like_any_other(pair):
+    pair.operator.configure({"brake-hosts": 0})
     pair.kill_agent("b")
     lose(pair, "a")
     assert pairs(pair) == [("c", None)]

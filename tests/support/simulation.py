@@ -4,6 +4,7 @@ from concurrent.futures import Executor, Future
 
 from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.leader import Leader
+from serviced_sched.agent.lease import Lease
 from serviced_sched.agent.membership import Membership
 from serviced_sched.agent.worker import Worker
 from serviced_sched.api import maintenance
@@ -89,7 +90,9 @@ class Simulation:
         member = Member(self, name, "worker")
         link = HostLink(member.store, member.cluster, name, self._wake)
         offered = {"docker": self.runtimes[name]} if "docker" in self.hosts[name].runtimes else {}
-        worker = Worker(self.hosts[name], link, offered, Inline(), self._wake)
+        worker = Worker(
+            self.hosts[name], link, offered, Inline(), self._wake, Lease(self.clock, 10)
+        )
         self.workers[name] = member, worker
         worker.step(self.now)
 

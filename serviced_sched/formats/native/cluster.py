@@ -129,7 +129,7 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
         reports: dict[int, CopyReport] = {}
         for serial, placement in _numbered(placed[name]):
             key = service_key(placement.app or document.app, placement.service)
-            copies.append(_copy(placement, serial, snapshot.services[key]))
+            copies.append(_copy(placement, serial, snapshot.services[key], snapshot))
             status, goal = placement.status, placement.goal
             if (report := status.report(goal) if status else SETTLED[goal]) != NOT_REPORTED:
                 reports[serial] = report
@@ -139,6 +139,7 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
             homes=tuple(sorted(homes[name])),
             disks=tuple(sorted(disks[name])),
             lost=entry.state == "lost",
+            suspicion=entry.suspicion.suspicion() if entry.suspicion else None,
         )
         if assignments != Assignments():
             snapshot.assignments[name] = assignments
@@ -153,6 +154,7 @@ def drained_hosts(snapshot: Snapshot) -> set[str]:
 
 
 def _add_records(document: Document, snapshot: Snapshot) -> None:
+    snapshot.restored = document.restored
     if document.settings:
         snapshot.settings = document.settings.value()
     snapshot.grants = {entry.app: entry.value() for entry in document.grants}
@@ -198,7 +200,7 @@ def _numbered(entries: list[PlacementEntry]) -> list[tuple[int, PlacementEntry]]
     return [*sorted(given.items()), *enumerate(others, max(given, default=0) + 1)]
 
 
-def _copy(entry: PlacementEntry, serial: int, service: Service) -> Copy:
+def _copy(entry: PlacementEntry, serial: int, service: Service, snapshot: Snapshot) -> Copy:
     return Copy(
         service=service.key,
         index=entry.index,
@@ -212,4 +214,6 @@ def _copy(entry: PlacementEntry, serial: int, service: Service) -> Copy:
         claims=entry.claims,
         marks=entry.marks,
         why=entry.why,
+        lease=snapshot.lease(service, entry.host) if entry.lease is None else entry.lease,
+        tried=entry.tried,
     )

@@ -10,6 +10,7 @@ from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.values import (
     MAX_TIME,
     Cpu,
+    Duration,
     Flag,
     Fraction,
     HostName,
@@ -23,7 +24,7 @@ from serviced_sched.formats.native.values import (
     one_of,
     whole,
 )
-from serviced_sched.model.assignment import Goal, Mark
+from serviced_sched.model.assignment import Goal, Mark, Suspicion
 from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.report import SETTLED, CopyReport, Endpoint, Health, Phase
@@ -31,6 +32,7 @@ from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.task import Protocol, RuntimeName
 
 _HostState = Literal["ready", "cordoned", "degraded", "unreachable", "lost"]
+_Ruling = Literal["released", "dead"]
 _Runtime = Annotated[RuntimeName, one_of(RuntimeName)]
 
 
@@ -39,6 +41,18 @@ class ReserveEntry(Entry):
 
     cpu: Cpu = 0
     memory: Size = 0
+
+
+class SuspicionEntry(Entry):
+    """What would not start on a host has then started on another."""
+
+    service: Text = Field("", description="The last that did so.")
+    since: Time = Field(0.0, description="When.")
+    strikes: Whole = Field(0, description="How often the host has been avoided.")
+    until: Time = Field(0.0, description="It is avoided until then.")
+
+    def suspicion(self) -> Suspicion:
+        return Suspicion(self.service, self.since, self.strikes, self.until)
 
 
 class HostEntry(Entry):
@@ -65,6 +79,10 @@ class HostEntry(Entry):
     cordoned: Flag | None = Field(None, description="It is closed to new work.")
     cordoned_since: Time | None = Field(None, description="By default the snapshot's time.")
     removed: Flag = Field(False, description="It is cordoned for good, and is to be forgotten.")
+    ruling: Annotated[_Ruling, one_of(_Ruling)] | None = Field(
+        None, description="While it is unreachable: the brake is released for it, or it is dead."
+    )
+    suspicion: SuspicionEntry | None = None
 
     @property
     def _implies_cordon(self) -> bool:
@@ -82,6 +100,9 @@ class HostEntry(Entry):
             raise ValueError("its other keys say that it is cordoned; remove `cordoned: false`")
         if self.state == "ready" and (self.cordoned or self._implies_cordon):
             raise ValueError("a ready host is not cordoned; remove its state")
+        is_away = self.unreachable_since is not None or self.state in ("unreachable", "lost")
+        if self.ruling and not is_away:
+            raise ValueError("only an unreachable host has a ruling; add `state: unreachable`")
         return self
 
     def _cordon(self, now: float, draining: bool) -> Cordon | None:
@@ -109,6 +130,7 @@ class HostEntry(Entry):
             burst=self.burst,
             unreachable_since=since,
             cordon=self._cordon(now, draining),
+            ruling=self.ruling or "",
         )
 
 
@@ -139,6 +161,8 @@ class StatusEntry(Entry):
     next_try: Time | None = None
     message: Text = ""
     ready_at: Time | None = Field(None, description="When it last became ready.")
+    false_starts: Whole = Field(0, description="Failures in a row, without having become ready.")
+    lease: Duration = Field(0.0, description="Its worker stops it within this, if it is cut off.")
 
     def report(self, goal: Goal) -> CopyReport:
         phase = self.phase or SETTLED[goal].phase
@@ -158,6 +182,8 @@ class StatusEntry(Entry):
             next_try=self.next_try,
             message=self.message,
             ready_at=self.ready_at,
+            false_starts=self.false_starts,
+            lease=self.lease,
         )
 
 
@@ -191,4 +217,8 @@ class PlacementEntry(SlotEntry):
     )
     devices: tuple[HostName, ...] = Field((), description="The ids of the cards that it holds.")
     why: Text = Field("", description="Why its host won.")
+    lease: Duration | None = Field(
+        None, description="By default its pool's grace with `on_disconnect: stop`, and else 0."
+    )
+    tried: tuple[HostName, ...] = Field((), description="Hosts on which it would not start.")
     status: StatusEntry | None = None

@@ -16,12 +16,12 @@ from serviced_sched.formats.native.policies import FilterEntry, GrantEntry, Sche
 from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
 from serviced_sched.formats.native.records import JobEntry, SettingsEntry, VersionEntry
 from serviced_sched.formats.native.service import ServiceEntry
-from serviced_sched.formats.native.values import Name, Time
+from serviced_sched.formats.native.values import Flag, Name, Time
 from serviced_sched.model.names import DEFAULT_APP
 
 SNAPSHOT_KEYS = (
     *("hosts", "placements", "data", "disks", "settings", "history", "jobs", "time"),
-    *("grants", "filters", "schedules"),
+    *("grants", "filters", "schedules", "restored"),
 )
 
 _Item = TypeVar("_Item")
@@ -46,6 +46,9 @@ class Document(Entry):
     grants: _Section[GrantEntry] = Field((), description="What each app may use.")
     filters: _Section[FilterEntry] = Field((), description="Rules of the job queue.")
     schedules: _Section[ScheduleEntry] = ()
+    restored: Flag = Field(
+        False, description="The brake is on, as the store has gone back in time."
+    )
     time: Time = Field(0.0, description="When the snapshot was taken, in seconds since 1970.")
 
     @field_validator("services", "pools", "datastores", "hosts", mode="before")

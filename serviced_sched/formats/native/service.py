@@ -38,6 +38,7 @@ from serviced_sched.model.service import (
     PER_HOST,
     ChangeOption,
     Count,
+    OnDisconnect,
     RunState,
     Service,
 )
@@ -122,6 +123,9 @@ class ServiceEntry(ConstrainedEntry):
     standby: Flag = Field(False, description="Each instance has a second host, ready to take over.")
     movable: Flag = Field(True, description="Rebalancing and making room may move it.")
     update_config: UpdateEntry | None = None
+    on_disconnect: Annotated[OnDisconnect, one_of(OnDisconnect)] = Field(
+        "replace", description="If its host is cut off: replace it, stop it first, or wait."
+    )
     min_available: MinAvailable = Field(0, description="How many must stay ready: 2, or 50%.")
     launch: Annotated[_Launch, one_of(_Launch)] = Field(
         "auto", description="A manual service starts only when it is named."
@@ -207,6 +211,17 @@ class ServiceEntry(ConstrainedEntry):
             )
         return True
 
+    @field_validator("on_disconnect")
+    @classmethod
+    def _suits_the_order(cls, policy: OnDisconnect, info: ValidationInfo) -> OnDisconnect:
+        update = info.data.get("update_config")
+        if policy != "replace" and update and update.policy().order == "start-first":
+            raise ValueError(
+                f"{policy} allows no second copy, but `order: start-first` starts one; "
+                "remove one of them"
+            )
+        return policy
+
     @field_validator("state_since", "held", "version", "applied", "restores", "cause")
     @classmethod
     def _kept_only_in_snapshots(cls, value: object, info: ValidationInfo) -> object:
@@ -241,6 +256,7 @@ class ServiceEntry(ConstrainedEntry):
             gang=self.gang,
             standby=self.standby,
             movable=self.movable,
+            on_disconnect=self.on_disconnect,
             update_config=self.update_config.policy() if self.update_config else DEFAULT_UPDATE,
             min_available=self.min_available,
             launch=self.launch,

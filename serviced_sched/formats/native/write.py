@@ -2,7 +2,7 @@
 
 from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.native.write_cluster import inventory_document
-from serviced_sched.formats.native.write_keys import Keys, changed, without
+from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
 from serviced_sched.formats.native.yaml_output import to_yaml
 from serviced_sched.model.access import Grant
 from serviced_sched.model.definitions import Definitions
@@ -56,12 +56,13 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
     earlier = (version for service in services for version in snapshot.versions(service)[:-1])
     filters = sorted(snapshot.filters.values(), key=lambda rule: int(rule.id))
     optional = {
-        "settings": changed(snapshot.settings, rebalance_settle=_duration),
+        "settings": changed(snapshot.settings, rebalance_settle=duration),
         "history": [_version(service) for service in earlier],
         "jobs": [_job(job, snapshot, now) for job in _jobs_that_matter(snapshot)],
         "grants": [_grant(snapshot.grants[app]) for app in sorted(snapshot.grants)],
         "filters": [changed(rule) for rule in filters],
         "schedules": [changed(snapshot.schedules[name]) for name in sorted(snapshot.schedules)],
+        "restored": snapshot.restored,
         "time": now,
     }
     return inventory_document(snapshot, now) | {key: item for key, item in optional.items() if item}
@@ -103,10 +104,6 @@ def _job(job: Job, snapshot: Snapshot, now: float) -> Keys:
     return keys
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.6f}".rstrip("0").removesuffix(".") + "s"
-
-
 def _service(service: Service, counted: bool) -> Keys:
     keys: Keys = {"name": service.name, "app": service.app}
     if counted:
@@ -120,7 +117,7 @@ def _service(service: Service, counted: bool) -> Keys:
 
 
 def _update(policy: UpdatePolicy) -> Keys:
-    return changed(policy, monitor=_duration, delay=_duration, deadline=_duration)
+    return changed(policy, monitor=duration, delay=duration, deadline=duration)
 
 
 def _task(task: Task) -> Keys:
@@ -134,7 +131,7 @@ def _task(task: Task) -> Keys:
         secrets=lambda uses: [changed(use, mode="{:04o}".format) for use in uses],
         host_devices=lambda files: [f"{f.source}:{f.target}:{f.permissions}" for f in files],
         healthcheck=_healthcheck,
-        stop_grace_period=_duration,
+        stop_grace_period=duration,
     )
     return without(keys, "granted", "revealed")
 
@@ -158,14 +155,14 @@ def _healthcheck(check: HealthCheck) -> Keys:
     return changed(
         check,
         test=lambda words: ["CMD", *words],
-        interval=_duration,
-        timeout=_duration,
-        start_period=_duration,
+        interval=duration,
+        timeout=duration,
+        start_period=duration,
     )
 
 
 def _pool(pool: Pool) -> Keys:
-    keys = changed(pool, grace=_duration, min_size=_size, max_size=_size, default_size=_size)
+    keys = changed(pool, grace=duration, min_size=_size, max_size=_size, default_size=_size)
     for group, names in _POOL_GROUPS.items():
         if inner := {key: keys.pop(name) for key, name in names.items() if name in keys}:
             keys[group] = inner

@@ -7,7 +7,7 @@ from itertools import count, groupby
 from serviced_sched.formats.native.claims import claims_something
 from serviced_sched.formats.native.cluster import drained_hosts
 from serviced_sched.formats.native.defaults import default_ready
-from serviced_sched.formats.native.write_keys import Keys, changed, without
+from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device
 from serviced_sched.model.host import Host
@@ -51,6 +51,8 @@ def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
     keys |= without(rest, "cpu", "reserve_cpu", "reserve_memory", "unreachable_since", "cordon")
     if (report := snapshot.reports.get(host.name)) and report.load:
         keys["load"] = report.load
+    if (document := snapshot.assignments.get(host.name)) and document.suspicion:
+        keys["suspicion"] = changed(document.suspicion)
     if host.state not in ("ready", "cordoned"):
         keys["state"] = "lost" if snapshot.is_lost(host.name) else host.state
     if host.unreachable_since not in (None, now):
@@ -105,13 +107,17 @@ def _placement(copy: Copy, snapshot: Snapshot) -> Keys:
         keys["claims"] = list(copy.claims)
     if copy.why:
         keys["why"] = copy.why
+    if copy.lease != snapshot.lease(service, copy.host):
+        keys["lease"] = duration(copy.lease)
+    if copy.tried:
+        keys["tried"] = list(copy.tried)
     if (report := snapshot.report(copy)) != SETTLED[copy.goal]:
         keys["status"] = _status(report)
     return keys
 
 
 def _status(report: CopyReport) -> Keys:
-    keys = {"phase": report.phase} | changed(report)
+    keys = {"phase": report.phase} | changed(report, lease=duration)
     if default_ready(report.phase, report.health):
         keys["ready"] = report.ready
     return keys

@@ -33,3 +33,7 @@ def _plain(item: object) -> object:
 
 def without(keys: Keys, *names: str) -> Keys:
     return {name: item for name, item in keys.items() if name not in names}
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.6f}".rstrip("0").removesuffix(".") + "s"

@@ -96,20 +96,20 @@ class CordonRule(Rule):
 
     name, stage = "cordon", "allowed"
 
-    def __init__(self, ledger: "Ledger") -> None:
-        super().__init__(ledger)
-        self._room = UNLIMITED * ~self.table.cordoned if self.table.cordoned.any() else None
-
     def room(self, service: Service) -> Vector | None:
-        if self._room is None or self.ledger.vacated is None:
-            return self._room
-        return self._room | UNLIMITED * self.ledger.vacated
+        if not self.table.cordoned.any():
+            return None
+        vacated = self.ledger.vacated
+        return UNLIMITED * (~self.table.cordoned | (False if vacated is None else vacated))
 
     def refusal(self, service: Service, row: int) -> str:
-        return f"{self.table.names[row]} is cordoned"
+        host = self.table.hosts[row]
+        why = "cordoned" if host.cordon else "avoided for now, as instances fail to start there"
+        return f"{host.name} is {why}"
 
     def fix(self, service: Service, row: int) -> str:
-        return f"after `uncordon {self.table.names[row]}`"
+        host = self.table.hosts[row]
+        return f"after `uncordon {host.name}`" if host.cordon else "when it is tried again"
 
 
 class BurstRule(_HostFactRule):

@@ -90,6 +90,7 @@ class Mover:
 
     def is_overdue(self, key: str, since: float) -> bool:
         policy = self._state.ledger.service(key).update_config
+        since = max(since, self._state.snapshot.watched_since)
         return 0 < policy.deadline <= self._state.now - since - policy.monitor
 
     def has_arrived(self, move: Move) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.planning.absence import why_behind
 from serviced_sched.planning.dispatch import why_not_start
 from serviced_sched.planning.filling import Reasons
 from serviced_sched.planning.moving.budget import Budget, is_proven, serves_nobody
@@ -36,6 +37,8 @@ def advance(
         if not old:
             if not slot.stopping:
                 _start(state, service, new, reasons)
+            elif slot.stopping[0].host in state.lost:
+                reasons.add(why_behind(state, slot.stopping[0]), [slot.index])
         elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
             state.stop(new, "its job was called off")
         elif new.goal == "overlap":

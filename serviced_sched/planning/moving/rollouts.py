@@ -95,6 +95,9 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
     unproven = {copy for copy in new if not is_proven(state, copy, policy.monitor)}
     done, excused = len(new) - len(unproven), set(() if budget.is_halted else budget.failed)
     progressed = state.now if acted or done > status.done else status.progressed or state.now
+    # Waiting for an absent host is no fault of the version. Noted seldom, as each time is a write.
+    if state.now - progressed >= policy.deadline / 2 > 0 and _awaits_absent_host(state, service):
+        progressed = state.now
     state.jobs.revise(job, done=done, total=len(slots), progressed=progressed)
     under_way = unproven - excused or any(slot.successor for slot in slots)
     if not under_way and not _old_copies(state, service):
@@ -102,7 +105,8 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
         state.jobs.close(job, "done", note if excused else "", state.now)
         return
     trouble = describe_failure(state, service, budget.failed[0]) if budget.is_halted else ""
-    idle = state.now - max(progressed, service.state_since) - policy.monitor - policy.delay
+    since = max(progressed, service.state_since, state.snapshot.watched_since)
+    idle = state.now - since - policy.monitor - policy.delay
     if not trouble and not gated and 0 < policy.deadline <= idle:
         trouble = f"no progress within its deadline of {policy.deadline:g} s"
     state.jobs.revise(job, message=trouble, stalled=bool(trouble), idle=gated)
@@ -128,6 +132,11 @@ def impossible(state: WorkingState, service: Service) -> Iterator[str]:
         old = {copy.host: copy for copy in _old_copies(state, service)}
         found = [(copy, for_update(state, service, copy, budget)) for copy in old.values()]
     yield from (f"{service.name}/{c.index}: {why}" for c, why in found if isinstance(why, str))
+
+
+def _awaits_absent_host(state: WorkingState, service: Service) -> bool:
+    hosts = {copy.host for copy in state.ledger.copies_of(service.key)} - state.lost
+    return not all(state.snapshot.hosts[host].reachable for host in hosts)
 
 
 def _old_copies(state: WorkingState, service: Service) -> list[Copy]:

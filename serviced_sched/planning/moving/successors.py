@@ -31,6 +31,8 @@ class Successor(NamedTuple):
 def may_overlap(service: Service) -> bool:
     """Two copies would write to one volume, so that takes asking for."""
     order = service.update_config.order
+    if service.is_exclusive:
+        return False
     return order == "start-first" or (order == "auto" and not service.has_data)
 
 

@@ -8,18 +8,26 @@ from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, LIFETIME, Proposal
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.table import HostTable
+from serviced_sched.planning.absence import grace_of
 from serviced_sched.planning.redundancy.checking import solve_repairs
 from serviced_sched.planning.redundancy.losses import check_label
 
 
-def after_losing(snapshot: Snapshot, names: Sequence[str], now: float) -> Snapshot:
-    """Each is HOST or LABEL=VALUE. By the end of their grace, that of any other has ended too."""
+def after_losing(
+    snapshot: Snapshot, names: Sequence[str], now: float, *, others: bool = True
+) -> Snapshot:
+    """Each is HOST or LABEL=VALUE. Any brake is taken to be released.
+
+    With `others`, the grace of any other absent host has ended too.
+    """
     table, after = HostTable(snapshot), snapshot.fork()
     gone = {host for name in names for host in _hosts(table, name)}
     for host in snapshot.hosts.values():
-        if host.name in gone or not host.reachable:
-            since = now - snapshot.pool(host.pool).grace - 1
-            after.hosts[host.name] = replace(host, unreachable_since=since)
+        if host.name in gone or (others and not host.reachable):
+            since = now - grace_of(snapshot, host) - 1
+            after.hosts[host.name] = replace(
+                host, unreachable_since=since, ruling=host.ruling or "released"
+            )
     if suggestions := solve_repairs(after, DEFAULT_TIME_LIMIT):
         after.proposals["supposed"] = Proposal(suggestions, now + LIFETIME)
     return after

@@ -1,0 +1,28 @@
+"""After the store has gone back in time, what the workers run outranks what it remembers."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.snapshot import Snapshot
+
+
+def adoptions(snapshot: Snapshot, hosts: Iterable[str]) -> dict[str, Assignments]:
+    """The new document of each of these hosts whose worker has offered its own."""
+    documents = {}
+    for host in sorted(snapshot.hosts.keys() & snapshot.reports.keys() & set(hosts)):
+        offered, stored = (
+            snapshot.reports[host].ahead,
+            snapshot.assignments.get(host, Assignments()),
+        )
+        if offered and offered.generation != stored.adopted:
+            documents[host] = replace(
+                offered,
+                generation=max(offered.generation, stored.generation) + 1,
+                next_serial=max(offered.next_serial, stored.next_serial),
+                copies=tuple(replace(copy, host=host) for copy in offered.copies),
+                lost=False,
+                adopted=offered.generation,
+            )
+    return documents

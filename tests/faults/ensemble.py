@@ -5,6 +5,8 @@ import socket
 import subprocess
 from contextlib import suppress
 
+from kazoo.client import KazooClient
+
 from tests.support import programs
 from tests.support.zookeeper import JAR, LOGGING_JAR, SMALL_QUICK_JVM
 
@@ -75,3 +77,14 @@ class Ensemble:
             if member.figures().get("zk_synced_followers") == str(followers):
                 return member
         return None
+
+    def folder_sizes(self, root):
+        """How many znodes each folder under the root holds. The ensemble must be well."""
+        kazoo = KazooClient(self.address, timeout=60)
+        kazoo.start(60)
+        try:
+            folders = kazoo.get_children(root)
+            return {folder: kazoo.exists(f"{root}/{folder}").numChildren for folder in folders}
+        finally:
+            kazoo.stop()
+            kazoo.close()

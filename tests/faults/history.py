@@ -43,12 +43,16 @@ class History:
     def __init__(self, app, docker, events):
         self.app, self._docker, self._events = app, docker, events
 
+    def recorded(self):
+        """As far as the events have come."""
+        return runs_in(list(self._events))
+
     def runs(self, service=None):
         """In the order of their starts. It waits for the events to catch up with the engine."""
 
         def caught_up():
             running = {container.id for container in self._docker.running(self.app, service)}
-            runs = [run for run in runs_in(list(self._events)) if service in (None, run.service)]
+            runs = [run for run in self.recorded() if service in (None, run.service)]
             assert {run.id for run in runs if run.finished == inf} == running
             return [runs]
 

@@ -136,6 +136,15 @@ class Rig(Cluster):
         app = f"app-{self.root[-8:]}-{next(self._turns)}"
         return History(app, self.docker, self._cleanup.enter_context(self.docker.events(app)))
 
+    def deploy_everywhere(self):
+        """One instance on each host, which could all run anywhere. Returns their history."""
+        hosts = {agent.name for agent in self.agents}
+        history = self.new_app()
+        web = self.service("web", instances=len(hosts), strategy="prefer-separate")
+        self.apply(web, app=history.app)
+        eventually(lambda: {run.host for run in history.running()} == hosts, "web to run")
+        return history
+
     def prove_working(self, agent):
         """Start and stop a container there, which takes a leader, a quorum and that host."""
         probe = self.service("probe", host=agent.name)

@@ -21,10 +21,7 @@ def rig(tmp_path_factory, docker_client, busybox_image):
 
 @pytest.fixture(scope="module")
 def history(rig):
-    history = rig.new_app()
-    rig.apply(rig.service("web", instances=3, strategy="prefer-separate"), app=history.app)
-    eventually(lambda: {run.host for run in history.running()} == set("abw"), "web to run")
-    return history
+    return rig.deploy_everywhere()
 
 
 @pytest.fixture

@@ -9,9 +9,7 @@ from tests.faults.writer import Writer
 def test_losing_both_leaders_at_once_loses_no_change_and_disturbs_no_container(rig):
     rig.start_hosts("ab", "")
     rig.set_grace("1h")
-    history = rig.new_app()
-    rig.apply(rig.service("web", instances=2, strategy="require-separate"), app=history.app)
-    eventually(lambda: len(history.running()) == 2, "web to run")
+    history = rig.deploy_everywhere()
     before = history.runs()
     leader = rig.leader()
     (standby,) = set(rig.agents) - {leader}

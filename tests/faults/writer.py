@@ -45,9 +45,13 @@ class Writer:
         for thread in self._writing:
             thread.result()
 
+    def next_app(self):
+        """They sort in the order in which they were named."""
+        return f"{self._prefix}-{next(self._numbers):06}"
+
     def await_acknowledgement(self):
         """Of an apply that has yet to be sent."""
-        mark = f"{self._prefix}-{next(self._numbers):06}"
+        mark = self.next_app()
         eventually(lambda: max(self.acknowledged, default="") > mark, "an apply to be acknowledged")
 
     def audit(self, apps=None):
@@ -71,7 +75,7 @@ class Writer:
     def _write(self, agent):
         with agent.new_client() as client:
             while not self._stopping.wait(self._interval):
-                app = f"{self._prefix}-{next(self._numbers):06}"
+                app = self.next_app()
                 keys = {"instances": 0, "environment": {"APP": app}}
                 services = [self._rig.service(part, **keys) for part in PARTS]
                 try:

@@ -16,6 +16,7 @@ from serviced_sched.model.membership import Presence
 from serviced_sched.planning.queue.options import parse_dependency
 from serviced_sched.store import journal
 from serviced_sched.store.election import Election
+from serviced_sched.store.interface import Delete, StoreUnavailable
 from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import definitions, host
@@ -40,12 +41,27 @@ class Inline(Executor):
         return future
 
 
+class Severable:
+    """A store, or one of its feeds, that answers nothing while `line.is_cut`."""
+
+    def __init__(self, inner, line=None):
+        self.is_cut, self._inner, self._line = False, inner, line or self
+
+    def feed(self, *arguments, **options):
+        return Severable(self._inner.feed(*arguments, **options), self)
+
+    def __getattr__(self, name):
+        if self._line.is_cut and name != "close":
+            raise StoreUnavailable("cut off")
+        return getattr(self._inner, name)
+
+
 class Member:
     """One run of an agent."""
 
     def __init__(self, simulation, name, role):
         self.run = f"run-{simulation.next_run()}"
-        self.store = simulation.database.connect()
+        self.store = Severable(simulation.database.connect())
         presence = Presence(self.run, name, (role,), "", "", "", 10.0)
         self.membership = Membership(self.store, name, presence, _ignore)
         while not self.membership.joined:
@@ -57,6 +73,7 @@ class Simulation:
     def __init__(self, folder, hosts="abc", solver=None):
         self.solver = solver or Inline()
         self.now = EPOCH
+        self.jumped = 0.0  # how far the clock has been set
         self.database = SqliteDatabase(folder / "store.sqlite")
         self.behaviours = {}
         self.hosts, self.runtimes, self.workers = {}, {}, {}
@@ -73,6 +90,9 @@ class Simulation:
 
     def clock(self):
         return self.now
+
+    def steady(self):
+        return self.now - self.jumped
 
     def next_run(self):
         self._runs += 1
@@ -91,7 +111,7 @@ class Simulation:
         link = HostLink(member.store, member.cluster, name, self._wake)
         offered = {"docker": self.runtimes[name]} if "docker" in self.hosts[name].runtimes else {}
         worker = Worker(
-            self.hosts[name], link, offered, Inline(), self._wake, Lease(self.clock, 10)
+            self.hosts[name], link, offered, Inline(), self._wake, Lease(self.steady, 10)
         )
         self.workers[name] = member, worker
         worker.step(self.now)
@@ -100,11 +120,24 @@ class Simulation:
         """Its session ends; its containers run on."""
         self.workers.pop(name)[0].store.close()
 
+    def cut(self, *names):
+        """Their sessions end, but their workers go on."""
+        for name in names:
+            self.workers[name][0].store.is_cut = True
+            self.store.commit([Delete(f"agents/{name}", 0)])
+
+    def heal(self, *names):
+        for name in names:
+            member, _ = self.workers[name]
+            member.store.is_cut = False
+            for _ in range(2):
+                member.membership.step(self.now)
+
     def change_leader(self):
         if self.scheduler:
             self.scheduler.store.close()
         self.scheduler = member = Member(self, "scheduler", "scheduler")
-        mirror = Mirror(member.store, self.clock, self._wake)
+        self.leaders_mirror = mirror = Mirror(member.store, self.clock, self._wake, self.steady)
         election = Election(member.store, "scheduler", member.run)
         self.leader = Leader(
             election,

@@ -57,9 +57,9 @@ def stopping_first(state: WorkingState, service: Service, old: Copy) -> Successo
     return _nearby(state, service, old, overlap=False)
 
 
-def why_tied(state: WorkingState, old: Copy) -> str:
+def why_tied(state: WorkingState, old: Copy, asking: Service | None = None) -> str:
     """Why it cannot leave its host, whatever room there is elsewhere."""
-    service = state.snapshot.services.get(old.service)
+    service = asking or state.snapshot.services.get(old.service)
     if not service:
         return "its service's record cannot be read"
     if service.held and service.state == "running":
@@ -85,7 +85,7 @@ def for_move(
     ignore_soft: bool = False,
 ) -> Successor | str:
     """On `target`, or on any other host. Returns why not, if there is none."""
-    if why := why_tied(state, old):
+    if why := why_tied(state, old, service):
         return why
     table = state.ledger.table
     if target and target not in table.row:

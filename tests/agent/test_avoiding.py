@@ -1,0 +1,99 @@
+import pytest
+
+from serviced_sched.api.explanations import explanation
+from serviced_sched.api.views import Views
+from serviced_sched.runtime.interface import RuntimeFailure
+
+
+@pytest.fixture
+def broken(sim, monkeypatch):
+    """Hosts a and b are half full, and nothing starts on c."""
+
+    def fail(ref, task):
+        raise RuntimeFailure("no space left on device")
+
+    sim.apply(*({"name": f"on-{name}", "host": name, "memory": "4G"} for name in "ab"))
+    sim.run(200, tick=50)
+    monkeypatch.setattr(sim.runtimes["c"], "start", fail)
+    return sim
+
+
+def states(sim):
+    return [row["state"] for row in Views(sim.snapshot()).hosts()]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"on_disconnect": "wait"},
+        {"volumes": [{"source": "d", "target": "/d", "per_instance": True}]},
+    ],
+)
+def test_what_will_not_start_goes_elsewhere_and_the_host_is_avoided(broken, keys):
+    broken.apply({"name": "web", "instances": 3} | keys)
+    broken.run(15)
+    assert broken.services()["web"]["ready"] == 3
+    assert states(broken) == ["ready", "ready", "avoided"]
+    assert "c is avoided" in str(explanation(broken.snapshot(), "web", 0)["hosts"][-1])
+    broken.apply({"name": "next"})
+    broken.run(1)
+    assert len(broken.placed("next")) == 1
+
+
+def test_it_is_tried_again_at_ever_longer_intervals_until_something_starts(broken, monkeypatch):
+    for number, pause in enumerate((60, 120)):
+        broken.apply({"name": f"web{number}"})
+        broken.run(10)
+        broken.change_leader()
+        broken.run(pause - 10, tick=10)
+        assert states(broken)[2] == "avoided"
+        broken.run(10)
+        assert states(broken)[2] == "ready"
+    monkeypatch.undo()
+    broken.apply({"name": "last"})
+    broken.run()
+    assert broken.placed("last") == [(0, "c")]
+    assert broken.snapshot().assignments["c"].suspicion is None
+
+
+@pytest.mark.parametrize("fault", [{"pullable": False}, {"startable": False}, {"exits_after": 0}])
+def test_a_bad_image_gets_no_host_blamed_and_stops_wandering(sim, fault):
+    sim.behave("bad", **fault)
+    sim.apply({"name": "bad", "instances": 6})
+    sim.run(400, tick=2)
+    assert sum(event.kind == "replace" for event in sim.events()) == 2
+    sim.behave("bad")
+    sim.run(310, tick=10)
+    assert sim.services()["bad"]["ready"] == 6
+    assert not [event for event in sim.events() if event.kind == "avoided"]
+
+
+def test_one_services_trouble_on_a_host_where_others_run_is_not_the_hosts(simulate, monkeypatch):
+    sim = simulate("ab")
+    sim.apply({"name": "old", "host": "a", "memory": 0})
+    sim.run(200, tick=50)
+    start = sim.runtimes["a"].start
+
+    def fail_some(ref, task):
+        if task.image == "picky":
+            raise RuntimeFailure("no such folder")
+        start(ref, task)
+
+    monkeypatch.setattr(sim.runtimes["a"], "start", fail_some)
+    sim.apply({"name": "picky", "strategy": "pack", "instances": 2})
+    sim.run(15)
+    assert (sim.services()["picky"]["ready"], states(sim)) == (2, ["ready"] * 2)
+    sim.apply({"name": "second", "image": "picky"})
+    sim.run(15)
+    assert states(sim)[0] == "avoided"
+
+
+def test_an_instance_stays_with_its_data_or_its_pin(sim):
+    sim.apply({"name": "db", "volumes": ["data:/data"]}, {"name": "pinned", "host": "c"})
+    sim.run()
+    before = [(copy.host, copy.serial) for copy in sim.snapshot().copies()]
+    for name in ("db", "pinned"):
+        sim.behave(name, exits_after=0)
+    sim.run(60)
+    assert [(copy.host, copy.serial) for copy in sim.snapshot().copies()] == before

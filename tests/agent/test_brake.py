@@ -1,0 +1,141 @@
+import pytest
+
+from serviced_sched.api import brake
+from serviced_sched.api.views import Views, brake_report
+from serviced_sched.model.errors import NotFound
+from tests.support.builders import host
+
+
+@pytest.fixture
+def five(simulate):
+    sim = simulate("abcde")
+    sim.apply({"name": "web", "instances": 5})
+    sim.run()
+    return sim
+
+
+def hosts(sim):
+    return "".join(sorted(copy.host for copy in sim.snapshot().copies()))
+
+
+def braked(sim):
+    return [row["hosts"] for row in brake_report(sim.snapshot())]
+
+
+def test_it_holds_until_it_is_released_and_outlasts_the_leader(five):
+    five.cut(*"abc")
+    five.run(100, tick=5)
+    five.change_leader()
+    five.run(100, tick=5)
+    assert (hosts(five), braked(five)) == ("abcde", [list("abc")])
+    assert [row["braked"] for row in Views(five.snapshot()).hosts()] == [True] * 3 + [False] * 2
+    promised = brake.release(five.operator, dry_run=True)["actions"]
+    assert hosts(five) == "abcde"
+    brake.release(five.operator)
+    five.run(0)
+    assert braked(five) == []
+    assert sorted(hosts(five)) == sorted(["d", "e", *(action["host"] for action in promised)])
+    assert [e.message.split(":")[0] for e in five.events() if e.kind == "brake"] == [
+        "on",
+        "off for pool default",
+    ]
+
+
+def test_a_release_does_not_cut_a_grace_short(five):
+    five.cut(*"ab")
+    five.run(10)
+    brake.release(five.operator)
+    five.run(45, tick=5)
+    assert hosts(five) == "abcde"
+    five.run(5)
+    assert set(hosts(five)) == set("cde")
+
+
+def test_a_release_does_not_cover_a_later_absence(five):
+    five.cut(*"ab")
+    five.run(5)
+    brake.release(five.operator)
+    five.heal(*"ab")
+    five.run()
+    five.cut(*"ab")
+    five.run(100, tick=5)
+    assert (hosts(five), braked(five)) == ("abcde", [list("ab")])
+
+
+def test_the_last_to_return_gets_a_fresh_grace(five):
+    five.cut(*"abc")
+    five.run(100, tick=5)
+    five.heal(*"ab")
+    five.run(55, tick=5)
+    assert (hosts(five), braked(five)) == ("abcde", [])
+    five.run(5)
+    assert "c" not in hosts(five)
+
+
+def test_hosts_that_were_lost_earlier_or_are_cordoned_do_not_count(five):
+    five.cut("a")
+    five.run(60, tick=5)
+    five.drain("b")
+    five.run(10)
+    five.cut(*"bc")
+    five.run(60, tick=5)
+    assert set(hosts(five)) == set("de")
+
+
+@pytest.mark.parametrize(
+    ("settings", "trips"),
+    [({}, True), ({"brake-share": 0.5}, False), ({"brake-hosts": 3}, False)],
+)
+def test_its_thresholds_are_settings(five, settings, trips):
+    five.operator.configure(settings)
+    five.cut(*"ab")
+    five.run(60, tick=5)
+    assert ("a" in hosts(five)) == trips
+
+
+def test_each_pool_has_its_own(simulate):
+    sim = simulate(
+        [host(name, pool=pool) for pool in ("p", "q") for name in (pool + "1", pool + "2")]
+    )
+    sim.run()
+    sim.cut(*sim.hosts)
+    sim.run()
+    brake.release(sim.operator, "p")
+    assert braked(sim) == [["q1", "q2"]]
+    with pytest.raises(NotFound, match="no host is in a pool named 'r'"):
+        brake.release(sim.operator, "r")
+
+
+def test_an_outage_starts_a_grace_over(five):
+    five.cut("a")
+    five.run(50, tick=5)
+    five.leaders_mirror.attendance.interrupt()
+    five.run(55, tick=5)
+    assert hosts(five) == "abcde"
+    five.run(5)
+    assert "a" not in hosts(five)
+
+
+@pytest.mark.parametrize("jump", [3600, -3600])
+def test_setting_the_clock_neither_ends_a_grace_nor_prolongs_it_by_as_much(five, jump):
+    five.cut("a")
+    five.run(10)
+    five.now, five.jumped = five.now + jump, jump
+    five.run(55, tick=5)
+    assert hosts(five) == "abcde"
+    five.run(5)
+    assert "a" not in hosts(five)
+    assert five.services()["web"]["ready"] >= 4
+
+
+def test_an_update_that_waits_for_vanished_hosts_is_not_rolled_back(five):
+    five.behave("v2", healthy_after=5)
+    policy = {"deadline": "30s", "failure_action": "rollback"}
+    check = {"test": "true"}
+    five.apply({"name": "web", "image": "v2", "healthcheck": check, "update_config": policy})
+    five.run(1)
+    five.cut(*"abc")
+    five.run(200, tick=5)
+    five.heal(*"abc")
+    five.run(60)
+    assert five.images("web") == ["v2"] * 5

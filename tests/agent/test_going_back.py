@@ -1,0 +1,88 @@
+"""A store that is put back to an earlier time, with nothing to mark it so."""
+
+import pytest
+
+from serviced_sched.api import brake
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Delete, Put
+
+
+def contents(sim):
+    feed = sim.store.feed(lambda: None, folders=layout.FOLDERS)
+    return {key: r for key, r in feed.poll().items() if not key.startswith(("leader/", "agents/"))}
+
+
+def put_back(sim, saved):
+    sim.cut(*sim.workers)
+    sim.store.commit([Delete(key, record.version) for key, record in contents(sim).items()])
+    sim.store.commit([Put(key, record.data, None) for key, record in saved.items()])
+    sim.run(0)
+    sim.change_leader()
+
+
+NEWER = {"name": "web", "image": "v2", "instances": 4}, {"name": "new", "instances": 2}
+
+
+@pytest.fixture
+def later(sim):
+    sim.apply({"name": "web", "image": "v1", "instances": 2}, {"name": "gone"})
+    sim.run()
+    saved = contents(sim)
+    sim.apply(*NEWER, prune=True)
+    sim.run(20)
+    return sim, saved
+
+
+@pytest.mark.parametrize("restarted", ["", "a", "abc"])
+def test_nothing_is_stopped_or_started_until_the_brake_is_released(later, restarted):
+    sim, saved = later
+    before = sim.containers()
+    put_back(sim, saved)
+    sim.heal(*sim.workers)
+    for name in restarted:
+        sim.start_agent(name)
+    sim.run(400, tick=10)
+    assert (sim.containers(), sim.snapshot().restored) == (before, True)
+    assert len(list(sim.snapshot().copies())) == len(before)
+
+    sim.apply(*NEWER, prune=True)
+    brake.release(sim.operator)
+    sim.run(20)
+    assert sim.images("web") == ["v2"] * 4
+    assert (sim.containers() == before) == (not restarted)  # those have forgotten what they run
+    assert all(row["settled"] for row in sim.services().values())
+
+
+def test_a_release_alone_returns_to_the_restored_definitions(later):
+    sim, saved = later
+    unknown = sim.containers("new")
+    put_back(sim, saved)
+    sim.heal(*sim.workers)
+    sim.run()
+    brake.release(sim.operator)
+    sim.run(20)
+    assert (sim.images("web"), len(sim.placed("gone"))) == (["v1"] * 2, 1)
+    assert sim.containers("new") == unknown
+
+
+def test_a_worker_is_not_fooled_by_a_document_that_has_overtaken_its_own(later):
+    sim, saved = later
+    before = [each for each in sim.containers() if each[1] == "a"]
+    put_back(sim, saved | {"assignments/a": overtaking(sim, saved["assignments/a"])})
+    sim.heal(*sim.workers)
+    sim.run(20)
+    assert [each for each in sim.containers() if each[1] == "a"] == before
+
+
+def overtaking(sim, record):
+    document = f'{{"generation":99,"next_serial":99,"cluster":"{sim.scheduler.cluster}"}}'
+    return record._replace(data=document.encode())
+
+
+def test_a_store_that_has_lost_nothing_needs_no_release(sim):
+    sim.apply({"name": "web", "instances": 3})
+    sim.run()
+    put_back(sim, contents(sim))
+    sim.heal(*sim.workers)
+    sim.run()
+    assert not sim.snapshot().restored

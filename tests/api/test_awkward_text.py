@@ -44,6 +44,7 @@ def test_what_is_not_a_name_reaches_no_other_route_and_no_key(client, call):
         assert "openapi.json" not in str(refusal.value), name  # the answer to an unknown route
 
 
+@pytest.mark.full
 def test_no_route_takes_such_a_name_from_its_path(http):
     routes = http.get("/openapi.json").json()["paths"]
     asked = [(method, path) for path in routes if "{" in path for method in routes[path]]

@@ -71,7 +71,7 @@ def _with_awkward_hosts(snapshot):
     return snapshot
 
 
-# Each with the text that it must show: the whole sample, or its start where it is cut or reworded.
+# Each with the text that it must show: the whole sample, its start where it is cut, or none.
 REPORTS = {
     "ps": FOLDED,
     "ps sick": FOLDED,
@@ -97,14 +97,26 @@ REPORTS = {
 
 
 @DEVICES
-@pytest.mark.parametrize("command", REPORTS)
+@pytest.mark.parametrize(
+    "command",
+    [pytest.param(each, marks=[] if text else pytest.mark.full) for each, text in REPORTS.items()],
+)
 def test_reports_show_stored_text_and_obey_none(cluster, command, device):
     words = command.replace("JOB", cluster.job).split()
     status, screen = shown(cluster, device, *words)
     assert status in (0, 1), screen
     assert REPORTS[command] in screen
     assert_inert(without_own_codes(screen) if device == "terminal" else screen)
-    assert_inert(without_own_codes(shown(cluster, device, *words, "-o", "json")[1]))
+
+
+@pytest.mark.full
+@DEVICES
+@pytest.mark.parametrize("command", REPORTS)
+def test_reports_as_json_obey_none(cluster, command, device):
+    words = command.replace("JOB", cluster.job).split()
+    status, screen = shown(cluster, device, *words, "-o", "json")
+    assert status in (0, 1), screen
+    assert_inert(without_own_codes(screen))
 
 
 @DEVICES
@@ -137,7 +149,7 @@ def test_no_metric_holds_it(cluster):
 
 # These would start an agent, or take the text for an address.
 _NOT_TYPED_INTO = ("agent", "up", "doctor", "init")
-_NOT_TYPED = ("server", "follow", "wait", "help")
+_NOT_TYPED = ("server", "zookeeper", "follow", "wait", "help")
 _VALID = {
     **dict.fromkeys(("service", "target", "names", "services"), "web"),
     **dict.fromkeys(("host", "hosts"), "host-2"),

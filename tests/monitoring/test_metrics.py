@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from serviced_sched.api.metrics import MAX_POOLS, OTHER_POOLS, of_cluster
 from serviced_sched.formats.load import load_snapshot
+from serviced_sched.runtime.interface import RuntimeFailure
 from tests.support.awkward import AWKWARD
 from tests.support.builders import G, cluster, host, service
 from tests.support.programs import program
@@ -58,7 +59,7 @@ def test_the_figures_follow_a_troubled_cluster(tmp_path):
         ("actions_total", "start"): 2,
         ("instance_restarts_total",): 2,
         ("instance_failures_total", "oom"): 2,
-        ("instance_failures_total", "start"): 7,
+        ("instance_failures_total", "start"): 10,  # it is tried on a second host
         ("instance_failures_total", "exit"): 0,
         ("leader_terms_total",): 1,
     }
@@ -103,3 +104,23 @@ def test_a_pool_that_a_worker_names_cannot_forge_a_series():
     read = samples(text_string_to_metric_families(text.decode()))
     assert read == samples(families)
     assert read["memory_capacity_bytes", pool] == 8 * G
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_restored_store_is_shown(restored):
+    snapshot = cluster([host("a")], [])
+    snapshot.restored = restored
+    assert samples(of_cluster(snapshot, 0))["store_restored",] == restored
+
+
+def test_a_host_on_which_nothing_starts_is_counted_as_avoided(tmp_path, monkeypatch):
+    def fail(ref, task):
+        raise RuntimeFailure("no space left on device")
+
+    sim = Simulation(tmp_path)
+    monkeypatch.setattr(sim.runtimes["c"], "start", fail)
+    sim.apply({"name": "web", "instances": 3})
+    sim.run(15)
+    found = samples(of_cluster(sim.snapshot(), sim.now))
+    sim.database.close()
+    assert (found["hosts", "avoided"], found["hosts", "ready"]) == (1, 2)

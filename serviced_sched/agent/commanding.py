@@ -1,6 +1,7 @@
 """The intents that the leader changes as an operator would, but under its fence."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
 
@@ -33,6 +34,21 @@ class Commander:
         self._schedules: Mapping[str, Schedule] | None = None
         self._times: dict[Schedule, float] = {}  # of each one's next occurrence
         self._soonest = inf
+
+    def roll_forward(self, *, only_revisions: bool = False) -> None:
+        """Turns a staged change into ordinary records."""
+        fresh = False
+        while self._mirror.overlay.is_pending:
+            with self._mirror.current(fresh=fresh) as latest:
+                versions = dict(latest.versions)
+                steps = list(
+                    latest.overlay.rolling_forward(versions, only_revisions=only_revisions)
+                )
+            with suppress(Conflict):  # someone else is at it too
+                for step in steps:
+                    self._term.commit(step)
+                return
+            fresh = True
 
     def roll_back(self, planned_on: Service, service: Service, now: float) -> None:
         news = Event(now, "rollback", versions.describe(service), service.key)

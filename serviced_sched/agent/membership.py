@@ -3,16 +3,15 @@
 import logging
 import secrets
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import closing, suppress
 
+from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.membership import FORMAT_VERSION, Cluster, Presence
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store, StoreUnavailable
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # ZooKeeper expires sessions on its ticks, which are 2 s apart unless configured otherwise.
 _EXPIRY_MARGIN = 4.0
@@ -63,7 +62,13 @@ class Membership:
             new = Cluster(self._random_hex(6), FORMAT_VERSION)
             self._store.commit([Put(layout.CLUSTER, layout.encode(new), None)])
             return False
-        found = _read_cluster(record) if record else None
+        try:
+            found = _read_cluster(record) if record else None
+        except layout.CorruptRecord as error:
+            assert record
+            if not self.is_orphaned:
+                self._rewrite_cluster(record, error)
+            return False
         self.cluster = self.cluster or found
         assert self.cluster
         same = found is not None and found.id == self.cluster.id
@@ -76,6 +81,18 @@ class Membership:
         self.is_orphaned = not same
         return same
 
+    def _rewrite_cluster(self, record: Record, error: layout.CorruptRecord) -> None:
+        """A new agent learns the id from the assignments, each of which carries it."""
+        ids = {self.cluster.id} if self.cluster else _stamped_ids(self._store)
+        if len(ids) != 1:
+            raise Refused(
+                f"the store's record {layout.CLUSTER} is unreadable ({error}), and nothing else "
+                "tells the cluster's id; restore a backup, or start with another --root"
+            )
+        log.error("rewriting the record %s, which is unreadable: %s", layout.CLUSTER, error)
+        cluster = self.cluster or Cluster(ids.pop(), FORMAT_VERSION)
+        self._store.commit([Put(layout.CLUSTER, layout.encode(cluster), record.version)])
+
     def _holds_name(self, now: float) -> bool:
         record = self._records.get(self._key)
         if not record:
@@ -84,7 +101,14 @@ class Membership:
                 [Put(self._key, layout.encode(self._presence), None, ephemeral=True)]
             )
             return False
-        holder = _decode(self._key, record, Presence)
+        try:
+            holder = layout.decode_unchanged(record, Presence)
+        except layout.CorruptRecord as error:
+            # An agent that had the name replaces its record at once, so a newcomer waits for that.
+            if self.joins or self._has_waited(now, self._presence.session_timeout):
+                log.error("replacing the record %s, which is unreadable: %s", self._key, error)
+                self._store.commit([Delete(self._key, record.version)])
+            return False
         if holder.run == self._presence.run:
             return True
         if holder.installation == self._presence.installation and not self.predecessor:
@@ -92,27 +116,32 @@ class Membership:
             self.predecessor = holder.run
             return False
         # It may have died a moment ago. Only outliving its session proves that it has not.
-        patience = holder.session_timeout + _EXPIRY_MARGIN
-        if self._rival_since is None:
-            log.warning("the name %s is in use; waiting %g s for it", self._name, patience)
-            self._rival_since = now
-        elif now - self._rival_since > patience:
+        if self._has_waited(now, holder.session_timeout):
             raise Refused(
                 f"an agent named {self._name} is already running, at {holder.url}; "
                 "stop it, or choose another --name"
             )
         return False
 
+    def _has_waited(self, now: float, session_timeout: float) -> bool:
+        patience = session_timeout + _EXPIRY_MARGIN
+        if self._rival_since is None:
+            log.warning("the name %s is in use; waiting %g s for it", self._name, patience)
+            self._rival_since = now
+        return now - self._rival_since > patience
 
-def _decode(key: str, record: Record, kind: type[T]) -> T:
-    try:
-        return layout.decode(record.data, kind)
-    except layout.CorruptRecord as error:
-        raise Refused(f"the store's record {key} is unreadable: {error}") from error
+
+def _stamped_ids(store: Store) -> set[str]:
+    ids = set()
+    with closing(store.feed(lambda: None, folders=[layout.ASSIGNMENTS])) as feed:
+        for record in filter(None, feed.poll(fresh=True).values()):
+            with suppress(layout.CorruptRecord):
+                ids.add(layout.decode(record.data, Assignments).cluster)
+    return ids - {""}
 
 
 def _read_cluster(record: Record) -> Cluster:
-    cluster = _decode(layout.CLUSTER, record, Cluster)
+    cluster = layout.decode(record.data, Cluster)
     if cluster.format > FORMAT_VERSION:
         raise Refused(
             f"the store is in format {cluster.format}, and this version knows only up to "

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from serviced_sched.agent import narration
 from serviced_sched.agent.balancing import Balancer
 from serviced_sched.agent.commanding import Commander
+from serviced_sched.agent.mending import Mender
 from serviced_sched.agent.meters import Meters
 from serviced_sched.agent.optimizing import Optimizer
 from serviced_sched.agent.scribe import Scribe
@@ -19,6 +20,7 @@ from serviced_sched.planning.planner import Planner
 from serviced_sched.planning.recovering import adoptions
 from serviced_sched.store import layout
 from serviced_sched.store.election import Term
+from serviced_sched.store.interface import Conflict
 from serviced_sched.store.mirror import Mirror
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,8 @@ class Reign:
             mirror.changed.clear()
             snapshot = mirror.snapshot.fork()
             self._scribe = Scribe(term, mirror, cluster, meters)
+            self._mender = Mender(mirror, cluster)
+        snapshot.services = {key: self._mender.guarded(s) for key, s in snapshot.services.items()}
         self._scribe.events.append(news)
         self._told = {job.id: snapshot.status(job) for job in snapshot.open_jobs()}
         self._brakes: Collection[str] = brakes(snapshot)
@@ -60,8 +64,9 @@ class Reign:
     def step(self) -> None:
         began = time.perf_counter()
         now = self._catch_up()
+        self._mend(now)
         self._adopt(now)
-        if self._planner.state.snapshot.restored:
+        if self._planner.state.snapshot.restored or self._mender.awaits_offer:
             self._scribe.store_events()
             return
         # All of them before planning, so that a missed stop and start restart nothing.
@@ -77,9 +82,13 @@ class Reign:
         self._scribe.events += narration.of_jobs(
             self._planner.state.snapshot, self._told, plan, now
         )
+        for host in self._mender.unknown:
+            plan.documents.pop(host, None)
+        self._commander.roll_forward(only_revisions=True)  # workers read these
         if self._scribe.store_plan(plan, now):  # idle cycles would drown the others
             written = time.perf_counter()
             self._meters.cycle(plan.actions, read - began, planned - read, written - planned)
+        self._commander.roll_forward()  # only now, as every mirror has to read all of it again
         for name in plan.removed:
             self._planner.set_service(name, None)
             self._scribe.delete_unless_changed(layout.SERVICES, name)
@@ -96,7 +105,15 @@ class Reign:
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_INTERVAL
             for key in sweep(self._term, self._mirror, self._planner.state.snapshot, now):
-                self._scribe.versions.pop(key, None)
+                self._scribe.forget(key)
+
+    def _mend(self, now: float) -> None:
+        own = self._planner.state.snapshot
+        if values := dict(self._mender.rewrites(own)):
+            self._scribe.rewrite(values, now)
+        if values := self._mender.recovered(own, now):
+            self._scribe.rewrite(values, now)
+            raise Conflict(min(values))  # the next term plans with them
 
     def _adopt(self, now: float) -> None:
         own, hosts, self._ahead = self._planner.state.snapshot, self._ahead, set()
@@ -118,10 +135,12 @@ class Reign:
             now = mirror.attendance.now
             changed, mirror.changed = mirror.changed, set()
             latest, rebuild = mirror.snapshot, False
+            self._mender.notice(mirror, changed)
             for key in sorted(changed):
                 folder, _, name = key.partition("/")
                 if folder == layout.SERVICES:
-                    self._planner.set_service(name, latest.services.get(name))
+                    service = latest.services.get(name)
+                    self._planner.set_service(name, service and self._mender.guarded(service))
                 elif folder == layout.HISTORY:
                     own.history.pop(name, None)
                     own.history |= {name: latest.history[name]} if name in latest.history else {}
@@ -138,7 +157,7 @@ class Reign:
                     self._scribe.versions.pop(key, None)
                     if after.ahead:
                         self._ahead.add(name)
-                if folder in _CHECKED and key in mirror.versions:
+                if (folder in _CHECKED or key in mirror.corrupt) and key in mirror.versions:
                     self._scribe.versions[key] = mirror.versions[key]
                 rebuild |= folder in _REBUILDING
             own.settings, own.restored = latest.settings, latest.restored

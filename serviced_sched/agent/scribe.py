@@ -44,6 +44,16 @@ class Scribe:
     def store_events(self) -> None:
         self._commit(self._journal())
 
+    def rewrite(self, values: Mapping[str, object], now: float) -> None:
+        """For records that are unreadable. By key."""
+        self.events += (Event(now, "corrupt", f"rewrote the record {key}") for key in values)
+        self._commit([*(self._put(key, value) for key, value in values.items()), *self._journal()])
+
+    def forget(self, key: str) -> None:
+        """It has been swept."""
+        self.versions.pop(key, None)
+        self._waiting.pop(key.removeprefix(f"{layout.WAITING}/"), None)
+
     def delete_unless_changed(self, folder: str, name: str) -> None:
         if (key := layout.key(folder, name)) in self.versions:
             with suppress(Conflict):

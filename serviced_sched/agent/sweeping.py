@@ -1,14 +1,18 @@
-"""Deleting what has outlived its use: old jobs, versions and schedules, and unused revisions."""
+"""Deleting what has outlived its use: old jobs, versions and schedules, unused revisions and
+chunks, and unreadable records that can be done without.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
 from serviced_sched.model.job import last_ids
 from serviced_sched.model.snapshot import Snapshot, version_key
-from serviced_sched.store import layout
+from serviced_sched.store import layout, quarantine
 from serviced_sched.store.election import Term
-from serviced_sched.store.interface import Check, Conflict, Delete
+from serviced_sched.store.interface import Conflict
 from serviced_sched.store.mirror import Mirror
+from serviced_sched.store.staging import conditional
+from serviced_sched.store.validation import folder_of
 
 KEPT_JOBS = 200  # of those that have ended
 KEPT_SPENT = 7 * 86400.0  # for how long a one-off schedule shows its outcome
@@ -17,19 +21,22 @@ KEPT_SPENT = 7 * 86400.0  # for how long a one-off schedule shows its outcome
 def sweep(term: Term, mirror: Mirror, own: Snapshot, now: float) -> list[str]:
     """Returns the deleted keys. `own` is the leader's view, which forgets the same jobs."""
     with mirror.current():
-        if mirror.corrupt or layout.INTENT_HEAD not in mirror.versions:
-            return []  # an unreadable record may refer to anything
-        unchanged = Check(layout.INTENT_HEAD, mirror.versions[layout.INTENT_HEAD])
+        if mirror.overlay.is_pending or mirror.overlay.damaged:
+            return []
+        versions = dict(mirror.versions)
         keys = [
+            *mirror.overlay.abandoned,
+            *filter(quarantine.is_disposable, sorted(mirror.corrupt)),
             *_old_jobs(own, mirror.snapshot),
             *_unused_definitions(mirror, own),
             *_spent(mirror, now),
         ]
-        deletions = [Delete(key, mirror.versions[key]) for key in keys if key in mirror.versions]
+        deletions = conditional(dict.fromkeys(keys), versions)
     deleted: list[str] = []
     with suppress(Conflict):  # an operator was quicker; the next sweep will do
         for batch in layout.batches(deletions):
-            term.commit([unchanged, *batch])
+            # It counts as a command, so none that relied on what goes can be stored after it.
+            term.commit([*conditional({layout.INTENT_HEAD: layout.EMPTY}, versions), *batch])
             deleted += (deletion.key for deletion in batch)
     for folder, _, name in (key.partition("/") for key in deleted):
         if folder == layout.JOBS:
@@ -60,10 +67,13 @@ def _spent(mirror: Mirror, now: float) -> Iterator[str]:
 
 
 def _unused_definitions(mirror: Mirror, own: Snapshot) -> Iterator[str]:
+    if any(folder_of(key) in (layout.SERVICES, layout.ASSIGNMENTS) for key in mirror.corrupt):
+        return  # an unreadable record may refer to anything
     stored = mirror.snapshot
     kept = [each for service in stored.services.values() for each in stored.versions(service)]
     names = {version_key(each.key, each.version) for each in kept}
     yield from (layout.key(layout.HISTORY, name) for name in sorted(stored.history.keys() - names))
     in_use = {service.revision for service in (*kept, *own.services.values())}
     in_use |= {copy.revision for copy in own.copies()}
-    yield from (layout.key(layout.REVISIONS, name) for name in sorted(mirror.tasks.keys() - in_use))
+    revisions = {key for key in mirror.versions if folder_of(key) == layout.REVISIONS}
+    yield from sorted(revisions - {layout.key(layout.REVISIONS, name) for name in in_use})

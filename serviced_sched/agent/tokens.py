@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from serviced_sched.model.access import ADMIN, Token
 from serviced_sched.model.names import check_name
-from serviced_sched.store import layout
+from serviced_sched.store import layout, quarantine
 from serviced_sched.store.interface import Put, Store
 
 _RANDOM_BYTES = 24  # too many to guess, so a fast hash with no salt will do
@@ -35,9 +35,14 @@ def publish_token(store: Store, token: str) -> None:
 def stored_token(store: Store, presented: str) -> Token | None:
     """Expired or not. The schedulers' own token may have any form, so it is always tried."""
     for name in dict.fromkeys((_name_in(presented), ADMIN)):
-        remedy = "restart a scheduler to rewrite it" if name == ADMIN else "revoke that token"
-        token = layout.fetch(store, layout.key(layout.TOKENS, name), Token, remedy)
-        if token and hmac.compare_digest(digest(presented).encode(), token.sha256.encode()):
+        key = layout.key(layout.TOKENS, name)
+        token = layout.fetch(store, key, Token, quarantine.remedy(key))
+        # A record that has lost its fields would otherwise pass for the administrator's.
+        if (
+            token
+            and token.name == name
+            and hmac.compare_digest(digest(presented).encode(), token.sha256.encode())
+        ):
             return token
     return None
 

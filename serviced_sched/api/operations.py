@@ -23,17 +23,21 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.proposal import LIFETIME, Proposal
 from serviced_sched.model.secret import absent_secrets
 from serviced_sched.model.service import Service
+from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring, intents, versions
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.intents import Edit, Verb
 from serviced_sched.planning.moving.rollouts import jobs_for
 from serviced_sched.planning.queue import submitting
+from serviced_sched.planning.reapplying import reapplied
 from serviced_sched.planning.validation import check_sizes, check_updates, unrunnable
+from serviced_sched.store import layout
 from serviced_sched.store.intents import Record, commits, key_of
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
 from serviced_sched.store.journal import MAX_EVENTS_PER_COMMIT
 from serviced_sched.store.mirror import Mirror
+from serviced_sched.store.quarantine import CAUTIOUS_SETTINGS
 
 _ATTEMPTS = 50
 _MAX_JITTER = 0.05
@@ -90,6 +94,10 @@ class Operations:
         def decide(snapshot: Snapshot, now: float) -> list[Edit]:
             permissions.check_reach(self.token, snapshot, definitions, prune)
             edits = intents.apply(snapshot, definitions, prune, now)
+            for n, edit in enumerate(edits):
+                if not edit.before and isinstance(new := edit.after, Service) and self._mends(new):
+                    uncounted = new.key in definitions.uncounted
+                    edits[n] = Edit(None, reapplied(snapshot, new, uncounted=uncounted))
             if expect is not None:
                 edits = intents.as_planned(edits, expect)
             after = intents.edited(snapshot, edits)
@@ -170,10 +178,12 @@ class Operations:
 
     def configure(self, texts: Mapping[str, object]) -> Json:
         def decide(snapshot: Snapshot, now: float) -> Change:
-            settings = configuring.configured(snapshot.settings, texts)
+            is_unknown = snapshot.settings is CAUTIOUS_SETTINGS
+            base = DEFAULT_SETTINGS if is_unknown else snapshot.settings
+            settings = configuring.configured(base, texts)
             before, after = configuring.values(snapshot.settings), configuring.values(settings)
             news = [Event(now, "config", f"{k} is {v}") for k, v in after.items() if v != before[k]]
-            return Change(after, [settings] if news else [], news)
+            return Change(after, [settings] if news or self._mends(settings) else [], news)
 
         return self.commit(decide)
 
@@ -203,6 +213,14 @@ class Operations:
                 return answer
         raise Unreachable("the cluster is changing too fast to store this; try again")
 
+    def _mends(self, record: Record) -> bool:
+        """Whether storing it, even unchanged, would replace something unreadable."""
+        if not (corrupt := self._mirror.corrupt):
+            return False
+        if isinstance(record, Service) and layout.key(layout.REVISIONS, record.revision) in corrupt:
+            return True
+        return key_of(record) in corrupt
+
     def _change(
         self,
         verb: str,
@@ -211,7 +229,9 @@ class Operations:
     ) -> Json:
         def change(snapshot: Snapshot, now: float) -> Change:
             edits = decide(snapshot, now)
-            real = [edit for edit in edits if edit.outcome != "unchanged"]
+            real = [
+                edit for edit in edits if edit.outcome != "unchanged" or self._mends(edit.after)
+            ]
             records: list[Record] = [edit.after for edit in real]
             if suggestions:
                 records.append(Proposal(tuple(suggestions), now + LIFETIME))

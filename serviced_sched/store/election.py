@@ -38,8 +38,15 @@ class Holder(Value, frozen=True):
 
 
 def holder(record: Record) -> Holder:
-    """Who holds the lock, given its record."""
-    return layout.decode(record.data, Holder)
+    """Who holds the lock, given its record. Raises CorruptRecord."""
+    return layout.decode_unchanged(record, Holder)
+
+
+def _run_of(lock: Record) -> str | None:
+    try:
+        return holder(lock).run
+    except layout.CorruptRecord:
+        return None
 
 
 class Term:
@@ -84,10 +91,10 @@ class Election:
                 if lock is None:
                     claim = layout.encode(self._candidate)
                     return self._begin_term(epoch, Put(LOCK, claim, None, ephemeral=True))
-                run = holder(lock).run
+                run = _run_of(lock)
                 if run == self._candidate.run:
                     return self._begin_term(epoch, Check(LOCK, lock.version))
-                if run != supersede:
+                if run not in (None, supersede):  # nobody leads by an unreadable lock
                     return None
                 self._free(epoch, lock)
 
@@ -95,7 +102,7 @@ class Election:
         """Free the lock, if this run holds it."""
         while True:
             epoch, lock = self._read()
-            if lock is None or holder(lock).run != self._candidate.run:
+            if lock is None or _run_of(lock) != self._candidate.run:
                 return
             with suppress(Conflict):
                 self._free(epoch, lock)

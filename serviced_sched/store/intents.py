@@ -18,9 +18,10 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import version_key
 from serviced_sched.model.storage import Datastore
-from serviced_sched.store import journal, layout
-from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Delete, Operation, Put, size_of
+from serviced_sched.store import journal, layout, soundness, staging
+from serviced_sched.store.interface import Check, Operation, Put, size_of
 from serviced_sched.store.mirror import Mirror
+from serviced_sched.store.validation import folder_of
 
 Record = (
     Definition
@@ -36,6 +37,10 @@ Record = (
     | Verdicts
 )
 
+MAX_RECORD_BYTES = 990_000  # so that it fits a chunk of its own
+_TIDIED_AT_ONCE = 200  # abandoned chunks
+_DROPPED = "what was left of a damaged change is dropped; repeat the last large command"
+
 
 def commits(
     mirror: Mirror,
@@ -45,38 +50,66 @@ def commits(
 ) -> list[list[Operation]]:
     """The commits that store the records, if nothing has changed since the mirror was read.
 
-    Only the last has any effect. Any before it hold what nothing refers to yet.
+    Only the last has any effect. Any before it roll an earlier change forward, or stage this one.
     """
-
-    def put(key: str, value: object) -> Put:
-        return Put(key, layout.encode(value), mirror.versions.get(key))
-
-    visible: list[Operation] = [put(layout.INTENT_HEAD, {})]
-    visible += (put(key_of(record), record) for record in records)
-    visible += (Delete(key, mirror.versions[key]) for key in deletions if key in mirror.versions)
-    unseen: dict[str, Put] = {}
-    reused: dict[str, Check] = {}
-    for service in (record for record in records if isinstance(record, Service)):
-        key = layout.key(layout.REVISIONS, service.revision)
-        if service.revision in mirror.tasks:
-            reused[key] = Check(key, mirror.versions[key])
-        else:
-            unseen[key] = put(key, service.task)
-        if (old := mirror.snapshot.services.get(service.key)) and old.version < service.version:
-            key = layout.key(layout.HISTORY, version_key(old.key, old.version))
-            unseen[key] = put(key, old)
-    # The leader may sweep away any revision that nothing refers to yet.
-    visible += reused.values()
+    overlay, versions = mirror.overlay, dict(mirror.versions)
+    if overlay.damaged:
+        events = [Event(mirror.attendance.now, "corrupt", _DROPPED), *events]
     pages = journal.append(journal.last_page(mirror.event_pages, "operator"), "operator", events)
-    visible += (put(key, page) for key, page in pages.items())
+    writes: dict[str, bytes | None] = {layout.INTENT_HEAD: layout.EMPTY}
+    writes |= _encoded(mirror, records)
+    writes |= {key: layout.encode(page) for key, page in pages.items()}
+    writes |= dict.fromkeys((*deletions, *overlay.damaged))
+    abandoned = overlay.abandoned[:_TIDIED_AT_ONCE]
 
-    whole = [*visible, *unseen.values()]
+    steps = list(overlay.rolling_forward(versions))
+    whole = staging.conditional(writes | dict.fromkeys(abandoned), dict(versions))
     if _fits(whole):
-        return [whole]
-    visible += (Check(key, version_after(staged)) for key, staged in unseen.items())
-    if not _fits(visible):
+        return [*steps, whole]
+
+    if layout.INTENT_HEAD not in versions:
+        steps.append(staging.conditional({layout.INTENT_HEAD: layout.EMPTY}, versions))
+    head = Check(layout.INTENT_HEAD, versions[layout.INTENT_HEAD])
+    staged = {key: writes.pop(key) for key in list(writes) if folder_of(key) in staging.FOLDERS}
+    change, chunks = staging.chunks(staged, head.version)
+    puts = staging.conditional(chunks, versions)
+    steps += ([head, *batch] for batch in layout.batches(puts, staging.ROOM))
+    writes |= {change: layout.EMPTY} | {key: None for key in abandoned if key not in chunks}
+    last = [*staging.conditional(writes, versions), *(Check(key, versions[key]) for key in chunks)]
+    if not _fits(last):
         raise BadInput(f"{len(records)} changes are too many to store at once; split them up")
-    return [*layout.batches(unseen.values()), visible]
+    return [*steps, last]
+
+
+def _encoded(mirror: Mirror, records: Sequence[Record]) -> dict[str, bytes]:
+    """With the revisions that they need, and the versions that they replace."""
+    encoded: dict[str, bytes] = {}
+
+    def add(key: str, value: object, subject: str) -> None:
+        encoded[key] = data = layout.encode(value)
+        try:
+            soundness.check(key, data, value)
+        except layout.CorruptRecord as error:
+            raise BadInput(f"{subject} cannot be stored: {error}") from None
+        if len(data) > MAX_RECORD_BYTES:
+            raise BadInput(
+                f"{subject} takes {len(data):,} bytes to store, and the limit is "
+                f"{MAX_RECORD_BYTES:,}; make it smaller"
+            )
+
+    for record in records:
+        key = key_of(record)
+        add(key, record, f"the record {key}")
+        if isinstance(record, Service):
+            key = layout.key(layout.REVISIONS, record.revision)
+            if key not in encoded and (
+                record.revision not in mirror.tasks or key in mirror.corrupt
+            ):
+                add(key, record.task, f"what {record.key} runs, with its configs and environment,")
+            if (old := mirror.snapshot.services.get(record.key)) and old.version < record.version:
+                key = layout.key(layout.HISTORY, version_key(old.key, old.version))
+                encoded[key] = layout.encode(old)
+    return encoded
 
 
 def key_of(record: Record) -> str:
@@ -114,4 +147,4 @@ def version_after(put: Put) -> int:
 
 
 def _fits(operations: Sequence[Operation]) -> bool:
-    return sum(map(size_of, operations)) <= MAX_COMMIT_BYTES
+    return sum(map(size_of, operations)) <= staging.ROOM

@@ -6,6 +6,8 @@ Each has one writer at a time, and is written in the same commit as the change t
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from serviced_sched.model.events import Event, EventPage
 from serviced_sched.store import layout
 
@@ -15,6 +17,7 @@ SOURCES: tuple[Source, ...] = ("operator", "leader")
 PAGES = 100
 EVENTS_PER_PAGE = 50
 MAX_EVENTS_PER_COMMIT = 200
+_MAX_MESSAGE = 1000  # characters; keeps a page within one request
 
 
 def pages_of(pages: Mapping[str, EventPage], source: Source) -> list[EventPage]:
@@ -34,6 +37,8 @@ def append(last: EventPage, source: Source, events: Sequence[Event]) -> dict[str
         events = [*shown, Event(events[-1].time, "more", f"and {len(events) - len(shown)} more")]
     written = {}
     for event in events:
+        if len(event.message) > _MAX_MESSAGE:
+            event = replace(event, message=f"{event.message[:_MAX_MESSAGE]}...")
         if len(last.events) >= EVENTS_PER_PAGE:
             last = EventPage(last.end)
         last = EventPage(last.first, (*last.events, event))

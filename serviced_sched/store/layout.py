@@ -7,7 +7,7 @@ import msgspec
 
 from serviced_sched.model.errors import Unreachable
 from serviced_sched.model.service import NO_TASK, Service
-from serviced_sched.store.interface import Operation, Store, size_of
+from serviced_sched.store.interface import Operation, Record, Store, size_of
 
 T = TypeVar("T")
 
@@ -68,6 +68,7 @@ VERDICTS = f"{META}/verdicts"
 RESTORED = f"{META}/restored"  # `{}`; while it exists, the leader changes nothing
 ADMIN_TOKEN = f"{TOKENS}/admin"
 
+EMPTY = b"{}"
 BATCH_BYTES = 256 * 1024
 
 
@@ -88,8 +89,15 @@ def encode(value: object) -> bytes:
 def decode(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorruptRecord(str(error)) from error
+
+
+def decode_unchanged(record: Record, kind: type[T]) -> T:
+    """For a record that is only ever created and deleted."""
+    if record.version:
+        raise CorruptRecord("it has been overwritten")
+    return decode(record.data, kind)
 
 
 def fetch(store: Store, key: str, kind: type[T], remedy: str) -> T | None:
@@ -101,12 +109,12 @@ def fetch(store: Store, key: str, kind: type[T], remedy: str) -> T | None:
         raise Unreachable(f"the store's record {key} is unreadable ({error}); {remedy}") from error
 
 
-def batches(operations: Iterable[Operation]) -> Iterator[list[Operation]]:
-    """In order, as few commits as will each stay near BATCH_BYTES."""
+def batches(operations: Iterable[Operation], limit: int = BATCH_BYTES) -> Iterator[list[Operation]]:
+    """In order, as few commits as will each stay within the limit. A larger one goes alone."""
     batch: list[Operation] = []
     size = 0
     for operation in operations:
-        if batch and size + size_of(operation) > BATCH_BYTES:
+        if batch and size + size_of(operation) > limit:
             yield batch
             batch, size = [], 0
         batch.append(operation)

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -25,12 +25,16 @@ from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
-from serviced_sched.store import election, layout
+from serviced_sched.store import election, layout, quarantine, soundness, staging
 from serviced_sched.store.attendance import Attendance
 from serviced_sched.store.interface import Feed, Record, Store
+from serviced_sched.store.validation import folder_of
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_MAX_PROBLEM = 200  # characters; it may quote the record
 _INTENT_FOLDERS = (
     layout.META,
     layout.SERVICES,
@@ -46,6 +50,7 @@ _INTENT_FOLDERS = (
     layout.SCHEDULES,
     layout.SECRETS,
     layout.TOKENS,
+    layout.STAGED,
 )
 
 
@@ -70,8 +75,9 @@ class Mirror:
         self.secrets: dict[str, SealedSecret] = {}  # by APP.NAME
         self.event_pages: dict[str, EventPage] = {}  # by key
         self.leader: election.Holder | None = None
-        self.versions: dict[str, int] = {}
-        self.corrupt: dict[str, str] = {}  # key: what is wrong with it
+        self.overlay = staging.Overlay()
+        self.versions: dict[str, int] = {}  # as stored, so without what is still in chunks
+        self.corrupt: dict[str, str] = {}  # key: what is wrong with it, and the remedy
         self.changed: set[str] = set()  # keys; the leader empties it
         self.attendance = Attendance(
             self.snapshot, self.agents, self.cordons, self.corrupt, clock, steady
@@ -80,15 +86,18 @@ class Mirror:
         self._store, self._wake = store, wake
         self._feed: Feed | None = None
         self._lock = threading.RLock()
-        self._intents: dict[str, Service] = {}
-        self._versions: dict[str, Service] = {}
+        self._joins = {
+            layout.SERVICES: self.snapshot.services,
+            layout.HISTORY: self.snapshot.history,
+        }
+        self._taskless: set[str] = set()  # keys that wait for their revision to be mended
         self._tables: dict[str, tuple[Any, dict[str, Any]]] = {
-            layout.SERVICES: (Service, self._intents),
+            layout.SERVICES: (Service, {}),
             layout.REVISIONS: (Task, self.tasks),
             layout.POOLS: (Pool, self.snapshot.pools),
             layout.DATASTORES: (Datastore, self.snapshot.datastores),
             layout.PROPOSALS: (Proposal, self.snapshot.proposals),
-            layout.HISTORY: (Service, self._versions),
+            layout.HISTORY: (Service, {}),
             layout.CORDONS: (Cordon, self.cordons),
             layout.JOBS: (Job, self.snapshot.jobs),
             layout.PROGRESS: (JobStatus, self.snapshot.progress),
@@ -125,55 +134,80 @@ class Mirror:
 
     def _take_in(self, records: dict[str, Record | None]) -> None:
         for key, record in records.items():
-            self.corrupt.pop(key, None)
             if record:
                 self.versions[key] = record.version
             else:
                 self.versions.pop(key, None)
+        news = self.overlay.take_in(records)
+        for key, data in news.items():
+            self.corrupt.pop(key, None)
+            self._taskless.discard(key)
             try:
-                self._decode(key, record)
+                self._decode(key, data)
             except layout.CorruptRecord as error:
-                self._report_corrupt(key, str(error))  # its last good value stands
-        self.changed.update(records)
-        for key in records:
-            folder = key.partition("/")[0]
-            if folder == layout.SERVICES:
-                self._join_task(key, self._intents, self.snapshot.services)
-            elif folder == layout.HISTORY:
-                self._join_task(key, self._versions, self.snapshot.history)
-        self.changed |= self.attendance.update(records)
+                self._report_corrupt(key, str(error))
+        for key in [key for key in self.corrupt if key in news]:
+            self._stand_in(key)
+        for change in self.overlay.damaged:
+            self._report_corrupt(change, "a chunk of this change cannot be read")
+        joined = [key for key in news if folder_of(key) in self._joins and key not in self.corrupt]
+        if any(folder_of(key) == layout.REVISIONS for key in news):
+            joined += self._taskless
+        for key in joined:
+            self._join_task(key)
+        self.changed.update(records, news, joined)
+        self.changed |= self.attendance.update(news)
 
-    def _decode(self, key: str, record: Record | None) -> None:
+    def _decode(self, key: str, data: bytes | None) -> None:
+        def value(kind: type[T], absent: T) -> T:
+            return absent if data is None else soundness.decode(key, data, kind)
+
         folder, _, name = key.partition("/")
         if key == election.LOCK:
-            self.leader = election.holder(record) if record else None
+            self.leader = None  # also if it is unreadable, so that the schedulers campaign
+            if data is not None:
+                self.leader = election.holder(Record(data, self.versions[key]))
         elif key == layout.SETTINGS:
-            settings = layout.decode(record.data, Settings) if record else DEFAULT_SETTINGS
-            self.snapshot.settings = settings
+            self.snapshot.settings = value(Settings, DEFAULT_SETTINGS)
         elif key == layout.VERDICTS:
-            self.attendance.verdicts = (
-                layout.decode(record.data, Verdicts) if record else Verdicts()
-            )
+            self.attendance.verdicts = value(Verdicts, Verdicts())
         elif key == layout.RESTORED:
-            self.snapshot.restored = record is not None
+            self.snapshot.restored = data is not None
+        elif folder == layout.STAGED and data is not None and not staging.is_intact(key, data):
+            raise layout.CorruptRecord("its content does not match its name")
         elif folder in self._tables:
             kind, table = self._tables[folder]
             name = key if folder == layout.EVENTS else name
-            if record:
-                table[name] = layout.decode(record.data, kind)
-            else:
+            if data is None:
                 table.pop(name, None)
+                return
+            decoded = soundness.decode(key, data, kind)
+            if folder == layout.ASSIGNMENTS and not decoded.generation:
+                raise layout.CorruptRecord("its host's agent has been asked what it held")
+            table[name] = decoded
 
-    def _join_task(self, key: str, stored: dict[str, Service], whole: dict[str, Service]) -> None:
-        name = key.partition("/")[2]
-        intent = stored.get(name)
+    def _stand_in(self, key: str) -> None:
+        """Only where there is no last good value."""
+        folder, _, name = key.partition("/")
+        if key == layout.SETTINGS and self.snapshot.settings is DEFAULT_SETTINGS:
+            self.snapshot.settings = quarantine.CAUTIOUS_SETTINGS
+        elif stand_in := quarantine.stand_in(key, self.snapshot.jobs, self.attendance.now):
+            self._tables[folder][1].setdefault(name, stand_in)
+
+    def _join_task(self, key: str) -> None:
+        folder, _, name = key.partition("/")
+        intent, whole = self._tables[folder][1].get(name), self._joins[folder]
         if intent is None:
             whole.pop(name, None)
         elif task := self.tasks.get(intent.revision):
             whole[name] = replace(intent, task=task)
+            self._taskless.discard(key)
+            self.corrupt.pop(key, None)
         else:
+            self._taskless.add(key)
             self._report_corrupt(key, f"its revision {intent.revision} cannot be read")
 
     def _report_corrupt(self, key: str, problem: str) -> None:
-        log.error("ignoring the record %s: %s", key, problem)
-        self.corrupt[key] = problem
+        if key not in self.corrupt:
+            self.corrupt[key] = f"{problem[:_MAX_PROBLEM]}; {quarantine.remedy(key)}"
+            log.error("the record %s is unreadable: %s", key, self.corrupt[key])

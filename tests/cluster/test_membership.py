@@ -1,6 +1,7 @@
 """One agent's hold on its name, stepped by hand against real ZooKeeper."""
 
 from contextlib import suppress
+from itertools import count
 
 import pytest
 
@@ -64,11 +65,14 @@ def test_an_outage_is_no_proof_that_the_names_holder_lives(cluster, member, rela
         until(lambda: answered(member, 200))
 
 
-def test_an_unreadable_record_under_its_name_is_a_refusal(cluster, member):
+def test_an_unreadable_record_under_its_name_is_waited_out_and_replaced(cluster, member):
     cluster.store.commit([Put(NAME_KEY, b"{", None)])
+    until(lambda: answered(member, 0) and member.cluster)
+    assert cluster.store.read([NAME_KEY])[NAME_KEY].data == b"{"
 
-    with pytest.raises(Refused, match=f"{NAME_KEY} is unreadable"):
-        until(lambda: answered(member, 0) and member.joined)
+    seconds = count()
+    until(lambda: answered(member, next(seconds)) and member.joined)
+    assert next(seconds) > presence("mine").session_timeout
 
 
 def test_an_unreadable_lock_hides_no_other_record(cluster):

@@ -1,0 +1,273 @@
+"""Each kind of record is spoilt in several ways, under a running leader and before a new one."""
+
+import json
+
+import pytest
+
+from serviced_sched.agent.mending import PATIENCE
+from serviced_sched.agent.tokens import digest, stored_token
+from serviced_sched.api import brake, filters, grants, jobs, maintenance, schedules, tokens
+from serviced_sched.api.operations import Change, Operations
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.job import Filter
+from serviced_sched.model.secret import SealedSecret
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Delete, Put
+from serviced_sched.store.mirror import Mirror
+from tests.support.builders import definitions, host
+
+WEB = {"name": "web", "instances": 2, "requires": "zone != x"}
+AGENT = {"name": "agent", "instances": "per-host"}
+EDGE = {"name": "edge", "pool": "edge"}
+POOL = {"name": "edge", "max_instances_per_host": 3}
+DISKS = {"name": "disks", "path": "/mnt", "size": "1T"}
+NIGHTLY = schedules.Wanted("nightly", "stop", ["web"], cron="0 0 1 6 *")
+REVISION = f"revisions/{definitions(WEB).services[0].revision}"
+
+GARBAGE = [b"\xff\x00{", b"", b'"text"', b'{"x":' + b"[" * 100_000, b'{"name":NaN}']
+
+
+@pytest.fixture
+def sim(simulate):
+    """It has a record of every kind."""
+    sim = simulate([host("a"), host("b"), host("c"), host("e", pool="edge")])
+    sim.apply(WEB | {"image": "old"}, AGENT, EDGE, pools=[POOL], datastores=[DISKS])
+    sim.apply({"name": "huge", "memory": "1T"})
+    sim.run()
+    sim.apply(WEB)
+    sim.operator.command("restart", ["web"])
+    sim.run(20)
+    sim.operator.configure({"max-running-jobs": 5})
+    maintenance.cordon(sim.operator, "c")
+    grants.amend(sim.operator, "guest", {"hosts": ["a"]})
+    filters.add(sim.operator, Filter("", "pause", "kind = drain"))
+    schedules.add(sim.operator, NIGHTLY)
+    tokens.create(sim.operator, sim.mirror, "ci", "viewer", [], None)
+    sim.run()
+    return sim
+
+
+def spoil(sim, key, data):
+    """A dict is laid over the record's fields."""
+    record = sim.store.read([key]).get(key)
+    if isinstance(data, dict):
+        data = json.dumps((json.loads(record.data) if record else {}) | data).encode()
+    sim.store.commit([Put(key, data, record and record.version)])
+
+
+def start_afresh(sim):
+    """With no memory of the record's last good value."""
+    sim.change_leader()
+    sim.mirror = Mirror(sim.store, sim.clock, lambda: None)
+    sim.operator = Operations(sim.store, sim.mirror, sim.clock)
+
+
+def corrupt(sim):
+    with sim.mirror.current() as mirror:
+        return dict(mirror.corrupt)
+
+
+def reapply(sim):
+    sim.apply(WEB, pools=[POOL], datastores=[DISKS])
+
+
+def wait_for_sweep(sim):
+    sim.run(310, tick=155)
+
+
+def add_schedule_again(sim):
+    if sim.snapshot().schedules:
+        schedules.remove(sim.operator, "default.nightly")
+    schedules.add(sim.operator, NIGHTLY)
+
+
+def by_itself(sim):
+    pass
+
+
+# For each key: how it is mended, and well-typed nonsense.
+KINDS = {
+    "services/default.web": (
+        reapply,
+        [{"name": "edge"}, {"instances": -1}, {"memory": 2**70}, {"requires": "a = = b"},
+         {"min_available": "many"}, {"requires": "(" * 5000}],
+    ),
+    REVISION: (reapply, [b"{}", {"image": "other"}]),
+    "history/default.web.1": (wait_for_sweep, [{"version": 7}, {"revision": "gone"}]),
+    "pools/edge": (reapply, [{"name": "default"}, {"grace": -1}]),
+    "datastores/disks": (reapply, [{"hosts": "= ="}, {"size": -1}]),
+    "assignments/a": (
+        by_itself,
+        [b"{}", {"next_serial": 1}, {"copies": [["default.web", 0, "b", 1, "r"]]}],
+    ),
+    "jobs/1": (by_itself, [{"id": "x"}, {"service": ""}, {"submitted": 1e300}]),
+    "jobs/stray": (wait_for_sweep, [b'{"kind":"drain","id":"stray","host":"a"}']),
+    "progress/2": (by_itself, [b'{"state":"running"}', {"state": "queued"}]),
+    "waiting/default.huge": (wait_for_sweep, [b'[{"reason":"","spans":[[0,99999999999]]}]']),
+    "events/operator-0": (wait_for_sweep, [{"first": -5}]),
+    "events/leader-0": (wait_for_sweep, [{"first": -5}]),
+    "proposals/p": (wait_for_sweep, [b'{"suggestions":[["default.web",-1,"a"]],"expires":1}']),
+    "agents/gone": (wait_for_sweep, []),
+    "meta/verdicts": (wait_for_sweep, [b'{"hosts":{"a":{"ruling":"dead","pulse":-1}}}']),
+    "meta/settings": (
+        lambda sim: sim.operator.configure({"max-running-jobs": 5}),
+        [{"max_running_jobs": 0}, {"brake_share": -1}],
+    ),
+    "cordons/c": (lambda sim: maintenance.uncordon(sim.operator, "c"), [{"host": "a"}]),
+    "grants/guest": (lambda sim: grants.remove(sim.operator, "guest"), [{"app": "default"}]),
+    "filters/1": (lambda sim: filters.remove(sim.operator, "1"), [{"when": "= ="}, {"id": "x"}]),
+    "schedules/default.nightly": (
+        add_schedule_again,
+        [{"cron": "often"}, {"timezone": "Mars/Olympus"}, {"app": "other"}, {"cron": ""}],
+    ),
+    "tokens/ci": (lambda sim: tokens.revoke(sim.operator, sim.mirror, "ci"), [{"name": "admin"}]),
+    "secrets/default.pw": (
+        lambda sim: sim.operator.commit(
+            lambda *_: Change({}, [SealedSecret("default", "pw", "sealed")])
+        ),
+        [b'{"app":"other","name":"pw","ciphertext":""}'],
+    ),
+    "staged/a.00000.b": (by_itself, [b"{}"]),
+    "leader/lock": (by_itself, [{"run": "nobody"}]),
+}  # fmt: skip
+
+
+def cases():
+    for number, (key, (_, nonsense)) in enumerate(KINDS.items()):
+        for n, data in enumerate([*nonsense, *GARBAGE]):
+            for is_new in (False, True):
+                is_quick = n == 0 and (is_new or number % 3 == 0)
+                marks = () if is_quick else pytest.mark.full
+                name = f"{key}-{n}-{'new' if is_new else 'running'}"
+                yield pytest.param(key, data, is_new, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("key", "data", "is_new"), list(cases()))
+def test_it_is_reported_harms_nothing_and_can_be_mended(sim, key, data, is_new):
+    before = sim.containers()
+    spoil(sim, key, data)
+    if is_new and key != "leader/lock":  # which would go with the old leader
+        start_afresh(sim)
+    assert "; " in corrupt(sim)[key]
+
+    sim.run()
+    sim.apply({"name": "other"})
+    sim.run(70, tick=35)
+    [other] = sim.containers("other")
+    assert sim.containers() == sorted([*before, other])
+
+    KINDS[key][0](sim)
+    sim.run(20, tick=5)
+    assert not corrupt(sim)
+    assert sim.containers() == sorted([*before, other])
+    assert not sim.snapshot().restored
+    sim.operator.scale("web", 3)
+    sim.run()
+    assert sim.images("web") == ["web"] * 3
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_no_restriction_is_lifted(sim, is_new):
+    for key in ("grants/guest", "cordons/c", "pools/edge", "filters/1", "meta/settings"):
+        spoil(sim, key, b"{")
+    if is_new:
+        start_afresh(sim)
+    sim.apply({"name": "visitor", "host": "b"}, app="guest")
+    sim.apply({"name": "pinned", "host": "c"}, {"name": "many", "pool": "edge", "instances": 5})
+    job = sim.drain("a")["job"]
+    sim.run(10)
+    assert (sim.containers("visitor"), sim.containers("pinned")) == ([], [])
+    assert len(sim.containers("many")) == (0 if is_new else 2)
+    assert sim.job(job)["state"] == "queued"
+    assert sim.snapshot().settings.max_running_jobs <= 5
+
+
+def test_a_cancelled_update_stays_cancelled_when_its_progress_is_unreadable(sim):
+    filters.add(sim.operator, Filter("", "pause"))
+    [job] = sim.apply(WEB | {"image": "unwanted"})["jobs"]
+    jobs.cancel(sim.operator, job)
+    sim.run()
+    filters.remove(sim.operator, "2")
+    spoil(sim, f"progress/{job}", b"{")
+    start_afresh(sim)
+    sim.run(20)
+    assert (sim.images("web"), sim.job(job)["state"]) == (["web"] * 2, "cancelled")
+
+
+def test_a_service_that_is_applied_again_keeps_its_count_and_its_history(sim):
+    before = sim.containers()
+    spoil(sim, "services/default.web", b"{")
+    start_afresh(sim)
+    sim.apply({"name": "web", "requires": "zone != x"})
+    sim.run(20)
+    assert sim.containers() == before
+    sim.operator.rollback("web")
+    sim.run(20)
+    assert sim.images("web") == ["old"] * 2
+
+
+@pytest.mark.parametrize("outcome", ["returns", "dead"])
+def test_what_may_run_on_a_silent_host_with_no_document_is_not_started_twice(simulate, outcome):
+    sim = simulate("ab")
+    sim.apply({"name": "db", "on_disconnect": "wait"})
+    sim.run()
+    [(_, home, _)] = before = sim.containers()
+    member, worker = sim.workers.pop(home)
+    key = f"agents/{home}"
+    presence = sim.store.read([key])[key]
+    sim.store.commit([Delete(key, 0)])
+    spoil(sim, f"assignments/{home}", b"{")
+    start_afresh(sim)
+    sim.apply({"name": "other"})
+    sim.run(400, tick=50)
+    assert (sim.containers("db"), len(sim.containers("other"))) == (before, 1)
+
+    if outcome == "dead":
+        brake.declare_dead(sim.operator, home, dry_run=False)
+    else:
+        member.store.commit([Put(key, presence.data, None, ephemeral=True)])
+        sim.workers[home] = member, worker
+    sim.run()
+    assert (corrupt(sim), len(sim.containers("db"))) == ({}, 2 if outcome == "dead" else 1)
+    assert not sim.snapshot().services["default.db"].held
+
+
+def test_an_idle_host_whose_agent_has_nothing_to_offer_gets_an_empty_document(simulate):
+    sim = simulate("a")
+    spoil(sim, "assignments/a", b"{")
+    start_afresh(sim)
+    sim.apply({"name": "web"})
+    sim.run(PATIENCE + 3)
+    assert (corrupt(sim), sim.placed("web")) == ({}, [(0, "a")])
+
+
+@pytest.mark.parametrize("key", ["meta/cluster", "agents/a", "leader/epoch", "meta/intents"])
+def test_agents_rewrite_the_records_that_they_live_by(sim, key):
+    before, membership = sim.containers(), sim.workers["a"][0].membership
+    spoil(sim, key, b"{")
+    for _ in range(3):
+        membership.step(sim.now)
+    sim.apply({"name": "other"})
+    sim.run()
+    assert membership.joined
+    assert sim.store.read([key])[key].data != b"{"
+    assert sim.containers() == sorted([*before, *sim.containers("other")]) != before
+
+
+def test_a_new_agent_learns_the_clusters_id_from_the_assignments(sim):
+    cluster = sim.scheduler.cluster
+    spoil(sim, layout.CLUSTER, b"")
+    sim.change_leader()
+    assert sim.scheduler.cluster == cluster
+
+
+def test_a_token_that_has_lost_its_fields_is_not_the_administrators(sim):
+    secret = tokens.create(sim.operator, sim.mirror, "guest", "viewer", [], None)["token"]
+    assert stored_token(sim.store, secret).role == "viewer"
+    spoil(sim, "tokens/guest", json.dumps({"sha256": digest(secret)}).encode())
+    assert stored_token(sim.store, secret) is None
+
+
+def test_no_command_stores_what_a_reader_would_refuse(sim):
+    with pytest.raises(BadInput, match="limit is out of range"):
+        filters.add(sim.operator, Filter("", "rate-limit", limit=2**60))

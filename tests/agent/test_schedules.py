@@ -179,12 +179,20 @@ def test_a_failure_changes_nothing_and_the_next_occurrence_is_tried(shop):
     assert outcome(shop) == "failed: no service named 'web'"
 
 
-def test_a_change_that_is_too_large_to_store_fails_alone(shop, monkeypatch):
+def test_a_change_that_takes_several_commits_is_fired(shop, monkeypatch):
     shop.apply(*({"name": f"s{n}", "instances": 0} for n in range(40)))
     add(shop, "s", "stop", (), app="default", at="+5s")
-    monkeypatch.setattr("serviced_sched.store.intents.MAX_COMMIT_BYTES", 10_000)
+    monkeypatch.setattr("serviced_sched.store.staging.ROOM", 10_000)
     after(shop, 5)
-    assert "too many to store" in outcome(shop)
+    assert {service.state for service in shop.snapshot().services.values()} == {"stopped"}
+
+
+def test_a_change_that_is_too_large_to_store_fails_alone(shop, monkeypatch):
+    shop.apply({"name": "bulky", "instances": 0, "tags": [f"tag{n}" for n in range(100)]})
+    add(shop, "s", "stop", (), app="default", at="+5s")
+    monkeypatch.setattr("serviced_sched.store.intents.MAX_RECORD_BYTES", 600)
+    after(shop, 5)
+    assert "bytes to store" in outcome(shop)
     assert shop.healthy("web") == 2
 
 

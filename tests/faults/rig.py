@@ -5,6 +5,7 @@ touches. So a client can still call an agent that is cut off from the rest.
 """
 
 import os
+import signal
 import socket
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -161,6 +162,9 @@ def open_rig(folder, docker_client, image):
     if not endpoint.startswith("unix://"):
         programs.missing("A Docker engine on a Unix socket", "unset DOCKER_HOST")
     with ExitStack() as stack:
+        # So that even a run that is terminated removes its namespaces.
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, usual)
         network = stack.enter_context(Network())
         stack.enter_context(network.add("operator").entered())
         ensemble = Ensemble(folder, network)

@@ -40,7 +40,7 @@ def harmless(rig, history):
             rig.await_recovery()
             rig.prove_working(victim if victim in rig.agents else rig.agent("w"))
         assert history.runs() == before
-        writer.retire(writer.unretired())
+        writer.audit()
         rig.check_logs()
 
     return inflict

@@ -30,7 +30,7 @@ class Writer:
         self.acknowledged, self.unanswered = [], []
         self._rig, self._interval = rig, interval
         self._numbers, self._prefix = count(), rig.new_app().app
-        self._retired = set()
+        self._audited = 0
         self._stopping = threading.Event()
 
     def __enter__(self):
@@ -54,23 +54,21 @@ class Writer:
         mark = self.next_app()
         eventually(lambda: max(self.acknowledged, default="") > mark, "an apply to be acknowledged")
 
-    def audit(self, apps=None):
-        """Every acknowledged apply must be in ZooKeeper, and any other whole or not at all."""
-        apps = self.unretired() if apps is None else apps
+    def audit(self, sparing=0):
+        """Every acknowledged apply must be in ZooKeeper, and any other whole or not at all.
+
+        What has passed is removed, so that the store need not grow. `sparing` puts off that many
+        of the latest, and with them the unanswered, which may yet arrive.
+        """
+        acknowledged = self.acknowledged[self._audited : max(0, len(self.acknowledged) - sparing)]
+        apps = acknowledged + ([] if sparing else self.unanswered)
         stored = eventually(lambda: [self._stored(apps)], "ZooKeeper to be read")[0]
-        problems = broken_promises(stored, set(self.acknowledged))
+        problems = broken_promises(stored, set(acknowledged))
         assert not problems, problems
-
-    def unretired(self):
-        return sorted({*self.acknowledged, *self.unanswered} - self._retired)
-
-    def retire(self, apps):
-        """Audit them for the last time and remove them, so that the store need not grow."""
-        self.audit(apps)
-        for app in apps:
-            self._retired.add(app)
-            with suppress(NotFound):
-                self._rig.ask(lambda client, app=app: client.command("remove", app=app))
+        self._audited += len(acknowledged)
+        if names := [service_key(app, part) for app, parts in stored.items() for part in parts]:
+            with suppress(NotFound):  # an earlier try was not answered, but worked
+                self._rig.ask(lambda client: client.command("remove", *names))
 
     def _write(self, agent):
         with agent.new_client() as client:

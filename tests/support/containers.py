@@ -5,7 +5,7 @@ import secrets
 import shutil
 import subprocess
 import tarfile
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import docker
@@ -27,18 +27,27 @@ _FILES = {
 
 @pytest.fixture(scope="session")
 def docker_client():
-    try:
-        # The same endpoint as the product's: from_env would also try the CLI's context.
-        client = docker.DockerClient(**docker.utils.kwargs_from_env())
-    except DockerException:
-        programs.missing("A Docker engine", "install and start Docker, or set DOCKER_HOST")
-    yield client
-    client.close()
+    with closing(connect_to_docker()) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")
 def busybox_image(docker_client):
     """The name of an image whose default command serves /www on port 8080."""
+    with imported_busybox(docker_client) as image:
+        yield image
+
+
+def connect_to_docker():
+    try:
+        # The same endpoint as the product's: from_env would also try the CLI's context.
+        return docker.DockerClient(**docker.utils.kwargs_from_env())
+    except DockerException:
+        programs.missing("A Docker engine", "install and start Docker, or set DOCKER_HOST")
+
+
+@contextmanager
+def imported_busybox(docker_client):
     busybox = shutil.which("busybox")
     if not busybox or subprocess.run(["ldd", busybox], capture_output=True).returncode == 0:
         programs.missing("A static busybox", "apt-get install busybox-static")
@@ -49,8 +58,10 @@ def busybox_image(docker_client):
         tag=tag,
         changes=["ENV PATH=/bin", 'CMD ["httpd", "-f", "-p", "8080", "-h", "/www"]'],
     )
-    yield f"{repository}:{tag}"
-    docker_client.api.remove_image(f"{repository}:{tag}", force=True)
+    try:
+        yield f"{repository}:{tag}"
+    finally:
+        docker_client.api.remove_image(f"{repository}:{tag}", force=True)
 
 
 def remove_cluster(docker_client, cluster_id):

@@ -4,6 +4,7 @@ import pytest
 
 from serviced_sched.store.sqlite import SqliteDatabase
 from serviced_sched.store.zookeeper import ZooKeeperStore
+from tests.simulation.memory_store import MemoryDatabase
 from tests.store.helpers import LONG_SESSION, eventually
 from tests.support.relay import Relay
 
@@ -23,12 +24,14 @@ def connect_zookeeper(request, zookeeper_root):
         yield connect
 
 
-@pytest.fixture(params=["sqlite", "zookeeper"])
+@pytest.fixture(params=["memory", "sqlite", "zookeeper"])
 def connect(request, tmp_path):
     """Opens sessions on one empty store, of each kind in turn."""
     if request.param == "zookeeper":
         request.getfixturevalue("zookeeper")  # set up first, so that it outlasts the sessions
         yield request.getfixturevalue("connect_zookeeper")
+    elif request.param == "memory":
+        yield MemoryDatabase().connect
     else:
         with closing(SqliteDatabase(tmp_path / "store.db")) as database:
             yield database.connect

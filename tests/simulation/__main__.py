@@ -1,0 +1,70 @@
+"""Runs seeds of the deterministic simulation. Exits with 1 if any violates an invariant."""
+
+import argparse
+import sys
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.simulation.seeds import run_seed
+
+_SHOWN = 8  # failures of each invariant
+
+
+def span(text):
+    first, _, end = text.partition(":")
+    if not (first.isdigit() and end.isdigit() and int(first) < int(end)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range of seeds, such as 0:300")
+    return range(int(first), int(end))
+
+
+def summary_of(seed):
+    violation, injected, _ = run_seed(seed)
+    return seed, violation and (violation.invariant, str(violation)), injected
+
+
+def run_many(seeds, jobs):
+    began, failures, injected = time.monotonic(), defaultdict(list), Counter()
+    with ProcessPoolExecutor(jobs) as pool:
+        for seed, violation, faults in pool.map(summary_of, seeds, chunksize=10):
+            injected += faults
+            if violation:
+                failures[violation[0]].append((seed, violation[1]))
+    for fault, number in sorted(injected.items()):
+        print(f"{number:9,}  {fault}")
+    for invariant, failed in sorted(failures.items()):
+        print(f"\n{len(failed)} violated: {invariant}")
+        for seed, message in failed[:_SHOWN]:
+            print(f"  seed {seed}{message.removeprefix(invariant)}")
+        if failed[_SHOWN:]:
+            print("  and", *(seed for seed, _ in failed[_SHOWN:]))
+    failed = sum(map(len, failures.values()))
+    print(f"\n{len(seeds):,} seeds, {failed} failed, in {time.monotonic() - began:.0f} s")
+    return bool(failed)
+
+
+def run_one(seed, trace):
+    outcome = run_seed(seed)
+    for line in outcome.kernel.lines() if trace else ():
+        print(line)
+    print(f"seed {seed}, digest {outcome.digest}: {outcome.violation or 'every invariant held'}")
+    return bool(outcome.violation)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--seeds", type=span, metavar="A:B", help="run from A up to B, without B")
+    which.add_argument("--seed", type=int, help="replay one")
+    parser.add_argument("--jobs", type=int, default=1, help="processes to run them in")
+    parser.add_argument("--trace", action="store_true", help="print the seed's history")
+    given = parser.parse_args()
+    if given.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if given.seeds and given.trace:
+        parser.error("--trace shows one history; use it with --seed")
+    return run_many(given.seeds, given.jobs) if given.seeds else run_one(given.seed, given.trace)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""Guarantee 8: the store is wiped, restored from a backup, or has records made unreadable."""
+
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Record
+
+DAMAGES = ("restore", "wipe", "corrupt record")
+_GARBAGE = (b"", b"\xff\x00", b'{"generation": "', b"[1]")
+# An agent that cannot read who it is, or who leads, refuses to go on.
+_VITAL = (layout.CLUSTER, f"{layout.AGENTS}/", "leader/")
+
+
+class Damage:
+    def __init__(self, world):
+        self._world, self._database, self._draw = world, world.database, world.kernel.draw
+        self._backup = {}
+        self._originals = {}
+
+    def back_up(self):
+        records, ephemeral = self._database.records, self._database.owners
+        self._backup = {key: record for key, record in records.items() if key not in ephemeral}
+        self._world.kernel.note("store", "is backed up")
+
+    def inflict(self, kind):
+        world = self._world
+        world.damage = kind
+        world.count(kind, "store")
+        if kind == "corrupt record":
+            return self._corrupt()
+        if kind == "wipe":
+            self._replace_with({})
+            world.run(world.spell())
+        return self._replace_with(self._backup)
+
+    def repair(self):
+        """As an operator would, from a backup, for whatever the cluster has not rewritten."""
+        for key, (good, bad) in self._originals.items():
+            if self._database.records.get(key) is bad:
+                self._database.change({key: Record(good.data, bad.version + 1)})
+
+    def _corrupt(self):
+        records, draw = self._database.records, self._draw
+        keys = sorted(key for key in records if not key.startswith(_VITAL))
+        folder = draw.choice(sorted({key.partition("/")[0] for key in keys}))
+        key = draw.choice([key for key in keys if key.startswith(f"{folder}/")])
+        bad = Record(draw.choice(_GARBAGE), records[key].version + 1)
+        self._originals[key] = records[key], bad
+        self._database.change({key: bad})
+
+    def _replace_with(self, records):
+        world = self._world
+        world.set_store_down(True)
+        world.run(self._draw.uniform(0.5, 3))
+        for link in world.links:
+            link.session = None
+        self._database.owners.clear()
+        stored = self._database.records
+        self._database.change(dict.fromkeys(stored) | records)
+        world.set_store_down(False)

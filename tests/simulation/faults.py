@@ -1,0 +1,127 @@
+"""Each seed draws its own few faults, which reach states that all of them at once would not."""
+
+from functools import partial
+
+# Those that strike within a call, and the most that each one's chance may be.
+CONTROL_RATES = {
+    "lost request": 0.03,
+    "lost reply": 0.04,
+    "late write": 0.04,
+    "crash at a write": 0.02,
+    "pause in a call": 0.03,
+    "slow call": 0.3,
+    "stale feed": 0.4,
+    "torn feed": 0.5,
+    "missed watch": 0.3,
+}
+RUNTIME_RATES = {"failing chore": 0.15, "hanging chore": 0.05}
+# Those that strike at random times.
+CONTROL_EVENTS = (
+    "agent crash",
+    "leader crash",
+    "agent restart",
+    "pause",
+    "dropped session",
+    "partition",
+    "mass partition",
+    "outage",
+    "clock jump",
+)
+RUNTIME_EVENTS = ("daemon down", "broken host", "container crash", "reboot", "host death")
+
+
+class Faults:
+    def __init__(self, world, *, control_plane_only):
+        self._world, self._kernel, self._draw = world, world.kernel, world.kernel.draw
+        self._rates = CONTROL_RATES | ({} if control_plane_only else RUNTIME_RATES)
+        self._events = CONTROL_EVENTS + (() if control_plane_only else RUNTIME_EVENTS)
+
+    def begin(self, seconds):
+        draw, rates = self._draw, self._rates.items()
+        self._world.rates = {k: draw.uniform(0, most) for k, most in rates if draw.random() < 0.45}
+        kinds = draw.sample(self._events, draw.randint(1, 5))
+        kinds += ["partition"] * draw.randrange(3)  # the guarantees have most to say of these
+        for _ in range(draw.randint(2, 7)):
+            self._kernel.after(
+                draw.triangular(0, seconds, 0), partial(self._strike, draw.choice(kinds))
+            )
+
+    def end(self):
+        """Pauses and late writes run their course."""
+        world = self._world
+        world.rates = {}
+        self._kernel.note("world", "the faults end")
+        self._set_outage(False)
+        for machine in world.machines.values():
+            machine.skew = 0.0
+            machine.daemon.down = machine.daemon.is_broken = False
+            machine.set_cut(False)
+            machine.start_agent()
+
+    def _strike(self, kind):
+        world, draw = self._world, self._draw
+        among = world.hosts if kind in RUNTIME_EVENTS else world.machines.values()
+        living = [machine for machine in among if not machine.is_dead]
+        machine = (kind == "leader crash" and world.leader) or draw.choice(living)
+        seconds, daemon = world.spell(), machine.daemon
+        later = partial(self._kernel.after, seconds)
+        who, detail = machine.name, f"for {seconds:.1f} s"
+        match kind:
+            case "agent crash" | "leader crash":
+                machine.kill_agent()
+                later(machine.start_agent)
+            case "agent restart":
+                machine.kill_agent()
+                self._kernel.after(draw.random(), machine.start_agent)
+            case "pause":
+                machine.freeze(seconds)
+            case "dropped session" if not world.is_store_down:
+                detail = ""
+                self._kernel.after(0, machine.link.expire)
+            case "partition":
+                self._cut(machine, seconds)
+            case "mass partition":
+                who, many = "store", draw.sample(living, draw.randint(2, len(living)))
+                detail = f"of {', '.join(each.name for each in many)}, {detail}"
+                for each in many:
+                    self._cut(each, seconds + draw.uniform(0, 2))
+            case "outage":
+                who = "store"
+                self._set_outage(True)
+                later(partial(self._set_outage, False))
+            case "clock jump":
+                machine.skew += draw.choice([-1, 1]) * draw.choice([3, 30, 600, 86400])
+                detail = f"to {machine.skew:+g} s"
+            case "daemon down":
+                daemon.down = machine.has_failed = True
+                machine.impair(seconds)
+                later(partial(setattr, daemon, "down", False))
+            case "broken host":
+                detail = ""
+                daemon.is_broken = machine.has_failed = True
+            case "container crash" if running := list(daemon.running()):
+                machine.has_failed = True
+                daemon.crash(detail := draw.choice(running))
+            case "reboot":
+                machine.power_off()
+                later(machine.start_agent)
+            case "host death" if self._can_spare(machine, living):
+                detail = ""
+                machine.power_off()
+                machine.is_dead = True
+            case _:
+                return
+        world.count(kind, who, detail)
+
+    def _can_spare(self, machine, living):
+        others = [m for m in self._world.machines.values() if not m.is_dead and m is not machine]
+        return len(living) > 2 and any("scheduler" in other.roles for other in others)
+
+    def _cut(self, machine, seconds):
+        machine.set_cut(True)
+        self._kernel.after(seconds, partial(machine.set_cut, False))
+
+    def _set_outage(self, is_down):
+        if self._world.is_store_down != is_down:
+            self._kernel.note("store", "is down" if is_down else "is back")
+            self._world.set_store_down(is_down)

@@ -1,0 +1,65 @@
+"""Guarantees 3 and 5, judged by what the daemons run."""
+
+from math import inf
+
+from tests.simulation.machine import MEMORY
+
+
+class Containers:
+    def __init__(self, world):
+        self.changes = 0
+        self._world, self._fail = world, world.kernel.fail
+        self._protected = None  # by slot: its host
+
+    def protect(self):
+        """From now on only the control plane has trouble, and the operator changes no service."""
+        self._protected = {ref[:2]: m.name for m in self._world.hosts for ref in m.daemon.running()}
+        self._world.losses.given_up.clear()
+        self._world.troubled.clear()
+
+    def unprotect(self):
+        self._protected = None
+
+    def is_leased(self, machine):
+        mode_of = self._world.operator.mode_of
+        return any(mode_of(ref.service) == "stop" for ref in machine.daemon.container_ids())
+
+    def on_change(self, verb, machine, ref):
+        self.changes += 1
+        if self._protected is not None:
+            self._check_is_excused(verb, machine, ref)
+        if verb == "starts":
+            self._check_is_alone(machine, ref)
+            self._check_room(machine)
+
+    def _check_is_excused(self, verb, machine, ref):
+        world, home = self._world, self._protected.get(ref[:2])
+        given_up = world.losses.given_up
+        is_lost = home in given_up or (given_up and world.operator.restarts_together(ref.service))
+        is_leased = world.operator.mode_of(ref.service) == "stop"
+        if home and not is_lost and not (is_leased and world.machines[home].was_ever_troubled):
+            self._fail(
+                f"{world.damage or 'trouble in the control plane'} touches no container",
+                f"{machine.name} {verb} {ref.service}/{ref.slot}",
+            )
+
+    def _check_is_alone(self, machine, ref):
+        world, mode = self._world, self._world.operator.mode_of(ref.service)
+        if mode == "replace":
+            return
+        since = world.now - world.grace if mode == "stop" else inf
+        for other in world.hosts:
+            for rival in other.daemon.running():
+                if rival[:2] != ref[:2] or (other, rival) == (machine, ref):
+                    continue
+                if mode == "wait" or not any(m.was_impaired_since(since) for m in (machine, other)):
+                    self._fail(
+                        f"`{mode}` never overlaps",
+                        f"{ref.service}/{ref.slot} runs on {other.name} and {machine.name}",
+                    )
+
+    def _check_room(self, machine):
+        staying = machine.daemon.running().keys() - machine.daemon.stopping
+        used = sum(self._world.operator.memory_of(ref.service) for ref in staying)
+        if used > MEMORY and not machine.was_impaired_since(self._world.now - self._world.grace):
+            self._fail("capacity is kept", f"{machine.name} runs {used / 1024**3:g}G")

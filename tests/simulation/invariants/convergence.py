@@ -1,0 +1,113 @@
+"""Guarantee 7: once faults end, what runs is what was asked for, and then nothing moves."""
+
+from collections import Counter
+
+from serviced_sched.model.service import PER_HOST
+from tests.simulation.machine import MEMORY
+
+QUIET = 400.0  # longer than any back-off, and than the time between sweeps
+
+
+def unsettled(world):
+    """The first thing that is not as it should be; empty if there is none."""
+    snapshot, copies = world.intents.snapshot(), world.documents.copies()
+    live = [machine for machine in world.hosts if not machine.is_dead]
+    if snapshot.restored:
+        return "the store is taken to have gone back in time"
+    for machine in world.machines.values():
+        if not machine.is_dead and not (machine.is_up and machine.agent.is_ready):
+            return f"{machine.name} has not joined"
+    for machine in world.hosts:
+        if why := _host_unsettled(world, snapshot, machine):
+            return why
+    for service in snapshot.services.values():
+        if why := _service_unsettled(world, service, copies, live):
+            return f"{service.key} {why}"
+    for job in snapshot.open_jobs():
+        service = snapshot.services.get(job.service)
+        if not (service and _is_gated(world, service)):
+            return f"{job.kind} {job.id} is open"
+    return ""
+
+
+def check_stays_quiet(world):
+    before = world.documents.writes, world.containers.changes
+    world.run(QUIET)
+    if (world.documents.writes, world.containers.changes) != before:
+        world.kernel.fail("it stays at rest", "an assignment or a container changed")
+    world.run(0)
+
+
+def _host_unsettled(world, snapshot, machine):
+    document = world.documents.by_host.get(machine.name)
+    copies = document.copies if document else ()
+    if machine.is_dead:
+        is_awaited = machine.name in snapshot.hosts and not (document and document.lost)
+        return f"{machine.name} is dead, but not given up" if is_awaited else ""
+    if document and document.lost:
+        return f"{machine.name} is back, but still lost"
+    if snapshot.avoided_until(machine.name):
+        return f"{machine.name} is still avoided"
+    for copy in copies:
+        if copy.goal not in ("run", "standby"):
+            return f"{copy.id} still has the goal {copy.goal}"
+        if copy.goal == "run" and not snapshot.report(copy).ready:
+            return f"{copy.id} is not ready"
+    wanted = {copy.serial for copy in copies if copy.goal == "run"}
+    running = {ref.serial for ref in machine.daemon.running()}
+    existing = {ref.serial for ref in machine.daemon.container_ids()}
+    if not wanted == running == existing:
+        return f"{machine.name} runs {sorted(running)} of {sorted(existing)}, not {sorted(wanted)}"
+    return ""
+
+
+def _service_unsettled(world, service, copies, live):
+    names = [machine.name for machine in live]
+    own = [c for c in copies if c.service == service.key and c.goal == "run" and c.host in names]
+    if service.state != "running":
+        return f"is not yet {service.state}" if own or service.state == "removed" else ""
+    if max(Counter(copy.index for copy in own).values(), default=1) > 1:
+        return "has two copies of a slot"
+    wanted = len(live) if service.instances == PER_HOST else service.instances
+    if len(own) > wanted:
+        return f"has {len(own)} copies, not {wanted}"
+    if _is_gated(world, service):
+        return ""
+    if any((c.revision, c.restarts) != (service.revision, service.restarts) for c in own):
+        return "has an outdated copy"
+    taken = {copy.index for copy in own}
+    free = [name for name in names if _has_room(world, service, copies, name)]
+    if service.instances == PER_HOST:
+        missing = set(free) - {copy.host for copy in own}
+        return f"is missing from {sorted(missing)}" if missing else ""
+    homes = {
+        index: host
+        for host, document in world.documents.by_host.items()
+        for key, index in document.homes
+        if key == service.key and service.stays_with_data
+    }
+    stranded = {c.index for c in copies if c.service == service.key and c.is_active} - taken
+    vacant = [*sorted(stranded), *(n for n in range(wanted) if n not in taken | stranded)]
+    for index in vacant[: wanted - len(own)]:
+        if homes[index] in free if index in homes else len(free) > service.standby:
+            return f"lacks instance {index}, though {free} have room"
+    return ""
+
+
+def _has_room(world, service, copies, host):
+    """A standby is counted in full, though some share their room."""
+    there = [copy for copy in copies if copy.host == host]
+    if service.task.ports and any(copy.service == service.key for copy in there):
+        return False
+    return sum(world.operator.memory_of(c.service) for c in there) + service.memory <= MEMORY
+
+
+def _is_gated(world, service):
+    """Whether something that it depends on is not fully up."""
+    for needed in map(world.intents.services.get, service.dependencies):
+        up = sum(
+            ref.service == needed.key for machine in world.hosts for ref in machine.daemon.running()
+        )
+        if needed.state != "running" or up < max(needed.instances, 1):
+            return True
+    return False

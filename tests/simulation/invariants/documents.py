@@ -1,0 +1,76 @@
+"""What holds of every commit: guarantees 2 and 6, the serials, and each host's capacity."""
+
+from contextlib import suppress
+
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.store import election, layout
+from tests.simulation.machine import MEMORY
+
+_ANY_AGENTS = (layout.AGENTS, layout.HOSTS, layout.STATUS, layout.TOKENS, layout.CLUSTER, "leader/")
+
+
+def documents_in(changes):
+    for key, record in changes.items():
+        folder, _, host = key.partition("/")
+        if folder == layout.ASSIGNMENTS:
+            with suppress(layout.CorruptRecord):
+                yield host, layout.decode(record.data, Assignments) if record else Assignments()
+
+
+class Documents:
+    def __init__(self, world):
+        self.by_host = {}
+        self.writes = 0
+        self._world, self._fail = world, world.kernel.fail
+        self._lock_holder = None
+
+    def copies(self):
+        return [copy for document in self.by_host.values() for copy in document.copies]
+
+    def on_commit(self, changes, sender):
+        if changes.get(layout.RESTORED) and self._world.damage not in ("restore", "wipe"):
+            self._fail("only a restore is taken for one", "the leader has set the brake")
+        if election.LOCK in changes:
+            self._lock_holder = sender.link if sender and changes[election.LOCK] else None
+        is_agent = sender and sender.link.name in self._world.machines
+        if is_agent and not all(key.startswith(_ANY_AGENTS) for key in changes):
+            self._check_leads(sender, changes)
+        for host, new in documents_in(changes):
+            old = self.by_host.get(host, Assignments())
+            if sender and new.adopted == old.adopted:
+                self._check_serials(host, old, new)
+            self._check_room(host, new)
+            if new.suspicion and new.suspicion.until and not self._world.machines[host].has_failed:
+                self._fail("no host is blamed for an image", f"{host} is avoided")
+            self.by_host[host] = new
+            self.writes += 1
+
+    def _check_leads(self, sender, changes):
+        epoch = self._world.database.records[election.EPOCH].data
+        if sender.link is not self._lock_holder or sender.epoch != epoch:
+            self._fail(
+                "a deposed leader changes nothing",
+                f"{sender.link.name}, of epoch {int(sender.epoch)}, wrote {', '.join(changes)}",
+            )
+
+    def _check_serials(self, host, old, new):
+        if new.generation <= old.generation or new.next_serial < old.next_serial:
+            self._fail("serials are never reused", f"the document of {host} went back")
+        known = {copy.serial: _identity(copy) for copy in old.copies}
+        for copy in new.copies:
+            is_new = old.next_serial <= copy.serial < new.next_serial
+            if not is_new and known.get(copy.serial) != _identity(copy):
+                self._fail("serials are never reused", f"{copy.id} was issued before")
+
+    def _check_room(self, host, document):
+        copies = [copy for copy in document.copies if copy.takes_room]
+        used = sum(self._world.operator.memory_of(copy.service) for copy in copies)
+        if used > MEMORY:
+            self._fail("capacity is kept", f"{host} is assigned {used / 1024**3:g}G")
+        ports = [claim for copy in copies for claim in copy.claims if claim.startswith("port:")]
+        if len(set(ports)) < len(ports):
+            self._fail("capacity is kept", f"{host} is assigned a port twice: {ports}")
+
+
+def _identity(copy):
+    return copy.service, copy.index, copy.revision, copy.restarts

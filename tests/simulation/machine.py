@@ -1,0 +1,146 @@
+"""One machine: its clock, its daemon and, while it has one, its agent."""
+
+from math import inf
+
+from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.settings import Settings
+from serviced_sched.agent.surroundings import Surroundings
+from serviced_sched.store import layout
+from tests.simulation.daemon import Daemon
+from tests.simulation.kernel import suspend
+from tests.simulation.network import Link
+from tests.simulation.threads import VirtualExecutor, VirtualLoop
+
+MIDNIGHT = 1_800_000_000.0  # what a right clock shows as a run begins
+MEMORY = 8 * 1024**3
+
+
+class Machine:
+    def __init__(self, world, name, roles):
+        self.world, self.name, self.roles = world, name, roles
+        self.daemon = Daemon(self)
+        self.agent = self.process = self.link = None
+        self.skew = 0.0
+        self.is_cut = self.is_dead = False
+        self.has_failed = False  # whether its daemon or a container was ever made to fail
+        self.impaired_until = -inf  # see `impair`
+        self.trap = None  # given each commit before it is sent
+        self._kernel = world.kernel
+        self._is_blind = True  # its agent has yet to read its document
+
+    def clock(self):
+        return MIDNIGHT + self._kernel.now + self.skew
+
+    @property
+    def is_up(self):
+        return self.agent is not None
+
+    def impair(self, seconds):
+        """Its agent cannot be counted on to stop a container in time."""
+        self.impaired_until = max(self.impaired_until, self._kernel.now + seconds)
+        self.world.calm_from = max(self.world.calm_from, self.impaired_until)
+
+    @property
+    def was_ever_troubled(self):
+        return self.world.troubled[self.name] or self.world.troubled["store"]
+
+    def was_impaired_since(self, time):
+        return self._is_blind or self.impaired_until >= time
+
+    def start_agent(self):
+        if self.is_up or self.is_dead:
+            return
+        world, kernel = self.world, self._kernel
+        kernel.note(self.name, "starts its agent")
+        self.process = process = world.new_process()
+        self.link = Link(world, process, self.name, self._interfere)
+        self.link.is_cut = self.is_cut
+        self.link.hang_up()  # it connects in the background
+        settings = Settings(
+            self.name,
+            world.folder,
+            self.roles,
+            token="token",
+            session_timeout=world.session_timeout,
+            cpu=8000,
+            memory=MEMORY,
+        )
+        around = Surroundings(
+            clock=self.clock,
+            steady=lambda: kernel.now,
+            loop=self._loop,
+            executor=lambda _threads, name: VirtualExecutor(process, name),
+            runtime=lambda *_: self.daemon,
+            random_hex=lambda size: kernel.draw.randbytes(size).hex(),
+            cpu_seconds=lambda: (0.0, 0.0),
+        )
+        self.agent = Agent(settings, self.link, "memory", around)
+        self.agent.start()
+
+    def kill_agent(self):
+        """As by SIGKILL: its session lingers, and its containers run on."""
+        if self.is_up:
+            self.process.kill()
+            self.link.close_feeds()
+            self.link.review()
+            self.agent._data_dir.close()  # as the system would
+            self.agent, self._is_blind = None, True
+
+    def power_off(self):
+        self.kill_agent()
+        self.daemon.lose_power()
+        self.has_failed = True
+
+    def freeze(self, seconds):
+        """As by SIGSTOP. It takes hold as the running thread next waits."""
+        process, link = self.process, self.link
+        if self.is_up and not process.is_frozen:
+            self.impair(seconds)
+            process.is_frozen = True
+            link.review()
+            self._kernel.after(seconds, lambda: (process.thaw(), link.review()))
+
+    def set_cut(self, is_cut):
+        self.is_cut = is_cut
+        if self.is_up:
+            self.link.is_cut = is_cut
+            self.link.review()
+
+    def _loop(self, name, step):
+        world, is_worker = self.world, "worker" in name
+
+        def judged_step():
+            if not is_worker:
+                self.link.step_began = self._kernel.now
+            rest = step()
+            if is_worker and self._is_blind and self.agent.is_ready:
+                self._is_blind = False
+                self.impair(0)
+            world.stepped(self)
+            return rest
+
+        def longest_rest():
+            return world.longest_rest(self, is_worker)
+
+        return VirtualLoop(self.process, self.name, judged_step, longest_rest)
+
+    def _interfere(self, moment, operations):
+        world, draw = self.world, self._kernel.draw
+        if self.trap and moment == "commit":
+            self.trap(operations)
+        if not world.rates:
+            return
+        is_plan = any(each.key.startswith(layout.ASSIGNMENTS) for each in operations)
+        weight = 4 if is_plan else 1 if operations else 0.1
+        if operations and world.strikes("crash at a write", weight):
+            world.count("crash at a write", self.name, f"before the {moment}")
+            self.kill_agent()
+            self._kernel.after(world.spell(), self.start_agent)
+            suspend()
+        if world.strikes("pause in a call", weight):
+            seconds = world.spell()
+            world.count("pause in a call", self.name, f"at a {moment}, for {seconds:.1f} s")
+            self.freeze(seconds)
+            self.process.sleep(seconds + draw.choice([0, 0.4]))  # it may reconnect first
+        elif world.strikes("slow call", count=True):
+            self.process.sleep(draw.uniform(0, 0.1))

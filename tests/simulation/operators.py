@@ -1,0 +1,125 @@
+"""An operator, who sends the production commands over a connection as bad as any agent's."""
+
+from serviced_sched.api.operations import Operations
+from serviced_sched.model.errors import SchedulerError, Unreachable
+from serviced_sched.model.names import DEFAULT_APP, service_key
+from serviced_sched.store.mirror import Mirror
+from tests.simulation.daemon import STOP_GRACE
+from tests.simulation.machine import MIDNIGHT
+from tests.simulation.network import Link
+from tests.simulation.threads import report_exception
+from tests.support.builders import definitions
+
+_STATES = {"start": "running", "restart": "running", "stop": "stopped", "remove": "removed"}
+
+
+class Operator:
+    """Its commands wait in virtual time, so they are for use within `begin` or `do`."""
+
+    def __init__(self, world):
+        self._world, self._kernel = world, world.kernel
+        self.process = world.new_process()
+        self.link = Link(world, self.process, "operator", self._interfere)
+        self.mirror = Mirror(self.link, self._clock, lambda: None, lambda: world.now)
+        self.operations = Operations(self.link, self.mirror, self._clock)
+        self.is_busy = False
+        self._known = {}  # by key; a service keeps its size and its mode for a whole run
+        self._applies = 0
+
+    def memory_of(self, key):
+        return self._known[key].memory
+
+    def mode_of(self, key):
+        return self._known[key].on_disconnect
+
+    def restarts_together(self, key):
+        return bool(self._known[key].change_options)
+
+    def begin(self, work):
+        def run():
+            try:
+                work()
+            except Exception as error:
+                report_exception(self._kernel, "operator", error)
+            self.is_busy = False
+
+        assert not self.is_busy
+        self.is_busy = True
+        self.process.spawn(run)
+
+    def do(self, command, *arguments):
+        """Runs the world until it has been answered."""
+        answers = []
+        self.begin(lambda: answers.append(command(*arguments)))
+        self._world.run_until(lambda: not self.is_busy, within=600, every=0.01)
+        return answers[0]
+
+    def call(self, function, *arguments):
+        """For a command that changes no service, given as a function of `Operations`."""
+        words = " ".join(map(str, [function.__name__, *arguments]))
+        return self._send(words, lambda: function(self.operations, *arguments), [], lambda _: True)
+
+    def apply(self, *entries):
+        """Each apply tags its services, so that it can be told from every other."""
+        self._applies += 1
+        tag = f"apply-{self._applies}"
+        common = {"image": "v1", "stop_grace_period": STOP_GRACE, "tags": [tag]}
+        pools = [{"name": "default", "grace": self._world.grace}]
+        parsed = definitions(*(common | entry for entry in entries), pools=pools)
+        self._known |= {service.key: service for service in parsed.services}
+        keys = [service.key for service in parsed.services]
+        words = ", ".join(f"{s.name} {s.task.image} x{s.instances}" for s in parsed.services)
+        return self._send(
+            f"{tag}: {words}",
+            lambda: self.operations.apply(parsed),
+            keys,
+            lambda services: all(key in services and tag in services[key].tags for key in keys),
+        )
+
+    def scale(self, name, instances):
+        return self._change(
+            f"scale {name} {instances}",
+            lambda: self.operations.scale(name, instances),
+            name,
+            lambda service: service.instances == instances,
+        )
+
+    def command(self, verb, name):
+        return self._change(
+            f"{verb} {name}",
+            lambda: self.operations.command(verb, [name]),
+            name,
+            lambda service: service.state == _STATES[verb],
+        )
+
+    def rollback(self, name):
+        return self._change(
+            f"rollback {name}", lambda: self.operations.rollback(name), name, lambda _: True
+        )
+
+    def _change(self, words, send, name, is_done):
+        key = service_key(DEFAULT_APP, name)
+        return self._send(words, send, [key], lambda found: key in found and is_done(found[key]))
+
+    def _send(self, words, send, keys, is_done):
+        """The answer; None if it was refused, or its outcome is unknown."""
+        intents, answer = self._world.intents, None
+        self._kernel.note("operator", f"> {words}")
+        intents.sent(keys, is_done)
+        try:
+            answer = send()
+            intents.acknowledged()
+        except SchedulerError as error:
+            self._kernel.note("operator", f"< {error}")
+            if not isinstance(error, Unreachable):
+                intents.refused()
+        intents.on_view("operator", self.mirror)
+        return answer
+
+    def _clock(self):
+        return MIDNIGHT + self._kernel.now
+
+    def _interfere(self, moment, operations):
+        if operations and self._world.strikes("pause in a call"):
+            self._world.count("pause in a call", "operator", f"at a {moment}")
+            self.process.sleep(self._world.spell())

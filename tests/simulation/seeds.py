@@ -1,0 +1,97 @@
+"""One seed's run: a cluster, a spell of faults and commands, and then recovery and quiet."""
+
+from collections import Counter
+from hashlib import sha256
+from random import Random
+from typing import NamedTuple
+
+from tests.simulation.damage import DAMAGES, Damage
+from tests.simulation.faults import Faults
+from tests.simulation.invariants.convergence import check_stays_quiet, unsettled
+from tests.simulation.kernel import Kernel, Violation
+from tests.simulation.workload import Workload
+from tests.simulation.world import BOTH, SCHEDULER, WORKER, World
+
+STORM = 50.0  # seconds of faults
+RECOVERY = 600.0  # the bound on converging, which covers the longest back-off
+_PATIENCE = 10.0  # between the operator's looks at a recovering cluster
+
+
+class Outcome(NamedTuple):
+    violation: Violation | None
+    injected: Counter
+    kernel: Kernel
+
+    @property
+    def digest(self):
+        return sha256("\n".join(self.kernel.lines()).encode()).hexdigest()[:16]
+
+
+def run_seed(seed):
+    draw = Random(f"shape {seed}")
+    roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 4, 5])], WORKER)
+    roles |= draw.choice(
+        [{"a": BOTH, "b": BOTH}, {"s": SCHEDULER, "t": SCHEDULER}, {"a": BOTH, "s": SCHEDULER}]
+    )
+    shape = {"grace": draw.choice([12.0, 18.0]), "tiny_commits": draw.random() < 0.5}
+    with World(seed, roles, session_timeout=4.0, **shape) as world:
+        world.kernel.note("world", f"{roles} {shape}")
+        try:
+            _live_through(world, control_plane_only=draw.random() < 0.25)
+        except Violation as violation:
+            return Outcome(violation, world.injected, world.kernel)
+        return Outcome(None, world.injected, world.kernel)
+
+
+def _live_through(world, *, control_plane_only):
+    draw, damage = world.kernel.draw, Damage(world)
+    workload = Workload(world, bad_images=draw.random() < 0.5)
+    if control_plane_only or draw.random() < 0.7:
+        world.run(1)
+        world.operator.do(workload.deploy)
+        _converge(world, workload)
+    if control_plane_only:
+        world.containers.protect()
+    world.kernel.after(draw.uniform(2, STORM), damage.back_up)
+    act = workload.rule_on_hosts if control_plane_only else workload.act
+    _storm(world, Faults(world, control_plane_only=control_plane_only), act, draw.randint(2, 9))
+    _converge(world, workload)
+    if draw.random() < 0.2:
+        world.containers.protect()
+        damage.inflict(draw.choice(DAMAGES))
+        _storm(world, Faults(world, control_plane_only=True), act, 0)
+        world.containers.unprotect()
+        damage.repair()
+        _converge(world, workload)
+    world.is_dozing = True
+    check_stays_quiet(world)
+
+
+def _storm(world, faults, act, commands):
+    operator, draw, end = world.operator, world.kernel.draw, world.now + STORM
+
+    def keep_busy():
+        for _ in range(commands):
+            operator.process.sleep(draw.choice([0.1, 1, 10, 20]) * draw.random())
+            if world.now < end:
+                act()
+
+    faults.begin(STORM - 5)
+    operator.begin(keep_busy)
+    world.run(STORM)
+    faults.end()
+    world.run_until(lambda: not operator.is_busy and world.is_calm, within=RECOVERY)
+
+
+def _converge(world, workload):
+    end = world.now + RECOVERY
+    while world.now < end:
+        world.operator.do(workload.mend)
+        if world.run_until(lambda: not unsettled(world), within=_PATIENCE, every=2):
+            # What is on its way to a leader or a worker may yet unsettle it.
+            writes = world.documents.writes
+            world.run(2)
+            if writes == world.documents.writes and not unsettled(world):
+                return world.kernel.note("world", "has converged")
+    world.kernel.fail("it converges", unsettled(world))
+    return world.run(0)

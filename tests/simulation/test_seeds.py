@@ -1,0 +1,60 @@
+"""Random faults and commands against whole agents, and proof that the judges can fail."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.simulation import faults
+from tests.simulation.damage import DAMAGES
+from tests.simulation.mutations import MUTATIONS
+from tests.simulation.seeds import run_seed
+
+SEEDS, AT_ONCE = 300, 50
+KINDS = {
+    *faults.CONTROL_RATES,
+    *faults.RUNTIME_RATES,
+    *faults.CONTROL_EVENTS,
+    *faults.RUNTIME_EVENTS,
+    *DAMAGES,
+    "session expiry",
+    "bad image",
+    "start on a broken host",
+}
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))
+def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
+    injected, failures = Counter(), {}
+    for seed in range(first, first + AT_ONCE):
+        outcome = run_seed(seed)
+        injected += outcome.injected
+        if outcome.violation:
+            failures[seed] = str(outcome.violation)
+    assert not failures, "replay one with `python -m tests.simulation --trace --seed N`"
+    assert set(injected) == KINDS
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_without_a_safeguard_some_seed_fails(name, monkeypatch):
+    *replacement, invariant = MUTATIONS[name]
+    monkeypatch.setattr(*replacement)
+    violations = (run_seed(seed).violation for seed in range(SEEDS))
+    assert any(violation and violation.invariant == invariant for violation in violations)
+
+
+def test_a_seed_replays_exactly_in_another_process_whatever_its_hash_seed(pytestconfig):
+    seeds = range(8)
+    script = f"from {run_seed.__module__} import *; print(*(run_seed(n).digest for n in {seeds}))"
+    here = [run_seed(seed).digest for seed in reversed(seeds)][::-1]
+    assert len(set(here)) == len(seeds)
+    for hash_seed in ("1", "2"):
+        there = subprocess.check_output(
+            [sys.executable, "-c", script],
+            cwd=pytestconfig.rootpath,
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+            text=True,
+        )
+        assert there.split() == here

@@ -1,0 +1,41 @@
+"""Commits, as a history shows them."""
+
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.job import JobStatus
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.store import layout
+
+
+def commit_in_words(changes):
+    told = (_change(key, record) for key, record in changes.items() if key != layout.INTENT_HEAD)
+    return ("\n" + " " * 21).join(told)
+
+
+def _change(key, record):
+    if not record:
+        return f"deletes {key}"
+    try:
+        return f"writes {key} {_summary(key.partition('/')[0], record.data)}".rstrip()
+    except layout.CorruptRecord:
+        return f"writes {key}, unreadably"
+
+
+def _summary(folder, data):
+    match folder:
+        case layout.ASSIGNMENTS:
+            document = layout.decode(data, Assignments)
+            copies = (f"#{c.serial} {c.service}/{c.index} {c.goal}" for c in document.copies)
+            return "LOST " * document.lost + ", ".join(copies)
+        case layout.STATUS:
+            copies = layout.decode(data, HostReport).copies.items()
+            return ", ".join(f"#{n} {'ready' if c.ready else c.phase}" for n, c in copies)
+        case layout.SERVICES:
+            service = layout.decode(data, Service)
+            return f"v{service.version} x{service.instances} {service.state} {service.revision}"
+        case layout.PROGRESS:
+            status = layout.decode(data, JobStatus)
+            return f"{status.state} {status.done}/{status.total} {status.message}"
+        case layout.WAITING | layout.META | layout.HOSTS | "leader":
+            return data.decode(errors="replace")
+    return ""

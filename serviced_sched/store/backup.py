@@ -1,13 +1,12 @@
 """Copying a store's durable records, while its cluster goes on working."""
 
 import threading
-import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from serviced_sched import __version__
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import UNKNOWN_REVISION, Assignments
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.membership import FORMAT_VERSION, Cluster
 from serviced_sched.store import election, layout
@@ -67,7 +66,7 @@ class Copier:
             raise Blocked("this store is being restored; let `restore` finish, or run it again")
         if cluster and cluster.format > FORMAT_VERSION:  # it may have folders unknown here
             raise Blocked("a newer version has used this store; upgrade serviced-sched")
-        taken = datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="seconds")
+        taken = datetime.now(UTC).isoformat(timespec="seconds")
         return Backup(records, epoch, taken, __version__)
 
     def _read(self) -> dict[str, bytes]:
@@ -100,7 +99,8 @@ def lacking(records: Mapping[str, bytes]) -> dict[str, set[str]]:
     for key in (key for key in records if folder_of(key) == layout.ASSIGNMENTS):
         with suppress(layout.CorruptRecord):
             copies = layout.decode(records[key], Assignments).copies
-            needed = {layout.key(layout.REVISIONS, copy.revision) for copy in copies}
+            revisions = {copy.revision for copy in copies} - {UNKNOWN_REVISION}
+            needed = {layout.key(layout.REVISIONS, revision) for revision in revisions}
             needed |= {layout.key(layout.SERVICES, copy.service) for copy in copies}
             if absent := {each for each in needed if each not in records}:
                 found[key] = absent

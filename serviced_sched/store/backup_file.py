@@ -59,7 +59,7 @@ def decode(file: BinaryIO, name: str) -> Backup:
             f"{name}: is in backup format {int(start[1])}, and this version knows only up to "
             f"{FILE_FORMAT}; upgrade serviced-sched"
         )
-    *lines, last = filter(None, (first + file.read()).splitlines())
+    *lines, last = filter(bytes.strip, (first + file.read()).splitlines())
     trailer = _decoded(last, _Trailer, f"{name}: is cut short, as it does not end in its checksum")
     altered = f"{name}: has been altered or damaged"
     if not lines or sha256(b"\n".join(lines) + b"\n").hexdigest() != trailer.sha256:

@@ -7,8 +7,8 @@
 # Every member of the ensemble, like zk1:2181,zk2:2181,zk3:2181.
 zookeeper:
 
-# This host's address on the cluster's network, like 10.0.0.5:4980. The API is plain HTTP, so choose
-# a trusted network. Left empty it is 127.0.0.1:4980, which will do only for a single machine.
+# This host's address on the cluster's network, like 10.0.0.5:4980. Left empty it is
+# 127.0.0.1:4980, which will do only for a single machine.
 listen:
 
 # The administrator's token, the same on every scheduler. Remove this line on a mere worker.
@@ -20,6 +20,26 @@ token-file: /etc/serviced-sched/token
 
 # The unit's StateDirectory.
 data-dir: /var/lib/serviced-sched
+
+# --- TLS and passwords. Without them, keep the API and ZooKeeper on a trusted network.
+
+# The API's certificate, for the name or address that this host advertises, and its key.
+#tls-cert-file: /etc/serviced-sched/tls.crt
+#tls-key-file: /etc/serviced-sched/tls.key
+
+# The authority that vouches for other agents. Default: the system's.
+#ca-file: /etc/serviced-sched/ca.crt
+
+# The authority that vouches for ZooKeeper. With it, `zookeeper` must list the members' TLS ports.
+#zookeeper-ca-file: /etc/serviced-sched/ca.crt
+
+# A client certificate, if ZooKeeper wants one.
+#zookeeper-cert-file: /etc/serviced-sched/tls.crt
+#zookeeper-key-file: /etc/serviced-sched/tls.key
+
+# Every host has the first password, and only schedulers the second. `openssl rand -hex 24` makes one.
+#zookeeper-worker-password-file: /etc/serviced-sched/worker-password
+#zookeeper-scheduler-password-file: /etc/serviced-sched/scheduler-password
 
 # --- In the cluster
 

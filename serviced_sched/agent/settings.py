@@ -10,6 +10,7 @@ from serviced_sched.model.host import Host
 from serviced_sched.model.membership import Role
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.task import RuntimeName
+from serviced_sched.model.tls import KeyPair
 from serviced_sched.model.units import MILLICORES
 
 # Held back from measured totals for the system, Docker and the agent.
@@ -26,6 +27,9 @@ class Settings:
     token: str = field(default="", repr=False)
     metrics_token: str = field(default="", repr=False)
     secret_keys: tuple[str, ...] = field(default=(), repr=False)  # the first encrypts
+    key_pair: KeyPair | None = None  # with one, the API speaks only TLS
+    ca_file: Path | None = None  # vouches for other agents' certificates
+    stores_commands: bool = True  # false with only the workers' password to ZooKeeper
     session_timeout: float = 10.0
     url: str = ""  # where other agents reach its API
     address: str = ""  # where its published ports are reached

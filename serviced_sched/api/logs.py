@@ -2,6 +2,8 @@
 
 import logging
 import math
+import pathlib
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import closing
 from functools import partial
@@ -28,6 +30,7 @@ from serviced_sched.model.access import ADMIN, Token
 from serviced_sched.model.errors import Denied, NotFound, SchedulerError, Unreachable
 from serviced_sched.model.membership import Presence
 from serviced_sched.model.names import split_key
+from serviced_sched.model.tls import client_context, explain, tls_error_behind
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import layout
 
@@ -62,7 +65,8 @@ async def logs(
         return await _started(_read(agent, int(serial), tail, follow), is_welcome)
     owner = await anyio.to_thread.run_sync(_presence_of, agent, host)
     query = {"follow": follow} | ({} if tail is None else {"tail": tail})
-    return await _started(_relay(host, owner, f"/internal/logs/{serial}", query), is_welcome)
+    relayed = _relay(host, owner, f"/internal/logs/{serial}", query, agent.settings.ca_file)
+    return await _started(relayed, is_welcome)
 
 
 router.include_router(_for_operators)
@@ -165,18 +169,24 @@ def _presence_of(agent: Agent, host: str) -> Presence:
     raise Unreachable(f"host {host} is unreachable")
 
 
-async def _relay(host: str, owner: Presence, path: str, query: dict[str, bool | int]) -> _Chunks:
+async def _relay(
+    host: str,
+    owner: Presence,
+    path: str,
+    query: dict[str, bool | int],
+    ca_file: pathlib.Path | None,
+) -> _Chunks:
     advice = "start it with a --listen and --advertise that other agents can reach"
     headers = {"Authorization": f"Bearer {owner.secret}"}
     timeout = httpx.Timeout(_CONNECT_TIMEOUT, read=None)
     try:
+        # Loading the certificates is slow, and would hold up every other request.
+        verify: ssl.SSLContext | bool = False
+        if not owner.url.startswith("http:"):
+            verify = await anyio.to_thread.run_sync(client_context, ca_file)
         async with (
-            # Loading the certificates is slow, and would hold up every other request.
             httpx.AsyncClient(
-                headers=headers,
-                timeout=timeout,
-                verify=owner.url.startswith("https:"),
-                trust_env=False,
+                headers=headers, timeout=timeout, verify=verify, trust_env=False
             ) as client,
             client.stream("GET", owner.url + path, params=query) as response,
         ):
@@ -190,4 +200,8 @@ async def _relay(host: str, owner: Presence, path: str, query: dict[str, bool | 
             async for chunk in response.aiter_raw():
                 yield chunk
     except (httpx.HTTPError, ValueError, KeyError) as error:
+        if refusal := tls_error_behind(error):
+            name = httpx.URL(owner.url).host
+            problem, fix = explain(refusal, name, "the ca-file of the agent that was asked")
+            raise Unreachable(f"agent {host} at {owner.url} {problem}; {fix}") from error
         raise Unreachable(f"agent {host} does not answer at {owner.url}; {advice}") from error

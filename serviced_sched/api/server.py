@@ -26,7 +26,9 @@ from serviced_sched.api import (
     secret_routes,
 )
 from serviced_sched.api.access import ThisAgent
+from serviced_sched.api.certificate import renewing_context
 from serviced_sched.api.operations import Operations
+from serviced_sched.api.read_only import ReadOnlyStore
 
 _GROUPS = (
     routes,
@@ -55,7 +57,8 @@ def make_app(agent: Agent) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.agent = agent
-    app.state.operations = Operations(agent.store, agent.mirror, time.time)
+    store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
+    app.state.operations = Operations(store, agent.mirror, time.time)
     for group in _GROUPS:
         app.include_router(group.router, responses=refusals.DESCRIBED)
     app.add_api_route("/healthz", healthz)
@@ -88,6 +91,9 @@ class ApiServer:
             lifespan="off",
             timeout_graceful_shutdown=1,
         )
+        if pair := agent.settings.key_pair:
+            config.load()
+            config.ssl = renewing_context(pair)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
 

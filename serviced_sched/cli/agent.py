@@ -20,6 +20,10 @@ def _flag(metavar: str, description: str) -> Any:
     return typer.Option(metavar=metavar, help=description)
 
 
+def _security(description: str) -> Any:
+    return typer.Option(metavar="FILE", help=description, rich_help_panel="TLS and passwords")
+
+
 _One = str | None
 _Many = list[str] | None
 
@@ -34,6 +38,16 @@ def agent(
     publish: Annotated[_One, _flag("IP", "Bind published ports to this. Default: all.")] = None,
     token_file: Annotated[_One, _flag("FILE", "Holds the administrator's token.")] = None,
     secret_key_file: Annotated[_One, _flag("FILE", "Holds the key that encrypts secrets.")] = None,
+    tls_cert_file: Annotated[_One, _security("The API's certificate. Turns HTTPS on.")] = None,
+    tls_key_file: Annotated[_One, _security("Its key.")] = None,
+    ca_file: Annotated[_One, _security("Vouches for other agents. Default: the system's.")] = None,
+    zookeeper_ca_file: Annotated[_One, _security("Vouches for ZooKeeper. Turns TLS on.")] = None,
+    zookeeper_cert_file: Annotated[
+        _One, _security("A client certificate, if it wants one.")
+    ] = None,
+    zookeeper_key_file: Annotated[_One, _security("Its key.")] = None,
+    zookeeper_scheduler_password_file: Annotated[_One, _security("For schedulers alone.")] = None,
+    zookeeper_worker_password_file: Annotated[_One, _security("For every agent.")] = None,
     data_dir: Annotated[_One, _flag("DIR", "Default: under XDG_DATA_HOME.")] = None,
     root: Annotated[_One, _flag("PATH", f"In ZooKeeper. Default: {DEFAULT_ROOT}.")] = None,
     session_timeout: Annotated[_One, _flag("S", "With ZooKeeper. Default: 10.")] = None,
@@ -75,7 +89,8 @@ def agent(
         logging_of,
         settings_of,
     )
-    from serviced_sched.cli.zookeeper_settings import open_zookeeper
+    from serviced_sched.cli.security_settings import security_of
+    from serviced_sched.cli.zookeeper_settings import guard, open_zookeeper
 
     stopping = stop_signal()
     sources = Sources({k: v for k, v in context.params.items() if k != "config"}, config)
@@ -87,6 +102,7 @@ def agent(
     store = open_zookeeper(sources, settings.session_timeout)
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)
+    guard(store, security_of(sources), stopping)
     member.start()
     server.start()
     log.info("%s (%s) serves the API at %s", settings.name, ", ".join(settings.roles), settings.url)

@@ -14,6 +14,7 @@ from serviced_sched.cli.device_settings import as_device_text, parse_devices
 from serviced_sched.cli.files import read_text, read_token
 from serviced_sched.cli.log_output import LogFormat, LogLevel
 from serviced_sched.cli.options import parsed
+from serviced_sched.cli.security_settings import api_pair_of, ca_file_of, check_roles, security_of
 from serviced_sched.cli.serving import listen_on, specific_host, split_address, url_of
 from serviced_sched.client.locating import DEFAULT_LISTEN, token_in_environment, xdg_folder
 from serviced_sched.formats.native.values import parse_flag
@@ -29,6 +30,8 @@ T = TypeVar("T")
 
 _LISTS = ("role", "runtime", "label", "device", "zookeeper")
 _PLURALS = {"devices": "device", "labels": "label", "roles": "role", "runtimes": "runtime"}
+# Never flags, which every user of the machine can read.
+_SECRETS = ("token", "secret_key", "zookeeper_scheduler_password", "zookeeper_worker_password")
 _MIN_SESSION_TIMEOUT = 1.0
 _KEY_VARIABLE = "SERVICED_SCHED_SECRET_KEY"
 
@@ -46,10 +49,9 @@ class Sources:
         self, flags: Mapping[str, str | bool | Sequence[str] | None], config: Path | None
     ) -> None:
         self._given = _from_file(config, list(flags)) if config else {}
-        if os.environ.get("SERVICED_SCHED_TOKEN"):  # the environment outranks the file
-            self._given.pop("token_file", None)
-        if os.environ.get(_KEY_VARIABLE):
-            self._given.pop("secret_key_file", None)
+        for secret in _SECRETS:
+            if os.environ.get(f"SERVICED_SCHED_{secret.upper()}"):  # which outranks the file
+                self._given.pop(f"{secret}_file", None)
         for name, value in flags.items():
             variable = f"SERVICED_SCHED_{name.upper()}"
             if texts := [str(value)] if isinstance(value, str | bool) else value:
@@ -130,17 +132,22 @@ def keys_in_environment() -> tuple[str, ...]:
 
 
 def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port: int) -> Settings:
-    """Opens no socket and no file, so it also serves beside a running agent."""
+    """Opens no socket and reads no token, so it also serves beside a running agent."""
     roles: list[Role] = sources.each("role", _one_of(Role)) or ["scheduler", "worker"]
     runtimes: list[RuntimeName] = sources.each("runtime", _one_of(RuntimeName)) or ["docker"]
     host, port = sources.one("advertise", _advertised) or ("", None)
     own_host = host or listen_host or socket.gethostname()
+    key_pair, security = api_pair_of(sources), security_of(sources)
+    check_roles(security, tuple(roles))
     return Settings(
         name=sources.one("name", check_host_name) or _machine_name(),
         data_dir=sources.path("data_dir", Path) or xdg_folder("XDG_DATA_HOME") / "agent",
         roles=tuple(sorted(set(roles))),
         session_timeout=sources.one("session_timeout", _session_timeout) or 10.0,
-        url=url_of(own_host, port or listen_port),
+        key_pair=key_pair,
+        ca_file=ca_file_of(sources),
+        stores_commands=security.user != "worker",
+        url=url_of(own_host, port or listen_port, tls=key_pair is not None),
         address=own_host,
         publish_address=sources.one("publish", lambda ip: str(ipaddress.ip_address(ip))) or "",
         runtimes=tuple(sorted(set(runtimes))),

@@ -1,11 +1,14 @@
 """Commands with subcommands. The common options may come before any of their words."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.client.locating import CA_VARIABLE
 from serviced_sched.model.errors import BadInput
 
 
@@ -31,6 +34,34 @@ def group(name: str, about: str, commands: Mapping[str, Callable[..., None]]) ->
     return app
 
 
+def _offer_ca_file(command: Any) -> None:
+    """To every command that takes --server. Clients find it in the environment, wherever made."""
+
+    def export(path: str | None) -> None:
+        if path == "":
+            raise BadInput("--ca-file is empty; give it a value, or leave it out")
+        if path:
+            os.environ[CA_VARIABLE] = path
+
+    def carrier(
+        ca_file: Annotated[
+            str | None,
+            typer.Option(
+                metavar="FILE",
+                callback=export,
+                expose_value=False,
+                help=f"Vouches for the agent's certificate. Default: {CA_VARIABLE}.",
+            ),
+        ] = None,
+    ) -> None: ...
+
+    names = {parameter.name for parameter in command.params}
+    if "server" in names and "ca_file" not in names:
+        app = typer.Typer(add_completion=False)
+        app.command()(carrier)
+        command.params.extend(typer.main.get_command(app).params)
+
+
 def hand_down(
     context: typer.Context,
     server: str | None,
@@ -44,6 +75,7 @@ def hand_down(
     given["output"] = None if output is Format.table else output.value
     given = {option: value for option, value in given.items() if value is not None}
     subcommand = context.command.get_command(context, name)  # type: ignore[attr-defined]
+    _offer_ca_file(subcommand)
     for option in sorted(given.keys() - {parameter.name for parameter in subcommand.params}):
         words = " ".join([*context.command_path.split()[1:], name])
         raise BadInput(f"{words} does not take --{option.replace('_', '-')}")

@@ -29,8 +29,9 @@ def split_address(text: str) -> tuple[str, int | None]:
     return host, int(found["port"]) if found["port"] else None
 
 
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_of(host: str, port: int, *, tls: bool = False) -> str:
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def listen_on(address: str) -> socket.socket:

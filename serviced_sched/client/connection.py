@@ -1,5 +1,6 @@
 """Requests to an agent, and its refusals as exceptions."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +9,18 @@ from typing import Any, Self
 import httpx
 import msgspec
 
-from serviced_sched.client.locating import locate, named_server, not_an_address
+from serviced_sched.client.locating import (
+    CA_VARIABLE,
+    locate,
+    named_ca_file,
+    named_server,
+    not_an_address,
+)
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, NotFound, Problem, Unreachable
+from serviced_sched.model.tls import client_context, explain, speaks_tls, tls_error_behind
 
 _CONNECT_TIMEOUT = 5.0
+_PROBE_TIMEOUT = 2.0
 _SEGMENT = re.compile(r"\w[\w.-]*")
 _ERROR_OF_STATUS = {status: kind for kind, status in HTTP_STATUS.items()}
 
@@ -21,11 +30,24 @@ class _Refusal(msgspec.Struct):
     problems: list[Problem] = []
 
 
+class HandshakeFailed(Unreachable):
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}; {fix}")
+        self.problem, self.fix = problem, fix
+
+
 class Connection:
     def __init__(
-        self, server: str | None = None, token: str | None = None, *, timeout: float = 120.0
+        self,
+        server: str | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 120.0,
+        ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.server, token = locate(server, token)
+        authority = named_ca_file(ca_file)
+        self.server, token = locate(server, token, authority)
+        is_tls = self.server.startswith("https:")
         self._server_is_default = named_server(server) is None
         self.timeout = timeout
         try:
@@ -34,8 +56,8 @@ class Connection:
                 headers={"Authorization": f"Bearer {token}"} if token else {},
                 limits=httpx.Limits(max_connections=None),  # each followed log holds one
                 # Loading the certificates is slow, and a proxy would see a plain token.
-                verify=self.server.startswith("https:"),
-                trust_env=self.server.startswith("https:"),
+                verify=is_tls and (client_context(authority) if authority else True),
+                trust_env=is_tls,
             )
         except (httpx.InvalidURL, UnicodeError) as error:
             raise not_an_address(self.server) from error
@@ -72,6 +94,7 @@ class Connection:
         except httpx.InvalidURL as error:
             raise BadInput(f"cannot ask for this: {error}; name fewer services") from error
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            self._blame_tls(error)
             advice = (
                 "run `serviced-sched up`, or name an agent with --server"
                 if self._server_is_default
@@ -79,6 +102,7 @@ class Connection:
             )
             raise Unreachable(f"no agent answers at {self.server} ({error}); {advice}") from error
         except httpx.HTTPError as error:
+            self._blame_tls(error)
             changes = method == "POST" and path != "/v1/plan"
             doubt = "; the change was stored either whole or not at all" if changes else ""
             raise Unreachable(f"{self.server} stopped answering ({error}){doubt}") from error
@@ -87,6 +111,19 @@ class Connection:
                 f"{self.server} gave an answer that no agent gives (HTTP {response.status_code}); "
                 "check the address, or that agent's log"
             ) from error
+
+    def _blame_tls(self, error: httpx.HTTPError) -> None:
+        url = self._http.base_url
+        if isinstance(error, httpx.ConnectError) and (refusal := tls_error_behind(error)):
+            problem, fix = explain(refusal, url.host, f"--ca-file or {CA_VARIABLE}")
+            if problem.startswith("does not speak TLS"):
+                fix = "write http:// before the address, or give that agent tls-cert-file"
+            raise HandshakeFailed(f"{self.server} {problem}", fix) from error
+        hung_up = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError | httpx.WriteError)
+        patience = min(self.timeout, _PROBE_TIMEOUT)
+        if hung_up and url.scheme == "http" and speaks_tls(url.host, url.port or 80, patience):
+            fix = f"use https{self.server.removeprefix('http')}, with --ca-file or {CA_VARIABLE}"
+            raise HandshakeFailed(f"{self.server} speaks only TLS", fix) from error
 
 
 def _error_in(response: httpx.Response) -> Exception:

@@ -10,6 +10,7 @@ from serviced_sched.model.errors import BadInput
 
 DEFAULT_PORT = 4980
 DEFAULT_LISTEN = f"127.0.0.1:{DEFAULT_PORT}"
+CA_VARIABLE = "SERVICED_SCHED_CA_FILE"
 HOST_PATTERN = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
 
 _XDG_DEFAULTS = {"XDG_STATE_HOME": ".local/state", "XDG_DATA_HOME": ".local/share"}
@@ -35,13 +36,16 @@ def local_cluster_file() -> Path:
     return xdg_folder("XDG_STATE_HOME") / "up.json"
 
 
-def locate(server: str | None, token: str | None) -> Target:
-    """Arguments, then the environment, then a running `up`, then an agent's default address."""
+def locate(server: str | None, token: str | None, ca_file: Path | None = None) -> Target:
+    """Arguments, then the environment, then a running `up`, then an agent's default address.
+
+    Whoever names an authority means TLS, so an address with no scheme is then https.
+    """
     local = running_up()
     server = named_server(server)
     if server is None:
         server = local.server if local else DEFAULT_LISTEN
-    url = _as_url(server)
+    url = _as_url(server, "https" if ca_file else "http")
     token = checked_token(token, "token") if token else token_in_environment()
     # `up`'s token goes to `up` alone.
     if not token and local and url == local.server:
@@ -55,6 +59,11 @@ def named_server(server: str | None) -> str | None:
     if server is not None:
         return server
     return os.environ.get("SERVICED_SCHED_SERVER") or None
+
+
+def named_ca_file(ca_file: str | os.PathLike[str] | None = None) -> Path | None:
+    named = ca_file or os.environ.get(CA_VARIABLE)
+    return Path(named) if named else None
 
 
 def token_in_environment() -> str:
@@ -81,12 +90,12 @@ def running_up() -> Target | None:
         return None
 
 
-def _as_url(server: str) -> str:
+def _as_url(server: str, scheme: str) -> str:
     found = _SERVER.fullmatch(server.strip())
     if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
         raise not_an_address(server)
     port = found["port"] or ("" if found["scheme"] else DEFAULT_PORT)
-    url = f"{found['scheme'] or 'http'}://{found['host']}{f':{port}' if port else ''}"
+    url = f"{found['scheme'] or scheme}://{found['host']}{f':{port}' if port else ''}"
     return url.lower() + (found["path"] or "").rstrip("/")
 
 

@@ -4,7 +4,13 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
-from kazoo.exceptions import BadVersionError, NodeExistsError, NoNodeError, RolledBackError
+from kazoo.exceptions import (
+    BadVersionError,
+    NoAuthError,
+    NodeExistsError,
+    NoNodeError,
+    RolledBackError,
+)
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.store.interface import Check, Conflict, Delete, Feed, Operation, Record
@@ -13,6 +19,8 @@ from serviced_sched.store.zookeeper_address import Address
 from serviced_sched.store.zookeeper_client import Connection
 from serviced_sched.store.zookeeper_feed import ZooKeeperFeed
 from serviced_sched.store.zookeeper_link import Link
+from serviced_sched.store.zookeeper_security import NO_SECURITY, Security
+from serviced_sched.store.zookeeper_tree import OPEN_POLICY, Tree
 
 _MAX_SESSION_TIMEOUT = (2**31 - 1) // 1000  # sent as 32 bits of milliseconds
 
@@ -24,10 +32,13 @@ class ZooKeeperStore:
     silently clamp the session's own timeout, by default to between 2 and 20 of their ticks.
     """
 
-    def __init__(self, hosts: str, root: str, session_timeout: float) -> None:
+    def __init__(
+        self, hosts: str, root: str, session_timeout: float, security: Security = NO_SECURITY
+    ) -> None:
         if not 0 < session_timeout <= _MAX_SESSION_TIMEOUT:
             raise BadInput(f"{session_timeout:g} is not a session timeout; use seconds, such as 10")
-        self._address = Address.parse(hosts, root)
+        self._address = Address.parse(hosts, root, security)
+        self._tree = Tree(self._address)
         self._feeds_lock = threading.Lock()
         self._feeds: list[ZooKeeperFeed] = []
         self._link = Link(self._address, session_timeout, on_change=self._wake_feeds)
@@ -48,13 +59,20 @@ class ZooKeeperStore:
         connection = self._link.connection()
         failure = self._send_multi(connection, operations)
         if failure and _lacks_folder(*failure):
-            self._create_folders(connection, operations)
+            created = (each.key for each in operations if each.version is None)
+            self._tree.make_folders(connection, set(map(folder_of, created)))
             failure = self._send_multi(connection, operations)
         if failure:
             operation, error = failure
             if isinstance(error, BadVersionError | NodeExistsError | NoNodeError):
                 raise Conflict(operation.key)
+            if isinstance(error, NoAuthError):
+                raise connection.denial(f"change {folder_of(operation.key)}/")
             raise connection.refusal(error)
+
+    def protect(self) -> int:
+        """As a scheduler, give every znode the ACL that is due. Returns how many had another."""
+        return self._tree.protect(self._link.connection())
 
     def feed(
         self,
@@ -85,6 +103,10 @@ class ZooKeeperStore:
         if not operations:
             return None
         multi = connection.kazoo.transaction()
+        creates = any(operation.version is None for operation in operations)
+        policy = self._tree.policy(connection) if creates else OPEN_POLICY
+        if is_guarded := policy.version is not None:
+            multi.check(self._address.root, policy.version)
         for operation in operations:
             path = self._address.path(operation.key)
             if isinstance(operation, Check):
@@ -92,20 +114,25 @@ class ZooKeeperStore:
             elif isinstance(operation, Delete):
                 multi.delete(path, operation.version)
             elif operation.version is None:
-                multi.create(path, operation.data, ephemeral=operation.ephemeral)
+                if operation.ephemeral:
+                    self._link.has_ephemerals = True
+                multi.create(path, operation.data, policy.acl(operation.key), operation.ephemeral)
             else:
                 multi.set_data(path, operation.data, operation.version)
         (results,) = connection.exchange([multi.commit_async])
+        if is_guarded and _is_cause(results.pop(0)):
+            if self._tree.policy(connection, reread=True) == policy:
+                raise connection.denial("create records")
+            return self._send_multi(connection, operations)
         # kazoo returns the errors: RolledBackError up to the cause, and filler after it.
         for operation, result in zip(operations, results, strict=True):
-            if isinstance(result, Exception) and not isinstance(result, RolledBackError):
+            if _is_cause(result):
                 return operation, result
         return None
 
-    def _create_folders(self, connection: Connection, operations: Sequence[Operation]) -> None:
-        folders = {folder_of(each.key) for each in operations if each.version is None}
-        paths = map(self._address.path, folders)
-        connection.exchange(partial(connection.kazoo.ensure_path_async, path) for path in paths)
+
+def _is_cause(result: object) -> bool:
+    return isinstance(result, Exception) and not isinstance(result, RolledBackError)
 
 
 def _lacks_folder(operation: Operation, error: Exception) -> bool:

@@ -1,24 +1,27 @@
 """A kazoo client that can be hung up on, and requests to it that cannot hang or pile up."""
 
 import logging
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from kazoo.client import KazooClient
-from kazoo.exceptions import KazooException, NoNodeError
-from kazoo.handlers.threading import KazooTimeoutError, SequentialThreadingHandler
+from kazoo.exceptions import KazooException, NoAuthError, NoNodeError
+from kazoo.handlers.threading import KazooTimeoutError
 from kazoo.protocol.states import Callback
 from kazoo.retry import KazooRetry
 
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.zookeeper_address import Address
+from serviced_sched.store.zookeeper_security import StoreDenied
+from serviced_sched.store.zookeeper_socket import Handler, hang_up
 
 Request = Callable[[], Any]  # calls one of kazoo's *_async methods
 SessionId = tuple[int, bytes]  # with its password
+
+DENIED = object()  # in place of a reply
 
 # kazoo blocks its caller, with no timeout, once about 278 requests are queued. Those of a dropped
 # connection count until the next has cleared them away, so two connections' worth must fit.
@@ -30,50 +33,30 @@ _kazoo_log = logging.getLogger(f"{__name__}.kazoo")
 _kazoo_log.setLevel(logging.ERROR)  # it warns at every attempt to connect
 
 
-class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
-    """Keeps hold of kazoo's socket: kazoo has no way to drop a connection but keep its session."""
-
-    def __init__(self, connect_timeout: float) -> None:
-        super().__init__()
-        self._connect_timeout = connect_timeout
-        self._severed = False
-        self.current_socket: socket.socket | None = None
-
-    def create_connection(self, *args: Any, **kwargs: Any) -> socket.socket:
-        kwargs["timeout"] = self._connect_timeout
-        created: socket.socket = super().create_connection(*args, **kwargs)
-        self.current_socket = created
-        if self._severed:
-            _hang_up(created)
-        return created
-
-    def sever(self) -> None:
-        """Hang up now, and on every later connection before a byte is sent."""
-        self._severed = True
-        _hang_up(self.current_socket)
-
-
-def _hang_up(connected: socket.socket | None) -> None:
-    if connected:
-        with suppress(OSError):  # kazoo has closed it already
-            connected.shutdown(socket.SHUT_RDWR)
-
-
 class Client:
     """Reconnects by itself once started, with a new session if the old one has expired."""
 
-    def __init__(self, address: Address, session_timeout: float, resume: SessionId | None) -> None:
+    def __init__(
+        self,
+        address: Address,
+        session_timeout: float,
+        resume: SessionId | None,
+        on_trouble: Callable[[StoreDenied], None],
+    ) -> None:
+        security = address.security
         # Half of the session to notice a silent server, and half to resume on another.
         self.reply_timeout = session_timeout / 2
         # No attempt to connect may use up the session: a server that is starting can accept and
         # never answer. kazoo gives a handshake one share of the session for each server listed.
         servers = address.servers * 3 if len(address.servers) == 1 else address.servers
-        self.handler = _Handler(connect_timeout=session_timeout / len(servers))
+        self.handler = Handler(security, session_timeout / len(servers), on_trouble)
         self.kazoo = KazooClient(
             hosts=",".join(servers),
             timeout=session_timeout,
             client_id=resume,
             handler=self.handler,
+            # kazoo presents these on each connection, before any request.
+            auth_data=[("digest", f"{security.user}:{each}") for each in security.own_passwords],
             connection_retry=KazooRetry(max_tries=-1, delay=0.05, max_delay=_MAX_RECONNECT_DELAY),
             logger=_kazoo_log,
         )
@@ -102,9 +85,15 @@ class Client:
 
 
 class Connection:
-    """One unbroken connection to a server. Watches last exactly as long as it does."""
+    """One unbroken connection to a server. Watches last exactly as long as it does.
 
-    def __init__(self, client: Client, address: Address) -> None:
+    `on_denied` is told of each refusal, and whether the whole cluster is closed to this client.
+    """
+
+    def __init__(
+        self, client: Client, address: Address, on_denied: Callable[[StoreDenied, bool], None]
+    ) -> None:
+        self._on_denied = on_denied
         self.kazoo = client.kazoo
         self.is_open = True
         self._address = address
@@ -112,8 +101,36 @@ class Connection:
         self._reply_timeout = client.reply_timeout
         self._slots = threading.Semaphore(_MAX_IN_FLIGHT)
 
-    def exchange(self, requests: Iterable[Request]) -> list[Any]:
-        """Pipeline the requests and return their replies, with None for a missing znode."""
+    def exchange(self, requests: Iterable[Request], *, may_be_denied: bool = False) -> list[Any]:
+        """Pipeline the requests and return their replies, with None for a missing znode.
+
+        With `may_be_denied`, the reply is DENIED for a znode that is closed though the root is not.
+        """
+        replies = self._pipeline(requests)
+        if any(reply is DENIED for reply in replies):
+            if not may_be_denied:
+                raise self.denial("read or change some znodes")
+            self.check_admitted()
+        return replies
+
+    def denial(self, action: str, under: str = "") -> StoreDenied:
+        """Any password is good enough to connect, so a wrong one shows only in what is refused."""
+        self.check_admitted()
+        who, root = self._address.security.user or "agent", under or self._address.root or "/"
+        problem = f"ZooKeeper does not let {who}s {action} under {root}"
+        fix = "start a scheduler that has the passwords, which founds the cluster and repairs ACLs"
+        return self.reported(StoreDenied(problem, fix))
+
+    def reported(self, denial: StoreDenied, *, locked_out: bool = False) -> StoreDenied:
+        self._on_denied(denial, locked_out)
+        return denial
+
+    def check_admitted(self) -> None:
+        root = self._address.root or "/"
+        if self._pipeline([partial(self.kazoo.get_async, root)]) == [DENIED]:
+            raise self.reported(self._address.security.locked_out(root), locked_out=True)
+
+    def _pipeline(self, requests: Iterable[Request]) -> list[Any]:
         replies = []
         in_flight: deque[Any] = deque()
         held = 0
@@ -161,11 +178,13 @@ class Connection:
             return result.get(timeout=self._reply_timeout)
         except NoNodeError:
             return None
+        except NoAuthError:
+            return DENIED
         except KazooTimeoutError:
             # kazoo does not ping while requests flow, so it would never notice a silent link.
             # Hanging up makes it fail all that is pending, and resume the session elsewhere.
             self.is_open = False
-            _hang_up(self._socket)
+            hang_up(self._socket)
             raise StoreUnavailable(
                 f"ZooKeeper at {self._address} did not answer in {self._reply_timeout:g} s"
             ) from None

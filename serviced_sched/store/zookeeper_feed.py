@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from serviced_sched.store.interface import Record, StoreUnavailable
 from serviced_sched.store.validation import Scope, folder_of
+from serviced_sched.store.zookeeper_acl import WORKER_FOLDERS
 from serviced_sched.store.zookeeper_address import Address
-from serviced_sched.store.zookeeper_client import Connection
+from serviced_sched.store.zookeeper_client import DENIED, Connection
 from serviced_sched.store.zookeeper_link import Link
 
 MAX_ROUNDS = 20  # of rereading in one poll, in search of a consistent cut
@@ -27,6 +28,11 @@ _Stamp = tuple[int, int]
 class _Reading(NamedTuple):
     record: Record
     stamp: _Stamp
+
+
+# Whoever makes a record chooses its ACL. A worker that hides one must not blind the schedulers to
+# the rest, so it is given as empty, which is corrupt.
+_HIDDEN = _Reading(Record(b"", 0), (-1, -1))
 
 
 class ZooKeeperFeed:
@@ -42,6 +48,7 @@ class ZooKeeperFeed:
         self._dirty: set[str] = set()  # folders and keys
         self._watching_on: Connection | None = None
         self._members: dict[str, set[str]] = {}  # the watched keys of each folder
+        self._hidden: set[str] = set()  # unwatched, so each new listing tries them again
         self._unreported: dict[str, _Reading | None] = {}
         self._reported: dict[str, _Stamp] = {}
         self._owes_full_view = True
@@ -111,10 +118,15 @@ class ZooKeeperFeed:
             gone = self._members[folder] - listed
             self._unreported.update(dict.fromkeys(gone))
             keys -= gone
-            keys |= listed - self._members[folder]
+            keys |= (listed - self._members[folder]) | (listed & self._hidden)
+            self._hidden -= gone
             self._members[folder] = listed
         for key, reply in self._fetch(connection, connection.kazoo.get_async, keys).items():
-            if reply is None:
+            self._hidden.discard(key)
+            if reply is DENIED:
+                self._hidden.add(key)
+                self._unreported[key] = _HIDDEN
+            elif reply is None:
                 self._unreported[key] = None
                 # It has no watch now. If it returns, the folder's listing must find it new.
                 self._members.get(folder_of(key), set()).discard(key)
@@ -130,8 +142,14 @@ class ZooKeeperFeed:
 
         def ask(method: Callable[..., Any], names: Collection[str]) -> dict[str, Any]:
             paths = map(self._address.path, names)
-            replies = connection.exchange(partial(method, path, self._on_event) for path in paths)
-            return dict(zip(names, replies, strict=True))
+            requests = (partial(method, path, self._on_event) for path in paths)
+            found = dict(zip(names, connection.exchange(requests, may_be_denied=True), strict=True))
+            for name, reply in found.items():
+                if reply is DENIED and (
+                    self._is_named(name) or folder_of(name) not in WORKER_FOLDERS
+                ):
+                    raise connection.denial(f"read {name}")
+            return found
 
         replies: dict[str, Any] = {}
         while names:

@@ -28,6 +28,7 @@ from serviced_sched.cli.agent_settings import (
 from serviced_sched.cli.doctor.command import INSTALLED_CONFIG
 from serviced_sched.cli.doctor.subject import AGENT_SETTINGS
 from serviced_sched.client import Client
+from tests.support.certificates import Authority
 from tests.support.cluster import Cluster
 from tests.support.docker_view import DockerView
 from tests.support.local import IDLE, Machine
@@ -63,6 +64,10 @@ class Installation:
             self.config.with_name(name).touch(0o600)
             self.config.with_name(name).write_text(f"the-{name}\n")
         self.config.with_name("secret-key").write_text(f"{KEY}\n")
+        authority = Authority(self.config.parent)
+        authority.issue("tls", "a1.example.com")
+        for user in ("scheduler", "worker"):
+            self.config.with_name(f"{user}-password").write_text(f"{user}-{KEY}\n")
         self.exec_start = shlex.split(section("Service", self.unit.read_text())["ExecStart"])
 
     def moved(self, text):

@@ -35,13 +35,13 @@ def on_a(doctor, running):
     return doctor
 
 
-CLUSTER_CHECKS = {"agent", "token", "leader", "versions", "hosts", "addresses", "records"}
+CLUSTER_CHECKS = {"https", "agent", "token", "leader", "versions", "hosts", "addresses", "records"}
 
 
 def test_a_sound_cluster_passes_on_its_host(on_a):
     report = on_a()
     assert report.having("ok") >= CLUSTER_CHECKS | {"format", "token-file"}
-    assert report.having("warning") == {"quorum"}
+    assert report.having("warning") == {"quorum", "acls"}
 
 
 def test_from_afar_it_says_what_it_skips(doctor, running):

@@ -112,7 +112,7 @@ def test_a_root_that_was_deleted_comes_back(connect_zookeeper, zookeeper_root, k
 
 def test_a_write_that_an_acl_forbids_is_no_conflict(connect_zookeeper, zookeeper_root, kazoo):
     kazoo.create(zookeeper_root, acl=READ_ACL_UNSAFE)
-    with pytest.raises(StoreUnavailable, match="NoAuth"):
+    with pytest.raises(StoreUnavailable, match="does not let agents create"):
         create(connect_zookeeper(), "a/x")
 
 

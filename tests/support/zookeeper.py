@@ -11,22 +11,51 @@ from tests.support.waiting import until
 
 JAR = Path("/usr/share/java/zookeeper.jar")
 LOGGING_JAR = JAR.with_name("slf4j-simple.jar")
+# TLS needs these, which Debian's ZooKeeper does not name itself.
+NETTY_JARS = [
+    JAR.with_name(f"netty-{name}.jar")
+    for name in ("codec", "resolver", "transport-native-unix-common")
+]
 SMALL_QUICK_JVM = ["-Xmx256m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
 
 
 class ZooKeeperServer:
     """A real server on loopback, with sessions of 1 to 60 s.
 
-    It keeps its address and its data from one start to the next.
+    It keeps its address and its data from one start to the next. `settings` are added to
+    its zoo.cfg at each start.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, settings=None):
         if not (shutil.which("java") and JAR.exists()):
             missing("ZooKeeper", "apt-get install zookeeper")
         self._folder = Path(folder)
         self._port = free_port()
         self._process = None
+        self.settings = dict(settings or {})
         self.address = f"127.0.0.1:{self._port}"
+
+    def offer_tls(self, pair, ca_file, client_certificates="none", protocol="TLSv1.2"):
+        """From the next start, also at `secure_address`."""
+        if not all(jar.exists() for jar in NETTY_JARS):
+            missing("Netty", "apt-get install libnetty-java")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        both = self._folder / "member.pem"
+        both.write_bytes(pair.key.read_bytes() + pair.certificate.read_bytes())
+        port = self.settings.get("secureClientPort") or free_port()
+        self.secure_address = f"localhost:{port}"
+        self.settings |= {
+            "secureClientPortAddress": "127.0.0.1",
+            "secureClientPort": port,
+            "serverCnxnFactory": "org.apache.zookeeper.server.NettyServerCnxnFactory",
+            "ssl.keyStore.location": both,
+            "ssl.trustStore.location": shutil.copy(ca_file, self._folder / "ca.pem"),
+            "ssl.clientAuth": client_certificates,
+            "ssl.protocol": protocol,
+            "ssl.enabledProtocols": protocol,
+        }
+        if protocol == "TLSv1.3":  # ZooKeeper 3.8.0's own list has none for it
+            self.settings["ssl.ciphersuites"] = "TLS_AES_128_GCM_SHA256"
 
     def start(self):
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -41,11 +70,12 @@ class ZooKeeperServer:
             "4lw.commands.whitelist": "srvr",
             "preAllocSize": 1024,
             "forceSync": "no",  # a busy disk must not look like a partition
-        }
+        } | self.settings
         config = self._folder / "zoo.cfg"
         config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
         main = "org.apache.zookeeper.server.ZooKeeperServerMain"
-        command = ["java", *SMALL_QUICK_JVM, "-cp", f"{JAR}:{LOGGING_JAR}", main, config]
+        jars = ":".join(map(str, [JAR, LOGGING_JAR, *NETTY_JARS]))
+        command = ["java", *SMALL_QUICK_JVM, "-cp", jars, main, config]
         log = self._folder / "zookeeper.log"
         with log.open("ab") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=output)

@@ -41,6 +41,8 @@ def check_agent(subject: Subject, answer: AgentAnswer | None, store: StoreAnswer
         case "stranger":
             fix = "check the address and its scheme, or give `listen` a port that is free"
             return failed("agent", f"what answers at {server} is not an agent", fix)
+        case "tls":
+            return failed("agent", answer.detail, answer.fix)
         case "storeless":
             fix = f"run `serviced-sched doctor` on that agent's host, and see {SEE_LOG} there"
             return failed("agent", f"{server} answers, but cannot serve: {answer.detail}", fix)

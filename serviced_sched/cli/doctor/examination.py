@@ -1,11 +1,12 @@
 """Runs the probes that apply, side by side and each under a deadline, and then the checks."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import partial
 
 from serviced_sched import __version__
 from serviced_sched.cli.deadline import Attempt
-from serviced_sched.cli.doctor import access_checks, host_checks, zookeeper_checks
+from serviced_sched.cli.doctor import access_checks, host_checks, security_checks, zookeeper_checks
 from serviced_sched.cli.doctor.cluster_checks import CLUSTER_CHECKS, check_cluster
 from serviced_sched.cli.doctor.facts import AgentAnswer, StoreAnswer, ask_agent, ask_store
 from serviced_sched.cli.doctor.findings import Finding, ok, skipped
@@ -20,23 +21,32 @@ def examine(subject: Subject, timeout: float) -> list[Finding]:
     """Takes twice the timeout at most: once for ZooKeeper's members, and once for the store."""
     asking = None
     if subject.server:
-        asking = Attempt(partial(ask_agent, subject.server, subject.token, timeout), timeout)
+        ask = partial(ask_agent, subject.server, subject.token, timeout, subject.ca_file)
+        asking = Attempt(ask, timeout)
+    fetch = partial(security_checks.served_certificate, subject.server, subject.ca_file, timeout)
+    served = Attempt(fetch, timeout)
     if subject.host:
-        findings, store = _examine_host(subject.host, timeout)
+        findings, members, store = _examine_host(subject.host, timeout)
     else:
         checks = ("settings", "listen", "data-dir", "docker", "zookeeper")
-        findings, store = [skipped(check, _NO_SETTINGS) for check in checks], None
+        findings, members, store = [skipped(check, _NO_SETTINGS) for check in checks], [], None
     answer = asking.result(if_late=AgentAnswer("silent")) if asking else None
+    certificates = security_checks.certificates_of(subject, served.result(if_late=b""), members)
+    facts = (store.facts if store else None) or (answer.facts if answer else None)
     return [
         *findings,
         access_checks.check_agent(subject, answer, store),
         *access_checks.check_token_files(subject),
         access_checks.check_token(subject, answer, store),
+        security_checks.check_https(subject, facts),
+        *security_checks.check_certificates(certificates, datetime.now(UTC)),
         *_cluster_findings(answer, store),
     ]
 
 
-def _examine_host(host: ThisHost, timeout: float) -> tuple[list[Finding], StoreAnswer | None]:
+def _examine_host(
+    host: ThisHost, timeout: float
+) -> tuple[list[Finding], list[Member], StoreAnswer | None]:
     settings = host.settings
     folder = settings.data_dir
     runs_docker = "worker" in settings.roles and "docker" in settings.runtimes
@@ -54,14 +64,16 @@ def _examine_host(host: ThisHost, timeout: float) -> tuple[list[Finding], StoreA
         else skipped("docker", "this host is not a worker that offers it"),
         *zookeeper_checks.check_ensemble(members, settings.session_timeout),
         *zookeeper_checks.check_store(store, host.ensemble.root or "/"),
+        security_checks.check_zookeeper_tls(host.ensemble),
+        security_checks.check_acls(store),
     ]
-    return findings, store
+    return findings, members, store
 
 
 def _probe_zookeeper(host: ThisHost, timeout: float) -> tuple[list[Member], StoreAnswer | None]:
-    wanted = host.settings.session_timeout
+    wanted, security = host.settings.session_timeout, host.ensemble.security
     attempts = {
-        server: Attempt(partial(probe_member, server, wanted, timeout), timeout)
+        server: Attempt(partial(probe_member, server, wanted, timeout, security), timeout)
         for server in dict.fromkeys(host.ensemble.servers)
     }
     members = [

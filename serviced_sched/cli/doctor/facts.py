@@ -1,17 +1,26 @@
 """What an agent, or the store itself, says of the cluster. Either may be all there is to ask."""
 
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 import httpx
 import msgspec
 
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError
+from serviced_sched.client.connection import HandshakeFailed
 from serviced_sched.model.access import Token
 from serviced_sched.model.membership import Cluster
 from serviced_sched.store import layout
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.zookeeper_address import Address
-from serviced_sched.store.zookeeper_probe import read_store, unwritable_path
+from serviced_sched.store.zookeeper_probe import (
+    Audit,
+    audit_acls,
+    connection_to,
+    read_store,
+    unwritable_path,
+)
+from serviced_sched.store.zookeeper_security import StoreDenied
 
 T = TypeVar("T")
 
@@ -42,10 +51,11 @@ class ClusterFacts(msgspec.Struct):
 
 
 class AgentAnswer(NamedTuple):
-    state: Literal["answered", "denied", "storeless", "absent", "silent", "stranger"]
+    state: Literal["answered", "denied", "storeless", "absent", "silent", "stranger", "tls"]
     detail: str = ""
     facts: ClusterFacts | None = None
     token_name: str = ""
+    fix: str = ""
 
 
 class StoreAnswer(NamedTuple):
@@ -54,16 +64,20 @@ class StoreAnswer(NamedTuple):
     cluster: Cluster | None = None
     token: Token | None = None
     facts: ClusterFacts | None = None  # None before the first agent has made a cluster
+    audit: Audit | None = None
+    fix: str = ""  # for the problem, where it is known
 
 
-def ask_agent(server: str, token: str, timeout: float) -> AgentAnswer:
+def ask_agent(server: str, token: str, timeout: float, ca_file: Path | None) -> AgentAnswer:
     try:
-        with Client(server, token, timeout=timeout) as client:
+        with Client(server, token, timeout=timeout, ca_file=ca_file) as client:
             status = client.status() | {"hosts": client.hosts()}
             facts = msgspec.convert(status, ClusterFacts)
             return AgentAnswer("answered", facts=facts, token_name=_token_name(client))
     except Denied:
         return AgentAnswer("denied")
+    except HandshakeFailed as error:
+        return AgentAnswer("tls", error.problem, fix=error.fix)
     except (TypeError, msgspec.ValidationError):
         return AgentAnswer("stranger")
     except SchedulerError as error:
@@ -86,8 +100,14 @@ def _token_name(client: Client) -> str:
 
 def ask_store(address: Address, timeout: float) -> StoreAnswer:
     try:
-        unwritable = unwritable_path(address, timeout)
+        with connection_to(address, timeout) as connection:
+            audit, unwritable = (
+                audit_acls(connection, address),
+                unwritable_path(connection, address),
+            )
         mirror, records = read_store(address, timeout)
+    except StoreDenied as error:
+        return StoreAnswer(problem=error.problem, fix=error.fix)
     except StoreUnavailable as error:
         return StoreAnswer(problem=str(error))
     corrupt = dict(mirror.corrupt)
@@ -105,7 +125,7 @@ def ask_store(address: Address, timeout: float) -> StoreAnswer:
         ],
     )
     exists = layout.CLUSTER in records
-    return StoreAnswer("", unwritable, cluster, token, facts if exists else None)
+    return StoreAnswer("", unwritable, cluster, token, facts if exists else None, audit)
 
 
 def _decoded(

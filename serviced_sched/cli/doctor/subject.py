@@ -10,9 +10,11 @@ from serviced_sched.agent.settings import Settings
 from serviced_sched.cli import agent_settings
 from serviced_sched.cli.agent import DEFAULT_ROOT, agent
 from serviced_sched.cli.files import read_token
+from serviced_sched.cli.security_settings import security_of
 from serviced_sched.cli.serving import url_of
-from serviced_sched.client.locating import locate, named_server, token_in_environment
+from serviced_sched.client.locating import locate, named_ca_file, named_server, token_in_environment
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.tls import client_context
 from serviced_sched.store.zookeeper_address import Address
 
 AGENT_SETTINGS = [n for n in inspect.signature(agent).parameters if n not in ("context", "config")]
@@ -41,6 +43,7 @@ class Subject(NamedTuple):
     server_is_own: bool
     token_file: TokenFile | None
     token: str
+    ca_file: Path | None
 
 
 def subject_of(
@@ -65,11 +68,14 @@ def subject_of(
     else:
         host, token_file = None, _token_file(token_path) if token_path else None
     token = token_file.token if token_file else token_in_environment()
+    if ca_file := host.settings.ca_file if host else named_ca_file():
+        client_context(ca_file)  # only to refuse a bad one
     if host and not names_server:
-        return Subject(host, _own_url(*host.listen), True, token_file, token)
-    target = locate(server, token or None)
+        return Subject(host, _own_url(host), True, token_file, token, ca_file)
+    target = locate(server, token or None, ca_file)
     # A running `up` may supply the token, but not in place of a file that is unreadable.
-    return Subject(host, target.server, False, token_file, token if token_file else target.token)
+    token = token if token_file else target.token
+    return Subject(host, target.server, False, token_file, token, ca_file)
 
 
 def _may_exist(path: Path) -> bool:
@@ -82,7 +88,9 @@ def _may_exist(path: Path) -> bool:
 
 
 def _this_host(sources: agent_settings.Sources, origin: str) -> ThisHost:
-    ensemble = Address.parse(*agent_settings.ensemble_of(sources, DEFAULT_ROOT))
+    ensemble = Address.parse(
+        *agent_settings.ensemble_of(sources, DEFAULT_ROOT), security_of(sources)
+    )
     listen = agent_settings.listen_address_of(sources)
     specific = None if listen[0] in _LOOPBACK_OF_WILDCARD else listen[0]
     settings = agent_settings.tokenless_settings_of(sources, specific, listen[1])
@@ -91,8 +99,13 @@ def _this_host(sources: agent_settings.Sources, origin: str) -> ThisHost:
     return ThisHost(origin, settings, ensemble, listen, metrics_token_file)
 
 
-def _own_url(host: str, port: int) -> str | None:
-    return url_of(_LOOPBACK_OF_WILDCARD.get(host, host), port) if port else None
+def _own_url(host: ThisHost) -> str | None:
+    address, port = host.listen
+    if not port:
+        return None
+    if host.settings.key_pair:  # others will hold its certificate against this name
+        return host.settings.url
+    return url_of(_LOOPBACK_OF_WILDCARD.get(address, address), port)
 
 
 def _token_file(path: Path) -> TokenFile:

@@ -9,6 +9,7 @@ from serviced_sched.model.membership import FORMAT_VERSION
 from serviced_sched.store.zookeeper_probe import Member
 
 _LONGEST_GOOD_TICK = 1.0
+_SEE_ITS_LOG = "see ZooKeeper's log; for a large cluster, raise --timeout"
 _TROUBLES = {
     "silent": (
         "does not answer ({})",
@@ -21,7 +22,7 @@ _TROUBLES = {
     ),
     "hangs up": (
         "hangs up without an answer",
-        "raise maxClientCnxns in its zoo.cfg, and check that this is its plain client port",
+        "raise maxClientCnxns in its zoo.cfg, and check that this is its client port",
     ),
     "stranger": (
         "does not answer `srvr` as ZooKeeper does",
@@ -32,12 +33,14 @@ _TROUBLES = {
 
 def check_ensemble(members: Sequence[Member], session_timeout: float) -> Iterator[Finding]:
     serving = [member for member in members if member.state == "serving"]
+    verdict = warning if serving else failed  # agents need only one
     for member in members:
         if member.state == "serving":
             yield ok("zookeeper", f"{member.server} serves ({member.detail}, {member.version})")
+        elif member.denial:
+            yield verdict("zookeeper", member.denial.problem, member.denial.fix)
         else:
             trouble, fix = _TROUBLES[member.state]
-            verdict = warning if serving else failed  # agents need only one
             yield verdict("zookeeper", f"{member.server} {trouble.format(member.detail)}", fix)
     if serving:
         yield _quorum(members, serving)
@@ -103,29 +106,21 @@ def check_store(store: StoreAnswer | None, root: str) -> Iterator[Finding]:
     if store is None:
         yield from (skipped(check, "no ZooKeeper member serves") for check in ("root", "format"))
     elif store.problem:
-        yield _unreadable(store.problem, root)
+        yield failed("root", store.problem, store.fix or _SEE_ITS_LOG)
         yield skipped("format", "the store could not be read")
     else:
         yield _writable(store.unwritable, root)
         yield _format(store, root)
 
 
-def _open_up(path: str) -> str:
-    return (
-        f"agents do not authenticate: `setAcl {path} world:anyone:cdrwa`, or choose another `root`"
-    )
-
-
-def _unreadable(problem: str, root: str) -> Finding:
-    if "NoAuthError" in problem:
-        return failed("root", f"ZooKeeper does not let agents read {root}", _open_up(f"-R {root}"))
-    return failed("root", problem, "see ZooKeeper's log; for a large cluster, raise --timeout")
-
-
 def _writable(unwritable: str | None, root: str) -> Finding:
     if unwritable:
         message = f"ZooKeeper does not let agents create znodes under {unwritable}"
-        return failed("root", message, _open_up(unwritable))
+        fix = (
+            "set the cluster's passwords, choose another `root`, or have the znode's owner run "
+            f"`setAcl {unwritable} world:anyone:cdrwa` until a scheduler with passwords has started"
+        )
+        return failed("root", message, fix)
     return ok("root", f"agents may write under {root}")
 
 

@@ -1,0 +1,87 @@
+"""Files and combinations that an agent refuses before it connects."""
+
+import pytest
+
+from serviced_sched.cli.agent_settings import Sources
+from serviced_sched.cli.doctor.subject import AGENT_SETTINGS
+from serviced_sched.cli.security_settings import api_pair_of, ca_file_of, security_of
+from tests.security.credentials import S2, S, W
+from tests.support.certificates import Authority
+
+TLS, PAIR = (
+    "--tls-cert-file a.crt --tls-key-file",
+    "--zookeeper-cert-file a.crt --zookeeper-key-file",
+)
+SCHEDULER, WORKER = "--zookeeper-scheduler-password-file", "--zookeeper-worker-password-file"
+
+
+@pytest.fixture
+def files(machine):
+    authority = Authority(machine.folder)
+    for name, passphrase in (("a", None), ("b", None), ("locked", b"passphrase")):
+        authority.issue(name, "localhost", passphrase=passphrase)
+    for name, text in (("s", S), ("w", W), ("short", "hunter2"), ("empty", "\n")):
+        machine.write(name, text)
+    return machine.folder
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (f"{TLS} absent.key", "absent.key: cannot be read: No such file"),
+        (f"{TLS} b.key", "b.key: is not the key of"),
+        (f"{TLS} locked.key", "locked.key: is encrypted; decrypt it with"),
+        (f"{TLS} a.crt", "a.crt: holds no private key"),
+        ("--tls-cert-file a.key --tls-key-file a.key", "a.key: holds no certificate"),
+        ("--tls-cert-file absent --tls-key-file a.key", "absent: cannot be read"),
+        ("--tls-cert-file a.crt", "tls-cert-file and tls-key-file go together"),
+        ("--ca-file empty", "empty: holds no certificate"),
+        ("--zookeeper-ca-file absent", "absent: cannot be read"),
+        (f"--zookeeper-ca-file ca.crt {PAIR} b.key", "b.key: is not the key of"),
+        (f"{PAIR} a.key", "set zookeeper-ca-file"),
+        (f"{SCHEDULER} s", "also needs the workers' password"),
+        (f"{WORKER} w", "or run with --role worker"),
+        (f"{SCHEDULER} s {WORKER} s", "is also the schedulers'"),
+        (f"{SCHEDULER} short {WORKER} w", "short: a password is a line of at least 24"),
+        (f"{SCHEDULER} s {WORKER} empty", "empty: a password is a line"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_fix(machine, files, flags, said):
+    arguments = ("doctor", "--zookeeper", machine.deaf_address)  # which reads them as agents do
+    words = flags.split()
+    variables = {
+        f"SERVICED_SCHED_{flag[2:].replace('-', '_').upper()}": value
+        for flag, value in zip(words[::2], words[1::2], strict=True)
+    }
+    error = machine.run(*arguments, status=2, **variables).err
+    assert said in error
+    assert not [password for password in (S, W, "hunter2") if password in error]
+
+
+@pytest.mark.full
+def test_an_agent_does_not_ask_for_a_keys_passphrase(machine, files):
+    flags = f"agent --zookeeper {machine.deaf_address} --listen 127.0.0.1:0 {TLS} locked.key"
+    assert "is encrypted" in machine.run_apart(*flags.split(), status=2).err
+
+
+def test_a_command_refuses_a_bad_authority(machine, files):
+    assert "a.key: holds no certificate" in machine.run("ps", "--ca-file", "a.key", status=2).err
+    assert "is empty" in machine.run("ps", "--ca-file", "", status=2).err
+
+
+def test_files_saved_on_windows_load(files):
+    for name in ("a.crt", "a.key", "ca.crt", "w"):
+        (files / name).write_text((files / name).read_text() + "\n", "utf-8-sig", newline="\r\n")
+    names = {"tls_cert": "a.crt", "tls_key": "a.key", "ca": "ca.crt"}
+    names["zookeeper_worker_password"] = "w"
+    sources = Sources({f"{key}_file": str(files / name) for key, name in names.items()}, None)
+    assert api_pair_of(sources) == (files / "a.crt", files / "a.key")
+    assert ca_file_of(sources) == files / "ca.crt"
+    assert security_of(sources).worker_passwords == (W,)
+
+
+def test_a_password_in_the_environment_outranks_the_config_file(machine, files, monkeypatch):
+    config = machine.write("agent.yaml", {SCHEDULER[2:]: "s", WORKER[2:]: "w"})
+    monkeypatch.setenv("SERVICED_SCHED_ZOOKEEPER_SCHEDULER_PASSWORD", f"{S2} {S}")
+    security = security_of(Sources(dict.fromkeys(AGENT_SETTINGS), files / config))
+    assert (security.scheduler_passwords, security.worker_passwords) == ((S2, S), (W,))

@@ -1,0 +1,134 @@
+"""TLS to a real ZooKeeper."""
+
+from dataclasses import replace
+
+import pytest
+
+from serviced_sched.store.interface import Put
+from serviced_sched.store.zookeeper_probe import probe_member
+from serviced_sched.store.zookeeper_security import NO_SECURITY, Security
+from tests.security.credentials import SCHEDULER, denial
+from tests.store.helpers import SHORT_SESSION, Follower, create, eventually, hold
+from tests.support.relay import Relay
+from tests.support.waiting import until
+
+
+def by_name(address):
+    return address.replace("127.0.0.1", "localhost")
+
+
+def by_number(address):
+    return address.replace("localhost", "127.0.0.1")
+
+
+def test_large_and_many_records_pass_and_nothing_is_in_clear(connect, secure_zookeeper, authority):
+    with Relay(by_number(secure_zookeeper.secure_address)) as relay:
+        store = connect(replace(SCHEDULER, ca_file=authority.file), by_name(relay.address))
+        follower = Follower(store, atomic=["many"])
+        keys = [f"many/{n}" for n in range(500)]
+        create(store, *keys, data=b"plain words")
+        follower.await_data(dict.fromkeys(keys, b"plain words"))
+        create(store, "one/large", data=b"x" * 900_000)
+        assert len(store.read(["one/large"])["one/large"].data) == 900_000
+        assert len(relay.sent) > 900_000
+        assert b"plain words" not in relay.sent
+        assert SCHEDULER.scheduler_passwords[0].encode() not in relay.sent
+
+
+@pytest.mark.parametrize(
+    ("case", "said"),
+    [
+        ("wrong name", "has a certificate that is not for 127.0.0.1"),
+        ("unknown authority", "give that authority's certificate in zookeeper-ca-file"),
+        ("plain port", "secureClientPort"),
+        ("no TLS", "speaks only TLS; set zookeeper-ca-file"),
+    ],
+)
+def test_a_failed_handshake_is_named(
+    connect, secure_zookeeper, authority, stranger, caplog, case, said
+):
+    trusting, secure = Security(authority.file), secure_zookeeper.secure_address
+    security, server = {
+        "wrong name": (trusting, by_number(secure)),
+        "unknown authority": (Security(stranger.file), secure),
+        "plain port": (trusting, by_name(secure_zookeeper.address)),
+        "no TLS": (NO_SECURITY, secure),
+    }[case]
+    assert said in denial(connect(security, server, wait=False).read, [])
+    assert caplog.text.count(said) == 1
+    assert said in str(probe_member(server, 10, 30, security).denial)
+
+
+def test_the_systems_authorities_are_not_trusted(connect, authority, stranger, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
+    assert "unknown authority" in denial(connect(Security(stranger.file), wait=False).read, [])
+
+
+def test_each_member_is_checked_under_its_own_name(connect, secure_zookeeper, authority, caplog):
+    with Relay(by_number(secure_zookeeper.secure_address)) as good:
+        misnamed = by_number(secure_zookeeper.secure_address)
+        store = connect(Security(authority.file), f"{by_name(good.address)},{misnamed}")
+        create(store, "a/b")
+    assert f"ZooKeeper at {misnamed} has a certificate that is not" in denial(
+        lambda: until(lambda: not store.read(["a/b"]))
+    )
+
+
+def test_a_mended_file_is_taken_up_without_a_restart(connect, authority, stranger, tmp_path):
+    (trusted := tmp_path / "ca.crt").write_bytes(stranger.file.read_bytes())
+    store = connect(Security(trusted), wait=False)
+    denial(store.read, [])
+    trusted.write_bytes(stranger.file.read_bytes() + authority.file.read_bytes())
+    eventually(create, store, "a/b")
+
+
+@pytest.mark.parametrize("protocol", [pytest.param("TLSv1.2", marks=pytest.mark.full), "TLSv1.3"])
+def test_a_client_certificate_is_shown_or_asked_for(
+    connect, own_zookeeper, authority, stranger, protocol
+):
+    own_zookeeper.offer_tls(
+        authority.issue("member", "localhost"), authority.file, "need", protocol
+    )
+    own_zookeeper.start()
+    server = own_zookeeper.secure_address
+    good = Security(authority.file, authority.issue("agent", "localhost", "127.0.0.1"))
+    create(connect(good, server), "a/b")
+    for pair in (None, stranger.issue("agent", "localhost", "127.0.0.1")):
+        security = Security(authority.file, pair)
+        assert "zookeeper-cert-file" in denial(connect(security, server, wait=False).read, [])
+        assert "zookeeper-cert-file" in str(probe_member(server, 10, 30, security).denial)
+
+
+def test_tls_and_passwords_outlast_sessions_and_clients(
+    connect, secure_zookeeper, authority, caplog
+):
+    observer = connect(SCHEDULER)
+    create(observer, "services/s")
+    with Relay(by_number(secure_zookeeper.secure_address)) as relay:
+        security = replace(SCHEDULER, ca_file=authority.file)
+        store = connect(security, by_name(relay.address), session=SHORT_SESSION)
+        hold(store, "agents/a")
+        relay.cut()
+        until(lambda: not observer.read(["agents/a"]), what="the session to expire")
+        until(lambda: "still trying" in caplog.text, what="the client to be replaced")
+        relay.heal()
+        hold(store, "agents/a")
+        eventually(store.commit, [Put("services/s", b"new", 0)])
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.full
+def test_they_outlast_a_restart_and_a_wipe(connect, own_zookeeper, authority):
+    own_zookeeper.offer_tls(authority.issue("member", "localhost"), authority.file)
+    own_zookeeper.start()
+    security = replace(SCHEDULER, ca_file=authority.file)
+    store = connect(security, own_zookeeper.secure_address, session=SHORT_SESSION)
+    eventually(create, store, "services/s")
+    own_zookeeper.stop()
+    own_zookeeper.start()
+    assert eventually(store.read, ["services/s"])
+    own_zookeeper.stop()
+    own_zookeeper.wipe()
+    own_zookeeper.start()
+    eventually(create, store, "services/s")
+    assert "password" in denial(connect(NO_SECURITY, own_zookeeper.address).read, ["services/s"])

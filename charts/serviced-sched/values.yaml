@@ -22,8 +22,9 @@ agent:
   logLevel: info
 
 auth:
-  # With no name, the chart makes both tokens and the secrets' key, and keeps them over upgrades.
-  # That takes `lookup`, so name a Secret if you deploy through `helm template`, as Argo CD does.
+  # With no name, the chart makes the tokens, the secrets' key and the passwords to ZooKeeper, and
+  # keeps them over upgrades. That takes `lookup`, so name a Secret if you deploy through
+  # `helm template`, as Argo CD does: new passwords would not open the store.
   existingSecret:
     name: ""
     tokenKey: token
@@ -31,6 +32,16 @@ auth:
     metricsTokenKey: ""
     # The key that encrypts services' secrets. Without it, none can be stored.
     secretKeyKey: ""
+    # The two passwords to ZooKeeper. Without them, agents do not authenticate.
+    schedulerPasswordKey: ""
+    workerPasswordKey: ""
+
+# HTTPS for the API. Each names a Secret with tls.crt, tls.key and ca.crt, as cert-manager makes.
+tls:
+  # The schedulers'. Its ca.crt vouches for every agent.
+  secret: ""
+  # Required with it for dind and hostSocket, so that no worker holds the schedulers' key.
+  workerSecret: ""
 
 scheduler:
   replicas: 2
@@ -58,8 +69,7 @@ workers:
   # dind:       pods that each have a privileged Docker daemon of their own.
   # hostSocket: an agent on each labelled node, which uses the node's Docker daemon.
   mode: external
-  # Where external hosts, or hostSocket's nodes, connect from. ZooKeeper has no authentication,
-  # and whoever writes to it is root on every worker, so narrow this to your hosts.
+  # Where external hosts, or hostSocket's nodes, connect from. Narrow this to your hosts.
   networks: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, "fc00::/7"]
 
   external:
@@ -123,6 +133,14 @@ zookeeper:
   enabled: true
   # Like [zk1:2181, zk2:2181, zk3:2181].
   externalServers: []
+  # Agents present passwords, and close the cluster's znodes to all others. It cannot be undone here.
+  authentication: true
+  tls:
+    # Turns TLS on. Its ca.crt vouches for the members, and the bundled ones use its tls.crt and
+    # its tls.key, which must be in PKCS #8.
+    secret: ""
+    # The agents' client certificate. The bundled members then admit nobody without one.
+    clientSecret: ""
   # 1, 3, 5 or 7. Fixed once installed.
   replicas: 3
   antiAffinity: soft

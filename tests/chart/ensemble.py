@@ -10,7 +10,7 @@ from docker.types import Mount
 
 from tests.chart.helm import PREFIX
 from tests.support import programs
-from tests.support.zookeeper import JAR, LOGGING_JAR
+from tests.support.zookeeper import JAR, LOGGING_JAR, NETTY_JARS
 
 _SCRIPTS = Path("/usr/share/zookeeper/bin")
 _LOG_TIMES = "org.slf4j.simpleLogger.showDateTime"
@@ -28,7 +28,8 @@ def stand_in_image(engine):
             link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
             archive.addfile(link)
     repository, tag = "serviced-sched-test", secrets.token_hex(6)
-    flags = f"-XX:TieredStopAtLevel=1 -cp {JAR}:{LOGGING_JAR} -D{_LOG_TIMES}=true"
+    jars = ":".join(map(str, [JAR, LOGGING_JAR, *NETTY_JARS]))
+    flags = f"-XX:TieredStopAtLevel=1 -cp {jars} -D{_LOG_TIMES}=true"
     settings = [f'ENV PATH=/usr/bin:{_SCRIPTS} JVMFLAGS="{flags}"']
     engine.api.import_image_from_data(buffer.getvalue(), repository, tag, changes=settings)
     try:

@@ -24,6 +24,11 @@ EXTRAS = {
 }
 OWN_ENSEMBLE = {"zookeeper": {"enabled": False, "externalServers": ["zk1.test:2181", "zk2.test"]}}
 OWN_SECRET = {"auth.existingSecret": {"name": "mine", "tokenKey": "admin", "metricsTokenKey": "m"}}
+# For a mode in which the chart runs the workers.
+TLS = {
+    "tls": {"secret": "api", "workerSecret": "workers"},
+    "zookeeper.tls": {"secret": "members", "clientSecret": "agents"},
+}
 
 
 class Helm:

@@ -35,7 +35,8 @@ class Pod:
             return self.container.exec_run(action["exec"]["command"]).exit_code == 0
         with suppress(httpx.TransportError):
             url = self.url(action["httpGet"]["port"]) + action["httpGet"]["path"]
-            return httpx.get(url, timeout=action["timeoutSeconds"], trust_env=False).is_success
+            timeout = action["timeoutSeconds"]  # and a kubelet verifies no certificate
+            return httpx.get(url, timeout=timeout, trust_env=False, verify=False).is_success
         return False
 
     def wait_until_ready(self):
@@ -45,7 +46,8 @@ class Pod:
 
     def url(self, port_name="http"):
         [port] = [p["containerPort"] for p in self.spec["ports"] if p["name"] == port_name]
-        return f"http://{self.address}:{port}"
+        scheme = self.spec["readinessProbe"]["httpGet"]["scheme"].lower()
+        return f"{scheme}://{self.address}:{port}"
 
     def exit_status(self):
         return self.container.wait(timeout=120)["StatusCode"]
@@ -83,7 +85,8 @@ class Node(ExitStack):
         self._network = engine.networks.create(name, ipam=ranges)
         self.callback(self._network.remove)
         prefix = ranges["Config"][0]["Subnet"].rpartition(".")[0]
-        self._addresses = (f"{prefix}.{number}" for number in range(2, 250))
+        self.addresses = [f"{prefix}.{number}" for number in range(2, 250)]
+        self._addresses = iter(self.addresses)
         self._gateway = ranges["Config"][0]["Gateway"]
         resolver = self.enter_context(socketserver.UDPServer((self._gateway, 53), _NoSuchName))
         threading.Thread(target=resolver.serve_forever, daemon=True).start()

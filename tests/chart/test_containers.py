@@ -11,12 +11,14 @@ import httpx
 import pytest
 from docker.types import Mount
 from kazoo.client import KazooClient
+from kazoo.exceptions import NoAuthError
 
 from serviced_sched.client import Client
 from tests.chart.ensemble import stand_in_image, start_member
-from tests.chart.helm import CHART, PREFIX, RELEASE
-from tests.chart.pods import Node
+from tests.chart.helm import CHART, PREFIX, RELEASE, TLS
+from tests.chart.pods import DOMAIN, Node
 from tests.support import programs
+from tests.support.certificates import Authority
 from tests.support.cluster import AgentProcess
 from tests.support.containers import INDEX_PAGE, remove_cluster
 from tests.support.waiting import until
@@ -55,15 +57,35 @@ class Release:
         self._helm, self._node, self._clean_up = helm, node, clean_up
         self._zookeeper_image, (repository, tag) = images[0], images[1].split(":")
         self._values = {"image": {"repository": repository, "tag": tag}}
-        self.rendered = self.client = self.members = None
+        self.rendered = self.client = self.members = self.authority = None
+        self._own_secrets = []
 
     def render(self, values):
         """Further values. The tokens and the key stay, as `lookup` would keep them."""
         self._values |= values
         before, self.rendered = self.rendered, self._helm.render(self._values)
         if before:
-            for name in ("tokens", "secret-key"):
+            for name in ("tokens", "secret-key", "passwords"):
                 self.rendered.part("Secret", name).update(before.part("Secret", name))
+        self.rendered += self._own_secrets
+
+    def issue_certificates(self, folder):
+        """The Secrets that TLS names. The addresses are for callers outside the cluster's DNS."""
+        self.authority, addresses = Authority(folder), self._node.addresses[:8]
+        for name, hosts in {
+            "api": [f"{PREFIX}.{DOMAIN}", *addresses],
+            "workers": [f"*.{PREFIX}-worker.{DOMAIN}"],
+            "members": [f"*.{PREFIX}-zookeeper.{DOMAIN}", *addresses],
+            "agents": ["agent.test"],
+        }.items():
+            certificate, key = self.authority.issue(name, *hosts)
+            files = {"tls.crt": certificate, "tls.key": key, "ca.crt": self.authority.file}
+            data = {entry: base64.b64encode(path.read_bytes()) for entry, path in files.items()}
+            self._own_secrets.append({"kind": "Secret", "metadata": {"name": name}, "data": data})
+
+    def notes(self):
+        arguments = ("install", RELEASE, CHART, "--dry-run=client")
+        return self._helm.run(*arguments, values=self._values).partition("NOTES:")[2]
 
     def token(self, key):
         return base64.b64decode(self.rendered.part("Secret", "tokens")["data"][key]).decode()
@@ -87,7 +109,9 @@ class Release:
         return schedulers
 
     def call(self, scheduler):
-        self.client = Client(scheduler.url(), self.token("token"))
+        self.client = Client(
+            scheduler.url(), self.token("token"), ca_file=self.authority and self.authority.file
+        )
         self._node.callback(self.client.close)
 
     def replicas(self, kind, component):
@@ -159,34 +183,49 @@ def test_a_service_from_values_runs_on_a_node_and_outlives_the_pods(
     assert the_container(docker_client, release).id == container.id
 
 
-def test_with_the_defaults_an_outside_host_joins_by_the_command_in_the_notes(
-    release, helm, node, docker_client, busybox_image, tmp_path
+@pytest.mark.parametrize("tls", [False, True], ids=["defaults", "TLS"])
+def test_an_outside_host_joins_by_the_commands_in_the_notes(
+    release, node, docker_client, busybox_image, tmp_path, tls
 ):
+    if tls:
+        release.issue_certificates(tmp_path)
+        release.authority.issue("host", "127.0.0.1")
+        release.render(TLS | {"tls": {"secret": "api"}})
     shop = SHOP.format(image=busybox_image, check="{http: 8080}")
     release.render({"definitions.files": {"shop": shop}})
     release.start()
     assert release.run("Job", "definitions").exit_status() == 0
     assert [instance["state"] for instance in release.client.instances()] == ["pending"]
 
-    notes = helm.run("install", RELEASE, CHART, "--dry-run=client").partition("NOTES:")[2]
+    notes = release.notes()
+    for secret, entry, file in re.findall(r'secret (\S+) \\\n.*"(\S+)" .* > (\S+)\)', notes):
+        data = release.rendered.named("Secret", secret)["data"][entry]
+        (tmp_path / file).write_bytes(base64.b64decode(data))
     servers = ",".join(f"{member.address}:2181" for member in release.members)
     command = notes.partition("serviced-sched agent")[2].partition("\n\n")[0]
     command = command.replace("SERVERS", servers).replace("ADDRESS:4980", "127.0.0.1:0")
     flags = dict(re.findall(r"--(\S+) (\S+)", command)) | {"name": "outside"}
-    key = flags["secret-key-file"] = tmp_path / flags["secret-key-file"]  # the notes' first step
-    key.touch(0o600)
-    key.write_bytes(
-        base64.b64decode(release.rendered.part("Secret", "secret-key")["data"][key.name])
-    )
+    flags |= {flag: tmp_path / file for flag, file in flags.items() if flag.endswith("-file")}
     host = AgentProcess(tmp_path / "host", flags, {}, release.token("token")).start()
     node.callback(host.kill)
     until(lambda: release.client.instances()[0]["ready"], what="the instance to be ready")
     assert the_container(docker_client, release).labels["serviced-sched.host"] == "outside"
+    if not tls:
+        anyone = KazooClient(servers)
+        node.callback(anyone.close)
+        node.callback(anyone.stop)
+        anyone.start(60)
+        with pytest.raises(NoAuthError):
+            anyone.get_children(flags["root"])
 
 
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "TLS"])
 def test_a_dind_worker_offers_its_configured_capacity_and_runs_a_service(
-    release, docker_client, busybox_image
+    release, docker_client, busybox_image, tmp_path, tls
 ):
+    if tls:
+        release.issue_certificates(tmp_path)
+        release.render(TLS | {"workers.mode": "dind"})
     shop = SHOP.format(image=busybox_image, check="{test: echo checked > /proc/1/fd/1}")
     release.render(
         {
@@ -205,11 +244,14 @@ def test_a_dind_worker_offers_its_configured_capacity_and_runs_a_service(
     assert release.run("Job", "definitions").exit_status() == 0
 
     [host], [instance] = release.client.hosts(), release.client.instances()
-    assert (host["name"], host["address"]) == (worker.name, worker.address)
+    address = f"{worker.name}.{PREFIX}-worker.{DOMAIN}" if tls else worker.address
+    assert (host["name"], host["address"]) == (worker.name, address)
     assert host["capacity"] == {"cpu": 1.4, "memory": (3072 - 256) * 2**20}
     assert the_container(docker_client, release).status == "running"
     # The scheduler fetches this from the address that the worker advertises.
     assert b"checked" in b"".join(release.client.logs(instance["id"]))
+    assert (test := release.run("Pod", "test")).exit_status() == 0
+    assert ("in clear" in test.log()) != tls
 
 
 def test_the_job_refuses_bad_definitions_and_prunes_only_on_request(release):

@@ -57,6 +57,24 @@ BAD_TOGETHER = [
         {"auth.existingSecret": {"name": "mine", "metricsTokenKey": "token"}},
         "auth.existingSecret.metricsTokenKey",
     ),
+    (
+        {"auth.existingSecret": {"name": "mine", "schedulerPasswordKey": "s"}},
+        "auth.existingSecret.workerPasswordKey",
+    ),
+    (
+        {
+            "auth.existingSecret": {
+                "name": "a",
+                "schedulerPasswordKey": "s",
+                "workerPasswordKey": "token",
+            }
+        },
+        "auth.existingSecret.workerPasswordKey",
+    ),
+    ({"agent.root": "/" + "a" * 64}, "agent.root"),
+    ({"zookeeper.tls.clientSecret": "agents"}, "zookeeper.tls.secret"),
+    (MODES["dind"] | {"tls.secret": "api"}, "tls.workerSecret"),
+    (MODES["dind"] | {"tls": {"secret": "api", "workerSecret": "api"}}, "tls.secret"),
     ({"ingress.enabled": True}, "ingress.host"),
     ({"definitions.prune": True}, "definitions.prune"),
     ({"definitions.files": {"a/b": "services: []"}}, "definitions.files"),

@@ -8,11 +8,12 @@ import base64
 
 import pytest
 
-from tests.chart.helm import EXTRAS, MODES, OWN_ENSEMBLE, OWN_SECRET, PREFIX, RELEASE, Helm
+from tests.chart.helm import EXTRAS, MODES, OWN_ENSEMBLE, OWN_SECRET, PREFIX, RELEASE, TLS, Helm
 from tests.support.kubernetes import RESOURCES, api_server
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
-TOKENS, KEY = f"{PREFIX}-tokens", f"{PREFIX}-secret-key"
+TOKENS, KEY, PASSWORDS = f"{PREFIX}-tokens", f"{PREFIX}-secret-key", f"{PREFIX}-passwords"
+KEPT = {("Secret", KEY), ("Secret", PASSWORDS)}
 DEFINITIONS = {"definitions.files": {"shop": "services: [{name: web, image: web}]"}}
 TIME = "2030-01-01T00:00:00Z"
 
@@ -69,7 +70,7 @@ def test_the_defaults_install_as_restricted_pods_and_an_upgrade_changes_nothing(
     namespace = new_namespace("restricted")
     helm = Helm("helm", tmp_path, namespace)
     notes = helm.deploy()
-    assert "ZooKeeper has no authentication" in notes
+    assert "ZooKeeper asks for passwords, but they travel in clear" in notes
     assert f"NodePort Service {PREFIX}-zookeeper-outside" in notes
     installed, tokens = workloads(namespace), namespace.get("Secret", TOKENS)["data"]
     assert {n: w["spec"]["replicas"] for n, w in installed.items()} == {
@@ -78,17 +79,17 @@ def test_the_defaults_install_as_restricted_pods_and_an_upgrade_changes_nothing(
     }
     assert [namespace.refusal_of(workload) for workload in installed.values()] == [None, None]
     assert len({base64.b64decode(token) for token in tokens.values()}) == 2
-    key = namespace.get("Secret", KEY)["data"]
+    kept = {each: namespace.get(*each)["data"] for each in KEPT}
 
     helm.deploy()
-    assert namespace.get("Secret", KEY)["data"] == key
+    assert {each: namespace.get(*each)["data"] for each in KEPT} == kept
     assert namespace.get("Secret", TOKENS)["data"] == tokens
     assert not restarted(installed, namespace)
 
     helm.run("uninstall", RELEASE)
-    assert contents(namespace) == {("Secret", KEY)}
+    assert contents(namespace) == KEPT
     helm.deploy()
-    assert namespace.get("Secret", KEY)["data"] == key
+    assert {each: namespace.get(*each)["data"] for each in KEPT} == kept
 
 
 @pytest.mark.full
@@ -118,7 +119,7 @@ def test_each_mode_installs_upgrades_and_uninstalls(helm, mode, own):
     assert len(jobs.ended) == 3
 
     helm.run("uninstall", RELEASE)
-    assert contents(namespace) == before | (set() if own else {("Secret", KEY)})
+    assert contents(namespace) == before | (set() if own else KEPT)
 
 
 @pytest.mark.full
@@ -221,3 +222,22 @@ def test_an_installed_ensemble_cannot_be_resized(helm):
     helm.deploy({"zookeeper.replicas": 1})
     refusal = helm.deploy({"zookeeper.replicas": 3}, succeeds=False)
     assert "zookeeper.replicas: keep it at 1" in refusal
+
+
+@pytest.mark.full
+def test_an_upgrade_locks_no_agent_out_unannounced(helm):
+    helm.deploy({"zookeeper.authentication": False})
+    helm.namespace.delete("Secret", PASSWORDS)  # as a chart from before there were any left it
+    on = {"zookeeper.authentication": True}
+    assert "would lock out the outside workers" in helm.deploy(on, succeeds=False)
+    assert "worker-password" in helm.deploy({"zookeeper.authentication": False})
+    helm.deploy(on)
+    for values in ({"zookeeper.authentication": False}, OWN_SECRET):
+        assert "the store is protected" in helm.deploy(values, succeeds=False)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["dind", "hostSocket"])
+def test_tls_makes_valid_objects(helm, mode):
+    assert "in clear" not in helm.deploy(MODES[mode] | EXTRAS | TLS)
+    assert not any(map(helm.namespace.refusal_of, workloads(helm.namespace).values()))

@@ -9,7 +9,7 @@ import yaml
 
 from serviced_sched import __version__
 from serviced_sched.formats.load import load_definitions
-from tests.chart.helm import CHART, EXTRAS, MODES, OWN_ENSEMBLE, OWN_SECRET, PREFIX, Helm
+from tests.chart.helm import CHART, EXTRAS, MODES, OWN_ENSEMBLE, OWN_SECRET, PREFIX, TLS, Helm
 
 DEFINITIONS = {"definitions.files": {"shop": "services: []"}}
 
@@ -80,6 +80,37 @@ def test_agents_alone_get_the_key_to_secrets(helm, own, source):
     assert mounted == dict.fromkeys(agents, source)
     assert json.dumps(rendered).count("secret-key-file") == len(agents)
     assert (f"{PREFIX}-secret-key" in json.dumps(rendered)) == (not own)
+
+
+def test_each_pod_gets_only_its_own_keys_and_passwords(helm):
+    rendered = helm.render(MODES["dind"] | DEFINITIONS | EXTRAS | TLS)
+
+    def secrets(name):
+        sources = [v["secret"] for v in rendered.pods()[name]["spec"]["volumes"] if "secret" in v]
+        return {
+            f"{source['secretName'].removeprefix(f'{PREFIX}-')}/{item['key']}"
+            for source in sources
+            for item in source.get("items", [{"key": "*"}])
+            if not item["key"].endswith(".crt") and "token" not in item["key"]
+        }
+
+    shared = {"agents/tls.key", "passwords/worker-password", "secret-key/secret-key"}
+    assert secrets("scheduler") == shared | {"api/tls.key", "passwords/scheduler-password"}
+    assert secrets("worker") == shared | {"workers/tls.key"}
+    assert (secrets("zookeeper"), secrets("test")) == ({"members/*"}, set())
+    assert "http://" not in json.dumps(rendered)
+    assert '"HTTP"' not in json.dumps(rendered)
+    [endpoint] = rendered.named("ServiceMonitor", PREFIX)["spec"]["endpoints"]
+    assert (endpoint["scheme"], endpoint["tlsConfig"]["ca"]["secret"]["name"]) == ("https", "api")
+
+
+def test_passwords_come_from_an_existing_secret_under_its_own_keys(helm):
+    own = {"name": "mine", "schedulerPasswordKey": "s", "workerPasswordKey": "w"}
+    rendered = helm.render(OWN_ENSEMBLE | {"auth.existingSecret": own})
+    settings = yaml.safe_load(rendered.part("ConfigMap", "scheduler")["data"]["agent.yaml"])
+    assert settings["zookeeper-scheduler-password-file"] == "/etc/serviced-sched/passwords/s"
+    volumes = {v["name"]: v for v in rendered.pods()["scheduler"]["spec"]["volumes"]}
+    assert volumes["passwords"]["secret"]["secretName"] == "mine"
 
 
 def test_each_service_selects_only_its_own_pods(helm):

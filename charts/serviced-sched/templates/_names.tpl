@@ -44,8 +44,12 @@ labels:
   {{- include "serviced-sched.labels" . | nindent 2 }}
 {{- end }}
 
+{{- define "serviced-sched.apiHost" -}}
+{{ include "serviced-sched.fullname" . }}.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}
+{{- end }}
+
 {{- define "serviced-sched.apiUrl" -}}
-http://{{ include "serviced-sched.fullname" . }}.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}:{{ .Values.service.port }}
+{{ include "serviced-sched.scheme" . }}://{{ include "serviced-sched.apiHost" . }}:{{ .Values.service.port }}
 {{- end }}
 
 {{/* The bundled members' host names, with spaces between. */}}

@@ -13,7 +13,7 @@ spec:
   selector:
     {{- include "serviced-sched.selector" $part | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http{{ if .Values.tls.secret }}, appProtocol: https{{ end }}}
 {{- if .Values.ingress.enabled }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -80,7 +80,7 @@
 {{- end }}
 
 {{- if not $secret.name }}
-  {{- if or $secret.metricsTokenKey $secret.secretKeyKey (ne $secret.tokenKey "token") }}
+  {{- if or $secret.metricsTokenKey $secret.secretKeyKey $secret.schedulerPasswordKey $secret.workerPasswordKey (ne $secret.tokenKey "token") }}
   {{- $problems = append $problems "auth.existingSecret.name: name the Secret that holds these keys" }}
   {{- end }}
 {{- else if eq $secret.name (printf "%s-tokens" (include "serviced-sched.fullname" .)) }}
@@ -91,6 +91,37 @@
 {{- $problems = append $problems "auth.existingSecret.metricsTokenKey: the ServiceMonitor needs a metrics token; add one to the Secret, and name its key" }}
 {{- else if eq $secret.tokenKey ($secret.metricsTokenKey | default "") }}
 {{- $problems = append $problems "auth.existingSecret.metricsTokenKey: it must not be the administrator's token" }}
+{{- end }}
+
+{{- $passwords := include "serviced-sched.passwordKeys" . }}
+{{- $passwordKeys := compact (list $secret.schedulerPasswordKey $secret.workerPasswordKey) }}
+{{- $otherKeys := compact (list $secret.tokenKey $secret.metricsTokenKey $secret.secretKeyKey) }}
+{{- if and $passwordKeys (ne (concat $passwordKeys $otherKeys | uniq | len) (add 2 (uniq $otherKeys | len))) }}
+{{- $problems = append $problems "auth.existingSecret.workerPasswordKey: name both passwords' keys, and use neither for anything else" }}
+{{- end }}
+{{- if and $passwords (gt (len .Values.agent.root) 64) }}
+{{- $problems = append $problems "agent.root: with zookeeper.authentication it may have up to 64 characters" }}
+{{- end }}
+{{- $fullname := include "serviced-sched.fullname" . }}
+{{- if eq $secret.name (printf "%s-passwords" $fullname) }}
+{{- $problems = append $problems "auth.existingSecret.name: this is the generated passwords' Secret; copy them to another" }}
+{{- end }}
+{{- with dig "data" "agent.yaml" "" (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-scheduler" $fullname)) }}
+  {{- $wasProtected := contains "zookeeper-scheduler-password-file" . }}
+  {{- if and $wasProtected (not $passwords) }}
+  {{- $problems = append $problems "zookeeper.authentication: the store is protected, and would refuse agents with no passwords; keep it on and, with a Secret of your own, copy the passwords to it and name their keys" }}
+  {{- else if and $passwords (not $wasProtected) (not $secret.name) (eq $workers.mode "external") (not (lookup "v1" "Secret" $.Release.Namespace (include "serviced-sched.passwordSecretName" $))) }}
+  {{- $problems = append $problems "zookeeper.authentication: this would lock out the outside workers; upgrade with it false, give them their password as the notes then show, and upgrade with it true" }}
+  {{- end }}
+{{- end }}
+{{- if and $zookeeper.tls.clientSecret (not $zookeeper.tls.secret) }}
+{{- $problems = append $problems "zookeeper.tls.secret: a client certificate needs TLS, which this turns on" }}
+{{- end }}
+{{- if ne (empty .Values.tls.workerSecret) (or (empty .Values.tls.secret) (eq $workers.mode "external")) }}
+{{- $problems = append $problems "tls.workerSecret: set it if, and only if, tls.secret is set and the chart runs the workers" }}
+{{- end }}
+{{- if and .Values.tls.secret (has .Values.tls.secret (list .Values.tls.workerSecret $zookeeper.tls.clientSecret)) }}
+{{- $problems = append $problems "tls.secret: workers would hold its key, and could pass for schedulers; give them a certificate of their own" }}
 {{- end }}
 
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}

@@ -41,7 +41,9 @@ spec:
           {{- include "serviced-sched.container" . | nindent 10 }}
           args: [agent]
           env:
-            {{- include "serviced-sched.agentEnv" "metadata.name" | nindent 12 }}
+            {{- /* No certificate lists a pod's address, and any scheduler can answer for another. */}}
+            {{- $advertise := and .Values.tls.secret (printf "%s:%v" (include "serviced-sched.apiHost" .) .Values.service.port) }}
+            {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name" "advertise" $advertise) | nindent 12 }}
             {{- with .Values.scheduler.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -56,7 +58,7 @@ spec:
           resources:
             {{- .Values.scheduler.resources | default dict | toYaml | nindent 12 }}
           volumeMounts:
-            {{- include "serviced-sched.agentMounts" . | nindent 12 }}
+            {{- include "serviced-sched.agentMounts" $part | nindent 12 }}
             - {name: tokens, mountPath: /etc/serviced-sched/tokens, readOnly: true}
       volumes:
         {{- include "serviced-sched.agentVolumes" $part | nindent 8 }}

@@ -16,6 +16,13 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- with .Values.tls.secret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "serviced-sched.apiHost" $ }}
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+      {{- end }}
       authorization:
         type: Bearer
         credentials:

@@ -64,8 +64,7 @@ spec:
               done
             - apply
           args:
-            - --server={{ include "serviced-sched.apiUrl" . }}
-            - --token-file=/etc/serviced-sched/tokens/token
+            {{- include "serviced-sched.hookAccess" . | nindent 12 }}
             {{- if $values.prune }}
             - --prune
             {{- end }}
@@ -78,8 +77,10 @@ spec:
           volumeMounts:
             - {name: tokens, mountPath: /etc/serviced-sched/tokens, readOnly: true}
             - {name: definitions, mountPath: /definitions, readOnly: true}
+            {{- include "serviced-sched.securityMounts" (dict "root" . "name" "hook") | trim | nindent 12 }}
       volumes:
         {{- include "serviced-sched.tokenVolume" (dict "root" .) | nindent 8 }}
+        {{- include "serviced-sched.securityVolumes" (dict "root" . "name" "hook") | trim | nindent 8 }}
         - name: definitions
           secret:
             secretName: {{ include "serviced-sched.name" $part }}

@@ -13,9 +13,10 @@ spec:
       {{- include "serviced-sched.hookContainer" . | nindent 6 }}
       args:
         - doctor
-        - --server={{ include "serviced-sched.apiUrl" . }}
-        - --token-file=/etc/serviced-sched/tokens/token
+        {{- include "serviced-sched.hookAccess" . | nindent 8 }}
       volumeMounts:
         - {name: tokens, mountPath: /etc/serviced-sched/tokens, readOnly: true}
+        {{- include "serviced-sched.securityMounts" (dict "root" . "name" "hook") | trim | nindent 8 }}
   volumes:
     {{- include "serviced-sched.tokenVolume" (dict "root" .) | nindent 4 }}
+    {{- include "serviced-sched.securityVolumes" (dict "root" . "name" "hook") | trim | nindent 4 }}

@@ -5,6 +5,7 @@
 {{- $reserves := dict -}}
 role: worker
 {{ include "serviced-sched.commonSettings" . }}
+{{- include "serviced-sched.securitySettings" (dict "root" . "name" "worker") }}
 pool: {{ quote $workers.pool }}
 {{- with $workers.labels }}
 labels:
@@ -42,7 +43,7 @@ memory: {{ $workers.dind.memory }}
 {{- end }}
 
 {{- define "serviced-sched.workerMounts" -}}
-{{ include "serviced-sched.agentMounts" . }}
+{{ include "serviced-sched.agentMounts" (dict "root" . "name" "worker") }}
 {{- if .Values.workers.registrySecret }}
 - {name: registry, mountPath: /etc/serviced-sched/registry, readOnly: true}
 {{- end }}

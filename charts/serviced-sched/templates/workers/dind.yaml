@@ -70,7 +70,8 @@ spec:
           {{- include "serviced-sched.container" . | nindent 10 }}
           args: [agent]
           env:
-            {{- include "serviced-sched.agentEnv" "metadata.name" | nindent 12 }}
+            {{- $own := printf "$(SERVICED_SCHED_NAME).%s.%s.svc.%s" (include "serviced-sched.name" $part) .Release.Namespace .Values.clusterDomain }}
+            {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name" "advertise" (and .Values.tls.secret $own)) | nindent 12 }}
             {{- include "serviced-sched.workerEnv" . | nindent 12 }}
           ports:
             - {name: http, containerPort: 4980}

@@ -34,7 +34,7 @@ spec:
               fi
               exec serviced-sched agent
           env:
-            {{- include "serviced-sched.agentEnv" "spec.nodeName" | nindent 12 }}
+            {{- include "serviced-sched.agentEnv" (dict "field" "spec.nodeName") | nindent 12 }}
             # Not every address, since a node may have a public one too.
             - name: SERVICED_SCHED_LISTEN
               value: "{{ printf (eq .Values.ipFamily "IPv6" | ternary "[%s]" "%s") "$(SERVICED_SCHED_ADVERTISE)" }}:{{ $socket.port }}"

@@ -76,7 +76,14 @@ spec:
             - {name: data, mountPath: /data}
             - {name: logs, mountPath: /logs}
             - {name: tmp, mountPath: /tmp}
+            {{- if $values.tls.secret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
       volumes:
+        {{- with $values.tls.secret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
         - name: config
           configMap:
             name: {{ include "serviced-sched.name" $part }}

@@ -146,8 +146,6 @@ class Mirror:
                 self._decode(key, data)
             except layout.CorruptRecord as error:
                 self._report_corrupt(key, str(error))
-        for key in [key for key in self.corrupt if key in news]:
-            self._stand_in(key)
         for change in self.overlay.damaged:
             self._report_corrupt(change, "a chunk of this change cannot be read")
         joined = [key for key in news if folder_of(key) in self._joins and key not in self.corrupt]
@@ -155,6 +153,8 @@ class Mirror:
             joined += self._taskless
         for key in joined:
             self._join_task(key)
+        for key in sorted(key for key in self.corrupt if key in news):
+            self._stand_in(key)
         self.changed.update(records, news, joined)
         self.changed |= self.attendance.update(news)
 
@@ -191,7 +191,7 @@ class Mirror:
         folder, _, name = key.partition("/")
         if key == layout.SETTINGS and self.snapshot.settings is DEFAULT_SETTINGS:
             self.snapshot.settings = quarantine.CAUTIOUS_SETTINGS
-        elif stand_in := quarantine.stand_in(key, self.snapshot.jobs, self.attendance.now):
+        elif stand_in := quarantine.stand_in(key, self.snapshot, self.attendance.now):
             self._tables[folder][1].setdefault(name, stand_in)
 
     def _join_task(self, key: str) -> None:

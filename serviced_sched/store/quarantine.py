@@ -6,10 +6,13 @@ allows as little as possible, or does without the record where that lifts no res
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from serviced_sched.model.access import Grant
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.settings import Settings
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import MAX_SECONDS
 from serviced_sched.store import layout
 from serviced_sched.store.soundness import FILTER_ID, JOB_ID
@@ -72,7 +75,7 @@ def is_disposable(key: str) -> bool:
     return is_stray or key in _DISPOSABLE or folder in _DISPOSABLE
 
 
-def stand_in(key: str, jobs: Mapping[str, Job], now: float) -> object | None:
+def stand_in(key: str, snapshot: Snapshot, now: float) -> object | None:
     folder, _, name = key.partition("/")
     if is_disposable(key):
         return None
@@ -85,11 +88,24 @@ def stand_in(key: str, jobs: Mapping[str, Job], now: float) -> object | None:
             return Cordon(name)
         case layout.FILTERS:
             return Filter(name, "pause", priority=_FIRST, reason=_UNREADABLE)
-        case layout.JOBS:  # or its id would be given again
-            return Job("reschedule", name, reason=_UNREADABLE, cancelled=True)
+        case layout.JOBS if name not in snapshot.jobs:
+            return replace(_likely_job(snapshot), id=name, reason=_UNREADABLE, cancelled=True)
         case layout.PROGRESS:
-            return JobStatus("cancelled", message=_UNREADABLE, ended=_end_of(name, jobs, now))
+            return JobStatus(
+                "cancelled", message=_UNREADABLE, ended=_end_of(name, snapshot.jobs, now)
+            )
     return None
+
+
+def _likely_job(snapshot: Snapshot) -> Job:
+    """An update that no job accounts for would begin again, though it may have been cancelled."""
+    aims = {(job.service, job.revision, job.restarts) for job in snapshot.jobs.values()}
+    for copy in snapshot.copies():
+        if copy.is_active and (service := snapshot.services.get(copy.service)):
+            aim = service.key, service.revision, service.restarts
+            if (copy.service, copy.revision, copy.restarts) != aim and aim not in aims:
+                return Job("rollout", service=aim[0], revision=aim[1], restarts=aim[2])
+    return Job("reschedule")
 
 
 def _end_of(name: str, jobs: Mapping[str, Job], now: float) -> float:

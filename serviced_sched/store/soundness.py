@@ -35,6 +35,7 @@ _SIGNED = ("priority", "exit_code")
 _MOST = {int: 2**53, float: 2.5e11}  # sums fit 64 bits, and times a calendar
 # Few records match, and only those that do are searched for the number.
 _ODD_NUMBER = re.compile(rb"[:,\[]\s*(?:-[0-9]|[0-9]{12}|[0-9.]+[eE]\+?[0-9]+[\s,\]}])")
+_MAX_RATIO = 1000
 _SHARE = re.compile(r"[0-9]{1,3}%")
 
 
@@ -109,6 +110,12 @@ def _host(key: str, host: Host) -> None:
     _need(host.reachable and not (host.cordon or host.ruling), "it holds what is never stored")
 
 
+def _pool(key: str, pool: Pool) -> None:
+    _named(key, pool.name)
+    ratios = pool.cpu_overcommit, pool.memory_overcommit
+    _need(all(0 < ratio <= _MAX_RATIO for ratio in ratios), "its overcommit is out of range")
+
+
 def _datastore(key: str, datastore: Datastore) -> None:
     _named(key, datastore.name)
     parse_requirement(datastore.hosts)
@@ -168,7 +175,7 @@ def _waiting(_key: str, entries: tuple[Waiting, ...]) -> None:
 _RULES: dict[type, Callable[[str, Any], object]] = {
     Service: _service,
     Task: _task,
-    Pool: lambda key, pool: _named(key, pool.name),
+    Pool: _pool,
     Datastore: _datastore,
     Host: _host,
     Cordon: lambda key, cordon: _named(key, cordon.host),

@@ -94,7 +94,7 @@ KINDS = {
     ),
     REVISION: (reapply, [b"{}", {"image": "other"}]),
     "history/default.web.1": (wait_for_sweep, [{"version": 7}, {"revision": "gone"}]),
-    "pools/edge": (reapply, [{"name": "default"}, {"grace": -1}]),
+    "pools/edge": (reapply, [{"name": "default"}, {"grace": -1}, {"cpu_overcommit": 1e11}]),
     "datastores/disks": (reapply, [{"hosts": "= ="}, {"size": -1}]),
     "assignments/a": (
         by_itself,
@@ -182,16 +182,20 @@ def test_no_restriction_is_lifted(sim, is_new):
     assert sim.snapshot().settings.max_running_jobs <= 5
 
 
-def test_a_cancelled_update_stays_cancelled_when_its_progress_is_unreadable(sim):
+@pytest.mark.parametrize("folder", ["jobs", "progress"])
+def test_a_cancelled_update_stays_cancelled_until_it_is_applied_again(sim, folder):
     filters.add(sim.operator, Filter("", "pause"))
     [job] = sim.apply(WEB | {"image": "unwanted"})["jobs"]
     jobs.cancel(sim.operator, job)
     sim.run()
     filters.remove(sim.operator, "2")
-    spoil(sim, f"progress/{job}", b"{")
+    spoil(sim, f"{folder}/{job}", b"{")
     start_afresh(sim)
     sim.run(20)
     assert (sim.images("web"), sim.job(job)["state"]) == (["web"] * 2, "cancelled")
+    sim.apply(WEB | {"image": "unwanted"})
+    sim.run(20)
+    assert sim.images("web") == ["unwanted"] * 2
 
 
 def test_a_service_that_is_applied_again_keeps_its_count_and_its_history(sim):

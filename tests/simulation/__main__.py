@@ -1,14 +1,13 @@
 """Runs seeds of the deterministic simulation. Exits with 1 if any violates an invariant."""
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.simulation.seeds import run_seed
-
-_SHOWN = 8  # failures of each invariant
 
 
 def span(text):
@@ -25,19 +24,16 @@ def summary_of(seed):
 
 def run_many(seeds, jobs):
     began, failures, injected = time.monotonic(), defaultdict(list), Counter()
-    with ProcessPoolExecutor(jobs) as pool:
-        for seed, violation, faults in pool.map(summary_of, seeds, chunksize=10):
+    with ProcessPoolExecutor(jobs, initializer=gc.freeze) as pool:
+        for seed, violation, faults in pool.map(summary_of, seeds, chunksize=4):
             injected += faults
             if violation:
-                failures[violation[0]].append((seed, violation[1]))
+                print(f"seed {seed}: {violation[1]}", file=sys.stderr)
+                failures[violation[0]].append(seed)
     for fault, number in sorted(injected.items()):
         print(f"{number:9,}  {fault}")
     for invariant, failed in sorted(failures.items()):
-        print(f"\n{len(failed)} violated: {invariant}")
-        for seed, message in failed[:_SHOWN]:
-            print(f"  seed {seed}{message.removeprefix(invariant)}")
-        if failed[_SHOWN:]:
-            print("  and", *(seed for seed, _ in failed[_SHOWN:]))
+        print(f"\nviolated: {invariant}\n  seeds", *failed)
     failed = sum(map(len, failures.values()))
     print(f"\n{len(seeds):,} seeds, {failed} failed, in {time.monotonic() - began:.0f} s")
     return bool(failed)

@@ -29,7 +29,9 @@ class Damage:
         if kind == "wipe":
             self._replace_with({})
             world.run(world.spell())
-        return self._replace_with(self._backup)
+        # `restore` sets the brake itself; ZooKeeper's own files hold no such warning.
+        warning = {layout.RESTORED: Record(b"{}", 0)} if world.kernel.chance(0.3) else {}
+        return self._replace_with(self._backup | warning)
 
     def repair(self):
         """As an operator would, from a backup, for whatever the cluster has not rewritten."""

@@ -20,6 +20,7 @@ CONTROL_EVENTS = (
     "agent crash",
     "leader crash",
     "agent restart",
+    "leader shutdown",
     "pause",
     "dropped session",
     "partition",
@@ -31,17 +32,23 @@ RUNTIME_EVENTS = ("daemon down", "broken host", "container crash", "reboot", "ho
 
 
 class Faults:
-    def __init__(self, world, *, control_plane_only):
+    def __init__(self, world, *, control_plane_only, favoured=None):
         self._world, self._kernel, self._draw = world, world.kernel, world.kernel.draw
         self._rates = CONTROL_RATES | ({} if control_plane_only else RUNTIME_RATES)
         self._events = CONTROL_EVENTS + (() if control_plane_only else RUNTIME_EVENTS)
+        self._favoured = favoured
 
     def begin(self, seconds):
         draw, rates = self._draw, self._rates.items()
         self._world.rates = {k: draw.uniform(0, most) for k, most in rates if draw.random() < 0.45}
         kinds = draw.sample(self._events, draw.randint(1, 5))
         kinds += ["partition"] * draw.randrange(3)  # the guarantees have most to say of these
-        for _ in range(draw.randint(2, 7)):
+        if self._favoured in self._rates:
+            self._world.rates[self._favoured] = self._rates[self._favoured]
+        elif self._favoured in self._events:
+            self._kernel.after(0, partial(self._strike, self._favoured))
+            kinds = [self._favoured]
+        for _ in range(draw.randint(2, 3 if self._favoured else 7)):
             self._kernel.after(
                 draw.triangular(0, seconds, 0), partial(self._strike, draw.choice(kinds))
             )
@@ -62,7 +69,7 @@ class Faults:
         world, draw = self._world, self._draw
         among = world.hosts if kind in RUNTIME_EVENTS else world.machines.values()
         living = [machine for machine in among if not machine.is_dead]
-        machine = (kind == "leader crash" and world.leader) or draw.choice(living)
+        machine = (kind.startswith("leader") and world.leader) or draw.choice(living)
         seconds, daemon = world.spell(), machine.daemon
         later = partial(self._kernel.after, seconds)
         who, detail = machine.name, f"for {seconds:.1f} s"
@@ -73,6 +80,8 @@ class Faults:
             case "agent restart":
                 machine.kill_agent()
                 self._kernel.after(draw.random(), machine.start_agent)
+            case "leader shutdown" if machine.is_up:
+                machine.stop_agent(then=partial(later, machine.start_agent))
             case "pause":
                 machine.freeze(seconds)
             case "dropped session" if not world.is_store_down:

@@ -86,6 +86,17 @@ class Machine:
             self.agent._data_dir.close()  # as the system would
             self.agent, self._is_blind = None, True
 
+    def stop_agent(self, then):
+        """As by SIGTERM: it resigns, and ends its session."""
+
+        def stop():
+            self.impair(self.world.session_timeout)
+            self.agent.stop()
+            self.kill_agent()
+            then()
+
+        self.process.spawn(stop)
+
     def power_off(self):
         self.kill_agent()
         self.daemon.lose_power()

@@ -1,10 +1,18 @@
 """Safeguards taken out of the product, each with the invariant that must then be violated."""
 
+from typing import NamedTuple
+
 from serviced_sched.agent.lease import Lease
 from serviced_sched.api import operations
 from serviced_sched.planning import absence, avoiding
 from serviced_sched.store.attendance import Attendance
 from serviced_sched.store.election import Term
+
+
+class Mutation(NamedTuple):
+    replacement: tuple  # as for `setattr`
+    fault: str | None  # one that shows it soon
+    invariant: str
 
 
 def _unfenced(term, writes):
@@ -26,18 +34,20 @@ def _never(state, copy):
     return False
 
 
-# What to replace with what, and the invariant.
 MUTATIONS = {
-    "no fence": (Term, "commit", _unfenced, "a deposed leader changes nothing"),
-    "no lease": (Lease, "has_lapsed", lambda *_: False, "`stop` never overlaps"),
-    "no brake": (absence, "brakes", lambda _: {}, "the brake holds"),
-    "no fresh grace": (Attendance, "interrupt", lambda _: None, "a full grace"),
-    "wait as replace": (
-        absence.may_still_run,
-        "__code__",
-        _never.__code__,
-        "`wait` never overlaps",
+    "no fence": Mutation(
+        (Term, "commit", _unfenced), "pause in a call", "a deposed leader changes nothing"
     ),
-    "blame unproved": (avoiding, "_move", _blame_at_once, "no host is blamed for an image"),
-    "piecemeal applies": (operations, "commits", _one_by_one, "applies are whole"),
+    "no lease": Mutation(
+        (Lease, "has_lapsed", lambda *_: False), "partition", "`stop` never overlaps"
+    ),
+    "no brake": Mutation((absence, "brakes", lambda _: {}), "mass partition", "the brake holds"),
+    "no fresh grace": Mutation((Attendance, "interrupt", lambda _: None), None, "a full grace"),
+    "wait as replace": Mutation(
+        (absence.may_still_run, "__code__", _never.__code__), "partition", "`wait` never overlaps"
+    ),
+    "blame unproved": Mutation(
+        (avoiding, "_move", _blame_at_once), "bad image", "no host is blamed for an image"
+    ),
+    "piecemeal applies": Mutation((operations, "commits", _one_by_one), None, "applies are whole"),
 }

@@ -67,6 +67,12 @@ class Link(Connection):
     def make_feed(self, scope, wake):
         return LaggingFeed(self, scope, wake)
 
+    def close(self):
+        self.is_closed = True
+        if self.is_connected and self.gets_through:
+            super().close()
+            self.session = None
+
     def check_open(self):
         if not self.is_connected:
             raise StoreUnavailable("not connected")

@@ -3,6 +3,7 @@
 from serviced_sched.api.operations import Operations
 from serviced_sched.model.errors import SchedulerError, Unreachable
 from serviced_sched.model.names import DEFAULT_APP, service_key
+from serviced_sched.store.interface import TooLarge
 from serviced_sched.store.mirror import Mirror
 from tests.simulation.daemon import STOP_GRACE
 from tests.simulation.machine import MIDNIGHT
@@ -111,6 +112,8 @@ class Operator:
             intents.acknowledged()
         except SchedulerError as error:
             self._kernel.note("operator", f"< {error}")
+            if isinstance(error, TooLarge):
+                self._kernel.fail("no commit is over the limit", str(error))
             if not isinstance(error, Unreachable):
                 intents.refused()
         intents.on_view("operator", self.mirror)

@@ -27,7 +27,8 @@ class Outcome(NamedTuple):
         return sha256("\n".join(self.kernel.lines()).encode()).hexdigest()[:16]
 
 
-def run_seed(seed):
+def run_seed(seed, favoured=None):
+    """`favoured` is a kind of fault that is to strike, whatever the seed."""
     draw = Random(f"shape {seed}")
     roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
@@ -37,15 +38,15 @@ def run_seed(seed):
     with World(seed, roles, session_timeout=4.0, **shape) as world:
         world.kernel.note("world", f"{roles} {shape}")
         try:
-            _live_through(world, control_plane_only=draw.random() < 0.25)
+            _live_through(world, favoured, control_plane_only=draw.random() < 0.25)
         except Violation as violation:
             return Outcome(violation, world.injected, world.kernel)
         return Outcome(None, world.injected, world.kernel)
 
 
-def _live_through(world, *, control_plane_only):
+def _live_through(world, favoured, *, control_plane_only):
     draw, damage = world.kernel.draw, Damage(world)
-    workload = Workload(world, bad_images=draw.random() < 0.5)
+    workload = Workload(world, bad_images=4 if favoured == "bad image" else draw.randrange(2))
     if control_plane_only or draw.random() < 0.7:
         world.run(1)
         world.operator.do(workload.deploy)
@@ -54,7 +55,8 @@ def _live_through(world, *, control_plane_only):
         world.containers.protect()
     world.kernel.after(draw.uniform(2, STORM), damage.back_up)
     act = workload.rule_on_hosts if control_plane_only else workload.act
-    _storm(world, Faults(world, control_plane_only=control_plane_only), act, draw.randint(2, 9))
+    faults = Faults(world, control_plane_only=control_plane_only, favoured=favoured)
+    _storm(world, faults, act, draw.randint(2, 9))
     _converge(world, workload)
     if draw.random() < 0.2:
         world.containers.protect()

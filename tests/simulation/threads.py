@@ -10,7 +10,7 @@ from serviced_sched.store.interface import StoreUnavailable
 from tests.simulation.kernel import suspend
 
 _PAUSE_AFTER_ERROR = 1.0
-_MAX_WAKE_DELAY = 0.03
+_MAX_WAKE_DELAY = 0.08
 
 
 def report_exception(kernel, who, error):

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
-from unittest.mock import patch
+
+import pytest
 
 from serviced_sched.api import operations
-from serviced_sched.store import journal, layout
+from serviced_sched.store import journal, layout, staging
 from tests.simulation.invariants.containers import Containers
 from tests.simulation.invariants.documents import Documents
 from tests.simulation.invariants.intents import Intents
@@ -23,7 +24,7 @@ from tests.simulation.operators import Operator
 from tests.simulation.wording import commit_in_words
 
 WORKER, SCHEDULER, BOTH = ("worker",), ("scheduler",), ("scheduler", "worker")
-_TINY_COMMIT, _TINY_BATCH, _TINY_PAGE = 6000, 500, 3
+_TINY_COMMIT, _TINY_ROOM, _TINY_BATCH, _TINY_PAGE = 6000, 3500, 500, 3
 
 
 class World(ExitStack):
@@ -133,6 +134,10 @@ class World(ExitStack):
         self.containers.on_change(verb, machine, ref)
 
     def _note_commit(self, changes, sender):
+        if layout.INTENT_HEAD in changes and any(
+            record and key.startswith(layout.STAGED) for key, record in changes.items()
+        ):
+            self.injected["staged apply"] += 1
         self.kernel.note(sender.link.name if sender else "store", partial(commit_in_words, changes))
 
     def _stand_in(self, tiny_commits):
@@ -147,9 +152,13 @@ class World(ExitStack):
             stand_ins += [(module, "MAX_COMMIT_BYTES", _TINY_COMMIT) for module in limited]
             stand_ins += [
                 (layout, "BATCH_BYTES", _TINY_BATCH),
+                (staging, "ROOM", _TINY_ROOM),
+                (staging, "CHUNK_BYTES", 2 * _TINY_BATCH),
+                (layout.batches, "__defaults__", (_TINY_BATCH,)),
                 (journal, "EVENTS_PER_PAGE", _TINY_PAGE),
             ]
+        patcher = self.enter_context(pytest.MonkeyPatch.context())
         for stand_in in stand_ins:
-            self.enter_context(patch.object(*stand_in))
+            patcher.setattr(*stand_in)
         self.callback(logging.disable, logging.root.manager.disable)
         logging.disable()

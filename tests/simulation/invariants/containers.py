@@ -10,10 +10,12 @@ class Containers:
         self.changes = 0
         self._world, self._fail = world, world.kernel.fail
         self._protected = None  # by slot: its host
+        self._agents = {}
 
     def protect(self):
         """From now on only the control plane has trouble, and the operator changes no service."""
         self._protected = {ref[:2]: m.name for m in self._world.hosts for ref in m.daemon.running()}
+        self._agents = {machine: machine.agent for machine in self._world.hosts}
         self._world.losses.given_up.clear()
         self._world.troubled.clear()
 
@@ -36,6 +38,9 @@ class Containers:
         world, home = self._world, self._protected.get(ref[:2])
         given_up = world.losses.given_up
         is_lost = home in given_up or (given_up and world.operator.restarts_together(ref.service))
+        # A stated limit: only an agent that was there before can tell that the store went back.
+        if machine.name in world.documents.misled and machine.agent is not self._agents[machine]:
+            return
         is_leased = world.operator.mode_of(ref.service) == "stop"
         if home and not is_lost and not (is_leased and world.machines[home].was_ever_troubled):
             self._fail(

@@ -12,15 +12,20 @@ _ANY_AGENTS = (layout.AGENTS, layout.HOSTS, layout.STATUS, layout.TOKENS, layout
 def documents_in(changes):
     for key, record in changes.items():
         folder, _, host = key.partition("/")
-        if folder == layout.ASSIGNMENTS:
+        if folder == layout.ASSIGNMENTS and not record:
+            yield host, Assignments()
+        elif folder == layout.ASSIGNMENTS:
             with suppress(layout.CorruptRecord):
-                yield host, layout.decode(record.data, Assignments) if record else Assignments()
+                # One of generation 0 only asks the worker for its own.
+                if (document := layout.decode(record.data, Assignments)).generation:
+                    yield host, document
 
 
 class Documents:
     def __init__(self, world):
         self.by_host = {}
         self.writes = 0
+        self.misled = set()  # hosts that a leader planned for, before it learnt of a restore
         self._world, self._fail = world, world.kernel.fail
         self._lock_holder = None
 
@@ -28,7 +33,8 @@ class Documents:
         return [copy for document in self.by_host.values() for copy in document.copies]
 
     def on_commit(self, changes, sender):
-        if changes.get(layout.RESTORED) and self._world.damage not in ("restore", "wipe"):
+        is_rewound = self._world.damage in ("restore", "wipe")
+        if changes.get(layout.RESTORED) and not is_rewound:
             self._fail("only a restore is taken for one", "the leader has set the brake")
         if election.LOCK in changes:
             self._lock_holder = sender.link if sender and changes[election.LOCK] else None
@@ -37,11 +43,13 @@ class Documents:
             self._check_leads(sender, changes)
         for host, new in documents_in(changes):
             old = self.by_host.get(host, Assignments())
-            if sender and new.adopted == old.adopted:
+            if sender and new.adopted == old.adopted and new != old:
                 self._check_serials(host, old, new)
             self._check_room(host, new)
             if new.suspicion and new.suspicion.until and not self._world.machines[host].has_failed:
                 self._fail("no host is blamed for an image", f"{host} is avoided")
+            if sender and is_rewound and layout.RESTORED not in self._world.database.records:
+                self.misled.add(host)
             self.by_host[host] = new
             self.writes += 1
 

@@ -61,7 +61,7 @@ def summary(backup: Backup) -> dict[str, Any]:
     counts = Counter(map(folder_of, records))
     warnings = []
     if not cluster:
-        warnings.append(f"{layout.CLUSTER} is unreadable, so agents will refuse the restored store")
+        warnings.append(f"{layout.CLUSTER} is unreadable; once restored, restart every agent")
     if absent := {key for keys in lacking(records).values() for key in keys}:
         warnings.append(f"assignments refer to records that the store lacked: {_some(absent)}")
     if foreign := backup.records.keys() - records.keys():

@@ -95,10 +95,8 @@ def in_folder_or_its_up(folder: Path) -> Iterator[Store | Client]:
 def check_usable(store: Store) -> None:
     """Before a command changes it, with no agent to have checked."""
     record = store.read([layout.CLUSTER]).get(layout.CLUSTER)
-    if not record:
-        return
-    if not (cluster := cluster_in(record.data)):
-        raise Blocked(f"the store's record {layout.CLUSTER} is unreadable; `restore` a backup")
+    if not (cluster := record and cluster_in(record.data)):
+        return  # an agent will write it, or mend it
     if cluster.format > FORMAT_VERSION:
         raise BadInput("a newer version has used this store; upgrade serviced-sched")
     if cluster.id == RESTORING:

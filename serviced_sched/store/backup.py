@@ -12,6 +12,7 @@ from serviced_sched.model.membership import FORMAT_VERSION, Cluster
 from serviced_sched.store import election, layout
 from serviced_sched.store.backup_file import Backup
 from serviced_sched.store.interface import Record, Store, StoreUnavailable
+from serviced_sched.store.staging import Overlay
 from serviced_sched.store.validation import folder_of
 
 # The cluster's id while a restore is under way, so that no agent finds its own, or founds one.
@@ -95,6 +96,7 @@ def cluster_in(data: bytes) -> Cluster | None:
 
 def lacking(records: Mapping[str, bytes]) -> dict[str, set[str]]:
     """For each host's assignments, the absent records that they refer to, if there are any."""
+    shown = Overlay().take_in({key: Record(data, 0) for key, data in records.items()})
     found = {}
     for key in (key for key in records if folder_of(key) == layout.ASSIGNMENTS):
         with suppress(layout.CorruptRecord):
@@ -102,6 +104,6 @@ def lacking(records: Mapping[str, bytes]) -> dict[str, set[str]]:
             revisions = {copy.revision for copy in copies} - {UNKNOWN_REVISION}
             needed = {layout.key(layout.REVISIONS, revision) for revision in revisions}
             needed |= {layout.key(layout.SERVICES, copy.service) for copy in copies}
-            if absent := {each for each in needed if each not in records}:
+            if absent := {each for each in needed if shown.get(each) is None}:
                 found[key] = absent
     return found

@@ -9,7 +9,7 @@ import pytest
 
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.store import backup_file, layout
+from serviced_sched.store import backup_file, layout, staging
 from serviced_sched.store.backup import Copier, lacking
 from serviced_sched.store.backup_file import Backup
 from serviced_sched.store.election import Election
@@ -121,6 +121,14 @@ def test_a_store_that_lacks_a_revision_itself_is_still_copied(store):
     create(store, "assignments/h", data=document("gone"))
 
     assert lacking(Copier(store).take().records) == {"assignments/h": {"revisions/gone"}}
+
+
+def test_what_a_staged_change_holds_is_lacking_only_until_it_is_committed():
+    commit, chunks = staging.chunks({"services/a.web": b"{}", "revisions/new": b"{}"}, 0)
+    records = chunks | {"assignments/h": document("new")}
+
+    assert lacking(records) == {"assignments/h": {"services/a.web", "revisions/new"}}
+    assert lacking(records | {commit: b"{}"}) == {}
 
 
 def test_a_file_that_is_cut_short_or_altered_anywhere_is_refused():

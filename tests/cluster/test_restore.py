@@ -1,0 +1,205 @@
+"""A ZooKeeper that is wiped, or goes back in time, under agents whose containers must run on."""
+
+import json
+import shutil
+
+import pytest
+
+from serviced_sched.cli import backup_files
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Put
+from serviced_sched.store.sqlite import SqliteDatabase
+from serviced_sched.store.validation import folder_of
+from tests.support.cluster import Cluster
+from tests.support.local import IDLE, Machine
+from tests.support.waiting import until
+from tests.support.zookeeper import ZooKeeperServer
+
+SESSION = 4
+
+
+class Story:
+    """Hosts a and b run more, and newer, than they did when the backup was taken."""
+
+    def __init__(self, folder, server, cluster, service):
+        self.server, self.cluster, self.file = server, cluster, folder / "backup"
+        self._data, self._saved_data = folder / "zookeeper" / "data", folder / "saved"
+        self.a = cluster.launch("a", session_timeout=SESSION)
+        self.b = cluster.launch("b", role="worker", session_timeout=SESSION)
+        cluster.join(self.a, self.b)
+        quick = {"stop_grace_period": "0s", "strategy": "prefer-separate"}
+        self.older = [service("web", instances=2, **quick), service("api", **quick)]
+        self.newer = [
+            service("web", instances=3, **quick),
+            service("api", environment={"RELEASE": "2"}, **quick),
+            service("cache", **quick),
+        ]
+        self.app = cluster.deploy(*self.older)
+        self.backed_up = cluster.docker.running(self.app)
+        self.file.write_bytes(cluster.client.backup())
+        shutil.copytree(self._data, self._saved_data)  # as a snapshot of its disk would be
+        cluster.deploy(*self.newer, app=self.app)
+        until(lambda: len(cluster.docker.containers(self.app)) == 5, what="the old api to go")
+        self.running = cluster.docker.running(self.app)
+        assert {container.host for container in self.running} == {"a", "b"}
+
+    def wipe(self, *, copy_back=False):
+        self.server.stop()
+        self.server.wipe()
+        if copy_back:
+            shutil.copytree(self._saved_data, self._data)
+        self.server.start()
+
+    def restore(self, *flags, status=0):
+        place = ("--zookeeper", self.server.address, "--root", self.cluster.root)
+        return self.cluster.run("restore", self.file, *place, *flags, via=self.a, status=status)
+
+    def check_adopted(self):
+        """The restored cluster knows of every container, and none has been touched."""
+        cluster = self.cluster
+        cluster.join(self.a, self.b)
+
+        def all_are_known():
+            rows = cluster.client.instances("web", "api")
+            listed = {row["container"] for row in rows if row["state"] == "running"}
+            assert listed == {each.id for each in self.running if each.service != "cache"}
+            # The backup does not define the cache.
+            assert sum(host["instances"] for host in cluster.client.hosts()) == len(self.running)
+            return True
+
+        until(all_are_known, 30, "the containers to be adopted")
+        assert cluster.client.status()["brake"]
+        assert cluster.docker.containers(self.app) == self.running
+
+    def check_carries_on(self, restarted=()):
+        """With the newer files applied again, releasing the brake replaces nothing, except what
+        is newer than the backup on a host whose agent has restarted, and so forgotten what it is.
+        """
+        cluster = self.cluster
+        self.check_adopted()
+        cluster.apply(*self.newer, app=self.app)
+        cluster.client.release_brake()
+        cluster.settle(self.app)
+        cluster.client.scale("cache", 2)  # which shows that the leader acts again
+        cluster.settle(self.app)
+        kept = {c for c in self.running if c.host not in restarted or c in self.backed_up}
+        assert kept <= set(cluster.docker.running(self.app))
+        slots = sorted([("cache", 1), *(each[:2] for each in self.running)])
+        until(lambda: [each[:2] for each in cluster.docker.containers(self.app)] == slots)
+
+
+@pytest.fixture
+def story(tmp_path, docker_client, service):
+    server = ZooKeeperServer(tmp_path / "zookeeper")
+    server.start()
+    try:
+        with Cluster(tmp_path, server.address, docker_client) as cluster:
+            yield Story(tmp_path, server, cluster, service)
+    finally:
+        server.stop()
+
+
+@pytest.mark.full
+def test_an_older_backup_in_a_wiped_zookeeper_kills_nothing(story):
+    story.wipe()
+    until(lambda: all("no longer holds" in agent.log() for agent in (story.a, story.b)))
+    story.restore()
+    story.check_carries_on()
+
+
+@pytest.mark.full
+def test_nor_does_it_if_the_agents_were_away_meanwhile(story):
+    story.wipe()
+    story.a.kill()
+    story.b.kill()
+    story.restore()
+    story.a.start()
+    story.b.start()
+    story.check_carries_on(restarted=("a", "b"))
+
+
+@pytest.mark.full
+def test_a_cluster_that_a_restarted_agent_founded_is_replaced_on_request(story):
+    story.wipe()
+    story.a.stop()
+    story.cluster.join(story.a.start())
+    assert story.cluster.client.services() == []
+
+    assert "founded it after the store was wiped, add --replace" in story.restore(status=1).stderr
+    assert json.loads(story.restore("--replace", "-o", "json").stdout)["restart"] == ["a"]
+
+    story.a.stop()
+    story.a.start()
+    story.check_carries_on(restarted=("a",))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("restarted", [False, True])
+def test_zookeepers_own_folder_copied_back_kills_nothing(story, restarted):
+    if restarted:
+        story.a.kill()
+        story.b.kill()
+    story.wipe(copy_back=True)
+    if restarted:
+        story.a.start()
+        story.b.start()
+    story.check_carries_on(restarted=("a", "b") if restarted else ())
+
+
+def test_a_live_cluster_rolls_back_only_once_the_brake_is_released(story):
+    cluster = story.cluster
+    story.restore("--replace")
+    story.check_adopted()
+
+    cluster.client.release_brake()
+
+    def older_api_runs():
+        apis = cluster.docker.running(story.app, "api")
+        return len(apis) == 1 and apis[0] not in story.running
+
+    until(older_api_runs)
+    webs = [each for each in story.running if each.service == "web"]
+    until(lambda: cluster.docker.containers(story.app, "web") == webs[:2])
+
+
+@pytest.mark.full
+def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(
+    tmp_path, cluster, zookeeper
+):
+    reader = {"name": "reader", "command": 'echo "$PW" | tr a-z A-Z; exec sleep 600'}
+    reader["secrets"] = [{"source": "pw", "environment": "PW"}]
+    with Machine(tmp_path) as machine:
+        up = machine.up("--data-dir", "d", "--hosts", 2)
+        client = machine.client
+        client.set_secret("shop", "pw", "hunter")
+        for instances in (2, 1):
+            services = [IDLE | reader | {"instances": instances}]
+            client.apply({"app": "shop", "services": services, "pools": [{"name": "edge"}]})
+        client.set_grant("other", instances=3)
+        client.add_schedule("leap", "stop", app="shop", cron="0 3 29 2 *")
+        viewer = client.create_token("viewer", "viewer")["token"]
+        until(lambda: client.services()[0]["settled"])
+        up.signal()
+        # No kind is left out, not even one that this cluster had no use for.
+        database = SqliteDatabase(tmp_path / "d" / "store.sqlite")
+        database.connect().commit(
+            [Put(f"{each}/corrupt", b"\xff", None) for each in layout.FOLDERS]
+        )
+        database.close()
+
+        place = ("--zookeeper", zookeeper.address, "--root", cluster.root)
+        machine.run("backup", "first", "--data-dir", "d")
+        machine.run("restore", "first", *place)
+        machine.run("backup", "second", *place)
+
+    first, second = (backup_files.load(str(tmp_path / name)) for name in ("first", "second"))
+    assert set(map(folder_of, first.records)) == set(layout.FOLDERS)
+    assert second.records == first.records | {layout.RESTORED: b"{}"}
+    stored = cluster.store.read(first.records)
+    assert {key: record.data for key, record in stored.items()} == first.records
+
+    key = tmp_path / "d" / "secret-key"
+    agent, _ = cluster.start("host-1", "host-2", runtime="process", secret_key_file=key)
+    cluster.client.release_brake()
+    until(lambda: "HUNTER" in cluster.run("logs", "reader").stdout)
+    assert agent.get("/v1/whoami", viewer).json()["name"] == "viewer"

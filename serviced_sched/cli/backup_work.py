@@ -14,6 +14,7 @@ from serviced_sched.store.backup import Copier, cluster_in, lacking
 from serviced_sched.store.backup_file import Backup
 from serviced_sched.store.interface import Store, StoreUnavailable
 from serviced_sched.store.validation import folder_of
+from serviced_sched.store.zookeeper_security import StoreDenied
 
 _MAX_NAMED = 5
 
@@ -40,6 +41,8 @@ def take_from_folder(folder: Path) -> tuple[bytes, Backup]:
 def restore(store: Store, backup: Backup, replace: bool, dry_run: bool) -> dict[str, Any]:
     try:
         outcome = restoring.restore(store, backup, replace=replace, dry_run=dry_run)
+    except StoreDenied:
+        raise
     except StoreUnavailable as error:
         raise Unreachable(f"{error}; run the same command again, which carries on") from error
     return {"replaced": outcome.replaced or None, "restart": outcome.strangers, "dry_run": dry_run}
@@ -65,9 +68,7 @@ def summary(backup: Backup) -> dict[str, Any]:
     if absent := {key for keys in lacking(records).values() for key in keys}:
         warnings.append(f"assignments refer to records that the store lacked: {_some(absent)}")
     if foreign := backup.records.keys() - records.keys():
-        warnings.append(
-            f"these are no records of a cluster, and are not restored: {_some(foreign)}"
-        )
+        warnings.append(f"not restored, as no store takes their name or size: {_some(foreign)}")
     if counts[layout.SECRETS]:
         warnings.append(
             "secrets are encrypted, and their key is not in the backup; keep a copy of the agents' "

@@ -19,6 +19,7 @@ from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING, cluster_in
 from serviced_sched.store.interface import Store, StoreUnavailable
 from serviced_sched.store.sqlite import SqliteDatabase
+from serviced_sched.store.zookeeper_security import StoreDenied
 
 T = TypeVar("T")
 
@@ -39,6 +40,8 @@ def in_zookeeper(
     with closing(open_zookeeper(sources, _PATIENCE)) as store:
         try:
             patiently(lambda: store.read([layout.CLUSTER]))
+        except StoreDenied:
+            raise
         except StoreUnavailable as error:
             raise Unreachable(f"{error}; check that ZooKeeper runs at {hosts}") from error
         yield f"in ZooKeeper at {hosts}, under {root}", store

@@ -19,6 +19,7 @@ from serviced_sched.store.backup_file import Backup
 from serviced_sched.store.election import EPOCH, LOCK
 from serviced_sched.store.intents import version_after
 from serviced_sched.store.interface import (
+    MAX_COMMIT_BYTES,
     Check,
     Conflict,
     Delete,
@@ -27,8 +28,9 @@ from serviced_sched.store.interface import (
     Record,
     Store,
     StoreUnavailable,
+    size_of,
 )
-from serviced_sched.store.validation import check_commit, checked_keys, folder_of
+from serviced_sched.store.validation import checked_keys, folder_of
 
 # For the elections since the backup, which a wiped store has forgotten.
 EPOCH_MARGIN = 200
@@ -53,26 +55,21 @@ class Outcome(NamedTuple):
 
 
 def restorable(backup: Backup) -> dict[str, bytes]:
-    """The records to store. Raises whatever would otherwise stop a restore half-way."""
-    if layout.CLUSTER not in backup.records:
+    """The records to store. None that would stop a restore half-way is among them."""
+    records = {k: data for k, data in backup.records.items() if _is_state(k) and _fits(k, data)}
+    if layout.CLUSTER not in records:
         raise BadInput(f"the backup lacks {layout.CLUSTER}; use another")
-    if (cluster := cluster_in(backup.records[layout.CLUSTER])) and cluster.format > FORMAT_VERSION:
+    if (cluster := cluster_in(records[layout.CLUSTER])) and cluster.format > FORMAT_VERSION:
         raise BadInput(
             f"the backup's records are in format {cluster.format}, and this version knows only "
             f"up to {FORMAT_VERSION}; upgrade serviced-sched"
         )
-    records = {key: data for key, data in backup.records.items() if _is_state(key)}
-    for key, data in records.items():
-        try:
-            check_commit([Put(key, data, None), Check(EPOCH, 0), Check(LOCK, 0)])
-        except BadInput as error:
-            raise BadInput(f"the backup's record {key} cannot be stored: {error}") from None
     return records
 
 
 def restore(store: Store, backup: Backup, *, replace: bool, dry_run: bool = False) -> Outcome:
     """After StoreUnavailable, or a crash, it can be repeated."""
-    wanted = restorable(backup) | {layout.RESTORED: b"{}"}
+    wanted = restorable(backup) | {layout.RESTORED: layout.EMPTY}
     folders = {*layout.FOLDERS, *map(folder_of, wanted), layout.AGENTS}
     with closing(RawCopy(store, folders, atomic=())) as stored:
         claim: Check | None = None
@@ -127,7 +124,7 @@ def _refusal(held: str, is_own: bool, services: int, is_restored: bool) -> str:
 def _claim(store: Store, stored: RawCopy, replaced: str) -> Check:
     claim = layout.encode(_Claim(RESTORING, FORMAT_VERSION, replaced))
     put = _put(stored.records, layout.CLUSTER, claim)
-    hold = _put(stored.records, layout.RESTORED, b"{}")
+    hold = _put(stored.records, layout.RESTORED, layout.EMPTY)
     store.commit([put, hold, *_deposing(stored.records, stored.epoch)])
     return Check(layout.CLUSTER, version_after(put))
 
@@ -194,3 +191,8 @@ def _is_key(key: str) -> bool:
     with suppress(BadInput):
         return bool(checked_keys([key]))
     return False
+
+
+def _fits(key: str, data: bytes) -> bool:
+    """Beside the claim. Only another program can have written a record that does not."""
+    return size_of(Put(key, data, None)) + size_of(Check(layout.CLUSTER, 0)) <= MAX_COMMIT_BYTES

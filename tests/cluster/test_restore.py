@@ -15,6 +15,8 @@ from tests.support.local import IDLE, Machine
 from tests.support.waiting import until
 from tests.support.zookeeper import ZooKeeperServer
 
+pytestmark = pytest.mark.full
+
 SESSION = 4
 
 
@@ -99,7 +101,6 @@ def story(tmp_path, docker_client, service):
         server.stop()
 
 
-@pytest.mark.full
 def test_an_older_backup_in_a_wiped_zookeeper_kills_nothing(story):
     story.wipe()
     until(lambda: all("no longer holds" in agent.log() for agent in (story.a, story.b)))
@@ -107,7 +108,6 @@ def test_an_older_backup_in_a_wiped_zookeeper_kills_nothing(story):
     story.check_carries_on()
 
 
-@pytest.mark.full
 def test_nor_does_it_if_the_agents_were_away_meanwhile(story):
     story.wipe()
     story.a.kill()
@@ -118,7 +118,6 @@ def test_nor_does_it_if_the_agents_were_away_meanwhile(story):
     story.check_carries_on(restarted=("a", "b"))
 
 
-@pytest.mark.full
 def test_a_cluster_that_a_restarted_agent_founded_is_replaced_on_request(story):
     story.wipe()
     story.a.stop()
@@ -133,7 +132,6 @@ def test_a_cluster_that_a_restarted_agent_founded_is_replaced_on_request(story):
     story.check_carries_on(restarted=("a",))
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("restarted", [False, True])
 def test_zookeepers_own_folder_copied_back_kills_nothing(story, restarted):
     if restarted:
@@ -162,7 +160,6 @@ def test_a_live_cluster_rolls_back_only_once_the_brake_is_released(story):
     until(lambda: cluster.docker.containers(story.app, "web") == webs[:2])
 
 
-@pytest.mark.full
 def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(
     tmp_path, cluster, zookeeper
 ):

@@ -216,14 +216,14 @@ def test_every_leader_from_before_or_after_the_backup_stays_fenced(connect, wipe
         all_are_fenced()
 
 
-@pytest.mark.parametrize(
-    ("change", "problem"),
-    [
-        ({layout.CLUSTER: b'{"id":"ours","format":99}'}, "upgrade"),
-        ({"status/z": bytes(MAX_COMMIT_BYTES)}, "status/z cannot be stored"),
-    ],
-)
-def test_what_would_fail_half_way_is_refused_before_any_write(store, change, problem):
-    with pytest.raises(BadInput, match=problem):
-        restore(store, backup_of(SMALL | change), replace=False)
+def test_records_of_a_newer_format_are_refused_before_any_write(store):
+    with pytest.raises(BadInput, match="upgrade"):
+        restore(store, backup_of({layout.CLUSTER: b'{"id":"ours","format":99}'}), replace=False)
     assert contents(store) == {}
+
+
+def test_what_no_store_takes_keeps_nothing_else_out(store):
+    odd = {"status/large": bytes(MAX_COMMIT_BYTES), "status/a b": b"", LOCK: b""}
+    restore(store, backup_of(SMALL | odd), replace=False)
+    assert contents(store) == SMALL | HELD
+    assert not store.read([LOCK])

@@ -32,7 +32,7 @@ RUNTIME_EVENTS = ("daemon down", "broken host", "container crash", "reboot", "ho
 
 
 class Faults:
-    def __init__(self, world, *, control_plane_only, favoured=None):
+    def __init__(self, world, *, control_plane_only, favoured=()):
         self._world, self._kernel, self._draw = world, world.kernel, world.kernel.draw
         self._rates = CONTROL_RATES | ({} if control_plane_only else RUNTIME_RATES)
         self._events = CONTROL_EVENTS + (() if control_plane_only else RUNTIME_EVENTS)
@@ -43,12 +43,11 @@ class Faults:
         self._world.rates = {k: draw.uniform(0, most) for k, most in rates if draw.random() < 0.45}
         kinds = draw.sample(self._events, draw.randint(1, 5))
         kinds += ["partition"] * draw.randrange(3)  # the guarantees have most to say of these
-        if self._favoured in self._rates:
-            self._world.rates[self._favoured] = self._rates[self._favoured]
-        elif self._favoured in self._events:
-            self._kernel.after(0, partial(self._strike, self._favoured))
-            kinds = [self._favoured]
-        for _ in range(draw.randint(2, 3 if self._favoured else 7)):
+        self._world.rates |= {kind: most for kind, most in rates if kind in self._favoured}
+        favoured = [kind for kind in self._favoured if kind in self._events]
+        for turn, kind in enumerate(favoured):
+            self._kernel.after(turn * self._world.grace / 2, partial(self._strike, kind))
+        for _ in range(0 if favoured else draw.randint(2, 7)):
             self._kernel.after(
                 draw.triangular(0, seconds, 0), partial(self._strike, draw.choice(kinds))
             )

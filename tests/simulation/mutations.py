@@ -11,7 +11,7 @@ from serviced_sched.store.election import Term
 
 class Mutation(NamedTuple):
     replacement: tuple  # as for `setattr`
-    fault: str | None  # one that shows it soon
+    faults: list[str]  # that show it soon
     invariant: str
 
 
@@ -36,18 +36,18 @@ def _never(state, copy):
 
 MUTATIONS = {
     "no fence": Mutation(
-        (Term, "commit", _unfenced), "pause in a call", "a deposed leader changes nothing"
+        (Term, "commit", _unfenced), ["pause in a call", "late write"], "a deposed leader changes nothing"
     ),
     "no lease": Mutation(
-        (Lease, "has_lapsed", lambda *_: False), "partition", "`stop` never overlaps"
+        (Lease, "has_lapsed", lambda *_: False), ["partition"], "`stop` never overlaps"
     ),
-    "no brake": Mutation((absence, "brakes", lambda _: {}), "mass partition", "the brake holds"),
-    "no fresh grace": Mutation((Attendance, "interrupt", lambda _: None), None, "a full grace"),
+    "no brake": Mutation((absence, "brakes", lambda _: {}), ["mass partition"], "the brake holds"),
+    "no fresh grace": Mutation((Attendance, "interrupt", lambda _: None), ["partition", "outage"], "a full grace"),
     "wait as replace": Mutation(
-        (absence.may_still_run, "__code__", _never.__code__), "partition", "`wait` never overlaps"
+        (absence.may_still_run, "__code__", _never.__code__), ["partition"], "`wait` never overlaps"
     ),
     "blame unproved": Mutation(
-        (avoiding, "_move", _blame_at_once), "bad image", "no host is blamed for an image"
+        (avoiding, "_move", _blame_at_once), ["bad image"], "no host is blamed for an image"
     ),
-    "piecemeal applies": Mutation((operations, "commits", _one_by_one), None, "applies are whole"),
+    "piecemeal applies": Mutation((operations, "commits", _one_by_one), [], "applies are whole"),
 }

@@ -27,8 +27,8 @@ class Outcome(NamedTuple):
         return sha256("\n".join(self.kernel.lines()).encode()).hexdigest()[:16]
 
 
-def run_seed(seed, favoured=None):
-    """`favoured` is a kind of fault that is to strike, whatever the seed."""
+def run_seed(seed, favoured=()):
+    """`favoured` are kinds of fault that are to strike, in that order, whatever the seed."""
     draw = Random(f"shape {seed}")
     roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
@@ -46,7 +46,7 @@ def run_seed(seed, favoured=None):
 
 def _live_through(world, favoured, *, control_plane_only):
     draw, damage = world.kernel.draw, Damage(world)
-    workload = Workload(world, bad_images=4 if favoured == "bad image" else draw.randrange(2))
+    workload = Workload(world, bad_images=4 if "bad image" in favoured else draw.randrange(2))
     if control_plane_only or draw.random() < 0.7:
         world.run(1)
         world.operator.do(workload.deploy)

@@ -40,9 +40,9 @@ def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
 
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_without_a_safeguard_some_seed_fails(name, monkeypatch):
-    replacement, fault, invariant = MUTATIONS[name]
+    replacement, favoured, invariant = MUTATIONS[name]
     monkeypatch.setattr(*replacement)
-    violations = (run_seed(seed, fault).violation for seed in range(SEEDS))
+    violations = (run_seed(seed, favoured).violation for seed in range(SEEDS))
     assert any(violation and violation.invariant == invariant for violation in violations)
 
 

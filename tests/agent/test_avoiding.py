@@ -1,7 +1,12 @@
+import json
+
 import pytest
+from msgspec.structs import replace
 
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.views import Views
+from serviced_sched.formats.load import load_snapshot
+from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.runtime.interface import RuntimeFailure
 
 
@@ -97,3 +102,17 @@ def test_an_instance_stays_with_its_data_or_its_pin(sim):
         sim.behave(name, exits_after=0)
     sim.run(60)
     assert [(copy.host, copy.serial) for copy in sim.snapshot().copies()] == before
+
+
+def test_a_snapshot_file_keeps_all_that_the_planner_goes_by(broken, tmp_path):
+    path = tmp_path / "snapshot.json"
+    broken.apply({"name": "web", "instances": 3, "on_disconnect": "stop"})
+    for _ in range(8):
+        broken.run(1)
+        snapshot = broken.snapshot()
+        path.write_text(json.dumps(snapshot_document(snapshot, broken.now)))
+        read = load_snapshot(path)[0]
+        assert {replace(copy, claims=()) for copy in read.copies()} == set(snapshot.copies())
+        assert all(read.report(copy) == snapshot.report(copy) for copy in snapshot.copies())
+        assert read.avoided_until("c") == snapshot.avoided_until("c")
+    assert snapshot.avoided_until("c")

@@ -45,8 +45,10 @@ class Soak:
         """Returns the problems."""
         self._converge("first")
         folders = self._rig.ensemble.folder_sizes(self._rig.root)
+        self._sample()
         self._torment(minutes)
         self._rig.await_recovery()
+        self._sample()
         self._writer.audit()
         services = self._converge("last")
         runs, nemesis = self._history.runs(), self._nemesis
@@ -86,8 +88,8 @@ class Soak:
             try:
                 loops = [threads.submit(self._repeat, step) for step in steps]
                 while time.monotonic() < deadline and not any(loop.done() for loop in loops):
-                    self._sample()
                     time.sleep(_SAMPLE_INTERVAL)
+                    self._sample()
             finally:
                 self._stopping.set()
         for loop in loops:
@@ -154,7 +156,7 @@ def _run(folder, minutes, seed):
             (folder / "record.json").write_text(json.dumps(soak.record()))
             for agent in rig.agents:
                 agent.new_log()  # it is in the folder, and need not be printed
-        # The last sample under faults, and the one at rest.
+        # Before the faults, as they end, and at rest.
         shown = [*soak.samples[:1], *soak.samples[-2:]]
         samples = [s._asdict() | {"agents": _named(s.agents)} for s in shown]
         return soak.figures() | {"samples": samples, "problems": problems}

@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from tests.faults.faults import FAULTS, frozen
+from tests.faults.faults import FAULTS, cut_off, frozen
 from tests.faults.history import overlaps
 from tests.faults.rig import eventually, outlast
 
@@ -67,6 +67,17 @@ def test_with_stop_a_partitioned_host_stops_its_copy_before_another_starts(rig, 
     assert overlaps(history.runs("web"))
 
 
+def declare_dead(rig, history):
+    """As an operator would, having made sure that the copy is gone. Returns its replacement."""
+    rig.docker.kill(*rig.docker.running(history.app, "writer"))
+    declared_at = time.time()
+    rig.run("declare-dead", "a")
+    (new,) = eventually(lambda: history.runs("writer")[1:], "the writer to be replaced")
+    assert new.host == "b"
+    assert new.started > declared_at
+    return new
+
+
 def test_with_wait_a_frozen_hosts_copy_is_replaced_only_once_it_is_declared_dead(rig, deploy):
     history = deploy("wait")
     (old,) = history.runs("writer")
@@ -76,24 +87,33 @@ def test_with_wait_a_frozen_hosts_copy_is_replaced_only_once_it_is_declared_dead
         outlast(STOP_WITHIN)
         rig.prove_working(rig.agent("b"))
         assert history.runs("writer") == [old]
-
-        # As an operator must, before saying so.
-        rig.docker.kill(*rig.docker.running(history.app, "writer"))
-        declared_at = time.time()
-        rig.run("declare-dead", "a")
-        (new,) = eventually(lambda: history.runs("writer")[1:], "the writer to be replaced")
-        assert new.host == "b"
-        assert new.started > declared_at
+        new = declare_dead(rig, history)
+        rig.agent("a").kill()
+    rig.agent("a").start()
 
     assert_converges(rig, history)
+    assert history.runs("writer")[1:] == [new]
     assert not overlaps(history.runs("writer"))
-    assert history.running("writer") == [new]
+
+
+@pytest.mark.xfail(strict=True, reason="a woken worker restarts by its old document")
+def test_with_wait_an_agent_that_wakes_after_being_declared_dead_revives_nothing(rig, deploy):
+    history = deploy("wait")
+
+    with cut_off(rig, rig.agent("a")):
+        with frozen(rig, rig.agent("a")):
+            rig.await_absence(rig.agent("a"))
+            new = declare_dead(rig, history)
+        outlast(STOP_WITHIN)
+
+    assert_converges(rig, history)
+    assert history.runs("writer")[1:] == [new]
 
 
 def test_with_wait_a_copy_runs_on_through_a_long_partition_and_none_joins_it(rig, deploy):
     history = deploy("wait")
 
-    with FAULTS["cut-off"](rig, rig.agent("a")):
+    with cut_off(rig, rig.agent("a")):
         await_web_replaced(history)
         rig.prove_working(rig.agent("b"))
 

@@ -1,7 +1,6 @@
 """Network namespaces on a bridge of their own. Nothing in them has a route to anywhere else."""
 
 import ctypes
-import os
 import secrets
 import shutil
 import subprocess
@@ -52,13 +51,14 @@ class Network:
     def __init__(self):
         if not (shutil.which("ip") and shutil.which("nft")):
             programs.missing("ip or nft", "apt-get install iproute2 nftables, and run as root")
-        if os.geteuid() != 0:
-            programs.missing("The right to make network namespaces", "run as root")
         self._prefix, self._numbers = f"sched-test-{secrets.token_hex(4)}", count(1)
 
     def __enter__(self):
         with ExitStack() as self._cleanup:
-            self._switch = self._namespace("switch")
+            try:
+                self._switch = self._namespace("switch")
+            except RuntimeError as error:  # root in a container may be refused too
+                programs.missing("The right to make network namespaces", f"run as root ({error})")
             _configure(self._switch, "link add name bridge0 up type bridge")
             self._cleanup = self._cleanup.pop_all()
         return self
@@ -112,4 +112,4 @@ def _configure(namespace, *commands):
 def _ip(*arguments, script=""):
     done = subprocess.run(["ip", *arguments], input=f"{script}\n", text=True, capture_output=True)
     if done.returncode:
-        raise RuntimeError(f"ip {' '.join(arguments)} failed: {done.stderr}")
+        raise RuntimeError(f"ip {' '.join(arguments)} failed: {done.stderr.strip()}")

@@ -71,6 +71,9 @@ EXPECTED = {
     "POST /v1/hosts/{host}/uncordon": [NEITHER],
     "POST /v1/hosts/{host}/drain": rehearsed(),
     "POST /v1/hosts/{host}/remove": [refused(force=True), Call(412, 403, DRY)],  # it is alive
+    "POST /v1/hosts/{host}/dead": [refused(), Call(412, 403, DRY)],
+    "GET /v1/brake": [FOR_ALL],
+    "POST /v1/brake/release": rehearsed(),
     "GET /v1/score": [VIEWER_ONLY],
     "POST /v1/rebalance": rehearsed(),
     "GET /v1/check": [VIEWER_ONLY],

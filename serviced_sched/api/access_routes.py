@@ -6,7 +6,7 @@ from pydantic import Field
 
 from serviced_sched.api import tokens
 from serviced_sched.api.access import TheToken, ThisAgent, allow
-from serviced_sched.api.routing import Body, TheOperations, operator_router
+from serviced_sched.api.routing import MAX_NAMES, Body, TheOperations, operator_router
 from serviced_sched.api.views import Json
 from serviced_sched.model.access import TokenRole
 
@@ -15,7 +15,7 @@ router = operator_router()
 
 class TokenRequest(Body):
     role: TokenRole
-    apps: list[str] = Field([], max_length=1000, description="Its only apps; by default, all")
+    apps: list[str] = Field([], max_length=MAX_NAMES, description="Its only apps; by default, all")
     expires: str | None = Field(None, description="Like 30d, or an ISO 8601 time; UTC by default")
 
 

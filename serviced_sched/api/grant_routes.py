@@ -6,12 +6,12 @@ from pydantic import Field
 
 from serviced_sched.api import grants
 from serviced_sched.api.access import ThisAgent, allow
-from serviced_sched.api.routing import Body, TheOperations, operator_router
+from serviced_sched.api.routing import MAX_NAMES, Body, TheOperations, operator_router
 from serviced_sched.api.views import Json
 
 router = operator_router()
 
-_Names = Annotated[list[str], Field(max_length=1000)]
+_Names = Annotated[list[str], Field(max_length=MAX_NAMES)]
 
 
 class GrantRequest(Body):

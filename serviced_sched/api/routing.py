@@ -15,6 +15,11 @@ from serviced_sched.model import limits
 from serviced_sched.model.job import JobOptions
 from serviced_sched.planning.queue.options import MAX_REASON, parse_dependency, parse_priority
 
+# These keep a job, a schedule, a grant and a token well within one ZooKeeper node.
+MAX_AFTER = 100
+MAX_SCHEDULED = 100
+MAX_NAMES = 1000
+
 
 def operator_router() -> APIRouter:
     # The route class checks the token; the dependency puts it in the OpenAPI description.
@@ -60,7 +65,7 @@ class Body(BaseModel):
 class JobRequest(Body):
     priority: int | str = Field(0, description="From -20, first, to 19; or high, normal or low")
     reason: str = Field("", max_length=MAX_REASON, description="rate-limit:N:NAME allows N at once")
-    after: list[str] = Field([], max_length=100, description="ID, or ID:STATE,STATE")
+    after: list[str] = Field([], max_length=MAX_AFTER, description="ID, or ID:STATE,STATE")
 
     def options(self) -> JobOptions:
         after = tuple(map(parse_dependency, self.after))

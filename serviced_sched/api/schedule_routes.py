@@ -5,7 +5,7 @@ from pydantic import Field
 from serviced_sched.api import schedules
 from serviced_sched.api.access import ThisAgent, allow
 from serviced_sched.api.permissions import check_app, check_unlimited
-from serviced_sched.api.routing import Body, TheOperations, operator_router
+from serviced_sched.api.routing import MAX_SCHEDULED, Body, TheOperations, operator_router
 from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json
 from serviced_sched.model.schedule import DEFAULT_ZONE, ScheduledAction
@@ -16,7 +16,7 @@ router = operator_router()
 class ScheduleRequest(Body):
     name: str = Field(description="Within the app")
     action: ScheduledAction
-    services: list[str] = Field([], max_length=100, description="Of one app; by default all of it")
+    services: list[str] = Field([], max_length=MAX_SCHEDULED, description="Of one app; by default all of it")
     app: str | None = None
     instances: int | None = Field(None, description="For scale")
     at: str | None = Field(None, max_length=100, description="An ISO time, or like +10m")

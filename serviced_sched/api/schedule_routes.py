@@ -16,7 +16,9 @@ router = operator_router()
 class ScheduleRequest(Body):
     name: str = Field(description="Within the app")
     action: ScheduledAction
-    services: list[str] = Field([], max_length=MAX_SCHEDULED, description="Of one app; by default all of it")
+    services: list[str] = Field(
+        [], max_length=MAX_SCHEDULED, description="Of one app; by default all of it"
+    )
     app: str | None = None
     instances: int | None = Field(None, description="For scale")
     at: str | None = Field(None, max_length=100, description="An ISO time, or like +10m")

@@ -93,7 +93,9 @@ def _mutate(random, document, entries):
         case "add" if kinds:
             new, choices = random.choice(list(random.choice(kinds).items()))
             known = [h[k] for h, k in places if k == new]
-            options = [each for each in (choices, choices, known, known, NUMBERS, words, ODD) if each]
+            options = [
+                each for each in (choices, choices, known, known, NUMBERS, words, ODD) if each
+            ]
             holder[new] = _copy(random.choice(random.choice(options)))
         case _:
             holder[key] = _copy(random.choice(ODD))

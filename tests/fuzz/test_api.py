@@ -26,7 +26,13 @@ REAL_NAMES = {
     "id": ["a1-1", "a2-1"],
 }
 JOB = {"priority": "low", "reason": "rate-limit:2:fuzz", "after": []}
-SCHEDULE = {"name": "nightly", "action": "scale", "services": ["web"], "app": "shop", "instances": 2}
+SCHEDULE = {
+    "name": "nightly",
+    "action": "scale",
+    "services": ["web"],
+    "app": "shop",
+    "instances": 2,
+}
 SUGGESTION = {"service": "shop.train", "index": 3, "host": "a2", "claims": ["device:gpu0=500"]}
 VALID_BODIES = [
     ("/plan", {"definitions": APPLICATION, "without": ["zone=a"]}),
@@ -61,7 +67,9 @@ def assert_all_handled(answers):
     """At the end, so that one run tells of every route that fails."""
     # After a 401 the fuzzer would be testing nothing.
     failed = [a for a in answers if a.status_code >= 500 or a.status_code == 401]
-    assert not failed, "\n".join(f"{a.request.url} {a.request.body!r:.300}: {a.text}" for a in failed)
+    assert not failed, "\n".join(
+        f"{a.request.url} {a.request.body!r:.300}: {a.text}" for a in failed
+    )
     assert {200, 400} <= {answer.status_code for answer in answers}
 
 

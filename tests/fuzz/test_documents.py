@@ -97,7 +97,9 @@ def use_as_cluster(path):
 
 
 def use_as_application(path):
-    plan = SnapshotFile(written("cluster.yaml", CLUSTER_TEXT)).plan(DefinitionFiles([path]).document)
+    plan = SnapshotFile(written("cluster.yaml", CLUSTER_TEXT)).plan(
+        DefinitionFiles([path]).document
+    )
     json.dumps(plan, allow_nan=False)
 
 

@@ -69,7 +69,10 @@ SLOW = {
     "top keys": (limits.ENTRY_VALUES, lambda: dict.fromkeys(range(1_000_000), 1)),
     "ports": (limits.PORTS, lambda: services(20_000, ports=["1-200"])),
     "range": ("at most 200", lambda: services(ports=["1-65535"] * 10_000)),
-    "devices": (limits.DEVICES, lambda: {"hosts": many(20_000, devices=[{"kind": "g", "count": 256}])}),
+    "devices": (
+        limits.DEVICES,
+        lambda: {"hosts": many(20_000, devices=[{"kind": "g", "count": 256}])},
+    ),
     "expressions": (limits.EXPRESSION_TEXT, expressions),
     "per-host": (
         limits.INSTANCES,
@@ -126,7 +129,9 @@ def test_a_file_past_a_limit_is_refused(machine, case):
         (("convert", ENDLESS), limits.INPUT_SIZE),
         (("apply", "--plan", ENDLESS), limits.INPUT_SIZE),
         (("status", "--token-file", ENDLESS), limits.SMALL_FILE_SIZE),
-        pytest.param(("agent", "--config", ENDLESS), limits.SMALL_FILE_SIZE, marks=pytest.mark.full),
+        pytest.param(
+            ("agent", "--config", ENDLESS), limits.SMALL_FILE_SIZE, marks=pytest.mark.full
+        ),
     ],
 )
 def test_an_endless_file_is_refused(machine, arguments, limit):

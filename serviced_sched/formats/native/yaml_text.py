@@ -56,6 +56,8 @@ def parse_yaml(text: str, name: str, if_empty: object = None) -> Source:
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:
     index = error.problem_mark.line if error.problem_mark else 0
+    if "nesting depth" in str(error.problem):  # libyaml, which looks ahead, was there first
+        return Problem(limits.DEPTH.refusal, f"{name}:{index + 1}")
     above = next(islice(_LINE_END.finditer(text), index - 1, None), None) if index else None
     message = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != index:

@@ -9,6 +9,7 @@ from serviced_sched.api.routing import MAX_SCHEDULED, Body, TheOperations, opera
 from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json
 from serviced_sched.model.schedule import DEFAULT_ZONE, ScheduledAction
+from serviced_sched.planning.schedules.timing import MAX_CRON
 
 router = operator_router()
 
@@ -22,7 +23,7 @@ class ScheduleRequest(Body):
     app: str | None = None
     instances: int | None = Field(None, description="For scale")
     at: str | None = Field(None, max_length=100, description="An ISO time, or like +10m")
-    cron: str | None = Field(None, max_length=500, description="Five fields")
+    cron: str | None = Field(None, max_length=MAX_CRON, description="Five fields")
     timezone: str = Field(DEFAULT_ZONE, max_length=100, description="Like Europe/Berlin")
 
 

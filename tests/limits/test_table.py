@@ -8,6 +8,7 @@ from serviced_sched.model import host, job, limits, names, secret, service, unit
 from serviced_sched.model.expressions import grammar
 from serviced_sched.model.units import format_size
 from serviced_sched.planning.queue import options
+from serviced_sched.planning.schedules import timing
 
 ROWS = {
     "Bytes that one command reads": limits.INPUT_SIZE,
@@ -53,6 +54,7 @@ ROWS = {
     "Characters in a reason": options.MAX_REASON,
     "Jobs that a job comes after": routing.MAX_AFTER,
     "Services named by a schedule": routing.MAX_SCHEDULED,
+    "Characters in a cron expression": timing.MAX_CRON,
     "Names in a list of a grant or token": routing.MAX_NAMES,
     "Files and directories in a tree": limits.TREE_FILES,
     "Definitions": limits.DEFINITIONS,

@@ -13,6 +13,7 @@ from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.units import parse_duration
 
+MAX_CRON = 500  # characters
 _CRON_FORM = "give minute, hour, day of month, month and day of week, like '30 2 * * mon-fri'"
 _LAST_YEAR = 2999
 
@@ -64,6 +65,8 @@ def parse_zone(text: str) -> str:
 
 
 def parse_cron(text: str, now: float) -> str:
+    if len(text) > MAX_CRON:
+        raise ValueError(f"is over {MAX_CRON} characters; write ranges and steps, like 0-30/5")
     fields = text.split()
     if len(fields) != 5:
         raise ValueError(f"{text!r} does not have five fields; {_CRON_FORM}")

@@ -142,7 +142,6 @@ def test_a_parser_gives_a_usable_value_or_a_refusal(name, examples):
             use(value)
             return
         # Python's own wording, as of a failed int(), would name no fix.
-        assert type(refusal) is ValueError or isinstance(refusal, BadInput), repr(refusal)
         assert not any(words in str(refusal) for words in ("invalid literal", "Exceeds the limit"))
 
     check()

@@ -86,7 +86,7 @@ SLOW = {
     "service record": (limits.RECORD_SIZE, lambda: services(strategy="a" * 200_000)),
     "pool record": (limits.RECORD_SIZE, lambda: {"pools": many(1, labels={"a": "a" * 200_000})}),
     "host record": (limits.RECORD_SIZE, lambda: {"hosts": many(1, address="a" * 200_000)}),
-    "definitions": (limits.DEFINITIONS, lambda: serviced(100_000)),
+    "definitions": (limits.DEFINITIONS, lambda: serviced(30_000)),
     "serviced product": (
         limits.INSTANCES,
         lambda: serviced(100, Command="a", Instances={"Min": 100_000}),

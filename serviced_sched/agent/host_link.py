@@ -32,6 +32,7 @@ class HostLink:
         self._feed = store.feed(wake, keys=(layout.key(layout.ASSIGNMENTS, host),))
         self._offered: Assignments | None = Assignments()  # None while it is unfit to read
         self._published: dict[str, Record] | None = None
+        self._unreadable: dict[str, int] = {}  # the version of each revision that was reported
         self._went_back = False
         self._pulse = 0  # the highest that it has stored or seen stored
         self.reported = HostReport()  # the last that is known to be stored
@@ -67,7 +68,7 @@ class HostLink:
                 return
             went_back, self._went_back = self._went_back, False
             if offered == own:
-                self.is_ahead = False
+                self._obey(own)  # a revision that it lacks may have been mended
             elif self.is_ahead and offered.adopted == own.generation:
                 self._obey(offered)
             elif self.is_ahead or (own.generation and (went_back or _forks_from(offered, own))):
@@ -153,14 +154,16 @@ class HostLink:
         self.document, self.is_ahead = document, True
 
     def _tasks_of(self, document: Assignments) -> dict[str, Task]:
-        wanted = {copy.revision for copy in document.copies}
+        wanted = {copy.revision for copy in document.copies} - {UNKNOWN_REVISION}
         tasks = {revision: task for revision, task in self.tasks.items() if revision in wanted}
-        missing = {layout.key(layout.REVISIONS, name): name for name in wanted - tasks.keys()}
+        missing = {layout.key(layout.REVISIONS, n): n for n in sorted(wanted - tasks.keys())}
         for key, record in (self._store.read(missing) if missing else {}).items():
             try:
                 tasks[missing[key]] = layout.decode(record.data, Task)
             except layout.CorruptRecord as error:
-                log.error("ignoring the record %s: %s", key, error)
+                if self._unreadable.get(key) != record.version:
+                    log.error("ignoring the record %s: %s", key, error)
+                self._unreadable[key] = record.version
         return tasks
 
 

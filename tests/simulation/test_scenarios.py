@@ -1,49 +1,14 @@
 """Faults that operators of other schedulers report. Hosts have 8G and instances reserve 1G."""
 
-from collections import Counter
-from contextlib import ExitStack
-
 import pytest
 
 from serviced_sched.api import brake
 from serviced_sched.api.views import brake_report
 from serviced_sched.store import layout
-from tests.simulation.world import SCHEDULER, WORKER, World
+from tests.simulation.scripting import GRACE, SESSION, apply, running
 
-GRACE, SESSION = 60, 10
 NOTICED = 1.2 * SESSION  # by when a silent agent's session has expired
 WRITER = {"name": "writer", "instances": 1}
-
-
-@pytest.fixture
-def cluster():
-    """Every invariant is checked throughout, as in a random run."""
-    with ExitStack() as stack:
-
-        def make(hosts, *services):
-            roles = dict.fromkeys(hosts, WORKER) | {"l1": SCHEDULER, "l2": SCHEDULER}
-            world = stack.enter_context(World(0, roles, grace=GRACE, session_timeout=SESSION))
-            world.run(3)
-            for service in services:
-                apply(world, service)
-                world.run(10)
-            return world
-
-        yield make
-
-
-def apply(world, service):
-    assert world.operator.do(world.operator.apply, service)
-
-
-def running(world, name):
-    """How many copies really run on each host."""
-    return Counter(
-        machine.name
-        for machine in world.hosts
-        for ref in machine.daemon.running()
-        if ref.service == f"default.{name}"
-    )
 
 
 def containers(world):

@@ -1,0 +1,23 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.simulation.scripting import GRACE, SESSION, apply
+from tests.simulation.world import SCHEDULER, WORKER, World
+
+
+@pytest.fixture
+def cluster():
+    """Every invariant is checked throughout, as in a random run."""
+    with ExitStack() as stack:
+
+        def make(hosts, *services):
+            roles = dict.fromkeys(hosts, WORKER) | {"l1": SCHEDULER, "l2": SCHEDULER}
+            world = stack.enter_context(World(0, roles, grace=GRACE, session_timeout=SESSION))
+            world.run(3)
+            for service in services:
+                apply(world, service)
+                world.run(10)
+            return world
+
+        yield make

@@ -36,13 +36,17 @@ def _never(state, copy):
 
 MUTATIONS = {
     "no fence": Mutation(
-        (Term, "commit", _unfenced), ["pause in a call", "late write"], "a deposed leader changes nothing"
+        (Term, "commit", _unfenced),
+        ["pause in a call", "late write"],
+        "a deposed leader changes nothing",
     ),
     "no lease": Mutation(
         (Lease, "has_lapsed", lambda *_: False), ["partition"], "`stop` never overlaps"
     ),
     "no brake": Mutation((absence, "brakes", lambda _: {}), ["mass partition"], "the brake holds"),
-    "no fresh grace": Mutation((Attendance, "interrupt", lambda _: None), ["partition", "outage"], "a full grace"),
+    "no fresh grace": Mutation(
+        (Attendance, "interrupt", lambda _: None), ["partition", "outage"], "a full grace"
+    ),
     "wait as replace": Mutation(
         (absence.may_still_run, "__code__", _never.__code__), ["partition"], "`wait` never overlaps"
     ),

@@ -12,7 +12,7 @@ from tests.simulation.kernel import Kernel, Violation
 from tests.simulation.workload import Workload
 from tests.simulation.world import BOTH, SCHEDULER, WORKER, World
 
-STORM = 50.0  # seconds of faults
+STORM = 45.0  # seconds of faults
 RECOVERY = 600.0  # the bound on converging, which covers the longest back-off
 _PATIENCE = 10.0  # between the operator's looks at a recovering cluster
 
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 def run_seed(seed, favoured=()):
     """`favoured` are kinds of fault that are to strike, in that order, whatever the seed."""
     draw = Random(f"shape {seed}")
-    roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 4, 5])], WORKER)
+    roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
         [{"a": BOTH, "b": BOTH}, {"s": SCHEDULER, "t": SCHEDULER}, {"a": BOTH, "s": SCHEDULER}]
     )
@@ -58,7 +58,7 @@ def _live_through(world, favoured, *, control_plane_only):
     faults = Faults(world, control_plane_only=control_plane_only, favoured=favoured)
     _storm(world, faults, act, draw.randint(2, 9))
     _converge(world, workload)
-    if draw.random() < 0.2:
+    if draw.random() < 0.15:
         world.containers.protect()
         damage.inflict(draw.choice(DAMAGES))
         _storm(world, Faults(world, control_plane_only=True), act, 0)

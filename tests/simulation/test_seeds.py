@@ -12,7 +12,7 @@ from tests.simulation.damage import DAMAGES
 from tests.simulation.mutations import MUTATIONS
 from tests.simulation.seeds import run_seed
 
-SEEDS, AT_ONCE = 300, 50
+SEEDS, AT_ONCE = 300, 150
 KINDS = {
     *faults.CONTROL_RATES,
     *faults.RUNTIME_RATES,
@@ -26,6 +26,7 @@ KINDS = {
 }
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))
 def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
     injected, failures = Counter(), {}

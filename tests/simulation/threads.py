@@ -20,7 +20,7 @@ def report_exception(kernel, who, error):
 
 
 class VirtualLoop:
-    """While nothing wakes it, each rest doubles, up to `longest_rest`: idle steps cost the most."""
+    """While nothing wakes it, each rest triples, up to `longest_rest`: idle steps cost the most."""
 
     is_turning = True
 
@@ -56,7 +56,7 @@ class VirtualLoop:
                 asked = _PAUSE_AFTER_ERROR
             except Exception as error:
                 return report_exception(self._process.kernel, self._name, error)
-            stretched = max(asked, 0 if was_woken else min(2 * stretched, self._longest_rest()))
+            stretched = max(asked, 0 if was_woken else min(3 * stretched, self._longest_rest()))
             self._rest = object()
             self._end_rest_after(_MAX_WAKE_DELAY / 2 if self._is_woken else stretched)
             suspend()

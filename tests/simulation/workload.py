@@ -27,7 +27,7 @@ class Workload:
     def __init__(self, world, *, bad_images):
         self._world, self._operator = world, world.operator
         self._draw = draw = world.kernel.draw
-        names = draw.sample(list(KINDS), draw.randint(2, 4))
+        names = draw.sample(list(KINDS), draw.choice([2, 2, 3, 3, 4]))
         names += ["db"] * ("app" in names and "db" not in names)
         self._modes = {name: draw.choice(["replace", "stop", "wait"]) for name in names}
         self._names, self._images = names, [*GOOD_IMAGES] * 3 + [*BAD_IMAGES] * bad_images

@@ -119,10 +119,10 @@ class World(ExitStack):
     def longest_rest(self, machine, is_worker):
         """A worker that may lose a lease is never slowed, since its timing is a guarantee."""
         if self.is_dozing:
-            return 100
+            return 200
         if is_worker and self.containers.is_leased(machine):
             return 0
-        return 3 if is_worker else 2 if machine.agent.is_leading else 10
+        return 5 if is_worker else 2 if machine.agent.is_leading else 10
 
     def stepped(self, machine):
         if machine.agent.refusal:

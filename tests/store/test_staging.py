@@ -20,6 +20,10 @@ from tests.support.builders import definitions, service
 
 SERVICES = 8
 
+slow_on_zookeeper = pytest.mark.parametrize(
+    "connect", ["sqlite", pytest.param("zookeeper", marks=pytest.mark.full)], indirect=True
+)
+
 
 @pytest.fixture
 def small(monkeypatch):
@@ -80,6 +84,7 @@ def leading(store):
     return Election(store, "leader", "run").campaign(), mirror_of(store)
 
 
+@slow_on_zookeeper
 def test_every_write_leaves_a_whole_state_for_old_readers_new_readers_and_copies(
     small, connect, tmp_path
 ):
@@ -139,6 +144,7 @@ def test_a_crash_at_any_write_leaves_all_or_nothing(small, connect, applies):
 
 
 @pytest.mark.parametrize("rival", ["apply", "sweep"])
+@slow_on_zookeeper
 def test_a_rival_at_any_write_only_makes_it_start_over(small, connect, rival):
     store = connect()
     watcher, (term, mirror) = mirror_of(store), leading(store)

@@ -9,6 +9,7 @@ from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.membership import FORMAT_VERSION, Cluster, Presence
 from serviced_sched.store import layout
+from serviced_sched.store.backup import RESTORING
 from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,11 @@ class Membership:
             assert record
             if not self.is_orphaned:
                 self._rewrite_cluster(record, error)
+            return False
+        if found and found.id == RESTORING:
+            if not self.is_orphaned:
+                log.warning("the store is being restored; waiting for that to finish")
+            self.is_orphaned = True
             return False
         self.cluster = self.cluster or found
         assert self.cluster

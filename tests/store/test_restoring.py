@@ -121,18 +121,20 @@ def test_a_live_agent_stays_out_until_it_is_whole(connect):
     assert all(view in (None, LARGE | HELD) for view in views)
 
 
-def test_an_agent_that_starts_meanwhile_founds_no_cluster(connect):
+def test_an_agent_that_starts_meanwhile_waits_and_joins_the_restored_cluster(connect):
     store, ids = connect(), set()
     late = member(connect())
 
     def look():
-        late.step(0)
+        assert not has_joined(late) or contents(store) == LARGE | HELD
         ids.add(cluster_in(contents(store)[layout.CLUSTER]).id)
         assert layout.RESTORED in contents(store)
 
     restore(Observed(store, look), backup_of(LARGE), replace=False)
 
     assert ids == {RESTORING, "ours"}
+    until(lambda: has_joined(late))
+    assert late.cluster.id == "ours"
     assert contents(store) == LARGE | HELD
 
 

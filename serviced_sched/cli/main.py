@@ -36,12 +36,14 @@ from serviced_sched.cli.doctor.command import doctor
 from serviced_sched.cli.groups import hand_down
 from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
+from serviced_sched.cli.usage import PlainErrors
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 app = typer.Typer(
     name="serviced-sched",
+    cls=PlainErrors,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from serviced_sched.model.errors import Unreachable
+from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.store.interface import Operation, Record, Store, size_of
 
@@ -83,7 +83,10 @@ def key(folder: str, name: str) -> str:
 def encode(value: object) -> bytes:
     if isinstance(value, Service):  # its task is stored once, as a revision
         value = msgspec.structs.replace(value, task=NO_TASK)
-    return msgspec.json.encode(value)
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        raise BadInput(f"{error.object[error.start]!r} is not UTF-8 text; remove it") from None
 
 
 def decode(data: bytes, kind: type[T]) -> T:

@@ -60,6 +60,7 @@ def test_no_route_takes_such_a_name_from_its_path(http):
     ("path", "body"),
     [
         ("/v1/filters", {"action": "accept", "reason": "TEXT"}),
+        ("/v1/filters", {"action": "accept", "when": "app = 'TEXT'"}),
         ("/v1/commands/restart", {"services": ["TEXT"]}),
         ("/v1/hosts/host-3/drain", {"job": {"reason": "TEXT"}}),
         ("/v1/hosts/host-3/drain", {"job": {"after": ["TEXT"]}}),

@@ -216,6 +216,17 @@ def test_a_file_name_cannot_forge_an_error(machine, device):
     assert_inert(without_own_codes(screen))
 
 
+@DEVICES
+@pytest.mark.parametrize(
+    "words",
+    ["--{}", "{}", "ps --{}", "ps -o {}", "hosts {}", "jobs {}", "jobs list --{}"],
+)
+def test_a_usage_error_repeats_it_as_text(machine, words, device):
+    status, screen = shown(machine, device, *(word.format(AWKWARD) for word in words.split()))
+    assert (status, MARKUP in screen, r"\u202e" in screen) == (2, True, True), screen
+    assert_inert(without_own_codes(screen))
+
+
 def test_a_hint_can_be_pasted_into_a_shell(machine):
     zone = f"{SHELL} {HARMLESS}".replace("`", "")  # which ends a hint
     snapshot = {

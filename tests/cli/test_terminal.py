@@ -82,7 +82,7 @@ def test_users_text_is_escaped_in_documents(machine, hostile_snapshot, form):
 
 
 def test_users_text_stays_text_in_errors(machine):
-    option = "--" + HOSTILE.replace("\u202e", "")  # Typer echoes it, escaping only true controls
+    option = f"--{HOSTILE}"
     for arguments in (["plan", HOSTILE], [HOSTILE], ["ps", "-o", HOSTILE], ["ps", option]):
         screen = without_styles(on_a_terminal(machine, *arguments, status=2))
         assert "[/bold][red]" in screen

@@ -1,11 +1,15 @@
 """Where each record lives, and its bytes. docs/architecture.md says who writes which."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import msgspec
 
+from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.job import JobStatus
+from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.store.interface import Operation, Record, Store, size_of
 
@@ -71,6 +75,12 @@ ADMIN_TOKEN = f"{TOKENS}/admin"
 EMPTY = b"{}"
 BATCH_BYTES = 256 * 1024
 
+# These grow with what runs, so no command can be refused for their size. Large ones are deflated.
+_GROWING = (Assignments, HostReport, JobStatus, tuple)
+_MAX_PLAIN_BYTES = 256 * 1024
+_MAX_INFLATED_BYTES = 64 * 1024**2
+_DEFLATED = b"x"  # how zlib's output starts, and JSON never does
+
 
 class CorruptRecord(Exception):
     """A record's bytes are not what its key says they are."""
@@ -84,15 +94,19 @@ def encode(value: object) -> bytes:
     if isinstance(value, Service):  # its task is stored once, as a revision
         value = msgspec.structs.replace(value, task=NO_TASK)
     try:
-        return msgspec.json.encode(value)
+        data = msgspec.json.encode(value)
     except UnicodeEncodeError as error:
         raise BadInput(f"{error.object[error.start]!r} is not UTF-8 text; remove it") from None
+    is_large = len(data) > _MAX_PLAIN_BYTES and isinstance(value, _GROWING)
+    return zlib.compress(data) if is_large else data
 
 
 def decode(data: bytes, kind: type[T]) -> T:
     try:
+        if data.startswith(_DEFLATED):
+            data = zlib.decompressobj().decompress(data, _MAX_INFLATED_BYTES)
         return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorruptRecord(str(error)) from error
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from serviced_sched.agent.lease import Lease
 from serviced_sched.api import operations
+from serviced_sched.model.assignment import Suspicion
 from serviced_sched.planning import absence, avoiding
 from serviced_sched.store.attendance import Attendance
 from serviced_sched.store.election import Term
@@ -24,9 +25,10 @@ def _one_by_one(*arguments, commits=operations.commits):
     return [[write] for write in sorted(writes, key=lambda each: "revisions/" not in each.key)]
 
 
-def _blame_at_once(state, service, old, budget, move=avoiding._move):
-    avoiding._blame(state, old.host, old)
-    return move(state, service, old, budget)
+def _blame_at_once(state, service, slots):
+    for copy in state.ledger.copies_of(service.key):
+        if avoiding.will_not_start(state.snapshot.report(copy)):
+            state.suspect(copy.host, Suspicion(service.key, state.now, 1, state.now + 60))
 
 
 def _never(state, copy):
@@ -51,7 +53,7 @@ MUTATIONS = {
         (absence.may_still_run, "__code__", _never.__code__), ["partition"], "`wait` never overlaps"
     ),
     "blame unproved": Mutation(
-        (avoiding, "_move", _blame_at_once), ["bad image"], "no host is blamed for an image"
+        (avoiding, "try_elsewhere", _blame_at_once), ["bad image"], "no host is blamed for an image"
     ),
     "piecemeal applies": Mutation((operations, "commits", _one_by_one), [], "applies are whole"),
 }

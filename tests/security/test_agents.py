@@ -154,7 +154,10 @@ def test_a_certificate_is_renewed_with_no_restart_and_no_gap(site):
 
 @pytest.mark.parametrize(
     ("hosts", "days", "said"),
-    [(["elsewhere.test"], 9, "is not for localhost"), (["localhost"], -1, "is out of date")],
+    [
+        (["elsewhere.test"], 9, "is not for localhost"),
+        pytest.param(["localhost"], -1, "is out of date", marks=pytest.mark.full),
+    ],
 )
 def test_agents_verify_one_another(site, hosts, days, said):
     name = site.pairs["w"].key.stem
@@ -178,6 +181,7 @@ def test_doctor_passes_a_protected_cluster(site, name):
     assert soon.startswith("the certificate of ZooKeeper at localhost")
 
 
+@pytest.mark.full
 def test_doctor_finds_an_open_znode(site, znodes):
     client, path = znodes(f"scheduler:{S}"), "/site/tokens/admin"
     due, _ = client.get_acls(path)
@@ -189,6 +193,7 @@ def test_doctor_finds_an_open_znode(site, znodes):
         client.set_acls(path, due)
 
 
+@pytest.mark.full
 def test_doctor_names_wrong_passwords_and_authorities(site, stranger, secure_zookeeper):
     def said(check, status="failed", role="scheduler", **changes):
         config = site.configure("other", role, **changes)

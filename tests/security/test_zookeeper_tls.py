@@ -82,7 +82,8 @@ def test_a_mended_file_is_taken_up_without_a_restart(connect, authority, strange
     eventually(create, store, "a/b")
 
 
-@pytest.mark.parametrize("protocol", [pytest.param("TLSv1.2", marks=pytest.mark.full), "TLSv1.3"])
+@pytest.mark.full
+@pytest.mark.parametrize("protocol", ["TLSv1.2", "TLSv1.3"])
 def test_a_client_certificate_is_shown_or_asked_for(
     connect, own_zookeeper, authority, stranger, protocol
 ):

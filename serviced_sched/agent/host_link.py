@@ -77,15 +77,26 @@ class HostLink:
                 self._obey(offered)
 
     def take_in_strays(self, seen: Collection[CopyRef], *, is_all: bool) -> None:
-        """Copies whose serials the document never issued show that it is from an earlier time."""
+        """Containers that the document cannot account for show that it is from an earlier time.
+
+        Their serials are not yet issued, or have been issued again since the store went back.
+        """
         own = self.document
-        strays = sorted(ref for ref in seen if ref.serial >= own.next_serial)
+        listed = {copy.serial: copy for copy in own.copies}
+        strays = sorted(
+            ref
+            for ref in seen
+            if ref.serial >= own.next_serial or _is_reissued(ref, listed.get(ref.serial))
+        )
         if not (strays and self.is_signed_in and self._offered is not None):
             return
         serials = {ref.serial for ref in seen}
-        copies = [c for c in own.copies if c.serial in serials or c.is_dormant or not is_all]
+        for ref in strays:
+            listed.pop(ref.serial, None)
+        copies = [c for c in listed.values() if c.serial in serials or c.is_dormant or not is_all]
         copies += (Copy(r.service, r.slot, self._host, r.serial, UNKNOWN_REVISION) for r in strays)
-        counts = {"generation": own.generation + 1, "next_serial": max(serials) + 1}
+        next_serial = max(own.next_serial, max(serials) + 1)
+        counts = {"generation": own.generation + 1, "next_serial": next_serial}
         self._get_ahead(replace(own, copies=tuple(copies), **counts))
 
     def is_orphaned(self) -> bool:
@@ -165,6 +176,11 @@ class HostLink:
                     log.error("ignoring the record %s: %s", key, error)
                 self._unreadable[key] = record.version
         return tasks
+
+
+def _is_reissued(ref: CopyRef, copy: Copy | None) -> bool:
+    """A copy never changes its slot, and none that has had a container goes back to waiting."""
+    return copy is not None and (copy.is_dormant or (copy.service, copy.index) != ref[:2])
 
 
 def _forks_from(offered: Assignments, own: Assignments) -> bool:

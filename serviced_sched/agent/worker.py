@@ -130,8 +130,11 @@ class Worker:
 
     def _term(self, copy: Copy) -> float:
         """The shortest promise that the leader may have seen; 0 if there is none."""
-        wanted = self._lease.promise(copy, self._link.tasks.get(copy.revision))
-        return min(filter(None, (wanted, _promised(self._link.reported, copy.serial))), default=0)
+        task = self._link.tasks.get(copy.revision)
+        # Without its task the notice is a guess, which must not use up all of an earlier promise.
+        earlier = replace(copy, lease=_promised(self._link.reported, copy.serial))
+        promises = (self._lease.promise(each, task) for each in (copy, earlier))
+        return min(filter(None, promises), default=0)
 
     def _adopt(self, ref: CopyRef) -> Progress:
         return Progress(self._inherited.pop(ref.serial, CopyReport()))

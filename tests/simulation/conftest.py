@@ -11,9 +11,9 @@ def cluster():
     """Every invariant is checked throughout, as in a random run."""
     with ExitStack() as stack:
 
-        def make(hosts, *services):
+        def make(hosts, *services, grace=GRACE):
             roles = dict.fromkeys(hosts, WORKER) | {"l1": SCHEDULER, "l2": SCHEDULER}
-            world = stack.enter_context(World(0, roles, grace=GRACE, session_timeout=SESSION))
+            world = stack.enter_context(World(0, roles, grace=grace, session_timeout=SESSION))
             world.run(3)
             for service in services:
                 apply(world, service)

@@ -78,6 +78,9 @@ class Workload:
                 operator.call(maintenance.uncordon, machine.name)
             if host and machine.is_dead and host.ruling != "dead":
                 operator.call(brake.declare_dead, machine.name)
+        if any(copy.service not in snapshot.services for copy in world.documents.copies()):
+            known = {s.name for s in snapshot.services.values() if s.state != "removed"}
+            operator.apply(*(self._definition(n, "v1") for n in self._names if n not in known))
         if snapshot.restored:
             operator.call(brake.release)
         barred = {job.service for job in snapshot.jobs.values() if snapshot.bars_update(job)}

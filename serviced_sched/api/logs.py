@@ -166,6 +166,8 @@ def _presence_of(agent: Agent, host: str) -> Presence:
     key = layout.key(layout.AGENTS, host)
     if presence := layout.fetch(agent.store, key, Presence, "delete it, and restart that agent"):
         return presence
+    if not agent.store.read([layout.key(layout.HOSTS, host)]):
+        raise NotFound(f"no host named {host!r}; `ps -o json` gives each copy's id")
     raise Unreachable(f"host {host} is unreachable")
 
 

@@ -119,6 +119,7 @@ class Operations:
 
         def decide(snapshot: Snapshot, _now: float) -> list[Edit]:
             service = intents.find_service(snapshot, name)
+            intents.check_scale(snapshot, service, instances)
             edits = [intents.scale(service, instances)]
             if snapshot.grant(service.app):
                 warnings[:] = advice(intents.edited(snapshot, edits), edits)

@@ -130,7 +130,8 @@ def instances(
 ) -> list[Json]:
     """Each copy, and each slot that is pending."""
     views = Views(agent.mirror.fresh_snapshot())
-    return views.instances(views.select(own_names(token, agent.mirror, service, app), app))
+    rows = views.instances(views.select(own_names(token, agent.mirror, service, app), app))
+    return rows if service else rows + views.undefined(app)
 
 
 @router.get("/services/{service}/explanation")
@@ -213,8 +214,6 @@ def apply(operations: TheOperations, body: ApplyRequest) -> Json:
 @allow("operator", per_app=True)
 def scale(operations: TheOperations, service: TheService, body: ScaleRequest) -> Json:
     """Set a service's count."""
-    snapshot, _ = operations.now()
-    intents.check_scale(snapshot, intents.find_service(snapshot, service), body.instances)
     return operations.scale(service, body.instances)
 
 

@@ -22,6 +22,7 @@ from serviced_sched.planning.working import WorkingState
 Json = dict[str, Any]
 
 _UNPLACED = "not placed yet"
+_UNDEFINED = "its service has no definition, so it is left alone; apply one"
 _RESTORED = "the store has gone back in time, so nothing is started, stopped or moved"
 _BRAKED = f"waiting for `brake release`: {_RESTORED}"
 _STATE_OF_PHASE = {"assigned": "starting", "stopped": "stopping"}
@@ -68,6 +69,16 @@ class Views:
 
     def instances(self, services: list[Service]) -> list[Json]:
         return [row for service in services for row in self._instances_of(service)]
+
+    def undefined(self, app: str | None = None) -> list[Json]:
+        """The copies of services that a restore has forgotten, or whose record is unreadable."""
+        found = (c for c in self._snapshot.copies() if c.service not in self._snapshot.services)
+        return [
+            self._copy(copy, self.state.ledger.service(copy.service), _UNDEFINED)
+            | {"outdated": False}
+            for copy in sorted(found, key=lambda copy: (copy.service, copy.index))
+            if app in (None, split_key(copy.service)[0])
+        ]
 
     def services(self, services: list[Service]) -> list[Json]:
         return [self._service(service) for service in services]

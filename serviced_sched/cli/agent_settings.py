@@ -20,6 +20,7 @@ from serviced_sched.client.locating import DEFAULT_LISTEN, token_in_environment,
 from serviced_sched.formats.native.values import parse_flag
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.errors import BadInput, did_you_mean
+from serviced_sched.model.limits import RECORD_SIZE, record_size
 from serviced_sched.model.membership import Role
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
 from serviced_sched.model.task import RuntimeName
@@ -114,6 +115,7 @@ def listen_address_of(sources: Sources) -> tuple[str, int]:
 
 def settings_of(sources: Sources, listener: socket.socket) -> Settings:
     settings = tokenless_settings_of(sources, specific_host(listener), listener.getsockname()[1])
+    RECORD_SIZE.check(record_size(settings.measure_host()), "this host's record")
     return replace(
         settings,
         token=_token(sources, required="scheduler" in settings.roles),

@@ -193,9 +193,10 @@ def print_status(status: Row, services: Sequence[Row]) -> None:
         "Jobs": tally(status["jobs"]) if status.get("jobs") else None,
         "Queue": ", ".join(f"{name} {written(settings[name])}" for name in queue),
         "Rolled back": ", ".join(service_name(row) for row in services if row.get("rolled_back")),
-        "Corrupt": ", ".join(status.get("corrupt", ())),
     }
     print_fields(lines)
+    for key, problem in sorted(status.get("corrupt", {}).items()):
+        print_fields({"Corrupt": f"{key}: {problem}"})
 
 
 def print_changes(changes: Iterable[Row]) -> None:

@@ -60,6 +60,7 @@ _LESS = "give less at once"
 # Text, before it is parsed.
 INPUT_SIZE = Limit(128 * _MIB, BYTES, "it counts all the files that one command reads")
 SMALL_FILE_SIZE = Limit(_MIB, BYTES, "check the path")
+BACKUP_SIZE = Limit(1024 * _MIB, BYTES, "check that it is a backup")
 REQUEST_SIZE = Limit(64 * _MIB, BYTES, _LESS)
 QUERY_SIZE = Limit(64 * _KIB, BYTES, "name less in one request")
 BODY_KEYS = Limit(100, "keys", "see /openapi.json for those that it takes")

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Literal
 
 import msgspec
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 
 from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
@@ -235,5 +235,5 @@ def _is_gone(record: Definition | None) -> bool:
 
 
 def _differing(before: Value, after: Value) -> list[str]:
-    names = (field.name for field in fields(before))
+    names = before.__struct_fields__
     return [name for name in names if getattr(before, name) != getattr(after, name)]

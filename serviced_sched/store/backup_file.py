@@ -8,6 +8,7 @@ from typing import Annotated, BinaryIO, NamedTuple, TypeVar
 import msgspec
 
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.limits import BACKUP_SIZE
 
 FILE_FORMAT = 1
 
@@ -59,7 +60,9 @@ def decode(file: BinaryIO, name: str) -> Backup:
             f"{name}: is in backup format {int(start[1])}, and this version knows only up to "
             f"{FILE_FORMAT}; upgrade serviced-sched"
         )
-    *lines, last = filter(bytes.strip, (first + file.read()).splitlines())
+    rest = file.read(BACKUP_SIZE.most + 1)
+    BACKUP_SIZE.check(len(rest), name)
+    *lines, last = filter(bytes.strip, (first + rest).splitlines())
     trailer = _decoded(last, _Trailer, f"{name}: is cut short, as it does not end in its checksum")
     altered = f"{name}: has been altered or damaged"
     if not lines or sha256(b"\n".join(lines) + b"\n").hexdigest() != trailer.sha256:

@@ -14,7 +14,9 @@ from serviced_sched.store.zookeeper_security import NO_SECURITY, Security
 MAX_ROOT_LENGTH = 128
 MAX_PROTECTED_ROOT_LENGTH = 64
 
-_SERVER = re.compile(r"(?:(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[\da-fA-F:.]+\])(?::(\d+))?", re.ASCII)
+_SERVER = re.compile(
+    r"(?:(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?", re.ASCII
+)
 _PATH = re.compile(f"(?:/{STEP})*/?")
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from serviced_sched.api import brake
+from serviced_sched.api.views import Views
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 
@@ -63,6 +64,8 @@ def test_a_release_alone_returns_to_the_restored_definitions(later):
     sim.run(20)
     assert (sim.images("web"), len(sim.placed("gone"))) == (["v1"] * 2, 1)
     assert sim.containers("new") == unknown
+    listed = Views(sim.snapshot()).undefined()
+    assert [(row["service"], row["state"]) for row in listed] == [("new", "running")] * 2
 
 
 def test_a_worker_is_not_fooled_by_a_document_that_has_overtaken_its_own(later):

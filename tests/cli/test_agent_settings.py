@@ -138,6 +138,11 @@ def test_a_bad_settings_file_is_refused(refusal, file, message):
     assert message in refusal(file=file)
 
 
+def test_labels_that_would_not_fit_the_store_are_refused(read):
+    with pytest.raises(BadInput, match="this host's record: is over the limit of 128K"):
+        read(name="a", label=[f"k{n}={'v' * 60}" for n in range(3000)])
+
+
 def test_an_address_in_use_is_refused(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

@@ -92,8 +92,6 @@ def test_schemathesis_finds_no_server_error(cluster, session, examples):
         case = data.draw(operation.as_strategy(generation_mode=mode))
         for name in (case.path_parameters or {}).keys() & REAL_NAMES.keys():
             names = [*REAL_NAMES[name], case.path_parameters[name]]
-            if name == "id":  # a log of an unknown host is answered with 503, as unreachable
-                names.pop()
             case.path_parameters[name] = data.draw(st.sampled_from(names))
         answers.append(case.call(cluster.server, session))
 

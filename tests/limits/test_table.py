@@ -13,6 +13,7 @@ from serviced_sched.planning.schedules import timing
 ROWS = {
     "Bytes that one command reads": limits.INPUT_SIZE,
     "Token, key or agent settings file": limits.SMALL_FILE_SIZE,
+    "Backup": limits.BACKUP_SIZE,
     "Request body": limits.REQUEST_SIZE,
     "Request path and query": limits.QUERY_SIZE,
     "Keys of an object in a request": limits.BODY_KEYS,

@@ -119,6 +119,5 @@ def _records(facts: ClusterFacts) -> Finding:
     return failed(
         "records",
         f"unreadable: {listed(facts.corrupt)} ({first}: {facts.corrupt[first]})",
-        "if a newer version wrote them, upgrade; otherwise restore them from a backup. A service "
-        "or a pool can instead be deleted with zkCli.sh and applied again",
+        "if a newer version wrote them, upgrade; otherwise `status` gives the remedy for each",
     )

@@ -112,7 +112,7 @@ def test_logs_come_through_any_agent(cluster, agents, talker):
         assert b"".join(agent.client.logs(talker["id"], tail=1)) == b"last\n"
         with pytest.raises(NotFound, match="a-999 has no logs"):
             list(agent.client.logs("a-999"))
-    with pytest.raises(NotFound, match="no host named .nowhere"):
+    with pytest.raises(NotFound, match=r"no host named .nowhere"):
         list(agents[2].client.logs("nowhere-1"))
 
 

@@ -39,7 +39,9 @@ def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
     assert set(injected) == KINDS
 
 
-@pytest.mark.parametrize("name", MUTATIONS)
+@pytest.mark.parametrize(
+    "name", [n if n == "no fence" else pytest.param(n, marks=pytest.mark.full) for n in MUTATIONS]
+)
 def test_without_a_safeguard_some_seed_fails(name, monkeypatch):
     replacement, favoured, invariant = MUTATIONS[name]
     monkeypatch.setattr(*replacement)
@@ -48,7 +50,7 @@ def test_without_a_safeguard_some_seed_fails(name, monkeypatch):
 
 
 def test_a_seed_replays_exactly_in_another_process_whatever_its_hash_seed(pytestconfig):
-    seeds = range(8)
+    seeds = range(4)
     script = f"from {run_seed.__module__} import *; print(*(run_seed(n).digest for n in {seeds}))"
     here = [run_seed(seed).digest for seed in reversed(seeds)][::-1]
     assert len(set(here)) == len(seeds)

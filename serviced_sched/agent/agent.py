@@ -147,6 +147,8 @@ class Agent:
         if not was_joined:
             log.info("%s is in cluster %s", self.settings.name, cluster.id)
             self._work.wake()
+            # A restore may have brought back an earlier one.
+            self._token_published = "scheduler" not in self.settings.roles
         if "scheduler" in self.settings.roles:
             if not self._token_published:
                 with suppress(Conflict):  # another scheduler is doing the same

@@ -13,7 +13,7 @@ from serviced_sched.model.report import HostReport
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef
-from serviced_sched.store import layout
+from serviced_sched.store import layout, soundness
 from serviced_sched.store.intents import version_after
 from serviced_sched.store.interface import Put, Record, Store
 
@@ -29,7 +29,8 @@ class HostLink:
         self._store, self._cluster, self._host = store, cluster, host
         self._host_key = layout.key(layout.HOSTS, host)
         self._status_key = layout.key(layout.STATUS, host)
-        self._feed = store.feed(wake, keys=(layout.key(layout.ASSIGNMENTS, host),))
+        self._document_key = layout.key(layout.ASSIGNMENTS, host)
+        self._feed = store.feed(wake, keys=(self._document_key, self._host_key, self._status_key))
         self._offered: Assignments | None = Assignments()  # None while it is unfit to read
         self._published: dict[str, Record] | None = None
         self._unreadable: dict[str, int] = {}  # the version of each revision that was reported
@@ -62,14 +63,17 @@ class HostLink:
         """A document that is missing, unreadable, older or another cluster's changes nothing."""
         with self._talking():
             for key, record in self._feed.poll(fresh=fresh).items():
-                self._offered = self._own_document(key, record)
+                if key == self._document_key:
+                    self._offered = self._own_document(key, record)
+                elif self._is_overwritten(key, record):
+                    self._published = None
             offered, own = self._offered, self.document
             if offered is None:
                 return
             went_back, self._went_back = self._went_back, False
             if offered == own:
                 self._obey(own)  # a revision that it lacks may have been mended
-            elif self.is_ahead and offered.adopted == own.generation:
+            elif self.is_ahead and offered.adopted == own.fingerprint:
                 self._obey(offered)
             elif self.is_ahead or (own.generation and (went_back or _forks_from(offered, own))):
                 self._get_ahead(own)
@@ -133,6 +137,10 @@ class HostLink:
             self.doubt()
             raise
 
+    def _is_overwritten(self, key: str, record: Record | None) -> bool:
+        written = (self._published or {}).get(key)
+        return bool(record and written and record.version > written.version)
+
     def _reread(self) -> dict[str, Record]:
         records = self._store.read([self._host_key, self._status_key])
         if stored := self._stored_report(records):
@@ -142,14 +150,14 @@ class HostLink:
 
     def _stored_report(self, records: dict[str, Record]) -> HostReport | None:
         with suppress(KeyError, layout.CorruptRecord):
-            return layout.decode(records[self._status_key].data, HostReport)
+            return soundness.decode(self._status_key, records[self._status_key].data, HostReport)
         return None
 
     def _own_document(self, key: str, record: Record | None) -> Assignments | None:
         if not record:
             return Assignments()
         try:
-            document = layout.decode(record.data, Assignments)
+            document = soundness.decode(key, record.data, Assignments)
         except layout.CorruptRecord as error:
             log.error("ignoring the record %s: %s", key, error)
             return None
@@ -170,7 +178,7 @@ class HostLink:
         missing = {layout.key(layout.REVISIONS, n): n for n in sorted(wanted - tasks.keys())}
         for key, record in (self._store.read(missing) if missing else {}).items():
             try:
-                tasks[missing[key]] = layout.decode(record.data, Task)
+                tasks[missing[key]] = soundness.decode(key, record.data, Task)
             except layout.CorruptRecord as error:
                 if self._unreadable.get(key) != record.version:
                     log.error("ignoring the record %s: %s", key, error)

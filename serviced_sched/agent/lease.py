@@ -19,9 +19,15 @@ class Lease:
         self.steady = steady
         self._session_timeout = session_timeout
         self._renewed = -inf
+        self._awake = steady()
 
     def renew(self, sent: float) -> None:
         self._renewed = sent
+
+    def has_overslept(self) -> bool:
+        """Whether a whole session has passed since it was last asked."""
+        before, self._awake = self._awake, self.steady()
+        return self._awake - before > self._session_timeout
 
     def promise(self, copy: Copy, task: Task | None) -> float:
         """Within how long of its last word it will have stopped the copy; 0 for no promise."""

@@ -53,6 +53,7 @@ class Worker:
         self._inherited, self._load, self._revised_load = dict(last.copies), last.load, revised_load
         self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
         self._probes_are_behind = False
+        self._is_dazed = False  # it was frozen, and may have been declared dead meanwhile
         self._faults: dict[str, str] = {}
         self._failed_removals: dict[CopyRef, float] = {}  # when to try again
 
@@ -69,6 +70,7 @@ class Worker:
         # In this order, so that what is seen is never older than a chore that has ended.
         self._collect(self._copies(), now)
         self._observe()
+        self._is_dazed |= self._lease.has_overslept()
         host = replace(self._host, faults=self._faults)
         with suppress(StoreUnavailable, Conflict):
             self._keep_contact(host, in_cluster)
@@ -116,11 +118,13 @@ class Worker:
             # No leader can be replacing anything, and one after a restore counts from then.
             if is_due and link.is_orphaned():
                 lease.renew(sent)
-        elif is_due or not link.is_signed_in:
+            return
+        if is_due or not link.is_signed_in:
             link.sign_in(host)
             lease.renew(sent)
         else:
-            link.receive()
+            link.receive(fresh=self._is_dazed)
+        self._is_dazed = False
 
     def _publish(self, host: Host, report: HostReport) -> None:
         link, before = self._link, self._link.reported
@@ -203,7 +207,8 @@ class Worker:
             if is_up:
                 log.warning("%s/%d: stopping it, as the store is out of reach", *ref[:2])
             chore = "fence" if is_up else "remove" if chore == "remove" else None
-        if chore == "start" and copy.lease and not _promised(self._link.reported, copy.serial):
+        is_unpromised = copy.lease and not _promised(self._link.reported, copy.serial)
+        if chore == "start" and (is_unpromised or self._is_dazed):
             chore = None
         # A leftover of the same slot may still be writing to the same volume.
         waits = ref in self._failed_removals or (chore == "start" and ref[:2] in leftovers)

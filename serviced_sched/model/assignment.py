@@ -1,8 +1,9 @@
 """What the leader asks of each host."""
 
+from hashlib import sha256
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from serviced_sched.model.storage import Disk
 from serviced_sched.model.value import Value
@@ -97,9 +98,14 @@ class Assignments(Value, frozen=True):
     disks: tuple[Disk, ...] = ()  # those last used from here
     pulse: int = 0  # of the last report before it was lost; a later one shows that it is not
     suspicion: Suspicion | None = None
-    adopted: int = 0  # the generation of the last document that was taken over from its worker
+    adopted: int = 0  # the fingerprint of the last document that was taken over from its worker
 
     @property
     def is_empty(self) -> bool:
         """As a removed host's is. It is kept, so that no serial is issued twice."""
         return not (self.copies or self.homes or self.disks)
+
+    @property
+    def fingerprint(self) -> int:
+        """By it a worker knows its own offer from one made in its name. JSON holds 53 bits."""
+        return int.from_bytes(sha256(json.encode(self)).digest()[:7]) >> 3

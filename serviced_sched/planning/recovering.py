@@ -16,13 +16,13 @@ def adoptions(snapshot: Snapshot, hosts: Iterable[str]) -> dict[str, Assignments
             snapshot.reports[host].ahead,
             snapshot.assignments.get(host, Assignments()),
         )
-        if offered and offered.generation != stored.adopted:
+        if offered and offered.fingerprint != stored.adopted:
             documents[host] = replace(
                 offered,
                 generation=max(offered.generation, stored.generation) + 1,
                 next_serial=max(offered.next_serial, stored.next_serial),
                 copies=tuple(replace(copy, host=host) for copy in offered.copies),
                 lost=False,
-                adopted=offered.generation,
+                adopted=offered.fingerprint,
             )
     return documents

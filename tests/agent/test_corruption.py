@@ -100,6 +100,8 @@ KINDS = {
         by_itself,
         [b"{}", {"next_serial": 1}, {"copies": [["default.web", 0, "b", 1, "r"]]}],
     ),
+    "hosts/a": (by_itself, [{"name": "b"}, {"memory": -1}]),
+    "status/a": (by_itself, [{"pulse": -1}, {"load": 1e300}]),
     "jobs/1": (by_itself, [{"id": "x"}, {"service": ""}, {"submitted": 1e300}]),
     "jobs/stray": (wait_for_sweep, [b'{"kind":"drain","id":"stray","host":"a"}']),
     "progress/2": (by_itself, [b'{"state":"running"}', {"state": "queued"}]),
@@ -180,6 +182,19 @@ def test_no_restriction_is_lifted(sim, is_new):
     assert len(sim.containers("many")) == (0 if is_new else 2)
     assert sim.job(job)["state"] == "queued"
     assert sim.snapshot().settings.max_running_jobs <= 5
+
+
+def test_a_revision_that_was_altered_is_not_run(sim):
+    spoil(sim, REVISION, {"image": "other"})
+    for name, runtime in sim.runtimes.items():
+        for seen in runtime.observe():
+            runtime.remove(seen.ref)
+        sim.start_agent(name)
+    sim.run(10)
+    assert sim.images("web") == []
+    reapply(sim)
+    sim.run(20)
+    assert sim.images("web") == ["web"] * 2
 
 
 @pytest.mark.parametrize("folder", ["jobs", "progress"])

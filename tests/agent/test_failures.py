@@ -178,7 +178,7 @@ def test_only_an_explicit_newer_assignment_stops_a_container(sim):
     assert offer(layout.encode(Assignments(99, 99, cluster="another"))) == (before, before)
     assert offer(b"not json") == (before, before)
     assert offer(None) == (before, before)
-    offered = sim.snapshot().reports["a"].ahead.generation
+    offered = sim.snapshot().reports["a"].ahead.fingerprint
     assert offer(layout.encode(Assignments(99, 99, cluster=own, adopted=offered))) == ([], [])
 
 

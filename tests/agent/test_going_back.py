@@ -1,6 +1,7 @@
 """A store that is put back to an earlier time, with nothing to mark it so."""
 
 import pytest
+from msgspec.structs import replace
 
 from serviced_sched.api import brake
 from serviced_sched.api.views import Views
@@ -89,3 +90,19 @@ def test_a_store_that_has_lost_nothing_needs_no_release(sim):
     sim.heal(*sim.workers)
     sim.run()
     assert not sim.snapshot().restored
+
+
+def test_a_worker_does_not_obey_an_offer_that_was_forged_in_its_name(later):
+    sim, saved = later
+    before = sim.containers()
+    put_back(sim, saved)
+    sim.heal(*sim.workers)
+    sim.workers["a"][1].step(sim.now)
+    record, report = sim.store.read(["status/a"])["status/a"], sim.snapshot().reports["a"]
+    forged = replace(report, ahead=replace(report.ahead, copies=()))
+    sim.store.commit([Put("status/a", layout.encode(forged), record.version)])
+    sim.leader.step(sim.scheduler.cluster)
+    assert sim.snapshot().assignments["a"].copies == ()
+    sim.run(20)
+    assert sim.containers() == before
+    assert sim.snapshot().assignments["a"].copies == report.ahead.copies != ()

@@ -96,7 +96,6 @@ def test_with_wait_a_frozen_hosts_copy_is_replaced_only_once_it_is_declared_dead
     assert not overlaps(history.runs("writer"))
 
 
-@pytest.mark.xfail(strict=True, reason="a woken worker restarts by its old document")
 def test_with_wait_an_agent_that_wakes_after_being_declared_dead_revives_nothing(rig, deploy):
     history = deploy("wait")
 

@@ -112,6 +112,18 @@ def test_a_waiting_writer_is_replaced_on_an_operators_word(pair):
     assert running(world, "writer") == {"b": 1}
 
 
+def test_an_agent_that_wakes_cut_off_revives_no_writer_that_was_declared_dead(pair):
+    world = pair("wait")
+    machine = world.machines["a"]
+    machine.freeze(40)
+    cut(world, "a")
+    world.run(30)
+    machine.daemon.lose_power()
+    world.operator.do(world.operator.call, brake.declare_dead, "a")
+    world.run(60)
+    assert running(world, "writer") == {"b": 1}
+
+
 def test_a_leader_frozen_between_deciding_and_writing_is_refused_by_the_store(cluster):
     web = {"name": "web", "instances": 4}
     world = cluster("abcd", web)

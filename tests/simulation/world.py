@@ -122,7 +122,7 @@ class World(ExitStack):
             return 200
         if is_worker and self.containers.is_leased(machine):
             return 0
-        return 5 if is_worker else 2 if machine.agent.is_leading else 10
+        return 0.9 * self.session_timeout if is_worker else 2 if machine.agent.is_leading else 10
 
     def stepped(self, machine):
         if machine.agent.refusal:

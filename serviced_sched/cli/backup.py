@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from serviced_sched.cli.connecting import connect
-from serviced_sched.cli.options import DryRun, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, DryRun, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_json, say, warn_of
 from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, way_named
 from serviced_sched.model.errors import BadInput
@@ -23,6 +23,7 @@ def backup(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Copy all stored state to a file, through an agent or straight from the store.
 
@@ -32,14 +33,14 @@ def backup(
 
     if file == backup_files.STREAM and output is Format.json:
         raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
-    match way_named(zookeeper, root, config, data_dir, server):
+    match way_named(zookeeper, root, config, data_dir, server, ca_file):
         case "zookeeper":
             with store_access.in_zookeeper(zookeeper, root, config) as (_, store):
                 data, taken = backup_work.take(store)
         case "folder":
             data, taken = backup_work.take_from_folder(Path(data_dir or "").absolute())
         case _:
-            with connect(server, token_file) as client:
+            with connect(server, token_file, ca_file) as client:
                 data, taken = backup_work.take(client)
     report = backup_work.summary(taken)
     report.update(file=file, bytes=len(data))
@@ -71,7 +72,7 @@ def restore(
     """
     from serviced_sched.cli import backup_files, backup_work, store_access
 
-    if not (way := way_named(zookeeper, root, config, data_dir, None)):
+    if not (way := way_named(zookeeper, root, config, data_dir)):
         raise BadInput("name the store to restore into, with --zookeeper, --config or --data-dir")
     saved = backup_files.load(file)
     report = backup_work.summary(saved)

@@ -9,6 +9,7 @@ from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.job_progress import wait_for_job
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
+    CaFile,
     ClusterFile,
     DryRun,
     Format,
@@ -35,9 +36,10 @@ def score(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show how uneven the load is and which rules are broken. Lower is better."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     report = source.score()
     show(report, output, _print_score)
 
@@ -62,13 +64,14 @@ def rebalance(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Move instances so as to mend broken rules and even out the load."""
     patience = parsed("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     if max_moves is not None and max_moves < 0:
         raise BadInput(f"--max-moves: {max_moves} is negative; leave it out for no limit")
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     report = source.rebalance(
         max_moves=max_moves, consolidate=consolidate, pool=pool, dry_run=dry_run, job=job
     )

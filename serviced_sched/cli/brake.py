@@ -9,7 +9,16 @@ import typer
 from serviced_sched.cli import tables
 from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import ClusterFile, DryRun, Format, Host, Output, Server, TokenFile
+from serviced_sched.cli.options import (
+    CaFile,
+    ClusterFile,
+    DryRun,
+    Format,
+    Host,
+    Output,
+    Server,
+    TokenFile,
+)
 from serviced_sched.cli.output import say
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row
@@ -22,9 +31,10 @@ def list_brakes(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Say whether the brake is on, and why. Exits with 1 if it is."""
-    rows = look_at(server, token_file, cluster).brake()
+    rows = look_at(server, token_file, ca_file, cluster).brake()
     show(rows, output, _print_brakes)
     raise typer.Exit(int(bool(rows)))
 
@@ -38,9 +48,10 @@ def release(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Let scheduling go on. Hosts that are away are given up when their grace has ended."""
-    report = look_at(server, token_file, cluster).release_brake(pool=pool, dry_run=dry_run)
+    report = look_at(server, token_file, ca_file, cluster).release_brake(pool=pool, dry_run=dry_run)
 
     def describe(report: Row) -> None:
         tables.print_outcome(report)
@@ -59,12 +70,13 @@ def declare_dead(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Vouch that an unreachable host runs nothing, so that all its instances are replaced now.
 
     Switch it off first. It keeps its data, and may join again.
     """
-    report = look_at(server, token_file, cluster).declare_dead(host, dry_run=dry_run)
+    report = look_at(server, token_file, ca_file, cluster).declare_dead(host, dry_run=dry_run)
 
     def describe(report: Row) -> None:
         tables.print_outcome(report)

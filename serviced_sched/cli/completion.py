@@ -75,7 +75,8 @@ def _from_agent(
     def call() -> list[T]:
         # The shell expands ~ only when the line is run.
         token_file = Path(given["token_file"]).expanduser() if given.get("token_file") else None
-        with connect(given.get("server"), token_file) as client:
+        ca_file = str(Path(given["ca_file"]).expanduser()) if given.get("ca_file") else None
+        with connect(given.get("server"), token_file, ca_file) as client:
             return ask(client)
 
     try:

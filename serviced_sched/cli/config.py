@@ -8,7 +8,7 @@ import typer
 
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.reports import show
 from serviced_sched.planning.configuring import SETTINGS, known, written
@@ -21,9 +21,10 @@ def list_settings(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List every setting, with what it means."""
-    show(_settings(server, token_file, cluster), output, print_settings)
+    show(_settings(server, token_file, ca_file, cluster), output, print_settings)
 
 
 def get_setting(
@@ -32,13 +33,18 @@ def get_setting(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Print one setting's bare value or, with no name, list them all."""
     if name is None:
-        list_settings(output, cluster, server, token_file)
+        list_settings(output, cluster, server, token_file, ca_file)
         return
     name = known(name)
-    show(_settings(server, token_file, cluster)[name], output, lambda value: say(written(value)))
+    show(
+        _settings(server, token_file, ca_file, cluster)[name],
+        output,
+        lambda value: say(written(value)),
+    )
 
 
 def set_setting(
@@ -47,15 +53,18 @@ def set_setting(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Change a setting."""
     name = known(name)
-    settings = connect(server, token_file).configure({name: value})
+    settings = connect(server, token_file, ca_file).configure({name: value})
     show(settings, output, lambda settings: say(f"{name} is {written(settings[name])}"))
 
 
-def _settings(server: str | None, token_file: Path | None, cluster: Path | None) -> Any:
-    return look_at(server, token_file, cluster).settings()
+def _settings(
+    server: str | None, token_file: Path | None, ca_file: str | None, cluster: Path | None
+) -> Any:
+    return look_at(server, token_file, ca_file, cluster).settings()
 
 
 def print_settings(settings: Mapping[str, object]) -> None:

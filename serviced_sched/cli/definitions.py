@@ -12,6 +12,7 @@ from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.files import SavedPlan
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
+    CaFile,
     ClusterFile,
     Files,
     Format,
@@ -63,9 +64,12 @@ def plan(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show what applying would do, and where. Exits with 1 if something would wait."""
-    inputs = {path.resolve() for path in (*(files or ()), cluster, token_file) if path}
+    inputs = {
+        Path(path).resolve() for path in (*(files or ()), cluster, token_file, ca_file) if path
+    }
     if out and out.resolve() in inputs:
         raise BadInput(f"--out: {out} is also an input, and would be lost; choose another name")
     if out and without:
@@ -73,7 +77,7 @@ def plan(
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
     wanted = DefinitionFiles(files or [])
     with wanted.located():
-        report = look_at(server, token_file, cluster).plan(
+        report = look_at(server, token_file, ca_file, cluster).plan(
             wanted.document, prune=prune, optimize=exact, without=without or ()
         )
     if out:
@@ -103,12 +107,13 @@ def apply(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Store definitions. Repeating it changes nothing."""
     patience = parsed("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     if plan and (files or prune):
         raise BadInput("--plan holds its own files and its own --prune; give it alone")
     if plan and exact:

@@ -7,6 +7,7 @@ import typer
 
 from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
+    CaFile,
     ClusterFile,
     Format,
     Instances,
@@ -31,10 +32,11 @@ def explain(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Say why an instance waits, or why its host won. Exits with 1 if it is pending."""
     name, index = split_instance(target)
-    report = look_at(server, token_file, cluster).explain(name, index)
+    report = look_at(server, token_file, ca_file, cluster).explain(name, index)
     show(report, output, _print_explanation)
     raise typer.Exit(int(report["state"] == "pending"))
 

@@ -8,7 +8,7 @@ import typer
 
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row
@@ -27,9 +27,10 @@ def list_filters(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List the rules in the order in which they are tried. The first that holds decides."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     rules = source.filters()
     show(rules, output, _print_filters)
 
@@ -48,11 +49,12 @@ def add_filter(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Add a rule. It applies to every job that does not run yet."""
     if when is not None and not when.strip():  # a script's unset variable must not mean "all"
         raise BadInput("--when is empty; give a condition, or leave the option out")
-    rule = connect(server, token_file).add_filter(
+    rule = connect(server, token_file, ca_file).add_filter(
         action.value, when=when or "", limit=limit, priority=priority, reason=reason
     )
     show(rule, output, lambda rule: say(f"filter {rule['id']} added: {_describe(rule)}"))
@@ -63,9 +65,10 @@ def remove_filter(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Remove a rule. The jobs that it paused go on."""
-    removed = connect(server, token_file).remove_filter(rule)
+    removed = connect(server, token_file, ca_file).remove_filter(rule)
     show(removed, output, lambda rule: say(f"filter {rule['id']} removed: {_describe(rule)}"))
 
 

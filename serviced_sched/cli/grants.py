@@ -9,7 +9,7 @@ import typer
 from serviced_sched.cli.completion import app_names, host_names
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
 from serviced_sched.model.errors import BadInput
@@ -44,9 +44,10 @@ def list_grants(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List what each app may use, with its use against its quota."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     rows = source.grants()
     show(rows, output, _print_grants)
 
@@ -76,6 +77,7 @@ def set_grant(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Change an app's grant. Each option replaces that part of it, and the rest is kept."""
     values = (pool, host, datastore, allow, cpu, memory, instances)
@@ -88,16 +90,20 @@ def set_grant(
         parts[part.name] = None
     if not parts:
         raise BadInput("say what to set, such as --pool web or --memory 16G")
-    answer = connect(server, token_file).set_grant(app, **parts)
+    answer = connect(server, token_file, ca_file).set_grant(app, **parts)
     warn_of(answer["warnings"])
     show(answer, output, lambda row: _print_grants([row]))
 
 
 def remove_grant(
-    app: _App, output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+    app: _App,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Remove an app's grant. That of '*' then holds for it, if there is one."""
-    answer = connect(server, token_file).remove_grant(app)
+    answer = connect(server, token_file, ca_file).remove_grant(app)
     warn_of(answer["warnings"])
     left = "that of * holds instead" if answer["grant"] else "no limit holds instead"
     show(answer, output, lambda _: say(f"removed the grant of {app}; {left}"))

@@ -8,7 +8,7 @@ import typer
 
 from serviced_sched.cli.config import print_settings
 from serviced_sched.cli.connecting import connect
-from serviced_sched.cli.options import Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import say
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, way_named
@@ -25,6 +25,7 @@ def init(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     **flags: str | None,
 ) -> None:
     """Give a new cluster its settings. Later, `config set` changes them.
@@ -35,10 +36,10 @@ def init(
 
     texts = {known(name): text for name, text in flags.items() if text is not None}
     configured(DEFAULT_SETTINGS, texts)  # so that a bad value creates nothing
-    if way_named(zookeeper, root, config, data_dir, server) == "zookeeper":
+    if (way := way_named(zookeeper, root, config, data_dir, server, ca_file)) == "zookeeper":
         where, settings = first_settings.in_zookeeper(zookeeper, root, config, texts)
-    elif not data_dir and (token_file or named_server(server) or running_up()):
-        client = connect(server, token_file)
+    elif not data_dir and (way or token_file or named_server(server) or running_up()):
+        client = connect(server, token_file, ca_file)
         where, settings = f"at {client.server}", client.init(texts)
     else:
         folder = Path(data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute()

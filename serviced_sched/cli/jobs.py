@@ -11,6 +11,7 @@ from serviced_sched.cli.groups import group
 from serviced_sched.cli.job_progress import blocked_line, wait_for_job
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
+    CaFile,
     ClusterFile,
     Format,
     Output,
@@ -40,9 +41,10 @@ def list_jobs(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List the open jobs and the latest that have ended, oldest first."""
-    show(look_at(server, token_file, cluster).jobs(), output, _print_jobs)
+    show(look_at(server, token_file, ca_file, cluster).jobs(), output, _print_jobs)
 
 
 def show_job(
@@ -51,9 +53,10 @@ def show_job(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show one job, with its locks, its moves and what it waits for."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     report = source.job(job)
     show(report, output, _print_job)
 
@@ -66,10 +69,11 @@ def watch_job(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show a job's progress until it ends. Exits with 1 unless it is done."""
     patience = parsed("timeout", parse_duration, timeout)
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     client.job(job)  # an agent that was never there is not an outage to ride out
     done = wait_for_job(client, job, patience)
     if output is Format.json:
@@ -78,7 +82,11 @@ def watch_job(
 
 
 def cancel_job(
-    job: JobId, output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+    job: JobId,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Have a job begin nothing more. What it has done stays done."""
 
@@ -86,7 +94,7 @@ def cancel_job(
         state = job_state(report)
         say(f"job {report['id']}: {state if report['cancelling'] else f'unchanged ({state})'}")
 
-    show(connect(server, token_file).cancel(job), output, describe)
+    show(connect(server, token_file, ca_file).cancel(job), output, describe)
 
 
 def prioritise_job(
@@ -95,9 +103,10 @@ def prioritise_job(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Change a job's place in the queue. It interrupts no job that runs."""
-    report = connect(server, token_file).reprioritise(job, priority)
+    report = connect(server, token_file, ca_file).reprioritise(job, priority)
     show(report, output, lambda report: say(f"job {report['id']}: priority {report['priority']}"))
 
 

@@ -9,6 +9,7 @@ from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
     App,
+    CaFile,
     Format,
     Output,
     Server,
@@ -36,10 +37,11 @@ def scale(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Set a service's count. New instances take the lowest free indexes; the highest go first."""
     patience = parsed("timeout", parse_duration, timeout)
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     result = client.scale(service, instances)
     _conclude(client, result, f"scaling to {instances}", output, patience if wait else None)
 
@@ -53,9 +55,10 @@ def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
         output: Output = Format.table,
         server: Server = None,
         token_file: TokenFile = None,
+        ca_file: CaFile = None,
     ) -> None:
         patience = parsed("timeout", parse_duration, timeout)
-        client = connect(server, token_file)
+        client = connect(server, token_file, ca_file)
         result = client.command(verb, *names or (), app=app)
         _conclude(client, result, doing, output, patience if wait else None)
 
@@ -82,11 +85,12 @@ def restart(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Replace services' instances, as an update would."""
     patience = parsed("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     result = client.command("restart", *names or (), app=app, job=job)
     _conclude(client, result, "restarting", output, patience if wait else None, True, job)
 

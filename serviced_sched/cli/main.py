@@ -34,7 +34,7 @@ from serviced_sched.cli import (
 )
 from serviced_sched.cli.doctor.command import doctor
 from serviced_sched.cli.groups import hand_down
-from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
 from serviced_sched.cli.usage import PlainErrors
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
@@ -104,6 +104,7 @@ def _common(
     context: typer.Context,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     cluster: ClusterFile = None,
     output: Output = Format.table,
     version: Annotated[
@@ -111,7 +112,7 @@ def _common(
     ] = False,
 ) -> None:
     """Decides which host runs each instance of a service, starts it there, and keeps it so."""
-    hand_down(context, server, token_file, cluster, output)
+    hand_down(context, server, token_file, ca_file, cluster, output)
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.job_progress import blocked_line, wait_for_job
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
+    CaFile,
     ClusterFile,
     DryRun,
     Format,
@@ -35,17 +36,25 @@ from serviced_sched.model.units import counted, parse_duration
 
 
 def cordon(
-    hosts: Hosts, output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+    hosts: Hosts,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Close hosts to new work. What runs there stays."""
-    _on_each(connect(server, token_file), hosts, Client.cordon, "cordoned", output)
+    _on_each(connect(server, token_file, ca_file), hosts, Client.cordon, "cordoned", output)
 
 
 def uncordon(
-    hosts: Hosts, output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+    hosts: Hosts,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Open hosts again, and call off their drains. Nothing moves back."""
-    _on_each(connect(server, token_file), hosts, Client.uncordon, "uncordoned", output)
+    _on_each(connect(server, token_file, ca_file), hosts, Client.uncordon, "uncordoned", output)
 
 
 def drain(
@@ -63,11 +72,12 @@ def drain(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Cordon a host and move everything off it. Exits with 1 if something is blocked."""
     patience = parsed("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     report = source.drain(host, ignore_soft=ignore_soft, dry_run=dry_run, job=job)
     _conclude(source, report, output, patience if wait else None)
 
@@ -90,6 +100,7 @@ def reschedule(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Move one instance to another host. Exits with 1 if it cannot move."""
     patience = parsed("timeout", parse_duration, timeout)
@@ -97,7 +108,7 @@ def reschedule(
     if to == "":  # a script's unset variable, which must not mean "anywhere"
         raise BadInput("--to is empty; name a host, or leave the option out")
     name, given = split_instance(instance)
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     index = _only_index(name, source.instances(name)) if given is None else given
     report = source.reschedule(name, index, to=to or "", dry_run=dry_run, job=job)
     _conclude(source, report, output, patience if wait else None)
@@ -113,9 +124,10 @@ def remove_host(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Forget a host whose agent has stopped."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     report = source.remove_host(host, force=force, dry_run=dry_run)
 
     def describe(report: Row) -> None:

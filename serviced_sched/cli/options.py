@@ -32,6 +32,12 @@ TokenFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Holds the token. Default: SERVICED_SCHED_TOKEN's value."),
 ]
+CaFile = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", help="Vouches for the agent's certificate. Default: SERVICED_SCHED_CA_FILE."
+    ),
+]
 ClusterFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Work on a snapshot, with no agent.")
 ]

@@ -8,7 +8,15 @@ import typer
 
 from serviced_sched.cli.completion import service_names
 from serviced_sched.cli.connecting import look_at
-from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile, parsed
+from serviced_sched.cli.options import (
+    CaFile,
+    ClusterFile,
+    Format,
+    Output,
+    Server,
+    TokenFile,
+    parsed,
+)
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import instance_name
@@ -30,10 +38,11 @@ def check(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Check that everything fits after any one loss. Exits with 1 if it does not."""
     seconds = parsed("time-limit", parse_time_limit, time_limit)
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     report = source.check(lose=lose, time_limit=seconds)
     warn_of(report["warnings"])
     show(report, output, _print_check)
@@ -56,9 +65,10 @@ def capacity(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Count how many more instances of a service or a size fit, with and without N+1."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     options = {"cpu": cpu, "memory": memory, "pool": pool, "lose": lose}
     report = source.capacity(service, **options)
     warn_of(report["warnings"])

@@ -8,7 +8,16 @@ import typer
 
 from serviced_sched.cli import tables
 from serviced_sched.cli.connecting import look_at
-from serviced_sched.cli.options import App, ClusterFile, Format, Output, Server, Services, TokenFile
+from serviced_sched.cli.options import (
+    App,
+    CaFile,
+    ClusterFile,
+    Format,
+    Output,
+    Server,
+    Services,
+    TokenFile,
+)
 from serviced_sched.cli.output import print_json
 from serviced_sched.client import Client
 
@@ -33,9 +42,10 @@ def ps(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List instances: where each runs, on which ports, or why it waits."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     rows = source.instances(*names or (), app=app)
     now = time.time() if isinstance(source, Client) or not source.now else source.now
     show(rows, output, lambda rows: tables.print_instances(rows, now, why=bool(names)))
@@ -48,9 +58,10 @@ def services(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List services, stopped ones too, with how many instances are ready."""
-    rows = look_at(server, token_file, cluster).services(*names or (), app=app)
+    rows = look_at(server, token_file, ca_file, cluster).services(*names or (), app=app)
     show(rows, output, tables.print_services)
 
 
@@ -59,9 +70,10 @@ def hosts(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List hosts, with what is reserved of their capacity."""
-    show(look_at(server, token_file, cluster).hosts(), output, tables.print_hosts)
+    show(look_at(server, token_file, ca_file, cluster).hosts(), output, tables.print_hosts)
 
 
 def status(
@@ -69,9 +81,10 @@ def status(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show the leader, the store, counts, and what is under way."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
 
     report = source.status()
     show(report, output, lambda report: tables.print_status(report, source.services()))
@@ -82,6 +95,7 @@ def snapshot(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Print the live state as a definition file, for use with --cluster."""
-    show(look_at(server, token_file, cluster).snapshot(), output, print_yaml)
+    show(look_at(server, token_file, ca_file, cluster).snapshot(), output, print_yaml)

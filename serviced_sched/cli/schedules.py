@@ -9,7 +9,16 @@ import typer
 
 from serviced_sched.cli.connecting import check_in_sight, connect, look_at
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import App, ClusterFile, Format, Output, Server, Services, TokenFile
+from serviced_sched.cli.options import (
+    App,
+    CaFile,
+    ClusterFile,
+    Format,
+    Output,
+    Server,
+    Services,
+    TokenFile,
+)
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.reports import show
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
@@ -41,12 +50,13 @@ def add_schedule(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Start, stop, restart, scale or rebalance, at a time or on a cron expression."""
     if action not in _ACTIONS:
         raise BadInput(f"{action!r} cannot be scheduled; give one of {', '.join(_ACTIONS)}")
     when = {"at": at, "cron": cron, "timezone": timezone}
-    added = connect(server, token_file).add_schedule(
+    added = connect(server, token_file, ca_file).add_schedule(
         name, action, *services or (), app=app, instances=instances, **when
     )
     show(added, output, _print_added)
@@ -58,9 +68,10 @@ def list_schedules(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List the schedules, with the next occurrence of each and what came of the last."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     check_in_sight(source, app)
     rows = source.schedules()
     show([row for row in rows if app in (None, row["app"])], output, _print_schedules)
@@ -72,9 +83,10 @@ def remove_schedule(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Remove a schedule. The jobs that it has made go on."""
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     rows = [row for row in client.schedules() if app in (None, row["app"])]
     found = [row["id"] for row in rows if row["id"] == name]
     found = found or [row["id"] for row in rows if row["name"] == name]

@@ -14,7 +14,7 @@ from serviced_sched.cli import tables
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.connecting import check_in_sight, connect, look_at
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
 from serviced_sched.model.errors import BadInput
@@ -53,9 +53,10 @@ def list_secrets(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List the secrets, and the services that use each."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     check_in_sight(source, app)
     rows = source.secrets()
     show([row for row in rows if app in (None, row["app"])], output, _print_secrets)
@@ -76,12 +77,13 @@ def set_secret(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Store a value, byte for byte, from standard input or a file."""
     if "=" in name or stray not in (None, [], ["-"]):
         raise BadInput(_NO_ARGUMENT)
     app, name = _app_and_name(name, app)
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     value = _read_value(file, f"{app}.{name}")
     row = client.set_secret(app, name, value, force=force)
     warn_of(_unmeant(value))
@@ -94,10 +96,11 @@ def remove_secret(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Remove a secret that no service uses."""
     app, name = _app_and_name(name, app)
-    show(connect(server, token_file).remove_secret(app, name), output, _print_outcome)
+    show(connect(server, token_file, ca_file).remove_secret(app, name), output, _print_outcome)
 
 
 def make_key() -> None:
@@ -108,10 +111,13 @@ def make_key() -> None:
 
 
 def rekey(
-    output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Encrypt every secret with the first of the agent's keys."""
-    show(connect(server, token_file).rekey_secrets(), output, _print_rekeyed)
+    show(connect(server, token_file, ca_file).rekey_secrets(), output, _print_rekeyed)
 
 
 def _unmeant(value: bytes) -> Iterator[str]:

@@ -28,7 +28,8 @@ def way_named(
     root: str | None,
     config: Path | None,
     data_dir: str | None,
-    server: str | None,
+    server: str | None = None,
+    ca_file: str | None = None,
 ) -> Literal["zookeeper", "folder", "agent"] | None:
     """By the options, or else by an agent's variables."""
     named = {"--zookeeper": zookeeper, "--root": root, "--data-dir": data_dir, "--server": server}
@@ -37,6 +38,11 @@ def way_named(
     given = [option for option, text in (named | {"--config": config}).items() if text]
     if (data_dir or server) and len(given) > 1:
         raise BadInput(f"name the cluster in one way, not by {' and '.join(given)}")
-    if data_dir or server:
+    if ca_file is not None and given and not server:
+        raise BadInput(
+            f"--ca-file vouches for an agent, so it does not go with {given[0]}; "
+            "for TLS to ZooKeeper, set zookeeper-ca-file in --config or as a variable"
+        )
+    if data_dir or server or ca_file is not None:
         return "folder" if data_dir else "agent"
     return "zookeeper" if given or any(map(os.environ.get, _AGENT_VARIABLES)) else None

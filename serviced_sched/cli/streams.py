@@ -12,7 +12,15 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli.connecting import connect
-from serviced_sched.cli.options import Format, Instances, Output, Server, TokenFile, split_instance
+from serviced_sched.cli.options import (
+    CaFile,
+    Format,
+    Instances,
+    Output,
+    Server,
+    TokenFile,
+    split_instance,
+)
 from serviced_sched.cli.output import print_json, say, tell
 from serviced_sched.cli.tables import Row, instance_name, service_name
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unreachable
@@ -30,9 +38,10 @@ def logs(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Print a service's output. As JSON it is a list or, with --follow, an object on each line."""
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     rows = _instances_with_logs(client, target)
     failures: list[SchedulerError] = []
     lines = _gather(client, rows, tail, follow, failures)
@@ -136,9 +145,10 @@ def events(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Print recent history. As JSON it is a list or, with --follow, an object on each line."""
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     page = client.events()
     if output is Format.json and not follow:
         print_json(page["events"])

@@ -9,7 +9,7 @@ import typer
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import Row
@@ -39,9 +39,10 @@ def create(
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Make a token, and print it. It cannot be shown again."""
-    client = connect(server, token_file)
+    client = connect(server, token_file, ca_file)
     made = client.create_token(
         name, role.value, apps=app or [], expires=expires and _zoned(expires)
     )
@@ -55,27 +56,37 @@ def list_tokens(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List the tokens."""
     if cluster:
         raise BadInput("a snapshot holds no tokens; leave out --cluster")
-    show(connect(server, token_file).tokens(), output, _print_tokens)
+    show(connect(server, token_file, ca_file).tokens(), output, _print_tokens)
 
 
 def revoke(
-    name: _Name, output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+    name: _Name,
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """End a token, on every agent at once."""
-    revoked = connect(server, token_file).revoke_token(name)
+    revoked = connect(server, token_file, ca_file).revoke_token(name)
     warn_of(revoked["warnings"])
     show(revoked, output, lambda _: say(f"token {name} is revoked"))
 
 
 def whoami(
-    output: Output = Format.table, server: Server = None, token_file: TokenFile = None
+    output: Output = Format.table,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show the token in use."""
-    show(connect(server, token_file).whoami(), output, lambda token: _print_tokens([token]))
+    show(
+        connect(server, token_file, ca_file).whoami(), output, lambda token: _print_tokens([token])
+    )
 
 
 def _zoned(when: str) -> str:

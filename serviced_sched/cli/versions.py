@@ -9,6 +9,7 @@ from serviced_sched.cli import tables
 from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
+    CaFile,
     ClusterFile,
     DryRun,
     Format,
@@ -35,9 +36,10 @@ def history(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """List a service's latest versions, and what each changed."""
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     rows = source.history(service)
     show(rows, output, _print_history)
 
@@ -58,11 +60,12 @@ def rollback(
     cluster: ClusterFile = None,
     server: Server = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Return a service to an earlier version, at its present count."""
     patience = parsed("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
-    source = look_at(server, token_file, cluster)
+    source = look_at(server, token_file, ca_file, cluster)
     report = source.rollback(service, to=to, dry_run=dry_run, job=job)
     warn_of(report["warnings"])
     if dry_run or not isinstance(source, Client):

@@ -110,6 +110,13 @@ def test_with_an_authority_named_a_bare_address_is_https(site):
         client.status()
 
 
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_the_authority_may_come_before_any_word_of_a_command(site, stranger, position):
+    words = ["token", "list"]
+    words[position:position] = ["--server", site.urls["s"], "--ca-file", site.authority.file]
+    site.machine.run(*words, SERVICED_SCHED_CA_FILE=stranger.file)
+
+
 def test_each_failure_to_connect_names_its_cause_and_its_fix(site, stranger):
     url, ours = site.urls["s"], site.authority.file
 

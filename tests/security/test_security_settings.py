@@ -1,9 +1,11 @@
 """Files and combinations that an agent refuses before it connects."""
 
 import pytest
+import typer
 
 from serviced_sched.cli.agent_settings import Sources
 from serviced_sched.cli.doctor.subject import AGENT_SETTINGS
+from serviced_sched.cli.main import app
 from serviced_sched.cli.security_settings import api_pair_of, ca_file_of, security_of
 from tests.security.credentials import S2, S, W
 from tests.support.certificates import Authority
@@ -64,9 +66,25 @@ def test_an_agent_does_not_ask_for_a_keys_passphrase(machine, files):
     assert "is encrypted" in machine.run_apart(*flags.split(), status=2).err
 
 
-def test_a_command_refuses_a_bad_authority(machine, files):
-    assert "a.key: holds no certificate" in machine.run("ps", "--ca-file", "a.key", status=2).err
-    assert "is empty" in machine.run("ps", "--ca-file", "", status=2).err
+@pytest.mark.parametrize("command", ["ps", "token", "doctor", "init", "backup -"])
+@pytest.mark.parametrize(("file", "said"), [("a.key", "a.key: holds no cert"), ("", "is empty")])
+def test_a_command_refuses_a_bad_authority(machine, files, command, file, said):
+    assert said in machine.run(*command.split(), "--ca-file", file, status=2).err
+    assert said in machine.run("--ca-file", file, *command.split(), status=2).err
+
+
+def test_every_command_that_takes_a_server_takes_an_authority():
+    commands = [typer.main.get_command(app)]
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+        names = {parameter.name for parameter in command.params}
+        assert "ca_file" in names or "server" not in names, command.name
+
+
+@pytest.mark.parametrize("command", ["init", "backup -"])
+def test_an_agents_authority_does_not_pass_for_zookeepers(machine, files, command):
+    arguments = (*command.split(), "--zookeeper", machine.deaf_address, "--ca-file", "ca.crt")
+    assert "set zookeeper-ca-file" in machine.run(*arguments, status=2).err
 
 
 def test_files_saved_on_windows_load(files):

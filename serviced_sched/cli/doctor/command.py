@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli.doctor.findings import as_json, passed, print_findings
-from serviced_sched.cli.options import Format, Output, TokenFile, parsed
+from serviced_sched.cli.options import CaFile, Format, Output, TokenFile, parsed
 from serviced_sched.cli.output import print_json
 from serviced_sched.model.units import parse_duration
 
@@ -33,6 +33,7 @@ def doctor(
         ),
     ] = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     timeout: Annotated[
         str, typer.Option(metavar="S", help="How long to wait for each answer.")
     ] = "10s",
@@ -45,7 +46,7 @@ def doctor(
     patience = parsed("timeout", _patience, timeout)
     # What the store would log is among the findings.
     logging.getLogger("serviced_sched").addHandler(logging.NullHandler())
-    flags = {"zookeeper": zookeeper, "root": root}
+    flags = {"zookeeper": zookeeper, "root": root, "ca_file": ca_file}
     findings = examine(subject_of(config, INSTALLED_CONFIG, flags, server, token_file), patience)
     if output is Format.json:
         print_json(as_json(findings))

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from serviced_sched.agent.settings import Settings
 from serviced_sched.cli import agent_settings
 from serviced_sched.cli.agent import DEFAULT_ROOT, agent
+from serviced_sched.cli.connecting import authority_of
 from serviced_sched.cli.files import read_token
 from serviced_sched.cli.security_settings import security_of
 from serviced_sched.cli.serving import url_of
-from serviced_sched.client.locating import locate, named_ca_file, named_server, token_in_environment
+from serviced_sched.client.locating import locate, named_server, token_in_environment
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.tls import client_context
 from serviced_sched.store.zookeeper_address import Address
@@ -68,7 +69,7 @@ def subject_of(
     else:
         host, token_file = None, _token_file(token_path) if token_path else None
     token = token_file.token if token_file else token_in_environment()
-    if ca_file := host.settings.ca_file if host else named_ca_file():
+    if ca_file := host.settings.ca_file if host else authority_of(flags["ca_file"]):
         client_context(ca_file)  # only to refuse a bad one
     if host and not names_server:
         return Subject(host, _own_url(host), True, token_file, token, ca_file)

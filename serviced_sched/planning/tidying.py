@@ -50,19 +50,28 @@ def _tidy_rivals(state: WorkingState, service: Service, copies: list[Copy]) -> N
     wanted = service.state == "running"
     for new in (copy for copy in copies if copy.is_successor):
         runs = new.goal == "overlap"
-        if wanted and runs and (not old or (is_gone(state, old) and state.in_contact(new))):
+        if wanted and runs and (not old or (is_gone(state, old) and state.is_expected(new))):
             if old:
                 state.forget(old, f"{old.host} is lost")
             state.set_goal(new, "run", "promote", "its predecessor has gone")
         elif not (
             wanted
             and (is_current(new, service) or (not old and _is_last_resort(state, service, copies)))
-            and state.in_contact(new)
-            and (runs or not old or state.in_contact(old))
+            and _is_within_reach(state, old, new)
         ):
             state.stop(new, "it is no longer needed")
             continue
         wanted = False
+
+
+def _is_within_reach(state: WorkingState, old: Copy | None, new: Copy) -> bool:
+    """A successor has its host's grace, unless giving it up costs no container.
+
+    With no predecessor it may: the vacancy could preempt others, or restart its whole service.
+    """
+    if not old or new.goal == "overlap":
+        return state.is_expected(new)
+    return all(map(state.is_expected if "together" in new.marks else state.in_contact, (old, new)))
 
 
 def _is_last_resort(state: WorkingState, service: Service, copies: list[Copy]) -> bool:

@@ -97,9 +97,18 @@ class WorkingState:
         self._edited.add(host)
 
     def in_contact(self, copy: Copy) -> bool:
-        """Whether its worker can act on it. Nothing waits for a copy that is out of contact."""
+        """Whether its worker can act on it."""
         reachable = self.snapshot.hosts[copy.host].reachable
         return reachable and self.snapshot.report(copy).phase != "unknown"
+
+    def in_grace(self, host: str) -> bool:
+        """Absent but not given up. It may be a mere blip, for which nothing is to be undone."""
+        known = self.snapshot.hosts.get(host)
+        return known is not None and not known.reachable and host not in self.lost
+
+    def is_expected(self, copy: Copy) -> bool:
+        """Whether it is in contact, or may be again before its grace ends."""
+        return self.in_contact(copy) or self.in_grace(copy.host)
 
     def last_host(self, service: Service, index: int) -> str | None:
         """The host that holds a slot's data. Data on a shared datastore is on none."""

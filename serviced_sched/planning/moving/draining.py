@@ -68,8 +68,10 @@ def _move_off(state: WorkingState, mover: Mover, job: Job, copy: Copy, hint: str
         if (trouble := mover.trouble(new)) and _shun(state, job, copy, new):
             state.stop(new, "another host is to be tried")
             return ""
-        if mover.is_overdue(new.service, new.since):
+        if mover.is_late(new):
             state.stop(new, "it was not ready within its deadline")
+        else:
+            mover.excuse_absence(new)
         return trouble
     if shunned := state.jobs.status(job).shunned.get(copy.service):
         with ledger.within(ledger.table.column(lambda host: host.name not in shunned) > 0):

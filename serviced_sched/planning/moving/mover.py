@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.job import Job, Move
 from serviced_sched.planning.moving import replacing
@@ -84,9 +86,21 @@ class Mover:
         state, service = self._state, self._state.ledger.service(new.service)
         if has_failed(state, new):
             return f"its successor failed: {describe_failure(state, service, new)}"
-        if self.is_overdue(new.service, new.since):
+        if self.is_late(new):
             return f"its successor on {new.host} was not ready within its deadline"
         return ""
+
+    def excuse_absence(self, new: Copy) -> None:
+        """Keep its deadline from passing while its host is away. Seldom, as each is a write."""
+        state = self._state
+        deadline = state.ledger.service(new.service).update_config.deadline
+        if state.in_grace(new.host) and state.now - new.since >= deadline / 2 > 0:
+            state.amend(renewed := replace(new, since=int(state.now)))
+            self.slot(new.service, new.index).successor = renewed
+
+    def is_late(self, new: Copy) -> bool:
+        """One on an absent host may have been ready for long."""
+        return self._state.in_contact(new) and self.is_overdue(new.service, new.since)
 
     def is_overdue(self, key: str, since: float) -> bool:
         policy = self._state.ledger.service(key).update_config

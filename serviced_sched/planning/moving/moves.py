@@ -46,9 +46,16 @@ def _follow_list(state: WorkingState, mover: Mover, job: Job) -> None:
         elif new := mover.slot(move.service, move.index).successor:
             if trouble := mover.trouble(new):
                 skipped[position] = trouble
+            else:
+                mover.excuse_absence(new)
         elif not busy & involved and (hindrance := mover.begin(job, old, [move.target])):
             since = state.jobs.status(job).progressed or state.now
-            waits = busy or (hindrance.passes and not mover.is_overdue(move.service, since))
+            # One skip ends a make-room job, which would stop the successors that it has begun.
+            is_blip = job.kind == "make-room" and any(
+                map(state.in_grace, (move.source, move.target))
+            )
+            passes = hindrance.passes or is_blip
+            waits = busy or (passes and not mover.is_overdue(move.service, since))
             if not waits:
                 skipped[position] = hindrance.reason
                 continue

@@ -42,7 +42,7 @@ def advance(
         elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
             state.stop(new, "its job was called off")
         elif new.goal == "overlap":
-            if is_proven(state, new, service.update_config.monitor):
+            if state.in_contact(new) and is_proven(state, new, service.update_config.monitor):
                 state.set_goal(old, "stop", "retire", "its successor is ready")
                 state.set_goal(new, "run", "promote", "it is ready")
         elif state.snapshot.report(new).phase == "prepared":
@@ -57,7 +57,9 @@ def _is_to_move(state: WorkingState, old: Copy) -> bool:
 
 
 def _start(state: WorkingState, service: Service, new: Copy, reasons: Reasons) -> None:
-    if why := why_not_start(state, new.host):
+    if not state.in_contact(new):
+        reasons.add(f"waiting for {new.host}, which does not answer", [new.index])
+    elif why := why_not_start(state, new.host):
         reasons.add(why, [new.index])
     elif "displacing" in new.marks:
         making.advance(state, service, new, reasons)

@@ -74,6 +74,8 @@ def why_held(state: WorkingState, copy: Copy) -> str:
 def follow_up(scene: Scene, service: Service, group: Sequence[Copy]) -> None:
     """Stop the victims of holders that go together, or let go if their room will not come."""
     state, ledger = scene.state, scene.ledger
+    if any(state.in_grace(copy.host) for copy in group):
+        return  # or others would be stopped for it as well, elsewhere
     if all(_fits(state, service, copy) for copy in group):
         if _restarts_others(state, service):
             _let_go(state, group, "it is to start together with the others")

@@ -1,0 +1,146 @@
+"""A host that is away for less than its grace costs no container, whatever is under way."""
+
+from itertools import product
+from typing import NamedTuple
+
+import pytest
+
+from serviced_sched.api import maintenance
+from tests.support.builders import G, host
+from tests.support.simulation import Simulation
+
+WEB = {"name": "web", "instances": 2, "memory": "1G"}
+WEB |= {"healthcheck": {"test": "true", "interval": "1s", "start_period": "60s"}}
+FIRST = {"update_config": {"order": "start-first"}}
+LAST = {"update_config": {"order": "stop-first"}}
+HASTY = {"update_config": {"order": "start-first", "deadline": "8s"}}
+TOGETHER = {"change_options": ["restartAllOnInstanceChanged"]}
+BIG = {"name": "big", "memory": "4G", "priority": 90}
+
+
+def update(**keys):
+    return lambda sim: sim.apply(WEB | keys | {"image": "v2"})
+
+
+def drain(sim):
+    sim.drain("a")
+
+
+def reschedule(sim):
+    maintenance.reschedule(sim.operator, "web", 0, "", False)
+
+
+def newcomer(means):
+    return lambda sim: sim.apply(BIG, pools=[{"name": "default", means: True}])
+
+
+CHANGES = {
+    "start-first": (FIRST, update(**FIRST)),
+    "stop-first": ({}, update()),
+    "per-host": (FIRST | {"instances": "per-host"}, update(**FIRST, instances="per-host")),
+    "standby": (FIRST | {"standby": True}, update(**FIRST, standby=True)),
+    "gang": ({"gang": True}, update(gang=True)),
+    "wait": ({"on_disconnect": "wait"}, drain),
+    "drain": ({}, drain),
+    "drain with a deadline": (HASTY, drain),
+    "reschedule": ({}, reschedule),
+    "reschedule with a deadline": (HASTY, reschedule),
+    "update together": (TOGETHER, update(**TOGETHER)),
+    "drain together": (TOGETHER | LAST, drain),
+    "scale together": (TOGETHER, lambda sim: sim.operator.scale("web", 3)),
+    "preempt": ({"instances": 3}, newcomer("preempt")),
+    "make room": ({"instances": 6}, newcomer("make_room")),
+}
+
+
+class Outcome(NamedTuple):
+    starts: int
+    removals: int
+    images: list[str]
+    newcomers: int
+    jobs: set[str]
+
+
+def churn(folder, keys, change, away="", turns=0):
+    """What a change costs and comes to, if the hosts `away` vanish so many `turns` into it."""
+    folder.mkdir()
+    sim = Simulation(folder, [host(name, memory=4 * G) for name in "abc"])
+    sim.behave("web", healthy_after=2)
+    sim.behave("v2", healthy_after=2)
+    sim.apply(WEB | keys)
+    sim.run(3)
+    change(sim)
+    for _ in range(turns):
+        sim.turn()
+        sim.now += 0.5
+    for name in away:
+        sim.kill_agent(name)
+    sim.run(10, tick=2)
+    for name in away:
+        sim.start_agent(name)
+    sim.run(20, tick=2)
+    outcome = Outcome(
+        len(sim.starts("web")),
+        len(sim.removals("web")),
+        sim.images("web"),
+        len(sim.placed("big")),
+        {state for _, state in sim.jobs()},
+    )
+    sim.database.close()
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "away", "turns"),
+    [
+        ("start-first", "a", 2),
+        ("start-first", "abc", 5),
+        ("per-host", "a", 3),
+        ("standby", "a", 3),
+        ("drain", "c", 2),
+        ("drain with a deadline", "c", 3),
+        ("reschedule", "abc", 1),
+        ("reschedule with a deadline", "c", 3),
+        ("update together", "a", 3),
+        ("drain together", "c", 4),
+        ("scale together", "a", 1),
+        ("scale together", "b", 3),
+        ("preempt", "a", 3),
+        ("make room", "a", 1),
+        ("make room", "b", 2),
+        ("make room", "c", 3),
+    ],
+)
+def test_a_blip_at_a_delicate_moment_changes_nothing(tmp_path, name, away, turns):
+    calm = churn(tmp_path / "calm", *CHANGES[name])
+    assert calm.removals > 0
+    assert calm.jobs <= {"done"}
+    assert churn(tmp_path / "blip", *CHANGES[name], away, turns) == calm
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_blip_at_any_moment_changes_nothing(tmp_path, name):
+    calm = churn(tmp_path / "calm", *CHANGES[name])
+    assert calm.removals > 0
+    assert calm.jobs <= {"done"}
+    for away, turns in product(("a", "b", "c", "abc"), range(1, 8)):
+        outcome = churn(tmp_path / f"{away}{turns}", *CHANGES[name], away, turns)
+        assert outcome == calm, f"{away} away after {turns} turns"
+
+
+def test_a_successor_whose_host_is_lost_is_started_elsewhere(tmp_path):
+    sim = Simulation(tmp_path)
+    sim.behave("web", healthy_after=2)
+    sim.apply(WEB)
+    sim.run(3)
+    sim.drain("a")
+    sim.run(0)
+    assert sim.placed("web") == [(0, "a"), (0, "c"), (1, "b")]
+    sim.kill_agent("c")
+    sim.run(55, tick=5)
+    assert sim.placed("web") == [(0, "a"), (0, "c"), (1, "b")]
+    sim.run(15)
+    assert sim.placed("web") == [(0, "b"), (0, "c"), (1, "b")]
+    assert sim.jobs() == [("drain", "done")]
+    sim.database.close()

@@ -19,6 +19,7 @@ from serviced_sched.api import (
     metrics,
     moving_routes,
     queue_routes,
+    reading_routes,
     redundancy_routes,
     refusals,
     routes,
@@ -31,6 +32,7 @@ from serviced_sched.api.operations import Operations
 from serviced_sched.api.read_only import ReadOnlyStore
 
 _GROUPS = (
+    reading_routes,
     routes,
     moving_routes,
     balancing_routes,

@@ -31,7 +31,9 @@ def check_text(text: str, name: str, allowance: Allowance) -> None:
     """
     allowance.spend(limits.LINES, max(text.count("\n"), text.count("\r")), name)
     allowance.spend(limits.CONTAINERS, text.count("{") + text.count("["), name)
-    allowance.spend(limits.VALUES, text.count(",") + text.count("|"), name)
+    # A value in brackets can have both a comma and a colon, so the two counts are not added.
+    in_blocks = sum(text.count(mark + after) for mark in "-:" for after in " \n\r")
+    allowance.spend(limits.VALUES, max(text.count(",") + text.count("|"), in_blocks), name)
 
 
 def level_sizes(value: object) -> Iterator[int]:

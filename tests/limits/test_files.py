@@ -58,7 +58,9 @@ QUICK = {
 }
 SLOW = {
     "json nesting": (limits.DEPTH, lambda: '{"x-a": ' + "[" * 500 + "]" * 500 + "}"),
-    "block lists": (limits.CONTAINERS, lambda: ("- " * 40 + "a\n") * 1_000_000),
+    "block lists": (limits.CONTAINERS, lambda: ("- " * 40 + "a\n") * 26_000),
+    "block items": (limits.VALUES, lambda: ("- " * 40 + "a\n") * 1_000_000),
+    "block keys": (limits.VALUES, lambda: "- a:\r\n" * 2_100_000),
     "block values": (limits.VALUES, lambda: "- a\n" * 4_100_000),
     "text": (limits.TEXT_LENGTH, lambda: services(user="a" * 100_000_000)),
     "faults": ("at least", lambda: {"placements": [{"a": 1, "b": 2}] * 500_000}),

@@ -1,9 +1,10 @@
 """What every map in a definition file has in common, and the wording of its faults."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -163,6 +164,36 @@ def one_or_more(item: Any) -> BeforeValidator:
 def _keys_of(entry: type[Entry]) -> dict[str, str]:
     """Each spelling, with the key that it stands for."""
     return {spelt: key for key in entry.model_fields for spelt in entry.spellings(key)}
+
+
+def count_entries(entry: type[Entry], value: object) -> int:
+    """In one of them or a list of them, with those inside. It is far quicker than reading them."""
+    inner = _inner_entries(entry)
+    items = value if isinstance(value, list) else () if value is None else (value,)
+    return len(items) + sum(
+        count_entries(inner[key], item[key])
+        for item in (items if inner else ())
+        if isinstance(item, dict)
+        for key in item
+        if key in inner
+    )
+
+
+@cache
+def _inner_entries(entry: type[Entry]) -> dict[str, type[Entry]]:
+    """Each spelling of a key that holds entries, with their kind."""
+    return {
+        spelt: kind
+        for spelt, key in _keys_of(entry).items()
+        for kind in _entries_in(entry.model_fields[key].annotation)
+    }
+
+
+def _entries_in(annotation: object) -> Iterator[type[Entry]]:
+    if isinstance(annotation, type) and issubclass(annotation, Entry):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _entries_in(argument)
 
 
 def _fault(error: ErrorDetails) -> Fault:

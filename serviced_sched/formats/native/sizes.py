@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from serviced_sched.formats.bounds import level_sizes
+from serviced_sched.formats.native.entry import count_entries
 from serviced_sched.formats.native.mounts import MAX_TASK_BYTES
 from serviced_sched.formats.native.schema import Document
 from serviced_sched.formats.native.source import Fault, KeyPath, Source
@@ -36,6 +37,7 @@ def check_shape(source: Source) -> None:
         limits.ENTRIES.check(entries, source.title)
         for n, entry in enumerate(section):
             _check_entry(entry, (key, n), source)
+    limits.ENTRIES.check(count_entries(Document, source.tree), source.title)
 
 
 def _check_entry(entry: object, path: KeyPath, source: Source) -> None:

@@ -1,9 +1,15 @@
 import threading
 import time
 
+import pytest
+
+from serviced_sched.agent import tokens
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import Surroundings
+from serviced_sched.store import layout, restoring
+from serviced_sched.store.backup import Copier
+from serviced_sched.store.interface import Delete
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.fake_runtime import FakeRuntime
 from tests.support.waiting import until
@@ -36,5 +42,32 @@ def test_an_agent_does_not_lead_before_its_own_host_is_registered(tmp_path, monk
         assert list(agent.mirror.fresh_snapshot().hosts) == ["a"]
     finally:
         answers.set()
+        agent.stop()
+        database.close()
+
+
+@pytest.mark.parametrize("wiped", [False, True])
+def test_a_scheduler_stores_its_token_again_on_rejoining_a_restored_store(tmp_path, wiped):
+    database = SqliteDatabase(tmp_path / "store.sqlite")
+    store = database.connect()
+    settings = Settings("a", tmp_path, roles=("scheduler",), token="present")
+    agent = Agent(settings, database.connect(), "test")
+    agent.start()
+    try:
+        until(lambda: agent.is_ready and agent.is_leading)
+        tokens.publish_token(store, "former")
+        backup = Copier(store).take()
+        tokens.publish_token(store, "present")
+        if wiped:
+            keys = (layout.CLUSTER, layout.ADMIN_TOKEN)
+            store.commit([Delete(key, record.version) for key, record in store.read(keys).items()])
+            until(lambda: agent.membership.is_orphaned)
+            assert not tokens.stored_token(store, "present")  # that is no longer its cluster
+
+        restoring.restore(store, backup, replace=True)
+
+        until(lambda: tokens.stored_token(store, "present"), 10, "the token to be stored again")
+        assert not tokens.stored_token(store, "former")
+    finally:
         agent.stop()
         database.close()

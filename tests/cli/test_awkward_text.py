@@ -42,8 +42,9 @@ SERVICES = [
     },
     IDLE | {"name": "lost", "working_dir": AWKWARD},
     IDLE | {"name": "picky", "requires": f'note = "{QUOTABLE}"'},
-    {"name": "image", "image": "\x1b[2J\u202e" + MARKUP, "instances": 0},
 ]
+# Only a snapshot may hold it.
+ODD_IMAGE = {"name": "image", "image": "\x1b[2J\u202e" + MARKUP, "instances": 0}
 
 
 @pytest.fixture(scope="module")
@@ -59,15 +60,16 @@ def cluster(tmp_path_factory):
         client.add_filter("pause", when=f'reason != "{QUOTABLE}"', reason=AWKWARD)
         (machine.job,) = client.command("restart", "web", job={"reason": AWKWARD})["jobs"]
         until(lambda: MARKUP in json.dumps(client.job(machine.job)["waits_for"]))
-        machine.write("snapshot.json", _with_awkward_hosts(client.snapshot()))
+        machine.write("snapshot.json", _made_awkward(client.snapshot()))
         yield machine
         assert "Traceback" not in up.err
         assert_inert(up.out + up.err)
 
 
-def _with_awkward_hosts(snapshot):
+def _made_awkward(snapshot):
     for host in snapshot["hosts"]:
         host |= {"labels": {"note": AWKWARD}, "address": AWKWARD}
+    snapshot["services"].append(ODD_IMAGE)
     return snapshot
 
 
@@ -85,6 +87,7 @@ REPORTS = {
     "jobs filters": SHOWN,
     "start sick --wait --timeout 0": FOLDED,
     "hosts --cluster snapshot.json": SHOWN,
+    "services --cluster snapshot.json": r"\x1b[2J\u202e" + MARKUP,
     "check --lose note --cluster snapshot.json": SHOWN,
     "explain picky --cluster snapshot.json": MARKUP,
     "capacity picky": "",
@@ -206,6 +209,15 @@ def test_any_parameter_may_be_given_awkward_text(scratch, name):
             status, screen = shown(scratch, device, *words)
             assert status in (0, 1, 2), (words, screen)
             assert_inert(without_own_codes(screen))
+
+
+@DEVICES
+def test_a_refused_image_is_repeated_as_text(machine, device):
+    status, screen = shown(
+        machine, device, "convert", machine.write("a", {"services": [ODD_IMAGE]})
+    )
+    assert (status, "is not an image" in screen, MARKUP in screen) == (2, True, True), screen
+    assert_inert(without_own_codes(screen))
 
 
 @DEVICES

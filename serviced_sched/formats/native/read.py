@@ -7,9 +7,10 @@ from serviced_sched.formats.native.cluster import build_snapshot, cluster_faults
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.sizes import check_shape, oversized
-from serviced_sched.formats.native.source import Fault, Source
+from serviced_sched.formats.native.source import Fault, Source, quoted
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
+from serviced_sched.model.images import image_fault
 from serviced_sched.model.names import service_key
 from serviced_sched.model.service import NO_TASK
 from serviced_sched.model.snapshot import Snapshot
@@ -57,6 +58,8 @@ def read_source(source: Source, context: Context) -> Contents:
         *_defined_twice(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
         *_defined_twice(source, "schedules", [entry.name for entry in document.schedules]),
         *oversized(document, definitions),
+        # A cluster may hold one that an earlier release let in, and its snapshot must open.
+        *(() if context.snapshot else _bad_images(definitions)),
         *cluster_faults(document, definitions, source, context.snapshot),
     ]
     if faults:
@@ -88,6 +91,12 @@ def _definitions(document: Document, source: Source) -> Definitions:
         uncounted=frozenset(service.key for service, entry in written if entry.instances is None),
         origins=origins,
     )
+
+
+def _bad_images(definitions: Definitions) -> Iterator[Fault]:
+    for n, service in enumerate(definitions.services):
+        if fault := image_fault(service.task.image):
+            yield ("services", n, "image"), f"{quoted(service.task.image)} {fault}"
 
 
 def _versions(document: Document) -> list[str]:

@@ -4,6 +4,7 @@ import re
 import shlex
 from itertools import chain
 
+from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.expansion import Expansion
 from serviced_sched.formats.serviced.fields import Fields
@@ -11,6 +12,7 @@ from serviced_sched.formats.serviced.mounts import config_files, volumes
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.ports import published_ports
 from serviced_sched.formats.serviced.texts import expanded
+from serviced_sched.model.images import image_fault
 from serviced_sched.model.placeholders import by_index, index_plus
 from serviced_sched.model.task import HealthCheck, Limits, Task
 from serviced_sched.model.units import parse_duration, parse_size
@@ -25,6 +27,8 @@ def task_of(definition: Definition) -> tuple[Task, tuple[str, ...]]:
     fields = definition.fields
     command, unexpanded = _command(definition)
     image = fields.text("ImageID").strip()
+    if fault := image_fault(image):
+        raise fields.error("ImageID", f"{quoted(image)} {fault}")
     memory_limit = fields.parsed("MemoryLimit", _memory_limit, 0)
     if memory_limit and not image:
         fields.notes.add(Topic.NO_EFFECT, "MemoryLimit without an ImageID")

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -11,6 +12,8 @@ from serviced_sched.model.errors import BadInput
 _OUT_OF_DATE = (9, 10)
 _UNKNOWN_ISSUER = (2, 7, 18, 19, 20, 21)
 _WRONG_NAME = (62, 64)
+
+_LARGEST_PEM = 1024**2
 
 
 class KeyPair(NamedTuple):
@@ -40,9 +43,7 @@ def _load_certificates(context: ssl.SSLContext, path: Path) -> None:
     try:
         context.load_verify_locations(path)
     except ssl.SSLError:
-        raise BadInput(
-            f"{path}: holds no certificate; give a PEM file, with a BEGIN CERTIFICATE line"
-        ) from None
+        raise BadInput(f"{path}: {_not_pem(path, 'certificate')}") from None
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
 
@@ -61,10 +62,25 @@ def _load_pair(context: ssl.SSLContext, own: KeyPair) -> None:
         elif error.reason:
             problem = f"cannot be used with {own.certificate}: {_reason(error)}; make a new pair"
         else:
-            problem = "holds no private key; give a PEM file, with a BEGIN PRIVATE KEY line"
+            problem = _not_pem(own.key, "private key")
         raise BadInput(f"{own.key}: {problem}") from None
     except OSError as error:
         raise BadInput(f"{own.key}: cannot be read: {error.strerror}") from None
+
+
+def _not_pem(path: Path, kind: str) -> str:
+    """OpenSSL does not tell the wrong file from one that was spoilt in pasting or joining."""
+    with suppress(OSError):
+        is_small = path.is_file() and path.stat().st_size <= _LARGEST_PEM
+        if is_small and f"{kind.upper()}-----".encode() in path.read_bytes():
+            return (
+                f"holds a {kind} whose text is damaged; copy it again whole, with no indentation, "
+                "and with a line feed after each line, the END line too"
+            )
+    return (
+        f"holds no {kind}; give a PEM file, with a BEGIN {kind.upper()} line, "
+        "and neither DER, PKCS #12 nor UTF-16"
+    )
 
 
 def tls_error_behind(error: BaseException | None) -> ssl.SSLError | None:

@@ -1,5 +1,7 @@
 """Files and combinations that an agent refuses before it connects."""
 
+from textwrap import indent
+
 import pytest
 import typer
 
@@ -7,6 +9,8 @@ from serviced_sched.cli.agent_settings import Sources
 from serviced_sched.cli.doctor.subject import AGENT_SETTINGS
 from serviced_sched.cli.main import app
 from serviced_sched.cli.security_settings import api_pair_of, ca_file_of, security_of
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.tls import client_context, server_context
 from tests.security.credentials import S2, S, W
 from tests.support.certificates import Authority
 
@@ -58,6 +62,34 @@ def test_a_bad_setting_is_refused_with_its_fix(machine, files, flags, said):
     error = machine.run(*arguments, status=2, **variables).err
     assert said in error
     assert not [password for password in (S, W, "hunter2") if password in error]
+
+
+def test_pem_files_as_windows_saves_them_are_read(tmp_path):
+    authority = Authority(tmp_path)
+    pair = authority.issue("a", "localhost")
+    for path in (authority.file, *pair):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert client_context(authority.file, pair).cert_store_stats()["x509_ca"] == 1
+
+
+@pytest.mark.parametrize("part", ["certificate", "key"])
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda text: text.replace("\n", "\r").encode(), "text is damaged"),
+        (lambda text: text.replace("\n", " ").encode(), "text is damaged"),
+        (lambda text: indent(text, "  ").encode(), "text is damaged"),
+        (lambda text: text[:100].encode(), "text is damaged"),
+        (lambda text: (text.strip() + text).encode(), "text is damaged"),
+        (lambda text: text.encode("utf-16"), "nor UTF-16"),
+    ],
+)
+def test_a_spoilt_pem_file_is_refused_with_the_cause(tmp_path, part, spoil, said):
+    pair = Authority(tmp_path).issue("a", "localhost")
+    path = getattr(pair, part)
+    path.write_bytes(spoil(path.read_text()))
+    with pytest.raises(BadInput, match=f"{path.name}: holds .*{said}"):
+        server_context(pair)
 
 
 @pytest.mark.full

@@ -1,6 +1,5 @@
 """`backup` and `restore`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -116,6 +115,3 @@ def _contents(report: dict[str, Any]) -> str:
     services = counted(counts.get("services", 0), "service")
     records = counted(sum(counts.values()), "record")
     return f"cluster {report['cluster'] or '(unreadable)'} ({services}, {records})"
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (backup, restore)

@@ -1,6 +1,5 @@
 """Commands that score the cluster and rebalance it."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -119,6 +118,3 @@ def _print_plan(report: Row) -> None:
     say(f"{counted(len(moves), 'move')} ({job}); the score goes from {scores}.")
     if report["emptied"]:
         say(f"Emptied: {', '.join(report['emptied'])}")
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (score, rebalance)

@@ -1,96 +1,41 @@
-"""The `serviced-sched` command: its subcommands, and the exit status of each kind of failure."""
+"""The `serviced-sched` command: its common options, and the exit status of each kind of failure."""
 
 import io
 import os
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from serviced_sched import __version__
-from serviced_sched.cli import (
-    agent,
-    backup,
-    balancing,
-    brake,
-    completion,
-    config,
-    definitions,
-    explain,
-    grants,
-    init,
-    jobs,
-    lifecycle,
-    maintenance,
-    redundancy,
-    reports,
-    schedules,
-    secrets,
-    streams,
-    tokens,
-    up,
-    versions,
-)
-from serviced_sched.cli.doctor.command import doctor
+from serviced_sched.cli import completion
+from serviced_sched.cli.catalogue import Catalogue
 from serviced_sched.cli.groups import hand_down
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
+from serviced_sched.cli.plain_values import take_plain_values
 from serviced_sched.cli.usage import PlainErrors
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
+
+class _Root(PlainErrors):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = Catalogue()  # type: ignore[assignment]  # none is ever added
+        take_plain_values(self)
+
+
 app = typer.Typer(
     name="serviced-sched",
-    cls=PlainErrors,
+    cls=_Root,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 yes; 1 no (pending, stale, timed out, or a check failed); "
     "2 bad input; 3 unreachable or denied.",
 )
-
-_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Run a cluster": (init.init, up.up, agent.agent, doctor, *backup.COMMANDS),
-    "Define services": (
-        definitions.plan,
-        definitions.apply,
-        definitions.convert,
-        definitions.schema,
-    ),
-    "Control services": (
-        lifecycle.scale,
-        lifecycle.start,
-        lifecycle.stop,
-        lifecycle.pause,
-        lifecycle.restart,
-        lifecycle.hold,
-        lifecycle.release,
-        lifecycle.remove,
-        *versions.COMMANDS,
-    ),
-    "Move work": (*maintenance.COMMANDS, brake.declare_dead, *balancing.COMMANDS),
-    "Look": (
-        reports.ps,
-        explain.explain,
-        reports.services,
-        reports.hosts,
-        reports.status,
-        reports.snapshot,
-        *redundancy.COMMANDS,
-        streams.logs,
-        streams.events,
-    ),
-}
-for panel, commands in _PANELS.items():
-    for command in commands:
-        app.command(rich_help_panel=panel)(command)
-app.add_typer(config.GROUP, rich_help_panel="Run a cluster")
-for moving in (jobs, brake):
-    app.add_typer(moving.GROUP, rich_help_panel="Move work")
-for shared in (tokens, grants, secrets, schedules):
-    app.add_typer(shared.GROUP, rich_help_panel="Share a cluster")
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:

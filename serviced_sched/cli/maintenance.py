@@ -185,6 +185,3 @@ def _print_moves(report: Row) -> None:
         say(f"Job {report['job']}: {', '.join(counts)}.")
     else:
         say(f"Plan: {', '.join(counts)}. Nothing was changed.")
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (cordon, uncordon, drain, remove_host, reschedule)

@@ -1,7 +1,7 @@
 """Commands that ask what the cluster could survive, and what more it could take."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -119,6 +119,3 @@ def _print_capacity(report: Mapping[str, Any]) -> None:
         ),
     ]
     print_table(("CASE", "FIT", "LIMITED BY"), rows)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (check, capacity)

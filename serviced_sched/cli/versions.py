@@ -1,6 +1,6 @@
 """Commands that list a service's versions, and go back to one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -91,6 +91,3 @@ def _print_history(rows: Sequence[Row]) -> None:
             for row in rows
         ),
     )
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (history, rollback)

@@ -4,7 +4,6 @@ It runs once for an arbitrary instance, then once for each index that a comparis
 A top-level form that fails in any of those runs stays as it was typed.
 """
 
-from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -38,7 +37,8 @@ MAX_OUTPUT = 1_000_000  # characters, beyond the template's own plain text
 _LONGEST_LABEL = 60
 
 Piece = str | AnyIndex
-Scope = ChainMap[str, object]  # the variables, with the dot among them
+# The variables, with the dot among them, innermost first. A ChainMap doubles the time of a loop.
+Scope = tuple[dict[str, object], ...]
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class _Evaluator:
 
     def run(self, nodes: list[Node], instance: Instance) -> list[list[Piece] | None]:
         """The output of each node, or None where it failed."""
-        scope: Scope = ChainMap({".": instance, "$": instance})
+        scope: Scope = ({".": instance, "$": instance},)
         outputs: list[list[Piece] | None] = []
         for node in nodes:
             try:
@@ -127,30 +127,30 @@ class _Evaluator:
                 outputs.append(None)
         return outputs
 
-    def _spend(self, output: Piece = "") -> None:
+    def _spend(self, characters: int = 0) -> None:
         self.steps += 1
-        self.output += len(output) if isinstance(output, str) else 1
+        self.output += characters
         if self.steps > MAX_STEPS or self.output > MAX_OUTPUT:
             raise CannotExpand
 
     def _form(self, form: Form, scope: Scope) -> Iterator[Piece]:
         if form.branches:
-            yield from self._block(form.branches, scope.new_child())
+            yield from self._block(form.branches, ({}, *scope))
             return
         variables, pipeline = parse_code(form.code)
         value = self._pipeline(pipeline, scope)
         if variables:
-            scope[variables[-1]] = value
+            scope[0][variables[-1]] = value
         else:
             piece = printed(value)
-            self._spend(piece)
+            self._spend(len(piece) if isinstance(piece, str) else 1)
             yield piece
 
     def _body(self, nodes: list[Node], scope: Scope) -> Iterator[Piece]:
         self._spend()
         for node in nodes:
             if isinstance(node, str):
-                self._spend(node)
+                self._spend(len(node))
                 yield node
             else:
                 yield from self._form(node, scope)
@@ -164,16 +164,18 @@ class _Evaluator:
                 raise CannotExpand
             variables, pipeline = parse_code(branch.code)
             value = self._pipeline(pipeline, scope)
-            scope.update(dict.fromkeys(variables, value))
+            scope[0].update(dict.fromkeys(variables, value))
             if not is_true(value):
                 continue
             if branch.keyword == "range":
                 for key, item in _entries(value):
-                    named = dict(zip(reversed(variables), (item, key), strict=False))
-                    yield from self._body(branch.body, scope.new_child({".": item, **named}))
+                    named = {".": item}
+                    if variables:
+                        named.update(zip(reversed(variables), (item, key), strict=False))
+                    yield from self._body(branch.body, (named, *scope))
             else:
                 if branch.keyword == "with":
-                    scope["."] = value
+                    scope[0]["."] = value
                 yield from self._body(branch.body, scope)
             return
 
@@ -196,15 +198,18 @@ class _Evaluator:
             return operand.value
         if isinstance(operand, Function):
             raise CannotExpand
-        if not isinstance(operand.base, str):
-            value = self._pipeline(operand.base, scope)
-        elif operand.base in scope:
-            value = scope[operand.base]
-        else:
-            raise CannotExpand
+        base = operand.base
+        value = _variable(base, scope) if isinstance(base, str) else self._pipeline(base, scope)
         for name in operand.fields:
             value = field_of(value, name)
         return value
+
+
+def _variable(name: str, scope: Scope) -> object:
+    for variables in scope:
+        if name in variables:
+            return variables[name]
+    raise CannotExpand
 
 
 def _entries(value: object) -> Iterable[tuple[object, object]]:

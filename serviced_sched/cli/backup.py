@@ -34,7 +34,7 @@ def backup(
         raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
     match way_named(zookeeper, root, config, data_dir, server, ca_file):
         case "zookeeper":
-            with store_access.in_zookeeper(zookeeper, root, config) as (_, store):
+            with store_access.in_zookeeper(zookeeper, root, config, to_write=False) as (_, store):
                 data, taken = backup_work.take(store)
         case "folder":
             data, taken = backup_work.take_from_folder(Path(data_dir or "").absolute())
@@ -76,7 +76,7 @@ def restore(
     saved = backup_files.load(file)
     report = backup_work.summary(saved)
     if way == "zookeeper":
-        with store_access.in_zookeeper(zookeeper, root, config) as (where, store):
+        with store_access.in_zookeeper(zookeeper, root, config, to_write=True) as (where, store):
             report |= backup_work.restore(store, saved, replace, dry_run)
     else:
         folder = Path(data_dir or "").absolute()

@@ -17,7 +17,7 @@ def in_zookeeper(
     hosts: str | None, root: str | None, config: Path | None, texts: Mapping[str, str]
 ) -> tuple[str, Any]:
     """Returns where that is, and the settings."""
-    with store_access.in_zookeeper(hosts, root, config) as (where, store):
+    with store_access.in_zookeeper(hosts, root, config, to_write=True) as (where, store):
         return f"{where},", store_access.patiently(lambda: _store(store, texts))
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from serviced_sched.cli.agent import DEFAULT_ROOT, agent
 from serviced_sched.cli.agent_settings import Sources, ensemble_of
+from serviced_sched.cli.security_settings import security_of
 from serviced_sched.cli.zookeeper_settings import open_zookeeper
 from serviced_sched.client import Client
 from serviced_sched.client.locating import running_up
@@ -29,7 +30,7 @@ _RETRY_INTERVAL = 0.05
 
 @contextmanager
 def in_zookeeper(
-    hosts: str | None, root: str | None, config: Path | None
+    hosts: str | None, root: str | None, config: Path | None, *, to_write: bool
 ) -> Iterator[tuple[str, Store]]:
     """Found as an agent would find it, and connected. Gives where that is, too."""
     if not config and (variable := os.environ.get("SERVICED_SCHED_CONFIG")):
@@ -37,6 +38,11 @@ def in_zookeeper(
     flags = dict.fromkeys(inspect.signature(agent).parameters.keys() - {"context", "config"})
     sources = Sources(flags | {"zookeeper": hosts, "root": root}, config)
     hosts, root = ensemble_of(sources, DEFAULT_ROOT)
+    if to_write and security_of(sources).user == "worker":
+        raise Unreachable(
+            "the workers' password to ZooKeeper may not change the cluster; use a scheduler's "
+            "--config, or set zookeeper-scheduler-password-file"
+        )
     with closing(open_zookeeper(sources, _PATIENCE)) as store:
         try:
             patiently(lambda: store.read([layout.CLUSTER]))

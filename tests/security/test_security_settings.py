@@ -1,5 +1,6 @@
 """Files and combinations that an agent refuses before it connects."""
 
+from pathlib import Path
 from textwrap import indent
 
 import pytest
@@ -10,10 +11,11 @@ from serviced_sched.cli.doctor.subject import AGENT_SETTINGS
 from serviced_sched.cli.main import app
 from serviced_sched.cli.security_settings import api_pair_of, ca_file_of, security_of
 from serviced_sched.model.errors import BadInput
-from serviced_sched.model.tls import client_context, server_context
+from serviced_sched.model.tls import server_context
 from tests.security.credentials import S2, S, W
 from tests.support.certificates import Authority
 
+SAMPLE = Path(__file__).parents[1] / "data" / "backup-format-1.jsonl"
 TLS, PAIR = (
     "--tls-cert-file a.crt --tls-key-file",
     "--zookeeper-cert-file a.crt --zookeeper-key-file",
@@ -64,14 +66,6 @@ def test_a_bad_setting_is_refused_with_its_fix(machine, files, flags, said):
     assert not [password for password in (S, W, "hunter2") if password in error]
 
 
-def test_pem_files_as_windows_saves_them_are_read(tmp_path):
-    authority = Authority(tmp_path)
-    pair = authority.issue("a", "localhost")
-    for path in (authority.file, *pair):
-        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-    assert client_context(authority.file, pair).cert_store_stats()["x509_ca"] == 1
-
-
 @pytest.mark.parametrize("part", ["certificate", "key"])
 @pytest.mark.parametrize(
     ("spoil", "said"),
@@ -117,6 +111,13 @@ def test_every_command_that_takes_a_server_takes_an_authority():
 def test_an_agents_authority_does_not_pass_for_zookeepers(machine, files, command):
     arguments = (*command.split(), "--zookeeper", machine.deaf_address, "--ca-file", "ca.crt")
     assert "set zookeeper-ca-file" in machine.run(*arguments, status=2).err
+
+
+@pytest.mark.parametrize("command", [["init"], ["restore", SAMPLE, "--dry-run"]])
+def test_a_workers_settings_are_told_that_they_change_nothing(machine, files, command):
+    config = machine.write("worker.yaml", {"zookeeper": machine.deaf_address, WORKER[2:]: "w"})
+    error = machine.run(*command, "--config", config, status=3).err
+    assert "use a scheduler's --config" in error
 
 
 def test_files_saved_on_windows_load(files):

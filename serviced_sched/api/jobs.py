@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from typing import get_args
 
 from msgspec.structs import replace
 
 from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.paging import WHOLE_LIST, Page, Paging
+from serviced_sched.api.selection import EVERYTHING, Selection
 from serviced_sched.api.views import Json, move_row, slot
 from serviced_sched.model.errors import Blocked, NotFound
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import Job, Obstacle
+from serviced_sched.model.job import Job, JobState, Obstacle
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring
@@ -22,9 +25,21 @@ def find_job(snapshot: Snapshot, job_id: str) -> Job:
     return snapshot.jobs[job_id]
 
 
-def jobs_report(snapshot: Snapshot) -> list[Json]:
-    jobs = sorted(snapshot.jobs.values(), key=lambda job: job.arrival)
-    return [_summary(snapshot, job) for job in jobs]
+def jobs_report(
+    snapshot: Snapshot, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+) -> Page:
+    """A job outlives its app or its host, so those need not exist."""
+    wanted.check_states(get_args(JobState))
+    start = paging.start(tuple[float, int, str])
+    found = sorted(
+        ((*job.arrival, job.id), job)
+        for job in snapshot.jobs.values()
+        if wanted.has_app(split_key(job.service)[0])
+        and wanted.host in (None, job.host)
+        and wanted.has_state(snapshot.status(job).state)
+    )
+    jobs, cursor = paging.take(each for each in found if not start or each[0] > start)
+    return Page((_summary(snapshot, job) for job in jobs), cursor)
 
 
 def job_report(snapshot: Snapshot, job_id: str) -> Json:

@@ -14,36 +14,41 @@ from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.meters import PREFIX
 from serviced_sched.api.access import ThisAgent, require_monitor
+from serviced_sched.api.host_rows import HOST_STATES, host_states, usages
+from serviced_sched.api.instance_rows import INSTANCE_STATES, tally_instances
 from serviced_sched.api.jobs import jobs_report
-from serviced_sched.api.views import INSTANCE_STATES, Json, Views
+from serviced_sched.api.listing import TheViewer
+from serviced_sched.api.views import Viewer
 from serviced_sched.model.brake import brakes
+from serviced_sched.model.host import Host
 from serviced_sched.model.job import JobState
 from serviced_sched.model.membership import Role
 from serviced_sched.model.service import RunState
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import to_cores
 from serviced_sched.store.interface import StoreUnavailable
 
 router = APIRouter()
 
 MAX_POOLS = 20
 OTHER_POOLS = "(other)"  # not a valid name, so never a real pool's
-_HOST_STATES = ("ready", "cordoned", "draining", "degraded", "avoided", "unreachable", "lost")
+_HOST_STATES = (*HOST_STATES, "lost")
 _JOB_STATES = (*get_args(JobState), "stalled")
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @router.get("/metrics", dependencies=[Depends(require_monitor)], response_class=Response)
-def metrics(agent: ThisAgent) -> Response:
+def metrics(agent: ThisAgent, viewer: TheViewer) -> Response:
     """Prometheus metrics. The metrics token will do."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_AgentCollector(agent))
+    registry.register(_AgentCollector(agent, viewer))
     return Response(generate_latest(registry), media_type=_TEXT_FORMAT)
 
 
 class _AgentCollector:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, agent: Agent, viewer: Viewer) -> None:
+        self._agent, self._viewer = agent, viewer
 
     def collect(self) -> Iterator[Metric]:
         agent, leading = self._agent, self._agent.is_leading
@@ -65,54 +70,55 @@ class _AgentCollector:
             roles = [role for member in mirror.agents.values() for role in member.roles]
         yield _gauges("agents", "Live agents.", "role", _tally(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
-        yield from of_cluster(snapshot, time.time())
+        yield from of_cluster(snapshot, time.time(), self._viewer)
 
 
-def of_cluster(snapshot: Snapshot, now: float) -> Iterator[Metric]:
-    views = Views(snapshot)
-    hosts, services = views.hosts(), views.select()
-    rows = views.instances(services)
+def of_cluster(snapshot: Snapshot, now: float, viewer: Viewer | None = None) -> Iterator[Metric]:
+    survey = (viewer or Viewer()).of(snapshot).survey
+    hosts, services = snapshot.hosts.values(), list(snapshot.services.values())
+    counted, unhealthy, pending = tally_instances(survey, services)
 
-    host_states = map(_host_state, hosts)
-    yield _gauges("hosts", "Hosts by state.", "state", _tally(host_states, _HOST_STATES))
+    shown = (_host_state(*each, survey.lost) for each in host_states(snapshot, hosts))
+    yield _gauges("hosts", "Hosts by state.", "state", _tally(shown, _HOST_STATES))
     held = sum(len(brake.hosts) for brake in brakes(snapshot).values())
     yield _gauge("braked_hosts", "Absent hosts whose instances the brake keeps in place.", held)
     yield _gauge("store_restored", "1 while a restored store awaits release.", snapshot.restored)
     run_states = _tally((service.state for service in services), get_args(RunState))
     yield _gauges("services", "Services by state.", "state", run_states)
-    states = _tally((row["state"] for row in rows), INSTANCE_STATES)
+    states = dict.fromkeys(INSTANCE_STATES, 0) | counted
     yield _gauges("instances", "Instances by state.", "state", states)
-    unhealthy = sum(row["state"] == "running" and row["health"] == "unhealthy" for row in rows)
     yield _gauge("instances_unhealthy", "Running instances that fail their check.", unhealthy)
     jobs = ("stalled" if job["stalled"] else job["state"] for job in jobs_report(snapshot))
     yield _gauges("jobs", "Remembered jobs by state.", "state", _tally(jobs, _JOB_STATES))
 
-    pending = {f"{row['app']}.{row['service']}" for row in rows if row["state"] == "pending"}
     since = (entry.since for key in pending for entry in snapshot.waiting.get(key, ()))
     age = max(0.0, now - min(since, default=now))
     yield _gauge("pending_age_seconds", "The longest that a service has had slots pending.", age)
-    yield from _reservations([host for host in hosts if host["state"] != "unreachable"])
+    yield from _reservations(snapshot, [host for host in hosts if host.reachable])
 
 
-def _host_state(host: Json) -> str:
+def _host_state(host: Host, state: str, lost: set[str]) -> str:
     """A cordoned host may be switched off on purpose, so it never counts as down."""
-    if host["cordoned"] and host["state"] != "draining":
+    if host.cordon and state != "draining":
         return "cordoned"
-    return "lost" if host["lost"] else str(host["state"])
+    return "lost" if host.name in lost else state
 
 
-def _reservations(hosts: list[Json]) -> Iterator[Metric]:
-    sizes = Counter(host["pool"] for host in hosts)
+def _reservations(snapshot: Snapshot, hosts: list[Host]) -> Iterator[Metric]:
+    sizes = Counter(host.pool for host in hosts)
     named = set(sorted(sizes, key=lambda pool: (-sizes[pool], pool))[:MAX_POOLS])
+    totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for host, usage in zip(hosts, usages(snapshot, hosts), strict=True):
+        pool, label = snapshot.pool(host.pool), host.pool if host.pool in named else OTHER_POOLS
+        totals["capacity", "cpu"][label] += host.cpu_capacity(pool)
+        totals["capacity", "memory"][label] += host.memory_capacity(pool)
+        totals["reserved", "cpu"][label] += usage.cpu
+        totals["reserved", "memory"][label] += usage.memory
     for part in ("capacity", "reserved"):
-        for resource, unit in (("cpu", "cores"), ("memory", "bytes")):
-            totals: dict[str, float] = defaultdict(float)
-            for host in hosts:
-                totals[host["pool"] if host["pool"] in named else OTHER_POOLS] += host[part][
-                    resource
-                ]
+        for resource, unit, in_unit in (("cpu", "cores", to_cores), ("memory", "bytes", float)):
+            amounts = {label: in_unit(total) for label, total in totals[part, resource].items()}
             description = f"{part.capitalize()} {resource} of reachable hosts."
-            yield _gauges(f"{resource}_{part}_{unit}", description, "pool", totals)
+            yield _gauges(f"{resource}_{part}_{unit}", description, "pool", amounts)
 
 
 def _tally(values: Iterable[str], possible: Iterable[str]) -> dict[str, int]:

@@ -1,11 +1,14 @@
 """The routes for jobs, the queue's filters and the cluster's settings."""
 
+from fastapi import Request, Response
 from pydantic import Field
 
 from serviced_sched.api import filters, jobs
-from serviced_sched.api.access import ThisAgent, allow
+from serviced_sched.api.access import TheToken, ThisAgent, allow
 from serviced_sched.api.initialising import initialise
+from serviced_sched.api.listing import States, ThePaging, answer
 from serviced_sched.api.routing import Body, TheJob, TheOperations, operator_router
+from serviced_sched.api.selection import Selection
 from serviced_sched.api.views import Json
 from serviced_sched.model.job import Filter, FilterAction
 from serviced_sched.planning import configuring
@@ -31,11 +34,20 @@ class SettingsRequest(Body):
     init: bool = Field(False, description="Refuse if other settings are stored already")
 
 
-@router.get("/jobs")
+@router.get("/jobs", response_model=list[Json])
 @allow("viewer", per_app=True)
-def list_jobs(agent: ThisAgent) -> list[Json]:
+def list_jobs(
+    request: Request,
+    agent: ThisAgent,
+    token: TheToken,
+    paging: ThePaging,
+    state: States,
+    app: str | None = None,
+    host: str | None = None,
+) -> Response:
     """The open jobs and the latest that have ended, oldest first."""
-    return jobs.jobs_report(agent.mirror.fresh_snapshot())
+    wanted = Selection(app=app, host=host, states=state, within=token.apps)
+    return answer(request, jobs.jobs_report(agent.mirror.fresh_snapshot(), wanted, paging))
 
 
 @router.get("/jobs/{job}")

@@ -3,29 +3,31 @@
 import time
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Depends, Query, Request, Response
 
 from serviced_sched import __version__
 from serviced_sched.api.access import TheToken, ThisAgent, allow
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.jobs import queue_status
+from serviced_sched.api.listing import Names, States, ThePaging, TheViewer, answer
 from serviced_sched.api.routing import (
     TheService,
     operator_router,
 )
+from serviced_sched.api.selection import Selection
 from serviced_sched.api.sight import own_names
-from serviced_sched.api.views import Json, Views, slot
+from serviced_sched.api.views import Json, slot
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.store import journal
 
 router = operator_router()
 
-_Names = Annotated[list[str], Query(default_factory=list, description="NAME or APP.NAME")]
+_Keys = Annotated[list[str], Query(default_factory=list, description="APP.NAME, if it exists")]
 
 
 @router.get("/status")
 @allow("viewer", per_app=True)
-def status(agent: ThisAgent, token: TheToken) -> Json:
+def status(agent: ThisAgent, token: TheToken, viewer: TheViewer) -> Json:
     """The leader, the store, the live agents, and counts by state."""
     with agent.mirror.current() as mirror:
         snapshot, leader = mirror.snapshot.fork(), mirror.leader
@@ -43,35 +45,65 @@ def status(agent: ThisAgent, token: TheToken) -> Json:
         ],
         "corrupt": {} if token.apps else corrupt,
         **queue_status(snapshot, token.apps),
-    } | Views(snapshot).counts(token.apps)
+    } | viewer.of(snapshot).counts(token.apps)
 
 
-@router.get("/hosts")
+@router.get("/hosts", response_model=list[Json])
 @allow("viewer", per_app=True)
-def hosts(agent: ThisAgent) -> list[Json]:
-    """Every host, with what is reserved on it."""
-    return Views(agent.mirror.fresh_snapshot()).hosts()
+def hosts(
+    request: Request,
+    agent: ThisAgent,
+    viewer: TheViewer,
+    paging: ThePaging,
+    state: States,
+    host: str | None = None,
+    pool: str | None = None,
+) -> Response:
+    """Hosts by name, with what is reserved on each."""
+    wanted = Selection(host=host, pool=pool, states=state)
+    return answer(request, viewer.of(agent.mirror.fresh_snapshot()).hosts(wanted, paging))
 
 
-@router.get("/services")
+def _selection(
+    agent: ThisAgent,
+    token: TheToken,
+    service: Names,
+    state: States,
+    app: str | None = None,
+    host: str | None = None,
+    pool: str | None = None,
+) -> Selection:
+    """Other apps are left out before paging, so that no cursor names one."""
+    names = own_names(token, agent.mirror, service, app)
+    return Selection(names, app, host, pool, state, within=token.apps)
+
+
+_Wanted = Annotated[Selection, Depends(_selection)]
+
+
+@router.get("/services", response_model=list[Json])
 @allow("viewer", per_app=True)
 def services(
-    agent: ThisAgent, token: TheToken, service: _Names, app: str | None = None
-) -> list[Json]:
+    request: Request,
+    agent: ThisAgent,
+    viewer: TheViewer,
+    paging: ThePaging,
+    wanted: _Wanted,
+    key: _Keys,
+    rolled_back: bool | None = None,
+) -> Response:
     """Each service, and whether it has settled in the state that was asked for."""
-    views = Views(agent.mirror.fresh_snapshot())
-    return views.services(views.select(own_names(token, agent.mirror, service, app), app))
+    wanted = wanted._replace(keys=key, rolled_back=rolled_back)
+    return answer(request, viewer.of(agent.mirror.fresh_snapshot()).services(wanted, paging))
 
 
-@router.get("/instances")
+@router.get("/instances", response_model=list[Json])
 @allow("viewer", per_app=True)
 def instances(
-    agent: ThisAgent, token: TheToken, service: _Names, app: str | None = None
-) -> list[Json]:
+    request: Request, agent: ThisAgent, viewer: TheViewer, paging: ThePaging, wanted: _Wanted
+) -> Response:
     """Each copy, and each slot that is pending."""
-    views = Views(agent.mirror.fresh_snapshot())
-    rows = views.instances(views.select(own_names(token, agent.mirror, service, app), app))
-    return rows if service else rows + views.undefined(app)
+    return answer(request, viewer.of(agent.mirror.fresh_snapshot()).instances(wanted, paging))
 
 
 @router.get("/services/{service}/explanation")

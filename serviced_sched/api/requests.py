@@ -57,8 +57,9 @@ async def _screened(agent: Agent, token: Token, answer: Awaitable[Response]) -> 
         with agent.mirror.current(fresh=False) as mirror:
             return Screen(token, mirror.snapshot)
 
-    def screen_body(body: bytes) -> Response:
-        return JSONResponse(screen().answer(json.loads(body)))
+    def screen_body(whole: Response) -> Response:
+        link = {"Link": whole.headers["Link"]} if "Link" in whole.headers else None
+        return JSONResponse(screen().answer(json.loads(bytes(whole.body))), headers=link)
 
     try:
         response = await answer
@@ -66,7 +67,7 @@ async def _screened(agent: Agent, token: Token, answer: Awaitable[Response]) -> 
         raise (await anyio.to_thread.run_sync(screen)).refusal(error) from None
     if isinstance(response, StreamingResponse):
         return response
-    return await anyio.to_thread.run_sync(screen_body, bytes(response.body))
+    return await anyio.to_thread.run_sync(screen_body, response)
 
 
 class _JsonRequest(Request):

@@ -30,6 +30,7 @@ from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.certificate import renewing_context
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.read_only import ReadOnlyStore
+from serviced_sched.api.views import Viewer
 
 _GROUPS = (
     reading_routes,
@@ -58,7 +59,7 @@ def make_app(agent: Agent) -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.agent = agent
+    app.state.agent, app.state.viewer = agent, Viewer()
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
     app.state.operations = Operations(store, agent.mirror, time.time)
     for group in _GROUPS:

@@ -14,6 +14,9 @@ from serviced_sched.cli.options import (
     CaFile,
     ClusterFile,
     Format,
+    InState,
+    Limit,
+    OnHost,
     Output,
     Server,
     TokenFile,
@@ -37,6 +40,10 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="As `jobs` lists it.")]
 
 
 def list_jobs(
+    app: Annotated[str | None, typer.Option(metavar="NAME", help="Only this app's.")] = None,
+    host: OnHost = None,
+    state: InState = None,
+    limit: Limit = None,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,
@@ -44,7 +51,8 @@ def list_jobs(
     ca_file: CaFile = None,
 ) -> None:
     """List the open jobs and the latest that have ended, oldest first."""
-    show(look_at(server, token_file, ca_file, cluster).jobs(), output, _print_jobs)
+    source = look_at(server, token_file, ca_file, cluster)
+    show(source.jobs(app=app, host=host, state=state or (), limit=limit), output, _print_jobs)
 
 
 def show_job(

@@ -22,7 +22,9 @@ from serviced_sched.api import (
 )
 from serviced_sched.api.explanations import explanation
 from serviced_sched.api.optimizing import Optimize
+from serviced_sched.api.paging import Paging
 from serviced_sched.api.previews import plan_report
+from serviced_sched.api.selection import Selection
 from serviced_sched.api.views import Views, brake_report
 from serviced_sched.cli.output import warn_of
 from serviced_sched.formats.load import load_snapshot
@@ -62,14 +64,14 @@ class SnapshotFile:
         known: dict[str, Any] = {"leader": None, "store": str(self._path), "agents": []}
         return known | self._views.counts() | jobs.queue_status(self._snapshot)
 
-    def hosts(self) -> Any:
-        return self._views.hosts()
+    def hosts(self, **filters: Any) -> Any:
+        return self._views.hosts(*_asked(**filters))
 
-    def services(self, *names: str, app: str | None = None) -> Any:
-        return self._views.services(self._views.select(names, app))
+    def services(self, *names: str, **filters: Any) -> Any:
+        return self._views.services(*_asked(names=names, **filters))
 
-    def instances(self, *services: str, app: str | None = None) -> Any:
-        return self._views.instances(self._views.select(services, app))
+    def instances(self, *services: str, **filters: Any) -> Any:
+        return self._views.instances(*_asked(names=services, **filters))
 
     def explain(self, service: str, index: int | None = None) -> Any:
         """As `plan` would leave things, since a snapshot may hold work that is not placed yet."""
@@ -103,8 +105,8 @@ class SnapshotFile:
     def history(self, service: str) -> Any:
         return versions.history_report(self._snapshot, service)
 
-    def jobs(self) -> Any:
-        return jobs.jobs_report(self._snapshot)
+    def jobs(self, **filters: Any) -> Any:
+        return jobs.jobs_report(self._snapshot, *_asked(**filters))
 
     def job(self, id: str) -> Any:
         return jobs.job_report(self._snapshot, id)
@@ -167,6 +169,12 @@ class SnapshotFile:
     def _ask(self, report: Callable[[Snapshot, float], T]) -> T:
         with redirect_stdout(sys.stderr):
             return report(self._snapshot, self.now)
+
+
+def _asked(
+    state: Sequence[str] = (), limit: int | None = None, **filters: Any
+) -> tuple[Selection, Paging]:
+    return Selection(states=state, **filters), Paging(limit)
 
 
 @contextmanager

@@ -64,6 +64,15 @@ App = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The services of this app.", autocompletion=app_names),
 ]
+OnHost = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Only those on this host.", autocompletion=host_names),
+]
+InPool = Annotated[str | None, typer.Option(metavar="NAME", help="Only those in this pool.")]
+InState = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Only those in this state. Repeatable.")
+]
+Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the first N.")]
 Prune = Annotated[
     bool, typer.Option("--prune", help="Also remove what the files' apps no longer define.")
 ]

@@ -6,7 +6,9 @@ from serviced_sched.cli.following import Line, follow, too_late
 from serviced_sched.cli.output import tell
 from serviced_sched.cli.tables import OPEN, Row, service_name
 from serviced_sched.client import Client
+from serviced_sched.model.names import service_key
 
+_MAX_NAMED = 200  # so many fit in a request; for more it lists all
 _GONE = {"state": "removed", "settled": True, "ready": 0, "wanted": 0, "reason": ""}
 
 
@@ -22,12 +24,15 @@ def wait_for(
 ) -> bool:
     """Whether they settled in time. With `updating`, not if rolled back or called off."""
     watched = {service_name(change): change for change in changes if "service" in change}
+    keys = [service_key(change["app"], change["service"]) for change in watched.values()]
+    if len(keys) > _MAX_NAMED:
+        keys = []
     undone: dict[str, str] = {}
     called_off: dict[str, str] = {}
     unfinished = set(jobs)
 
     def look(client: Client) -> list[Line]:
-        found, lines = {service_name(row): row for row in client.services()}, []
+        found, lines = {service_name(row): row for row in client.services(keys=keys)}, []
         current = {found[name].get("job") for name in watched if name in found} - {None}
         if updating and unfinished - current:
             open_now = set()

@@ -2,17 +2,22 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
 import typer
 
 from serviced_sched.cli import tables
+from serviced_sched.cli.completion import host_names
 from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
     App,
     CaFile,
     ClusterFile,
     Format,
+    InPool,
+    InState,
+    Limit,
+    OnHost,
     Output,
     Server,
     Services,
@@ -20,9 +25,6 @@ from serviced_sched.cli.options import (
 )
 from serviced_sched.cli.output import print_json
 from serviced_sched.client import Client
-
-if TYPE_CHECKING:
-    pass
 
 
 def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
@@ -38,6 +40,10 @@ def print_yaml(document: dict[str, Any]) -> None:
 def ps(
     names: Services = None,
     app: App = None,
+    host: OnHost = None,
+    pool: InPool = None,
+    state: InState = None,
+    limit: Limit = None,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,
@@ -46,7 +52,9 @@ def ps(
 ) -> None:
     """List instances: where each runs, on which ports, or why it waits."""
     source = look_at(server, token_file, ca_file, cluster)
-    rows = source.instances(*names or (), app=app)
+    rows = source.instances(
+        *names or (), app=app, host=host, pool=pool, state=state or (), limit=limit
+    )
     now = time.time() if isinstance(source, Client) or not source.now else source.now
     show(rows, output, lambda rows: tables.print_instances(rows, now, why=bool(names)))
 
@@ -54,6 +62,10 @@ def ps(
 def services(
     names: Services = None,
     app: App = None,
+    host: OnHost = None,
+    pool: InPool = None,
+    state: InState = None,
+    limit: Limit = None,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,
@@ -61,11 +73,20 @@ def services(
     ca_file: CaFile = None,
 ) -> None:
     """List services, stopped ones too, with how many instances are ready."""
-    rows = look_at(server, token_file, ca_file, cluster).services(*names or (), app=app)
+    source = look_at(server, token_file, ca_file, cluster)
+    rows = source.services(
+        *names or (), app=app, host=host, pool=pool, state=state or (), limit=limit
+    )
     show(rows, output, tables.print_services)
 
 
 def hosts(
+    name: Annotated[
+        str | None, typer.Argument(metavar="HOST", help="Only this.", autocompletion=host_names)
+    ] = None,
+    pool: InPool = None,
+    state: InState = None,
+    limit: Limit = None,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,
@@ -73,7 +94,9 @@ def hosts(
     ca_file: CaFile = None,
 ) -> None:
     """List hosts, with what is reserved of their capacity."""
-    show(look_at(server, token_file, ca_file, cluster).hosts(), output, tables.print_hosts)
+    source = look_at(server, token_file, ca_file, cluster)
+    rows = source.hosts(host=name, pool=pool, state=state or (), limit=limit)
+    show(rows, output, tables.print_hosts)
 
 
 def status(
@@ -87,7 +110,11 @@ def status(
     source = look_at(server, token_file, ca_file, cluster)
 
     report = source.status()
-    show(report, output, lambda report: tables.print_status(report, source.services()))
+    show(
+        report,
+        output,
+        lambda report: tables.print_status(report, source.services(rolled_back=True)),
+    )
 
 
 def snapshot(

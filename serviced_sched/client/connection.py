@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -19,6 +19,9 @@ from serviced_sched.client.locating import (
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, NotFound, Problem, Unreachable
 from serviced_sched.model.tls import client_context, explain, speaks_tls, tls_error_behind
 
+States = str | Sequence[str]  # one, or any of several
+
+PAGE_SIZE = 5000
 _CONNECT_TIMEOUT = 5.0
 _PROBE_TIMEOUT = 2.0
 _SEGMENT = re.compile(r"\w[\w.-]*")
@@ -74,6 +77,23 @@ class Connection:
     def _call(self, method: str, path: str, **options: Any) -> Any:
         with self._answer(method, path, **options) as response:
             return msgspec.json.decode(response.read())
+
+    def _list(self, path: str, limit: int | None, **filters: Any) -> Any:
+        """Page by page, so that the agent never holds the whole of a long list."""
+        if limit is not None and limit < 1:
+            raise BadInput(Problem("must be at least 1", "limit"))
+        rows: list[Any] = []
+        params = given(**filters)
+        while True:
+            params["limit"] = PAGE_SIZE if limit is None else min(PAGE_SIZE, limit - len(rows))
+            with self._answer("GET", path, params=params) as response:
+                page = msgspec.json.decode(response.read(), type=list[Any])
+                following = response.links.get("next")
+            rows += page
+            if not (following and page) or (limit is not None and len(rows) >= limit):
+                return rows
+            # Only the cursor is taken from it, so the token goes nowhere else.
+            params["after"] = httpx.URL(following["url"]).params.get("after", "")
 
     @contextmanager
     def _answer(

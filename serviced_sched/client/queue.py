@@ -3,12 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from serviced_sched.client.connection import Connection, segment
+from serviced_sched.client.connection import Connection, States, segment
 
 
 class QueueCalls(Connection):
-    def jobs(self) -> Any:
-        return self._call("GET", "/v1/jobs")
+    def jobs(
+        self,
+        *,
+        app: str | None = None,
+        host: str | None = None,
+        state: States = (),
+        limit: int | None = None,
+    ) -> Any:
+        return self._list("/v1/jobs", limit, app=app, host=host, state=state)
 
     def job(self, id: str) -> Any:
         return self._call("GET", f"/v1/jobs/{segment(id, 'job')}")

@@ -3,21 +3,49 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from serviced_sched.client.connection import Connection, given, segment
+from serviced_sched.client.connection import Connection, States, given, segment
 
 
 class ServiceCalls(Connection):
     def status(self) -> Any:
         return self._call("GET", "/v1/status")
 
-    def hosts(self) -> Any:
-        return self._call("GET", "/v1/hosts")
+    def hosts(
+        self,
+        *,
+        host: str | None = None,
+        pool: str | None = None,
+        state: States = (),
+        limit: int | None = None,
+    ) -> Any:
+        return self._list("/v1/hosts", limit, host=host, pool=pool, state=state)
 
-    def services(self, *names: str, app: str | None = None) -> Any:
-        return self._call("GET", "/v1/services", params=_selection(names, app))
+    def services(
+        self,
+        *names: str,
+        app: str | None = None,
+        host: str | None = None,
+        pool: str | None = None,
+        state: States = (),
+        keys: Sequence[str] = (),
+        rolled_back: bool | None = None,
+        limit: int | None = None,
+    ) -> Any:
+        """`keys` are APP.NAME. Unlike `names`, they may be of services that are removed or gone."""
+        filters = given(app=app, host=host, pool=pool, state=state, rolled_back=rolled_back)
+        return self._list("/v1/services", limit, service=names, key=keys, **filters)
 
-    def instances(self, *services: str, app: str | None = None) -> Any:
-        return self._call("GET", "/v1/instances", params=_selection(services, app))
+    def instances(
+        self,
+        *services: str,
+        app: str | None = None,
+        host: str | None = None,
+        pool: str | None = None,
+        state: States = (),
+        limit: int | None = None,
+    ) -> Any:
+        filters = given(app=app, host=host, pool=pool, state=state)
+        return self._list("/v1/instances", limit, service=services, **filters)
 
     def explain(self, service: str, index: int | None = None) -> Any:
         path = f"/v1/services/{segment(service, 'service')}/explanation"
@@ -94,7 +122,3 @@ class ServiceCalls(Connection):
         path = f"/v1/instances/{segment(id, 'instance')}/logs"
         with self._answer("GET", path, params=params, endless=follow) as response:
             yield from response.iter_bytes()
-
-
-def _selection(names: Sequence[str], app: str | None) -> dict[str, Any]:
-    return {"service": list(names)} | ({} if app is None else {"app": app})

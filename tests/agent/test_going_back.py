@@ -65,7 +65,7 @@ def test_a_release_alone_returns_to_the_restored_definitions(later):
     sim.run(20)
     assert (sim.images("web"), len(sim.placed("gone"))) == (["v1"] * 2, 1)
     assert sim.containers("new") == unknown
-    listed = Views(sim.snapshot()).undefined()
+    listed = [row for row in Views(sim.snapshot()).instances() if "no definition" in row["reason"]]
     assert [(row["service"], row["state"]) for row in listed] == [("new", "running")] * 2
 
 

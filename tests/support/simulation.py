@@ -10,7 +10,8 @@ from serviced_sched.agent.worker import Worker
 from serviced_sched.api import maintenance
 from serviced_sched.api.jobs import job_report, jobs_report
 from serviced_sched.api.operations import Operations
-from serviced_sched.api.views import Views
+from serviced_sched.api.selection import Selection
+from serviced_sched.api.views import Viewer
 from serviced_sched.model.job import JobOptions
 from serviced_sched.model.membership import Presence
 from serviced_sched.planning.queue.options import parse_dependency
@@ -78,6 +79,7 @@ class Simulation:
         self.behaviours = {}
         self.hosts, self.runtimes, self.workers = {}, {}, {}
         self.invariants = []
+        self._viewer = Viewer()
         self._runs = 0
         self._woken = False
         self.store = self.database.connect()
@@ -175,12 +177,10 @@ class Simulation:
         return self.mirror.fresh_snapshot()
 
     def ps(self, *names):
-        views = Views(self.snapshot())
-        return views.instances(views.select(names))
+        return self._viewer.of(self.snapshot()).instances(Selection(names))
 
     def services(self):
-        views = Views(self.snapshot())
-        return {row["service"]: row for row in views.services(views.select())}
+        return {row["service"]: row for row in self._viewer.of(self.snapshot()).services()}
 
     def healthy(self, name):
         """How many containers would answer, by the runtimes' own word."""

@@ -1,0 +1,191 @@
+"""Filters and pages, and the work that they take."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.api import instance_rows, roster, survey
+from serviced_sched.api.metrics import of_cluster
+from serviced_sched.api.paging import Paging
+from serviced_sched.api.selection import Selection
+from serviced_sched.api.views import Viewer, Views
+from serviced_sched.model.errors import BadInput, NotFound
+from serviced_sched.model.report import CopyReport, HostReport
+from serviced_sched.planning.preview import preview
+from tests.support.builders import cluster, host, service
+from tests.support.random_clusters import random_cluster
+
+
+def troubled(seed):
+    """Placed, and then disturbed in every way that a listing has to show."""
+    draw = Random(seed)
+    snapshot = random_cluster(draw)
+    if seed % 3:
+        snapshot = preview(snapshot, 0).outcome
+    for key, each in list(snapshot.services.items()):
+        changes = {
+            "instances": draw.choice([each.instances] * 4 + [0, 2, 6, "per-host"]),
+            "state": draw.choice(["running"] * 6 + ["paused", "stopped"]),
+            "on_disconnect": draw.choice(["replace", "replace", "wait"]),
+            "change_options": draw.choice([(), (), ("restartAllOnInstanceZeroDown",)]),
+        }
+        snapshot.services[key] = replace(each, **changes)
+        if draw.random() < 0.1:
+            del snapshot.services[key]
+    for name, document in snapshot.assignments.items():
+        goals = ["run"] * 9 + ["stop", "hold", "overlap", "standby"]
+        copies = tuple(replace(copy, goal=draw.choice(goals)) for copy in document.copies)
+        phases = ["running", "running", "assigned", "failed"]
+        reports = {c.serial: CopyReport(draw.choice(phases), ready=True) for c in copies}
+        snapshot.reports[name] = HostReport(reports)
+        if lost := draw.random() < 0.15:
+            snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-999)
+        snapshot.assignments[name] = replace(document, copies=copies, lost=lost)
+    return snapshot
+
+
+def paged(listing, wanted, size):
+    page = listing(wanted, Paging(size))
+    rows = list(page)
+    while page.cursor:
+        assert len(page) == size
+        page = listing(wanted, Paging(size, page.cursor))
+        assert page
+        rows += page
+    return rows
+
+
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 500), marks=pytest.mark.full)])
+def test_filters_pages_and_counts_agree_with_the_whole_list(seeds):
+    for seed in seeds:
+        snapshot = troubled(seed)
+        views = Views(snapshot)
+        rows, hosts = views.instances(), views.hosts()
+        for listing in (views.instances, views.services, views.hosts):
+            assert paged(listing, Selection(), 1 + seed % 3) == listing(), seed
+        for each in hosts:
+            wanted = Selection(host=each["name"])
+            assert views.hosts(wanted) == [each], seed
+            assert paged(views.instances, wanted, 2) == [
+                row for row in rows if row["host"] == each["name"]
+            ]
+        for state in instance_rows.INSTANCE_STATES:
+            expected = [row for row in rows if row["state"] == state]
+            assert views.instances(Selection(states=[state])) == expected, seed
+        defined = (row for row in rows if f"default.{row['service']}" in snapshot.services)
+        assert views.counts()["instances"] == Counter(row["state"] for row in defined), seed
+
+
+def test_a_part_of_the_cluster_gives_what_the_planner_finds_in_the_whole():
+    for seed in range(60):
+        views = Views(troubled(seed))
+        for each in views.select():
+            [(_, standing)] = views.survey.standings([each])
+            assert list(standing.vacancies) == views.vacancies(each), seed
+        ledger = views.state.ledger
+        for row, shown in enumerate(views.hosts()):
+            assert shown["reserved"]["memory"] == ledger.table.used_memory[row], seed
+            assert shown["held_for_standbys"]["memory"] == ledger.table.held_memory[row], seed
+            assert shown["instances"] == ledger.table.instances[row], seed
+            for store in shown["datastores"]:
+                free = ledger.disks.free(ledger.disks.datastores[store["name"]])
+                assert store["free"] == free[row], seed
+
+
+def test_a_viewer_follows_the_cluster_from_any_state_to_any_other():
+    viewer = Viewer()
+    for seed in range(20):
+        snapshot = troubled(seed)
+        assert viewer.of(snapshot).instances() == Views(snapshot).instances()
+
+
+def test_a_page_goes_on_after_a_row_that_has_gone():
+    services = [service(name, 2) for name in "xyz"]
+    first = Views(cluster("a", services)).instances(paging=Paging(3))
+    rest = Views(cluster("a", services[::2])).instances(paging=Paging(3, first.cursor))
+    assert [f"{row['service']}{row['index']}" for row in first + rest] == [
+        *("x0", "x1", "y0", "z0", "z1")
+    ]
+
+
+def test_an_instance_is_in_its_hosts_pool_or_while_pending_in_its_services():
+    hosts = [host("a"), host("b", pool="other")]
+    views = Views(cluster(hosts, [service("web", 3, pool="other")], {"web": "ab"}))
+    assert [row["index"] for row in views.instances(Selection(pool="other"))] == [1, 2]
+    assert [row["name"] for row in views.hosts(Selection(pool="other"))] == ["b"]
+    assert views.services(Selection(pool="default")) == []
+
+
+def test_a_mistaken_filter_or_cursor_is_refused():
+    views = Views(cluster(["alpha", "beta"], [service("web", 2)]))
+    with pytest.raises(NotFound, match="did you mean alpha"):
+        views.instances(Selection(host="alpah"))
+    with pytest.raises(BadInput, match="'pending' is not one of ready"):
+        views.hosts(Selection(states=["pending"]))
+    for cursor in ("", "é", "abc", views.hosts(paging=Paging(1)).cursor):
+        with pytest.raises(BadInput, match="not a cursor of this listing"):
+            views.instances(paging=Paging(1, cursor))
+
+
+@pytest.fixture
+def work(monkeypatch):
+    counts = Counter()
+
+    def count(module, name, amount):
+        real = getattr(module, name)
+
+        def counting(*arguments):
+            counts.update(amount(*arguments))
+            return real(*arguments)
+
+        monkeypatch.setattr(module, name, counting)
+
+    count(roster, "_by_service", lambda document: {"documents": document is not None})
+    count(instance_rows, "Instance", lambda *_: ["instances"])
+    count(survey, "WorkingState", lambda s: {"hosts": len(s.hosts), "copies": len([*s.copies()])})
+    return counts
+
+
+def large(size):
+    """Each service is on five hosts, and each host has five services. The first lacks one."""
+    names = [f"{number:03}" for number in range(size)]
+    services = [service(f"s{name}", 5 + (name == "000")) for name in names]
+    placed = {f"s{name}": [names[n - k] for k in range(5)] for n, name in enumerate(names)}
+    return Views(cluster(names, services, placed)).survey.snapshot
+
+
+@pytest.mark.parametrize(
+    ("ask", "expected"),
+    [
+        (lambda v: v.instances(Selection(["s007"])), {"instances": 5}),
+        (lambda v: v.instances(Selection(host="000")), {"instances": 5}),
+        (lambda v: v.instances(paging=Paging(20)), {"instances": 21, "hosts": 5, "copies": 5}),
+        (
+            lambda v: v.instances(Selection(states=["pending"])),
+            {"instances": 1, "hosts": 5, "copies": 5},
+        ),
+        (lambda v: v.services(Selection(host="007")), {"instances": 25}),
+        (lambda v: v.hosts(paging=Paging(3)), {"hosts": 3}),
+        (lambda v: v.counts(), {"hosts": 5, "copies": 5}),
+        (lambda v: list(of_cluster(v.snapshot, 0, v.viewer)), {"hosts": 5, "copies": 5}),
+    ],
+)
+def test_the_work_follows_the_answer_and_not_the_cluster(work, ask, expected):
+    viewer, snapshot = Viewer(), large(100)
+    viewer.of(snapshot)
+    work.clear()
+    views = viewer.of(snapshot.fork())
+    views.viewer = viewer
+    ask(views)
+    assert +work == expected
+
+
+def test_only_the_documents_that_have_changed_are_read_again(work):
+    viewer, snapshot = Viewer(), large(100)
+    viewer.of(snapshot)
+    work.clear()
+    snapshot.assignments["007"] = replace(snapshot.assignments["007"], copies=())
+    assert len(viewer.of(snapshot).instances(Selection(states=["pending"]))) == 6
+    assert work["documents"] == 2  # as it was, and as it is

@@ -49,9 +49,14 @@ class Scope:
         for folder in self.folders:
             if not _FOLDER.fullmatch(folder):
                 raise BadInput(f"{folder!r} is not a valid folder; use visible ASCII without /")
+        self._prefixes = tuple(f"{folder}/" for folder in self.folders)
         self.keys = frozenset(
             key for key in checked_keys(keys) if folder_of(key) not in self.folders
         )
 
     def __contains__(self, key: str) -> bool:
         return key in self.keys or folder_of(key) in self.folders
+
+    def among(self, keys: Collection[str]) -> list[str]:
+        found = [key for key in keys if key.startswith(self._prefixes)] if self.folders else []
+        return found + [key for key in self.keys if key in keys]

@@ -2,17 +2,11 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
 
-from kazoo.exceptions import (
-    BadVersionError,
-    NoAuthError,
-    NodeExistsError,
-    NoNodeError,
-    RolledBackError,
-)
+from kazoo.exceptions import BadVersionError, NoAuthError, NodeExistsError, NoNodeError
 
 from serviced_sched.model.errors import BadInput
+from serviced_sched.store import zookeeper_requests as requests
 from serviced_sched.store.interface import Check, Conflict, Delete, Feed, Operation, Record
 from serviced_sched.store.validation import Scope, check_commit, checked_keys, folder_of
 from serviced_sched.store.zookeeper_address import Address
@@ -46,13 +40,10 @@ class ZooKeeperStore:
     def read(self, keys: Iterable[str]) -> dict[str, Record]:
         wanted = checked_keys(keys)
         connection = self._link.connection()
-        gets = [partial(connection.kazoo.get_async, self._address.path(key)) for key in wanted]
-        _, *replies = connection.exchange([connection.sync, *gets])
-        return {
-            key: Record(reply[0] or b"", reply[1].version)
-            for key, reply in zip(wanted, replies, strict=True)
-            if reply
-        }
+        records = connection.read(wanted, lambda _: None, fresh=True)
+        if any(record is requests.HIDDEN for record in records.values()):
+            raise connection.denial("read or change some znodes")
+        return {key: record for key, record in records.items() if record}
 
     def commit(self, operations: Sequence[Operation]) -> None:
         check_commit(operations)  # ZooKeeper answers an oversize request by hanging up
@@ -102,37 +93,35 @@ class ZooKeeperStore:
         """The operation that failed, if one did, and why."""
         if not operations:
             return None
-        multi = connection.kazoo.transaction()
         creates = any(operation.version is None for operation in operations)
         policy = self._tree.policy(connection) if creates else OPEN_POLICY
-        if is_guarded := policy.version is not None:
-            multi.check(self._address.root, policy.version)
+        parts = (
+            [] if policy.version is None else [requests.check(self._address.root, policy.version)]
+        )
+        guards, written = len(parts), dict[str, Record | None]()
         for operation in operations:
-            path = self._address.path(operation.key)
+            key, path = operation.key, self._address.path(operation.key)
             if isinstance(operation, Check):
-                multi.check(path, operation.version)
+                parts.append(requests.check(path, operation.version))
             elif isinstance(operation, Delete):
-                multi.delete(path, operation.version)
+                parts.append(requests.delete(path, operation.version))
+                written[key] = None
             elif operation.version is None:
                 if operation.ephemeral:
                     self._link.has_ephemerals = True
-                multi.create(path, operation.data, policy.acl(operation.key), operation.ephemeral)
+                acl = policy.acl(key)
+                parts.append(requests.create(path, operation.data, acl, operation.ephemeral))
+                written[key] = Record(operation.data, 0)
             else:
-                multi.set_data(path, operation.data, operation.version)
-        (results,) = connection.exchange([multi.commit_async])
-        if is_guarded and _is_cause(results.pop(0)):
-            if self._tree.policy(connection, reread=True) == policy:
-                raise connection.denial("create records")
-            return self._send_multi(connection, operations)
-        # kazoo returns the errors: RolledBackError up to the cause, and filler after it.
-        for operation, result in zip(operations, results, strict=True):
-            if _is_cause(result):
-                return operation, result
-        return None
-
-
-def _is_cause(result: object) -> bool:
-    return isinstance(result, Exception) and not isinstance(result, RolledBackError)
+                parts.append(requests.replace(path, operation.data, operation.version))
+                written[key] = Record(operation.data, operation.version + 1)
+        if not (failure := connection.commit(parts, written)):
+            return None
+        if failure.position >= guards:
+            return operations[failure.position - guards], failure.error
+        if self._tree.policy(connection, reread=True) == policy:
+            raise connection.denial("create records")
+        return self._send_multi(connection, operations)
 
 
 def _lacks_folder(operation: Operation, error: Exception) -> bool:

@@ -3,20 +3,21 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from kazoo.client import KazooClient
 from kazoo.exceptions import KazooException, NoAuthError, NoNodeError
 from kazoo.handlers.threading import KazooTimeoutError
-from kazoo.protocol.states import Callback
 from kazoo.retry import KazooRetry
 
-from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.interface import Record, StoreUnavailable
 from serviced_sched.store.zookeeper_address import Address
+from serviced_sched.store.zookeeper_inbox import Inbox
+from serviced_sched.store.zookeeper_requests import Commit, Failure, ReadMany, Records, Sync, Watch
 from serviced_sched.store.zookeeper_security import StoreDenied
-from serviced_sched.store.zookeeper_socket import Handler, hang_up
+from serviced_sched.store.zookeeper_socket import Handler
 
 Request = Callable[[], Any]  # calls one of kazoo's *_async methods
 SessionId = tuple[int, bytes]  # with its password
@@ -27,6 +28,7 @@ DENIED = object()  # in place of a reply
 # connection count until the next has cleared them away, so two connections' worth must fit.
 _MAX_IN_FLIGHT = 128
 _MAX_IN_FLIGHT_PER_CALL = 96  # a long read leaves room for other threads
+_READ_AT_ONCE = 64  # records, each of which may be 1 MB
 _MAX_RECONNECT_DELAY = 0.25  # kazoo's default of an hour would let sessions expire
 
 _kazoo_log = logging.getLogger(f"{__name__}.kazoo")
@@ -97,7 +99,10 @@ class Connection:
         self.kazoo = client.kazoo
         self.is_open = True
         self._address = address
-        self._socket = client.handler.current_socket
+        assert client.handler.wire
+        self._wire = client.handler.wire
+        self._wire.on_events = self._hear
+        self._inboxes: set[Inbox] = set()
         self._reply_timeout = client.reply_timeout
         self._slots = threading.Semaphore(_MAX_IN_FLIGHT)
 
@@ -153,17 +158,50 @@ class Connection:
 
     def sync(self) -> Any:
         """A request after which this server shows every commit acknowledged so far."""
-        return self.kazoo.sync_async("/")
+        return self._send(Sync(self._hear))
 
-    def await_watches(self) -> None:
-        """Return once the callbacks have run for all events that came before the last reply."""
+    def read(
+        self, keys: Collection[str], learn: Callable[[Records], None], *, fresh: bool = False
+    ) -> Records:
+        """`learn` is given each reply, in its place among the events."""
 
-        def send_marker() -> Any:
-            marker = self.kazoo.handler.async_result()
-            self.kazoo.handler.dispatch_callback(Callback("watch", marker.set, ()))
-            return marker
+        def heard(records: Records) -> None:
+            self._hear()
+            learn(records)
 
-        self.exchange([send_marker])
+        listed, root = list(keys), self._address.root
+        groups = (listed[n : n + _READ_AT_ONCE] for n in range(0, len(listed), _READ_AT_ONCE))
+        reads = [partial(self._send, ReadMany(root, group, heard)) for group in groups]
+        records: dict[str, Record | None] = {}
+        for reply in self.exchange([self.sync] * fresh + reads)[fresh:]:
+            records |= reply
+        return records
+
+    def commit(self, parts: Sequence[bytes], written: Records) -> Failure | None:
+        request = Commit(parts, partial(self._hear, written))
+        failure: Failure | None = self.exchange([partial(self._send, request)])[0]
+        return failure
+
+    def watch(self, inbox: Inbox, folders_and_keys: Iterable[str]) -> None:
+        self._inboxes.add(inbox)
+        paths = map(self._address.path, folders_and_keys)
+        self.exchange(partial(self._send, Watch(path)) for path in paths)
+
+    def unwatch(self, inbox: Inbox) -> None:
+        self._inboxes.discard(inbox)
+
+    def _send(self, request: object) -> Any:
+        result = self.kazoo.handler.async_result()
+        self.kazoo._call(request, result)  # it has no public way to add a kind of request
+        return result
+
+    def _hear(self, written: Records | None = None) -> None:
+        """On the thread that reads the socket."""
+        written = written or {}
+        names = set(map(self._address.key_or_folder, self._wire.take_events())) - written.keys()
+        changed = {name for name in names if name.count("/") == 1}
+        for inbox in tuple(self._inboxes) if changed or written else ():
+            inbox.hear(changed, written)
 
     def check_open(self) -> None:
         if not (self.is_open and self.kazoo.connected):
@@ -184,7 +222,7 @@ class Connection:
             # kazoo does not ping while requests flow, so it would never notice a silent link.
             # Hanging up makes it fail all that is pending, and resume the session elsewhere.
             self.is_open = False
-            hang_up(self._socket)
+            self._wire.hang_up()
             raise StoreUnavailable(
                 f"ZooKeeper at {self._address} did not answer in {self._reply_timeout:g} s"
             ) from None

@@ -1,16 +1,18 @@
 """kazoo's sockets, made here so that they can be hung up on and their failures told apart."""
 
-import socket
+import select
 import ssl
 import threading
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from kazoo.handlers.threading import SequentialThreadingHandler
 
 from serviced_sched.model.tls import speaks_tls, tls_error_behind
 from serviced_sched.store.zookeeper_security import Security, StoreDenied, wants_tls
+from serviced_sched.store.zookeeper_wire import Wire
 
 _FRUITLESS_CONNECTIONS = 3  # after which it is worth asking whether the port is for TLS
 
@@ -30,9 +32,9 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
         self._severed = False
         self._connections = 0
         self.has_had_session = False
-        self.current_socket: socket.socket | None = None
+        self.wire: Wire | None = None
 
-    def create_connection(self, address: tuple[str, int], hostname: str, **_: Any) -> socket.socket:
+    def create_connection(self, address: tuple[str, int], hostname: str, **_: Any) -> Wire:
         port = address[1]
         plain = super().create_connection(address=address, timeout=self._connect_timeout)
         try:
@@ -40,49 +42,42 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
         except StoreDenied as denial:
             self._on_trouble(denial)
             raise ConnectionAbortedError from denial  # so that kazoo tries the next server
-        self.current_socket = created
+        self.wire = wire = Wire(created, partial(self._report_alert, hostname, port))
         self._connections += 1
+        is_fruitless = self._connections == _FRUITLESS_CONNECTIONS and not self.has_had_session
         if self._severed:
-            hang_up(created)
-        elif isinstance(created, ssl.SSLSocket):
-            self._report_alerts(created, hostname, port)
-        elif self._connections == _FRUITLESS_CONNECTIONS and not self.has_had_session:
+            wire.hang_up()
+        elif is_fruitless and not isinstance(created, ssl.SSLSocket):
             threading.Thread(target=self._suspect_tls, args=(hostname, port), daemon=True).start()
-        return created
+        return wire
 
-    def select(self, readers: list[Any], *others: Any) -> Any:
-        """One TLS record may hold several replies, and the system knows nothing of those left."""
-        if decrypted := [s for s in readers if isinstance(s, ssl.SSLSocket) and s.pending()]:
-            return decrypted, [], []
-        return super().select(readers, *others)
+    def select(self, readers: list[Any], writers: list[Any], _: Any, timeout: float) -> Any:
+        """kazoo waits either to write to the wire, or to read from it and perhaps another."""
+        wire, poller = self.wire, select.poll()
+        assert wire
+        if writers:
+            poller.register(wire, select.POLLOUT)
+            return [], writers if poller.poll(1000 * timeout) else [], []
+        for reader in readers:
+            poller.register(reader, select.POLLIN)
+        deadline, others = time.monotonic() + timeout, []
+        while not (wire.pending() or others) and (left := deadline - time.monotonic()) > 0:
+            fired = dict(poller.poll(1000 * left))
+            others = [each for each in readers if each is not wire and each.fileno() in fired]
+            if wire.fileno() in fired:
+                wire.pull()
+        return [wire] * wire.pending() + others, [], []
 
     def sever(self) -> None:
         """Hang up now, and on every later connection before a request is sent."""
         self._severed = True
-        hang_up(self.current_socket)
+        if self.wire:
+            self.wire.hang_up()
 
-    def _report_alerts(self, secured: ssl.SSLSocket, host: str, port: int) -> None:
-        """Under TLS 1.3, a server judges the client's certificate after the handshake has ended."""
-
-        def first_recv(size: int) -> bytes:
-            try:
-                received = ssl.SSLSocket.recv(secured, size)
-            except ssl.SSLError as error:
-                if tls_error_behind(error):
-                    self._on_trouble(self._security.handshake_failure(error, host, port))
-                raise
-            del secured.recv
-            return received
-
-        secured.recv = first_recv  # type: ignore[assignment, method-assign]
+    def _report_alert(self, host: str, port: int, error: ssl.SSLError) -> None:
+        if tls_error_behind(error):
+            self._on_trouble(self._security.handshake_failure(error, host, port))
 
     def _suspect_tls(self, host: str, port: int) -> None:
         if speaks_tls(host, port, self._connect_timeout):
             self._on_trouble(wants_tls(host, port))
-
-
-def hang_up(connected: socket.socket | None) -> None:
-    if connected:
-        with suppress(OSError):  # kazoo has closed it already
-            # A TLS socket's own method turns encryption off first, under a thread that is writing.
-            socket.socket.shutdown(connected, socket.SHUT_RDWR)

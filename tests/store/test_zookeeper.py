@@ -1,5 +1,6 @@
 """What is particular to ZooKeeper while it is healthy."""
 
+import itertools
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -142,57 +143,83 @@ def test_a_poll_asks_only_for_what_changed(connect_zookeeper, relay, zookeeper_r
     relay.sent.clear()
     writer.commit([Put("a/changed", b"1", 0), Delete("a/gone", 0)])
     assert follower.poll(fresh=True) == {"a/changed": Record(b"1", 1), "a/gone": None}
-    assert relay.sent.count(zookeeper_root.encode()) == 2  # one listing and one record
+    assert relay.sent.count(zookeeper_root.encode()) == 2
 
 
-@pytest.mark.parametrize("fresh", [False, True], ids=["atomic", "fresh"])
-def test_a_poll_waits_for_watch_callbacks_that_lag(connect_zookeeper, fresh):
-    store = connect_zookeeper()
-    create(store, "a/x", "a/y")
-    armed, stalled, released = threading.Event(), threading.Event(), threading.Event()
+def test_what_a_store_wrote_itself_is_not_read_back(connect_zookeeper, relay, zookeeper_root):
+    store = connect_zookeeper(relay.address)
+    create(store, "a/changed", "a/gone")
+    follower = Follower(store, atomic=["a"])
+    follower.poll()
+    store.commit([Put("a/changed", b"1", 0), Delete("a/gone", 0), Put("a/new", b"2", None)])
+    relay.sent.clear()
+    news = {"a/changed": Record(b"1", 1), "a/gone": None, "a/new": Record(b"2", 0)}
+    assert follower.poll(fresh=True) == news
+    assert zookeeper_root.encode() not in relay.sent
 
-    def stall():
-        if armed.is_set():
-            stalled.set()
-            released.wait()
 
-    feed = store.feed(stall, folders=["a"], atomic=[] if fresh else ["a"])
-    feed.poll()
-    armed.set()
-    store.commit([Put("a/x", b"1", 0), Put("a/y", b"1", 0)])
-    until(stalled.is_set)  # a/x is marked dirty, and a/y's event is stuck behind it
+def test_a_later_write_by_another_outranks_a_stores_own(connect_zookeeper):
+    store, other = connect_zookeeper(), connect_zookeeper()
+    follower = Follower(store, atomic=["a"])
+    follower.poll()
+    create(store, "a/x")
+    other.commit([Put("a/x", b"theirs", 0)])
+    assert follower.poll(fresh=True) == {"a/x": Record(b"theirs", 1)}
+
+
+def test_znodes_that_are_no_records_are_not_reported(connect_zookeeper, zookeeper_root, kazoo):
+    follower = Follower(connect_zookeeper(), folders=["a"])
+    follower.poll()
+    kazoo.create(f"{zookeeper_root}/a/x/below", makepath=True)
+    kazoo.create(f"{zookeeper_root}/a/empty", value=None)
+    assert follower.poll(fresh=True) == {"a/x": Record(b"", 0), "a/empty": Record(b"", 0)}
+
+
+def test_commits_are_seen_whole_while_both_this_store_and_another_make_them(connect_zookeeper):
+    store, other = connect_zookeeper(), connect_zookeeper()
+    keys = [f"a/{n}" for n in range(300)]  # more than one request reads
+    create(store, *keys)
+    follower = Follower(store, atomic=["a"])
+    follower.poll()
+
+    def write():
+        for version in range(40):
+            (store, other)[version % 2].commit([Put(key, b"", version) for key in keys])
+
     with ThreadPoolExecutor(1) as pool:
-        polling = pool.submit(feed.poll, fresh=fresh)
-        try:
-            with pytest.raises(TimeoutError):
-                polling.result(timeout=0.3)
-        finally:
-            released.set()
-        assert polling.result() == dict.fromkeys(["a/x", "a/y"], Record(b"1", 1))
+        writing = pool.submit(write)
+        while not writing.done():
+            follower.poll()
+            assert len({record.version for record in follower.records.values()}) == 1
+        writing.result()
+    follower.poll(fresh=True)
+    assert follower.records == dict.fromkeys(keys, Record(b"", 40))
 
 
 def test_folders_that_never_rest_are_held_back_rather_than_torn(connect_zookeeper, monkeypatch):
-    store = connect_zookeeper()
+    store, writer = connect_zookeeper(), connect_zookeeper()
     create(store, "a/x", "a/y", "other/x")
     follower, newcomer = (Follower(store, atomic=["a"], folders=["other"]) for _ in range(2))
     follower.poll()
-    await_watches = Connection.await_watches
+    read, versions = Connection.read, itertools.count()
 
     def write():
-        version = store.read(["a/x"])["a/x"].version
-        store.commit([Put("a/x", b"", version), Put("a/y", b"", version)])
+        version = next(versions)
+        writer.commit([Put("a/x", b"", version), Put("a/y", b"", version)])
 
-    def write_in_every_round(connection):
+    def write_in_every_round(connection, *arguments):
+        records = read(connection, *arguments)
         write()
-        await_watches(connection)
+        connection.exchange([connection.sync])
+        return records
 
-    store.commit([Put("other/x", b"1", 0)])
+    writer.commit([Put("other/x", b"1", 0)])
     write()
     Follower(store).poll(fresh=True)  # lets the events so far be handled
     follower.woken.clear()
     newcomer.woken.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(Connection, "await_watches", write_in_every_round)
+        patch.setattr(Connection, "read", write_in_every_round)
         assert follower.poll() == {"other/x": Record(b"1", 1)}
         for complete_poll in (newcomer.poll, lambda: follower.poll(fresh=True)):
             with pytest.raises(StoreUnavailable, match="too fast"):

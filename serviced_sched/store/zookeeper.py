@@ -43,7 +43,7 @@ class ZooKeeperStore:
         records = connection.read(wanted, lambda _: None, fresh=True)
         if any(record is requests.HIDDEN for record in records.values()):
             raise connection.denial("read or change some znodes")
-        return {key: record for key, record in records.items() if record}
+        return {key: reading[0] for key, reading in records.items() if reading}
 
     def commit(self, operations: Sequence[Operation]) -> None:
         check_commit(operations)  # ZooKeeper answers an oversize request by hanging up

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,15 @@ from kazoo.retry import KazooRetry
 from serviced_sched.store.interface import Record, StoreUnavailable
 from serviced_sched.store.zookeeper_address import Address
 from serviced_sched.store.zookeeper_inbox import Inbox
-from serviced_sched.store.zookeeper_requests import Commit, Failure, ReadMany, Records, Sync, Watch
+from serviced_sched.store.zookeeper_requests import (
+    Commit,
+    Failure,
+    Reading,
+    Readings,
+    ReadMany,
+    Sync,
+    Watch,
+)
 from serviced_sched.store.zookeeper_security import StoreDenied
 from serviced_sched.store.zookeeper_socket import Handler
 
@@ -161,26 +169,31 @@ class Connection:
         return self._send(Sync(self._hear))
 
     def read(
-        self, keys: Collection[str], learn: Callable[[Records], None], *, fresh: bool = False
-    ) -> Records:
+        self, keys: Collection[str], learn: Callable[[Readings], None], *, fresh: bool = False
+    ) -> Readings:
         """`learn` is given each reply, in its place among the events."""
 
-        def heard(records: Records) -> None:
+        def heard(records: Readings) -> None:
             self._hear()
             learn(records)
 
         listed, root = list(keys), self._address.root
         groups = (listed[n : n + _READ_AT_ONCE] for n in range(0, len(listed), _READ_AT_ONCE))
         reads = [partial(self._send, ReadMany(root, group, heard)) for group in groups]
-        records: dict[str, Record | None] = {}
+        records: dict[str, Reading | None] = {}
         for reply in self.exchange([self.sync] * fresh + reads)[fresh:]:
             records |= reply
         return records
 
-    def commit(self, parts: Sequence[bytes], written: Records) -> Failure | None:
-        request = Commit(parts, partial(self._hear, written))
-        failure: Failure | None = self.exchange([partial(self._send, request)])[0]
-        return failure
+    def commit(
+        self, parts: Sequence[bytes], written: Mapping[str, Record | None]
+    ) -> Failure | None:
+        def heard(zxid: int) -> None:
+            self._hear({key: record and (record, zxid) for key, record in written.items()})
+
+        request = Commit(parts, heard)
+        failures: list[Failure] = self.exchange([partial(self._send, request)])[0]
+        return failures[0] if failures else None
 
     def watch(self, inbox: Inbox, folders_and_keys: Iterable[str]) -> None:
         self._inboxes.add(inbox)
@@ -195,7 +208,7 @@ class Connection:
         self.kazoo._call(request, result)  # it has no public way to add a kind of request
         return result
 
-    def _hear(self, written: Records | None = None) -> None:
+    def _hear(self, written: Readings | None = None) -> None:
         """On the thread that reads the socket."""
         written = written or {}
         names = set(map(self._address.key_or_folder, self._wire.take_events())) - written.keys()

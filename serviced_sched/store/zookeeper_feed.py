@@ -13,7 +13,7 @@ from serviced_sched.store.zookeeper_address import Address
 from serviced_sched.store.zookeeper_client import DENIED, Connection
 from serviced_sched.store.zookeeper_inbox import Inbox
 from serviced_sched.store.zookeeper_link import Link
-from serviced_sched.store.zookeeper_requests import HIDDEN, Records
+from serviced_sched.store.zookeeper_requests import HIDDEN, Readings
 
 MAX_ROUNDS = 20  # of reading in one poll, in search of a consistent cut
 
@@ -32,7 +32,7 @@ class ZooKeeperFeed:
         # Whoever makes a record chooses its ACL. A worker that hides one must not blind the
         # schedulers to the rest, so it is given as empty, which is corrupt. It may make no events.
         self._hidden: set[str] = set()
-        self._reported: dict[str, int] = {}  # a hash, as versions restart when a znode is remade
+        self._reported: dict[str, int] = {}  # the hash of each reading
         self._owes_full_view = True
 
     def poll(self, *, fresh: bool = False) -> dict[str, Record | None]:
@@ -60,7 +60,7 @@ class ZooKeeperFeed:
         if not self.closed:
             self._wake()
 
-    def _catch_up(self, connection: Connection, fresh: bool) -> Records | None:
+    def _catch_up(self, connection: Connection, fresh: bool) -> Readings | None:
         """None if the atomic folders could not be read at a consistent cut."""
         is_new = connection is not self._watching_on
         if fresh or is_new:  # a new server may be behind the last
@@ -105,12 +105,12 @@ class ZooKeeperFeed:
             if key in self._scope.keys or folder_of(key) not in WORKER_FOLDERS:
                 raise connection.denial(f"read {key}")
 
-    def _report(self, records: Records) -> dict[str, Record | None]:
+    def _report(self, records: Readings) -> dict[str, Record | None]:
         news: dict[str, Record | None] = {}
-        for key, record in records.items():
-            if record is None:
+        for key, reading in records.items():
+            if reading is None:
                 if self._reported.pop(key, None) is not None:
                     news[key] = None
-            elif hash(record) != self._reported.get(key):
-                self._reported[key], news[key] = hash(record), record
+            elif (stamp := hash(reading)) != self._reported.get(key):
+                self._reported[key], news[key] = stamp, reading[0]
         return news

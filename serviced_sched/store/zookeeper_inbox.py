@@ -3,9 +3,8 @@
 import threading
 from collections.abc import Callable, Collection
 
-from serviced_sched.store.interface import Record
 from serviced_sched.store.validation import Scope, folder_of
-from serviced_sched.store.zookeeper_requests import Records
+from serviced_sched.store.zookeeper_requests import Reading, Readings
 
 
 class Inbox:
@@ -18,9 +17,9 @@ class Inbox:
         self._scope, self._wake = scope, wake
         self._lock = threading.Lock()
         self._stale: set[str] = set()  # changed since it was last read or written here
-        self._known: dict[str, Record | None] = {}
+        self._known: dict[str, Reading | None] = {}
 
-    def hear(self, changed: Collection[str], written: Records) -> None:
+    def hear(self, changed: Collection[str], written: Readings) -> None:
         """`written` is by a commit over this connection, which is later than all `changed`."""
         stale, known = self._scope.among(changed), self._scope.among(written)
         if stale or known:
@@ -30,7 +29,7 @@ class Inbox:
                 self._known.update((key, written[key]) for key in known)
             self._wake()
 
-    def learn(self, read: Records) -> None:
+    def learn(self, read: Readings) -> None:
         with self._lock:
             self._stale.difference_update(read)
             self._known.update(read)
@@ -43,7 +42,7 @@ class Inbox:
         with self._lock:
             return [key for key in self._stale if not only_atomic or self._is_atomic(key)]
 
-    def take_cut(self) -> dict[str, Record | None] | None:
+    def take_cut(self) -> dict[str, Reading | None] | None:
         """All that is known; None if that might show part of a commit."""
         with self._lock:
             if any(map(self._is_atomic, self._stale)):
@@ -51,7 +50,7 @@ class Inbox:
             known, self._known = self._known, {}
             return known
 
-    def take_loose(self) -> dict[str, Record | None]:
+    def take_loose(self) -> dict[str, Reading | None]:
         """What is known outside the atomic folders."""
         with self._lock:
             keys = [key for key in self._known if not self._is_atomic(key)]

@@ -16,16 +16,17 @@ from serviced_sched.store.interface import Record
 
 _INT = struct.Struct("!i")
 _HEADER = struct.Struct("!i?i")  # of one part: its type, whether it is the end, and its error
-_STAT = struct.Struct("!32xi32x")  # only the version is of use
+_REPLY = struct.Struct("!4xq")  # its zxid: that of the commit, if it answers one
+_STAT = struct.Struct("!8xq16xi32x")  # the zxid of the last write, and the version
 _END = _HEADER.pack(-1, True, -1)
 _FAILED = -1
 _CREATE, _DELETE, _GET, _SET, _CHECK = (_HEADER.pack(kind, False, -1) for kind in (1, 2, 4, 5, 13))
 _PERSISTENT_AND_RECURSIVE = _INT.pack(1)
 
-# In place of a record that may not be read.
-HIDDEN = Record(b"", 0)
+Reading = tuple[Record, int]  # with its write's zxid, as versions restart when a znode is remade
+Readings = Mapping[str, Reading | None]
 
-Records = Mapping[str, Record | None]
+HIDDEN: Reading = Record(b"", 0), 0  # in place of a record that may not be read
 
 
 def create(path: str, data: bytes, acl: Sequence[ACL], ephemeral: bool) -> bytes:
@@ -52,45 +53,46 @@ class Failure(NamedTuple):
 
 
 class Commit:
-    """Its reply is None, or a Failure. `heard` is called if it has applied."""
+    """Its reply lists its one Failure, if any: kazoo wants a list. Else `heard` gets its zxid."""
 
     type = 14
 
-    def __init__(self, parts: Sequence[bytes], heard: Callable[[], None]) -> None:
+    def __init__(self, parts: Sequence[bytes], heard: Callable[[int], None]) -> None:
         self._parts, self._heard = parts, heard
 
     def serialize(self) -> bytes:
         return b"".join((*self._parts, _END))
 
-    def deserialize(self, reply: bytes, at: int) -> Failure | None:
+    def deserialize(self, reply: bytes, at: int) -> list[Failure]:
         if _HEADER.unpack_from(reply, at)[0] != _FAILED:
-            self._heard()
-            return None
+            self._heard(_REPLY.unpack_from(reply)[0])
+            return []
         size = _HEADER.size + _INT.size
         codes = (_HEADER.unpack_from(reply, at + n * size)[2] for n in range(len(self._parts)))
-        return next(Failure(n, EXCEPTIONS[code]()) for n, code in enumerate(codes) if code)
+        return [next(Failure(n, EXCEPTIONS[code]()) for n, code in enumerate(codes) if code)]
 
 
 class ReadMany:
-    """Its reply has each key's record, None or HIDDEN."""
+    """Its reply has each key's reading, None or HIDDEN."""
 
     type = 22
 
-    def __init__(self, root: str, keys: Sequence[str], heard: Callable[[Records], None]) -> None:
+    def __init__(self, root: str, keys: Sequence[str], heard: Callable[[Readings], None]) -> None:
         self._root, self._keys, self._heard = root, keys, heard
 
     def serialize(self) -> bytes:
         return b"".join(_GET + _text(f"{self._root}/{key}") + b"\0" for key in self._keys) + _END
 
-    def deserialize(self, reply: bytes, at: int) -> Records:
-        records: dict[str, Record | None] = {}
+    def deserialize(self, reply: bytes, at: int) -> Readings:
+        records: dict[str, Reading | None] = {}
         for key in self._keys:
             kind, _, code = _HEADER.unpack_from(reply, at)
             (length,) = _INT.unpack_from(reply, at + _HEADER.size)
             at += _HEADER.size + _INT.size
             if kind != _FAILED:
                 end = at + max(length, 0)  # -1 for a znode that was made with no data
-                records[key] = Record(reply[at:end], _STAT.unpack_from(reply, end)[0])
+                zxid, version = _STAT.unpack_from(reply, end)
+                records[key] = Record(reply[at:end], version), zxid
                 at = end + _STAT.size
             elif code in (NoNodeError.code, NoAuthError.code):
                 records[key] = HIDDEN if code == NoAuthError.code else None

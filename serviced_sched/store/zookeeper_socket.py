@@ -60,7 +60,8 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
             return [], writers if poller.poll(1000 * timeout) else [], []
         for reader in readers:
             poller.register(reader, select.POLLIN)
-        deadline, others = time.monotonic() + timeout, []
+        deadline = time.monotonic() + timeout
+        others: list[Any] = []
         while not (wire.pending() or others) and (left := deadline - time.monotonic()) > 0:
             fired = dict(poller.poll(1000 * left))
             others = [each for each in readers if each is not wire and each.fileno() in fired]

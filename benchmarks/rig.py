@@ -1,0 +1,209 @@
+"""A real ZooKeeper and real schedulers, with simulated hosts: records that no worker is behind."""
+
+import argparse
+import secrets
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import harness
+import msgspec
+from harness import LOOPBACK, Api, Servers
+
+from serviced_sched import __version__
+from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.host import Host
+from serviced_sched.model.membership import Presence
+from serviced_sched.model.report import CopyReport, HostReport
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Put, StoreUnavailable
+from serviced_sched.store.zookeeper import ZooKeeperStore
+
+ROOT = "/bench"
+APP = "bench"
+ZONES = "aaaaaabbbbbbbccccccc"  # so that zone a has 300 hosts of 1,000
+SESSION_TIMEOUT = 40.0  # of the benchmark's own sessions, which must outlast a busy machine
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = harness.arguments(description)
+    parser.add_argument("--classpath", default="/usr/share/java/zookeeper.jar")
+    parser.add_argument(
+        "--constrained",
+        action="store_true",
+        help="give every service a `requires`, a `spread` and an anti-affinity",
+    )
+    return parser
+
+
+def zone_of(host: int) -> str:
+    return ZONES[host % len(ZONES)]
+
+
+def has_ssd(host: int) -> bool:
+    return host % 11 != 0
+
+
+def host_record(index: int) -> Host:
+    cpu, mebibytes = harness.host_size(index)
+    labels = {"zone": zone_of(index), "disk": "ssd" if has_ssd(index) else "hdd"}
+    return Host(f"host-{index}", cpu, mebibytes << 20, labels=labels, runtimes=("docker",))
+
+
+def definition(service: int, replicas: int, constrained: bool) -> dict[str, Any]:
+    cpu, mebibytes = harness.demand(service)
+    name = f"svc-{service}"
+    plain = {"name": name, "image": "app", "instances": replicas}
+    rules = {"requires": 'disk == "ssd"', "spread": ["zone"], "anti_affinity": [name]}
+    return plain | {"cpu": cpu / 1000, "memory": f"{mebibytes}M"} | (rules if constrained else {})
+
+
+def number_of(name: str) -> int:
+    return int(name.rpartition("-")[2])
+
+
+class _Copies(msgspec.Struct):
+    """Of a host's document, for counting without decoding."""
+
+    copies: list[msgspec.Raw] = []
+
+
+class Watcher:
+    """Counts the committed assignments, as a client of ZooKeeper."""
+
+    def __init__(self, store: ZooKeeperStore) -> None:
+        self.on_host = Counter[str]()
+        self.total = self.writes = 0
+        self._woken = threading.Event()
+        self._feed = store.feed(self._woken.set, folders=[layout.ASSIGNMENTS])
+        self.poll()
+
+    def poll(self) -> None:
+        self._woken.clear()
+        for key, record in self._feed.poll().items():
+            host = key.partition("/")[2]
+            count = len(layout.decode(record.data, _Copies).copies) if record else 0
+            self.total += count - self.on_host[host]
+            self.on_host[host] = count
+            self.writes += 1
+
+    def until(self, is_done: Callable[[], bool]) -> None:
+        self.poll()
+        while not is_done():
+            self._woken.wait()
+            self.poll()
+
+
+class Rig:
+    def __init__(self, args: argparse.Namespace, servers: Servers, stack: ExitStack) -> None:
+        self.args, self.servers, self._stack = args, servers, stack
+        self._token = secrets.token_hex(16)
+        (servers.dir / "token").write_text(self._token)
+        [port] = harness.free_ports(1)
+        self._address = f"{LOOPBACK}:{port}"
+        (servers.dir / "zoo.cfg").write_text(
+            f"dataDir={servers.dir / 'zookeeper'}\nclientPort={port}\nforceSync=yes\n"
+            f"clientPortAddress={LOOPBACK}\ntickTime=2000\nadmin.enableServer=false\n"
+        )
+        main_class = "org.apache.zookeeper.server.ZooKeeperServerMain"
+        servers.start("zookeeper", "java", "-Xmx1g", "-cp", args.classpath, main_class, "zoo.cfg")
+        self.zones = {zone: self.connect() for zone in sorted(set(ZONES))}  # a session for each
+        self.api = self.start_scheduler("leader")
+        servers.until(lambda: self.api.call("/v1/status")["leader"])
+        self._status_versions: dict[int, int] = {}
+        self._register_hosts()
+        self.watcher = Watcher(self.connect())
+
+    def connect(self) -> ZooKeeperStore:
+        store = ZooKeeperStore(self._address, ROOT, SESSION_TIMEOUT)
+        self._stack.enter_context(closing(store))
+
+        def answers() -> bool:
+            try:
+                return store.read([layout.CLUSTER]) is not None
+            except StoreUnavailable:
+                return False
+
+        self.servers.until(answers)
+        return store
+
+    def start_scheduler(self, name: str) -> Api:
+        [port] = harness.free_ports(1)
+        flags = {"zookeeper": self._address, "root": ROOT, "name": name, "role": "scheduler"}
+        flags |= {"listen": f"{LOOPBACK}:{port}", "token-file": "token", "data-dir": name}
+        options = (f"--{flag}={value}" for flag, value in flags.items())
+        self.servers.start(name, sys.executable, "-m", "serviced_sched", "agent", *options)
+        api = Api(port, token=self._token)
+        self.servers.until(lambda: api.call("/readyz"))
+        return api
+
+    def submit(self, service: int, replicas: int) -> None:
+        services = [definition(service, replicas, self.args.constrained)]
+        self.api.call("/v1/apply", {"definitions": {"app": APP, "services": services}})
+
+    def place_all(self) -> None:
+        """Each service is a request of its own."""
+        args = self.args
+        harness.parallel(lambda service: self.submit(service, args.replicas), args.services)
+        self.watcher.until(lambda: self.watcher.total >= args.services * args.replicas)
+
+    def place_one(self, service: int) -> None:
+        before = self.watcher.total
+        self.submit(service, 1)
+        self.watcher.until(lambda: self.watcher.total > before)
+
+    def documents(self) -> dict[int, Assignments]:
+        """Read afresh, over a session of their own."""
+        keys = (layout.key(layout.ASSIGNMENTS, f"host-{n}") for n in range(self.args.hosts))
+        with closing(self.connect()) as store:
+            records = store.read(keys)
+        return {number_of(key): layout.decode(r.data, Assignments) for key, r in records.items()}
+
+    def report(self, reports: Iterable[tuple[int, HostReport]]) -> None:
+        """As the hosts' workers would."""
+        puts = []
+        for host, report in reports:
+            version = self._status_versions.get(host)
+            self._status_versions[host] = pulse = 0 if version is None else version + 1
+            data = layout.encode(msgspec.structs.replace(report, pulse=pulse + 1))
+            puts.append(Put(layout.key(layout.STATUS, f"host-{host}"), data, version))
+        for batch in layout.batches(puts):
+            self.zones["c"].commit(batch)
+
+    def _register_hosts(self) -> None:
+        def records(index: int) -> Iterator[Put]:
+            host = host_record(index)
+            run, secret = secrets.token_hex(8), secrets.token_hex(32)
+            presence = Presence(run, run, ("worker",), "", secret, __version__, SESSION_TIMEOUT)
+            yield Put(layout.key(layout.AGENTS, host.name), layout.encode(presence), None, True)
+            yield Put(layout.key(layout.HOSTS, host.name), layout.encode(host), None)
+
+        hosts = range(self.args.hosts)
+        harness.parallel(lambda n: self.zones[zone_of(n)].commit(list(records(n))), len(hosts))
+        self.report((host, HostReport()) for host in hosts)
+        self.servers.until(lambda: len(self.api.call("/v1/status")["agents"]) > len(hosts))
+
+
+def running(copies: Iterable[Copy]) -> HostReport:
+    """What a worker says once all are up."""
+    return HostReport(
+        {
+            copy.serial: CopyReport(
+                "running",
+                ready=True,
+                container=secrets.token_hex(32),
+                started_at=copy.since + 0.5,
+                ready_at=copy.since + 1.5,
+            )
+            for copy in copies
+        }
+    )
+
+
+@contextmanager
+def started(args: argparse.Namespace) -> Iterator[Rig]:
+    with harness.supervised(args.timeout) as servers, ExitStack() as stack:
+        yield Rig(args, servers, stack)

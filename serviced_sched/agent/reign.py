@@ -15,6 +15,7 @@ from serviced_sched.agent.sweeping import sweep
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.events import Event
+from serviced_sched.model.host import Host
 from serviced_sched.model.report import HostReport
 from serviced_sched.planning.planner import Planner
 from serviced_sched.planning.recovering import adoptions
@@ -29,7 +30,7 @@ _SWEEP_INTERVAL = 300.0
 # Others write these, and some of the leader's writes depend on their versions.
 _CHECKED = (layout.SERVICES, layout.PROPOSALS, layout.CORDONS, layout.STATUS)
 _COPIED_WHOLE = (layout.FILTERS, layout.SCHEDULES)
-_REBUILDING = (layout.HOSTS, layout.POOLS, layout.DATASTORES, layout.GRANTS)
+_REBUILDING = (layout.POOLS, layout.DATASTORES, layout.GRANTS)
 
 
 class Reign:
@@ -134,7 +135,7 @@ class Reign:
         with self._mirror.current(fresh=fresh) as mirror:
             now = mirror.attendance.now
             changed, mirror.changed = mirror.changed, set()
-            latest, rebuild = mirror.snapshot, False
+            latest, rebuild, hosts = mirror.snapshot, False, dict[str, Host]()
             self._mender.notice(mirror, changed)
             for key in sorted(changed):
                 folder, _, name = key.partition("/")
@@ -157,6 +158,10 @@ class Reign:
                     self._scribe.versions.pop(key, None)
                     if after.ahead:
                         self._ahead.add(name)
+                elif folder == layout.HOSTS:
+                    old, new = own.hosts.get(name), latest.hosts.get(name)
+                    rebuild |= not (old and new and old.make == new.make)
+                    hosts |= {name: new} if new else {}
                 if (folder in _CHECKED or key in mirror.corrupt) and key in mirror.versions:
                     self._scribe.versions[key] = mirror.versions[key]
                 rebuild |= folder in _REBUILDING
@@ -164,14 +169,17 @@ class Reign:
             own.watched_since = latest.watched_since
             if any(key.startswith(_COPIED_WHOLE) for key in changed):
                 own.filters, own.schedules = dict(latest.filters), dict(latest.schedules)
+            self._scribe.events += narration.of_hosts(own.hosts, hosts, now)
             if rebuild:
-                self._scribe.events += narration.of_hosts(own.hosts, latest.hosts, now)
                 occupied = {name for name, doc in own.assignments.items() if not doc.is_empty}
                 own.hosts = {name: own.hosts[name] for name in occupied & own.hosts.keys()}
                 own.hosts, own.pools = own.hosts | latest.hosts, dict(latest.pools)
                 own.datastores, own.grants = dict(latest.datastores), dict(latest.grants)
         if rebuild:
             self._planner = Planner(own)
+        elif hosts:
+            self._planner.set_hosts(hosts.values())
+        if rebuild or hosts:
             braked = brakes(own)
             self._scribe.events += narration.of_brakes(self._brakes, braked, now)
             self._brakes = braked

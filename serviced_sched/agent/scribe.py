@@ -28,6 +28,7 @@ class Scribe:
         self.events: list[Event] = []  # for the next commit
         self.versions = dict(mirror.versions)
         self._term, self._cluster, self._meters = term, cluster, meters
+        self._expected = mirror.expected
         self._last_page = journal.last_page(mirror.event_pages, "leader")
         self._waiting = dict(mirror.snapshot.waiting)
 
@@ -68,7 +69,7 @@ class Scribe:
 
     def _still_silent(self, batch: list[Operation], lost: Container[str]) -> Iterator[Check]:
         """What is decided about a lost host holds only if it has not been heard from since."""
-        for folder, _, host in (operation.key.partition("/") for operation in batch):
+        for folder, _, host in (operation.key.partition("/") for operation in batch if lost):
             status = layout.key(layout.STATUS, host)
             if folder == layout.ASSIGNMENTS and host in lost and status in self.versions:
                 yield Check(status, self.versions[status])
@@ -95,7 +96,9 @@ class Scribe:
 
     def _assign(self, host: str, document: Assignments) -> Put:
         stamped = replace(document, cluster=self._cluster)
-        return self._put(layout.key(layout.ASSIGNMENTS, host), stamped)
+        put = self._put(layout.key(layout.ASSIGNMENTS, host), stamped)
+        self._expected[put.key] = put.data, stamped
+        return put
 
     def _journal(self) -> Iterator[Put]:
         events, self.events = self.events, []

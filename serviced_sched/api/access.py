@@ -67,11 +67,16 @@ ThisAgent = Annotated[Agent, Depends(_this_agent)]
 TheToken = Annotated[Token, Depends(_the_token)]
 
 
+def is_own(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> bool:
+    """Whether it is the token that this agent was started with, which needs no store."""
+    return bearer is not None and tokens.same_secret(bearer.credentials, agent.settings.token)
+
+
 def authenticate(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> Token:
     if not bearer:
         raise Denied("a token is needed; set SERVICED_SCHED_TOKEN or pass --token-file")
-    is_own = tokens.same_secret(bearer.credentials, agent.settings.token)
-    token = ADMINISTRATOR if is_own else tokens.stored_token(agent.store, bearer.credentials)
+    store, secret = agent.store, bearer.credentials
+    token = ADMINISTRATOR if is_own(agent, bearer) else tokens.stored_token(store, secret)
     if not token:
         raise Denied(
             "the token was refused, as unknown or revoked; use one from `token create`, "

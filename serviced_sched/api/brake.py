@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.previews import outcome_report
 from serviced_sched.api.views import Json, brake_report
 from serviced_sched.model.brake import Verdict, Verdicts

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import BadInput, NotFound, Problem, parsed_field
 from serviced_sched.model.events import Event

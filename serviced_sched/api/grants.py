@@ -6,7 +6,8 @@ from typing import Any, get_args
 
 from msgspec.structs import asdict, replace
 
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Json
 from serviced_sched.model.access import EVERY_APP, Grant, Privilege, Quota
 from serviced_sched.model.errors import NotFound, did_you_mean, parsed_field

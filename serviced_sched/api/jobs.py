@@ -6,7 +6,8 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.paging import WHOLE_LIST, Page, Paging
 from serviced_sched.api.selection import EVERYTHING, Selection
 from serviced_sched.api.views import Json, move_row, slot

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
+from serviced_sched.api.committing import Change
 from serviced_sched.api.jobs import obstacles
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.previews import outcome_report
 from serviced_sched.api.views import Json, slot
 from serviced_sched.model.events import Event

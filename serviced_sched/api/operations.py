@@ -1,22 +1,19 @@
-"""Operators' commands: decide on a fresh snapshot, then store if nothing has changed since."""
+"""Operators' commands: what each changes, given the cluster as it is."""
 
-import random
-import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from serviced_sched.api import permissions
+from serviced_sched.api.committing import Change, Committer
 from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.previews import changes
 from serviced_sched.api.views import Json
 from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, Job, JobOptions
 from serviced_sched.model.names import split_key
@@ -33,28 +30,19 @@ from serviced_sched.planning.queue import submitting
 from serviced_sched.planning.reapplying import reapplied
 from serviced_sched.planning.validation import check_sizes, check_updates, unrunnable
 from serviced_sched.store import layout
-from serviced_sched.store.intents import Record, commits, key_of
-from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
+from serviced_sched.store.intents import Record, key_of
+from serviced_sched.store.interface import Store
 from serviced_sched.store.journal import MAX_EVENTS_PER_COMMIT
 from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.quarantine import CAUTIOUS_SETTINGS
 
-_ATTEMPTS = 50
-_MAX_JITTER = 0.05
 _UPDATING = ("apply", "restart", "rollback")
-
-
-class Change(NamedTuple):
-    answer: Json
-    records: Sequence[Record] = ()
-    events: Sequence[Event] = ()
-    deletions: Sequence[str] = ()  # keys
 
 
 class Operations:
     def __init__(self, store: Store, mirror: Mirror, clock: Callable[[], float]) -> None:
-        self._store, self._mirror, self._clock = store, mirror, clock
-        self._turn = threading.Lock()  # requests to one agent need not race each other
+        self._mirror, self._clock = mirror, clock
+        self._committer = Committer(store, mirror, clock)
         self.token = ADMINISTRATOR
         self.options = NO_OPTIONS
 
@@ -190,29 +178,15 @@ class Operations:
 
     def commit(self, decide: Callable[[Snapshot, float], Change]) -> Json:
         """`decide` is asked again whenever another command gets in first."""
-        with self._turn:
-            for _ in range(_ATTEMPTS):
-                with self._mirror.current() as mirror:
-                    now = self._clock()
-                    # A slow request may outlast its token.
-                    permissions.check_current(self.token, mirror.tokens, now)
-                    answer, records, _, deletions = change = decide(mirror.snapshot, now)
-                    permissions.check_writes(self.token, mirror.snapshot, records, deletions)
-                    events = [replace(event, by=self.by) for event in _told(change, now)]
-                    needed = records or deletions
-                    batches = commits(mirror, records, events, deletions) if needed else []
-                try:
-                    for batch in batches:
-                        self._store.commit(batch)
-                except Conflict:
-                    time.sleep(random.uniform(0, _MAX_JITTER))
-                    continue
-                except StoreUnavailable as error:
-                    raise Unreachable(
-                        f"{error}; the change was stored either whole or not at all, so repeat it"
-                    ) from error
-                return answer
-        raise Unreachable("the cluster is changing too fast to store this; try again")
+
+        def permitted(snapshot: Snapshot, now: float) -> Change:
+            # A slow request may outlast its token.
+            permissions.check_current(self.token, self._mirror.tokens, now)
+            change = decide(snapshot, now)
+            permissions.check_writes(self.token, snapshot, change.records, change.deletions)
+            return change._replace(events=[replace(e, by=self.by) for e in _told(change, now)])
+
+        return self._committer.commit(permitted)
 
     def _mends(self, record: Record) -> bool:
         """Whether storing it, even unchanged, would replace something unreadable."""

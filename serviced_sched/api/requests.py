@@ -6,7 +6,7 @@ The answer to a token that is limited to some apps is screened on its way out.
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import anyio
 from fastapi import Request, Response
@@ -16,7 +16,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api.access import authenticate, bearer_of, rule_of
+from serviced_sched.api.access import authenticate, bearer_of, is_own, rule_of
 from serviced_sched.api.permissions import check_app
 from serviced_sched.api.sight import Screen
 from serviced_sched.formats.bounds import check_depth, check_text
@@ -24,6 +24,10 @@ from serviced_sched.formats.native.source import quoted
 from serviced_sched.model import limits
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput, Blocked, Problem
+
+T = TypeVar("T")
+
+_SMALL_BODY = 64 * 1024
 
 
 class OperatorRoute(APIRoute):
@@ -35,7 +39,7 @@ class OperatorRoute(APIRoute):
 
         async def checked(request: Request) -> Response:
             agent, bearer = request.app.state.agent, await bearer_of(request)
-            token = await anyio.to_thread.run_sync(authenticate, agent, bearer)
+            token = await _run(authenticate, agent, bearer, is_quick=is_own(agent, bearer))
             rule.check(token, dry_run=True)
             target = len(request.scope["raw_path"]) + len(request.scope["query_string"])
             limits.QUERY_SIZE.check(target, "the path with its query")
@@ -50,6 +54,11 @@ class OperatorRoute(APIRoute):
             return await (_screened(agent, token, answer) if token.apps else answer)
 
         return checked
+
+
+async def _run(work: Callable[..., T], *arguments: Any, is_quick: bool) -> T:
+    """Going to another thread and back costs more than quick work does."""
+    return work(*arguments) if is_quick else await anyio.to_thread.run_sync(work, *arguments)
 
 
 async def _screened(agent: Agent, token: Token, answer: Awaitable[Response]) -> Response:
@@ -82,7 +91,7 @@ class _JsonRequest(Request):
             body = await _bounded_body(original)
         except ClientDisconnect:
             raise BadInput(Problem("was cut short; send it again", "body")) from None
-        request._parsed = await anyio.to_thread.run_sync(_parse, body)
+        request._parsed = await _run(_parse, body, is_quick=len(body) < _SMALL_BODY)
         return request
 
     async def body(self) -> bytes:

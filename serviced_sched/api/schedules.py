@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import BadInput, NotFound, parsed_field
 from serviced_sched.model.names import check_name, service_key

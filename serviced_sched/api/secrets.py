@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from serviced_sched.agent.keyring import Keyring
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import BadInput, Blocked, NotFound, Problem, did_you_mean
 from serviced_sched.model.events import Event

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from serviced_sched.agent.tokens import digest, new_secret
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Json
 from serviced_sched.model.access import ADMIN, Token, TokenRole
 from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean, parsed_field

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from serviced_sched.cli.log_output import start_logging
-from serviced_sched.cli.serving import exit_now, stop_signal
+from serviced_sched.cli.serving import exit_now, stop_signal, tune_interpreter
 from serviced_sched.client.locating import DEFAULT_LISTEN
 
 log = logging.getLogger(__name__)
@@ -103,6 +103,7 @@ def agent(
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)
     guard(store, security_of(sources), stopping)
+    tune_interpreter()
     member.start()
     server.start()
     log.info("%s (%s) serves the API at %s", settings.name, ", ".join(settings.roles), settings.url)

@@ -32,7 +32,6 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.placement.ledger import Ledger
 from serviced_sched.planning import configuring, planner
 from serviced_sched.planning.advice import misspellings
 from serviced_sched.planning.intents import find_service
@@ -99,7 +98,7 @@ class SnapshotFile:
         with redirect_stdout(sys.stderr):
             report = plan_report(self._snapshot, wanted, prune, self.now, exact, without)
             services = (self._snapshot.services[key] for key in sorted(own))
-            report["warnings"] += misspellings(Ledger(self._snapshot), services)
+            report["warnings"] += misspellings(self._snapshot, services)
         return report
 
     def history(self, service: str) -> Any:

@@ -1,5 +1,6 @@
 """What `agent` and `up` share: the socket, the log, and the way they end."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -52,6 +53,13 @@ def specific_host(listener: socket.socket) -> str | None:
     """None if it listens on every address."""
     host: str = listener.getsockname()[0]
     return None if ipaddress.ip_address(host).is_unspecified else host
+
+
+def tune_interpreter() -> None:
+    """For a process that holds a whole cluster, and whose threads hand work to each other."""
+    gc.freeze()  # the modules, which would be searched for cycles again and again
+    gc.set_threshold(50_000, 20, 100)
+    sys.setswitchinterval(0.001)  # how long a reply from the store may wait for the planner
 
 
 def stop_signal() -> threading.Event:

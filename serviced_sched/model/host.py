@@ -3,6 +3,7 @@
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from serviced_sched.model.devices import Device
 from serviced_sched.model.names import DEFAULT_POOL
@@ -91,6 +92,11 @@ class Host(Value, frozen=True):
         if not self.reachable:
             return "unreachable"
         return "degraded" if self.faults else "cordoned" if self.cordon else "ready"
+
+    @property
+    def make(self) -> "Host":
+        """Without its condition."""
+        return replace(self, faults={}, unreachable_since=None, cordon=None, ruling="")
 
     def cpu_capacity(self, pool: Pool) -> int:
         return max(0, round(self.cpu * pool.cpu_overcommit) - self.reserve_cpu)

@@ -4,14 +4,14 @@ A limit on one value, such as the length of a name, stands beside that value's p
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import msgspec
 from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput, Problem
-from serviced_sched.model.service import NO_TASK, Service
+from serviced_sched.model.service import NO_TASK, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_size
 from serviced_sched.model.value import Value
@@ -111,16 +111,13 @@ def check_totals(after: Snapshot, where: str, before: Snapshot | None = None) ->
 
 
 def _totals(snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
-    services = [service for service in snapshot.services.values() if service.state != "removed"]
-    yield SERVICES, len(services)
-    yield INSTANCES, _instances(services, Counter(host.pool for host in snapshot.hosts.values()))
+    """Stopped services count too, so that starting one is never refused."""
+    counts = [s.instances for s in snapshot.services.values() if s.state != "removed"]
+    yield SERVICES, len(counts)
+    if PER_HOST in set(counts):
+        sizes = Counter(host.pool for host in snapshot.hosts.values())
+        live = (service for service in snapshot.services.values() if service.state != "removed")
+        counts = [sizes[s.pool] if s.instances == PER_HOST else s.instances for s in live]
+    yield INSTANCES, sum(cast(list[int], counts))
     yield POOLS, len(snapshot.pools)
     yield DATASTORES, len(snapshot.datastores)
-
-
-def _instances(services: Iterable[Service], pool_sizes: Counter[str]) -> int:
-    """Stopped services count too, so that starting one is never refused."""
-    return sum(
-        service.instances if isinstance(service.instances, int) else pool_sizes[service.pool]
-        for service in services
-    )

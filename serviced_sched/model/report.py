@@ -1,5 +1,6 @@
 """What each worker says of its host."""
 
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -33,7 +34,7 @@ class Endpoint(Value, frozen=True):
     host_ip: str = ""
 
 
-class CopyReport(Value, frozen=True):
+class CopyReport(Value, frozen=True, gc=False):
     phase: Phase = "assigned"
     health: Health = "none"
     ready: bool = False  # fit to be depended on: healthy or, with no check, steadily running
@@ -78,3 +79,7 @@ class HostReport(Value, frozen=True):
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
     pulse: int = 0  # counts its reports
     ahead: Assignments | None = None  # what it obeys, while the store is behind that
+
+    @property
+    def stumbles(self) -> bool:
+        return any(map(attrgetter("false_starts"), self.copies.values()))

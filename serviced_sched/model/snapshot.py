@@ -48,6 +48,12 @@ class Snapshot:
         """An independent snapshot. The values are immutable, so only the tables are copied."""
         return Snapshot(*(copy(getattr(self, table.name)) for table in fields(self)))
 
+    def set_service(self, service: Service) -> None:
+        """The version that it succeeds goes into the history."""
+        if (old := self.services.get(service.key)) and old.version < service.version:
+            self.history[version_key(old.key, old.version)] = old
+        self.services[service.key] = service
+
     def pool(self, name: str) -> Pool:
         """Naming a pool is enough to create it."""
         return self.pools.get(name) or Pool(name)

@@ -1,7 +1,8 @@
 """Each service's copies, and how many of them each host has."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from operator import attrgetter
 
 import numpy as np
 
@@ -10,58 +11,73 @@ from serviced_sched.placement.table import HostTable, Vector
 
 _MAX_CACHED = 256
 _NOT_STANDING = ("stop", "standby")
+_ORDER = attrgetter("index", "since", "host", "serial")
 
 
 class Census:
     def __init__(self, table: HostTable) -> None:
         self._table = table
-        self._copies: dict[str, set[Copy]] = {}
-        self._counts: dict[str, Vector] = {}
+        self._copies: dict[str, dict[int, Copy]] = {}  # by a number made of serial and row
+        self._ordered: dict[str, list[Copy]] = {}
+        self._counts: dict[str, tuple[Vector, Vector]] = {}
         self._held: Counter[str] = Counter()
         self._leaving: dict[str, Vector] = {}
 
-    def count(self, copy: Copy, row: int, sign: int) -> None:
-        key = copy.service
-        if sign > 0:
-            self._copies.setdefault(key, set()).add(copy)
-        else:
-            self._copies[key].remove(copy)
-            if not self._copies[key]:
-                del self._copies[key]
-        if (counts := self._counts.get(key)) is not None:
-            counts[0, row] += sign * copy.takes_room
-            counts[1, row] += sign * (copy.goal not in _NOT_STANDING)
-        if copy.is_successor:
-            self._held[key] += sign
-        if self._leaving and copy.index >= 0:  # a trial's copies succeed none
-            self._leaving.pop(key, None)
+    def count(self, copies: Iterable[Copy], sign: int) -> None:
+        rows, by_service, tallied = self._table.row, self._copies, self._counts
+        for copy in copies:
+            key, row, runs = copy.service, rows[copy.host], copy.goal == "run"
+            if (own := by_service.get(key)) is None:
+                own = by_service[key] = {}
+            if sign > 0:
+                own[copy.serial * len(rows) + row] = copy
+            else:
+                del own[copy.serial * len(rows) + row]
+                if not own:
+                    del by_service[key]
+            if key in self._ordered:
+                del self._ordered[key]
+            if key in tallied:
+                present, standing = tallied[key]
+                present.data[row] += sign * (runs or copy.takes_room)
+                standing.data[row] += sign * (copy.goal not in _NOT_STANDING)
+            if not runs and copy.is_successor:
+                self._held[key] += sign
+            if self._leaving and copy.index >= 0:  # a trial's copies succeed none
+                self._leaving.pop(key, None)
 
     def copies(self, service: str) -> Collection[Copy]:
-        return self._copies.get(service, ())
+        return own.values() if (own := self._copies.get(service)) else ()
+
+    def in_order(self, service: str) -> list[Copy]:
+        if service not in self._copies:
+            return []
+        if service not in self._ordered:
+            self._ordered[service] = sorted(self._copies[service].values(), key=_ORDER)
+        return self._ordered[service].copy()
 
     def present(self, service: str) -> Vector:
-        present: Vector = self._tally(service)[0]
-        return present
+        return self._tally(service)[0]
 
     def standing(self, service: str) -> Vector:
         """A slot that is being replaced counts once, where its successor is."""
-        standing: Vector = self._tally(service)[1]
+        standing = self._tally(service)[1]
         if self._held.get(service):
             standing = standing - self._predecessors(service)
-        return standing * ~(self._table.lost | self._table.emptying)
+        gone = self._table.lost | self._table.emptying
+        return standing * ~gone if np.count_nonzero(gone) else standing.copy()
 
-    def _tally(self, service: str) -> Vector:
+    def _tally(self, service: str) -> tuple[Vector, Vector]:
         if service not in self._counts:
             if len(self._counts) >= _MAX_CACHED:
                 self._counts.clear()
                 self._leaving.clear()
-            counts = self._counts[service] = np.zeros((2, len(self._table)), np.int64)
-            kinds = Counter(
-                (copy.host, copy.takes_room, copy.goal not in _NOT_STANDING)
-                for copy in self.copies(service)
-            )
-            for (host, present, standing), number in kinds.items():
-                counts[:, self._table.row[host]] += number * present, number * standing
+            self._counts[service] = self._table.zeros(), self._table.zeros()
+            present, standing = (counts.data for counts in self._counts[service])
+            for copy in self.copies(service):
+                row = self._table.row[copy.host]
+                present[row] += copy.takes_room
+                standing[row] += copy.goal not in _NOT_STANDING
         return self._counts[service]
 
     def _predecessors(self, service: str) -> Vector:

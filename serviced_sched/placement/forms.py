@@ -1,8 +1,8 @@
 """Runs a strategy, in whichever form it offers, over the hosts that it is offered."""
 
 import dataclasses
-import heapq
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,10 +11,12 @@ import numpy as np
 from serviced_sched.model.service import Service
 from serviced_sched.placement.adapters import StrategyHost
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.ranking import Ranking
 from serviced_sched.placement.registry import Strategy, StrategyFailure
-from serviced_sched.placement.scoring import HostLoad
 from serviced_sched.placement.table import Vector
-from serviced_sched.placement.view import HostView, loads
+from serviced_sched.placement.view import HostView
+
+Picker = Callable[[Vector, int], Iterator[int]]  # from the hosts offered, up to so many
 
 
 def picks(
@@ -25,9 +27,17 @@ def picks(
     if strategy.select_hosts:
         return _from_batch(strategy.select_hosts, _Candidates(ledger, service, room), count)
     if strategy.rank:
-        return _from_heap(strategy.rank, strategy.accepts, ledger, service, room, count)
+        # Each pick brings in at most one new host, so no more than `count` can matter.
+        return Ranking(strategy, ledger, service, room, count).picks(room, count)
     assert strategy.select_host
     return _one_by_one(strategy.select_host, _Candidates(ledger, service, room), count)
+
+
+def picker(strategy: Strategy, ledger: Ledger, service: Service, room: Vector) -> Picker:
+    """`picks`, for many offers in a row, all within `room`. Enter each pick in the ledger."""
+    if strategy.rank and not (strategy.place or strategy.select_hosts):
+        return Ranking(strategy, ledger, service, room, len(room)).picks
+    return partial(picks, strategy, ledger, service)
 
 
 def _from_view(
@@ -41,50 +51,6 @@ def _from_view(
             )
         left[row] -= 1
         yield int(row)
-
-
-def _from_heap(
-    rank: Callable[..., Any],
-    accepts: Callable[..., Any] | None,
-    ledger: Ledger,
-    service: Service,
-    room: Vector,
-    count: int,
-) -> Iterator[int]:
-    """Rank all hosts once. A pick changes only its own host's rank, so only that is redone."""
-    config, columns = ledger.service_adapter(service), loads(ledger, service)
-
-    def loads_of(rows: Vector) -> HostLoad:
-        return HostLoad(*(column[rows] for column in columns))
-
-    rows = np.flatnonzero(room)
-    if accepts:
-        rows = rows[np.broadcast_to(accepts(config, loads_of(rows)), rows.shape).astype(bool)]
-    ranks = [np.broadcast_to(part, rows.shape) for part in rank(config, loads_of(rows))]
-    # Each pick brings in at most one new host, so no more than `count` can matter.
-    best = np.lexsort((rows, *reversed(ranks)))[:count]
-    rows = rows[best]
-    heap = list(  # sorted, and so a heap already
-        zip(
-            zip(*(part[best].tolist() for part in ranks), strict=True),
-            rows.tolist(),
-            room[rows].tolist(),
-            zip(*(column.tolist() for column in loads_of(rows)), strict=True),
-            strict=True,
-        )
-    )
-    for _ in range(count):
-        if not heap:
-            return
-        _, row, left, (cores, size, cpu, memory, instances, siblings) = heap[0]
-        yield row
-        load = HostLoad(
-            cores, size, cpu + service.cpu, memory + service.memory, instances + 1, siblings + 1
-        )
-        if left > 1 and (not accepts or accepts(config, load)):
-            heapq.heapreplace(heap, (tuple(rank(config, load)), row, left - 1, load))
-        else:
-            heapq.heappop(heap)
 
 
 class _Candidates:

@@ -1,6 +1,6 @@
 """Which copies are where, and what room that leaves. Kept up to date one copy at a time."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from types import MappingProxyType
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy, primary_claim
+from serviced_sched.model.host import Host
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -23,7 +24,7 @@ from serviced_sched.placement.disks import DiskBook
 from serviced_sched.placement.mix import Mix
 from serviced_sched.placement.quotas import QuotaBook, sized
 from serviced_sched.placement.rules import RULES
-from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, Restriction, Rule
+from serviced_sched.placement.rules.interface import ClaimingRule, Restriction, Rule
 from serviced_sched.placement.standbys import StandbyBook
 from serviced_sched.placement.table import HostTable, Mask, Vector
 
@@ -42,6 +43,12 @@ class Ledger:
         self._services = {key: sized(snapshot, each) for key, each in snapshot.services.items()}
         self._on_host: list[dict[int, Copy]] = [{} for _ in self.table.names]
         self._census = Census(self.table)
+        # One cell is far quicker to change through a view than through NumPy.
+        self._used = (
+            self.table.used_cpu.data,
+            self.table.used_memory.data,
+            self.table.instances.data,
+        )
         self._adapters: dict[int, StrategyHost] = {}
         self.vacated: Mask | None = None  # set within `staying_on`
         self._busy_cpu: NDArray[np.float64] | None = None
@@ -53,15 +60,22 @@ class Ledger:
         self.mix = Mix(self.table)
         self.rules = [rule(self) for rule in RULES]
         self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
+        self.preferring = [r for r in self.rules if type(r).preferences is not Rule.preferences]
+        # Each for the last service that was asked about.
+        self._scope: tuple[Service | None, Mask] = None, self.table.emptying
+        self._claimants: tuple[Service | None, list[ClaimingRule]] = None, []
         for service in self._services.values():
             self._announce(service, 1)
         for host, document in sorted(snapshot.assignments.items()):
             for disk in document.disks:
                 self.disks.record(disk, host)
         # Stated claims come first, so that none is handed to a copy that states none.
-        for copy in sorted(
-            snapshot.copies(), key=lambda c: (c.claims is None, c.goal == "standby")
-        ):
+        copies = [copy for document in snapshot.assignments.values() for copy in document.copies]
+        later = [copy for copy in copies if copy.claims is None or copy.goal == "standby"]
+        if later:
+            copies = [c for c in copies if c.claims is not None and c.goal != "standby"]
+        self.count(copies, 1)
+        for copy in sorted(later, key=lambda c: (c.claims is None, c.goal == "standby")):
             if copy.claims is None:
                 claims = self.claims(
                     self.for_slot(self.service(copy.service), copy.index), copy.host
@@ -96,39 +110,67 @@ class Ledger:
         self.snapshot.reports[host] = report
         self._busy_cpu = None
 
+    def set_host(self, host: Host) -> None:
+        """One that differs from its predecessor in nothing but its condition."""
+        self.snapshot.hosts[host.name] = host
+        self.table.set_condition(host)
+        for rule in self.rules:
+            rule.condition_changed()
+
     def add(self, copy: Copy) -> None:
-        row = self.table.row[copy.host]
-        self._on_host[row][copy.serial] = copy
-        self._count(copy, row, 1)
+        self.count((copy,), 1)
 
     def remove(self, copy: Copy) -> None:
-        row = self.table.row[copy.host]
-        del self._on_host[row][copy.serial]
-        self._count(copy, row, -1)
+        self.count((copy,), -1)
+
+    def count(self, copies: Collection[Copy], sign: int) -> None:
+        """Add them (1) or remove them (-1). Every placement passes here, so it makes few calls."""
+        rows, on_host, services = self.table.row, self._on_host, self._services
+        used_cpu, used_memory, instances = self._used
+        self._census.count(copies, sign)
+        for copy in copies:
+            row, goal = rows[copy.host], copy.goal
+            if sign > 0:
+                on_host[row][copy.serial] = copy
+            else:
+                del on_host[row][copy.serial]
+            if copy.claims:
+                for rule in self._claiming:
+                    rule.counted(copy, row, sign)
+            if self.quotas.is_needed:
+                self.quotas.count(copy, sign)
+            service = services.get(copy.service, _UNKNOWN_SERVICE)
+            if goal != "run" and not copy.takes_room:
+                if goal == "standby":
+                    self.standbys.count(copy, service, row, sign)
+                continue
+            used_cpu[row] += sign * service.cpu
+            used_memory[row] += sign * service.memory
+            instances[row] += sign
+            if self._adapters:
+                self._adapters.pop(row, None)
+            if self._busy_cpu is not None:
+                self._busy_cpu[row] += sign * self._unmeasured_cpu(copy)
 
     @contextmanager
     def without(self, copies: Collection[Copy]) -> Iterator[None]:
         """Look at the cluster as if these copies were gone. Quotas still count them."""
         self.quotas.set_aside(copies, 1)
-        for copy in copies:
-            self.remove(copy)
+        self.count(copies, -1)
         try:
             yield
         finally:
-            for copy in copies:
-                self.add(copy)
+            self.count(copies, 1)
             self.quotas.set_aside(copies, -1)
 
     @contextmanager
     def including(self, copies: Collection[Copy]) -> Iterator[None]:
         """Look at the cluster as if it had these copies too."""
-        for copy in copies:
-            self.add(copy)
+        self.count(copies, 1)
         try:
             yield
         finally:
-            for copy in copies:
-                self.remove(copy)
+            self.count(copies, -1)
 
     @contextmanager
     def staying_on(self, host: str) -> Iterator[None]:
@@ -165,8 +207,9 @@ class Ledger:
         def place(service: Service, host: str, claims: tuple[str, ...] | None = None) -> Copy:
             serial = next(self._trial_serials)  # as its index too, which gives it new disks
             claims = self.claims(service, host) if claims is None else claims
-            kept = tuple(c for c in claims if not claimed_disks([c]).keys() & service.disks.keys())
-            placed.append(Copy(service.key, serial, host, serial, service.revision, claims=kept))
+            if own := service.disks.keys():
+                claims = tuple(c for c in claims if not claimed_disks([c]).keys() & own)
+            placed.append(Copy(service.key, serial, host, serial, service.revision, claims=claims))
             self.quotas.begin_trial(placed[-1], service)
             self.add(placed[-1])
             return placed[-1]
@@ -174,37 +217,55 @@ class Ledger:
         try:
             yield place
         finally:
+            if placed:
+                self.count(placed, -1)
             for copy in placed:
-                self.remove(copy)
                 self.quotas.end_trial(copy)
 
     def copies_on(self, host: str) -> tuple[Copy, ...]:
         copies = self._on_host[self.table.row[host]]
-        return tuple(copies[serial] for serial in sorted(copies))
+        return tuple(map(copies.__getitem__, sorted(copies)))
 
     def copy(self, host: str, serial: int) -> Copy | None:
         return self._on_host[self.table.row[host]].get(serial) if host in self.table.row else None
 
     def copies_of(self, service: str) -> list[Copy]:
-        copies = self._census.copies(service)
-        return sorted(copies, key=lambda copy: (copy.index, copy.since, copy.host, copy.serial))
+        """By index, and the oldest first."""
+        return self._census.in_order(service)
+
+    def unordered(self, service: str) -> Collection[Copy]:
+        """Its copies, until the next change."""
+        return self._census.copies(service)
 
     def standbys_of(self, service: Service, index: int) -> list[Copy]:
         copies = self.copies_of(service.key) if service.standby else ()
         return [copy for copy in copies if copy.index == index and copy.goal == "standby"]
 
-    def room(self, service: Service, *, scope_only: bool = False) -> Vector:
-        """How many more instances each host can take."""
-        room = np.full(len(self.table), UNLIMITED, np.int64)
-        for rule in self.rules:
-            asked = not scope_only or rule.is_scope(service)
-            if asked and (allowed := rule.room(service)) is not None:
+    def room(
+        self, service: Service, rules: Iterable[Rule] | None = None, within: Vector | None = None
+    ) -> Vector:
+        """How many more instances each host can take, by all rules or by some."""
+        unlimited = self.table.unlimited
+        room = (unlimited if within is None else within).copy()
+        for rule in self.rules if rules is None else rules:
+            if (allowed := rule.room(service)) is not None and allowed is not unlimited:
                 np.minimum(room, allowed, out=room)
         return room
 
+    def scope(self, service: Service) -> Mask:
+        """The hosts that it is meant for, whether or not they can take it now."""
+        if self._scope[0] is not service:  # a hard spread asks for each instance
+            rules = (rule for rule in self.rules if rule.is_scope(service))
+            self._scope = service, self.room(service, rules) > 0
+        return self._scope[1].copy()
+
     def claims(self, service: Service, host: str) -> tuple[str, ...]:
-        row = self.table.row[host]
-        return tuple(claim for rule in self._claiming for claim in rule.claim(service, row))
+        if self._claimants[0] is not service:
+            self._claimants = service, [rule for rule in self._claiming if rule.applies(service)]
+        claims: tuple[str, ...] = ()
+        for rule in self._claimants[1]:
+            claims += rule.claim(service, self.table.row[host])
+        return claims
 
     def siblings(self, service: Service) -> Vector:
         return self.present(service.key)
@@ -264,22 +325,3 @@ class Ledger:
     def _unmeasured_cpu(self, copy: Copy) -> int:
         starting = copy.goal in ("run", "hold", "overlap") and not self.snapshot.report(copy).ready
         return starting * max(self.service(copy.service).cpu, _LEAST_EXPECTED_CPU)
-
-    def _count(self, copy: Copy, row: int, sign: int) -> None:
-        if copy.claims:
-            for rule in self._claiming:
-                rule.counted(copy, row, sign)
-        self._census.count(copy, row, sign)
-        if self.quotas.is_needed:
-            self.quotas.count(copy, sign)
-        service = self.service(copy.service)
-        if copy.goal == "standby":
-            self.standbys.count(copy, service, row, sign)
-        if not copy.takes_room:
-            return
-        self.table.used_cpu[row] += sign * service.cpu
-        self.table.used_memory[row] += sign * service.memory
-        self.table.instances[row] += sign
-        self._adapters.pop(row, None)
-        if self._busy_cpu is not None:
-            self._busy_cpu[row] += sign * self._unmeasured_cpu(copy)

@@ -1,10 +1,12 @@
 """Names in a service's rules that match nothing. A host that has them may yet join."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from operator import attrgetter
 
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.service import BY_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.facts import DATASTORE_FACTS, DatastoreFacts, HostFacts
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
@@ -33,7 +35,23 @@ def named_in_options(ledger: Ledger, service: Service) -> list[str]:
         return []
 
 
-def unknown_names(ledger: Ledger, service: Service) -> Iterator[str]:
+_inventories: list[Ledger] = []  # the last one
+
+
+def inventory(snapshot: Snapshot) -> Ledger:
+    """A ledger of the hosts and datastores alone, which is kept while they do not change."""
+    tables = attrgetter("pools", "hosts", "datastores")
+    for ledger in _inventories:
+        if tables(ledger.snapshot) == tables(snapshot):
+            return ledger
+    pools, hosts, datastores = map(dict, tables(snapshot))
+    _inventories[:] = [ledger := Ledger(Snapshot(pools, hosts, datastores=datastores))]
+    return ledger
+
+
+def unknown_names(
+    ledger: Ledger, services: Mapping[str, Service], service: Service
+) -> Iterator[str]:
     if not has_names(service) or not len(ledger.table):
         return
     facts, labels = HostFacts(ledger, service), ledger.table.label_names
@@ -49,7 +67,6 @@ def unknown_names(ledger: Ledger, service: Service) -> Iterator[str]:
             yield f"no host has the label {label}{hint}"
     yield from _unknown_devices(ledger, service)
     yield from _unknown_to_datastores(ledger, service)
-    services = ledger.snapshot.services
     for term in terms:
         if term.service and target_of(service, term) not in services:
             names = (s.name if s.app == service.app else s.key for s in services.values())

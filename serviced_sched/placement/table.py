@@ -41,6 +41,7 @@ class HostTable:
         self.used_cpu = self.zeros()
         self.used_memory = self.zeros()
         self.instances = self.zeros()
+        self.unlimited: Vector = np.full(len(self), UNLIMITED, np.int64)  # shared; never changed
         self._texts: dict[str, Texts] = {}
         self._label_texts: dict[str, Texts] = {}
 
@@ -59,6 +60,14 @@ class HostTable:
     def is_open(self) -> Mask:
         return self.reachable & ~(self.cordoned | self.emptying)
 
+    def set_condition(self, host: Host) -> None:
+        row = self.row[host.name]
+        self.hosts[row], self.reachable[row] = host, host.reachable
+
+    def room_if(self, admits: Callable[[Host], bool]) -> Vector:
+        admitted = self.column(admits)
+        return self.unlimited if admitted.all() else UNLIMITED * admitted
+
     def only(self, host: str) -> Mask:
         mask: Mask = np.arange(len(self)) == self.row[host]
         return mask
@@ -67,7 +76,7 @@ class HostTable:
         return np.fromiter(map(value, self.hosts), np.int64, len(self))
 
     def zeros(self) -> Vector:
-        return np.zeros(len(self), np.int64)
+        return np.zeros(len(self.names), np.int64)
 
     @cached_property
     def label_names(self) -> set[str]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.service import PER_HOST, Service
@@ -91,8 +91,7 @@ def adopt(state: WorkingState, dispatch: Dispatch, services: Sequence[Service]) 
         candidates = [each for each in candidates if each.opening.service.priority >= floor]
         rehearsed = _rehearse(state, candidates, sizes)
     now, later = _within_limits(dispatch, [candidate for candidate, _ in rehearsed], sizes)
-    for _, pick in _rehearse(state, now, sizes) if later else rehearsed:
-        occupy(state, pick)
+    occupy(state, (pick for _, pick in (_rehearse(state, now, sizes) if later else rehearsed)))
 
     vacant = {
         _key(service, vacancy.slot, vacancy.host)
@@ -146,7 +145,7 @@ def _endangered(state: WorkingState, picks: list[Pick]) -> set[str]:
     """The pools whose required redundancy is against these, repairs apart."""
     arrivals: dict[str, list[guard.Arrival]] = defaultdict(list)
     with state.ledger.trial() as place:
-        for service, vacancy, host, _, claims in picks:
+        for service, vacancy, host, _, claims in map(astuple, picks):
             if vacancy.lost:
                 place(service, host, claims)
             else:

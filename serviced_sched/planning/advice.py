@@ -6,7 +6,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.misspellings import has_names, unknown_names
+from serviced_sched.placement.misspellings import has_names, inventory, unknown_names
 from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.planning.intents import Edit
 from serviced_sched.planning.quotas import demand_of, excesses
@@ -20,15 +20,15 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     ]
     moved = [service for service, fields in changed if fields & {"host", "pool"}]
     fresh = [e.after for e in edits if isinstance(e.after, Service) and e.outcome in _FRESH]
-    constrained = [service for service in fresh if has_names(service)]
     resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
-    warnings = list(_orphaned_volumes(edits))
     governed = [service for service in fresh if after.grant(service.app)]
-    if moved or resized or constrained or governed:
-        ledger = Ledger(after)
+    warnings = list(_orphaned_volumes(edits))
+    ledger = Ledger(after) if moved or resized or governed else None
+    if ledger:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
-        warnings += misspellings(ledger, constrained)
+    warnings += misspellings(after, fresh)
+    if ledger:
         warnings += _beyond_grants(ledger, governed)
     return warnings
 
@@ -42,8 +42,10 @@ def _beyond_grants(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]
             yield f"app {app} asks for {excess}; new instances past that will stay pending"
 
 
-def misspellings(ledger: Ledger, services: Iterable[Service]) -> Iterator[str]:
-    return (f"{s.key}: {why}" for s in services for why in unknown_names(ledger, s))
+def misspellings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+    if named := list(filter(has_names, services)):
+        ledger, known = inventory(snapshot), snapshot.services
+        yield from (f"{s.key}: {why}" for s in named for why in unknown_names(ledger, known, s))
 
 
 def _misplaced(after: Snapshot, ledger: Ledger, service: Service) -> Iterator[str]:

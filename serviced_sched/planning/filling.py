@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from itertools import repeat
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from serviced_sched.model.action import Waiting
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Copy, Mark
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
 from serviced_sched.planning import gangs, standbys
@@ -21,7 +22,7 @@ _FEW_HOSTS = 32  # of so many, each is tried
 _MAX_OBJECTIONS = 4  # among more, before each further one rules out the less likely half
 
 
-class Pick(NamedTuple):
+class Pick(Struct, frozen=True):
     service: Service  # as it asks for this slot
     vacancy: Vacancy
     host: str
@@ -142,8 +143,8 @@ def fill(
     if allowed < len(untried):
         untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
     due, later, refusals = untried[:allowed], untried[allowed:], Reasons()
-    for pick in (rehearse if service.gang else _picks)(state, service, due, refusals):
-        occupy(state, pick, together=together)
+    picks = (rehearse if service.gang else _picks)(state, service, due, refusals)
+    occupy(state, picks, together=together)
     refused = {index: entry.reason for entry in refusals.waiting() for index in entry.indexes()}
     placed = allowed - len(refused)
     if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
@@ -161,22 +162,25 @@ def _is_tied(state: WorkingState, service: Service, vacancy: Vacancy) -> bool:
     return bool(only or state.ledger.disks.of_slot(service.key, vacancy.slot))
 
 
-def occupy(state: WorkingState, pick: Pick, *, together: bool = False) -> None:
-    vacancy, host = pick.vacancy, pick.host
-    held = together or why_not_start(state, host)
-    why = f"{vacancy.lost.host} is lost; {pick.why}" if vacancy.lost else pick.why
-    copy = state.new_copy(pick.service, vacancy.slot, host, "hold" if held else "run", why)
-    if together:
-        copy = replace(copy, marks=("together",))
-    if pick.claims is not None:
-        copy = replace(copy, claims=pick.claims)
-    state.assign(copy, "start", why, vacancy.lost.host if vacancy.lost else None)
-    if vacancy.lost:
-        state.forget(vacancy.lost, f"{vacancy.lost.host} is lost")
-    elif pick.service.standby:  # at once, before another takes its room
-        own = [c for c in state.ledger.copies_of(copy.service) if c.index == copy.index]
-        if len(own) == 1:
-            standbys.tend(state, pick.service, Slot(copy.index, own[0]))
+def occupy(state: WorkingState, picks: Iterable[Pick], *, together: bool = False) -> None:
+    """Each is entered before the next is asked for."""
+    marks: tuple[Mark, ...] = ("together",) if together else ()
+    is_paced = any(pool.starting_per_host for pool in state.snapshot.pools.values())
+    for pick in picks:
+        service, vacancy, host, lost = pick.service, pick.vacancy, pick.host, pick.vacancy.lost
+        held = together or (is_paced and why_not_start(state, host))
+        why = f"{lost.host} is lost; {pick.why}" if lost else pick.why
+        copy = state.new_copy(service, vacancy.slot, host, "hold" if held else "run", why)
+        if marks or pick.claims is not None:
+            claims = copy.claims if pick.claims is None else pick.claims
+            copy = replace(copy, marks=marks, claims=claims)
+        state.assign(copy, "start", why, lost.host if lost else None)
+        if lost:
+            state.forget(lost, f"{lost.host} is lost")
+        elif service.standby:  # at once, before another takes its room
+            own = [c for c in state.ledger.unordered(copy.service) if c.index == copy.index]
+            if len(own) == 1:
+                standbys.tend(state, service, Slot(copy.index, own[0]))
 
 
 def rehearse(
@@ -209,13 +213,15 @@ def _picks(
         asking: Service, group: list[Vacancy], only: str | None
     ) -> Generator[Pick, None, tuple[list[Vacancy], Choice]]:
         choice = find_hosts(state, asking, len(group), only, guarded=not group[0].lost)
-        for vacancy, host, why in zip(group, choice.hosts, choice.reasons, strict=False):
-            yield Pick(asking, vacancy, host, why)
+        yield from map(Pick, repeat(asking), group, choice.hosts, choice.reasons)
         return group[len(choice.hosts) :], choice
 
     # Slots that have data or want one host go first, so that their siblings do not take the room.
     anywhere = []
     for vacancy in vacancies:
+        if not (vacancy.host or service.task.volumes):
+            anywhere.append(vacancy)
+            continue
         asking = state.ledger.for_slot(service, vacancy.slot)
         only = vacancy.host or state.last_host(service, vacancy.slot)
         if only is None and not asking.disks:
@@ -227,7 +233,7 @@ def _picks(
         elif left:
             reasons.add(why_no_host(state, asking, choice, only), [vacancy.slot])
     for is_repair in (True, False):
-        left = [vacancy for vacancy in anywhere if bool(vacancy.lost) == is_repair]
+        left = [vacancy for vacancy in anywhere if (vacancy.lost is None) != is_repair]
         size = 1 if service.standby else len(left)
         while left:
             asking = state.ledger.quotas.asking(service, left[0].slot)

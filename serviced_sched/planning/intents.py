@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -14,7 +15,7 @@ from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
 from serviced_sched.model.limits import check_totals
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
-from serviced_sched.model.snapshot import Snapshot, version_key
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import Value
 from serviced_sched.planning import versions
@@ -81,17 +82,15 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
     after, services, pools = snapshot.fork(), [], []
     for edit in edits:
         if isinstance(edit.after, Service):
-            after.services[edit.after.key] = edit.after
+            after.set_service(edit.after)
             services.append(edit.after)
-            if isinstance(edit.before, Service) and edit.before.version < edit.after.version:
-                after.history[version_key(edit.subject, edit.before.version)] = edit.before
         elif isinstance(edit.after, Datastore):
             after.datastores[edit.after.name] = edit.after
         else:
             after.pools[edit.after.name] = edit.after
             pools.append(edit.after)
     check_totals(after, "the cluster", snapshot)
-    check_changes(after, services, pools)
+    check_changes(after, services, pools, snapshot.services)
     check_sizes(snapshot, after)
     return after
 
@@ -99,7 +98,7 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
 def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> list[Edit]:
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
-    orders = count(1 + max((service.order for service in snapshot.services.values()), default=-1))
+    orders = count(1 + max(map(attrgetter("order"), snapshot.services.values()), default=-1))
     for service in definitions.services:
         old = snapshot.services.get(service.key)
         uncounted = service.key in definitions.uncounted

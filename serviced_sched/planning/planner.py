@@ -1,10 +1,11 @@
 """The function that decides. It does no I/O and reads no clock."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from serviced_sched.model.action import Action, Waiting
 from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.host import Host
 from serviced_sched.model.job import Job, JobStatus, Obstacle
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
@@ -18,7 +19,7 @@ from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.moving import moves, rollouts
 from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.queue.admitting import admit
-from serviced_sched.planning.reconciling import is_at_rest, reconcile
+from serviced_sched.planning.reconciling import is_at_rest, is_complete, reconcile
 from serviced_sched.planning.redundancy import repairing
 from serviced_sched.planning.room.making import make_room
 from serviced_sched.planning.slots import slots_of
@@ -52,14 +53,19 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
 class Planner:
     """`plan`, kept warm: each step takes the last as done, and skips the services at rest.
 
-    Services and reports are updated in place. For a change of hosts or pools, make a new one.
+    Services, reports and hosts' conditions are updated in place. For any other change of hosts,
+    or of pools, make a new one.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.state = WorkingState(snapshot)
         self._dispatch = Dispatch(self.state)
-        self._unsettled = set(snapshot.services)
-        self._absent = [host for host in self.state.ledger.table.hosts if not host.reachable]
+        self._unsettled = {
+            key
+            for key, service in snapshot.services.items()
+            if key in snapshot.waiting or not is_complete(self.state, service)
+        }
+        self._absent = {h.name: h for h in self.state.ledger.table.hosts if not h.reachable}
         for name, document in snapshot.assignments.items():
             if document.lost and name in snapshot.hosts and not snapshot.is_lost(name):
                 self.state.set_lost(name, False)
@@ -69,11 +75,25 @@ class Planner:
         (self._unsettled.add if service else self._unsettled.discard)(key)
 
     def set_report(self, host: str, report: HostReport) -> None:
-        self.state.ledger.set_report(host, report)
-        for serial, own in report.copies.items():
+        self.state.set_report(host, report)
+        for serial, own in report.copies.items() if host in self.state.stumbling else ():
             copy = self.state.ledger.copy(host, serial) if own.false_starts else None
             if copy and copy.service in self.state.snapshot.services:
                 self._unsettled.add(copy.service)
+
+    def set_hosts(self, hosts: Iterable[Host]) -> None:
+        """Each differs from its predecessor in nothing but its condition."""
+        state = self.state
+        for host in hosts:
+            state.set_host(host)
+            self._absent.pop(host.name, None)
+            if not host.reachable:
+                self._absent[host.name] = host
+            if host.name in state.lost and not state.snapshot.is_lost(host.name):
+                state.set_lost(host.name, False)
+            self._unsettle_those_on(host.name)
+        self._absent = dict(sorted(self._absent.items()))
+        self._unsettled |= state.host_bound
 
     def set_job(self, job: Job) -> None:
         self.state.jobs.set_job(job)
@@ -159,25 +179,30 @@ class Planner:
 
     def _forget_removed_hosts(self) -> list[str]:
         """Last, so that their instances have first been placed as repairs."""
-        removed = [host.name for host in self._absent if host.is_removed]
+        removed = [host.name for host in self._absent.values() if host.is_removed]
         for name in removed:
+            del self._absent[name]
             for copy in self.state.ledger.copies_on(name):
                 self.state.forget(copy, f"{name} was removed")
         for name in sorted(self.state.suspicions.keys() & removed):
             self.state.suspect(name, None)
-        self._absent = [host for host in self._absent if not host.is_removed]
         return removed
 
     def _end_graces(self) -> list[str]:
         state = self.state
-        for host in self._absent:
+        for host in self._absent.values():
             if host.is_removed:
                 state.give_up_data(host.name)
-        lost = [host.name for host in absence.overdue(state, self._absent)]
+        lost = [host.name for host in absence.overdue(state, self._absent.values())]
         for name in lost:
             state.set_lost(name, True)
-            services = {copy.service for copy in state.ledger.copies_on(name)}
-            self._unsettled |= services & state.snapshot.services.keys()
+            self._unsettle_those_on(name)
         if lost:  # a takeover uses room that other standbys shared
-            self._unsettled |= {key for key, s in state.snapshot.services.items() if s.standby}
+            self._unsettled |= state.host_bound
         return lost
+
+    def _unsettle_those_on(self, host: str) -> None:
+        known = self.state.snapshot.services
+        self._unsettled.update(
+            c.service for c in self.state.ledger.copies_on(host) if c.service in known
+        )

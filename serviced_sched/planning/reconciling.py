@@ -12,9 +12,11 @@ from serviced_sched.planning.filling import Reasons, could_fill, fill
 from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.moving import replacing, rollouts
 from serviced_sched.planning.moving.successors import Successor, stopping_first
-from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, is_current, slots_of
+from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, slots_of
 from serviced_sched.planning.tidying import tidy
 from serviced_sched.planning.working import WorkingState
+
+_RESTING_GOALS = {"running": "run", "paused": "pause"}
 
 
 class Reconciled(NamedTuple):
@@ -62,19 +64,42 @@ def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy
 
 def is_at_rest(state: WorkingState, service: Service) -> bool:
     """Whether no report from a worker could call for another step."""
-    copies = [copy for copy in state.ledger.copies_of(service.key) if copy.goal != "standby"]
     if state.jobs.update_of(service.key):
         return False
-    if not all(absence.has_right_lease(state, service, copy) for copy in copies):
-        return False
-    if service.state == "running":
-        return all(
-            copy.goal == "run"
-            and is_current(copy, service)
-            and not (copy.tried or state.snapshot.report(copy).false_starts)
-            for copy in copies
-        )
-    return all(copy.goal == "pause" for copy in copies) if service.state == "paused" else not copies
+    goal = _RESTING_GOALS.get(service.state)
+    is_leased, revision, restarts = (
+        service.on_disconnect == "stop",
+        service.revision,
+        service.restarts,
+    )
+    for copy in state.ledger.unordered(service.key):
+        if copy.goal != goal:
+            if copy.goal == "standby":
+                continue
+            return False
+        if (is_leased or copy.lease) and not absence.has_right_lease(state, service, copy):
+            return False
+        if goal == "run" and (
+            copy.revision != revision
+            or copy.restarts != restarts
+            or copy.tried
+            or (copy.host in state.stumbling and state.snapshot.report(copy).false_starts)
+        ):
+            return False
+    return True
+
+
+def is_complete(state: WorkingState, service: Service) -> bool:
+    """A quick way to tell that `reconcile` would do nothing, which holds for most services."""
+    copies = state.ledger.unordered(service.key)
+    return (
+        service.state == "running"
+        and len(copies) == service.instances
+        and not (service.standby or service.change_options)
+        and len({copy.index for copy in copies if copy.goal == "run"}) == len(copies)
+        and not (state.lost and any(copy.host in state.lost for copy in copies))
+        and is_at_rest(state, service)
+    )
 
 
 def _run(

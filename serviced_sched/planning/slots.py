@@ -1,11 +1,11 @@
 """A service's copies by slot, and how they differ from the number that it wants."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, filterfalse, islice
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct, field
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
@@ -14,8 +14,7 @@ from serviced_sched.planning.absence import may_still_run
 from serviced_sched.planning.working import WorkingState
 
 
-@dataclass(slots=True)
-class Slot:
+class Slot(Struct):
     index: int
     active: Copy | None = None
     successor: Copy | None = None
@@ -27,7 +26,7 @@ class Slot:
         return self.active or self.successor
 
 
-class Vacancy(NamedTuple):
+class Vacancy(Struct, frozen=True, gc=False):
     slot: int  # its index
     host: str | None = None  # the only host that will do
     lost: Copy | None = None  # kept until it is replaced, in case its host returns first
@@ -44,7 +43,7 @@ def slots_of(state: WorkingState, service: Service) -> dict[int, Slot]:
     slots: dict[int, Slot] = {}
     for copy in state.ledger.copies_of(service.key):
         slot = slots.get(copy.index) or slots.setdefault(copy.index, Slot(copy.index))
-        if copy.is_active:
+        if copy.goal == "run" or copy.is_active:
             slot.active = copy
         elif copy.is_successor:
             slot.successor = copy
@@ -86,13 +85,14 @@ def _counted_demand(
     # Where there may be no second copy, one of another index is as bad as one of its own.
     others = slots.keys() - indexes - taken if service.is_exclusive else ()
     leaving = (copy for index in sorted(others) for copy in slots[index].stopping)
-    vacancies = []
+    vacancies, has_volumes = [], bool(service.task.volumes)
     for index in indexes:
         if index in lost and may_still_run(state, lost[index]):
             behind: Copy | None = lost[index]
         else:
             behind = next(iter(slots[index].stopping) if index in slots else leaving, None)
-        vacancies.append(Vacancy(index, state.home(service, index), lost.get(index), behind))
+        home = state.home(service, index) if has_volumes else None
+        vacancies.append(Vacancy(index, home, lost.get(index), behind))
     return Demand(surplus[::-1], vacancies)
 
 
@@ -109,7 +109,7 @@ def _by_spread(state: WorkingState, service: Service, standing: list[Slot]) -> l
 
 def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slot]) -> Demand:
     table = state.ledger.table
-    rows = np.flatnonzero(state.ledger.room(service, scope_only=True)).tolist()
+    rows = np.flatnonzero(state.ledger.scope(service)).tolist()
     in_scope = {table.names[row] for row in rows}
     served, surplus = set(), []
     for slot in slots.values():
@@ -135,4 +135,4 @@ def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slo
 
 
 def _free_indexes(taken: set[int]) -> Iterator[int]:
-    return (index for index in count() if index not in taken)
+    return filterfalse(taken.__contains__, count())

@@ -1,7 +1,7 @@
 """Checks that need the whole cluster, not one file."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 
@@ -19,7 +19,12 @@ from serviced_sched.planning.working import WorkingState
 _MAX_DISORDER = 100  # problems of order that are looked for, as each hint is slow to find
 
 
-def check_changes(after: Snapshot, services: Collection[Service], pools: Iterable[Pool]) -> None:
+def check_changes(
+    after: Snapshot,
+    services: Collection[Service],
+    pools: Iterable[Pool],
+    earlier: Container[str] = (),
+) -> None:
     """Raise BadInput unless these records make sense in the cluster that they result in."""
     problems = [
         Problem(f"pool {pool.name}: {why}")
@@ -31,13 +36,16 @@ def check_changes(after: Snapshot, services: Collection[Service], pools: Iterabl
             strategy = service.strategy or after.pool(service.pool).strategy
             if why := why_unusable(strategy, service.strategy_options):
                 problems.append(_about(service, why))
-    members: dict[str, dict[str, Service]] = defaultdict(dict)
-    for service in after.services.values():
-        members[service.app][service.name] = service
     changed: dict[str, list[str]] = defaultdict(list)
     for service in services:
         changed[service.app].append(service.name)
-    disorder = (p for app in sorted(changed) for p in _order_problems(members[app], changed[app]))
+    # One that is new, and depends on nothing, cannot upset its app's order.
+    touched = {s.app for s in services if s.depends_on or s.key in earlier}
+    members: dict[str, dict[str, Service]] = {app: {} for app in touched}
+    for service in after.services.values() if touched else ():
+        if service.app in touched:
+            members[service.app][service.name] = service
+    disorder = (p for app in sorted(touched) for p in _order_problems(members[app], changed[app]))
     problems += islice(disorder, _MAX_DISORDER)
     if problems:
         raise BadInput(*problems)

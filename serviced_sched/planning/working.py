@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from serviced_sched.model.action import Action, ActionKind
 from serviced_sched.model.assignment import Assignments, Copy, Goal, Suspicion
-from serviced_sched.model.service import Service
+from serviced_sched.model.host import Host
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.storage import disks_of
@@ -28,14 +30,17 @@ class WorkingState:
         self.undecided: frozenset[str] = frozenset()  # services whose repair calls for the solver
         self._findings: tuple[int, dict[Any, Any]] = 0, {}
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
+        # Hosts on which some copy has had a false start.
+        self.stumbling = {host for host, report in snapshot.reports.items() if report.stumbles}
         self.suspicions = {
             host: document.suspicion
             for host, document in snapshot.assignments.items()
             if document.suspicion and host in snapshot.hosts
         }
         self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-        for service in snapshot.services.values():
-            self.levels[service.app][service.start_level].add(service.key)
+        self.host_bound: set[str] = set()  # services that a change of any host may concern
+        for key, service in snapshot.services.items():
+            self._index(key, service)
 
         self._actions: list[Action] = []
         self._edited: set[str] = set()
@@ -61,11 +66,21 @@ class WorkingState:
     def set_service(self, key: str, service: Service | None) -> None:
         if old := self.snapshot.services.get(key):
             self.levels[old.app][old.start_level].discard(key)
+            self.host_bound.discard(key)
         if service:
-            self.levels[service.app][service.start_level].add(key)
+            self._index(key, service)
         self.ledger.set_service(key, service)
         self.step_memo.clear()
         self.changes += 1
+
+    def set_report(self, host: str, report: HostReport) -> None:
+        self.ledger.set_report(host, report)
+        (self.stumbling.add if report.stumbles else self.stumbling.discard)(host)
+
+    def set_host(self, host: Host) -> None:
+        """One that differs from its predecessor in nothing but its condition."""
+        self.ledger.set_host(host)
+        self._mark_closed(host.name)
 
     def set_lost(self, host: str, lost: bool) -> None:
         (self.lost.add if lost else self.lost.discard)(host)
@@ -77,9 +92,13 @@ class WorkingState:
         self.suspicions.pop(host, None)
         if suspicion:
             self.suspicions[host] = suspicion
+        self._edited.add(host)
+        self._mark_closed(host)
+
+    def _mark_closed(self, host: str) -> None:
+        suspicion = self.suspicions.get(host)
         is_closed = self.snapshot.hosts[host].cordon or (suspicion and suspicion.until)
         self.ledger.table.cordoned[self.ledger.table.row[host]] = bool(is_closed)
-        self._edited.add(host)
         self.step_memo.clear()
         self.changes += 1
 
@@ -135,9 +154,11 @@ class WorkingState:
         """With the claims that it can have now. `assign` enters it."""
         serial = self._next_serial.get(host, 1)
         claims = self.ledger.claims(service, host)
-        version = service.revision, service.restarts
+        key, revision, restarts = service.key, service.revision, service.restarts
         lease, since = self.snapshot.lease(service, host), int(self.now)
-        return Copy(service.key, index, host, serial, *version, goal, since, claims, (), why, lease)
+        return Copy(
+            key, index, host, serial, revision, restarts, goal, since, claims, (), why, lease
+        )
 
     def assign(
         self,
@@ -149,14 +170,15 @@ class WorkingState:
     ) -> None:
         self._next_serial[copy.host] = copy.serial + 1
         self._enter(copy)
-        self._record(kind, copy, reason, previous_host, **notes)
+        action = Action(kind, copy.service, copy.index, copy.host, reason, previous_host)
+        self._record(replace(action, **notes) if notes else action)
 
     def set_goal(self, copy: Copy, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(copy)
         has_run = self.snapshot.report(copy).phase in ("running", "paused")
         marks = () if kind == "promote" or has_run else copy.marks
         self._enter(replace(copy, goal=goal, since=int(self.now), marks=marks))
-        self._record(kind, copy, reason)
+        self._record(Action(kind, copy.service, copy.index, copy.host, reason))
 
     def amend(self, copy: Copy) -> None:
         """Change a copy's notes, which is no action."""
@@ -175,7 +197,7 @@ class WorkingState:
                 self._homes_on[self._home.pop(slot)].remove(slot)
             for disk in disks_of(copy):
                 self._edited.update(p.host for p in [self.ledger.disks.erase(disk)] if p)
-        self._record("forget", copy, reason)
+        self._record(Action("forget", copy.service, copy.index, copy.host, reason))
 
     def stop(self, copy: Copy, reason: str) -> None:
         if copy.is_dormant:
@@ -195,6 +217,11 @@ class WorkingState:
         self.step_memo.clear()
         actions, self._actions, self._edited = self._actions, [], set()
         return actions, documents
+
+    def _index(self, key: str, service: Service) -> None:
+        self.levels[service.app][service.start_level].add(key)
+        if service.standby or service.instances == PER_HOST:
+            self.host_bound.add(key)
 
     def _document(self, host: str) -> Assignments:
         old = self.snapshot.assignments.get(host, _NO_DOCUMENT)
@@ -216,7 +243,7 @@ class WorkingState:
             self._edited.update(earlier)
             if not earlier:
                 copy = replace(copy, marks=("founder",))
-        self.ledger.add(copy)
+        self.ledger.count((copy,), 1)
 
     def _record_data(self, copy: Copy) -> set[str]:
         """Returns the hosts whose records had this slot's data before.
@@ -237,16 +264,7 @@ class WorkingState:
         self._homes_on[host].add(slot)
         return previous
 
-    def _record(
-        self,
-        kind: ActionKind,
-        copy: Copy,
-        reason: str,
-        previous_host: str | None = None,
-        **notes: Any,
-    ) -> None:
-        self._edited.add(copy.host)
+    def _record(self, action: Action) -> None:
+        self._edited.add(action.host)
         self.changes += 1
-        self._actions.append(
-            Action(kind, copy.service, copy.index, copy.host, reason, previous_host, **notes)
-        )
+        self._actions.append(action)

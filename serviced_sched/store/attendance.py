@@ -4,7 +4,7 @@ An absence counts only while it is watched. After an outage, or a jump of the cl
 """
 
 import time
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -31,7 +31,7 @@ class Attendance:
         snapshot: Snapshot,
         agents: Mapping[str, Presence],
         cordons: Mapping[str, Cordon],
-        corrupt: Container[str],
+        corrupt: Collection[str],
         clock: Callable[[], float],
         steady: Callable[[], float] | None,
     ) -> None:
@@ -54,7 +54,11 @@ class Attendance:
         self._read_clock()
         hosts = self._snapshot.hosts
         parts = [key.partition("/") for key in keys]
-        names = {name for folder, _, name in parts if folder in _FOLDERS}
+        names = {
+            name
+            for folder, _, name in parts
+            if folder in _FOLDERS and not (folder == layout.ASSIGNMENTS and self._is_steady(name))
+        }
         anew = {name for folder, _, name in parts if folder == layout.STATUS}  # it was heard from
         if layout.VERDICTS in keys:
             names.update(hosts)
@@ -66,9 +70,18 @@ class Attendance:
             # Hosts return one by one, and the last must not be lost as the brake lifts.
             before, self._braked = self._braked, brakes(self._snapshot).keys()
             lifted = {pool for pool in before if pool not in self._braked}
-            late = [h.name for h in hosts.values() if h.pool in lifted and not h.ruling]
+            late = (
+                [h.name for h in hosts.values() if h.pool in lifted and not h.ruling]
+                if lifted
+                else []
+            )
             changed.update(name for name in late if self._join(name, anew=True))
         return {layout.key(layout.HOSTS, name) for name in changed}
+
+    def _is_steady(self, name: str) -> bool:
+        """Whether a new document makes no difference to it."""
+        host = self._snapshot.hosts.get(name)
+        return host is not None and host.reachable and not self._corrupt
 
     def _read_clock(self) -> None:
         self.now = self._clock()

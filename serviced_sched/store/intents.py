@@ -52,7 +52,8 @@ def commits(
 
     Only the last has any effect. Any before it roll an earlier change forward, or stage this one.
     """
-    overlay, versions = mirror.overlay, dict(mirror.versions)
+    overlay = mirror.overlay
+    versions = dict(mirror.versions) if overlay.is_pending else mirror.versions
     if overlay.damaged:
         events = [Event(mirror.attendance.now, "corrupt", _DROPPED), *events]
     pages = journal.append(journal.last_page(mirror.event_pages, "operator"), "operator", events)
@@ -63,10 +64,12 @@ def commits(
     abandoned = overlay.abandoned[:_TIDIED_AT_ONCE]
 
     steps = list(overlay.rolling_forward(versions))
-    whole = staging.conditional(writes | dict.fromkeys(abandoned), dict(versions))
+    at_once = writes | dict.fromkeys(abandoned)
+    whole = staging.conditional(at_once, {key: versions[key] for key in at_once if key in versions})
     if _fits(whole):
         return [*steps, whole]
 
+    versions = dict(versions)
     if layout.INTENT_HEAD not in versions:
         steps.append(staging.conditional({layout.INTENT_HEAD: layout.EMPTY}, versions))
     head = Check(layout.INTENT_HEAD, versions[layout.INTENT_HEAD])

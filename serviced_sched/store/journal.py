@@ -4,6 +4,7 @@ Each has one writer at a time, and is written in the same commit as the change t
 """
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Literal
 
 from msgspec.structs import replace
@@ -22,8 +23,9 @@ _MAX_MESSAGE = 1000  # characters; keeps a page within one request
 
 def pages_of(pages: Mapping[str, EventPage], source: Source) -> list[EventPage]:
     """Oldest first."""
-    own = (page for key, page in pages.items() if key.startswith(_prefix(source)))
-    return sorted(own, key=lambda page: page.first)
+    prefix = _prefix(source)
+    own = [page for key, page in pages.items() if key.startswith(prefix)]
+    return sorted(own, key=attrgetter("first"))
 
 
 def last_page(pages: Mapping[str, EventPage], source: Source) -> EventPage:

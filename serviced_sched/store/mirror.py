@@ -79,6 +79,8 @@ class Mirror:
         self.versions: dict[str, int] = {}  # as stored, so without what is still in chunks
         self.corrupt: dict[str, str] = {}  # key: what is wrong with it, and the remedy
         self.changed: set[str] = set()  # keys; the leader empties it
+        # What this process is writing, with its bytes, so that it need not be decoded again.
+        self.expected: dict[str, tuple[bytes, Any]] = {}
         self.attendance = Attendance(
             self.snapshot, self.agents, self.cordons, self.corrupt, clock, steady
         )
@@ -133,6 +135,9 @@ class Mirror:
             return self.snapshot.fork()
 
     def _take_in(self, records: dict[str, Record | None]) -> None:
+        if not records:
+            self.changed |= self.attendance.update(())
+            return
         for key, record in records.items():
             if record:
                 self.versions[key] = record.version
@@ -181,7 +186,9 @@ class Mirror:
             if data is None:
                 table.pop(name, None)
                 return
-            decoded = soundness.decode(key, data, kind)
+            written, decoded = self.expected.pop(key, (None, None))
+            if written != data:
+                decoded = soundness.decode(key, data, kind)
             if folder == layout.ASSIGNMENTS and not decoded.generation:
                 raise layout.CorruptRecord("its host's agent has been asked what it held")
             table[name] = decoded

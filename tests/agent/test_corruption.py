@@ -7,7 +7,8 @@ import pytest
 from serviced_sched.agent.mending import PATIENCE
 from serviced_sched.agent.tokens import digest, stored_token
 from serviced_sched.api import brake, filters, grants, jobs, maintenance, schedules, tokens
-from serviced_sched.api.operations import Change, Operations
+from serviced_sched.api.committing import Change
+from serviced_sched.api.operations import Operations
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
 from serviced_sched.model.secret import SealedSecret

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from serviced_sched.agent import commanding
 from serviced_sched.api import filters, grants, schedules
+from serviced_sched.api.committing import Change
 from serviced_sched.api.jobs import cancel
-from serviced_sched.api.operations import Change
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter

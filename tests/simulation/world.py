@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from serviced_sched.api import operations
+from serviced_sched.api import committing
 from serviced_sched.store import journal, layout, staging
 from tests.simulation.invariants.containers import Containers
 from tests.simulation.invariants.documents import Documents
@@ -143,7 +143,7 @@ class World(ExitStack):
     def _stand_in(self, tiny_commits):
         """For the little that `Surroundings` does not reach."""
         stand_ins = [
-            (operations, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
+            (committing, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
             (operations, "random", self.kernel.draw),
         ]
         if tiny_commits:

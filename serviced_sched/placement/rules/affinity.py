@@ -60,9 +60,8 @@ class _BondRule(Rule):
             return []
         names = (service.key, *(f"#{tag}" for tag in service.tags))
         found = {pair for name in names for pair in self._naming.get(name, ())}
-        return [
-            self._bond(key, term) for key, term in sorted(found, key=repr) if key != service.key
-        ]
+        others = [pair for pair in found if pair[0] != service.key]
+        return [self._bond(key, term) for key, term in sorted(others, key=repr)]
 
     def _bond(self, owner: str, term: Affinity) -> Bond:
         if term.tag:
@@ -162,6 +161,9 @@ class AffinityRule(_BondRule):
     def is_steady(self, service: Service) -> bool:
         declared = self.declared(service)
         return not self.named_by(service) and not any(self._may_found(service, b) for b in declared)
+
+    def has_steady_preferences(self, service: Service) -> bool:
+        return self.is_steady(service) and self._anti.is_steady(service)
 
     def preferences(self, service: Service) -> list[Preference]:
         found = []

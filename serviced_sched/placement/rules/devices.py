@@ -50,6 +50,9 @@ class DeviceRule(ClaimingRule):
     def is_steady(self, service: Service) -> bool:
         return all(r.count == 1 or r.share == WHOLE for r in service.task.devices)
 
+    def applies(self, service: Service) -> bool:
+        return bool(service.task.devices)
+
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
         claims = []
         for request in service.task.devices:

@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from serviced_sched.model.host import Host
 from serviced_sched.model.service import Service
 from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
@@ -31,8 +33,12 @@ class _HostFactRule(Rule):
         if wanted is None:
             return None
         if wanted not in self._room:
-            self._room[wanted] = UNLIMITED * self.table.column(lambda h: self.admits(h, wanted))
+            self._room[wanted] = self.table.room_if(lambda host: self.admits(host, wanted))
         return self._room[wanted]
+
+    def condition_changed(self) -> None:
+        if not self.defines_scope:
+            self._room.clear()
 
 
 class PinRule(Rule):
@@ -97,7 +103,7 @@ class CordonRule(Rule):
     name, stage = "cordon", "allowed"
 
     def room(self, service: Service) -> Vector | None:
-        if not self.table.cordoned.any():
+        if not np.count_nonzero(self.table.cordoned):
             return None
         vacated = self.ledger.vacated
         return UNLIMITED * (~self.table.cordoned | (False if vacated is None else vacated))

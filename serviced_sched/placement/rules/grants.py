@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from serviced_sched.model.patterns import covers
 from serviced_sched.model.service import Service
 from serviced_sched.placement.quotas import amount, cost_of
-from serviced_sched.placement.rules.interface import UNLIMITED, Rule
+from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.table import Vector
 
 if TYPE_CHECKING:
@@ -29,8 +29,9 @@ class GrantRule(Rule):
     def room(self, service: Service) -> Vector | None:
         if (reach := self.reach(service)) not in self._room:
             pools, hosts = reach
-            allowed = self.table.column(lambda h: covers(pools, h.pool) and covers(hosts, h.name))
-            self._room[reach] = UNLIMITED * allowed
+            self._room[reach] = self.table.room_if(
+                lambda host: covers(pools, host.pool) and covers(hosts, host.name)
+            )
         return self._room[reach]
 
     def refusal(self, service: Service, row: int) -> str:

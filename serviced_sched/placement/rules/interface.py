@@ -73,12 +73,22 @@ class Rule(ABC):
     def preferences(self, service: Service) -> list[Preference]:
         return []
 
+    def has_steady_preferences(self, service: Service) -> bool:
+        return self.is_steady(service)
+
     def defined(self, service: Service, sign: int) -> None:  # noqa: B027
         """Told of each definition as it comes (1) and goes (-1)."""
+
+    def condition_changed(self) -> None:  # noqa: B027
+        """Told when a host has come or gone out of reach, or its faults have changed."""
 
 
 class ClaimingRule(Rule):
     """A rule that hands out things of its own."""
+
+    @abstractmethod
+    def applies(self, service: Service) -> bool:
+        """Whether its instances may claim anything."""
 
     @abstractmethod
     def claim(self, service: Service, row: int) -> tuple[str, ...]:

@@ -41,6 +41,9 @@ class PortRule(ClaimingRule):
     def fix(self, service: Service, row: int) -> str:
         return "with another published port"
 
+    def applies(self, service: Service) -> bool:
+        return bool(service.task.ports)
+
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
         return _fixed_ports(service)
 

@@ -32,9 +32,9 @@ class SpreadRule(Rule):
         self._levels: dict[tuple[Spread, ...], list[Level]] = {}
 
     def room(self, service: Service) -> Vector | None:
-        hard = [level for level in self.levels(service) if level.spread.max_skew is not None]
-        if not hard:
+        if not service.spread or all(spread.max_skew is None for spread in service.spread):
             return None
+        hard = [level for level in self.levels(service) if level.spread.max_skew is not None]
         eligible = self.eligible(service)
         allowed: Mask = np.logical_and.reduce([self._allows(service, h, eligible) for h in hard])
         return UNLIMITED * allowed
@@ -79,8 +79,7 @@ class SpreadRule(Rule):
 
     def eligible(self, service: Service) -> Mask:
         """The hosts whose groups the skew is measured over. Not the closed ones, or burst."""
-        in_scope = self.ledger.room(service, scope_only=True) > 0
-        return in_scope & self.table.is_open & ~self.table.burst
+        return self.ledger.scope(service) & self.table.is_open & ~self.table.burst
 
     def thinning(
         self, service: Service, copies: Sequence[Copy], first: Callable[[Copy], Any]

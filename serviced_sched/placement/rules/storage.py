@@ -85,6 +85,9 @@ class StorageRule(ClaimingRule):
     def is_steady(self, service: Service) -> bool:
         return not service.sized_volumes
 
+    def applies(self, service: Service) -> bool:
+        return bool(service.task.volumes)
+
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
         if not service.task.volumes or not (volumes := service.sized_volumes):
             return ()

@@ -174,6 +174,5 @@ class Judge:
 
     def _scope(self, service: Service) -> Mask:
         if service.key not in self._scopes:
-            room = self._ledger.room(service, scope_only=True)
-            self._scopes[service.key] = (room > 0) & self._usable
+            self._scopes[service.key] = self._ledger.scope(service) & self._usable
         return self._scopes[service.key]

@@ -122,7 +122,7 @@ def _in_the_way(draft: Draft, slot: SlotId, cornered: set[SlotId]) -> Iterator[S
     """Those whose place the instance could take. The smallest come first."""
     ledger, table, card, service = draft.ledger, draft.table, draft.card, draft.service(slot)
     asking = service if service.disposable_data else ledger.for_slot(service, slot[1])
-    hosts = draft.takers & (ledger.room(service, scope_only=True) > 0)
+    hosts = draft.takers & ledger.scope(service)
     hosts[draft.row(slot)] = False
     size, free = size_of(service)[:, None], np.array([table.free_memory, table.free_cpu])
     lack = np.maximum(size - free, 0) * (size > 0)

@@ -61,10 +61,13 @@ def job_for(
 
 def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
     """For an operator's command, which so decides their priority and can be rejected."""
-    wanted = {service.key: service for service in services if service.state == "running"}
+    running = (service for service in services if service.state == "running")
+    wanted = {service.key: service for service in running if service.key in snapshot.services}
+    if not wanted:
+        return []
     old, unfinished = defaultdict(list), defaultdict(list)
-    for copy in snapshot.copies() if wanted else ():
-        if copy.is_active and copy.service in wanted and not is_current(copy, wanted[copy.service]):
+    for copy in snapshot.copies():
+        if copy.service in wanted and copy.is_active and not is_current(copy, wanted[copy.service]):
             old[copy.service].append(copy)
     for job in snapshot.open_jobs():
         if job.is_update and not job.cancelled:

@@ -102,7 +102,7 @@ def settle(state: WorkingState, now: float) -> Iterator[str]:
     if keys:
         seats = repairing.repair(state, table.lost, repairing.bounded).seats
         for (copy, _), asking, host, claims in seats:
-            occupy(state, Pick(asking, Vacancy(copy.index, lost=copy), host, "", claims))
+            occupy(state, [Pick(asking, Vacancy(copy.index, lost=copy), host, "", claims)])
         if seats:
             yield f"{_AS_PLACED}: {counted(len(seats), 'instance')} on hosts that are down"
     placed = pending = 0
@@ -110,8 +110,7 @@ def settle(state: WorkingState, now: float) -> Iterator[str]:
         wanted = demand(state, service, slots_of(state, service)).vacancies
         vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
         picks = rehearse(state, service, vacancies, Reasons())
-        for pick in picks:
-            occupy(state, pick)
+        occupy(state, picks)
         placed, pending = placed + len(picks), pending + len(vacancies) - len(picks)
     if placed:
         yield f"{_AS_PLACED}: {counted(placed, 'instance')} not yet placed"

@@ -113,7 +113,7 @@ class Scene:
     def scope(self, service: Service, only: str | None = None) -> Mask:
         """The hosts that are worth clearing for it."""
         self.work += ASK_LEDGER
-        scope = (self.ledger.room(service, scope_only=True) > 0) & self.table.is_open
+        scope = self.ledger.scope(service) & self.table.is_open
         for rule in self.ledger.rules:
             if rule.stage == "allowed" and (room := rule.room(service)) is not None:
                 scope &= room > 0

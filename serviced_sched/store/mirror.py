@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_PROBLEM = 200  # characters; it may quote the record
+_UNEXPECTED: tuple[bytes | None, Any] = None, None
 _INTENT_FOLDERS = (
     layout.META,
     layout.SERVICES,
@@ -186,7 +187,7 @@ class Mirror:
             if data is None:
                 table.pop(name, None)
                 return
-            written, decoded = self.expected.pop(key, (None, None))
+            written, decoded = self.expected.pop(key, _UNEXPECTED)
             if written != data:
                 decoded = soundness.decode(key, data, kind)
             if folder == layout.ASSIGNMENTS and not decoded.generation:

@@ -144,7 +144,7 @@ class World(ExitStack):
         """For the little that `Surroundings` does not reach."""
         stand_ins = [
             (committing, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
-            (operations, "random", self.kernel.draw),
+            (committing, "random", self.kernel.draw),
         ]
         if tiny_commits:
             product = (m for name, m in sys.modules.items() if name.startswith("serviced_sched"))

@@ -1,5 +1,6 @@
 """A service: what runs, how many of it, and where it may go."""
 
+from functools import cached_property
 from typing import Final, Literal
 
 import msgspec
@@ -40,7 +41,7 @@ class Spread(Value, frozen=True):
     max_skew: int | None = None  # None: a preference only
 
 
-class Service(Value, frozen=True):
+class Service(Value, frozen=True, dict=True):
     name: str
     app: str = DEFAULT_APP
     task: Task = NO_TASK
@@ -93,7 +94,7 @@ class Service(Value, frozen=True):
     disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
 
-    @property
+    @cached_property  # asked for all the time, and shared by its copies
     def key(self) -> str:
         return service_key(self.app, self.name)
 

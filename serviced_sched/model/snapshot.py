@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 
 from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Waiting
@@ -17,6 +18,7 @@ from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.storage import Datastore
 
 _LEAST_LEASE = 1.0  # since 0 is none
+_default_pool = lru_cache(maxsize=256)(Pool)
 
 
 def version_key(service: str, version: int) -> str:
@@ -56,7 +58,7 @@ class Snapshot:
 
     def pool(self, name: str) -> Pool:
         """Naming a pool is enough to create it."""
-        return self.pools.get(name) or Pool(name)
+        return self.pools.get(name) or _default_pool(name)
 
     def grant(self, app: str) -> Grant | None:
         return self.grants.get(app) or self.grants.get(EVERY_APP)

@@ -1,7 +1,7 @@
 """Which copies are where, and what room that leaves. Kept up to date one copy at a time."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from types import MappingProxyType
 from typing import TypeVar
@@ -61,9 +61,10 @@ class Ledger:
         self.rules = [rule(self) for rule in RULES]
         self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
         self.preferring = [r for r in self.rules if type(r).preferences is not Rule.preferences]
+        self._listening = [r for r in self.rules if type(r).defined is not Rule.defined]
         # Each for the last service that was asked about.
         self._scope: tuple[Service | None, Mask] = None, self.table.emptying
-        self._claimants: tuple[Service | None, list[ClaimingRule]] = None, []
+        self._claimant: tuple[Service | None, bool] = None, False
         for service in self._services.values():
             self._announce(service, 1)
         for host, document in sorted(snapshot.assignments.items()):
@@ -97,7 +98,7 @@ class Ledger:
         return replace(service, disks=dict(disks)) if disks else service
 
     def set_service(self, key: str, service: Service | None) -> None:
-        with self.without(self.copies_of(key)):
+        with self.without(self.copies_of(key)) if self.unordered(key) else nullcontext():
             if key in self._services:
                 self._announce(self._services[key], -1)
                 del self._services[key], self.snapshot.services[key]
@@ -259,13 +260,16 @@ class Ledger:
             self._scope = service, self.room(service, rules) > 0
         return self._scope[1].copy()
 
+    def may_claim(self, service: Service) -> bool:
+        if self._claimant[0] is not service:
+            self._claimant = service, any(rule.applies(service) for rule in self._claiming)
+        return self._claimant[1]
+
     def claims(self, service: Service, host: str) -> tuple[str, ...]:
-        if self._claimants[0] is not service:
-            self._claimants = service, [rule for rule in self._claiming if rule.applies(service)]
-        claims: tuple[str, ...] = ()
-        for rule in self._claimants[1]:
-            claims += rule.claim(service, self.table.row[host])
-        return claims
+        if not self.may_claim(service):
+            return ()
+        row = self.table.row[host]
+        return tuple(claim for rule in self._claiming for claim in rule.claim(service, row))
 
     def siblings(self, service: Service) -> Vector:
         return self.present(service.key)
@@ -319,7 +323,7 @@ class Ledger:
     def _announce(self, service: Service, sign: int) -> None:
         self.disks.recount(service.key, sign)
         self.mix.count(service, sign)
-        for rule in self.rules:
+        for rule in self._listening:
             rule.defined(service, sign)
 
     def _unmeasured_cpu(self, copy: Copy) -> int:

@@ -14,6 +14,9 @@ from serviced_sched.placement.scoring import HostLoad
 from serviced_sched.placement.table import Vector
 from serviced_sched.placement.view import loads
 
+_Entry = tuple[Any, ...]  # a rank, and then the row
+_FEW = 8
+
 
 class Ranking:
     """Ranks all hosts once. A pick changes only its own host's rank, so only that is redone."""
@@ -25,28 +28,25 @@ class Ranking:
         assert strategy.rank
         self._rank, self._accepts = strategy.rank, strategy.accepts
         self._service, self._config = service, ledger.service_adapter(service)
-        rows, columns = room.nonzero()[0], loads(ledger, service)
-
-        def loads_of(rows: Vector) -> HostLoad:
-            return HostLoad(*[column[rows] for column in columns])
-
-        if self._accepts:
-            rows = rows[_column(self._accepts(self._config, loads_of(rows)), rows).astype(bool)]
-        ranks = [_column(part, rows) for part in self._rank(self._config, loads_of(rows))]
+        self._room, self._taken = room.copy().data, dict[int, int]()
+        rows, self._loads = room.nonzero()[0], HostLoad(*[c.copy() for c in loads(ledger, service)])
+        rows, ranks = self._ranked(rows, 0)
         best = _lowest(ranks, len(rows), most)
-        rows = rows[best]
-        parts = (*(part[best] for part in ranks), rows)
-        self._order = list(zip(*[part.tolist() for part in parts], strict=True))  # ends in the row
-        figures = zip(*[column[rows].tolist() for column in columns], strict=True)
-        self._loads = dict(zip(rows.tolist(), figures, strict=True))
-        self._left = room.copy().data
+        self._order = _entries([part[best] for part in ranks], rows := rows[best])
+        # Most hosts are picked once, and ranking them all for that is quicker than each in turn.
+        self._second: dict[int, _Entry] | None = None
+        if len(rows) > _FEW:
+            rows, ranks = self._ranked(rows, 1)
+            self._second = dict(zip(rows.tolist(), _entries(ranks, rows), strict=True))
         self._picked: int | None = None  # and not yet ranked again, which may never be needed
 
     def picks(self, room: Vector, count: int) -> Iterator[int]:
         order, left = self._order, room.copy().data
         for _ in range(count):
             if self._picked is not None:
-                self._rank_again(self._picked)
+                if again := self._after_taking(self._picked):
+                    insort(order, again)
+                self._picked = None
             for place, entry in enumerate(order):
                 if left[row := entry[-1]]:
                     del order[place]
@@ -57,15 +57,36 @@ class Ranking:
             left[row] -= 1
             yield row
 
-    def _rank_again(self, row: int) -> None:
-        service, self._picked = self._service, None
-        cores, size, cpu, memory, instances, siblings = self._loads[row]
-        self._loads[row] = load = HostLoad(
-            cores, size, cpu + service.cpu, memory + service.memory, instances + 1, siblings + 1
-        )
-        self._left[row] -= 1
-        if self._left[row] and (not self._accepts or self._accepts(self._config, load)):
-            insort(self._order, (*self._rank(self._config, load), row))
+    def _after_taking(self, row: int) -> _Entry | None:
+        self._taken[row] = taken = self._taken.get(row, 0) + 1
+        if taken >= self._room[row]:
+            return None
+        if taken == 1 and self._second is not None:
+            return self._second.get(row)
+        load = self._with(HostLoad(*[column.item(row) for column in self._loads]), taken)
+        if self._accepts and not self._accepts(self._config, load):
+            return None
+        return *self._rank(self._config, load), row
+
+    def _ranked(self, rows: Vector, taken: int) -> tuple[Vector, list[NDArray[Any]]]:
+        """Those that it accepts once they have so many more instances, and their ranks."""
+
+        def loads_of(rows: Vector) -> HostLoad:
+            load = HostLoad(*[column[rows] for column in self._loads])
+            return self._with(load, taken) if taken else load
+
+        if self._accepts:
+            rows = rows[_column(self._accepts(self._config, loads_of(rows)), rows).astype(bool)]
+        return rows, [_column(part, rows) for part in self._rank(self._config, loads_of(rows))]
+
+    def _with(self, load: HostLoad, more: int) -> HostLoad:
+        cores, size, cpu, memory, instances, siblings = load
+        cpu, memory = cpu + more * self._service.cpu, memory + more * self._service.memory
+        return HostLoad(cores, size, cpu, memory, instances + more, siblings + more)
+
+
+def _entries(ranks: Sequence[NDArray[Any]], rows: Vector) -> list[_Entry]:
+    return list(zip(*[part.tolist() for part in ranks], rows.tolist(), strict=True))
 
 
 def _column(part: Any, rows: Vector) -> NDArray[Any]:

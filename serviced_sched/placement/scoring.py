@@ -1,7 +1,6 @@
 """The vector form's view of hosts, and serviced's score.
 
-Everything here is arithmetic without branches on a host's figures, so that one function serves
-for all hosts at once (NumPy arrays) and for a single host (integers).
+Each function serves both for all hosts at once (NumPy arrays) and for a single host (integers).
 """
 
 from collections.abc import Callable, Iterable
@@ -53,10 +52,16 @@ def score(service: ServiceConfig, load: HostLoad) -> Score:
 
 
 def _percent(used: Figure, request: int, total: Figure) -> Figure:
-    has_none = total == 0
+    """Rounded down. A host that has none of the resource counts as full."""
     if not request:
-        return 100 * has_none
-    return 100 * has_none + (total != 0) * ((used + request) * 100 // (total + has_none))
+        return 100 * (total == 0)
+    asked = (used + request) * 100
+    if not isinstance(total, np.ndarray):
+        return asked // total if total else 100
+    # Floats divide several times faster, and as exactly for hosts of up to 80 TB.
+    if np.count_nonzero(total) == len(total):
+        return (asked / total).astype(np.int64)
+    return np.where(total, asked / np.maximum(total, 1), 100).astype(np.int64)
 
 
 def spread_if_free(service: ServiceConfig, load: HostLoad) -> Figure:

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import chain, groupby, repeat
+from operator import attrgetter
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from serviced_sched.model.action import Waiting
-from serviced_sched.model.assignment import Copy, Mark
+from serviced_sched.model.action import Action, Waiting
+from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
 from serviced_sched.planning import gangs, standbys
@@ -143,8 +144,12 @@ def fill(
     if allowed < len(untried):
         untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
     due, later, refusals = untried[:allowed], untried[allowed:], Reasons()
-    picks = (rehearse if service.gang else _picks)(state, service, due, refusals)
-    occupy(state, picks, together=together)
+    for picks in (
+        [rehearse(state, service, due, refusals)]
+        if service.gang
+        else _picks(state, service, due, refusals)
+    ):
+        occupy(state, picks, together=together)
     refused = {index: entry.reason for entry in refusals.waiting() for index in entry.indexes()}
     placed = allowed - len(refused)
     if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
@@ -163,24 +168,38 @@ def _is_tied(state: WorkingState, service: Service, vacancy: Vacancy) -> bool:
 
 
 def occupy(state: WorkingState, picks: Iterable[Pick], *, together: bool = False) -> None:
-    """Each is entered before the next is asked for."""
-    marks: tuple[Mark, ...] = ("together",) if together else ()
     is_paced = any(pool.starting_per_host for pool in state.snapshot.pools.values())
-    for pick in picks:
-        service, vacancy, host, lost = pick.service, pick.vacancy, pick.host, pick.vacancy.lost
-        held = together or (is_paced and why_not_start(state, host))
-        why = f"{lost.host} is lost; {pick.why}" if lost else pick.why
-        copy = state.new_copy(service, vacancy.slot, host, "hold" if held else "run", why)
-        if marks or pick.claims is not None:
-            claims = copy.claims if pick.claims is None else pick.claims
-            copy = replace(copy, marks=marks, claims=claims)
-        state.assign(copy, "start", why, lost.host if lost else None)
-        if lost:
-            state.forget(lost, f"{lost.host} is lost")
-        elif service.standby:  # at once, before another takes its room
-            own = [c for c in state.ledger.unordered(copy.service) if c.index == copy.index]
-            if len(own) == 1:
-                standbys.tend(state, service, Slot(copy.index, own[0]))
+    for service, same in groupby(picks, attrgetter("service")):
+        run = list(same)
+        # In these cases one's copy depends on those before it.
+        one_by_one = is_paced or service.standby or state.ledger.may_claim(service)
+        for batch in ([pick] for pick in run) if one_by_one else [run]:
+            _start(state, service, batch, together)
+
+
+def _start(state: WorkingState, service: Service, picks: Sequence[Pick], together: bool) -> None:
+    lost = [pick.vacancy.lost for pick in picks]
+    places = [
+        (pick.vacancy.slot, pick.host, f"{old.host} is lost; {pick.why}" if old else pick.why)
+        for pick, old in zip(picks, lost, strict=True)
+    ]
+    is_held = together or why_not_start(state, picks[0].host)
+    copies = state.new_copies(service, "hold" if is_held else "run", places)
+    if together:
+        copies = [replace(copy, marks=("together",)) for copy in copies]
+    if picks[0].claims is not None:
+        copies[0] = replace(copies[0], claims=picks[0].claims)
+    actions = [
+        Action("start", copy.service, copy.index, copy.host, copy.why, old.host if old else None)
+        for copy, old in zip(copies, lost, strict=True)
+    ]
+    state.assign_all(copies, actions)
+    for old in filter(None, lost):
+        state.forget(old, f"{old.host} is lost")
+    if service.standby and not lost[0]:  # at once, before another takes its room
+        own = [c for c in state.ledger.unordered(service.key) if c.index == copies[0].index]
+        if len(own) == 1:
+            standbys.tend(state, service, Slot(copies[0].index, own[0]))
 
 
 def rehearse(
@@ -189,7 +208,7 @@ def rehearse(
     """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
     refused, picks = Reasons(), []
     with state.ledger.trial() as place:
-        for pick in _picks(state, service, vacancies, refused):
+        for pick in chain.from_iterable(_picks(state, service, vacancies, refused)):
             place(pick.service, pick.host)
             picks.append(pick)
     if not service.gang or len(picks) == len(vacancies):
@@ -206,14 +225,14 @@ def rehearse(
 
 def _picks(
     state: WorkingState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
-) -> Iterator[Pick]:
-    """Each must be entered in the ledger before the next is asked for."""
+) -> Iterator[list[Pick]]:
+    """Each batch must be entered in the ledger before the next is asked for."""
 
     def place(
         asking: Service, group: list[Vacancy], only: str | None
-    ) -> Generator[Pick, None, tuple[list[Vacancy], Choice]]:
+    ) -> Generator[list[Pick], None, tuple[list[Vacancy], Choice]]:
         choice = find_hosts(state, asking, len(group), only, guarded=not group[0].lost)
-        yield from map(Pick, repeat(asking), group, choice.hosts, choice.reasons)
+        yield list(map(Pick, repeat(asking), group, choice.hosts, choice.reasons))
         return group[len(choice.hosts) :], choice
 
     # Slots that have data or want one host go first, so that their siblings do not take the room.

@@ -32,8 +32,9 @@ def reconcile(
     `hold` is a reason to fill none of its vacancies.
     """
     reasons, was_due = Reasons(), False
-    tidy(state, service)
-    absence.renew_leases(state, service)
+    if state.ledger.unordered(service.key):
+        tidy(state, service)
+        absence.renew_leases(state, service)
     if service.state == "running":
         was_due = _run(state, gates, dispatch, service, reasons, hold)
         for slot in slots_of(state, service).values() if service.standby else ():
@@ -119,7 +120,7 @@ def _run(
     _stop_surplus(state, service, slots, wanted)
     if option:
         _replace_all(state, service, slots, option)
-    else:
+    elif slots:
         _resume(state, gates, service, slots, gate, reasons)
         replacing.advance(state, service, slots_of(state, service).values(), reasons)
         if not gate:

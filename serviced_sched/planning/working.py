@@ -1,6 +1,7 @@
 """The cluster as the planner sees and edits it. Every edit is recorded as an action."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -152,13 +153,25 @@ class WorkingState:
 
     def new_copy(self, service: Service, index: int, host: str, goal: Goal, why: str) -> Copy:
         """With the claims that it can have now. `assign` enters it."""
-        serial = self._next_serial.get(host, 1)
-        claims = self.ledger.claims(service, host)
+        return self.new_copies(service, goal, [(index, host, why)])[0]
+
+    def new_copies(
+        self, service: Service, goal: Goal, places: Iterable[tuple[int, str, str]]
+    ) -> list[Copy]:
+        """One for each index, host and reason. Their claims take no account of each other."""
         key, revision, restarts = service.key, service.revision, service.restarts
-        lease, since = self.snapshot.lease(service, host), int(self.now)
-        return Copy(
-            key, index, host, serial, revision, restarts, goal, since, claims, (), why, lease
-        )
+        claims, lease, since = self.ledger.claims, self.snapshot.lease, int(self.now)
+        has_claims, is_leased = self.ledger.may_claim(service), service.on_disconnect == "stop"
+        copies, serials = [], dict[str, int]()
+        for index, host, why in places:
+            serial = serials.get(host) or self._next_serial.get(host, 1)
+            serials[host] = serial + 1
+            own = claims(service, host) if has_claims else ()
+            term = lease(service, host) if is_leased else 0.0
+            copies.append(
+                Copy(key, index, host, serial, revision, restarts, goal, since, own, (), why, term)
+            )
+        return copies
 
     def assign(
         self,
@@ -168,16 +181,23 @@ class WorkingState:
         previous_host: str | None = None,
         **notes: Any,
     ) -> None:
-        self._next_serial[copy.host] = copy.serial + 1
-        self._enter(copy)
-        action = Action(kind, copy.service, copy.index, copy.host, reason, previous_host)
-        self._record(replace(action, **notes) if notes else action)
+        action = Action(kind, copy.service, copy.index, copy.host, reason, previous_host, **notes)
+        self.assign_all([copy], [action])
+
+    def assign_all(self, copies: Sequence[Copy], actions: Sequence[Action]) -> None:
+        """New copies of one service, each with its action."""
+        serials = {copy.host: copy.serial + 1 for copy in copies}
+        self._next_serial |= serials
+        self._enter(copies)
+        self._edited.update(serials)
+        self.changes += len(actions)
+        self._actions += actions
 
     def set_goal(self, copy: Copy, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(copy)
         has_run = self.snapshot.report(copy).phase in ("running", "paused")
         marks = () if kind == "promote" or has_run else copy.marks
-        self._enter(replace(copy, goal=goal, since=int(self.now), marks=marks))
+        self._enter([replace(copy, goal=goal, since=int(self.now), marks=marks)])
         self._record(Action(kind, copy.service, copy.index, copy.host, reason))
 
     def amend(self, copy: Copy) -> None:
@@ -237,13 +257,16 @@ class WorkingState:
             suspicion=self.suspicions.get(host),
         )
 
-    def _enter(self, copy: Copy) -> None:
-        if copy.goal == "run" and self.snapshot.services[copy.service].task.volumes:
-            earlier = self._record_data(copy)
-            self._edited.update(earlier)
-            if not earlier:
-                copy = replace(copy, marks=("founder",))
-        self.ledger.count((copy,), 1)
+    def _enter(self, copies: Sequence[Copy]) -> None:
+        """Of one service."""
+        if self.ledger.service(copies[0].service).task.volumes:
+            copies = [self._housed(copy) if copy.goal == "run" else copy for copy in copies]
+        self.ledger.count(copies, 1)
+
+    def _housed(self, copy: Copy) -> Copy:
+        earlier = self._record_data(copy)
+        self._edited.update(earlier)
+        return copy if earlier else replace(copy, marks=("founder",))
 
     def _record_data(self, copy: Copy) -> set[str]:
         """Returns the hosts whose records had this slot's data before.

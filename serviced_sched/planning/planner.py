@@ -60,11 +60,8 @@ class Planner:
     def __init__(self, snapshot: Snapshot) -> None:
         self.state = WorkingState(snapshot)
         self._dispatch = Dispatch(self.state)
-        self._unsettled = {
-            key
-            for key, service in snapshot.services.items()
-            if key in snapshot.waiting or not is_complete(self.state, service)
-        }
+        self._complete = [k for k, s in snapshot.services.items() if is_complete(self.state, s)]
+        self._unsettled = snapshot.services.keys() - self._complete
         self._absent = {h.name: h for h in self.state.ledger.table.hosts if not h.reachable}
         for name, document in snapshot.assignments.items():
             if document.lost and name in snapshot.hosts and not snapshot.is_lost(name):
@@ -125,7 +122,8 @@ class Planner:
         avoiding.review(state)
         gates = Gates(state)
         self._dispatch.begin_cycle()
-        waiting, removed, unfilled = {}, [], []
+        waiting: dict[str, tuple[Waiting, ...]] = dict.fromkeys(self._complete, ())
+        self._complete, removed, unfilled = [], [], []
         services, proposals = in_order(state, self._unsettled), list(state.snapshot.proposals)
         self._take_over(services)
         for service in services:

@@ -93,6 +93,7 @@ class ApiServer:
             access_log=False,
             lifespan="off",
             timeout_graceful_shutdown=1,
+            timeout_keep_alive=30,  # longer than clients keep a connection for
         )
         if pair := agent.settings.key_pair:
             config.load()

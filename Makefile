@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LANES ?= -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-full lint test-programs
+.PHONY: bench demo test test-full lint test-programs
 
 demo: $(VENV)/installed
 	$(BIN)/serviced-sched up examples/demo.yaml --hosts 3
@@ -13,6 +13,10 @@ test: lint test-programs
 
 test-full: lint test-programs
 	$(BIN)/pytest $(LANES) -m ''
+
+bench: $(VENV)/installed-dev
+	scripts/install-test-programs --peers
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python benchmarks/compare.py --timeout 600 --chart docs/images/throughput.svg
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -18,13 +18,14 @@ from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.membership import Presence
 from serviced_sched.model.report import CopyReport, HostReport
-from serviced_sched.store import layout
+from serviced_sched.store import election, layout
 from serviced_sched.store.interface import Put, StoreUnavailable
 from serviced_sched.store.zookeeper import ZooKeeperStore
 
 ROOT = "/bench"
 APP = "bench"
 ZONES = "aaaaaabbbbbbbccccccc"  # so that zone a has 300 hosts of 1,000
+SCHEDULER_SESSION_TIMEOUT = 10  # the default
 SESSION_TIMEOUT = 40.0  # of the benchmark's own sessions, which must outlast a busy machine
 
 
@@ -35,6 +36,12 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         "--constrained",
         action="store_true",
         help="give every service a `requires`, a `spread` and an anti-affinity",
+    )
+    parser.add_argument(
+        "--requests",
+        type=harness.positive,
+        default=100,
+        help="the most requests to divide the services among",
     )
     return parser
 
@@ -134,26 +141,46 @@ class Rig:
         [port] = harness.free_ports(1)
         flags = {"zookeeper": self._address, "root": ROOT, "name": name, "role": "scheduler"}
         flags |= {"listen": f"{LOOPBACK}:{port}", "token-file": "token", "data-dir": name}
+        flags |= {"session-timeout": str(SCHEDULER_SESSION_TIMEOUT)}
         options = (f"--{flag}={value}" for flag, value in flags.items())
         self.servers.start(name, sys.executable, "-m", "serviced_sched", "agent", *options)
         api = Api(port, token=self._token)
         self.servers.until(lambda: api.call("/readyz"))
         return api
 
-    def submit(self, service: int, replicas: int) -> None:
-        services = [definition(service, replicas, self.args.constrained)]
-        self.api.call("/v1/apply", {"definitions": {"app": APP, "services": services}})
+    def submit(self, services: Iterable[int], replicas: int) -> None:
+        entries = [definition(service, replicas, self.args.constrained) for service in services]
+        self.api.call("/v1/apply", {"definitions": {"app": APP, "services": entries}})
 
     def place_all(self) -> None:
-        """Each service is a request of its own."""
         args = self.args
-        harness.parallel(lambda service: self.submit(service, args.replicas), args.services)
+        size = -(-args.services // args.requests)
+        shares = [range(args.services)[n : n + size] for n in range(0, args.services, size)]
+        harness.parallel(lambda n: self.submit(shares[n], args.replicas), len(shares))
         self.watcher.until(lambda: self.watcher.total >= args.services * args.replicas)
 
     def place_one(self, service: int) -> None:
         before = self.watcher.total
-        self.submit(service, 1)
+        self.submit([service], 1)
         self.watcher.until(lambda: self.watcher.total > before)
+
+    def await_other_leader(self, name: str) -> None:
+        woken = threading.Event()
+        with closing(self.zones["c"].feed(woken.set, keys=[election.LOCK])) as feed:
+            while woken.wait():
+                woken.clear()
+                lock = feed.poll().get(election.LOCK)
+                if lock and election.holder(lock).name != name:
+                    return
+
+    def stored(self) -> list[tuple[int, int]]:
+        """The service and the host of each copy that is to run."""
+        return [
+            (number_of(copy.service), host)
+            for host, document in self.documents().items()
+            for copy in document.copies
+            if copy.goal == "run"
+        ]
 
     def documents(self) -> dict[int, Assignments]:
         """Read afresh, over a session of their own."""

@@ -43,12 +43,7 @@ def main() -> None:
         result |= harness.throughput(args, time.perf_counter() - start, servers.cpu_s() - cpu)
         result |= harness.single_latency(args, cluster.place_one)
         result["peak_rss_mib"] = servers.peak_rss_mib()
-        stored = [
-            (rig.number_of(copy.service), host)
-            for host, document in cluster.documents().items()
-            for copy in document.copies
-            if copy.goal == "run"
-        ]
+        stored = cluster.stored()
         result |= harness.verify(args, stored)
         if args.constrained:
             check_rules(stored)

@@ -1,6 +1,7 @@
 """One cluster member: its membership and, by its roles, a leader loop and a worker loop."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from serviced_sched import __version__
@@ -85,6 +86,9 @@ class Agent:
     @property
     def is_leading(self) -> bool:
         return self.membership.joined and self._leader.is_leading
+
+    def yield_to(self, is_rushed: Callable[[], bool]) -> None:
+        self._leader.is_rushed = is_rushed
 
     def start(self) -> None:
         self._control.start()

@@ -15,6 +15,9 @@ from serviced_sched.store.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
+_LONGEST_YIELD = 0.5
+_YIELDING_REST = 0.01
+
 
 class Leader:
     def __init__(
@@ -32,6 +35,8 @@ class Leader:
         self._election, self._mirror, self._clock = election, mirror, clock
         self._name, self._run = name, run
         self.meters = Meters()
+        self.is_rushed: Callable[[], bool] = lambda: False
+        self._yielding_since: float | None = None
         self._reign: Reign | None = None
 
     @property
@@ -41,6 +46,8 @@ class Leader:
     def rest(self, usual: float) -> float:
         """How long the loop may sleep, unless it is woken."""
         reign = self._reign
+        if reign and self._yielding_since is not None:
+            return _YIELDING_REST
         return reign.optimizer.rest(self._clock(), usual) if reign else usual
 
     def step(self, cluster: str, predecessor: str | None = None) -> None:
@@ -51,7 +58,7 @@ class Leader:
             self._reign = None
         if not self._reign and holder in (None, self._run, predecessor):
             self._campaign(cluster, predecessor)
-        if not self._reign:
+        if not self._reign or self._yields():
             return
         try:
             self._reign.step()
@@ -71,6 +78,14 @@ class Leader:
     def resign(self) -> None:
         self._reign = None
         self._election.resign()
+
+    def _yields(self) -> bool:
+        """Each cycle rewrites the documents that it touches, so a rush is planned in few."""
+        now, since = self._clock(), self._yielding_since
+        since = now if since is None else since
+        yields = self.is_rushed() and 0 <= now - since < _LONGEST_YIELD
+        self._yielding_since = since if yields else None
+        return yields
 
     def _campaign(self, cluster: str, predecessor: str | None) -> None:
         if term := self._election.campaign(predecessor):

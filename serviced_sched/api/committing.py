@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any, NamedTuple
 
 from serviced_sched.model.errors import BadInput, Unreachable
@@ -23,6 +24,7 @@ from serviced_sched.store.mirror import Mirror
 
 _ATTEMPTS = 50
 _MAX_JITTER = 0.05
+_LULL = 0.015  # after which a rush is over
 
 
 class Change(NamedTuple):
@@ -46,6 +48,11 @@ class Committer:
         self._store, self._mirror, self._clock = store, mirror, clock
         self._turn = threading.Lock()  # requests to one agent need not race each other
         self._queue: deque[_Command] = deque()
+        self._rushed_at = -inf
+
+    def is_rushed(self) -> bool:
+        """Whether commands are arriving faster than they can be stored one by one."""
+        return len(self._queue) > 1 or 0 <= self._clock() - self._rushed_at < _LULL
 
     def commit(self, decide: Decide) -> dict[str, Any]:
         """`decide` may be asked more than once, and on another thread."""
@@ -64,6 +71,8 @@ class Committer:
             outcomes = self._store_first(waiting)
         except Exception as error:  # none has been stored, and the next would fare no better
             outcomes = [error] * (len(waiting) if isinstance(error, Unreachable) else 1)
+        if len(self._queue) > 1:
+            self._rushed_at = self._clock()
         for outcome in outcomes:
             self._queue.popleft().outcome = outcome
 

@@ -43,6 +43,7 @@ class Operations:
     def __init__(self, store: Store, mirror: Mirror, clock: Callable[[], float]) -> None:
         self._mirror, self._clock = mirror, clock
         self._committer = Committer(store, mirror, clock)
+        self.is_rushed = self._committer.is_rushed
         self.token = ADMINISTRATOR
         self.options = NO_OPTIONS
 

@@ -62,6 +62,7 @@ def make_app(agent: Agent) -> FastAPI:
     app.state.agent, app.state.viewer = agent, Viewer()
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
     app.state.operations = Operations(store, agent.mirror, time.time)
+    agent.yield_to(app.state.operations.is_rushed)
     for group in _GROUPS:
         app.include_router(group.router, responses=refusals.DESCRIBED)
     app.add_api_route("/healthz", healthz)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.planning import absence, avoiding, standbys
 from serviced_sched.planning.dispatch import Dispatch
 from serviced_sched.planning.filling import Reasons, could_fill, fill
@@ -16,6 +17,7 @@ from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, slots_o
 from serviced_sched.planning.tidying import tidy
 from serviced_sched.planning.working import WorkingState
 
+_STUCK = "stuck"
 _RESTING_GOALS = {"running": "run", "paused": "pause"}
 
 
@@ -31,7 +33,10 @@ def reconcile(
 
     `hold` is a reason to fill none of its vacancies.
     """
-    reasons, was_due = Reasons(), False
+    verdict: Reconciled | None = state.findings.get((_STUCK, service.key))
+    if verdict and not hold and _awaits_only_room(state, gates, service):
+        return verdict
+    reasons, was_due, changes = Reasons(), False, state.changes
     if state.ledger.unordered(service.key):
         tidy(state, service)
         absence.renew_leases(state, service)
@@ -44,7 +49,28 @@ def reconcile(
         _wind_down(state, gates, service, reasons)
         if job := state.jobs.update_of(service.key):  # of a paused service
             state.jobs.revise(job, idle=True)
-    return Reconciled(reasons.waiting(), was_due)
+    verdict = Reconciled(reasons.waiting(), was_due)
+    is_idle = was_due and changes == state.changes and len(verdict.waiting) == 1
+    if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
+        state.findings[_STUCK, service.key] = verdict
+    return verdict
+
+
+def _awaits_only_room(state: WorkingState, gates: Gates, service: Service) -> bool:
+    return not gates.before_start(service) and is_at_rest(state, service)
+
+
+def _has_no_room(state: WorkingState, service: Service) -> bool:
+    """Whether it is certain to find none until the next edit, whatever workers report."""
+    ledger, pool = state.ledger, state.snapshot.pool(service.pool)
+    return not (
+        pool.considered_per_cycle
+        or pool.placed_per_cycle
+        or service.standby
+        or service.task.volumes
+        or not ledger.rule(RequiresRule).is_steady(service)
+        or ledger.room(service).any()
+    )
 
 
 def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy]:

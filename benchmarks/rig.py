@@ -25,6 +25,8 @@ from serviced_sched.store.zookeeper import ZooKeeperStore
 ROOT = "/bench"
 APP = "bench"
 ZONES = "aaaaaabbbbbbbccccccc"  # so that zone a has 300 hosts of 1,000
+# On two cores, the optimising compiler would take one of them from a JVM that has just started.
+JVM_FLAGS = "-Xmx1g", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"
 SCHEDULER_SESSION_TIMEOUT = 10  # the default
 SESSION_TIMEOUT = 40.0  # of the benchmark's own sessions, which must outlast a busy machine
 
@@ -116,7 +118,7 @@ class Rig:
             f"clientPortAddress={LOOPBACK}\ntickTime=2000\nadmin.enableServer=false\n"
         )
         main_class = "org.apache.zookeeper.server.ZooKeeperServerMain"
-        servers.start("zookeeper", "java", "-Xmx1g", "-cp", args.classpath, main_class, "zoo.cfg")
+        servers.start("zookeeper", "java", *JVM_FLAGS, "-cp", args.classpath, main_class, "zoo.cfg")
         self.zones = {zone: self.connect() for zone in sorted(set(ZONES))}  # a session for each
         self.api = self.start_scheduler("leader")
         servers.until(lambda: self.api.call("/v1/status")["leader"])

@@ -14,9 +14,10 @@ from serviced_sched.agent.leader import Leader
 from serviced_sched.agent.lease import Lease
 from serviced_sched.agent.load_meter import LoadMeter
 from serviced_sched.agent.membership import Membership, Refused
+from serviced_sched.agent.pace import Pace
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import REAL, Surroundings
-from serviced_sched.agent.worker import Worker
+from serviced_sched.agent.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.membership import Presence
 from serviced_sched.runtime.interface import CopyRef, Runtime
 from serviced_sched.store.election import Election
@@ -183,6 +184,7 @@ class Agent:
                 Lease(self._around.steady, self.settings.session_timeout),
                 LoadMeter(self._around.cpu_seconds, self._around.steady).revised,
                 self.keyring,
+                Pace(self._around.steady, REPORT_EVERY, REPORTS_AT_ONCE),
             )
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins
@@ -191,4 +193,5 @@ class Agent:
         self.worker.step(self._around.clock(), in_cluster=joined)
         if self.worker.registered and not was_registered:
             self._control.wake()
-        return _BUSY_WORKER_REST if self.worker.is_busy else _WORKER_REST
+        rest = _BUSY_WORKER_REST if self.worker.is_busy else _WORKER_REST
+        return min(rest, self.worker.report_due_in)

@@ -110,8 +110,8 @@ class HostLink:
             return not record or layout.decode(record.data, Cluster).id != self._cluster
         return False
 
-    def publish(self, host: Host, report: HostReport, *, even_unchanged: bool = False) -> None:
-        """Write whichever has changed."""
+    def publish(self, host: Host, report: HostReport, *, even_unchanged: bool = False) -> bool:
+        """Write whichever has changed. Returns whether any had."""
         with self._talking():
             published = self._reread() if self._published is None else self._published
             ahead = self.document if self.is_ahead else None
@@ -128,6 +128,7 @@ class HostLink:
                 self._store.commit(puts)
         self._published = published | {p.key: Record(p.data, version_after(p)) for p in puts}
         self.reported, self._pulse = report, report.pulse
+        return bool(puts)
 
     @contextmanager
     def _talking(self) -> Iterator[None]:

@@ -5,10 +5,15 @@ from collections.abc import Callable
 
 import psutil
 
+from serviced_sched.agent.pace import Pace
+
 INTERVAL = 30.0
 _STEPS = 20  # figures are multiples of 0.05
 _LEAST_CHANGE = 0.04  # over half a step, so that a load between two steps does not flicker
 _NEWEST_WEIGHT = 0.5
+# Enough for one swing from idle to full and back; a load that keeps swinging is followed late.
+CHANGE_EVERY, CHANGES_AT_ONCE = 300.0, 8
+_LARGE_CHANGE, _KEPT_FOR_LARGE = 0.25, 2
 
 
 def cpu_seconds() -> tuple[float, float]:
@@ -28,6 +33,7 @@ class LoadMeter:
         self._measure, self._clock = measure, clock
         self._measured, self._measured_at = measure(), clock()
         self._smoothed: float | None = None
+        self._pace = Pace(clock, CHANGE_EVERY, CHANGES_AT_ONCE)
 
     def revised(self, reported: float) -> float:
         """The figure to report, which is the last one unless the load has left it behind."""
@@ -40,6 +46,9 @@ class LoadMeter:
         share = busy / (busy + idle)
         earlier = share if self._smoothed is None else self._smoothed
         self._smoothed = earlier + _NEWEST_WEIGHT * (share - earlier)
-        if abs(self._smoothed - reported) < _LEAST_CHANGE:
+        change = abs(self._smoothed - reported)
+        sparing = 0 if change >= _LARGE_CHANGE else _KEPT_FOR_LARGE
+        if change < _LEAST_CHANGE or self._pace.wait(sparing):
             return reported
+        self._pace.count()
         return round(self._smoothed * _STEPS) / _STEPS

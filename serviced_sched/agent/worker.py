@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Literal
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from serviced_sched.agent.copy_task import task_of
 from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.lease import Lease
+from serviced_sched.agent.pace import Pace
 from serviced_sched.agent.probes import probe
 from serviced_sched.agent.supervision import Chore, Progress
 from serviced_sched.model.assignment import Copy
@@ -27,6 +29,10 @@ from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, Runtime
 from serviced_sched.store.interface import Conflict, StoreUnavailable
 
 log = logging.getLogger(__name__)
+
+# One copy's start fits in a burst. The interval is under the first back-off, so that the leader
+# sees every failure.
+REPORT_EVERY, REPORTS_AT_ONCE = 0.5, 5
 
 
 class Worker:
@@ -40,13 +46,17 @@ class Worker:
         lease: Lease,
         revised_load: Callable[[float], float] = lambda reported: reported,
         keyring: Keyring | None = None,
+        pace: Pace | None = None,
     ) -> None:
         self.registered = False
+        self.report_due_in = inf  # how soon to step again, for a report that was held back
+        self._pace = pace
         self._lease, self._wake = lease, wake
         self.secrets = CopySecrets(keyring or Keyring((), host.name), link.secret)
         self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
         self._chores: Chores[Chore] = Chores(executor, wake)
         self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
+        self._fetching_for: dict[CopyRef, int] = {}  # the next serial when each fetch began
         self._probed_run: dict[CopyRef, float | None] = {}
         self._progress: dict[CopyRef, Progress] = {}
         last = link.recall()
@@ -86,7 +96,9 @@ class Worker:
             reports[ref.serial] = replace(report, lease=promise)
         self._begin_probes(copies, now)
         self._load = self._revised_load(self._load)
-        if in_cluster and self._link.is_signed_in:
+        # Leases lose nothing by this: `sign_in` renews them, and a start waits for its promise.
+        self.report_due_in = (self._pace and self._pace.wait()) or inf
+        if in_cluster and self._link.is_signed_in and self.report_due_in == inf:
             with suppress(StoreUnavailable, Conflict):
                 self._publish(host, HostReport(reports, self._load))
                 self.registered = True
@@ -128,7 +140,8 @@ class Worker:
 
     def _publish(self, host: Host, report: HostReport) -> None:
         link, before = self._link, self._link.reported
-        link.publish(host, report)
+        if link.publish(host, report) and self._pace:
+            self._pace.count()
         if any(own.lease != _promised(before, serial) for serial, own in report.copies.items()):
             self._wake()  # a copy may have waited for this
 
@@ -149,6 +162,9 @@ class Worker:
                 log.warning("%s/%d: could not %s: %s", ref.service, ref.slot, chore, error)
                 if chore in ("remove", "fence"):
                     self._failed_removals[ref] = now + supervision.FIRST_BACKOFF
+            before = self._fetching_for.pop(ref, 0)
+            if before and not error and ref in copies:
+                self._share_fetch(copies, copies[ref].revision, before)
             if ref in copies:
                 self._progress[ref] = supervision.chore_ended(
                     self._progress[ref], chore, error, now
@@ -159,6 +175,13 @@ class Worker:
                 check = self._link.tasks[copies[ref].revision].healthcheck
                 assert check
                 self._progress[ref] = supervision.probed(progress, check, error, now)
+
+    def _share_fetch(self, copies: Mapping[CopyRef, Copy], revision: str, before: int) -> None:
+        """With the replicas that waited for it. A later one may be meant to pull a newer image."""
+        for ref, progress in self._progress.items():
+            waited = ref.serial < before and progress.report.phase == "assigned"
+            if waited and ref in copies and copies[ref].revision == revision:
+                self._progress[ref] = replace(progress, prepared=True)
 
     def _observe(self) -> None:
         seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
@@ -218,6 +241,8 @@ class Worker:
             work = self._work(chore, runtime, copy, task, seen)
             if self._chores.begin(ref, chore, work, alone=image):
                 progress = supervision.chore_begun(progress, chore)
+                if chore == "prepare":
+                    self._fetching_for[ref] = self._link.document.next_serial
         self._progress[ref] = progress = supervision.dated(progress, now)
         return progress.report
 

@@ -1,4 +1,5 @@
 from itertools import pairwise
+from random import Random
 
 from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.lease import Lease
@@ -28,6 +29,19 @@ def test_it_follows_the_load_with_at_most_one_change_an_interval():
 
 def test_a_load_that_wavers_between_two_steps_changes_nothing():
     assert set(figures(([0.505] * 30 + [0.545] * 30) * 10, reported=0.5)) == {0.5}
+
+
+def test_however_the_load_jitters_the_figure_changes_about_once_in_five_minutes():
+    draw = Random(0)
+    for most in (0.2, 1.0):
+        hour = [load for _ in range(120) for load in [draw.uniform(0, most)] * 30]
+        changes = sum(before != after for before, after in pairwise(figures(hour)))
+        assert 10 <= changes <= 20
+
+
+def test_jitter_does_not_hold_up_a_large_change():
+    jitter = ([0.0] * 30 + [0.2] * 30) * 20
+    assert figures(jitter + [1.0] * 60)[-1] >= 0.75
 
 
 def test_a_short_spike_is_smoothed():

@@ -106,14 +106,14 @@ class Simulation:
         self.runtimes[new.name].behaviours = self.behaviours
         self.start_agent(new.name)
 
-    def start_agent(self, name):
+    def start_agent(self, name, **options):
         if name in self.workers:
             self.kill_agent(name)
         member = Member(self, name, "worker")
         link = HostLink(member.store, member.cluster, name, self._wake)
         offered = {"docker": self.runtimes[name]} if "docker" in self.hosts[name].runtimes else {}
         worker = Worker(
-            self.hosts[name], link, offered, Inline(), self._wake, Lease(self.steady, 10)
+            self.hosts[name], link, offered, Inline(), self._wake, Lease(self.steady, 10), **options
         )
         self.workers[name] = member, worker
         worker.step(self.now)

@@ -53,6 +53,7 @@ class DockerRuntime:
         self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
         # A whole run can fit between two listings and leave them alike.
         self._started_since: set[CopyRef] = set()
+        self._starting: set[CopyRef] = set()
 
     def observe(self) -> list[Observed]:
         try:
@@ -69,6 +70,13 @@ class DockerRuntime:
             fetch_image(api, task)
 
     def start(self, ref: CopyRef, task: Task) -> None:
+        self._starting.add(ref)
+        try:
+            self._start(ref, task)
+        finally:
+            self._starting.discard(ref)
+
+    def _start(self, ref: CopyRef, task: Task) -> None:
         with self._engine.session("start the container") as api:
             prepare_disks(api, task)
             copy = observed(ref, self._find(api, ref) or self._create(api, ref, task))
@@ -146,6 +154,10 @@ class DockerRuntime:
             known = self._inspected.get(ref)
             if known and known[0] == fingerprint:
                 inspected[ref] = known
+                continue
+            if listed["State"] == "created" and ref in self._starting:
+                # Docker would answer only once it has started, and so hold up the worker's loop.
+                inspected[ref] = None, Observed(ref, listed["Id"], "created")
                 continue
             with suppress(NotFound):  # removed since the listing
                 inspected[ref] = fingerprint, observed(ref, _inspect(api, listed["Id"]))

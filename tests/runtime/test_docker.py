@@ -1,6 +1,7 @@
 import secrets
 
 import pytest
+from docker import APIClient
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import ConfigFile, Limits, Port, Task, Volume
@@ -33,6 +34,21 @@ def commit(api):
     yield make
     for image in images:
         api.remove_image(image, force=True)
+
+
+def test_observing_does_not_inspect_a_container_that_is_being_started(in_docker, monkeypatch):
+    start, meanwhile = APIClient.start, []
+
+    def observe_and_start(api, container):
+        with monkeypatch.context() as patch:
+            patch.delattr("serviced_sched.runtime.docker._inspect")
+            meanwhile.extend((seen.id, seen.state) for seen in in_docker.runtime.observe())
+        start(api, container)
+
+    monkeypatch.setattr(APIClient, "start", observe_and_start)
+    in_docker.run()
+    assert meanwhile == [(in_docker.seen().id, "created")]
+    assert in_docker.seen().state == "running"
 
 
 def test_the_container_carries_its_identity_and_settings(in_docker, api):

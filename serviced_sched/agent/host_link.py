@@ -35,12 +35,14 @@ class HostLink:
         self._published: dict[str, Record] | None = None
         self._unreadable: dict[str, int] = {}  # the version of each revision that was reported
         self._went_back = False
+        self._earlier_offer: Assignments | None = None  # from before a restart; it may be forged
         self._pulse = 0  # the highest that it has stored or seen stored
         self.reported = HostReport()  # the last that is known to be stored
 
     def recall(self) -> HostReport:
         """What this host said before its agent restarted."""
         self.reported = self._stored_report(self._store.read([self._status_key])) or HostReport()
+        self._earlier_offer = self.reported.ahead
         return self.reported
 
     def secret(self, name: str) -> SealedSecret | None:
@@ -84,22 +86,26 @@ class HostLink:
         """Containers that the document cannot account for show that it is from an earlier time.
 
         Their serials are not yet issued, or have been issued again since the store went back.
+        So does an offer that this host's last agent made, and that was not adopted.
         """
-        own = self.document
+        if not self.is_signed_in or self._offered is None:
+            return
+        own, earlier, self._earlier_offer = self.document, self._earlier_offer, None
+        was_ahead = earlier and own.generation and own.adopted != earlier.fingerprint
         listed = {copy.serial: copy for copy in own.copies}
         strays = sorted(
             ref
             for ref in seen
             if ref.serial >= own.next_serial or _is_reissued(ref, listed.get(ref.serial))
         )
-        if not (strays and self.is_signed_in and self._offered is not None):
+        if not (strays or was_ahead):
             return
         serials = {ref.serial for ref in seen}
         for ref in strays:
             listed.pop(ref.serial, None)
         copies = [c for c in listed.values() if c.serial in serials or c.is_dormant or not is_all]
         copies += (Copy(r.service, r.slot, self._host, r.serial, UNKNOWN_REVISION) for r in strays)
-        next_serial = max(own.next_serial, max(serials) + 1)
+        next_serial = max(own.next_serial, max(serials, default=0) + 1)
         counts = {"generation": own.generation + 1, "next_serial": next_serial}
         self._get_ahead(replace(own, copies=tuple(copies), **counts))
 
@@ -114,7 +120,7 @@ class HostLink:
         """Write whichever has changed. Returns whether any had."""
         with self._talking():
             published = self._reread() if self._published is None else self._published
-            ahead = self.document if self.is_ahead else None
+            ahead = self.document if self.is_ahead else self._earlier_offer
             report = replace(report, pulse=self._pulse, ahead=ahead)
             if even_unchanged or report != self.reported or self._status_key not in published:
                 report = replace(report, pulse=self._pulse + 1)

@@ -55,6 +55,21 @@ def test_nothing_is_stopped_or_started_until_the_brake_is_released(later, restar
     assert all(row["settled"] for row in sim.services().values())
 
 
+def test_a_worker_that_restarts_before_its_offer_is_adopted_starts_nothing(sim):
+    sim.apply({"name": "web", "instances": 3})
+    sim.run()
+    saved = contents(sim)
+    sim.operator.scale("web", 0)
+    sim.run()
+    put_back(sim, saved)
+    sim.heal(*sim.workers)
+    for name in "abc":
+        sim.workers[name][1].step(sim.now)
+        sim.start_agent(name)
+    sim.run(20)
+    assert (sim.containers(), sim.snapshot().restored) == ([], True)
+
+
 def test_a_release_alone_returns_to_the_restored_definitions(later):
     sim, saved = later
     unknown = sim.containers("new")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from serviced_sched.agent.lease import Lease
-from serviced_sched.api import operations
+from serviced_sched.api import committing
 from serviced_sched.model.assignment import Suspicion
 from serviced_sched.planning import absence, avoiding
 from serviced_sched.store.attendance import Attendance
@@ -20,7 +20,7 @@ def _unfenced(term, writes):
     term._store.commit(writes)
 
 
-def _one_by_one(*arguments, commits=operations.commits):
+def _one_by_one(*arguments, commits=committing.commits):
     writes = (write for batch in commits(*arguments) for write in batch)
     return [[write] for write in sorted(writes, key=lambda each: "revisions/" not in each.key)]
 
@@ -55,5 +55,5 @@ MUTATIONS = {
     "blame unproved": Mutation(
         (avoiding, "try_elsewhere", _blame_at_once), ["bad image"], "no host is blamed for an image"
     ),
-    "piecemeal applies": Mutation((operations, "commits", _one_by_one), [], "applies are whole"),
+    "piecemeal applies": Mutation((committing, "commits", _one_by_one), [], "applies are whole"),
 }

@@ -45,6 +45,8 @@ class Progress(Value, frozen=True):
 
 def dated(progress: Progress, now: float) -> Progress:
     report = progress.report
+    if report.ready and (report.ready_at or 0) > now:  # or an update would wait for that time
+        return progress.with_report(ready_at=now)
     if report.ready == (report.ready_at is not None):
         return progress
     if report.ready:
@@ -133,7 +135,7 @@ def next_chore(progress: Progress, copy: Copy, seen: Observed | None, now: float
     state = seen.state if seen else None
     if copy.goal == "stop":
         return "remove" if seen else None
-    if _is_ahead(progress.report.next_try or 0, now, MAX_BACKOFF):
+    if is_ahead(progress.report.next_try or 0, now, MAX_BACKOFF):
         return None
     if copy.goal == "pause":
         return "pause" if state == "running" else None
@@ -144,7 +146,7 @@ def next_chore(progress: Progress, copy: Copy, seen: Observed | None, now: float
     return "resume" if state == "paused" else "start"
 
 
-def _is_ahead(time: float, now: float, at_most: float) -> bool:
+def is_ahead(time: float, now: float, at_most: float) -> bool:
     """One that is further ahead than it can have been set shows that the clock was set back."""
     return now < time <= now + at_most
 
@@ -166,7 +168,7 @@ def chore_ended(progress: Progress, chore: Chore, error: str | None, now: float)
 
 
 def probe_is_due(progress: Progress, check: HealthCheck, now: float) -> bool:
-    is_early = _is_ahead(progress.next_probe, now, check.interval)
+    is_early = is_ahead(progress.next_probe, now, check.interval)
     return progress.report.phase == "running" and not is_early
 
 

@@ -197,7 +197,11 @@ class Worker:
 
     def _remove_leftovers(self, copies: Mapping[CopyRef, Copy], now: float) -> set[tuple[str, int]]:
         """Returns their slots. A serial that the document never issued shows that it is stale."""
-        self._failed_removals = {ref: at for ref, at in self._failed_removals.items() if at > now}
+        self._failed_removals = {
+            ref: at
+            for ref, at in self._failed_removals.items()
+            if supervision.is_ahead(at, now, supervision.FIRST_BACKOFF)
+        }
         slots = set()
         for ref, (runtime, _) in self._seen.items():
             if ref not in copies and ref.serial < self._link.document.next_serial:

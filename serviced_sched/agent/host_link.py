@@ -36,6 +36,7 @@ class HostLink:
         self._unreadable: dict[str, int] = {}  # the version of each revision that was reported
         self._went_back = False
         self._earlier_offer: Assignments | None = None  # from before a restart; it may be forged
+        self._is_from_backup = False  # its first document, until compared with the containers
         self._pulse = 0  # the highest that it has stored or seen stored
         self.reported = HostReport()  # the last that is known to be stored
 
@@ -72,6 +73,8 @@ class HostLink:
             offered, own = self._offered, self.document
             if offered is None:
                 return
+            if self._is_from_backup or (offered.generation and not own.generation):
+                self._is_from_backup = bool(self._store.read([layout.RESTORED]))
             went_back, self._went_back = self._went_back, False
             if offered == own:
                 self._obey(own)  # a revision that it lacks may have been mended
@@ -86,7 +89,8 @@ class HostLink:
         """Containers that the document cannot account for show that it is from an earlier time.
 
         Their serials are not yet issued, or have been issued again since the store went back.
-        So does an offer that this host's last agent made, and that was not adopted.
+        So does an offer that this host's last agent made, and that was not adopted. And in a
+        restored store, a copy with no container may since have moved, so it must not start.
         """
         if not self.is_signed_in or self._offered is None:
             return
@@ -98,12 +102,16 @@ class HostLink:
             for ref in seen
             if ref.serial >= own.next_serial or _is_reissued(ref, listed.get(ref.serial))
         )
-        if not (strays or was_ahead):
+        is_from_backup = self._is_from_backup
+        self._is_from_backup &= not is_all
+        if not (strays or was_ahead or is_from_backup):
             return
         serials = {ref.serial for ref in seen}
         for ref in strays:
             listed.pop(ref.serial, None)
         copies = [c for c in listed.values() if c.serial in serials or c.is_dormant or not is_all]
+        if not (strays or was_ahead) and len(copies) == len(own.copies):
+            return
         copies += (Copy(r.service, r.slot, self._host, r.serial, UNKNOWN_REVISION) for r in strays)
         next_serial = max(own.next_serial, max(serials, default=0) + 1)
         counts = {"generation": own.generation + 1, "next_serial": next_serial}

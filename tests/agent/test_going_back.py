@@ -1,4 +1,4 @@
-"""A store that is put back to an earlier time, with nothing to mark it so."""
+"""A store that is put back to an earlier time, mostly with nothing to mark it so."""
 
 import pytest
 from msgspec.structs import replace
@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from serviced_sched.api import brake
 from serviced_sched.api.views import Views
 from serviced_sched.store import layout
-from serviced_sched.store.interface import Delete, Put
+from serviced_sched.store.interface import Delete, Put, Record
 
 
 def contents(sim):
@@ -68,6 +68,44 @@ def test_a_worker_that_restarts_before_its_offer_is_adopted_starts_nothing(sim):
         sim.start_agent(name)
     sim.run(20)
     assert (sim.containers(), sim.snapshot().restored) == ([], True)
+
+
+def test_a_worker_that_first_meets_the_store_once_it_is_restored_starts_no_copy_that_has_moved(sim):
+    sim.apply({"name": "db", "on_disconnect": "wait"})
+    sim.run()
+    saved, [(_, home)] = contents(sim), sim.placed("db")
+    sim.drain(home)
+    sim.run(10)
+    moved = sim.containers()
+    assert [host for _, host, _ in moved] not in ([], [home])
+    sim.kill_agent(home)
+    put_back(sim, saved | {layout.RESTORED: Record(layout.EMPTY, 0)})
+    sim.heal(*sim.workers)
+    sim.start_agent(home)
+    sim.run(20)
+    assert sim.containers() == moved
+    brake.release(sim.operator)
+    sim.run(20)
+    assert (sim.containers(), len(sim.starts("db"))) == (moved, 2)
+
+
+def test_a_restored_copy_with_no_container_returns_to_its_volume(sim):
+    sim.apply({"name": "db", "volumes": ["data:/data"], "requires": 'name == "c"'})
+    sim.run()
+    sim.apply({"name": "db", "volumes": ["data:/data"]})
+    sim.run()
+    saved = contents(sim)
+    for name, (_, worker) in list(sim.workers.items()):
+        worker.stop_all()
+        sim.kill_agent(name)
+    put_back(sim, saved | {layout.RESTORED: Record(layout.EMPTY, 0)})
+    for name in "abc":
+        sim.start_agent(name)
+    sim.run(20)
+    assert sim.containers() == []
+    brake.release(sim.operator)
+    sim.run(5)
+    assert sim.placed("db") == [(0, "c")]
 
 
 def test_a_release_alone_returns_to_the_restored_definitions(later):

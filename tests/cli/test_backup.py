@@ -133,7 +133,7 @@ def test_nothing_else_uses_a_folder_whose_restore_was_cut_short(machine):
 
 
 @pytest.mark.full
-def test_up_runs_what_was_restored_and_places_more_once_released(machine, restored):
+def test_up_starts_what_was_restored_and_places_more_only_once_released(machine, restored):
     more = machine.write("more.json", {"services": [{"name": "more"} | IDLE]})
     assert "brake release" in machine.up("--data-dir", "d").err
     machine.run("apply", more)
@@ -141,6 +141,9 @@ def test_up_runs_what_was_restored_and_places_more_once_released(machine, restor
     def states():
         return [(row["service"], row["state"]) for row in machine.client.instances()]
 
-    until(lambda: sorted(states()) == [("more", "pending"), ("web", "running"), ("web", "running")])
+    def all_are(state):
+        return sorted(states()) == [("more", state), ("web", state), ("web", state)]
+
+    until(lambda: all_are("pending"))
     machine.run("brake", "release")
-    until(lambda: ("more", "running") in states())
+    until(lambda: all_are("running"))

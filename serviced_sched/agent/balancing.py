@@ -69,7 +69,6 @@ class Balancer:
     def step(self, state: WorkingState, now: float) -> list[Job]:
         """After the planner's step. Returns the job that it has submitted, for storing."""
         snapshot = state.snapshot
-        self._watch(snapshot.hosts, now)
         if not self._search:
             if snapshot.settings.auto_rebalance and not 0 <= now - self._looked < _INTERVAL:
                 self._looked = now
@@ -81,12 +80,12 @@ class Balancer:
                 return state.jobs.take_edits()[0]
         return []
 
-    def _watch(self, hosts: dict[str, Host], now: float) -> None:
-        if hosts != self._hosts:
-            known = self._hosts
-            steady = {n for n, host in hosts.items() if n in known and known[n].state == host.state}
-            self._since = {name: self._since[name] if name in steady else now for name in hosts}
-            self._hosts = dict(hosts)
+    def notice(self, hosts: dict[str, Host], now: float) -> None:
+        """All of them, whenever any has changed."""
+        known = self._hosts
+        steady = {n for n, host in hosts.items() if n in known and known[n].state == host.state}
+        self._since = {name: self._since[name] if name in steady else now for name in hosts}
+        self._hosts = dict(hosts)
 
     def _unsettled(self, snapshot: Snapshot, now: float) -> set[str]:
         settle = snapshot.settings.rebalance_settle

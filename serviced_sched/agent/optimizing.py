@@ -51,7 +51,7 @@ class Optimizer:
                 del self._answers[next(iter(self._answers))]
             self._answers[attempt.situation] = _answer(attempt.answer)
             _propose(planner, self._answers[attempt.situation], now)
-        before = planner.state.snapshot.fork()
+        before = planner.state.snapshot.fork(sharing=("hosts", "reports", "services", "history"))
         plan = planner.step(now)
         is_repair = is_repair_open(planner.state, plan.actions)
         if self._catching_up and not is_repair:
@@ -67,7 +67,7 @@ class Optimizer:
             return planner, plan
         try:
             answer = self._executor.submit(
-                _solve_repairs if is_repair else _solve, before, now, held
+                _solve_repairs if is_repair else _solve, before.fork(), now, held
             )
         except RuntimeError as error:  # no thread is to be had
             log.warning("the solver could not be started: %s", error)

@@ -61,6 +61,7 @@ class Reign:
         self._brakes: Collection[str] = brakes(snapshot)
         self._ahead = set(snapshot.reports)  # hosts that may be ahead of the store
         self._planner = Planner(snapshot)
+        balancer.notice(snapshot.hosts, news.time)
 
     def step(self) -> None:
         began = time.perf_counter()
@@ -180,6 +181,7 @@ class Reign:
         elif hosts:
             self._planner.set_hosts(hosts.values())
         if rebuild or hosts:
+            self._balancer.notice(own.hosts, now)
             braked = brakes(own)
             self._scribe.events += narration.of_brakes(self._brakes, braked, now)
             self._brakes = braked

@@ -96,8 +96,11 @@ class Scribe:
 
     def _assign(self, host: str, document: Assignments) -> Put:
         stamped = replace(document, cluster=self._cluster)
-        put = self._put(layout.key(layout.ASSIGNMENTS, host), stamped)
-        self._expected[put.key] = put.data, stamped
+        return self._foretold(layout.key(layout.ASSIGNMENTS, host), stamped)
+
+    def _foretold(self, key: str, value: object) -> Put:
+        put = self._put(key, value)
+        self._expected[key] = put.data, value
         return put
 
     def _journal(self) -> Iterator[Put]:
@@ -106,7 +109,7 @@ class Scribe:
             log.debug("%s", event)
         for key, page in journal.append(self._last_page, "leader", events).items():
             self._last_page = page
-            yield self._put(key, page)
+            yield self._foretold(key, page)
 
     def _put(self, key: str, value: object) -> Put:
         put = Put(key, layout.encode(value), self.versions.get(key))

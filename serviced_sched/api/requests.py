@@ -6,6 +6,8 @@ The answer to a token that is limited to some apps is screened on its way out.
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial, wraps
+from inspect import iscoroutinefunction, unwrap
 from typing import Any, NoReturn, TypeVar
 
 import anyio
@@ -33,9 +35,12 @@ _SMALL_BODY = 64 * 1024
 class OperatorRoute(APIRoute):
     """A dependency would run only after FastAPI had read and parsed a stranger's whole body."""
 
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        super().__init__(path, _threaded(endpoint), **options)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        rule = rule_of(self.endpoint)
+        rule = rule_of(unwrap(self.endpoint))
 
         async def checked(request: Request) -> Response:
             agent, bearer = request.app.state.agent, await bearer_of(request)
@@ -54,6 +59,16 @@ class OperatorRoute(APIRoute):
             return await (_screened(agent, token, answer) if token.apps else answer)
 
         return checked
+
+
+def _threaded(endpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """FastAPI would go to another thread twice: for the endpoint, and to check its answer."""
+
+    @wraps(endpoint)
+    async def threaded(**arguments: Any) -> Any:
+        return await anyio.to_thread.run_sync(partial(endpoint, **arguments))
+
+    return endpoint if iscoroutinefunction(endpoint) else threaded
 
 
 async def _run(work: Callable[..., T], *arguments: Any, is_quick: bool) -> T:

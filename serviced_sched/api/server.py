@@ -33,8 +33,8 @@ from serviced_sched.api.read_only import ReadOnlyStore
 from serviced_sched.api.views import Viewer
 
 _GROUPS = (
-    reading_routes,
     routes,
+    reading_routes,
     moving_routes,
     balancing_routes,
     redundancy_routes,

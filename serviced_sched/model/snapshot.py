@@ -1,9 +1,9 @@
 """Everything that a decision may depend on."""
 
-from collections.abc import Iterator
-from copy import copy
-from dataclasses import dataclass, field, fields
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Waiting
@@ -46,9 +46,16 @@ class Snapshot:
     restored: bool = False  # the store has gone back in time, so nothing changes until a release
     watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
 
-    def fork(self) -> "Snapshot":
-        """An independent snapshot. The values are immutable, so only the tables are copied."""
-        return Snapshot(*(copy(getattr(self, table.name)) for table in fields(self)))
+    def fork(self, sharing: Container[str] = ()) -> "Snapshot":
+        """An independent snapshot. The values are immutable, so only the tables are copied.
+
+        `sharing` names large tables that nobody changes while the fork is in use.
+        """
+        parts: dict[str, Any] = {
+            name: part.copy() if isinstance(part, dict) and name not in sharing else part
+            for name, part in vars(self).items()
+        }
+        return Snapshot(**parts)
 
     def set_service(self, service: Service) -> None:
         """The version that it succeeds goes into the history."""

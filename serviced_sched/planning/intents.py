@@ -78,8 +78,8 @@ class Edit:
 
 
 def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
-    """The cluster after the edits. Raises BadInput or Blocked if it cannot be allowed."""
-    after, services, pools = snapshot.fork(), [], []
+    """The cluster after the edits, to read. Raises BadInput or Blocked if it cannot be allowed."""
+    after, services, pools = snapshot.fork(sharing=("hosts", "assignments", "reports")), [], []
     for edit in edits:
         if isinstance(edit.after, Service):
             after.set_service(edit.after)

@@ -11,7 +11,9 @@ from serviced_sched.model.snapshot import Snapshot
 def adoptions(snapshot: Snapshot, hosts: Iterable[str]) -> dict[str, Assignments]:
     """The new document of each of these hosts whose worker has offered its own."""
     documents = {}
-    for host in sorted(snapshot.hosts.keys() & snapshot.reports.keys() & set(hosts)):
+    for host in sorted(
+        name for name in hosts if name in snapshot.hosts and name in snapshot.reports
+    ):
         offered, stored = (
             snapshot.reports[host].ahead,
             snapshot.assignments.get(host, Assignments()),

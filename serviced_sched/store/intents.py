@@ -59,7 +59,9 @@ def commits(
     pages = journal.append(journal.last_page(mirror.event_pages, "operator"), "operator", events)
     writes: dict[str, bytes | None] = {layout.INTENT_HEAD: layout.EMPTY}
     writes |= _encoded(mirror, records)
-    writes |= {key: layout.encode(page) for key, page in pages.items()}
+    for key, page in pages.items():
+        writes[key] = data = layout.encode(page)
+        mirror.expected[key] = data, page
     writes |= dict.fromkeys((*deletions, *overlay.damaged))
     abandoned = overlay.abandoned[:_TIDIED_AT_ONCE]
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from serviced_sched.cli.log_output import start_logging
-from serviced_sched.cli.serving import exit_now, stop_signal, tune_interpreter
+from serviced_sched.cli.serving import exit_now, stop_signal, tune_interpreter, warm_up
 from serviced_sched.client.locating import DEFAULT_LISTEN
 
 log = logging.getLogger(__name__)
@@ -103,6 +103,8 @@ def agent(
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)
     guard(store, security_of(sources), stopping)
+    if "scheduler" in settings.roles:
+        warm_up()
     tune_interpreter()
     member.start()
     server.start()

@@ -55,6 +55,16 @@ def specific_host(listener: socket.socket) -> str | None:
     return None if ipaddress.ip_address(host).is_unspecified else host
 
 
+def warm_up() -> None:
+    """Load now what a scheduler's first command and first cycle would otherwise wait for."""
+    from serviced_sched.model.expressions.requirement import parse_requirement
+    from serviced_sched.model.host import DEFAULT_STRATEGY
+    from serviced_sched.placement.registry import why_unusable
+
+    parse_requirement('name != ""')
+    why_unusable(DEFAULT_STRATEGY, {})
+
+
 def tune_interpreter() -> None:
     """For a process that holds a whole cluster, and whose threads hand work to each other."""
     gc.freeze()  # the modules, which would be searched for cycles again and again

@@ -6,6 +6,7 @@ ValueError with the fix.
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 from math import ceil
 
 MILLICORES = 1000
@@ -21,8 +22,10 @@ _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
 _PREFIXES = "KMGT"
 _LONGEST_DURATION = 200  # characters
+_remembered = lru_cache(maxsize=256, typed=True)  # fractions are slow, and sizes are few
 
 
+@_remembered
 def parse_size(value: str | float) -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
@@ -37,6 +40,7 @@ def parse_size(value: str | float) -> int:
     return ceil(amount)
 
 
+@_remembered
 def parse_cpu(value: str | float) -> int:
     match = _CPU.fullmatch(str(value).strip())
     if not match:

@@ -72,7 +72,8 @@ class Ranking:
         """Those that it accepts once they have so many more instances, and their ranks."""
 
         def loads_of(rows: Vector) -> HostLoad:
-            load = HostLoad(*[column[rows] for column in self._loads])
+            is_all = len(rows) == len(self._room)
+            load = HostLoad(*[column.copy() if is_all else column[rows] for column in self._loads])
             return self._with(load, taken) if taken else load
 
         if self._accepts:
@@ -101,7 +102,7 @@ def _lowest(ranks: Sequence[NDArray[Any]], size: int, most: int) -> Vector:
     for part in ranks:
         if len(tied) <= most:
             break
-        values = part[tied]
+        values = part if len(tied) == size else part[tied]
         last = values[values.argmin()] if most == 1 else np.partition(values, most - 1)[most - 1]
         if last != last:  # NaN, which sorts last but equals nothing
             return np.lexsort(ranks[::-1])[:wanted]

@@ -1,6 +1,7 @@
 """The syntax of both languages, and errors that point into an expression."""
 
 import re
+import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ MAX_LENGTH = 4096
 MAX_DEPTH = 32
 CACHE_SIZE = 4096
 _SHOWN_AROUND = 80  # characters on each side of the caret
+
+_building = threading.Lock()  # or each of many requests at once would build a parser
 
 _COMMON = r"""
 QUOTED: /"[^"]*"|'[^']*'/
@@ -93,7 +96,9 @@ def parse(grammar: str, text: str) -> "Tree[Any]":
 
     if len(text) > MAX_LENGTH:
         raise mistake(f"shorten the expression to {MAX_LENGTH} characters", text, MAX_LENGTH)
-    parser: Any = _parser(grammar).parse_interactive(text)  # Lark leaves its methods untyped
+    with _building:
+        built: Any = _parser(grammar)  # Lark leaves its methods untyped
+    parser = built.parse_interactive(text)
     unclosed: list[int] = []
     try:
         for token in parser.iter_parse():

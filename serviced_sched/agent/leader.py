@@ -51,6 +51,15 @@ class Leader:
         return reign.optimizer.rest(self._clock(), usual) if reign else usual
 
     def step(self, cluster: str, predecessor: str | None = None) -> None:
+        self._mirror.heed_reports(True)  # before the poll, so that none falls between
+        self._take_turn(cluster, predecessor)
+        self._mirror.heed_reports(self._reign is not None and self._reign.awaits_reports)
+
+    def resign(self) -> None:
+        self._reign = None
+        self._election.resign()
+
+    def _take_turn(self, cluster: str, predecessor: str | None) -> None:
         with self._mirror.current(fresh=False) as mirror:
             holder = mirror.leader.run if mirror.leader else None
         if self._reign and holder != self._run:
@@ -74,10 +83,6 @@ class Leader:
             # whatever is still on its way.
             self._reign = None
             raise
-
-    def resign(self) -> None:
-        self._reign = None
-        self._election.resign()
 
     def _yields(self) -> bool:
         """Each cycle rewrites the documents that it touches, so a rush is planned in few."""

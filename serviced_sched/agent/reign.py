@@ -63,6 +63,10 @@ class Reign:
         self._planner = Planner(snapshot)
         balancer.notice(snapshot.hosts, news.time)
 
+    @property
+    def awaits_reports(self) -> bool:
+        return self._mender.awaits_offer or not self._planner.is_settled
+
     def step(self) -> None:
         began = time.perf_counter()
         now = self._catch_up()

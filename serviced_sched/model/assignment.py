@@ -1,9 +1,11 @@
 """What the leader asks of each host."""
 
 from hashlib import sha256
+from sys import intern
 from typing import Literal
 
 from msgspec import Struct, json
+from msgspec.structs import force_setattr
 
 from serviced_sched.model.storage import Disk
 from serviced_sched.model.value import Value
@@ -109,3 +111,11 @@ class Assignments(Value, frozen=True):
     def fingerprint(self) -> int:
         """By it a worker knows its own offer from one made in its name. JSON holds 53 bits."""
         return int.from_bytes(sha256(json.encode(self)).digest()[:7]) >> 3
+
+    def share_texts(self) -> None:
+        """Decoding gives each copy texts of its own, which take memory and are slow to look up."""
+        for copy in self.copies:
+            force_setattr(copy, "service", intern(copy.service))
+            force_setattr(copy, "host", intern(copy.host))
+            force_setattr(copy, "revision", intern(copy.revision))
+            force_setattr(copy, "why", intern(copy.why))

@@ -25,24 +25,27 @@ class Census:
 
     def count(self, copies: Iterable[Copy], sign: int) -> None:
         rows, by_service, tallied = self._table.row, self._copies, self._counts
+        size, has_caches = len(rows), bool(self._ordered or tallied or self._leaving)
         for copy in copies:
             key, row, runs = copy.service, rows[copy.host], copy.goal == "run"
             if (own := by_service.get(key)) is None:
                 own = by_service[key] = {}
             if sign > 0:
-                own[copy.serial * len(rows) + row] = copy
+                own[copy.serial * size + row] = copy
             else:
-                del own[copy.serial * len(rows) + row]
+                del own[copy.serial * size + row]
                 if not own:
                     del by_service[key]
+            if not runs and copy.is_successor:
+                self._held[key] += sign
+            if not has_caches:
+                continue
             if key in self._ordered:
                 del self._ordered[key]
             if key in tallied:
                 present, standing = tallied[key]
                 present.data[row] += sign * (runs or copy.takes_room)
                 standing.data[row] += sign * (copy.goal not in _NOT_STANDING)
-            if not runs and copy.is_successor:
-                self._held[key] += sign
             if self._leaving and copy.index >= 0:  # a trial's copies succeed none
                 self._leaving.pop(key, None)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import count
+from itertools import count, groupby
+from operator import attrgetter
 from types import MappingProxyType
 from typing import TypeVar
 
@@ -30,6 +31,7 @@ from serviced_sched.placement.table import HostTable, Mask, Vector
 
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
+_HOST = attrgetter("host")
 _UNKNOWN_SERVICE = Service("unknown")  # its record is unreadable, so its size is too
 _LEAST_EXPECTED_CPU = 100  # of an instance whose load has not been measured yet
 
@@ -71,11 +73,12 @@ class Ledger:
             for disk in document.disks:
                 self.disks.record(disk, host)
         # Stated claims come first, so that none is handed to a copy that states none.
-        copies = [copy for document in snapshot.assignments.values() for copy in document.copies]
-        later = [copy for copy in copies if copy.claims is None or copy.goal == "standby"]
-        if later:
-            copies = [c for c in copies if c.claims is not None and c.goal != "standby"]
-        self.count(copies, 1)
+        later: list[Copy] = []
+        for document in snapshot.assignments.values():  # few enough to stay in the CPU's cache
+            stated = [c for c in document.copies if c.claims is not None and c.goal != "standby"]
+            self.count(stated, 1)
+            if len(stated) < len(document.copies):
+                later += (c for c in document.copies if c.claims is None or c.goal == "standby")
         for copy in sorted(later, key=lambda c: (c.claims is None, c.goal == "standby")):
             if copy.claims is None:
                 claims = self.claims(
@@ -128,30 +131,33 @@ class Ledger:
         """Add them (1) or remove them (-1). Every placement passes here, so it makes few calls."""
         rows, on_host, services = self.table.row, self._on_host, self._services
         used_cpu, used_memory, instances = self._used
+        has_quotas, busy_cpu = self.quotas.is_needed, self._busy_cpu
         self._census.count(copies, sign)
-        for copy in copies:
-            row, goal = rows[copy.host], copy.goal
-            if sign > 0:
-                on_host[row][copy.serial] = copy
-            else:
-                del on_host[row][copy.serial]
-            if copy.claims:
-                for rule in self._claiming:
-                    rule.counted(copy, row, sign)
-            if self.quotas.is_needed:
-                self.quotas.count(copy, sign)
-            service = services.get(copy.service, _UNKNOWN_SERVICE)
-            if goal != "run" and not copy.takes_room:
-                if goal == "standby":
+        for host, own in groupby(copies, _HOST):
+            row = rows[host]
+            here, cpu, memory, number = on_host[row], 0, 0, 0
+            for copy in own:
+                if sign > 0:
+                    here[copy.serial] = copy
+                else:
+                    del here[copy.serial]
+                if copy.claims:
+                    for rule in self._claiming:
+                        rule.counted(copy, row, sign)
+                if has_quotas:
+                    self.quotas.count(copy, sign)
+                service = services.get(copy.service, _UNKNOWN_SERVICE)
+                if copy.goal == "run" or copy.takes_room:
+                    cpu, memory, number = cpu + service.cpu, memory + service.memory, number + 1
+                    if busy_cpu is not None:
+                        busy_cpu[row] += sign * self._unmeasured_cpu(copy)
+                elif copy.goal == "standby":
                     self.standbys.count(copy, service, row, sign)
-                continue
-            used_cpu[row] += sign * service.cpu
-            used_memory[row] += sign * service.memory
-            instances[row] += sign
+            used_cpu[row] += sign * cpu
+            used_memory[row] += sign * memory
+            instances[row] += sign * number
             if self._adapters:
                 self._adapters.pop(row, None)
-            if self._busy_cpu is not None:
-                self._busy_cpu[row] += sign * self._unmeasured_cpu(copy)
 
     @contextmanager
     def without(self, copies: Collection[Copy]) -> Iterator[None]:

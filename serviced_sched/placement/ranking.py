@@ -72,8 +72,7 @@ class Ranking:
         """Those that it accepts once they have so many more instances, and their ranks."""
 
         def loads_of(rows: Vector) -> HostLoad:
-            is_all = len(rows) == len(self._room)
-            load = HostLoad(*[column.copy() if is_all else column[rows] for column in self._loads])
+            load = HostLoad(*[column[rows] for column in self._loads])
             return self._with(load, taken) if taken else load
 
         if self._accepts:

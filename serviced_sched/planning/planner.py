@@ -67,6 +67,11 @@ class Planner:
             if document.lost and name in snapshot.hosts and not snapshot.is_lost(name):
                 self.state.set_lost(name, False)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether no step of its own waits for a worker's report."""
+        return not (self._unsettled or self.state.jobs.running())
+
     def set_service(self, key: str, service: Service | None) -> None:
         self.state.set_service(key, service)
         (self._unsettled.add if service else self._unsettled.discard)(key)

@@ -76,6 +76,9 @@ class Feed(Protocol):
         StoreUnavailable. Either way `wake` is called.
         """
 
+    def hush(self, folders: Collection[str]) -> None:
+        """From now on, news of these folders alone wakes nobody. Polls still give it."""
+
     def close(self) -> None: ...
 
 

@@ -131,6 +131,11 @@ class Mirror:
             self._take_in(self._feed.poll(fresh=fresh))
             yield self
 
+    def heed_reports(self, at_once: bool) -> None:
+        """Otherwise workers' reports wake nobody, and are read in batches with the next poll."""
+        if self._feed:
+            self._feed.hush(() if at_once else (layout.STATUS,))
+
     def fresh_snapshot(self) -> Snapshot:
         with self.current():
             return self.snapshot.fork()
@@ -190,6 +195,8 @@ class Mirror:
             written, decoded = self.expected.pop(key, _UNEXPECTED)
             if written != data:
                 decoded = soundness.decode(key, data, kind)
+                if isinstance(decoded, Assignments):
+                    decoded.share_texts()
             if folder == layout.ASSIGNMENTS and not decoded.generation:
                 raise layout.CorruptRecord("its host's agent has been asked what it held")
             table[name] = decoded

@@ -158,7 +158,10 @@ class _Feed:
     def notice(self, changed: Iterable[str]) -> bool:
         followed = [key for key in changed if key in self._scope]
         self._dirty.update(followed)
-        return bool(followed)
+        return self._scope.is_urgent(followed)
+
+    def hush(self, folders: Collection[str]) -> None:
+        self._scope.hushed = folders
 
     def poll(self, *, fresh: bool = False) -> dict[str, Record | None]:
         with self._shared.locked_for(self.session):

@@ -46,6 +46,7 @@ class Scope:
     ) -> None:
         self.atomic = frozenset(atomic)
         self.folders = self.atomic.union(folders)
+        self.hushed: Collection[str] = ()
         for folder in self.folders:
             if not _FOLDER.fullmatch(folder):
                 raise BadInput(f"{folder!r} is not a valid folder; use visible ASCII without /")
@@ -60,3 +61,7 @@ class Scope:
     def among(self, keys: Collection[str]) -> list[str]:
         found = [key for key in keys if key.startswith(self._prefixes)] if self.folders else []
         return found + [key for key in self.keys if key in keys]
+
+    def is_urgent(self, keys: Iterable[str]) -> bool:
+        """Whether a change of these, which it follows, calls for a wake."""
+        return any(folder_of(key) not in self.hushed for key in keys)

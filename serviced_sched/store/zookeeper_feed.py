@@ -52,6 +52,9 @@ class ZooKeeperFeed:
             raise StoreUnavailable("the store is changing too fast to be read consistently")
         return self._report(self._inbox.take_loose())
 
+    def hush(self, folders: Collection[str]) -> None:
+        self._scope.hushed = folders
+
     def close(self) -> None:
         self.closed = True
         self._stop_watching()  # the server's watches, which other feeds may share, stay

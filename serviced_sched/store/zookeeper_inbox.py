@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection
+from itertools import chain
 
 from serviced_sched.store.validation import Scope, folder_of
 from serviced_sched.store.zookeeper_requests import Reading, Readings
@@ -27,7 +28,8 @@ class Inbox:
                 self._stale.update(stale)
                 self._stale.difference_update(known)
                 self._known.update((key, written[key]) for key in known)
-            self._wake()
+            if self._scope.is_urgent(chain(stale, known)):
+                self._wake()
 
     def learn(self, read: Readings) -> None:
         with self._lock:

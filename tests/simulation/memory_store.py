@@ -107,7 +107,11 @@ class Feed:
 
     def notice(self, changes):
         self.unread |= changes
-        self.wake()
+        if self.scope.is_urgent(changes):
+            self.wake()
+
+    def hush(self, folders):
+        self.scope.hushed = folders
 
     def poll(self, *, fresh=False):
         with self.connection.database.lock:

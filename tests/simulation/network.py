@@ -178,7 +178,7 @@ class LaggingFeed(Feed):
             kernel.after(MAX_LAG, self.wake)  # by when a loop's own timer would have fired
         elif lag:
             kernel.after(lag, self.wake)
-        elif self.connection.gets_through:
+        elif self.connection.gets_through and self.scope.is_urgent(changes):
             self.wake()
 
     def poll(self, *, fresh=False):

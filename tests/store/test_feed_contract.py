@@ -37,6 +37,20 @@ def test_each_change_wakes_a_feed_that_began_on_an_empty_store(connect, scope):
         follower.await_data({})
 
 
+def test_a_hushed_folder_wakes_nobody_but_is_still_followed(connect):
+    writer, follower = connect(), Follower(connect(), folders=["a", "b"])
+    create(writer, "a/x", "b/x")
+    follower.await_data({"a/x": b"", "b/x": b""})
+    follower.poll(fresh=True)
+    follower.feed.hush(["a"])
+    follower.woken.clear()
+    create(writer, "a/y")
+    assert follower.poll(fresh=True).keys() == {"a/y"}
+    assert not follower.woken.is_set()
+    create(writer, "a/z", "b/z")
+    follower.await_data(dict.fromkeys(["a/x", "b/x", "a/y", "a/z", "b/z"], b""))
+
+
 @BY_FOLDER_OR_KEY
 def test_a_record_recreated_between_polls_is_noticed_and_still_followed(store, scope):
     create(store, "a/x", data=b"old")

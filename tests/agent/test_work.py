@@ -1,0 +1,136 @@
+"""The leader's work follows what has changed. It is counted, never timed."""
+
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.agent import reign
+from serviced_sched.planning import filling, planner
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Put
+from serviced_sched.store.validation import folder_of
+from tests.support.builders import host
+
+
+class Work:
+    """What the leader does from now on."""
+
+    def __init__(self, sim, monkeypatch):
+        self.calls, self.commits = Counter(), []
+        for module, name in ((reign, "Planner"), (planner, "reconcile"), (filling, "choose")):
+            monkeypatch.setattr(module, name, self._counted(name, getattr(module, name)))
+        commit = sim.scheduler.store.commit
+
+        def recorded(operations):
+            self.commits.append([each.key for each in operations if isinstance(each, Put)])
+            commit(operations)
+
+        monkeypatch.setattr(sim.scheduler.store, "commit", recorded)
+
+    def written(self):
+        return Counter(folder_of(key) for keys in self.commits for key in keys)
+
+    def _counted(self, name, function):
+        def counted(*arguments):
+            self.calls[name] += 1
+            return function(*arguments)
+
+        return counted
+
+
+@pytest.fixture
+def busy(simulate):
+    sim = simulate([host(f"h{n}") for n in range(20)])
+    sim.apply(*({"name": f"s{n}", "instances": 2} for n in range(30)))
+    sim.run()
+    assert len(sim.containers()) == 60
+    return sim
+
+
+def report_load(sim, name, load):
+    key = layout.key(layout.STATUS, name)
+    version = sim.store.read([key])[key].version
+    report = replace(sim.snapshot().reports[name], load=load)
+    sim.store.commit([Put(key, layout.encode(report), version)])
+
+
+def test_one_more_instance_takes_one_document(busy, monkeypatch):
+    work = Work(busy, monkeypatch)
+    busy.apply({"name": "more"})
+    busy.run()
+    assert len(work.commits) == 2  # the second is the event of its start
+    assert work.written() == {"assignments": 1, "events": 2}
+    assert work.calls == {"reconcile": 1, "choose": 1}
+
+
+def test_many_instances_share_a_commit_and_each_host_is_written_once(sim, monkeypatch):
+    sim.run()
+    work = Work(sim, monkeypatch)
+    sim.apply(*({"name": f"s{n}", "instances": 6, "memory": "1M"} for n in range(5)))
+    sim.run()
+    assert work.commits[0] == ["assignments/a", "assignments/b", "assignments/c", "events/leader-0"]
+    assert work.written()["assignments"] == 3
+    assert work.calls == {"reconcile": 5, "choose": 5}
+
+
+def test_reports_of_load_cause_no_planning_and_no_write(busy, monkeypatch):
+    work = Work(busy, monkeypatch)
+    for name in busy.hosts:
+        report_load(busy, name, 0.5)
+        busy.leader.step(busy.scheduler.cluster)
+    assert {report.load for report in busy.leaders_mirror.snapshot.reports.values()} == {0.5}
+    assert (work.calls, work.commits) == ({}, [])
+
+
+def test_a_report_wakes_the_leader_only_while_it_waits_for_one(busy, monkeypatch):
+    wakes = []
+    monkeypatch.setattr(busy.leaders_mirror._feed._inner, "wake", lambda: wakes.append(True))
+    report_load(busy, "h0", 0.25)
+    assert not wakes
+    busy.apply({"name": "s0", "instances": 2, "image": "v2"})
+    busy.leader.step(busy.scheduler.cluster)
+    wakes.clear()
+    report_load(busy, "h0", 0.5)
+    assert wakes
+
+
+def test_a_blip_concerns_only_the_services_on_that_host(busy, monkeypatch):
+    own = {copy.service for copy in busy.snapshot().assignments["h0"].copies}
+    work = Work(busy, monkeypatch)
+    busy.cut("h0")
+    busy.run()
+    busy.heal("h0")
+    busy.run()
+    assert work.calls == {"reconcile": 2 * len(own)}
+    assert work.written().keys() == {"events"}
+
+
+def test_a_new_leader_looks_at_no_service_that_is_complete(busy, monkeypatch):
+    busy.change_leader()
+    work = Work(busy, monkeypatch)
+    busy.run()
+    assert work.calls == {"Planner": 1}
+    assert work.written().keys() == {"leader", "events"}
+
+
+def test_a_service_that_has_no_room_is_tried_again_only_after_a_change(busy, monkeypatch):
+    busy.apply({"name": "large", "memory": "7G"})
+    busy.run()
+    work = Work(busy, monkeypatch)
+    busy.run(20)
+    assert work.calls["choose"] == 0
+    busy.operator.command("remove", [], "default")
+    busy.apply({"name": "large", "memory": "7G"})
+    busy.run()
+    assert len(busy.containers()) == len(busy.containers("large")) == 1
+
+
+def test_the_leader_waits_out_a_rush_of_commands_for_half_a_second_at_most(sim):
+    sim.run()
+    sim.leader.is_rushed = lambda: True
+    sim.apply({"name": "web"})
+    sim.run(0.375, tick=0.125)
+    assert not any(sim.snapshot().copies())
+    sim.run(0.125, tick=0.125)
+    assert len(list(sim.snapshot().copies())) == 1

@@ -231,7 +231,7 @@ def test_a_file_name_cannot_forge_an_error(machine, device):
 @DEVICES
 @pytest.mark.parametrize(
     "words",
-    ["--{}", "{}", "ps --{}", "ps -o {}", "hosts {}", "jobs {}", "jobs list --{}"],
+    ["--{}", "{}", "ps --{}", "ps -o {}", "status {}", "jobs {}", "jobs list --{}"],
 )
 def test_a_usage_error_repeats_it_as_text(machine, words, device):
     status, screen = shown(machine, device, *(word.format(AWKWARD) for word in words.split()))

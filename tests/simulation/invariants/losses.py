@@ -4,11 +4,13 @@ The leader acts on what it last heard, which may be a session and a feed's lag o
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.brake import Verdicts
+from serviced_sched.model.report import HostReport
 from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.store import layout
 from tests.simulation.invariants.documents import documents_in
@@ -27,6 +29,7 @@ class Losses:
     def __init__(self, world):
         self.given_up = set()  # hosts, ever
         self._dead = set()  # as an operator has declared
+        self._ruled = set()  # by an operator, and without a report since
         self._world, self._kernel = world, world.kernel
         self._absences = defaultdict(list)  # by host
         self._outages = []
@@ -48,15 +51,24 @@ class Losses:
                 self._absences[name][-1].end = now
             elif folder == layout.CORDONS:
                 self._excused[name] = inf if record else now
+            elif folder == layout.STATUS:
+                self._ruled.discard(name)
             elif key == layout.VERDICTS and sender:
                 for host, verdict in layout.decode(record.data, Verdicts).hosts.items():
                     self._excused[host] = max(self._excused[host], now)
                     self._dead |= {host} if verdict.ruling == "dead" else set()
+                    self._ruled |= {host} if verdict.pulse == self._pulse(host) else set()
         for host in sorted(self._abandoned_by(changes, sender) - self._dead) if sender else ():
             self._check_grace(host, sender.step_began)
             self._check_brake(host, sender.step_began)
             self.given_up.add(host)
             self._excused[host] = max(self._excused[host], now)
+
+    def _pulse(self, host):
+        record = self._world.database.records.get(layout.key(layout.STATUS, host))
+        with suppress(layout.CorruptRecord):
+            return layout.decode(record.data, HostReport).pulse if record else 0
+        return None
 
     def _abandoned_by(self, changes, sender):
         """Hosts that are marked lost, have an instance dropped, or have one replaced while away."""
@@ -102,7 +114,7 @@ class Losses:
             name
             for name, since in self._known_away(decided).items()
             if layout.key(layout.HOSTS, name) in self._world.database.records
-            if self._excused[name] < since - MAX_LAG
+            if self._excused[name] < since - MAX_LAG and name not in self._ruled
         ]
         share = len(vanished) / len(self._world.hosts)
         is_many = len(vanished) >= DEFAULT_SETTINGS.brake_hosts

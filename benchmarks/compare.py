@@ -84,6 +84,7 @@ def main() -> None:
     print(json.dumps({"medians": figures, "times_the_faster_peer": round(own / max(peers), 1)}))
     if args.chart:
         work = f"{args.hosts:,} hosts, {args.services:,} services of {args.replicas:,} instances"
+        args.chart.parent.mkdir(parents=True, exist_ok=True)
         args.chart.write_text(chart(figures, f"{work}; medians of {args.rounds} runs"))
 
 

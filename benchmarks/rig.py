@@ -42,8 +42,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument(
         "--requests",
         type=harness.positive,
-        default=100,
-        help="the most requests to divide the services among",
+        help="divide the services among so many requests; by default each has its own",
     )
     return parser
 
@@ -115,7 +114,8 @@ class Rig:
         self._address = f"{LOOPBACK}:{port}"
         (servers.dir / "zoo.cfg").write_text(
             f"dataDir={servers.dir / 'zookeeper'}\nclientPort={port}\nforceSync=yes\n"
-            f"clientPortAddress={LOOPBACK}\ntickTime=2000\nadmin.enableServer=false\n"
+            f"clientPortAddress={LOOPBACK}\ntickTime=500\nmaxSessionTimeout=60000\n"
+            "admin.enableServer=false\n"
         )
         main_class = "org.apache.zookeeper.server.ZooKeeperServerMain"
         servers.start("zookeeper", "java", *JVM_FLAGS, "-cp", args.classpath, main_class, "zoo.cfg")
@@ -156,7 +156,7 @@ class Rig:
 
     def place_all(self) -> None:
         args = self.args
-        size = -(-args.services // args.requests)
+        size = -(-args.services // (args.requests or args.services))
         shares = [range(args.services)[n : n + size] for n in range(0, args.services, size)]
         harness.parallel(lambda n: self.submit(shares[n], args.replicas), len(shares))
         self.watcher.until(lambda: self.watcher.total >= args.services * args.replicas)
@@ -177,12 +177,11 @@ class Rig:
 
     def stored(self) -> list[tuple[int, int]]:
         """The service and the host of each copy that is to run."""
-        return [
-            (number_of(copy.service), host)
-            for host, document in self.documents().items()
-            for copy in document.copies
-            if copy.goal == "run"
-        ]
+        documents = self.documents().items()
+        copies = [(c, host) for host, own in documents for c in own.copies if c.goal == "run"]
+        if len({(copy.service, copy.index) for copy, _ in copies}) < len(copies):
+            sys.exit("a slot has two copies")
+        return [(number_of(copy.service), host) for copy, host in copies]
 
     def documents(self) -> dict[int, Assignments]:
         """Read afresh, over a session of their own."""

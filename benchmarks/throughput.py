@@ -35,6 +35,7 @@ def main() -> None:
     args = rig.arguments(__doc__).parse_args()
     result: dict[str, Any] = {"peer": "serviced-sched", "load_before": harness.load()}
     result |= {"version": __version__, "constrained": args.constrained}
+    result["requests"] = min(args.requests or args.services, args.services)
     with rig.started(args) as cluster:
         time.sleep(harness.SETTLE_S)
         servers = cluster.servers

@@ -40,6 +40,8 @@ class Scribe:
     def store_adoptions(self, documents: Mapping[str, Assignments], brake: int | None) -> None:
         """`brake` is the version of its record."""
         puts = [self._assign(host, document) for host, document in documents.items()]
+        for put in puts:  # they came from workers, so the mirror is to check them
+            del self._expected[put.key]
         self._commit([Put(layout.RESTORED, layout.encode({}), brake), *puts])
 
     def store_events(self) -> None:

@@ -5,6 +5,7 @@ ValueError with the fix.
 """
 
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil
@@ -22,7 +23,13 @@ _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
 _PREFIXES = "KMGT"
 _LONGEST_DURATION = 200  # characters
-_remembered = lru_cache(maxsize=256, typed=True)  # fractions are slow, and sizes are few
+_LONGEST_REMEMBERED = 32
+
+
+def _remembered(parse: Callable[[str | float], int]) -> Callable[[str | float], int]:
+    """Fractions are slow, and sizes are few."""
+    cached = lru_cache(maxsize=256, typed=True)(parse)
+    return lambda value: (cached if len(str(value)) <= _LONGEST_REMEMBERED else parse)(value)
 
 
 @_remembered

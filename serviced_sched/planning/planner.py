@@ -19,7 +19,7 @@ from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.moving import moves, rollouts
 from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.queue.admitting import admit
-from serviced_sched.planning.reconciling import is_at_rest, is_complete, reconcile
+from serviced_sched.planning.reconciling import is_at_rest, is_complete, is_stuck, reconcile
 from serviced_sched.planning.redundancy import repairing
 from serviced_sched.planning.room.making import make_room
 from serviced_sched.planning.slots import slots_of
@@ -70,7 +70,8 @@ class Planner:
     @property
     def is_settled(self) -> bool:
         """Whether no step of its own waits for a worker's report."""
-        return not (self._unsettled or self.state.jobs.running())
+        state = self.state
+        return not state.jobs.running() and all(is_stuck(state, key) for key in self._unsettled)
 
     def set_service(self, key: str, service: Service | None) -> None:
         self.state.set_service(key, service)

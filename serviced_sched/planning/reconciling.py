@@ -56,6 +56,11 @@ def reconcile(
     return verdict
 
 
+def is_stuck(state: WorkingState, key: str) -> bool:
+    """Whether it was found to have no room, and nothing has been edited since."""
+    return (_STUCK, key) in state.findings
+
+
 def _awaits_only_room(state: WorkingState, gates: Gates, service: Service) -> bool:
     return not gates.before_start(service) and is_at_rest(state, service)
 

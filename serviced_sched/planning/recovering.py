@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import UNKNOWN_REVISION, Assignments, Copy
 from serviced_sched.model.snapshot import Snapshot
 
 
@@ -23,8 +23,14 @@ def adoptions(snapshot: Snapshot, hosts: Iterable[str]) -> dict[str, Assignments
                 offered,
                 generation=max(offered.generation, stored.generation) + 1,
                 next_serial=max(offered.next_serial, stored.next_serial),
-                copies=tuple(replace(copy, host=host) for copy in offered.copies),
+                copies=tuple(_adopted(copy, host) for copy in offered.copies),
                 lost=False,
                 adopted=offered.fingerprint,
             )
     return documents
+
+
+def _adopted(copy: Copy, host: str) -> Copy:
+    """One that was found running is taken to hold what its service would claim, such as ports."""
+    is_unaccounted = copy.revision == UNKNOWN_REVISION and not copy.claims
+    return replace(copy, host=host, claims=None if is_unaccounted else copy.claims)

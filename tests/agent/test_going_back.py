@@ -108,6 +108,25 @@ def test_a_restored_copy_with_no_container_returns_to_its_volume(sim):
     assert sim.placed("db") == [(0, "c")]
 
 
+def test_a_container_that_is_found_running_keeps_its_port_from_others(simulate):
+    sim = simulate("a")
+    sim.apply({"name": "web", "instances": 2, "ports": ["80:80"]})
+    sim.run()
+    saved = contents(sim)
+    sim.operator.command("restart", ["web"])
+    sim.run(10)
+    sim.kill_agent("a")
+    put_back(sim, saved)
+    sim.start_agent("a")
+    sim.run()
+    brake.release(sim.operator)
+    sim.run(20)
+    assert [(row["state"], row["host"]) for row in sim.ps()] == [
+        ("running", "a"),
+        ("pending", None),
+    ]
+
+
 def test_a_release_alone_returns_to_the_restored_definitions(later):
     sim, saved = later
     unknown = sim.containers("new")

@@ -84,6 +84,8 @@ def test_reports_of_load_cause_no_planning_and_no_write(busy, monkeypatch):
 
 
 def test_a_report_wakes_the_leader_only_while_it_waits_for_one(busy, monkeypatch):
+    busy.apply({"name": "large", "memory": "7G"})
+    busy.run()
     wakes = []
     monkeypatch.setattr(busy.leaders_mirror._feed._inner, "wake", lambda: wakes.append(True))
     report_load(busy, "h0", 0.25)

@@ -31,7 +31,9 @@ def test_metrics_events_and_logs_follow_a_change_of_leader(cluster, service, tok
     assert "serviced_sched_leader 1.0" in text
     assert 'serviced_sched_instances{state="running"} 1.0' in text
     served = set(re.findall(r"^# TYPE serviced_sched_(\w+)", text, re.MULTILINE))
-    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    table = re.findall(
+        r"^\| (`[a-z].*?) \|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE
+    )
     assert set(re.findall(r"\w+", " ".join(table))) == served
     alerts = (ROOT / "deploy/prometheus/alerts.yaml").read_text().replace("_bucket", "")
     assert set(re.findall(r"serviced_sched_(\w+)", alerts)) <= served

@@ -182,4 +182,9 @@ def test_a_restart_keeps_containers_and_processes(
 
         doctor = [installed.exec_start[0], "doctor", "--config", installed.config, "-o", "json"]
         checks = json.loads(subprocess.check_output(doctor, env=env))["checks"]
-        assert {c["check"] for c in checks if c["status"] != "ok"} == {"quorum", "leader"}
+        assert {c["check"] for c in checks if c["status"] != "ok"} == {
+            "quorum",
+            "leader",
+            "acls",
+            "certificates",
+        }

@@ -75,7 +75,7 @@ def test_an_image_is_never_taken_for_a_path_in_dockers_api(in_docker, busybox_im
 
 
 @pytest.mark.parametrize(
-    "image", ["a", "a_b/c__d.e-f:V_1.2", "[::1]:5000/a:b", f"Host.example:1/a/b@sha256:{'0' * 64}"]
+    "image", ["z", "a_b/c__d.e-f:V_1.2", "[::1]:5000/a:b", f"Host.example:1/a/b@sha256:{'0' * 64}"]
 )
 def test_every_form_of_reference_is_an_image(in_docker, image):
     # The second is the answer of a daemon that is too old for an IPv6 registry.

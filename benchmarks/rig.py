@@ -44,6 +44,9 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         type=harness.positive,
         help="divide the services among so many requests; by default each has its own",
     )
+    parser.add_argument(
+        "--enlarge", type=harness.positive, default=1, help="make hosts so many times as large"
+    )
     return parser
 
 
@@ -55,8 +58,8 @@ def has_ssd(host: int) -> bool:
     return host % 11 != 0
 
 
-def host_record(index: int) -> Host:
-    cpu, mebibytes = harness.host_size(index)
+def host_record(index: int, enlarged: int = 1) -> Host:
+    cpu, mebibytes = harness.host_size(index, enlarged)
     labels = {"zone": zone_of(index), "disk": "ssd" if has_ssd(index) else "hdd"}
     return Host(f"host-{index}", cpu, mebibytes << 20, labels=labels, runtimes=("docker",))
 
@@ -203,7 +206,7 @@ class Rig:
 
     def _register_hosts(self) -> None:
         def records(index: int) -> Iterator[Put]:
-            host = host_record(index)
+            host = host_record(index, self.args.enlarge)
             run, secret = secrets.token_hex(8), secrets.token_hex(32)
             presence = Presence(run, run, ("worker",), "", secret, __version__, SESSION_TIMEOUT)
             yield Put(layout.key(layout.AGENTS, host.name), layout.encode(presence), None, True)
@@ -233,5 +236,8 @@ def running(copies: Iterable[Copy]) -> HostReport:
 
 @contextmanager
 def started(args: argparse.Namespace) -> Iterator[Rig]:
+    cpu = sum(harness.demand(service)[0] for service in range(args.services)) * args.replicas
+    if cpu > sum(harness.host_size(host, args.enlarge)[0] for host in range(args.hosts)):
+        sys.exit("the hosts cannot hold so much; pass --enlarge")
     with harness.supervised(args.timeout) as servers, ExitStack() as stack:
         yield Rig(args, servers, stack)

@@ -7,6 +7,7 @@ import time
 import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
@@ -32,6 +33,7 @@ from serviced_sched.api.operations import Operations
 from serviced_sched.api.read_only import ReadOnlyStore
 from serviced_sched.api.views import Viewer
 
+_LONGEST_HEAD = 64 * 1024
 _GROUPS = (
     routes,
     reading_routes,
@@ -85,10 +87,33 @@ def _verdict(name: str, holds: bool) -> JSONResponse:
     return JSONResponse({name: holds}, 200 if holds else 503)
 
 
+class _Protocol(HttpToolsProtocol):
+    """Its parser is the quick one, but would gather a stranger's headers without end."""
+
+    _unframed = 0  # bytes since the last part of a body, or the end of a request
+
+    def data_received(self, data: bytes) -> None:
+        self._unframed += len(data)
+        super().data_received(data)
+        if self._unframed > _LONGEST_HEAD and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too long.")
+
+    def on_body(self, body: bytes) -> None:
+        self._unframed = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._unframed = 0
+        super().on_message_complete()
+
+
 class ApiServer:
     def __init__(self, agent: Agent, listener: socket.socket) -> None:
         config = uvicorn.Config(
             make_app(agent),
+            http=_Protocol,
+            loop="asyncio",
+            ws="none",
             log_config=None,
             log_level="error",
             access_log=False,

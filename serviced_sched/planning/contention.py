@@ -59,7 +59,8 @@ def contested(
 
 def is_repair_open(state: WorkingState, actions: Sequence[Action]) -> bool:
     """Whether the step began a repair that the solver might yet complete."""
-    return any(a.kind == "start" and a.service in state.undecided for a in actions)
+    undecided = state.undecided
+    return bool(undecided) and any(a.kind == "start" and a.service in undecided for a in actions)
 
 
 def _totals_hold(state: WorkingState, service: Service, count: int) -> bool:

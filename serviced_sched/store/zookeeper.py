@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from kazoo.exceptions import BadVersionError, NoAuthError, NodeExistsError, NoNodeError
 
 from serviced_sched.model.errors import BadInput
+from serviced_sched.store import layout
 from serviced_sched.store import zookeeper_requests as requests
 from serviced_sched.store.interface import Check, Conflict, Delete, Feed, Operation, Record
 from serviced_sched.store.validation import Scope, check_commit, checked_keys, folder_of
@@ -50,8 +51,10 @@ class ZooKeeperStore:
         connection = self._link.connection()
         failure = self._send_multi(connection, operations)
         if failure and _lacks_folder(*failure):
-            created = (each.key for each in operations if each.version is None)
-            self._tree.make_folders(connection, set(map(folder_of, created)))
+            created = {each.key for each in operations if each.version is None}
+            # A new cluster gets all at once, or each one's first commit would be sent twice.
+            ahead = layout.FOLDERS if layout.CLUSTER in created else ()
+            self._tree.make_folders(connection, {*map(folder_of, created), *ahead})
             failure = self._send_multi(connection, operations)
         if failure:
             operation, error = failure

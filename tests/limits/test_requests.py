@@ -39,7 +39,7 @@ def raw(machine, head, endless=b""):
             while endless and not select([connection], [], [], 0)[0]:
                 connection.sendall(endless)
         answer = b""
-        while not answer.endswith((b"}", b"received.")):
+        while not answer.endswith((b"}", b"received.", b"too long.")):
             answer += (part := connection.recv(65536))
             assert part, answer
     assert answer.startswith(b"HTTP/1.1 400 "), answer
@@ -120,3 +120,12 @@ def test_the_total_holds_over_several_commands_and_schedules(machine):
 
     client.scale("first.s0", 99_999)
     assert client.scale("second.s0", 1)["changes"][0]["change"] == "changed"
+
+
+@pytest.mark.parametrize("start", ["GET /", "GET / HTTP/1.1\r\nA: "])
+def test_a_strangers_endless_head_is_cut_off(machine, start):
+    address = httpx.URL(machine.server)
+    with socket.create_connection((address.host, address.port), timeout=60) as connection:
+        connection.sendall(start.encode())
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"a" * 64 * 1024**2)

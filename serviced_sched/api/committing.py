@@ -102,9 +102,7 @@ class Committer:
 
 def _decided(waiting: Sequence[_Command], stored: Snapshot, now: float) -> list[Change | Exception]:
     """Of as many as can share a commit. Each sees what those before it did."""
-    snapshot = (
-        stored.fork(sharing=("hosts", "assignments", "reports")) if len(waiting) > 1 else stored
-    )
+    snapshot = stored.fork_intents() if len(waiting) > 1 else stored
     outcomes: list[Change | Exception] = []
     written, events = set[str](), 0
     for command in waiting:

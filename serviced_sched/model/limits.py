@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.service import NO_TASK, PER_HOST, Service
-from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.snapshot import Snapshot, Tally
 from serviced_sched.model.units import format_size
 from serviced_sched.model.value import Value
 
@@ -105,9 +105,18 @@ def record_size(record: Value) -> int:
 
 def check_totals(after: Snapshot, where: str, before: Snapshot | None = None) -> None:
     """A cluster that is over a limit already, as when hosts have joined, may still shrink."""
+    if after.tally and all(bound <= limit.most for limit, bound in _bounds(after, after.tally)):
+        return
     for limit, total in _totals(after):
         if total > limit.most and (before is None or total > dict(_totals(before))[limit]):
             raise BadInput(Problem(f"with {total:,}, it {limit.refusal}", where))
+
+
+def _bounds(snapshot: Snapshot, tally: Tally) -> Iterator[tuple[Limit, int]]:
+    yield SERVICES, len(snapshot.services)
+    yield INSTANCES, tally.instances + tally.per_host * len(snapshot.hosts)
+    yield POOLS, len(snapshot.pools)
+    yield DATASTORES, len(snapshot.datastores)
 
 
 def _totals(snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Waiting
@@ -23,6 +23,23 @@ _default_pool = lru_cache(maxsize=256)(Pool)
 
 def version_key(service: str, version: int) -> str:
     return f"{service}.{version}"
+
+
+class Tally(NamedTuple):
+    """Upper bounds, kept as services come and go, so that a command need not scan them all."""
+
+    instances: int = 0  # of those with a count
+    per_host: int = 0  # services
+    last_order: int = -1
+
+    def revised(self, old: Service | None, new: Service | None) -> "Tally":
+        instances, per_host, last_order = self
+        for service, sign in ((old, -1), (new, 1)):
+            if service and isinstance(service.instances, int):
+                instances += sign * service.instances
+            elif service:
+                per_host += sign
+        return Tally(instances, per_host, max(last_order, new.order) if new else last_order)
 
 
 @dataclass
@@ -45,6 +62,7 @@ class Snapshot:
     schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
     restored: bool = False  # the store has gone back in time, so nothing changes until a release
     watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
+    tally: Tally | None = field(default=None, compare=False)  # a fork has none, as it may be edited
 
     def fork(self, sharing: Container[str] = ()) -> "Snapshot":
         """An independent snapshot. The values are immutable, so only the tables are copied.
@@ -55,13 +73,27 @@ class Snapshot:
             name: part.copy() if isinstance(part, dict) and name not in sharing else part
             for name, part in vars(self).items()
         }
+        parts["tally"] = None
         return Snapshot(**parts)
+
+    def fork_intents(self) -> "Snapshot":
+        """A cheaper fork, for operators' records alone. Change services with `set_service`."""
+        fork = self.fork(sharing=("hosts", "assignments", "reports"))
+        fork.tally = self.tally
+        return fork
+
+    def next_order(self) -> int:
+        orders = (
+            [self.tally.last_order] if self.tally else (s.order for s in self.services.values())
+        )
+        return 1 + max(orders, default=-1)
 
     def set_service(self, service: Service) -> None:
         """The version that it succeeds goes into the history."""
         if (old := self.services.get(service.key)) and old.version < service.version:
             self.history[version_key(old.key, old.version)] = old
         self.services[service.key] = service
+        self.tally = self.tally and self.tally.revised(old, service)
 
     def pool(self, name: str) -> Pool:
         """Naming a pool is enough to create it."""

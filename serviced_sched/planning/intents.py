@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
-from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -79,7 +78,7 @@ class Edit:
 
 def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
     """The cluster after the edits, to read. Raises BadInput or Blocked if it cannot be allowed."""
-    after, services, pools = snapshot.fork(sharing=("hosts", "assignments", "reports")), [], []
+    after, services, pools = snapshot.fork_intents(), [], []
     for edit in edits:
         if isinstance(edit.after, Service):
             after.set_service(edit.after)
@@ -98,7 +97,7 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
 def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> list[Edit]:
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
-    orders = count(1 + max(map(attrgetter("order"), snapshot.services.values()), default=-1))
+    orders = count(snapshot.next_order())
     for service in definitions.services:
         old = snapshot.services.get(service.key)
         uncounted = service.key in definitions.uncounted
@@ -143,8 +142,8 @@ def scale(service: Service, instances: int) -> Edit:
 
 def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
     """Against the cluster's total alone, as a service may be scaled whatever else is amiss."""
-    after = snapshot.fork()
-    after.services[service.key] = replace(service, instances=min(instances, MAX_INSTANCES))
+    after = snapshot.fork_intents()
+    after.set_service(replace(service, instances=min(instances, MAX_INSTANCES)))
     check_totals(after, "the cluster", snapshot)
 
 

@@ -22,7 +22,7 @@ from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
-from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.snapshot import Snapshot, Tally
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
 from serviced_sched.store import election, layout, quarantine, soundness, staging
@@ -68,7 +68,7 @@ class Mirror:
         wake: Callable[[], None],
         steady: Callable[[], float] | None = None,
     ) -> None:
-        self.snapshot = Snapshot()
+        self.snapshot = Snapshot(tally=Tally())
         self.agents: dict[str, Presence] = {}
         self.tasks: dict[str, Task] = {}
         self.cordons: dict[str, Cordon] = {}
@@ -212,6 +212,7 @@ class Mirror:
     def _join_task(self, key: str) -> None:
         folder, _, name = key.partition("/")
         intent, whole = self._tables[folder][1].get(name), self._joins[folder]
+        before = whole.get(name)
         if intent is None:
             whole.pop(name, None)
         elif task := self.tasks.get(intent.revision):
@@ -221,6 +222,8 @@ class Mirror:
         else:
             self._taskless.add(key)
             self._report_corrupt(key, f"its revision {intent.revision} cannot be read")
+        if folder == layout.SERVICES and (tally := self.snapshot.tally):
+            self.snapshot.tally = tally.revised(before, whole.get(name))
 
     def _report_corrupt(self, key: str, problem: str) -> None:
         if key not in self.corrupt:

@@ -136,3 +136,13 @@ def test_the_leader_waits_out_a_rush_of_commands_for_half_a_second_at_most(sim):
     assert not any(sim.snapshot().copies())
     sim.run(0.125, tick=0.125)
     assert len(list(sim.snapshot().copies())) == 1
+
+
+def test_a_command_goes_by_a_running_tally_of_the_services(busy, monkeypatch):
+    monkeypatch.delattr("serviced_sched.model.limits._totals")
+    busy.apply({"name": "agent", "instances": "per-host", "memory": "1M"})
+    busy.operator.scale("s0", 5)
+    busy.operator.command("remove", ["s1"])
+    busy.run()
+    assert busy.snapshot().tally is None
+    assert busy.mirror.snapshot.tally == (28 * 2 + 5, 1, 30)

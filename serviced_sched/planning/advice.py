@@ -1,9 +1,11 @@
 """Warnings about edits that are valid, but may not do what their author expects."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Port
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import has_names, inventory, unknown_names
@@ -22,7 +24,7 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     fresh = [e.after for e in edits if isinstance(e.after, Service) and e.outcome in _FRESH]
     resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
     governed = [service for service in fresh if after.grant(service.app)]
-    warnings = list(_orphaned_volumes(edits))
+    warnings = [*_orphaned_volumes(edits), *_short_of_ports(after, fresh)]
     ledger = Ledger(after) if moved or resized or governed else None
     if ledger:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
@@ -66,6 +68,36 @@ def _overfull(ledger: Ledger, service: Service) -> Iterator[str]:
             f"at its new size {service.key} overfills {counted(len(hosts), 'host')}, such as "
             f"{hosts[0]}; its instances stay until they are replaced or rebalanced"
         )
+
+
+def _short_of_ports(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+    fixed = [(service, port) for service in services if (port := _fixed_port(service))]
+    sizes = Counter(host.pool for host in after.hosts.values()) if fixed else Counter()
+    for service, port in fixed:
+        if service.instances != PER_HOST and 0 < (hosts := sizes[service.pool]) < service.instances:
+            yield (
+                f"{service.key} has {service.instances} instances, but a host has only one port "
+                f"{port.published}, and its pool has {counted(hosts, 'host')}; add hosts, "
+                f"{_other_than(port)}"
+            )
+
+
+def ports_on_one_machine(services: Iterable[Service], hosts: int) -> Iterator[str]:
+    for service in services:
+        count = hosts if service.instances == PER_HOST else service.instances
+        if count > 1 and (port := _fixed_port(service)):
+            yield (
+                f"{service.key} has {count} instances, but under `up` they share this machine, "
+                f"which has only one port {port.published}; {_other_than(port)}"
+            )
+
+
+def _fixed_port(service: Service) -> Port | None:
+    return next((port for port in service.task.ports if port.published), None)
+
+
+def _other_than(port: Port) -> str:
+    return f'run fewer, or write the port as "{port.target}" so that each gets a free one'
 
 
 def _orphaned_volumes(edits: Sequence[Edit]) -> Iterator[str]:

@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli import optimizing, tables
+from serviced_sched.cli import optimizing, secret_sources, tables
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.files import SavedPlan
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
     CaFile,
     ClusterFile,
+    ComposeApp,
+    EnvFiles,
     Files,
     Format,
     Output,
+    Profiles,
     Prune,
     Server,
     Timeout,
@@ -31,13 +34,24 @@ from serviced_sched.cli.reports import print_yaml, show
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
 
+if TYPE_CHECKING:
+    from serviced_sched.formats.compose.project import ComposeOptions
+
+
+def compose_options(
+    app: str | None = None, profiles: Profiles = None, env_files: EnvFiles = None
+) -> "ComposeOptions":
+    from serviced_sched.formats.compose.project import ComposeOptions
+
+    return ComposeOptions(app, tuple(profiles or ()), tuple(env_files or ()))
+
 
 class DefinitionFiles:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], options: "ComposeOptions | None" = None) -> None:
         from serviced_sched.formats.load import load_definitions
         from serviced_sched.formats.native.write import definitions_document
 
-        self.definitions, warnings = load_definitions(paths)
+        self.definitions, warnings = load_definitions(paths, options or compose_options())
         self.document = definitions_document(self.definitions)
         warn_of(warnings)
 
@@ -49,6 +63,9 @@ class DefinitionFiles:
 
 def plan(
     files: Files = None,
+    app: ComposeApp = None,
+    profile: Profiles = None,
+    env_file: EnvFiles = None,
     prune: Prune = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the plan for `apply --plan`.")
@@ -67,21 +84,22 @@ def plan(
     ca_file: CaFile = None,
 ) -> None:
     """Show what applying would do, and where. Exits with 1 if something would wait."""
-    inputs = {
-        Path(path).resolve() for path in (*(files or ()), cluster, token_file, ca_file) if path
-    }
+    named = (*(files or ()), *(env_file or ()), cluster, token_file, ca_file)
+    inputs = {Path(path).resolve() for path in named if path}
     if out and out.resolve() in inputs:
         raise BadInput(f"--out: {out} is also an input, and would be lost; choose another name")
     if out and without:
         raise BadInput("--without shows a loss that has not happened, so it cannot go with --out")
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
-    wanted = DefinitionFiles(files or [])
+    wanted = DefinitionFiles(files or [], compose_options(app, profile, env_file))
     with wanted.located():
         report = look_at(server, token_file, ca_file, cluster).plan(
             wanted.document, prune=prune, optimize=exact, without=without or ()
         )
     if out:
         SavedPlan.of(wanted.document, prune, report).save(out)
+    else:  # a saved plan holds no values, so `apply --plan` stores none
+        report["warnings"] = secret_sources.foreseen(wanted.definitions, report["warnings"])
     warn_of(report["warnings"])
     show(report, output, tables.print_plan)
     if output is Format.table:
@@ -91,6 +109,9 @@ def plan(
 
 def apply(
     files: Files = None,
+    app: ComposeApp = None,
+    profile: Profiles = None,
+    env_file: EnvFiles = None,
     prune: Prune = False,
     plan: Annotated[
         Path | None,
@@ -114,7 +135,7 @@ def apply(
     job = job_options(priority, reason, after)
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
     client = connect(server, token_file, ca_file)
-    if plan and (files or prune):
+    if plan and (files or prune or app or profile or env_file):
         raise BadInput("--plan holds its own files and its own --prune; give it alone")
     if plan and exact:
         raise BadInput("--plan holds its own placements; give --optimize to `plan --out` instead")
@@ -131,8 +152,8 @@ def apply(
         except BadInput as error:
             raise BadInput(*(f"{plan}: {problem}" for problem in error.problems)) from None
     elif files:
-        wanted = DefinitionFiles(files)
-        with wanted.located():
+        wanted = DefinitionFiles(files, compose_options(app, profile, env_file))
+        with wanted.located(), secret_sources.stored(wanted.definitions, client):
             result = client.apply(wanted.document, prune=prune, optimize=exact, job=job)
     else:
         raise BadInput("name the files to apply, or a saved plan with --plan")
@@ -146,13 +167,18 @@ def apply(
 
 
 def convert(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A file or tree in any format.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH", help="Files or folders in any format.")
+    ],
+    app: ComposeApp = None,
+    profile: Profiles = None,
+    env_file: EnvFiles = None,
     output: Output = Format.table,
 ) -> None:
     """Print any supported format as a definition file."""
     from serviced_sched.formats import load
 
-    document, warnings = load.convert(path)
+    document, warnings = load.convert(*paths, options=compose_options(app, profile, env_file))
     warn_of(warnings)
     show(document, output, print_yaml)
 

@@ -13,10 +13,12 @@ from pathlib import Path
 import typer
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.keyring import new_key
+from serviced_sched.agent.keyring import Keyring, new_key
 from serviced_sched.agent.settings import Settings
 from serviced_sched.api.operations import Operations
+from serviced_sched.api.secrets import store as store_secret
 from serviced_sched.api.server import ApiServer
+from serviced_sched.cli import secret_sources
 from serviced_sched.cli.agent_settings import read_keys
 from serviced_sched.cli.definitions import DefinitionFiles
 from serviced_sched.cli.files import read_token, write_privately
@@ -33,6 +35,7 @@ from serviced_sched.client.locating import (
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
+from serviced_sched.planning.advice import ports_on_one_machine
 from serviced_sched.runtime.docker import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store.mirror import Mirror
@@ -61,7 +64,7 @@ def local_cluster(
         secret_keys = _secret_keys(folder / "secret-key")
         front = parsed("listen", listen_on, listen)
         # Before any agent runs: a bad file then starts nothing, and a changed one nothing old.
-        stored = _apply(database, wanted)
+        stored = _apply(database, wanted, Keyring(secret_keys, "host-1"))
         # A restored store may hold another cluster's hosts, which none of these stands for.
         own = sum(bool(re.fullmatch(r"host-\d+", name)) for name in stored.hosts)
         hosts = hosts or own or 1
@@ -69,6 +72,7 @@ def local_cluster(
         runtimes: tuple[RuntimeName, ...] = ("docker", "process") if docker else ("process",)
         if own > hosts:
             tell("warning", _fewer_hosts(own, hosts))
+        warn_of(ports_on_one_machine(wanted.definitions.services, hosts))
         if stored.restored:
             tell("warning", _RESTORED)
         agents: list[Agent] = []
@@ -100,11 +104,18 @@ def local_cluster(
         yield target, hosts
 
 
-def _apply(database: SqliteDatabase, wanted: DefinitionFiles) -> Snapshot:
+def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) -> Snapshot:
     with closing(database.connect()) as store, wanted.located():
         check_usable(store)
         mirror = Mirror(store, time.time, lambda: None)
-        warn_of(Operations(store, mirror, time.time).apply(wanted.definitions)["warnings"])
+        operations = Operations(store, mirror, time.time)
+        with mirror.current():
+            known = set(mirror.secrets)
+        values = secret_sources.values(wanted.definitions.secret_sources, known)
+        warnings = operations.apply(wanted.definitions)["warnings"]
+        for source, value in values.items():
+            store_secret(operations, mirror, keyring, source.app, source.name, value)
+        warn_of(secret_sources.unsaid(values, warnings))
         return mirror.fresh_snapshot()
 
 

@@ -45,8 +45,24 @@ Files = Annotated[
     list[Path] | None,
     typer.Argument(
         metavar="FILE",
-        help="Definition files, serviced trees or serviced templates; - is standard input.",
+        help="Definition, Compose or serviced files, or their folders; - is standard input.",
     ),
+]
+ComposeApp = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="The app of Compose files. Default: COMPOSE_PROJECT_NAME, `name:`, or the folder.",
+        autocompletion=app_names,
+    ),
+]
+Profiles = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A Compose profile. Repeatable. Default: COMPOSE_PROFILES."),
+]
+EnvFiles = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Variables for Compose files. Repeatable. Default: .env."),
 ]
 _SERVICE = typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.", autocompletion=service_names)
 Service = Annotated[str, _SERVICE]

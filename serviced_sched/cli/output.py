@@ -12,6 +12,7 @@ _COLOURS = {
     **dict.fromkeys(("running", "ready", "healthy", "created", "start", "done"), "green"),
     **dict.fromkeys(("pending", "restarting", "degraded", "replace", "warning"), "yellow"),
     **dict.fromkeys(("cordoned", "draining", "queued", "cancelling"), "yellow"),
+    "note": "cyan",
     "stalled": "red",
     **dict.fromkeys(("failed", "unreachable", "unknown", "unhealthy", "stop", "error"), "red"),
 }

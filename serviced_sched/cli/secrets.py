@@ -86,7 +86,7 @@ def set_secret(
     client = connect(server, token_file, ca_file)
     value = _read_value(file, f"{app}.{name}")
     row = client.set_secret(app, name, value, force=force)
-    warn_of(_unmeant(value))
+    warn_of(unmeant(value))
     show(row, output, _print_outcome)
 
 
@@ -120,7 +120,7 @@ def rekey(
     show(connect(server, token_file, ca_file).rekey_secrets(), output, _print_rekeyed)
 
 
-def _unmeant(value: bytes) -> Iterator[str]:
+def unmeant(value: bytes) -> Iterator[str]:
     """What editors and shells add to a value unseen."""
     if value.startswith(BOM_UTF8):
         yield "the value starts with a byte order mark, which is kept; save it as plain UTF-8"

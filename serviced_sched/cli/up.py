@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli import tables
-from serviced_sched.cli.definitions import DefinitionFiles
+from serviced_sched.cli.definitions import DefinitionFiles, compose_options
 from serviced_sched.cli.log_output import start_logging
-from serviced_sched.cli.options import Files, parsed
+from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parsed
 from serviced_sched.cli.output import say
 from serviced_sched.cli.progress import wait_for
 from serviced_sched.cli.serving import exit_now, stop_signal
@@ -23,6 +23,9 @@ _SIGNAL_CHECK_INTERVAL = 0.2
 
 def up(
     files: Files = None,
+    app: ComposeApp = None,
+    profile: Profiles = None,
+    env_file: EnvFiles = None,
     hosts: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, max=100, help="How many. Default: as before, or 1."),
@@ -43,7 +46,7 @@ def up(
     """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
     from serviced_sched.cli.local_cluster import local_cluster
 
-    wanted = DefinitionFiles(files or [])
+    wanted = DefinitionFiles(files or [], compose_options(app, profile, env_file))
     stopping = stop_signal()
     start_logging("warning")
     with local_cluster(

@@ -1,13 +1,19 @@
 """Files in: finds out each input's format and reads it."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from serviced_sched.formats.bounds import check_text, read_file, read_stream
+from serviced_sched.formats.compose.project import (
+    NO_OPTIONS,
+    ComposeOptions,
+    Project,
+    is_compose,
+    usual_files,
+)
+from serviced_sched.formats.compose.read import read_project
 from serviced_sched.formats.ganeti.read import is_ganeti, read_ganeti
 from serviced_sched.formats.native.cluster import snapshot_of
 from serviced_sched.formats.native.entry import Context
@@ -24,6 +30,7 @@ from serviced_sched.formats.native.source import Source, capped
 from serviced_sched.formats.native.write import cluster_document, definitions_document
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.formats.serviced.read import is_template, read_template, read_tree
+from serviced_sched.formats.text import STANDARD_INPUT, name_of, text_of
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.host import Pool
@@ -33,28 +40,23 @@ from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 
-STANDARD_INPUT = Path("-")
+_ONLY_FOR_COMPOSE = (
+    "--app, --profile and --env-file are for Compose files, and none was given; "
+    "a definition file names its app with `app:`"
+)
 
 
-def load_definitions(paths: Sequence[Path]) -> tuple[Definitions, list[str]]:
+def load_definitions(
+    paths: Sequence[Path], options: ComposeOptions = NO_OPTIONS
+) -> tuple[Definitions, list[str]]:
     """What these inputs ask for together, and warnings."""
-    parts: list[tuple[str, Definitions]] = []
+    parts, problems = _read_all(paths, lambda _: False, options)
     warnings: list[str] = []
-    problems: list[Problem] = []
-    allowance = Allowance()
-    for path in paths:
-        try:
-            contents = _read(path, lambda _: False, allowance)
-        except BadInput as error:
-            problems += error.problems
-            if allowance.is_overdrawn:
-                break
-            continue
-        parts.append((_name(path), contents.definitions))
+    for name, contents in parts:
         warnings += contents.warnings
         if contents.cluster:
-            warnings += (f"{_name(path)}: {message}" for message in _ignored(contents.cluster))
-    definitions, clashes = _merged(parts)
+            warnings += (f"{name}: {message}" for message in _ignored(contents.cluster))
+    definitions, clashes = _merged([(name, contents.definitions) for name, contents in parts])
     if problems or clashes:
         raise BadInput(*problems, *(capped(clashes).problems))
     return definitions, warnings
@@ -80,7 +82,7 @@ def load_snapshot(
     path: Path, check: Callable[[Snapshot], None] = lambda _: None
 ) -> tuple[Snapshot, float, list[str]]:
     """The cluster that a file describes, its time (0.0 if it gives none), and warnings."""
-    contents = _read(path, lambda _: True, Allowance())
+    contents = _read(path, lambda _: True, NO_OPTIONS)
     snapshot = contents.cluster or snapshot_of(contents.definitions)
     with located(contents.definitions):
         check(snapshot)
@@ -103,58 +105,98 @@ def located(definitions: Definitions) -> Iterator[None]:
         raise capped([with_origin(problem) for problem in error.problems]) from None
 
 
-def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """Any supported input as a native document, and warnings."""
-    contents = _read(path, describes_cluster, Allowance())
+def convert(*paths: Path, options: ComposeOptions = NO_OPTIONS) -> tuple[dict[str, Any], list[str]]:
+    """Any supported inputs as one native document, and warnings. A snapshot must come alone."""
+    if len(paths) == 1:
+        contents = _read(paths[0], describes_cluster, options)
+    else:
+        contents = Contents(*load_definitions(paths, options))
     document = definitions_document(contents.definitions)
     if contents.cluster:
         document |= cluster_document(contents.cluster, contents.time)
-    return document, contents.warnings
+    unset = [
+        f"the value of secret {source.key} is left out; store it with `secret set {source.key}`"
+        for source in contents.definitions.secret_sources
+    ]
+    return document, contents.warnings + unset
 
 
-def _read(path: Path, is_snapshot: Callable[[Source], bool], allowance: Allowance) -> Contents:
-    contents = _recognised(path, is_snapshot, allowance)
-    check_totals(contents.cluster or snapshot_of(contents.definitions), _name(path))
-    return contents
+def _read(path: Path, is_snapshot: Callable[[Source], bool], options: ComposeOptions) -> Contents:
+    parts, problems = _read_all([path], is_snapshot, options)
+    if problems:
+        raise BadInput(*problems)
+    return parts[0][1]
+
+
+def _read_all(
+    paths: Sequence[Path], is_snapshot: Callable[[Source], bool], options: ComposeOptions
+) -> tuple[list[tuple[str, Contents]], list[Problem]]:
+    """A Compose folder starts a project. A Compose file joins the project before it, if any."""
+    allowance = Allowance()
+    inputs: list[tuple[str, Contents | Project]] = []
+    problems: list[Problem] = []
+    project: Project | None = None
+    for path in paths:
+        if allowance.is_overdrawn:
+            break
+        with _gathering(problems):
+            found = _recognised(path, is_snapshot, allowance)
+            if isinstance(found, Project) and project and not found.is_whole_folder:
+                project.sources += found.sources
+            else:
+                project = found if isinstance(found, Project) else project
+                inputs.append((name_of(path), found))
+    if options != NO_OPTIONS and not project and not problems:
+        raise BadInput(_ONLY_FOR_COMPOSE)
+
+    parts: list[tuple[str, Contents]] = []
+    is_whole = not problems  # a project that lacks a file would give misleading problems
+    for name, found in inputs:
+        with _gathering(problems):
+            if isinstance(found, Project):
+                if not is_whole or allowance.is_overdrawn:
+                    continue
+                found = read_project(found, options, allowance)
+            check_totals(found.cluster or snapshot_of(found.definitions), name)
+            parts.append((name, found))
+    return parts, problems
+
+
+@contextmanager
+def _gathering(problems: list[Problem]) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        problems += error.problems
 
 
 def _recognised(
     path: Path, is_snapshot: Callable[[Source], bool], allowance: Allowance
-) -> Contents:
+) -> Contents | Project:
     """Each format is recognised here: by its path, by its text, or by its parsed keys."""
-    name = _name(path)
+    name = name_of(path)
     try:
         if path != STANDARD_INPUT and (path.is_dir() or path.name == "service.json"):
+            if usual_files(path) and not (path / "service.json").exists():
+                return Project(path, is_whole_folder=True)
             return Contents(*read_tree(path, allowance))
-        text = _bytes(path, allowance).decode("utf-8-sig")
         # Standard input and pipes are in no folder of their own.
-        folder = path.absolute().parent if path.is_file() else Path.cwd()
+        folder = path.parent if path.is_file() else Path()
     except OSError as error:
         raise BadInput(Problem(f"cannot be read: {error.strerror}; check the path", name)) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BadInput(Problem("is not UTF-8 text; save it as UTF-8", f"{name}:{line}")) from None
 
-    check_text(text, name, allowance)
+    text = text_of(path, allowance)
     if is_ganeti(path, text):
         return read_ganeti(text, name)
     as_json = _lenient_json(text)
-    if as_json is not None and is_template(as_json):
+    if as_json is not None and not is_compose(as_json) and is_template(as_json):
         return Contents(*read_template(as_json, Path(name), allowance))
     is_json = as_json is not None or (path.suffix.lower() == ".json" and text.strip())
     del as_json  # or a large file would be in memory twice
-    source = parse_json(text, name) if is_json else parse_yaml(text, name)
-    return read_source(source, Context(folder, is_snapshot(source), allowance))
-
-
-def _bytes(path: Path, allowance: Allowance) -> bytearray:
-    if path == STANDARD_INPUT:
-        return read_stream(sys.stdin.buffer, _name(path), allowance)
-    return read_file(path, allowance)
-
-
-def _name(path: Path) -> str:
-    return "<stdin>" if path == STANDARD_INPUT else str(path)
+    source = parse_json(text, name) if is_json else parse_yaml(text, name, is_merged=is_compose)
+    if is_compose(source.tree):
+        return Project(folder, sources=[source])
+    return read_source(source, Context(folder.absolute(), is_snapshot(source), allowance))
 
 
 def _lenient_json(text: str) -> object:
@@ -198,5 +240,6 @@ def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list
         apps=frozenset(app for _, part in parts for app in part.apps),
         uncounted=frozenset(key for _, part in parts for key in part.uncounted),
         origins=origins,
+        secret_sources=tuple(source for _, part in parts for source in part.secret_sources),
     )
     return definitions, clashes

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from serviced_sched.model.host import Pool
+from serviced_sched.model.secret import SecretSource
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore
 
@@ -21,3 +22,4 @@ class Definitions:
     apps: frozenset[str] = frozenset()  # those that the files speak for; pruning goes no further
     uncounted: frozenset[str] = frozenset()  # keys of the services that leave `instances` out
     origins: dict[str, str] = field(default_factory=dict)  # key or "pool NAME": "shop.yaml:12"
+    secret_sources: tuple[SecretSource, ...] = ()  # for the command line; never in a document

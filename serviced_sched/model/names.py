@@ -5,6 +5,9 @@ import re
 DEFAULT_APP = "default"
 DEFAULT_POOL = "default"
 MAX_NAME_LENGTH = 63
+# Host labels that Swarm's constraints test, and that no host needs to have.
+SWARM_ROLE = "node.role"
+SWARM_SYSTEM = "node.platform.os"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
+from serviced_sched.model.names import SWARM_ROLE, SWARM_SYSTEM
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.facts import DATASTORE_FACTS, DatastoreFacts, HostFacts
@@ -56,7 +57,9 @@ def unknown_names(
         return
     facts, labels = HostFacts(ledger, service), ledger.table.label_names
     required = parse_requirement(service.requires).names if service.requires else ()
-    for name in sorted({*required, *named_in_options(ledger, service)}):
+    for name in sorted(
+        {*required, *named_in_options(ledger, service)} - {SWARM_ROLE, SWARM_SYSTEM}
+    ):
         no_such_kind = name.startswith("devices.") and name not in facts.names()
         if no_such_kind or facts.column(name) is None:
             yield f"no host has {name}{_hint(name, facts.names())}"

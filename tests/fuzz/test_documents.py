@@ -14,6 +14,7 @@ from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.formats.load import convert
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import to_yaml
+from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.errors import BadInput, Blocked
 from tests.formats.serviced.test_serviced_round_trip import EVERY_FIELD
 from tests.fuzz.mutations import (
@@ -119,6 +120,8 @@ def with_template(text):
 
 
 PLAN = {"plan_format": 1, "definitions": APPLICATION, "prune": False, "expect": {"a.b": "absent"}}
+COMPOSE_TEXT = (Path(__file__).parents[1] / "data" / "compose" / "stack.yaml").read_text()
+COMPOSE = parse_yaml(COMPOSE_TEXT, "stack.yaml").tree
 SERVICED_KEYS = [{key: [] for key in (*EVERY_FIELD, "Services", "ID", "Title")}]
 
 # The file's name, its use, a valid content, and the mutants of that.
@@ -127,6 +130,8 @@ FORMATS = {
     "yaml": ("c.yaml", use_as_cluster, CLUSTER_TEXT, rewordings(CLUSTER_TEXT)),
     "json": ("a.json", use_as_application, APPLICATION, rewordings(json.dumps(APPLICATION))),
     "application": ("a.json", use_as_application, APPLICATION, mutants(APPLICATION, NATIVE_KEYS)),
+    "compose": ("a.json", use_as_application, COMPOSE, mutants(COMPOSE)),
+    "compose text": ("a.yaml", use_as_application, COMPOSE_TEXT, rewordings(COMPOSE_TEXT)),
     "ganeti": ("c.data", use_as_cluster, GANETI, rewordings(GANETI)),
     "serviced": ("a.json", use_as_application, SERVICED, mutants(SERVICED, SERVICED_KEYS)),
     "tree": ("shop/db/service.json", use_as_tree, EVERY_FIELD, mutants(EVERY_FIELD)),

@@ -66,6 +66,9 @@ ROWS = {
     "Nesting of a template": template_syntax.MAX_NESTING,
     "Steps of all templates": limits.TEMPLATE_STEPS,
     "Characters of all templates": limits.TEMPLATE_TEXT,
+    "Files read": limits.COMPOSE_FILES,
+    "Values in Compose files": limits.COMPOSE_VALUES,
+    "What variables, `extends` and configs add": limits.COMPOSE_TEXT,
     "Characters in a line": limits.GANETI_LINE,
     "`htools:` cluster tags": limits.GANETI_PREFIXES,
 }

@@ -5,6 +5,7 @@ loaders would make False of `no`, 1342 of `22:22` and 1.1 of `1.10`, and drop re
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -31,12 +32,28 @@ _TAG_PREFIX = "tag:yaml.org,2002:"
 _TAGS = frozenset(
     _TAG_PREFIX + name for name in ("str", "int", "float", "bool", "null", "map", "seq")
 )
+RESET = "!reset"
+_MERGE_TAGS = (RESET, "!override")
 _LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")  # as YAML counts lines
 _TAB_FIRST = re.compile(" *\t")
 _QUOTE_IT = "if this is text, put it in quotes"
 
 
-def parse_yaml(text: str, name: str, if_empty: object = None) -> Source:
+@dataclass(frozen=True, slots=True)
+class Tagged:
+    """A value with one of Compose's tags, which say how it is merged with an earlier file's."""
+
+    tag: str
+    value: object
+
+
+def parse_yaml(
+    text: str,
+    name: str,
+    if_empty: object = None,
+    is_merged: Callable[[object], bool] = lambda _: False,
+) -> Source:
+    """`is_merged` tells from the tree whether it may hold `Tagged` values."""
     builder = _Builder(name)
     try:
         builder.read(text)
@@ -46,6 +63,8 @@ def parse_yaml(text: str, name: str, if_empty: object = None) -> Source:
         line = text.encode().count(b"\n", 0, error.position) + 1
         message = "holds a control character; remove it, and save the file as UTF-8"
         builder.problems.append(Problem(message, f"{name}:{line}"))
+    if builder.merge_tags and not builder.problems and not is_merged(builder.tree):
+        builder.problems += builder.merge_tags
     if builder.problems:
         raise capped(builder.problems)
     tree = if_empty if builder.tree is None else builder.tree
@@ -80,6 +99,7 @@ class _Open:
     line: int
     anchor: str | None
     weight_before: int
+    tag: str | None
     lines: dict[str | int, int] = field(default_factory=dict)
     key: str | None = None  # read, and waiting for its value
     key_line: int = 0
@@ -95,6 +115,7 @@ class _Builder:
         self.name = name
         self.tree: object = None
         self.problems: list[Problem] = []
+        self.merge_tags: list[Problem] = []  # problems too, unless the format has such tags
         self._first_line = 1
         self._lines: dict[int, dict[str | int, int]] = {}  # by the id of a map or list
         self._anchors: dict[str, tuple[object, int]] = {}  # with their weights
@@ -107,6 +128,7 @@ class _Builder:
         value: Any = self.tree
         line = self._first_line
         for step in path:
+            value = value.value if isinstance(value, Tagged) else value
             if not isinstance(value, dict | list) or step not in self._lines[id(value)]:
                 break
             line, value = self._lines[id(value)][step], value[step]  # type: ignore[index]
@@ -130,10 +152,12 @@ class _Builder:
     def _scalar(self, event: Any) -> None:
         text, line = event.value, event.start_mark.line + 1
         plain = not event.style and not event.tag
-        value = None if plain and text in _NULLS else text
+        value: object = None if plain and text in _NULLS else text
         if event.tag:
             self._check_tag(event.tag, line)
             value = None if event.tag == _TAG_PREFIX + "null" else text
+            if event.tag in _MERGE_TAGS:
+                value = Tagged(event.tag, None if not event.style and text in _NULLS else text)
         weight = _VALUE_WEIGHT + len(text)
         self._weight += weight
         if event.anchor:
@@ -152,15 +176,16 @@ class _Builder:
             raise self._fatal(line, limits.DEPTH.refusal)
         if len(self._lines) + len(self._open) == limits.CONTAINERS.most:
             raise self._fatal(line, limits.CONTAINERS.refusal)
-        self._open.append(_Open(value, line, event.anchor, self._weight))
+        self._open.append(_Open(value, line, event.anchor, self._weight, event.tag))
         self._weight += _VALUE_WEIGHT
 
     def _end(self) -> None:
         done = self._open.pop()
         self._lines[id(done.value)] = done.lines
+        value = Tagged(done.tag, done.value) if done.tag in _MERGE_TAGS else done.value
         if done.anchor:
-            self._anchors[done.anchor] = done.value, self._weight - done.weight_before
-        self._add(done.value, done.line)
+            self._anchors[done.anchor] = value, self._weight - done.weight_before
+        self._add(value, done.line)
 
     def _alias(self, event: Any) -> None:
         line = event.start_mark.line + 1
@@ -226,12 +251,19 @@ class _Builder:
     def _check_tag(self, tag: str, line: int) -> None:
         if tag not in _TAGS:
             shown = tag.replace(_TAG_PREFIX, "!!")
-            self._note(line, f"the YAML tag {shown} is not supported; {_QUOTE_IT}")
+            message = f"the YAML tag {shown} is not supported; {_QUOTE_IT}"
+            if tag not in _MERGE_TAGS:
+                self._note(line, message)
+            elif len(self.merge_tags) < MAX_SOUGHT:
+                self.merge_tags.append(self._problem(line, message))
 
-    def _note(self, line: int, message: str) -> None:
+    def _problem(self, line: int, message: str) -> Problem:
         steps = (len(o.value) if isinstance(o.value, list) else o.key for o in self._open)
         path = format_path(tuple(step for step in steps if step is not None)[:8])
-        self.problems.append(Problem(message, f"{self.name}:{line}: {path}".removesuffix(": ")))
+        return Problem(message, f"{self.name}:{line}: {path}".removesuffix(": "))
+
+    def _note(self, line: int, message: str) -> None:
+        self.problems.append(self._problem(line, message))
         if len(self.problems) == MAX_SOUGHT:
             raise capped(self.problems)
 

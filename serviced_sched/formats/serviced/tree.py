@@ -54,8 +54,10 @@ def load_tree(root: Path, notes: Notes) -> Definition:
 
 def _not_a_tree(folder: Path) -> BadInput:
     below = min(folder.glob(f"*/{DEFINITION_FILE}"), default=None)
-    fix = f"did you mean {below.parent}?" if below else "name a definition file or a serviced tree"
-    return BadInput(Problem(f"this directory has no {DEFINITION_FILE}; {fix}", str(folder)))
+    fix = f"did you mean {below.parent}?" if below else "name a file, or a folder that has one"
+    return BadInput(
+        Problem(f"this directory has no {DEFINITION_FILE} or compose.yaml; {fix}", str(folder))
+    )
 
 
 def _listed(paths: Iterable[Path], allowance: Allowance) -> list[Path]:

@@ -154,7 +154,7 @@ def test_a_bad_key_is_refused_with_its_path_and_the_fix(problems, keys, path, fi
 
 
 def test_services_keyed_by_name_are_shown_the_list_form(problems):
-    assert "- name: web" in problems("services: {web: {image: nginx}}")[0]
+    assert "- name: web" in problems("app: a\nservices: {web: {image: nginx}}")[0]
 
 
 def test_relative_paths_start_at_the_definitions_folder(read, write):

@@ -1,0 +1,81 @@
+"""Stores the secrets whose values a Compose file finds in files and variables."""
+
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from serviced_sched.cli.output import tell
+from serviced_sched.cli.secrets import unmeant
+from serviced_sched.client import Client
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import BadInput, Problem, SchedulerError, Unreachable
+from serviced_sched.model.names import service_key
+from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE, SecretSource, tells_of_absence
+
+
+def values(
+    sources: Iterable[SecretSource], known: Container[str] = ()
+) -> dict[SecretSource, bytes]:
+    """One that the cluster knows already need not be at hand."""
+    found, problems = {}, []
+    for source in sources:
+        try:
+            found[source] = _value(source)
+        except ValueError as error:
+            if source.key not in known:
+                fix = f"mend that, or run `secret set {source.key}` first"
+                problems.append(Problem(f"{error}; {fix}", source.where))
+    if problems:
+        raise BadInput(*problems)
+    return found
+
+
+def _value(source: SecretSource) -> bytes:
+    value = source.variable_value.encode(errors="surrogateescape")
+    if source.file:
+        try:
+            with source.file.open("rb") as file:
+                value = file.read(MAX_SECRET_BYTES + 1)
+        except OSError as error:
+            raise ValueError(f"cannot read {source.file}: {error.strerror}") from None
+    if not value.strip(b"\r\n"):
+        raise ValueError(f"{source.file or source.variable} has no value")
+    if len(value) > MAX_SECRET_BYTES:
+        raise ValueError(TOO_LARGE)
+    return value
+
+
+@contextmanager
+def stored(definitions: Definitions, client: Client) -> Iterator[None]:
+    """Around an `apply`. It replaces none: no plan shows that, and no rollback would undo it."""
+    sources = definitions.secret_sources
+    known = {service_key(row["app"], row["name"]) for row in client.secrets()} if sources else set()
+    fresh = values(source for source in sources if source.key not in known)
+    done: list[SecretSource] = []
+    try:
+        for source, value in fresh.items():
+            client.set_secret(source.app, source.name, value)
+            done.append(source)
+        yield
+    except Unreachable:  # the definitions may have been stored
+        raise
+    except SchedulerError:
+        for source in done:
+            with suppress(SchedulerError):
+                client.remove_secret(source.app, source.name)
+        raise
+    for source, value in fresh.items():
+        tell("note", f"stored secret {source.key} from {source.file or source.variable}")
+        for warning in unmeant(value):
+            tell("warning", f"secret {source.key}: {warning}")
+    if kept := [source.key for source in sources if source.key in known]:
+        tell("note", f"kept the stored value of {', '.join(kept)}; `secret set` changes a secret")
+
+
+def foreseen(definitions: Definitions, warnings: Sequence[str]) -> list[str]:
+    """A plan's warnings, without those of secrets that `apply` would store."""
+    sources = definitions.secret_sources
+    return unsaid(values(sources, {source.key for source in sources}), warnings)
+
+
+def unsaid(at_hand: Collection[SecretSource], warnings: Sequence[str]) -> list[str]:
+    return [w for w in warnings if not any(tells_of_absence(w, source.key) for source in at_hand)]

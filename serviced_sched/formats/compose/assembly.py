@@ -1,0 +1,114 @@
+"""Several files made into one, with `extends` and `include` carried out."""
+
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+
+from serviced_sched.formats.compose.env_files import with_env_files
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore
+from serviced_sched.formats.compose.merging import in_one_form, merged
+from serviced_sched.formats.compose.nodes import File, Node
+from serviced_sched.formats.compose.project import SECTIONS, TOP_LEVEL, parse_file
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.model import limits
+from serviced_sched.model.errors import did_you_mean
+
+
+def assembled(files: Sequence[File], within: tuple[Path, ...] = ()) -> Node:
+    """`within` lists the files whose `include` led here."""
+    return reduce(merged, (_whole(file, within) for file in files))
+
+
+def _whole(file: File, within: tuple[Path, ...]) -> Node:
+    root = file.root()
+    check_keys(root, TOP_LEVEL, "models")
+    ignore(root[NATIVE_KEYS])
+    extender = _Extender()
+    services = root["services"]
+    if isinstance(services.value, dict):
+        services.value = {name: extender.service(services, name) for name in services.value}
+    included = [_included(entry, within) for entry in root["include"].items()]
+    if not included:
+        return root
+    sections = {key: root[key].holding(_gathered(included, key)) for key in SECTIONS}
+    return merged(root.holding(sections), root)
+
+
+def _included(entry: Node, within: tuple[Path, ...]) -> Node:
+    entry = entry.holding({"path": entry}) if entry.is_text else entry
+    check_keys(entry, "path project_directory env_file")
+    paths = [_existing(path) for path in _one_or_more(entry["path"])]
+    if not paths:
+        raise entry.refusal("names no file; give its `path`")
+    if any(path.resolve() in within for path in paths):
+        raise entry.refusal("includes itself, through this line; remove one `include`")
+    limits.DEPTH.check(len(within) + 1, entry.where)
+    chosen = entry["project_directory"]
+    folder = chosen.local_path() if chosen else paths[0].parent
+    env_files = [_existing(path) for path in _one_or_more(entry["env_file"])]
+    variables = with_env_files(entry.file.variables, folder, env_files)
+    files = [File(parse_file(path, variables.allowance), folder, variables) for path in paths]
+    return assembled(files, (*within, *(path.resolve() for path in paths)))
+
+
+def _gathered(roots: Sequence[Node], section: str) -> dict[str, Node]:
+    found: dict[str, Node] = {}
+    for root in roots:
+        for name, node in root[section].entries().items():
+            if name in found and found[name].plain() != node.plain():
+                first = found[name].file.source.origin(found[name].path)
+                raise node.refusal(f"is also included from {first}; rename or remove one")
+            found.setdefault(name, node)
+    return found
+
+
+def _one_or_more(node: Node) -> list[Node]:
+    return [node] if node.is_text else node.items()
+
+
+def _existing(node: Node) -> Path:
+    if "://" in node.text() or node.text().startswith("git@"):
+        raise node.refusal("only local files are read; fetch it, and give its path")
+    if not (path := node.local_path()).is_file():
+        raise node.refusal(f"there is no file {path}; check the path")
+    return path
+
+
+class _Extender:
+    """For one file's services. It reads each file that they name once."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Node] = {}
+        self._done: dict[Node, Node] = {}
+
+    def service(self, services: Node, name: str, chain: tuple[Node, ...] = ()) -> Node:
+        own = services[name]
+        if own not in self._done:
+            self._done[own] = self._extended(in_one_form(own), services, chain)
+        return self._done[own]
+
+    def _extended(self, own: Node, services: Node, chain: tuple[Node, ...]) -> Node:
+        if not (link := own["extends"]):
+            return own
+        if own in chain:
+            raise link.refusal("leads back to this service; remove one `extends`")
+        limits.DEPTH.check(len(chain) + 1, link.where)
+        link = link.holding({"service": link}) if link.is_text else link
+        check_keys(link, "service file")
+        if link["file"]:
+            services = self._services_of(link["file"])
+        if not services[name := link["service"].text()]:
+            hint = did_you_mean(name, services.entries()) or "; give the `file` that has it"
+            raise link.refusal(f"{services.file.source.name} has no service {quoted(name)}{hint}")
+        base = self.service(services, name, (*chain, own))
+        # A tag on the whole service is meant for the files before this one.
+        whole = merged(base.repeated(), own.holding(own.value), ("services", name))
+        whole.tag = own.tag
+        return whole
+
+    def _services_of(self, name: Node) -> Node:
+        path, variables = _existing(name), name.file.variables
+        if (key := path.resolve()) not in self._files:
+            file = File(parse_file(path, variables.allowance), path.parent, variables)
+            self._files[key] = file.root()["services"]
+        return self._files[key]

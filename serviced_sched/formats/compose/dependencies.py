@@ -1,0 +1,76 @@
+"""Which services the profiles leave, what they are called, and which wait for which."""
+
+from collections.abc import Sequence
+
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
+from serviced_sched.formats.compose.nodes import Node
+from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.naming import distinct_names
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.model.errors import did_you_mean
+
+_NO_TASKS = (
+    "nothing runs to completion here, as an instance that exits is restarted; have that service "
+    "stay up when it is done, with a healthcheck that says so, and use service_healthy"
+)
+
+
+class Roll:
+    def __init__(self, services: Node, profiles: Sequence[str]) -> None:
+        self._services = services.entries()
+        self._profiles = {
+            name: [profile.text() for profile in service["profiles"].items()]
+            for name, service in self._services.items()
+        }
+        known, chosen = {p for own in self._profiles.values() for p in own}, set(profiles)
+        for profile in sorted(chosen - known - {"*"}):
+            note(services, Topic.PROFILE, profile)
+        native = dict(zip(self._services, distinct_names(list(self._services)), strict=True))
+        # The native name of each service that is to run.
+        self.names = {
+            name: native[name]
+            for name, own in self._profiles.items()
+            if not own or "*" in chosen or chosen.intersection(own)
+        }
+        for name, new in self.names.items():
+            if name != new:
+                note(services, Topic.RENAMED, f"{name} as {new}")
+
+    def dependencies(self, service: Node) -> list[Node]:
+        wanted: dict[str, Node] = {}
+        for link in service["links"].items():
+            name, _, alias = link.text().partition(":")
+            wanted[name] = link.holding({})
+            if alias not in ("", name):
+                note(link, Topic.ALIAS, f"links: {alias}", f"use {self.names.get(name, name)}")
+        wanted |= service["depends_on"].entries()
+        return [
+            options.holding(self.names[name])
+            for name, options in wanted.items()
+            if self._is_awaited(name, options)
+        ]
+
+    def _is_awaited(self, name: str, options: Node) -> bool:
+        check_keys(options, "condition required restart")
+        if name not in self.names:
+            if not options["required"].flag(True):
+                return False
+            if name in self._profiles:
+                profile = self._profiles[name][0]
+                raise options.refusal(f"{name} is left out by its profile; add --profile {profile}")
+            hint = did_you_mean(name, self._services) or "; add it, or the file that has it"
+            raise options.refusal(f"there is no service {quoted(name)}{hint}")
+        if options["restart"].flag():
+            ignore(options["restart"])
+        condition, other = options["condition"], self._services[name]
+        match condition.text("service_started"):
+            case "service_started":
+                pass
+            case "service_healthy":
+                if not (other["healthcheck"]["test"] or other[NATIVE_KEYS]["healthcheck"]):
+                    note(condition, Topic.UNCHECKED, name)
+            case "service_completed_successfully":
+                raise condition.refusal(_NO_TASKS)
+            case text:
+                raise condition.refusal(f"{quoted(text)} is not service_started or service_healthy")
+        return True

@@ -1,0 +1,48 @@
+"""One file laid over another, or a service over the one that it extends, by Compose's rules."""
+
+from serviced_sched.formats.compose.keys import NATIVE_KEYS
+from serviced_sched.formats.compose.nodes import Node
+from serviced_sched.formats.native.source import KeyPath
+
+_NEVER_APPENDED = (("command",), ("entrypoint",), ("healthcheck", "test"))
+_REPLACED_BY_KEY = ("environment", "labels", NATIVE_KEYS)
+
+
+def merged(base: Node, over: Node, path: KeyPath = ()) -> Node:
+    """Lists are joined. Their readers then let the last of two ports or mounts win."""
+    within = path[2:] if path[:1] == ("services",) else ()
+    if over.tag or within in _NEVER_APPENDED or (within[1:] and within[0] in _REPLACED_BY_KEY):
+        return over
+    if isinstance(base.value, dict) and isinstance(over.value, dict):
+        keys = dict(base.value)
+        for key, node in over.value.items():
+            keys[key] = merged(keys[key], node, (*path, key)) if key in keys else node
+        return over.holding(keys)
+    if isinstance(base.value, list) and isinstance(over.value, list):
+        return over.holding([*base.value, *over.value])
+    return over if over else base
+
+
+def in_one_form(service: Node) -> Node:
+    """Keys that have two forms get the one in which they can be merged."""
+    for holder, key in (
+        (service, "environment"),
+        (service, "labels"),
+        (service["deploy"], "labels"),
+    ):
+        if isinstance((pairs := holder[key]).value, list):
+            pairs.value = dict(map(_pair, pairs.items()))
+    for names in (service["depends_on"], service["networks"]):
+        if isinstance(names.value, list):
+            names.value = {item.text(): item.holding({}) for item in names.items()}
+    for paths in (service["env_file"], service["label_file"]):
+        if paths.is_text:
+            paths.value = [Node(paths.value, paths.file, paths.parent, paths.step)]
+    return service
+
+
+def _pair(item: Node) -> tuple[str, Node]:
+    if isinstance(item.value, dict):
+        raise item.refusal("write either `NAME: value` without the dash, or `- NAME=value`")
+    name, equals, value = item.text().partition("=")
+    return name, item.holding(value if equals else None)

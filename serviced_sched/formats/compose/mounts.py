@@ -1,0 +1,102 @@
+"""Volumes, bind mounts and device files."""
+
+import os
+import re
+from collections.abc import Iterable
+from posixpath import normpath
+
+from serviced_sched.formats.compose.keys import check_keys, declaration, ignore, note
+from serviced_sched.formats.compose.nodes import Node, given
+from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.naming import volume_name
+from serviced_sched.formats.native.source import quoted
+
+_WITHOUT_EFFECT = frozenset(
+    {"z", "Z", "nocopy", "cached", "delegated", "consistent"}
+    | {f"{r}{kind}" for r in ("", "r") for kind in ("shared", "slave", "private")}
+)
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:\\|[A-Z]:/.*:/|\.{0,2}\\")
+
+
+def last_by_target(entries: Iterable[Node]) -> list[Node]:
+    """That is how an override file replaces one."""
+    return list({normpath(entry["target"].text()): entry for entry in entries}.values())
+
+
+def volumes(service: Node, name: str, declared: Node) -> Node:
+    if service["volumes_from"].items():
+        raise service["volumes_from"].refusal(
+            "is not supported; mount a named volume in both services, and keep them on one host "
+            "with `x-serviced-sched: {affinity: OTHER}`"
+        )
+    entries = last_by_target(map(_long_form, service["volumes"].items()))
+    mounts = [_mount(entry, name, declared) for entry in entries]
+    return service["volumes"].holding([mount for mount in mounts if mount])
+
+
+def _long_form(entry: Node) -> Node:
+    if not entry.is_text:
+        return entry
+    if _WINDOWS_PATH.match(text := entry.text()):
+        raise entry.refusal(f"{quoted(text)} is a Windows path; write it like ./data or /srv/data")
+    parts = text.split(":")
+    if len(parts) > 3 or not all(parts):
+        raise entry.refusal(f"{quoted(text)} is not a mount; write name:/path or ./path:/path:ro")
+    if len(parts) == 1:
+        return entry.holding({"type": "volume", "target": text})
+    source, target, *rest = parts
+    options = rest[0].split(",") if rest else []
+    for option in options:
+        if option in _WITHOUT_EFFECT:
+            ignore(entry, value=option)
+        elif option not in ("ro", "rw"):
+            raise entry.refusal(f"{quoted(option)} is not a mount's option; write ro or rw")
+    kind = "bind" if source.startswith(("/", ".", "~")) else "volume"
+    keys = {"type": kind, "source": source, "target": target, "read_only": "ro" in options}
+    return entry.holding(keys)
+
+
+def _mount(entry: Node, service: str, declared: Node) -> Node | None:
+    check_keys(entry, "type source target read_only volume bind tmpfs image", "consistency")
+    check_keys(entry["bind"], "create_host_path", "propagation selinux recursive")
+    check_keys(entry["volume"], "subpath", "nocopy labels")
+    if subpath := entry["volume"]["subpath"]:
+        raise subpath.refusal("is not supported; give that folder a volume of its own")
+    source, target = entry["source"], normpath(entry["target"].text())
+    keys = given(target=entry["target"].holding(target), read_only=entry["read_only"])
+    match entry["type"].text():
+        case "bind":
+            keys["source"] = source.holding(_host_path(source, service))
+        case "volume" if source.text(""):
+            declaration(source, declared)
+            keys["source"] = source.holding(volume_name(source.text()))
+        case "volume":  # anonymous; under Compose it outlasts its container too
+            keys |= {"source": volume_name(f"{service}{target}"), "per_instance": True}
+        case "tmpfs":
+            ignore(entry, value="tmpfs")
+            return None
+        case other:
+            raise entry["type"].refusal(f"{quoted(other)} is not supported; use volume or bind")
+    return entry.holding(keys)
+
+
+def _host_path(source: Node, service: str) -> str:
+    path = normpath(source.local_path().absolute())
+    if not source.text().startswith("/"):
+        note(source, Topic.LOCAL_PATH, source.text(), service)
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises where it may not look)
+        note(source, Topic.MISSING_PATH, path, service)
+    return path
+
+
+def host_devices(entries: Node) -> Node:
+    by_target: dict[str, Node] = {}
+    for entry in entries.items():
+        if not entry.is_text:
+            check_keys(entry, "source target permissions")
+            source = entry["source"].text()
+            words = (source, entry["target"].text(source), entry["permissions"].text("rwm"))
+            entry = entry.holding(":".join(words))
+        paths = [part for part in entry.text().split(":") if part.startswith("/")]
+        by_target[paths[-1] if paths else entry.text()] = entry
+    return entries.holding(list(by_target.values()))

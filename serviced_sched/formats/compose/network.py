@@ -1,0 +1,58 @@
+"""A service's ports, and the names and networks that have no effect here."""
+
+from serviced_sched.formats.compose.keys import check_keys, ignore, note
+from serviced_sched.formats.compose.nodes import Node, given
+from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.native.ports import PortEntry
+from serviced_sched.formats.native.source import quoted
+
+_MODES = {"default": "bridge", "bridge": "bridge", "host": "host"}
+
+
+def network_keys(service: Node, name: str) -> dict[str, object]:
+    _note_names(service, name)
+    ignore(service["expose"], Topic.NETWORK)
+    mode = service["network_mode"]
+    # Refused, since the container may be meant to have no other way out.
+    if (text := mode.text("") or "default") not in _MODES:
+        raise mode.refusal(
+            f"{quoted(text)} is not supported; use host, or remove it for the app's own network"
+        )
+    ports = (_port(entry, text == "host") for entry in service["ports"].items())
+    distinct = list({_identity(port): port for port in ports}.values())
+    return {"network_mode": mode.holding(_MODES[text]), "ports": service["ports"].holding(distinct)}
+
+
+def _note_names(service: Node, name: str) -> None:
+    aliases = [(key, service[key]) for key in ("container_name", "hostname") if service[key]]
+    for network in service["networks"].entries().values():
+        aliases += (("aliases", alias) for alias in network["aliases"].items())
+        for key in ("ipv4_address", "ipv6_address"):
+            aliases += [(key, network[key])] if network[key] else []
+    for key, alias in aliases:
+        if alias.text() == name:
+            note(alias, Topic.NO_EFFECT, key, name)
+        else:
+            note(alias, Topic.ALIAS, f"{key}: {alias.text()}", f"use {name}")
+
+
+def _port(entry: Node, on_host_network: bool) -> Node:
+    port = entry.holding(PortEntry.long_form(entry.text())) if entry.is_text else entry
+    check_keys(port, "target published host_ip protocol mode name app_protocol")
+    mode, published, target = port["mode"], port["published"], port["target"]
+    if mode.text("host") not in ("host", "ingress"):
+        raise mode.refusal(f"{quoted(mode.text())} is neither host nor ingress")
+    if mode.text("") == "ingress":
+        ignore(mode, value="ingress")
+    keys = given(target=target, protocol=port["protocol"])
+    if on_host_network:  # Docker discards the mapping, and the program listens on its own port
+        return port.holding(keys)
+    if "-" in published.text("") and "-" not in target.text(""):
+        note(port, Topic.ANY_PORT, f"{published.text()}:{target.text('')}")
+        published = published.holding(None)
+    return port.holding(keys | given(published=published, host_ip=port["host_ip"]))
+
+
+def _identity(port: Node) -> tuple[str, ...]:
+    numbers = (port[key].text("") for key in ("host_ip", "published", "target"))
+    return *numbers, port["protocol"].text("tcp").lower()

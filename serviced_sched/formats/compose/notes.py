@@ -1,0 +1,57 @@
+"""What a reader of Compose files should be told, gathered into one warning."""
+
+from enum import Enum
+
+from serviced_sched.formats.native.source import cut
+
+_MOST_ITEMS = 40
+_MOST_PLACES = 3
+
+
+class Topic(Enum):
+    """In the order of the warning's lines."""
+
+    UNSET = "variables that are not set, and so are empty"
+    PROFILE = "profiles that no service has"
+    NO_EFFECT = "no effect"
+    ALIAS = "no effect, as a service is found by its own name alone"
+    NETWORK = "no effect, as an app has one network, and other hosts reach only published ports"
+    RESTART = "no effect, as an instance that exits is always restarted"
+    ROLLBACK = "no effect, as a rollback follows update_config"
+    VOLUME = "no effect, as a volume starts empty on each host; bind-mount data that exists"
+    RENAMED = "renamed, and found by the new name"
+    UNCHECKED = "awaited as healthy, but unchecked, as an image's own HEALTHCHECK is not used"
+    ANY_PORT = "published on any free port, not one of the range"
+    CARDS = "given as many cards as it names, or else one, of the scheduler's choice"
+    TEMPLATE = "Swarm templates left as typed; see SERVICED_SCHED_INDEX and SERVICED_SCHED_HOST"
+    ROLE = "placed by the host label node.role; a host without it is both manager and worker"
+    LOCAL_PATH = "paths of this machine, not copied to other hosts; `configs` carries small files"
+    MISSING_PATH = "paths that are missing here, and are never created; make them on the hosts"
+
+
+class Notes:
+    def __init__(self) -> None:
+        # For each item, the places where it was seen; dictionaries serve as ordered sets.
+        self._seen: dict[Topic, dict[str, dict[str, None]]] = {topic: {} for topic in Topic}
+
+    def add(self, topic: Topic, item: str, place: str = "") -> None:
+        self._seen[topic].setdefault(item, {})[place] = None
+
+    def lines(self, *topics: Topic) -> list[str]:
+        return [cut(f"{t.value}: {self._listing(t)}") for t in topics if self._seen[t]]
+
+    def warnings(self, source: str) -> list[str]:
+        lines = self.lines(*Topic)
+        return ["\n  ".join([f"{source}:", *lines])] if lines else []
+
+    def _listing(self, topic: Topic) -> str:
+        items = [
+            f"{item} ({_some(list(places), _MOST_PLACES)})" if any(places) else item
+            for item, places in self._seen[topic].items()
+        ]
+        return _some(items, _MOST_ITEMS)
+
+
+def _some(items: list[str], most: int) -> str:
+    rest = len(items) - most
+    return ", ".join(items[:most]) + (f" and {rest} more" if rest > 0 else "")

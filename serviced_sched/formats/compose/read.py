@@ -1,0 +1,108 @@
+"""A Compose project, read by way of the native document that it stands for."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from serviced_sched.formats.compose.assembly import assembled
+from serviced_sched.formats.compose.attachments import Attachments
+from serviced_sched.formats.compose.dependencies import Roll
+from serviced_sched.formats.compose.env_files import with_env_files
+from serviced_sched.formats.compose.keys import check_keys, ignore
+from serviced_sched.formats.compose.nodes import File, Node, Translation
+from serviced_sched.formats.compose.notes import Notes, Topic
+from serviced_sched.formats.compose.project import ComposeOptions, Project, parse_file, usual_files
+from serviced_sched.formats.compose.service import native_service
+from serviced_sched.formats.compose.variables import Variables
+from serviced_sched.formats.native.entry import Context
+from serviced_sched.formats.native.read import Contents, read_source
+from serviced_sched.formats.native.source import MAX_PROBLEMS, Source, capped
+from serviced_sched.model.errors import BadInput, Problem, parsed_field
+from serviced_sched.model.limits import Allowance
+from serviced_sched.model.names import check_name
+
+_APP = "COMPOSE_PROJECT_NAME"
+
+
+def read_project(project: Project, options: ComposeOptions, allowance: Allowance) -> Contents:
+    notes = Notes()
+    try:
+        return _read(project, options, Variables(dict(os.environ), allowance, notes))
+    except BadInput as error:  # an empty variable is the likeliest cause of a strange value
+        raise BadInput(*error.problems, *notes.lines(Topic.UNSET)) from None
+    except OSError as error:
+        raise BadInput(Problem(f"cannot be read: {error.strerror}", str(error.filename))) from None
+
+
+def _read(project: Project, options: ComposeOptions, variables: Variables) -> Contents:
+    variables = with_env_files(variables, project.folder, options.env_files)
+    sources = _sources(project, variables)
+    app = _app(project, sources, options, variables)
+    variables = replace(variables, values={**variables.values, _APP: app})
+    root = assembled([File(source, project.folder, variables) for source in sources])
+    title = ", ".join(source.name for source in sources)
+    if not root["services"].entries():  # with --prune, a lone override would empty the app
+        raise BadInput(Problem("has no services; also name the file that has them", title))
+    _check_declarations(root)
+
+    listed = variables.values.get("COMPOSE_PROFILES", "").replace(",", " ").split()
+    roll, attachments = Roll(root["services"], options.profiles or listed), Attachments(root, app)
+    services: list[Node] = []
+    problems: list[Problem] = []
+    for name in roll.names:
+        try:
+            services.append(native_service(name, root, roll, attachments))
+        except BadInput as error:
+            problems += error.problems
+            if variables.allowance.is_overdrawn or len(problems) > MAX_PROBLEMS:
+                break
+    if problems:
+        raise capped(list(dict.fromkeys(problems)))
+
+    document = root.holding({"app": app, "services": root["services"].holding(services)})
+    context = Context(project.folder.absolute(), allowance=variables.allowance)
+    contents = read_source(Translation.of(document, title), context)
+    return Contents(
+        replace(contents.definitions, secret_sources=tuple(attachments.sources.values())),
+        [*variables.notes.warnings(title), *contents.warnings],
+    )
+
+
+def _sources(project: Project, variables: Variables) -> list[Source]:
+    if not project.is_whole_folder:
+        return project.sources
+    listed = variables.values.get("COMPOSE_FILE", "")
+    separator = variables.values.get("COMPOSE_PATH_SEPARATOR") or os.pathsep
+    paths = [project.folder / name for name in listed.split(separator) if name]
+    usual = paths or usual_files(project.folder)
+    return [*(parse_file(path, variables.allowance) for path in usual), *project.sources]
+
+
+def _app(
+    project: Project, sources: Sequence[Source], options: ComposeOptions, variables: Variables
+) -> str:
+    if options.app is not None:
+        return parsed_field("--app", check_name, options.app)
+    if chosen := variables.values.get(_APP):
+        return parsed_field(_APP, check_name, chosen)
+    name, where = project.folder.resolve().name, str(project.folder.resolve())
+    for source in sources:
+        if isinstance(source.tree, dict) and "name" in source.tree:
+            alone = replace(source, tree={"name": source.tree["name"]})
+            node = File(alone, project.folder, variables).root()["name"]
+            name, where = (node.text(), node.where) if node.text("") else (name, where)
+    try:
+        return check_name(re.sub("[^a-z0-9_-]", "", name.lower()).lstrip("_-"))
+    except ValueError:
+        raise BadInput(Problem("cannot name the app; give a name with --app", where)) from None
+
+
+def _check_declarations(root: Node) -> None:
+    for volume in root["volumes"].entries().values():
+        check_keys(volume, "labels driver", "name external driver_opts", Topic.VOLUME)
+        ignore(volume["labels"])
+        if volume["driver"].text("local") != "local":
+            ignore(volume["driver"], Topic.VOLUME)
+    if root["networks"].entries():
+        ignore(root["networks"], Topic.NETWORK)

@@ -1,0 +1,140 @@
+"""One Compose service, as a native one."""
+
+import re
+from dataclasses import replace
+
+from serviced_sched.formats.compose.attachments import Attachments
+from serviced_sched.formats.compose.dependencies import Roll
+from serviced_sched.formats.compose.deploy import deploy_keys
+from serviced_sched.formats.compose.env_files import read_env_file
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
+from serviced_sched.formats.compose.mounts import host_devices, volumes
+from serviced_sched.formats.compose.network import network_keys
+from serviced_sched.formats.compose.nodes import Node, given
+from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.compose.resources import resource_keys
+from serviced_sched.formats.compose.variables import Variables
+from serviced_sched.formats.native.service import ServiceEntry
+
+_ALIKE = (
+    "image command entrypoint user working_dir privileged cap_add cap_drop stop_signal "
+    "stop_grace_period"
+)
+_READ = (
+    f"{_ALIKE} environment env_file ports volumes secrets configs depends_on healthcheck deploy "
+    "labels label_file profiles extends init pull_policy restart scale devices gpus cpus mem_limit "
+    "mem_reservation pids_limit network_mode networks links expose container_name hostname "
+    "volumes_from"
+)
+_WITHOUT_EFFECT = (
+    "annotations attach blkio_config build cgroup cgroup_parent cpu_count cpu_percent cpu_period "
+    "cpu_quota cpu_rt_period cpu_rt_runtime cpu_shares cpuset credential_spec develop "
+    "device_cgroup_rules dns dns_opt dns_search domainname external_links extra_hosts group_add "
+    "ipc isolation logging mac_address mem_swappiness memswap_limit models oom_kill_disable "
+    "oom_score_adj pid platform post_start pre_start pre_stop provider pull_refresh_after "
+    "read_only runtime security_opt shm_size stdin_open storage_opt sysctls tmpfs tty ulimits "
+    "use_api_socket userns_mode uts volume_driver"
+)
+_OTHER_PULL_POLICY = re.compile("build|refresh|daily|weekly|every_.*")
+_SWARM_TEMPLATE = re.compile(r"\{\{ ?\.(Service|Node|Task)\.")
+_DOCKERS_CHECK_PERIOD = "30s"
+
+
+def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) -> Node:
+    service, own_name = root["services"][name], roll.names[name]
+    check_keys(service, _READ, _WITHOUT_EFFECT, hint=_if_native)
+    keys = given(
+        name=own_name,
+        **{key: service[key] for key in _ALIKE.split()},
+        # Off unless asked for, as under Compose: many images insist on being process 1.
+        init=service["init"] or "false",
+        pull_policy=_pull_policy(service["pull_policy"]),
+        environment=_environment(service, name),
+        labels=_labels(service),
+        healthcheck=_healthcheck(service["healthcheck"]),
+        volumes=volumes(service, own_name, root["volumes"]),
+        host_devices=host_devices(service["devices"]),
+        secrets=attachments.secrets(service["secrets"]),
+        configs=attachments.configs(service["configs"]),
+        depends_on=service["depends_on"].holding(roll.dependencies(service)),
+        **network_keys(service, own_name),
+        **resource_keys(service),
+        **deploy_keys(service),
+    )
+    for key in ("name", "app"):
+        if taken := service[NATIVE_KEYS][key]:
+            raise taken.refusal("is the Compose file's to give; remove it")
+    native = service.holding(keys | service[NATIVE_KEYS].entries())
+    _check_image(native["image"], service["build"], name)
+    return native
+
+
+def _if_native(key: str) -> str:
+    is_native = key in ServiceEntry.model_fields
+    return f" in a Compose file; put it under `{NATIVE_KEYS}:`" if is_native else ""
+
+
+def _check_image(image: Node, build: Node, name: str) -> None:
+    """Without one, the command would run on the host itself."""
+    if image.text(""):
+        return
+    if build:
+        raise build.refusal(
+            f"images are not built here; add a name like `image: registry.example.com/{name}:1`, "
+            "and run `docker compose build --push` (for `up`, building is enough)"
+        )
+    raise image.refusal("is missing or empty; name one, like nginx:1.27")
+
+
+def _pull_policy(policy: Node) -> Node | None:
+    if _OTHER_PULL_POLICY.fullmatch(policy.text("")):
+        ignore(policy, value=policy.text())
+        return None
+    return policy
+
+
+def _environment(service: Node, name: str) -> Node:
+    own = service["environment"]
+    values = _from_files(service["env_file"], service.file.variables)
+    for key, node in own.entries().items():
+        values[key] = node or node.holding(_inherited(node, key))
+        if _SWARM_TEMPLATE.search(node.text("")):
+            note(node, Topic.TEMPLATE, key, name)
+    return own.holding({key: node for key, node in values.items() if node})
+
+
+def _inherited(node: Node, name: str) -> str | None:
+    return node.checked(lambda: node.file.variables.get(name))
+
+
+def _labels(service: Node) -> Node:
+    own, deployed = service["labels"], service["deploy"]["labels"]
+    none = replace(service.file.variables, values={})  # Compose gives these files no variables
+    values = _from_files(service["label_file"], none) | own.entries() | deployed.entries()
+    return (own or deployed).holding({k: node or node.holding("") for k, node in values.items()})
+
+
+def _from_files(entries: Node, variables: Variables) -> dict[str, Node]:
+    values: dict[str, str] = {}
+    for entry in entries.items():
+        entry = entry.holding({"path": entry}) if entry.is_text else entry
+        check_keys(entry, "path required format")
+        if entry["format"].text("raw") != "raw":
+            raise entry["format"].refusal("the only format is raw; give that, or remove it")
+        if (path := entry["path"].local_path()).exists():
+            read_env_file(path, variables, values, raw=bool(entry["format"]))
+        elif entry["required"].flag(True):
+            raise entry.refusal(f"there is no file {path}; create it, or check the path")
+    return {name: entries.holding(value) for name, value in values.items()}
+
+
+def _healthcheck(check: Node) -> Node | None:
+    check_keys(check, "test interval timeout retries start_period disable", "start_interval")
+    if check["disable"].flag():
+        return None
+    if not check["test"]:  # it adjusts the image's own check
+        ignore(check, value="no test")
+        return None
+    keys = given(**{key: check[key] for key in ("test", "retries", "start_period")})
+    periods = {key: check[key] or _DOCKERS_CHECK_PERIOD for key in ("interval", "timeout")}
+    return check.holding(keys | periods)

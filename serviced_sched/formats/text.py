@@ -1,0 +1,33 @@
+"""A file's text, within what the command may still read."""
+
+import sys
+from pathlib import Path
+
+from serviced_sched.formats.bounds import check_text, read_file, read_stream
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.limits import Allowance
+
+STANDARD_INPUT = Path("-")
+
+
+def name_of(path: Path) -> str:
+    return "<stdin>" if path == STANDARD_INPUT else str(path)
+
+
+def text_of(path: Path, allowance: Allowance) -> str:
+    name = name_of(path)
+    try:
+        text = _bytes(path, allowance).decode("utf-8-sig")
+    except OSError as error:
+        raise BadInput(Problem(f"cannot be read: {error.strerror}; check the path", name)) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadInput(Problem("is not UTF-8 text; save it as UTF-8", f"{name}:{line}")) from None
+    check_text(text, name, allowance)
+    return text
+
+
+def _bytes(path: Path, allowance: Allowance) -> bytearray:
+    if path == STANDARD_INPUT:
+        return read_stream(sys.stdin.buffer, name_of(path), allowance)
+    return read_file(path, allowance)

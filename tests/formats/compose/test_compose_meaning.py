@@ -1,0 +1,277 @@
+"""What Compose's keys become here, where `docker-compose config` has no say."""
+
+import io
+import re
+from pathlib import Path
+
+import pytest
+
+from serviced_sched.cli.definitions import DefinitionFiles
+from serviced_sched.cli.offline import SnapshotFile
+
+MANUAL = Path(__file__).parents[3] / "docs" / "compose.md"
+HOSTS = """
+hosts:
+  - {name: bare}
+  - {name: boss, labels: {node.role: manager, zone: "a *", node.platform.arch: aarch64}}
+  - {name: hand, labels: {node.role: worker, zone: a b, node.platform.os: windows}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("constraint", "hosts"),
+    [
+        ("node.role == manager", "bare boss"),
+        ("node.role==Worker", "bare hand"),
+        ("node.role != manager", "bare hand"),
+        ("node.hostname != boss", "bare hand"),
+        ("node.labels.zone == a *", "boss"),
+        ("engine.labels.zone != a b", "bare boss"),
+        ("node.platform.os == linux", "bare boss"),
+        ("node.platform.os == windows", "hand"),
+        ("node.platform.arch == aarch64", "boss"),
+    ],
+)
+def test_a_constraint_chooses_hosts(shop, constraint, hosts):
+    shop.write_web(f"deploy: {{mode: global, placement: {{constraints: ['{constraint}']}}}}")
+    shop.write({"hosts.yaml": HOSTS})
+    plan = SnapshotFile(Path("hosts.yaml")).plan(DefinitionFiles([Path()]).document)
+    assert sorted(row["host"] for row in plan["placements"]) == hosts.split()
+
+
+def test_hosts_need_no_role_or_system(shop):
+    constraints = "[node.role == manager, node.platform.os == linux]"
+    shop.write_web(f"deploy: {{placement: {{constraints: {constraints}}}}}")
+    shop.write({"hosts.yaml": "hosts: [{name: bare}]"})
+    plan = SnapshotFile(Path("hosts.yaml")).plan(DefinitionFiles([Path()]).document)
+    assert (plan["warnings"], plan["pending"]) == ([], [])
+
+
+def test_an_override_without_services_cannot_stand_alone(shop):
+    shop.write_web("")
+    shop.write({"prod.yaml": "name: prod"})
+    assert shop.load("compose.yaml", "prod.yaml")["web"].app == "prod"
+    assert shop.refusal("prod.yaml").startswith("prod.yaml: has no services")
+
+
+def test_one_warning_lists_what_has_no_effect(shop):
+    text = """
+        services:
+          web:
+            image: web$TAG
+            build: .
+            tty: true
+            container_name: shop-web
+            links: [db:database]
+            restart: "no"
+            volumes: ["./site:/site:Z", "data:/data"]
+            deploy: {rollback_config: {parallelism: 0}, restart_policy: {max_attempts: 3}}
+          db:
+            image: db
+            tty: true
+            restart: always
+            expose: [5432]
+            hostname: pg
+            networks: {back: {aliases: [postgres]}}
+        volumes: {data: {external: true}}
+        networks: {back: }
+    """
+    shop.write({"compose.yaml": text})
+    shop.load(profiles=("debgu",))
+    title, *lines = shop.warning.splitlines()
+    assert title == "compose.yaml:"
+    assert [line.partition(": ")[2] for line in lines] == [
+        "TAG",
+        "debgu",
+        "build (web), tty (web, db), volumes: Z (web)",
+        "links: database (use db), container_name: shop-web (use web), hostname: pg (use db), "
+        "aliases: postgres (use db)",
+        "networks, expose (db)",
+        "deploy.restart_policy.max_attempts (web), restart: no (web)",
+        "deploy.rollback_config (web)",
+        "volumes.external (data)",
+        "./site (web)",
+        f"{Path.cwd()}/site (web)",
+    ]
+
+
+def test_a_file_that_means_the_same_here_draws_no_warning(shop):
+    shop.web("restart: unless-stopped\nvolumes: [/etc:/host]\nx-mine: 1", "version: '3'")
+    assert shop.warning == ""
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("portz: []", "portz: unknown key; did you mean ports?"),
+        ("strategy: pack", "strategy: unknown key in a Compose file; put it under `x-serviced"),
+        ("ports: [80, '99999:80']", "ports[1]: '99999' is not a port"),
+        ("ports: 80", "ports: must be a list"),
+        ("ports: [{published: 80}]", "ports[0].target: is missing"),
+        ("mem_limit: lots", "mem_limit: 'lots' is not a size"),
+        ("deploy: {resources: {limits: {cpus: x}}}", "deploy.resources.limits.cpus: 'x' is not"),
+        ("deploy: {replicas: -1}", "deploy.replicas: '-1' is not a count"),
+        ("deploy: {mode: global, replicas: 2}", "deploy.replicas: a global service"),
+        ("deploy: {mode: replicated-job}", "deploy.mode: nothing runs to completion"),
+        ("deploy: {update_config: {order: x}}", "deploy.update_config.order: 'x' is not one of"),
+        ("deploy: {placement: {constraints: [a]}}", "deploy.placement.constraints[0]: 'a' is not"),
+        (
+            "deploy: {placement: {constraints: [node.id == a]}}",
+            "deploy.placement.constraints[0]: hosts have no node.id",
+        ),
+        ("x-serviced-sched: {stratgy: a}", "x-serviced-sched.stratgy: unknown key; did you mean"),
+        ("x-serviced-sched: {app: a}", "x-serviced-sched.app: is the Compose file's to give"),
+        ("x-serviced-sched: {image: ''}", "x-serviced-sched.image: is missing or empty"),
+        ("restart: alway", "restart: 'alway' is not one of always"),
+        ("network_mode: service:vpn", "network_mode: 'service:vpn' is not supported"),
+        ("volumes_from: [db]", "volumes_from: is not supported"),
+        ("volumes: [data:/data]", "volumes[0]: 'data' is not in the top-level `volumes`"),
+        ("volumes: ['C:\\data:/data']", "volumes[0]: 'C:\\\\data:/data' is a Windows path"),
+        ("volumes: [/a:b]", "volumes[0]: 'b' must be an absolute path"),
+        ("secrets: [key]", "secrets[0]: 'key' is not in the top-level `secrets`"),
+        ("configs: [{source: a, mode: 420}]", "configs[0].mode: could be decimal or octal"),
+        ("depends_on: [wbe]", "depends_on[0]: there is no service 'wbe'; did you mean web?"),
+        (
+            "depends_on: {web: {condition: service_completed_successfully}}",
+            "depends_on.web.condition: nothing runs to completion",
+        ),
+        ("env_file: .env", "env_file: there is no file .env"),
+        ("user: ${WHO:?who runs it}", "user: needs a value for WHO (who runs it)"),
+        ("user: ${WHO", "user: has a malformed variable"),
+        ("user: ${WHO:-a", "user: has a malformed variable"),
+        ("extends: web", "extends: leads back to this service"),
+        ("extends: base", "extends: compose.yaml has no service 'base'"),
+        ("extends: {file: a.yaml, service: a}", "extends.file: there is no file a.yaml"),
+    ],
+)
+def test_a_refusal_names_the_line_the_key_and_the_fix(shop, keys, message):
+    shop.write_web(keys)
+    assert shop.refusal().startswith(f"compose.yaml:4: services.web.{message}")
+
+
+def test_a_problem_is_shown_in_the_file_that_has_it(shop):
+    shop.write_web("extends: {file: lib/base.yaml, service: base}")
+    shop.write(
+        {
+            "lib/base.yaml": "services:\n  base:\n    cpus: many",
+            "compose.override.yml": "services:\n  web:\n    ports: !override\n    - 80\n    - x",
+        }
+    )
+    assert [line.split(": ")[:2] for line in shop.refusal().splitlines()] == [
+        ["lib/base.yaml:3", "services.base.cpus"],
+        ["compose.override.yml:5", "services.web.ports[1]"],
+    ]
+
+
+def test_no_service_is_left_to_run_without_an_image(shop):
+    text = "services:\n  a: {build: .}\n  b: {image: $IMAGE, command: ls}"
+    shop.write({"compose.yaml": text})
+    built, empty, unset = shop.refusal().splitlines()
+    assert built.startswith("compose.yaml:2: services.a.build: images are not built here")
+    assert "docker compose build --push" in built
+    assert empty.startswith("compose.yaml:3: services.b.image: is missing or empty")
+    assert unset.endswith("are empty: IMAGE")
+
+
+def test_a_dependency_in_another_profile_names_the_flag(shop):
+    shop.write_web("depends_on: [db]", "  db: {image: db, profiles: [data]}")
+    assert shop.refusal().endswith("add --profile data")
+
+
+def test_native_keys_replace_what_compose_gave(shop):
+    web = shop.web(
+        "healthcheck: {test: 'true'}\nx-serviced-sched: {healthcheck: {http: 80}, strategy: pack}"
+    )
+    assert (web.strategy, web.task.healthcheck.http.port) == ("pack", 80)
+
+
+def test_labels_of_deploy_win(shop):
+    web = shop.web("labels: {a: own, b: own}\ndeploy: {labels: [b=deployed]}")
+    assert web.task.labels == {"a": "own", "b": "deployed"}
+
+
+def test_forms_that_have_only_a_near_equivalent(shop):
+    task = shop.web(
+        "volumes: [/cache, {type: tmpfs, target: /tmp}]\nports: ['8000-8010:80']\ngpus: all"
+    ).task
+    assert [(volume.target, volume.per_instance) for volume in task.volumes] == [("/cache", True)]
+    assert [(port.published, port.target) for port in task.ports] == [(None, 80)]
+    assert [(card.kind, card.count) for card in task.devices] == [("gpu", 1)]
+    assert len(shop.warning.splitlines()) == 4
+    [port] = shop.web("network_mode: host\nports: ['8080:80']").task.ports
+    assert port.published == 80
+
+
+def test_names_with_dots_are_changed_wherever_they_are_used(shop):
+    rest = "  my.db: {image: db}\nsecrets: {site.key: {file: key}}"
+    web = shop.web("depends_on: [my.db]\nsecrets: [site.key]", rest)
+    [secret], [source] = web.task.secrets, shop.definitions.secret_sources
+    assert (web.depends_on, secret.target) == (("my-db",), "/run/secrets/site.key")
+    assert secret.source == source.name == "site-key"
+    assert "my.db as my-db" in shop.warning
+
+
+def test_folders_are_apps_of_their_own_and_mix_with_native_files(shop):
+    web = "services: {web: {image: web}}"
+    shop.write({"a/compose.yaml": web, "b/docker-compose.yml": web})
+    shop.write({"more.yaml": "services: {db: {image: db}}", "n.yaml": "services: [{name: n}]"})
+    shop.load("a", "n.yaml", "b", "more.yaml")
+    assert [s.key for s in shop.definitions.services] == ["a.web", "default.n", "b.web", "b.db"]
+
+
+def test_standard_input_is_in_the_current_folder(shop, monkeypatch):
+    shop.write({".env": "TAG=2"})
+    text = b"services: {web: {image: 'web:$TAG'}}"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text)))
+    web = shop.load("-")["web"]
+    assert (web.app, web.task.image) == ("shop", "web:2")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("app: a\nservices: {web: {image: a}}", {}, "must be a list, not a map"),
+        ("services: {name: web, image: a}", {}, "must be a list, not a map"),
+        ("services: [{name: a, ports: !reset []}]", {}, "the YAML tag !reset is not supported"),
+        ("services: [{name: a}]", {"app": "b"}, "are for Compose files"),
+    ],
+)
+def test_a_native_file_is_not_taken_for_compose(shop, text, options, message):
+    shop.write({"a.yaml": text})
+    assert message in shop.refusal("a.yaml", **options)
+
+
+@pytest.mark.parametrize(
+    ("include", "message"),
+    [
+        ("[compose.yaml]", "includes itself"),
+        ("[a.yaml, b.yaml]", "b.yaml:1: services.db: is also included from a.yaml:1"),
+        ("['oci://example/app']", "only local files are read"),
+    ],
+)
+def test_an_include_that_cannot_be_carried_out(shop, include, message):
+    shop.write({f"{name}.yaml": f"services: {{db: {{image: {name}}}}}" for name in "ab"})
+    shop.write({"compose.yaml": f"include: {include}"})
+    assert message in shop.refusal()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"A=1\n\nB='hunter2\n", ".env:3: is not a variable"),
+        (b"B:hunter2", ".env:1: is not a variable"),
+        (b"B=${hunter2", ".env:1: has a malformed variable"),
+        ("B=hunter2".encode("utf-16"), ".env:1: is not UTF-8 text"),
+    ],
+)
+def test_a_bad_env_file_is_refused_without_quoting_it(shop, content, message):
+    shop.write_web("")
+    shop.write({".env": content})
+    assert shop.refusal().startswith(message)
+    assert "hunter2" not in shop.refusal()
+
+
+def test_the_manuals_example_is_valid(shop):
+    [example] = re.findall(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    shop.write({"compose.yaml": example})
+    assert shop.load()["web"].min_available == 2

@@ -28,7 +28,8 @@ def check_keys(
     problems: list[Problem] = []
     for key, value in node.entries().items():
         if key in _words(without_effect):
-            ignore(value, topic)
+            if value.value != "false":  # which asks for nothing
+                ignore(value, topic)
         elif key not in known and not key.startswith("x-") and len(problems) < MAX_PROBLEMS:
             fix = hint(key) or did_you_mean(key.lower(), known)
             fix = fix or f"; the keys here include {', '.join(_words(read) or known)}"

@@ -1,6 +1,7 @@
 """One Compose service, as a native one."""
 
 import re
+from collections import ChainMap
 from dataclasses import replace
 
 from serviced_sched.formats.compose.attachments import Attachments
@@ -94,8 +95,10 @@ def _pull_policy(policy: Node) -> Node | None:
 
 
 def _environment(service: Node, name: str) -> Node:
-    own = service["environment"]
-    values = _from_files(service["env_file"], service.file.variables)
+    own, variables = service["environment"], service.file.variables
+    written = {key: node.text() for key, node in own.entries().items() if node}
+    known = ChainMap(variables.values, written)  # type: ignore[arg-type]
+    values = _from_files(service["env_file"], replace(variables, values=known))
     for key, node in own.entries().items():
         values[key] = node or node.holding(_inherited(node, key))
         if _SWARM_TEMPLATE.search(node.text("")):

@@ -209,6 +209,7 @@ INHERITED
 ABSENT
 BOTH=first
 OWN=file
+SEES=$OWN $BASE $INHERITED
 dotted.name=é"""
 
 
@@ -219,7 +220,7 @@ def test_env_files(shop):
             services:
               web:
                 image: web:$TAG
-                environment: [OWN=own, WINS, TAG]
+                environment: [OWN=own, WINS, TAG, BASE=own, INHERITED=own]
                 label_file: labels
                 env_file:
                   - one.env

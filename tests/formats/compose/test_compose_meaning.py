@@ -96,7 +96,9 @@ def test_one_warning_lists_what_has_no_effect(shop):
 
 
 def test_a_file_that_means_the_same_here_draws_no_warning(shop):
-    shop.web("restart: unless-stopped\nvolumes: [/etc:/host]\nx-mine: 1", "version: '3'")
+    shop.web(
+        "restart: unless-stopped\nvolumes: [/etc:/host]\ntty: false\nx-mine: 1", "version: '3'"
+    )
     assert shop.warning == ""
 
 

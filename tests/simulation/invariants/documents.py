@@ -75,7 +75,7 @@ class Documents:
         used = sum(self._world.operator.memory_of(copy.service) for copy in copies)
         if used > MEMORY:
             self._fail("capacity is kept", f"{host} is assigned {used / 1024**3:g}G")
-        ports = [claim for copy in copies for claim in copy.claims if claim.startswith("port:")]
+        ports = [c for copy in copies for c in copy.claims or () if c.startswith("port:")]
         if len(set(ports)) < len(ports):
             self._fail("capacity is kept", f"{host} is assigned a port twice: {ports}")
 

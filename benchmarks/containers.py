@@ -64,6 +64,8 @@ def remove_labelled(api: docker.APIClient, label: str) -> None:
     listed = api.containers(all=True, filters={"label": label})
     with ThreadPoolExecutor(STARTS_AT_ONCE) as pool:
         list(pool.map(lambda each: api.remove_container(each["Id"], force=True), listed))
+    for network in api.networks(filters={"label": label}):
+        api.remove_network(network["Id"])
 
 
 def check_running(api: docker.APIClient, label: str, count: int) -> None:

@@ -77,6 +77,15 @@ data-dir: /var/lib/serviced-sched
 # The address that published ports are bound to. Default: all.
 #publish: 10.0.0.5
 
+# Whether it answers its containers' DNS, so that they find services on other hosts.
+#dns: true
+
+# Also answer DNS there, for clients outside Docker. Default: nowhere.
+#dns-listen: 10.0.0.5:5353
+
+# Whom to ask about other names. Default: those in /etc/resolv.conf.
+#dns-upstream: [10.0.0.2]
+
 # Its totals. Default: measured.
 #cores: 8
 #memory: 32G

@@ -19,7 +19,7 @@ from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import REAL, Surroundings
 from serviced_sched.agent.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.membership import Presence
-from serviced_sched.runtime.interface import CopyRef, Runtime
+from serviced_sched.runtime.interface import CopyRef, NameService, Runtime
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
 from serviced_sched.store.mirror import Mirror
@@ -41,6 +41,7 @@ class Agent:
         self.settings, self.store, self.store_name = settings, store, store_name
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
+        self.names: NameService | None = None  # for its containers; set it before `start`
         self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
         self.presence = Presence(
@@ -169,7 +170,7 @@ class Agent:
             if not joined or not cluster:
                 return _WORKER_REST
             self._runtimes = {
-                name: self._around.runtime(name, cluster.id, self.settings)
+                name: self._around.runtime(name, cluster.id, self.settings, self.names)
                 for name in self.settings.runtimes
             }
             self._link = HostLink(self.store, cluster.id, self.settings.name, self._work.wake)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from serviced_sched.agent import narration
 from serviced_sched.agent.balancing import Balancer
 from serviced_sched.agent.commanding import Commander
+from serviced_sched.agent.directory import Directory
 from serviced_sched.agent.mending import Mender
 from serviced_sched.agent.meters import Meters
 from serviced_sched.agent.optimizing import Optimizer
@@ -55,6 +56,7 @@ class Reign:
             snapshot = mirror.snapshot.fork()
             self._scribe = Scribe(term, mirror, cluster, meters)
             self._mender = Mender(mirror, cluster)
+            self._directory = Directory(mirror)
         snapshot.services = {key: self._mender.guarded(s) for key, s in snapshot.services.items()}
         self._scribe.events.append(news)
         self._told = {job.id: snapshot.status(job) for job in snapshot.open_jobs()}
@@ -74,6 +76,7 @@ class Reign:
         self._adopt(now)
         if self._planner.state.snapshot.restored or self._mender.awaits_offer:
             self._scribe.store_events()
+            self._publish()
             return
         # All of them before planning, so that a missed stop and start restart nothing.
         if self._commander.fire_schedules(self._planner.state.snapshot.schedules, now):
@@ -94,6 +97,9 @@ class Reign:
         if self._scribe.store_plan(plan, now):  # idle cycles would drown the others
             written = time.perf_counter()
             self._meters.cycle(plan.actions, read - began, planned - read, written - planned)
+        self._directory.notice_services(action.service for action in plan.actions)
+        self._directory.notice_hosts(plan.lost)
+        self._publish()
         self._commander.roll_forward()  # only now, as every mirror has to read all of it again
         for name in plan.removed:
             self._planner.set_service(name, None)
@@ -113,6 +119,9 @@ class Reign:
             for key in sweep(self._term, self._mirror, self._planner.state.snapshot, now):
                 self._scribe.forget(key)
 
+    def _publish(self) -> None:
+        self._scribe.store_backends(self._directory.revisions(self._planner.state))
+
     def _mend(self, now: float) -> None:
         own = self._planner.state.snapshot
         if values := dict(self._mender.rewrites(own)):
@@ -130,6 +139,8 @@ class Reign:
         with self._mirror.current() as mirror:
             brake = mirror.versions.get(layout.RESTORED)
         self._scribe.store_adoptions(documents, brake)
+        for document in (*documents.values(), *filter(None, map(own.assignments.get, documents))):
+            self._directory.notice_services(copy.service for copy in document.copies)
         own.assignments |= documents
         self._planner = Planner(own)
         self._catch_up(fresh=True)
@@ -142,6 +153,7 @@ class Reign:
             changed, mirror.changed = mirror.changed, set()
             latest, rebuild, hosts = mirror.snapshot, False, dict[str, Host]()
             self._mender.notice(mirror, changed)
+            self._directory.notice_corrupt(key for key in mirror.corrupt if key in changed)
             for key in sorted(changed):
                 folder, _, name = key.partition("/")
                 if folder == layout.SERVICES:
@@ -159,6 +171,7 @@ class Reign:
                     document = own.assignments.get(name, Assignments())
                     self._scribe.events += narration.of_report(document, before, after, now)
                     self._meters.report(before, after)
+                    self._directory.notice_report(name, before, after)
                     self._planner.set_report(name, after)
                     self._scribe.versions.pop(key, None)
                     if after.ahead:
@@ -186,6 +199,7 @@ class Reign:
             self._planner.set_hosts(hosts.values())
         if rebuild or hosts:
             self._balancer.notice(own.hosts, now)
+            self._directory.notice_hosts(hosts)
             braked = brakes(own)
             self._scribe.events += narration.of_brakes(self._brakes, braked, now)
             self._brakes = braked

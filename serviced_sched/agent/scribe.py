@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from serviced_sched.agent.meters import Meters
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.discovery import Backend
 from serviced_sched.model.events import Event
 from serviced_sched.planning.planner import Plan
 from serviced_sched.store import intents, journal, layout
@@ -43,6 +44,14 @@ class Scribe:
         for put in puts:  # they came from workers, so the mirror is to check them
             del self._expected[put.key]
         self._commit([Put(layout.RESTORED, layout.encode({}), brake), *puts])
+
+    def store_backends(self, records: Mapping[str, tuple[Backend, ...]]) -> None:
+        keyed = ((layout.key(layout.BACKENDS, name), own) for name, own in records.items())
+        self._commit(
+            self._foretold(key, own) if own else self._delete(key)
+            for key, own in keyed
+            if own or key in self.versions
+        )
 
     def store_events(self) -> None:
         self._commit(self._journal())

@@ -34,6 +34,7 @@ class Settings:
     url: str = ""  # where other agents reach its API
     address: str = ""  # where its published ports are reached
     publish_address: str = ""  # what they are bound to; empty for all addresses
+    machine: str = ""  # hosts that give the same one share their apps' networks
     runtimes: tuple[RuntimeName, ...] = ("docker",)
     pool: str = DEFAULT_POOL
     labels: dict[str, str] = field(default_factory=dict)

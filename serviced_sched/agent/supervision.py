@@ -36,6 +36,7 @@ class Progress(Value, frozen=True):
     prepared: bool = False
     failed_probes: int = 0
     next_probe: float = 0.0
+    serves_until: float = 0.0  # though it is to stop, so that its clients hear of that first
 
     def with_report(self, **changes: object) -> "Progress":
         if "message" in changes:
@@ -52,6 +53,13 @@ def dated(progress: Progress, now: float) -> Progress:
     if report.ready:
         return progress.with_report(ready_at=now, false_starts=0)
     return progress.with_report(ready_at=None)
+
+
+def lingering(progress: Progress, delay: float, now: float) -> Progress:
+    """For one whose goal is to stop, before it is observed. Only one that was ready waits."""
+    if progress.report.ready and not progress.serves_until:
+        return replace(progress, serves_until=now + delay)
+    return progress
 
 
 def backoff(failures: int) -> float:

@@ -10,15 +10,19 @@ from serviced_sched.agent.load_meter import cpu_seconds
 from serviced_sched.agent.loop import Loop
 from serviced_sched.agent.settings import Settings
 from serviced_sched.model.task import RuntimeName
-from serviced_sched.runtime.interface import Runtime
+from serviced_sched.runtime.interface import NameService, Runtime
 from serviced_sched.store.attendance import steady_time
 
 
-def make_runtime(name: RuntimeName, cluster: str, settings: Settings) -> Runtime:
+def make_runtime(
+    name: RuntimeName, cluster: str, settings: Settings, names: NameService | None = None
+) -> Runtime:
     if name == "docker":
         from serviced_sched.runtime.docker import DockerRuntime
+        from serviced_sched.runtime.docker_networks import Networks
 
-        return DockerRuntime(cluster, settings.name, settings.publish_address)
+        networks = Networks(cluster, settings.machine or settings.name, names)
+        return DockerRuntime(cluster, settings.name, settings.publish_address, networks)
     from serviced_sched.runtime.process import ProcessRuntime
 
     folder = settings.data_dir / settings.name
@@ -31,7 +35,7 @@ class Surroundings:
     steady: Callable[[], float] = steady_time  # for spans that must hold if the clock is set
     loop: Callable[[str, Callable[[], float]], Loop] = Loop
     executor: Callable[[int, str], Executor] = ThreadPoolExecutor  # of so many threads, so named
-    runtime: Callable[[RuntimeName, str, Settings], Runtime] = make_runtime
+    runtime: Callable[[RuntimeName, str, Settings, NameService | None], Runtime] = make_runtime
     random_hex: Callable[[int], str] = secrets.token_hex  # of so many bytes
     cpu_seconds: Callable[[], tuple[float, float]] = cpu_seconds
 

@@ -24,6 +24,7 @@ from serviced_sched.model.assignment import Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.routing import stop_delay_of
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, RuntimeFailure
 from serviced_sched.store.interface import Conflict, StoreUnavailable
@@ -228,8 +229,12 @@ class Worker:
             return progress.report
 
         check = task.healthcheck if task else None
+        delay = stop_delay_of(task) if task and is_up and copy.goal == "stop" else 0.0
+        progress = supervision.lingering(progress, delay, now) if delay else progress
         progress = supervision.observed(progress, copy.goal, check, seen, now)
         chore = supervision.next_chore(progress, copy, seen, now)
+        if supervision.is_ahead(progress.serves_until, now, delay):
+            chore = None
         if (term := self._term(copy)) and self._lease.has_lapsed(term, task):
             if is_up:
                 log.warning("%s/%d: stopping it, as the store is out of reach", *ref[:2])

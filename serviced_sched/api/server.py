@@ -15,6 +15,7 @@ from serviced_sched.api import (
     access_routes,
     backup_routes,
     balancing_routes,
+    discovery_routes,
     grant_routes,
     logs,
     metrics,
@@ -37,6 +38,7 @@ _LONGEST_HEAD = 64 * 1024
 _GROUPS = (
     routes,
     reading_routes,
+    discovery_routes,
     moving_routes,
     balancing_routes,
     redundancy_routes,

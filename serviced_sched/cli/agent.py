@@ -36,6 +36,13 @@ def agent(
     listen: Annotated[_One, _flag("ADDR", f"For the API. Default: {DEFAULT_LISTEN}.")] = None,
     advertise: Annotated[_One, _flag("ADDR", "Where others reach this host.")] = None,
     publish: Annotated[_One, _flag("IP", "Bind published ports to this. Default: all.")] = None,
+    dns: Annotated[
+        bool | None, typer.Option("--dns/--no-dns", help="Answer its containers' DNS. Default: on.")
+    ] = None,
+    dns_listen: Annotated[_One, _flag("IP:PORT", "Also answer DNS there, for others.")] = None,
+    dns_upstream: Annotated[
+        _Many, _flag("IP", "Asked for other names. Default: this host's.")
+    ] = None,
     token_file: Annotated[_One, _flag("FILE", "Holds the administrator's token.")] = None,
     secret_key_file: Annotated[_One, _flag("FILE", "Holds the key that encrypts secrets.")] = None,
     tls_cert_file: Annotated[_One, _security("The API's certificate. Turns HTTPS on.")] = None,
@@ -89,6 +96,7 @@ def agent(
         logging_of,
         settings_of,
     )
+    from serviced_sched.cli.dns_settings import answer_dns
     from serviced_sched.cli.security_settings import security_of
     from serviced_sched.cli.zookeeper_settings import guard, open_zookeeper
 
@@ -102,6 +110,7 @@ def agent(
     store = open_zookeeper(sources, settings.session_timeout)
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)
+    answer_dns(member, sources)
     guard(store, security_of(sources), stopping)
     if "scheduler" in settings.roles:
         warm_up()

@@ -29,7 +29,7 @@ from serviced_sched.store.zookeeper_address import Address
 
 T = TypeVar("T")
 
-_LISTS = ("role", "runtime", "label", "device", "zookeeper")
+_LISTS = ("role", "runtime", "label", "device", "zookeeper", "dns_upstream")
 _PLURALS = {"devices": "device", "labels": "label", "roles": "role", "runtimes": "runtime"}
 # Never flags, which every user of the machine can read.
 _SECRETS = ("token", "secret_key", "zookeeper_scheduler_password", "zookeeper_worker_password")

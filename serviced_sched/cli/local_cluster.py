@@ -88,6 +88,7 @@ def local_cluster(
                 url=url_of(specific_host(listener) or _LOOPBACK, listener.getsockname()[1]),
                 address=_LOOPBACK,
                 publish_address=_LOOPBACK,
+                machine="up",
                 runtimes=runtimes,
                 cpu=cpu,
                 memory=memory,

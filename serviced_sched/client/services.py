@@ -47,6 +47,10 @@ class ServiceCalls(Connection):
         filters = given(app=app, host=host, pool=pool, state=state)
         return self._list("/v1/instances", limit, service=services, **filters)
 
+    def endpoints(self, *services: str, app: str | None = None, port: int | None = None) -> Any:
+        query = given(app=app, port=port) | {"service": list(services)}
+        return self._call("GET", "/v1/endpoints", params=query)
+
     def explain(self, service: str, index: int | None = None) -> Any:
         path = f"/v1/services/{segment(service, 'service')}/explanation"
         return self._call("GET", path, params={} if index is None else {"index": index})

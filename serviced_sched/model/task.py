@@ -116,6 +116,7 @@ class Task(Value, frozen=True):
     cap_add: tuple[str, ...] = ()
     cap_drop: tuple[str, ...] = ()
     host_devices: tuple[HostDevice, ...] = ()
+    stop_delay: float | None = None  # out of discovery, before its signal; see `stop_delay_of`
 
     @property
     def runtime(self) -> RuntimeName | None:

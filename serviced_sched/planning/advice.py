@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from serviced_sched.model.routing import routing_of
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Port
@@ -10,6 +11,7 @@ from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import has_names, inventory, unknown_names
 from serviced_sched.placement.rules.grants import GrantRule
+from serviced_sched.planning.discovery import out_of_reach
 from serviced_sched.planning.intents import Edit
 from serviced_sched.planning.quotas import demand_of, excesses
 
@@ -30,9 +32,20 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
     warnings += misspellings(after, fresh)
+    warnings += out_of_reach(after, _with_dependents(after, edits, fresh))
+    warnings += (f"{s.key}: {why}" for s in fresh for why in routing_of(s.task).problems)
     if ledger:
         warnings += _beyond_grants(ledger, governed)
     return warnings
+
+
+def _with_dependents(after: Snapshot, edits: Sequence[Edit], fresh: list[Service]) -> list[Service]:
+    """And those that depend on one whose ports have changed."""
+    changed = (edit.after for edit in edits if "ports" in edit.changed_fields)
+    names = {(each.app, each.name) for each in changed if isinstance(each, Service)}
+    others = (s for s in after.services.values() if s.state != "removed") if names else ()
+    dependents = (s for s in others if any((s.app, name) in names for name in s.depends_on))
+    return list({service.key: service for service in (*fresh, *dependents)}.values())
 
 
 def _beyond_grants(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from functools import partial
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
 
+from serviced_sched.model.names import split_key
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.conventions import (
     ALL_IPV4_ADDRESSES,
@@ -22,8 +23,10 @@ from serviced_sched.runtime.conventions import (
 from serviced_sched.runtime.docker_container import (
     Document,
     Owner,
+    aliases_of,
     container_config,
     file_archive,
+    linked,
     observed,
     on_host_network,
 )
@@ -31,6 +34,7 @@ from serviced_sched.runtime.docker_disks import prepare_disks
 from serviced_sched.runtime.docker_engine import Engine
 from serviced_sched.runtime.docker_exec import Executor
 from serviced_sched.runtime.docker_images import fetch_image, missing_image
+from serviced_sched.runtime.docker_networks import Networks
 from serviced_sched.runtime.docker_secrets import given_secrets
 from serviced_sched.runtime.docker_streams import with_heartbeat
 from serviced_sched.runtime.docker_volumes import claim_name
@@ -44,7 +48,10 @@ _PULL_TIMEOUT = 600
 
 
 class DockerRuntime:
-    def __init__(self, cluster: str, host: str, publish_address: str) -> None:
+    def __init__(
+        self, cluster: str, host: str, publish_address: str, networks: Networks | None = None
+    ) -> None:
+        self._networks = networks or Networks(cluster, host, None)
         self._owner = Owner(cluster, host)
         self._publish_address = publish_address
         self._engine = Engine()
@@ -58,6 +65,7 @@ class DockerRuntime:
     def observe(self) -> list[Observed]:
         try:
             with self._observing, self._engine.session("list containers", _OBSERVE_TIMEOUT) as api:
+                self._networks.recover(api)
                 while self._started_since:
                     self._inspected.pop(self._started_since.pop(), None)
                 self._inspected = self._inspect_changed(api)
@@ -79,9 +87,12 @@ class DockerRuntime:
     def _start(self, ref: CopyRef, task: Task) -> None:
         with self._engine.session("start the container") as api:
             prepare_disks(api, task)
-            copy = observed(ref, self._find(api, ref) or self._create(api, ref, task))
+            found = self._find(api, ref)
+            copy = observed(ref, found or self._create(api, ref, task))
             if copy.state in ("running", "paused"):
                 return
+            if found:
+                self._rejoin(api, ref, found)
             # Also when it was found: its maker may have died before the files were in.
             if copy.state == "created" and (files := files_of(task)):
                 self._copy_files(copy.id, files)
@@ -109,6 +120,7 @@ class DockerRuntime:
                     _stop(api, container)
                     _delete(api, container["Id"])
                 self._executor.forget(container["Id"])
+                self._networks.prune(api, split_key(ref.service)[0])
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
         with self._engine.session("run a command in the container") as api:
@@ -183,11 +195,28 @@ class DockerRuntime:
         return self._owner.recognise([container["Name"]], labels) == ref
 
     def _create(self, api: APIClient, ref: CopyRef, task: Task) -> Document:
-        name = self._owner.container_name(ref)
         cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
         config = container_config(
             self._owner, ref, task, self._publish_address, cores, partial(claim_name, api)
         )
+        if task.network_mode == "host":
+            return self._create_from(api, ref, task, config)
+        with self._networks.joining(api, split_key(ref.service)[0]) as link:
+            return self._create_from(api, ref, task, linked(config, link, ref) if link else config)
+
+    def _rejoin(self, api: APIClient, ref: CopyRef, container: Document) -> None:
+        """`docker network prune` takes a network whose containers have all exited."""
+        app, _ = split_key(ref.service)
+        if joined := container["NetworkSettings"]["Networks"].get(self._networks.name_of(app)):
+            with self._networks.joining(api, app) as link:
+                if link and joined["NetworkID"] not in ("", link.id):
+                    api.disconnect_container_from_network(container["Id"], link.name, force=True)
+                    api.connect_container_to_network(
+                        container["Id"], link.name, aliases=aliases_of(ref)
+                    )
+
+    def _create_from(self, api: APIClient, ref: CopyRef, task: Task, config: Document) -> Document:
+        name = self._owner.container_name(ref)
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
             try:

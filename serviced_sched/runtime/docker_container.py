@@ -44,6 +44,14 @@ class NamedVolume(NamedTuple):
     labels: dict[str, str]
 
 
+class Link(NamedTuple):
+    """An app's network."""
+
+    name: str
+    id: str
+    resolvers: list[str]  # none for the daemon's own
+
+
 class Owner(NamedTuple):
     """One host of one cluster, and how what it makes is named and recognised."""
 
@@ -132,6 +140,19 @@ def container_config(
             **_resources(task.limits or Limits(), engine_cores),
         },
     }
+
+
+def linked(config: Document, link: Link, ref: CopyRef) -> Document:
+    """The same request, for a container on its app's network."""
+    access = {"NetworkMode": link.name, "Dns": link.resolvers}
+    return config | {
+        "HostConfig": config["HostConfig"] | access,
+        "NetworkingConfig": {"EndpointsConfig": {link.name: {"Aliases": aliases_of(ref)}}},
+    }
+
+
+def aliases_of(ref: CopyRef) -> list[str]:
+    return [split_key(ref.service)[1]]
 
 
 def file_archive(files: list[File]) -> bytes:

@@ -37,6 +37,13 @@ class Observed(NamedTuple):
     endpoints: tuple[Endpoint, ...] = ()  # while running or paused
 
 
+class NameService(Protocol):
+    def serve(self, app: str, address: str) -> list[str]:
+        """Answer DNS for an app at its network's gateway. Returns its containers' resolvers."""
+
+    def withdraw(self, app: str) -> None: ...
+
+
 class Runtime(Protocol):
     def observe(self) -> list[Observed]:
         """Every copy that exists. Cheap enough to call each second."""

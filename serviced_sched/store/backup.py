@@ -19,7 +19,14 @@ from serviced_sched.store.validation import folder_of
 RESTORING = "restoring"
 
 # A large cluster never leaves these a quiet moment. All the others are read at one instant.
-_RESTLESS = (layout.HOSTS, layout.STATUS, layout.ASSIGNMENTS, layout.WAITING, layout.EVENTS)
+_RESTLESS = (
+    layout.HOSTS,
+    layout.STATUS,
+    layout.ASSIGNMENTS,
+    layout.WAITING,
+    layout.BACKENDS,
+    layout.EVENTS,
+)
 _MAX_POLLS = 50
 
 

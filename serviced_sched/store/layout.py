@@ -26,6 +26,7 @@ AGENTS = "agents"
 ASSIGNMENTS = "assignments"
 STATUS = "status"
 WAITING = "waiting"
+BACKENDS = "backends"
 EVENTS = "events"
 HISTORY = "history"
 CORDONS = "cordons"
@@ -50,6 +51,7 @@ FOLDERS = (
     ASSIGNMENTS,
     STATUS,
     WAITING,
+    BACKENDS,
     EVENTS,
     HISTORY,
     CORDONS,

@@ -12,6 +12,7 @@ from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.brake import Verdicts
+from serviced_sched.model.discovery import Backend
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
@@ -74,6 +75,7 @@ class Mirror:
         self.cordons: dict[str, Cordon] = {}
         self.tokens: dict[str, Token] = {}
         self.secrets: dict[str, SealedSecret] = {}  # by APP.NAME
+        self.backends: dict[str, tuple[Backend, ...]] = {}  # by APP.NAME, in lower case
         self.event_pages: dict[str, EventPage] = {}  # by key
         self.leader: election.Holder | None = None
         self.overlay = staging.Overlay()
@@ -114,6 +116,7 @@ class Mirror:
             layout.ASSIGNMENTS: (Assignments, self.snapshot.assignments),
             layout.STATUS: (HostReport, self.snapshot.reports),
             layout.WAITING: (tuple[Waiting, ...], self.snapshot.waiting),
+            layout.BACKENDS: (tuple[Backend, ...], self.backends),
             layout.EVENTS: (EventPage, self.event_pages),
         }
 

@@ -25,6 +25,7 @@ _DISPOSABLE = (
     layout.PROPOSALS,
     layout.EVENTS,
     layout.WAITING,
+    layout.BACKENDS,
     layout.AGENTS,
     layout.VERDICTS,
 )

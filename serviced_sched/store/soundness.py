@@ -12,6 +12,7 @@ from msgspec import Struct
 from serviced_sched.model.access import EVERY_APP, Grant, Token
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.discovery import Backend
 from serviced_sched.model.expressions.ranking import parse_ranking
 from serviced_sched.model.expressions.requirement import parse_requirement
 from serviced_sched.model.host import Cordon, Host, Pool
@@ -167,8 +168,11 @@ def _schedule(key: str, schedule: Schedule) -> None:
         raise ValueError(f"its cron text or its time zone is invalid: {error}") from error
 
 
-def _waiting(_key: str, entries: tuple[Waiting, ...]) -> None:
-    slots = sum(max(0, stop - start) for entry in entries for start, stop in entry.spans)
+def _listing(_key: str, entries: tuple[Waiting, ...] | tuple[Backend, ...]) -> None:
+    ports = (entry.port for entry in entries if isinstance(entry, Backend))
+    _need(all(port < 2**16 for port in ports), "a port in it is out of range")
+    spans = (span for entry in entries if isinstance(entry, Waiting) for span in entry.spans)
+    slots = sum(max(0, stop - start) for start, stop in spans)
     _need(slots <= 10 * MAX_INSTANCES, "it holds more slots than a service has")
 
 
@@ -188,5 +192,5 @@ _RULES: dict[type, Callable[[str, Any], object]] = {
     Token: lambda key, token: _named(key, token.name),
     SealedSecret: lambda key, secret: _named(key, secret.key),
     Settings: lambda _, settings: _need(settings.max_running_jobs, "it lets no job run"),
-    tuple: _waiting,
+    tuple: _listing,
 }

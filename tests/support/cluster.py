@@ -117,8 +117,11 @@ class AgentProcess:
 
     def _port(self):
         # It picks its own, since a port that is free now may be taken before it starts.
-        sockets = psutil.Process(self.process.pid).net_connections("tcp")
-        return next((s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN), None)
+        process = psutil.Process(self.process.pid)
+        sockets = process.net_connections("tcp")
+        ports = {s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN}
+        dns = {s.laddr.port for s in process.net_connections("udp")}
+        return min(ports - dns - {53}, default=None)
 
     def _close_client(self):
         if self.client:

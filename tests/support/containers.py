@@ -65,7 +65,7 @@ def imported_busybox(docker_client):
 
 
 def remove_cluster(docker_client, cluster_id):
-    """Remove a cluster's containers and the named volumes that they mount."""
+    """Remove a cluster's containers, its networks, and the named volumes that they mount."""
     api = docker_client.api
     volumes = set()
 
@@ -78,6 +78,9 @@ def remove_cluster(docker_client, cluster_id):
         return not listed
 
     until(all_gone, what=f"the containers of cluster {cluster_id} to go")
+    for network in api.networks(filters={"label": f"serviced-sched.cluster={cluster_id}"}):
+        with suppress(NotFound):
+            api.remove_network(network["Id"])
     for volume in volumes:
         # Volume names hold no cluster id, so another cluster may be using this one.
         if not api.containers(all=True, filters={"volume": volume}):

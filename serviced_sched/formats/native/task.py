@@ -155,6 +155,9 @@ class TaskEntry(Entry):
     stop_grace_period: Duration = Field(
         NO_TASK.stop_grace_period, description="How long it may take to stop before it is killed."
     )
+    stop_delay: Duration | None = Field(
+        None, description="How long it serves on, out of discovery, before it is asked to stop."
+    )
     pull_policy: _PullPolicy = Field(NO_TASK.pull_policy, description="When to pull the image.")
     init: Flag = Field(True, description="Run Docker's init as process 1.")
     templated: Flag = Field(False, description="Its texts hold placeholders for the index.")
@@ -254,6 +257,7 @@ class TaskEntry(Entry):
             healthcheck=self.healthcheck.check() if self.healthcheck else None,
             stop_signal=self.stop_signal,
             stop_grace_period=self.stop_grace_period,
+            stop_delay=self.stop_delay,
             pull_policy=self.pull_policy,
             devices=tuple(entry.request() for entry in self.devices),
             init=self.init,

@@ -132,6 +132,7 @@ def _task(task: Task) -> Keys:
         host_devices=lambda files: [f"{f.source}:{f.target}:{f.permissions}" for f in files],
         healthcheck=_healthcheck,
         stop_grace_period=duration,
+        stop_delay=duration,
     )
     return without(keys, "granted", "revealed")
 

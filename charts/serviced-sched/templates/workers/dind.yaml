@@ -35,6 +35,9 @@ spec:
       # No fsGroup: it would change the group of every file in every image and volume.
       {{- include "serviced-sched.pod" (dict "root" . "name" "worker" "values" (merge (dict "antiAffinity" "soft") .Values.workers)) | nindent 6 }}
       terminationGracePeriodSeconds: 60
+      securityContext:
+        # So that the agent, which is not root, can answer its containers' DNS.
+        sysctls: [{name: net.ipv4.ip_unprivileged_port_start, value: "53"}]
       initContainers:
         # A sidecar, which starts before the agent and stops after it.
         - name: docker

@@ -1,0 +1,1 @@
+"""DNS for services: what is known of them, the answers, and the sockets."""

@@ -1,0 +1,108 @@
+"""A task's Traefik labels, as far as they are followed.
+
+Traefik refuses a provider's whole answer for one unknown key, so only known ones pass.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from serviced_sched.model.task import Task
+
+ROUTED_STOP_DELAY = 10.0  # Traefik asks every 5 s by default, and takes changes in every 2
+
+_PREFIX = "traefik."
+_LABEL = re.compile(r"traefik\.http\.(routers|services)\.([A-Za-z0-9_-]+)\.(.+)", re.IGNORECASE)
+_OF_DOCKERS_PROVIDER = ("traefik.enable", "traefik.docker.", "traefik.swarm.")
+
+
+def _names(text: str) -> list[str]:
+    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+        raise ValueError
+    return names
+
+
+def _flag(text: str) -> bool:
+    return bool(("false", "true").index(text.lower()))
+
+
+def _scheme(text: str) -> str:
+    if text not in ("http", "https", "h2c"):
+        raise ValueError
+    return text
+
+
+def _number(text: str) -> int:
+    if not 0 <= (number := int(text)) < 2**31:
+        raise ValueError
+    return number
+
+
+_OPTIONS: dict[str, dict[str, Callable[[str], object]]] = {
+    "routers": {
+        "rule": str,
+        "entrypoints": _names,
+        "middlewares": _names,
+        "priority": _number,
+        "service": str,
+        "tls": _flag,
+        "tls.certresolver": str,
+        "tls.options": str,
+    },
+    "services": {
+        "loadbalancer.server.port": _number,
+        "loadbalancer.server.scheme": _scheme,
+        "loadbalancer.passhostheader": _flag,
+    },
+}
+
+
+class Route(NamedTuple):
+    name: str
+    port: int  # a target
+    options: dict[str, Any]  # of its router and its load balancer, by the labels' last parts
+
+
+class Routing(NamedTuple):
+    routes: list[Route]
+    problems: list[str]
+
+
+def routing_of(task: Task) -> Routing:
+    labels = {key: text.strip() for key, text in task.labels.items() if key.startswith(_PREFIX)}
+    if not labels or labels.get("traefik.enable", "").lower() == "false":
+        return Routing([], [])
+    found: dict[str, dict[str, dict[str, Any]]] = {kind: defaultdict(dict) for kind in _OPTIONS}
+    routes, problems = [], []
+    for label, text in labels.items():
+        parts = _LABEL.fullmatch(label)
+        if parts and (parse := _OPTIONS[parts[1].lower()].get(parts[3].lower())):
+            try:
+                found[parts[1].lower()][parts[2]][parts[3].lower()] = parse(text)
+            except ValueError:
+                return Routing([], [f"Traefik is given no route, as label {label} is {text!r}"])
+        elif not label.startswith(_OF_DOCKERS_PROVIDER):
+            problems.append(f"label {label} is not passed on; put it in Traefik's own files")
+    balancers, targets = found["services"], [p.target for p in task.ports if p.protocol == "tcp"]
+    for name, router in sorted(found["routers"].items()):
+        wanted = router.get("service") or next(iter(balancers), "")
+        balancer = balancers.get(wanted, {})
+        port = balancer.get("loadbalancer.server.port") or next(iter(targets), 0)
+        if not router.get("rule"):
+            problems.append(f"Traefik router {name} has no rule; give it one")
+        elif wanted not in balancers if "service" in router else len(balancers) > 1:
+            problems.append(f"Traefik router {name} must name one of these labels' services")
+        elif port not in targets:
+            problems.append(f"Traefik cannot reach router {name}; add {port or 'one'} to `ports`")
+        else:
+            routes.append(Route(name, port, router | balancer))
+    if not found["routers"] and not problems:
+        problems.append("Traefik is given no route; add a label traefik.http.routers.NAME.rule")
+    return Routing(routes, problems)
+
+
+def stop_delay_of(task: Task) -> float:
+    if task.stop_delay is not None:
+        return task.stop_delay
+    return ROUTED_STOP_DELAY if routing_of(task).routes else 0.0

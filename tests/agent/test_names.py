@@ -1,0 +1,153 @@
+"""DNS over real sockets on loopback."""
+
+import socket
+import threading
+
+import dns.flags
+import dns.message
+import dns.query
+import dns.rcode
+import dns.rrset
+import pytest
+
+from serviced_sched.agent.names.lookups import FRESH_FOR, Lookups
+from serviced_sched.agent.names.server import NameServer, bind
+from serviced_sched.model.discovery import Backend
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Delete, Put
+from serviced_sched.store.sqlite import SqliteDatabase
+from tests.support.simulation import Severable
+
+LOOPBACK = "127.0.0.1"
+KNOWN = {
+    "shop.db": [
+        Backend(0, "a", "10.0.0.1", 5432, 5432),
+        Backend(0, "a", "10.0.0.1", 32001, 9187),
+        Backend(1, "b", "fd00::2", 5432, 5432),
+    ],
+    "shop.local": [Backend(0, "a", LOOPBACK, 80, 80)],
+    "shop.many": [Backend(n, f"h{n}", f"10.0.1.{n}", 80, 80) for n in range(200)],
+    "shop.untold": None,
+}
+
+
+@pytest.fixture(scope="module")
+def upstream():
+    """It knows every name, at one address."""
+
+    def serve():
+        while (received := sock.recvfrom(4096))[0]:
+            query = dns.message.from_wire(received[0])
+            response = dns.message.make_response(query)
+            response.answer = [
+                dns.rrset.from_text(query.question[0].name, 9, "IN", "A", "192.0.2.1")
+            ]
+            sock.sendto(response.to_wire(), received[1])
+
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        sock.bind((LOOPBACK, 0))
+        (thread := threading.Thread(target=serve)).start()
+        yield sock.getsockname()
+        sock.sendto(b"", sock.getsockname())
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def ports(upstream):
+    server, ports = NameServer(lambda key: KNOWN.get(key, []), [upstream]), {}
+    for app in ("Shop", None):
+        sockets = bind(LOOPBACK, 0)
+        ports[app] = sockets.streams.getsockname()[1]
+        server.listen(sockets, app)
+    yield ports
+    for app in ports:
+        server.withdraw(app)
+
+
+def ask(port, name, kind="A", how=dns.query.udp):
+    return how(dns.message.make_query(name, kind), LOOPBACK, 30, port)
+
+
+def said(response):
+    found = sorted(str(each) for rrset in response.answer for each in rrset)
+    return found or dns.rcode.to_text(response.rcode())
+
+
+@pytest.mark.parametrize("how", [dns.query.udp, dns.query.tcp])
+@pytest.mark.parametrize(
+    ("name", "kind", "to_container", "to_outsider"),
+    [
+        ("db", "A", ["10.0.0.1"], "REFUSED"),
+        ("DB", "AAAA", ["fd00::2"], "REFUSED"),
+        ("db", "MX", "NOERROR", "REFUSED"),
+        ("db.Shop.serviced.internal", "A", ["10.0.0.1"], ["10.0.0.1"]),
+        ("1.db.shop.serviced.internal", "A", "NOERROR", "NOERROR"),
+        ("2.db.shop.serviced.internal", "A", "NXDOMAIN", "NXDOMAIN"),
+        ("no.shop.serviced.internal", "A", "NXDOMAIN", "NXDOMAIN"),
+        ("a\\047b.shop.serviced.internal", "A", "NXDOMAIN", "NXDOMAIN"),
+        ("shop.serviced.internal", "A", "NOERROR", "NOERROR"),
+        ("untold.shop.serviced.internal", "A", "SERVFAIL", "SERVFAIL"),
+        ("local.shop.serviced.internal", "A", "NXDOMAIN", [LOOPBACK]),
+        ("printer", "A", ["192.0.2.1"], "REFUSED"),
+        ("db.example", "A", ["192.0.2.1"], "REFUSED"),
+    ],
+)
+def test_answers(ports, how, name, kind, to_container, to_outsider):
+    assert [said(ask(port, name, kind, how)) for port in ports.values()] == [
+        to_container,
+        to_outsider,
+    ]
+
+
+def test_srv_gives_published_ports_and_each_instances_address(ports):
+    response = ask(ports[None], "_9187._tcp.db.shop.serviced.internal", "SRV")
+    assert said(response) == ["0 1 32001 0.db.shop.serviced.internal."]
+    assert [str(each) for each in response.additional] == [
+        "0.db.shop.serviced.internal. 2 IN A 10.0.0.1"
+    ]
+    assert len(said(ask(ports["Shop"], "db", "SRV"))) == 3
+
+
+def test_a_large_service_is_sampled_and_what_does_not_fit_is_left_to_tcp(ports):
+    port = ports["Shop"]
+    first, second = ask(port, "many"), ask(port, "many")
+    assert (len(said(first)), bool(first.flags & dns.flags.TC)) == (16, False)
+    assert said(first) != said(second)
+    assert ask(port, "many", "SRV").flags & dns.flags.TC
+    assert len(said(ask(port, "many", "SRV", dns.query.tcp))) == 16
+
+
+def test_rubbish_is_dropped(ports):
+    with socket.socket(type=socket.SOCK_DGRAM) as sender:
+        for data in (b"", b"\0" * 12, b"\xff" * 600):
+            sender.sendto(data, (LOOPBACK, ports["Shop"]))
+    with socket.create_connection((LOOPBACK, ports["Shop"])) as stream:
+        stream.sendall(b"\0\3abc")
+        assert stream.recv(1) == b""
+    assert said(ask(ports["Shop"], "db")) == ["10.0.0.1"]
+
+
+def test_the_store_is_read_once_a_second_and_its_last_word_outlasts_it(tmp_path):
+    database, key, now, trusted = SqliteDatabase(tmp_path / "s"), "backends/shop.db", [0], [True]
+    store = database.connect()
+    line = Severable(database.connect())
+    lookups = Lookups(line, lambda: trusted[0], lambda: now[0])
+
+    def addresses(later=FRESH_FOR, name="shop.db"):
+        now[0] += later
+        lookups.backends(name)
+        lookups._entries[name].reading.result()
+        found = lookups.backends(name)
+        return found and [each.address for each in found]
+
+    assert addresses() == []
+    store.commit([Put(key, layout.encode((Backend(0, "a", "localhost", 1, 1),)), None)])
+    assert (addresses(later=0), addresses()) == ([], [LOOPBACK])
+    store.commit([Delete(key, 0)])
+    line.is_cut = True
+    assert (addresses(), addresses(name="shop.other")) == ([LOOPBACK], None)
+    line.is_cut, trusted[0] = False, False
+    assert addresses() == [LOOPBACK]
+    trusted[0] = True
+    assert addresses() == []
+    database.close()

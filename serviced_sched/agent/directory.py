@@ -18,7 +18,7 @@ class Directory:
     """For one term. Make it while the mirror is current.
 
     Records are named in lower case, as DNS knows no other. Where the names of two services differ
-    only in that, the first in order has the record.
+    only in that, the first that has backends has the record.
     """
 
     def __init__(self, mirror: Mirror) -> None:
@@ -66,4 +66,8 @@ class Directory:
 
 
 def _served(report: HostReport) -> dict[int, object]:
-    return {n: own.endpoints for n, own in report.copies.items() if own.ready and own.endpoints}
+    return {
+        n: (own.ready, own.ready_at is None, own.endpoints)
+        for n, own in report.copies.items()
+        if own.endpoints
+    }

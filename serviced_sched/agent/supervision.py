@@ -56,8 +56,9 @@ def dated(progress: Progress, now: float) -> Progress:
 
 
 def lingering(progress: Progress, delay: float, now: float) -> Progress:
-    """For one whose goal is to stop, before it is observed. Only one that was ready waits."""
-    if progress.report.ready and not progress.serves_until:
+    """Only one that was ready waits, or one that the last agent may have left waiting."""
+    report = progress.report
+    if (report.ready or report.phase == "stopping") and not progress.serves_until:
         return replace(progress, serves_until=now + delay)
     return progress
 

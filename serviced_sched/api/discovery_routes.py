@@ -1,5 +1,6 @@
 """The routes that say where healthy instances can be reached."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import Depends, Query
@@ -11,6 +12,7 @@ from serviced_sched.api.routing import operator_router
 from serviced_sched.api.selection import Selection
 from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json
+from serviced_sched.model.errors import NotFound
 
 router = operator_router()
 
@@ -23,8 +25,13 @@ def _found(
     app: str | None = None,
     port: Annotated[int | None, Query(ge=1, le=65535, description="In the container")] = None,
 ) -> list[discovery.Reachable]:
-    wanted = Selection(own_names(token, agent.mirror, service, app), app, within=token.apps)
-    return list(discovery.reachable(viewer.of(agent.mirror.fresh_snapshot()), wanted, port))
+    """What does not exist has none. At an error, a proxy would keep its old routes."""
+    views, found = viewer.of(agent.mirror.fresh_snapshot()), list[discovery.Reachable]()
+    for names in [[name] for name in dict.fromkeys(service)] or [[]]:
+        with suppress(NotFound):
+            wanted = Selection(own_names(token, agent.mirror, names, app), app, within=token.apps)
+            found += discovery.reachable(views, wanted, port)
+    return found
 
 
 _Found = Annotated[list[discovery.Reachable], Depends(_found)]

@@ -13,8 +13,14 @@ from serviced_sched.model.task import Task
 ROUTED_STOP_DELAY = 10.0  # Traefik asks every 5 s by default, and takes changes in every 2
 
 _PREFIX = "traefik."
-_LABEL = re.compile(r"traefik\.http\.(routers|services)\.([A-Za-z0-9_-]+)\.(.+)", re.IGNORECASE)
+_LABEL = re.compile(r"traefik\.http\.(routers|services)\.([a-z0-9_-]{1,63})\.(.+)")
 _OF_DOCKERS_PROVIDER = ("traefik.enable", "traefik.docker.", "traefik.swarm.")
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError
+    return text
 
 
 def _names(text: str) -> list[str]:
@@ -45,7 +51,7 @@ _OPTIONS: dict[str, dict[str, Callable[[str], object]]] = {
         "entrypoints": _names,
         "middlewares": _names,
         "priority": _number,
-        "service": str,
+        "service": str.lower,
         "tls": _flag,
         "tls.certresolver": str,
         "tls.options": str,
@@ -70,18 +76,21 @@ class Routing(NamedTuple):
 
 
 def routing_of(task: Task) -> Routing:
-    labels = {key: text.strip() for key, text in task.labels.items() if key.startswith(_PREFIX)}
-    if not labels or labels.get("traefik.enable", "").lower() == "false":
+    given = ((key.lower(), text.strip()) for key, text in task.labels.items())
+    labels = {key: text for key, text in given if key.startswith(_PREFIX)}
+    if not labels or labels.get("traefik.enable", "true").lower() not in ("true", "t", "1"):
         return Routing([], [])
     found: dict[str, dict[str, dict[str, Any]]] = {kind: defaultdict(dict) for kind in _OPTIONS}
     routes, problems = [], []
     for label, text in labels.items():
         parts = _LABEL.fullmatch(label)
-        if parts and (parse := _OPTIONS[parts[1].lower()].get(parts[3].lower())):
+        if parts and (parse := _OPTIONS[parts[1]].get(parts[3])):
             try:
-                found[parts[1].lower()][parts[2]][parts[3].lower()] = parse(text)
+                found[parts[1]][parts[2]][parts[3]] = parse(_printable(text))
             except ValueError:
                 return Routing([], [f"Traefik is given no route, as label {label} is {text!r}"])
+        elif label.startswith("traefik.http.router"):  # it may be what guards the route
+            return Routing([], [f"Traefik is given no route, as label {label} is not supported"])
         elif not label.startswith(_OF_DOCKERS_PROVIDER):
             problems.append(f"label {label} is not passed on; put it in Traefik's own files")
     balancers, targets = found["services"], [p.target for p in task.ports if p.protocol == "tcp"]
@@ -90,8 +99,8 @@ def routing_of(task: Task) -> Routing:
         balancer = balancers.get(wanted, {})
         port = balancer.get("loadbalancer.server.port") or next(iter(targets), 0)
         if not router.get("rule"):
-            problems.append(f"Traefik router {name} has no rule; give it one")
-        elif wanted not in balancers if "service" in router else len(balancers) > 1:
+            return Routing([], [f"Traefik is given no route, as router {name} has no rule"])
+        if wanted not in balancers if "service" in router else len(balancers) > 1:
             problems.append(f"Traefik router {name} must name one of these labels' services")
         elif port not in targets:
             problems.append(f"Traefik cannot reach router {name}; add {port or 'one'} to `ports`")

@@ -210,6 +210,9 @@ class DockerRuntime:
         if joined := container["NetworkSettings"]["Networks"].get(self._networks.name_of(app)):
             with self._networks.joining(api, app) as link:
                 if link and joined["NetworkID"] not in ("", link.id):
+                    asks = (container["HostConfig"]["Dns"] or [])[:1]
+                    if asks and asks != list(link.resolvers.servers[:1]):  # maybe another app's
+                        raise RuntimeFailure("its network has been removed; restart the service")
                     api.disconnect_container_from_network(container["Id"], link.name, force=True)
                     api.connect_container_to_network(
                         container["Id"], link.name, aliases=aliases_of(ref)

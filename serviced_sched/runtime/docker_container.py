@@ -28,7 +28,7 @@ from serviced_sched.runtime.conventions import (
     driver_id,
     secret_variables,
 )
-from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeFailure
+from serviced_sched.runtime.interface import CopyRef, Observed, Resolvers, RuntimeFailure
 
 Document = dict[str, Any]
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Link(NamedTuple):
 
     name: str
     id: str
-    resolvers: list[str]  # none for the daemon's own
+    resolvers: Resolvers
 
 
 class Owner(NamedTuple):
@@ -144,7 +144,8 @@ def container_config(
 
 def linked(config: Document, link: Link, ref: CopyRef) -> Document:
     """The same request, for a container on its app's network."""
-    access = {"NetworkMode": link.name, "Dns": link.resolvers}
+    servers, search = link.resolvers
+    access = {"NetworkMode": link.name, "Dns": servers, "DnsSearch": search}
     return config | {
         "HostConfig": config["HostConfig"] | access,
         "NetworkingConfig": {"EndpointsConfig": {link.name: {"Aliases": aliases_of(ref)}}},

@@ -11,7 +11,7 @@ from docker import APIClient
 from docker.errors import APIError, NotFound
 
 from serviced_sched.runtime.docker_container import Document, Link
-from serviced_sched.runtime.interface import NameService
+from serviced_sched.runtime.interface import NameService, Resolvers
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _joining = Counter[str]()  # by network: containers that are being made, and so 
 
 class _Served(NamedTuple):
     network: str  # its id
-    resolvers: list[str]
+    resolvers: Resolvers
 
 
 class Networks:
@@ -71,8 +71,12 @@ class Networks:
 
     def recover(self, api: APIClient) -> None:
         """Once: answer again on the last agent's networks, and remove those it left empty."""
-        if self._has_recovered:
-            return
+        if not self._has_recovered:
+            with suppress(APIError):  # it is tried again, and containers must be seen meanwhile
+                self._recover(api)
+                self._has_recovered = True
+
+    def _recover(self, api: APIClient) -> None:
         for network in api.networks(filters={"label": [*map("=".join, self._labels().items())]}):
             app = network["Labels"].get(f"{_PREFIX}.app", "")
             if network["Name"] == self.name_of(app):
@@ -80,7 +84,6 @@ class Networks:
                 with _lock:
                     if kept := self._find(api, app):
                         self._serve(app, kept)
-        self._has_recovered = True
 
     def _labels(self) -> dict[str, str]:
         return {f"{_PREFIX}.cluster": self._cluster, f"{_PREFIX}.host": self._machine}
@@ -109,10 +112,13 @@ class Networks:
             )
         return self._find(api, app)
 
-    def _serve(self, app: str, network: Document) -> list[str]:
-        if app not in self._served or self._served[app].network != network["Id"]:
-            ranges = network["IPAM"]["Config"] or ()
-            gateway = next((each["Gateway"] for each in ranges if each.get("Gateway")), None)
-            resolvers = self._names.serve(app, gateway) if self._names and gateway else []
-            self._served[app] = _Served(network["Id"], resolvers)
-        return self._served[app].resolvers
+    def _serve(self, app: str, network: Document) -> Resolvers:
+        served = self._served.get(app)
+        if not (served and served.network == network["Id"] and served.resolvers.servers):
+            own = next((r for r in network["IPAM"]["Config"] or () if r.get("Gateway")), None)
+            names = self._names
+            found = (
+                names.serve(app, own["Gateway"], own["Subnet"]) if names and own else Resolvers()
+            )
+            served = self._served[app] = _Served(network["Id"], found)
+        return served.resolvers

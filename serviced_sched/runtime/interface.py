@@ -37,9 +37,16 @@ class Observed(NamedTuple):
     endpoints: tuple[Endpoint, ...] = ()  # while running or paused
 
 
+class Resolvers(NamedTuple):
+    """With no servers, a container has the daemon's own."""
+
+    servers: tuple[str, ...] = ()
+    search: tuple[str, ...] = ()
+
+
 class NameService(Protocol):
-    def serve(self, app: str, address: str) -> list[str]:
-        """Answer DNS for an app at its network's gateway. Returns its containers' resolvers."""
+    def serve(self, app: str, gateway: str, subnet: str) -> Resolvers:
+        """Answer DNS for an app's network, and say what its containers are to use."""
 
     def withdraw(self, app: str) -> None: ...
 

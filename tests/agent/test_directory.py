@@ -109,3 +109,24 @@ def test_an_instance_that_was_not_ready_stops_with_no_delay(sim):
     sim.operator.command("stop", ["web"])
     sim.run(0)
     assert sim.removals("web") == [5, 5]
+
+
+def test_a_restarted_agent_does_not_cut_the_delay_short(sim):
+    sim.apply(WEB | {"instances": 1, "stop_delay": 30})
+    sim.run(5)
+    sim.operator.command("stop", ["web"])
+    sim.run(2)
+    sim.start_agent("a")
+    sim.run(40)
+    assert sim.removals("web") == [37]
+
+
+def test_an_instance_whose_docker_does_not_answer_is_listed_only_while_there_is_no_other(sim):
+    sim.apply(WEB)
+    sim.run()
+    sim.runtimes["a"].down = True
+    sim.run(1)
+    assert listed(sim) == {"default.web": ["10.0.0.2:8080"]}
+    sim.runtimes["b"].down = True
+    sim.run(1)
+    assert listed(sim) == {"default.web": ["10.0.0.1:8080", "10.0.0.2:8080"]}

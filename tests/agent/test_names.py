@@ -151,3 +151,11 @@ def test_the_store_is_read_once_a_second_and_its_last_word_outlasts_it(tmp_path)
     trusted[0] = True
     assert addresses() == []
     database.close()
+
+
+def test_an_apps_server_hangs_up_on_anyone_outside_its_network():
+    server, sockets = NameServer(KNOWN.get, []), bind(LOOPBACK, 0)
+    server.listen(sockets, "shop", "192.0.2.0/24")
+    with pytest.raises((EOFError, ConnectionError)):
+        ask(sockets.streams.getsockname()[1], "db", how=dns.query.tcp)
+    server.withdraw("shop")

@@ -158,7 +158,8 @@ def test_prometheus_finds_each_healthy_instance(cluster, service, tmp_path):
     sick = service("sick", ports=[8080], healthcheck={"test": "false"})
     app = cluster.apply(service("web", instances=2, ports=[8080], labels={"a.b": "c"}), sick)
     rows = until(lambda: len(found := cluster.client.endpoints(app=app)) == 2 and found)
-    assert cluster.client.endpoints("web", port=1) == []
+    assert cluster.client.endpoints("web", port=1) == cluster.client.endpoints(app="gone") == []
+    assert cluster.client.endpoints("gone", "web") == rows
     source = {"url": f"{a.url}/v1/endpoints/prometheus", "refresh_interval": "1s"}
     source["authorization"] = {"type": "Bearer", "credentials": cluster.token}
     configuration = {"scrape_configs": [{"job_name": "all", "http_sd_configs": [source]}]}

@@ -61,3 +61,13 @@ def test_with_no_address_range_left_it_runs_on_the_default_bridge(in_docker, mon
     in_docker.start(in_docker.task(), DB)
     assert in_docker.seen(DB).state == "running"
     assert "set default-address-pools" in caplog.text
+
+
+def test_trouble_with_networks_hides_no_container(in_docker, monkeypatch):
+    def refuse(*_, **__):
+        raise APIError("500")
+
+    in_docker.start(in_docker.task(), DB)
+    monkeypatch.setattr(APIClient, "networks", refuse)
+    assert [seen.ref for seen in in_docker.new_runtime().observe()] == [DB]
+    monkeypatch.undo()

@@ -39,6 +39,11 @@ class _Wanted(NamedTuple):
         return self.slot in (None, backend.index) and self.port in (None, port)
 
 
+def may_be_a_service(name: dns.name.Name, app: str | None) -> bool:
+    """Ask `answer` of no other."""
+    return name.is_subdomain(_ZONE) or (app is not None and len(name) == 2)  # one, and the root
+
+
 def answer(
     query: dns.message.Message, app: str | None, lookup: Lookup
 ) -> dns.message.Message | None:
@@ -47,10 +52,8 @@ def answer(
     name = question.name.canonicalize()
     if is_full := name.is_subdomain(_ZONE):
         wanted = _wanted(name.relativize(_ZONE).to_text())
-    elif app and len(name) == 2:  # one label, and the root
-        wanted = _wanted(f"{name.to_text(omit_final_dot=True)}.{app.lower()}")
     else:
-        return None
+        wanted = _wanted(f"{name.to_text(omit_final_dot=True)}.{app}".lower())
     known = lookup(wanted.key) if wanted else ()
     # In a container, loopback is the container itself.
     found = [b for b in known or () if wanted and wanted.matches(b)]

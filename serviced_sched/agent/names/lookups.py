@@ -40,7 +40,11 @@ class Lookups:
         with self._lock:
             entry = self._entries[service] = self._entries.pop(service, _Entry())
             if len(self._entries) > _REMEMBERED:
-                oldest = self._entries.pop(next(iter(self._entries)))
+                names = (name for name, each in self._entries.items() if not each.backends)
+                unknown = next(names, service)  # so that junk does not push answers out
+                oldest = self._entries.pop(
+                    next(iter(self._entries)) if unknown == service else unknown
+                )
                 if oldest.reading:
                     oldest.reading.cancel()
             is_idle = not entry.reading or entry.reading.done()

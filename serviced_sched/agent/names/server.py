@@ -5,9 +5,10 @@ import logging
 import socket
 import threading
 from collections.abc import Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from ipaddress import ip_address, ip_network
 from typing import Any, NamedTuple
 
 import dns.asyncquery
@@ -19,8 +20,9 @@ import dns.rcode
 import dns.resolver
 from dns.rdataclass import IN
 
-from serviced_sched.agent.names.answers import Lookup, answer
-from serviced_sched.model.discovery import is_loopback
+from serviced_sched.agent.names.answers import Lookup, answer, may_be_a_service
+from serviced_sched.model.discovery import ZONE, is_loopback
+from serviced_sched.runtime.interface import Resolvers
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ PORT = 53  # Docker can be pointed at no other
 Address = tuple[str, int]
 
 _AT_ONCE = 256  # queries and connections; more are dropped
-_THREADS = 16
+_THREADS = 8
 _UPSTREAM_TIMEOUT = 2.0
 _IDLE_TIMEOUT = 10.0
 _SMALLEST_DATAGRAM, _LARGEST_MESSAGE = 512, 65535
@@ -50,43 +52,48 @@ def bind(host: str, port: int) -> Sockets:
     return Sockets(datagrams, streams)
 
 
-def system_resolvers() -> list[Address]:
-    try:
-        return [(str(each), PORT) for each in dns.resolver.Resolver().nameservers]
-    except (dns.exception.DNSException, ValueError):
-        return []
+def system_resolvers() -> tuple[list[Address], list[str]]:
+    """With the domains to search. systemd-resolved's own servers come after its stub."""
+    servers, domains = list[Address](), list[str]()
+    for path in ("/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"):
+        with suppress(dns.exception.DNSException, ValueError):
+            resolver = dns.resolver.Resolver(path)
+            servers += ((str(each), PORT) for each in resolver.nameservers)
+            domains += (each.to_text(omit_final_dot=True) for each in resolver.search)
+    return list(dict.fromkeys(servers)), list(dict.fromkeys(domains))
 
 
 class NameServer:
     """Only containers have other names passed upstream, so it is no open resolver."""
 
-    def __init__(self, lookup: Lookup, upstream: Sequence[Address]) -> None:
-        self._lookup, self._upstream = lookup, upstream
+    def __init__(self, lookup: Lookup, upstream: Sequence[Address], search: Sequence[str] = ()):
+        self._lookup, self._upstream, self._search = lookup, upstream, search
         self._serving: dict[str | None, asyncio.Task[None]] = {}  # by app
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._threads = ThreadPoolExecutor(_THREADS, "dns")
+        self._has_warned = False
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="dns", daemon=True).start()
 
-    def serve(self, app: str, address: str) -> list[str]:
-        """The resolvers to give the app's containers: none, if it cannot listen there."""
+    def serve(self, app: str, gateway: str, subnet: str) -> Resolvers:
         self.withdraw(app)
         try:
-            self.listen(bind(address, PORT), app)
+            self.listen(bind(gateway, PORT), app, subnet)
         except OSError as error:
-            log.warning(
-                "app %s will not find services on other hosts by name: cannot answer DNS at %s:%d "
-                "(%s); run the agent as root on the host's network, or pass --no-dns",
-                *(app, address, PORT, error.strerror),
-            )
-            return []
+            if not self._has_warned:
+                log.warning(
+                    "containers will not find services on other hosts by name: cannot answer DNS "
+                    "at %s:%d (%s); run the agent as root on the host's network, or pass --no-dns",
+                    *(gateway, PORT, error.strerror),
+                )
+            self._has_warned = True
+            return Resolvers()
         # So that other names are still found while the agent is down.
         spare = [host for host, port in self._upstream if port == PORT and not is_loopback(host)]
-        return [address, *spare[:2]]
+        # Where the host sets `ndots`, Docker passes on no name without a dot.
+        return Resolvers((gateway, *spare[:2]), (f"{app.lower()}.{ZONE}", *self._search))
 
-    def listen(self, sockets: Sockets, app: str | None = None) -> None:
+    def listen(self, sockets: Sockets, app: str | None = None, subnet: str = "") -> None:
         async def begin() -> None:
-            self._serving[app] = asyncio.create_task(self._serve(sockets, app))
+            self._serving[app] = asyncio.create_task(self._serve(sockets, app, subnet))
             await asyncio.sleep(0)  # so that a cancellation finds it started, and closes them
 
         asyncio.run_coroutine_threadsafe(begin(), self._loop).result()
@@ -99,9 +106,21 @@ class NameServer:
 
         asyncio.run_coroutine_threadsafe(end(), self._loop).result()
 
-    async def _serve(self, sockets: Sockets, app: str | None) -> None:
+    async def _serve(self, sockets: Sockets, app: str | None, subnet: str) -> None:
+        """Each app has its own bounds, so that none can starve another."""
+        tasks, threads = set[asyncio.Task[None]](), ThreadPoolExecutor(_THREADS, "dns")
+        respond = partial(self._respond, threads, app)
+        admitted = ip_network(subnet, strict=False) if subnet else None
+
+        def admits(sender: Any, most: int) -> bool:
+            return len(tasks) < most and (not admitted or ip_address(sender[0]) in admitted)
+
+        def begin(work: Coroutine[Any, Any, None]) -> None:
+            tasks.add(task := self._loop.create_task(work))
+            task.add_done_callback(tasks.discard)
+
         async def reply(data: bytes, sender: Any) -> None:
-            if response := await self._respond(data, app, is_datagram=True):
+            if response := await respond(data, is_datagram=True):
                 with suppress(OSError):
                     sockets.datagrams.sendto(response, sender)
 
@@ -111,7 +130,7 @@ class NameServer:
                 while True:
                     async with asyncio.timeout(_IDLE_TIMEOUT):
                         data = await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
-                        if not (response := await self._respond(data, app, is_datagram=False)):
+                        if not (response := await respond(data, is_datagram=False)):
                             return
                         writer.write(len(response).to_bytes(2) + response)
                         await writer.drain()
@@ -119,29 +138,29 @@ class NameServer:
         def on_datagram() -> None:
             with suppress(OSError):
                 received = sockets.datagrams.recvfrom(_LARGEST_MESSAGE)
-                if len(self._tasks) < _AT_ONCE:
-                    self._keep(reply(*received))
+                if admits(received[1], _AT_ONCE):
+                    begin(reply(*received))
 
         def on_connection() -> None:
             with suppress(OSError):
-                connection, _ = sockets.streams.accept()
-                if len(self._tasks) < _AT_ONCE // 2:  # idle ones must not shut datagrams out
-                    self._keep(converse(connection))
+                connection, sender = sockets.streams.accept()
+                if admits(sender, _AT_ONCE // 2):  # idle ones must not shut datagrams out
+                    begin(converse(connection))
                 else:
                     connection.close()
 
         with ExitStack() as opened:
+            opened.callback(threads.shutdown, wait=False, cancel_futures=True)
+            opened.callback(lambda: [task.cancel() for task in tasks])
             for each, ready in zip(sockets, (on_datagram, on_connection), strict=True):
                 opened.enter_context(each).setblocking(False)
                 self._loop.add_reader(each, ready)
                 opened.callback(self._loop.remove_reader, each)
             await asyncio.Event().wait()
 
-    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := self._loop.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-
-    async def _respond(self, data: bytes, app: str | None, *, is_datagram: bool) -> bytes | None:
+    async def _respond(
+        self, threads: Executor, app: str | None, data: bytes, *, is_datagram: bool
+    ) -> bytes | None:
         try:
             query = dns.message.from_wire(data)
         except dns.exception.DNSException:
@@ -150,8 +169,9 @@ class NameServer:
             return None
         response = None
         if len(query.question) == 1 and query.question[0].rdclass == IN:
-            work = partial(answer, query, app, self._lookup)
-            response = await self._loop.run_in_executor(self._threads, work)
+            if may_be_a_service(query.question[0].name, app):
+                work = partial(answer, query, app, self._lookup)
+                response = await self._loop.run_in_executor(threads, work)
             if response is None and app:
                 response = await self._forwarded(query)
         if response is None:

@@ -16,7 +16,7 @@ from serviced_sched.api.routing import (
 )
 from serviced_sched.api.selection import Selection
 from serviced_sched.api.sight import own_names
-from serviced_sched.api.views import Json, slot
+from serviced_sched.api.views import Json, event_row
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.store import journal
 
@@ -138,13 +138,5 @@ def events(
     ]
     return {
         "cursor": ".".join(str(journal.last_page(pages, s).end) for s in journal.SOURCES),
-        "events": [
-            {"time": event.time, "kind": event.kind}
-            | {
-                key: value if value != "" else None
-                for key, value in slot(event.service, event.index).items()
-            }
-            | {"host": event.host or None, "message": event.message, "by": event.by or None}
-            for event in sorted(found, key=lambda event: event.time)
-        ],
+        "events": [event_row(event) for event in sorted(found, key=lambda event: event.time)],
     }

@@ -15,6 +15,7 @@ from serviced_sched.api import (
     access_routes,
     backup_routes,
     balancing_routes,
+    dashboard_routes,
     discovery_routes,
     grant_routes,
     logs,
@@ -31,6 +32,7 @@ from serviced_sched.api import (
 from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.certificate import renewing_context
 from serviced_sched.api.operations import Operations
+from serviced_sched.api.overseeing import Overseer
 from serviced_sched.api.read_only import ReadOnlyStore
 from serviced_sched.api.views import Viewer
 
@@ -41,6 +43,7 @@ _GROUPS = (
     discovery_routes,
     moving_routes,
     balancing_routes,
+    dashboard_routes,
     redundancy_routes,
     queue_routes,
     schedule_routes,
@@ -64,11 +67,13 @@ def make_app(agent: Agent) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.agent, app.state.viewer = agent, Viewer()
+    app.state.overseer = Overseer(agent.mirror, app.state.viewer)
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
     app.state.operations = Operations(store, agent.mirror, time.time)
     agent.yield_to(app.state.operations.is_rushed)
     for group in _GROUPS:
         app.include_router(group.router, responses=refusals.DESCRIBED)
+    app.include_router(dashboard_routes.pages)
     app.add_api_route("/healthz", healthz)
     app.add_api_route("/readyz", readyz)
     refusals.install(app)

@@ -22,6 +22,7 @@ from serviced_sched.api.service_rows import list_services
 from serviced_sched.api.survey import Survey
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.devices import claimed_devices
+from serviced_sched.model.events import Event
 from serviced_sched.model.job import Move
 from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
@@ -39,6 +40,15 @@ def slot(key: str, index: int | None) -> Json:
 
 def move_row(move: Move) -> Json:
     return slot(move.service, move.index) | {"from": move.source, "to": move.target or None}
+
+
+def event_row(event: Event) -> Json:
+    subject = slot(event.service, event.index)
+    return (
+        {"time": event.time, "kind": event.kind}
+        | {key: value if value != "" else None for key, value in subject.items()}
+        | {"host": event.host or None, "message": event.message, "by": event.by or None}
+    )
 
 
 def brake_report(snapshot: Snapshot) -> list[Json]:

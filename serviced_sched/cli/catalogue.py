@@ -55,6 +55,7 @@ _PANELS = {
         "services": "reports:services",
         "hosts": "reports:hosts",
         "status": "reports:status",
+        "dashboard": "dashboard:dashboard",
         "snapshot": "reports:snapshot",
         "check": "redundancy:check",
         "capacity": "redundancy:capacity",

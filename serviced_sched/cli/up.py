@@ -1,5 +1,6 @@
 """`up`: a whole cluster on this machine."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli import tables
+from serviced_sched.cli.dashboard import link_to
 from serviced_sched.cli.definitions import DefinitionFiles, compose_options
 from serviced_sched.cli.log_output import start_logging
 from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parsed
@@ -65,6 +67,8 @@ def up(
                 say()
                 tables.print_instances(rows, time.time())
             say()
+            hint = "" if sys.stdout.isatty() else " (`serviced-sched dashboard` signs you in)"
+            say(f"Dashboard: {link_to(target)}{hint}")
             say("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
         # A signal that another thread takes, as after Ctrl-Z, would not end an endless wait.
         while not stopping.wait(_SIGNAL_CHECK_INTERVAL):

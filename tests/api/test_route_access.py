@@ -53,6 +53,7 @@ EXPECTED = {
     "GET /metrics": [VIEWER_ONLY],
     "GET /v1/whoami": [FOR_ALL],
     "GET /v1/status": [FOR_ALL],
+    "GET /v1/overview": [SCREENED],
     "GET /v1/hosts": [FOR_ALL],
     "GET /v1/services": SELECTIONS,
     "GET /v1/instances": SELECTIONS,

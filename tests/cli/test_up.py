@@ -49,6 +49,7 @@ def test_the_demo_serves_http_without_docker_until_ctrl_c(machine):
 
     assert stat.S_IMODE(machine.address_file.stat().st_mode) == 0o600
     assert machine.server.startswith("http://127.0.0.1:")
+    assert f"Dashboard: {machine.server}/ " in up.out
     assert machine.token not in up.out + up.err
     hosts = machine.run_apart("hosts", "-o", "json", SERVICED_SCHED_SERVER=None).json
     assert [(host["name"], host["state"]) for host in hosts] == [

@@ -1,0 +1,1 @@
+"""The dashboard's files, which `dashboard_routes` serves as they are. Start at `app.js`."""

@@ -1,0 +1,116 @@
+// The signed-in page: what the user has chosen to look at, and the panels that show it.
+
+import { matching, tellingMeasure } from "./cluster.js";
+import { byId, fill } from "./dom.js";
+import { explain } from "./explanation.js";
+import { HostPanel } from "./host.js";
+import { drawEvents, drawJobs, drawPending, drawServices, shownOf } from "./lists.js";
+import { drawLegend, drawMap } from "./map.js";
+import { RebalanceDialog } from "./rebalance.js";
+import { Roving } from "./roving.js";
+import { drawTiles } from "./summary.js";
+
+const HINT = "Choose a host to preview its loss or its drain.";
+
+export class Board {
+  #cluster;
+  #identity;
+  #picked = null; // the service that the map shows alone
+  #host = new HostPanel(() => this.#draw());
+  #rebalance = new RebalanceDialog();
+  #map = new Roving(byId("map"), ".host");
+  #services = new Roving(byId("services"), "button");
+  #pending = new Roving(byId("pending"), "button");
+
+  constructor() {
+    onItem("map", ".host", "click", (name) => this.#host.open(name));
+    onItem("services", "button", "click", (key) => this.#pick(key === this.#picked ? null : key));
+    onItem("pending", "button", "click", explain);
+    for (const type of ["pointerover", "focusin"]) {
+      onItem("map", ".host", type, (_, cell) => fill(byId("readout"), cell.ariaLabel));
+    }
+    for (const type of ["pointerleave", "focusout"]) {
+      byId("map").addEventListener(type, () => fill(byId("readout"), HINT));
+    }
+    fill(byId("readout"), HINT);
+    for (const id of ["filter", "measure"]) byId(id).addEventListener("input", () => this.#draw());
+    byId("close-host").addEventListener("click", () => this.#closeHost());
+    byId("supposing").lastChild.addEventListener("click", () => {
+      this.#host.endPreview();
+      this.#map.focus();
+    });
+    for (const button of document.querySelectorAll("[data-close]")) {
+      button.addEventListener("click", () => button.closest("dialog").close());
+    }
+    document.addEventListener("keydown", (event) => this.#onKey(event));
+  }
+
+  show(cluster, identity) {
+    // Chosen once there is something to go by, so that the map does not change under the user.
+    if (!this.#cluster?.services.size) byId("measure").value = tellingMeasure(cluster);
+    this.#cluster = cluster;
+    this.#identity = identity;
+    if (!cluster.services.has(this.#picked)) this.#picked = null;
+    drawTiles(cluster, identity);
+    this.#pending.redraw(() => drawPending(cluster));
+    drawJobs(cluster);
+    drawEvents(cluster);
+    this.#draw();
+  }
+
+  #draw() {
+    const [cluster, { supposed, name: selected }] = [this.#cluster, this.#host];
+    const [filter, measure, picked] = [byId("filter").value, byId("measure").value, this.#picked];
+    const live = matching(cluster, filter);
+    const mapped = supposed?.cluster ?? cluster;
+    const { hosts } = supposed ? matching(mapped, filter) : live;
+
+    this.#map.redraw(() => drawMap(byId("map"), mapped, hosts, { measure, picked, selected }));
+    drawLegend(byId("legend"), hosts);
+    fill(byId("hosts-count"), shownOf(hosts.length, mapped.hosts.length));
+    fill(byId("map-empty"), !hosts.length && (mapped.hosts.length ? "No host matches the filter." : "No host has joined yet."));
+    byId("supposing").hidden = !supposed;
+    fill(byId("supposing").firstChild, supposed && `Preview: the cluster ${supposed.title}. Nothing has been changed.`);
+    this.#services.redraw(() => drawServices(cluster, live.services, picked));
+    this.#host.draw(cluster, this.#identity);
+    this.#rebalance.draw(cluster, this.#identity, measure);
+  }
+
+  #pick(key) {
+    this.#picked = key;
+    this.#draw();
+  }
+
+  #closeHost() {
+    this.#host.close();
+    this.#map.focus();
+  }
+
+  #onKey(event) {
+    const { key, target } = event;
+    if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
+    if (key === "Escape") this.#stepBack(target);
+    else if (key === "/" && !target.matches("input")) byId("filter").select();
+    else if (["Enter", " "].includes(key) && target.matches(".host")) target.click();
+    else if (["Enter", "ArrowDown"].includes(key) && target.id === "filter") this.#map.focus();
+    else return;
+    event.preventDefault();
+  }
+
+  /** Undoes one thing: a preview, the open host, the picked service, and last the filter. */
+  #stepBack(target) {
+    const isFiltering = target.id === "filter" && target.value;
+    if (!isFiltering && this.#host.isPreviewing) return this.#host.endPreview();
+    if (!isFiltering && this.#host.name) return this.#closeHost();
+    if (!isFiltering && this.#picked) return this.#pick(null);
+    byId("filter").value = "";
+    this.#draw();
+  }
+}
+
+function onItem(id, selector, type, handle) {
+  byId(id).addEventListener(type, ({ target }) => {
+    const item = target.closest(selector);
+    if (item) handle(item.dataset.key, item);
+  });
+}

@@ -1,0 +1,26 @@
+// Numbers, sizes and times, in words.
+
+const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+const DAY = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" });
+
+export const number = (value) => NUMBERS.format(value);
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const percent = (part, whole) => `${whole ? Math.round((100 * part) / whole) : 0}%`;
+export const score = (value) => (value < 100 ? value.toFixed(4) : number(value));
+export const sum = (items, amountOf) => items.reduce((total, item) => total + amountOf(item), 0);
+
+export function size(bytes) {
+  const power = Math.max(0, Math.min(4, Math.floor(Math.log2(bytes) / 10)));
+  return number(Math.round((10 * bytes) / 1024 ** power) / 10) + ["", "K", "M", "G", "T"][power];
+}
+
+export function time(seconds) {
+  const date = new Date(seconds * 1000);
+  if (Number.isNaN(date.getTime())) return "";
+  return (date.toDateString() === new Date().toDateString() ? CLOCK : DAY).format(date);
+}
+
+export function slotName({ app, service, index }) {
+  return `${app}.${service}${Number.isInteger(index) ? `/${index}` : ""}`;
+}

@@ -1,0 +1,94 @@
+// The lists: services, pending instances, jobs and events.
+
+import { byId, el, fill, reconcile, set } from "./dom.js";
+import { number, slotName, sum, time } from "./format.js";
+import { badge, meter, remark, swatch, toneOf } from "./parts.js";
+
+const MOST_SHOWN = 200;
+const URGENCY = ["bad", "warn", "info", "good", "idle"];
+const OPEN = ["queued", "waiting", "running"];
+
+const newButton = () => el("button");
+const newItem = () => el("li");
+
+export function shownOf(shown, all) {
+  return shown < all ? `${number(shown)} of ${number(all)}` : number(all);
+}
+
+function healthOf(service, waiting) {
+  if (service.state !== "running") return service.state;
+  if (service.stalled) return "stalled";
+  if (service.failing) return "failing";
+  if (service.rollout) return "updating";
+  if (waiting.has(service.key)) return "pending";
+  if (service.ready < service.wanted) return "degraded";
+  if (service.rolled_back) return "rolled back";
+  return service.held ? "held" : "healthy";
+}
+
+/** Those in trouble come first, so none is among those left out. */
+export function drawServices(cluster, services, picked) {
+  const waiting = new Set(cluster.pending.map((row) => `${row.app}.${row.service}`));
+  const rows = services
+    .map((service) => ({ ...service, health: healthOf(service, waiting) }))
+    .sort((a, b) => URGENCY.indexOf(toneOf(a.health)) - URGENCY.indexOf(toneOf(b.health)))
+    .slice(0, MOST_SHOWN);
+  const empty = cluster.services.size ? "No service matches the filter." : "None yet. Try: serviced-sched apply FILE";
+  fill(byId("services-count"), shownOf(rows.length, cluster.services.size));
+  reconcile(set(byId("services"), { "data-empty": empty }), rows, (row) => row.key, newButton, (button, row) => {
+    const { rollout } = row;
+    fill(
+      set(button, { "aria-pressed": row.key === picked }),
+      el(
+        "span.line",
+        swatch(row.key),
+        el("span.name", el("span.quiet", `${row.app}.`), el("b", row.service)),
+        el("span.quiet", `${number(row.ready)}/${number(row.wanted)}`),
+        badge(row.health),
+      ),
+      rollout && [
+        meter(rollout.done, rollout.total, row.stalled ? "bad" : "info"),
+        remark(rollout.total ? `${number(rollout.done)} of ${number(rollout.total)} updated` : "the update has yet to begin"),
+      ],
+      row.health !== "pending" && remark(row.stalled || row.reason || row.rolled_back),
+    );
+  });
+}
+
+export function drawPending({ pending }) {
+  const total = sum(pending, (row) => row.count);
+  fill(byId("pending-count"), total && number(total));
+  reconcile(byId("pending"), pending.slice(0, MOST_SHOWN), slotName, newButton, (button, row) => {
+    const name = el("span.name", el("b", slotName(row)), row.count > 1 && ` and ${number(row.count - 1)} more`);
+    const line = el("span.line", swatch(`${row.app}.${row.service}`), name, el("span.toned.info.small", "Explain"));
+    fill(button, line, remark(row.reason));
+  });
+}
+
+export function drawJobs({ jobs }) {
+  reconcile(byId("jobs"), jobs, (job) => job.id, newItem, (item, job) => {
+    const state = job.cancelling ? "cancelling" : job.stalled ? "stalled" : job.state;
+    const tone = state === "running" ? "info" : toneOf(state);
+    const subject = job.service ? slotName(job) : job.host ?? job.pool ?? "";
+    const origin = `job ${job.id}, ${job.by ? `by ${job.by}, ` : ""}${time(job.submitted)}`;
+    fill(
+      item,
+      el(
+        "span.line",
+        el("span.name", el("b", job.kind), ` ${subject}`),
+        job.total > 0 && el("span.quiet", `${number(job.done)}/${number(job.total)}`),
+        badge(state, tone),
+      ),
+      OPEN.includes(job.state) && meter(job.done, job.total, tone),
+      remark([origin, job.waits_for || job.message || job.reason].filter(Boolean).join(" · ")),
+    );
+  });
+}
+
+export function drawEvents({ events }) {
+  reconcile(byId("events"), events, JSON.stringify, newItem, (item, event) => {
+    const subject = [event.service && slotName(event), event.host].filter(Boolean).join(" on ");
+    const detail = el("span.quiet", ` ${event.message}`, event.by && ` (by ${event.by})`);
+    fill(item, el("span.quiet", time(event.time)), el("span", el("b", event.kind), ` ${subject}`, detail));
+  });
+}

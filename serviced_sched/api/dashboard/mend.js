@@ -1,0 +1,21 @@
+// Loads the page again if one of its files did not arrive. Chromium drops requests whenever a
+// network interface comes or goes, which on a Docker host is whenever a container does.
+
+{
+  const KEY = "serviced-sched reloads";
+  const MOST_RELOADS = 5;
+  let isBroken = false;
+
+  addEventListener("error", ({ target }) => {
+    isBroken ||= target instanceof HTMLScriptElement || target.rel === "stylesheet";
+  }, { capture: true });
+
+  addEventListener("load", () => {
+    const reloads = Number(sessionStorage.getItem(KEY));
+    sessionStorage.removeItem(KEY);
+    if (isBroken && reloads < MOST_RELOADS) {
+      sessionStorage.setItem(KEY, reloads + 1);
+      setTimeout(() => location.reload(), 500);
+    }
+  });
+}

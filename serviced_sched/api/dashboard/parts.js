@@ -1,0 +1,41 @@
+// Small pieces that several panels show.
+
+import { colourOf } from "./colours.js";
+import { el, set } from "./dom.js";
+import { number, slotName } from "./format.js";
+
+const TONES = {
+  good: ["ready", "running", "healthy", "done"],
+  info: ["starting", "pulling", "prepared", "updating", "scaling", "queued", "waiting"],
+  warn: ["pending", "cordoned", "draining", "degraded", "avoided", "restarting", "rolled back", "cancelling"],
+  bad: ["failed", "failing", "unhealthy", "unreachable", "lost", "unknown", "stalled", "rejected", "blocked"],
+};
+const MOST_ROWS = 200;
+
+export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "idle";
+export const badge = (text, tone = toneOf(text)) => el(`span.badge.${tone}`, text);
+export const swatch = (key) => set(el("span.swatch"), { "--colour": colourOf(key) });
+export const notice = (tone, ...text) => el(`p.notice.${tone}`, text);
+export const remark = (text) => text && el("span.quiet.small", text);
+
+export function meter(part, whole, tone) {
+  const share = whole ? Math.min(100, (100 * part) / whole) : 0;
+  return set(el(`span.meter.${tone}`), { "--share": `${share.toFixed(1)}%` });
+}
+
+/** The API's sentences quote commands `like this`. */
+export function sentence(text) {
+  const pieces = text.split("`");
+  return pieces.length % 2 ? pieces.map((piece, n) => (n % 2 ? el("code", piece) : piece)) : text;
+}
+
+export function instanceRow(instance, aside, reason) {
+  const name = el("span.name", slotName(instance));
+  return el("li", el("span.line", swatch(`${instance.app}.${instance.service}`), name, aside), remark(reason));
+}
+
+/** The first of them, and a row that counts the rest. */
+export function capped(items, row) {
+  const more = items.length - MOST_ROWS;
+  return [items.slice(0, MOST_ROWS).map(row), more > 0 && el("li.quiet", `and ${number(more)} more`)];
+}

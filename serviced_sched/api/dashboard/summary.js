@@ -1,0 +1,98 @@
+// The top of the page: the notices, and the four figures.
+
+import { isDown } from "./cluster.js";
+import { byId, el, fill, set } from "./dom.js";
+import { counted, number, score, sum, time } from "./format.js";
+import { notice, sentence, toneOf } from "./parts.js";
+
+const NOTABLE_LAG = 5; // seconds
+
+export function drawContact(cluster, lag) {
+  if (lag < NOTABLE_LAG) drawConnection("good", "Live");
+  else drawConnection("warn", `${Math.round(lag)} s behind`);
+  fill(byId("notices"), clusterNotices(cluster));
+}
+
+/** `heardAt` is when the cluster on show was current, if there is one. */
+export function drawTrouble(trouble, heardAt) {
+  drawConnection("bad", "Not live");
+  fill(byId("notices"), troubleNotice(trouble, heardAt));
+}
+
+function drawConnection(tone, words) {
+  fill(set(byId("connection"), { class: `badge ${tone}` }), words);
+  document.querySelector("main").classList.toggle("stale", tone === "bad");
+}
+
+function troubleNotice({ status, message }, heardAt) {
+  const headline = { 0: "The agent does not answer.", 503: "The agent cannot read the store." }[status];
+  return notice(
+    "bad",
+    el("b", headline ?? "The agent reports an error."),
+    status > 0 && [" (", sentence(message), ")"],
+    heardAt && ` This is the cluster as it was at ${time(heardAt)}.`,
+    " Trying again.",
+  );
+}
+
+function clusterNotices({ leader, brake, corrupt }) {
+  return [
+    !leader && notice("bad", el("b", "There is no leader."), " Instances keep running, but nothing is placed or moved."),
+    brake.map(({ reason }) => notice("warn", el("b", "The brake is on: "), sentence(`${reason}. See \`serviced-sched brake\`.`))),
+    corrupt > 0 && notice("warn", el("b", `${counted(corrupt, "record")} cannot be read.`), sentence(" See `serviced-sched status`.")),
+  ];
+}
+
+export function drawTiles(cluster, identity) {
+  fill(byId("leader"), cluster.leader && `led by ${cluster.leader}`);
+  drawHosts(cluster.hosts);
+  drawInstances(cluster);
+  if (cluster.assessment) {
+    drawAssessment(cluster.assessment, cluster.hosts);
+  } else {
+    const why = identity.apps.length ? "needs a token with no app limit" : "being worked out";
+    for (const name of ["redundancy", "score"]) tile(name, el("span.quiet", "—"), el("span.quiet", why));
+  }
+}
+
+function tile(name, figure, ...details) {
+  fill(byId(`tile-${name}`), el("p.figure", figure), el("p.detail", details));
+}
+
+const outOf = (part, whole) => [number(part), el("span.quiet", ` of ${number(whole)}`)];
+const tally = (count, state) => count > 0 && el(`span.toned.${toneOf(state)}`, `${number(count)} ${state}`);
+
+function drawHosts(hosts) {
+  const byState = Map.groupBy(hosts, (host) => host.state);
+  const others = [...byState].filter(([state]) => state !== "ready").map(([state, own]) => tally(own.length, state));
+  const pools = el("span.quiet", `in ${counted(new Set(hosts.map((host) => host.pool)).size, "pool")}`);
+  tile("hosts", outOf(byState.get("ready")?.length ?? 0, hosts.length), others.length ? others : pools);
+}
+
+function drawInstances(cluster) {
+  const services = [...cluster.services.values()];
+  const running = services.filter((service) => service.state === "running");
+  const troubles = [
+    tally(sum(services, (service) => service.failing), "failing"),
+    tally(sum(cluster.pending, (row) => row.count), "pending"),
+  ].filter(Boolean);
+  const figure = outOf(sum(running, (s) => Math.min(s.ready, s.wanted)), sum(running, (s) => s.wanted));
+  tile("instances", figure, troubles.length ? troubles : el("span.quiet", `of ${counted(services.length, "service")}`));
+}
+
+function drawAssessment(assessment, hosts) {
+  const { failures, current } = assessment;
+  const age = !current && el("span.quiet", `as of ${time(assessment.time)}`);
+  const stuck = failures.filter((failure) => failure.verdict === "stuck");
+  if (stuck.length) {
+    const which = stuck.length === 1 ? stuck[0].lose : `any of ${number(stuck.length)} critical hosts`;
+    tile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${which}`), age);
+  } else if (failures.length) {
+    const advice = sentence(`undecided for ${counted(failures.length, "host")}; run \`check\``);
+    tile("redundancy", el("span.toned.warn", "Unknown"), el("span.quiet", advice), age);
+  } else {
+    const words = hosts.some(isDown) ? "survives losing one more host" : "survives losing any one host";
+    tile("redundancy", el("span.toned.good", "Redundant"), el("span.quiet", words), age);
+  }
+  tile("score", score(assessment.score), el("span.quiet", "lower is better"), age);
+}

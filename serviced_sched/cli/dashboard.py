@@ -1,0 +1,44 @@
+"""`dashboard`: the link to it."""
+
+import sys
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from serviced_sched.cli.connecting import authority_of
+from serviced_sched.cli.files import read_token
+from serviced_sched.cli.options import CaFile, Server, TokenFile
+from serviced_sched.cli.output import say
+from serviced_sched.client import Client
+from serviced_sched.client.locating import Target, locate
+
+
+def dashboard(
+    with_token: Annotated[
+        bool | None,
+        typer.Option(
+            "--with-token/--no-token",
+            help="Whether the link signs you in. Default: only on a terminal.",
+            show_default=False,
+        ),
+    ] = None,
+    server: Server = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Print a link to the dashboard, which signs in with your token."""
+    authority = authority_of(ca_file)
+    token = read_token(token_file) if token_file else None
+    with Client(server, token, ca_file=authority) as client:
+        client.whoami()  # a wrong address or token is better explained here than by a browser
+    say(link_to(locate(server, token, authority), with_token))
+
+
+def link_to(target: Target, with_token: bool | None = None) -> str:
+    """Output that is not a terminal's is likely to be a log, which others may read.
+
+    A browser sends no fragment to a server, so the token reaches no proxy's log either.
+    """
+    signs_in = sys.stdout.isatty() if with_token is None else with_token
+    return f"{target.server}/" + f"#token={quote(target.token, safe='')}" * signs_in

@@ -1,0 +1,38 @@
+"""Clusters worth looking at, set on a stage."""
+
+from tests.support.stage import host
+from tests.support.waiting import until
+
+
+def service(name, instances, cpu, memory, **keys):
+    return {"name": name, "instances": instances, "cpu": cpu, "memory": memory} | keys
+
+
+def busy_day(stage):
+    """Two pools, a new host, a rollout under way, and something that does not fit."""
+    stage.join(*(host(f"{zone}{n}", 16, 32, zone=f"eu-{zone}") for zone in "abc" for n in (1, 2)))
+    stage.join(*(host(f"gpu{n}", 32, 64, pool="training") for n in (1, 2, 3)))
+    api = service("api", 8, 1.5, "3G", update_config={"monitor": "0s"})
+    stage.apply(
+        "shop",
+        service("db", 3, 2, "8G", spread=["zone"]),
+        service("web", 12, 1, "2G", strategy="prefer-separate"),
+        api,
+        service("cache", 3, 0.5, "6G", spread=["zone"]),
+        service("search", 2, 2, "6G"),
+    )
+    stage.apply("ml", service("embed", 5, 6, "20G", pool="training"))
+    stage.apply("ml", service("train", 1, 12, "48G", pool="training"), wait=False)
+    # The first three of the update go through, and it then waits out a long delay.
+    paced = {"image": "app:2", "update_config": {"parallelism": 3, "monitor": "0s", "delay": "1h"}}
+    stage.apply("shop", api | paced, wait=False)
+    until(lambda: stage.client.services("api")[0]["outdated"] == 5)
+
+
+def large(stage, hosts=1000, replicas=100, services=100):
+    """Of three sizes, in three zones."""
+    stage.join(
+        *(host(f"host-{n}", 16 << n % 3, 32 << n % 3, zone="abc"[n // 7 % 3]) for n in range(hosts))
+    )
+    sizes = [(0.5, "2G"), (1, "3G"), (2, "4G"), (1, "6G"), (0.5, "8G")]
+    stage.apply("big", *(service(f"svc-{n}", replicas, *sizes[n % 5]) for n in range(services)))

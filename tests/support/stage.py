@@ -1,0 +1,140 @@
+"""A real scheduler in this process, whose hosts are only records. One thread reports for them all.
+
+Whatever is assigned comes up at once, unless its image is `broken` or `slow`.
+"""
+
+import threading
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import httpx
+from msgspec.structs import replace
+
+from serviced_sched import __version__
+from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.settings import Settings
+from serviced_sched.api.server import ApiServer
+from serviced_sched.cli.serving import listen_on, url_of
+from serviced_sched.client import Client
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.host import Host
+from serviced_sched.model.membership import Presence
+from serviced_sched.model.report import SETTLED, CopyReport, HostReport
+from serviced_sched.model.task import Task
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Delete, Put
+from serviced_sched.store.sqlite import SqliteDatabase
+from tests.support.waiting import until
+
+TOKEN = "the stage's token+/#&%"  # a link has to escape these
+
+
+def host(name, cores=8, gigabytes=16, pool="default", **labels):
+    return Host(name, cores * 1000, gigabytes << 30, pool=pool, labels=labels)
+
+
+class Stage:
+    def __init__(self, folder, hosts=()):
+        self.complaint = "exited with status 1"  # of each `broken` copy
+        self._folder, self._hosts = Path(folder), hosts
+        self._cleanup, self._lock = ExitStack(), threading.Lock()
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            database = stack.enter_context(closing(SqliteDatabase(self._folder / "store.sqlite")))
+            self._store = database.connect()
+            listener = listen_on("127.0.0.1:0")
+            self.url = url_of(*listener.getsockname())
+            settings = Settings("sched-1", self._folder, ("scheduler",), TOKEN, url=self.url)
+            self.agent = Agent(settings, database.connect(), "SQLite")
+            self.agent.start()
+            stack.callback(self.agent.stop)
+            self._serve(listener)
+            stack.callback(self.stop_serving)
+            until(lambda: self.agent.is_leading and self.agent.is_ready)
+            self.client = stack.enter_context(Client(self.url, TOKEN))
+            self.http = stack.enter_context(httpx.Client(base_url=self.url, trust_env=False))
+            self.join(*self._hosts)
+            self._start_reporting(stack)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def join(self, *hosts):
+        for each in hosts:
+            presence = Presence(each.name, each.name, ("worker",), "", "", __version__, 10.0)
+            self._store.commit(
+                [
+                    Put(layout.key(layout.AGENTS, each.name), layout.encode(presence), None, True),
+                    Put(layout.key(layout.HOSTS, each.name), layout.encode(each), None),
+                ]
+            )
+
+    def cut_off(self, *names):
+        self._store.commit([Delete(layout.key(layout.AGENTS, name), 0) for name in names])
+
+    def apply(self, app, *services, wait=True):
+        entries = [{"image": "app"} | service for service in services]
+        self.client.apply({"app": app, "services": entries})
+        keys = [f"{app}.{service['name']}" for service in services]
+        until(lambda: not wait or all(row["settled"] for row in self.client.services(keys=keys)))
+
+    def token(self, role, *apps):
+        return self.client.create_token("-".join([role, *apps]), role, apps=apps)["token"]
+
+    def overview(self, token=TOKEN, **query):
+        headers = {"Authorization": f"Bearer {token}"}
+        return (
+            self.http.get("/v1/overview", params=query, headers=headers).raise_for_status().json()
+        )
+
+    def stop_serving(self):
+        self._server.stop()
+
+    def serve_again(self):
+        self._serve(listen_on(self.url.removeprefix("http://")))
+
+    def report(self, name, **changes):
+        key = layout.key(layout.STATUS, name)
+        with self._lock:
+            record = self._store.read([key]).get(key)
+            last = layout.decode(record.data, HostReport) if record else HostReport()
+            data = layout.encode(replace(last, pulse=last.pulse + 1, **changes))
+            self._store.commit([Put(key, data, record.version if record else None)])
+
+    def _serve(self, listener):
+        self._server = ApiServer(self.agent, listener)
+        self._server.start()
+
+    def _start_reporting(self, stack):
+        woken, ended = threading.Event(), threading.Event()
+        feed = self._store.feed(woken.set, folders=[layout.ASSIGNMENTS])
+
+        def work():
+            while woken.wait() and not ended.is_set():
+                woken.clear()
+                for key, record in feed.poll().items():
+                    name = key.partition("/")[2]
+                    copies = layout.decode(record.data, Assignments).copies
+                    if self._store.read([layout.key(layout.AGENTS, name)]):
+                        self.report(name, copies={c.serial: self._fate(c) for c in copies})
+
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        for step in (thread.join, woken.set, ended.set):  # they run in reverse
+            stack.callback(step)
+
+    def _fate(self, copy):
+        report = SETTLED[copy.goal]
+        if not report.ready:
+            return report
+        key = layout.key(layout.REVISIONS, copy.revision)
+        image = layout.decode(self._store.read([key])[key].data, Task).image
+        if image == "broken":
+            return CopyReport("restarting", message=self.complaint, next_try=time.time() + 600)
+        if image == "slow":
+            return CopyReport("running", "starting", started_at=copy.since)
+        return replace(report, started_at=copy.since, ready_at=copy.since)

@@ -117,6 +117,20 @@ class HostLink:
         counts = {"generation": own.generation + 1, "next_serial": next_serial}
         self._get_ahead(replace(own, copies=tuple(copies), **counts))
 
+    def drop_lapsed(self, seen: Collection[CopyRef]) -> None:
+        """While ahead: a leased copy that is down, and that the store lacks, may run elsewhere."""
+        if not (self.is_ahead and self.is_signed_in and self._offered):
+            return
+        own, held = self.document, {(c.service, c.index) for c in self._offered.copies}
+        serials = {ref.serial for ref in seen}
+        copies = tuple(
+            c
+            for c in own.copies
+            if not (c.lease and c.is_active) or c.serial in serials or (c.service, c.index) in held
+        )
+        if len(copies) < len(own.copies):
+            self._get_ahead(replace(own, copies=copies, generation=own.generation + 1))
+
     def is_orphaned(self) -> bool:
         """Whether the store answers, but no longer holds this cluster."""
         record = self._store.read([layout.CLUSTER]).get(layout.CLUSTER)

@@ -86,6 +86,8 @@ class Worker:
         with suppress(StoreUnavailable, Conflict):
             self._keep_contact(host, in_cluster)
         self._link.take_in_strays(self._seen, is_all=not self._faults)
+        if not self._faults:
+            self._link.drop_lapsed(self._seen)
         copies = self._copies()
         self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
         self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})

@@ -127,6 +127,22 @@ def test_a_container_that_is_found_running_keeps_its_port_from_others(simulate):
     ]
 
 
+def test_a_copy_whose_lease_lapsed_does_not_return_once_a_restored_store_has_replaced_it(sim):
+    sim.apply({"name": "db", "on_disconnect": "stop"})
+    sim.run()
+    saved, [(_, home)] = contents(sim), sim.placed("db")
+    sim.run(30)
+    put_back(sim, saved)
+    sim.heal(*sim.workers.keys() - {home})
+    sim.workers[home][0].store.is_cut = True
+    sim.run(70)
+    moved = sim.containers()
+    assert [host for _, host, _ in moved] not in ([], [home])
+    sim.heal(home)
+    sim.run(20)
+    assert (sim.containers(), len(sim.starts("db"))) == (moved, 2)
+
+
 def test_a_release_alone_returns_to_the_restored_definitions(later):
     sim, saved = later
     unknown = sim.containers("new")

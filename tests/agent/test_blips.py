@@ -144,3 +144,18 @@ def test_a_successor_whose_host_is_lost_is_started_elsewhere(tmp_path):
     assert sim.placed("web") == [(0, "b"), (0, "c"), (1, "b")]
     assert sim.jobs() == [("drain", "done")]
     sim.database.close()
+
+
+def test_a_joint_restart_starts_no_successor_beside_a_copy_that_has_yet_to_hear_of_it(simulate):
+    sim = simulate("a")
+    sim.apply({"name": "zk", "image": "v1"} | TOGETHER)
+    sim.run()
+    sim.apply({"name": "zk", "image": "v2"} | TOGETHER)
+    sim.turn()
+    sim.workers["a"][1].step(sim.now)
+    sim.cut("a")
+    sim.run()
+    assert [copy.goal for copy in sim.snapshot().copies()] == ["stop", "follow"]
+    sim.heal("a")
+    sim.run()
+    assert sim.images("zk") == ["v2"]

@@ -94,7 +94,7 @@ def _advance_together(
     stopping = (copy for copy in state.ledger.copies_of(service.key) if copy.goal == "stop")
     if prepared and not any(map(state.in_contact, stopping)):
         for slot, successor in moving:
-            if not slot.stopping:
+            if not (slot.stopping or slot.active):  # the latter has only now been told to stop
                 state.set_goal(successor, "run", "promote", "all old copies have stopped")
 
 

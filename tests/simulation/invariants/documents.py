@@ -6,6 +6,7 @@ from serviced_sched.model.assignment import Assignments
 from serviced_sched.store import election, layout
 from tests.simulation.machine import MEMORY
 
+_DEFINITIONS = f"{layout.SERVICES}/", f"{layout.REVISIONS}/"
 _ANY_AGENTS = (layout.AGENTS, layout.HOSTS, layout.STATUS, layout.TOKENS, layout.CLUSTER, "leader/")
 
 
@@ -28,6 +29,8 @@ class Documents:
         self.misled = set()  # hosts that a leader planned for, before it learnt of a restore
         self._world, self._fail = world, world.kernel.fail
         self._lock_holder = None
+        self._unreadable = set()  # keys of definitions, whose copies' room is not counted
+        self._overfilled = set()  # hosts, meanwhile
 
     def copies(self):
         return [copy for document in self.by_host.values() for copy in document.copies]
@@ -36,6 +39,8 @@ class Documents:
         is_rewound = self._world.damage in ("restore", "wipe")
         if changes.get(layout.RESTORED) and not is_rewound:
             self._fail("only a restore is taken for one", "the leader has set the brake")
+        if self._world.damage == "corrupt record" and not sender:  # the damage, or its repair
+            self._unreadable ^= {key for key in changes if key.startswith(_DEFINITIONS)}
         if election.LOCK in changes:
             self._lock_holder = sender.link if sender and changes[election.LOCK] else None
         is_agent = sender and sender.link.name in self._world.machines
@@ -73,7 +78,9 @@ class Documents:
     def _check_room(self, host, document):
         copies = [copy for copy in document.copies if copy.takes_room]
         used = sum(self._world.operator.memory_of(copy.service) for copy in copies)
-        if used > MEMORY:
+        if used > MEMORY and self._unreadable:
+            self._overfilled.add(host)
+        if used > MEMORY and host not in self._overfilled:
             self._fail("capacity is kept", f"{host} is assigned {used / 1024**3:g}G")
         ports = [c for copy in copies for c in copy.claims or () if c.startswith("port:")]
         if len(set(ports)) < len(ports):

@@ -148,14 +148,16 @@ def test_a_successor_whose_host_is_lost_is_started_elsewhere(tmp_path):
 
 def test_a_joint_restart_starts_no_successor_beside_a_copy_that_has_yet_to_hear_of_it(simulate):
     sim = simulate("a")
-    sim.apply({"name": "zk", "image": "v1"} | TOGETHER)
+    sim.apply({"name": "zk"} | TOGETHER)
     sim.run()
-    sim.apply({"name": "zk", "image": "v2"} | TOGETHER)
-    sim.turn()
-    sim.workers["a"][1].step(sim.now)
+    sim.operator.scale("zk", 2)
+    sim.leader.step(sim.scheduler.cluster)
+    for _ in range(3):  # it fetches the image, and reports so
+        sim.workers["a"][1].step(sim.now)
+    assert [row["state"] for row in sim.ps()] == ["running", "prepared", "prepared"]
     sim.cut("a")
     sim.run()
-    assert [copy.goal for copy in sim.snapshot().copies()] == ["stop", "follow"]
+    assert [copy.goal for copy in sim.snapshot().copies() if not copy.index] == ["stop", "follow"]
     sim.heal("a")
     sim.run()
-    assert sim.images("zk") == ["v2"]
+    assert sim.placed("zk") == [(0, "a"), (1, "a")]

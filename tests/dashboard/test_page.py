@@ -96,7 +96,7 @@ def test_it_follows_the_cluster(visit, stage):
     expect(cell(page, "b1")).to_have_attribute("data-mark", "failing")
     expect(cell(page, "a2")).to_contain_text("cordoned")
     expect(page.locator("#jobs")).to_contain_text("rollout shop.web")
-    expect(page.locator("#events")).to_contain_text("cordon a2 requested (by admin)")
+    expect(page.locator("#events")).to_contain_text("cordon a2 · requested (by admin)")
     expect(page.locator("#tile-redundancy")).to_contain_text("Not redundant")
 
     button(page, "shop.huge/0 and 2 more").click()
@@ -181,6 +181,7 @@ def test_a_viewer_previews_but_cannot_run(visit, stage):
     expect(page.locator("#rebalance-note")).to_contain_text("needs an operator")
 
 
+@pytest.mark.full
 def test_a_token_limited_to_an_app_sees_and_is_offered_only_its_own(visit, stage):
     stage.apply("blog", {"name": "posts", "memory": "1G"})
     [posts] = stage.client.instances("posts")

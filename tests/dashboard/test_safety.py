@@ -53,11 +53,8 @@ def test_users_text_is_shown_as_text(visit, stage):
     expect(page.locator("#jobs")).to_contain_text(MARKUP)
     expect(page.locator("main img")).to_have_count(0)
     assert "\u202e" not in page.locator("main").inner_text()
-
-
-def test_the_browser_would_refuse_markup_from_a_string(visit):
     with pytest.raises(Error, match="TrustedHTML"):
-        visit().evaluate("document.body.innerHTML = '<b>text</b>'")
+        page.evaluate("document.body.innerHTML = '<b>text</b>'")
 
 
 def test_another_site_can_neither_write_nor_frame_the_page(visit, stage, other_site):

@@ -88,7 +88,7 @@ export function drawJobs({ jobs }) {
 export function drawEvents({ events }) {
   reconcile(byId("events"), events, JSON.stringify, newItem, (item, event) => {
     const subject = [event.service && slotName(event), event.host].filter(Boolean).join(" on ");
-    const detail = el("span.quiet", ` ${event.message}`, event.by && ` (by ${event.by})`);
+    const detail = el("span.quiet", ` · ${event.message}`, event.by && ` (by ${event.by})`);
     fill(item, el("span.quiet", time(event.time)), el("span", el("b", event.kind), ` ${subject}`, detail));
   });
 }

@@ -8,6 +8,7 @@ import { drawMap, fullest } from "./map.js";
 import { capped, instanceRow, notice, remark, sentence } from "./parts.js";
 
 const MOST_WARNINGS = 3;
+const MANY_HOSTS = 100;
 
 const placements = ({ hosts }) => JSON.stringify(hosts.map((h) => [h.name, h.state, h.loads.map((l) => [l.key, l.count])]));
 
@@ -69,7 +70,7 @@ export class RebalanceDialog {
     const options = { max_moves: byId("max-moves").valueAsNumber || null };
     const { cluster } = this.#live;
     this.#offer(null);
-    this.#say(notice("idle", "Searching for moves…"));
+    this.#say(notice("idle", "Searching for moves…", cluster.hosts.length > MANY_HOSTS && " With so many hosts, this takes a while."));
     byId("rebalance-plan").hidden = true;
     this.#enquiry.ask(
       "rebalance",

@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -81,6 +82,8 @@ class Engine:
         self._version = None  # it may come back as another release
         while not isinstance(error, APIError) and (cause := error.__cause__ or error.__context__):
             error = cause
+        # The SDK leaves a socket that did not connect in a frame, until cycles are next collected.
+        traceback.clear_frames(error.__traceback__)
         if isinstance(error, APIError):
             reason = explanation(error)
         elif isinstance(error, OSError) and error.strerror:

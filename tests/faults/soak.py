@@ -114,13 +114,15 @@ class Soak:
         rig.ask(lambda client: client.uncordon(DRAINED))
         rig.ask(lambda client: client.apply(wanted))
         rig.ask(lambda client: client.command("start", app=app))
-        slots = [(s["name"], index) for s in wanted["services"] for index in range(s["instances"])]
+        counts = {service["name"]: service["instances"] for service in wanted["services"]}
 
         def is_so():
             assert all(row["settled"] for row in rig.client.services(app=app)), "not settled"
             assert not (jobs := [job for job in rig.client.jobs() if not job["ended"]]), jobs
             found = rig.docker.containers(app)
-            assert [(c.service, c.index) for c in found] == sorted(slots), found
+            # Indexes may have gaps, since scaling down gives up a lost host's instances first.
+            assert len({(c.service, c.index) for c in found}) == len(found), found
+            assert Counter(c.service for c in found) == counts, found
             return all(container.state == "running" for container in found)
 
         eventually(is_so, "the cluster to converge")

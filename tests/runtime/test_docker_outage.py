@@ -1,0 +1,25 @@
+import gc
+import socket
+
+import psutil
+import pytest
+
+from serviced_sched.runtime.docker import DockerRuntime
+from serviced_sched.runtime.interface import RuntimeDown
+
+
+def test_a_daemon_that_refuses_leaves_no_socket_open(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # as a socket's path must be short
+    with socket.socket(socket.AF_UNIX) as deaf:
+        deaf.bind("docker.sock")
+    monkeypatch.setenv("DOCKER_HOST", "unix:///proc/self/cwd/docker.sock")
+    runtime = DockerRuntime("cluster", "a", "")
+    gc.disable()
+    try:
+        before = psutil.Process().num_fds()
+        for _ in range(20):
+            with pytest.raises(RuntimeDown, match="Connection refused"):
+                runtime.observe()
+        assert psutil.Process().num_fds() - before < 5  # other tests' threads may open a few
+    finally:
+        gc.enable()

@@ -41,13 +41,13 @@ def check_stays_quiet(world):
 def _host_unsettled(world, snapshot, machine):
     document = world.documents.by_host.get(machine.name)
     copies = document.copies if document else ()
+    if snapshot.avoided_until(machine.name):
+        return f"{machine.name} is still avoided"
     if machine.is_dead:
         is_awaited = machine.name in snapshot.hosts and not (document and document.lost)
         return f"{machine.name} is dead, but not given up" if is_awaited else ""
     if document and document.lost:
         return f"{machine.name} is back, but still lost"
-    if snapshot.avoided_until(machine.name):
-        return f"{machine.name} is still avoided"
     for copy in copies:
         if copy.goal not in ("run", "standby"):
             return f"{copy.id} still has the goal {copy.goal}"

@@ -50,7 +50,8 @@ class Containers:
 
     def _check_is_alone(self, machine, ref):
         world, mode = self._world, self._world.operator.mode_of(ref.service)
-        if mode == "replace":
+        # A stated limit: a store that was put back with no mark may have slots that seem vacant.
+        if mode == "replace" or (machine.name, *ref) in world.documents.issued_blindly:
             return
         since = world.now - world.grace if mode == "stop" else inf
         for other in world.hosts:

@@ -27,6 +27,7 @@ class Documents:
         self.by_host = {}
         self.writes = 0
         self.misled = set()  # hosts that a leader planned for, before it learnt of a restore
+        self.issued_blindly = set()  # by that leader: host, service, slot and serial
         self._world, self._fail = world, world.kernel.fail
         self._lock_holder = None
         self._unreadable = set()  # keys of definitions, whose copies' room is not counted
@@ -55,6 +56,8 @@ class Documents:
                 self._fail("no host is blamed for an image", f"{host} is avoided")
             if sender and is_rewound and layout.RESTORED not in self._world.database.records:
                 self.misled.add(host)
+                fresh = (c for c in new.copies if c.serial >= old.next_serial)
+                self.issued_blindly.update((host, c.service, c.index, c.serial) for c in fresh)
             self.by_host[host] = new
             self.writes += 1
 

@@ -153,6 +153,7 @@ def test_traefik_fails_no_request_through_an_update_and_a_drain(cluster, service
     assert answers.keys() == {"one", "two"}
 
 
+@pytest.mark.full
 def test_prometheus_finds_each_healthy_instance(cluster, service, tmp_path):
     [a] = cluster.start("a")
     sick = service("sick", ports=[8080], healthcheck={"test": "false"})

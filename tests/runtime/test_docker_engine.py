@@ -97,6 +97,7 @@ def test_observing_inspects_only_what_changed(in_docker, relay):
         return len(relay.requests)
 
     relay.connect()
+    in_docker.runtime.observe()  # the first also looks for networks
     in_docker.run(ref=WEB)
     in_docker.run(ref=OTHER)
     assert [requests_to_observe(), requests_to_observe()] == [3, 1]

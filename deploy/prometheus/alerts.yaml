@@ -72,6 +72,14 @@ groups:
           summary: Instances keep exiting, or cannot start.
           action: "`serviced-sched ps` gives the exit codes."
 
+      - alert: ServicedSchedInstancesExited
+        expr: max by (job) (serviced_sched_instances{state="exited"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Instances that their restart policy leaves down: {{ $value }}."
+          action: Run `serviced-sched ps` and `logs`, then `restart`.
+
       - alert: ServicedSchedInstancesUnhealthy
         expr: max by (job) (serviced_sched_instances_unhealthy) > 0
         for: 10m

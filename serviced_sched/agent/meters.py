@@ -46,7 +46,7 @@ class Meters:
                 self._restarts.inc(new.restarts - old.restarts)
             if new.has_failed_since(old):
                 exited = "oom" if new.oom_killed else "exit"
-                self._failures.labels(exited if new.phase == "restarting" else "start").inc()
+                self._failures.labels("start" if new.phase == "failed" else exited).inc()
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(name, description, labels, namespace=PREFIX, registry=self.registry)

@@ -99,9 +99,11 @@ def of_report(
 
 def _news(old: CopyReport, new: CopyReport) -> tuple[str, str] | None:
     if new.has_failed_since(old):
-        return ("exited" if new.phase == "restarting" else "failed"), new.message
+        return ("failed" if new.phase == "failed" else "exited"), new.message
     if new.health == "unhealthy" and old.health != "unhealthy":
         return "unhealthy", new.message
+    if new.phase == "completed" and old.phase != "completed":
+        return "completed", "it exited with code 0"
     if new.ready and not old.ready:
         return "ready", "it is healthy" if new.health == "healthy" else "it is running"
     return None

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy, Goal
 from serviced_sched.model.report import CopyReport, Health, Phase
-from serviced_sched.model.task import HealthCheck
+from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.model.value import Value
 from serviced_sched.runtime.interface import Observed
 
@@ -16,7 +16,6 @@ Chore = Literal[
 
 FIRST_BACKOFF = 1.0
 MAX_BACKOFF = 300.0
-BACKOFF_RESET = 60.0  # a run this long wipes the slate
 STEADY = 1.0  # with no health check, a run this long counts as ready
 EAGER_PROBE_INTERVAL = 0.5
 _MAX_SKEW = 60.0  # a start that is further ahead shows that the clock was set back
@@ -68,12 +67,12 @@ def backoff(failures: int) -> float:
 
 
 def observed(
-    progress: Progress, goal: Goal, check: HealthCheck | None, seen: Observed | None, now: float
+    progress: Progress, goal: Goal, task: Task, seen: Observed | None, now: float
 ) -> Progress:
     """Take in what the runtime shows, while no chore is under way."""
     if seen and seen.state != "created":
-        progress = _run_seen(progress, check, seen, now)
-    else:
+        progress = _run_seen(progress, task, seen, now)
+    elif not progress.report.has_ended:  # which stands though its container has been pruned
         progress = progress.with_report(ready=False, health="none", endpoints=())
         if progress.report.phase != "failed":
             waiting: Phase = "prepared" if progress.prepared else "assigned"
@@ -81,20 +80,19 @@ def observed(
     if goal == "stop":
         phase = "stopping" if seen else "stopped"
         return progress.with_report(phase=phase, ready=False)
-    if goal == "pause" and not (seen and seen.state == "running"):
+    if goal == "pause" and not (progress.report.has_ended or (seen and seen.state == "running")):
         return progress.with_report(phase="paused", ready=False)
     return progress
 
 
-def _run_seen(
-    progress: Progress, check: HealthCheck | None, seen: Observed, now: float
-) -> Progress:
+def _run_seen(progress: Progress, task: Task, seen: Observed, now: float) -> Progress:
     report = progress.report
     started_at = now if seen.started_at is None else seen.started_at
     if seen.started_at != report.started_at:
         progress = Progress(report, progress.prepared).with_report(
             started_at=seen.started_at,
             restarts=report.restarts + (report.started_at is not None),
+            phase="starting",
             health="none",
             ready=False,
             next_try=None,
@@ -103,6 +101,8 @@ def _run_seen(
     progress = progress.with_report(container=seen.id, endpoints=seen.endpoints)
     report = progress.report
     if seen.state == "exited":
+        if report.has_ended:
+            return progress
         if report.next_try is not None:  # this exit has been counted
             return progress.with_report(
                 phase="failed" if report.phase == "failed" else "restarting"
@@ -111,16 +111,37 @@ def _run_seen(
         progress = progress.with_report(
             exit_code=seen.exit_code,
             oom_killed=seen.oom_killed,
-            failures=0 if lasted >= BACKOFF_RESET else report.failures,
+            failures=0 if lasted >= task.restart_policy.window else report.failures,
             health="none",
         )
-        return _backing_off(progress, "restarting", _describe_exit(seen), now)
+        return _exited(progress, task, seen, now)
     if seen.state == "paused":
         return progress.with_report(phase="paused", ready=False)
+    check = task.healthcheck
     health: Health = report.health if report.health != "none" or not check else "starting"
     is_steady = report.ready or not -_MAX_SKEW < now - started_at < STEADY
     ready = health == "healthy" if check else is_steady
-    return progress.with_report(phase="running", health=health, ready=ready)
+    return progress.with_report(phase="running", health=health, ready=ready and not task.one_shot)
+
+
+def _exited(progress: Progress, task: Task, seen: Observed, now: float) -> Progress:
+    policy, report, what = task.restart_policy, progress.report, _describe_exit(seen)
+    if task.one_shot and seen.exit_code == 0:
+        return progress.with_report(phase="completed", ready=True, failures=0, message="")
+    progress = _backing_off(progress, "restarting", what, now, policy.delay)
+    attempts = min(report.failures, report.restarts)  # a failed pull is no restart
+    if policy.condition == "none" or (policy.condition == "on-failure" and seen.exit_code == 0):
+        hint = "; if that is its job, set one_shot" * (seen.exit_code == 0)
+        why = f"its restart condition is {policy.condition}{hint}"
+    elif 0 < policy.max_attempts <= attempts:
+        why = f"its max_attempts is {policy.max_attempts}"
+    elif policy.max_attempts or (policy.delay and seen.exit_code == 0):
+        # On another host the count, or the wait of a periodic command, would begin again.
+        return progress.with_report(false_starts=0)
+    else:
+        return progress
+    message = f"{what}, and {why}"
+    return progress.with_report(phase="exited", message=message, next_try=None, false_starts=0)
 
 
 def _describe_exit(seen: Observed) -> str:
@@ -128,7 +149,9 @@ def _describe_exit(seen: Observed) -> str:
     return f"exited{code}" + (": killed for running out of memory" if seen.oom_killed else "")
 
 
-def _backing_off(progress: Progress, phase: Phase, message: str, now: float) -> Progress:
+def _backing_off(
+    progress: Progress, phase: Phase, message: str, now: float, least: float = 0.0
+) -> Progress:
     failures = progress.report.failures + 1
     return progress.with_report(
         phase=phase,
@@ -136,15 +159,18 @@ def _backing_off(progress: Progress, phase: Phase, message: str, now: float) -> 
         ready=False,
         failures=failures,
         false_starts=progress.report.false_starts + (not progress.report.ready),
-        next_try=now + backoff(failures),
+        next_try=now + max(backoff(failures), least),
     )
 
 
-def next_chore(progress: Progress, copy: Copy, seen: Observed | None, now: float) -> Chore | None:
+def next_chore(
+    progress: Progress, copy: Copy, task: Task, seen: Observed | None, now: float
+) -> Chore | None:
     state = seen.state if seen else None
     if copy.goal == "stop":
         return "remove" if seen else None
-    if is_ahead(progress.report.next_try or 0, now, MAX_BACKOFF):
+    longest = max(MAX_BACKOFF, task.restart_policy.delay)
+    if progress.report.has_ended or is_ahead(progress.report.next_try or 0, now, longest):
         return None
     if copy.goal == "pause":
         return "pause" if state == "running" else None

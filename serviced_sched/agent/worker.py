@@ -25,6 +25,7 @@ from serviced_sched.model.host import Host
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.routing import stop_delay_of
+from serviced_sched.model.service import NO_TASK
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, RuntimeFailure
 from serviced_sched.store.interface import Conflict, StoreUnavailable
@@ -220,7 +221,8 @@ class Worker:
         runtime, seen = self._seen.get(ref, (None, None))
         if not runtime and task:
             runtime = self._runtimes.get(task.runtime or "")
-        if not seen and (fault := self._fault_hiding(task, progress)):
+        is_over = progress.report.has_ended and copy.goal != "stop"  # whatever the runtime says
+        if not (seen or is_over) and (fault := self._fault_hiding(task, progress)):
             return progress.with_report(phase="unknown", ready=False, message=fault).report
         is_up = seen is not None and seen.state in ("running", "paused")
         if copy.goal != "stop" and not (task and runtime) and not is_up:
@@ -230,11 +232,10 @@ class Worker:
         if doing and not (doing == "prepare" and copy.goal == "stop"):
             return progress.report
 
-        check = task.healthcheck if task else None
         delay = stop_delay_of(task) if task and is_up and copy.goal == "stop" else 0.0
         progress = supervision.lingering(progress, delay, now) if delay else progress
-        progress = supervision.observed(progress, copy.goal, check, seen, now)
-        chore = supervision.next_chore(progress, copy, seen, now)
+        progress = supervision.observed(progress, copy.goal, task or NO_TASK, seen, now)
+        chore = supervision.next_chore(progress, copy, task or NO_TASK, seen, now)
         if supervision.is_ahead(progress.serves_until, now, delay):
             chore = None
         if (term := self._term(copy)) and self._lease.has_lapsed(term, task):

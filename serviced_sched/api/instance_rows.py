@@ -52,7 +52,7 @@ class Instance(NamedTuple):
 
     @property
     def ready(self) -> bool:
-        return self.report.ready and self.state == "running"
+        return self.report.ready and self.state in ("running", "completed")
 
     @property
     def order(self) -> tuple[int, bool, int, str, int]:

@@ -48,7 +48,8 @@ def _row(survey: Survey, service: Service, standing: Standing, job: Job | None) 
         behind = [each for each in instances if not each.ready or each.outdated]
         settled = not (behind or standing.surplus or job) and all(c.goal == "run" for c in copies)
     else:
-        behind = [each for each in instances if each.state != service.state]
+        resting = ("paused", "completed", "exited") if service.state == "paused" else ()
+        behind = [each for each in instances if each.state not in resting]
         settled = not behind and service.state != "removed"
     # What is wrong says more than what merely waits for it.
     worst = min(behind, key=lambda each: (not each.reason, each.ready), default=None)

@@ -13,14 +13,16 @@ Privilege = Literal[
 
 ADMIN: Final = "admin"  # the name of the token that the schedulers are started with
 EVERY_APP: Final = "*"  # its grant holds for each app that has none of its own
+NO_NEW_PRIVILEGES: Final = "no-new-privileges"  # the one security option that only confines
+_PRIORITY_LIMITS = ("nice", "rtprio")  # they let a process starve its host
 
 
 def privileges_of(task: Task) -> list[Privilege]:
     needs: dict[Privilege, object] = {
-        "privileged": task.privileged,
+        "privileged": task.privileged or set(task.security_opt) - {NO_NEW_PRIVILEGES},
         "host-mounts": any(volume.type == "bind" for volume in task.volumes),
         "host-network": task.network_mode == "host",
-        "capabilities": task.cap_add,
+        "capabilities": task.cap_add or any(u.name in _PRIORITY_LIMITS for u in task.ulimits),
         "devices": task.host_devices,
         "process": task.runtime == "process",
     }

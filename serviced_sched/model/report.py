@@ -17,6 +17,8 @@ Phase = Literal[
     "running",
     "paused",
     "restarting",  # it exited, and waits out its back-off
+    "completed",  # a one-shot copy that exited with 0
+    "exited",  # and its restart policy leaves it so
     "failed",  # it could not be pulled or started, and will be tried again
     "stopping",
     "stopped",
@@ -37,7 +39,7 @@ class Endpoint(Value, frozen=True):
 class CopyReport(Value, frozen=True, gc=False):
     phase: Phase = "assigned"
     health: Health = "none"
-    ready: bool = False  # fit to be depended on: healthy or, with no check, steadily running
+    ready: bool = False  # to be depended on: healthy, steadily running with no check, or completed
     container: str = ""
     endpoints: tuple[Endpoint, ...] = ()
     started_at: float | None = None  # of its latest run
@@ -53,10 +55,16 @@ class CopyReport(Value, frozen=True, gc=False):
 
     @property
     def is_failing(self) -> bool:
-        return self.phase in ("failed", "restarting") or self.health == "unhealthy"
+        return self.phase in ("failed", "restarting", "exited") or self.health == "unhealthy"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("completed", "exited")
 
     def has_failed_since(self, earlier: "CopyReport") -> bool:
-        """Each failure sets a new time for the next try."""
+        """Each failure but the last sets a new time for the next try."""
+        if self.phase == "exited":
+            return earlier.phase != "exited"
         return self.next_try is not None and self.next_try != earlier.next_try
 
 

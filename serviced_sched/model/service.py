@@ -73,6 +73,7 @@ class Service(Value, frozen=True, dict=True):
     on_disconnect: OnDisconnect = "replace"
 
     update_config: UpdatePolicy = DEFAULT_UPDATE
+    rollback_config: UpdatePolicy | None = None  # None: as `update_config`
     min_available: int | str = 0  # a count, or a share like "50%"
 
     launch: Literal["auto", "manual"] = "auto"  # manual: started only when named
@@ -112,6 +113,11 @@ class Service(Value, frozen=True, dict=True):
     def is_exclusive(self) -> bool:
         """No instance of it may have two copies running."""
         return self.on_disconnect != "replace"
+
+    @property
+    def is_movable(self) -> bool:
+        """A move would run again what has ended."""
+        return self.movable and not self.task.one_shot
 
     @property
     def has_named_volume(self) -> bool:

@@ -11,6 +11,7 @@ from serviced_sched.model.value import Value, defaults_of
 RuntimeName = Literal["docker", "process"]
 Protocol = Literal["tcp", "udp"]
 PullPolicy = Literal["missing", "always", "never"]
+RestartCondition = Literal["any", "on-failure", "none"]
 
 # Docker splits a string into words, as Compose does; the process runtime gives it to /bin/sh.
 Command = str | tuple[str, ...]
@@ -88,6 +89,27 @@ class Limits(Value, frozen=True):
     pids: int = 0
 
 
+class Tmpfs(Value, frozen=True):
+    target: str
+    options: str = ""  # as for mount(8): "size=64m,mode=1777"
+
+
+class Ulimit(Value, frozen=True):
+    name: str
+    soft: int
+    hard: int
+
+
+class RestartPolicy(Value, frozen=True):
+    condition: RestartCondition = "any"
+    delay: float = 0.0  # the least wait; the back-off may be longer
+    max_attempts: int = 0  # in a row; 0 is no limit
+    window: float = 60.0  # a run this long wipes the slate
+
+
+ALWAYS_RESTART = RestartPolicy()
+
+
 class Task(Value, frozen=True):
     image: str = ""
     command: Command = ()
@@ -117,6 +139,15 @@ class Task(Value, frozen=True):
     cap_drop: tuple[str, ...] = ()
     host_devices: tuple[HostDevice, ...] = ()
     stop_delay: float | None = None  # out of discovery, before its signal; see `stop_delay_of`
+    restart_policy: RestartPolicy = ALWAYS_RESTART
+    one_shot: bool = False  # it is ready once it has exited with 0, and is then left so
+    read_only: bool = False  # its root file system
+    tmpfs: tuple[Tmpfs, ...] = ()
+    shm_size: int = 0  # 0: the engine's default
+    sysctls: dict[str, str] = msgspec.field(default_factory=dict)
+    ulimits: tuple[Ulimit, ...] = ()
+    extra_hosts: tuple[str, ...] = ()  # NAME:ADDRESS
+    security_opt: tuple[str, ...] = ()
 
     @property
     def runtime(self) -> RuntimeName | None:

@@ -68,7 +68,7 @@ def _move(state: WorkingState, service: Service, old: Copy, budget: Budget) -> b
     if isinstance(found, str):
         return False
     # Where that is safe it does not wait, as a broken host may be unable to remove anything.
-    at_once = may_overlap(service) and not service.has_data
+    at_once = may_overlap(state, service) and not service.has_data
     tried = (*old.tried, old.host)
     new = replace(found.copy, goal="run" if at_once else "hold", since=old.since, tried=tried)
     why = f"it would not start on {old.host}: {report.message}"

@@ -5,6 +5,7 @@ from math import inf
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.planning.slots import is_current
 from serviced_sched.planning.working import WorkingState
 
 LEVEL_TIMEOUT = 600.0  # after this, a level no longer holds up the next
@@ -38,8 +39,8 @@ class Gates:
             dependency = self._services.get(key)
             if not dependency or dependency.state != "running":
                 return f"waiting for {name}, which is {dependency.state if dependency else 'gone'}"
-            if not any(map(self._is_ready, self._state.ledger.copies_of(key))):
-                return f"waiting for {name}{', which is held,' * dependency.held} to be healthy"
+            if aim := self._yet_to(dependency):
+                return f"waiting for {name}{', which is held,' * dependency.held} to {aim}"
         for level in self._levels(service.app):
             if level_rank(level) >= level_rank(service.start_level):
                 break
@@ -56,6 +57,20 @@ class Gates:
                 if level != service.start_level or service.name in other.depends_on:
                     return f"waiting for {other.name} to be {other.state}"
         return ""
+
+    def _yet_to(self, dependency: Service) -> str:
+        copies = self._state.ledger.copies_of(dependency.key)
+        if not dependency.task.one_shot:
+            return "" if any(map(self._is_ready, copies)) else "be healthy"
+        # What an earlier version did, such as a migration, may not be enough for the present one.
+        done = sum(
+            copy.goal == "run"
+            and is_current(copy, dependency)
+            and self._state.snapshot.report(copy).ready
+            for copy in copies
+        )
+        wanted = dependency.instances if isinstance(dependency.instances, int) else len(copies)
+        return "" if done >= max(wanted, 1) else "complete"
 
     def _levels(self, app: str) -> list[int]:
         return sorted(self._state.levels[app], key=level_rank)

@@ -77,10 +77,11 @@ def _most_slots(snapshot: Snapshot) -> int:
 
 
 def _ideal_report(state: WorkingState, document: Assignments) -> HostReport:
-    """Every copy reaches its goal, except those out of contact or already seen to fail."""
+    """Every copy reaches its goal, except those out of contact or already seen to fail or end."""
     reports = {}
     for copy in document.copies:
         known = state.snapshot.report(copy)
-        stuck = not state.in_contact(copy) or (known.is_failing and copy.goal != "stop")
+        is_final = known.is_failing or known.has_ended
+        stuck = not state.in_contact(copy) or (is_final and copy.goal != "stop")
         reports[copy.serial] = known if stuck else SETTLED[copy.goal]
     return HostReport(reports)

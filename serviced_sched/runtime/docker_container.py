@@ -135,7 +135,7 @@ def container_config(
                 "Type": "json-file",
                 "Config": {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)},
             },
-            **_access(task),
+            **_options(task),
             **_devices(task.granted, task.host_devices),
             **_resources(task.limits or Limits(), engine_cores),
         },
@@ -242,12 +242,19 @@ def _mount(
     return mount | {"Source": name_of(named), "VolumeOptions": {"Labels": named.labels}}
 
 
-def _access(task: Task) -> Document:
+def _options(task: Task) -> Document:
     asked = {
         "Privileged": task.privileged,
         "NetworkMode": "host" if task.network_mode == "host" else "",
         "CapAdd": list(task.cap_add),
         "CapDrop": list(task.cap_drop),
+        "SecurityOpt": list(task.security_opt),
+        "ReadonlyRootfs": task.read_only,
+        "Tmpfs": {mount.target: mount.options for mount in task.tmpfs},
+        "ShmSize": task.shm_size,
+        "Sysctls": task.sysctls,
+        "Ulimits": [{"Name": u.name, "Soft": u.soft, "Hard": u.hard} for u in task.ulimits],
+        "ExtraHosts": list(task.extra_hosts),
     }
     return {key: value for key, value in asked.items() if value}
 

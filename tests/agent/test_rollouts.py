@@ -301,3 +301,19 @@ def test_a_leader_that_falls_while_superseding_an_update_leaves_no_job_open(sim,
     sim.run(40)
     assert Term.commit is commit
     assert sim.jobs() == [("rollout", "failed"), ("rollback", "done")]
+
+
+def test_a_rollback_has_a_pace_of_its_own_that_later_updates_do_not_inherit(sim):
+    keys = {"rollback_config": {"parallelism": 0, "order": "start-first"}}
+    running(sim, web(keys=keys))
+    sim.apply(web("v2", keys=keys))
+    sim.run(10)
+    sim.behave("v1", healthy_after=10)
+    sim.operator.rollback("web")
+    sim.run(5)
+    assert Counter(sim.images("web")) == {"v1": 3, "v2": 3}
+    sim.run(10)
+    assert sim.images("web") == ["v1"] * 3
+    sim.operator.command("restart", ["web"])
+    sim.run(5)
+    assert (len(sim.images("web")), sim.healthy("web")) == (3, 2)

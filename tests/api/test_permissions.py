@@ -16,7 +16,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
-from serviced_sched.model.task import HostDevice, Task, Volume
+from serviced_sched.model.task import HostDevice, Task, Ulimit, Volume
 from tests.support.local import IDLE
 from tests.support.waiting import until
 
@@ -116,6 +116,8 @@ def test_each_deletion_needs_its_role(key, least):
         ("host-mounts", Task("a", volumes=(Volume("bind", "/", "/host", read_only=True),))),
         ("host-network", Task("a", network_mode="host")),
         ("capabilities", Task("a", cap_add=("SYS_ADMIN",))),
+        ("capabilities", Task("a", ulimits=(Ulimit("rtprio", 99, 99),))),
+        ("privileged", Task("a", security_opt=("no-new-privileges", "seccomp=unconfined"))),
         ("devices", Task("a", host_devices=(HostDevice("/dev/sda", "/dev/sda"),))),
         ("process", Task(command="id")),
     ],

@@ -50,6 +50,7 @@ TROUBLES = [
     ("JobStalled", 'jobs{state="stalled"}', "1+0x60"),
     ("InstancesPending", "pending_age_seconds{}", "0+60x60"),
     ("InstancesFailing", 'instance_failures_total{cause="exit"}', "0+0.2x60"),
+    ("InstancesExited", 'instances{state="exited"}', "1+0x60"),
     ("InstancesUnhealthy", "instances_unhealthy{}", "1+0x60"),
     ("PoolNearlyFull", 'memory_reserved_bytes{pool="p"}', "95+0x60"),
     ("PoolNearlyFull", 'cpu_reserved_cores{pool="p"}', "10+0x60"),

@@ -9,4 +9,4 @@ def default_state(launch: str) -> RunState:
 
 
 def default_ready(phase: Phase, health: Health) -> bool:
-    return phase == "running" and health in ("none", "healthy")
+    return phase in ("running", "completed") and health in ("none", "healthy")

@@ -1,4 +1,4 @@
-"""What a container may take from its host: capabilities and device files."""
+"""What a container may take from its host: capabilities, device files and security options."""
 
 import re
 from typing import Annotated
@@ -7,6 +7,7 @@ from pydantic import AfterValidator
 
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.values import absolute_path, scalar, typed
+from serviced_sched.model.access import NO_NEW_PRIVILEGES
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.task import HostDevice
 
@@ -18,6 +19,9 @@ _CAPABILITY_NAMES = (
     "SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM"
 )
 _CAPABILITIES = _CAPABILITY_NAMES.split()
+_SECURITY_OPTION = re.compile(
+    rf"(?P<confining>{NO_NEW_PRIVILEGES}([:=]true)?)|seccomp[:=]unconfined|(apparmor|label)[:=]\S+"
+)
 _PERMISSIONS = re.compile("[rwm]{1,3}")
 
 
@@ -27,6 +31,15 @@ def _capability(text: str) -> str:
         hint = did_you_mean(name, _CAPABILITIES) or "; write it like NET_ADMIN"
         raise ValueError(f"{quoted(text)} is not a Linux capability{hint}")
     return name
+
+
+def _security_option(text: str) -> str:
+    if not (found := _SECURITY_OPTION.fullmatch(text.strip())):
+        raise ValueError(
+            f"{quoted(text)} is not supported; give {NO_NEW_PRIVILEGES}, seccomp=unconfined, "
+            "apparmor=PROFILE or label=VALUE"
+        )
+    return NO_NEW_PRIVILEGES if found["confining"] else re.sub("[:=]", "=", found[0], count=1)
 
 
 def _host_device(text: str) -> HostDevice:
@@ -47,3 +60,4 @@ Capabilities = Annotated[
     AfterValidator(lambda names: tuple(dict.fromkeys(names))),
 ]
 DeviceFile = Annotated[HostDevice, scalar(_host_device), typed("string")]
+SecurityOption = Annotated[str, scalar(_security_option), typed("string")]

@@ -17,8 +17,9 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 
 _NEED_AN_IMAGE = {
-    **dict.fromkeys(("limits", "cap_drop"), "not enforced"),
+    **dict.fromkeys(("limits", "cap_drop", "read_only", "security_opt", "ulimits"), "not enforced"),
     **dict.fromkeys(("privileged", "network_mode", "cap_add", "host_devices"), "has no effect"),
+    **dict.fromkeys(("tmpfs", "shm_size", "sysctls", "extra_hosts"), "has no effect"),
 }
 
 

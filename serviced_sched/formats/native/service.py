@@ -123,6 +123,7 @@ class ServiceEntry(ConstrainedEntry):
     standby: Flag = Field(False, description="Each instance has a second host, ready to take over.")
     movable: Flag = Field(True, description="Rebalancing and making room may move it.")
     update_config: UpdateEntry | None = None
+    rollback_config: UpdateEntry | None = None
     on_disconnect: Annotated[OnDisconnect, one_of(OnDisconnect)] = Field(
         "replace", description="If its host is cut off: replace it, stop it first, or wait."
     )
@@ -211,11 +212,18 @@ class ServiceEntry(ConstrainedEntry):
             )
         return True
 
+    @field_validator("rollback_config")
+    @classmethod
+    def _is_not_rolled_back(cls, entry: UpdateEntry) -> UpdateEntry:
+        if entry.failure_action == "rollback":
+            raise ValueError("a rollback is not rolled back; make failure_action pause or continue")
+        return entry
+
     @field_validator("on_disconnect")
     @classmethod
     def _suits_the_order(cls, policy: OnDisconnect, info: ValidationInfo) -> OnDisconnect:
-        update = info.data.get("update_config")
-        if policy != "replace" and update and update.policy().order == "start-first":
+        updates = filter(None, map(info.data.get, ("update_config", "rollback_config")))
+        if policy != "replace" and any(update.order == "start-first" for update in updates):
             raise ValueError(
                 f"{policy} allows no second copy, but `order: start-first` starts one; "
                 "remove one of them"
@@ -258,6 +266,7 @@ class ServiceEntry(ConstrainedEntry):
             movable=self.movable,
             on_disconnect=self.on_disconnect,
             update_config=self.update_config.policy() if self.update_config else DEFAULT_UPDATE,
+            rollback_config=self.rollback_config.policy() if self.rollback_config else None,
             min_available=self.min_available,
             launch=self.launch,
             start_level=self.start_level,

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 from posixpath import normpath
 from typing import Annotated, Literal, get_args
 
@@ -21,9 +22,11 @@ from serviced_sched.formats.native.entry import Entry, spend
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
 from serviced_sched.formats.native.ports import PortEntry, check_ports, on_host_network, ports_of
-from serviced_sched.formats.native.privileges import Capabilities, DeviceFile
+from serviced_sched.formats.native.privileges import Capabilities, DeviceFile, SecurityOption
+from serviced_sched.formats.native.restart import RestartEntry
 from serviced_sched.formats.native.secrets import SecretEntry
 from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.tuning import ExtraHosts, TmpfsMounts, Ulimits, ulimits_of
 from serviced_sched.formats.native.values import (
     COMMAND_SCHEMA,
     Cpu,
@@ -31,6 +34,7 @@ from serviced_sched.formats.native.values import (
     Environment,
     Flag,
     Labels,
+    Options,
     Size,
     Text,
     Whole,
@@ -42,7 +46,15 @@ from serviced_sched.formats.native.values import (
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.limits import PORTS
 from serviced_sched.model.service import NO_TASK
-from serviced_sched.model.task import Command, HostDevice, Limits, PullPolicy, Task
+from serviced_sched.model.task import (
+    ALWAYS_RESTART,
+    Command,
+    HostDevice,
+    Limits,
+    PullPolicy,
+    Task,
+    Tmpfs,
+)
 from serviced_sched.model.units import format_size
 
 RESERVED_LABELS = "serviced-sched."
@@ -148,7 +160,16 @@ class TaskEntry(Entry):
     privileged: Flag = Field(False, description="Give it every capability and device.")
     cap_add: Capabilities = Field((), description="Linux capabilities to add.")
     cap_drop: Capabilities = Field((), description="Linux capabilities to drop.")
+    security_opt: tuple[SecurityOption, ...] = Field((), description="As for `docker run`.")
+    read_only: Flag = Field(False, description="Its root file system cannot be written.")
+    tmpfs: TmpfsMounts = Field((), description="Folders in memory, as PATH[:OPTIONS].")
+    shm_size: Size = Field(0, description="The size of /dev/shm; by default the engine's.")
+    sysctls: Options = Field(default_factory=dict, description="Kernel settings of its own.")
+    ulimits: Ulimits = Field(default_factory=dict, description="Resource limits, by name.")
+    extra_hosts: ExtraHosts = Field((), description="Lines for /etc/hosts, as NAME=ADDRESS.")
     healthcheck: HealthEntry | None = None
+    restart_policy: RestartEntry | None = None
+    one_shot: Flag = Field(False, description="It runs until it exits with 0, and is then ready.")
     stop_signal: Annotated[str, scalar(_signal), typed("string", "integer")] = Field(
         "", description="The signal that asks it to stop."
     )
@@ -226,6 +247,34 @@ class TaskEntry(Entry):
                 raise ValueError(f"variable {quoted(name)} is set twice; keep one")
         return entries
 
+    @field_validator("read_only")
+    @classmethod
+    def _can_take_its_files(cls, read_only: bool, info: ValidationInfo) -> bool:
+        secrets = (entry.use() for entry in info.data.get("secrets", ()))
+        if read_only and (info.data.get("configs") or any(use.target for use in secrets)):
+            raise ValueError(
+                "Docker copies no config or secret file into a read-only container; "
+                "remove this, or give secrets as variables"
+            )
+        return read_only
+
+    @field_validator("tmpfs")
+    @classmethod
+    def _hide_nothing(cls, mounts: tuple[Tmpfs, ...], info: ValidationInfo) -> tuple[Tmpfs, ...]:
+        _check_targets(mount.target for mount in (*info.data.get("volumes", ()), *mounts))
+        secrets = (entry.use() for entry in info.data.get("secrets", ()))
+        for file in (*info.data.get("configs", ()), *secrets):
+            if any(PurePosixPath(file.target).is_relative_to(each.target) for each in mounts):
+                raise ValueError(f"would hide {quoted(file.target)}; give that another target")
+        return mounts
+
+    @field_validator("one_shot")
+    @classmethod
+    def _is_not_probed(cls, one_shot: bool, info: ValidationInfo) -> bool:
+        if one_shot and (health := info.data.get("healthcheck")) and health.check():
+            raise ValueError("is ready when it has exited with 0; remove its healthcheck")
+        return one_shot
+
     @field_validator("host_devices")
     @classmethod
     def _distinct_devices(cls, devices: tuple[HostDevice, ...]) -> tuple[HostDevice, ...]:
@@ -268,4 +317,13 @@ class TaskEntry(Entry):
             cap_add=self.cap_add,
             cap_drop=self.cap_drop,
             host_devices=self.host_devices,
+            restart_policy=self.restart_policy.policy() if self.restart_policy else ALWAYS_RESTART,
+            one_shot=self.one_shot,
+            read_only=self.read_only,
+            tmpfs=self.tmpfs,
+            shm_size=self.shm_size,
+            sysctls=self.sysctls,
+            ulimits=ulimits_of(self.ulimits),
+            extra_hosts=self.extra_hosts,
+            security_opt=self.security_opt,
         )

@@ -110,7 +110,9 @@ def _service(service: Service, counted: bool) -> Keys:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
     unwritten = ("instances", "task", "revision", "state", "restarts", "order", "disks")
-    keys |= without(changed(service, update_config=_update), *keys, *unwritten)
+    keys |= without(
+        changed(service, update_config=_update, rollback_config=_update), *keys, *unwritten
+    )
     if service.state != default_state(service.launch):
         keys["state"] = service.state
     return keys | _task(service.task)
@@ -133,6 +135,9 @@ def _task(task: Task) -> Keys:
         healthcheck=_healthcheck,
         stop_grace_period=duration,
         stop_delay=duration,
+        restart_policy=lambda policy: changed(policy, delay=duration, window=duration),
+        tmpfs=lambda mounts: [f"{m.target}:{m.options}".removesuffix(":") for m in mounts],
+        ulimits=lambda limits: {u.name: {"soft": u.soft, "hard": u.hard} for u in limits},
     )
     return without(keys, "granted", "revealed")
 

@@ -211,7 +211,11 @@ class Draft:
         state = self.state
         for key in sorted(state.snapshot.services):
             service = self.ledger.service(key)
-            if not service.movable or pool not in (None, service.pool) or state.jobs.update_of(key):
+            if (
+                not service.is_movable
+                or pool not in (None, service.pool)
+                or state.jobs.update_of(key)
+            ):
                 continue
             for slot in slots_of(state, service).values():
                 copy = slot.active

@@ -14,12 +14,19 @@ RECOVERY = 30.0
 _TRIES = 3  # of a pull or a start, before a passing fault counts as a failure
 
 
+def policy_of(state: WorkingState, service: Service) -> UpdatePolicy:
+    """A rollback may have a pace of its own, which later moves do not inherit."""
+    job = state.jobs.update_of(service.key) if service.rollback_config else None
+    own = service.rollback_config if job and job.kind == "rollback" else None
+    return own or service.update_config
+
+
 class Budget:
     """Updates and moves draw on the same one. Lists hold slots' indexes."""
 
     def __init__(self, state: WorkingState, service: Service, slots: Collection[Slot]) -> None:
         self._state, self._service = state, service
-        policy = service.update_config
+        self._policy = policy = policy_of(state, service)
         occupied = (1 for slot in slots if slot.occupant)
         self.wanted = service.instances if isinstance(service.instances, int) else sum(occupied)
         self.minimum = service.minimum_of(self.wanted)
@@ -56,8 +63,7 @@ class Budget:
         return busy[0] if len(busy) >= self.batch else None
 
     def _is_awaited(self, copy: Copy) -> bool:
-        policy = self._service.update_config
-        wait = policy.monitor + policy.delay
+        wait = self._policy.monitor + self._policy.delay
         return is_current(copy, self._service) and not is_proven(self._state, copy, wait)
 
 

@@ -61,7 +61,7 @@ class Mover:
             stuck = any(copy.index == ahead for copy in budget.failed)
             return Hindrance(replacing.after(service, ahead), not stuck)
 
-        if waits := turn(may_overlap(service)):
+        if waits := turn(may_overlap(state, service)):
             return waits
         for target in targets:
             found = for_move(state, service, old, budget, target, ignore_soft=job.ignore_soft)

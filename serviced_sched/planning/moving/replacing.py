@@ -13,7 +13,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.planning.absence import why_behind
 from serviced_sched.planning.dispatch import why_not_start
 from serviced_sched.planning.filling import Reasons
-from serviced_sched.planning.moving.budget import Budget, is_proven, serves_nobody
+from serviced_sched.planning.moving.budget import Budget, is_proven, policy_of, serves_nobody
 from serviced_sched.planning.moving.successors import Successor, for_update, may_overlap
 from serviced_sched.planning.room import making
 from serviced_sched.planning.slots import Slot, is_current
@@ -42,7 +42,7 @@ def advance(
         elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
             state.stop(new, "its job was called off")
         elif new.goal == "overlap":
-            if state.in_contact(new) and is_proven(state, new, service.update_config.monitor):
+            if state.in_contact(new) and is_proven(state, new, policy_of(state, service).monitor):
                 state.set_goal(old, "stop", "retire", "its successor is ready")
                 state.set_goal(new, "run", "promote", "it is ready")
         elif state.snapshot.report(new).phase == "prepared":
@@ -78,7 +78,7 @@ def _retire(
         budget.stopped(old)
     elif budget.down:
         reasons.add(after(service, budget.down[0]), [old.index])
-    elif may_overlap(service):
+    elif may_overlap(state, service):
         state.forget(new, "it must start first, to keep the minimum available")
     else:
         reasons.add(f"to be replaced once more than {budget.minimum} are ready", [old.index])

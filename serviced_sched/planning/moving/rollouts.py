@@ -9,7 +9,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning import versions
-from serviced_sched.planning.moving.budget import Budget, describe_failure, is_proven
+from serviced_sched.planning.moving.budget import Budget, describe_failure, is_proven, policy_of
 from serviced_sched.planning.moving.successors import for_update
 from serviced_sched.planning.slots import demand, is_current, slots_of
 from serviced_sched.planning.working import WorkingState
@@ -91,7 +91,7 @@ def why_not_begun(state: WorkingState, service: Service) -> str:
 
 def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gated: bool) -> None:
     """Say how far it has come. `acted` is whether this step has taken it further."""
-    policy, status = service.update_config, state.jobs.status(job)
+    policy, status = policy_of(state, service), state.jobs.status(job)
     slots = [slot for slot in slots_of(state, service).values() if slot.occupant]
     budget = Budget(state, service, slots)
     new = [s.active for s in slots if s.active and is_current(s.active, service)]

@@ -17,7 +17,7 @@ from serviced_sched.placement.rules.eligibility import CordonRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning.filling import find_hosts, why_no_host
-from serviced_sched.planning.moving.budget import Budget, serves_nobody
+from serviced_sched.planning.moving.budget import Budget, policy_of, serves_nobody
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.working import WorkingState
 
@@ -28,10 +28,10 @@ class Successor(NamedTuple):
     waivers: tuple[str, ...] = ()
 
 
-def may_overlap(service: Service) -> bool:
+def may_overlap(state: WorkingState, service: Service) -> bool:
     """Two copies would write to one volume, so that takes asking for."""
-    order = service.update_config.order
-    if service.is_exclusive:
+    order = policy_of(state, service).order
+    if service.is_exclusive or service.task.one_shot:
         return False
     return order == "start-first" or (order == "auto" and not service.has_data)
 
@@ -39,8 +39,8 @@ def may_overlap(service: Service) -> bool:
 def for_update(state: WorkingState, service: Service, old: Copy, budget: Budget) -> Successor | str:
     """On the same host if that still suits. Returns why not, if no host does."""
     may_stop = budget.may_stop(old)
-    needless = serves_nobody(state, old) or (service.update_config.order == "auto" and may_stop)
-    if needless or not may_overlap(service):
+    needless = serves_nobody(state, old) or (policy_of(state, service).order == "auto" and may_stop)
+    if needless or not may_overlap(state, service):
         return stopping_first(state, service, old) if may_stop else _short(service, budget)
     first = _nearby(state, service, old, overlap=True, keep_spread=True)
     if isinstance(first, Successor):
@@ -91,7 +91,7 @@ def for_move(
     if target and target not in table.row:
         return f"{target} is not in the cluster"
     allowed = ~table.only(old.host) & (table.only(target) if target else True)
-    ways = [True] * (may_overlap(service) and not serves_nobody(state, old))
+    ways = [True] * (may_overlap(state, service) and not serves_nobody(state, old))
     ways += [False] * budget.may_stop(old)
     waivable = product((False, True), repeat=2) if ignore_soft else [(False, False)]
     why = _short(service, budget)

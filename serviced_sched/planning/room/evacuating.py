@@ -98,7 +98,7 @@ class Evacuation:
     def _why_fixed(self, copy: Copy) -> str:
         if copy not in self._fixed:
             state = self._state
-            if not self._ledger.service(copy.service).movable:
+            if not self._ledger.service(copy.service).is_movable:
                 why = "it has movable: false"
             elif not copy.is_active or state.jobs.wants_moved(copy):
                 why = "it is on its way in or out"
@@ -113,7 +113,7 @@ class Evacuation:
     def _loose(self) -> Mask:
         """Of the crowd's services, those that might move."""
         services = self._scene.crowd.services
-        return np.array([s.movable and s.instances != PER_HOST and not s.host for s in services])
+        return np.array([s.is_movable and s.instances != PER_HOST and not s.host for s in services])
 
     @cached_property
     def _could_free(self) -> tuple[Vector, Vector] | None:

@@ -1,0 +1,117 @@
+"""Restart policies and one-shot services, on a virtual clock."""
+
+from itertools import pairwise
+
+import pytest
+
+MIGRATE = {"name": "migrate", "image": "m1", "one_shot": True}
+WEB = {"name": "web", "image": "w1", "depends_on": ["migrate"]}
+
+
+def exiting(sim, code=1, after=2, **policy):
+    sim.behave("job", exits_after=after, exit_code=code)
+    sim.apply({"name": "job", "image": "job", "restart_policy": policy})
+
+
+def states(sim, *names):
+    return [row["state"] for row in sim.ps(*names)]
+
+
+@pytest.mark.parametrize(
+    ("condition", "code", "is_restarted"),
+    [("any", 0, True), ("on-failure", 1, True), ("on-failure", 0, False), ("none", 1, False)],
+)
+def test_the_condition_decides_which_exits_are_restarted(sim, condition, code, is_restarted):
+    exiting(sim, code, condition=condition)
+    sim.run(15)
+    assert (len(sim.starts("job")) > 1, states(sim) != ["exited"]) == (is_restarted, is_restarted)
+
+
+def test_attempts_are_counted_on_one_host_and_a_restart_gives_more(sim):
+    exiting(sim, after=0.1, max_attempts=4)
+    sim.run(60)
+    (row,) = sim.ps()
+    assert (len(sim.starts("job")), row["host"], row["ready"]) == (5, "a", False)
+    assert row["reason"] == "exited with code 1, and its max_attempts is 4"
+    assert [event.kind for event in sim.events()].count("exited") == 5
+    sim.operator.command("restart", ["job"])
+    sim.run(60)
+    assert len(sim.starts("job")) == 10
+
+
+def test_a_run_as_long_as_the_window_begins_the_count_afresh(sim):
+    exiting(sim, after=6, max_attempts=1, window="5s")
+    sim.run(40)
+    assert len(sim.starts("job")) > 4
+
+
+def test_a_delay_may_be_longer_than_any_back_off(sim):
+    exiting(sim, code=0, delay="10m")
+    sim.run(1300, tick=10)
+    assert [600 <= b - a <= 630 for a, b in pairwise(sim.starts("job"))] == [True, True]
+
+
+def test_a_version_that_exits_for_good_halts_its_update(sim):
+    web = {"name": "web", "instances": 3, "restart_policy": {"condition": "on-failure"}}
+    sim.behave("bad", exits_after=0.1, exit_code=0)
+    sim.apply(web | {"image": "good"})
+    sim.run()
+    sim.apply(web | {"image": "bad"})
+    sim.run(20)
+    assert sim.images("web") == ["good"] * 2
+    assert "exited with code 0" in sim.services()["web"]["stalled"]
+
+
+def migrated(sim, **keys):
+    for image in ("m1", "m2"):
+        sim.behave(image, exits_after=10, exit_code=0)
+    sim.apply(MIGRATE | keys, WEB)
+    sim.run(9)
+    assert sim.ps("web")[0]["reason"] == "waiting for migrate to complete"
+    sim.run(6)
+    assert set(states(sim, "migrate")) == {"completed"}
+    assert [row["settled"] for row in sim.services().values()] == [True, True]
+
+
+def test_dependents_are_updated_only_after_the_new_version_has_completed(sim):
+    migrated(sim, instances=2)
+    sim.apply(MIGRATE | {"image": "m2", "instances": 2}, WEB | {"image": "w2"})
+    sim.run(18)
+    assert sim.images("web") == ["w1"]
+    sim.run(15)
+    assert (sim.images("web"), len(sim.starts("migrate"))) == (["w2"], 4)
+    assert {state for _, state in sim.jobs()} == {"done"}
+
+
+def test_a_one_shot_that_fails_is_tried_again_and_holds_its_dependents(sim):
+    sim.behave("m1", exits_after=2, exit_code=3)
+    sim.apply(MIGRATE, WEB)
+    sim.run(8)
+    assert (len(sim.starts("migrate")) > 1, sim.starts("web")) == (True, [])
+
+
+def test_what_has_completed_is_not_run_again_by_a_prune_a_new_agent_or_a_pause(sim):
+    migrated(sim)
+    runtime = sim.runtimes["a"]
+    (done,) = (seen.ref for seen in runtime.observe() if seen.state == "exited")
+    sim.kill_agent("a")
+    runtime.remove(done)
+    sim.start_agent("a")
+    sim.change_leader()
+    sim.run(5)
+    sim.operator.command("pause", ["migrate"])
+    sim.run()
+    assert sim.services()["migrate"]["settled"]
+    sim.operator.command("start", ["migrate"])
+    sim.run(5)
+    assert (len(sim.starts("migrate")), states(sim, "migrate")) == (1, ["completed"])
+
+
+def test_a_drain_runs_a_one_shot_again_and_ends(sim):
+    migrated(sim)
+    sim.drain("a")
+    sim.run(20)
+    assert [(row["state"], row["host"] != "a") for row in sim.ps("migrate")] == [
+        ("completed", True)
+    ]
+    assert sim.jobs() == [("drain", "done")]

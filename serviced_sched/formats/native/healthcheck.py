@@ -11,7 +11,6 @@ from serviced_sched.formats.native.values import (
     COMMAND_SCHEMA,
     Duration,
     Flag,
-    Period,
     PortNumber,
     as_command,
     scalar,
@@ -26,7 +25,7 @@ _DEFAULT = HealthCheck()
 def _test(value: object) -> tuple[str, ...]:
     """A program and its arguments; empty for Compose's NONE."""
     match as_command(value):
-        case ("NONE",):
+        case ("NONE", *_):
             return ()
         case str(script) | ("CMD-SHELL", script) if script.strip():
             return "/bin/sh", "-c", script
@@ -66,9 +65,9 @@ class HealthEntry(Entry):
     )
     http: HttpEntry | None = None
     tcp: PortNumber | None = Field(None, description="A container port that takes connections.")
-    interval: Period = Field(_DEFAULT.interval, description="The time between checks.")
-    timeout: Period = Field(_DEFAULT.timeout, description="How long one check may take.")
-    retries: Annotated[int, whole(1)] = Field(
+    interval: Duration = Field(_DEFAULT.interval, description="The time between checks.")
+    timeout: Duration = Field(_DEFAULT.timeout, description="How long one check may take.")
+    retries: Annotated[int, whole()] = Field(
         _DEFAULT.retries, description="How many failures in a row make it unhealthy."
     )
     start_period: Duration = Field(
@@ -90,8 +89,9 @@ class HealthEntry(Entry):
             test=self.test or (),
             http=HttpCheck(self.http.port, self.http.path) if self.http else None,
             tcp=self.tcp,
-            interval=self.interval,
-            timeout=self.timeout,
-            retries=self.retries,
+            # Zero is the default, as in Docker.
+            interval=self.interval or _DEFAULT.interval,
+            timeout=self.timeout or _DEFAULT.timeout,
+            retries=self.retries or _DEFAULT.retries,
             start_period=self.start_period,
         )

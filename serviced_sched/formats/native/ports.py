@@ -102,12 +102,24 @@ def on_host_network(entries: tuple[PortEntry, ...]) -> tuple[PortEntry, ...]:
 
 def check_ports(entries: tuple[PortEntry, ...]) -> tuple[PortEntry, ...]:
     if (total := sum(len(entry.target) for entry in entries)) > MAX_PORTS:
-        raise ValueError(f"{total} ports are too many; publish at most {MAX_PORTS}")
-    fixed: set[tuple[int | None, str]] = set()
-    for port in ports_of(entries):
-        if port.published and (port.published, port.protocol) in fixed:
+        raise ValueError(
+            f"{total} ports are too many; publish at most {MAX_PORTS}, "
+            "or leave the range out and use network_mode: host"
+        )
+    addresses: dict[str, list[str]] = {}
+    for port in filter(lambda port: port.published, ports_of(entries)):
+        others = addresses.setdefault(name := f"{port.published}/{port.protocol}", [])
+        if any(_overlap(port.host_ip, other) for other in others):
             raise ValueError(
-                f"host port {port.published}/{port.protocol} is published twice; keep one"
+                f"host port {name} is published twice; keep one, or give each its own address"
             )
-        fixed.add((port.published, port.protocol))
+        others.append(port.host_ip)
     return entries
+
+
+def _overlap(one: str, other: str) -> bool:
+    """No address may stand for every one; 0.0.0.0 and :: stand for all of their own family."""
+    if not (one and other):
+        return True
+    a, b = ip_address(one), ip_address(other)
+    return a.version == b.version and (a == b or a.is_unspecified or b.is_unspecified)

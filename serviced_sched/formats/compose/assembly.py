@@ -21,17 +21,25 @@ def assembled(files: Sequence[File], within: tuple[Path, ...] = ()) -> Node:
 
 def _whole(file: File, within: tuple[Path, ...]) -> Node:
     root = file.root()
-    check_keys(root, TOP_LEVEL, "models")
+    check_keys(root, TOP_LEVEL, "models", hint=lambda key: _if_service(root[key]))
     ignore(root[NATIVE_KEYS])
     extender = _Extender()
     services = root["services"]
     if isinstance(services.value, dict):
+        for name, service in services.value.items():
+            if service and not isinstance(service.value, dict):
+                raise service.refusal(f"is not a service; indent `{name}:` below a service's name")
         services.value = {name: extender.service(services, name) for name in services.value}
     included = [_included(entry, within) for entry in root["include"].items()]
     if not included:
         return root
     sections = {key: root[key].holding(_gathered(included, key)) for key in SECTIONS}
     return merged(root.holding(sections), root)
+
+
+def _if_service(node: Node) -> str:
+    is_service = isinstance(node.value, dict) and (node["image"] or node["build"])
+    return "; indent it below `services:`" if is_service else ""
 
 
 def _included(entry: Node, within: tuple[Path, ...]) -> Node:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from serviced_sched.formats.compose.healthcheck import runs
 from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
 from serviced_sched.formats.compose.nodes import Node
 from serviced_sched.formats.compose.notes import Topic
@@ -32,6 +33,10 @@ class Roll:
             for name, own in self._profiles.items()
             if not own or "*" in chosen or chosen.intersection(own)
         }
+        if not self.names:  # with --prune, it would empty the app
+            raise services.refusal(
+                f"each is left out by its profile; add --profile with {' or '.join(sorted(known))}"
+            )
         for name, new in self.names.items():
             if name != new:
                 note(services, Topic.RENAMED, f"{name} as {new}")
@@ -67,10 +72,11 @@ class Roll:
             case "service_started":
                 pass
             case "service_healthy":
-                if not (other["healthcheck"]["test"] or other[NATIVE_KEYS]["healthcheck"]):
+                if not (runs(other["healthcheck"]) or other[NATIVE_KEYS]["healthcheck"]):
                     note(condition, Topic.UNCHECKED, name)
             case "service_completed_successfully":
                 raise condition.refusal(_NO_TASKS)
             case text:
                 raise condition.refusal(f"{quoted(text)} is not service_started or service_healthy")
-        return True
+        # A count of zero is how a service is switched off, and Compose does not wait for it.
+        return (other["deploy"]["replicas"] or other["scale"]).text("") != "0"

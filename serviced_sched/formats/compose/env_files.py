@@ -13,6 +13,12 @@ from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem, parsed_field
 
 _NAME = re.compile(r"[\w.\[\]-]+")
+_WITH_COLON = re.compile(rf"\s*+(export\s+)?{_NAME.pattern}[ \t]*:")
+_QUOTED = re.compile(
+    r"""'(?P<single>(?:[^'\\]|\\.)*+)'|"(?P<double>(?:[^"\\]|\\.)*+)\"""", re.DOTALL
+)
+_ESCAPE = re.compile(r"\\(?:0([0-3][0-7]{2})|(.))")
+_ESCAPED = dict(zip('abfnrtv"\\$', (*'\a\b\f\n\r\t\v"\\', "$$"), strict=True))
 _MALFORMED = "is not a variable; write NAME=value, and close any quote"
 
 _Line = tuple[int, str, str | None]  # its number, a name, and a value that is yet to be filled in
@@ -50,13 +56,24 @@ def _lines(stream: io.StringIO) -> Iterator[_Line]:
 
     for name, value, (written, line), is_malformed in parse_stream(stream):
         line += written.removesuffix(written.lstrip()).count("\n")  # the blank lines before it
-        quote = written.partition("=")[2].lstrip()[:1]
-        if value and quote == "'":
-            value = value.replace("$", "$$")
-        elif value and quote == '"':
-            value = value.replace("\\$", "$$")
+        if _WITH_COLON.match(written):
+            written = written.replace(":", "=", 1)
+            name, value, _, is_malformed = next(parse_stream(io.StringIO(written)))
         if name or is_malformed:
-            yield line, name or "", value
+            yield line, name or "", None if value is None else _value(written.partition("=")[2])
+
+
+def _value(written: str) -> str:
+    """Read again, as the library's escapes and comments are not Compose's."""
+    if not (found := _QUOTED.match(written := written.lstrip(" \t"))):
+        return written.partition(" #")[0].rstrip()
+    if found["single"] is not None:
+        return found["single"].replace("\\'", "'").replace("$", "$$")
+    return _ESCAPE.sub(_unescaped, found["double"])
+
+
+def _unescaped(found: re.Match[str]) -> str:
+    return chr(int(found[1], 8)) if found[1] else _ESCAPED.get(found[2], found[0])
 
 
 def _raw_lines(stream: io.StringIO) -> Iterator[_Line]:

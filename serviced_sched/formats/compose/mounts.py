@@ -10,12 +10,14 @@ from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.naming import volume_name
 from serviced_sched.formats.native.source import quoted
+from serviced_sched.model.service import PER_HOST, Service
 
 _WITHOUT_EFFECT = frozenset(
     {"z", "Z", "nocopy", "cached", "delegated", "consistent"}
     | {f"{r}{kind}" for r in ("", "r") for kind in ("shared", "slave", "private")}
 )
-_WINDOWS_PATH = re.compile(r"[A-Za-z]:\\|[A-Z]:/.*:/|\.{0,2}\\")
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:\\|[A-Za-z]:/.*:/|\\")
+_CDI_CARDS = re.compile(r"[\w.-]+/gpu=")
 
 
 def last_by_target(entries: Iterable[Node]) -> list[Node]:
@@ -36,6 +38,9 @@ def volumes(service: Node, name: str, declared: Node) -> Node:
 
 def _long_form(entry: Node) -> Node:
     if not entry.is_text:
+        if missing := [key for key in ("type", "target") if not entry[key]]:
+            example = "{type: bind, source: ./data, target: /data}"
+            raise entry.refusal(f"has no `{missing[0]}`; write it like {example}")
         return entry
     if _WINDOWS_PATH.match(text := entry.text()):
         raise entry.refusal(f"{quoted(text)} is a Windows path; write it like ./data or /srv/data")
@@ -58,7 +63,7 @@ def _long_form(entry: Node) -> Node:
 
 def _mount(entry: Node, service: str, declared: Node) -> Node | None:
     check_keys(entry, "type source target read_only volume bind tmpfs image", "consistency")
-    check_keys(entry["bind"], "create_host_path", "propagation selinux recursive")
+    check_keys(entry["bind"], "", "create_host_path propagation selinux recursive")
     check_keys(entry["volume"], "subpath", "nocopy labels")
     if subpath := entry["volume"]["subpath"]:
         raise subpath.refusal("is not supported; give that folder a volume of its own")
@@ -68,8 +73,12 @@ def _mount(entry: Node, service: str, declared: Node) -> Node | None:
         case "bind":
             keys["source"] = source.holding(_host_path(source, service))
         case "volume" if source.text(""):
-            declaration(source, declared)
-            keys["source"] = source.holding(volume_name(source.text()))
+            if "/" in source.text():
+                raise source.refusal(f"{quoted(source.text())} is no name; start a path with ./")
+            if folder := bound_folder(declaration(source, declared)):
+                keys["source"] = folder.holding(_host_path(folder, service))
+            else:
+                keys["source"] = source.holding(volume_name(source.text()))
         case "volume":  # anonymous; under Compose it outlasts its container too
             keys |= {"source": volume_name(f"{service}{target}"), "per_instance": True}
         case "tmpfs":
@@ -78,6 +87,14 @@ def _mount(entry: Node, service: str, declared: Node) -> Node | None:
         case other:
             raise entry["type"].refusal(f"{quoted(other)} is not supported; use volume or bind")
     return entry.holding(keys)
+
+
+def bound_folder(volume: Node) -> Node | None:
+    """The host's folder, if this top-level volume is only a name for one."""
+    options = volume["driver_opts"]
+    is_bind = {"bind", "rbind"} & set(options["o"].text("").replace(" ", "").split(","))
+    is_local = volume["driver"].text("local") == "local"
+    return options["device"] if is_bind and is_local and options["device"] else None
 
 
 def _host_path(source: Node, service: str) -> str:
@@ -89,6 +106,20 @@ def _host_path(source: Node, service: str) -> str:
     return path
 
 
+def note_shared(services: Iterable[Service], section: Node) -> None:
+    """On two hosts, one name is two volumes, and neither service would notice."""
+    users: dict[str, dict[str, Service]] = {}
+    for service in services:
+        for volume in service.task.volumes:
+            if volume.type == "volume" and not volume.per_instance:
+                users.setdefault(volume.source, {})[service.name] = service
+    for name, sharing in users.items():
+        roaming = [s for s in sharing.values() if not (s.affinity or s.instances == PER_HOST)]
+        if len({service.host or service.key for service in roaming}) > 1:
+            for user in sharing:
+                note(section, Topic.SHARED, name, user)
+
+
 def host_devices(entries: Node) -> Node:
     by_target: dict[str, Node] = {}
     for entry in entries.items():
@@ -97,6 +128,8 @@ def host_devices(entries: Node) -> Node:
             source = entry["source"].text()
             words = (source, entry["target"].text(source), entry["permissions"].text("rwm"))
             entry = entry.holding(":".join(words))
+        if _CDI_CARDS.match(entry.text()):
+            raise entry.refusal("the scheduler chooses the cards here; write `gpus: all` instead")
         paths = [part for part in entry.text().split(":") if part.startswith("/")]
         by_target[paths[-1] if paths else entry.text()] = entry
     return entries.holding(list(by_target.values()))

@@ -54,5 +54,10 @@ def _port(entry: Node, on_host_network: bool) -> Node:
 
 
 def _identity(port: Node) -> tuple[str, ...]:
-    numbers = (port[key].text("") for key in ("host_ip", "published", "target"))
-    return *numbers, port["protocol"].text("tcp").lower()
+    address, published, target = (port[key].text("") for key in ("host_ip", "published", "target"))
+    return (
+        "" if address == "0.0.0.0" else address,
+        published,
+        target,
+        port["protocol"].text("tcp").lower(),
+    )

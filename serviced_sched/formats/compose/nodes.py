@@ -109,9 +109,11 @@ class Node:
         return self.checked(lambda: parse_flag(self.text())) if self else default
 
     def local_path(self) -> Path:
-        if not self.text():
-            raise self.refusal("is empty; give a path")
-        return self.file.folder / os.path.expanduser(self.text())  # noqa: PTH111 (never raises)
+        if not (text := self.text("")):
+            raise self.refusal("is missing or empty; give a path")
+        if text.startswith((".\\", "..\\")):  # written on Windows
+            text = text.replace("\\", "/")
+        return self.file.folder / os.path.expanduser(text)  # noqa: PTH111 (never raises)
 
     def plain(self) -> object:
         if isinstance(self.value, dict):

@@ -19,8 +19,14 @@ class Topic(Enum):
     RESTART = "no effect, as an instance that exits is always restarted"
     ROLLBACK = "no effect, as a rollback follows update_config"
     VOLUME = "no effect, as a volume starts empty on each host; bind-mount data that exists"
+    SHARED = (
+        "volumes that are shared only on one host; "
+        "keep their services together with `x-serviced-sched: {affinity: OTHER}`"
+    )
     RENAMED = "renamed, and found by the new name"
     UNCHECKED = "awaited as healthy, but unchecked, as an image's own HEALTHCHECK is not used"
+    SHELL_WORDS = "only the first word after CMD-SHELL is run, as in Docker; write CMD instead"
+    NO_SHELL = "no shell runs it, so ; & | < and > are passed on as words; use sh -c '...'"
     ANY_PORT = "published on any free port, not one of the range"
     CARDS = "given as many cards as it names, or else one, of the scheduler's choice"
     TEMPLATE = "Swarm templates left as typed; see SERVICED_SCHED_INDEX and SERVICED_SCHED_HOST"

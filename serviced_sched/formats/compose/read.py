@@ -10,6 +10,7 @@ from serviced_sched.formats.compose.attachments import Attachments
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.env_files import with_env_files
 from serviced_sched.formats.compose.keys import check_keys, ignore
+from serviced_sched.formats.compose.mounts import bound_folder, note_shared
 from serviced_sched.formats.compose.nodes import File, Node, Translation
 from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.compose.project import ComposeOptions, Project, parse_file, usual_files
@@ -63,6 +64,7 @@ def _read(project: Project, options: ComposeOptions, variables: Variables) -> Co
     document = root.holding({"app": app, "services": root["services"].holding(services)})
     context = Context(project.folder.absolute(), allowance=variables.allowance)
     contents = read_source(Translation.of(document, title), context)
+    note_shared(contents.definitions.services, root["volumes"])
     return Contents(
         replace(contents.definitions, secret_sources=tuple(attachments.sources.values())),
         [*variables.notes.warnings(title), *contents.warnings],
@@ -100,7 +102,9 @@ def _app(
 
 def _check_declarations(root: Node) -> None:
     for volume in root["volumes"].entries().values():
-        check_keys(volume, "labels driver", "name external driver_opts", Topic.VOLUME)
+        check_keys(volume, "labels driver driver_opts", "name external", Topic.VOLUME)
+        if not bound_folder(volume):
+            ignore(volume["driver_opts"], Topic.VOLUME)
         ignore(volume["labels"])
         if volume["driver"].text("local") != "local":
             ignore(volume["driver"], Topic.VOLUME)

@@ -14,6 +14,7 @@ def resource_keys(service: Node) -> dict[str, object]:
     check_keys(limits, "cpus memory pids")
     check_keys(reserved, "cpus memory devices generic_resources")
     pids = limits["pids"] or service["pids_limit"]
+    memory = limits["memory"] or service["mem_limit"]
     gpus = service["gpus"]
     if gpus.is_text:
         gpus = gpus.holding([{"count": gpus}])
@@ -27,10 +28,10 @@ def resource_keys(service: Node) -> dict[str, object]:
         "memory": reserved["memory"] or service["mem_reservation"],
         "limits": given(
             cpu=limits["cpus"] or service["cpus"],
-            memory=limits["memory"] or service["mem_limit"],
+            memory=None if memory.text("") == "-1" else memory,
             pids=None if pids.text("") == "-1" else pids,
         ),
-        "devices": list(by_kind.values()),
+        "devices": [device for device in by_kind.values() if device["count"].text("") != "0"],
     }
 
 

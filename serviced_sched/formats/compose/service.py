@@ -5,27 +5,27 @@ from collections import ChainMap
 from dataclasses import replace
 
 from serviced_sched.formats.compose.attachments import Attachments
+from serviced_sched.formats.compose.commands import command
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.deploy import deploy_keys
 from serviced_sched.formats.compose.env_files import read_env_file
+from serviced_sched.formats.compose.healthcheck import healthcheck
 from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
 from serviced_sched.formats.compose.mounts import host_devices, volumes
 from serviced_sched.formats.compose.network import network_keys
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.compose.project import SECTIONS
 from serviced_sched.formats.compose.resources import resource_keys
 from serviced_sched.formats.compose.variables import Variables
 from serviced_sched.formats.native.service import ServiceEntry
 
-_ALIKE = (
-    "image command entrypoint user working_dir privileged cap_add cap_drop stop_signal "
-    "stop_grace_period"
-)
+_ALIKE = "image user working_dir privileged cap_add cap_drop stop_signal stop_grace_period"
 _READ = (
     f"{_ALIKE} environment env_file ports volumes secrets configs depends_on healthcheck deploy "
     "labels label_file profiles extends init pull_policy restart scale devices gpus cpus mem_limit "
     "mem_reservation pids_limit network_mode networks links expose container_name hostname "
-    "volumes_from"
+    "volumes_from command entrypoint"
 )
 _WITHOUT_EFFECT = (
     "annotations attach blkio_config build cgroup cgroup_parent cpu_count cpu_percent cpu_period "
@@ -38,21 +38,24 @@ _WITHOUT_EFFECT = (
 )
 _OTHER_PULL_POLICY = re.compile("build|refresh|daily|weekly|every_.*")
 _SWARM_TEMPLATE = re.compile(r"\{\{ ?\.(Service|Node|Task)\.")
-_DOCKERS_CHECK_PERIOD = "30s"
 
 
 def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) -> Node:
     service, own_name = root["services"][name], roll.names[name]
+    if name in SECTIONS and not (service["image"] or service["build"]):
+        raise service.refusal(f"is indented as a service; start `{name}:` at the margin")
     check_keys(service, _READ, _WITHOUT_EFFECT, hint=_if_native)
     keys = given(
         name=own_name,
         **{key: service[key] for key in _ALIKE.split()},
+        command=command(service["command"], name),
+        entrypoint=command(service["entrypoint"], name),
         # Off unless asked for, as under Compose: many images insist on being process 1.
         init=service["init"] or "false",
         pull_policy=_pull_policy(service["pull_policy"]),
         environment=_environment(service, name),
         labels=_labels(service),
-        healthcheck=_healthcheck(service["healthcheck"]),
+        healthcheck=healthcheck(service["healthcheck"], name),
         volumes=volumes(service, own_name, root["volumes"]),
         host_devices=host_devices(service["devices"]),
         secrets=attachments.secrets(service["secrets"]),
@@ -101,6 +104,8 @@ def _environment(service: Node, name: str) -> Node:
     values = _from_files(service["env_file"], replace(variables, values=known))
     for key, node in own.entries().items():
         values[key] = node or node.holding(_inherited(node, key))
+        if not node and ":" in key:  # what follows the colon may be a password
+            ignore(own, value=f"{key.partition(':')[0]} without =")
         if _SWARM_TEMPLATE.search(node.text("")):
             note(node, Topic.TEMPLATE, key, name)
     return own.holding({key: node for key, node in values.items() if node})
@@ -129,15 +134,3 @@ def _from_files(entries: Node, variables: Variables) -> dict[str, Node]:
         elif entry["required"].flag(True):
             raise entry.refusal(f"there is no file {path}; create it, or check the path")
     return {name: entries.holding(value) for name, value in values.items()}
-
-
-def _healthcheck(check: Node) -> Node | None:
-    check_keys(check, "test interval timeout retries start_period disable", "start_interval")
-    if check["disable"].flag():
-        return None
-    if not check["test"]:  # it adjusts the image's own check
-        ignore(check, value="no test")
-        return None
-    keys = given(**{key: check[key] for key in ("test", "retries", "start_period")})
-    periods = {key: check[key] or _DOCKERS_CHECK_PERIOD for key in ("interval", "timeout")}
-    return check.holding(keys | periods)

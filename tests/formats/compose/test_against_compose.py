@@ -172,6 +172,12 @@ def test_short_and_long_forms_which_also_survive_convert(shop, path):
     assert parse_definitions(convert(path)[0]).services == tuple(services.values())
 
 
+def test_one_port_on_several_addresses(shop):
+    ports = "127.0.0.1:80:80 [::1]:80:80 127.0.0.2:80:81 0.0.0.0:82:82 :::82:82 83:83 0.0.0.0:83:83"
+    shop.write_web(f"ports: {ports.split()}")
+    assert len(agreed(shop)["web"].task.ports) == 6
+
+
 def test_every_form_of_variable(shop):
     os.environ |= {"SET": "yes", "EMPTY": "", "DOLLAR": "a$SET"}
     forms = [
@@ -210,7 +216,27 @@ ABSENT
 BOTH=first
 OWN=file
 SEES=$OWN $BASE $INHERITED
+COLON: a=b
+  SPACED : "a: b"
+LEADING= #x
+TAB=a	#b
+PATTERN='a\\b it\'s'
+AFTER="a\\$PLAIN \d \' \0101 \\n"
 dotted.name=é"""
+
+
+def test_a_command_is_split_as_compose_splits_it(shop):
+    lines = [
+        r'sh -c "echo \$$A \"x\" && \ b"',
+        r"""a\ b '\n' "\n" \t\d "" c'd'"e" \\""",
+        "run --a \\\n  --b\n",
+        """a#b 'c d' "e'f" """,
+    ]
+    keys = [{"image": "a", "command": line, "entrypoint": line} for line in lines]
+    services = {f"s{n}": service for n, service in enumerate(keys)}
+    shop.write({"compose.json": json.dumps({"services": services})})
+    assert agreed(shop, "compose.json")["s0"].task.command[2] == 'echo $A "x" &&  b'
+    assert shop.warning == ""
 
 
 def test_env_files(shop):

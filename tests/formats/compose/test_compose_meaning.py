@@ -108,6 +108,15 @@ def test_a_file_that_means_the_same_here_draws_no_warning(shop):
         ("portz: []", "portz: unknown key; did you mean ports?"),
         ("strategy: pack", "strategy: unknown key in a Compose file; put it under `x-serviced"),
         ("ports: [80, '99999:80']", "ports[1]: '99999' is not a port"),
+        ("ports: ['80:80', '127.0.0.1:80:80']", "ports: host port 80/tcp is published twice"),
+        ("ports: ['[::]:80:80', '[::1]:80:80']", "ports: host port 80/tcp is published twice"),
+        ("healthcheck: {test: a, interval: x}", "healthcheck.interval: 'x' is not a duration"),
+        ("command: a \\ 'b", "command: cannot be split into words"),
+        ("devices: [nvidia.com/gpu=all]", "devices[0]: the scheduler chooses the cards"),
+        ("volumes: [data/db:/db]", "volumes[0]: 'data/db' is no name; start a path with ./"),
+        ("volumes: ['c:/data:/data']", "volumes[0]: 'c:/data:/data' is a Windows path"),
+        ("volumes: [{source: /a, target: /a}]", "volumes[0]: has no `type`; write it like"),
+        ("profiles: a", "profiles: must be a list"),
         ("ports: 80", "ports: must be a list"),
         ("ports: [{published: 80}]", "ports[0].target: is missing"),
         ("mem_limit: lots", "mem_limit: 'lots' is not a size"),
@@ -149,6 +158,73 @@ def test_a_file_that_means_the_same_here_draws_no_warning(shop):
 def test_a_refusal_names_the_line_the_key_and_the_fix(shop, keys, message):
     shop.write_web(keys)
     assert shop.refusal().startswith(f"compose.yaml:4: services.web.{message}")
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("web: {image: a}", "indent it below `services:`"),
+        ("services:\n  web:\n  image: a", "indent `image:` below a service's name"),
+        ("services:\n  web: {image: a}\n  volumes: {data: }", "start `volumes:` at the margin"),
+        ("services: {web: {image: a, profiles: [b, a]}}", "add --profile with a or b"),
+    ],
+)
+def test_a_file_of_the_wrong_shape_names_the_fix(shop, text, fix):
+    shop.write({"compose.yaml": text})
+    assert shop.refusal().endswith(fix)
+
+
+def test_values_that_mean_the_default_or_nothing(shop):
+    web = shop.web(
+        "healthcheck: {test: a, interval: 0s, timeout: 0s, retries: 0}\n"
+        "mem_limit: -1\ngpus: [{count: 0}]\ndepends_on: [idle]",
+        "  idle: {image: a, deploy: {replicas: 0}}",
+    )
+    check = web.task.healthcheck
+    assert (check.interval, check.timeout, check.retries) == (30, 30, 3)
+    assert (web.task.limits, web.task.devices, web.depends_on) == (None, (), ())
+
+
+@pytest.mark.parametrize("check", ["{test: [NONE, a]}", "{test: []}", "{test: a, disable: true}"])
+def test_waiting_for_a_check_that_is_off_warns(shop, check):
+    rest = f"  db: {{image: db, healthcheck: {check}}}"
+    shop.write_web("depends_on: {db: {condition: service_healthy}}", rest)
+    assert shop.load()["db"].task.healthcheck is None
+    assert "awaited as healthy, but unchecked" in shop.warning
+
+
+def test_slips_that_compose_lets_pass_only_warn(shop):
+    task = shop.web(
+        "healthcheck: {test: [CMD-SHELL, pg_isready, -U, me]}\n"
+        "command: a && b\nenvironment: ['KEY:hunter2']"
+    ).task
+    assert task.healthcheck.test == ("/bin/sh", "-c", "pg_isready", "-U", "me")
+    assert [line.rpartition(": ")[2] for line in shop.warning.splitlines()[1:]] == [
+        "KEY without = (web)",
+        "web",
+        "command (web)",
+    ]
+
+
+def test_relative_paths_written_on_windows(shop):
+    shop.write({"conf/a.env": "A=1"})
+    task = shop.web("env_file: .\\conf\\a.env\nvolumes: ['.\\conf:/conf']").task
+    assert (task.environment, task.volumes[0].source) == ({"A": "1"}, f"{Path.cwd()}/conf")
+
+
+def test_a_volume_that_only_names_a_folder_is_a_bind_mount(shop):
+    rest = "volumes: {data: {driver_opts: {type: none, o: bind, device: /etc}}}"
+    [volume] = shop.web("volumes: [data:/data:ro]", rest).task.volumes
+    assert (volume.type, volume.source, volume.read_only) == ("bind", "/etc", True)
+    assert shop.warning == ""
+
+
+def test_a_shared_volume_warns_until_its_services_are_kept_together(shop):
+    rest = "  php: {image: php, volumes: [site:/site]}\nvolumes: {site: }"
+    shop.web("volumes: [site:/site]", rest)
+    assert shop.warning.endswith("{affinity: OTHER}`: site (web, php)")
+    shop.web("volumes: [site:/site]\nx-serviced-sched: {affinity: php}", rest)
+    assert shop.warning == ""
 
 
 def test_a_problem_is_shown_in_the_file_that_has_it(shop):
@@ -261,7 +337,7 @@ def test_an_include_that_cannot_be_carried_out(shop, include, message):
     ("content", "message"),
     [
         (b"A=1\n\nB='hunter2\n", ".env:3: is not a variable"),
-        (b"B:hunter2", ".env:1: is not a variable"),
+        (b"B hunter2", ".env:1: is not a variable"),
         (b"B=${hunter2", ".env:1: has a malformed variable"),
         ("B=hunter2".encode("utf-16"), ".env:1: is not UTF-8 text"),
     ],

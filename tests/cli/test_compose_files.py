@@ -74,7 +74,8 @@ def test_an_apply_that_is_refused_leaves_no_secret(live, app, folder):
     refusal = live.run("apply", folder, status=2).err
     assert "compose.yaml:6: secrets.token: TOKEN has no value" in refusal
 
-    loop = live.write(f"{folder}/loop.yaml", "services:\n  web: {depends_on: [web]}")
+    text = "services:\n  web: {depends_on: [web], deploy: {replicas: 1}}"
+    loop = live.write(f"{folder}/loop.yaml", text)
     assert "loop.yaml:2" in live.run("apply", folder, loop, status=2, TOKEN="a").err
     assert not secrets_of(live, app)
     assert not app.services()

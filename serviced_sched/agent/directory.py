@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from serviced_sched.model.discovery import Backend
+from serviced_sched.model.names import service_key
 from serviced_sched.model.report import HostReport
 from serviced_sched.planning.discovery import backends
 from serviced_sched.planning.working import WorkingState
@@ -17,13 +18,14 @@ MAX_STORED = 500  # for one service; a DNS answer holds far fewer
 class Directory:
     """For one term. Make it while the mirror is current.
 
-    Records are named in lower case, as DNS knows no other. Where the names of two services differ
-    only in that, the first that has backends has the record.
+    Records are named in lower case, as DNS knows no other. Where two services have one name, the
+    first that has backends has the record, and an alias comes last.
     """
 
     def __init__(self, mirror: Mirror) -> None:
         self._stored: dict[str, tuple[Backend, ...] | None] = dict(mirror.backends)
         self._owners: dict[str, set[str]] = defaultdict(set)  # the services of each record
+        self._aliases: dict[str, list[str]] = {}  # the further records of each service
         self._due, self._hosts = set(self._stored), set[str]()
         self._touched = set(mirror.snapshot.services)
         self.notice_corrupt(mirror.corrupt)
@@ -49,11 +51,20 @@ class Directory:
         for host in self._hosts & ledger.table.row.keys():
             self._touched.update(copy.service for copy in ledger.copies_on(host))
         for key in self._touched:
-            if key.lower() in self._stored or ledger.service(key).task.ports:
-                self._owners[key.lower()].add(key)
-                self._due.add(key.lower())
+            service, before = ledger.service(key), self._aliases.pop(key, ())
+            names = [service_key(service.app, alias).lower() for alias in service.task.aliases]
+            for name in before:
+                self._owners[name].discard(key)
+                self._due.add(name)
+            if names:
+                self._aliases[key] = names
+            for name in (key.lower(), *names):
+                if name in self._stored or service.task.ports:
+                    self._owners[name].add(key)
+                    self._due.add(name)
         for name in sorted(self._due):
-            owners = (ledger.unordered(key) for key in sorted(self._owners[name]))
+            ranked = sorted((key.lower() != name, key) for key in self._owners[name])
+            owners = (ledger.unordered(key) for _, key in ranked)
             serving = filter(None, (backends(state.snapshot, copies) for copies in owners))
             found = tuple(next(serving, ())[:MAX_STORED])
             if found != self._stored.get(name, ()):

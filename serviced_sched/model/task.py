@@ -148,6 +148,7 @@ class Task(Value, frozen=True):
     ulimits: tuple[Ulimit, ...] = ()
     extra_hosts: tuple[str, ...] = ()  # NAME:ADDRESS
     security_opt: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # further names within the app
 
     @property
     def runtime(self) -> RuntimeName | None:

@@ -40,7 +40,9 @@ def out_of_reach(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[st
     for service in services if len(snapshot.hosts) > 1 else ():
         for name in service.depends_on:
             other = snapshot.services.get(service_key(service.app, name))
-            if other and other.task.image and not (_publishes(other) or _together(service, other)):
+            if not (other and other.task.image) or other.task.one_shot:  # it serves nothing
+                continue
+            if not (_publishes(other) or _together(service, other)):
                 needed.setdefault(other.key, []).append(service.name)
     for key, names in needed.items():
         ports = snapshot.services[key].task.ports

@@ -92,7 +92,7 @@ class DockerRuntime:
             if copy.state in ("running", "paused"):
                 return
             if found:
-                self._rejoin(api, ref, found)
+                self._rejoin(api, ref, task, found)
             # Also when it was found: its maker may have died before the files were in.
             if copy.state == "created" and (files := files_of(task)):
                 self._copy_files(copy.id, files)
@@ -202,9 +202,10 @@ class DockerRuntime:
         if task.network_mode == "host":
             return self._create_from(api, ref, task, config)
         with self._networks.joining(api, split_key(ref.service)[0]) as link:
-            return self._create_from(api, ref, task, linked(config, link, ref) if link else config)
+            config = linked(config, link, aliases_of(ref, task)) if link else config
+            return self._create_from(api, ref, task, config)
 
-    def _rejoin(self, api: APIClient, ref: CopyRef, container: Document) -> None:
+    def _rejoin(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
         """`docker network prune` takes a network whose containers have all exited."""
         app, _ = split_key(ref.service)
         if joined := container["NetworkSettings"]["Networks"].get(self._networks.name_of(app)):
@@ -215,7 +216,7 @@ class DockerRuntime:
                         raise RuntimeFailure("its network has been removed; restart the service")
                     api.disconnect_container_from_network(container["Id"], link.name, force=True)
                     api.connect_container_to_network(
-                        container["Id"], link.name, aliases=aliases_of(ref)
+                        container["Id"], link.name, aliases=aliases_of(ref, task)
                     )
 
     def _create_from(self, api: APIClient, ref: CopyRef, task: Task, config: Document) -> Document:

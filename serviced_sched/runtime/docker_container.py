@@ -142,18 +142,18 @@ def container_config(
     }
 
 
-def linked(config: Document, link: Link, ref: CopyRef) -> Document:
+def linked(config: Document, link: Link, aliases: list[str]) -> Document:
     """The same request, for a container on its app's network."""
     servers, search = link.resolvers
     access = {"NetworkMode": link.name, "Dns": servers, "DnsSearch": search}
     return config | {
         "HostConfig": config["HostConfig"] | access,
-        "NetworkingConfig": {"EndpointsConfig": {link.name: {"Aliases": aliases_of(ref)}}},
+        "NetworkingConfig": {"EndpointsConfig": {link.name: {"Aliases": aliases}}},
     }
 
 
-def aliases_of(ref: CopyRef) -> list[str]:
-    return [split_key(ref.service)[1]]
+def aliases_of(ref: CopyRef, task: Task) -> list[str]:
+    return [split_key(ref.service)[1], *task.aliases]
 
 
 def file_archive(files: list[File]) -> bytes:

@@ -130,3 +130,15 @@ def test_an_instance_whose_docker_does_not_answer_is_listed_only_while_there_is_
     sim.runtimes["b"].down = True
     sim.run(1)
     assert listed(sim) == {"default.web": ["10.0.0.1:8080", "10.0.0.2:8080"]}
+
+
+def test_an_alias_is_listed_while_it_is_defined_and_yields_to_a_service_of_that_name(sim):
+    db = {"name": "db", "ports": ["1:1"], "host": "a"}
+    sim.apply(db | {"aliases": ["PG", "web"]}, {"name": "web", "ports": ["2:2"], "host": "b"})
+    sim.run()
+    plain = {"default.db": ["10.0.0.1:1"], "default.web": ["10.0.0.2:2"]}
+    assert listed(sim) == plain | {"default.pg": ["10.0.0.1:1"]}
+    sim.change_leader()
+    sim.apply(db)
+    sim.run(6)
+    assert listed(sim) == plain

@@ -21,8 +21,9 @@ def fetch(bench, ref, host):
 
 def test_an_apps_containers_share_a_network_that_goes_with_the_last(in_docker, docker_client):
     for ref in (DB, WEB, STRANGER):
-        in_docker.start(in_docker.task(command=()), ref)
+        in_docker.start(in_docker.task(command=(), aliases=("pg",) * (ref == DB)), ref)
     until(lambda: fetch(in_docker, WEB, "db") == (0, INDEX_PAGE))
+    assert fetch(in_docker, WEB, "pg") == (0, INDEX_PAGE)
     assert networks(in_docker, docker_client) == ["blog", "shop"]
     in_docker.runtime.remove(STRANGER)
     docker_client.api.kill(in_docker.seen(DB).id)
@@ -33,7 +34,7 @@ def test_an_apps_containers_share_a_network_that_goes_with_the_last(in_docker, d
 
 
 def test_a_container_whose_network_was_pruned_starts_again(in_docker, docker_client):
-    task, api = in_docker.task(command=()), docker_client.api
+    task, api = in_docker.task(command=(), aliases=("pg",)), docker_client.api
     in_docker.start(task, DB)
     first = in_docker.seen(DB).id
     api.stop(first, timeout=0)
@@ -41,6 +42,7 @@ def test_a_container_whose_network_was_pruned_starts_again(in_docker, docker_cli
     assert networks(in_docker, docker_client) == []
     in_docker.start(task, DB)
     until(lambda: fetch(in_docker, DB, "db") == (0, INDEX_PAGE))
+    assert fetch(in_docker, DB, "pg") == (0, INDEX_PAGE)
     assert in_docker.seen(DB).id == first
 
 

@@ -10,11 +10,6 @@ from serviced_sched.formats.naming import distinct_names
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.model.errors import did_you_mean
 
-_NO_TASKS = (
-    "nothing runs to completion here, as an instance that exits is restarted; have that service "
-    "stay up when it is done, with a healthcheck that says so, and use service_healthy"
-)
-
 
 class Roll:
     def __init__(self, services: Node, profiles: Sequence[str]) -> None:
@@ -40,14 +35,31 @@ class Roll:
         for name, new in self.names.items():
             if name != new:
                 note(services, Topic.RENAMED, f"{name} as {new}")
+        # Those that are left out count too, so that a change of profile replaces no instance.
+        self._completing: set[str] = set()
+        self._linked: dict[str, list[Node]] = {}
+        for service in self._services.values():
+            for name, options in service["depends_on"].entries().items():
+                if options["condition"].text("") == "service_completed_successfully":
+                    self._completing.add(name)
+            for link in service["links"].items():
+                name, _, alias = link.text().partition(":")
+                self._linked.setdefault(name, []).append(link.holding(alias or name))
+
+    def is_awaited_to_complete(self, name: str) -> bool:
+        return name in self._completing
+
+    def links_to(self, name: str) -> list[Node]:
+        """The further names that others give it."""
+        return self._linked.get(name, [])
+
+    def is_a_service(self, name: str) -> bool:
+        return name in self._services
 
     def dependencies(self, service: Node) -> list[Node]:
         wanted: dict[str, Node] = {}
         for link in service["links"].items():
-            name, _, alias = link.text().partition(":")
-            wanted[name] = link.holding({})
-            if alias not in ("", name):
-                note(link, Topic.ALIAS, f"links: {alias}", f"use {self.names.get(name, name)}")
+            wanted[link.text().partition(":")[0]] = link.holding({})
         wanted |= service["depends_on"].entries()
         return [
             options.holding(self.names[name])
@@ -69,14 +81,15 @@ class Roll:
             ignore(options["restart"])
         condition, other = options["condition"], self._services[name]
         match condition.text("service_started"):
-            case "service_started":
+            case "service_started" | "service_completed_successfully":
                 pass
             case "service_healthy":
                 if not (runs(other["healthcheck"]) or other[NATIVE_KEYS]["healthcheck"]):
                     note(condition, Topic.UNCHECKED, name)
-            case "service_completed_successfully":
-                raise condition.refusal(_NO_TASKS)
             case text:
-                raise condition.refusal(f"{quoted(text)} is not service_started or service_healthy")
+                raise condition.refusal(
+                    f"{quoted(text)} is not service_started, service_healthy "
+                    "or service_completed_successfully"
+                )
         # A count of zero is how a service is switched off, and Compose does not wait for it.
         return (other["deploy"]["replicas"] or other["scale"]).text("") != "0"

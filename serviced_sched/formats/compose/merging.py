@@ -28,6 +28,7 @@ def in_one_form(service: Node) -> Node:
     for holder, key in (
         (service, "environment"),
         (service, "labels"),
+        (service, "sysctls"),
         (service["deploy"], "labels"),
     ):
         if isinstance((pairs := holder[key]).value, list):
@@ -35,9 +36,15 @@ def in_one_form(service: Node) -> Node:
     for names in (service["depends_on"], service["networks"]):
         if isinstance(names.value, list):
             names.value = {item.text(): item.holding({}) for item in names.items()}
-    for paths in (service["env_file"], service["label_file"]):
+    for paths in (service["env_file"], service["label_file"], service["tmpfs"]):
         if paths.is_text:
             paths.value = [Node(paths.value, paths.file, paths.parent, paths.step)]
+    if isinstance((hosts := service["extra_hosts"]).value, dict):
+        hosts.value = [
+            each.holding(f"{name}={each.text()}")
+            for name, node in hosts.entries().items()
+            for each in (node.items() if isinstance(node.value, list) else [node])
+        ]
     return service
 
 

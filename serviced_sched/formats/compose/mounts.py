@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from posixpath import normpath
 
 from serviced_sched.formats.compose.keys import check_keys, declaration, ignore, note
 from serviced_sched.formats.compose.nodes import Node, given
-from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.naming import volume_name
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.units import parse_size
 
 _WITHOUT_EFFECT = frozenset(
     {"z", "Z", "nocopy", "cached", "delegated", "consistent"}
@@ -81,12 +84,33 @@ def _mount(entry: Node, service: str, declared: Node) -> Node | None:
                 keys["source"] = source.holding(volume_name(source.text()))
         case "volume":  # anonymous; under Compose it outlasts its container too
             keys |= {"source": volume_name(f"{service}{target}"), "per_instance": True}
-        case "tmpfs":
-            ignore(entry, value="tmpfs")
+        case "tmpfs":  # see `tmpfs_mounts`
             return None
         case other:
-            raise entry["type"].refusal(f"{quoted(other)} is not supported; use volume or bind")
+            raise entry["type"].refusal(
+                f"{quoted(other)} is not supported; use volume, bind or tmpfs"
+            )
     return entry.holding(keys)
+
+
+def tmpfs_mounts(service: Node) -> dict[str, Node]:
+    """By folder, in the short form."""
+    mounts = service["tmpfs"].items()
+    for entry in last_by_target(map(_long_form, service["volumes"].items())):
+        if entry["type"].text() == "tmpfs":
+            mounts.append(entry.holding(f"{entry['target'].text()}:{_tmpfs_options(entry)}"))
+    return {normpath(mount.text().partition(":")[0]): mount for mount in mounts}
+
+
+def _tmpfs_options(entry: Node) -> str:
+    check_keys(entry["tmpfs"], "size mode")
+    size, mode = entry["tmpfs"]["size"], entry["tmpfs"]["mode"]
+    options = ["ro"] * entry["read_only"].flag()
+    if size:
+        options.append(f"size={size.checked(lambda: parse_size(size.text()))}")
+    if mode:
+        options.append(f"mode={mode.text().removeprefix('0o')}")
+    return ",".join(options)
 
 
 def bound_folder(volume: Node) -> Node | None:
@@ -104,6 +128,15 @@ def _host_path(source: Node, service: str) -> str:
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises where it may not look)
         note(source, Topic.MISSING_PATH, path, service)
     return path
+
+
+def make_folders(notes: Notes, project: Path) -> None:
+    """The project's own missing ones. A name with a suffix is most likely meant to be a file."""
+    for path in map(Path, notes.items(Topic.MISSING_PATH)):
+        if path.is_relative_to(normpath(project.absolute())) and not path.suffix:
+            with suppress(OSError):  # the warning then still names it
+                path.mkdir(parents=True, exist_ok=True)
+                notes.withdraw(Topic.MISSING_PATH, str(path))
 
 
 def note_shared(services: Iterable[Service], section: Node) -> None:

@@ -1,5 +1,8 @@
-"""A service's ports, and the names and networks that have no effect here."""
+"""A service's ports and further names, and the networks that have no effect here."""
 
+import re
+
+from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.keys import check_keys, ignore, note
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
@@ -7,10 +10,10 @@ from serviced_sched.formats.native.ports import PortEntry
 from serviced_sched.formats.native.source import quoted
 
 _MODES = {"default": "bridge", "bridge": "bridge", "host": "host"}
+_PLAIN_NAME = re.compile(r"(?!localhost$)[A-Za-z0-9][\w-]{0,62}", re.ASCII)
 
 
-def network_keys(service: Node, name: str) -> dict[str, object]:
-    _note_names(service, name)
+def network_keys(service: Node, name: str, roll: Roll) -> dict[str, object]:
     ignore(service["expose"], Topic.NETWORK)
     mode = service["network_mode"]
     # Refused, since the container may be meant to have no other way out.
@@ -20,20 +23,25 @@ def network_keys(service: Node, name: str) -> dict[str, object]:
         )
     ports = (_port(entry, text == "host") for entry in service["ports"].items())
     distinct = list({_identity(port): port for port in ports}.values())
-    return {"network_mode": mode.holding(_MODES[text]), "ports": service["ports"].holding(distinct)}
+    return {
+        "network_mode": mode.holding(_MODES[text]),
+        "ports": service["ports"].holding(distinct),
+        "aliases": _aliases(service, name, roll),
+    }
 
 
-def _note_names(service: Node, name: str) -> None:
-    aliases = [(key, service[key]) for key in ("container_name", "hostname") if service[key]]
+def _aliases(service: Node, name: str, roll: Roll) -> list[Node]:
+    own = roll.names[name]
+    wanted = [service["container_name"], service["hostname"], *roll.links_to(name)]
     for network in service["networks"].entries().values():
-        aliases += (("aliases", alias) for alias in network["aliases"].items())
+        wanted += network["aliases"].items()
         for key in ("ipv4_address", "ipv6_address"):
-            aliases += [(key, network[key])] if network[key] else []
-    for key, alias in aliases:
-        if alias.text() == name:
-            note(alias, Topic.NO_EFFECT, key, name)
-        else:
-            note(alias, Topic.ALIAS, f"{key}: {alias.text()}", f"use {name}")
+            ignore(network[key], Topic.NETWORK)
+    aliases = {alias.text(): alias for alias in wanted if alias.text("") not in ("", name, own)}
+    for text in list(aliases):
+        if roll.is_a_service(text) or not _PLAIN_NAME.fullmatch(text):
+            note(aliases.pop(text), Topic.ALIAS, text, f"use {own}")
+    return list(aliases.values())
 
 
 def _port(entry: Node, on_host_network: bool) -> Node:

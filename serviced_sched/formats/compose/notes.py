@@ -14,10 +14,9 @@ class Topic(Enum):
     UNSET = "variables that are not set, and so are empty"
     PROFILE = "profiles that no service has"
     NO_EFFECT = "no effect"
-    ALIAS = "no effect, as a service is found by its own name alone"
+    ALIAS = "no effect, as a service is found only by plain names that are its own"
     NETWORK = "no effect, as an app has one network, and other hosts reach only published ports"
-    RESTART = "no effect, as an instance that exits is always restarted"
-    ROLLBACK = "no effect, as a rollback follows update_config"
+    COPIED = "no effect, as configs and secrets are copied into the container before it starts"
     VOLUME = "no effect, as a volume starts empty on each host; bind-mount data that exists"
     SHARED = (
         "volumes that are shared only on one host; "
@@ -32,7 +31,7 @@ class Topic(Enum):
     TEMPLATE = "Swarm templates left as typed; see SERVICED_SCHED_INDEX and SERVICED_SCHED_HOST"
     ROLE = "placed by the host label node.role; a host without it is both manager and worker"
     LOCAL_PATH = "paths of this machine, not copied to other hosts; `configs` carries small files"
-    MISSING_PATH = "paths that are missing here, and are never created; make them on the hosts"
+    MISSING_PATH = "paths that are missing here; make them on the hosts"
 
 
 class Notes:
@@ -42,6 +41,12 @@ class Notes:
 
     def add(self, topic: Topic, item: str, place: str = "") -> None:
         self._seen[topic].setdefault(item, {})[place] = None
+
+    def items(self, topic: Topic) -> list[str]:
+        return list(self._seen[topic])
+
+    def withdraw(self, topic: Topic, item: str) -> None:
+        del self._seen[topic][item]
 
     def lines(self, *topics: Topic) -> list[str]:
         return [cut(f"{t.value}: {self._listing(t)}") for t in topics if self._seen[t]]

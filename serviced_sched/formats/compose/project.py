@@ -27,6 +27,7 @@ class ComposeOptions:
     app: str | None = None
     profiles: tuple[str, ...] = ()
     env_files: tuple[Path, ...] = ()
+    makes_folders: bool = False  # all hosts are this machine, so a missing one is nowhere else
 
 
 NO_OPTIONS = ComposeOptions()

@@ -10,7 +10,7 @@ from serviced_sched.formats.compose.attachments import Attachments
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.env_files import with_env_files
 from serviced_sched.formats.compose.keys import check_keys, ignore
-from serviced_sched.formats.compose.mounts import bound_folder, note_shared
+from serviced_sched.formats.compose.mounts import bound_folder, make_folders, note_shared
 from serviced_sched.formats.compose.nodes import File, Node, Translation
 from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.compose.project import ComposeOptions, Project, parse_file, usual_files
@@ -65,6 +65,8 @@ def _read(project: Project, options: ComposeOptions, variables: Variables) -> Co
     context = Context(project.folder.absolute(), allowance=variables.allowance)
     contents = read_source(Translation.of(document, title), context)
     note_shared(contents.definitions.services, root["volumes"])
+    if options.makes_folders:
+        make_folders(variables.notes, project.folder)
     return Contents(
         replace(contents.definitions, secret_sources=tuple(attachments.sources.values())),
         [*variables.notes.warnings(title), *contents.warnings],

@@ -9,6 +9,7 @@ from serviced_sched.formats.compose.commands import command
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.deploy import deploy_keys
 from serviced_sched.formats.compose.env_files import read_env_file
+from serviced_sched.formats.compose.exits import is_job, restart_policy
 from serviced_sched.formats.compose.healthcheck import healthcheck
 from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
 from serviced_sched.formats.compose.mounts import host_devices, volumes
@@ -17,6 +18,7 @@ from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.compose.project import SECTIONS
 from serviced_sched.formats.compose.resources import resource_keys
+from serviced_sched.formats.compose.tuning import TUNING, tuning_keys
 from serviced_sched.formats.compose.variables import Variables
 from serviced_sched.formats.native.service import ServiceEntry
 
@@ -25,16 +27,15 @@ _READ = (
     f"{_ALIKE} environment env_file ports volumes secrets configs depends_on healthcheck deploy "
     "labels label_file profiles extends init pull_policy restart scale devices gpus cpus mem_limit "
     "mem_reservation pids_limit network_mode networks links expose container_name hostname "
-    "volumes_from command entrypoint"
+    f"volumes_from command entrypoint {TUNING}"
 )
 _WITHOUT_EFFECT = (
     "annotations attach blkio_config build cgroup cgroup_parent cpu_count cpu_percent cpu_period "
     "cpu_quota cpu_rt_period cpu_rt_runtime cpu_shares cpuset credential_spec develop "
-    "device_cgroup_rules dns dns_opt dns_search domainname external_links extra_hosts group_add "
+    "device_cgroup_rules dns dns_opt dns_search domainname external_links group_add "
     "ipc isolation logging mac_address mem_swappiness memswap_limit models oom_kill_disable "
     "oom_score_adj pid platform post_start pre_start pre_stop provider pull_refresh_after "
-    "read_only runtime security_opt shm_size stdin_open storage_opt sysctls tmpfs tty ulimits "
-    "use_api_socket userns_mode uts volume_driver"
+    "runtime stdin_open storage_opt tty use_api_socket userns_mode uts volume_driver"
 )
 _OTHER_PULL_POLICY = re.compile("build|refresh|daily|weekly|every_.*")
 _SWARM_TEMPLATE = re.compile(r"\{\{ ?\.(Service|Node|Task)\.")
@@ -45,6 +46,13 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) 
     if name in SECTIONS and not (service["image"] or service["build"]):
         raise service.refusal(f"is indented as a service; start `{name}:` at the margin")
     check_keys(service, _READ, _WITHOUT_EFFECT, hint=_if_native)
+    secrets, configs = (
+        attachments.secrets(service["secrets"]),
+        attachments.configs(service["configs"]),
+    )
+    one_shot = is_job(service) or roll.is_awaited_to_complete(name)
+    if one_shot:
+        ignore(service["healthcheck"])
     keys = given(
         name=own_name,
         **{key: service[key] for key in _ALIKE.split()},
@@ -55,13 +63,16 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) 
         pull_policy=_pull_policy(service["pull_policy"]),
         environment=_environment(service, name),
         labels=_labels(service),
-        healthcheck=healthcheck(service["healthcheck"], name),
+        healthcheck=None if one_shot else healthcheck(service["healthcheck"], name),
+        restart_policy=restart_policy(service),
+        one_shot=one_shot,
         volumes=volumes(service, own_name, root["volumes"]),
         host_devices=host_devices(service["devices"]),
-        secrets=attachments.secrets(service["secrets"]),
-        configs=attachments.configs(service["configs"]),
+        secrets=secrets,
+        configs=configs,
         depends_on=service["depends_on"].holding(roll.dependencies(service)),
-        **network_keys(service, own_name),
+        **network_keys(service, name, roll),
+        **tuning_keys(service, [*secrets.items(), *configs.items()]),
         **resource_keys(service),
         **deploy_keys(service),
     )

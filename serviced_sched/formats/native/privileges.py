@@ -19,7 +19,7 @@ _CAPABILITY_NAMES = (
     "SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM"
 )
 _CAPABILITIES = _CAPABILITY_NAMES.split()
-_SECURITY_OPTION = re.compile(
+SECURITY_OPTION = re.compile(
     rf"(?P<confining>{NO_NEW_PRIVILEGES}([:=]true)?)|seccomp[:=]unconfined|(apparmor|label)[:=]\S+"
 )
 _PERMISSIONS = re.compile("[rwm]{1,3}")
@@ -34,7 +34,7 @@ def _capability(text: str) -> str:
 
 
 def _security_option(text: str) -> str:
-    if not (found := _SECURITY_OPTION.fullmatch(text.strip())):
+    if not (found := SECURITY_OPTION.fullmatch(text.strip())):
         raise ValueError(
             f"{quoted(text)} is not supported; give {NO_NEW_PRIVILEGES}, seccomp=unconfined, "
             "apparmor=PROFILE or label=VALUE"

@@ -34,6 +34,7 @@ from serviced_sched.formats.native.values import (
     Environment,
     Flag,
     Labels,
+    Name,
     Options,
     Size,
     Text,
@@ -60,6 +61,7 @@ from serviced_sched.model.units import format_size
 RESERVED_LABELS = "serviced-sched."
 _DOCKER_MIN_MEMORY = 6 * 1024**2
 _DOCKER_MIN_CPU = 10
+_MAX_ALIASES = 20
 _MAX_COMMAND = 128 * 1024  # Linux's limit for one argument
 
 # As Linux numbers them, from 1. The machine that reads the file may number them otherwise.
@@ -150,6 +152,7 @@ class TaskEntry(Entry):
         "bridge", description="With `host` it shares its host's network."
     )
     ports: Annotated[tuple[PortEntry, ...], AfterValidator(check_ports)] = ()
+    aliases: tuple[Name, ...] = Field((), description="Further names by which it is found.")
     volumes: tuple[VolumeEntry, ...] = ()
     configs: tuple[ConfigEntry, ...] = ()
     secrets: tuple[SecretEntry, ...] = ()
@@ -247,6 +250,13 @@ class TaskEntry(Entry):
                 raise ValueError(f"variable {quoted(name)} is set twice; keep one")
         return entries
 
+    @field_validator("aliases")
+    @classmethod
+    def _few_enough(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if len(names) > _MAX_ALIASES:  # each has a record of its own in the store
+            raise ValueError(f"are more than {_MAX_ALIASES}; remove some")
+        return names
+
     @field_validator("read_only")
     @classmethod
     def _can_take_its_files(cls, read_only: bool, info: ValidationInfo) -> bool:
@@ -326,4 +336,5 @@ class TaskEntry(Entry):
             ulimits=ulimits_of(self.ulimits),
             extra_hosts=self.extra_hosts,
             security_opt=self.security_opt,
+            aliases=tuple(dict.fromkeys(self.aliases)),
         )

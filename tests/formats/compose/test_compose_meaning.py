@@ -63,16 +63,15 @@ def test_one_warning_lists_what_has_no_effect(shop):
             tty: true
             container_name: shop-web
             links: [db:database]
-            restart: "no"
+            security_opt: [seccomp=./rules.json]
             volumes: ["./site:/site:Z", "data:/data"]
-            deploy: {rollback_config: {parallelism: 0}, restart_policy: {max_attempts: 3}}
           db:
             image: db
             tty: true
             restart: always
             expose: [5432]
-            hostname: pg
-            networks: {back: {aliases: [postgres]}}
+            hostname: pg.example.com
+            networks: {back: {aliases: [postgres, web]}}
         volumes: {data: {external: true}}
         networks: {back: }
     """
@@ -83,12 +82,9 @@ def test_one_warning_lists_what_has_no_effect(shop):
     assert [line.partition(": ")[2] for line in lines] == [
         "TAG",
         "debgu",
-        "build (web), tty (web, db), volumes: Z (web)",
-        "links: database (use db), container_name: shop-web (use web), hostname: pg (use db), "
-        "aliases: postgres (use db)",
+        "build (web), tty (web, db), volumes: Z (web), security_opt: seccomp=./rules.json (web)",
+        "pg.example.com (use db), web (use db)",
         "networks, expose (db)",
-        "deploy.restart_policy.max_attempts (web), restart: no (web)",
-        "deploy.rollback_config (web)",
         "volumes.external (data)",
         "./site (web)",
         f"{Path.cwd()}/site (web)",
@@ -123,7 +119,7 @@ def test_a_file_that_means_the_same_here_draws_no_warning(shop):
         ("deploy: {resources: {limits: {cpus: x}}}", "deploy.resources.limits.cpus: 'x' is not"),
         ("deploy: {replicas: -1}", "deploy.replicas: '-1' is not a count"),
         ("deploy: {mode: global, replicas: 2}", "deploy.replicas: a global service"),
-        ("deploy: {mode: replicated-job}", "deploy.mode: nothing runs to completion"),
+        ("deploy: {mode: job}", "deploy.mode: 'job' is neither"),
         ("deploy: {update_config: {order: x}}", "deploy.update_config.order: 'x' is not one of"),
         ("deploy: {placement: {constraints: [a]}}", "deploy.placement.constraints[0]: 'a' is not"),
         (
@@ -143,8 +139,8 @@ def test_a_file_that_means_the_same_here_draws_no_warning(shop):
         ("configs: [{source: a, mode: 420}]", "configs[0].mode: could be decimal or octal"),
         ("depends_on: [wbe]", "depends_on[0]: there is no service 'wbe'; did you mean web?"),
         (
-            "depends_on: {web: {condition: service_completed_successfully}}",
-            "depends_on.web.condition: nothing runs to completion",
+            "depends_on: {web: {condition: service_completed}}",
+            "depends_on.web.condition: 'service_completed' is not service_started",
         ),
         ("env_file: .env", "env_file: there is no file .env"),
         ("user: ${WHO:?who runs it}", "user: needs a value for WHO (who runs it)"),
@@ -269,13 +265,11 @@ def test_labels_of_deploy_win(shop):
 
 
 def test_forms_that_have_only_a_near_equivalent(shop):
-    task = shop.web(
-        "volumes: [/cache, {type: tmpfs, target: /tmp}]\nports: ['8000-8010:80']\ngpus: all"
-    ).task
+    task = shop.web("volumes: [/cache]\nports: ['8000-8010:80']\ngpus: all").task
     assert [(volume.target, volume.per_instance) for volume in task.volumes] == [("/cache", True)]
     assert [(port.published, port.target) for port in task.ports] == [(None, 80)]
     assert [(card.kind, card.count) for card in task.devices] == [("gpu", 1)]
-    assert len(shop.warning.splitlines()) == 4
+    assert len(shop.warning.splitlines()) == 3
     [port] = shop.web("network_mode: host\nports: ['8080:80']").task.ports
     assert port.published == 80
 

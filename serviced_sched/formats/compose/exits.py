@@ -1,0 +1,36 @@
+"""What follows when a container exits: `restart`, `restart_policy` and the job modes."""
+
+from serviced_sched.formats.compose.keys import check_keys
+from serviced_sched.formats.compose.nodes import Node, given
+from serviced_sched.formats.native.source import quoted
+from serviced_sched.model.units import parse_duration
+
+_CONDITIONS = {"always": "any", "unless-stopped": "any", "no": "none", "on-failure": "on-failure"}
+
+
+def is_job(service: Node) -> bool:
+    return service["deploy"]["mode"].text("").endswith("-job")
+
+
+def restart_policy(service: Node) -> Node | None:
+    """With neither key it is restarted, as in Swarm. As in Compose, `deploy` wins."""
+    restart, policy = service["restart"], service["deploy"]["restart_policy"]
+    check_keys(policy, "condition delay max_attempts window")
+    window = policy["window"]
+    has_window = window.checked(lambda: parse_duration(window.text("0")))  # 0 is the default
+    keys = _short_form(restart) | given(
+        **{key: policy[key] for key in ("condition", "delay", "max_attempts")},
+        window=window if has_window else None,
+    )
+    return (policy or restart).holding(keys) if keys else None
+
+
+def _short_form(restart: Node) -> dict[str, object]:
+    if not restart.text(""):
+        return {}
+    word, _, attempts = restart.text().partition(":")
+    if not (condition := _CONDITIONS.get("no" if word == "false" else word)):
+        raise restart.refusal(f"{quoted(word)} is not one of {', '.join(_CONDITIONS)}")
+    return given(
+        condition=restart.holding(condition), max_attempts=restart.holding(attempts or None)
+    )

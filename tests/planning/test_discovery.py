@@ -34,6 +34,7 @@ def test_a_dependency_must_publish_a_port_under_its_own_number(ports):
     [
         ({"ports": ["5432:5432"]}, {}),
         ({"network_mode": "host"}, {}),
+        ({"one_shot": True}, {}),
         ({"instances": "per-host"}, {}),
         ({"host": "a"}, {"host": "a"}),
         ({}, {"affinity": ["db"]}),

@@ -19,13 +19,10 @@ from serviced_sched.store.interface import (
     Put,
     Record,
     Store,
-    size_of,
 )
 
 LOCK = "leader/lock"  # ephemeral
 EPOCH = "leader/epoch"  # never deleted, which would restart its version
-
-FENCE_BYTES = size_of(Check(EPOCH, 0)) + size_of(Check(LOCK, 0))
 
 
 class Deposed(Exception):
@@ -58,7 +55,7 @@ class Term:
         self._fence = (Check(EPOCH, epoch - 1), Check(LOCK, 0))
 
     def commit(self, operations: Sequence[Operation]) -> None:
-        """As Store.commit, with FENCE_BYTES less room. Raises Deposed if the term is over.
+        """As Store.commit, less the room of two checks. Raises Deposed if the term is over.
 
         After StoreUnavailable the write may still arrive. Campaigning again shuts it out.
         """

@@ -4,7 +4,6 @@ import pytest
 
 from serviced_sched.store.election import (
     EPOCH,
-    FENCE_BYTES,
     LOCK,
     Deposed,
     Election,
@@ -13,6 +12,7 @@ from serviced_sched.store.election import (
 )
 from serviced_sched.store.interface import (
     MAX_COMMIT_BYTES,
+    Check,
     Conflict,
     Put,
     StoreUnavailable,
@@ -160,9 +160,9 @@ def test_a_conflict_on_another_key_does_not_end_the_term(store):
     assert "plan/x" in store.read(["plan/x"])
 
 
-def test_the_fence_takes_exactly_the_room_that_it_declares(store):
+def test_the_fence_takes_exactly_the_room_of_two_checks(store):
     term = Election(store, "a", "run-a").campaign()
-    room = MAX_COMMIT_BYTES - FENCE_BYTES - size_of(WRITE[0])
+    room = MAX_COMMIT_BYTES - sum(map(size_of, (Check(EPOCH, 0), Check(LOCK, 0), WRITE[0])))
     with pytest.raises(TooLarge):
         term.commit([Put("plan/x", bytes(room + 1), None)])
     term.commit([Put("plan/x", bytes(room), None)])

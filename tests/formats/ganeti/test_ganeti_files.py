@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from serviced_sched.formats.ganeti.write import ganeti_text
 from serviced_sched.formats.load import convert, load_definitions, load_snapshot
 from serviced_sched.formats.native.write import to_yaml
 from serviced_sched.model.assignment import primary_of
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Host
 from serviced_sched.model.service import Affinity
+from tests.support.ganeti_text import ganeti_text
 
 DATA = Path(__file__).parents[2] / "data" / "ganeti"
 MIB = 1024**2

@@ -48,7 +48,7 @@ class Rebalancing(NamedTuple):
             pool=self.pool or "",
             max_moves=self.max_moves,
             consolidate=self.consolidate,
-            planned=None if snapshot.open_jobs() else operations.now()[1],
+            planned=None if snapshot.open_jobs() else operations.clock(),
         )
         return operations.submit(job, report)
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from serviced_sched.api.committing import Change
 from serviced_sched.api.operations import Operations
-from serviced_sched.api.previews import outcome_report
+from serviced_sched.api.previews import consequences
 from serviced_sched.api.views import Json, brake_report
 from serviced_sched.model.brake import Verdict, Verdicts
 from serviced_sched.model.errors import Blocked, NotFound, did_you_mean
@@ -14,7 +14,6 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.host import Ruling
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.maintenance import find_host
-from serviced_sched.planning.preview import preview
 from serviced_sched.planning.redundancy.supposing import after_losing
 from serviced_sched.store import layout
 
@@ -22,7 +21,7 @@ from serviced_sched.store import layout
 def release_report(snapshot: Snapshot, now: float, pool: str | None) -> Json:
     released = _releasable(snapshot, pool)
     hosts = [host for row in released for host in row["hosts"]]
-    return {"released": released} | _outcome(
+    return {"released": released} | consequences(
         after_losing(snapshot, hosts, now, others=False) if hosts else snapshot, now
     )
 
@@ -45,7 +44,7 @@ def release(operations: Operations, pool: str | None = None, dry_run: bool = Fal
 def death_report(snapshot: Snapshot, name: str, now: float) -> Json:
     after = snapshot.fork()
     after.hosts[name] = replace(snapshot.hosts[_absent(snapshot, name)], ruling="dead")
-    return {"host": name} | _outcome(after, now)
+    return {"host": name} | consequences(after, now)
 
 
 def declare_dead(operations: Operations, name: str, dry_run: bool = False) -> Json:
@@ -81,8 +80,3 @@ def _verdicts(snapshot: Snapshot, names: Iterable[str], ruling: Ruling) -> Verdi
             for name, each in sorted((rulings | dict.fromkeys(names, ruling)).items())
         }
     )
-
-
-def _outcome(snapshot: Snapshot, now: float) -> Json:
-    report = outcome_report(preview(snapshot, now))
-    return {"actions": report["actions"], "pending": report["pending"]}

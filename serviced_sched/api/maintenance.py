@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from serviced_sched.api.committing import Change
 from serviced_sched.api.jobs import obstacles
 from serviced_sched.api.operations import Operations
-from serviced_sched.api.previews import outcome_report
+from serviced_sched.api.previews import consequences
 from serviced_sched.api.views import Json, slot
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Cordon
@@ -14,7 +14,6 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import maintenance
 from serviced_sched.planning.intents import find_service
 from serviced_sched.planning.maintenance import Rehearsal, drain_of, find_host
-from serviced_sched.planning.preview import preview
 from serviced_sched.store import layout
 from serviced_sched.store.intents import Record
 
@@ -37,8 +36,7 @@ def removal_report(snapshot: Snapshot, name: str, now: float, force: bool) -> Js
     after = snapshot.fork()
     if cordon := maintenance.removal(snapshot, name, now, force=force):
         after.hosts[name] = replace(after.hosts[name], cordon=cordon)
-    report = outcome_report(preview(after, now))
-    return {"host": name, "actions": report["actions"], "pending": report["pending"]}
+    return {"host": name} | consequences(after, now)
 
 
 def cordon(operations: Operations, name: str) -> Json:

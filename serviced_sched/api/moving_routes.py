@@ -4,6 +4,7 @@ from pydantic import Field
 
 from serviced_sched.api import brake, maintenance, permissions, versions
 from serviced_sched.api.access import ThisAgent, allow
+from serviced_sched.api.previews import edits_report
 from serviced_sched.api.routing import (
     Body,
     Queued,
@@ -118,8 +119,8 @@ def rollback(
     if not body.dry_run:
         return body.through(operations).rollback(service, body.to)
     snapshot, now = operations.now()
-    report = versions.rollback_report(snapshot, service, body.to, now)
     edit = intents.rollback(snapshot, intents.find_service(snapshot, service), body.to, now)
+    report = edits_report(snapshot, [edit], now)
     refusals = permissions.foreseen(operations.token, snapshot, [edit])
     assert isinstance(edit.after, Service)
     missing = absent_secrets([edit.after], agent.mirror.secrets)

@@ -41,7 +41,7 @@ _UPDATING = ("apply", "restart", "rollback")
 
 class Operations:
     def __init__(self, store: Store, mirror: Mirror, clock: Callable[[], float]) -> None:
-        self._mirror, self._clock = mirror, clock
+        self._mirror, self.clock = mirror, clock
         self._committer = Committer(store, mirror, clock)
         self.is_rushed = self._committer.is_rushed
         self.token = ADMINISTRATOR
@@ -65,7 +65,7 @@ class Operations:
 
     def now(self) -> tuple[Snapshot, float]:
         """For work that is too slow to do while other commands wait."""
-        return self._mirror.fresh_snapshot(), self._clock()
+        return self._mirror.fresh_snapshot(), self.clock()
 
     def apply(
         self,

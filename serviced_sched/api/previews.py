@@ -26,13 +26,18 @@ def plan_report(
     optimize: Optimize | None = None,
     without: Sequence[str] = (),
 ) -> Json:
-    snapshot = after_losing(snapshot, without, now) if without else snapshot
-    return edits_report(snapshot, intents.apply(snapshot, definitions, prune, now), now, optimize)
+    edits = intents.apply(snapshot, definitions, prune, now)
+    return edits_report(snapshot, edits, now, optimize, without)
 
 
 def edits_report(
-    snapshot: Snapshot, edits: Sequence[intents.Edit], now: float, optimize: Optimize | None = None
+    snapshot: Snapshot,
+    edits: Sequence[intents.Edit],
+    now: float,
+    optimize: Optimize | None = None,
+    without: Sequence[str] = (),
 ) -> Json:
+    snapshot = after_losing(snapshot, without, now) if without else snapshot
     after = intents.edited(snapshot, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
@@ -47,6 +52,12 @@ def edits_report(
         }
         | ({"optimization": optimization_report(solved)} if solved else {})
     )
+
+
+def consequences(snapshot: Snapshot, now: float) -> Json:
+    """What the leader would do next, and what would still be pending."""
+    report = outcome_report(preview(snapshot, now))
+    return {"actions": report["actions"], "pending": report["pending"]}
 
 
 def outcome_report(result: Preview) -> Json:

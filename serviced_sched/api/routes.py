@@ -8,7 +8,7 @@ from pydantic import Field
 from serviced_sched.api import permissions
 from serviced_sched.api.access import TheToken, ThisAgent, allow
 from serviced_sched.api.optimizing import Optimize
-from serviced_sched.api.previews import plan_report
+from serviced_sched.api.previews import edits_report
 from serviced_sched.api.routing import (
     Body,
     Queued,
@@ -86,10 +86,10 @@ def plan(agent: ThisAgent, token: TheToken, body: PreviewRequest) -> Json:
         permissions.check_unlimited(token, _SOLVING)
     snapshot, now = agent.mirror.fresh_snapshot(), time.time()
     permissions.check_reach(token, snapshot, definitions, body.prune)
-    report = plan_report(snapshot, definitions, body.prune, now, optimize, body.without)
+    edits = intents.apply(snapshot, definitions, body.prune, now)
+    report = edits_report(snapshot, edits, now, optimize, body.without)
     with agent.mirror.current(fresh=False) as mirror:
         report["warnings"] += absent_secrets(definitions.services, mirror.secrets)
-    edits = intents.apply(snapshot, definitions, body.prune, now)
     return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}
 
 

@@ -4,12 +4,11 @@ Each first places the work of `throughput.py`, which the simulated hosts then re
 """
 
 import json
-import os
 import signal
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import harness
@@ -76,12 +75,7 @@ def failover(cluster: rig.Rig) -> Result:
 def idle(cluster: rig.Rig) -> Result:
     """Every host's load changes as often as a worker would ever report it."""
     reports = [(host, rig.running(each.copies)) for host, each in cluster.documents().items()]
-    stat = Path(f"/proc/{cluster.servers.running['leader'].pid}/stat")
-
-    def cpu_s() -> float:
-        ticks = stat.read_text().rpartition(")")[2].split()[11:13]
-        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
-
+    cpu_s = partial(cluster.servers.cpu_s, "leader")
     cluster.watcher.poll()
     count = round(_IDLE_SECONDS / load_meter.INTERVAL * len(reports))
     writes, cpu, start = cluster.watcher.writes, cpu_s(), time.perf_counter()

@@ -14,8 +14,7 @@ from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef
 from serviced_sched.store import layout, soundness
-from serviced_sched.store.intents import version_after
-from serviced_sched.store.interface import Put, Record, Store
+from serviced_sched.store.interface import Put, Record, Store, version_after
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """How busy this host's CPU is, as a figure that seldom changes, since each change is a write."""
 
-import time
 from collections.abc import Callable
 
 import psutil
@@ -26,9 +25,7 @@ def cpu_seconds() -> tuple[float, float]:
 
 class LoadMeter:
     def __init__(
-        self,
-        measure: Callable[[], tuple[float, float]] = cpu_seconds,
-        clock: Callable[[], float] = time.monotonic,
+        self, measure: Callable[[], tuple[float, float]], clock: Callable[[], float]
     ) -> None:
         self._measure, self._clock = measure, clock
         self._measured, self._measured_at = measure(), clock()

@@ -12,9 +12,9 @@ from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.discovery import Backend
 from serviced_sched.model.events import Event
 from serviced_sched.planning.planner import Plan
-from serviced_sched.store import intents, journal, layout
+from serviced_sched.store import journal, layout
 from serviced_sched.store.election import Term
-from serviced_sched.store.interface import Check, Conflict, Delete, Operation, Put
+from serviced_sched.store.interface import Check, Conflict, Delete, Operation, Put, version_after
 from serviced_sched.store.mirror import Mirror
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Scribe:
         puts = [self._assign(host, document) for host, document in documents.items()]
         for put in puts:  # they came from workers, so the mirror is to check them
             del self._expected[put.key]
-        self._commit([Put(layout.RESTORED, layout.encode({}), brake), *puts])
+        self._commit([Put(layout.RESTORED, layout.EMPTY, brake), *puts])
 
     def store_backends(self, records: Mapping[str, tuple[Backend, ...]]) -> None:
         keyed = ((layout.key(layout.BACKENDS, name), own) for name, own in records.items())
@@ -124,7 +124,7 @@ class Scribe:
 
     def _put(self, key: str, value: object) -> Put:
         put = Put(key, layout.encode(value), self.versions.get(key))
-        self.versions[key] = intents.version_after(put)
+        self.versions[key] = version_after(put)
         return put
 
     def _delete(self, key: str) -> Delete:

@@ -30,6 +30,7 @@ from serviced_sched.formats.native.source import Source, capped
 from serviced_sched.formats.native.write import cluster_document, definitions_document
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.formats.serviced.read import is_template, read_template, read_tree
+from serviced_sched.formats.serviced.tree import DEFINITION_FILE
 from serviced_sched.formats.text import STANDARD_INPUT, name_of, text_of
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
@@ -176,8 +177,8 @@ def _recognised(
     """Each format is recognised here: by its path, by its text, or by its parsed keys."""
     name = name_of(path)
     try:
-        if path != STANDARD_INPUT and (path.is_dir() or path.name == "service.json"):
-            if usual_files(path) and not (path / "service.json").exists():
+        if path != STANDARD_INPUT and (path.is_dir() or path.name == DEFINITION_FILE):
+            if usual_files(path) and not (path / DEFINITION_FILE).exists():
                 return Project(path, is_whole_folder=True)
             return Contents(*read_tree(path, allowance))
         # Standard input and pipes are in no folder of their own.

@@ -33,7 +33,7 @@ from serviced_sched.runtime.interface import CopyRef, Observed, Resolvers, Runti
 Document = dict[str, Any]
 T = TypeVar("T")
 
-_PREFIX = "serviced-sched"
+PREFIX = "serviced-sched"
 _LEAST_MILLICORES = 10  # the kernel refuses a smaller quota
 _NANOCORES_PER_MILLICORE = 1_000_000
 
@@ -66,10 +66,10 @@ class Owner(NamedTuple):
         name = f"{self.host}.{app}.{source}"
         digest = sha256(f"{self.host}/{app}/{source}".encode()).hexdigest()[:16]
         labels = _labels(app=app, host=self.host)
-        return NamedVolume(f"{_PREFIX}.{name}", f"{_PREFIX}-{digest}.{name}", labels)
+        return NamedVolume(f"{PREFIX}.{name}", f"{PREFIX}-{digest}.{name}", labels)
 
     def label_filters(self) -> list[str]:
-        return [f"{_PREFIX}.cluster={self.cluster}", f"{_PREFIX}.host={self.host}"]
+        return [f"{PREFIX}.cluster={self.cluster}", f"{PREFIX}.host={self.host}"]
 
     def labels(self, ref: CopyRef) -> dict[str, str]:
         app, service = split_key(ref.service)
@@ -86,7 +86,7 @@ class Owner(NamedTuple):
         """Labels alone prove nothing: an image committed from a copy passes them on."""
         try:
             app, service, index, serial = (
-                labels[f"{_PREFIX}.{key}"] for key in ("app", "service", "index", "serial")
+                labels[f"{PREFIX}.{key}"] for key in ("app", "service", "index", "serial")
             )
             ref = CopyRef(service_key(app, service), int(index), int(serial))
         except (KeyError, ValueError):
@@ -213,12 +213,12 @@ def _notes(task: Task) -> dict[str, str]:
 
 def _noted(container: Document, key: str, kind: type[tuple[T, ...]]) -> tuple[T, ...]:
     with suppress(KeyError, msgspec.DecodeError):  # an image can bring any label
-        return msgspec.json.decode(container["Config"]["Labels"][f"{_PREFIX}.{key}"], type=kind)
+        return msgspec.json.decode(container["Config"]["Labels"][f"{PREFIX}.{key}"], type=kind)
     return ()
 
 
 def _labels(**values: str) -> dict[str, str]:
-    return {f"{_PREFIX}.{key}": value for key, value in values.items()}
+    return {f"{PREFIX}.{key}": value for key, value in values.items()}
 
 
 def _words(command: Command) -> list[str]:

@@ -10,12 +10,11 @@ from typing import NamedTuple
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
-from serviced_sched.runtime.docker_container import Document, Link
+from serviced_sched.runtime.docker_container import PREFIX, Document, Link
 from serviced_sched.runtime.interface import NameService, Resolvers
 
 log = logging.getLogger(__name__)
 
-_PREFIX = "serviced-sched"
 _MTU = "com.docker.network.driver.mtu"
 _NO_ROOM = ("non-overlapping", "fully subnetted")  # as older and newer daemons put it
 
@@ -36,7 +35,7 @@ class Networks:
         self._has_recovered = False
 
     def name_of(self, app: str) -> str:
-        return f"{_PREFIX}.{app}.{self._machine}.{self._cluster[:12]}"
+        return f"{PREFIX}.{app}.{self._machine}.{self._cluster[:12]}"
 
     @contextmanager
     def joining(self, api: APIClient, app: str) -> Iterator[Link | None]:
@@ -78,7 +77,7 @@ class Networks:
 
     def _recover(self, api: APIClient) -> None:
         for network in api.networks(filters={"label": [*map("=".join, self._labels().items())]}):
-            app = network["Labels"].get(f"{_PREFIX}.app", "")
+            app = network["Labels"].get(f"{PREFIX}.app", "")
             if network["Name"] == self.name_of(app):
                 self.prune(api, app)
                 with _lock:
@@ -86,7 +85,7 @@ class Networks:
                         self._serve(app, kept)
 
     def _labels(self) -> dict[str, str]:
-        return {f"{_PREFIX}.cluster": self._cluster, f"{_PREFIX}.host": self._machine}
+        return {f"{PREFIX}.cluster": self._cluster, f"{PREFIX}.host": self._machine}
 
     def _find(self, api: APIClient, app: str) -> Document | None:
         with suppress(NotFound):
@@ -99,7 +98,7 @@ class Networks:
         with suppress(NotFound):  # the daemon's --mtu holds for its default bridge alone
             inherited = api.inspect_network("bridge")["Options"]
             options = {key: value for key, value in inherited.items() if key == _MTU}
-        labels = self._labels() | {f"{_PREFIX}.app": app}
+        labels = self._labels() | {f"{PREFIX}.app": app}
         try:
             api.create_network(self.name_of(app), "bridge", options, None, True, labels=labels)
         except APIError as error:

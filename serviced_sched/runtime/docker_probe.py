@@ -4,7 +4,7 @@ from math import ceil
 from typing import NamedTuple
 
 from serviced_sched.runtime.docker_engine import Engine
-from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.interface import RuntimeFailure
 
 
 class Daemon(NamedTuple):
@@ -18,7 +18,7 @@ def probe_daemon(timeout: float) -> Daemon:
     try:
         with Engine().session("ask Docker for its version", ceil(timeout)) as api:
             return Daemon(str(api.version().get("Version", "")), api.api_version)
-    except (RuntimeDown, RuntimeFailure) as error:
+    except RuntimeFailure as error:
         return Daemon(problem=str(error), denied=_is_denial(error))
 
 

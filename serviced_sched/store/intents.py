@@ -10,7 +10,6 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.job import Filter, Job
-from serviced_sched.model.names import service_key
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
@@ -19,7 +18,7 @@ from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import version_key
 from serviced_sched.model.storage import Datastore
 from serviced_sched.store import journal, layout, soundness, staging
-from serviced_sched.store.interface import Check, Operation, Put, size_of
+from serviced_sched.store.interface import Check, Operation, size_of
 from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.validation import folder_of
 
@@ -136,7 +135,7 @@ def key_of(record: Record) -> str:
         case Schedule():
             return layout.key(layout.SCHEDULES, record.name)
         case SealedSecret():
-            return layout.key(layout.SECRETS, service_key(record.app, record.name))
+            return layout.key(layout.SECRETS, record.key)
         case Token():
             return layout.key(layout.TOKENS, record.name)
         case Proposal():
@@ -145,10 +144,6 @@ def key_of(record: Record) -> str:
             return layout.SETTINGS
         case Verdicts():
             return layout.VERDICTS
-
-
-def version_after(put: Put) -> int:
-    return 0 if put.version is None else put.version + 1
 
 
 def _fits(operations: Sequence[Operation]) -> bool:

@@ -56,6 +56,10 @@ class Check(NamedTuple):
 Operation = Put | Delete | Check
 
 
+def version_after(put: Put) -> int:
+    return 0 if put.version is None else put.version + 1
+
+
 def size_of(operation: Operation) -> int:
     data = operation.data if isinstance(operation, Put) else b""
     return len(operation.key) + len(data) + _OPERATION_OVERHEAD

@@ -17,7 +17,6 @@ from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING, RawCopy, cluster_in
 from serviced_sched.store.backup_file import Backup
 from serviced_sched.store.election import EPOCH, LOCK
-from serviced_sched.store.intents import version_after
 from serviced_sched.store.interface import (
     MAX_COMMIT_BYTES,
     Check,
@@ -29,6 +28,7 @@ from serviced_sched.store.interface import (
     Store,
     StoreUnavailable,
     size_of,
+    version_after,
 )
 from serviced_sched.store.validation import checked_keys, folder_of
 

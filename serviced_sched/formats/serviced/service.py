@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.policy import strategy_name
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.fields import Fields
@@ -39,7 +40,7 @@ def service_of(definition: Definition, app: str, name: str) -> Service:
         start_level=fields.whole_number("StartLevel", _MAX_START_LEVEL),
         change_options=_change_options(fields, strategy),
         unexpanded=unexpanded,
-        state="stopped" if launch == "manual" else "running",
+        state=default_state(launch),
     )
 
 

@@ -12,7 +12,7 @@ x-settings: &settings
 x-agent: &agent
   image: ${TRIAL_IMAGE:-serviced-sched}
   pull_policy: never # it is built here; a registry's image of that name would be someone else's
-  # Health checks go to a container's address on Docker's default bridge, which the host can reach
+  # Health checks go to a container's address on its app's network, which the host can reach
   # and a Compose network cannot.
   network_mode: host
   group_add:

@@ -59,7 +59,7 @@ class RawCopy:
 
 
 class Copier:
-    """Keep one for each connection: ZooKeeper's client never lets go of an unfired watch."""
+    """Keep one for each store: its feed lasts as long, and a later copy reads only the changes."""
 
     def __init__(self, store: Store) -> None:
         self._copy = RawCopy(store, layout.FOLDERS, {*layout.FOLDERS} - {*_RESTLESS})

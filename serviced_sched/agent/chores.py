@@ -42,11 +42,11 @@ class Chores(Generic[Kind]):
         """False if it has to wait. Chores that name the same `alone` run one after another."""
         if ref in self._running or self._count[kind] >= _AT_ONCE[kind]:
             return False
+        if alone and alone in self._held.values():
+            return False
+        future = self._executor.submit(work)  # first, as it fails when no thread is to be had
         if alone:
-            if alone in self._held.values():
-                return False
             self._held[ref] = alone
-        future = self._executor.submit(work)
         self._running[ref] = kind, future
         self._count[kind] += 1
         future.add_done_callback(lambda _: self._on_end())

@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -22,6 +23,7 @@ from serviced_sched.runtime.interface import RuntimeFailure
 
 _INHERITED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR")
 _SHELL = ("/bin/sh", "-c", "--")
+_REAL_TIME_SIGNAL = re.compile(r"(SIGRTMIN|SIGRTMAX)([+-][0-9]+)")
 
 
 class Account(Struct, frozen=True):
@@ -142,6 +144,8 @@ def _signal_number(name: str) -> int:
     try:
         if name.isdecimal():
             return signal.Signals(int(name)).value
+        if found := _REAL_TIME_SIGNAL.fullmatch(name):  # Python names only the two ends
+            return signal.Signals[found[1]].value + int(found[2])
         return signal.Signals[f"SIG{name.upper().removeprefix('SIG')}"].value
     except (KeyError, ValueError):
         raise RuntimeFailure(f"stop_signal {name} is not a signal on this host") from None

@@ -8,9 +8,10 @@ import sys
 import psutil
 import pytest
 
-from serviced_sched.model.task import ConfigFile, Port, Volume
+from serviced_sched.model.task import ConfigFile, Port, Task, Volume
 from serviced_sched.runtime import process_ports
 from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.process_launch import launch_for
 from tests.runtime.benches import FOR_EVER, OTHER, WEB, page_at
 from tests.support.waiting import until
 
@@ -243,6 +244,16 @@ def test_what_a_process_cannot_do_is_a_clear_failure(as_process, fields, message
     with pytest.raises(RuntimeFailure, match=message):
         as_process.run(**fields)
     assert all(copy.state == "created" for copy in as_process.runtime.observe())
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="needs real-time signals")
+def test_a_real_time_stop_signal_may_have_an_offset(tmp_path):
+    def number(name):
+        task = Task(command="true", stop_signal=name)
+        return launch_for(task, None, tmp_path, (), "").stop_signal
+
+    assert number("SIGRTMIN+3") == signal.SIGRTMIN + 3
+    assert number("SIGRTMAX-1") == signal.SIGRTMAX - 1
 
 
 @root_only

@@ -62,6 +62,12 @@ def lingering(progress: Progress, delay: float, now: float) -> Progress:
     return progress
 
 
+def is_warming(report: CopyReport, task: Task) -> bool:
+    """Whether it may be ready at any moment. A one-shot may run for hours first."""
+    is_unready = report.phase == "running" and not report.ready
+    return is_unready and report.health != "unhealthy" and not task.one_shot
+
+
 def backoff(failures: int) -> float:
     return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), MAX_BACKOFF)
 

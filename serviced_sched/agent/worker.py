@@ -64,7 +64,7 @@ class Worker:
         last = link.recall()
         self._inherited, self._load, self._revised_load = dict(last.copies), last.load, revised_load
         self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
-        self._probes_are_behind = False
+        self._probes_are_behind = self._has_warming = False
         self._is_dazed = False  # it was frozen, and may have been declared dead meanwhile
         self._faults: dict[str, str] = {}
         self._failed_removals: dict[CopyRef, float] = {}  # when to try again
@@ -72,10 +72,7 @@ class Worker:
     @property
     def is_busy(self) -> bool:
         """Whether some copy is on its way up, and so worth a closer watch."""
-        reports = (progress.report for progress in self._progress.values())
-        return self._probes_are_behind or any(
-            r.phase == "running" and not r.ready and r.health != "unhealthy" for r in reports
-        )
+        return self._probes_are_behind or self._has_warming
 
     def step(self, now: float, *, in_cluster: bool = True) -> None:
         """Without the store it goes on by its last document, restarting what crashes."""
@@ -93,11 +90,14 @@ class Worker:
         self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
         self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
         leftovers = self._remove_leftovers(copies, now)
-        reports = {}
+        reports, self._has_warming = {}, False
         for ref, copy in copies.items():
-            report = self._tend(ref, copy, leftovers, now)
-            promise = self._lease.promise(copy, self._link.tasks.get(copy.revision))
-            reports[ref.serial] = replace(report, lease=promise)
+            report, task = (
+                self._tend(ref, copy, leftovers, now),
+                self._link.tasks.get(copy.revision),
+            )
+            reports[ref.serial] = replace(report, lease=self._lease.promise(copy, task))
+            self._has_warming |= supervision.is_warming(report, task or NO_TASK)
         self._begin_probes(copies, now)
         self._load = self._revised_load(self._load)
         # Leases lose nothing by this: `sign_in` renews them, and a start waits for its promise.

@@ -30,7 +30,8 @@ def try_elsewhere(state: WorkingState, service: Service, slots: Collection[Slot]
     for copy in copies:
         if copy.tried and serves(state, copy):
             state.amend(replace(copy, tried=()))
-            if not state.snapshot.report(copy).failures:  # or time may be what mended it
+            report = state.snapshot.report(copy)
+            if not (report.failures or report.restarts):  # or time may be what mended it
                 _blame(state, copy.tried[-1], copy)
     failing = [c for c in copies if will_not_start(state.snapshot.report(c))]
     if not failing:

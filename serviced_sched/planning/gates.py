@@ -5,7 +5,7 @@ from math import inf
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
-from serviced_sched.planning.slots import is_current
+from serviced_sched.planning.slots import demand, is_current, slots_of
 from serviced_sched.planning.working import WorkingState
 
 LEVEL_TIMEOUT = 600.0  # after this, a level no longer holds up the next
@@ -59,18 +59,27 @@ class Gates:
         return ""
 
     def _yet_to(self, dependency: Service) -> str:
+        if dependency.task.one_shot:
+            return "" if self._has_completed(dependency) else "complete"
         copies = self._state.ledger.copies_of(dependency.key)
-        if not dependency.task.one_shot:
-            return "" if any(map(self._is_ready, copies)) else "be healthy"
-        # What an earlier version did, such as a migration, may not be enough for the present one.
-        done = sum(
-            copy.goal == "run"
-            and is_current(copy, dependency)
-            and self._state.snapshot.report(copy).ready
-            for copy in copies
+        return "" if any(map(self._is_ready, copies)) else "be healthy"
+
+    def _has_completed(self, service: Service) -> bool:
+        """What an earlier version did, such as a migration, may not do for the present one."""
+        state, copies = self._state, self._state.ledger.copies_of(service.key)
+
+        def is_done(copy: Copy) -> bool:
+            is_meant = copy.goal == "run" and is_current(copy, service)
+            return is_meant and state.snapshot.report(copy).ready
+
+        if isinstance(service.instances, int):
+            return sum(map(is_done, copies)) >= max(service.instances, 1)
+        # A lost host's copy is never replaced, and a new host may have none yet.
+        return (
+            any(map(is_done, copies))
+            and all(is_done(copy) or copy.host in state.lost for copy in copies)
+            and not demand(state, service, slots_of(state, service)).vacancies
         )
-        wanted = dependency.instances if isinstance(dependency.instances, int) else len(copies)
-        return "" if done >= max(wanted, 1) else "complete"
 
     def _levels(self, app: str) -> list[int]:
         return sorted(self._state.levels[app], key=level_rank)

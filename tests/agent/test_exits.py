@@ -4,6 +4,8 @@ from itertools import pairwise
 
 import pytest
 
+from tests.support.builders import host
+
 MIGRATE = {"name": "migrate", "image": "m1", "one_shot": True}
 WEB = {"name": "web", "image": "w1", "depends_on": ["migrate"]}
 
@@ -115,3 +117,50 @@ def test_a_drain_runs_a_one_shot_again_and_ends(sim):
         ("completed", True)
     ]
     assert sim.jobs() == [("drain", "done")]
+
+
+def test_a_running_one_shot_is_not_watched_closely(sim):
+    sim.apply(MIGRATE)
+    sim.run(5)
+    assert (states(sim), sim.workers["a"][1].is_busy) == (["running"], False)
+
+
+def test_a_lost_host_does_not_hold_up_the_dependents_of_a_per_host_one_shot(sim):
+    migrated(sim, instances="per-host")
+    sim.kill_agent("c")
+    sim.run(70, tick=5)
+    sim.apply(MIGRATE | {"image": "m2", "instances": "per-host"}, WEB | {"image": "w2"})
+    sim.run(30)
+    assert sim.images("web") == ["w2"]
+
+
+def test_dependents_wait_for_a_per_host_one_shot_on_a_new_host(simulate):
+    sim = simulate("a")
+    sim.behave("m1", exits_after=10, exit_code=0)
+    sim.apply(WEB | {"instances": "per-host"}, MIGRATE | {"instances": "per-host"})
+    sim.run(15)
+    sim.add_host(host("b"))
+    sim.run(5)
+    assert sim.placed("web") == [(0, "a")]
+    sim.run(10)
+    assert sim.placed("web") == [(0, "a"), (1, "b")]
+
+
+def test_a_one_shot_that_time_has_mended_casts_no_blame_on_its_first_host(sim):
+    sim.behave("m1", exits_after=1, exit_code=1)
+    sim.apply(MIGRATE)
+    while len(sim.starts("migrate")) < 4 or states(sim) != ["restarting"]:
+        sim.run(0.5, tick=0.5)
+    sim.behave("m1", exits_after=1, exit_code=0)
+    sim.run(10)
+    assert [(row["state"], row["host"]) for row in sim.ps()] == [("completed", "b")]
+    assert sim.snapshot().assignments["a"].suspicion is None
+
+
+def test_a_silent_runtime_does_not_pass_for_completion(sim):
+    migrated(sim)
+    sim.apply(MIGRATE | {"image": "m2"}, WEB)
+    sim.run(3)
+    sim.runtimes["a"].down = True
+    sim.run(3)
+    assert (states(sim, "migrate"), sim.jobs()) == (["unknown"], [("rollout", "running")])

@@ -63,6 +63,7 @@ def test_moving_comes_before_preempting():
     ("fields", "why"),
     [
         ({"movable": False}, "it has movable: false"),
+        ({"task": Task(image="migrate", one_shot=True)}, "it is one-shot, and would run again"),
         (
             {"task": Task(image="db", volumes=(Volume(type="volume", source="d", target="/d"),))},
             "its data is on a",

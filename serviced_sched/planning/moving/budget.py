@@ -98,6 +98,8 @@ def is_proven(state: WorkingState, copy: Copy, wait: float) -> bool:
     """By its last word, so that a blip on a bad copy's host does not let an update run on."""
     report = state.snapshot.report(copy)
     if report.phase == "unknown":
+        if state.ledger.service(copy.service).task.one_shot:  # had it completed, it would say so
+            return False
         return report.health not in ("starting", "unhealthy") and report.next_try is None
     if copy.host in state.lost:
         return True

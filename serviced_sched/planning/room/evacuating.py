@@ -98,8 +98,10 @@ class Evacuation:
     def _why_fixed(self, copy: Copy) -> str:
         if copy not in self._fixed:
             state = self._state
-            if not self._ledger.service(copy.service).is_movable:
+            if not (service := self._ledger.service(copy.service)).movable:
                 why = "it has movable: false"
+            elif service.task.one_shot:
+                why = "it is one-shot, and would run again"
             elif not copy.is_active or state.jobs.wants_moved(copy):
                 why = "it is on its way in or out"
             elif state.jobs.update_of(copy.service):

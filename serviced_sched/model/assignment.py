@@ -40,9 +40,8 @@ class Copy(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     marks: tuple[Mark, ...] = ()
     why: str = ""  # its host won
     lease: float = 0.0  # if not 0, its worker is to have stopped it this long after losing contact
-    tried: tuple[
-        str, ...
-    ] = ()  # hosts on which its slot would not start, until it has proved itself
+    # Hosts on which its slot would not start, until it has proved itself.
+    tried: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:

@@ -18,7 +18,7 @@ Phase = Literal[
     "paused",
     "restarting",  # it exited, and waits out its back-off
     "completed",  # a one-shot copy that exited with 0
-    "exited",  # and its restart policy leaves it so
+    "exited",  # it exited, and its restart policy leaves it so
     "failed",  # it could not be pulled or started, and will be tried again
     "stopping",
     "stopped",

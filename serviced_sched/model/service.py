@@ -116,8 +116,12 @@ class Service(Value, frozen=True, dict=True):
 
     @property
     def is_movable(self) -> bool:
-        """A move would run again what has ended."""
+        """By rebalancing or making room. A one-shot is not, as it would run again."""
         return self.movable and not self.task.one_shot
+
+    @property
+    def has_hard_spread(self) -> bool:
+        return any(spread.max_skew is not None for spread in self.spread)
 
     @property
     def has_named_volume(self) -> bool:

@@ -11,6 +11,15 @@ from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
 from serviced_sched.placement.rules.interface import Restriction
 
 
+def tied_by_pin(host: str) -> str:
+    return f"it is pinned to {host}"
+
+
+def tied_by_data(host: str, refusal: str = "") -> str:
+    but = f", but {refusal}" if refusal else ""
+    return f"its data is on {host}{but} (disposable_data: true would let it move)"
+
+
 def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> str:
     """Each rule's nearest miss; empty if the rules do allow some host."""
     table = ledger.table

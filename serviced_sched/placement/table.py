@@ -72,6 +72,11 @@ class HostTable:
         mask: Mask = np.arange(len(self)) == self.row[host]
         return mask
 
+    def in_pool(self, pool: str) -> Mask:
+        pools = self.texts("pool")
+        mask: Mask = np.array([name == pool for name in pools.values])[pools.codes]
+        return mask
+
     def column(self, value: Callable[[Host], int]) -> Vector:
         return np.fromiter(map(value, self.hosts), np.int64, len(self))
 

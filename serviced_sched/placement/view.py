@@ -42,9 +42,7 @@ class HostView:
     @property
     def in_pool(self) -> Mask:
         """The hosts that the mix may use, whether or not they have room for this service."""
-        pools, table = self._ledger.table.texts("pool"), self._ledger.table
-        mask: Mask = (pools.codes == pools.values.index(self._service.pool)) & table.is_open
-        return mask
+        return self._ledger.table.in_pool(self._service.pool) & self._ledger.table.is_open
 
     @property
     def unmet_affinity(self) -> Vector:

@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.placement.exact.admission import admitted, most_room, why_kept
+from serviced_sched.placement.admission import admitted, most_room, why_kept
 from serviced_sched.planning.dispatch import Dispatch
 from serviced_sched.planning.filling import Pick, could_fill, occupy
 from serviced_sched.planning.gates import Gates, level_rank

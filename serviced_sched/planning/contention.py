@@ -8,7 +8,7 @@ import numpy as np
 from serviced_sched.model.action import Action, Waiting
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT
 from serviced_sched.model.service import Service
-from serviced_sched.placement.exact.admission import most_room, why_kept
+from serviced_sched.placement.admission import most_room, why_kept
 from serviced_sched.placement.exact.solving import is_tractable
 from serviced_sched.placement.rules.storage import StorageRule
 from serviced_sched.planning.dispatch import NEXT_CYCLE
@@ -65,7 +65,7 @@ def is_repair_open(state: WorkingState, actions: Sequence[Action]) -> bool:
 
 def _totals_hold(state: WorkingState, service: Service, count: int) -> bool:
     ledger, table = state.ledger, state.ledger.table
-    hosts = table.is_open & (table.column(lambda host: host.pool == service.pool) > 0)
+    hosts = table.is_open & table.in_pool(service.pool)
     amounts = [
         (table.free_cpu[hosts], service.cpu),
         (table.free_memory[hosts], service.memory),

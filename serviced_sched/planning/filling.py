@@ -13,6 +13,7 @@ from serviced_sched.model.action import Action, Waiting
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
+from serviced_sched.placement.refusals import tied_by_data
 from serviced_sched.planning import gangs, standbys
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch, why_not_start
 from serviced_sched.planning.redundancy import guard
@@ -115,7 +116,7 @@ def _objection(
 def why_no_host(state: WorkingState, service: Service, choice: Choice, only: str | None) -> str:
     reason = why_not(state.ledger, service, choice, only)
     if only and service.instances != PER_HOST:
-        return f"its data is on {only}, but {reason} (disposable_data: true would let it move)"
+        return tied_by_data(only, reason)
     return reason
 
 

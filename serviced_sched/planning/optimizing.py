@@ -10,7 +10,7 @@ from serviced_sched.model.action import Suggestion
 from serviced_sched.model.proposal import LIFETIME, Proposal
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
-from serviced_sched.placement.exact.admission import why_kept
+from serviced_sched.placement.admission import why_kept
 from serviced_sched.placement.exact.problem import Batch
 from serviced_sched.placement.exact.program import TooLarge
 from serviced_sched.placement.exact.solving import Aim, Solution, is_tractable, solve

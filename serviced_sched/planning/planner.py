@@ -21,7 +21,7 @@ from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.queue.admitting import admit
 from serviced_sched.planning.reconciling import is_at_rest, is_complete, is_stuck, reconcile
 from serviced_sched.planning.redundancy import repairing
-from serviced_sched.planning.room.making import make_room
+from serviced_sched.planning.room.making import Round, make_room
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.working import WorkingState
 
@@ -54,12 +54,12 @@ class Planner:
     """`plan`, kept warm: each step takes the last as done, and skips the services at rest.
 
     Services, reports and hosts' conditions are updated in place. For any other change of hosts,
-    or of pools, make a new one.
+    or of pools, datastores or grants, make a new one.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.state = WorkingState(snapshot)
-        self._dispatch = Dispatch(self.state)
+        self._dispatch, self._room_round = Dispatch(self.state), Round()
         self._complete = [k for k, s in snapshot.services.items() if is_complete(self.state, s)]
         self._unsettled = snapshot.services.keys() - self._complete
         self._absent = {h.name: h for h in self.state.ledger.table.hosts if not h.reachable}
@@ -148,7 +148,7 @@ class Planner:
                     removed.append(service.key)
         reconciled = state.recorded
         stranded = [state.ledger.service(key) for key, own in waiting.items() if own]
-        waiting |= make_room(state, stranded, waiting)
+        waiting |= make_room(state, self._room_round, stranded, waiting)
         blocked = moves.carry_out(state)
         forgotten = self._forget_removed_hosts()
         actions, documents = state.take_edits()

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from serviced_sched.model.assignment import Copy, primary_claim, primary_of
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
+from serviced_sched.placement.admission import strategy_of
 from serviced_sched.placement.choosing import Choice, choose, why_not
-from serviced_sched.placement.exact.admission import strategy_of
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AntiAffinityRule
 from serviced_sched.planning.absence import is_gone

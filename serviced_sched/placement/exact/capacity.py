@@ -4,15 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from serviced_sched.model.expressions import parse_requirement
-from serviced_sched.model.storage import Datastore
-from serviced_sched.model.task import Volume
-from serviced_sched.placement.exact.admission import strategy_of
+from serviced_sched.placement.admission import strategy_of
 from serviced_sched.placement.exact.problem import Problem
 from serviced_sched.placement.exact.program import ones
-from serviced_sched.placement.facts import DatastoreFacts
 from serviced_sched.placement.quotas import cost_of
 from serviced_sched.placement.rules.ports import PortRule
+from serviced_sched.placement.rules.storage import meeting_requirement
 
 
 def limit_hosts(problem: Problem) -> None:
@@ -58,7 +55,7 @@ def limit_datastores(problem: Problem) -> None:
             if volume.source in batch.service.disks:
                 continue
             granted = [s for s in book.datastores.values() if book.is_granted(s, batch.service.app)]
-            stores = _suitable(granted, volume)
+            stores = meeting_requirement(granted, volume)
             for row, column in columns.items():
                 disks = []
                 for store in (store for store in stores if book.hosts_with(store)[row]):
@@ -83,11 +80,3 @@ def limit_quotas(problem: Problem) -> None:
                 costs[service.app, resource][new] = cost_of(service)[resource]
     for (app, resource), wanted in costs.items():
         program.capacity(wanted, max(book.limits(app)[resource] - book.used[app][resource], 0))
-
-
-def _suitable(stores: list[Datastore], volume: Volume) -> list[Datastore]:
-    if not volume.requires:
-        return stores
-    facts = DatastoreFacts(stores, [store.size for store in stores])
-    meets = parse_requirement(volume.requires).holds(facts)
-    return [store for store, ok in zip(stores, meets, strict=True) if ok]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from serviced_sched.model.service import Service
-from serviced_sched.placement.exact.admission import most_room
+from serviced_sched.placement.admission import most_room
 from serviced_sched.placement.exact.program import Program, ones
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.grants import QuotaRule

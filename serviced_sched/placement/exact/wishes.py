@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from serviced_sched.placement.exact.admission import BALANCING, NEVER_REFUSING, strategy_of
+from serviced_sched.placement.admission import BALANCING, NEVER_REFUSING, strategy_of
 from serviced_sched.placement.exact.problem import Problem
 from serviced_sched.placement.exact.program import Terms, ones
 from serviced_sched.placement.rules.spread import SpreadRule

@@ -32,7 +32,7 @@ class SpreadRule(Rule):
         self._levels: dict[tuple[Spread, ...], list[Level]] = {}
 
     def room(self, service: Service) -> Vector | None:
-        if not service.spread or all(spread.max_skew is None for spread in service.spread):
+        if not service.spread or not service.has_hard_spread:
             return None
         hard = [level for level in self.levels(service) if level.spread.max_skew is not None]
         eligible = self.eligible(service)

@@ -109,12 +109,7 @@ class StorageRule(ClaimingRule):
         stores = list(self.ledger.disks.datastores.values())
         if place := service.disks.get(volume.source):
             return [store for store in stores if store.name == place.datastore]
-        if not volume.requires:
-            return stores
-        # What is free differs by host, so it is for ranking only.
-        facts = DatastoreFacts(stores, [store.size for store in stores])
-        meets = parse_requirement(volume.requires).holds(facts)
-        return [store for store, ok in zip(stores, meets, strict=True) if ok]
+        return meeting_requirement(stores, volume)
 
     def _ranked(self, service: Service, volume: Volume, row: int) -> list[Datastore]:
         """Where none is granted the others are given, for a placement that is a fact already."""
@@ -142,6 +137,15 @@ class StorageRule(ClaimingRule):
 
     def _free(self, store: Datastore, row: int) -> int:
         return int(self.ledger.disks.free(store)[row])
+
+
+def meeting_requirement(stores: list[Datastore], volume: Volume) -> list[Datastore]:
+    if not volume.requires:
+        return stores
+    # What is free differs by host, so it is for ranking only.
+    facts = DatastoreFacts(stores, [store.size for store in stores])
+    meets = parse_requirement(volume.requires).holds(facts)
+    return [store for store, ok in zip(stores, meets, strict=True) if ok]
 
 
 def disks_of(copy: Copy) -> list[Disk]:

@@ -12,7 +12,7 @@ from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Disk, DiskPlace
-from serviced_sched.placement.exact.admission import BALANCING
+from serviced_sched.placement.admission import BALANCING
 from serviced_sched.placement.rules.storage import disks_of
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning import standbys

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
-from serviced_sched.placement.exact.admission import strategy_of
+from serviced_sched.placement.admission import strategy_of
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule, Bond
 from serviced_sched.placement.rules.capacity import MaxPerHostRule
@@ -19,7 +19,7 @@ from serviced_sched.placement.rules.eligibility import (
     ReachableRule,
     RuntimeUpRule,
 )
-from serviced_sched.placement.rules.interface import Preference, Rule
+from serviced_sched.placement.rules.interface import Preference
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.table import Mask, Vector
@@ -41,7 +41,6 @@ class Judge:
         self._rules = [rule for rule in ledger.rules if not isinstance(rule, _FOR_NEW_WORK)]
         self._bonds = ledger.rule(AffinityRule), ledger.rule(AntiAffinityRule)
         self._spread, self._requires = ledger.rule(SpreadRule), ledger.rule(RequiresRule)
-        self._wishing = [r for r in self._rules if type(r).preferences is not Rule.preferences]
         # What these say of an instance is the same whatever unrelated services do beside it.
         aloof = *self._bonds, self._spread, self._requires, ledger.rule(MaxPerHostRule)
         self._aloof = {KEPT_APART, *(r.name for r in self._rules if r.defines_scope or r in aloof)}
@@ -88,7 +87,7 @@ class Judge:
     def wishes(self, service: Service) -> list[Preference]:
         """The weightiest first. Those that turn on free room only guide a first placement."""
         found = []
-        for rule in self._wishing:
+        for rule in self._ledger.preferring:
             if isinstance(rule, BurstRule):
                 costs = [self._ledger.table.burst * 1 for _ in rule.preferences(service)]
             elif isinstance(rule, AffinityRule):

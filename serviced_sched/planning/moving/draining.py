@@ -3,11 +3,7 @@
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.job import Job, Obstacle
 from serviced_sched.model.service import PER_HOST
-from serviced_sched.planning.moving.budget import (
-    Budget,
-    describe_failure,
-    has_failed,
-)
+from serviced_sched.planning.moving.budget import Budget, describe_failure, has_failed
 from serviced_sched.planning.moving.mover import MAX_LISTED, Mover, reason_of
 from serviced_sched.planning.moving.successors import for_move, why_tied
 from serviced_sched.planning.slots import is_current, slots_of

@@ -2,9 +2,7 @@
 
 from serviced_sched.model.job import Job, Obstacle
 from serviced_sched.model.units import counted
-from serviced_sched.planning.moving.budget import (
-    has_failed,
-)
+from serviced_sched.planning.moving.budget import has_failed
 from serviced_sched.planning.moving.draining import drain
 from serviced_sched.planning.moving.mover import Mover
 from serviced_sched.planning.working import WorkingState

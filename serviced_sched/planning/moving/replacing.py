@@ -15,7 +15,7 @@ from serviced_sched.planning.dispatch import why_not_start
 from serviced_sched.planning.filling import Reasons
 from serviced_sched.planning.moving.budget import Budget, is_proven, policy_of, serves_nobody
 from serviced_sched.planning.moving.successors import Successor, for_update, may_overlap
-from serviced_sched.planning.room import making
+from serviced_sched.planning.room import holding
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
 
@@ -62,7 +62,7 @@ def _start(state: WorkingState, service: Service, new: Copy, reasons: Reasons) -
     elif why := why_not_start(state, new.host):
         reasons.add(why, [new.index])
     elif "displacing" in new.marks:
-        making.advance(state, service, new, reasons)
+        holding.advance(state, service, new, reasons)
     else:
         state.set_goal(new, "run", "promote", "its turn has come")
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy, Goal
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.admission import most_room, strategy_of
 from serviced_sched.placement.choosing import Choice, why_not
-from serviced_sched.placement.exact.admission import most_room, strategy_of
+from serviced_sched.placement.refusals import tied_by_data, tied_by_pin
 from serviced_sched.placement.rules.capacity import CpuRule
 from serviced_sched.placement.rules.eligibility import CordonRule
 from serviced_sched.placement.rules.spread import SpreadRule
@@ -67,9 +68,9 @@ def why_tied(state: WorkingState, old: Copy, asking: Service | None = None) -> s
     if service.instances == PER_HOST:
         return "its service is per-host"
     if service.host == old.host:
-        return f"it is pinned to {old.host}"
+        return tied_by_pin(old.host)
     if state.home(service, old.index) == old.host:
-        return f"its data is on {old.host} (disposable_data: true would let it move)"
+        return tied_by_data(old.host)
     if service.state != "running":
         return f"its service is {service.state}"
     return "" if state.in_contact(old) else f"{old.host} does not answer"
@@ -168,7 +169,7 @@ def _waivers(
     room = cpu.room(service)
     broken = [
         cpu.refusal(service, row) if room is not None and not room[row] else "",
-        "" if guarded else guard.objection(state, service, host, old),
+        "" if guarded else guard.objection_to(state, [guard.Arrival(service, host)], old),
     ]
     return tuple(filter(None, broken))
 

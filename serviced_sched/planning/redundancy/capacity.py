@@ -60,8 +60,7 @@ def capacity(snapshot: Snapshot, now: float, service: Service, label: str) -> Ca
     fit, limits = len(growth), _limits(ledger, service) if len(growth) < MAX_INSTANCES else []
     labels = list(dict.fromkeys(filter(None, (label, pool.redundancy))))
     redundant, loss = _longest_redundant(state, growth, labels)
-    in_pool = sum(host.pool == pool.name for host in table.hosts)
-    if redundant < fit and pool.redundancy and in_pool <= _MAX_GUARDED_HOSTS:
+    if redundant < fit and pool.redundancy and table.in_pool(pool.name).sum() <= _MAX_GUARDED_HOSTS:
         growth.resize(0)
         most = len(find_hosts(state, service, fit, None, guarded=True).hosts)
         guarded = _Growth(ledger, service)
@@ -121,7 +120,7 @@ class _Growth:
 
 def _limits(ledger: Ledger, service: Service) -> list[tuple[str, int]]:
     """Each host of the pool counts once, under the first rule that refuses it."""
-    left = ledger.table.column(lambda host: host.pool == service.pool) > 0
+    left = ledger.table.in_pool(service.pool)
     counts: Counter[str] = Counter()
     for rule in ledger.rules:
         if (room := rule.room(service)) is not None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import BY_HOST, Service
-from serviced_sched.placement.exact.admission import is_known, strategy_of
+from serviced_sched.placement.admission import is_known, strategy_of
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.placement.rules.capacity import InstanceCeilingRule, SizePolicyRule
@@ -52,7 +52,9 @@ class _Family:
             requires=first.requires,
             burst=first.burst,
         )
-        self.spreading = replace(self.largest, spread=first.spread) if _is_spread(first) else None
+        self.spreading = (
+            replace(self.largest, spread=first.spread) if first.has_hard_spread else None
+        )
 
     @cached_property
     def parts(self) -> list["_Family"]:
@@ -178,10 +180,6 @@ def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) 
     return sure | exceeds(np.minimum.reduce(prices), np.bincount(codes, sum(shares), losses))
 
 
-def _is_spread(service: Service) -> bool:
-    return any(spread.max_skew is not None for spread in service.spread)
-
-
 def _families(members: list[_Member], key: Callable[[_Member], Hashable]) -> list[_Family]:
     alike: dict[Hashable, list[_Member]] = defaultdict(list)
     for member in members:
@@ -192,7 +190,7 @@ def _families(members: list[_Member], key: Callable[[_Member], Hashable]) -> lis
 def _demands(grants: GrantRule, member: _Member) -> Hashable:
     service, task = member.service, member.service.task
     ports = tuple((port.published, port.protocol) for port in task.ports if port.published)
-    spread = service.spread if service.spread and _is_spread(service) else ()
+    spread = service.spread if service.spread and service.has_hard_spread else ()
     reach = grants.reach(service)
     return service.requires, service.burst, task.runtime, ports, task.devices, spread, reach
 

@@ -29,15 +29,13 @@ class Arrival(NamedTuple):
     claims: tuple[str, ...] | None = None  # None: the rules' own choice
 
 
-def objection(state: WorkingState, service: Service, host: str, leaving: Copy | None) -> str:
-    """Why one more instance may not go there. For a move, `leaving` is out of the ledger."""
-    return objection_to(state, [Arrival(service, host)], leaving)
-
-
 def objection_to(
     state: WorkingState, arrivals: Sequence[Arrival], leaving: Copy | None = None
 ) -> str:
-    """Why they may not all be placed. They are of one pool."""
+    """Why they may not all be placed. They are of one pool.
+
+    For a move, `leaving` is out of the ledger.
+    """
     pool = state.snapshot.pool(arrivals[0].service.pool)
     if not pool.redundancy:
         return ""

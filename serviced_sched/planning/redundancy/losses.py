@@ -11,8 +11,9 @@ from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
-from serviced_sched.placement.exact.admission import why_kept
+from serviced_sched.placement.admission import why_kept
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.refusals import tied_by_data, tied_by_pin
 from serviced_sched.placement.rules.interface import Restriction
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning.standbys import can_take_over
@@ -161,7 +162,7 @@ def _take_over(ledger: Ledger, primaries: list[Copy], stack: ExitStack) -> set[C
 def _need(state: WorkingState, copy: Copy) -> Need | str:
     ledger, service = state.ledger, state.ledger.service(copy.service)
     if service.host == copy.host:
-        return f"it is pinned to {copy.host}"
+        return tied_by_pin(copy.host)
     if not service.task.volumes:
         return Need(copy, (service,))
     # By its claims as well, since the disks of a copy that is only being tried are not on record.
@@ -172,6 +173,6 @@ def _need(state: WorkingState, copy: Copy) -> Need | str:
     if service.has_named_volume or any(s in stores and not stores[s].shared for s in used):
         if service.disposable_data:
             return Need(copy, (service,))
-        return f"its data is on {copy.host} (disposable_data: true would let it move)"
+        return tied_by_data(copy.host)
     fresh = (service,) if disks and service.disposable_data else ()
     return Need(copy, (replace(service, disks=disks), *fresh))

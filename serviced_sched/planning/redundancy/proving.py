@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.service import Service
-from serviced_sched.placement.exact.admission import admitted
+from serviced_sched.placement.admission import admitted
 from serviced_sched.placement.exact.problem import Batch
 from serviced_sched.placement.exact.program import TooLarge
 from serviced_sched.placement.exact.solving import fit

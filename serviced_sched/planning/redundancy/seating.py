@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from serviced_sched.model.service import Service
+from serviced_sched.placement.admission import is_known, most_room, offered, why_kept
 from serviced_sched.placement.choosing import choose
-from serviced_sched.placement.exact.admission import is_known, most_room, offered, why_kept
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AffinityRule
 from serviced_sched.placement.table import Mask, Vector
@@ -91,7 +91,7 @@ def depends_on_order(ledger: Ledger, need: Need) -> bool:
     return bool(
         why_kept(ledger, service)
         or any(not bond.term.soft for bond in bonds)
-        or any(spread.max_skew is not None for spread in service.spread)
+        or service.has_hard_spread
         or (service.burst and ledger.table.burst.any())
         or (service.sized_volumes and not service.disks)
     )

@@ -131,16 +131,12 @@ class Evacuation:
 
     def _has_space(self, service: Service, hosts: Mask) -> bool:
         self._scene.work += 5
-        return bool((hosts & self._pool(service) & ~self._scene.lack(service).any(axis=0)).any())
-
-    def _pool(self, service: Service) -> Mask:
-        pools = self._table.texts("pool")
-        own: Mask = np.array([name == service.pool for name in pools.values])[pools.codes]
-        return own
+        hosts = hosts & self._table.in_pool(service.pool)
+        return bool((hosts & ~self._scene.lack(service).any(axis=0)).any())
 
     def _totals_hold(self, service: Service) -> bool:
         """Moves free nothing in sum, unless what moves may overfill its new host."""
-        table, hosts = self._table, self._open & self._pool(service)
+        table, hosts = self._table, self._open & self._table.in_pool(service.pool)
         totals = (np.maximum(free[hosts], 0).sum() for free in (table.free_memory, table.free_cpu))
         enough = all(a >= b for a, b in zip(totals, (service.memory, service.cpu), strict=True))
         return enough or any(s.oversubscribe for s in (service, *self._scene.crowd.services))

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Copy
@@ -11,13 +10,10 @@ from serviced_sched.model.service import Service
 from serviced_sched.planning.filling import Reasons, could_fill
 from serviced_sched.planning.room import holding
 from serviced_sched.planning.room.evacuating import Evacuation
-from serviced_sched.planning.room.holding import advance
 from serviced_sched.planning.room.preempting import find_victims
 from serviced_sched.planning.room.scene import CHOOSE, Clearing, Scene, Want
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.working import WorkingState
-
-__all__ = ["Offer", "advance", "make_room", "offer"]
 
 PAUSE_AFTER_FAILURE = 60.0  # doubled by each further failure
 PAUSE_AFTER_CANCELLING = 3600.0
@@ -47,7 +43,7 @@ def offer(state: WorkingState, service: Service, index: int, reason: str) -> Off
 
 
 @dataclass
-class _Round:
+class Round:
     """A search that found nothing sits out until all have had a turn and something has changed."""
 
     circumstances: Hashable = None  # as the round began
@@ -56,15 +52,15 @@ class _Round:
     deferred: bool = False
 
 
-_rounds: WeakKeyDictionary[WorkingState, _Round] = WeakKeyDictionary()
-
-
 def make_room(
-    state: WorkingState, services: Sequence[Service], waiting: Mapping[str, tuple[Waiting, ...]]
+    state: WorkingState,
+    turns: Round,
+    services: Sequence[Service],
+    waiting: Mapping[str, tuple[Waiting, ...]],
 ) -> dict[str, tuple[Waiting, ...]]:
     """For the services that wait, in the order of placing. Returns the reasons that change."""
     _call_off_needless_jobs(state)
-    step, changed = _Step(state, _rounds.setdefault(state, _Round())), {}
+    step, changed = _Step(state, turns), {}
     for service in (service for service in services if service.state == "running"):
         held = holding.holders_of(state, service)
         for group in [held] if service.gang and held else [[copy] for copy in held]:
@@ -82,7 +78,7 @@ def make_room(
 
 
 class _Step:
-    def __init__(self, state: WorkingState, turns: _Round) -> None:
+    def __init__(self, state: WorkingState, turns: Round) -> None:
         self._state, self._round = state, turns
         self._has_begun, self._work = False, 0
         self._searches: tuple[int, Scene, Evacuation] | None = None

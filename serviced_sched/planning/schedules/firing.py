@@ -91,7 +91,7 @@ def _check_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) ->
         return
     if not (token := tokens.get(schedule.by)):
         fault = "was revoked"
-    elif token.expires is not None and token.expires <= now:
+    elif token.has_expired(now):
         fault = "has expired"
     elif token.role == "viewer" or not token.covers(schedule.app or None):
         fault = "may no longer do this"

@@ -1,4 +1,4 @@
-"""What a solver may assume of a service, and the check that each of its answers must pass."""
+"""What a solver or a search may assume of a service, and the check that its answers must pass."""
 
 import numpy as np
 

@@ -39,6 +39,8 @@ class Gates:
             dependency = self._services.get(key)
             if not dependency or dependency.state != "running":
                 return f"waiting for {name}, which is {dependency.state if dependency else 'gone'}"
+            if dependency.task.one_shot and dependency.cause and self._is_rolling_out(service):
+                return f"waiting for {name}, whose update failed and was rolled back"
             if aim := self._yet_to(dependency):
                 return f"waiting for {name}{', which is held,' * dependency.held} to {aim}"
         for level in self._levels(service.app):
@@ -57,6 +59,10 @@ class Gates:
                 if level != service.start_level or service.name in other.depends_on:
                     return f"waiting for {other.name} to be {other.state}"
         return ""
+
+    def _is_rolling_out(self, service: Service) -> bool:
+        job = self._state.jobs.update_of(service.key)
+        return job is not None and job.kind == "rollout"
 
     def _yet_to(self, dependency: Service) -> str:
         if dependency.task.one_shot:

@@ -164,3 +164,16 @@ def test_a_silent_runtime_does_not_pass_for_completion(sim):
     sim.runtimes["a"].down = True
     sim.run(3)
     assert (states(sim, "migrate"), sim.jobs()) == (["unknown"], [("rollout", "running")])
+
+
+def test_an_update_does_not_go_on_without_the_migration_that_was_rolled_back(sim):
+    migrated(sim)
+    sim.behave("bad", exits_after=1, exit_code=1)
+    undone = {"image": "bad", "update_config": {"failure_action": "rollback"}}
+    sim.apply(MIGRATE | undone, WEB | {"image": "w2"})
+    sim.run(30)
+    assert (states(sim, "migrate"), sim.images("web")) == (["completed"], ["w1"])
+    assert "whose update failed" in sim.ps("web")[0]["reason"]
+    sim.apply(MIGRATE | {"image": "m2"}, WEB | {"image": "w2"})
+    sim.run(20)
+    assert sim.images("web") == ["w2"]

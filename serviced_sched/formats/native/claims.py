@@ -11,7 +11,7 @@ from serviced_sched.model.storage import Datastore, disk_claim
 
 def claims_something(service: Service) -> bool:
     task = service.task
-    return bool(task.devices or service.sized_volumes or any(p.published for p in task.ports))
+    return bool(task.devices or service.sized_volumes or task.port_claims)
 
 
 def claims_of(
@@ -31,7 +31,7 @@ def claims_of(
         raise ValueError("cannot name a standby's primary; give `claims` instead, or neither")
     kinds = {device.id: device.kind for device in devices}
     shares = {request.kind: request.share for request in service.task.devices}
-    claims = [f"port:{p.published}/{p.protocol}" for p in service.task.ports if p.published]
+    claims = list(service.task.port_claims)
     for card in dict.fromkeys(entry.devices):
         if card not in kinds:
             hint = did_you_mean(card, kinds) or "; add it to the host's `devices`"

@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.model.task import PORT_CLAIM
 from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
 from serviced_sched.placement.table import Vector
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger
-
-_PREFIX = "port:"
 
 
 class PortRule(ClaimingRule):
@@ -22,7 +21,7 @@ class PortRule(ClaimingRule):
         self._holders: dict[str, dict[int, list[Copy]]] = {}
 
     def room(self, service: Service) -> Vector | None:
-        wanted = _fixed_ports(service)
+        wanted = service.task.ports and service.task.port_claims
         if not wanted:
             return None
         room = self.table.zeros() + 1
@@ -32,8 +31,8 @@ class PortRule(ClaimingRule):
 
     def refusal(self, service: Service, row: int) -> str:
         taken = [
-            f"port {claim.removeprefix(_PREFIX)} taken by {min(map(holder_name, holders))}"
-            for claim in _fixed_ports(service)
+            f"port {claim.removeprefix(PORT_CLAIM)} taken by {min(map(holder_name, holders))}"
+            for claim in service.task.port_claims
             if (holders := self._holders.get(claim, {}).get(row))
         ]
         return f"{self.table.names[row]} has {listed(taken)}"
@@ -45,7 +44,7 @@ class PortRule(ClaimingRule):
         return bool(service.task.ports)
 
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
-        return _fixed_ports(service)
+        return service.task.port_claims
 
     def counted(self, copy: Copy, row: int, sign: int) -> None:
         for claim in _held_ports(copy):
@@ -58,10 +57,5 @@ class PortRule(ClaimingRule):
                 del holders[row]
 
 
-def _fixed_ports(service: Service) -> tuple[str, ...]:
-    ports = service.task.ports
-    return tuple(f"{_PREFIX}{port.published}/{port.protocol}" for port in ports if port.published)
-
-
 def _held_ports(copy: Copy) -> list[str]:
-    return [claim for claim in copy.claims or () if claim.startswith(_PREFIX)]
+    return [claim for claim in copy.claims or () if claim.startswith(PORT_CLAIM)]

@@ -1,16 +1,20 @@
 """Debian's Chromium, kept from calling anything but the servers of the tests."""
 
+import shlex
 import shutil
-from contextlib import contextmanager, suppress
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from playwright.sync_api import Error, sync_playwright
+from playwright.sync_api import sync_playwright
 
 from serviced_sched.cli.dashboard import link_to
 from serviced_sched.client.locating import Target
 from tests.support.programs import missing
 from tests.support.stage import TOKEN
 
-_NETWORK_CHANGED = "net::ERR_NETWORK_CHANGED"
+WITHOUT_NETLINK = [sys.executable, "-IS", str(Path(__file__).with_name("without_netlink.py"))]
 _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -22,26 +26,11 @@ _FLAGS = [
 @contextmanager
 def chromium():
     path = shutil.which("chromium") or missing("chromium", "apt-get install chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
-
-
-def go(page, url):
-    """Again if Chromium dropped a request, as it does when another test starts a container."""
-    dropped = []
-    page.on("requestfailed", lambda request: dropped.append(request.failure))
-    while True:
-        try:
-            page.goto(url)
-        except Error as error:
-            if _NETWORK_CHANGED not in error.message:
-                raise
-        else:
-            if _NETWORK_CHANGED not in dropped:
-                return
-        with suppress(Error):  # the error page may overtake it
-            page.goto("about:blank")
-        dropped.clear()
+    with TemporaryDirectory() as folder, sync_playwright() as playwright:
+        launcher = Path(folder, "chromium")
+        launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*WITHOUT_NETLINK, path])} "$@"\n')
+        launcher.chmod(0o700)
+        yield playwright.chromium.launch(executable_path=launcher, args=_FLAGS)
 
 
 def link(stage, token=TOKEN):

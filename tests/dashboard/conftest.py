@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.chromium import chromium, go, link
+from tests.dashboard.chromium import chromium, link
 from tests.support.stage import TOKEN, Stage, host
 from tests.support.waiting import until
 
@@ -42,7 +42,7 @@ def page(browser, stage):
 @pytest.fixture
 def visit(page, stage):
     def visit(token=TOKEN):
-        go(page, link(stage, token))
+        page.goto(link(stage, token))
         expect(page.locator("#connection")).to_have_text("Live")
         return page
 

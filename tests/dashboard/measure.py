@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from playwright.sync_api import expect
 
 from serviced_sched.cli.serving import tune_interpreter
-from tests.dashboard.chromium import chromium, go, link
+from tests.dashboard.chromium import chromium, link
 from tests.dashboard.scenes import large
 from tests.support.stage import Stage
 
@@ -43,7 +43,7 @@ def measure(stage, page):
 
     load("a change each second, no page", page, change)
     with timed("opening the page", page):
-        go(page, link(stage))
+        page.goto(link(stage))
         page.locator("#map .host").first.wait_for()
     expect(page.locator("#tile-score")).to_contain_text("lower is better")
     load("at rest, page open", page)

@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 from playwright.sync_api import expect
 
-from tests.dashboard.chromium import chromium, go, link
+from tests.dashboard.chromium import chromium, link
 from tests.dashboard.scenes import busy_day
 from tests.support.stage import Stage
 
@@ -15,6 +15,6 @@ if __name__ == "__main__":
     with TemporaryDirectory() as folder, Stage(folder) as stage, chromium() as browser:
         busy_day(stage)
         page = browser.new_page(viewport={"width": 1400, "height": 900})
-        go(page, link(stage))
+        page.goto(link(stage))
         expect(page.locator("#tile-score")).to_contain_text("lower is better", timeout=30_000)
         page.screenshot(path=PICTURE, full_page=True)

@@ -6,7 +6,6 @@ import pytest
 from playwright.sync_api import expect
 
 from serviced_sched.store.interface import StoreUnavailable
-from tests.dashboard.chromium import go
 from tests.dashboard.scenes import large
 from tests.support.stage import TOKEN, host
 
@@ -30,7 +29,7 @@ def unbalance(stage):
 
 
 def test_the_form_signs_in_and_out(page, stage):
-    go(page, stage.url)
+    page.goto(stage.url)
     page.get_by_label("Token").fill("a guess")
     page.keyboard.press("Enter")
     expect(page.locator("#refusal")).to_contain_text("the token was refused")
@@ -48,7 +47,7 @@ def test_the_form_signs_in_and_out(page, stage):
 @pytest.mark.full
 def test_a_link_signs_in_until_its_token_is_revoked(visit, stage):
     page = visit(stage.token("operator"))
-    go(page, stage.url)
+    page.goto(stage.url)
     expect(page.locator("#identity")).to_have_text("operator")
 
     stage.client.revoke_token("operator")
@@ -247,7 +246,7 @@ def test_the_theme_is_the_systems_until_one_is_chosen(visit, stage):
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", dark)
     button(page, "Light theme").click()
-    go(page, stage.url)
+    page.goto(stage.url)
     expect(page.locator("body")).to_have_css("background-color", light)
 
 

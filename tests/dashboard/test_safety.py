@@ -1,12 +1,14 @@
 """What users' text, and another site, can and cannot do in a signed-in browser."""
 
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import Error, expect
 
-from tests.dashboard.chromium import go
+from tests.dashboard.chromium import WITHOUT_NETLINK
 from tests.support.awkward import AWKWARD, SHOWN
 from tests.support.stage import host
 
@@ -59,7 +61,7 @@ def test_users_text_is_shown_as_text(visit, stage):
 
 def test_another_site_can_neither_write_nor_frame_the_page(visit, stage, other_site):
     other = visit().context.new_page()
-    go(other, other_site)
+    other.goto(other_site)
     expect(other.frame_locator("iframe").locator("#sign-in")).to_have_count(0)
     assert other.frames[1].url != f"{stage.url}/"
 
@@ -68,3 +70,11 @@ def test_another_site_can_neither_write_nor_frame_the_page(visit, stage, other_s
         other.get_by_role("button").click()
     assert answer.value.status == 401
     assert not any(row["cordoned"] for row in stage.client.hosts())
+
+
+def test_the_tests_browser_cannot_hear_of_network_changes():
+    code = "from socket import *; socket(); print('TCP'); socket(AF_NETLINK, SOCK_RAW)"
+    command = [*WITHOUT_NETLINK, sys.executable, "-ISc", code]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.stdout == "TCP\n"
+    assert "PermissionError" in result.stderr

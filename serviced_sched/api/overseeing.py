@@ -109,11 +109,11 @@ class Overseer:
 
     def overview(self, apps: tuple[str, ...]) -> Sighting:
         """As a token with these apps may see it."""
-        with self._mirror.current() as mirror:
-            snapshot, pages = mirror.snapshot.fork(), dict(mirror.event_pages)
-            leader, corrupt = mirror.leader, len(mirror.corrupt)
-        basis, now = (_shown_basis(snapshot), pages), self._clock()
-        with self._lock:
+        with self._lock:  # from the reading on, or an older one could replace a newer
+            with self._mirror.current() as mirror:
+                snapshot, pages = mirror.snapshot.fork(), dict(mirror.event_pages)
+                leader, corrupt = mirror.leader, len(mirror.corrupt)
+            basis, now = (_shown_basis(snapshot), pages), self._clock()
             if self._overview and basis == self._basis:
                 self._current_at = now
             elif not self._overview or self._ration.is_due:
@@ -139,12 +139,21 @@ class Overseer:
 def _shown_basis(snapshot: Snapshot) -> object:
     """A report that only brings a new load changes nothing."""
     copies = {host: report.copies for host, report in snapshot.reports.items()}
-    return replace(snapshot, reports={}), copies
+    return replace(snapshot, reports={}), copies, _lost(snapshot)
 
 
 def _placement_basis(snapshot: Snapshot) -> object:
     s = snapshot
     return s.hosts, s.services, s.assignments, s.pools, s.datastores, s.grants
+
+
+def _lost(snapshot: Snapshot) -> list[str]:
+    """Any report from a lost host, even one that says nothing new, shows that it lives."""
+    return [
+        name
+        for name, host in snapshot.hosts.items()
+        if not host.reachable and snapshot.is_lost(name)
+    ]
 
 
 def _hash(content: object) -> str:

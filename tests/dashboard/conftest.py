@@ -1,9 +1,9 @@
 import pytest
 from playwright.sync_api import expect
 
+from serviced_sched.api import overseeing
 from tests.dashboard.chromium import chromium, link
 from tests.support.stage import TOKEN, Stage, host
-from tests.support.waiting import until
 
 expect.set_options(timeout=30_000)
 
@@ -20,13 +20,18 @@ def stage(tmp_path):
     hosts = [host(f"{zone}{number}", zone=zone) for zone in "ab" for number in (1, 2)]
     with Stage(tmp_path, hosts) as stage:
         stage.apply("shop", {"name": "web", "instances": 4, "memory": "2G", "cpu": 1})
-        # The leader tells of that a moment later, which a test would take for a change.
-        until(lambda: [e["kind"] for e in stage.client.events()["events"]].count("ready") == 4)
         yield stage
 
 
 @pytest.fixture
-def page(browser, stage):
+def unrationed(monkeypatch):
+    """On a busy machine the rests add up to many seconds. They have tests of their own."""
+    for name, value in {"OVERVIEW_SHARE": 1.0, "ASSESSMENT_SHARE": 1.0, "LULL": 0.0}.items():
+        monkeypatch.setattr(overseeing, name, value)
+
+
+@pytest.fixture
+def page(browser, unrationed, stage):
     """Any test fails if its page throws, breaks its own policy, or calls anyone but the agent."""
     with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
         page, faults, urls = context.new_page(), [], []

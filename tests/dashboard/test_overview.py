@@ -37,6 +37,12 @@ class Watcher:
 
 
 @pytest.fixture
+def at_rest(stage):
+    """The leader tells of ready instances a moment later, which a test would take for a change."""
+    until(lambda: [e["kind"] for e in stage.client.events()["events"]].count("ready") == 4)
+
+
+@pytest.fixture
 def watcher(stage, monkeypatch):
     return Watcher(stage, monkeypatch)
 
@@ -58,7 +64,7 @@ def test_no_other_file_is_served(stage):
         assert stage.http.get(f"/dashboard/{name}").status_code == 404
 
 
-def test_an_empty_cluster_has_an_overview(tmp_path):
+def test_an_empty_cluster_has_an_overview(unrationed, tmp_path):
     with Stage(tmp_path) as stage:
         overview = until(lambda: (found := stage.overview())["assessment"] and found)
     assert (overview["hosts"], overview["services"], overview["leader"]) == ([], [], "sched-1")
@@ -104,7 +110,7 @@ def test_a_limited_token_gets_its_own_events_however_busy_the_others(stage):
     assert own["assessment"] is None
 
 
-def test_the_tag_stands_in_for_an_answer_until_something_changes(stage):
+def test_the_tag_stands_in_for_an_answer_until_something_changes(unrationed, stage, at_rest):
     tag = until(lambda: (found := stage.overview())["assessment"] and found["tag"])
     assert stage.overview(unless=tag) == {"tag": tag, "lag": 0}
     stage.client.cordon("a1")
@@ -123,7 +129,7 @@ def test_an_overview_that_must_rest_says_how_far_behind_it_may_be(stage, monkeyp
     assert watcher.overseer.overview(()).lag == 0
 
 
-def test_polls_and_reports_of_load_cause_no_work(stage, watcher):
+def test_polls_and_reports_of_load_cause_no_work(stage, at_rest, watcher):
     watcher.poll()
     watcher.poll(after=LULL)
     watcher.assessed()
@@ -132,6 +138,29 @@ def test_polls_and_reports_of_load_cause_no_work(stage, watcher):
         stage.report("a1", load=number / 20)
         watcher.poll(after=600, apps=("shop",) * (number % 2))
     assert watcher.work == before == {"Overview": before["Overview"], "assessment": 1}
+
+
+def test_a_lost_host_that_reports_is_no_longer_shown_as_lost(stage, watcher):
+    stage.cut_off("a1")
+    until(lambda: stage.client.hosts()[0]["state"] == "unreachable")
+    stage.client.declare_dead("a1")
+    until(lambda: all(row["settled"] for row in stage.client.services()))
+    stage.agent.stop_leading()  # so that the report is the only change
+    assert watcher.poll()["hosts"][0]["lost"]
+    stage.report("a1")
+    assert watcher.poll(after=600)["hosts"][0]["lost"] is stage.client.hosts()[0]["lost"] is False
+
+
+def test_a_poll_that_read_the_cluster_earlier_cannot_finish_later(stage, watcher, monkeypatch):
+    exclusive, basis_of = [], overseeing._shown_basis
+
+    def noting(snapshot):
+        exclusive.append(watcher.overseer._lock.locked())
+        return basis_of(snapshot)
+
+    monkeypatch.setattr(overseeing, "_shown_basis", noting)
+    watcher.poll()
+    assert exclusive == [True]
 
 
 def test_the_assessment_waits_for_a_lull_but_not_for_ever(stage, watcher):

@@ -6,16 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from serviced_sched.store.interface import StoreUnavailable
+from tests.dashboard.finding import button, cell
 from tests.dashboard.scenes import large
 from tests.support.stage import TOKEN, host
-
-
-def cell(page, name, within="#map"):
-    return page.locator(f'{within} .host[data-key="{name}"]')
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name)
 
 
 def commands(stage):
@@ -119,6 +112,7 @@ def test_a_hosts_loss_and_drain_are_previewed_and_nothing_is_stored(visit, stage
     expect(rows).to_contain_text(f"shop.web/{lost['index']}→ {lost['host']}")
     expect(cell(page, "a1")).to_have_accessible_name(re.compile("lost · 0 instances"))
     expect(cell(page, lost["host"])).to_contain_text("+1")
+    expect(page.locator("#map h3")).to_contain_text("memory 17%")  # 8G of the 48G that are left
 
     button(page, "Preview drain").click()
     expect(verdict).to_contain_text("1 instance could not move. 1 instance would move.")
@@ -168,6 +162,9 @@ def test_a_loss_tells_of_what_ends_with_its_host_and_of_what_is_preempted(visit,
     expect(verdict).to_contain_text("1 instance would not be replaced.")
     expect(verdict).to_contain_text(re.compile(r"shop.batch/\d would stop"))
     expect(page.locator("#host-rows")).to_contain_text(re.compile(r"ops.probe/\dends"))
+    taker = page.locator("#map .host", has_text="shop.db")
+    expect(taker).to_contain_text("\N{MINUS SIGN}1+1")
+    expect(taker).not_to_contain_text("shop.batch")
 
 
 @pytest.mark.full
@@ -189,7 +186,10 @@ def test_a_token_limited_to_an_app_sees_and_is_offered_only_its_own(visit, stage
 
     cell(page, posts["host"]).click()
     button(page, "Preview loss").click()
-    expect(page.locator("#host-verdict")).to_have_text("1 instance would start again elsewhere.")
+    expect(page.locator("#host-verdict")).to_have_text(
+        "1 instance would start again elsewhere."
+        "This counts only blog. Other apps may be affected too."
+    )
     expect(button(page, "Preview drain")).to_be_hidden()
     expect(button(page, "Preview rebalance")).to_be_hidden()
     assert "shop" not in page.content()

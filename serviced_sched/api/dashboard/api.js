@@ -58,9 +58,11 @@ export class Enquiry {
     this.#controller.abort();
   }
 
-  async ask(path, options, onAnswer, onRefusal) {
+  /** `after` is a promise to wait for first. */
+  async ask(path, { after, ...options }, onAnswer, onRefusal) {
     this.drop();
     const { signal } = (this.#controller = new AbortController());
+    await after;
     await call(path, { ...options, signal }).then(
       (answer) => signal.aborted || onAnswer(answer),
       (refusal) => signal.aborted || onRefusal(refusal),

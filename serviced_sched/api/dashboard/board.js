@@ -1,7 +1,7 @@
 // The signed-in page: what the user has chosen to look at, and the panels that show it.
 
 import { matching, tellingMeasure } from "./cluster.js";
-import { byId, fill } from "./dom.js";
+import { byId, fill, set } from "./dom.js";
 import { explain } from "./explanation.js";
 import { HostPanel } from "./host.js";
 import { drawEvents, drawJobs, drawPending, drawServices, shownOf } from "./lists.js";
@@ -16,6 +16,7 @@ export class Board {
   #cluster;
   #identity;
   #picked = null; // the service that the map shows alone
+  #pointedAt = null; // the element of the host that is read out under the map
   #host = new HostPanel(() => this.#draw());
   #rebalance = new RebalanceDialog();
   #map = new Roving(byId("map"), ".host");
@@ -26,16 +27,15 @@ export class Board {
     onItem("map", ".host", "click", (name) => this.#host.open(name));
     onItem("services", "button", "click", (key) => this.#pick(key === this.#picked ? null : key));
     onItem("pending", "button", "click", explain);
-    for (const type of ["pointerover", "focusin"]) {
-      onItem("map", ".host", type, (_, cell) => fill(byId("readout"), cell.ariaLabel));
-    }
-    for (const type of ["pointerleave", "focusout"]) {
-      byId("map").addEventListener(type, () => fill(byId("readout"), HINT));
-    }
-    fill(byId("readout"), HINT);
+    for (const type of ["pointerover", "focusin"]) onItem("map", ".host", type, (_, cell) => this.#readOut(cell));
+    for (const type of ["pointerleave", "focusout"]) byId("map").addEventListener(type, () => this.#readOut(null));
     for (const id of ["filter", "measure"]) byId(id).addEventListener("input", () => this.#draw());
     byId("close-host").addEventListener("click", () => this.#closeHost());
-    byId("supposing").lastChild.addEventListener("click", () => {
+    byId("preview-again").addEventListener("click", () => {
+      this.#host.previewAgain();
+      this.#map.focus();
+    });
+    byId("end-preview").addEventListener("click", () => {
       this.#host.endPreview();
       this.#map.focus();
     });
@@ -59,6 +59,7 @@ export class Board {
   }
 
   #draw() {
+    this.#host.draw(this.#cluster, this.#identity);
     const [cluster, { supposed, name: selected }] = [this.#cluster, this.#host];
     const [filter, measure, picked] = [byId("filter").value, byId("measure").value, this.#picked];
     const live = matching(cluster, filter);
@@ -69,11 +70,15 @@ export class Board {
     drawLegend(byId("legend"), hosts);
     fill(byId("hosts-count"), shownOf(hosts.length, mapped.hosts.length));
     fill(byId("map-empty"), !hosts.length && (mapped.hosts.length ? "No host matches the filter." : "No host has joined yet."));
-    byId("supposing").hidden = !supposed;
-    fill(byId("supposing").firstChild, supposed && `Preview: the cluster ${supposed.title}. Nothing has been changed.`);
+    this.#readOut(this.#pointedAt);
+    drawSupposing(supposed);
     this.#services.redraw(() => drawServices(cluster, live.services, picked));
-    this.#host.draw(cluster, this.#identity);
     this.#rebalance.draw(cluster, this.#identity, measure);
+  }
+
+  #readOut(cell) {
+    this.#pointedAt = cell;
+    fill(byId("readout"), cell?.isConnected ? cell.ariaLabel : this.#cluster.hosts.length && HINT);
   }
 
   #pick(key) {
@@ -106,6 +111,14 @@ export class Board {
     byId("filter").value = "";
     this.#draw();
   }
+}
+
+/** A preview stands still, so it must own up when the cluster does not. */
+function drawSupposing(supposed) {
+  const note = supposed?.isStale ? "The real one has changed since." : "Nothing has been changed.";
+  set(byId("supposing"), { class: `notice ${supposed?.isStale ? "warn" : "info"}`, hidden: supposed ? null : "" });
+  fill(byId("supposed"), supposed && `Preview: the cluster ${supposed.title}. ${note}`);
+  byId("preview-again").hidden = !supposed?.isStale;
 }
 
 function onItem(id, selector, type, handle) {

@@ -9,7 +9,8 @@ const byKey = (a, b) => (a.key < b.key ? -1 : 1);
 
 /** A host's `loads` are its services, each with the `count` there, and how many are `failing`. */
 export function clusterOf(overview) {
-  const services = new Map(overview.services.map((row) => [keyOf(row), { ...row, key: keyOf(row), failing: 0 }]));
+  const rows = overview.services.map((row) => ({ ...row, key: keyOf(row), failing: 0 }));
+  const services = new Map(rows.sort((a, b) => naturally(a.key, b.key)).map((row) => [row.key, row]));
   for (const key of services.keys()) colourOf(key); // in the order of their names, not of drawing
   const risks = new Map(overview.assessment?.failures.map((failure) => [failure.lose, failure]));
   const hosts = overview.hosts.map((row) => {
@@ -25,6 +26,12 @@ export function clusterOf(overview) {
 
 export const isDown = (host) => host.state === "unreachable" || host.state === "lost";
 export const instancesOn = (host) => sum(host.loads, (load) => load.count);
+export const isCritical = (host) => host.risk?.verdict === "stuck";
+
+/** Equal for as long as a preview holds. */
+export function placements({ hosts }) {
+  return JSON.stringify(hosts.map((h) => [h.name, h.state, h.reserved, h.loads.map((l) => [l.key, l.count])]));
+}
 
 /** Whatever is scarcest. Where nothing is reserved, only counts would fill the hosts. */
 export function tellingMeasure({ hosts }) {
@@ -65,7 +72,7 @@ export function matching(cluster, filter) {
   let services = [...cluster.services.values()];
   for (const word of filter.toLowerCase().split(/\s+/).filter(Boolean)) {
     const has = (text) => text.toLowerCase().includes(word);
-    const direct = new Set(hosts.filter((host) => has(wordsFor(host))));
+    const direct = new Set(hosts.filter(meeting(word, cluster)));
     const hosted = new Set([...direct].flatMap((host) => host.loads.map((load) => load.key)));
     hosts = hosts.filter((host) => direct.has(host) || host.loads.some((load) => has(load.key)));
     services = services.filter((service) => hosted.has(service.key) || has(service.key));
@@ -73,13 +80,23 @@ export function matching(cluster, filter) {
   return { hosts, services };
 }
 
+/** `zone=a` is not zone ab, though until it names a zone it is taken for the start of one. */
+function meeting(word, cluster) {
+  const [, field, wanted] = word.match(/^(pool|zone)=(.*)/) ?? [];
+  if (!field) return (host) => wordsFor(host).toLowerCase().includes(word);
+  const valueOf = (host) => (host[field] ?? "").toLowerCase();
+  const isWhole = cluster.hosts.some((host) => valueOf(host) === wanted);
+  return (host) => (isWhole ? valueOf(host) === wanted : valueOf(host).startsWith(wanted));
+}
+
 function wordsFor(host) {
   return [
     host.name,
     host.state,
-    `pool=${host.pool}`,
-    host.zone && `zone=${host.zone}`,
-    host.risk && "critical",
+    isDown(host) && "unreachable",
+    host.pool,
+    host.zone,
+    isCritical(host) && "critical",
     host.loads.some((load) => load.failing) && "failing",
   ].filter(Boolean).join(" ");
 }

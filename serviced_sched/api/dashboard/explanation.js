@@ -3,7 +3,7 @@
 import { Enquiry } from "./api.js";
 import { byId, el, fill } from "./dom.js";
 import { counted, number } from "./format.js";
-import { meter, notice, remark, sentence } from "./parts.js";
+import { meter, notice, sentence } from "./parts.js";
 
 const STAGES = {
   hosts: "Hosts",

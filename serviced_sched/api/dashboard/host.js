@@ -1,25 +1,27 @@
 // One host: what it runs, and what its loss or its drain would do.
 
 import { Enquiry } from "./api.js";
-import { afterMoves, isDown } from "./cluster.js";
+import { afterMoves, isCritical, isDown, placements } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
 import { counted, number, size, slotName } from "./format.js";
+import { catchUp } from "./live.js";
 import { badge, capped, instanceRow, meter, notice, remark, sentence } from "./parts.js";
 
 const MOST_WARNINGS = 3;
+const RETRY_INTERVAL = 2000;
 
 const PREVIEWS = {
   loss: {
     request: (name) => ["plan", { body: { without: [name] } }],
     read: lossIn,
-    state: "lost",
+    state: () => "lost",
     moved: "would start again elsewhere",
     stuck: "would have nowhere to go",
   },
   drain: {
     request: (name) => [`hosts/${encodeURIComponent(name)}/drain`, { body: { dry_run: true } }],
-    read: ({ moves, stops, blocked, warnings }) => ({ moves, stops, stuck: blocked, warnings }),
-    state: "cordoned",
+    read: ({ moves, stops, blocked, warnings }) => ({ moves, stops, stuck: blocked, evicted: [], warnings }),
+    state: (host) => (isDown(host) ? host.state : "cordoned"),
     moved: "would move",
     stuck: "could not move",
   },
@@ -31,7 +33,7 @@ function lossIn(plan, name, instances, cluster) {
   const own = bySlot(instances);
   const placed = bySlot(plan.placements.filter((row) => row.host !== name));
   const waiting = bySlot([...plan.blocked, ...plan.pending]);
-  const outcome = { moves: [], stops: [], stuck: [], warnings: [] };
+  const outcome = { moves: [], stops: [], stuck: [], evicted: [], warnings: [] };
   for (const [slot, instance] of own) {
     if (placed.has(slot)) outcome.moves.push({ ...instance, from: name, to: placed.get(slot).host });
     else if (waiting.has(slot)) outcome.stuck.push(waiting.get(slot));
@@ -41,19 +43,23 @@ function lossIn(plan, name, instances, cluster) {
     outcome.warnings.push("Hosts that are down already are taken as lost too.");
   }
   for (const [slot, action] of bySlot(plan.actions.filter((action) => action.action === "stop"))) {
-    if (!own.has(slot) && waiting.has(slot) && !placed.has(slot)) outcome.warnings.push(`${slot} would stop: ${action.reason}`);
+    if (own.has(slot) || !waiting.has(slot) || placed.has(slot)) continue;
+    outcome.evicted.push({ ...action, from: action.host });
+    outcome.warnings.push(`${slot} would stop: ${action.reason}`);
   }
   return outcome;
 }
 
 export class HostPanel {
   name = null;
-  /** While a preview is shown: its `title`, and the `cluster` as it would be. */
+  /** While a preview is shown: its `title`, the `cluster` as it would be, and whether it `isStale`. */
   supposed = null;
 
   #cluster;
+  #identity;
   #kind = null; // of the preview that is shown or awaited
-  #listed = null; // the host's state when its instances were last asked for
+  #listed = null; // the cluster as it was when the instances were last asked for
+  #isListing = false;
   #instances = null;
   #listing = new Enquiry();
   #preview = new Enquiry();
@@ -74,6 +80,7 @@ export class HostPanel {
     this.name = name;
     this.#listed = this.#instances = null;
     this.#listing.drop();
+    this.#isListing = false;
     this.endPreview();
     if (!name) return;
     byId("host-title").focus({ preventScroll: true }); // which would centre it, and move the map
@@ -93,7 +100,9 @@ export class HostPanel {
   }
 
   draw(cluster, identity) {
+    if (this.supposed && cluster !== this.#cluster) this.supposed.isStale = placements(cluster) !== this.supposed.basis;
     this.#cluster = cluster;
+    this.#identity = identity;
     const host = cluster.hosts.find((each) => each.name === this.name);
     byId("host").hidden = !this.name;
     if (!this.name) return;
@@ -102,21 +111,30 @@ export class HostPanel {
     fill(byId("host-facts"), host && facts(host));
     for (const kind of Object.keys(PREVIEWS)) set(byId(`preview-${kind}`), { "aria-pressed": kind === this.#kind });
     byId("preview-drain").hidden = identity.apps.length > 0;
-    const state = JSON.stringify([host?.state, host?.services]);
-    if (state !== this.#listed) {
-      this.#listed = state;
-      this.#list();
-    }
+    this.#list();
   }
 
+  previewAgain() {
+    this.#suppose(this.#kind);
+  }
+
+  /** After any change, as the overview does not tell an instance's state; but one request at a time. */
   #list() {
+    if (!this.name || this.#isListing || this.#listed === this.#cluster) return;
+    this.#listed = this.#cluster;
+    this.#isListing = true;
     const onAnswer = (instances) => {
+      this.#isListing = false;
       this.#instances = instances;
       this.#drawInstances();
+      this.#list();
     };
     const onRefusal = (refusal) => {
-      this.#listed = null;
+      this.#isListing = false;
       if (!this.supposed) fill(byId("host-rows"), el("li.toned.bad", refusal.message));
+      if (refusal.status === 404) return;
+      this.#listed = null;
+      setTimeout(() => this.#list(), RETRY_INTERVAL);
     };
     this.#listing.ask("instances", { query: { host: this.name } }, onAnswer, onRefusal);
   }
@@ -131,21 +149,26 @@ export class HostPanel {
     this.#kind = kind;
     const [preview, name] = [PREVIEWS[kind], this.name];
     const onRefusal = (refusal) => fill(byId("host-verdict"), notice("bad", sentence(refusal.message)));
-    const show = (outcome) => {
+    const show = (outcome, before) => {
       const gone = [...outcome.stops, ...(kind === "loss" ? outcome.stuck : [])].map((row) => ({ ...row, from: name }));
-      const cluster = afterMoves(this.#cluster, [...outcome.moves, ...gone], new Map([[name, preview.state]]));
-      this.supposed = { title: `after the ${kind} of ${name}`, cluster };
+      const states = before.hosts.filter((host) => host.name === name).map((host) => [name, preview.state(host)]);
+      const cluster = afterMoves(before, [...outcome.moves, ...gone, ...outcome.evicted], new Map(states));
+      const basis = placements(before);
+      this.supposed = { title: `after the ${kind} of ${name}`, cluster, basis, isStale: basis !== placements(this.#cluster) };
+      const { apps } = this.#identity;
+      const limit = apps.length > 0 && remark(`This counts only ${apps.join(", ")}. Other apps may be affected too.`);
       const advice = kind === "drain" && remark(sentence(`To carry it out: \`serviced-sched drain ${name}\``));
-      fill(byId("host-verdict"), verdict(preview, outcome), advice);
+      fill(byId("host-verdict"), verdict(preview, outcome), limit, advice);
       fill(byId("host-rows"), outcomeRows(outcome));
       this.#onChange();
     };
     fill(byId("host-verdict"), notice("idle", "Working it out…"));
     this.#onChange();
     // The list is read afresh, as the answer is matched against it.
-    this.#preview.ask("instances", { query: { host: name } }, (instances) => {
+    this.#preview.ask("instances", { query: { host: name }, after: catchUp() }, (instances) => {
+      const before = this.#cluster;
       const active = instances.filter((instance) => !["standby", "stopping"].includes(instance.state));
-      this.#preview.ask(...preview.request(name), (answer) => show(preview.read(answer, name, active, this.#cluster)), onRefusal);
+      this.#preview.ask(...preview.request(name), (answer) => show(preview.read(answer, name, active, before), before), onRefusal);
     }, onRefusal);
   }
 }
@@ -160,7 +183,7 @@ function facts(host) {
     el("p.quiet", `Pool ${host.pool}`, host.zone && ` · zone ${host.zone}`),
     gauge("Memory", "memory", size),
     gauge("Cores", "cpu", number),
-    host.risk?.verdict === "stuck" && el("p.toned.warn.small", `Critical: ${counted(host.risk.unplaced, "instance")} would not fit elsewhere.`),
+    isCritical(host) && el("p.toned.warn.small", `Critical: ${counted(host.risk.unplaced, "instance")} would not fit elsewhere.`),
   ];
 }
 

@@ -2,7 +2,7 @@
 
 import { byId, el, fill, reconcile, set } from "./dom.js";
 import { number, slotName, sum, time } from "./format.js";
-import { badge, meter, remark, swatch, toneOf } from "./parts.js";
+import { badge, excerpt, meter, remark, swatch, toneOf } from "./parts.js";
 
 const MOST_SHOWN = 200;
 const URGENCY = ["bad", "warn", "info", "good", "idle"];
@@ -50,18 +50,19 @@ export function drawServices(cluster, services, picked) {
         meter(rollout.done, rollout.total, row.stalled ? "bad" : "info"),
         remark(rollout.total ? `${number(rollout.done)} of ${number(rollout.total)} updated` : "the update has yet to begin"),
       ],
-      row.health !== "pending" && remark(row.stalled || row.reason || row.rolled_back),
+      row.health !== "pending" && excerpt(row.stalled || row.reason || row.rolled_back),
     );
   });
 }
 
 export function drawPending({ pending }) {
-  const total = sum(pending, (row) => row.count);
-  fill(byId("pending-count"), total && number(total));
-  reconcile(byId("pending"), pending.slice(0, MOST_SHOWN), slotName, newButton, (button, row) => {
+  const rows = pending.slice(0, MOST_SHOWN);
+  const [shown, total] = [rows, pending].map((some) => sum(some, (row) => row.count));
+  fill(byId("pending-count"), total && shownOf(shown, total));
+  reconcile(byId("pending"), rows, slotName, newButton, (button, row) => {
     const name = el("span.name", el("b", slotName(row)), row.count > 1 && ` and ${number(row.count - 1)} more`);
     const line = el("span.line", swatch(`${row.app}.${row.service}`), name, el("span.toned.info.small", "Explain"));
-    fill(button, line, remark(row.reason));
+    fill(button, line, excerpt(row.reason));
   });
 }
 

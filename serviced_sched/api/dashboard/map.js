@@ -1,6 +1,6 @@
 // Hosts by pool and zone. A host's instances are one gradient, so 10,000 cost 1,000 elements.
 
-import { instancesOn, isDown, naturally } from "./cluster.js";
+import { instancesOn, isCritical, isDown, naturally } from "./cluster.js";
 import { NEUTRAL, colourOf } from "./colours.js";
 import { el, fill, printable, reconcile, set } from "./dom.js";
 import { counted, number, percent, sum } from "./format.js";
@@ -23,19 +23,21 @@ export function drawMap(root, cluster, hosts, { measure, picked, selected, scale
   const apps = new Set([...cluster.services.values()].map((service) => service.app));
   const look = { size, measure, picked, scale, outlines, services: cluster.services, bareNames: apps.size === 1 };
   const role = root.role === "listbox" ? "option" : null;
-  set(root, { "data-size": size });
+  const longest = hosts.reduce((most, host) => Math.max(most, host.name.length), 0);
+  set(root, { "data-size": size, "--longest-name": longest });
 
   const drawZone = (element, [zone, own], isOnly) => {
     const title = zone ? `zone ${zone}` : "no zone";
     set(element, { "--hosts": own.length, "aria-label": printable(`pool ${own[0].pool}, ${title}`) });
-    fill(element.firstChild, (zone || !isOnly) && `${title} · ${counted(own.length, "host")}`);
+    fill(element.firstChild, (zone || !isOnly) && [el("bdi", title), ` · ${counted(own.length, "host")}`]);
     reconcile(element.lastChild, own, (host) => host.name, () => set(el("div.host"), { role }), (cell, host) => {
       drawHost(cell, host, look);
       if (role) set(cell, { "aria-selected": host.name === selected });
     });
   };
   reconcile(root, grouped(hosts, "pool"), ([pool]) => pool, newPool, (element, [pool, own]) => {
-    fill(element.firstChild, `Pool ${pool} `, el("span.quiet", `· ${counted(own.length, "host")} · ${usage(own)}`));
+    const up = own.filter((host) => !isDown(host)); // the room on the others is of no use
+    fill(element.firstChild, `Pool ${pool} `, el("span.quiet", `· ${counted(own.length, "host")}`, up.length && ` · ${usage(up)}`));
     const zones = grouped(own, "zone");
     reconcile(element.lastChild, zones, ([zone]) => zone, newZone, (e, zone) => drawZone(e, zone, zones.length === 1));
   });
@@ -66,7 +68,7 @@ function markOf(host) {
   if (isDown(host)) return "down";
   if (host.loads.some((load) => load.failing)) return "failing";
   if (host.state !== "ready") return "closed";
-  return host.risk?.verdict === "stuck" ? "risk" : null;
+  return isCritical(host) ? "risk" : null;
 }
 
 const isChanged = ({ change }) => change?.gained > 0 || change?.lost > 0;
@@ -108,7 +110,7 @@ function describe(host) {
     counted(instancesOn(host), "instance"),
     failing && `${number(failing)} failing`,
     usage([host]),
-    host.risk?.verdict === "stuck" && "critical",
+    isCritical(host) && "critical",
   ].filter(Boolean).join(" · ");
 }
 

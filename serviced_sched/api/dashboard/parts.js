@@ -1,7 +1,7 @@
 // Small pieces that several panels show.
 
 import { colourOf } from "./colours.js";
-import { el, set } from "./dom.js";
+import { el, printable, set } from "./dom.js";
 import { number, slotName } from "./format.js";
 
 const TONES = {
@@ -17,6 +17,9 @@ export const badge = (text, tone = toneOf(text)) => el(`span.badge.${tone}`, tex
 export const swatch = (key) => set(el("span.swatch"), { "--colour": colourOf(key) });
 export const notice = (tone, ...text) => el(`p.notice.${tone}`, text);
 export const remark = (text) => text && el("span.quiet.small", text);
+
+/** Cut to a few lines, so that one row cannot fill its list. Pointing at it shows the rest. */
+export const excerpt = (text) => text && set(el("span.quiet.small.excerpt", text), { title: printable(text) });
 
 export function meter(part, whole, tone) {
   const share = whole ? Math.min(100, (100 * part) / whole) : 0;

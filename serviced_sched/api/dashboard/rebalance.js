@@ -1,16 +1,15 @@
 // A rebalance: before and after, and then for real.
 
 import { Enquiry, call } from "./api.js";
-import { afterMoves } from "./cluster.js";
+import { afterMoves, placements } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
 import { counted, percent, score } from "./format.js";
+import { catchUp } from "./live.js";
 import { drawMap, fullest } from "./map.js";
 import { capped, instanceRow, notice, remark, sentence } from "./parts.js";
 
 const MOST_WARNINGS = 3;
 const MANY_HOSTS = 100;
-
-const placements = ({ hosts }) => JSON.stringify(hosts.map((h) => [h.name, h.state, h.loads.map((l) => [l.key, l.count])]));
 
 /** The ready hosts from fullest to emptiest, so that an even cluster is flat, however large. */
 function profile({ hosts }, measure, title) {
@@ -68,13 +67,14 @@ export class RebalanceDialog {
 
   #preview() {
     const options = { max_moves: byId("max-moves").valueAsNumber || null };
-    const { cluster } = this.#live;
+    let { cluster } = this.#live;
+    const after = catchUp().then(() => ({ cluster } = this.#live));
     this.#offer(null);
     this.#say(notice("idle", "Searching for moves…", cluster.hosts.length > MANY_HOSTS && " With so many hosts, this takes a while."));
     byId("rebalance-plan").hidden = true;
     this.#enquiry.ask(
       "rebalance",
-      { body: { ...options, dry_run: true } },
+      { body: { ...options, dry_run: true }, after },
       (plan) => {
         this.#show(plan, cluster);
         const isAsAsked = options.max_moves === (byId("max-moves").valueAsNumber || null);
@@ -112,6 +112,7 @@ export class RebalanceDialog {
     this.#say(notice("idle", "Submitting…"));
     try {
       const { job } = await call("rebalance", { body: options, changes: true });
+      catchUp();
       if (job) byId("rebalance").close();
       else this.#say(notice("good", "No move is worth making any more."));
     } catch (refusal) {

@@ -1,6 +1,6 @@
 // The top of the page: the notices, and the four figures.
 
-import { isDown } from "./cluster.js";
+import { instancesOn, isDown } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
 import { counted, number, score, sum, time } from "./format.js";
 import { notice, sentence, toneOf } from "./parts.js";
@@ -90,6 +90,8 @@ function drawAssessment(assessment, hosts) {
   } else if (failures.length) {
     const advice = sentence(`undecided for ${counted(failures.length, "host")}; run \`check\``);
     tile("redundancy", el("span.toned.warn", "Unknown"), el("span.quiet", advice), age);
+  } else if (!hosts.some(instancesOn)) {
+    tile("redundancy", el("span.quiet", "—"), el("span.quiet", "nothing is placed yet"));
   } else {
     const words = hosts.some(isDown) ? "survives losing one more host" : "survives losing any one host";
     tile("redundancy", el("span.toned.good", "Redundant"), el("span.quiet", words), age);

@@ -8,7 +8,7 @@ from tests.support.stage import TOKEN, Stage, host
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(scope="module")  # Playwright holds this thread's event loop while it lives
+@pytest.fixture(scope="package")  # Playwright holds this thread's event loop while it lives
 def browser():
     with chromium() as browser:
         yield browser

@@ -21,6 +21,7 @@ def unbalance(stage):
     stage.join(host("c1", zone="c"), host("c2", zone="c"))
 
 
+@pytest.mark.full
 def test_the_form_signs_in_and_out(page, stage):
     page.goto(stage.url)
     page.get_by_label("Token").fill("a guess")
@@ -195,6 +196,7 @@ def test_a_token_limited_to_an_app_sees_and_is_offered_only_its_own(visit, stage
     assert "shop" not in page.content()
 
 
+@pytest.mark.full
 def test_the_keyboard_reaches_everything_and_keeps_its_place(visit, stage):
     page = visit()
     press = page.keyboard.press

@@ -1,6 +1,7 @@
 """Opening a cluster's store from a command."""
 
 import inspect
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 _PATIENCE = 10.0
 _RETRY_INTERVAL = 0.05
+_SILENCE = logging.NullHandler()
 
 
 @contextmanager
@@ -38,14 +40,18 @@ def in_zookeeper(
     flags = dict.fromkeys(inspect.signature(agent).parameters.keys() - {"context", "config"})
     sources = Sources(flags | {"zookeeper": hosts, "root": root}, config)
     hosts, root = ensemble_of(sources, DEFAULT_ROOT)
-    if to_write and security_of(sources).user == "worker":
+    security = security_of(sources)
+    if to_write and security.user == "worker":
         raise Unreachable(
             "the workers' password to ZooKeeper may not change the cluster; use a scheduler's "
             "--config, or set zookeeper-scheduler-password-file"
         )
+    # The store logs what it also raises, and with no handler Python would print that too.
+    logging.getLogger("serviced_sched.store").addHandler(_SILENCE)
     with closing(open_zookeeper(sources, _PATIENCE)) as store:
         try:
-            patiently(lambda: store.read([layout.CLUSTER]))
+            # Another member may get past a failed handshake, but none takes a wrong password.
+            patiently(lambda: store.read([layout.CLUSTER]), final=security.locked_out(root))
         except StoreDenied:
             raise
         except StoreUnavailable as error:
@@ -53,13 +59,13 @@ def in_zookeeper(
         yield f"in ZooKeeper at {hosts}, under {root}", store
 
 
-def patiently(attempt: Callable[[], T]) -> T:
+def patiently(attempt: Callable[[], T], final: StoreDenied | None = None) -> T:
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:
             return attempt()
-        except StoreUnavailable:
-            if time.monotonic() > deadline:
+        except StoreUnavailable as error:
+            if time.monotonic() > deadline or (final and str(error) == str(final)):
                 raise
             time.sleep(_RETRY_INTERVAL)
 

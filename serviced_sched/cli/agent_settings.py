@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from serviced_sched.agent.keyring import parse_keys
 from serviced_sched.agent.settings import Settings
 from serviced_sched.cli.device_settings import as_device_text, parse_devices
-from serviced_sched.cli.files import read_text, read_token
 from serviced_sched.cli.log_output import LogFormat, LogLevel
 from serviced_sched.cli.options import parsed
 from serviced_sched.cli.security_settings import api_pair_of, ca_file_of, check_roles, security_of
 from serviced_sched.cli.serving import listen_on, specific_host, split_address, url_of
 from serviced_sched.client.locating import DEFAULT_LISTEN, token_in_environment, xdg_folder
+from serviced_sched.client.small_files import read_text, read_token
 from serviced_sched.formats.native.values import parse_flag
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.errors import BadInput, did_you_mean
@@ -50,14 +50,15 @@ class Sources:
         self, flags: Mapping[str, str | bool | Sequence[str] | None], config: Path | None
     ) -> None:
         self._given = _from_file(config, list(flags)) if config else {}
-        for secret in _SECRETS:
-            if os.environ.get(f"SERVICED_SCHED_{secret.upper()}"):  # which outranks the file
-                self._given.pop(f"{secret}_file", None)
+        # A variable that holds the secret itself outranks any file but a flag's.
+        outranked = {f"{s}_file" for s in _SECRETS if os.environ.get(f"SERVICED_SCHED_{s.upper()}")}
         for name, value in flags.items():
             variable = f"SERVICED_SCHED_{name.upper()}"
             if texts := [str(value)] if isinstance(value, str | bool) else value:
                 items = [item for text in texts for item in _items(name, text)]
                 self._given[name] = _Given(f"--{name.replace('_', '-')}", items)
+            elif name in outranked:
+                self._given.pop(name, None)
             elif text := os.environ.get(variable):
                 self._given[name] = _Given(variable, _items(name, text))
 

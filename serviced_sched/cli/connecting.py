@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serviced_sched.cli.files import read_token
 from serviced_sched.client import Client, Forbidden
 from serviced_sched.client.locating import named_ca_file
+from serviced_sched.client.small_files import read_token
 from serviced_sched.model.errors import BadInput
 
 if TYPE_CHECKING:

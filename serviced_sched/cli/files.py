@@ -1,6 +1,5 @@
-"""The small files that commands keep: tokens, settings and saved plans."""
+"""The files that commands write: saved plans, and others that are private."""
 
-import io
 import os
 import stat
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
-from serviced_sched.client.locating import checked_token
+from serviced_sched.client.small_files import read_text
 from serviced_sched.formats.bounds import check_text
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput
@@ -46,22 +45,6 @@ class SavedPlan(_Versioned):
 
     def save(self, path: Path) -> None:
         write_privately(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-
-
-def read_text(path: Path, limit: limits.Limit = limits.SMALL_FILE_SIZE) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit.most + 1)
-        limit.check(len(data), str(path))
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None
-
-
-def read_token(path: Path) -> str:
-    return checked_token(read_text(path), str(path))
 
 
 def write_privately(path: Path, data: bytes) -> None:

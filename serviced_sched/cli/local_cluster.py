@@ -21,7 +21,7 @@ from serviced_sched.api.server import ApiServer
 from serviced_sched.cli import secret_sources
 from serviced_sched.cli.agent_settings import read_keys
 from serviced_sched.cli.definitions import DefinitionFiles
-from serviced_sched.cli.files import read_token, write_privately
+from serviced_sched.cli.files import write_privately
 from serviced_sched.cli.options import parsed
 from serviced_sched.cli.output import tell, warn_of
 from serviced_sched.cli.serving import listen_on, specific_host, url_of
@@ -32,6 +32,7 @@ from serviced_sched.client.locating import (
     running_up,
     token_in_environment,
 )
+from serviced_sched.client.small_files import read_token
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName

@@ -30,7 +30,11 @@ Server = Annotated[
 ]
 TokenFile = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Holds the token. Default: SERVICED_SCHED_TOKEN's value."),
+    typer.Option(
+        metavar="FILE",
+        help="Holds the token. Default: the value of SERVICED_SCHED_TOKEN, or the file in "
+        "SERVICED_SCHED_TOKEN_FILE.",
+    ),
 ]
 CaFile = Annotated[
     str | None,

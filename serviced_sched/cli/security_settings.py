@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serviced_sched.cli.files import read_text
+from serviced_sched.client.small_files import read_text
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.membership import Role
 from serviced_sched.model.tls import KeyPair, client_context, server_context

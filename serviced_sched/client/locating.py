@@ -6,11 +6,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from serviced_sched.client.small_files import checked_token, read_token
 from serviced_sched.model.errors import BadInput
 
 DEFAULT_PORT = 4980
 DEFAULT_LISTEN = f"127.0.0.1:{DEFAULT_PORT}"
 CA_VARIABLE = "SERVICED_SCHED_CA_FILE"
+_TOKEN_VARIABLE = "SERVICED_SCHED_TOKEN"
+_TOKEN_FILE_VARIABLE = "SERVICED_SCHED_TOKEN_FILE"
 HOST_PATTERN = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
 
 _XDG_DEFAULTS = {"XDG_STATE_HOME": ".local/state", "XDG_DATA_HOME": ".local/share"}
@@ -37,20 +40,21 @@ def local_cluster_file() -> Path:
 
 
 def locate(server: str | None, token: str | None, ca_file: Path | None = None) -> Target:
-    """Arguments, then the environment, then a running `up`, then an agent's default address.
-
-    Whoever names an authority means TLS, so an address with no scheme is then https.
-    """
-    local = running_up()
-    server = named_server(server)
-    if server is None:
-        server = local.server if local else DEFAULT_LISTEN
-    url = _as_url(server, "https" if ca_file else "http")
+    """Arguments, then the environment, then a running `up`, then an agent's default address."""
+    url = server_url(server, ca_file)
     token = checked_token(token, "token") if token else token_in_environment()
     # `up`'s token goes to `up` alone.
-    if not token and local and url == local.server:
+    if not token and (local := running_up()) and url == local.server:
         token = local.token
     return Target(url, token)
+
+
+def server_url(server: str | None, ca_file: Path | None) -> str:
+    """Whoever names an authority means TLS, so an address with no scheme is then https."""
+    server = named_server(server)
+    if server is None:
+        server = local.server if (local := running_up()) else DEFAULT_LISTEN
+    return _as_url(server, "https" if ca_file else "http")
 
 
 def named_server(server: str | None) -> str | None:
@@ -62,22 +66,28 @@ def named_server(server: str | None) -> str | None:
 
 
 def named_ca_file(ca_file: str | os.PathLike[str] | None = None) -> Path | None:
-    named = ca_file or os.environ.get(CA_VARIABLE)
-    return Path(named) if named else None
+    return Path(ca_file) if ca_file else _path_in(CA_VARIABLE)
 
 
 def token_in_environment() -> str:
-    token = os.environ.get("SERVICED_SCHED_TOKEN")
-    return checked_token(token, "SERVICED_SCHED_TOKEN") if token else ""
+    if path := token_file_in_environment():
+        try:
+            return read_token(path)
+        except BadInput as error:
+            raise BadInput(f"{_TOKEN_FILE_VARIABLE}: {error}") from None
+    token = os.environ.get(_TOKEN_VARIABLE)
+    return checked_token(token, _TOKEN_VARIABLE) if token else ""
 
 
-def checked_token(token: str, where: str) -> str:
-    token = token.strip()
-    if not token or not token.isascii() or not token.isprintable():
-        raise BadInput(
-            f"{where}: a token is one line of printable ASCII; make one with `openssl rand -hex 24`"
-        )
-    return token
+def token_file_in_environment() -> Path | None:
+    """A token that is set for one command outranks a file that is exported for all."""
+    return None if os.environ.get(_TOKEN_VARIABLE) else _path_in(_TOKEN_FILE_VARIABLE)
+
+
+def _path_in(variable: str) -> Path | None:
+    """Read as an agent reads it: a file of variables may leave a CR, or a ~ unexpanded."""
+    text = os.environ.get(variable)
+    return Path(os.path.expanduser(text.strip())) if text else None  # noqa: PTH111
 
 
 def running_up() -> Target | None:

@@ -48,6 +48,9 @@ def test_the_token_follows_the_same_order(read, tmp_path):
     file = "name: a\ntoken-file: filed"
     assert read(file, {"POOL": "p"}).token == "from-file"
     assert read(file, {"TOKEN": "from-env"}).token == "from-env"
+    named = {"TOKEN_FILE": str(tmp_path / "flagged")}
+    assert read(file, named).token == "from-flag"
+    assert read(file, named | {"TOKEN": "from-env"}).token == "from-env"
     assert read(file, token_file=str(tmp_path / "flagged")).token == "from-flag"
 
 

@@ -75,6 +75,20 @@ def test_flags_outrank_the_environment_before_or_after_the_command(live):
     assert live.run(*flags, "status", **wrong).json["leader"] == "host-1"
 
 
+def test_a_variable_may_name_the_tokens_file(live):
+    good, bad = live.write("token", f"\ufeff{live.token}\r\n"), live.write("bad", "wrong")
+    no_up = {"XDG_STATE_HOME": live.folder / "elsewhere"}
+    live.run("status", status=3, **no_up)
+    live.run("status", SERVICED_SCHED_TOKEN_FILE=f"{good}\r", **no_up)
+    live.run("status", SERVICED_SCHED_TOKEN_FILE=bad, status=3)
+    live.run("status", SERVICED_SCHED_TOKEN_FILE=bad, SERVICED_SCHED_TOKEN=live.token)
+    live.run("status", "--token-file", good, SERVICED_SCHED_TOKEN_FILE="absent")
+    refusal = live.run("status", SERVICED_SCHED_TOKEN_FILE="absent", status=2).err
+    assert "SERVICED_SCHED_TOKEN_FILE: absent: cannot be read" in refusal
+    checks = live.json("doctor", SERVICED_SCHED_TOKEN_FILE="absent", status=1)["checks"]
+    assert ("token-file", "failed") in [(each["check"], each["status"]) for each in checks]
+
+
 @pytest.mark.parametrize("content", ["", "one\ntwo", "caf\xe9"])
 def test_a_bad_token_is_refused_with_its_source(machine, content):
     file = machine.write("secret.txt", content)

@@ -10,10 +10,16 @@ from serviced_sched.agent.settings import Settings
 from serviced_sched.cli import agent_settings
 from serviced_sched.cli.agent import DEFAULT_ROOT, agent
 from serviced_sched.cli.connecting import authority_of
-from serviced_sched.cli.files import read_token
 from serviced_sched.cli.security_settings import security_of
 from serviced_sched.cli.serving import url_of
-from serviced_sched.client.locating import locate, named_server, token_in_environment
+from serviced_sched.client.locating import (
+    locate,
+    named_server,
+    server_url,
+    token_file_in_environment,
+    token_in_environment,
+)
+from serviced_sched.client.small_files import read_token
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.tls import client_context
 from serviced_sched.store.zookeeper_address import Address
@@ -67,16 +73,16 @@ def subject_of(
     elif flags["root"] is not None:
         raise BadInput("--root is a place in ZooKeeper; pass --zookeeper or --config with it")
     else:
+        token_path = token_path or token_file_in_environment()
         host, token_file = None, _token_file(token_path) if token_path else None
     token = token_file.token if token_file else token_in_environment()
     if ca_file := host.settings.ca_file if host else authority_of(flags["ca_file"]):
         client_context(ca_file)  # only to refuse a bad one
     if host and not names_server:
         return Subject(host, _own_url(host), True, token_file, token, ca_file)
-    target = locate(server, token or None, ca_file)
     # A running `up` may supply the token, but not in place of a file that is unreadable.
-    token = token if token_file else target.token
-    return Subject(host, target.server, False, token_file, token, ca_file)
+    token = token if token_file else locate(server, token or None, ca_file).token
+    return Subject(host, server_url(server, ca_file), False, token_file, token, ca_file)
 
 
 def _may_exist(path: Path) -> bool:

@@ -14,10 +14,15 @@ log = logging.getLogger(__name__)
 
 DEFAULT_ROOT = "/serviced-sched"
 _REFUSAL_CHECK_INTERVAL = 0.2
+_OFFER = "What this host offers"
 
 
 def _flag(metavar: str, description: str) -> Any:
     return typer.Option(metavar=metavar, help=description)
+
+
+def _offer(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description, rich_help_panel=_OFFER)
 
 
 def _security(description: str) -> Any:
@@ -31,8 +36,8 @@ _Many = list[str] | None
 def agent(
     context: typer.Context,
     zookeeper: Annotated[_One, _flag("HOSTS", "The ensemble, like zk1:2181,zk2:2181.")] = None,
-    name: Annotated[_One, _flag("TEXT", "Unique in the cluster. Default: the host name.")] = None,
-    role: Annotated[_Many, _flag("scheduler|worker", "Default: both.")] = None,
+    name: Annotated[_One, _flag("NAME", "Unique in the cluster. Default: the host name.")] = None,
+    role: Annotated[_Many, _flag("scheduler|worker", "What it does. Default: both.")] = None,
     listen: Annotated[_One, _flag("ADDR", f"For the API. Default: {DEFAULT_LISTEN}.")] = None,
     advertise: Annotated[_One, _flag("ADDR", "Where others reach this host.")] = None,
     publish: Annotated[_One, _flag("IP", "Bind published ports to this. Default: all.")] = None,
@@ -55,30 +60,39 @@ def agent(
     zookeeper_key_file: Annotated[_One, _security("Its key.")] = None,
     zookeeper_scheduler_password_file: Annotated[_One, _security("For schedulers alone.")] = None,
     zookeeper_worker_password_file: Annotated[_One, _security("For every agent.")] = None,
-    data_dir: Annotated[_One, _flag("DIR", "Default: under XDG_DATA_HOME.")] = None,
+    data_dir: Annotated[_One, _flag("DIR", "Its state. Default: under XDG_DATA_HOME.")] = None,
     root: Annotated[_One, _flag("PATH", f"In ZooKeeper. Default: {DEFAULT_ROOT}.")] = None,
-    session_timeout: Annotated[_One, _flag("S", "With ZooKeeper. Default: 10.")] = None,
-    pool: Annotated[_One, _flag("TEXT", "This host's pool. Default: default.")] = None,
-    label: Annotated[_Many, _flag("K=V", "A label of this host; repeat for more.")] = None,
+    session_timeout: Annotated[
+        _One, _flag("DURATION", "How long it counts as live when silent. Default: 10s.")
+    ] = None,
+    pool: Annotated[_One, _offer("NAME", "This host's pool. Default: default.")] = None,
+    label: Annotated[_Many, _offer("K=V", "A label of this host.")] = None,
     device: Annotated[
         _Many,
-        _flag("K=V,...", "Cards, like kind=gpu,count=2; also model, id and path. Repeat for more."),
+        _offer("K=V,...", "Cards, like kind=gpu,count=2; also model, id and path."),
     ] = None,
     burst: Annotated[
-        bool | None, typer.Option("--burst/--no-burst", help="Use it only when others are full.")
+        bool | None,
+        typer.Option(
+            "--burst/--no-burst", help="Use it only when others are full.", rich_help_panel=_OFFER
+        ),
     ] = None,
-    runtime: Annotated[_Many, _flag("docker|process", "Default: docker; repeat for both.")] = None,
-    cores: Annotated[_One, _flag("N", "Default: measured.")] = None,
-    memory: Annotated[_One, _flag("SIZE", "Default: measured.")] = None,
+    runtime: Annotated[
+        _Many, _offer("docker|process", "What runs instances. Default: docker.")
+    ] = None,
+    cores: Annotated[_One, _offer("CORES", "In total. Default: measured.")] = None,
+    memory: Annotated[_One, _offer("SIZE", "In total. Default: measured.")] = None,
     reserve_cpu: Annotated[
-        _One, _flag("N", "Kept from services. Default: 0.1 if measured.")
+        _One, _offer("CORES", "Kept from services. Default: 0.1 if measured.")
     ] = None,
     reserve_memory: Annotated[
-        _One, _flag("SIZE", "Kept from services. Default: a tenth, up to 2G, if measured.")
+        _One, _offer("SIZE", "Kept from services. Default: a tenth, up to 2G, if measured.")
     ] = None,
     metrics_token_file: Annotated[_One, _flag("FILE", "Holds a token for /metrics alone.")] = None,
-    log_format: Annotated[_One, _flag("text|json", "Default: text.")] = None,
-    log_level: Annotated[_One, _flag("debug|info|warning|error", "Default: info.")] = None,
+    log_format: Annotated[_One, _flag("text|json", "Of its log. Default: text.")] = None,
+    log_level: Annotated[
+        _One, _flag("debug|info|warning|error", "The least that it logs. Default: info.")
+    ] = None,
     config: Annotated[
         Path | None,
         typer.Option(

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from serviced_sched.cli.plain_values import take_plain_values
+from serviced_sched.cli.usage import use_own_help
 
 # By panel of the help, then by name: MODULE:ATTRIBUTE, which is a function or a group.
 _PANELS = {
@@ -105,5 +106,6 @@ def _load(name: str, panel: str) -> Any:
 
 def _prepare(command: Any) -> None:
     take_plain_values(command)
+    use_own_help(command)
     for subcommand in getattr(command, "commands", {}).values():
         _prepare(subcommand)

@@ -28,6 +28,7 @@ from serviced_sched.cli.options import (
     parsed,
 )
 from serviced_sched.cli.output import print_json, warn_of
+from serviced_sched.cli.oversights import warn_of_unread_compose_file
 from serviced_sched.cli.progress import wait_for
 from serviced_sched.cli.queueing import After, Priority, Reason, job_options, tell_of_jobs
 from serviced_sched.cli.reports import print_yaml, show
@@ -72,7 +73,7 @@ def plan(
     ] = None,
     without: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST|LABEL=VALUE", help="As if these hosts were lost. Repeatable."),
+        typer.Option(metavar="HOST|LABEL=VALUE", help="As if these hosts were lost."),
     ] = None,
     optimize: optimizing.Optimize = False,
     time_limit: optimizing.TimeLimit = None,
@@ -91,6 +92,8 @@ def plan(
     if out and without:
         raise BadInput("--without shows a loss that has not happened, so it cannot go with --out")
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
+    if not (files or without or exact or cluster):
+        warn_of_unread_compose_file("plan")
     wanted = DefinitionFiles(files or [], compose_options(app, profile, env_file))
     with wanted.located():
         report = look_at(server, token_file, ca_file, cluster).plan(
@@ -156,7 +159,10 @@ def apply(
         with wanted.located(), secret_sources.stored(wanted.definitions, client):
             result = client.apply(wanted.document, prune=prune, optimize=exact, job=job)
     else:
-        raise BadInput("name the files to apply, or a saved plan with --plan")
+        raise BadInput(
+            "name the files to apply (`apply .` reads this folder's Compose file), "
+            "or a saved plan with --plan"
+        )
     warn_of(result["warnings"] if result["changes"] else ["there was nothing to apply"])
     show(result, output, lambda result: tables.print_changes(result["changes"]))
     if output is Format.table:
@@ -168,7 +174,8 @@ def apply(
 
 def convert(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH", help="Files or folders in any format.")
+        list[Path],
+        typer.Argument(metavar="PATH", help="Files or folders in any format; - is standard input."),
     ],
     app: ComposeApp = None,
     profile: Profiles = None,

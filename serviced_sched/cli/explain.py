@@ -107,14 +107,18 @@ def _print_hosts(hosts: Sequence[Row], chosen: str | None) -> None:
             rows.append((name, "chosen" if name == chosen else "fits", ", ".join(figures)))
         else:
             reasons = (reason.removeprefix(f"{name} ") for reason in host["refusals"])
-            rows.append((name, ", ".join(host["rules"]), "; ".join(reasons)))
+            rows.append((name, _verdict(host), "; ".join(reasons)))
     print_table(("HOST", "VERDICT", "DETAIL"), rows)
+
+
+def _verdict(host: Row) -> str:
+    return f"fails {', '.join(host['rules'])}" if host["rules"] else "fits"
 
 
 def _print_groups(hosts: Sequence[Row]) -> None:
     groups: dict[str, list[Row]] = defaultdict(list)
     for host in hosts:
-        groups[", ".join(host["rules"]) or "fits"].append(host)
+        groups[_verdict(host)].append(host)
     ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
     print_table(
         ("HOSTS", "VERDICT", "FOR EXAMPLE"),

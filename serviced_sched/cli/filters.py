@@ -36,15 +36,20 @@ def list_filters(
 
 
 def add_filter(
-    action: Annotated[Action, typer.Argument(help="What becomes of the jobs that it holds for.")],
+    action: Annotated[
+        Action,
+        typer.Argument(
+            metavar="ACTION", help=f"For the jobs that match: one of {', '.join(Action)}."
+        ),
+    ],
     when: Annotated[
         str | None,
         typer.Option(metavar="EXPR", help="Like 'kind = drain or app = shop'. Default: every job."),
     ] = None,
-    limit: Annotated[
-        int, typer.Option(metavar="N", help="For rate-limit: how many at once.", show_default=False)
+    limit: Annotated[int, typer.Option(metavar="N", help="For rate-limit: how many at once.")] = 0,
+    priority: Annotated[
+        int, typer.Option(metavar="N", help="Among the rules; the lowest is tried first.")
     ] = 0,
-    priority: Annotated[int, typer.Option(metavar="N", help="The lowest is tried first.")] = 0,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those it stops.")] = "",
     output: Output = Format.table,
     server: Server = None,

@@ -67,12 +67,18 @@ def set_grant(
     allow: Annotated[
         list[str] | None, typer.Option(metavar="PRIVILEGE", help=f"One of {_PRIVILEGES}.")
     ] = None,
-    cpu: Annotated[str | None, typer.Option(metavar="C", help="Its quota of cores.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="M", help="Of memory, like 16G.")] = None,
-    instances: Annotated[int | None, typer.Option(metavar="N", min=0, help="Of instances.")] = None,
+    cpu: Annotated[str | None, typer.Option(metavar="CORES", help="Its quota of cores.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Its quota of memory, like 16G.")
+    ] = None,
+    instances: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Its quota of instances.")
+    ] = None,
     unset: Annotated[
         list[Part] | None,
-        typer.Option(help="Lift that option's limit; `allow` withdraws every privilege."),
+        typer.Option(
+            metavar="OPTION", help="Lift that option's limit; `allow` withdraws every privilege."
+        ),
     ] = None,
     output: Output = Format.table,
     server: Server = None,

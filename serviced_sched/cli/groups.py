@@ -6,12 +6,15 @@ from pathlib import Path
 import typer
 
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.usage import PlainErrors
 from serviced_sched.model.errors import BadInput
 
 
 def group(name: str, about: str, commands: Mapping[str, Callable[..., None]]) -> typer.Typer:
     """With no subcommand it runs `list`."""
-    app = typer.Typer(name=name, help=about)
+    app = typer.Typer(
+        name=name, help=f"{about}\n\nWith no command, it runs `list`.", cls=PlainErrors
+    )
     for word, command in commands.items():
         app.command(word)(command)
 

@@ -16,6 +16,7 @@ from serviced_sched.cli.options import (
     Format,
     InState,
     Limit,
+    OfApp,
     OnHost,
     Output,
     Server,
@@ -23,6 +24,7 @@ from serviced_sched.cli.options import (
     parsed,
 )
 from serviced_sched.cli.output import print_json, print_table, say
+from serviced_sched.cli.oversights import warn_of_unknown
 from serviced_sched.cli.queueing import PRIORITY_HELP
 from serviced_sched.cli.reports import show
 from serviced_sched.cli.tables import (
@@ -40,7 +42,7 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="As `jobs` lists it.")]
 
 
 def list_jobs(
-    app: Annotated[str | None, typer.Option(metavar="NAME", help="Only this app's.")] = None,
+    app: OfApp = None,
     host: OnHost = None,
     state: InState = None,
     limit: Limit = None,
@@ -52,7 +54,9 @@ def list_jobs(
 ) -> None:
     """List the open jobs and the latest that have ended, oldest first."""
     source = look_at(server, token_file, ca_file, cluster)
-    show(source.jobs(app=app, host=host, state=state or (), limit=limit), output, _print_jobs)
+    rows = source.jobs(app=app, host=host, state=state or (), limit=limit)
+    warn_of_unknown(source, rows, app=app)
+    show(rows, output, _print_jobs)
 
 
 def show_job(
@@ -72,7 +76,7 @@ def show_job(
 def watch_job(
     job: JobId,
     timeout: Annotated[
-        str, typer.Option(metavar="S", help="How long to watch: seconds, or like 5m.")
+        str, typer.Option(metavar="DURATION", help="How long to watch, like 90s or 5m.")
     ] = DEFAULT_TIMEOUT,
     output: Output = Format.table,
     server: Server = None,
@@ -107,7 +111,7 @@ def cancel_job(
 
 def prioritise_job(
     job: JobId,
-    priority: Annotated[str, typer.Argument(metavar="P", help=PRIORITY_HELP)],
+    priority: Annotated[str, typer.Argument(metavar="PRIORITY", help=PRIORITY_HELP)],
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,

@@ -14,7 +14,7 @@ from serviced_sched.cli.groups import hand_down
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
 from serviced_sched.cli.plain_values import take_plain_values
-from serviced_sched.cli.usage import PlainErrors
+from serviced_sched.cli.usage import PlainErrors, use_own_help
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
@@ -25,6 +25,7 @@ class _Root(PlainErrors):
         super().__init__(**settings)
         self.commands = Catalogue()  # type: ignore[assignment]  # none is ever added
         take_plain_values(self)
+        use_own_help(self)
 
 
 app = typer.Typer(
@@ -32,6 +33,7 @@ app = typer.Typer(
     cls=_Root,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 yes; 1 no (pending, stale, timed out, or a check failed); "
     "2 bad input; 3 unreachable or denied.",

@@ -87,7 +87,9 @@ def reschedule(
     to: Annotated[
         str | None,
         typer.Option(
-            metavar="HOST", help="Default: its strategy's choice.", autocompletion=host_names
+            metavar="HOST",
+            help="Where to. Default: its strategy's choice.",
+            autocompletion=host_names,
         ),
     ] = None,
     dry_run: DryRun = False,

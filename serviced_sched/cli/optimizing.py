@@ -16,7 +16,9 @@ Optimize = Annotated[
 ]
 TimeLimit = Annotated[
     str | None,
-    typer.Option(metavar="S", help=f"For --optimize. Default: {DEFAULT_TIME_LIMIT} seconds."),
+    typer.Option(
+        metavar="DURATION", help=f"For --optimize, like 30s or 2m. Default: {DEFAULT_TIME_LIMIT}s."
+    ),
 ]
 FewestHosts = Annotated[
     bool, typer.Option("--fewest-hosts", help="For --optimize: use as few hosts as possible.")

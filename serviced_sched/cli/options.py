@@ -62,11 +62,11 @@ ComposeApp = Annotated[
 ]
 Profiles = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME", help="A Compose profile. Repeatable. Default: COMPOSE_PROFILES."),
+    typer.Option(metavar="NAME", help="A Compose profile. Default: COMPOSE_PROFILES."),
 ]
 EnvFiles = Annotated[
     list[Path] | None,
-    typer.Option(metavar="FILE", help="Variables for Compose files. Repeatable. Default: .env."),
+    typer.Option(metavar="FILE", help="Variables for Compose files. Default: .env."),
 ]
 _SERVICE = typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.", autocompletion=service_names)
 Service = Annotated[str, _SERVICE]
@@ -88,9 +88,13 @@ OnHost = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Only those on this host.", autocompletion=host_names),
 ]
+OfApp = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Only those of this app.", autocompletion=app_names),
+]
 InPool = Annotated[str | None, typer.Option(metavar="NAME", help="Only those in this pool.")]
 InState = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Only those in this state. Repeatable.")
+    list[str] | None, typer.Option(metavar="STATE", help="Only those in this state.")
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the first N.")]
 Prune = Annotated[
@@ -99,7 +103,7 @@ Prune = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is done.")]
 Timeout = Annotated[
-    str, typer.Option(metavar="S", help="How long --wait waits: seconds, or like 5m.")
+    str, typer.Option(metavar="DURATION", help="How long --wait waits, like 90s or 5m.")
 ]
 
 

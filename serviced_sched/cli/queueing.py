@@ -13,7 +13,7 @@ _LISTED = 10
 
 PRIORITY_HELP = "high, normal, low, or a number from -20 (first) to 19."
 Priority = Annotated[
-    str | None, typer.Option(metavar="P", help=PRIORITY_HELP, rich_help_panel=_PANEL)
+    str | None, typer.Option(metavar="PRIORITY", help=PRIORITY_HELP, rich_help_panel=_PANEL)
 ]
 Reason = Annotated[
     str | None,
@@ -25,7 +25,7 @@ After = Annotated[
     list[str] | None,
     typer.Option(
         metavar="ID[:STATE,...]",
-        help="Only once this job has ended; by default as done or failed. Repeatable.",
+        help="Only once this job has ended; by default as done or failed.",
         rich_help_panel=_PANEL,
     ),
 ]

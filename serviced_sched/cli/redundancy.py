@@ -32,7 +32,7 @@ def check(
         str, typer.Option(metavar="host|LABEL", help="Lose each host, or each value of a label.")
     ] = BY_HOST,
     time_limit: Annotated[
-        str, typer.Option(metavar="S", help="For solving exactly: seconds, or like 2m.")
+        str, typer.Option(metavar="DURATION", help="For solving exactly, like 30s or 2m.")
     ] = str(DEFAULT_TIME_LIMIT),
     output: Output = Format.table,
     cluster: ClusterFile = None,
@@ -54,9 +54,15 @@ def capacity(
         str | None,
         typer.Argument(metavar="SERVICE", help="NAME or APP.NAME.", autocompletion=service_names),
     ] = None,
-    cpu: Annotated[str | None, typer.Option(metavar="C", help="Cores, like 0.5 or 500m.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="M", help="Like 512M or 2G.")] = None,
-    pool: Annotated[str | None, typer.Option(metavar="P", help="Default: default.")] = None,
+    cpu: Annotated[
+        str | None, typer.Option(metavar="CORES", help="Of each instance, like 0.5 or 500m.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of each instance, like 512M or 2G.")
+    ] = None,
+    pool: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The pool to count in. Default: default.")
+    ] = None,
     lose: Annotated[
         str | None,
         typer.Option(metavar="host|LABEL", help="For N+1. Default: the pool's, or else host."),

@@ -10,13 +10,13 @@ from serviced_sched.cli import tables
 from serviced_sched.cli.completion import host_names
 from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
-    App,
     CaFile,
     ClusterFile,
     Format,
     InPool,
     InState,
     Limit,
+    OfApp,
     OnHost,
     Output,
     Server,
@@ -24,6 +24,7 @@ from serviced_sched.cli.options import (
     TokenFile,
 )
 from serviced_sched.cli.output import print_json
+from serviced_sched.cli.oversights import warn_of_unknown
 from serviced_sched.client import Client
 
 
@@ -39,7 +40,7 @@ def print_yaml(document: dict[str, Any]) -> None:
 
 def ps(
     names: Services = None,
-    app: App = None,
+    app: OfApp = None,
     host: OnHost = None,
     pool: InPool = None,
     state: InState = None,
@@ -55,13 +56,14 @@ def ps(
     rows = source.instances(
         *names or (), app=app, host=host, pool=pool, state=state or (), limit=limit
     )
+    warn_of_unknown(source, rows, pool=pool)
     now = time.time() if isinstance(source, Client) or not source.now else source.now
     show(rows, output, lambda rows: tables.print_instances(rows, now, why=bool(names)))
 
 
 def services(
     names: Services = None,
-    app: App = None,
+    app: OfApp = None,
     host: OnHost = None,
     pool: InPool = None,
     state: InState = None,
@@ -77,12 +79,14 @@ def services(
     rows = source.services(
         *names or (), app=app, host=host, pool=pool, state=state or (), limit=limit
     )
+    warn_of_unknown(source, rows, pool=pool)
     show(rows, output, tables.print_services)
 
 
 def hosts(
     name: Annotated[
-        str | None, typer.Argument(metavar="HOST", help="Only this.", autocompletion=host_names)
+        str | None,
+        typer.Argument(metavar="HOST", help="Only this host.", autocompletion=host_names),
     ] = None,
     pool: InPool = None,
     state: InState = None,
@@ -96,6 +100,7 @@ def hosts(
     """List hosts, with what is reserved of their capacity."""
     source = look_at(server, token_file, ca_file, cluster)
     rows = source.hosts(host=name, pool=pool, state=state or (), limit=limit)
+    warn_of_unknown(source, rows, pool=pool)
     show(rows, output, tables.print_hosts)
 
 

@@ -14,12 +14,14 @@ from serviced_sched.cli.options import (
     CaFile,
     ClusterFile,
     Format,
+    OfApp,
     Output,
     Server,
     Services,
     TokenFile,
 )
 from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.oversights import warn_of_unknown
 from serviced_sched.cli.reports import show
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.schedule import ScheduledAction
@@ -37,9 +39,11 @@ def add_schedule(
     action: Annotated[str, _ACTION],
     services: Services = None,
     app: App = None,
-    instances: Annotated[int | None, typer.Option(metavar="N", help="To scale to.")] = None,
+    instances: Annotated[
+        int | None, typer.Option(metavar="N", help="The count to scale to.")
+    ] = None,
     at: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Once: like 2030-01-31T22:00 or +10m.")
+        str | None, typer.Option(metavar="WHEN", help="Once: like 2030-01-31T22:00 or +10m.")
     ] = None,
     cron: Annotated[
         str | None, typer.Option(metavar="EXPR", help="Repeatedly: like '30 2 * * mon-fri'.")
@@ -63,7 +67,7 @@ def add_schedule(
 
 
 def list_schedules(
-    app: App = None,
+    app: OfApp = None,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,
@@ -73,13 +77,14 @@ def list_schedules(
     """List the schedules, with the next occurrence of each and what came of the last."""
     source = look_at(server, token_file, ca_file, cluster)
     check_in_sight(source, app)
-    rows = source.schedules()
-    show([row for row in rows if app in (None, row["app"])], output, _print_schedules)
+    rows = [row for row in source.schedules() if app in (None, row["app"])]
+    warn_of_unknown(source, rows, app=app)
+    show(rows, output, _print_schedules)
 
 
 def remove_schedule(
     name: Annotated[str, typer.Argument(metavar="NAME", help="NAME or APP.NAME.")],
-    app: App = None,
+    app: OfApp = None,
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,

@@ -14,8 +14,9 @@ from serviced_sched.cli import tables
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.connecting import check_in_sight, connect, look_at
 from serviced_sched.cli.groups import group
-from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.options import CaFile, ClusterFile, Format, OfApp, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.oversights import warn_of_unknown
 from serviced_sched.cli.reports import show
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import DEFAULT_APP, MAX_NAME_LENGTH, check_name
@@ -48,7 +49,7 @@ class _Discreet(TyperCommand):
 
 
 def list_secrets(
-    app: _App = None,
+    app: OfApp = None,
     output: Output = Format.table,
     cluster: ClusterFile = None,
     server: Server = None,
@@ -58,8 +59,9 @@ def list_secrets(
     """List the secrets, and the services that use each."""
     source = look_at(server, token_file, ca_file, cluster)
     check_in_sight(source, app)
-    rows = source.secrets()
-    show([row for row in rows if app in (None, row["app"])], output, _print_secrets)
+    rows = [row for row in source.secrets() if app in (None, row["app"])]
+    warn_of_unknown(source, rows, app=app)
+    show(rows, output, _print_secrets)
 
 
 def set_secret(

@@ -1,5 +1,6 @@
 """What `agent` and `up` share: the socket, the log, and the way they end."""
 
+import errno
 import gc
 import ipaddress
 import logging
@@ -17,6 +18,10 @@ from serviced_sched.client.locating import DEFAULT_LISTEN, HOST_PATTERN
 _ADDRESS = re.compile(
     rf"(?:(?P<host>{HOST_PATTERN})|\[(?P<ipv6>.+)\])?(?::(?P<port>\d{{1,5}}))?", re.ASCII
 )
+_LISTEN_FIXES = {
+    errno.EADDRINUSE: "stop what listens there, or choose another port",
+    errno.EACCES: "choose a port above 1023",
+}
 
 
 def split_address(text: str) -> tuple[str, int | None]:
@@ -43,7 +48,9 @@ def listen_on(address: str) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
-        raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
+        cause = (error.strerror or "").partition(" (while")[0]  # the rest repeats the address
+        fix = _LISTEN_FIXES.get(error.errno or 0, "give one of this host's own addresses")
+        raise ValueError(f"cannot listen on {address}: {cause}; {fix}") from None
     # Inherited by each connection. Without it a small reply can wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -12,7 +12,8 @@ from serviced_sched.model.errors import BadInput
 _AGENT_VARIABLES = ("SERVICED_SCHED_ZOOKEEPER", "SERVICED_SCHED_CONFIG")
 
 ZooKeeper = Annotated[
-    str | None, typer.Option(metavar="HOSTS", help="The ensemble; no agent need run.")
+    str | None,
+    typer.Option(metavar="HOSTS", help="The ensemble, like zk1:2181,zk2:2181; no agent need run."),
 ]
 Root = Annotated[
     str | None, typer.Option(metavar="PATH", help=f"In ZooKeeper. Default: {DEFAULT_ROOT}.")

@@ -27,14 +27,16 @@ from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unre
 
 _EVENT_POLL_INTERVAL = 0.5
 _Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing what comes.")]
+_Tail = Annotated[
+    int | None,
+    typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines of each log."),
+]
 
 
 def logs(
     target: Instances,
     follow: _Follow = False,
-    tail: Annotated[
-        int | None, typer.Option("--tail", "-n", min=0, help="Only each one's last N lines.")
-    ] = None,
+    tail: _Tail = None,
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
@@ -142,6 +144,7 @@ def _print_line(row: Row, line: bytes, output: Format, labelled: bool) -> None:
 
 def events(
     follow: _Follow = False,
+    tail: _Tail = None,
     output: Output = Format.table,
     server: Server = None,
     token_file: TokenFile = None,
@@ -150,6 +153,8 @@ def events(
     """Print recent history. As JSON it is a list or, with --follow, an object on each line."""
     client = connect(server, token_file, ca_file)
     page = client.events()
+    if tail is not None:
+        page["events"] = page["events"][-tail:] if tail else []
     if output is Format.json and not follow:
         print_json(page["events"])
         return

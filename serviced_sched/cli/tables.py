@@ -77,6 +77,8 @@ def _port(port: Row) -> str:
 
 def _detail(row: Row, now: float) -> str:
     parts = [row["reason"]]
+    if row["state"] == "unreachable" and not row["reason"]:
+        parts.append("its host does not answer; see `hosts`")
     if row["next_try"] is not None and row["state"] in ("restarting", "failed"):
         parts.append(f"next try in {format_duration(row['next_try'] - now)}")
     elif row["state"] == "running" and row["exit_code"] is not None:
@@ -166,9 +168,9 @@ def _host_detail(row: Row) -> str:
     elif row.get("braked"):
         parts.append("keeps its instances until it returns, or until `brake release`")
     elif row["lost"]:
-        parts.append("lost: its grace has ended")
+        parts.append("lost: its grace has ended; start its agent, or use `remove-host`")
     else:
-        parts.append("keeps its instances until its grace ends")
+        parts.append("keeps its instances until its grace ends, or until `declare-dead`")
     if any((held := row.get("held_for_standbys", {})).values()):
         parts.append(f"holds {held['cpu']} CPU and {format_size(held['memory'])} for standbys")
     return "; ".join(parts)

@@ -26,12 +26,13 @@ class Role(StrEnum):
 
 def create(
     name: _Name,
-    role: Annotated[Role, typer.Option(help="Reads; also runs services; or does everything.")],
+    role: Annotated[
+        Role,
+        typer.Option(help="A viewer reads, an operator also runs services, and an admin does all."),
+    ],
     app: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME", help="Limit it to this app. Repeatable.", autocompletion=app_names
-        ),
+        typer.Option(metavar="NAME", help="Limit it to this app.", autocompletion=app_names),
     ] = None,
     expires: Annotated[
         str | None, typer.Option(metavar="WHEN", help="Like 30d, or 2031-01-31T18:00.")

@@ -13,6 +13,7 @@ from serviced_sched.cli.definitions import DefinitionFiles, compose_options
 from serviced_sched.cli.log_output import start_logging
 from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parsed
 from serviced_sched.cli.output import say
+from serviced_sched.cli.oversights import warn_of_unread_compose_file
 from serviced_sched.cli.progress import wait_for
 from serviced_sched.cli.serving import exit_now, stop_signal
 from serviced_sched.client import Client
@@ -30,7 +31,7 @@ def up(
     env_file: EnvFiles = None,
     hosts: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=100, help="How many. Default: as before, or 1."),
+        typer.Option(metavar="N", min=1, max=100, help="How many hosts. Default: as before, or 1."),
     ] = None,
     listen: Annotated[
         str, typer.Option(metavar="ADDR", help="For the API; port 0 takes a free one.")
@@ -39,7 +40,7 @@ def up(
         Path | None, typer.Option(metavar="DIR", help="Its state. Default: under XDG_DATA_HOME.")
     ] = None,
     cores: Annotated[
-        str | None, typer.Option(metavar="N", help="Of each host. Default: this machine's.")
+        str | None, typer.Option(metavar="CORES", help="Of each host. Default: this machine's.")
     ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Of each host. Default: this machine's.")
@@ -49,6 +50,8 @@ def up(
     from serviced_sched.cli.local_cluster import local_cluster
 
     wanted = DefinitionFiles(files or [], compose_options(app, profile, env_file))
+    if not files:
+        warn_of_unread_compose_file("up")
     stopping = stop_signal()
     start_logging("warning")
     with local_cluster(

@@ -118,7 +118,7 @@ class Connection:
             advice = (
                 "run `serviced-sched up`, or name an agent with --server"
                 if self._server_is_default
-                else "check the address, and that the agent runs and listens there"
+                else "check the address, and that the agent runs and listens there, or name another"
             )
             raise Unreachable(f"no agent answers at {self.server} ({error}); {advice}") from error
         except httpx.HTTPError as error:

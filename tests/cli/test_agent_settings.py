@@ -49,7 +49,7 @@ def test_the_token_follows_the_same_order(read, tmp_path):
     assert read(file, {"POOL": "p"}).token == "from-file"
     assert read(file, {"TOKEN": "from-env"}).token == "from-env"
     named = {"TOKEN_FILE": str(tmp_path / "flagged")}
-    assert read(file, named).token == "from-flag"
+    assert read(file, named | {"TOKEN": ""}).token == "from-flag"
     assert read(file, named | {"TOKEN": "from-env"}).token == "from-env"
     assert read(file, token_file=str(tmp_path / "flagged")).token == "from-flag"
 
@@ -84,7 +84,8 @@ def refusal(machine, monkeypatch):
 
     def refusal(*flags, file=None, **env):
         machine.write("agent.yaml", good | (file or {}))
-        env["SERVICED_SCHED_TOKEN"] = None if "token-file" in (file or {}) else "secret"
+        by_file = "token-file" in (file or {}) or "SERVICED_SCHED_TOKEN_FILE" in env
+        env["SERVICED_SCHED_TOKEN"] = None if by_file else "secret"
         return machine.run("agent", "--config", "agent.yaml", *flags, status=2, **env).err
 
     return refusal
@@ -149,7 +150,8 @@ def test_labels_that_would_not_fit_the_store_are_refused(read):
 def test_an_address_in_use_is_refused(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        assert f"--listen: cannot listen on {address}" in refusal("--listen", address)
+        said = refusal("--listen", address)
+        assert f"--listen: cannot listen on {address}: Address already in use; stop what" in said
 
 
 def test_devices_read_alike_from_flags_the_environment_and_the_file(read):

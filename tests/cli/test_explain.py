@@ -55,10 +55,10 @@ def test_many_hosts_are_grouped_by_reason_with_the_nearest_misses(explain):
         "services": [{"name": "db", "memory": "40G", "requires": "disk = ssd"}],
     }
     result = explain(document, "db")
-    assert [row[:2] for row in result.rows[5:8]] == [
-        ["20", "memory"],
-        ["19", "memory,"],
-        ["1", "requires"],
+    assert [row[:3] for row in result.rows[5:8]] == [
+        ["20", "fails", "memory"],
+        ["19", "fails", "memory,"],
+        ["1", "fails", "requires"],
     ]
     assert [row[0] for row in result.rows[11:16]] == ["h39", "h37", "h35", "h33", "h31"]
     assert len(explain(document, "db", "-o", "json").json["hosts"]) == 40

@@ -11,6 +11,7 @@ HEAVY = {
     *("psutil", "pydantic", "pygments", "rich", "uvicorn", "yaml"),
     *(f"serviced_sched.{part}" for part in ("agent", "api", "placement", "runtime", "store")),
     *(f"serviced_sched.cli.{other}" for other in ("agent", "definitions", "doctor", "up")),
+    *(f"serviced_sched.cli.{other}" for other in ("examples", "help_page", "mistakes")),
     "serviced_sched.planning.planner",
 }
 REPORTING = """
@@ -34,7 +35,7 @@ def test_a_command_that_asks_an_agent_loads_nothing_heavy(live, app, words):
 
 
 def test_help_and_suggestions_know_the_commands_that_are_not_loaded(machine):
-    assert "Did you mean 'rebalance'" in machine.run("rebalanse", status=2).err
+    assert "did you mean rebalance?" in machine.run("rebalanse", status=2).err
     shown = machine.run("--help").out.split()
     assert {"up", "apply", "remove-host", "ps", "secret"} <= set(shown)
 

@@ -103,10 +103,5 @@ def test_a_command_that_changes_something_refuses_a_snapshot(machine):
     assert "--cluster" in machine.run("stop", "web", "--cluster", file, status=2).err
 
 
-@pytest.mark.parametrize("command", ["up", "agent", "convert", *(c[0] for c in COMMANDS)])
-def test_every_command_has_help(machine, command):
-    assert f"Usage: serviced-sched {command} " in machine.run(command, "--help").out
-
-
 def test_the_version_is_shown(machine):
     assert machine.run("--version").out == f"serviced-sched {__version__}\n"

@@ -88,3 +88,9 @@ def test_a_closed_pipe_ends_a_command_quietly(live, app, command):
     process = live.spawn(*command.split(), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     process.stdout.close()
     assert (process.wait(60), process.stderr.read()) == (141, b"")
+
+
+def test_events_take_a_tail_as_logs_do(live, app):
+    live.run("apply", app.file(web={"instances": 0}, db={"instances": 0}))
+    assert len(live.json("events", "--tail", 1)) == 1
+    assert live.json("events", "-n", 0) == []

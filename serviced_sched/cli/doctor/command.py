@@ -9,6 +9,7 @@ import typer
 from serviced_sched.cli.doctor.findings import as_json, passed, print_findings
 from serviced_sched.cli.options import CaFile, Format, Output, TokenFile, parsed
 from serviced_sched.cli.output import print_json
+from serviced_sched.cli.store_options import Root, ZooKeeper
 from serviced_sched.model.units import parse_duration
 
 INSTALLED_CONFIG = Path("/etc/serviced-sched/agent.yaml")
@@ -24,8 +25,8 @@ def doctor(
             help=f"The agent's settings. Default, unless a server is named: {INSTALLED_CONFIG}.",
         ),
     ] = None,
-    zookeeper: Annotated[str | None, typer.Option(metavar="HOSTS", help="As for `agent`.")] = None,
-    root: Annotated[str | None, typer.Option(metavar="PATH", help="As for `agent`.")] = None,
+    zookeeper: ZooKeeper = None,
+    root: Root = None,
     server: Annotated[
         str | None,
         typer.Option(
@@ -35,7 +36,7 @@ def doctor(
     token_file: TokenFile = None,
     ca_file: CaFile = None,
     timeout: Annotated[
-        str, typer.Option(metavar="S", help="How long to wait for each answer.")
+        str, typer.Option(metavar="DURATION", help="How long to wait for each answer.")
     ] = "10s",
     output: Output = Format.table,
 ) -> None:

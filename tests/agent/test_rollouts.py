@@ -317,3 +317,10 @@ def test_a_rollback_has_a_pace_of_its_own_that_later_updates_do_not_inherit(sim)
     sim.operator.command("restart", ["web"])
     sim.run(5)
     assert (len(sim.images("web")), sim.healthy("web")) == (3, 2)
+
+
+def test_those_that_wait_their_turn_name_the_delay(sim):
+    running(sim, web())
+    sim.apply(web("v2", monitor=5, delay=20))
+    sim.run(5)
+    assert sim.ps("web")[-1]["reason"] == "to be replaced once web/0 has been ready for 25 s"

@@ -59,7 +59,7 @@ class Mover:
             if ahead is None or urgent:
                 return None
             stuck = any(copy.index == ahead for copy in budget.failed)
-            return Hindrance(replacing.after(service, ahead), not stuck)
+            return Hindrance(replacing.after(state, service, ahead), not stuck)
 
         if waits := turn(may_overlap(state, service)):
             return waits

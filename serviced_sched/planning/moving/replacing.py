@@ -72,12 +72,12 @@ def _retire(
 ) -> None:
     is_free = serves_nobody(state, old)
     if budget.is_halted and not is_free and not is_current(old, service):
-        reasons.add(after(service, budget.failed[0].index), [old.index])
+        reasons.add(after(state, service, budget.failed[0].index), [old.index])
     elif is_free or (len(budget.down) < budget.batch and budget.may_stop(old)):
         state.set_goal(old, "stop", "retire", "its successor is prepared")
         budget.stopped(old)
     elif budget.down:
-        reasons.add(after(service, budget.down[0]), [old.index])
+        reasons.add(after(state, service, budget.down[0]), [old.index])
     elif may_overlap(state, service):
         state.forget(new, "it must start first, to keep the minimum available")
     else:
@@ -125,7 +125,7 @@ def begin(state: WorkingState, service: Service, slots: Collection[Slot], reason
         elif why := assign(state, budget, copy, found, why_outdated(service, copy)):
             reasons.add(why, [copy.index])
     if ahead is not None:
-        reasons.add(after(service, ahead), waiting)
+        reasons.add(after(state, service, ahead), waiting)
 
 
 def why_outdated(service: Service, copy: Copy) -> str:
@@ -144,5 +144,8 @@ def assign(
     return ""
 
 
-def after(service: Service, index: int) -> str:
-    return f"to be replaced once {service.name}/{index} is ready"
+def after(state: WorkingState, service: Service, index: int) -> str:
+    policy = policy_of(state, service)
+    wait = policy.monitor + policy.delay
+    proven = f"has been ready for {wait:g} s" if wait else "is ready"
+    return f"to be replaced once {service.name}/{index} {proven}"

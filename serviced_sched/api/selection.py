@@ -30,7 +30,10 @@ class Selection(NamedTuple):
     def check_states(self, states: Sequence[str]) -> None:
         for state in self.states:
             if state not in states:
-                raise BadInput(Problem(f"{state!r} is not one of {', '.join(states)}", "state"))
+                hint = did_you_mean(state, states)
+                raise BadInput(
+                    Problem(f"{state!r} is not one of {', '.join(states)}{hint}", "state")
+                )
 
     def service_keys(self, snapshot: Snapshot) -> set[str]:
         """By their names alone."""

@@ -61,6 +61,7 @@ def _row(survey: Survey, service: Service, standing: Standing, job: Job | None) 
         "wanted": standing.wanted,
         "ready": sum(each.ready for each in instances),
         "outdated": sum(each.outdated for each in instances),
+        "exited": sum(each.state == "exited" for each in instances),
         "settled": settled,
         "reason": _describe(service, worst) if worst else "",
         "strategy": service.strategy or survey.snapshot.pool(service.pool).strategy,

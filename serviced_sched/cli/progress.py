@@ -50,7 +50,10 @@ def wait_for(
             row = found.get(name) or {**change, **_GONE}
             if updating and row.get("rolled_back") and row["version"] > change["version"]:
                 undone[name] = f"version {change['version']} was rolled back: {row['rolled_back']}"
-            lines.append(_line(row, undone.get(name)))
+            if row.get("exited") and row["state"] == "running" and not row["job"]:
+                called_off[name] = row["reason"]  # no wait would mend it
+                row = row | {"settled": True}
+            lines.append(_line(row, undone.get(name) or called_off.get(name)))
         return lines
 
     lines = follow(client, look, timeout, give_up)

@@ -33,7 +33,7 @@ def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
 
 
 def print_yaml(document: dict[str, Any]) -> None:
-    from serviced_sched.formats.native.write import to_yaml
+    from serviced_sched.formats.native.yaml_output import to_yaml
 
     typer.echo(to_yaml(document).encode(), nl=False)
 

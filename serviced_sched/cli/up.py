@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -49,7 +50,8 @@ def up(
     """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
     from serviced_sched.cli.local_cluster import local_cluster
 
-    wanted = DefinitionFiles(files or [], compose_options(app, profile, env_file))
+    options = replace(compose_options(app, profile, env_file), makes_folders=True)
+    wanted = DefinitionFiles(files or [], options)
     if not files:
         warn_of_unread_compose_file("up")
     stopping = stop_signal()

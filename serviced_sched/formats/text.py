@@ -1,10 +1,11 @@
 """A file's text, within what the command may still read."""
 
 import sys
+from glob import glob
 from pathlib import Path
 
 from serviced_sched.formats.bounds import check_text, read_file, read_stream
-from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.errors import BadInput, Problem, did_you_mean
 from serviced_sched.model.limits import Allowance
 
 STANDARD_INPUT = Path("-")
@@ -19,7 +20,10 @@ def text_of(path: Path, allowance: Allowance) -> str:
     try:
         text = _bytes(path, allowance).decode("utf-8-sig")
     except OSError as error:
-        raise BadInput(Problem(f"cannot be read: {error.strerror}; check the path", name)) from None
+        others = glob("*", root_dir=path.parent)  # noqa: PTH207 (never raises)
+        hint = did_you_mean(path.name, others) if path.name not in others else ""
+        problem = f"cannot be read: {error.strerror}{hint or '; check the path'}"
+        raise BadInput(Problem(problem, name)) from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(Problem("is not UTF-8 text; save it as UTF-8", f"{name}:{line}")) from None

@@ -208,3 +208,13 @@ def test_an_unexpanded_command_is_planned_but_not_applied(live, app):
     refusal = live.run("apply", "--plan", "unexpanded.plan", status=2).err
     assert refusal.startswith("error: unexpanded.plan: service web: its command holds")
     assert not app.services()
+
+
+def test_a_wait_ends_when_a_one_shot_completes_or_an_instance_is_left_down(live, app):
+    job = {"command": "true", "one_shot": True}
+    live.run("apply", app.file(job=job), "--wait")
+    down = {"command": "exit 3", "restart_policy": {"condition": "none"}}
+    run = live.run("apply", app.file(job=job, down=down), "--wait", status=1)
+    assert "down/0: exited with code 3, and its restart condition is none" in run.err
+    assert "not done after" not in run.err
+    assert sorted(row["state"] for row in app.instances()) == ["completed", "exited"]

@@ -116,3 +116,9 @@ def test_the_manuals_examples_are_valid():
     assert examples
     for example in examples:
         assert convert(file("example.yaml", example))[0]["services"]
+
+
+def test_a_mistyped_file_name_gets_the_nearest(tmp_path):
+    (tmp_path / "compose.yaml").write_text("")
+    with pytest.raises(BadInput, match=r"did you mean compose\.yaml"):
+        load_definitions([tmp_path / "compose.yml"])

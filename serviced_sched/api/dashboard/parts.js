@@ -5,10 +5,10 @@ import { el, printable, set } from "./dom.js";
 import { number, slotName } from "./format.js";
 
 const TONES = {
-  good: ["ready", "running", "healthy", "done"],
+  good: ["ready", "running", "healthy", "done", "completed"],
   info: ["starting", "pulling", "prepared", "updating", "scaling", "queued", "waiting"],
   warn: ["pending", "cordoned", "draining", "degraded", "avoided", "restarting", "rolled back", "cancelling"],
-  bad: ["failed", "failing", "unhealthy", "unreachable", "lost", "unknown", "stalled", "rejected", "blocked"],
+  bad: ["failed", "exited", "failing", "unhealthy", "unreachable", "lost", "unknown", "stalled", "rejected", "blocked"],
 };
 const MOST_ROWS = 200;
 

@@ -3,7 +3,6 @@
 from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.native.write_cluster import inventory_document
 from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
-from serviced_sched.formats.native.yaml_output import to_yaml
 from serviced_sched.model.access import Grant
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import WHOLE
@@ -14,8 +13,6 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import HealthCheck, Port, Task, Volume
 from serviced_sched.model.units import to_cores
 from serviced_sched.model.update import UpdatePolicy
-
-__all__ = ["cluster_document", "definitions_document", "snapshot_document", "to_yaml"]
 
 # A pool's keys that are maps in a file: each inner key, with the field that it stands for.
 _POOL_GROUPS = {

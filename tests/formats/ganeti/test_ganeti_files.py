@@ -9,7 +9,7 @@ import pytest
 from msgspec import structs
 
 from serviced_sched.formats.load import convert, load_definitions, load_snapshot
-from serviced_sched.formats.native.write import to_yaml
+from serviced_sched.formats.native.yaml_output import to_yaml
 from serviced_sched.model.assignment import primary_of
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Host

@@ -3,7 +3,8 @@ from msgspec import Struct, structs
 
 from serviced_sched.formats.load import convert, load_definitions, load_snapshot
 from serviced_sched.formats.native.derived import entry_for
-from serviced_sched.formats.native.write import snapshot_document, to_yaml
+from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.formats.native.yaml_output import to_yaml
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Cordon, Host

@@ -11,7 +11,8 @@ from msgspec import structs
 from serviced_sched.formats.load import load_definitions, load_snapshot
 from serviced_sched.formats.native.claims import claims_something
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.formats.native.write import definitions_document, snapshot_document, to_yaml
+from serviced_sched.formats.native.write import definitions_document, snapshot_document
+from serviced_sched.formats.native.yaml_output import to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model import task
 from serviced_sched.model.assignment import Assignments, Copy, Goal, Mark

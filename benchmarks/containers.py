@@ -29,7 +29,7 @@ from typing import NamedTuple
 import docker
 from docker.utils import kwargs_from_env
 
-from serviced_sched.agent.chores import STARTS_AT_ONCE
+from serviced_sched.agent.working.chores import STARTS_AT_ONCE
 from serviced_sched.client import Client
 
 COMMAND = ["sleep", "3600"]

@@ -20,7 +20,7 @@ from serviced_sched.model.membership import Presence
 from serviced_sched.model.report import CopyReport, HostReport
 from serviced_sched.store import election, layout
 from serviced_sched.store.interface import Put, StoreUnavailable
-from serviced_sched.store.zookeeper import ZooKeeperStore
+from serviced_sched.store.zookeeper.store import ZooKeeperStore
 
 ROOT = "/bench"
 APP = "bench"

@@ -15,7 +15,7 @@ import harness
 import rig
 from msgspec.structs import replace
 
-from serviced_sched.agent import load_meter
+from serviced_sched.agent.working import load_meter
 
 Result = dict[str, Any]
 

@@ -5,19 +5,20 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from serviced_sched import __version__
-from serviced_sched.agent import chores, tokens
-from serviced_sched.agent.copy_secrets import MaskedLogs
+from serviced_sched.agent import tokens
 from serviced_sched.agent.data_dir import DataDir
-from serviced_sched.agent.host_link import HostLink
 from serviced_sched.agent.keyring import Keyring
-from serviced_sched.agent.leader import Leader
-from serviced_sched.agent.lease import Lease
-from serviced_sched.agent.load_meter import LoadMeter
+from serviced_sched.agent.leading.leader import Leader
 from serviced_sched.agent.membership import Membership, Refused
-from serviced_sched.agent.pace import Pace
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import REAL, Surroundings
-from serviced_sched.agent.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
+from serviced_sched.agent.working import chores
+from serviced_sched.agent.working.copy_secrets import MaskedLogs
+from serviced_sched.agent.working.host_link import HostLink
+from serviced_sched.agent.working.lease import Lease
+from serviced_sched.agent.working.load_meter import LoadMeter
+from serviced_sched.agent.working.pace import Pace
+from serviced_sched.agent.working.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.membership import Presence
 from serviced_sched.runtime.interface import CopyRef, NameService, Runtime
 from serviced_sched.store.election import Election

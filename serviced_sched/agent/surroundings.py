@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from serviced_sched.agent.load_meter import cpu_seconds
 from serviced_sched.agent.loop import Loop
 from serviced_sched.agent.settings import Settings
+from serviced_sched.agent.working.load_meter import cpu_seconds
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.runtime.interface import NameService, Runtime
 from serviced_sched.store.attendance import steady_time
@@ -18,12 +18,12 @@ def make_runtime(
     name: RuntimeName, cluster: str, settings: Settings, names: NameService | None = None
 ) -> Runtime:
     if name == "docker":
-        from serviced_sched.runtime.docker import DockerRuntime
-        from serviced_sched.runtime.docker_networks import Networks
+        from serviced_sched.runtime.docker.networks import Networks
+        from serviced_sched.runtime.docker.runtime import DockerRuntime
 
         networks = Networks(cluster, settings.machine or settings.name, names)
         return DockerRuntime(cluster, settings.name, settings.publish_address, networks)
-    from serviced_sched.runtime.process import ProcessRuntime
+    from serviced_sched.runtime.process.runtime import ProcessRuntime
 
     folder = settings.data_dir / settings.name
     return ProcessRuntime(cluster, settings.name, settings.publish_address, folder)

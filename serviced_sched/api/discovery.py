@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from serviced_sched.api.selection import Selection
+from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.views import Json, Views, slot
 from serviced_sched.model.discovery import Backend
 from serviced_sched.model.names import split_key

@@ -7,9 +7,9 @@ from typing import get_args
 from msgspec.structs import replace
 
 from serviced_sched.api.committing import Change
+from serviced_sched.api.listings.paging import WHOLE_LIST, Page, Paging
+from serviced_sched.api.listings.selection import EVERYTHING, Selection
 from serviced_sched.api.operations import Operations
-from serviced_sched.api.paging import WHOLE_LIST, Page, Paging
-from serviced_sched.api.selection import EVERYTHING, Selection
 from serviced_sched.api.views import Json, move_row, slot
 from serviced_sched.model.errors import Blocked, NotFound
 from serviced_sched.model.events import Event

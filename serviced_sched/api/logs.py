@@ -25,7 +25,7 @@ from serviced_sched.api.access import (
     require_agent,
 )
 from serviced_sched.api.permissions import check_app
-from serviced_sched.api.routing import operator_router
+from serviced_sched.api.routes.shared import operator_router
 from serviced_sched.model.access import ADMIN, Token
 from serviced_sched.model.errors import Denied, NotFound, SchedulerError, Unreachable
 from serviced_sched.model.membership import Presence

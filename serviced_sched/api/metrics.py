@@ -12,12 +12,12 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.meters import PREFIX
+from serviced_sched.agent.leading.meters import PREFIX
 from serviced_sched.api.access import ThisAgent, require_monitor
-from serviced_sched.api.host_rows import HOST_STATES, host_states, usages
-from serviced_sched.api.instance_rows import INSTANCE_STATES, tally_instances
 from serviced_sched.api.jobs import jobs_report
-from serviced_sched.api.listing import TheViewer
+from serviced_sched.api.listings.host_rows import HOST_STATES, host_states, usages
+from serviced_sched.api.listings.instance_rows import INSTANCE_STATES, tally_instances
+from serviced_sched.api.listings.serving import TheViewer
 from serviced_sched.api.views import Viewer
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.host import Host

@@ -6,8 +6,8 @@ from itertools import islice
 from operator import attrgetter
 
 from serviced_sched.api.balancing import score_report
-from serviced_sched.api.instance_rows import instances_of
 from serviced_sched.api.jobs import jobs_report
+from serviced_sched.api.listings.instance_rows import instances_of
 from serviced_sched.api.redundancy import check_report
 from serviced_sched.api.views import Json, Views, brake_report, event_row, slot
 from serviced_sched.model.events import Event, EventPage

@@ -11,46 +11,44 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api import (
-    access_routes,
-    backup_routes,
-    balancing_routes,
-    dashboard_routes,
-    discovery_routes,
-    grant_routes,
-    logs,
-    metrics,
-    moving_routes,
-    queue_routes,
-    reading_routes,
-    redundancy_routes,
-    refusals,
-    routes,
-    schedule_routes,
-    secret_routes,
-)
+from serviced_sched.api import logs, metrics, refusals
 from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.certificate import renewing_context
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.overseeing import Overseer
 from serviced_sched.api.read_only import ReadOnlyStore
+from serviced_sched.api.routes import (
+    backups,
+    balancing,
+    dashboard,
+    discovery,
+    grants,
+    moving,
+    queue,
+    reading,
+    redundancy,
+    schedules,
+    secrets,
+    services,
+    tokens,
+)
 from serviced_sched.api.views import Viewer
 
 _LONGEST_HEAD = 64 * 1024
 _GROUPS = (
-    routes,
-    reading_routes,
-    discovery_routes,
-    moving_routes,
-    balancing_routes,
-    dashboard_routes,
-    redundancy_routes,
-    queue_routes,
-    schedule_routes,
-    access_routes,
-    grant_routes,
-    secret_routes,
-    backup_routes,
+    services,
+    reading,
+    discovery,
+    moving,
+    balancing,
+    dashboard,
+    redundancy,
+    queue,
+    schedules,
+    tokens,
+    grants,
+    secrets,
+    backups,
     logs,
     metrics,
 )
@@ -73,7 +71,7 @@ def make_app(agent: Agent) -> FastAPI:
     agent.yield_to(app.state.operations.is_rushed)
     for group in _GROUPS:
         app.include_router(group.router, responses=refusals.DESCRIBED)
-    app.include_router(dashboard_routes.pages)
+    app.include_router(dashboard.pages)
     app.add_api_route("/healthz", healthz)
     app.add_api_route("/readyz", readyz)
     refusals.install(app)

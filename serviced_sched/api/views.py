@@ -7,19 +7,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from serviced_sched.api.host_rows import host_states, list_hosts
-from serviced_sched.api.instance_rows import (
+from serviced_sched.api.listings.host_rows import host_states, list_hosts
+from serviced_sched.api.listings.instance_rows import (
     RESTORED,
     datastores_of,
     list_instances,
     tally_instances,
     waiting_reasons,
 )
-from serviced_sched.api.paging import WHOLE_LIST, Page, Paging
-from serviced_sched.api.roster import Roster
-from serviced_sched.api.selection import EVERYTHING, Selection
-from serviced_sched.api.service_rows import list_services
-from serviced_sched.api.survey import Survey
+from serviced_sched.api.listings.paging import WHOLE_LIST, Page, Paging
+from serviced_sched.api.listings.roster import Roster
+from serviced_sched.api.listings.selection import EVERYTHING, Selection
+from serviced_sched.api.listings.service_rows import list_services
+from serviced_sched.api.listings.survey import Survey
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.events import Event

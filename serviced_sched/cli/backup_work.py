@@ -14,7 +14,7 @@ from serviced_sched.store.backup import Copier, cluster_in, lacking
 from serviced_sched.store.backup_file import Backup
 from serviced_sched.store.interface import Store, StoreUnavailable
 from serviced_sched.store.validation import folder_of
-from serviced_sched.store.zookeeper_security import StoreDenied
+from serviced_sched.store.zookeeper.security import StoreDenied
 
 _MAX_NAMED = 5
 

@@ -93,7 +93,7 @@ class Catalogue(Mapping[str, Any]):
 
 def _load(name: str, panel: str) -> Any:
     module, _, attribute = _PANELS[panel][name].partition(":")
-    found = getattr(import_module(f"{__package__}.{module}"), attribute)
+    found = getattr(import_module(f"{__package__}.commands.{module}"), attribute)
     holder = typer.Typer(add_completion=False)
     if isinstance(found, typer.Typer):
         holder.add_typer(found, name=name, rich_help_panel=panel)

@@ -21,10 +21,10 @@ from serviced_sched.api import (
     versions,
 )
 from serviced_sched.api.explanations import explanation
+from serviced_sched.api.listings.paging import Paging
+from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.optimizing import Optimize
-from serviced_sched.api.paging import Paging
 from serviced_sched.api.previews import plan_report
-from serviced_sched.api.selection import Selection
 from serviced_sched.api.views import Views, brake_report
 from serviced_sched.cli.output import warn_of
 from serviced_sched.formats.load import load_snapshot

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from serviced_sched.cli.commands.secrets import unmeant
 from serviced_sched.cli.output import tell
-from serviced_sched.cli.secrets import unmeant
 from serviced_sched.client import Client
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem, SchedulerError, Unreachable

@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from serviced_sched.cli.agent import DEFAULT_ROOT, agent
-from serviced_sched.cli.agent_settings import Sources, ensemble_of
-from serviced_sched.cli.security_settings import security_of
-from serviced_sched.cli.zookeeper_settings import open_zookeeper
+from serviced_sched.cli.commands.agent import DEFAULT_ROOT, agent
+from serviced_sched.cli.launching.agent_settings import Sources, ensemble_of
+from serviced_sched.cli.launching.security_settings import security_of
+from serviced_sched.cli.launching.zookeeper_settings import open_zookeeper
 from serviced_sched.client import Client
 from serviced_sched.client.locating import running_up
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
@@ -21,7 +21,7 @@ from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING, cluster_in
 from serviced_sched.store.interface import Store, StoreUnavailable
 from serviced_sched.store.sqlite import SqliteDatabase
-from serviced_sched.store.zookeeper_security import StoreDenied
+from serviced_sched.store.zookeeper.security import StoreDenied
 
 T = TypeVar("T")
 

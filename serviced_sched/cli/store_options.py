@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from serviced_sched.cli.agent import DEFAULT_ROOT
+from serviced_sched.cli.commands.agent import DEFAULT_ROOT
 from serviced_sched.model.errors import BadInput
 
 _AGENT_VARIABLES = ("SERVICED_SCHED_ZOOKEEPER", "SERVICED_SCHED_CONFIG")

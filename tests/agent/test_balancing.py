@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from serviced_sched.agent import balancing
+from serviced_sched.agent.leading import balancing
 from serviced_sched.api.balancing import Rebalancing
 from serviced_sched.api.jobs import cancel
 from tests.support.simulation import Hang

@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from serviced_sched.agent.chores import Chores
+from serviced_sched.agent.working.chores import Chores
 from serviced_sched.runtime.interface import CopyRef
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.agent.copy_task import task_of
+from serviced_sched.agent.working.copy_task import task_of
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Host

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serviced_sched.agent.mending import PATIENCE
+from serviced_sched.agent.leading.mending import PATIENCE
 from serviced_sched.agent.tokens import digest, stored_token
 from serviced_sched.api import brake, filters, grants, jobs, maintenance, schedules, tokens
 from serviced_sched.api.committing import Change

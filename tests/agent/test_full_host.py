@@ -16,7 +16,9 @@ def test_the_records_of_the_fullest_host_fit_one_request(simulate, monkeypatch):
         raise RuntimeFailure(sha256(task.image.encode()).hexdigest() + "\N{SNOWMAN}" * 240)
 
     monkeypatch.setattr(sim.runtimes[name], "prepare", fail)
-    monkeypatch.setattr("serviced_sched.agent.chores._AT_ONCE", {"prepare": MAX_INSTANCES_PER_HOST})
+    monkeypatch.setattr(
+        "serviced_sched.agent.working.chores._AT_ONCE", {"prepare": MAX_INSTANCES_PER_HOST}
+    )
     services = [
         {"name": f"{n:063}", "memory": 0, "ports": [f"{20 * n + p + 1}:80" for p in range(20)]}
         for n in range(MAX_INSTANCES_PER_HOST)

@@ -1,10 +1,10 @@
 from itertools import pairwise
 from random import Random
 
-from serviced_sched.agent.host_link import HostLink
-from serviced_sched.agent.lease import Lease
-from serviced_sched.agent.load_meter import INTERVAL, LoadMeter, cpu_seconds
-from serviced_sched.agent.worker import Worker
+from serviced_sched.agent.working.host_link import HostLink
+from serviced_sched.agent.working.lease import Lease
+from serviced_sched.agent.working.load_meter import INTERVAL, LoadMeter, cpu_seconds
+from serviced_sched.agent.working.worker import Worker
 from tests.support.simulation import Inline
 from tests.support.waiting import until
 

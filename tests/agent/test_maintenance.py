@@ -244,7 +244,7 @@ def test_a_host_removed_by_force_gives_up_its_data_and_stops_it_on_return(sim):
 
 
 def test_ended_jobs_are_forgotten_and_no_id_is_given_twice(simulate, monkeypatch):
-    monkeypatch.setattr("serviced_sched.agent.sweeping.KEPT_JOBS", 2)
+    monkeypatch.setattr("serviced_sched.agent.leading.sweeping.KEPT_JOBS", 2)
     sim = simulate("ab")
     started(sim, API)
     for _ in range(5):

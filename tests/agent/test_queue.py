@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from serviced_sched.agent.sweeping import KEPT_JOBS
+from serviced_sched.agent.leading.sweeping import KEPT_JOBS
 from serviced_sched.api import filters, maintenance
 from serviced_sched.api.balancing import Rebalancing
 from serviced_sched.api.jobs import cancel, reprioritise

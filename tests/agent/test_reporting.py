@@ -2,8 +2,8 @@
 
 import pytest
 
-from serviced_sched.agent.pace import Pace
-from serviced_sched.agent.worker import REPORT_EVERY, REPORTS_AT_ONCE
+from serviced_sched.agent.working.pace import Pace
+from serviced_sched.agent.working.worker import REPORT_EVERY, REPORTS_AT_ONCE
 from tests.support.builders import host
 
 STEP = 0.125

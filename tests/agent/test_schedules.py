@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent import commanding
+from serviced_sched.agent.leading import commanding
 from serviced_sched.api import filters, grants, schedules
 from serviced_sched.api.committing import Change
 from serviced_sched.api.jobs import cancel

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.copy_secrets import MaskedLogs
 from serviced_sched.agent.keyring import Keyring, new_key, parse_keys
-from serviced_sched.agent.worker import Worker
+from serviced_sched.agent.working.copy_secrets import MaskedLogs
+from serviced_sched.agent.working.worker import Worker
 from serviced_sched.api import secrets
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.secret import MAX_SECRET_BYTES, absent_secrets

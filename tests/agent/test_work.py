@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent import reign
+from serviced_sched.agent.leading import reign
 from serviced_sched.planning import filling, planner
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put

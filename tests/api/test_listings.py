@@ -6,10 +6,10 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api import instance_rows, roster, survey
+from serviced_sched.api.listings import instance_rows, roster, survey
+from serviced_sched.api.listings.paging import Paging
+from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.metrics import of_cluster
-from serviced_sched.api.paging import Paging
-from serviced_sched.api.selection import Selection
 from serviced_sched.api.views import Viewer, Views
 from serviced_sched.model.errors import BadInput, NotFound
 from serviced_sched.model.report import CopyReport, HostReport

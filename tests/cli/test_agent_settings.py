@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from serviced_sched.cli.agent import agent
-from serviced_sched.cli.agent_settings import Sources, ensemble_of, settings_of
+from serviced_sched.cli.commands.agent import agent
+from serviced_sched.cli.launching.agent_settings import Sources, ensemble_of, settings_of
 from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput
 
@@ -78,8 +78,10 @@ def test_the_ensemble_may_be_a_list(read, tmp_path):
 @pytest.fixture
 def refusal(machine, monkeypatch):
     """Of an agent whose settings are good, but for those given."""
-    monkeypatch.setattr("serviced_sched.cli.agent.stop_signal", lambda: None)
-    monkeypatch.setattr("serviced_sched.cli.agent.start_logging", lambda _: pytest.fail("it ran"))
+    monkeypatch.setattr("serviced_sched.cli.commands.agent.stop_signal", lambda: None)
+    monkeypatch.setattr(
+        "serviced_sched.cli.commands.agent.start_logging", lambda _: pytest.fail("it ran")
+    )
     good = {"zookeeper": machine.deaf_address, "listen": "127.0.0.1:0", "name": "a"}
 
     def refusal(*flags, file=None, **env):

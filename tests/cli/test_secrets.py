@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from serviced_sched.agent.keyring import parse_keys
-from serviced_sched.cli.agent_settings import Sources, listener_of, settings_of
+from serviced_sched.cli.launching.agent_settings import Sources, listener_of, settings_of
 from serviced_sched.model.secret import MAX_SECRET_BYTES
 from tests.support.local import COMMAND, IDLE, Machine
 from tests.support.waiting import until

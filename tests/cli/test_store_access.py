@@ -6,7 +6,7 @@ import pytest
 
 from serviced_sched.cli import store_access
 from serviced_sched.store.interface import StoreUnavailable
-from serviced_sched.store.zookeeper import ZooKeeperStore
+from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.security.credentials import SCHEDULER
 from tests.store.helpers import create, eventually
 

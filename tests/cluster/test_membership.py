@@ -11,7 +11,7 @@ from serviced_sched.model.membership import Presence
 from serviced_sched.store import election, layout
 from serviced_sched.store.interface import Put, StoreUnavailable
 from serviced_sched.store.mirror import Mirror
-from serviced_sched.store.zookeeper import ZooKeeperStore
+from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.support.waiting import until
 
 NAME_KEY = layout.key(layout.AGENTS, "a")

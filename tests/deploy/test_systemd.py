@@ -17,16 +17,16 @@ import psutil
 import pytest
 import yaml
 
-from serviced_sched.cli.agent import DEFAULT_ROOT
-from serviced_sched.cli.agent_settings import (
+from serviced_sched.cli.commands.agent import DEFAULT_ROOT
+from serviced_sched.cli.commands.doctor.command import INSTALLED_CONFIG
+from serviced_sched.cli.commands.doctor.subject import AGENT_SETTINGS
+from serviced_sched.cli.launching.agent_settings import (
     Sources,
     ensemble_of,
     listener_of,
     logging_of,
     settings_of,
 )
-from serviced_sched.cli.doctor.command import INSTALLED_CONFIG
-from serviced_sched.cli.doctor.subject import AGENT_SETTINGS
 from serviced_sched.client import Client
 from tests.support.certificates import Authority
 from tests.support.cluster import Cluster

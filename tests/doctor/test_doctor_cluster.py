@@ -3,9 +3,9 @@
 import pytest
 
 from serviced_sched import __version__
-from serviced_sched.cli.doctor.cluster_checks import check_cluster
-from serviced_sched.cli.doctor.facts import AgentFacts, ClusterFacts, HostFacts
-from serviced_sched.cli.doctor.findings import listed
+from serviced_sched.cli.commands.doctor.cluster_checks import check_cluster
+from serviced_sched.cli.commands.doctor.facts import AgentFacts, ClusterFacts, HostFacts
+from serviced_sched.cli.commands.doctor.findings import listed
 from serviced_sched.model.membership import Presence
 from serviced_sched.store import layout
 from tests.support.cluster import Cluster
@@ -89,7 +89,7 @@ def test_an_agent_of_another_version_is_a_warning(doctor, running, znodes):
 
 
 def test_a_command_of_another_version_is_a_warning(on_a, monkeypatch):
-    monkeypatch.setattr("serviced_sched.cli.doctor.examination.__version__", "9.0")
+    monkeypatch.setattr("serviced_sched.cli.commands.doctor.examination.__version__", "9.0")
     assert "this command is 9.0, but" in on_a().says("versions", "warning")
 
 

@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from serviced_sched.agent.settings import Settings
-from serviced_sched.cli.doctor.host_checks import check_listen
-from serviced_sched.cli.doctor.subject import ThisHost
-from serviced_sched.store.zookeeper_address import Address
+from serviced_sched.cli.commands.doctor.host_checks import check_listen
+from serviced_sched.cli.commands.doctor.subject import ThisHost
+from serviced_sched.store.zookeeper.address import Address
 
 
 @contextmanager
@@ -133,7 +133,7 @@ def test_it_ends_though_nothing_ever_answers(doctor, tmp_path):
 
 def test_the_installed_config_is_the_default_unless_a_server_is_named(doctor, machine, monkeypatch):
     installed = machine.folder / doctor.config()
-    monkeypatch.setattr("serviced_sched.cli.doctor.command.INSTALLED_CONFIG", installed)
+    monkeypatch.setattr("serviced_sched.cli.commands.doctor.command.INSTALLED_CONFIG", installed)
     assert f"from {installed}" in machine.run("doctor", SERVICED_SCHED_SERVER=None).out
     remote = machine.run("doctor", "--server", machine.deaf_address, status=1)
     assert ["skipped", "settings"] in [row[:2] for row in remote.rows]

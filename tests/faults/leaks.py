@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from serviced_sched.agent.sweeping import KEPT_JOBS
+from serviced_sched.agent.leading.sweeping import KEPT_JOBS
 from serviced_sched.store import journal, layout
 
 _VERSIONS = 11  # of each service: the present one, and the ten before it

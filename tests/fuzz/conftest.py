@@ -10,7 +10,7 @@ from serviced_sched.agent.keyring import new_key
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import REAL
 from serviced_sched.api.server import ApiServer
-from serviced_sched.cli.serving import listen_on, url_of
+from serviced_sched.cli.launching.serving import listen_on, url_of
 from serviced_sched.client import Client
 from serviced_sched.model.devices import Device
 from serviced_sched.runtime.interface import RuntimeFailure

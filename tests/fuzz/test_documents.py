@@ -8,7 +8,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from serviced_sched.cli.definitions import DefinitionFiles
+from serviced_sched.cli.commands.definitions import DefinitionFiles
 from serviced_sched.cli.files import SavedPlan
 from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.formats.load import convert

@@ -6,8 +6,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from serviced_sched.agent.keyring import parse_keys
-from serviced_sched.cli.device_settings import parse_devices
-from serviced_sched.cli.serving import split_address
+from serviced_sched.cli.launching.device_settings import parse_devices
+from serviced_sched.cli.launching.serving import split_address
 from serviced_sched.client.locating import locate
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.source import Source
@@ -23,7 +23,7 @@ from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.planning import configuring
 from serviced_sched.planning.queue import filtering, options
 from serviced_sched.planning.schedules import timing
-from serviced_sched.store.zookeeper_address import Address
+from serviced_sched.store.zookeeper.address import Address
 from tests.fuzz.mutations import depths, rewordings
 
 NOW = 1767225600.0

@@ -1,7 +1,8 @@
 import re
 from pathlib import Path
 
-from serviced_sched.api import filters, routing, schedules
+from serviced_sched.api import filters, schedules
+from serviced_sched.api.routes import shared
 from serviced_sched.formats.native import devices, mounts, ports, yaml_text
 from serviced_sched.formats.serviced import definition, expansion, template_syntax
 from serviced_sched.model import host, job, limits, names, secret, service, units
@@ -53,10 +54,10 @@ ROWS = {
     "Placements of a saved plan": limits.PROPOSAL_SIZE,
     "Secret": format_size(secret.MAX_SECRET_BYTES),
     "Characters in a reason": options.MAX_REASON,
-    "Jobs that a job comes after": routing.MAX_AFTER,
-    "Services named by a schedule": routing.MAX_SCHEDULED,
+    "Jobs that a job comes after": shared.MAX_AFTER,
+    "Services named by a schedule": shared.MAX_SCHEDULED,
     "Characters in a cron expression": timing.MAX_CRON,
-    "Names in a list of a grant or token": routing.MAX_NAMES,
+    "Names in a list of a grant or token": shared.MAX_NAMES,
     "Files and directories in a tree": limits.TREE_FILES,
     "Definitions": limits.DEFINITIONS,
     "Characters in a definition's name": definition.MAX_NAME_LENGTH,

@@ -15,7 +15,8 @@ STATE = "/var/lib/serviced-sched"
 
 # With -v, Python names the file that each module's code came from.
 LOAD_THE_AGENT = (
-    "import serviced_sched.cli.main, serviced_sched.api.server, serviced_sched.store.zookeeper"
+    "import serviced_sched.cli.main, serviced_sched.api.server, "
+    "serviced_sched.store.zookeeper.store"
 )
 
 

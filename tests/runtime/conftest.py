@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from serviced_sched.runtime.docker import DockerRuntime
-from serviced_sched.runtime.process import ProcessRuntime
+from serviced_sched.runtime.docker.runtime import DockerRuntime
+from serviced_sched.runtime.process.runtime import ProcessRuntime
 from tests.runtime.benches import Bench, FakeBench
 from tests.support.containers import remove_cluster
 from tests.support.fake_runtime import FakeRuntime

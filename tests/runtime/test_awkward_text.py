@@ -9,7 +9,7 @@ import pytest
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.task import ConfigFile, Volume
 from serviced_sched.runtime.datastores import disk_folder
-from serviced_sched.runtime.docker_container import Owner
+from serviced_sched.runtime.docker.container import Owner
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 from tests.runtime.benches import OTHER, WEB
 from tests.support.awkward import AWKWARD, HARMLESS, MARKUP, SHELL

@@ -7,11 +7,11 @@ import pytest
 
 from serviced_sched.model.devices import Device
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.docker import DockerRuntime
-from serviced_sched.runtime.docker_container import Owner, container_config
+from serviced_sched.runtime.docker.container import Owner, container_config
+from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
-from serviced_sched.runtime.process import ProcessRuntime
-from serviced_sched.runtime.process_launch import launch_for
+from serviced_sched.runtime.process.launch import launch_for
+from serviced_sched.runtime.process.runtime import ProcessRuntime
 from tests.support.waiting import until
 
 REF = CopyRef("shop.db", 0, 1)

@@ -5,7 +5,7 @@ from docker import APIClient
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import ConfigFile, Limits, Port, Task, Volume
-from serviced_sched.runtime.docker_container import Owner, container_config, observed
+from serviced_sched.runtime.docker.container import Owner, container_config, observed
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import FOR_EVER, OTHER, WEB, page_at
 from tests.support.containers import INDEX_PAGE, remove_cluster
@@ -41,7 +41,7 @@ def test_observing_does_not_inspect_a_container_that_is_being_started(in_docker,
 
     def observe_and_start(api, container):
         with monkeypatch.context() as patch:
-            patch.delattr("serviced_sched.runtime.docker._inspect")
+            patch.delattr("serviced_sched.runtime.docker.runtime._inspect")
             meanwhile.extend((seen.id, seen.state) for seen in in_docker.runtime.observe())
         start(api, container)
 

@@ -10,7 +10,7 @@ import pytest
 from docker.errors import NotFound
 
 from serviced_sched.model.task import Task
-from serviced_sched.runtime.docker import DockerRuntime
+from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
 from tests.runtime.benches import OTHER, WEB
 from tests.runtime.servers import Registry, Relay

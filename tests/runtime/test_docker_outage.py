@@ -4,7 +4,7 @@ import socket
 import psutil
 import pytest
 
-from serviced_sched.runtime.docker import DockerRuntime
+from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeDown
 
 

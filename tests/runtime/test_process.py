@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from serviced_sched.model.task import ConfigFile, Port, Task, Volume
-from serviced_sched.runtime import process_ports
 from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
-from serviced_sched.runtime.process_launch import launch_for
+from serviced_sched.runtime.process import ports
+from serviced_sched.runtime.process.launch import launch_for
 from tests.runtime.benches import FOR_EVER, OTHER, WEB, page_at
 from tests.support.waiting import until
 
@@ -21,7 +21,7 @@ import signal, sys
 from pathlib import Path
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef
-from serviced_sched.runtime.process import ProcessRuntime
+from serviced_sched.runtime.process.runtime import ProcessRuntime
 
 cluster, host, folder, script = sys.argv[1:]
 runtime = ProcessRuntime(cluster, host, "127.0.0.1", Path(folder))
@@ -182,7 +182,7 @@ def test_a_dynamic_port_is_kept_over_restarts_while_it_is_free(as_process):
 
 def test_a_dynamic_port_is_never_given_to_two_copies(as_process, monkeypatch):
     offers = iter([40001, 40001, 40002])
-    monkeypatch.setattr(process_ports, "_try_binding", lambda _, number: number or next(offers))
+    monkeypatch.setattr(ports, "_try_binding", lambda _, number: number or next(offers))
     assert as_process.output_of("echo $PORT", ports=(Port(80),)) == "40001\n"
     as_process.runtime = as_process.new_runtime(host="neighbour")
     assert as_process.output_of("echo $PORT", ports=(Port(80),)) == "40002\n"

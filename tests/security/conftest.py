@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 from kazoo.client import KazooClient
 
-from serviced_sched.store.zookeeper import ZooKeeperStore
+from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.store.helpers import LONG_SESSION, eventually
 from tests.support.certificates import Authority
 from tests.support.local import Machine

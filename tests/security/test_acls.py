@@ -11,8 +11,8 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.store import layout
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Delete, Put, size_of
-from serviced_sched.store.zookeeper_address import MAX_PROTECTED_ROOT_LENGTH, Address
-from serviced_sched.store.zookeeper_security import NO_SECURITY, Security
+from serviced_sched.store.zookeeper.address import MAX_PROTECTED_ROOT_LENGTH, Address
+from serviced_sched.store.zookeeper.security import NO_SECURITY, Security
 from tests.security.credentials import S2, SCHEDULER, W2, WORKER, S, W, denial, rights
 from tests.store.helpers import SHORT_SESSION, Follower, create, eventually, hold
 from tests.support.relay import Relay

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from serviced_sched.agent.lease import Lease
+from serviced_sched.agent.working.lease import Lease
 from serviced_sched.api import committing
 from serviced_sched.model.assignment import Suspicion
 from serviced_sched.planning import absence, avoiding

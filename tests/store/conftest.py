@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from serviced_sched.store.sqlite import SqliteDatabase
-from serviced_sched.store.zookeeper import ZooKeeperStore
+from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.simulation.memory_store import MemoryDatabase
 from tests.store.helpers import LONG_SESSION, eventually
 from tests.support.relay import Relay

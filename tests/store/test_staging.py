@@ -5,8 +5,8 @@ from itertools import count
 
 import pytest
 
-from serviced_sched.agent.commanding import Commander
-from serviced_sched.agent.sweeping import sweep
+from serviced_sched.agent.leading.commanding import Commander
+from serviced_sched.agent.leading.sweeping import sweep
 from serviced_sched.api.operations import Operations
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable

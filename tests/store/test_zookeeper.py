@@ -19,9 +19,9 @@ from serviced_sched.store.interface import (
     TooLarge,
     size_of,
 )
-from serviced_sched.store.zookeeper import ZooKeeperStore
-from serviced_sched.store.zookeeper_address import MAX_ROOT_LENGTH, Address
-from serviced_sched.store.zookeeper_client import Connection
+from serviced_sched.store.zookeeper.address import MAX_ROOT_LENGTH, Address
+from serviced_sched.store.zookeeper.client import Connection
+from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.store.helpers import Follower, create
 from tests.support.waiting import until
 

@@ -20,10 +20,10 @@ import psutil
 
 from serviced_sched.client import Client
 from serviced_sched.model.membership import Cluster as ClusterRecord
-from serviced_sched.runtime.process import ProcessRuntime
+from serviced_sched.runtime.process.runtime import ProcessRuntime
 from serviced_sched.store import layout
 from serviced_sched.store.interface import StoreUnavailable
-from serviced_sched.store.zookeeper import ZooKeeperStore
+from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.support.containers import remove_cluster
 from tests.support.docker_view import DockerView
 from tests.support.relay import Relay

@@ -2,15 +2,15 @@
 
 from concurrent.futures import Executor, Future
 
-from serviced_sched.agent.host_link import HostLink
-from serviced_sched.agent.leader import Leader
-from serviced_sched.agent.lease import Lease
+from serviced_sched.agent.leading.leader import Leader
 from serviced_sched.agent.membership import Membership
-from serviced_sched.agent.worker import Worker
+from serviced_sched.agent.working.host_link import HostLink
+from serviced_sched.agent.working.lease import Lease
+from serviced_sched.agent.working.worker import Worker
 from serviced_sched.api import maintenance
 from serviced_sched.api.jobs import job_report, jobs_report
+from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.operations import Operations
-from serviced_sched.api.selection import Selection
 from serviced_sched.api.views import Viewer
 from serviced_sched.model.job import JobOptions
 from serviced_sched.model.membership import Presence

@@ -15,7 +15,7 @@ from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.settings import Settings
 from serviced_sched.api.server import ApiServer
-from serviced_sched.cli.serving import listen_on, url_of
+from serviced_sched.cli.launching.serving import listen_on, url_of
 from serviced_sched.client import Client
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.host import Host

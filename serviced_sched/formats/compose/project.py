@@ -27,7 +27,8 @@ class ComposeOptions:
     app: str | None = None
     profiles: tuple[str, ...] = ()
     env_files: tuple[Path, ...] = ()
-    makes_folders: bool = False  # all hosts are this machine, so a missing one is nowhere else
+    # For `up`, whose hosts are all this machine. Not compared, since no user asks for it.
+    makes_folders: bool = field(default=False, compare=False)
 
 
 NO_OPTIONS = ComposeOptions()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.cli.definitions import DefinitionFiles
+from serviced_sched.cli.commands.definitions import DefinitionFiles
 from serviced_sched.cli.offline import SnapshotFile
 
 MANUAL = Path(__file__).parents[3] / "docs" / "compose.md"

@@ -1,0 +1,206 @@
+"""One term as leader: take in what has changed, plan, and commit."""
+
+import logging
+import time
+from collections.abc import Collection
+
+from serviced_sched.agent.leading import narration
+from serviced_sched.agent.leading.balancing import Balancer
+from serviced_sched.agent.leading.commanding import Commander
+from serviced_sched.agent.leading.directory import Directory
+from serviced_sched.agent.leading.mending import Mender
+from serviced_sched.agent.leading.meters import Meters
+from serviced_sched.agent.leading.optimizing import Optimizer
+from serviced_sched.agent.leading.scribe import Scribe
+from serviced_sched.agent.leading.sweeping import sweep
+from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.brake import brakes
+from serviced_sched.model.events import Event
+from serviced_sched.model.host import Host
+from serviced_sched.model.report import HostReport
+from serviced_sched.planning.planner import Planner
+from serviced_sched.planning.recovering import adoptions
+from serviced_sched.store import layout
+from serviced_sched.store.election import Term
+from serviced_sched.store.interface import Conflict
+from serviced_sched.store.mirror import Mirror
+
+log = logging.getLogger(__name__)
+
+_SWEEP_INTERVAL = 300.0
+# Others write these, and some of the leader's writes depend on their versions.
+_CHECKED = (layout.SERVICES, layout.PROPOSALS, layout.CORDONS, layout.STATUS)
+_COPIED_WHOLE = (layout.FILTERS, layout.SCHEDULES)
+_REBUILDING = (layout.POOLS, layout.DATASTORES, layout.GRANTS)
+
+
+class Reign:
+    """One term. Nobody else writes the leader's records, so it goes by its own copy of them."""
+
+    def __init__(
+        self,
+        term: Term,
+        mirror: Mirror,
+        cluster: str,
+        news: Event,
+        meters: Meters,
+        optimizer: Optimizer,
+        balancer: Balancer,
+    ) -> None:
+        self.optimizer, self._balancer = optimizer, balancer
+        self._term, self._mirror, self._meters = term, mirror, meters
+        self._commander = Commander(term, mirror)
+        self._next_sweep = news.time + _SWEEP_INTERVAL
+        with mirror.current():
+            mirror.changed.clear()
+            snapshot = mirror.snapshot.fork()
+            self._scribe = Scribe(term, mirror, cluster, meters)
+            self._mender = Mender(mirror, cluster)
+            self._directory = Directory(mirror)
+        snapshot.services = {key: self._mender.guarded(s) for key, s in snapshot.services.items()}
+        self._scribe.events.append(news)
+        self._told = {job.id: snapshot.status(job) for job in snapshot.open_jobs()}
+        self._brakes: Collection[str] = brakes(snapshot)
+        self._ahead = set(snapshot.reports)  # hosts that may be ahead of the store
+        self._planner = Planner(snapshot)
+        balancer.notice(snapshot.hosts, news.time)
+
+    @property
+    def awaits_reports(self) -> bool:
+        return self._mender.awaits_offer or not self._planner.is_settled
+
+    def step(self) -> None:
+        began = time.perf_counter()
+        now = self._catch_up()
+        self._mend(now)
+        self._adopt(now)
+        if self._planner.state.snapshot.restored or self._mender.awaits_offer:
+            self._scribe.store_events()
+            self._publish()
+            return
+        # All of them before planning, so that a missed stop and start restart nothing.
+        if self._commander.fire_schedules(self._planner.state.snapshot.schedules, now):
+            now = self._catch_up()
+        read = time.perf_counter()
+        suspicions = dict(self._planner.state.suspicions)
+        self._planner, plan = self.optimizer.step(self._planner, now)
+        plan.jobs.extend(self._balancer.step(self._planner.state, now))
+        planned = time.perf_counter()
+        self._scribe.events += narration.of_plan(plan, now)
+        self._scribe.events += narration.of_suspicions(suspicions, plan, now)
+        self._scribe.events += narration.of_jobs(
+            self._planner.state.snapshot, self._told, plan, now
+        )
+        for host in self._mender.unknown:
+            plan.documents.pop(host, None)
+        self._commander.roll_forward(only_revisions=True)  # workers read these
+        if self._scribe.store_plan(plan, now):  # idle cycles would drown the others
+            written = time.perf_counter()
+            self._meters.cycle(plan.actions, read - began, planned - read, written - planned)
+        self._directory.notice_services(action.service for action in plan.actions)
+        self._directory.notice_hosts(plan.lost)
+        self._publish()
+        self._commander.roll_forward()  # only now, as every mirror has to read all of it again
+        for name in plan.removed:
+            self._planner.set_service(name, None)
+            self._scribe.delete_unless_changed(layout.SERVICES, name)
+        for name in plan.used_up:
+            self._scribe.delete_unless_changed(layout.PROPOSALS, name)
+        for name in plan.forgotten:
+            self._scribe.delete_unless_changed(layout.CORDONS, name)
+        for service in plan.rollbacks:
+            self._commander.roll_back(
+                self._planner.state.snapshot.services[service.key], service, now
+            )
+        for job in self._balancer.plans(self._planner.state, now):
+            self._commander.store_plan(job)
+        if now >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_INTERVAL
+            for key in sweep(self._term, self._mirror, self._planner.state.snapshot, now):
+                self._scribe.forget(key)
+
+    def _publish(self) -> None:
+        self._scribe.store_backends(self._directory.revisions(self._planner.state))
+
+    def _mend(self, now: float) -> None:
+        own = self._planner.state.snapshot
+        if values := dict(self._mender.rewrites(own)):
+            self._scribe.rewrite(values, now)
+        if values := self._mender.recovered(own, now):
+            self._scribe.rewrite(values, now)
+            raise Conflict(min(values))  # the next term plans with them
+
+    def _adopt(self, now: float) -> None:
+        own, hosts, self._ahead = self._planner.state.snapshot, self._ahead, set()
+        if not (documents := adoptions(own, hosts)):
+            return
+        log.warning("the store has gone back in time; nothing changes until `brake release`")
+        self._scribe.events += narration.of_adoptions(documents, now)
+        with self._mirror.current() as mirror:
+            brake = mirror.versions.get(layout.RESTORED)
+        self._scribe.store_adoptions(documents, brake)
+        for document in (*documents.values(), *filter(None, map(own.assignments.get, documents))):
+            self._directory.notice_services(copy.service for copy in document.copies)
+        own.assignments |= documents
+        self._planner = Planner(own)
+        self._catch_up(fresh=True)
+
+    def _catch_up(self, *, fresh: bool = False) -> float:
+        """Returns the time, as read when absences were last checked against the clock."""
+        own = self._planner.state.snapshot
+        with self._mirror.current(fresh=fresh) as mirror:
+            now = mirror.attendance.now
+            changed, mirror.changed = mirror.changed, set()
+            latest, rebuild, hosts = mirror.snapshot, False, dict[str, Host]()
+            self._mender.notice(mirror, changed)
+            self._directory.notice_corrupt(key for key in mirror.corrupt if key in changed)
+            for key in sorted(changed):
+                folder, _, name = key.partition("/")
+                if folder == layout.SERVICES:
+                    service = latest.services.get(name)
+                    self._planner.set_service(name, service and self._mender.guarded(service))
+                elif folder == layout.HISTORY:
+                    own.history.pop(name, None)
+                    own.history |= {name: latest.history[name]} if name in latest.history else {}
+                elif folder == layout.JOBS and name in latest.jobs:
+                    self._planner.set_job(latest.jobs[name])
+                elif folder == layout.PROPOSALS and name in latest.proposals:
+                    self._planner.set_proposal(name, latest.proposals[name])
+                elif folder == layout.STATUS:
+                    before, after = (s.reports.get(name, HostReport()) for s in (own, latest))
+                    document = own.assignments.get(name, Assignments())
+                    self._scribe.events += narration.of_report(document, before, after, now)
+                    self._meters.report(before, after)
+                    self._directory.notice_report(name, before, after)
+                    self._planner.set_report(name, after)
+                    self._scribe.versions.pop(key, None)
+                    if after.ahead:
+                        self._ahead.add(name)
+                elif folder == layout.HOSTS:
+                    old, new = own.hosts.get(name), latest.hosts.get(name)
+                    rebuild |= not (old and new and old.make == new.make)
+                    hosts |= {name: new} if new else {}
+                if (folder in _CHECKED or key in mirror.corrupt) and key in mirror.versions:
+                    self._scribe.versions[key] = mirror.versions[key]
+                rebuild |= folder in _REBUILDING
+            own.settings, own.restored = latest.settings, latest.restored
+            own.watched_since = latest.watched_since
+            if any(key.startswith(_COPIED_WHOLE) for key in changed):
+                own.filters, own.schedules = dict(latest.filters), dict(latest.schedules)
+            self._scribe.events += narration.of_hosts(own.hosts, hosts, now)
+            if rebuild:
+                occupied = {name for name, doc in own.assignments.items() if not doc.is_empty}
+                own.hosts = {name: own.hosts[name] for name in occupied & own.hosts.keys()}
+                own.hosts, own.pools = own.hosts | latest.hosts, dict(latest.pools)
+                own.datastores, own.grants = dict(latest.datastores), dict(latest.grants)
+        if rebuild:
+            self._planner = Planner(own)
+        elif hosts:
+            self._planner.set_hosts(hosts.values())
+        if rebuild or hosts:
+            self._balancer.notice(own.hosts, now)
+            self._directory.notice_hosts(hosts)
+            braked = brakes(own)
+            self._scribe.events += narration.of_brakes(self._brakes, braked, now)
+            self._brakes = braked
+        return now

@@ -1,0 +1,305 @@
+"""The worker loop: make this host run what its document says, and report what it does run."""
+
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Literal
+
+from msgspec.structs import replace
+
+from serviced_sched.agent.keyring import Keyring
+from serviced_sched.agent.working import supervision
+from serviced_sched.agent.working.chores import Chores
+from serviced_sched.agent.working.copy_secrets import CopySecrets
+from serviced_sched.agent.working.copy_task import task_of
+from serviced_sched.agent.working.host_link import HostLink
+from serviced_sched.agent.working.lease import Lease
+from serviced_sched.agent.working.pace import Pace
+from serviced_sched.agent.working.probes import probe
+from serviced_sched.agent.working.supervision import Chore, Progress
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.host import Host
+from serviced_sched.model.placeholders import for_instance
+from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.routing import stop_delay_of
+from serviced_sched.model.service import NO_TASK
+from serviced_sched.model.task import Task
+from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, RuntimeFailure
+from serviced_sched.store.interface import Conflict, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+# One copy's start fits in a burst. The interval is under the first back-off, so that the leader
+# sees every failure.
+REPORT_EVERY, REPORTS_AT_ONCE = 0.5, 5
+
+
+class Worker:
+    def __init__(
+        self,
+        host: Host,
+        link: HostLink,
+        runtimes: Mapping[str, Runtime],
+        executor: Executor,
+        wake: Callable[[], None],
+        lease: Lease,
+        revised_load: Callable[[float], float] = lambda reported: reported,
+        keyring: Keyring | None = None,
+        pace: Pace | None = None,
+    ) -> None:
+        self.registered = False
+        self.report_due_in = inf  # how soon to step again, for a report that was held back
+        self._pace = pace
+        self._lease, self._wake = lease, wake
+        self.secrets = CopySecrets(keyring or Keyring((), host.name), link.secret)
+        self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
+        self._chores: Chores[Chore] = Chores(executor, wake)
+        self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
+        self._fetching_for: dict[CopyRef, int] = {}  # the next serial when each fetch began
+        self._probed_run: dict[CopyRef, float | None] = {}
+        self._progress: dict[CopyRef, Progress] = {}
+        last = link.recall()
+        self._inherited, self._load, self._revised_load = dict(last.copies), last.load, revised_load
+        self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
+        self._probes_are_behind = self._has_warming = False
+        self._is_dazed = False  # it was frozen, and may have been declared dead meanwhile
+        self._faults: dict[str, str] = {}
+        self._failed_removals: dict[CopyRef, float] = {}  # when to try again
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether some copy is on its way up, and so worth a closer watch."""
+        return self._probes_are_behind or self._has_warming
+
+    def step(self, now: float, *, in_cluster: bool = True) -> None:
+        """Without the store it goes on by its last document, restarting what crashes."""
+        # In this order, so that what is seen is never older than a chore that has ended.
+        self._collect(self._copies(), now)
+        self._observe()
+        self._is_dazed |= self._lease.has_overslept()
+        host = replace(self._host, faults=self._faults)
+        with suppress(StoreUnavailable, Conflict):
+            self._keep_contact(host, in_cluster)
+        self._link.take_in_strays(self._seen, is_all=not self._faults)
+        if not self._faults:
+            self._link.drop_lapsed(self._seen)
+        copies = self._copies()
+        self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
+        self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
+        leftovers = self._remove_leftovers(copies, now)
+        reports, self._has_warming = {}, False
+        for ref, copy in copies.items():
+            report, task = (
+                self._tend(ref, copy, leftovers, now),
+                self._link.tasks.get(copy.revision),
+            )
+            reports[ref.serial] = replace(report, lease=self._lease.promise(copy, task))
+            self._has_warming |= supervision.is_warming(report, task or NO_TASK)
+        self._begin_probes(copies, now)
+        self._load = self._revised_load(self._load)
+        # Leases lose nothing by this: `sign_in` renews them, and a start waits for its promise.
+        self.report_due_in = (self._pace and self._pace.wait()) or inf
+        if in_cluster and self._link.is_signed_in and self.report_due_in == inf:
+            with suppress(StoreUnavailable, Conflict):
+                self._publish(host, HostReport(reports, self._load))
+                self.registered = True
+
+    def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
+        found = ((runtime, ref) for ref, (runtime, _) in self._seen.items() if ref.serial == serial)
+        return next(found, None)
+
+    def stop_all(self) -> None:
+        """Remove every copy but leave the assignments, so that the next agent starts them again."""
+        self._chores.wait_for("start", "pause", "resume", "remove", "fence")
+        self._observe()
+        removals = [self._executor.submit(rt.remove, ref) for ref, (rt, _) in self._seen.items()]
+        for removal in removals:
+            if error := removal.exception():
+                log.error("could not stop an instance: %s", error)
+        with suppress(StoreUnavailable, Conflict):
+            self._link.publish(self._host, HostReport())
+
+    def _copies(self) -> dict[CopyRef, Copy]:
+        return {_ref(copy): copy for copy in self._link.document.copies}
+
+    def _keep_contact(self, host: Host, in_cluster: bool) -> None:
+        link, lease, sent = self._link, self._lease, self._lease.steady()
+        terms = [(self._term(c), link.tasks.get(c.revision)) for c in link.document.copies]
+        is_due = any(lease.is_due(*each) for each in terms if each[0])
+        if not in_cluster:
+            link.doubt()
+            # No leader can be replacing anything, and one after a restore counts from then.
+            if is_due and link.is_orphaned():
+                lease.renew(sent)
+            return
+        if is_due or not link.is_signed_in:
+            link.sign_in(host)
+            lease.renew(sent)
+        else:
+            link.receive(fresh=self._is_dazed)
+        self._is_dazed = False
+
+    def _publish(self, host: Host, report: HostReport) -> None:
+        link, before = self._link, self._link.reported
+        if link.publish(host, report) and self._pace:
+            self._pace.count()
+        if any(own.lease != _promised(before, serial) for serial, own in report.copies.items()):
+            self._wake()  # a copy may have waited for this
+
+    def _term(self, copy: Copy) -> float:
+        """The shortest promise that the leader may have seen; 0 if there is none."""
+        task = self._link.tasks.get(copy.revision)
+        # Without its task the notice is a guess, which must not use up all of an earlier promise.
+        earlier = replace(copy, lease=_promised(self._link.reported, copy.serial))
+        promises = (self._lease.promise(each, task) for each in (copy, earlier))
+        return min(filter(None, promises), default=0)
+
+    def _adopt(self, ref: CopyRef) -> Progress:
+        return Progress(self._inherited.pop(ref.serial, CopyReport()))
+
+    def _collect(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
+        for ref, chore, error in self._chores.ended():
+            if error:
+                log.warning("%s/%d: could not %s: %s", ref.service, ref.slot, chore, error)
+                if chore in ("remove", "fence"):
+                    self._failed_removals[ref] = now + supervision.FIRST_BACKOFF
+            before = self._fetching_for.pop(ref, 0)
+            if before and not error and ref in copies:
+                self._share_fetch(copies, copies[ref].revision, before)
+            if ref in copies:
+                self._progress[ref] = supervision.chore_ended(
+                    self._progress[ref], chore, error, now
+                )
+        for ref, _, error in self._probes.ended():
+            run, progress = self._probed_run.pop(ref), self._progress.get(ref)
+            if progress and (progress.report.phase, progress.report.started_at) == ("running", run):
+                check = self._link.tasks[copies[ref].revision].healthcheck
+                assert check
+                self._progress[ref] = supervision.probed(progress, check, error, now)
+
+    def _share_fetch(self, copies: Mapping[CopyRef, Copy], revision: str, before: int) -> None:
+        """With the replicas that waited for it. A later one may be meant to pull a newer image."""
+        for ref, progress in self._progress.items():
+            waited = ref.serial < before and progress.report.phase == "assigned"
+            if waited and ref in copies and copies[ref].revision == revision:
+                self._progress[ref] = replace(progress, prepared=True)
+
+    def _observe(self) -> None:
+        seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
+        faults = {}
+        for name, runtime in self._runtimes.items():
+            try:
+                seen |= {observed.ref: (runtime, observed) for observed in runtime.observe()}
+            except RuntimeFailure as error:
+                faults[name] = str(error)
+                if name not in self._faults:
+                    log.warning("%s: %s", self._host.name, error)
+        self._seen, self._faults = seen, faults
+
+    def _remove_leftovers(self, copies: Mapping[CopyRef, Copy], now: float) -> set[tuple[str, int]]:
+        """Returns their slots. A serial that the document never issued shows that it is stale."""
+        self._failed_removals = {
+            ref: at
+            for ref, at in self._failed_removals.items()
+            if supervision.is_ahead(at, now, supervision.FIRST_BACKOFF)
+        }
+        slots = set()
+        for ref, (runtime, _) in self._seen.items():
+            if ref not in copies and ref.serial < self._link.document.next_serial:
+                slots.add((ref.service, ref.slot))
+                if ref not in self._failed_removals:
+                    self._chores.begin(ref, "remove", partial(runtime.remove, ref))
+        return slots
+
+    def _tend(
+        self, ref: CopyRef, copy: Copy, leftovers: set[tuple[str, int]], now: float
+    ) -> CopyReport:
+        progress, task = self._progress[ref], self._link.tasks.get(copy.revision)
+        runtime, seen = self._seen.get(ref, (None, None))
+        if not runtime and task:
+            runtime = self._runtimes.get(task.runtime or "")
+        is_over = progress.report.has_ended and copy.goal != "stop"  # whatever the runtime says
+        if not (seen or is_over) and (fault := self._fault_hiding(task, progress)):
+            return progress.with_report(phase="unknown", ready=False, message=fault).report
+        is_up = seen is not None and seen.state in ("running", "paused")
+        if copy.goal != "stop" and not (task and runtime) and not is_up:
+            lack = f"offer the {task.runtime} runtime" if task else "have its definition"
+            return CopyReport(phase="failed", message=f"{copy.host} does not {lack}")
+        doing = self._chores.doing(ref)
+        if doing and not (doing == "prepare" and copy.goal == "stop"):
+            return progress.report
+
+        delay = stop_delay_of(task) if task and is_up and copy.goal == "stop" else 0.0
+        progress = supervision.lingering(progress, delay, now) if delay else progress
+        progress = supervision.observed(progress, copy.goal, task or NO_TASK, seen, now)
+        chore = supervision.next_chore(progress, copy, task or NO_TASK, seen, now)
+        if supervision.is_ahead(progress.serves_until, now, delay):
+            chore = None
+        if (term := self._term(copy)) and self._lease.has_lapsed(term, task):
+            if is_up:
+                log.warning("%s/%d: stopping it, as the store is out of reach", *ref[:2])
+            chore = "fence" if is_up else "remove" if chore == "remove" else None
+        is_unpromised = copy.lease and not _promised(self._link.reported, copy.serial)
+        if chore == "start" and (is_unpromised or self._is_dazed):
+            chore = None
+        # A leftover of the same slot may still be writing to the same volume.
+        waits = ref in self._failed_removals or (chore == "start" and ref[:2] in leftovers)
+        if chore and runtime and not waits:
+            # Replicas take turns, so that one image whose pull hangs ties up one thread.
+            image = task.image if task and chore == "prepare" else ""
+            work = self._work(chore, runtime, copy, task, seen)
+            if self._chores.begin(ref, chore, work, alone=image):
+                progress = supervision.chore_begun(progress, chore)
+                if chore == "prepare":
+                    self._fetching_for[ref] = self._link.document.next_serial
+        self._progress[ref] = progress = supervision.dated(progress, now)
+        return progress.report
+
+    def _work(
+        self, chore: Chore, runtime: Runtime, copy: Copy, task: Task | None, seen: Observed | None
+    ) -> Callable[[], None]:
+        ref = _ref(copy)
+        if chore not in ("prepare", "start"):
+            return partial(getattr(runtime, "remove" if chore == "fence" else chore), ref)
+        assert task
+        if chore == "prepare":
+            return partial(runtime.prepare, task)
+        has_run = seen is not None and seen.state != "created"
+        # Within the chore, so that a missing card, disk or secret is reported as a failed start.
+        return lambda: self.secrets.start(runtime, ref, task_of(copy, task, self._host), has_run)
+
+    def _begin_probes(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
+        """The most overdue first, so that none starves when there are more than threads."""
+        self._probes_are_behind = False
+        for ref, progress in sorted(self._progress.items(), key=lambda item: item[1].next_probe):
+            task = self._link.tasks.get(copies[ref].revision)
+            if not (task and task.healthcheck and ref in self._seen) or self._probes.doing(ref):
+                continue
+            if not supervision.probe_is_due(progress, task.healthcheck, now):
+                continue
+            check = for_instance(task, ref.slot).healthcheck or task.healthcheck
+            runtime, _ = self._seen[ref]
+            hide = partial(self.secrets.hide, runtime, ref)
+            if not self._probes.begin(ref, "probe", partial(probe, runtime, ref, check, hide)):
+                self._probes_are_behind = True
+                return
+            self._probed_run[ref] = progress.report.started_at
+
+    def _fault_hiding(self, task: Task | None, progress: Progress) -> str | None:
+        """Why a copy that is not seen may exist all the same."""
+        if task is None:
+            return next(iter(self._faults.values()), None)
+        if task.runtime not in self._runtimes and progress.report.container:
+            return f"restart the agent on {self._host.name} with --runtime {task.runtime}"
+        return self._faults.get(task.runtime or "")
+
+
+def _promised(report: HostReport, serial: int) -> float:
+    return report.copies.get(serial, NOT_REPORTED).lease
+
+
+def _ref(copy: Copy) -> CopyRef:
+    return CopyRef(copy.service, copy.index, copy.serial)

@@ -1,0 +1,1 @@
+"""Filtered, paged rows, at a cost that follows the answer's size."""

@@ -1,0 +1,239 @@
+"""The listing of instances: each copy, and each slot that is pending."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cache
+from heapq import merge
+from operator import itemgetter
+from typing import Any, NamedTuple, get_args
+
+from serviced_sched.api.listings.paging import Page, Paging
+from serviced_sched.api.listings.roster import copy_order
+from serviced_sched.api.listings.selection import Selection
+from serviced_sched.api.listings.survey import Standing, Survey
+from serviced_sched.model.assignment import Copy, Goal
+from serviced_sched.model.devices import claimed_devices
+from serviced_sched.model.names import split_key
+from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport, Phase
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import claimed_disks
+from serviced_sched.planning.slots import Vacancy, is_current
+
+RESTORED = "the store has gone back in time, so nothing is started, stopped or moved"
+_BRAKED = f"waiting for `brake release`: {RESTORED}"
+_UNPLACED = "not placed yet"
+_UNDEFINED = "its service has no definition, so it is left alone; apply one"
+_STATE_OF_PHASE = {"assigned": "starting", "stopped": "stopping"}
+INSTANCE_STATES = (
+    "pending",
+    *(p for p in get_args(Phase) if p not in _STATE_OF_PHASE),
+    "unreachable",
+    "standby",
+)
+_NO_REPORT = HostReport()
+
+# Whether its service is undefined, then its app and name; its index, whether it is pending, and
+# the copy's `since`, host and serial.
+_Place = tuple[tuple[bool, str, str], tuple[int, bool, int, str, int]]
+
+
+class Instance(NamedTuple):
+    """Enough to filter and to count by. Only those that are shown become rows."""
+
+    service: str
+    slot: int
+    state: str
+    reason: str
+    copy: Copy | None = None
+    report: CopyReport = NOT_REPORTED
+    outdated: bool = False
+
+    @property
+    def ready(self) -> bool:
+        return self.report.ready and self.state in ("running", "completed")
+
+    @property
+    def order(self) -> tuple[int, bool, int, str, int]:
+        if copy := self.copy:
+            return self.slot, False, copy.since, copy.host, copy.serial
+        return self.slot, True, 0, "", 0
+
+
+class Tally(NamedTuple):
+    states: Counter[str]
+    unhealthy: int
+    pending: set[str]  # the services that have such instances
+
+
+def list_instances(survey: Survey, wanted: Selection, paging: Paging) -> Page:
+    wanted.check(survey.snapshot, INSTANCE_STATES)
+    taken, cursor = paging.take(_matching(survey, wanted, paging.start(_Place)))
+    return Page((_row(survey.snapshot, instance) for instance in taken), cursor)
+
+
+def instances_of(
+    survey: Survey, key: str, standing: Standing, copies: Iterable[Copy], first: int = 0
+) -> Iterator[Instance]:
+    """These copies, and its pending slots from the index `first` on, in order."""
+    snapshot = survey.snapshot
+    service, reasons = snapshot.services.get(key), waiting_reasons(snapshot, key)
+    vacancies = list(_shown(service, standing)) if service else []
+    superseded = {vacancy.lost for vacancy in vacancies if vacancy.lost}
+
+    def placed(copy: Copy) -> Instance:
+        report, reachable = snapshot.report(copy), snapshot.hosts[copy.host].reachable
+        waits = reasons.get(copy.index, "") if service else _UNDEFINED
+        reason = (report.message if reachable else "") or waits
+        outdated = service is not None and not is_current(copy, service)
+        state = _state(copy.goal, report.phase, reachable)
+        return Instance(key, copy.index, state, reason, copy, report, outdated)
+
+    def pending(index: int) -> Instance:
+        reason = _BRAKED if snapshot.restored else reasons.get(index, _UNPLACED)
+        return Instance(key, index, "pending", reason)
+
+    if not vacancies:
+        return map(placed, copies)
+    indexes = sorted(vacancy.slot for vacancy in vacancies if vacancy.slot >= first)
+    shown = (placed(copy) for copy in copies if copy not in superseded)
+    return merge(shown, map(pending, indexes), key=itemgetter(1))
+
+
+def tally_instances(survey: Survey, services: list[Service]) -> Tally:
+    """As the listing would count, in one pass that makes nothing for each copy."""
+    snapshot, keys = survey.snapshot, {service.key for service in services}
+    kinds: Counter[tuple[Goal, Phase, bool, bool]] = Counter()
+    for host, document in snapshot.assignments.items():
+        if document.copies:
+            reachable = snapshot.hosts[host].reachable
+            report_of = snapshot.reports.get(host, _NO_REPORT).copies.get
+            kinds.update(
+                (copy.goal, report.phase, reachable, report.health == "unhealthy")
+                for copy in document.copies
+                if copy.service in keys and (report := report_of(copy.serial, NOT_REPORTED))
+            )
+    states, unhealthy, pending = Counter[str](), 0, set()
+    for (goal, phase, reachable, fails), number in kinds.items():
+        states[state := _state(goal, phase, reachable)] += number
+        unhealthy += number * (fails and state == "running")
+    for service, standing in survey.standings(services):
+        if vacancies := list(_shown(service, standing)):
+            pending.add(service.key)
+            states["pending"] += len(vacancies)
+            states["unreachable"] -= sum(vacancy.lost is not None for vacancy in vacancies)
+    return Tally(+states, unhealthy, pending)
+
+
+def waiting_reasons(snapshot: Snapshot, key: str) -> dict[int, str]:
+    waiting = snapshot.waiting.get(key, ())
+    return {index: entry.reason for entry in waiting for index in entry.indexes()}
+
+
+def datastores_of(copy: Copy) -> dict[str, str]:
+    return {volume: claim.datastore for volume, claim in claimed_disks(copy.claims).items()}
+
+
+def _matching(
+    survey: Survey, wanted: Selection, start: _Place | None
+) -> Iterator[tuple[_Place, Instance]]:
+    snapshot, only_pending = survey.snapshot, set(wanted.states) == {"pending"}
+    for rank, key, standing in _services(survey, wanted, start):
+        own = survey.roster.of(key)
+        if only_pending:
+            copies = []
+        elif wanted.host is None:
+            copies = own.copies
+        else:
+            copies = sorted(own.by_host[wanted.host], key=copy_order)
+        first = start[1][0] if start and start[0] == rank else 0
+        rest = copies[bisect_left(copies, first, key=lambda copy: copy.index) :]
+        for instance in instances_of(survey, key, standing, rest, first):
+            copy = instance.copy
+            if not wanted.has_state(instance.state) or (wanted.host and not copy):
+                continue
+            owner = snapshot.hosts[copy.host] if copy else snapshot.services[key]
+            place = rank, instance.order
+            if wanted.pool in (None, owner.pool) and (not start or place > start):
+                yield place, instance
+
+
+def _services(
+    survey: Survey, wanted: Selection, start: _Place | None
+) -> Iterator[tuple[tuple[bool, str, str], str, Standing]]:
+    """Last come those that a restore has forgotten, or whose record is unreadable."""
+    defined, keys = survey.snapshot.services, wanted.service_keys(survey.snapshot)
+    if not wanted.names:
+        undefined = survey.roster.services.keys() - defined.keys()
+        keys.update(key for key in undefined if wanted.has_app(split_key(key)[0]))
+    if wanted.host is not None:
+        document = survey.snapshot.assignments.get(wanted.host)
+        keys.intersection_update(copy.service for copy in (document.copies if document else ()))
+    ranked = sorted(((key not in defined, *split_key(key)), key) for key in keys)
+    ranked = ranked[bisect_left(ranked, start[0], key=itemgetter(0)) if start else 0 :]
+    standings: Iterator[Standing] = iter(())
+    # What is pending is on no host, and takes the place only of a copy on a lost one.
+    if (wanted.host is None or wanted.host in survey.lost) and (
+        wanted.has_state("pending") or wanted.has_state("unreachable")
+    ):
+        services = (defined[key] for _, key in ranked if key in defined)
+        standings = (standing for _, standing in survey.standings(services))
+    for rank, key in ranked:
+        yield rank, key, next(standings, Standing())
+
+
+def _shown(service: Service, standing: Standing) -> Iterator[Vacancy]:
+    """One that can only wait for its lost host is shown there instead."""
+    vacancies = standing.vacancies
+    return (v for v in vacancies if not (v.lost and (v.host or service.host or v.behind)))
+
+
+@cache
+def _state(goal: Goal, phase: Phase, reachable: bool) -> str:
+    if not reachable:
+        return "unreachable"
+    if goal == "stop" and phase != "unknown":
+        return "stopping"
+    if goal == "standby" and phase in ("assigned", "prepared"):
+        return "standby"
+    if goal in ("hold", "follow") and phase == "assigned":
+        return "pulling"
+    return _STATE_OF_PHASE.get(phase, phase)
+
+
+def _row(snapshot: Snapshot, instance: Instance) -> dict[str, Any]:
+    copy, report = instance.copy, instance.report
+    app, service = split_key(instance.service)
+    address = snapshot.hosts[copy.host].address if copy else ""
+    return {
+        "app": app,
+        "service": service,
+        "index": instance.slot,
+        "id": copy.id if copy else None,
+        "revision": copy.revision if copy else None,
+        "devices": list(claimed_devices(copy.claims)) if copy and copy.claims else [],
+        "datastores": datastores_of(copy) if copy and copy.claims else {},
+        "why": (copy.why or None) if copy else None,
+        "outdated": instance.outdated,
+        "ready": instance.ready,
+        "health": None if report.health == "none" else report.health,
+        "container": report.container or None,
+        "ports": [
+            {
+                "address": address if port.host_ip in ("", "0.0.0.0", "::") else port.host_ip,
+                "published": port.published,
+                "target": port.target,
+                "protocol": port.protocol,
+            }
+            for port in report.endpoints
+        ],
+        "started_at": report.started_at,
+        "restarts": report.restarts,
+        "exit_code": report.exit_code,
+        "oom_killed": report.oom_killed,
+        "next_try": report.next_try,
+        "host": copy.host if copy else None,
+        "state": instance.state,
+        "reason": instance.reason,
+    }

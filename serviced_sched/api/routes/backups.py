@@ -1,0 +1,29 @@
+"""The routes that copy the store."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request, Response
+
+from serviced_sched.api.access import ThisAgent
+from serviced_sched.api.routes.shared import operator_router
+from serviced_sched.store import backup_file
+from serviced_sched.store.backup import Copier
+
+router = operator_router()
+
+
+class _JsonLines(Response):
+    media_type = "application/x-ndjson"
+
+
+async def _copier(request: Request, agent: ThisAgent) -> Copier:
+    if not hasattr(request.app.state, "copier"):
+        request.app.state.copier = Copier(agent.store)
+    copier: Copier = request.app.state.copier
+    return copier
+
+
+@router.get("/backup", response_class=_JsonLines)
+def backup(copier: Annotated[Copier, Depends(_copier)]) -> Response:
+    """Every stored record, as the file that `restore` reads."""
+    return _JsonLines(backup_file.encode(copier.take()))

@@ -1,0 +1,86 @@
+"""The dashboard: its files, which hold no data and need no token, and the overview it polls."""
+
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+
+from serviced_sched.api import dashboard
+from serviced_sched.api.access import TheToken, allow
+from serviced_sched.api.overseeing import Overseer
+from serviced_sched.api.routes.shared import operator_router
+from serviced_sched.api.views import Json
+
+router = operator_router()
+pages = APIRouter(include_in_schema=False)
+
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # The browser then refuses to parse any string as markup, should a script ever ask it to.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+    "Cache-Control": "no-cache",  # so that an upgrade never mixes old modules with new
+}
+
+
+@router.get("/overview", response_model=Json)
+@allow("viewer", per_app=True)
+def overview(
+    request: Request,
+    token: TheToken,
+    unless: Annotated[str, Query(max_length=64, description="The last answer's `tag`")] = "",
+) -> Response:
+    """The cluster at a glance, for polling. If nothing has changed, only `tag` and `lag`."""
+    overseer: Overseer = request.app.state.overseer
+    tag, lag, content = overseer.overview(token.apps)
+    body = msgspec.json.encode({"tag": tag, "lag": lag} | ({} if tag == unless else content))
+    return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})
+
+
+@pages.get("/")
+async def page(request: Request) -> Response:
+    return _served(request, "index.html")
+
+
+@pages.get("/dashboard/{name}")
+async def asset(request: Request, name: str) -> Response:
+    if name not in _files():
+        raise HTTPException(404)
+    return _served(request, name)
+
+
+def _served(request: Request, name: str) -> Response:
+    content = _files()[name]
+    headers = _HEADERS | {"ETag": f'"{sha256(content).hexdigest()[:16]}"'}
+    if request.headers.get("If-None-Match") == headers["ETag"]:
+        return Response(status_code=304, headers=headers)
+    return Response(content, headers=headers, media_type=_MEDIA_TYPES[PurePath(name).suffix])
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    """A request picks one by name, so its path never reaches the file system."""
+    found = files(dashboard).iterdir()
+    return {f.name: f.read_bytes() for f in found if PurePath(f.name).suffix in _MEDIA_TYPES}

@@ -1,0 +1,58 @@
+"""The routes that say where healthy instances can be reached."""
+
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import Depends, Query
+
+from serviced_sched.api import discovery
+from serviced_sched.api.access import TheToken, ThisAgent, allow
+from serviced_sched.api.listings.selection import Selection
+from serviced_sched.api.listings.serving import Names, TheViewer
+from serviced_sched.api.routes.shared import operator_router
+from serviced_sched.api.sight import own_names
+from serviced_sched.api.views import Json
+from serviced_sched.model.errors import NotFound
+
+router = operator_router()
+
+
+def _found(
+    agent: ThisAgent,
+    token: TheToken,
+    viewer: TheViewer,
+    service: Names,
+    app: str | None = None,
+    port: Annotated[int | None, Query(ge=1, le=65535, description="In the container")] = None,
+) -> list[discovery.Reachable]:
+    """What does not exist has none. At an error, a proxy would keep its old routes."""
+    views, found = viewer.of(agent.mirror.fresh_snapshot()), list[discovery.Reachable]()
+    for names in [[name] for name in dict.fromkeys(service)] or [[]]:
+        with suppress(NotFound):
+            wanted = Selection(own_names(token, agent.mirror, names, app), app, within=token.apps)
+            found += discovery.reachable(views, wanted, port)
+    return found
+
+
+_Found = Annotated[list[discovery.Reachable], Depends(_found)]
+
+
+@router.get("/endpoints")
+@allow("viewer", per_app=True)
+def endpoints(found: _Found) -> list[Json]:
+    """Each published port of each healthy instance."""
+    return discovery.endpoint_rows(found)
+
+
+@router.get("/endpoints/prometheus")
+@allow("viewer", per_app=True)
+def prometheus_targets(found: _Found) -> list[Json]:
+    """The same, for Prometheus's `http_sd_configs`."""
+    return discovery.prometheus_targets(found)
+
+
+@router.get("/endpoints/traefik")
+@allow("viewer", per_app=True)
+def traefik_configuration(found: _Found) -> Json:
+    """The routes in services' `traefik.` labels, for Traefik's HTTP provider."""
+    return discovery.traefik_configuration(found)

@@ -1,0 +1,47 @@
+"""The routes for redundancy."""
+
+import time
+from typing import Annotated
+
+from fastapi import Query
+
+from serviced_sched.api.access import TheToken, ThisAgent, allow
+from serviced_sched.api.redundancy import capacity_report, check_report
+from serviced_sched.api.routes.shared import operator_router
+from serviced_sched.api.sight import own_names
+from serviced_sched.api.views import Json
+from serviced_sched.model.errors import parsed_field
+from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
+from serviced_sched.model.service import BY_HOST
+
+router = operator_router()
+
+
+@router.get("/check")
+@allow("viewer")
+def check(
+    agent: ThisAgent,
+    lose: Annotated[str, Query(description="`host`, or a label")] = BY_HOST,
+    time_limit: Annotated[str, Query(description="Seconds, or like 2m")] = str(DEFAULT_TIME_LIMIT),
+) -> Json:
+    """Whether everything fits after losing any one host, or any one value of a label."""
+    seconds = parsed_field("time_limit", parse_time_limit, time_limit)
+    return check_report(agent.mirror.fresh_snapshot(), time.time(), lose, seconds)
+
+
+@router.get("/capacity")
+@allow("viewer", per_app=True)
+def capacity(
+    agent: ThisAgent,
+    token: TheToken,
+    service: str | None = None,
+    cpu: str | None = None,
+    memory: str | None = None,
+    pool: str | None = None,
+    lose: str | None = None,
+) -> Json:
+    """How many more instances of a service or of a size fit, with and without N+1."""
+    if service is not None:
+        [service] = own_names(token, agent.mirror, [service])
+    snapshot, now = agent.mirror.fresh_snapshot(), time.time()
+    return capacity_report(snapshot, now, service, cpu=cpu, memory=memory, pool=pool, lose=lose)

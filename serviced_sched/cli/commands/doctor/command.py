@@ -1,0 +1,62 @@
+"""The command itself."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serviced_sched.cli.commands.doctor.findings import as_json, passed, print_findings
+from serviced_sched.cli.options import CaFile, Format, Output, TokenFile, parsed
+from serviced_sched.cli.output import print_json
+from serviced_sched.cli.store_options import Root, ZooKeeper
+from serviced_sched.model.units import parse_duration
+
+INSTALLED_CONFIG = Path("/etc/serviced-sched/agent.yaml")
+_MAX_TIMEOUT = 3600.0
+
+
+def doctor(
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            envvar="SERVICED_SCHED_CONFIG",
+            help=f"The agent's settings. Default, unless a server is named: {INSTALLED_CONFIG}.",
+        ),
+    ] = None,
+    zookeeper: ZooKeeper = None,
+    root: Root = None,
+    server: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDR", help="Any agent. Default: SERVICED_SCHED_SERVER, or this host's own."
+        ),
+    ] = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long to wait for each answer.")
+    ] = "10s",
+    output: Output = Format.table,
+) -> None:
+    """Check this host and its cluster, and print the fix for each failure. Changes nothing."""
+    from serviced_sched.cli.commands.doctor.examination import examine
+    from serviced_sched.cli.commands.doctor.subject import subject_of
+
+    patience = parsed("timeout", _patience, timeout)
+    # What the store would log is among the findings.
+    logging.getLogger("serviced_sched").addHandler(logging.NullHandler())
+    flags = {"zookeeper": zookeeper, "root": root, "ca_file": ca_file}
+    findings = examine(subject_of(config, INSTALLED_CONFIG, flags, server, token_file), patience)
+    if output is Format.json:
+        print_json(as_json(findings))
+    else:
+        print_findings(findings)
+    raise typer.Exit(0 if passed(findings) else 1)
+
+
+def _patience(text: str) -> float:
+    if not 0 < (seconds := parse_duration(text)) <= _MAX_TIMEOUT:
+        raise ValueError("it must be longer than zero and at most 1h, like 10s")
+    return seconds

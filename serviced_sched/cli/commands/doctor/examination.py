@@ -1,0 +1,103 @@
+"""Runs the probes that apply, side by side and each under a deadline, and then the checks."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import partial
+
+from serviced_sched import __version__
+from serviced_sched.cli.commands.doctor import (
+    access_checks,
+    host_checks,
+    security_checks,
+    zookeeper_checks,
+)
+from serviced_sched.cli.commands.doctor.cluster_checks import CLUSTER_CHECKS, check_cluster
+from serviced_sched.cli.commands.doctor.facts import AgentAnswer, StoreAnswer, ask_agent, ask_store
+from serviced_sched.cli.commands.doctor.findings import Finding, ok, skipped
+from serviced_sched.cli.commands.doctor.subject import Subject, ThisHost
+from serviced_sched.cli.deadline import Attempt
+from serviced_sched.runtime.docker.probe import Daemon, probe_daemon
+from serviced_sched.store.zookeeper.probe import Member, probe_member
+
+_NO_SETTINGS = "needs an agent's settings: run doctor on a host, or pass --config or --zookeeper"
+
+
+def examine(subject: Subject, timeout: float) -> list[Finding]:
+    """Takes twice the timeout at most: once for ZooKeeper's members, and once for the store."""
+    asking = None
+    if subject.server:
+        ask = partial(ask_agent, subject.server, subject.token, timeout, subject.ca_file)
+        asking = Attempt(ask, timeout)
+    fetch = partial(security_checks.served_certificate, subject.server, subject.ca_file, timeout)
+    served = Attempt(fetch, timeout)
+    if subject.host:
+        findings, members, store = _examine_host(subject.host, timeout)
+    else:
+        checks = ("settings", "listen", "data-dir", "docker", "zookeeper")
+        findings, members, store = [skipped(check, _NO_SETTINGS) for check in checks], [], None
+    answer = asking.result(if_late=AgentAnswer("silent")) if asking else None
+    certificates = security_checks.certificates_of(subject, served.result(if_late=b""), members)
+    facts = (store.facts if store else None) or (answer.facts if answer else None)
+    return [
+        *findings,
+        access_checks.check_agent(subject, answer, store),
+        *access_checks.check_token_files(subject),
+        access_checks.check_token(subject, answer, store),
+        security_checks.check_https(subject, facts),
+        *security_checks.check_certificates(certificates, datetime.now(UTC)),
+        *_cluster_findings(answer, store),
+    ]
+
+
+def _examine_host(
+    host: ThisHost, timeout: float
+) -> tuple[list[Finding], list[Member], StoreAnswer | None]:
+    settings = host.settings
+    folder = settings.data_dir
+    runs_docker = "worker" in settings.roles and "docker" in settings.runtimes
+    docker = Attempt(partial(probe_daemon, timeout), timeout) if runs_docker else None
+    listen = Attempt(partial(host_checks.listen_obstacle, host.listen[0]), timeout)
+    data_dir = Attempt(partial(host_checks.data_dir_obstacle, folder, settings.name), timeout)
+    members, store = _probe_zookeeper(host, timeout)
+    late = f"does not answer in {timeout:g} s"
+    findings = [
+        ok("settings", f"{settings.name} ({', '.join(settings.roles)}), from {host.origin}"),
+        host_checks.check_listen(host, listen.result(if_late=f"the name server {late}")),
+        host_checks.check_data_dir(folder, data_dir.result(if_late=(folder, late))),
+        host_checks.check_docker(docker.result(if_late=Daemon(problem=f"Docker {late}")))
+        if docker
+        else skipped("docker", "this host is not a worker that offers it"),
+        *zookeeper_checks.check_ensemble(members, settings.session_timeout),
+        *zookeeper_checks.check_store(store, host.ensemble.root or "/"),
+        security_checks.check_zookeeper_tls(host.ensemble),
+        security_checks.check_acls(store),
+    ]
+    return findings, members, store
+
+
+def _probe_zookeeper(host: ThisHost, timeout: float) -> tuple[list[Member], StoreAnswer | None]:
+    wanted, security = host.settings.session_timeout, host.ensemble.security
+    attempts = {
+        server: Attempt(partial(probe_member, server, wanted, timeout, security), timeout)
+        for server in dict.fromkeys(host.ensemble.servers)
+    }
+    members = [
+        attempt.result(if_late=Member(server, "silent", "timed out"))
+        for server, attempt in attempts.items()
+    ]
+    if not (serving := tuple(member.server for member in members if member.state == "serving")):
+        return members, None
+    reading = Attempt(partial(ask_store, host.ensemble._replace(servers=serving), timeout), timeout)
+    late = StoreAnswer(problem=f"the store could not be read in {timeout:g} s")
+    return members, reading.result(if_late=late)
+
+
+def _cluster_findings(answer: AgentAnswer | None, store: StoreAnswer | None) -> Iterator[Finding]:
+    # The store needs neither a token nor a running agent.
+    was_read = store is not None and not store.problem
+    source = store if was_read else answer
+    if source and source.facts:
+        yield from check_cluster(source.facts, __version__)
+    else:
+        why = "there is no cluster yet" if was_read else "the cluster could not be read"
+        yield from (skipped(check, why) for check in CLUSTER_CHECKS)

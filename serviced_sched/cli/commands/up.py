@@ -1,0 +1,81 @@
+"""`up`: a whole cluster on this machine."""
+
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serviced_sched.cli import tables
+from serviced_sched.cli.commands.dashboard import link_to
+from serviced_sched.cli.commands.definitions import DefinitionFiles, compose_options
+from serviced_sched.cli.launching.log_output import start_logging
+from serviced_sched.cli.launching.serving import exit_now, stop_signal
+from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parsed
+from serviced_sched.cli.output import say
+from serviced_sched.cli.oversights import warn_of_unread_compose_file
+from serviced_sched.cli.progress import wait_for
+from serviced_sched.client import Client
+from serviced_sched.client.locating import xdg_folder
+from serviced_sched.model.units import counted, parse_cpu, parse_size
+
+_SHOW_TABLE_AFTER = 20.0  # even if something is still pending
+_SIGNAL_CHECK_INTERVAL = 0.2
+
+
+def up(
+    files: Files = None,
+    app: ComposeApp = None,
+    profile: Profiles = None,
+    env_file: EnvFiles = None,
+    hosts: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=100, help="How many hosts. Default: as before, or 1."),
+    ] = None,
+    listen: Annotated[
+        str, typer.Option(metavar="ADDR", help="For the API; port 0 takes a free one.")
+    ] = "127.0.0.1:0",
+    data_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Its state. Default: under XDG_DATA_HOME.")
+    ] = None,
+    cores: Annotated[
+        str | None, typer.Option(metavar="CORES", help="Of each host. Default: this machine's.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of each host. Default: this machine's.")
+    ] = None,
+) -> None:
+    """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
+    from serviced_sched.cli.launching.local_cluster import local_cluster
+
+    options = replace(compose_options(app, profile, env_file), makes_folders=True)
+    wanted = DefinitionFiles(files or [], options)
+    if not files:
+        warn_of_unread_compose_file("up")
+    stopping = stop_signal()
+    start_logging("warning")
+    with local_cluster(
+        (data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute(),
+        wanted,
+        hosts,
+        listen,
+        cpu=parsed("cores", parse_cpu, cores) if cores is not None else None,
+        memory=parsed("memory", parse_size, memory) if memory is not None else None,
+    ) as (target, count):
+        client = Client(*target)
+        say(f"A cluster of {counted(count, 'host')} is up at {target.server}.")
+        wait_for(client, client.services(), _SHOW_TABLE_AFTER, stopping.is_set, level="warning")
+        if not stopping.is_set():
+            if rows := client.instances():
+                say()
+                tables.print_instances(rows, time.time())
+            say()
+            hint = "" if sys.stdout.isatty() else " (`serviced-sched dashboard` signs you in)"
+            say(f"Dashboard: {link_to(target)}{hint}")
+            say("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
+        # A signal that another thread takes, as after Ctrl-Z, would not end an endless wait.
+        while not stopping.wait(_SIGNAL_CHECK_INTERVAL):
+            pass
+    exit_now(0)

@@ -1,0 +1,1 @@
+"""An agent's settings, and the process that runs it."""

@@ -1,0 +1,96 @@
+"""Running a command in a container, within a time limit that Docker itself does not offer."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from docker import APIClient
+from docker.errors import APIError, NotFound
+from docker.types.daemon import CancellableStream
+
+from serviced_sched.runtime.conventions import TIMED_OUT, CommandOutput
+from serviced_sched.runtime.docker.streams import frames, with_heartbeat
+
+_POLL_SECONDS = 0.05
+_MARK = "SERVICED_SCHED_EXEC"
+_KILL_MARKED = 'for p in /proc/[0-9]*; do grep -qs "$1" $p/environ && kill -9 ${p#/proc/}; done'
+
+
+@dataclass
+class _Overdue:
+    exec_id: str
+    mark: str  # in the environment of the command and of all that it started
+    killer_id: str = ""
+
+    def kill(self, api: APIClient, container: str) -> None:
+        """Worth repeating: on a busy host the command may not even have begun the first time."""
+        with suppress(APIError):
+            if self.killer_id and api.exec_inspect(self.killer_id)["Running"]:
+                return
+            command = ["sh", "-c", _KILL_MARKED, "sh", self.mark]
+            self.killer_id = api.exec_create(container, command)["Id"]
+            api.exec_start(self.killer_id, detach=True)
+
+
+class Executor:
+    """Docker cannot end an exec, so an overdue one is killed from inside the container.
+
+    That takes `sh` and `grep` in the image. Failing those, the same command is not run there again
+    until the overdue one has ended.
+    """
+
+    def __init__(self) -> None:
+        self._overdue: dict[str, dict[tuple[str, ...], _Overdue]] = {}  # by container and command
+
+    def run(
+        self, api: APIClient, container: str, command: Sequence[str], timeout: float
+    ) -> tuple[int, str]:
+        deadline = time.monotonic() + timeout
+        overdue = self._overdue.setdefault(container, {})
+        if earlier := overdue.get(tuple(command)):
+            with suppress(NotFound):  # Docker forgets the execs of a run that has ended
+                if _exit_code(api, earlier.exec_id, deadline) is None:
+                    earlier.kill(api, container)
+                    return TIMED_OUT, "not run: the previous attempt timed out and still hangs"
+            overdue.pop(tuple(command), None)
+
+        mark = f"{_MARK}={secrets.token_hex(8)}"
+        exec_id = api.exec_create(container, list(command), environment=[mark])["Id"]
+        output = _read_output(api, exec_id, deadline)
+        if (code := _exit_code(api, exec_id, deadline)) is not None:
+            return output.exited(code)
+
+        overdue[tuple(command)] = attempt = _Overdue(exec_id, mark)
+        attempt.kill(api, container)
+        return output.timed_out(timeout)
+
+    def forget(self, container: str) -> None:
+        self._overdue.pop(container, None)
+
+
+def _read_output(api: APIClient, exec_id: str, deadline: float) -> CommandOutput:
+    # The SDK's exec_start reads the bare socket, and loses output that came with the headers.
+    url = f"{api.base_url}/v{api.api_version}/exec/{exec_id}/start"
+    patience = api.timeout + max(0, deadline - time.monotonic())
+    response = api.post(url, json={"Detach": False, "Tty": False}, stream=True, timeout=patience)
+    if not response.ok:
+        raise APIError("exec was refused", response, response.json().get("message"))
+    output = CommandOutput()
+    stream = CancellableStream(frames(response), response)
+    with closing(with_heartbeat(stream, _POLL_SECONDS)) as chunks:
+        for chunk in chunks:
+            output.add(chunk)
+            if time.monotonic() > deadline:
+                break
+    return output
+
+
+def _exit_code(api: APIClient, exec_id: str, deadline: float) -> int | None:
+    """None if it still runs at the deadline."""
+    while True:
+        code: int | None = api.exec_inspect(exec_id)["ExitCode"]
+        if code is not None or time.monotonic() > deadline:
+            return code
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,281 @@
+"""Copies as Docker containers."""
+
+import threading
+import time
+from collections.abc import Generator, Hashable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+from docker import APIClient
+from docker.errors import APIError, ImageNotFound, NotFound
+
+from serviced_sched.model.names import split_key
+from serviced_sched.model.task import Task
+from serviced_sched.runtime.conventions import (
+    ALL_IPV4_ADDRESSES,
+    HEARTBEAT_SECONDS,
+    File,
+    files_of,
+    no_such_copy,
+    not_running,
+    reachable,
+)
+from serviced_sched.runtime.docker.container import (
+    Document,
+    Owner,
+    aliases_of,
+    container_config,
+    file_archive,
+    linked,
+    observed,
+    on_host_network,
+)
+from serviced_sched.runtime.docker.disks import prepare_disks
+from serviced_sched.runtime.docker.engine import Engine
+from serviced_sched.runtime.docker.exec import Executor
+from serviced_sched.runtime.docker.images import fetch_image, missing_image
+from serviced_sched.runtime.docker.networks import Networks
+from serviced_sched.runtime.docker.secrets import given_secrets
+from serviced_sched.runtime.docker.streams import with_heartbeat
+from serviced_sched.runtime.docker.volumes import claim_name
+from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
+
+_CONFLICT = 409
+_SETTLE_SECONDS = 30  # for the daemon to finish what an earlier agent asked of it
+_RETRY_SECONDS = 0.2
+_OBSERVE_TIMEOUT = 30
+_PULL_TIMEOUT = 600
+
+
+class DockerRuntime:
+    def __init__(
+        self, cluster: str, host: str, publish_address: str, networks: Networks | None = None
+    ) -> None:
+        self._networks = networks or Networks(cluster, host, None)
+        self._owner = Owner(cluster, host)
+        self._publish_address = publish_address
+        self._engine = Engine()
+        self._executor = Executor()
+        self._observing = threading.Lock()
+        self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
+        # A whole run can fit between two listings and leave them alike.
+        self._started_since: set[CopyRef] = set()
+        self._starting: set[CopyRef] = set()
+
+    def observe(self) -> list[Observed]:
+        try:
+            with self._observing, self._engine.session("list containers", _OBSERVE_TIMEOUT) as api:
+                self._networks.recover(api)
+                while self._started_since:
+                    self._inspected.pop(self._started_since.pop(), None)
+                self._inspected = self._inspect_changed(api)
+                return [copy for _, copy in self._inspected.values()]
+        except RuntimeFailure as error:
+            raise RuntimeDown(str(error)) from error
+
+    def prepare(self, task: Task) -> None:
+        with self._engine.session(f"fetch {task.image}", _PULL_TIMEOUT) as api:
+            fetch_image(api, task)
+
+    def start(self, ref: CopyRef, task: Task) -> None:
+        self._starting.add(ref)
+        try:
+            self._start(ref, task)
+        finally:
+            self._starting.discard(ref)
+
+    def _start(self, ref: CopyRef, task: Task) -> None:
+        with self._engine.session("start the container") as api:
+            prepare_disks(api, task)
+            found = self._find(api, ref)
+            copy = observed(ref, found or self._create(api, ref, task))
+            if copy.state in ("running", "paused"):
+                return
+            if found:
+                self._rejoin(api, ref, task, found)
+            # Also when it was found: its maker may have died before the files were in.
+            if copy.state == "created" and (files := files_of(task)):
+                self._copy_files(copy.id, files)
+            try:
+                api.start(copy.id)
+            finally:
+                self._started_since.add(ref)
+
+    def pause(self, ref: CopyRef) -> None:
+        with self._engine.session("pause the container") as api:
+            copy = observed(ref, self._get(api, ref))
+            if copy.state == "running":
+                api.pause(copy.id)
+
+    def resume(self, ref: CopyRef) -> None:
+        with self._engine.session("resume the container") as api:
+            copy = observed(ref, self._get(api, ref))
+            if copy.state == "paused":
+                api.unpause(copy.id)
+
+    def remove(self, ref: CopyRef) -> None:
+        with self._engine.session("remove the container") as api:
+            if container := self._find(api, ref):
+                with suppress(NotFound):
+                    _stop(api, container)
+                    _delete(api, container["Id"])
+                self._executor.forget(container["Id"])
+                self._networks.prune(api, split_key(ref.service)[0])
+
+    def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
+        with self._engine.session("run a command in the container") as api:
+            copy = observed(ref, self._get(api, ref))
+            if copy.state != "running":
+                raise not_running(ref)
+            return self._executor.run(api, copy.id, command, timeout)
+
+    def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
+        # Not the published port: Docker's proxy accepts connections even when nothing listens.
+        with self._engine.session("find the container's address") as api:
+            container = self._get(api, ref)
+        if not container["State"]["Running"]:
+            raise not_running(ref)
+        if on_host_network(container):
+            return reachable(ALL_IPV4_ADDRESSES), target
+        for network in container["NetworkSettings"]["Networks"].values():
+            if network["IPAddress"]:
+                return network["IPAddress"], target
+        raise RuntimeFailure("the container has no IP address; check Docker's bridge network")
+
+    def secrets(self, ref: CopyRef) -> list[bytes]:
+        with self._engine.session("find what to mask in the container's output") as api:
+            container = self._find(api, ref)
+            return given_secrets(api, container) if container else []
+
+    def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
+        with self._engine.session("read the container's log") as api:
+            container = self._get(api, ref)["Id"]
+            stream = api.logs(
+                container, stream=True, follow=follow, tail="all" if tail is None else tail
+            )
+            with closing(with_heartbeat(stream, HEARTBEAT_SECONDS)) as chunks:
+                yield from (chunk for chunk in chunks if chunk or follow)
+
+    def _inspect_changed(self, api: APIClient) -> dict[CopyRef, tuple[Hashable, Observed]]:
+        inspected = {}
+        for listed in api.containers(all=True, filters={"label": self._owner.label_filters()}):
+            ref = self._owner.recognise(listed["Names"] or [], listed["Labels"])
+            if ref is None:
+                continue
+            fingerprint = _fingerprint(listed)
+            known = self._inspected.get(ref)
+            if known and known[0] == fingerprint:
+                inspected[ref] = known
+                continue
+            if listed["State"] == "created" and ref in self._starting:
+                # Docker would answer only once it has started, and so hold up the worker's loop.
+                inspected[ref] = None, Observed(ref, listed["Id"], "created")
+                continue
+            with suppress(NotFound):  # removed since the listing
+                inspected[ref] = fingerprint, observed(ref, _inspect(api, listed["Id"]))
+        return inspected
+
+    def _find(self, api: APIClient, ref: CopyRef) -> Document | None:
+        container = self._holder_of_name(api, ref)
+        return container if container and self._owns(container, ref) else None
+
+    def _get(self, api: APIClient, ref: CopyRef) -> Document:
+        if container := self._find(api, ref):
+            return container
+        raise no_such_copy(ref)
+
+    def _holder_of_name(self, api: APIClient, ref: CopyRef) -> Document | None:
+        try:
+            return _inspect(api, self._owner.container_name(ref))
+        except NotFound:
+            return None
+
+    def _owns(self, container: Document, ref: CopyRef) -> bool:
+        labels = container["Config"]["Labels"] or {}
+        return self._owner.recognise([container["Name"]], labels) == ref
+
+    def _create(self, api: APIClient, ref: CopyRef, task: Task) -> Document:
+        cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
+        config = container_config(
+            self._owner, ref, task, self._publish_address, cores, partial(claim_name, api)
+        )
+        if task.network_mode == "host":
+            return self._create_from(api, ref, task, config)
+        with self._networks.joining(api, split_key(ref.service)[0]) as link:
+            config = linked(config, link, aliases_of(ref, task)) if link else config
+            return self._create_from(api, ref, task, config)
+
+    def _rejoin(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
+        """`docker network prune` takes a network whose containers have all exited."""
+        app, _ = split_key(ref.service)
+        if joined := container["NetworkSettings"]["Networks"].get(self._networks.name_of(app)):
+            with self._networks.joining(api, app) as link:
+                if link and joined["NetworkID"] not in ("", link.id):
+                    asks = (container["HostConfig"]["Dns"] or [])[:1]
+                    if asks and asks != list(link.resolvers.servers[:1]):  # maybe another app's
+                        raise RuntimeFailure("its network has been removed; restart the service")
+                    api.disconnect_container_from_network(container["Id"], link.name, force=True)
+                    api.connect_container_to_network(
+                        container["Id"], link.name, aliases=aliases_of(ref, task)
+                    )
+
+    def _create_from(self, api: APIClient, ref: CopyRef, task: Task, config: Document) -> Document:
+        name = self._owner.container_name(ref)
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            try:
+                created = api.create_container_from_config(config, name)  # type: ignore[no-untyped-call, unused-ignore]
+                return _inspect(api, created["Id"])
+            except ImageNotFound as error:
+                raise missing_image(task) from error
+            except APIError as error:
+                if error.status_code != _CONFLICT or time.monotonic() > deadline:
+                    raise
+            # The name is held, with nothing to inspect, while a container is made or removed.
+            if holder := self._holder_of_name(api, ref):
+                if self._owns(holder, ref):
+                    return holder
+                raise RuntimeFailure(
+                    f"the name {name} is held by a container that this agent did not make; "
+                    "rename or remove it"
+                )
+            time.sleep(_RETRY_SECONDS)
+
+    def _copy_files(self, container: str, files: list[File]) -> None:
+        with self._engine.session("copy the config files") as api:
+            # Or Docker would delete a folder that stands at a file's target, even in a mount.
+            api.params = {"noOverwriteDirNonDir": "true"}
+            api.put_archive(container, "/", file_archive(files))
+
+
+def _inspect(api: APIClient, container: str) -> Document:
+    document: Document = api.inspect_container(container)
+    return document
+
+
+def _fingerprint(listed: Document) -> Hashable:
+    """What, in a listing, changes with the state. Each run has a new network endpoint."""
+    networks = (listed.get("NetworkSettings") or {}).get("Networks") or {}
+    endpoints = frozenset(network["EndpointID"] for network in networks.values())
+    return listed["Id"], listed["State"], endpoints
+
+
+def _stop(api: APIClient, container: Document) -> None:
+    if container["State"]["Paused"]:
+        api.unpause(container["Id"])
+    if container["State"]["Running"]:
+        # Naming the grace makes the SDK wait that much longer for the answer.
+        api.stop(container["Id"], timeout=container["Config"].get("StopTimeout"))
+
+
+def _delete(api: APIClient, container: str) -> None:
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        try:
+            api.remove_container(container, v=True, force=True)  # v: only anonymous volumes
+        except APIError as error:
+            if error.status_code != _CONFLICT or time.monotonic() > deadline:
+                raise
+            time.sleep(_RETRY_SECONDS)  # a removal is already under way
+        else:
+            return

@@ -1,0 +1,110 @@
+"""What processes print: a copy's log, and the output of a command run beside it."""
+
+import os
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from serviced_sched.runtime.conventions import HEARTBEAT_SECONDS, CommandOutput
+from serviced_sched.runtime.process.launch import Launch
+from serviced_sched.runtime.process.supervisor import (
+    log_numbers,
+    log_path,
+    shell_exit_code,
+    signal_group,
+    spawn_failure,
+)
+
+_CHUNK_BYTES = 65536
+_FOLLOW_SECONDS = HEARTBEAT_SECONDS / 5
+_POLL_SECONDS = 0.01
+
+
+def read_log(
+    folder: Path, tail: int | None, more_may_come: Callable[[], bool]
+) -> Generator[bytes, None, None]:
+    number, offset = (0, 0) if tail is None else _start_of_last_lines(folder, tail)
+    while True:
+        # Both are asked before reading, so that what is written meanwhile is not skipped.
+        waiting = more_may_come()
+        newer = [other for other in log_numbers(folder) if other > number]
+        with suppress(FileNotFoundError), log_path(folder, number).open("rb") as file:
+            file.seek(offset)
+            while chunk := file.read(_CHUNK_BYTES):
+                offset += len(chunk)
+                yield chunk
+        if newer:
+            number, offset = newer[0], 0
+        elif waiting:
+            yield b""
+            time.sleep(_FOLLOW_SECONDS)
+        else:
+            return
+
+
+def _start_of_last_lines(folder: Path, lines: int) -> tuple[int, int]:
+    """A log file's number, and an offset in it."""
+    at_the_end = True
+    for number in reversed(log_numbers(folder)):
+        try:
+            content = log_path(folder, number).read_bytes()
+        except FileNotFoundError:  # rotated away
+            break
+        if lines == 0:
+            return number, len(content)
+        position = len(content)
+        if at_the_end and content:
+            position -= 1  # a final newline starts no line
+            at_the_end = False
+        while (position := content.rfind(b"\n", 0, position)) >= 0:
+            lines -= 1
+            if lines == 0:
+                return number, position + 1
+    return 0, 0
+
+
+def run_beside(launch: Launch, command: Sequence[str], timeout: float) -> tuple[int, str]:
+    """Run a command with a copy's environment, folder and user, and leave nothing of it."""
+    deadline = time.monotonic() + timeout
+    output = CommandOutput()
+    account = launch.account
+    try:
+        process = subprocess.Popen(
+            command,
+            env=launch.environment,
+            cwd=launch.working_dir,
+            user=account.uid if account else None,
+            group=account.gid if account else None,
+            extra_groups=account.groups if account else None,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    except OSError as error:
+        code, line = spawn_failure(command[0], error)
+        output.add(line)
+        return output.exited(code)
+
+    assert process.stdout
+    pipe = process.stdout.fileno()
+    readable = select.poll()
+    readable.register(pipe, select.POLLIN)
+    with process:
+        try:
+            # Its exit ends the wait, not the end of its output, which a child may hold open.
+            while time.monotonic() < deadline:
+                returncode = process.poll()
+                chunk = os.read(pipe, _CHUNK_BYTES) if readable.poll(0) else b""
+                output.add(chunk)
+                if returncode is not None:
+                    return output.exited(shell_exit_code(returncode))
+                if not chunk:
+                    time.sleep(_POLL_SECONDS)
+            return output.timed_out(timeout)
+        finally:
+            signal_group(process.pid, signal.SIGKILL)

@@ -1,0 +1,188 @@
+"""Copies as plain processes, each under a small supervisor of its own."""
+
+import re
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from serviced_sched.model.names import split_key
+from serviced_sched.model.task import Task
+from serviced_sched.runtime.conventions import no_such_copy, not_running, reachable
+from serviced_sched.runtime.datastores import make_disk
+from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.process.copy import CopyFolder
+from serviced_sched.runtime.process.launch import Launch, account_for, launch_for
+from serviced_sched.runtime.process.output import read_log, run_beside
+from serviced_sched.runtime.process.ports import choose_endpoints
+from serviced_sched.runtime.process.root import build_root, make_passable
+
+_COPY_NAME = re.compile(r"(?P<service>.+)\.(?P<slot>[0-9]+)\.(?P<serial>[0-9]+)")
+
+# Local hosts share one machine's ports, and a chosen port looks free until its process listens.
+_choosing_ports = threading.Lock()
+_folders_of_all_runtimes: set[Path] = set()
+
+
+class ProcessRuntime:
+    def __init__(self, cluster: str, host: str, publish_address: str, folder: Path) -> None:
+        self._publish_address = publish_address
+        self._copies = folder.resolve() / "copies" / cluster / host
+        # No cluster id, so that a rebuilt cluster finds its data.
+        self._volumes = folder.resolve() / "volumes" / host
+        with _choosing_ports:
+            _folders_of_all_runtimes.add(self._copies)
+
+    def observe(self) -> list[Observed]:
+        with _failing_to("list processes", RuntimeDown):
+            return [_observed(ref, copy) for ref, copy in _copies_in(self._copies)]
+
+    def prepare(self, task: Task) -> None:
+        """A process has nothing to fetch."""
+
+    def start(self, ref: CopyRef, task: Task) -> None:
+        with _failing_to("start the process"):
+            copy = self._folder(ref)
+            if copy.is_live():
+                return
+            account = account_for(task.user)
+            make_passable(copy.path)
+            for disk in (volume for volume in task.volumes if volume.create):
+                make_disk(disk, 0o700, (account.uid, account.gid) if account else None)
+            if copy.run() is None:
+                app, _ = split_key(ref.service)
+                build_root(copy.root, task, self._volumes / app, account)
+                if task.secrets:
+                    copy.save_secrets(task.revealed)
+            else:
+                task = replace(task, revealed=copy.secrets())
+            with _choosing_ports:
+                previous = copy.launch()
+                endpoints = choose_endpoints(
+                    task.ports,
+                    self._publish_address,
+                    previous.endpoints if previous else (),
+                    _ports_of_others(copy) if task.ports else set(),
+                )
+                launch = launch_for(task, account, copy.root, endpoints, self._publish_address)
+                copy.save_launch(launch)
+            copy.spawn_supervisor()
+
+    def pause(self, ref: CopyRef) -> None:
+        with _failing_to("pause the process"):
+            self._existing(ref).pause()
+
+    def resume(self, ref: CopyRef) -> None:
+        with _failing_to("resume the process"):
+            self._existing(ref).resume()
+
+    def remove(self, ref: CopyRef) -> None:
+        with _failing_to("remove the process"):
+            copy = self._folder(ref)
+            copy.stop()
+            copy.delete()
+
+    def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
+        with _failing_to("run a command beside the process"):
+            if not command:
+                raise RuntimeFailure("there is no command to run")
+            return run_beside(self._launch_while(ref, "running"), command, timeout)
+
+    def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
+        with _failing_to("find the process's address"):
+            launch = self._launch_while(ref, "running", "paused")
+        host, port = next(
+            (
+                (endpoint.host_ip, endpoint.published)
+                for endpoint in launch.endpoints
+                if (endpoint.target, endpoint.protocol) == (target, "tcp")
+            ),
+            (launch.bind_address, target),
+        )
+        return reachable(host), port
+
+    def secrets(self, ref: CopyRef) -> list[bytes]:
+        with _failing_to("find what to mask in the process's output"):
+            return list(self._folder(ref).secrets().values())
+
+    def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
+        with _failing_to("read the process's log"):
+            copy = self._existing(ref)
+            followed = copy.run() if follow else None
+
+            def run_goes_on() -> bool:
+                if followed is None or (run := copy.run()) is None:
+                    return False
+                return run.state != "exited" and run.started_at == followed.started_at
+
+            yield from read_log(copy.path, tail, run_goes_on)
+
+    def _folder(self, ref: CopyRef) -> CopyFolder:
+        return CopyFolder(self._copies / f"{ref.service}.{ref.slot}.{ref.serial}")
+
+    def _existing(self, ref: CopyRef) -> CopyFolder:
+        copy = self._folder(ref)
+        if not copy.path.is_dir():
+            raise no_such_copy(ref)
+        return copy
+
+    def _launch_while(self, ref: CopyRef, *states: str) -> Launch:
+        copy = self._existing(ref)
+        run, launch = copy.run(), copy.launch()
+        if not (run and launch and run.state in states):
+            raise not_running(ref)
+        return launch
+
+
+@contextmanager
+def _failing_to(doing: str, kind: type[RuntimeFailure] = RuntimeFailure) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise kind(f"cannot {doing}: {error.strerror or error}{where}") from error
+    except (ValueError, OverflowError) as error:
+        raise kind(f"cannot {doing}: {error}") from error
+
+
+def _copies_in(folder: Path) -> list[tuple[CopyRef, CopyFolder]]:
+    try:
+        paths = sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+    return [
+        (CopyRef(name["service"], int(name["slot"]), int(name["serial"])), CopyFolder(path))
+        for path in paths
+        if (name := _COPY_NAME.fullmatch(path.name))
+    ]
+
+
+def _ports_of_others(copy: CopyFolder) -> set[int]:
+    return {
+        endpoint.published
+        for folder in _folders_of_all_runtimes
+        if folder.is_dir()
+        for _, other in _copies_in(folder)
+        if other.path != copy.path and (launch := other.launch())
+        for endpoint in launch.endpoints
+    }
+
+
+def _observed(ref: CopyRef, copy: CopyFolder) -> Observed:
+    copy_id = sha256(bytes(copy.path)).hexdigest()
+    run = copy.run()
+    if run is None:
+        return Observed(ref, copy_id, "created")
+    launch = None if run.state == "exited" else copy.launch()
+    return Observed(
+        ref,
+        copy_id,
+        run.state,
+        run.started_at,
+        run.finished_at,
+        run.exit_code,
+        endpoints=launch.endpoints if launch else (),
+    )

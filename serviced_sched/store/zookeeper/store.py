@@ -1,0 +1,131 @@
+"""The store of a real cluster. A key is the znode root/folder/name."""
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from kazoo.exceptions import BadVersionError, NoAuthError, NodeExistsError, NoNodeError
+
+from serviced_sched.model.errors import BadInput
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Check, Conflict, Delete, Feed, Operation, Record
+from serviced_sched.store.validation import Scope, check_commit, checked_keys, folder_of
+from serviced_sched.store.zookeeper import requests
+from serviced_sched.store.zookeeper.address import Address
+from serviced_sched.store.zookeeper.client import Connection
+from serviced_sched.store.zookeeper.feed import ZooKeeperFeed
+from serviced_sched.store.zookeeper.link import Link
+from serviced_sched.store.zookeeper.security import NO_SECURITY, Security
+from serviced_sched.store.zookeeper.tree import OPEN_POLICY, Tree
+
+_MAX_SESSION_TIMEOUT = (2**31 - 1) // 1000  # sent as 32 bits of milliseconds
+
+
+class ZooKeeperStore:
+    """Connects in the background, and wakes its feeds when it has.
+
+    A call that hears nothing for half of `session_timeout` raises StoreUnavailable. The servers
+    silently clamp the session's own timeout, by default to between 2 and 20 of their ticks.
+    """
+
+    def __init__(
+        self, hosts: str, root: str, session_timeout: float, security: Security = NO_SECURITY
+    ) -> None:
+        if not 0 < session_timeout <= _MAX_SESSION_TIMEOUT:
+            raise BadInput(f"{session_timeout:g} is not a session timeout; use seconds, such as 10")
+        self._address = Address.parse(hosts, root, security)
+        self._tree = Tree(self._address)
+        self._feeds_lock = threading.Lock()
+        self._feeds: list[ZooKeeperFeed] = []
+        self._link = Link(self._address, session_timeout, on_change=self._wake_feeds)
+
+    def read(self, keys: Iterable[str]) -> dict[str, Record]:
+        wanted = checked_keys(keys)
+        connection = self._link.connection()
+        records = connection.read(wanted, lambda _: None, fresh=True)
+        if any(record is requests.HIDDEN for record in records.values()):
+            raise connection.denial("read or change some znodes")
+        return {key: reading[0] for key, reading in records.items() if reading}
+
+    def commit(self, operations: Sequence[Operation]) -> None:
+        check_commit(operations)  # ZooKeeper answers an oversize request by hanging up
+        connection = self._link.connection()
+        failure = self._send_multi(connection, operations)
+        if failure and _lacks_folder(*failure):
+            created = {each.key for each in operations if each.version is None}
+            # A new cluster gets all at once, or each one's first commit would be sent twice.
+            ahead = layout.FOLDERS if layout.CLUSTER in created else ()
+            self._tree.make_folders(connection, {*map(folder_of, created), *ahead})
+            failure = self._send_multi(connection, operations)
+        if failure:
+            operation, error = failure
+            if isinstance(error, BadVersionError | NodeExistsError | NoNodeError):
+                raise Conflict(operation.key)
+            if isinstance(error, NoAuthError):
+                raise connection.denial(f"change {folder_of(operation.key)}/")
+            raise connection.refusal(error)
+
+    def protect(self) -> int:
+        """As a scheduler, give every znode the ACL that is due. Returns how many had another."""
+        return self._tree.protect(self._link.connection())
+
+    def feed(
+        self,
+        wake: Callable[[], None],
+        *,
+        folders: Collection[str] = (),
+        keys: Collection[str] = (),
+        atomic: Collection[str] = (),
+    ) -> Feed:
+        feed = ZooKeeperFeed(self._link, self._address, Scope(folders, keys, atomic), wake)
+        with self._feeds_lock:
+            self._feeds = [*(other for other in self._feeds if not other.closed), feed]
+        if self._link.is_connected:
+            wake()
+        return feed
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _wake_feeds(self) -> None:
+        for feed in self._feeds:
+            feed.wake()
+
+    def _send_multi(
+        self, connection: Connection, operations: Sequence[Operation]
+    ) -> tuple[Operation, Exception] | None:
+        """The operation that failed, if one did, and why."""
+        if not operations:
+            return None
+        creates = any(operation.version is None for operation in operations)
+        policy = self._tree.policy(connection) if creates else OPEN_POLICY
+        parts = (
+            [] if policy.version is None else [requests.check(self._address.root, policy.version)]
+        )
+        guards, written = len(parts), dict[str, Record | None]()
+        for operation in operations:
+            key, path = operation.key, self._address.path(operation.key)
+            if isinstance(operation, Check):
+                parts.append(requests.check(path, operation.version))
+            elif isinstance(operation, Delete):
+                parts.append(requests.delete(path, operation.version))
+                written[key] = None
+            elif operation.version is None:
+                if operation.ephemeral:
+                    self._link.has_ephemerals = True
+                acl = policy.acl(key)
+                parts.append(requests.create(path, operation.data, acl, operation.ephemeral))
+                written[key] = Record(operation.data, 0)
+            else:
+                parts.append(requests.replace(path, operation.data, operation.version))
+                written[key] = Record(operation.data, operation.version + 1)
+        if not (failure := connection.commit(parts, written)):
+            return None
+        if failure.position >= guards:
+            return operations[failure.position - guards], failure.error
+        if self._tree.policy(connection, reread=True) == policy:
+            raise connection.denial("create records")
+        return self._send_multi(connection, operations)
+
+
+def _lacks_folder(operation: Operation, error: Exception) -> bool:
+    return operation.version is None and isinstance(error, NoNodeError)

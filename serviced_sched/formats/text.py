@@ -20,9 +20,7 @@ def text_of(path: Path, allowance: Allowance) -> str:
     try:
         text = _bytes(path, allowance).decode("utf-8-sig")
     except OSError as error:
-        others = glob("*", root_dir=path.parent)  # noqa: PTH207 (never raises)
-        hint = did_you_mean(path.name, others) if path.name not in others else ""
-        problem = f"cannot be read: {error.strerror}{hint or '; check the path'}"
+        problem = f"cannot be read: {error.strerror}{_nearest(path) or '; check the path'}"
         raise BadInput(Problem(problem, name)) from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
@@ -35,3 +33,10 @@ def _bytes(path: Path, allowance: Allowance) -> bytearray:
     if path == STANDARD_INPUT:
         return read_stream(sys.stdin.buffer, name_of(path), allowance)
     return read_file(path, allowance)
+
+
+def _nearest(path: Path) -> str:
+    """Judged without the suffix, which makes any two short names look alike."""
+    others = glob("*", root_dir=path.parent)  # noqa: PTH207 (never raises)
+    alike = [other for other in others if did_you_mean(path.stem, [Path(other).stem])]
+    return "" if path.name in others else did_you_mean(path.name, alike)

@@ -211,7 +211,7 @@ def test_an_unexpanded_command_is_planned_but_not_applied(live, app):
 
 
 def test_a_wait_ends_when_a_one_shot_completes_or_an_instance_is_left_down(live, app):
-    job = {"command": "true", "one_shot": True}
+    job = {"command": "true", "healthcheck": None, "one_shot": True}
     live.run("apply", app.file(job=job), "--wait")
     down = {"command": "exit 3", "restart_policy": {"condition": "none"}}
     run = live.run("apply", app.file(job=job, down=down), "--wait", status=1)

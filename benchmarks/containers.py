@@ -27,6 +27,7 @@ from statistics import median
 from typing import NamedTuple
 
 import docker
+from docker.errors import APIError
 from docker.utils import kwargs_from_env
 
 from serviced_sched.agent.working.chores import STARTS_AT_ONCE
@@ -65,7 +66,10 @@ def remove_labelled(api: docker.APIClient, label: str) -> None:
     with ThreadPoolExecutor(STARTS_AT_ONCE) as pool:
         list(pool.map(lambda each: api.remove_container(each["Id"], force=True), listed))
     for network in api.networks(filters={"label": label}):
-        api.remove_network(network["Id"])
+        try:
+            api.remove_network(network["Id"])
+        except APIError as error:  # Docker can miscount when many leave at once
+            print(f"left a network behind: {error.explanation}", file=sys.stderr)
 
 
 def check_running(api: docker.APIClient, label: str, count: int) -> None:

@@ -79,7 +79,7 @@ def remove_cluster(docker_client, cluster_id):
 
     until(all_gone, what=f"the containers of cluster {cluster_id} to go")
     for network in api.networks(filters={"label": f"serviced-sched.cluster={cluster_id}"}):
-        with suppress(NotFound):
+        with suppress(APIError):  # it is gone, or Docker has miscounted those that left at once
             api.remove_network(network["Id"])
     for volume in volumes:
         # Volume names hold no cluster id, so another cluster may be using this one.

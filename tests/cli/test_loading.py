@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import typer
@@ -10,7 +11,7 @@ HEAVY = {
     *("click", "cryptography", "docker", "fastapi", "highspy", "kazoo", "lark", "numpy"),
     *("psutil", "pydantic", "pygments", "rich", "uvicorn", "yaml"),
     *(f"serviced_sched.{part}" for part in ("agent", "api", "placement", "runtime", "store")),
-    *(f"serviced_sched.cli.{other}" for other in ("agent", "definitions", "doctor", "up")),
+    *(f"serviced_sched.cli.commands.{c}" for c in ("agent", "definitions", "doctor", "up")),
     *(f"serviced_sched.cli.{other}" for other in ("examples", "help_page", "mistakes")),
     "serviced_sched.planning.planner",
 }
@@ -20,6 +21,12 @@ atexit.register(lambda: print(*sys.modules, file=sys.stderr))
 from serviced_sched.cli.main import main
 main()
 """
+
+
+def test_each_heavy_module_of_ours_exists():
+    """One that has been renamed would never be seen to load."""
+    ours = (name for name in HEAVY if name.startswith("serviced_sched."))
+    assert [name for name in ours if not find_spec(name)] == []
 
 
 @pytest.mark.parametrize("words", ["ps", "ps {web} -o json", "status", "jobs list"])

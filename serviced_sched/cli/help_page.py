@@ -12,7 +12,11 @@ import typer
 
 from serviced_sched.cli.examples import examples_of
 
-_CONNECTION = {"server", "token_file", "ca_file", "cluster"} | {
+_CONNECTION = {
+    "server",
+    "token_file",
+    "ca_file",
+    "cluster",
     "zookeeper",
     "root",
     "config",

@@ -92,10 +92,8 @@ class Worker:
         leftovers = self._remove_leftovers(copies, now)
         reports, self._has_warming = {}, False
         for ref, copy in copies.items():
-            report, task = (
-                self._tend(ref, copy, leftovers, now),
-                self._link.tasks.get(copy.revision),
-            )
+            report = self._tend(ref, copy, leftovers, now)
+            task = self._link.tasks.get(copy.revision)
             reports[ref.serial] = replace(report, lease=self._lease.promise(copy, task))
             self._has_warming |= supervision.is_warming(report, task or NO_TASK)
         self._begin_probes(copies, now)

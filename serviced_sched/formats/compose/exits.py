@@ -1,9 +1,8 @@
 """What follows when a container exits: `restart`, `restart_policy` and the job modes."""
 
-from serviced_sched.formats.compose.keys import check_keys
+from serviced_sched.formats.compose.keys import check_keys, period
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.model.units import parse_duration
 
 _CONDITIONS = {"always": "any", "unless-stopped": "any", "no": "none", "on-failure": "on-failure"}
 
@@ -16,11 +15,9 @@ def restart_policy(service: Node) -> Node | None:
     """With neither key it is restarted, as in Swarm. As in Compose, `deploy` wins."""
     restart, policy = service["restart"], service["deploy"]["restart_policy"]
     check_keys(policy, "condition delay max_attempts window")
-    window = policy["window"]
-    has_window = window.checked(lambda: parse_duration(window.text("0")))  # 0 is the default
     keys = _short_form(restart) | given(
         **{key: policy[key] for key in ("condition", "delay", "max_attempts")},
-        window=window if has_window else None,
+        window=period(policy["window"]),
     )
     return (policy or restart).holding(keys) if keys else None
 

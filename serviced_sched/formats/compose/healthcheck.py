@@ -1,9 +1,8 @@
 """A service's health check, as Docker would run it."""
 
-from serviced_sched.formats.compose.keys import check_keys, ignore, note
+from serviced_sched.formats.compose.keys import check_keys, ignore, note, period
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
-from serviced_sched.model.units import parse_duration
 
 _DOCKERS_PERIOD = "30s"
 
@@ -15,7 +14,7 @@ def healthcheck(check: Node, service: str) -> Node | None:
             ignore(check, value="no test")
         return None
     keys = given(retries=check["retries"], start_period=check["start_period"])
-    periods = {key: _period(check[key]) for key in ("interval", "timeout")}
+    periods = {key: period(check[key]) or _DOCKERS_PERIOD for key in ("interval", "timeout")}
     return check.holding({"test": _test(check["test"], service)} | keys | periods)
 
 
@@ -32,9 +31,3 @@ def _test(test: Node, service: str) -> Node:
     # Docker hands them all to the shell, which runs the first and ignores the rest.
     note(test, Topic.SHELL_WORDS, service)
     return test.holding(["CMD", "/bin/sh", "-c", *words[1:]])
-
-
-def _period(period: Node) -> Node | str:
-    """To Docker, zero means its default."""
-    is_given = period and period.checked(lambda: parse_duration(period.text()))
-    return period if is_given else _DOCKERS_PERIOD

@@ -7,6 +7,7 @@ from serviced_sched.formats.compose.nodes import Node
 from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.native.source import MAX_PROBLEMS, quoted
 from serviced_sched.model.errors import BadInput, Problem, did_you_mean
+from serviced_sched.model.units import parse_duration
 
 NATIVE_KEYS = "x-serviced-sched"
 
@@ -50,6 +51,11 @@ def ignore(node: Node, topic: Topic = Topic.NO_EFFECT, value: str = "") -> None:
 
 def note(node: Node, topic: Topic, item: str, place: str = "") -> None:
     node.file.variables.notes.add(topic, item, place)
+
+
+def period(node: Node) -> Node | None:
+    """None if it is absent or zero, either of which asks Docker for its default."""
+    return node if node.checked(lambda: parse_duration(node.text("0"))) else None
 
 
 def declaration(use: Node, section: Node) -> Node:

@@ -1,16 +1,14 @@
 """A service's ports and further names, and the networks that have no effect here."""
 
-import re
-
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.keys import check_keys, ignore, note
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.native.ports import PortEntry
 from serviced_sched.formats.native.source import quoted
+from serviced_sched.model.names import is_name
 
 _MODES = {"default": "bridge", "bridge": "bridge", "host": "host"}
-_PLAIN_NAME = re.compile(r"(?!localhost$)[A-Za-z0-9][\w-]{0,62}", re.ASCII)
 
 
 def network_keys(service: Node, name: str, roll: Roll) -> dict[str, object]:
@@ -39,7 +37,7 @@ def _aliases(service: Node, name: str, roll: Roll) -> list[Node]:
             ignore(network[key], Topic.NETWORK)
     aliases = {alias.text(): alias for alias in wanted if alias.text("") not in ("", name, own)}
     for text in list(aliases):
-        if roll.is_a_service(text) or not _PLAIN_NAME.fullmatch(text):
+        if text == "localhost" or roll.is_a_service(text) or not is_name(text):
             note(aliases.pop(text), Topic.ALIAS, text, f"use {own}")
     return list(aliases.values())
 

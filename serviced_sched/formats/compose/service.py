@@ -46,10 +46,8 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) 
     if name in SECTIONS and not (service["image"] or service["build"]):
         raise service.refusal(f"is indented as a service; start `{name}:` at the margin")
     check_keys(service, _READ, _WITHOUT_EFFECT, hint=_if_native)
-    secrets, configs = (
-        attachments.secrets(service["secrets"]),
-        attachments.configs(service["configs"]),
-    )
+    secrets = attachments.secrets(service["secrets"])
+    configs = attachments.configs(service["configs"])
     one_shot = is_job(service) or roll.is_awaited_to_complete(name)
     if one_shot:
         ignore(service["healthcheck"])

@@ -103,6 +103,12 @@ def _check_targets(targets: Iterable[str]) -> None:
             raise ValueError(f"{quoted(target)} is a target twice; keep one")
 
 
+def _copied_files(info: ValidationInfo) -> list[str]:
+    """The targets of the configs and secrets that are copied into the container."""
+    secrets = (entry.use() for entry in info.data.get("secrets", ()))
+    return [file.target for file in (*info.data.get("configs", ()), *secrets) if file.target]
+
+
 class LimitsEntry(Entry):
     """What Docker enforces. Zero is unlimited."""
 
@@ -260,8 +266,7 @@ class TaskEntry(Entry):
     @field_validator("read_only")
     @classmethod
     def _can_take_its_files(cls, read_only: bool, info: ValidationInfo) -> bool:
-        secrets = (entry.use() for entry in info.data.get("secrets", ()))
-        if read_only and (info.data.get("configs") or any(use.target for use in secrets)):
+        if read_only and _copied_files(info):
             raise ValueError(
                 "Docker copies no config or secret file into a read-only container; "
                 "remove this, or give secrets as variables"
@@ -272,10 +277,9 @@ class TaskEntry(Entry):
     @classmethod
     def _hide_nothing(cls, mounts: tuple[Tmpfs, ...], info: ValidationInfo) -> tuple[Tmpfs, ...]:
         _check_targets(mount.target for mount in (*info.data.get("volumes", ()), *mounts))
-        secrets = (entry.use() for entry in info.data.get("secrets", ()))
-        for file in (*info.data.get("configs", ()), *secrets):
-            if any(PurePosixPath(file.target).is_relative_to(each.target) for each in mounts):
-                raise ValueError(f"would hide {quoted(file.target)}; give that another target")
+        for file in _copied_files(info):
+            if any(PurePosixPath(file).is_relative_to(each.target) for each in mounts):
+                raise ValueError(f"would hide {quoted(file)}; give that another target")
         return mounts
 
     @field_validator("one_shot")

@@ -213,7 +213,11 @@ def test_an_unexpanded_command_is_planned_but_not_applied(live, app):
 def test_a_wait_ends_when_a_one_shot_completes_or_an_instance_is_left_down(live, app):
     job = {"command": "true", "healthcheck": None, "one_shot": True}
     live.run("apply", app.file(job=job), "--wait")
-    down = {"command": "exit 3", "restart_policy": {"condition": "none"}}
+    down = {
+        "command": "exit 3",
+        "healthcheck": {"test": "false"},  # or it could be ready in the moment that it runs
+        "restart_policy": {"condition": "none"},
+    }
     run = live.run("apply", app.file(job=job, down=down), "--wait", status=1)
     assert "down/0: exited with code 3, and its restart condition is none" in run.err
     assert "not done after" not in run.err

@@ -118,12 +118,17 @@ def test_restarting_a_dependency_leaves_its_dependent_running(cluster, service):
 
 
 def test_a_crash_shows_its_exit_code_and_a_growing_wait_until_it_is_fixed(cluster, service):
-    app = cluster.apply(service("bad", "exit 7"))
+    # Pinned, or its third failure would send it to the other host.
+    app = cluster.apply(service("bad", "exit 7", host="a"))
 
-    row = await_row(cluster, "bad", state="restarting", restarts=2)
+    def after_two_restarts():
+        row = await_row(cluster, "bad", state="restarting")
+        return row["restarts"] >= 2 and row
+
+    row = until(after_two_restarts)
 
     assert (row["exit_code"], row["oom_killed"]) == (7, False)
-    assert row["next_try"] >= row["started_at"] + 4
+    assert row["next_try"] >= row["started_at"] + 2 ** row["restarts"]
     until(lambda: "code 7" in cluster.run("ps").stdout)
     assert [each.id for each in cluster.docker.containers(app)] == [row["container"]]
     cluster.deploy(service("bad"), app=app)

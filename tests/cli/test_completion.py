@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from serviced_sched import __version__
+from serviced_sched.cli import completion
 from tests.support.local import IDLE
 from tests.support.programs import missing
 from tests.support.waiting import until
@@ -27,6 +28,12 @@ def shop(live):
     yield live
     for app in apps:
         live.run("remove", "--app", app, "--wait")
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """On a busy machine an answer may take longer than a prompt would wait for it."""
+    monkeypatch.setattr(completion, "_PATIENCE", 30)
 
 
 def offered(machine, line, **env):
@@ -60,18 +67,18 @@ def test_the_version_is_shown(machine):
         ("ps --cluster some.yaml tab", []),
     ],
 )
-def test_commands_options_services_and_apps_are_offered(shop, line, words):
+def test_commands_options_services_and_apps_are_offered(shop, patient, line, words):
     assert offered(shop, line) == words
 
 
 @pytest.mark.parametrize("line", ["ps --server {} tabw", "--server = {} ps tabw"])
-def test_the_server_and_token_on_the_line_are_used(shop, machine, line):
+def test_the_server_and_token_on_the_line_are_used(shop, patient, machine, line):
     line = line.format(shop.server.replace(":", " : "))
     line = line.replace("tabw", f"--token-file {machine.write('token', shop.token)} tabw")
     assert offered(machine, line) == ["tabweb"]
 
 
-def test_nothing_is_offered_or_said_when_the_cluster_cannot_be_asked(shop, machine):
+def test_nothing_is_offered_or_said_when_the_cluster_cannot_be_asked(shop, patient, machine):
     assert offered(machine, "ps ") == []
     assert offered(shop, "ps ", SERVICED_SCHED_TOKEN="wrong") == []
     assert offered(shop, "ps --token-file absent ") == []
@@ -138,6 +145,10 @@ def test_once_installed_tab_completes_in_a_real_shell(shop, machine, name):
             zshrc.write("source ~/.zfunc/_serviced-sched\n")
     # Stops fish from indexing the manual pages in the background.
     (home / ".local/share/fish/generated_completions").mkdir(parents=True, exist_ok=True)
+
+    # As `patient`, for the processes that the shell starts.
+    machine.write("site/sitecustomize.py", f"import {completion.__name__} as c; c._PATIENCE = 30")
+    env["PYTHONPATH"] = str(home / "site")
 
     with terminal([shell, "-i"], env=env, cwd=home) as enter:
         enter("printf '%s-%s\\n' shell ready\n", "shell-ready")

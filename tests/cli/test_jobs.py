@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support.waiting import until
@@ -17,9 +19,11 @@ def frozen(live, app):
 def test_a_freeze_holds_a_job_back_and_lets_a_hotfix_through(live, app, frozen):
     assert "holidays" in live.run("jobs", "filters").out
     file = app.file(web=NEW)
-    result = live.run("apply", file, "--priority", "low", "--wait", "--timeout", 1, status=1)
+    result = live.run("apply", file, "--priority", "low")
     job = result.rows[-1][-1]
     assert f"warning: job {job} will wait for {frozen}" in result.err
+    until(lambda: frozen in app.services()["web"]["reason"])
+    result = live.run("apply", file, "--wait", "--timeout", 0, status=1)
     assert frozen in result.err.splitlines()[-1]
     assert f"waits for {frozen}" in live.run("jobs").out
     assert live.run("jobs", "priority", job, "-5").out == f"job {job}: priority -5\n"
@@ -44,9 +48,10 @@ def test_a_wait_ends_when_the_job_that_it_depends_on_is_cancelled(live, app, fro
 @pytest.mark.full
 def test_a_move_takes_the_options_too(live, app, frozen):
     words = "reschedule", app["web"], "--priority", -3, "--reason", "noisy", "-o", "json"
-    result = live.run(*words, "--wait", "--timeout", 1, status=1)
-    assert f"queued (waits for {frozen}" in result.err
-    job = live.json("jobs", "cancel", result.json["job"])
+    waiting = live.start(*words, "--wait")
+    until(lambda: f"queued (waits for {frozen}" in waiting.err)
+    job = live.json("jobs", "cancel", json.loads(waiting.out)["job"])
+    assert waiting.process.wait(60) == 1
     assert (job["priority"], job["reason"]) == (-3, "noisy")
 
 

@@ -156,6 +156,13 @@ def test_a_saved_plan_prunes_only_what_it_showed(live, app):
     assert sorted(app.services()) == ["newcomer", "web"]
 
 
+def captured(live):
+    """Listings and snapshots of one state, or None if a host reported a new load meanwhile."""
+    listings = {command: live.json(command) for command in ("hosts", "ps", "services")}
+    texts = {form: live.run("snapshot", "-o", form).out for form in ("table", "json")}
+    return (listings, texts) if live.json("hosts") == listings["hosts"] else None
+
+
 def test_a_live_snapshot_gives_the_same_plan_offline(live, app):
     app.run(web={"instances": 3, "memory": "1G"}, db={"memory": "4G", "strategy": "pack"})
     file = app.file(
@@ -163,11 +170,12 @@ def test_a_live_snapshot_gives_the_same_plan_offline(live, app):
     )
     expected = live.json("plan", file, status=1)
     assert [row["service"] for row in expected["pending"]] == ["huge"]
-    for form in ("table", "json"):
-        saved = live.write(f"snapshot-{form}", live.run("snapshot", "-o", form).out)
+    listings, texts = until(lambda: captured(live))
+    for form, text in texts.items():
+        saved = live.write(f"snapshot-{form}", text)
         assert live.json("plan", file, "--cluster", saved, status=1) == expected
-        for command in ("ps", "hosts", "services"):
-            assert live.json(command, "--cluster", saved) == live.json(command)
+        for command, rows in listings.items():
+            assert live.json(command, "--cluster", saved) == rows
 
 
 def serviced_files(live, app, command):

@@ -1,5 +1,8 @@
 """`schedule`, on a real cluster."""
 
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
 from tests.support.waiting import until
 
 
@@ -7,8 +10,10 @@ def test_a_schedule_is_added_fires_is_listed_and_is_removed(app, live):
     app.run(web={})
     own = "--app", app.name
     live.run("schedule", "create", "grow", "scale", "web", "--instances", 2, "--at", "+0.1s", *own)
-    when = "--cron", "0 22 * * *", "--timezone", "asia/tokyo"
-    assert live.run("schedule", "add", "night", "stop", *own, *when).out.count("22:00:00 JST") == 3
+    hour = (datetime.now(ZoneInfo("Asia/Tokyo")).hour + 12) % 24  # so that it does not come
+    when = "--cron", f"0 {hour} * * *", "--timezone", "asia/tokyo"
+    added = live.run("schedule", "add", "night", "stop", *own, *when)
+    assert added.out.count(f"{hour:02}:00:00 JST") == 3
     until(lambda: len(app.instances()) == 2)
     rows = live.json("schedule", "list", *own)
     assert [(row["name"], row["outcome"]) for row in rows] == [("grow", "fired"), ("night", None)]

@@ -39,7 +39,9 @@ def test_wait_redraws_in_place_and_ends_with_a_tick(live, app):
 
 
 def test_a_reason_is_plain_text_in_progress_and_in_the_timeout(live, app):
-    live.run("apply", app.file(web={"volumes": ["/missing/[/bold][red]\x1b[2J:/data"]}))
+    # Pinned, or it would soon be tried on another host, and have no reason for a while.
+    web = {"volumes": ["/missing/[/bold][red]\x1b[2J:/data"], "host": "host-1"}
+    live.run("apply", app.file(web=web))
     until(lambda: "[/bold][red]" in app.instances()[0]["reason"])
     screen = on_a_terminal(live, "start", app["web"], "--wait", "--timeout", 1, status=1)
     assert "not done after 1 s" in screen

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -85,8 +86,10 @@ def test_followed_events_come_once_each_until_ctrl_c(live, app):
 @pytest.mark.parametrize("command", ["logs web -f", "events -f", "ps -o json", "snapshot"])
 def test_a_closed_pipe_ends_a_command_quietly(live, app, command):
     app.run(web=TICKING)
-    process = live.spawn(*command.split(), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    process.stdout.close()
+    ours, theirs = os.pipe()
+    os.close(ours)  # first, or all of the output might fit into the pipe before it closes
+    process = live.spawn(*command.split(), stdout=theirs, stderr=subprocess.PIPE)
+    os.close(theirs)
     assert (process.wait(60), process.stderr.read()) == (141, b"")
 
 

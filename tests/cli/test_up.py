@@ -30,6 +30,12 @@ def sleepers(machine):
     return sorted(p.pid for p in machine.instance_processes() if p.info["cmdline"][:1] == ["sleep"])
 
 
+def sleepers_once(machine, count):
+    """An instance may pass its check before its shell has become `sleep`."""
+    until(lambda: len(sleepers(machine)) >= count, what=f"{count} sleepers")
+    return sleepers(machine)
+
+
 def idle_file(machine, **keys):
     return machine.write("idle.json", {"services": [{"name": "web"} | IDLE | keys]})
 
@@ -74,7 +80,7 @@ def test_services_counts_and_hosts_survive_a_restart(machine):
 
     up = machine.up()
     assert [(row["index"], row["host"]) for row in settled(machine)] == before
-    assert len(sleepers(machine)) == 2
+    assert len(sleepers_once(machine, 2)) == 2
     assert machine.client.status()["cluster"] == cluster
     assert up.signal(signal.SIGHUP) == 0
 
@@ -89,7 +95,7 @@ def test_processes_are_adopted_after_sigkill(machine):
     file = idle_file(machine, instances=3)
     up = machine.up(file, "--hosts", 3)
     before = [(row["id"], row["container"], row["started_at"]) for row in settled(machine)]
-    pids = sleepers(machine)
+    pids = sleepers_once(machine, 3)
     assert len(pids) == 3
     up.signal(signal.SIGKILL)
 
@@ -97,7 +103,7 @@ def test_processes_are_adopted_after_sigkill(machine):
     machine.run("scale", "web", 4, "--wait")  # by now every worker has looked at its host
     after = [(row["id"], row["container"], row["started_at"]) for row in settled(machine)]
     assert after[:3] == before
-    assert len(sleepers(machine)) == 4
+    assert len(sleepers_once(machine, 4)) == 4
     assert set(pids) < set(sleepers(machine))
     assert up.signal() == 0
     assert not sleepers(machine)
@@ -146,7 +152,7 @@ def test_a_service_with_an_image_runs_in_docker_until_ctrl_c(
 def test_a_bad_file_starts_nothing_not_even_what_was_stored(machine):
     trace = machine.folder / "trace"
     up = machine.up(idle_file(machine, command=f"echo started >> '{trace}'; exec sleep 600"))
-    until(trace.exists)
+    until(lambda: trace.exists() and trace.read_text())
     settled(machine)
     assert up.signal() == 0
 

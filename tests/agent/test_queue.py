@@ -207,6 +207,25 @@ def test_an_update_that_is_cancelled_and_asked_for_again_at_once_goes_on(shop):
     assert shop.jobs() == [("rollout", "cancelled"), ("rollout", "done")]
 
 
+@pytest.mark.parametrize(
+    ("cancelled", "image", "named"),
+    [(True, "slow", "2"), (True, "v1", None), (False, "v2", "2"), (False, "v1", None)],
+)
+def test_a_service_does_not_name_the_update_that_is_about_to_be_closed(
+    shop, cancelled, image, named
+):
+    """Or a wait for the second command would end with the fate of the first."""
+    filters.add(shop.operator, Filter("", "pause"))
+    (job,) = shop.apply(service("web", "slow"))["jobs"]
+    shop.run(1)
+    if cancelled:
+        cancel(shop.operator, job)
+    shop.apply(service("web", image))
+    assert shop.services()["web"]["job"] == named
+    shop.run(1)
+    assert shop.services()["web"]["job"] == named
+
+
 def test_a_job_whose_dependency_could_never_be_met_is_not_stored(shop):
     (job,) = shop.apply(service("web", "slow"))["jobs"]
     shop.run(1)

@@ -23,7 +23,7 @@ def list_services(survey: Survey, wanted: Selection, paging: Paging) -> Page:
     )
     jobs = JobBook(snapshot)
     rows = (
-        _row(survey, service, standing, jobs.update_of(service.key))
+        _row(survey, service, standing, jobs.updates_of(service.key))
         for service, standing in survey.standings(services)
     )
     return Page(rows, cursor)
@@ -38,7 +38,9 @@ def _matches(survey: Survey, service: Service, wanted: Selection) -> bool:
     )
 
 
-def _row(survey: Survey, service: Service, standing: Standing, job: Job | None) -> dict[str, Any]:
+def _row(survey: Survey, service: Service, standing: Standing, jobs: list[Job]) -> dict[str, Any]:
+    # The leader is about to close any other, whose fate says nothing of this version.
+    job = next((job for job in jobs if job.aims_at(service) and not job.cancelled), None)
     copies = [copy for copy in survey.roster.of(service.key).copies if copy.goal != "standby"]
     instances = list(instances_of(survey, service.key, standing, copies))
     update = survey.snapshot.status(job) if job else None
@@ -46,7 +48,7 @@ def _row(survey: Survey, service: Service, standing: Standing, job: Job | None) 
         instances = [i for i in instances if not (i.copy and i.copy.host in survey.lost)]
     if service.state == "running":
         behind = [each for each in instances if not each.ready or each.outdated]
-        settled = not (behind or standing.surplus or job) and all(c.goal == "run" for c in copies)
+        settled = not (behind or standing.surplus or jobs) and all(c.goal == "run" for c in copies)
     else:
         resting = ("paused", "completed", "exited") if service.state == "paused" else ()
         behind = [each for each in instances if each.state not in resting]

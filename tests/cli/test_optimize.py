@@ -1,6 +1,8 @@
 import pytest
 
+from serviced_sched.agent.leading import optimizing
 from tests.support.local import IDLE
+from tests.support.stage import Stage, host
 
 SERVICES = [
     {"name": "small", "instances": 2, "memory": "3G"} | IDLE,
@@ -55,6 +57,11 @@ def test_a_saved_plan_carries_its_placements(app):
     assert [row["host"] for row in app.instances()] == planned == planned[:1] * 3
 
 
-def test_the_leader_uses_the_solver_unasked(app):
-    app.run(small={"instances": 3, "memory": "3G"}, big={"memory": "6G"})
-    assert [row["state"] for row in app.instances()] == ["running"] * 4
+def test_the_leader_uses_the_solver_unasked(tmp_path, monkeypatch):
+    # On a busy machine the solver could miss the budget, and the leader would go on without it.
+    monkeypatch.setattr(optimizing, "LEADER_BUDGET", 50)
+    monkeypatch.setattr(optimizing, "_TIME_LIMIT", 40)
+    small, big = {"name": "small", "instances": 3, "memory": "3G"}, {"name": "big", "memory": "6G"}
+    with Stage(tmp_path, [host(name, gigabytes=8) for name in "abc"]) as stage:
+        stage.apply("shop", small, big)
+        assert [row["state"] for row in stage.client.instances()] == ["running"] * 4

@@ -114,8 +114,10 @@ class Stage:
         feed = self._store.feed(woken.set, folders=[layout.ASSIGNMENTS])
 
         def work():
-            while woken.wait() and not ended.is_set():
-                woken.clear()
+            while woken.wait():
+                woken.clear()  # first, or it could wipe out the call to end
+                if ended.is_set():
+                    return
                 for key, record in feed.poll().items():
                     name = key.partition("/")[2]
                     copies = layout.decode(record.data, Assignments).copies

@@ -16,6 +16,7 @@ from serviced_sched.model.discovery import Backend
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from serviced_sched.store.sqlite import SqliteDatabase
+from tests.support.programs import free_port
 from tests.support.simulation import Severable
 
 LOOPBACK = "127.0.0.1"
@@ -56,10 +57,11 @@ def upstream():
 def ports(upstream):
     server, ports = NameServer(lambda key: KNOWN.get(key, []), [upstream]), {}
     for app in ("Shop", None):
-        sockets = bind(LOOPBACK, 0)
-        ports[app] = sockets.streams.getsockname()[1]
-        server.listen(sockets, app)
-    yield ports
+        ports[app] = free_port()
+        server.listen(bind(LOOPBACK, ports[app]), app)
+    with pytest.MonkeyPatch.context() as patch:  # a stall must not look like a dead upstream
+        patch.setattr("serviced_sched.agent.names.server._UPSTREAM_TIMEOUT", 30)
+        yield ports
     for app in ports:
         server.withdraw(app)
 
@@ -154,7 +156,7 @@ def test_the_store_is_read_once_a_second_and_its_last_word_outlasts_it(tmp_path)
 
 
 def test_an_apps_server_hangs_up_on_anyone_outside_its_network():
-    server, sockets = NameServer(KNOWN.get, []), bind(LOOPBACK, 0)
+    server, sockets = NameServer(KNOWN.get, []), bind(LOOPBACK, free_port())
     server.listen(sockets, "shop", "192.0.2.0/24")
     with pytest.raises((EOFError, ConnectionError)):
         ask(sockets.streams.getsockname()[1], "db", how=dns.query.tcp)

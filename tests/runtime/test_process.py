@@ -13,6 +13,7 @@ from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
 from serviced_sched.runtime.process import ports
 from serviced_sched.runtime.process.launch import launch_for
 from tests.runtime.benches import FOR_EVER, OTHER, WEB, page_at
+from tests.support.programs import free_port
 from tests.support.waiting import until
 
 WITH_A_CHILD = "sleep 600 & echo $PPID $$ $!; wait"
@@ -170,7 +171,11 @@ def test_a_server_is_reached_on_the_port_that_it_was_given(as_process):
     assert as_process.runtime.address(WEB, 9000) == ("127.0.0.1", 9000)
 
 
-def test_a_dynamic_port_is_kept_over_restarts_while_it_is_free(as_process):
+def test_a_dynamic_port_is_kept_over_restarts_while_it_is_free(as_process, monkeypatch):
+    # The kernel might give a port of its own choosing to another test between two runs.
+    bind = ports._try_binding
+    monkeypatch.setattr(ports, "_try_binding", lambda port, n: bind(port, n or free_port()))
+
     def next_port():
         return int(as_process.output_of("echo $PORT", ports=(Port(80),)).split()[-1])
 

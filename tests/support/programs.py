@@ -1,11 +1,17 @@
 import os
+import secrets
 import shutil
 import socket
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
+
+# Below the ports that the kernel and Docker hand out, and those of Kubernetes' nodes.
+_PORTS = range(20000, 30000)
+_reservations = ExitStack()
 
 
 def missing(program, how_to_get_it):
@@ -23,5 +29,16 @@ def program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """For TCP and UDP. While this process lives, no other test on the machine is given it."""
+    for _ in _PORTS:
+        port = secrets.choice(_PORTS)
+        with suppress(OSError), ExitStack() as reserving:
+            # An abstract name has one holder at a time, and leaves nothing behind.
+            name = reserving.enter_context(socket.socket(socket.AF_UNIX))
+            name.bind(f"\0serviced-sched-test-port-{port}")
+            for kind in socket.SOCK_STREAM, socket.SOCK_DGRAM:
+                with socket.socket(type=kind) as probe:
+                    probe.bind(("", port))
+            _reservations.push(reserving.pop_all())
+            return port
+    raise RuntimeError(f"no port is free in {_PORTS}")

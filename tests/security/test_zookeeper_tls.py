@@ -55,7 +55,7 @@ def test_a_failed_handshake_is_named(
         "no TLS": (NO_SECURITY, secure),
     }[case]
     assert said in denial(connect(security, server, wait=False).read, [])
-    assert caplog.text.count(said) == 1
+    assert until(lambda: caplog.text.count(said)) == 1  # another thread logs it
     assert said in str(probe_member(server, 10, 30, security).denial)
 
 
@@ -103,6 +103,9 @@ def test_a_client_certificate_is_shown_or_asked_for(
 def test_tls_and_passwords_outlast_sessions_and_clients(
     connect, secure_zookeeper, authority, caplog
 ):
+    def version_of(key):
+        return store.read([key])[key].version
+
     observer = connect(SCHEDULER)
     create(observer, "services/s")
     with Relay(by_number(secure_zookeeper.secure_address)) as relay:
@@ -114,8 +117,10 @@ def test_tls_and_passwords_outlast_sessions_and_clients(
         until(lambda: "still trying" in caplog.text, what="the client to be replaced")
         relay.heal()
         hold(store, "agents/a")
-        eventually(store.commit, [Put("services/s", b"new", 0)])
-    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+        # A commit whose reply came too late may have been stored.
+        eventually(lambda: store.commit([Put("services/s", b"new", version_of("services/s"))]))
+        # Before the relay closes, which would break a handshake.
+        assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 @pytest.mark.full

@@ -9,7 +9,7 @@ import pytest
 
 from serviced_sched.store.interface import Delete, Put, Record, StoreUnavailable
 from serviced_sched.store.zookeeper.client import Client
-from tests.store.helpers import SHORT_SESSION, Follower, create, eventually, hold
+from tests.store.helpers import LONG_SESSION, SHORT_SESSION, Follower, create, eventually, hold
 from tests.support.relay import Relay
 from tests.support.waiting import until
 from tests.support.zookeeper import ZooKeeperServer
@@ -56,7 +56,8 @@ def test_a_store_waits_for_its_server_and_keeps_its_session_over_a_restart(
     assert eventually(follower.poll) == {}
     store.commit([Put("a/live", b"1", 0)])
     follower.await_data({"a/live": b"1"})
-    assert caplog.messages == [
+    # A server that is slow to start earns a warning besides.
+    assert [message for message in caplog.messages if "still trying" not in message] == [
         f"connected to ZooKeeper at {server.address}",
         f"lost the connection to ZooKeeper at {server.address}",
         f"reconnected to ZooKeeper at {server.address}, with the same session",
@@ -68,6 +69,8 @@ def test_a_session_survives_an_outage_that_outlasts_its_client(
 ):
     abandon, abandoned = Client.abandon, threading.Event()
     monkeypatch.setattr(Client, "abandon", lambda client: (abandon(client), abandoned.set()))
+    # The client is replaced after the time that it asked for, but the session lasts longer.
+    server.settings["minSessionTimeout"] = int(LONG_SESSION * 1000)
     server.start()
     store = connect_zookeeper(server.address, ROOMY_SESSION / 2)
     hold(store, "a/live")
@@ -77,7 +80,7 @@ def test_a_session_survives_an_outage_that_outlasts_its_client(
     assert "a/live" in eventually(store.read, ["a/live"])
     observer = connect_zookeeper(server.address)
     store.close()  # removes the record only if it is this session's
-    assert observer.read(["a/live"]) == {}
+    until(lambda: not observer.read(["a/live"]), LONG_SESSION / 4)
 
 
 def test_a_store_recovers_when_the_server_has_lost_its_data(connect_zookeeper, server):
@@ -144,9 +147,14 @@ def test_a_session_outlasts_handshakes_that_get_no_answer(
 def test_after_expiry_a_new_session_starts_and_feeds_report_what_differs(connect_zookeeper, relay):
     other, store = connect_zookeeper(), connect_zookeeper(relay.address, SHORT_SESSION)
     create(other, "a/same", "a/changed", "a/recreated", "a/gone", "b/same")
-    hold(store, "a/live")
     follower = Follower(store, atomic=["a"], keys=["b/same", "b/new"])
-    eventually(follower.poll)
+
+    def holds_and_sees():  # a stall between the two would end so short a session
+        hold(store, "a/live")
+        eventually(follower.poll, fresh=True)
+        return "a/live" in follower.records
+
+    until(holds_and_sees)
     relay.cut()
     other.commit([Put("a/changed", b"1", 0), Delete("a/recreated", 0), Delete("a/gone", 0)])
     create(other, "a/recreated", "b/new")
@@ -161,8 +169,7 @@ def test_after_expiry_a_new_session_starts_and_feeds_report_what_differs(connect
         "a/live": None,
         "b/new": Record(b"", 0),
     }
-    hold(store, "a/live")
-    assert "a/live" in other.read(["a/live"])
+    until(lambda: hold(store, "a/live") or other.read(["a/live"]))
 
 
 def test_a_poll_that_fails_midway_loses_nothing(connect_zookeeper, relay):

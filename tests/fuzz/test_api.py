@@ -1,6 +1,7 @@
 """No request makes a real agent answer with a 5xx, or upsets its loops."""
 
 import json
+from functools import partial
 
 import pytest
 import requests
@@ -11,6 +12,7 @@ from schemathesis import GenerationMode
 
 from tests.fuzz.conftest import TOKEN
 from tests.fuzz.mutations import APPLICATION, NATIVE_KEYS, depths, mutants
+from tests.support.waiting import until
 
 # Each request changes the cluster, so a failure could be neither replayed nor shrunk.
 ONCE = settings(phases=[Phase.generate])
@@ -90,7 +92,7 @@ def test_schemathesis_finds_no_server_error(cluster, session, examples):
     @given(data=st.data())
     def check(operation, mode, data):
         case = data.draw(operation.as_strategy(generation_mode=mode))
-        for name in (case.path_parameters or {}).keys() & REAL_NAMES.keys():
+        for name in sorted((case.path_parameters or {}).keys() & REAL_NAMES.keys()):
             names = [*REAL_NAMES[name], case.path_parameters[name]]
             case.path_parameters[name] = data.draw(st.sampled_from(names))
         answers.append(case.call(cluster.server, session))
@@ -116,8 +118,13 @@ def test_a_mutated_request_finds_no_server_error(cluster, session, examples):
     def check(path, valid, data):
         answers.append(post(path, data.draw(mutants(valid, NATIVE_KEYS))))
 
-    for path, valid in VALID_BODIES:
+    def finds_its_subject(path, valid):  # what a mutant removed is placed again only in time
         answers.append(post(path, valid))
+        assert answers[-1].status_code != 404, answers[-1].text
+        return True
+
+    for path, valid in VALID_BODIES:
+        until(partial(finds_its_subject, path, valid), what=f"the subject of {path}")
         assert answers[-1].status_code in (200, 412), answers[-1].text
         check(path, valid)
         post("/apply", {"definitions": APPLICATION, "prune": True})

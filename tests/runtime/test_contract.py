@@ -144,7 +144,8 @@ class TestPrograms:
         assert real.seen().exit_code == 127
 
     def test_a_plain_command_stops_without_using_its_grace(self, real):
-        real.run(command=("sleep", "600"), stop_grace_period=100)
+        real.run(f"echo ready; {FOR_EVER}", stop_grace_period=100)
+        real.printed("ready")  # a signal is lost on a container's init that has yet to start
         began = time.monotonic()
         real.runtime.remove(WEB)
         assert time.monotonic() - began < 50

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support.answering import SERVER, answers, polled
+from tests.support.answering import HEALTHCHECK, SERVER, answers, polled
 from tests.support.waiting import until
 
 INSTANCES = 4
@@ -40,7 +40,7 @@ class Shop:
             strategy="prefer-separate",
             ports=[8080],
             environment={"VERSION": version},
-            healthcheck={"http": 8080, "interval": "1s"},
+            healthcheck=HEALTHCHECK,
             min_available=MINIMUM,
             update_config={"parallelism": 0} | policy,  # so only the minimum holds it back
         )

@@ -68,9 +68,7 @@ def test_metrics_events_and_logs_follow_a_change_of_leader(cluster, service, tok
 
 def test_metrics_are_served_without_the_store(cluster, token_file):
     relay = cluster.relay()
-    (agent,) = cluster.start(
-        "a", zookeeper=relay.address, session_timeout=2, metrics_token_file=token_file
-    )
+    (agent,) = cluster.start("a", zookeeper=relay.address, metrics_token_file=token_file)
     cluster.leader()
     relay.close()
     until(lambda: "serviced_sched_ready 0.0" in agent.get("/metrics", METRICS_TOKEN).text)

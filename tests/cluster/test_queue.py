@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.answering import SERVER, answers, polled
+from tests.support.answering import HEALTHCHECK, SERVER, answers, polled
 from tests.support.local import Machine
 from tests.support.waiting import until
 
@@ -13,6 +13,7 @@ INSTANCES = 3
 MINIMUM = 2
 
 
+@pytest.mark.timeout(400)  # its wait for the jobs alone may take the usual limit
 def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, service):
     def web(version):
         return service(
@@ -22,7 +23,7 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
             memory="64M",
             ports=[8080],
             environment={"VERSION": version},
-            healthcheck={"http": 8080, "interval": "1s"},
+            healthcheck=HEALTHCHECK,
             min_available=MINIMUM,
             update_config={"parallelism": 0},  # so only the minimum holds it back
         )
@@ -33,13 +34,12 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
     def running():
         return {each for app in apps for each in cluster.docker.running(app)}
 
+    # Calls go to a worker, since an agent gives a call up after half of its session.
+    workers = [cluster.launch(name, role="worker", memory="512M") for name in "abcd"]
     # Leaders are no workers here, so that every container can still be replaced afterwards.
     schedulers = [cluster.launch(n, role="scheduler", session_timeout=4) for n in ("s1", "s2")]
-    workers = [cluster.launch(name, role="worker", memory="512M") for name in "abcd"]
     cluster.join(*schedulers, *workers)
-    leader = cluster.leader()
-    (standby,) = set(schedulers) - {leader}
-    client = standby.client
+    client = cluster.client
     client.cordon("c"), client.cordon("d")
     apps = [cluster.apply(web("1")) for _ in range(3)]
     updated = apps[:2]  # an update takes its instances off the host, so the third is for the drain
@@ -55,12 +55,12 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
         client.uncordon("c"), client.uncordon("d")
         client.remove_filter(freeze)
         until(lambda: running() - before, what="the first successor")
-        leader.kill()
+        (leader := cluster.leader()).kill()
         assert states() == ["running", "running", "waiting", "waiting"]
         until(lambda: all(job["ended"] for job in client.jobs()), 180, "the jobs to end")
 
     assert states() == ["done"] * 4
-    assert cluster.leader() is standby
+    assert {leader, cluster.leader()} == set(schedulers)
     # No lower, and no higher: the client did see instances go down.
     assert min(map(min, counts)) == MINIMUM
     assert [answers(cluster, app) for app in apps] == [[version] * INSTANCES for version in "221"]

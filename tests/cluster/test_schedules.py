@@ -10,18 +10,18 @@ def test_each_occurrence_fires_once_across_a_killed_leader(cluster, service):
     def outcomes():
         return {row["name"]: row["outcome"] for row in client.schedules()}
 
+    # Calls go to the worker, since an agent gives a call up after half of its session.
+    worker = cluster.launch("a", role="worker")
     schedulers = [cluster.launch(n, role="scheduler", session_timeout=4) for n in ("s1", "s2")]
-    cluster.join(*schedulers, cluster.launch("a", role="worker"))
-    leader = cluster.leader()
-    (standby,) = set(schedulers) - {leader}
-    client = standby.client
+    cluster.join(*schedulers, worker)
+    client = worker.client
     names = ("before", "between", "after")
     app = cluster.deploy(*map(service, names))
 
     # Restarts, since a second firing of anything else would change nothing.
     client.add_schedule("before", "restart", "before", app=app, at="+0.1s")
     until(lambda: outcomes()["before"], what="the first leader to fire")
-    leader.kill()
+    (leader := cluster.leader()).kill()
     client.add_schedule("between", "restart", "between", app=app, at="+0.1s")
     assert outcomes()["between"] is None
     until(lambda: outcomes()["between"], what="the second leader to fire")
@@ -29,7 +29,7 @@ def test_each_occurrence_fires_once_across_a_killed_leader(cluster, service):
     until(lambda: outcomes()["after"], what="a later occurrence")
     until(lambda: all(job["ended"] for job in client.jobs()), what="the restarts to end")
 
-    assert cluster.leader() is standby
+    assert {leader, cluster.leader()} == set(schedulers)
     assert outcomes() == dict.fromkeys(names, "fired")
     jobs = [(job["reason"], job["state"]) for job in client.jobs()]
     assert jobs == [(f"schedule {app}.{name}", "done") for name in names]

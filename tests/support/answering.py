@@ -12,6 +12,8 @@ SERVER = (
     "trap exit TERM; echo $VERSION > /www/index.html; sleep 1; "
     "[ $VERSION != broken ] || exit 3; httpd -p 8080 -h /www; sleep 600 & wait"
 )
+# Without the start period, a start that took three seconds would count as a failed move.
+HEALTHCHECK = {"http": 8080, "interval": "1s", "start_period": "1m"}
 
 
 def answers(cluster, app):

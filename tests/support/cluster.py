@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import psutil
 
-from serviced_sched.client import Client
+from serviced_sched.client import Client, Unreachable
 from serviced_sched.model.membership import Cluster as ClusterRecord
 from serviced_sched.runtime.process.runtime import ProcessRuntime
 from serviced_sched.store import layout
@@ -208,7 +208,10 @@ class Cluster:
 
     def settle(self, app, timeout=60):
         def is_settled():
-            behind = [row for row in self.client.services(app=app) if not row["settled"]]
+            try:
+                behind = [row for row in self.client.services(app=app) if not row["settled"]]
+            except Unreachable as error:  # as with `--wait`: a stall can outlast a short session
+                raise AssertionError(error) from error
             assert not behind, [(row["service"], row["reason"]) for row in behind]
             return True
 

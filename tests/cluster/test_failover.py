@@ -57,7 +57,8 @@ def test_a_lost_hosts_instances_move_after_the_grace_but_its_data_waits_for_it(c
     (lost,) = cluster.start("c", session_timeout=4)
     db = service("db", ports=[8080], volumes=["data:/data"])
     app = cluster.deploy(db, pools=[{"name": "default", "grace": GRACE}])
-    cluster.start("a", "b")
+    # Each agent dates a loss for itself, so the one that is asked must be the next to lead.
+    cluster.join(cluster.launch("a"), cluster.launch("b", role="worker"))
     cluster.deploy(service("web", instances=3, strategy="prefer-separate", ports=[8080]), app=app)
     before = cluster.docker.running(app)
     database, surplus = cluster.docker.running(app, host="c")
@@ -69,7 +70,7 @@ def test_a_lost_hosts_instances_move_after_the_grace_but_its_data_waits_for_it(c
 
     assert (moved.service, moved.index) == ("web", surplus.index)
     assert moved.host != "c"
-    assert moved.started_at >= since + GRACE - 0.5  # each agent dates the loss for itself
+    assert moved.started_at >= since + GRACE
     assert_all_answer([moved])
     (waiting,) = cluster.client.instances("db")
     assert not waiting["ready"]

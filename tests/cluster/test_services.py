@@ -1,6 +1,7 @@
 """The life of services in real containers, on two hosts."""
 
 import time
+from datetime import datetime
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.programs import free_port
 from tests.support.waiting import until
 
 SERVE = "exec httpd -f -p 8080 -h /www"
+DATE_OF_PAGE = "stat -c %y /www/index.html"
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,7 @@ def await_row(cluster, service, **wanted):
 
 def test_an_update_replaces_one_instance_at_a_time_and_waits_for_its_health(cluster, service):
     def web(version):
-        script = f"echo {version} > /www/index.html; sleep 0.5; {SERVE}"
+        script = f"sleep 0.5; echo {version} > /www/index.html; {SERVE}"
         return service("web", script, instances=3, ports=[8080], healthcheck={"http": 8080})
 
     app = cluster.deploy(web("v1"))
@@ -53,9 +55,13 @@ def test_an_update_replaces_one_instance_at_a_time_and_waits_for_its_health(clus
     assert [event.action for event in events] == ["die", "start"] * 3
     ends, starts = events[::2], events[1::2]
     assert [event.index for event in ends] == [event.index for event in starts]
-    started_at = {each.id: each.started_at for each in cluster.docker.running(app)}
+    # By the page's own date, since Docker dates a start some time after the command has begun.
+    written = {
+        each.id: datetime.fromisoformat(cluster.docker.execute(each, DATE_OF_PAGE).strip())
+        for each in cluster.docker.running(app)
+    }
     for start, next_end in zip(starts, ends[1:], strict=False):
-        assert next_end.time >= started_at[start.id] + 0.5, "stopped before the last one served"
+        assert next_end.time >= written[start.id].timestamp(), "stopped before the last one served"
     assert [page_at(*each.ports[0]) for each in cluster.docker.containers(app)] == ["v2\n"] * 3
 
 
@@ -137,7 +143,8 @@ def test_a_crash_shows_its_exit_code_and_a_growing_wait_until_it_is_fixed(cluste
 
 def test_a_kill_for_lack_of_memory_is_shown_as_such(cluster, service):
     hungry = "sleep 0.5; exec dd if=/dev/zero of=/dev/null bs=256M"
-    cluster.apply(service("hungry", hungry, limits={"memory": "32M"}))
+    # Pinned, or a try on the other host could leave this one avoided in later tests.
+    cluster.apply(service("hungry", hungry, limits={"memory": "32M"}, host="a"))
 
     row = await_row(cluster, "hungry", state="restarting", oom_killed=True)
 

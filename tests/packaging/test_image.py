@@ -11,6 +11,8 @@ from tests.support.image import ROOT, build_image
 from tests.support.programs import free_port
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.timeout(600)  # whichever runs first also builds the image
+
 STATE = "/var/lib/serviced-sched"
 
 # With -v, Python names the file that each module's code came from.
@@ -74,7 +76,7 @@ def test_the_agent_joins_with_a_read_only_root_and_obeys_sigterm(start, zookeepe
 
     def is_ready():
         assert "serves the API" in (log := agent.logs().decode()), log
-        return httpx.get(f"http://{address}/readyz", trust_env=False).status_code == 200
+        return httpx.get(f"http://{address}/readyz", timeout=60, trust_env=False).status_code == 200
 
     until(is_ready, what="the agent to be ready")
     assert "a.lock" in agent.exec_run(["ls", STATE]).output.decode().split()

@@ -1,10 +1,15 @@
 """Crashes, blips and lost hosts, on a virtual clock."""
 
 from itertools import pairwise
+from unittest.mock import patch
 
+import pytest
+
+from serviced_sched.agent.leading.reign import Reign
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.store import layout
-from serviced_sched.store.interface import Delete, Put
+from serviced_sched.store.election import LOCK
+from serviced_sched.store.interface import Delete, Put, StoreUnavailable
 from tests.support.builders import G, host
 from tests.support.simulation import EPOCH
 
@@ -190,3 +195,12 @@ def test_an_unreadable_service_record_is_reported_and_harms_nothing(sim):
     sim.apply({"name": "other"})
     sim.run(400)
     assert (len(sim.containers()), list(sim.mirror.corrupt)) == (2, ["services/default.web"])
+
+
+def test_a_leader_whose_step_an_outage_broke_off_still_logs_the_loss_of_its_lock(sim, caplog):
+    sim.run()
+    with patch.object(Reign, "step", side_effect=StoreUnavailable), pytest.raises(StoreUnavailable):
+        sim.turn()
+    sim.store.commit([Delete(LOCK, sim.store.read([LOCK])[LOCK].version)])
+    sim.run()
+    assert caplog.text.count("no longer the leader") == 1

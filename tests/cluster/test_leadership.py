@@ -71,12 +71,10 @@ def test_a_frozen_leader_wakes_to_change_nothing_and_stands_by(cluster, service)
     decisions = [election.EPOCH, election.LOCK, layout.key(layout.ASSIGNMENTS, "w")]
     before = cluster.store.read(decisions), cluster.docker.containers(app)
     assert len(before[1]) == 3
-    logged = len(first.log())
 
     first.send(signal.SIGCONT)
 
-    # It logs the loss of its term only if no call to the store fails first.
-    until(lambda: "first is in cluster" in first.log()[logged:], what="the old leader to rejoin")
+    until(lambda: "no longer the leader" in first.log(), what="the old leader to learn of it")
     cluster.join(first)
     until(
         lambda: "serviced_sched_leader 0.0" in first.get("/metrics", cluster.token).text,

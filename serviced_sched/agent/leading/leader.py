@@ -38,6 +38,7 @@ class Leader:
         self.is_rushed: Callable[[], bool] = lambda: False
         self._yielding_since: float | None = None
         self._reign: Reign | None = None
+        self._was_elected = False  # outlasts a reign that an outage ends, so the loss is logged
 
     @property
     def is_leading(self) -> bool:
@@ -56,15 +57,15 @@ class Leader:
         self._mirror.heed_reports(self._reign is not None and self._reign.awaits_reports)
 
     def resign(self) -> None:
-        self._reign = None
+        self._reign, self._was_elected = None, False
         self._election.resign()
 
     def _take_turn(self, cluster: str, predecessor: str | None) -> None:
         with self._mirror.current(fresh=False) as mirror:
             holder = mirror.leader.run if mirror.leader else None
-        if self._reign and holder != self._run:
+        if self._was_elected and holder != self._run:
             log.warning("no longer the leader")
-            self._reign = None
+            self._reign, self._was_elected = None, False
         if not self._reign and holder in (None, self._run, predecessor):
             self._campaign(cluster, predecessor)
         if not self._reign or self._yields():
@@ -73,7 +74,7 @@ class Leader:
             self._reign.step()
         except Deposed:
             log.warning("no longer the leader: the store refused a write")
-            self._reign = None
+            self._reign, self._was_elected = None, False
         except Conflict as conflict:  # such as a host's return, just as it was being given up
             log.info("planning afresh: %s", conflict)
             self._reign = None
@@ -95,6 +96,7 @@ class Leader:
     def _campaign(self, cluster: str, predecessor: str | None) -> None:
         if term := self._election.campaign(predecessor):
             log.info("leading, in epoch %d", term.epoch)
+            self._was_elected = True
             news = Event(self._clock(), "leader", f"{self._name} leads, in epoch {term.epoch}")
             optimizer = Optimizer(self._solver, self._wake)
             balancer = Balancer(self._searcher, self._wake)

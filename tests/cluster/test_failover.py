@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support.containers import INDEX_PAGE
 from tests.support.docker_view import page_at
 from tests.support.waiting import until
@@ -17,9 +19,8 @@ def assert_all_answer(containers):
         assert until(lambda port=port: page_at(*port), what=container) == INDEX_PAGE
 
 
-def test_a_standby_scales_up_within_two_seconds_of_the_killed_leaders_session(
-    cluster, service, record_property
-):
+def scale_up_past_a_killed_leader(cluster, service):
+    """Checks that nothing else changes. Returns the seconds from the kill to the last start."""
     cluster.start("a", "b", "c", session_timeout=SESSION)
     leader = cluster.leader()
     app = cluster.deploy(
@@ -43,13 +44,22 @@ def test_a_standby_scales_up_within_two_seconds_of_the_killed_leaders_session(
     after = cluster.docker.running(app)
     new = [each for each in after if each not in before]
     assert [(each.service, each.index) for each in new] == [("web", 3), ("web", 4)]
-    took = max(each.started_at for each in new) - killed_at
-    record_property("seconds_to_spare", round(SESSION + 2 - took, 2))
-    assert took <= SESSION + 2
     assert leader.name not in {each.host for each in new}
     assert cluster.leader() is not leader
     assert_all_answer(after)
     assert cluster.docker.containers(app) == sorted(before + new)
+    return max(each.started_at for each in new) - killed_at
+
+
+def test_a_standby_scales_up_once_the_leader_is_killed(cluster, service):
+    assert scale_up_past_a_killed_leader(cluster, service) > 0
+
+
+@pytest.mark.full  # it needs quiet cores
+def test_it_does_so_within_two_seconds_of_that_leaders_session(cluster, service, record_property):
+    took = scale_up_past_a_killed_leader(cluster, service)
+    record_property("seconds_to_spare", round(SESSION + 2 - took, 2))
+    assert took <= SESSION + 2
 
 
 def test_a_lost_hosts_instances_move_after_the_grace_but_its_data_waits_for_it(cluster, service):

@@ -27,13 +27,7 @@ def settled(machine):
 
 
 def sleepers(machine):
-    return sorted(p.pid for p in machine.instance_processes() if p.info["cmdline"][:1] == ["sleep"])
-
-
-def sleepers_once(machine, count):
-    """An instance may pass its check before its shell has become `sleep`."""
-    until(lambda: len(sleepers(machine)) >= count, what=f"{count} sleepers")
-    return sleepers(machine)
+    return sorted(process.pid for process in machine.sleepers())
 
 
 def idle_file(machine, **keys):
@@ -80,7 +74,7 @@ def test_services_counts_and_hosts_survive_a_restart(machine):
 
     up = machine.up()
     assert [(row["index"], row["host"]) for row in settled(machine)] == before
-    assert len(sleepers_once(machine, 2)) == 2
+    assert len(machine.await_sleepers(2)) == 2
     assert machine.client.status()["cluster"] == cluster
     assert up.signal(signal.SIGHUP) == 0
 
@@ -95,7 +89,7 @@ def test_processes_are_adopted_after_sigkill(machine):
     file = idle_file(machine, instances=3)
     up = machine.up(file, "--hosts", 3)
     before = [(row["id"], row["container"], row["started_at"]) for row in settled(machine)]
-    pids = sleepers_once(machine, 3)
+    pids = [process.pid for process in machine.await_sleepers(3)]
     assert len(pids) == 3
     up.signal(signal.SIGKILL)
 
@@ -103,7 +97,7 @@ def test_processes_are_adopted_after_sigkill(machine):
     machine.run("scale", "web", 4, "--wait")  # by now every worker has looked at its host
     after = [(row["id"], row["container"], row["started_at"]) for row in settled(machine)]
     assert after[:3] == before
-    assert len(sleepers_once(machine, 4)) == 4
+    assert len(machine.await_sleepers(4)) == 4
     assert set(pids) < set(sleepers(machine))
     assert up.signal() == 0
     assert not sleepers(machine)

@@ -166,8 +166,7 @@ def test_a_restart_keeps_containers_and_processes(
         services = [{"name": "box", "image": busybox_image}, {"name": "plain"} | IDLE]
         client.apply({"services": services})
         before, containers = until(ready), docker.running()
-        # Its check may pass before its shell has become `sleep`.
-        processes = until(lambda: [p for p in machine.instance_processes() if p.name() == "sleep"])
+        processes = machine.await_sleepers(1)
         assert (len(containers), len(processes)) == (1, 1)
 
         agent.send_signal(signal.SIGTERM)  # to the main process alone, under KillMode=process

@@ -79,8 +79,7 @@ def test_up_places_processes_as_each_strategy_should(tmp_path):
         rows = until(rows_once_ready, what="all that fits to be ready")
         running = Counter(
             (process.environ()["SERVICED_SCHED_SERVICE"], process.environ()["SERVICED_SCHED_HOST"])
-            for process in machine.instance_processes()
-            if process.info["cmdline"][:1] == ["sleep"]
+            for process in machine.await_sleepers(14)
         )
         assert {name: [running[name, f"host-{n}"] for n in (1, 2, 3)] for name, *_ in wanted} == {
             "pack": [3, 0, 0],

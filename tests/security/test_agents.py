@@ -245,7 +245,7 @@ def test_a_running_open_cluster_is_protected_by_restarts_that_stop_nothing(
     site.await_host("w")
     site.run("apply", machine.write("app.json", {"services": [IDLE | {"name": "a"}]}), "--wait")
     assert zookeeper_root in site.doctor("w.yaml").says("acls", "warning")
-    before = {process.pid for process in machine.instance_processes() if "sleep" in process.name()}
+    before = {process.pid for process in machine.await_sleepers(1)}
 
     worker.signal()
     site.start("w", "worker")

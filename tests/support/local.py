@@ -145,6 +145,14 @@ class Machine:
                 found.append(process)
         return found
 
+    def sleepers(self):
+        return [p for p in self.instance_processes() if (p.info["cmdline"] or ())[:1] == ["sleep"]]
+
+    def await_sleepers(self, at_least):
+        """An IDLE instance may pass its check before its shell has become `sleep`."""
+        until(lambda: len(self.sleepers()) >= at_least, what=f"{at_least} sleepers")
+        return self.sleepers()
+
     def _kill_leftovers(self):
         for process in self.instance_processes():
             with suppress(psutil.NoSuchProcess):

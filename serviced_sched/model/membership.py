@@ -4,7 +4,7 @@ from typing import Literal
 
 from serviced_sched.model.value import Value
 
-FORMAT_VERSION = 1  # of everything in the store
+FORMAT_VERSION = 2  # of everything in the store
 
 Role = Literal["scheduler", "worker"]
 

@@ -10,6 +10,7 @@ from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
+from serviced_sched.model.membership import FORMAT_VERSION
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.schedule import Schedule
@@ -61,6 +62,7 @@ class Snapshot:
     grants: dict[str, Grant] = field(default_factory=dict)  # by app
     schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
     restored: bool = False  # the store has gone back in time, so nothing changes until a release
+    format: int = FORMAT_VERSION  # the store's; it is lower while older agents may read the store
     watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
     tally: Tally | None = field(default=None, compare=False)  # a fork has none, as it may be edited
 

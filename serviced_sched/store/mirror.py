@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from serviced_sched.model.discovery import Backend
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
-from serviced_sched.model.membership import Presence
+from serviced_sched.model.membership import Cluster, Presence
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.schedule import Schedule
@@ -181,6 +181,9 @@ class Mirror:
             self.leader = None  # also if it is unreadable, so that the schedulers campaign
             if data is not None:
                 self.leader = election.holder(Record(data, self.versions[key]))
+        elif key == layout.CLUSTER and data is not None:
+            with suppress(layout.CorruptRecord):  # `Membership` reports it and rewrites it
+                self.snapshot.format = layout.decode(data, Cluster).format
         elif key == layout.SETTINGS:
             self.snapshot.settings = value(Settings, DEFAULT_SETTINGS)
         elif key == layout.VERDICTS:

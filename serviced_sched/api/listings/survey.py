@@ -60,6 +60,7 @@ class Survey:
             grants=whole.grants,
             settings=whole.settings,
             reports=whole.reports,
+            format=whole.format,
             hosts=hosts,
             services={key: whole.services[key] for key in keys if key in whole.services},
             assignments={

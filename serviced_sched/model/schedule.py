@@ -27,3 +27,5 @@ class Schedule(Value, frozen=True):
     # What came of the occurrence at `handled`; empty before the first.
     outcome: ScheduleOutcome = ""
     message: str = ""
+    # Services that got a manual command while an occurrence was overdue, each with the time.
+    overridden: tuple[tuple[str, float], ...] = ()

@@ -64,6 +64,7 @@ class Service(Value, frozen=True, dict=True):
     tags: tuple[str, ...] = ()
     affinity: tuple[Affinity, ...] = ()
     anti_affinity: tuple[Affinity, ...] = ()
+    allow_unknown: tuple[str, ...] = ()  # names in its rules that match nothing yet, on purpose
     max_per_host: int | None = None
     spread: tuple[Spread, ...] = ()  # outermost first
     burst: bool = False  # may use burst hosts

@@ -12,6 +12,7 @@ class Settings(Value, frozen=True):
     rebalance_moves: int = 20  # the most in one automatic round
     brake_hosts: int = 2  # the fewest whose vanishing trips the brake; 0: it never trips
     brake_share: float = 0.2  # and their least share of the pool
+    last_filter: int = 0  # the highest id of a removed filter, so that no id is used twice
 
 
 DEFAULT_SETTINGS = Settings()

@@ -13,7 +13,6 @@ Protocol = Literal["tcp", "udp"]
 PullPolicy = Literal["missing", "always", "never"]
 RestartCondition = Literal["any", "on-failure", "none"]
 
-PORT_CLAIM = "port:"
 
 # Docker splits a string into words, as Compose does; the process runtime gives it to /bin/sh.
 Command = str | tuple[str, ...]
@@ -151,12 +150,6 @@ class Task(Value, frozen=True):
     extra_hosts: tuple[str, ...] = ()  # NAME:ADDRESS
     security_opt: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # further names within the app
-
-    @property
-    def port_claims(self) -> tuple[str, ...]:
-        """Each fixed port once, though it may be bound to several addresses."""
-        fixed = (port for port in self.ports if port.published)
-        return tuple(dict.fromkeys(f"{PORT_CLAIM}{p.published}/{p.protocol}" for p in fixed))
 
     @property
     def runtime(self) -> RuntimeName | None:

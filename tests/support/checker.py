@@ -97,7 +97,7 @@ class Checker:
             "ceiling": len(here) < pool.max_instances_per_host,
             "max_per_host": service.max_per_host is None or own < service.max_per_host,
             "separate": (service.strategy or pool.strategy) != "require-separate" or not own,
-            "ports": not any(_ports(service) & _ports(other) for other in here),
+            "ports": not any(_share_a_port(service, other) for other in here),
             "anti_affinity": self._keeps_apart(service, host),
             "affinity": self._joins_targets(service, host) and self._joins_owners(service, host),
             "spread": self._keeps_spread(service, host),
@@ -278,5 +278,9 @@ class Checker:
         return True
 
 
-def _ports(service):
-    return {(port.published, port.protocol) for port in service.task.ports if port.published}
+def _share_a_port(service, other):
+    return any(
+        a.host_ip == b.host_ip or {a.host_ip, b.host_ip} & {"", "0.0.0.0", "::"}
+        for a, b in product(service.task.ports, other.task.ports)
+        if a.published and (a.published, a.protocol) == (b.published, b.protocol)
+    )

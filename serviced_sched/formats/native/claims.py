@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from serviced_sched.formats.native.inventory import PlacementEntry
 from serviced_sched.model.devices import WHOLE, Device, claimed_devices, device_claim
 from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.ports import port_claims
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore, disk_claim
 
 
 def claims_something(service: Service) -> bool:
     task = service.task
-    return bool(task.devices or service.sized_volumes or task.port_claims)
+    return bool(task.devices or service.sized_volumes or port_claims(task.ports))
 
 
 def claims_of(
@@ -31,7 +32,7 @@ def claims_of(
         raise ValueError("cannot name a standby's primary; give `claims` instead, or neither")
     kinds = {device.id: device.kind for device in devices}
     shares = {request.kind: request.share for request in service.task.devices}
-    claims = list(service.task.port_claims)
+    claims = list(port_claims(service.task.ports))
     for card in dict.fromkeys(entry.devices):
         if card not in kinds:
             hint = did_you_mean(card, kinds) or "; add it to the host's `devices`"

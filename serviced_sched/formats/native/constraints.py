@@ -14,6 +14,7 @@ from serviced_sched.formats.native.values import (
     HostName,
     LabelName,
     Options,
+    Text,
     scalar,
     typed,
     whole,
@@ -90,6 +91,9 @@ class ConstrainedEntry(TaskEntry):
     )
     affinity: _Affinities = Field((), description="What it runs with.")
     anti_affinity: _Affinities = Field((), description="What it runs away from.")
+    allow_unknown: Annotated[tuple[Text, ...], one_or_more(Text)] = Field(
+        (), description="Names in its rules that match nothing yet, and are not misspelt."
+    )
     max_per_host: _AtLeastOne | None = Field(None, description="The most instances on one host.")
     spread: Annotated[tuple[SpreadEntry, ...], one_or_more(SpreadEntry)] = Field(
         (), description="Labels to spread over, the outermost first."

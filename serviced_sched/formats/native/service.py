@@ -258,6 +258,7 @@ class ServiceEntry(ConstrainedEntry):
             tags=tuple(dict.fromkeys(self.tags)),
             affinity=affinities_of(self.affinity),
             anti_affinity=affinities_of(self.anti_affinity),
+            allow_unknown=tuple(dict.fromkeys(self.allow_unknown)),
             max_per_host=self.max_per_host,
             spread=tuple(entry.spread() for entry in self.spread),
             burst=self.burst,

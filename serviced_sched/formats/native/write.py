@@ -53,12 +53,15 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
     earlier = (version for service in services for version in snapshot.versions(service)[:-1])
     filters = sorted(snapshot.filters.values(), key=lambda rule: int(rule.id))
     optional = {
-        "settings": changed(snapshot.settings, rebalance_settle=duration),
+        "settings": without(changed(snapshot.settings, rebalance_settle=duration), "last_filter"),
         "history": [_version(service) for service in earlier],
         "jobs": [_job(job, snapshot, now) for job in _jobs_that_matter(snapshot)],
         "grants": [_grant(snapshot.grants[app]) for app in sorted(snapshot.grants)],
         "filters": [changed(rule) for rule in filters],
-        "schedules": [changed(snapshot.schedules[name]) for name in sorted(snapshot.schedules)],
+        "schedules": [
+            without(changed(schedule), "overridden")
+            for _, schedule in sorted(snapshot.schedules.items())
+        ],
         "restored": snapshot.restored,
         "time": now,
     }

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from serviced_sched.model.ports import ALL_ADDRESSES, claimed_ports
 from serviced_sched.placement.admission import strategy_of
 from serviced_sched.placement.exact.problem import Problem
 from serviced_sched.placement.exact.program import ones
@@ -25,12 +26,12 @@ def limit_hosts(problem: Problem) -> None:
             program.capacity(sizes, max(room, usual))
         ceiling = table.pools[table.hosts[row].pool].max_instances_per_host
         program.capacity({column: 1 for _, column in entries}, ceiling - int(table.instances[row]))
-        holders: dict[str, dict[int, int]] = defaultdict(dict)
+        holders: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)  # by port and address
         for batch, column in entries:
-            for port in ports.claim(batch.service, row):
-                holders[port][column] = 1
-        for columns in holders.values():
-            program.capacity(columns, 1)
+            for held in claimed_ports(ports.claim(batch.service, row)):
+                holders[held][column] = 1
+        for (port, _), columns in holders.items():
+            program.capacity(columns | holders.get((port, ALL_ADDRESSES), {}), 1)
 
 
 def limit_services(problem: Problem) -> None:

@@ -1,10 +1,11 @@
-"""A fixed host port has one holder on each host, whatever address it is bound to."""
+"""A fixed host port has one holder on each address of a host."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.ports import addresses_clash, claimed_ports, port_claims
 from serviced_sched.model.service import Service
-from serviced_sched.model.task import PORT_CLAIM
 from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
 from serviced_sched.placement.table import Vector
 
@@ -17,25 +18,24 @@ class PortRule(ClaimingRule):
 
     def __init__(self, ledger: "Ledger") -> None:
         super().__init__(ledger)
-        # Several holders only while a successor waits, or where a snapshot says so.
-        self._holders: dict[str, dict[int, list[Copy]]] = {}
+        # By port, address and row. Several only while a successor waits, or in a snapshot file.
+        self._holders: dict[str, dict[str, dict[int, list[Copy]]]] = {}
 
     def room(self, service: Service) -> Vector | None:
-        wanted = service.task.ports and service.task.port_claims
-        if not wanted:
+        if not (service.task.ports and port_claims(service.task.ports)):
             return None
         room = self.table.zeros() + 1
-        for claim in wanted:
-            room[list(self._holders.get(claim, ()))] = 0
+        for _, holders in self._clashes(service):
+            room[list(holders)] = 0
         return room
 
     def refusal(self, service: Service, row: int) -> str:
-        taken = [
-            f"port {claim.removeprefix(PORT_CLAIM)} taken by {min(map(holder_name, holders))}"
-            for claim in service.task.port_claims
-            if (holders := self._holders.get(claim, {}).get(row))
-        ]
-        return f"{self.table.names[row]} has {listed(taken)}"
+        taken = dict.fromkeys(
+            f"port {port} taken by {min(map(holder_name, holders[row]))}"
+            for port, holders in self._clashes(service)
+            if row in holders
+        )
+        return f"{self.table.names[row]} has {listed(list(taken))}"
 
     def fix(self, service: Service, row: int) -> str:
         return "with another published port"
@@ -44,11 +44,11 @@ class PortRule(ClaimingRule):
         return bool(service.task.ports)
 
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
-        return service.task.port_claims
+        return port_claims(service.task.ports)
 
     def counted(self, copy: Copy, row: int, sign: int) -> None:
-        for claim in _held_ports(copy):
-            holders = self._holders.setdefault(claim, {})
+        for port, address in claimed_ports(copy.claims):
+            holders = self._holders.setdefault(port, {}).setdefault(address, {})
             if sign > 0:
                 holders.setdefault(row, []).append(copy)
                 continue
@@ -56,6 +56,9 @@ class PortRule(ClaimingRule):
             if not holders[row]:
                 del holders[row]
 
-
-def _held_ports(copy: Copy) -> list[str]:
-    return [claim for claim in copy.claims or () if claim.startswith(PORT_CLAIM)]
+    def _clashes(self, service: Service) -> Iterator[tuple[str, dict[int, list[Copy]]]]:
+        """Each port that the service needs, with those who hold it, by row."""
+        for port, wanted in claimed_ports(port_claims(service.task.ports)):
+            for address, holders in self._holders.get(port, {}).items():
+                if addresses_clash(wanted, address):
+                    yield port, holders

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.ports import port_claims
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.placement.admission import is_known, strategy_of
 from serviced_sched.placement.ledger import Ledger
@@ -189,7 +190,7 @@ def _families(members: list[_Member], key: Callable[[_Member], Hashable]) -> lis
 
 def _demands(grants: GrantRule, member: _Member) -> Hashable:
     service, task = member.service, member.service.task
-    ports = tuple((port.published, port.protocol) for port in task.ports if port.published)
+    ports = port_claims(task.ports)
     spread = service.spread if service.spread and service.has_hard_spread else ()
     reach = grants.reach(service)
     return service.requires, service.burst, task.runtime, ports, task.devices, spread, reach

@@ -1,7 +1,12 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.zookeeper", "tests.support.containers", "tests.support.image"]
+pytest_plugins = [
+    "tests.support.zookeeper",
+    "tests.support.containers",
+    "tests.support.image",
+    "tests.support.testbed",
+]
 
 settings.register_profile(
     "seeded",

@@ -4,7 +4,7 @@ import signal
 from contextlib import contextmanager
 from functools import partial
 
-from tests.faults.network import partition
+from tests.support.network import partition
 
 
 @contextmanager

@@ -18,9 +18,9 @@ from serviced_sched.store.interface import StoreUnavailable
 from tests.faults.docker_relay import DockerRelay
 from tests.faults.ensemble import Ensemble
 from tests.faults.history import History
-from tests.faults.network import Network
 from tests.support import programs
 from tests.support.cluster import COMMAND, AgentProcess, Cluster
+from tests.support.network import Network
 from tests.support.waiting import until
 
 SESSION = 6

@@ -36,6 +36,7 @@ class AgentProcess:
     """`serviced-sched agent`. It keeps its flags, folders and log from one start to the next."""
 
     command = COMMAND
+    source = None  # another source tree to run from, at the next start
     patience = 60
     _host = "127.0.0.1"
 
@@ -54,8 +55,9 @@ class AgentProcess:
             for value in (values if isinstance(values, list) else [values])
         ]
         with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [*self.command, "agent", *arguments], env=self._environment, stdout=log, stderr=log
+            environment = self._environment | importing_from(self.source)
+            self.process = self._spawn(
+                [*self.command, "agent", *arguments], env=environment, stdout=log, stderr=log
             )
         self.url = None
         return self
@@ -109,6 +111,9 @@ class AgentProcess:
         self._shown = len(log)
         return log[shown:]
 
+    def _spawn(self, command, **options):
+        return subprocess.Popen(command, **options)
+
     def _listening_at(self):
         if not self.is_running:
             raise RuntimeError(f"agent {self.name} has exited:\n{self.log()}")
@@ -149,7 +154,7 @@ class Cluster:
         self._cleanup.close()
         self.check_logs()
 
-    def launch(self, name, *, environment=None, kind=AgentProcess, **flags):
+    def launch(self, name, *, environment=None, kind=AgentProcess, source=None, **flags):
         """Start an agent without waiting. Flags are keywords; a list repeats one."""
         defaults = {
             "name": name,
@@ -161,6 +166,7 @@ class Cluster:
         token = {} if flags.get("role") == "worker" else {"SERVICED_SCHED_TOKEN": self.token}
         folder = self._folder / f"{len(self.agents)}-{name}"
         agent = kind(folder, defaults | flags, token | (environment or {}), self.token)
+        agent.source = source
         self.agents.append(agent.start())
         self._cleanup.callback(agent.kill)
         return agent
@@ -228,9 +234,14 @@ class Cluster:
             "text": True,
         }
 
-    def run(self, *arguments, via=None, status=0):
-        done = subprocess.run(**self.command_line(*arguments, via=via), capture_output=True)
-        assert done.returncode == status, f"exit {done.returncode}: {done.stdout}{done.stderr}"
+    def run(self, *arguments, via=None, status=0, environment=None, source=None, **options):
+        """`status=None` accepts any exit status. `options`, such as `cwd`, go to `subprocess`."""
+        call = self.command_line(*arguments, via=via)
+        call["env"] |= (environment or {}) | importing_from(source)
+        done = subprocess.run(**call, capture_output=True, **options)
+        assert status in (None, done.returncode), (
+            f"exit {done.returncode}: {done.stdout}{done.stderr}"
+        )
         return done
 
     def report(self, *arguments, via=None):
@@ -269,6 +280,11 @@ class Cluster:
         for app in self._apps:
             for volume in self._engine.volumes.list(filters={"label": f"serviced-sched.app={app}"}):
                 volume.remove()
+
+
+def importing_from(source):
+    """The variables that make Python run the product from another source tree, if one is given."""
+    return {"PYTHONPATH": str(source), "PYTHONSAFEPATH": "1"} if source else {}
 
 
 def _environment_in(folder):

@@ -48,12 +48,9 @@ def connect_to_docker():
 
 @contextmanager
 def imported_busybox(docker_client):
-    busybox = shutil.which("busybox")
-    if not busybox or subprocess.run(["ldd", busybox], capture_output=True).returncode == 0:
-        programs.missing("A static busybox", "apt-get install busybox-static")
     repository, tag = "serviced-sched-test", secrets.token_hex(6)
     docker_client.api.import_image_from_data(
-        _root_filesystem(busybox),
+        busybox_filesystem(),
         repository=repository,
         tag=tag,
         changes=["ENV PATH=/bin", 'CMD ["httpd", "-f", "-p", "8080", "-h", "/www"]'],
@@ -88,7 +85,11 @@ def remove_cluster(docker_client, cluster_id):
                 api.remove_volume(volume)
 
 
-def _root_filesystem(busybox):
+def busybox_filesystem():
+    """A tar archive of busybox and its applets, with a page in /www."""
+    busybox = shutil.which("busybox")
+    if not busybox or subprocess.run(["ldd", busybox], capture_output=True).returncode == 0:
+        programs.missing("A static busybox", "apt-get install busybox-static")
     applets = subprocess.check_output([busybox, "--list"], text=True).split()
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:

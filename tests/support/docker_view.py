@@ -1,9 +1,11 @@
 """What Docker itself says of a cluster's containers, whatever the agents report."""
 
+import bisect
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from itertools import product
 from typing import NamedTuple
 
 import httpx
@@ -35,15 +37,15 @@ class Event(NamedTuple):
 
 class DockerView:
     def __init__(self, docker_client, cluster_ids):
-        self._api, self._cluster_ids = docker_client.api, cluster_ids
+        self._client, self._cluster_ids = docker_client, cluster_ids
 
     def containers(self, app=None, service=None, host=None):
         found = []
-        for cluster in self._cluster_ids:
+        for api, cluster in product(self._apis(), self._cluster_ids):
             labels = _filters(cluster=cluster, app=app, service=service, host=host)
-            for listed in self._api.containers(all=True, filters={"label": labels}):
+            for listed in api.containers(all=True, filters={"label": labels}):
                 with suppress(NotFound):
-                    found.append(_container(self._api.inspect_container(listed["Id"])))
+                    found.append(_container(api.inspect_container(listed["Id"])))
         return sorted(found)
 
     def running(self, app=None, service=None, host=None):
@@ -51,37 +53,59 @@ class DockerView:
 
     def execute(self, container, script):
         """The output of a line of shell, which must succeed."""
-        run = self._api.exec_create(container.id, ["sh", "-c", script])
-        output = self._api.exec_start(run).decode()
-        assert self._api.exec_inspect(run)["ExitCode"] == 0, output
+        api = self._api_of(container)
+        run = api.exec_create(container.id, ["sh", "-c", script])
+        output = api.exec_start(run).decode()
+        assert api.exec_inspect(run)["ExitCode"] == 0, output
         return output
 
     def output(self, container):
-        return self._api.logs(container.id).decode()
+        return self._api_of(container).logs(container.id).decode()
 
     def kill(self, container):
-        self._api.kill(container.id)
+        self._api_of(container).kill(container.id)
 
     @contextmanager
     def events(self, app):
         """A list that grows with each start and end of the app's containers."""
         filters = {"label": _filters(app=app), "event": ["start", "die"]}
-        stream = self._api.events(since=f"{time.time():.9f}", filters=filters, decode=True)
-        seen = []
+        since, seen, lock = f"{time.time():.9f}", [], threading.Lock()
 
-        def collect():
+        def collect(stream):
             for event in stream:
                 labels, when = event["Actor"]["Attributes"], event["timeNano"] / 1e9
                 container, host = event["Actor"]["ID"], labels[f"{_LABEL}host"]
-                seen.append(Event(event["Action"], *_slot(labels), container, when, host))
+                entry = Event(event["Action"], *_slot(labels), container, when, host)
+                with lock:
+                    bisect.insort(seen, entry, key=lambda each: each.time)
 
-        reader = threading.Thread(target=collect, daemon=True)
-        reader.start()
-        try:
+        with ExitStack() as readers:
+            for api in self._apis():
+                stream = api.events(since=since, filters=filters, decode=True)
+                reader = threading.Thread(target=collect, args=[stream], daemon=True)
+                reader.start()
+                readers.callback(reader.join)
+                readers.callback(stream.close)
             yield seen
-        finally:
-            stream.close()
-            reader.join()
+
+    def _apis(self):
+        return [self._client.api]
+
+    def _api_of(self, container):
+        return self._client.api
+
+
+class HostsView(DockerView):
+    """The same over several hosts, each with its own daemon. It skips daemons that are down."""
+
+    def __init__(self, hosts_by_name, cluster_ids):
+        self._hosts, self._cluster_ids = hosts_by_name, cluster_ids
+
+    def _apis(self):
+        return [host.docker.api for host in self._hosts.values() if host.runs_docker]
+
+    def _api_of(self, container):
+        return self._hosts[container.host].docker.api
 
 
 def page_at(address, port, path="/"):

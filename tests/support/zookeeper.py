@@ -20,20 +20,20 @@ SMALL_QUICK_JVM = ["-Xmx256m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-
 
 
 class ZooKeeperServer:
-    """A real server on loopback, with sessions of 1 to 60 s.
+    """A real server, by default on loopback, with sessions of 1 to 60 s.
 
     It keeps its address and its data from one start to the next. `settings` are added to
     its zoo.cfg at each start.
     """
 
-    def __init__(self, folder, settings=None):
+    def __init__(self, folder, settings=None, host="127.0.0.1"):
         if not (shutil.which("java") and JAR.exists()):
             missing("ZooKeeper", "apt-get install zookeeper")
         self._folder = Path(folder)
-        self._port = free_port()
+        self._host, self._port = host, free_port()
         self._process = None
         self.settings = dict(settings or {})
-        self.address = f"127.0.0.1:{self._port}"
+        self.address = f"{host}:{self._port}"
 
     def offer_tls(self, pair, ca_file, client_certificates="none", protocol="TLSv1.2"):
         """From the next start, also at `secure_address`."""
@@ -61,7 +61,7 @@ class ZooKeeperServer:
         self._folder.mkdir(parents=True, exist_ok=True)
         settings = {
             "dataDir": self._folder / "data",
-            "clientPortAddress": "127.0.0.1",
+            "clientPortAddress": self._host,
             "clientPort": self._port,
             "tickTime": 500,
             "maxSessionTimeout": 60000,
@@ -99,7 +99,7 @@ class ZooKeeperServer:
 
     def _serves(self):
         try:
-            with socket.create_connection(("127.0.0.1", self._port), timeout=1) as connection:
+            with socket.create_connection((self._host, self._port), timeout=1) as connection:
                 connection.sendall(b"srvr")
                 with connection.makefile("rb") as reply:
                     return b"Mode:" in reply.read()

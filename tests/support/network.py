@@ -5,13 +5,13 @@ import secrets
 import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
+from ipaddress import ip_network
 from itertools import count
 from pathlib import Path
 
 from tests.support import programs
 
-_SUBNET = "198.51.100"  # reserved for examples
-_CLONE_NEWNET = 0x40000000
+SUBNET = ip_network("198.51.100.0/24")  # reserved for examples
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -19,25 +19,20 @@ class Node:
     def __init__(self, namespace, address):
         self.namespace, self.address = namespace, address
 
-    @contextmanager
     def entered(self):
         """Move this thread in. The sockets, threads and processes that it makes there stay."""
-        with Path("/proc/thread-self/ns/net").open() as home:
-            with Path("/run/netns", self.namespace).open() as namespace:
-                _move_thread_to(namespace)
-            try:
-                yield
-            finally:
-                _move_thread_to(home)
+        return in_namespace("net", Path("/run/netns", self.namespace))
+
+    def route_through(self, gateway):
+        _configure(self.namespace, f"route add default via {gateway.address}")
 
     @contextmanager
     def deaf_to(self, sources):
         """Packets are dropped as they arrive, so their sender is told nothing."""
         table = f"ip partition_{secrets.token_hex(4)}"  # its own, so that partitions may overlap
         rule = f"ip saddr {{ {', '.join(source.address for source in sources)} }} drop"
-        self._nft(
-            f"table {table} {{\nchain input {{\ntype filter hook input priority 0\n{rule}\n}}\n}}"
-        )
+        hook = "type filter hook prerouting priority 0"  # it also sees packets for containers
+        self._nft(f"table {table} {{\nchain arriving {{\n{hook}\n{rule}\n}}\n}}")
         try:
             yield
         finally:
@@ -68,7 +63,7 @@ class Network:
 
     def add(self, name):
         number = next(self._numbers)
-        node = Node(self._namespace(name), f"{_SUBNET}.{number}")
+        node = Node(self._namespace(name), str(SUBNET[number]))
         _configure(
             self._switch,
             f"link add name port{number} type veth peer name eth0 netns {node.namespace}",
@@ -76,7 +71,7 @@ class Network:
         )
         _configure(
             node.namespace,
-            f"address add {node.address}/24 dev eth0",
+            f"address add {node.address}/{SUBNET.prefixlen} dev eth0",
             "link set dev eth0 up",
             "link set dev lo up",
         )
@@ -100,8 +95,20 @@ def partition(side, others, *, incoming=True, outgoing=True):
         yield
 
 
+@contextmanager
+def in_namespace(kind, path):
+    """Move this thread into the namespace at `path`, of a kind such as "net" or "pid"."""
+    with Path("/proc/thread-self/ns", kind).open() as home:
+        with path.open() as namespace:
+            _move_thread_to(namespace)
+        try:
+            yield
+        finally:
+            _move_thread_to(home)
+
+
 def _move_thread_to(namespace):
-    if _libc.setns(namespace.fileno(), _CLONE_NEWNET):
+    if _libc.setns(namespace.fileno(), 0):
         raise OSError(ctypes.get_errno(), f"cannot enter {namespace.name}")
 
 

@@ -28,6 +28,8 @@ from serviced_sched.planning.intents import Edit, Verb
 from serviced_sched.planning.moving.rollouts import jobs_for
 from serviced_sched.planning.queue import submitting
 from serviced_sched.planning.reapplying import reapplied
+from serviced_sched.planning.schedules.overriding import overridden
+from serviced_sched.planning.spelling import check_spelling
 from serviced_sched.planning.validation import check_sizes, check_updates, unrunnable
 from serviced_sched.store import layout
 from serviced_sched.store.intents import Record, key_of
@@ -90,6 +92,7 @@ class Operations:
             if expect is not None:
                 edits = intents.as_planned(edits, expect)
             after = intents.edited(snapshot, edits)
+            check_spelling(after, edits)
             check_updates(after, _updated(edits))
             warnings[:] = advice(after, edits)
             warnings.extend(absent_secrets(definitions.services, secrets))
@@ -209,6 +212,7 @@ class Operations:
                 edit for edit in edits if edit.outcome != "unchanged" or self._mends(edit.after)
             ]
             records: list[Record] = [edit.after for edit in real]
+            records += overridden(snapshot.schedules.values(), verb, edits, now)
             if suggestions:
                 records.append(Proposal(tuple(suggestions), now + LIFETIME))
             events = [_event(verb, edit, now) for edit in real]

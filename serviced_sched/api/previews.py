@@ -11,6 +11,7 @@ from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.preview import Preview, preview
 from serviced_sched.planning.redundancy.supposing import after_losing
+from serviced_sched.planning.spelling import check_spelling
 
 _CONTESTED = (
     "another arrangement may fit more, so the leader will try the solver, and may place instances "
@@ -39,6 +40,7 @@ def edits_report(
 ) -> Json:
     snapshot = after_losing(snapshot, without, now) if without else snapshot
     after = intents.edited(snapshot, edits)
+    check_spelling(after, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
     cautions = {a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning}

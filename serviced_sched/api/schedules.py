@@ -50,7 +50,7 @@ def add(operations: Operations, wanted: Wanted) -> Json:
         old = snapshot.schedules.get(new.name)
         if old is None:
             _check_room(snapshot, new.app)
-        elif replace(old, by=new.by, handled=now, outcome="", message="") == new:
+        elif replace(old, by=new.by, handled=now, outcome="", message="", overridden=()) == new:
             new = replace(old, by=new.by)
         elif timing.following(old, old.handled) < inf:
             raise BadInput(f"there is a schedule {new.name}; remove it, or choose another name")

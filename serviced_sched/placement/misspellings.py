@@ -1,11 +1,12 @@
 """Names in a service's rules that match nothing. A host that has them may yet join."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from operator import attrgetter
+from typing import NamedTuple
 
-from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
-from serviced_sched.model.names import SWARM_ROLE, SWARM_SYSTEM
+from serviced_sched.model.names import SWARM_ROLE, SWARM_SYSTEM, split_key
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.facts import DATASTORE_FACTS, DatastoreFacts, HostFacts
@@ -15,16 +16,29 @@ from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.placement.rules.storage import RANK_PRESETS
 
 
+class UnknownName(NamedTuple):
+    name: str  # as the service writes it
+    problem: str
+    closest: str  # a known name; empty if none is close
+    is_hard: bool  # whether a hard rule uses it
+
+    def __str__(self) -> str:
+        return f"{self.problem}; did you mean {self.closest}?" if self.closest else self.problem
+
+
 def has_names(service: Service) -> bool:
     rules = (service.requires, service.spread, service.affinity, service.anti_affinity)
     choosy = any(volume.requires or volume.rank for volume in service.task.volumes)
     return any(rules) or choosy or bool(service.task.devices or service.strategy_options)
 
 
-def _hint(word: str, choices: Collection[str]) -> str:
-    """`GPU` has no letter in common with `gpu`, and is still the likeliest slip."""
-    alike = sorted(choice for choice in choices if choice.casefold() == word.casefold())
-    return f"; did you mean {alike[0]}?" if alike else did_you_mean(word, choices)
+def _closest(word: str, choices: Iterable[str]) -> str:
+    """difflib finds no likeness between `GPU` and `gpu`, or between `ue` and `eu`."""
+    known = {choice.casefold(): choice for choice in sorted(choices, reverse=True)}
+    word = word.casefold()
+    swapped = (word[:n] + word[n + 1] + word[n] + word[n + 2 :] for n in range(len(word) - 1))
+    close = [w for w in (word, *swapped) if w in known] or get_close_matches(word, known, n=1)
+    return known[close[0]] if close else ""
 
 
 def named_in_options(ledger: Ledger, service: Service) -> list[str]:
@@ -52,9 +66,19 @@ def inventory(snapshot: Snapshot) -> Ledger:
 
 def unknown_names(
     ledger: Ledger, services: Mapping[str, Service], service: Service
-) -> Iterator[str]:
-    if not has_names(service) or not len(ledger.table):
-        return
+) -> list[UnknownName]:
+    if not has_names(service):
+        return []
+    found: list[UnknownName] = []
+    if len(ledger.table):
+        found += _unknown_to_hosts(ledger, service)
+        found += _unknown_devices(ledger, service)
+        found += _unknown_to_datastores(ledger, service)
+    found += _unknown_services(services, service)
+    return [each for each in found if each.name not in service.allow_unknown]
+
+
+def _unknown_to_hosts(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
     facts, labels = HostFacts(ledger, service), ledger.table.label_names
     required = parse_requirement(service.requires).names if service.requires else ()
     for name in sorted(
@@ -62,37 +86,61 @@ def unknown_names(
     ):
         no_such_kind = name.startswith("devices.") and name not in facts.names()
         if no_such_kind or facts.column(name) is None:
-            yield f"no host has {name}{_hint(name, facts.names())}"
-    terms = (*service.affinity, *service.anti_affinity)
-    for label in dict.fromkeys([*(s.label for s in service.spread), *(t.per for t in terms)]):
+            # A prefix is no part of the name, and would make any two names look alike.
+            prefix = next((p for p in ("labels.", "devices.") if name.startswith(p)), "")
+            known = {f"labels.{label}" for label in labels} if prefix else set()
+            choices = (
+                n.removeprefix(prefix) for n in known | facts.names() if n.startswith(prefix)
+            )
+            close = _closest(name.removeprefix(prefix), choices)
+            yield UnknownName(
+                name, f"no host has {name}", close and prefix + close, name in required
+            )
+    uses = [(level.label, level.max_skew is not None) for level in service.spread]
+    uses += ((term.per, not term.soft) for term in (*service.affinity, *service.anti_affinity))
+    for label in dict(uses):
         if label != BY_HOST and label not in labels:
-            hint = _hint(label, {*labels, BY_HOST})
-            yield f"no host has the label {label}{hint}"
-    yield from _unknown_devices(ledger, service)
-    yield from _unknown_to_datastores(ledger, service)
-    for term in terms:
-        if term.service and target_of(service, term) not in services:
-            names = (s.name if s.app == service.app else s.key for s in services.values())
-            yield f"there is no service {term.service}{did_you_mean(term.service, names)}"
+            close = _closest(label, {*labels, BY_HOST})
+            yield UnknownName(label, f"no host has the label {label}", close, (label, True) in uses)
+
+
+def _unknown_services(services: Mapping[str, Service], service: Service) -> Iterator[UnknownName]:
+    for term in (*service.affinity, *service.anti_affinity):
+        if term.service and (key := target_of(service, term)) not in services:
+            close = _closest_service(services, key)
+            if "." not in term.service:
+                close = close.removeprefix(f"{service.app}.")
+            problem = f"there is no service {term.service}"
+            yield UnknownName(term.service, problem, close, not term.soft)
         elif term.tag and not any(term.tag in other.tags for other in services.values()):
-            tags = {tag for other in services.values() for tag in other.tags}
-            yield f"no service has the tag {term.tag}{did_you_mean(term.tag, tags)}"
+            close = _closest(term.tag, {tag for other in services.values() for tag in other.tags})
+            yield UnknownName(term.tag, f"no service has the tag {term.tag}", close, not term.soft)
 
 
-def _unknown_devices(ledger: Ledger, service: Service) -> Iterator[str]:
+def _closest_service(services: Mapping[str, Service], key: str) -> str:
+    """The app and the name are compared apart, as keys in one app all look alike."""
+    app, name = split_key(key)
+    apps = {each.app for each in services.values()}
+    close_app = app if app in apps else _closest(app, apps)
+    close = _closest(name, (each.name for each in services.values() if each.app == close_app))
+    return close and f"{close_app}.{close}"
+
+
+def _unknown_devices(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
     for request in service.task.devices:
-        cards = ledger.cards.of_kind(request.kind)
+        kind, cards = request.kind, ledger.cards.of_kind(request.kind)
         if not cards.present.any():
             kinds = {device.kind for host in ledger.table.hosts for device in host.devices}
-            yield f"no host has a {request.kind}{_hint(request.kind, kinds)}"
+            yield UnknownName(kind, f"no host has a {kind}", _closest(kind, kinds), True)
             continue
         for model in request.models:
             if not cards.of_models((model,)).any():
-                models = {device.model for own in cards.devices for device in own}
-                yield f"no host has a {request.kind} of model {model}{_hint(model, models)}"
+                close = _closest(model, {device.model for own in cards.devices for device in own})
+                # Real models differ by one character, like A100 and V100, so this only warns.
+                yield UnknownName(model, f"no host has a {kind} of model {model}", close, False)
 
 
-def _unknown_to_datastores(ledger: Ledger, service: Service) -> Iterator[str]:
+def _unknown_to_datastores(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
     stores = list(ledger.disks.datastores.values())
     facts = DatastoreFacts(stores, [store.size for store in stores])
     known = {*DATASTORE_FACTS, *(label for store in stores for label in store.labels)}
@@ -102,4 +150,5 @@ def _unknown_to_datastores(ledger: Ledger, service: Service) -> Iterator[str]:
         for name in sorted({*required, *ranked}):
             if facts.column(name) is None:
                 choices = known | RANK_PRESETS.keys() if name == volume.rank else known
-                yield f"no datastore has {name}{_hint(name, choices)}"
+                close = _closest(name, choices)
+                yield UnknownName(name, f"no datastore has {name}", close, name in required)

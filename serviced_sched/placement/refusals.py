@@ -50,13 +50,5 @@ def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> st
             sentences.append(rule.refusal(service, nearest) + others)
     if len(rows):
         return ""
-    return "; ".join(
-        [
-            *sentences,
-            *(
-                why
-                for why in unknown_names(ledger, ledger.snapshot.services, service)
-                if "?" in why
-            ),
-        ]
-    )
+    unknown = unknown_names(ledger, ledger.snapshot.services, service)
+    return "; ".join([*sentences, *(str(name) for name in unknown if name.closest)])

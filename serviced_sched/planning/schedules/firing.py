@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from serviced_sched.model.access import ADMIN, Token
 from serviced_sched.model.errors import Denied, SchedulerError
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import Job, JobOptions
+from serviced_sched.model.job import AUTOMATIC, Job, JobOptions
 from serviced_sched.model.schedule import Schedule, ScheduleOutcome
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -55,7 +55,7 @@ def fire(
         return noted(schedule, time, now, "missed", f"it would have been {late}")
     try:
         _check_token(tokens, schedule, now)
-        services, wanted, notes = _effect(snapshot, schedule, now)
+        services, wanted, notes = _effect(snapshot, schedule, time, now)
         options = JobOptions(reason=f"schedule {schedule.name}")
         jobs = submitted(snapshot, wanted, now, schedule.by, options)
     except SchedulerError as error:
@@ -76,7 +76,9 @@ def fire(
 def noted(
     schedule: Schedule, time: float, now: float, outcome: ScheduleOutcome, message: str
 ) -> Firing:
-    after = replace(schedule, handled=time, outcome=outcome, message=message[:_MAX_MESSAGE])
+    after = replace(
+        schedule, handled=time, outcome=outcome, message=message[:_MAX_MESSAGE], overridden=()
+    )
     news = ": ".join(filter(None, (outcome, after.message)))
     return Firing([after], [event(schedule, news, now)])
 
@@ -100,15 +102,23 @@ def _check_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) ->
     raise Denied(f"its token {schedule.by} {fault}; add the schedule again with another")
 
 
-def _effect(snapshot: Snapshot, schedule: Schedule, now: float) -> _Effect:
+def _effect(snapshot: Snapshot, schedule: Schedule, time: float, now: float) -> _Effect:
     action, under_way = schedule.action, snapshot.open_jobs()
     if action == "rebalance":
         notes = [_still_open(job) for job in under_way if job.kind == "rebalance"]
+        notes = notes or [
+            f"rebalance {job.id} was requested later"
+            for job in snapshot.jobs.values()
+            if job.kind == "rebalance" and job.submitted >= time
+            if not job.id.startswith(AUTOMATIC)
+        ]
         return _Effect(jobs=[] if notes else [Job("rebalance")], notes=notes)
     verb = "stop" if action == "scale" else action
     targets = intents.targets(snapshot, verb, schedule.services, schedule.app)
     spared = _not_to_restart(snapshot, targets) if action == "restart" else {}
     spared |= {service.key: f"{service.name} is held" for service in targets if service.held}
+    later = {name for name, commanded in schedule.overridden if commanded >= time}
+    spared |= {s.key: f"{s.name} got a later command" for s in targets if s.name in later}
     edits = [
         intents.scale(each, schedule.instances)
         if action == "scale"

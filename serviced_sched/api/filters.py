@@ -12,6 +12,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.queue import filtering
 from serviced_sched.planning.queue.submitting import watermark
 from serviced_sched.store import layout
+from serviced_sched.store.quarantine import CAUTIOUS_SETTINGS
 
 _MAX_FILTERS = 100
 
@@ -28,7 +29,7 @@ def add(operations: Operations, wanted: Filter) -> Json:
     def decide(snapshot: Snapshot, now: float) -> Change:
         if len(snapshot.filters) >= _MAX_FILTERS:
             raise BadInput(f"there are {_MAX_FILTERS} filters already; remove some")
-        number = 1 + max(map(int, snapshot.filters), default=0)
+        number = 1 + max([snapshot.settings.last_filter, *map(int, snapshot.filters)])
         rule = replace(wanted, id=str(number), watermark=watermark(snapshot))
         news = f"{filtering.describe(rule)} added: {rule.action} {rule.when or 'every job'}"
         return Change(_row(rule), [rule], [Event(now, "filter", news)])
@@ -41,7 +42,11 @@ def remove(operations: Operations, name: str) -> Json:
         if not (rule := snapshot.filters.get(name)):
             raise NotFound(f"no filter {name!r}; `jobs filters` lists them")
         news = Event(now, "filter", f"{filtering.describe(rule)} removed")
-        return Change(_row(rule), [], [news], [layout.key(layout.FILTERS, name)])
+        settings = snapshot.settings
+        # Unreadable settings are for the operator to replace, not for this command.
+        is_noted = settings is CAUTIOUS_SETTINGS or settings.last_filter >= int(name)
+        records = [] if is_noted else [replace(settings, last_filter=int(name))]
+        return Change(_row(rule), records, [news], [layout.key(layout.FILTERS, name)])
 
     return operations.commit(decide)
 

@@ -1,6 +1,7 @@
 """Which hosts are in contact, and since when the others have not been.
 
 An absence counts only while it is watched. After an outage, or a jump of the clock, it starts over.
+The time for which the brake is on does not count either.
 """
 
 import time
@@ -16,6 +17,7 @@ from serviced_sched.store import layout
 
 _FOLDERS = (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS, layout.CORDONS, layout.STATUS)
 _CLOCK_JUMP = 1.0
+_BRIEF_BRAKE = 60.0  # long enough for an agent to restart, however short the grace period is
 
 
 def steady_time() -> float:
@@ -43,7 +45,7 @@ class Attendance:
         self._clock, self._steady = clock, steady
         self._offset = self.now - steady() if steady else 0.0
         self._is_interrupted = False
-        self._braked: Collection[str] = ()
+        self._braked: dict[str, float] = {}  # by pool: since when
 
     def interrupt(self) -> None:
         """The store could not be watched. Any thread may say so."""
@@ -64,19 +66,31 @@ class Attendance:
             names.update(hosts)
         if self._is_interrupted:
             self._is_interrupted, self._snapshot.watched_since = False, self.now
+            self._braked = dict.fromkeys(self._braked, self.now)
             anew.update(hosts)
         changed = {name for name in sorted(names | anew) if self._join(name, name in anew)}
         if changed:
-            # Hosts return one by one, and the last must not be lost as the brake lifts.
-            before, self._braked = self._braked, brakes(self._snapshot).keys()
-            lifted = {pool for pool in before if pool not in self._braked}
-            late = (
-                [h.name for h in hosts.values() if h.pool in lifted and not h.ruling]
-                if lifted
-                else []
-            )
-            changed.update(name for name in late if self._join(name, anew=True))
+            before = self._braked
+            self._braked = {pool: before.get(pool, self.now) for pool in brakes(self._snapshot)}
+            for pool in before.keys() - self._braked.keys():
+                changed.update(self._extend_graces(pool, before[pool]))
         return {layout.key(layout.HOSTS, name) for name in changed}
+
+    def _extend_graces(self, pool: str, braked_since: float) -> list[str]:
+        """The pool's brake has lifted. Returns the hosts whose absence now counts from later.
+
+        A brief brake only pauses a grace period, or agents that restart in turn would put off a
+        dead host's repair again and again. After a longer one the period starts over: hosts
+        return one by one from a network fault, and the last must not be marked as lost.
+        """
+        hosts, changed = self._snapshot.hosts, []
+        is_brief = self.now - braked_since < max(self._snapshot.pool(pool).grace, _BRIEF_BRAKE)
+        for name, host in hosts.items():
+            if host.pool == pool and host.unreachable_since is not None and not host.ruling:
+                counted = max(braked_since - host.unreachable_since, 0) if is_brief else 0
+                hosts[name] = replace(host, unreachable_since=self.now - counted)
+                changed.append(name)
+        return changed
 
     def _is_steady(self, name: str) -> bool:
         """Whether a new document makes no difference to it."""

@@ -139,3 +139,27 @@ def test_an_update_that_waits_for_vanished_hosts_is_not_rolled_back(five):
     five.heal(*"abc")
     five.run(60)
     assert five.images("web") == ["v2"] * 5
+
+
+def test_agents_that_restart_in_turn_only_pause_a_dead_hosts_grace(five):
+    five.kill_agent("a")
+    for name in "bcde":
+        five.run(10, tick=5)
+        five.kill_agent(name)
+        five.run(5, tick=5)
+        assert braked(five) == [["a", name]]
+        five.start_agent(name)
+    five.run(15, tick=5)
+    assert "a" in hosts(five)
+    five.run(5, tick=5)
+    assert "a" not in hosts(five)
+
+
+def test_a_long_brake_starts_a_grace_over(five):
+    five.cut("a")
+    five.run(50, tick=5)
+    five.cut("b")
+    five.run(100, tick=5)
+    five.heal("b")
+    five.run(55, tick=5)
+    assert hosts(five) == "abcde"

@@ -290,3 +290,10 @@ def test_a_malformed_rate_limit_is_refused(shop, reason):
     with pytest.raises(BadInput, match="is not a rate limit"):
         shop.queueing(reason=reason).command("restart", ["web"])
     assert shop.jobs() == []
+
+
+def test_a_filters_id_is_never_given_again(sim):
+    for number in "123":
+        assert filters.add(sim.operator, Filter("", "pause"))["id"] == number
+        filters.remove(sim.operator, number)
+        sim.operator.configure({"max-running-jobs": number})

@@ -24,12 +24,21 @@ def test_anti_affinity_holds_whichever_came_first(first, second):
     assert reasons(result, second) == {0: f"a has default.{first}, against {whose} anti-affinity"}
 
 
-def test_anti_affinity_to_a_tag_keeps_one_per_zone_and_ignores_hosts_in_none():
+def test_anti_affinity_to_a_tag_keeps_one_per_zone_and_refuses_hosts_in_none():
     web = service("web", 3, tags=("front",), anti_affinity=naming(tag="front", per="zone"))
     result = outcome(ZONED, [web])
     assert where(result, "web") == {0: "x1", 1: "y1"}
     assert "is in zone x, which has default.web" in reasons(result, "web")[2]
-    assert len(where(outcome([*ZONED, host("z")], [web]), "web")) == 3
+    assert where(outcome([*ZONED, host("z")], [web]), "web") == {0: "x1", 1: "y1"}
+
+
+def test_a_host_without_the_label_is_refused_to_both_sides_of_a_hard_anti_affinity():
+    services = [service("web", anti_affinity=naming("db", per="zone")), service("db")]
+    result = outcome("z", services)
+    assert reasons(result, "web") == {0: "z has no label zone, which its anti-affinity needs"}
+    assert "which default.web's anti-affinity needs" in reasons(result, "db")[0]
+    soft = service("web", 2, anti_affinity=naming("web", per="zone", soft=True))
+    assert where(outcome("z", [soft]), "web") == {0: "z", 1: "z"}
 
 
 def test_soft_terms_outrank_the_strategy_and_give_way_when_hosts_are_full():

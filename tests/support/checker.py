@@ -6,6 +6,8 @@ It is slow on purpose: every question is answered from the list of instances.
 from itertools import combinations, product
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.storage import claimed_disks
 
@@ -228,7 +230,7 @@ class Checker:
 
     def _keeps_apart(self, service, host):
         return not any(
-            service.key in one and self._domain(host, per) in self._domains(other, per)
+            service.key in one and self._domain(host, per) in {None, *self._domains(other, per)}
             for owner, targets, per in self._terms("anti_affinity")
             for one, other in (({owner}, targets), (targets, {owner}))
         )
@@ -249,9 +251,22 @@ class Checker:
     def _joins_owners(self, service, host):
         for owner, targets, per in self._terms("affinity"):
             alone = self._domains({owner}, per) - self._domains(targets, per)
-            if service.key in targets and alone and self._domain(host, per) not in alone:
+            strays = service.key in targets and alone and self._domain(host, per) not in alone
+            if strays and any(self._domain(h, per) in alone for h in self._open_to(service)):
                 return False
         return True
+
+    def _open_to(self, service):
+        return [
+            host
+            for host in self.snapshot.hosts.values()
+            if self._in_scope(service, replace(host, unreachable_since=None))
+            and self._granted(service, pools=host.pool, hosts=host.name)
+            and self._meets(service.requires, self._labels(host))
+            and (service.burst or not host.burst)
+            and self._keeps_apart(service, host)
+            and self._joins_targets(service, host)
+        ]
 
     def _keeps_spread(self, service, host):
         usable = [

@@ -90,10 +90,21 @@ class Bonds:
             self._program.row(ones(self._foundings[key].values()), 1)
         return self._foundings[key]
 
+    def _has_unplaced_partners(self, service: Service) -> bool:
+        """Whether its own hard terms name another service that is being placed too."""
+        anti = self._problem.ledger.rule(AntiAffinityRule).rivals(service)
+        terms = [*anti, *((bond, bond.targets) for bond in self._affinity.declared(service))]
+        named = {key for bond, keys in terms if not bond.term.soft for key in keys}
+        return not (named - {service.key}).isdisjoint(self._problem.services)
+
     def _return_to(self, service: Service, bond: Bond) -> None:
         """It goes elsewhere only once every instance that was left alone has company."""
         alone = (self._standing(bond, [bond.owner]) > 0) & (self._standing(bond, bond.targets) == 0)
         alone[0] = False
+        domains = self._problem.table.domains(bond.term.per)
+        alone &= per_domain(domains, 1 * self._affinity.open_to(service)) > 0
+        if self._has_unplaced_partners(service):
+            return  # they decide which followers it can still reach, so only the rules can tell
         own = self._columns(bond, [service.key])
         elsewhere = [column for code in own if not alone[code] for column in own[code]]
         if alone.any() and elsewhere:

@@ -99,10 +99,16 @@ class AntiAffinityRule(_BondRule):
             if not bond.term.soft:
                 most = 1 if service.key in rivals and bond.term.per == BY_HOST else UNLIMITED
                 allowed = most * (self._near(bond, rivals) == 0)
+                if bond.term.per != BY_HOST:  # a host without the label may be in any domain
+                    allowed *= self.table.domains(bond.term.per).codes > 0
                 room = allowed if room is None else np.minimum(room, allowed)
         return room
 
     def refusal(self, service: Service, row: int) -> str:
+        if bond := self._lacks_label(service, row):
+            whose = "its" if bond.owner == service.key else f"{bond.owner}'s"
+            host = self.table.names[row]
+            return f"{host} has no label {bond.term.per}, which {whose} anti-affinity needs"
         bond, rivals = next(
             (b, r) for b, r in self.rivals(service) if not b.term.soft and self._near(b, r)[row]
         )
@@ -126,6 +132,12 @@ class AntiAffinityRule(_BondRule):
         """Each term, with the services that it keeps this one from."""
         own = [(bond, bond.targets) for bond in self.declared(service)]
         return own + [(bond, (bond.owner,)) for bond in self.named_by(service)]
+
+    def _lacks_label(self, service: Service, row: int) -> Bond | None:
+        """A hard term whose label the host does not have."""
+        known = {BY_HOST, *self.table.labels[row]}
+        hard = (bond for bond, _ in self.rivals(service) if not bond.term.soft)
+        return next((bond for bond in hard if bond.term.per not in known), None)
 
     def _near(self, bond: Bond, rivals: tuple[str, ...]) -> Vector:
         # A rival that is stopping is still there; one on a lost host is taken to be gone.
@@ -185,7 +197,20 @@ class AffinityRule(_BondRule):
             key for bond in self.declared(service) for key in bond.targets if key != service.key
         ]
 
-    def _wishes(self, service: Service) -> Iterator[tuple[Bond, Mask]]:
+    def open_to(self, service: Service) -> Mask:
+        """The hosts that its own definition allows, whatever room they have.
+
+        A follower that waits elsewhere cannot hold it, or neither of the two could ever move.
+        """
+        allowed = self.ledger.scope(service)
+        for bond, near in self._own_wishes(service):
+            if not bond.term.soft:
+                allowed &= near
+        if (apart := self._anti.room(service)) is not None:
+            allowed &= apart > 0
+        return allowed
+
+    def _own_wishes(self, service: Service) -> Iterator[tuple[Bond, Mask]]:
         for bond in self.declared(service):
             per = bond.term.per
             near = self._around(per, self._standing(bond.targets))
@@ -194,11 +219,14 @@ class AffinityRule(_BondRule):
                 if not near.any():
                     near = self._around(per, self.table.zeros() + 1)
             yield bond, near > 0
+
+    def _wishes(self, service: Service) -> Iterator[tuple[Bond, Mask]]:
+        yield from self._own_wishes(service)
         for bond in self.named_by(service):
             per = bond.term.per
             waiting = self._around(per, self.ledger.standing(bond.owner)) > 0
             alone = waiting & (self._around(per, self._standing(bond.targets)) == 0)
-            if alone.any():
+            if alone.any() and (alone & self.open_to(service)).any():
                 vacated = self.ledger.vacated
                 yield bond, alone if vacated is None else alone | vacated
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from serviced_sched.placement.rules.affinity import AffinityRule
 from serviced_sched.planning.balancing import work
 from serviced_sched.planning.balancing.draft import Draft, Step
 from serviced_sched.planning.balancing.evenness import size_of
@@ -31,7 +32,7 @@ def mend(draft: Draft, budget: int, work_limit: int, *, again: bool = True) -> b
         return affordable and draft.may_work(work_limit)
 
     def make(slot: SlotId) -> float | None:
-        return _remedy(draft, slot) if may_move(slot) else None
+        return _remedy(draft, slot, may_move) if may_move(slot) else None
 
     while True:
         before, suspects = len(draft.steps), list(_suspects(draft))
@@ -62,9 +63,10 @@ def _best_first(draft: Draft, suspects: list[SlotId], make: Attempt) -> None:
     heap.sort()
     while heap:
         expected, slot = heapq.heappop(heap)
+        made = len(draft.steps)
         # Where other moves have done most of its work, it waits its turn again.
         if (change := make(slot)) is not None and change > _STILL_GOOD * expected:
-            draft.undo(len(draft.steps) - 1)
+            draft.undo(made)
             heapq.heappush(heap, (change, slot))
     if len(draft.steps) == before:  # the comparing took all the work
         draft.restore(best[1])
@@ -154,20 +156,34 @@ def _suspects(draft: Draft) -> Iterator[SlotId]:
     return (slot for slot in draft.copies if slot in faults or slot[0] in services)
 
 
-def _remedy(draft: Draft, slot: SlotId) -> float | None:
+def _remedy(draft: Draft, slot: SlotId, may_move: Callable[..., bool]) -> float | None:
     """Makes a move that mends something, if there is one. Returns the change in the score."""
     card = draft.card
     willing = draft.is_light(slot) and draft.seeks_evenness(slot)
     if not card.is_broken(slot) and not (willing and card.usable[draft.row(slot)]):
         return None
     value, broken, penalty = card.value, card.broken, card.penalty
+    made, was_broken = len(draft.steps), card.is_broken(slot)
     for target in _candidates(draft, slot):
         if not draft.move(slot, target):
             continue
+        if was_broken and card.broken >= broken:
+            _bring_followers(draft, may_move)
         if card.penalty < penalty and card.broken < broken + willing and card.value < value:
             return min(card.value - value + _RELUCTANCE * (not willing), 0)
-        draft.undo(len(draft.steps) - 1)
+        draft.undo(made)
     return None
+
+
+def _bring_followers(draft: Draft, may_move: Callable[..., bool]) -> None:
+    """Move the instances whose affinity the last move broke, and then those that follow them."""
+    position = len(draft.steps) - 1
+    while position < len(draft.steps):
+        for slot, faults in draft.steps[position].outcome.items():
+            is_left = AffinityRule.name in faults.broken and slot in draft.copies
+            if is_left and slot not in draft.moved and may_move(slot):
+                any(draft.move(slot, target) for target in _candidates(draft, slot))
+        position += 1
 
 
 def _candidates(draft: Draft, slot: SlotId, *, anywhere: bool = False) -> list[str]:

@@ -1,0 +1,44 @@
+"""A service and those that have an affinity to it, when its place changes."""
+
+from pathlib import Path
+
+import pytest
+
+from serviced_sched.api.balancing import Rebalancing, score_report
+from serviced_sched.formats.load import load_definitions
+
+FAULTS = Path(__file__).parents[1] / "data/faults"
+
+
+def move(sim, how):
+    if how == "restart":
+        sim.operator.command("restart", [], "aff")
+    else:
+        Rebalancing().submit(sim.operator)
+    sim.run(40)
+    assert {state for _, state in sim.jobs()} == {"done"}
+
+
+@pytest.mark.parametrize("how", ["restart", "rebalance"])
+def test_new_affinities_move_the_target_and_then_its_follower(simulate, how):
+    sim = simulate(["host-1", "host-2", "host-3"])
+    for name in ("affinity-before.yaml", "affinity-after.yaml"):
+        sim.operator.apply(load_definitions([FAULTS / name])[0])
+        sim.run()
+    assert sim.placed("redis") == sim.placed("worker") == [(0, "host-3")]
+    move(sim, how)
+    assert sim.placed("db") == sim.placed("redis") == sim.placed("worker") == [(0, "host-1")]
+    assert sim.starts("redis")[-1] <= sim.starts("worker")[-1]
+    assert score_report(sim.snapshot())["score"] < 1
+
+
+@pytest.mark.parametrize("how", ["restart", "rebalance"])
+@pytest.mark.parametrize("rule", [{"host": "a"}, {"requires": "name = a"}, {"anti_affinity": "x"}])
+def test_followers_do_not_hold_a_service_where_its_own_rules_forbid(simulate, how, rule):
+    sim = simulate("ab")
+    others = {"name": "x", "host": "b"}, {"name": "web", "instances": 2, "affinity": "redis"}
+    for keys in ({"host": "b"}, rule):
+        sim.apply({"name": "redis"} | keys, *others, app="aff")
+        sim.run()
+    move(sim, how)
+    assert sim.placed("redis") + sim.placed("web") == [(0, "a"), (0, "a"), (1, "a")]

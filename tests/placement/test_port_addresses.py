@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.formats.load import load_snapshot
+from serviced_sched.model.task import Port, Task
+from serviced_sched.planning.preview import preview
+from serviced_sched.planning.redundancy.checking import check
+from tests.support.builders import cluster, reasons, service, where
+
+
+def listening(name, *addresses, **fields):
+    ports = tuple(Port(80, 8080, host_ip=address) for address in addresses)
+    return service(name, task=Task(image=name, ports=ports), **fields)
+
+
+def test_one_port_on_two_addresses_is_no_clash():
+    path = Path(__file__).parents[1] / "data/faults/same-port-two-addresses.yaml"
+    outcome = preview(load_snapshot(path)[0], 0).outcome
+    assert [copy.service for copy in outcome.copies()] == ["ports.inner", "ports.outer"]
+
+
+@pytest.mark.parametrize(
+    "addresses",
+    [["10.0.0.1"], ["::ffff:10.0.0.1"], ["10.0.0.2", "10.0.0.1"], [""], ["0.0.0.0"], ["::"]],
+)
+@pytest.mark.parametrize(("first", "second"), ["xy", "yx"])
+def test_the_same_address_a_wildcard_and_the_default_clash(addresses, first, second):
+    services = [listening("x", "10.0.0.1"), listening("y", *addresses)]
+    outcome = preview(cluster("a", services, {first: "a"}), 0).outcome
+    assert reasons(outcome, second) == {0: f"a has port 8080/tcp taken by default.{first}/0"}
+
+
+def test_a_stored_claim_that_names_no_address_holds_them_all():
+    snapshot = cluster("a", [listening("x", "10.0.0.1"), listening("y", "10.0.0.2")], {"x": "a"})
+    document = snapshot.assignments["a"]
+    stored = replace(document.copies[0], claims=("port:8080/tcp",))
+    snapshot.assignments["a"] = replace(document, copies=(stored,))
+    assert where(preview(snapshot, 0).outcome, "y") == {}
+
+
+@pytest.mark.parametrize(("address", "failures"), [("10.0.0.2", 0), ("10.0.0.1", 2)])
+def test_a_repair_may_share_a_port_number(address, failures):
+    services = [listening("x", "10.0.0.1"), listening("y", address)]
+    snapshot = cluster("ab", services, {"x": "a", "y": "b"})
+    assert len(check(snapshot, 0, "host", 5).failures) == failures

@@ -10,6 +10,7 @@ from serviced_sched.agent.data_dir import DataDir
 from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.leading.leader import Leader
 from serviced_sched.agent.membership import Membership, Refused
+from serviced_sched.agent.rewind_guard import RewindGuard
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import REAL, Surroundings
 from serviced_sched.agent.working import chores
@@ -19,7 +20,7 @@ from serviced_sched.agent.working.lease import Lease
 from serviced_sched.agent.working.load_meter import LoadMeter
 from serviced_sched.agent.working.pace import Pace
 from serviced_sched.agent.working.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
-from serviced_sched.model.membership import Presence
+from serviced_sched.model.membership import FORMAT_VERSION, Presence
 from serviced_sched.runtime.interface import CopyRef, NameService, Runtime
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
@@ -45,6 +46,7 @@ class Agent:
         self.names: NameService | None = None  # for its containers; set it before `start`
         self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
+        self._saved = around.saved_state(settings.data_dir / f"{settings.name}.state")
         self.presence = Presence(
             run=around.random_hex(8),
             installation=self._data_dir.installation,
@@ -53,13 +55,21 @@ class Agent:
             secret=around.random_hex(32),
             version=__version__,
             session_timeout=settings.session_timeout,
+            format=FORMAT_VERSION,
         )
         self._control = around.loop("the control loop", self._control_step)
         self._work = around.loop("the worker loop", self._worker_step)
         self.mirror = Mirror(store, around.clock, self._control.wake, around.steady)
         self.membership = Membership(
-            store, settings.name, self.presence, self._control.wake, around.random_hex
+            store,
+            settings.name,
+            self.presence,
+            self._control.wake,
+            around.random_hex,
+            self._saved,
+            settings.leaves_cluster,
         )
+        self._guard = RewindGuard(store, self.mirror, self._saved, around.clock)
         election = Election(store, settings.name, self.presence.run)
         self._leader = Leader(
             election,
@@ -112,6 +122,7 @@ class Agent:
             self.worker.stop_all()
         self._executor.shutdown(wait=False, cancel_futures=True)
         self.store.close()
+        self._saved.close()
         self._data_dir.close()
 
     def find_copy(self, serial: int) -> tuple[MaskedLogs, CopyRef] | None:
@@ -161,7 +172,8 @@ class Agent:
                 with suppress(Conflict):  # another scheduler is doing the same
                     tokens.publish_token(self.store, self.settings.token)
                     self._token_published = True
-            if self._is_registered:  # or its first plan would leave out its own host
+            # It waits to be registered, or its first plan would leave out its own host.
+            if self._guard.step() and self._is_registered:
                 self._leader.step(cluster.id, self.membership.predecessor)
         return self._leader.rest(_CONTROL_REST)
 
@@ -174,7 +186,9 @@ class Agent:
                 name: self._around.runtime(name, cluster.id, self.settings, self.names)
                 for name in self.settings.runtimes
             }
-            self._link = HostLink(self.store, cluster.id, self.settings.name, self._work.wake)
+            self._link = HostLink(
+                self.store, cluster.id, self.settings.name, self._work.wake, self._saved
+            )
         if not self.worker:  # making one reads the store, which may take several tries
             host = self.settings.measure_host()
             self.worker = Worker(

@@ -5,9 +5,11 @@ import secrets
 from collections.abc import Callable
 from contextlib import closing, suppress
 
+from serviced_sched.agent.saved_state import SavedState
+from serviced_sched.agent.settings import ANY_CLUSTER
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.errors import BadInput
-from serviced_sched.model.membership import FORMAT_VERSION, Cluster, Presence
+from serviced_sched.model.membership import FORMAT_VERSION, Cluster, Orphan, Presence
 from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING
 from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store, StoreUnavailable
@@ -30,6 +32,8 @@ class Membership:
         presence: Presence,
         wake: Callable[[], None],
         random_hex: Callable[[int], str] = secrets.token_hex,
+        saved: SavedState | None = None,
+        leaves_cluster: str = "",
     ) -> None:
         self.cluster: Cluster | None = None  # the first that it finds, for the life of the process
         self.joined = False  # false whenever that is in doubt
@@ -38,6 +42,8 @@ class Membership:
         self.predecessor: str | None = None  # the run of this agent that died before this one
         self._store, self._name, self._presence = store, name, presence
         self._random_hex = random_hex
+        self._saved, self._leaves = saved or SavedState(), leaves_cluster
+        self._has_left_notice = False  # since the store was last seen to hold a cluster
         self._key = layout.key(layout.AGENTS, name)
         self._feed = store.feed(wake, keys=(layout.CLUSTER, self._key))
         self._records: dict[str, Record | None] = {}
@@ -60,8 +66,7 @@ class Membership:
     def _in_own_cluster(self) -> bool:
         record = self._records.get(layout.CLUSTER)
         if not record and not self.cluster:
-            new = Cluster(self._random_hex(6), FORMAT_VERSION)
-            self._store.commit([Put(layout.CLUSTER, layout.encode(new), None)])
+            self._create_cluster()
             return False
         try:
             found = _read_cluster(record) if record else None
@@ -75,17 +80,63 @@ class Membership:
                 log.warning("the store is being restored; waiting for that to finish")
             self.is_orphaned = True
             return False
-        self.cluster = self.cluster or found
+        if found and not self.cluster:
+            self._check_may_join(found)
+        if found and (not self.cluster or self.cluster.id == found.id):
+            self.cluster = found
+            self._saved.join(found.id)
         assert self.cluster
-        same = found is not None and found.id == self.cluster.id
+        same = self.cluster is found
         if not same and not self.is_orphaned:
             log.error(
-                "the store no longer holds cluster %s. Its instances keep running here; "
-                "restore the store, or restart this agent to join a new cluster",
+                "the store no longer holds cluster %s. Its instances keep running here; %s",
                 self.cluster.id,
+                _ways_out(self.cluster.id),
             )
         self.is_orphaned = not same
+        if not found and not self._has_left_notice:
+            self._leave_notice(self.cluster.id)
+        self._has_left_notice = not found
         return same
+
+    def _is_bound_to(self, cluster: str) -> bool:
+        return bool(cluster) and self._leaves not in (cluster, ANY_CLUSTER)
+
+    def _check_may_join(self, found: Cluster) -> None:
+        if (own := self._saved.state.cluster) != found.id and self._is_bound_to(own):
+            raise Refused(
+                f"this agent belongs to cluster {own}, but the store holds cluster {found.id}; "
+                + _ways_out(own)
+            )
+
+    def _create_cluster(self) -> None:
+        """Refuses where the store is known to have lost one, whose instances may still run."""
+        orphans = {host: of for host, of in _orphans(self._store).items() if self._is_bound_to(of)}
+        if self._store.read([layout.CLUSTER]):  # the feed will bring it
+            return
+        if self._is_bound_to(own := self._saved.state.cluster):
+            self._leave_notice(own)
+            raise Refused(
+                f"this agent belongs to cluster {own}, but the store holds no cluster; "
+                + _ways_out(own)
+            )
+        if orphans:
+            host, lost = min(orphans.items())
+            raise Refused(
+                f"the store holds no cluster, but {host} belongs to cluster {lost} and has looked "
+                f"for it here, so no new one is created; {_ways_out(lost)}"
+            )
+        new = Cluster(self._random_hex(6), FORMAT_VERSION)
+        self._store.commit([Put(layout.CLUSTER, layout.encode(new), None)])
+
+    def _leave_notice(self, cluster: str) -> None:
+        """Tells agents with no saved state, such as new pods, that the empty store is not new.
+
+        It takes the place of a status record, since workers may write those.
+        """
+        key = layout.key(layout.STATUS, self._name)
+        with suppress(Conflict):
+            self._store.commit([Put(key, layout.encode(Orphan(cluster)), None)])
 
     def _rewrite_cluster(self, record: Record, error: layout.CorruptRecord) -> None:
         """A new agent learns the id from the assignments, each of which carries it."""
@@ -96,7 +147,8 @@ class Membership:
                 "tells the cluster's id; restore a backup, or start with another --root"
             )
         log.error("rewriting the record %s, which is unreadable: %s", layout.CLUSTER, error)
-        cluster = self.cluster or Cluster(ids.pop(), FORMAT_VERSION)
+        # Format 1 shuts out no agent, and the leader raises it again when that is safe.
+        cluster = self.cluster or Cluster(ids.pop(), 1)
         self._store.commit([Put(layout.CLUSTER, layout.encode(cluster), record.version)])
 
     def _holds_name(self, now: float) -> bool:
@@ -135,6 +187,24 @@ class Membership:
             log.warning("the name %s is in use; waiting %g s for it", self._name, patience)
             self._rival_since = now
         return now - self._rival_since > patience
+
+
+def _ways_out(cluster: str) -> str:
+    return (
+        "check --zookeeper and --root, and if the store has lost its data, `restore` a backup. "
+        f"To give that cluster up instead, start the agent with --leave-cluster {cluster}"
+    )
+
+
+def _orphans(store: Store) -> dict[str, str]:
+    """The cluster of each agent that has left a notice, by its name."""
+    found = {}
+    with closing(store.feed(lambda: None, folders=[layout.STATUS])) as feed:
+        for key, record in feed.poll(fresh=True).items():
+            with suppress(layout.CorruptRecord):
+                if record:
+                    found[key.partition("/")[2]] = layout.decode(record.data, Orphan).orphan_of
+    return found
 
 
 def _stamped_ids(store: Store) -> set[str]:

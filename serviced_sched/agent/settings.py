@@ -13,6 +13,8 @@ from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.tls import KeyPair
 from serviced_sched.model.units import MILLICORES
 
+ANY_CLUSTER = "*"
+
 # Held back from measured totals for the system, Docker and the agent.
 _RESERVE_CPU = 100
 _RESERVE_MEMORY_SHARE = 0.1
@@ -30,6 +32,7 @@ class Settings:
     key_pair: KeyPair | None = None  # with one, the API speaks only TLS
     ca_file: Path | None = None  # vouches for other agents' certificates
     stores_commands: bool = True  # false with only the workers' password to ZooKeeper
+    leaves_cluster: str = ""  # the id of a cluster that it need not return to, or ANY_CLUSTER
     session_timeout: float = 10.0
     url: str = ""  # where other agents reach its API
     address: str = ""  # where its published ports are reached

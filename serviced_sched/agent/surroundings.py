@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from serviced_sched.agent.loop import Loop
+from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.working.load_meter import cpu_seconds
 from serviced_sched.model.task import RuntimeName
@@ -38,6 +40,7 @@ class Surroundings:
     runtime: Callable[[RuntimeName, str, Settings, NameService | None], Runtime] = make_runtime
     random_hex: Callable[[int], str] = secrets.token_hex  # of so many bytes
     cpu_seconds: Callable[[], tuple[float, float]] = cpu_seconds
+    saved_state: Callable[[Path], SavedState] = SavedState
 
 
 REAL = Surroundings()

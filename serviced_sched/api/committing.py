@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
-from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.upgrade import check_storable
 from serviced_sched.store.intents import Record, commits, key_of
 from serviced_sched.store.interface import Conflict, Operation, Store, StoreUnavailable
 from serviced_sched.store.journal import MAX_EVENTS_PER_COMMIT
@@ -82,7 +83,7 @@ class Committer:
                 outcomes = _decided(waiting, mirror.snapshot, self._clock())
                 try:
                     batches = _batches(mirror, outcomes)
-                except BadInput:  # whose fault it is shows when they go one by one
+                except (BadInput, Blocked):  # whose fault it is shows when they go one by one
                     if len(outcomes) == 1:
                         raise
                     waiting = waiting[:1]
@@ -136,9 +137,11 @@ def _batches(mirror: Mirror, outcomes: Sequence[Change | Exception]) -> list[lis
     changes = [c for c in outcomes if isinstance(c, Change) and (c.records or c.deletions)]
     if not changes:
         return []
+    records = [record for change in changes for record in change.records]
+    check_storable(mirror.snapshot, mirror.agents, records)
     return commits(
         mirror,
-        [record for change in changes for record in change.records],
+        records,
         [event for change in changes for event in change.events],
         [key for change in changes for key in change.deletions],
     )

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from serviced_sched.cli.output import print_table, say
+from serviced_sched.model.membership import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
 from serviced_sched.model.units import counted, format_duration, format_size
+from serviced_sched.model.upgrade import next_step
 from serviced_sched.planning.configuring import written
 
 Row = Mapping[str, Any]
@@ -186,6 +188,7 @@ def print_status(status: Row, services: Sequence[Row]) -> None:
     lines = {
         "Cluster": status.get("cluster"),
         "Store": status["store"],
+        "Upgrade": _upgrade(status),
         "Leader": status["leader"] or "none",
         "Brake": "; ".join(f"on: {row['reason']}" for row in status.get("brake", ())),
         "Agents": ", ".join(counted(number, role) for role, number in sorted(roles.items())),
@@ -199,6 +202,12 @@ def print_status(status: Row, services: Sequence[Row]) -> None:
     print_fields(lines)
     for key, problem in sorted(status.get("corrupt", {}).items()):
         print_fields({"Corrupt": f"{key}: {problem}"})
+
+
+def _upgrade(status: Row) -> str | None:
+    if status.get("format", FORMAT_VERSION) >= FORMAT_VERSION:
+        return None
+    return f"the store is still in format {status['format']}: {next_step(status['to_upgrade'])}"
 
 
 def print_changes(changes: Iterable[Row]) -> None:

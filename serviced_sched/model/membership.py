@@ -24,3 +24,10 @@ class Presence(Value, frozen=True):
     secret: str  # what other agents present to it
     version: str
     session_timeout: float
+    format: int = 1  # the newest store format that it reads
+
+
+class Orphan(Value, frozen=True):
+    """An agent that finds the store empty leaves this in the place of its status record."""
+
+    orphan_of: str = ""  # the id of its cluster

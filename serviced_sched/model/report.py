@@ -87,6 +87,7 @@ class HostReport(Value, frozen=True):
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
     pulse: int = 0  # counts its reports
     ahead: Assignments | None = None  # what it obeys, while the store is behind that
+    format: int = 1  # the newest store format that its agent reads
 
     @property
     def stumbles(self) -> bool:

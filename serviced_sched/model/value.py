@@ -14,7 +14,7 @@ class Value(Struct, frozen=True, omit_defaults=True):
 
 
 @cache
-def defaults_of(kind: type[Value]) -> list[tuple[str, object]]:
+def defaults_of(kind: type[Struct]) -> list[tuple[str, object]]:
     """Each field's name and default. Cached, as msgspec evaluates the annotations on each call."""
     return [
         (f.name, f.default if f.default_factory is NODEFAULT else f.default_factory())

@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 _MAX_PROBLEM = 200  # characters; it may quote the record
 _UNEXPECTED: tuple[bytes | None, Any] = None, None
+_COUNTED = (f"{layout.ASSIGNMENTS}/", layout.INTENT_HEAD)
 _INTENT_FOLDERS = (
     layout.META,
     layout.SERVICES,
@@ -78,6 +79,9 @@ class Mirror:
         self.backends: dict[str, tuple[Backend, ...]] = {}  # by APP.NAME, in lower case
         self.event_pages: dict[str, EventPage] = {}  # by key
         self.leader: election.Holder | None = None
+        self.cluster: Cluster | None = None
+        # Counts commands and the leader's assignments. It falls only if the store goes back.
+        self.writes = 0
         self.overlay = staging.Overlay()
         self.versions: dict[str, int] = {}  # as stored, so without what is still in chunks
         self.corrupt: dict[str, str] = {}  # key: what is wrong with it, and the remedy
@@ -128,11 +132,15 @@ class Mirror:
                 self._feed = self._store.feed(
                     self._wake,
                     folders=(layout.META, *self._tables),
-                    keys=(election.LOCK,),
+                    keys=(election.LOCK, election.EPOCH),
                     atomic=_INTENT_FOLDERS,
                 )
             self._take_in(self._feed.poll(fresh=fresh))
             yield self
+
+    @property
+    def epoch(self) -> int:
+        return self.versions.get(election.EPOCH, -1) + 1
 
     def heed_reports(self, at_once: bool) -> None:
         """Otherwise workers' reports wake nobody, and are read in batches with the next poll."""
@@ -148,6 +156,8 @@ class Mirror:
             self.changed |= self.attendance.update(())
             return
         for key, record in records.items():
+            if key.startswith(_COUNTED):
+                self.writes += (record.version if record else -1) - self.versions.get(key, -1)
             if record:
                 self.versions[key] = record.version
             else:
@@ -181,9 +191,11 @@ class Mirror:
             self.leader = None  # also if it is unreadable, so that the schedulers campaign
             if data is not None:
                 self.leader = election.holder(Record(data, self.versions[key]))
-        elif key == layout.CLUSTER and data is not None:
+        elif key == layout.CLUSTER:
             with suppress(layout.CorruptRecord):  # `Membership` reports it and rewrites it
-                self.snapshot.format = layout.decode(data, Cluster).format
+                self.cluster = None if data is None else layout.decode(data, Cluster)
+            if self.cluster:
+                self.snapshot.format = self.cluster.format
         elif key == layout.SETTINGS:
             self.snapshot.settings = value(Settings, DEFAULT_SETTINGS)
         elif key == layout.VERDICTS:

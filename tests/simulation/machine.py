@@ -3,6 +3,7 @@
 from math import inf
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import Surroundings
 from serviced_sched.store import layout
@@ -19,6 +20,7 @@ class Machine:
     def __init__(self, world, name, roles):
         self.world, self.name, self.roles = world, name, roles
         self.daemon = Daemon(self)
+        self.disk = SavedState()  # it outlives the agent
         self.agent = self.process = self.link = None
         self.skew = 0.0
         self.is_cut = self.is_dead = False
@@ -73,6 +75,7 @@ class Machine:
             runtime=lambda *_: self.daemon,
             random_hex=lambda size: kernel.draw.randbytes(size).hex(),
             cpu_seconds=lambda: (0.0, 0.0),
+            saved_state=lambda _path: self.disk,
         )
         self.agent = Agent(settings, self.link, "memory", around)
         self.agent.start()

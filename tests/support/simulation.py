@@ -1,9 +1,11 @@
 """The real leader, workers and embedded store on a virtual clock, with fake runtimes."""
 
+from collections import defaultdict
 from concurrent.futures import Executor, Future
 
 from serviced_sched.agent.leading.leader import Leader
 from serviced_sched.agent.membership import Membership
+from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.working.host_link import HostLink
 from serviced_sched.agent.working.lease import Lease
 from serviced_sched.agent.working.worker import Worker
@@ -13,7 +15,7 @@ from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.views import Viewer
 from serviced_sched.model.job import JobOptions
-from serviced_sched.model.membership import Presence
+from serviced_sched.model.membership import FORMAT_VERSION, Presence
 from serviced_sched.planning.queue.options import parse_dependency
 from serviced_sched.store import journal
 from serviced_sched.store.election import Election
@@ -63,7 +65,7 @@ class Member:
     def __init__(self, simulation, name, role):
         self.run = f"run-{simulation.next_run()}"
         self.store = Severable(simulation.database.connect())
-        presence = Presence(self.run, name, (role,), "", "", "", 10.0)
+        presence = Presence(self.run, name, (role,), "", "", "", 10.0, FORMAT_VERSION)
         self.membership = Membership(self.store, name, presence, _ignore)
         while not self.membership.joined:
             self.membership.step(simulation.now)
@@ -79,6 +81,7 @@ class Simulation:
         self.behaviours = {}
         self.hosts, self.runtimes, self.workers = {}, {}, {}
         self.invariants = []
+        self.disks = defaultdict(SavedState)  # by host; they outlive its agents
         self._viewer = Viewer()
         self._runs = 0
         self._woken = False
@@ -110,7 +113,7 @@ class Simulation:
         if name in self.workers:
             self.kill_agent(name)
         member = Member(self, name, "worker")
-        link = HostLink(member.store, member.cluster, name, self._wake)
+        link = HostLink(member.store, member.cluster, name, self._wake, self.disks[name])
         offered = {"docker": self.runtimes[name]} if "docker" in self.hosts[name].runtimes else {}
         worker = Worker(
             self.hosts[name], link, offered, Inline(), self._wake, Lease(self.steady, 10), **options

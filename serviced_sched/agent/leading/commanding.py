@@ -12,10 +12,11 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.job import Job
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import Service
+from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.planning import versions
 from serviced_sched.planning.schedules import firing
 from serviced_sched.planning.schedules.timing import following
-from serviced_sched.store import intents
+from serviced_sched.store import intents, upgrading
 from serviced_sched.store.election import Term
 from serviced_sched.store.interface import Conflict
 from serviced_sched.store.mirror import Mirror
@@ -49,6 +50,17 @@ class Commander:
                     self._term.commit(step)
                 return
             fresh = True
+
+    def raise_format(self, now: float) -> None:
+        """Does nothing while some agent is not known to read the current format."""
+        for fresh in (False, True):  # the cheap reading is enough to tell that it is too early
+            with self._mirror.current(fresh=fresh) as latest:
+                if hosts_to_upgrade(latest.snapshot, latest.agents):
+                    return
+                batches = upgrading.commits(latest, now) if fresh else []
+        with suppress(Conflict):  # an operator was quicker; the next step tries again
+            for batch in batches:
+                self._term.commit(batch)
 
     def roll_back(self, planned_on: Service, service: Service, now: float) -> None:
         news = Event(now, "rollback", versions.describe(service), service.key)

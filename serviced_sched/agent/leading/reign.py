@@ -17,6 +17,7 @@ from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Host
+from serviced_sched.model.membership import FORMAT_VERSION
 from serviced_sched.model.report import HostReport
 from serviced_sched.planning.planner import Planner
 from serviced_sched.planning.recovering import adoptions
@@ -72,6 +73,9 @@ class Reign:
     def step(self) -> None:
         began = time.perf_counter()
         now = self._catch_up()
+        if self._planner.state.snapshot.format < FORMAT_VERSION:
+            self._commander.raise_format(now)
+            now = self._catch_up()
         self._mend(now)
         self._adopt(now)
         if self._planner.state.snapshot.restored or self._mender.awaits_offer:
@@ -184,6 +188,8 @@ class Reign:
                     self._scribe.versions[key] = mirror.versions[key]
                 rebuild |= folder in _REBUILDING
             own.settings, own.restored = latest.settings, latest.restored
+            rebuild |= own.format != latest.format
+            own.format = latest.format
             own.watched_since = latest.watched_since
             if any(key.startswith(_COPIED_WHOLE) for key in changed):
                 own.filters, own.schedules = dict(latest.filters), dict(latest.schedules)

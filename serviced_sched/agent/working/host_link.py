@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
+from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.model.assignment import UNKNOWN_REVISION, Assignments, Copy
 from serviced_sched.model.host import Host
-from serviced_sched.model.membership import Cluster
+from serviced_sched.model.membership import FORMAT_VERSION, Cluster
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.task import Task
@@ -20,7 +21,14 @@ log = logging.getLogger(__name__)
 
 
 class HostLink:
-    def __init__(self, store: Store, cluster: str, host: str, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        cluster: str,
+        host: str,
+        wake: Callable[[], None],
+        saved: SavedState | None = None,
+    ) -> None:
         self.document = Assignments()  # the last one worth obeying
         self.tasks: dict[str, Task] = {}
         self.is_signed_in = False  # nothing has interrupted it since `sign_in`
@@ -36,12 +44,19 @@ class HostLink:
         self._went_back = False
         self._earlier_offer: Assignments | None = None  # from before a restart; it may be forged
         self._is_from_backup = False  # its first document, until compared with the containers
+        self._saved = saved or SavedState()
+        # The store lacks reports that this host made before its agent restarted.
+        self._is_rewound = False  # until its document is compared with the containers
+        self._owes_offer = False  # until an offer has told the leader
         self._pulse = 0  # the highest that it has stored or seen stored
         self.reported = HostReport()  # the last that is known to be stored
 
     def recall(self) -> HostReport:
         """What this host said before its agent restarted."""
-        self.reported = self._stored_report(self._store.read([self._status_key])) or HostReport()
+        stored = self._stored_report(self._store.read([self._status_key]))
+        self.reported = stored or HostReport()
+        if stored and 0 < stored.pulse < self._saved.state.pulse:
+            self._is_rewound = self._owes_offer = True
         self._earlier_offer = self.reported.ahead
         return self.reported
 
@@ -89,19 +104,21 @@ class HostLink:
 
         Their serials are not yet issued, or have been issued again since the store went back.
         So does an offer that this host's last agent made, and that was not adopted. And in a
-        restored store, a copy with no container may since have moved, so it must not start.
+        store that went back, a copy with no container may since have moved, so it must not start.
         """
         if not self.is_signed_in or self._offered is None:
             return
         own, earlier, self._earlier_offer = self.document, self._earlier_offer, None
         was_ahead = earlier and own.generation and own.adopted != earlier.fingerprint
+        was_ahead = was_ahead or (self._owes_offer and not self.is_ahead)
         listed = {copy.serial: copy for copy in own.copies}
         strays = sorted(
             ref
             for ref in seen
             if ref.serial >= own.next_serial or _is_reissued(ref, listed.get(ref.serial))
         )
-        is_from_backup = self._is_from_backup
+        is_from_backup = self._is_from_backup or self._is_rewound
+        self._is_rewound &= not is_all
         self._is_from_backup &= not is_all
         if not (strays or was_ahead or is_from_backup):
             return
@@ -142,7 +159,7 @@ class HostLink:
         with self._talking():
             published = self._reread() if self._published is None else self._published
             ahead = self.document if self.is_ahead else self._earlier_offer
-            report = replace(report, pulse=self._pulse, ahead=ahead)
+            report = replace(report, pulse=self._pulse, ahead=ahead, format=FORMAT_VERSION)
             if even_unchanged or report != self.reported or self._status_key not in published:
                 report = replace(report, pulse=self._pulse + 1)
             wanted = {self._host_key: layout.encode(host), self._status_key: layout.encode(report)}
@@ -155,6 +172,9 @@ class HostLink:
                 self._store.commit(puts)
         self._published = published | {p.key: Record(p.data, version_after(p)) for p in puts}
         self.reported, self._pulse = report, report.pulse
+        self._owes_offer &= not self.is_ahead
+        if not self._owes_offer:
+            self._saved.update(pulse=report.pulse)
         return bool(puts)
 
     @contextmanager

@@ -18,6 +18,7 @@ from serviced_sched.api.routes.shared import (
 from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json, event_row
 from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.store import journal
 
 router = operator_router()
@@ -39,6 +40,8 @@ def status(agent: ThisAgent, token: TheToken, viewer: TheViewer) -> Json:
         "store": agent.store_name,
         "agent": agent.settings.name,
         "version": __version__,
+        "format": snapshot.format,
+        "to_upgrade": hosts_to_upgrade(snapshot, dict(members)),
         "agents": [
             {"name": name, "roles": member.roles, "url": member.url, "version": member.version}
             for name, member in members

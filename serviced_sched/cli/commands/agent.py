@@ -62,6 +62,9 @@ def agent(
     zookeeper_worker_password_file: Annotated[_One, _security("For every agent.")] = None,
     data_dir: Annotated[_One, _flag("DIR", "Its state. Default: under XDG_DATA_HOME.")] = None,
     root: Annotated[_One, _flag("PATH", f"In ZooKeeper. Default: {DEFAULT_ROOT}.")] = None,
+    leave_cluster: Annotated[
+        _One, _flag("ID", "Give up this cluster, to join or create another.")
+    ] = None,
     session_timeout: Annotated[
         _One, _flag("DURATION", "How long it counts as live when silent. Default: 10s.")
     ] = None,

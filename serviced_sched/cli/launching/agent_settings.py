@@ -152,6 +152,7 @@ def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port
         data_dir=sources.path("data_dir", Path) or xdg_folder("XDG_DATA_HOME") / "agent",
         roles=tuple(sorted(set(roles))),
         session_timeout=sources.one("session_timeout", _session_timeout) or 10.0,
+        leaves_cluster=sources.one("leave_cluster", _cluster_id) or "",
         key_pair=key_pair,
         ca_file=ca_file_of(sources),
         stores_commands=security.user != "worker",
@@ -247,6 +248,12 @@ def _path(text: str, folder: Path | None) -> Path:
         raise ValueError(f"{text!r} is not a path")
     # Unlike Path's, this leaves an unknown user's name as it is.
     return Path(folder or "", os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
+def _cluster_id(text: str) -> str:
+    if not text.isalnum():
+        raise ValueError(f"{text!r} is not a cluster's id; give the one that the agent's log names")
+    return text
 
 
 def _session_timeout(text: str) -> float:

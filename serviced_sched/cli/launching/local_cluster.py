@@ -14,7 +14,7 @@ import typer
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.keyring import Keyring, new_key
-from serviced_sched.agent.settings import Settings
+from serviced_sched.agent.settings import ANY_CLUSTER, Settings
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.secrets import store as store_secret
 from serviced_sched.api.server import ApiServer
@@ -39,6 +39,7 @@ from serviced_sched.model.task import RuntimeName
 from serviced_sched.planning.advice import ports_on_one_machine
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.store import upgrading
 from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.sqlite import SqliteDatabase
 
@@ -86,6 +87,7 @@ def local_cluster(
                 roles=("scheduler", "worker") if number == 1 else ("worker",),
                 token=token,
                 secret_keys=secret_keys,
+                leaves_cluster=ANY_CLUSTER,  # the store in its folder says which cluster it is
                 url=url_of(specific_host(listener) or _LOOPBACK, listener.getsockname()[1]),
                 address=_LOOPBACK,
                 publish_address=_LOOPBACK,
@@ -113,6 +115,9 @@ def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) 
         operations = Operations(store, mirror, time.time)
         with mirror.current():
             known = set(mirror.secrets)
+            # This process holds the file, so no older agent can be using it.
+            for commit in upgrading.commits(mirror, time.time()):
+                store.commit(commit)
         values = secret_sources.values(wanted.definitions.secret_sources, known)
         warnings = operations.apply(wanted.definitions)["warnings"]
         for source, value in values.items():

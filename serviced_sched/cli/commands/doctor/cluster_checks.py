@@ -15,6 +15,8 @@ from serviced_sched.cli.commands.doctor.findings import (
     ok,
     warning,
 )
+from serviced_sched.model.membership import FORMAT_VERSION
+from serviced_sched.model.upgrade import next_step
 
 CLUSTER_CHECKS = ("leader", "versions", "hosts", "addresses", "records")
 ADVERTISE = "set `listen` to an address that other hosts reach, and `advertise` if they use another"
@@ -23,6 +25,9 @@ ADVERTISE = "set `listen` to an address that other hosts reach, and `advertise` 
 def check_cluster(facts: ClusterFacts, own_version: str) -> Iterator[Finding]:
     yield _leader(facts)
     yield _versions(facts, own_version)
+    if facts.format is not None and facts.format < FORMAT_VERSION:
+        found = f"the store is still in format {facts.format}, so new settings are refused"
+        yield warning("versions", found, next_step(facts.to_upgrade))
     yield from _hosts(facts)
     yield _addresses(facts)
     yield _records(facts)

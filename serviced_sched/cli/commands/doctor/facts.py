@@ -10,6 +10,7 @@ from serviced_sched.client import Client, Denied, NotFound, SchedulerError
 from serviced_sched.client.connection import HandshakeFailed
 from serviced_sched.model.access import Token
 from serviced_sched.model.membership import Cluster
+from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.store import layout
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.zookeeper.address import Address
@@ -48,6 +49,8 @@ class ClusterFacts(msgspec.Struct):
     agents: list[AgentFacts]
     corrupt: dict[str, str]
     hosts: list[HostFacts]
+    format: int | None = None  # an agent of version 0.1.0 does not say
+    to_upgrade: tuple[str, ...] = ()
 
 
 class AgentAnswer(NamedTuple):
@@ -123,6 +126,8 @@ def ask_store(address: Address, timeout: float) -> StoreAnswer:
             HostFacts(h.name, h.state, h.faults, h.cordon is not None)
             for h in mirror.snapshot.hosts.values()
         ],
+        format=cluster.format if cluster else None,
+        to_upgrade=tuple(hosts_to_upgrade(mirror.snapshot, mirror.agents)),
     )
     exists = layout.CLUSTER in records
     return StoreAnswer("", unwritable, cluster, token, facts if exists else None, audit)

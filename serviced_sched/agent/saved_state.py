@@ -1,0 +1,97 @@
+"""What an agent keeps on its own disk, so that it notices a store that was wiped or put back."""
+
+import logging
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.value import Value
+
+log = logging.getLogger(__name__)
+
+
+class State(Value, frozen=True):
+    cluster: str = ""  # the id of the cluster that the agent last joined
+    pulse: int = 0  # of its worker's last report
+    # The rest is what its scheduler last saw.
+    epoch: int = 0
+    writes: int = 0  # see `Mirror.writes`
+    tokens: tuple[str, ...] = ()  # the hashes of the tokens in the store
+    revoked: tuple[str, ...] = ()  # the hashes of those that have left it, oldest first
+
+
+class SavedState:
+    """With no path, it lasts only as long as the process. Any thread may update it."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.state = self._saved = _load(path) if path else State()
+        self._path, self._lock = path, threading.Lock()
+        self._is_failing = False
+        # On a thread of its own, so that a slow disk delays no loop.
+        self._writer = ThreadPoolExecutor(1, "saved-state") if path else None
+        self._is_queued = False
+
+    def join(self, cluster: str) -> None:
+        """Forgets everything about any other cluster."""
+        with self._lock:
+            if cluster != self.state.cluster:
+                self.state = State(cluster)
+            self._save_soon()
+
+    def update(self, **changes: Any) -> None:
+        with self._lock:
+            self.state = replace(self.state, **changes)
+            self._save_soon()
+
+    def close(self) -> None:
+        """Waits for the last update to reach the disk."""
+        with self._lock:
+            writer, self._writer = self._writer, None
+        if writer:
+            writer.shutdown()
+
+    def _save_soon(self) -> None:
+        if self._writer and self._path and not self._is_queued and self.state != self._saved:
+            self._is_queued = True
+            self._writer.submit(self._save, self._path)
+
+    def _save(self, path: Path) -> None:
+        """A failure stops nothing: an older file only makes the agent notice less."""
+        with self._lock:
+            state, self._is_queued = self.state, False
+        try:
+            _replace(path, msgspec.json.encode(state))
+        except OSError as error:
+            if not self._is_failing:
+                log.error("cannot write %s, and will try again: %s", path, error.strerror)
+            self._is_failing = True
+        else:
+            self._saved, self._is_failing = state, False
+
+
+def _load(path: Path) -> State:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=State)
+    except FileNotFoundError:
+        return State()
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadInput(
+            f"data-dir: cannot read {path} ({error}); check that the store holds this host's "
+            "cluster, then delete the file"
+        ) from None
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """After a power cut, the path holds either the earlier content or all of the new."""
+    draft = path.with_name(f"{path.name}.new")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

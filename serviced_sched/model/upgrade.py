@@ -1,0 +1,53 @@
+"""A rolling upgrade. The store keeps its old format until every agent can read the new one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from serviced_sched.model import format_1
+from serviced_sched.model.errors import Blocked
+from serviced_sched.model.membership import FORMAT_VERSION, Presence
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.snapshot import Snapshot
+
+_MAX_NAMED = 10
+
+
+def hosts_to_upgrade(snapshot: Snapshot, agents: Mapping[str, Presence]) -> list[str]:
+    """The agents that are not known to read the current format.
+
+    A host that is down counts by its last report, even after its grace period. If it returned to a
+    store that it cannot read, nothing would stop its containers that have been replaced.
+    """
+    if snapshot.format >= FORMAT_VERSION:
+        return []
+    formats = {
+        name: snapshot.reports.get(name, HostReport()).format
+        for name, host in snapshot.hosts.items()
+        if not host.is_dead
+    }
+    formats |= {name: agent.format for name, agent in agents.items()}
+    return sorted(name for name, known in formats.items() if known < FORMAT_VERSION)
+
+
+def next_step(hosts: Sequence[str]) -> str:
+    """What the upgrade waits for, given the hosts that are still to upgrade."""
+    if not hosts:
+        return "every agent is upgraded, and the leader is about to raise the format"
+    more = f" and {len(hosts) - _MAX_NAMED} more" if len(hosts) > _MAX_NAMED else ""
+    return (
+        f"upgrade {', '.join(hosts[:_MAX_NAMED])}{more}; "
+        "for a host that is gone for good, run `remove-host` or `declare-dead`"
+    )
+
+
+def check_storable(
+    snapshot: Snapshot, agents: Mapping[str, Presence], records: Iterable[object]
+) -> None:
+    """Refuses records that an old agent would misread, or would drop a part of."""
+    if snapshot.format >= FORMAT_VERSION:
+        return
+    if new := sorted({name for record in records for name in format_1.additions(record)}):
+        raise Blocked(
+            f"this change needs store format {FORMAT_VERSION} (for {', '.join(new)}), and the "
+            f"cluster is still in format {snapshot.format}, so nothing was changed; "
+            + next_step(hosts_to_upgrade(snapshot, agents))
+        )

@@ -118,10 +118,14 @@ def _unknown_services(services: Mapping[str, Service], service: Service) -> Iter
 
 
 def _closest_service(services: Mapping[str, Service], key: str) -> str:
-    """The app and the name are compared apart, as keys in one app all look alike."""
+    """The app and the name are compared apart, as keys in one app all look alike.
+
+    Apps often have close names on purpose, like team-a and team-b, so the letters must be the same.
+    """
     app, name = split_key(key)
     apps = {each.app for each in services.values()}
-    close_app = app if app in apps else _closest(app, apps)
+    anagrams = (each for each in apps if sorted(each.casefold()) == sorted(app.casefold()))
+    close_app = app if app in apps else _closest(app, anagrams)
     close = _closest(name, (each.name for each in services.values() if each.app == close_app))
     return close and f"{close_app}.{close}"
 

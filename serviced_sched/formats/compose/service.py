@@ -17,6 +17,7 @@ from serviced_sched.formats.compose.network import network_keys
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.compose.project import SECTIONS
+from serviced_sched.formats.compose.pulling import pull_policy
 from serviced_sched.formats.compose.resources import resource_keys
 from serviced_sched.formats.compose.tuning import TUNING, tuning_keys
 from serviced_sched.formats.compose.variables import Variables
@@ -27,17 +28,16 @@ _READ = (
     f"{_ALIKE} environment env_file ports volumes secrets configs depends_on healthcheck deploy "
     "labels label_file profiles extends init pull_policy restart scale devices gpus cpus mem_limit "
     "mem_reservation pids_limit network_mode networks links expose container_name hostname "
-    f"volumes_from command entrypoint {TUNING}"
+    f"volumes_from command entrypoint pull_refresh_after {TUNING}"
 )
 _WITHOUT_EFFECT = (
     "annotations attach blkio_config build cgroup cgroup_parent cpu_count cpu_percent cpu_period "
     "cpu_quota cpu_rt_period cpu_rt_runtime cpu_shares cpuset credential_spec develop "
     "device_cgroup_rules dns dns_opt dns_search domainname external_links group_add "
     "ipc isolation logging mac_address mem_swappiness memswap_limit models oom_kill_disable "
-    "oom_score_adj pid platform post_start pre_start pre_stop provider pull_refresh_after "
+    "oom_score_adj pid platform post_start pre_start pre_stop provider "
     "runtime stdin_open storage_opt tty use_api_socket userns_mode uts volume_driver"
 )
-_OTHER_PULL_POLICY = re.compile("build|refresh|daily|weekly|every_.*")
 _SWARM_TEMPLATE = re.compile(r"\{\{ ?\.(Service|Node|Task)\.")
 
 
@@ -58,7 +58,7 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) 
         entrypoint=command(service["entrypoint"], name),
         # Off unless asked for, as under Compose: many images insist on being process 1.
         init=service["init"] or "false",
-        pull_policy=_pull_policy(service["pull_policy"]),
+        pull_policy=pull_policy(service),
         environment=_environment(service, name),
         labels=_labels(service),
         healthcheck=None if one_shot else healthcheck(service["healthcheck"], name),
@@ -97,13 +97,6 @@ def _check_image(image: Node, build: Node, name: str) -> None:
             "and run `docker compose build --push` (for `up`, building is enough)"
         )
     raise image.refusal("is missing or empty; name one, like nginx:1.27")
-
-
-def _pull_policy(policy: Node) -> Node | None:
-    if _OTHER_PULL_POLICY.fullmatch(policy.text("")):
-        ignore(policy, value=policy.text())
-        return None
-    return policy
 
 
 def _environment(service: Node, name: str) -> Node:

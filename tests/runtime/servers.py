@@ -68,6 +68,7 @@ class Registry:
         self.auth = base64.b64encode(b"tester:" + secrets.token_hex(8).encode()).decode()
         self.requests = []
         self.has_layer = True
+        self.is_public = False
         layer = _layer()
         rootfs = {"type": "layers", "diff_ids": [_digest(layer)]}
         config = json.dumps({"architecture": architecture, "os": "linux", "rootfs": rootfs})
@@ -98,7 +99,7 @@ class Registry:
 
     def _answer(self, path, authorization):
         self.requests.append(path)
-        if authorization != f"Basic {self.auth}":
+        if authorization != f"Basic {self.auth}" and not self.is_public:
             return 401, _error("UNAUTHORIZED", "authentication required")
         if body := self._documents().get(path):
             return 200, body

@@ -29,6 +29,10 @@ _NOISE = re.compile(
 
 
 class _Client(APIClient):
+    # The SDK would parse every login in config.json as it starts, and fail on one odd entry. It
+    # has no option against that. `credentials` reads the one login that a request needs.
+    _general_configs = property(lambda _: {"auths": {}}, lambda _, __: None)
+
     def request(self, *args: Any, **kwargs: Any) -> Response:
         # The SDK pulls with no timeout, so a frozen daemon would hold the caller for ever.
         kwargs["timeout"] = kwargs.get("timeout") or self.timeout
@@ -38,8 +42,7 @@ class _Client(APIClient):
 class Engine:
     """Lends a new client to each operation.
 
-    The SDK's client is not thread-safe and reads registry credentials only when it is made. Making
-    one costs no request once the API version is known.
+    The SDK's client is not thread-safe. Making one costs no request once the API version is known.
     """
 
     def __init__(self) -> None:
@@ -68,12 +71,12 @@ class Engine:
         try:
             settings = kwargs_from_env(environment=self._environment)
             api = _Client(version=self._version, timeout=timeout, **settings)
-        except Exception as error:  # a malformed config.json raises all manner of things
+        except Exception as error:  # malformed variables raise many kinds of error
             if isinstance(error.__cause__, _TRANSPORT_ERRORS):
                 raise self._down(error) from error
             raise RuntimeDown(
                 f"cannot use Docker at {self._endpoint}: {_one_line(str(error))}; "
-                "check the DOCKER_* variables and Docker's config.json"
+                "check the DOCKER_* variables"
             ) from error
         self._version = api.api_version
         return api

@@ -7,6 +7,7 @@ from docker.auth import resolve_repository_name
 from docker.errors import APIError, NotFound
 
 from serviced_sched.model.task import Task
+from serviced_sched.runtime.docker.credentials import login_for
 from serviced_sched.runtime.docker.engine import explanation, failure
 from serviced_sched.runtime.interface import RuntimeFailure
 
@@ -47,7 +48,7 @@ def _is_present(api: APIClient, image: str) -> bool:
 def _pull(api: APIClient, image: str) -> str | None:
     """Why it failed, if it did. Once the download has begun, errors come inside the stream."""
     try:
-        for event in api.pull(image, stream=True, decode=True):
+        for event in api.pull(image, stream=True, decode=True, auth_config=login_for(image)):
             if problem := event.get("errorDetail", {}).get("message") or event.get("error"):
                 return str(problem)
     except APIError as error:

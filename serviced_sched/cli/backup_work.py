@@ -45,7 +45,12 @@ def restore(store: Store, backup: Backup, replace: bool, dry_run: bool) -> dict[
         raise
     except StoreUnavailable as error:
         raise Unreachable(f"{error}; run the same command again, which carries on") from error
-    return {"replaced": outcome.replaced or None, "restart": outcome.strangers, "dry_run": dry_run}
+    return {
+        "replaced": outcome.replaced or None,
+        "restart": outcome.strangers,
+        "kept": outcome.kept,
+        "dry_run": dry_run,
+    }
 
 
 def restore_into_folder(

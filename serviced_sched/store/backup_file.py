@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from contextlib import suppress
 from hashlib import sha256
 from typing import Annotated, BinaryIO, NamedTuple, TypeVar
 
@@ -76,6 +77,15 @@ def decode(file: BinaryIO, name: str) -> Backup:
 def looks_like_one(file: BinaryIO) -> bool:
     """In any format, whole or not."""
     return _START.match(_first_line(file)) is not None
+
+
+def find_record(file: BinaryIO, key: str) -> bytes | None:
+    """Also in a file that is damaged elsewhere, since that may be the only backup there is."""
+    for line in file:
+        with suppress(BadInput):
+            if key.encode() in line and (entry := _decoded(line, _Entry, "")).key == key:
+                return entry.data
+    return None
 
 
 def _first_line(file: BinaryIO) -> bytes:

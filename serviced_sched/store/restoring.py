@@ -30,6 +30,7 @@ from serviced_sched.store.interface import (
     size_of,
     version_after,
 )
+from serviced_sched.store.kept_access import with_present_access
 from serviced_sched.store.validation import checked_keys, folder_of
 
 # For the elections since the backup, which a wiped store has forgotten.
@@ -52,6 +53,7 @@ class _Claim(Value, frozen=True):
 class Outcome(NamedTuple):
     replaced: str  # the id of the cluster that the store held, if any
     strangers: list[str]  # agents that had joined it, if it is not the backup's
+    kept: list[str]  # keys that are left as the store had them, and not as the backup does
 
 
 def restorable(backup: Backup) -> dict[str, bytes]:
@@ -69,20 +71,26 @@ def restorable(backup: Backup) -> dict[str, bytes]:
 
 def restore(store: Store, backup: Backup, *, replace: bool, dry_run: bool = False) -> Outcome:
     """After StoreUnavailable, or a crash, it can be repeated."""
-    wanted = restorable(backup) | {layout.RESTORED: layout.EMPTY}
-    folders = {*layout.FOLDERS, *map(folder_of, wanted), layout.AGENTS}
+    backed_up = restorable(backup) | {layout.RESTORED: layout.EMPTY}
+    folders = {*layout.FOLDERS, *map(folder_of, backed_up), layout.AGENTS}
+    own = cluster_in(backed_up[layout.CLUSTER])
     with closing(RawCopy(store, folders, atomic=())) as stored:
         claim: Check | None = None
         for _ in range(_ATTEMPTS):
             stored.refresh()
             if claim and _version(stored.records, layout.CLUSTER) != claim.version:
                 raise Blocked("another restore has taken this store over; let that one finish")
-            outcome = _outcome(stored.records, wanted, replace)
+            wanted, outcome = backed_up, _outcome(stored.records, backed_up, replace)
+            if own and own.id == outcome.replaced:
+                present = {k: r.data for k, r in stored.records.items() if _is_state(k)}
+                wanted = with_present_access(backed_up, present, backup.taken)
+                kept = (k for k in {*wanted, *backed_up} if wanted.get(k) != backed_up.get(k))
+                outcome = outcome._replace(kept=sorted(kept))
             if dry_run:
                 return outcome
             with suppress(Conflict):  # with an agent that had not noticed the claim yet
                 if not claim:
-                    claim = _claim(store, stored, outcome.replaced)
+                    claim = _claim(store, stored, outcome.replaced, own.format if own else 1)
                     continue
                 _fill(store, stored, claim, wanted, backup.epoch + EPOCH_MARGIN)
                 return outcome
@@ -102,7 +110,8 @@ def _outcome(stored: Mapping[str, Record], wanted: Mapping[str, bytes], replace:
     services = len(_names_in(layout.SERVICES, stored))
     if held.id != RESTORING and (layout.CLUSTER in stored or services) and not replace:
         raise Blocked(_refusal(replaced, is_own, services, layout.RESTORED in stored))
-    return Outcome(replaced, [] if is_own or not replaced else _names_in(layout.AGENTS, stored))
+    strangers = [] if is_own or not replaced else _names_in(layout.AGENTS, stored)
+    return Outcome(replaced, strangers, [])
 
 
 def _refusal(held: str, is_own: bool, services: int, is_restored: bool) -> str:
@@ -121,8 +130,9 @@ def _refusal(held: str, is_own: bool, services: int, is_restored: bool) -> str:
     return f"this store holds {what}, with {counted(services, 'service')}; {way_out}"
 
 
-def _claim(store: Store, stored: RawCopy, replaced: str) -> Check:
-    claim = layout.encode(_Claim(RESTORING, FORMAT_VERSION, replaced))
+def _claim(store: Store, stored: RawCopy, replaced: str, format: int) -> Check:
+    """It has the backup's format, so that an older agent which can read the backup waits."""
+    claim = layout.encode(_Claim(RESTORING, format, replaced))
     put = _put(stored.records, layout.CLUSTER, claim)
     hold = _put(stored.records, layout.RESTORED, layout.EMPTY)
     store.commit([put, hold, *_deposing(stored.records, stored.epoch)])

@@ -104,6 +104,7 @@ class _Session:
     def read(self, keys: Iterable[str]) -> dict[str, Record]:
         wanted = checked_keys(keys)
         with self._shared.locked_for(self):
+            self._shared.file.check_writable()
             return {key: record for key in wanted if (record := self._shared.get(key))}
 
     def commit(self, operations: Sequence[Operation]) -> None:
@@ -167,6 +168,7 @@ class _Feed:
         with self._shared.locked_for(self.session):
             if self not in self._shared.feeds:
                 raise StoreUnavailable("the feed is closed")
+            self._shared.file.check_writable()
             keys = self._dirty if self._loaded else self._shared.keys_in(self._scope)
             records = {key: self._shared.get(key) for key in keys}
             self._loaded = True

@@ -1,6 +1,10 @@
 """The durable records of the embedded store, in a file that one process holds."""
 
+import logging
+import os
 import sqlite3
+import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -8,7 +12,12 @@ from pathlib import Path
 from serviced_sched.model.errors import BadInput
 from serviced_sched.store.interface import Record, StoreUnavailable
 
+log = logging.getLogger(__name__)
+
 SCHEMA_VERSION = 1
+
+_PROBE_BYTES = 1024**2  # room for the largest commit
+_PROBE_INTERVAL = 0.5
 
 _CREATE_SCHEMA = f"""
     BEGIN;
@@ -23,6 +32,8 @@ class RecordFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._fault = ""  # why the last write failed
+        self._next_probe = 0.0
         _create_private(path)
         with self._translating_errors(), ExitStack() as on_failure:
             self._connection = sqlite3.connect(path, timeout=0, check_same_thread=False)
@@ -43,6 +54,35 @@ class RecordFile:
             return [key for (key,) in rows]
 
     def write(self, changes: Mapping[str, Record | None]) -> None:
+        if not changes:
+            return
+        try:
+            self._write(changes)
+        except StoreUnavailable as error:
+            fault = f"{error}; nothing is recorded until its disk has room and can be written"
+            if not self._fault:
+                log.error("%s", fault)
+            self._fault, self._next_probe = fault, time.monotonic() + _PROBE_INTERVAL
+            raise StoreUnavailable(fault) from error
+        self._fault = ""
+
+    def check_writable(self) -> None:
+        """Raises StoreUnavailable from a failed write until the disk takes data again.
+
+        The records fall behind what really runs meanwhile, so they must not be read as current.
+        """
+        if self._fault and time.monotonic() >= self._next_probe:
+            self._next_probe = time.monotonic() + _PROBE_INTERVAL
+            with suppress(OSError), tempfile.TemporaryFile(dir=self._path.parent) as probe:
+                probe.write(bytes(_PROBE_BYTES))
+                probe.flush()
+                os.fsync(probe.fileno())
+                self._fault = ""
+                log.warning("%s can be written again", self._path)
+        if self._fault:
+            raise StoreUnavailable(self._fault)
+
+    def _write(self, changes: Mapping[str, Record | None]) -> None:
         with self._translating_errors(), self._connection:
             for key, record in changes.items():
                 if record is None:

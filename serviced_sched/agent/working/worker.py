@@ -113,7 +113,12 @@ class Worker:
         """Remove every copy but leave the assignments, so that the next agent starts them again."""
         self._chores.wait_for("start", "pause", "resume", "remove", "fence")
         self._observe()
-        removals = [self._executor.submit(rt.remove, ref) for ref, (rt, _) in self._seen.items()]
+        # While the store takes no reports, an exited container is the only record of its result.
+        removals = [
+            self._executor.submit(runtime.remove, ref)
+            for ref, (runtime, seen) in self._seen.items()
+            if self._link.is_signed_in or seen.state != "exited"
+        ]
         for removal in removals:
             if error := removal.exception():
                 log.error("could not stop an instance: %s", error)

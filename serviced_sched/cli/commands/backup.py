@@ -43,7 +43,7 @@ def backup(
                 data, taken = backup_work.take(client)
     report = backup_work.summary(taken)
     report.update(file=file, bytes=len(data))
-    backup_files.save(file, data)
+    backup_files.save(file, data, report["cluster"])
     warn_of(report["warnings"])
     if output is Format.json:
         print_json(report)
@@ -95,11 +95,21 @@ def _print_restored(report: dict[str, Any], where: str, is_for_up: bool) -> None
     if report["replaced"]:
         gone = "would be" if report["dry_run"] else "is"
         say(f"What the store held of cluster {report['replaced']} {gone} discarded.")
+    if report["kept"]:
+        say(f"Access does not go back, so these keep their state: {', '.join(report['kept'])}.")
     if report["dry_run"]:
         return
     steps = ["Start `serviced-sched up` with this --data-dir."] if is_for_up else []
     if report["restart"]:
-        steps.append(f"Restart the agents that had joined it: {', '.join(report['restart'])}.")
+        steps.append(
+            f"Restart the agents that had joined it, with --leave-cluster {report['replaced']}: "
+            f"{', '.join(report['restart'])}."
+        )
+    is_rollback = report["replaced"] == report["cluster"]
+    if not is_rollback and report["records"].keys() & {"tokens", "grants", "secrets"}:
+        steps.append(
+            "Check `token list`, `grant list` and `secret list`, which are as of the backup."
+        )
     steps += [
         "Check `serviced-sched ps`.",
         "Apply any files that are newer than the backup.",

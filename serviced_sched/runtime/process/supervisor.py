@@ -20,6 +20,8 @@ LAUNCH_FILE = "launch.json"
 RUN_FILE = "run.json"
 PAUSE, RESUME, STOP = b"p", b"r", b"s"
 
+_DRAFT, _LAST_DRAFT = f"{RUN_FILE}.new", f"{RUN_FILE}.last"
+_DRAFT_BYTES = 512
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
 _CHUNK_BYTES = 65536
 _POLL_SECONDS = 0.02
@@ -87,6 +89,9 @@ class _Supervisor:
     def supervise(self) -> None:
         _adopt_orphans()
         umask = os.umask(0o077)
+        # The room is taken first, so that a full disk cannot hide that it ran, or how it ended.
+        for draft in (_DRAFT, _LAST_DRAFT):
+            (self._folder / draft).write_bytes(bytes(_DRAFT_BYTES))
         try:
             process = self._spawn(umask)
         except OSError as error:
@@ -100,7 +105,9 @@ class _Supervisor:
                 self._serve(process.pid)
             finally:
                 self._kill_all(process.pid)
-        self._record(state="exited", exit_code=self._exit_code, finished_at=time.time())
+        self._record(
+            _LAST_DRAFT, state="exited", exit_code=self._exit_code, finished_at=time.time()
+        )
 
     def _spawn(self, umask: int) -> "subprocess.Popen[bytes]":
         account = self._launch["account"] or {}
@@ -165,10 +172,12 @@ class _Supervisor:
             for _ in range(16):  # the most that a pipe holds
                 self._log.write(os.read(self._output, _CHUNK_BYTES))
 
-    def _record(self, **changes: object) -> None:
+    def _record(self, draft_name: str = _DRAFT, **changes: object) -> None:
         self._run.update(changes)
-        draft = self._folder / f"{RUN_FILE}.new"
-        draft.write_text(json.dumps(self._run))
+        draft = self._folder / draft_name
+        draft.touch()
+        with draft.open("r+") as file:  # truncating it would give its room away
+            file.write(json.dumps(self._run).ljust(_DRAFT_BYTES))
         draft.replace(self._folder / RUN_FILE)
 
 

@@ -1,25 +1,10 @@
 """Valid names for things that other tools let be called anything."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
-from hashlib import sha256
 from itertools import count
 
-from serviced_sched.model.names import MAX_NAME_LENGTH
-
-_DIGEST_LENGTH = 6
-
-
-def valid_name(text: str, dots: bool = False) -> str:
-    """Only the names of hosts and tags may hold dots."""
-    name = _replaced(text, dots)
-    return name if 0 < len(name) <= MAX_NAME_LENGTH else _with_digest(name, text)
-
-
-def volume_name(path: str) -> str:
-    """Distinct for distinct paths, and independent of the others: a new name would lose data."""
-    return path if valid_name(path) == path else _with_digest(_replaced(path), path)
+from serviced_sched.model.names import valid_name
 
 
 def distinct_names(texts: Sequence[str], dots: bool = False) -> list[str]:
@@ -64,13 +49,3 @@ def _numbered(names: list[str], dots: bool = False) -> list[str]:
             numbers[name] = count(2)
             result.append(name)
     return result
-
-
-def _replaced(text: str, dots: bool = False) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]" if dots else r"[^A-Za-z0-9_-]", "-", text).lstrip("-_.")
-
-
-def _with_digest(name: str, original: str) -> str:
-    digest = sha256(original.encode(errors="backslashreplace")).hexdigest()[:_DIGEST_LENGTH]
-    stem = name[: MAX_NAME_LENGTH - _DIGEST_LENGTH - 1].rstrip("-")
-    return f"{stem}-{digest}" if stem else digest

@@ -2,7 +2,7 @@
 
 from typing import Final, Literal
 
-from serviced_sched.model.task import Task
+from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.value import Value
 
 TokenRole = Literal["viewer", "operator", "admin"]
@@ -20,13 +20,18 @@ _PRIORITY_LIMITS = ("nice", "rtprio")  # they let a process starve its host
 def privileges_of(task: Task) -> list[Privilege]:
     needs: dict[Privilege, object] = {
         "privileged": task.privileged or set(task.security_opt) - {NO_NEW_PRIVILEGES},
-        "host-mounts": any(volume.type == "bind" for volume in task.volumes),
+        "host-mounts": any(map(_reaches_the_host, task.volumes)),
         "host-network": task.network_mode == "host",
         "capabilities": task.cap_add or any(u.name in _PRIORITY_LIMITS for u in task.ulimits),
         "devices": task.host_devices,
         "process": task.runtime == "process",
     }
     return [privilege for privilege, needed in needs.items() if needed]
+
+
+def _reaches_the_host(volume: Volume) -> bool:
+    """A name reaches any volume of the host, and a driver's options any path or server."""
+    return bool(volume.type == "bind" or volume.name or volume.driver or volume.driver_opts)
 
 
 class Token(Value, frozen=True):

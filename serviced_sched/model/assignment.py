@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, json
 from msgspec.structs import force_setattr
 
-from serviced_sched.model.storage import Disk
+from serviced_sched.model.storage import Disk, VolumeRecord
 from serviced_sched.model.value import Value
 
 # `hold` and `follow` both mean "fetch the image, but do not start". A copy that follows is on its
@@ -16,7 +16,7 @@ from serviced_sched.model.value import Value
 # A `standby` has its image, and takes over if the host that its claims name is lost.
 Goal = Literal["run", "pause", "stop", "hold", "follow", "overlap", "standby"]
 # `together`: a successor that starts with its service's others, once all old copies have stopped.
-# `founder`: it gave its slot a home, which holds no data until the copy has run.
+# `founder`: only store format 1 wrote it, and it has no effect.
 # `displacing`: it holds room that other copies have yet to leave.
 Mark = Literal["together", "founder", "displacing"]
 
@@ -93,18 +93,19 @@ class Assignments(Value, frozen=True):
     generation: int = 0
     next_serial: int = 1
     copies: tuple[Copy, ...] = ()
-    homes: tuple[tuple[str, int], ...] = ()  # slots whose data is here, running or not
+    homes: tuple[tuple[str, int], ...] = ()  # of store format 1; see `volumes_format_1`
     lost: bool = False  # unreachable past its grace
     cluster: str = ""
-    disks: tuple[Disk, ...] = ()  # those last used from here
+    disks: tuple[Disk, ...] = ()  # likewise
     pulse: int = 0  # of the last report before it was lost; a later one shows that it is not
     suspicion: Suspicion | None = None
     adopted: int = 0  # the fingerprint of the last document that was taken over from its worker
+    volumes: tuple[VolumeRecord, ...] = ()
 
     @property
     def is_empty(self) -> bool:
         """As a removed host's is. It is kept, so that no serial is issued twice."""
-        return not (self.copies or self.homes or self.disks)
+        return not (self.copies or self.volumes or self.homes or self.disks)
 
     @property
     def fingerprint(self) -> int:

@@ -1,6 +1,7 @@
 """What things may be called. Names become store keys, paths and container names as they are."""
 
 import re
+from hashlib import sha256
 
 DEFAULT_APP = "default"
 DEFAULT_POOL = "default"
@@ -9,6 +10,7 @@ MAX_NAME_LENGTH = 63
 SWARM_ROLE = "node.role"
 SWARM_SYSTEM = "node.platform.os"
 
+_DIGEST_LENGTH = 6
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
@@ -42,3 +44,24 @@ def service_key(app: str, name: str) -> str:
 def split_key(key: str) -> tuple[str, str]:
     app, _, name = key.partition(".")
     return app, name
+
+
+def valid_name(text: str, dots: bool = False) -> str:
+    """Only the names of hosts and tags may hold dots."""
+    name = _replaced(text, dots)
+    return name if 0 < len(name) <= MAX_NAME_LENGTH else _with_digest(name, text)
+
+
+def volume_name(path: str) -> str:
+    """Distinct for distinct paths, and independent of the others: a new name would lose data."""
+    return path if valid_name(path) == path else _with_digest(_replaced(path), path)
+
+
+def _replaced(text: str, dots: bool = False) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]" if dots else r"[^A-Za-z0-9_-]", "-", text).lstrip("-_.")
+
+
+def _with_digest(name: str, original: str) -> str:
+    digest = sha256(original.encode(errors="backslashreplace")).hexdigest()[:_DIGEST_LENGTH]
+    stem = name[: MAX_NAME_LENGTH - _DIGEST_LENGTH - 1].rstrip("-")
+    return f"{stem}-{digest}" if stem else digest

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from serviced_sched.model.assignment import Assignments, Goal
+from serviced_sched.model.storage import StorageReport
 from serviced_sched.model.task import Protocol
 from serviced_sched.model.value import Value
 
@@ -87,6 +88,7 @@ class HostReport(Value, frozen=True):
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
     pulse: int = 0  # counts its reports
     ahead: Assignments | None = None  # what it obeys, while the store is behind that
+    storage: StorageReport | None = None  # None: it has not listed its volumes
     format: int = 1  # the newest store format that its agent reads
 
     @property

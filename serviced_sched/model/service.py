@@ -5,6 +5,7 @@ from typing import Final, Literal
 
 import msgspec
 
+from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
 from serviced_sched.model.storage import DiskPlace
 from serviced_sched.model.task import Task, Volume
@@ -21,8 +22,9 @@ Count = int | Literal["per-host"]
 RunState = Literal["running", "paused", "stopped", "removed"]
 ChangeOption = Literal["restartAllOnInstanceChanged", "restartAllOnInstanceZeroDown"]
 # What becomes of an instance whose host is cut off: a second copy starts; its worker stops it
-# first; or nothing, until the host returns or is declared dead.
-OnDisconnect = Literal["replace", "stop", "wait"]
+# first; or nothing, until the host returns or is declared dead. `auto` waits where the instance is
+# the only writer of data on shared storage, and otherwise replaces it.
+OnDisconnect = Literal["auto", "replace", "stop", "wait"]
 
 NO_TASK = Task()
 
@@ -71,7 +73,7 @@ class Service(Value, frozen=True, dict=True):
     gang: bool = False
     standby: bool = False  # each instance has a second host, ready to take over
     movable: bool = True  # whether rebalancing and making room may move it
-    on_disconnect: OnDisconnect = "replace"
+    on_disconnect: OnDisconnect = "auto"
 
     update_config: UpdatePolicy = DEFAULT_UPDATE
     rollback_config: UpdatePolicy | None = None  # None: as `update_config`
@@ -92,6 +94,7 @@ class Service(Value, frozen=True, dict=True):
     applied: float = 0.0  # when this version was
     restores: int = 0  # the version that a rollback returned to
     cause: str = ""  # why it was rolled back, if that was automatic
+    renamed_from: str = ""  # the removed service of its app whose data it takes
     # Set only while one slot is placed: the disks that it already has, by volume.
     disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
@@ -113,7 +116,19 @@ class Service(Value, frozen=True, dict=True):
     @property
     def is_exclusive(self) -> bool:
         """No instance of it may have two copies running."""
-        return self.on_disconnect != "replace"
+        if self.on_disconnect != "auto":
+            return self.on_disconnect != "replace"
+        has_disk = any(volume.size and not volume.read_only for volume in self.task.volumes)
+        return has_disk or self.is_only_remote_writer
+
+    @property
+    def is_only_remote_writer(self) -> bool:
+        """Whether each instance has network storage that none of the others writes."""
+        return any(
+            kind_of_mount(volume) == "remote" and (volume.per_instance or self.instances == 1)
+            for volume in self.task.volumes
+            if not volume.read_only
+        )
 
     @property
     def is_movable(self) -> bool:
@@ -125,18 +140,16 @@ class Service(Value, frozen=True, dict=True):
         return any(spread.max_skew is not None for spread in self.spread)
 
     @property
-    def has_named_volume(self) -> bool:
-        """Of the host's own; a volume with a size is on a datastore instead."""
-        return any(volume.type == "volume" and not volume.size for volume in self.task.volumes)
+    def has_local_mount(self) -> bool:
+        """Whether its definition gives it data that is on no datastore and on one host only."""
+        kinds = map(kind_of_mount, filter(is_data, self.task.volumes))
+        return any(kind in ("volume", "docker", "bind") for kind in kinds)
 
     @property
     def sized_volumes(self) -> list[Volume]:
         return [volume for volume in self.task.volumes if volume.size]
 
     @property
-    def has_data(self) -> bool:
-        return any(volume.type == "volume" for volume in self.task.volumes)
-
-    @property
-    def stays_with_data(self) -> bool:
-        return self.has_data and not self.disposable_data
+    def declares_data(self) -> bool:
+        """Its image may declare more, which only the volume records show."""
+        return any(map(is_data, self.task.volumes))

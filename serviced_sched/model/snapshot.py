@@ -16,7 +16,7 @@ from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import KEPT_VERSIONS, Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
-from serviced_sched.model.storage import Datastore
+from serviced_sched.model.storage import Datastore, VolumeRequest
 
 _LEAST_LEASE = 1.0  # since 0 is none
 _default_pool = lru_cache(maxsize=256)(Pool)
@@ -54,6 +54,7 @@ class Snapshot:
     # The leader's latest reasons, for display. No decision reads them and no file holds them.
     waiting: dict[str, tuple[Waiting, ...]] = field(default_factory=dict)
     proposals: dict[str, Proposal] = field(default_factory=dict)  # by id; no file holds them
+    volume_requests: dict[str, VolumeRequest] = field(default_factory=dict)  # likewise
     history: dict[str, Service] = field(default_factory=dict)  # earlier versions, by `version_key`
     jobs: dict[str, Job] = field(default_factory=dict)  # by id
     progress: dict[str, JobStatus] = field(default_factory=dict)  # by job id; may be absent

@@ -1,13 +1,116 @@
-"""Datastores, and the disks that sized volumes take on them."""
+"""The record of each piece of data, and the datastores that hold disks."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Container, Iterable
+from itertools import count
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from serviced_sched.model.names import service_key
 from serviced_sched.model.value import Value
 
 _CLAIM = "disk:"
+
+# `volume`: a volume that the cluster names, within its app.
+# `docker`: a Docker volume that goes by its own name, through `name` or `external`.
+# `bind`: a path on the host.
+# `disk`: a volume with a size, on a datastore.
+# `remote`: network storage that every host can mount.
+VolumeKind = Literal["volume", "docker", "bind", "disk", "remote"]
+Instance = tuple[str, int]  # a service's key and an index
+
+NO_INDEX = -1  # of a volume that instances share
+
+
+class VolumeId(NamedTuple):
+    app: str
+    kind: VolumeKind
+    name: str
+    slot: int = NO_INDEX  # the index of the instances that have it to themselves
+    service: str = ""  # of a disk, since two services may each have a disk of one name
+
+    @property
+    def default_location(self) -> str:
+        """The name under which it is created. No name that a user writes holds a dot."""
+        if self.kind == "disk":
+            return f"{self.service}.{self.slot}.{self.name}"
+        if self.slot == NO_INDEX or self.kind == "docker":
+            return self.name
+        return f"{self.name}.{self.slot}"
+
+    def __str__(self) -> str:
+        noun = {"bind": "path", "disk": "disk"}.get(self.kind, "volume")
+        return f"{noun} {self.name}"
+
+
+class VolumeRecord(Value, frozen=True):
+    """One piece of data. It is in the document of the host that holds it, or that used it last."""
+
+    id: VolumeId
+    users: tuple[Instance, ...] = ()  # those that mounted it last, whether or not they run now
+    target: str = ""  # where an anonymous or image-declared volume is mounted
+    from_image: bool = False  # only the image declares it
+    datastore: str = ""
+    location: str = ""  # the name under which it was created, if that is not the default
+    docker_name: str = ""  # of a volume that Docker named
+    external: bool = False
+    exists: bool = False  # it is known to exist, so it is never created again
+    mount_point: str = ""  # the file system that its folder was on, if that is not the root
+    adopted: bool = False  # it may be used although another cluster created it
+    remove_by: float = 0.0  # if not 0, its worker is to delete it before this time
+    problem: str = ""  # why the last removal failed
+
+    @property
+    def place(self) -> tuple[str, VolumeKind, str]:
+        """Tells the data apart from all other data on its host, under whatever id."""
+        name = self.docker_name or self.location or self.id.default_location
+        return self.id.app, self.id.kind, name
+
+    @property
+    def disk(self) -> "Disk":
+        owner = service_key(self.id.app, self.id.service)
+        return Disk(owner, self.id.slot, self.id.name, self.datastore)
+
+
+def free_location(volume: VolumeId, taken: Container[tuple[str, VolumeKind, str]]) -> str:
+    """Empty for the default. A renamed service may have taken the default with it."""
+    usual = volume.default_location
+    if (volume.app, volume.kind, usual) not in taken:
+        return ""
+    others = (f"{usual}.{number}" for number in count(1))
+    return next(name for name in others if (volume.app, volume.kind, name) not in taken)
+
+
+class FoundVolume(Value, frozen=True):
+    """A volume that a runtime has. One that goes by its own name belongs to no app."""
+
+    name: str
+    app: str = ""
+    cluster: str = ""  # the one that created it, where that is known and is not the host's
+
+
+class Removal(Value, frozen=True):
+    """How a worker's attempt to delete a volume ended."""
+
+    id: VolumeId
+    remove_by: float  # as in the record, so that it answers no later request
+    error: str = ""
+
+
+class StorageReport(Value, frozen=True):
+    """What a worker knows of its host's data, and its document does not say yet."""
+
+    used: tuple[VolumeRecord, ...] = ()  # mounted by a container that has run
+    found: tuple[FoundVolume, ...] = ()
+    removals: tuple[Removal, ...] = ()
+
+
+class VolumeRequest(Value, frozen=True):
+    """An operator's command, which the leader carries out in the hosts' documents."""
+
+    action: Literal["adopt", "remove"]
+    volumes: tuple[tuple[str, VolumeId], ...]  # each with its host
+    expires: float  # so that one from an old backup deletes nothing
 
 
 class Datastore(Value, frozen=True):

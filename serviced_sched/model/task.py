@@ -11,6 +11,9 @@ from serviced_sched.model.value import Value, defaults_of
 RuntimeName = Literal["docker", "process"]
 Protocol = Literal["tcp", "udp"]
 PullPolicy = Literal["missing", "always", "never"]
+MountOption = Literal[
+    "nocopy", "z", "Z", "shared", "rshared", "slave", "rslave", "private", "rprivate"
+]
 RestartCondition = Literal["any", "on-failure", "none"]
 
 
@@ -35,7 +38,18 @@ class Volume(Value, frozen=True):
     size: int = 0
     requires: str = ""
     rank: str = ""  # empty: the one with most room
-    create: bool = False  # set only by a worker: make a bind's source if it is missing
+    create: bool = False  # make a bind's source if it is missing, and was never there
+    shared: bool = False  # every host has the same files there
+    name: str = ""  # Docker's own name for it; empty: the cluster names it
+    external: bool = False  # it must exist already, under `name`
+    driver: str = ""
+    driver_opts: dict[str, str] = msgspec.field(default_factory=dict)
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    options: tuple[MountOption, ...] = ()
+    # The rest is set only by a worker, from the volume's record.
+    must_exist: bool = False
+    mount_point: str = ""
+    adopted: bool = False
 
 
 class ConfigFile(Value, frozen=True):

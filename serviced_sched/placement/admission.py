@@ -11,6 +11,7 @@ from serviced_sched.placement.rules.eligibility import BurstRule
 from serviced_sched.placement.rules.interface import UNLIMITED, Rule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.table import Vector
 from serviced_sched.placement.view import loads
 
@@ -34,6 +35,8 @@ def why_kept(ledger: Ledger, service: Service) -> str:
         return "it oversubscribes"
     if not ledger.rule(RequiresRule).is_steady(service):
         return "its `requires` depends on usage"
+    if ledger.rule(VolumeRule).shares(service):
+        return "it shares a local volume"
     if (strategy := strategy_of(ledger, service)) not in _KNOWN:
         return f"strategy {strategy} may refuse hosts"
     return ""

@@ -1,4 +1,4 @@
-"""Which disks exist, and the room that they leave on each datastore."""
+"""The room that disks leave on each datastore."""
 
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from serviced_sched.model.expressions import parse_requirement
+from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.patterns import covers
 from serviced_sched.model.storage import Datastore, Disk, DiskPlace
 from serviced_sched.placement.facts import HostFacts
@@ -25,8 +26,6 @@ class DiskBook:
         self._hosts: dict[str, Mask] = {}
         # A shared disk is one disk from whichever host it is held, so it has no host here.
         self._holds: dict[str, Counter[tuple[Disk, str]]] = defaultdict(Counter)  # by service
-        self._recorded: dict[tuple[str, int], dict[str, DiskPlace]] = defaultdict(dict)
-        self._recorded_on: dict[str, set[Disk]] = defaultdict(set)
 
     def hosts_with(self, store: Datastore) -> Mask:
         if store.name not in self._hosts:
@@ -61,26 +60,14 @@ class DiskBook:
             self._count(*key, sign)
 
     def of_slot(self, service: str, index: int) -> dict[str, DiskPlace]:
-        return self._recorded.get((service, index), {})
-
-    def recorded_on(self, host: str) -> tuple[Disk, ...]:
-        return tuple(sorted(self._recorded_on.get(host, ())))
-
-    def record(self, disk: Disk, host: str) -> DiskPlace | None:
-        """Returns where it was on record before."""
-        before = self.erase(disk)
-        self._recorded[disk.service, disk.index][disk.volume] = DiskPlace(disk.datastore, host)
-        self._recorded_on[host].add(disk)
-        self.hold(disk, host, 1)
-        return before
-
-    def erase(self, disk: Disk) -> DiskPlace | None:
-        place = self._recorded[disk.service, disk.index].pop(disk.volume, None)
-        if place:
-            known = Disk(disk.service, disk.index, disk.volume, place.datastore)
-            self._recorded_on[place.host].remove(known)
-            self.hold(known, place.host, -1)
-        return place
+        """The disks that an instance has, by volume. Of two, the one that it used last."""
+        places = {}
+        for volume in self._ledger.service(service).task.volumes:
+            wanted = volume_id(service, index, volume) if volume.size else None
+            if wanted and (known := self._ledger.volumes.locations(wanted)):
+                host = min(known, key=lambda name: (not known[name].users, name))
+                places[volume.source] = DiskPlace(known[host].datastore, host)
+        return places
 
     def _count(self, disk: Disk, host: str, sign: int) -> None:
         volumes = self._ledger.service(disk.service).sized_volumes

@@ -18,6 +18,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import claimed_disks
 from serviced_sched.model.units import to_cores
+from serviced_sched.model.volumes_format_1 import volume_records
 from serviced_sched.placement.adapters import ServiceConfig, StrategyHost, to_percent
 from serviced_sched.placement.cards import CardBook
 from serviced_sched.placement.census import Census
@@ -28,6 +29,7 @@ from serviced_sched.placement.rules import RULES
 from serviced_sched.placement.rules.interface import ClaimingRule, Restriction, Rule
 from serviced_sched.placement.standbys import StandbyBook
 from serviced_sched.placement.table import HostTable, Mask, Vector
+from serviced_sched.placement.volumes import VolumeIndex
 
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
@@ -57,6 +59,7 @@ class Ledger:
         self._trial_serials = count(-1, -1)
         self.cards: CardBook = CardBook(self.table)
         self.disks: DiskBook = DiskBook(self)
+        self.volumes: VolumeIndex = VolumeIndex(self)
         self.standbys: StandbyBook = StandbyBook(self.table)
         self.quotas: QuotaBook = QuotaBook(self)
         self.mix = Mix(self.table)
@@ -70,8 +73,12 @@ class Ledger:
         for service in self._services.values():
             self._announce(service, 1)
         for host, document in sorted(snapshot.assignments.items()):
-            for disk in document.disks:
-                self.disks.record(disk, host)
+            for record in volume_records(document, snapshot.services, snapshot.reports.get(host)):
+                self.volumes.put(host, record)
+        self.volumes.take_changes()
+        for host in self.table.names:
+            if host_report := snapshot.reports.get(host):
+                self.volumes.set_report(host, host_report)
         # Stated claims come first, so that none is handed to a copy that states none.
         later: list[Copy] = []
         for document in snapshot.assignments.values():  # few enough to stay in the CPU's cache
@@ -97,7 +104,7 @@ class Ledger:
     def for_slot(self, service: Service, index: int) -> Service:
         """The service as it asks for one slot, which may have disks and a share of a quota."""
         service = self.quotas.asking(service, index)
-        disks = self.disks.of_slot(service.key, index)
+        disks = self.disks.of_slot(service.key, index) if service.task.volumes else None
         return replace(service, disks=dict(disks)) if disks else service
 
     def set_service(self, key: str, service: Service | None) -> None:
@@ -113,6 +120,8 @@ class Ledger:
     def set_report(self, host: str, report: HostReport) -> None:
         self.snapshot.reports[host] = report
         self._busy_cpu = None
+        if host in self.table.row:
+            self.volumes.set_report(host, report)
 
     def set_host(self, host: Host) -> None:
         """One that differs from its predecessor in nothing but its condition."""

@@ -154,6 +154,6 @@ class QuotaBook:
         return sum(
             copy.service == service.key and copy.is_active
             for host in hosts
-            if host.is_removed or not service.stays_with_data
+            if host.is_removed or not ledger.volumes.stays_with_data(service)
             for copy in ledger.copies_on(host.name)
         )

@@ -16,8 +16,7 @@ def tied_by_pin(host: str) -> str:
 
 
 def tied_by_data(host: str, refusal: str = "") -> str:
-    but = f", but {refusal}" if refusal else ""
-    return f"its data is on {host}{but} (disposable_data: true would let it move)"
+    return f"its data is on {host}, but {refusal}" if refusal else f"its data is on {host}"
 
 
 def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> str:

@@ -36,7 +36,7 @@ def overdue(state: WorkingState, absent: Iterable[Host]) -> list[Host]:
 
 def may_still_run(state: WorkingState, copy: Copy) -> bool:
     """Whether a copy on a lost host keeps its slot, since its service may never have two."""
-    policy = state.ledger.service(copy.service).on_disconnect
+    policy = state.ledger.volumes.on_disconnect(copy)
     if policy == "replace" or copy.is_dormant or state.snapshot.hosts[copy.host].is_dead:
         return False
     report = state.snapshot.report(copy)

@@ -67,7 +67,7 @@ def _misplaced(after: Snapshot, ledger: Ledger, service: Service) -> Iterator[st
     hosts = {copy.host for copy in ledger.copies_of(service.key)}
     if any(service.host not in ("", h) or after.hosts[h].pool != service.pool for h in hosts):
         until = f"until `restart {service.key}` or `rebalance` moves them"
-        if service.stays_with_data:
+        if ledger.volumes.stays_with_data(service):
             until = "with their data, and cannot be replaced there"
         yield f"{service.key} has instances outside its pool or pin; they stay {until}"
 

@@ -61,7 +61,7 @@ def _move(state: WorkingState, service: Service, old: Copy, budget: Budget) -> b
     if len(old.tried) >= MAX_TRIED:
         return False
     report = state.snapshot.report(old)
-    has_no_data = "founder" in old.marks and not report.container
+    has_no_data = not report.container and state.ledger.volumes.is_unwritten(service, old.index)
     asking = replace(service, disposable_data=True) if has_no_data else service
     untried = state.ledger.table.column(lambda host: host.name not in old.tried) > 0
     with state.ledger.within(untried):
@@ -69,7 +69,7 @@ def _move(state: WorkingState, service: Service, old: Copy, budget: Budget) -> b
     if isinstance(found, str):
         return False
     # Where that is safe it does not wait, as a broken host may be unable to remove anything.
-    at_once = may_overlap(state, service) and not service.has_data
+    at_once = may_overlap(state, service) and not state.ledger.volumes.has_data(service)
     tried = (*old.tried, old.host)
     new = replace(found.copy, goal="run" if at_once else "hold", since=old.since, tried=tried)
     why = f"it would not start on {old.host}: {report.message}"

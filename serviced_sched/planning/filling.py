@@ -14,6 +14,8 @@ from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.choosing import Choice, choose, why_not
 from serviced_sched.placement.refusals import tied_by_data
+from serviced_sched.placement.rules.interface import listed
+from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.planning import gangs, standbys
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch, why_not_start
 from serviced_sched.planning.redundancy import guard
@@ -61,11 +63,20 @@ def find_hosts(
         has_room = state.ledger.room(service)[state.ledger.table.row[only]]
         return Choice([only], "", ["one per host"]) if has_room else Choice([])
     choice = choose(state.ledger, service, count, only)
+    if service.task.volumes and not (only or service.host):
+        return _with_shared_mounts(state, service, choice)
     if only or service.host:
         return choice._replace(
             reasons=["its data is there" if only else "pinned"] * len(choice.hosts)
         )
     return choice
+
+
+def _with_shared_mounts(state: WorkingState, service: Service, choice: Choice) -> Choice:
+    rule = state.ledger.rule(VolumeRule)
+    mounts = {host: rule.why_there(service, host) for host in set(choice.hosts)}
+    pairs = zip(choice.hosts, choice.reasons, strict=True)
+    return choice._replace(reasons=["; ".join(filter(None, (mounts[h], why))) for h, why in pairs])
 
 
 def _vetted(
@@ -194,6 +205,10 @@ def _start(state: WorkingState, service: Service, picks: Sequence[Pick], togethe
         Action("start", copy.service, copy.index, copy.host, copy.why, old.host if old else None)
         for copy, old in zip(copies, lost, strict=True)
     ]
+    if service.disposable_data:
+        actions = [
+            replace(a, warning=leaves_data(state, service, a.index, a.host)) for a in actions
+        ]
     state.assign_all(copies, actions)
     for old in filter(None, lost):
         state.forget(old, f"{old.host} is lost")
@@ -201,6 +216,14 @@ def _start(state: WorkingState, service: Service, picks: Sequence[Pick], togethe
         own = [c for c in state.ledger.unordered(service.key) if c.index == copies[0].index]
         if len(own) == 1:
             standbys.tend(state, service, Slot(copies[0].index, own[0]))
+
+
+def leaves_data(state: WorkingState, service: Service, index: int, host: str) -> str:
+    """A warning for an instance that is to start away from its data; otherwise empty."""
+    if not (left := state.ledger.volumes.left_behind(service, index, host)):
+        return ""
+    names = listed([str(stored.record.id) for stored in left])
+    return f"leaves the data of {names} behind on {left[0].host}, and starts without it"
 
 
 def rehearse(
@@ -237,9 +260,9 @@ def _picks(
         return group[len(choice.hosts) :], choice
 
     # Slots that have data or want one host go first, so that their siblings do not take the room.
-    anywhere = []
+    anywhere, may_have_data = [], state.ledger.volumes.may_have_data(service)
     for vacancy in vacancies:
-        if not (vacancy.host or service.task.volumes):
+        if not (vacancy.host or may_have_data):
             anywhere.append(vacancy)
             continue
         asking = state.ledger.for_slot(service, vacancy.slot)

@@ -78,19 +78,16 @@ def removal(snapshot: Snapshot, name: str, now: float, *, force: bool) -> Cordon
         )
     if not document or document.is_empty:
         return None
-    stores = snapshot.datastores
-    local = (
-        d for d in document.disks if d.datastore not in stores or not stores[d.datastore].shared
-    )
-    slots = {*document.homes, *((disk.service, disk.index) for disk in local)}
-    kept = (snapshot.services.get(key) for key, _ in slots)
-    data = sum(1 for service in kept if service and service.stays_with_data)
+    volumes = WorkingState(snapshot).ledger.volumes
+    users = {user for r in volumes.on_host(name) if volumes.is_local(r) for user in r.users}
+    kept = (snapshot.services.get(key) for key, _ in users)
+    data = sum(1 for service in kept if not (service and service.disposable_data))
     held = [counted(len(document.copies), "instance")] * bool(document.copies)
     held += [f"the data of {counted(data, 'instance')}"] * bool(data)
     if held and not force:
         raise Blocked(
             f"{name} has {' and '.join(held)}; if it is gone for good, --force starts them "
-            "elsewhere, with empty volumes"
+            "elsewhere, and leaves any data behind"
         )
     return Cordon(name, now, removed=True)
 

@@ -3,18 +3,21 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.affinity import AffinityRule
 from serviced_sched.planning.gates import level_rank
 from serviced_sched.planning.working import WorkingState
 
 
 def in_order(state: WorkingState, keys: Iterable[str]) -> list[Service]:
-    """By priority, then definition order.
+    """By priority, then definition order. A per-host service leads, as it has no other host.
 
     A service brings forward its app's earlier levels, and the services that it wants to join.
     """
-    services = sorted(map(state.ledger.service, keys), key=lambda s: (-s.priority, s.order, s.key))
+    services = sorted(
+        map(state.ledger.service, keys),
+        key=lambda s: (-s.priority, s.instances != PER_HOST, s.order, s.key),
+    )
     unvisited = {service.key: service for service in services}
     position = {key: number for number, key in enumerate(unvisited)}
     levelled: dict[str, deque[str]] = defaultdict(deque)

@@ -11,7 +11,7 @@ from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import absence, avoiding, standbys
+from serviced_sched.planning import absence, avoiding, standbys, volumes
 from serviced_sched.planning.adopting import Adopted, Opening, adopt, openings
 from serviced_sched.planning.contention import contested
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch
@@ -43,6 +43,7 @@ class Plan:
     blocked: dict[str, list[Obstacle]] = field(default_factory=dict)  # all of it, for each drain
     rollbacks: list[Service] = field(default_factory=list)  # they take effect once stored
     forgotten: list[str] = field(default_factory=list)  # removed hosts, whose cordons can go
+    volume_requests: list[str] = field(default_factory=list)  # carried out, so they can go
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -126,6 +127,7 @@ class Planner:
         state.now = now
         lost = self._end_graces()
         avoiding.review(state)
+        handled = volumes.review(state)
         gates = Gates(state)
         self._dispatch.begin_cycle()
         waiting: dict[str, tuple[Waiting, ...]] = dict.fromkeys(self._complete, ())
@@ -172,6 +174,7 @@ class Planner:
             blocked=blocked,
             rollbacks=rollbacks,
             forgotten=forgotten,
+            volume_requests=handled,
         )
 
     def _take_over(self, services: list[Service]) -> None:

@@ -48,7 +48,7 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         if number and not (step.actions or step.more or step.progress or step.rollbacks):
             break
         for host, document in (to_report | step.documents).items():
-            planner.set_report(host, _ideal_report(planner.state, document))
+            planner.set_report(host, _ideal_report(planner.state, host, document))
         to_report = {}
         actions += _hurry_updates(planner, step)
     return Preview(actions, outcome, contested, blocked)
@@ -66,7 +66,7 @@ def _hurry_updates(planner: Planner, step: Plan) -> list[Action]:
         hurry(state, state.ledger.service(key), alone=busy == {key} and not step.unfilled)
     actions, documents = state.take_edits()
     for host, document in documents.items():
-        planner.set_report(host, _ideal_report(state, document))
+        planner.set_report(host, _ideal_report(state, host, document))
     return [action for action in actions if action.kind in VISIBLE_ACTIONS]
 
 
@@ -76,7 +76,7 @@ def _most_slots(snapshot: Snapshot) -> int:
     return 1 + wanted + sum(len(document.copies) for document in snapshot.assignments.values())
 
 
-def _ideal_report(state: WorkingState, document: Assignments) -> HostReport:
+def _ideal_report(state: WorkingState, host: str, document: Assignments) -> HostReport:
     """Every copy reaches its goal, except those out of contact or already seen to fail or end."""
     reports = {}
     for copy in document.copies:
@@ -84,4 +84,5 @@ def _ideal_report(state: WorkingState, document: Assignments) -> HostReport:
         is_final = known.is_failing or known.has_ended
         stuck = not state.in_contact(copy) or (is_final and copy.goal != "stop")
         reports[copy.serial] = known if stuck else SETTLED[copy.goal]
-    return HostReport(reports)
+    storage = state.snapshot.reports.get(host, HostReport()).storage
+    return HostReport(reports, storage=storage)

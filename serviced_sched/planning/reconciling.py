@@ -15,6 +15,7 @@ from serviced_sched.planning.moving import replacing, rollouts
 from serviced_sched.planning.moving.successors import Successor, stopping_first
 from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, slots_of
 from serviced_sched.planning.tidying import tidy
+from serviced_sched.planning.volumes import why_data_is_not_free
 from serviced_sched.planning.working import WorkingState
 
 _STUCK = "stuck"
@@ -72,7 +73,7 @@ def _has_no_room(state: WorkingState, service: Service) -> bool:
         pool.considered_per_cycle
         or pool.placed_per_cycle
         or service.standby
-        or service.task.volumes
+        or ledger.volumes.may_have_data(service)
         or not ledger.rule(RequiresRule).is_steady(service)
         or ledger.room(service).any()
     )
@@ -88,7 +89,8 @@ def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy
     slots = slots_of(state, service)
     if service.change_options and any(slot.occupant for slot in slots.values()):
         return []  # filling one may restart them all, which `reconcile` decides
-    wanted, gate = demand(state, service, slots), gates.before_start(service)
+    gate = why_data_is_not_free(state, service) or gates.before_start(service)
+    wanted = demand(state, service, slots)
     _stop_surplus(state, service, slots, wanted)
     _resume(state, gates, service, slots, gate, unheard)
     return _open_vacancies(state, gates, service, wanted, gate, unheard)
@@ -144,9 +146,9 @@ def _run(
 ) -> bool:
     if service.held:
         _call_off_successors(state, service)
+    gate = why_data_is_not_free(state, service) or gates.before_start(service)
     slots, changes = slots_of(state, service), state.changes
     wanted = demand(state, service, slots)
-    gate = gates.before_start(service)
     option = _restarts_all(state, service, slots, wanted, may_start=not (gate or hold))
     _stop_surplus(state, service, slots, wanted)
     if option:

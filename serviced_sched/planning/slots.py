@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.planning.absence import may_still_run
 from serviced_sched.planning.working import WorkingState
@@ -71,7 +72,7 @@ def _counted_demand(
     lost = {s.index: s.active for s in standing if s.active and s.active.host in state.lost}
     if len(standing) > wanted and service.spread:
         standing = _by_spread(state, service, standing)
-    if len(standing) > wanted and not service.stays_with_data:
+    if len(standing) > wanted and not state.ledger.volumes.stays_with_data(service):
         # Giving up a lost copy costs nothing; stopping a live one in its place would.
         standing.sort(key=lambda slot: slot.index in lost)
     needs_zero = "restartAllOnInstanceZeroDown" in service.change_options
@@ -85,7 +86,7 @@ def _counted_demand(
     # Where there may be no second copy, one of another index is as bad as one of its own.
     others = slots.keys() - indexes - taken if service.is_exclusive else ()
     leaving = (copy for index in sorted(others) for copy in slots[index].stopping)
-    vacancies, has_volumes = [], bool(service.task.volumes)
+    vacancies, has_volumes = [], state.ledger.volumes.may_have_data(service)
     for index in indexes:
         if index in lost and may_still_run(state, lost[index]):
             behind: Copy | None = lost[index]
@@ -111,12 +112,15 @@ def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slo
     table = state.ledger.table
     rows = np.flatnonzero(state.ledger.scope(service)).tolist()
     in_scope = {table.names[row] for row in rows}
+    requires = state.ledger.rule(RequiresRule)
+    matching = requires.room(service) if requires.is_scope(service) else None
     served, surplus = set(), []
     for slot in slots.values():
         if copy := slot.occupant:
             # As for any service, a new pool or pin takes effect when a copy is replaced.
             outgrown = in_scope and copy.host not in in_scope and not is_current(copy, service)
-            if copy.host in served or outgrown:
+            mismatched = matching is not None and not matching[table.row[copy.host]]
+            if copy.host in served or outgrown or mismatched:
                 surplus.append(slot)
             served.add(copy.host)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from serviced_sched.model import volumes_format_1
 from serviced_sched.model.action import Action, ActionKind
 from serviced_sched.model.assignment import Assignments, Copy, Goal, Suspicion
 from serviced_sched.model.host import Host
@@ -13,7 +14,6 @@ from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.storage import disks_of
 from serviced_sched.planning.queue.book import JobBook
 
 _NO_DOCUMENT = Assignments()
@@ -40,22 +40,24 @@ class WorkingState:
         }
         self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         self.host_bound: set[str] = set()  # services that a change of any host may concern
+        self.removed: dict[str, set[str]] = {}  # by app: the keys of its removed services
+        # Hosts whose workers have said something of their volumes that is not yet on record.
+        self.unread_storage = {host for host, r in snapshot.reports.items() if _has_news(r)}
         for key, service in snapshot.services.items():
             self._index(key, service)
 
         self._actions: list[Action] = []
         self._edited: set[str] = set()
         self._next_serial = {host: doc.next_serial for host, doc in snapshot.assignments.items()}
-        self._home: dict[tuple[str, int], str] = {}
-        self._homes_on: dict[str, set[tuple[str, int]]] = defaultdict(set)
-        for host, document in sorted(snapshot.assignments.items()):
-            for slot in document.homes:
-                self._set_home(slot, host)
         # What runs outranks the records: a move's two documents may be written apart.
         for service in (s for s in snapshot.services.values() if s.task.volumes):
             for copy in self.ledger.copies_of(service.key):
                 if copy.is_active and copy.revision == service.revision:
-                    self._record_data(copy)
+                    self.ledger.volumes.use(service, copy)
+        self.ledger.volumes.take_changes()
+        if snapshot.format > 1:
+            old = (host for host, doc in snapshot.assignments.items() if doc.homes or doc.disks)
+            self._edited.update(host for host in old if host in snapshot.hosts)
 
     @property
     def findings(self) -> dict[Any, Any]:
@@ -68,6 +70,7 @@ class WorkingState:
         if old := self.snapshot.services.get(key):
             self.levels[old.app][old.start_level].discard(key)
             self.host_bound.discard(key)
+            self.removed.get(old.app, set()).discard(key)
         if service:
             self._index(key, service)
         self.ledger.set_service(key, service)
@@ -77,6 +80,8 @@ class WorkingState:
     def set_report(self, host: str, report: HostReport) -> None:
         self.ledger.set_report(host, report)
         (self.stumbling.add if report.stumbles else self.stumbling.discard)(host)
+        if _has_news(report):
+            self.unread_storage.add(host)
 
     def set_host(self, host: Host) -> None:
         """One that differs from its predecessor in nothing but its condition."""
@@ -104,17 +109,22 @@ class WorkingState:
         self.changes += 1
 
     def give_up_data(self, host: str) -> None:
-        """For a host that is gone for good. Disks on shared datastores outlive it."""
-        for slot in self._homes_on.pop(host, ()):
-            del self._home[slot]
+        """For a host that is gone for good. What is on shared storage outlives it."""
+        volumes = self.ledger.volumes
         heir = next((h.name for h in self.ledger.table.hosts if not h.is_removed), None)
-        for disk in self.ledger.disks.recorded_on(host):
-            self.ledger.disks.erase(disk)
-            store = self.snapshot.datastores.get(disk.datastore)
-            if heir and store and store.shared:
-                self.ledger.disks.record(disk, heir)
-                self._edited.add(heir)
+        for record in volumes.on_host(host):
+            volumes.erase(host, record.id)
+            if heir and not volumes.is_local(record):
+                volumes.put(heir, replace(record, mount_point=""))
+        self.note_volume_changes()
         self._edited.add(host)
+
+    def note_volume_changes(self) -> None:
+        """Call it after changing `ledger.volumes`, so that the hosts' documents are written."""
+        if changes := self.ledger.volumes.take_changes():
+            self._edited.update(change.host for change in changes)
+            self.step_memo.clear()
+            self.changes += 1
 
     def in_contact(self, copy: Copy) -> bool:
         """Whether its worker can act on it."""
@@ -131,14 +141,9 @@ class WorkingState:
         return self.in_contact(copy) or self.in_grace(copy.host)
 
     def last_host(self, service: Service, index: int) -> str | None:
-        """The host that holds a slot's data. Data on a shared datastore is on none."""
-        if not service.task.volumes:
-            return None
-        disks, stores = self.ledger.disks.of_slot(service.key, index), self.snapshot.datastores
-        for place in filter(None, (disks.get(v.source) for v in service.sized_volumes)):
-            if place.datastore in stores and not stores[place.datastore].shared:
-                return place.host
-        return self._home.get((service.key, index)) if service.has_named_volume else None
+        """The host that holds a slot's data. Data on shared storage is on none."""
+        volumes = self.ledger.volumes
+        return volumes.last_host(service, index) if volumes.may_have_data(service) else None
 
     def home(self, service: Service, index: int) -> str | None:
         """The host that a slot is tied to by its data."""
@@ -146,10 +151,10 @@ class WorkingState:
 
     def homed_on(self, service: Service, host: str) -> int | None:
         """The lowest index whose data is on a host."""
-        slots = {(disk.service, disk.index) for disk in self.ledger.disks.recorded_on(host)}
-        slots |= self._homes_on.get(host, set())
-        own = (index for key, index in slots if key == service.key)
-        return min(own, default=None) if service.task.volumes else None
+        volumes = self.ledger.volumes
+        records = volumes.on_host(host) if volumes.may_have_data(service) else ()
+        users = (user for record in records for user in record.users)
+        return min((index for key, index in users if key == service.key), default=None)
 
     def new_copy(self, service: Service, index: int, host: str, goal: Goal, why: str) -> Copy:
         """With the claims that it can have now. `assign` enters it."""
@@ -210,13 +215,11 @@ class WorkingState:
 
     def forget(self, copy: Copy, reason: str) -> None:
         self.ledger.remove(copy)
-        report, slot = self.snapshot.report(copy), (copy.service, copy.index)
-        never_ran = report.phase == "stopped" and not report.container
-        if never_ran and "founder" in copy.marks:
-            if self._home.get(slot) == copy.host:
-                self._homes_on[self._home.pop(slot)].remove(slot)
-            for disk in disks_of(copy):
-                self._edited.update(p.host for p in [self.ledger.disks.erase(disk)] if p)
+        if (service := self._with_volumes(copy)) and copy.goal != "standby":
+            report = self.snapshot.report(copy)
+            if report.container or report.phase == "stopped" or copy.is_dormant:
+                self.ledger.volumes.leave(service, copy, has_run=bool(report.container))
+                self.note_volume_changes()
         self._record(Action("forget", copy.service, copy.index, copy.host, reason))
 
     def stop(self, copy: Copy, reason: str) -> None:
@@ -242,52 +245,52 @@ class WorkingState:
         self.levels[service.app][service.start_level].add(key)
         if service.standby or service.instances == PER_HOST:
             self.host_bound.add(key)
+        if service.state == "removed":
+            self.removed.setdefault(service.app, set()).add(key)
 
     def _document(self, host: str) -> Assignments:
         old = self.snapshot.assignments.get(host, _NO_DOCUMENT)
+        volumes, is_upgrading = self.ledger.volumes.on_host(host), self.snapshot.format == 1
         return replace(
             old,
             generation=old.generation + 1,
             next_serial=self._next_serial.get(host, 1),
             copies=self.ledger.copies_on(host),
-            homes=tuple(sorted(self._homes_on.get(host, ()))),
+            volumes=volumes,
+            homes=volumes_format_1.homes_of(volumes) if is_upgrading else (),
             lost=host in self.lost,
-            disks=self.ledger.disks.recorded_on(host),
+            disks=volumes_format_1.disks_of(volumes) if is_upgrading else (),
             pulse=self.snapshot.pulse(host) if host in self.lost else 0,
             suspicion=self.suspicions.get(host),
         )
 
     def _enter(self, copies: Sequence[Copy]) -> None:
-        """Of one service."""
-        if self.ledger.service(copies[0].service).task.volumes:
-            copies = [self._housed(copy) if copy.goal == "run" else copy for copy in copies]
+        """Of one service and revision."""
         self.ledger.count(copies, 1)
+        if not (service := self._with_volumes(copies[0])):
+            return
+        for copy in copies:
+            if copy.goal == "run":
+                self.ledger.volumes.use(service, copy)
+            elif copy.is_successor:
+                self.ledger.volumes.reserve(service, copy)
+        self.note_volume_changes()
 
-    def _housed(self, copy: Copy) -> Copy:
-        earlier = self._record_data(copy)
-        self._edited.update(earlier)
-        return copy if earlier else replace(copy, marks=("founder",))
-
-    def _record_data(self, copy: Copy) -> set[str]:
-        """Returns the hosts whose records had this slot's data before.
-
-        Disposable data is tracked too: it is still worth returning to.
-        """
-        before = [self.ledger.disks.record(disk, copy.host) for disk in disks_of(copy)]
-        hosts = {place.host for place in before if place}
-        if self.snapshot.services[copy.service].has_named_volume:
-            hosts.update(filter(None, [self._set_home((copy.service, copy.index), copy.host)]))
-        return hosts
-
-    def _set_home(self, slot: tuple[str, int], host: str) -> str | None:
-        previous = self._home.get(slot)
-        if previous:
-            self._homes_on[previous].remove(slot)
-        self._home[slot] = host
-        self._homes_on[host].add(slot)
-        return previous
+    def _with_volumes(self, copy: Copy) -> Service | None:
+        """The version of its service that a copy runs, if that may have data."""
+        service = self.snapshot.services.get(copy.service)
+        if not service or not self.ledger.volumes.may_have_data(service):
+            return None
+        if service.revision == copy.revision:
+            return service
+        earlier = reversed(self.snapshot.versions(service))
+        return next((each for each in earlier if each.revision == copy.revision), None)
 
     def _record(self, action: Action) -> None:
         self._edited.add(action.host)
         self.changes += 1
         self._actions.append(action)
+
+
+def _has_news(report: HostReport) -> bool:
+    return report.storage is not None and bool(report.storage.used or report.storage.removals)

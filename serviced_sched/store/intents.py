@@ -16,7 +16,7 @@ from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
 from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import version_key
-from serviced_sched.model.storage import Datastore
+from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.store import journal, layout, soundness, staging
 from serviced_sched.store.interface import Check, Operation, size_of
 from serviced_sched.store.mirror import Mirror
@@ -28,6 +28,7 @@ Record = (
     | Cordon
     | Settings
     | Proposal
+    | VolumeRequest
     | Filter
     | Grant
     | Schedule
@@ -139,11 +140,17 @@ def key_of(record: Record) -> str:
         case Token():
             return layout.key(layout.TOKENS, record.name)
         case Proposal():
-            return layout.key(layout.PROPOSALS, sha256(layout.encode(record)).hexdigest()[:16])
+            return layout.key(layout.PROPOSALS, _digest(record))
+        case VolumeRequest():
+            return layout.key(layout.VOLUME_REQUESTS, _digest(record))
         case Settings():
             return layout.SETTINGS
         case Verdicts():
             return layout.VERDICTS
+
+
+def _digest(record: Record) -> str:
+    return sha256(layout.encode(record)).hexdigest()[:16]
 
 
 def _fits(operations: Sequence[Operation]) -> bool:

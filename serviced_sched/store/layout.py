@@ -37,6 +37,7 @@ GRANTS = "grants"
 SCHEDULES = "schedules"
 SECRETS = "secrets"
 TOKENS = "tokens"
+VOLUME_REQUESTS = "volume-requests"
 STAGED = "staged"
 
 # Those that make up the stored state. `agents` and `leader` concern only the running processes.
@@ -62,6 +63,7 @@ FOLDERS = (
     SCHEDULES,
     SECRETS,
     TOKENS,
+    VOLUME_REQUESTS,
     STAGED,
 )
 

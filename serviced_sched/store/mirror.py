@@ -24,7 +24,7 @@ from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.snapshot import Snapshot, Tally
-from serviced_sched.model.storage import Datastore
+from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task
 from serviced_sched.store import election, layout, quarantine, soundness, staging
 from serviced_sched.store.attendance import Attendance
@@ -45,6 +45,7 @@ _INTENT_FOLDERS = (
     layout.POOLS,
     layout.DATASTORES,
     layout.PROPOSALS,
+    layout.VOLUME_REQUESTS,
     layout.HISTORY,
     layout.CORDONS,
     layout.JOBS,
@@ -106,6 +107,7 @@ class Mirror:
             layout.POOLS: (Pool, self.snapshot.pools),
             layout.DATASTORES: (Datastore, self.snapshot.datastores),
             layout.PROPOSALS: (Proposal, self.snapshot.proposals),
+            layout.VOLUME_REQUESTS: (VolumeRequest, self.snapshot.volume_requests),
             layout.HISTORY: (Service, {}),
             layout.CORDONS: (Cordon, self.cordons),
             layout.JOBS: (Job, self.snapshot.jobs),

@@ -23,6 +23,7 @@ CAUTIOUS_SETTINGS = Settings(max_running_jobs=1, brake_hosts=1, brake_share=0.0)
 _DISPOSABLE = (
     layout.HISTORY,
     layout.PROPOSALS,
+    layout.VOLUME_REQUESTS,
     layout.EVENTS,
     layout.WAITING,
     layout.BACKENDS,

@@ -31,6 +31,7 @@ FOLDERS = (
     layout.SERVICES,
     layout.JOBS,
     layout.PROPOSALS,
+    layout.VOLUME_REQUESTS,
     layout.SCHEDULES,
 )
 ROOM = MAX_COMMIT_BYTES - 2000  # in one commit, beside a leader's fence and a chunk's conditions

@@ -42,7 +42,8 @@ class Mender:
 
     def guarded(self, service: Service) -> Service:
         """Held, if it may be on a host whose document is unknown and must not start elsewhere."""
-        if self.unknown and (service.is_exclusive or service.stays_with_data):
+        has_data = service.declares_data and not service.disposable_data
+        if self.unknown and (service.is_exclusive or has_data):
             return replace(service, held=True)
         return service
 

@@ -30,7 +30,13 @@ log = logging.getLogger(__name__)
 
 _SWEEP_INTERVAL = 300.0
 # Others write these, and some of the leader's writes depend on their versions.
-_CHECKED = (layout.SERVICES, layout.PROPOSALS, layout.CORDONS, layout.STATUS)
+_CHECKED = (
+    layout.SERVICES,
+    layout.PROPOSALS,
+    layout.VOLUME_REQUESTS,
+    layout.CORDONS,
+    layout.STATUS,
+)
 _COPIED_WHOLE = (layout.FILTERS, layout.SCHEDULES)
 _REBUILDING = (layout.POOLS, layout.DATASTORES, layout.GRANTS)
 
@@ -110,6 +116,8 @@ class Reign:
             self._scribe.delete_unless_changed(layout.SERVICES, name)
         for name in plan.used_up:
             self._scribe.delete_unless_changed(layout.PROPOSALS, name)
+        for name in plan.volume_requests:
+            self._scribe.delete_unless_changed(layout.VOLUME_REQUESTS, name)
         for name in plan.forgotten:
             self._scribe.delete_unless_changed(layout.CORDONS, name)
         for service in plan.rollbacks:
@@ -170,6 +178,8 @@ class Reign:
                     self._planner.set_job(latest.jobs[name])
                 elif folder == layout.PROPOSALS and name in latest.proposals:
                     self._planner.set_proposal(name, latest.proposals[name])
+                elif folder == layout.VOLUME_REQUESTS and name in latest.volume_requests:
+                    own.volume_requests[name] = latest.volume_requests[name]
                 elif folder == layout.STATUS:
                     before, after = (s.reports.get(name, HostReport()) for s in (own, latest))
                     document = own.assignments.get(name, Assignments())

@@ -76,6 +76,9 @@ def _by_service(document: Assignments | None) -> dict[str, list[Copy]]:
     if document:
         for copy in document.copies:
             found[copy.service].append(copy)
-        for key in (*(key for key, _ in document.homes), *(d.service for d in document.disks)):
+        users = (user for record in document.volumes for user in record.users)
+        owners = (record.disk.service for record in document.volumes if record.datastore)
+        old = (*(key for key, _ in document.homes), *(disk.service for disk in document.disks))
+        for key in (*(key for key, _ in users), *owners, *old):
             found.setdefault(key, [])
     return found

@@ -5,7 +5,8 @@ from posixpath import join
 from serviced_sched.formats.compose.keys import check_keys, declaration
 from serviced_sched.formats.compose.mounts import last_by_target
 from serviced_sched.formats.compose.nodes import Node, given
-from serviced_sched.formats.naming import distinct_names, valid_name
+from serviced_sched.formats.naming import distinct_names
+from serviced_sched.model.names import valid_name
 from serviced_sched.model.secret import SecretSource
 
 _WITHOUT_EFFECT = "labels driver driver_opts template_driver"

@@ -10,8 +10,8 @@ from posixpath import normpath
 from serviced_sched.formats.compose.keys import check_keys, declaration, ignore, note
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Notes, Topic
-from serviced_sched.formats.naming import volume_name
 from serviced_sched.formats.native.source import quoted
+from serviced_sched.model.names import volume_name
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.units import parse_size
 

@@ -8,6 +8,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from serviced_sched.formats.native.claims import claims_of
+from serviced_sched.formats.native.data import merged
 from serviced_sched.formats.native.inventory import PlacementEntry
 from serviced_sched.formats.native.records import key_of
 from serviced_sched.formats.native.schema import Document
@@ -20,7 +21,7 @@ from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import NOT_REPORTED, SETTLED, CopyReport, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
-from serviced_sched.model.storage import Datastore, Disk
+from serviced_sched.model.storage import Datastore, StorageReport, VolumeRecord
 
 
 def snapshot_of(definitions: Definitions) -> Snapshot:
@@ -112,16 +113,18 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
     _add_records(document, snapshot)
     draining = drained_hosts(snapshot)
     snapshot.hosts = {e.name: e.host(document.time, e.name in draining) for e in document.hosts}
-    disks: dict[str, set[Disk]] = defaultdict(set)
+    volumes: dict[str, list[VolumeRecord]] = defaultdict(list)
     for disk in document.disks:
-        key = service_key(disk.app or document.app, disk.service)
-        disks[disk.host].add(Disk(key, disk.index, disk.volume, disk.datastore))
+        volumes[disk.host].append(disk.record(document.app))
     placed: dict[str, list[PlacementEntry]] = defaultdict(list)
     for placement in _with_claims(document, snapshot, source):
         placed[placement.host].append(placement)
     homes: dict[str, set[tuple[str, int]]] = defaultdict(set)
     for home in document.data:
-        homes[home.host].add((service_key(home.app or document.app, home.service), home.index))
+        if home.volume:
+            volumes[home.host].append(home.record(document.app))
+        elif home.service:
+            homes[home.host].add((service_key(home.app or document.app, home.service), home.index))
 
     for entry in document.hosts:
         name = entry.name
@@ -137,14 +140,17 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
             next_serial=copies[-1].serial + 1 if copies else 1,
             copies=tuple(copies),
             homes=tuple(sorted(homes[name])),
-            disks=tuple(sorted(disks[name])),
+            volumes=merged(volumes[name]),
             lost=entry.state == "lost",
             suspicion=entry.suspicion.suspicion() if entry.suspicion else None,
         )
         if assignments != Assignments():
             snapshot.assignments[name] = assignments
-        if reports or entry.load:
-            snapshot.reports[name] = HostReport(reports, entry.load)
+        storage = None
+        if entry.volumes is not None:
+            storage = StorageReport(found=tuple(volume.found() for volume in entry.volumes))
+        if reports or entry.load or storage is not None:
+            snapshot.reports[name] = HostReport(reports, entry.load, storage=storage)
     return snapshot
 
 

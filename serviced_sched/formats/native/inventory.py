@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from serviced_sched.formats.native.data import FoundEntry
 from serviced_sched.formats.native.defaults import default_ready
 from serviced_sched.formats.native.devices import HostDevices, devices_of
 from serviced_sched.formats.native.entry import Entry
@@ -71,6 +72,9 @@ class HostEntry(Entry):
     address: Text = Field("", description="Where its published ports are reached.")
     devices: HostDevices = ()
     burst: Flag = Field(False, description="Used only when no ordinary host has room.")
+    volumes: tuple[FoundEntry, ...] | None = Field(
+        None, description="Its Docker volumes, for `external`. By default it may have any."
+    )
     load: Fraction = Field(0.0, description="The measured share of its CPU that is busy.")
     state: Annotated[_HostState, one_of(_HostState)] | None = Field(
         None, description="A lost host is unreachable past its pool's grace."
@@ -194,13 +198,6 @@ class SlotEntry(Entry):
     service: Name
     index: Annotated[int, whole(0, MAX_INSTANCES)] = 0
     host: HostName
-
-
-class DiskEntry(SlotEntry):
-    """The datastore of an instance's sized volume, and the host that used it last."""
-
-    volume: Name
-    datastore: Name
 
 
 class PlacementEntry(SlotEntry):

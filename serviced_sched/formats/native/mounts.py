@@ -23,7 +23,8 @@ from serviced_sched.formats.native.values import (
 )
 from serviced_sched.model import limits
 from serviced_sched.model.names import check_name
-from serviced_sched.model.task import ConfigFile, Volume
+from serviced_sched.model.placeholders import fill
+from serviced_sched.model.task import ConfigFile, MountOption, Volume
 from serviced_sched.model.units import format_size
 
 # A revision is one ZooKeeper node, which holds 1M at most.
@@ -31,6 +32,18 @@ MAX_TASK_BYTES = 512 * 1024
 
 _VolumeType = Literal["volume", "bind"]
 OwnerId = Annotated[int, whole(0, 2**32 - 2)]
+
+
+def _docker_name(text: str) -> str:
+    name = fill(text, 0)
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,199}", name):
+        raise ValueError(
+            f"{quoted(text)} is not a Docker volume's name; use 2 to 200 letters, digits, "
+            "dots, - and _, starting with a letter or digit"
+        )
+    if name.startswith("serviced-sched"):
+        raise ValueError(f"{quoted(text)} starts like the cluster's own volumes; choose another")
+    return text
 
 
 class VolumeEntry(Entry):
@@ -48,6 +61,18 @@ class VolumeEntry(Entry):
     size: Size | None = Field(None, description="The room that each index takes on a datastore.")
     requires: Requirement = Field("", description="What that datastore must meet.")
     rank: VolumeRank = Field("", description="Chooses it: striping, packing, fixed or a formula.")
+    name: Annotated[str, scalar(_docker_name), typed("string")] = Field(
+        "", description="Docker's own name for the volume. By default the cluster names it."
+    )
+    external: Flag = Field(False, description="It exists already, and is never created.")
+    driver: Text = Field("", description="Docker's volume driver.")
+    driver_opts: dict[Text, Text] = Field({}, description="For its driver, such as NFS options.")
+    labels: dict[Text, Text] = Field({}, description="Labels for a new Docker volume.")
+    shared: Flag = Field(False, description="Every host has the same files there.")
+    create: Flag = Field(False, description="Create a bind mount's folder on first use.")
+    options: tuple[Annotated[MountOption, one_of(MountOption)], ...] = Field(
+        (), description="Docker's mount options: nocopy, z, Z or a propagation mode."
+    )
 
     @classmethod
     def long_form(cls, text: str) -> object:
@@ -76,14 +101,45 @@ class VolumeEntry(Entry):
             raise ValueError(f"{quoted(source)} is not an absolute path; write it like /srv/data")
         return as_text(os.path.normpath(folder / source))
 
-    @field_validator("per_instance", "size")
+    @field_validator("per_instance", "size", "name", "external", "driver", "driver_opts", "labels")
     @classmethod
-    def _only_named(cls, value: int, info: ValidationInfo) -> int:
+    def _only_named(cls, value: object, info: ValidationInfo) -> object:
         if info.field_name == "size" and not value:
             raise ValueError("must be above zero, like 10G")
         if value and info.data.get("source", "").startswith("/"):
             raise ValueError("applies only to a named volume; remove it, or name a volume")
         return value
+
+    @field_validator("name", "external", "driver", "driver_opts", "labels", "shared")
+    @classmethod
+    def _not_sized(cls, value: object, info: ValidationInfo) -> object:
+        if value and info.data.get("size"):
+            raise ValueError("a volume with a size is a folder on a datastore; remove one of them")
+        if value and info.field_name in ("driver", "driver_opts") and info.data.get("external"):
+            raise ValueError("an external volume has its driver already; remove one of them")
+        return value
+
+    @field_validator("create")
+    @classmethod
+    def _only_paths(cls, create: bool, info: ValidationInfo) -> bool:
+        if create and not info.data.get("source", "/").startswith("/"):
+            raise ValueError("applies only to a bind mount; remove it")
+        return create
+
+    @field_validator("options")
+    @classmethod
+    def _suit_the_type(
+        cls, options: tuple[MountOption, ...], info: ValidationInfo
+    ) -> tuple[MountOption, ...]:
+        is_bind = info.data.get("source", "").startswith("/") or info.data.get("size")
+        if is_bind and "nocopy" in options:
+            raise ValueError("nocopy applies only to a Docker volume; remove it")
+        modes = [option for option in options if option not in ("nocopy", "z", "Z")]
+        if modes and not is_bind:
+            raise ValueError(f"{modes[0]} applies only to a bind mount; remove it")
+        if len(set(modes)) > 1 or {"z", "Z"} <= set(options):
+            raise ValueError(f"{' and '.join(options)} contradict each other; keep one")
+        return tuple(sorted(set(options)))
 
     @field_validator("requires", "rank")
     @classmethod
@@ -99,10 +155,18 @@ class VolumeEntry(Entry):
             source=self.source,
             target=self.target,
             read_only=self.read_only,
-            per_instance=self.per_instance,
+            per_instance=self.per_instance or fill(self.name, 0) != fill(self.name, 1),
             size=self.size or 0,
             requires=self.requires,
             rank=self.rank,
+            create=self.create,
+            shared=self.shared,
+            name=self.name or (self.source if self.external else ""),
+            external=self.external,
+            driver="" if self.driver == "local" else self.driver,
+            driver_opts=self.driver_opts,
+            labels=self.labels,
+            options=self.options,
         )
 
 

@@ -5,12 +5,11 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from pydantic import Field, field_validator
 from pydantic.json_schema import GenerateJsonSchema
 
+from serviced_sched.formats.native.data import DataEntry, DiskEntry
 from serviced_sched.formats.native.entry import UNLESS_HOPELESS, Entry
 from serviced_sched.formats.native.inventory import (
-    DiskEntry,
     HostEntry,
     PlacementEntry,
-    SlotEntry,
 )
 from serviced_sched.formats.native.policies import FilterEntry, GrantEntry, ScheduleEntry
 from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
@@ -38,8 +37,8 @@ class Document(Entry):
     datastores: _Section[DatastoreEntry] = ()
     hosts: _Section[HostEntry] = Field((), description="Live hosts register themselves.")
     placements: _Section[PlacementEntry] = Field((), description="What is already assigned.")
-    data: _Section[SlotEntry] = Field((), description="Where instances have named volumes.")
-    disks: _Section[DiskEntry] = Field((), description="Where they have sized volumes.")
+    data: _Section[DataEntry] = Field((), description="Where volumes and paths hold data.")
+    disks: _Section[DiskEntry] = Field((), description="Where sized volumes have their disks.")
     settings: SettingsEntry | None = None
     history: _Section[VersionEntry] = Field((), description="Earlier versions of services.")
     jobs: _Section[JobEntry] = Field((), description="Long operations that are under way.")

@@ -32,6 +32,7 @@ from serviced_sched.formats.native.values import (
     scalar,
     whole,
 )
+from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import (
     MAX_INSTANCES,
@@ -119,13 +120,15 @@ class ServiceEntry(ConstrainedEntry):
     priority: Annotated[int, whole(-(2**31), 2**31 - 1)] = Field(
         0, description="Higher ones are placed first."
     )
-    disposable_data: Flag = Field(False, description="It may leave its named volumes behind.")
+    disposable_data: Flag = Field(
+        False, description="It may leave its data behind, and start without it."
+    )
     standby: Flag = Field(False, description="Each instance has a second host, ready to take over.")
     movable: Flag = Field(True, description="Rebalancing and making room may move it.")
     update_config: UpdateEntry | None = None
     rollback_config: UpdateEntry | None = None
     on_disconnect: Annotated[OnDisconnect, one_of(OnDisconnect)] = Field(
-        "replace", description="If its host is cut off: replace it, stop it first, or wait."
+        "auto", description="If its host is cut off: replace it, stop it first, or wait."
     )
     min_available: MinAvailable = Field(0, description="How many must stay ready: 2, or 50%.")
     launch: Annotated[_Launch, one_of(_Launch)] = Field(
@@ -145,6 +148,7 @@ class ServiceEntry(ConstrainedEntry):
     version: Annotated[int, whole(1)] = Field(1, description="In snapshots: counts its changes.")
     applied: Time = Field(0.0, description="In snapshots: when this version was applied.")
     restores: Whole = Field(0, description="In snapshots: the version that a rollback restored.")
+    renamed_from: Text = Field("", description="In snapshots: the service whose data it takes.")
     cause: Text = Field("", description="In snapshots: why it was rolled back automatically.")
 
     @classmethod
@@ -204,7 +208,8 @@ class ServiceEntry(ConstrainedEntry):
         if info.data.get("instances") == PER_HOST:
             raise ValueError("a per-host instance belongs to its host; remove it, or give a count")
         volumes = (entry.volume() for entry in info.data.get("volumes", ()))
-        local = [volume.source for volume in volumes if volume.type == "volume" and not volume.size]
+        data = filter(is_data, volumes)
+        local = [v.source for v in data if kind_of_mount(v) in ("volume", "docker", "bind")]
         if local and not info.data.get("disposable_data"):
             raise ValueError(
                 f"the data of volume {local[0]} would not be on the second host; give the volume "
@@ -223,14 +228,16 @@ class ServiceEntry(ConstrainedEntry):
     @classmethod
     def _suits_the_order(cls, policy: OnDisconnect, info: ValidationInfo) -> OnDisconnect:
         updates = filter(None, map(info.data.get, ("update_config", "rollback_config")))
-        if policy != "replace" and any(update.order == "start-first" for update in updates):
+        if policy in ("stop", "wait") and any(update.order == "start-first" for update in updates):
             raise ValueError(
                 f"{policy} allows no second copy, but `order: start-first` starts one; "
                 "remove one of them"
             )
         return policy
 
-    @field_validator("state_since", "held", "version", "applied", "restores", "cause")
+    @field_validator(
+        "state_since", "held", "version", "applied", "restores", "cause", "renamed_from"
+    )
     @classmethod
     def _kept_only_in_snapshots(cls, value: object, info: ValidationInfo) -> object:
         return value if cls._is_fact(info) else cls.model_fields[str(info.field_name)].default
@@ -281,4 +288,5 @@ class ServiceEntry(ConstrainedEntry):
             applied=self.applied,
             restores=self.restores,
             cause=self.cause,
+            renamed_from=self.renamed_from,
         )

@@ -152,8 +152,9 @@ def _port(port: Port) -> str:
 
 
 def _volume(volume: Volume) -> str | Keys:
-    if volume.per_instance or volume.size or ":" in volume.source + volume.target:
-        return without(changed(volume), "create")
+    is_plain = volume == Volume(volume.type, volume.source, volume.target, volume.read_only)
+    if not is_plain or ":" in volume.source + volume.target:
+        return without(changed(volume), "must_exist", "mount_point", "adopted")
     return f"{volume.source}:{volume.target}{':ro' if volume.read_only else ''}"
 
 

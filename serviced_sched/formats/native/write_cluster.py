@@ -6,6 +6,7 @@ from itertools import count, groupby
 
 from serviced_sched.formats.native.claims import claims_something
 from serviced_sched.formats.native.cluster import drained_hosts
+from serviced_sched.formats.native.data import entries_of
 from serviced_sched.formats.native.defaults import default_ready
 from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
 from serviced_sched.model.assignment import Copy
@@ -32,13 +33,15 @@ def inventory_document(snapshot: Snapshot, now: float) -> Keys:
         "hosts": [_host(snapshot.hosts[name], snapshot, now, name in draining) for name in names],
         "placements": [_placement(copy, snapshot) for copy in copies],
     }
-    if homes:
-        document["data"] = [
-            {"app": app, "service": service, "index": index, "host": host}
-            for (app, service), index, host in sorted(homes)
-        ]
-    if disks := sorted((disk, name) for name, held in assigned for disk in held.disks):
-        document["disks"] = [_disk(disk, host) for disk, host in disks]
+    data: list[Keys] = [
+        {"app": app, "service": service, "index": index, "host": host}
+        for (app, service), index, host in sorted(homes)
+    ]
+    disks = [_disk(disk, name) for name, held in assigned for disk in held.disks]
+    for name, held in assigned:
+        for record in held.volumes:
+            (disks if record.id.kind == "disk" else data).extend(entries_of(record, name))
+    document |= {key: entries for key, entries in (("data", data), ("disks", disks)) if entries}
     return document
 
 
@@ -51,6 +54,11 @@ def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
     keys |= without(rest, "cpu", "reserve_cpu", "reserve_memory", "unreachable_since", "cordon")
     if (report := snapshot.reports.get(host.name)) and report.load:
         keys["load"] = report.load
+    if report and report.storage:
+        keys["volumes"] = [
+            changed(each) if each.app or each.cluster else each.name
+            for each in report.storage.found
+        ]
     if (document := snapshot.assignments.get(host.name)) and document.suspicion:
         keys["suspicion"] = changed(document.suspicion)
     if host.state not in ("ready", "cordoned"):

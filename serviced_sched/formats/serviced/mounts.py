@@ -3,11 +3,11 @@
 import posixpath
 import re
 
-from serviced_sched.formats.naming import volume_name
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.fields import Fields
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.texts import expanded
+from serviced_sched.model.names import volume_name
 from serviced_sched.model.placeholders import fill
 from serviced_sched.model.task import ConfigFile, Volume
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from serviced_sched.formats.naming import service_names, valid_name
+from serviced_sched.formats.naming import service_names
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.source import MAX_SOUGHT, capped
 from serviced_sched.formats.native.write import definitions_document
@@ -14,6 +14,7 @@ from serviced_sched.formats.serviced.tree import DEFINITION_FILE, load_tree
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.limits import Allowance
+from serviced_sched.model.names import valid_name
 from serviced_sched.model.service import Service
 
 __all__ = ["is_template", "read_template", "read_tree"]

@@ -24,6 +24,7 @@ from serviced_sched.placement.rules.ports import PortRule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.rules.storage import StorageRule
+from serviced_sched.placement.rules.volumes import VolumeRule
 
 # A host that several rules refuse is summed up under the first, and earlier preferences outrank
 # later ones.
@@ -39,6 +40,7 @@ RULES: tuple[type[Rule], ...] = (
     CordonRule,
     RuntimeUpRule,
     RequiresRule,
+    VolumeRule,
     PortRule,
     DeviceRule,
     StorageRule,

@@ -11,10 +11,9 @@ from serviced_sched.model.assignment import Copy, primary_claim
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import Disk, DiskPlace
 from serviced_sched.placement.admission import BALANCING
-from serviced_sched.placement.rules.storage import disks_of
 from serviced_sched.placement.table import Mask
+from serviced_sched.placement.volumes import Change
 from serviced_sched.planning import standbys
 from serviced_sched.planning.balancing import work
 from serviced_sched.planning.balancing.judging import Faults
@@ -31,7 +30,7 @@ _FIRST_SERIAL = 2**40  # above any real one
 class Step(NamedTuple):
     gone: tuple[Copy, ...]  # the instance, then its standby if it has one
     come: tuple[Copy, ...]
-    disks: list[tuple[Disk, DiskPlace | None]]  # and where each was before
+    volumes: list[Change]  # what it changed in the volume records
     faults: dict[SlotId, Faults]  # as they were before
     outcome: dict[SlotId, Faults]
     warning: str
@@ -73,7 +72,8 @@ class Draft:
     def is_light(self, slot: SlotId) -> bool:
         """Whether a move loses nothing, so that it takes no broken rule to justify one."""
         service = self.service(slot)
-        return not service.has_data and not service.gang and serves(self.state, self.original[slot])
+        is_heavy = service.gang or self.ledger.volumes.has_data(service)
+        return not is_heavy and serves(self.state, self.original[slot])
 
     def seeks_evenness(self, slot: SlotId) -> bool:
         return self.card.judge.strategy(self.service(slot)) in _EVENING
@@ -116,10 +116,10 @@ class Draft:
                 if not (paired := self._paired(service, standby, come[0].host)):
                     return False
             come.append(paired)
-        disks = self._enter(gone, come)
+        volumes = self._enter(gone, come)
         faults = self.card.moved(old, come[0], {copy.host for copy in (*gone, *come)})
         outcome = {each: self.card.faults.get(each, Faults()) for each in faults}
-        self.steps.append(Step(gone, tuple(come), disks, faults, outcome, found.warning))
+        self.steps.append(Step(gone, tuple(come), volumes, faults, outcome, found.warning))
         return True
 
     def move_harmlessly(self, slot: SlotId, target: str = "") -> bool:
@@ -136,11 +136,7 @@ class Draft:
         while len(self.steps) > keep:
             step = self.steps.pop()
             self._exchange(step.come, step.gone)
-            for disk, place in step.disks:
-                if place:
-                    self.ledger.disks.record(replace(disk, datastore=place.datastore), place.host)
-                else:
-                    self.ledger.disks.erase(disk)
+            self.ledger.volumes.undo(step.volumes)
             self.card.recall(step.come[0], step.gone[0], step.faults)
 
     def restore(self, steps: Sequence[Step]) -> None:
@@ -177,11 +173,12 @@ class Draft:
         self.card.work += choices * (work.MOVE + 4 * self.card.judge.price(service))
         self.card.work += guarded * work.GUARD + rehearsals * work.REHEARSED_COPY * len(self.copies)
 
-    def _enter(
-        self, gone: Sequence[Copy], come: Sequence[Copy]
-    ) -> list[tuple[Disk, DiskPlace | None]]:
+    def _enter(self, gone: Sequence[Copy], come: Sequence[Copy]) -> list[Change]:
         self._exchange(gone, come)
-        return [(disk, self.ledger.disks.record(disk, come[0].host)) for disk in disks_of(come[0])]
+        volumes, service = self.ledger.volumes, self.ledger.service(come[0].service)
+        if volumes.may_have_data(service):
+            volumes.use(service, come[0])
+        return volumes.take_changes()
 
     def _exchange(self, gone: Collection[Copy], come: Collection[Copy]) -> None:
         self.state.changes += 1

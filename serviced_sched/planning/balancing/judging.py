@@ -128,7 +128,7 @@ class Judge:
     def kind(self, copy: Copy) -> object:
         """Copies of one kind on one host get the same answers, so only one need be asked about."""
         service = self._ledger.service(copy.service)
-        if service.task.volumes or service.task.devices:
+        if self._ledger.volumes.may_have_data(service) or service.task.devices:
             return copy
         if copy.service not in self._kinds:
             alone = len(self._ledger.copies_of(service.key)) == 1 and not self.related(service)

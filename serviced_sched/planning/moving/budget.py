@@ -4,6 +4,7 @@ from collections.abc import Collection
 from math import inf
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.mounts import is_data, is_own
 from serviced_sched.model.service import Service
 from serviced_sched.model.update import UpdatePolicy
 from serviced_sched.planning.slots import Slot, is_current
@@ -21,6 +22,22 @@ def policy_of(state: WorkingState, service: Service) -> UpdatePolicy:
     return own or service.update_config
 
 
+def stops_first_for_data(state: WorkingState, service: Service) -> bool:
+    """Whether a second copy beside the first would be a second writer of its data.
+
+    `order: start-first` allows that only on a mount that instances may share in any case.
+    """
+    volumes, mounts = state.ledger.volumes, service.task.volumes
+    if any(volume.size and not volume.read_only for volume in mounts):
+        return True
+    if service.disposable_data or not volumes.may_have_data(service):
+        return False
+    written = [volume for volume in mounts if is_data(volume) and not volume.read_only]
+    if any(map(is_own, written)) or volumes.has_image_volumes(service):
+        return True
+    return bool(written) and policy_of(state, service).order != "start-first"
+
+
 class Budget:
     """Updates and moves draw on the same one. Lists hold slots' indexes."""
 
@@ -30,6 +47,8 @@ class Budget:
         occupied = (1 for slot in slots if slot.occupant)
         self.wanted = service.instances if isinstance(service.instances, int) else sum(occupied)
         self.minimum = service.minimum_of(self.wanted)
+        if self.minimum == self.wanted > 0 and _must_stop_to_update(state, service, slots):
+            self.minimum -= 1
         self.batch = policy.parallelism or inf
         lively = [slot for slot in slots if not _is_quiet(state, slot, policy)]
         self.ready = len(slots) - len(lively)
@@ -65,6 +84,13 @@ class Budget:
     def _is_awaited(self, copy: Copy) -> bool:
         wait = self._policy.monitor + self._policy.delay
         return is_current(copy, self._service) and not is_proven(self._state, copy, wait)
+
+
+def _must_stop_to_update(state: WorkingState, service: Service, slots: Collection[Slot]) -> bool:
+    """Its data's safety comes before its minimum, as it could otherwise never be updated."""
+    if policy_of(state, service).order == "stop-first" or not stops_first_for_data(state, service):
+        return False
+    return any(slot.active and not is_current(slot.active, service) for slot in slots)
 
 
 def _is_quiet(state: WorkingState, slot: Slot, policy: UpdatePolicy) -> bool:

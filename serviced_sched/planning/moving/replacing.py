@@ -13,7 +13,13 @@ from serviced_sched.model.service import Service
 from serviced_sched.planning.absence import why_behind
 from serviced_sched.planning.dispatch import why_not_start
 from serviced_sched.planning.filling import Reasons
-from serviced_sched.planning.moving.budget import Budget, is_proven, policy_of, serves_nobody
+from serviced_sched.planning.moving.budget import (
+    Budget,
+    is_proven,
+    policy_of,
+    serves_nobody,
+    stops_first_for_data,
+)
 from serviced_sched.planning.moving.successors import Successor, for_update, may_overlap
 from serviced_sched.planning.room import holding
 from serviced_sched.planning.slots import Slot, is_current
@@ -41,6 +47,8 @@ def advance(
                 reasons.add(why_behind(state, slot.stopping[0]), [slot.index])
         elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
             state.stop(new, "its job was called off")
+        elif new.goal == "overlap" and stops_first_for_data(state, service):
+            state.stop(new, "its predecessor has data, and so must stop first")
         elif new.goal == "overlap":
             if state.in_contact(new) and is_proven(state, new, policy_of(state, service).monitor):
                 state.set_goal(old, "stop", "retire", "its successor is ready")

@@ -17,8 +17,13 @@ from serviced_sched.placement.rules.capacity import CpuRule
 from serviced_sched.placement.rules.eligibility import CordonRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.table import Mask
-from serviced_sched.planning.filling import find_hosts, why_no_host
-from serviced_sched.planning.moving.budget import Budget, policy_of, serves_nobody
+from serviced_sched.planning.filling import find_hosts, leaves_data, why_no_host
+from serviced_sched.planning.moving.budget import (
+    Budget,
+    policy_of,
+    serves_nobody,
+    stops_first_for_data,
+)
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.working import WorkingState
 
@@ -30,11 +35,10 @@ class Successor(NamedTuple):
 
 
 def may_overlap(state: WorkingState, service: Service) -> bool:
-    """Two copies would write to one volume, so that takes asking for."""
     order = policy_of(state, service).order
-    if service.is_exclusive or service.task.one_shot:
+    if service.is_exclusive or service.task.one_shot or stops_first_for_data(state, service):
         return False
-    return order == "start-first" or (order == "auto" and not service.has_data)
+    return order != "stop-first"
 
 
 def for_update(state: WorkingState, service: Service, old: Copy, budget: Budget) -> Successor | str:
@@ -47,7 +51,7 @@ def for_update(state: WorkingState, service: Service, old: Copy, budget: Budget)
     if isinstance(first, Successor):
         return first
     if may_stop and isinstance(found := stopping_first(state, service, old), Successor):
-        return found._replace(warning=f"stops first, as no host can start it first: {first}")
+        return _warning(found, f"stops first, as no host can start it first: {first}")
     found = _nearby(state, service, old, overlap=True)
     if isinstance(found, str) and not may_stop:
         return f"{_short(service, budget)}, and no host can start it first: {found}"
@@ -103,8 +107,12 @@ def for_move(
         elif overlap or serves_nobody(state, old) or budget.ready > 1:
             return found
         else:
-            return found._replace(warning="stops first, so none is available while it moves")
+            return _warning(found, "stops first, so none is available while it moves")
     return why
+
+
+def _warning(found: Successor, text: str) -> Successor:
+    return found._replace(warning="; ".join(filter(None, (found.warning, text))))
 
 
 def _short(service: Service, budget: Budget) -> str:
@@ -136,7 +144,8 @@ def _nearby(
             choice = ask(None)
         if not choice.hosts:
             return why_no_host(state, asking, choice, only)
-    return Successor(_copy(state, asking, old, choice, overlap))
+    left = leaves_data(state, service, old.index, choice.hosts[0])
+    return Successor(_copy(state, asking, old, choice, overlap), left)
 
 
 def _elsewhere(
@@ -158,7 +167,8 @@ def _elsewhere(
                 why = why_not(ledger, lenient, choice)
                 continue
             waivers = _waivers(state, asking, old, choice.hosts[0], guarded)
-        return Successor(_copy(state, asking, old, choice, overlap), "", waivers)
+        left = leaves_data(state, service, old.index, choice.hosts[0])
+        return Successor(_copy(state, asking, old, choice, overlap), left, waivers)
     return why
 
 

@@ -24,6 +24,7 @@ from serviced_sched.placement.rules.capacity import InstanceCeilingRule, SizePol
 from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.planning.redundancy.losses import is_owed
 from serviced_sched.planning.working import WorkingState
@@ -118,7 +119,7 @@ def _profiles_of(state: WorkingState) -> dict[str, _Profile]:
 
 
 def _never_moves(service: Service) -> bool:
-    return bool(service.host) or (service.has_named_volume and not service.disposable_data)
+    return bool(service.host) or (service.has_local_mount and not service.disposable_data)
 
 
 def _unsure(
@@ -209,7 +210,7 @@ def _profiles(ledger: Ledger) -> dict[str, _Profile]:
             barred = rivalry.barred(service)
             if (
                 barred is None
-                or (service.task.volumes and (service.sized_volumes or service.stays_with_data))
+                or _depends_on_data(ledger, service)
                 or service.host
                 or not (requires.is_steady(service) and is_known(ledger, service))
                 or policy.room(service) is not None
@@ -220,6 +221,14 @@ def _profiles(ledger: Ledger) -> dict[str, _Profile]:
         largest = max(s.cpu for s in own), max(s.memory for s in own)
         profiles[name] = _Profile(_families(members, demands), intricate, *largest)
     return profiles
+
+
+def _depends_on_data(ledger: Ledger, service: Service) -> bool:
+    if not ledger.volumes.may_have_data(service):
+        return False
+    rule = ledger.rule(VolumeRule)
+    is_ruled = rule.shares(service) or rule.room(service) is not None
+    return bool(service.sized_volumes) or is_ruled or ledger.volumes.stays_with_data(service)
 
 
 class _Rivalry:

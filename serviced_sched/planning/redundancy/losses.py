@@ -163,14 +163,15 @@ def _need(state: WorkingState, copy: Copy) -> Need | str:
     ledger, service = state.ledger, state.ledger.service(copy.service)
     if service.host == copy.host:
         return tied_by_pin(copy.host)
-    if not service.task.volumes:
+    if not ledger.volumes.may_have_data(service):
         return Need(copy, (service,))
     # By its claims as well, since the disks of a copy that is only being tried are not on record.
     disks = {v: DiskPlace(c.datastore, copy.host) for v, c in claimed_disks(copy.claims).items()}
     disks |= ledger.disks.of_slot(copy.service, copy.index)
     stores = state.snapshot.datastores
     used = (disks[v.source].datastore for v in service.sized_volumes if v.source in disks)
-    if service.has_named_volume or any(s in stores and not stores[s].shared for s in used):
+    is_local = service.has_local_mount or state.last_host(service, copy.index) == copy.host
+    if is_local or any(s in stores and not stores[s].shared for s in used):
         if service.disposable_data:
             return Need(copy, (service,))
         return tied_by_data(copy.host)

@@ -1,0 +1,89 @@
+"""Which of a task's mounts are data, and the id under which each is recorded."""
+
+import re
+from posixpath import normpath
+
+from serviced_sched.model.names import split_key, volume_name
+from serviced_sched.model.placeholders import fill
+from serviced_sched.model.storage import NO_INDEX, VolumeId, VolumeKind
+from serviced_sched.model.task import Task, Volume
+
+# A container mounts these to work with its host, not to keep its own data there.
+_SYSTEM_PATH = re.compile(
+    r"""
+    /(dev|proc|sys|boot|bin|sbin|lib|lib64|usr/(bin|sbin|lib|lib64|src|share/zoneinfo))(/.*)?
+    | (/var)?/run(/(?!media/).*)?
+    | /(etc|tmp|usr|var|var/log|var/log/journal|var/lib/docker(/containers|/volumes)?)?
+    | /etc/(localtime|timezone|hostname|hosts|resolv\.conf|machine-id|os-release|passwd|group)
+    | /etc/ssl/certs | /tmp/\.X11-unix | .*\.sock(et)?
+    """,
+    re.VERBOSE,
+)
+_NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "ceph", "glusterfs", "lustre")
+
+
+def is_system_path(path: str) -> bool:
+    return _SYSTEM_PATH.fullmatch(normpath(path)) is not None
+
+
+def is_network_storage(volume: Volume) -> bool:
+    return volume.driver_opts.get("type") in _NETWORK_FILE_SYSTEMS
+
+
+def kind_of_mount(volume: Volume) -> VolumeKind | None:
+    """None for a mount that is not data, or that opts out with `shared`."""
+    if volume.size:
+        return "disk"
+    if volume.shared:
+        return "remote" if volume.per_instance else None
+    if volume.type == "bind":
+        return None if is_system_path(volume.source) else "bind"
+    if is_network_storage(volume):
+        return "remote"
+    return "docker" if volume.name else "volume"
+
+
+def is_own(volume: Volume) -> bool:
+    """Whether each instance has one to itself."""
+    return volume.per_instance or bool(volume.size)
+
+
+def is_data(volume: Volume) -> bool:
+    """A path or network storage that an instance only reads is not its data."""
+    kind = kind_of_mount(volume)
+    return kind is not None and not (volume.read_only and kind in ("bind", "remote"))
+
+
+def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
+    """What this instance mounts there, or None if no record is kept of it."""
+    if (kind := kind_of_mount(volume)) is None:
+        return None
+    app, name = split_key(service)
+    slot = index if is_own(volume) else NO_INDEX
+    if kind == "disk":
+        return VolumeId(app, kind, volume.source, slot, name)
+    if kind == "bind":
+        return VolumeId(app, kind, normpath(volume.source))
+    if kind == "docker":
+        own_name = fill(volume.name, index)
+        if volume.per_instance and own_name == volume.name:
+            own_name = f"{own_name}.{index}"
+        return VolumeId(app, kind, own_name)
+    return VolumeId(app, kind, volume.source, slot)
+
+
+def anonymous_volume(service_name: str, target: str) -> Volume:
+    """An anonymous and an image-declared volume share a name, so either can become the other."""
+    return Volume("volume", volume_name(f"{service_name}{target}"), target, per_instance=True)
+
+
+def is_anonymous(service_name: str, volume: Volume) -> bool:
+    usual = anonymous_volume(service_name, volume.target)
+    return volume.per_instance and volume.source == usual.source
+
+
+def mounted_paths(task: Task) -> set[str]:
+    """The paths at which the definition itself mounts something."""
+    return {normpath(mount.target) for mount in task.volumes} | {
+        normpath(mount.target) for mount in task.tmpfs
+    }

@@ -1,0 +1,71 @@
+"""Store format 1 kept the location of data by instance. These convert it to and from records."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.mounts import is_anonymous, volume_id
+from serviced_sched.model.names import split_key
+from serviced_sched.model.report import NOT_REPORTED, HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.storage import Disk, Instance, VolumeId, VolumeRecord
+
+
+def volume_records(
+    document: Assignments, services: Mapping[str, Service], report: HostReport | None
+) -> tuple[VolumeRecord, ...]:
+    """A host's records, whichever format its document is in.
+
+    A home whose service is gone names no volume. Its worker still finds that volume by name.
+    """
+    if not (document.homes or document.disks):
+        return document.volumes
+    records = {record.id: record for record in document.volumes}
+    copies: dict[Instance, list[Copy]] = defaultdict(list)
+    for copy in document.copies:
+        copies[copy.service, copy.index].append(copy)
+    recorded = {user for record in document.volumes for user in record.users}
+    for instance, new in _old_data(document, services):
+        if instance not in recorded:
+            record = records.get(new.id, new)
+            exists = _has_run(copies[instance], services.get(instance[0]), report or HostReport())
+            users = tuple(sorted({*record.users, instance}))
+            records[new.id] = replace(record, users=users, exists=record.exists or exists)
+    return tuple(records[volume] for volume in sorted(records))
+
+
+def _old_data(
+    document: Assignments, services: Mapping[str, Service]
+) -> Iterator[tuple[Instance, VolumeRecord]]:
+    for disk in document.disks:
+        app, name = split_key(disk.service)
+        wanted = VolumeId(app, "disk", disk.volume, disk.index, name)
+        yield (disk.service, disk.index), VolumeRecord(wanted, datastore=disk.datastore)
+    for key, index in document.homes:
+        if not (service := services.get(key)):
+            continue
+        for volume in service.task.volumes:
+            if (named := volume_id(key, index, volume)) and named.kind == "volume":
+                target = volume.target if is_anonymous(service.name, volume) else ""
+                yield (key, index), VolumeRecord(named, target=target)
+
+
+def _has_run(copies: list[Copy], service: Service | None, report: HostReport) -> bool:
+    """An instance that is stopped has run before, or format 1 would have dropped its home."""
+    revision = service.revision if service else ""
+    return not copies or any(
+        copy.revision == revision and report.copies.get(copy.serial, NOT_REPORTED).container
+        for copy in copies
+    )
+
+
+def homes_of(records: Iterable[VolumeRecord]) -> tuple[Instance, ...]:
+    """For a leader of the earlier release, which may yet take over during an upgrade."""
+    named = (r for r in records if r.id.kind == "volume" and not r.from_image)
+    return tuple(sorted({user for record in named for user in record.users}))
+
+
+def disks_of(records: Iterable[VolumeRecord]) -> tuple[Disk, ...]:
+    return tuple(sorted(r.disk for r in records if r.id.kind == "disk" and r.users))

@@ -1,0 +1,209 @@
+"""Keeps the volume records in step with workers' reports, operators' requests and renames."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from serviced_sched.model.mounts import anonymous_volume, volume_id
+from serviced_sched.model.names import service_key
+from serviced_sched.model.service import Service
+from serviced_sched.model.storage import (
+    Instance,
+    Removal,
+    VolumeId,
+    VolumeRecord,
+    VolumeRequest,
+)
+from serviced_sched.placement.volumes import Stored, VolumeIndex
+from serviced_sched.planning.absence import is_gone, why_behind
+from serviced_sched.planning.working import WorkingState
+
+REMOVAL_TIME = 600.0  # for a worker to begin deleting a volume, and to say that it has
+
+
+def review(state: WorkingState) -> list[str]:
+    """Returns the ids of the requests that have been dealt with."""
+    hosts, state.unread_storage = state.unread_storage, set()
+    for host in sorted(hosts & state.snapshot.hosts.keys()):
+        if report := state.snapshot.reports[host].storage:
+            _take_in_used(state, host, report.used)
+            _take_in_removals(state.ledger.volumes, host, report.removals)
+    requests = sorted(state.snapshot.volume_requests.items(), key=lambda pair: pair[1].expires)
+    for _, request in requests:
+        if state.now < request.expires:
+            _carry_out(state, request)
+    state.snapshot.volume_requests.clear()
+    state.note_volume_changes()
+    return [name for name, _ in requests]
+
+
+def _take_in_used(state: WorkingState, host: str, used: Iterable[VolumeRecord]) -> None:
+    index = state.ledger.volumes
+    by_place = {record.place: record for record in index.on_host(host)} if used else {}
+    placed = {(c.service, c.index) for c in state.ledger.copies_on(host) if c.goal != "stop"}
+    for seen in used:
+        elsewhere = (s for s in _stored(index, seen.id) if not index.is_local(s.record))
+        known = by_place.get(seen.place)
+        stored = Stored(host, known) if known else next(elsewhere, None)
+        if stored:
+            users = {*stored.record.users, *(user for user in seen.users if user in placed)}
+            mount_point = seen.mount_point if stored.host == host else stored.record.mount_point
+            news = replace(stored.record, exists=True, mount_point=mount_point)
+            index.put(stored.host, replace(news, users=tuple(sorted(users))))
+        elif not _holds_data(index.locations(seen.id).get(host)):
+            free = (user for user in seen.users if user in placed or not _has_left(state, user))
+            index.put(host, replace(seen, users=tuple(free)))
+
+
+def _holds_data(record: VolumeRecord | None) -> bool:
+    return record is not None and record.exists
+
+
+def _has_left(state: WorkingState, instance: Instance) -> bool:
+    """Whether it has been placed on another host since it used this one's volume."""
+    key, index = instance
+    return any(copy.index == index and copy.is_active for copy in state.ledger.unordered(key))
+
+
+def _take_in_removals(index: VolumeIndex, host: str, removals: Iterable[Removal]) -> None:
+    for removal in removals:
+        record = index.locations(removal.id).get(host)
+        if not record or record.remove_by != removal.remove_by:
+            continue
+        if removal.error:
+            index.put(host, replace(record, remove_by=0.0, problem=removal.error))
+        else:
+            index.erase(host, removal.id)
+
+
+def _carry_out(state: WorkingState, request: VolumeRequest) -> None:
+    for host, volume in request.volumes:
+        if host not in state.snapshot.hosts:
+            continue
+        if request.action == "adopt":
+            _adopt(state, host, volume)
+        elif record := state.ledger.volumes.locations(volume).get(host) or _unrecorded(
+            state, host, volume
+        ):
+            _remove(state, host, record)
+
+
+def _unrecorded(state: WorkingState, host: str, volume: VolumeId) -> VolumeRecord | None:
+    found = state.ledger.volumes.found(volume).get(host)
+    return VolumeRecord(volume, exists=True) if found and not found.cluster else None
+
+
+def _remove(state: WorkingState, host: str, record: VolumeRecord) -> None:
+    index = state.ledger.volumes
+    if users := busy_users(state, Stored(host, record)):
+        index.put(host, replace(record, problem=f"{users[0]} has begun to use it"))
+    elif is_deleted_by_remove(index, Stored(host, record)):
+        index.put(host, replace(record, remove_by=state.now + REMOVAL_TIME, problem=""))
+    else:
+        index.erase(host, record.id)
+
+
+def is_deleted_by_remove(index: VolumeIndex, stored: Stored) -> bool:
+    """What the cluster did not create, or another app has too, is only taken off the record."""
+    host, record = stored
+    if record.id.kind == "docker":
+        same = (r for r in index.on_host(host) if r.place[1:] == record.place[1:])
+        return not record.external and all(r.id == record.id for r in same)
+    return record.id.kind in ("volume", "disk")
+
+
+def _adopt(state: WorkingState, host: str, volume: VolumeId) -> None:
+    """The data on this host becomes the data of every stopped instance that used it elsewhere."""
+    index = state.ledger.volumes
+    others = [s for s in _stored(index, volume) if s.host != host and not busy_users(state, s)]
+    record = index.locations(volume).get(host)
+    if not record and others:
+        record = replace(others[0].record, users=(), docker_name="")
+    record = record or VolumeRecord(volume)
+    users = set(record.users)
+    for holder, other in others if not users else ():
+        users.update(other.users)
+        if index.is_local(other):
+            index.put(holder, replace(other, users=()))
+        else:
+            index.erase(holder, volume)
+    adopted = replace(record, exists=True, adopted=True, mount_point="", remove_by=0.0, problem="")
+    index.put(host, replace(adopted, users=tuple(sorted(users))))
+
+
+def busy_users(state: WorkingState, stored: Stored) -> list[str]:
+    """The keys of the services that have a container on it, or are about to."""
+    host, record = stored
+    is_local, busy = state.ledger.volumes.is_local(record), set()
+    for key in {key for key, _ in record.users}:
+        for copy in state.ledger.unordered(key):
+            if (key, copy.index) in record.users and (copy.host == host or not is_local):
+                busy.add(key)
+    return sorted(busy)
+
+
+def why_data_is_not_free(state: WorkingState, service: Service) -> str:
+    """A service waits for any removed one whose data it is to take. It then takes that data."""
+    if not (service.task.volumes or service.renamed_from):
+        return ""
+    for key in _predecessors(state, service):
+        for copy in state.ledger.unordered(key):
+            if not (copy.is_dormant or is_gone(state, copy)):
+                if copy.host in state.lost:
+                    return f"{key} has its data, and {why_behind(state, copy)}"
+                return f"waiting for {key}, which has its data, to stop"
+    if service.renamed_from:
+        _take_over(state, service, service_key(service.app, service.renamed_from))
+    return ""
+
+
+def _predecessors(state: WorkingState, service: Service) -> list[str]:
+    """The removed services that mount any of its data."""
+    leaving = state.removed.get(service.app)
+    if not leaving:
+        return []
+    own = _mount_ids(service)
+    return [
+        key
+        for key in sorted(leaving)
+        if key == service_key(service.app, service.renamed_from)
+        or own & _mount_ids(state.ledger.service(key))
+    ]
+
+
+def _mount_ids(service: Service) -> set[VolumeId]:
+    return set(filter(None, (volume_id(service.key, 0, v) for v in service.task.volumes)))
+
+
+def _take_over(state: WorkingState, service: Service, former: str) -> None:
+    """Disks and anonymous volumes are recorded under their service's name, so they get the new."""
+    index, earlier = state.ledger.volumes, state.snapshot.services.get(former)
+    if earlier and earlier.state != "removed":  # another service has taken the name since
+        return
+    for slot in index.indexes_of(former):
+        if index.used_by(service.key, slot):
+            continue
+        for host, record in index.used_by(former, slot):
+            users = {*record.users, (service.key, slot)} - {(former, slot)}
+            volume = _renamed(record, service)
+            location = record.location or record.id.default_location
+            if volume != record.id and index.locations(volume):
+                continue
+            index.erase(host, record.id)
+            location = "" if location == volume.default_location else location
+            index.put(
+                host, replace(record, id=volume, location=location, users=tuple(sorted(users)))
+            )
+    state.note_volume_changes()
+
+
+def _renamed(record: VolumeRecord, service: Service) -> VolumeId:
+    if record.id.kind == "disk":
+        return record.id._replace(service=service.name)
+    if record.target:
+        return record.id._replace(name=anonymous_volume(service.name, record.target).source)
+    return record.id
+
+
+def _stored(index: VolumeIndex, volume: VolumeId) -> list[Stored]:
+    return [Stored(*pair) for pair in sorted(index.locations(volume).items())]

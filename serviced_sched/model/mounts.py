@@ -5,7 +5,7 @@ from posixpath import normpath
 
 from serviced_sched.model.names import split_key, volume_name
 from serviced_sched.model.placeholders import fill
-from serviced_sched.model.storage import NO_INDEX, VolumeId, VolumeKind
+from serviced_sched.model.storage import VolumeId, VolumeKind
 from serviced_sched.model.task import Task, Volume
 
 # A container mounts these to work with its host, not to keep its own data there.
@@ -59,9 +59,8 @@ def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
     if (kind := kind_of_mount(volume)) is None:
         return None
     app, name = split_key(service)
-    slot = index if is_own(volume) else NO_INDEX
     if kind == "disk":
-        return VolumeId(app, kind, volume.source, slot, name)
+        return VolumeId(app, kind, volume.source, True, index, name)
     if kind == "bind":
         return VolumeId(app, kind, normpath(volume.source))
     if kind == "docker":
@@ -69,7 +68,9 @@ def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
         if volume.per_instance and own_name == volume.name:
             own_name = f"{own_name}.{index}"
         return VolumeId(app, kind, own_name)
-    return VolumeId(app, kind, volume.source, slot)
+    if volume.per_instance:
+        return VolumeId(app, kind, volume.source, True, index)
+    return VolumeId(app, kind, volume.source)
 
 
 def anonymous_volume(service_name: str, target: str) -> Volume:

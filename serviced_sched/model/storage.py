@@ -19,14 +19,13 @@ _CLAIM = "disk:"
 VolumeKind = Literal["volume", "docker", "bind", "disk", "remote"]
 Instance = tuple[str, int]  # a service's key and an index
 
-NO_INDEX = -1  # of a volume that instances share
-
 
 class VolumeId(NamedTuple):
     app: str
     kind: VolumeKind
     name: str
-    slot: int = NO_INDEX  # the index of the instances that have it to themselves
+    per_instance: bool = False
+    slot: int = 0  # with `per_instance`, the index that it belongs to
     service: str = ""  # of a disk, since two services may each have a disk of one name
 
     @property
@@ -34,7 +33,7 @@ class VolumeId(NamedTuple):
         """The name under which it is created. No name that a user writes holds a dot."""
         if self.kind == "disk":
             return f"{self.service}.{self.slot}.{self.name}"
-        if self.slot == NO_INDEX or self.kind == "docker":
+        if not self.per_instance:
             return self.name
         return f"{self.name}.{self.slot}"
 

@@ -41,7 +41,7 @@ def _old_data(
 ) -> Iterator[tuple[Instance, VolumeRecord]]:
     for disk in document.disks:
         app, name = split_key(disk.service)
-        wanted = VolumeId(app, "disk", disk.volume, disk.index, name)
+        wanted = VolumeId(app, "disk", disk.volume, True, disk.index, name)
         yield (disk.service, disk.index), VolumeRecord(wanted, datastore=disk.datastore)
     for key, index in document.homes:
         if not (service := services.get(key)):

@@ -47,7 +47,8 @@ def test_a_failed_later_start_does_not_untie_data(sim):
     stop_and_start(sim, "db")
     sim.operator.command("stop", ["db"])
     sim.run()
-    assert sim.snapshot().assignments["a"].homes == (("default.db", 0),)
+    (record,) = sim.snapshot().assignments["a"].volumes
+    assert (record.users, record.exists) == ((("default.db", 0),), True)
 
 
 def test_renaming_a_service_with_a_volume_is_warned_of(sim):

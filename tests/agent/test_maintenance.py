@@ -111,7 +111,7 @@ def test_each_kind_of_tie_is_named_and_the_rest_leave(simulate):
     sim.add_host(host("b"))
     assert reasons(sim.drain("a")) == {
         "pinned/0": "it is pinned to a",
-        "db/0": "its data is on a (disposable_data: true would let it move)",
+        "db/0": "its data is on a",
         "frozen/0": "its service is paused",
         "single/0": "single must keep 1 available and has 1 ready",
     }

@@ -26,7 +26,7 @@ def disk(store):
 RULES = {
     "card": {"devices": [{"kind": "gpu"}]},
     "local": disk("ssd"),
-    "shared": disk("nfs"),
+    "shared": disk("nfs") | {"on_disconnect": "replace"},
     "apart": {"anti_affinity": {"service": "apart", "per": "zone"}},
     "joined": {"affinity": "joined"},
     "even": {"spread": {"label": "zone", "max_skew": 1}},

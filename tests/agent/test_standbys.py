@@ -201,7 +201,9 @@ def test_a_standby_leaves_a_host_that_a_sibling_has_closed_to_it(simulate):
 def test_a_standby_must_reach_the_disk_unless_that_is_disposable(sim, shared, disposable):
     volumes = [{"source": "data", "target": "/data", "size": "6G"}]
     store = {"name": "disk", "path": "/mnt", "size": "10G", "shared": shared}
-    sim.apply(paired(volumes=volumes, disposable_data=disposable), datastores=[store])
+    # By default the only writer of a shared disk waits for its lost host.
+    policy = {"disposable_data": disposable, "on_disconnect": "replace"}
+    sim.apply(paired(volumes=volumes, **policy), datastores=[store])
     sim.run(12)
     if shared or disposable:
         assert pairs(sim) == [("a", "b")]

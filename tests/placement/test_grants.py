@@ -55,7 +55,7 @@ def test_a_disk_goes_only_on_a_granted_datastore():
     task = Task(image="db", volumes=(Volume("volume", "data", "/data", size=G),))
     snapshot = cluster("a", [service("db", task=task)])
     snapshot.datastores = {n: Datastore(n, f"/{n}", s * G) for n, s in (("big", 9), ("small", 2))}
-    (disk,) = settled(granted(snapshot, datastores=("s*",))).assignments["a"].disks
+    (disk,) = settled(granted(snapshot, datastores=("s*",))).assignments["a"].volumes
     assert disk.datastore == "small"
     why = reasons(settled(granted(snapshot, datastores=())), "db")[0]
     assert "only big, small for volume data, which app default is not authorised to use" in why

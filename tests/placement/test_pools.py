@@ -93,7 +93,8 @@ def test_what_does_not_fit_starves_nothing_and_the_cycles_end(limit):
 
 @PER_CYCLE
 def test_a_slot_whose_data_is_on_a_full_host_does_not_starve_its_siblings(limit):
-    db = service("db", 3, Task(image="db", volumes=(Volume("volume", "data", "/data"),)))
+    volume = Volume("volume", "data", "/data", per_instance=True)
+    db = service("db", 3, Task(image="db", volumes=(volume,)))
     snapshot = pooled([host("a", memory=0), "b"], [db], **{limit: 1})
     snapshot.assignments["a"] = replace(snapshot.assignments["a"], homes=(("default.db", 0),))
     assert where(preview(snapshot, 0).outcome, "db") == {1: "b", 2: "b"}

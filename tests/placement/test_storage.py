@@ -25,7 +25,7 @@ def outcome(hosts, services, *stores):
 
 
 def datastores(snapshot):
-    return [disk.datastore for document in snapshot.assignments.values() for disk in document.disks]
+    return [disk.datastore for held in snapshot.assignments.values() for disk in held.volumes]
 
 
 def test_a_shared_datastore_has_one_capacity_and_a_local_one_has_it_on_each_host():

@@ -114,12 +114,13 @@ def test_an_instance_with_a_named_volume_waits_for_its_host():
     assert reasons(result.outcome, "db")[0].startswith("its data is on a, but a is unreachable")
 
 
-def test_disposable_data_and_bind_mounts_do_not_tie_an_instance():
-    bound = Task(image="web", volumes=(Volume("bind", "/srv", "/srv"),))
+def test_disposable_data_and_shared_mounts_do_not_tie_an_instance():
+    bound = Task(image="web", volumes=(Volume("bind", "/srv", "/srv", shared=True),))
     services = [service("db", task=WITH_DATA, disposable_data=True), service("web", task=bound)]
     result = preview(losing_a(services, {"db": "a", "web": "a"}), 1000).outcome
     assert (where(result, "db"), where(result, "web")) == ({0: "b"}, {0: "b"})
-    assert result.assignments["a"].homes == ()
+    (left,) = result.assignments["a"].volumes
+    assert (left.id.name, left.users) == ("data", ())
 
 
 def test_scaling_down_gives_up_a_lost_copy_before_a_live_one():

@@ -34,7 +34,7 @@ class Checker:
         self.disks = {
             (disk.service, disk.index, disk.volume): (disk.datastore, host)
             for host, document in snapshot.assignments.items()
-            for disk in document.disks
+            for disk in (record.disk for record in document.volumes if record.datastore)
         }
 
     def add(self, new):

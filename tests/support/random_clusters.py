@@ -8,7 +8,7 @@ from serviced_sched.model.devices import Device, DeviceRequest, device_claim
 from serviced_sched.model.host import Pool, Size
 from serviced_sched.model.report import UP_AND_READY, HostReport
 from serviced_sched.model.service import Affinity, Spread
-from serviced_sched.model.storage import Datastore, Disk, disk_claim
+from serviced_sched.model.storage import Datastore, VolumeId, VolumeRecord, disk_claim
 from serviced_sched.model.task import Port, Task, Volume
 from tests.support.builders import G, cluster, host, service
 from tests.support.checker import Checker
@@ -178,8 +178,15 @@ def _place_some(draw, snapshot):
             new = draw.choice(places)
             checker.add(new)
             document = snapshot.assignments[new.host]
-            disks = tuple(Disk(each.key, index, *pair) for pair in new.stores.items())
-            document = replace(document, disks=document.disks + disks)
+            disks = tuple(
+                VolumeRecord(
+                    VolumeId(each.app, "disk", volume, True, index, each.name),
+                    users=((each.key, index),),
+                    datastore=store,
+                )
+                for volume, store in new.stores.items()
+            )
+            document = replace(document, volumes=document.volumes + disks)
             if draw.random() < 0.75:
                 claims = (
                     *(f"port:{port.published}/tcp" for port in each.task.ports),

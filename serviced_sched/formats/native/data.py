@@ -11,7 +11,7 @@ from serviced_sched.formats.native.values import Flag, HostName, Name, Text, Tim
 from serviced_sched.formats.native.write_keys import Keys, changed, without
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.service import MAX_INSTANCES
-from serviced_sched.model.storage import NO_INDEX, FoundVolume, VolumeId, VolumeKind, VolumeRecord
+from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeKind, VolumeRecord
 
 
 class _RecordEntry(Entry):
@@ -59,8 +59,8 @@ class DataEntry(_RecordEntry):
         return self
 
     def record(self, file_app: str) -> VolumeRecord:
-        slot = self.index if self.per_instance else NO_INDEX
-        volume = VolumeId(self.app or file_app, self.kind, self.volume, slot)
+        slot = self.index if self.per_instance else 0
+        volume = VolumeId(self.app or file_app, self.kind, self.volume, self.per_instance, slot)
         return replace(
             self._record(volume, self.service),
             target=self.target,
@@ -79,7 +79,7 @@ class DiskEntry(_RecordEntry):
     unused: Flag = Field(False, description="Its instance has left it behind.")
 
     def record(self, file_app: str) -> VolumeRecord:
-        volume = VolumeId(self.app or file_app, "disk", self.volume, self.index, self.service)
+        volume = VolumeId(self.app or file_app, "disk", self.volume, True, self.index, self.service)
         record = self._record(volume, None if self.unused else self.service)
         return replace(record, datastore=self.datastore)
 
@@ -121,7 +121,7 @@ def entries_of(record: VolumeRecord, host: str) -> Iterator[Keys]:
         return
     if volume.kind != "volume":
         rest["kind"] = volume.kind
-    if volume.slot != NO_INDEX:
+    if volume.per_instance:
         rest |= {"per_instance": True, "index": volume.slot}
     for key, index in record.users:
         yield {"app": volume.app, "service": split_key(key)[1], "index": index} | rest

@@ -31,7 +31,7 @@ from serviced_sched.model.report import (
 from serviced_sched.model.service import Affinity, Service, Spread
 from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import Snapshot, version_key
-from serviced_sched.model.storage import Datastore, Disk
+from serviced_sched.model.storage import Datastore, VolumeId, VolumeRecord
 from serviced_sched.model.update import FailureAction, Order, UpdatePolicy
 
 AWKWARD = ["", "no", "null", "~", "<<", "x-a", "1.10", "22:22", "a: b", "a #b", " a\n", "a\n\n"]
@@ -72,6 +72,13 @@ ports = some(
     published=numbers,
     protocol=members(task.Protocol),
     host_ip=st.sampled_from(["127.0.0.1", "::1"]),
+)
+RECORDS = (
+    VolumeRecord(VolumeId("a", "bind", "/srv/a"), (("a.x", 0), ("a.y", 2)), mount_point="/srv"),
+    VolumeRecord(VolumeId("a", "disk", "data", True, 0, "gone"), (("a.gone", 0),), datastore="nfs"),
+    VolumeRecord(VolumeId("a", "disk", "data", True, 1, "gone"), datastore="nfs", location="b.1.d"),
+    VolumeRecord(VolumeId("a", "docker", "old"), external=True, exists=True, adopted=True),
+    VolumeRecord(VolumeId("a", "volume", "x", True, 3), target="/x", from_image=True),
 )
 volumes = st.builds(
     task.Volume, st.just("volume"), names, path("v"), st.booleans(), st.booleans()
@@ -180,7 +187,7 @@ services = some(
     lambda service: structs.replace(
         service,
         revision=task.revision_of(service.task),
-        standby=service.standby and not (service.host or service.has_named_volume),
+        standby=service.standby and not (service.host or service.has_local_mount),
     )
 )
 ratios = st.floats(1e-6, 1000)
@@ -327,7 +334,7 @@ def snapshots(draw):
             next_serial=copies[-1].serial + 1 if copies else 1,
             copies=copies,
             homes=draw(st.sampled_from([(), (("a.gone", 0), ("a.gone", 1))])),
-            disks=draw(st.sampled_from([(), (Disk("a.gone", 0, "data", "nfs"),)])),
+            volumes=draw(st.sampled_from([(), RECORDS])),
             lost=not host.reachable and draw(st.booleans()),
         )
         said = {c.serial: report for c in copies if (report := draw(reports)) != NOT_REPORTED}

@@ -83,8 +83,9 @@ def _service_unsettled(world, service, copies, live):
     homes = {
         index: host
         for host, document in world.documents.by_host.items()
-        for key, index in document.homes
-        if key == service.key and service.stays_with_data
+        for record in document.volumes
+        for key, index in record.users
+        if key == service.key and not service.disposable_data
     }
     stranded = {c.index for c in copies if c.service == service.key and c.is_active} - taken
     vacant = [*sorted(stranded), *(n for n in range(wanted) if n not in taken | stranded)]

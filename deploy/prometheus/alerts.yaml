@@ -33,6 +33,14 @@ groups:
           summary: "Hosts that are degraded, unreachable or lost: {{ $value }}."
           action: Run `serviced-sched hosts`.
 
+      - alert: ServicedSchedNotRedundant
+        expr: min by (job, by) (serviced_sched_redundant) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cluster would not repair the loss of some {{ $labels.by }} by itself."
+          action: Run `serviced-sched check --lose {{ $labels.by }}`.
+
       - alert: ServicedSchedBrakeOn
         expr: max by (job) (serviced_sched_braked_hosts) > 0
         for: 1m

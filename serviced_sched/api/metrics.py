@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import get_args
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request, Response
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
@@ -18,14 +18,16 @@ from serviced_sched.api.jobs import jobs_report
 from serviced_sched.api.listings.host_rows import HOST_STATES, host_states, usages
 from serviced_sched.api.listings.instance_rows import INSTANCE_STATES, tally_instances
 from serviced_sched.api.listings.serving import TheViewer
-from serviced_sched.api.views import Viewer
+from serviced_sched.api.overseeing import Overseer
+from serviced_sched.api.views import Json, Viewer
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import JobState
 from serviced_sched.model.membership import Role
-from serviced_sched.model.service import RunState
+from serviced_sched.model.service import BY_HOST, RunState
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
+from serviced_sched.planning.redundancy.checking import Verdict
 from serviced_sched.store.interface import StoreUnavailable
 
 router = APIRouter()
@@ -38,17 +40,17 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @router.get("/metrics", dependencies=[Depends(require_monitor)], response_class=Response)
-def metrics(agent: ThisAgent, viewer: TheViewer) -> Response:
+def metrics(request: Request, agent: ThisAgent, viewer: TheViewer) -> Response:
     """Prometheus metrics. The metrics token will do."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_AgentCollector(agent, viewer))
+    registry.register(_AgentCollector(agent, viewer, request.app.state.overseer))
     return Response(generate_latest(registry), media_type=_TEXT_FORMAT)
 
 
 class _AgentCollector:
-    def __init__(self, agent: Agent, viewer: Viewer) -> None:
-        self._agent, self._viewer = agent, viewer
+    def __init__(self, agent: Agent, viewer: Viewer, overseer: Overseer) -> None:
+        self._agent, self._viewer, self._overseer = agent, viewer, overseer
 
     def collect(self) -> Iterator[Metric]:
         agent, leading = self._agent, self._agent.is_leading
@@ -71,6 +73,18 @@ class _AgentCollector:
         yield _gauges("agents", "Live agents.", "role", _tally(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
         yield from of_cluster(snapshot, time.time(), self._viewer)
+        if assessment := self._overseer.assessment(snapshot):
+            yield from of_redundancy(assessment)
+
+
+def of_redundancy(assessment: Json) -> Iterator[Metric]:
+    failures = {BY_HOST: assessment["failures"], **assessment["labels"]}
+    redundant = {by: not own for by, own in failures.items()}
+    yield _gauges("redundant", "1 if any one such loss would be repaired.", "by", redundant)
+    verdicts = _tally((f["verdict"] for own in failures.values() for f in own), get_args(Verdict))
+    yield _gauges("unrepaired_losses", "Losses that would not be repaired.", "verdict", verdicts)
+    unreserved = assessment["unreserved"]
+    yield _gauge("instances_unreserved", "Instances that reserve no memory.", unreserved)
 
 
 def of_cluster(snapshot: Snapshot, now: float, viewer: Viewer | None = None) -> Iterator[Metric]:

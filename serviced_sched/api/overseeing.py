@@ -7,7 +7,7 @@ each part rests in proportion to what it last cost, as this process may be the l
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import sha256
@@ -69,8 +69,8 @@ class Assessor:
         self._done: tuple[object, Json | None] = None, None  # on what basis, and with what result
         self._thread: threading.Thread | None = None
 
-    def latest(self, snapshot: Snapshot) -> Json | None:
-        basis, now = _placement_basis(snapshot), self._clock()
+    def latest(self, snapshot: Snapshot, schedulers: Collection[str]) -> Json | None:
+        basis, now = (_placement_basis(snapshot), schedulers), self._clock()
         if basis != self._seen:
             self._seen, self._seen_since = basis, now
         is_busy = self._thread is not None and self._thread.is_alive()
@@ -80,7 +80,10 @@ class Assessor:
         elif not is_busy and self._ration.is_due and self._is_good_time(now):
             self._current_at = now
             self._thread = threading.Thread(
-                target=self._assess, args=(snapshot, basis), name="assessment", daemon=True
+                target=self._assess,
+                args=(snapshot, schedulers, basis),
+                name="assessment",
+                daemon=True,
             )
             self._thread.start()
         return result | {"current": is_current} if result else None
@@ -88,17 +91,24 @@ class Assessor:
     def _is_good_time(self, now: float) -> bool:
         return now - self._seen_since >= LULL or now - self._current_at >= LONGEST_WAIT_FOR_LULL
 
-    def _assess(self, snapshot: Snapshot, basis: object) -> None:
+    def _assess(self, snapshot: Snapshot, schedulers: Collection[str], basis: object) -> None:
         with self._ration.spending():
             try:
-                self._done = basis, assessment(snapshot.fork(), time.time())
+                self._done = basis, assessment(snapshot.fork(), time.time(), schedulers)
             except Exception:
                 log.exception("the dashboard's redundancy check failed")
                 self._done = basis, None
 
 
 class Overseer:
-    def __init__(self, mirror: Mirror, viewer: Viewer, clock: Clock = time.monotonic) -> None:
+    def __init__(
+        self,
+        mirror: Mirror,
+        viewer: Viewer,
+        clock: Clock = time.monotonic,
+        schedulers: Callable[[], Collection[str]] = frozenset,
+    ) -> None:
+        self._schedulers = schedulers
         self._mirror, self._viewer, self._clock = mirror, viewer, clock
         self._ration, self._assessor = Ration(OVERVIEW_SHARE, clock), Assessor(clock)
         self._lock = threading.Lock()
@@ -106,6 +116,11 @@ class Overseer:
         self._current_at = clock()
         self._overview: Overview | None = None
         self._cuts: dict[tuple[str, ...], tuple[str, Json]] = {}  # by apps, each with its hash
+
+    def assessment(self, snapshot: Snapshot) -> Json | None:
+        """The latest that has been worked out. Asking starts a new one, if one is due."""
+        with self._lock:
+            return self._assessor.latest(snapshot, self._schedulers())
 
     def overview(self, apps: tuple[str, ...]) -> Sighting:
         """As a token with these apps may see it."""
@@ -127,7 +142,7 @@ class Overseer:
             rest = {
                 "leader": leader.name if leader else None,
                 "corrupt": 0 if apps else corrupt,
-                "assessment": None if apps else self._assessor.latest(snapshot),
+                "assessment": None if apps else self._assessor.latest(snapshot, self._schedulers()),
             }
             lag = round(max(0.0, now - self._current_at), 1)
         return Sighting(_hash((digest, rest)), lag, rest | content)
@@ -144,7 +159,16 @@ def _shown_basis(snapshot: Snapshot) -> object:
 
 def _placement_basis(snapshot: Snapshot) -> object:
     s = snapshot
-    return s.hosts, s.services, s.assignments, s.pools, s.datastores, s.grants
+    records = s.hosts, s.services, s.assignments, s.pools, s.datastores, s.grants
+    return records, s.settings, s.restored, _failing_dependencies(snapshot)
+
+
+def _failing_dependencies(snapshot: Snapshot) -> list[str]:
+    """They would hold up the repair of the services that depend on them."""
+    services = (service for service in snapshot.services.values() if service.depends_on)
+    keys = {key for service in services for key in service.dependencies}
+    copies = (copy for copy in snapshot.copies() if copy.service in keys) if keys else ()
+    return [copy.id for copy in copies if snapshot.report(copy).is_failing]
 
 
 def _lost(snapshot: Snapshot) -> list[str]:

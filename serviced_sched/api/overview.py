@@ -62,18 +62,28 @@ class Overview:
         }
 
 
-def assessment(snapshot: Snapshot, now: float) -> Json:
-    """The dear part: the score, and the check of every host's loss."""
-    failures = check_report(snapshot, now, BY_HOST, _SOLVER_TIME)["failures"]
+def assessment(snapshot: Snapshot, now: float, schedulers: Collection[str] = ()) -> Json:
+    """The expensive part: the score, and `check` by host and by each label that a pool requires."""
+    labels = {label for host in snapshot.hosts.values() for label in host.labels}
+    labels.update(label for h in snapshot.hosts.values() for label in snapshot.pool(h.pool).labels)
+    required = {pool.redundancy for pool in snapshot.pools.values()} & labels - {BY_HOST}
+    by_host, *by_labels = (
+        check_report(snapshot, now, label, _SOLVER_TIME, schedulers)
+        for label in (BY_HOST, *sorted(required))
+    )
     return {
         "time": now,
         "score": score_report(snapshot)["score"],
-        "redundant": not failures,
-        "failures": [
-            {name: failure[name] for name in ("lose", "verdict", "unplaced")}
-            for failure in failures
-        ],
+        "redundant": by_host["redundant"],
+        "unreserved": by_host["unreserved"],
+        "failures": _failures(by_host),
+        "labels": {report["by"]: _failures(report) for report in by_labels},
     }
+
+
+def _failures(report: Json) -> list[Json]:
+    fields = ("lose", "verdict", "unplaced", "blocked_by")
+    return [{name: failure[name] for name in fields} for failure in report["failures"]]
 
 
 def _host(snapshot: Snapshot, row: Json) -> Json:

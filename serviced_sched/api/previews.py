@@ -1,6 +1,6 @@
 """What applying would do, as JSON. The API and `--cluster FILE` share this."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.views import Json, Views, slot
@@ -10,7 +10,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.preview import Preview, preview
-from serviced_sched.planning.redundancy.supposing import after_losing
+from serviced_sched.planning.redundancy.supposing import after_losing, held_up
 from serviced_sched.planning.spelling import check_spelling
 
 _CONTESTED = (
@@ -37,7 +37,9 @@ def edits_report(
     now: float,
     optimize: Optimize | None = None,
     without: Sequence[str] = (),
+    schedulers: Collection[str] = (),
 ) -> Json:
+    waiting = held_up(snapshot, without, schedulers) if without else {}
     snapshot = after_losing(snapshot, without, now) if without else snapshot
     after = intents.edited(snapshot, edits)
     check_spelling(after, edits)
@@ -45,9 +47,13 @@ def edits_report(
     result = solved.preview if solved else preview(after, now)
     cautions = {a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning}
     contested = [_CONTESTED] * (result.contested and not solved)
+    outcome = outcome_report(result)
+    outcome["blocked"] += (
+        slot(copy.service, copy.index) | {"reason": why} for copy, why in waiting.items()
+    )
     return (
         {"changes": changes(edits)}
-        | outcome_report(result)
+        | outcome
         | {
             "warnings": [*advice(after, edits), *sorted(cautions.values()), *contested],
             "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},

@@ -1,6 +1,6 @@
 """`check` and `capacity` as JSON. The API and `--cluster FILE` share these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from serviced_sched.api.views import Json, slot
 from serviced_sched.model.errors import BadInput, parsed_field
@@ -9,6 +9,7 @@ from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task, revision_of
 from serviced_sched.model.units import parse_cpu, parse_size, to_cores
+from serviced_sched.placement.rules.interface import listed
 from serviced_sched.planning.intents import find_service
 from serviced_sched.planning.redundancy.capacity import capacity
 from serviced_sched.planning.redundancy.checking import check
@@ -16,8 +17,10 @@ from serviced_sched.planning.redundancy.checking import check
 _PROBE = "(new)"  # no service can have this name
 
 
-def check_report(snapshot: Snapshot, now: float, lose: str, time_limit: float) -> Json:
-    result = check(snapshot, now, lose, time_limit)
+def check_report(
+    snapshot: Snapshot, now: float, lose: str, time_limit: float, schedulers: Collection[str] = ()
+) -> Json:
+    result = check(snapshot, now, lose, time_limit, schedulers)
     return {
         "redundant": not result.failures,
         "by": lose,
@@ -27,6 +30,7 @@ def check_report(snapshot: Snapshot, now: float, lose: str, time_limit: float) -
                 "lose": failure.lose,
                 "verdict": failure.verdict,
                 "unplaced": failure.unplaced,
+                "blocked_by": list(failure.blocked_by),
                 "instances": [
                     slot(copy.service, copy.index) | {"host": copy.host, "reason": reason}
                     for copy, reason in failure.reasons.items()
@@ -34,7 +38,8 @@ def check_report(snapshot: Snapshot, now: float, lose: str, time_limit: float) -
             }
             for failure in result.failures
         ],
-        "warnings": result.warnings,
+        "unreserved": sum(result.unreserved.values()),
+        "warnings": result.warnings + _unreserved_warnings(result.unreserved),
     }
 
 
@@ -47,6 +52,7 @@ def capacity_report(
     memory: str | None = None,
     pool: str | None = None,
     lose: str | None = None,
+    schedulers: Collection[str] = (),
 ) -> Json:
     if service is None:
         wanted = _of_size(cpu, memory, DEFAULT_POOL if pool is None else pool)
@@ -57,7 +63,7 @@ def capacity_report(
             "a service has its own size and pool; give either it or cpu, memory and pool"
         )
     label = snapshot.pool(wanted.pool).redundancy or BY_HOST if lose is None else lose
-    result = capacity(snapshot, now, wanted, label)
+    result = capacity(snapshot, now, wanted, label, schedulers)
     return {
         "service": None if service is None else wanted.key,
         "pool": wanted.pool,
@@ -68,8 +74,18 @@ def capacity_report(
         "by": label,
         "limits": [{"rule": rule, "hosts": hosts} for rule, hosts in result.limits],
         "limiting_loss": result.stuck or None,
-        "warnings": result.warnings,
+        "blocker": result.blocker or None,
+        "warnings": result.warnings + _unreserved_warnings(result.unreserved),
     }
+
+
+def _unreserved_warnings(counts: dict[str, int]) -> list[str]:
+    if not counts:
+        return []
+    return [
+        f"no memory is reserved for {listed(list(counts))}, so the hosts may be fuller than they "
+        "look; set `memory` (a limit reserves nothing), or the pool's `size.default`"
+    ]
 
 
 def _of_size(cpu: str | None, memory: str | None, pool: str) -> Service:

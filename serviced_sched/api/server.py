@@ -32,6 +32,7 @@ from serviced_sched.api.routes import (
     services,
     tokens,
 )
+from serviced_sched.api.schedulers import live_schedulers
 from serviced_sched.api.views import Viewer
 
 _LONGEST_HEAD = 64 * 1024
@@ -65,7 +66,9 @@ def make_app(agent: Agent) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.agent, app.state.viewer = agent, Viewer()
-    app.state.overseer = Overseer(agent.mirror, app.state.viewer)
+    app.state.overseer = Overseer(
+        agent.mirror, app.state.viewer, schedulers=lambda: live_schedulers(agent)
+    )
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
     app.state.operations = Operations(store, agent.mirror, time.time)
     agent.yield_to(app.state.operations.is_rushed)

@@ -26,7 +26,7 @@ export function clusterOf(overview) {
 
 export const isDown = (host) => host.state === "unreachable" || host.state === "lost";
 export const instancesOn = (host) => sum(host.loads, (load) => load.count);
-export const isCritical = (host) => host.risk?.verdict === "stuck";
+export const isCritical = (host) => ["stuck", "blocked"].includes(host.risk?.verdict);
 
 /** Equal for as long as a preview holds. */
 export function placements({ hosts }) {

@@ -183,8 +183,12 @@ function facts(host) {
     el("p.quiet", `Pool ${host.pool}`, host.zone && ` · zone ${host.zone}`),
     gauge("Memory", "memory", size),
     gauge("Cores", "cpu", number),
-    isCritical(host) && el("p.toned.warn.small", `Critical: ${counted(host.risk.unplaced, "instance")} would not fit elsewhere.`),
+    isCritical(host) && el("p.toned.warn.small", `Critical: ${counted(host.risk.unplaced, "instance")} ${fate(host.risk)}.`),
   ];
+}
+
+function fate(risk) {
+  return risk.verdict === "blocked" ? `would wait for an operator (${risk.blocked_by.join(", ")})` : "would not fit elsewhere";
 }
 
 function verdict(preview, { moves, stops, stuck, warnings }) {

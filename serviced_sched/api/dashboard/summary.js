@@ -83,15 +83,22 @@ function drawInstances(cluster) {
 function drawAssessment(assessment, hosts) {
   const { failures, current } = assessment;
   const age = !current && el("span.quiet", `as of ${time(assessment.time)}`);
-  const stuck = failures.filter((failure) => failure.verdict === "stuck");
+  const isProved = (failure) => failure.verdict !== "unknown";
+  const stuck = failures.filter(isProved);
+  const domains = Object.entries(assessment.labels).flatMap(([label, own]) => own.filter(isProved).map((failure) => `${label} ${failure.lose}`));
   if (stuck.length) {
     const which = stuck.length === 1 ? stuck[0].lose : `any of ${number(stuck.length)} critical hosts`;
     tile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${which}`), age);
+  } else if (domains.length) {
+    tile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${domains[0]}`), age);
   } else if (failures.length) {
     const advice = sentence(`undecided for ${counted(failures.length, "host")}; run \`check\``);
     tile("redundancy", el("span.toned.warn", "Unknown"), el("span.quiet", advice), age);
   } else if (!hosts.some(instancesOn)) {
     tile("redundancy", el("span.quiet", "—"), el("span.quiet", "nothing is placed yet"));
+  } else if (assessment.unreserved) {
+    const words = `no memory is reserved for ${counted(assessment.unreserved, "instance")}`;
+    tile("redundancy", el("span.toned.warn", "Not proved"), el("span.quiet", words), age);
   } else {
     const words = hosts.some(isDown) ? "survives losing one more host" : "survives losing any one host";
     tile("redundancy", el("span.toned.good", "Redundant"), el("span.quiet", words), age);

@@ -8,6 +8,7 @@ from fastapi import Query
 from serviced_sched.api.access import TheToken, ThisAgent, allow
 from serviced_sched.api.redundancy import capacity_report, check_report
 from serviced_sched.api.routes.shared import operator_router
+from serviced_sched.api.schedulers import live_schedulers
 from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import parsed_field
@@ -24,9 +25,10 @@ def check(
     lose: Annotated[str, Query(description="`host`, or a label")] = BY_HOST,
     time_limit: Annotated[str, Query(description="Seconds, or like 2m")] = str(DEFAULT_TIME_LIMIT),
 ) -> Json:
-    """Whether everything fits after losing any one host, or any one value of a label."""
+    """Whether the cluster would repair the loss of any one host, or any one value of a label."""
     seconds = parsed_field("time_limit", parse_time_limit, time_limit)
-    return check_report(agent.mirror.fresh_snapshot(), time.time(), lose, seconds)
+    snapshot = agent.mirror.fresh_snapshot()
+    return check_report(snapshot, time.time(), lose, seconds, live_schedulers(agent))
 
 
 @router.get("/capacity")
@@ -44,4 +46,13 @@ def capacity(
     if service is not None:
         [service] = own_names(token, agent.mirror, [service])
     snapshot, now = agent.mirror.fresh_snapshot(), time.time()
-    return capacity_report(snapshot, now, service, cpu=cpu, memory=memory, pool=pool, lose=lose)
+    return capacity_report(
+        snapshot,
+        now,
+        service,
+        cpu=cpu,
+        memory=memory,
+        pool=pool,
+        lose=lose,
+        schedulers=live_schedulers(agent),
+    )

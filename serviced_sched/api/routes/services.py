@@ -16,6 +16,7 @@ from serviced_sched.api.routes.shared import (
     TheService,
     operator_router,
 )
+from serviced_sched.api.schedulers import live_schedulers
 from serviced_sched.api.sight import own_names
 from serviced_sched.api.views import Json
 from serviced_sched.formats.native.read import parse_definitions
@@ -87,7 +88,7 @@ def plan(agent: ThisAgent, token: TheToken, body: PreviewRequest) -> Json:
     snapshot, now = agent.mirror.fresh_snapshot(), time.time()
     permissions.check_reach(token, snapshot, definitions, body.prune)
     edits = intents.apply(snapshot, definitions, body.prune, now)
-    report = edits_report(snapshot, edits, now, optimize, body.without)
+    report = edits_report(snapshot, edits, now, optimize, body.without, live_schedulers(agent))
     with agent.mirror.current(fresh=False) as mirror:
         report["warnings"] += absent_secrets(definitions.services, mirror.secrets)
     return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}

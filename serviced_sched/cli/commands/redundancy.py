@@ -1,6 +1,7 @@
 """Commands that ask what the cluster could survive, and what more it could take."""
 
 import shlex
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -40,7 +41,7 @@ def check(
     token_file: TokenFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Check that everything fits after any one loss. Exits with 1 if it does not."""
+    """Check that any one loss would be repaired. Exits with 1 if it would not."""
     seconds = parsed("time-limit", parse_time_limit, time_limit)
     source = look_at(server, token_file, ca_file, cluster)
     report = source.check(lose=lose, time_limit=seconds)
@@ -83,6 +84,13 @@ def capacity(
 
 def _print_check(report: Mapping[str, Any]) -> None:
     failures, by = report["failures"], report["by"]
+    if not failures and (unreserved := report.get("unreserved")):
+        instances = counted(unreserved, "instance")
+        say(
+            f"Fits by reservations only: no memory is reserved for {instances}, "
+            f"so losing one {by} may overload the rest ({report['losses']} checked)."
+        )
+        return
     if not failures:
         say(f"Redundant: everything fits after losing any one {by} ({report['losses']} checked).")
         return
@@ -92,17 +100,21 @@ def _print_check(report: Mapping[str, Any]) -> None:
         outcome = f"{unplaced} would not fit"
         if failure["verdict"] == "unknown":
             outcome = f"time ran out with {unplaced} unplaced; raise --time-limit"
+        elif failure["verdict"] == "blocked":
+            outcome = f"{unplaced} would wait for an operator"
+        elif causes := failure.get("blocked_by"):
+            outcome += f"; repairs would also be blocked ({', '.join(causes)})"
         rows.append((failure["lose"], failure["verdict"], "", outcome))
         named = failure["instances"] if number < _MAX_DETAILED else ()
         rows += (("", "", instance_name(each), each["reason"]) for each in named)
     print_table(("LOSE", "VERDICT", "INSTANCE", "REASON"), rows)
-    stuck = sum(failure["verdict"] == "stuck" for failure in failures)
-    counts = {"stuck": stuck, "unknown": len(failures) - stuck}
-    summary = ", ".join(f"{number} {verdict}" for verdict, number in counts.items() if number)
+    counts = Counter(failure["verdict"] for failure in failures)
+    headline = "Not redundant" if counts["unknown"] < len(failures) else "Not shown to be redundant"
+    summary = ", ".join(f"{number} {verdict}" for verdict, number in counts.items())
     first = f"{by}=" * (by != BY_HOST) + failures[0]["lose"]
     say()
     say(
-        f"Not {'' if stuck else 'shown to be '}redundant: {summary} of {report['losses']} checked. "
+        f"{headline}: {summary} of {report['losses']} checked. "
         f"`plan --without {shlex.quote(first)}` shows one loss in full."
     )
 
@@ -116,6 +128,8 @@ def _print_capacity(report: Mapping[str, Any]) -> None:
     most = f"no service may have more than {MAX_INSTANCES}"
     limits = limits or most
     loss = report["limiting_loss"]
+    if blocker := report.get("blocker"):
+        loss = f"{loss}: {blocker}"
     rows = [
         ("without N+1", report["fit"], limits),
         (

@@ -112,12 +112,22 @@ def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
             cpu=instance.vcpus * MILLICORES,
             memory=instance.memory * MIB,
             pool=hosts[instance.primary].pool,
+            host=hosts[instance.primary].name if instance.has_local_disks else "",
+            requires=_mirror_hosts(instance, hosts),
             tags=tuple(tags),
             anti_affinity=tuple([Affinity(tag=tag) for tag in tags]),
-            standby=bool(instance.secondary),
+            standby=bool(instance.secondary) and not instance.has_local_disks,
             movable=instance.auto_balance and not instance.has_local_disks,
             state="running" if instance.up or instance.forthcoming else "stopped",
         )
+
+
+def _mirror_hosts(instance: Instance, hosts: dict[str, Host]) -> str:
+    """A mirrored instance can run only on the two nodes that have its disks."""
+    if not instance.secondary:
+        return ""
+    names = sorted(hosts[node].name for node in (instance.primary, instance.secondary))
+    return 'name in ("{}", "{}")'.format(*names)
 
 
 def _place(
@@ -133,7 +143,7 @@ def _place(
         if service.state == "running":
             primary = hosts[instance.primary].name
             add(service, primary, "run", None)
-            if instance.secondary:
+            if service.standby:
                 add(service, hosts[instance.secondary].name, "standby", (primary_claim(primary),))
     for host in hosts.values():
         snapshot.hosts[host.name] = host

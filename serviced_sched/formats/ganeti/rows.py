@@ -86,6 +86,7 @@ def instance(line: int, cells: list[str]) -> Instance:
     _require(cells, 10, "an instance")
     if cells[7] and cells[7] == cells[6]:
         raise ValueError(f"{quoted(cells[7])} is both its primary and its secondary; change one")
+    template = _choice(cells[8], "disk template", _TEMPLATES)
     return Instance(
         line,
         _name(cells),
@@ -95,7 +96,7 @@ def instance(line: int, cells: list[str]) -> Instance:
         auto_balance=_choice(cells[5], "auto-balance", ("Y", "N")) == "Y",
         primary=cells[6],
         secondary=cells[7],
-        has_local_disks=_choice(cells[8], "disk template", _TEMPLATES) in _LOCAL,
+        has_local_disks=template in _LOCAL or (template == "drbd" and not cells[7]),
         tags=_items(cells[9]),
         forthcoming=_choice(_optional(cells, 12, "N"), "forthcoming", ("Y", "N")) == "Y",
     )

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning import standbys
 from serviced_sched.planning.filling import find_hosts
-from serviced_sched.planning.redundancy.checking import settle
+from serviced_sched.planning.redundancy.blockers import Blockers
+from serviced_sched.planning.redundancy.checking import settle, unreserved
 from serviced_sched.planning.redundancy.doubts import doubts
 from serviced_sched.planning.redundancy.losses import check_label, losing, loss_name, size_of
 from serviced_sched.planning.redundancy.precedents import Precedents
@@ -26,6 +27,7 @@ from serviced_sched.planning.redundancy.repairing import bounded
 from serviced_sched.planning.working import WorkingState
 
 _MAX_GUARDED_HOSTS = 64  # in a larger pool, the guard's other choices are too dear to follow
+_FIRST_NUMBER = -(2**61)  # of the new instances, whose indexes and serials count down from it
 
 Loss = tuple[str, int]  # a label, and the code of its value
 
@@ -37,9 +39,13 @@ class Capacity(NamedTuple):
     limits: list[tuple[str, int]]  # each rule, and on how many hosts it is the one that refuses
     stuck: str  # the loss that one more than `redundant` would not survive, if there is one
     warnings: list[str]
+    blocker: str  # why the leader would not repair that loss, if it is not for lack of room
+    unreserved: dict[str, int]
 
 
-def capacity(snapshot: Snapshot, now: float, service: Service, label: str) -> Capacity:
+def capacity(
+    snapshot: Snapshot, now: float, service: Service, label: str, schedulers: Collection[str] = ()
+) -> Capacity:
     if service.key not in snapshot.services and snapshot.grant(service.app):
         # A bare size belongs to no app, so no grant limits it.
         snapshot, service = snapshot.fork(), replace(service, app="")
@@ -52,7 +58,7 @@ def capacity(snapshot: Snapshot, now: float, service: Service, label: str) -> Ca
         raise NotFound(f"pool {service.pool} has no hosts{hint}")
     if service.instances == PER_HOST:
         raise BadInput(f"{service.key} is per-host, so it has no count to raise; give a size")
-    warnings = list(settle(state, now))
+    warnings, unsized = list(settle(state, now)), unreserved(ledger)
     state.set_service(service.key, replace(service, state="running", instances=MAX_INSTANCES))
     service = ledger.quotas.asking(ledger.service(service.key), MAX_INSTANCES)  # as for a new slot
     growth = _Growth(ledger, service)
@@ -66,10 +72,24 @@ def capacity(snapshot: Snapshot, now: float, service: Service, label: str) -> Ca
         guarded = _Growth(ledger, service)
         guarded.fill(find_hosts(state, service, most, None, guarded=True).hosts)
         if redundant < most == len(guarded) and not _first_stuck(state, service, labels):
-            redundant = most
+            redundant, growth = most, guarded
+        else:
+            guarded.resize(0)
+    blocker = ""
+    if blocked := _first_blocked(state, growth, labels, schedulers):
+        most, blocked_loss, reason = blocked
+        if most < redundant or not most:
+            redundant, loss, blocker = most, blocked_loss, reason
     stuck = loss_name(loss[0], table.domains(loss[0]).values[loss[1]]) if loss else ""
     return Capacity(
-        service, fit, redundant, limits, stuck if redundant < fit or not fit else "", warnings
+        service,
+        fit,
+        redundant,
+        limits,
+        stuck if redundant < fit or not fit else "",
+        warnings,
+        blocker,
+        unsized,
     )
 
 
@@ -83,6 +103,10 @@ class _Growth:
 
     def __len__(self) -> int:
         return len(self._instances)
+
+    def position(self, copy: Copy) -> int:
+        """How many new instances are placed before this one; 0 for one that is not new."""
+        return max(_FIRST_NUMBER - copy.serial, 0)
 
     def fill(self, hosts: list[str] | None) -> None:
         """On these hosts, or else on all that its strategy chooses."""
@@ -105,7 +129,7 @@ class _Growth:
         self._entered = count
 
     def _add(self, host: str) -> bool:
-        ledger, service, number = self._ledger, self.service, -(2**61) - len(self)
+        ledger, service, number = self._ledger, self.service, _FIRST_NUMBER - len(self)
         new = Copy(service.key, number, host, number, service.revision)
         copies = [replace(new, claims=ledger.claims(service, host))]
         if service.standby:
@@ -152,6 +176,22 @@ def _longest_redundant(
         count = max(bisect_left(range(count), True, key=fails(loss)) - 1, 0)
         growth.resize(count)
     return count, loss
+
+
+def _first_blocked(
+    state: WorkingState, growth: _Growth, labels: list[str], schedulers: Collection[str]
+) -> tuple[int, Loss, str] | None:
+    """How many new instances come before the first whose repair is blocked, its loss, and why."""
+    growth.resize(len(growth))
+    ledger, blockers, found = state.ledger, Blockers(state, schedulers), []
+    for label in labels:
+        codes = ledger.table.domains(label).codes
+        in_pool = ledger.table.in_pool(growth.service.pool)
+        for code in set(codes[in_pool].tolist()) - {0}:
+            for copy, blocker in blockers.of_loss(codes == code).items():
+                if in_pool[ledger.table.row[copy.host]]:
+                    found.append((growth.position(copy), (label, code), blocker.reason))
+    return min(found, default=None)
 
 
 def _first_stuck(state: WorkingState, service: Service, labels: list[str]) -> Loss | None:

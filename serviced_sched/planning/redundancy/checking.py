@@ -1,7 +1,7 @@
-"""Whether everything fits after any one loss."""
+"""Whether the leader would repair any one loss by itself."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from serviced_sched.model.action import Suggestion
@@ -16,6 +16,7 @@ from serviced_sched.planning import standbys
 from serviced_sched.planning.filling import Pick, Reasons, occupy, rehearse
 from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.redundancy import repairing
+from serviced_sched.planning.redundancy.blockers import Blocker, Blockers, Cause
 from serviced_sched.planning.redundancy.doubts import doubts
 from serviced_sched.planning.redundancy.losses import Need, check_label, is_owed, losing
 from serviced_sched.planning.redundancy.precedents import Precedents
@@ -29,17 +30,22 @@ MAX_NAMED = 20  # instances for one loss; `plan --without` names them all
 _AS_PLACED = "counted where the leader would put them"
 
 
+Verdict = Literal["stuck", "blocked", "unknown"]
+
+
 class Failure(NamedTuple):
     lose: str
-    verdict: Literal["stuck", "unknown"]
+    verdict: Verdict
     unplaced: int  # by the best arrangement that was found
     reasons: dict[Copy, str]  # for the first of those
+    blocked_by: tuple[Cause, ...] = ()  # also where it is stuck
 
 
 class Check(NamedTuple):
     losses: int
     failures: list[Failure]
     warnings: list[str]
+    unreserved: dict[str, int]  # by service: the instances that reserve no memory
 
 
 class _Case(NamedTuple):
@@ -53,7 +59,9 @@ class _Case(NamedTuple):
         return bool(self.tied) or self.best.is_decided
 
 
-def check(snapshot: Snapshot, now: float, label: str, time_limit: float) -> Check:
+def check(
+    snapshot: Snapshot, now: float, label: str, time_limit: float, schedulers: Collection[str] = ()
+) -> Check:
     """Every loss is tried greedily. `time_limit` is for what that leaves open."""
     state = WorkingState(snapshot)
     table = state.ledger.table
@@ -71,21 +79,53 @@ def check(snapshot: Snapshot, now: float, label: str, time_limit: float) -> Chec
         if tied or best.left:
             cases[str(domains.values[code])] = _Case(gone, copies, tied, best)
     _decide(state, cases, time.monotonic() + time_limit)
-    failures = [
-        _failure(state, name, case)
-        for name, case in sorted(cases.items())
+    failures = {
+        name: _failure(state, name, case)
+        for name, case in cases.items()
         if case.tied or case.best.left
-    ]
-    return Check(len(set(domains.codes.tolist()) - {0}), failures, warnings)
+    }
+    blockers, codes = Blockers(state, schedulers), set(domains.codes.tolist()) - {0}
+    active = {copy.service for copy in snapshot.copies() if copy.is_active}
+    for code in codes:
+        found = blockers.of_loss(domains.codes == code)
+        # A service that has yet to start, and that waits for another, loses nothing.
+        found = {c: b for c, b in found.items() if b.cause != "dependency" or c.service in active}
+        if found:
+            name = str(domains.values[code])
+            failures[name] = _blocked(name, found, failures.get(name))
+    ordered = [failures[name] for name in sorted(failures)]
+    return Check(len(codes), ordered, warnings, unreserved(state.ledger))
+
+
+def unreserved(ledger: Ledger) -> dict[str, int]:
+    """Such instances fit on any host, so finding room for them proves nothing."""
+    keys = (key for key in sorted(ledger.snapshot.services) if not ledger.service(key).memory)
+    report = ledger.snapshot.report
+    counts = {
+        key: sum(copy.is_active and not report(copy).has_ended for copy in ledger.unordered(key))
+        for key in keys
+    }
+    return {key: count for key, count in counts.items() if count}
+
+
+def _blocked(name: str, found: dict[Copy, Blocker], lack: Failure | None) -> Failure:
+    """A proved lack of room comes first, as lifting the blockers would not help."""
+    causes = tuple(sorted({blocker.cause for blocker in found.values()}))
+    if lack and lack.verdict == "stuck":
+        return lack._replace(blocked_by=causes)
+    reasons = {copy: found[copy].reason for copy in list(found)[:MAX_NAMED]}
+    return Failure(name, "blocked", len(found), reasons, causes)
 
 
 def settle(state: WorkingState, now: float) -> Iterator[str]:
     """Place what is about to be placed, as it too will take room and could be lost.
 
-    An instance on a host that is down and that fits nowhere stays there, so that loss is stuck.
+    An instance on a host that is down and that fits nowhere, or whose repair is blocked, stays
+    there, so that loss fails.
     """
     ledger, table, state.now = state.ledger, state.ledger.table, now
     down = [host.name for host in table.hosts if not host.reachable]
+    blocked = Blockers(state).of_loss(~table.reachable)
     for name in down:
         state.set_lost(name, True)
     unsettled = in_order(state, [k for k in state.snapshot.services if _is_unsettled(ledger, k)])
@@ -98,15 +138,17 @@ def settle(state: WorkingState, now: float) -> Iterator[str]:
     keys = {copy.service for name in down for copy in ledger.copies_on(name)}
     for service in in_order(state, keys & state.snapshot.services.keys()):
         for slot in slots_of(state, service).values() if is_owed(service) else ():
-            standbys.take_over(state, service, slot)
+            if slot.active not in blocked:
+                standbys.take_over(state, service, slot)
     if keys:
         seats = repairing.repair(state, table.lost, repairing.bounded).seats
+        seats = [seat for seat in seats if seat.need.copy not in blocked]
         for (copy, _), asking, host, claims in seats:
             occupy(state, [Pick(asking, Vacancy(copy.index, lost=copy), host, "", claims)])
         if seats:
             yield f"{_AS_PLACED}: {counted(len(seats), 'instance')} on hosts that are down"
     placed = pending = 0
-    for service in unsettled:
+    for service in (service for service in unsettled if not service.held):
         wanted = demand(state, service, slots_of(state, service)).vacancies
         vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
         picks = rehearse(state, service, vacancies, Reasons())

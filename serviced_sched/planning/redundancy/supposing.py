@@ -1,16 +1,19 @@
 """The cluster as the leader would find it after a loss that has not happened."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, LIFETIME, Proposal
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.table import HostTable
 from serviced_sched.planning.absence import grace_of
+from serviced_sched.planning.redundancy.blockers import CLUSTER_CAUSES, Blockers
 from serviced_sched.planning.redundancy.checking import solve_repairs
 from serviced_sched.planning.redundancy.losses import check_label
+from serviced_sched.planning.working import WorkingState
 
 
 def after_losing(
@@ -31,6 +34,18 @@ def after_losing(
     if suggestions := solve_repairs(after, DEFAULT_TIME_LIMIT):
         after.proposals["supposed"] = Proposal(suggestions, now + LIFETIME)
     return after
+
+
+def held_up(
+    snapshot: Snapshot, names: Sequence[str], schedulers: Collection[str]
+) -> dict[Copy, str]:
+    """The repairs that `after_losing` lets go ahead, but that would wait for an operator."""
+    state = WorkingState(snapshot)
+    table = state.ledger.table
+    gone = ~table.reachable
+    gone[[table.row[host] for name in names for host in _hosts(table, name)]] = True
+    found = Blockers(state, schedulers).of_loss(gone)
+    return {copy: each.reason for copy, each in found.items() if each.cause in CLUSTER_CAUSES}
 
 
 def _hosts(table: HostTable, name: str) -> list[str]:

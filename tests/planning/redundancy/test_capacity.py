@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from serviced_sched.api.redundancy import capacity_report
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Spread
+from serviced_sched.model.settings import Settings
 from serviced_sched.planning.preview import preview
 from serviced_sched.planning.redundancy.checking import check
 from tests.support.builders import G, cluster, host, redefine, service, where
@@ -27,6 +28,7 @@ def test_it_says_what_runs_out_on_how_many_hosts():
 def test_a_service_brings_its_rules_and_a_zone_can_be_the_loss():
     hosts = [host(name, labels={"zone": zone}) for name, zone in zip("abcd", "xxyy", strict=True)]
     snapshot = cluster(hosts, [service("web", max_per_host=2)], {"web": "a"})
+    snapshot.settings = Settings(brake_share=0.6)
     assert (counts(snapshot, "web"), counts(snapshot, "web", lose="zone")) == ((7, 5), (7, 3))
 
 

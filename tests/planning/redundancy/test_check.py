@@ -9,6 +9,7 @@ from serviced_sched.api.previews import plan_report
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.service import Affinity, Spread
+from serviced_sched.model.settings import Settings
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
 from serviced_sched.placement.exact.program import TooLarge
@@ -208,6 +209,7 @@ def compare_with_brute_force(seeds):
     verdicts = Counter()
     for seed in seeds:
         snapshot = settled_cluster(random.Random(seed))
+        snapshot.settings = Settings(brake_hosts=0)  # brute force knows only about room
         state = WorkingState(snapshot)
         ledger = state.ledger
         for label in sorted({"host", "zone"} & {"host", *ledger.table.label_names}):

@@ -58,6 +58,7 @@ class Service(Value, frozen=True, dict=True):
     strategy: str = ""  # empty: the pool's
     pool: str = DEFAULT_POOL
     host: str = ""  # pins every instance
+    hosts: tuple[str, ...] = ()  # if any, the only ones that it may run on
     oversubscribe: bool = False
     priority: int = 0
     disposable_data: bool = False

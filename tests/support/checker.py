@@ -110,6 +110,7 @@ class Checker:
             host.reachable
             and host.pool == service.pool
             and service.host in ("", host.name)
+            and host.name in (service.hosts or [host.name])
             and service.task.runtime in host.runtimes
         )
 

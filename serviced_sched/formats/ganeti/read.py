@@ -113,7 +113,7 @@ def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
             memory=instance.memory * MIB,
             pool=hosts[instance.primary].pool,
             host=hosts[instance.primary].name if instance.has_local_disks else "",
-            requires=_mirror_hosts(instance, hosts),
+            hosts=_mirror_hosts(instance, hosts),
             tags=tuple(tags),
             anti_affinity=tuple([Affinity(tag=tag) for tag in tags]),
             standby=bool(instance.secondary) and not instance.has_local_disks,
@@ -122,12 +122,11 @@ def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
         )
 
 
-def _mirror_hosts(instance: Instance, hosts: dict[str, Host]) -> str:
+def _mirror_hosts(instance: Instance, hosts: dict[str, Host]) -> tuple[str, ...]:
     """A mirrored instance can run only on the two nodes that have its disks."""
     if not instance.secondary:
-        return ""
-    names = sorted(hosts[node].name for node in (instance.primary, instance.secondary))
-    return 'name in ("{}", "{}")'.format(*names)
+        return ()
+    return tuple(sorted(hosts[node].name for node in (instance.primary, instance.secondary)))
 
 
 def _place(

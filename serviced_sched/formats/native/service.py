@@ -116,6 +116,7 @@ class ServiceEntry(ConstrainedEntry):
     strategy: Strategy = Field("", description="How hosts are chosen; by default the pool's way.")
     pool: Name = Field(DEFAULT_POOL, description="The pool whose hosts it runs on.")
     host: HostName | None = Field(None, description="Pins every instance to this host.")
+    hosts: tuple[HostName, ...] = Field((), description="It runs only on these hosts.")
     oversubscribe: Flag = Field(False, description="Place it even where there is no room.")
     priority: Annotated[int, whole(-(2**31), 2**31 - 1)] = Field(
         0, description="Higher ones are placed first."
@@ -257,6 +258,7 @@ class ServiceEntry(ConstrainedEntry):
             strategy=self.strategy,
             pool=self.pool,
             host=self.host or "",
+            hosts=tuple(dict.fromkeys(self.hosts)),
             oversubscribe=self.oversubscribe,
             priority=self.priority,
             disposable_data=self.disposable_data,

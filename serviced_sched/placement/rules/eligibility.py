@@ -7,7 +7,7 @@ import numpy as np
 
 from serviced_sched.model.host import Host
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
+from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule, listed
 from serviced_sched.placement.table import Vector
 
 if TYPE_CHECKING:
@@ -45,15 +45,19 @@ class PinRule(Rule):
     name, stage, defines_scope = "pin", "pool", True
 
     def room(self, service: Service) -> Vector | None:
-        if not service.host:
+        if not (service.host or service.hosts):
             return None
         room = self.table.zeros()
-        if service.host in self.table.row:
-            room[self.table.row[service.host]] = UNLIMITED
+        for host in service.hosts or (service.host,):
+            if host in self.table.row and service.host in ("", host):
+                room[self.table.row[host]] = UNLIMITED
         return room
 
     def refusal(self, service: Service, row: int) -> str:
-        return f"{self.table.names[row]} is not {service.host}, to which it is pinned"
+        name = self.table.names[row]
+        if service.host in ("", name):
+            return f"{name} is not one of its hosts, {listed(service.hosts)}"
+        return f"{name} is not {service.host}, to which it is pinned"
 
 
 class PoolRule(_HostFactRule):

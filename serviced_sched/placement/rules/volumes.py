@@ -260,8 +260,8 @@ class VolumeRule(Rule):
         return mask
 
 
-def _scope_keys(service: Service) -> tuple[str, str, str]:
-    return service.host, service.pool, service.requires
+def _scope_keys(service: Service) -> tuple[object, ...]:
+    return service.host, service.hosts, service.pool, service.requires
 
 
 def _mounts(service: Service, volume: VolumeId) -> bool:

@@ -72,6 +72,7 @@ class _Profile(NamedTuple):
 
     families: list[_Family]
     intricate: list[Service]  # for which sums will not do
+    paired: list[_Family]  # of those that name their few `hosts`, and rely on a standby
     cpu: int  # the most that any instance asks
     memory: int
 
@@ -92,6 +93,9 @@ def doubts(
                 for copy in ledger.copies_of(service.key):
                     if (code := int(codes[ledger.table.row[copy.host]])) and unsure[code]:
                         found[code].append(copy)
+        for family in profile.paired:
+            for copy in _without_takeover(ledger, family, codes):
+                found[int(codes[ledger.table.row[copy.host]])].append(copy)
     return dict(sorted(found.items()))
 
 
@@ -101,7 +105,8 @@ def likenesses(state: WorkingState) -> dict[str, Hashable]:
         found = state.step_memo["likenesses"] = {}
         for profile in _profiles_of(state).values():
             members = [member for family in profile.families for member in family.members]
-            if any(s.standby for s in (*profile.intricate, *(m.service for m in members))):
+            services = (*profile.intricate, *(member.service for member in members))
+            if profile.paired or any(service.standby for service in services):
                 continue  # the room that takeovers leave differs from loss to loss
             for number, family in enumerate(profile.families):
                 for service, barred in () if family.spreading else family.members:
@@ -131,6 +136,27 @@ def _unsure(
             for part in family.parts:
                 if not (sure := _is_sure(ledger, profile, part, codes))[1:].all():
                     yield (member.service for member in part.members), ~sure
+
+
+def _without_takeover(ledger: Ledger, family: _Family, codes: Vector) -> Iterator[Copy]:
+    """The copies whose standby is not sure to have room. Room is held for one lost host only."""
+    table = ledger.table
+    with ledger.quotas.lifted():
+        room = ledger.room(replace(family.largest, cpu=0, memory=0))
+    room = (room * (table.free_cpu >= 0) * (table.free_memory >= 0) * ~table.burst).tolist()
+    is_alone = np.bincount(codes)[codes] == 1
+    for service, _ in family.members:
+        copies = ledger.unordered(service.key)
+        spares = {
+            c.index: c.host for c in copies if c.goal == "standby" and c.host in service.hosts
+        }
+        for copy in copies:
+            row, spare = table.row[copy.host], spares.get(copy.index)
+            if copy.goal == "standby" or not codes[row]:
+                continue
+            is_sure = spare and is_alone[row] and room[table.row[spare]] >= table.instances[row]
+            if not is_sure or len(copies) > 2 * len(spares):
+                yield copy
 
 
 def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) -> Mask:
@@ -205,22 +231,32 @@ def _profiles(ledger: Ledger) -> dict[str, _Profile]:
     requires, policy = ledger.rule(RequiresRule), ledger.rule(SizePolicyRule)
     profiles, demands = {}, partial(_demands, ledger.rule(GrantRule))
     for name, own in pools.items():
-        members, intricate = [], []
+        members, intricate, paired = [], [], []
         for service in own:
             barred = rivalry.barred(service)
             if (
                 barred is None
                 or _depends_on_data(ledger, service)
                 or service.host
+                or (service.hosts and (barred or not _needs_only_room(service)))
                 or not (requires.is_steady(service) and is_known(ledger, service))
                 or policy.room(service) is not None
             ):
                 intricate.append(service)
+            elif service.hosts:
+                paired.append(_Member(service, barred))
             else:
                 members.append(_Member(service, barred))
         largest = max(s.cpu for s in own), max(s.memory for s in own)
-        profiles[name] = _Profile(_families(members, demands), intricate, *largest)
+        profiles[name] = _Profile(
+            _families(members, demands), intricate, _families(paired, demands), *largest
+        )
     return profiles
+
+
+def _needs_only_room(service: Service) -> bool:
+    task = service.task
+    return service.standby and not (task.ports or task.devices or service.has_hard_spread)
 
 
 def _depends_on_data(ledger: Ledger, service: Service) -> bool:

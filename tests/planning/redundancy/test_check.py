@@ -79,7 +79,7 @@ def test_what_is_pinned_or_tied_to_its_data_makes_its_host_stuck():
     assert failures(snapshot) == dict.fromkeys("ab", ("stuck", 1))
     assert why(snapshot) == [
         "it is pinned to a",
-        "its data is on b (disposable_data: true would let it move)",
+        "its data is on b",
     ]
 
 
@@ -210,6 +210,8 @@ def compare_with_brute_force(seeds):
     for seed in seeds:
         snapshot = settled_cluster(random.Random(seed))
         snapshot.settings = Settings(brake_hosts=0)  # brute force knows only about room
+        for key, each in snapshot.services.items():
+            snapshot.services[key] = replace(each, on_disconnect="replace")
         state = WorkingState(snapshot)
         ledger = state.ledger
         for label in sorted({"host", "zone"} & {"host", *ledger.table.label_names}):

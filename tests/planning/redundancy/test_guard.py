@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.host import Pool
 from serviced_sched.model.proposal import Proposal
+from serviced_sched.model.settings import Settings
 from serviced_sched.planning import maintenance
 from serviced_sched.planning.optimizing import optimize
 from serviced_sched.planning.preview import preview
@@ -38,6 +39,8 @@ def test_it_keeps_a_zone_to_spare():
     hosts = [host(name, labels={"zone": zone}) for name, zone in zip("abcd", "xxyz", strict=True)]
     pools = [Pool("default", redundancy="zone")]
     after = preview(cluster(hosts, [service("web", 30)], pools=pools), 0).outcome
+    assert stuck(after, "zone") == ["x"]  # it has the room, but the brake would hold the repair
+    after.settings = Settings(brake_share=0.6)
     assert (len(where(after, "web")), stuck(after, "zone")) == (16, [])
     assert "losing zone x" in reasons(after, "web")[16]
 

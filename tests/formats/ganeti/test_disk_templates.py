@@ -1,0 +1,65 @@
+"""An instance's disk template decides where it can restart."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from serviced_sched.api.previews import edits_report
+from serviced_sched.formats.load import load_snapshot
+from serviced_sched.planning.maintenance import drain
+from serviced_sched.planning.redundancy.checking import check
+
+FAULTS = Path(__file__).parents[2] / "data/faults"
+SAMPLES = os.environ.get("GANETI_SAMPLES")
+
+
+def stuck(snapshot):
+    return {f.lose: f.unplaced for f in check(snapshot, 0, "host", 30).failures}
+
+
+@pytest.mark.parametrize(
+    ("name", "node"), [("ganeti-plain.data", "n0"), ("ganeti-full-secondary.data", "alpha")]
+)
+def test_an_instance_neither_restarts_nor_drains_to_a_node_without_its_disk(name, node):
+    snapshot = load_snapshot(FAULTS / name)[0]
+    assert stuck(snapshot) == {node: 1}
+    rehearsal = drain(snapshot, node, 0)
+    assert (rehearsal.moves, len(rehearsal.blocked)) == ([], 1)
+
+
+def test_a_mirrored_instance_drains_to_its_secondary():
+    [move] = drain(load_snapshot(FAULTS / "ganeti-full-secondary.data")[0], "beta", 0).moves
+    assert (move.service, move.host) == ("default.vm2", "gamma")
+
+
+@pytest.mark.skipif(not SAMPLES, reason="set GANETI_SAMPLES to the folder of Ganeti's htools tests")
+def test_ganetis_own_example_fails_on_the_four_nodes_that_hcheck_counts():
+    snapshot = load_snapshot(Path(SAMPLES) / "n1-failure.data")[0]
+    assert list(stuck(snapshot)) == [f"node-01-00{n}" for n in "1234"]
+
+
+def test_a_node_is_stuck_just_where_a_secondary_lacks_the_memory(tmp_path):
+    outcomes = set()
+    for seed in range(25):
+        draw, names = random.Random(seed), "abcd"
+        pairs = [(*draw.sample(names, 2), draw.randint(1, 3)) for _ in range(5)]
+        used = {n: sum(size for first, _, size in pairs if first == n) for n in names}
+        free = {n: draw.randint(1, 6) for n in names}
+        nodes = [f"{n}|{used[n] + free[n]}|0|{free[n]}|9|9|8|N|u" for n in names]
+        rows = [f"i{n}|{s}|1|1|running|Y|{a}|{b}|drbd|" for n, (a, b, s) in enumerate(pairs)]
+        path = tmp_path / "cluster.data"
+        path.write_text("\n".join(["g|u|preferred||", "", *nodes, "", *rows]))
+        snapshot = load_snapshot(path)[0]
+        expected = {
+            first
+            for first, second, _ in pairs
+            if sum(size for *nodes, size in pairs if nodes == [first, second]) > free[second]
+        }
+        assert stuck(snapshot).keys() == expected, seed
+        for name in names:
+            pending = edits_report(snapshot, [], 0, without=[name])["pending"]
+            assert bool(pending) == (name in expected), (seed, name)
+        outcomes.add(bool(expected))
+    assert outcomes == {True, False}

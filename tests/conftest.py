@@ -1,3 +1,5 @@
+import compileall
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -16,6 +18,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Tests start hundreds of agents and commands. Under PYTHONDONTWRITEBYTECODE, which many
+    container images set, each of them would compile the whole product again."""
+    for folder in "serviced_sched", "strategies":
+        compileall.compile_dir(session.config.rootpath / folder, quiet=1)
 
 
 @pytest.hookimpl(tryfirst=True)

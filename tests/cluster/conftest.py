@@ -1,27 +1,26 @@
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.testbed import open_testbed
 
 
 @pytest.fixture
-def cluster(tmp_path, zookeeper, docker_client, busybox_image):
-    """With no agents yet. It asks for the image so that the image outlasts its containers."""
-    with Cluster(tmp_path, zookeeper.address, docker_client) as cluster:
-        yield cluster
+def cluster(testbed):
+    """With no agents yet. Each one gets a host of its own."""
+    return testbed
 
 
 @pytest.fixture(scope="module")
-def module_cluster(tmp_path_factory, zookeeper, docker_client, busybox_image):
-    with Cluster(tmp_path_factory.mktemp("cluster"), zookeeper.address, docker_client) as cluster:
+def module_cluster(tmp_path_factory):
+    with open_testbed(tmp_path_factory.mktemp("cluster")) as cluster:
         yield cluster
 
 
 @pytest.fixture
-def service(busybox_image):
+def service():
     """Makes a definition: by default a web server, or else a line of shell."""
 
     def define(name, script=None, **keys):
         command = {"command": ["sh", "-c", script]} if script else {}
-        return {"name": name, "image": busybox_image} | command | keys
+        return {"name": name, "image": "box:1"} | command | keys
 
     return define

@@ -2,6 +2,8 @@
 
 import subprocess
 from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -136,8 +138,11 @@ def test_followers_who_leave_a_silent_log_are_cleaned_up_on_both_agents(cluster,
     _, owner, relay = agents
 
     def sockets(agent):
-        held = psutil.Process(agent.process.pid).net_connections("all")
-        return {(each.fd, each.laddr, each.raddr) for each in held}
+        held = set()
+        for descriptor in Path(f"/proc/{agent.process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                held.add(str(descriptor.readlink()))
+        return {name for name in held if name.startswith("socket:")}
 
     def opened():
         return [len(sockets(agent) - idle[agent]) for agent in (owner, relay)]

@@ -1,8 +1,6 @@
 """Services find each other across hosts, and Traefik and Prometheus find them."""
 
 import json
-import os
-import secrets
 import subprocess
 import threading
 from collections import Counter
@@ -13,20 +11,9 @@ import dns.query
 import httpx
 import pytest
 
-from tests.support import programs
 from tests.support.containers import INDEX_PAGE
 from tests.support.programs import free_port, program
 from tests.support.waiting import until
-
-
-@pytest.fixture
-def lan(docker_client):
-    """An address of this machine that containers can reach, on a network of the test's own."""
-    if os.geteuid():
-        programs.missing("The right to listen on port 53", "run the tests as root")
-    network = docker_client.networks.create(f"serviced-sched-test-{secrets.token_hex(4)}")
-    yield network.attrs["IPAM"]["Config"][0]["Gateway"]
-    network.remove()
 
 
 @contextmanager
@@ -45,12 +32,12 @@ def get(url, **options):
         raise AssertionError(error) from error
 
 
-def test_a_name_and_port_work_wherever_the_service_lands(lan, cluster, service):
+def test_a_name_and_port_work_wherever_the_service_lands(cluster, service):
     port, outside = free_port(), free_port()
-    flags = {"advertise": lan, "publish": lan, "dns_upstream": f"127.0.0.1:{free_port()}"}
+    address = cluster.add_hosts(*"abc")[0].address
     a, _, _ = cluster.join(
-        cluster.launch("a", dns_listen=f"127.0.0.1:{outside}", **flags),
-        *(cluster.launch(name, role="worker", **flags) for name in "bc"),
+        cluster.launch("a", dns_listen=f"{address}:{outside}"),
+        *(cluster.launch(name, role="worker") for name in "bc"),
     )
     db = service(
         "db", f"httpd -f -p {port} -h /www", ports=[f"{port}:{port}"], requires="name != a"
@@ -64,7 +51,7 @@ def test_a_name_and_port_work_wherever_the_service_lands(lan, cluster, service):
     until(finds_it)
     assert finds_it(f"db.{app}.serviced.internal")
     query = dns.message.make_query(f"db.{app}.serviced.internal", "SRV")
-    [[record]] = dns.query.udp(query, "127.0.0.1", 30, outside).answer
+    [[record]] = dns.query.udp(query, address, 30, outside).answer
     assert record.port == port
 
     a.stop()
@@ -72,7 +59,7 @@ def test_a_name_and_port_work_wherever_the_service_lands(lan, cluster, service):
     until(finds_it)
     [before] = cluster.docker.running(app, "db")
     cluster.run("stop", "db", "--wait")
-    until(lambda: dns.query.udp(query, "127.0.0.1", 30, outside).answer == [])
+    until(lambda: dns.query.udp(query, address, 30, outside).answer == [])
     cluster.run("cordon", before.host)
     cluster.run("start", "db", "--wait")
     until(finds_it)
@@ -175,5 +162,7 @@ def test_prometheus_finds_each_healthy_instance(cluster, service, tmp_path):
     flags = "--config.file=prometheus.yml", f"--web.listen-address={address}"
     with running(program("prometheus"), *flags, "--storage.tsdb.path=data", cwd=tmp_path):
         found = until(targets)
-    assert {each["__address__"] for each in found} == {f"127.0.0.1:{row['port']}" for row in rows}
+    assert {each["__address__"] for each in found} == {
+        f"{a.host.address}:{row['port']}" for row in rows
+    }
     assert {each["__meta_serviced_sched_label_a_b"] for each in found} == {"c"}

@@ -12,10 +12,10 @@ SESSION = 6
 GRACE = 3
 
 
-def assert_all_answer(containers):
+def assert_all_answer(cluster, containers):
     for container in containers:
         (port,) = container.ports
-        assert port[0] == "127.0.0.1"
+        assert port[0] == cluster.hosts[container.host].address
         assert until(lambda port=port: page_at(*port), what=container) == INDEX_PAGE
 
 
@@ -31,7 +31,7 @@ def scale_up_past_a_killed_leader(cluster, service):
     before = cluster.docker.running(app)
     assert [each.service for each in before] == ["api"] * 2 + ["db"] + ["web"] * 3
     assert {each.host for each in before if each.service == "web"} == {"a", "b", "c"}
-    assert_all_answer(before)
+    assert_all_answer(cluster, before)
     shown = [port for row in cluster.report("ps") for port in row["ports"]]
     assert [(p["address"], p["published"]) for p in shown] == [c.ports[0] for c in before]
 
@@ -46,7 +46,7 @@ def scale_up_past_a_killed_leader(cluster, service):
     assert [(each.service, each.index) for each in new] == [("web", 3), ("web", 4)]
     assert leader.name not in {each.host for each in new}
     assert cluster.leader() is not leader
-    assert_all_answer(after)
+    assert_all_answer(cluster, after)
     assert cluster.docker.containers(app) == sorted(before + new)
     return max(each.started_at for each in new) - killed_at
 
@@ -81,7 +81,7 @@ def test_a_lost_hosts_instances_move_after_the_grace_but_its_data_waits_for_it(c
     assert (moved.service, moved.index) == ("web", surplus.index)
     assert moved.host != "c"
     assert moved.started_at >= since + GRACE
-    assert_all_answer([moved])
+    assert_all_answer(cluster, [moved])
     (waiting,) = cluster.client.instances("db")
     assert not waiting["ready"]
     assert "data" in waiting["reason"]

@@ -1,6 +1,5 @@
 """What a host says of itself: its size, its place, and its runtimes."""
 
-import os
 from contextlib import suppress
 
 import psutil
@@ -43,7 +42,7 @@ def test_a_plain_command_runs_only_on_a_host_that_offers_processes(cluster, tmp_
 
     cluster.settle(app)
     assert [host["runtimes"] for host in cluster.client.hosts()] == [["docker"], ["process"]]
-    job = psutil.Process(int(until(pid_file.read_text)))
+    job = b.host.process(int(until(pid_file.read_text)))
     assert job.environ()["SERVICED_SCHED_HOST"] == "b"
     assert "SERVICED_SCHED_TOKEN" not in job.environ()
 
@@ -56,12 +55,11 @@ def test_a_plain_command_runs_only_on_a_host_that_offers_processes(cluster, tmp_
 
 
 @pytest.fixture
-def docker_relay(tmp_path_factory):
-    endpoint = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
-    if not endpoint.startswith("unix://"):
-        pytest.skip("only a daemon on a Unix socket can be relayed")
+def docker_relay(cluster, tmp_path_factory):
+    """To the daemon of host a."""
+    [host] = cluster.add_hosts("a")
     # A socket's path must be short.
-    relay = Relay(tmp_path_factory.mktemp("relay") / "sock", endpoint.removeprefix("unix://"))
+    relay = Relay(tmp_path_factory.mktemp("relay") / "sock", str(host.socket))
     yield relay
     with suppress(OSError):
         relay.cut()

@@ -94,8 +94,8 @@ def test_a_host_that_is_cut_off_still_restarts_what_crashes(cluster, service, ho
 
 
 @pytest.fixture
-def wipe(cluster, zookeeper):
-    kazoo = KazooClient(zookeeper.address)
+def wipe(cluster):
+    kazoo = KazooClient(cluster.zookeeper.address)
     kazoo.start(60)
 
     def delete_root():

@@ -14,8 +14,9 @@ def test_a_second_live_agent_of_one_name_is_refused_from_any_data_dir(cluster, s
     app = cluster.deploy(service("web"))
     before = cluster.docker.containers(app)
 
-    same_folder = cluster.launch("a", data_dir=original.flags["data_dir"], label="who=twin")
-    other_folder = cluster.launch("a", label="who=twin")
+    data_dir, spare = original.flags["data_dir"], f"{original.host.address}:0"
+    same_folder = cluster.launch("a", data_dir=data_dir, listen=spare, label="who=twin")
+    other_folder = cluster.launch("a", on="other", label="who=twin")
 
     for twin in (same_folder, other_folder):
         assert twin.exit_status() == 2
@@ -34,7 +35,7 @@ def test_a_dead_agents_name_passes_to_a_new_data_dir_once_its_session_ends(clust
     before = cluster.docker.containers(app)
 
     dead.kill()
-    (heir,) = cluster.start("a")
+    (heir,) = cluster.start("a", listen=f"{dead.host.address}:4981")
 
     assert [agent["url"] for agent in cluster.client.status()["agents"]] == [heir.url]
     cluster.client.scale("web", 2)

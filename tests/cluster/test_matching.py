@@ -26,13 +26,13 @@ def test_a_requirement_picks_the_host_by_its_agents_label(cluster, service):
     assert [each.host for each in cluster.docker.running(app)] == ["b", "b"]
 
 
-def test_a_card_reaches_its_container_and_no_other(cluster, service, docker_client):
+def test_a_card_reaches_its_container_and_no_other(cluster, service):
     app = cluster.apply(service("solver", instances=2, devices=[{"kind": "fpga", "models": "Z1"}]))
 
     (holder,) = until(lambda: cluster.docker.running(app), what="the card's holder")
 
     assert cluster.docker.execute(holder, "echo $SERVICED_SCHED_DEVICES") == "fpga0\n"
-    given = docker_client.api.inspect_container(holder.id)["HostConfig"]["Devices"]
+    given = cluster.hosts["a"].docker.api.inspect_container(holder.id)["HostConfig"]["Devices"]
     assert [device["PathInContainer"] for device in given] == ["/dev/zero"]
     until(lambda: "fpga" in reason(cluster, app, "solver"), what="the other's reason")
     assert cluster.docker.running(app) == [holder]

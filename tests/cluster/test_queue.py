@@ -34,6 +34,7 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
     def running():
         return {each for app in apps for each in cluster.docker.running(app)}
 
+    cluster.add_hosts(*"abcd")
     # Calls go to a worker, since an agent gives a call up after half of its session.
     workers = [cluster.launch(name, role="worker", memory="512M") for name in "abcd"]
     # Leaders are no workers here, so that every container can still be replaced afterwards.
@@ -76,7 +77,8 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
 
 
 @pytest.mark.full
-def test_init_sets_a_cluster_up_before_or_after_its_first_agent(cluster, zookeeper, tmp_path):
+def test_init_sets_a_cluster_up_before_or_after_its_first_agent(cluster, tmp_path):
+    zookeeper = cluster.zookeeper
     config = tmp_path / "agent.yaml"
     config.write_text(f"zookeeper: {zookeeper.address}\nroot: {cluster.root}-other\npool: p\n")
     with Machine(tmp_path / "machine") as machine:

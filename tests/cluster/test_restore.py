@@ -10,10 +10,8 @@ from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
 from serviced_sched.store.sqlite import SqliteDatabase
 from serviced_sched.store.validation import folder_of
-from tests.support.cluster import Cluster
 from tests.support.local import IDLE, Machine
 from tests.support.waiting import until
-from tests.support.zookeeper import ZooKeeperServer
 
 pytestmark = pytest.mark.full
 
@@ -91,14 +89,8 @@ class Story:
 
 
 @pytest.fixture
-def story(tmp_path, docker_client, service):
-    server = ZooKeeperServer(tmp_path / "zookeeper")
-    server.start()
-    try:
-        with Cluster(tmp_path, server.address, docker_client) as cluster:
-            yield Story(tmp_path, server, cluster, service)
-    finally:
-        server.stop()
+def story(tmp_path, cluster, service):
+    return Story(tmp_path, cluster.zookeeper, cluster, service)
 
 
 def test_an_older_backup_in_a_wiped_zookeeper_kills_nothing(story):
@@ -160,9 +152,7 @@ def test_a_live_cluster_rolls_back_only_once_the_brake_is_released(story):
     until(lambda: cluster.docker.containers(story.app, "web") == webs[:2])
 
 
-def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(
-    tmp_path, cluster, zookeeper
-):
+def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(tmp_path, cluster):
     reader = {"name": "reader", "command": 'echo "$PW" | tr a-z A-Z; exec sleep 600'}
     reader["secrets"] = [{"source": "pw", "environment": "PW"}]
     with Machine(tmp_path) as machine:
@@ -184,7 +174,7 @@ def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(
         )
         database.close()
 
-        place = ("--zookeeper", zookeeper.address, "--root", cluster.root)
+        place = ("--zookeeper", cluster.zookeeper.address, "--root", cluster.root)
         machine.run("backup", "first", "--data-dir", "d")
         machine.run("restore", "first", *place)
         machine.run("backup", "second", *place)

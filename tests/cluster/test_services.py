@@ -154,17 +154,17 @@ def test_a_kill_for_lack_of_memory_is_shown_as_such(cluster, service):
 
 
 def test_a_fixed_port_has_one_holder_on_a_host_and_survives_an_update(cluster, service):
-    port = free_port()
+    address, port = cluster.hosts["a"].address, free_port()
     web = service("web", ports=[f"{port}:8080"], host="a")
     app = cluster.deploy(web)
-    assert until(lambda: page_at("127.0.0.1", port)) == INDEX_PAGE
+    assert until(lambda: page_at(address, port)) == INDEX_PAGE
 
     cluster.deploy(web | service("web", f"echo v2 > /www/index.html; {SERVE}"), app=app)
-    assert until(lambda: page_at("127.0.0.1", port)) == "v2\n"
+    assert until(lambda: page_at(address, port)) == "v2\n"
 
     cluster.client.scale("web", 2)
     until(lambda: str(port) in await_row(cluster, "web", state="pending")["reason"])
-    assert [each.ports for each in cluster.docker.containers(app)] == [(("127.0.0.1", port),)]
+    assert [each.ports for each in cluster.docker.containers(app)] == [((address, port),)]
 
 
 def test_pause_freezes_a_container_and_start_thaws_the_same_run(cluster, service):

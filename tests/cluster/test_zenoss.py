@@ -21,12 +21,10 @@ SERVICES = {imported_name(service["path"]): service for service in ZENOSS_CORE["
 
 @pytest.mark.timeout(400)
 @pytest.mark.full
-def test_zenoss_core_runs_on_three_hosts_with_its_start_levels_in_order(
-    cluster, busybox_image, tmp_path
-):
+def test_zenoss_core_runs_on_three_hosts_with_its_start_levels_in_order(cluster, tmp_path):
     cluster.start("a", "b", "c", cores=4, memory="8G", session_timeout=30)
     serve = f"exec httpd -f -p {ADDRESS_TARGET} -h /www"
-    tree = write_zenoss_tree(tmp_path / "tree", busybox_image, serve)
+    tree = write_zenoss_tree(tmp_path / "tree", "box:1", serve)
 
     cluster.run("apply", tree, "--wait", "--timeout", 300)
 

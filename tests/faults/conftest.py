@@ -4,6 +4,6 @@ from tests.faults.rig import open_rig
 
 
 @pytest.fixture
-def rig(tmp_path, docker_client, busybox_image):
-    with open_rig(tmp_path, docker_client, busybox_image) as rig:
+def rig(tmp_path):
+    with open_rig(tmp_path) as rig:
         yield rig

@@ -1,14 +1,11 @@
-"""A cluster whose every agent and ZooKeeper member has a network namespace of its own.
+"""A testbed with three ZooKeeper members, and a relay in front of each host's Docker daemon.
 
-While a rig is open, the thread that opened it is in one more: the operator's, which no partition
-touches. So a client can still call an agent that is cut off from the rest.
+While a rig is open, the thread that opened it is in the operator's network namespace, which no
+partition touches. So a client can still call an agent that is cut off from the rest.
 """
 
-import os
-import signal
-import socket
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 
@@ -18,14 +15,12 @@ from serviced_sched.store.interface import StoreUnavailable
 from tests.faults.docker_relay import DockerRelay
 from tests.faults.ensemble import Ensemble
 from tests.faults.history import History
-from tests.support import programs
-from tests.support.cluster import COMMAND, AgentProcess, Cluster
-from tests.support.network import Network
+from tests.support.cluster import COMMAND
+from tests.support.testbed import API_PORT, HostAgent, Testbed, open_network
 from tests.support.waiting import until
 
 SESSION = 6
 PATIENCE = 240  # for anything at all, so that a loaded machine fails nothing
-_API_PORT = 4980
 _CALL_TIMEOUT = 10
 
 
@@ -47,48 +42,38 @@ def outlast(seconds):
     time.sleep(seconds)
 
 
-class Host(AgentProcess):
+class Agent(HostAgent):
     patience = PATIENCE
 
-    def __init__(self, node, docker, command, *arguments):
-        super().__init__(*arguments)
-        self.node, self.docker, self.command, self._host = node, docker, command, node.address
-
-    def start(self):
-        with self.node.entered():
-            return super().start()
+    def __init__(self, docker, command, host, *arguments):
+        super().__init__(host, *arguments)
+        self.node, self.docker, self.command = host.node, docker, command
 
     def new_client(self):
         """One that soon gives up on a frozen agent, and outlives a restart."""
-        return Client(f"http://{self._host}:{_API_PORT}", self._token, timeout=_CALL_TIMEOUT)
-
-    def _port(self):
-        with suppress(OSError), socket.create_connection((self._host, _API_PORT), timeout=1):
-            return _API_PORT
-        return None
+        return Client(f"http://{self._host}:{API_PORT}", self._token, timeout=_CALL_TIMEOUT)
 
 
-class Rig(Cluster):
-    def __init__(self, folder, network, ensemble, daemon_path, docker_client, image):
-        super().__init__(folder, ensemble.address, docker_client, SESSION)
-        self.ensemble, self.image = ensemble, image
-        self._network, self._daemon_path = network, daemon_path
+class Rig(Testbed):
+    def __init__(self, folder, network, ensemble):
+        super().__init__(folder, network, network.add("hub"), ensemble, SESSION)
+        self.ensemble = ensemble
         self._turns = count()
 
     def launch(self, name, *, command=COMMAND, **flags):
-        node, docker = self._network.add(name), DockerRelay(self._daemon_path)
+        docker = DockerRelay(str(self._host_for(name, flags).socket))
         self._cleanup.callback(docker.close)
         defaults = {"session_timeout": SESSION, "cores": 8, "memory": "8G"}
         return super().launch(
             name,
-            kind=partial(Host, node, docker, command),
+            kind=partial(Agent, docker, command),
             environment={"DOCKER_HOST": f"unix://{docker.path}"},
-            listen=f"{node.address}:{_API_PORT}",
             **defaults | flags,
         )
 
     def start_hosts(self, schedulers, workers):
         """All run containers, and the first kind may also lead."""
+        self.add_hosts(*schedulers, *workers)
         both = [self.launch(name) for name in schedulers]
         return self.join(*both, *[self.launch(name, role="worker") for name in workers])
 
@@ -123,7 +108,7 @@ class Rig(Cluster):
 
     def service(self, name, **keys):
         idle = {"command": ["sleep", "86400"], "memory": "64M", "stop_grace_period": 1}
-        return {"name": name, "image": self.image} | idle | keys
+        return {"name": name, "image": "box:1"} | idle | keys
 
     def apply(self, *services, app, **document):
         self.ask(lambda client: client.apply({"app": app, "services": services} | document))
@@ -156,21 +141,12 @@ class Rig(Cluster):
 
 
 @contextmanager
-def open_rig(folder, docker_client, image):
+def open_rig(folder):
     """With no agents yet."""
-    endpoint = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
-    if not endpoint.startswith("unix://"):
-        programs.missing("A Docker engine on a Unix socket", "unset DOCKER_HOST")
-    with ExitStack() as stack:
-        # So that even a run that is terminated removes its namespaces.
-        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGTERM, usual)
-        network = stack.enter_context(Network())
-        stack.enter_context(network.add("operator").entered())
+    with open_network() as network, ExitStack() as stack:
         ensemble = Ensemble(folder, network)
         for member in ensemble.members:
             stack.callback(member.kill)
             member.start()
         eventually(ensemble.leader, "ZooKeeper to form a quorum")
-        daemon_path = endpoint.removeprefix("unix://")
-        yield stack.enter_context(Rig(folder, network, ensemble, daemon_path, docker_client, image))
+        yield stack.enter_context(Rig(folder, network, ensemble))

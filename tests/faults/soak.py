@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from random import Random
 
@@ -22,7 +22,6 @@ from tests.faults import leaks
 from tests.faults.nemesis import DRAINED, GRACE, SPARED, Nemesis, disturbances, forbidden_overlaps
 from tests.faults.rig import eventually, open_rig, outlast
 from tests.faults.writer import Writer
-from tests.support.containers import connect_to_docker, imported_busybox
 from tests.support.waiting import until
 
 _SAMPLE_INTERVAL = 5
@@ -144,11 +143,7 @@ class Soak:
 
 
 def _run(folder, minutes, seed):
-    with (
-        closing(connect_to_docker()) as engine,
-        imported_busybox(engine) as image,
-        open_rig(folder, engine, image) as rig,
-    ):
+    with open_rig(folder) as rig:
         soak = Soak(rig, seed)
         try:
             problems = soak.run(minutes)

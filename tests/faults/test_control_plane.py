@@ -12,8 +12,8 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
-def rig(tmp_path_factory, docker_client, busybox_image):
-    with open_rig(tmp_path_factory.mktemp("rig"), docker_client, busybox_image) as rig:
+def rig(tmp_path_factory):
+    with open_rig(tmp_path_factory.mktemp("rig")) as rig:
         rig.start_hosts("ab", "w")
         rig.set_grace("1h")
         yield rig

@@ -26,7 +26,6 @@ from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.support.containers import remove_cluster
 from tests.support.docker_view import DockerView
-from tests.support.relay import Relay
 from tests.support.waiting import until
 
 COMMAND = (sys.executable, "-m", "serviced_sched")
@@ -43,7 +42,7 @@ class AgentProcess:
     def __init__(self, folder, flags, environment, token):
         self.name, self.flags = flags["name"], {"data_dir": folder / "data"} | flags
         self.process = self.url = self.client = None
-        self._environment, self._token = _environment_in(folder) | environment, token
+        self._environment, self._token = environment_in(folder) | environment, token
         self._log, self._shown = folder / "agent.log", 0
         folder.mkdir(parents=True)
 
@@ -181,10 +180,6 @@ class Cluster:
         self._note_id()
         return agents
 
-    def relay(self):
-        """A way to ZooKeeper that can be cut: pass its address as `zookeeper`."""
-        return self._cleanup.enter_context(Relay(self._zookeeper))
-
     @property
     def entry(self):
         """The agent that is called when none is named: the first that still runs."""
@@ -230,7 +225,7 @@ class Cluster:
         environment = {f"SERVICED_SCHED_{name}": value for name, value in access.items()}
         return {
             "args": [*COMMAND, *map(str, arguments)],
-            "env": _environment_in(self._folder / "operator") | environment | {"COLUMNS": "250"},
+            "env": environment_in(self._folder / "operator") | environment | {"COLUMNS": "250"},
             "text": True,
         }
 
@@ -287,7 +282,7 @@ def importing_from(source):
     return {"PYTHONPATH": str(source), "PYTHONSAFEPATH": "1"} if source else {}
 
 
-def _environment_in(folder):
+def environment_in(folder):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("SERVICED_SCHED_")}
     kinds = ("CONFIG", "DATA", "STATE")
     return inherited | {f"XDG_{kind}_HOME": str(folder / kind.lower()) for kind in kinds}

@@ -5,6 +5,7 @@ file system with this machine, except for one private folder.
 """
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -92,12 +93,23 @@ class DockerHost:
         assert process.returncode == 0, f"{command} failed on {self.name}: {output}{errors}"
         return output
 
+    def process(self, pid):
+        """The process that has this id on this host."""
+        namespace = Path(f"/proc/{self._init_pid}/ns/pid").readlink()
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                folder = Path(f"/proc/{process.pid}")
+                ids = re.search(r"^NSpid:.*", (folder / "status").read_text(), re.MULTILINE)[0]
+                if (folder / "ns/pid").readlink() == namespace and ids.split()[-1] == str(pid):
+                    return process
+        raise psutil.NoSuchProcess(pid)
+
     def load(self, archive):
         """Load images, given as the bytes or the open file of `docker save`."""
         self.docker.images.load(archive)
 
     def power_on(self):
-        """Boot, and start the daemon without waiting for it."""
+        """Boot, with no daemon yet."""
         (self._folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
         unshare = ["unshare", "--uts", "--pid", "--fork", "--mount-proc"]
         with self.node.entered():
@@ -110,7 +122,6 @@ class DockerHost:
         assert self._init.stdout.readline() == b"ready\n", f"host {self.name} did not boot"
         [init] = psutil.Process(self._init.pid).children()
         self._init_pid = init.pid
-        self._spawn_daemon()
 
     def power_off(self):
         """Kill every process at once, containers and agents included. Files stay."""
@@ -134,7 +145,7 @@ class DockerHost:
         """As after a power cut. The daemon comes back; start the agent again yourself."""
         self.power_off()
         self.power_on()
-        self.wait_for_docker()
+        self.start_docker()
 
     def stop_docker(self):
         """As `systemctl stop docker`, which also stops the containers."""
@@ -142,7 +153,7 @@ class DockerHost:
         self._daemon.wait(_PATIENCE)
 
     def start_docker(self):
-        self._spawn_daemon()
+        self.launch_docker()
         self.wait_for_docker()
 
     def restart_docker(self):
@@ -159,7 +170,8 @@ class DockerHost:
         self.power_off()
         shutil.rmtree(self._folder)
 
-    def _spawn_daemon(self):
+    def launch_docker(self):
+        """Start the daemon without waiting for it."""
         command = [
             "dockerd",
             f"--config-file={self._folder / 'daemon.json'}",

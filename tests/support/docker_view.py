@@ -38,6 +38,7 @@ class Event(NamedTuple):
 class DockerView:
     def __init__(self, docker_client, cluster_ids):
         self._client, self._cluster_ids = docker_client, cluster_ids
+        self._followers = []  # for each open `events`, a function that adds a daemon to it
 
     def containers(self, app=None, service=None, host=None):
         found = []
@@ -79,13 +80,18 @@ class DockerView:
                 with lock:
                     bisect.insort(seen, entry, key=lambda each: each.time)
 
+        def follow(api):
+            stream = api.events(since=since, filters=filters, decode=True)
+            reader = threading.Thread(target=collect, args=[stream], daemon=True)
+            reader.start()
+            readers.callback(reader.join)
+            readers.callback(stream.close)
+
         with ExitStack() as readers:
             for api in self._apis():
-                stream = api.events(since=since, filters=filters, decode=True)
-                reader = threading.Thread(target=collect, args=[stream], daemon=True)
-                reader.start()
-                readers.callback(reader.join)
-                readers.callback(stream.close)
+                follow(api)
+            self._followers.append(follow)
+            readers.callback(self._followers.remove, follow)
             yield seen
 
     def _apis(self):
@@ -99,7 +105,13 @@ class HostsView(DockerView):
     """The same over several hosts, each with its own daemon. It skips daemons that are down."""
 
     def __init__(self, hosts_by_name, cluster_ids):
-        self._hosts, self._cluster_ids = hosts_by_name, cluster_ids
+        super().__init__(None, cluster_ids)
+        self._hosts = hosts_by_name
+
+    def follow(self, host):
+        """Add a daemon that has just started to the `events` that are open."""
+        for follow in self._followers:
+            follow(host.docker.api)
 
     def _apis(self):
         return [host.docker.api for host in self._hosts.values() if host.runs_docker]

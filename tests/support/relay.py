@@ -4,13 +4,13 @@ from contextlib import suppress
 
 
 class Relay:
-    """A TCP relay on loopback that can imitate a partition: nothing fails, and nothing arrives."""
+    """A TCP relay that can imitate a partition: nothing fails, and nothing arrives."""
 
-    def __init__(self, target_address):
+    def __init__(self, target_address, listen="127.0.0.1"):
         host, _, port = target_address.rpartition(":")
         self._target = (host, int(port))
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server((listen, 0))
+        self.address = f"{listen}:{self._listener.getsockname()[1]}"
         self._open()
 
     def _open(self):

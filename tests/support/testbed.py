@@ -36,6 +36,7 @@ from tests.support.docker_host import DockerHost
 from tests.support.docker_view import HostsView
 from tests.support.network import Network, partition
 from tests.support.registry import Registry
+from tests.support.relay import Relay
 from tests.support.zookeeper import ZooKeeperServer
 
 API_PORT = 4980
@@ -59,8 +60,9 @@ class HostAgent(AgentProcess):
         return self.host.spawn(command, **options)
 
     def _port(self):
-        with suppress(OSError), socket.create_connection((self._host, API_PORT), timeout=1):
-            return API_PORT
+        port = int(self.flags["listen"].rpartition(":")[2])
+        with suppress(OSError), socket.create_connection((self._host, port), timeout=1):
+            return port
         return None
 
 
@@ -85,32 +87,39 @@ class Testbed(Cluster):
         self.private = folder / "private"
         self.private.mkdir()
 
-    def add_hosts(self, *names, engine=None):
-        """Boot those that are new, with no agents, and return them all."""
-        new = [name for name in names if name not in self.hosts]
-        for name in new:
-            host = DockerHost(name, self._network.add(name), self.hub, self.private, engine)
-            self._cleanup.callback(host.close)
-            self.hosts[name] = host
-            host.power_on()
-        for name in new:
-            self.hosts[name].wait_for_docker()
-            self.hosts[name].load(box_images())
+    def add_hosts(self, *names):
+        """Boot those that are new, with Docker but no agents, and return them all."""
+        new = [self._boot(name) for name in names if name not in self.hosts]
+        for host in new:
+            host.launch_docker()
+        for host in new:
+            host.wait_for_docker()
+            host.load(box_images())
+            self.docker.follow(host)
         return [self.hosts[name] for name in names]
 
-    def launch(self, name, *, environment=None, kind=HostAgent, **flags):
-        """Start an agent on the host of that name, without waiting. A new host is booted first."""
-        [host] = self.add_hosts(name)
+    def launch(self, name, *, on=None, environment=None, kind=HostAgent, **flags):
+        """Start an agent without waiting, on the host of the same name unless `on` names another.
+
+        A new host is booted first. It gets no Docker if its agent is only a scheduler.
+        """
+        host = self._host_for(on or name, flags)
         return super().launch(
             name,
             kind=partial(kind, host),
             environment={"DOCKER_HOST": host.docker_url} | (environment or {}),
-            **{"listen": f"{host.address}:{API_PORT}", "publish": []} | flags,
+            **{"listen": f"{host.address}:{API_PORT}", "publish": host.address} | flags,
         )
 
     def start(self, *names, **options):
-        self.add_hosts(*names)  # all at once, which is quicker
+        if options.get("role") != "scheduler" and "on" not in options:
+            self.add_hosts(*names)  # all at once, which is quicker
         return super().start(*names, **options)
+
+    def relay(self):
+        """A way to ZooKeeper that can be cut: pass its address as `zookeeper`."""
+        with self.hub.entered():
+            return self._cleanup.enter_context(Relay(self._zookeeper, self.hub.address))
 
     def cut_off(self, *hosts):
         """Within this block, these hosts reach only each other and the test."""
@@ -122,6 +131,18 @@ class Testbed(Cluster):
         self._cleanup.callback(registry.stop)
         registry.start()
         return registry
+
+    def _host_for(self, name, flags):
+        if flags.get("role") == "scheduler":
+            return self.hosts.get(name) or self._boot(name)
+        return self.add_hosts(name)[0]
+
+    def _boot(self, name):
+        host = DockerHost(name, self._network.add(name), self.hub, self.private)
+        self._cleanup.callback(host.close)
+        self.hosts[name] = host
+        host.power_on()
+        return host
 
     def _remove_copies(self):
         """Containers and processes go with their hosts."""

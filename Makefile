@@ -1,18 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-LANES ?= -n 2 --dist loadgroup --no-loadscope-reorder
+LANES ?= -n 3 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: bench demo test test-full lint test-programs
 
 demo: $(VENV)/installed
 	$(BIN)/serviced-sched up examples/demo.yaml --hosts 3
 
-test: lint test-programs
+# Downloads wait for the network while the linters use the CPU, so they run side by side.
+test:
+	$(MAKE) -j 2 lint test-programs
 	$(BIN)/pytest $(LANES)
 
-test-full: lint test-programs
+test-full: lint
+	scripts/install-test-programs --full
 	$(BIN)/pytest $(LANES) -m ''
+	$(BIN)/python -m tests.support.current_docker $(BIN)/pytest -m '' tests/runtime
 
 bench: $(VENV)/installed-dev
 	scripts/install-test-programs --peers

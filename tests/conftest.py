@@ -10,6 +10,9 @@ pytest_plugins = [
     "tests.support.testbed",
 ]
 
+# These start first, so that no lane begins a long group when the others are about to finish.
+LONGEST_GROUPS = ("cluster", "docker", "agent", "cli", "faults", "simulation", "store")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -29,13 +32,17 @@ def pytest_sessionstart(session):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """`make test` runs two at once. Those that share the Docker engine stay one after another, and
-    so do those of one folder, which share fixtures. The Docker ones are slowest, so they lead."""
+    """`make test` runs three lanes on two cores, since tests on Docker mostly wait.
 
-    def lane(item):
+    A lane takes one group of tests at a time. The tests that use this machine's Docker engine are
+    one group, and so are the other tests of each folder, which share fixtures.
+    """
+
+    def group(item):
         folder = item.path.relative_to(config.rootpath).parts[1]
         return "docker" if folder == "runtime" or "docker_client" in item.fixturenames else folder
 
-    items.sort(key=lambda item: lane(item) != "docker")
+    rank = {name: position for position, name in enumerate(LONGEST_GROUPS)}
+    items.sort(key=lambda item: rank.get(group(item), len(rank)))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(lane(item)))
+        item.add_marker(pytest.mark.xdist_group(group(item)))

@@ -11,7 +11,8 @@ from tests.support.image import ROOT, build_image
 from tests.support.programs import free_port
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.timeout(600)  # whichever runs first also builds the image
+# Whichever runs first also builds the image, which takes a minute.
+pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 
 STATE = "/var/lib/serviced-sched"
 
@@ -84,7 +85,6 @@ def test_the_agent_joins_with_a_read_only_root_and_obeys_sigterm(start, zookeepe
     assert "Traceback" not in output_of(agent)
 
 
-@pytest.mark.full
 def test_a_derived_image_adds_a_strategy_as_the_manual_says(
     docker_client, product_image, start, tmp_path
 ):

@@ -112,9 +112,13 @@ class Registry:
 
         class Handler(BaseHTTPRequestHandler):
             def handle(self):
-                # Docker tries TLS first, and falls back once that has failed.
+                # Docker tries TLS first. With containerd's image store it falls back to HTTP only
+                # if it gets an HTTP answer, which is what a real registry sends.
                 if self.request.recv(1, socket.MSG_PEEK).isalpha():
                     super().handle()
+                else:
+                    self.request.recv(65536)
+                    self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
             def do_GET(self):
                 status, body = registry._answer(self.path, self.headers["Authorization"])

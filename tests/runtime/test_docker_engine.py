@@ -115,7 +115,8 @@ def test_credentials_are_read_at_each_pull(log_in, registry, runtime, docker_cli
     task = Task(image=registry.image)
     with pytest.raises(RuntimeFailure, match=f"docker login {registry.address}") as refusal:
         runtime.prepare(task)
-    assert "http" not in str(refusal.value)
+    # The daemon may name the registry's URL, but the client library's own URL is noise.
+    assert "http+docker" not in str(refusal.value)
 
     log_in(registry.auth)
     runtime.prepare(task)

@@ -27,7 +27,7 @@ KINDS = {
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))
+@pytest.mark.parametrize("first", [0, pytest.param(AT_ONCE, marks=pytest.mark.full)])
 def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
     injected, failures = Counter(), {}
     for seed in range(first, first + AT_ONCE):

@@ -4,6 +4,7 @@ It has its own network, host name, processes, mounts, /run and boot id. It share
 file system with this machine, except for one private folder.
 """
 
+import json
 import os
 import re
 import shutil
@@ -42,10 +43,11 @@ exec env --ignore-signal=CHLD cat
 class DockerHost:
     """`private` is the path at which the host sees a folder that no other host sees.
 
-    `engine` is a folder of programs to use instead of this machine's Docker.
+    `engine` is a folder of programs to use instead of this machine's Docker, and `settings` are
+    the daemon's daemon.json.
     """
 
-    def __init__(self, name, node, gateway, private, engine=None):
+    def __init__(self, name, node, gateway, private, engine=None, settings=None):
         self._path = os.pathsep.join(map(str, filter(None, [engine, os.environ["PATH"]])))
         if not shutil.which("dockerd", path=self._path):
             programs.missing("dockerd", "apt-get install docker.io, and run as root")
@@ -58,7 +60,7 @@ class DockerHost:
         self._processes = []
         for folder in "private", "etc-docker":
             (self._folder / folder).mkdir()
-        (self._folder / "daemon.json").write_text("{}")
+        (self._folder / "daemon.json").write_text(json.dumps(settings or {}))
         (self._folder / "resolv.conf").write_text(f"nameserver {gateway.address}\n")
 
     @property

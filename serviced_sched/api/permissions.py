@@ -19,7 +19,7 @@ from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import Datastore
+from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.planning.intents import Edit
 from serviced_sched.store import layout
@@ -116,6 +116,9 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
             check_app(token, record.app)
         case Cordon(removed=False) | Proposal() | Verdicts():
             check_app(token, None)
+        case VolumeRequest(action="remove"):
+            for _, volume in record.volumes:
+                check_app(token, volume.app)
         case Pool() if record == snapshot.pool(record.name):
             pass  # it only spells out the defaults
         case Pool() | Datastore():

@@ -31,6 +31,7 @@ from serviced_sched.api.routes import (
     secrets,
     services,
     tokens,
+    volumes,
 )
 from serviced_sched.api.schedulers import live_schedulers
 from serviced_sched.api.views import Viewer
@@ -47,6 +48,7 @@ _GROUPS = (
     queue,
     schedules,
     tokens,
+    volumes,
     grants,
     secrets,
     backups,

@@ -37,6 +37,7 @@ _PANELS = {
         "remove": "lifecycle:remove",
         "history": "versions:history",
         "rollback": "versions:rollback",
+        "volume": "volumes:GROUP",
     },
     "Move work": {
         "cordon": "maintenance:cordon",

@@ -92,6 +92,11 @@ secret create shop.db-password
 secret remove shop.db-password
 secret keygen > secret-key
 secret rekey
+volume list --app shop
+volume adopt pgdata
+volume adopt pgdata --host host-2
+volume remove shop.pgdata
+volume remove state --index 2 --yes
 schedule list
 schedule add night stop --app shop --cron '0 22 * * *'
 schedule add sale scale web --instances 12 --at +2h

@@ -26,6 +26,7 @@ from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import plan_report
 from serviced_sched.api.views import Views, brake_report
+from serviced_sched.api.volumes import volumes_report
 from serviced_sched.cli.output import warn_of
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
@@ -115,6 +116,9 @@ class SnapshotFile:
 
     def settings(self) -> Any:
         return configuring.values(self._snapshot.settings)
+
+    def volumes(self) -> Any:
+        return volumes_report(self._snapshot)
 
     def schedules(self) -> Any:
         return schedules.schedules_report(self._snapshot, self.now)

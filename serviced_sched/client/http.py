@@ -8,6 +8,7 @@ from serviced_sched.client.schedules import ScheduleCalls
 from serviced_sched.client.secrets import SecretCalls
 from serviced_sched.client.services import ServiceCalls
 from serviced_sched.client.tokens import TokenCalls
+from serviced_sched.client.volumes import VolumeCalls
 
 
 class Client(
@@ -19,5 +20,6 @@ class Client(
     GrantCalls,
     SecretCalls,
     BackupCalls,
+    VolumeCalls,
 ):
     """With no arguments it finds the agent and the token as the command line does."""

@@ -21,5 +21,7 @@ class Definitions:
     datastores: tuple[Datastore, ...] = field(default=(), kw_only=True)
     apps: frozenset[str] = frozenset()  # those that the files speak for; pruning goes no further
     uncounted: frozenset[str] = frozenset()  # keys of the services that leave `instances` out
+    # Keys of stored services that these replace under new names. Only `up` sets it.
+    renamed: frozenset[str] = field(default=frozenset(), kw_only=True)
     origins: dict[str, str] = field(default_factory=dict)  # key or "pool NAME": "shop.yaml:12"
     secret_sources: tuple[SecretSource, ...] = ()  # for the command line; never in a document

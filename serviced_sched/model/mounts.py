@@ -64,13 +64,16 @@ def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
     if kind == "bind":
         return VolumeId(app, kind, normpath(volume.source))
     if kind == "docker":
-        own_name = fill(volume.name, index)
-        if volume.per_instance and own_name == volume.name:
-            own_name = f"{own_name}.{index}"
-        return VolumeId(app, kind, own_name)
+        return VolumeId(app, kind, docker_name(volume, index))
     if volume.per_instance:
         return VolumeId(app, kind, volume.source, True, index)
     return VolumeId(app, kind, volume.source)
+
+
+def docker_name(volume: Volume, index: int) -> str:
+    """Empty if the cluster names it."""
+    name = fill(volume.name, index)
+    return f"{name}.{index}" if name and volume.per_instance and name == volume.name else name
 
 
 def anonymous_volume(service_name: str, target: str) -> Volume:

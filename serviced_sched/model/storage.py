@@ -57,6 +57,7 @@ class VolumeRecord(Value, frozen=True):
     mount_point: str = ""  # the file system that its folder was on, if that is not the root
     adopted: bool = False  # it may be used although another cluster created it
     remove_by: float = 0.0  # if not 0, its worker is to delete it before this time
+    path: str = ""  # of a disk's datastore, for its removal
     problem: str = ""  # why the last removal failed
 
     @property
@@ -86,6 +87,14 @@ class FoundVolume(Value, frozen=True):
     name: str
     app: str = ""
     cluster: str = ""  # the one that created it, where that is known and is not the host's
+
+    @property
+    def volume_id(self) -> VolumeId:
+        """Of one that belongs to an app."""
+        name, _, slot = self.name.partition(".")
+        if slot.isdecimal() and slot == str(int(slot)):
+            return VolumeId(self.app, "volume", name, True, int(slot))
+        return VolumeId(self.app, "volume", self.name)
 
 
 class Removal(Value, frozen=True):

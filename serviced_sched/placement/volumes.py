@@ -183,7 +183,10 @@ class VolumeIndex:
         if not (used := self.used_by(service.key, index)):
             return []
         declared = {volume_id(service.key, index, volume) for volume in service.task.volumes}
-        return [s for s in used if s.record.id in declared or self._is_image_volume(service, s[1])]
+        paths = mounted_paths(service.task)
+        # An anonymous volume that the definition has dropped may still be declared by the image.
+        kept = {r.id for _, r in used if r.target and r.target not in paths}
+        return [stored for stored in used if stored.record.id in declared | kept]
 
     def last_host(self, service: Service, index: int) -> str | None:
         """The host that holds an instance's local data."""
@@ -235,15 +238,18 @@ class VolumeIndex:
             if host != copy.host or not is_mounted:
                 self.release(host, record, instance)
 
-    def leave(self, service: Service, copy: Copy, *, has_run: bool) -> None:
-        """A copy has gone. A volume that was never created is dropped with the last to want it."""
+    def confirm(self, service: Service, copy: Copy) -> None:
+        """This copy has run, so its data exists."""
+        for _, wanted in self._wanted(service, copy):
+            if record := self.locations(wanted).get(copy.host):
+                self.put(copy.host, replace(record, exists=True))
+
+    def abandon(self, service: Service, copy: Copy) -> None:
+        """This copy has gone without running. What was never created goes with its last user."""
+        gone = None if copy.is_dormant else copy
         for _, wanted in self._wanted(service, copy):
             record = self.locations(wanted).get(copy.host)
-            if not record or record.exists:
-                continue
-            if has_run:
-                self.put(copy.host, replace(record, exists=True))
-            elif not self._is_awaited(record, copy.host, copy if not copy.is_dormant else None):
+            if record and not record.exists and not self._is_awaited(record, copy.host, gone):
                 self.erase(copy.host, wanted)
 
     def _is_awaited(self, record: VolumeRecord, host: str, gone: Copy | None) -> bool:
@@ -258,8 +264,12 @@ class VolumeIndex:
 
     def is_unwritten(self, service: Service, index: int) -> bool:
         """Whether an instance's data has yet to be created, and is its alone."""
-        records = (record for _, record in self.mounted_by(service, index))
-        return all(not r.exists and r.users == ((service.key, index),) for r in records)
+        return not any(
+            record.exists
+            or record.users != ((service.key, index),)
+            or self.found(record.id).get(host, FoundVolume("")).cluster
+            for host, record in self.mounted_by(service, index)
+        )
 
     def release(self, host: str, record: VolumeRecord, instance: Instance) -> None:
         """The data stays on record when its last user has gone."""

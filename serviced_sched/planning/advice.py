@@ -11,8 +11,10 @@ from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import has_names, inventory, unknown_names
 from serviced_sched.placement.rules.grants import GrantRule
+from serviced_sched.planning.data_changes import data_state, data_warnings
 from serviced_sched.planning.discovery import out_of_reach
-from serviced_sched.planning.intents import Edit
+from serviced_sched.planning.intents import Edit, service_changes
+from serviced_sched.planning.moving.budget import stops_first_for_data
 from serviced_sched.planning.quotas import demand_of, excesses
 
 _FRESH = ("created", "changed")
@@ -26,7 +28,8 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     fresh = [e.after for e in edits if isinstance(e.after, Service) and e.outcome in _FRESH]
     resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
     governed = [service for service in fresh if after.grant(service.app)]
-    warnings = [*_orphaned_volumes(edits), *_short_of_ports(after, fresh)]
+    warnings = [*data_warnings(after, service_changes(edits)), *_short_of_ports(after, fresh)]
+    warnings += _data_before_availability(after, edits)
     ledger = Ledger(after) if moved or resized or governed else None
     if ledger:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
@@ -113,18 +116,27 @@ def _other_than(port: Port) -> str:
     return f'run fewer, or write the port as "{port.target}" so that each gets a free one'
 
 
-def _orphaned_volumes(edits: Sequence[Edit]) -> Iterator[str]:
-    """A renamed service is a new one, and is placed with no regard to the old one's data."""
-    services = [(edit.after, edit.outcome) for edit in edits if isinstance(edit.after, Service)]
-    left = {v: s for s, outcome in services if outcome == "removed" for v in _volumes(s)}
-    for service, outcome in services:
-        if outcome == "created" and not service.host:
-            for app, volume in sorted(_volumes(service) & left.keys()):
+def _data_before_availability(after: Snapshot, edits: Sequence[Edit]) -> Iterator[str]:
+    """Settings that ask for two copies of an instance, which its data does not allow."""
+    pairs = ((edit.after, edit.outcome) for edit in edits if edit.outcome in _FRESH)
+    for service, outcome in pairs:
+        if not isinstance(service, Service):
+            continue
+        stores = after.datastores.values() if service.standby and service.sized_volumes else ()
+        if service.on_disconnect == "auto" and any(store.shared for store in stores):
+            yield (
+                f"{service.key} writes to a shared datastore, so its standby takes over only after "
+                "`declare-dead`; `on_disconnect: stop` makes that automatic and safe"
+            )
+        count = service.instances if isinstance(service.instances, int) else len(after.hosts)
+        keeps_all = 0 < count == service.minimum_of(count)
+        starts_first = service.update_config.order == "start-first"
+        if outcome == "changed" and (keeps_all or starts_first):
+            state = data_state(after, {service.app})
+            if stops_first_for_data(state, service):
+                setting = "min_available" if keeps_all else "order: start-first"
                 yield (
-                    f"{service.key} may start on a host where volume {volume} is empty; to keep "
-                    f"{left[app, volume].name}'s data, pin it to that host with `host`"
+                    f"{service.key} has data, so in spite of its {setting} each instance stops "
+                    "before its replacement starts; `disposable_data` or `shared` on its mounts "
+                    "would let them overlap"
                 )
-
-
-def _volumes(service: Service) -> set[tuple[str, str]]:
-    return {(service.app, v.source) for v in service.task.volumes if v.type == "volume"}

@@ -17,7 +17,7 @@ from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunStat
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import Value
-from serviced_sched.planning import versions
+from serviced_sched.planning import data_changes, versions
 from serviced_sched.planning.validation import check_changes, check_sizes
 
 Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
@@ -76,7 +76,7 @@ class Edit:
         return sha256(msgspec.json.encode(before, order="sorted")).hexdigest()[:16]
 
 
-def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
+def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
     """The cluster after the edits, to read. Raises BadInput or Blocked if it cannot be allowed."""
     after, services, pools = snapshot.fork_intents(), [], []
     for edit in edits:
@@ -91,6 +91,8 @@ def edited(snapshot: Snapshot, edits: Iterable[Edit]) -> Snapshot:
     check_totals(after, "the cluster", snapshot)
     check_changes(after, services, pools, snapshot.services)
     check_sizes(snapshot, after)
+    stores = (edit.after for edit in edits if isinstance(edit.after, Datastore))
+    data_changes.check_storage_changes(snapshot, service_changes(edits), stores)
     return after
 
 
@@ -103,7 +105,7 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
         uncounted = service.key in definitions.uncounted
         if old is None or old.state == "removed":
             new = replace(service, state_since=now, order=next(orders))
-            new = replace(new, version=1, applied=now, restores=0, cause="")
+            new = replace(new, version=1, applied=now, restores=0, cause="", renamed_from="")
         else:
             if uncounted and not (old.instances == PER_HOST and _is_bounded(service)):
                 service = replace(service, instances=old.instances)
@@ -111,12 +113,46 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
         if uncounted:
             new = replace(new, instances=_within_bounds(new))
         edits.append(Edit(old, new))
+    named = {service.key for service in definitions.services}
     if prune:
-        named = {service.key for service in definitions.services}
         for key, old in sorted(snapshot.services.items()):
             if old.app in definitions.apps and key not in named and old.state != "removed":
                 edits.append(Edit(old, _in_state(old, "removed", now)))
-    return edits
+    else:
+        renamed = (snapshot.services[key] for key in sorted(definitions.renamed))
+        edits += (Edit(old, _in_state(old, "removed", now)) for old in renamed)
+        data_changes.check_not_repeated(
+            snapshot, _services(edits, "created"), named | definitions.renamed
+        )
+    return _with_renames(snapshot, edits)
+
+
+def _with_renames(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
+    created, removed = _services(edits, "created"), _services(edits, "removed")
+    if not (former := data_changes.renames(snapshot, created, removed)):
+        return edits
+    return [
+        Edit(edit.before, replace(edit.after, renamed_from=former[edit.subject]))
+        if edit.subject in former
+        else edit
+        for edit in edits
+    ]
+
+
+def _services(edits: Iterable[Edit], outcome: Outcome) -> list[Service]:
+    return [e.after for e in edits if isinstance(e.after, Service) and e.outcome == outcome]
+
+
+def service_changes(edits: Iterable[Edit]) -> list[data_changes.ServiceChange]:
+    """Of the services that mount something, or did."""
+    changes = []
+    for edit in edits:
+        before = None if _is_gone(edit.before) else edit.before
+        if isinstance(after := edit.after, Service) and isinstance(before, Service | None):
+            is_plain = not (after.task.volumes or after.task.tmpfs or after.renamed_from)
+            if not is_plain or (before and before.task.volumes):
+                changes.append(data_changes.ServiceChange(before, after))
+    return changes
 
 
 def as_planned(edits: Iterable[Edit], expected: Mapping[str, str]) -> list[Edit]:

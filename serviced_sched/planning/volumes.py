@@ -46,10 +46,15 @@ def _take_in_used(state: WorkingState, host: str, used: Iterable[VolumeRecord]) 
         known = by_place.get(seen.place)
         stored = Stored(host, known) if known else next(elsewhere, None)
         if stored:
-            users = {*stored.record.users, *(user for user in seen.users if user in placed)}
-            mount_point = seen.mount_point if stored.host == host else stored.record.mount_point
-            news = replace(stored.record, exists=True, mount_point=mount_point)
-            index.put(stored.host, replace(news, users=tuple(sorted(users))))
+            record = replace(stored.record, exists=True)
+            if stored.host == host:
+                record = replace(record, mount_point=seen.mount_point)
+            if stored.host == host and placed.issuperset(seen.users):
+                users = tuple(sorted({*record.users, *seen.users}))
+                record = replace(
+                    record, users=users, target=seen.target, from_image=seen.from_image
+                )
+            index.put(stored.host, record)
         elif not _holds_data(index.locations(seen.id).get(host)):
             free = (user for user in seen.users if user in placed or not _has_left(state, user))
             index.put(host, replace(seen, users=tuple(free)))
@@ -98,7 +103,9 @@ def _remove(state: WorkingState, host: str, record: VolumeRecord) -> None:
     if users := busy_users(state, Stored(host, record)):
         index.put(host, replace(record, problem=f"{users[0]} has begun to use it"))
     elif is_deleted_by_remove(index, Stored(host, record)):
-        index.put(host, replace(record, remove_by=state.now + REMOVAL_TIME, problem=""))
+        store = state.snapshot.datastores.get(record.datastore)
+        record = replace(record, path=store.path if store else "", problem="")
+        index.put(host, replace(record, remove_by=state.now + REMOVAL_TIME))
     else:
         index.erase(host, record.id)
 

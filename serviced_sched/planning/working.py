@@ -54,7 +54,9 @@ class WorkingState:
             for copy in self.ledger.copies_of(service.key):
                 if copy.is_active and copy.revision == service.revision:
                     self.ledger.volumes.use(service, copy)
-        self.ledger.volumes.take_changes()
+                    if snapshot.report(copy).phase in ("running", "paused"):
+                        self.ledger.volumes.confirm(service, copy)
+        self.note_volume_changes()
         if snapshot.format > 1:
             old = (host for host, doc in snapshot.assignments.items() if doc.homes or doc.disks)
             self._edited.update(host for host in old if host in snapshot.hosts)
@@ -201,6 +203,8 @@ class WorkingState:
     def set_goal(self, copy: Copy, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(copy)
         has_run = self.snapshot.report(copy).phase in ("running", "paused")
+        if has_run and (service := self._with_volumes(copy)):
+            self.ledger.volumes.confirm(service, copy)
         marks = () if kind == "promote" or has_run else copy.marks
         self._enter([replace(copy, goal=goal, since=int(self.now), marks=marks)])
         self._record(Action(kind, copy.service, copy.index, copy.host, reason))
@@ -217,9 +221,11 @@ class WorkingState:
         self.ledger.remove(copy)
         if (service := self._with_volumes(copy)) and copy.goal != "standby":
             report = self.snapshot.report(copy)
-            if report.container or report.phase == "stopped" or copy.is_dormant:
-                self.ledger.volumes.leave(service, copy, has_run=bool(report.container))
-                self.note_volume_changes()
+            if report.container:
+                self.ledger.volumes.confirm(service, copy)
+            elif report.phase == "stopped" or copy.is_dormant:
+                self.ledger.volumes.abandon(service, copy)
+            self.note_volume_changes()
         self._record(Action("forget", copy.service, copy.index, copy.host, reason))
 
     def stop(self, copy: Copy, reason: str) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import typer
@@ -37,6 +38,7 @@ from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.planning.advice import ports_on_one_machine
+from serviced_sched.planning.data_changes import repeated
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import upgrading
@@ -119,7 +121,10 @@ def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) 
             for commit in upgrading.commits(mirror, time.time()):
                 store.commit(commit)
         values = secret_sources.values(wanted.definitions.secret_sources, known)
-        warnings = operations.apply(wanted.definitions)["warnings"]
+        # Nothing runs yet, so a service that the files have renamed need not wait for --prune.
+        renamed = repeated(mirror.fresh_snapshot(), wanted.definitions.services)
+        warn_of(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
+        warnings = operations.apply(replace(wanted.definitions, renamed=renamed))["warnings"]
         for source, value in values.items():
             store_secret(operations, mirror, keyring, source.app, source.name, value)
         warn_of(secret_sources.unsaid(values, warnings))

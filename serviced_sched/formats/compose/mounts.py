@@ -7,18 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from posixpath import normpath
 
-from serviced_sched.formats.compose.keys import check_keys, declaration, ignore, note
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, declaration, ignore, note
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.native.source import quoted
+from serviced_sched.model.mounts import anonymous_volume
 from serviced_sched.model.names import volume_name
-from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.units import parse_size
 
-_WITHOUT_EFFECT = frozenset(
-    {"z", "Z", "nocopy", "cached", "delegated", "consistent"}
-    | {f"{r}{kind}" for r in ("", "r") for kind in ("shared", "slave", "private")}
-)
+_PROPAGATION = ("shared", "rshared", "slave", "rslave", "private", "rprivate")
+_ONLY_ON_MACOS = ("cached", "delegated", "consistent")
+_OWN_KEYS = "shared per_instance size requires rank"  # under x-serviced-sched
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:\\|[A-Za-z]:/.*:/|\\")
 _CDI_CARDS = re.compile(r"[\w.-]+/gpu=")
 
@@ -31,8 +30,11 @@ def last_by_target(entries: Iterable[Node]) -> list[Node]:
 def volumes(service: Node, name: str, declared: Node) -> Node:
     if service["volumes_from"].items():
         raise service["volumes_from"].refusal(
-            "is not supported; mount a named volume in both services, and keep them on one host "
-            "with `x-serviced-sched: {affinity: OTHER}`"
+            "is not supported; mount a named volume in both services, which then run on one host"
+        )
+    if service["volume_driver"].text("local") != "local":
+        raise service["volume_driver"].refusal(
+            "is not supported; declare each volume in the top-level `volumes`, with its `driver`"
         )
     entries = last_by_target(map(_long_form, service["volumes"].items()))
     mounts = [_mount(entry, name, declared) for entry in entries]
@@ -54,43 +56,97 @@ def _long_form(entry: Node) -> Node:
         return entry.holding({"type": "volume", "target": text})
     source, target, *rest = parts
     options = rest[0].split(",") if rest else []
-    for option in options:
-        if option in _WITHOUT_EFFECT:
-            ignore(entry, value=option)
-        elif option not in ("ro", "rw"):
-            raise entry.refusal(f"{quoted(option)} is not a mount's option; write ro or rw")
     kind = "bind" if source.startswith(("/", ".", "~")) else "volume"
+    bind: dict[str, str] = {}
+    for option in options:
+        if option in _ONLY_ON_MACOS:
+            ignore(entry, value=option)
+        elif option in ("z", "Z"):
+            bind["selinux"] = option
+        elif option in _PROPAGATION:
+            bind["propagation"] = option
+        elif option not in ("ro", "rw", "nocopy"):
+            raise entry.refusal(f"{quoted(option)} is not a mount's option; write ro or rw")
     keys = {"type": kind, "source": source, "target": target, "read_only": "ro" in options}
-    return entry.holding(keys)
+    return entry.holding(keys | {"bind": bind, "volume": {"nocopy": "nocopy" in options}})
 
 
 def _mount(entry: Node, service: str, declared: Node) -> Node | None:
     check_keys(entry, "type source target read_only volume bind tmpfs image", "consistency")
-    check_keys(entry["bind"], "", "create_host_path propagation selinux recursive")
-    check_keys(entry["volume"], "subpath", "nocopy labels")
+    check_keys(entry["bind"], "create_host_path propagation selinux recursive")
+    check_keys(entry["volume"], "subpath nocopy labels")
     if subpath := entry["volume"]["subpath"]:
         raise subpath.refusal("is not supported; give that folder a volume of its own")
+    if entry["bind"]["recursive"].text("enabled") != "enabled":
+        raise entry["bind"]["recursive"].refusal("only enabled is supported; remove it")
     source, target = entry["source"], normpath(entry["target"].text())
     keys = given(target=entry["target"].holding(target), read_only=entry["read_only"])
     match entry["type"].text():
         case "bind":
-            keys["source"] = source.holding(_host_path(source, service))
+            keys |= _bind_keys(entry, source, service)
         case "volume" if source.text(""):
             if "/" in source.text():
                 raise source.refusal(f"{quoted(source.text())} is no name; start a path with ./")
-            if folder := bound_folder(declaration(source, declared)):
-                keys["source"] = folder.holding(_host_path(folder, service))
+            volume = declaration(source, declared)
+            if folder := bound_folder(volume):
+                keys |= _bind_keys(entry, folder, service)
             else:
                 keys["source"] = source.holding(volume_name(source.text()))
-        case "volume":  # anonymous; under Compose it outlasts its container too
-            keys |= {"source": volume_name(f"{service}{target}"), "per_instance": True}
+                keys |= _volume_keys(entry) | _declared_keys(volume, source)
+            keys |= _own_keys(volume)
+        case "volume":  # under Compose an anonymous volume outlasts its container too
+            keys |= {"source": anonymous_volume(service, target).source, "per_instance": True}
+            keys |= _volume_keys(entry)
         case "tmpfs":  # see `tmpfs_mounts`
             return None
         case other:
             raise entry["type"].refusal(
                 f"{quoted(other)} is not supported; use volume, bind or tmpfs"
             )
-    return entry.holding(keys)
+    return entry.holding(keys | _own_keys(entry))
+
+
+def _bind_keys(entry: Node, source: Node, service: str) -> dict[str, object]:
+    bind = entry["bind"]
+    is_created = bind["create_host_path"].flag()
+    return given(
+        source=source.holding(_host_path(source, service, is_created)),
+        create=bind["create_host_path"],
+        options=[option for option in (bind["selinux"], bind["propagation"]) if option.text("")],
+    )
+
+
+def _volume_keys(entry: Node) -> dict[str, object]:
+    """Docker relabels a volume for SELinux by itself, so `z` asks for nothing more there."""
+    options = ["nocopy"] if entry["volume"]["nocopy"].flag() else []
+    return given(options=options, labels=_labels(entry["volume"]["labels"]))
+
+
+def _declared_keys(volume: Node, use: Node) -> dict[str, object]:
+    external = volume["external"]
+    if isinstance(external.value, dict):  # the form of file format 2
+        check_keys(external, "name")
+        return {"external": True, "name": external["name"] or volume["name"] or use}
+    if external.flag():
+        return {"external": True, "name": volume["name"] or use}
+    return given(
+        name=volume["name"],
+        driver=volume["driver"],
+        driver_opts=volume["driver_opts"],
+        labels=_labels(volume["labels"]),
+    )
+
+
+def _labels(labels: Node) -> dict[str, Node]:
+    if isinstance(labels.value, list):
+        pairs = ((item, *item.text().partition("=")[::2]) for item in labels.items())
+        return {name: item.holding(value) for item, name, value in pairs}
+    return {name: node or node.holding("") for name, node in labels.entries().items()}
+
+
+def _own_keys(node: Node) -> dict[str, Node]:
+    check_keys(node[NATIVE_KEYS], _OWN_KEYS)
+    return node[NATIVE_KEYS].entries()
 
 
 def tmpfs_mounts(service: Node) -> dict[str, Node]:
@@ -121,11 +177,12 @@ def bound_folder(volume: Node) -> Node | None:
     return options["device"] if is_bind and is_local and options["device"] else None
 
 
-def _host_path(source: Node, service: str) -> str:
+def _host_path(source: Node, service: str, is_created: bool) -> str:
     path = normpath(source.local_path().absolute())
     if not source.text().startswith("/"):
         note(source, Topic.LOCAL_PATH, source.text(), service)
-    if not os.path.exists(path):  # noqa: PTH110 (Path's raises where it may not look)
+    # Path.exists raises where it may not look.
+    if not (is_created or os.path.exists(path)):  # noqa: PTH110
         note(source, Topic.MISSING_PATH, path, service)
     return path
 
@@ -137,20 +194,6 @@ def make_folders(notes: Notes, project: Path) -> None:
             with suppress(OSError):  # the warning then still names it
                 path.mkdir(parents=True, exist_ok=True)
                 notes.withdraw(Topic.MISSING_PATH, str(path))
-
-
-def note_shared(services: Iterable[Service], section: Node) -> None:
-    """On two hosts, one name is two volumes, and neither service would notice."""
-    users: dict[str, dict[str, Service]] = {}
-    for service in services:
-        for volume in service.task.volumes:
-            if volume.type == "volume" and not volume.per_instance:
-                users.setdefault(volume.source, {})[service.name] = service
-    for name, sharing in users.items():
-        roaming = [s for s in sharing.values() if not (s.affinity or s.instances == PER_HOST)]
-        if len({service.host or service.key for service in roaming}) > 1:
-            for user in sharing:
-                note(section, Topic.SHARED, name, user)
 
 
 def host_devices(entries: Node) -> Node:

@@ -17,11 +17,6 @@ class Topic(Enum):
     ALIAS = "no effect, as a service is found only by plain names that are its own"
     NETWORK = "no effect, as an app has one network, and other hosts reach only published ports"
     COPIED = "no effect, as configs and secrets are copied into the container before it starts"
-    VOLUME = "no effect, as a volume starts empty on each host; bind-mount data that exists"
-    SHARED = (
-        "volumes that are shared only on one host; "
-        "keep their services together with `x-serviced-sched: {affinity: OTHER}`"
-    )
     RENAMED = "renamed, and found by the new name"
     UNCHECKED = "awaited as healthy, but unchecked, as an image's own HEALTHCHECK is not used"
     SHELL_WORDS = "only the first word after CMD-SHELL is run, as in Docker; write CMD instead"

@@ -10,7 +10,7 @@ from serviced_sched.formats.compose.attachments import Attachments
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.env_files import with_env_files
 from serviced_sched.formats.compose.keys import check_keys, ignore
-from serviced_sched.formats.compose.mounts import bound_folder, make_folders, note_shared
+from serviced_sched.formats.compose.mounts import make_folders
 from serviced_sched.formats.compose.nodes import File, Node, Translation
 from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.compose.project import ComposeOptions, Project, parse_file, usual_files
@@ -64,7 +64,6 @@ def _read(project: Project, options: ComposeOptions, variables: Variables) -> Co
     document = root.holding({"app": app, "services": root["services"].holding(services)})
     context = Context(project.folder.absolute(), allowance=variables.allowance)
     contents = read_source(Translation.of(document, title), context)
-    note_shared(contents.definitions.services, root["volumes"])
     if options.makes_folders:
         make_folders(variables.notes, project.folder)
     return Contents(
@@ -104,11 +103,6 @@ def _app(
 
 def _check_declarations(root: Node) -> None:
     for volume in root["volumes"].entries().values():
-        check_keys(volume, "labels driver driver_opts", "name external", Topic.VOLUME)
-        if not bound_folder(volume):
-            ignore(volume["driver_opts"], Topic.VOLUME)
-        ignore(volume["labels"])
-        if volume["driver"].text("local") != "local":
-            ignore(volume["driver"], Topic.VOLUME)
+        check_keys(volume, "name external driver driver_opts labels")
     if root["networks"].entries():
         ignore(root["networks"], Topic.NETWORK)

@@ -76,12 +76,13 @@ class DiskEntry(_RecordEntry):
     service: Name
     volume: Name
     datastore: Name
+    path: Text = Field("", description="Its datastore's, while it is being removed.")
     unused: Flag = Field(False, description="Its instance has left it behind.")
 
     def record(self, file_app: str) -> VolumeRecord:
         volume = VolumeId(self.app or file_app, "disk", self.volume, True, self.index, self.service)
         record = self._record(volume, None if self.unused else self.service)
-        return replace(record, datastore=self.datastore)
+        return replace(record, datastore=self.datastore, path=self.path)
 
 
 class FoundEntry(Entry):

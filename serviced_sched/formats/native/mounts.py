@@ -35,7 +35,7 @@ OwnerId = Annotated[int, whole(0, 2**32 - 2)]
 
 
 def _docker_name(text: str) -> str:
-    name = fill(text, 0)
+    name = fill(text, 0).replace("@{host.name}", "host")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,199}", name):
         raise ValueError(
             f"{quoted(text)} is not a Docker volume's name; use 2 to 200 letters, digits, "

@@ -19,11 +19,15 @@ _PRIORITY_LIMITS = ("nice", "rtprio")  # they let a process starve its host
 
 def privileges_of(task: Task) -> list[Privilege]:
     needs: dict[Privilege, object] = {
-        "privileged": task.privileged or set(task.security_opt) - {NO_NEW_PRIVILEGES},
+        "privileged": task.privileged
+        or set(task.security_opt) - {NO_NEW_PRIVILEGES}
+        or task.container.has_power_over_host,
         "host-mounts": any(map(_reaches_the_host, task.volumes)),
         "host-network": task.network_mode == "host",
         "capabilities": task.cap_add or any(u.name in _PRIORITY_LIMITS for u in task.ulimits),
-        "devices": task.host_devices,
+        "devices": task.host_devices
+        or task.container.cdi_devices
+        or any(request.driver or request.options for request in task.devices),
         "process": task.runtime == "process",
     }
     return [privilege for privilege, needed in needs.items() if needed]

@@ -13,7 +13,8 @@ class Device(Value, frozen=True):
     id: str  # unique on its host; by default its kind and number, like gpu0
     kind: str
     model: str = ""
-    path: str = ""  # a device file; with none, Docker is asked for the card by id
+    path: str = ""  # a device file; with neither this nor `cdi`, Docker is asked for it by id
+    cdi: str = ""  # its name in the Container Device Interface, like vendor.com/fpga=0
 
 
 class DeviceRequest(Value, frozen=True):
@@ -21,6 +22,10 @@ class DeviceRequest(Value, frozen=True):
     count: int = 1  # of different cards
     share: int = WHOLE  # of each
     models: tuple[str, ...] = ()  # empty: any
+    # For Docker's device driver, as in a Compose file.
+    capabilities: tuple[str, ...] = ()  # besides the kind
+    driver: str = ""
+    options: tuple[tuple[str, str], ...] = ()
 
 
 def device_claim(device_id: str, share: int) -> str:

@@ -2,6 +2,8 @@
 
     @{index}  @{index+1}  @{index-1}           the instance's index, with an offset
     @{case 0}a@{case 1}b@{else}c@{end}         the first branch that applies; these do not nest
+    @{host.name}  @{host.arch}                 its host's name and processor, like x86_64
+    @{instance.id}                             differs for each container
     @{}                                        the two characters @{
 
 Anything else is plain text. No placeholder holds a quote, so a text may be quoted for a shell
@@ -9,14 +11,21 @@ before it is filled in.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
 from serviced_sched.model.task import Command, Task, Volume
 
+HOST_NAME, HOST_ARCH, INSTANCE_ID = "@{host.name}", "@{host.arch}", "@{instance.id}"
+
+Facts = Mapping[str, str]  # the values of those three, which only a worker knows
+_NO_FACTS: Facts = {}
+
 _PLACEHOLDER = re.compile(
-    r"@\{(?:(?P<index>index(?P<offset>[+-][0-9]{1,19})?)|case (?P<case>[0-9]{1,19})|else|end|)\}"
+    r"@\{(?:(?P<index>index(?P<offset>[+-][0-9]{1,19})?)|case (?P<case>[0-9]{1,19})|else|end"
+    r"|host\.name|host\.arch|instance\.id|)\}"
 )
 
 
@@ -41,7 +50,7 @@ def by_index(special: Mapping[int, str], general: str) -> str:
     return f"{cases}@{{else}}{general}@{{end}}" if general else f"{cases}@{{end}}"
 
 
-def fill(text: str, index: int) -> str:
+def fill(text: str, index: int, facts: Facts = _NO_FACTS) -> str:
     pieces = []
     position = 0
     in_cases = decided = skipping = False
@@ -55,30 +64,37 @@ def fill(text: str, index: int) -> str:
         elif in_cases and found[0] == "@{end}":
             in_cases = decided = skipping = False
         elif not skipping:
-            pieces.append(_value(found, index))
+            pieces.append(_value(found, index, facts))
     return "".join(pieces) + ("" if skipping else text[position:])
 
 
-def _value(found: re.Match[str], index: int) -> str:
+def fill_example(text: str) -> str:
+    """The text as some instance might have it, to check its form."""
+    return fill(text, 0, dict.fromkeys((HOST_NAME, HOST_ARCH, INSTANCE_ID), "x"))
+
+
+def _value(found: re.Match[str], index: int, facts: Facts) -> str:
     if found["index"]:
         return str(index + int(found["offset"] or 0))
-    return "@{" if found[0] == "@{}" else found[0]
+    return "@{" if found[0] == "@{}" else facts.get(found[0], found[0])
 
 
-def for_instance(task: Task, index: int) -> Task:
+def for_instance(task: Task, index: int, facts: Facts = _NO_FACTS) -> Task:
     """The task as one instance runs it."""
     if any(volume.per_instance for volume in task.volumes):
         task = replace(task, volumes=tuple(_own_volume(volume, index) for volume in task.volumes))
     if not task.templated:
         return task
-    check = task.healthcheck
+    check, filled = task.healthcheck, partial(fill, index=index, facts=facts)
     return replace(
         task,
-        command=_fill_command(task.command, index),
-        entrypoint=task.entrypoint and _fill_command(task.entrypoint, index),
-        environment={name: fill(value, index) for name, value in task.environment.items()},
-        configs=tuple(replace(file, content=fill(file.content, index)) for file in task.configs),
-        healthcheck=check and replace(check, test=_fill_command(check.test, index)),
+        command=_fill_command(task.command, filled),
+        entrypoint=task.entrypoint and _fill_command(task.entrypoint, filled),
+        environment={name: filled(value) for name, value in task.environment.items()},
+        configs=tuple(replace(file, content=filled(file.content)) for file in task.configs),
+        volumes=tuple(_fill_volume(volume, filled) for volume in task.volumes),
+        healthcheck=check and replace(check, test=_fill_command(check.test, filled)),
+        container=replace(task.container, hostname=filled(task.container.hostname)),
         templated=False,
     )
 
@@ -90,7 +106,13 @@ def _own_volume(volume: Volume, index: int) -> Volume:
     return replace(volume, source=f"{volume.source}.{index}", per_instance=False)
 
 
-def _fill_command(command: Command, index: int) -> Command:
-    if isinstance(command, str):
-        return fill(command, index)
-    return tuple(fill(word, index) for word in command)
+def _fill_volume(volume: Volume, filled: Callable[[str], str]) -> Volume:
+    return replace(
+        volume,
+        name=filled(volume.name),
+        driver_opts={key: filled(value) for key, value in volume.driver_opts.items()},
+    )
+
+
+def _fill_command(command: Command, filled: Callable[[str], str]) -> Command:
+    return filled(command) if isinstance(command, str) else tuple(map(filled, command))

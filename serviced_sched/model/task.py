@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from serviced_sched.model.container_options import NO_CONTAINER_OPTIONS, ContainerOptions
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.value import Value, defaults_of
 
@@ -144,12 +145,12 @@ class Task(Value, frozen=True):
     devices: tuple[DeviceRequest, ...] = ()  # at most one for each kind
     granted: tuple[Device, ...] = ()  # set only by a worker: the devices that this copy has
     init: bool = True  # lets a plain command obey SIGTERM; off where it must be process 1
-    templated: bool = False  # its texts hold placeholders for the instance's index
+    templated: bool = False  # its texts hold placeholders, such as the instance's index
     secrets: tuple[SecretUse, ...] = ()
     # Set only by a worker, for a copy's first start: the secrets' values, by name.
     revealed: dict[str, bytes] = msgspec.field(default_factory=dict)
     privileged: bool = False
-    network_mode: Literal["bridge", "host"] = "bridge"
+    network_mode: Literal["bridge", "host", "none"] = "bridge"
     cap_add: tuple[str, ...] = ()
     cap_drop: tuple[str, ...] = ()
     host_devices: tuple[HostDevice, ...] = ()
@@ -164,6 +165,7 @@ class Task(Value, frozen=True):
     extra_hosts: tuple[str, ...] = ()  # NAME:ADDRESS
     security_opt: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # further names within the app
+    container: ContainerOptions = NO_CONTAINER_OPTIONS
 
     @property
     def runtime(self) -> RuntimeName | None:

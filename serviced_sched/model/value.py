@@ -20,3 +20,7 @@ def defaults_of(kind: type[Struct]) -> list[tuple[str, object]]:
         (f.name, f.default if f.default_factory is NODEFAULT else f.default_factory())
         for f in fields(kind)
     ]
+
+
+def differing_fields(one: Value, other: Value) -> list[str]:
+    return [name for name in one.__struct_fields__ if getattr(one, name) != getattr(other, name)]

@@ -5,7 +5,7 @@ pair. What it starts outlives the agent, and a new runtime object finds it again
 and are called from several threads, but never two changing calls at once for one copy.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from serviced_sched.model.report import Endpoint
@@ -45,8 +45,13 @@ class Resolvers(NamedTuple):
 
 
 class NameService(Protocol):
-    def serve(self, app: str, gateway: str, subnet: str) -> Resolvers:
-        """Answer DNS for an app's network, and say what its containers are to use."""
+    def serve(
+        self, app: str, gateway: str, subnet: str, has_own_servers: Callable[[str], bool]
+    ) -> Resolvers:
+        """Answer DNS for an app's network, and say what its containers are to use.
+
+        An address that `has_own_servers` is answered only about services. That call may block.
+        """
 
     def withdraw(self, app: str) -> None: ...
 

@@ -70,6 +70,7 @@ def test_the_container_carries_its_identity_and_settings(in_docker, api):
         "serviced-sched.service": "web",
         "serviced-sched.index": "0",
         "serviced-sched.serial": "1",
+        "serviced-sched.pre-stop": "[]",
     }
     assert (config["StopSignal"], config["StopTimeout"]) == ("SIGINT", 3)
     assert host["NanoCpus"] == api.info()["NCPU"] * 10**9

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -69,12 +69,16 @@ class NameServer:
     def __init__(self, lookup: Lookup, upstream: Sequence[Address], search: Sequence[str] = ()):
         self._lookup, self._upstream, self._search = lookup, upstream, search
         self._serving: dict[str | None, asyncio.Task[None]] = {}  # by app
+        self._has_own_servers: dict[str | None, Callable[[str], bool]] = {}  # by app
         self._has_warned = False
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="dns", daemon=True).start()
 
-    def serve(self, app: str, gateway: str, subnet: str) -> Resolvers:
+    def serve(
+        self, app: str, gateway: str, subnet: str, has_own_servers: Callable[[str], bool]
+    ) -> Resolvers:
         self.withdraw(app)
+        self._has_own_servers[app] = has_own_servers
         try:
             self.listen(bind(gateway, PORT), app, subnet)
         except OSError as error:
@@ -100,6 +104,7 @@ class NameServer:
 
     def withdraw(self, app: str | None) -> None:
         async def end() -> None:
+            self._has_own_servers.pop(app, None)
             if task := self._serving.pop(app, None):
                 task.cancel()
                 await asyncio.wait([task])
@@ -120,17 +125,17 @@ class NameServer:
             task.add_done_callback(tasks.discard)
 
         async def reply(data: bytes, sender: Any) -> None:
-            if response := await respond(data, is_datagram=True):
+            if response := await respond(data, sender[0], is_datagram=True):
                 with suppress(OSError):
                     sockets.datagrams.sendto(response, sender)
 
-        async def converse(connection: socket.socket) -> None:
+        async def converse(connection: socket.socket, sender: Any) -> None:
             reader, writer = await asyncio.open_connection(sock=connection)
             with suppress(OSError, EOFError), closing(writer):
                 while True:
                     async with asyncio.timeout(_IDLE_TIMEOUT):
                         data = await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
-                        if not (response := await respond(data, is_datagram=False)):
+                        if not (response := await respond(data, sender[0], is_datagram=False)):
                             return
                         writer.write(len(response).to_bytes(2) + response)
                         await writer.drain()
@@ -145,7 +150,7 @@ class NameServer:
             with suppress(OSError):
                 connection, sender = sockets.streams.accept()
                 if admits(sender, _AT_ONCE // 2):  # idle ones must not shut datagrams out
-                    begin(converse(connection))
+                    begin(converse(connection, sender))
                 else:
                     connection.close()
 
@@ -159,7 +164,7 @@ class NameServer:
             await asyncio.Event().wait()
 
     async def _respond(
-        self, threads: Executor, app: str | None, data: bytes, *, is_datagram: bool
+        self, threads: Executor, app: str | None, data: bytes, asker: str, *, is_datagram: bool
     ) -> bytes | None:
         try:
             query = dns.message.from_wire(data)
@@ -172,13 +177,18 @@ class NameServer:
             if may_be_a_service(query.question[0].name, app):
                 work = partial(answer, query, app, self._lookup)
                 response = await self._loop.run_in_executor(threads, work)
-            if response is None and app:
+            # After a failure Docker asks the container's next server, which is its own.
+            if response is None and app and not await self._asks_elsewhere(threads, app, asker):
                 response = await self._forwarded(query)
         if response is None:
             response = dns.message.make_response(query)
             response.set_rcode(dns.rcode.SERVFAIL if app else dns.rcode.REFUSED)
         most = max(query.payload, _SMALLEST_DATAGRAM) if is_datagram else _LARGEST_MESSAGE
         return response.to_wire(max_size=most, prefer_truncation=True)
+
+    async def _asks_elsewhere(self, threads: Executor, app: str, asker: str) -> bool:
+        test = self._has_own_servers.get(app)
+        return test is not None and await self._loop.run_in_executor(threads, test, asker)
 
     async def _forwarded(self, query: dns.message.Message) -> dns.message.Message | None:
         for host, port in self._upstream:

@@ -1,29 +1,40 @@
 """A service's task as one copy runs it: with its identity, its cards and its disks."""
 
+import platform
+from hashlib import sha256
+
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device, claimed_devices
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import split_key
-from serviced_sched.model.placeholders import for_instance
+from serviced_sched.model.placeholders import HOST_ARCH, HOST_NAME, INSTANCE_ID, Facts, for_instance
 from serviced_sched.model.storage import claimed_disks
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.datastores import disk_folder
 from serviced_sched.runtime.interface import RuntimeFailure
+
+_ID_LENGTH = 25  # as in Swarm
 
 
 def task_of(copy: Copy, task: Task, host: Host) -> Task:
     """Raises RuntimeFailure rather than run it without something that it asks for."""
     volumes = tuple(_on_datastore(v, copy) if v.size else v for v in task.volumes)
     granted = _granted(copy, task, host)
-    task = for_instance(replace(task, volumes=volumes, granted=granted), copy.index)
+    task = for_instance(replace(task, volumes=volumes, granted=granted), copy.index, facts_of(copy))
     app, service = split_key(copy.service)
     facts = {"APP": app, "SERVICE": service, "INDEX": str(copy.index), "HOST": copy.host}
     if granted:
         facts["DEVICES"] = ",".join(device.id for device in granted)
     told = {f"SERVICED_SCHED_{name}": value for name, value in facts.items()}
     return replace(task, environment=task.environment | told)
+
+
+def facts_of(copy: Copy) -> Facts:
+    """The values of the placeholders that depend on where it runs."""
+    digest = sha256(f"{copy.service}/{copy.host}/{copy.serial}".encode()).hexdigest()
+    return {HOST_NAME: copy.host, HOST_ARCH: platform.machine(), INSTANCE_ID: digest[:_ID_LENGTH]}
 
 
 def _granted(copy: Copy, task: Task, host: Host) -> tuple[Device, ...]:

@@ -1,36 +1,23 @@
-"""The keys that tune or harden a container. What cannot take effect is listed, not refused."""
+"""The keys that tune or harden a container. Most have the same form in a definition file."""
 
-from pathlib import PurePosixPath
-
-from serviced_sched.formats.compose.keys import ignore
 from serviced_sched.formats.compose.mounts import tmpfs_mounts
 from serviced_sched.formats.compose.nodes import Node
-from serviced_sched.formats.compose.notes import Topic
-from serviced_sched.formats.native.privileges import SECURITY_OPTION
+from serviced_sched.formats.native.privileges import SECCOMP_FILE
 
-TUNING = "shm_size sysctls ulimits extra_hosts security_opt read_only tmpfs"
+_ALIKE = ("shm_size", "sysctls", "ulimits", "extra_hosts", "read_only")
+TUNING = " ".join((*_ALIKE, "security_opt", "tmpfs"))
 
 
 def tuning_keys(service: Node, files: list[Node]) -> dict[str, object]:
-    """`files` are its configs and secrets, which are copied in before it starts."""
-    targets = [PurePosixPath(file["target"].text()) for file in files]
-    options, mounts = [], []
-    for option in service["security_opt"].items():
-        if SECURITY_OPTION.fullmatch(option.text().strip()):
-            options.append(option)
-        else:
-            ignore(option, value=option.text())
-    for folder, mount in tmpfs_mounts(service).items():
-        if any(target.is_relative_to(folder) for target in targets):
-            ignore(mount, Topic.COPIED, folder)
-        else:
-            mounts.append(mount)
-    read_only = service["read_only"]
-    if read_only.flag() and files:
-        ignore(read_only, Topic.COPIED)
     return {
-        **{key: service[key] for key in ("shm_size", "sysctls", "ulimits", "extra_hosts")},
-        "security_opt": options,
-        "tmpfs": mounts,
-        "read_only": None if files else read_only,
+        **{key: service[key] for key in _ALIKE},
+        "security_opt": [_security_option(option) for option in service["security_opt"].items()],
+        "tmpfs": list(tmpfs_mounts(service).values()),
     }
+
+
+def _security_option(option: Node) -> Node:
+    """A profile's path starts at the file that names it, which may be an included one."""
+    if found := SECCOMP_FILE.fullmatch(option.text().strip()):
+        return option.holding(f"seccomp={option.holding(found[1]).local_path().absolute()}")
+    return option

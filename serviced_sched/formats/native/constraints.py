@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from serviced_sched.formats.native.container_options import ContainerEntry
 from serviced_sched.formats.native.entry import Entry, one_or_more
 from serviced_sched.formats.native.expressions import Requirement
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.formats.native.task import TaskEntry
 from serviced_sched.formats.native.values import (
     Flag,
     HostName,
@@ -84,7 +84,7 @@ class SpreadEntry(Entry):
 _Affinities = Annotated[tuple[AffinityEntry, ...], one_or_more(AffinityEntry)]
 
 
-class ConstrainedEntry(TaskEntry):
+class ConstrainedEntry(ContainerEntry):
     requires: Requirement = Field("", description="What its hosts must meet: zone != c.")
     tags: Annotated[tuple[HostName, ...], one_or_more(HostName)] = Field(
         (), description="Names by which other services' affinities find it."

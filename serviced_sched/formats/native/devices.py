@@ -15,6 +15,7 @@ from serviced_sched.formats.native.values import (
     AbsolutePath,
     HostName,
     Name,
+    Options,
     Text,
     scalar,
     typed,
@@ -27,6 +28,16 @@ from serviced_sched.model.names import check_host_name
 MAX_DEVICES = 256
 
 _DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+")
+CDI_NAME = re.compile(r"[\w.-]+/[\w.-]+=[\w.:-]+", re.ASCII)
+
+
+def _cdi_name(text: str) -> str:
+    if not CDI_NAME.fullmatch(text):
+        raise ValueError(f"{quoted(text)} is not a CDI name; write it like vendor.com/fpga=0")
+    return text
+
+
+CdiName = Annotated[str, scalar(_cdi_name), typed("string")]
 
 
 def _share(text: str) -> int:
@@ -49,6 +60,11 @@ class DeviceRequestEntry(Entry):
     models: Annotated[tuple[Text, ...], one_or_more(Text)] = Field(
         (), description="Those that will do; by default any."
     )
+    capabilities: Annotated[tuple[Text, ...], one_or_more(Text)] = Field(
+        (), description="What Docker's device driver is asked for besides the kind, like video."
+    )
+    driver: Text = Field("", description="That driver; by default Docker chooses it.")
+    options: Options = Field(default_factory=dict, description="That driver's options.")
 
     @model_validator(mode="before")
     @classmethod
@@ -61,7 +77,15 @@ class DeviceRequestEntry(Entry):
         return value
 
     def request(self) -> DeviceRequest:
-        return DeviceRequest(self.kind, self.count, self.share, tuple(dict.fromkeys(self.models)))
+        return DeviceRequest(
+            self.kind,
+            self.count,
+            self.share,
+            tuple(dict.fromkeys(self.models)),
+            tuple(dict.fromkeys(each for each in self.capabilities if each != self.kind)),
+            self.driver,
+            tuple(sorted(self.options.items())),
+        )
 
 
 def _one_per_kind(entries: tuple[DeviceRequestEntry, ...]) -> tuple[DeviceRequestEntry, ...]:
@@ -78,10 +102,11 @@ class DeviceEntry(Entry):
     id: HostName | None = Field(None, description="By default its kind and number, like gpu0.")
     model: Text = ""
     path: AbsolutePath | None = Field(None, description="Its device file.")
+    cdi: CdiName = Field("", description="Its CDI name, like vendor.com/fpga=0.")
 
     @model_validator(mode="after")
     def _names_one_card(self) -> Self:
-        if self.count != 1 and (self.id or self.path):
+        if self.count != 1 and (self.id or self.path or self.cdi):
             raise ValueError("an id or a path is one card's; remove count, and list each card")
         return self
 
@@ -98,7 +123,9 @@ def devices_of(entries: tuple[DeviceEntry, ...]) -> tuple[Device, ...]:
         return check_host_name(next(card for card in ids if card not in named))
 
     devices = tuple(
-        Device(entry.id or next_id(entry.kind), entry.kind, entry.model, entry.path or "")
+        Device(
+            entry.id or next_id(entry.kind), entry.kind, entry.model, entry.path or "", entry.cdi
+        )
         for entry in entries
         for _ in range(entry.count)
     )

@@ -1,12 +1,15 @@
 """What a container may take from its host: capabilities, device files and security options."""
 
+import json
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PlainValidator, ValidationInfo
 
+from serviced_sched.formats.bounds import read_file
+from serviced_sched.formats.native.entry import context_of
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.formats.native.values import absolute_path, scalar, typed
+from serviced_sched.formats.native.values import absolute_path, as_text, scalar, typed
 from serviced_sched.model.access import NO_NEW_PRIVILEGES
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.task import HostDevice
@@ -19,9 +22,13 @@ _CAPABILITY_NAMES = (
     "SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM"
 )
 _CAPABILITIES = _CAPABILITY_NAMES.split()
-SECURITY_OPTION = re.compile(
-    rf"(?P<confining>{NO_NEW_PRIVILEGES}([:=]true)?)|seccomp[:=]unconfined|(apparmor|label)[:=]\S+"
+_SECURITY_OPTION = re.compile(
+    rf"(?P<confining>{NO_NEW_PRIVILEGES}([:=]true)?)|{NO_NEW_PRIVILEGES}[:=]false"
+    r"|seccomp[:=](unconfined|builtin)|(apparmor|label)[:=]\S+|systempaths[:=]unconfined"
+    r"|writable-cgroups[:=](true|false)"
 )
+SECCOMP_FILE = re.compile(r"seccomp[:=](?!unconfined$|builtin$|\{)(.+)")
+_SECCOMP_TEXT = re.compile(r"seccomp[:=](\{.*)", re.DOTALL)
 _PERMISSIONS = re.compile("[rwm]{1,3}")
 
 
@@ -33,13 +40,41 @@ def _capability(text: str) -> str:
     return name
 
 
-def _security_option(text: str) -> str:
-    if not (found := SECURITY_OPTION.fullmatch(text.strip())):
+def _security_option(value: object, info: ValidationInfo) -> str:
+    text = as_text(value).strip()
+    if found := SECCOMP_FILE.fullmatch(text):
+        return _seccomp(_read_profile(found[1], info))
+    if found := _SECCOMP_TEXT.fullmatch(text):
+        return _seccomp(found[1])
+    if not (found := _SECURITY_OPTION.fullmatch(text)):
         raise ValueError(
-            f"{quoted(text)} is not supported; give {NO_NEW_PRIVILEGES}, seccomp=unconfined, "
-            "apparmor=PROFILE or label=VALUE"
+            f"{quoted(text)} is not supported; give {NO_NEW_PRIVILEGES}, seccomp=FILE, "
+            "seccomp=unconfined, apparmor=PROFILE, label=VALUE or systempaths=unconfined"
         )
     return NO_NEW_PRIVILEGES if found["confining"] else re.sub("[:=]", "=", found[0], count=1)
+
+
+def _read_profile(name: str, info: ValidationInfo) -> bytes:
+    context = context_of(info)
+    if context.folder is None:
+        raise ValueError("cannot name a file here; give the profile itself, as seccomp={...}")
+    path = context.folder / name
+    try:
+        return bytes(read_file(path, context.allowance))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def _seccomp(content: str | bytes) -> str:
+    """Docker's API takes the profile itself in the option, so no host needs the file."""
+    try:
+        profile = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the seccomp profile is not valid JSON ({error}); fix it") from None
+    # Docker runs a container with no filter at all if the profile is empty.
+    if not (isinstance(profile, dict) and profile.get("defaultAction")):
+        raise ValueError('the seccomp profile has no "defaultAction"; add one')
+    return as_text(f"seccomp={json.dumps(profile, separators=(',', ':'))}")
 
 
 def _host_device(text: str) -> HostDevice:
@@ -60,4 +95,4 @@ Capabilities = Annotated[
     AfterValidator(lambda names: tuple(dict.fromkeys(names))),
 ]
 DeviceFile = Annotated[HostDevice, scalar(_host_device), typed("string")]
-SecurityOption = Annotated[str, scalar(_security_option), typed("string")]
+SecurityOption = Annotated[str, PlainValidator(_security_option), typed("string")]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from serviced_sched.formats.native.cluster import build_snapshot, cluster_faults
+from serviced_sched.formats.native.conflicts import conflicts
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.sizes import check_shape, oversized
@@ -12,15 +13,8 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
 from serviced_sched.model.images import image_fault
 from serviced_sched.model.names import service_key
-from serviced_sched.model.service import NO_TASK
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
-
-_NEED_AN_IMAGE = {
-    **dict.fromkeys(("limits", "cap_drop", "read_only", "security_opt", "ulimits"), "not enforced"),
-    **dict.fromkeys(("privileged", "network_mode", "cap_add", "host_devices"), "has no effect"),
-    **dict.fromkeys(("tmpfs", "shm_size", "sysctls", "extra_hosts"), "has no effect"),
-}
 
 
 @dataclass(frozen=True)
@@ -60,20 +54,13 @@ def read_source(source: Source, context: Context) -> Contents:
         *_defined_twice(source, "schedules", [entry.name for entry in document.schedules]),
         *oversized(document, definitions),
         # A cluster may hold one that an earlier release let in, and its snapshot must open.
-        *(() if context.snapshot else _bad_images(definitions)),
+        *(() if context.snapshot else _unusable(definitions)),
         *cluster_faults(document, definitions, source, context.snapshot),
     ]
     if faults:
         raise source.refusal(faults)
-    warnings = [
-        f"{source.where(('services', n, key))}: {effect}, as {service.name} has no image"
-        for n, service in enumerate(services)
-        if not service.task.image
-        for key, effect in _NEED_AN_IMAGE.items()
-        if getattr(service.task, key) != getattr(NO_TASK, key)
-    ]
     cluster = build_snapshot(document, definitions, source) if describes_cluster(source) else None
-    return Contents(definitions, warnings, cluster, document.time)
+    return Contents(definitions, [], cluster, document.time)
 
 
 def _definitions(document: Document, source: Source) -> Definitions:
@@ -94,10 +81,12 @@ def _definitions(document: Document, source: Source) -> Definitions:
     )
 
 
-def _bad_images(definitions: Definitions) -> Iterator[Fault]:
+def _unusable(definitions: Definitions) -> Iterator[Fault]:
     for n, service in enumerate(definitions.services):
         if fault := image_fault(service.task.image):
             yield ("services", n, "image"), f"{quoted(service.task.image)} {fault}"
+        for path, message in conflicts(service):
+            yield ("services", n, *path), message
 
 
 def _versions(document: Document) -> list[str]:

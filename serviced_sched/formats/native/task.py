@@ -4,7 +4,6 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 from posixpath import normpath
 from typing import Annotated, Literal, get_args
 
@@ -71,7 +70,7 @@ _SIGNAL_NAMES = (
 )
 _SIGNALS = {str(number): f"SIG{name}" for number, name in enumerate(_SIGNAL_NAMES.split(), 1)}
 _REAL_TIME_SIGNAL = re.compile(r"SIGRTMIN(\+([1-9]|1[0-5]))?|SIGRTMAX(-([1-9]|1[0-4]))?")
-_NetworkMode = Literal["bridge", "host"]
+_NetworkMode = Literal["bridge", "host", "none"]
 _PullPolicy = Annotated[
     PullPolicy,
     one_of(PullPolicy, if_not_present="missing"),
@@ -103,8 +102,7 @@ def _check_targets(targets: Iterable[str]) -> None:
             raise ValueError(f"{quoted(target)} is a target twice; keep one")
 
 
-def _copied_files(info: ValidationInfo) -> list[str]:
-    """The targets of the configs and secrets that are copied into the container."""
+def _file_targets(info: ValidationInfo) -> list[str]:
     secrets = (entry.use() for entry in info.data.get("secrets", ()))
     return [file.target for file in (*info.data.get("configs", ()), *secrets) if file.target]
 
@@ -155,7 +153,7 @@ class TaskEntry(Entry):
     labels: Labels = Field(default_factory=dict, description="Container labels.")
     limits: LimitsEntry | None = None
     network_mode: Annotated[_NetworkMode, one_of(_NetworkMode)] = Field(
-        "bridge", description="With `host` it shares its host's network."
+        "bridge", description="With `host` it shares its host's network; with `none` it has none."
     )
     ports: Annotated[tuple[PortEntry, ...], AfterValidator(check_ports)] = ()
     aliases: tuple[Name, ...] = Field((), description="Further names by which it is found.")
@@ -190,7 +188,7 @@ class TaskEntry(Entry):
     )
     pull_policy: _PullPolicy = Field(NO_TASK.pull_policy, description="When to pull the image.")
     init: Flag = Field(True, description="Run Docker's init as process 1.")
-    templated: Flag = Field(False, description="Its texts hold placeholders for the index.")
+    templated: Flag = Field(False, description="Its texts hold placeholders, like @{index}.")
 
     @field_validator("command", "entrypoint")
     @classmethod
@@ -263,23 +261,11 @@ class TaskEntry(Entry):
             raise ValueError(f"are more than {_MAX_ALIASES}; remove some")
         return names
 
-    @field_validator("read_only")
-    @classmethod
-    def _can_take_its_files(cls, read_only: bool, info: ValidationInfo) -> bool:
-        if read_only and _copied_files(info):
-            raise ValueError(
-                "Docker copies no config or secret file into a read-only container; "
-                "remove this, or give secrets as variables"
-            )
-        return read_only
-
     @field_validator("tmpfs")
     @classmethod
     def _hide_nothing(cls, mounts: tuple[Tmpfs, ...], info: ValidationInfo) -> tuple[Tmpfs, ...]:
-        _check_targets(mount.target for mount in (*info.data.get("volumes", ()), *mounts))
-        for file in _copied_files(info):
-            if any(PurePosixPath(file).is_relative_to(each.target) for each in mounts):
-                raise ValueError(f"would hide {quoted(file)}; give that another target")
+        folders = (mount.target for mount in (*info.data.get("volumes", ()), *mounts))
+        _check_targets((*folders, *_file_targets(info)))
         return mounts
 
     @field_validator("one_shot")

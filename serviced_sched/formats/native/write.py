@@ -125,7 +125,9 @@ def _update(policy: UpdatePolicy) -> Keys:
 def _task(task: Task) -> Keys:
     keys = changed(
         task,
-        devices=lambda requests: [changed(r, share=lambda n: n / WHOLE) for r in requests],
+        devices=lambda requests: [
+            changed(r, share=lambda n: n / WHOLE, options=dict) for r in requests
+        ],
         limits=lambda limits: changed(limits, cpu=to_cores),
         ports=lambda ports: [_port(port) for port in ports],
         volumes=lambda volumes: [_volume(volume) for volume in volumes],
@@ -139,6 +141,7 @@ def _task(task: Task) -> Keys:
         tmpfs=lambda mounts: [f"{m.target}:{m.options}".removesuffix(":") for m in mounts],
         ulimits=lambda limits: {u.name: {"soft": u.soft, "hard": u.hard} for u in limits},
     )
+    keys |= keys.pop("container", {})
     return without(keys, "granted", "revealed")
 
 

@@ -79,7 +79,7 @@ def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
 def _devices(devices: tuple[Device, ...]) -> list[Keys]:
     """Runs of like cards are counted, if all have the ids that they would get by default."""
     numbers: dict[str, Iterator[int]] = defaultdict(count)
-    if any(d.path or d.id != f"{d.kind}{next(numbers[d.kind])}" for d in devices):
+    if any(d.path or d.cdi or d.id != f"{d.kind}{next(numbers[d.kind])}" for d in devices):
         return [changed(device) for device in devices]
     runs = groupby(without(changed(device), "id") for device in devices)
     return [keys | {"count": len(list(run))} for keys, run in runs]

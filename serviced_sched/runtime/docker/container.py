@@ -1,10 +1,6 @@
 """Translation between tasks and Docker's documents. Nothing here talks to the daemon."""
 
-import io
-import posixpath
 import shlex
-import tarfile
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -15,19 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from serviced_sched.model.devices import Device
+from serviced_sched.model.container_options import Hook
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import Endpoint
-from serviced_sched.model.task import Command, HostDevice, Limits, SecretUse, Task, Volume
+from serviced_sched.model.task import Command, Limits, SecretUse, Task, Volume
 from serviced_sched.model.units import MILLICORES
 from serviced_sched.runtime.conventions import (
     ALL_IPV4_ADDRESSES,
-    LOG_FILE_BYTES,
-    LOG_FILES,
-    File,
-    driver_id,
     secret_variables,
 )
+from serviced_sched.runtime.docker.options import with_options
 from serviced_sched.runtime.interface import CopyRef, Observed, Resolvers, RuntimeFailure
 
 Document = dict[str, Any]
@@ -106,14 +99,14 @@ def container_config(
     """The body of a request to create the copy's container."""
     app, _ = split_key(ref.service)
     bindings: dict[str, list[Document]] = {}
-    for port in () if task.network_mode == "host" else task.ports:
+    for port in task.ports if task.network_mode == "bridge" else ():
         bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
             {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
         )
     # Only the older syntax makes a missing source, and it cannot hold a colon.
     made = [v for v in task.volumes if v.create and ":" not in v.source + v.target]
     environment = task.environment | secret_variables(task)
-    return {
+    config: Document = {
         "Image": task.image,
         "Cmd": _words(task.command) or None,
         # One empty word is Docker's way to say "no entrypoint".
@@ -131,41 +124,33 @@ def container_config(
             "PortBindings": bindings,
             "Binds": [_made_bind(volume) for volume in made],
             "Mounts": [_mount(owner, app, v, name_of) for v in task.volumes if v not in made],
-            "LogConfig": {
-                "Type": "json-file",
-                "Config": {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)},
-            },
             **_options(task),
-            **_devices(task.granted, task.host_devices),
             **_resources(task.limits or Limits(), engine_cores),
         },
     }
+    return with_options(config, task)
 
 
-def linked(config: Document, link: Link, aliases: list[str]) -> Document:
+def linked(config: Document, link: Link, ref: CopyRef, task: Task) -> Document:
     """The same request, for a container on its app's network."""
-    servers, search = link.resolvers
+    (servers, search), own = link.resolvers, task.container
+    # The agent's server and the app's domain stay first, so that services are still found.
+    if own.dns:
+        servers = (*servers[:1], *own.dns)
+    if own.dns_search:
+        search = (*search[:1], *(domain for domain in own.dns_search if domain != ".")) or (".",)
     access = {"NetworkMode": link.name, "Dns": servers, "DnsSearch": search}
+    endpoint: Document = {"Aliases": aliases_of(ref, task)}
+    if own.mac_address:  # where Docker 25 and later look for it
+        endpoint["MacAddress"] = own.mac_address
     return config | {
         "HostConfig": config["HostConfig"] | access,
-        "NetworkingConfig": {"EndpointsConfig": {link.name: {"Aliases": aliases}}},
+        "NetworkingConfig": {"EndpointsConfig": {link.name: endpoint}},
     }
 
 
 def aliases_of(ref: CopyRef, task: Task) -> list[str]:
     return [split_key(ref.service)[1], *task.aliases]
-
-
-def file_archive(files: list[File]) -> bytes:
-    """Holds no folders: Docker makes the missing ones, and would reset the mode of any listed."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for file in files:
-            entry = tarfile.TarInfo(posixpath.normpath(f"/{file.target}").lstrip("/"))
-            entry.size, entry.mtime = len(file.content), int(time.time())
-            entry.mode, entry.uid, entry.gid = file.mode, file.uid, file.gid
-            archive.addfile(entry, io.BytesIO(file.content))
-    return buffer.getvalue()
 
 
 def observed(ref: CopyRef, container: Document) -> Observed:
@@ -197,6 +182,14 @@ def secret_uses(container: Document) -> tuple[SecretUse, ...]:
     return _noted(container, "secrets", tuple[SecretUse, ...])
 
 
+def pre_stop_hooks(container: Document) -> tuple[Hook, ...]:
+    return _noted(container, "pre-stop", tuple[Hook, ...])
+
+
+def has_own_dns(container: Document) -> bool:
+    return bool(_noted(container, "dns", tuple[str, ...]))
+
+
 def on_host_network(container: Document) -> bool:
     return bool(container["HostConfig"].get("NetworkMode") == "host")
 
@@ -207,8 +200,12 @@ def _notes(task: Task) -> dict[str, str]:
     notes: dict[str, object] = {
         "secrets": task.secrets,
         "ports": [Endpoint(p.target, p.target, p.protocol) for p in unmapped],
+        "dns": task.container.dns,
     }
-    return _labels(**{k: msgspec.json.encode(note).decode() for k, note in notes.items() if note})
+    notes = {key: note for key, note in notes.items() if note}
+    # Also when it is empty, or an image's own label could ask for a privileged command.
+    notes["pre-stop"] = task.container.pre_stop
+    return _labels(**{k: msgspec.json.encode(note).decode() for k, note in notes.items()})
 
 
 def _noted(container: Document, key: str, kind: type[tuple[T, ...]]) -> tuple[T, ...]:
@@ -245,10 +242,9 @@ def _mount(
 def _options(task: Task) -> Document:
     asked = {
         "Privileged": task.privileged,
-        "NetworkMode": "host" if task.network_mode == "host" else "",
+        "NetworkMode": "" if task.network_mode == "bridge" else task.network_mode,
         "CapAdd": list(task.cap_add),
         "CapDrop": list(task.cap_drop),
-        "SecurityOpt": list(task.security_opt),
         "ReadonlyRootfs": task.read_only,
         "Tmpfs": {mount.target: mount.options for mount in task.tmpfs},
         "ShmSize": task.shm_size,
@@ -257,21 +253,6 @@ def _options(task: Task) -> Document:
         "ExtraHosts": list(task.extra_hosts),
     }
     return {key: value for key, value in asked.items() if value}
-
-
-def _devices(granted: tuple[Device, ...], raw: tuple[HostDevice, ...]) -> Document:
-    ids: dict[str, list[str]] = {}
-    for device in granted:
-        if not device.path:
-            ids.setdefault(device.kind, []).append(driver_id(device))
-    paths = dict.fromkeys(device.path for device in granted if device.path)
-    files = [
-        {"PathOnHost": d.source, "PathInContainer": d.target, "CgroupPermissions": d.permissions}
-        for d in (*(HostDevice(path, path) for path in paths), *raw)
-    ]
-    # Docker picks the driver by the capability, as for `--gpus`.
-    requests = [{"DeviceIDs": cards, "Capabilities": [[kind]]} for kind, cards in ids.items()]
-    return {"Devices": files, "DeviceRequests": requests} if granted or raw else {}
 
 
 def _resources(limits: Limits, engine_cores: int) -> Document:

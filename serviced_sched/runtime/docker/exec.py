@@ -10,6 +10,7 @@ from docker import APIClient
 from docker.errors import APIError, NotFound
 from docker.types.daemon import CancellableStream
 
+from serviced_sched.model.container_options import Hook
 from serviced_sched.runtime.conventions import TIMED_OUT, CommandOutput
 from serviced_sched.runtime.docker.streams import frames, with_heartbeat
 
@@ -68,6 +69,22 @@ class Executor:
 
     def forget(self, container: str) -> None:
         self._overdue.pop(container, None)
+
+
+def run_hook(api: APIClient, container: str, hook: Hook, timeout: float) -> tuple[int, str]:
+    """One that runs out of time is not killed, since its container is stopped next."""
+    deadline = time.monotonic() + timeout
+    exec_id = api.exec_create(
+        container,
+        list(hook.command),
+        privileged=hook.privileged,
+        user=hook.user,
+        environment=hook.environment,
+        workdir=hook.working_dir or None,
+    )["Id"]
+    output = _read_output(api, exec_id, deadline)
+    code = _exit_code(api, exec_id, deadline)
+    return output.timed_out(round(timeout)) if code is None else output.exited(code)
 
 
 def _read_output(api: APIClient, exec_id: str, deadline: float) -> CommandOutput:

@@ -5,12 +5,14 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
 from serviced_sched.runtime.docker.container import PREFIX, Document, Link
+from serviced_sched.runtime.docker.own_dns import OwnDns
 from serviced_sched.runtime.interface import NameService, Resolvers
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class Networks:
         self._cluster, self._machine, self._names = cluster, machine, names
         self._served: dict[str, _Served] = {}  # by app
         self._has_recovered = False
+        self.own_dns = OwnDns()
 
     def name_of(self, app: str) -> str:
         return f"{PREFIX}.{app}.{self._machine}.{self._cluster[:12]}"
@@ -115,9 +118,9 @@ class Networks:
         served = self._served.get(app)
         if not (served and served.network == network["Id"] and served.resolvers.servers):
             own = next((r for r in network["IPAM"]["Config"] or () if r.get("Gateway")), None)
-            names = self._names
-            found = (
-                names.serve(app, own["Gateway"], own["Subnet"]) if names and own else Resolvers()
-            )
+            found = Resolvers()
+            if self._names and own:
+                has_own_servers = partial(self.own_dns.is_used_at, app)
+                found = self._names.serve(app, own["Gateway"], own["Subnet"], has_own_servers)
             served = self._served[app] = _Served(network["Id"], found)
         return served.resolvers

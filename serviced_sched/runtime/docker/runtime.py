@@ -15,17 +15,16 @@ from serviced_sched.runtime.conventions import (
     ALL_IPV4_ADDRESSES,
     HEARTBEAT_SECONDS,
     File,
-    files_of,
     no_such_copy,
     not_running,
     reachable,
 )
+from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.container import (
     Document,
     Owner,
     aliases_of,
     container_config,
-    file_archive,
     linked,
     observed,
     on_host_network,
@@ -33,14 +32,16 @@ from serviced_sched.runtime.docker.container import (
 from serviced_sched.runtime.docker.disks import prepare_disks
 from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.exec import Executor
+from serviced_sched.runtime.docker.files import Files, file_archive, files_to_copy
 from serviced_sched.runtime.docker.images import fetch_image, missing_image
 from serviced_sched.runtime.docker.networks import Networks
+from serviced_sched.runtime.docker.options import check_nothing_dropped
 from serviced_sched.runtime.docker.secrets import given_secrets
 from serviced_sched.runtime.docker.streams import with_heartbeat
 from serviced_sched.runtime.docker.volumes import claim_name
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 
-_CONFLICT = 409
+_CONFLICT, _NOT_IMPLEMENTED = 409, 501
 _SETTLE_SECONDS = 30  # for the daemon to finish what an earlier agent asked of it
 _RETRY_SECONDS = 0.2
 _OBSERVE_TIMEOUT = 30
@@ -56,6 +57,7 @@ class DockerRuntime:
         self._publish_address = publish_address
         self._engine = Engine()
         self._executor = Executor()
+        self._files = Files(self._owner)
         self._observing = threading.Lock()
         self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
         # A whole run can fit between two listings and leave them alike.
@@ -66,6 +68,7 @@ class DockerRuntime:
         try:
             with self._observing, self._engine.session("list containers", _OBSERVE_TIMEOUT) as api:
                 self._networks.recover(api)
+                self._files.sweep(api)
                 while self._started_since:
                     self._inspected.pop(self._started_since.pop(), None)
                 self._inspected = self._inspect_changed(api)
@@ -88,16 +91,21 @@ class DockerRuntime:
         with self._engine.session("start the container") as api:
             prepare_disks(api, task)
             found = self._find(api, ref)
-            copy = observed(ref, found or self._create(api, ref, task))
+            container = found or self._create(api, ref, task)
+            copy = observed(ref, container)
             if copy.state in ("running", "paused"):
                 return
             if found:
                 self._rejoin(api, ref, task, found)
             # Also when it was found: its maker may have died before the files were in.
-            if copy.state == "created" and (files := files_of(task)):
-                self._copy_files(copy.id, files)
+            if copy.state == "created":
+                check_nothing_dropped(container, task.container)
+                if files := files_to_copy(task, container):
+                    self._copy_files(copy.id, files)
             try:
-                api.start(copy.id)
+                with self._networks.own_dns.starting(api, split_key(ref.service)[0], copy.id, task):
+                    api.start(copy.id)
+                hooks.after_start(api, copy.id, task.container.post_start)
             finally:
                 self._started_since.add(ref)
 
@@ -121,6 +129,7 @@ class DockerRuntime:
                     _delete(api, container["Id"])
                 self._executor.forget(container["Id"])
                 self._networks.prune(api, split_key(ref.service)[0])
+            self._files.remove(api, ref)
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
         with self._engine.session("run a command in the container") as api:
@@ -149,12 +158,24 @@ class DockerRuntime:
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         with self._engine.session("read the container's log") as api:
-            container = self._get(api, ref)["Id"]
-            stream = api.logs(
-                container, stream=True, follow=follow, tail="all" if tail is None else tail
-            )
-            with closing(with_heartbeat(stream, HEARTBEAT_SECONDS)) as chunks:
-                yield from (chunk for chunk in chunks if chunk or follow)
+            container = self._get(api, ref)
+            try:
+                stream = api.logs(
+                    container["Id"],
+                    stream=True,
+                    follow=follow,
+                    tail="all" if tail is None else tail,
+                )
+                with closing(with_heartbeat(stream, HEARTBEAT_SECONDS)) as chunks:
+                    yield from (chunk for chunk in chunks if chunk or follow)
+            except APIError as error:
+                if error.status_code != _NOT_IMPLEMENTED:
+                    raise
+                driver = container["HostConfig"]["LogConfig"]["Type"]
+                raise RuntimeFailure(
+                    f"its log driver is {driver}, which keeps no output that Docker can read; "
+                    "to see the output here, remove the service's `logging`"
+                ) from error
 
     def _inspect_changed(self, api: APIClient) -> dict[CopyRef, tuple[Hashable, Observed]]:
         inspected = {}
@@ -172,7 +193,9 @@ class DockerRuntime:
                 inspected[ref] = None, Observed(ref, listed["Id"], "created")
                 continue
             with suppress(NotFound):  # removed since the listing
-                inspected[ref] = fingerprint, observed(ref, _inspect(api, listed["Id"]))
+                container = _inspect(api, listed["Id"])
+                self._networks.own_dns.record(split_key(ref.service)[0], container)
+                inspected[ref] = fingerprint, observed(ref, container)
         return inspected
 
     def _find(self, api: APIClient, ref: CopyRef) -> Document | None:
@@ -199,11 +222,12 @@ class DockerRuntime:
         config = container_config(
             self._owner, ref, task, self._publish_address, cores, partial(claim_name, api)
         )
-        if task.network_mode == "host":
-            return self._create_from(api, ref, task, config)
-        with self._networks.joining(api, split_key(ref.service)[0]) as link:
-            config = linked(config, link, aliases_of(ref, task)) if link else config
-            return self._create_from(api, ref, task, config)
+        with self._files.mounted(api, ref, task, config) as config:
+            if task.network_mode != "bridge":
+                return self._create_from(api, ref, task, config)
+            with self._networks.joining(api, split_key(ref.service)[0]) as link:
+                config = linked(config, link, ref, task) if link else config
+                return self._create_from(api, ref, task, config)
 
     def _rejoin(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
         """`docker network prune` takes a network whose containers have all exited."""
@@ -212,7 +236,8 @@ class DockerRuntime:
             with self._networks.joining(api, app) as link:
                 if link and joined["NetworkID"] not in ("", link.id):
                     asks = (container["HostConfig"]["Dns"] or [])[:1]
-                    if asks and asks != list(link.resolvers.servers[:1]):  # maybe another app's
+                    allowed = (*link.resolvers.servers[:1], *task.container.dns)
+                    if asks and asks[0] not in allowed:  # maybe another app's
                         raise RuntimeFailure("its network has been removed; restart the service")
                     api.disconnect_container_from_network(container["Id"], link.name, force=True)
                     api.connect_container_to_network(
@@ -221,10 +246,11 @@ class DockerRuntime:
 
     def _create_from(self, api: APIClient, ref: CopyRef, task: Task, config: Document) -> Document:
         name = self._owner.container_name(ref)
+        platform = task.container.platform or None
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
             try:
-                created = api.create_container_from_config(config, name)  # type: ignore[no-untyped-call, unused-ignore]
+                created = api.create_container_from_config(config, name, platform)  # type: ignore[no-untyped-call, unused-ignore]
                 return _inspect(api, created["Id"])
             except ImageNotFound as error:
                 raise missing_image(task) from error
@@ -265,7 +291,7 @@ def _stop(api: APIClient, container: Document) -> None:
         api.unpause(container["Id"])
     if container["State"]["Running"]:
         # Naming the grace makes the SDK wait that much longer for the answer.
-        api.stop(container["Id"], timeout=container["Config"].get("StopTimeout"))
+        api.stop(container["Id"], timeout=hooks.before_stop(api, container))
 
 
 def _delete(api: APIClient, container: str) -> None:

@@ -63,7 +63,6 @@ def test_one_warning_lists_what_has_no_effect(shop):
             tty: true
             container_name: shop-web
             links: [db:database]
-            security_opt: [seccomp=./rules.json]
             volumes: ["./site:/site:Z", "data:/data"]
           db:
             image: db
@@ -82,7 +81,7 @@ def test_one_warning_lists_what_has_no_effect(shop):
     assert [line.partition(": ")[2] for line in lines] == [
         "TAG",
         "debgu",
-        "build (web), tty (web, db), volumes: Z (web), security_opt: seccomp=./rules.json (web)",
+        "build (web), tty (web, db), volumes: Z (web)",
         "pg.example.com (use db), web (use db)",
         "networks, expose (db)",
         "volumes.external (data)",

@@ -69,11 +69,10 @@ def test_tuning_keys_merge_across_their_forms(shop):
     assert (task.read_only, task.shm_size, shop.warning) == (True, 128 << 20, "")
 
 
-def test_hardening_that_would_keep_a_secret_out_is_listed(shop):
+def test_hardening_goes_together_with_secrets(shop):
     keys = "read_only: true\ntmpfs: [/run, /tmp]\nsecrets: [key]"
     task = shop.web(keys, "secrets: {key: {external: true}}").task
-    assert (task.read_only, task.tmpfs) == (False, (Tmpfs("/tmp"),))
-    assert "before it starts: tmpfs: /run (web), read_only (web)" in shop.warning
+    assert (task.read_only, task.tmpfs, shop.warning) == (True, (Tmpfs("/run"), Tmpfs("/tmp")), "")
 
 
 def test_missing_folders_of_the_project_are_made_only_when_asked(shop):

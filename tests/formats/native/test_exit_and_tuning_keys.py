@@ -45,13 +45,12 @@ def test_the_keys_are_read_and_written(read):
         ({"rollback_config": {"failure_action": "rollback"}}, "pause or continue"),
         ({"rollback_config": {"order": "start-first"}, "on_disconnect": "wait"}, "no second copy"),
         ({"one_shot": True, "healthcheck": {"tcp": 80}}, "remove its healthcheck"),
-        ({"read_only": True, "secrets": ["key"]}, "give secrets as variables"),
-        ({"tmpfs": "/run"} | CONFIG, "would hide '/run/a.conf'"),
+        ({"tmpfs": "/run/a.conf"} | CONFIG, "is a target twice"),
         ({"tmpfs": "/data/", "volumes": ["db:/data"]}, "is a target twice"),
         ({"ulimits": {"nofiles": 1}}, "did you mean nofile"),
         ({"ulimits": {"nofile": {"soft": -1, "hard": 5}}}, "below the soft limit"),
         ({"extra_hosts": ["db=other"]}, "like db=10.0.0.5"),
-        ({"security_opt": ["seccomp=./profile.json"]}, "seccomp=unconfined"),
+        ({"security_opt": ["seccomp=./profile.json"]}, "cannot name a file here"),
     ],
 )
 def test_what_could_not_work_is_refused(keys, message):

@@ -16,6 +16,13 @@ from serviced_sched.formats.native.yaml_output import to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model import task
 from serviced_sched.model.assignment import Assignments, Copy, Goal, Mark
+from serviced_sched.model.container_options import (
+    BlockIo,
+    ContainerOptions,
+    DeviceRate,
+    Hook,
+    Logging,
+)
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Cordon, Host, Pool, Size
@@ -96,6 +103,7 @@ requests = some(
     count=st.integers(1, 8),
     share=st.integers(1, 1000),
     models=few(texts, str),
+    options=st.just((("a", "b"),)),
 )
 cards = some(
     Device,
@@ -105,6 +113,7 @@ cards = some(
     },
     model=texts,
     path=path("dev"),
+    cdi=st.just("vendor.com/fpga=0"),
 )
 scope = {"per": names, "soft": st.booleans()}
 affinities = few(
@@ -119,6 +128,27 @@ checks = (
     | some(task.HealthCheck, {"http": st.builds(task.HttpCheck, numbers, st.just("/a?b#c"))})
     | some(task.HealthCheck, {"tcp": numbers}, **timing)
 )
+hooks = few(some(Hook, {"command": words.map(lambda rest: ("sh", *rest))}, environment=pairs), repr)
+container_options = some(
+    ContainerOptions,
+    hostname=st.just("rabbit"),
+    dns=st.just(("10.0.0.2", "fd00::2")),
+    logging=some(Logging, driver=names, options=pairs),
+    mem_swappiness=st.integers(0, 100),
+    memswap_limit=st.just(-1),
+    blkio_config=some(BlockIo, device_read_bps=few(st.builds(DeviceRate, path("dev"), numbers))),
+    pre_stop=hooks,
+)
+
+
+def with_needed_image(drawn):
+    """A plain process is refused what only a container can do."""
+    read_only = any(volume.read_only for volume in drawn.volumes)
+    if not (drawn.limits or read_only or drawn.container != ContainerOptions()):
+        return drawn
+    return structs.replace(drawn, image="nginx", command=("nginx",), entrypoint=None)
+
+
 tasks = some(
     task.Task,
     command=texts | words,
@@ -138,7 +168,8 @@ tasks = some(
     init=st.booleans(),
     pull_policy=members(task.PullPolicy),
     templated=st.booleans(),
-) | st.just(task.Task(image="nginx:1.27", command="nginx -g 'daemon off;'"))
+    container=container_options,
+).map(with_needed_image) | st.just(task.Task(image="nginx:1.27", command="nginx -g 'daemon off;'"))
 policies = some(
     UpdatePolicy,
     parallelism=st.integers(0, 9),

@@ -60,7 +60,7 @@ def test_secrets_and_privileges_are_read_and_written(read):
         ("network_mode: host, ports: ['8080:80']", "write it as 80"),
         ("network_mode: host, ports: ['127.0.0.1:80:80']", "write it as 80"),
         ("network_mode: host, ports: [80, 80]", "published twice"),
-        ("network_mode: none", "not one of bridge, host"),
+        ("network_mode: overlay", "not one of bridge, host, none"),
         ("devices: [/dev/fuse]", "under `host_devices`"),
         ("host_devices: ['/dev/a:/dev/b:x']", "SOURCE[:TARGET[:PERMISSIONS]]"),
         ("host_devices: ['/dev/a:/dev/b', /dev/b]", "a target twice"),
@@ -76,10 +76,10 @@ def test_a_mistake_names_its_fix(problems, keys, message):
     assert message in problem
 
 
-def test_keys_of_a_container_warn_without_an_image(write):
-    _, warnings = load_definitions([write(EVERYTHING.replace("image: nginx", "command: serve"))])
-    assert len(warnings) == 5
-    assert all(warning.endswith("as web has no image") for warning in warnings)
+def test_keys_of_a_container_are_refused_without_an_image(problems):
+    found = problems(EVERYTHING.replace("image: nginx", "command: serve"))
+    assert len(found) == 4
+    assert all(problem.endswith("remove it, or give an `image`") for problem in found)
 
 
 def rewritten(write, snapshot):

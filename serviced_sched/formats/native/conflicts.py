@@ -1,0 +1,44 @@
+"""Settings of a service that cannot take effect together, or without an image."""
+
+from collections.abc import Iterator
+
+from serviced_sched.formats.native.source import Fault
+from serviced_sched.model.container_options import NO_CONTAINER_OPTIONS
+from serviced_sched.model.service import NO_TASK, Service
+from serviced_sched.model.task import Task
+from serviced_sched.model.value import differing_fields
+
+_NEED_A_CONTAINER = (
+    *("limits", "ulimits", "read_only", "security_opt", "privileged", "cap_add", "cap_drop"),
+    *("host_devices", "tmpfs", "shm_size", "sysctls", "extra_hosts"),
+)
+
+
+def conflicts(service: Service) -> Iterator[Fault]:
+    """Each fault's path starts within the service."""
+    task = service.task
+    if task.runtime == "process":
+        yield from _beyond_a_process(task)
+    elif task.network_mode == "none":
+        if task.ports:
+            yield ("ports",), "cannot be published with network_mode: none; remove one of them"
+        if (check := task.healthcheck) and (check.http or check.tcp):
+            yield ("healthcheck",), "cannot connect with network_mode: none; give a `test` instead"
+    if task.container.post_start and service.on_disconnect == "stop":
+        message = "would delay the stop that `on_disconnect: stop` promises; use `wait` instead"
+        yield ("post_start",), message
+
+
+def _beyond_a_process(task: Task) -> Iterator[Fault]:
+    keys = [key for key in _NEED_A_CONTAINER if getattr(task, key) != getattr(NO_TASK, key)]
+    keys += differing_fields(task.container, NO_CONTAINER_OPTIONS)
+    if task.network_mode == "none":
+        keys.append("network_mode")
+    for key in keys:
+        yield (key,), "cannot take effect in a plain process; remove it, or give an `image`"
+    for n, volume in enumerate(task.volumes):
+        if volume.read_only:
+            message = (
+                "a plain process could still write to it; make it writable, or give an `image`"
+            )
+            yield ("volumes", n), message

@@ -1,0 +1,161 @@
+"""A task's container options and devices, in the words of Docker's API."""
+
+from typing import Any
+
+from serviced_sched.model.container_options import (
+    DEFAULT_LOG_DRIVER,
+    NO_CONTAINER_OPTIONS,
+    BlockIo,
+    ContainerOptions,
+    Logging,
+)
+from serviced_sched.model.devices import Device, DeviceRequest
+from serviced_sched.model.task import HostDevice, Task
+from serviced_sched.model.value import differing_fields
+from serviced_sched.runtime.conventions import LOG_FILE_BYTES, LOG_FILES, driver_id
+from serviced_sched.runtime.interface import RuntimeFailure
+
+_Document = dict[str, Any]
+
+_IN_CONFIG = {
+    "hostname": "Hostname",
+    "domainname": "Domainname",
+    "mac_address": "MacAddress",
+    "tty": "Tty",
+    "stdin_open": "OpenStdin",
+}
+_IN_HOST_CONFIG = {
+    "dns": "Dns",
+    "dns_opt": "DnsOptions",
+    "dns_search": "DnsSearch",
+    "runtime": "Runtime",
+    "annotations": "Annotations",
+    "storage_opt": "StorageOpt",
+    "group_add": "GroupAdd",
+    "ipc": "IpcMode",
+    "pid": "PidMode",
+    "uts": "UTSMode",
+    "userns_mode": "UsernsMode",
+    "cgroup": "CgroupnsMode",
+    "cgroup_parent": "CgroupParent",
+    "cpuset": "CpusetCpus",
+    "cpu_shares": "CpuShares",
+    "cpu_period": "CpuPeriod",
+    "cpu_quota": "CpuQuota",
+    "cpu_rt_period": "CpuRealtimePeriod",
+    "cpu_rt_runtime": "CpuRealtimeRuntime",
+    "memswap_limit": "MemorySwap",
+    "mem_swappiness": "MemorySwappiness",
+    "oom_kill_disable": "OomKillDisable",
+    "oom_score_adj": "OomScoreAdj",
+    "device_cgroup_rules": "DeviceCgroupRules",
+}
+# Docker's command line carries this one out itself, and the daemon does not know it.
+_UNMASKED_PATHS = "systempaths=unconfined"
+
+
+def with_options(config: _Document, task: Task) -> _Document:
+    """The request to create a container, with these settings added."""
+    options = task.container
+    host_config = (
+        config["HostConfig"]
+        | _renamed(options, _IN_HOST_CONFIG)
+        | _block_io(options.blkio_config)
+        | _security(task.security_opt)
+        | _devices(task)
+        | {"LogConfig": _log_config(options.logging)}
+    )
+    return config | _renamed(options, _IN_CONFIG) | {"HostConfig": host_config}
+
+
+def check_nothing_dropped(container: _Document, options: ContainerOptions) -> None:
+    """Docker creates a container without the settings that it or the kernel does not support."""
+    kept = container["HostConfig"]
+    dropped = [
+        key
+        for key in differing_fields(options, NO_CONTAINER_OPTIONS)
+        if key in _IN_HOST_CONFIG
+        and not _is_kept(getattr(options, key), kept.get(_IN_HOST_CONFIG[key]))
+    ]
+    if not all(kept.get(name) for name in _block_io(options.blkio_config)):
+        dropped.append("blkio_config")
+    if dropped:
+        raise RuntimeFailure(
+            f"this host's Docker or kernel does not support {', '.join(dropped)}; "
+            "remove that from the service, or run it on another host"
+        )
+
+
+def _is_kept(asked: object, kept: object) -> bool:
+    return kept == asked if isinstance(asked, int) else bool(kept)
+
+
+def _renamed(options: ContainerOptions, names: dict[str, str]) -> _Document:
+    given = differing_fields(options, NO_CONTAINER_OPTIONS)
+    return {names[key]: getattr(options, key) for key in given if key in names}
+
+
+def _log_config(logging: Logging) -> _Document:
+    # Of Docker's drivers that write files, only this one never rotates them by itself.
+    rotation = {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)}
+    defaults = rotation if logging.driver == DEFAULT_LOG_DRIVER else {}
+    return {"Type": logging.driver, "Config": defaults | logging.options}
+
+
+def _block_io(disk: BlockIo) -> _Document:
+    rates = {
+        "BlkioDeviceReadBps": disk.device_read_bps,
+        "BlkioDeviceWriteBps": disk.device_write_bps,
+        "BlkioDeviceReadIOps": disk.device_read_iops,
+        "BlkioDeviceWriteIOps": disk.device_write_iops,
+    }
+    asked = {
+        "BlkioWeight": disk.weight,
+        "BlkioWeightDevice": [{"Path": d.path, "Weight": d.weight} for d in disk.weight_device],
+        **{name: [{"Path": d.path, "Rate": d.rate} for d in each] for name, each in rates.items()},
+    }
+    return {name: value for name, value in asked.items() if value}
+
+
+def _security(options: tuple[str, ...]) -> _Document:
+    asked: _Document = {}
+    if passed := [option for option in options if option != _UNMASKED_PATHS]:
+        asked["SecurityOpt"] = passed
+    if _UNMASKED_PATHS in options:
+        asked |= {"MaskedPaths": [], "ReadonlyPaths": []}
+    return asked
+
+
+def _devices(task: Task) -> _Document:
+    paths = dict.fromkeys(device.path for device in task.granted if device.path)
+    files = [
+        {"PathOnHost": d.source, "PathInContainer": d.target, "CgroupPermissions": d.permissions}
+        for d in (*(HostDevice(path, path) for path in paths), *task.host_devices)
+    ]
+    asked = {request.kind: request for request in task.devices}
+    requests = []
+    for kind in dict.fromkeys(device.kind for device in task.granted):
+        devices = [device for device in task.granted if device.kind == kind]
+        requests += _driver_requests(asked.get(kind) or DeviceRequest(kind), devices)
+    if names := [*(d.cdi for d in task.granted if d.cdi), *task.container.cdi_devices]:
+        requests.append({"Driver": "cdi", "DeviceIDs": names})
+    return {"Devices": files, "DeviceRequests": requests} if files or requests else {}
+
+
+def _driver_requests(request: DeviceRequest, devices: list[Device]) -> list[_Document]:
+    """For devices that have only an id. A file or a CDI name already says all that is given."""
+    if not (by_id := [device for device in devices if not (device.path or device.cdi)]):
+        return []
+    if request.kind != "gpu" and not request.driver:
+        raise RuntimeFailure(
+            f"Docker finds only a GPU by its id, and {by_id[0].id} is of kind {request.kind}; "
+            "give it a `path` or a `cdi` name in the agent's `device` setting"
+        )
+    # Docker picks the driver by the capabilities, as for `--gpus`.
+    asked = {
+        "Driver": request.driver,
+        "DeviceIDs": [driver_id(device) for device in by_id],
+        "Capabilities": [[request.kind, *request.capabilities]],
+        "Options": dict(request.options),
+    }
+    return [{name: value for name, value in asked.items() if value}]

@@ -126,3 +126,16 @@ def test_bars_keep_their_names_beside_what_they_gain_and_lose(visit, stage):
     button(page, "Preview rebalance").click()
     expect(page.locator("#after[data-size=bars]")).to_contain_text("+1")
     assert page.locator("#after .name").evaluate_all(CUT_SHORT) == []
+
+
+def test_the_tile_tells_what_makes_redundancy_doubtful(stage, visit):
+    page = visit()
+    tile = page.locator("#tile-redundancy")
+    stage.apply("shop", {"name": "db", "limits": {"memory": "7G"}})
+    expect(tile).to_contain_text("Not provedno memory is reserved for 1 instance")
+    stage.client.apply({"services": [], "pools": [{"name": "default", "redundancy": "zone"}]})
+    expect(tile).to_contain_text("Not redundantcannot lose zone a")
+    stage.client.command("hold", "web")
+    expect(tile).to_contain_text("any of 4 critical hosts")
+    cell(page, "a1").click()
+    expect(page.get_by_text("would wait for an operator (held)")).to_be_visible()

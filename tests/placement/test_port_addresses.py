@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.model.task import Port, Task
+from serviced_sched.planning.optimizing import optimize
 from serviced_sched.planning.preview import preview
 from serviced_sched.planning.redundancy.checking import check
 from tests.support.builders import cluster, reasons, service, where
@@ -45,3 +46,10 @@ def test_a_repair_may_share_a_port_number(address, failures):
     services = [listening("x", "10.0.0.1"), listening("y", address)]
     snapshot = cluster("ab", services, {"x": "a", "y": "b"})
     assert len(check(snapshot, 0, "host", 5).failures) == failures
+
+
+def test_the_solver_knows_which_addresses_clash():
+    services = [listening("x", "10.0.0.1"), listening("y", "10.0.0.2"), listening("z", "")]
+    result = optimize(cluster("ab", services), 0, 30)
+    assert (result.ordinary.placed.total(), result.best.placed.total()) == (2, 3)
+    assert (result.status, result.notes) == ("optimal", [])

@@ -81,8 +81,6 @@ def _value(found: re.Match[str], index: int, facts: Facts) -> str:
 
 def for_instance(task: Task, index: int, facts: Facts = _NO_FACTS) -> Task:
     """The task as one instance runs it."""
-    if any(volume.per_instance for volume in task.volumes):
-        task = replace(task, volumes=tuple(_own_volume(volume, index) for volume in task.volumes))
     if not task.templated:
         return task
     check, filled = task.healthcheck, partial(fill, index=index, facts=facts)
@@ -97,13 +95,6 @@ def for_instance(task: Task, index: int, facts: Facts = _NO_FACTS) -> Task:
         container=replace(task.container, hostname=filled(task.container.hostname)),
         templated=False,
     )
-
-
-def _own_volume(volume: Volume, index: int) -> Volume:
-    if not volume.per_instance:
-        return volume
-    # No name that a user writes holds a dot.
-    return replace(volume, source=f"{volume.source}.{index}", per_instance=False)
 
 
 def _fill_volume(volume: Volume, filled: Callable[[str], str]) -> Volume:

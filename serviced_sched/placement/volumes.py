@@ -284,14 +284,14 @@ class VolumeIndex:
     def _take(self, wanted: VolumeId, host: str, datastore: str) -> VolumeRecord | None:
         """Its record on that host. The record of shared storage follows its latest user."""
         known = self.locations(wanted)
-        if host in known and known[host].datastore == datastore:
-            return known[host]
+        record = known[host] if host in known and known[host].datastore == datastore else None
         if wanted.kind in ("disk", "remote"):
-            for holder, record in known.items():
-                if record.datastore == datastore and not self.is_local(record):
+            # It has two for a moment, if a leader wrote only one of a move's two documents.
+            for holder, other in list(known.items()):
+                if holder != host and other.datastore == datastore and not self.is_local(other):
                     self.erase(holder, wanted)
-                    return replace(record, mount_point="")
-        return None
+                    record = record or replace(other, mount_point="")
+        return record
 
     def _new(self, service: Service, volume: Volume, wanted: VolumeId, host: str) -> VolumeRecord:
         return VolumeRecord(
@@ -305,5 +305,7 @@ class VolumeIndex:
     def _with_user(self, record: VolumeRecord, instance: Instance) -> tuple[Instance, ...]:
         if instance in record.users:
             return record.users
-        known = self._ledger.snapshot.services
-        return tuple(sorted({instance, *(user for user in record.users if user[0] in known)}))
+        # A removed service's claim on it ends when another takes it.
+        services = map(self._ledger.snapshot.services.get, {key for key, _ in record.users})
+        live = {service.key for service in services if service and service.state != "removed"}
+        return tuple(sorted({instance, *(user for user in record.users if user[0] in live)}))

@@ -1,6 +1,6 @@
 """What a change of definitions means for data: renames, refusals and warnings."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -91,7 +91,7 @@ def _written(service: Service) -> list[tuple[object, ...]]:
 def renames(
     snapshot: Snapshot, created: Sequence[Service], removed: Sequence[Service]
 ) -> dict[str, str]:
-    """By the key of a new service: the name of the removed one whose own data it takes."""
+    """By the key of a new service: the name of the removed one whose data it takes."""
     leaving = {service.key: service for service in removed}
     apps = {service.app for service in removed}
     created = [new for new in created if new.app in apps or new.sized_volumes]
@@ -103,34 +103,38 @@ def renames(
             owned[key].append(record)
     live = {key for key, s in snapshot.services.items() if s.state != "removed"} - leaving.keys()
     gone = sorted(owned.keys() - live - {new.key for new in created})
-    matches = {
-        new.key: [key for key in gone if _succeeds(new, key, leaving.get(key), owned[key])]
-        for new in created
-        if new.key not in owned
-    }
+    matches = {}
+    for new in (new for new in created if new.key not in owned):
+        earlier = [key for key in gone if _succeeds(new, key, leaving.get(key), owned[key])]
+        alike = [k for k in earlier if k in leaving and leaving[k].task.command == new.task.command]
+        matches[new.key] = alike or earlier
+    claims = Counter(key for earlier in matches.values() for key in earlier)
+    former = {}
     for key, earlier in matches.items():
-        rivals = [other for other, own in matches.items() if set(own) & set(earlier)]
-        if len(earlier) > 1 or len(rivals) > 1:
-            names = listed([split_key(each)[1] for each in earlier])
+        if len(earlier) == 1 and claims[earlier[0]] == 1:
+            former[key] = split_key(earlier[0])[1]
+        elif any(record.target or record.datastore for old in earlier for record in owned[old]):
+            names = listed([split_key(old)[1] for old in earlier])
             message = (
                 f"service {split_key(key)[1]}: it is not clear whether it takes the data of "
                 f"{names}. Rename one service at a time; to start without that data, "
                 "remove the old service and its volumes first"
             )
             raise BadInput(Problem(message, service=key))
-    return {key: split_key(earlier[0])[1] for key, earlier in matches.items() if earlier}
+    return former
 
 
 def _succeeds(new: Service, key: str, old: Service | None, records: list[VolumeRecord]) -> bool:
-    """A disk is known by its volume's name. Other data has to come with the same program."""
+    """A disk is known by its volume's name. Other data has to come with the same image."""
     if split_key(key)[0] != new.app:
         return False
     sized = {volume.source for volume in new.sized_volumes}
     if any(record.id.kind == "disk" and record.id.name in sized for record in records):
         return True
-    if not old or not any(record.target for record in records):
+    if not old or _repository(old.task.image) != _repository(new.task.image):
         return False
-    return _repository(old.task.image) == _repository(new.task.image)
+    mounts = new.task.volumes
+    return any(r.target or any(_is_mounted(new, v, r) for v in mounts) for r in records)
 
 
 def _repository(image: str) -> str:

@@ -194,7 +194,7 @@ def _take_over(state: WorkingState, service: Service, former: str) -> None:
             users = {*record.users, (service.key, slot)} - {(former, slot)}
             volume = _renamed(record, service)
             location = record.location or record.id.default_location
-            if volume != record.id and index.locations(volume):
+            if volume != record.id and host in index.locations(volume):
                 continue
             index.erase(host, record.id)
             location = "" if location == volume.default_location else location

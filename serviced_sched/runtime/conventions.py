@@ -85,3 +85,17 @@ def no_such_copy(ref: CopyRef) -> RuntimeFailure:
 
 def not_running(ref: CopyRef) -> RuntimeFailure:
     return RuntimeFailure(f"{ref.service}/{ref.slot} is not running")
+
+
+# The advice comes first in these, as a long name at the end may be cut off.
+def missing_data(what: str, cause: str = "") -> RuntimeFailure:
+    why = f", as {cause}" if cause else ""
+    return RuntimeFailure(
+        f"its data is missing; restore it, or see `volume adopt` and `volume remove`: {what}{why}"
+    )
+
+
+def foreign_data(what: str, cluster: str) -> RuntimeFailure:
+    return RuntimeFailure(
+        f"its data belongs to another cluster ({cluster}); to use it, run `volume adopt`: {what}"
+    )

@@ -9,7 +9,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from serviced_sched.model.report import Endpoint
-from serviced_sched.model.task import Task
+from serviced_sched.model.storage import FoundVolume
+from serviced_sched.model.task import Task, Volume
 
 
 class RuntimeFailure(Exception):
@@ -35,6 +36,8 @@ class Observed(NamedTuple):
     exit_code: int | None = None  # when exited, if known; 128 + n for signal n
     oom_killed: bool = False
     endpoints: tuple[Endpoint, ...] = ()  # while running or paused
+    # The target of each volume that its image declares, with its name if Docker chose that.
+    image_volumes: tuple[tuple[str, str], ...] = ()
 
 
 class Resolvers(NamedTuple):
@@ -67,8 +70,18 @@ class Runtime(Protocol):
         """Create the copy if need be, then run it unless it runs or is paused. Never pulls.
 
         A failure may leave the copy in the state `created`. One that has run keeps its secrets,
-        so only until then does the task need their values.
+        so only until then does the task need their values. A volume that must exist is never
+        created, and one that another cluster created is refused unless it is adopted.
         """
+
+    def image_volumes(self, task: Task) -> list[str]:
+        """The paths at which a prepared task's image declares volumes."""
+
+    def volumes(self) -> list[FoundVolume]:
+        """This host's volumes of any cluster, and those that go by their own names."""
+
+    def remove_volume(self, app: str, volume: Volume) -> None:
+        """Delete a volume or a disk with its data. Removing what does not exist succeeds."""
 
     def pause(self, ref: CopyRef) -> None:
         """Does nothing to a copy that is not running."""

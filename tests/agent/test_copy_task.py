@@ -1,6 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
 from serviced_sched.agent.working.copy_task import task_of
+from serviced_sched.agent.working.mounting import mounts_of
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Host
@@ -16,14 +18,17 @@ CARD, DISK = "device:gpu1=500", "disk:data=nfs:/mnt/nfs/"
 
 
 def holding(*claims):
-    return task_of(Copy("shop.db", 2, "a", 1, "", claims=claims), TASK, HOST)
+    copy = Copy("shop.db", 2, "a", 1, "", claims=claims)
+    mounts = mounts_of(copy, TASK, (), {}, has_run=False)
+    return task_of(copy, replace(TASK, volumes=mounts), HOST)
 
 
 def test_claims_become_cards_and_binds():
     task = holding(CARD, DISK)
     assert task.granted == (Device("gpu1", "gpu"),)
     assert task.environment["SERVICED_SCHED_DEVICES"] == "gpu1"
-    assert task.volumes == (Volume("bind", "/mnt/nfs/shop/db.2.data", "/data", True, create=True),)
+    folder = "/mnt/nfs/shop/db.2.data"
+    assert task.volumes == (Volume("bind", folder, "/data", True, size=1, create=True),)
 
 
 @pytest.mark.parametrize(

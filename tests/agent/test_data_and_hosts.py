@@ -51,12 +51,6 @@ def test_a_failed_later_start_does_not_untie_data(sim):
     assert (record.users, record.exists) == ((("default.db", 0),), True)
 
 
-def test_renaming_a_service_with_a_volume_is_warned_of(sim):
-    sim.apply(DB)
-    (warning,) = sim.apply(DB | {"name": "postgres"}, prune=True)["warnings"]
-    assert "to keep db's data, pin it" in warning
-
-
 def test_a_per_host_instance_with_a_volume_keeps_its_index(simulate):
     sim = simulate("bc")
     sim.apply(LOG | {"volumes": [{"source": "data", "target": "/data", "per_instance": True}]})

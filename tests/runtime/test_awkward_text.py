@@ -5,8 +5,11 @@ from collections import defaultdict
 from itertools import product
 
 import pytest
+from msgspec.structs import replace
 
-from serviced_sched.model.placeholders import for_instance
+from serviced_sched.agent.working.mounting import mounts_of
+from serviced_sched.model.assignment import Copy
+from serviced_sched.model.storage import VolumeId
 from serviced_sched.model.task import ConfigFile, Volume
 from serviced_sched.runtime.datastores import disk_folder
 from serviced_sched.runtime.docker.container import Owner
@@ -85,7 +88,8 @@ def test_every_form_of_reference_is_an_image(in_docker, image):
 
 def _appending(bench, word, volume, index=0):
     script = f"cd $SERVICED_SCHED_DIR/data; echo {word} >> file; cat file"
-    return for_instance(bench.task(script, volumes=(volume,)), index)
+    copy, task = Copy("shop.web", index, "a", 1, ""), bench.task(script, volumes=(volume,))
+    return replace(task, volumes=mounts_of(copy, task, (), {}, has_run=False))
 
 
 @IN_FULL_IN_DOCKER
@@ -158,7 +162,8 @@ def test_no_two_copies_or_disks_have_one_name():
         return Owner("c" * 32, host).container_name(CopyRef(f"{app}.{service}", index, serial))
 
     def disk(datastore, app, service, index, volume):
-        return disk_folder(datastore, f"{app}.{service}", index, volume)
+        location = VolumeId(app, "disk", volume, True, index, service).default_location
+        return disk_folder(datastore, app, location)
 
     assert not _shared(container, NAMES, NAMES, INDEXES, HOSTS, INDEXES)
     assert not _shared(disk, ("/d", "/d/a"), NAMES, NAMES, INDEXES, NAMES)

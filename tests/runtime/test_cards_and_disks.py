@@ -54,7 +54,7 @@ def write_to(request, tmp_path, monkeypatch):
         monkeypatch.setattr(Path, "is_dir", lambda path: path.name != "store" and is_dir(path))
 
     def write_to(datastore):
-        disk = Volume("bind", str(datastore / "shop/db.0.data"), "/data", create=True)
+        disk = Volume("bind", str(datastore / "shop/db.0.data"), "/data", size=1, create=True)
         script = f"echo kept > {'/' if image else ''}data/note"
         runtime.start(REF, Task(image=image, command=("sh", "-c", script), volumes=(disk,)))
         return Path(disk.source, "note")

@@ -181,12 +181,11 @@ class TestPrograms:
             real.exited()
         assert real.log() == f"-rw-r-----\n{config.content}-rw-r-----\nedited\n"
 
-    def test_a_named_volume_outlives_copy_and_cluster_but_stays_in_its_app(self, real):
+    def test_a_named_volume_outlives_its_copy_and_stays_in_its_app(self, real):
         volumes = (Volume("volume", "data", "/var/data"),)
         script = f"echo run >> {ROOT}/var/data/runs; cat {ROOT}/var/data/runs"
         assert real.output_of(script, volumes=volumes) == "run\n"
         real.runtime.remove(WEB)
-        real.runtime = real.new_runtime(cluster=real.cluster[::-1])
         assert real.output_of(script, OTHER, volumes=volumes) == "run\nrun\n"
         assert real.output_of(script, CopyRef("blog.web", 0, 3), volumes=volumes) == "run\n"
 

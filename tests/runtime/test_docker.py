@@ -136,7 +136,7 @@ def test_a_port_on_all_addresses_is_one_endpoint():
     assert observed(WEB, container).endpoints == (Endpoint(80, 49153),)
 
 
-def test_named_volumes_are_labelled_and_kept_and_anonymous_ones_removed(commit, in_docker, api):
+def test_named_volumes_are_labelled_and_no_volume_goes_with_its_container(commit, in_docker, api):
     in_docker.output_of("true")
     image = commit(in_docker.seen().id, "VOLUME /scratch")
     volumes = (Volume("volume", "data", "/data", read_only=True),)
@@ -144,13 +144,15 @@ def test_named_volumes_are_labelled_and_kept_and_anonymous_ones_removed(commit, 
     mounts = api.inspect_container(in_docker.seen(OTHER).id)["Mounts"]
     names = {mount["Destination"]: mount["Name"] for mount in mounts}
 
+    assert in_docker.seen(OTHER).image_volumes == (("/scratch", names["/scratch"]),)
     in_docker.runtime.remove(OTHER)
     left = {volume["Name"]: volume["Labels"] for volume in api.volumes()["Volumes"]}
-    assert names["/scratch"] not in left
+    api.remove_volume(names["/scratch"])  # which fails unless it was kept
     assert names["/data"] == f"serviced-sched.{in_docker.host}.shop.data"
     assert left[names["/data"]] == {
         "serviced-sched.app": "shop",
         "serviced-sched.host": in_docker.host,
+        "serviced-sched.cluster": in_docker.cluster,
     }
 
 

@@ -62,7 +62,7 @@ def imported_busybox(docker_client):
 
 
 def remove_cluster(docker_client, cluster_id):
-    """Remove a cluster's containers, its networks, and the named volumes that they mount."""
+    """Remove a cluster's containers, its networks, and its volumes."""
     api = docker_client.api
     volumes = set()
 
@@ -78,7 +78,8 @@ def remove_cluster(docker_client, cluster_id):
     for network in api.networks(filters={"label": f"serviced-sched.cluster={cluster_id}"}):
         with suppress(APIError):  # it is gone, or Docker has miscounted those that left at once
             api.remove_network(network["Id"])
-    for volume in volumes:
+    labelled = api.volumes(filters={"label": f"serviced-sched.cluster={cluster_id}"})["Volumes"]
+    for volume in volumes.union(each["Name"] for each in labelled or ()):
         # Volume names hold no cluster id, so another cluster may be using this one.
         if not api.containers(all=True, filters={"volume": volume}):
             with suppress(NotFound):

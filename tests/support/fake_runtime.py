@@ -13,9 +13,12 @@ import itertools
 import time
 from dataclasses import dataclass, field
 
+from serviced_sched.model.mounts import is_network_storage
+from serviced_sched.model.names import split_key
 from serviced_sched.model.report import Endpoint
+from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task
-from serviced_sched.runtime.conventions import no_such_copy, not_running
+from serviced_sched.runtime.conventions import foreign_data, missing_data, no_such_copy, not_running
 from serviced_sched.runtime.interface import Observed, RuntimeDown, RuntimeFailure
 
 
@@ -29,6 +32,7 @@ class Behaviour:
     healthy_after: float = 0.0  # math.inf: never
     pullable: bool = True
     startable: bool = True
+    volumes: tuple = ()  # the paths that the image declares
     output: bytes = b""  # printed at the start of each run
 
 
@@ -48,6 +52,9 @@ class FakeRuntime:
         self.images = set()  # those that `prepare` has fetched
         self.starts = []  # (time, ref) of every run
         self.removals = []  # (time, ref)
+        self.stored = {}  # volumes by (app, name), each with the cluster that created it
+        self.folders = set()  # those of bind mounts and disks; several runtimes may share one set
+        self.cluster = "own"
         self._clock = clock
         self._copies = {}
         self._ids = itertools.count(1)
@@ -88,6 +95,8 @@ class FakeRuntime:
 
     def start(self, ref, task):
         self._answer()
+        for volume in task.volumes:
+            self._mount(split_key(ref.service)[0], volume)
         if ref not in self._copies:
             if task.image and task.image not in self.images:
                 raise RuntimeFailure(f"image {task.image} is not on this host")
@@ -103,9 +112,47 @@ class FakeRuntime:
             for port in copy.task.ports
         )
         copy.seen = Observed(ref, copy.seen.id, "running", self._clock(), endpoints=endpoints)
+        copy.seen = copy.seen._replace(image_volumes=tuple((p, "") for p in behaviour.volumes))
         copy.paused_for = 0.0
         copy.log += behaviour.output
         self.starts.append((copy.seen.started_at, ref))
+
+    def _mount(self, app, volume):
+        """Unlike Docker it takes any bind mount's path to exist, until that is on record."""
+        if volume.type == "bind":
+            if volume.must_exist and volume.source not in self.folders:
+                raise missing_data(volume.source)
+            self.folders.add(volume.source)
+            return
+        if is_network_storage(volume):
+            return
+        key = _volume_key(app, volume)
+        if key not in self.stored and (volume.must_exist or volume.external):
+            raise missing_data(key[1])
+        creator = self.stored.setdefault(key, self.cluster)
+        if creator not in ("", self.cluster) and not (volume.adopted or volume.external):
+            raise foreign_data(key[1], creator)
+
+    def image_volumes(self, task):
+        return list(self._behaviour(task).volumes)
+
+    def volumes(self):
+        self._answer()
+        return [
+            FoundVolume(name, app, "" if creator == self.cluster else creator)
+            for (app, name), creator in self.stored.items()
+        ]
+
+    def remove_volume(self, app, volume):
+        self._answer()
+        if volume.type == "bind":
+            self.folders.discard(volume.source)
+        else:
+            self.stored.pop(_volume_key(app, volume), None)
+
+    def mounts(self, name):
+        """For each running container of a service, what it has at each target."""
+        return [{v.target: v.name or v.source for v in c.task.volumes} for c in self._running(name)]
 
     def pause(self, ref):
         copy = self._copy(ref)
@@ -169,6 +216,10 @@ class FakeRuntime:
             if due <= self._clock():
                 _end(copy, due, behaviour.exit_code, behaviour.oom_killed)
         return copy
+
+
+def _volume_key(app, volume):
+    return ("", volume.name) if volume.name else (app, volume.source)
 
 
 def _end(copy, when, exit_code, oom_killed):

@@ -79,6 +79,7 @@ class Simulation:
         self.jumped = 0.0  # how far the clock has been set
         self.database = SqliteDatabase(folder / "store.sqlite")
         self.behaviours = {}
+        self.folders = set()  # as if every path were on a share
         self.hosts, self.runtimes, self.workers = {}, {}, {}
         self.invariants = []
         self.disks = defaultdict(SavedState)  # by host; they outlive its agents
@@ -107,6 +108,7 @@ class Simulation:
         self.hosts[new.name] = new
         self.runtimes[new.name] = FakeRuntime(self.clock)
         self.runtimes[new.name].behaviours = self.behaviours
+        self.runtimes[new.name].folders = self.folders
         self.start_agent(new.name)
 
     def start_agent(self, name, **options):

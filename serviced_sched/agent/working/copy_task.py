@@ -1,4 +1,4 @@
-"""A service's task as one copy runs it: with its identity, its cards and its disks."""
+"""A service's task as one copy runs it: with its identity and its devices."""
 
 import platform
 from hashlib import sha256
@@ -10,9 +10,7 @@ from serviced_sched.model.devices import Device, claimed_devices
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import split_key
 from serviced_sched.model.placeholders import HOST_ARCH, HOST_NAME, INSTANCE_ID, Facts, for_instance
-from serviced_sched.model.storage import claimed_disks
-from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.datastores import disk_folder
+from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _ID_LENGTH = 25  # as in Swarm
@@ -20,9 +18,8 @@ _ID_LENGTH = 25  # as in Swarm
 
 def task_of(copy: Copy, task: Task, host: Host) -> Task:
     """Raises RuntimeFailure rather than run it without something that it asks for."""
-    volumes = tuple(_on_datastore(v, copy) if v.size else v for v in task.volumes)
     granted = _granted(copy, task, host)
-    task = for_instance(replace(task, volumes=volumes, granted=granted), copy.index, facts_of(copy))
+    task = for_instance(replace(task, granted=granted), copy.index, facts_of(copy))
     app, service = split_key(copy.service)
     facts = {"APP": app, "SERVICE": service, "INDEX": str(copy.index), "HOST": copy.host}
     if granted:
@@ -52,10 +49,3 @@ def _granted(copy: Copy, task: Task, host: Host) -> tuple[Device, ...]:
                 "restart the service"
             )
     return granted
-
-
-def _on_datastore(volume: Volume, copy: Copy) -> Volume:
-    if not (claim := claimed_disks(copy.claims).get(volume.source)):
-        raise RuntimeFailure(f"volume {volume.source} has no datastore; restart the service")
-    folder = disk_folder(claim.path, copy.service, copy.index, volume.source)
-    return Volume("bind", folder, volume.target, volume.read_only, create=True)

@@ -16,12 +16,14 @@ from serviced_sched.agent.working.chores import Chores
 from serviced_sched.agent.working.copy_secrets import CopySecrets
 from serviced_sched.agent.working.copy_task import task_of
 from serviced_sched.agent.working.host_link import HostLink
+from serviced_sched.agent.working.host_volumes import HostVolumes
 from serviced_sched.agent.working.lease import Lease
 from serviced_sched.agent.working.pace import Pace
 from serviced_sched.agent.working.probes import probe
 from serviced_sched.agent.working.supervision import Chore, Progress
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.host import Host
+from serviced_sched.model.names import split_key
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.routing import stop_delay_of
@@ -63,6 +65,7 @@ class Worker:
         self._progress: dict[CopyRef, Progress] = {}
         last = link.recall()
         self._inherited, self._load, self._revised_load = dict(last.copies), last.load, revised_load
+        self._volumes = HostVolumes(host.name, runtimes, executor, wake, last.storage)
         self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
         self._probes_are_behind = self._has_warming = False
         self._is_dazed = False  # it was frozen, and may have been declared dead meanwhile
@@ -89,6 +92,7 @@ class Worker:
         copies = self._copies()
         self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
         self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
+        self._follow_volumes(copies, now)
         leftovers = self._remove_leftovers(copies, now)
         reports, self._has_warming = {}, False
         for ref, copy in copies.items():
@@ -102,7 +106,7 @@ class Worker:
         self.report_due_in = (self._pace and self._pace.wait()) or inf
         if in_cluster and self._link.is_signed_in and self.report_due_in == inf:
             with suppress(StoreUnavailable, Conflict):
-                self._publish(host, HostReport(reports, self._load))
+                self._publish(host, HostReport(reports, self._load, storage=self._volumes.report()))
                 self.registered = True
 
     def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
@@ -123,7 +127,7 @@ class Worker:
             if error := removal.exception():
                 log.error("could not stop an instance: %s", error)
         with suppress(StoreUnavailable, Conflict):
-            self._link.publish(self._host, HostReport())
+            self._link.publish(self._host, HostReport(storage=self._volumes.report()))
 
     def _copies(self) -> dict[CopyRef, Copy]:
         return {_ref(copy): copy for copy in self._link.document.copies}
@@ -248,8 +252,9 @@ class Worker:
         is_unpromised = copy.lease and not _promised(self._link.reported, copy.serial)
         if chore == "start" and (is_unpromised or self._is_dazed):
             chore = None
-        # A leftover of the same slot may still be writing to the same volume.
-        waits = ref in self._failed_removals or (chore == "start" and ref[:2] in leftovers)
+        waits = ref in self._failed_removals or (
+            chore == "start" and self._follows(ref, task, leftovers)
+        )
         if chore and runtime and not waits:
             # Replicas take turns, so that one image whose pull hangs ties up one thread.
             image = task.image if task and chore == "prepare" else ""
@@ -261,6 +266,14 @@ class Worker:
         self._progress[ref] = progress = supervision.dated(progress, now)
         return progress.report
 
+    def _follows(self, ref: CopyRef, task: Task | None, leftovers: set[tuple[str, int]]) -> bool:
+        """A leftover may still be writing to its data, even under its service's former name."""
+        if ref[:2] in leftovers or not leftovers:
+            return bool(leftovers)
+        app = split_key(ref.service)[0]
+        has_data = (task and task.volumes) or self._volumes.has_user(ref.service, ref.slot)
+        return bool(has_data) and any(split_key(service)[0] == app for service, _ in leftovers)
+
     def _work(
         self, chore: Chore, runtime: Runtime, copy: Copy, task: Task | None, seen: Observed | None
     ) -> Callable[[], None]:
@@ -271,8 +284,25 @@ class Worker:
         if chore == "prepare":
             return partial(runtime.prepare, task)
         has_run = seen is not None and seen.state != "created"
-        # Within the chore, so that a missing card, disk or secret is reported as a failed start.
-        return lambda: self.secrets.start(runtime, ref, task_of(copy, task, self._host), has_run)
+        return partial(self._start, runtime, copy, task, has_run)
+
+    def _start(self, runtime: Runtime, copy: Copy, task: Task, has_run: bool) -> None:
+        """Within a chore, so that a missing device, volume or secret is a failed start."""
+        task = self._volumes.with_mounts(runtime, copy, task, has_run=has_run)
+        self.secrets.start(runtime, _ref(copy), task_of(copy, task, self._host), has_run)
+        self._volumes.started(task)
+
+    def _follow_volumes(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
+        tasks = self._link.tasks
+        containers = (
+            (copies[ref], tasks[copies[ref].revision], seen)
+            for ref, (_, seen) in self._seen.items()
+            if ref in copies and copies[ref].revision in tasks
+        )
+        adopting = self._volumes.step(self._link.document.volumes, containers, now)
+        for ref, progress in self._progress.items() if adopting else ():
+            if progress.report.phase == "failed" and split_key(ref.service)[0] in adopting:
+                self._progress[ref] = progress.with_report(next_try=now)
 
     def _begin_probes(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
         """The most overdue first, so that none starves when there are more than threads."""

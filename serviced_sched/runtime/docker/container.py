@@ -1,12 +1,14 @@
 """Translation between tasks and Docker's documents. Nothing here talks to the daemon."""
 
+import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from hashlib import sha256
 from math import ceil
-from operator import attrgetter
+from operator import itemgetter
+from posixpath import normpath
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -27,6 +29,7 @@ Document = dict[str, Any]
 T = TypeVar("T")
 
 PREFIX = "serviced-sched"
+DOCKERS_NAME = re.compile(r"[0-9a-f]{64}")  # of an anonymous volume
 _LEAST_MILLICORES = 10  # the kernel refuses a smaller quota
 _NANOCORES_PER_MILLICORE = 1_000_000
 
@@ -55,7 +58,7 @@ class Owner(NamedTuple):
         return f"{ref.service}.{ref.slot}.{self.host}.{self.cluster[:12]}.{ref.serial}"
 
     def volume(self, app: str, source: str) -> NamedVolume:
-        """No cluster id, so that a rebuilt cluster finds its data."""
+        """Its name has no cluster id, so that another cluster can find it and adopt it."""
         name = f"{self.host}.{app}.{source}"
         digest = sha256(f"{self.host}/{app}/{source}".encode()).hexdigest()[:16]
         labels = _labels(app=app, host=self.host)
@@ -94,7 +97,6 @@ def container_config(
     task: Task,
     publish_address: str,
     engine_cores: int,
-    name_of: Callable[[NamedVolume], str] = attrgetter("name"),
 ) -> Document:
     """The body of a request to create the copy's container."""
     app, _ = split_key(ref.service)
@@ -103,8 +105,7 @@ def container_config(
         bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
             {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
         )
-    # Only the older syntax makes a missing source, and it cannot hold a colon.
-    made = [v for v in task.volumes if v.create and ":" not in v.source + v.target]
+    short = [volume for volume in task.volumes if needs_short_syntax(volume)]
     environment = task.environment | secret_variables(task)
     config: Document = {
         "Image": task.image,
@@ -122,8 +123,8 @@ def container_config(
         "HostConfig": {
             "Init": task.init,
             "PortBindings": bindings,
-            "Binds": [_made_bind(volume) for volume in made],
-            "Mounts": [_mount(owner, app, v, name_of) for v in task.volumes if v not in made],
+            "Binds": [_short_mount(volume) for volume in short],
+            "Mounts": [_mount(owner, app, v) for v in task.volumes if v not in short],
             **_options(task),
             **_resources(task.limits or Limits(), engine_cores),
         },
@@ -164,6 +165,7 @@ def observed(ref: CopyRef, container: Document) -> Observed:
             "paused" if state["Paused"] else "running",
             started_at,
             endpoints=_endpoints(container),
+            image_volumes=_image_volumes(container),
         )
     if started_at is None:
         return Observed(ref, container["Id"], "created")
@@ -175,6 +177,7 @@ def observed(ref: CopyRef, container: Document) -> Observed:
         _timestamp(state["FinishedAt"]),
         state["ExitCode"],
         state["OOMKilled"],
+        image_volumes=_image_volumes(container),
     )
 
 
@@ -225,18 +228,36 @@ def _words(command: Command) -> list[str]:
         raise RuntimeFailure(f"cannot split {command!r} into words: {error}") from error
 
 
-def _made_bind(volume: Volume) -> str:
-    return f"{volume.source}:{volume.target}:{'ro' if volume.read_only else 'rw'}"
+def needs_short_syntax(volume: Volume) -> bool:
+    """Only that can make a missing source or relabel one, but it cannot hold a colon."""
+    is_needed = volume.create or "z" in volume.options or "Z" in volume.options
+    return volume.type == "bind" and is_needed and ":" not in volume.source + volume.target
 
 
-def _mount(
-    owner: Owner, app: str, volume: Volume, name_of: Callable[[NamedVolume], str]
-) -> Document:
+def _short_mount(volume: Volume) -> str:
+    options = ",".join(("ro" if volume.read_only else "rw", *volume.options))
+    return f"{volume.source}:{volume.target}:{options}"
+
+
+def _mount(owner: Owner, app: str, volume: Volume) -> Document:
     mount = {"Type": volume.type, "Target": volume.target, "ReadOnly": volume.read_only}
-    if volume.type == "bind":
-        return mount | {"Source": volume.source}
-    named = owner.volume(app, volume.source)
-    return mount | {"Source": name_of(named), "VolumeOptions": {"Labels": named.labels}}
+    if volume.type == "volume":
+        name = volume.name or owner.volume(app, volume.source).name
+        return mount | {"Source": name, "VolumeOptions": {"NoCopy": "nocopy" in volume.options}}
+    if {"z", "Z"} & set(volume.options):
+        raise RuntimeFailure(f"Docker cannot relabel {volume.source}, as its path holds a colon")
+    propagation = {"BindOptions": {"Propagation": volume.options[0]}} if volume.options else {}
+    return mount | {"Source": volume.source} | propagation
+
+
+def _image_volumes(container: Document) -> tuple[tuple[str, str], ...]:
+    paths = (container.get("Config") or {}).get("Volumes") or ()
+    declared = {normpath(f"/{path.lstrip('/')}") for path in paths}
+    return tuple(
+        (mount["Destination"], mount["Name"] if DOCKERS_NAME.fullmatch(mount["Name"]) else "")
+        for mount in sorted(container["Mounts"] if declared else (), key=itemgetter("Destination"))
+        if mount["Type"] == "volume" and mount["Destination"] in declared
+    )
 
 
 def _options(task: Task) -> Document:

@@ -1,27 +1,49 @@
-"""Gets a container's disks ready, whether or not the agent sees the daemon's file system."""
+"""Gets a container's folders ready, whether or not the agent sees the daemon's file system."""
 
+import os
 from contextlib import suppress
+from http import HTTPStatus
 
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound
 
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.datastores import datastore_of, make_disk, missing_datastore
+from serviced_sched.runtime.conventions import missing_data
+from serviced_sched.runtime.datastores import (
+    check_mounted,
+    datastore_of,
+    make_disk,
+    missing_datastore,
+)
+from serviced_sched.runtime.docker.container import needs_short_syntax
 from serviced_sched.runtime.docker.images import missing_image
 from serviced_sched.runtime.interface import RuntimeFailure
 
 
-def prepare_disks(api: APIClient, task: Task) -> None:
+def prepare_folders(api: APIClient, cluster: str, task: Task) -> None:
     """What the agent cannot see or may not make is left for the daemon to make."""
-    for disk in (volume for volume in task.volumes if volume.create):
-        try:
-            with suppress(PermissionError):
-                if datastore_of(disk).is_dir():
-                    make_disk(disk, 0o755, _numeric_owner(task.user))
-                    continue
-        except OSError as error:
-            raise RuntimeFailure(f"cannot make {disk.source}: {error.strerror}") from error
-        _ask_daemon_for_datastore(api, task, disk)
+    for volume in (volume for volume in task.volumes if volume.type == "bind"):
+        check_mounted(volume)
+        if volume.must_exist and not _exists(api, task, volume.source):
+            raise missing_data(volume.source)
+        if volume.size:
+            _prepare_disk(api, cluster, task, volume)
+        elif needs_short_syntax(volume) and not (
+            volume.create or _exists(api, task, volume.source)
+        ):
+            raise RuntimeFailure(f"bind source {volume.source} does not exist on this host")
+
+
+def _prepare_disk(api: APIClient, cluster: str, task: Task, disk: Volume) -> None:
+    try:
+        with suppress(PermissionError):
+            if datastore_of(disk).is_dir():
+                make_disk(disk, cluster, 0o755, _numeric_owner(task.user))
+                return
+    except OSError as error:
+        raise RuntimeFailure(f"cannot make {disk.source}: {error.strerror}") from error
+    if not _exists(api, task, str(datastore_of(disk))):
+        raise missing_datastore(disk)
 
 
 def _numeric_owner(user: str) -> tuple[int, int] | None:
@@ -30,16 +52,19 @@ def _numeric_owner(user: str) -> tuple[int, int] | None:
     return (int(uid), int(gid) if gid.isdecimal() else -1) if uid.isdecimal() else None
 
 
-def _ask_daemon_for_datastore(api: APIClient, task: Task, disk: Volume) -> None:
+def _exists(api: APIClient, task: Task, path: str) -> bool:
     """Docker has no call for this, but it refuses to create a container with a missing bind."""
-    mount = {"Type": "bind", "Source": str(datastore_of(disk)), "Target": disk.target}
-    config = {"Image": task.image, "Entrypoint": ["never-run"], "HostConfig": {"Mounts": [mount]}}
+    if os.path.exists(path):  # noqa: PTH110 (Path's raises where it may not look)
+        return True
+    mounts = [{"Type": "bind", "Source": path, "Target": "/probe"}]
+    config = {"Image": task.image, "Entrypoint": ["never-run"]}
     try:
-        probe = api.create_container_from_config(config)  # type: ignore[no-untyped-call, unused-ignore]
+        probe = api.create_container_from_config(config | {"HostConfig": {"Mounts": mounts}})  # type: ignore[no-untyped-call, unused-ignore]
     except ImageNotFound as error:
         raise missing_image(task) from error
     except APIError as error:
-        if "does not exist" in str(error.explanation):
-            raise missing_datastore(disk) from error
-        raise
+        if error.status_code != HTTPStatus.BAD_REQUEST:
+            raise
+        return False
     api.remove_container(probe["Id"], v=True)
+    return True

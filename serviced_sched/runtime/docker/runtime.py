@@ -4,13 +4,13 @@ import threading
 import time
 from collections.abc import Generator, Hashable, Sequence
 from contextlib import closing, suppress
-from functools import partial
 
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from serviced_sched.model.names import split_key
-from serviced_sched.model.task import Task
+from serviced_sched.model.storage import FoundVolume
+from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.conventions import (
     ALL_IPV4_ADDRESSES,
     HEARTBEAT_SECONDS,
@@ -19,6 +19,7 @@ from serviced_sched.runtime.conventions import (
     not_running,
     reachable,
 )
+from serviced_sched.runtime.datastores import remove_disk
 from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.container import (
     Document,
@@ -29,7 +30,7 @@ from serviced_sched.runtime.docker.container import (
     observed,
     on_host_network,
 )
-from serviced_sched.runtime.docker.disks import prepare_disks
+from serviced_sched.runtime.docker.disks import prepare_folders
 from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.exec import Executor
 from serviced_sched.runtime.docker.files import Files, file_archive, files_to_copy
@@ -38,7 +39,7 @@ from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.options import check_nothing_dropped
 from serviced_sched.runtime.docker.secrets import given_secrets
 from serviced_sched.runtime.docker.streams import with_heartbeat
-from serviced_sched.runtime.docker.volumes import claim_name
+from serviced_sched.runtime.docker.volumes import list_volumes, remove_volume, with_volumes
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 
 _CONFLICT, _NOT_IMPLEMENTED = 409, 501
@@ -89,7 +90,8 @@ class DockerRuntime:
 
     def _start(self, ref: CopyRef, task: Task) -> None:
         with self._engine.session("start the container") as api:
-            prepare_disks(api, task)
+            prepare_folders(api, self._owner.cluster, task)
+            task = with_volumes(api, self._owner, split_key(ref.service)[0], task)
             found = self._find(api, ref)
             container = found or self._create(api, ref, task)
             copy = observed(ref, container)
@@ -108,6 +110,25 @@ class DockerRuntime:
                 hooks.after_start(api, copy.id, task.container.post_start)
             finally:
                 self._started_since.add(ref)
+
+    def image_volumes(self, task: Task) -> list[str]:
+        with self._engine.session("inspect the image") as api:
+            try:
+                image = api.inspect_image(task.image)  # type: ignore[no-untyped-call, unused-ignore]
+            except NotFound as error:
+                raise missing_image(task) from error
+        return [f"/{path.lstrip('/')}" for path in (image["Config"] or {}).get("Volumes") or ()]
+
+    def volumes(self) -> list[FoundVolume]:
+        with self._engine.session("list volumes", _OBSERVE_TIMEOUT) as api:
+            return list_volumes(api, self._owner)
+
+    def remove_volume(self, app: str, volume: Volume) -> None:
+        if volume.type == "bind":
+            remove_disk(volume, self._owner.cluster)
+            return
+        with self._engine.session("remove the volume", _PULL_TIMEOUT) as api:
+            remove_volume(api, self._owner, app, volume)
 
     def pause(self, ref: CopyRef) -> None:
         with self._engine.session("pause the container") as api:
@@ -219,9 +240,7 @@ class DockerRuntime:
 
     def _create(self, api: APIClient, ref: CopyRef, task: Task) -> Document:
         cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
-        config = container_config(
-            self._owner, ref, task, self._publish_address, cores, partial(claim_name, api)
-        )
+        config = container_config(self._owner, ref, task, self._publish_address, cores)
         with self._files.mounted(api, ref, task, config) as config:
             if task.network_mode != "bridge":
                 return self._create_from(api, ref, task, config)
@@ -298,7 +317,7 @@ def _delete(api: APIClient, container: str) -> None:
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
         try:
-            api.remove_container(container, v=True, force=True)  # v: only anonymous volumes
+            api.remove_container(container, force=True)
         except APIError as error:
             if error.status_code != _CONFLICT or time.monotonic() > deadline:
                 raise

@@ -1,25 +1,139 @@
-"""Keeps apart two named volumes whose names read the same.
+"""Docker's volumes: finding, creating and deleting them, and refusing the wrong one."""
 
-A host's name may hold dots. So `a.b.c.0` is index 0's volume `c` of app `b` on host `a`, and also
-volume `0` of app `c` on host `a.b`, and the two hosts may share a daemon.
-"""
-
+import re
 from contextlib import suppress
+from hashlib import sha256
 
+import msgspec
 from docker import APIClient
 from docker.errors import NotFound
+from msgspec.structs import replace
 
-from serviced_sched.runtime.docker.container import NamedVolume
+from serviced_sched.model.mounts import is_network_storage
+from serviced_sched.model.storage import FoundVolume
+from serviced_sched.model.task import Task, Volume
+from serviced_sched.runtime.conventions import foreign_data, missing_data
+from serviced_sched.runtime.docker.container import DOCKERS_NAME, PREFIX, Document, Owner
+from serviced_sched.runtime.interface import RuntimeFailure
+
+_CLUSTER = f"{PREFIX}.cluster"
+_DIGEST_LENGTH = 12
 
 
-def claim_name(api: APIClient, volume: NamedVolume) -> str:
-    """The first to ask keeps the usual name. So does a volume that was made without labels."""
-    if not volume.name.rpartition(".")[2].isdecimal():
-        return volume.name  # it has only one reading
-    with suppress(NotFound):
-        api.inspect_volume(volume.spare_name)
-        return volume.spare_name
-    # If it exists, Docker answers with it as it is, so two who ask at once agree.
-    found = api.create_volume(volume.name, labels=volume.labels)["Labels"] or {}
-    is_ours = all(found.get(key, value) == value for key, value in volume.labels.items())
-    return volume.name if is_ours else volume.spare_name
+def with_volumes(api: APIClient, owner: Owner, app: str, task: Task) -> Task:
+    """The task with the Docker name of each of its volumes, all of which then exist."""
+    volumes = tuple(
+        replace(volume, name=_prepare(api, owner, app, volume))
+        if volume.type == "volume"
+        else volume
+        for volume in task.volumes
+    )
+    return replace(task, volumes=volumes)
+
+
+def list_volumes(api: APIClient, owner: Owner) -> list[FoundVolume]:
+    own = re.compile(rf"{PREFIX}(?:-[0-9a-f]{{16}})?\.{re.escape(owner.host)}\.([^.]+)\.(.+)")
+    found = []
+    for volume in api.volumes()["Volumes"] or ():
+        name, labels = volume["Name"], volume["Labels"] or {}
+        cluster = "" if labels.get(_CLUSTER) == owner.cluster else labels.get(_CLUSTER, "")
+        if match := own.fullmatch(name):
+            if _is_for(volume, owner, match[1]):
+                found.append(FoundVolume(match[2], match[1], cluster))
+        elif not _is_unlisted(name, labels):
+            found.append(FoundVolume(name, "", cluster))
+    return found
+
+
+def _is_unlisted(name: str, labels: dict[str, str]) -> bool:
+    """Other hosts' volumes, anonymous ones, and those that hold a container's secret files."""
+    holds_files = _CLUSTER not in labels and any(key.startswith(PREFIX) for key in labels)
+    return holds_files or name.startswith(PREFIX) or bool(DOCKERS_NAME.fullmatch(name))
+
+
+def remove_volume(api: APIClient, owner: Owner, app: str, volume: Volume) -> None:
+    """Docker refuses if any container has it."""
+    if found := _inspect(api, _name_of(api, owner, app, volume)):
+        _check_owner(api, owner, volume, found)
+        with suppress(NotFound):
+            api.remove_volume(found["Name"])
+
+
+def _prepare(api: APIClient, owner: Owner, app: str, volume: Volume) -> str:
+    name = _name_of(api, owner, app, volume)
+    if not (found := _inspect(api, name)):
+        if volume.must_exist:
+            raise missing_data(f"Docker volume {name}")
+        if volume.external:
+            raise RuntimeFailure(
+                f"external volume {name} does not exist on this host; "
+                f"create it with `docker volume create {name}`"
+            )
+        labels = volume.labels | owner.volume(app, volume.source).labels | {_CLUSTER: owner.cluster}
+        # If another has just created it, Docker answers with that one.
+        found = api.create_volume(name, volume.driver or None, volume.driver_opts, labels)
+        if not (volume.name or _is_for(found, owner, app)):
+            return _prepare(api, owner, app, volume)
+    if not volume.external:
+        _check_driver(volume, found)
+        if not (volume.shared or is_network_storage(volume)):
+            _check_owner(api, owner, volume, found)
+    return name
+
+
+def _name_of(api: APIClient, owner: Owner, app: str, volume: Volume) -> str:
+    """A host's name may hold dots, and two hosts may share a daemon.
+
+    So `a.b.c.0` is index 0's volume `c` of app `b` on host `a`, and also volume `0` of app `c` on
+    host `a.b`. The first to ask keeps that name, and the other gets a spare one.
+    """
+    if volume.name:
+        return volume.name
+    if is_network_storage(volume):
+        # Docker keeps a volume's first options, so a new server needs a new volume.
+        options = sha256(msgspec.json.encode(volume.driver_opts, order="sorted")).hexdigest()
+        return f"{PREFIX}-remote-{options[:_DIGEST_LENGTH]}.{owner.host}.{app}.{volume.source}"
+    named = owner.volume(app, volume.source)
+    if not named.name.rpartition(".")[2].isdecimal():
+        return named.name
+    if _inspect(api, named.spare_name):
+        return named.spare_name
+    usual = _inspect(api, named.name)
+    return named.spare_name if usual and not _is_for(usual, owner, app) else named.name
+
+
+def _is_for(found: Document, owner: Owner, app: str) -> bool:
+    """A volume that was made by hand, without labels, is taken by its name."""
+    labels, wanted = found["Labels"] or {}, owner.volume(app, "").labels
+    return all(labels.get(key, value) == value for key, value in wanted.items())
+
+
+def _check_driver(volume: Volume, found: Document) -> None:
+    """Docker would use it as it is, and ignore what the definition asks for."""
+    driver, options = volume.driver or "local", volume.driver_opts
+    is_same_driver = found["Driver"].removesuffix(":latest") == driver.removesuffix(":latest")
+    if (volume.driver or options) and not (is_same_driver and (found["Options"] or {}) == options):
+        raise RuntimeFailure(
+            f"Docker volume {found['Name']} exists with another driver or other options; "
+            "give the volume another name, or set `external: true` to use it as it is"
+        )
+
+
+def _check_owner(api: APIClient, owner: Owner, volume: Volume, found: Document) -> None:
+    creator, name = (found["Labels"] or {}).get(_CLUSTER), found["Name"]
+    if creator == owner.cluster:
+        return
+    if creator and not volume.adopted:
+        raise foreign_data(f"Docker volume {name}", creator)
+    # A volume's labels cannot change, so its first cluster may not know that it has lost it.
+    for container in api.containers(filters={"volume": name, "label": _CLUSTER}):
+        if (cluster := container["Labels"][_CLUSTER]) != owner.cluster:
+            raise RuntimeFailure(f"cluster {cluster} is using Docker volume {name}; stop it there")
+
+
+def _inspect(api: APIClient, name: str) -> Document | None:
+    try:
+        found: Document = api.inspect_volume(name)
+    except NotFound:
+        return None
+    return found

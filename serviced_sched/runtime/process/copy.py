@@ -19,10 +19,10 @@ from typing import Literal
 import msgspec
 import psutil
 
+from serviced_sched.runtime.datastores import delete_tree
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.process import supervisor
 from serviced_sched.runtime.process.launch import Launch, base_environment
-from serviced_sched.runtime.process.root import delete_tree
 
 _SECRETS_FILE = "secrets.json"
 _ANSWER_SECONDS = 30

@@ -2,14 +2,14 @@
 
 import os
 import posixpath
-import shutil
 from contextlib import suppress
 from itertools import permutations
 from pathlib import Path
 
 from serviced_sched.model.names import check_name
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.conventions import File, files_of
+from serviced_sched.runtime.conventions import File, files_of, missing_data
+from serviced_sched.runtime.datastores import check_mounted, claim_folder, delete_tree, make_disk
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.process.launch import Account
 
@@ -22,7 +22,7 @@ def build_root(root: Path, task: Task, app_volumes: Path, account: Account | Non
     for file in files_of(task):
         _write_file(_place(root, file.target, account), file)
     for volume in task.volumes:
-        _place(root, volume.target, account).symlink_to(_source(volume, app_volumes, account))
+        _place(root, volume.target, account).symlink_to(source_of(volume, app_volumes))
 
 
 def make_passable(folder: Path) -> None:
@@ -31,18 +31,6 @@ def make_passable(folder: Path) -> None:
         make_passable(folder.parent)
         folder.mkdir(exist_ok=True)
         folder.chmod(0o711)
-
-
-def delete_tree(top: Path) -> None:
-    """Follows no link, and is not put off by folders that a process has made read-only."""
-    if not top.exists():
-        return
-    top.chmod(0o700)
-    for parent, folders, _ in os.walk(top):
-        for folder in (Path(parent, name) for name in folders):
-            if not folder.is_symlink() and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-                folder.chmod(0o700)
-    shutil.rmtree(top)
 
 
 def _beneath(root: Path, target: str) -> Path:
@@ -90,14 +78,29 @@ def _write_file(path: Path, file: File) -> None:
     path.chmod(file.mode)
 
 
-def _source(volume: Volume, app_volumes: Path, account: Account | None) -> Path:
-    if volume.type == "bind":
-        if not Path(volume.source).exists():
+def prepare_mounts(task: Task, app_volumes: Path, cluster: str, account: Account | None) -> None:
+    """Before each run, since data may have gone missing since the last."""
+    for volume in task.volumes:
+        source = source_of(volume, app_volumes)
+        check_mounted(volume)
+        if volume.must_exist and not source.exists():
+            raise missing_data(str(source))
+        if volume.size:
+            make_disk(volume, cluster, 0o700, (account.uid, account.gid) if account else None)
+        elif volume.type == "volume":
+            make_passable(app_volumes)
+            claim_folder(source, cluster, adopted=volume.adopted)
+            _make_private(source, account)
+        elif volume.create and not source.exists():
+            make_passable(source.parent)
+            _make_private(source, account)
+        elif not source.exists():
             raise RuntimeFailure(f"bind source {volume.source} does not exist on this host")
+
+
+def source_of(volume: Volume, app_volumes: Path) -> Path:
+    if volume.type == "bind":
         return Path(volume.source)
     for part in volume.source.split("."):  # an instance's own volume is NAME.INDEX
         check_name(part)
-    source = app_volumes / volume.source
-    make_passable(app_volumes)
-    _make_private(source, account)
-    return source
+    return app_volumes / volume.source

@@ -9,16 +9,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from serviced_sched.model.names import split_key
-from serviced_sched.model.task import Task
+from serviced_sched.model.names import check_name, split_key
+from serviced_sched.model.storage import FoundVolume
+from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.conventions import no_such_copy, not_running, reachable
-from serviced_sched.runtime.datastores import make_disk
+from serviced_sched.runtime.datastores import cluster_of, remove_disk, remove_folder
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 from serviced_sched.runtime.process.copy import CopyFolder
 from serviced_sched.runtime.process.launch import Launch, account_for, launch_for
 from serviced_sched.runtime.process.output import read_log, run_beside
 from serviced_sched.runtime.process.ports import choose_endpoints
-from serviced_sched.runtime.process.root import build_root, make_passable
+from serviced_sched.runtime.process.root import build_root, make_passable, prepare_mounts, source_of
 
 _COPY_NAME = re.compile(r"(?P<service>.+)\.(?P<slot>[0-9]+)\.(?P<serial>[0-9]+)")
 
@@ -29,9 +30,9 @@ _folders_of_all_runtimes: set[Path] = set()
 
 class ProcessRuntime:
     def __init__(self, cluster: str, host: str, publish_address: str, folder: Path) -> None:
-        self._publish_address = publish_address
+        self._cluster, self._publish_address = cluster, publish_address
         self._copies = folder.resolve() / "copies" / cluster / host
-        # No cluster id, so that a rebuilt cluster finds its data.
+        # No cluster id, so that another cluster can find a volume and adopt it.
         self._volumes = folder.resolve() / "volumes" / host
         with _choosing_ports:
             _folders_of_all_runtimes.add(self._copies)
@@ -50,11 +51,10 @@ class ProcessRuntime:
                 return
             account = account_for(task.user)
             make_passable(copy.path)
-            for disk in (volume for volume in task.volumes if volume.create):
-                make_disk(disk, 0o700, (account.uid, account.gid) if account else None)
+            app_volumes = self._volumes / split_key(ref.service)[0]
+            prepare_mounts(task, app_volumes, self._cluster, account)
             if copy.run() is None:
-                app, _ = split_key(ref.service)
-                build_root(copy.root, task, self._volumes / app, account)
+                build_root(copy.root, task, app_volumes, account)
                 if task.secrets:
                     copy.save_secrets(task.revealed)
             else:
@@ -70,6 +70,26 @@ class ProcessRuntime:
                 launch = launch_for(task, account, copy.root, endpoints, self._publish_address)
                 copy.save_launch(launch)
             copy.spawn_supervisor()
+
+    def image_volumes(self, task: Task) -> list[str]:
+        return []
+
+    def volumes(self) -> list[FoundVolume]:
+        with _failing_to("list volumes"):
+            folders = (path for path in self._volumes.glob("*/[!.]*") if path.is_dir())
+            creators = {folder: cluster_of(folder) for folder in folders}
+        return [
+            FoundVolume(folder.name, folder.parent.name, "" if owner == self._cluster else owner)
+            for folder, owner in creators.items()
+        ]
+
+    def remove_volume(self, app: str, volume: Volume) -> None:
+        if volume.type == "bind":
+            remove_disk(volume, self._cluster)
+        elif not volume.name:
+            with _failing_to("remove the volume"):
+                folder = source_of(volume, self._volumes / check_name(app))
+                remove_folder(folder, self._cluster, adopted=volume.adopted)
 
     def pause(self, ref: CopyRef) -> None:
         with _failing_to("pause the process"):

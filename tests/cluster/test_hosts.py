@@ -49,7 +49,7 @@ def test_a_plain_command_runs_only_on_a_host_that_offers_processes(cluster, tmp_
     b.kill()
     cluster.join(b.start())
     assert job.is_running()
-    assert int(pid_file.read_text()) == job.pid
+    assert b.host.process(int(pid_file.read_text())) == job
     cluster.client.command("stop", "job")
     until(lambda: not job.is_running(), what="the new agent to stop what it adopted")
 

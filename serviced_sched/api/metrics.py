@@ -90,7 +90,7 @@ def of_redundancy(assessment: Json) -> Iterator[Metric]:
 def of_cluster(snapshot: Snapshot, now: float, viewer: Viewer | None = None) -> Iterator[Metric]:
     survey = (viewer or Viewer()).of(snapshot).survey
     hosts, services = snapshot.hosts.values(), list(snapshot.services.values())
-    counted, unhealthy, pending = tally_instances(survey, services)
+    counted, pending = tally_instances(survey, services)
 
     shown = (_host_state(*each, survey.lost) for each in host_states(snapshot, hosts))
     yield _gauges("hosts", "Hosts by state.", "state", _tally(shown, _HOST_STATES))
@@ -99,8 +99,9 @@ def of_cluster(snapshot: Snapshot, now: float, viewer: Viewer | None = None) -> 
     yield _gauge("store_restored", "1 while a restored store awaits release.", snapshot.restored)
     run_states = _tally((service.state for service in services), get_args(RunState))
     yield _gauges("services", "Services by state.", "state", run_states)
-    states = dict.fromkeys(INSTANCE_STATES, 0) | counted
+    states = dict.fromkeys((*INSTANCE_STATES, "unhealthy"), 0) | counted
     yield _gauges("instances", "Instances by state.", "state", states)
+    unhealthy = counted["unhealthy"]
     yield _gauge("instances_unhealthy", "Running instances that fail their check.", unhealthy)
     jobs = ("stalled" if job["stalled"] else job["state"] for job in jobs_report(snapshot))
     yield _gauges("jobs", "Remembered jobs by state.", "state", _tally(jobs, _JOB_STATES))

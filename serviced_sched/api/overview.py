@@ -23,7 +23,7 @@ _SOLVER_TIME = 1.0  # `check` itself gives the solver longer
 _HOST_FIELDS = ("name", "state", "lost", "pool", "capacity", "reserved")
 _SERVICE_FIELDS = (
     *("app", "service", "state", "wanted", "ready", "settled"),
-    *("reason", "held", "stalled", "rolled_back"),
+    *("reason", "held", "stalled", "rolled_back", "healthy", "completed"),
 )
 _READY, _FAILING, _OTHER = range(3)
 

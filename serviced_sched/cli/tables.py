@@ -94,7 +94,7 @@ def print_services(rows: Sequence[Row]) -> None:
         (
             (
                 service_name(row),
-                row["state"],
+                _service_state(row),
                 f"{row['ready']}/{row['wanted']}",
                 "per-host" if row["instances"] == "per-host" else row["strategy"],
                 row["pool"],
@@ -104,6 +104,13 @@ def print_services(rows: Sequence[Row]) -> None:
             for row in rows
         ),
     )
+
+
+def _service_state(row: Row) -> str:
+    if row["state"] == "running" and row.get("unhealthy"):
+        return "unhealthy"
+    is_done = row["state"] == "running" and row.get("completed", 0) >= max(row["wanted"], 1)
+    return "completed" if is_done else str(row["state"])
 
 
 def _service_detail(row: Row) -> str:

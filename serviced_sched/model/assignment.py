@@ -8,6 +8,7 @@ from msgspec import Struct, json
 from msgspec.structs import force_setattr
 
 from serviced_sched.model.storage import Disk, VolumeRecord
+from serviced_sched.model.supervision import NO_SUPERVISION, Permit, Supervision
 from serviced_sched.model.value import Value
 
 # `hold` and `follow` both mean "fetch the image, but do not start". A copy that follows is on its
@@ -42,6 +43,9 @@ class Copy(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     lease: float = 0.0  # if not 0, its worker is to have stopped it this long after losing contact
     # Hosts on which its slot would not start, until it has proved itself.
     tried: tuple[str, ...] = ()
+    supervision: Supervision = NO_SUPERVISION
+    permit: Permit | None = None
+    completed: bool = False  # its work has been done, here or on an earlier host: never start it
 
     @property
     def id(self) -> str:

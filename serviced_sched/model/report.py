@@ -18,7 +18,7 @@ Phase = Literal[
     "running",
     "paused",
     "restarting",  # it exited, and waits out its back-off
-    "completed",  # a one-shot copy that exited with 0
+    "completed",  # it exited with 0, and that was its job
     "exited",  # it exited, and its restart policy leaves it so
     "failed",  # it could not be pulled or started, and will be tried again
     "stopping",
@@ -53,6 +53,19 @@ class CopyReport(Value, frozen=True, gc=False):
     ready_at: float | None = None  # when it last became ready, while it is
     false_starts: int = 0  # failures in a row, without having become ready
     lease: float = 0.0  # if not 0, the worker will have stopped it this long after its last report
+    turned_unhealthy: bool = False  # its latest run was healthy, and now fails its check
+    crashed_at: float | None = None  # when it last failed by its own fault after it was ready
+    waiting_since: float | None = None  # while it waits for its dependencies, to start again
+
+    @property
+    def has_started(self) -> bool:
+        """Whether it has run since its host last did. A crash does not undo that."""
+        has_crashed = self.phase == "restarting" and self.failures > 0
+        return has_crashed or self.phase in ("running", "paused", "completed", "exited")
+
+    @property
+    def needs_leader(self) -> bool:
+        return bool(self.false_starts) or self.turned_unhealthy or self.waiting_since is not None
 
     @property
     def is_failing(self) -> bool:
@@ -71,6 +84,7 @@ class CopyReport(Value, frozen=True, gc=False):
 
 NOT_REPORTED = CopyReport()
 UP_AND_READY = CopyReport(phase="running", ready=True)
+COMPLETED = CopyReport(phase="completed", ready=True, exit_code=0)
 # What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.
 SETTLED: dict[Goal, CopyReport] = {
     "run": UP_AND_READY,
@@ -93,4 +107,4 @@ class HostReport(Value, frozen=True):
 
     @property
     def stumbles(self) -> bool:
-        return any(map(attrgetter("false_starts"), self.copies.values()))
+        return any(map(attrgetter("needs_leader"), self.copies.values()))

@@ -8,6 +8,7 @@ import msgspec
 from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
 from serviced_sched.model.storage import DiskPlace
+from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.update import DEFAULT_UPDATE, UpdatePolicy
 from serviced_sched.model.value import Value
@@ -80,9 +81,15 @@ class Service(Value, frozen=True, dict=True):
     rollback_config: UpdatePolicy | None = None  # None: as `update_config`
     min_available: int | str = 0  # a count, or a share like "50%"
 
+    image_check: ImageCheck | None = None  # None: the image's HEALTHCHECK is not run
+    restart_unhealthy: bool = False
+    completes: bool = False  # an instance that exits with 0 by itself is completed
+
     launch: Literal["auto", "manual"] = "auto"  # manual: started only when named
     start_level: int = 0  # 1 starts first; 0 starts last
     depends_on: tuple[str, ...] = ()  # names within the app
+    start_only: tuple[str, ...] = ()  # those of `depends_on` that need only have started
+    restarts_with: tuple[str, ...] = ()  # those of `depends_on` whose replacement restarts it
     change_options: tuple[ChangeOption, ...] = ()
     unexpanded: tuple[str, ...] = ()  # template forms left in the command, which bar applying
 
@@ -103,6 +110,14 @@ class Service(Value, frozen=True, dict=True):
     @cached_property  # asked for all the time, and shared by its copies
     def key(self) -> str:
         return service_key(self.app, self.name)
+
+    @cached_property  # shared by its copies
+    def supervision(self) -> Supervision:
+        after_ready = tuple(name for name in self.depends_on if name not in self.start_only)
+        own = Supervision(
+            self.image_check, self.completes, after_ready, self.start_only, self.start_level
+        )
+        return NO_SUPERVISION if own == NO_SUPERVISION else own
 
     @property
     def dependencies(self) -> list[str]:

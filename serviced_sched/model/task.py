@@ -95,6 +95,7 @@ class HealthCheck(Value, frozen=True):
     timeout: float = 5.0
     retries: int = 3
     start_period: float = 0.0
+    start_interval: float = 0.0  # between checks until it is first healthy; 0: twice a second
 
 
 class Limits(Value, frozen=True):

@@ -20,3 +20,5 @@ class UpdatePolicy(Value, frozen=True):
 
 
 DEFAULT_UPDATE = UpdatePolicy()
+# What a file gets when it says nothing. A stored record that says nothing keeps DEFAULT_UPDATE.
+FILE_UPDATE = UpdatePolicy(monitor=5.0)

@@ -40,6 +40,8 @@ def may_still_run(state: WorkingState, copy: Copy) -> bool:
     if policy == "replace" or copy.is_dormant or state.snapshot.hosts[copy.host].is_dead:
         return False
     report = state.snapshot.report(copy)
+    if copy.completed or report.phase == "completed":
+        return False
     # A worker promises before it starts a copy that has a lease.
     has_stopped = report.lease or (copy.lease and not report.container)
     return policy == "wait" or not has_stopped
@@ -66,6 +68,15 @@ def renew_leases(state: WorkingState, service: Service) -> None:
             is_new = not copy.lease and not copy.is_dormant
             if not is_new or state.snapshot.report(copy).container:
                 state.amend(replace(copy, lease=state.snapshot.lease(service, copy.host)))
+
+
+def record_completions(state: WorkingState, service: Service) -> None:
+    """A host's reports are deleted with it, so note its completed work when it begins to leave."""
+    for copy in state.ledger.copies_of(service.key):
+        host = state.snapshot.hosts[copy.host]
+        is_leaving = host.cordon or not host.reachable
+        if is_leaving and not copy.completed and state.snapshot.report(copy).phase == "completed":
+            state.amend(replace(copy, completed=True))
 
 
 def has_right_lease(state: WorkingState, service: Service, copy: Copy) -> bool:

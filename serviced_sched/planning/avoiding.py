@@ -9,6 +9,7 @@ from serviced_sched.model.report import CopyReport
 from serviced_sched.model.service import Service
 from serviced_sched.planning.moving.budget import Budget, serves
 from serviced_sched.planning.moving.successors import for_move, may_overlap
+from serviced_sched.planning.permits import is_restarting
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
 
@@ -33,7 +34,10 @@ def try_elsewhere(state: WorkingState, service: Service, slots: Collection[Slot]
             report = state.snapshot.report(copy)
             if not (report.failures or report.restarts):  # or time may be what mended it
                 _blame(state, copy.tried[-1], copy)
-    failing = [c for c in copies if will_not_start(state.snapshot.report(c))]
+    # One that was restarted as unhealthy keeps its turn, or the next would be restarted too.
+    failing = [
+        c for c in copies if will_not_start(state.snapshot.report(c)) and not is_restarting(c)
+    ]
     if not failing:
         return
     budget = Budget(state, service, slots)

@@ -19,7 +19,7 @@ from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.planning import gangs, standbys
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch, why_not_start
 from serviced_sched.planning.redundancy import guard
-from serviced_sched.planning.slots import Slot, Vacancy
+from serviced_sched.planning.slots import Slot, Vacancy, has_completed
 from serviced_sched.planning.working import WorkingState
 
 _FEW_HOSTS = 32  # of so many, each is tried
@@ -199,6 +199,9 @@ def _start(state: WorkingState, service: Service, picks: Sequence[Pick], togethe
     copies = state.new_copies(service, "hold" if is_held else "run", places)
     if together:
         copies = [replace(copy, marks=("together",)) for copy in copies]
+    for position, old in enumerate(lost):
+        if old and has_completed(state, service, old):
+            copies[position] = replace(copies[position], completed=True)
     if picks[0].claims is not None:
         copies[0] = replace(copies[0], claims=picks[0].claims)
     actions = [

@@ -39,9 +39,10 @@ class Gates:
             dependency = self._services.get(key)
             if not dependency or dependency.state != "running":
                 return f"waiting for {name}, which is {dependency.state if dependency else 'gone'}"
-            if dependency.task.one_shot and dependency.cause and self._is_rolling_out(service):
+            is_awaited = dependency.task.one_shot and name not in service.start_only
+            if is_awaited and dependency.cause and self._is_rolling_out(service):
                 return f"waiting for {name}, whose update failed and was rolled back"
-            if aim := self._yet_to(dependency):
+            if aim := self._yet_to(service, dependency):
                 return f"waiting for {name}{', which is held,' * dependency.held} to {aim}"
         for level in self._levels(service.app):
             if level_rank(level) >= level_rank(service.start_level):
@@ -49,6 +50,26 @@ class Gates:
             if earlier := self._still_starting(service.app, level):
                 return f"waiting for {earlier.name} (start level {level}) to start"
         return ""
+
+    def may_start_again(self, service: Service, copy: Copy) -> bool:
+        """After a reboot. An absent host's last report proves nothing, as it may be down too."""
+        state = self._state
+        for dependency in filter(None, map(self._services.get, service.dependencies)):
+            others = [c for c in state.ledger.copies_of(dependency.key) if c.goal == "run"]
+            reports = [state.snapshot.report(c) for c in others if state.in_contact(c)]
+            if dependency.state != "running" or not dependency.instances:
+                continue
+            if dependency.task.one_shot and not is_current(copy, service):
+                continue  # the one-shot's present version prepares for this copy's successor
+            if dependency.name in service.start_only:
+                is_met = any(report.has_started for report in reports)
+            elif dependency.task.one_shot:
+                is_met = self._has_completed(dependency)
+            else:
+                is_met = any(report.ready for report in reports)
+            if not is_met:
+                return False
+        return True
 
     def before_stop(self, service: Service) -> str:
         """Why it may not stop or pause yet. Only services that are also on their way down count."""
@@ -64,10 +85,15 @@ class Gates:
         job = self._state.jobs.update_of(service.key)
         return job is not None and job.kind == "rollout"
 
-    def _yet_to(self, dependency: Service) -> str:
+    def _yet_to(self, service: Service, dependency: Service) -> str:
+        jobs, copies = self._state.jobs, self._state.ledger.copies_of(dependency.key)
+        follows = dependency.name in service.restarts_with and jobs.update_of(service.key)
+        if follows and jobs.update_of(dependency.key):
+            return "be replaced"
+        if dependency.name in service.start_only:
+            return "" if any(map(self._has_started, copies)) else "start"
         if dependency.task.one_shot:
             return "" if self._has_completed(dependency) else "complete"
-        copies = self._state.ledger.copies_of(dependency.key)
         return "" if any(map(self._is_ready, copies)) else "be healthy"
 
     def _has_completed(self, service: Service) -> bool:
@@ -110,6 +136,10 @@ class Gates:
         return (
             copy.goal == "run" and copy.host not in state.lost and state.snapshot.report(copy).ready
         )
+
+    def _has_started(self, copy: Copy) -> bool:
+        report = self._state.snapshot.report(copy)
+        return copy.goal == "run" and copy.host not in self._state.lost and report.has_started
 
     def _is_starting(self, service: Service) -> bool:
         if service.key in self._about_to_start:

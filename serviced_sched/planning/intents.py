@@ -18,6 +18,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import Value
 from serviced_sched.planning import data_changes, versions
+from serviced_sched.planning.dependents import restarted_with
 from serviced_sched.planning.validation import check_changes, check_sizes
 
 Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
@@ -124,7 +125,25 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
         data_changes.check_not_repeated(
             snapshot, _services(edits, "created"), named | definitions.renamed
         )
-    return _with_renames(snapshot, edits)
+    return _restarting_dependents(snapshot, _with_renames(snapshot, edits))
+
+
+def _restarting_dependents(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
+    replaced = [
+        edit.after.key
+        for edit in edits
+        if isinstance(edit.before, Service)
+        and isinstance(edit.after, Service)
+        and edit.before.revision != edit.after.revision
+    ]
+    if not replaced:
+        return edits
+    by_subject = {edit.subject: edit for edit in edits}
+    after = snapshot.services | {e.subject: e.after for e in edits if isinstance(e.after, Service)}
+    for service in restarted_with(replaced, after.values()):
+        if before := snapshot.services.get(service.key):
+            by_subject[service.key] = Edit(before, replace(service, restarts=service.restarts + 1))
+    return list(by_subject.values())
 
 
 def _with_renames(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
@@ -226,7 +245,9 @@ def find_app(snapshot: Snapshot, app: str) -> list[Service]:
 def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None) -> list[Service]:
     """The named services, or else the app's. A stopped manual service starts only by name."""
     if names:
-        return list({service.key: service for service in _find_all(snapshot, names, app)}.values())
+        named = {service.key: service for service in _find_all(snapshot, names, app)}
+        dependents = restarted_with(named, snapshot.services.values()) if verb == "restart" else []
+        return [*named.values(), *dependents]
     if app is None:
         raise BadInput(f"name the services to {verb}, or an app with --app")
     starts = _STATE_AFTER.get(verb) == "running"

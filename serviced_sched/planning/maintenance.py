@@ -13,6 +13,7 @@ from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
+from serviced_sched.planning.moving.draining import is_finished
 from serviced_sched.planning.preview import Preview, preview
 from serviced_sched.planning.queue.submitting import numbered
 from serviced_sched.planning.redundancy.checking import exact_repair
@@ -78,11 +79,13 @@ def removal(snapshot: Snapshot, name: str, now: float, *, force: bool) -> Cordon
         )
     if not document or document.is_empty:
         return None
-    volumes = WorkingState(snapshot).ledger.volumes
+    state = WorkingState(snapshot)
+    volumes = state.ledger.volumes
     users = {user for r in volumes.on_host(name) if volumes.is_local(r) for user in r.users}
     kept = (snapshot.services.get(key) for key, _ in users)
     data = sum(1 for service in kept if not (service and service.disposable_data))
-    held = [counted(len(document.copies), "instance")] * bool(document.copies)
+    unfinished = sum(not is_finished(state, copy) for copy in document.copies)
+    held = [counted(unfinished, "instance")] if unfinished else []
     held += [f"the data of {counted(data, 'instance')}"] * bool(data)
     if held and not force:
         raise Blocked(

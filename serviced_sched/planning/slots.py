@@ -59,6 +59,12 @@ def is_current(copy: Copy, service: Service) -> bool:
     return copy.revision == service.revision and copy.restarts == service.restarts
 
 
+def has_completed(state: WorkingState, service: Service, copy: Copy) -> bool:
+    """Whether it has done the work of the present version, which is not to be done again."""
+    is_done = copy.completed or state.snapshot.report(copy).phase == "completed"
+    return is_done and copy.is_active and is_current(copy, service)
+
+
 def demand(state: WorkingState, service: Service, slots: dict[int, Slot]) -> Demand:
     if isinstance(service.instances, int):
         return _counted_demand(state, service, slots, service.instances)

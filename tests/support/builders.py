@@ -54,7 +54,12 @@ def redefine(snapshot, name, **fields):
 
 
 def definitions(*services, **top):
+    """Unless a test sets `monitor`, a new instance counts as soon as it is ready."""
     entries = [{"image": each["name"], "memory": "1G"} | each for each in services]
+    for entry in entries:
+        entry["update_config"] = {"monitor": 0} | entry.get("update_config", {})
+        if "rollback_config" in entry:
+            entry["rollback_config"] = {"monitor": 0} | entry["rollback_config"]
     return parse_definitions({"services": entries} | top)
 
 

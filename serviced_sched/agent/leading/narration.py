@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 
 from serviced_sched.model.action import VISIBLE_ACTIONS
-from serviced_sched.model.assignment import Assignments, Suspicion
+from serviced_sched.model.assignment import Assignments, Copy, Suspicion
 from serviced_sched.model.brake import Brake
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Host
@@ -93,12 +93,16 @@ def of_report(
 ) -> Iterator[Event]:
     for copy in document.copies:
         old, new = (report.copies.get(copy.serial, NOT_REPORTED) for report in (before, after))
-        if old != new and (news := _news(old, new)):
+        if old != new and (news := _news(copy, old, new)):
             yield Event(now, *news, copy.service, copy.index, copy.host)
 
 
-def _news(old: CopyReport, new: CopyReport) -> tuple[str, str] | None:
+def _news(copy: Copy, old: CopyReport, new: CopyReport) -> tuple[str, str] | None:
+    if copy.completed:  # that was told when it ran
+        return None
     if new.has_failed_since(old):
+        if old.turned_unhealthy and new.phase == "restarting" and new.exit_code is None:
+            return "restarted", new.message
         return ("failed" if new.phase == "failed" else "exited"), new.message
     if new.health == "unhealthy" and old.health != "unhealthy":
         return "unhealthy", new.message

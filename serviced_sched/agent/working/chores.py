@@ -15,6 +15,7 @@ Kind = TypeVar("Kind", bound=str)
 
 # Each kind has its own share of the threads, so that no kind starves another.
 _AT_ONCE = {"prepare": 16, "start": 4, "pause": 4, "resume": 4, "remove": 32, "probe": 16}
+_AT_ONCE["discard"] = 8
 _AT_ONCE["fence"] = MAX_INSTANCES_PER_HOST  # it has a deadline; threads are made only when needed
 THREADS = sum(_AT_ONCE.values())
 STARTS_AT_ONCE = _AT_ONCE["start"]

@@ -23,7 +23,9 @@ function healthOf(service, waiting) {
   if (waiting.has(service.key)) return "pending";
   if (service.ready < service.wanted) return "degraded";
   if (service.rolled_back) return "rolled back";
-  return service.held ? "held" : "healthy";
+  if (service.held) return "held";
+  if (service.completed && service.completed >= service.wanted) return "completed";
+  return service.healthy && service.healthy + service.completed >= service.wanted ? "healthy" : "running";
 }
 
 /** Those in trouble come first, so none is among those left out. */

@@ -74,9 +74,13 @@ function drawInstances(cluster) {
   const running = services.filter((service) => service.state === "running");
   const troubles = [
     tally(sum(services, (service) => service.failing), "failing"),
+    tally(sum(running, (service) => service.completed), "completed"),
     tally(sum(cluster.pending, (row) => row.count), "pending"),
   ].filter(Boolean);
-  const figure = outOf(sum(running, (s) => Math.min(s.ready, s.wanted)), sum(running, (s) => s.wanted));
+  const figure = outOf(
+    sum(running, (s) => Math.max(0, Math.min(s.ready, s.wanted) - s.completed)),
+    sum(running, (s) => Math.max(0, s.wanted - s.completed)),
+  );
   tile("instances", figure, troubles.length ? troubles : el("span.quiet", `of ${counted(services.length, "service")}`));
 }
 

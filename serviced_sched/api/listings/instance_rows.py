@@ -62,8 +62,7 @@ class Instance(NamedTuple):
 
 
 class Tally(NamedTuple):
-    states: Counter[str]
-    unhealthy: int
+    states: Counter[str]  # a running instance that fails its check is `unhealthy` instead
     pending: set[str]  # the services that have such instances
 
 
@@ -114,16 +113,16 @@ def tally_instances(survey: Survey, services: list[Service]) -> Tally:
                 for copy in document.copies
                 if copy.service in keys and (report := report_of(copy.serial, NOT_REPORTED))
             )
-    states, unhealthy, pending = Counter[str](), 0, set()
+    states, pending = Counter[str](), set()
     for (goal, phase, reachable, fails), number in kinds.items():
-        states[state := _state(goal, phase, reachable)] += number
-        unhealthy += number * (fails and state == "running")
+        state = _state(goal, phase, reachable)
+        states["unhealthy" if fails and state == "running" else state] += number
     for service, standing in survey.standings(services):
         if vacancies := list(_shown(service, standing)):
             pending.add(service.key)
             states["pending"] += len(vacancies)
             states["unreachable"] -= sum(vacancy.lost is not None for vacancy in vacancies)
-    return Tally(+states, unhealthy, pending)
+    return Tally(+states, pending)
 
 
 def waiting_reasons(snapshot: Snapshot, key: str) -> dict[int, str]:

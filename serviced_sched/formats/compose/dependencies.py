@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from serviced_sched.formats.compose.healthcheck import runs
-from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
-from serviced_sched.formats.compose.nodes import Node
+from serviced_sched.formats.compose.healthcheck import is_disabled
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, note
+from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.naming import distinct_names
 from serviced_sched.formats.native.source import quoted
@@ -56,16 +56,16 @@ class Roll:
     def is_a_service(self, name: str) -> bool:
         return name in self._services
 
-    def dependencies(self, service: Node) -> list[Node]:
+    def dependencies(self, service: Node) -> dict[str, Node]:
         wanted: dict[str, Node] = {}
         for link in service["links"].items():
             wanted[link.text().partition(":")[0]] = link.holding({})
         wanted |= service["depends_on"].entries()
-        return [
-            options.holding(self.names[name])
+        return {
+            self.names[name]: _native_options(options)
             for name, options in wanted.items()
             if self._is_awaited(name, options)
-        ]
+        }
 
     def _is_awaited(self, name: str, options: Node) -> bool:
         check_keys(options, "condition required restart")
@@ -77,14 +77,12 @@ class Roll:
                 raise options.refusal(f"{name} is left out by its profile; add --profile {profile}")
             hint = did_you_mean(name, self._services) or "; add it, or the file that has it"
             raise options.refusal(f"there is no service {quoted(name)}{hint}")
-        if options["restart"].flag():
-            ignore(options["restart"])
         condition, other = options["condition"], self._services[name]
         match condition.text("service_started"):
             case "service_started" | "service_completed_successfully":
                 pass
             case "service_healthy":
-                if not (runs(other["healthcheck"]) or other[NATIVE_KEYS]["healthcheck"]):
+                if is_disabled(other["healthcheck"]) and not other[NATIVE_KEYS]["healthcheck"]:
                     note(condition, Topic.UNCHECKED, name)
             case text:
                 raise condition.refusal(
@@ -93,3 +91,10 @@ class Roll:
                 )
         # A count of zero is how a service is switched off, and Compose does not wait for it.
         return (other["deploy"]["replicas"] or other["scale"]).text("") != "0"
+
+
+def _native_options(options: Node) -> Node:
+    """A service that is awaited to complete is a one-shot, and so is ready only then."""
+    is_start = options["condition"].text("service_started") == "service_started"
+    condition = "service_started" if is_start else "service_healthy"
+    return options.holding(given(condition=condition, restart=options["restart"]))

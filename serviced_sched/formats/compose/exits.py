@@ -11,8 +11,15 @@ def is_job(service: Node) -> bool:
     return service["deploy"]["mode"].text("").endswith("-job")
 
 
+def completes(service: Node) -> bool:
+    """Whether exiting with 0 ends its work. With only `deploy` it is restarted, as in Swarm."""
+    if (policy := restart_policy(service)) and policy["condition"]:
+        return policy["condition"].text() != "any"
+    return not service["deploy"]
+
+
 def restart_policy(service: Node) -> Node | None:
-    """With neither key it is restarted, as in Swarm. As in Compose, `deploy` wins."""
+    """With neither key a failure is restarted. As in Compose, `deploy` wins."""
     restart, policy = service["restart"], service["deploy"]["restart_policy"]
     check_keys(policy, "condition delay max_attempts window")
     keys = _short_form(restart) | given(

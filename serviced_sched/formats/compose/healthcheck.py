@@ -1,6 +1,6 @@
 """A service's health check, as Docker would run it."""
 
-from serviced_sched.formats.compose.keys import check_keys, ignore, note, period
+from serviced_sched.formats.compose.keys import check_keys, note, period
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
 
@@ -8,20 +8,21 @@ _DOCKERS_PERIOD = "30s"
 
 
 def healthcheck(check: Node, service: str) -> Node | None:
-    check_keys(check, "test interval timeout retries start_period disable", "start_interval")
-    if not runs(check):
-        if not (check["disable"].flag() or check["test"].value):  # it adjusts the image's own
-            ignore(check, value="no test")
-        return None
-    keys = given(retries=check["retries"], start_period=check["start_period"])
+    check_keys(check, "test interval timeout retries start_period start_interval disable")
+    if is_disabled(check):
+        return check.holding({"disable": "true"})
+    keys = given(**{key: check[key] for key in ("retries", "start_period", "start_interval")})
+    if not check["test"].plain():  # it adjusts the image's own
+        keys |= given(interval=check["interval"], timeout=check["timeout"])
+        return check.holding(keys) if keys else None
     periods = {key: period(check[key]) or _DOCKERS_PERIOD for key in ("interval", "timeout")}
     return check.holding({"test": _test(check["test"], service)} | keys | periods)
 
 
-def runs(check: Node) -> bool:
+def is_disabled(check: Node) -> bool:
     test = check["test"].plain()
     is_none = isinstance(test, list) and test[:1] == ["NONE"]
-    return bool(test) and not is_none and not check["disable"].flag()
+    return is_none or check["disable"].flag()
 
 
 def _test(test: Node, service: str) -> Node:

@@ -18,7 +18,7 @@ class Topic(Enum):
     NETWORK = "no effect, as an app has one network, and other hosts reach only published ports"
     COPIED = "no effect, as configs and secrets are copied into the container before it starts"
     RENAMED = "renamed, and found by the new name"
-    UNCHECKED = "awaited as healthy, but unchecked, as an image's own HEALTHCHECK is not used"
+    UNCHECKED = "awaited as healthy, but its health check is disabled"
     SHELL_WORDS = "only the first word after CMD-SHELL is run, as in Docker; write CMD instead"
     NO_SHELL = "no shell runs it, so ; & | < and > are passed on as words; use sh -c '...'"
     ANY_PORT = "published on any free port, not one of the range"

@@ -9,7 +9,7 @@ from serviced_sched.formats.compose.commands import command
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.deploy import deploy_keys
 from serviced_sched.formats.compose.env_files import read_env_file
-from serviced_sched.formats.compose.exits import is_job, restart_policy
+from serviced_sched.formats.compose.exits import completes, is_job, restart_policy
 from serviced_sched.formats.compose.healthcheck import healthcheck
 from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
 from serviced_sched.formats.compose.mounts import host_devices, volumes
@@ -64,6 +64,7 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) 
         healthcheck=None if one_shot else healthcheck(service["healthcheck"], name),
         restart_policy=restart_policy(service),
         one_shot=one_shot,
+        completes=completes(service),
         volumes=volumes(service, own_name, root["volumes"]),
         host_devices=host_devices(service["devices"]),
         secrets=secrets,

@@ -222,4 +222,7 @@ def _copy(entry: PlacementEntry, serial: int, service: Service, snapshot: Snapsh
         why=entry.why,
         lease=snapshot.lease(service, entry.host) if entry.lease is None else entry.lease,
         tried=entry.tried,
+        supervision=service.supervision,
+        permit=entry.permit.permit() if entry.permit else None,
+        completed=entry.completed,
     )

@@ -17,6 +17,7 @@ from serviced_sched.formats.native.values import (
     typed,
     whole,
 )
+from serviced_sched.model.supervision import ImageCheck
 from serviced_sched.model.task import HealthCheck, HttpCheck
 
 _DEFAULT = HealthCheck()
@@ -58,7 +59,7 @@ class HttpEntry(Entry):
 
 
 class HealthEntry(Entry):
-    """How to tell that an instance works. Give one of `test`, `http` and `tcp`."""
+    """How to tell that an instance works. With no `test`, `http` or `tcp`, the image says how."""
 
     test: Annotated[tuple[str, ...] | None, PlainValidator(_test), COMMAND_SCHEMA] = Field(
         None, description="A command that exits with 0."
@@ -73,17 +74,29 @@ class HealthEntry(Entry):
     start_period: Duration = Field(
         _DEFAULT.start_period, description="How long after a start failures do not count."
     )
+    start_interval: Duration = Field(
+        _DEFAULT.start_interval, description="The time between checks until the first pass."
+    )
     disable: Flag = Field(False, description="Run no check.")
 
     @model_validator(mode="after")
     def _has_one_probe(self) -> Self:
-        probes = sum(probe is not None for probe in (self.test, self.http, self.tcp))
-        if probes != 1 and not self.disable:
+        if self._probes > 1 and not self.disable:
             raise ValueError("give exactly one of `test`, `http` and `tcp`")
         return self
 
+    @property
+    def _probes(self) -> int:
+        return sum(probe is not None for probe in (self.test, self.http, self.tcp))
+
+    def image_check(self) -> ImageCheck | None:
+        if self.disable or self._probes:
+            return None
+        timings = self.model_fields_set.intersection(ImageCheck.__struct_fields__)
+        return ImageCheck(**{name: getattr(self, name) for name in timings})
+
     def check(self) -> HealthCheck | None:
-        if self.disable or self.test == ():
+        if self.disable or self.test == () or not self._probes:
             return None
         return HealthCheck(
             test=self.test or (),
@@ -94,4 +107,5 @@ class HealthEntry(Entry):
             timeout=self.timeout or _DEFAULT.timeout,
             retries=self.retries or _DEFAULT.retries,
             start_period=self.start_period,
+            start_interval=self.start_interval,
         )

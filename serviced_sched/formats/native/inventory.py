@@ -30,6 +30,7 @@ from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.report import SETTLED, CopyReport, Endpoint, Health, Phase
 from serviced_sched.model.service import MAX_INSTANCES
+from serviced_sched.model.supervision import Permit, PermitKind
 from serviced_sched.model.task import Protocol, RuntimeName
 
 _HostState = Literal["ready", "cordoned", "degraded", "unreachable", "lost"]
@@ -167,6 +168,9 @@ class StatusEntry(Entry):
     ready_at: Time | None = Field(None, description="When it last became ready.")
     false_starts: Whole = Field(0, description="Failures in a row, without having become ready.")
     lease: Duration = Field(0.0, description="Its worker stops it within this, if it is cut off.")
+    turned_unhealthy: Flag = Field(False, description="It was healthy, and now fails its check.")
+    crashed_at: Time | None = Field(None, description="When it last failed after it was ready.")
+    waiting_since: Time | None = Field(None, description="It waits for its dependencies.")
 
     def report(self, goal: Goal) -> CopyReport:
         phase = self.phase or SETTLED[goal].phase
@@ -188,7 +192,21 @@ class StatusEntry(Entry):
             ready_at=self.ready_at,
             false_starts=self.false_starts,
             lease=self.lease,
+            turned_unhealthy=self.turned_unhealthy,
+            crashed_at=self.crashed_at,
+            waiting_since=self.waiting_since,
         )
+
+
+class PermitEntry(Entry):
+    """The leader lets a worker restart an unhealthy instance, or start a waiting one."""
+
+    kind: Annotated[PermitKind, one_of(PermitKind)]
+    request: Time = Field(description="The `started_at` or `waiting_since` that it answers.")
+    granted: Time = Field(description="When it was given.")
+
+    def permit(self) -> Permit:
+        return Permit(self.kind, self.request, self.granted)
 
 
 class SlotEntry(Entry):
@@ -218,4 +236,6 @@ class PlacementEntry(SlotEntry):
         None, description="By default its pool's grace with `on_disconnect: stop`, and else 0."
     )
     tried: tuple[HostName, ...] = Field((), description="Hosts on which it would not start.")
+    permit: PermitEntry | None = None
+    completed: Flag = Field(False, description="Its work is done, so it is never started.")
     status: StatusEntry | None = None

@@ -4,17 +4,16 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
     Field,
-    TypeAdapter,
     ValidationInfo,
-    ValidatorFunctionWrapHandler,
     WithJsonSchema,
-    WrapValidator,
     field_validator,
 )
 
 from serviced_sched.formats.native.constraints import ConstrainedEntry, affinities_of
 from serviced_sched.formats.native.defaults import default_state
-from serviced_sched.formats.native.entry import Entry, context_of
+from serviced_sched.formats.native.dependencies import Dependencies
+from serviced_sched.formats.native.entry import context_of
+from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.update import MinAvailable, UpdateEntry
 from serviced_sched.formats.native.values import (
@@ -43,11 +42,11 @@ from serviced_sched.model.service import (
     RunState,
     Service,
 )
+from serviced_sched.model.supervision import ImageCheck
 from serviced_sched.model.task import revision_of
-from serviced_sched.model.update import DEFAULT_UPDATE
+from serviced_sched.model.update import FILE_UPDATE
 
 _Launch = Literal["auto", "manual"]
-_Condition = Literal["service_healthy", "service_started"]
 _COUNT_SCHEMA = WithJsonSchema(
     {"anyOf": [{"type": "integer", "minimum": 0, "maximum": MAX_INSTANCES}, {"const": PER_HOST}]}
 )
@@ -63,36 +62,6 @@ def _count(text: str) -> Count:
             f"{quoted(text)} is not a count; give a whole number up to {MAX_INSTANCES}, "
             f"or {PER_HOST}"
         ) from None
-
-
-class DependencyEntry(Entry):
-    """Compose's options for a dependency. It is always waited for until it is ready."""
-
-    condition: Annotated[_Condition, one_of(_Condition)] = "service_healthy"
-    required: Flag = True
-    restart: Flag = False
-
-    @field_validator("required", "restart")
-    @classmethod
-    def _is_the_default(cls, flag: bool, info: ValidationInfo) -> bool:
-        if flag != (info.field_name == "required"):
-            raise ValueError(f"{str(flag).lower()} is not supported by this version; remove it")
-        return flag
-
-
-def _dependency_names(value: object, handler: ValidatorFunctionWrapHandler) -> object:
-    names = _DEPENDENCY_MAP.validate_python(value) if isinstance(value, dict) else handler(value)
-    return tuple(dict.fromkeys(names))
-
-
-_DEPENDENCY_MAP = TypeAdapter(dict[Name, DependencyEntry | None])
-_Dependencies = Annotated[
-    tuple[Name, ...],
-    WrapValidator(
-        _dependency_names,
-        json_schema_input_type=tuple[Name, ...] | dict[str, DependencyEntry | None],
-    ),
-]
 
 
 class ServiceEntry(ConstrainedEntry):
@@ -139,7 +108,13 @@ class ServiceEntry(ConstrainedEntry):
         None, description="Its state when it is first created."
     )
     start_level: Whole = Field(0, description="Level 1 starts first, and 0 last.")
-    depends_on: _Dependencies = Field((), description="Services of its app that start before it.")
+    depends_on: Dependencies = Field(
+        default_factory=dict, description="Services of its app that start before it."
+    )
+    restart_unhealthy: Flag = Field(
+        True, description="Restart an instance that was healthy and has become unhealthy."
+    )
+    completes: Flag = Field(False, description="An instance that exits with 0 is completed.")
     change_options: tuple[Annotated[ChangeOption, one_of(ChangeOption)], ...] = Field(
         (), description="When all its instances restart together."
     )
@@ -155,6 +130,13 @@ class ServiceEntry(ConstrainedEntry):
     @classmethod
     def _is_fact(cls, info: ValidationInfo) -> bool:
         return cls.is_record or context_of(info).snapshot
+
+    @field_validator("healthcheck")
+    @classmethod
+    def _has_a_probe(cls, entry: HealthEntry, info: ValidationInfo) -> HealthEntry:
+        if info.data.get("image") == "" and entry.image_check():
+            raise ValueError("give exactly one of `test`, `http` and `tcp`")
+        return entry
 
     @field_validator("max_instances")
     @classmethod
@@ -243,7 +225,13 @@ class ServiceEntry(ConstrainedEntry):
     def _kept_only_in_snapshots(cls, value: object, info: ValidationInfo) -> object:
         return value if cls._is_fact(info) else cls.model_fields[str(info.field_name)].default
 
+    def _image_check(self) -> ImageCheck | None:
+        if self.one_shot or not self.image:
+            return None
+        return self.healthcheck.image_check() if self.healthcheck else ImageCheck()
+
     def service(self, file_app: str) -> Service:
+        image_check, needs = self._image_check(), self.depends_on
         task = self.task()
         return Service(
             name=self.name,
@@ -275,12 +263,17 @@ class ServiceEntry(ConstrainedEntry):
             standby=self.standby,
             movable=self.movable,
             on_disconnect=self.on_disconnect,
-            update_config=self.update_config.policy() if self.update_config else DEFAULT_UPDATE,
+            update_config=self.update_config.policy() if self.update_config else FILE_UPDATE,
             rollback_config=self.rollback_config.policy() if self.rollback_config else None,
             min_available=self.min_available,
             launch=self.launch,
             start_level=self.start_level,
-            depends_on=self.depends_on,
+            depends_on=tuple(needs),
+            start_only=tuple(name for name in needs if needs[name].condition == "service_started"),
+            restarts_with=tuple(name for name in needs if needs[name].restart),
+            image_check=image_check,
+            restart_unhealthy=self.restart_unhealthy and bool(task.healthcheck or image_check),
+            completes=self.completes and not self.one_shot,
             change_options=self.change_options,
             unexpanded=self.unexpanded,
             state=self.state or default_state(self.launch),

@@ -16,7 +16,7 @@ from serviced_sched.formats.native.values import (
     whole,
 )
 from serviced_sched.model.service import MAX_INSTANCES
-from serviced_sched.model.update import DEFAULT_UPDATE, FailureAction, Order, UpdatePolicy
+from serviced_sched.model.update import FILE_UPDATE, FailureAction, Order, UpdatePolicy
 
 _SHARE = r"^\s*0*(100|[0-9]{1,2})\s*%\s*$"
 
@@ -50,23 +50,23 @@ class UpdateEntry(Entry):
     """How copies are replaced, by an update or by a move."""
 
     parallelism: Annotated[int, whole(0, MAX_INSTANCES)] = Field(
-        DEFAULT_UPDATE.parallelism, description="How many are replaced at once; 0 is all."
+        FILE_UPDATE.parallelism, description="How many are replaced at once; 0 is all."
     )
     order: Annotated[Order, one_of(Order)] = Field(
-        DEFAULT_UPDATE.order, description="Whether the new copy starts before the old one stops."
+        FILE_UPDATE.order, description="Whether the new copy starts before the old one stops."
     )
     monitor: Duration = Field(
-        DEFAULT_UPDATE.monitor, description="How long a new copy must stay ready to count."
+        FILE_UPDATE.monitor, description="How long a new copy must stay ready to count."
     )
-    delay: Duration = Field(DEFAULT_UPDATE.delay, description="A further wait before the next.")
+    delay: Duration = Field(FILE_UPDATE.delay, description="A further wait before the next.")
     deadline: Duration = Field(
-        DEFAULT_UPDATE.deadline, description="How long it may go without progress; 0 is for ever."
+        FILE_UPDATE.deadline, description="How long it may go without progress; 0 is for ever."
     )
     failure_action: Annotated[FailureAction, one_of(FailureAction)] = Field(
-        DEFAULT_UPDATE.failure_action, description="What a failed update does."
+        FILE_UPDATE.failure_action, description="What a failed update does."
     )
     max_failure_ratio: Fraction = Field(
-        DEFAULT_UPDATE.max_failure_ratio, description="The share that may fail with no action."
+        FILE_UPDATE.max_failure_ratio, description="The share that may fail with no action."
     )
 
     def policy(self) -> UpdatePolicy:

@@ -12,8 +12,9 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import HealthCheck, Port, Task, Volume
 from serviced_sched.model.units import to_cores
-from serviced_sched.model.update import UpdatePolicy
+from serviced_sched.model.update import FILE_UPDATE, UpdatePolicy
 
+_CHECK_TIMES = dict.fromkeys(("interval", "timeout", "start_period", "start_interval"), duration)
 # A pool's keys that are maps in a file: each inner key, with the field that it stands for.
 _POOL_GROUPS = {
     "overcommit": {key: f"{key}_overcommit" for key in ("cpu", "memory")},
@@ -110,16 +111,41 @@ def _service(service: Service, counted: bool) -> Keys:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
     unwritten = ("instances", "task", "revision", "state", "restarts", "order", "disks")
-    keys |= without(
-        changed(service, update_config=_update, rollback_config=_update), *keys, *unwritten
-    )
+    derived = ("update_config", "image_check", "restart_unhealthy", "start_only", "restarts_with")
+    keys |= without(changed(service, rollback_config=_update), *keys, *unwritten, *derived)
+    if service.update_config != FILE_UPDATE:
+        keys["update_config"] = _update(service.update_config)
+    if service.start_only or service.restarts_with:
+        keys["depends_on"] = {name: _dependency(service, name) for name in service.depends_on}
     if service.state != default_state(service.launch):
         keys["state"] = service.state
-    return keys | _task(service.task)
+    return keys | _task(service.task) | _health(service)
+
+
+def _dependency(service: Service, name: str) -> Keys:
+    condition = "service_started" if name in service.start_only else "service_healthy"
+    return {"condition": condition} | ({"restart": True} if name in service.restarts_with else {})
+
+
+def _health(service: Service) -> Keys:
+    """A file turns on by default what a stored record leaves off."""
+    keys: Keys = {}
+    task, timings = service.task, service.image_check
+    if timings and (adjusted := changed(timings, **_CHECK_TIMES)):
+        keys["healthcheck"] = adjusted
+    if timings or task.healthcheck:
+        if not service.restart_unhealthy:
+            keys["restart_unhealthy"] = False
+    elif task.image and not task.one_shot:
+        keys["healthcheck"] = {"disable": True}
+    return keys
 
 
 def _update(policy: UpdatePolicy) -> Keys:
-    return changed(policy, monitor=duration, delay=duration, deadline=duration)
+    keys = without(changed(policy, delay=duration, deadline=duration), "monitor")
+    if policy.monitor != FILE_UPDATE.monitor:
+        keys["monitor"] = duration(policy.monitor)
+    return keys
 
 
 def _task(task: Task) -> Keys:
@@ -162,13 +188,7 @@ def _volume(volume: Volume) -> str | Keys:
 
 
 def _healthcheck(check: HealthCheck) -> Keys:
-    return changed(
-        check,
-        test=lambda words: ["CMD", *words],
-        interval=duration,
-        timeout=duration,
-        start_period=duration,
-    )
+    return changed(check, test=lambda words: ["CMD", *words], **_CHECK_TIMES)
 
 
 def _pool(pool: Pool) -> Keys:

@@ -119,6 +119,10 @@ def _placement(copy: Copy, snapshot: Snapshot) -> Keys:
         keys["lease"] = duration(copy.lease)
     if copy.tried:
         keys["tried"] = list(copy.tried)
+    if copy.permit:
+        keys["permit"] = changed(copy.permit)
+    if copy.completed:
+        keys["completed"] = True
     if (report := snapshot.report(copy)) != SETTLED[copy.goal]:
         keys["status"] = _status(report)
     return keys

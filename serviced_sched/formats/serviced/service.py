@@ -9,8 +9,10 @@ from serviced_sched.formats.serviced.fields import Fields
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.task import task_of
 from serviced_sched.model.service import ChangeOption, Service
+from serviced_sched.model.supervision import ImageCheck
 from serviced_sched.model.task import revision_of
 from serviced_sched.model.units import MILLICORES
+from serviced_sched.model.update import FILE_UPDATE
 
 _MAX_START_LEVEL = 1_000_000
 _LAUNCH_MODES: tuple[Literal["auto", "manual"], ...] = ("auto", "manual")
@@ -36,6 +38,9 @@ def service_of(definition: Definition, app: str, name: str) -> Service:
         memory=definition.memory,
         strategy=strategy,
         oversubscribe=True,
+        update_config=FILE_UPDATE,
+        image_check=ImageCheck() if task.image and not task.healthcheck else None,
+        restart_unhealthy=bool(task.image or task.healthcheck),
         launch=launch,
         start_level=fields.whole_number("StartLevel", _MAX_START_LEVEL),
         change_options=_change_options(fields, strategy),

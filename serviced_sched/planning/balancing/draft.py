@@ -20,7 +20,7 @@ from serviced_sched.planning.balancing.judging import Faults
 from serviced_sched.planning.balancing.score import Scorecard, SlotId, slot_of
 from serviced_sched.planning.moving.budget import Budget, serves
 from serviced_sched.planning.moving.successors import for_move, why_tied
-from serviced_sched.planning.slots import is_current, slots_of
+from serviced_sched.planning.slots import has_completed, is_current, slots_of
 from serviced_sched.planning.working import WorkingState
 
 _EVENING = (*BALANCING, "min-variance")  # the strategies that want what rebalancing wants
@@ -217,6 +217,8 @@ class Draft:
             for slot in slots_of(state, service).values():
                 copy = slot.active
                 if not copy or slot.successor or slot.stopping or not is_current(copy, service):
+                    continue
+                if has_completed(state, service, copy):
                     continue
                 if self.card.present[self.table.row[copy.host]] and not why_tied(state, copy):
                     yield copy

@@ -54,7 +54,8 @@ class Budget:
         self.ready = len(slots) - len(lively)
         self.ready += sum(1 for slot in lively if slot.active and serves(state, slot.active))
         newest = (slot.successor or slot.active for slot in lively)
-        self.failed = [c for c in newest if c and is_current(c, service) and has_failed(state, c)]
+        current = [copy for copy in newest if copy and is_current(copy, service)]
+        self.failed = [c for c in current if has_failed(state, c) or _crashed_in_rollout(state, c)]
         self.is_halted = (
             policy.failure_action != "continue"
             and len(self.failed) > policy.max_failure_ratio * self.wanted
@@ -103,11 +104,20 @@ def _is_quiet(state: WorkingState, slot: Slot, policy: UpdatePolicy) -> bool:
         and report.phase == "running"
         and report.health != "unhealthy"
         and not report.failures
+        and report.crashed_at is None
         and state.snapshot.hosts[slot.active.host].reachable
         and (
             report.ready_at is None or state.now - report.ready_at >= policy.monitor + policy.delay
         )
     )
+
+
+def _crashed_in_rollout(state: WorkingState, copy: Copy) -> bool:
+    """Running well afterwards does not excuse it, or a slow crash would reach every instance."""
+    crashed_at = state.snapshot.report(copy).crashed_at
+    job = None if crashed_at is None else state.jobs.update_of(copy.service)
+    started = state.jobs.status(job).started if job and job.kind == "rollout" else None
+    return crashed_at is not None and started is not None and crashed_at >= started
 
 
 def serves(state: WorkingState, copy: Copy) -> bool:
@@ -127,7 +137,7 @@ def is_proven(state: WorkingState, copy: Copy, wait: float) -> bool:
         if state.ledger.service(copy.service).task.one_shot:  # had it completed, it would say so
             return False
         return report.health not in ("starting", "unhealthy") and report.next_try is None
-    if copy.host in state.lost:
+    if copy.host in state.lost or report.phase == "completed":
         return True
     wait = max(wait, RECOVERY) if report.restarts and report.failures else wait
     lasted = inf if report.ready_at is None or not wait else state.now - report.ready_at
@@ -148,5 +158,6 @@ def has_failed(state: WorkingState, copy: Copy) -> bool:
 
 def describe_failure(state: WorkingState, service: Service, copy: Copy) -> str:
     report = state.snapshot.report(copy)
-    last_exit = "exited" + f" with code {report.exit_code}" * (report.exit_code is not None)
+    code = report.exit_code
+    last_exit = "was restarted" if code is None else f"exited with code {code}"
     return f"{service.name}/{copy.index} on {copy.host}: {report.message or last_exit}"

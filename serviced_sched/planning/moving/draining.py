@@ -18,10 +18,11 @@ def drain(state: WorkingState, mover: Mover, job: Job) -> list[Obstacle]:
     if not host or not host.cordon:
         state.jobs.close(job, "cancelled", f"{job.host} is no longer cordoned", state.now)
         return []
-    copies = ledger.copies_on(job.host)
+    copies = [copy for copy in ledger.copies_on(job.host) if not is_finished(state, copy)]
+    working = [copy for copy in copies if _is_working(state, mover, copy)]
     hints = {(move.service, move.index): (n, move.target) for n, move in enumerate(job.moves)}
     resident = [copy for copy in copies if ledger.service(copy.service).instances == PER_HOST]
-    resident = [copy for copy in resident if not ledger.service(copy.service).held]
+    resident = [c for c in resident if not (ledger.service(c.service).held or c in working)]
     visitors = [copy for copy in copies if copy not in resident]
 
     def order(copy: Copy) -> tuple[int, ...]:
@@ -31,7 +32,7 @@ def drain(state: WorkingState, mover: Mover, job: Job) -> list[Obstacle]:
 
     blocked = []
     with ledger.emptying(ledger.table.only(job.host)):
-        for copy in sorted(visitors, key=order):
+        for copy in sorted((c for c in visitors if c not in working), key=order):
             hint = hints.get((copy.service, copy.index), (0, ""))[1]
             if why := _move_off(state, mover, job, copy, hint):
                 blocked.append(Obstacle(copy.service, copy.index, why))
@@ -42,7 +43,8 @@ def drain(state: WorkingState, mover: Mover, job: Job) -> list[Obstacle]:
 
     status, left = state.jobs.status(job), len({(c.service, c.index) for c in copies})
     total = max(status.total, left)
-    state.jobs.revise(job, idle=bool(blocked) and len(blocked) >= len(visitors))
+    waiting = len(blocked) + len(working)
+    state.jobs.revise(job, idle=waiting >= max(len(visitors), 1), message=_why_wait(state, working))
     state.jobs.revise(job, done=total - left, total=total, blocked=tuple(blocked[:MAX_LISTED]))
     if not copies and all(map(mover.has_arrived, job.moves)):
         moved = filter(None, (mover.slot(move.service, move.index).active for move in job.moves))
@@ -50,6 +52,32 @@ def drain(state: WorkingState, mover: Mover, job: Job) -> list[Obstacle]:
         notes = (describe_failure(state, ledger.service(new.service), new) for new in failures)
         state.jobs.close(job, "done", next((f"failing: {note}" for note in notes), ""), state.now)
     return blocked
+
+
+def is_finished(state: WorkingState, copy: Copy) -> bool:
+    """It stays where it is with its log, because a move would do its work again."""
+    report, task = state.snapshot.report(copy), state.ledger.service(copy.service).task
+    has_ended = task.one_shot and (report.ready or report.has_ended)
+    return copy.is_active and (has_ended or copy.completed or report.phase == "completed")
+
+
+def _is_working(state: WorkingState, mover: Mover, copy: Copy) -> bool:
+    """A one-shot that has begun is left to finish."""
+    return (
+        state.ledger.service(copy.service).task.one_shot
+        and copy.goal == "run"
+        and state.in_contact(copy)
+        and state.snapshot.report(copy).phase in ("starting", "running")
+        and not mover.slot(copy.service, copy.index).successor
+    )
+
+
+def _why_wait(state: WorkingState, working: list[Copy]) -> str:
+    if not working:
+        return ""
+    first = f"{state.ledger.service(working[0].service).name}/{working[0].index}"
+    others = f" and {len(working) - 1} more" if len(working) > 1 else ""
+    return f"waiting for {first}{others} to complete"
 
 
 def _move_off(state: WorkingState, mover: Mover, job: Job, copy: Copy, hint: str) -> str:

@@ -113,6 +113,9 @@ class Mover:
         new = slot.occupant
         if not new or not state.in_contact(new) or new.goal == "pause":
             return True
+        is_one_shot = state.ledger.service(move.service).task.one_shot
+        if is_one_shot and state.snapshot.report(new).has_started:  # it may run for hours
+            return True
         return serves(state, new) or has_failed(state, new)
 
 

@@ -102,6 +102,8 @@ class Evacuation:
                 why = "it has movable: false"
             elif service.task.one_shot:
                 why = "it is one-shot, and would run again"
+            elif state.snapshot.report(copy).phase == "completed":
+                why = "it has completed, and would run again"
             elif not copy.is_active or state.jobs.wants_moved(copy):
                 why = "it is on its way in or out"
             elif state.jobs.update_of(copy.service):

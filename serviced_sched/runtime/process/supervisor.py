@@ -105,6 +105,7 @@ class _Supervisor:
                 self._serve(process.pid)
             finally:
                 self._kill_all(process.pid)
+        self._run["stopped"] = self._kill_at is not None
         self._record(
             _LAST_DRAFT, state="exited", exit_code=self._exit_code, finished_at=time.time()
         )

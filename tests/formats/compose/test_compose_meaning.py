@@ -180,12 +180,12 @@ def test_values_that_mean_the_default_or_nothing(shop):
     assert (web.task.limits, web.task.devices, web.depends_on) == (None, (), ())
 
 
-@pytest.mark.parametrize("check", ["{test: [NONE, a]}", "{test: []}", "{test: a, disable: true}"])
+@pytest.mark.parametrize("check", ["{test: [NONE, a]}", "{test: a, disable: true}"])
 def test_waiting_for_a_check_that_is_off_warns(shop, check):
     rest = f"  db: {{image: db, healthcheck: {check}}}"
     shop.write_web("depends_on: {db: {condition: service_healthy}}", rest)
     assert shop.load()["db"].task.healthcheck is None
-    assert "awaited as healthy, but unchecked" in shop.warning
+    assert "awaited as healthy, but its health check is disabled" in shop.warning
 
 
 def test_slips_that_compose_lets_pass_only_warn(shop):

@@ -31,7 +31,7 @@ def test_the_keys_are_read_and_written(read):
     (service,) = definitions.services
     task = service.task
     assert (task.one_shot, task.restart_policy) == (True, RestartPolicy("on-failure", 5, 3, 120))
-    assert (service.rollback_config, service.is_movable) == (UpdatePolicy(), False)
+    assert (service.rollback_config, service.is_movable) == (UpdatePolicy(monitor=5), False)
     assert task.tmpfs == (Tmpfs("/tmp"), Tmpfs("/run", "size=1m,mode=755"))
     assert task.ulimits == (Ulimit("memlock", -1, -1), Ulimit("nproc", 512, 512))
     assert task.extra_hosts == ("a:10.0.0.1", "b:::1", "c:::1", "d:host-gateway")

@@ -39,6 +39,7 @@ from serviced_sched.model.service import Affinity, Service, Spread
 from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore, VolumeId, VolumeRecord
+from serviced_sched.model.supervision import ImageCheck, Permit, PermitKind
 from serviced_sched.model.update import FailureAction, Order, UpdatePolicy
 
 AWKWARD = ["", "no", "null", "~", "<<", "x-a", "1.10", "22:22", "a: b", "a #b", " a\n", "a\n\n"]
@@ -180,6 +181,19 @@ policies = some(
     failure_action=members(FailureAction),
     max_failure_ratio=st.floats(0, 1),
 )
+
+
+def health_of(service):
+    """Only the settings that can take effect with its task."""
+    own = service.task
+    timings = service.image_check if own.image and not (own.healthcheck or own.one_shot) else None
+    return {
+        "image_check": timings,
+        "restart_unhealthy": service.restart_unhealthy and bool(timings or own.healthcheck),
+        "completes": service.completes and not own.one_shot,
+    }
+
+
 services = some(
     Service,
     {"name": names, "task": tasks},
@@ -211,6 +225,9 @@ services = some(
     launch=st.just("manual"),
     start_level=amounts,
     depends_on=few(names, str),
+    image_check=some(ImageCheck, interval=seconds, retries=numbers),
+    restart_unhealthy=st.booleans(),
+    completes=st.booleans(),
     change_options=st.just(("restartAllOnInstanceChanged",)),
     unexpanded=words,
     state=st.sampled_from(["paused", "stopped"]),
@@ -219,6 +236,9 @@ services = some(
         service,
         revision=task.revision_of(service.task),
         standby=service.standby and not (service.host or service.has_local_mount),
+        start_only=service.depends_on[1:],
+        restarts_with=service.depends_on[2:],
+        **health_of(service),
     )
 )
 ratios = st.floats(1e-6, 1000)
@@ -276,6 +296,9 @@ reports = some(
     next_try=times,
     message=texts,
     ready_at=times,
+    turned_unhealthy=st.booleans(),
+    crashed_at=times,
+    waiting_since=times,
 )
 cluster_settings = some(
     Settings,
@@ -327,7 +350,9 @@ def definitions(draw):
 
 def copies_of(service, host, serial):
     return some(
-        lambda **keys: Copy(service.key, host=host, serial=serial, **keys),
+        lambda **keys: Copy(
+            service.key, host=host, serial=serial, supervision=service.supervision, **keys
+        ),
         {
             "index": st.integers(0, 2),
             "revision": st.sampled_from([service.revision, "0123456789012e45"]),
@@ -338,6 +363,8 @@ def copies_of(service, host, serial):
         since=amounts,
         marks=few(members(Mark)),
         why=texts,
+        permit=st.builds(Permit, members(PermitKind), times, times),
+        completed=st.booleans(),
     )
 
 

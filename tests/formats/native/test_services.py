@@ -17,12 +17,14 @@ from serviced_sched.model.task import (
     Volume,
     revision_of,
 )
+from serviced_sched.model.update import UpdatePolicy
 
 SHELL_CHECK = HealthCheck(test=("/bin/sh", "-c", "a || b"))
 
 
 def test_a_name_is_enough(service):
-    assert service("image: , ports: null") == Service("web", revision=revision_of(Task()))
+    plain = Service("web", revision=revision_of(Task()), update_config=UpdatePolicy(monitor=5))
+    assert service("image: , ports: null") == plain
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,51 @@
+"""What a worker needs to know about a service besides its task.
+
+These settings travel in each copy, so a change to them replaces no container.
+"""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from serviced_sched.model.task import HealthCheck
+from serviced_sched.model.value import Value, defaults_of
+
+PermitKind = Literal["restart", "start"]
+
+
+class ImageCheck(Value, frozen=True, gc=False):
+    """Run the image's HEALTHCHECK with these timings. Zero keeps the image's own timing."""
+
+    interval: float = 0.0
+    timeout: float = 0.0
+    retries: int = 0
+    start_period: float = 0.0
+    start_interval: float = 0.0
+
+    def adjust(self, check: HealthCheck) -> HealthCheck:
+        timings = {name: getattr(self, name) for name, _ in defaults_of(ImageCheck)}
+        return replace(check, **{name: value for name, value in timings.items() if value})
+
+
+class Supervision(Value, frozen=True, gc=False):
+    image_check: ImageCheck | None = None
+    completes: bool = False
+    # After a reboot, the worker restores the start order from these. They are names within the app.
+    after_ready: tuple[str, ...] = ()
+    after_started: tuple[str, ...] = ()
+    start_level: int = 0
+
+
+NO_SUPERVISION = Supervision()
+
+
+class Permit(Value, frozen=True, gc=False):
+    """The leader's answer to a worker that cannot decide alone, because other hosts matter.
+
+    `restart` lets it replace an unhealthy container. `start` ends its wait for dependencies.
+    """
+
+    kind: PermitKind
+    # The report's `started_at` or `waiting_since`, so that a permit is used only once.
+    request: float
+    granted: float

@@ -45,8 +45,11 @@ class Documents:
         if election.LOCK in changes:
             self._lock_holder = sender.link if sender and changes[election.LOCK] else None
         is_agent = sender and sender.link.name in self._world.machines
-        is_brake = changes.keys() == {layout.RESTORED}  # any scheduler that notices may set it
-        if is_agent and not is_brake and not all(key.startswith(_ANY_AGENTS) for key in changes):
+        # Any scheduler that finds the store put back may set the brake, and revoke tokens again.
+        is_repair = changes.keys() == {layout.RESTORED} or any(
+            key.startswith(layout.TOKENS) and not record for key, record in changes.items()
+        )
+        if is_agent and not is_repair and not all(key.startswith(_ANY_AGENTS) for key in changes):
             self._check_leads(sender, changes)
         for host, new in documents_in(changes):
             old = self.by_host.get(host, Assignments())

@@ -68,6 +68,7 @@ class Agent:
             around.random_hex,
             self._saved,
             settings.leaves_cluster,
+            settings.creation_delay,
         )
         self._guard = RewindGuard(store, self.mirror, self._saved, around.clock)
         election = Election(store, settings.name, self.presence.run)

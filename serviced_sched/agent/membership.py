@@ -34,6 +34,7 @@ class Membership:
         random_hex: Callable[[int], str] = secrets.token_hex,
         saved: SavedState | None = None,
         leaves_cluster: str = "",
+        creation_delay: float = 0.0,
     ) -> None:
         self.cluster: Cluster | None = None  # the first that it finds, for the life of the process
         self.joined = False  # false whenever that is in doubt
@@ -43,6 +44,8 @@ class Membership:
         self._store, self._name, self._presence = store, name, presence
         self._random_hex = random_hex
         self._saved, self._leaves = saved or SavedState(), leaves_cluster
+        self._creation_delay = creation_delay
+        self._empty_since: float | None = None
         self._has_left_notice = False  # since the store was last seen to hold a cluster
         self._key = layout.key(layout.AGENTS, name)
         self._feed = store.feed(wake, keys=(layout.CLUSTER, self._key))
@@ -53,7 +56,7 @@ class Membership:
         joined = False
         try:
             self._records.update(self._feed.poll())
-            joined = self._in_own_cluster() and self._holds_name(now)
+            joined = self._in_own_cluster(now) and self._holds_name(now)
         except Conflict:  # someone else wrote first, and the feed will say what
             pass
         except StoreUnavailable:
@@ -63,10 +66,10 @@ class Membership:
             self.joins += joined and not self.joined
             self.joined = joined
 
-    def _in_own_cluster(self) -> bool:
+    def _in_own_cluster(self, now: float) -> bool:
         record = self._records.get(layout.CLUSTER)
         if not record and not self.cluster:
-            self._create_cluster()
+            self._create_cluster(now)
             return False
         try:
             found = _read_cluster(record) if record else None
@@ -109,13 +112,14 @@ class Membership:
                 + _ways_out(own)
             )
 
-    def _create_cluster(self) -> None:
+    def _create_cluster(self, now: float) -> None:
         """Refuses where the store is known to have lost one, whose instances may still run."""
         orphans = {host: of for host, of in _orphans(self._store).items() if self._is_bound_to(of)}
         if self._store.read([layout.CLUSTER]):  # the feed will bring it
             return
         if self._is_bound_to(own := self._saved.state.cluster):
-            self._leave_notice(own)
+            with suppress(StoreUnavailable):  # a worker may not make the root
+                self._leave_notice(own)
             raise Refused(
                 f"this agent belongs to cluster {own}, but the store holds no cluster; "
                 + _ways_out(own)
@@ -126,6 +130,9 @@ class Membership:
                 f"the store holds no cluster, but {host} belongs to cluster {lost} and has looked "
                 f"for it here, so no new one is created; {_ways_out(lost)}"
             )
+        self._empty_since = now if self._empty_since is None else self._empty_since
+        if now - self._empty_since < self._creation_delay:
+            return
         new = Cluster(self._random_hex(6), FORMAT_VERSION)
         self._store.commit([Put(layout.CLUSTER, layout.encode(new), None)])
 

@@ -33,6 +33,7 @@ class Settings:
     ca_file: Path | None = None  # vouches for other agents' certificates
     stores_commands: bool = True  # false with only the workers' password to ZooKeeper
     leaves_cluster: str = ""  # the id of a cluster that it need not return to, or ANY_CLUSTER
+    creation_delay: float = 0.0  # how long it watches an empty store before it creates a cluster
     session_timeout: float = 10.0
     url: str = ""  # where other agents reach its API
     address: str = ""  # where its published ports are reached

@@ -126,7 +126,7 @@ def _refusal(held: str, is_own: bool, services: int, is_restored: bool) -> str:
     elif services:
         way_out = "name another --root or --data-dir, or take a `backup` of it and add --replace"
     else:
-        way_out = "if an agent founded it after the store was wiped, add --replace"
+        way_out = "if an agent created it after the store was wiped, add --replace"
     return f"this store holds {what}, with {counted(services, 'service')}; {way_out}"
 
 

@@ -81,6 +81,16 @@ def test_the_file_is_private_and_replaced_only_by_a_whole_one(machine, restored,
     assert layout.RESTORED in records_in(path)
 
 
+@pytest.mark.parametrize("cut", [0, 100], ids=["whole", "cut short"])
+def test_another_clusters_backup_is_never_replaced(machine, restored, cut):
+    sample = backup_files.load(str(SAMPLE))
+    other = sample._replace(records=sample.records | {layout.CLUSTER: b'{"id":"good","format":1}'})
+    data = backup_file.encode(other)
+    (path := machine.folder / "nightly").write_bytes(kept := data[: len(data) - cut])
+    assert "backup of cluster good" in machine.run("backup", path, "--data-dir", "d", status=1).err
+    assert path.read_bytes() == kept
+
+
 @pytest.mark.parametrize("target", ["shop.yaml", "d/store.sqlite", "d"])
 def test_nothing_but_a_backup_is_overwritten(machine, restored, target):
     machine.write("shop.yaml", "app: shop\n")

@@ -110,18 +110,52 @@ def test_nor_does_it_if_the_agents_were_away_meanwhile(story):
     story.check_carries_on(restarted=("a", "b"))
 
 
-def test_a_cluster_that_a_restarted_agent_founded_is_replaced_on_request(story):
+def test_a_restarted_agent_refuses_a_wiped_store_and_the_nightly_backup_stays(story):
+    cluster, good = story.cluster, story.file.read_bytes()
+    lost = cluster.client.status()["cluster"]
+    nightly = ("backup", story.file, "--zookeeper", story.server.address, "--root", cluster.root)
     story.wipe()
     story.a.stop()
-    story.cluster.join(story.a.start())
-    assert story.cluster.client.services() == []
+    assert story.a.start().exit_status() == 2
+    assert "`restore` a backup" in story.a.log().splitlines()[-1]
+    assert "holds no cluster" in cluster.run(*nightly, via=story.a, status=1).stderr
 
-    assert "founded it after the store was wiped, add --replace" in story.restore(status=1).stderr
+    story.a.flags["leave_cluster"] = lost
+    story.a.start().wait_until_ready()
+    created = cluster.client.status()["cluster"]
+    assert (cluster.client.services(), story.b.get("/readyz").status_code) == ([], 503)
+    assert f"is a backup of cluster {lost}" in cluster.run(*nightly, status=1).stderr
+    assert story.file.read_bytes() == good
+
+    assert "created it after the store was wiped, add --replace" in story.restore(status=1).stderr
     assert json.loads(story.restore("--replace", "-o", "json").stdout)["restart"] == ["a"]
 
     story.a.stop()
+    story.a.flags["leave_cluster"] = created
     story.a.start()
     story.check_carries_on(restarted=("a",))
+
+
+def test_one_agent_on_old_zookeeper_files_starts_no_second_container(tmp_path, cluster, service):
+    agents = {agent.name: agent for agent in cluster.start("a", "b", session_timeout=SESSION)}
+    app = cluster.deploy(service("db", on_disconnect="wait", stop_grace_period="0s"))
+    [first], data = cluster.docker.running(app), tmp_path / "zookeeper" / "data"
+    shutil.copytree(data, tmp_path / "saved")
+    cluster.run("drain", first.host, "--wait")
+    until(lambda: first.id not in [each.id for each in cluster.docker.containers(app)])
+    moved = cluster.docker.containers(app)
+    for agent in agents.values():
+        agent.stop()
+    cluster.zookeeper.stop()
+    cluster.zookeeper.wipe()
+    shutil.copytree(tmp_path / "saved", data)
+    cluster.zookeeper.start()
+
+    client = agents[first.host].start().wait_until_ready().client
+
+    until(lambda: [row["state"] for row in client.instances()] == ["pending"], what="its offer")
+    assert [row["cause"] for row in client.status()["brake"]] == ["restored"]
+    assert cluster.docker.containers(app) == moved
 
 
 @pytest.mark.parametrize("restarted", [False, True])

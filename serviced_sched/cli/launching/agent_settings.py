@@ -39,6 +39,9 @@ _PLURALS = {"devices": "device", "labels": "label", "roles": "role", "runtimes":
 # Never flags, which every user of the machine can read.
 _SECRETS = ("token", "secret_key", "zookeeper_scheduler_password", "zookeeper_worker_password")
 _MIN_SESSION_TIMEOUT = 1.0
+# With passwords, workers can say that they have lost their cluster only once a scheduler has made
+# the root. They try once a second.
+_CREATION_DELAY = 3.0
 _KEY_VARIABLE = "SERVICED_SCHED_SECRET_KEY"
 
 
@@ -153,6 +156,7 @@ def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port
         roles=tuple(sorted(set(roles))),
         session_timeout=sources.one("session_timeout", _session_timeout) or 10.0,
         leaves_cluster=sources.one("leave_cluster", _cluster_id) or "",
+        creation_delay=_CREATION_DELAY if security.user == "scheduler" else 0.0,
         key_pair=key_pair,
         ca_file=ca_file_of(sources),
         stores_commands=security.user != "worker",

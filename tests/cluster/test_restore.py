@@ -118,7 +118,7 @@ def test_a_restarted_agent_refuses_a_wiped_store_and_the_nightly_backup_stays(st
     story.a.stop()
     assert story.a.start().exit_status() == 2
     assert "`restore` a backup" in story.a.log().splitlines()[-1]
-    assert "holds no cluster" in cluster.run(*nightly, via=story.a, status=1).stderr
+    assert "holds no cluster" in cluster.run(*nightly, via=story.b, status=1).stderr
 
     story.a.flags["leave_cluster"] = lost
     story.a.start().wait_until_ready()

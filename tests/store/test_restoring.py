@@ -144,7 +144,7 @@ def test_a_cluster_that_is_founded_just_before_the_claim_is_not_overwritten(stor
             create(store, layout.CLUSTER, data=THEIRS)
             store.commit(operations)
 
-    with pytest.raises(Blocked, match="if an agent founded it after the store was wiped"):
+    with pytest.raises(Blocked, match="if an agent created it after the store was wiped"):
         restore(Overtaken(store, None), backup_of(SMALL), replace=False)
     assert contents(store) == {layout.CLUSTER: THEIRS}
 

@@ -131,6 +131,14 @@ class Snapshot:
         earlier = (self.history.get(version_key(service.key, number)) for number in numbers)
         return [*filter(None, earlier), service]
 
+    def version_with(self, service: Service, revision: str) -> Service | None:
+        """The latest. One that an unfinished update started from is kept beyond the last ten."""
+        if service.revision == revision:
+            return service
+        numbers = range(service.version - 1, 0, -1)
+        earlier = (self.history.get(version_key(service.key, number)) for number in numbers)
+        return next((each for each in earlier if each and each.revision == revision), None)
+
     def is_lost(self, host: str) -> bool:
         document = self.assignments.get(host)
         if document is None or not document.lost or self.hosts[host].reachable:

@@ -14,6 +14,7 @@ from serviced_sched.planning.filling import Pick, could_fill, occupy
 from serviced_sched.planning.gates import Gates, level_rank
 from serviced_sched.planning.reconciling import prepare
 from serviced_sched.planning.redundancy import guard
+from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.working import WorkingState
 
@@ -53,7 +54,8 @@ def openings(
         vacancies = prepare(state, gates, service)
         if service.app in starting and level_rank(service.start_level) > starting[service.app]:
             continue
-        found += (_opening(state, service, vacancy) for vacancy in vacancies)
+        starting_version = version_to_start(state, service)
+        found += (_opening(state, starting_version, vacancy) for vacancy in vacancies)
         levelled = vacancies and service.start_level
         if levelled and (service.key in suggested or could_fill(state, service, vacancies)):
             starting[service.app] = service.start_level

@@ -21,6 +21,7 @@ from serviced_sched.planning.ordering import in_order
 from serviced_sched.planning.queue.admitting import admit
 from serviced_sched.planning.reconciling import is_at_rest, is_complete, is_stuck, reconcile
 from serviced_sched.planning.redundancy import repairing
+from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.room.making import Round, make_room
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.working import WorkingState
@@ -149,7 +150,11 @@ class Planner:
                 if service.state == "removed":
                     removed.append(service.key)
         reconciled = state.recorded
-        stranded = [state.ledger.service(key) for key, own in waiting.items() if own]
+        stranded = [
+            version_to_start(state, state.ledger.service(key))
+            for key, own in waiting.items()
+            if own
+        ]
         waiting |= make_room(state, self._room_round, stranded, waiting)
         blocked = moves.carry_out(state)
         forgotten = self._forget_removed_hosts()

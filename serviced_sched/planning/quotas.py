@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from serviced_sched.model.access import NO_QUOTA
 from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -35,6 +36,17 @@ def demand_of(ledger: Ledger, app: str) -> Counter[str]:
                 count = int((ledger.scope(service) & ledger.table.is_open).sum())
             demand.update(cost_of(ledger.service(key), count))
     return demand
+
+
+def growth_over_quota(before: Snapshot, after: Snapshot) -> Iterator[tuple[str, str]]:
+    """Each app whose placed instances would grow past its quota, with the amounts in words."""
+    if all(grant.quota == NO_QUOTA for grant in after.grants.values()):
+        return
+    earlier = use_by_app(before, staying=True)
+    for app, use in sorted(use_by_app(after, staying=True).items()):
+        for resource, excess in excesses(after, app, use):
+            if use[resource] > earlier[app][resource]:
+                yield app, excess
 
 
 def excesses(snapshot: Snapshot, app: str, totals: Counter[str]) -> Iterator[tuple[str, str]]:

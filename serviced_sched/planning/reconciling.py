@@ -13,6 +13,7 @@ from serviced_sched.planning.filling import Reasons, could_fill, fill
 from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.moving import replacing, rollouts
 from serviced_sched.planning.moving.successors import Successor, stopping_first
+from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, slots_of
 from serviced_sched.planning.tidying import tidy
 from serviced_sched.planning.volumes import why_data_is_not_free
@@ -90,7 +91,7 @@ def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy
     if service.change_options and any(slot.occupant for slot in slots.values()):
         return []  # filling one may restart them all, which `reconcile` decides
     gate = why_data_is_not_free(state, service) or gates.before_start(service)
-    wanted = demand(state, service, slots)
+    wanted = demand(state, version_to_start(state, service), slots)
     _stop_surplus(state, service, slots, wanted)
     _resume(state, gates, service, slots, gate, unheard)
     return _open_vacancies(state, gates, service, wanted, gate, unheard)
@@ -148,18 +149,22 @@ def _run(
         _call_off_successors(state, service)
     gate = why_data_is_not_free(state, service) or gates.before_start(service)
     slots, changes = slots_of(state, service), state.changes
-    wanted = demand(state, service, slots)
-    option = _restarts_all(state, service, slots, wanted, may_start=not (gate or hold))
+    starting = version_to_start(state, service)
+    wanted = demand(state, starting, slots)
+    option = _restarts_all(state, starting, slots, wanted, may_start=not (gate or hold))
     _stop_surplus(state, service, slots, wanted)
     if option:
-        _replace_all(state, service, slots, option)
+        _replace_all(state, starting, slots, option)
     elif slots:
         _resume(state, gates, service, slots, gate, reasons)
         replacing.advance(state, service, slots_of(state, service).values(), reasons)
         if not gate:
             avoiding.try_elsewhere(state, service, slots_of(state, service).values())
     vacancies = _open_vacancies(state, gates, service, wanted, gate or hold, reasons)
-    fill(state, dispatch, service, vacancies, reasons, together=bool(option))
+    before_filling = state.changes
+    fill(state, dispatch, starting, vacancies, reasons, together=bool(option))
+    if starting is not service:  # instances of the old version are no progress of the update
+        changes += state.changes - before_filling
 
     job, queued = state.jobs.update_of(service.key), rollouts.why_not_begun(state, service)
     if queued or (job and gate):

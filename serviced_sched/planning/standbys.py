@@ -11,6 +11,7 @@ from serviced_sched.placement.choosing import Choice, choose, why_not
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AntiAffinityRule
 from serviced_sched.planning.absence import is_gone
+from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
 
@@ -59,6 +60,7 @@ def _for_standby(ledger: Ledger, service: Service, index: int, primary: str) -> 
 def tend(state: WorkingState, service: Service, slot: Slot) -> str:
     """Give a slot the standby that it should have. Returns why it has none."""
     primary, old = slot.active or slot.successor, slot.standby
+    service = version_to_start(state, service)
     if service.held:
         return ""
     if not primary or primary.host in state.lost or (slot.active and slot.successor):
@@ -117,6 +119,7 @@ def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
         return
     if service.is_exclusive and slot.stopping:
         return
+    service = version_to_start(state, service)
     with state.ledger.without([old, standby]):
         if not can_take_over(state.ledger, service, standby):
             return

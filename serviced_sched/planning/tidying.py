@@ -5,6 +5,7 @@ from itertools import groupby
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
 from serviced_sched.planning.absence import is_gone
+from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.slots import is_current, slots_of
 from serviced_sched.planning.working import WorkingState
 
@@ -56,12 +57,19 @@ def _tidy_rivals(state: WorkingState, service: Service, copies: list[Copy]) -> N
             state.set_goal(new, "run", "promote", "its predecessor has gone")
         elif not (
             wanted
-            and (is_current(new, service) or (not old and _is_last_resort(state, service, copies)))
+            and (
+                _is_wanted(state, service, new)
+                or (not old and _is_last_resort(state, service, copies))
+            )
             and _is_within_reach(state, old, new)
         ):
             state.stop(new, "it is no longer needed")
             continue
         wanted = False
+
+
+def _is_wanted(state: WorkingState, service: Service, new: Copy) -> bool:
+    return is_current(new, service) or is_current(new, version_to_start(state, service))
 
 
 def _is_within_reach(state: WorkingState, old: Copy | None, new: Copy) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Collection, Container, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 
-from serviced_sched.model.access import NO_QUOTA
 from serviced_sched.model.errors import BadInput, Blocked, Problem, did_you_mean
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
@@ -13,7 +12,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.registry import why_unusable
 from serviced_sched.planning.gates import level_rank
 from serviced_sched.planning.moving.rollouts import impossible
-from serviced_sched.planning.quotas import excesses, use_by_app
+from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.working import WorkingState
 
 _MAX_DISORDER = 100  # problems of order that are looked for, as each hint is slow to find
@@ -66,16 +65,11 @@ def check_updates(after: Snapshot, updated: Iterable[Service]) -> None:
 
 def check_sizes(before: Snapshot, after: Snapshot) -> None:
     """Raise Blocked if placed instances would grow past a quota, which placing could not stop."""
-    if all(grant.quota == NO_QUOTA for grant in after.grants.values()):
-        return
-    earlier = use_by_app(before, staying=True)
-    for app, use in sorted(use_by_app(after, staying=True).items()):
-        for resource, excess in excesses(after, app, use):
-            if use[resource] > earlier[app][resource]:
-                raise Blocked(
-                    f"app {app}'s placed instances would grow to {excess}, so nothing was "
-                    "changed; ask for less or for fewer, or have the quota raised"
-                )
+    for app, excess in growth_over_quota(before, after):
+        raise Blocked(
+            f"app {app}'s placed instances would grow to {excess}, so nothing was changed; "
+            "ask for less or for fewer, or have the quota raised"
+        )
 
 
 def unrunnable(services: Iterable[Service]) -> Iterator[Problem]:

@@ -287,10 +287,7 @@ class WorkingState:
         service = self.snapshot.services.get(copy.service)
         if not service or not self.ledger.volumes.may_have_data(service):
             return None
-        if service.revision == copy.revision:
-            return service
-        earlier = reversed(self.snapshot.versions(service))
-        return next((each for each in earlier if each.revision == copy.revision), None)
+        return self.snapshot.version_with(service, copy.revision)
 
     def _record(self, action: Action) -> None:
         self._edited.add(action.host)

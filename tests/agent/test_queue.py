@@ -53,7 +53,7 @@ def test_placing_and_repairing_go_on_under_a_freeze(shop):
     rows = shop.services()
     assert [rows[name]["ready"] for name in ("web", "api", "new")] == [3, 3, 3]
     assert "the removal of filter 1 (holidays)" in rows["web"]["reason"]
-    assert rows["web"]["outdated"] == 2
+    assert rows["web"]["outdated"] == 3
     filters.remove(shop.operator, "1")
     shop.run()
     assert shop.services()["web"]["settled"]

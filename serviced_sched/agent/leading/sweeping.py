@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from serviced_sched.model.job import last_ids
+from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.store import layout, quarantine
 from serviced_sched.store.election import Term
@@ -66,11 +67,21 @@ def _spent(mirror: Mirror, now: float) -> Iterator[str]:
             yield layout.key(layout.SCHEDULES, name)
 
 
+def _last_rolled_out(stored: Snapshot) -> Iterator[Service]:
+    """New instances run these versions until their services' updates go on."""
+    for job in stored.jobs.values():
+        service = stored.services.get(job.service)
+        is_unfinished = job.is_update and (stored.status(job).is_open or stored.bars_update(job))
+        if service and is_unfinished and (version := stored.version_with(service, job.previous)):
+            yield version
+
+
 def _unused_definitions(mirror: Mirror, own: Snapshot) -> Iterator[str]:
     if any(folder_of(key) in (layout.SERVICES, layout.ASSIGNMENTS) for key in mirror.corrupt):
         return  # an unreadable record may refer to anything
     stored = mirror.snapshot
     kept = [each for service in stored.services.values() for each in stored.versions(service)]
+    kept += _last_rolled_out(stored)
     names = {version_key(each.key, each.version) for each in kept}
     yield from (layout.key(layout.HISTORY, name) for name in sorted(stored.history.keys() - names))
     in_use = {service.revision for service in (*kept, *own.services.values())}

@@ -21,6 +21,7 @@ from serviced_sched.planning.moving.budget import (
     stops_first_for_data,
 )
 from serviced_sched.planning.moving.successors import Successor, for_update, may_overlap
+from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.room import holding
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.working import WorkingState
@@ -119,10 +120,15 @@ def begin(state: WorkingState, service: Service, slots: Collection[Slot], reason
     waiting: list[int] = []
     ahead = None
     copies = outdated(state, service, slots)
+    is_stalled = version_to_start(state, service) is not service
     for copy in sorted(copies, key=lambda copy: state.snapshot.report(copy).ready):
         if ahead is None:
             ahead = budget.failed[0].index if budget.is_halted else budget.in_the_way()
-        if ahead is not None and not serves_nobody(state, copy):
+        # In a stalled update, a copy that is only starting was given its old version on purpose.
+        is_useless = (
+            state.snapshot.report(copy).is_failing if is_stalled else serves_nobody(state, copy)
+        )
+        if ahead is not None and not is_useless:
             waiting.append(copy.index)
             continue
         alike = copy.host, state.home(service, copy.index), copy.claims

@@ -1,7 +1,9 @@
 """An update as a job: its progress, its deadline, and the way back."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.job import Job
@@ -11,6 +13,7 @@ from serviced_sched.model.units import counted
 from serviced_sched.planning import versions
 from serviced_sched.planning.moving.budget import Budget, describe_failure, is_proven, policy_of
 from serviced_sched.planning.moving.successors import for_update
+from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.slots import demand, is_current, slots_of
 from serviced_sched.planning.working import WorkingState
 
@@ -59,6 +62,17 @@ def job_for(
     )
 
 
+def _called_off(snapshot: Snapshot, keys: Container[str]) -> dict[str, list[Job]]:
+    """For each of these services, its latest update if that was called off."""
+    updates = (job for job in snapshot.jobs.values() if job.is_update and job.service in keys)
+    latest = {job.service: job for job in sorted(updates, key=lambda job: job.arrival)}
+    return {
+        key: [job]
+        for key, job in latest.items()
+        if snapshot.bars_update(job) or (job.cancelled and snapshot.status(job).is_open)
+    }
+
+
 def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
     """For an operator's command, which so decides their priority and can be rejected."""
     running = (service for service in services if service.state == "running")
@@ -72,8 +86,9 @@ def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
     for job in snapshot.open_jobs():
         if job.is_update and not job.cancelled:
             unfinished[job.service].append(job)
+    called_off = _called_off(snapshot, old) if old else {}
     return [
-        job_for(snapshot, service, old[key], unfinished[key])
+        job_for(snapshot, service, old[key], unfinished[key] or called_off.get(key, ()))
         for key, service in wanted.items()
         if key in old and not any(job.aims_at(service) for job in unfinished[key])
     ]
@@ -99,7 +114,8 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
     done, excused = len(new) - len(unproven), set(() if budget.is_halted else budget.failed)
     progressed = state.now if acted or done > status.done else status.progressed or state.now
     # Waiting for an absent host is no fault of the version. Noted seldom, as each time is a write.
-    if state.now - progressed >= policy.deadline / 2 > 0 and _awaits_absent_host(state, service):
+    is_half_spent = state.now - progressed >= policy.deadline / 2 > 0
+    if is_half_spent and not status.stalled and _awaits_absent_host(state, service):
         progressed = state.now
     state.jobs.revise(job, done=done, total=len(slots), progressed=progressed)
     under_way = unproven - excused or any(slot.successor for slot in slots)
@@ -114,10 +130,19 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
         trouble = f"no progress within its deadline of {policy.deadline:g} s"
     state.jobs.revise(job, message=trouble, stalled=bool(trouble), idle=gated)
     if trouble and policy.failure_action == "rollback" and not service.cause:
-        earlier = reversed(state.snapshot.versions(service))
-        target = next((each for each in earlier if each.revision == job.previous), service)
+        target = state.snapshot.version_with(service, job.previous) or service
         if target.revision != service.revision:
-            state.rollbacks.append(versions.restored(service, target, state.now, trouble))
+            state.rollbacks.append(_rolled_back(state, service, target, trouble))
+
+
+def _rolled_back(state: WorkingState, service: Service, target: Service, cause: str) -> Service:
+    """A quota does not keep a failing version in place, but the cause then reports the excess."""
+    restored = versions.restored(service, target, state.now, cause)
+    after = state.snapshot.fork_intents()
+    after.set_service(restored)
+    for app, excess in growth_over_quota(state.snapshot, after):
+        cause += f"; the rollback takes app {app} to {excess}"
+    return replace(restored, cause=cause)
 
 
 def impossible(state: WorkingState, service: Service) -> Iterator[str]:

@@ -25,6 +25,7 @@ from serviced_sched.planning.moving.budget import (
     stops_first_for_data,
 )
 from serviced_sched.planning.redundancy import guard
+from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.working import WorkingState
 
 
@@ -90,6 +91,8 @@ def for_move(
     ignore_soft: bool = False,
 ) -> Successor | str:
     """On `target`, or on any other host. Returns why not, if there is none."""
+    if old.revision != service.revision:
+        service = version_to_start(state, service)
     if why := why_tied(state, old, service):
         return why
     table = state.ledger.table

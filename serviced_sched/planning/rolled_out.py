@@ -1,0 +1,38 @@
+"""Which version a new instance runs while its service's update cannot go on."""
+
+from msgspec.structs import replace
+
+from serviced_sched.model.job import Job
+from serviced_sched.model.service import Service
+from serviced_sched.planning.working import WorkingState
+
+
+def version_to_start(state: WorkingState, service: Service) -> Service:
+    """The service itself, or the service with the task of the last version that rolled out.
+
+    The task carries the ports, devices and volumes, so those of that version are claimed.
+    """
+    job = _held_update(state, service)
+    if not job or job.previous == service.revision:
+        return service
+    if not (earlier := state.snapshot.version_with(service, job.previous)):
+        return service
+    return replace(service, task=earlier.task, revision=earlier.revision)
+
+
+def _held_update(state: WorkingState, service: Service) -> Job | None:
+    """An update that is queued, paused, stalled, cancelled or rejected."""
+    if job := state.jobs.update_of(service.key):
+        status = state.jobs.status(job)
+        if status.state == "waiting":
+            # It may wait for a drain that is stuck because the old version never becomes ready.
+            old = (c for c in state.ledger.unordered(service.key) if c.revision == job.previous)
+            return job if any(state.snapshot.report(copy).ready for copy in old) else None
+        return None if status.state == "running" and not status.stalled else job
+    if not (job := state.jobs.called_off(service)):
+        return None
+    copies = [copy for copy in state.ledger.unordered(service.key) if copy.is_active]
+    has_finished = copies and all(
+        copy.revision == service.revision and state.snapshot.report(copy).ready for copy in copies
+    )
+    return None if has_finished else job

@@ -1,0 +1,194 @@
+"""While an update cannot go on, new instances run the last version that rolled out."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from serviced_sched.api import filters, grants, jobs
+from serviced_sched.model.job import Filter
+from serviced_sched.model.service import KEPT_VERSIONS
+from tests.support.builders import definitions, host
+
+FAULTS = Path(__file__).parents[1] / "data" / "faults"
+
+
+def web(image, **keys):
+    return {"name": "web", "image": image, "instances": 2} | keys
+
+
+def freeze(sim):
+    return filters.add(sim.operator, Filter("", "pause"))
+
+
+def stalled(sim, new):
+    sim.behave("v2", exits_after=0, exit_code=1)
+    sim.apply(new)
+
+
+def out_of_time(sim, new):
+    sim.behave("v2", healthy_after=10**6)
+    sim.apply(new | {"healthcheck": {"test": "true", "start_period": "1h"}})
+    sim.run(700, tick=50)
+
+
+def paused(sim, new):
+    freeze(sim)
+    sim.apply(new)
+
+
+def queued(sim, new):
+    sim.apply({"name": "other", "image": "v1"})
+    sim.run()
+    sim.behave("bad", pullable=False)
+    (first,) = sim.apply({"name": "other", "image": "bad"})["jobs"]
+    sim.queueing(after=[f"{first}:done"]).apply(definitions(new))
+
+
+def cancelled(sim, new):
+    rule = freeze(sim)
+    (job,) = sim.apply(new)["jobs"]
+    jobs.cancel(sim.operator, job)
+    sim.run()
+    filters.remove(sim.operator, rule["id"])
+
+
+def rejected(sim, new):
+    paused(sim, new)
+    filters.add(sim.operator, Filter("", "reject", priority=-1))
+
+
+HELD = [stalled, out_of_time, paused, queued, cancelled, rejected]
+
+
+def started(sim, since):
+    """The images of the copies that were assigned since that snapshot."""
+    now = sim.snapshot()
+    new = {copy.id: copy for copy in now.copies()}
+    for copy in since.copies():
+        new.pop(copy.id, None)
+    with sim.mirror.current() as mirror:
+        return [mirror.tasks[c.revision].image for c in new.values() if c.service.endswith(".web")]
+
+
+@pytest.mark.parametrize("hold", HELD)
+def test_scaling_up(sim, hold):
+    sim.apply(web("v1"))
+    sim.run(10)
+    hold(sim, web("v2"))
+    sim.run(20)
+    before = sim.snapshot()
+    for count in (3, 4):
+        sim.operator.scale("web", count)
+        sim.run(10)
+    assert started(sim, before) == ["v1", "v1"]
+
+
+@pytest.mark.parametrize("standby", [False, True])
+@pytest.mark.parametrize("hold", HELD)
+def test_a_repair(simulate, hold, standby):
+    sim = simulate("abcd")
+    sim.apply(web("v1", standby=standby))
+    sim.run(10)
+    hold(sim, web("v2", standby=standby))
+    sim.run(20)
+    _, lost = sim.placed("web")[-1]
+    sim.kill_agent(lost)
+    sim.runtimes.pop(lost)
+    sim.run(80, tick=4)
+    rows = [row for row in sim.ps("web") if row["index"] == 1 and row["state"] != "standby"]
+    assert [(row["ready"], row["outdated"]) for row in rows] == [(True, True)]
+
+
+def test_a_drain_does_not_get_round_a_freeze(sim):
+    sim.apply(web("v1"))
+    sim.run(10)
+    filters.add(sim.operator, Filter("", "pause", "kind = rollout"))
+    sim.apply(web("v2"))
+    sim.drain("a")
+    sim.run(30)
+    assert "a" not in dict(sim.placed("web")).values()
+    assert sim.images("web") == ["v1", "v1"]
+
+
+def test_the_old_version_s_port_is_claimed_and_the_update_then_goes_on(simulate):
+    sim = simulate("ab")
+    sim.apply(web("v1", instances=1, ports=["80:80"]))
+    sim.run(10)
+    rule = freeze(sim)
+    sim.apply(web("v2", instances=3, ports=["81:80"]))
+    sim.run(10)
+    assert [copy.claims for copy in sim.snapshot().copies()] == [("port:80/tcp",)] * 2
+    assert "port 80" in sim.ps("web")[-1]["reason"]
+    filters.remove(sim.operator, rule["id"])
+    sim.add_host(host("c"))
+    sim.run(90)
+    assert sim.images("web") == ["v2"] * 3
+
+
+def test_a_running_update_starts_the_new_version(sim):
+    sim.apply(web("v1"))
+    sim.run(10)
+    sim.apply(web("v2", instances=3, update_config={"delay": "1m"}))
+    sim.run(5)
+    assert sim.images("web").count("v1") <= 2
+    assert [row["outdated"] for row in sim.ps("web") if row["index"] == 2] == [False]
+
+
+def test_the_old_version_outlasts_the_history_and_its_last_instance(sim):
+    sim.apply(web("v1"))
+    sim.run(10)
+    freeze(sim)
+    for number in range(KEPT_VERSIONS + 2):
+        sim.apply(web(f"v{number + 2}"))
+        sim.run(1)
+    sim.operator.scale("web", 0)
+    sim.run(700, tick=100)
+    sim.change_leader()
+    sim.operator.scale("web", 1)
+    sim.run(10)
+    assert sim.images("web") == ["v1"]
+
+
+def test_a_version_that_was_cancelled_halfway_has_not_rolled_out(sim):
+    pace = {"instances": 3, "update_config": {"parallelism": 2, "delay": "1h"}}
+    sim.apply(web("v1", **pace))
+    sim.run(10)
+    (job,) = sim.apply(web("v2", **pace))["jobs"]
+    sim.run(20)
+    jobs.cancel(sim.operator, job)
+    sim.run()
+    paused(sim, web("v3", instances=4))
+    sim.run(10)
+    assert sim.images("web") == ["v1", "v1", "v2", "v2"]
+
+
+@pytest.mark.parametrize("row", ["scale-during-stall", "freeze"])
+def test_the_reported_files(sim, row):
+    document = yaml.safe_load((FAULTS / f"{row}.yaml").read_text())
+    (service,) = document["services"]
+    sim.apply(service | {"image": "v1"}, app=document["app"])
+    sim.run(10)
+    if row == "freeze":
+        freeze(sim)
+    else:
+        sim.behave("v2", exits_after=0, exit_code=1)
+    sim.apply(service | {"image": "v2"}, app=document["app"])
+    sim.run(20)
+    before = sim.snapshot()
+    sim.operator.scale("web", service.get("instances", 1) + 2)
+    sim.run(10)
+    assert started(sim, before) == ["v1", "v1"]
+
+
+def test_an_automatic_rollback_over_quota_is_reported(sim):
+    policy = {"update_config": {"failure_action": "rollback"}}
+    sim.apply(web("v1", cpu=2, **policy))
+    sim.run(10)
+    sim.behave("v2", exits_after=0, exit_code=1)
+    sim.apply(web("v2", cpu=1, **policy))
+    grants.amend(sim.operator, "default", {"cpu": 2})
+    sim.run(60)
+    assert sim.images("web") == ["v1", "v1"]
+    assert "over its quota of 2" in sim.services()["web"]["rolled_back"]
+    assert any("over its quota" in event.message for event in sim.events("operator"))

@@ -46,6 +46,7 @@ class Copy(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     supervision: Supervision = NO_SUPERVISION
     permit: Permit | None = None
     completed: bool = False  # its work has been done, here or on an earlier host: never start it
+    build: str = ""  # the image to run, if its task names no build
 
     @property
     def id(self) -> str:

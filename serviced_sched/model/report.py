@@ -104,6 +104,8 @@ class HostReport(Value, frozen=True):
     ahead: Assignments | None = None  # what it obeys, while the store is behind that
     storage: StorageReport | None = None  # None: it has not listed its volumes
     format: int = 1  # the newest store format that its agent reads
+    # By serial: the builds of the copies whose assignment names no build, or another one.
+    builds: dict[int, str] = msgspec.field(default_factory=dict)
 
     @property
     def stumbles(self) -> bool:

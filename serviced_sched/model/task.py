@@ -129,6 +129,7 @@ ALWAYS_RESTART = RestartPolicy()
 
 class Task(Value, frozen=True):
     image: str = ""
+    image_build: str = ""  # set by the cluster: the build that `image` stood for when applied
     command: Command = ()
     entrypoint: Command | None = None  # None keeps the image's; empty clears it
     environment: dict[str, str] = msgspec.field(default_factory=dict)
@@ -167,6 +168,11 @@ class Task(Value, frozen=True):
     security_opt: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # further names within the app
     container: ContainerOptions = NO_CONTAINER_OPTIONS
+
+    @property
+    def exact_image(self) -> str:
+        """The reference that its container is created from."""
+        return self.image_build or self.image
 
     @property
     def runtime(self) -> RuntimeName | None:

@@ -45,7 +45,9 @@ def check_storable(
     """Refuses records that an old agent would misread, or would drop a part of."""
     if snapshot.format >= FORMAT_VERSION:
         return
-    if new := sorted({name for record in records for name in format_1.additions(record)}):
+    added = {name for record in records for name in format_1.additions(record)}
+    # An old agent may drop this one, since the leader records it again.
+    if new := sorted(added - {"Service.reported_build"}):
         raise Blocked(
             f"this change needs store format {FORMAT_VERSION} (for {', '.join(new)}), and the "
             f"cluster is still in format {snapshot.format}, so nothing was changed; "

@@ -108,7 +108,7 @@ def container_config(
     short = [volume for volume in task.volumes if needs_short_syntax(volume)]
     environment = task.environment | secret_variables(task)
     config: Document = {
-        "Image": task.image,
+        "Image": task.exact_image,
         "Cmd": _words(task.command) or None,
         # One empty word is Docker's way to say "no entrypoint".
         "Entrypoint": None if task.entrypoint is None else _words(task.entrypoint) or [""],

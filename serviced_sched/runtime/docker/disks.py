@@ -57,7 +57,7 @@ def _exists(api: APIClient, task: Task, path: str) -> bool:
     if os.path.exists(path):  # noqa: PTH110 (Path's raises where it may not look)
         return True
     mounts = [{"Type": "bind", "Source": path, "Target": "/probe"}]
-    config = {"Image": task.image, "Entrypoint": ["never-run"]}
+    config = {"Image": task.exact_image, "Entrypoint": ["never-run"]}
     try:
         probe = api.create_container_from_config(config | {"HostConfig": {"Mounts": mounts}})  # type: ignore[no-untyped-call, unused-ignore]
     except ImageNotFound as error:

@@ -1,4 +1,4 @@
-"""Getting a task's image onto the host."""
+"""Getting a task's image onto the host, and finding out which build an image is."""
 
 import re
 
@@ -6,6 +6,7 @@ from docker import APIClient
 from docker.auth import resolve_repository_name
 from docker.errors import APIError, NotFound
 
+from serviced_sched.model.builds import Names, digest_of, has_digest, repository_of, short_digest
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.docker.credentials import login_for
 from serviced_sched.runtime.docker.engine import explanation, failure
@@ -17,36 +18,90 @@ _STEP = r"[A-Za-z0-9\[][A-Za-z0-9_.:@+\[\]-]*"
 _REFERENCE = re.compile(f"{_STEP}(/{_STEP})*")
 
 
-def fetch_image(api: APIClient, task: Task) -> None:
-    if not _REFERENCE.fullmatch(task.image):
-        raise RuntimeFailure(f"{task.image!r} is not an image; write it like nginx:1.27")
-    if task.pull_policy != "always" and _is_present(api, task.image):
-        return
+def fetch_image(api: APIClient, task: Task) -> Names:
+    """Returns the names of the build that the task will run."""
+    names = local_names(api, task.exact_image, task.image)
+    is_exact = bool(task.image_build) or has_digest(task.image)
+    if names and (is_exact or task.pull_policy != "always"):
+        return names
     if task.pull_policy == "never":
         raise missing_image(task)
-    if reason := _pull(api, task.image):
-        registry, _ = resolve_repository_name(task.image)
-        login = f"run `docker login {registry}` on this host as the agent's user"
-        raise failure(f"pull {task.image}", reason, login if _REFUSED.search(reason) else "")
+    try:
+        if task.image_build:
+            _pull_build(api, task)
+        else:
+            _pull(api, task.image)
+    except RuntimeFailure:
+        if not names:  # otherwise a registry that is down would block a repair
+            raise
+    if names := local_names(api, task.exact_image, task.image):
+        return names
+    raise missing_image(task)
 
 
 def missing_image(task: Task) -> RuntimeFailure:
+    if task.image_build:
+        return RuntimeFailure(
+            f"this version runs build {short_digest(task.image_build)} of {task.image}, which is "
+            "not on this host; load that build here, or apply again to use the present one"
+        )
     message = f"image {task.image} is not on this host"
     if task.pull_policy == "never":
         message += " and pull_policy is never; load or build it here, or change pull_policy"
     return RuntimeFailure(message)
 
 
-def _is_present(api: APIClient, image: str) -> bool:
+def local_names(api: APIClient, reference: str, image: str) -> Names:
+    """The names of what `reference` is on this host, as a build of `image`; empty if absent."""
+    _check(reference)
     try:
-        api.inspect_image(image)  # type: ignore[no-untyped-call, unused-ignore]
+        found = api.inspect_image(reference)  # type: ignore[no-untyped-call, unused-ignore]
     except NotFound:
-        return False
-    return True
+        return ()
+    repository, image_id = repository_of(image), found["Id"]
+    pulled = [
+        f"{repository}@{digest_of(name)}"
+        for name in sorted(found.get("RepoDigests") or ())
+        if _full_name(name) == _full_name(image)
+    ]
+    # The containerd image store lists the id as a digest even for an image that was built here.
+    if any(digest_of(name) == image_id for name in pulled):
+        return image_id, *pulled
+    return *pulled, image_id
 
 
-def _pull(api: APIClient, image: str) -> str | None:
-    """Why it failed, if it did. Once the download has begun, errors come inside the stream."""
+def registry_build(api: APIClient, image: str) -> str:
+    """What the registry has under this name now. Nothing is pulled."""
+    _check(image)
+    found = api.inspect_distribution(image, auth_config=login_for(image))  # type: ignore[no-untyped-call, unused-ignore]
+    return f"{repository_of(image)}@{found['Descriptor']['digest']}"
+
+
+def _pull_build(api: APIClient, task: Task) -> None:
+    tagged = local_names(api, task.image, task.image)
+    is_local_only = len(tagged) == 1  # a pull must not take the tag from such an image
+    if has_digest(task.image_build):
+        _pull(api, task.image_build)
+        if not is_local_only:  # as `docker pull` would leave it
+            repository = repository_of(task.image)
+            api.tag(task.image_build, repository, task.image[len(repository) + 1 :] or "latest")
+    elif not is_local_only:
+        # An image id cannot be pulled, but it may have been pushed under its tag since.
+        try:
+            _pull(api, task.image)
+        except RuntimeFailure as error:
+            raise RuntimeFailure(f"{missing_image(task)} ({error})") from error
+
+
+def _pull(api: APIClient, image: str) -> None:
+    if reason := _pull_error(api, image):
+        registry, _ = resolve_repository_name(image)
+        login = f"run `docker login {registry}` on this host as the agent's user"
+        raise failure(f"pull {_shown(image)}", reason, login if _REFUSED.search(reason) else "")
+
+
+def _pull_error(api: APIClient, image: str) -> str | None:
+    """Once the download has begun, errors come inside the stream."""
     try:
         for event in api.pull(image, stream=True, decode=True, auth_config=login_for(image)):
             if problem := event.get("errorDetail", {}).get("message") or event.get("error"):
@@ -54,3 +109,19 @@ def _pull(api: APIClient, image: str) -> str | None:
     except APIError as error:
         return explanation(error)
     return None
+
+
+def _shown(image: str) -> str:
+    """A report's message is short, and a whole digest would crowd out the cause."""
+    return f"{repository_of(image)} at {short_digest(image)}" if has_digest(image) else image
+
+
+def _check(image: str) -> None:
+    if not _REFERENCE.fullmatch(image):
+        raise RuntimeFailure(f"{image!r} is not an image; write it like nginx:1.27")
+
+
+def _full_name(image: str) -> tuple[str, str]:
+    """The same for nginx and docker.io/library/nginx."""
+    registry, path = resolve_repository_name(repository_of(image))
+    return registry, path.removeprefix("library/") if registry == "docker.io" else path

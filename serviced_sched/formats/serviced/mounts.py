@@ -18,23 +18,34 @@ _MAX_ID = 2**31 - 1
 def config_files(definition: Definition) -> tuple[ConfigFile, ...]:
     fields = definition.fields
     entries = dict(fields.named_objects("ConfigFiles"))
-    for path in definition.config_contents.keys() - entries.keys():
+    contents = definition.config_contents
+    # An entry may have any key, and name its file in -CONFIGS- only by its Filename.
+    sources = {
+        key: key if key in contents or entry.text("Content") else _filename(entry)
+        for key, entry in entries.items()
+    }
+    for path in contents.keys() - sources.values():
+        sources[path] = path
         entries[path] = Fields({}, fields.file, fields.notes, f'ConfigFiles["{path}"]')
     files: dict[str, ConfigFile] = {}
     for path in sorted(entries):
-        file = _config_file(definition, path, entries[path])
+        file = _config_file(definition, path, entries[path], contents.get(sources[path]))
         if files.setdefault(file.target, file) != file:
             message = f"another entry also writes {file.target}; remove one of them"
             raise entries[path].error("Filename", message)
     return tuple(files.values())
 
 
-def _config_file(definition: Definition, path: str, entry: Fields) -> ConfigFile:
+def _filename(entry: Fields) -> str:
+    return posixpath.normpath("/" + entry.text("Filename").strip().lstrip("/"))
+
+
+def _config_file(definition: Definition, path: str, entry: Fields, template: str | None) -> ConfigFile:
     entry.expect(("Filename", "Owner", "Permissions", "Content"))
     name = expanded(definition, entry, "Filename", entry.text("Filename") or path).text
     if _varies(name):
         entry.notes.add(Topic.NO_EFFECT, "InstanceID in ConfigFiles.Filename (0 is used)")
-    content = expanded(definition, entry, "Content", definition.config_contents.get(path))
+    content = expanded(definition, entry, "Content", template)
     return ConfigFile(
         _container_path(entry, "Filename", fill(name, 0)),
         content.text,

@@ -3,6 +3,7 @@
 `Operations.commit` holds the mirror while it asks for a decision, so a decision may read it.
 """
 
+import hmac
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -63,6 +64,15 @@ def store(
         return Change(row | {"outcome": outcome}, [new], [_event(now, key, outcome)])
 
     return operations.commit(decide)
+
+
+def compare(mirror: Mirror, keyring: Keyring, app: str, name: str, value: bytes) -> Json:
+    key = _checked_key(app, name)
+    with mirror.current():
+        sealed = mirror.secrets.get(key)
+    if sealed is None:
+        raise NotFound(f"no secret named {key}; `secret list` shows them")
+    return {"same": hmac.compare_digest(keyring.open(key, sealed), value)}
 
 
 def remove(operations: Operations, mirror: Mirror, app: str, name: str) -> Json:

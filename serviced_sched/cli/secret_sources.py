@@ -1,13 +1,14 @@
 """Stores the secrets whose values a Compose file finds in files and variables."""
 
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+import shlex
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from serviced_sched.cli.commands.secrets import unmeant
 from serviced_sched.cli.output import tell
 from serviced_sched.client import Client
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.errors import BadInput, Problem, SchedulerError, Unreachable
+from serviced_sched.model.errors import BadInput, Blocked, Problem, SchedulerError, Unreachable
 from serviced_sched.model.names import service_key
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE, SecretSource, tells_of_absence
 
@@ -49,7 +50,10 @@ def stored(definitions: Definitions, client: Client) -> Iterator[None]:
     """Around an `apply`. It replaces none: no plan shows that, and no rollback would undo it."""
     sources = definitions.secret_sources
     known = {service_key(row["app"], row["name"]) for row in client.secrets()} if sources else set()
-    fresh = values(source for source in sources if source.key not in known)
+    at_hand = values(sources, known)
+    if changed := _changed(at_hand, known, client):
+        raise Blocked("\n".join(map(_differs, changed)))
+    fresh = {source: value for source, value in at_hand.items() if source.key not in known}
     done: list[SecretSource] = []
     try:
         for source, value in fresh.items():
@@ -67,8 +71,29 @@ def stored(definitions: Definitions, client: Client) -> Iterator[None]:
         tell("note", f"stored secret {source.key} from {source.file or source.variable}")
         for warning in unmeant(value):
             tell("warning", f"secret {source.key}: {warning}")
-    if kept := [source.key for source in sources if source.key in known]:
+    if kept := [source.key for source in sources if source not in at_hand]:
         tell("note", f"kept the stored value of {', '.join(kept)}; `secret set` changes a secret")
+
+
+def _changed(
+    at_hand: Mapping[SecretSource, bytes], known: Container[str], client: Client
+) -> list[SecretSource]:
+    return [
+        source
+        for source, value in at_hand.items()
+        if source.key in known and not client.compare_secret(source.app, source.name, value)["same"]
+    ]
+
+
+def _differs(source: SecretSource) -> str:
+    command = f"secret set {source.key}"
+    if source.file:
+        command += f" --file {shlex.quote(str(source.file))}"
+    return (
+        f"{source.where}: {source.file or source.variable} differs from the stored secret "
+        f"{source.key}, so nothing was changed. To use the new value, run `{command}`, apply "
+        "again, and `restart` its services. To keep the stored one, mark it `external: true`"
+    )
 
 
 def foreseen(definitions: Definitions, warnings: Sequence[str]) -> list[str]:

@@ -111,6 +111,7 @@ EXPECTED = {
     "GET /v1/secrets": [SCREENED],
     "POST /v1/secrets/rekey": [NEITHER],
     "POST /v1/secrets/{app}/{name}": [refused(value="changed")],
+    "POST /v1/secrets/{app}/{name}/compare": [refused(value="guess")],
     "POST /v1/secrets/{app}/{name}/remove": [NEITHER],
 }
 

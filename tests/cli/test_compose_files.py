@@ -62,11 +62,26 @@ def test_apply_stores_the_secrets_that_are_missing_and_shows_none(live, app, fol
     assert "cannot start" not in runs[-1].err
 
     live.write(f"{folder}/key.txt", "hunter4")
+    change = live.write(f"{folder}/change.yaml", "services: {other: {image: web, scale: 0}}")
+    runs.append(live.run("apply", folder, change, status=1))
+    assert f"`secret set {app['key']} --file {folder}/key.txt`" in runs[-1].err
+    assert set(app.services()) == {"web"}
+
+    live.write(f"{folder}/key.txt", "hunter2")
     runs.append(live.run("apply", folder))
-    assert f"kept the stored value of {app['key']}, {app['token']}" in runs[-1].err
+    assert f"kept the stored value of {app['token']};" in runs[-1].err
     assert secrets_of(live, app) == stored
     shown = [run.out + run.err for run in runs] + [(live.folder / "saved.json").read_text()]
     assert "hunter" not in "".join(shown)
+
+
+def test_a_secret_without_its_app_is_not_created_beside_one_of_that_name(live, app):
+    name = f"password_of_{app.name}"
+    live.client.set_secret(app.name, name, "old")
+    file = live.write("new.txt", "new")
+    assert f"Say {app[name]}" in live.run("secret", "set", name, "--file", file, status=2).err
+    assert [row["app"] for row in live.client.secrets() if row["name"] == name] == [app.name]
+    assert live.client.compare_secret(app.name, name, "old") == {"same": True}
 
 
 def test_an_apply_that_is_refused_leaves_no_secret(live, app, folder):

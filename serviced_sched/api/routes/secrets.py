@@ -5,8 +5,8 @@ from base64 import b64decode
 from pydantic import Field
 
 from serviced_sched.api import secrets
-from serviced_sched.api.access import ThisAgent, allow
-from serviced_sched.api.permissions import check_role
+from serviced_sched.api.access import TheToken, ThisAgent, allow
+from serviced_sched.api.permissions import check_app, check_role
 from serviced_sched.api.routes.shared import Body, TheOperations, operator_router
 from serviced_sched.api.views import Json
 from serviced_sched.model.errors import BadInput, Problem
@@ -14,10 +14,9 @@ from serviced_sched.model.errors import BadInput, Problem
 router = operator_router()
 
 
-class SecretRequest(Body):
+class SecretValue(Body):
     value: str | None = Field(None, description="The value, as text")
     base64: str | None = Field(None, description="Or any bytes, in base64")
-    force: bool = Field(False, description="Even if the agent lacks the stored secrets' key")
 
     def content(self) -> bytes:
         try:
@@ -30,6 +29,10 @@ class SecretRequest(Body):
                 raise BadInput(Problem("is not base64; send text as `value`", "base64")) from None
             raise BadInput(Problem("is not UTF-8 text; send it as `base64`", "value")) from None
         raise BadInput(Problem("needs `value` or `base64`, and not both", "body"))
+
+
+class SecretRequest(SecretValue):
+    force: bool = Field(False, description="Even if the agent lacks the stored secrets' key")
 
 
 @router.get("/secrets")
@@ -55,6 +58,14 @@ def set_secret(
         check_role(operations.token, "admin", "storing a secret under another key")
     value = body.content()
     return secrets.store(operations, agent.mirror, agent.keyring, app, name, value, body.force)
+
+
+@router.post("/secrets/{app}/{name}/compare")
+@allow("operator", per_app=True)
+def compare_secret(agent: ThisAgent, token: TheToken, app: str, name: str, body: SecretValue) -> Json:
+    """Whether a secret has this value. An operator could as well run a service that reads it."""
+    check_app(token, app)  # nothing is stored, so no later check would do this
+    return secrets.compare(agent.mirror, agent.keyring, app, name, body.content())
 
 
 @router.post("/secrets/{app}/{name}/remove")

@@ -84,8 +84,11 @@ def set_secret(
     """Store a value, byte for byte, from standard input or a file."""
     if "=" in name or stray not in (None, [], ["-"]):
         raise BadInput(_NO_ARGUMENT)
+    names_app = app is not None or "." in name
     app, name = _app_and_name(name, app)
     client = connect(server, token_file, ca_file)
+    if not names_app:
+        _check_no_other_app_has(name, client.secrets())
     value = _read_value(file, f"{app}.{name}")
     row = client.set_secret(app, name, value, force=force)
     warn_of(unmeant(value))
@@ -144,6 +147,16 @@ def _app_and_name(text: str, app: str | None) -> tuple[str, str]:
     if app not in (None, found[0]):
         raise BadInput(f"{text} is not in app {app}; name the app once, and use no other dot")
     return found
+
+
+def _check_no_other_app_has(name: str, stored: Any) -> None:
+    """It asks, and does not guess, because an overwritten value cannot be brought back."""
+    apps = [row["app"] for row in stored if row["name"] == name and row["app"] != DEFAULT_APP]
+    if apps:
+        raise BadInput(
+            f"which app's secret is meant? Say {' or '.join(f'{app}.{name}' for app in apps)}, "
+            f"or {DEFAULT_APP}.{name} for services that name no app"
+        )
 
 
 def _read_value(file: Path | None, secret: str) -> bytes:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from serviced_sched.cli.commands.secrets import unmeant
 from serviced_sched.cli.output import tell
@@ -46,12 +47,15 @@ def _value(source: SecretSource) -> bytes:
 
 
 @contextmanager
-def stored(definitions: Definitions, client: Client) -> Iterator[None]:
+def stored(definitions: Definitions, document: dict[str, Any], client: Client) -> Iterator[None]:
     """Around an `apply`. It replaces none: no plan shows that, and no rollback would undo it."""
     sources = definitions.secret_sources
     known = {service_key(row["app"], row["name"]) for row in client.secrets()} if sources else set()
     at_hand = values(sources, known)
     if changed := _changed(at_hand, known, client):
+        # If the app is another project's, this says so, and nobody is told to replace its secret.
+        # With `prune`, not even an unchanged copy of the files passes for that project.
+        client.plan(document, prune=True)
         raise Blocked("\n".join(map(_differs, changed)))
     fresh = {source: value for source, value in at_hand.items() if source.key not in known}
     done: list[SecretSource] = []

@@ -241,6 +241,7 @@ def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list
         apps=frozenset(app for _, part in parts for app in part.apps),
         uncounted=frozenset(key for _, part in parts for key in part.uncounted),
         origins=origins,
+        projects={app: each for _, part in parts for app, each in part.projects.items()},
         secret_sources=tuple(source for _, part in parts for source in part.secret_sources),
     )
     return definitions, clashes

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from serviced_sched.model.host import Pool
+from serviced_sched.model.project import Project
 from serviced_sched.model.secret import SecretSource
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore
@@ -25,3 +26,4 @@ class Definitions:
     renamed: frozenset[str] = field(default=frozenset(), kw_only=True)
     origins: dict[str, str] = field(default_factory=dict)  # key or "pool NAME": "shop.yaml:12"
     secret_sources: tuple[SecretSource, ...] = ()  # for the command line; never in a document
+    projects: dict[str, Project] = field(default_factory=dict)  # of Compose files, by app

@@ -7,6 +7,7 @@ import msgspec
 
 from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
+from serviced_sched.model.project import Project
 from serviced_sched.model.storage import DiskPlace
 from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
 from serviced_sched.model.task import Task, Volume
@@ -103,6 +104,7 @@ class Service(Value, frozen=True, dict=True):
     restores: int = 0  # the version that a rollback returned to
     cause: str = ""  # why it was rolled back, if that was automatic
     renamed_from: str = ""  # the removed service of its app whose data it takes
+    project: Project | None = None  # the Compose project that changed it last
     # Set only while one slot is placed: the disks that it already has, by volume.
     disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first

@@ -16,9 +16,10 @@ from serviced_sched.model.limits import check_totals
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
-from serviced_sched.model.value import Value
+from serviced_sched.model.value import differing_fields
 from serviced_sched.planning import data_changes, versions
 from serviced_sched.planning.dependents import restarted_with
+from serviced_sched.planning.projects import checked_projects
 from serviced_sched.planning.validation import check_changes, check_sizes
 
 Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
@@ -58,9 +59,13 @@ class Edit:
     def changed_fields(self) -> list[str]:
         if self.outcome != "changed" or not self.before:
             return []
-        names = [name for name in _differing(self.before, self.after) if name not in _BOOKKEEPING]
+        names = [
+            name for name in differing_fields(self.before, self.after) if name not in _BOOKKEEPING
+        ]
         if isinstance(self.before, Service) and isinstance(self.after, Service):
-            return _differing(self.before.task, self.after.task) + names
+            old, new = self.before.task, self.after.task
+            of_task = [name for name in differing_fields(old, new) if name != "container"]
+            return of_task + differing_fields(old.container, new.container) + names
         return names
 
     @property
@@ -114,6 +119,7 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
         if uncounted:
             new = replace(new, instances=_within_bounds(new))
         edits.append(Edit(old, new))
+    edits = _with_projects(snapshot, definitions, edits, prune)
     named = {service.key for service in definitions.services}
     if prune:
         for key, old in sorted(snapshot.services.items()):
@@ -144,6 +150,23 @@ def _restarting_dependents(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
         if before := snapshot.services.get(service.key):
             by_subject[service.key] = Edit(before, replace(service, restarts=service.restarts + 1))
     return list(by_subject.values())
+
+
+def _with_projects(
+    snapshot: Snapshot, definitions: Definitions, edits: list[Edit], prune: bool
+) -> list[Edit]:
+    """Only services that change anyway record their project, so repeating an apply is no change."""
+    if not definitions.projects:
+        return edits
+    changed = {s.key: s for s in (*_services(edits, "created"), *_services(edits, "changed"))}
+    apps = {service.app for service in changed.values()}
+    projects = checked_projects(snapshot, definitions, None if prune else apps)
+    return [
+        Edit(edit.before, replace(service, project=projects[service.app]))
+        if (service := changed.get(edit.subject)) and service.app in projects
+        else edit
+        for edit in edits
+    ]
 
 
 def _with_renames(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
@@ -287,8 +310,3 @@ def _within_bounds(service: Service) -> Count:
 
 def _is_gone(record: Definition | None) -> bool:
     return record is None or (isinstance(record, Service) and record.state == "removed")
-
-
-def _differing(before: Value, after: Value) -> list[str]:
-    names = before.__struct_fields__
-    return [name for name in names if getattr(before, name) != getattr(after, name)]

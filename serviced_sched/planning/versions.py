@@ -6,9 +6,9 @@ from serviced_sched.model.errors import BadInput, NotFound
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
-_LIVE = ("state", "state_since", "held", "restarts", "order", "renamed_from")
+_LIVE = ("state", "state_since", "held", "restarts", "order", "renamed_from", "project")
 _OF_VERSION = ("version", "applied", "restores", "cause")
-BOOKKEEPING = ("state_since", "order", "renamed_from", *_OF_VERSION)
+BOOKKEEPING = ("state_since", "order", "renamed_from", "project", *_OF_VERSION)
 
 
 def succeeding(old: Service, new: Service, now: float) -> Service:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,6 +32,7 @@ from serviced_sched.cli.options import (
 from serviced_sched.cli.output import print_json, warn_of
 from serviced_sched.cli.oversights import warn_of_unread_compose_file
 from serviced_sched.cli.progress import wait_for
+from serviced_sched.cli.project_marks import identified
 from serviced_sched.cli.queueing import After, Priority, Reason, job_options, tell_of_jobs
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
@@ -51,9 +53,13 @@ class DefinitionFiles:
     def __init__(self, paths: Sequence[Path], options: "ComposeOptions | None" = None) -> None:
         from serviced_sched.formats.load import load_definitions
         from serviced_sched.formats.native.write import definitions_document
+        from serviced_sched.formats.native.write_keys import changed
 
         self.definitions, warnings = load_definitions(paths, options or compose_options())
         self.document = definitions_document(self.definitions)
+        if projects := {app: identified(each) for app, each in self.definitions.projects.items()}:
+            self.definitions = replace(self.definitions, projects=projects)
+            self.document["projects"] = [{"app": a} | changed(p) for a, p in projects.items()]
         warn_of(warnings)
 
     def located(self) -> AbstractContextManager[None]:
@@ -156,7 +162,7 @@ def apply(
             raise BadInput(*(f"{plan}: {problem}" for problem in error.problems)) from None
     elif files:
         wanted = DefinitionFiles(files, compose_options(app, profile, env_file))
-        with wanted.located(), secret_sources.stored(wanted.definitions, client):
+        with wanted.located(), secret_sources.stored(wanted.definitions, wanted.document, client):
             result = client.apply(wanted.document, prune=prune, optimize=exact, job=job)
     else:
         raise BadInput(

@@ -39,6 +39,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.planning.advice import ports_on_one_machine
 from serviced_sched.planning.data_changes import repeated
+from serviced_sched.planning.projects import checked_projects
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import upgrading
@@ -120,6 +121,8 @@ def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) 
             # This process holds the file, so no older agent can be using it.
             for commit in upgrading.commits(mirror, time.time()):
                 store.commit(commit)
+        # Even files that change nothing would start containers on the other project's data.
+        checked_projects(mirror.fresh_snapshot(), wanted.definitions)
         values = secret_sources.values(wanted.definitions.secret_sources, known)
         # Nothing runs yet, so a service that the files have renamed need not wait for --prune.
         renamed = repeated(mirror.fresh_snapshot(), wanted.definitions.services)

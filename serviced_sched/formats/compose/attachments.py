@@ -5,11 +5,12 @@ from posixpath import join
 from serviced_sched.formats.compose.keys import check_keys, declaration
 from serviced_sched.formats.compose.mounts import last_by_target
 from serviced_sched.formats.compose.nodes import Node, given
+from serviced_sched.formats.compose.templates import TEMPLATE_DRIVER
 from serviced_sched.formats.naming import distinct_names
 from serviced_sched.model.names import valid_name
 from serviced_sched.model.secret import SecretSource
 
-_WITHOUT_EFFECT = "labels driver driver_opts template_driver"
+_SECRET_PLUGINS = ("driver", "driver_opts", TEMPLATE_DRIVER)
 
 
 class Attachments:
@@ -35,7 +36,13 @@ class Attachments:
     def _secret(self, use: Node) -> str:
         """Its name in the app. The value stays out of the document."""
         secret = declaration(use, self._root["secrets"])
-        check_keys(secret, "file environment external name", _WITHOUT_EFFECT)
+        for key in _SECRET_PLUGINS:
+            if secret[key]:
+                raise secret[key].refusal(
+                    "is not supported; mark the secret `external: true`, "
+                    "and store its final value with `secret set`"
+                )
+        check_keys(secret, "file environment external name", "labels")
         if _is_external(secret):
             older = secret["external"] if not secret["external"].is_text else secret
             return valid_name((older["name"] or secret["name"] or use).text())
@@ -57,7 +64,10 @@ class Attachments:
 
     def _content(self, use: Node) -> dict[str, object]:
         config = declaration(use, self._root["configs"])
-        check_keys(config, "file content environment external name", _WITHOUT_EFFECT)
+        check_keys(config, f"file content environment external name {TEMPLATE_DRIVER}", "labels")
+        if (driver := config[TEMPLATE_DRIVER]).text("golang") != "golang":
+            raise driver.refusal("the only one is golang; give that, or remove it")
+        templating = given(**{TEMPLATE_DRIVER: driver})
         if _is_external(config):
             raise config["external"].refusal(
                 "a config is stored with its service here; give its `file` or `content` instead"
@@ -66,12 +76,12 @@ class Attachments:
         if sum(map(bool, (file, content, variable))) != 1:
             raise config.refusal("give exactly one of `file`, `content` and `environment`")
         if file:
-            return {"file": file.holding(file.local_path().absolute())}
+            return {"file": file.holding(file.local_path().absolute())} | templating
         if variable:
             content = variable.holding(variable.file.variables.values.get(variable.text()))
             if not content:
                 raise variable.refusal(f"{variable.text()} is not set; set it, or put it in .env")
-        return {"content": content.repeated()}
+        return {"content": content.repeated()} | templating
 
 
 def _is_external(declared: Node) -> bool:

@@ -13,6 +13,8 @@ def merged(base: Node, over: Node, path: KeyPath = ()) -> Node:
     within = path[2:] if path[:1] == ("services",) else ()
     if over.tag or within in _NEVER_APPENDED or (within[1:] and within[0] in _REPLACED_BY_KEY):
         return over
+    if within == ("logging",) and _changes_driver(base, over):  # the options are the old driver's
+        return over
     if isinstance(base.value, dict) and isinstance(over.value, dict):
         keys = dict(base.value)
         for key, node in over.value.items():
@@ -23,12 +25,18 @@ def merged(base: Node, over: Node, path: KeyPath = ()) -> Node:
     return over if over else base
 
 
+def _changes_driver(base: Node, over: Node) -> bool:
+    old, new = base["driver"].text(""), over["driver"].text("")
+    return bool(old and new) and old != new
+
+
 def in_one_form(service: Node) -> Node:
     """Keys that have two forms get the one in which they can be merged."""
     for holder, key in (
         (service, "environment"),
         (service, "labels"),
         (service, "sysctls"),
+        (service, "annotations"),
         (service["deploy"], "labels"),
     ):
         if isinstance((pairs := holder[key]).value, list):
@@ -36,9 +44,9 @@ def in_one_form(service: Node) -> Node:
     for names in (service["depends_on"], service["networks"]):
         if isinstance(names.value, list):
             names.value = {item.text(): item.holding({}) for item in names.items()}
-    for paths in (service["env_file"], service["label_file"], service["tmpfs"]):
-        if paths.is_text:
-            paths.value = [Node(paths.value, paths.file, paths.parent, paths.step)]
+    for key in ("env_file", "label_file", "tmpfs", "dns", "dns_search"):
+        if (one := service[key]).is_text:
+            one.value = [Node(one.value, one.file, one.parent, one.step)]
     if isinstance((hosts := service["extra_hosts"]).value, dict):
         hosts.value = [
             each.holding(f"{name}={each.text()}")

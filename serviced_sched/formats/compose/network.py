@@ -8,7 +8,7 @@ from serviced_sched.formats.native.ports import PortEntry
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.model.names import is_name
 
-_MODES = {"default": "bridge", "bridge": "bridge", "host": "host"}
+_MODES = {"default": "bridge", "bridge": "bridge", "host": "host", "none": "none"}
 
 
 def network_keys(service: Node, name: str, roll: Roll) -> dict[str, object]:
@@ -17,7 +17,7 @@ def network_keys(service: Node, name: str, roll: Roll) -> dict[str, object]:
     # Refused, since the container may be meant to have no other way out.
     if (text := mode.text("") or "default") not in _MODES:
         raise mode.refusal(
-            f"{quoted(text)} is not supported; use host, or remove it for the app's own network"
+            f"{quoted(text)} is not supported; use host or none, or remove it for the app's network"
         )
     ports = (_port(entry, text == "host") for entry in service["ports"].items())
     distinct = list({_identity(port): port for port in ports}.values())
@@ -30,16 +30,23 @@ def network_keys(service: Node, name: str, roll: Roll) -> dict[str, object]:
 
 def _aliases(service: Node, name: str, roll: Roll) -> list[Node]:
     own = roll.names[name]
-    wanted = [service["container_name"], service["hostname"], *roll.links_to(name)]
+    hostname = service["hostname"]
+    wanted = [service["container_name"], *roll.links_to(name)]
+    if _can_be_alias(hostname.text(""), roll):  # any other is still the container's host name
+        wanted.insert(1, hostname)
     for network in service["networks"].entries().values():
         wanted += network["aliases"].items()
         for key in ("ipv4_address", "ipv6_address"):
             ignore(network[key], Topic.NETWORK)
     aliases = {alias.text(): alias for alias in wanted if alias.text("") not in ("", name, own)}
     for text in list(aliases):
-        if text == "localhost" or roll.is_a_service(text) or not is_name(text):
+        if not _can_be_alias(text, roll):
             note(aliases.pop(text), Topic.ALIAS, text, f"use {own}")
     return list(aliases.values())
+
+
+def _can_be_alias(text: str, roll: Roll) -> bool:
+    return is_name(text) and text != "localhost" and not roll.is_a_service(text)
 
 
 def _port(entry: Node, on_host_network: bool) -> Node:
@@ -54,8 +61,10 @@ def _port(entry: Node, on_host_network: bool) -> Node:
     if on_host_network:  # Docker discards the mapping, and the program listens on its own port
         return port.holding(keys)
     if "-" in published.text("") and "-" not in target.text(""):
-        note(port, Topic.ANY_PORT, f"{published.text()}:{target.text('')}")
-        published = published.holding(None)
+        raise published.refusal(
+            "cannot choose a port from a range; publish it on one port, "
+            f"or write only {target.text('')} for any free port"
+        )
     return port.holding(keys | given(published=published, host_ip=port["host_ip"]))
 
 

@@ -15,6 +15,7 @@ from serviced_sched.formats.compose.nodes import File, Node, Translation
 from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.compose.project import ComposeOptions, Project, parse_file, usual_files
 from serviced_sched.formats.compose.service import native_service
+from serviced_sched.formats.compose.templates import has_template
 from serviced_sched.formats.compose.variables import Variables
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.read import Contents, read_source
@@ -22,6 +23,7 @@ from serviced_sched.formats.native.source import MAX_PROBLEMS, Source, capped
 from serviced_sched.model.errors import BadInput, Problem, parsed_field
 from serviced_sched.model.limits import Allowance
 from serviced_sched.model.names import check_name
+from serviced_sched.model.project import Project as ProjectRecord
 
 _APP = "COMPOSE_PROJECT_NAME"
 
@@ -39,7 +41,9 @@ def read_project(project: Project, options: ComposeOptions, allowance: Allowance
 def _read(project: Project, options: ComposeOptions, variables: Variables) -> Contents:
     variables = with_env_files(variables, project.folder, options.env_files)
     sources = _sources(project, variables)
-    app = _app(project, sources, options, variables)
+    chosen = _chosen_app(project, sources, options, variables)
+    folder = project.folder.resolve()
+    app = chosen or _app_name(folder.name, str(folder))
     variables = replace(variables, values={**variables.values, _APP: app})
     root = assembled([File(source, project.folder, variables) for source in sources])
     title = ", ".join(source.name for source in sources)
@@ -53,7 +57,7 @@ def _read(project: Project, options: ComposeOptions, variables: Variables) -> Co
     problems: list[Problem] = []
     for name in roll.names:
         try:
-            services.append(native_service(name, root, roll, attachments))
+            services.append(native_service(name, root, roll, attachments, app))
         except BadInput as error:
             problems += error.problems
             if variables.allowance.is_overdrawn or len(problems) > MAX_PROBLEMS:
@@ -66,8 +70,13 @@ def _read(project: Project, options: ComposeOptions, variables: Variables) -> Co
     contents = read_source(Translation.of(document, title), context)
     if options.makes_folders:
         make_folders(variables.notes, project.folder)
+    definitions = replace(
+        contents.definitions,
+        secret_sources=tuple(attachments.sources.values()),
+        projects={app: ProjectRecord(str(folder), named_by_folder=not chosen)},
+    )
     return Contents(
-        replace(contents.definitions, secret_sources=tuple(attachments.sources.values())),
+        definitions,
         [*variables.notes.warnings(title), *contents.warnings],
     )
 
@@ -82,19 +91,24 @@ def _sources(project: Project, variables: Variables) -> list[Source]:
     return [*(parse_file(path, variables.allowance) for path in usual), *project.sources]
 
 
-def _app(
+def _chosen_app(
     project: Project, sources: Sequence[Source], options: ComposeOptions, variables: Variables
 ) -> str:
+    """Empty if nothing names the app, so that its folder does."""
     if options.app is not None:
         return parsed_field("--app", check_name, options.app)
     if chosen := variables.values.get(_APP):
         return parsed_field(_APP, check_name, chosen)
-    name, where = project.folder.resolve().name, str(project.folder.resolve())
+    name, where = "", ""
     for source in sources:
         if isinstance(source.tree, dict) and "name" in source.tree:
             alone = replace(source, tree={"name": source.tree["name"]})
             node = File(alone, project.folder, variables).root()["name"]
             name, where = (node.text(), node.where) if node.text("") else (name, where)
+    return name and _app_name(name, where)
+
+
+def _app_name(name: str, where: str) -> str:
     try:
         return check_name(re.sub("[^a-z0-9_-]", "", name.lower()).lstrip("_-"))
     except ValueError:
@@ -102,7 +116,9 @@ def _app(
 
 
 def _check_declarations(root: Node) -> None:
-    for volume in root["volumes"].entries().values():
+    for name, volume in root["volumes"].entries().items():
+        if has_template(name):
+            raise volume.refusal("has a template in its key; put the template in its `name`")
         check_keys(volume, "name external driver driver_opts labels")
     if root["networks"].entries():
         ignore(root["networks"], Topic.NETWORK)

@@ -1,8 +1,10 @@
 """What a service reserves and may use, from `deploy.resources` or the older keys beside it."""
 
 from serviced_sched.formats.compose.keys import check_keys, note
+from serviced_sched.formats.compose.mounts import host_devices
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.native.devices import CDI_NAME
 
 _KINDS = ("gpu", "tpu")
 
@@ -18,8 +20,16 @@ def resource_keys(service: Node) -> dict[str, object]:
     gpus = service["gpus"]
     if gpus.is_text:
         gpus = gpus.holding([{"count": gpus}])
+    requests = [*reserved["devices"].items(), *gpus.items()]
+    by_cdi = [request for request in requests if request["driver"].text("") == "cdi"]
+    named = [name for request in by_cdi for name in request["device_ids"].items()]
+    for request in by_cdi:
+        check_keys(request, "driver capabilities device_ids")
+        if not request["device_ids"].items():
+            raise request.refusal("names no device; list CDI names in `device_ids`")
+    files = host_devices(service["devices"].holding([*service["devices"].items(), *named])).items()
     devices = [
-        *map(_cards, (*reserved["devices"].items(), *gpus.items())),
+        *(_cards(request) for request in requests if request not in by_cdi),
         *map(_generic, reserved["generic_resources"].items()),
     ]
     by_kind = {device["kind"].text(): device for device in devices}  # an override's comes last
@@ -32,18 +42,27 @@ def resource_keys(service: Node) -> dict[str, object]:
             pids=None if pids.text("") == "-1" else pids,
         ),
         "devices": [device for device in by_kind.values() if device["count"].text("") != "0"],
+        "host_devices": [file for file in files if not CDI_NAME.fullmatch(file.text())],
+        "cdi_devices": [file for file in files if CDI_NAME.fullmatch(file.text())],
     }
 
 
 def _cards(request: Node) -> Node:
-    check_keys(request, "capabilities count device_ids", "driver options")
+    check_keys(request, "capabilities count device_ids driver options")
     capabilities = [capability.text() for capability in request["capabilities"].items()]
     kind = next((kind for kind in _KINDS if kind in capabilities), _KINDS[0])
     count = request["count"]
     if count.text("all") in ("all", "-1"):
         note(request, Topic.CARDS, str(request.path[1]))
         count = count.holding(len(request["device_ids"].items()) or 1)
-    return request.holding({"kind": kind, "count": count})
+    driver = request["driver"]
+    is_usual = (kind, driver.text("")) == ("gpu", "nvidia")  # Docker chooses that one by itself
+    passed_on = given(
+        capabilities=request["capabilities"],
+        driver=None if is_usual else driver,
+        options=request["options"],
+    )
+    return request.holding({"kind": kind, "count": count} | passed_on)
 
 
 def _generic(resource: Node) -> Node:

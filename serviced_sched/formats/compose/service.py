@@ -1,6 +1,5 @@
 """One Compose service, as a native one."""
 
-import re
 from collections import ChainMap
 from dataclasses import replace
 
@@ -11,15 +10,16 @@ from serviced_sched.formats.compose.deploy import deploy_keys
 from serviced_sched.formats.compose.env_files import read_env_file
 from serviced_sched.formats.compose.exits import completes, is_job, restart_policy
 from serviced_sched.formats.compose.healthcheck import healthcheck
-from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
-from serviced_sched.formats.compose.mounts import host_devices, volumes
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore
+from serviced_sched.formats.compose.mounts import volumes
 from serviced_sched.formats.compose.network import network_keys
 from serviced_sched.formats.compose.nodes import Node, given
-from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.compose.project import SECTIONS
 from serviced_sched.formats.compose.pulling import pull_policy
 from serviced_sched.formats.compose.resources import resource_keys
+from serviced_sched.formats.compose.templates import with_templates
 from serviced_sched.formats.compose.tuning import TUNING, tuning_keys
+from serviced_sched.formats.compose.unsupported import IGNORED, REFUSED, refuse_unsupported
 from serviced_sched.formats.compose.variables import Variables
 from serviced_sched.formats.native.service import ServiceEntry
 
@@ -27,27 +27,17 @@ _ALIKE = "image user working_dir privileged cap_add cap_drop stop_signal stop_gr
 _READ = (
     f"{_ALIKE} environment env_file ports volumes secrets configs depends_on healthcheck deploy "
     "labels label_file profiles extends init pull_policy restart scale devices gpus cpus mem_limit "
-    "mem_reservation pids_limit network_mode networks links expose container_name hostname "
-    f"volumes_from command entrypoint pull_refresh_after {TUNING}"
+    "mem_reservation pids_limit network_mode networks links expose container_name "
+    f"volumes_from command entrypoint pull_refresh_after volume_driver {TUNING}"
 )
-_WITHOUT_EFFECT = (
-    "annotations attach blkio_config build cgroup cgroup_parent cpu_count cpu_percent cpu_period "
-    "cpu_quota cpu_rt_period cpu_rt_runtime cpu_shares cpuset credential_spec develop "
-    "device_cgroup_rules dns dns_opt dns_search domainname external_links group_add "
-    "ipc isolation logging mac_address mem_swappiness memswap_limit models oom_kill_disable "
-    "oom_score_adj pid platform post_start pre_start pre_stop provider "
-    "runtime stdin_open storage_opt tty use_api_socket userns_mode uts volume_driver"
-)
-_SWARM_TEMPLATE = re.compile(r"\{\{ ?\.(Service|Node|Task)\.")
 
 
-def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) -> Node:
+def native_service(name: str, root: Node, roll: Roll, attachments: Attachments, app: str) -> Node:
     service, own_name = root["services"][name], roll.names[name]
     if name in SECTIONS and not (service["image"] or service["build"]):
         raise service.refusal(f"is indented as a service; start `{name}:` at the margin")
-    check_keys(service, _READ, _WITHOUT_EFFECT, hint=_if_native)
-    secrets = attachments.secrets(service["secrets"])
-    configs = attachments.configs(service["configs"])
+    refuse_unsupported(service)
+    check_keys(service, " ".join((_READ, *REFUSED)), IGNORED, hint=_if_native)
     one_shot = is_job(service) or roll.is_awaited_to_complete(name)
     if one_shot:
         ignore(service["healthcheck"])
@@ -59,26 +49,26 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments) 
         # Off unless asked for, as under Compose: many images insist on being process 1.
         init=service["init"] or "false",
         pull_policy=pull_policy(service),
-        environment=_environment(service, name),
+        environment=_environment(service),
         labels=_labels(service),
         healthcheck=None if one_shot else healthcheck(service["healthcheck"], name),
         restart_policy=restart_policy(service),
         one_shot=one_shot,
         completes=completes(service),
         volumes=volumes(service, own_name, root["volumes"]),
-        host_devices=host_devices(service["devices"]),
-        secrets=secrets,
-        configs=configs,
+        secrets=attachments.secrets(service["secrets"]),
+        configs=attachments.configs(service["configs"]),
         depends_on=service["depends_on"].holding(roll.dependencies(service)),
         **network_keys(service, name, roll),
-        **tuning_keys(service, [*secrets.items(), *configs.items()]),
+        **tuning_keys(service),
         **resource_keys(service),
         **deploy_keys(service),
     )
     for key in ("name", "app"):
         if taken := service[NATIVE_KEYS][key]:
             raise taken.refusal("is the Compose file's to give; remove it")
-    native = service.holding(keys | service[NATIVE_KEYS].entries())
+    expanded = with_templates(service.holding(keys), app, service["deploy"]["labels"])
+    native = service.holding(expanded.entries() | service[NATIVE_KEYS].entries())
     _check_image(native["image"], service["build"], name)
     return native
 
@@ -100,7 +90,7 @@ def _check_image(image: Node, build: Node, name: str) -> None:
     raise image.refusal("is missing or empty; name one, like nginx:1.27")
 
 
-def _environment(service: Node, name: str) -> Node:
+def _environment(service: Node) -> Node:
     own, variables = service["environment"], service.file.variables
     written = {key: node.text() for key, node in own.entries().items() if node}
     known = ChainMap(variables.values, written)  # type: ignore[arg-type]
@@ -109,8 +99,6 @@ def _environment(service: Node, name: str) -> Node:
         values[key] = node or node.holding(_inherited(node, key))
         if not node and ":" in key:  # what follows the colon may be a password
             ignore(own, value=f"{key.partition(':')[0]} without =")
-        if _SWARM_TEMPLATE.search(node.text("")):
-            note(node, Topic.TEMPLATE, key, name)
     return own.holding({key: node for key, node in values.items() if node})
 
 

@@ -2,13 +2,17 @@
 
 from serviced_sched.formats.compose.mounts import tmpfs_mounts
 from serviced_sched.formats.compose.nodes import Node
+from serviced_sched.formats.native.container_options import OPTION_KEYS
 from serviced_sched.formats.native.privileges import SECCOMP_FILE
 
-_ALIKE = ("shm_size", "sysctls", "ulimits", "extra_hosts", "read_only")
+_ALIKE = (
+    *("shm_size", "sysctls", "ulimits", "extra_hosts", "read_only"),
+    *(key for key in OPTION_KEYS if key != "cdi_devices"),  # Compose lists those in `devices`
+)
 TUNING = " ".join((*_ALIKE, "security_opt", "tmpfs"))
 
 
-def tuning_keys(service: Node, files: list[Node]) -> dict[str, object]:
+def tuning_keys(service: Node) -> dict[str, object]:
     return {
         **{key: service[key] for key in _ALIKE},
         "security_opt": [_security_option(option) for option in service["security_opt"].items()],

@@ -78,6 +78,7 @@ def _definitions(document: Document, source: Source) -> Definitions:
         apps=frozenset(document.named_apps() | {service.app for service in services}),
         uncounted=frozenset(service.key for service, entry in written if entry.instances is None),
         origins=origins,
+        projects={entry.app: entry.project() for entry in document.projects},
     )
 
 

@@ -13,6 +13,7 @@ from serviced_sched.formats.native.inventory import (
 )
 from serviced_sched.formats.native.policies import FilterEntry, GrantEntry, ScheduleEntry
 from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
+from serviced_sched.formats.native.projects import ProjectEntry
 from serviced_sched.formats.native.records import JobEntry, SettingsEntry, VersionEntry
 from serviced_sched.formats.native.service import ServiceEntry
 from serviced_sched.formats.native.values import Flag, Name, Time
@@ -33,6 +34,7 @@ class Document(Entry):
     app: Name = Field(DEFAULT_APP, description="The app of whatever names none.")
     apps: _Section[Name] = Field((), description="Further apps that the file speaks for.")
     services: _Section[ServiceEntry] = Field((), description="Placed by priority, then in order.")
+    projects: _Section[ProjectEntry] = Field((), description="Added for Compose files.")
     pools: _Section[PoolEntry] = ()
     datastores: _Section[DatastoreEntry] = ()
     hosts: _Section[HostEntry] = Field((), description="Live hosts register themselves.")

@@ -110,7 +110,7 @@ def _service(service: Service, counted: bool) -> Keys:
     if counted:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
-    unwritten = ("instances", "task", "revision", "state", "restarts", "order", "disks")
+    unwritten = ("instances", "task", "project", "revision", "state", "restarts", "order", "disks")
     derived = ("update_config", "image_check", "restart_unhealthy", "start_only", "restarts_with")
     keys |= without(changed(service, rollback_config=_update), *keys, *unwritten, *derived)
     if service.update_config != FILE_UPDATE:

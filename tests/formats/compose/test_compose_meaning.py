@@ -60,13 +60,13 @@ def test_one_warning_lists_what_has_no_effect(shop):
           web:
             image: web$TAG
             build: .
-            tty: true
+            attach: true
             container_name: shop-web
             links: [db:database]
             volumes: ["./site:/site:Z", "data:/data"]
           db:
             image: db
-            tty: true
+            attach: true
             restart: always
             expose: [5432]
             hostname: pg.example.com
@@ -81,10 +81,9 @@ def test_one_warning_lists_what_has_no_effect(shop):
     assert [line.partition(": ")[2] for line in lines] == [
         "TAG",
         "debgu",
-        "build (web), tty (web, db), volumes: Z (web)",
-        "pg.example.com (use db), web (use db)",
+        "build (web), attach (web, db)",
+        "web (use db)",
         "networks, expose (db)",
-        "volumes.external (data)",
         "./site (web)",
         f"{Path.cwd()}/site (web)",
     ]
@@ -112,6 +111,7 @@ def test_a_file_that_means_the_same_here_draws_no_warning(shop):
         ("volumes: ['c:/data:/data']", "volumes[0]: 'c:/data:/data' is a Windows path"),
         ("volumes: [{source: /a, target: /a}]", "volumes[0]: has no `type`; write it like"),
         ("profiles: a", "profiles: must be a list"),
+        ("ports: ['8000-8010:80']", "ports[0]: cannot choose a port from a range"),
         ("ports: 80", "ports: must be a list"),
         ("ports: [{published: 80}]", "ports[0].target: is missing"),
         ("mem_limit: lots", "mem_limit: 'lots' is not a size"),
@@ -214,11 +214,10 @@ def test_a_volume_that_only_names_a_folder_is_a_bind_mount(shop):
     assert shop.warning == ""
 
 
-def test_a_shared_volume_warns_until_its_services_are_kept_together(shop):
-    rest = "  php: {image: php, volumes: [site:/site]}\nvolumes: {site: }"
-    shop.web("volumes: [site:/site]", rest)
-    assert shop.warning.endswith("{affinity: OTHER}`: site (web, php)")
-    shop.web("volumes: [site:/site]\nx-serviced-sched: {affinity: php}", rest)
+def test_a_shared_volume_draws_no_warning(shop):
+    shop.web(
+        "volumes: [site:/site]", "  php: {image: php, volumes: [site:/site]}\nvolumes: {site: }"
+    )
     assert shop.warning == ""
 
 
@@ -264,11 +263,10 @@ def test_labels_of_deploy_win(shop):
 
 
 def test_forms_that_have_only_a_near_equivalent(shop):
-    task = shop.web("volumes: [/cache]\nports: ['8000-8010:80']\ngpus: all").task
+    task = shop.web("volumes: [/cache]\ngpus: all").task
     assert [(volume.target, volume.per_instance) for volume in task.volumes] == [("/cache", True)]
-    assert [(port.published, port.target) for port in task.ports] == [(None, 80)]
     assert [(card.kind, card.count) for card in task.devices] == [("gpu", 1)]
-    assert len(shop.warning.splitlines()) == 3
+    assert len(shop.warning.splitlines()) == 2
     [port] = shop.web("network_mode: host\nports: ['8080:80']").task.ports
     assert port.published == 80
 

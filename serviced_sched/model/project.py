@@ -1,0 +1,18 @@
+"""Where an app's Compose files came from, so that another project cannot take its name unasked."""
+
+from serviced_sched.model.value import Value
+
+GIT_MARK, FOLDER_MARK = "git:", "folder:"
+MOST_MARKS = 24  # the newest are kept, as each CI job may bring a new folder
+
+
+class Project(Value, frozen=True):
+    """Two folders hold the same project if they have a mark in common."""
+
+    folder: str  # for messages, like laptop:/home/ann/shop
+    marks: tuple[str, ...] = ()  # digests of the folder's place and of its Git repository
+    named_by_folder: bool = False  # nobody chose the app's name
+
+    @property
+    def is_in_git(self) -> bool:
+        return any(mark.startswith(GIT_MARK) for mark in self.marks)

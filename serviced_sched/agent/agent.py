@@ -21,6 +21,7 @@ from serviced_sched.agent.working.load_meter import LoadMeter
 from serviced_sched.agent.working.pace import Pace
 from serviced_sched.agent.working.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.membership import FORMAT_VERSION, Presence
+from serviced_sched.runtime.image_source import ImageSource
 from serviced_sched.runtime.interface import CopyRef, NameService, Runtime
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
@@ -44,6 +45,8 @@ class Agent:
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
         self.names: NameService | None = None  # for its containers; set it before `start`
+        has_docker = "worker" in settings.roles and "docker" in settings.runtimes
+        self.images: ImageSource | None = around.images() if has_docker else None
         self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
         self._saved = around.saved_state(settings.data_dir / f"{settings.name}.state")

@@ -12,6 +12,7 @@ from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.working.load_meter import cpu_seconds
 from serviced_sched.model.task import RuntimeName
+from serviced_sched.runtime.image_source import ImageSource
 from serviced_sched.runtime.interface import NameService, Runtime
 from serviced_sched.store.attendance import steady_time
 
@@ -31,6 +32,12 @@ def make_runtime(
     return ProcessRuntime(cluster, settings.name, settings.publish_address, folder)
 
 
+def make_images() -> ImageSource:
+    from serviced_sched.runtime.docker.image_source import DockerImages
+
+    return DockerImages()
+
+
 @dataclass(frozen=True)
 class Surroundings:
     clock: Callable[[], float] = time.time
@@ -38,6 +45,7 @@ class Surroundings:
     loop: Callable[[str, Callable[[], float]], Loop] = Loop
     executor: Callable[[int, str], Executor] = ThreadPoolExecutor  # of so many threads, so named
     runtime: Callable[[RuntimeName, str, Settings, NameService | None], Runtime] = make_runtime
+    images: Callable[[], ImageSource] = make_images
     random_hex: Callable[[int], str] = secrets.token_hex  # of so many bytes
     cpu_seconds: Callable[[], tuple[float, float]] = cpu_seconds
     saved_state: Callable[[Path], SavedState] = SavedState

@@ -24,6 +24,7 @@ from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring, intents, versions
 from serviced_sched.planning.advice import advice
+from serviced_sched.planning.builds.recording import unknown_build
 from serviced_sched.planning.intents import Edit, Verb
 from serviced_sched.planning.moving.rollouts import jobs_for
 from serviced_sched.planning.queue import submitting
@@ -88,7 +89,9 @@ class Operations:
             for n, edit in enumerate(edits):
                 if not edit.before and isinstance(new := edit.after, Service) and self._mends(new):
                     uncounted = new.key in definitions.uncounted
-                    edits[n] = Edit(None, reapplied(snapshot, new, uncounted=uncounted))
+                    edits[n] = Edit(
+                        None, reapplied(snapshot, new, self._mirror.tasks, uncounted=uncounted)
+                    )
             if expect is not None:
                 edits = intents.as_planned(edits, expect)
             after = intents.edited(snapshot, edits)
@@ -142,6 +145,7 @@ class Operations:
             edit = intents.rollback(snapshot, intents.find_service(snapshot, name), version, now)
             after = intents.edited(snapshot, [edit])  # what it depended on may have gone
             warnings[:] = absent_secrets([after.services[edit.subject]], self._mirror.secrets)
+            warnings.extend(unknown_build(after.services[edit.subject]))
             return [edit]
 
         answer = self._change("rollback", decide)

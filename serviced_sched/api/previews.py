@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from serviced_sched.api.optimizing import Optimize, optimization_report
 from serviced_sched.api.views import Json, Views, slot
+from serviced_sched.model.builds import digest_of
 from serviced_sched.model.definitions import Definitions, kind_of
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -101,5 +102,13 @@ def changes(edits: Iterable[intents.Edit]) -> list[Json]:
         )
         | {"change": edit.outcome, "fields": edit.changed_fields}
         | ({"version": edit.after.version} if isinstance(edit.after, Service) else {})
+        | (_digests(edit) if isinstance(edit.after, Service) else {})
         for edit in edits
     ]
+
+
+def _digests(edit: intents.Edit) -> Json:
+    sides = {"digest": edit.after, "previous_digest": edit.before}
+    return {
+        key: digest_of(s.build) for key, s in sides.items() if isinstance(s, Service) and s.build
+    }

@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api import logs, metrics, refusals
+from serviced_sched.api import image_hosts, logs, metrics, refusals
 from serviced_sched.api.access import ThisAgent
 from serviced_sched.api.certificate import renewing_context
 from serviced_sched.api.operations import Operations
@@ -53,6 +53,7 @@ _GROUPS = (
     secrets,
     backups,
     logs,
+    image_hosts,
     metrics,
 )
 
@@ -73,6 +74,7 @@ def make_app(agent: Agent) -> FastAPI:
     )
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
     app.state.operations = Operations(store, agent.mirror, time.time)
+    app.state.build_finder = image_hosts.BuildFinder(agent)
     agent.yield_to(app.state.operations.is_rushed)
     for group in _GROUPS:
         app.include_router(group.router, responses=refusals.DESCRIBED)

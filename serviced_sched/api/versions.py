@@ -2,6 +2,7 @@
 
 from serviced_sched.api.previews import edits_report
 from serviced_sched.api.views import Json
+from serviced_sched.model.builds import digest_of
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents, versions
 from serviced_sched.planning.intents import Edit, find_service
@@ -17,6 +18,7 @@ def history_report(snapshot: Snapshot, name: str) -> list[Json]:
             "applied": each.applied,
             "revision": each.revision,
             "image": each.task.image,
+            "digest": digest_of(each.build) or None,
             "fields": [
                 field
                 for field in Edit(before, each).changed_fields

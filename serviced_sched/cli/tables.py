@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from serviced_sched.cli.output import print_table, say
+from serviced_sched.model.builds import has_digest, short_digest
 from serviced_sched.model.membership import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
 from serviced_sched.model.units import counted, format_duration, format_size
@@ -98,7 +99,7 @@ def print_services(rows: Sequence[Row]) -> None:
                 f"{row['ready']}/{row['wanted']}",
                 "per-host" if row["instances"] == "per-host" else row["strategy"],
                 row["pool"],
-                row["image"],
+                image_of(row),
                 _service_detail(row),
             )
             for row in rows
@@ -111,6 +112,14 @@ def _service_state(row: Row) -> str:
         return "unhealthy"
     is_done = row["state"] == "running" and row.get("completed", 0) >= max(row["wanted"], 1)
     return "completed" if is_done else str(row["state"])
+
+
+def image_of(row: Row) -> str:
+    """With the start of its digest, once that is known."""
+    image: str = row["image"]
+    if not row.get("digest") or has_digest(image):
+        return image
+    return f"{image}@{short_digest(row['digest'])}"
 
 
 def _service_detail(row: Row) -> str:
@@ -223,7 +232,14 @@ def print_changes(changes: Iterable[Row]) -> None:
         subject = f"{kind} {change[kind]}" if kind else service_name(change)
         fields = f": {', '.join(change['fields'])}" if change["fields"] else ""
         idle = f" (it is {change['state']})" if change.get("state") in ("stopped", "paused") else ""
-        say(f"{subject} {change['change']}{fields}{idle}")
+        say(f"{subject} {change['change']}{fields}{_new_build(change)}{idle}")
+
+
+def _new_build(change: Row) -> str:
+    old, new = change.get("previous_digest"), change.get("digest")
+    if not (old and new and "image" in change["fields"]):
+        return ""
+    return f" (build {short_digest(old)} -> {short_digest(new)})"
 
 
 def print_plan(plan: Row) -> None:

@@ -1,7 +1,9 @@
 """What a set of files asks for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from serviced_sched.model.builds import Names
 from serviced_sched.model.host import Pool
 from serviced_sched.model.project import Project
 from serviced_sched.model.secret import SecretSource
@@ -26,4 +28,5 @@ class Definitions:
     renamed: frozenset[str] = field(default=frozenset(), kw_only=True)
     origins: dict[str, str] = field(default_factory=dict)  # key or "pool NAME": "shop.yaml:12"
     secret_sources: tuple[SecretSource, ...] = ()  # for the command line; never in a document
+    builds: Mapping[str, Names] = field(default_factory=dict)  # by key: what each tag stands for
     projects: dict[str, Project] = field(default_factory=dict)  # of Compose files, by app

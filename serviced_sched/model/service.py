@@ -5,6 +5,7 @@ from typing import Final, Literal
 
 import msgspec
 
+from serviced_sched.model.builds import has_digest
 from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
 from serviced_sched.model.project import Project
@@ -105,6 +106,7 @@ class Service(Value, frozen=True, dict=True):
     cause: str = ""  # why it was rolled back, if that was automatic
     renamed_from: str = ""  # the removed service of its app whose data it takes
     project: Project | None = None  # the Compose project that changed it last
+    reported_build: str = ""  # of this version, if its task names none; it changes no revision
     # Set only while one slot is placed: the disks that it already has, by volume.
     disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
@@ -120,6 +122,12 @@ class Service(Value, frozen=True, dict=True):
             self.image_check, self.completes, after_ready, self.start_only, self.start_level
         )
         return NO_SUPERVISION if own == NO_SUPERVISION else own
+
+    @property
+    def build(self) -> str:
+        """The one image that this version runs; empty until it is known."""
+        image = self.task.exact_image
+        return image if self.task.image_build or has_digest(image) else self.reported_build
 
     @property
     def dependencies(self) -> list[str]:

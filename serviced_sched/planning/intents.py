@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from serviced_sched.model.builds import Names, is_build_of
 from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
 from serviced_sched.model.limits import check_totals
@@ -18,6 +19,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import differing_fields
 from serviced_sched.planning import data_changes, versions
+from serviced_sched.planning.builds.recording import has_tag, with_build
 from serviced_sched.planning.dependents import restarted_with
 from serviced_sched.planning.projects import checked_projects
 from serviced_sched.planning.validation import check_changes, check_sizes
@@ -63,13 +65,18 @@ class Edit:
             name for name in differing_fields(self.before, self.after) if name not in _BOOKKEEPING
         ]
         if isinstance(self.before, Service) and isinstance(self.after, Service):
-            old, new = self.before.task, self.after.task
-            of_task = [name for name in differing_fields(old, new) if name != "container"]
-            return of_task + differing_fields(old.container, new.container) + names
+            return _changes_to_task(self.before, self.after) + names
         return names
 
     @property
     def basis(self) -> str:
+        """What a saved plan keeps of the edit: where it starts, and then the build that it runs."""
+        after = self.after
+        build = after.build if isinstance(after, Service) and has_tag(after) else ""
+        return f"{self.start} {build}".rstrip()
+
+    @property
+    def start(self) -> str:
         """Names what the edit starts from, so that a saved plan can tell if that has changed."""
         before = self.before
         if _is_gone(before):
@@ -80,6 +87,15 @@ class Edit:
             before = replace(before, **kept)
         assert before
         return sha256(msgspec.json.encode(before, order="sorted")).hexdigest()[:16]
+
+
+def _changes_to_task(before: Service, after: Service) -> list[str]:
+    """A tag that has moved to another build counts as a change of `image`."""
+    old, new = before.task, after.task
+    names = [n for n in differing_fields(old, new) if n not in ("container", "image_build")]
+    names += differing_fields(old.container, new.container)
+    has_moved = before.build not in ("", after.build) or not names
+    return ["image", *names] if old != new and old.image == new.image and has_moved else names
 
 
 def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
@@ -107,6 +123,7 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
     orders = count(snapshot.next_order())
     for service in definitions.services:
+        service = with_build(snapshot, service, definitions.builds.get(service.key, ()))
         old = snapshot.services.get(service.key)
         uncounted = service.key in definitions.uncounted
         if old is None or old.state == "removed":
@@ -200,10 +217,22 @@ def service_changes(edits: Iterable[Edit]) -> list[data_changes.ServiceChange]:
 def as_planned(edits: Iterable[Edit], expected: Mapping[str, str]) -> list[Edit]:
     """Only the edits that a saved plan showed, provided that each starts where it did then."""
     planned = {edit.subject: edit for edit in edits if edit.subject in expected}
-    stale = [s for s, basis in expected.items() if s not in planned or planned[s].basis != basis]
+    starts = {subject: basis.partition(" ")[0] for subject, basis in expected.items()}
+    stale = [s for s, start in starts.items() if s not in planned or planned[s].start != start]
     if stale:
         raise Stale(f"{', '.join(stale)} changed after this plan was made; plan again")
     return list(planned.values())
+
+
+def planned_builds(definitions: Definitions, expected: Mapping[str, str]) -> dict[str, Names]:
+    """The builds that a saved plan showed, by service."""
+    builds: dict[str, Names] = {}
+    for service in definitions.services:
+        if build := expected.get(service.key, "").partition(" ")[2]:
+            if not is_build_of(service.task.image, build):
+                raise BadInput(f"expect: {service.key} has a build of another image; plan again")
+            builds[service.key] = (build,)
+    return builds
 
 
 def scale(service: Service, instances: int) -> Edit:

@@ -17,7 +17,9 @@ def version_to_start(state: WorkingState, service: Service) -> Service:
         return service
     if not (earlier := state.snapshot.version_with(service, job.previous)):
         return service
-    return replace(service, task=earlier.task, revision=earlier.revision)
+    return replace(
+        service, task=earlier.task, revision=earlier.revision, reported_build=earlier.reported_build
+    )
 
 
 def _held_update(state: WorkingState, service: Service) -> Job | None:

@@ -8,7 +8,7 @@ from serviced_sched.model.snapshot import Snapshot
 
 _LIVE = ("state", "state_since", "held", "restarts", "order", "renamed_from", "project")
 _OF_VERSION = ("version", "applied", "restores", "cause")
-BOOKKEEPING = ("state_since", "order", "renamed_from", "project", *_OF_VERSION)
+BOOKKEEPING = ("state_since", "order", "renamed_from", "project", "reported_build", *_OF_VERSION)
 
 
 def succeeding(old: Service, new: Service, now: float) -> Service:
@@ -23,12 +23,15 @@ def numbered(old: Service, new: Service, now: float) -> Service:
 
 def is_same(one: Service, other: Service) -> bool:
     counted_alike = isinstance(one.instances, int) == isinstance(other.instances, int)
-    return counted_alike and one == _with(other, one, "instances", *_LIVE, *_OF_VERSION)
+    ignored = ("instances", "reported_build", *_LIVE, *_OF_VERSION)
+    return counted_alike and one == _with(other, one, *ignored)
 
 
 def restored(service: Service, earlier: Service, now: float, cause: str = "") -> Service:
     """The earlier definition as a new version, at the present count."""
     new = _with(earlier, service, *_LIVE)
+    if new.revision == service.revision:  # its containers stay
+        new = _with(new, service, "reported_build")
     if isinstance(earlier.instances, int) and isinstance(service.instances, int):
         new = replace(new, instances=service.instances)
     return replace(numbered(service, new, now), restores=earlier.version, cause=cause)

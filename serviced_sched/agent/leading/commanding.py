@@ -71,6 +71,16 @@ class Commander:
 
         self._command(decide)
 
+    def record_builds(self, services: Sequence[Service]) -> None:
+        """Each differs from the stored service in its build alone, unless that has changed."""
+
+        def decide(latest: Mirror) -> Decision:
+            stored = latest.snapshot.services.get
+            return [s for s in services if stored(s.key) == replace(s, reported_build="")], []
+
+        if services:
+            self._command(decide)
+
     def store_plan(self, job: Job) -> None:
         plan = {"moves": job.moves, "planned": job.planned}
         self._command(lambda latest: ([replace(latest.snapshot.jobs[job.id], **plan)], []))

@@ -13,6 +13,7 @@ from serviced_sched.api.listings.roster import copy_order
 from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.listings.survey import Standing, Survey
 from serviced_sched.model.assignment import Copy, Goal
+from serviced_sched.model.builds import short_digest
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport, Phase
@@ -85,6 +86,8 @@ def instances_of(
         report, reachable = snapshot.report(copy), snapshot.hosts[copy.host].reachable
         waits = reasons.get(copy.index, "") if service else _UNDEFINED
         reason = (report.message if reachable else "") or waits
+        if copy.build and not reason:
+            reason = _other_build(snapshot, copy)
         outdated = service is not None and not is_current(copy, service)
         state = _state(copy.goal, report.phase, reachable)
         return Instance(key, copy.index, state, reason, copy, report, outdated)
@@ -132,6 +135,16 @@ def waiting_reasons(snapshot: Snapshot, key: str) -> dict[int, str]:
 
 def datastores_of(copy: Copy) -> dict[str, str]:
     return {volume: claim.datastore for volume, claim in claimed_disks(copy.claims).items()}
+
+
+def _other_build(snapshot: Snapshot, copy: Copy) -> str:
+    """The previous release may have started it from another image with the same tag."""
+    if not (build := snapshot.reports.get(copy.host, _NO_REPORT).builds.get(copy.serial)):
+        return ""
+    own, recorded = short_digest(build), short_digest(copy.build)
+    if own == recorded:  # its worker has yet to read the assignment
+        return ""
+    return f"it runs build {own}, and its version has {recorded}; `restart` the service"
 
 
 def _matching(

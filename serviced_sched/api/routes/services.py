@@ -1,12 +1,15 @@
 """The routes that define and control services."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
 from serviced_sched.api import permissions
 from serviced_sched.api.access import TheToken, ThisAgent, allow
+from serviced_sched.api.builds import Found
+from serviced_sched.api.image_hosts import TheBuildFinder
 from serviced_sched.api.optimizing import Optimize
 from serviced_sched.api.previews import edits_report
 from serviced_sched.api.routes.shared import (
@@ -79,16 +82,19 @@ class CommandRequest(Queued):
 
 @router.post("/plan")
 @allow("viewer", per_app=True)
-def plan(agent: ThisAgent, token: TheToken, body: PreviewRequest) -> Json:
+def plan(agent: ThisAgent, token: TheToken, finder: TheBuildFinder, body: PreviewRequest) -> Json:
     """What applying would do, and where. Nothing is written."""
     definitions = parse_definitions(body.definitions)
     optimize = body.optimize.parsed() if body.optimize else None
     if optimize:
         permissions.check_unlimited(token, _SOLVING)
+    found = finder.find(token, definitions)
+    definitions = replace(definitions, builds=found.builds)
     snapshot, now = agent.mirror.fresh_snapshot(), time.time()
     permissions.check_reach(token, snapshot, definitions, body.prune)
     edits = intents.apply(snapshot, definitions, body.prune, now)
     report = edits_report(snapshot, edits, now, optimize, body.without, live_schedulers(agent))
+    report["warnings"] += found.warnings
     with agent.mirror.current(fresh=False) as mirror:
         report["warnings"] += absent_secrets(definitions.services, mirror.secrets)
     return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}
@@ -96,7 +102,7 @@ def plan(agent: ThisAgent, token: TheToken, body: PreviewRequest) -> Json:
 
 @router.post("/apply")
 @allow("operator", per_app=True)
-def apply(operations: TheOperations, body: ApplyRequest) -> Json:
+def apply(operations: TheOperations, finder: TheBuildFinder, body: ApplyRequest) -> Json:
     """Store definitions, whole or not at all."""
     if body.optimize and body.proposal:
         raise BadInput(Problem("would be replaced by `optimize`; give one of them", "proposal"))
@@ -106,7 +112,14 @@ def apply(operations: TheOperations, body: ApplyRequest) -> Json:
     suggested = [Suggestion(s.service, s.index, s.host, tuple(s.claims)) for s in body.proposal]
     limits.PROPOSAL_SIZE.check(limits.record_size(Proposal(tuple(suggested), 0.0)), "proposal")
     definitions = parse_definitions(body.definitions)
-    return body.through(operations).apply(definitions, body.prune, body.expect, optimize, suggested)
+    if body.expect is None:
+        found = finder.find(operations.token, definitions)
+    else:
+        found = Found(intents.planned_builds(definitions, body.expect))
+    answer = body.through(operations).apply(
+        replace(definitions, builds=found.builds), body.prune, body.expect, optimize, suggested
+    )
+    return answer | {"warnings": [*found.warnings, *answer["warnings"]]}
 
 
 @router.post("/services/{service}/scale")

@@ -84,7 +84,7 @@ def _print_history(rows: Sequence[Row]) -> None:
             (
                 f"{row['version']}{' (current)' * row['current']}",
                 local_time(row["applied"]),
-                row["image"],
+                tables.image_of(row),
                 ", ".join(row["fields"]),
                 row["note"],
             )

@@ -16,6 +16,7 @@ import typer
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.keyring import Keyring, new_key
 from serviced_sched.agent.settings import ANY_CLUSTER, Settings
+from serviced_sched.api.builds import Found, Question, look_up
 from serviced_sched.api.operations import Operations
 from serviced_sched.api.secrets import store as store_secret
 from serviced_sched.api.server import ApiServer
@@ -34,12 +35,15 @@ from serviced_sched.client.locating import (
     token_in_environment,
 )
 from serviced_sched.client.small_files import read_token
+from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.planning.advice import ports_on_one_machine
+from serviced_sched.planning.builds.recording import has_tag, last_build
 from serviced_sched.planning.data_changes import repeated
 from serviced_sched.planning.projects import checked_projects
+from serviced_sched.runtime.docker.image_source import DockerImages
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import upgrading
@@ -127,11 +131,20 @@ def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) 
         # Nothing runs yet, so a service that the files have renamed need not wait for --prune.
         renamed = repeated(mirror.fresh_snapshot(), wanted.definitions.services)
         warn_of(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
-        warnings = operations.apply(replace(wanted.definitions, renamed=renamed))["warnings"]
+        found = _builds(mirror.fresh_snapshot(), wanted.definitions)
+        definitions = replace(wanted.definitions, renamed=renamed, builds=found.builds)
+        warnings = [*found.warnings, *operations.apply(definitions)["warnings"]]
         for source, value in values.items():
             store_secret(operations, mirror, keyring, source.app, source.name, value)
         warn_of(secret_sources.unsaid(values, warnings))
         return mirror.fresh_snapshot()
+
+
+def _builds(stored: Snapshot, definitions: Definitions) -> Found:
+    """All the hosts share this machine's Docker."""
+    tagged = filter(has_tag, definitions.services)
+    questions = [Question(service, last_build(stored, service), ["host-1"]) for service in tagged]
+    return look_up(questions, {"host-1": DockerImages()})
 
 
 def _fewer_hosts(before: int, hosts: int) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
+from msgspec.structs import replace
 from pydantic import (
     Field,
     ValidationInfo,
@@ -126,6 +127,8 @@ class ServiceEntry(ConstrainedEntry):
     restores: Whole = Field(0, description="In snapshots: the version that a rollback restored.")
     renamed_from: Text = Field("", description="In snapshots: the service whose data it takes.")
     cause: Text = Field("", description="In snapshots: why it was rolled back automatically.")
+    image_build: Text = Field("", description="In snapshots: the build that its tag stood for.")
+    reported_build: Text = Field("", description="In snapshots: the build that a worker found.")
 
     @classmethod
     def _is_fact(cls, info: ValidationInfo) -> bool:
@@ -219,7 +222,15 @@ class ServiceEntry(ConstrainedEntry):
         return policy
 
     @field_validator(
-        "state_since", "held", "version", "applied", "restores", "cause", "renamed_from"
+        "state_since",
+        "held",
+        "version",
+        "applied",
+        "restores",
+        "cause",
+        "renamed_from",
+        "image_build",
+        "reported_build",
     )
     @classmethod
     def _kept_only_in_snapshots(cls, value: object, info: ValidationInfo) -> object:
@@ -233,6 +244,8 @@ class ServiceEntry(ConstrainedEntry):
     def service(self, file_app: str) -> Service:
         image_check, needs = self._image_check(), self.depends_on
         task = self.task()
+        if self.image_build:
+            task = replace(task, image_build=self.image_build)
         return Service(
             name=self.name,
             app=self.app or file_app,
@@ -283,5 +296,6 @@ class ServiceEntry(ConstrainedEntry):
             applied=self.applied,
             restores=self.restores,
             cause=self.cause,
+            reported_build=self.reported_build,
             renamed_from=self.renamed_from,
         )

@@ -45,7 +45,8 @@ def kind_of_mount(volume: Volume) -> VolumeKind | None:
 
 def is_own(volume: Volume) -> bool:
     """Whether each instance has one to itself."""
-    return volume.per_instance or bool(volume.size)
+    has_own_path = "@{" in volume.source and fill(volume.source, 0) != fill(volume.source, 1)
+    return volume.per_instance or bool(volume.size) or has_own_path
 
 
 def is_data(volume: Volume) -> bool:
@@ -62,7 +63,7 @@ def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
     if kind == "disk":
         return VolumeId(app, kind, volume.source, True, index, name)
     if kind == "bind":
-        return VolumeId(app, kind, normpath(volume.source))
+        return VolumeId(app, kind, normpath(fill(volume.source, index)))
     if kind == "docker":
         return VolumeId(app, kind, docker_name(volume, index))
     if volume.per_instance:

@@ -101,6 +101,8 @@ def _fill_volume(volume: Volume, filled: Callable[[str], str]) -> Volume:
     return replace(
         volume,
         name=filled(volume.name),
+        target=filled(volume.target),
+        labels={key: filled(value) for key, value in volume.labels.items()},
         driver_opts={key: filled(value) for key, value in volume.driver_opts.items()},
     )
 

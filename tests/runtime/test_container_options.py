@@ -127,6 +127,13 @@ def test_a_start_that_fails_leaves_no_secret_behind(in_docker, docker_client):
     assert file_volumes(in_docker, docker_client) == []
 
 
+def test_an_image_of_another_platform_is_not_run(in_docker):
+    with pytest.raises(RuntimeFailure):
+        in_docker.run(container=ContainerOptions(platform="linux/s390x"))
+    assert in_docker.seen() is None
+    assert in_docker.output_of("echo ran", container=ContainerOptions(platform="linux")) == "ran\n"
+
+
 def test_logs_says_why_there_are_none(in_docker):
     in_docker.run("echo hello", container=ContainerOptions(logging=Logging("none")))
     with pytest.raises(RuntimeFailure, match="its log driver is none"):

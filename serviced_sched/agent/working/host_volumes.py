@@ -105,9 +105,10 @@ class HostVolumes:
     def with_mounts(self, runtime: Runtime, copy: Copy, task: Task, *, has_run: bool) -> Task:
         paths = () if has_run else runtime.image_volumes(task)
         mounts = mounting.mounts_of(copy, task, paths, self._records, has_run=has_run)
+        mounts = tuple(map(self._named_for_host, mounts))
         for mount in mounts:
             self._mount_points.pop(mount.source, None)
-        return replace(task, volumes=tuple(map(self._named_for_host, mounts)))
+        return replace(task, volumes=mounts)
 
     def started(self, task: Task) -> None:
         """Not in the worker's loop, which a share that hangs would hold up."""
@@ -120,11 +121,14 @@ class HostVolumes:
         return own | {r.id: r for r in self._stored if r.exists or r.id not in own}
 
     def _mount_point(self, copy: Copy, record: VolumeRecord) -> str:
-        folder = mounting.folder_of(copy, record)
+        folder = self._for_host(mounting.folder_of(copy, record))
         return self._mount_points.get(folder, record.mount_point)
 
     def _named_for_host(self, mount: Volume) -> Volume:
-        return replace(mount, name=fill(mount.name, 0, {HOST_NAME: self._host}))
+        return replace(mount, name=self._for_host(mount.name), source=self._for_host(mount.source))
+
+    def _for_host(self, text: str) -> str:
+        return fill(text, 0, {HOST_NAME: self._host})
 
     def _list(self, now: float) -> None:
         if self._next_listing is None:  # at once, so that no instance is placed without it

@@ -15,6 +15,7 @@ from serviced_sched.model.mounts import (
     volume_id,
 )
 from serviced_sched.model.names import split_key
+from serviced_sched.model.placeholders import fill
 from serviced_sched.model.storage import VolumeId, VolumeRecord, claimed_disks, free_location
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.datastores import disk_folder
@@ -36,6 +37,7 @@ def mounts_of(
         if volume.size and volume.source not in claimed_disks(copy.claims):
             raise RuntimeFailure(f"volume {volume.source} has no datastore; restart the service")
         mount = replace(volume, name=docker_name(volume, copy.index), per_instance=False)
+        mount = replace(mount, source=fill(volume.source, copy.index))
         if record:
             path = claimed_disks(copy.claims)[volume.source].path if volume.size else ""
             mount = located(mount, record, path)

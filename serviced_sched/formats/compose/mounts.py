@@ -10,6 +10,7 @@ from posixpath import normpath
 from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, declaration, ignore, note
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.notes import Notes, Topic
+from serviced_sched.formats.compose.templates import has_template
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.model.mounts import anonymous_volume
 from serviced_sched.model.names import volume_name
@@ -182,7 +183,7 @@ def _host_path(source: Node, service: str, is_created: bool) -> str:
     if not source.text().startswith("/"):
         note(source, Topic.LOCAL_PATH, source.text(), service)
     # Path.exists raises where it may not look.
-    if not (is_created or os.path.exists(path)):  # noqa: PTH110
+    if not (is_created or has_template(path) or os.path.exists(path)):  # noqa: PTH110
         note(source, Topic.MISSING_PATH, path, service)
     return path
 

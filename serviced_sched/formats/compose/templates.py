@@ -30,7 +30,7 @@ _SWARM_FIELD = re.compile(r"(?<![\w)])\.(Service|Node|Task)\b")
 _LABEL = re.compile(r'index\s+\.Service\.Labels\s+"([^"]*)"|\.Service\.Labels\.(\w+)')
 _QUOTED_BRACES = re.compile(r'"([^"\\]*(?:\{\{|\}\})[^"\\]*)"')
 _STACK_LABEL = "com.docker.stack.namespace"
-_MOUNT_TEXTS = ("name", "source", "target")
+_MOUNT_TEXTS, _MOUNT_MAPS = ("name", "source", "target"), ("driver_opts", "labels")
 
 
 def has_template(text: str) -> bool:
@@ -118,7 +118,8 @@ def with_templates(service: Node, app: str, labels: Node) -> Node:
 
 
 def _texts_of(mount: Node) -> list[Node]:
-    return [*(mount[key] for key in _MOUNT_TEXTS), *mount["driver_opts"].entries().values()]
+    in_maps = (text for key in _MOUNT_MAPS for text in mount[key].entries().values())
+    return [*(mount[key] for key in _MOUNT_TEXTS), *in_maps]
 
 
 def _mount(mount: Node, templates: Templates) -> Node:
@@ -126,17 +127,20 @@ def _mount(mount: Node, templates: Templates) -> Node:
         return {key: templates.expanded(node, in_mount=True) for key, node in nodes.items() if node}
 
     keys = mount.entries() | expanded({key: mount[key] for key in _MOUNT_TEXTS})
-    options = expanded(mount["driver_opts"].entries())
-    if options:
-        keys["driver_opts"] = mount["driver_opts"].holding(options)
-    names = [keys[key] for key in ("name", "source") if key in keys]
-    if any(_differs_by_slot(node.text("")) for node in (*names, *options.values())):
-        keys["per_instance"] = mount.holding(True)
-    return mount.holding(keys)
-
-
-def _differs_by_slot(text: str) -> bool:
-    return fill(text, 0) != fill(text, 1)
+    keys |= {key: mount[key].holding(expanded(mount[key].entries())) for key in _MOUNT_MAPS}
+    new = mount.holding(keys)
+    for text in (new["name"], new["source"]):
+        if HOST_ARCH in text.text(""):
+            raise text.refusal("cannot depend on the host's platform; use {{.Node.Hostname}}")
+    if new["external"].flag() and HOST_NAME in new["name"].text(""):
+        raise new["name"].refusal(
+            "an external volume is looked for under one name on all hosts; "
+            "give it such a name, or remove `external`"
+        )
+    options = [option.text() for option in new["driver_opts"].entries().values()]
+    if any(fill(option, 0) != fill(option, 1) for option in options):
+        return new.holding({**keys, "per_instance": True})
+    return new
 
 
 def _config(config: Node, templates: Templates) -> Node:

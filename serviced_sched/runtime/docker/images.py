@@ -22,7 +22,8 @@ def fetch_image(api: APIClient, task: Task) -> Names:
     """Returns the names of the build that the task will run."""
     names = local_names(api, task.exact_image, task.image)
     is_exact = bool(task.image_build) or has_digest(task.image)
-    if names and (is_exact or task.pull_policy != "always"):
+    is_wanted = is_exact or task.pull_policy != "always"
+    if names and is_wanted and (task.pull_policy == "never" or _is_for_platform(api, task)):
         return names
     if task.pull_policy == "never":
         raise missing_image(task)
@@ -30,7 +31,7 @@ def fetch_image(api: APIClient, task: Task) -> Names:
         if task.image_build:
             _pull_build(api, task)
         else:
-            _pull(api, task.image)
+            _pull(api, task.image, task.container.platform)
     except RuntimeFailure:
         if not names:  # otherwise a registry that is down would block a repair
             raise
@@ -81,29 +82,42 @@ def _pull_build(api: APIClient, task: Task) -> None:
     tagged = local_names(api, task.image, task.image)
     is_local_only = len(tagged) == 1  # a pull must not take the tag from such an image
     if has_digest(task.image_build):
-        _pull(api, task.image_build)
+        _pull(api, task.image_build, task.container.platform)
         if not is_local_only:  # as `docker pull` would leave it
             repository = repository_of(task.image)
             api.tag(task.image_build, repository, task.image[len(repository) + 1 :] or "latest")
     elif not is_local_only:
         # An image id cannot be pulled, but it may have been pushed under its tag since.
         try:
-            _pull(api, task.image)
+            _pull(api, task.image, task.container.platform)
         except RuntimeFailure as error:
             raise RuntimeFailure(f"{missing_image(task)} ({error})") from error
 
 
-def _pull(api: APIClient, image: str) -> None:
-    if reason := _pull_error(api, image):
+def _is_for_platform(api: APIClient, task: Task) -> bool:
+    """One name can stand for an image of each platform, and the host may have another one's."""
+    if not task.container.platform:
+        return True
+    found = api.inspect_image(task.exact_image)  # type: ignore[no-untyped-call, unused-ignore]
+    own = (found.get(key) for key in ("Os", "Architecture", "Variant"))
+    asked = task.container.platform.lower().split("/")
+    return all(has in (None, "", wanted) for has, wanted in zip(own, asked, strict=False))
+
+
+def _pull(api: APIClient, image: str, platform: str) -> None:
+    if reason := _pull_error(api, image, platform):
         registry, _ = resolve_repository_name(image)
         login = f"run `docker login {registry}` on this host as the agent's user"
         raise failure(f"pull {_shown(image)}", reason, login if _REFUSED.search(reason) else "")
 
 
-def _pull_error(api: APIClient, image: str) -> str | None:
+def _pull_error(api: APIClient, image: str, platform: str) -> str | None:
     """Once the download has begun, errors come inside the stream."""
     try:
-        for event in api.pull(image, stream=True, decode=True, auth_config=login_for(image)):
+        events = api.pull(
+            image, stream=True, decode=True, auth_config=login_for(image), platform=platform or None
+        )
+        for event in events:
             if problem := event.get("errorDetail", {}).get("message") or event.get("error"):
                 return str(problem)
     except APIError as error:

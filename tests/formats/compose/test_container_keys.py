@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.agent.working.copy_task import facts_of
+from serviced_sched.agent.working.mounting import mounts_of
+from serviced_sched.cli.commands.definitions import DefinitionFiles
+from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.formats.load import convert
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.access import privileges_of
@@ -190,6 +193,18 @@ def test_a_tasks_id_is_new_for_each_container_but_its_volume_is_not(shop):
     assert first.environment["A"].startswith("shop_web.1.")
     assert first.environment != second.environment
     assert first.volumes == second.volumes != as_run(web, index=1).volumes
+
+
+def test_a_path_that_differs_by_slot_is_each_instances_own(shop):
+    shop.write_web("volumes: ['./data/{{.Task.Slot}}:/d/{{.Task.Slot}}']\ndeploy: {replicas: 3}")
+    web = shop.load(makes_folders=True)["web"]
+    assert not Path("data").exists()
+    copy = Copy(web.key, 1, host="a", revision=web.revision, serial=1)
+    [mount] = mounts_of(copy, as_run(web, 1), (), {}, has_run=False)
+    assert (mount.source, mount.target) == (f"{Path.cwd()}/data/2", "/d/2")
+    shop.write({"hosts.yaml": "hosts: [{name: a}, {name: b}, {name: c}]"})
+    plan = SnapshotFile(Path("hosts.yaml")).plan(DefinitionFiles([Path()]).document)
+    assert sorted(row["host"] for row in plan["placements"]) == ["a", "b", "c"]
 
 
 def test_a_global_services_slot_is_its_host(shop):

@@ -118,4 +118,4 @@ def test_a_compose_mounts_options_are_honoured(machine, mount, expected):
     volumes = "volumes: {data: {name: own, labels: [tier=gold]}}"
     text = f"name: a\nservices:\n  web:\n    image: x\n    volumes:\n    - {mount}\n{volumes}"
     (service,) = machine.json("convert", machine.write("compose.yaml", text))["services"]
-    assert service["volumes"][0].items() >= expected.items()
+    assert {key: service["volumes"][0][key] for key in expected} == expected

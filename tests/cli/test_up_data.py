@@ -1,5 +1,6 @@
 """Data under `up`, on this machine's Docker."""
 
+import os
 import secrets
 
 import pytest
@@ -29,6 +30,11 @@ def project(machine, docker_client, busybox_image):
         each.remove()
 
 
+def up(machine, *arguments):
+    docker = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
+    return machine.up(*arguments, **{"DOCKER_HOST": None} | docker)
+
+
 def rows_of(machine, service):
     until(lambda: all(row["settled"] for row in machine.client.services()), what="the services")
     return machine.run("logs", service).out.count("run")
@@ -38,11 +44,11 @@ def rows_of(machine, service):
 def test_a_second_cluster_is_refused_the_first_ones_volume_until_it_adopts_it(
     machine, project, tmp_path
 ):
-    first = machine.up(project("db"))
+    first = up(machine, project("db"))
     assert rows_of(machine, "db") == 1
     assert first.signal() == 0
 
-    second = machine.up(project("db"), "--data-dir", tmp_path / "second")
+    second = up(machine, project("db"), "--data-dir", tmp_path / "second")
     until(lambda: "another cluster" in machine.client.instances()[0]["reason"], what="the refusal")
     assert "foreign" in machine.run("volume", "list").out
     machine.run("volume", "adopt", "d", "--app", machine.client.services()[0]["app"])
@@ -52,8 +58,8 @@ def test_a_second_cluster_is_refused_the_first_ones_volume_until_it_adopts_it(
 
 @pytest.mark.full
 def test_a_service_that_was_renamed_between_runs_keeps_its_data_to_itself(machine, project):
-    assert machine.up(project("db")).signal() == 0
-    up = machine.up(project("pg"))
+    assert up(machine, project("db")).signal() == 0
+    second = up(machine, project("pg"))
     assert rows_of(machine, "pg") == 2
     assert [row["service"] for row in machine.client.instances()] == ["pg"]
-    assert up.signal() == 0
+    assert second.signal() == 0

@@ -62,7 +62,9 @@ def set_secret(
 
 @router.post("/secrets/{app}/{name}/compare")
 @allow("operator", per_app=True)
-def compare_secret(agent: ThisAgent, token: TheToken, app: str, name: str, body: SecretValue) -> Json:
+def compare_secret(
+    agent: ThisAgent, token: TheToken, app: str, name: str, body: SecretValue
+) -> Json:
     """Whether a secret has this value. An operator could as well run a service that reads it."""
     check_app(token, app)  # nothing is stored, so no later check would do this
     return secrets.compare(agent.mirror, agent.keyring, app, name, body.content())

@@ -3,9 +3,9 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from serviced_sched.formats.native.entry import Entry, context_of, spend
 from serviced_sched.formats.native.expressions import Requirement, VolumeRank
@@ -46,6 +46,13 @@ def _docker_name(text: str) -> str:
     return text
 
 
+def _option(value: object) -> str:
+    """In its own case, as z and Z are different options."""
+    if (text := as_text(value)) not in get_args(MountOption):
+        raise ValueError(f"{quoted(text)} is not one of {', '.join(get_args(MountOption))}")
+    return text
+
+
 class VolumeEntry(Entry):
     """A mount: `name:/path`, `/host/path:/path:ro`, or these keys."""
 
@@ -70,7 +77,7 @@ class VolumeEntry(Entry):
     labels: dict[Text, Text] = Field({}, description="Labels for a new Docker volume.")
     shared: Flag = Field(False, description="Every host has the same files there.")
     create: Flag = Field(False, description="Create a bind mount's folder on first use.")
-    options: tuple[Annotated[MountOption, one_of(MountOption)], ...] = Field(
+    options: tuple[Annotated[MountOption, BeforeValidator(_option)], ...] = Field(
         (), description="Docker's mount options: nocopy, z, Z or a propagation mode."
     )
 

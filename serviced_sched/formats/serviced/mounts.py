@@ -40,7 +40,9 @@ def _filename(entry: Fields) -> str:
     return posixpath.normpath("/" + entry.text("Filename").strip().lstrip("/"))
 
 
-def _config_file(definition: Definition, path: str, entry: Fields, template: str | None) -> ConfigFile:
+def _config_file(
+    definition: Definition, path: str, entry: Fields, template: str | None
+) -> ConfigFile:
     entry.expect(("Filename", "Owner", "Permissions", "Content"))
     name = expanded(definition, entry, "Filename", entry.text("Filename") or path).text
     if _varies(name):

@@ -9,7 +9,14 @@ from serviced_sched.cli.commands.secrets import unmeant
 from serviced_sched.cli.output import tell
 from serviced_sched.client import Client
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.errors import BadInput, Blocked, Problem, SchedulerError, Unreachable
+from serviced_sched.model.errors import (
+    BadInput,
+    Blocked,
+    Forbidden,
+    Problem,
+    SchedulerError,
+    Unreachable,
+)
 from serviced_sched.model.names import service_key
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE, SecretSource, tells_of_absence
 
@@ -50,13 +57,13 @@ def _value(source: SecretSource) -> bytes:
 def stored(definitions: Definitions, document: dict[str, Any], client: Client) -> Iterator[None]:
     """Around an `apply`. It replaces none: no plan shows that, and no rollback would undo it."""
     sources = definitions.secret_sources
-    known = {service_key(row["app"], row["name"]) for row in client.secrets()} if sources else set()
+    known = _stored_keys(client) if sources else set()
     at_hand = values(sources, known)
     if changed := _changed(at_hand, known, client):
         # If the app is another project's, this says so, and nobody is told to replace its secret.
         # With `prune`, not even an unchanged copy of the files passes for that project.
         client.plan(document, prune=True)
-        raise Blocked("\n".join(map(_differs, changed)))
+        raise Blocked("\n".join((*map(_differs, changed), "Nothing was changed.")))
     fresh = {source: value for source, value in at_hand.items() if source.key not in known}
     done: list[SecretSource] = []
     try:
@@ -95,9 +102,25 @@ def _differs(source: SecretSource) -> str:
         command += f" --file {shlex.quote(str(source.file))}"
     return (
         f"{source.where}: {source.file or source.variable} differs from the stored secret "
-        f"{source.key}, so nothing was changed. To use the new value, run `{command}`, apply "
+        f"{source.key}. To use the new value, run `{command}`, apply "
         "again, and `restart` its services. To keep the stored one, mark it `external: true`"
     )
+
+
+def stopping_an_apply(definitions: Definitions, client: Client) -> list[str]:
+    """A plan's warnings of changed secrets. A viewer may not compare them, and gets none."""
+    if not (sources := definitions.secret_sources):
+        return []
+    try:
+        at_hand = values(sources, {source.key for source in sources})
+        changed = _changed(at_hand, _stored_keys(client), client)
+    except (Forbidden, Blocked):
+        return []
+    return [f"`apply` of these files would stop: {_differs(source)}" for source in changed]
+
+
+def _stored_keys(client: Client) -> set[str]:
+    return {service_key(row["app"], row["name"]) for row in client.secrets()}
 
 
 def foreseen(definitions: Definitions, warnings: Sequence[str]) -> list[str]:

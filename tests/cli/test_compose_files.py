@@ -63,6 +63,8 @@ def test_apply_stores_the_secrets_that_are_missing_and_shows_none(live, app, fol
 
     live.write(f"{folder}/key.txt", "hunter4")
     change = live.write(f"{folder}/change.yaml", "services: {other: {image: web, scale: 0}}")
+    runs.append(live.run("plan", folder))
+    assert f"differs from the stored secret {app['key']}" in runs[-1].err
     runs.append(live.run("apply", folder, change, status=1))
     assert f"`secret set {app['key']} --file {folder}/key.txt`" in runs[-1].err
     assert set(app.services()) == {"web"}

@@ -109,6 +109,9 @@ def plan(
         SavedPlan.of(wanted.document, prune, report).save(out)
     else:  # a saved plan holds no values, so `apply --plan` stores none
         report["warnings"] = secret_sources.foreseen(wanted.definitions, report["warnings"])
+    if not cluster and wanted.definitions.secret_sources:
+        client = connect(server, token_file, ca_file)
+        report["warnings"] += secret_sources.stopping_an_apply(wanted.definitions, client)
     warn_of(report["warnings"])
     show(report, output, tables.print_plan)
     if output is Format.table:

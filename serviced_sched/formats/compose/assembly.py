@@ -5,7 +5,7 @@ from functools import reduce
 from pathlib import Path
 
 from serviced_sched.formats.compose.env_files import with_env_files
-from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys
 from serviced_sched.formats.compose.merging import in_one_form, merged
 from serviced_sched.formats.compose.nodes import File, Node
 from serviced_sched.formats.compose.project import SECTIONS, TOP_LEVEL, parse_file
@@ -22,7 +22,10 @@ def assembled(files: Sequence[File], within: tuple[Path, ...] = ()) -> Node:
 def _whole(file: File, within: tuple[Path, ...]) -> Node:
     root = file.root()
     check_keys(root, TOP_LEVEL, "models", hint=lambda key: _if_service(root[key]))
-    ignore(root[NATIVE_KEYS])
+    if root[NATIVE_KEYS]:
+        raise root[NATIVE_KEYS].refusal(
+            "belongs in a service or a volume; move it there, or into a definition file"
+        )
     extender = _Extender()
     services = root["services"]
     if isinstance(services.value, dict):

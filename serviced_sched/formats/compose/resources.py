@@ -49,12 +49,17 @@ def resource_keys(service: Node) -> dict[str, object]:
 
 def _cards(request: Node) -> Node:
     check_keys(request, "capabilities count device_ids driver options")
+    if request["device_ids"].items():
+        raise request["device_ids"].refusal(
+            "the scheduler chooses the devices here; give a `count` instead, "
+            "and list in each agent's `device` setting only those that it may use"
+        )
     capabilities = [capability.text() for capability in request["capabilities"].items()]
     kind = next((kind for kind in _KINDS if kind in capabilities), _KINDS[0])
     count = request["count"]
     if count.text("all") in ("all", "-1"):
         note(request, Topic.CARDS, str(request.path[1]))
-        count = count.holding(len(request["device_ids"].items()) or 1)
+        count = count.holding(1)
     driver = request["driver"]
     is_usual = (kind, driver.text("")) == ("gpu", "nvidia")  # Docker chooses that one by itself
     passed_on = given(

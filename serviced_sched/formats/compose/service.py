@@ -24,7 +24,7 @@ from serviced_sched.formats.compose.variables import Variables
 from serviced_sched.formats.native.service import ServiceEntry
 
 _ALIKE = "image user working_dir privileged cap_add cap_drop stop_signal stop_grace_period"
-_READ = (
+KEYS = (
     f"{_ALIKE} environment env_file ports volumes secrets configs depends_on healthcheck deploy "
     "labels label_file profiles extends init pull_policy restart scale devices gpus cpus mem_limit "
     "mem_reservation pids_limit network_mode networks links expose container_name "
@@ -37,7 +37,7 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments, 
     if name in SECTIONS and not (service["image"] or service["build"]):
         raise service.refusal(f"is indented as a service; start `{name}:` at the margin")
     refuse_unsupported(service)
-    check_keys(service, " ".join((_READ, *REFUSED)), IGNORED, hint=_if_native)
+    check_keys(service, " ".join((KEYS, *REFUSED)), IGNORED, hint=_if_native)
     one_shot = is_job(service) or roll.is_awaited_to_complete(name)
     if one_shot:
         ignore(service["healthcheck"])

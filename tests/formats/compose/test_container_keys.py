@@ -121,6 +121,7 @@ def test_other_options_need_no_grant(shop):
         ("pid: service:db", "pid: 'service:db' is not supported; give host"),
         ("ipc: container:db", "ipc: 'container:db' is not supported"),
         ("hostname: a b", "hostname: 'a b' is not a host name"),
+        ("gpus: [{device_ids: ['1']}]", "give a `count` instead"),
         ("dns: one.one", "is not an IP address"),
         ("dns: [10.0.0.1, 10.0.0.2, 10.0.0.3]", "list at most 2"),
         ("dns_opt: ['ndots:5']", "not found by their short names"),

@@ -22,13 +22,17 @@ def wait_for(
     updating: bool = True,
     jobs: Iterable[str] = (),
 ) -> bool:
-    """Whether they settled in time. With `updating`, not if rolled back or called off."""
+    """Whether they settled in time. With `updating`, not if rolled back or called off.
+
+    The wait ends as soon as one of them has failed, as others may be waiting for that one.
+    """
     watched = {service_name(change): change for change in changes if "service" in change}
     keys = [service_key(change["app"], change["service"]) for change in watched.values()]
     if len(keys) > _MAX_NAMED:
         keys = []
     undone: dict[str, str] = {}
     called_off: dict[str, str] = {}
+    failures: dict[str, str] = {}
     unfinished = set(jobs)
 
     def look(client: Client) -> list[Line]:
@@ -50,16 +54,20 @@ def wait_for(
             row = found.get(name) or {**change, **_GONE}
             if updating and row.get("rolled_back") and row["version"] > change["version"]:
                 undone[name] = f"version {change['version']} was rolled back: {row['rolled_back']}"
-            if row.get("exited") and row["state"] == "running" and not row["job"]:
-                called_off[name] = row["reason"]  # no wait would mend it
+            if row.get("failure"):
+                failures[name] = row["failure"]
                 row = row | {"settled": True}
-            lines.append(_line(row, undone.get(name) or called_off.get(name)))
+            lines.append(_line(row, undone.get(name) or failures.get(name)))
+        if failures:
+            return [
+                each._replace(state="note") if each.state == "waiting" else each for each in lines
+            ]
         return lines
 
     lines = follow(client, look, timeout, give_up)
     if lines is None:
         return False
-    for name, why in (undone | called_off).items():
+    for name, why in (*undone.items(), *called_off.items(), *failures.items()):
         tell(level, f"{name}: {why}")
     if any(line.state == "waiting" for line in lines):
         tell(level, too_late(timeout, lines))

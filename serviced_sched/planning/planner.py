@@ -82,7 +82,7 @@ class Planner:
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.set_report(host, report)
         for serial, own in report.copies.items() if host in self.state.stumbling else ():
-            copy = self.state.ledger.copy(host, serial) if own.false_starts else None
+            copy = self.state.ledger.copy(host, serial) if own.needs_leader else None
             if copy and copy.service in self.state.snapshot.services:
                 self._unsettled.add(copy.service)
 

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.requires import RequiresRule
-from serviced_sched.planning import absence, avoiding, standbys
+from serviced_sched.planning import absence, avoiding, permits, standbys
 from serviced_sched.planning.dispatch import Dispatch
 from serviced_sched.planning.filling import Reasons, could_fill, fill
 from serviced_sched.planning.gates import Gates
 from serviced_sched.planning.moving import replacing, rollouts
 from serviced_sched.planning.moving.successors import Successor, stopping_first
 from serviced_sched.planning.rolled_out import version_to_start
-from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, slots_of
+from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, has_completed, slots_of
 from serviced_sched.planning.tidying import tidy
 from serviced_sched.planning.volumes import why_data_is_not_free
 from serviced_sched.planning.working import WorkingState
@@ -42,6 +42,9 @@ def reconcile(
     if state.ledger.unordered(service.key):
         tidy(state, service)
         absence.renew_leases(state, service)
+        absence.record_completions(state, service)
+        permits.pass_on_settings(state, service)
+        permits.grant_permits(state, gates, service)
     if service.state == "running":
         was_due = _run(state, gates, dispatch, service, reasons, hold)
         for slot in slots_of(state, service).values() if service.standby else ():
@@ -107,6 +110,7 @@ def is_at_rest(state: WorkingState, service: Service) -> bool:
         service.revision,
         service.restarts,
     )
+    supervision = service.supervision
     for copy in state.ledger.unordered(service.key):
         if copy.goal != goal:
             if copy.goal == "standby":
@@ -118,7 +122,12 @@ def is_at_rest(state: WorkingState, service: Service) -> bool:
             copy.revision != revision
             or copy.restarts != restarts
             or copy.tried
-            or (copy.host in state.stumbling and state.snapshot.report(copy).false_starts)
+            or copy.permit
+            or (copy.supervision is not supervision and copy.supervision != supervision)
+            or (
+                copy.host in state.stumbling
+                and permits.awaits_leader(service, state.snapshot.report(copy))
+            )
         ):
             return False
     return True
@@ -225,7 +234,7 @@ def _open_vacancies(
             reasons.add(absence.why_behind(state, behind), [vacancy.slot])
             if state.in_contact(behind):
                 gates.expect_start(service)
-        elif gate:
+        elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
             reasons.add(gate, [vacancy.slot])
             gates.expect_start(service)
         else:

@@ -12,7 +12,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AntiAffinityRule
 from serviced_sched.planning.absence import is_gone
 from serviced_sched.planning.rolled_out import version_to_start
-from serviced_sched.planning.slots import Slot, is_current
+from serviced_sched.planning.slots import Slot, has_completed, is_current
 from serviced_sched.planning.working import WorkingState
 
 _MAX_ASKED = 8  # hosts, should a strategy decline the best
@@ -126,7 +126,6 @@ def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
     why = f"{old.host} is lost; this host was its standby"
     state.forget(standby, "it takes over")
     asking = _for_standby(state.ledger, service, slot.index, old.host)
-    state.assign(
-        state.new_copy(asking, slot.index, standby.host, "run", why), "start", why, old.host
-    )
+    new = state.new_copy(asking, slot.index, standby.host, "run", why)
+    state.assign(replace(new, completed=has_completed(state, service, old)), "start", why, old.host)
     state.forget(old, f"{old.host} is lost")

@@ -169,14 +169,15 @@ class WorkingState:
         key, revision, restarts = service.key, service.revision, service.restarts
         claims, lease, since = self.ledger.claims, self.snapshot.lease, int(self.now)
         has_claims, is_leased = self.ledger.may_claim(service), service.on_disconnect == "stop"
-        copies, serials = [], dict[str, int]()
+        copies, serials, supervision = [], dict[str, int](), service.supervision
         for index, host, why in places:
             serial = serials.get(host) or self._next_serial.get(host, 1)
             serials[host] = serial + 1
             own = claims(service, host) if has_claims else ()
             term = lease(service, host) if is_leased else 0.0
+            place = key, index, host, serial
             copies.append(
-                Copy(key, index, host, serial, revision, restarts, goal, since, own, (), why, term)
+                Copy(*place, revision, restarts, goal, since, own, (), why, term, (), supervision)
             )
         return copies
 

@@ -11,6 +11,7 @@ LOG_FILES = 3
 HEARTBEAT_SECONDS = 0.5
 ALL_IPV4_ADDRESSES = "0.0.0.0"
 TIMED_OUT = 124  # as timeout(1) has it
+KILLED = 137  # the exit code after SIGKILL
 
 _OUTPUT_BYTES = 4096
 

@@ -10,7 +10,10 @@ from typing import Literal, NamedTuple, Protocol
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
-from serviced_sched.model.task import Task, Volume
+from serviced_sched.model.task import HealthCheck, Task, Volume
+
+# `signal`: someone else stopped it. `host`: it ended when the host or the runtime went down.
+EndedBy = Literal["itself", "signal", "host"]
 
 
 class RuntimeFailure(Exception):
@@ -36,6 +39,8 @@ class Observed(NamedTuple):
     exit_code: int | None = None  # when exited, if known; 128 + n for signal n
     oom_killed: bool = False
     endpoints: tuple[Endpoint, ...] = ()  # while running or paused
+    ended_by: EndedBy = "itself"  # when exited
+    image_check: HealthCheck | None = None  # while running or paused: its image's HEALTHCHECK
     # The target of each volume that its image declares, with its name if Docker chose that.
     image_volumes: tuple[tuple[str, str], ...] = ()
 

@@ -109,13 +109,11 @@ def test_what_has_completed_is_not_run_again_by_a_prune_a_new_agent_or_a_pause(s
     assert (len(sim.starts("migrate")), states(sim, "migrate")) == (1, ["completed"])
 
 
-def test_a_drain_runs_a_one_shot_again_and_ends(sim):
+def test_a_drain_leaves_a_completed_one_shot_and_ends(sim):
     migrated(sim)
     sim.drain("a")
     sim.run(20)
-    assert [(row["state"], row["host"] != "a") for row in sim.ps("migrate")] == [
-        ("completed", True)
-    ]
+    assert (states(sim, "migrate"), len(sim.starts("migrate"))) == (["completed"], 1)
     assert sim.jobs() == [("drain", "done")]
 
 

@@ -100,7 +100,8 @@ def test_observing_inspects_only_what_changed(in_docker, relay):
     in_docker.runtime.observe()  # the first also looks for networks
     in_docker.run(ref=WEB)
     in_docker.run(ref=OTHER)
-    assert [requests_to_observe(), requests_to_observe()] == [3, 1]
+    # The listing, each of the two containers, and their one image.
+    assert [requests_to_observe(), requests_to_observe()] == [4, 1]
     in_docker.runtime.pause(WEB)
     assert [requests_to_observe(), requests_to_observe()] == [2, 1]
 

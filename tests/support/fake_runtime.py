@@ -17,7 +17,7 @@ from serviced_sched.model.mounts import is_network_storage
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
-from serviced_sched.model.task import Task
+from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.runtime.conventions import foreign_data, missing_data, no_such_copy, not_running
 from serviced_sched.runtime.interface import Observed, RuntimeDown, RuntimeFailure
 
@@ -30,6 +30,7 @@ class Behaviour:
     exit_code: int = 0
     oom_killed: bool = False
     healthy_after: float = 0.0  # math.inf: never
+    image_check: HealthCheck | None = None
     pullable: bool = True
     startable: bool = True
     volumes: tuple = ()  # the paths that the image declares
@@ -42,6 +43,7 @@ class _Copy:
     seen: Observed
     paused_at: float = 0.0
     paused_for: float = 0.0
+    hangs: bool = False
     log: bytearray = field(default_factory=bytearray)
 
 
@@ -66,6 +68,17 @@ class FakeRuntime:
 
     def crash(self, ref, exit_code=1, oom_killed=False):
         _end(self._copies[ref], self._clock(), exit_code, oom_killed)
+
+    def hang(self, ref, hangs=True):
+        """Its checks fail for as long as this container exists, even if it is started again."""
+        self._copies[ref].hangs = hangs
+
+    def shut_down(self, exit_code=137):
+        """Every running copy ends, as when the host or the daemon goes down."""
+        for copy in self._copies.values():
+            if self._settled(copy).seen.state == "running":
+                _end(copy, self._clock(), exit_code, False)
+                copy.seen = copy.seen._replace(ended_by="host")
 
     def images_running(self, name):
         return [copy.task.image for copy in self._running(name)]
@@ -113,6 +126,7 @@ class FakeRuntime:
         )
         copy.seen = Observed(ref, copy.seen.id, "running", self._clock(), endpoints=endpoints)
         copy.seen = copy.seen._replace(image_volumes=tuple((p, "") for p in behaviour.volumes))
+        copy.seen = copy.seen._replace(image_check=behaviour.image_check)
         copy.paused_for = 0.0
         copy.log += behaviour.output
         self.starts.append((copy.seen.started_at, ref))
@@ -175,6 +189,8 @@ class FakeRuntime:
         copy = self._copy(ref)
         if copy.seen.state != "running":
             raise not_running(ref)
+        if copy.hangs:
+            return 1, "hung"
         age = self._clock() - copy.seen.started_at - copy.paused_for
         return (0, "") if age >= self._behaviour(copy.task).healthy_after else (1, "not ready")
 

@@ -4,15 +4,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Copy, Goal
+from serviced_sched.model.assignment import Copy
 from serviced_sched.model.report import CopyReport, Health, Phase
 from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.model.value import Value
+from serviced_sched.runtime.conventions import KILLED
 from serviced_sched.runtime.interface import Observed
 
-Chore = Literal[
-    "prepare", "start", "pause", "resume", "remove", "fence"
-]  # to fence is to remove at once
+# `fence` removes a container at once. `discard` removes an unhealthy one, to start a new one.
+Chore = Literal["prepare", "start", "pause", "resume", "remove", "fence", "discard"]
 
 FIRST_BACKOFF = 1.0
 MAX_BACKOFF = 300.0
@@ -25,7 +25,9 @@ _PHASE_DURING: dict[Chore, Phase] = {
     "start": "starting",
     "remove": "stopping",
     "fence": "stopping",
+    "discard": "stopping",
 }
+_POWER_LOSS_CODES = (KILLED, 255, None)
 
 
 class Progress(Value, frozen=True):
@@ -36,6 +38,8 @@ class Progress(Value, frozen=True):
     failed_probes: int = 0
     next_probe: float = 0.0
     serves_until: float = 0.0  # though it is to stop, so that its clients hear of that first
+    watched: bool = False  # neither the agent nor the runtime has been away since it was last seen
+    interrupted: bool = False  # its host stopped it, and the worker has yet to note that
 
     def with_report(self, **changes: object) -> "Progress":
         if "message" in changes:
@@ -62,6 +66,13 @@ def lingering(progress: Progress, delay: float, now: float) -> Progress:
     return progress
 
 
+def waiting(progress: Progress, why: str) -> Progress:
+    """An empty `why` ends its wait for its dependencies. A failed pull keeps its own message."""
+    if progress.report.phase != "failed":
+        progress = progress.with_report(message=why)
+    return progress if why else progress.with_report(waiting_since=None)
+
+
 def is_warming(report: CopyReport, task: Task) -> bool:
     """Whether it may be ready at any moment. A one-shot may run for hours first."""
     is_unready = report.phase == "running" and not report.ready
@@ -72,17 +83,28 @@ def backoff(failures: int) -> float:
     return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), MAX_BACKOFF)
 
 
+def check_of(copy: Copy, task: Task, seen: Observed | None) -> HealthCheck | None:
+    timings = copy.supervision.image_check
+    if task.healthcheck or task.one_shot or not (timings and seen and seen.image_check):
+        return task.healthcheck
+    return timings.adjust(seen.image_check)
+
+
 def observed(
-    progress: Progress, goal: Goal, task: Task, seen: Observed | None, now: float
+    progress: Progress, copy: Copy, task: Task, seen: Observed | None, now: float
 ) -> Progress:
     """Take in what the runtime shows, while no chore is under way."""
+    goal = copy.goal
     if seen and seen.state != "created":
-        progress = _run_seen(progress, task, seen, now)
+        progress = _run_seen(progress, copy, task, seen, now)
     elif not progress.report.has_ended:  # which stands though its container has been pruned
         progress = progress.with_report(ready=False, health="none", endpoints=())
-        if progress.report.phase != "failed":
-            waiting: Phase = "prepared" if progress.prepared else "assigned"
-            progress = progress.with_report(phase="starting" if seen else waiting)
+        is_backing_off = progress.report.phase == "restarting" and progress.report.next_try
+        if progress.report.phase != "failed" and not is_backing_off:
+            idle: Phase = "prepared" if progress.prepared else "assigned"
+            progress = progress.with_report(phase="starting" if seen else idle)
+    if not progress.watched:
+        progress = replace(progress, watched=True)
     if goal == "stop":
         phase = "stopping" if seen else "stopped"
         return progress.with_report(phase=phase, ready=False)
@@ -91,8 +113,8 @@ def observed(
     return progress
 
 
-def _run_seen(progress: Progress, task: Task, seen: Observed, now: float) -> Progress:
-    report = progress.report
+def _run_seen(progress: Progress, copy: Copy, task: Task, seen: Observed, now: float) -> Progress:
+    report, was_watched = progress.report, progress.watched
     started_at = now if seen.started_at is None else seen.started_at
     if seen.started_at != report.started_at:
         progress = Progress(report, progress.prepared).with_report(
@@ -103,6 +125,8 @@ def _run_seen(progress: Progress, task: Task, seen: Observed, now: float) -> Pro
             ready=False,
             next_try=None,
             message="",
+            turned_unhealthy=False,
+            waiting_since=None,
         )
     progress = progress.with_report(container=seen.id, endpoints=seen.endpoints)
     report = progress.report
@@ -120,24 +144,59 @@ def _run_seen(progress: Progress, task: Task, seen: Observed, now: float) -> Pro
             failures=0 if lasted >= task.restart_policy.window else report.failures,
             health="none",
         )
+        if seen.exit_code == 0 and task.one_shot:
+            return _completed(progress)
+        if _is_hosts_fault(seen, was_watched) and task.restart_policy.condition != "none":
+            return _interrupted(progress, now)
+        if seen.exit_code == 0 and copy.supervision.completes and seen.ended_by == "itself":
+            return _completed(progress)
         return _exited(progress, task, seen, now)
     if seen.state == "paused":
         return progress.with_report(phase="paused", ready=False)
-    check = task.healthcheck
-    health: Health = report.health if report.health != "none" or not check else "starting"
+    if check_of(copy, task, seen):
+        health: Health = "starting" if report.health == "none" else report.health
+        # When a check is added to a running instance, that instance serves on until it fails.
+        ready = health == "healthy" or (health == "starting" and report.ready)
+        return progress.with_report(phase="running", health=health, ready=ready)
+    if report.health != "none":  # its check has been turned off
+        progress = progress.with_report(health="none", message="", turned_unhealthy=False)
     is_steady = report.ready or not -_MAX_SKEW < now - started_at < STEADY
-    ready = health == "healthy" if check else is_steady
-    return progress.with_report(phase="running", health=health, ready=ready and not task.one_shot)
+    return progress.with_report(phase="running", ready=is_steady and not task.one_shot)
+
+
+def _is_hosts_fault(seen: Observed, was_watched: bool) -> bool:
+    """A kill counts as a crash if the worker was there to see it, and else as a shutdown."""
+    was_killed = seen.ended_by == "signal" or seen.exit_code in _POWER_LOSS_CODES
+    return seen.ended_by == "host" or (was_killed and not (was_watched or seen.oom_killed))
+
+
+def _completed(progress: Progress) -> Progress:
+    return progress.with_report(
+        phase="completed", ready=True, failures=0, message="", turned_unhealthy=False
+    )
+
+
+def _interrupted(progress: Progress, now: float) -> Progress:
+    return replace(progress, interrupted=True).with_report(
+        phase="restarting",
+        message="stopped when its host or its runtime went down",
+        ready=False,
+        failures=0,
+        next_try=now + FIRST_BACKOFF,
+        turned_unhealthy=False,
+    )
 
 
 def _exited(progress: Progress, task: Task, seen: Observed, now: float) -> Progress:
     policy, report, what = task.restart_policy, progress.report, _describe_exit(seen)
-    if task.one_shot and seen.exit_code == 0:
-        return progress.with_report(phase="completed", ready=True, failures=0, message="")
+    was_ready = report.ready or report.turned_unhealthy
+    if was_ready and seen.exit_code != 0 and seen.ended_by == "itself":
+        progress = progress.with_report(crashed_at=now)
     progress = _backing_off(progress, "restarting", what, now, policy.delay)
     attempts = min(report.failures, report.restarts)  # a failed pull is no restart
     if policy.condition == "none" or (policy.condition == "on-failure" and seen.exit_code == 0):
-        hint = "; if that is its job, set one_shot" * (seen.exit_code == 0)
+        was_its_job = seen.exit_code == 0 and seen.ended_by == "itself"
+        hint = "; if that is its job, set one_shot" if was_its_job else ""
         why = f"its restart condition is {policy.condition}{hint}"
     elif 0 < policy.max_attempts <= attempts:
         why = f"its max_attempts is {policy.max_attempts}"
@@ -175,6 +234,8 @@ def next_chore(
     state = seen.state if seen else None
     if copy.goal == "stop":
         return "remove" if seen else None
+    if seen and copy.goal == "run" and _may_be_discarded(progress.report, copy):
+        return "discard"
     longest = max(MAX_BACKOFF, task.restart_policy.delay)
     if progress.report.has_ended or is_ahead(progress.report.next_try or 0, now, longest):
         return None
@@ -184,7 +245,31 @@ def next_chore(
         return "prepare"
     if copy.is_dormant or state == "running":
         return None
-    return "resume" if state == "paused" else "start"
+    if state == "paused":
+        return "resume"
+    return "start" if progress.report.waiting_since is None else None
+
+
+def _may_be_discarded(report: CopyReport, copy: Copy) -> bool:
+    permit = copy.permit
+    is_permitted = permit and (permit.kind, permit.request) == ("restart", report.started_at)
+    return bool(is_permitted) and report.turned_unhealthy and not report.has_ended
+
+
+def discarded(progress: Progress, task: Task, now: float) -> Progress:
+    """An unhealthy container has been removed. A new one follows, with a crash's back-off."""
+    report, policy = progress.report, task.restart_policy
+    if now - (report.started_at or now) >= policy.window:
+        progress = progress.with_report(failures=0)
+    why = report.message or "health check failed"
+    return _backing_off(progress, "restarting", why, now, policy.delay).with_report(
+        health="none",
+        turned_unhealthy=False,
+        crashed_at=now,
+        false_starts=0,
+        exit_code=None,
+        oom_killed=False,
+    )
 
 
 def is_ahead(time: float, now: float, at_most: float) -> bool:
@@ -209,7 +294,7 @@ def chore_ended(progress: Progress, chore: Chore, error: str | None, now: float)
 
 
 def probe_is_due(progress: Progress, check: HealthCheck, now: float) -> bool:
-    is_early = is_ahead(progress.next_probe, now, check.interval)
+    is_early = is_ahead(progress.next_probe, now, max(check.interval, check.start_interval))
     return progress.report.phase == "running" and not is_early
 
 
@@ -219,15 +304,22 @@ def probed(progress: Progress, check: HealthCheck, error: str | None, now: float
     health: Health = report.health
     if error is None:
         health = "healthy"
-    elif health == "starting":
+    elif health == "starting" and not report.ready:
         # Probes are eager at first, so the allowance is one of time rather than of tries.
         allowance = check.start_period + check.retries * check.interval
         health = "unhealthy" if now - (report.started_at or now) > allowance else health
     elif failures >= check.retries:
         health = "unhealthy"
-    interval = min(check.interval, EAGER_PROBE_INTERVAL) if health == "starting" else check.interval
+    interval = check.interval
+    if health == "starting" and not report.ready:
+        interval = check.start_interval or min(interval, EAGER_PROBE_INTERVAL)
     progress = replace(progress, failed_probes=failures, next_probe=now + interval)
     if health == report.health:  # a message that differs each time would be a write each time
         return progress
     message = f"health check failed: {error}" if health == "unhealthy" else ""
-    return progress.with_report(health=health, ready=health == "healthy", message=message)
+    return progress.with_report(
+        health=health,
+        ready=health == "healthy",
+        message=message,
+        turned_unhealthy=report.health == "healthy",
+    )

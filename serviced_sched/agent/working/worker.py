@@ -20,15 +20,16 @@ from serviced_sched.agent.working.host_volumes import HostVolumes
 from serviced_sched.agent.working.lease import Lease
 from serviced_sched.agent.working.pace import Pace
 from serviced_sched.agent.working.probes import probe
+from serviced_sched.agent.working.start_order import Instance, StartOrder, has_order
 from serviced_sched.agent.working.supervision import Chore, Progress
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import split_key
 from serviced_sched.model.placeholders import for_instance
-from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.report import COMPLETED, NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.routing import stop_delay_of
 from serviced_sched.model.service import NO_TASK
-from serviced_sched.model.task import Task
+from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, RuntimeFailure
 from serviced_sched.store.interface import Conflict, StoreUnavailable
 
@@ -61,7 +62,8 @@ class Worker:
         self._chores: Chores[Chore] = Chores(executor, wake)
         self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
         self._fetching_for: dict[CopyRef, int] = {}  # the next serial when each fetch began
-        self._probed_run: dict[CopyRef, float | None] = {}
+        self._probed_run: dict[CopyRef, tuple[float | None, HealthCheck]] = {}
+        self._first_new_serial: int | None = None  # earlier copies were assigned before it began
         self._progress: dict[CopyRef, Progress] = {}
         last = link.recall()
         self._inherited, self._load, self._revised_load = dict(last.copies), last.load, revised_load
@@ -90,7 +92,10 @@ class Worker:
         if not self._faults:
             self._link.drop_lapsed(self._seen)
         copies = self._copies()
-        self._progress = {ref: self._progress.get(ref) or self._adopt(ref) for ref in copies}
+        self._progress = {r: self._progress.get(r) or self._adopt(c) for r, c in copies.items()}
+        if self._first_new_serial is None and self._link.is_signed_in:
+            self._first_new_serial = self._link.document.next_serial
+        self._keep_start_order(copies, now)
         self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
         self._follow_volumes(copies, now)
         leftovers = self._remove_leftovers(copies, now)
@@ -115,7 +120,7 @@ class Worker:
 
     def stop_all(self) -> None:
         """Remove every copy but leave the assignments, so that the next agent starts them again."""
-        self._chores.wait_for("start", "pause", "resume", "remove", "fence")
+        self._chores.wait_for("start", "pause", "resume", "remove", "fence", "discard")
         self._observe()
         # While the store takes no reports, an exited container is the only record of its result.
         removals = [
@@ -164,27 +169,58 @@ class Worker:
         promises = (self._lease.promise(each, task) for each in (copy, earlier))
         return min(filter(None, promises), default=0)
 
-    def _adopt(self, ref: CopyRef) -> Progress:
-        return Progress(self._inherited.pop(ref.serial, CopyReport()))
+    def _adopt(self, copy: Copy) -> Progress:
+        fresh = COMPLETED if copy.completed else NOT_REPORTED
+        return Progress(self._inherited.pop(copy.serial, fresh))
+
+    def _keep_start_order(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
+        """It goes by the last step, in which every copy was observed."""
+        reports = {ref: progress.report for ref, progress in self._progress.items()}
+        waiting = {r: own.waiting_since for r, own in reports.items() if own.waiting_since}
+        if not waiting or self._faults:
+            return
+        order = StartOrder(
+            Instance(copy, reports[ref], self._link.tasks.get(copy.revision, NO_TASK))
+            for ref, copy in copies.items()
+        )
+        for ref, since in waiting.items():
+            if (progress := self._progress[ref]).watched:
+                why = order.why_wait(copies[ref], since, now)
+                self._progress[ref] = supervision.waiting(progress, why)
+
+    def _observed(
+        self, before: Progress, copy: Copy, task: Task, seen: Observed | None, now: float
+    ) -> Progress:
+        """A copy that went down with its host waits for its dependencies before it starts again."""
+        progress = supervision.observed(before, copy, task, seen, now)
+        is_missing = not (seen or before.watched) and copy.serial < (self._first_new_serial or 0)
+        is_down = progress.interrupted or (is_missing and not progress.report.has_ended)
+        if not is_down:
+            return progress
+        if copy.goal in ("run", "overlap") and has_order(copy, self._link.document.copies):
+            progress = progress.with_report(waiting_since=now)
+            self._wake()
+        return replace(progress, interrupted=False)
 
     def _collect(self, copies: Mapping[CopyRef, Copy], now: float) -> None:
         for ref, chore, error in self._chores.ended():
             if error:
                 log.warning("%s/%d: could not %s: %s", ref.service, ref.slot, chore, error)
-                if chore in ("remove", "fence"):
+                if chore in ("remove", "fence", "discard"):
                     self._failed_removals[ref] = now + supervision.FIRST_BACKOFF
             before = self._fetching_for.pop(ref, 0)
             if before and not error and ref in copies:
                 self._share_fetch(copies, copies[ref].revision, before)
-            if ref in copies:
+            if ref in copies and chore == "discard" and not error:
+                task = self._link.tasks.get(copies[ref].revision, NO_TASK)
+                self._progress[ref] = supervision.discarded(self._progress[ref], task, now)
+            elif ref in copies:
                 self._progress[ref] = supervision.chore_ended(
                     self._progress[ref], chore, error, now
                 )
         for ref, _, error in self._probes.ended():
-            run, progress = self._probed_run.pop(ref), self._progress.get(ref)
+            (run, check), progress = self._probed_run.pop(ref), self._progress.get(ref)
             if progress and (progress.report.phase, progress.report.started_at) == ("running", run):
-                check = self._link.tasks[copies[ref].revision].healthcheck
-                assert check
                 self._progress[ref] = supervision.probed(progress, check, error, now)
 
     def _share_fetch(self, copies: Mapping[CopyRef, Copy], revision: str, before: int) -> None:
@@ -230,6 +266,7 @@ class Worker:
             runtime = self._runtimes.get(task.runtime or "")
         is_over = progress.report.has_ended and copy.goal != "stop"  # whatever the runtime says
         if not (seen or is_over) and (fault := self._fault_hiding(task, progress)):
+            self._progress[ref] = replace(progress, watched=False)
             return progress.with_report(phase="unknown", ready=False, message=fault).report
         is_up = seen is not None and seen.state in ("running", "paused")
         if copy.goal != "stop" and not (task and runtime) and not is_up:
@@ -241,7 +278,7 @@ class Worker:
 
         delay = stop_delay_of(task) if task and is_up and copy.goal == "stop" else 0.0
         progress = supervision.lingering(progress, delay, now) if delay else progress
-        progress = supervision.observed(progress, copy.goal, task or NO_TASK, seen, now)
+        progress = self._observed(progress, copy, task or NO_TASK, seen, now)
         chore = supervision.next_chore(progress, copy, task or NO_TASK, seen, now)
         if supervision.is_ahead(progress.serves_until, now, delay):
             chore = None
@@ -279,7 +316,8 @@ class Worker:
     ) -> Callable[[], None]:
         ref = _ref(copy)
         if chore not in ("prepare", "start"):
-            return partial(getattr(runtime, "remove" if chore == "fence" else chore), ref)
+            method = "remove" if chore in ("fence", "discard") else chore
+            return partial(getattr(runtime, method), ref)
         assert task
         if chore == "prepare":
             return partial(runtime.prepare, task)
@@ -309,17 +347,18 @@ class Worker:
         self._probes_are_behind = False
         for ref, progress in sorted(self._progress.items(), key=lambda item: item[1].next_probe):
             task = self._link.tasks.get(copies[ref].revision)
-            if not (task and task.healthcheck and ref in self._seen) or self._probes.doing(ref):
+            if not (task and ref in self._seen) or self._probes.doing(ref):
                 continue
-            if not supervision.probe_is_due(progress, task.healthcheck, now):
+            runtime, seen = self._seen[ref]
+            check = supervision.check_of(copies[ref], task, seen)
+            if not (check and supervision.probe_is_due(progress, check, now)):
                 continue
-            check = for_instance(task, ref.slot).healthcheck or task.healthcheck
-            runtime, _ = self._seen[ref]
+            check = for_instance(task, ref.slot).healthcheck or check
             hide = partial(self.secrets.hide, runtime, ref)
             if not self._probes.begin(ref, "probe", partial(probe, runtime, ref, check, hide)):
                 self._probes_are_behind = True
                 return
-            self._probed_run[ref] = progress.report.started_at
+            self._probed_run[ref] = progress.report.started_at, check
 
     def _fault_hiding(self, task: Task | None, progress: Progress) -> str | None:
         """Why a copy that is not seen may exist all the same."""

@@ -2,11 +2,11 @@
 
 from typing import Any, get_args
 
+from serviced_sched.api.listings.failures import failure_of, update_of
 from serviced_sched.api.listings.instance_rows import Instance, instances_of
 from serviced_sched.api.listings.paging import Page, Paging
 from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.listings.survey import Standing, Survey
-from serviced_sched.model.job import Job
 from serviced_sched.model.names import split_key
 from serviced_sched.model.service import PER_HOST, RunState, Service
 from serviced_sched.planning.queue.book import JobBook
@@ -23,8 +23,7 @@ def list_services(survey: Survey, wanted: Selection, paging: Paging) -> Page:
     )
     jobs = JobBook(snapshot)
     rows = (
-        _row(survey, service, standing, jobs.updates_of(service.key))
-        for service, standing in survey.standings(services)
+        _row(survey, service, standing, jobs) for service, standing in survey.standings(services)
     )
     return Page(rows, cursor)
 
@@ -38,9 +37,8 @@ def _matches(survey: Survey, service: Service, wanted: Selection) -> bool:
     )
 
 
-def _row(survey: Survey, service: Service, standing: Standing, jobs: list[Job]) -> dict[str, Any]:
-    # The leader is about to close any other, whose fate says nothing of this version.
-    job = next((job for job in jobs if job.aims_at(service) and not job.cancelled), None)
+def _row(survey: Survey, service: Service, standing: Standing, book: JobBook) -> dict[str, Any]:
+    job, jobs = update_of(book, service), book.updates_of(service.key)
     copies = [copy for copy in survey.roster.of(service.key).copies if copy.goal != "standby"]
     instances = list(instances_of(survey, service.key, standing, copies))
     update = survey.snapshot.status(job) if job else None
@@ -55,6 +53,7 @@ def _row(survey: Survey, service: Service, standing: Standing, jobs: list[Job]) 
         settled = not behind and service.state != "removed"
     # What is wrong says more than what merely waits for it.
     worst = min(behind, key=lambda each: (not each.reason, each.ready), default=None)
+    health = [each.report.health for each in instances if each.state == "running"]
     return {
         "app": service.app,
         "service": service.name,
@@ -64,7 +63,11 @@ def _row(survey: Survey, service: Service, standing: Standing, jobs: list[Job]) 
         "ready": sum(each.ready for each in instances),
         "outdated": sum(each.outdated for each in instances),
         "exited": sum(each.state == "exited" for each in instances),
+        "completed": sum(each.state == "completed" for each in instances),
+        "healthy": health.count("healthy"),
+        "unhealthy": health.count("unhealthy"),
         "settled": settled,
+        "failure": None if settled else failure_of(survey, book, service, instances) or None,
         "reason": _describe(service, worst) if worst else "",
         "strategy": service.strategy or survey.snapshot.pool(service.pool).strategy,
         "pool": service.pool,

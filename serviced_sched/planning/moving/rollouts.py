@@ -129,10 +129,17 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
     if not trouble and not gated and 0 < policy.deadline <= idle:
         trouble = f"no progress within its deadline of {policy.deadline:g} s"
     state.jobs.revise(job, message=trouble, stalled=bool(trouble), idle=gated)
-    if trouble and policy.failure_action == "rollback" and not service.cause:
-        target = state.snapshot.version_with(service, job.previous) or service
-        if target.revision != service.revision:
-            state.rollbacks.append(_rolled_back(state, service, target, trouble))
+    if trouble and (target := way_back(state.snapshot, service, job)):
+        state.rollbacks.append(_rolled_back(state, service, target, trouble))
+
+
+def way_back(snapshot: Snapshot, service: Service, job: Job) -> Service | None:
+    """The version that the leader returns to if this update stalls."""
+    own = service.rollback_config if job.kind == "rollback" else None
+    if (own or service.update_config).failure_action != "rollback" or service.cause:
+        return None
+    target = snapshot.version_with(service, job.previous) or service
+    return target if target.revision != service.revision else None
 
 
 def _rolled_back(state: WorkingState, service: Service, target: Service, cause: str) -> Service:

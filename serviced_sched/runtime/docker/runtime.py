@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Generator, Hashable, Sequence
 from contextlib import closing, suppress
+from functools import cache, partial
 
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
@@ -33,7 +34,9 @@ from serviced_sched.runtime.docker.container import (
 from serviced_sched.runtime.docker.disks import prepare_folders
 from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.exec import Executor
+from serviced_sched.runtime.docker.exits import Exits
 from serviced_sched.runtime.docker.files import Files, file_archive, files_to_copy
+from serviced_sched.runtime.docker.health import image_check
 from serviced_sched.runtime.docker.images import fetch_image, missing_image
 from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.options import check_nothing_dropped
@@ -199,7 +202,7 @@ class DockerRuntime:
                 ) from error
 
     def _inspect_changed(self, api: APIClient) -> dict[CopyRef, tuple[Hashable, Observed]]:
-        inspected = {}
+        inspected, changed, check_of = {}, [], cache(partial(image_check, api))
         for listed in api.containers(all=True, filters={"label": self._owner.label_filters()}):
             ref = self._owner.recognise(listed["Names"] or [], listed["Labels"])
             if ref is None:
@@ -216,7 +219,15 @@ class DockerRuntime:
             with suppress(NotFound):  # removed since the listing
                 container = _inspect(api, listed["Id"])
                 self._networks.own_dns.record(split_key(ref.service)[0], container)
-                inspected[ref] = fingerprint, observed(ref, container)
+                seen = observed(ref, container)
+                if known and (known[1].id, known[1].started_at) == (seen.id, seen.started_at):
+                    seen = seen._replace(image_check=known[1].image_check)
+                elif container["State"]["Running"]:
+                    seen = seen._replace(image_check=check_of(container["Image"]))
+                changed.append((fingerprint, seen))
+        exits = Exits(api, self._owner.label_filters())
+        for fingerprint, seen in changed:
+            inspected[seen.ref] = fingerprint, exits.explained(seen)
         return inspected
 
     def _find(self, api: APIClient, ref: CopyRef) -> Document | None:

@@ -38,6 +38,7 @@ class Run(msgspec.Struct, frozen=True):
     started_at: float | None = None
     finished_at: float | None = None
     exit_code: int | None = None
+    stopped: bool = False  # its supervisor was told to stop, as it is when the host shuts down
 
 
 class CopyFolder:

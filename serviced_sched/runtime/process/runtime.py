@@ -205,4 +205,5 @@ def _observed(ref: CopyRef, copy: CopyFolder) -> Observed:
         run.finished_at,
         run.exit_code,
         endpoints=launch.endpoints if launch else (),
+        ended_by="signal" if run.stopped else "itself",
     )

@@ -1,0 +1,113 @@
+"""Work that ends: what completes, and that it is not done again."""
+
+from pathlib import Path
+
+import pytest
+
+from serviced_sched.api import maintenance
+from serviced_sched.formats.load import load_definitions
+
+FAULTS = Path(__file__).parents[1] / "data/faults"
+ENDINGS = [{"one_shot": True}, {"completes": True}]
+
+
+def column(sim, key, *names):
+    return [row[key] for row in sim.ps(*names)]
+
+
+def apply_compose(sim, folder, keys):
+    path = folder / "compose.yaml"
+    path.write_text(f"name: app\nservices:\n  job: {{image: job, {keys}}}\n")
+    sim.operator.apply(load_definitions([path])[0], False)
+
+
+def completed(sim, keys):
+    sim.behave("job", exits_after=3, exit_code=0)
+    sim.apply({"name": "job"} | keys)
+    sim.run(6)
+    assert (column(sim, "state"), column(sim, "host")) == (["completed"], ["a"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "code", "state"),
+    [
+        ("", 0, "completed"),
+        ("", 1, None),
+        ("restart: 'no'", 0, "completed"),
+        ("restart: 'no'", 1, "exited"),
+        ("restart: on-failure", 0, "completed"),
+        ("restart: unless-stopped", 0, None),
+        ("deploy: {replicas: 1}", 0, None),
+        ("deploy: {restart_policy: {condition: on-failure}}", 0, "completed"),
+    ],
+)
+def test_composes_keys_decide_what_an_exit_means(sim, tmp_path, keys, code, state):
+    sim.behave("job", exits_after=2, exit_code=code)
+    apply_compose(sim, tmp_path, keys)
+    sim.run(10)
+    if state:
+        assert (column(sim, "state"), len(sim.starts("job"))) == ([state], 1)
+    else:
+        assert len(sim.starts("job")) > 1
+
+
+@pytest.mark.parametrize("keys", ["", "restart: on-failure"])
+def test_a_server_that_exits_with_0_as_its_host_goes_down_comes_back(sim, tmp_path, keys):
+    apply_compose(sim, tmp_path, keys)
+    sim.run(5)
+    sim.runtimes["a"].shut_down(exit_code=0)
+    sim.run(5)
+    assert (column(sim, "state"), column(sim, "restarts")) == (["running"], [1])
+
+
+def test_work_that_ends_while_the_agent_is_away_has_completed(sim, tmp_path):
+    sim.behave("job", exits_after=5, exit_code=0)
+    apply_compose(sim, tmp_path, "")
+    sim.run(2)
+    sim.kill_agent("a")
+    sim.run(5)
+    sim.start_agent("a")
+    sim.run(5)
+    assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
+
+
+def test_drains_wait_for_running_work_and_repeat_none(simulate):
+    sim = simulate("ab")
+    sim.behave("migrate", exits_after=1, exit_code=0)
+    sim.behave("export", exits_after=60, exit_code=0)
+    services = load_definitions([FAULTS / "drain-reruns-one-shot.yaml"])[0].services
+    sim.apply(*({"name": each.name, "one_shot": each.task.one_shot} for each in services))
+    sim.run(5)
+    jobs = {name: sim.drain(name)["job"] for name in "ab"}
+    sim.run(5)
+    [busy] = column(sim, "host", "export")
+    assert sim.job(jobs[busy])["message"] == "waiting for export/0 to complete"
+    sim.run(60)
+    assert sim.jobs() == [("drain", "done")] * 2
+    assert column(sim, "state") == ["completed"] * 2
+    assert len(sim.starts("migrate") + sim.starts("export")) == 2
+
+
+@pytest.mark.parametrize("keys", [*ENDINGS, {"one_shot": True, "on_disconnect": "wait"}])
+def test_completed_work_outlasts_the_loss_of_one_host_after_another(sim, keys):
+    completed(sim, keys)
+    for lost, heir in ("ab", "bc"):
+        sim.kill_agent(lost)
+        sim.run(80, tick=5)
+        assert (column(sim, "state"), column(sim, "host")) == (["completed"], [heir])
+    assert len(sim.starts("job")) == 1
+    sim.operator.command("restart", ["job"])
+    sim.run(10)
+    assert len(sim.starts("job")) == 2
+
+
+@pytest.mark.parametrize("keys", ENDINGS)
+def test_a_drained_host_is_removed_without_repeating_its_work(sim, keys):
+    completed(sim, keys)
+    sim.drain("a")
+    sim.run()
+    sim.kill_agent("a")
+    maintenance.remove_host(sim.operator, "a", False, False)
+    sim.run(10)
+    assert "a" not in column(sim, "host")
+    assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)

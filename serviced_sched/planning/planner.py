@@ -13,6 +13,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import absence, avoiding, standbys, volumes
 from serviced_sched.planning.adopting import Adopted, Opening, adopt, openings
+from serviced_sched.planning.builds.reported import BuildRecorder
 from serviced_sched.planning.contention import contested
 from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch
 from serviced_sched.planning.gates import Gates
@@ -44,6 +45,7 @@ class Plan:
     blocked: dict[str, list[Obstacle]] = field(default_factory=dict)  # all of it, for each drain
     rollbacks: list[Service] = field(default_factory=list)  # they take effect once stored
     forgotten: list[str] = field(default_factory=list)  # removed hosts, whose cordons can go
+    builds: list[Service] = field(default_factory=list)  # with a first reported build, to store
     volume_requests: list[str] = field(default_factory=list)  # carried out, so they can go
 
 
@@ -64,6 +66,7 @@ class Planner:
         self._dispatch, self._room_round = Dispatch(self.state), Round()
         self._complete = [k for k, s in snapshot.services.items() if is_complete(self.state, s)]
         self._unsettled = snapshot.services.keys() - self._complete
+        self._builds = BuildRecorder(self.state)
         self._absent = {h.name: h for h in self.state.ledger.table.hosts if not h.reachable}
         for name, document in snapshot.assignments.items():
             if document.lost and name in snapshot.hosts and not snapshot.is_lost(name):
@@ -77,10 +80,12 @@ class Planner:
 
     def set_service(self, key: str, service: Service | None) -> None:
         self.state.set_service(key, service)
+        self._builds.notice_service(key)
         (self._unsettled.add if service else self._unsettled.discard)(key)
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.set_report(host, report)
+        self._builds.notice_report(host, report)
         for serial, own in report.copies.items() if host in self.state.stumbling else ():
             copy = self.state.ledger.copy(host, serial) if own.needs_leader else None
             if copy and copy.service in self.state.snapshot.services:
@@ -127,6 +132,7 @@ class Planner:
         state = self.state
         state.now = now
         lost = self._end_graces()
+        builds = self._builds.step()
         avoiding.review(state)
         handled = volumes.review(state)
         gates = Gates(state)
@@ -179,6 +185,7 @@ class Planner:
             blocked=blocked,
             rollbacks=rollbacks,
             forgotten=forgotten,
+            builds=builds,
             volume_requests=handled,
         )
 

@@ -179,6 +179,8 @@ class WorkingState:
             copies.append(
                 Copy(*place, revision, restarts, goal, since, own, (), why, term, (), supervision)
             )
+        if service.reported_build:
+            copies = [replace(copy, build=service.reported_build) for copy in copies]
         return copies
 
     def assign(

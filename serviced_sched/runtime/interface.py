@@ -8,6 +8,7 @@ and are called from several threads, but never two changing calls at once for on
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from serviced_sched.model.builds import Names
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task, Volume
@@ -40,6 +41,7 @@ class Observed(NamedTuple):
     oom_killed: bool = False
     endpoints: tuple[Endpoint, ...] = ()  # while running or paused
     ended_by: EndedBy = "itself"  # when exited
+    build: Names = ()  # of its image
     image_check: HealthCheck | None = None  # while running or paused: its image's HEALTHCHECK
     # The target of each volume that its image declares, with its name if Docker chose that.
     image_volumes: tuple[tuple[str, str], ...] = ()
@@ -68,8 +70,8 @@ class Runtime(Protocol):
     def observe(self) -> list[Observed]:
         """Every copy that exists. Cheap enough to call each second."""
 
-    def prepare(self, task: Task) -> None:
-        """Fetch what the task needs, as its pull policy says."""
+    def prepare(self, task: Task) -> Names:
+        """Fetch what the task needs, as its pull policy says. Returns its build, if any."""
 
     def start(self, ref: CopyRef, task: Task) -> None:
         """Create the copy if need be, then run it unless it runs or is paused. Never pulls.

@@ -36,7 +36,7 @@ def registry(docker_client):
     yield registry
     registry.close()
     with suppress(NotFound):
-        docker_client.api.remove_image(registry.image)
+        docker_client.api.remove_image(docker_client.images.get(registry.image).id, force=True)
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_observing_inspects_only_what_changed(in_docker, relay):
     in_docker.run(ref=WEB)
     in_docker.run(ref=OTHER)
     # The listing, each of the two containers, and their one image.
-    assert [requests_to_observe(), requests_to_observe()] == [4, 1]
+    assert [requests_to_observe(), requests_to_observe()] == [8, 1]  # 4 are once for each image
     in_docker.runtime.pause(WEB)
     assert [requests_to_observe(), requests_to_observe()] == [2, 1]
 
@@ -121,7 +121,7 @@ def test_credentials_are_read_at_each_pull(log_in, registry, runtime, docker_cli
 
     log_in(registry.auth)
     runtime.prepare(task)
-    assert docker_client.images.get(registry.image).tags == [registry.image]
+    assert registry.image in docker_client.images.get(registry.image).tags
 
 
 def test_the_pull_policy_decides_whether_the_registry_is_asked(log_in, registry, runtime):

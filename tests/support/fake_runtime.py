@@ -52,6 +52,7 @@ class FakeRuntime:
         self.down = False
         self.behaviours = {}  # by image; several runtimes may share one dict
         self.images = set()  # those that `prepare` has fetched
+        self.tags, self.builds = {}, set()  # of the images that were loaded
         self.starts = []  # (time, ref) of every run
         self.removals = []  # (time, ref)
         self.stored = {}  # volumes by (app, name), each with the cluster that created it
@@ -100,11 +101,25 @@ class FakeRuntime:
 
     def prepare(self, task):
         self._answer()
+        if task.image in self.tags:
+            return (self._build(task),)
         if task.image in self.images and task.pull_policy != "always":
-            return
+            return ()
         if not self._behaviour(task).pullable:
             raise RuntimeFailure(f"cannot pull {task.image}: not found")
         self.images.add(task.image)
+        return ()
+
+    def load(self, image, build):
+        """As `docker load` does. Only such images have a build."""
+        self.images.add(image)
+        self.tags[image] = build
+        self.builds.add(build)
+
+    def _build(self, task):
+        if (build := task.image_build or self.tags[task.image]) not in self.builds:
+            raise RuntimeFailure(f"build {build} is not on this host")
+        return build
 
     def start(self, ref, task):
         self._answer()
@@ -113,7 +128,9 @@ class FakeRuntime:
         if ref not in self._copies:
             if task.image and task.image not in self.images:
                 raise RuntimeFailure(f"image {task.image} is not on this host")
-            self._copies[ref] = _Copy(task, Observed(ref, f"{next(self._ids):012x}", "created"))
+            build = (self._build(task),) if task.image in self.tags else ()
+            seen = Observed(ref, f"{next(self._ids):012x}", "created", build=build)
+            self._copies[ref] = _Copy(task, seen)
         copy = self._copy(ref)
         if copy.seen.state in ("running", "paused"):
             return
@@ -124,7 +141,9 @@ class FakeRuntime:
             Endpoint(port.target, port.published or next(self._ports), port.protocol, port.host_ip)
             for port in copy.task.ports
         )
-        copy.seen = Observed(ref, copy.seen.id, "running", self._clock(), endpoints=endpoints)
+        copy.seen = Observed(
+            ref, copy.seen.id, "running", self._clock(), endpoints=endpoints, build=copy.seen.build
+        )
         copy.seen = copy.seen._replace(image_volumes=tuple((p, "") for p in behaviour.volumes))
         copy.seen = copy.seen._replace(image_check=behaviour.image_check)
         copy.paused_for = 0.0

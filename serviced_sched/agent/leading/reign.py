@@ -124,6 +124,7 @@ class Reign:
             self._commander.roll_back(
                 self._planner.state.snapshot.services[service.key], service, now
             )
+        self._commander.record_builds(plan.builds)
         for job in self._balancer.plans(self._planner.state, now):
             self._commander.store_plan(job)
         if now >= self._next_sweep:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.working import supervision
 from serviced_sched.agent.working.chores import Chores
+from serviced_sched.agent.working.copy_builds import CopyBuilds, with_build
 from serviced_sched.agent.working.copy_secrets import CopySecrets
 from serviced_sched.agent.working.copy_task import task_of
 from serviced_sched.agent.working.host_link import HostLink
@@ -61,6 +62,7 @@ class Worker:
         self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
         self._chores: Chores[Chore] = Chores(executor, wake)
         self._probes: Chores[Literal["probe"]] = Chores(executor, lambda: None)
+        self._builds = CopyBuilds()
         self._fetching_for: dict[CopyRef, int] = {}  # the next serial when each fetch began
         self._probed_run: dict[CopyRef, tuple[float | None, HealthCheck]] = {}
         self._first_new_serial: int | None = None  # earlier copies were assigned before it began
@@ -99,11 +101,15 @@ class Worker:
         self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
         self._follow_volumes(copies, now)
         leftovers = self._remove_leftovers(copies, now)
-        reports, self._has_warming = {}, False
+        self._builds.keep_only(self._link.tasks)
+        reports, builds, self._has_warming = {}, {}, False
         for ref, copy in copies.items():
             report = self._tend(ref, copy, leftovers, now)
             task = self._link.tasks.get(copy.revision)
             reports[ref.serial] = replace(report, lease=self._lease.promise(copy, task))
+            _, seen = self._seen.get(ref, (None, None))
+            if build := self._builds.to_report(copy, task, seen):
+                builds[ref.serial] = build
             self._has_warming |= supervision.is_warming(report, task or NO_TASK)
         self._begin_probes(copies, now)
         self._load = self._revised_load(self._load)
@@ -111,7 +117,8 @@ class Worker:
         self.report_due_in = (self._pace and self._pace.wait()) or inf
         if in_cluster and self._link.is_signed_in and self.report_due_in == inf:
             with suppress(StoreUnavailable, Conflict):
-                self._publish(host, HostReport(reports, self._load, storage=self._volumes.report()))
+                storage = self._volumes.report()
+                self._publish(host, HostReport(reports, self._load, storage=storage, builds=builds))
                 self.registered = True
 
     def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
@@ -276,6 +283,10 @@ class Worker:
         if doing and not (doing == "prepare" and copy.goal == "stop"):
             return progress.report
 
+        progress = self._builds.checked(progress, copy)
+        if not seen and self._builds.awaits_leader(progress, copy, now):
+            return progress.report
+
         delay = stop_delay_of(task) if task and is_up and copy.goal == "stop" else 0.0
         progress = supervision.lingering(progress, delay, now) if delay else progress
         progress = self._observed(progress, copy, task or NO_TASK, seen, now)
@@ -294,7 +305,7 @@ class Worker:
         )
         if chore and runtime and not waits:
             # Replicas take turns, so that one image whose pull hangs ties up one thread.
-            image = task.image if task and chore == "prepare" else ""
+            image = (copy.build or task.exact_image) if task and chore == "prepare" else ""
             work = self._work(chore, runtime, copy, task, seen)
             if self._chores.begin(ref, chore, work, alone=image):
                 progress = supervision.chore_begun(progress, chore)
@@ -320,7 +331,8 @@ class Worker:
             return partial(getattr(runtime, method), ref)
         assert task
         if chore == "prepare":
-            return partial(runtime.prepare, task)
+            return partial(self._builds.prepare, runtime, copy, task)
+        task = with_build(task, copy)
         has_run = seen is not None and seen.state != "created"
         return partial(self._start, runtime, copy, task, has_run)
 

@@ -7,6 +7,7 @@ from serviced_sched.api.listings.instance_rows import Instance, instances_of
 from serviced_sched.api.listings.paging import Page, Paging
 from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.listings.survey import Standing, Survey
+from serviced_sched.model.builds import digest_of
 from serviced_sched.model.names import split_key
 from serviced_sched.model.service import PER_HOST, RunState, Service
 from serviced_sched.planning.queue.book import JobBook
@@ -72,6 +73,7 @@ def _row(survey: Survey, service: Service, standing: Standing, book: JobBook) ->
         "strategy": service.strategy or survey.snapshot.pool(service.pool).strategy,
         "pool": service.pool,
         "image": service.task.image,
+        "digest": digest_of(service.build) or None,
         "revision": service.revision,
         "held": service.held,
         "version": service.version,

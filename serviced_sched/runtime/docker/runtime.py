@@ -9,6 +9,7 @@ from functools import cache, partial
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
 
+from serviced_sched.model.builds import Names, is_build_of
 from serviced_sched.model.names import split_key
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
@@ -37,7 +38,8 @@ from serviced_sched.runtime.docker.exec import Executor
 from serviced_sched.runtime.docker.exits import Exits
 from serviced_sched.runtime.docker.files import Files, file_archive, files_to_copy
 from serviced_sched.runtime.docker.health import image_check
-from serviced_sched.runtime.docker.images import fetch_image, missing_image
+from serviced_sched.runtime.docker.images import fetch_image, local_names, missing_image
+from serviced_sched.runtime.docker.kept_images import keep
 from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.options import check_nothing_dropped
 from serviced_sched.runtime.docker.secrets import given_secrets
@@ -67,6 +69,7 @@ class DockerRuntime:
         # A whole run can fit between two listings and leave them alike.
         self._started_since: set[CopyRef] = set()
         self._starting: set[CopyRef] = set()
+        self._builds: dict[tuple[str, str], Names] = {}  # by tag and image id
 
     def observe(self) -> list[Observed]:
         try:
@@ -80,9 +83,11 @@ class DockerRuntime:
         except RuntimeFailure as error:
             raise RuntimeDown(str(error)) from error
 
-    def prepare(self, task: Task) -> None:
+    def prepare(self, task: Task) -> Names:
         with self._engine.session(f"fetch {task.image}", _PULL_TIMEOUT) as api:
-            fetch_image(api, task)
+            names = fetch_image(api, task)
+            keep(api, task.image, names[0])
+            return names
 
     def start(self, ref: CopyRef, task: Task) -> None:
         self._starting.add(ref)
@@ -117,7 +122,7 @@ class DockerRuntime:
     def image_volumes(self, task: Task) -> list[str]:
         with self._engine.session("inspect the image") as api:
             try:
-                image = api.inspect_image(task.image)  # type: ignore[no-untyped-call, unused-ignore]
+                image = api.inspect_image(task.exact_image)  # type: ignore[no-untyped-call, unused-ignore]
             except NotFound as error:
                 raise missing_image(task) from error
         return [f"/{path.lstrip('/')}" for path in (image["Config"] or {}).get("Volumes") or ()]
@@ -219,7 +224,7 @@ class DockerRuntime:
             with suppress(NotFound):  # removed since the listing
                 container = _inspect(api, listed["Id"])
                 self._networks.own_dns.record(split_key(ref.service)[0], container)
-                seen = observed(ref, container)
+                seen = observed(ref, container)._replace(build=self._build_of(api, container))
                 if known and (known[1].id, known[1].started_at) == (seen.id, seen.started_at):
                     seen = seen._replace(image_check=known[1].image_check)
                 elif container["State"]["Running"]:
@@ -229,6 +234,15 @@ class DockerRuntime:
         for fingerprint, seen in changed:
             inspected[seen.ref] = fingerprint, exits.explained(seen)
         return inspected
+
+    def _build_of(self, api: APIClient, container: Document) -> Names:
+        image, image_id = container["Config"]["Image"], container["Image"]
+        if is_build_of(image, image):  # it was created from a digest or an id
+            return image, image_id
+        if (image, image_id) not in self._builds:
+            self._builds[image, image_id] = local_names(api, image_id, image)
+            keep(api, image, image_id)  # the previous release did not
+        return self._builds[image, image_id]
 
     def _find(self, api: APIClient, ref: CopyRef) -> Document | None:
         container = self._holder_of_name(api, ref)

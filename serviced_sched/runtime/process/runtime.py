@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from serviced_sched.model.builds import Names
 from serviced_sched.model.names import check_name, split_key
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
@@ -41,8 +42,9 @@ class ProcessRuntime:
         with _failing_to("list processes", RuntimeDown):
             return [_observed(ref, copy) for ref, copy in _copies_in(self._copies)]
 
-    def prepare(self, task: Task) -> None:
+    def prepare(self, task: Task) -> Names:
         """A process has nothing to fetch."""
+        return ()
 
     def start(self, ref: CopyRef, task: Task) -> None:
         with _failing_to("start the process"):

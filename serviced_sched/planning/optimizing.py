@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.proposal import LIFETIME, Proposal
+from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.admission import why_kept
@@ -111,6 +112,8 @@ def _why_kept(state: WorkingState, opening: Opening) -> str:
     service, vacancy, only = opening
     if service.disposable_data and not vacancy.host and (only or service.disks):
         return "it returns to its disposable data where it can"
+    if service.instances == PER_HOST:
+        return "it is per-host, and so is placed before others"
     if service.standby and not vacancy.lost:
         return "it needs room for a standby too"
     return why_kept(state.ledger, service)

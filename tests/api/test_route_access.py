@@ -94,6 +94,9 @@ EXPECTED = {
     "POST /v1/filters/{filter}/remove": [NEITHER],
     "GET /v1/settings": [FOR_ALL],
     "POST /v1/settings": [refused(settings={"auto-rebalance": "yes"})],
+    "GET /v1/volumes": [SCREENED],
+    "POST /v1/volumes/adopt": [refused(name="data", app=APP)],
+    "POST /v1/volumes/remove": [refused(name="data", app=APP), Call(403, 404, {"name": "data"})],
     "GET /v1/schedules": [SCREENED],
     "POST /v1/schedules": [
         refused(**NIGHTLY),
@@ -121,7 +124,7 @@ def targets(client):
     """APP has one of everything. Gives the values for each parameter of a path."""
     client.set_secret(APP, "key", "value")
     client.set_grant(APP, instances=10)
-    client.apply({"app": APP, "services": [IDLE | {"name": SERVICE}]})
+    client.apply({"app": APP, "services": [IDLE | {"name": SERVICE, "volumes": ["data:/d"]}]})
     client.add_schedule("nightly", "stop", app=APP, cron=NIGHTLY["cron"])
     until(lambda: client.services(app=APP)[0]["settled"])
     [job] = client.command("restart", app=APP)["jobs"]
@@ -161,6 +164,7 @@ def stored(client):
         "grants": client.grants(),
         "secrets": client.secrets(),
         "schedules": client.schedules(),
+        "volumes": client.volumes(),
         "filters": client.filters(),
         "settings": client.settings(),
     }

@@ -96,9 +96,6 @@ STRANDED_BY = {
             service("t", 2, strategy="require-separate"),
         ],
     ),
-    "per-host": cluster(
-        "ab", [service("s", 2, memory=4 * G, strategy="pack"), service("t", "per-host")]
-    ),
     "gang": cluster(
         "abc", [service("s", 2, memory=3 * G), service("t", 2, memory=6 * G, gang=True)]
     ),
@@ -106,6 +103,22 @@ STRANDED_BY = {
     "dispatch limits": stranding([Pool("default", placed_per_cycle=1)]),
 }
 STRANDED_BY["datastore"].datastores["ssd"] = Datastore("ssd", "/ssd", 8 * G)
+
+
+def test_a_per_host_instance_is_not_given_up_for_two_smaller_ones():
+    services = [service("web", 4, memory=2 * G), service("shipper", "per-host", memory=4 * G)]
+    outcome = solved(cluster("a", services)).preview.outcome
+    assert sorted(copy.service for copy in outcome.copies()) == [
+        "default.shipper",
+        "default.web",
+        "default.web",
+    ]
+
+
+def test_others_are_arranged_around_a_per_host_service():
+    small, large = service("s", 2, memory=3 * G), service("u", memory=6 * G)
+    result = solved(cluster("ab", [small, large, service("t", "per-host")]))
+    assert result.ordinary.placed.total() < result.wanted.total() == result.best.placed.total()
 
 
 @pytest.mark.parametrize("rule", STRANDED_BY)

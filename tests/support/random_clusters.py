@@ -165,6 +165,7 @@ def _service(draw, name, names):
         ),
         burst=draw.random() < 0.4,
         gang=draw.random() < 0.2,
+        on_disconnect="replace",  # so that a lost instance with a shared disk is placed too
     )
 
 

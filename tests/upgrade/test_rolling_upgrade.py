@@ -121,3 +121,36 @@ def test_an_old_host_that_is_lost_is_repaired_and_then_holds_up_nothing(testbed,
 
     testbed.run("remove-host", "b")
     until(lambda: a.client.status()["format"] == 2, what="the format to be raised")
+
+
+def test_other_commands_work_while_the_store_is_in_format_1(testbed, release):
+    [a] = testbed.start("a", source=release)
+    [b] = testbed.start("b", role="worker", source=release)
+    for run in (1, 2):
+        web = definitions(testbed, run)["services"][0] | {"instances": 2}
+        testbed.deploy(web, app=APP)
+    upgrade(a)
+
+    for command in (
+        "restart web --wait",
+        "rollback web --wait",
+        "pause web --wait",
+        "resume web --wait",
+        "stop web --wait",
+        "start web --wait",
+        "drain b --wait",
+        "uncordon b",
+        "rebalance --wait",
+        "token create ci --role viewer",
+        "grant set shop --instances 5",
+        "config set max-running-jobs 3",
+        "jobs filters add pause",
+        "jobs filters remove 1",
+        "schedule add nightly restart web --cron @daily",
+    ):
+        testbed.run(*command.split())
+        status = b.client.status()  # as the old agent reads the store
+        assert status["corrupt"] == {}, command
+    assert {each.host for each in testbed.docker.running(APP)} == {"a", "b"}
+    testbed.run("remove", "web", "--wait")
+    assert a.client.status()["format"] == 1

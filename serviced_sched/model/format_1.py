@@ -93,6 +93,10 @@ CHOICES = {
     }.items()
 }
 
+# New bookkeeping that an old agent may drop, since it then only behaves as its release always did.
+# Without these, an operator could not lift a freeze or stop a service during an upgrade.
+_DROPPABLE = frozenset({"Schedule.overridden", "Settings.last_filter"})
+
 
 def additions(value: object, field: str = "") -> Iterator[str]:
     """Names each type, field and choice in the value that format 1 lacks."""
@@ -115,5 +119,5 @@ def _struct_additions(value: Struct) -> Iterator[str]:
             continue  # a default is not stored, and means what it did in the release
         if name in FIELDS[kind]:
             yield from additions(part, f"{kind}.{name}")
-        else:
+        elif f"{kind}.{name}" not in _DROPPABLE:
             yield f"{kind}.{name}"

@@ -10,6 +10,7 @@ from serviced_sched.model.job import Job
 from serviced_sched.model.membership import Cluster, Presence
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
+from serviced_sched.model.settings import Settings
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.model.value import Value
@@ -89,6 +90,7 @@ class Novelty(Value, frozen=True):
     ("record", "found"),
     [
         (Service("db", task=Task("db", volumes=(Volume("volume", "d", "/d"),)), instances=2), []),
+        (Settings(last_filter=1), []),
         (Novelty(), ["Novelty"]),
         (Service("db", depends_on=(Novelty(),)), ["Novelty"]),
         (Job("defragment"), ["Job.kind=defragment"]),

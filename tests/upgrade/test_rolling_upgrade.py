@@ -135,7 +135,7 @@ def test_other_commands_work_while_the_store_is_in_format_1(testbed, release):
         "restart web --wait",
         "rollback web --wait",
         "pause web --wait",
-        "resume web --wait",
+        "start web --wait",
         "stop web --wait",
         "start web --wait",
         "drain b --wait",
@@ -146,7 +146,7 @@ def test_other_commands_work_while_the_store_is_in_format_1(testbed, release):
         "config set max-running-jobs 3",
         "jobs filters add pause",
         "jobs filters remove 1",
-        "schedule add nightly restart web --cron @daily",
+        "schedule add nightly restart web --at +2h",
     ):
         testbed.run(*command.split())
         status = b.client.status()  # as the old agent reads the store

@@ -74,7 +74,7 @@ def _seccomp(content: str | bytes) -> str:
     # Docker runs a container with no filter at all if the profile is empty.
     if not (isinstance(profile, dict) and profile.get("defaultAction")):
         raise ValueError('the seccomp profile has no "defaultAction"; add one')
-    return as_text(f"seccomp={json.dumps(profile, separators=(',', ':'))}")
+    return as_text(f"seccomp={json.dumps(profile, separators=(',', ':'), sort_keys=True)}")
 
 
 def _host_device(text: str) -> HostDevice:

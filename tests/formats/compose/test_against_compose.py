@@ -122,7 +122,8 @@ def theirs(service, project):
         "max_per_host": placement.get("max_replicas_per_node"),
         "update": (
             update.get("parallelism", 1),
-            *(parse_duration(update.get(key, 0)) for key in ("delay", "monitor")),
+            parse_duration(update.get("delay", 0)),
+            parse_duration(update.get("monitor", "5s")),
             update.get("order", "auto"),
         ),
         "failure_action": update.get("failure_action", "pause"),

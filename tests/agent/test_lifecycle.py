@@ -123,7 +123,8 @@ def test_an_update_that_exits_at_once_does_not_take_down_a_service_with_no_healt
 
 def test_health_follows_the_check_and_its_retries(simulate):
     sim = simulate("a")
-    sim.apply({"name": "web", "healthcheck": {"test": "true", "interval": 5, "retries": 2}})
+    check = {"test": "true", "interval": 5, "retries": 2}
+    sim.apply({"name": "web", "healthcheck": check, "restart_unhealthy": False})
     sim.run()
     sim.behave("web", healthy_after=inf)
     sim.run(5)

@@ -17,6 +17,7 @@ from serviced_sched.model.service import NO_TASK, Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import revision_of
 from serviced_sched.model.units import MAX_BYTES, MILLICORES
+from serviced_sched.model.update import FILE_UPDATE
 
 _DEFAULT_VCPU_RATIO = 4.0
 _REVISION = revision_of(NO_TASK)
@@ -118,6 +119,7 @@ def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
             anti_affinity=tuple([Affinity(tag=tag) for tag in tags]),
             standby=bool(instance.secondary) and not instance.has_local_disks,
             movable=instance.auto_balance and not instance.has_local_disks,
+            update_config=FILE_UPDATE,
             state="running" if instance.up or instance.forthcoming else "stopped",
         )
 

@@ -38,6 +38,7 @@ def completed(sim, keys):
         ("restart: on-failure", 0, "completed"),
         ("restart: unless-stopped", 0, None),
         ("deploy: {replicas: 1}", 0, None),
+        ("x-serviced-sched: {restart_policy: {condition: any}}", 0, None),
         ("deploy: {restart_policy: {condition: on-failure}}", 0, "completed"),
     ],
 )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from serviced_sched.api.views import Views
 from serviced_sched.formats.load import load_definitions
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.task import HealthCheck
 from tests.support.builders import definitions
 
@@ -57,6 +58,15 @@ def test_a_file_turns_the_images_check_off_or_adjusts_it(sim, check, health):
     sim.apply({"name": "web", "healthcheck": check})
     sim.run(10)
     assert column(sim, "health") == [health]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"image": "", "command": "true"}, "give exactly one of"), ({"one_shot": True}, "remove its")],
+)
+def test_timings_are_refused_where_no_images_check_can_run(keys, message):
+    with pytest.raises(BadInput, match=message):
+        definitions({"name": "web", "healthcheck": {"interval": "1s"}} | keys)
 
 
 def test_start_interval_sets_the_pace_until_the_first_pass(sim):

@@ -9,8 +9,6 @@ from tests.support.waiting import until
 FAULTS = Path(__file__).parents[1] / "data/faults"
 QUICK = {"interval": "500ms", "retries": 2}
 
-pytestmark = pytest.mark.full
-
 
 def column(testbed, key, *names):
     return [row[key] for row in testbed.client.instances(*names)]
@@ -45,6 +43,7 @@ def test_hung_and_frozen_instances_are_restarted_in_turn_with_their_data(testbed
     assert kinds[-4:] == ["restarted", "ready", "restarted", "ready"]
 
 
+@pytest.mark.full
 def test_the_images_check_gates_and_work_that_exits_with_0_completes(testbed):
     testbed.start("a")
     testbed.run("apply", FAULTS / "compose-run-once.yaml", "--wait")
@@ -58,6 +57,7 @@ def test_the_images_check_gates_and_work_that_exits_with_0_completes(testbed):
     testbed.settle("hc")
 
 
+@pytest.mark.full
 def test_a_crashing_release_is_rolled_back(testbed):
     testbed.start("a")
     apply = ("apply", FAULTS / "crashing-release.yaml", "--wait")
@@ -82,6 +82,7 @@ services:
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fault", ["reboot", "restart of Docker"])
 def test_a_host_that_goes_down_during_an_update_comes_back_in_order(testbed, tmp_path, fault):
     [a] = testbed.start("a", session_timeout=4)

@@ -200,7 +200,12 @@ class Cluster:
         """Returns the app. A new one gets a name of its own, since volumes outlive clusters."""
         if not app:
             self._apps.append(app := f"app-{secrets.token_hex(4)}")
-        self.client.apply({"app": app, "services": services} | document)
+        # Unless a test sets `monitor`, a replacement does not wait the default five seconds.
+        entries = [
+            each | {"update_config": {"monitor": 0} | each.get("update_config", {})}
+            for each in services
+        ]
+        self.client.apply({"app": app, "services": entries} | document)
         return app
 
     def deploy(self, *services, **options):

@@ -22,7 +22,11 @@ from tests.support.waiting import until
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COMMAND = (sys.executable, "-m", "serviced_sched")
 # A service that is ready at once, since it has a check that passes.
-IDLE = {"command": "exec sleep 600", "healthcheck": {"test": "true"}}
+IDLE = {
+    "command": "exec sleep 600",
+    "healthcheck": {"test": "true"},
+    "update_config": {"monitor": 0},  # or each replacement would take five seconds longer
+}
 
 _NOT_INHERITED = ("SERVICED_SCHED_", "DOCKER_", "FORCE_COLOR", "NO_COLOR", "GITHUB_ACTIONS", "CI")
 

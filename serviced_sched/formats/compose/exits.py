@@ -1,6 +1,6 @@
 """What follows when a container exits: `restart`, `restart_policy` and the job modes."""
 
-from serviced_sched.formats.compose.keys import check_keys, period
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, period
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.native.source import quoted
 
@@ -13,6 +13,8 @@ def is_job(service: Node) -> bool:
 
 def completes(service: Node) -> bool:
     """Whether exiting with 0 ends its work. With only `deploy` it is restarted, as in Swarm."""
+    if service[NATIVE_KEYS]["restart_policy"]:
+        return False
     if (policy := restart_policy(service)) and policy["condition"]:
         return policy["condition"].text() != "any"
     return not service["deploy"]

@@ -141,6 +141,13 @@ class ServiceEntry(ConstrainedEntry):
             raise ValueError("give exactly one of `test`, `http` and `tcp`")
         return entry
 
+    @field_validator("one_shot")
+    @classmethod
+    def _adjusts_no_check(cls, one_shot: bool, info: ValidationInfo) -> bool:
+        if one_shot and (entry := info.data.get("healthcheck")) and entry.image_check():
+            raise ValueError("is ready when it has exited with 0; remove its healthcheck")
+        return one_shot
+
     @field_validator("max_instances")
     @classmethod
     def _not_below_the_minimum(cls, highest: int, info: ValidationInfo) -> int:

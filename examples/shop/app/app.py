@@ -1,6 +1,7 @@
 """The shop's three programs: `python3 app.py web`, `worker` or `migrate`."""
 
 import os
+import signal
 import socket
 import sys
 import time
@@ -74,4 +75,6 @@ def migrate():
 
 
 if __name__ == "__main__":
+    # A container's first process ignores SIGTERM unless it has a handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     {"web": web, "worker": worker, "migrate": migrate}[sys.argv[1]]()

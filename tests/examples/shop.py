@@ -1,0 +1,163 @@
+"""examples/shop on a host of the testbed, under `up` or on a ZooKeeper cluster."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import httpx
+
+from serviced_sched.agent.keyring import new_key
+from tests.support import programs
+from tests.support.cluster import COMMAND, environment_in
+from tests.support.docker_view import DockerView
+from tests.support.waiting import until
+
+SOURCE = Path(__file__).parents[2] / "examples" / "shop"
+BASE = programs.TOOLS.parent / "shop-base.tar"
+PATIENCE = 180
+
+
+class Shop:
+    """A subclass says how the cluster starts and stops, and how commands and clients reach it."""
+
+    def __init__(self, testbed, folder):
+        if not BASE.exists():
+            programs.missing("The shop's base image", "run `scripts/install-test-programs --full`")
+        self.testbed, self.folder = testbed, shutil.copytree(SOURCE, folder / "shop")
+        [self.host] = testbed.add_hosts("worker")
+        self.version = "1"
+        self._build_images()
+        self.start()
+        self.docker = DockerView(self.host.docker, [self.report("status")["cluster"]])
+        self.wait_until_settled()
+
+    def run(self, *arguments, status=0):
+        """Run a command on the host, in the shop's folder."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = self._spawn(*arguments, **pipes)
+        output, errors = process.communicate()
+        assert process.returncode == status, f"exit {process.returncode}: {output}{errors}"
+        return subprocess.CompletedProcess(arguments, status, output, errors)
+
+    def wait_for(self, *arguments, status=0):
+        return self.run(*arguments, "--wait", "--timeout", str(PATIENCE), status=status)
+
+    def report(self, *arguments):
+        return json.loads(self.run(*arguments, "-o", "json").stdout)
+
+    def release(self, version, *flags, status=0):
+        self.version = version
+        return self.wait_for("apply", ".", *flags, status=status)
+
+    def wait_until_settled(self):
+        def is_settled():
+            rows = self.report("services")
+            assert rows
+            assert all(row["settled"] for row in rows), self.run("ps").stdout
+            return True
+
+        until(is_settled, PATIENCE, "the shop to settle")
+
+    def restart_proxy(self):
+        """nginx looks up `web` once, so it does not find replicas that have new addresses."""
+        self.wait_for("restart", "proxy")
+
+    def get(self, path):
+        """Through nginx. A failure is an AssertionError, so that `until` tries again."""
+        try:
+            with self.host.node.entered():
+                response = httpx.get(f"http://{self.address}:8080{path}", trust_env=False)
+        except httpx.TransportError as error:
+            raise AssertionError(error) from error
+        assert response.is_success, response.text
+        return response.text
+
+    def served_versions(self):
+        """The version of each of the three replicas, as told through nginx."""
+        answers = set()
+        until(lambda: answers.add(self.get("/")) or len(answers) == 3, what="three replicas")
+        return sorted(answer.split()[0] for answer in answers)
+
+    def rows(self, database="db"):
+        """Each order's id and time, so that a table that was filled again would differ."""
+        [container] = self.docker.running("shop", database)
+        return self.docker.execute(container, "psql -U shop -Atc 'table orders'").splitlines()
+
+    def order(self, database="db"):
+        """Place an order through nginx, Flask, Redis and the worker. Returns all the rows."""
+        before = self.rows(database)
+        until(lambda: self.get("/order"), what="the shop to take an order")
+        until(lambda: len(self.rows(database)) > len(before), what="the order to be stored")
+        return self.rows(database)
+
+    def restart_everything(self):
+        self.stop()
+        self.host.reboot()
+        assert not self.docker.running()
+        self.start()
+        until(lambda: len(self.docker.running("shop")) == 7, PATIENCE, "every container")
+        self.wait_until_settled()
+
+    def _spawn(self, *arguments, **options):
+        environment = environment_in(self.folder.parent) | self._access()
+        environment |= {"VERSION": self.version, "DOCKER_HOST": self.host.docker_url}
+        return self.host.spawn([*COMMAND, *arguments], cwd=self.folder, env=environment, **options)
+
+    def _build_images(self):
+        docker = self.host.docker
+        docker.api.import_image_from_file(os.fspath(BASE), "shop-base")
+        docker.images.build(path=str(self.folder / "db"), tag="shop-db", rm=True)
+        for version in "1", "2", "broken":
+            options = {"tag": f"shop-app:{version}", "buildargs": {"V": version}}
+            docker.images.build(path=str(self.folder / "app"), rm=True, **options)
+
+
+class ShopUnderUp(Shop):
+    address = "127.0.0.1"
+
+    def start(self):
+        log = self.folder.parent / "up.log"
+        with log.open("w") as output:
+            self._up = self._spawn("up", ".", stdout=output, stderr=output)
+        until(lambda: "Ctrl-C" in log.read_text() or self._up.poll() is not None, PATIENCE, "`up`")
+        assert self._up.poll() is None, log.read_text()
+
+    def stop(self):
+        self._up.send_signal(signal.SIGTERM)
+        assert self._up.wait(PATIENCE) == 0
+
+    def _access(self):
+        return {}  # commands find `up` through its address file
+
+
+class ShopOnZooKeeper(Shop):
+    @property
+    def address(self):
+        return self.host.address
+
+    def start(self):
+        testbed = self.testbed
+        if testbed.agents:
+            testbed.zookeeper.start()
+            testbed.join(*[agent.start() for agent in testbed.agents])
+            return
+        key = self.folder.parent / "secret-key"
+        key.write_text(new_key())
+        testbed.join(
+            testbed.launch("scheduler", role="scheduler", secret_key_file=key),
+            testbed.launch("worker", role="worker", secret_key_file=key),
+        )
+        self.release(self.version)
+
+    def stop(self):
+        """As in a power cut."""
+        for agent in self.testbed.agents:
+            agent.kill()
+        self.testbed.zookeeper.stop()
+
+    def _access(self):
+        scheduler = self.testbed.agents[0]
+        return {"SERVICED_SCHED_SERVER": scheduler.url, "SERVICED_SCHED_TOKEN": self.testbed.token}

@@ -151,7 +151,7 @@ class Service(Value, frozen=True, dict=True):
     def is_only_remote_writer(self) -> bool:
         """Whether each instance has network storage that none of the others writes."""
         return any(
-            kind_of_mount(volume) == "remote" and (volume.per_instance or self.instances == 1)
+            kind_of_mount(volume) == "remote" and (volume.per_instance or self.instances in (0, 1))
             for volume in self.task.volumes
             if not volume.read_only
         )

@@ -1,12 +1,12 @@
 """What a change of definitions means for data: renames, refusals and warnings."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.errors import BadInput, Blocked, Problem
 from serviced_sched.model.mounts import is_data, is_own, kind_of_mount, mounted_paths, volume_id
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.service import Service
@@ -102,10 +102,13 @@ def renames(
         for key in {key for key, _ in record.users}:
             owned[key].append(record)
     live = {key for key, s in snapshot.services.items() if s.state != "removed"} - leaving.keys()
+    _check_renames_have_ended(snapshot, created, removed, owned)
     gone = sorted(owned.keys() - live - {new.key for new in created})
+    unknown = [old for old in removed if old.key not in owned and _may_have_data(snapshot, old)]
     matches = {}
     for new in (new for new in created if new.key not in owned):
         earlier = [key for key in gone if _succeeds(new, key, leaving.get(key), owned[key])]
+        earlier = earlier or [old.key for old in unknown if _is_alike(new, old)]
         alike = [k for k in earlier if k in leaving and leaving[k].task.command == new.task.command]
         matches[new.key] = alike or earlier
     claims = Counter(key for earlier in matches.values() for key in earlier)
@@ -124,6 +127,45 @@ def renames(
     return former
 
 
+def _check_renames_have_ended(
+    snapshot: Snapshot,
+    created: Sequence[Service],
+    removed: Sequence[Service],
+    owned: Mapping[str, list[VolumeRecord]],
+) -> None:
+    """Data follows one rename at a time, so a second one would leave it under the first name."""
+
+    def indexes(key: str) -> set[int]:
+        return {index for r in owned.get(key, ()) for user, index in r.users if user == key}
+
+    for old in (old for old in removed if old.renamed_from):
+        former = service_key(old.app, old.renamed_from)
+        if stored := snapshot.services.get(former):
+            is_pending = stored.state == "removed"
+        else:
+            is_pending = not indexes(former) <= indexes(old.key)
+        if is_pending and any(_is_alike(new, old) or new.sized_volumes for new in created):
+            raise Blocked(
+                f"{old.name} has yet to take over the data of {old.renamed_from}, so it cannot be "
+                f"renamed again; repeat this once `ps {old.name}` shows that it has started"
+            )
+
+
+def _may_have_data(snapshot: Snapshot, service: Service) -> bool:
+    """For a service with no records. Its image's volumes are known only once it has run."""
+    copies = [copy for copy in snapshot.copies() if copy.service == service.key]
+    reports = (snapshot.reports[copy.host] for copy in copies if copy.host in snapshot.reports)
+    used = (record for report in reports if report.storage for record in report.storage.used)
+    if any(key == service.key for record in used for key, _ in record.users):
+        return True
+    has_run = any(c.revision == service.revision and snapshot.report(c).started_at for c in copies)
+    return not has_run
+
+
+def _is_alike(new: Service, old: Service) -> bool:
+    return new.app == old.app and _repository(new.task.image) == _repository(old.task.image)
+
+
 def _succeeds(new: Service, key: str, old: Service | None, records: list[VolumeRecord]) -> bool:
     """A disk is known by its volume's name. Other data has to come with the same image."""
     if split_key(key)[0] != new.app:
@@ -131,7 +173,7 @@ def _succeeds(new: Service, key: str, old: Service | None, records: list[VolumeR
     sized = {volume.source for volume in new.sized_volumes}
     if any(record.id.kind == "disk" and record.id.name in sized for record in records):
         return True
-    if not old or _repository(old.task.image) != _repository(new.task.image):
+    if not (old and _is_alike(new, old)):
         return False
     mounts = new.task.volumes
     return any(r.target or any(_is_mounted(new, v, r) for v in mounts) for r in records)
@@ -235,7 +277,7 @@ def _moved_disks(snapshot: Snapshot, store: Datastore, stored: list[Stored]) -> 
 
 def data_warnings(after: Snapshot, changes: Sequence[ServiceChange]) -> Iterator[str]:
     for before, service in changes:
-        if before is None and service.renamed_from:
+        if before is None and service.renamed_from and _has_records(after, service):
             yield f"{service.key} takes over the data of {service.renamed_from}, which is removed"
         for volume in service.task.volumes:
             is_new = before is None or volume not in before.task.volumes
@@ -248,6 +290,12 @@ def data_warnings(after: Snapshot, changes: Sequence[ServiceChange]) -> Iterator
     stored = stored_data(after, {change.after.app for change in changed}) if changed else []
     for _, service in changed:
         yield from dict.fromkeys(_left_behind(service, stored))
+
+
+def _has_records(snapshot: Snapshot, renamed: Service) -> bool:
+    former = service_key(renamed.app, renamed.renamed_from)
+    records = (record for _, record in stored_data(snapshot, {renamed.app}))
+    return any(key == former for record in records for key, _ in record.users)
 
 
 def _is_plain(volume: Volume) -> bool:

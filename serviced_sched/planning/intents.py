@@ -128,7 +128,8 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
         uncounted = service.key in definitions.uncounted
         if old is None or old.state == "removed":
             new = replace(service, state_since=now, order=next(orders))
-            new = replace(new, version=1, applied=now, restores=0, cause="", renamed_from="")
+            former = old.renamed_from if old else ""  # it may have yet to take that one's data
+            new = replace(new, version=1, applied=now, restores=0, cause="", renamed_from=former)
         else:
             if uncounted and not (old.instances == PER_HOST and _is_bounded(service)):
                 service = replace(service, instances=old.instances)

@@ -47,6 +47,7 @@ class Plan:
     forgotten: list[str] = field(default_factory=list)  # removed hosts, whose cordons can go
     builds: list[Service] = field(default_factory=list)  # with a first reported build, to store
     volume_requests: list[str] = field(default_factory=list)  # carried out, so they can go
+    interim: dict[str, Assignments] = field(default_factory=dict)  # see `handover`
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -187,6 +188,7 @@ class Planner:
             forgotten=forgotten,
             builds=builds,
             volume_requests=handled,
+            interim=state.interim,
         )
 
     def _take_over(self, services: list[Service]) -> None:

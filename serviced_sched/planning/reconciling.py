@@ -16,7 +16,11 @@ from serviced_sched.planning.moving.successors import Successor, stopping_first
 from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.slots import Demand, Slot, Vacancy, demand, has_completed, slots_of
 from serviced_sched.planning.tidying import tidy
-from serviced_sched.planning.volumes import why_data_is_not_free
+from serviced_sched.planning.volumes import (
+    awaits_former_self,
+    why_being_removed,
+    why_data_is_not_free,
+)
 from serviced_sched.planning.working import WorkingState
 
 _STUCK = "stuck"
@@ -51,6 +55,7 @@ def reconcile(
             if why := standbys.tend(state, service, slot):
                 reasons.add(why, [slot.index])
     else:
+        why_data_is_not_free(state, service)  # a renamed service takes its data in any state
         _wind_down(state, gates, service, reasons)
         if job := state.jobs.update_of(service.key):  # of a paused service
             state.jobs.revise(job, idle=True)
@@ -102,7 +107,7 @@ def prepare(state: WorkingState, gates: Gates, service: Service) -> list[Vacancy
 
 def is_at_rest(state: WorkingState, service: Service) -> bool:
     """Whether no report from a worker could call for another step."""
-    if state.jobs.update_of(service.key):
+    if state.jobs.update_of(service.key) or awaits_former_self(state, service):
         return False
     goal = _RESTING_GOALS.get(service.state)
     is_leased, revision, restarts = (
@@ -237,6 +242,8 @@ def _open_vacancies(
         elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
             reasons.add(gate, [vacancy.slot])
             gates.expect_start(service)
+        elif why := why_being_removed(state, service, vacancy.slot):
+            reasons.add(why, [vacancy.slot])
         else:
             open_now.append(vacancy)
     if service.gang and len(open_now) < len(wanted.vacancies):

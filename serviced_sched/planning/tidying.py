@@ -62,6 +62,7 @@ def _tidy_rivals(state: WorkingState, service: Service, copies: list[Copy]) -> N
                 or (not old and _is_last_resort(state, service, copies))
             )
             and _is_within_reach(state, old, new)
+            and not _would_leave_data(state, service, new)
         ):
             state.stop(new, "it is no longer needed")
             continue
@@ -80,6 +81,14 @@ def _is_within_reach(state: WorkingState, old: Copy | None, new: Copy) -> bool:
     if not old or new.goal == "overlap":
         return state.is_expected(new)
     return all(map(state.is_expected if "together" in new.marks else state.in_contact, (old, new)))
+
+
+def _would_leave_data(state: WorkingState, service: Service, new: Copy) -> bool:
+    """Its host may have been chosen before a worker reported that its predecessor has data."""
+    volumes = state.ledger.volumes
+    if service.disposable_data or not volumes.may_have_data(service):
+        return False
+    return any(stored.record.exists for stored in volumes.left_behind(service, new.index, new.host))
 
 
 def _is_last_resort(state: WorkingState, service: Service, copies: list[Copy]) -> bool:

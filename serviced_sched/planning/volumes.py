@@ -58,6 +58,21 @@ def _take_in_used(state: WorkingState, host: str, used: Iterable[VolumeRecord]) 
         elif not _holds_data(index.locations(seen.id).get(host)):
             free = (user for user in seen.users if user in placed or not _has_left(state, user))
             index.put(host, replace(seen, users=tuple(free)))
+        if seen.from_image:
+            _keep_one_home(state, seen)
+
+
+def _keep_one_home(state: WorkingState, seen: VolumeRecord) -> None:
+    """A successor may have started elsewhere before anything knew that its image has a volume."""
+    index = state.ledger.volumes
+    for user in seen.users:
+        active = {
+            c.host for c in state.ledger.unordered(user[0]) if c.is_active and c.index == user[1]
+        }
+        stored = _stored(index, seen.id)
+        if any(host in active for host, _ in stored):
+            for host, record in (each for each in stored if each.host not in active):
+                index.release(host, record, user)
 
 
 def _holds_data(record: VolumeRecord | None) -> bool:
@@ -161,6 +176,34 @@ def why_data_is_not_free(state: WorkingState, service: Service) -> str:
                 return f"waiting for {key}, which has its data, to stop"
     if service.renamed_from:
         _take_over(state, service, service_key(service.app, service.renamed_from))
+    return ""
+
+
+def awaits_former_self(state: WorkingState, service: Service) -> bool:
+    """Whether the service that it was renamed from has yet to stop, and so to leave it its data."""
+    if not service.renamed_from:
+        return False
+    former = service_key(service.app, service.renamed_from)
+    return former in state.removed.get(service.app, ()) and bool(state.ledger.unordered(former))
+
+
+def why_being_removed(state: WorkingState, service: Service, index: int) -> str:
+    """An instance is not placed while a worker may still be deleting its data."""
+    volumes = state.ledger.volumes
+    if not volumes.may_have_data(service):
+        return ""
+    declared = filter(None, (volume_id(service.key, index, v) for v in service.task.volumes))
+    stored = [
+        *volumes.used_by(service.key, index),
+        *(s for v in declared for s in _stored(volumes, v)),
+    ]
+    for host, record in stored:
+        if not record.remove_by or host not in state.snapshot.hosts:
+            continue
+        # A lost host can still reach shared storage, until an operator declares it dead.
+        is_out_of_reach = host in state.lost and volumes.is_local(record)
+        if not (is_out_of_reach or state.snapshot.hosts[host].is_dead):
+            return f"waiting for {host} to remove {record.id}"
     return ""
 
 

@@ -14,6 +14,7 @@ from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.handover import interim_documents
 from serviced_sched.planning.queue.book import JobBook
 
 _NO_DOCUMENT = Assignments()
@@ -27,6 +28,7 @@ class WorkingState:
         self.now = 0.0
         self.changes = 0  # counts every edit, so that a search need not be repeated without one
         self.rollbacks: list[Service] = []  # for the leader to store
+        self.interim: dict[str, Assignments] = {}  # to store before the last edits' documents
         self.step_memo: dict[str, Any] = {}  # holds until the step ends or a service changes
         self.undecided: frozenset[str] = frozenset()  # services whose repair calls for the solver
         self._findings: tuple[int, dict[Any, Any]] = 0, {}
@@ -245,6 +247,9 @@ class WorkingState:
     def take_edits(self) -> tuple[list[Action], dict[str, Assignments]]:
         """The actions since the last call, and the new document of each host that changed."""
         documents = {host: self._document(host) for host in sorted(self._edited)}
+        self.interim = interim_documents(self.ledger, self.snapshot.assignments, documents)
+        for host, first in self.interim.items():
+            documents[host] = replace(documents[host], generation=first.generation + 1)
         self.snapshot.assignments.update(documents)
         self.step_memo.clear()
         actions, self._actions, self._edited = self._actions, [], set()

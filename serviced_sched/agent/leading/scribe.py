@@ -36,7 +36,10 @@ class Scribe:
     def store_plan(self, plan: Plan, now: float) -> bool:
         """Returns whether there was anything to write."""
         lost = {host for host, document in plan.documents.items() if document.lost}
-        return self._commit(self._writes(plan, now), lost)
+        has_written = self._commit(self._writes(plan, now), lost)
+        twice = (host for host in plan.interim if host in plan.documents)
+        self._commit((self._assign(host, plan.documents[host]) for host in twice), lost)
+        return has_written
 
     def store_adoptions(self, documents: Mapping[str, Assignments], brake: int | None) -> None:
         """`brake` is the version of its record."""
@@ -91,7 +94,7 @@ class Scribe:
             yield self._put(layout.key(layout.JOBS, job.id), job)
         # Lost hosts next, so that no replacement is stored for one that has just come back.
         for host in sorted(plan.documents, key=lambda host: not plan.documents[host].lost):
-            yield self._assign(host, plan.documents[host])
+            yield self._assign(host, plan.interim.get(host, plan.documents[host]))
         for name, status in plan.progress.items():
             yield self._put(layout.key(layout.PROGRESS, name), status)
         for service, waiting in plan.waiting.items():

@@ -1,18 +1,12 @@
 """A machine's container daemon, which is slow, fails and hangs. It outlives the agents."""
 
-from math import inf
-
+from serviced_sched.model.names import split_key
 from serviced_sched.runtime.interface import RuntimeFailure
-from tests.support.fake_runtime import Behaviour, FakeRuntime
+from tests.simulation.kinds import BEHAVIOURS, kind_of
+from tests.simulation.storage import Storage, name_of
+from tests.support.fake_runtime import FakeRuntime
 
 STOP_GRACE = 2.0
-GOOD_IMAGES = {"v1": Behaviour(), "v2": Behaviour(), "slow": Behaviour(healthy_after=3)}
-BAD_IMAGES = {
-    "missing": Behaviour(pullable=False),
-    "broken": Behaviour(startable=False),
-    "crashing": Behaviour(exits_after=0.5, exit_code=1),
-    "sick": Behaviour(healthy_after=inf),
-}
 
 
 class Daemon(FakeRuntime):
@@ -22,9 +16,14 @@ class Daemon(FakeRuntime):
         self._machine, self._world = machine, machine.world
         self._kernel = kernel = machine.world.kernel
         super().__init__(lambda: kernel.now)
-        self.behaviours = GOOD_IMAGES | BAD_IMAGES
+        self.behaviours = dict(BEHAVIOURS)
         self.is_broken = False  # every start fails
         self.stopping = set()
+        self.storage = Storage(machine.name, self._world.shared_storage)
+        self.mounted = {}  # by container: the data at each target, as of its last start
+        self._mounting = {}
+        self._missing = set()  # the names of the data whose absence has failed a start
+        self._completed = set()  # the kinds of which a removed container had exited with 0
         self._clock_offsets = {}
 
     def running(self):
@@ -35,9 +34,28 @@ class Daemon(FakeRuntime):
     def container_ids(self):
         return {ref: copy.seen.id for ref, copy in self._copies.items()}
 
+    def ended(self):
+        """The truth: the exit code of each container that has exited."""
+        seen = (self._settled(copy).seen for copy in self._copies.values())
+        return {each.ref: each.exit_code for each in seen if each.state == "exited"}
+
+    def has_completed(self, kind):
+        ended = (kind_of(ref.service) for ref, code in self.ended().items() if code == 0)
+        return kind in self._completed or kind in ended
+
+    def take_missing(self):
+        missing, self._missing = self._missing, set()
+        return missing
+
+    def discard(self, ref):
+        """Removes a container at once. Returns whether there was one."""
+        if self.ended().get(ref) == 0:
+            self._completed.add(kind_of(ref.service))
+        self.mounted.pop(ref, None)
+        return self._copies.pop(ref, None) is not None
+
     def lose_power(self):
-        for ref in self.running():
-            self.crash(ref, 255)
+        self.shut_down(255)
 
     def observe(self):
         return [self._stamped(seen) for seen in super().observe()]
@@ -57,8 +75,16 @@ class Daemon(FakeRuntime):
         if ref not in running and _ports(task) & set().union(*map(_ports, running.values())):
             raise RuntimeFailure("port is already allocated")
         runs = len(self.starts)
+        # As in Docker, a container keeps the mounts with which it was created.
+        kept = self._copies[ref].task.volumes if ref in self._copies else ()
+        self._mounting = {}
         super().start(ref, task)
+        self._world.last_starter = self
         if len(self.starts) > runs:
+            for volume in kept:
+                if volume.target not in self._mounting:
+                    self._mount(split_key(ref.service)[0], volume)
+            self.mounted[ref] = self._mounting
             self._clock_offsets[ref] = self._machine.clock() - self._kernel.now
             self._world.container_changed("starts", self._machine, ref)
 
@@ -67,7 +93,7 @@ class Daemon(FakeRuntime):
 
         def finish():
             self.stopping.discard(ref)
-            if self._copies.pop(ref, None):
+            if self.discard(ref):
                 self.removals.append((self._kernel.now, ref))
                 self._world.container_changed("removes", self._machine, ref)
 
@@ -77,6 +103,30 @@ class Daemon(FakeRuntime):
         taken = self._kernel.draw.choice([0.05, 0.05, STOP_GRACE])
         self._kernel.after(taken, finish)
         self._machine.process.sleep(taken)
+
+    def volumes(self):
+        self._answer()
+        return self.storage.volumes()
+
+    def remove_volume(self, _app, volume):
+        self._labour("remove a volume", 0.3)
+        self._answer()
+        if not (data := self.storage.find(volume)):
+            return
+        if volume.type == "volume" and self._world.users_of(data):
+            raise RuntimeFailure("volume is in use")
+        data.exists = False
+        self._kernel.note(self._machine.name, f"deletes {data}")
+        self._world.data_safety.on_delete(self._machine, data)
+
+    def _mount(self, app, volume):
+        try:
+            self._mounting[volume.target] = self.storage.mount(app, volume)
+        except RuntimeFailure:
+            self._machine.has_failed = True
+            self._missing.add(name_of(volume))
+            self._world.reach("start refused for missing data")
+            raise
 
     def _labour(self, what, longest):
         world, machine, draw = self._world, self._machine, self._kernel.draw

@@ -28,7 +28,16 @@ CONTROL_EVENTS = (
     "outage",
     "clock jump",
 )
-RUNTIME_EVENTS = ("daemon down", "broken host", "container crash", "reboot", "host death")
+RUNTIME_EVENTS = (
+    "daemon down",
+    "broken host",
+    "container crash",
+    "hung container",
+    "reboot",
+    "host death",
+    "lost volume",
+    "unmounted share",
+)
 
 
 class Faults:
@@ -61,6 +70,7 @@ class Faults:
         for machine in world.machines.values():
             machine.skew = 0.0
             machine.daemon.down = machine.daemon.is_broken = False
+            machine.daemon.storage.has_share = True
             machine.set_cut(False)
             machine.start_agent()
 
@@ -110,6 +120,10 @@ class Faults:
             case "container crash" if running := list(daemon.running()):
                 machine.has_failed = True
                 daemon.crash(detail := draw.choice(running))
+            case "hung container" if checked := self._checked_containers():
+                machine, detail = draw.choice(checked)
+                who, machine.has_failed = machine.name, True
+                machine.daemon.hang(detail)
             case "reboot":
                 machine.power_off()
                 later(machine.start_agent)
@@ -117,9 +131,31 @@ class Faults:
                 detail = ""
                 machine.power_off()
                 machine.is_dead = True
+            case "lost volume" if stored := self._existing_data():
+                self._lose(data := draw.choice(stored))
+                who, detail = data.host or who, str(data)
+            case "unmounted share" if world.shared_storage:
+                daemon.storage.has_share = False
+                later(partial(setattr, daemon.storage, "has_share", True))
             case _:
                 return
         world.count(kind, who, detail)
+
+    def _checked_containers(self):
+        running = ((m, *each) for m in self._world.hosts for each in m.daemon.running().items())
+        return [(machine, ref) for machine, ref, task in running if task.healthcheck]
+
+    def _existing_data(self):
+        """An NFS export is left out, since a mount cannot tell that it was emptied."""
+        places = [self._world.shared_storage, *(m.daemon.storage.local for m in self._world.hosts)]
+        return [d for place in places for d in place.values() if d.exists and d.name != "nfs"]
+
+    def _lose(self, data):
+        """Someone removes it by hand, and so first removes the containers that have it."""
+        for machine, ref in self._world.users_of(data):
+            machine.has_failed = True
+            machine.daemon.discard(ref)
+        data.exists = False
 
     def _can_spare(self, machine, living):
         others = [m for m in self._world.machines.values() if not m.is_dead and m is not machine]

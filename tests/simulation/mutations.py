@@ -2,17 +2,24 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from serviced_sched.agent.working import mounting, supervision
 from serviced_sched.agent.working.lease import Lease
 from serviced_sched.api import committing
 from serviced_sched.model.assignment import Suspicion
-from serviced_sched.planning import absence, avoiding
+from serviced_sched.model.task import ALWAYS_RESTART
+from serviced_sched.placement.volumes import VolumeIndex
+from serviced_sched.planning import absence, avoiding, slots, volumes
+from serviced_sched.planning.gates import Gates
+from serviced_sched.planning.moving import budget
 from serviced_sched.store.attendance import Attendance
 from serviced_sched.store.election import Term
 
 
 class Mutation(NamedTuple):
     replacement: tuple  # as for `setattr`
-    faults: list[str]  # that show it soon
+    favoured: list[str]  # the faults and the kinds of service that show it soon
     invariant: str
 
 
@@ -31,9 +38,20 @@ def _blame_at_once(state, service, slots):
             state.suspect(copy.host, Suspicion(service.key, state.now, 1, state.now + 60))
 
 
-def _never(state, copy):
+def _never(*_):
     """It stands in by its code, since several modules import the function by name."""
     return False
+
+
+def _removing_unused(state, review=volumes.review):
+    for host, record in list(state.ledger.volumes.all()):
+        if record.exists and not (record.remove_by or volumes.busy_users(state, (host, record))):
+            state.ledger.volumes.put(host, replace(record, remove_by=state.now + 60))
+    return review(state)
+
+
+def _always_restarting(progress, task, *rest, exited=supervision._exited):
+    return exited(progress, replace(task, restart_policy=ALWAYS_RESTART), *rest)
 
 
 MUTATIONS = {
@@ -56,4 +74,35 @@ MUTATIONS = {
         (avoiding, "try_elsewhere", _blame_at_once), ["bad image"], "no host is blamed for an image"
     ),
     "piecemeal applies": Mutation((committing, "commits", _one_by_one), [], "applies are whole"),
+    "data starts first": Mutation(
+        (budget.stops_first_for_data, "__code__", _never.__code__), ["shard"], "no two writers"
+    ),
+    "shared disk as replace": Mutation(
+        (VolumeIndex, "on_disconnect", lambda *_: "replace"), ["san", "partition"], "no two writers"
+    ),
+    "no wait for a former name": Mutation(
+        (volumes, "_predecessors", lambda *_: []), ["files"], "no two writers"
+    ),
+    "data ties nothing": Mutation(
+        (VolumeIndex, "last_host", lambda *_: None), ["shard"], "no start on empty storage"
+    ),
+    "missing data is created": Mutation(
+        (mounting, "_is_local", _never), ["shard", "lost volume"], "no start on empty storage"
+    ),
+    "unused data is deleted": Mutation(
+        (volumes, "review", _removing_unused), ["shard"], "only `volume remove` deletes data"
+    ),
+    "no restart policy": Mutation(
+        (supervision, "_exited", _always_restarting),
+        ["once", "container crash"],
+        "restart policies hold",
+    ),
+    "completion is forgotten": Mutation(
+        (slots.has_completed, "__code__", _never.__code__),
+        ["migrate", "partition"],
+        "completed work is not repeated",
+    ),
+    "no wait for a one-shot": Mutation(
+        (Gates, "_has_completed", lambda *_: True), ["site"], "a one-shot comes first"
+    ),
 }

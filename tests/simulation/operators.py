@@ -6,6 +6,7 @@ from serviced_sched.model.names import DEFAULT_APP, service_key
 from serviced_sched.store.interface import TooLarge
 from serviced_sched.store.mirror import Mirror
 from tests.simulation.daemon import STOP_GRACE
+from tests.simulation.kinds import DATASTORES
 from tests.simulation.machine import MIDNIGHT
 from tests.simulation.network import Link
 from tests.simulation.threads import report_exception
@@ -24,6 +25,7 @@ class Operator:
         self.mirror = Mirror(self.link, self._clock, lambda: None, lambda: world.now)
         self.operations = Operations(self.link, self.mirror, self._clock)
         self.is_busy = False
+        self.is_unsure = False  # whether its last command's outcome is unknown
         self._known = {}  # by key; a service keeps its size and its mode for a whole run
         self._applies = 0
 
@@ -60,20 +62,22 @@ class Operator:
         words = " ".join(map(str, [function.__name__, *arguments]))
         return self._send(words, lambda: function(self.operations, *arguments), [], lambda _: True)
 
-    def apply(self, *entries):
+    def apply(self, *entries, prune=False):
         """Each apply tags its services, so that it can be told from every other."""
         self._applies += 1
         tag = f"apply-{self._applies}"
         common = {"image": "v1", "stop_grace_period": STOP_GRACE, "tags": [tag]}
         pools = [{"name": "default", "grace": self._world.grace}]
-        parsed = definitions(*(common | entry for entry in entries), pools=pools)
+        has_disk = any("size" in mount for entry in entries for mount in entry.get("volumes", ()))
+        stores = DATASTORES if has_disk else []
+        parsed = definitions(*(common | e for e in entries), pools=pools, datastores=stores)
         self._known |= {service.key: service for service in parsed.services}
         keys = [service.key for service in parsed.services]
         words = ", ".join(f"{s.name} {s.task.image} x{s.instances}" for s in parsed.services)
         return self._send(
-            f"{tag}: {words}",
-            lambda: self.operations.apply(parsed),
-            keys,
+            f"{tag}{' --prune' if prune else ''}: {words}",
+            lambda: self.operations.apply(parsed, prune),
+            list(self._known) if prune else keys,
             lambda services: all(key in services and tag in services[key].tags for key in keys),
         )
 
@@ -107,6 +111,7 @@ class Operator:
         intents, answer = self._world.intents, None
         self._kernel.note("operator", f"> {words}")
         intents.sent(keys, is_done)
+        self.is_unsure = False
         try:
             answer = send()
             intents.acknowledged()
@@ -114,7 +119,8 @@ class Operator:
             self._kernel.note("operator", f"< {error}")
             if isinstance(error, TooLarge):
                 self._kernel.fail("no commit is over the limit", str(error))
-            if not isinstance(error, Unreachable):
+            self.is_unsure = isinstance(error, Unreachable)
+            if not self.is_unsure:
                 intents.refused()
         intents.on_view("operator", self.mirror)
         return answer

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 def run_seed(seed, favoured=()):
-    """`favoured` are kinds of fault that are to strike, in that order, whatever the seed."""
+    """`favoured` are kinds of service to run, and of fault to strike in that order."""
     draw = Random(f"shape {seed}")
     roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
@@ -46,7 +46,8 @@ def run_seed(seed, favoured=()):
 
 def _live_through(world, favoured, *, control_plane_only):
     draw, damage = world.kernel.draw, Damage(world)
-    workload = Workload(world, bad_images=4 if "bad image" in favoured else draw.randrange(2))
+    bad_images = 4 if "bad image" in favoured else draw.randrange(2)
+    workload = Workload(world, bad_images=bad_images, favoured=favoured)
     if control_plane_only or draw.random() < 0.7:
         world.run(1)
         world.operator.do(workload.deploy)

@@ -3,10 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api import brake
+from serviced_sched.api import brake, maintenance
+from serviced_sched.model.assignment import Assignments
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Record
-from tests.simulation.scripting import apply, running
+from tests.simulation.kernel import suspend
+from tests.simulation.kinds import KINDS
+from tests.simulation.scripting import GRACE, apply, running
 
 
 def test_a_worker_rereads_a_revision_that_was_unreadable(cluster):
@@ -57,3 +60,45 @@ def test_a_short_lease_does_not_lapse_because_its_revision_is_unreadable(cluster
     machine.start_agent()
     world.run(30)
     assert (running(world, "web"), world.containers.changes) == ({"a": 1}, changes)
+
+
+def fail_between_documents(world, monkeypatch, is_due):
+    """Each document gets a commit of its own, and the leader dies before the first that is due."""
+    monkeypatch.setattr(layout.batches, "__defaults__", (1,))
+    leader = world.leader
+
+    def die(writes):
+        documents = (write for write in writes if write.key.startswith(layout.ASSIGNMENTS))
+        if any(is_due(layout.decode(write.data, Assignments)) for write in documents):
+            leader.kill_agent()
+            suspend()
+
+    leader.trap = die
+    return leader
+
+
+def test_a_shared_disk_stays_on_record_if_the_leader_dies_while_moving_it(cluster, monkeypatch):
+    world = cluster("ab", {"name": "san"} | KINDS["san"])
+    operator = world.operator
+    assert running(world, "san") == {"a": 1}
+    operator.do(operator.command, "stop", "san")
+    operator.do(operator.call, maintenance.cordon, "a")
+    world.run(10)
+    world.shared_storage["san.0.san"].exists = False
+    leader = fail_between_documents(world, monkeypatch, lambda document: document.copies)
+    operator.do(operator.command, "start", "san")
+    world.run(40)
+    assert (leader.is_up, running(world, "san")) == (False, {})
+    assert world.machines["b"].daemon.take_missing() == {"san.0.san"}
+    assert [len(world.documents.by_host[host].volumes) for host in "ab"] == [0, 1]
+
+
+def test_completed_work_stays_done_if_the_leader_dies_while_moving_it(cluster, monkeypatch):
+    world = cluster("ab", {"name": "migrate", "image": "migrate:v1", "one_shot": True})
+    world.machines["a"].kill_agent()
+    world.run(GRACE / 2)
+    leader = fail_between_documents(world, monkeypatch, lambda document: not document.lost)
+    world.run(3 * GRACE)
+    assert not leader.is_up
+    assert [(copy.host, copy.completed) for copy in world.documents.copies()] == [("b", True)]
+    assert world.machines["b"].daemon.starts == []

@@ -24,6 +24,21 @@ KINDS = {
     "bad image",
     "start on a broken host",
 }
+CASES = {
+    "start on earlier data",
+    "shared mount",
+    "shared storage on a new host",
+    "data under a new name",
+    "start refused for missing data",
+    "deleted volume",
+    "fresh start after a removal",
+    "restart after a failure",
+    "no restart by policy",
+    "completion",
+    "work that was moved as completed",
+    "start after a one-shot",
+}
+QUICK_MUTATIONS = ("no fence", "data starts first", "data ties nothing")
 
 
 @pytest.mark.timeout(900)
@@ -36,11 +51,12 @@ def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
         if outcome.violation:
             failures[seed] = str(outcome.violation)
     assert not failures, "replay one with `python -m tests.simulation --trace --seed N`"
-    assert set(injected) == KINDS
+    assert set(injected) == KINDS | CASES
 
 
 @pytest.mark.parametrize(
-    "name", [n if n == "no fence" else pytest.param(n, marks=pytest.mark.full) for n in MUTATIONS]
+    "name",
+    [n if n in QUICK_MUTATIONS else pytest.param(n, marks=pytest.mark.full) for n in MUTATIONS],
 )
 def test_without_a_safeguard_some_seed_fails(name, monkeypatch):
     replacement, favoured, invariant = MUTATIONS[name]

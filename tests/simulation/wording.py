@@ -21,12 +21,18 @@ def _change(key, record):
         return f"writes {key}, unreadably"
 
 
+def _volume(record):
+    state = "removing" if record.remove_by else "exists" if record.exists else "new"
+    users = "".join(f" {key}/{index}" for key, index in record.users)
+    return f"[{record.place[2]} {state}{users}]"
+
+
 def _summary(folder, data):
     match folder:
         case layout.ASSIGNMENTS:
             document = layout.decode(data, Assignments)
             copies = (f"#{c.serial} {c.service}/{c.index} {c.goal}" for c in document.copies)
-            return "LOST " * document.lost + ", ".join(copies)
+            return "LOST " * document.lost + ", ".join([*copies, *map(_volume, document.volumes)])
         case layout.STATUS:
             copies = layout.decode(data, HostReport).copies.items()
             return ", ".join(f"#{n} {'ready' if c.ready else c.phase}" for n, c in copies)

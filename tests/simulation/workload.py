@@ -1,49 +1,48 @@
 """What a random operator asks for, and what it does once the faults are over."""
 
-from serviced_sched.api import brake, jobs, maintenance
+from posixpath import basename
+
+from serviced_sched.api import brake, jobs, maintenance, volumes
 from serviced_sched.api.balancing import Rebalancing
-from tests.simulation.daemon import BAD_IMAGES, GOOD_IMAGES
+from tests.simulation import kinds
+from tests.simulation.kinds import BAD_TAGS, GOOD_TAGS, KINDS, WITH_DATA, kind_of, tag_of
 
 _VERBS = ("start", "start", "stop", "restart", "remove")
-_CHECK = {"test": "true", "interval": 5, "retries": 2}
-KINDS = {
-    "web": {"ports": ["80:80"]},
-    "api": {"healthcheck": _CHECK, "memory": "2G"},
-    "db": {"volumes": ["data:/data"], "memory": "2G"},
-    "cache": {"volumes": ["scratch:/data"], "disposable_data": True},
-    "log": {"instances": "per-host"},
-    "pair": {"standby": True},
-    "app": {"depends_on": ["db"]},
-    "job": {"strategy": "pack"},
-    "zk": {"change_options": ["restartAllOnInstanceChanged"], "start_level": 1},
-}
+_STOP_PATIENCE = 15  # seconds for which the operator waits for a service to stop
 
 
 def rebalance(operations):
     return Rebalancing(max_moves=3).submit(operations)
 
 
+def remove_volume(operations, wanted):
+    return volumes.remove(operations, wanted, dry_run=False)
+
+
 class Workload:
-    def __init__(self, world, *, bad_images):
+    def __init__(self, world, *, bad_images, favoured=()):
         self._world, self._operator = world, world.operator
         self._draw = draw = world.kernel.draw
-        names = draw.sample(list(KINDS), draw.choice([2, 2, 3, 3, 4]))
-        names += ["db"] * ("app" in names and "db" not in names)
-        self._modes = {name: draw.choice(["replace", "stop", "wait"]) for name in names}
-        self._names, self._images = names, [*GOOD_IMAGES] * 3 + [*BAD_IMAGES] * bad_images
+        chosen = draw.sample(list(KINDS), draw.choice([2, 2, 3, 3, 4]))
+        chosen = [kind for kind in favoured if kind in KINDS] or chosen
+        chosen += [kinds.COMPANIONS[kind] for kind in chosen if kind in kinds.COMPANIONS]
+        self._names = {kind: kind for kind in chosen}  # a rename changes the name
+        self._modes = {kind: draw.choice(_modes_of(kind)) for kind in self._names}
+        self._tags = [*GOOD_TAGS] * 3 + [*BAD_TAGS] * bad_images
 
     def deploy(self):
-        return self._operator.apply(*(self._definition(name, "v1") for name in self._names))
+        return self._operator.apply(*(self._definition(kind, "v1") for kind in self._names))
 
     def act(self):
         draw, operator, world = self._draw, self._operator, self._world
-        name, host = draw.choice(self._names), draw.choice(world.hosts).name
-        match draw.randrange(15):
+        kind, host = draw.choice(list(self._names)), draw.choice(world.hosts).name
+        name = self._names[kind]
+        match draw.randrange(19 if kind in WITH_DATA else 15):
             case 0 | 1 | 2 | 3:
-                names = draw.sample(self._names, draw.randint(1, len(self._names)))
-                operator.apply(*(self._definition(n, draw.choice(self._images)) for n in names))
+                some = draw.sample(list(self._names), draw.randint(1, len(self._names)))
+                operator.apply(*(self._definition(k, draw.choice(self._tags)) for k in some))
             case 4 | 5:
-                operator.scale(name, draw.randrange(5))
+                operator.scale(name, draw.randrange(2 if kind == "nfs" else 5))
             case 6 | 7:
                 operator.command(draw.choice(_VERBS), name)
             case 8:
@@ -58,15 +57,25 @@ class Workload:
                 operator.call(jobs.cancel, draw.choice(open_jobs).id)
             case 13:
                 operator.call(maintenance.reschedule, name, draw.randrange(2), "", False)
+            case 15 | 16:
+                self._rename(kind)
+            case 17:
+                operator.command("remove", name)
+                operator.process.sleep(draw.choice([0.1, 5]))
+                operator.apply(self._definition(kind, draw.choice(self._tags)))
+            case 18 if records := self._records():
+                self._remove_volume(*draw.choice(records), stop_first=draw.random() < 0.7)
             case _:
                 self.rule_on_hosts()
 
     def rule_on_hosts(self):
         dead = [machine.name for machine in self._world.hosts if machine.is_dead]
-        if dead and self._draw.random() < 0.5:
+        if not dead or self._draw.random() < 0.4:
+            self._operator.call(brake.release)
+        elif self._draw.random() < 0.6:
             self._operator.call(brake.declare_dead, self._draw.choice(dead))
         else:
-            self._operator.call(brake.release)
+            self._operator.call(maintenance.remove_host, self._draw.choice(dead), True, False)
 
     def mend(self):
         """Only what no scheduler could do for its operator."""
@@ -78,25 +87,84 @@ class Workload:
                 operator.call(maintenance.uncordon, machine.name)
             if host and machine.is_dead and host.ruling != "dead":
                 operator.call(brake.declare_dead, machine.name)
-        if any(copy.service not in snapshot.services for copy in world.documents.copies()):
-            known = {s.name for s in snapshot.services.values() if s.state != "removed"}
-            operator.apply(*(self._definition(n, "v1") for n in self._names if n not in known))
+        is_behind = any(s.name not in self._names.values() for s in self._stored().values())
+        if is_behind or any(c.service not in snapshot.services for c in world.documents.copies()):
+            self._apply_all(self._names)
         if snapshot.restored:
             operator.call(brake.release)
         barred = {job.service for job in snapshot.jobs.values() if snapshot.bars_update(job)}
-        for service in list(snapshot.services.values()):
-            is_bad = service.task.image in BAD_IMAGES or service.key in barred
-            if is_bad and service.state != "removed":
-                operator.apply(
-                    self._definition(service.name, "v2") | {"instances": service.instances}
-                )
+        for kind, service in self._stored().items():
+            # The dependents of a one-shot that was rolled back wait for a new version of it.
+            is_undone = service.task.one_shot and service.cause
+            if tag_of(service.task.image) in BAD_TAGS or service.key in barred or is_undone:
+                operator.apply(self._definition(kind, "v2") | {"instances": service.instances})
             for needed in filter(None, map(snapshot.services.get, service.dependencies)):
                 if needed.state == "stopped" and service.state == "running":
                     operator.command("start", needed.name)
+        missing = {name for machine in world.hosts for name in machine.daemon.take_missing()}
+        for host, record in self._records():
+            if basename(record.place[2]) in missing and self._is_missing(host, record):
+                self._remove_volume(host, record, stop_first=True)
 
-    def _definition(self, name, image):
-        draw, mode = self._draw, self._modes[name]
-        may_overlap = mode == "replace" and "volumes" not in KINDS[name]
+    def _stored(self):
+        """By kind: the services that are not removed."""
+        services = self._world.intents.services.values()
+        return {
+            kind_of(service.name): service for service in services if service.state != "removed"
+        }
+
+    def _records(self):
+        documents = sorted(self._world.documents.by_host.items())
+        return [(host, record) for host, document in documents for record in document.volumes]
+
+    def _is_missing(self, host, record):
+        storage, name = self._world.machines[host].daemon.storage, basename(record.place[2])
+        data = (storage.shared if record.datastore == "nas" else storage.local).get(name)
+        return not (data and data.exists)
+
+    def _rename(self, kind):
+        """It is repeated until its outcome is known, so that the operator knows the name."""
+        if not (old := self._stored().get(kind)):
+            return
+        name = self._draw.choice(kinds.other_names(old.name))
+        before, self._names = self._names, self._names | {kind: name}
+        while not self._apply_all(self._stored()) and self._operator.is_unsure:
+            self._operator.process.sleep(2)
+        if self._stored()[kind].name != name:
+            self._names = before
+
+    def _apply_all(self, wanted):
+        """With --prune. A service that is stored keeps its image and its count."""
+        stored, entries = self._stored(), []
+        for kind in wanted:
+            if service := stored.get(kind):
+                entry = self._definition(kind, tag_of(service.task.image))
+                entries.append(entry | {"instances": service.instances})
+            else:
+                entries.append(self._definition(kind, "v1"))
+        return self._operator.apply(*entries, prune=True)
+
+    def _remove_volume(self, host, record, *, stop_first):
+        operator, world, volume = self._operator, self._world, record.id
+        keys = {key for key, _ in record.users} if stop_first else set()
+        users = [s for s in self._stored().values() if s.key in keys and s.state == "running"]
+        for service in users:
+            operator.command("stop", service.name)
+        for _ in range(_STOP_PATIENCE):
+            if any(copy.service in keys for copy in world.documents.copies()):
+                operator.process.sleep(1)
+        slot = volume.slot if volume.per_instance else None
+        operator.call(remove_volume, volumes.Wanted(volume.name, host=host, slot=slot))
+        operator.process.sleep(self._draw.choice([0, 2]))
+        for service in users:
+            operator.command("start", service.name)
+
+    def _definition(self, kind, tag):
+        draw, mode = self._draw, self._modes[kind]
+        targets = {mount["target"] for mount in KINDS[kind].get("volumes", ()) if "target" in mount}
+        # On a mount that instances may share, `start-first` would opt out of having one writer.
+        has_own_data = kind == "pg" or bool(targets & kinds.OWN_TARGETS)
+        may_overlap = mode in ("auto", "replace") and (has_own_data or kind not in WITH_DATA)
         policy = {
             "order": draw.choice(["auto", "stop-first", *["start-first"] * may_overlap]),
             "parallelism": draw.randrange(3),
@@ -104,5 +172,18 @@ class Workload:
             "deadline": draw.choice([20, 600]),
             "failure_action": draw.choice(["pause", "rollback", "continue"]),
         }
-        keys = {"name": name, "image": image, "instances": draw.randint(1, 3)}
-        return keys | {"on_disconnect": mode, "update_config": policy} | KINDS[name]
+        keys = {
+            "name": self._names[kind],
+            "image": kinds.image_of(kind, tag),
+            "instances": 1 if kind == "nfs" else draw.randint(1, 3),
+            "on_disconnect": mode,
+            "update_config": policy,
+        }
+        needs = [self._names[needed] for needed in KINDS[kind].get("depends_on", ())]
+        return keys | KINDS[kind] | {"depends_on": needs}
+
+
+def _modes_of(kind):
+    """On shared storage, `replace` would opt out of having one writer."""
+    usual = "auto" if kind in kinds.ON_SHARED_STORAGE else "replace"
+    return ["auto", usual, "stop", "wait"] if kind in WITH_DATA else [usual, "stop", "wait"]

@@ -11,12 +11,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from serviced_sched.agent.working import host_volumes
 from serviced_sched.api import committing
 from serviced_sched.store import journal, layout, staging
 from tests.simulation.invariants.containers import Containers
+from tests.simulation.invariants.data import DataSafety
 from tests.simulation.invariants.documents import Documents
 from tests.simulation.invariants.intents import Intents
 from tests.simulation.invariants.losses import Losses
+from tests.simulation.invariants.restarts import Restarts
 from tests.simulation.kernel import Kernel, Process
 from tests.simulation.machine import Machine
 from tests.simulation.memory_store import MemoryDatabase
@@ -42,6 +45,8 @@ class World(ExitStack):
         self.is_store_down = False
         self.is_dozing = False  # idle loops may rest for long
         self.links = []
+        self.shared_storage = {}  # by name: the data that every machine can mount
+        self.last_starter = None  # the daemon that last started a container
         self.database = MemoryDatabase()
         self.folder = Path(self.enter_context(TemporaryDirectory(prefix="simulation-")))
         self.machines = {name: Machine(self, name, own) for name, own in roles.items()}
@@ -49,11 +54,14 @@ class World(ExitStack):
 
         self.intents, self.documents = Intents(self), Documents(self)
         self.losses, self.containers = Losses(self), Containers(self)
+        self.data_safety, self.restarts = DataSafety(self), Restarts(self)
         self.database.observers += [
             self._note_commit,
             self.intents.on_commit,
             self.losses.on_commit,  # before `documents` has moved on
             self.documents.on_commit,
+            self.data_safety.on_commit,
+            self.restarts.on_commit,
         ]
         self.operator = Operator(self)
         self._stand_in(tiny_commits)
@@ -103,6 +111,19 @@ class World(ExitStack):
         self.troubled[who] += 1
         self.kernel.note(who, f"! {fault} {detail}".rstrip())
 
+    def reach(self, case):
+        """Counts a case that the invariants are there to judge, and that is no fault."""
+        self.injected[case] += 1
+
+    def users_of(self, data):
+        """Each machine and container that has it mounted, whether or not that runs."""
+        return [
+            (machine, ref)
+            for machine in self.hosts
+            for ref, mounts in machine.daemon.mounted.items()
+            if data in mounts.values()
+        ]
+
     def spell(self):
         """How long a fault lasts: within a session, within the grace, about as long, or beyond."""
         session, grace, draw = self.session_timeout, self.grace, self.kernel.draw
@@ -132,6 +153,9 @@ class World(ExitStack):
     def container_changed(self, verb, machine, ref):
         self.kernel.note(machine.name, f"{verb} {ref.service}/{ref.slot} #{ref.serial}")
         self.containers.on_change(verb, machine, ref)
+        if verb == "starts":
+            self.data_safety.on_start(machine, ref)
+            self.restarts.on_start(machine, ref)
 
     def _note_commit(self, changes, sender):
         if layout.INTENT_HEAD in changes and any(
@@ -145,6 +169,8 @@ class World(ExitStack):
         stand_ins = [
             (committing, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
             (committing, "random", self.kernel.draw),
+            # A worker asks this just after a start, with no wait in between.
+            (host_volumes, "mount_point_of", lambda p: self.last_starter.storage.mount_point_of(p)),
         ]
         if tiny_commits:
             product = (m for name, m in sys.modules.items() if name.startswith("serviced_sched"))

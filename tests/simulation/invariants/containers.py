@@ -1,7 +1,5 @@
 """Guarantees 3 and 5, judged by what the daemons run."""
 
-from math import inf
-
 from tests.simulation.machine import MEMORY
 
 
@@ -34,6 +32,15 @@ class Containers:
             self._check_is_alone(machine, ref)
             self._check_room(machine)
 
+    def may_overlap(self, machine, ref, other):
+        """The stated limits, for a container that starts while its rival runs on `other`."""
+        world = self._world
+        # A store that was put back with no mark may have slots that seem vacant.
+        if (machine.name, *ref) in world.documents.issued_blindly:
+            return True
+        is_impaired = any(m.was_impaired_since(world.now - world.grace) for m in (machine, other))
+        return is_impaired and world.operator.mode_of(ref.service) == "stop"
+
     def _check_is_excused(self, verb, machine, ref):
         world, home = self._world, self._protected.get(ref[:2])
         given_up = world.losses.given_up
@@ -50,15 +57,11 @@ class Containers:
 
     def _check_is_alone(self, machine, ref):
         world, mode = self._world, self._world.operator.mode_of(ref.service)
-        # A stated limit: a store that was put back with no mark may have slots that seem vacant.
-        if mode == "replace" or (machine.name, *ref) in world.documents.issued_blindly:
-            return
-        since = world.now - world.grace if mode == "stop" else inf
-        for other in world.hosts:
+        for other in world.hosts if mode in ("stop", "wait") else ():
             for rival in other.daemon.running():
                 if rival[:2] != ref[:2] or (other, rival) == (machine, ref):
                     continue
-                if mode == "wait" or not any(m.was_impaired_since(since) for m in (machine, other)):
+                if not self.may_overlap(machine, ref, other):
                     self._fail(
                         f"`{mode}` never overlaps",
                         f"{ref.service}/{ref.slot} runs on {other.name} and {machine.name}",

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from serviced_sched.model.service import PER_HOST
+from tests.simulation.kinds import COMMON_TARGETS, FINITE, kind_of
 from tests.simulation.machine import MEMORY
 
 QUIET = 400.0  # longer than any back-off, and than the time between sweeps
@@ -48,17 +49,33 @@ def _host_unsettled(world, snapshot, machine):
         return f"{machine.name} is dead, but not given up" if is_awaited else ""
     if document and document.lost:
         return f"{machine.name} is back, but still lost"
+    ended = {copy.serial for copy in copies if _has_ended(world, machine, copy, snapshot)}
     for copy in copies:
         if copy.goal not in ("run", "standby"):
             return f"{copy.id} still has the goal {copy.goal}"
-        if copy.goal == "run" and not snapshot.report(copy).ready:
+        is_up = snapshot.report(copy).ready and kind_of(copy.service) not in FINITE
+        if copy.goal == "run" and not is_up and copy.serial not in ended:
             return f"{copy.id} is not ready"
-    wanted = {copy.serial for copy in copies if copy.goal == "run"}
+    wanted = {copy.serial for copy in copies if copy.goal == "run"} - ended
     running = {ref.serial for ref in machine.daemon.running()}
-    existing = {ref.serial for ref in machine.daemon.container_ids()}
+    existing = {ref.serial for ref in machine.daemon.container_ids()} - ended
     if not wanted == running == existing:
         return f"{machine.name} runs {sorted(running)} of {sorted(existing)}, not {sorted(wanted)}"
+    for ref, mounts in machine.daemon.mounted.items():
+        if not all(map(world.data_safety.is_on_record, mounts.values())):
+            return f"the data of {ref.service}/{ref.slot} is not on record"
     return ""
+
+
+def _has_ended(world, machine, copy, snapshot):
+    """Whether it is rightly at rest without running."""
+    kind, phase = kind_of(copy.service), snapshot.report(copy).phase
+    if kind in FINITE:
+        return phase == "completed" and any(m.daemon.has_completed(kind) for m in world.hosts)
+    if kind in ("once", "retry") and phase == "exited":
+        world.reach("no restart by policy")
+        return all(ref.serial != copy.serial for ref in machine.daemon.running())
+    return False
 
 
 def _service_unsettled(world, service, copies, live):
@@ -80,19 +97,25 @@ def _service_unsettled(world, service, copies, live):
     if service.instances == PER_HOST:
         missing = set(free) - {copy.host for copy in own}
         return f"is missing from {sorted(missing)}" if missing else ""
-    homes = {
-        index: host
-        for host, document in world.documents.by_host.items()
-        for record in document.volumes
-        for key, index in record.users
-        if key == service.key and not service.disposable_data
-    }
     stranded = {c.index for c in copies if c.service == service.key and c.is_active} - taken
     vacant = [*sorted(stranded), *(n for n in range(wanted) if n not in taken | stranded)]
     for index in vacant[: wanted - len(own)]:
-        if homes[index] in free if index in homes else len(free) > service.standby:
+        homes = _homes(world, service, index)
+        if homes <= set(free) if homes else len(free) > service.standby:
             return f"lacks instance {index}, though {free} have room"
     return ""
+
+
+def _homes(world, service, index):
+    """The hosts whose local data an instance has used, or is to share."""
+    common = {mount.source for mount in service.task.volumes if mount.target in COMMON_TARGETS}
+    return {
+        host
+        for host, document in world.documents.by_host.items()
+        for record in document.volumes
+        if record.id.kind != "remote" and record.datastore != "nas" and not service.disposable_data
+        if (service.key, index) in record.users or record.id.name in common
+    }
 
 
 def _has_room(world, service, copies, host):
@@ -106,9 +129,12 @@ def _has_room(world, service, copies, host):
 def _is_gated(world, service):
     """Whether something that it depends on is not fully up."""
     for needed in map(world.intents.services.get, service.dependencies):
-        up = sum(
-            ref.service == needed.key for machine in world.hosts for ref in machine.daemon.running()
-        )
+        if needed.task.one_shot:
+            live = {machine.name for machine in world.hosts if not machine.is_dead}
+            up = sum(c.service == needed.key and c.host in live for c in world.documents.copies())
+        else:
+            running = (ref for machine in world.hosts for ref in machine.daemon.running())
+            up = sum(ref.service == needed.key for ref in running)
         if needed.state != "running" or up < max(needed.instances, 1):
             return True
     return False

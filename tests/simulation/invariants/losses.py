@@ -51,6 +51,8 @@ class Losses:
                 self._absences[name][-1].end = now
             elif folder == layout.CORDONS:
                 self._excused[name] = inf if record else now
+            elif folder == layout.HOSTS and sender and not record:  # by `remove-host`
+                self._dead.add(name)
             elif folder == layout.STATUS:
                 self._ruled.discard(name)
             elif key == layout.VERDICTS and sender:

@@ -1,0 +1,86 @@
+"""Restart policies are obeyed, completed work is not repeated, and its dependents wait for it."""
+
+from collections import Counter
+from contextlib import suppress
+
+from serviced_sched.model.job import Job
+from serviced_sched.model.report import HostReport
+from serviced_sched.store import layout
+from tests.simulation.invariants.documents import documents_in
+from tests.simulation.kinds import FINITE, MAX_ATTEMPTS, kind_of, tag_of
+from tests.simulation.network import MAX_LAG
+
+
+class Restarts:
+    def __init__(self, world):
+        self._world, self._fail = world, world.kernel.fail
+        self._runs = Counter()  # by host and container
+        self._issued = {}  # by host and serial: when, and the service's definition at that time
+        self._rescheduled = set()  # services, whose instances an operator has asked to run again
+        self._completed = {}  # by slot: when that was stored, and its copy's host and serial
+
+    def on_commit(self, changes, sender):
+        world = self._world
+        for host, document in documents_in(changes):
+            for copy in (copy for copy in document.copies if kind_of(copy.service) in FINITE):
+                service = world.intents.services.get(copy.service)
+                self._issued.setdefault((host, copy.serial), (world.now, service))
+        for key, record in changes.items() if self._issued else ():
+            folder, _, host = key.partition("/")
+            if folder == layout.STATUS and record and host in world.documents.by_host:
+                with suppress(layout.CorruptRecord):
+                    self._note_completions(host, layout.decode(record.data, HostReport))
+            elif folder == layout.JOBS and record and sender:
+                job = layout.decode(record.data, Job)
+                self._rescheduled.update(m.service for m in job.moves if job.kind == "reschedule")
+
+    def on_start(self, machine, ref):
+        world, kind = self._world, kind_of(ref.service)
+        if kind in ("once", "retry"):
+            self._check_policy(machine, ref, kind)
+        elif kind in FINITE:
+            self._check_is_not_repeated(machine, ref)
+        elif kind == "site" and not any(m.daemon.has_completed("migrate") for m in world.hosts):
+            self._fail("a one-shot comes first", f"{ref.service}/{ref.slot} did not wait for it")
+        elif kind == "site":
+            world.reach("start after a one-shot")
+
+    def _check_policy(self, machine, ref, kind):
+        """An agent that is killed may not have stored its count, so each agent has its own."""
+        daemon = machine.daemon
+        container = machine.name, daemon.container_ids()[ref], kind == "retry" and machine.agent
+        self._runs[container] += 1
+        runs, is_crashing = self._runs[container], tag_of(daemon.running()[ref].image) == "crashing"
+        if runs > (1 if kind == "once" else 1 + MAX_ATTEMPTS if is_crashing else runs):
+            self._fail("restart policies hold", f"{ref.service}/{ref.slot} ran {runs} times")
+        elif runs > 1:
+            self._world.reach("restart after a failure")
+
+    def _note_completions(self, host, report):
+        world = self._world
+        for copy in world.documents.by_host[host].copies:
+            own, service = report.copies.get(copy.serial), world.intents.services.get(copy.service)
+            if not (own and own.phase == "completed" and copy.goal == "run" and service):
+                continue
+            is_current = (copy.revision, copy.restarts) == (service.revision, service.restarts)
+            is_kept = service.state == "running" and copy.index < service.instances
+            if is_current and is_kept and service is self._issued[host, copy.serial][1]:
+                done = world.now, (host, copy.serial)
+                if self._completed.get((copy.service, copy.index), (0, None))[1] != done[1]:
+                    self._completed[copy.service, copy.index] = done
+                    world.reach(
+                        "work that was moved as completed" if copy.completed else "completion"
+                    )
+
+    def _check_is_not_repeated(self, machine, ref):
+        """A command may ask for it again, and a leader may decide before it hears of the end."""
+        world = self._world
+        if world.damage or ref[:2] not in self._completed or ref.service in self._rescheduled:
+            return
+        stored, earlier = self._completed[ref[:2]]
+        if self._issued[earlier][1] is not world.intents.services.get(ref.service):
+            return
+        issued = self._issued[machine.name, ref.serial][0]
+        is_known = issued > stored + world.session_timeout + MAX_LAG
+        if earlier == (machine.name, ref.serial) or is_known:
+            self._fail("completed work is not repeated", f"{ref.service}/{ref.slot} runs again")

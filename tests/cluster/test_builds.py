@@ -4,12 +4,16 @@ import hashlib
 import json
 import socket
 import time
+from functools import partial
 from pathlib import Path
 
 import httpx
 import pytest
 
 from serviced_sched.runtime.docker.kept_images import KEPT_REPOSITORY
+from tests.support import current_docker, programs
+from tests.support.docker_host import DockerHost
+from tests.support.testbed import source_tree
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
@@ -21,6 +25,17 @@ WEB = {
     "command": ["sleep", "9999"],
     "update_config": {"monitor": "0s", "parallelism": 0},
 }
+
+
+@pytest.fixture(params=["classic", "containerd"])
+def image_store(request, monkeypatch):
+    """The two stores give an image different ids and digests."""
+    if request.param == "containerd":
+        if not current_docker.ENGINE.exists():
+            programs.missing("A current Docker", "run `scripts/install-test-programs --full`")
+        host = partial(DockerHost, engine=current_docker.ENGINE, settings=current_docker.SETTINGS)
+        monkeypatch.setattr("tests.support.testbed.DockerHost", host)
+    return request.param
 
 
 def versions(testbed, app):
@@ -40,7 +55,7 @@ def retag(image, *agents):
         agent.host.docker.api.tag(image, "box", "latest")
 
 
-def test_a_moved_tag_on_the_hosts(testbed, tmp_path):
+def test_a_moved_tag_on_the_hosts(testbed, tmp_path, image_store):
     a, b = testbed.start("a", "b")
     one, two = (a.host.docker.images.get(f"box:{n}").id for n in (1, 2))
     testbed.run("apply", SAME_TAG, "--wait")
@@ -82,12 +97,17 @@ def test_a_moved_tag_on_the_hosts(testbed, tmp_path):
     assert testbed.docker.running("tag") == before
 
 
-@pytest.mark.parametrize("policy", ["missing", "always"])
-def test_a_moved_tag_in_a_registry(testbed, policy):
-    scheduler, a, b = *testbed.start("s", role="scheduler"), *testbed.start("a", "b", role="worker")
+@pytest.mark.parametrize(
+    ("policy", "image_store"),
+    [("missing", "classic"), ("always", "classic"), ("missing", "containerd")],
+    indirect=["image_store"],
+)
+def test_a_moved_tag_in_a_registry(testbed, policy, image_store):
+    testbed.start("s", role="scheduler")  # it has no Docker
+    builder, *_ = testbed.add_hosts("builder", "a", "b")
+    a, b = testbed.start("a", "b", role="worker")
     registry = testbed.start_registry()
-    web = WEB | {"image": registry.push(scheduler.host, "box:1", "web:1"), "pull_policy": policy}
-    scheduler.host.stop_docker()
+    web = WEB | {"image": registry.push(builder, "box:1", "web:1"), "pull_policy": policy}
 
     def apply():
         answer = testbed.client.apply({"app": "shop", "services": [web]})
@@ -97,8 +117,7 @@ def test_a_moved_tag_in_a_registry(testbed, policy):
     assert first["digest"] == manifest_of(registry, "1")[0]
     assert versions(testbed, "shop") == [1]
 
-    scheduler.host.start_docker()
-    registry.push(scheduler.host, "box:2", "web:1")
+    registry.push(builder, "box:2", "web:1")
     testbed.client.scale("web", 2)
     assert versions(testbed, "shop") == [1, 1]
     assert {each.host for each in testbed.docker.running("shop")} == {"a", "b"}
@@ -121,6 +140,60 @@ def test_a_moved_tag_in_a_registry(testbed, policy):
         b.host.docker.images.prune()
         testbed.client.rollback("web")
         assert versions(testbed, "shop") == [1, 1, 1]
+
+
+def test_an_image_that_was_built_on_a_host_comes_before_the_registry_s(testbed, image_store):
+    builder, *_ = testbed.add_hosts("builder", "a", "b")
+    a, _ = testbed.start("a", "b")
+    registry = testbed.start_registry()
+    image = registry.push(builder, "box:1", "web:1")
+    built = a.host.docker.containers.create("box:2", "true").commit(*image.rsplit(":", 1))
+    web = WEB | {"image": image, "instances": "per-host"}
+    app = testbed.apply(web)
+
+    def b_lacks_it():
+        return any("is not on this host" in row["reason"] for row in testbed.client.instances())
+
+    until(b_lacks_it)
+    (only,) = until(lambda: testbed.docker.running(app))
+    assert (only.host, testbed.client.services()[0]["digest"]) == ("a", built.id)
+
+    def apply_again():
+        return testbed.client.apply({"app": app, "services": [web]})["changes"][0]["change"]
+
+    assert apply_again() == "unchanged"
+    if image_store == "classic":
+        a.host.docker.images.push(image)
+        assert versions(testbed, app) == [2, 2]
+        assert apply_again() == "unchanged"
+    else:  # this registry cannot put an OCI manifest over a Docker one, so it gets another tag
+        registry.push(a.host, built.id, "web:built")
+        assert versions(testbed, app) == [2, 2]
+
+
+def test_an_upgrade_records_the_running_build_and_replaces_nothing(testbed, tmp_path):
+    builder, _ = testbed.add_hosts("builder", "a")
+    registry = testbed.start_registry()
+    (a,) = testbed.start("a", source=source_tree("5c49b3b", tmp_path))
+    pulled = {"name": "web", "image": registry.push(builder, "box:1", "web:1")}
+    document = {"app": "shop", "services": [pulled, {"name": "local", "image": "box"}]}
+    digests = [a.host.docker.images.get("box").id, manifest_of(registry, "1")[0]]
+    testbed.client.apply(document)
+    assert versions(testbed, "shop") == [1, 1]
+    before = testbed.docker.running("shop")
+
+    a.stop()
+    a.source = None
+    a.start().wait_until_ready()
+    until(lambda: [row["digest"] for row in testbed.client.services()] == digests)
+    until(lambda: testbed.client.status()["format"] == 2)
+    assert not any("image" in c["fields"] for c in testbed.client.apply(document)["changes"])
+    registry.push(builder, "box:2", "web:1")
+    retag("box:2", a)
+    assert versions(testbed, "shop") == [1, 1]
+    assert testbed.docker.running("shop") == before
+    assert [c["fields"] for c in testbed.client.apply(document)["changes"]] == [["image"]] * 2
+    assert versions(testbed, "shop") == [2, 2]
 
 
 def test_a_multi_platform_image_is_recorded_by_its_index(testbed):

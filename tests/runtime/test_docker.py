@@ -8,7 +8,7 @@ from serviced_sched.model.task import ConfigFile, Limits, Port, Task, Volume
 from serviced_sched.runtime.docker.container import Owner, container_config, observed
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import FOR_EVER, OTHER, WEB, page_at
-from tests.support.containers import INDEX_PAGE, remove_cluster
+from tests.support.containers import INDEX_PAGE, remove_cluster, remove_image
 from tests.support.programs import free_port
 from tests.support.waiting import until
 
@@ -33,7 +33,7 @@ def commit(api):
 
     yield make
     for image in images:
-        api.remove_image(image, force=True)
+        remove_image(api, image)
 
 
 def test_observing_does_not_inspect_a_container_that_is_being_started(in_docker, monkeypatch):

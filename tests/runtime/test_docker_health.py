@@ -6,6 +6,7 @@ import pytest
 
 from serviced_sched.model.task import HealthCheck, Limits
 from tests.runtime.benches import OTHER, WEB
+from tests.support.containers import remove_image
 from tests.support.waiting import until
 
 
@@ -31,7 +32,7 @@ def test_it_reads_the_images_check(in_docker, docker_client, busybox_image, inst
         assert in_docker.seen().image_check == check
     finally:
         in_docker.remove_all()
-        docker_client.images.remove(name)
+        remove_image(docker_client.api, name)
 
 
 def test_it_tells_an_own_exit_from_one_that_was_asked_for(in_docker, docker_client):

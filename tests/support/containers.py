@@ -58,7 +58,13 @@ def imported_busybox(docker_client):
     try:
         yield f"{repository}:{tag}"
     finally:
-        docker_client.api.remove_image(f"{repository}:{tag}", force=True)
+        remove_image(docker_client.api, f"{repository}:{tag}")
+
+
+def remove_image(api, name):
+    """Also the tag with which a worker has kept it."""
+    for tag in api.inspect_image(name)["RepoTags"]:
+        api.remove_image(tag, force=True)
 
 
 def remove_cluster(docker_client, cluster_id):

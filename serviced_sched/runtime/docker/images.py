@@ -80,18 +80,28 @@ def registry_build(api: APIClient, image: str) -> str:
 
 def _pull_build(api: APIClient, task: Task) -> None:
     tagged = local_names(api, task.image, task.image)
-    is_local_only = len(tagged) == 1  # a pull must not take the tag from such an image
     if has_digest(task.image_build):
         _pull(api, task.image_build, task.container.platform)
-        if not is_local_only:  # as `docker pull` would leave it
+        # The tag moves as with `docker pull`, but not away from an image that was built here.
+        if not tagged or any(map(has_digest, tagged)):
             repository = repository_of(task.image)
             api.tag(task.image_build, repository, task.image[len(repository) + 1 :] or "latest")
-    elif not is_local_only:
-        # An image id cannot be pulled, but it may have been pushed under its tag since.
-        try:
-            _pull(api, task.image, task.container.platform)
-        except RuntimeFailure as error:
-            raise RuntimeFailure(f"{missing_image(task)} ({error})") from error
+    elif not tagged or any(map(has_digest, tagged)):
+        _pull_by_id(api, task, may_move_tag=not tagged or has_digest(tagged[0]))
+
+
+def _pull_by_id(api: APIClient, task: Task, *, may_move_tag: bool) -> None:
+    """A build that only hosts had may have been pushed since."""
+    platform = task.container.platform
+    # In the containerd image store an id is a digest too.
+    as_digest = f"{repository_of(task.image)}@{task.image_build}"
+    if not _pull_error(api, as_digest, platform) or not may_move_tag:
+        return
+    was_tagged = local_names(api, task.image, task.image)
+    if _pull_error(api, task.image, platform) or was_tagged:
+        return
+    if not local_names(api, task.image_build, task.image):
+        api.remove_image(task.image)  # or the next `apply` would find this other build here
 
 
 def _is_for_platform(api: APIClient, task: Task) -> bool:

@@ -42,7 +42,8 @@ class Shop:
             environment={"VERSION": version},
             healthcheck=HEALTHCHECK,
             min_available=MINIMUM,
-            update_config={"parallelism": 0} | policy,  # so only the minimum holds it back
+            # So that only the minimum holds it back.
+            update_config={"parallelism": 0, "monitor": 0} | policy,
         )
 
 

@@ -48,7 +48,7 @@ def test_a_datastore_that_is_not_mounted_is_a_visible_failure(cluster, service, 
     assert not (tmp_path / "absent").exists()
 
 
-def test_when_its_host_is_lost_shared_data_moves_and_local_data_waits(cluster, service, tmp_path):
+def test_when_its_host_is_dead_shared_data_moves_and_local_data_waits(cluster, service, tmp_path):
     """The last of this module's tests, since it leaves a host dead."""
 
     def on(store, **keys):
@@ -68,6 +68,11 @@ def test_when_its_host_is_lost_shared_data_moves_and_local_data_waits(cluster, s
 
     cluster.agents[1].kill()
 
+    # The shared disk's writer may still be running, so it moves only when an operator says so.
+    until(lambda: "declare-dead" in reason(cluster, app, "nfs"), what="the writer to wait")
+    (writer,) = cluster.docker.running(app, "nfs")
+    cluster.docker.kill(writer)
+    cluster.run("declare-dead", "b")
     (moved,) = until(lambda: cluster.docker.running(app, "nfs", "a"), what="the move")
     until(lambda: cluster.docker.execute(moved, "cat /data/hosts") == "b\na\n", what="its data")
     assert (tmp_path / "nfs" / app / "nfs.0.data" / "hosts").read_text() == "b\na\n"

@@ -25,7 +25,7 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
             environment={"VERSION": version},
             healthcheck=HEALTHCHECK,
             min_available=MINIMUM,
-            update_config={"parallelism": 0},  # so only the minimum holds it back
+            update_config={"parallelism": 0, "monitor": 0},  # so only the minimum holds it back
         )
 
     def states():

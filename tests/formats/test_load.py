@@ -91,9 +91,11 @@ def test_hosts_among_definitions_are_ignored_with_a_warning():
     assert warning.startswith("a.yaml: its hosts and placements are ignored")
 
 
-def test_limits_without_an_image_are_refused():
+def test_limits_without_an_image_draw_a_warning():
     path = file("a.yaml", "services: [{name: a, command: run, limits: {pids: 5}}]")
-    assert refusal(path).startswith("a.yaml:1: services[0].limits: cannot take effect in a plain")
+    assert load_definitions([path])[1] == [
+        "a.yaml:1: services[0].limits: has no effect, as a has no image"
+    ]
 
 
 def test_convert_gives_bytes_and_cores_and_keeps_a_count_omitted():

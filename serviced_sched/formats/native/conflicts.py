@@ -8,10 +8,18 @@ from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.model.task import Task
 from serviced_sched.model.value import differing_fields
 
-_NEED_A_CONTAINER = (
-    *("limits", "ulimits", "read_only", "security_opt", "privileged", "cap_add", "cap_drop"),
-    *("host_devices", "tmpfs", "shm_size", "sysctls", "extra_hosts"),
+# Without these, a process could write, or send data, where its file says that it must not.
+_NEED_A_CONTAINER = ("read_only", "security_opt", "cap_drop", "tmpfs", "extra_hosts")
+# These only size a container or widen its access, so a process runs correctly without them.
+_UNUSED_BY_A_PROCESS = (
+    *("limits", "ulimits", "shm_size", "sysctls"),
+    *("privileged", "cap_add", "host_devices"),
 )
+
+
+def unused_keys(task: Task) -> list[str]:
+    """The keys that are accepted for a plain process, but have no effect on it."""
+    return _given(task, _UNUSED_BY_A_PROCESS) if task.runtime == "process" else []
 
 
 def conflicts(service: Service) -> Iterator[Fault]:
@@ -29,8 +37,12 @@ def conflicts(service: Service) -> Iterator[Fault]:
         yield ("post_start",), message
 
 
+def _given(task: Task, keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if getattr(task, key) != getattr(NO_TASK, key)]
+
+
 def _beyond_a_process(task: Task) -> Iterator[Fault]:
-    keys = [key for key in _NEED_A_CONTAINER if getattr(task, key) != getattr(NO_TASK, key)]
+    keys = _given(task, _NEED_A_CONTAINER)
     keys += differing_fields(task.container, NO_CONTAINER_OPTIONS)
     if task.network_mode == "none":
         keys.append("network_mode")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from serviced_sched.formats.native.cluster import build_snapshot, cluster_faults
-from serviced_sched.formats.native.conflicts import conflicts
+from serviced_sched.formats.native.conflicts import conflicts, unused_keys
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.sizes import check_shape, oversized
@@ -59,8 +59,13 @@ def read_source(source: Source, context: Context) -> Contents:
     ]
     if faults:
         raise source.refusal(faults)
+    warnings = [
+        f"{source.where(('services', n, key))}: has no effect, as {service.name} has no image"
+        for n, service in enumerate(services)
+        for key in unused_keys(service.task)
+    ]
     cluster = build_snapshot(document, definitions, source) if describes_cluster(source) else None
-    return Contents(definitions, [], cluster, document.time)
+    return Contents(definitions, warnings, cluster, document.time)
 
 
 def _definitions(document: Document, source: Source) -> Definitions:

@@ -76,10 +76,13 @@ def test_a_mistake_names_its_fix(problems, keys, message):
     assert message in problem
 
 
-def test_keys_of_a_container_are_refused_without_an_image(problems):
-    found = problems(EVERYTHING.replace("image: nginx", "command: serve"))
-    assert len(found) == 4
-    assert all(problem.endswith("remove it, or give an `image`") for problem in found)
+def test_without_an_image_a_restriction_is_refused_and_wider_access_warns(problems, write):
+    process = EVERYTHING.replace("image: nginx", "command: serve")
+    [problem] = problems(process)
+    assert "cap_drop: cannot take effect in a plain process" in problem
+    _, warnings = load_definitions([write(process.replace("    cap_drop: [all]\n", ""))])
+    assert len(warnings) == 3
+    assert all(warning.endswith("as web has no image") for warning in warnings)
 
 
 def rewritten(write, snapshot):

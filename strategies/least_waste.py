@@ -145,7 +145,8 @@ class _Demand:
                 free = kind.free(states)
                 usable = kind.suits(request)[kind.codes(states)] & (free >= request.share)
                 order = np.where(usable, free, WHOLE + 1).argsort(axis=1, kind="stable")
-                free -= request.share * (order.argsort(axis=1) < request.count)
+                taken = usable if request.every else order.argsort(axis=1) < request.count
+                free -= request.share * taken
         return states
 
     def _usable(self, states: Integers) -> NDArray[np.float64]:

@@ -26,6 +26,12 @@ class DeviceRequest(Value, frozen=True):
     capabilities: tuple[str, ...] = ()  # besides the kind
     driver: str = ""
     options: tuple[tuple[str, str], ...] = ()
+    every: bool = False  # it takes all the suitable cards of its host, and at least `count`
+
+    @property
+    def needs_path(self) -> bool:
+        """Whether a container can only be given cards that have a path or a CDI name."""
+        return self.kind != "gpu" and not self.driver
 
 
 def device_claim(device_id: str, share: int) -> str:

@@ -16,6 +16,10 @@ class Cards:
         counts = np.array([len(own) for own in self.devices], np.int64)
         self.present: Mask = np.arange(counts.max(initial=0)) < counts[:, None]
         self.free: Vector = self.present * np.int64(WHOLE)  # negative where overbooked
+        self.pathless: Mask = np.zeros_like(self.present)  # with no CDI name either
+        for row, own in enumerate(self.devices):
+            if own:
+                self.pathless[row, : len(own)] = [not (device.path or device.cdi) for device in own]
         self._of_models: dict[tuple[str, ...], Mask] = {(): self.present}
 
     def of_models(self, models: tuple[str, ...]) -> Mask:
@@ -29,6 +33,11 @@ class Cards:
     def usable(self, request: DeviceRequest) -> Mask:
         return self.of_models(request.models) & (self.free >= request.share)
 
+    def needed(self, request: DeviceRequest, row: int) -> int:
+        """How many cards one instance takes on this host."""
+        suitable = int(self.of_models(request.models)[row].sum()) if request.every else 0
+        return max(request.count, suitable)
+
     def choose(self, request: DeviceRequest, row: int, *, evenly: bool = False) -> list[str]:
         """The fullest cards that fit, which keeps whole ones free; or, `evenly`, the emptiest.
 
@@ -40,7 +49,7 @@ class Cards:
             short = free[card] < request.share
             return not suits[card], short, -free[card] if short or evenly else free[card]
 
-        cards = sorted(range(len(self.devices[row])), key=order)[: request.count]
+        cards = sorted(range(len(self.devices[row])), key=order)[: self.needed(request, row)]
         return [self.devices[row][card].id for card in sorted(cards)]
 
 
@@ -83,9 +92,10 @@ class CardBook:
         for request in requests:
             cards = self.of_kind(request.kind)
             usable = zip(cards.devices[row], cards.usable(request)[row], strict=False)
-            if sum(ok and shares.get(d.id) == request.share for d, ok in usable) != request.count:
+            needed = cards.needed(request, row)
+            if sum(ok and shares.get(d.id) == request.share for d, ok in usable) != needed:
                 return False
-            matched += request.count
+            matched += needed
         return matched == len(shares)
 
 

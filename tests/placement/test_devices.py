@@ -55,3 +55,35 @@ def test_copies_that_share_a_card_can_all_be_replaced_at_once():
 def test_a_gang_that_shares_several_cards_takes_them_evenly():
     gang = replace(asking("ml", 3, count=2, share=500), gang=True)
     assert len(cards(outcome([carded("a", "T4", "T4", "T4")], [gang]))) == 3
+
+
+def test_all_means_every_card_of_whichever_host_it_gets():
+    hosts = [carded("a", "T4"), carded("b", "T4", "T4", "A10"), host("c")]
+    result = outcome(hosts, [asking("ml", 3, every=True)])
+    assert sorted(map(len, cards(result))) == [1, 3]
+    assert list(reasons(result, "ml")) == [2]
+
+
+def test_services_that_ask_for_a_share_of_all_cards_run_together():
+    services = [asking(name, share=1, every=True) for name in ("chat", "speech")]
+    assert cards(outcome([carded("a", "T4", "T4")], services)) == [{"gpu0": 1, "gpu1": 1}] * 2
+
+
+def test_all_never_settles_for_the_cards_that_are_left():
+    services = [replace(asking("own"), priority=1), asking("rest", share=1, every=True)]
+    result = outcome([carded("a", "T4", "T4")], services)
+    assert cards(result) == [{"gpu0": 1000}]
+    assert "gpu0 is held by default.own/0" in reasons(result, "rest")[0]
+
+
+def test_a_device_that_docker_cannot_find_is_refused_in_the_plan():
+    bare = host("a", devices=(Device("fpga0", "fpga"),), runtimes=("docker", "process"))
+    named = host("b", devices=(Device("fpga0", "fpga", cdi="vendor.com/fpga=0"),))
+    task = Task(image="solver", devices=(DeviceRequest("fpga"),))
+    [reason] = reasons(outcome([bare], [service("solver", 1, task)]), "solver").values()
+    assert "a cannot pass fpga0 to a container (give it a `path` or a `cdi` name" in reason
+    assert [copy.host for copy in outcome([bare, named], [service("s", 2, task)]).copies()] == ["b"]
+    process = replace(task, image="", command="solve")
+    with_driver = replace(task, devices=(DeviceRequest("fpga", driver="vendor"),))
+    for usable in (process, with_driver):
+        assert cards(outcome([bare], [service("solver", 1, usable)])) == [{"fpga0": 1000}]

@@ -13,7 +13,7 @@ from tests.support.builders import G, cluster, host, reasons, service, spread, w
 
 
 def cards(count, model="", kind="gpu"):
-    return tuple(Device(f"{kind}{n}", kind, model) for n in range(count))
+    return tuple(Device(f"{kind}{n}", kind, model, f"/dev/{kind}{n}") for n in range(count))
 
 
 def wants(count=1, share=1000, models=(), kind="gpu"):

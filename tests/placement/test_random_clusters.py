@@ -16,9 +16,10 @@ def faults(seed):
     result, checker = preview(before, 0), Checker(before, MEANINGS)
     standing = [copy for copy in result.outcome.copies() if not before.is_lost(copy.host)]
     copies = {(copy.service, copy.index): copy for copy in standing}
+    placed = {(copy.service, copy.index, copy.host): copy for copy in result.outcome.copies()}
     for action in result.actions:
         assert action.kind == "start"
-        new = Instance.of(copies[action.service, action.index])
+        new = Instance.of(placed[action.service, action.index, action.host])
         yield from ((rule, new) for rule in checker.broken(new))
         checker.add(new)
 

@@ -167,14 +167,15 @@ class Checker:
 
         per_request = []
         for request in service.task.devices:
-            cards = [
-                (card.id, request.share)
+            suitable = [
+                card
                 for card in host.devices
                 if card.kind == request.kind
                 and (not request.models or card.model in request.models)
-                and free(card) >= request.share
             ]
-            per_request.append(combinations(cards, request.count))
+            cards = [(card.id, request.share) for card in suitable if free(card) >= request.share]
+            count = len(suitable) if request.every and suitable else request.count
+            per_request.append(combinations(cards, count))
         return [dict(sum(choice, ())) for choice in product(*per_request)]
 
     def _store_choices(self, service, index, host):

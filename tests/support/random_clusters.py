@@ -113,7 +113,8 @@ def _host(draw, name):
         },
         runtimes=_sometimes(draw, 0.05, [("process",)], ("docker",)),
         devices=tuple(
-            Device(f"{k}{n}", k, draw.choice(["t4", "a10"])) for n, k in enumerate(kinds)
+            Device(f"{k}{n}", k, draw.choice(["t4", "a10"]), f"/dev/{k}{n}")
+            for n, k in enumerate(kinds)
         ),
         burst=draw.random() < 0.15,
     )
@@ -131,7 +132,8 @@ def _service(draw, name, names):
 
     def request(kind):
         count, share = draw.choice([(1, 1000), (2, 1000), (1, 300), (1, 600), (2, 400)])
-        return DeviceRequest(kind, count, share, _sometimes(draw, 0.3, [("t4",)], ()))
+        models = _sometimes(draw, 0.3, [("t4",)], ())
+        return DeviceRequest(kind, count, share, models, every=count == 1 and name == names[0])
 
     def volume(source):
         requires = _sometimes(draw, 0.3, ["tier == fast", "not (tier = fast)"], "")

@@ -20,7 +20,6 @@ class Topic(Enum):
     UNCHECKED = "awaited as healthy, but its health check is disabled"
     SHELL_WORDS = "only the first word after CMD-SHELL is run, as in Docker; write CMD instead"
     NO_SHELL = "no shell runs it, so ; & | < and > are passed on as words; use sh -c '...'"
-    CARDS = "given one device, not all of a host's; set `count` for more"
     ROLE = "placed by the host label node.role; a host without it is both manager and worker"
     LOCAL_PATH = "paths of this machine, not copied to other hosts; `configs` carries small files"
     MISSING_PATH = "paths that are missing here; make them on the hosts"

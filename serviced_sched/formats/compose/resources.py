@@ -1,10 +1,10 @@
 """What a service reserves and may use, from `deploy.resources` or the older keys beside it."""
 
-from serviced_sched.formats.compose.keys import check_keys, note
+from serviced_sched.formats.compose.keys import check_keys
 from serviced_sched.formats.compose.mounts import host_devices
 from serviced_sched.formats.compose.nodes import Node, given
-from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.native.devices import CDI_NAME
+from serviced_sched.model.devices import WHOLE
 
 _KINDS = ("gpu", "tpu")
 
@@ -57,9 +57,10 @@ def _cards(request: Node) -> Node:
     capabilities = [capability.text() for capability in request["capabilities"].items()]
     kind = next((kind for kind in _KINDS if kind in capabilities), _KINDS[0])
     count = request["count"]
+    amount = {"count": count}
     if count.text("all") in ("all", "-1"):
-        note(request, Topic.CARDS, str(request.path[1]))
-        count = count.holding(1)
+        # In Compose several services may each ask for all, so each takes the smallest share.
+        amount = {"count": count.holding("all"), "share": count.holding(str(1 / WHOLE))}
     driver = request["driver"]
     is_usual = (kind, driver.text("")) == ("gpu", "nvidia")  # Docker chooses that one by itself
     passed_on = given(
@@ -67,7 +68,7 @@ def _cards(request: Node) -> Node:
         driver=None if is_usual else driver,
         options=request["options"],
     )
-    return request.holding({"kind": kind, "count": count} | passed_on)
+    return request.holding({"kind": kind} | amount | passed_on)
 
 
 def _generic(resource: Node) -> Node:

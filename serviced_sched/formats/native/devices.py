@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import count
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
@@ -17,6 +17,7 @@ from serviced_sched.formats.native.values import (
     Name,
     Options,
     Text,
+    parse_whole,
     scalar,
     typed,
     whole,
@@ -49,11 +50,17 @@ def _share(text: str) -> int:
     return int(Decimal(text.strip()) * WHOLE)
 
 
+def _count(text: str) -> int | str:
+    return "all" if text.strip().lower() == "all" else parse_whole(text, 1, MAX_DEVICES)
+
+
 class DeviceRequestEntry(Entry):
     """Cards of one kind that each instance is given."""
 
     kind: Name = Field(description="As the hosts name it, like gpu.")
-    count: Annotated[int, whole(1, MAX_DEVICES)] = Field(1, description="Of different cards.")
+    count: Annotated[int | Literal["all"], scalar(_count), typed("integer", "string")] = Field(
+        1, description="Of different cards, or `all` for every suitable card of its host."
+    )
     share: Annotated[int, scalar(_share), typed("number")] = Field(
         default_factory=lambda: WHOLE, description="The part of each card; 1 by default."
     )
@@ -79,12 +86,13 @@ class DeviceRequestEntry(Entry):
     def request(self) -> DeviceRequest:
         return DeviceRequest(
             self.kind,
-            self.count,
+            1 if self.count == "all" else self.count,
             self.share,
             tuple(dict.fromkeys(self.models)),
             tuple(dict.fromkeys(each for each in self.capabilities if each != self.kind)),
             self.driver,
             tuple(sorted(self.options.items())),
+            every=self.count == "all",
         )
 
 

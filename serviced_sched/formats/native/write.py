@@ -5,7 +5,7 @@ from serviced_sched.formats.native.write_cluster import inventory_document
 from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
 from serviced_sched.model.access import Grant
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.devices import WHOLE
+from serviced_sched.model.devices import WHOLE, DeviceRequest
 from serviced_sched.model.host import Pool, Size
 from serviced_sched.model.job import QUEUED, Job, job_number
 from serviced_sched.model.service import Service
@@ -151,9 +151,7 @@ def _update(policy: UpdatePolicy) -> Keys:
 def _task(task: Task) -> Keys:
     keys = changed(
         task,
-        devices=lambda requests: [
-            changed(r, share=lambda n: n / WHOLE, options=dict) for r in requests
-        ],
+        devices=lambda requests: [_device(request) for request in requests],
         limits=lambda limits: changed(limits, cpu=to_cores),
         ports=lambda ports: [_port(port) for port in ports],
         volumes=lambda volumes: [_volume(volume) for volume in volumes],
@@ -169,6 +167,11 @@ def _task(task: Task) -> Keys:
     )
     keys |= keys.pop("container", {})
     return without(keys, "granted", "revealed")
+
+
+def _device(request: DeviceRequest) -> Keys:
+    keys = changed(request, share=lambda share: share / WHOLE, options=dict)
+    return without(keys, "every") | {"count": "all"} if request.every else keys
 
 
 def _port(port: Port) -> str:

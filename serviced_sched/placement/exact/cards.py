@@ -58,14 +58,15 @@ class CardChoice:
         sizes: dict[str, dict[int, int]] = defaultdict(dict)
         for column, request in requests:
             suits, taken = np.flatnonzero(cards.of_models(request.models)[row]), []
+            needed = cards.needed(request, row)
             for name, lot in lots.items():
                 if lot[0] in suits and free[lot[0]] >= request.share:
                     taken.append(program.column(len(lot) * free[lot[0]] // request.share))
                     sizes[name][taken[-1]] = request.share
                     ids = tuple(devices[card].id for card in lot)
                     self._takes[column].append(_Take(taken[-1], ids, request.share, shared))
-                    if shared and request.count > 1:
+                    if shared and needed > 1:
                         program.row([(taken[-1], 1), (column, -1)], 0)
-            program.row([*ones(taken), (column, -request.count)], 0, 0)
+            program.row([*ones(taken), (column, -needed)], 0, 0)
         for name, wanted in sizes.items():
             program.capacity(wanted, sum(free[card] for card in lots[name]))

@@ -7,7 +7,7 @@ from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import WHOLE, DeviceRequest, claimed_devices, device_claim
 from serviced_sched.model.service import Service
 from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
-from serviced_sched.placement.table import Vector
+from serviced_sched.placement.table import Mask, Vector
 
 
 class DeviceRule(ClaimingRule):
@@ -17,21 +17,33 @@ class DeviceRule(ClaimingRule):
         if not service.task.devices:
             return None
         room: Vector = np.minimum.reduce([self._room(request) for request in service.task.devices])
+        for request in service.task.devices:
+            room[self._pathless(service, request).any(axis=1)] = 0
         return room
 
     def refusal(self, service: Service, row: int) -> str:
+        for request in service.task.devices:
+            if (pathless := self._pathless(service, request)[row]).any():
+                device = self.ledger.cards.of_kind(request.kind).devices[row][pathless.argmax()]
+                return (
+                    f"{self.table.names[row]} cannot pass {device.id} to a container "
+                    "(give it a `path` or a `cdi` name in the agent's `device` setting)"
+                )
         short = [request for request in service.task.devices if not self._room(request)[row]]
         return f"{self.table.names[row]} {' and '.join(self._lack(r, row) for r in short)}"
 
     def fix(self, service: Service, row: int) -> str | None:
+        if any(self._pathless(service, request)[row].any() for request in service.task.devices):
+            return None
         fixes = []
         for request in (r for r in service.task.devices if not self._room(r)[row]):
             cards = self.ledger.cards.of_kind(request.kind)
             free = sorted(cards.free[row][cards.of_models(request.models)[row]].tolist())
-            if len(free) >= request.count and free[-request.count] > 0:
-                fixes.append(f"a {request.kind} share of {free[-request.count] / WHOLE:g}")
+            needed = cards.needed(request, row)
+            if len(free) >= needed and free[-needed] > 0:
+                fixes.append(f"a {request.kind} share of {free[-needed] / WHOLE:g}")
             elif usable := int(cards.usable(request)[row].sum()):
-                fixes.append(f"{usable} {request.kind} instead of {request.count}")
+                fixes.append(f"{usable} {request.kind} instead of {needed}")
             else:
                 return None
         return f"with {' and '.join(fixes)}"
@@ -44,6 +56,8 @@ class DeviceRule(ClaimingRule):
             suitable = cards.of_models(request.models)
             offered = np.sort(suitable * cards.free.clip(0, request.share), axis=1)
             met = offered[:, -request.count :].sum(axis=1) / (request.count * request.share)
+            if request.every:
+                met = offered.sum(axis=1) / (suitable.sum(axis=1).clip(1) * request.share)
             far += 1 - met + ~suitable.any(axis=1)
         return far
 
@@ -67,9 +81,20 @@ class DeviceRule(ClaimingRule):
             slot = copy.id if copy.goal == "overlap" else copy.service, copy.index
             self.ledger.cards.hold(row, slot, shares, sign)
 
+    def _pathless(self, service: Service, request: DeviceRequest) -> Mask:
+        """The cards that suit the request, but that Docker could not find."""
+        cards = self.ledger.cards.of_kind(request.kind)
+        if service.task.runtime == "docker" and request.needs_path:
+            return cards.pathless & cards.of_models(request.models)
+        return np.zeros_like(cards.pathless)
+
     def _room(self, request: DeviceRequest) -> Vector:
         """For shares of several cards this is an upper bound, and exact as to none or some."""
         cards = self.ledger.cards.of_kind(request.kind)
+        if request.every:
+            suitable = cards.of_models(request.models)
+            least: Vector = cards.free.min(axis=1, where=suitable, initial=WHOLE).clip(0)
+            return np.where(suitable.any(axis=1), least // request.share, 0)
         usable = cards.usable(request)
         shares = (usable * (cards.free // request.share)).sum(axis=1)
         room: Vector = (shares // request.count) * (usable.sum(axis=1) >= request.count)
@@ -90,4 +115,4 @@ class DeviceRule(ClaimingRule):
                 left = f"has {free / WHOLE:g} free and " * bool(free)
                 taken.append(f"{device.id} {left}is held by {listed(holders)}")
         part = f", with {request.share / WHOLE:g} free," * (request.share < WHOLE)
-        return f"lacks {request.count} {what}{part.rstrip(',')} ({listed(taken)})"
+        return f"lacks {cards.needed(request, row)} {what}{part.rstrip(',')} ({listed(taken)})"

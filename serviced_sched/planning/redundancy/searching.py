@@ -180,9 +180,10 @@ def _claims(ledger: Ledger, service: Service, row: int) -> Iterator[tuple[str, .
             device = cards.devices[row][card]
             claim = device_claim(device.id, request.share)
             alike.setdefault((int(cards.free[row, card]), device.model), []).append(claim)
-        lots = [(lot, claim) for lot in sorted(alike) for claim in alike[lot][: request.count]]
+        needed = cards.needed(request, row)
+        lots = [(lot, claim) for lot in sorted(alike) for claim in alike[lot][:needed]]
         distinct: dict[object, list[str]] = {}
-        for chosen in combinations(lots, request.count):
+        for chosen in combinations(lots, needed):
             distinct.setdefault(tuple(lot for lot, _ in chosen), [claim for _, claim in chosen])
         choices.append(distinct.values())
     for cards_chosen in product(*choices):

@@ -48,7 +48,7 @@ def ours(service):
         "instances": service.instances,
         "reserved": (service.cpu, service.memory),
         "limits": (limits.cpu, limits.memory, limits.pids) if limits else (0, 0, 0),
-        "cards": [request.count for request in task.devices],
+        "cards": [-1 if request.every else request.count for request in task.devices],
         "constraints": len(service.requires.split(" and ")) if service.requires else 0,
         "spread": [f"node.labels.{spread.label}" for spread in service.spread],
         "max_per_host": service.max_per_host,

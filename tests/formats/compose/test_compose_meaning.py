@@ -263,10 +263,8 @@ def test_labels_of_deploy_win(shop):
 
 
 def test_forms_that_have_only_a_near_equivalent(shop):
-    task = shop.web("volumes: [/cache]\ngpus: all").task
+    task = shop.web("volumes: [/cache]").task
     assert [(volume.target, volume.per_instance) for volume in task.volumes] == [("/cache", True)]
-    assert [(card.kind, card.count) for card in task.devices] == [("gpu", 1)]
-    assert len(shop.warning.splitlines()) == 2
     [port] = shop.web("network_mode: host\nports: ['8080:80']").task.ports
     assert port.published == 80
 

@@ -65,6 +65,19 @@ def test_an_override_joins_lists_and_drops_another_log_drivers_options(shop):
     assert (options.dns, options.logging) == (("10.0.0.1", "10.0.0.2"), Logging("local"))
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "gpus: all",
+        "gpus: [{count: -1}]",
+        "deploy: {resources: {reservations: {devices: [{capabilities: [gpu]}]}}}",
+        "x-serviced-sched: {devices: [{kind: gpu, count: all, share: 0.001}]}",
+    ],
+)
+def test_all_gpus_means_a_share_of_each(shop, keys):
+    assert shop.web(keys).task.devices == (DeviceRequest("gpu", share=1, every=True),)
+
+
 def test_device_requests_keep_their_capabilities_and_cdi_names(shop):
     requests = (
         "[{driver: nvidia, count: 1, capabilities: [gpu, video]}, "
@@ -147,7 +160,9 @@ def test_a_plain_process_is_refused_a_read_only_mount(shop):
     )
 
 
-@pytest.mark.parametrize("keys", ["hostname: a", "network_mode: none", "read_only: true"])
+@pytest.mark.parametrize(
+    "keys", ["hostname: a", "network_mode: none", "read_only: true", "tmpfs: [/a]"]
+)
 def test_a_plain_process_is_refused_a_containers_keys(shop, keys):
     shop.write({"a.yaml": f"services: [{{name: a, command: run, {keys}}}]"})
     assert shop.refusal("a.yaml").endswith("remove it, or give an `image`")

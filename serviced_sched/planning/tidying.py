@@ -4,6 +4,8 @@ from itertools import groupby
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.service import Service
+from serviced_sched.placement.rules.volumes import VolumeRule
+from serviced_sched.placement.sharing import common_mounts
 from serviced_sched.planning.absence import is_gone
 from serviced_sched.planning.rolled_out import version_to_start
 from serviced_sched.planning.slots import is_current, slots_of
@@ -88,7 +90,21 @@ def _would_leave_data(state: WorkingState, service: Service, new: Copy) -> bool:
     volumes = state.ledger.volumes
     if service.disposable_data or not volumes.may_have_data(service):
         return False
-    return any(stored.record.exists for stored in volumes.left_behind(service, new.index, new.host))
+    if any(stored.record.exists for stored in volumes.left_behind(service, new.index, new.host)):
+        return True
+    return bool(new.tried) and _would_split_mount(state, service, new)
+
+
+def _would_split_mount(state: WorkingState, service: Service, new: Copy) -> bool:
+    """It left a broken host with a mount that was its alone, which others may have joined since."""
+    ledger, own = state.ledger, (service.key, new.index)
+    rule = ledger.rule(VolumeRule)
+    known = (ledger.volumes.locations(volume) for _, volume in common_mounts(service))
+    users = (user for records in known for record in records.values() for user in record.users)
+    if rule.is_one_per_host(service) or all(user == own for user in users):
+        return False
+    room = rule.room(service)
+    return room is not None and not room[ledger.table.row[new.host]]
 
 
 def _is_last_resort(state: WorkingState, service: Service, copies: list[Copy]) -> bool:

@@ -102,3 +102,17 @@ def test_completed_work_stays_done_if_the_leader_dies_while_moving_it(cluster, m
     assert not leader.is_up
     assert [(copy.host, copy.completed) for copy in world.documents.copies()] == [("b", True)]
     assert world.machines["b"].daemon.starts == []
+
+
+def test_a_replica_does_not_leave_a_broken_host_once_another_shares_its_volume(cluster):
+    world = cluster("ab")
+    broken = world.machines["a"]
+    broken.daemon.is_broken = broken.has_failed = True
+    apply(world, {"name": "db", "instances": 1} | KINDS["db"])
+    assert world.run_until(lambda: any(c.tried for c in world.documents.copies()), 60, every=0.001)
+    broken.freeze(3)  # so that it does not confirm the stop before the second replica is placed
+    world.operator.do(world.operator.scale, "db", 2)
+    world.run(5)
+    broken.daemon.is_broken = False
+    world.run(30)
+    assert running(world, "db") == {"a": 2}

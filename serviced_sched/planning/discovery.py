@@ -8,6 +8,7 @@ from serviced_sched.model.names import service_key
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.rules.affinity import target_of
+from serviced_sched.placement.sharing import common_mounts
 
 
 def backends(snapshot: Snapshot, copies: Iterable[Copy]) -> list[Backend]:
@@ -60,8 +61,19 @@ def _publishes(service: Service) -> bool:
     )
 
 
+def _share_a_volume(service: Service, other: Service) -> bool:
+    """Paths are left out, since services on different hosts may each have their own."""
+    own = {wanted: volume for volume, wanted in common_mounts(service) if wanted.kind != "bind"}
+    return any(
+        wanted in own and not (volume.read_only and own[wanted].read_only)
+        for volume, wanted in common_mounts(other)
+    )
+
+
 def _together(service: Service, other: Service) -> bool:
     if other.instances == PER_HOST or (service.host and service.host == other.host):
+        return True
+    if _share_a_volume(service, other):
         return True
     names = {other.key, *(f"#{tag}" for tag in other.tags)}
     return any(

@@ -38,6 +38,7 @@ def test_a_dependency_must_publish_a_port_under_its_own_number(ports):
         ({"instances": "per-host"}, {}),
         ({"host": "a"}, {"host": "a"}),
         ({}, {"affinity": ["db"]}),
+        ({"volumes": ["data:/data"]}, {"volumes": ["data:/data:ro"]}),
     ],
 )
 def test_one_that_is_published_or_always_near_is_fine(db, web):

@@ -90,7 +90,7 @@ def of_redundancy(assessment: Json) -> Iterator[Metric]:
 def of_cluster(snapshot: Snapshot, now: float, viewer: Viewer | None = None) -> Iterator[Metric]:
     survey = (viewer or Viewer()).of(snapshot).survey
     hosts, services = snapshot.hosts.values(), list(snapshot.services.values())
-    counted, pending = tally_instances(survey, services)
+    counted, pending, _ = tally_instances(survey, services)
 
     shown = (_host_state(*each, survey.lost) for each in host_states(snapshot, hosts))
     yield _gauges("hosts", "Hosts by state.", "state", _tally(shown, _HOST_STATES))

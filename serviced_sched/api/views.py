@@ -94,11 +94,12 @@ class Views:
         snapshot = self.snapshot
         services = [each for each in snapshot.services.values() if not apps or each.app in apps]
         hosts = host_states(snapshot, snapshot.hosts.values())
+        tally = tally_instances(self.survey, services)
         return {
             "brake": brake_report(snapshot),
             "hosts": dict(Counter(state for _, state in hosts)),
-            "services": dict(Counter(service.state for service in services)),
-            "instances": dict(tally_instances(self.survey, services).states),
+            "services": dict(tally.services),
+            "instances": dict(tally.states),
         }
 
     def select(self) -> list[Service]:

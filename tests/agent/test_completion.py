@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.api import maintenance
+from serviced_sched.api.views import Views
 from serviced_sched.formats.load import load_definitions
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
@@ -26,6 +27,7 @@ def completed(sim, keys):
     sim.apply({"name": "job"} | keys)
     sim.run(6)
     assert (column(sim, "state"), column(sim, "host")) == (["completed"], ["a"])
+    assert Views(sim.snapshot()).counts()["services"] == {"completed": 1}
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,7 @@ def test_an_unhealthy_instance_can_be_left_running_and_is_counted_apart(sim, key
     sim.run(30)
     assert column(sim, "restarts") == [0, 0]
     assert Views(sim.snapshot()).counts()["instances"] == {"running": 1, "unhealthy": 1}
+    assert Views(sim.snapshot()).counts()["services"] == {"unhealthy": 1}
     row = sim.services()["web"]
     assert (row["healthy"], row["unhealthy"]) == (1, 1)
     assert row["failure"].startswith("web/0: health check failed")

@@ -65,6 +65,7 @@ class Instance(NamedTuple):
 class Tally(NamedTuple):
     states: Counter[str]  # a running instance that fails its check is `unhealthy` instead
     pending: set[str]  # the services that have such instances
+    services: Counter[str]  # by state, with the unhealthy and the completed apart
 
 
 def list_instances(survey: Survey, wanted: Selection, paging: Paging) -> Page:
@@ -106,26 +107,43 @@ def instances_of(
 def tally_instances(survey: Survey, services: list[Service]) -> Tally:
     """As the listing would count, in one pass that makes nothing for each copy."""
     snapshot, keys = survey.snapshot, {service.key for service in services}
-    kinds: Counter[tuple[Goal, Phase, bool, bool]] = Counter()
+    kinds: Counter[tuple[Goal, Phase, bool, bool, str]] = Counter()
     for host, document in snapshot.assignments.items():
         if document.copies:
             reachable = snapshot.hosts[host].reachable
             report_of = snapshot.reports.get(host, _NO_REPORT).copies.get
             kinds.update(
-                (copy.goal, report.phase, reachable, report.health == "unhealthy")
+                (
+                    copy.goal,
+                    report.phase,
+                    reachable,
+                    fails := report.health == "unhealthy",
+                    copy.service if fails or report.phase != "running" else "",
+                )
                 for copy in document.copies
                 if copy.service in keys and (report := report_of(copy.serial, NOT_REPORTED))
             )
     states, pending = Counter[str](), set()
-    for (goal, phase, reachable, fails), number in kinds.items():
+    by_service = Counter[tuple[str, str]]()
+    for (goal, phase, reachable, fails, key), number in kinds.items():
         state = _state(goal, phase, reachable)
-        states["unhealthy" if fails and state == "running" else state] += number
+        shown = "unhealthy" if fails and state == "running" else state
+        states[shown] += number
+        by_service[key, shown] += number
+    service_states = Counter[str]()
     for service, standing in survey.standings(services):
+        if service.state != "running":
+            service_states[service.state] += 1
+        elif by_service[service.key, "unhealthy"]:
+            service_states["unhealthy"] += 1
+        else:
+            is_done = by_service[service.key, "completed"] >= max(standing.wanted, 1)
+            service_states["completed" if is_done else "running"] += 1
         if vacancies := list(_shown(service, standing)):
             pending.add(service.key)
             states["pending"] += len(vacancies)
             states["unreachable"] -= sum(vacancy.lost is not None for vacancy in vacancies)
-    return Tally(+states, pending)
+    return Tally(+states, pending, service_states)
 
 
 def waiting_reasons(snapshot: Snapshot, key: str) -> dict[int, str]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from serviced_sched.model.names import service_key
+from serviced_sched.model.project import Project
 from serviced_sched.model.value import Value
 
 _CLAIM = "disk:"
@@ -58,6 +59,7 @@ class VolumeRecord(Value, frozen=True):
     adopted: bool = False  # it may be used although another cluster created it
     remove_by: float = 0.0  # if not 0, its worker is to delete it before this time
     path: str = ""  # of a disk's datastore, for its removal
+    project: Project | None = None  # of its first user, which the record may outlive
     problem: str = ""  # why the last removal failed
 
     @property

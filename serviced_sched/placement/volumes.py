@@ -231,7 +231,8 @@ class VolumeIndex:
                 self._new(service, volume, wanted, copy.host), datastore=datastore
             )
             users = self._with_user(record, instance)
-            self.put(copy.host, replace(record, users=users, from_image=False))
+            project = record.project or service.project
+            self.put(copy.host, replace(record, users=users, from_image=False, project=project))
             kept.add(wanted)
         for host, record in self.used_by(*instance):
             is_mounted = record.id in kept or self._is_image_volume(service, record)

@@ -135,6 +135,8 @@ class Planner:
         lost = self._end_graces()
         builds = self._builds.step()
         avoiding.review(state)
+        if state.unread_storage:  # an image's volume may leave a standby useless
+            self._unsettled.update(k for k in state.host_bound if state.ledger.service(k).standby)
         handled = volumes.review(state)
         gates = Gates(state)
         self._dispatch.begin_cycle()

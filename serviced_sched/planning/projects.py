@@ -24,7 +24,7 @@ def checked_projects(
             stored[service.app].append(service)
     recorded = {}
     for app, project in definitions.projects.items():
-        owner = _owner(stored[app])
+        owner = _owner(stored[app]) if stored[app] else _owner_of_data(snapshot, app)
         if project.named_by_folder and not _is_same(project, owner, stored[app], definitions):
             is_harmless = changed_apps is not None and app not in changed_apps
             if not is_harmless or (owner and owner.is_in_git and project.is_in_git):
@@ -37,7 +37,17 @@ def checked_projects(
 
 def _owner(services: Sequence[Service]) -> Project | None:
     newest_first = sorted(services, key=lambda service: -service.applied)
-    if not (known := [service.project for service in newest_first if service.project]):
+    return _merged([service.project for service in newest_first if service.project])
+
+
+def _owner_of_data(snapshot: Snapshot, app: str) -> Project | None:
+    """An app whose services have been removed still has its volumes."""
+    records = (record for document in snapshot.assignments.values() for record in document.volumes)
+    return _merged([r.project for r in records if r.project and r.id.app == app])
+
+
+def _merged(known: Sequence[Project]) -> Project | None:
+    if not known:
         return None
     marks = dict.fromkeys(mark for project in known for mark in project.marks)
     return Project(known[0].folder, tuple(marks))

@@ -67,6 +67,10 @@ def tend(state: WorkingState, service: Service, slot: Slot) -> str:
         return ""
     if "displacing" in primary.marks:  # a standby now might take the room that its moves need
         return ""
+    if home := state.home(service, slot.index):
+        if old:
+            state.forget(old, f"its data is on {home}")
+        return f"it can have no standby, as its data is only on {home}"
     is_paired = old and primary_of(old) == primary.host and old.host not in state.lost
     is_sound = is_paired and old and is_current(old, service)
     if old and is_sound and not _is_in_doubt(state.ledger, service, old):
@@ -107,6 +111,8 @@ def _is_in_doubt(ledger: Ledger, service: Service, standby: Copy) -> bool:
 
 def can_take_over(ledger: Ledger, service: Service, standby: Copy) -> bool:
     """Ask with the standby and its lost primary out of the ledger."""
+    if not service.disposable_data and ledger.volumes.last_host(service, standby.index):
+        return False
     with ledger.standbys.after_losing(primary_of(standby)):
         asking = _for_standby(ledger, service, standby.index, primary_of(standby))
         return bool(choose(ledger, asking, 1, standby.host).hosts)

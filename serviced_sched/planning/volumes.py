@@ -57,7 +57,8 @@ def _take_in_used(state: WorkingState, host: str, used: Iterable[VolumeRecord]) 
             index.put(stored.host, record)
         elif not _holds_data(index.locations(seen.id).get(host)):
             free = (user for user in seen.users if user in placed or not _has_left(state, user))
-            index.put(host, replace(seen, users=tuple(free)))
+            project = state.ledger.service(seen.users[0][0]).project if seen.users else None
+            index.put(host, replace(seen, users=tuple(free), project=project))
         if seen.from_image:
             _keep_one_home(state, seen)
 

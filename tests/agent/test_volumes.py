@@ -65,7 +65,24 @@ def test_an_instance_stays_with_its_data(sim, kind):
     assert reason(sim).startswith("its data is on a")
 
 
-@pytest.mark.parametrize("kind", MOUNTS)
+@pytest.mark.parametrize("kind", ["bind", "image"])
+def test_a_standby_never_takes_over_without_the_data(sim, kind):
+    deploy(sim, kind, standby=True)
+    assert "its data is only on a" in reason(sim)
+    sim.runtimes["a"].down = True
+    sim.kill_agent("a")
+    sim.run(90)
+    assert sim.placed("db") == []
+
+
+@pytest.mark.parametrize("kind", ["named", "own"])
+def test_an_update_is_refused_if_a_volume_and_the_minimum_leave_it_no_way(sim, kind):
+    service = deploy(sim, kind, min_available=1)
+    with pytest.raises(Blocked, match="lower min_available"):
+        sim.apply(service | {"environment": {"V": "2"}})
+
+
+@pytest.mark.parametrize("kind", ["bind", "image"])
 def test_an_update_stops_the_old_writer_first_whatever_the_minimum(sim, kind):
     service = deploy(sim, kind, min_available=1)
     mounts, counts = sim.runtimes["a"].mounts("db"), most_at_once(sim, "db")

@@ -17,6 +17,8 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import intents
+from serviced_sched.planning.preview import preview
+from tests.support.builders import host
 
 TEXT = (Path(__file__).parents[1] / "data" / "faults" / "same-folder-name.yaml").read_text()
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="Git is not installed")
@@ -144,3 +146,16 @@ def test_an_app_with_no_recorded_project_is_known_by_its_services(cluster):
     with pytest.raises(Blocked, match="exists with other services"):
         cluster.apply(Path("two/site"))
     assert cluster.apply(project("three/site", "B")) == "changed"
+
+
+def test_a_removed_projects_data_still_keeps_another_project_out(cluster):
+    cluster.snapshot.hosts["a"] = host("a")
+    cluster.apply(project("one/site"))
+    cluster.snapshot = preview(cluster.snapshot, 1.0).outcome
+    removal = intents.command("remove", cluster.snapshot.services["site.db"], 2.0)
+    cluster.snapshot = preview(intents.edited(cluster.snapshot, [removal]), 2.0).outcome
+    assert cluster.snapshot.services == {}
+
+    with pytest.raises(Blocked, match=r"app site was applied from .*one/site"):
+        cluster.apply(project("two/site", "B"))
+    assert cluster.apply(project("one/site")) == "created"

@@ -190,7 +190,7 @@ def test_a_container_left_without_its_config_files_gets_them_before_it_starts(in
 
 def test_a_config_file_never_replaces_a_folder(in_docker, tmp_path):
     (tmp_path / "precious").mkdir()
-    with pytest.raises(RuntimeFailure, match="/mnt/precious.*not a directory"):
+    with pytest.raises(RuntimeFailure, match=r"/mnt/precious.*not a directory"):
         in_docker.run(
             volumes=(Volume("bind", str(tmp_path), "/mnt"),),
             configs=(ConfigFile("/mnt/precious", ""),),

@@ -113,7 +113,8 @@ def merged(records: Iterable[VolumeRecord]) -> tuple[VolumeRecord, ...]:
 
 def entries_of(record: VolumeRecord, host: str) -> Iterator[Keys]:
     volume = record.id
-    rest = {"volume": volume.name, "host": host} | without(changed(record), "id", "users", "exists")
+    keys = without(changed(record), "id", "users", "exists", "project")
+    rest = {"volume": volume.name, "host": host} | keys
     if not record.exists:
         rest["exists"] = False
     if volume.kind == "disk":

@@ -32,7 +32,7 @@ from serviced_sched.formats.native.values import (
     scalar,
     whole,
 )
-from serviced_sched.model.mounts import is_data, kind_of_mount
+from serviced_sched.model.mounts import kind_of_mount
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import (
     MAX_INSTANCES,
@@ -201,8 +201,7 @@ class ServiceEntry(ConstrainedEntry):
         if info.data.get("instances") == PER_HOST:
             raise ValueError("a per-host instance belongs to its host; remove it, or give a count")
         volumes = (entry.volume() for entry in info.data.get("volumes", ()))
-        data = filter(is_data, volumes)
-        local = [v.source for v in data if kind_of_mount(v) in ("volume", "docker", "bind")]
+        local = [v.source for v in volumes if kind_of_mount(v) in ("volume", "docker")]
         if local and not info.data.get("disposable_data"):
             raise ValueError(
                 f"the data of volume {local[0]} would not be on the second host; give the volume "

@@ -38,6 +38,19 @@ def stops_first_for_data(state: WorkingState, service: Service) -> bool:
     return bool(written) and policy_of(state, service).order != "start-first"
 
 
+def data_outranks_minimum(state: WorkingState, service: Service) -> bool:
+    """Whether an update that may have no instance down stops one all the same.
+
+    That is so where the definition leads one to expect an overlap, which the data then forbids.
+    With `stop-first`, or a volume and the default order, the update is refused instead.
+    """
+    order = policy_of(state, service).order
+    has_volume = any(volume.type == "volume" for volume in service.task.volumes)
+    if order == "stop-first" or (order == "auto" and has_volume):
+        return False
+    return stops_first_for_data(state, service)
+
+
 class Budget:
     """Updates and moves draw on the same one. Lists hold slots' indexes."""
 
@@ -88,8 +101,7 @@ class Budget:
 
 
 def _must_stop_to_update(state: WorkingState, service: Service, slots: Collection[Slot]) -> bool:
-    """Its data's safety comes before its minimum, as it could otherwise never be updated."""
-    if policy_of(state, service).order == "stop-first" or not stops_first_for_data(state, service):
+    if not data_outranks_minimum(state, service):
         return False
     return any(slot.active and not is_current(slot.active, service) for slot in slots)
 

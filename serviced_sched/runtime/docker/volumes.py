@@ -40,13 +40,15 @@ def list_volumes(api: APIClient, owner: Owner) -> list[FoundVolume]:
         if match := own.fullmatch(name):
             if _is_for(volume, owner, match[1]):
                 found.append(FoundVolume(match[2], match[1], cluster))
-        elif not _is_unlisted(name, labels):
+        elif not _is_unlisted(name, labels, owner):
             found.append(FoundVolume(name, "", cluster))
     return found
 
 
-def _is_unlisted(name: str, labels: dict[str, str]) -> bool:
+def _is_unlisted(name: str, labels: dict[str, str], owner: Owner) -> bool:
     """Other hosts' volumes, anonymous ones, and those that hold a container's secret files."""
+    if labels.get(_CLUSTER) == owner.cluster and labels.get(f"{PREFIX}.host") != owner.host:
+        return True  # as under `up`, whose hosts share a daemon
     holds_files = _CLUSTER not in labels and any(key.startswith(PREFIX) for key in labels)
     return holds_files or name.startswith(PREFIX) or bool(DOCKERS_NAME.fullmatch(name))
 

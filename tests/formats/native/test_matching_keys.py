@@ -75,7 +75,7 @@ def test_a_bad_requirement_is_shown_with_its_line_and_a_caret(problems):
         ("volumes: [{source: a, target: /a, rank: free}]", "with a size"),
         ("volumes: [{source: a, target: /a, size: 1G, rank: free +}]", "^"),
         ("volumes: [{source: a, target: /a, size: 1G}, 'a:/b']", "mounted twice"),
-        ("volumes: [{source: a, target: /a, create: true}]", "unknown key"),
+        ("volumes: [{source: a, target: /a, must_exist: true}]", "unknown key"),
         ("granted: []", "unknown key"),
     ],
 )

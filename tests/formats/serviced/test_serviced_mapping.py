@@ -3,6 +3,7 @@ import subprocess
 import pytest
 
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.task import ConfigFile, Limits, Port, Volume, revision_of
 
@@ -113,13 +114,13 @@ def test_config_files_keep_their_mode_and_numeric_owner(read_web):
 def test_a_shared_volume_becomes_a_local_one_that_ties_its_instance(read_web):
     service, warning = read_web(Volumes=[{"ResourcePath": "data", "ContainerPath": "/var/data/"}])
     assert service.task.volumes == (Volume("volume", "data", "/var/data"),)
-    assert service.stays_with_data
+    assert service.declares_data
     assert "tie an instance to its host: web" in warning
 
 
 def test_a_tmp_volume_ties_nothing(read_web):
     service, warning = read_web(Volumes=[{"Type": "tmp", "ContainerPath": "/scratch"}])
-    assert (service.stays_with_data, warning) == (False, "")
+    assert (service.declares_data, warning) == (False, "")
 
 
 def test_distinct_resource_paths_stay_distinct_volumes(read_web):
@@ -130,7 +131,8 @@ def test_distinct_resource_paths_stay_distinct_volumes(read_web):
 
 def test_a_volume_named_after_the_instance_is_its_own(read_web):
     web, _ = read_web(Volumes=[{"ResourcePath": "db-{{.InstanceID}}", "ContainerPath": "/db"}])
-    sources = [for_instance(web.task, index).volumes[0].source for index in (0, 1)]
+    (volume,) = web.task.volumes
+    sources = [volume_id(web.key, index, volume).default_location for index in (0, 1)]
     assert sources == ["db-0.0", "db-0.1"]
 
 

@@ -9,15 +9,25 @@ _ALIKE = (
     *("shm_size", "sysctls", "ulimits", "extra_hosts", "read_only"),
     *(key for key in OPTION_KEYS if key != "cdi_devices"),  # Compose lists those in `devices`
 )
+_LISTS = ("dns", "dns_opt", "dns_search", "group_add")
 TUNING = " ".join((*_ALIKE, "security_opt", "tmpfs"))
 
 
 def tuning_keys(service: Node) -> dict[str, object]:
     return {
         **{key: service[key] for key in _ALIKE},
+        **{key: _without_blanks(service[key]) for key in _LISTS},
         "security_opt": [_security_option(option) for option in service["security_opt"].items()],
         "tmpfs": list(tmpfs_mounts(service).values()),
     }
+
+
+def _without_blanks(words: Node) -> Node:
+    """A variable that is not set, as in `dns: ${DNS:-}`, asks for nothing."""
+    if not words:
+        return words
+    items = [words] if words.is_text else words.items()
+    return words.holding([item for item in items if item.text("")])
 
 
 def _security_option(option: Node) -> Node:

@@ -104,7 +104,11 @@ _HostMode = Annotated[str, _namespace("host"), _STRING]
 _Microseconds = Annotated[int, scalar(_microseconds), typed("string", "integer")]
 _Weight = Annotated[int, whole(10, 1000)]
 _MacAddress = Annotated[
-    str, _matching(r"([0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5})?", "write it like 02:42:ac:11:00:02")
+    str,
+    _matching(
+        r"([0-9A-Fa-f]{2}((:[0-9A-Fa-f]{2}){5}|(-[0-9A-Fa-f]{2}){5}))?",
+        "write it like 02:42:ac:11:00:02",
+    ),
 ]
 _Platform = Annotated[str, _matching(r"([\w-]+(/[\w.-]+){0,2})?", "write it like linux/arm64")]
 _CpuSet = Annotated[str, _matching(r"(\d+(-\d+)?(,\d+(-\d+)?)*)?", "write it like 0-3 or 0,1")]

@@ -118,6 +118,18 @@ def test_power_over_the_host_needs_the_privileged_grant(shop, keys):
     assert privileges_of(shop.web(keys).task) == ["privileged"]
 
 
+@pytest.mark.parametrize("key", ["dns", "dns_opt", "dns_search", "group_add"])
+def test_a_blank_variable_in_a_list_asks_for_nothing(shop, key):
+    assert shop.web(f"{key}: ${{UNSET:-}}").task == shop.web("").task
+    options = shop.web(f"{key}: ['${{UNSET:-}}', 10.0.0.1]").task.container
+    assert getattr(options, key) == ("10.0.0.1",)
+
+
+def test_a_mac_address_may_have_dashes_as_in_docker(shop):
+    address = "02-42-ac-11-65-43"
+    assert shop.web(f"mac_address: {address}").task.container.mac_address == address
+
+
 def test_other_options_need_no_grant(shop):
     task = shop.web(
         "hostname: a\ndns: 10.0.0.1\nipc: private\ncgroup: private\nlogging: {driver: none}\n"

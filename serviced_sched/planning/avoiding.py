@@ -52,13 +52,18 @@ def try_elsewhere(state: WorkingState, service: Service, slots: Collection[Slot]
                 return
 
 
-def review(state: WorkingState) -> None:
-    """A host is cleared by anything that starts there, and tried again after its pause."""
+def review(state: WorkingState) -> bool:
+    """A host is cleared by anything that starts there, and tried again after its pause.
+
+    Returns whether any was.
+    """
+    before = state.changes
     for host, suspicion in sorted(state.suspicions.items()):
         if _has_started_something(state, host, suspicion.since):
             state.suspect(host, None)
         elif suspicion.until and not 0 < suspicion.until - state.now <= LONGEST_PAUSE:
             state.suspect(host, replace(suspicion, until=0.0))
+    return state.changes != before
 
 
 def _move(state: WorkingState, service: Service, old: Copy, budget: Budget) -> bool:

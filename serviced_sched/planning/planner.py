@@ -134,7 +134,8 @@ class Planner:
         state.now = now
         lost = self._end_graces()
         builds = self._builds.step()
-        avoiding.review(state)
+        if avoiding.review(state):
+            self._unsettled |= state.host_bound
         if state.unread_storage:  # an image's volume may leave a standby useless
             self._unsettled.update(k for k in state.host_bound if state.ledger.service(k).standby)
         handled = volumes.review(state)

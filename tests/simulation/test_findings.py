@@ -116,3 +116,17 @@ def test_a_replica_does_not_leave_a_broken_host_once_another_shares_its_volume(c
     broken.daemon.is_broken = False
     world.run(30)
     assert running(world, "db") == {"a": 2}
+
+
+def test_a_per_host_service_reaches_a_host_once_that_is_no_longer_avoided(cluster):
+    world = cluster("ab")
+    broken = world.machines["a"]
+    broken.daemon.is_broken = broken.has_failed = True
+    apply(world, {"name": "web"})
+    assert world.run_until(lambda: world.intents.snapshot().avoided_until("a"), 60)
+    broken.daemon.is_broken = False
+    apply(world, {"name": "log", "instances": "per-host"})
+    world.run(10)
+    assert running(world, "log") == {"b": 1}
+    world.run(90)
+    assert running(world, "log") == {"a": 1, "b": 1}

@@ -152,10 +152,12 @@ def test_an_operator_runs_what_an_administrator_applied_but_cannot_alter_it(clie
 
 def test_a_privileged_services_volume_cannot_be_written_from_another(client, bearer, apps):
     app, operator = apps[0], bearer("operator")
-    client.apply(file(app, WEB | {"volumes": ["/etc:/host", "code:/code"]}))
+    privileged = WEB | {"volumes": ["/etc:/host", "code:/code"]}
+    client.apply(file(app, privileged))
     operator.apply(file(app, WEB | {"name": "reader", "volumes": ["code:/code:ro"]}))
+    writer = WEB | {"name": "writer", "volumes": ["code:/code"]}
     with pytest.raises(Forbidden, match="would write volume code"):
-        operator.apply(file(app, WEB | {"name": "writer", "volumes": ["code:/code"]}))
+        operator.apply(file(app, privileged, writer))  # alone, it would be taken for a rename
 
 
 def test_a_pool_in_a_file_is_refused_only_if_it_differs(client, bearer, apps):

@@ -11,7 +11,7 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.host import Cordon
 from serviced_sched.model.job import NO_OPTIONS
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import maintenance
+from serviced_sched.planning import data_notes, maintenance
 from serviced_sched.planning.intents import find_service
 from serviced_sched.planning.maintenance import Rehearsal, drain_of, find_host
 from serviced_sched.store import layout
@@ -20,6 +20,7 @@ from serviced_sched.store.intents import Record
 
 def rehearsal_report(rehearsal: Rehearsal) -> Json:
     moves = rehearsal.moves
+    left = [f"{a.service}/{a.index} {a.warning}" for a in moves if a.warning]
     return {
         "job": None,
         "moves": [
@@ -28,7 +29,7 @@ def rehearsal_report(rehearsal: Rehearsal) -> Json:
         "stops": [slot(action.service, action.index) for action in rehearsal.stops],
         "blocked": obstacles(rehearsal.blocked),
         "waivers": [slot(a.service, a.index) | {"reason": w} for a in moves for w in a.waivers],
-        "warnings": [f"{a.service}/{a.index} {a.warning}" for a in moves if a.warning],
+        "warnings": [*left, *rehearsal.notes],
     }
 
 
@@ -36,7 +37,8 @@ def removal_report(snapshot: Snapshot, name: str, now: float, force: bool) -> Js
     after = snapshot.fork()
     if cordon := maintenance.removal(snapshot, name, now, force=force):
         after.hosts[name] = replace(after.hosts[name], cordon=cordon)
-    return {"host": name} | consequences(after, now)
+    warnings = data_notes.left_on_removed_host(snapshot, name)
+    return {"host": name} | consequences(after, now) | {"warnings": warnings}
 
 
 def cordon(operations: Operations, name: str) -> Json:

@@ -25,6 +25,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring, intents, versions
 from serviced_sched.planning.advice import advice
 from serviced_sched.planning.builds.recording import unknown_build
+from serviced_sched.planning.data_changes import data_warnings
 from serviced_sched.planning.intents import Edit, Verb
 from serviced_sched.planning.moving.rollouts import jobs_for
 from serviced_sched.planning.queue import submitting
@@ -146,6 +147,7 @@ class Operations:
             after = intents.edited(snapshot, [edit])  # what it depended on may have gone
             warnings[:] = absent_secrets([after.services[edit.subject]], self._mirror.secrets)
             warnings.extend(unknown_build(after.services[edit.subject]))
+            warnings.extend(data_warnings(after, intents.service_changes([edit])))
             return [edit]
 
         answer = self._change("rollback", decide)

@@ -10,6 +10,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task, revision_of
 from serviced_sched.model.units import parse_cpu, parse_size, to_cores
 from serviced_sched.placement.rules.interface import listed
+from serviced_sched.planning import data_notes
 from serviced_sched.planning.intents import find_service
 from serviced_sched.planning.redundancy.capacity import capacity
 from serviced_sched.planning.redundancy.checking import check
@@ -21,6 +22,8 @@ def check_report(
     snapshot: Snapshot, now: float, lose: str, time_limit: float, schedulers: Collection[str] = ()
 ) -> Json:
     result = check(snapshot, now, lose, time_limit, schedulers)
+    stuck = [(copy.service, copy.index) for failure in result.failures for copy in failure.reasons]
+    notes = data_notes.held_by_data(snapshot, stuck) + data_notes.disposable(snapshot)
     return {
         "redundant": not result.failures,
         "by": lose,
@@ -39,7 +42,7 @@ def check_report(
             for failure in result.failures
         ],
         "unreserved": sum(result.unreserved.values()),
-        "warnings": result.warnings + _unreserved_warnings(result.unreserved),
+        "warnings": result.warnings + notes + _unreserved_warnings(result.unreserved),
     }
 
 

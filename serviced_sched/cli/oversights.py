@@ -13,7 +13,12 @@ if TYPE_CHECKING:
 
 
 def warn_of_unknown(
-    source: "Client | SnapshotFile", rows: Sized, *, pool: str | None = None, app: str | None = None
+    source: "Client | SnapshotFile",
+    rows: Sized,
+    *,
+    pool: str | None = None,
+    app: str | None = None,
+    host: str | None = None,
 ) -> None:
     """It is no error, since a pool may have no host yet, and an app no service."""
     if rows:
@@ -21,6 +26,8 @@ def warn_of_unknown(
     if pool and pool not in (pools := {row["pool"] for row in source.hosts()}):
         hint = did_you_mean(pool, pools) or "; `hosts` shows their pools"
         tell("warning", f"no host is in pool {pool!r}{hint}")
+    if host and host not in (hosts := {row["name"] for row in source.hosts()}):
+        tell("warning", f"no host is named {host!r}{did_you_mean(host, hosts)}")
     if app and app not in (apps := {row["app"] for row in source.services()}):
         hint = did_you_mean(app, apps) or "; `services` shows their apps"
         tell("warning", f"no service is in app {app!r}{hint}")

@@ -11,7 +11,8 @@ from serviced_sched.model.task import Task, Volume
 # A container mounts these to work with its host, not to keep its own data there.
 _SYSTEM_PATH = re.compile(
     r"""
-    /(dev|proc|sys|boot|bin|sbin|lib|lib64|usr/(bin|sbin|lib|lib64|src|share/zoneinfo))(/.*)?
+    /(dev|proc|sys|boot|bin|sbin|lib|lib64|usr/(bin|sbin|lib|lib64|share/zoneinfo))(/.*)?
+    | /usr/src(/(linux|kernels)[^/]*(/.*)?)?
     | (/var)?/run(/(?!media/).*)?
     | /(etc|tmp|usr|var|var/log|var/log/journal|var/lib/docker(/containers|/volumes)?)?
     | /etc/(localtime|timezone|hostname|hosts|resolv\.conf|machine-id|os-release|passwd|group)

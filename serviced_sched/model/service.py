@@ -119,7 +119,12 @@ class Service(Value, frozen=True, dict=True):
     def supervision(self) -> Supervision:
         after_ready = tuple(name for name in self.depends_on if name not in self.start_only)
         own = Supervision(
-            self.image_check, self.completes, after_ready, self.start_only, self.start_level
+            self.image_check,
+            self.completes,
+            after_ready,
+            self.start_only,
+            self.start_level,
+            self.disposable_data,
         )
         return NO_SUPERVISION if own == NO_SUPERVISION else own
 

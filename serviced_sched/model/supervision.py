@@ -34,6 +34,7 @@ class Supervision(Value, frozen=True, gc=False):
     after_ready: tuple[str, ...] = ()
     after_started: tuple[str, ...] = ()
     start_level: int = 0
+    disposable_data: bool = False
 
 
 NO_SUPERVISION = Supervision()

@@ -12,6 +12,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import has_names, inventory, unknown_names
 from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.planning.data_changes import data_state, data_warnings
+from serviced_sched.planning.data_notes import not_taken_over, replicas_on_one_host
 from serviced_sched.planning.discovery import out_of_reach
 from serviced_sched.planning.intents import Edit, service_changes
 from serviced_sched.planning.moving.budget import stops_first_for_data
@@ -30,6 +31,10 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     governed = [service for service in fresh if after.grant(service.app)]
     warnings = [*data_warnings(after, service_changes(edits)), *_short_of_ports(after, fresh)]
     warnings += _data_before_availability(after, edits)
+    created = [e.after for e in edits if isinstance(e.after, Service) and e.outcome == "created"]
+    remounted = [service for service, fields in changed if fields & {"volumes", "instances"}]
+    warnings += not_taken_over(after, created)
+    warnings += replicas_on_one_host(after, created + remounted)
     ledger = Ledger(after) if moved or resized or governed else None
     if ledger:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))

@@ -7,7 +7,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput, Blocked, Problem
-from serviced_sched.model.mounts import is_data, is_own, kind_of_mount, mounted_paths, volume_id
+from serviced_sched.model.mounts import (
+    is_anonymous,
+    is_data,
+    is_own,
+    kind_of_mount,
+    mounted_paths,
+    volume_id,
+)
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -38,8 +45,10 @@ def data_state(snapshot: Snapshot, apps: Collection[str] | None = None) -> Worki
         for key, service in snapshot.services.items()
         if (service.task.volumes or key in users) and (apps is None or service.app in apps)
     }
+    # After a restore, a container with no definition may still be using its data.
+    kept = services.keys() | (users - snapshot.services.keys())
     assignments = {
-        host: replace(document, copies=tuple(c for c in document.copies if c.service in services))
+        host: replace(document, copies=tuple(c for c in document.copies if c.service in kept))
         for host, document in snapshot.assignments.items()
         if host in snapshot.hosts
     }
@@ -59,10 +68,10 @@ def repeated(snapshot: Snapshot, services: Sequence[Service]) -> frozenset[str]:
 def check_not_repeated(
     snapshot: Snapshot, created: Sequence[Service], named: Collection[str]
 ) -> None:
-    """Raise BadInput if a service that looks renamed would write its data beside its old self."""
+    """Raise BadInput if a service that looks renamed would share or lack its earlier data."""
     wanted = {mark: new for new in created for mark in _written(new)}
-    others = snapshot.services.values() if wanted else ()
-    left_out = (old for old in others if old.key not in named and old.state != "removed")
+    others = snapshot.services.values() if created else ()
+    left_out = [old for old in others if old.key not in named and old.state != "removed"]
     pairs = {wanted[mark].key: old for old in left_out for mark in _written(old) if mark in wanted}
     problems = [
         Problem(
@@ -73,8 +82,39 @@ def check_not_repeated(
         )
         for key, old in pairs.items()
     ]
+    problems += (
+        Problem(
+            f"service {new.name}: it repeats {old.name}, which these files leave out, but would "
+            f"start without its data. If {old.name} was renamed, add --prune; "
+            "to run both, apply them together",
+            service=new.key,
+        )
+        for new, old in _twins_with_own_data(snapshot, created, left_out)
+        if new.key not in pairs
+    )
     if problems:
         raise BadInput(*problems)
+
+
+def _twins_with_own_data(
+    snapshot: Snapshot, created: Sequence[Service], left_out: Sequence[Service]
+) -> Iterator[tuple[Service, Service]]:
+    """Disks, anonymous volumes and image volumes are recorded under their service's name."""
+    documents = snapshot.assignments.values() if left_out else ()
+    records = [record for document in documents for record in document.volumes]
+    owners = {key for r in records if r.target or r.datastore for key, _ in r.users}
+    users = {key for record in records for key, _ in record.users}
+    earlier = {_likeness(old): old for old in left_out if old.key in owners}
+    for new in created if earlier else ():
+        if new.key not in users and (old := earlier.get(_likeness(new))):
+            yield new, old
+
+
+def _likeness(service: Service) -> tuple[object, ...]:
+    """Two databases of one image differ at least in their variables or their volumes' names."""
+    mounts = (v for v in service.task.volumes if not is_anonymous(service.name, v))
+    variables = frozenset(service.task.environment.items())
+    return _program(service), variables, frozenset(volume.source for volume in mounts)
 
 
 def _program(service: Service) -> tuple[object, ...]:

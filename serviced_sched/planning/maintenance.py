@@ -13,6 +13,7 @@ from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
+from serviced_sched.planning.data_notes import held_by_data
 from serviced_sched.planning.moving.draining import is_finished
 from serviced_sched.planning.preview import Preview, preview
 from serviced_sched.planning.queue.submitting import numbered
@@ -28,6 +29,7 @@ class Rehearsal(NamedTuple):
     moves: list[Action]
     blocked: list[Obstacle]
     stops: list[Action]
+    notes: list[str]  # on the data that holds the blocked instances
 
 
 def find_host(snapshot: Snapshot, name: str) -> Host:
@@ -140,4 +142,5 @@ def _outcome(before: Snapshot, job: Job, result: Preview) -> Rehearsal:
     olds = (active.get((a.service, a.index, a.previous_host or "")) for a in moves)
     found = tuple(Move.of(old, a.host) for old, a in zip(olds, moves, strict=True) if old)
     stops = [a for a in result.actions if a.kind == "stop" and a.host == job.host]
-    return Rehearsal(replace(job, moves=found), moves, blocked, stops)
+    notes = held_by_data(before, [(each.service, each.index) for each in blocked])
+    return Rehearsal(replace(job, moves=found), moves, blocked, stops, notes)

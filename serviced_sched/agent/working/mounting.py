@@ -41,7 +41,8 @@ def mounts_of(
         if record:
             path = claimed_disks(copy.claims)[volume.source].path if volume.size else ""
             mount = located(mount, record, path)
-            mount = replace(mount, must_exist=mount.must_exist or (has_run and _is_local(record)))
+            must_exist = mount.must_exist or (has_run and _is_local(record))
+            mount = replace(mount, must_exist=must_exist and not _is_disposable(copy, record))
         mounts.append(mount)
     return tuple(mounts)
 
@@ -100,6 +101,12 @@ def _record_of(wanted: VolumeId, records: Records) -> VolumeRecord:
         return records[wanted]
     taken = {record.place for record in records.values()}
     return VolumeRecord(wanted, location=free_location(wanted, taken))
+
+
+def _is_disposable(copy: Copy, record: VolumeRecord) -> bool:
+    """Data that another service uses too is not this one's to give up."""
+    is_its_own = all(service == copy.service for service, _ in record.users)
+    return copy.supervision.disposable_data and is_its_own
 
 
 def _is_local(record: VolumeRecord) -> bool:

@@ -137,6 +137,7 @@ def remove_host(
         say(f"{host}: {'would be removed' if dry_run or cluster else 'removed'}")
 
     show(report, output, describe)
+    warn_of(report.get("warnings", ()))
 
 
 def _on_each(

@@ -49,7 +49,7 @@ def list_volumes(
     source = look_at(server, token_file, ca_file, cluster)
     check_in_sight(source, app)
     rows = [r for r in source.volumes() if app in (None, r["app"]) and host in (None, r["host"])]
-    warn_of_unknown(source, rows, app=app)
+    warn_of_unknown(source, rows, app=app, host=host)
     show(rows, output, _print_volumes)
 
 

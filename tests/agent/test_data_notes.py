@@ -1,0 +1,133 @@
+"""Commands say which data holds an instance, and which data they leave behind."""
+
+import pytest
+
+from serviced_sched.api import maintenance, redundancy, volumes
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.mounts import is_system_path
+from tests.agent.test_volumes import DISK, IMAGE_DB, MOUNTS, NAS, command, deploy, listed, reason
+
+
+def text(answer):
+    return " ".join(answer["warnings"])
+
+
+def check(sim):
+    return redundancy.check_report(sim.snapshot(), sim.now, "host", 1)
+
+
+def lose_the_data(sim, *names):
+    sim.operator.command("stop", names)
+    sim.run(8)
+    sim.runtimes["a"].stored.clear()
+    sim.folders.clear()
+
+
+@pytest.mark.parametrize(
+    ("kind", "data"),
+    [
+        ("named", "volume data"),
+        ("bind", "path /srv/db"),
+        ("image", "the volume that its image declares at /data"),
+    ],
+)
+def test_a_blocked_move_names_the_data_and_the_ways_to_move_it(sim, kind, data):
+    deploy(sim, kind)
+    moved = maintenance.reschedule(sim.operator, "db", 0, "", dry_run=True)
+    for answer in (sim.drain("a", dry_run=True), moved, check(sim)):
+        assert f"default.db keeps its data in {data}" in answer["warnings"]
+        assert "volume adopt --host" in text(answer)
+        assert "leaves its data behind and starts empty" in text(answer)
+
+
+def test_check_says_when_a_repair_would_start_empty(sim):
+    sim.apply({"name": "web", "image": "nginx", "disposable_data": True})
+    deploy(sim, "image", disposable_data=True)
+    assert check(sim)["redundant"]
+    assert "leaves the data of default.db behind" in text(check(sim))
+
+
+def test_remove_host_names_the_data_that_it_gives_up(sim):
+    deploy(sim, "named", host="c")
+    sim.kill_agent("c")
+    sim.run(5)
+    answer = maintenance.remove_host(sim.operator, "c", force=True, dry_run=True)
+    assert "leaves the data of volume data behind on c" in text(answer)
+
+
+def test_a_rollback_says_which_volume_it_leaves(sim):
+    service = deploy(sim, "named")
+    sim.apply(service | {"volumes": ["newer:/data"]})
+    sim.run(30)
+    assert "will no longer mount volume newer" in text(sim.operator.rollback("db"))
+
+
+@pytest.mark.parametrize("mounts", [[], [DISK]], ids=["image", "disk"])
+def test_a_rename_without_prune_is_refused_if_it_would_start_empty(sim, mounts):
+    sim.behave("postgres", volumes=("/data",))
+    service = IMAGE_DB | {"volumes": mounts}
+    sim.apply(service, datastores=[NAS])
+    sim.run(8)
+    with pytest.raises(BadInput, match=r"would start without its data.* add --prune"):
+        sim.apply(service | {"name": "pg"})
+    sim.apply(service | {"name": "other", "environment": {"POSTGRES_DB": "other"}})
+    sim.apply(service, service | {"name": "pg"})
+
+
+def test_a_rename_that_is_not_recognised_says_what_it_leaves(sim):
+    deploy(sim, "image")
+    answer = sim.apply({"name": "pg", "image": "mirror/postgres"}, prune=True)
+    assert "removed service default.db is left behind on a" in text(answer)
+
+
+def test_a_rename_after_a_removal_says_what_it_leaves(sim):
+    service = deploy(sim, "image")
+    command(sim, "remove")
+    assert "does not go to default.pg" in text(sim.apply(service | {"name": "pg"}))
+    assert "left behind" not in text(sim.apply(service))
+
+
+def test_a_rename_that_takes_the_data_leaves_nothing(sim):
+    service = deploy(sim, "image")
+    answer = sim.apply(service | {"name": "pg"}, {"name": "web", "image": "nginx"}, prune=True)
+    assert "left behind" not in text(answer)
+
+
+@pytest.mark.parametrize(
+    ("keys", "warns"),
+    [({}, True), ({"volumes": ["/srv/conf:/conf:ro"]}, False), ({"max_per_host": 1}, False)],
+)
+def test_replicas_that_a_writable_path_puts_on_one_host_are_told_the_fix(sim, keys, warns):
+    web = {"name": "web", "image": "nginx", "instances": 2, "volumes": ["/srv/conf:/conf"]}
+    assert ("mount that read-only" in text(sim.apply(web | keys))) == warns
+
+
+@pytest.mark.parametrize("kind", [kind for kind in MOUNTS if kind != "bind"])
+def test_disposable_data_that_was_pruned_does_not_fail_the_start(sim, kind):
+    deploy(sim, kind, disposable_data=True, host="a")
+    lose_the_data(sim, "db")
+    command(sim, "start")
+    assert sim.placed("db") == [(0, "a")]
+
+
+def test_a_disposable_service_does_not_recreate_data_that_another_keeps(sim):
+    keeper = deploy(sim, "named", host="a")
+    sim.apply(keeper, keeper | {"name": "job", "disposable_data": True})
+    sim.run(8)
+    lose_the_data(sim, "db", "job")
+    command(sim, "start", "job")
+    assert "its data is missing" in reason(sim, "job")
+    assert sim.runtimes["a"].stored == {}
+
+
+def test_a_container_with_no_definition_still_uses_its_volume(sim):
+    deploy(sim, "named")
+    assert listed(sim, "state") == [("in use",)]
+    snapshot = sim.snapshot().fork()
+    del snapshot.services["default.db"]
+    assert [row["state"] for row in volumes.volumes_report(snapshot)] == ["in use"]
+
+
+def test_a_project_under_usr_src_is_data_but_the_kernels_sources_are_not():
+    assert not is_system_path("/usr/src/shop/data")
+    assert all(map(is_system_path, ["/usr/src", "/usr/src/linux-headers-6.1/include"]))

@@ -51,6 +51,7 @@ class VolumeIndex:
         self._by_id: dict[VolumeId, dict[str, VolumeRecord]] = {}
         self._by_host: dict[str, dict[VolumeId, VolumeRecord]] = defaultdict(dict)
         self._by_user: dict[str, dict[int, set[tuple[str, VolumeId]]]] = {}
+        self._by_path: dict[str, set[VolumeId]] = defaultdict(set)  # bind mounts, of any app
         self._moved: dict[tuple[str, VolumeKind, str], int] = {}  # places that are not defaults
         self._found: dict[tuple[str, str], dict[str, FoundVolume]] = {}
         self._found_on: dict[str, tuple[FoundVolume, ...]] = {}
@@ -72,6 +73,19 @@ class VolumeIndex:
     def used_by(self, service: str, index: int) -> list[Stored]:
         places = self._by_user.get(service, {}).get(index, ())
         return [Stored(host, self._by_id[volume][host]) for host, volume in sorted(places)]
+
+    def hosts_of_left_path(self, path: str) -> set[str]:
+        """Where only removed services have written to this path, under whatever app."""
+        services = self._ledger.snapshot.services
+        return {
+            host
+            for volume in self._by_path.get(path, ())
+            for host, record in self.locations(volume).items()
+            if record.exists
+            and all(
+                key not in services or services[key].state == "removed" for key, _ in record.users
+            )
+        }
 
     def indexes_of(self, service: str) -> list[int]:
         """Of the service's instances that have used any data."""
@@ -102,10 +116,13 @@ class VolumeIndex:
             del self._by_id[volume][host]
             if not self._by_id[volume]:
                 del self._by_id[volume]
+                self._by_path.get(volume.name, set()).discard(volume)
         if record:
             self._by_host[host][volume] = record
             self._by_id.setdefault(volume, {})[host] = record
             self._index(host, record, 1)
+            if volume.kind == "bind":
+                self._by_path[volume.name].add(volume)
 
     def _index(self, host: str, record: VolumeRecord, sign: int) -> None:
         for service, index in record.users:

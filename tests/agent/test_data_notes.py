@@ -131,3 +131,13 @@ def test_a_container_with_no_definition_still_uses_its_volume(sim):
 def test_a_project_under_usr_src_is_data_but_the_kernels_sources_are_not():
     assert not is_system_path("/usr/src/shop/data")
     assert all(map(is_system_path, ["/usr/src", "/usr/src/linux-headers-6.1/include"]))
+
+
+def test_an_app_under_a_new_name_goes_to_the_path_that_it_wrote_before(sim):
+    service = deploy(sim, "bind")
+    assert sim.placed("db") == [(0, "a")]
+    sim.apply({"name": "filler", "host": "a", "memory": "2G"})
+    command(sim, "remove")
+    sim.apply(service, app="shop")
+    sim.run(8)
+    assert [row["host"] for row in sim.ps("shop.db")] == ["a"]

@@ -32,6 +32,7 @@ def test_the_brake_shows_wherever_an_operator_looks(machine, split):
 def test_a_release_and_a_death_can_be_previewed(machine, split):
     released = machine.json("brake", "release", *split)
     assert started(released) == [("web", 0), ("web", 1)]
+    assert "The brake would be released." in machine.run("brake", "release", *split).out
     assert "`declare-dead a`" in released["pending"][0]["reason"]
     assert ("db", 0) in started(machine.json("declare-dead", "a", *split))
 

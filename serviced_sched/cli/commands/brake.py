@@ -56,7 +56,8 @@ def release(
     def describe(report: Row) -> None:
         tables.print_outcome(report)
         for row in report["released"]:
-            say(f"{_would(dry_run, cluster)}released: {row['reason']}")
+            done = "would be released" if dry_run or cluster else "is released"
+            say(f"The brake {done}. Its reason was: {row['reason']}.")
         if not report["released"]:
             say(f"The brake is off{f' for pool {pool}' if pool else ''}. Nothing was changed.")
 

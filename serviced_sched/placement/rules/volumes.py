@@ -65,9 +65,20 @@ class VolumeRule(Rule):
         return all(self._records(service, volume) for volume in self._volumes(service))
 
     def preferences(self, service: Service) -> list[Preference]:
-        """The first of a group prefers a host that has room for all of it."""
+        """They guide only the first instance of a group, which chooses the host for all of it."""
         if not service.task.volumes or not (group := self._unplaced_group(service)):
             return []
+        return self._left_data(group) + self._room_for_all(group)
+
+    def _left_data(self, group: list[Service]) -> list[Preference]:
+        """An app that is applied under a new name goes to the folders that it wrote before."""
+        paths = {v.name for member in group for v in self._volumes(member) if v.kind == "bind"}
+        left = filter(None, map(self.ledger.volumes.hosts_of_left_path, paths))
+        missing = [(~self._mask(hosts)).astype(np.int64) for hosts in left]
+        what = "the data that a removed service left at its paths"
+        return [Preference(what, np.sum(missing, axis=0))] if missing else []
+
+    def _room_for_all(self, group: list[Service]) -> list[Preference]:
         running = [member for member in group if member.state == "running"]
         counts = [self._count_on_one_host(member) for member in running]
         if sum(counts) < 2:

@@ -1,5 +1,6 @@
 """`--wait`: follow services until each has settled."""
 
+import time
 from collections.abc import Callable, Iterable
 
 from serviced_sched.cli.following import Line, follow, too_late
@@ -34,6 +35,7 @@ def wait_for(
     called_off: dict[str, str] = {}
     failures: dict[str, str] = {}
     unfinished = set(jobs)
+    settled_since: dict[str, float] = {}
 
     def look(client: Client) -> list[Line]:
         found, lines = {service_name(row): row for row in client.services(keys=keys)}, []
@@ -57,6 +59,8 @@ def wait_for(
             if row.get("failure"):
                 failures[name] = row["failure"]
                 row = row | {"settled": True}
+            if change.get("change") == "created" and name not in failures:
+                row = _monitored(row, settled_since, time.monotonic())
             lines.append(_line(row, undone.get(name) or failures.get(name)))
         if failures:
             return [
@@ -72,6 +76,19 @@ def wait_for(
     if any(line.state == "waiting" for line in lines):
         tell(level, too_late(timeout, lines))
     return all(line.state == "done" for line in lines)
+
+
+def _monitored(row: Row, settled_since: dict[str, float], now: float) -> Row:
+    """A new service has no update to watch it, so the wait does: it must stay ready for a while."""
+    name = service_name(row)
+    if not row["settled"]:
+        settled_since.pop(name, None)
+        return row
+    is_running = row["state"] == "running" and row["ready"] > row.get("completed", 0)
+    monitor = row.get("monitor", 0)
+    if not is_running or now - settled_since.setdefault(name, now) >= monitor:
+        return row
+    return {**row, "settled": False, "reason": f"checking that it stays ready for {monitor:g} s"}
 
 
 def _why_called_off(job: Row) -> str:

@@ -15,7 +15,7 @@ from serviced_sched.planning.data_changes import data_state, data_warnings
 from serviced_sched.planning.data_notes import not_taken_over, replicas_on_one_host
 from serviced_sched.planning.discovery import out_of_reach
 from serviced_sched.planning.intents import Edit, service_changes
-from serviced_sched.planning.moving.budget import stops_first_for_data
+from serviced_sched.planning.moving.budget import data_outranks_minimum
 from serviced_sched.planning.quotas import demand_of, excesses
 
 _FRESH = ("created", "changed")
@@ -138,7 +138,7 @@ def _data_before_availability(after: Snapshot, edits: Sequence[Edit]) -> Iterato
         starts_first = service.update_config.order == "start-first"
         if outcome == "changed" and (keeps_all or starts_first):
             state = data_state(after, {service.app})
-            if stops_first_for_data(state, service):
+            if data_outranks_minimum(state, service):
                 setting = "min_available" if keeps_all else "order: start-first"
                 yield (
                     f"{service.key} has data, so in spite of its {setting} each instance stops "

@@ -72,7 +72,12 @@ def check_not_repeated(
     wanted = {mark: new for new in created for mark in _written(new)}
     others = snapshot.services.values() if created else ()
     left_out = [old for old in others if old.key not in named and old.state != "removed"]
-    pairs = {wanted[mark].key: old for old in left_out for mark in _written(old) if mark in wanted}
+    pairs = {
+        new.key: old
+        for old in left_out
+        for mark in _written(old)
+        if (new := wanted.get(mark)) and mounted_paths(old.task) <= mounted_paths(new.task)
+    }
     problems = [
         Problem(
             f"service {split_key(key)[1]}: it would run beside {old.name}, which these files leave "

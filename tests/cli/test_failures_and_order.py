@@ -20,6 +20,21 @@ def test_a_wait_ends_at_a_failed_migration_and_names_it(live, app):
     assert f"error: {app['web']}: waiting for migrate, which has failed" in err
 
 
+def test_a_first_deploy_must_stay_ready_for_its_monitor(live, app):
+    # It is ready until the test says otherwise, which the test does once it has seen that.
+    flag = live.folder / f"{app.name}.crash"
+    web = {
+        "command": f"until test -e {flag}; do sleep 0.1; done; exit 5",
+        "restart_policy": {"condition": "none"},
+        "update_config": {"monitor": "1h"},
+    }
+    waiting = live.start("apply", app.file(web=web), *FOR_EVER)
+    until(lambda: "checking that it stays ready for 3600 s" in waiting.err)
+    flag.touch()
+    assert waiting.process.wait(60) == 1
+    assert "exited with code 5" in waiting.err
+
+
 def test_a_wait_ends_when_its_update_stalls(live, app):
     app.run(web={})
     broken = app.file(web={"command": "exit 4", "healthcheck": {"test": "false"}})

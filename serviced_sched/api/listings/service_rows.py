@@ -68,6 +68,7 @@ def _row(survey: Survey, service: Service, standing: Standing, book: JobBook) ->
         "healthy": health.count("healthy"),
         "unhealthy": health.count("unhealthy"),
         "settled": settled,
+        "monitor": service.update_config.monitor,
         "failure": None if settled else failure_of(survey, book, service, instances) or None,
         "reason": _describe(service, worst) if worst else "",
         "strategy": service.strategy or survey.snapshot.pool(service.pool).strategy,

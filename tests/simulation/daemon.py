@@ -34,6 +34,12 @@ class Daemon(FakeRuntime):
     def container_ids(self):
         return {ref: copy.seen.id for ref, copy in self._copies.items()}
 
+    def started_at(self, ref):
+        return self._stamped(self._copies[ref].seen).started_at
+
+    def hung(self):
+        return [ref for ref in self.running() if self._copies[ref].hangs]
+
     def ended(self):
         """The truth: the exit code of each container that has exited."""
         seen = (self._settled(copy).seen for copy in self._copies.values())
@@ -85,6 +91,7 @@ class Daemon(FakeRuntime):
                 if volume.target not in self._mounting:
                     self._mount(split_key(ref.service)[0], volume)
             self.mounted[ref] = self._mounting
+            self.hang(ref, False)
             self._clock_offsets[ref] = self._machine.clock() - self._kernel.now
             self._world.container_changed("starts", self._machine, ref)
 

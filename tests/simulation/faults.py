@@ -120,8 +120,8 @@ class Faults:
             case "container crash" if running := list(daemon.running()):
                 machine.has_failed = True
                 daemon.crash(detail := draw.choice(running))
-            case "hung container" if checked := self._checked_containers():
-                machine, detail = draw.choice(checked)
+            case "hung container" if healthy := self._healthy_containers():
+                machine, detail = draw.choice(healthy)
                 who, machine.has_failed = machine.name, True
                 machine.daemon.hang(detail)
             case "reboot":
@@ -141,9 +141,16 @@ class Faults:
                 return
         world.count(kind, who, detail)
 
-    def _checked_containers(self):
-        running = ((m, *each) for m in self._world.hosts for each in m.daemon.running().items())
-        return [(machine, ref) for machine, ref, task in running if task.healthcheck]
+    def _healthy_containers(self):
+        """One that hangs before it is known to have been healthy is not restarted, by design."""
+        reports = self._world.intents.snapshot().reports
+        return [
+            (machine, ref)
+            for machine in self._world.hosts
+            for ref in machine.daemon.running()
+            if machine.name in reports and (own := reports[machine.name].copies.get(ref.serial))
+            if own.health == "healthy" and own.started_at == machine.daemon.started_at(ref)
+        ]
 
     def _existing_data(self):
         """An NFS export is left out, since a mount cannot tell that it was emptied."""

@@ -49,6 +49,8 @@ def _host_unsettled(world, snapshot, machine):
         return f"{machine.name} is dead, but not given up" if is_awaited else ""
     if document and document.lost:
         return f"{machine.name} is back, but still lost"
+    if hung := machine.daemon.hung():
+        return f"{hung[0].service}/{hung[0].slot} still hangs"
     ended = {copy.serial for copy in copies if _has_ended(world, machine, copy, snapshot)}
     for copy in copies:
         if copy.goal not in ("run", "standby"):

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api import brake, maintenance
+from serviced_sched.api import brake, jobs, maintenance
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Record
@@ -130,3 +130,19 @@ def test_a_per_host_service_reaches_a_host_once_that_is_no_longer_avoided(cluste
     assert running(world, "log") == {"b": 1}
     world.run(90)
     assert running(world, "log") == {"a": 1, "b": 1}
+
+
+def test_an_older_version_does_not_redo_what_a_cancelled_update_has_completed(cluster):
+    batch = {"name": "batch", "image": "batch:v1", "completes": True}
+    world = cluster("ab", batch)
+    world.machines["a"].freeze(5)  # so that its instance stays on the older version
+    apply(world, batch | {"image": "batch:v2", "instances": 2})
+    world.run(0.5)
+    (job,) = world.intents.snapshot().open_jobs()
+    world.operator.do(world.operator.call, jobs.cancel, job.id)
+    world.run(20)
+    revision = world.intents.services["default.batch"].revision
+    assert [c.host for c in world.documents.copies() if c.revision == revision] == ["b"]
+    world.machines["b"].kill_agent()
+    world.run(2 * GRACE)
+    assert [(c.host, c.completed) for c in world.documents.copies() if c.index] == [("a", True)]

@@ -12,6 +12,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.misspellings import named_in_options
 from serviced_sched.placement.registry import PLUGIN_ERRORS, find_strategy
 from serviced_sched.placement.rules.interface import Restriction, Rule, Stage
+from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.scoring import HostLoad, score
 from serviced_sched.placement.view import loads
 
@@ -75,6 +76,8 @@ def survey(ledger: Ledger, service: Service, only: str | None = None, why_only: 
             left &= room > 0
             far = rule.distance(service)
             for row in np.flatnonzero(room == 0).tolist():
+                if isinstance(rule, VolumeRule) and only not in (None, table.names[row]):
+                    continue  # `why_only` gives the same reason
                 fix = rule.fix(service, row)
                 refusals[row].append(Refusal(rule.name, rule.refusal(service, row), fix))
                 distance[row] += far[row] if fix else _BEYOND_REPAIR

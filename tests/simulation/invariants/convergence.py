@@ -24,9 +24,12 @@ def unsettled(world):
     for service in snapshot.services.values():
         if why := _service_unsettled(world, service, copies, live):
             return f"{service.key} {why}"
+    owners = {job.id: snapshot.services.get(job.service) for job in snapshot.open_jobs()}
+    gated = {name for name, service in owners.items() if service and _is_gated(world, service)}
     for job in snapshot.open_jobs():
-        service = snapshot.services.get(job.service)
-        if not (service and _is_gated(world, service)):
+        # An update that waits for a dependency keeps its locks, and a rebalance needs them all.
+        is_queued = gated and job.kind == "rebalance" and snapshot.status(job).state == "waiting"
+        if not (job.id in gated or is_queued):
             return f"{job.kind} {job.id} is open"
     return ""
 

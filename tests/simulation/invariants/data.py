@@ -42,6 +42,9 @@ class DataSafety:
             if owner := _owner(machine, ref, target):
                 self._check_is_only_writer(machine, ref, target, data)
                 self._check_is_same_data(machine, ref, owner, data)
+            elif self._is_recorded_as_existing(machine.name, data):
+                # Disposable data that was lost is created again, under the record that it had.
+                self._known_to_exist.add(data)
 
     def on_delete(self, machine, data):
         asked = self._requests.get(_place(machine.name, data.name))
@@ -55,6 +58,11 @@ class DataSafety:
 
     def is_on_record(self, data):
         return data in self._known_to_exist
+
+    def _is_recorded_as_existing(self, host, data):
+        document = self._world.documents.by_host.get(host)
+        existing = (record for record in (document.volumes if document else ()) if record.exists)
+        return any(data in self._named(host, basename(record.place[2])) for record in existing)
 
     def _note_records(self, host, document, *, is_news=True):
         for record in document.volumes:

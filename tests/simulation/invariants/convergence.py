@@ -67,7 +67,9 @@ def _host_unsettled(world, snapshot, machine):
     if not wanted == running == existing:
         return f"{machine.name} runs {sorted(running)} of {sorted(existing)}, not {sorted(wanted)}"
     for ref, mounts in machine.daemon.mounted.items():
-        if not all(map(world.data_safety.is_on_record, mounts.values())):
+        # Disposable data that was lost is created again, under the record that it had.
+        is_disposable = kind_of(ref.service) == "cache"
+        if not (is_disposable or all(map(world.data_safety.is_on_record, mounts.values()))):
             return f"the data of {ref.service}/{ref.slot} is not on record"
     return ""
 

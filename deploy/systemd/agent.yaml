@@ -21,6 +21,9 @@ token-file: /etc/serviced-sched/token
 # The unit's StateDirectory.
 data-dir: /var/lib/serviced-sched
 
+# The agent remembers its cluster. To have it create or join another, give the id of the one to leave.
+#leave-cluster: 74ec5280e45c
+
 # --- TLS and passwords. Without them, keep the API and ZooKeeper on a trusted network.
 
 # The API's certificate, for the name or address that this host advertises, and its key.

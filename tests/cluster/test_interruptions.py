@@ -116,6 +116,7 @@ def test_a_wiped_root_stops_no_container_even_once_a_new_cluster_runs(cluster, s
     (agent,) = cluster.start("a")
     app = deploy_on_a(cluster, service, 2)
     survivor, crashing = cluster.docker.containers(app)
+    wiped = cluster.client.status()["cluster"]
 
     wipe()
 
@@ -129,6 +130,7 @@ def test_a_wiped_root_stops_no_container_even_once_a_new_cluster_runs(cluster, s
     assert [before[0], before[1].id] == [survivor, crashing.id]
 
     agent.stop()
+    agent.flags["leave_cluster"] = wiped
     cluster.join(agent.start())
     cluster.deploy(service("newcomer", instances=3))  # it reissues the old copies' serials
     assert cluster.docker.containers(app) == before

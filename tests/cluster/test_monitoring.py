@@ -26,7 +26,12 @@ def test_metrics_events_and_logs_follow_a_change_of_leader(cluster, service, tok
     (second,) = cluster.start("b", **options)
     app = cluster.deploy(service("web"))
 
-    text = first.get("/metrics", METRICS_TOKEN).text
+    def scrape():
+        """The first scrape only starts the redundancy check."""
+        text = first.get("/metrics", METRICS_TOKEN).text
+        return "serviced_sched_redundant" in text and text
+
+    text = until(scrape, what="the metrics of the redundancy check")
     subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, check=True)
     assert "serviced_sched_leader 1.0" in text
     assert 'serviced_sched_instances{state="running"} 1.0' in text

@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 import httpx
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
+from starlette.requests import ClientDisconnect
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api import permissions
@@ -151,6 +152,8 @@ async def _images(request: Request) -> list[str]:
     """As a dependency, so that the body is read only after the caller has been checked."""
     try:
         return msgspec.json.decode(await request.body(), type=list[str])
+    except ClientDisconnect:  # the asking agent gave up, as it does while this one is frozen
+        raise BadInput("the body was cut short; send it again") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise BadInput(f"the body must be a list of image names: {error}") from None
 

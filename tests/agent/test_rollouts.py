@@ -143,6 +143,17 @@ def test_a_failed_update_is_rolled_back(sim, fault, order, least):
     assert sim.jobs()[0] == ("rollout", "failed")
 
 
+def test_a_rollback_does_not_wait_for_a_service_that_was_renamed_with_the_update(sim):
+    sim.behave("bad", exits_after=0.5, exit_code=1)
+    sim.apply({"name": "db"}, web(keys={"depends_on": ["db"]}))
+    sim.run(10)
+    bad = web("bad", keys={"depends_on": ["pg"]}, failure_action="rollback")
+    sim.apply({"name": "pg"}, bad, prune=True)
+    sim.run(60)
+    assert sim.images("web") == ["v1"] * 3
+    assert sim.snapshot().services["default.web"].depends_on == ("pg",)
+
+
 def test_a_deadline_rolls_back_what_finds_no_room(sim):
     running(sim, web())
     sim.apply(web("v2", keys={"requires": "disk = ssd"}, deadline=20, failure_action="rollback"))

@@ -26,6 +26,8 @@ class Damage:
         world.count(kind, "store")
         if kind == "corrupt record":
             return self._corrupt()
+        if layout.CLUSTER not in self._backup:  # an outage kept the cluster from being created
+            self.back_up()
         if kind == "wipe":
             self._replace_with({})
             world.run(world.spell())

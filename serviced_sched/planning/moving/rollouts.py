@@ -130,7 +130,17 @@ def follow(state: WorkingState, service: Service, job: Job, *, acted: bool, gate
         trouble = f"no progress within its deadline of {policy.deadline:g} s"
     state.jobs.revise(job, message=trouble, stalled=bool(trouble), idle=gated)
     if trouble and (target := way_back(state.snapshot, service, job)):
+        target = _with_live_dependencies(state.snapshot, target, service)
         state.rollbacks.append(_rolled_back(state, service, target, trouble))
+
+
+def _with_live_dependencies(snapshot: Snapshot, earlier: Service, present: Service) -> Service:
+    """A version that waited for a service that has since been renamed would wait for ever."""
+    needed = map(snapshot.services.get, earlier.dependencies)
+    if all(each and each.state != "removed" for each in needed):
+        return earlier
+    order = ("depends_on", "start_only", "restarts_with", "start_level")
+    return replace(earlier, **{name: getattr(present, name) for name in order})
 
 
 def way_back(snapshot: Snapshot, service: Service, job: Job) -> Service | None:

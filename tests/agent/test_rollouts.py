@@ -147,7 +147,7 @@ def test_a_rollback_does_not_wait_for_a_service_that_was_renamed_with_the_update
     sim.behave("bad", exits_after=0.5, exit_code=1)
     sim.apply({"name": "db"}, web(keys={"depends_on": ["db"]}))
     sim.run(10)
-    bad = web("bad", keys={"depends_on": ["pg"]}, failure_action="rollback")
+    bad = web("bad", keys={"depends_on": ["pg"]}, monitor=5, failure_action="rollback")
     sim.apply({"name": "pg"}, bad, prune=True)
     sim.run(60)
     assert sim.images("web") == ["v1"] * 3

@@ -51,6 +51,15 @@ class Gates:
                 return f"waiting for {earlier.name} (start level {level}) to start"
         return ""
 
+    def before_update(self, service: Service) -> str:
+        """Why its update may not go on yet. A migration must not run as its database restarts."""
+        for name, key in zip(service.depends_on, service.dependencies, strict=True):
+            if job := self._state.jobs.update_of(key):
+                status = self._state.jobs.status(job)
+                if status.state == "running" and not status.stalled:
+                    return f"waiting for the update of {name}"
+        return ""
+
     def may_start_again(self, service: Service, copy: Copy) -> bool:
         """After a reboot. An absent host's last report proves nothing, as it may be down too."""
         state = self._state

@@ -181,6 +181,8 @@ def _run(
         changes += state.changes - before_filling
 
     job, queued = state.jobs.update_of(service.key), rollouts.why_not_begun(state, service)
+    if job and job.kind != "rollback" and not gate:
+        gate = gates.before_update(service)
     if queued or (job and gate):
         outdated = replacing.outdated(state, service, slots_of(state, service).values())
         reasons.add(f"to be replaced; {queued or gate}", (copy.index for copy in outdated))

@@ -154,6 +154,25 @@ def test_a_rollback_does_not_wait_for_a_service_that_was_renamed_with_the_update
     assert sim.snapshot().services["default.web"].depends_on == ("pg",)
 
 
+def test_a_migration_does_not_run_while_its_database_is_being_updated(sim):
+    def app(version):
+        db = {"name": "db", "image": f"db{version}", "healthcheck": CHECK, "volumes": ["d:/d"]}
+        keys = {"one_shot": True, "depends_on": ["db"]}
+        sim.behave(f"db{version}", healthy_after=5)
+        sim.behave(f"migrate{version}", exits_after=2)
+        return db, {"name": "migrate", "image": f"migrate{version}"} | keys
+
+    sim.apply(*app(1))
+    sim.run(20)
+    sim.invariants.append(lambda: seen.append((len(sim.images("migrate")), sim.healthy("db"))))
+    seen = []
+    sim.apply(*app(2))
+    sim.run(40)
+    assert {(0, 0), (1, 1)} <= set(seen)
+    assert (1, 0) not in seen
+    assert sim.jobs() == [("rollout", "done")] * 2
+
+
 def test_a_deadline_rolls_back_what_finds_no_room(sim):
     running(sim, web())
     sim.apply(web("v2", keys={"requires": "disk = ssd"}, deadline=20, failure_action="rollback"))

@@ -283,6 +283,19 @@ def test_missing_data_fails_the_start_until_its_record_is_removed(sim, kind):
     assert len(sim.placed("db")) == 1
 
 
+def test_a_worker_that_is_cut_off_knows_what_it_has_written(sim):
+    sim.apply(DB)
+    while not sim.containers("db"):
+        sim.turn()
+    sim.cut("a")
+    sim.run(3)
+    runtime = sim.runtimes["a"]
+    runtime.remove(runtime.observe()[0].ref)
+    runtime.stored.clear()
+    sim.run(10)
+    assert (sim.containers("db"), runtime.stored) == ([], {})
+
+
 def test_another_clusters_volume_draws_the_service_and_is_refused_until_adopted(sim):
     sim.runtimes["c"].stored["default", "data"] = "earlier"
     sim.run(8)

@@ -155,7 +155,7 @@ def test_a_mutated_file_is_used_or_refused(kind, examples):
     @settings(max_examples=examples, phases=[Phase.generate])  # a mutant is small already
     @given(contents)
     def check(content):
-        with suppress(BadInput):
+        with suppress(BadInput, Blocked):  # a quota refuses with the second
             use(written(name, content))
 
     check()

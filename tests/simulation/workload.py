@@ -101,10 +101,29 @@ class Workload:
             for needed in filter(None, map(snapshot.services.get, service.dependencies)):
                 if needed.state == "stopped" and service.state == "running":
                     operator.command("start", needed.name)
+        self._unblock_updates(snapshot)
         missing = {name for machine in world.hosts for name in machine.daemon.take_missing()}
         for host, record in self._records():
             if basename(record.place[2]) in missing and self._is_missing(host, record):
                 self._remove_volume(host, record, stop_first=True)
+
+    def _unblock_updates(self, snapshot):
+        world, operator = self._world, self._operator
+        for job in (job for job in snapshot.open_jobs() if job.is_update):
+            service = snapshot.services.get(job.service)
+            if not service or not job.aims_at(service) or service.state != "running":
+                continue
+            own = [copy for copy in world.documents.copies() if copy.service == service.key]
+            failing = any(snapshot.report(copy).is_failing for copy in own)
+            is_good = tag_of(service.task.image) in GOOD_TAGS
+            # A crash counts against an update even after the instance has recovered.
+            if snapshot.status(job).stalled and is_good and not failing:
+                operator.command("restart", service.name)
+            # A broken version cannot be replaced while its dependency's data is on a dead host.
+            for host, record in self._records() if failing else ():
+                is_needed = any(key in service.dependencies for key, _ in record.users)
+                if is_needed and world.machines[host].is_dead:
+                    operator.call(maintenance.remove_host, host, True, False)
 
     def _stored(self):
         """By kind: the services that are not removed."""

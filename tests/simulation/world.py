@@ -13,6 +13,7 @@ import pytest
 
 from serviced_sched.agent.working import host_volumes
 from serviced_sched.api import committing
+from serviced_sched.store import intents as store_intents
 from serviced_sched.store import journal, layout, staging
 from tests.simulation.invariants.containers import Containers
 from tests.simulation.invariants.data import DataSafety
@@ -182,6 +183,7 @@ class World(ExitStack):
                 (staging, "CHUNK_BYTES", 2 * _TINY_BATCH),
                 (layout.batches, "__defaults__", (_TINY_BATCH,)),
                 (journal, "EVENTS_PER_PAGE", _TINY_PAGE),
+                (store_intents, "_TIDIED_AT_ONCE", 5),
             ]
         patcher = self.enter_context(pytest.MonkeyPatch.context())
         for stand_in in stand_ins:

@@ -142,7 +142,11 @@ class Machine:
     def instance_processes(self):
         """The live processes that work in this machine's folder, less the commands it started."""
         found = []
-        for process in psutil.process_iter(["cwd", "cmdline"]):
+        for process in psutil.process_iter():
+            try:
+                process.info = process.as_dict(["cwd", "cmdline"])
+            except (psutil.NoSuchProcess, FileNotFoundError):  # psutil 6.0 may raise the second
+                continue
             inside = f"{self.folder}{os.sep}"
             places = [process.info["cwd"] or "", *(process.info["cmdline"] or ())]
             if any(place.startswith(inside) and "copies" in place for place in places):

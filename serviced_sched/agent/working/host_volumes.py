@@ -43,6 +43,8 @@ class HostVolumes:
         self._records: mounting.Records = {}  # the document's, and those that it lacks yet
         # Image volumes, which only this worker knows of until the leader has recorded them.
         self._unrecorded = {r.place: r for r in (earlier.used if earlier else ()) if r.from_image}
+        # What has been mounted here, until the document says that it exists.
+        self._written = {record.place for record in (earlier.used if earlier else ())}
         self._used: tuple[VolumeRecord, ...] = ()
         self._mount_points: dict[str, str] = {}  # by folder, as each was at its last start
         self._found: list[FoundVolume] | None = None
@@ -67,6 +69,8 @@ class HostVolumes:
             if seen.state != "created" and (task.volumes or seen.image_volumes)
             for record in mounting.used_by(copy, task, seen, records)
         ]
+        self._written.update(record.place for record in used)
+        self._written &= {record.place for record in stored if not record.exists}
         self._unrecorded |= {record.place: record for record in used if record.from_image}
         # A name that Docker chose is known nowhere else, and a leader of format 1 drops records.
         self._unrecorded = {
@@ -118,7 +122,8 @@ class HostVolumes:
 
     def _merged(self, by_place: Container[object]) -> mounting.Records:
         own = {r.id: r for place, r in self._unrecorded.items() if place not in by_place}
-        return own | {r.id: r for r in self._stored if r.exists or r.id not in own}
+        stored = (replace(r, exists=True) if r.place in self._written else r for r in self._stored)
+        return own | {r.id: r for r in stored if r.exists or r.id not in own}
 
     def _mount_point(self, copy: Copy, record: VolumeRecord) -> str:
         folder = self._for_host(mounting.folder_of(copy, record))
@@ -170,6 +175,7 @@ class HostVolumes:
     def _forget(self, record: VolumeRecord) -> None:
         """Or the next instance would be sent here, to a volume that was in the last listing."""
         self._unrecorded.pop(record.place, None)
+        self._written.discard(record.place)
         app = record.id.app if record.id.kind == "volume" else ""
         gone = app, record.place[2]
         self._found = [each for each in self._found or () if (each.app, each.name) != gone]

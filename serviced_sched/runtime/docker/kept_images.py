@@ -3,9 +3,10 @@
 An image whose tag has moved is dangling, and `docker image prune` would delete it.
 """
 
+import re
 from contextlib import suppress
-from datetime import datetime
 from hashlib import sha256
+from typing import NamedTuple
 
 from docker import APIClient
 from docker.errors import APIError
@@ -17,22 +18,35 @@ KEPT_REPOSITORY = "serviced-sched.invalid/kept"  # no registry can have this nam
 KEPT_BUILDS = KEPT_VERSIONS + 1  # of each repository
 
 
+class _Kept(NamedTuple):
+    number: int  # counts the uses of its repository's builds
+    digest: str
+    tag: str
+
+
 def keep(api: APIClient, image: str, build: str) -> None:
     """Tag this build of `image`, and untag the builds that were used longest ago."""
     group = sha256(repository_of(image).encode()).hexdigest()[:12]
     # A failure here must not fail a start. Docker also refuses to delete an image that is in use.
     with suppress(APIError):
         image_id = api.inspect_image(build)["Id"]  # type: ignore[no-untyped-call, unused-ignore]
-        api.tag(image_id, KEPT_REPOSITORY, f"{group}-{short_digest(image_id)}")
-        prefix = f"{KEPT_REPOSITORY}:{group}-"
-        listed = api.images(filters={"reference": f"{prefix}*"})
-        tags = [tag for each in listed for tag in each["RepoTags"] or () if tag.startswith(prefix)]
-        if len(tags) > KEPT_BUILDS:
-            for tag in sorted(tags, key=lambda tag: _last_tagged(api, tag))[:-KEPT_BUILDS]:
-                with suppress(APIError):
-                    api.remove_image(tag)
+        digest, earlier = short_digest(image_id), _kept(api, group)
+        if earlier and earlier[-1].digest == digest:
+            return
+        # The tag holds the order, as containerd's image store does not date a repeated tagging.
+        number = earlier[-1].number + 1 if earlier else 1
+        api.tag(image_id, KEPT_REPOSITORY, f"{group}-{number}-{digest}")
+        others = [each for each in earlier if each.digest != digest]
+        staying = others[max(0, len(others) + 1 - KEPT_BUILDS) :]
+        for each in (each for each in earlier if each not in staying):
+            with suppress(APIError):
+                api.remove_image(each.tag)
 
 
-def _last_tagged(api: APIClient, tag: str) -> datetime:
-    found = api.inspect_image(tag)  # type: ignore[no-untyped-call, unused-ignore]
-    return datetime.fromisoformat(found["Metadata"]["LastTagTime"])
+def _kept(api: APIClient, group: str) -> list[_Kept]:
+    """The one that was used longest ago comes first."""
+    prefix = f"{KEPT_REPOSITORY}:{group}-"
+    listed = api.images(filters={"reference": f"{prefix}*"})
+    tags = (tag for each in listed for tag in each["RepoTags"] or ())
+    matches = (re.fullmatch(rf"{re.escape(prefix)}([0-9]+)-(\w+)", tag) for tag in tags)
+    return sorted(_Kept(int(match[1]), match[2], match[0]) for match in matches if match)

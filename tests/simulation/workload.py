@@ -116,8 +116,10 @@ class Workload:
             own = [copy for copy in world.documents.copies() if copy.service == service.key]
             failing = any(snapshot.report(copy).is_failing for copy in own)
             is_good = tag_of(service.task.image) in GOOD_TAGS
-            # A crash counts against an update even after the instance has recovered.
-            if snapshot.status(job).stalled and is_good and not failing:
+            # A crash counts against an update, whether the instance has recovered or stays down.
+            reports = map(snapshot.report, own)
+            is_retrying = any(report.is_failing and not report.has_ended for report in reports)
+            if snapshot.status(job).stalled and is_good and not is_retrying:
                 operator.command("restart", service.name)
             # A broken version cannot be replaced while its dependency's data is on a dead host.
             for host, record in self._records() if failing else ():

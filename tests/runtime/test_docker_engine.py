@@ -101,7 +101,7 @@ def test_observing_inspects_only_what_changed(in_docker, relay):
     in_docker.run(ref=WEB)
     in_docker.run(ref=OTHER)
     # The listing, each of the two containers, and their one image.
-    assert [requests_to_observe(), requests_to_observe()] == [8, 1]  # 4 are once for each image
+    assert [requests_to_observe(), requests_to_observe()] == [7, 1]  # 3 are once for each image
     in_docker.runtime.pause(WEB)
     assert [requests_to_observe(), requests_to_observe()] == [2, 1]
 

@@ -1,11 +1,14 @@
 import secrets
 import time
+from contextlib import suppress
 
 import pytest
+from docker.errors import NotFound
 
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.process.runtime import ProcessRuntime
 from tests.runtime.benches import Bench, FakeBench
+from tests.runtime.servers import Registry
 from tests.support.containers import remove_cluster
 from tests.support.fake_runtime import FakeRuntime
 
@@ -23,6 +26,15 @@ def in_docker(docker_client, busybox_image):
     label = f"serviced-sched.host={bench.host}"
     for volume in docker_client.volumes.list(filters={"label": label}):
         volume.remove()
+
+
+@pytest.fixture
+def registry(docker_client):
+    registry = Registry(docker_client.version()["Arch"])
+    yield registry
+    registry.close()
+    with suppress(NotFound):
+        docker_client.api.remove_image(docker_client.images.get(registry.image).id, force=True)
 
 
 @pytest.fixture

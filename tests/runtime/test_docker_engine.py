@@ -3,17 +3,15 @@
 import json
 import os
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from docker.errors import NotFound
 
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
 from tests.runtime.benches import OTHER, WEB
-from tests.runtime.servers import Registry, Relay
+from tests.runtime.servers import Relay
 
 
 @pytest.fixture
@@ -28,15 +26,6 @@ def relay(in_docker, monkeypatch):
         in_docker.runtime = in_docker.new_runtime()
         yield relay
         relay.cut()
-
-
-@pytest.fixture
-def registry(docker_client):
-    registry = Registry(docker_client.version()["Arch"])
-    yield registry
-    registry.close()
-    with suppress(NotFound):
-        docker_client.api.remove_image(docker_client.images.get(registry.image).id, force=True)
 
 
 @pytest.fixture

@@ -3,26 +3,14 @@
 import base64
 import json
 import os
-from contextlib import suppress
 
 import pytest
-from docker.errors import NotFound
 
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
-from tests.runtime.servers import Registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:docker-credential-absent not installed")
-
-
-@pytest.fixture
-def registry(docker_client):
-    registry = Registry(docker_client.version()["Arch"])
-    yield registry
-    registry.close()
-    with suppress(NotFound):
-        docker_client.api.remove_image(docker_client.images.get(registry.image).id, force=True)
 
 
 @pytest.fixture

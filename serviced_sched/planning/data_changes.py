@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from serviced_sched.model.builds import repository_of
 from serviced_sched.model.errors import BadInput, Blocked, Problem
 from serviced_sched.model.mounts import (
     is_anonymous,
@@ -125,7 +126,7 @@ def _likeness(service: Service) -> tuple[object, ...]:
 def _program(service: Service) -> tuple[object, ...]:
     task = service.task
     place = service.app, service.pool, service.host, service.requires
-    return *place, _repository(task.image), task.entrypoint, task.command
+    return *place, repository_of(task.image), task.entrypoint, task.command
 
 
 def _written(service: Service) -> list[tuple[object, ...]]:
@@ -208,7 +209,7 @@ def _may_have_data(snapshot: Snapshot, service: Service) -> bool:
 
 
 def _is_alike(new: Service, old: Service) -> bool:
-    return new.app == old.app and _repository(new.task.image) == _repository(old.task.image)
+    return new.app == old.app and repository_of(new.task.image) == repository_of(old.task.image)
 
 
 def _succeeds(new: Service, key: str, old: Service | None, records: list[VolumeRecord]) -> bool:
@@ -222,12 +223,6 @@ def _succeeds(new: Service, key: str, old: Service | None, records: list[VolumeR
         return False
     mounts = new.task.volumes
     return any(r.target or any(_is_mounted(new, v, r) for v in mounts) for r in records)
-
-
-def _repository(image: str) -> str:
-    name = image.partition("@")[0]
-    stem, _, tag = name.rpartition(":")
-    return stem if stem and "/" not in tag else name
 
 
 def check_storage_changes(
@@ -286,7 +281,7 @@ def _changed_forms(
 
 
 def _form(volume: Volume) -> tuple[object, ...]:
-    """What decides where its files are. New options for network storage are the user's affair."""
+    """The settings that decide where its files are. Network storage may change its options."""
     kind = kind_of_mount(replace(volume, shared=False))
     if kind == "remote" or volume.external:
         return kind, is_own(volume)

@@ -146,7 +146,7 @@ def _driver_requests(request: DeviceRequest, devices: list[Device]) -> list[_Doc
     """For devices that have only an id. A file or a CDI name already says all that is given."""
     if not (by_id := [device for device in devices if not (device.path or device.cdi)]):
         return []
-    if request.kind != "gpu" and not request.driver:
+    if request.needs_path:
         raise RuntimeFailure(
             f"Docker finds only a GPU by its id, and {by_id[0].id} is of kind {request.kind}; "
             "give it a `path` or a `cdi` name in the agent's `device` setting"

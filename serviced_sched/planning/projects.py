@@ -59,15 +59,15 @@ def _is_same(
     if owner:
         return not set(project.marks).isdisjoint(owner.marks)
     # The app is new, or came from a definition file, a snapshot or an earlier release.
-    images = {service.key: _repository(service) for service in stored}
+    images = {service.key: _image_name(service) for service in stored}
     return not images or any(_is_among(service, images) for service in definitions.services)
 
 
 def _is_among(service: Service, images: Mapping[str, str]) -> bool:
-    return images.get(service.key) == _repository(service)
+    return images.get(service.key) == _image_name(service)
 
 
-def _repository(service: Service) -> str:
+def _image_name(service: Service) -> str:
     """The image's name without its registry, tag and digest."""
     return service.task.image.partition("@")[0].rpartition("/")[2].partition(":")[0]
 

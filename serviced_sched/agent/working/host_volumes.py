@@ -95,7 +95,7 @@ class HostVolumes:
         )
         if self._found is None and not (self._used or removals):
             return None
-        recorded = {r.place[::2] for r in self._stored if r.id.kind == "volume"}
+        recorded = {(r.id.app, r.place[2]) for r in self._stored if r.id.kind == "volume"}
         found = [
             each
             for each in self._found or ()

@@ -115,7 +115,7 @@ def _is_local(record: VolumeRecord) -> bool:
 
 
 def folder_of(copy: Copy, record: VolumeRecord) -> str:
-    """Empty for a volume, whose folder is its runtime's affair."""
+    """Empty for a volume, as its runtime chooses the folder."""
     if record.id.kind == "disk" and (claim := claimed_disks(copy.claims).get(record.id.name)):
         return disk_folder(claim.path, record.id.app, record.place[2])
     return record.id.name if record.id.kind == "bind" else ""

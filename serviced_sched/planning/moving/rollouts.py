@@ -62,8 +62,8 @@ def job_for(
     )
 
 
-def _called_off(snapshot: Snapshot, keys: Container[str]) -> dict[str, list[Job]]:
-    """For each of these services, its latest update if that was called off."""
+def _cancelled_updates(snapshot: Snapshot, keys: Container[str]) -> dict[str, list[Job]]:
+    """For each of these services, its latest update if that was cancelled."""
     updates = (job for job in snapshot.jobs.values() if job.is_update and job.service in keys)
     latest = {job.service: job for job in sorted(updates, key=lambda job: job.arrival)}
     return {
@@ -86,9 +86,9 @@ def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
     for job in snapshot.open_jobs():
         if job.is_update and not job.cancelled:
             unfinished[job.service].append(job)
-    called_off = _called_off(snapshot, old) if old else {}
+    cancelled = _cancelled_updates(snapshot, old) if old else {}
     return [
-        job_for(snapshot, service, old[key], unfinished[key] or called_off.get(key, ()))
+        job_for(snapshot, service, old[key], unfinished[key] or cancelled.get(key, ()))
         for key, service in wanted.items()
         if key in old and not any(job.aims_at(service) for job in unfinished[key])
     ]

@@ -77,3 +77,4 @@ class Grant(Value, frozen=True):
     datastores: tuple[str, ...] | None = None
     privileges: tuple[Privilege, ...] = ()
     quota: Quota = NO_QUOTA
+    networks: tuple[str, ...] = ()  # the shared ones that its limited tokens may join

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, json
 from msgspec.structs import force_setattr
 
+from serviced_sched.model.network import Subnet
 from serviced_sched.model.storage import Disk, VolumeRecord
 from serviced_sched.model.supervision import NO_SUPERVISION, Permit, Supervision
 from serviced_sched.model.value import Value
@@ -106,6 +107,8 @@ class Assignments(Value, frozen=True):
     suspicion: Suspicion | None = None
     adopted: int = 0  # the fingerprint of the last document that was taken over from its worker
     volumes: tuple[VolumeRecord, ...] = ()
+    # None: the cluster network is not in use here, so its containers go on local bridges.
+    subnets: tuple[Subnet, ...] | None = None
 
     @property
     def is_empty(self) -> bool:

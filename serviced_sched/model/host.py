@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.devices import Device
 from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.network import HostNetwork
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.value import Value
 
@@ -66,13 +67,14 @@ class Host(Value, frozen=True):
     pool: str = DEFAULT_POOL
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     runtimes: tuple[RuntimeName, ...] = ("docker", "process")
-    faults: dict[str, str] = msgspec.field(default_factory=dict)  # runtime: why it is down
+    faults: dict[str, str] = msgspec.field(default_factory=dict)  # why a runtime or network is down
     address: str = ""  # where its published ports are reached
     devices: tuple[Device, ...] = ()
     burst: bool = False  # used only when no ordinary host has room
     unreachable_since: float | None = None  # as the reader saw it; never stored
     cordon: Cordon | None = None  # a record of its own, as the worker writes this one
     ruling: Ruling = ""  # likewise, and only for this absence
+    network: HostNetwork | None = None  # None: its containers are on local bridges
 
     @property
     def reachable(self) -> bool:

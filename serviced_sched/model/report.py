@@ -56,6 +56,7 @@ class CopyReport(Value, frozen=True, gc=False):
     turned_unhealthy: bool = False  # its latest run was healthy, and now fails its check
     crashed_at: float | None = None  # when it last failed by its own fault after it was ready
     waiting_since: float | None = None  # while it waits for its dependencies, to start again
+    on_network: bool = False  # its host has put its cluster address in place
 
     @property
     def has_started(self) -> bool:
@@ -97,6 +98,11 @@ SETTLED: dict[Goal, CopyReport] = {
 }
 
 
+class NetworkReport(Value, frozen=True):
+    routes: tuple[str, ...] = ()  # the host's own, which the cluster's range must avoid
+    taken_ports: tuple[str, ...] = ()  # ingress ports, like 80/tcp, that a program there holds
+
+
 class HostReport(Value, frozen=True):
     copies: dict[int, CopyReport] = msgspec.field(default_factory=dict)  # by serial
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
@@ -106,6 +112,7 @@ class HostReport(Value, frozen=True):
     format: int = 1  # the newest store format that its agent reads
     # By serial: the builds of the copies whose assignment names no build, or another one.
     builds: dict[int, str] = msgspec.field(default_factory=dict)
+    network: NetworkReport | None = None
 
     @property
     def stumbles(self) -> bool:

@@ -79,6 +79,8 @@ class Service(Value, frozen=True, dict=True):
     movable: bool = True  # whether rebalancing and making room may move it
     on_disconnect: OnDisconnect = "auto"
 
+    endpoint_mode: Literal["vip", "dnsrr"] = "vip"  # dnsrr: its name gives its instances' addresses
+
     update_config: UpdatePolicy = DEFAULT_UPDATE
     rollback_config: UpdatePolicy | None = None  # None: as `update_config`
     min_available: int | str = 0  # a count, or a share like "50%"

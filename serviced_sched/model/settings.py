@@ -1,5 +1,6 @@
 """What holds for the whole cluster."""
 
+from serviced_sched.model.network import DEFAULT_RANGE
 from serviced_sched.model.value import Value
 
 
@@ -13,6 +14,7 @@ class Settings(Value, frozen=True):
     brake_hosts: int = 2  # the fewest whose vanishing trips the brake; 0: it never trips
     brake_share: float = 0.2  # and their least share of the pool
     last_filter: int = 0  # the highest id of a removed filter, so that no id is used twice
+    network_range: str = DEFAULT_RANGE  # new addresses come from it; those in use stay
 
 
 DEFAULT_SETTINGS = Settings()

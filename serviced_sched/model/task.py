@@ -7,6 +7,7 @@ import msgspec
 
 from serviced_sched.model.container_options import NO_CONTAINER_OPTIONS, ContainerOptions
 from serviced_sched.model.devices import Device, DeviceRequest
+from serviced_sched.model.network import ONLY_DEFAULT, Attachment, Group, NetworkUse
 from serviced_sched.model.value import Value, defaults_of
 
 RuntimeName = Literal["docker", "process"]
@@ -27,6 +28,7 @@ class Port(Value, frozen=True):
     published: int | None = None  # None: the host picks a free one
     protocol: Protocol = "tcp"
     host_ip: str = ""  # empty: the agent's publishing address
+    ingress: bool = False  # it answers on every host that has the cluster network
 
 
 class Volume(Value, frozen=True):
@@ -168,6 +170,26 @@ class Task(Value, frozen=True):
     security_opt: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # further names within the app
     container: ContainerOptions = NO_CONTAINER_OPTIONS
+    networks: tuple[NetworkUse, ...] = ()  # empty: its app's default network
+    attachment: Attachment | None = None  # set only by a worker on the cluster network
+
+    @property
+    def needs_address(self) -> bool:
+        return bool(self.image) and self.network_mode == "bridge"
+
+    @property
+    def network_uses(self) -> tuple[NetworkUse, ...]:
+        """Those on which its names are known, even if it needs no address there."""
+        return () if self.network_mode == "none" else self.networks or ONLY_DEFAULT
+
+    def group(self, app: str, service: str) -> Group:
+        uses = self.network_uses
+        return Group(
+            app,
+            tuple(sorted({use.id(app) for use in uses})),
+            all(use.internal for use in uses),
+            service if self.container.hostname else "",
+        )
 
     @property
     def exact_image(self) -> str:

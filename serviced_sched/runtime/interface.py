@@ -31,6 +31,15 @@ class CopyRef(NamedTuple):
     serial: int
 
 
+class ContainerLink(NamedTuple):
+    """On the cluster network if it is there, and otherwise on the bridge that leads outside."""
+
+    address: str
+    gateway: str
+    pid: int  # of its first process, as the runtime's host counts
+    is_local: bool = False  # the bridge is a local one, so the address is no cluster address
+
+
 class Observed(NamedTuple):
     ref: CopyRef
     id: str  # the same through every run of this copy
@@ -45,6 +54,7 @@ class Observed(NamedTuple):
     image_check: HealthCheck | None = None  # while running or paused: its image's HEALTHCHECK
     # The target of each volume that its image declares, with its name if Docker chose that.
     image_volumes: tuple[tuple[str, str], ...] = ()
+    link: ContainerLink | None = None  # while running or paused, if it is on a bridge
 
 
 class Resolvers(NamedTuple):

@@ -27,6 +27,10 @@ ASSIGNMENTS = "assignments"
 STATUS = "status"
 WAITING = "waiting"
 BACKENDS = "backends"
+NETWORKS = "networks"
+ENDPOINTS = "endpoints"
+PEERS = "peers"
+INGRESS = "ingress"
 EVENTS = "events"
 HISTORY = "history"
 CORDONS = "cordons"
@@ -53,6 +57,10 @@ FOLDERS = (
     STATUS,
     WAITING,
     BACKENDS,
+    NETWORKS,
+    ENDPOINTS,
+    PEERS,
+    INGRESS,
     EVENTS,
     HISTORY,
     CORDONS,
@@ -74,6 +82,7 @@ INTENT_HEAD = f"{META}/intents"
 SETTINGS = f"{META}/settings"
 VERDICTS = f"{META}/verdicts"
 RESTORED = f"{META}/restored"  # `{}`; while it exists, the leader changes nothing
+INGRESS_PORTS, INGRESS_HOSTS = f"{INGRESS}/ports", f"{INGRESS}/hosts"
 ADMIN_TOKEN = f"{TOKENS}/admin"
 
 EMPTY = b"{}"

@@ -11,7 +11,8 @@ import dns.rrset
 import pytest
 
 from serviced_sched.agent.names.lookups import FRESH_FOR, Lookups
-from serviced_sched.agent.names.server import NameServer, bind
+from serviced_sched.agent.names.server import NameServer
+from serviced_sched.agent.names.transport import bind
 from serviced_sched.model.discovery import Backend
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
@@ -60,7 +61,7 @@ def ports(upstream):
         ports[app] = free_port()
         server.listen(bind(LOOPBACK, ports[app]), app)
     with pytest.MonkeyPatch.context() as patch:  # a stall must not look like a dead upstream
-        patch.setattr("serviced_sched.agent.names.server._UPSTREAM_TIMEOUT", 30)
+        patch.setattr("serviced_sched.agent.names.transport._UPSTREAM_TIMEOUT", 30)
         yield ports
     for app in ports:
         server.withdraw(app)
@@ -90,6 +91,8 @@ def said(response):
         ("shop.serviced.internal", "A", "NOERROR", "NOERROR"),
         ("untold.shop.serviced.internal", "A", "SERVFAIL", "SERVFAIL"),
         ("local.shop.serviced.internal", "A", "NXDOMAIN", [LOOPBACK]),
+        ("db.short.serviced-sched.internal", "A", ["10.0.0.1"], "REFUSED"),
+        ("a.b.short.serviced-sched.internal", "A", "NXDOMAIN", "NXDOMAIN"),
         ("printer", "A", ["192.0.2.1"], "REFUSED"),
         ("db.example", "A", ["192.0.2.1"], "REFUSED"),
     ],

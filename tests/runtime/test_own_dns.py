@@ -7,7 +7,8 @@ import dns.message
 import dns.rrset
 import pytest
 
-from serviced_sched.agent.names.server import PORT, NameServer, bind
+from serviced_sched.agent.names.server import NameServer
+from serviced_sched.agent.names.transport import PORT, bind
 from serviced_sched.model.container_options import ContainerOptions
 from serviced_sched.model.discovery import Backend
 from serviced_sched.runtime.docker.networks import Networks

@@ -4,14 +4,8 @@ from ipaddress import ip_address
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.names.lookups import Lookups
-from serviced_sched.agent.names.server import (
-    PORT,
-    Address,
-    NameServer,
-    Sockets,
-    bind,
-    system_resolvers,
-)
+from serviced_sched.agent.names.server import NameServer
+from serviced_sched.agent.names.transport import PORT, Address, Sockets, bind, system_resolvers
 from serviced_sched.cli.launching.agent_settings import Sources
 from serviced_sched.cli.launching.serving import split_address
 from serviced_sched.formats.native.values import parse_flag

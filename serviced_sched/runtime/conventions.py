@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from serviced_sched.model.devices import Device
-from serviced_sched.model.task import Task
+from serviced_sched.model.task import Port, Task
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 
 LOG_FILE_BYTES = 10 * 1024**2
@@ -67,6 +67,11 @@ def _revealed(task: Task, name: str) -> bytes:
     if name not in task.revealed:
         raise RuntimeFailure(f"the copy has lost secret {name}; restart the service")
     return task.revealed[name]
+
+
+def is_forwarded(task: Task, port: Port) -> bool:
+    """Whether the cluster network brings the port's traffic, so that no runtime publishes it."""
+    return bool(task.attachment and port.ingress and port.published)
 
 
 def reachable(bound: str) -> str:

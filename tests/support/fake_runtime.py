@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 
 from serviced_sched.model.mounts import is_network_storage
 from serviced_sched.model.names import split_key
+from serviced_sched.model.network import gateway_of, subnet_of
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.runtime.conventions import foreign_data, missing_data, no_such_copy, not_running
-from serviced_sched.runtime.interface import Observed, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.interface import ContainerLink, Observed, RuntimeDown, RuntimeFailure
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class FakeRuntime:
         self._clock = clock
         self._copies = {}
         self._ids = itertools.count(1)
+        self._pids = itertools.count(1000)
         self._ports = itertools.count(32768)
 
     def behave(self, image, **behaviour):
@@ -145,10 +147,22 @@ class FakeRuntime:
             ref, copy.seen.id, "running", self._clock(), endpoints=endpoints, build=copy.seen.build
         )
         copy.seen = copy.seen._replace(image_volumes=tuple((p, "") for p in behaviour.volumes))
-        copy.seen = copy.seen._replace(image_check=behaviour.image_check)
+        copy.seen = copy.seen._replace(
+            image_check=behaviour.image_check, link=self._link(copy.task)
+        )
         copy.paused_for = 0.0
         copy.log += behaviour.output
         self.starts.append((copy.seen.started_at, ref))
+
+    def _link(self, task):
+        """From the task with which it was created, as a container never changes its bridge."""
+        if not task.needs_address:
+            return None
+        pid = next(self._pids)
+        if task.attachment:
+            address = task.attachment.address
+            return ContainerLink(address, gateway_of(subnet_of(address)), pid)
+        return ContainerLink(f"172.18.{pid // 250 % 256}.{pid % 250 + 2}", "172.18.0.1", pid, True)
 
     def _mount(self, app, volume):
         """Unlike Docker it takes any bind mount's path to exist, until that is on record."""
@@ -259,5 +273,10 @@ def _volume_key(app, volume):
 
 def _end(copy, when, exit_code, oom_killed):
     copy.seen = copy.seen._replace(
-        state="exited", finished_at=when, exit_code=exit_code, oom_killed=oom_killed, endpoints=()
+        state="exited",
+        finished_at=when,
+        exit_code=exit_code,
+        oom_killed=oom_killed,
+        endpoints=(),
+        link=None,
     )

@@ -15,20 +15,30 @@ import msgspec
 
 from serviced_sched.model.container_options import Hook
 from serviced_sched.model.names import service_key, split_key
+from serviced_sched.model.network import Attachment, gateway_of, subnet_of
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Command, Limits, SecretUse, Task, Volume
 from serviced_sched.model.units import MILLICORES
 from serviced_sched.runtime.conventions import (
     ALL_IPV4_ADDRESSES,
+    is_forwarded,
     secret_variables,
 )
+from serviced_sched.runtime.docker.dns_options import dns_options
 from serviced_sched.runtime.docker.options import with_options
-from serviced_sched.runtime.interface import CopyRef, Observed, Resolvers, RuntimeFailure
+from serviced_sched.runtime.interface import (
+    ContainerLink,
+    CopyRef,
+    Observed,
+    Resolvers,
+    RuntimeFailure,
+)
 
 Document = dict[str, Any]
 T = TypeVar("T")
 
 PREFIX = "serviced-sched"
+CLUSTER_BRIDGE_PREFIX = f"{PREFIX}-subnet."  # of the name of its Docker network
 DOCKERS_NAME = re.compile(r"[0-9a-f]{64}")  # of an anonymous volume
 _LEAST_MILLICORES = 10  # the kernel refuses a smaller quota
 _NANOCORES_PER_MILLICORE = 1_000_000
@@ -102,9 +112,10 @@ def container_config(
     app, _ = split_key(ref.service)
     bindings: dict[str, list[Document]] = {}
     for port in task.ports if task.network_mode == "bridge" else ():
-        bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
-            {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
-        )
+        if not is_forwarded(task, port):
+            bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
+                {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
+            )
     short = [volume for volume in task.volumes if needs_short_syntax(volume)]
     environment = task.environment | secret_variables(task)
     config: Document = {
@@ -150,6 +161,36 @@ def linked(config: Document, link: Link, ref: CopyRef, task: Task) -> Document:
     }
 
 
+def attached(config: Document, network: str, attachment: Attachment, task: Task) -> Document:
+    """The same request, for a container on the cluster network.
+
+    It has no aliases, because Docker would answer for them with its own bridge's containers alone.
+    """
+    own = task.container
+    servers = [gateway_of(subnet_of(attachment.address)), *own.dns]
+    access = {"NetworkMode": network, "Dns": servers, **dns_options(own)}
+    endpoint: Document = {"IPAMConfig": {"IPv4Address": attachment.address}}
+    if own.mac_address:
+        endpoint["MacAddress"] = own.mac_address
+    forwarded = [
+        Endpoint(port.target, port.published, port.protocol)
+        for port in task.ports
+        if port.published and is_forwarded(task, port)
+    ]
+    return config | {
+        "Labels": config["Labels"] | _encoded({"attachment": [attachment], "ports": forwarded}),
+        "HostConfig": config["HostConfig"] | access,
+        "NetworkingConfig": {"EndpointsConfig": {network: endpoint}},
+    }
+
+
+def attachment_of(container: Document) -> Attachment | None:
+    """The one with which it was created. None unless it is on the cluster network."""
+    if not container["HostConfig"].get("NetworkMode", "").startswith(CLUSTER_BRIDGE_PREFIX):
+        return None
+    return next(iter(_noted(container, "attachment", tuple[Attachment, ...])), None)
+
+
 def aliases_of(ref: CopyRef, task: Task) -> list[str]:
     return [split_key(ref.service)[1], *task.aliases]
 
@@ -166,6 +207,7 @@ def observed(ref: CopyRef, container: Document) -> Observed:
             started_at,
             endpoints=_endpoints(container),
             image_volumes=_image_volumes(container),
+            link=_link(container),
         )
     if started_at is None:
         return Observed(ref, container["Id"], "created")
@@ -208,6 +250,10 @@ def _notes(task: Task) -> dict[str, str]:
     notes = {key: note for key, note in notes.items() if note}
     # Also when it is empty, or an image's own label could ask for a privileged command.
     notes["pre-stop"] = task.container.pre_stop
+    return _encoded(notes)
+
+
+def _encoded(notes: Mapping[str, object]) -> dict[str, str]:
     return _labels(**{k: msgspec.json.encode(note).decode() for k, note in notes.items()})
 
 
@@ -292,7 +338,8 @@ def _endpoints(container: Document) -> tuple[Endpoint, ...]:
     if on_host_network(container):
         return _noted(container, "ports", tuple[Endpoint, ...])
     asked = container["HostConfig"]["PortBindings"] or {}
-    endpoints = []
+    is_attached = attachment_of(container) is not None
+    endpoints = list(_noted(container, "ports", tuple[Endpoint, ...]) if is_attached else ())
     for port, bindings in (container["NetworkSettings"]["Ports"] or {}).items():
         target, _, protocol = port.partition("/")
         addresses_asked = {binding["HostIp"] for binding in asked.get(port, ())}
@@ -303,6 +350,20 @@ def _endpoints(container: Document) -> tuple[Endpoint, ...]:
             host_ip = "" if address == ALL_IPV4_ADDRESSES else address
             endpoints.append(Endpoint(int(target), int(binding["HostPort"]), protocol, host_ip))
     return tuple(sorted(endpoints, key=lambda e: (e.target, e.protocol, e.published, e.host_ip)))
+
+
+def _link(container: Document) -> ContainerLink | None:
+    networks, pid = (
+        container["NetworkSettings"].get("Networks") or {},
+        container["State"].get("Pid"),
+    )
+    first = container["HostConfig"].get("NetworkMode")
+    # The network on which it was created comes first, and an internal one has no gateway.
+    for name in sorted(networks, key=lambda name: (name != first, not networks[name]["Gateway"])):
+        if address := networks[name]["IPAddress"]:
+            is_local = not name.startswith(CLUSTER_BRIDGE_PREFIX)
+            return ContainerLink(address, networks[name]["Gateway"], pid, is_local)
+    return None
 
 
 def _timestamp(text: str) -> float | None:

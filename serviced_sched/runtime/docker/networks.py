@@ -34,7 +34,6 @@ class Networks:
     def __init__(self, cluster: str, machine: str, names: NameService | None) -> None:
         self._cluster, self._machine, self._names = cluster, machine, names
         self._served: dict[str, _Served] = {}  # by app
-        self._has_recovered = False
         self.own_dns = OwnDns()
 
     def name_of(self, app: str) -> str:
@@ -72,13 +71,7 @@ class Networks:
                 api.remove_network(name)
 
     def recover(self, api: APIClient) -> None:
-        """Once: answer again on the last agent's networks, and remove those it left empty."""
-        if not self._has_recovered:
-            with suppress(APIError):  # it is tried again, and containers must be seen meanwhile
-                self._recover(api)
-                self._has_recovered = True
-
-    def _recover(self, api: APIClient) -> None:
+        """Answer again on the last agent's networks, and remove those that it left empty."""
         for network in api.networks(filters={"label": [*map("=".join, self._labels().items())]}):
             app = network["Labels"].get(f"{PREFIX}.app", "")
             if network["Name"] == self.name_of(app):

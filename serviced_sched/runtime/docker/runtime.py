@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Generator, Hashable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 
 from docker import APIClient
@@ -23,10 +23,13 @@ from serviced_sched.runtime.conventions import (
 )
 from serviced_sched.runtime.datastores import remove_disk
 from serviced_sched.runtime.docker import hooks
+from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
 from serviced_sched.runtime.docker.container import (
     Document,
     Owner,
     aliases_of,
+    attached,
+    attachment_of,
     container_config,
     linked,
     observed,
@@ -53,6 +56,8 @@ _RETRY_SECONDS = 0.2
 _OBSERVE_TIMEOUT = 30
 _PULL_TIMEOUT = 600
 
+_Connect = Callable[[Document], Document]  # adds networks to a request to create a container
+
 
 class DockerRuntime:
     def __init__(
@@ -60,6 +65,8 @@ class DockerRuntime:
     ) -> None:
         self._networks = networks or Networks(cluster, host, None)
         self._owner = Owner(cluster, host)
+        self._bridges = ClusterBridges(self._owner)
+        self._has_recovered = False
         self._publish_address = publish_address
         self._engine = Engine()
         self._executor = Executor()
@@ -74,7 +81,7 @@ class DockerRuntime:
     def observe(self) -> list[Observed]:
         try:
             with self._observing, self._engine.session("list containers", _OBSERVE_TIMEOUT) as api:
-                self._networks.recover(api)
+                self._recover_networks(api)
                 self._files.sweep(api)
                 while self._started_since:
                     self._inspected.pop(self._started_since.pop(), None)
@@ -82,6 +89,13 @@ class DockerRuntime:
                 return [copy for _, copy in self._inspected.values()]
         except RuntimeFailure as error:
             raise RuntimeDown(str(error)) from error
+
+    def _recover_networks(self, api: APIClient) -> None:
+        if not self._has_recovered:
+            with suppress(APIError):  # it is tried again, and containers must be seen meanwhile
+                self._networks.recover(api)
+                self._bridges.recover(api)
+                self._has_recovered = True
 
     def prepare(self, task: Task) -> Names:
         with self._engine.session(f"fetch {task.image}", _PULL_TIMEOUT) as api:
@@ -101,23 +115,30 @@ class DockerRuntime:
             prepare_folders(api, self._owner.cluster, task)
             task = with_volumes(api, self._owner, split_key(ref.service)[0], task)
             found = self._find(api, ref)
-            container = found or self._create(api, ref, task)
-            copy = observed(ref, container)
-            if copy.state in ("running", "paused"):
+            if found and found["State"]["Running"]:
                 return
             if found:
-                self._rejoin(api, ref, task, found)
-            # Also when it was found: its maker may have died before the files were in.
-            if copy.state == "created":
-                check_nothing_dropped(container, task.container)
-                if files := files_to_copy(task, container):
-                    self._copy_files(copy.id, files)
-            try:
-                with self._networks.own_dns.starting(api, split_key(ref.service)[0], copy.id, task):
-                    api.start(copy.id)
-                hooks.after_start(api, copy.id, task.container.post_start)
-            finally:
-                self._started_since.add(ref)
+                with self._rejoining(api, ref, task, found):
+                    self._run(api, ref, task, found)
+            else:
+                with self._joining(api, ref, task) as connect:
+                    self._run(api, ref, task, self._create(api, ref, task, connect))
+
+    def _run(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
+        copy = observed(ref, container)
+        if copy.state in ("running", "paused"):
+            return
+        # Also when it was found: its maker may have died before the files were in.
+        if copy.state == "created":
+            check_nothing_dropped(container, task.container)
+            if files := files_to_copy(task, container):
+                self._copy_files(copy.id, files)
+        try:
+            with self._networks.own_dns.starting(api, split_key(ref.service)[0], copy.id, task):
+                api.start(copy.id)
+            hooks.after_start(api, copy.id, task.container.post_start)
+        finally:
+            self._started_since.add(ref)
 
     def image_volumes(self, task: Task) -> list[str]:
         with self._engine.session("inspect the image") as api:
@@ -157,7 +178,10 @@ class DockerRuntime:
                     _stop(api, container)
                     _delete(api, container["Id"])
                 self._executor.forget(container["Id"])
-                self._networks.prune(api, split_key(ref.service)[0])
+                if attachment_of(container):
+                    self._bridges.prune(api, container["HostConfig"]["NetworkMode"])
+                else:
+                    self._networks.prune(api, split_key(ref.service)[0])
             self._files.remove(api, ref)
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
@@ -263,15 +287,43 @@ class DockerRuntime:
         labels = container["Config"]["Labels"] or {}
         return self._owner.recognise([container["Name"]], labels) == ref
 
-    def _create(self, api: APIClient, ref: CopyRef, task: Task) -> Document:
+    def _create(self, api: APIClient, ref: CopyRef, task: Task, connect: _Connect) -> Document:
         cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
         config = container_config(self._owner, ref, task, self._publish_address, cores)
         with self._files.mounted(api, ref, task, config) as config:
-            if task.network_mode != "bridge":
-                return self._create_from(api, ref, task, config)
+            return self._create_from(api, ref, task, connect(config))
+
+    @contextmanager
+    def _joining(self, api: APIClient, ref: CopyRef, task: Task) -> Iterator[_Connect]:
+        """Provide a new container's networks, and keep them until the block ends."""
+        if task.network_mode != "bridge":
+            yield lambda config: config
+        elif attachment := task.attachment:
+            with self._bridges.joining(api, attachment) as network:
+                yield lambda config: attached(config, network["Name"], attachment, task)
+        else:
             with self._networks.joining(api, split_key(ref.service)[0]) as link:
-                config = linked(config, link, ref, task) if link else config
-                return self._create_from(api, ref, task, config)
+                yield lambda config: linked(config, link, ref, task) if link else config
+
+    @contextmanager
+    def _rejoining(
+        self, api: APIClient, ref: CopyRef, task: Task, container: Document
+    ) -> Iterator[None]:
+        """A container stays where it was created, since Docker cannot change its name server."""
+        if not (attachment := attachment_of(container)):
+            self._rejoin(api, ref, task, container)
+            yield
+            return
+        if task.attachment and task.attachment.address == attachment.address:
+            attachment = task.attachment  # its MTU may have changed
+        with self._bridges.joining(api, attachment) as network:
+            name, own = network["Name"], container["Id"]
+            joined = container["NetworkSettings"]["Networks"].get(name)
+            if not joined or joined["NetworkID"] not in ("", network["Id"]):
+                if joined:  # `docker network prune` has removed the network that it knows
+                    api.disconnect_container_from_network(own, name, force=True)
+                api.connect_container_to_network(own, name, ipv4_address=attachment.address)
+            yield
 
     def _rejoin(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
         """`docker network prune` takes a network whose containers have all exited."""

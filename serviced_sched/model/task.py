@@ -7,6 +7,7 @@ import msgspec
 
 from serviced_sched.model.container_options import NO_CONTAINER_OPTIONS, ContainerOptions
 from serviced_sched.model.devices import Device, DeviceRequest
+from serviced_sched.model.imports import Import, IndexedPort
 from serviced_sched.model.network import ONLY_DEFAULT, Attachment, Group, NetworkUse
 from serviced_sched.model.value import Value, defaults_of
 
@@ -171,6 +172,8 @@ class Task(Value, frozen=True):
     aliases: tuple[str, ...] = ()  # further names within the app
     container: ContainerOptions = NO_CONTAINER_OPTIONS
     networks: tuple[NetworkUse, ...] = ()  # empty: its app's default network
+    imports: tuple[Import, ...] = ()
+    own_ports: tuple[IndexedPort, ...] = ()  # it listens on these itself, so no import takes them
     attachment: Attachment | None = None  # set only by a worker on the cluster network
 
     @property

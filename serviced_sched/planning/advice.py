@@ -14,6 +14,7 @@ from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.planning.data_changes import data_state, data_warnings
 from serviced_sched.planning.data_notes import not_taken_over, replicas_on_one_host
 from serviced_sched.planning.discovery import out_of_reach
+from serviced_sched.planning.imports import imports_on_local_hosts
 from serviced_sched.planning.intents import Edit, service_changes
 from serviced_sched.planning.moving.budget import data_outranks_minimum
 from serviced_sched.planning.quotas import demand_of, excesses
@@ -39,6 +40,7 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     if ledger:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
+    warnings += imports_on_local_hosts(after, fresh)
     warnings += misspellings(after, fresh)
     warnings += out_of_reach(after, _with_dependents(after, edits, fresh))
     warnings += (f"{s.key}: {why}" for s in fresh for why in routing_of(s.task).problems)

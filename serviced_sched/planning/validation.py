@@ -11,6 +11,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.registry import why_unusable
 from serviced_sched.planning.gates import level_rank
+from serviced_sched.planning.imports import import_faults
 from serviced_sched.planning.moving.rollouts import impossible
 from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.working import WorkingState
@@ -39,7 +40,7 @@ def check_changes(
     for service in services:
         changed[service.app].append(service.name)
     # One that is new, and depends on nothing, cannot upset its app's order.
-    touched = {s.app for s in services if s.depends_on or s.key in earlier}
+    touched = {s.app for s in services if s.depends_on or s.task.imports or s.key in earlier}
     members: dict[str, dict[str, Service]] = {app: {} for app in touched}
     for service in after.services.values() if touched else ():
         if service.app in touched:
@@ -88,6 +89,7 @@ def unrunnable(services: Iterable[Service]) -> Iterator[Problem]:
 def _order_problems(app: dict[str, Service], changed: list[str]) -> Iterator[Problem]:
     live = {name: service for name, service in app.items() if service.state != "removed"}
     for service in live.values():
+        yield from (_about(service, fault) for fault in import_faults(service, app))
         for name in service.depends_on:
             if name in app and name not in live:
                 yield _about(service, f"it depends on {name}; remove both, or drop the dependency")

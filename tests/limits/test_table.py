@@ -5,7 +5,7 @@ from serviced_sched.api import filters, schedules
 from serviced_sched.api.routes import shared
 from serviced_sched.formats.native import devices, mounts, ports, yaml_text
 from serviced_sched.formats.serviced import definition, expansion, template_syntax
-from serviced_sched.model import host, job, limits, names, secret, service, units
+from serviced_sched.model import host, imports, job, limits, names, secret, service, units
 from serviced_sched.model.expressions import grammar
 from serviced_sched.model.units import format_size
 from serviced_sched.planning.queue import options
@@ -44,6 +44,7 @@ ROWS = {
     "Instances of a service": service.MAX_INSTANCES,
     "Instances on a host": host.MAX_INSTANCES_PER_HOST,
     "Ports of a service": ports.MAX_PORTS,
+    "Imports of a service": imports.MAX_IMPORTS,
     "Devices of a host": devices.MAX_DEVICES,
     "Moves of a job": job.MAX_MOVES,
     "Cores": units.MAX_CORES,
@@ -65,6 +66,7 @@ ROWS = {
     "Steps of one template": expansion.MAX_STEPS,
     "Characters that one template adds": expansion.MAX_OUTPUT,
     "Nesting of a template": template_syntax.MAX_NESTING,
+    "Steps to match all imports": limits.MATCH_STEPS,
     "Steps of all templates": limits.TEMPLATE_STEPS,
     "Characters of all templates": limits.TEMPLATE_TEXT,
     "Files read": limits.COMPOSE_FILES,

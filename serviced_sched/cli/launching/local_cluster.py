@@ -42,6 +42,7 @@ from serviced_sched.model.task import RuntimeName
 from serviced_sched.planning.advice import ports_on_one_machine
 from serviced_sched.planning.builds.recording import has_tag, last_build
 from serviced_sched.planning.data_changes import repeated
+from serviced_sched.planning.imports import imports_without_effect
 from serviced_sched.planning.projects import checked_projects
 from serviced_sched.runtime.docker.image_source import DockerImages
 from serviced_sched.runtime.docker.runtime import DockerRuntime
@@ -82,6 +83,8 @@ def local_cluster(
         if own > hosts:
             tell("warning", _fewer_hosts(own, hosts))
         warn_of(ports_on_one_machine(wanted.definitions.services, hosts))
+        if not stored.hosts:  # otherwise applying the files has warned of it
+            warn_of(imports_without_effect(wanted.definitions.services, ["this machine"]))
         if stored.restored:
             tell("warning", _RESTORED)
         agents: list[Agent] = []

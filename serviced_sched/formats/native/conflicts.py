@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from serviced_sched.formats.native.imports import import_conflicts
 from serviced_sched.formats.native.source import Fault
 from serviced_sched.model.container_options import NO_CONTAINER_OPTIONS
 from serviced_sched.model.service import NO_TASK, Service
@@ -32,6 +33,7 @@ def conflicts(service: Service) -> Iterator[Fault]:
             yield ("ports",), "cannot be published with network_mode: none; remove one of them"
         if (check := task.healthcheck) and (check.http or check.tcp):
             yield ("healthcheck",), "cannot connect with network_mode: none; give a `test` instead"
+    yield from import_conflicts(task)
     if task.container.post_start and service.on_disconnect == "stop":
         message = "would delay the stop that `on_disconnect: stop` promises; use `wait` instead"
         yield ("post_start",), message

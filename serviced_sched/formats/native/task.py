@@ -19,6 +19,7 @@ from pydantic import (
 from serviced_sched.formats.native.devices import DeviceRequests
 from serviced_sched.formats.native.entry import Entry, spend
 from serviced_sched.formats.native.healthcheck import HealthEntry
+from serviced_sched.formats.native.imports import Imports, OwnPorts
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
 from serviced_sched.formats.native.ports import PortEntry, check_ports, on_host_network, ports_of
 from serviced_sched.formats.native.privileges import Capabilities, DeviceFile, SecurityOption
@@ -159,6 +160,8 @@ class TaskEntry(Entry):
     aliases: tuple[Name, ...] = Field((), description="Further names by which it is found.")
     volumes: tuple[VolumeEntry, ...] = ()
     configs: tuple[ConfigEntry, ...] = ()
+    imports: Imports = Field((), description="Ports of other services, reached on localhost.")
+    own_ports: OwnPorts = Field((), description="Ports that it listens on, which no import takes.")
     secrets: tuple[SecretEntry, ...] = ()
     devices: DeviceRequests = ()
     host_devices: tuple[DeviceFile, ...] = Field(
@@ -310,6 +313,8 @@ class TaskEntry(Entry):
             pull_policy=self.pull_policy,
             devices=tuple(entry.request() for entry in self.devices),
             init=self.init,
+            imports=tuple(dict.fromkeys(entry.imported() for entry in self.imports)),
+            own_ports=self.own_ports,
             templated=self.templated,
             secrets=tuple(entry.use() for entry in self.secrets),
             privileged=self.privileged,

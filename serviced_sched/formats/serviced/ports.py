@@ -4,7 +4,7 @@ from serviced_sched.formats.serviced.fields import Fields
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.model.task import Port, Protocol
 
-_MAX_PORT = 65535
+MAX_PORT = 65535
 _PROTOCOLS: tuple[Protocol, ...] = ("tcp", "udp")
 _KNOWN = (
     *("Name", "Purpose", "Protocol", "PortNumber", "AddressConfig", "AddressAssignment"),
@@ -19,19 +19,17 @@ def published_ports(definition: Fields) -> tuple[Port, ...]:
         endpoint.expect(_KNOWN, _PUBLIC, within="Endpoints")
         address = endpoint.section("AddressConfig")
         address.expect(("Port", "Protocol"))
-        published = address.whole_number("Port", _MAX_PORT)
+        published = address.whole_number("Port", MAX_PORT)
         if not published:
-            endpoint.notes.add(Topic.NO_EFFECT, "Endpoints without an AddressConfig")
             continue
-        endpoint.note_inert(["PortTemplate"], within="Endpoints")
+        if endpoint.text("PortTemplate"):
+            endpoint.notes.add(Topic.NO_EFFECT, "PortTemplate for an AddressConfig")
         protocol = (
             address.choice("Protocol", _PROTOCOLS)
             or endpoint.choice("Protocol", _PROTOCOLS)
             or "tcp"
         )
-        port = Port(
-            endpoint.whole_number("PortNumber", _MAX_PORT) or published, published, protocol
-        )
+        port = Port(endpoint.whole_number("PortNumber", MAX_PORT) or published, published, protocol)
         if ports.setdefault((published, protocol), port) != port:
             message = f"another endpoint already has {published}/{protocol}; choose another port"
             raise address.error("Port", message)

@@ -8,6 +8,7 @@ from serviced_sched.formats.native.source import MAX_SOUGHT, capped
 from serviced_sched.formats.native.write import definitions_document
 from serviced_sched.formats.serviced.compiled import is_template, load_template
 from serviced_sched.formats.serviced.definition import Definition
+from serviced_sched.formats.serviced.imports import Exports
 from serviced_sched.formats.serviced.notes import Notes, Topic
 from serviced_sched.formats.serviced.service import service_of
 from serviced_sched.formats.serviced.tree import DEFINITION_FILE, load_tree
@@ -41,6 +42,7 @@ def _definitions(root: Definition) -> Definitions:
         raise _nothing_to_run(root)
     app = valid_name(root.name)
     names = service_names([definition.lineage for definition in runnable])
+    exports = _exports(runnable, names)
     services: list[Service] = []
     origins: dict[str, str] = {}
     problems: list[Problem] = []
@@ -48,7 +50,7 @@ def _definitions(root: Definition) -> Definitions:
         if len(problems) >= MAX_SOUGHT:
             break
         try:
-            service = service_of(definition, app, name)
+            service = service_of(definition, app, name, exports)
         except BadInput as error:
             problems += error.problems
             if definition.fields.notes.allowance.is_overdrawn:
@@ -60,6 +62,21 @@ def _definitions(root: Definition) -> Definitions:
     if problems:
         raise capped(problems)
     return Definitions(services=tuple(services), apps=frozenset({app}), origins=origins)
+
+
+def _exports(runnable: list[Definition], names: list[str]) -> Exports:
+    exports = Exports()
+    problems: list[Problem] = []
+    for definition, name in zip(runnable, names, strict=True):
+        try:
+            exports.add(definition, name)
+        except BadInput as error:
+            problems += error.problems
+            if len(problems) >= MAX_SOUGHT or definition.fields.notes.allowance.is_overdrawn:
+                break
+    if problems:
+        raise capped(problems)
+    return exports
 
 
 def _native_refusals(service: Service, origin: str) -> list[Problem]:

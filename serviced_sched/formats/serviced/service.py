@@ -6,6 +6,7 @@ from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.policy import strategy_name
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.fields import Fields
+from serviced_sched.formats.serviced.imports import Exports
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.task import task_of
 from serviced_sched.model.service import ChangeOption, Service
@@ -19,9 +20,9 @@ _LAUNCH_MODES: tuple[Literal["auto", "manual"], ...] = ("auto", "manual")
 _CHANGE_OPTIONS: tuple[ChangeOption, ...] = get_args(ChangeOption)
 
 
-def service_of(definition: Definition, app: str, name: str) -> Service:
+def service_of(definition: Definition, app: str, name: str, exports: Exports) -> Service:
     fields = definition.fields
-    task, unexpanded = task_of(definition)
+    task, unexpanded = task_of(definition, exports)
     strategy = strategy_name(fields.text("HostPolicy").strip())
     launch = fields.choice("Launch", _LAUNCH_MODES) or "auto"
     if not definition.counts.initial and fields.section("Instances").get("Min") is None:

@@ -8,6 +8,7 @@ from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.expansion import Expansion
 from serviced_sched.formats.serviced.fields import Fields
+from serviced_sched.formats.serviced.imports import Exports
 from serviced_sched.formats.serviced.mounts import config_files, volumes
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.ports import published_ports
@@ -22,7 +23,7 @@ _DEFAULT_CHECK_INTERVAL = 10.0
 _DEFAULT_CHECK_TIMEOUT = 30.0
 
 
-def task_of(definition: Definition) -> tuple[Task, tuple[str, ...]]:
+def task_of(definition: Definition, exports: Exports) -> tuple[Task, tuple[str, ...]]:
     """The task, and the template forms that are left in its command."""
     fields = definition.fields
     command, unexpanded = _command(definition)
@@ -32,6 +33,7 @@ def task_of(definition: Definition) -> tuple[Task, tuple[str, ...]]:
     memory_limit = fields.parsed("MemoryLimit", _memory_limit, 0)
     if memory_limit and not image:
         fields.notes.add(Topic.NO_EFFECT, "MemoryLimit without an ImageID")
+    imports = exports.imports_of(definition)
     task = Task(
         image=image,
         command=command,
@@ -44,6 +46,8 @@ def task_of(definition: Definition) -> tuple[Task, tuple[str, ...]]:
         configs=config_files(definition),
         healthcheck=_health_check(definition),
         templated=True,
+        imports=imports,
+        own_ports=exports.ports_of(definition) if imports else (),
     )
     return task, unexpanded
 

@@ -29,5 +29,5 @@ def test_a_product_tree_converts_to_a_file_that_reads_back(product):
     tree = Path(checkout, "services", f"Zenoss.{product}")
     document, _ = convert(tree)
     services = parse_definitions(document).services
-    assert len(services) > 20
+    assert sum(bool(service.task.imports) for service in services) > 20
     assert services == load_definitions([tree])[0].services

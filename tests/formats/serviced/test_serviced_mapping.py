@@ -72,7 +72,7 @@ def test_an_address_config_is_a_fixed_published_port(read_web):
         ]
     )
     assert service.task.ports == (Port(1162, 162, "udp"), Port(514, 514, "udp"))
-    assert "Endpoints without an AddressConfig" in warning
+    assert "Endpoints without a Purpose" in warning
 
 
 def test_a_condition_may_surround_a_whole_environment_entry(read_web):

@@ -30,7 +30,12 @@ EVERY_FIELD = {
     "ChangeOptions": ["restartAllOnInstanceChanged"],
     "Environment": ["LEAD={{if eq .InstanceID 0}}yes{{end}}"],
     "ConfigFiles": {"/a": {"Filename": "/b", "Owner": "1:2", "Permissions": "4", "Content": "c"}},
-    "Endpoints": [{"PortNumber": 22, "AddressConfig": {"Port": 22, "Protocol": "udp"}}],
+    "Endpoints": [
+        {"PortNumber": 22, "AddressConfig": {"Port": 22, "Protocol": "udp"}},
+        {"Purpose": "export", "Application": "db", "PortTemplate": "{{plus 7000 .InstanceID}}"},
+        {"Purpose": "import", "ApplicationTemplate": "d.*", "PortNumber": 80, "Protocol": "tcp"},
+        {"Purpose": "import_all", "Application": "db", "VirtualAddress": "db{{.InstanceID}}:1"},
+    ],
     "Volumes": [{"ResourcePath": "db/{{.InstanceID}}", "ContainerPath": "/c:d", "Type": "dfs"}],
     "HealthChecks": {"up": {"Script": "true", "Interval": 0.5, "Timeout": 2}},
     "Prereqs": [{"Name": "dns", "Script": "true"}],

@@ -1,0 +1,54 @@
+"""Imports that cannot work: those that lead nowhere, and those on hosts with no cluster network."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+
+_MOST_NAMED = 3
+
+
+def import_faults(service: Service, app: Mapping[str, Service]) -> Iterator[str]:
+    """`app` holds the services of its app by name, with the removed ones."""
+    for name in dict.fromkeys(wanted.service for wanted in service.task.imports):
+        if name not in app:
+            live = (other.name for other in app.values() if other.state != "removed")
+            hint = did_you_mean(name, live) or "; define it, or drop the import"
+            yield f"imports: app {service.app} has no service {name}{hint}"
+        elif app[name].state == "removed":
+            yield f"it imports from {name}; remove both, or drop the import"
+        elif not _networks(service) & _networks(app[name]):
+            yield f"imports: it shares no network with {name}; put both on one, or drop the import"
+
+
+def imports_on_local_hosts(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+    """At most one warning."""
+    if not (importers := [service for service in services if service.task.imports]):
+        return
+    pools = {service.pool for service in importers}
+    hosts = [
+        host
+        for host in snapshot.hosts.values()
+        if host.network is None and host.pool in pools and "docker" in host.runtimes
+    ]
+    local_pools = {host.pool for host in hosts}
+    affected = (service for service in importers if service.pool in local_pools)
+    yield from imports_without_effect(affected, [host.name for host in hosts])
+
+
+def imports_without_effect(services: Iterable[Service], hosts: list[str]) -> Iterator[str]:
+    if keys := [service.key for service in services if service.task.imports]:
+        yield (
+            f"the imports of {_some(keys)} have no effect on {_some(hosts)}: "
+            "they need the cluster network, which is off under `up` and with `--network local`"
+        )
+
+
+def _networks(service: Service) -> set[str]:
+    return {use.id(service.app) for use in service.task.network_uses}
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(sorted(names)[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

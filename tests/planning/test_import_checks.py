@@ -1,0 +1,42 @@
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.network import HostNetwork, NetworkUse
+from serviced_sched.planning import intents
+from serviced_sched.planning.advice import advice
+from serviced_sched.planning.validation import check_changes
+from tests.support.builders import cluster, definitions, host
+
+TUNNEL = HostNetwork("wireguard", "key", 4981)
+APP = definitions({"name": "db"}, *({"name": name, "imports": ["db:1"]} for name in ("api", "web")))
+DB, _, WEB = APP.services
+
+
+def warnings(*hosts):
+    snapshot = cluster(hosts)
+    edits = intents.apply(snapshot, APP, False, 0)
+    return advice(intents.edited(snapshot, edits), edits)
+
+
+@pytest.mark.parametrize(
+    ("exporter", "advice"),
+    [
+        (replace(DB, name="dbs"), "app default has no service db; did you mean dbs"),
+        (replace(DB, state="removed"), "it imports from db; remove both"),
+        (replace(DB, task=replace(DB.task, networks=(NetworkUse("back"),))), "shares no network"),
+    ],
+)
+def test_an_import_must_lead_to_a_service_on_its_network(exporter, advice):
+    with pytest.raises(BadInput, match=advice):
+        check_changes(cluster("a", [exporter, WEB]), [WEB], [])
+
+
+def test_one_warning_names_the_hosts_on_which_imports_have_no_effect():
+    [warning] = warnings(host("a", network=TUNNEL), host("b"), host("c"))
+    assert warning.startswith("the imports of default.api, default.web have no effect on b, c:")
+
+
+def test_a_local_host_that_cannot_run_the_importer_is_no_cause_for_a_warning():
+    others = host("b", pool="other"), host("c", runtimes=("process",))
+    assert warnings(host("a", network=TUNNEL), *others) == []

@@ -2,10 +2,12 @@
 
 from ipaddress import ip_address
 
+from serviced_sched.model.names import check_name, is_name
 from serviced_sched.model.task import Protocol
 from serviced_sched.model.value import Value
 
 ZONE = "serviced.internal"  # a service is NAME.APP in it
+_MAX_ALIAS_LENGTH = 200  # leaves room in a DNS name for a prefix and a search domain
 
 
 class Backend(Value, frozen=True):
@@ -30,3 +32,20 @@ def is_loopback(address: str) -> bool:
         return ip_address(address).is_loopback
     except ValueError:
         return address == "localhost"
+
+
+def is_alias(text: str) -> bool:
+    """A name in the cluster's own zone is not, since it could pass for another app's service."""
+    is_reserved = f".{text.lower()}".endswith(f".{ZONE}") or text == "localhost"
+    return len(text) <= _MAX_ALIAS_LENGTH and all(map(is_name, text.split("."))) and not is_reserved
+
+
+def check_alias(name: str) -> str:
+    if "." not in name:
+        return check_name(name)
+    if not is_alias(name):
+        raise ValueError(
+            f"{name!r} is not a valid alias; join names with dots, like chat.internal, in up to "
+            f"{_MAX_ALIAS_LENGTH} characters and outside {ZONE}"
+        )
+    return name

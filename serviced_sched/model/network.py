@@ -1,8 +1,10 @@
 """The cluster network: which networks a task is on, and which addresses a host has been given."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv4Network
 from typing import Final, Literal
+
+from msgspec.structs import replace
 
 from serviced_sched.model.value import Value
 
@@ -30,6 +32,12 @@ class NetworkUse(Value, frozen=True):
     internal: bool = False  # it gives no way out of the cluster
     shared: bool = False  # every app that gives this name is on the same network
     owner: str = ""  # set by the cluster, where the name stands for another app's own network
+    external: bool = False  # its file leaves the network's settings to whoever declares it
+
+    @property
+    def shared_name(self) -> str:
+        """What a file or a grant calls it. Empty for a network of the task's own app."""
+        return f"{self.owner}_{self.name}" if self.owner else self.name if self.shared else ""
 
     def id(self, app: str) -> str:
         """Unique in the cluster, and a valid key of the store."""
@@ -37,6 +45,20 @@ class NetworkUse(Value, frozen=True):
 
 
 ONLY_DEFAULT = (NetworkUse(DEFAULT_NETWORK),)
+
+
+def distinct_uses(uses: Iterable[NetworkUse]) -> tuple[NetworkUse, ...]:
+    """One for each network, in a fixed order, so that reordering a file changes no revision."""
+    by_id: dict[str, NetworkUse] = {}
+    for use in uses:
+        first = by_id.get(use.id(""), use)
+        by_id[use.id("")] = replace(
+            first,
+            aliases=tuple(dict.fromkeys(first.aliases + use.aliases)),
+            internal=first.internal or use.internal,
+            external=first.external and use.external,
+        )
+    return tuple(by_id[key] for key in sorted(by_id))
 
 
 class Group(Value, frozen=True):

@@ -1,6 +1,6 @@
 """`deploy`: how many instances run, and how they are updated."""
 
-from serviced_sched.formats.compose.keys import check_keys, ignore
+from serviced_sched.formats.compose.keys import check_keys
 from serviced_sched.formats.compose.nodes import Node
 from serviced_sched.formats.compose.placement import placement_keys
 from serviced_sched.formats.native.source import quoted
@@ -13,13 +13,12 @@ _UPDATE = "parallelism delay failure_action monitor max_failure_ratio order"
 def deploy_keys(service: Node) -> dict[str, object]:
     deploy = service["deploy"]
     check_keys(deploy, f"{_READ} endpoint_mode")
-    if deploy["endpoint_mode"].text("dnsrr") != "dnsrr":
-        ignore(deploy["endpoint_mode"])
     update, rollback = deploy["update_config"], deploy["rollback_config"]
     check_keys(update, _UPDATE)
     check_keys(rollback, _UPDATE)
     return {
         "instances": _instances(deploy, service["scale"]),
+        "endpoint_mode": deploy["endpoint_mode"],
         "update_config": update,
         "rollback_config": rollback,
         **placement_keys(deploy["placement"]),

@@ -9,8 +9,9 @@ from serviced_sched.formats.compose.assembly import assembled
 from serviced_sched.formats.compose.attachments import Attachments
 from serviced_sched.formats.compose.dependencies import Roll
 from serviced_sched.formats.compose.env_files import with_env_files
-from serviced_sched.formats.compose.keys import check_keys, ignore
+from serviced_sched.formats.compose.keys import check_keys
 from serviced_sched.formats.compose.mounts import make_folders
+from serviced_sched.formats.compose.networks import Networks
 from serviced_sched.formats.compose.nodes import File, Node, Translation
 from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.compose.project import ComposeOptions, Project, parse_file, usual_files
@@ -53,11 +54,12 @@ def _read(project: Project, options: ComposeOptions, variables: Variables) -> Co
 
     listed = variables.values.get("COMPOSE_PROFILES", "").replace(",", " ").split()
     roll, attachments = Roll(root["services"], options.profiles or listed), Attachments(root, app)
+    networks = Networks(root, roll)
     services: list[Node] = []
     problems: list[Problem] = []
     for name in roll.names:
         try:
-            services.append(native_service(name, root, roll, attachments, app))
+            services.append(native_service(name, root, roll, attachments, networks, app))
         except BadInput as error:
             problems += error.problems
             if variables.allowance.is_overdrawn or len(problems) > MAX_PROBLEMS:
@@ -65,7 +67,8 @@ def _read(project: Project, options: ComposeOptions, variables: Variables) -> Co
     if problems:
         raise capped(list(dict.fromkeys(problems)))
 
-    document = root.holding({"app": app, "services": root["services"].holding(services)})
+    sections = {"services": root["services"].holding(services), "networks": networks.declarations()}
+    document = root.holding({"app": app, **sections})
     context = Context(project.folder.absolute(), allowance=variables.allowance)
     contents = read_source(Translation.of(document, title), context)
     if options.makes_folders:
@@ -120,5 +123,3 @@ def _check_declarations(root: Node) -> None:
         if has_template(name):
             raise volume.refusal("has a template in its key; put the template in its `name`")
         check_keys(volume, "name external driver driver_opts labels")
-    if root["networks"].entries():
-        ignore(root["networks"], Topic.NETWORK)

@@ -12,7 +12,7 @@ from serviced_sched.formats.compose.exits import completes, is_job, restart_poli
 from serviced_sched.formats.compose.healthcheck import healthcheck
 from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore
 from serviced_sched.formats.compose.mounts import volumes
-from serviced_sched.formats.compose.network import network_keys
+from serviced_sched.formats.compose.networks import Networks
 from serviced_sched.formats.compose.nodes import Node, given
 from serviced_sched.formats.compose.project import SECTIONS
 from serviced_sched.formats.compose.pulling import pull_policy
@@ -32,7 +32,9 @@ KEYS = (
 )
 
 
-def native_service(name: str, root: Node, roll: Roll, attachments: Attachments, app: str) -> Node:
+def native_service(
+    name: str, root: Node, roll: Roll, attachments: Attachments, networks: Networks, app: str
+) -> Node:
     service, own_name = root["services"][name], roll.names[name]
     if name in SECTIONS and not (service["image"] or service["build"]):
         raise service.refusal(f"is indented as a service; start `{name}:` at the margin")
@@ -59,12 +61,12 @@ def native_service(name: str, root: Node, roll: Roll, attachments: Attachments, 
         secrets=attachments.secrets(service["secrets"]),
         configs=attachments.configs(service["configs"]),
         depends_on=service["depends_on"].holding(roll.dependencies(service)),
-        **network_keys(service, name, roll),
+        **networks.service_keys(name),
         **tuning_keys(service),
         **resource_keys(service),
         **deploy_keys(service),
     )
-    for key in ("name", "app"):
+    for key in ("name", "app", "networks"):
         if taken := service[NATIVE_KEYS][key]:
             raise taken.refusal("is the Compose file's to give; remove it")
     expanded = with_templates(service.holding(keys), app, service["deploy"]["labels"])

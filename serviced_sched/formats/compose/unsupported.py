@@ -13,7 +13,7 @@ REFUSED = {
     "credential_spec": f"{_WINDOWS}; remove it",
     "isolation": f"{_WINDOWS}; remove it, or name a sandbox in `runtime`",
     "external_links": (
-        "is not supported; reach another app's service as NAME.APP.serviced.internal, "
+        "is not supported; put both services on a network with the same `name`, "
         "or give an address in `extra_hosts`"
     ),
     "models": "is not supported; run the model as a service, and put its URL in `environment`",

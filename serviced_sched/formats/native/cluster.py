@@ -166,7 +166,7 @@ def _add_records(document: Document, snapshot: Snapshot) -> None:
     snapshot.grants = {entry.app: entry.value() for entry in document.grants}
     snapshot.filters = {entry.id: entry.value() for entry in document.filters}
     snapshot.schedules = {entry.name: entry.value() for entry in document.schedules}
-    for earlier in (entry.service(document.app) for entry in document.history):
+    for earlier in (entry.service(document.app, document.networks) for entry in document.history):
         snapshot.history[version_key(earlier.key, earlier.version)] = earlier
     free = count(max((job_number(job.id) for job in document.jobs if job.id), default=0) + 1)
     for entry in document.jobs:

@@ -34,6 +34,11 @@ def conflicts(service: Service) -> Iterator[Fault]:
         if (check := task.healthcheck) and (check.http or check.tcp):
             yield ("healthcheck",), "cannot connect with network_mode: none; give a `test` instead"
     yield from import_conflicts(task)
+    if any(port.ingress for port in task.ports) and (
+        task.runtime == "process" or task.network_mode == "host"
+    ):
+        what = "a plain process" if task.runtime == "process" else "network_mode: host"
+        yield ("ports",), f"with {what}, a port answers only on its own host; remove mode: ingress"
     if task.container.post_start and service.on_disconnect == "stop":
         message = "would delay the stop that `on_disconnect: stop` promises; use `wait` instead"
         yield ("post_start",), message

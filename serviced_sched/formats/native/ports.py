@@ -41,6 +41,7 @@ def _address(text: str) -> str:
     return address
 
 
+_Mode = Literal["host", "ingress"]
 _PORT_SCHEMA = typed("integer", "string")
 
 
@@ -59,8 +60,8 @@ class PortEntry(Entry):
     host_ip: Annotated[str, scalar(_address), typed("string")] = Field(
         "", description="The host address to listen on."
     )
-    mode: Annotated[Literal["host"], one_of(Literal["host"])] = Field(
-        "host", description="A port is published only on its instance's host."
+    mode: Annotated[_Mode, one_of(_Mode)] = Field(
+        "host", description="It answers on its instance's host, or with ingress on every host."
     )
     name: Text = Field("", description="For the reader; has no effect.")
     app_protocol: Text = Field("", description="For the reader; has no effect.")
@@ -77,9 +78,18 @@ class PortEntry(Entry):
             raise ValueError("the two ranges must be equally long, like 8000-8002:80-82")
         return self
 
+    @model_validator(mode="after")
+    def _suits_ingress(self) -> Self:
+        if self.mode == "ingress" and not self.published:
+            raise ValueError("an ingress port has one number on every host; give it as `published`")
+        if self.mode == "ingress" and self.host_ip:
+            raise ValueError("an ingress port answers on every host; remove `host_ip` or `mode`")
+        return self
+
     def ports(self) -> list[Port]:
+        rest = self.protocol, self.host_ip, self.mode == "ingress"
         return [
-            Port(target, self.published[n] if self.published else None, self.protocol, self.host_ip)
+            Port(target, self.published[n] if self.published else None, *rest)
             for n, target in enumerate(self.target)
         ]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from serviced_sched.formats.native.cluster import build_snapshot, cluster_faults
 from serviced_sched.formats.native.conflicts import conflicts, unused_keys
 from serviced_sched.formats.native.entry import Context
+from serviced_sched.formats.native.networks import misplaced, undeclared
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.sizes import check_shape, oversized
 from serviced_sched.formats.native.source import Fault, Source, quoted
@@ -53,8 +54,9 @@ def read_source(source: Source, context: Context) -> Contents:
         *_defined_twice(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
         *_defined_twice(source, "schedules", [entry.name for entry in document.schedules]),
         *oversized(document, definitions),
+        *_undeclared_networks(document),
         # A cluster may hold one that an earlier release let in, and its snapshot must open.
-        *(() if context.snapshot else _unusable(definitions)),
+        *(() if context.snapshot else _unusable(document, definitions)),
         *cluster_faults(document, definitions, source, context.snapshot),
     ]
     if faults:
@@ -69,7 +71,7 @@ def read_source(source: Source, context: Context) -> Contents:
 
 
 def _definitions(document: Document, source: Source) -> Definitions:
-    services = tuple(entry.service(document.app) for entry in document.services)
+    services = tuple(entry.service(document.app, document.networks) for entry in document.services)
     written = zip(services, document.services, strict=True)
     pools = tuple(entry.pool() for entry in document.pools)
     origins = {service.key: source.origin(("services", n)) for n, service in enumerate(services)}
@@ -87,11 +89,19 @@ def _definitions(document: Document, source: Source) -> Definitions:
     )
 
 
-def _unusable(definitions: Definitions) -> Iterator[Fault]:
+def _undeclared_networks(document: Document) -> Iterator[Fault]:
+    for section, entries in (("services", document.services), ("history", document.history)):
+        for n, entry in enumerate(entries):
+            for path, message in undeclared(entry.networks, document.networks):
+                yield (section, n, *path), message
+
+
+def _unusable(document: Document, definitions: Definitions) -> Iterator[Fault]:
     for n, service in enumerate(definitions.services):
         if fault := image_fault(service.task.image):
             yield ("services", n, "image"), f"{quoted(service.task.image)} {fault}"
-        for path, message in conflicts(service):
+        networks = document.services[n].networks
+        for path, message in (*conflicts(service), *misplaced(service.task, networks)):
             yield ("services", n, *path), message
 
 

@@ -11,6 +11,7 @@ from serviced_sched.formats.native.inventory import (
     HostEntry,
     PlacementEntry,
 )
+from serviced_sched.formats.native.networks import Declarations
 from serviced_sched.formats.native.policies import FilterEntry, GrantEntry, ScheduleEntry
 from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
 from serviced_sched.formats.native.projects import ProjectEntry
@@ -34,6 +35,7 @@ class Document(Entry):
     app: Name = Field(DEFAULT_APP, description="The app of whatever names none.")
     apps: _Section[Name] = Field((), description="Further apps that the file speaks for.")
     services: _Section[ServiceEntry] = Field((), description="Placed by priority, then in order.")
+    networks: Declarations = Field(default_factory=dict, description="Those that services name.")
     projects: _Section[ProjectEntry] = Field((), description="Added for Compose files.")
     pools: _Section[PoolEntry] = ()
     datastores: _Section[DatastoreEntry] = ()

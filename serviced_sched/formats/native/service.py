@@ -1,5 +1,6 @@
 """A service's own keys: its name, count, placement and lifecycle."""
 
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.native.dependencies import Dependencies
 from serviced_sched.formats.native.entry import context_of
 from serviced_sched.formats.native.healthcheck import HealthEntry
+from serviced_sched.formats.native.networks import NetworkEntry, with_networks
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.update import MinAvailable, UpdateEntry
 from serviced_sched.formats.native.values import (
@@ -48,6 +50,7 @@ from serviced_sched.model.task import revision_of
 from serviced_sched.model.update import FILE_UPDATE
 
 _Launch = Literal["auto", "manual"]
+_EndpointMode = Literal["vip", "dnsrr"]
 _COUNT_SCHEMA = WithJsonSchema(
     {"anyOf": [{"type": "integer", "minimum": 0, "maximum": MAX_INSTANCES}, {"const": PER_HOST}]}
 )
@@ -96,6 +99,9 @@ class ServiceEntry(ConstrainedEntry):
     )
     standby: Flag = Field(False, description="Each instance has a second host, ready to take over.")
     movable: Flag = Field(True, description="Rebalancing and making room may move it.")
+    endpoint_mode: Annotated[_EndpointMode, one_of(_EndpointMode)] = Field(
+        "vip", description="Its name gives one stable address, or with dnsrr its instances'."
+    )
     update_config: UpdateEntry | None = None
     rollback_config: UpdateEntry | None = None
     on_disconnect: Annotated[OnDisconnect, one_of(OnDisconnect)] = Field(
@@ -247,9 +253,9 @@ class ServiceEntry(ConstrainedEntry):
             return None
         return self.healthcheck.image_check() if self.healthcheck else ImageCheck()
 
-    def service(self, file_app: str) -> Service:
+    def service(self, file_app: str, networks: Mapping[str, NetworkEntry]) -> Service:
         image_check, needs = self._image_check(), self.depends_on
-        task = self.task()
+        task = with_networks(self.task(), self.networks, networks)
         if self.image_build:
             task = replace(task, image_build=self.image_build)
         return Service(
@@ -282,6 +288,7 @@ class ServiceEntry(ConstrainedEntry):
             standby=self.standby,
             movable=self.movable,
             on_disconnect=self.on_disconnect,
+            endpoint_mode=self.endpoint_mode,
             update_config=self.update_config.policy() if self.update_config else FILE_UPDATE,
             rollback_config=self.rollback_config.policy() if self.rollback_config else None,
             min_available=self.min_available,

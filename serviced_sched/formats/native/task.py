@@ -21,6 +21,7 @@ from serviced_sched.formats.native.entry import Entry, spend
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.imports import Imports, OwnPorts
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
+from serviced_sched.formats.native.networks import Aliases, Memberships
 from serviced_sched.formats.native.ports import PortEntry, check_ports, on_host_network, ports_of
 from serviced_sched.formats.native.privileges import Capabilities, DeviceFile, SecurityOption
 from serviced_sched.formats.native.restart import RestartEntry
@@ -34,7 +35,6 @@ from serviced_sched.formats.native.values import (
     Environment,
     Flag,
     Labels,
-    Name,
     Options,
     Size,
     Text,
@@ -61,7 +61,6 @@ from serviced_sched.model.units import format_size
 RESERVED_LABELS = "serviced-sched."
 _DOCKER_MIN_MEMORY = 6 * 1024**2
 _DOCKER_MIN_CPU = 10
-_MAX_ALIASES = 20
 _MAX_COMMAND = 128 * 1024  # Linux's limit for one argument
 
 # As Linux numbers them, from 1. The machine that reads the file may number them otherwise.
@@ -157,7 +156,10 @@ class TaskEntry(Entry):
         "bridge", description="With `host` it shares its host's network; with `none` it has none."
     )
     ports: Annotated[tuple[PortEntry, ...], AfterValidator(check_ports)] = ()
-    aliases: tuple[Name, ...] = Field((), description="Further names by which it is found.")
+    aliases: Aliases = Field((), description="Further names by which it is found.")
+    networks: Memberships = Field(
+        default_factory=dict, description="The networks that it is on; by default `default`."
+    )
     volumes: tuple[VolumeEntry, ...] = ()
     configs: tuple[ConfigEntry, ...] = ()
     imports: Imports = Field((), description="Ports of other services, reached on localhost.")
@@ -257,13 +259,6 @@ class TaskEntry(Entry):
                 raise ValueError(f"variable {quoted(name)} is set twice; keep one")
         return entries
 
-    @field_validator("aliases")
-    @classmethod
-    def _few_enough(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if len(names) > _MAX_ALIASES:  # each has a record of its own in the store
-            raise ValueError(f"are more than {_MAX_ALIASES}; remove some")
-        return names
-
     @field_validator("tmpfs")
     @classmethod
     def _hide_nothing(cls, mounts: tuple[Tmpfs, ...], info: ValidationInfo) -> tuple[Tmpfs, ...]:
@@ -331,5 +326,5 @@ class TaskEntry(Entry):
             ulimits=ulimits_of(self.ulimits),
             extra_hosts=self.extra_hosts,
             security_opt=self.security_opt,
-            aliases=tuple(dict.fromkeys(self.aliases)),
+            aliases=self.aliases,
         )

@@ -1,8 +1,11 @@
 """The model's values as native documents, which read back as the same values."""
 
+from collections.abc import Mapping
+
 from serviced_sched.formats.native.defaults import default_state
 from serviced_sched.formats.native.write_cluster import inventory_document
 from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
+from serviced_sched.formats.native.write_networks import declarations, memberships
 from serviced_sched.model.access import Grant
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import WHOLE, DeviceRequest
@@ -29,10 +32,13 @@ def definitions_document(definitions: Definitions) -> Keys:
     document: Keys = {}
     if empty_apps := definitions.apps - {service.app for service in definitions.services}:
         document["apps"] = sorted(empty_apps)
+    networks = declarations(definitions.services)
     document["services"] = [
-        _service(service, counted=service.key not in definitions.uncounted)
+        _service(service, networks, counted=service.key not in definitions.uncounted)
         for service in definitions.services
     ]
+    if networks:
+        document["networks"] = networks
     if definitions.pools:
         document["pools"] = [_pool(pool) for pool in definitions.pools]
     if definitions.datastores:
@@ -90,7 +96,7 @@ def _grant(grant: Grant) -> Keys:
 
 def _version(service: Service) -> Keys:
     first = {"name": service.name, "app": service.app, "version": service.version}
-    return first | _service(service, counted=True)
+    return first | _service(service, {}, counted=True)
 
 
 def _job(job: Job, snapshot: Snapshot, now: float) -> Keys:
@@ -105,7 +111,7 @@ def _job(job: Job, snapshot: Snapshot, now: float) -> Keys:
     return keys
 
 
-def _service(service: Service, counted: bool) -> Keys:
+def _service(service: Service, networks: Mapping[str, Keys], counted: bool) -> Keys:
     keys: Keys = {"name": service.name, "app": service.app}
     if counted:
         keys["instances"] = service.instances
@@ -119,7 +125,7 @@ def _service(service: Service, counted: bool) -> Keys:
         keys["depends_on"] = {name: _dependency(service, name) for name in service.depends_on}
     if service.state != default_state(service.launch):
         keys["state"] = service.state
-    return keys | _task(service.task) | _health(service)
+    return keys | _task(service.task, networks) | _health(service)
 
 
 def _dependency(service: Service, name: str) -> Keys:
@@ -148,12 +154,13 @@ def _update(policy: UpdatePolicy) -> Keys:
     return keys
 
 
-def _task(task: Task) -> Keys:
+def _task(task: Task, networks: Mapping[str, Keys]) -> Keys:
     keys = changed(
         task,
         devices=lambda requests: [_device(request) for request in requests],
         limits=lambda limits: changed(limits, cpu=to_cores),
         ports=lambda ports: [_port(port) for port in ports],
+        networks=lambda uses: memberships(uses, networks),
         volumes=lambda volumes: [_volume(volume) for volume in volumes],
         configs=lambda configs: [changed(config, mode="{:04o}".format) for config in configs],
         secrets=lambda uses: [changed(use, mode="{:04o}".format) for use in uses],
@@ -166,7 +173,7 @@ def _task(task: Task) -> Keys:
         ulimits=lambda limits: {u.name: {"soft": u.soft, "hard": u.hard} for u in limits},
     )
     keys |= keys.pop("container", {})
-    return without(keys, "granted", "revealed")
+    return without(keys, "granted", "revealed", "attachment")
 
 
 def _device(request: DeviceRequest) -> Keys:
@@ -174,7 +181,9 @@ def _device(request: DeviceRequest) -> Keys:
     return without(keys, "every") | {"count": "all"} if request.every else keys
 
 
-def _port(port: Port) -> str:
+def _port(port: Port) -> str | Keys:
+    if port.ingress:
+        return without(changed(port), "ingress") | {"mode": "ingress"}
     text = str(port.target) if port.protocol == "tcp" else f"{port.target}/{port.protocol}"
     if port.published or port.host_ip:
         text = f"{port.published or ''}:{text}"

@@ -70,7 +70,7 @@ def test_one_warning_lists_what_has_no_effect(shop):
             restart: always
             expose: [5432]
             hostname: pg.example.com
-            networks: {back: {aliases: [postgres, web]}}
+            networks: {default: {aliases: [postgres, web]}, back: {ipv4_address: 10.5.0.2}}
         volumes: {data: {external: true}}
         networks: {back: }
     """
@@ -83,7 +83,7 @@ def test_one_warning_lists_what_has_no_effect(shop):
         "debgu",
         "build (web), attach (web, db)",
         "web (use db)",
-        "networks, expose (db)",
+        "networks.back.ipv4_address (db)",
         "./site (web)",
         f"{Path.cwd()}/site (web)",
     ]

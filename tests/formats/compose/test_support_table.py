@@ -17,7 +17,9 @@ from serviced_sched.model.errors import BadInput
 
 SPECIFICATION = os.environ.get("COMPOSE_SPEC")
 MANUAL = Path(__file__).parents[3] / "docs" / "compose.md"
-ROWS = re.findall(r"^\| (`.*?`) \| (yes|partly|ignored|refused) \|", MANUAL.read_text(), re.M)
+ROWS = re.findall(
+    r"^\| (`.*?`) \| (yes|partly|ignored|needless|refused) \|", MANUAL.read_text(), re.M
+)
 SUPPORT = {key: support for keys, support in ROWS for key in re.findall(r"`(.*?)`", keys)}
 
 OTHER_PARTS = {
@@ -44,7 +46,7 @@ VALUES = yaml.safe_load("""
   deploy.update_config: {delay: 9s}, deploy.rollback_config: {delay: 9s},
   deploy.placement: {max_replicas_per_node: 1}, pull_policy: never, pull_refresh_after: 1d,
   ports: [80], dns: 10.0.0.2, network_mode: none, networks: {default: {aliases: [www]}},
-  deploy.endpoint_mode: vip, volumes_from: [base],
+  deploy.endpoint_mode: dnsrr, volumes_from: [base],
 }
 """)
 NEEDED_WITH = {"pull_refresh_after": {"pull_policy": "refresh"}}
@@ -73,6 +75,9 @@ def test_a_key_does_what_its_row_says(shop, key):
     elif SUPPORT[key] == "ignored":
         assert load_web(shop, keys) == plain
         assert f"{key} (web)" in shop.warning
+    elif SUPPORT[key] == "needless":
+        assert load_web(shop, keys) == plain
+        assert shop.warning == ""
     else:
         assert load_web(shop, keys) != plain
         assert "no effect" not in shop.warning

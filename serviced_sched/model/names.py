@@ -2,6 +2,7 @@
 
 import re
 from hashlib import sha256
+from ipaddress import ip_address
 
 DEFAULT_APP = "default"
 DEFAULT_POOL = "default"
@@ -13,10 +14,23 @@ SWARM_SYSTEM = "node.platform.os"
 _DIGEST_LENGTH = 6
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_DNS_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 
 
 def is_name(text: str) -> bool:
     return _NAME.fullmatch(text) is not None
+
+
+def is_dns_name(text: str) -> bool:
+    return _DNS_NAME.fullmatch(text) is not None
+
+
+def is_host_address(text: str) -> bool:
+    """Whether it is an IP address with no zone, or a name."""
+    try:
+        return ip_address(text) is not None and "%" not in text
+    except ValueError:
+        return is_dns_name(text)
 
 
 def check_name(name: str) -> str:

@@ -13,6 +13,7 @@ TunnelKind = Literal["wireguard", "vxlan"]
 DEFAULT_NETWORK: Final = "default"
 DEFAULT_RANGE: Final = "10.192.0.0/11"
 NETWORK_FAULT: Final = "network"  # its key in a host's faults
+NETWORK_FORMAT = 2  # the first store format in which it is used
 # Docker forwards no name without a dot for a container that sets `ndots`. Such a container searches
 # this domain last, where `db.ZONE` means `db`.
 SHORT_NAME_ZONE: Final = "short.serviced-sched.internal"
@@ -82,11 +83,13 @@ class Subnet(Value, frozen=True):
     cidr: str
     group: Group
     serials: tuple[int, ...] = ()  # of the copy at each address, in order; 0 where there is none
+    freed: tuple[int, ...] = ()  # the places in `serials` that have come free, oldest first
 
     def addresses(self) -> Iterator[tuple[int, str]]:
         """Each copy's serial and address."""
-        first = IPv4Address(self.cidr.partition("/")[0]) + 2
-        return ((serial, str(first + n)) for n, serial in enumerate(self.serials) if serial)
+        stem, _, last = self.cidr.partition("/")[0].rpartition(".")
+        first = int(last) + 2
+        return ((serial, f"{stem}.{first + n}") for n, serial in enumerate(self.serials) if serial)
 
 
 class Attachment(Value, frozen=True):

@@ -13,6 +13,7 @@ before it is filled in.
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from hashlib import sha256
 
 from msgspec.structs import replace
 
@@ -22,11 +23,18 @@ HOST_NAME, HOST_ARCH, INSTANCE_ID = "@{host.name}", "@{host.arch}", "@{instance.
 
 Facts = Mapping[str, str]  # the values of those three, which only a worker knows
 _NO_FACTS: Facts = {}
+_ID_LENGTH = 25  # as in Swarm
 
 _PLACEHOLDER = re.compile(
     r"@\{(?:(?P<index>index(?P<offset>[+-][0-9]{1,19})?)|case (?P<case>[0-9]{1,19})|else|end"
     r"|host\.name|host\.arch|instance\.id|)\}"
 )
+
+
+def copy_facts(service: str, host: str, serial: int) -> dict[str, str]:
+    """The values that follow from a copy's assignment, so that the leader knows them too."""
+    digest = sha256(f"{service}/{host}/{serial}".encode()).hexdigest()
+    return {HOST_NAME: host, INSTANCE_ID: digest[:_ID_LENGTH]}
 
 
 def literal(text: str) -> str:

@@ -1,6 +1,6 @@
 """Everything that a decision may depend on."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,12 +11,14 @@ from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
 from serviced_sched.model.membership import FORMAT_VERSION
+from serviced_sched.model.network_records import Peer, ServiceEndpoints
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import KEPT_VERSIONS, Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.storage import Datastore, VolumeRequest
+from serviced_sched.model.task import Task
 
 _LEAST_LEASE = 1.0  # since 0 is none
 _default_pool = lru_cache(maxsize=256)(Pool)
@@ -62,6 +64,11 @@ class Snapshot:
     filters: dict[str, Filter] = field(default_factory=dict)  # by id
     grants: dict[str, Grant] = field(default_factory=dict)  # by app
     schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
+    # The leader's records of the cluster network. Decisions read only their single addresses.
+    endpoints: dict[str, ServiceEndpoints] = field(default_factory=dict)  # by service
+    peers: dict[str, Peer] = field(default_factory=dict)  # by host
+    # By revision. A revision never changes, so forks share the mirror's own table.
+    tasks: Mapping[str, Task] = field(default_factory=dict, compare=False)
     restored: bool = False  # the store has gone back in time, so nothing changes until a release
     format: int = FORMAT_VERSION  # the store's; it is lower while older agents may read the store
     watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
@@ -81,7 +88,7 @@ class Snapshot:
 
     def fork_intents(self) -> "Snapshot":
         """A cheaper fork, for operators' records alone. Change services with `set_service`."""
-        fork = self.fork(sharing=("hosts", "assignments", "reports"))
+        fork = self.fork(sharing=("hosts", "assignments", "reports", "endpoints", "peers"))
         fork.tally = self.tally
         return fork
 
@@ -138,6 +145,21 @@ class Snapshot:
         numbers = range(service.version - 1, 0, -1)
         earlier = (self.history.get(version_key(service.key, number)) for number in numbers)
         return next((each for each in earlier if each and each.revision == revision), None)
+
+    def task_of(self, copy: Copy) -> Task | None:
+        """That of the copy's own revision; None if it cannot be read."""
+        service = self.services.get(copy.service)
+        if service and service.revision == copy.revision:
+            return service.task
+        if task := self.tasks.get(copy.revision):
+            return task
+        version = service and self.version_with(service, copy.revision)
+        return version.task if version else None
+
+    def single_addresses(self) -> Iterator[str]:
+        """The hosts' tunnel addresses and the services' stable addresses."""
+        yield from (peer.tunnel_address for peer in self.peers.values())
+        yield from (record.address for record in self.endpoints.values() if record.address)
 
     def is_lost(self, host: str) -> bool:
         document = self.assignments.get(host)

@@ -28,6 +28,7 @@ from serviced_sched.placement.quotas import QuotaBook, sized
 from serviced_sched.placement.rules import RULES
 from serviced_sched.placement.rules.interface import ClaimingRule, Restriction, Rule
 from serviced_sched.placement.standbys import StandbyBook
+from serviced_sched.placement.subnets import SubnetBook
 from serviced_sched.placement.table import HostTable, Mask, Vector
 from serviced_sched.placement.volumes import VolumeIndex
 
@@ -62,6 +63,7 @@ class Ledger:
         self.volumes: VolumeIndex = VolumeIndex(self)
         self.standbys: StandbyBook = StandbyBook(self.table)
         self.quotas: QuotaBook = QuotaBook(self)
+        self.subnets: SubnetBook = SubnetBook(snapshot)
         self.mix = Mix(self.table)
         self.rules = [rule(self) for rule in RULES]
         self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]

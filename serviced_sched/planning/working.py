@@ -14,6 +14,7 @@ from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.addressing import Addressing
 from serviced_sched.planning.handover import interim_documents
 from serviced_sched.planning.queue.book import JobBook
 
@@ -25,6 +26,7 @@ class WorkingState:
         self.snapshot = snapshot.fork()
         self.ledger = Ledger(self.snapshot)
         self.jobs = JobBook(self.snapshot)
+        self._addressing = Addressing(self.ledger)
         self.now = 0.0
         self.changes = 0  # counts every edit, so that a search need not be repeated without one
         self.rollbacks: list[Service] = []  # for the leader to store
@@ -78,6 +80,7 @@ class WorkingState:
         if service:
             self._index(key, service)
         self.ledger.set_service(key, service)
+        self._addressing.notice_service()
         self.step_memo.clear()
         self.changes += 1
 
@@ -90,6 +93,7 @@ class WorkingState:
     def set_host(self, host: Host) -> None:
         """One that differs from its predecessor in nothing but its condition."""
         self.ledger.set_host(host)
+        self._addressing.notice_host(host.name)
         self._mark_closed(host.name)
 
     def set_lost(self, host: str, lost: bool) -> None:
@@ -248,12 +252,29 @@ class WorkingState:
         """The actions since the last call, and the new document of each host that changed."""
         documents = {host: self._document(host) for host in sorted(self._edited)}
         self.interim = interim_documents(self.ledger, self.snapshot.assignments, documents)
+        if self._addressing.is_needed:
+            self._give_addresses(documents)
         for host, first in self.interim.items():
             documents[host] = replace(documents[host], generation=first.generation + 1)
         self.snapshot.assignments.update(documents)
         self.step_memo.clear()
         actions, self._actions, self._edited = self._actions, [], set()
         return actions, documents
+
+    def _give_addresses(self, documents: dict[str, Assignments]) -> None:
+        """Adds the documents that change in nothing but their subnets."""
+        addressing, stored = self._addressing, self.snapshot.assignments
+        for host in sorted(addressing.begin_step() | documents.keys()):
+            if first := self.interim.get(host):
+                self.interim[host] = replace(first, subnets=addressing.subnets(host, first.copies))
+            if document := documents.get(host):
+                subnets = addressing.subnets(host, document.copies)
+                documents[host] = replace(document, subnets=subnets)
+            elif host in stored or self.snapshot.hosts[host].reachable:
+                subnets = addressing.subnets(host, self.ledger.copies_on(host))
+                if subnets != stored.get(host, _NO_DOCUMENT).subnets:
+                    documents[host] = replace(self._document(host), subnets=subnets)
+        addressing.end_step()
 
     def _index(self, key: str, service: Service) -> None:
         self.levels[service.app][service.start_level].add(key)

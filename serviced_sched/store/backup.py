@@ -25,6 +25,7 @@ _RESTLESS = (
     layout.ASSIGNMENTS,
     layout.WAITING,
     layout.BACKENDS,
+    *layout.NETWORK_FOLDERS,
     layout.EVENTS,
 )
 _MAX_POLLS = 50

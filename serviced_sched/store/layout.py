@@ -9,9 +9,10 @@ import msgspec
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.job import JobStatus
+from serviced_sched.model.network_records import Ingress, NetworkRecord, ServiceEndpoints
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import NO_TASK, Service
-from serviced_sched.store.interface import Operation, Record, Store, size_of
+from serviced_sched.store.interface import MAX_COMMIT_BYTES, Operation, Record, Store, size_of
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ FOLDERS = (
     VOLUME_REQUESTS,
     STAGED,
 )
+NETWORK_FOLDERS = (PEERS, ENDPOINTS, NETWORKS, INGRESS)
 
 CLUSTER = f"{META}/cluster"
 # Rewritten by every change of intent. That puts the changes in one order, so each is checked
@@ -89,9 +91,10 @@ EMPTY = b"{}"
 BATCH_BYTES = 256 * 1024
 
 # These grow with what runs, so no command can be refused for their size. Large ones are deflated.
-_GROWING = (Assignments, HostReport, JobStatus, tuple)
+_GROWING = (Assignments, HostReport, JobStatus, tuple, ServiceEndpoints, NetworkRecord, Ingress)
 _MAX_PLAIN_BYTES = 256 * 1024
 _MAX_INFLATED_BYTES = 64 * 1024**2
+_MAX_RECORD_BYTES = MAX_COMMIT_BYTES - 10_000  # beside its key and the leader's fence
 _DEFLATED = b"x"  # how zlib's output starts, and JSON never does
 
 
@@ -112,6 +115,14 @@ def encode(value: object) -> bytes:
         raise BadInput(f"{error.object[error.start]!r} is not UTF-8 text; remove it") from None
     is_large = len(data) > _MAX_PLAIN_BYTES and isinstance(value, _GROWING)
     return zlib.compress(data) if is_large else data
+
+
+def fits(value: object) -> bool:
+    """Whether a record of a kind that is deflated can be stored, and read again."""
+    size = len(msgspec.json.encode(value))
+    if size <= _MAX_RECORD_BYTES:
+        return True
+    return size <= _MAX_INFLATED_BYTES and len(encode(value)) <= _MAX_RECORD_BYTES
 
 
 def decode(data: bytes, kind: type[T]) -> T:

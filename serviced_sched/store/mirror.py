@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.membership import Cluster, Presence
+from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.schedule import Schedule
@@ -71,13 +73,15 @@ class Mirror:
         wake: Callable[[], None],
         steady: Callable[[], float] | None = None,
     ) -> None:
-        self.snapshot = Snapshot(tally=Tally())
         self.agents: dict[str, Presence] = {}
         self.tasks: dict[str, Task] = {}
+        self.snapshot = Snapshot(tasks=MappingProxyType(self.tasks), tally=Tally())
         self.cordons: dict[str, Cordon] = {}
         self.tokens: dict[str, Token] = {}
         self.secrets: dict[str, SealedSecret] = {}  # by APP.NAME
         self.backends: dict[str, tuple[Backend, ...]] = {}  # by APP.NAME, in lower case
+        self.networks: dict[str, NetworkRecord] = {}  # by id
+        self.ingress: dict[str, Ingress] = {}  # `ports` and `hosts`
         self.event_pages: dict[str, EventPage] = {}  # by key
         self.leader: election.Holder | None = None
         self.cluster: Cluster | None = None
@@ -123,6 +127,10 @@ class Mirror:
             layout.STATUS: (HostReport, self.snapshot.reports),
             layout.WAITING: (tuple[Waiting, ...], self.snapshot.waiting),
             layout.BACKENDS: (tuple[Backend, ...], self.backends),
+            layout.NETWORKS: (NetworkRecord, self.networks),
+            layout.ENDPOINTS: (ServiceEndpoints, self.snapshot.endpoints),
+            layout.PEERS: (Peer, self.snapshot.peers),
+            layout.INGRESS: (Ingress, self.ingress),
             layout.EVENTS: (EventPage, self.event_pages),
         }
 

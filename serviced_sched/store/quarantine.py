@@ -27,6 +27,7 @@ _DISPOSABLE = (
     layout.EVENTS,
     layout.WAITING,
     layout.BACKENDS,
+    *layout.NETWORK_FOLDERS,
     layout.AGENTS,
     layout.VERDICTS,
 )
@@ -65,6 +66,8 @@ _REMEDIES = {
 
 def remedy(key: str) -> str:
     folder, _, name = key.partition("/")
+    if folder in layout.NETWORK_FOLDERS:
+        return "the leader rewrites it"
     if is_disposable(key):
         return _SWEPT
     return (_REMEDIES.get(key) or _REMEDIES[folder]).format(name=name)

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from serviced_sched.model.access import EVERY_APP, Grant, Token
 from serviced_sched.model.action import Waiting
+from serviced_sched.model.address_range import parse_range
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.discovery import Backend
 from serviced_sched.model.expressions.ranking import parse_ranking
@@ -18,6 +19,7 @@ from serviced_sched.model.expressions.requirement import parse_requirement
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.names import check_host_name, check_name, split_key
+from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import MAX_INSTANCES, Service
@@ -25,7 +27,7 @@ from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import version_key
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task, revision_of
-from serviced_sched.store import layout
+from serviced_sched.store import layout, network_soundness
 
 T = TypeVar("T")
 
@@ -109,6 +111,8 @@ def _task(_key: str, task: Task) -> None:
 def _host(key: str, host: Host) -> None:
     check_host_name(_named(key, host.name))
     _need(host.reachable and not (host.cordon or host.ruling), "it holds what is never stored")
+    if host.network:
+        network_soundness.check_host_network(host.network)
 
 
 def _pool(key: str, pool: Pool) -> None:
@@ -132,6 +136,8 @@ def _assignments(key: str, document: Assignments) -> None:
     for service in {copy.service for copy in copies}:
         for name in split_key(service):
             check_name(name)
+    if document.subnets:
+        network_soundness.check_subnets(document.subnets)
 
 
 def _job(key: str, job: Job) -> None:
@@ -168,6 +174,11 @@ def _schedule(key: str, schedule: Schedule) -> None:
         raise ValueError(f"its cron text or its time zone is invalid: {error}") from error
 
 
+def _settings(_key: str, settings: Settings) -> None:
+    _need(settings.max_running_jobs, "it lets no job run")
+    parse_range(settings.network_range)
+
+
 def _listing(_key: str, entries: tuple[Waiting, ...] | tuple[Backend, ...]) -> None:
     ports = (entry.port for entry in entries if isinstance(entry, Backend))
     _need(all(port < 2**16 for port in ports), "a port in it is out of range")
@@ -191,6 +202,10 @@ _RULES: dict[type, Callable[[str, Any], object]] = {
     Schedule: _schedule,
     Token: lambda key, token: _named(key, token.name),
     SealedSecret: lambda key, secret: _named(key, secret.key),
-    Settings: lambda _, settings: _need(settings.max_running_jobs, "it lets no job run"),
+    Settings: _settings,
+    ServiceEndpoints: network_soundness.check_endpoints,
+    NetworkRecord: network_soundness.check_network,
+    Peer: network_soundness.check_peer,
+    Ingress: network_soundness.check_ingress,
     tuple: _listing,
 }

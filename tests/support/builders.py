@@ -1,12 +1,15 @@
 """Short ways to write clusters. Unless stated, a host has 8G and an instance reserves 1G."""
 
+from base64 import b64encode
 from collections import Counter
+from hashlib import sha256
 
 from msgspec.structs import replace
 
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host
+from serviced_sched.model.network import HostNetwork
 from serviced_sched.model.report import UP_AND_READY, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -17,6 +20,13 @@ G = 1024**3
 
 def host(name, **fields):
     return Host(name, **{"cpu": 8000, "memory": 8 * G} | fields)
+
+
+def networked_host(name, **fields):
+    """One that takes part in the cluster network."""
+    key = b64encode(sha256(name.encode()).digest()).decode()
+    own = {"network": HostNetwork("wireguard", key, 4981), "address": f"{name}.example"}
+    return host(name, **own | fields)
 
 
 def service(name, instances=1, task=None, **fields):

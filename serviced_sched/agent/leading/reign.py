@@ -10,6 +10,7 @@ from serviced_sched.agent.leading.commanding import Commander
 from serviced_sched.agent.leading.directory import Directory
 from serviced_sched.agent.leading.mending import Mender
 from serviced_sched.agent.leading.meters import Meters
+from serviced_sched.agent.leading.network_directory import NetworkDirectory
 from serviced_sched.agent.leading.optimizing import Optimizer
 from serviced_sched.agent.leading.scribe import Scribe
 from serviced_sched.agent.leading.sweeping import sweep
@@ -64,6 +65,7 @@ class Reign:
             self._scribe = Scribe(term, mirror, cluster, meters)
             self._mender = Mender(mirror, cluster)
             self._directory = Directory(mirror)
+            self._network = NetworkDirectory(mirror, self._mender.unknown)
         snapshot.services = {key: self._mender.guarded(s) for key, s in snapshot.services.items()}
         self._scribe.events.append(news)
         self._told = {job.id: snapshot.status(job) for job in snapshot.open_jobs()}
@@ -74,7 +76,8 @@ class Reign:
 
     @property
     def awaits_reports(self) -> bool:
-        return self._mender.awaits_offer or not self._planner.is_settled
+        is_waiting = self._mender.awaits_offer or self._network.awaits_reports
+        return is_waiting or not self._planner.is_settled
 
     def step(self) -> None:
         began = time.perf_counter()
@@ -109,6 +112,8 @@ class Reign:
             self._meters.cycle(plan.actions, read - began, planned - read, written - planned)
         self._directory.notice_services(action.service for action in plan.actions)
         self._directory.notice_hosts(plan.lost)
+        self._network.notice_services(action.service for action in plan.actions)
+        self._network.notice_documents(plan.documents, plan.lost)
         self._publish()
         self._commander.roll_forward()  # only now, as every mirror has to read all of it again
         for name in plan.removed:
@@ -133,6 +138,7 @@ class Reign:
                 self._scribe.forget(key)
 
     def _publish(self) -> None:
+        self._scribe.store_records(self._network.revisions(self._planner.state.ledger))
         self._scribe.store_backends(self._directory.revisions(self._planner.state))
 
     def _mend(self, now: float) -> None:
@@ -155,6 +161,7 @@ class Reign:
         for document in (*documents.values(), *filter(None, map(own.assignments.get, documents))):
             self._directory.notice_services(copy.service for copy in document.copies)
         own.assignments |= documents
+        self._network.start_over()
         self._planner = Planner(own)
         self._catch_up(fresh=True)
 
@@ -167,6 +174,7 @@ class Reign:
             latest, rebuild, hosts = mirror.snapshot, False, dict[str, Host]()
             self._mender.notice(mirror, changed)
             self._directory.notice_corrupt(key for key in mirror.corrupt if key in changed)
+            self._network.notice_store(mirror, changed)
             for key in sorted(changed):
                 folder, _, name = key.partition("/")
                 if folder == layout.SERVICES:
@@ -187,6 +195,7 @@ class Reign:
                     self._scribe.events += narration.of_report(document, before, after, now)
                     self._meters.report(before, after)
                     self._directory.notice_report(name, before, after)
+                    self._network.notice_report(name, before, after)
                     self._planner.set_report(name, after)
                     self._scribe.versions.pop(key, None)
                     if after.ahead:

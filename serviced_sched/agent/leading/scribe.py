@@ -56,6 +56,14 @@ class Scribe:
             if own or key in self.versions
         )
 
+    def store_records(self, records: Mapping[str, object | None]) -> None:
+        """By key, in order. None deletes."""
+        self._commit(
+            self._delete(key) if record is None else self._foretold(key, record)
+            for key, record in records.items()
+            if record is not None or key in self.versions
+        )
+
     def store_events(self) -> None:
         self._commit(self._journal())
 

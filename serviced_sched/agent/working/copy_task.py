@@ -1,7 +1,6 @@
 """A service's task as one copy runs it: with its identity and its devices."""
 
 import platform
-from hashlib import sha256
 
 from msgspec.structs import replace
 
@@ -9,11 +8,9 @@ from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device, claimed_devices
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import split_key
-from serviced_sched.model.placeholders import HOST_ARCH, HOST_NAME, INSTANCE_ID, Facts, for_instance
+from serviced_sched.model.placeholders import HOST_ARCH, Facts, copy_facts, for_instance
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import RuntimeFailure
-
-_ID_LENGTH = 25  # as in Swarm
 
 
 def task_of(copy: Copy, task: Task, host: Host) -> Task:
@@ -30,8 +27,7 @@ def task_of(copy: Copy, task: Task, host: Host) -> Task:
 
 def facts_of(copy: Copy) -> Facts:
     """The values of the placeholders that depend on where it runs."""
-    digest = sha256(f"{copy.service}/{copy.host}/{copy.serial}".encode()).hexdigest()
-    return {HOST_NAME: copy.host, HOST_ARCH: platform.machine(), INSTANCE_ID: digest[:_ID_LENGTH]}
+    return copy_facts(copy.service, copy.host, copy.serial) | {HOST_ARCH: platform.machine()}
 
 
 def _granted(copy: Copy, task: Task, host: Host) -> tuple[Device, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from ipaddress import ip_address
 
-from serviced_sched.model.task import Port
+from serviced_sched.model.task import Port, Task
 
 ALL_ADDRESSES = ""
 _PORT, _ADDRESS = "port:", "address:"
@@ -26,6 +26,13 @@ def port_claims(ports: tuple[Port, ...]) -> tuple[str, ...]:
         if ALL_ADDRESSES not in addresses:
             claims += (f"{_ADDRESS}{name}={address}" for address in sorted(addresses))
     return tuple(claims)
+
+
+def host_ports(task: Task, *, is_networked: bool) -> tuple[Port, ...]:
+    """The ports that a copy takes on its host. The cluster network forwards its ingress ports."""
+    if is_networked and task.needs_address and any(port.ingress for port in task.ports):
+        return tuple(port for port in task.ports if not port.ingress)
+    return task.ports
 
 
 def claimed_ports(claims: Iterable[str] | None) -> list[tuple[str, str]]:

@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
+
 from serviced_sched.model.address_range import AddressPool
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import NETWORK_FAULT, NETWORK_FORMAT, Group, Subnet
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.table import Mask
 
 
 class SubnetBook:
@@ -23,6 +26,12 @@ class SubnetBook:
     @cached_property
     def is_in_use(self) -> bool:
         return any(map(self.is_networked, self._snapshot.hosts))
+
+    @cached_property
+    def networked(self) -> Mask:
+        """By row of the host table."""
+        names = sorted(self._snapshot.hosts)
+        return np.fromiter(map(self.is_networked, names), bool, len(names))
 
     def is_networked(self, name: str) -> bool:
         """Whether the host's containers are on the cluster network.

@@ -1,12 +1,13 @@
 """Giving each copy a fixed address in one of its host's subnets."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.network import NETWORK_FAULT, SUBNET_SLOTS, Group, Subnet
+from serviced_sched.model.ports import port_claims
 from serviced_sched.placement.ledger import Ledger
 
 
@@ -22,6 +23,18 @@ class Addressing:
         self._freed: list[str] = []
         self._may_retry = False
         self._inputs = self._snapshot.settings.network_range, len(self._snapshot.tasks)
+
+    def with_ingress_claims(self) -> Iterator[Copy]:
+        """The copies on hosts that have turned local, where an ingress port is a fixed port."""
+        for host, document in self._snapshot.assignments.items() if self.is_needed else ():
+            is_known = host in self._snapshot.hosts
+            if document.subnets is None or not is_known or self._book.is_networked(host):
+                continue
+            for copy in self._ledger.copies_on(host):
+                task, held = self._snapshot.task_of(copy), copy.claims or ()
+                claims = port_claims(task.ports) if task and copy.goal != "standby" else ()
+                if lacking := tuple(claim for claim in claims if claim not in held):
+                    yield replace(copy, claims=held + lacking)
 
     def notice_host(self, name: str) -> None:
         if self.is_needed:

@@ -61,6 +61,8 @@ class WorkingState:
                     if snapshot.report(copy).phase in ("running", "paused"):
                         self.ledger.volumes.confirm(service, copy)
         self.note_volume_changes()
+        for copy in self._addressing.with_ingress_claims():
+            self.amend(copy)
         if snapshot.format > 1:
             old = (host for host, doc in snapshot.assignments.items() if doc.homes or doc.disks)
             self._edited.update(host for host in old if host in snapshot.hosts)

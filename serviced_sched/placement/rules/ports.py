@@ -1,13 +1,18 @@
-"""A fixed host port has one holder on each address of a host."""
+"""A fixed host port has one holder on each address of a host.
+
+An ingress port needs no holder on a host that has the cluster network.
+"""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from serviced_sched.model.assignment import Copy
-from serviced_sched.model.ports import addresses_clash, claimed_ports, port_claims
+from serviced_sched.model.ports import addresses_clash, claimed_ports, host_ports, port_claims
 from serviced_sched.model.service import Service
 from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
-from serviced_sched.placement.table import Vector
+from serviced_sched.placement.table import UNLIMITED, Vector
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger
@@ -22,17 +27,18 @@ class PortRule(ClaimingRule):
         self._holders: dict[str, dict[str, dict[int, list[Copy]]]] = {}
 
     def room(self, service: Service) -> Vector | None:
-        if not (service.task.ports and port_claims(service.task.ports)):
+        task = service.task
+        if not (task.ports and (claims := port_claims(task.ports))):
             return None
-        room = self.table.zeros() + 1
-        for _, holders in self._clashes(service):
-            room[list(holders)] = 0
-        return room
+        fewer = port_claims(host_ports(task, is_networked=self.ledger.subnets.is_in_use))
+        if fewer == claims:
+            return self._room(claims)
+        return np.where(self.ledger.subnets.networked, self._room(fewer), self._room(claims))
 
     def refusal(self, service: Service, row: int) -> str:
         taken = dict.fromkeys(
             f"port {port} taken by {min(map(holder_name, holders[row]))}"
-            for port, holders in self._clashes(service)
+            for port, holders in self._clashes(self.claim(service, row))
             if row in holders
         )
         return f"{self.table.names[row]} has {listed(list(taken))}"
@@ -44,7 +50,8 @@ class PortRule(ClaimingRule):
         return bool(service.task.ports)
 
     def claim(self, service: Service, row: int) -> tuple[str, ...]:
-        return port_claims(service.task.ports)
+        is_networked = self.ledger.subnets.is_networked(self.table.names[row])
+        return port_claims(host_ports(service.task, is_networked=is_networked))
 
     def counted(self, copy: Copy, row: int, sign: int) -> None:
         for port, address in claimed_ports(copy.claims):
@@ -56,9 +63,15 @@ class PortRule(ClaimingRule):
             if not holders[row]:
                 del holders[row]
 
-    def _clashes(self, service: Service) -> Iterator[tuple[str, dict[int, list[Copy]]]]:
-        """Each port that the service needs, with those who hold it, by row."""
-        for port, wanted in claimed_ports(port_claims(service.task.ports)):
+    def _room(self, claims: tuple[str, ...]) -> Vector:
+        room = self.table.zeros() + (1 if claims else UNLIMITED)
+        for _, holders in self._clashes(claims):
+            room[list(holders)] = 0
+        return room
+
+    def _clashes(self, claims: tuple[str, ...]) -> Iterator[tuple[str, dict[int, list[Copy]]]]:
+        """Each port that these claims need, with those who hold it, by row."""
+        for port, wanted in claimed_ports(claims):
             for address, holders in self._holders.get(port, {}).items():
                 if addresses_clash(wanted, address):
                     yield port, holders

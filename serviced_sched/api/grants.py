@@ -74,9 +74,11 @@ def remove(operations: Operations, app: str) -> Json:
 def _part(name: str, value: Any) -> Any:
     if name == "privileges":
         return tuple(dict.fromkeys(parsed_field(name, _privilege, each) for each in value or ()))
+    if name == "networks":  # unlike the other lists, it allows nothing when it is lifted
+        value = value or ()
     if value is None or name == "instances":
         return value
-    if name in _LISTS:
+    if name in (*_LISTS, "networks"):
         return tuple(dict.fromkeys(parsed_field(name, check_pattern, each) for each in value))
     return parsed_field(name, parse_cpu if name == "cpu" else parse_size, value)
 
@@ -126,11 +128,12 @@ def _described(grant: Grant) -> str:
     parts = [f"{kind} {', '.join(own) or 'none'}" for kind, own in lists.items() if own is not None]
     parts += (f"at most {amount(r, n)}" for r, n in asdict(grant.quota).items() if n is not None)
     parts += (f"allowed {privilege}" for privilege in grant.privileges)
+    parts += (f"network {pattern}" for pattern in grant.networks)
     return "; ".join(parts) or "no limits"
 
 
 def _row(app: str, grant: Grant, used: Counter[str]) -> Json:
-    lists = {kind: getattr(grant, kind) for kind in (*_LISTS, "privileges")}
+    lists = {kind: getattr(grant, kind) for kind in (*_LISTS, "privileges", "networks")}
     return {
         "app": app,
         "grant": grant.app,

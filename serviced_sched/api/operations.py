@@ -23,7 +23,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring, intents, versions
-from serviced_sched.planning.advice import advice
+from serviced_sched.planning.advice import advice, ingress_news
 from serviced_sched.planning.builds.recording import unknown_build
 from serviced_sched.planning.data_changes import data_warnings
 from serviced_sched.planning.intents import Edit, Verb
@@ -147,6 +147,7 @@ class Operations:
             after = intents.edited(snapshot, [edit])  # what it depended on may have gone
             warnings[:] = absent_secrets([after.services[edit.subject]], self._mirror.secrets)
             warnings.extend(unknown_build(after.services[edit.subject]))
+            warnings.extend(ingress_news(after, [edit]))
             warnings.extend(data_warnings(after, intents.service_changes([edit])))
             return [edit]
 

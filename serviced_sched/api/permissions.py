@@ -14,6 +14,7 @@ from serviced_sched.model.errors import Denied, Forbidden
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.job import Job
 from serviced_sched.model.names import DEFAULT_APP, split_key
+from serviced_sched.model.patterns import covers
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
@@ -108,6 +109,7 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
             _check_bonds(token, record, before)
             if record.state != "removed":
                 _check_privileges(snapshot, record, before)
+                _check_networks(token, snapshot, record, before)
                 if record.priority > max(0, before.priority if before else 0):
                     check_unlimited(token, f"raising {record.key}'s priority above 0")
         case Job():
@@ -180,6 +182,22 @@ def _check_privileges(snapshot: Snapshot, service: Service, before: Service | No
                         f"{service.key} would write volume {min(shared)} of {other.key}, which has "
                         f"{lacking}; mount it read-only, or have an administrator apply it"
                     )
+
+
+def _check_networks(
+    token: Token, snapshot: Snapshot, service: Service, before: Service | None
+) -> None:
+    """As with privileges, whoever changes what a service runs gets what the service can reach."""
+    if not token.apps or (before and before.task == service.task):
+        return
+    grant = snapshot.grant(service.app)
+    names = (use.shared_name for use in service.task.networks if use.owner != service.app)
+    if lacking := [n for n in names if n and not covers(grant.networks if grant else (), n)]:
+        raise Forbidden(
+            f"{service.key} would share network {', '.join(lacking)} with other apps, and "
+            f"{limit_of(token)}; have an administrator apply it, or grant that to app "
+            f"{service.app} with `grant set --network`"
+        )
 
 
 def _ungranted(snapshot: Snapshot, service: Service) -> str:

@@ -10,7 +10,10 @@ class GrantCalls(Connection):
         return self._call("GET", "/v1/grants")
 
     def set_grant(self, app: str, **parts: Any) -> Any:
-        """Of pools, hosts, datastores, privileges, cpu, memory and instances. None lifts one."""
+        """Of pools, hosts, datastores, networks, privileges, cpu, memory and instances.
+
+        None lifts a limit, and withdraws the networks or the privileges.
+        """
         return self._call("POST", _path(app), json=parts)
 
     def remove_grant(self, app: str) -> Any:

@@ -40,6 +40,10 @@ class NetworkUse(Value, frozen=True):
         """What a file or a grant calls it. Empty for a network of the task's own app."""
         return f"{self.owner}_{self.name}" if self.owner else self.name if self.shared else ""
 
+    def docker_name(self, app: str) -> str:
+        """What Docker would call it. Unlike `id`, two networks may have the same."""
+        return self.shared_name or f"{app}_{self.name}"
+
     def id(self, app: str) -> str:
         """Unique in the cluster, and a valid key of the store."""
         return f"@{self.name}" if self.shared else f"{self.owner or app}.{self.name}"

@@ -35,6 +35,11 @@ def host_ports(task: Task, *, is_networked: bool) -> tuple[Port, ...]:
     return task.ports
 
 
+def fixed_ports(ports: Iterable[Port]) -> dict[str, bool]:
+    """Each, like `80/tcp`, with whether it is an ingress port."""
+    return {f"{port.published}/{port.protocol}": port.ingress for port in ports if port.published}
+
+
 def claimed_ports(claims: Iterable[str] | None) -> list[tuple[str, str]]:
     """Each held port, like `80/tcp`, with each address that it is held on."""
     names, addresses = [], dict[str, list[str]]()

@@ -19,6 +19,7 @@ from serviced_sched.model.service import KEPT_VERSIONS, Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task
+from serviced_sched.model.usage import Usage
 
 _LEAST_LEASE = 1.0  # since 0 is none
 _default_pool = lru_cache(maxsize=256)(Pool)
@@ -73,6 +74,7 @@ class Snapshot:
     format: int = FORMAT_VERSION  # the store's; it is lower while older agents may read the store
     watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
     tally: Tally | None = field(default=None, compare=False)  # a fork has none, as it may be edited
+    kept_usage: Usage | None = field(default=None, compare=False)  # likewise; read `usage()`
 
     def fork(self, sharing: Container[str] = ()) -> "Snapshot":
         """An independent snapshot. The values are immutable, so only the tables are copied.
@@ -83,14 +85,18 @@ class Snapshot:
             name: part.copy() if isinstance(part, dict) and name not in sharing else part
             for name, part in vars(self).items()
         }
-        parts["tally"] = None
+        parts["tally"] = parts["kept_usage"] = None
         return Snapshot(**parts)
 
     def fork_intents(self) -> "Snapshot":
         """A cheaper fork, for operators' records alone. Change services with `set_service`."""
         fork = self.fork(sharing=("hosts", "assignments", "reports", "endpoints", "peers"))
         fork.tally = self.tally
+        fork.kept_usage = self.kept_usage and self.kept_usage.copy()
         return fork
+
+    def usage(self) -> Usage:
+        return self.kept_usage or Usage(self.services.values())
 
     def next_order(self) -> int:
         orders = (
@@ -104,6 +110,8 @@ class Snapshot:
             self.history[version_key(old.key, old.version)] = old
         self.services[service.key] = service
         self.tally = self.tally and self.tally.revised(old, service)
+        if self.kept_usage:
+            self.kept_usage.revise(old, service)
 
     def pool(self, name: str) -> Pool:
         """Naming a pool is enough to create it."""

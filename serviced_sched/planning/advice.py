@@ -13,11 +13,13 @@ from serviced_sched.placement.misspellings import has_names, inventory, unknown_
 from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.planning.data_changes import data_state, data_warnings
 from serviced_sched.planning.data_notes import not_taken_over, replicas_on_one_host
-from serviced_sched.planning.discovery import out_of_reach
 from serviced_sched.planning.imports import imports_on_local_hosts
+from serviced_sched.planning.ingress import port_changes
 from serviced_sched.planning.intents import Edit, service_changes
+from serviced_sched.planning.joining import not_yet_internal
 from serviced_sched.planning.moving.budget import data_outranks_minimum
 from serviced_sched.planning.quotas import demand_of, excesses
+from serviced_sched.planning.reach import out_of_reach
 
 _FRESH = ("created", "changed")
 
@@ -41,12 +43,23 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
     warnings += imports_on_local_hosts(after, fresh)
+    warnings += ingress_news(after, edits)
+    warnings += not_yet_internal(after, fresh)
     warnings += misspellings(after, fresh)
     warnings += out_of_reach(after, _with_dependents(after, edits, fresh))
     warnings += (f"{s.key}: {why}" for s in fresh for why in routing_of(s.task).problems)
     if ledger:
         warnings += _beyond_grants(ledger, governed)
     return warnings
+
+
+def ingress_news(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
+    pairs = [
+        (edit.before, edit.after)
+        for edit in edits
+        if isinstance(edit.before, Service | None) and isinstance(edit.after, Service)
+    ]
+    return port_changes(after, pairs)
 
 
 def _with_dependents(after: Snapshot, edits: Sequence[Edit], fresh: list[Service]) -> list[Service]:
@@ -94,9 +107,12 @@ def _overfull(ledger: Ledger, service: Service) -> Iterator[str]:
 
 
 def _short_of_ports(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
-    fixed = [(service, port) for service in services if (port := _fixed_port(service))]
-    sizes = Counter(host.pool for host in after.hosts.values()) if fixed else Counter()
-    for service, port in fixed:
+    fixed = [service for service in services if _fixed_port(service)]
+    known = after.hosts.values() if fixed else ()
+    sizes, networked = Counter(h.pool for h in known), {h.pool for h in known if h.network}
+    for service in fixed:
+        if not (port := _fixed_port(service, has_network=service.pool in networked)):
+            continue
         if service.instances != PER_HOST and 0 < (hosts := sizes[service.pool]) < service.instances:
             yield (
                 f"{service.key} has {service.instances} instances, but a host has only one port "
@@ -115,12 +131,15 @@ def ports_on_one_machine(services: Iterable[Service], hosts: int) -> Iterator[st
             )
 
 
-def _fixed_port(service: Service) -> Port | None:
-    return next((port for port in service.task.ports if port.published), None)
+def _fixed_port(service: Service, has_network: bool = False) -> Port | None:
+    """One that allows a host only one instance."""
+    held = (port for port in service.task.ports if not (port.ingress and has_network))
+    return next((port for port in held if port.published), None)
 
 
 def _other_than(port: Port) -> str:
-    return f'run fewer, or write the port as "{port.target}" so that each gets a free one'
+    fix = f'run fewer, or write the port as "{port.target}" so that each gets a free one'
+    return fix + " (instances share an ingress port only on the cluster network)" * port.ingress
 
 
 def _data_before_availability(after: Snapshot, edits: Sequence[Edit]) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from itertools import count
+from itertools import count, islice
 from typing import Literal
 
 import msgspec
@@ -21,6 +21,8 @@ from serviced_sched.model.value import differing_fields
 from serviced_sched.planning import data_changes, versions
 from serviced_sched.planning.builds.recording import has_tag, with_build
 from serviced_sched.planning.dependents import restarted_with
+from serviced_sched.planning.ingress import port_clashes
+from serviced_sched.planning.joining import joined
 from serviced_sched.planning.projects import checked_projects
 from serviced_sched.planning.validation import check_changes, check_sizes
 
@@ -34,6 +36,7 @@ _STATE_AFTER: dict[Verb, RunState] = {
     "pause": "paused",
     "remove": "removed",
 }
+_MAX_CLASHES = 25
 _BOOKKEEPING = ("task", "revision", *versions.BOOKKEEPING)
 
 
@@ -112,6 +115,8 @@ def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
             pools.append(edit.after)
     check_totals(after, "the cluster", snapshot)
     check_changes(after, services, pools, snapshot.services)
+    if clashes := list(islice(port_clashes(snapshot, after, services), _MAX_CLASHES)):
+        raise BadInput(*clashes)
     check_sizes(snapshot, after)
     stores = (edit.after for edit in edits if isinstance(edit.after, Datastore))
     data_changes.check_storage_changes(snapshot, service_changes(edits), stores)
@@ -122,7 +127,7 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
     orders = count(snapshot.next_order())
-    for service in definitions.services:
+    for service in joined(snapshot, definitions.services):
         service = with_build(snapshot, service, definitions.builds.get(service.key, ()))
         old = snapshot.services.get(service.key)
         uncounted = service.key in definitions.uncounted
@@ -256,7 +261,7 @@ def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
 
 
 def rollback(snapshot: Snapshot, service: Service, version: int | None, now: float) -> Edit:
-    earlier = versions.rollback_target(snapshot, service, version)
+    (earlier,) = joined(snapshot, [versions.rollback_target(snapshot, service, version)])
     if versions.is_same(earlier, service):
         return Edit(service, service)
     after = versions.restored(service, earlier, now)

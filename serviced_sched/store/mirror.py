@@ -28,6 +28,7 @@ from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.snapshot import Snapshot, Tally
 from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task
+from serviced_sched.model.usage import Usage
 from serviced_sched.store import election, layout, quarantine, soundness, staging
 from serviced_sched.store.attendance import Attendance
 from serviced_sched.store.interface import Feed, Record, Store
@@ -75,7 +76,9 @@ class Mirror:
     ) -> None:
         self.agents: dict[str, Presence] = {}
         self.tasks: dict[str, Task] = {}
-        self.snapshot = Snapshot(tasks=MappingProxyType(self.tasks), tally=Tally())
+        self.snapshot = Snapshot(
+            tasks=MappingProxyType(self.tasks), tally=Tally(), kept_usage=Usage()
+        )
         self.cordons: dict[str, Cordon] = {}
         self.tokens: dict[str, Token] = {}
         self.secrets: dict[str, SealedSecret] = {}  # by APP.NAME
@@ -252,6 +255,7 @@ class Mirror:
             self._report_corrupt(key, f"its revision {intent.revision} cannot be read")
         if folder == layout.SERVICES and (tally := self.snapshot.tally):
             self.snapshot.tally = tally.revised(before, whole.get(name))
+            self.snapshot.usage().revise(before, whole.get(name))
 
     def _report_corrupt(self, key: str, problem: str) -> None:
         if key not in self.corrupt:

@@ -160,6 +160,25 @@ def test_a_privileged_services_volume_cannot_be_written_from_another(client, bea
         operator.apply(file(app, privileged, writer))  # alone, it would be taken for a rename
 
 
+def test_a_limited_token_joins_another_apps_network_once_it_is_granted(client, bearer, apps):
+    (own, other), operator = apps, bearer("operator", apps[0])
+    client.apply(file(other, WEB))
+    joining = file(own, WEB | {"networks": {f"{other}_default": {"external": True}}})
+    assert "would be refused" in operator.plan(joining)["warnings"][0]
+    with pytest.raises(Forbidden, match=f"would share network {other}_default"):
+        operator.apply(joining)
+    assert client.set_grant(own, networks=[f"{other}_*"])["networks"] == [f"{other}_*"]
+    operator.apply(joining)
+    (stored,) = (each for each in client.snapshot()["services"] if each["app"] == own)
+    assert stored["networks"][f"{other}_default"]["owner"] == other
+    assert [row["change"] for row in operator.apply(joining)["changes"]] == ["unchanged"]
+    operator.apply(file(own, WEB))
+    assert client.set_grant(own, networks=None)["networks"] == []
+    with pytest.raises(Forbidden, match="would share network"):
+        operator.rollback("web")
+    client.remove_grant(own)
+
+
 def test_a_pool_in_a_file_is_refused_only_if_it_differs(client, bearer, apps):
     app, operator, pool = apps[0], bearer("operator", apps[0]), {"name": apps[0], "grace": 5}
     client.apply({"pools": [pool]})

@@ -7,15 +7,15 @@ app: shop
 services: [{name: web, image: nginx, instances: 2, cpu: 0.5, memory: 1G}]
 hosts: [{name: a, cores: 4, memory: 8G}]
 placements: [{service: web, host: a}]
-grants: [{app: "*", hosts: [a], quota: {memory: 4G}}]
+grants: [{app: "*", hosts: [a], networks: [edge-*], quota: {memory: 4G}}]
 """
 
 
 def test_a_snapshot_lists_each_apps_use_against_its_quota(machine):
     listed = machine.run("grant", "list", "--cluster", machine.write("c.yaml", SNAPSHOT))
     assert listed.rows[1:] == [
-        ["*", "any", "a", "any", "-", "-/4G", "-"],
-        ["shop", "*", "any", "a", "any", "0.5", "1G/4G", "1"],
+        ["*", "any", "a", "any", "-", "-/4G", "-", "edge-*"],
+        ["shop", "*", "any", "a", "any", "0.5", "1G/4G", "1", "edge-*"],
     ]
 
 
@@ -25,6 +25,8 @@ def test_a_grant_is_amended_part_by_part(live, app):
     row = live.json("grant", "set", app.name, "--unset", "host", "--allow", "process")
     assert (row["hosts"], row["privileges"]) == (None, ["process"])
     assert row["quota"] == {"cpu": 2, "memory": None, "instances": 0}
+    assert live.json("grant", "set", app.name, "--network", "edge-*")["networks"] == ["edge-*"]
+    assert live.json("grant", "set", app.name, "--unset", "network")["networks"] == []
     file = live.write("g.json", {"app": app.name, "services": [{"name": "web"} | IDLE]})
     assert "over its quota of 0 instances" in live.run("apply", file).err
     live.run("grant", "remove", app.name)

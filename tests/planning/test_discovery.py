@@ -2,11 +2,13 @@
 
 import pytest
 
+from serviced_sched.model.network import HostNetwork
 from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
-from tests.support.builders import cluster, definitions
+from tests.support.builders import cluster, definitions, host
 
 RULE = {"traefik.http.routers.r.rule": "Path(`/`)"}
+NETWORK = HostNetwork("wireguard", "key", 4981)
 PORT = "traefik.http.services.s.loadbalancer.server.port"
 
 
@@ -21,11 +23,12 @@ def app(db, web=()):
 
 
 @pytest.mark.parametrize("ports", [[], [5432], ["15432:5432"], ["127.0.0.1:5432:5432"]])
-def test_a_dependency_must_publish_a_port_under_its_own_number(ports):
+def test_local_hosts_reach_only_a_port_that_is_published_under_its_own_number(ports):
     [warning] = warnings(*app({"ports": ports}))
     assert warning == (
-        "default.db cannot be reached from another host, where web may land; publish its port "
-        'under the same number, like "5432:5432", or add an `affinity` to it'
+        "default.db cannot be reached from another host, where web may land, as some hosts lack "
+        "the cluster network; run their agents with `--network wireguard`, "
+        "or add an `affinity` to it"
     )
 
 
@@ -47,6 +50,54 @@ def test_one_that_is_published_or_always_near_is_fine(db, web):
 
 def test_one_host_needs_no_port():
     assert warnings(*app({}), snapshot=cluster("a")) == []
+
+
+SPLIT_APPS = {
+    "a peer named only in the environment": (
+        {"name": "db"},
+        {"name": "web", "environment": {"DATABASE_URL": "postgres://db:5432/blog"}},
+    ),
+    "another port than the published one": app(
+        {"ports": ["24091:24091"]}, {"environment": {"QUEUE": "db:24092"}}
+    ),
+}
+
+
+@pytest.mark.parametrize("services", SPLIT_APPS.values(), ids=SPLIT_APPS)
+def test_a_split_app_is_warned_of_only_without_the_cluster_network(services):
+    [warning] = warnings(*services)
+    assert warning.startswith("default.db cannot be reached from another host, where web may")
+    networked = [host(name, network=NETWORK) for name in "ab"]
+    assert warnings(*services, snapshot=cluster(networked)) == []
+    assert warnings(*services, snapshot=cluster([*networked, host("c", pool="other")])) == []
+    assert warnings(*services, snapshot=cluster([*networked, host("c")])) == [warning]
+
+
+def test_hosts_on_one_machine_need_no_port():
+    hosts = [host(name, address="127.0.0.1") for name in "ab"]
+    assert warnings(*app({}), snapshot=cluster(hosts)) == []
+
+
+@pytest.mark.parametrize(
+    ("web", "is_named"),
+    [
+        ({"environment": {"DB_HOST": "db"}}, True),
+        ({"environment": {"URL": "postgres://me:pw@db/shop"}}, True),
+        ({"environment": {"URL": "https://pg.internal"}}, True),
+        ({"command": "serve --database=db:5432"}, True),
+        ({"environment": {"DB_USER": "db"}}, False),
+        ({"environment": {"URL": "postgres://db:1234@elsewhere/db"}}, False),
+        ({"environment": {"URL": "https://db.example.com:443"}}, False),
+        ({"depends_on": ["db"]}, False),
+    ],
+)
+def test_a_peer_that_is_named_must_share_a_network(web, is_named):
+    db = {"name": "db", "aliases": ["pg.internal"], "networks": {"back": {"internal": True}}}
+    said = (
+        "default.db is named by web, but shares no network with it; "
+        "add a common one to their `networks`"
+    )
+    assert warnings(db, {"name": "web"} | web) == [said] * is_named
 
 
 def test_closing_a_dependencys_port_is_noticed():

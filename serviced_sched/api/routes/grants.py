@@ -20,6 +20,7 @@ class GrantRequest(Body):
     pools: _Names | None = Field(None, description="Names or globs")
     hosts: _Names | None = Field(None, description="Names or globs")
     datastores: _Names | None = Field(None, description="Names or globs")
+    networks: _Names | None = Field(None, description="Names or globs of shared networks")
     privileges: _Names | None = None
     cpu: str | float | None = Field(None, description="Cores, like 8 or 500m")
     memory: str | int | None = Field(None, description="Like 16G, or bytes")

@@ -22,6 +22,7 @@ class Part(StrEnum):
     pools = "pool"
     hosts = "host"
     datastores = "datastore"
+    networks = "network"
     privileges = "allow"
     cpu = "cpu"
     memory = "memory"
@@ -64,6 +65,10 @@ def set_grant(
     datastore: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A datastore, or a glob.")
     ] = None,
+    network: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A shared network that it may join, or a glob."),
+    ] = None,
     allow: Annotated[
         list[str] | None, typer.Option(metavar="PRIVILEGE", help=f"One of {_PRIVILEGES}.")
     ] = None,
@@ -77,7 +82,8 @@ def set_grant(
     unset: Annotated[
         list[Part] | None,
         typer.Option(
-            metavar="OPTION", help="Lift that option's limit; `allow` withdraws every privilege."
+            metavar="OPTION",
+            help="Lift that option's limit; `allow` and `network` withdraw all that they gave.",
         ),
     ] = None,
     output: Output = Format.table,
@@ -86,7 +92,7 @@ def set_grant(
     ca_file: CaFile = None,
 ) -> None:
     """Change an app's grant. Each option replaces that part of it, and the rest is kept."""
-    values = (pool, host, datastore, allow, cpu, memory, instances)
+    values = (pool, host, datastore, network, allow, cpu, memory, instances)
     parts: dict[str, object] = {
         part.name: value for part, value in zip(Part, values, strict=True) if value is not None
     }
@@ -119,7 +125,7 @@ def _print_grants(rows: Sequence[Mapping[str, Any]]) -> None:
     if not rows:
         say("no grants: every app may use every host, with no quota")
         return
-    headings = [name.upper() for name in ("app", "from", *_LISTS, *_AMOUNTS, "allowed")]
+    headings = [name.upper() for name in ("app", "from", *_LISTS, *_AMOUNTS, "allowed", "networks")]
     print_table(headings, map(_cells, rows))
 
 
@@ -130,6 +136,7 @@ def _cells(row: Mapping[str, Any]) -> list[str]:
         *("any" if row[kind] is None else ",".join(row[kind]) or "none" for kind in _LISTS),
         *(_against_quota(row, resource) for resource in _AMOUNTS),
         ",".join(row["privileges"]),
+        ",".join(row.get("networks", ())),  # an older agent sends none
     ]
 
 

@@ -50,6 +50,7 @@ class GrantEntry(_Grant):
     pools: _Patterns | None = Field(None, description="Names or globs.")
     hosts: _Patterns | None = Field(None, description="Names or globs.")
     datastores: _Patterns | None = Field(None, description="Names or globs.")
+    networks: _Patterns = Field((), description="Shared networks; absent allows none.")
     quota: QuotaEntry | None = None
 
 

@@ -1,0 +1,245 @@
+"""What applying decides about shared networks and ingress ports."""
+
+from itertools import permutations
+from unittest.mock import Mock
+
+import pytest
+
+from serviced_sched.api.permissions import check_writes
+from serviced_sched.api.sight import Screen
+from serviced_sched.formats.load import load_snapshot
+from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.model.access import Grant, Token
+from serviced_sched.model.errors import BadInput, Forbidden
+from serviced_sched.model.network import HostNetwork
+from serviced_sched.model.ports import fixed_ports
+from serviced_sched.model.usage import Usage
+from serviced_sched.planning import intents
+from serviced_sched.planning.advice import advice
+from tests.support.builders import cluster, definitions, host
+
+NETWORK = HostNetwork("wireguard", "key", 4981)
+INGRESS = {"target": 80, "published": 80, "mode": "ingress"}
+TENANT = Token("", "t", "operator", ("shop",))
+
+
+class Stored:
+    """A cluster of two hosts that is only ever applied to. It keeps its usage, as a mirror does."""
+
+    def __init__(self, network=NETWORK):
+        self.snapshot = cluster([host(name, network=network) for name in "ab"])
+        self.snapshot.kept_usage = Usage()
+
+    def edits(self, app, name="web", **keys):
+        return intents.apply(self.snapshot, definitions({"name": name} | keys, app=app), False, 0)
+
+    def store(self, edits):
+        self.snapshot = intents.edited(self.snapshot, edits)
+        self.warnings = advice(self.snapshot, edits)
+        return edits[0].outcome
+
+    def apply(self, app, **keys):
+        return self.store(self.edits(app, **keys))
+
+    def command(self, verb, app):
+        self.store([intents.command(verb, self.snapshot.services[f"{app}.web"], 0)])
+
+    def group(self, app, name="web"):
+        return self.snapshot.services[f"{app}.{name}"].task.group(app, name)
+
+
+def external(name):
+    return {"networks": {name: {"external": True}}}
+
+
+@pytest.mark.parametrize("order", list(permutations(["my_proxy", "shop", "blog"])), ids="-".join)
+def test_apps_meet_on_anothers_own_network_in_any_order(order):
+    files = {"my_proxy": {}} | dict.fromkeys(("shop", "blog"), external("my_proxy_default"))
+    stored = Stored()
+    for app in order:
+        stored.apply(app, **files[app])
+    expected = "my_proxy.default" if order[0] == "my_proxy" else "@my_proxy_default"
+    assert {stored.group(app).networks for app in files} == {(expected,)}
+    assert [stored.apply(app, **files[app]) for app in files] == ["unchanged"] * 3
+
+
+def test_apps_meet_when_they_are_applied_together():
+    stored = Stored()
+    both = definitions(
+        {"app": "shop", "name": "web"} | external("proxy_default"), {"app": "proxy", "name": "web"}
+    )
+    stored.store(intents.apply(stored.snapshot, both, False, 0))
+    assert stored.group("shop").networks == stored.group("proxy").networks == ("proxy.default",)
+    assert {e.outcome for e in intents.apply(stored.snapshot, both, False, 0)} == {"unchanged"}
+
+
+def test_two_apps_own_networks_never_meet_by_having_one_name_in_docker():
+    stored = Stored()
+    stored.apply("a_b", networks={"c": {"internal": False}})
+    stored.apply("a", networks={"b_c": {"internal": False}})
+    assert (stored.group("a_b").networks, stored.group("a").networks) == (("a_b.c",), ("a.b_c",))
+
+
+@pytest.mark.parametrize(("declared", "name"), [({}, "data_back"), ({"name": "vault"}, "vault")])
+def test_an_external_use_is_internal_if_its_declarer_says_so_and_outlasts_it(declared, name):
+    stored = Stored()
+    stored.apply("data", networks={"back": {"internal": True} | declared})
+    stored.apply("shop", **external(name))
+    assert stored.group("shop").internal
+    stored.command("remove", "data")
+    assert stored.apply("shop", **external(name)) == "unchanged"
+    stored.apply("data", networks={"back": {"internal": False} | declared})
+    assert stored.group("shop").networks == stored.group("data").networks
+    assert stored.apply("shop", **external(name)) == "changed"
+    assert not stored.group("shop").internal
+
+
+def test_a_late_declarer_is_told_that_earlier_services_are_not_internal_yet():
+    stored = Stored()
+    stored.apply("shop", **external("vault"))
+    assert stored.warnings == []
+    stored.apply("data", networks={"back": {"internal": True, "name": "vault"}})
+    (warning,) = stored.warnings
+    assert warning.startswith("network vault is internal, but services that joined it earlier")
+
+
+def test_a_rollback_returns_to_the_network_as_it_is_now():
+    stored = Stored()
+    stored.apply("shop", **external("proxy_default"))
+    stored.apply("shop")
+    stored.apply("proxy")
+    stored.store([intents.rollback(stored.snapshot, stored.snapshot.services["shop.web"], 1, 0)])
+    assert stored.group("shop").networks == ("proxy.default",)
+
+
+def test_a_snapshot_keeps_what_was_decided(tmp_path):
+    stored = Stored(network=None)
+    stored.apply("proxy", networks={"default": {"internal": True}})
+    stored.apply("shop", **external("proxy_default"))
+    stored.apply("shop", image="newer", **external("proxy_default"))
+    (path := tmp_path / "cluster.yaml").write_text(to_yaml(snapshot_document(stored.snapshot, 1)))
+    read = load_snapshot(path)[0]
+    assert read.services["shop.web"].task == stored.snapshot.services["shop.web"].task
+    assert read.history["shop.web.1"].task == stored.snapshot.history["shop.web.1"].task
+
+
+@pytest.mark.parametrize(
+    "keys", [external("edge"), external("proxy_default"), {"networks": {"a": {"name": "edge"}}}]
+)
+def test_a_limited_token_needs_a_grant_to_share_a_network(keys):
+    stored = Stored()
+    stored.apply("proxy")
+    records = [edit.after for edit in stored.edits("shop", **keys)]
+    check_writes(Token("", "t", "operator"), stored.snapshot, records, ())
+    for grants in ({}, {"shop": Grant("shop")}, {"shop": Grant("shop", networks=("other",))}):
+        stored.snapshot.grants = grants
+        with pytest.raises(Forbidden, match="grant that to app shop"):
+            check_writes(TENANT, stored.snapshot, records, ())
+    stored.snapshot.grants = {"*": Grant("*", networks=("edge", "proxy_*"))}
+    check_writes(TENANT, stored.snapshot, records, ())
+
+
+def test_naming_a_network_after_a_shared_one_does_not_avoid_the_grant():
+    stored = Stored()
+    stored.apply("billing", **external("shop_db"))
+    (edit,) = stored.edits("shop", networks={"db": {"internal": False}})
+    with pytest.raises(Forbidden, match="would share network shop_db"):
+        check_writes(TENANT, stored.snapshot, [edit.after], ())
+
+
+def test_a_limited_token_may_use_its_own_networks_and_scale_what_an_administrator_shared():
+    stored = Stored()
+    stored.apply("shop", name="db")
+    stored.apply("shop", **external("edge"))
+    allowed = stored.edits("shop", name="job", **external("shop_default"))
+    allowed += stored.edits("shop", instances=3, **external("edge"))
+    check_writes(TENANT, stored.snapshot, [edit.after for edit in allowed], ())
+    (altered,) = stored.edits("shop", command="id", **external("edge"))
+    with pytest.raises(Forbidden):
+        check_writes(TENANT, stored.snapshot, [altered.after], ())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (INGRESS, INGRESS, "already answers on every host for blog.web"),
+        (INGRESS, "127.0.0.1:80:8080", "already answers on every host for blog.web"),
+        ("80:80", INGRESS, "cannot answer on every host, as blog.web publishes it too"),
+    ],
+)
+def test_an_ingress_port_has_one_service(first, second, message):
+    stored = Stored()
+    stored.apply("blog", ports=[first])
+    stored.command("stop", "blog")
+    with pytest.raises(BadInput, match=f"service web: port 80/tcp {message}; publish") as caught:
+        stored.apply("shop", ports=[second])
+    assert "blog" not in str(Screen(TENANT, stored.snapshot).refusal(caught.value))
+    stored.command("remove", "blog")
+    assert stored.apply("shop", ports=[second]) == "created"
+
+
+def test_one_apply_may_hand_a_port_over_but_not_give_it_to_two():
+    stored = Stored()
+    stored.apply("shop", ports=[INGRESS])
+    new = {"name": "new", "ports": [INGRESS]}
+    stored.store(
+        intents.apply(stored.snapshot, definitions(new, {"name": "web"}, app="shop"), False, 0)
+    )
+    with pytest.raises(BadInput, match=r"for shop\.new"):
+        stored.store(
+            [intents.rollback(stored.snapshot, stored.snapshot.services["shop.web"], 1, 0)]
+        )
+    empty, twice = Stored(), definitions(new, new | {"name": "twin"})
+    with pytest.raises(BadInput) as caught:
+        empty.store(intents.apply(empty.snapshot, twice, False, 0))
+    assert len(caught.value.problems) == 1
+
+
+def test_a_clash_from_before_the_cluster_network_blocks_no_other_change():
+    stored = Stored(network=None)
+    for app in ("shop", "blog"):
+        stored.apply(app, ports=[INGRESS])
+        assert stored.warnings == []
+    stored.snapshot.hosts["a"] = host("a", network=NETWORK)
+    assert stored.apply("shop", image="newer", ports=[INGRESS]) == "changed"
+
+
+def test_the_work_of_these_checks_does_not_grow_with_the_cluster(monkeypatch):
+    def services_read(others):
+        stored = Stored()
+        for n in range(others):
+            stored.apply(f"app{n}", ports=["443:443", "80:80/udp"])
+        read = Mock(wraps=fixed_ports)
+        for module in ("model.usage", "planning.ingress"):
+            monkeypatch.setattr(f"serviced_sched.{module}.fixed_ports", read)
+        stored.apply("shop", ports=[INGRESS], **external("app0_default"))
+        assert stored.group("shop").networks == ("app0.default",)
+        return read.call_count
+
+    assert 0 < services_read(1) == services_read(20)
+
+
+def test_applying_says_when_a_port_begins_and_ceases_to_answer_on_every_host():
+    stored = Stored()
+    stored.apply("shop", ports=["80:80"])
+    assert stored.warnings == []
+    stored.apply("shop", ports=[INGRESS], instances=5)
+    (warning,) = stored.warnings
+    assert warning.startswith("shop.web: port 80/tcp will begin to answer on every host; ")
+    stored.apply("shop", ports=[INGRESS], image="newer")
+    assert stored.warnings == []
+    stored.apply("shop", ports=["80:80"], instances=1)
+    assert stored.warnings == [
+        "shop.web: port 80/tcp will stop answering on every host, "
+        "and answer only on those that run the service"
+    ]
+
+
+def test_local_hosts_mention_an_ingress_port_only_if_its_instances_do_not_fit():
+    stored = Stored(network=None)
+    stored.apply("shop", ports=[INGRESS], instances=2)
+    assert stored.warnings == []
+    stored.apply("shop", ports=[INGRESS], instances=3)
+    (warning,) = stored.warnings
+    assert "instances share an ingress port only on the cluster network" in warning

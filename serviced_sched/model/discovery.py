@@ -7,6 +7,7 @@ from serviced_sched.model.task import Protocol
 from serviced_sched.model.value import Value
 
 ZONE = "serviced.internal"  # a service is NAME.APP in it
+OWN_RECORD = "@"  # no DNS name leads to a record with this prefix
 _MAX_ALIAS_LENGTH = 200  # leaves room in a DNS name for a prefix and a search domain
 
 
@@ -19,12 +20,20 @@ class Backend(Value, frozen=True):
     port: int
     target: int
     protocol: Protocol = "tcp"
+    # These are set only in the leader's records, whose names are in lower case.
+    service: str = ""  # its key
+    ambiguous: bool = False  # an app whose name differs only in case has the record's name too
 
     @property
     def authority(self) -> str:
         """As in a URL."""
         address = f"[{self.address}]" if ":" in self.address else self.address
         return f"{address}:{self.port}"
+
+
+def own_record(key: str) -> str:
+    """The name of a service's record of backends, when another service has the usual one."""
+    return f"{OWN_RECORD}{key}"
 
 
 def is_loopback(address: str) -> bool:

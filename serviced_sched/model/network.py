@@ -14,9 +14,6 @@ DEFAULT_NETWORK: Final = "default"
 DEFAULT_RANGE: Final = "10.192.0.0/11"
 NETWORK_FAULT: Final = "network"  # its key in a host's faults
 NETWORK_FORMAT = 2  # the first store format in which it is used
-# Docker forwards no name without a dot for a container that sets `ndots`. Such a container searches
-# this domain last, where `db.ZONE` means `db`.
-SHORT_NAME_ZONE: Final = "short.serviced-sched.internal"
 
 # Every subnet has the same size. Docker keeps its first two addresses and its last.
 SUBNET_PREFIX = 29

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from serviced_sched.model.builds import Names
+from serviced_sched.model.network import Group
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task, Volume
@@ -57,23 +58,23 @@ class Observed(NamedTuple):
     link: ContainerLink | None = None  # while running or paused, if it is on a bridge
 
 
-class Resolvers(NamedTuple):
-    """With no servers, a container has the daemon's own."""
+class Asker(NamedTuple):
+    """A container on a local bridge, as the agent's DNS needs to know it."""
 
-    servers: tuple[str, ...] = ()
-    search: tuple[str, ...] = ()
+    group: Group
+    has_own_servers: bool = False  # it is answered only about services
 
 
 class NameService(Protocol):
     def serve(
-        self, app: str, gateway: str, subnet: str, has_own_servers: Callable[[str], bool]
-    ) -> Resolvers:
-        """Answer DNS for an app's network, and say what its containers are to use.
+        self, network: str, gateway: str, subnet: str, asker_at: Callable[[str], Asker]
+    ) -> tuple[str, ...]:
+        """Answer DNS on a local bridge. `asker_at` takes an IP address, and may block.
 
-        An address that `has_own_servers` is answered only about services. That call may block.
+        Returns the servers that its containers are to use. With none, they use the daemon's.
         """
 
-    def withdraw(self, app: str) -> None: ...
+    def withdraw(self, network: str) -> None: ...
 
 
 class Runtime(Protocol):

@@ -63,7 +63,7 @@ def test_a_lost_hosts_instance_is_not_listed(sim):
 def test_names_are_stored_in_lower_case_and_the_first_has_the_record(sim):
     sim.apply({"name": "Db", "image": "db", "ports": ["1:1"]}, {"name": "db", "ports": ["2:2"]})
     sim.run()
-    assert listed(sim) == {"default.db": ["10.0.0.1:1"]}
+    assert listed(sim) == {"default.db": ["10.0.0.1:1"], "@default.db": ["10.0.0.2:2"]}
     sim.operator.command("remove", ["Db"])
     sim.run()
     assert listed(sim) == {"default.db": ["10.0.0.2:2"]}

@@ -14,13 +14,17 @@ from serviced_sched.agent.names.lookups import FRESH_FOR, Lookups
 from serviced_sched.agent.names.server import NameServer
 from serviced_sched.agent.names.transport import bind
 from serviced_sched.model.discovery import Backend
+from serviced_sched.model.network import Group
+from serviced_sched.runtime.interface import Asker
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from serviced_sched.store.sqlite import SqliteDatabase
+from tests.support.names import FixedRecords
 from tests.support.programs import free_port
 from tests.support.simulation import Severable
 
 LOOPBACK = "127.0.0.1"
+IN_SHOP = Asker(Group("Shop", ("Shop.default",)))
 KNOWN = {
     "shop.db": [
         Backend(0, "a", "10.0.0.1", 5432, 5432),
@@ -56,10 +60,10 @@ def upstream():
 
 @pytest.fixture(scope="module")
 def ports(upstream):
-    server, ports = NameServer(lambda key: KNOWN.get(key, []), [upstream]), {}
+    server, ports = NameServer(FixedRecords(KNOWN), [upstream]), {}
     for app in ("Shop", None):
         ports[app] = free_port()
-        server.listen(bind(LOOPBACK, ports[app]), app)
+        server.listen(bind(LOOPBACK, ports[app]), app, "", app and (lambda _: IN_SHOP))
     with pytest.MonkeyPatch.context() as patch:  # a stall must not look like a dead upstream
         patch.setattr("serviced_sched.agent.names.transport._UPSTREAM_TIMEOUT", 30)
         yield ports
@@ -91,8 +95,6 @@ def said(response):
         ("shop.serviced.internal", "A", "NOERROR", "NOERROR"),
         ("untold.shop.serviced.internal", "A", "SERVFAIL", "SERVFAIL"),
         ("local.shop.serviced.internal", "A", "NXDOMAIN", [LOOPBACK]),
-        ("db.short.serviced-sched.internal", "A", ["10.0.0.1"], "REFUSED"),
-        ("a.b.short.serviced-sched.internal", "A", "NXDOMAIN", "NXDOMAIN"),
         ("printer", "A", ["192.0.2.1"], "REFUSED"),
         ("db.example", "A", ["192.0.2.1"], "REFUSED"),
     ],
@@ -141,7 +143,7 @@ def test_the_store_is_read_once_a_second_and_its_last_word_outlasts_it(tmp_path)
     def addresses(later=FRESH_FOR, name="shop.db"):
         now[0] += later
         lookups.backends(name)
-        lookups._entries[name].reading.result()
+        lookups._entries[f"backends/{name}"].reading.result()
         found = lookups.backends(name)
         return found and [each.address for each in found]
 
@@ -159,8 +161,16 @@ def test_the_store_is_read_once_a_second_and_its_last_word_outlasts_it(tmp_path)
 
 
 def test_an_apps_server_hangs_up_on_anyone_outside_its_network():
-    server, sockets = NameServer(KNOWN.get, []), bind(LOOPBACK, free_port())
-    server.listen(sockets, "shop", "192.0.2.0/24")
+    server, sockets = NameServer(FixedRecords(KNOWN), []), bind(LOOPBACK, free_port())
+    server.listen(sockets, "shop", "192.0.2.0/24", lambda _: IN_SHOP)
     with pytest.raises((EOFError, ConnectionError)):
         ask(sockets.streams.getsockname()[1], "db", how=dns.query.tcp)
     server.withdraw("shop")
+
+
+def test_no_name_is_forwarded_for_a_container_that_is_only_on_internal_networks(upstream):
+    server, sockets = NameServer(FixedRecords(KNOWN), [upstream]), bind(LOOPBACK, free_port())
+    server.listen(sockets, "back", "", lambda _: Asker(Group("shop", ("shop.back",), True)))
+    port = sockets.streams.getsockname()[1]
+    assert [said(ask(port, name)) for name in ("printer", "db.example")] == ["NXDOMAIN"] * 2
+    server.withdraw("back")

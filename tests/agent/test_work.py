@@ -55,9 +55,18 @@ def report_load(sim, name, load):
     sim.store.commit([Put(key, layout.encode(report), version)])
 
 
-def test_one_more_instance_takes_one_document(busy, monkeypatch):
+def test_one_more_service_takes_one_document_and_its_networks_record(busy, monkeypatch):
     work = Work(busy, monkeypatch)
     busy.apply({"name": "more"})
+    busy.run()
+    assert len(work.commits) == 3
+    assert work.written() == {"assignments": 1, "networks": 1, "events": 2}
+    assert work.calls == {"reconcile": 1, "choose": 1}
+
+
+def test_one_more_instance_takes_one_document(busy, monkeypatch):
+    work = Work(busy, monkeypatch)
+    busy.operator.scale("s0", 3)
     busy.run()
     assert len(work.commits) == 2  # the second is the event of its start
     assert work.written() == {"assignments": 1, "events": 2}

@@ -62,12 +62,11 @@ def on_own_host(own_host, monkeypatch):
 
 
 @pytest.fixture
-def with_ndots(own_host, monkeypatch):
+def with_ndots(own_host):
     """The host's resolver is set up as in a Kubernetes pod."""
     path = own_host.path("/etc/resolv.conf")
     usual = path.read_text()
     path.write_text(f"{usual}search pod.test\noptions ndots:5\n")
-    monkeypatch.setattr("serviced_sched.runtime.docker.dns_options._HOSTS_SETTINGS", path)
     yield
     path.write_text(usual)
 

@@ -139,15 +139,9 @@ def test_the_next_agent_removes_a_network_that_was_left_empty(on_own_host):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("own", "search", "options"),
-    [
-        ((), "pod.test", "edns0 ndots:0"),
-        (("ndots:0",), "pod.test", "edns0 ndots:0"),
-        (("ndots:2",), "pod.test short.serviced-sched.internal", "ndots:2"),
-    ],
-)
-def test_the_hosts_ndots_is_not_inherited(on_own_host, with_ndots, own, search, options):
+@pytest.mark.parametrize(("own", "options"), [((), "edns0"), (("attempts:3",), "attempts:3")])
+def test_the_hosts_ndots_is_not_inherited(on_own_host, with_ndots, own, options):
     on_own_host.run(attachment=FIRST, container=ContainerOptions(dns_opt=own))
     settings = on_own_host.shell("cat /etc/resolv.conf")
-    assert re.findall(r"^(?:search|options) (.*)", settings, re.MULTILINE) == [search, options]
+    found = re.findall(r"^(?:search|options) (.*)", settings, re.MULTILINE)
+    assert found == ["pod.test", f"{options} ndots:0"]

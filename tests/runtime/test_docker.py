@@ -71,6 +71,7 @@ def test_the_container_carries_its_identity_and_settings(in_docker, api):
         "serviced-sched.index": "0",
         "serviced-sched.serial": "1",
         "serviced-sched.pre-stop": "[]",
+        "serviced-sched.group": '[{"app":"shop","networks":["shop.default"]}]',
     }
     assert (config["StopSignal"], config["StopTimeout"]) == ("SIGINT", 3)
     assert host["NanoCpus"] == api.info()["NCPU"] * 10**9

@@ -54,17 +54,6 @@ def test_the_next_agent_removes_a_network_that_was_left_empty(in_docker, docker_
     assert networks(in_docker, docker_client) == []
 
 
-def test_with_no_address_range_left_it_runs_on_the_default_bridge(in_docker, monkeypatch, caplog):
-    def refuse(*_, **__):
-        words = "could not find an available, non-overlapping IPv4 address pool among the defaults"
-        raise APIError("404", explanation=words)
-
-    monkeypatch.setattr(APIClient, "create_network", refuse)
-    in_docker.start(in_docker.task(), DB)
-    assert in_docker.seen(DB).state == "running"
-    assert "set default-address-pools" in caplog.text
-
-
 def test_trouble_with_networks_hides_no_container(in_docker, monkeypatch):
     def refuse(*_, **__):
         raise APIError("500")

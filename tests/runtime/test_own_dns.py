@@ -11,11 +11,13 @@ from serviced_sched.agent.names.server import NameServer
 from serviced_sched.agent.names.transport import PORT, bind
 from serviced_sched.model.container_options import ContainerOptions
 from serviced_sched.model.discovery import Backend
+from serviced_sched.model.network import Group
 from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.runtime import DockerRuntime
-from serviced_sched.runtime.interface import CopyRef
+from serviced_sched.runtime.interface import Asker, CopyRef
 from tests.runtime.benches import Bench
 from tests.support.containers import remove_cluster
+from tests.support.names import FixedRecords
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root may listen on port 53")
 
@@ -28,7 +30,7 @@ class Answering(NameServer):
     """Gives one address for every name that is no service's, so each answer shows its source."""
 
     def __init__(self, address, services):
-        super().__init__(lambda key: services.get(key, []), [])
+        super().__init__(FixedRecords(services), [])
         self._address = address
 
     async def _forwarded(self, query):
@@ -41,7 +43,8 @@ class Answering(NameServer):
 def names():
     server = Answering(FROM_HOSTS_RESOLVER, ELSEWHERE)
     yield server
-    server.withdraw("shop")
+    for network in list(server._serving):
+        server.withdraw(network)
 
 
 @pytest.fixture
@@ -50,7 +53,7 @@ def own_server(docker_client, bench):
     network = docker_client.networks.create(f"serviced-sched-test-{bench.cluster}")
     server, address = Answering(FROM_OWN_SERVER, {}), network.attrs["IPAM"]["Config"][0]["Gateway"]
     try:
-        server.listen(bind(address, PORT), "own")
+        server.listen(bind(address, PORT), "own", "", lambda _: Asker(Group("own", ())))
         yield address
     finally:
         server.withdraw("own")
@@ -80,7 +83,7 @@ def test_services_come_from_the_agent_and_other_names_from_its_own_server(bench,
     bench.run(f"{lookups}; exec sleep 600", CLIENT, container=own)
     bench.printed("end", CLIENT)
     assert addresses(bench.log(CLIENT)) == [FROM_OWN_SERVER, "192.0.2.7", neighbour]
-    assert "search shop.serviced.internal corp.test" in bench.shell("cat /etc/resolv.conf", CLIENT)
+    assert "search corp.test" in bench.shell("cat /etc/resolv.conf", CLIENT)
 
     lookup = "nslookup -type=a wiki.corp.test."
     assert addresses(bench.output_of(lookup, PLAIN)) == [FROM_HOSTS_RESOLVER]

@@ -1,11 +1,14 @@
-"""The leader keeps a record of each service's backends, which is all that workers' DNS reads."""
+"""The leader keeps a record of each service's backends, which the agents' DNS reads."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from serviced_sched.model.discovery import Backend
-from serviced_sched.model.names import service_key
+from msgspec.structs import replace
+
+from serviced_sched.model.discovery import OWN_RECORD, Backend, own_record
+from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import Service
 from serviced_sched.planning.discovery import backends
 from serviced_sched.planning.working import WorkingState
 from serviced_sched.store import layout
@@ -19,13 +22,14 @@ class Directory:
     """For one term. Make it while the mirror is current.
 
     Records are named in lower case, as DNS knows no other. Where two services have one name, the
-    first that has backends has the record, and an alias comes last.
+    first that has backends has the record, and an alias comes last. A service that loses the record
+    of its own name gets another, under its exact key.
     """
 
     def __init__(self, mirror: Mirror) -> None:
         self._stored: dict[str, tuple[Backend, ...] | None] = dict(mirror.backends)
         self._owners: dict[str, set[str]] = defaultdict(set)  # the services of each record
-        self._aliases: dict[str, list[str]] = {}  # the further records of each service
+        self._names: dict[str, set[str]] = {}  # the records of each service
         self._due, self._hosts = set(self._stored), set[str]()
         self._touched = set(mirror.snapshot.services)
         self.notice_corrupt(mirror.corrupt)
@@ -51,29 +55,46 @@ class Directory:
         for host in self._hosts & ledger.table.row.keys():
             self._touched.update(copy.service for copy in ledger.copies_on(host))
         for key in self._touched:
-            service, before = ledger.service(key), self._aliases.pop(key, ())
-            names = [service_key(service.app, alias).lower() for alias in service.task.aliases]
-            for name in before:
-                self._owners[name].discard(key)
-                self._due.add(name)
-            if names:
-                self._aliases[key] = names
-            for name in (key.lower(), *names):
-                if name in self._stored or service.task.ports:
-                    self._owners[name].add(key)
-                    self._due.add(name)
+            self._enter(key, state.snapshot.services.get(key))
         for name in sorted(self._due):
-            ranked = sorted((key.lower() != name, key) for key in self._owners[name])
-            owners = (ledger.unordered(key) for _, key in ranked)
-            serving = filter(None, (backends(state.snapshot, copies) for copies in owners))
-            found = tuple(next(serving, ())[:MAX_STORED])
-            if found != self._stored.get(name, ()):
-                changed[name] = self._stored[name] = found
-            if not found:
-                self._stored.pop(name, None)
-                del self._owners[name]
+            for record, found in self._records(state, name).items():
+                if found != self._stored.get(record, ()):
+                    changed[record] = self._stored[record] = found
+                if not found:
+                    self._stored.pop(record, None)
         self._due, self._hosts, self._touched = set(), set(), set()
         return changed
+
+    def _enter(self, key: str, service: Service | None) -> None:
+        """One without ports is entered too, since its name must not lead to another app."""
+        before, names = self._names.pop(key, set()), {key.lower()} if service else set()
+        if service:
+            task = service.task
+            aliases = (*task.aliases, *(alias for use in task.networks for alias in use.aliases))
+            names.update(service_key(service.app, alias).lower() for alias in aliases)
+            self._names[key] = names
+            self._due.update(names if task.ports else ())
+        for name in names:
+            self._owners[name].add(key)
+        for name in before - names:
+            self._owners[name].discard(key)
+            if not self._owners[name]:
+                del self._owners[name]
+        self._due.update(n for n in (*before, *names, own_record(key)) if n in self._stored)
+
+    def _records(self, state: WorkingState, name: str) -> dict[str, tuple[Backend, ...]]:
+        """The record of this name, and the own record of each service that it could stand for."""
+        usual = name.removeprefix(OWN_RECORD).lower()
+        keys = sorted(self._owners.get(usual, ()), key=lambda key: (key.lower() != usual, key))
+        is_ambiguous = len({split_key(key)[0] for key in keys}) > 1
+        records: dict[str, tuple[Backend, ...]] = {name: (), usual: ()}
+        for key in keys:
+            found = backends(state.snapshot, state.ledger.unordered(key))[:MAX_STORED]
+            own = tuple(replace(each, service=key, ambiguous=is_ambiguous) for each in found)
+            if key.lower() == usual:
+                records[own_record(key)] = own if records[usual] else ()
+            records[usual] = records[usual] or own
+        return records
 
 
 def _served(report: HostReport) -> dict[int, object]:

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from serviced_sched.model.names import is_host_address
-from serviced_sched.model.network import Subnet
+from serviced_sched.model.network import NETWORK_FORMAT, Subnet
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import CopyReport, HostReport
 from serviced_sched.model.snapshot import Snapshot
@@ -41,8 +41,8 @@ class NetworkDirectory:
         self._unknown_hosts = unknown_hosts
         self._corrupt: set[str] = set()
         self._unreadable_services: set[str] = set()
-        self._index: _Index | None = None  # while the cluster network is in use
-        self._is_cleared = False
+        self._index: _Index | None = None
+        self._was_in_use: bool | None = None
         self.notice_store(mirror, mirror.corrupt)
 
     @property
@@ -92,14 +92,15 @@ class NetworkDirectory:
         tables[layout.ENDPOINTS], tables[layout.PEERS] = snapshot.endpoints, snapshot.peers
         corrupt, self._corrupt = self._corrupt, set()
         wanted: Changes = {}
-        if ledger.subnets.is_in_use:
+        if self._was_in_use != (is_in_use := ledger.subnets.is_in_use):
+            self._index, self._was_in_use = None, is_in_use
+            if not is_in_use:
+                wanted = {layout.key(f, name): None for f, own in tables.items() for name in own}
+        if snapshot.format >= NETWORK_FORMAT:
             if not self._index:
                 self._index = _Index(snapshot, self._stored, self._unknown_hosts)
-            wanted = self._index.revise(ledger, self._unreadable_services)
-            self._is_cleared = False
-        elif not self._is_cleared:
-            self._index, self._is_cleared = None, True
-            wanted = {layout.key(f, name): None for f, table in tables.items() for name in table}
+            revise = self._index.revise if is_in_use else self._index.revise_names
+            wanted |= revise(ledger, self._unreadable_services)
         for key in sorted(corrupt - wanted.keys()):
             wanted[key] = tables[folder_of(key)].get(key.partition("/")[2])
         written: Changes = {}
@@ -188,10 +189,20 @@ class _Index:
         # Only now, so that no address is in two records if the leader fails between two commits.
         if self._singles.release(released):
             self._retry()
-        for network in sorted(self._due_networks):
-            records[layout.key(layout.NETWORKS, network)] = self._network(network)
-        self._due_networks = set()
-        return records | self._ingress(snapshot)
+        return records | self._revised_networks() | self._ingress(snapshot)
+
+    def revise_names(self, ledger: Ledger, unreadable: Collection[str]) -> Changes:
+        """While no host has the cluster network, their DNS still needs each network's services."""
+        for key in self.due_services.difference(unreadable):
+            tasks = endpoints.tasks_of(ledger.snapshot, key, ledger.unordered(key))
+            self._enter(key, endpoints.networks_of(key, tasks.values()), [])
+        for due in (self.due_services, self.due_hosts, self.due_subnets, self.due_copies):
+            due.clear()
+        return self._revised_networks()
+
+    def _revised_networks(self) -> Changes:
+        due, self._due_networks = sorted(self._due_networks), set()
+        return {layout.key(layout.NETWORKS, network): self._network(network) for network in due}
 
     def _retry(self) -> None:
         self.due_hosts |= self._unaddressed_hosts

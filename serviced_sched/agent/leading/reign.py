@@ -180,6 +180,7 @@ class Reign:
                 if folder == layout.SERVICES:
                     service = latest.services.get(name)
                     self._planner.set_service(name, service and self._mender.guarded(service))
+                    self._directory.notice_services([name])
                 elif folder == layout.HISTORY:
                     own.history.pop(name, None)
                     own.history |= {name: latest.history[name]} if name in latest.history else {}

@@ -1,102 +1,191 @@
-"""What a DNS question about a service is answered with."""
+"""What a DNS question about a service is answered with, on a host without the cluster network."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_address
 from random import sample
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import dns.flags
 import dns.message
 import dns.name
 import dns.rcode
 import dns.rrset
+from dns.message import Message
 from dns.rdatatype import AAAA, SRV, A
 
-from serviced_sched.model.discovery import ZONE, Backend, is_loopback
-from serviced_sched.model.names import service_key
+from serviced_sched.model.discovery import ZONE, Backend, is_loopback, own_record
+from serviced_sched.model.names import service_key, split_key
+from serviced_sched.model.network import DEFAULT_NETWORK, Group, NetworkUse
 
 TTL = 2
 _MOST_RECORDS = 16  # so many addresses fit the smallest datagram
 _ZONE = dns.name.from_text(ZONE)
 _SOA = dns.rrset.from_text(_ZONE, TTL, "IN", "SOA", f"{_ZONE} {_ZONE} 1 60 60 60 {TTL}")
-_NAME = re.compile(
-    r"(?:_(?P<target>\d{1,5})\._(?P<protocol>tcp|udp)\.|(?P<index>\d{1,9})\.)?"
-    r"(?P<name>[a-z0-9][\w-]*)\.(?P<app>[a-z0-9][\w-]*)",
-    re.ASCII,
+_PLAIN = re.compile(r"[a-z0-9][\w-]*(\.[a-z0-9][\w-]*)*", re.ASCII)
+_PREFIXED = re.compile(
+    r"(?:_(?P<target>\d{1,5})\._(?P<protocol>tcp|udp)|(?P<index>\d{1,9})|tasks)\.(?P<name>.+)"
 )
 
-Lookup = Callable[[str], Sequence[Backend] | None]  # by key, in lower case; None if unknown
+# From each name on a network, in lower case, to the keys of the services that have it.
+Names = dict[str, list[str]]
+
+
+class Records(Protocol):
+    """The leader's records. Each method may block, and gives None if it cannot tell."""
+
+    def backends(self, name: str) -> Sequence[Backend] | None: ...
+
+    def names(self, network: str) -> Names | None:
+        """Empty if the network has no record."""
 
 
 class _Wanted(NamedTuple):
-    key: str
-    slot: int | None
-    port: tuple[int, str] | None
+    name: str
+    slot: int | None = None
+    port: tuple[int, str] | None = None
 
-    def matches(self, backend: Backend) -> bool:
-        port = backend.target, backend.protocol
-        return self.slot in (None, backend.index) and self.port in (None, port)
-
-
-def may_be_a_service(name: dns.name.Name, app: str | None) -> bool:
-    """Ask `answer` of no other."""
-    return name.is_subdomain(_ZONE) or (app is not None and len(name) == 2)  # one, and the root
+    def among(self, backends: Sequence[Backend]) -> list[Backend]:
+        return [
+            each
+            for each in backends
+            if self.slot in (None, each.index) and self.port in (None, (each.target, each.protocol))
+        ]
 
 
-def answer(
-    query: dns.message.Message, app: str | None, lookup: Lookup
-) -> dns.message.Message | None:
-    """None if the name is no service's. `app` is that of the asker, if it is a container."""
-    question, response = query.question[0], dns.message.make_response(query, app is not None)
-    name = question.name.canonicalize()
-    if is_full := name.is_subdomain(_ZONE):
-        wanted = _wanted(name.relativize(_ZONE).to_text())
-    else:
-        wanted = _wanted(f"{name.to_text(omit_final_dot=True)}.{app}".lower())
-    known = lookup(wanted.key) if wanted else ()
-    # In a container, loopback is the container itself.
-    found = [b for b in known or () if wanted and wanted.matches(b)]
-    found = [b for b in found if not (app and is_loopback(b.address))]
-    if not (wanted and found):
-        if not is_full:
-            return None
+def answer(query: Message, asker: Group | None, records: Records) -> Message | None:
+    """None if the name is no service's. `asker` is None for a client outside Docker."""
+    name = query.question[0].name.canonicalize()
+    if name.is_subdomain(_ZONE):
+        return _full_answer(query, name.relativize(_ZONE).to_text(), asker, records)
+    text = name.to_text(omit_final_dot=True)
+    return _short_answer(query, text, asker, records) if asker else None
+
+
+def _full_answer(query: Message, text: str, asker: Group | None, records: Records) -> Message:
+    rest, _, app = text.rpartition(".")
+    if not rest:  # the zone or an app, which have names below them
+        return _response(query, asker, dns.rcode.NOERROR)
+    for wanted in _readings(rest) if _PLAIN.fullmatch(app) else ():
+        known = records.backends(service_key(app, wanted.name))
         if known is None:
-            response.set_rcode(dns.rcode.SERVFAIL)
-            return response
-        is_above = len(name) <= len(_ZONE) + 1  # the zone or an app, which have names below them
-        response.set_rcode(dns.rcode.NOERROR if is_above else dns.rcode.NXDOMAIN)
-    elif question.rdtype == SRV:
+            return _response(query, asker, dns.rcode.SERVFAIL)
+        if known and asker and asker.app.lower() == app:
+            if known[0].ambiguous or not _is_of(known, asker.app):
+                known = _first_backends(_services_named(wanted.name, asker, records), records)
+        elif known and known[0].ambiguous:
+            known = ()
+        if found := _usable(wanted.among(known or ()), asker):
+            return _found(query, asker, found, service_key(app, wanted.name))
+    return _response(query, asker, dns.rcode.NXDOMAIN)
+
+
+def _short_answer(query: Message, text: str, asker: Group, records: Records) -> Message | None:
+    for wanted in _readings(text):
+        if (keys := _services_named(wanted.name, asker, records)) is not None:
+            known = _first_backends(keys, records)
+        elif not (known := _backends_without_networks(wanted.name, asker, records)):
+            continue
+        # From here on the name is a service's, and so is never left to an outside resolver.
+        if known is None:  # after SERVFAIL, Docker would ask one itself
+            return _response(query, asker, dns.rcode.NOERROR)
+        if not (found := _usable(wanted.among(known), asker)):
+            return _response(query, asker, dns.rcode.NXDOMAIN)
+        key = (found[0].service or service_key(asker.app, wanted.name)).lower()
+        if query.question[0].rdtype != SRV:
+            # The asker will use the container's own port, where the host may run anything else.
+            found = [each for each in found if each.port == each.target]
+        return _found(query, asker, found, key)
+    return None
+
+
+def _readings(text: str) -> Iterator[_Wanted]:
+    """`0.db` is an instance of `db`, or else an alias with a dot."""
+    if (parts := _PREFIXED.fullmatch(text)) and _PLAIN.fullmatch(parts["name"]):
+        port = (int(parts["target"]), parts["protocol"]) if parts["target"] else None
+        yield _Wanted(parts["name"], int(parts["index"]) if parts["index"] else None, port)
+    if _PLAIN.fullmatch(text):
+        yield _Wanted(text)
+
+
+def _services_named(name: str, asker: Group, records: Records) -> list[str] | None:
+    """Of one app, with aliases last. None if no service on the asker's networks has the name.
+
+    The asker's own app comes first. A name that several other apps have leads to none of them.
+    """
+    keys = {
+        key for network in asker.networks for key in (records.names(network) or {}).get(name, ())
+    }
+    if not keys:
+        return None
+    keys = {key for key in keys if split_key(key)[0] == asker.app} or keys
+    if len({split_key(key)[0] for key in keys}) > 1:
+        return []
+    return sorted(keys, key=lambda key: (split_key(key)[1].lower() != name, key))
+
+
+def _first_backends(keys: list[str] | None, records: Records) -> Sequence[Backend] | None:
+    for key in keys or ():
+        known = records.backends(key.lower())
+        if known and known[0].service != key:
+            known = records.backends(own_record(key))
+        if known is None or known:
+            return known
+    return ()
+
+
+def _backends_without_networks(name: str, asker: Group, records: Records) -> Sequence[Backend]:
+    """Until an upgrade is complete, every app has one network, and there is no record of it."""
+    default = NetworkUse(DEFAULT_NETWORK).id(asker.app)
+    if "." in name or asker.networks != (default,) or records.names(default):
+        return ()
+    known = records.backends(service_key(asker.app.lower(), name)) or ()
+    return known if known and _is_of(known, asker.app) else ()
+
+
+def _is_of(backends: Sequence[Backend], app: str) -> bool:
+    """A leader of the previous release does not say whose they are."""
+    return split_key(backends[0].service)[0] in ("", app)
+
+
+def _usable(backends: list[Backend], asker: Group | None) -> list[Backend]:
+    """In a container, loopback is the container itself."""
+    return [each for each in backends if not (asker and is_loopback(each.address))]
+
+
+def _found(query: Message, asker: Group | None, found: list[Backend], key: str) -> Message:
+    question = query.question[0]
+    records, additional = [], []
+    if question.rdtype == SRV:
         chosen = sample(found, min(len(found), _MOST_RECORDS))
-        names = [_instance_name(wanted.key, each.index) for each in chosen]
+        names = [_instance_name(key, each.index) for each in chosen]
         records = [f"0 1 {each.port} {own}" for each, own in zip(chosen, names, strict=True)]
-        response.answer.append(dns.rrset.from_text_list(question.name, TTL, "IN", SRV, records))
         for own, address in dict.fromkeys(zip(names, (b.address for b in chosen), strict=True)):
-            response.additional.append(dns.rrset.from_text(own, TTL, "IN", _kind(address), address))
+            additional.append(dns.rrset.from_text(own, TTL, "IN", _kind(address), address))
     elif all_of := sorted({b.address for b in found if _kind(b.address) == question.rdtype}):
         records = sample(all_of, min(len(all_of), _MOST_RECORDS))
-        response.answer.append(
+    response = _response(query, asker, dns.rcode.NOERROR)
+    if records:
+        response.answer = [
             dns.rrset.from_text_list(question.name, TTL, "IN", question.rdtype, records)
-        )
-    response.flags |= dns.flags.AA
-    if not response.answer:
+        ]
+        response.authority, response.additional = [], additional
+    return response
+
+
+def _response(query: Message, asker: Group | None, rcode: dns.rcode.Rcode) -> Message:
+    """With no records. Docker asks no further server after an authoritative one."""
+    response = dns.message.make_response(query, recursion_available=asker is not None)
+    response.set_rcode(rcode)
+    if rcode != dns.rcode.SERVFAIL:
+        response.flags |= dns.flags.AA
         response.authority.append(_SOA)
     return response
 
 
-def _wanted(text: str) -> _Wanted | None:
-    if not (parts := _NAME.fullmatch(text)):
-        return None
-    index, port = (
-        parts["index"],
-        (int(parts["target"]), parts["protocol"]) if parts["target"] else None,
-    )
-    return _Wanted(service_key(parts["app"], parts["name"]), int(index) if index else None, port)
-
-
 def _instance_name(key: str, index: int) -> str:
-    app, _, name = key.partition(".")
-    return f"{index}.{name}.{app}.{_ZONE}"
+    app, name = split_key(key)
+    return f"{index}.{name}.{app}.{ZONE}."
 
 
 def _kind(address: str) -> dns.rdatatype.RdataType:

@@ -14,15 +14,11 @@ import dns.asyncquery
 import dns.exception
 import dns.flags
 import dns.message
-import dns.name
 import dns.opcode
 import dns.rcode
 import dns.resolver
-import dns.rrset
 from dns.message import Message
 from dns.rdataclass import IN
-
-from serviced_sched.model.network import SHORT_NAME_ZONE
 
 PORT = 53  # Docker can be pointed at no other
 Address = tuple[str, int]
@@ -36,7 +32,6 @@ _AT_ONCE = 256  # queries and connections of one group; more are dropped
 _UPSTREAM_TIMEOUT = 2.0
 _IDLE_TIMEOUT = 10.0
 _SMALLEST_DATAGRAM, _LARGEST_MESSAGE = 512, 65535
-_SHORT_NAME_ZONE = dns.name.from_text(SHORT_NAME_ZONE)
 
 
 class Sockets(NamedTuple):
@@ -157,25 +152,8 @@ async def _response_to(
     response: Message | None
     if len(query.question) != 1 or query.question[0].rdclass != IN:
         response = empty_response(query, dns.rcode.REFUSED)
-    elif query.question[0].name.is_subdomain(_SHORT_NAME_ZONE):
-        response = await _respond_to_short_name(query, asker, respond)
     else:
         response = await respond(query, asker)
     response = response or empty_response(query, dns.rcode.SERVFAIL)
     most = max(query.payload, _SMALLEST_DATAGRAM) if is_datagram else _LARGEST_MESSAGE
     return response.to_wire(max_size=most, prefer_truncation=True)
-
-
-async def _respond_to_short_name(query: Message, asker: str, respond: Respond) -> Message | None:
-    """Answer `db` in the zone of short names as `db` alone would be answered."""
-    question = query.question[0]
-    if len(relative := question.name.relativize(_SHORT_NAME_ZONE)) != 1:
-        return empty_response(query, dns.rcode.NXDOMAIN)
-    short = relative.derelativize(dns.name.root)
-    if not (found := await respond(dns.message.make_query(short, question.rdtype), asker)):
-        return None
-    response = empty_response(query, found.rcode())
-    for records in found.answer:
-        name = question.name if records.name == short else records.name
-        response.answer.append(dns.rrset.from_rdata_list(name, records.ttl, list(records)))
-    return response

@@ -14,7 +14,7 @@ from serviced_sched.store.attendance import steady_time
 
 def answer_dns(agent: Agent, sources: Sources) -> None:
     """It answers until the process ends."""
-    usual, search = system_resolvers()
+    usual, _ = system_resolvers()
     upstream = sources.each("dns_upstream", _address) or usual
     for_containers = (
         sources.one("dns", parse_flag) is not False and "worker" in agent.settings.roles
@@ -23,7 +23,7 @@ def answer_dns(agent: Agent, sources: Sources) -> None:
     if not (for_containers or outside):
         return
     lookups = Lookups(agent.store, lambda: agent.membership.joined, steady_time)
-    server = NameServer(lookups.backends, upstream, search)
+    server = NameServer(lookups, upstream)
     if outside:
         server.listen(outside)
     if for_containers:

@@ -15,7 +15,7 @@ import msgspec
 
 from serviced_sched.model.container_options import Hook
 from serviced_sched.model.names import service_key, split_key
-from serviced_sched.model.network import Attachment, gateway_of, subnet_of
+from serviced_sched.model.network import Attachment, Group, gateway_of, subnet_of
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Command, Limits, SecretUse, Task, Volume
 from serviced_sched.model.units import MILLICORES
@@ -24,13 +24,12 @@ from serviced_sched.runtime.conventions import (
     is_forwarded,
     secret_variables,
 )
-from serviced_sched.runtime.docker.dns_options import dns_options
 from serviced_sched.runtime.docker.options import with_options
 from serviced_sched.runtime.interface import (
+    Asker,
     ContainerLink,
     CopyRef,
     Observed,
-    Resolvers,
     RuntimeFailure,
 )
 
@@ -51,11 +50,12 @@ class NamedVolume(NamedTuple):
 
 
 class Link(NamedTuple):
-    """An app's network."""
+    """A container's place on a local bridge."""
 
     name: str
     id: str
-    resolvers: Resolvers
+    aliases: tuple[str, ...]
+    servers: tuple[str, ...]  # for DNS; with none, it has the daemon's
 
 
 class Owner(NamedTuple):
@@ -144,21 +144,12 @@ def container_config(
 
 
 def linked(config: Document, link: Link, ref: CopyRef, task: Task) -> Document:
-    """The same request, for a container on its app's network."""
-    (servers, search), own = link.resolvers, task.container
-    # The agent's server and the app's domain stay first, so that services are still found.
-    if own.dns:
-        servers = (*servers[:1], *own.dns)
-    if own.dns_search:
-        search = (*search[:1], *(domain for domain in own.dns_search if domain != ".")) or (".",)
-    access = {"NetworkMode": link.name, "Dns": servers, "DnsSearch": search}
-    endpoint: Document = {"Aliases": aliases_of(ref, task)}
-    if own.mac_address:  # where Docker 25 and later look for it
-        endpoint["MacAddress"] = own.mac_address
-    return config | {
-        "HostConfig": config["HostConfig"] | access,
-        "NetworkingConfig": {"EndpointsConfig": {link.name: endpoint}},
-    }
+    """The same request, for a container that is created on a local bridge."""
+    own = task.container.dns
+    # The agent's server stays first, so that services are still found.
+    servers = (*link.servers[:1], *own) if own else link.servers
+    notes = {"group": [task.group(*split_key(ref.service))]}
+    return _on_network(config, task, link.name, {"Aliases": link.aliases}, servers, notes)
 
 
 def attached(config: Document, network: str, attachment: Attachment, task: Task) -> Document:
@@ -166,19 +157,33 @@ def attached(config: Document, network: str, attachment: Attachment, task: Task)
 
     It has no aliases, because Docker would answer for them with its own bridge's containers alone.
     """
-    own = task.container
-    servers = [gateway_of(subnet_of(attachment.address)), *own.dns]
-    access = {"NetworkMode": network, "Dns": servers, **dns_options(own)}
-    endpoint: Document = {"IPAMConfig": {"IPv4Address": attachment.address}}
-    if own.mac_address:
-        endpoint["MacAddress"] = own.mac_address
+    endpoint = {"IPAMConfig": {"IPv4Address": attachment.address}}
+    servers = (gateway_of(subnet_of(attachment.address)), *task.container.dns)
     forwarded = [
         Endpoint(port.target, port.published, port.protocol)
         for port in task.ports
         if port.published and is_forwarded(task, port)
     ]
+    notes = {"attachment": [attachment], "ports": forwarded}
+    return _on_network(config, task, network, endpoint, servers, notes)
+
+
+def _on_network(
+    config: Document,
+    task: Task,
+    network: str,
+    endpoint: Document,
+    servers: tuple[str, ...],
+    notes: Mapping[str, object],
+) -> Document:
+    own = task.container
+    # A container with no options of its own inherits the host's. If those include `ndots`, even
+    # `ndots:0`, Docker forwards no name without a dot.
+    access = {"NetworkMode": network, "Dns": servers, "DnsOptions": own.dns_opt or ("edns0",)}
+    if own.mac_address:  # where Docker 25 and later look for it
+        endpoint = endpoint | {"MacAddress": own.mac_address}
     return config | {
-        "Labels": config["Labels"] | _encoded({"attachment": [attachment], "ports": forwarded}),
+        "Labels": config["Labels"] | _encoded(notes),
         "HostConfig": config["HostConfig"] | access,
         "NetworkingConfig": {"EndpointsConfig": {network: endpoint}},
     }
@@ -189,10 +194,6 @@ def attachment_of(container: Document) -> Attachment | None:
     if not container["HostConfig"].get("NetworkMode", "").startswith(CLUSTER_BRIDGE_PREFIX):
         return None
     return next(iter(_noted(container, "attachment", tuple[Attachment, ...])), None)
-
-
-def aliases_of(ref: CopyRef, task: Task) -> list[str]:
-    return [split_key(ref.service)[1], *task.aliases]
 
 
 def observed(ref: CopyRef, container: Document) -> Observed:
@@ -231,8 +232,10 @@ def pre_stop_hooks(container: Document) -> tuple[Hook, ...]:
     return _noted(container, "pre-stop", tuple[Hook, ...])
 
 
-def has_own_dns(container: Document) -> bool:
-    return bool(_noted(container, "dns", tuple[str, ...]))
+def asker_of(app: str, container: Document) -> Asker:
+    """A container of the previous release has no note of its group, and one network."""
+    groups = _noted(container, "group", tuple[Group, ...]) or [Task().group(app, "")]
+    return Asker(groups[0], bool(_noted(container, "dns", tuple[str, ...])))
 
 
 def on_host_network(container: Document) -> bool:

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Hashable, Sequence
+from contextlib import closing, suppress
 from functools import cache, partial
 
 from docker import APIClient
@@ -11,6 +11,7 @@ from docker.errors import APIError, ImageNotFound, NotFound
 
 from serviced_sched.model.builds import Names, is_build_of
 from serviced_sched.model.names import split_key
+from serviced_sched.model.network import Attachment
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.conventions import (
@@ -26,8 +27,8 @@ from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
 from serviced_sched.runtime.docker.container import (
     Document,
+    Link,
     Owner,
-    aliases_of,
     attached,
     attachment_of,
     container_config,
@@ -55,8 +56,6 @@ _SETTLE_SECONDS = 30  # for the daemon to finish what an earlier agent asked of 
 _RETRY_SECONDS = 0.2
 _OBSERVE_TIMEOUT = 30
 _PULL_TIMEOUT = 600
-
-_Connect = Callable[[Document], Document]  # adds networks to a request to create a container
 
 
 class DockerRuntime:
@@ -117,12 +116,38 @@ class DockerRuntime:
             found = self._find(api, ref)
             if found and found["State"]["Running"]:
                 return
-            if found:
-                with self._rejoining(api, ref, task, found):
-                    self._run(api, ref, task, found)
+            # A container stays where it was created, since Docker cannot change its name server.
+            attachment = attachment_of(found) if found else task.attachment
+            if attachment and task.needs_address:
+                if task.attachment and task.attachment.address == attachment.address:
+                    attachment = task.attachment  # its MTU may have changed
+                self._run_attached(api, ref, task, found, attachment)
+            elif self._is_on_local_bridge(found) if found else task.needs_address:
+                self._run_linked(api, ref, task, found)
             else:
-                with self._joining(api, ref, task) as connect:
-                    self._run(api, ref, task, self._create(api, ref, task, connect))
+                self._run(api, ref, task, found or self._create(api, ref, task))
+
+    def _is_on_local_bridge(self, container: Document) -> bool:
+        return self._networks.is_local_bridge(container["HostConfig"]["NetworkMode"])
+
+    def _run_attached(
+        self, api: APIClient, ref: CopyRef, task: Task, found: Document | None, to: Attachment
+    ) -> None:
+        with self._bridges.joining(api, to) as network:
+            name = network["Name"]
+            container = found or self._create(api, ref, task, lambda c: attached(c, name, to, task))
+            _connect(api, container, name, network["Id"], address=to.address)
+            self._run(api, ref, task, container)
+
+    def _run_linked(self, api: APIClient, ref: CopyRef, task: Task, found: Document | None) -> None:
+        with self._networks.joining(api, ref, task) as links:
+            first = links[0]
+            if found:
+                _check_name_server(found, first, task)
+            container = found or self._create(api, ref, task, lambda c: linked(c, first, ref, task))
+            for link in links:
+                _connect(api, container, link.name, link.id, aliases=link.aliases)
+            self._run(api, ref, task, container)
 
     def _run(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
         copy = observed(ref, container)
@@ -134,7 +159,7 @@ class DockerRuntime:
             if files := files_to_copy(task, container):
                 self._copy_files(copy.id, files)
         try:
-            with self._networks.own_dns.starting(api, split_key(ref.service)[0], copy.id, task):
+            with self._networks.askers.starting(api, split_key(ref.service)[0], container):
                 api.start(copy.id)
             hooks.after_start(api, copy.id, task.container.post_start)
         finally:
@@ -178,10 +203,10 @@ class DockerRuntime:
                     _stop(api, container)
                     _delete(api, container["Id"])
                 self._executor.forget(container["Id"])
-                if attachment_of(container):
-                    self._bridges.prune(api, container["HostConfig"]["NetworkMode"])
-                else:
-                    self._networks.prune(api, split_key(ref.service)[0])
+                self._networks.askers.forget(container["Id"])
+                for network in container["NetworkSettings"]["Networks"] or ():
+                    self._bridges.prune(api, network)
+                    self._networks.prune(api, network)
             self._files.remove(api, ref)
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
@@ -247,7 +272,7 @@ class DockerRuntime:
                 continue
             with suppress(NotFound):  # removed since the listing
                 container = _inspect(api, listed["Id"])
-                self._networks.own_dns.record(split_key(ref.service)[0], container)
+                self._networks.askers.record(split_key(ref.service)[0], container)
                 seen = observed(ref, container)._replace(build=self._build_of(api, container))
                 if known and (known[1].id, known[1].started_at) == (seen.id, seen.started_at):
                     seen = seen._replace(image_check=known[1].image_check)
@@ -287,58 +312,17 @@ class DockerRuntime:
         labels = container["Config"]["Labels"] or {}
         return self._owner.recognise([container["Name"]], labels) == ref
 
-    def _create(self, api: APIClient, ref: CopyRef, task: Task, connect: _Connect) -> Document:
+    def _create(
+        self,
+        api: APIClient,
+        ref: CopyRef,
+        task: Task,
+        with_network: Callable[[Document], Document] = dict,
+    ) -> Document:
         cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
         config = container_config(self._owner, ref, task, self._publish_address, cores)
         with self._files.mounted(api, ref, task, config) as config:
-            return self._create_from(api, ref, task, connect(config))
-
-    @contextmanager
-    def _joining(self, api: APIClient, ref: CopyRef, task: Task) -> Iterator[_Connect]:
-        """Provide a new container's networks, and keep them until the block ends."""
-        if task.network_mode != "bridge":
-            yield lambda config: config
-        elif attachment := task.attachment:
-            with self._bridges.joining(api, attachment) as network:
-                yield lambda config: attached(config, network["Name"], attachment, task)
-        else:
-            with self._networks.joining(api, split_key(ref.service)[0]) as link:
-                yield lambda config: linked(config, link, ref, task) if link else config
-
-    @contextmanager
-    def _rejoining(
-        self, api: APIClient, ref: CopyRef, task: Task, container: Document
-    ) -> Iterator[None]:
-        """A container stays where it was created, since Docker cannot change its name server."""
-        if not (attachment := attachment_of(container)):
-            self._rejoin(api, ref, task, container)
-            yield
-            return
-        if task.attachment and task.attachment.address == attachment.address:
-            attachment = task.attachment  # its MTU may have changed
-        with self._bridges.joining(api, attachment) as network:
-            name, own = network["Name"], container["Id"]
-            joined = container["NetworkSettings"]["Networks"].get(name)
-            if not joined or joined["NetworkID"] not in ("", network["Id"]):
-                if joined:  # `docker network prune` has removed the network that it knows
-                    api.disconnect_container_from_network(own, name, force=True)
-                api.connect_container_to_network(own, name, ipv4_address=attachment.address)
-            yield
-
-    def _rejoin(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
-        """`docker network prune` takes a network whose containers have all exited."""
-        app, _ = split_key(ref.service)
-        if joined := container["NetworkSettings"]["Networks"].get(self._networks.name_of(app)):
-            with self._networks.joining(api, app) as link:
-                if link and joined["NetworkID"] not in ("", link.id):
-                    asks = (container["HostConfig"]["Dns"] or [])[:1]
-                    allowed = (*link.resolvers.servers[:1], *task.container.dns)
-                    if asks and asks[0] not in allowed:  # maybe another app's
-                        raise RuntimeFailure("its network has been removed; restart the service")
-                    api.disconnect_container_from_network(container["Id"], link.name, force=True)
-                    api.connect_container_to_network(
-                        container["Id"], link.name, aliases=aliases_of(ref, task)
-                    )
+            return self._create_from(api, ref, task, with_network(config))
 
     def _create_from(self, api: APIClient, ref: CopyRef, task: Task, config: Document) -> Document:
         name = self._owner.container_name(ref)
@@ -373,6 +357,34 @@ class DockerRuntime:
 def _inspect(api: APIClient, container: str) -> Document:
     document: Document = api.inspect_container(container)
     return document
+
+
+def _is_connected(container: Document, name: str, network_id: str) -> bool:
+    """Not if `docker network prune` has removed the network that it knows by that name."""
+    joined = container["NetworkSettings"]["Networks"].get(name)
+    return joined is not None and joined["NetworkID"] in ("", name, network_id)
+
+
+def _connect(
+    api: APIClient,
+    container: Document,
+    name: str,
+    network_id: str,
+    address: str | None = None,
+    aliases: Sequence[str] = (),
+) -> None:
+    if not _is_connected(container, name, network_id):
+        if name in container["NetworkSettings"]["Networks"]:
+            api.disconnect_container_from_network(container["Id"], name, force=True)
+        api.connect_container_to_network(container["Id"], name, address, aliases=list(aliases))
+
+
+def _check_name_server(container: Document, link: Link, task: Task) -> None:
+    """After a prune, the gateway that it asks may have become that of another app's network."""
+    asks = (container["HostConfig"]["Dns"] or [])[:1]
+    is_stale = asks and asks[0] not in (*link.servers[:1], *task.container.dns)
+    if is_stale and not _is_connected(container, link.name, link.id):
+        raise RuntimeFailure("its network has been removed; restart the service")
 
 
 def _fingerprint(listed: Document) -> Hashable:

@@ -28,7 +28,6 @@ services:
 
   cache:
     image: redis:7-alpine
-    ports: ["6379:6379"] # published, so that it is reached from other hosts too
     volumes: [cache:/data]
     healthcheck:
       test: [CMD, redis-cli, ping]

@@ -21,6 +21,7 @@ from serviced_sched.planning.quotas import excesses, use_by_app
 from serviced_sched.store import layout
 
 _LISTS = ("pools", "hosts", "datastores")
+_ALLOWANCES = ("networks", "shared_domains")  # unlike those, they allow nothing once lifted
 _PRIVILEGES = get_args(Privilege)
 _LEAST_LIKELY_MEMORY = 1024**2
 
@@ -74,11 +75,11 @@ def remove(operations: Operations, app: str) -> Json:
 def _part(name: str, value: Any) -> Any:
     if name == "privileges":
         return tuple(dict.fromkeys(parsed_field(name, _privilege, each) for each in value or ()))
-    if name == "networks":  # unlike the other lists, it allows nothing when it is lifted
+    if name in _ALLOWANCES:
         value = value or ()
     if value is None or name == "instances":
         return value
-    if name in (*_LISTS, "networks"):
+    if name in (*_LISTS, *_ALLOWANCES):
         return tuple(dict.fromkeys(parsed_field(name, check_pattern, each) for each in value))
     return parsed_field(name, parse_cpu if name == "cpu" else parse_size, value)
 
@@ -129,11 +130,12 @@ def _described(grant: Grant) -> str:
     parts += (f"at most {amount(r, n)}" for r, n in asdict(grant.quota).items() if n is not None)
     parts += (f"allowed {privilege}" for privilege in grant.privileges)
     parts += (f"network {pattern}" for pattern in grant.networks)
+    parts += (f"shared domain {pattern}" for pattern in grant.shared_domains)
     return "; ".join(parts) or "no limits"
 
 
 def _row(app: str, grant: Grant, used: Counter[str]) -> Json:
-    lists = {kind: getattr(grant, kind) for kind in (*_LISTS, "privileges", "networks")}
+    lists = {kind: getattr(grant, kind) for kind in (*_LISTS, "privileges", *_ALLOWANCES)}
     return {
         "app": app,
         "grant": grant.app,

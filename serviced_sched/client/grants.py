@@ -10,9 +10,9 @@ class GrantCalls(Connection):
         return self._call("GET", "/v1/grants")
 
     def set_grant(self, app: str, **parts: Any) -> Any:
-        """Of pools, hosts, datastores, networks, privileges, cpu, memory and instances.
+        """Of pools, hosts, datastores, networks, shared_domains, privileges and the quota's parts.
 
-        None lifts a limit, and withdraws the networks or the privileges.
+        Those are cpu, memory and instances. None lifts a limit, or withdraws what was allowed.
         """
         return self._call("POST", _path(app), json=parts)
 

@@ -47,8 +47,14 @@ class ServiceCalls(Connection):
         filters = given(app=app, host=host, pool=pool, state=state)
         return self._list("/v1/instances", limit, service=services, **filters)
 
-    def endpoints(self, *services: str, app: str | None = None, port: int | None = None) -> Any:
-        query = given(app=app, port=port) | {"service": list(services)}
+    def endpoints(
+        self,
+        *services: str,
+        app: str | None = None,
+        port: int | None = None,
+        network: str | None = None,
+    ) -> Any:
+        query = given(app=app, port=port, network=network) | {"service": list(services)}
         return self._call("GET", "/v1/endpoints", params=query)
 
     def explain(self, service: str, index: int | None = None) -> Any:

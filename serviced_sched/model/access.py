@@ -78,3 +78,4 @@ class Grant(Value, frozen=True):
     privileges: tuple[Privilege, ...] = ()
     quota: Quota = NO_QUOTA
     networks: tuple[str, ...] = ()  # the shared ones that its limited tokens may join
+    shared_domains: tuple[str, ...] = ()  # host names that it may route although another app does

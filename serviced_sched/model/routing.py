@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from serviced_sched.model.task import Task
+from serviced_sched.model.traefik_rules import RuleHosts, hosts_of
 
 ROUTED_STOP_DELAY = 10.0  # Traefik asks every 5 s by default, and takes changes in every 2
 
+_LAST_PORT = 65535
 _PREFIX = "traefik."
 _LABEL = re.compile(r"traefik\.http\.(routers|services)\.([a-z0-9_-]{1,63})\.(.+)")
 _OF_DOCKERS_PROVIDER = ("traefik.enable", "traefik.docker.", "traefik.swarm.")
@@ -66,8 +68,9 @@ _OPTIONS: dict[str, dict[str, Callable[[str], object]]] = {
 
 class Route(NamedTuple):
     name: str
-    port: int  # a target
+    port: int  # in the container; it need not be published
     options: dict[str, Any]  # of its router and its load balancer, by the labels' last parts
+    hosts: RuleHosts
 
 
 class Routing(NamedTuple):
@@ -100,15 +103,35 @@ def routing_of(task: Task) -> Routing:
         port = balancer.get("loadbalancer.server.port") or next(iter(targets), 0)
         if not router.get("rule"):
             return Routing([], [f"Traefik is given no route, as router {name} has no rule"])
+        try:
+            hosts = hosts_of(router["rule"])
+        except ValueError as error:
+            problems.append(f"Traefik is not given router {name}; correct its rule, as {error}")
+            continue
         if wanted not in balancers if "service" in router else len(balancers) > 1:
             problems.append(f"Traefik router {name} must name one of these labels' services")
-        elif port not in targets:
-            problems.append(f"Traefik cannot reach router {name}; add {port or 'one'} to `ports`")
-        else:
-            routes.append(Route(name, port, router | balancer))
+            continue
+        if problem := _out_of_reach(task, name, port, is_published=port in targets):
+            problems.append(problem)
+        if 0 < port <= _LAST_PORT:
+            routes.append(Route(name, port, router | balancer, hosts))
     if not found["routers"] and not problems:
         problems.append("Traefik is given no route; add a label traefik.http.routers.NAME.rule")
     return Routing(routes, problems)
+
+
+def _out_of_reach(task: Task, router: str, port: int, *, is_published: bool) -> str:
+    if not 0 < port <= _LAST_PORT:
+        return (
+            f"Traefik router {router} has no port; add one to `ports`, or name it in a label "
+            "traefik.http.services.NAME.loadbalancer.server.port"
+        )
+    if is_published or any(use.shared_name for use in task.networks):
+        return ""
+    return (
+        f"Traefik cannot reach router {router} from outside the app's networks; add {port} to "
+        "`ports`, or put the service on a network that it shares with Traefik"
+    )
 
 
 def stop_delay_of(task: Task) -> float:

@@ -13,6 +13,7 @@ from serviced_sched.placement.misspellings import has_names, inventory, unknown_
 from serviced_sched.placement.rules.grants import GrantRule
 from serviced_sched.planning.data_changes import data_state, data_warnings
 from serviced_sched.planning.data_notes import not_taken_over, replicas_on_one_host
+from serviced_sched.planning.domains import unserved_domains
 from serviced_sched.planning.imports import imports_on_local_hosts
 from serviced_sched.planning.ingress import port_changes
 from serviced_sched.planning.intents import Edit, service_changes
@@ -48,6 +49,7 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     warnings += misspellings(after, fresh)
     warnings += out_of_reach(after, _with_dependents(after, edits, fresh))
     warnings += (f"{s.key}: {why}" for s in fresh for why in routing_of(s.task).problems)
+    warnings += unserved_domains(after, (service for service, _ in changed))
     if ledger:
         warnings += _beyond_grants(ledger, governed)
     return warnings

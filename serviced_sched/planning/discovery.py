@@ -1,14 +1,52 @@
 """Which instances are to be sent traffic."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.discovery import Backend, is_loopback
+from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Protocol
 
 
 def backends(snapshot: Snapshot, copies: Iterable[Copy]) -> list[Backend]:
-    """Of one service's copies. Those out of contact count only when there are no others.
+    """The published ports of one service's copies."""
+
+    def published(copy: Copy) -> Iterator[Backend]:
+        host = snapshot.hosts[copy.host]
+        for port in snapshot.report(copy).endpoints:
+            address = host.address if port.host_ip in ("", "::") else port.host_ip
+            if address and (not is_loopback(address) or is_loopback(host.address)):
+                yield Backend(
+                    copy.index, host.name, address, port.published, port.target, port.protocol
+                )
+
+    return _of_healthy(snapshot, copies, published)
+
+
+def backends_on(
+    snapshot: Snapshot, copies: Iterable[Copy], network: str, ports: Sequence[tuple[int, Protocol]]
+) -> list[Backend]:
+    """These ports at the cluster addresses of those copies that are on the network with that id."""
+
+    def on_network(copy: Copy) -> Iterator[Backend]:
+        subnets = snapshot.assignments[copy.host].subnets or ()
+        for subnet in subnets if snapshot.report(copy).on_network else ():
+            if copy.serial in subnet.serials and network in subnet.group.networks:
+                address = dict(subnet.addresses())[copy.serial]
+                for port, protocol in ports:
+                    yield Backend(copy.index, copy.host, address, port, port, protocol)
+
+    return _of_healthy(snapshot, copies, on_network, NETWORK_FAULT)
+
+
+def _of_healthy(
+    snapshot: Snapshot,
+    copies: Iterable[Copy],
+    backends_of: Callable[[Copy], Iterable[Backend]],
+    fault: str = "",
+) -> list[Backend]:
+    """Those out of contact, or on a host with the fault, count only when there are no others.
 
     They may be dead, or the trouble may be the control plane's alone.
     """
@@ -16,16 +54,9 @@ def backends(snapshot: Snapshot, copies: Iterable[Copy]) -> list[Backend]:
     for copy in copies:
         report, host = snapshot.report(copy), snapshot.hosts.get(copy.host)
         was_ready = report.ready or (report.phase == "unknown" and report.ready_at is not None)
-        if not (was_ready and report.endpoints and host and copy.goal in ("run", "overlap")):
+        if not (was_ready and host and copy.goal in ("run", "overlap")):
             continue
-        if host.is_dead or snapshot.is_lost(host.name):
-            continue
-        for port in report.endpoints:
-            address = host.address if port.host_ip in ("", "::") else port.host_ip
-            if address and (not is_loopback(address) or is_loopback(host.address)):
-                (present if host.reachable and report.ready else absent).append(
-                    Backend(
-                        copy.index, host.name, address, port.published, port.target, port.protocol
-                    )
-                )
+        if not (host.is_dead or snapshot.is_lost(host.name)):
+            is_present = host.reachable and report.ready and fault not in host.faults
+            (present if is_present else absent).extend(backends_of(copy))
     return sorted(present or absent, key=lambda each: (each.index, each.host))

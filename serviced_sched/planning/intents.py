@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Literal
 
 import msgspec
@@ -21,6 +21,7 @@ from serviced_sched.model.value import differing_fields
 from serviced_sched.planning import data_changes, versions
 from serviced_sched.planning.builds.recording import has_tag, with_build
 from serviced_sched.planning.dependents import restarted_with
+from serviced_sched.planning.domains import domain_clashes
 from serviced_sched.planning.ingress import port_clashes
 from serviced_sched.planning.joining import joined
 from serviced_sched.planning.projects import checked_projects
@@ -115,7 +116,10 @@ def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
             pools.append(edit.after)
     check_totals(after, "the cluster", snapshot)
     check_changes(after, services, pools, snapshot.services)
-    if clashes := list(islice(port_clashes(snapshot, after, services), _MAX_CLASHES)):
+    found = chain(
+        port_clashes(snapshot, after, services), domain_clashes(snapshot, after, services)
+    )
+    if clashes := list(islice(found, _MAX_CLASHES)):
         raise BadInput(*clashes)
     check_sizes(snapshot, after)
     stores = (edit.after for edit in edits if isinstance(edit.after, Datastore))

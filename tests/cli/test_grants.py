@@ -27,6 +27,9 @@ def test_a_grant_is_amended_part_by_part(live, app):
     assert row["quota"] == {"cpu": 2, "memory": None, "instances": 0}
     assert live.json("grant", "set", app.name, "--network", "edge-*")["networks"] == ["edge-*"]
     assert live.json("grant", "set", app.name, "--unset", "network")["networks"] == []
+    shared = live.json("grant", "set", app.name, "--shared-domain", "*.example")["shared_domains"]
+    assert shared == ["*.example"]
+    assert live.json("grant", "set", app.name, "--unset", "shared-domain")["shared_domains"] == []
     file = live.write("g.json", {"app": app.name, "services": [{"name": "web"} | IDLE]})
     assert "over its quota of 0 instances" in live.run("apply", file).err
     live.run("grant", "remove", app.name)

@@ -3,6 +3,7 @@
 import pytest
 
 from serviced_sched.model.network import HostNetwork
+from serviced_sched.model.routing import ROUTED_STOP_DELAY, stop_delay_of
 from serviced_sched.planning import intents
 from serviced_sched.planning.advice import advice
 from tests.support.builders import cluster, definitions, host
@@ -113,6 +114,8 @@ def test_closing_a_dependencys_port_is_noticed():
         (RULE | {"traefik.enable": "true", "traefik.docker.network": "x", PORT: "80"}, None),
         ({"traefik.enable": "false", "traefik.tcp.x": ""}, None),
         (RULE | {PORT: "81"}, "add 81 to `ports`"),
+        (RULE | {PORT: "65536"}, "has no port"),
+        ({"traefik.http.routers.r.rule": "Path(`/`)) || (Path(`/`)"}, "correct its rule"),
         (RULE | {PORT: "web"}, "is given no route, as label"),
         (RULE | {"traefik.http.routers.r.tls": "yes"}, "is given no route, as label"),
         (RULE | {"traefik.http.routers.r.service": "api@internal"}, "must name one of"),
@@ -129,3 +132,9 @@ def test_closing_a_dependencys_port_is_noticed():
 def test_traefik_labels_that_have_no_effect_are_named(labels, said):
     found = warnings({"name": "web", "ports": [80], "labels": labels})
     assert [said in each for each in found] == [True] * bool(said)
+
+
+def test_a_routed_service_on_a_shared_network_needs_no_published_port():
+    web = {"name": "web", "labels": RULE | {PORT: "80"}, "networks": {"edge": {"external": True}}}
+    assert warnings(web) == []
+    assert stop_delay_of(definitions(web).services[0].task) == ROUTED_STOP_DELAY

@@ -1,6 +1,8 @@
 """Containers with a cluster address, on a Docker daemon that has a network namespace of its own."""
 
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +16,7 @@ from serviced_sched.model.task import Port
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import OTHER, WEB
 from tests.support.fake_runtime import FakeRuntime
+from tests.support.testbed import source_tree
 
 SUBNET, GATEWAY, DEVICE = "10.192.32.8/29", "10.192.32.9", "sched-0ac02008"
 FIRST, SECOND = Attachment("10.192.32.10", 1380), Attachment("10.192.32.13", 1380)
@@ -89,6 +92,28 @@ def test_a_subnet_is_one_network_that_goes_with_its_last_container(on_own_host, 
     assert len(networks(bench)) == 1
     bench.runtime.remove(OTHER)
     assert networks(bench) == []
+
+
+@pytest.mark.full
+def test_a_container_of_the_previous_release_has_a_local_link_and_keeps_it(on_own_host, tmp_path):
+    bench = on_own_host
+    script = f"""
+from serviced_sched.model.task import Task
+from serviced_sched.runtime.docker.runtime import DockerRuntime
+from serviced_sched.runtime.interface import CopyRef
+task = Task(image={bench.task().image!r})
+DockerRuntime({bench.cluster!r}, {bench.host!r}, "127.0.0.1").start({WEB!r}, task)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=source_tree("5c49b3b", tmp_path), check=True)
+    first = bench.seen()
+    assert "serviced-sched.group" not in bench.api.inspect_container(first.id)["Config"]["Labels"]
+    assert first.link.is_local
+    assert f"default via {first.link.gateway} " in bench.shell("ip route")
+    end(bench)
+    bench.run(attachment=FIRST)
+    assert (bench.seen().id, bench.seen().link.is_local) == (first.id, True)
+    bench.runtime.remove(WEB)
+    assert bench.api.networks(filters={"label": f"serviced-sched.cluster={bench.cluster}"}) == []
 
 
 def test_a_pruned_network_is_joined_again_at_the_same_address(on_own_host):

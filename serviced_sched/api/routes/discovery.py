@@ -11,26 +11,40 @@ from serviced_sched.api.listings.selection import Selection
 from serviced_sched.api.listings.serving import Names, TheViewer
 from serviced_sched.api.routes.shared import operator_router
 from serviced_sched.api.sight import own_names
-from serviced_sched.api.views import Json
+from serviced_sched.api.views import Json, Views
 from serviced_sched.model.errors import NotFound
 
 router = operator_router()
 
 
+def _views(agent: ThisAgent, viewer: TheViewer) -> Views:
+    return viewer.of(agent.mirror.fresh_snapshot())
+
+
+_Views = Annotated[Views, Depends(_views)]
+
+
 def _found(
     agent: ThisAgent,
     token: TheToken,
-    viewer: TheViewer,
+    views: _Views,
     service: Names,
     app: str | None = None,
     port: Annotated[int | None, Query(ge=1, le=65535, description="In the container")] = None,
+    network: Annotated[
+        str | None,
+        Query(min_length=1, description="For addresses on it: a shared name, or APP.NAME"),
+    ] = None,
 ) -> list[discovery.Reachable]:
     """What does not exist has none. At an error, a proxy would keep its old routes."""
-    views, found = viewer.of(agent.mirror.fresh_snapshot()), list[discovery.Reachable]()
+    found = list[discovery.Reachable]()
     for names in [[name] for name in dict.fromkeys(service)] or [[]]:
         with suppress(NotFound):
             wanted = Selection(own_names(token, agent.mirror, names, app), app, within=token.apps)
-            found += discovery.reachable(views, wanted, port)
+            if network:
+                found += discovery.reachable_on(views, wanted, network, port)
+            else:
+                found += discovery.reachable(views, wanted, port)
     return found
 
 
@@ -40,7 +54,7 @@ _Found = Annotated[list[discovery.Reachable], Depends(_found)]
 @router.get("/endpoints")
 @allow("viewer", per_app=True)
 def endpoints(found: _Found) -> list[Json]:
-    """Each published port of each healthy instance."""
+    """Each published port of each healthy instance, or with `network` its address there."""
     return discovery.endpoint_rows(found)
 
 
@@ -53,6 +67,6 @@ def prometheus_targets(found: _Found) -> list[Json]:
 
 @router.get("/endpoints/traefik")
 @allow("viewer", per_app=True)
-def traefik_configuration(found: _Found) -> Json:
+def traefik_configuration(views: _Views, found: _Found) -> Json:
     """The routes in services' `traefik.` labels, for Traefik's HTTP provider."""
-    return discovery.traefik_configuration(found)
+    return discovery.traefik_configuration(views.snapshot, found)

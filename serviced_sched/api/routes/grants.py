@@ -21,6 +21,7 @@ class GrantRequest(Body):
     hosts: _Names | None = Field(None, description="Names or globs")
     datastores: _Names | None = Field(None, description="Names or globs")
     networks: _Names | None = Field(None, description="Names or globs of shared networks")
+    shared_domains: _Names | None = Field(None, description="Names or globs in Traefik's rules")
     privileges: _Names | None = None
     cpu: str | float | None = Field(None, description="Cores, like 8 or 500m")
     memory: str | int | None = Field(None, description="Like 16G, or bytes")

@@ -23,6 +23,7 @@ class Part(StrEnum):
     hosts = "host"
     datastores = "datastore"
     networks = "network"
+    shared_domains = "shared-domain"
     privileges = "allow"
     cpu = "cpu"
     memory = "memory"
@@ -69,6 +70,10 @@ def set_grant(
         list[str] | None,
         typer.Option(metavar="NAME", help="A shared network that it may join, or a glob."),
     ] = None,
+    shared_domain: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A host name that it may route too, or a glob."),
+    ] = None,
     allow: Annotated[
         list[str] | None, typer.Option(metavar="PRIVILEGE", help=f"One of {_PRIVILEGES}.")
     ] = None,
@@ -83,7 +88,7 @@ def set_grant(
         list[Part] | None,
         typer.Option(
             metavar="OPTION",
-            help="Lift that option's limit; `allow` and `network` withdraw all that they gave.",
+            help="Lift that option's limit, or withdraw all that it has allowed.",
         ),
     ] = None,
     output: Output = Format.table,
@@ -92,7 +97,7 @@ def set_grant(
     ca_file: CaFile = None,
 ) -> None:
     """Change an app's grant. Each option replaces that part of it, and the rest is kept."""
-    values = (pool, host, datastore, network, allow, cpu, memory, instances)
+    values = (pool, host, datastore, network, shared_domain, allow, cpu, memory, instances)
     parts: dict[str, object] = {
         part.name: value for part, value in zip(Part, values, strict=True) if value is not None
     }
@@ -125,8 +130,8 @@ def _print_grants(rows: Sequence[Mapping[str, Any]]) -> None:
     if not rows:
         say("no grants: every app may use every host, with no quota")
         return
-    headings = [name.upper() for name in ("app", "from", *_LISTS, *_AMOUNTS, "allowed", "networks")]
-    print_table(headings, map(_cells, rows))
+    headings = ("app", "from", *_LISTS, *_AMOUNTS, "allowed", "networks", "domains")
+    print_table([name.upper() for name in headings], map(_cells, rows))
 
 
 def _cells(row: Mapping[str, Any]) -> list[str]:
@@ -137,6 +142,7 @@ def _cells(row: Mapping[str, Any]) -> list[str]:
         *(_against_quota(row, resource) for resource in _AMOUNTS),
         ",".join(row["privileges"]),
         ",".join(row.get("networks", ())),  # an older agent sends none
+        ",".join(row.get("shared_domains", ())),
     ]
 
 

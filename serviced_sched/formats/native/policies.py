@@ -51,6 +51,7 @@ class GrantEntry(_Grant):
     hosts: _Patterns | None = Field(None, description="Names or globs.")
     datastores: _Patterns | None = Field(None, description="Names or globs.")
     networks: _Patterns = Field((), description="Shared networks; absent allows none.")
+    shared_domains: _Patterns = Field((), description="Host names that it may route too.")
     quota: QuotaEntry | None = None
 
 

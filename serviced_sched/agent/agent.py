@@ -4,12 +4,16 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from serviced_sched import __version__
 from serviced_sched.agent import tokens
 from serviced_sched.agent.data_dir import DataDir
 from serviced_sched.agent.keyring import Keyring
 from serviced_sched.agent.leading.leader import Leader
 from serviced_sched.agent.membership import Membership, Refused
+from serviced_sched.agent.network.link import NetworkLink
+from serviced_sched.agent.network.protocol import Folder
 from serviced_sched.agent.rewind_guard import RewindGuard
 from serviced_sched.agent.settings import Settings
 from serviced_sched.agent.surroundings import REAL, Surroundings
@@ -62,6 +66,12 @@ class Agent:
         )
         self._control = around.loop("the control loop", self._control_step)
         self._work = around.loop("the worker loop", self._worker_step)
+        self.network: NetworkLink | None = None
+        if settings.network:
+            folder = Folder.of_agent(settings.data_dir, settings.name)
+            self.network = NetworkLink(
+                settings.network, folder, store, around.loop, self._work.wake
+            )
         self.mirror = Mirror(store, around.clock, self._control.wake, around.steady)
         self.membership = Membership(
             store,
@@ -122,6 +132,8 @@ class Agent:
         """Hands over leadership first. Instances keep running unless asked otherwise."""
         self.stop_leading()
         self._work.stop(None if stop_instances else _HANDOVER_WAIT)
+        if self.network:
+            self.network.loop.stop(_HANDOVER_WAIT)
         if stop_instances and self.worker:
             self.worker.stop_all()
         self._executor.shutdown(wait=False, cancel_futures=True)
@@ -193,8 +205,12 @@ class Agent:
             self._link = HostLink(
                 self.store, cluster.id, self.settings.name, self._work.wake, self._saved
             )
+            if self.network:  # before the host registers, so that a fault keeps work away
+                self.network.join(cluster.id, self.settings.measure_host())
         if not self.worker:  # making one reads the store, which may take several tries
             host = self.settings.measure_host()
+            if self.network:
+                host = replace(host, network=self.network.identity)
             self.worker = Worker(
                 host,
                 self._link,
@@ -205,6 +221,7 @@ class Agent:
                 LoadMeter(self._around.cpu_seconds, self._around.steady).revised,
                 self.keyring,
                 Pace(self._around.steady, REPORT_EVERY, REPORTS_AT_ONCE),
+                self.network,
             )
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins

@@ -66,7 +66,7 @@ class SavedState:
         with self._lock:
             state, self._is_queued = self.state, False
         try:
-            _replace(path, msgspec.json.encode(state))
+            replace_file(path, msgspec.json.encode(state))
         except OSError as error:
             if not self._is_failing:
                 log.error("cannot write %s, and will try again: %s", path, error.strerror)
@@ -87,7 +87,7 @@ def _load(path: Path) -> State:
         ) from None
 
 
-def _replace(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes) -> None:
     """After a power cut, the path holds either the earlier content or all of the new."""
     draft = path.with_name(f"{path.name}.new")
     with draft.open("wb") as file:

@@ -9,6 +9,7 @@ from serviced_sched.model.devices import Device
 from serviced_sched.model.host import Host
 from serviced_sched.model.membership import Role
 from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.tls import KeyPair
 from serviced_sched.model.units import MILLICORES
@@ -39,6 +40,7 @@ class Settings:
     address: str = ""  # where its published ports are reached
     publish_address: str = ""  # what they are bound to; empty for all addresses
     machine: str = ""  # hosts that give the same one share their apps' networks
+    network: NetworkSettings | None = None  # None: its containers go on local bridges
     runtimes: tuple[RuntimeName, ...] = ("docker",)
     pool: str = DEFAULT_POOL
     labels: dict[str, str] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from serviced_sched.model.task import Task
 from serviced_sched.model.traefik_rules import RuleHosts, hosts_of
 
 ROUTED_STOP_DELAY = 10.0  # Traefik asks every 5 s by default, and takes changes in every 2
+BALANCED_STOP_DELAY = 2.0  # for every host to take it out of its service's address
 
 _LAST_PORT = 65535
 _PREFIX = "traefik."
@@ -134,7 +135,10 @@ def _out_of_reach(task: Task, router: str, port: int, *, is_published: bool) -> 
     )
 
 
-def stop_delay_of(task: Task) -> float:
+def stop_delay_of(task: Task, *, is_balanced: bool = False) -> float:
+    """`is_balanced` says that other hosts' rules send it connections."""
     if task.stop_delay is not None:
         return task.stop_delay
-    return ROUTED_STOP_DELAY if routing_of(task).routes else 0.0
+    if routing_of(task).routes:
+        return ROUTED_STOP_DELAY
+    return BALANCED_STOP_DELAY if is_balanced else 0.0

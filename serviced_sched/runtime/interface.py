@@ -56,6 +56,7 @@ class Observed(NamedTuple):
     # The target of each volume that its image declares, with its name if Docker chose that.
     image_volumes: tuple[tuple[str, str], ...] = ()
     link: ContainerLink | None = None  # while running or paused, if it is on a bridge
+    name_server: str = ""  # the first that it was given, if any
 
 
 class Asker(NamedTuple):

@@ -165,6 +165,8 @@ class DockerHost:
     def wait_for_docker(self):
         until(self._daemon_listens, _PATIENCE, f"Docker on {self.name}")
         self.docker.ping()
+        # Docker sets this itself on a real host, but not where forwarding was already on.
+        self.run("iptables", "-w", "-P", "FORWARD", "DROP")
 
     def close(self):
         if self._client:

@@ -91,13 +91,13 @@ def _names(key: str, data: bytes | None) -> Names:
 
 def _backends(key: str, data: bytes | None) -> list[Backend]:
     found = () if data is None else soundness.decode(key, data, tuple[Backend, ...])
-    addresses = {name: _address_of(name) for name in {each.address for each in found}}
+    addresses = {name: address_of(name) for name in {each.address for each in found}}
     return [
         replace(each, address=address) for each in found if (address := addresses[each.address])
     ]
 
 
-def _address_of(host: str) -> str | None:
+def address_of(host: str) -> str | None:
     """IPv4 if it has one."""
     try:
         return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])

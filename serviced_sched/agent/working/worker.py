@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from serviced_sched.agent.keyring import Keyring
+from serviced_sched.agent.network.link import NetworkLink
 from serviced_sched.agent.working import supervision
 from serviced_sched.agent.working.chores import Chores
 from serviced_sched.agent.working.copy_builds import CopyBuilds, with_build
@@ -26,6 +27,7 @@ from serviced_sched.agent.working.supervision import Chore, Progress
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import split_key
+from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.report import COMPLETED, NOT_REPORTED, CopyReport, HostReport
 from serviced_sched.model.routing import stop_delay_of
@@ -53,10 +55,11 @@ class Worker:
         revised_load: Callable[[float], float] = lambda reported: reported,
         keyring: Keyring | None = None,
         pace: Pace | None = None,
+        network: NetworkLink | None = None,
     ) -> None:
         self.registered = False
         self.report_due_in = inf  # how soon to step again, for a report that was held back
-        self._pace = pace
+        self._pace, self._network = pace, network
         self._lease, self._wake = lease, wake
         self.secrets = CopySecrets(keyring or Keyring((), host.name), link.secret)
         self._host, self._link, self._runtimes, self._executor = host, link, runtimes, executor
@@ -87,7 +90,9 @@ class Worker:
         self._collect(self._copies(), now)
         self._observe()
         self._is_dazed |= self._lease.has_overslept()
-        host = replace(self._host, faults=self._faults)
+        network = self._network
+        network_fault = {NETWORK_FAULT: network.fault} if network and network.fault else {}
+        host = replace(self._host, faults=self._faults | network_fault)
         with suppress(StoreUnavailable, Conflict):
             self._keep_contact(host, in_cluster)
         self._link.take_in_strays(self._seen, is_all=not self._faults)
@@ -100,6 +105,7 @@ class Worker:
         self._keep_start_order(copies, now)
         self.secrets.follow({ref: self._link.tasks.get(c.revision) for ref, c in copies.items()})
         self._follow_volumes(copies, now)
+        self._follow_network()
         leftovers = self._remove_leftovers(copies, now)
         self._builds.keep_only(self._link.tasks)
         reports, builds, self._has_warming = {}, {}, False
@@ -118,7 +124,8 @@ class Worker:
         if in_cluster and self._link.is_signed_in and self.report_due_in == inf:
             with suppress(StoreUnavailable, Conflict):
                 storage = self._volumes.report()
-                self._publish(host, HostReport(reports, self._load, storage=storage, builds=builds))
+                own = HostReport(reports, self._load, storage=storage, builds=builds)
+                self._publish(host, replace(own, network=network.report if network else None))
                 self.registered = True
 
     def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
@@ -267,7 +274,7 @@ class Worker:
     def _tend(
         self, ref: CopyRef, copy: Copy, leftovers: set[tuple[str, int]], now: float
     ) -> CopyReport:
-        progress, task = self._progress[ref], self._link.tasks.get(copy.revision)
+        progress, task = self._with_network(ref), self._link.tasks.get(copy.revision)
         runtime, seen = self._seen.get(ref, (None, None))
         if not runtime and task:
             runtime = self._runtimes.get(task.runtime or "")
@@ -287,7 +294,9 @@ class Worker:
         if not seen and self._builds.awaits_leader(progress, copy, now):
             return progress.report
 
-        delay = stop_delay_of(task) if task and is_up and copy.goal == "stop" else 0.0
+        delay = 0.0
+        if task and is_up and copy.goal == "stop":
+            delay = stop_delay_of(task, is_balanced=progress.report.on_network)
         progress = supervision.lingering(progress, delay, now) if delay else progress
         progress = self._observed(progress, copy, task or NO_TASK, seen, now)
         chore = supervision.next_chore(progress, copy, task or NO_TASK, seen, now)
@@ -301,7 +310,7 @@ class Worker:
         if chore == "start" and (is_unpromised or self._is_dazed):
             chore = None
         waits = ref in self._failed_removals or (
-            chore == "start" and self._follows(ref, task, leftovers)
+            chore == "start" and (self._follows(ref, task, leftovers) or self._awaits_network(ref))
         )
         if chore and runtime and not waits:
             # Replicas take turns, so that one image whose pull hangs ties up one thread.
@@ -313,6 +322,24 @@ class Worker:
                     self._fetching_for[ref] = self._link.document.next_serial
         self._progress[ref] = progress = supervision.dated(progress, now)
         return progress.report
+
+    def _follow_network(self) -> None:
+        """Not while a runtime is down, as its containers may be running unseen."""
+        link = self._link
+        if self._network and "docker" not in self._faults:
+            seen = {ref.serial: observed for ref, (_, observed) in self._seen.items()}
+            self._network.observe(link.document, link.tasks, seen, is_ahead=link.is_ahead)
+
+    def _with_network(self, ref: CopyRef) -> Progress:
+        """It stays on the network from then on, so that a restart of the agent moves no traffic."""
+        progress = self._progress[ref]
+        is_new = ref in self._seen and not progress.report.on_network
+        if is_new and self._network and self._network.is_in_place(ref.serial):
+            progress = self._progress[ref] = progress.with_report(on_network=True)
+        return progress
+
+    def _awaits_network(self, ref: CopyRef) -> bool:
+        return self._network is not None and self._network.is_pending(ref.serial)
 
     def _follows(self, ref: CopyRef, task: Task | None, leftovers: set[tuple[str, int]]) -> bool:
         """A leftover may still be writing to its data, even under its service's former name."""
@@ -339,6 +366,8 @@ class Worker:
     def _start(self, runtime: Runtime, copy: Copy, task: Task, has_run: bool) -> None:
         """Within a chore, so that a missing device, volume or secret is a failed start."""
         task = self._volumes.with_mounts(runtime, copy, task, has_run=has_run)
+        if self._network:
+            task = replace(task, attachment=self._network.attachment(copy.serial, task))
         self.secrets.start(runtime, _ref(copy), task_of(copy, task, self._host), has_run)
         self._volumes.started(task)
 

@@ -1,6 +1,7 @@
 """`agent`: one member of a cluster on ZooKeeper."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,6 +42,16 @@ def agent(
     listen: Annotated[_One, _flag("ADDR", f"For the API. Default: {DEFAULT_LISTEN}.")] = None,
     advertise: Annotated[_One, _flag("ADDR", "Where others reach this host.")] = None,
     publish: Annotated[_One, _flag("IP", "Bind published ports to this. Default: all.")] = None,
+    network: Annotated[
+        _One,
+        _flag("wireguard|vxlan|local", "How containers reach other hosts. Default: wireguard."),
+    ] = None,
+    network_port: Annotated[
+        _One, _flag("PORT", "The tunnel's UDP port; the next two are used too. Default: 4981.")
+    ] = None,
+    network_mtu: Annotated[
+        _One, _flag("BYTES", "Of containers. Default: the host's, up to 1500, less 80.")
+    ] = None,
     dns: Annotated[
         bool | None, typer.Option("--dns/--no-dns", help="Answer its containers' DNS. Default: on.")
     ] = None,
@@ -114,6 +125,7 @@ def agent(
         settings_of,
     )
     from serviced_sched.cli.launching.dns_settings import answer_dns
+    from serviced_sched.cli.launching.network_settings import leave_unused_network, network_of
     from serviced_sched.cli.launching.security_settings import security_of
     from serviced_sched.cli.launching.zookeeper_settings import guard, open_zookeeper
 
@@ -122,11 +134,13 @@ def agent(
     ensemble, root = ensemble_of(sources, DEFAULT_ROOT)
     listener = listener_of(sources)
     settings = settings_of(sources, listener)
+    settings = replace(settings, network=network_of(sources, settings))
 
     start_logging(*logging_of(sources))
     store = open_zookeeper(sources, settings.session_timeout)
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)
+    leave_unused_network(settings)
     answer_dns(member, sources)
     guard(store, security_of(sources), stopping)
     if "scheduler" in settings.roles:

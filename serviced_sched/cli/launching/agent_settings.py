@@ -112,8 +112,8 @@ def listener_of(sources: Sources) -> socket.socket:
 
 
 def logging_of(sources: Sources) -> tuple[LogLevel, LogFormat]:
-    level: LogLevel = sources.one("log_level", _one_of(LogLevel)) or "info"
-    form: LogFormat = sources.one("log_format", _one_of(LogFormat)) or "text"
+    level: LogLevel = sources.one("log_level", one_of(LogLevel)) or "info"
+    form: LogFormat = sources.one("log_format", one_of(LogFormat)) or "text"
     return level, form
 
 
@@ -144,8 +144,8 @@ def keys_in_environment() -> tuple[str, ...]:
 
 def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port: int) -> Settings:
     """Opens no socket and reads no token, so it also serves beside a running agent."""
-    roles: list[Role] = sources.each("role", _one_of(Role)) or ["scheduler", "worker"]
-    runtimes: list[RuntimeName] = sources.each("runtime", _one_of(RuntimeName)) or ["docker"]
+    roles: list[Role] = sources.each("role", one_of(Role)) or ["scheduler", "worker"]
+    runtimes: list[RuntimeName] = sources.each("runtime", one_of(RuntimeName)) or ["docker"]
     host, port = sources.one("advertise", _advertised) or ("", None)
     own_host = host or listen_host or socket.gethostname()
     key_pair, security = api_pair_of(sources), security_of(sources)
@@ -213,7 +213,7 @@ def _items(name: str, text: str) -> list[str]:
     return items if name != "label" or all("=" in item for item in items) else [text]
 
 
-def _one_of(literal: Any) -> Callable[[str], Any]:
+def one_of(literal: Any) -> Callable[[str], Any]:
     def parse(text: str) -> str:
         if text.lower() not in get_args(literal):
             raise ValueError(f"{text!r} is not one of {', '.join(get_args(literal))}")

@@ -14,8 +14,7 @@ from serviced_sched.store.attendance import steady_time
 
 def answer_dns(agent: Agent, sources: Sources) -> None:
     """It answers until the process ends."""
-    usual, _ = system_resolvers()
-    upstream = sources.each("dns_upstream", _address) or usual
+    upstream = upstream_of(sources)
     for_containers = (
         sources.one("dns", parse_flag) is not False and "worker" in agent.settings.roles
     )
@@ -28,6 +27,14 @@ def answer_dns(agent: Agent, sources: Sources) -> None:
         server.listen(outside)
     if for_containers:
         agent.names = server
+    if agent.network:  # its daemon passes on the questions about published ports
+        sockets = bind("127.0.0.1", 0)
+        agent.network.agent_dns_port = sockets.streams.getsockname()[1]
+        NameServer(lookups, ()).listen(sockets)
+
+
+def upstream_of(sources: Sources) -> list[Address]:
+    return sources.each("dns_upstream", _address) or system_resolvers()[0]
 
 
 def _address(text: str) -> Address:

@@ -1,0 +1,103 @@
+"""Starts, reaches and ends a host's network daemon."""
+
+import fcntl
+import os
+import subprocess
+import sys
+import time
+from base64 import b64decode, b64encode
+from contextlib import suppress
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from serviced_sched.agent.network.protocol import Folder, Request, Status, identity_of
+from serviced_sched.agent.saved_state import replace_file
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.network_view import NetworkSettings
+from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.network.dataplane import remove_network
+from serviced_sched.runtime.network.programs import why_unable
+
+_START_TIMEOUT = 60.0
+_POLL_INTERVAL = 0.05
+_INHERITED = ("PATH", "PYTHONPATH", "PYTHONHOME")  # the agent's environment may hold secrets
+
+
+class DaemonControl:
+    def __init__(self, folder: Folder, settings: NetworkSettings) -> None:
+        """Makes the host's key if it has none. Raises BadInput."""
+        self._folder, self._identity = folder, identity_of(settings)
+        self._child: subprocess.Popen[bytes] | None = None
+        try:
+            folder.path.mkdir(mode=0o700, exist_ok=True)
+            if not folder.key.exists():
+                replace_file(folder.key, b64encode(X25519PrivateKey.generate().private_bytes_raw()))
+                folder.key.chmod(0o600)
+            key = X25519PrivateKey.from_private_bytes(b64decode(folder.key.read_bytes()))
+            wanted = msgspec.json.encode(settings)
+            if not (folder.settings.exists() and folder.settings.read_bytes() == wanted):
+                replace_file(folder.settings, wanted)
+        except OSError as error:
+            raise BadInput(f"data-dir: cannot use {folder.path}: {error.strerror}") from error
+        except ValueError:
+            raise BadInput(f"{folder.key} is damaged; delete it to make a new key") from None
+        self.public_key = b64encode(key.public_key().public_bytes_raw()).decode()
+
+    def status(self) -> Status:
+        """Replaces a daemon of another version or with other settings. Raises RuntimeFailure."""
+        with suppress(OSError):
+            if (status := self._folder.ask(Request())).identity == self._identity:
+                return status
+            self._folder.ask(Request("exit"))
+        if reason := why_unable():
+            raise RuntimeFailure(reason)
+        return self._start()
+
+    def ask(self, request: Request) -> Status:
+        try:
+            return self._folder.ask(request)
+        except OSError as error:
+            raise self._failure("does not answer") from error
+
+    def _start(self) -> Status:
+        if not self._child or self._child.poll() is not None:
+            self._child = self._spawn()
+        deadline = time.monotonic() + _START_TIMEOUT
+        while self._child.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError):
+                return self._folder.ask(Request())
+            time.sleep(_POLL_INTERVAL)
+        raise self._failure("did not start")
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        module = "serviced_sched.agent.network.daemon"
+        try:
+            with self._folder.log.open("ab") as log:
+                return subprocess.Popen(
+                    [sys.executable, "-P", "-m", module, self._folder.path],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd="/",
+                    env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise self._failure(f"did not start ({error.strerror})") from error
+
+    def _failure(self, what: str) -> RuntimeFailure:
+        return RuntimeFailure(f"the network daemon {what}; see {self._folder.log}")
+
+
+def take_down(folder: Folder) -> None:
+    """Ends the daemon, and removes what it set up. The key stays. Raises RuntimeFailure."""
+    if not folder.lock.exists():
+        return
+    with suppress(OSError):
+        folder.ask(Request("exit"))
+    with folder.lock.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if folder.view.exists():  # otherwise what is there may be another agent's
+            remove_network()
+            folder.view.unlink()

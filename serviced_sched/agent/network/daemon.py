@@ -1,0 +1,196 @@
+"""The network daemon: it keeps a host's tunnels, rules and DNS as the agent last described them.
+
+It is a process of its own and outlives the agent, so that containers find each other, and a flushed
+firewall is repaired, while the agent is down. It never talks to the store.
+"""
+
+import asyncio
+import fcntl
+import logging
+import select
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+import msgspec
+from dns.message import Message
+
+from serviced_sched.agent.names import transport
+from serviced_sched.agent.network.names import Names
+from serviced_sched.agent.network.protocol import (
+    TIMEOUT,
+    Folder,
+    Request,
+    Status,
+    identity_of,
+    receive,
+    send,
+)
+from serviced_sched.agent.saved_state import replace_file
+from serviced_sched.model.network_view import NetworkSettings
+from serviced_sched.model.report import NetworkReport
+from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.network.dataplane import Dataplane
+from serviced_sched.runtime.network.kernel_events import device_events, firewall_events, has_events
+
+log = logging.getLogger(__name__)
+
+_LEAST_BETWEEN_REPAIRS = 0.3  # Docker makes a burst of changes for each container
+# For what the kernel does not announce, such as a port that a program has begun to listen on.
+_FULL_CHECK_EVERY = 10.0
+_RETRY_AFTER_FAULT = 2.0
+_MOST_ROUTES = 100  # in a report
+_LOG_BYTES = 1024**2
+
+
+class Daemon:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._settings = msgspec.json.decode(folder.settings.read_bytes(), type=NetworkSettings)
+        self._dataplane = Dataplane(self._settings, folder.key)
+        self._view = self._saved = folder.saved_view()
+        self._names, self._number = Names(self._view), 0
+        self._fault, self._answers_dns = "", False
+        self._events = {
+            firewall_events(): self._dataplane.doubt_firewall,
+            device_events(): self._dataplane.doubt_devices,
+        }
+        self._repaired_at = self._checked_at = time.monotonic()
+
+    def serve(self, listener: socket.socket) -> None:
+        """Until it is told to exit, or its folder is deleted, which lets a new daemon take over."""
+        own_socket = self._folder.socket.stat()
+        self._apply()
+        while self._folder.socket.exists() and self._folder.socket.stat()[:2] == own_socket[:2]:
+            now, quiet_until = time.monotonic(), self._repaired_at + _LEAST_BETWEEN_REPAIRS
+            watched = list(self._events) if now >= quiet_until else []
+            wake_at = self._next_check() if watched else quiet_until
+            ready, _, _ = select.select([listener, *watched], [], [], max(0, wake_at - now))
+            if listener in ready and not self._handle(listener):
+                return
+            if watched:
+                self._repair()
+
+    def _handle(self, listener: socket.socket) -> bool:
+        """Returns whether to go on."""
+        with suppress(OSError), listener.accept()[0] as connection:
+            connection.settimeout(TIMEOUT)
+            request = receive(connection, Request)
+            if request.view:
+                self._view, self._number = request.view, request.number
+                self._apply()
+            send(connection, self._status())
+            self._save()
+            return request.action != "exit"
+        return True
+
+    def _next_check(self) -> float:
+        regular = self._checked_at + (_RETRY_AFTER_FAULT if self._fault else _FULL_CHECK_EVERY)
+        return min(regular, self._dataplane.next_retry or regular)
+
+    def _repair(self) -> None:
+        is_due = time.monotonic() >= self._next_check()
+        doubts = [doubt for events, doubt in self._events.items() if has_events(events) or is_due]
+        for doubt in doubts:
+            doubt()
+        if doubts:
+            self._apply()
+            self._repaired_at = time.monotonic()
+        if is_due:
+            self._checked_at = time.monotonic()
+
+    def _apply(self) -> None:
+        try:
+            self._listen_for_dns()  # first: only one daemon on a machine can have this port
+            self._dataplane.apply(self._view)
+            fault = self._collision()
+        except (RuntimeFailure, OSError) as error:
+            fault = str(error)
+        if self._names.view is not self._view:  # only now, so that no name precedes its rules
+            self._names = Names(self._view)
+        if fault != self._fault:
+            log.warning("%s", fault or "the network works again")
+        self._fault = fault
+
+    def _collision(self) -> str:
+        if not (route := self._dataplane.collision(self._view)):
+            return ""
+        return (
+            f"the cluster's address range {self._view.range} overlaps this host's route to "
+            f"{route}; choose another with `config set network-range RANGE`"
+        )
+
+    def _status(self) -> Status:
+        dataplane = self._dataplane
+        routes = sorted(dataplane.machine.routes, key=lambda route: route.prefixlen)
+        report = NetworkReport(
+            tuple(map(str, routes[:_MOST_ROUTES])),
+            tuple(f"{port}/{protocol}" for port, protocol in dataplane.taken_ports),
+        )
+        identity, mtu = identity_of(self._settings), dataplane.machine.mtu(self._settings)
+        has_rules = dataplane.enforced is self._view
+        return Status(identity, self._number, has_rules, self._fault, mtu, report)
+
+    def _save(self) -> None:
+        """For the next daemon. A full disk must not stop the traffic."""
+        if self._view is not self._saved:
+            try:
+                replace_file(self._folder.view, msgspec.json.encode(self._view))
+                self._saved = self._view
+            except OSError as error:
+                log.debug("cannot write %s: %s", self._folder.view, error.strerror)
+
+    def _listen_for_dns(self) -> None:
+        if self._answers_dns:
+            return
+        try:
+            sockets = transport.bind("0.0.0.0", self._settings.dns_port)
+        except OSError as error:
+            raise RuntimeFailure(
+                f"cannot answer the containers' DNS on port {self._settings.dns_port} "
+                f"({error.strerror}); a machine can have only one agent with the cluster network"
+            ) from error
+        serving = transport.serve(sockets, self._admit, self._respond)
+        threading.Thread(target=asyncio.run, args=[serving], name="dns", daemon=True).start()
+        self._answers_dns = True
+
+    def _admit(self, asker: str) -> str | None:
+        container = self._names.askers.get(asker)
+        return container.group.app if container else None
+
+    async def _respond(self, query: Message, asker: str) -> Message | None:
+        names = self._names
+        match names.answer(query, asker) if asker in names.askers else None:
+            case Message() as response:
+                return response
+            case "agent":
+                return await transport.forward(query, [("127.0.0.1", names.view.agent_dns_port)])
+            case "upstream":
+                return await transport.forward(query, self._settings.dns_upstream)
+        return None
+
+
+def serve(folder: Folder) -> None:
+    """Waits until no other daemon has this folder."""
+    with folder.lock.open("a") as lock, socket.socket(socket.AF_UNIX) as listener:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        daemon = Daemon(folder)
+        folder.socket.unlink(missing_ok=True)
+        with folder.socket_address() as address:
+            listener.bind(address)
+        listener.listen()
+        daemon.serve(listener)
+
+
+if __name__ == "__main__":
+    own_folder = Folder(Path(sys.argv[1]))
+    logging.basicConfig(
+        level=logging.INFO,
+        format="%(asctime)s %(levelname)s %(message)s",
+        handlers=[RotatingFileHandler(own_folder.log, maxBytes=_LOG_BYTES, backupCount=1)],
+    )
+    serve(own_folder)

@@ -1,0 +1,210 @@
+"""What a container's DNS question is answered with, as a pure function of its host's view."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from ipaddress import IPv4Address, IPv4Network
+from typing import Literal, NamedTuple
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.name
+import dns.rcode
+import dns.reversename
+import dns.rrset
+from dns.message import Message
+from dns.rdatatype import SRV, A
+
+from serviced_sched.model.discovery import ZONE
+from serviced_sched.model.names import split_key
+from serviced_sched.model.network import Group
+from serviced_sched.model.network_records import Member, ServiceEndpoints
+from serviced_sched.model.network_view import HostView
+
+TTL = 2
+
+# Who else is to answer: the agent, which knows all published ports; the host's resolvers; or the
+# container's own servers, which Docker asks after a failure.
+Referral = Literal["agent", "upstream", "own servers"]
+
+_MOST_RECORDS = 500  # so many SRV records, with their addresses, fit a message over TCP
+_ZONE = dns.name.from_text(ZONE)
+_PREFIXED = re.compile(
+    r"(?:_(?P<port>\d{1,5})\._(?P<protocol>tcp|udp)|(?P<index>\d{1,9})|tasks)\.(?P<name>.+)",
+    re.ASCII,
+)
+
+
+class _Match(NamedTuple):
+    services: list[str]  # several, if they share an alias
+    wants_instances: bool = False
+    slot: int | None = None
+    port: int | None = None
+
+
+class _Directory:
+    """The names that one group's containers know, in lower case."""
+
+    def __init__(self, view: HostView, group: Group) -> None:
+        self._view, self._group = view, group
+        self._aliases: dict[str, list[str]] = defaultdict(list)  # by service
+        for network in filter(None, map(view.networks.get, group.networks)):
+            for service in network.services.keys() & view.endpoints.keys():
+                self._aliases[service] += network.services[service]
+        self.short, self.full = self._owners(is_full=False), self._owners(is_full=True)
+
+    @cached_property
+    def instances(self) -> dict[str, list[str]]:
+        """Addresses, by the host names and short ids of the containers of the group's own app."""
+        found = defaultdict(list)
+        for service in self._aliases:
+            if split_key(service)[0] == self._group.app:
+                for member in self._view.endpoints[service].members:
+                    for name in member.names:
+                        found[name.lower()].append(member)
+        return {name: _addresses(_serving(own) or own) for name, own in found.items()}
+
+    def _owners(self, *, is_full: bool) -> dict[str, list[str]]:
+        """A name never leads to two apps: the asker's own has it, or else the oldest service's."""
+        claims = defaultdict(list)
+        for service, aliases in self._aliases.items():
+            app, order = split_key(service)[0], self._view.endpoints[service].order
+            for name, rank in _names_of(service, aliases, app == self._group.app, is_full):
+                claims[name.lower()].append((app != self._group.app, rank, order, app, service))
+        owners = {}
+        for name, own in claims.items():
+            is_foreign, rank, _, app, _ = min(own)
+            equals = {c[4] for c in own if (c[0], c[1], c[3]) == (is_foreign, rank, app)}
+            owners[name] = sorted(equals)
+        return owners
+
+
+def _names_of(
+    service: str, aliases: list[str], is_own: bool, is_full: bool
+) -> Iterator[tuple[str, int]]:
+    """Each with its rank. Another app cannot take `shop_db` by calling a service that."""
+    app, name = split_key(service)
+    suffix = f".{app}" if is_full else ""
+    yield name + suffix, 1
+    yield from ((alias + suffix, 3) for alias in aliases)
+    if not is_full:
+        yield f"{app}_{name}", 2 if is_own else 0
+
+
+class Names:
+    def __init__(self, view: HostView) -> None:
+        self.view = view
+        self.askers = {each.real_address: each for each in view.containers}
+        self._directories: dict[Group, _Directory] = {}
+
+    def answer(self, query: Message, asker: str) -> Message | Referral:
+        """`asker` is one of `askers`."""
+        container, name = self.askers[asker], query.question[0].name.canonicalize()
+        if container.group not in self._directories:
+            self._directories[container.group] = _Directory(self.view, container.group)
+        directory = self._directories[container.group]
+        if name.is_subdomain(_ZONE):
+            match = _match(directory.full, name.relativize(_ZONE).to_text())
+            # A client that uses such a name may count on the published numbers.
+            if not match or any(self.view.endpoints[key].renumbered for key in match.services):
+                return "agent"
+            return self._about_services(query, match, is_full=True)
+        text = name.to_text(omit_final_dot=True)
+        if match := _match(directory.short, text):
+            return self._about_services(query, match, is_full=False)
+        if addresses := directory.instances.get(text):
+            return _with_addresses(query, addresses)
+        if self._is_about_cluster_address(name) or container.group.internal:
+            return _response(query, dns.rcode.NXDOMAIN)
+        return "own servers" if container.has_own_dns else "upstream"
+
+    def _about_services(self, query: Message, match: _Match, *, is_full: bool) -> Message:
+        services = {key: self.view.endpoints[key] for key in match.services}
+        if query.question[0].rdtype == SRV:
+            return _with_ports(query, services, match, is_full)
+        found = [address for each in services.values() for address in _addresses_for(each, match)]
+        if match.slot is not None and not found:
+            return _response(query, dns.rcode.NXDOMAIN)
+        return _with_addresses(query, found)
+
+    def _is_about_cluster_address(self, name: dns.name.Name) -> bool:
+        """Servers look up their clients, and must not wait for an outside resolver to fail."""
+        if not name.is_subdomain(dns.reversename.ipv4_reverse_domain):
+            return False
+        try:
+            return IPv4Address(dns.reversename.to_address(name)) in IPv4Network(self.view.range)
+        except (dns.exception.DNSException, ValueError):
+            return False
+
+
+def _match(owners: dict[str, list[str]], text: str) -> _Match | None:
+    if text in owners:
+        return _Match(owners[text])
+    parts = _PREFIXED.fullmatch(text)
+    if not parts or parts["name"] not in owners:
+        return None
+    slot, port = (int(parts[key]) if parts[key] else None for key in ("index", "port"))
+    return _Match(owners[parts["name"]], True, slot, port)
+
+
+def _addresses_for(service: ServiceEndpoints, match: _Match) -> list[str]:
+    if match.slot is not None:
+        return _addresses(_members_for(service, match))
+    serving = _addresses(_members_for(service, match))
+    if service.hosts and not serving:
+        return [address for address in service.hosts if ":" not in address]
+    return [service.address] if service.address and not match.wants_instances else serving
+
+
+def _members_for(service: ServiceEndpoints, match: _Match) -> list[Member]:
+    """An index has its name before it is healthy, so that the members of a cluster can meet."""
+    if match.slot is None:
+        return _serving(list(service.members))
+    own = [member for member in service.members if member.index == match.slot]
+    return (_serving(own) or own[::-1])[:1]
+
+
+def _serving(members: list[Member]) -> list[Member]:
+    return [member for member in members if member.state == "serving"]
+
+
+def _addresses(members: list[Member]) -> list[str]:
+    return [member.address for member in members]
+
+
+def _with_addresses(query: Message, addresses: list[str]) -> Message:
+    response, question = _response(query), query.question[0]
+    if addresses and question.rdtype == A:
+        records = addresses[:_MOST_RECORDS]
+        response.answer.append(dns.rrset.from_text_list(question.name, TTL, "IN", A, records))
+    return response
+
+
+def _with_ports(
+    query: Message, services: dict[str, ServiceEndpoints], match: _Match, is_full: bool
+) -> Message:
+    response, records, addresses = _response(query), list[tuple[int, str]](), {}
+    for key, service in services.items():
+        app, name = split_key(key)
+        # The first form is one label, which may be too long for DNS.
+        own = f"{name}.{app}.{ZONE}" if is_full or len(key) > 63 else f"{app}_{name}"
+        ports = [match.port] if match.port else sorted({port for port, _ in service.ports})
+        for member in _members_for(service, match):
+            records += ((port, f"{member.index}.{own}.") for port in ports if port < 2**16)
+            addresses[f"{member.index}.{own}."] = member.address
+    if records := records[:_MOST_RECORDS]:
+        texts = [f"0 1 {port} {target}" for port, target in records]
+        question = query.question[0].name
+        response.answer.append(dns.rrset.from_text_list(question, TTL, "IN", SRV, texts))
+        for target in dict.fromkeys(target for _, target in records):
+            response.additional.append(dns.rrset.from_text(target, TTL, "IN", A, addresses[target]))
+    return response
+
+
+def _response(query: Message, rcode: dns.rcode.Rcode = dns.rcode.NOERROR) -> Message:
+    response = dns.message.make_response(query, recursion_available=True)
+    response.flags |= dns.flags.AA
+    response.set_rcode(rcode)
+    return response

@@ -1,0 +1,164 @@
+"""Which of the leader's records a host needs, and the view that it makes of them. No I/O."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.host import Host
+from serviced_sched.model.network import Subnet, gateway_of, subnet_of
+from serviced_sched.model.network_records import (
+    Ingress,
+    NetworkRecord,
+    Peer,
+    ServiceEndpoints,
+)
+from serviced_sched.model.network_view import HostView, LocalContainer
+from serviced_sched.model.patterns import covers
+from serviced_sched.model.service import NO_TASK
+from serviced_sched.model.task import Protocol, Task
+from serviced_sched.runtime.interface import Observed
+from serviced_sched.store import layout
+
+T = TypeVar("T")
+
+Records = Mapping[str, object]  # decoded, by key
+
+RECORD_KINDS: dict[str, type] = {
+    layout.NETWORKS: NetworkRecord,
+    layout.ENDPOINTS: ServiceEndpoints,
+    layout.PEERS: Peer,
+    layout.INGRESS: Ingress,
+}
+
+
+class Selection(NamedTuple):
+    view: HostView
+    keys: set[str]  # of the records that it needs, including those that it lacks so far
+
+
+def local_containers(
+    document: Assignments,
+    tasks: Mapping[str, Task],
+    seen: Mapping[int, Observed],
+    earlier: Iterable[LocalContainer] = (),
+) -> tuple[LocalContainer, ...]:
+    """`seen` is by serial.
+
+    A container that the document no longer lists keeps its place for as long as it exists. It may
+    be finishing its requests, or the store may have gone back in time.
+    """
+    copies = {copy.serial: copy for copy in document.copies}
+    kept = {each.serial: each for each in earlier if each.serial in seen}
+    listed = {
+        serial: _container(copies[serial], address, subnet, tasks, seen.get(serial))
+        for subnet in document.subnets or ()
+        for serial, address in subnet.addresses()
+        if serial in copies
+    }
+    taken = {address for c in listed.values() for address in (c.address, c.real_address)}
+    unlisted = {n: c for n, c in kept.items() if taken.isdisjoint((c.address, c.real_address))}
+    return tuple(container for _, container in sorted((unlisted | listed).items()))
+
+
+def _container(
+    copy: Copy,
+    address: str,
+    subnet: Subnet,
+    tasks: Mapping[str, Task],
+    seen: Observed | None,
+) -> LocalContainer:
+    link = seen.link if seen else None
+    return LocalContainer(
+        copy.serial,
+        copy.service,
+        copy.index,
+        address,
+        subnet.group,
+        (seen and seen.name_server) or gateway_of(subnet.cidr),
+        bool(tasks.get(copy.revision, NO_TASK).container.dns),
+        link.address if link and link.address != address else "",
+        link.pid if link else 0,
+    )
+
+
+def docker_ports(
+    document: Assignments, tasks: Mapping[str, Task]
+) -> tuple[tuple[str, int, Protocol], ...]:
+    """Each service with each fixed port that Docker publishes for it here."""
+    versions = {(copy.service, copy.revision) for copy in document.copies}
+    ports = {
+        (service, port.published, port.protocol)
+        for service, revision in versions
+        for port in tasks.get(revision, NO_TASK).ports
+        if port.published and not port.ingress
+    }
+    return tuple(sorted(ports))
+
+
+def select(host: Host, containers: tuple[LocalContainer, ...], records: Records) -> Selection:
+    """Follows references from the host's containers and the ingress ports, and no others."""
+    keys: set[str] = set()
+
+    def take(folder: str, names: Iterable[str], kind: type[T]) -> dict[str, T]:
+        wanted = {name: layout.key(folder, name) for name in sorted(set(names))}
+        keys.update(wanted.values())
+        found = ((name, records.get(key)) for name, key in wanted.items())
+        return {name: record for name, record in found if isinstance(record, kind)}
+
+    def ingress_record(key: str) -> Ingress:
+        keys.add(key)
+        record = records.get(key)
+        return record if isinstance(record, Ingress) else Ingress()
+
+    ids = (name for each in containers for name in each.group.networks)
+    networks = take(layout.NETWORKS, ids, NetworkRecord)
+    all_ports = ingress_record(layout.INGRESS_PORTS).ports
+    ports = tuple(p for p in all_ports if covers(p.pools, host.pool) and covers(p.hosts, host.name))
+    services = [key for network in networks.values() for key in network.services]
+    endpoints = take(layout.ENDPOINTS, [*services, *(p.service for p in ports)], ServiceEndpoints)
+
+    is_target = not {c.service for c in containers}.isdisjoint(p.service for p in all_ports)
+    forwarders = ingress_record(layout.INGRESS_HOSTS).hosts if is_target else ()
+    hosts = {host.name, *forwarders}
+    hosts.update(name for network in networks.values() for name in network.subnets)
+    for service in {port.service for port in ports} & endpoints.keys():
+        hosts.update(member.host for member in endpoints[service].members)
+    view = HostView(
+        host=host.name,
+        containers=containers,
+        networks=networks,
+        endpoints=endpoints,
+        peers=take(layout.PEERS, hosts, Peer),
+        ingress=ports,
+        forwarders=forwarders,
+    )
+    return Selection(view, keys)
+
+
+def records_of(view: HostView) -> dict[str, object]:
+    """What a restarted agent goes by until the store says otherwise."""
+    tables: dict[str, Mapping[str, object]] = {
+        layout.NETWORKS: view.networks,
+        layout.ENDPOINTS: view.endpoints,
+        layout.PEERS: view.peers,
+    }
+    records = {
+        layout.key(folder, name): record
+        for folder, table in tables.items()
+        for name, record in table.items()
+    }
+    records[layout.INGRESS_PORTS] = Ingress(ports=view.ingress)
+    if view.forwarders:
+        records[layout.INGRESS_HOSTS] = Ingress(hosts=view.forwarders)
+    return records
+
+
+def is_published(container: LocalContainer, view: HostView) -> bool:
+    """Whether the leader's records know the container, so that its peers and its names do too."""
+    networks = [view.networks.get(name) for name in container.group.networks]
+    return all(
+        network is not None
+        and subnet_of(container.address) in network.subnets.get(view.host, ())
+        and network.services.keys() <= view.endpoints.keys()
+        for network in networks
+    )

@@ -1,0 +1,60 @@
+"""Whether an agent joins the cluster network, and how."""
+
+from typing import Literal
+
+from serviced_sched.agent.network.control import take_down
+from serviced_sched.agent.network.protocol import Folder
+from serviced_sched.agent.settings import Settings
+from serviced_sched.cli.launching.agent_settings import Sources, one_of
+from serviced_sched.cli.launching.dns_settings import upstream_of
+from serviced_sched.formats.native.values import parse_flag, parse_whole
+from serviced_sched.model.discovery import is_loopback
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.network_view import DEFAULT_PORT, NetworkSettings
+from serviced_sched.runtime.interface import RuntimeFailure
+
+_Choice = Literal["wireguard", "vxlan", "local"]
+_LAST_PORT = 65533  # two more follow it
+_LEAST_MTU, _GREATEST_MTU = 576, 65000
+
+
+def network_of(sources: Sources, settings: Settings) -> NetworkSettings | None:
+    """None for an agent whose containers go on local bridges, or that runs none."""
+    choice: _Choice | None = sources.one("network", one_of(_Choice))
+    port = sources.one("network_port", lambda text: parse_whole(text, 1, _LAST_PORT))
+    mtu = sources.one("network_mtu", lambda text: parse_whole(text, _LEAST_MTU, _GREATEST_MTU))
+    answers_dns = sources.one("dns", parse_flag) is not False
+    if choice == "local" or "worker" not in settings.roles or "docker" not in settings.runtimes:
+        return None
+    # No other machine can reach an agent on loopback, and several such agents may share this one.
+    if choice is None and (is_loopback(settings.address) or not answers_dns):
+        return None
+    if not answers_dns:
+        raise BadInput(f"--network {choice} gives services their names by DNS; remove --no-dns")
+    if choice == "vxlan" and ":" in settings.address:
+        raise BadInput("--network vxlan needs IPv4; advertise such an address, or use wireguard")
+    return NetworkSettings(
+        choice or "wireguard",
+        port or DEFAULT_PORT,
+        mtu or 0,
+        settings.address,
+        settings.publish_address,
+        tuple(upstream_of(sources)),
+    )
+
+
+def leave_unused_network(settings: Settings) -> None:
+    """For an agent that had the cluster network, and now starts without it."""
+    if settings.network:
+        return
+    folder = Folder.of_agent(settings.data_dir, settings.name)
+    if containers := folder.saved_view().containers:
+        raise BadInput(
+            f"this host has containers on the cluster network, such as {containers[0].service}/"
+            f"{containers[0].index}, which would lose it; start the agent as before, "
+            f"run `drain {settings.name}`, and then change the setting"
+        )
+    try:
+        take_down(folder)
+    except RuntimeFailure as error:
+        raise BadInput(f"cannot leave the cluster network: {error}") from error

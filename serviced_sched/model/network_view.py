@@ -1,0 +1,79 @@
+"""What one host knows of the cluster network. Its rules, peers and names follow from it."""
+
+import msgspec
+
+from serviced_sched.model.network import DEFAULT_RANGE, Group, TunnelKind
+from serviced_sched.model.network_records import (
+    IngressPort,
+    NetworkRecord,
+    Peer,
+    ServiceEndpoints,
+)
+from serviced_sched.model.task import Protocol
+from serviced_sched.model.value import Value
+
+DEFAULT_PORT = 4981
+TUNNEL_OVERHEAD = 80  # of WireGuard over IPv6, which is the most that either tunnel adds
+
+
+class NetworkSettings(Value, frozen=True):
+    """What the agent's flags say about the network."""
+
+    kind: TunnelKind = "wireguard"
+    port: int = DEFAULT_PORT
+    mtu: int = 0  # of containers and tunnels; 0: it follows from the host's interface
+    address: str = ""  # the host's own
+    publish_address: str = ""  # where ingress ports answer; empty for all addresses
+    dns_upstream: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def vxlan_port(self) -> int:
+        return self.port + 1
+
+    @property
+    def dns_port(self) -> int:
+        return self.port + 2
+
+
+class LocalContainer(Value, frozen=True):
+    """A container of this host. It may not have been created yet."""
+
+    serial: int
+    service: str
+    index: int
+    address: str  # by which the cluster knows it
+    group: Group
+    name_server: str  # the address to which it sends its DNS questions
+    has_own_dns: bool = False  # its own servers answer for names that are no service's
+    # A container that ran before it was given its address keeps its own, which the host translates.
+    own_address: str = ""
+    pid: int = 0  # while it runs
+
+    @property
+    def real_address(self) -> str:
+        return self.own_address or self.address
+
+
+class HostView(Value, frozen=True):
+    cluster: str = ""
+    host: str = ""
+    range: str = DEFAULT_RANGE
+    containers: tuple[LocalContainer, ...] = ()
+    networks: dict[str, NetworkRecord] = msgspec.field(default_factory=dict)  # by id
+    endpoints: dict[str, ServiceEndpoints] = msgspec.field(default_factory=dict)  # by service
+    peers: dict[str, Peer] = msgspec.field(default_factory=dict)  # by host, with this one
+    # The IP addresses of those that advertise a name; empty if it does not resolve.
+    addresses: dict[str, str] = msgspec.field(default_factory=dict)
+    ingress: tuple[IngressPort, ...] = ()  # those that are to open on this host
+    forwarders: tuple[str, ...] = ()  # hosts that may send ingress traffic to this one
+    # By service. Such a port does not count as taken when that service makes it an ingress port.
+    docker_ports: tuple[tuple[str, int, Protocol], ...] = ()
+    agent_dns_port: int = 0  # on loopback, where the agent answers about published ports
+
+    def address_of(self, peer: Peer) -> str:
+        return self.addresses.get(peer.address, peer.address)
+
+    @property
+    def tunnel_address(self) -> str:
+        own = self.peers.get(self.host)
+        return own.tunnel_address if own else ""

@@ -1,0 +1,85 @@
+"""Makes the kernel follow a host's view, and puts right what others undo."""
+
+import logging
+from ipaddress import IPv4Network
+from pathlib import Path
+
+from serviced_sched.model.network_view import HostView, NetworkSettings
+from serviced_sched.runtime.network import flows, iptables
+from serviced_sched.runtime.network.devices import Devices, Tunnels, remove_tunnels, tunnels_of
+from serviced_sched.runtime.network.machine import Machine, is_port_free, read_machine
+from serviced_sched.runtime.network.nftables import Nftables
+from serviced_sched.runtime.network.ruleset import ruleset
+from serviced_sched.runtime.network.traffic import PortKey, Targets, overlapping, targets_of
+
+log = logging.getLogger(__name__)
+
+
+class Dataplane:
+    def __init__(self, settings: NetworkSettings, key_file: Path) -> None:
+        self.machine = Machine({}, [])
+        self.taken_ports: list[PortKey] = []
+        self.enforced: HostView | None = None  # the view whose rules are in force
+        self._settings = settings
+        self._devices, self._nftables = Devices(settings, key_file), Nftables()
+        self._tunnels: Tunnels | None = None  # None: the devices are to be looked at again
+        self._targets = Targets({}, {})
+        self._has_iptables_rules = False
+
+    @property
+    def next_retry(self) -> float | None:
+        """When `doubt_devices` should be called, by `time.monotonic`."""
+        return self._devices.wireguard.next_retry
+
+    def doubt_devices(self) -> None:
+        self._tunnels = None
+
+    def doubt_firewall(self) -> None:
+        self._has_iptables_rules = False
+        self._nftables.check()
+
+    def collision(self, view: HostView) -> IPv4Network | None:
+        """A route of the host that overlaps the cluster's range."""
+        return overlapping(IPv4Network(view.range), self.machine.routes)
+
+    def apply(self, view: HostView) -> None:
+        """Does only what has changed or is in doubt. Raises RuntimeFailure or OSError."""
+        wanted, self.enforced, is_fresh = view, None, self._tunnels is None
+        if is_fresh:
+            self.machine = read_machine()
+        if self.collision(view) and not view.containers:
+            view = HostView()  # its routes and rules could cut the host off from its own network
+        # The rules come first: they are the urgent part, and must be there before any traffic.
+        self._apply_rules(view)
+        if not self._has_iptables_rules:
+            iptables.ensure_rules()
+            self._has_iptables_rules = True
+        self.enforced = wanted
+        if (tunnels := tunnels_of(view, self._settings)) != self._tunnels:
+            self._tunnels = None
+            self._devices.apply(tunnels, self.machine if is_fresh else read_machine())
+            self._tunnels = tunnels
+
+    def _apply_rules(self, view: HostView) -> None:
+        settings, machine = self._settings, self.machine
+        address = "" if ":" in settings.publish_address else settings.publish_address
+        self.taken_ports = [
+            (port.published, port.protocol)
+            for port in view.ingress
+            if (port.service, port.published, port.protocol) not in view.docker_ports
+            and not is_port_free(address, port.published, port.protocol)
+        ]
+        targets = targets_of(view, self.taken_ports)
+        table = ruleset(view, settings, targets, machine.routes, machine.docker_bridges)
+        if is_whole := self._nftables.apply(table):
+            log.info("loaded the nftables table")
+        if is_whole or flows.needs_cleaning(self._targets, targets):
+            flows.forget_stale_flows(self._targets, targets, machine.addresses)
+        self._targets = targets
+
+
+def remove_network() -> None:
+    """Removes our tunnels, routes and rules. Docker's networks go with their containers."""
+    remove_tunnels(read_machine(), [])
+    iptables.remove_rules()
+    Nftables().remove()

@@ -1,0 +1,144 @@
+"""Keeps the tunnels, their routes and the settings of our bridges as the view wants them."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from serviced_sched.model.network_view import HostView, NetworkSettings
+from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.network import vxlan
+from serviced_sched.runtime.network.machine import (
+    OWN_DEVICES,
+    TUNNEL_DEVICES,
+    Machine,
+    read_machine,
+)
+from serviced_sched.runtime.network.programs import run_batch
+from serviced_sched.runtime.network.traffic import routes_by_peer
+from serviced_sched.runtime.network.wireguard import WireGuard, WireGuardPeer
+
+
+class Tunnels(NamedTuple):
+    address: str  # this host's tunnel address
+    wireguard: dict[str, WireGuardPeer]  # by public key
+    vxlan: dict[str, tuple[str, int]]  # by tunnel address
+    routes: dict[str, str]  # each destination, with its VXLAN peer; empty for WireGuard
+
+
+def tunnels_of(view: HostView, settings: NetworkSettings) -> Tunnels:
+    tunnels = Tunnels(view.tunnel_address, {}, {}, {})
+    for host, subnets in routes_by_peer(view).items():
+        peer = view.peers[host]
+        address, port = view.address_of(peer), peer.network.port
+        if settings.kind == peer.network.kind == "vxlan":
+            if address and ":" not in address:
+                tunnels.vxlan[peer.tunnel_address] = address, port + 1
+                tunnels.routes.update(dict.fromkeys(subnets, peer.tunnel_address))
+        else:
+            endpoint = address and (
+                f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+            )
+            tunnels.wireguard[peer.network.public_key] = WireGuardPeer(endpoint, frozenset(subnets))
+            tunnels.routes.update(dict.fromkeys(subnets, ""))
+    return tunnels
+
+
+class Devices:
+    def __init__(self, settings: NetworkSettings, key_file: Path) -> None:
+        self._settings = settings
+        self.wireguard = WireGuard(key_file, settings.port)
+
+    def apply(self, tunnels: Tunnels, machine: Machine) -> None:
+        """Raises RuntimeFailure."""
+        settings, wireguard = self._settings, self.wireguard.device
+        wanted = [wireguard] if settings.kind == "wireguard" or tunnels.wireguard else []
+        if settings.kind == "vxlan":
+            wanted.append(vxlan.DEVICE)
+        kept = [name for name in wanted if self._is_usable(name, machine)]
+        remove_tunnels(machine, kept)
+        for name in wanted:
+            if name not in kept:
+                self._create(name, machine)
+        if kept != wanted:
+            machine = read_machine()
+        run_batch(
+            "ip", [c for name in wanted for c in self._device_commands(name, tunnels, machine)]
+        )
+        if wireguard in wanted:
+            self.wireguard.configure(tunnels.wireguard)
+        if vxlan.DEVICE in wanted:
+            vxlan.configure(tunnels.vxlan, settings.vxlan_port)
+        run_batch("ip", self._route_commands(tunnels, machine, wanted))
+        _tune(machine)
+
+    def _create(self, name: str, machine: Machine) -> None:
+        if name == vxlan.DEVICE:
+            address = self._settings.address
+            vxlan.create(self._settings.vxlan_port, address if address in machine.addresses else "")
+        else:
+            self.wireguard.create()
+
+    def _is_usable(self, name: str, machine: Machine) -> bool:
+        if name not in machine.devices:
+            return False
+        details = machine.devices[name].get("linkinfo", {}).get("info_data", {})
+        return name != vxlan.DEVICE or details.get("port") == self._settings.vxlan_port
+
+    def _device_commands(self, name: str, tunnels: Tunnels, machine: Machine) -> list[str]:
+        device, mtu, commands = machine.devices.get(name, {}), machine.mtu(self._settings), []
+        if device.get("mtu") != mtu or "UP" not in device.get("flags", ()):
+            commands.append(f"link set {name} mtu {mtu} up")
+        if not tunnels.address:
+            return commands
+        if name == vxlan.DEVICE and device.get("address") != vxlan.mac_of(tunnels.address):
+            commands.append(f"link set {name} address {vxlan.mac_of(tunnels.address)}")
+        present = machine.addresses_of(name)
+        if tunnels.address not in present:
+            commands.append(f"address add {tunnels.address}/32 dev {name}")
+        commands += (
+            f"address del {old}/32 dev {name}" for old in present if old != tunnels.address
+        )
+        return commands
+
+    def _route_commands(self, tunnels: Tunnels, machine: Machine, devices: list[str]) -> list[str]:
+        present = {
+            entry["dst"] if "/" in entry["dst"] else f"{entry['dst']}/32": entry
+            for entry in machine.route_entries
+            if entry.get("dev") in devices and "table" not in entry
+        }
+        commands = [
+            f"route del {destination} dev {entry['dev']}"
+            for destination, entry in present.items()
+            if destination not in tunnels.routes
+        ]
+        for destination, via in tunnels.routes.items():
+            if destination not in present or present[destination].get("gateway", "") != via:
+                way = (
+                    f"via {via} dev {vxlan.DEVICE} onlink"
+                    if via
+                    else f"dev {self.wireguard.device}"
+                )
+                commands.append(f"route replace {destination} {way}")
+        return commands
+
+
+def remove_tunnels(machine: Machine, kept: list[str]) -> None:
+    """`wireguard-go` ends when its device goes."""
+    names = (name for name in machine.devices if name.startswith(TUNNEL_DEVICES))
+    run_batch("ip", [f"link delete {name}" for name in names if name not in kept])
+
+
+def _tune(machine: Machine) -> None:
+    """Docker makes the bridges, but has no option for these settings."""
+    # An instance may be sent its own connection to its service, back through the same port.
+    ports = (
+        name
+        for name, device in machine.devices.items()
+        if device.get("master", "").startswith(OWN_DEVICES)
+        and not device.get("linkinfo", {}).get("info_slave_data", {}).get("hairpin")
+    )
+    with suppress(RuntimeFailure):  # a container has gone meanwhile
+        run_batch("bridge", [f"link set dev {name} hairpin on" for name in ports])
+    for name in (name for name in machine.devices if name.startswith(OWN_DEVICES)):
+        with suppress(FileNotFoundError):
+            Path("/proc/sys/net/ipv4/conf", name, "route_localnet").write_text("1")

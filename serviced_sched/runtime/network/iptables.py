@@ -1,0 +1,62 @@
+"""The three iptables rules that let through what our nftables table has allowed.
+
+A packet must pass every table. Docker sets the FORWARD policy to DROP and separates its bridges,
+and an `accept` in another table cannot undo that. These rules match marks that only our table sets,
+so without that table they allow nothing.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from serviced_sched.runtime.network.programs import find, run
+from serviced_sched.runtime.network.ruleset import INSIDE_MARK, MARKS
+
+_COMMENT = ("-m", "comment", "--comment", "serviced-sched", "-j", "ACCEPT")
+_INSIDE = ("-m", "mark", "--mark", f"{INSIDE_MARK:#x}/{INSIDE_MARK:#x}", *_COMMENT)
+_RULES = {
+    "DOCKER-USER": _INSIDE,
+    "FORWARD": ("-m", "mark", "!", "--mark", f"0x0/{MARKS:#x}", *_COMMENT),
+    "INPUT": _INSIDE,  # the containers' DNS
+}
+_LEGACY_TABLES = Path("/proc/net/ip_tables_names")
+
+
+def missing_rules(listed: list[str]) -> list[tuple[str, ...]]:
+    """The arguments that add them, given the lines of `iptables -S`."""
+    commands = []
+    for chain, rule in _RULES.items():
+        rules = [line for line in listed if line.startswith(f"-A {chain} ")]
+        exists = any(line.split()[:2] in (["-N", chain], ["-P", chain]) for line in listed)
+        if exists and _as_listed(chain) not in rules:
+            # In FORWARD it comes after Docker's own chains, and so after the operator's rules.
+            dockers = (n for n, line in enumerate(rules, 1) if " -j DOCKER" in line)
+            after = max(dockers, default=0) if chain == "FORWARD" else 0
+            commands.append(("-I", chain, str(after + 1), *rule))
+    return commands
+
+
+def ensure_rules() -> None:
+    for program in _programs():
+        for command in missing_rules(run(program, "-w", "-S").splitlines()):
+            run(program, "-w", *command)
+
+
+def remove_rules() -> None:
+    for program in _programs():
+        listed = run(program, "-w", "-S").splitlines()
+        for chain, rule in _RULES.items():
+            if _as_listed(chain) in listed:
+                run(program, "-w", "-D", chain, *rule)
+
+
+def _as_listed(chain: str) -> str:
+    return " ".join(("-A", chain, *_RULES[chain]))
+
+
+def _programs() -> list[str]:
+    """In a container, our `iptables` may use another backend than Docker's does."""
+    programs = ["iptables-nft"] if find("iptables-nft") else ["iptables"]
+    with suppress(OSError):
+        if "filter" in _LEGACY_TABLES.read_text().split() and find("iptables-legacy"):
+            programs.append("iptables-legacy")
+    return programs

@@ -1,0 +1,73 @@
+"""What the host's own network looks like: its devices, addresses and routes."""
+
+import re
+import socket
+from contextlib import suppress
+from ipaddress import IPv4Network, collapse_addresses
+from typing import Any, NamedTuple
+
+from serviced_sched.model.network_view import TUNNEL_OVERHEAD, NetworkSettings
+from serviced_sched.model.task import Protocol
+from serviced_sched.runtime.network.programs import listing
+
+OWN_DEVICES = "sched-"  # how the names of our bridges and tunnels start
+TUNNEL_DEVICES = "sched-tun-"
+
+_DOCKER_BRIDGE = re.compile(r"docker0|br-[0-9a-f]{12}")
+_WIDEST_ROUTE = 8  # wider ones stand for the default route, as a VPN's two halves do
+_USUAL_MTU = 1500  # a path seldom carries more, whatever the interface says
+
+
+class Machine(NamedTuple):
+    devices: dict[str, Any]  # by name, as `ip -j address` lists them
+    route_entries: list[Any]  # as `ip -j route` lists them
+
+    @property
+    def routes(self) -> tuple[IPv4Network, ...]:
+        """The addresses that this host already reaches in another way."""
+        found = (
+            IPv4Network(route["dst"], strict=False)
+            for route in self.route_entries
+            if route["dst"] != "default"
+            and route.get("type", "unicast") in ("unicast", "local")
+            and not route.get("dev", "").startswith(OWN_DEVICES)
+        )
+        narrow = (each for each in found if each.prefixlen >= _WIDEST_ROUTE)
+        return tuple(collapse_addresses(each for each in narrow if not each.is_loopback))
+
+    @property
+    def addresses(self) -> set[str]:
+        return {address for name in self.devices for address in self.addresses_of(name)}
+
+    @property
+    def docker_bridges(self) -> tuple[str, ...]:
+        """Those that are not on the cluster network."""
+        return tuple(sorted(filter(_DOCKER_BRIDGE.fullmatch, self.devices)))
+
+    def addresses_of(self, device: str) -> list[str]:
+        entries = self.devices.get(device, {}).get("addr_info", ())
+        return [entry["local"] for entry in entries if entry["family"] == "inet"]
+
+    def mtu(self, settings: NetworkSettings) -> int:
+        """Of containers and tunnels: what is left of the interface that leads to other hosts."""
+        if settings.mtu:
+            return settings.mtu
+        holders = [name for name in self.devices if settings.address in self.addresses_of(name)]
+        outward = [r["dev"] for r in self.route_entries if r["dst"] == "default" and "dev" in r]
+        sizes = (self.devices[name]["mtu"] for name in holders or outward if name in self.devices)
+        return int(min([_USUAL_MTU, *sizes])) - TUNNEL_OVERHEAD
+
+
+def read_machine() -> Machine:
+    devices = {device["ifname"]: device for device in listing("ip", "-d", "address", "show")}
+    return Machine(devices, listing("ip", "-4", "route", "show", "table", "all"))
+
+
+def is_port_free(address: str, port: int, protocol: Protocol) -> bool:
+    kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
+    with suppress(OSError), socket.socket(socket.AF_INET, kind) as probe:
+        if protocol == "tcp":  # connections that have just closed do not hold it
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind((address, port))
+        return True
+    return False

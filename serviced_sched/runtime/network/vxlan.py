@@ -1,0 +1,47 @@
+"""The VXLAN device and its peers. Every entry is static, so nothing is flooded or learnt."""
+
+from collections.abc import Mapping
+from ipaddress import IPv4Address
+
+from serviced_sched.runtime.network.machine import TUNNEL_DEVICES
+from serviced_sched.runtime.network.programs import listing, run, run_batch
+
+DEVICE = f"{TUNNEL_DEVICES}vxlan"
+_NETWORK_ID = "4980"
+
+
+def mac_of(tunnel_address: str) -> str:
+    """Derived, so that hosts need not tell each other."""
+    return (b"\x02\x53" + IPv4Address(tunnel_address).packed).hex(":")
+
+
+def create(port: int, own_address: str) -> None:
+    """Peers admit only the advertised address, so it is the source if the host has it."""
+    options = "id", _NETWORK_ID, "dstport", str(port), "nolearning"
+    source = ("local", own_address) if own_address else ()
+    run("ip", "link", "add", DEVICE, "type", "vxlan", *options, *source)
+
+
+def configure(peers: Mapping[str, tuple[str, int]], own_port: int) -> None:
+    """Each peer's address and port, by its tunnel address."""
+    neighbours = {
+        n["dst"]: n.get("lladdr") for n in listing("ip", "-4", "neigh", "show", "dev", DEVICE)
+    }
+    commands = [f"neigh del {address} dev {DEVICE}" for address in neighbours.keys() - peers.keys()]
+    commands += (
+        f"neigh replace {address} lladdr {mac_of(address)} dev {DEVICE} nud permanent"
+        for address in peers
+        if neighbours.get(address) != mac_of(address)
+    )
+    run_batch("ip", commands)
+
+    entries = listing("bridge", "fdb", "show", "dev", DEVICE)
+    present = {e["mac"]: (e["dst"], e.get("port", own_port)) for e in entries if "dst" in e}
+    wanted = {mac_of(address): endpoint for address, endpoint in peers.items()}
+    commands = [f"fdb del {mac} dev {DEVICE}" for mac in present.keys() - wanted.keys()]
+    commands += (
+        f"fdb replace {mac} dev {DEVICE} dst {address} port {port} self permanent"
+        for mac, (address, port) in wanted.items()
+        if present.get(mac) != (address, port)
+    )
+    run_batch("bridge", commands)

@@ -8,6 +8,7 @@ from serviced_sched.api.views import Json
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.events import Event
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.address_checks import check_range
 from serviced_sched.planning.configuring import configured, values, written
 from serviced_sched.store import layout
 from serviced_sched.store.mirror import Mirror
@@ -20,6 +21,8 @@ def initialise(operations: Operations, mirror: Mirror, texts: Mapping[str, objec
         settings = configured(snapshot.settings, texts)
         before, after = values(snapshot.settings), values(settings)
         if layout.SETTINGS not in mirror.versions:
+            if settings.network_range != snapshot.settings.network_range:
+                check_range(snapshot, settings.network_range)
             news = ", ".join(f"{name} is {written(value)}" for name, value in after.items())
             return Change(after, [settings], [Event(now, "init", news)])
         if others := [name for name in after if after[name] != before[name]]:

@@ -23,6 +23,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import configuring, intents, versions
+from serviced_sched.planning.address_checks import check_range
 from serviced_sched.planning.advice import advice, ingress_news
 from serviced_sched.planning.builds.recording import unknown_build
 from serviced_sched.planning.data_changes import data_warnings
@@ -181,6 +182,8 @@ class Operations:
             is_unknown = snapshot.settings is CAUTIOUS_SETTINGS
             base = DEFAULT_SETTINGS if is_unknown else snapshot.settings
             settings = configuring.configured(base, texts)
+            if settings.network_range != base.network_range:
+                check_range(snapshot, settings.network_range)
             before, after = configuring.values(snapshot.settings), configuring.values(settings)
             news = [Event(now, "config", f"{k} is {v}") for k, v in after.items() if v != before[k]]
             return Change(after, [settings] if news or self._mends(settings) else [], news)

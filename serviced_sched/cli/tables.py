@@ -50,9 +50,20 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
-    """With `why`, an instance that has nothing else to say tells why its host won."""
+    """`why` adds cluster addresses, and why its host won where there is nothing else to say."""
     print_table(
-        ("INSTANCE", "HOST", "STATE", "HEALTH", "UP", "RESTARTS", "PORTS", "DEVICES", "DETAIL"),
+        (
+            "INSTANCE",
+            "HOST",
+            "STATE",
+            "HEALTH",
+            "UP",
+            "RESTARTS",
+            "ADDRESS",
+            "PORTS",
+            "DEVICES",
+            "DETAIL",
+        ),
         (
             (
                 instance_name(row),
@@ -63,6 +74,7 @@ def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
                 if row["started_at"] and row["state"] == "running"
                 else None,
                 row["restarts"] or None,
+                row.get("address") if why else None,
                 ", ".join(map(_port, row["ports"])),
                 ",".join(row["devices"]),
                 _detail(row, now) or (row["why"] if why else None),
@@ -75,6 +87,7 @@ def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
 def _port(port: Row) -> str:
     protocol = "" if port["protocol"] == "tcp" else f"/{port['protocol']}"
     address = f"[{port['address']}]" if ":" in port["address"] else port["address"]
+    address = "*" if port.get("ingress") else address
     return f"{address}:{port['published']}->{port['target']}{protocol}"
 
 
@@ -89,9 +102,9 @@ def _detail(row: Row, now: float) -> str:
     return "; ".join(filter(None, parts))
 
 
-def print_services(rows: Sequence[Row]) -> None:
+def print_services(rows: Sequence[Row], addresses: bool = False) -> None:
     print_table(
-        ("SERVICE", "STATE", "READY", "STRATEGY", "POOL", "IMAGE", "DETAIL"),
+        ("SERVICE", "STATE", "READY", "STRATEGY", "POOL", "ADDRESS", "IMAGE", "DETAIL"),
         (
             (
                 service_name(row),
@@ -99,6 +112,7 @@ def print_services(rows: Sequence[Row]) -> None:
                 f"{row['ready']}/{row['wanted']}",
                 "per-host" if row["instances"] == "per-host" else row["strategy"],
                 row["pool"],
+                row.get("address") if addresses else None,
                 image_of(row),
                 _service_detail(row),
             )
@@ -131,6 +145,7 @@ def _service_detail(row: Row) -> str:
 
 
 def print_hosts(rows: Sequence[Row]) -> None:
+    is_mixed = len({row.get("network") for row in rows}) > 1
     print_table(
         (
             "HOST",
@@ -142,6 +157,7 @@ def print_hosts(rows: Sequence[Row]) -> None:
             "STORAGE",
             "INSTANCES",
             "RUNTIMES",
+            "NETWORK",
             "LABELS",
             "DETAIL",
         ),
@@ -156,6 +172,7 @@ def print_hosts(rows: Sequence[Row]) -> None:
                 ", ".join(map(_storage, row["datastores"])),
                 row["instances"],
                 ",".join(row["runtimes"]),
+                row["network"] if is_mixed else None,
                 ",".join(f"{key}={value}" for key, value in sorted(row["labels"].items())),
                 _host_detail(row),
             )
@@ -181,6 +198,8 @@ def _host_detail(row: Row) -> str:
     if row["state"] != "unreachable":
         parts += [*row["faults"].values(), *["burst host"] * row["burst"]]
         parts += ["instances fail to start there"] * bool(row.get("avoided_until"))
+        if taken := row.get("taken_ports"):
+            parts.append(f"another program holds ingress port {', '.join(taken)} there")
     elif row.get("declared_dead"):
         parts.append("declared dead")
     elif row.get("braked"):

@@ -15,7 +15,7 @@ from serviced_sched.model.network import PAGE_PREFIX, SUBNET_PREFIX
 
 Part = Literal["singles", "subnets"]
 
-SUBNET_SIZE = 2 ** (32 - SUBNET_PREFIX)
+SUBNET_SIZE: int = 2 ** (32 - SUBNET_PREFIX)
 WIDEST_PREFIX, NARROWEST_PREFIX = 8, 24
 
 _SINGLES_SHARE = 8

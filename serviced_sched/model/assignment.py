@@ -120,6 +120,10 @@ class Assignments(Value, frozen=True):
         """By it a worker knows its own offer from one made in its name. JSON holds 53 bits."""
         return int.from_bytes(sha256(json.encode(self)).digest()[:7]) >> 3
 
+    def addresses(self) -> dict[int, str]:
+        """Its copies' cluster addresses, by serial."""
+        return dict(pair for subnet in self.subnets or () for pair in subnet.addresses())
+
     def share_texts(self) -> None:
         """Decoding gives each copy texts of its own, which take memory and are slow to look up."""
         for copy in self.copies:

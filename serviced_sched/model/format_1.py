@@ -95,7 +95,8 @@ CHOICES = {
 
 # New bookkeeping that an old agent may drop, since it then only behaves as its release always did.
 # Without these, an operator could not lift a freeze or stop a service during an upgrade.
-_DROPPABLE = frozenset({"Schedule.overridden", "Settings.last_filter"})
+# The network range has no effect in format 1, but must be right by the time that the format rises.
+_DROPPABLE = frozenset({"Schedule.overridden", "Settings.last_filter", "Settings.network_range"})
 
 
 def additions(value: object, field: str = "") -> Iterator[str]:

@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from serviced_sched.model.value import Value
 
 TunnelKind = Literal["wireguard", "vxlan"]
+NetworkKind = Literal["wireguard", "vxlan", "local"]
 
 DEFAULT_NETWORK: Final = "default"
 DEFAULT_RANGE: Final = "10.192.0.0/11"
 NETWORK_FAULT: Final = "network"  # its key in a host's faults
+DEFAULT_PORT = 4981  # WireGuard's
 NETWORK_FORMAT = 2  # the first store format in which it is used
 
 # Every subnet has the same size. Docker keeps its first two addresses and its last.
@@ -85,6 +87,12 @@ class Subnet(Value, frozen=True):
     group: Group
     serials: tuple[int, ...] = ()  # of the copy at each address, in order; 0 where there is none
     freed: tuple[int, ...] = ()  # the places in `serials` that have come free, oldest first
+    joining: tuple[str, ...] = ()  # further networks, while its app moves off its default network
+
+    @property
+    def networks(self) -> tuple[str, ...]:
+        """The ids of all that it is on."""
+        return self.group.networks + self.joining
 
     def addresses(self) -> Iterator[tuple[int, str]]:
         """Each copy's serial and address."""

@@ -11,6 +11,7 @@ from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
 from serviced_sched.model.membership import FORMAT_VERSION
+from serviced_sched.model.network import NETWORK_FORMAT, NetworkKind
 from serviced_sched.model.network_records import Peer, ServiceEndpoints
 from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
@@ -163,6 +164,10 @@ class Snapshot:
             return task
         version = service and self.version_with(service, copy.revision)
         return version.task if version else None
+
+    def network_kind(self, host: Host) -> NetworkKind:
+        """What its containers are on now, which during an upgrade is not yet what it offers."""
+        return host.network.kind if host.network and self.format >= NETWORK_FORMAT else "local"
 
     def single_addresses(self) -> Iterator[str]:
         """The hosts' tunnel addresses and the services' stable addresses."""

@@ -63,9 +63,9 @@ class Ledger:
         self.volumes: VolumeIndex = VolumeIndex(self)
         self.standbys: StandbyBook = StandbyBook(self.table)
         self.quotas: QuotaBook = QuotaBook(self)
-        self.subnets: SubnetBook = SubnetBook(snapshot)
+        self.subnets: SubnetBook = SubnetBook(self)
         self.mix = Mix(self.table)
-        self.rules = [rule(self) for rule in RULES]
+        self.rules = [rule(self) for rule in RULES if rule.is_needed(self)]
         self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
         self.preferring = [r for r in self.rules if type(r).preferences is not Rule.preferences]
         self._listening = [r for r in self.rules if type(r).defined is not Rule.defined]
@@ -144,6 +144,8 @@ class Ledger:
         used_cpu, used_memory, instances = self._used
         has_quotas, busy_cpu = self.quotas.is_needed, self._busy_cpu
         self._census.count(copies, sign)
+        if self.subnets.is_in_use:
+            self.subnets.count(copies, sign)
         for host, own in groupby(copies, _HOST):
             row = rows[host]
             here, cpu, memory, number = on_host[row], 0, 0, 0

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.names import split_key
 from serviced_sched.model.network import NETWORK_FAULT, SUBNET_SLOTS, Group, Subnet
 from serviced_sched.model.ports import port_claims
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.network_changes import NetworkChanges
 
 
 class Addressing:
@@ -20,9 +23,10 @@ class Addressing:
         self.is_needed = self._book.is_in_use or any(d.subnets is not None for d in documents)
         self._unchecked = set(ledger.table.names) if self.is_needed else set()
         self._wanting: set[str] = set()  # hosts with a copy that could not be given an address
+        self._joining: set[str] = set()  # hosts with a subnet that is on further networks
         self._freed: list[str] = []
         self._may_retry = False
-        self._inputs = self._snapshot.settings.network_range, len(self._snapshot.tasks)
+        self._known_tasks = len(self._snapshot.tasks)
 
     def with_ingress_claims(self) -> Iterator[Copy]:
         """The copies on hosts that have turned local, where an ingress port is a fixed port."""
@@ -40,32 +44,42 @@ class Addressing:
         if self.is_needed:
             self._unchecked.add(name)
 
-    def notice_service(self) -> None:
-        """It may bring the task of a copy that has no address yet."""
-        self._may_retry = True
+    def notice_service(self, key: str) -> None:
+        if not self.is_needed:
+            return
+        self._may_retry = True  # it may bring the task of a copy that has no address yet
+        if self._changes.notice(split_key(key)[0], key):
+            self._unchecked.update(self._joining, (c.host for c in self._ledger.unordered(key)))
+
+    @cached_property
+    def _changes(self) -> NetworkChanges:
+        return NetworkChanges(self._snapshot)
 
     def begin_step(self) -> set[str]:
         """The hosts whose subnets may have to change although their copies have not."""
         due, self._unchecked = self._unchecked, set()
-        inputs = self._snapshot.settings.network_range, len(self._snapshot.tasks)
-        if self._may_retry or inputs != self._inputs:
+        if self._may_retry or len(self._snapshot.tasks) != self._known_tasks:
             due |= self._wanting
-        self._may_retry, self._inputs = False, inputs
+        self._may_retry, self._known_tasks = False, len(self._snapshot.tasks)
         return due
 
-    def end_step(self) -> None:
+    def end_step(self) -> bool:
         """Subnets come free only now. Otherwise, if a leader failed between two commits of one
         plan, the old document and the new one would both hold them.
+
+        Returns whether that may have made room for an instance.
         """
         for cidr in self._freed:
             self._book.pool.release(cidr)
-        self._may_retry |= bool(self._freed)
-        self._freed.clear()
+        has_freed, self._freed = bool(self._freed), []
+        self._may_retry |= has_freed
+        return has_freed and self._book.is_nearly_full
 
     def subnets(self, host: str, copies: Sequence[Copy]) -> tuple[Subnet, ...] | None:
         """For the host's next document, which has these copies."""
         before = self._book.of(host)
         self._wanting.discard(host)
+        self._joining.discard(host)
         if not self._book.is_networked(host):
             self._keep(host, before, ())
             return None
@@ -76,7 +90,16 @@ class Addressing:
         subnets = [_without(subnet, gone) for subnet in before] if gone else list(before)
         if new:
             self._add(host, subnets, new)
+        for place, subnet in enumerate(subnets):
+            if subnet.joining or self._changes.may_concern(subnet.group):
+                subnets[place] = self._with_joining(host, subnet)
         return self._keep(host, before, subnets)
+
+    def _with_joining(self, host: str, subnet: Subnet) -> Subnet:
+        copies = filter(None, (self._ledger.copy(host, serial) for serial in subnet.serials))
+        if joining := self._changes.joined_by(subnet.group.app, copies):
+            self._joining.add(host)
+        return subnet if joining == subnet.joining else replace(subnet, joining=joining)
 
     def _keep(
         self, host: str, before: tuple[Subnet, ...], subnets: Sequence[Subnet]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from serviced_sched.model.address_range import parse_range
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.job import MAX_MOVES
 from serviced_sched.model.settings import Settings
@@ -50,6 +51,9 @@ SETTINGS = {
         _number(int, 0, 100_000), "The fewest vanished hosts that trip the brake; 0 turns it off"
     ),
     "brake-share": Setting(_number(float, 0, 1), "The least share of their pool that they must be"),
+    "network-range": Setting(
+        lambda text: str(parse_range(text)), "Where new addresses of the cluster network come from"
+    ),
 }
 
 

@@ -19,6 +19,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.value import differing_fields
 from serviced_sched.planning import data_changes, versions
+from serviced_sched.planning.address_checks import check_stable_addresses
 from serviced_sched.planning.builds.recording import has_tag, with_build
 from serviced_sched.planning.dependents import restarted_with
 from serviced_sched.planning.domains import domain_clashes
@@ -122,6 +123,7 @@ def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
     if clashes := list(islice(found, _MAX_CLASHES)):
         raise BadInput(*clashes)
     check_sizes(snapshot, after)
+    check_stable_addresses(snapshot, after, services)
     stores = (edit.after for edit in edits if isinstance(edit.after, Datastore))
     data_changes.check_storage_changes(snapshot, service_changes(edits), stores)
     return after

@@ -1,10 +1,12 @@
 """Services' stable addresses and hosts' tunnel addresses. The leader's records hold them."""
 
 from collections.abc import Iterable
+from ipaddress import IPv4Address
 
 from serviced_sched.model.address_range import AddressPool
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.subnets import SubnetBook
+from serviced_sched.planning.address_checks import host_routes
 
 
 def service_owner(key: str) -> str:
@@ -16,6 +18,8 @@ def host_owner(name: str) -> str:
 
 
 class SingleAddresses:
+    """For one `network_range`."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         held = [(host_owner(name), peer.tunnel_address) for name, peer in snapshot.peers.items()]
         by_age = sorted(snapshot.endpoints.items(), key=lambda item: (item[1].order, item[0]))
@@ -24,22 +28,24 @@ class SingleAddresses:
         owners: dict[str, str] = {}
         for owner, address in held:
             owners.setdefault(address, owner)
+        self._pool = AddressPool(snapshot.settings.network_range, "singles")
+        for address in _colliding(snapshot, [each for each in owners if each not in self._pool]):
+            del owners[address]
+        self._pool.mark_taken(owners)
         self._addresses = {owner: address for address, owner in owners.items()}
-        self._pool: tuple[str, AddressPool] | None = None  # with the range that it is for
+        self._knows_subnets = False
 
     def of(self, owner: str) -> str:
         return self._addresses.get(owner, "")
 
-    def give(self, owner: str, snapshot: Snapshot, subnets: SubnetBook) -> str:
+    def give(self, owner: str, subnets: SubnetBook) -> str:
         """The address that it has, or a new one. Empty if none is left."""
         if owner in self._addresses:
             return self._addresses[owner]
-        network_range = snapshot.settings.network_range
-        if not self._pool or self._pool[0] != network_range:
-            self._pool = network_range, AddressPool(network_range, "singles")
-            self._pool[1].mark_taken(self._addresses.values())
-            self._pool[1].mark_taken(subnets.cidrs())
-        if address := self._pool[1].take(owner):
+        if not self._knows_subnets:  # those of an earlier range may lie among the single addresses
+            self._pool.mark_taken(subnets.cidrs())
+            self._knows_subnets = True
+        if address := self._pool.take(owner):
             self._addresses[owner] = address
         return address or ""
 
@@ -47,6 +53,11 @@ class SingleAddresses:
         """Returns whether any of them had an address."""
         addresses = [self._addresses.pop(owner) for owner in owners if owner in self._addresses]
         for address in addresses:
-            if self._pool:
-                self._pool[1].release(address)
+            self._pool.release(address)
         return bool(addresses)
+
+
+def _colliding(snapshot: Snapshot, addresses: list[str]) -> list[str]:
+    """Of an earlier range. If it was given up for hiding a host's route, these must go with it."""
+    routes = {route for _, route in host_routes(snapshot)} if addresses else set()
+    return [each for each in addresses if any(IPv4Address(each) in route for route in routes)]

@@ -82,7 +82,7 @@ class WorkingState:
         if service:
             self._index(key, service)
         self.ledger.set_service(key, service)
-        self._addressing.notice_service()
+        self._addressing.notice_service(key)
         self.step_memo.clear()
         self.changes += 1
 
@@ -276,7 +276,8 @@ class WorkingState:
                 subnets = addressing.subnets(host, self.ledger.copies_on(host))
                 if subnets != stored.get(host, _NO_DOCUMENT).subnets:
                     documents[host] = replace(self._document(host), subnets=subnets)
-        addressing.end_step()
+        if addressing.end_step():
+            self.changes += 1
 
     def _index(self, key: str, service: Service) -> None:
         self.levels[service.app][service.start_level].add(key)

@@ -44,7 +44,7 @@ def check_subnets(subnets: tuple[Subnet, ...]) -> None:
     for group in {subnet.group for subnet in subnets}:
         for name in (group.app, group.service) if group.service else (group.app,):
             check_name(name)
-        _check_all(_NETWORK_ID, group.networks, "a network's id")
+    _check_all(_NETWORK_ID, {name for each in subnets for name in each.networks}, "a network's id")
 
 
 def check_endpoints(key: str, record: ServiceEndpoints) -> None:

@@ -8,11 +8,11 @@ from serviced_sched.placement import ledger, rules
 from serviced_sched.planning.planner import plan
 from serviced_sched.planning.preview import preview
 from tests.support.checker import Checker, Instance
-from tests.support.random_clusters import MEANINGS, random_cluster
+from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
 
-def faults(seed):
-    before = random_cluster(random.Random(seed))
+def faults(seed, make=random_cluster):
+    before = make(random.Random(seed))
     result, checker = preview(before, 0), Checker(before, MEANINGS)
     standing = [copy for copy in result.outcome.copies() if not before.is_lost(copy.host)]
     copies = {(copy.service, copy.index): copy for copy in standing}
@@ -69,3 +69,17 @@ def test_the_checker_notices_a_rule_that_is_switched_off(monkeypatch, rule, verd
     off = type("Off", (rule,), {"room": lambda *_: None})
     monkeypatch.setattr(ledger, "RULES", [off if r is rule else r for r in rules.RULES])
     assert any(found == verdict for seed in range(300) for found, _ in faults(seed))
+
+
+def test_addresses_and_ingress_ports_are_honoured_and_nothing_pending_had_a_place():
+    assert [(seed, f) for seed in range(100) for f in faults(seed, networked_cluster)] == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "verdict"), [(rules.AddressRule, "address"), (rules.NetworkUpRule, "network")]
+)
+def test_the_checker_notices_a_network_rule_that_is_switched_off(monkeypatch, rule, verdict):
+    off = type("Off", (rule,), {"room": lambda *_: None})
+    monkeypatch.setattr(ledger, "RULES", [off if r is rule else r for r in rules.RULES])
+    found = (name for seed in range(100) for name, _ in faults(seed, networked_cluster))
+    assert verdict in found

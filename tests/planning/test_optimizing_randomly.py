@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from serviced_sched.planning.optimizing import optimize
 from tests.support.checker import Checker, Instance
-from tests.support.random_clusters import MEANINGS, random_cluster
+from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
 MOST_SLOTS = 5
 
 
-def small_cluster(seed):
+def small_cluster(seed, make):
     """Few enough vacancies to search, on hosts that are all up, and tight."""
-    snapshot = random_cluster(random.Random(seed))
+    snapshot = make(random.Random(seed))
     for name, each in snapshot.hosts.items():
         memory = each.memory if snapshot.assignments[name].copies else each.memory * 2 // 3
         snapshot.hosts[name] = replace(each, unreachable_since=None, memory=memory)
@@ -60,8 +60,8 @@ def best_by_search(snapshot, slots):
     return search([])
 
 
-def check(seed):
-    snapshot, slots = small_cluster(seed)
+def check(seed, make=random_cluster):
+    snapshot, slots = small_cluster(seed, make)
     result = optimize(snapshot, 0, 20, "fewest-hosts" if seed % 3 == 0 else "strategies")
     checker = Checker(snapshot, MEANINGS)
     copies = {(copy.service, copy.index): copy for copy in result.preview.outcome.copies()}
@@ -79,3 +79,8 @@ def check(seed):
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.full)])
 def test_it_breaks_no_rule_is_never_worse_and_proves_only_what_is_true(seeds):
     assert sum(map(check, seeds)) >= 0.9 * len(seeds)
+
+
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.full)])
+def test_it_makes_the_most_of_the_last_subnets(seeds):
+    assert all(check(seed, networked_cluster) for seed in seeds)

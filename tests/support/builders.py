@@ -10,6 +10,7 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import HostNetwork
+from serviced_sched.model.network_records import ServiceEndpoints
 from serviced_sched.model.report import UP_AND_READY, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -56,6 +57,14 @@ def cluster(hosts, services=(), placed=None, pools=()):
     return snapshot
 
 
+def leave_subnets(snapshot, count):
+    """In the range 10.9.0.0/24. Stable addresses from an earlier range are in all the others."""
+    snapshot.settings = replace(snapshot.settings, network_range="10.9.0.0/24")
+    for first in range(32 + 8 * count, 256, 8):
+        snapshot.endpoints[f"old.s{first}"] = ServiceEndpoints(f"10.9.0.{first + 1}")
+    return snapshot
+
+
 def redefine(snapshot, name, **fields):
     if "task" in fields:
         fields["revision"] = revision_of(fields["task"])
@@ -86,3 +95,20 @@ def spread(snapshot, name):
 def reasons(snapshot, name):
     waiting = snapshot.waiting.get(f"default.{name}", ())
     return {index: entry.reason for entry in waiting for index in entry.indexes()}
+
+
+def addresses(snapshot):
+    """Each copy's cluster address, by its id."""
+    documents = snapshot.assignments.items()
+    return {f"{host}-{n}": a for host, each in documents for n, a in each.addresses().items()}
+
+
+def unaddressed(snapshot):
+    """The ids of the copies that should have a cluster address, and have none."""
+    known = addresses(snapshot)
+    return [
+        copy.id
+        for copy in snapshot.copies()
+        if snapshot.hosts[copy.host].network and snapshot.task_of(copy).needs_address
+        if copy.goal != "follow" and copy.id not in known
+    ]

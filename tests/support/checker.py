@@ -3,6 +3,8 @@
 It is slow on purpose: every question is answered from the list of instances.
 """
 
+from collections import Counter
+from ipaddress import ip_address, ip_network
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -99,11 +101,37 @@ class Checker:
             "ceiling": len(here) < pool.max_instances_per_host,
             "max_per_host": service.max_per_host is None or own < service.max_per_host,
             "separate": (service.strategy or pool.strategy) != "require-separate" or not own,
-            "ports": not any(_share_a_port(service, other) for other in here),
+            "ports": not any(_share_a_port(service, other, host) for other in here),
+            "network": not (_is_bridged(service) and "network" in host.faults),
+            "address": self._has_address(service, host),
             "anti_affinity": self._keeps_apart(service, host),
             "affinity": self._joins_targets(service, host) and self._joins_owners(service, host),
             "spread": self._keeps_spread(service, host),
         }
+
+    def _has_address(self, service, host):
+        """It knows only a /24 range, and takes every subnet to lie in it."""
+        network = ip_network(self.snapshot.settings.network_range)
+        if not (host.network and _is_bridged(service)) or network.prefixlen < 24:
+            return True
+        singles = [ip_address(record.address) for record in self.snapshot.endpoints.values()]
+        subnets = list(network.subnets(new_prefix=29))[4:]
+        usable = sum(not any(single in subnet for single in singles) for subnet in subnets)
+        held = Counter(
+            (name, _bridge_sharers(self.snapshot.services[copy.service]))
+            for name, document in self.snapshot.assignments.items()
+            for subnet in document.subnets or ()
+            for copy in document.copies
+            if copy.serial == max(subnet.serials)
+        )
+        counts = Counter(
+            (each.host, _bridge_sharers(self.snapshot.services[each.service]))
+            for each in self.instances
+            if self.snapshot.hosts[each.host].network
+            if _is_bridged(self.snapshot.services[each.service])
+        )
+        counts[host.name, _bridge_sharers(service)] += 1
+        return sum(max(held[key], (counts[key] + 4) // 5) for key in {*held, *counts}) <= usable
 
     def _in_scope(self, service, host):
         return (
@@ -295,9 +323,22 @@ class Checker:
         return True
 
 
-def _share_a_port(service, other):
+def _is_bridged(service):
+    return service.task.image and service.task.network_mode == "bridge"
+
+
+def _bridge_sharers(service):
+    names = frozenset(use.name for use in service.task.networks)
+    return service.app, names, service.task.container.hostname and service.name
+
+
+def _share_a_port(service, other, host):
+    def ports(each):
+        is_forwarded = host.network and _is_bridged(each)
+        return [port for port in each.task.ports if not (port.ingress and is_forwarded)]
+
     return any(
         a.host_ip == b.host_ip or {a.host_ip, b.host_ip} & {"", "0.0.0.0", "::"}
-        for a, b in product(service.task.ports, other.task.ports)
+        for a, b in product(ports(service), ports(other))
         if a.published and (a.published, a.protocol) == (b.published, b.protocol)
     )

@@ -32,9 +32,9 @@ def sized(hosts, sizes, **fields):
     )
 
 
-def settled_cluster(draw):
+def settled_cluster(draw, make=random_cluster):
     """With every kind of rule, all hosts up, and nothing pending."""
-    snapshot = random_cluster(draw)
+    snapshot = make(draw)
     for name, each in snapshot.hosts.items():
         roomier = {"memory": each.memory * draw.randint(1, 2), "cpu": each.cpu * draw.randint(1, 3)}
         snapshot.hosts[name] = replace(each, unreachable_since=None, **roomier)

@@ -4,13 +4,17 @@ from msgspec.structs import replace
 
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.assignment import Copy
+from serviced_sched.model.container_options import ContainerOptions
 from serviced_sched.model.devices import Device, DeviceRequest, device_claim
 from serviced_sched.model.host import Pool, Size
+from serviced_sched.model.network import NetworkUse
 from serviced_sched.model.report import UP_AND_READY, HostReport
 from serviced_sched.model.service import Affinity, Spread
+from serviced_sched.model.settings import Settings
 from serviced_sched.model.storage import Datastore, VolumeId, VolumeRecord, disk_claim
 from serviced_sched.model.task import Port, Task, Volume
-from tests.support.builders import G, cluster, host, service
+from serviced_sched.planning.preview import preview
+from tests.support.builders import G, cluster, host, leave_subnets, networked_host, service
 from tests.support.checker import Checker
 
 STRATEGIES = [
@@ -55,6 +59,44 @@ def random_cluster(draw):
     if draw.random() < 0.3:
         _cut_off(snapshot, draw.choice(hosts).name, lost=draw.random() < 0.7)
     return snapshot
+
+
+def networked_cluster(draw):
+    """Most hosts have the cluster network, whose range has only a few subnets left."""
+    names = [f"s{number}" for number in range(draw.randint(2, 4))]
+    hosts = [
+        (networked_host if draw.random() < 0.85 else host)(name, memory=draw.randint(6, 14) * G)
+        for name in "abcde"[: draw.randint(2, 5)]
+    ]
+    snapshot = cluster(hosts, [_networked_service(draw, name, n) for n, name in enumerate(names)])
+    services = dict(snapshot.services)
+    for key, each in services.items():
+        snapshot.services[key] = replace(each, instances=draw.randint(0, 2))
+    snapshot.settings = Settings(brake_hosts=0, network_range="10.9.0.0/24")
+    leave_subnets(snapshot, draw.randint(1, 7))
+    snapshot = preview(snapshot, 0).outcome
+    snapshot.services, snapshot.waiting = services, {}
+    if (faulty := draw.choice(hosts)).network and draw.random() < 0.2:
+        snapshot.hosts[faulty.name] = replace(faulty, faults={"network": "no nft"})
+    return snapshot
+
+
+def _networked_service(draw, name, number):
+    task = Task(
+        image=name,
+        networks=_sometimes(draw, 0.5, [(NetworkUse("front"),), (NetworkUse("back"),)], ()),
+        container=ContainerOptions(hostname=_sometimes(draw, 0.2, [name], "")),
+        network_mode=_sometimes(draw, 0.1, ["host"], "bridge"),
+        ports=_sometimes(draw, 0.3, [(Port(80, 80 + number, ingress=draw.random() < 0.8),)], ()),
+    )
+    return service(
+        name,
+        draw.randint(2, 7),
+        task,
+        strategy=draw.choice(STRATEGIES),
+        priority=draw.choice([0, 0, 1]),
+        on_disconnect="replace",
+    )
 
 
 def granted_cluster(draw):

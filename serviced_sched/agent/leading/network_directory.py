@@ -82,7 +82,7 @@ class NetworkDirectory:
             )
 
     def start_over(self) -> None:
-        """For a change that may concern any record, such as an adopted document."""
+        """For a change that may concern any record, such as an adopted document or a new range."""
         self._index = None
 
     def revisions(self, ledger: Ledger) -> Changes:
@@ -137,7 +137,6 @@ class _Index:
         self._strays = sorted(stored[layout.INGRESS].keys() - {"ports", "hosts"})
         self._unknown_hosts = unknown_hosts
         self._singles = SingleAddresses(snapshot)
-        self._range = snapshot.settings.network_range
         self._unaddressed_hosts: set[str] = set()
         self._unaddressed_services: set[str] = set()
         self._peers = set(snapshot.peers)
@@ -163,9 +162,6 @@ class _Index:
     def revise(self, ledger: Ledger, unreadable: Collection[str]) -> Changes:
         """The present value of each record that may have changed."""
         snapshot, records = ledger.snapshot, Changes()
-        if self._range != snapshot.settings.network_range:
-            self._range = snapshot.settings.network_range
-            self._retry()
         hosts, self.due_hosts = self.due_hosts, set()
         for host in hosts | self.due_subnets:
             self._read_subnets(ledger, host)
@@ -188,7 +184,8 @@ class _Index:
             released += [] if record and record.address else [service_owner(key)]
         # Only now, so that no address is in two records if the leader fails between two commits.
         if self._singles.release(released):
-            self._retry()
+            self.due_hosts |= self._unaddressed_hosts
+            self.due_services |= self._unaddressed_services
         return records | self._revised_networks() | self._ingress(snapshot)
 
     def revise_names(self, ledger: Ledger, unreadable: Collection[str]) -> Changes:
@@ -203,10 +200,6 @@ class _Index:
     def _revised_networks(self) -> Changes:
         due, self._due_networks = sorted(self._due_networks), set()
         return {layout.key(layout.NETWORKS, network): self._network(network) for network in due}
-
-    def _retry(self) -> None:
-        self.due_hosts |= self._unaddressed_hosts
-        self.due_services |= self._unaddressed_services
 
     def _read_subnets(self, ledger: Ledger, host: str) -> None:
         before, after = self._subnets.get(host, ()), ledger.subnets.of(host)
@@ -241,7 +234,7 @@ class _Index:
             peer = snapshot.peers[name]
         else:
             return None
-        if address := self._singles.give(host_owner(name), snapshot, ledger.subnets):
+        if address := self._singles.give(host_owner(name), ledger.subnets):
             return replace(peer, tunnel_address=address)
         log.error("host %s has no tunnel address: `network_range` is used up", name)
         self._unaddressed_hosts.add(name)
@@ -276,7 +269,7 @@ class _Index:
             return replace(record, address=self._singles.of(service_owner(key)))
         if not endpoints.needs_stable_address(service):
             return replace(record, address="")
-        if not (address := self._singles.give(service_owner(key), snapshot, ledger.subnets)):
+        if not (address := self._singles.give(service_owner(key), ledger.subnets)):
             self._unaddressed_services.add(key)
         return replace(record, address=address)
 
@@ -318,7 +311,7 @@ class _Index:
 def _by_network(subnets: Iterable[Subnet]) -> dict[str, list[str]]:
     cidrs: dict[str, list[str]] = {}
     for subnet in subnets:
-        for network in subnet.group.networks:
+        for network in subnet.networks:
             cidrs.setdefault(network, []).append(subnet.cidr)
     return cidrs
 

@@ -208,6 +208,9 @@ class Reign:
                 if (folder in _CHECKED or key in mirror.corrupt) and key in mirror.versions:
                     self._scribe.versions[key] = mirror.versions[key]
                 rebuild |= folder in _REBUILDING
+            if own.settings.network_range != latest.settings.network_range:
+                rebuild = True
+                self._network.start_over()
             own.settings, own.restored = latest.settings, latest.restored
             rebuild |= own.format != latest.format
             own.format = latest.format

@@ -107,6 +107,8 @@ def _row(
         "devices": _devices(ledger, host, row),
         "datastores": _datastores(ledger, row),
         "address": host.address,
+        "network": survey.snapshot.network_kind(host),
+        "taken_ports": list(report.network.taken_ports) if report and report.network else [],
         "runtimes": list(host.runtimes),
         "faults": host.faults,
         "cores": to_cores(host.cpu),

@@ -71,7 +71,7 @@ class Tally(NamedTuple):
 def list_instances(survey: Survey, wanted: Selection, paging: Paging) -> Page:
     wanted.check(survey.snapshot, INSTANCE_STATES)
     taken, cursor = paging.take(_matching(survey, wanted, paging.start(_Place)))
-    return Page((_row(survey.snapshot, instance) for instance in taken), cursor)
+    return Page((_row(survey, instance) for instance in taken), cursor)
 
 
 def instances_of(
@@ -232,8 +232,25 @@ def _state(goal: Goal, phase: Phase, reachable: bool) -> str:
     return _STATE_OF_PHASE.get(phase, phase)
 
 
-def _row(snapshot: Snapshot, instance: Instance) -> dict[str, Any]:
-    copy, report = instance.copy, instance.report
+def _ingress_ports(snapshot: Snapshot, copy: Copy, report: CopyReport) -> list[dict[str, Any]]:
+    """Those that the cluster network forwards to it. They answer on its own host, among others."""
+    task = snapshot.task_of(copy) if report.on_network else None
+    published = {(port.published, port.protocol) for port in report.endpoints}
+    return [
+        {
+            "address": snapshot.hosts[copy.host].address,
+            "published": port.published,
+            "target": port.target,
+            "protocol": port.protocol,
+            "ingress": True,
+        }
+        for port in (task.ports if task else ())
+        if port.ingress and (port.published, port.protocol) not in published
+    ]
+
+
+def _row(survey: Survey, instance: Instance) -> dict[str, Any]:
+    snapshot, copy, report = survey.snapshot, instance.copy, instance.report
     app, service = split_key(instance.service)
     address = snapshot.hosts[copy.host].address if copy else ""
     return {
@@ -249,6 +266,7 @@ def _row(snapshot: Snapshot, instance: Instance) -> dict[str, Any]:
         "ready": instance.ready,
         "health": None if report.health == "none" else report.health,
         "container": report.container or None,
+        "address": survey.address_of(copy) if copy else None,
         "ports": [
             {
                 "address": address if port.host_ip in ("", "0.0.0.0", "::") else port.host_ip,
@@ -257,7 +275,8 @@ def _row(snapshot: Snapshot, instance: Instance) -> dict[str, Any]:
                 "protocol": port.protocol,
             }
             for port in report.endpoints
-        ],
+        ]
+        + (_ingress_ports(snapshot, copy, report) if copy else []),
         "started_at": report.started_at,
         "restarts": report.restarts,
         "exit_code": report.exit_code,

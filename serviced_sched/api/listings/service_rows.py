@@ -55,6 +55,7 @@ def _row(survey: Survey, service: Service, standing: Standing, book: JobBook) ->
     # What is wrong says more than what merely waits for it.
     worst = min(behind, key=lambda each: (not each.reason, each.ready), default=None)
     health = [each.report.health for each in instances if each.state == "running"]
+    endpoints = survey.snapshot.endpoints.get(service.key)
     return {
         "app": service.app,
         "service": service.name,
@@ -73,6 +74,7 @@ def _row(survey: Survey, service: Service, standing: Standing, book: JobBook) ->
         "reason": _describe(service, worst) if worst else "",
         "strategy": service.strategy or survey.snapshot.pool(service.pool).strategy,
         "pool": service.pool,
+        "address": (endpoints and endpoints.address) or None,
         "image": service.task.image,
         "digest": digest_of(service.build) or None,
         "revision": service.revision,

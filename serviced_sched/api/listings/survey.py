@@ -29,6 +29,13 @@ class Standing(NamedTuple):
 class Survey:
     def __init__(self, snapshot: Snapshot, roster: Roster) -> None:
         self.snapshot, self.roster = snapshot, roster
+        self._addresses: dict[str, dict[int, str]] = {}  # by host and serial
+
+    def address_of(self, copy: Copy) -> str | None:
+        """On the cluster network."""
+        if copy.host not in self._addresses:
+            self._addresses[copy.host] = self.snapshot.assignments[copy.host].addresses()
+        return self._addresses[copy.host].get(copy.serial)
 
     @cached_property
     def lost(self) -> set[str]:

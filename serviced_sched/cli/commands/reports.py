@@ -80,7 +80,7 @@ def services(
         *names or (), app=app, host=host, pool=pool, state=state or (), limit=limit
     )
     warn_of_unknown(source, rows, pool=pool)
-    show(rows, output, tables.print_services)
+    show(rows, output, lambda rows: tables.print_services(rows, addresses=bool(names)))
 
 
 def hosts(

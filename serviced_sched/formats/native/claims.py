@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from serviced_sched.formats.native.inventory import PlacementEntry
-from serviced_sched.model.devices import WHOLE, Device, claimed_devices, device_claim
+from serviced_sched.model.devices import WHOLE, claimed_devices, device_claim
 from serviced_sched.model.errors import did_you_mean
-from serviced_sched.model.ports import port_claims
+from serviced_sched.model.host import Host
+from serviced_sched.model.ports import host_ports, port_claims
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore, disk_claim
 
@@ -18,10 +19,10 @@ def claims_something(service: Service) -> bool:
 def claims_of(
     entry: PlacementEntry,
     service: Service,
-    devices: tuple[Device, ...],
+    host: Host,
     stores: Mapping[str, Datastore],
 ) -> tuple[str, ...] | None:
-    """`devices` are its host's and `stores` its slot's, by volume. Raises ValueError."""
+    """`stores` are its slot's, by volume. Raises ValueError."""
     if not entry.devices:
         return entry.claims
     if entry.claims is not None:
@@ -30,9 +31,9 @@ def claims_of(
         return entry.claims
     if entry.goal == "standby":
         raise ValueError("cannot name a standby's primary; give `claims` instead, or neither")
-    kinds = {device.id: device.kind for device in devices}
+    kinds = {device.id: device.kind for device in host.devices}
     shares = {request.kind: request.share for request in service.task.devices}
-    claims = list(port_claims(service.task.ports))
+    claims = list(port_claims(host_ports(service.task, is_networked=host.network is not None)))
     for card in dict.fromkeys(entry.devices):
         if card not in kinds:
             hint = did_you_mean(card, kinds) or "; add it to the host's `devices`"

@@ -7,6 +7,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from serviced_sched.formats.native.addresses import address_clashes, subnets_of
 from serviced_sched.formats.native.claims import claims_of
 from serviced_sched.formats.native.data import merged
 from serviced_sched.formats.native.inventory import PlacementEntry
@@ -105,6 +106,7 @@ def _clashes(document: Document) -> Iterator[tuple[int, int, str]]:
             if first != n and None in (entry.serial, document.placements[first].serial):
                 slot = f"{entry.service}/{entry.index}"
                 yield n, first, slot + " is placed at {} too; give it another index"
+    yield from address_clashes((entry.host, entry.address) for entry in document.placements)
 
 
 def build_snapshot(document: Document, definitions: Definitions, source: Source) -> Snapshot:
@@ -129,10 +131,13 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
     for entry in document.hosts:
         name = entry.name
         copies: list[Copy] = []
+        addressed: list[tuple[Copy, str]] = []
         reports: dict[int, CopyReport] = {}
         for serial, placement in _numbered(placed[name]):
             key = service_key(placement.app or document.app, placement.service)
             copies.append(_copy(placement, serial, snapshot.services[key], snapshot))
+            if placement.address:
+                addressed.append((copies[-1], placement.address))
             status, goal = placement.status, placement.goal
             if (report := status.report(goal) if status else SETTLED[goal]) != NOT_REPORTED:
                 reports[serial] = report
@@ -143,6 +148,7 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
             volumes=merged(volumes[name]),
             lost=entry.state == "lost",
             suspicion=entry.suspicion.suspicion() if entry.suspicion else None,
+            subnets=subnets_of(snapshot, addressed),
         )
         if assignments != Assignments():
             snapshot.assignments[name] = assignments
@@ -188,9 +194,9 @@ def _with_claims(document: Document, snapshot: Snapshot, source: Source) -> list
     for n, entry in enumerate(entries):
         if entry.devices and len(faults) < MAX_PROBLEMS:
             key = service_key(entry.app or document.app, entry.service)
-            devices = snapshot.hosts[entry.host].devices
+            host = snapshot.hosts[entry.host]
             try:
-                claims = claims_of(entry, snapshot.services[key], devices, stores[key, entry.index])
+                claims = claims_of(entry, snapshot.services[key], host, stores[key, entry.index])
                 entries[n] = entry.model_copy(update={"claims": claims})
             except ValueError as error:
                 faults.append((("placements", n, "devices"), str(error)))

@@ -4,8 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from serviced_sched.formats.native.addresses import parse_address
 from serviced_sched.formats.native.data import FoundEntry
-from serviced_sched.formats.native.defaults import default_ready
+from serviced_sched.formats.native.defaults import default_network, default_ready
 from serviced_sched.formats.native.devices import HostDevices, devices_of
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.values import (
@@ -23,11 +24,14 @@ from serviced_sched.formats.native.values import (
     Time,
     Whole,
     one_of,
+    scalar,
+    typed,
     whole,
 )
 from serviced_sched.model.assignment import Goal, Mark, Suspicion
 from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.network import DEFAULT_PORT, HostNetwork, NetworkKind
 from serviced_sched.model.report import SETTLED, CopyReport, Endpoint, Health, Phase
 from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.supervision import Permit, PermitKind
@@ -36,6 +40,7 @@ from serviced_sched.model.task import Protocol, RuntimeName
 _HostState = Literal["ready", "cordoned", "degraded", "unreachable", "lost"]
 _Ruling = Literal["released", "dead"]
 _Runtime = Annotated[RuntimeName, one_of(RuntimeName)]
+_Faulty = Literal["docker", "process", "network"]
 
 
 class ReserveEntry(Entry):
@@ -67,10 +72,13 @@ class HostEntry(Entry):
     labels: Labels = Field(default_factory=dict)
     reserve: ReserveEntry | None = None
     runtimes: tuple[_Runtime, ...] = Field(("docker", "process"), description="What it can run.")
-    faults: dict[_Runtime, Text] = Field(
-        default_factory=dict, description="Each runtime that is down, and why."
+    faults: dict[Annotated[_Faulty, one_of(_Faulty)], Text] = Field(
+        default_factory=dict, description="Each runtime that is down, or `network`, and why."
     )
     address: Text = Field("", description="Where its published ports are reached.")
+    network: Annotated[NetworkKind, one_of(NetworkKind)] | None = Field(
+        None, description="Its agent's `--network`. By default wireguard, if it has Docker."
+    )
     devices: HostDevices = ()
     burst: Flag = Field(False, description="Used only when no ordinary host has room.")
     volumes: tuple[FoundEntry, ...] | None = Field(
@@ -116,6 +124,11 @@ class HostEntry(Entry):
         since = now if self.cordoned_since is None else self.cordoned_since
         return Cordon(self.name, since, self.removed)
 
+    def _network(self) -> HostNetwork | None:
+        """No decision needs its key or its port, so a file holds neither."""
+        kind = self.network or default_network(self.runtimes)
+        return None if kind == "local" else HostNetwork(kind, "", DEFAULT_PORT)
+
     def host(self, now: float, draining: bool = False) -> Host:
         since = self.unreachable_since
         if since is None and self.state in ("unreachable", "lost"):
@@ -136,6 +149,7 @@ class HostEntry(Entry):
             unreachable_since=since,
             cordon=self._cordon(now, draining),
             ruling=self.ruling or "",
+            network=self._network(),
         )
 
 
@@ -171,6 +185,7 @@ class StatusEntry(Entry):
     turned_unhealthy: Flag = Field(False, description="It was healthy, and now fails its check.")
     crashed_at: Time | None = Field(None, description="When it last failed after it was ready.")
     waiting_since: Time | None = Field(None, description="It waits for its dependencies.")
+    on_network: Flag = Field(False, description="Its host has put its cluster address in place.")
 
     def report(self, goal: Goal) -> CopyReport:
         phase = self.phase or SETTLED[goal].phase
@@ -195,6 +210,7 @@ class StatusEntry(Entry):
             turned_unhealthy=self.turned_unhealthy,
             crashed_at=self.crashed_at,
             waiting_since=self.waiting_since,
+            on_network=self.on_network,
         )
 
 
@@ -238,4 +254,7 @@ class PlacementEntry(SlotEntry):
     tried: tuple[HostName, ...] = Field((), description="Hosts on which it would not start.")
     permit: PermitEntry | None = None
     completed: Flag = Field(False, description="Its work is done, so it is never started.")
+    address: Annotated[str, scalar(parse_address), typed("string")] = Field(
+        "", description="On the cluster network. By default it is given one, if it needs one."
+    )
     status: StatusEntry | None = None

@@ -19,6 +19,7 @@ from serviced_sched.formats.native.values import (
     typed,
     whole,
 )
+from serviced_sched.model.address_range import parse_range
 from serviced_sched.model.job import (
     AUTOMATIC,
     FIRST_PRIORITY,
@@ -60,6 +61,9 @@ class SettingsEntry(_Settings):
     """What holds for the whole cluster."""
 
     rebalance_settle: Duration = DEFAULT_SETTINGS.rebalance_settle
+    network_range: Annotated[str, scalar(lambda text: str(parse_range(text))), typed("string")] = (
+        DEFAULT_SETTINGS.network_range
+    )
 
     @classmethod
     def spellings(cls, key: str) -> tuple[str, ...]:

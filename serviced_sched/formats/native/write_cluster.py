@@ -7,7 +7,7 @@ from itertools import count, groupby
 from serviced_sched.formats.native.claims import claims_something
 from serviced_sched.formats.native.cluster import drained_hosts
 from serviced_sched.formats.native.data import entries_of
-from serviced_sched.formats.native.defaults import default_ready
+from serviced_sched.formats.native.defaults import default_network, default_ready
 from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.devices import Device
@@ -29,9 +29,10 @@ def inventory_document(snapshot: Snapshot, now: float) -> Keys:
     copies = [c for _, held in assigned for c in held.copies if c.service in snapshot.services]
     copies.sort(key=lambda copy: (split_key(copy.service), copy.index, copy.host, copy.serial))
     homes = [(split_key(key), index, name) for name, held in assigned for key, index in held.homes]
+    addresses = {name: held.addresses() for name, held in assigned}
     document: Keys = {
         "hosts": [_host(snapshot.hosts[name], snapshot, now, name in draining) for name in names],
-        "placements": [_placement(copy, snapshot) for copy in copies],
+        "placements": [_placement(c, snapshot, addresses[c.host].get(c.serial)) for c in copies],
     }
     data: list[Keys] = [
         {"app": app, "service": service, "index": index, "host": host}
@@ -52,6 +53,9 @@ def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
         keys["reserve"] = {resource: amount for resource, amount in reserve.items() if amount}
     rest = changed(host, devices=_devices)
     keys |= without(rest, "cpu", "reserve_cpu", "reserve_memory", "unreachable_since", "cordon")
+    keys.pop("network", None)
+    if (network := snapshot.network_kind(host)) != default_network(host.runtimes):
+        keys["network"] = network
     if (report := snapshot.reports.get(host.name)) and report.load:
         keys["load"] = report.load
     if report and report.storage:
@@ -91,7 +95,7 @@ def _disk(disk: Disk, host: str) -> Keys:
     return slot | {"volume": disk.volume, "datastore": disk.datastore, "host": host}
 
 
-def _placement(copy: Copy, snapshot: Snapshot) -> Keys:
+def _placement(copy: Copy, snapshot: Snapshot, address: str | None) -> Keys:
     service = snapshot.services[copy.service]
     keys: Keys = {
         "app": service.app,
@@ -123,6 +127,8 @@ def _placement(copy: Copy, snapshot: Snapshot) -> Keys:
         keys["permit"] = changed(copy.permit)
     if copy.completed:
         keys["completed"] = True
+    if address:
+        keys["address"] = address
     if (report := snapshot.report(copy)) != SETTLED[copy.goal]:
         keys["status"] = _status(report)
     return keys

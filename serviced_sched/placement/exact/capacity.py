@@ -1,9 +1,10 @@
-"""What new instances share: a host's resources, its ports, datastores and quotas."""
+"""What new instances share: a host's resources, its ports, datastores, quotas and addresses."""
 
 from collections import defaultdict
 
 import numpy as np
 
+from serviced_sched.model.network import SUBNET_SLOTS, Group
 from serviced_sched.model.ports import ALL_ADDRESSES, claimed_ports
 from serviced_sched.placement.admission import strategy_of
 from serviced_sched.placement.exact.problem import Problem
@@ -81,3 +82,26 @@ def limit_quotas(problem: Problem) -> None:
                 costs[service.app, resource][new] = cost_of(service)[resource]
     for (app, resource), wanted in costs.items():
         program.capacity(wanted, max(book.limits(app)[resource] - book.used[app][resource], 0))
+
+
+def limit_addresses(problem: Problem) -> None:
+    """Each group fills the free slots that it has on a host, and then needs new subnets."""
+    book, program = problem.ledger.subnets, problem.program
+    if book.has_spare(problem.wanted.total()):
+        return
+    members: dict[Group, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for batch, columns in zip(problem.batches, problem.columns, strict=True):
+        service = batch.service
+        for row, column in columns.items() if service.task.needs_address else ():
+            if book.networked[row]:
+                members[service.task.group(service.app, service.name)][row].append(column)
+    opened, kept = [], 0
+    for group, by_row in members.items():
+        slots = book.demand.free_slots(group).tolist()
+        for row, own in by_row.items():
+            opened.append(program.column(-(-int(program.most(own)) // SUBNET_SLOTS)))
+            program.row([*ones(own), (opened[-1], -SUBNET_SLOTS)], slots[row])
+            usual = sum(problem.ordinary[column] for column in own)
+            kept += max(-((slots[row] - usual) // SUBNET_SLOTS), 0)
+    # The ordinary plan takes several steps, and may use a subnet that an earlier one freed.
+    program.capacity(dict.fromkeys(opened, 1), max(book.demand.free_subnets, kept))

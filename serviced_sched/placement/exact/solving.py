@@ -111,6 +111,7 @@ def _constrain(problem: Problem) -> tuple[CardChoice, Terms]:
     capacity.limit_services(problem)
     capacity.limit_datastores(problem)
     capacity.limit_quotas(problem)
+    capacity.limit_addresses(problem)
     limit_skew(problem)
     return CardChoice(problem), Bonds(problem).unmet
 

@@ -20,6 +20,7 @@ from serviced_sched.placement.rules.eligibility import (
 )
 from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
 from serviced_sched.placement.rules.interface import Rule
+from serviced_sched.placement.rules.network import AddressRule, NetworkUpRule
 from serviced_sched.placement.rules.ports import PortRule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
@@ -39,9 +40,11 @@ RULES: tuple[type[Rule], ...] = (
     ReachableRule,
     CordonRule,
     RuntimeUpRule,
+    NetworkUpRule,
     RequiresRule,
     VolumeRule,
     PortRule,
+    AddressRule,
     DeviceRule,
     StorageRule,
     MemoryRule,

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger
 
 
-class _HostFactRule(Rule):
+class HostFactRule(Rule):
     """Services that ask the same of a host share one vector."""
 
     def __init__(self, ledger: "Ledger") -> None:
@@ -60,7 +60,7 @@ class PinRule(Rule):
         return f"{name} is not {service.host}, to which it is pinned"
 
 
-class PoolRule(_HostFactRule):
+class PoolRule(HostFactRule):
     name, stage, defines_scope = "pool", "pool", True
 
     def wanted(self, service: Service) -> str:
@@ -74,7 +74,7 @@ class PoolRule(_HostFactRule):
         return f"{host.name} is in pool {host.pool}, not {service.pool}"
 
 
-class RuntimeOfferedRule(_HostFactRule):
+class RuntimeOfferedRule(HostFactRule):
     name, stage, defines_scope = "runtime", "allowed", True
 
     def wanted(self, service: Service) -> str | None:
@@ -88,7 +88,7 @@ class RuntimeOfferedRule(_HostFactRule):
         return f"{self.table.names[row]} does not offer the {runtime} runtime"
 
 
-class ReachableRule(_HostFactRule):
+class ReachableRule(HostFactRule):
     name, stage = "reachable", "allowed"
 
     def wanted(self, service: Service) -> str:
@@ -122,7 +122,7 @@ class CordonRule(Rule):
         return f"after `uncordon {host.name}`" if host.cordon else "when it is tried again"
 
 
-class BurstRule(_HostFactRule):
+class BurstRule(HostFactRule):
     name, stage, defines_scope = "burst", "allowed", True
 
     def __init__(self, ledger: "Ledger") -> None:
@@ -151,7 +151,7 @@ class BurstRule(_HostFactRule):
         return not (self._any and service.burst and service.oversubscribe)
 
 
-class RuntimeUpRule(_HostFactRule):
+class RuntimeUpRule(HostFactRule):
     name, stage = "runtime_up", "allowed"
 
     def wanted(self, service: Service) -> str | None:

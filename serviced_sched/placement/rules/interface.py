@@ -36,6 +36,11 @@ class Rule(ABC):
     def __init__(self, ledger: "Ledger") -> None:
         self.ledger, self.table = ledger, ledger.table
 
+    @classmethod
+    def is_needed(cls, ledger: "Ledger") -> bool:
+        """A ledger leaves out a rule that can never apply in it, which then costs nothing."""
+        return True
+
     @abstractmethod
     def room(self, service: Service) -> Vector | None:
         """How many more instances each host can take; None if the rule does not apply."""

@@ -33,6 +33,8 @@ class PortRule(ClaimingRule):
         fewer = port_claims(host_ports(task, is_networked=self.ledger.subnets.is_in_use))
         if fewer == claims:
             return self._room(claims)
+        if not fewer and self.ledger.subnets.networked.all():
+            return None
         return np.where(self.ledger.subnets.networked, self._room(fewer), self._room(claims))
 
     def refusal(self, service: Service, row: int) -> str:

@@ -20,6 +20,7 @@ from serviced_sched.placement.rules.eligibility import (
     RuntimeUpRule,
 )
 from serviced_sched.placement.rules.interface import Preference
+from serviced_sched.placement.rules.network import NetworkUpRule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.table import Mask, Vector
@@ -27,7 +28,7 @@ from serviced_sched.planning.balancing import work
 
 KEPT_APART = "require-separate"
 BEST_APART = "prefer-separate"
-_FOR_NEW_WORK = (ReachableRule, CordonRule, RuntimeUpRule)  # they evict nothing
+_FOR_NEW_WORK = (ReachableRule, CordonRule, RuntimeUpRule, NetworkUpRule)  # they evict nothing
 
 
 class Faults(NamedTuple):

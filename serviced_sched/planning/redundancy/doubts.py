@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Copy
-from serviced_sched.model.ports import port_claims
+from serviced_sched.model.ports import host_ports, port_claims
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.placement.admission import is_known, strategy_of
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.placement.rules.capacity import InstanceCeilingRule, SizePolicyRule
 from serviced_sched.placement.rules.grants import GrantRule
+from serviced_sched.placement.rules.ports import PortRule
 from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.rules.volumes import VolumeRule
@@ -188,7 +189,10 @@ def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) 
         return sure
 
     lost = np.bincount(codes, table.instances, losses)
-    if service.task.devices or any(port.published for port in service.task.ports):
+    if not ledger.subnets.has_spare(int(lost[1:].max(initial=0))):
+        # The range is shared, so it is only sure to last if each could have a subnet of its own.
+        remaining[lost > ledger.subnets.demand.free_subnets] = False
+    if service.task.devices or ledger.rule(PortRule).room(service) is not None:
         return exceeds(room > 0, lost - 0.5)  # one instance may take what it needs of a host
     resources = [
         (table.free_cpu, table.used_cpu, service.cpu, profile.cpu),
@@ -217,10 +221,11 @@ def _families(members: list[_Member], key: Callable[[_Member], Hashable]) -> lis
 
 def _demands(grants: GrantRule, member: _Member) -> Hashable:
     service, task = member.service, member.service.task
-    ports = port_claims(task.ports)
+    ports = port_claims(task.ports), port_claims(host_ports(task, is_networked=True))
     spread = service.spread if service.spread and service.has_hard_spread else ()
     reach = grants.reach(service)
-    return service.requires, service.burst, task.runtime, ports, task.devices, spread, reach
+    runtime = task.runtime, task.needs_address
+    return service.requires, service.burst, runtime, ports, task.devices, spread, reach
 
 
 def _profiles(ledger: Ledger) -> dict[str, _Profile]:

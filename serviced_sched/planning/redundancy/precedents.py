@@ -21,7 +21,10 @@ class Precedents:
 
     def cover(self, gone: Mask, copies: Iterable[Copy]) -> bool:
         """Whether as many such instances were seated before, on hosts that this loss leaves."""
-        wanted = self._count(copies).items()
+        counts = self._count(copies)
+        if not self._state.ledger.subnets.has_spare(counts.total()):
+            return False  # services that are otherwise alike may not share a subnet
+        wanted = counts.items()
         return any(
             all(seated[kind] >= number for kind, number in wanted) and not gone[rows].any()
             for seated, rows in reversed(self._known)

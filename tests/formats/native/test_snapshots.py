@@ -2,6 +2,7 @@ import pytest
 
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.model.host import Host
+from serviced_sched.model.network import HostNetwork
 from serviced_sched.model.report import NOT_REPORTED, UP_AND_READY, CopyReport
 
 CLUSTER = "app: shop\nservices: [{name: web}, {name: db, app: data}]\nhosts: [{name: a1}]\n"
@@ -16,7 +17,8 @@ def test_a_host_is_read_with_all_its_keys(snapshot):
     hosts = snapshot("""
         hosts:
           - {name: a.1, cores: 1.5, memory: 1K, pool: p, labels: {country: no}, address: 10.0.0.1,
-             reserve: {cpu: 100m, memory: 10}, runtimes: [docker], faults: {docker: down}}
+             reserve: {cpu: 100m, memory: 10}, runtimes: [docker], faults: {docker: down},
+             network: vxlan}
     """).hosts
     assert hosts["a.1"] == Host(
         "a.1",
@@ -29,6 +31,7 @@ def test_a_host_is_read_with_all_its_keys(snapshot):
         ("docker",),
         {"docker": "down"},
         "10.0.0.1",
+        network=HostNetwork("vxlan", "", 4981),
     )
 
 

@@ -12,9 +12,9 @@ from serviced_sched.planning.balancing.draft import Draft
 from serviced_sched.planning.balancing.rebalancing import rebalance
 from serviced_sched.planning.balancing.score import Scorecard, total
 from serviced_sched.planning.preview import preview
-from tests.support.builders import G, cluster, host, service
+from tests.support.builders import G, cluster, host, service, unaddressed
 from tests.support.checker import Checker, Instance
-from tests.support.random_clusters import MEANINGS, random_cluster
+from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
 
 def disturbed(seed):
@@ -153,3 +153,17 @@ def test_the_running_score_equals_one_worked_out_afresh(make, seeds):
         draft.restore(steps)
         assert draft.card.terms() == Scorecard(draft.ledger).terms() == last
     assert made > 0.75 * len(seeds)
+
+
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 200), marks=pytest.mark.full)])
+@pytest.mark.parametrize("consolidate", [False, True])
+def test_every_move_has_an_address_when_they_are_short(seeds, consolidate):
+    moved = 0
+    for seed in seeds:
+        before = preview(networked_cluster(random.Random(seed)), 0).outcome
+        if (plan := rebalance(before, 0, consolidate=consolidate)).moves:
+            after, status = carried_out(before, plan)
+            assert status.state == "done", (seed, status.message)
+            assert unaddressed(after) == [], seed
+            moved += 1
+    assert moved

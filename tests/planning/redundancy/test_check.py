@@ -9,7 +9,6 @@ from serviced_sched.api.previews import plan_report
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.service import Affinity, Spread
-from serviced_sched.model.settings import Settings
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
 from serviced_sched.placement.exact.program import TooLarge
@@ -25,6 +24,7 @@ from serviced_sched.planning.redundancy.seating import Arrangement, options
 from serviced_sched.planning.working import WorkingState
 from tests.support.builders import G, cluster, definitions, host, service
 from tests.support.losses import STUCK, fewest_stuck, ganeti, settled_cluster, sized
+from tests.support.random_clusters import networked_cluster, random_cluster
 
 DATA = Task(image="db", volumes=(Volume("volume", "data", "/data"),))
 
@@ -205,11 +205,12 @@ def test_what_the_leader_would_stop_as_surplus_is_owed_nothing():
     assert len(list(snapshot.copies())) == 2
 
 
-def compare_with_brute_force(seeds):
+def compare_with_brute_force(seeds, make=random_cluster):
     verdicts = Counter()
     for seed in seeds:
-        snapshot = settled_cluster(random.Random(seed))
-        snapshot.settings = Settings(brake_hosts=0)  # brute force knows only about room
+        snapshot = settled_cluster(random.Random(seed), make)
+        # Brute force knows only about room.
+        snapshot.settings = replace(snapshot.settings, brake_hosts=0)
         for key, each in snapshot.services.items():
             snapshot.services[key] = replace(each, on_disconnect="replace")
         state = WorkingState(snapshot)
@@ -244,6 +245,11 @@ def test_it_agrees_with_brute_force_under_every_kind_of_rule():
 @pytest.mark.full
 def test_it_agrees_with_brute_force_on_many_clusters():
     compare_with_brute_force(range(20, 150))
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.full)])
+def test_it_agrees_with_brute_force_when_addresses_are_short(seeds):
+    compare_with_brute_force(seeds, networked_cluster)
 
 
 def test_an_instance_that_is_not_in_doubt_fits_however_badly_the_others_are_placed():

@@ -1,0 +1,380 @@
+"""Each copy on the cluster network has a fixed address, and placement knows when none is left."""
+
+import random
+from ipaddress import ip_address, ip_network
+
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.model.container_options import ContainerOptions
+from serviced_sched.model.host import Cordon
+from serviced_sched.model.network import DEFAULT_RANGE, NetworkUse
+from serviced_sched.model.report import COMPLETED, SETTLED, HostReport
+from serviced_sched.model.task import Port, Task, revision_of
+from serviced_sched.model.update import UpdatePolicy
+from serviced_sched.placement.explaining import survey
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules import AddressRule, NetworkUpRule
+from serviced_sched.planning.planner import Planner, plan
+from serviced_sched.planning.preview import preview
+from serviced_sched.planning.redundancy.capacity import capacity
+from serviced_sched.store import layout, soundness
+from tests.support.builders import (
+    G,
+    addresses,
+    cluster,
+    host,
+    leave_subnets,
+    networked_host,
+    reasons,
+    service,
+    spread,
+    unaddressed,
+)
+
+FAULT = {"network": "nft is missing"}
+INGRESS = Task(image="web", ports=(Port(80, 8080, ingress=True),))
+
+
+def networked(names, services=(), placed=None):
+    return cluster([networked_host(name, memory=64 * G) for name in names], services, placed)
+
+
+def settled(snapshot):
+    return preview(snapshot, 0).outcome
+
+
+def subnets(snapshot, name):
+    return snapshot.assignments[name].subnets
+
+
+def change(snapshot, name, **fields):
+    """As `apply` would."""
+    old = snapshot.services[f"default.{name}"]
+    if "task" in fields:
+        fields |= {"revision": revision_of(fields["task"]), "version": old.version + 1}
+    snapshot.set_service(replace(old, **fields))
+    return snapshot
+
+
+def change_host(snapshot, name, **fields):
+    snapshot.hosts[name] = replace(snapshot.hosts[name], **fields)
+    return snapshot
+
+
+def on(*names):
+    return tuple(map(NetworkUse, names))
+
+
+def test_copies_of_one_group_share_subnets_and_other_groups_have_their_own():
+    services = [
+        service("web", 4),
+        service("api", 3),
+        service("db", task=Task(image="db", networks=on("back"))),
+        service("named", task=Task(image="x", container=ContainerOptions(hostname="n"))),
+        service("web", app="other"),
+        service("process", task=Task(command="true")),
+        service("bare", task=Task(image="x", network_mode="host")),
+    ]
+    after = settled(networked("a", services))
+    sizes = [(s.group.networks, s.group.service, len(s.serials)) for s in subnets(after, "a")]
+    assert sorted(sizes) == [
+        (("default.back",), "", 1),
+        (("default.default",), "", 2),
+        (("default.default",), "", 5),
+        (("default.default",), "named", 1),
+        (("other.default",), "", 1),
+    ]
+    assert len(set(addresses(after).values())) == 10
+
+
+def test_only_hosts_with_the_network_have_subnets_and_only_in_format_2():
+    before = cluster([networked_host("a"), host("b"), networked_host("c")], [service("web", 2)])
+    after = settled(before)
+    assert (len(subnets(after, "a")), subnets(after, "b"), subnets(after, "c")) == (1, None, ())
+    before.format = 1
+    assert {document.subnets for document in settled(before).assignments.values()} == {None}
+
+
+def test_a_cluster_with_no_network_has_no_network_rules():
+    rules = Ledger(cluster("ab", [service("web")])).rules
+    assert not any(isinstance(rule, AddressRule | NetworkUpRule) for rule in rules)
+
+
+def test_running_copies_get_addresses_with_no_action_and_then_nothing_changes():
+    before = networked("ab", [service("web", 3)], {"web": "aba"})
+    planner = Planner(before)
+    first = planner.step(0)
+    assert (first.actions, sorted(first.documents)) == ([], ["a", "b"])
+    assert len(addresses(planner.state.snapshot)) == 3
+    assert planner.step(1).documents == plan(planner.state.snapshot, 1).documents == {}
+
+
+def test_an_old_copy_is_in_the_group_of_its_own_revision():
+    before = networked("a", [service("web", held=True)], {"web": "a"})
+    old = before.services["default.web"]
+    change(before, "web", task=Task(image="web", networks=on("front")))
+    before.history.clear()
+    assert subnets(settled(before), "a") == ()  # a guess might join it to the wrong network
+    before.tasks = {old.revision: old.task}
+    assert subnets(settled(before), "a")[0].group.networks == ("default.default",)
+
+
+def test_a_copy_keeps_its_address_when_its_service_cannot_be_read():
+    before = settled(networked("a", [service("web", 2), service("api")]))
+    del before.services["default.web"]
+    after = settled(change(before, "api", instances=2))
+    assert addresses(before).items() < addresses(after).items()
+
+
+def test_a_freed_slot_is_used_last_and_an_empty_subnet_is_freed():
+    snapshot, used = settled(networked("a", [service("db"), service("web", 0)])), []
+    for _ in range(9):
+        snapshot = settled(change(snapshot, "web", instances=1))
+        used.append(list(addresses(snapshot).values())[-1])
+        snapshot = settled(change(snapshot, "web", instances=0))
+    assert len(set(used[:4])) == 4
+    assert used[4:] == used[:5]
+    assert subnets(settled(change(snapshot, "db", instances=0)), "a") == ()
+
+
+@pytest.mark.parametrize("order", ["stop-first", "start-first"])
+def test_an_update_in_a_full_range_reuses_the_slots_that_it_frees(order):
+    web = service("web", 5, update_config=UpdatePolicy(order=order, monitor=0))
+    before = settled(leave_subnets(networked("a", [web]), 1))
+    after = settled(change(before, "web", task=Task(image="web:2")))
+    assert {copy.revision for copy in after.copies()} == {after.services["default.web"].revision}
+    assert sorted(addresses(after).values()) == [f"10.9.0.{n}" for n in range(34, 39)]
+
+
+def test_a_standby_has_its_address_before_it_is_needed():
+    after = settled(networked("ab", [service("db", standby=True)]))
+    assert (sorted(c.goal for c in after.copies()), unaddressed(after)) == (["run", "standby"], [])
+
+
+def test_a_faulty_host_keeps_its_subnets_and_gets_more_when_the_fault_clears():
+    before = settled(networked("a", [service("web")]))
+    held = subnets(before, "a")
+    extra = networked("a", [service("web"), service("db", app="x")], {"web": "a"})
+    stray = replace(before.assignments["a"].copies[0], service="x.db", serial=2)
+    stray = replace(stray, revision=extra.services["x.db"].revision)
+    before.services["x.db"] = extra.services["x.db"]
+    document = before.assignments["a"]
+    before.assignments["a"] = replace(document, copies=(*document.copies, stray), next_serial=3)
+    planner = Planner(change_host(before, "a", faults=FAULT))
+    assert (planner.step(0).documents, subnets(planner.state.snapshot, "a")) == ({}, held)
+    planner.set_hosts([replace(before.hosts["a"], faults={})])
+    step = planner.step(1)
+    assert (step.actions, len(step.documents["a"].subnets)) == ([], 2)
+
+
+def test_a_faulty_host_takes_only_what_needs_no_address():
+    bare = service("bare", 2, Task(image="x", network_mode="host"))
+    after = settled(change_host(networked("ab", [service("web", 2), bare]), "a", faults=FAULT))
+    assert (spread(after, "web"), "a" in spread(after, "bare")) == ({"b": 2}, True)
+    after = settled(change_host(networked("a", [service("web")]), "a", faults=FAULT))
+    assert reasons(after, "web") == {0: "a has its cluster network down"}
+
+
+def test_a_host_that_turns_local_loses_its_subnets_and_its_copies_claim_their_ingress_ports():
+    before = settled(networked("a", [service("web", 1, INGRESS)]))
+    assert [copy.claims for copy in before.copies()] == [()]
+    after = settled(change(change_host(before, "a", network=None), "web", instances=2))
+    assert [copy.claims for copy in after.copies()] == [("port:8080/tcp",)]
+    assert (subnets(after, "a"), list(reasons(after, "web"))) == (None, [1])
+
+
+def test_an_absent_host_whose_record_is_missing_keeps_its_subnets():
+    before = settled(networked("a", [service("web", 2)]))
+    change_host(before, "a", network=None, unreachable_since=-999)
+    after = settled(change(before, "web", instances=1))
+    assert after.assignments["a"].lost
+    assert addresses(after)["a-1"] == addresses(before)["a-1"]
+
+
+def test_a_removed_hosts_subnets_are_freed():
+    before = settled(leave_subnets(networked("ab", [service("web")]), 1))
+    change_host(before, "a", unreachable_since=-1, cordon=Cordon("a", removed=True))
+    after = settled(before)
+    assert (subnets(after, "a"), addresses(after)) == ((), {"b-1": "10.9.0.34"})
+
+
+def test_an_interim_document_keeps_the_address_of_each_of_its_copies():
+    before = settled(networked("ab", [service("job", completes=True)]))
+    before.reports["a"] = HostReport({1: COMPLETED})
+    step = plan(change_host(before, "a", unreachable_since=-999), 0)
+    assert step.interim["a"].subnets == subnets(before, "a")
+    assert step.documents["a"].subnets == ()
+
+
+def test_a_subnet_that_two_documents_claim_stays_where_more_is_running():
+    before = settled(networked("ab", [service("web", 3)], {"web": "abb"}))
+    (own,), (other,) = subnets(before, "a"), subnets(before, "b")
+    twin = replace(own, cidr=other.cidr)
+    before.assignments["a"] = replace(before.assignments["a"], subnets=(twin,))
+    step = plan(before, 0)
+    assert (step.actions, list(step.documents)) == ([], ["a"])
+    assert [subnet.serials for subnet in step.documents["a"].subnets] == [(1,)]
+    assert step.documents["a"].subnets[0].cidr != other.cidr
+
+
+def test_a_new_range_changes_no_address_and_gives_the_new_subnets():
+    before = settled(networked("a", [service("web", 5)]))
+    before.settings = replace(before.settings, network_range="172.30.0.0/16")
+    after = addresses(settled(change(before, "web", instances=6)))
+    assert addresses(before).items() < after.items()
+    assert after["a-6"].startswith("172.30.")
+
+
+def test_a_full_range_leaves_instances_pending_with_the_reason_and_the_fix():
+    after = settled(leave_subnets(networked("abc", [service("web", 12)]), 2))
+    assert (spread(after, "web"), unaddressed(after)) == ({"a": 5, "b": 5}, [])
+    assert reasons(after, "web")[11].startswith(
+        "a has no free address for it, and the network range 10.9.0.0/24 has no subnet left"
+    )
+    found = survey(Ledger(after), after.services["default.web"])
+    assert found.fix == "fits on a with a larger range (`config set network-range`)"
+
+
+def test_a_pending_instance_is_placed_when_another_app_frees_a_subnet():
+    first, second = service("web", app="x"), service("web", app="y")
+    planner = Planner(settled(leave_subnets(networked("a", [first, second]), 1)))
+    planner.set_service("x.web", replace(first, state="stopped"))
+    for now in range(4):
+        for name, document in planner.step(now).documents.items():
+            reports = {copy.serial: SETTLED[copy.goal] for copy in document.copies}
+            planner.set_report(name, HostReport(reports))
+    after = planner.state.snapshot
+    assert ([copy.service for copy in after.copies()], unaddressed(after)) == (["y.web"], [])
+
+
+def test_running_copies_that_the_range_cannot_hold_get_addresses_before_any_new_one():
+    services = [service("web", 2), service("new", app="x")]
+    before = settled(leave_subnets(networked("ab", services, {"web": "ab"}), 1))
+    assert (unaddressed(before), len(list(before.copies()))) == (["b-1"], 2)
+    before.endpoints.popitem()
+    after = settled(before)
+    assert (unaddressed(after), len(list(after.copies()))) == ([], 2)
+
+
+def test_capacity_counts_addresses():
+    snapshot = leave_subnets(networked("abc"), 3)
+    found = capacity(snapshot, 0, service("web"), "host")
+    assert (found.fit, found.limits) == (15, [("address", 3)])
+
+
+def test_an_ingress_port_limits_only_a_local_host():
+    before = cluster([networked_host("a"), host("b")], [service("web", 5, INGRESS)])
+    assert spread(settled(before), "web") == {"a": 4, "b": 1}
+    before.format = 1
+    assert spread(settled(before), "web") == {"a": 1, "b": 1}
+
+
+def test_a_fixed_port_beside_an_ingress_port_is_still_claimed():
+    task = replace(INGRESS, ports=(*INGRESS.ports, Port(81, 81)))
+    after = settled(networked("a", [service("web", 2, task)]))
+    assert [copy.claims for copy in after.copies()] == [("port:81/tcp",)]
+
+
+def test_an_update_starts_first_on_the_same_host_with_an_ingress_port():
+    web = service("web", 1, INGRESS, update_config=UpdatePolicy(order="start-first"))
+    before = change(settled(networked("a", [web])), "web", task=replace(INGRESS, image="web:2"))
+    assert [copy.goal for copy in plan(before, 0).documents["a"].copies] == ["run", "overlap"]
+
+
+def moving_app(**networks):
+    """Its definitions have changed, and its old containers still run."""
+    services = [service(name, held=True) for name in ("proxy", "web", "db")]
+    snapshot = settled(networked("abc", services, {"proxy": "a", "web": "b", "db": "c"}))
+    for name, own in networks.items():
+        change(snapshot, name, task=Task(image=name, networks=on(*own)), applied=5)
+    return settled(snapshot)
+
+
+def joining(snapshot):
+    return {host: subnets(snapshot, host)[0].joining for host in "abc"}
+
+
+def test_old_containers_join_the_networks_that_their_services_move_to():
+    before = moving_app(proxy=["front"], web=["front", "back"], db=["back"])
+    assert joining(before) == {
+        "a": ("default.front",),
+        "b": ("default.back", "default.front"),
+        "c": ("default.back",),
+    }
+    for name in ("proxy", "web", "db"):
+        change(before, name, held=False)
+    assert set(joining(settled(before)).values()) == {()}
+
+
+def test_old_containers_join_no_network_that_has_a_service_which_they_could_not_reach():
+    planner = Planner(moving_app(web=["back"], db=["back"]))
+    assert planner.step(0).documents == {}
+    secret = service("secret", 0, Task(image="x", networks=on("back")), applied=9)
+    planner.set_service(secret.key, secret)
+    assert sorted(planner.step(1).documents) == ["b", "c"]
+    assert set(joining(planner.state.snapshot).values()) == {()}
+
+
+def check_documents(before, after):
+    given = addresses(after)
+    assert len(set(given.values())) == len(given)
+    assert all(given[name] == address for name, address in before.items() if name in given)
+    present = {copy.id for copy in after.copies()}
+    assert before.keys() & present <= given.keys() <= present
+    for name, document in after.assignments.items():
+        stamped = replace(document, cluster="c")
+        soundness.check(f"assignments/{name}", layout.encode(stamped), stamped)
+        for subnet in document.subnets or ():
+            own = [copy for copy in document.copies if copy.serial in subnet.serials]
+            tasks = ((after.task_of(copy), *copy.service.split(".")) for copy in own)
+            assert {task.group(app, key) for task, app, key in tasks} == {subnet.group}
+
+
+@pytest.mark.parametrize(
+    "seeds", [[*range(6), 280], pytest.param(range(6, 150), marks=pytest.mark.full)]
+)
+def test_no_address_is_shared_or_changed_in_random_histories(seeds):
+    for seed in seeds:
+        draw = random.Random(seed)
+        services = [service(name, 0, app=app) for app in "xy" for name in "pq"]
+        snapshot = leave_subnets(networked("abc", services), draw.choice([3, 6, 28]))
+        planner = Planner(snapshot)
+        for now in range(40):
+            own = planner.state.snapshot
+            old = own.services[draw.choice(services).key]
+            if draw.random() < 0.3:
+                planner.set_service(old.key, replace(old, instances=draw.randint(0, 9)))
+            elif draw.random() < 0.2:
+                task = Task(image=f"v{now}", networks=draw.choice([(), on("n")]))
+                policy = UpdatePolicy(2, draw.choice(["stop-first", "start-first"]), monitor=0)
+                own.tasks = {**own.tasks, old.revision: old.task}
+                new = replace(old, task=task, revision=revision_of(task), update_config=policy)
+                planner.set_service(old.key, new)
+            elif draw.random() < 0.2:
+                planner = Planner(own)
+            before = addresses(planner.state.snapshot)
+            for name, document in planner.step(now).documents.items():
+                reports = {copy.serial: SETTLED[copy.goal] for copy in document.copies}
+                planner.set_report(name, HostReport(reports))
+            check_documents(before, planner.state.snapshot)
+        assert unaddressed(settled(planner.state.snapshot)) == [], seed
+
+
+def test_one_host_holds_200_apps():
+    services = [service("web", app=f"app{number}", memory=0) for number in range(200)]
+    after = settled(networked("a", services))
+    assert len({subnet.cidr for subnet in subnets(after, "a")}) == 200
+
+
+@pytest.mark.full
+def test_the_default_range_holds_5000_hosts_with_150000_instances_that_share_no_subnet():
+    services = [service("web", 5000, app=f"app{n}", strategy="require-separate") for n in range(30)]
+    services += [service("web", app=f"more{n}", host="h0", memory=0) for n in range(200)]
+    planner = Planner(networked([f"h{number}" for number in range(5000)], services))
+    step = planner.step(0)
+    cidrs = {subnet.cidr for document in step.documents.values() for subnet in document.subnets}
+    assert len(step.actions) == len(cidrs) == 150_200
+    assert (unaddressed(planner.state.snapshot), len(step.documents["h0"].subnets)) == ([], 230)
+    assert ip_address(max(map(ip_network, cidrs))[0]) in ip_network(DEFAULT_RANGE)
+    assert planner.step(1).documents == {}

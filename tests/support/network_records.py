@@ -1,0 +1,44 @@
+"""Simulated workers that have no network daemon, and the leader's records for them."""
+
+from msgspec.structs import replace
+
+from serviced_sched.agent.working.host_link import HostLink
+from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
+from serviced_sched.store import layout, soundness
+
+KINDS = {
+    layout.PEERS: Peer,
+    layout.ENDPOINTS: ServiceEndpoints,
+    layout.NETWORKS: NetworkRecord,
+    layout.INGRESS: Ingress,
+}
+
+
+def report_network(monkeypatch):
+    """Each worker says that every address is in place. Returns a table for their NetworkReports."""
+    said, publish = {}, HostLink.publish
+
+    def with_network(link, host, report, **options):
+        given = link.document.addresses()
+        copies = {
+            serial: replace(own, on_network=True, endpoints=())
+            for serial, own in report.copies.items()
+            if serial in given and own.container
+        }
+        report = replace(report, copies=report.copies | copies, network=said.get(host.name))
+        return publish(link, host, report, **options)
+
+    monkeypatch.setattr(HostLink, "publish", with_network)
+    return said
+
+
+def network_records(sim):
+    """By key: each one's value, read as a worker reads it, and its version."""
+    feed = sim.store.feed(lambda: None, folders=layout.NETWORK_FOLDERS)
+    stored = feed.poll()
+    feed.close()
+    return {
+        key: (soundness.decode(key, record.data, KINDS[key.partition("/")[0]]), record.version)
+        for key, record in stored.items()
+        if record
+    }

@@ -81,7 +81,7 @@ class SubnetBook:
         return pool
 
     def count(self, copies: Collection[Copy], sign: int) -> None:
-        """Told of all copies as they are placed (1) and removed (-1)."""
+        """Told of all copies just before they are placed (1) or removed (-1)."""
         self._least_free -= sign * len(copies)
         if self._demand:
             self._demand.count(copies, sign)
@@ -100,10 +100,7 @@ class SubnetBook:
     @property
     def demand(self) -> "SubnetDemand":
         if not self._demand:
-            self._demand = demand = SubnetDemand(self._ledger)
-            for host in self._ledger.table.names:
-                demand.hold(host, self.of(host), 1)
-                demand.count(self._ledger.copies_on(host), 1)
+            self._demand = SubnetDemand(self._ledger)
         return self._demand
 
     @cached_property
@@ -143,13 +140,16 @@ class SubnetDemand:
     """
 
     def __init__(self, ledger: "Ledger") -> None:
-        self._book, self._table = ledger.subnets, ledger.table
+        self._ledger, self._book, self._table = ledger, ledger.subnets, ledger.table
         self._held: dict[Group, Counter[int]] = defaultdict(Counter)  # subnets, by row
         self._wanted: dict[Group, Counter[int]] = defaultdict(Counter)  # addresses, by row
-        # By group, row, service and index: the copies that follow, less those that do not.
-        self._followers: Counter[tuple[Group, int, str, int]] = Counter()
-        self._counted: dict[tuple[int, int], Group] = {}  # by row and serial
+        # By group, host, service and index, where a copy follows: how many do, and how many do not.
+        self._slots: dict[tuple[Group, str, str, int], tuple[int, int]] = {}
+        self._unknown: dict[tuple[str, int], Group | None] = {}  # by host and serial; no task
         self._lacking = 0
+        for host in self._table.names:
+            self.hold(host, self._book.of(host), 1)
+            self._count(sorted(ledger.copies_on(host), key=lambda copy: copy.goal == "follow"), 1)
 
     @property
     def free_subnets(self) -> int:
@@ -168,29 +168,47 @@ class SubnetDemand:
         for subnet in subnets:
             self._change(self._held, subnet.group, self._table.row[host], sign)
 
-    def count(self, copies: Iterable[Copy], sign: int) -> None:
+    def count(self, copies: Collection[Copy], sign: int) -> None:
+        """Before the ledger has changed. A follower looks for its predecessor in the ledger, so it
+        is the first to come and the last to go.
+        """
+        for follows in (sign > 0, sign < 0):
+            self._count((copy for copy in copies if (copy.goal == "follow") == follows), sign)
+
+    def _count(self, copies: Iterable[Copy], sign: int) -> None:
         rows, networked = self._table.row, self._book.networked
         for copy in copies:
-            row = rows[copy.host]
-            # A copy's task may become known, or unknown, while it is in the ledger.
-            if sign < 0:
-                group = self._counted.pop((row, copy.serial), None)
-            elif group := self._group_of(copy) if networked[row] else None:
-                self._counted[row, copy.serial] = group
-            if group:
-                self._change(self._wanted, group, row, self._addresses(copy, group, row, sign))
+            if networked[row := rows[copy.host]] and (group := self._group_of(copy, sign)):
+                follows = copy.goal == "follow"
+                inherited = self._inherited(copy, group, sign) if follows or self._slots else 0
+                self._change(self._wanted, group, row, sign - inherited)
 
-    def _addresses(self, copy: Copy, group: Group, row: int, sign: int) -> int:
-        """A copy that follows needs no address of its own while its predecessor is in its group."""
-        slot, follows = (group, row, copy.service, copy.index), copy.goal == "follow"
-        before = self._followers.pop(slot, 0)
-        if after := before + (sign if follows else -sign):
-            self._followers[slot] = after
-        return max(after, 0) - max(before, 0) + (0 if follows else sign)
+    def _inherited(self, copy: Copy, group: Group, sign: int) -> int:
+        """The change in how many followers will take over their predecessors' addresses."""
+        key, follows = (group, copy.host, copy.service, copy.index), copy.goal == "follow"
+        if key not in self._slots:
+            if not follows:
+                return 0
+            others = sum(
+                (each.service, each.index) == key[2:] and self._group_of(each, 0) == group
+                for each in self._ledger.copies_on(copy.host)
+                if each.goal != "follow"
+            )
+            self._slots[key] = 0, others
+        followers, others = before = self._slots.pop(key)
+        after = (followers + sign, others) if follows else (followers, others + sign)
+        if after[0]:
+            self._slots[key] = after
+        return min(after) - min(before)
 
-    def _group_of(self, copy: Copy) -> Group | None:
+    def _group_of(self, copy: Copy, sign: int) -> Group | None:
+        """The same when it goes as when it came, although its task may be known by then."""
+        if self._unknown and (key := (copy.host, copy.serial)) in self._unknown:
+            return self._unknown.pop(key) if sign < 0 else self._unknown[key]
+        if (group := self._book.group_of(copy)) or sign <= 0 or self._ledger.snapshot.task_of(copy):
+            return group
         holding = (each.group for each in self._book.of(copy.host) if copy.serial in each.serials)
-        return self._book.group_of(copy) or next(holding, None)
+        return self._unknown.setdefault((copy.host, copy.serial), next(holding, None))
 
     def _change(self, counts: dict[Group, Counter[int]], group: Group, row: int, by: int) -> None:
         self._lacking -= self._lack(group, row)

@@ -23,7 +23,7 @@ class Addressing:
         self.is_needed = self._book.is_in_use or any(d.subnets is not None for d in documents)
         self._unchecked = set(ledger.table.names) if self.is_needed else set()
         self._wanting: set[str] = set()  # hosts with a copy that could not be given an address
-        self._joining: set[str] = set()  # hosts with a subnet that is on further networks
+        self._joining: set[str] = set()  # hosts with a copy whose service has other networks now
         self._freed: list[str] = []
         self._may_retry = False
         self._known_tasks = len(self._snapshot.tasks)
@@ -97,8 +97,10 @@ class Addressing:
 
     def _with_joining(self, host: str, subnet: Subnet) -> Subnet:
         copies = filter(None, (self._ledger.copy(host, serial) for serial in subnet.serials))
-        if joining := self._changes.joined_by(subnet.group.app, copies):
+        if wanted := self._changes.wanted_by(copies):
             self._joining.add(host)
+            wanted &= self._changes.open_networks(subnet.group.app)
+        joining = tuple(sorted(wanted))
         return subnet if joining == subnet.joining else replace(subnet, joining=joining)
 
     def _keep(

@@ -21,7 +21,7 @@ class NetworkChanges:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._declaring: dict[str, set[str]] = defaultdict(set)  # by app: services with `networks`
-        self._open: dict[str, frozenset[str]] = {}  # by app: networks that old containers may join
+        self._open: dict[str, frozenset[str]] = {}  # by app
         for service in snapshot.services.values():
             if service.task.networks:
                 self._declaring[service.app].add(service.key)
@@ -41,13 +41,13 @@ class NetworkChanges:
     def may_concern(self, group: Group) -> bool:
         return group.app in self._declaring and group.networks == (_DEFAULT.id(group.app),)
 
-    def joined_by(self, app: str, copies: Iterable[Copy]) -> tuple[str, ...]:
-        """The further networks of a bridge on the app's default network that has these copies."""
+    def wanted_by(self, copies: Iterable[Copy]) -> set[str]:
+        """The networks to which the services of these copies on a default network have moved."""
         services = filter(None, (self._snapshot.services.get(copy.service) for copy in copies))
-        wanted = {network for service in services for network in _own_networks(service)}
-        return tuple(sorted(wanted & self._open_networks(app))) if wanted else ()
+        return {network for service in services for network in _own_networks(service)}
 
-    def _open_networks(self, app: str) -> frozenset[str]:
+    def open_networks(self, app: str) -> frozenset[str]:
+        """Those that the app's old containers may join."""
         if app not in self._open:
             members: dict[str, list[Service]] = defaultdict(list)
             for service in map(self._snapshot.services.__getitem__, self._declaring[app]):

@@ -406,7 +406,7 @@ def test_a_new_leader_finds_nothing_to_correct_after_a_random_history(sim, seed)
             keys = {"instances": draw.randint(0, 6), "image": draw.choice(["slow", "quick"])}
             keys |= draw.choice([{}, ingress(ord(name))]) | draw.choice([{}, {"networks": ["n"]}])
             sim.apply({"name": name} | keys | CHECKED, networks={"n": {}})
-        elif choice < 0.65 and f"default.{name}" in sim.snapshot().services:
+        elif choice < 0.65 and sim.services().get(name, {}).get("state") == "running":
             sim.operator.command("remove", [name])
         elif choice > 0.8:
             (sim.heal if machine in away else sim.cut)(machine)

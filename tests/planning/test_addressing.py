@@ -358,6 +358,8 @@ def test_no_address_is_shared_or_changed_in_random_histories(seeds):
                 reports = {copy.serial: SETTLED[copy.goal] for copy in document.copies}
                 planner.set_report(name, HostReport(reports))
             check_documents(before, planner.state.snapshot)
+            warm, fresh = planner.state.ledger.subnets, Ledger(planner.state.snapshot).subnets
+            assert warm.demand.free_subnets == fresh.demand.free_subnets
         assert unaddressed(settled(planner.state.snapshot)) == [], seed
 
 

@@ -51,7 +51,7 @@ def init(
 
 def _flag(name: str, default: Any) -> inspect.Parameter:
     option = typer.Option(
-        metavar="yes|no" if isinstance(default, bool) else "N",
+        metavar={bool: "yes|no", str: "CIDR"}.get(type(default), "N"),
         help=f"{SETTINGS[name].about}. Default: {written(default)}.",
         rich_help_panel="Settings",
     )

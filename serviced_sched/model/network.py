@@ -14,7 +14,6 @@ NetworkKind = Literal["wireguard", "vxlan", "local"]
 DEFAULT_NETWORK: Final = "default"
 DEFAULT_RANGE: Final = "10.192.0.0/11"
 NETWORK_FAULT: Final = "network"  # its key in a host's faults
-DEFAULT_PORT = 4981  # WireGuard's
 NETWORK_FORMAT = 2  # the first store format in which it is used
 
 # Every subnet has the same size. Docker keeps its first two addresses and its last.
@@ -91,8 +90,9 @@ class Subnet(Value, frozen=True):
 
     @property
     def networks(self) -> tuple[str, ...]:
-        """The ids of all that it is on."""
-        return self.group.networks + self.joining
+        """The ids of all that it is on, sorted."""
+        own = self.group.networks
+        return tuple(sorted(own + self.joining)) if self.joining else own
 
     def addresses(self) -> Iterator[tuple[int, str]]:
         """Each copy's serial and address."""

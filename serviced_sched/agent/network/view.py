@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import Subnet, gateway_of, subnet_of
@@ -73,7 +75,7 @@ def _container(
         copy.service,
         copy.index,
         address,
-        subnet.group,
+        replace(subnet.group, networks=subnet.networks),
         (seen and seen.name_server) or gateway_of(subnet.cidr),
         bool(tasks.get(copy.revision, NO_TASK).container.dns),
         link.address if link and link.address != address else "",

@@ -31,7 +31,8 @@ from serviced_sched.formats.native.values import (
 from serviced_sched.model.assignment import Goal, Mark, Suspicion
 from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.names import DEFAULT_POOL
-from serviced_sched.model.network import DEFAULT_PORT, HostNetwork, NetworkKind
+from serviced_sched.model.network import HostNetwork, NetworkKind
+from serviced_sched.model.network_view import DEFAULT_PORT
 from serviced_sched.model.report import SETTLED, CopyReport, Endpoint, Health, Phase
 from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.supervision import Permit, PermitKind

@@ -27,6 +27,15 @@ class Import(Value, frozen=True):
     for_instance: int | None = None  # only this instance of the importer has the import
 
 
+class Importer(Value, frozen=True):
+    """What one container imports."""
+
+    app: str
+    imports: tuple[Import, ...]
+    own_ports: tuple[int, ...] = ()
+    keeps_ipv6: bool = False  # its own sysctls decide whether it has ::1
+
+
 def is_shell_name(variable: str) -> bool:
     """An importer starts behind a shell, and some shells drop variables with other names."""
     return re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable) is not None

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from serviced_sched.model.imports import Importer
 from serviced_sched.model.network import DEFAULT_RANGE, Group, TunnelKind
 from serviced_sched.model.network_records import (
     IngressPort,
@@ -48,6 +49,7 @@ class LocalContainer(Value, frozen=True):
     # A container that ran before it was given its address keeps its own, which the host translates.
     own_address: str = ""
     pid: int = 0  # while it runs
+    importer: Importer | None = None
 
     @property
     def real_address(self) -> str:

@@ -12,6 +12,9 @@ HEARTBEAT_SECONDS = 0.5
 ALL_IPV4_ADDRESSES = "0.0.0.0"
 TIMED_OUT = 124  # as timeout(1) has it
 KILLED = 137  # the exit code after SIGKILL
+# Set in a container's network namespace once its imports work. The kernel keeps this number for
+# anyone's use. It has one digit, since some shells can read only a kernel setting's first byte.
+IMPORTS_MARK_FILE, IMPORTS_MARK = "/proc/sys/net/ipv4/conf/lo/tag", 7
 
 _OUTPUT_BYTES = 4096
 

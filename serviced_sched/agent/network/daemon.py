@@ -20,6 +20,7 @@ import msgspec
 from dns.message import Message
 
 from serviced_sched.agent.names import transport
+from serviced_sched.agent.network.importers import Importers
 from serviced_sched.agent.network.names import Names
 from serviced_sched.agent.network.protocol import (
     TIMEOUT,
@@ -54,6 +55,7 @@ class Daemon:
         self._dataplane = Dataplane(self._settings, folder.key)
         self._view = self._saved = folder.saved_view()
         self._names, self._number = Names(self._view), 0
+        self._importers = Importers()
         self._fault, self._answers_dns = "", False
         self._events = {
             firewall_events(): self._dataplane.doubt_firewall,
@@ -64,6 +66,7 @@ class Daemon:
     def serve(self, listener: socket.socket) -> None:
         """Until it is told to exit, or its folder is deleted, which lets a new daemon take over."""
         own_socket = self._folder.socket.stat()
+        self._importers.loop.start()
         self._apply()
         while self._folder.socket.exists() and self._folder.socket.stat()[:2] == own_socket[:2]:
             now, quiet_until = time.monotonic(), self._repaired_at + _LEAST_BETWEEN_REPAIRS
@@ -112,6 +115,8 @@ class Daemon:
             fault = str(error)
         if self._names.view is not self._view:  # only now, so that no name precedes its rules
             self._names = Names(self._view)
+        if self._dataplane.enforced is self._view:
+            self._importers.follow(self._view)
         if fault != self._fault:
             log.warning("%s", fault or "the network works again")
         self._fault = fault
@@ -163,8 +168,8 @@ class Daemon:
         return container.group.app if container else None
 
     async def _respond(self, query: Message, asker: str) -> Message | None:
-        names = self._names
-        match names.answer(query, asker) if asker in names.askers else None:
+        names, virtual = self._names, self._importers.names_for(asker)
+        match names.answer(query, asker, virtual) if asker in names.askers else None:
             case Message() as response:
                 return response
             case "agent":

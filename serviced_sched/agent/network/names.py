@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network
 from typing import Literal, NamedTuple
@@ -30,6 +30,7 @@ TTL = 2
 Referral = Literal["agent", "upstream", "own servers"]
 
 _MOST_RECORDS = 500  # so many SRV records, with their addresses, fit a message over TCP
+_NO_NAMES: Mapping[str, str] = {}
 _ZONE = dns.name.from_text(ZONE)
 _PREFIXED = re.compile(
     r"(?:_(?P<port>\d{1,5})\._(?P<protocol>tcp|udp)|(?P<index>\d{1,9})|tasks)\.(?P<name>.+)",
@@ -99,8 +100,10 @@ class Names:
         self.askers = {each.real_address: each for each in view.containers}
         self._directories: dict[Group, _Directory] = {}
 
-    def answer(self, query: Message, asker: str) -> Message | Referral:
-        """`asker` is one of `askers`."""
+    def answer(
+        self, query: Message, asker: str, virtual: Mapping[str, str] = _NO_NAMES
+    ) -> Message | Referral:
+        """`asker` is one of `askers`. `virtual` has the addresses of its imports' names."""
         container, name = self.askers[asker], query.question[0].name.canonicalize()
         if container.group not in self._directories:
             self._directories[container.group] = _Directory(self.view, container.group)
@@ -112,6 +115,8 @@ class Names:
                 return "agent"
             return self._about_services(query, match, is_full=True)
         text = name.to_text(omit_final_dot=True)
+        if text in virtual:
+            return _with_addresses(query, [virtual[text]])
         if match := _match(directory.short, text):
             return self._about_services(query, match, is_full=False)
         if addresses := directory.instances.get(text):

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from serviced_sched.agent.network.imports import importer_of
 from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import Subnet, gateway_of, subnet_of
@@ -80,6 +81,7 @@ def _container(
         bool(tasks.get(copy.revision, NO_TASK).container.dns),
         link.address if link and link.address != address else "",
         link.pid if link else 0,
+        importer_of(copy.service, copy.index, tasks.get(copy.revision, NO_TASK)),
     )
 
 

@@ -43,6 +43,7 @@ from serviced_sched.runtime.docker.exits import Exits
 from serviced_sched.runtime.docker.files import Files, file_archive, files_to_copy
 from serviced_sched.runtime.docker.health import image_check
 from serviced_sched.runtime.docker.images import fetch_image, local_names, missing_image
+from serviced_sched.runtime.docker.import_gate import check_shell, gated, start_hooks
 from serviced_sched.runtime.docker.kept_images import keep
 from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.options import check_nothing_dropped
@@ -156,12 +157,13 @@ class DockerRuntime:
         # Also when it was found: its maker may have died before the files were in.
         if copy.state == "created":
             check_nothing_dropped(container, task.container)
+            check_shell(api, container)
             if files := files_to_copy(task, container):
                 self._copy_files(copy.id, files)
         try:
             with self._networks.askers.starting(api, split_key(ref.service)[0], container):
                 api.start(copy.id)
-            hooks.after_start(api, copy.id, task.container.post_start)
+            hooks.after_start(api, copy.id, start_hooks(container, task))
         finally:
             self._started_since.add(ref)
 
@@ -321,7 +323,7 @@ class DockerRuntime:
     ) -> Document:
         cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
         config = container_config(self._owner, ref, task, self._publish_address, cores)
-        with self._files.mounted(api, ref, task, config) as config:
+        with self._files.mounted(api, ref, task, gated(api, config, task)) as config:
             return self._create_from(api, ref, task, with_network(config))
 
     def _create_from(self, api: APIClient, ref: CopyRef, task: Task, config: Document) -> Document:

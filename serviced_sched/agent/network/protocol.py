@@ -74,7 +74,8 @@ class Folder:
 
 
 def identity_of(settings: NetworkSettings) -> str:
-    return f"{__version__} {msgspec.json.encode(settings).decode()}"
+    """Not the settings' JSON, which keeps a value that equals the default if a flag gave it."""
+    return f"{__version__} {settings!r}"
 
 
 def send(connection: socket.socket, message: Value) -> None:

@@ -110,7 +110,9 @@ class Addressing:
         if after == before:
             return before
         if len(after) < max(len(subnets), len(before)):
-            self._freed += sorted({each.cidr for each in before} - {each.cidr for each in after})
+            freed = sorted({each.cidr for each in before} - {each.cidr for each in after})
+            self._book.pool.mark_taken(freed)  # if it is first made now, it must know of these
+            self._freed += freed
         self._book.set(host, after)
         return after
 

@@ -199,6 +199,14 @@ def test_a_removed_hosts_subnets_are_freed():
     assert (subnets(after, "a"), addresses(after)) == ((), {"b-1": "10.9.0.34"})
 
 
+def test_a_subnet_is_not_given_to_another_host_in_the_plan_that_frees_it(monkeypatch):
+    monkeypatch.setattr("serviced_sched.model.address_range.crc32", lambda _: 0)
+    before = settled(networked("ab", [service("web")]))
+    step = plan(change_host(before, "a", unreachable_since=-999), 0)
+    assert step.documents["a"].subnets == ()
+    assert step.documents["b"].subnets[0].cidr != subnets(before, "a")[0].cidr
+
+
 def test_an_interim_document_keeps_the_address_of_each_of_its_copies():
     before = settled(networked("ab", [service("job", completes=True)]))
     before.reports["a"] = HostReport({1: COMPLETED})

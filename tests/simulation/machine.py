@@ -2,6 +2,8 @@
 
 from math import inf
 
+from msgspec.structs import replace
+
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.settings import Settings
@@ -11,9 +13,18 @@ from tests.simulation.daemon import Daemon
 from tests.simulation.kernel import suspend
 from tests.simulation.network import Link
 from tests.simulation.threads import VirtualExecutor, VirtualLoop
+from tests.support.builders import networked_host
 
 MIDNIGHT = 1_800_000_000.0  # what a right clock shows as a run begins
 MEMORY = 8 * 1024**3
+
+
+class _NetworkedSettings(Settings):
+    """Its host registers with the cluster network, and runs no network daemon."""
+
+    def measure_host(self):
+        own = networked_host(self.name)
+        return replace(super().measure_host(), network=own.network, address=own.address)
 
 
 class Machine:
@@ -58,7 +69,7 @@ class Machine:
         self.link = Link(world, process, self.name, self._interfere)
         self.link.is_cut = self.is_cut
         self.link.hang_up()  # it connects in the background
-        settings = Settings(
+        settings = (_NetworkedSettings if world.is_networked else Settings)(
             self.name,
             world.folder,
             self.roles,

@@ -35,6 +35,7 @@ def run_seed(seed, favoured=()):
         [{"a": BOTH, "b": BOTH}, {"s": SCHEDULER, "t": SCHEDULER}, {"a": BOTH, "s": SCHEDULER}]
     )
     shape = {"grace": draw.choice([12.0, 18.0]), "tiny_commits": draw.random() < 0.5}
+    shape["networked"] = seed % 3 == 0
     with World(seed, roles, session_timeout=4.0, **shape) as world:
         world.kernel.note("world", f"{roles} {shape}")
         try:
@@ -67,6 +68,7 @@ def _live_through(world, favoured, *, control_plane_only):
         damage.repair()
         _converge(world, workload)
     world.is_dozing = True
+    world.addresses.check_at_rest()
     check_stays_quiet(world)
 
 

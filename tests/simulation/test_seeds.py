@@ -38,6 +38,7 @@ CASES = {
     "completion",
     "work that was moved as completed",
     "start after a one-shot",
+    "cluster address",
 }
 QUICK_MUTATIONS = ("no fence", "data starts first", "data ties nothing")
 

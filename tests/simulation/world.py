@@ -13,8 +13,10 @@ import pytest
 
 from serviced_sched.agent.working import host_volumes
 from serviced_sched.api import committing
+from serviced_sched.model import address_range
 from serviced_sched.store import intents as store_intents
 from serviced_sched.store import journal, layout, staging
+from tests.simulation.invariants.addresses import Addresses
 from tests.simulation.invariants.containers import Containers
 from tests.simulation.invariants.data import DataSafety
 from tests.simulation.invariants.documents import Documents
@@ -34,10 +36,13 @@ _TINY_COMMIT, _TINY_ROOM, _TINY_BATCH, _TINY_PAGE = 6000, 3500, 500, 3
 class World(ExitStack):
     """Use it as a context manager. `run` raises Violation."""
 
-    def __init__(self, seed, roles, *, grace=60.0, session_timeout=10.0, tiny_commits=False):
+    def __init__(
+        self, seed, roles, *, grace=60.0, session_timeout=10.0, tiny_commits=False, networked=False
+    ):
         super().__init__()
         self.kernel = Kernel(seed)
         self.grace, self.session_timeout = grace, session_timeout
+        self.is_networked = networked  # its hosts get addresses, though no packet is simulated
         self.rates = {}  # the chance of each fault, wherever it can strike
         self.injected = Counter()
         self.troubled = Counter()  # the faults in the history, by whom they struck
@@ -56,6 +61,7 @@ class World(ExitStack):
         self.intents, self.documents = Intents(self), Documents(self)
         self.losses, self.containers = Losses(self), Containers(self)
         self.data_safety, self.restarts = DataSafety(self), Restarts(self)
+        self.addresses = Addresses(self)
         self.database.observers += [
             self._note_commit,
             self.intents.on_commit,
@@ -63,6 +69,7 @@ class World(ExitStack):
             self.documents.on_commit,
             self.data_safety.on_commit,
             self.restarts.on_commit,
+            self.addresses.on_commit,
         ]
         self.operator = Operator(self)
         self._stand_in(tiny_commits)
@@ -170,6 +177,8 @@ class World(ExitStack):
         stand_ins = [
             (committing, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
             (committing, "random", self.kernel.draw),
+            # The lowest free address is always the next, so that a careless reuse shows at once.
+            (address_range, "crc32", lambda _: 0),
             # A worker asks this just after a start, with no wait in between.
             (host_volumes, "mount_point_of", lambda p: self.last_starter.storage.mount_point_of(p)),
         ]

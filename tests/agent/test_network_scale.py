@@ -1,0 +1,148 @@
+"""What a host holds of the cluster network follows what it runs, whatever the cluster's size.
+
+The real planner and the leader's records feed the functions from which a worker makes its view
+and its rules. Only the store and the workers' reports are simulated.
+"""
+
+from typing import NamedTuple
+
+import pytest
+from msgspec.structs import replace
+
+from serviced_sched.agent.leading.network_directory import NetworkDirectory
+from serviced_sched.agent.network.view import local_containers, select
+from serviced_sched.model.network_view import NetworkSettings
+from serviced_sched.model.report import SETTLED, HostReport
+from serviced_sched.model.task import Port, Task, revision_of
+from serviced_sched.planning.planner import Planner
+from serviced_sched.runtime.network.ruleset import ruleset
+from serviced_sched.runtime.network.traffic import routes_by_peer, targets_of
+from serviced_sched.store.mirror import Mirror
+from tests.support.builders import G, cluster, networked_host, service
+
+HOSTS_OF_AN_APP, APPS_ON_A_HOST, WEB_INSTANCES = 5, 5, 5
+PROXY = Task(image="proxy", ports=(Port(80, 80, ingress=True),))
+SIZES = [40, pytest.param(5000, marks=pytest.mark.full)]
+
+
+class Holding(NamedTuple):
+    records: int
+    peers: int
+    routes: int
+    rules: int
+    elements: int  # of its sets and maps, apart from the one that lists the range's pages in use
+
+
+class Cluster:
+    """Each app has a db and a web service on five neighbouring hosts. h0 and h1 run a proxy."""
+
+    def __init__(self, size):
+        self.names = [f"h{number}" for number in range(size)]
+        services = [service("proxy", 2, PROXY, app="edge", **_spread(self.names[:2]))]
+        for first in range(size):
+            near = [self.names[(first + step) % size] for step in range(HOSTS_OF_AN_APP)]
+            services.append(service("web", WEB_INSTANCES, app=f"app{first}", **_spread(near)))
+            services.append(service("db", app=f"app{first}", host=near[0]))
+        hosts = [networked_host(name, memory=64 * G) for name in self.names]
+        self.planner = Planner(cluster(hosts, services))
+        self.mirror = Mirror(None, lambda: 0.0, lambda: None)
+        self.directory, self.records = NetworkDirectory(self.mirror, ()), {}
+        self.settle()
+
+    def settle(self):
+        """Returns the keys that were written."""
+        written, snapshot = set(), self.planner.state.snapshot
+        for _ in range(100):
+            step = self.planner.step(0)
+            self.directory.notice_services(action.service for action in step.actions)
+            self.directory.notice_documents(step.documents, step.lost)
+            changes = self.directory.revisions(self.planner.state.ledger)
+            self.records |= changes
+            written.update(changes)
+            for name, document in step.documents.items():
+                own = {c.serial: replace(SETTLED[c.goal], on_network=True) for c in document.copies}
+                before = snapshot.reports.get(name, HostReport())
+                self.planner.set_report(name, HostReport(own))
+                self.directory.notice_report(name, before, HostReport(own))
+            if not (step.documents or step.progress or changes):
+                return written
+        raise AssertionError("it does not settle")
+
+    def change(self, key, **fields):
+        if "task" in fields:
+            fields["revision"] = revision_of(fields["task"])
+        self.planner.set_service(key, replace(self.planner.state.snapshot.services[key], **fields))
+        self.directory.notice_store(self.mirror, {f"services/{key}"})
+        return self.settle()
+
+    def lose(self, name):
+        gone = self.planner.state.snapshot.hosts[name]
+        self.planner.set_hosts([replace(gone, unreachable_since=-999, ruling="dead")])
+        self.directory.notice_store(self.mirror, {f"hosts/{name}"})
+        return self.settle()
+
+    def selection(self, name):
+        snapshot = self.planner.state.snapshot
+        containers = local_containers(snapshot.assignments[name], {}, {})
+        return select(snapshot.hosts[name], containers, self.records)
+
+    def table(self, name):
+        view = self.selection(name).view
+        return ruleset(view, NetworkSettings(), targets_of(view))
+
+    def holding(self, name):
+        (view, keys), table = self.selection(name), self.table(name)
+        routes = routes_by_peer(view)
+        return Holding(
+            len(keys),
+            len(routes),
+            sum(map(len, routes.values())),
+            sum(len(chain.rules) for chain in table.chains.values()),
+            sum(len(each.values) for name, each in table.sets.items() if name != "cluster"),
+        )
+
+    def followers(self, keys):
+        return [name for name in self.names if not self.selection(name).keys.isdisjoint(keys)]
+
+
+def _spread(hosts):
+    return {"hosts": tuple(hosts), "strategy": "require-separate"}
+
+
+@pytest.fixture(scope="module", params=SIZES)
+def large(request):
+    return Cluster(request.param)
+
+
+def test_a_host_holds_as_much_in_a_large_cluster_as_in_a_small_one(large):
+    held = large.holding("h10")
+    assert held == Cluster(20).holding("h10")
+    neighbours, proxies = 2 * (HOSTS_OF_AN_APP - 1), 2
+    assert held.peers == neighbours + proxies
+    # Its apps' networks and services, the ingress ports with their service, its peers and itself.
+    assert held.records == 3 * APPS_ON_A_HOST + 2 + held.peers + 1
+    # The other subnets of its apps, the proxies' subnets, and each peer's tunnel address.
+    assert held.routes == APPS_ON_A_HOST * (HOSTS_OF_AN_APP - 1) + proxies + held.peers
+
+
+def test_only_a_host_that_runs_an_ingress_target_has_every_peer(large):
+    assert large.holding("h0").peers == len(large.names) - 1
+    assert large.followers({"ingress/hosts"}) == ["h0", "h1"]
+
+
+def test_a_change_of_an_app_reaches_only_the_hosts_that_run_it(large):
+    before = large.table("h10")
+    written = large.change("app20.web", task=Task(image="web:2"))
+    written |= large.change("app20.web", instances=4)
+    written |= large.change("app20.db", state="stopped")
+    assert written == {"endpoints/app20.web", "endpoints/app20.db", "networks/app20.default"}
+    assert large.followers(written) == [f"h{number}" for number in range(20, 25)]
+    assert large.table("h10") == before
+
+
+def test_the_death_of_a_host_reaches_only_its_neighbours_and_the_ingress_targets():
+    own = Cluster(40)
+    before = own.table("h10")
+    written = own.lose("h30")
+    assert own.followers(written) == ["h0", "h1", *(f"h{number}" for number in range(26, 35))]
+    assert own.table("h10") == before

@@ -1,0 +1,36 @@
+"""No two copies have one cluster address, and a copy keeps the one that it has."""
+
+from collections import Counter
+
+from tests.simulation.invariants.documents import documents_in
+
+_UNIQUE = "no two copies have one address"
+
+
+class Addresses:
+    def __init__(self, world):
+        self._world, self._fail = world, world.kernel.fail
+        self._by_host = {}  # each copy's address, by serial
+
+    def on_commit(self, changes, sender):
+        """While records are damaged, the leader may not know every address. It must settle that."""
+        for host, document in documents_in(changes):
+            old, new = self._by_host.get(host, {}), document.addresses()
+            self._by_host[host] = new
+            if not sender or self._world.damage:
+                continue
+            if twice := self._shared().intersection(new.values()).difference(old.values()):
+                self._fail(_UNIQUE, f"{host} was given {min(twice)}")
+            for copy in document.copies:
+                if copy.serial in old and old[copy.serial] != new.get(copy.serial):
+                    self._fail("a copy keeps its address", f"{copy.id} had {old[copy.serial]}")
+            if new:
+                self._world.reach("cluster address")
+
+    def check_at_rest(self):
+        if twice := self._shared():
+            self._fail(_UNIQUE, f"{min(twice)} is still shared")
+
+    def _shared(self):
+        counts = Counter(address for own in self._by_host.values() for address in own.values())
+        return {address for address, count in counts.items() if count > 1}

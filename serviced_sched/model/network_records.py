@@ -30,7 +30,7 @@ class ServiceEndpoints(Value, frozen=True):
 
     address: str = ""  # the stable one; empty with `endpoint_mode: dnsrr`
     members: tuple[Member, ...] = ()  # by index; a successor comes after the copy that it replaces
-    # Where it is found while it has instances but no members: its published ports' IP addresses.
+    # Where it is found while it has instances but no members: its hosts' addresses or names.
     # Such instances are processes, or are on a host's own network or on a `--network local` host.
     hosts: tuple[str, ...] = ()
     ports: tuple[tuple[int, Protocol], ...] = ()  # the targets of its published ports, for SRV

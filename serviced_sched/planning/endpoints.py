@@ -1,15 +1,13 @@
 """What the leader's records of the cluster network say about one service."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from ipaddress import ip_address
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.host import Host
-from serviced_sched.model.names import is_dns_name, split_key
+from serviced_sched.model.names import is_dns_name, is_host_address, split_key
 from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.network_records import IngressPort, Member, MemberState, ServiceEndpoints
 from serviced_sched.model.placeholders import copy_facts, fill
@@ -182,8 +180,5 @@ def _names(copy: Copy, task: Task, report: CopyReport) -> tuple[str, ...]:
 
 
 def _published_addresses(snapshot: Snapshot, copies: Iterable[Copy]) -> tuple[str, ...]:
-    addresses = []
-    for address in dict.fromkeys(backend.address for backend in backends(snapshot, copies)):
-        with suppress(ValueError):  # a host that advertises a name
-            addresses.append(str(ip_address(address.partition("%")[0])))
-    return tuple(addresses[:MAX_FALLBACK_HOSTS])
+    addresses = dict.fromkeys(backend.address for backend in backends(snapshot, copies))
+    return tuple(filter(is_host_address, addresses))[:MAX_FALLBACK_HOSTS]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from ipaddress import ip_address
 
 from serviced_sched.model.address_range import SUBNET_SIZE
 from serviced_sched.model.names import (
@@ -59,7 +58,6 @@ def check_endpoints(key: str, record: ServiceEndpoints) -> None:
     _check_dns_names(name for member in members for name in member.names)
     _check_ports(port for port, _ in record.ports)
     for address in record.hosts:
-        ip_address(address)
         _check_host_address(address)
 
 

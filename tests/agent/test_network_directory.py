@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.agent.leading import network_directory
+from serviced_sched.agent.network.view import with_ip_addresses
 from serviced_sched.api import brake, maintenance
 from serviced_sched.api.initialising import initialise
 from serviced_sched.cli import tables
@@ -183,6 +184,15 @@ def test_a_service_on_local_hosts_is_found_at_their_addresses(simulate, said):
         hosts=("10.0.0.2",), ports=((80, "tcp"),), renumbered=True
     )
     assert "peers/b" not in records(sim)
+
+
+def test_a_local_host_that_advertises_a_name_is_resolved_by_each_worker(simulate, said):
+    sim = simulate([networked_host("a"), host("b", address="b.example")])
+    sim.apply({"name": "web", "host": "b", "ports": ["80:80"]})
+    sim.run()
+    assert web(sim).hosts == ("b.example",)
+    for address, shown in ("10.0.0.2", ("10.0.0.2",)), ("", ()):
+        assert with_ip_addresses({"web": web(sim)}, {"b.example": address})["web"].hosts == shown
 
 
 def test_the_records_go_when_the_last_host_turns_local(simulate, said):

@@ -132,11 +132,12 @@ def test_only_a_host_that_runs_an_ingress_target_has_every_peer(large):
 
 def test_a_change_of_an_app_reaches_only_the_hosts_that_run_it(large):
     before = large.table("h10")
+    own = {"endpoints/app20.web", "endpoints/app20.db", "networks/app20.default"}
+    assert large.followers(own) == [f"h{number}" for number in range(20, 25)]
     written = large.change("app20.web", task=Task(image="web:2"))
     written |= large.change("app20.web", instances=4)
     written |= large.change("app20.db", state="stopped")
-    assert written == {"endpoints/app20.web", "endpoints/app20.db", "networks/app20.default"}
-    assert large.followers(written) == [f"h{number}" for number in range(20, 25)]
+    assert written == own
     assert large.table("h10") == before
 
 

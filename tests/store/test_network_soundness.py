@@ -58,7 +58,7 @@ UNSOUND = [
     *(("endpoints/shop.db", {"members": (replace(MEMBER, host=each),)}) for each in NAMES),
     *(("endpoints/shop.db", {"members": (replace(MEMBER, names=(each,)),)}) for each in NAMES),
     ("endpoints/shop.db", {"members": (replace(MEMBER, ingress=((80, "tcp", 0),)),)}),
-    ("endpoints/shop.db", {"hosts": ("a.example",)}),
+    ("endpoints/shop.db", {"hosts": ("a b",)}),
     ("endpoints/shop.db", {"ports": ((65536, "tcp"),)}),
     *(("networks/@edge", {"subnets": {"a": (each,)}}) for each in CIDRS),
     ("networks/@edge", {"subnets": {"a": (SUBNET.cidr,), "b": (SUBNET.cidr,)}}),

@@ -19,6 +19,7 @@ from serviced_sched.agent.network.view import (
     local_containers,
     records_of,
     select,
+    with_ip_addresses,
 )
 from serviced_sched.model.assignment import Assignments
 from serviced_sched.model.host import Host
@@ -146,11 +147,14 @@ class NetworkLink:
             selected, keys = select(host, own.containers, follower.records)
             follower.follow(keys)
         self._selected = own, selected
-        addresses = self._addresses.of(peer.address for peer in selected.peers.values())
+        named = [peer.address for peer in selected.peers.values()]
+        named += (name for each in selected.endpoints.values() for name in each.hosts)
+        addresses = self._addresses.of(named)
         return replace(
             selected,
             cluster=self._view.cluster,
             range=follower.range,
+            endpoints=with_ip_addresses(selected.endpoints, addresses),
             addresses={name: found for name, found in addresses.items() if found != name},
             docker_ports=own.docker_ports,
             agent_dns_port=self.agent_dns_port,

@@ -139,6 +139,16 @@ def select(host: Host, containers: tuple[LocalContainer, ...], records: Records)
     return Selection(view, keys)
 
 
+def with_ip_addresses(
+    endpoints: Mapping[str, ServiceEndpoints], addresses: Mapping[str, str]
+) -> dict[str, ServiceEndpoints]:
+    """A record's `hosts` may hold names. In a view they are resolved, or else left out."""
+    return {
+        key: replace(each, hosts=tuple(filter(None, map(addresses.get, each.hosts))))
+        for key, each in endpoints.items()
+    }
+
+
 def records_of(view: HostView) -> dict[str, object]:
     """What a restarted agent goes by until the store says otherwise."""
     tables: dict[str, Mapping[str, object]] = {

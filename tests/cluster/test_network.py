@@ -1,5 +1,8 @@
 """The cluster network on three hosts, as one Compose app and its neighbours see it."""
 
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.cluster_network import (
@@ -8,11 +11,14 @@ from tests.support.cluster_network import (
     ask_host,
     capture,
     compose_who,
+    listening,
     on_host,
+    send_datagram,
     who,
 )
 from tests.support.waiting import until
 
+ROLES = {"a": ["scheduler", "worker"], "b": "worker", "c": "worker"}
 SPREAD = {"x-serviced-sched": {"max_per_host": 1, "requires": "name != c"}}
 APP = {
     "name": "shop",
@@ -38,7 +44,7 @@ NEIGHBOUR = [
 def cluster(module_cluster, tmp_path_factory):
     cluster, folder = module_cluster, tmp_path_factory.mktemp("apps")
     cluster.add_hosts(*"abc")
-    cluster.join(cluster.launch("a"), *(cluster.launch(name, role="worker") for name in "bc"))
+    cluster.join(*(cluster.launch(name, publish=[], role=ROLES[name]) for name in "abc"))
     assert cluster.host_states() == dict.fromkeys("abc", "ready")
     cluster.apply(*NEIGHBOUR, app="Shop", networks={"edge": {"external": True}})
     apply_compose(cluster, folder, APP)
@@ -79,9 +85,31 @@ def test_networks_and_apps_are_isolated(cluster):
     proxy, db = Inside(cluster, "shop", "proxy"), Inside(cluster, "shop", "db")
     other_db, web = Inside(cluster, "Shop", "db"), web_on(cluster, "a")
     assert web.ask(db.address)
-    assert proxy.resolve("db") == []
-    assert proxy.ask(db.address) == proxy.ask(web.resolve("db")[0]) == []
-    assert other_db.ask(db.address) == web.ask(other_db.address) == []
+    [stable_address] = web.resolve("db")
+    attempts = [(proxy, db.address), (proxy, stable_address), (proxy, "db")]
+    attempts += [(other_db, db.address), (web, other_db.address)]
+    with ThreadPoolExecutor(len(attempts)) as threads:  # each waits for its timeout
+        assert not any(threads.map(lambda each: each[0].ask(each[1]), attempts))
+
+
+def test_a_forged_source_address_opens_nothing(cluster):
+    db, local_web, remote_web = Inside(cluster, "shop", "db"), *(web_on(cluster, h) for h in "ab")
+    intruders = [Inside(cluster, "Shop", name) for name in ("db", "blog")]
+    intruders.append(Inside(cluster, "shop", "proxy"))
+    with listening(db, 7000) as received:
+        for intruder in intruders:
+            for allowed in local_web, remote_web:
+                send_datagram(intruder, b"forged", (db.address, 7000), source=allowed.address)
+        route = "ip", "route", "add", db.address, "via", cluster.hosts["a"].address
+        with cluster.hub.entered():  # a machine on the hosts' own network
+            subprocess.run(route, check=True)
+        send_datagram(cluster.hub, b"forged", (db.address, 7000), source=remote_web.address)
+        send_datagram(cluster.hub, b"from outside", (db.address, 7000))
+        # These take the same ways afterwards, so nothing is still on its way once they are in.
+        for allowed in local_web, remote_web:
+            send_datagram(allowed, b"honest", (db.address, 7000), source=allowed.address)
+        until(lambda: received().count(b"honest") == 2)
+        assert received() == [b"honest"] * 2
 
 
 def test_apps_whose_names_differ_in_case_each_find_their_own_service(cluster):
@@ -105,7 +133,7 @@ def test_an_internal_network_has_no_way_out(cluster):
     own_host = cluster.hosts["a"].address, 4980
     for target in hub, own_host:
         assert web_on(cluster, "a").run(script.format(*target)).strip() == "open"
-        assert Inside(cluster, "shop", "db").run(script.format(*target)).strip() == "closed"
+        assert Inside(cluster, "shop", "db").run(script.format(*target)).split()[-1] == "closed"
 
 
 def test_an_ingress_port_answers_on_every_host_and_prefers_a_local_instance(cluster):

@@ -11,6 +11,8 @@ from ipaddress import ip_address
 import httpx
 import yaml
 
+from tests.support.network import in_namespace
+
 # Answers every request on port 8000 with its service, index, host and version, and the address
 # that the request came from.
 _WHO = (
@@ -44,11 +46,17 @@ class Inside:
     """The one running container of a service, or the one with this index."""
 
     def __init__(self, cluster, app, service, index=0):
-        self._docker = cluster.docker
+        self._cluster, self._docker = cluster, cluster.docker
         [self.container] = [c for c in cluster.docker.running(app, service) if c.index == index]
 
     def run(self, script):
         return self._docker.execute(self.container, script)
+
+    def entered(self):
+        """Move this thread into its network."""
+        host = self._cluster.hosts[self.container.host]
+        settings = host.docker.api.inspect_container(self.container.id)["NetworkSettings"]
+        return in_namespace("net", host.path(settings["SandboxKey"].removeprefix("/var")))
 
     @property
     def address(self):
@@ -61,6 +69,35 @@ class Inside:
     def resolve(self, name):
         listed = self.run(f"timeout 2 nslookup -type=a {name}. 2>&1 || true")
         return sorted(re.findall(r"^Address: ([0-9.]+)$", listed, re.MULTILINE), key=ip_address)
+
+
+def udp_socket(place):
+    """Of a container or a node. It may be bound to an address that is not its own."""
+    with place.entered():
+        made = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    made.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
+    return made
+
+
+def send_datagram(place, data, destination, source=""):
+    with udp_socket(place) as sender:
+        sender.bind((source, 0))
+        sender.sendto(data, destination)
+
+
+@contextmanager
+def listening(container, port):
+    """Gives a function that returns the datagrams that have arrived so far."""
+    arrived = []
+
+    def received():
+        while select.select([listener], [], [], 0)[0]:
+            arrived.append(listener.recv(65536))
+        return arrived
+
+    with udp_socket(container) as listener:
+        listener.bind(("", port))
+        yield received
 
 
 def ask_host(host, port):

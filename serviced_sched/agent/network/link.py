@@ -10,13 +10,12 @@ from msgspec.structs import replace
 
 from serviced_sched.agent.loop import Loop
 from serviced_sched.agent.network.addresses import HostAddresses
+from serviced_sched.agent.network.containers import docker_ports, local_containers
 from serviced_sched.agent.network.control import DaemonControl
 from serviced_sched.agent.network.follower import RecordFollower
 from serviced_sched.agent.network.protocol import Folder, Request, Status
 from serviced_sched.agent.network.view import (
-    docker_ports,
     is_published,
-    local_containers,
     records_of,
     select,
     with_ip_addresses,
@@ -113,7 +112,7 @@ class NetworkLink:
         self._inputs, self._is_in_use = inputs, document.subnets is not None
         containers = local_containers(document, tasks, seen, self._own.containers)
         self._wanted = {each.serial: each for each in containers}
-        own = _Own(containers, docker_ports(document, tasks), is_ahead)
+        own = _Own(containers, docker_ports(document, tasks, seen), is_ahead)
         if own != self._own:
             self._own = own
             self._wake()

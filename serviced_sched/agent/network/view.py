@@ -5,10 +5,8 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.network.imports import importer_of
-from serviced_sched.model.assignment import Assignments, Copy
 from serviced_sched.model.host import Host
-from serviced_sched.model.network import Subnet, gateway_of, subnet_of
+from serviced_sched.model.network import subnet_of
 from serviced_sched.model.network_records import (
     Ingress,
     NetworkRecord,
@@ -17,9 +15,6 @@ from serviced_sched.model.network_records import (
 )
 from serviced_sched.model.network_view import HostView, LocalContainer
 from serviced_sched.model.patterns import covers
-from serviced_sched.model.service import NO_TASK
-from serviced_sched.model.task import Protocol, Task
-from serviced_sched.runtime.interface import Observed
 from serviced_sched.store import layout
 
 T = TypeVar("T")
@@ -37,66 +32,6 @@ RECORD_KINDS: dict[str, type] = {
 class Selection(NamedTuple):
     view: HostView
     keys: set[str]  # of the records that it needs, including those that it lacks so far
-
-
-def local_containers(
-    document: Assignments,
-    tasks: Mapping[str, Task],
-    seen: Mapping[int, Observed],
-    earlier: Iterable[LocalContainer] = (),
-) -> tuple[LocalContainer, ...]:
-    """`seen` is by serial.
-
-    A container that the document no longer lists keeps its place for as long as it exists. It may
-    be finishing its requests, or the store may have gone back in time.
-    """
-    copies = {copy.serial: copy for copy in document.copies}
-    kept = {each.serial: each for each in earlier if each.serial in seen}
-    listed = {
-        serial: _container(copies[serial], address, subnet, tasks, seen.get(serial))
-        for subnet in document.subnets or ()
-        for serial, address in subnet.addresses()
-        if serial in copies
-    }
-    taken = {address for c in listed.values() for address in (c.address, c.real_address)}
-    unlisted = {n: c for n, c in kept.items() if taken.isdisjoint((c.address, c.real_address))}
-    return tuple(container for _, container in sorted((unlisted | listed).items()))
-
-
-def _container(
-    copy: Copy,
-    address: str,
-    subnet: Subnet,
-    tasks: Mapping[str, Task],
-    seen: Observed | None,
-) -> LocalContainer:
-    link = seen.link if seen else None
-    return LocalContainer(
-        copy.serial,
-        copy.service,
-        copy.index,
-        address,
-        replace(subnet.group, networks=subnet.networks),
-        (seen and seen.name_server) or gateway_of(subnet.cidr),
-        bool(tasks.get(copy.revision, NO_TASK).container.dns),
-        link.address if link and link.address != address else "",
-        link.pid if link else 0,
-        importer_of(copy.service, copy.index, tasks.get(copy.revision, NO_TASK)),
-    )
-
-
-def docker_ports(
-    document: Assignments, tasks: Mapping[str, Task]
-) -> tuple[tuple[str, int, Protocol], ...]:
-    """Each service with each fixed port that Docker publishes for it here."""
-    versions = {(copy.service, copy.revision) for copy in document.copies}
-    ports = {
-        (service, port.published, port.protocol)
-        for service, revision in versions
-        for port in tasks.get(revision, NO_TASK).ports
-        if port.published and not port.ingress
-    }
-    return tuple(sorted(ports))
 
 
 def select(host: Host, containers: tuple[LocalContainer, ...], records: Records) -> Selection:

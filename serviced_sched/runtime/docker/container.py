@@ -200,6 +200,7 @@ def observed(ref: CopyRef, container: Document) -> Observed:
     """What the result of inspecting a container says."""
     state = container["State"]
     started_at = _timestamp(state["StartedAt"])
+    name_server = next(iter(container["HostConfig"].get("Dns") or ()), "")
     if state["Running"]:
         return Observed(
             ref,
@@ -209,9 +210,10 @@ def observed(ref: CopyRef, container: Document) -> Observed:
             endpoints=_endpoints(container),
             image_volumes=_image_volumes(container),
             link=_link(container),
+            name_server=name_server,
         )
     if started_at is None:
-        return Observed(ref, container["Id"], "created")
+        return Observed(ref, container["Id"], "created", name_server=name_server)
     return Observed(
         ref,
         container["Id"],
@@ -221,6 +223,7 @@ def observed(ref: CopyRef, container: Document) -> Observed:
         state["ExitCode"],
         state["OOMKilled"],
         image_volumes=_image_volumes(container),
+        name_server=name_server,
     )
 
 

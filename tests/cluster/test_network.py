@@ -129,11 +129,11 @@ def test_a_shared_network_joins_two_apps(cluster):
 
 def test_an_internal_network_has_no_way_out(cluster):
     hub = cluster.zookeeper.address.split(":")
-    script = "timeout 2 nc {} {} </dev/null && echo open || echo closed"
+    script = "(timeout 2 nc {} {} </dev/null && echo open || echo closed) 2>/dev/null"
     own_host = cluster.hosts["a"].address, 4980
     for target in hub, own_host:
         assert web_on(cluster, "a").run(script.format(*target)).strip() == "open"
-        assert Inside(cluster, "shop", "db").run(script.format(*target)).split()[-1] == "closed"
+        assert Inside(cluster, "shop", "db").run(script.format(*target)).strip() == "closed"
 
 
 def test_an_ingress_port_answers_on_every_host_and_prefers_a_local_instance(cluster):

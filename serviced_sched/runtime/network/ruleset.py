@@ -140,7 +140,7 @@ def _translating(view: HostView, settings: NetworkSettings) -> dict[str, Chain]:
             # This keeps the real address, which Docker would masquerade.
             "ct original ip daddr @cluster ip saddr @containers snat to ip saddr",
             # Docker has this rule too, but does not restore it after a flush.
-            f"ip saddr @cluster oifname != {_OWN} fib saddr type != local masquerade",
+            f"ip saddr @cluster ip saddr @containers oifname != {_OWN} masquerade",
         ),
     }
 

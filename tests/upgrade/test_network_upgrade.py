@@ -59,7 +59,8 @@ def test_no_container_is_restarted_and_no_name_is_lost(testbed, release):
     new = Inside(testbed, APP, "new")
     for name in "web", "hidden":
         assert until(lambda name=name: new.ask(name))[::4] == [name, new.address]
-    assert web.ask("new")[0] == hidden.ask("new")[0] == "new"
+    for old in web, hidden:
+        assert until(lambda old=old: old.ask("new"), 10)[0] == "new"
 
     eager = Inside(testbed, APP, "eager")
     eager.run("touch /armed")

@@ -107,12 +107,8 @@ class Daemon:
             self._checked_at = time.monotonic()
 
     def _apply(self) -> None:
-        try:
-            self._listen_for_dns()  # first: only one daemon on a machine can have this port
-            self._dataplane.apply(self._view)
-            fault = self._collision()
-        except (RuntimeFailure, OSError) as error:
-            fault = str(error)
+        # A command can fail because Docker changes something at the same moment.
+        fault = (self._attempt() and self._attempt()) or self._collision()
         if self._names.view is not self._view:  # only now, so that no name precedes its rules
             self._names = Names(self._view)
         if self._dataplane.enforced is self._view:
@@ -120,6 +116,18 @@ class Daemon:
         if fault != self._fault:
             log.warning("%s", fault or "the network works again")
         self._fault = fault
+
+    def _attempt(self) -> str:
+        """Returns what went wrong, if anything did."""
+        try:
+            self._listen_for_dns()  # first: only one daemon on a machine can have this port
+            self._dataplane.apply(self._view)
+        except (RuntimeFailure, OSError) as error:
+            return str(error)
+        except Exception as error:  # the containers' DNS must outlast a bug
+            log.exception("could not apply the view")
+            return f"the network daemon failed ({error!r}); see {self._folder.log}"
+        return ""
 
     def _collision(self) -> str:
         if not (route := self._dataplane.collision(self._view)):

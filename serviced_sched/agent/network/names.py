@@ -109,7 +109,7 @@ class Names:
             self._directories[container.group] = _Directory(self.view, container.group)
         directory = self._directories[container.group]
         if name.is_subdomain(_ZONE):
-            match = _match(directory.full, name.relativize(_ZONE).to_text())
+            match = _match(directory.full, name.relativize(_ZONE).to_text(), container.group.app)
             # A client that uses such a name may count on the published numbers.
             if not match or any(self.view.endpoints[key].renumbered for key in match.services):
                 return "agent"
@@ -117,7 +117,7 @@ class Names:
         text = name.to_text(omit_final_dot=True)
         if text in virtual:
             return _with_addresses(query, [virtual[text]])
-        if match := _match(directory.short, text):
+        if match := _match(directory.short, text, container.group.app):
             return self._about_services(query, match, is_full=False)
         if addresses := directory.instances.get(text):
             return _with_addresses(query, addresses)
@@ -144,14 +144,13 @@ class Names:
             return False
 
 
-def _match(owners: dict[str, list[str]], text: str) -> _Match | None:
-    if text in owners:
-        return _Match(owners[text])
-    parts = _PREFIXED.fullmatch(text)
-    if not parts or parts["name"] not in owners:
-        return None
-    slot, port = (int(parts[key]) if parts[key] else None for key in ("index", "port"))
-    return _Match(owners[parts["name"]], True, slot, port)
+def _match(owners: dict[str, list[str]], text: str, app: str) -> _Match | None:
+    """Another app cannot take `tasks.db` from the asker's own `db` by giving an alias that name."""
+    matches = [_Match(owners[text])] if text in owners else []
+    if (parts := _PREFIXED.fullmatch(text)) and parts["name"] in owners:
+        slot, port = (int(parts[key]) if parts[key] else None for key in ("index", "port"))
+        matches.append(_Match(owners[parts["name"]], True, slot, port))
+    return min(matches, key=lambda each: split_key(each.services[0])[0] != app, default=None)
 
 
 def _addresses_for(service: ServiceEndpoints, match: _Match) -> list[str]:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from serviced_sched.model.network import bridge_of, subnet_of
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network import vxlan
@@ -23,10 +24,12 @@ class Tunnels(NamedTuple):
     wireguard: dict[str, WireGuardPeer]  # by public key
     vxlan: dict[str, tuple[str, int]]  # by tunnel address
     routes: dict[str, str]  # each destination, with its VXLAN peer; empty for WireGuard
+    translated: frozenset[str]  # cluster addresses of containers that have others of their own
 
 
 def tunnels_of(view: HostView, settings: NetworkSettings) -> Tunnels:
-    tunnels = Tunnels(view.tunnel_address, {}, {}, {})
+    translated = frozenset(each.address for each in view.containers if each.own_address)
+    tunnels = Tunnels(view.tunnel_address, {}, {}, {}, translated)
     for host, subnets in routes_by_peer(view).items():
         peer = view.peers[host]
         address, port = view.address_of(peer), peer.network.port
@@ -69,6 +72,7 @@ class Devices:
         if vxlan.DEVICE in wanted:
             vxlan.configure(tunnels.vxlan, settings.vxlan_port)
         run_batch("ip", self._route_commands(tunnels, machine, wanted))
+        run_batch("ip", _translated_address_commands(tunnels.translated, machine))
         _tune(machine)
 
     def _create(self, name: str, machine: Machine) -> None:
@@ -126,6 +130,22 @@ def remove_tunnels(machine: Machine, kept: list[str]) -> None:
     """`wireguard-go` ends when its device goes."""
     names = (name for name in machine.devices if name.startswith(TUNNEL_DEVICES))
     run_batch("ip", [f"link delete {name}" for name in names if name not in kept])
+
+
+def _translated_address_commands(translated: frozenset[str], machine: Machine) -> list[str]:
+    """The bridge holds such an address, so that the containers on it find it by ARP."""
+    wanted = {(bridge_of(subnet_of(address)), address) for address in translated}
+    present = {
+        (name, entry["local"])
+        for name, device in machine.devices.items()
+        if name.startswith(OWN_DEVICES) and not name.startswith(TUNNEL_DEVICES)
+        for entry in device["addr_info"]
+        if entry["family"] == "inet" and entry["prefixlen"] == 32
+    }
+    # Docker gives a bridge its gateway first, which must stay its first address.
+    missing = (each for each in wanted - present if machine.addresses_of(each[0]))
+    commands = [f"address del {address}/32 dev {name}" for name, address in present - wanted]
+    return commands + [f"address add {address}/32 dev {name}" for name, address in missing]
 
 
 def _tune(machine: Machine) -> None:

@@ -147,12 +147,15 @@ def _translating(view: HostView, settings: NetworkSettings) -> dict[str, Chain]:
 
 def _add_containers(table: Table, view: HostView) -> None:
     containers, pair = view.containers, f"{_ADDRESS} . {_ADDRESS}"
+    known = view.networks.keys()
     translated = {each.address: each.own_address for each in containers if each.own_address}
+    # A container on a local bridge goes on asking the agent until its services are known here.
+    askers = (c for c in containers if not c.own_address or set(c.group.networks) <= known)
     table.sets |= {
         "containers": _set(_ADDRESS, (each.real_address for each in containers)),
         "internal": _set(_ADDRESS, (c.real_address for c in containers if c.group.internal)),
         "itself": _set(pair, (f"{c.real_address} . {c.real_address}" for c in containers)),
-        "name-servers": _set(pair, (f"{c.real_address} . {c.name_server}" for c in containers)),
+        "name-servers": _set(pair, (f"{c.real_address} . {c.name_server}" for c in askers)),
         "own-addresses": Elements(f"{_ADDRESS} : {_ADDRESS}", translated),
         "cluster-addresses": Elements(
             f"{_ADDRESS} : {_ADDRESS}", {own: address for address, own in translated.items()}

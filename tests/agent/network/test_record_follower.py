@@ -1,0 +1,89 @@
+import pytest
+
+from serviced_sched.agent.network.follower import RecordFollower
+from serviced_sched.model.membership import Cluster
+from serviced_sched.model.network_records import ServiceEndpoints
+from serviced_sched.store import layout
+from serviced_sched.store.interface import Delete, Put
+from serviced_sched.store.sqlite import SqliteDatabase
+
+KEY, OTHER = "endpoints/shop.web", "endpoints/shop.db"
+FIRST, SECOND = ServiceEndpoints("10.192.0.1"), ServiceEndpoints("10.192.0.2")
+
+
+@pytest.fixture
+def store(tmp_path):
+    database = SqliteDatabase(tmp_path / "store.db")
+    store = database.connect()
+    write(store, layout.CLUSTER, Cluster("own", 2))
+    write(store, KEY, FIRST)
+    yield store
+    database.close()
+
+
+@pytest.fixture
+def follower(store):
+    follower = RecordFollower(store, "own", lambda: None, {})
+    follower.follow([KEY])
+    assert polled(follower) == {KEY: FIRST}
+    return follower
+
+
+def write(store, key, value):
+    record, data = (
+        store.read([key]).get(key),
+        value if type(value) is bytes else layout.encode(value),
+    )
+    store.commit([Put(key, data, record.version if record else None)])
+
+
+def delete(store, key):
+    store.commit([Delete(key, store.read([key])[key].version)])
+
+
+def polled(follower, is_ahead=False):
+    follower.poll(is_ahead=is_ahead)
+    return follower.records
+
+
+def test_it_has_the_records_that_it_follows_and_no_others(store, follower):
+    follower.take_news()
+    write(store, OTHER, SECOND)
+    assert (polled(follower), follower.take_news()) == ({KEY: FIRST}, False)
+    follower.follow([OTHER])
+    assert (polled(follower), follower.take_news()) == ({OTHER: SECOND}, True)
+
+
+def test_it_goes_on_following_through_many_changes_of_its_keys(store, follower):
+    keys = [KEY]
+    for number in range(40):
+        keys.append(f"endpoints/shop.s{number}")
+        follower.follow(keys)
+        write(store, keys[-1], FIRST)
+        assert polled(follower).keys() == set(keys)
+    write(store, KEY, SECOND)
+    assert polled(follower)[KEY] == SECOND
+
+
+def test_a_missing_or_unreadable_record_keeps_its_value(store, follower):
+    write(store, KEY, b"{")
+    assert polled(follower) == {KEY: FIRST}
+    delete(store, KEY)
+    assert polled(follower) == {KEY: FIRST}
+
+
+def test_a_restored_store_is_believed_only_after_its_brake_is_released(store, follower):
+    write(store, layout.RESTORED, layout.EMPTY)
+    write(store, KEY, SECOND)
+    assert polled(follower) == {KEY: FIRST}
+    delete(store, layout.RESTORED)
+    assert polled(follower, is_ahead=True) == {KEY: FIRST}
+    assert polled(follower) == {KEY: SECOND}
+
+
+def test_another_clusters_records_are_never_believed(store, follower):
+    write(store, layout.CLUSTER, Cluster("other", 2))
+    write(store, KEY, SECOND)
+    assert polled(follower) == {KEY: FIRST}
+    write(store, layout.CLUSTER, Cluster("own", 2))
+    assert polled(follower) == {KEY: FIRST}

@@ -15,7 +15,7 @@ services:
     command: nginx -g "daemon off;" -e stderr
     restart: unless-stopped
     ports: ["${HTTP_PORT}:80"]
-    volumes: ["./nginx/nginx.conf:/etc/nginx/nginx.conf:ro"]
+    configs: [{source: nginx, target: /etc/nginx/nginx.conf}]
     depends_on: [web]
     networks: [front]
   web:
@@ -71,5 +71,7 @@ networks:
   back: {internal: true}
 volumes:
   pgdata:
+configs:
+  nginx: {file: ./nginx/nginx.conf}
 secrets:
   db_password: {file: ./secrets/db_password.txt}

@@ -11,6 +11,7 @@ from tests.support.cluster_network import (
     ask_host,
     capture,
     compose_who,
+    constant_requests,
     listening,
     on_host,
     send_datagram,
@@ -157,3 +158,19 @@ def test_nothing_crosses_the_wire_in_clear_text(cluster):
         web.run(f"echo a-public-remark | nc {cluster.hosts['a'].address} 4980 || true")
     assert any(b"a-public-remark" in frame for frame in frames)
     assert not any(b"a-very-private-question" in frame for frame in frames)
+
+
+def test_no_request_to_an_ingress_port_fails_during_a_rolling_update(cluster):
+    port = {"target": 8000, "published": 8081, "mode": "ingress"}
+    site = who("site", instances=2, ports=[port], requires="name != c", init=True)
+    site["healthcheck"] = {"http": 8000}
+    app, hosts = cluster.deploy(site), cluster.hosts.values()
+    old = set(cluster.docker.running(app))
+    until(lambda: all(ask_host(host, 8081) for host in hosts))
+
+    with constant_requests([f"http://{host.address}:8081/" for host in hosts]) as outcomes:
+        cluster.deploy(site | {"image": "box:2"}, app=app)
+        until(lambda: old.isdisjoint(cluster.docker.running(app)))
+        assert {ask_host(host, 8081)[3] for host in hosts} == {"2"}
+
+    assert outcomes.keys() == {200}, outcomes

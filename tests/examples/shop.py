@@ -1,7 +1,7 @@
-"""examples/shop on a host of the testbed, under `up` or on a ZooKeeper cluster."""
+"""examples/shop on the testbed: under `up`, or on a ZooKeeper cluster of one or three workers."""
 
 import json
-import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,28 +10,27 @@ from pathlib import Path
 import httpx
 
 from serviced_sched.agent.keyring import new_key
-from tests.support import programs
 from tests.support.cluster import COMMAND, environment_in
-from tests.support.docker_view import DockerView
+from tests.support.docker_view import HostsView
+from tests.support.shop_base import import_shop_base
 from tests.support.waiting import until
 
 SOURCE = Path(__file__).parents[2] / "examples" / "shop"
-BASE = programs.TOOLS.parent / "shop-base.tar"
 PATIENCE = 180
 
 
 class Shop:
     """A subclass says how the cluster starts and stops, and how commands and clients reach it."""
 
+    host_names = ("worker",)
+
     def __init__(self, testbed, folder):
-        if not BASE.exists():
-            programs.missing("The shop's base image", "run `scripts/install-test-programs --full`")
         self.testbed, self.folder = testbed, shutil.copytree(SOURCE, folder / "shop")
-        [self.host] = testbed.add_hosts("worker")
+        self.host, *_ = testbed.add_hosts(*self.host_names)
         self.version = "1"
         self._build_images()
         self.start()
-        self.docker = DockerView(self.host.docker, [self.report("status")["cluster"]])
+        self.docker = HostsView(testbed.hosts, [self.report("status")["cluster"]])
         self.wait_until_settled()
 
     def run(self, *arguments, status=0):
@@ -61,10 +60,6 @@ class Shop:
 
         until(is_settled, PATIENCE, "the shop to settle")
 
-    def restart_proxy(self):
-        """nginx looks up `web` once, so it does not find replicas that have new addresses."""
-        self.wait_for("restart", "proxy")
-
     def get(self, path):
         """Through nginx. A failure is an AssertionError, so that `until` tries again."""
         try:
@@ -75,10 +70,10 @@ class Shop:
         assert response.is_success, response.text
         return response.text
 
-    def served_versions(self):
-        """The version of each of the three replicas, as told through nginx."""
+    def served_versions(self, replicas=3):
+        """The version of each replica, as told through nginx."""
         answers = set()
-        until(lambda: answers.add(self.get("/")) or len(answers) == 3, what="three replicas")
+        until(lambda: answers.add(self.get("/")) or len(answers) == replicas, what="every replica")
         return sorted(answer.split()[0] for answer in answers)
 
     def rows(self, database="db"):
@@ -108,15 +103,28 @@ class Shop:
 
     def _build_images(self):
         docker = self.host.docker
-        docker.api.import_image_from_file(os.fspath(BASE), "shop-base")
+        import_shop_base(self.host)
         docker.images.build(path=str(self.folder / "db"), tag="shop-db", rm=True)
         for version in "1", "2", "broken":
-            options = {"tag": f"shop-app:{version}", "buildargs": {"V": version}}
-            docker.images.build(path=str(self.folder / "app"), rm=True, **options)
+            self._build_app(version)
+
+    def _build_app(self, version):
+        options = {"tag": f"shop-app:{version}", "buildargs": {"V": version}}
+        self.host.docker.images.build(path=str(self.folder / "app"), rm=True, **options)
 
 
 class ShopUnderUp(Shop):
+    """`up` has no cluster network, and so no stable address. nginx looks up `web` only once."""
+
     address = "127.0.0.1"
+
+    def served_versions(self):
+        self.wait_for("restart", "proxy")
+        return super().served_versions()
+
+    def order(self, database="db"):
+        self.wait_for("restart", "proxy")
+        return super().order(database)
 
     def start(self):
         log = self.folder.parent / "up.log"
@@ -148,7 +156,7 @@ class ShopOnZooKeeper(Shop):
         key.write_text(new_key())
         testbed.join(
             testbed.launch("scheduler", role="scheduler", secret_key_file=key),
-            testbed.launch("worker", role="worker", secret_key_file=key),
+            *(testbed.launch(name, role="worker", secret_key_file=key) for name in self.host_names),
         )
         self.release(self.version)
 
@@ -161,3 +169,33 @@ class ShopOnZooKeeper(Shop):
     def _access(self):
         scheduler = self.testbed.agents[0]
         return {"SERVICED_SCHED_SERVER": scheduler.url, "SERVICED_SCHED_TOKEN": self.testbed.token}
+
+
+class ShopOnThreeHosts(ShopOnZooKeeper):
+    """Its further versions `deaf-1` and `deaf-2` ignore SIGTERM, as many real apps do."""
+
+    host_names = ("a", "b", "c")
+
+    @property
+    def address(self):
+        return self.testbed.hosts[self.host_of("proxy")].address
+
+    def host_of(self, service):
+        [container] = self.testbed.docker.running("shop", service)
+        return container.host
+
+    def _build_images(self):
+        super()._build_images()
+        program = self.folder / "app" / "app.py"
+        text, handlers = re.subn(r" *signal\.signal\(.*\n", "", program.read_text())
+        assert handlers == 1
+        program.write_text(text)
+        for version in "deaf-1", "deaf-2":
+            self._build_app(version)
+        archive = self.folder.parent / "images.tar"
+        docker = "docker", "--host", self.host.docker_url
+        self.host.run(*docker, "save", "--output", archive, "shop-base", "shop-db", "shop-app")
+        for name in self.host_names[1:]:
+            with archive.open("rb") as images:
+                self.testbed.hosts[name].load(images)
+        archive.unlink()

@@ -34,7 +34,6 @@ def test_rows_survive_an_update_and_a_rollback(shop):
     # The database changes too, since only a new container could lose its rows.
     edit(compose, {"{POSTGRES_PASSWORD_FILE:": "{TZ: UTC, POSTGRES_PASSWORD_FILE:"})
     shop.release("2")
-    shop.restart_proxy()
 
     [second] = shop.docker.running("shop", "db")
     assert second.id != first.id
@@ -44,7 +43,6 @@ def test_rows_survive_an_update_and_a_rollback(shop):
 
     for service in "db", "migrate", "worker", "web":
         shop.wait_for("rollback", service)
-    shop.restart_proxy()
 
     [third] = shop.docker.running("shop", "db")
     assert third.id != second.id
@@ -68,7 +66,6 @@ def test_rows_survive_a_renamed_database(shop):
 
     edit(compose, renaming)
     shop.release("1", "--prune")
-    shop.restart_proxy()
 
     assert not shop.docker.containers("shop", "db")
     assert shop.rows("postgres") == rows
@@ -76,7 +73,6 @@ def test_rows_survive_a_renamed_database(shop):
 
     compose.write_text(original)
     shop.release("1", "--prune")
-    shop.restart_proxy()
 
     assert shop.rows() == rows
 
@@ -85,7 +81,6 @@ def test_rows_survive_a_restart_of_everything(shop):
     rows = shop.order()
 
     shop.restart_everything()
-    shop.restart_proxy()
 
     assert shop.rows() == rows
     assert shop.served_versions() == ["1"] * 3
@@ -106,7 +101,6 @@ def test_a_broken_release_stops_at_one_replica(shop):
     assert until(lambda: shop.get("/"), what="an old replica to answer").startswith("1 ")
 
     shop.release("1")
-    shop.restart_proxy()
     assert shop.served_versions() == ["1"] * 3
     assert shop.rows() == rows
 
@@ -123,5 +117,4 @@ def test_a_hung_replica_is_restarted(shop):
     assert fresh.index == hung.index
     shop.wait_until_settled()
     assert shop.docker.running("shop", "web") == [fresh, *others]
-    shop.restart_proxy()
     assert shop.served_versions() == ["1"] * 3

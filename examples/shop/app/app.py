@@ -16,7 +16,6 @@ VERSION = Path("/app/VERSION").read_text().strip()
 QUEUE = "orders"
 
 app = Flask("shop")
-queue = redis.Redis(host="redis")
 
 
 def query(statement):
@@ -52,7 +51,7 @@ def check_health():
 @app.get("/order")
 def order():
     """Queue an order, and count those that the worker has stored."""
-    queue.rpush(QUEUE, "1")
+    redis.Redis(host="redis").rpush(QUEUE, "1")
     return f"{query('select count(*) from orders')}\n"
 
 
@@ -63,6 +62,7 @@ def web():
 
 
 def worker():
+    queue = redis.Redis(host="redis")
     print("worker", VERSION, flush=True)
     while True:
         if queue.blpop(QUEUE, 5):

@@ -98,12 +98,18 @@ def test_an_apply_that_is_refused_leaves_no_secret(live, app, folder):
     assert not app.services()
 
 
-@pytest.mark.parametrize(("replicas", "warned"), [(2, False), (3, True)])
-def test_a_fixed_port_on_more_replicas_than_hosts_says_what_to_do(machine, replicas, warned):
+@pytest.mark.parametrize(
+    ("network", "replicas", "warned"), [("local", 2, False), ("local", 3, True), (None, 3, False)]
+)
+def test_a_fixed_port_on_more_replicas_than_hosts_says_what_to_do(
+    machine, network, replicas, warned
+):
     web = {"image": "web", "ports": ["8080:80"], "deploy": {"replicas": "$N"}}
     machine.write("shop/compose.yaml", {"services": {"web": web}})
     machine.write("n.env", f"N={replicas}")
-    machine.write("hosts.yaml", "hosts: [{name: a}, {name: b}, {name: c, pool: other}]")
+    hosts = [{"name": "a"}, {"name": "b"}, {"name": "c", "pool": "other"}]
+    keys = {"network": network} if network else {}
+    machine.write("hosts.yaml", {"hosts": [each | keys for each in hosts]})
     flags = ("--cluster", "hosts.yaml", "--env-file", "n.env", "--app", "vote")
     told = machine.run("plan", "shop", *flags, status=int(warned)).err
     assert ("vote.web has 3 instances, but a host has only one port 8080" in told) == warned

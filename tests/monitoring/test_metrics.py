@@ -64,7 +64,8 @@ def test_the_figures_follow_a_troubled_cluster(tmp_path):
         ("leader_terms_total",): 1,
     }
     assert {key: found[key] for key in expected} == expected
-    assert 0 < found["phase_seconds_count", "plan"] == found["commit_seconds_count",] < 40
+    # Each plan is one commit, and one more adds the new services to their network's record.
+    assert 0 < found["phase_seconds_count", "plan"] == found["commit_seconds_count",] - 1 < 40
 
 
 def test_a_cordoned_host_is_never_counted_as_down(tmp_path):

@@ -176,11 +176,13 @@ def _add_groups(table: Table, view: HostView) -> None:
             if host != view.host:
                 members.update(remote)
     # A subnet that has just passed to another group here may still be listed for another host.
+    allowed: dict[str, set[str]] = {}  # by own subnet: the networks that all its containers are on
     for each in view.containers:
-        for network in subnets.keys() - set(each.group.networks):
-            subnets[network].discard(subnet_of(each.address))
+        subnet, networks = subnet_of(each.address), set(each.group.networks)
+        allowed[subnet] = allowed.get(subnet, networks) & networks
     for network, members in subnets.items():
-        bases = sorted(subnet.partition("/")[0] for subnet in members)
+        kept = (subnet for subnet in members if subnet not in allowed or network in allowed[subnet])
+        bases = sorted(subnet.partition("/")[0] for subnet in kept)
         table.sets[_network_set(network)] = _set(_ADDRESS, bases)
 
     senders, receivers = {}, {}

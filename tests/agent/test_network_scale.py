@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.agent.leading.network_directory import NetworkDirectory
-from serviced_sched.agent.network.view import local_containers, select
+from serviced_sched.agent.network.containers import local_containers
+from serviced_sched.agent.network.view import select
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.task import Port, Task, revision_of

@@ -8,6 +8,7 @@ x-settings: &settings
   SERVICED_SCHED_ZOOKEEPER: 127.0.0.1:${TRIAL_ZOOKEEPER_PORT:-2181}
   SERVICED_SCHED_SESSION_TIMEOUT: 6s
   SERVICED_SCHED_PUBLISH: 127.0.0.1
+  SERVICED_SCHED_NETWORK: local # a machine can have only one agent with the cluster network
 
 x-agent: &agent
   image: ${TRIAL_IMAGE:-serviced-sched}

@@ -61,6 +61,23 @@ data-dir: /var/lib/serviced-sched
 # How long a silent agent counts as live, and so about how long a failover takes.
 #session-timeout: 10s
 
+# --- The cluster network, on which containers reach each other across hosts
+
+# wireguard; vxlan, which is not encrypted, for a trusted network; or local, to do without. It is
+# local by default on a host that advertises only loopback.
+#network: wireguard
+
+# WireGuard's UDP port, which the other workers must reach. VXLAN uses the next one, and the
+# containers' DNS, on this host alone, the one after that.
+#network-port: 4981
+
+# Of containers. `serviced-sched doctor` says if the path to another host needs a smaller one.
+# Default: this host's own, up to 1500, less 80.
+#network-mtu: 1420
+
+# Set it if you run `serviced-sched network serve` yourself. The agent then starts no daemon.
+#network-sidecar: false
+
 # --- What this host offers
 
 #pool: default

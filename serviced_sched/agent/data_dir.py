@@ -8,6 +8,10 @@ from pathlib import Path
 from serviced_sched.model.errors import BadInput
 
 
+class AgentRuns(BadInput):
+    """Another process holds the directory."""
+
+
 class DataDir:
     def __init__(self, path: Path, name: str) -> None:
         try:
@@ -19,7 +23,7 @@ class DataDir:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._file.close()
-            raise BadInput(
+            raise AgentRuns(
                 f"an agent named {name} is already running from {path}; choose another --name"
             ) from None
         self._file.seek(0)

@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 
+import anyio
 import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
@@ -24,6 +25,7 @@ from serviced_sched.api.routes import (
     discovery,
     grants,
     moving,
+    network,
     queue,
     reading,
     redundancy,
@@ -53,6 +55,7 @@ _GROUPS = (
     secrets,
     backups,
     logs,
+    network,
     image_hosts,
     metrics,
 )
@@ -73,6 +76,7 @@ def make_app(agent: Agent) -> FastAPI:
         agent.mirror, app.state.viewer, schedulers=lambda: live_schedulers(agent)
     )
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
+    app.state.path_tests = anyio.CapacityLimiter(1)
     app.state.operations = Operations(store, agent.mirror, time.time)
     app.state.build_finder = image_hosts.BuildFinder(agent)
     agent.yield_to(app.state.operations.is_rushed)

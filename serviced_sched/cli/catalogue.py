@@ -16,6 +16,7 @@ _PANELS = {
         "up": "up:up",
         "agent": "agent:agent",
         "doctor": "doctor.command:doctor",
+        "network": "network:GROUP",
         "backup": "backup:backup",
         "restore": "backup:restore",
         "config": "config:GROUP",

@@ -11,6 +11,9 @@ agent --config /etc/serviced-sched/agent.yaml
 agent --zookeeper zk1:2181 --listen 10.0.0.5:4980 --role worker
 doctor
 doctor --server 10.0.0.5
+doctor --host a1 --host b7  # test the network between these
+network serve --config /etc/serviced-sched/agent.yaml
+network remove --config /etc/serviced-sched/agent.yaml
 backup cluster.backup
 backup cluster.backup --zookeeper zk1:2181  # with no agent
 restore cluster.backup --zookeeper zk1:2181 --dry-run

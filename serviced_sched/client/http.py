@@ -3,6 +3,7 @@
 from serviced_sched.client.backups import BackupCalls
 from serviced_sched.client.grants import GrantCalls
 from serviced_sched.client.moving import MovingCalls
+from serviced_sched.client.network import NetworkCalls
 from serviced_sched.client.queue import QueueCalls
 from serviced_sched.client.schedules import ScheduleCalls
 from serviced_sched.client.secrets import SecretCalls
@@ -21,5 +22,6 @@ class Client(
     SecretCalls,
     BackupCalls,
     VolumeCalls,
+    NetworkCalls,
 ):
     """With no arguments it finds the agent and the token as the command line does."""

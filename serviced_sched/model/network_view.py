@@ -26,6 +26,7 @@ class NetworkSettings(Value, frozen=True):
     address: str = ""  # the host's own
     publish_address: str = ""  # where ingress ports answer; empty for all addresses
     dns_upstream: tuple[tuple[str, int], ...] = ()
+    sidecar: bool = False  # `network serve` runs the daemon, so the agent does not
 
     @property
     def vxlan_port(self) -> int:

@@ -63,6 +63,7 @@ EXPECTED = {
     "GET /v1/instances/{id}/logs": [VIEWER_ONLY],
     "GET /v1/services/{service}/explanation": [VIEWER_ONLY],
     "GET /v1/services/{service}/history": [VIEWER_ONLY],
+    "GET /v1/network/paths": [VIEWER_ONLY],
     "GET /v1/snapshot": [VIEWER_ONLY],
     "GET /v1/events": [SCREENED],
     "POST /v1/plan": [SCREENED._replace(body={}), Call(200, 403, {"definitions": FILE})],

@@ -11,7 +11,8 @@ from contextlib import suppress
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from serviced_sched.agent.network.protocol import Folder, Request, Status, identity_of
+from serviced_sched import __version__
+from serviced_sched.agent.network.protocol import Folder, Request, Status, identity_of, version_in
 from serviced_sched.agent.saved_state import replace_file
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.network_view import NetworkSettings
@@ -20,6 +21,7 @@ from serviced_sched.runtime.network.dataplane import remove_network
 from serviced_sched.runtime.network.programs import why_unable
 
 _START_TIMEOUT = 60.0
+_SIDECAR_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.05
 _INHERITED = ("PATH", "PYTHONPATH", "PYTHONHOME")  # the agent's environment may hold secrets
 
@@ -28,6 +30,7 @@ class DaemonControl:
     def __init__(self, folder: Folder, settings: NetworkSettings) -> None:
         """Makes the host's key if it has none. Raises BadInput."""
         self._folder, self._identity = folder, identity_of(settings)
+        self._has_sidecar = settings.sidecar
         self._child: subprocess.Popen[bytes] | None = None
         try:
             folder.path.mkdir(mode=0o700, exist_ok=True)
@@ -49,7 +52,14 @@ class DaemonControl:
         with suppress(OSError):
             if (status := self._folder.ask(Request())).identity == self._identity:
                 return status
+            if self._has_sidecar and (version := version_in(status.identity)) != __version__:
+                raise RuntimeFailure(
+                    f"the network daemon is version {version}; "
+                    f"restart `serviced-sched network serve` with {__version__}"
+                )
             self._folder.ask(Request("exit"))
+        if self._has_sidecar:
+            return self._await_sidecar()
         if reason := why_unable():
             raise RuntimeFailure(reason)
         return self._start()
@@ -59,6 +69,14 @@ class DaemonControl:
             return self._folder.ask(request)
         except OSError as error:
             raise self._failure("does not answer") from error
+
+    def _await_sidecar(self) -> Status:
+        deadline = time.monotonic() + _SIDECAR_TIMEOUT
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                return self._folder.ask(Request())
+            time.sleep(_POLL_INTERVAL)
+        raise self._failure("does not answer")
 
     def _start(self) -> Status:
         if not self._child or self._child.poll() is not None:
@@ -87,13 +105,17 @@ class DaemonControl:
             raise self._failure(f"did not start ({error.strerror})") from error
 
     def _failure(self, what: str) -> RuntimeFailure:
-        return RuntimeFailure(f"the network daemon {what}; see {self._folder.log}")
+        advice = f"see {self._folder.log}"
+        if self._has_sidecar:
+            advice = "run `serviced-sched network serve` as root beside this agent, or see its log"
+        return RuntimeFailure(f"the network daemon {what}; {advice}")
 
 
 def take_down(folder: Folder) -> None:
     """Ends the daemon, and removes what it set up. The key stays. Raises RuntimeFailure."""
     if not folder.lock.exists():
         return
+    folder.settings.unlink(missing_ok=True)  # or a sidecar that is restarted would begin again
     with suppress(OSError):
         folder.ask(Request("exit"))
     with folder.lock.open("a") as lock:

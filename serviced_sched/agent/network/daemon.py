@@ -37,6 +37,7 @@ from serviced_sched.model.report import NetworkReport
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.dataplane import Dataplane
 from serviced_sched.runtime.network.kernel_events import device_events, firewall_events, has_events
+from serviced_sched.runtime.network.probes import ProbeRecorder
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Daemon:
         self._folder = folder
         self._settings = msgspec.json.decode(folder.settings.read_bytes(), type=NetworkSettings)
         self._dataplane = Dataplane(self._settings, folder.key)
+        self._recorder = ProbeRecorder(self._settings)
         self._view = self._saved = folder.saved_view()
         self._names, self._number = Names(self._view), 0
         self._importers = Importers()
@@ -86,7 +88,7 @@ class Daemon:
             if request.view:
                 self._view, self._number = request.view, request.number
                 self._apply()
-            send(connection, self._status())
+            send(connection, self._probes() if request.action == "probes" else self._status())
             self._save()
             return request.action != "exit"
         return True
@@ -148,6 +150,12 @@ class Daemon:
         has_rules = dataplane.enforced is self._view
         return Status(identity, self._number, has_rules, self._fault, mtu, report)
 
+    def _probes(self) -> Status:
+        try:
+            return Status(arrivals=self._recorder.arrivals())
+        except RuntimeFailure as error:
+            return Status(fault=str(error))
+
     def _save(self) -> None:
         """For the next daemon. A full disk must not stop the traffic."""
         if self._view is not self._saved:
@@ -195,6 +203,7 @@ def serve(folder: Folder) -> None:
         folder.socket.unlink(missing_ok=True)
         with folder.socket_address() as address:
             listener.bind(address)
+        folder.socket.chmod(0o666)  # a sidecar's agent is not root; the folder keeps others out
         listener.listen()
         daemon.serve(listener)
 

@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from serviced_sched import __version__
+from serviced_sched.model.network_paths import Arrivals
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.model.report import NetworkReport
 from serviced_sched.model.value import Value
@@ -22,7 +23,7 @@ TIMEOUT = 120.0  # a host with thousands of peers takes a while to set up
 class Request(Value, frozen=True):
     """A daemon of any version understands `status` and `exit`."""
 
-    action: Literal["status", "apply", "exit"] = "status"
+    action: Literal["status", "apply", "probes", "exit"] = "status"
     view: HostView | None = None
     number: int = 0  # by which the agent knows this view in a status
 
@@ -34,6 +35,7 @@ class Status(Value, frozen=True):
     fault: str = ""
     mtu: int = 0
     report: NetworkReport = NetworkReport()
+    arrivals: Arrivals | None = None  # in answer to `probes`
 
 
 class Folder:
@@ -76,6 +78,10 @@ class Folder:
 def identity_of(settings: NetworkSettings) -> str:
     """Not the settings' JSON, which keeps a value that equals the default if a flag gave it."""
     return f"{__version__} {settings!r}"
+
+
+def version_in(identity: str) -> str:
+    return identity.partition(" ")[0]
 
 
 def send(connection: socket.socket, message: Value) -> None:

@@ -52,6 +52,13 @@ def agent(
     network_mtu: Annotated[
         _One, _flag("BYTES", "Of containers. Default: the host's, up to 1500, less 80.")
     ] = None,
+    network_sidecar: Annotated[
+        bool | None,
+        typer.Option(
+            "--network-sidecar/--no-network-sidecar",
+            help="Leave the network daemon to `network serve`. Default: off.",
+        ),
+    ] = None,
     dns: Annotated[
         bool | None, typer.Option("--dns/--no-dns", help="Answer its containers' DNS. Default: on.")
     ] = None,

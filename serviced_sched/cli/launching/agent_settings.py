@@ -107,6 +107,14 @@ def ensemble_of(sources: Sources, default_root: str) -> tuple[str, str]:
     return sources.one("root", lambda root: checked(found[0], root)) or found
 
 
+def name_of(sources: Sources) -> str:
+    return sources.one("name", check_host_name) or _machine_name()
+
+
+def data_dir_of(sources: Sources) -> Path:
+    return sources.path("data_dir", Path) or xdg_folder("XDG_DATA_HOME") / "agent"
+
+
 def listener_of(sources: Sources) -> socket.socket:
     return sources.one("listen", listen_on) or parsed("listen", listen_on, DEFAULT_LISTEN)
 
@@ -151,8 +159,8 @@ def tokenless_settings_of(sources: Sources, listen_host: str | None, listen_port
     key_pair, security = api_pair_of(sources), security_of(sources)
     check_roles(security, tuple(roles))
     return Settings(
-        name=sources.one("name", check_host_name) or _machine_name(),
-        data_dir=sources.path("data_dir", Path) or xdg_folder("XDG_DATA_HOME") / "agent",
+        name=name_of(sources),
+        data_dir=data_dir_of(sources),
         roles=tuple(sorted(set(roles))),
         session_timeout=sources.one("session_timeout", _session_timeout) or 10.0,
         leaves_cluster=sources.one("leave_cluster", _cluster_id) or "",

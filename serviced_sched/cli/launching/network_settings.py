@@ -10,20 +10,24 @@ from serviced_sched.cli.launching.dns_settings import upstream_of
 from serviced_sched.formats.native.values import parse_flag, parse_whole
 from serviced_sched.model.discovery import is_loopback
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.network_paths import LEAST_MTU
 from serviced_sched.model.network_view import DEFAULT_PORT, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _Choice = Literal["wireguard", "vxlan", "local"]
 _LAST_PORT = 65533  # two more follow it
-_LEAST_MTU, _GREATEST_MTU = 576, 65000
+_GREATEST_MTU = 65000
 
 
 def network_of(sources: Sources, settings: Settings) -> NetworkSettings | None:
     """None for an agent whose containers go on local bridges, or that runs none."""
     choice: _Choice | None = sources.one("network", one_of(_Choice))
     port = sources.one("network_port", lambda text: parse_whole(text, 1, _LAST_PORT))
-    mtu = sources.one("network_mtu", lambda text: parse_whole(text, _LEAST_MTU, _GREATEST_MTU))
+    mtu = sources.one("network_mtu", lambda text: parse_whole(text, LEAST_MTU, _GREATEST_MTU))
     answers_dns = sources.one("dns", parse_flag) is not False
+    sidecar = sources.one("network_sidecar", parse_flag) or False
+    if sidecar and choice == "local":
+        raise BadInput("--network local has no daemon; remove --network-sidecar")
     if choice == "local" or "worker" not in settings.roles or "docker" not in settings.runtimes:
         return None
     # No other machine can reach an agent on loopback, and several such agents may share this one.
@@ -40,6 +44,7 @@ def network_of(sources: Sources, settings: Settings) -> NetworkSettings | None:
         settings.address,
         settings.publish_address,
         tuple(upstream_of(sources)),
+        sidecar,
     )
 
 
@@ -48,13 +53,29 @@ def leave_unused_network(settings: Settings) -> None:
     if settings.network:
         return
     folder = Folder.of_agent(settings.data_dir, settings.name)
-    if containers := folder.saved_view().containers:
+    if users := users_of(folder):
         raise BadInput(
-            f"this host has containers on the cluster network, such as {containers[0].service}/"
-            f"{containers[0].index}, which would lose it; start the agent as before, "
-            f"run `drain {settings.name}`, and then change the setting"
+            f"{users}; start the agent as before, run `drain {settings.name}`, and then change "
+            "the setting; or cut them off with `serviced-sched network remove --force`"
         )
+    leave_network(folder)
+
+
+def users_of(folder: Folder) -> str:
+    """Says that containers depend on the network; empty if none does."""
+    if not (containers := folder.saved_view().containers):
+        return ""
+    return (
+        f"this host has containers on the cluster network, such as {containers[0].service}/"
+        f"{containers[0].index}, which would lose it"
+    )
+
+
+def leave_network(folder: Folder) -> None:
     try:
         take_down(folder)
-    except RuntimeFailure as error:
-        raise BadInput(f"cannot leave the cluster network: {error}") from error
+    except (RuntimeFailure, OSError) as error:
+        raise BadInput(
+            f"cannot leave the cluster network: {error}; "
+            "run `serviced-sched network remove` as root"
+        ) from error

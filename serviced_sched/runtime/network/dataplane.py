@@ -9,6 +9,7 @@ from serviced_sched.runtime.network import flows, iptables
 from serviced_sched.runtime.network.devices import Devices, Tunnels, remove_tunnels, tunnels_of
 from serviced_sched.runtime.network.machine import Machine, is_port_free, read_machine
 from serviced_sched.runtime.network.nftables import Nftables
+from serviced_sched.runtime.network.probes import remove_recorder
 from serviced_sched.runtime.network.ruleset import ruleset
 from serviced_sched.runtime.network.traffic import PortKey, Targets, overlapping, targets_of
 
@@ -83,3 +84,4 @@ def remove_network() -> None:
     remove_tunnels(read_machine(), [])
     iptables.remove_rules()
     Nftables().remove()
+    remove_recorder()

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from serviced_sched.runtime.interface import RuntimeFailure
@@ -28,8 +30,21 @@ def why_unable() -> str:
     """Why this process could not set the network up; empty if nothing is known against it."""
     if os.geteuid():
         return "the cluster network needs root; run the agent as root"
-    missing = [name for name in _PACKAGES if name != "wireguard-go" and not find(name)]
+    return missing_tools()
+
+
+def missing_tools(*, needs_wireguard: bool = False) -> str:
+    """What to install, if anything. Whether the kernel has WireGuard is certain only by trying."""
+    spared = "" if needs_wireguard and not _has_wireguard_module() else "wireguard-go"
+    missing = [name for name in _PACKAGES if name != spared and not find(name)]
     return _not_installed(*missing) if missing else ""
+
+
+def _has_wireguard_module() -> bool:
+    with suppress(OSError):
+        if "/wireguard.ko" in Path("/lib/modules", os.uname().release, "modules.dep").read_text():
+            return True
+    return Path("/sys/module/wireguard").exists()
 
 
 def find(program: str) -> str | None:

@@ -9,6 +9,7 @@ from hashlib import sha256
 from ipaddress import IPv4Network
 
 from serviced_sched.model.network import SUBNET_PREFIX, Group, subnet_of
+from serviced_sched.model.network_paths import PROBE_MAGIC
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.network.machine import OWN_DEVICES, TUNNEL_DEVICES
 from serviced_sched.runtime.network.nftables import Chain, Elements, Table
@@ -26,6 +27,7 @@ _FORGED = "fib saddr . iif oif missing"
 _PORTS = "meta l4proto { tcp, udp } th dport"
 # A connection to an ingress port, or to a port that Docker publishes.
 _PUBLISHED = "ct status dnat ct original ip daddr != @virtual"
+_NO_PROBE = f"@th,64,32 != {PROBE_MAGIC}"  # any host may test the path; the tunnel ignores probes
 _ADDRESS = "ipv4_addr"
 
 
@@ -68,7 +70,7 @@ def _filtering(settings: NetworkSettings) -> dict[str, Chain]:
         "to-host": _chain(
             "filter hook input priority -1",
             f"ip saddr @containers {dns} {_accept(INSIDE_MARK)}",
-            *([f"{vxlan} ip saddr != @vxlan-peers drop"] if is_vxlan else []),
+            *([f"{vxlan} ip saddr != @vxlan-peers {_NO_PROBE} drop"] if is_vxlan else []),
             "ct state established,related accept",
             f"{dns} drop",
             f"iifname {_TUNNEL} icmp type echo-request accept",

@@ -10,6 +10,7 @@ from serviced_sched.cli.commands.doctor.findings import as_json, passed, print_f
 from serviced_sched.cli.options import CaFile, Format, Output, TokenFile, parsed
 from serviced_sched.cli.output import print_json
 from serviced_sched.cli.store_options import Root, ZooKeeper
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
 
 INSTALLED_CONFIG = Path("/etc/serviced-sched/agent.yaml")
@@ -35,6 +36,14 @@ def doctor(
     ] = None,
     token_file: TokenFile = None,
     ca_file: CaFile = None,
+    host: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--host",
+            metavar="HOST",
+            help="Test the network between these. Default: up to 16.",
+        ),
+    ] = None,
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="How long to wait for each answer.")
     ] = "10s",
@@ -48,7 +57,10 @@ def doctor(
     # What the store would log is among the findings.
     logging.getLogger("serviced_sched").addHandler(logging.NullHandler())
     flags = {"zookeeper": zookeeper, "root": root, "ca_file": ca_file}
-    findings = examine(subject_of(config, INSTALLED_CONFIG, flags, server, token_file), patience)
+    if host and len(set(host)) < 2:
+        raise BadInput("--host: a path has two ends; give it for at least two hosts")
+    subject = subject_of(config, INSTALLED_CONFIG, flags, server, token_file)
+    findings = examine(subject, patience, host or ())
     if output is Format.json:
         print_json(as_json(findings))
     else:

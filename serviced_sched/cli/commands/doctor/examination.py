@@ -1,6 +1,6 @@
 """Runs the probes that apply, side by side and each under a deadline, and then the checks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
@@ -14,6 +14,7 @@ from serviced_sched.cli.commands.doctor import (
 from serviced_sched.cli.commands.doctor.cluster_checks import CLUSTER_CHECKS, check_cluster
 from serviced_sched.cli.commands.doctor.facts import AgentAnswer, StoreAnswer, ask_agent, ask_store
 from serviced_sched.cli.commands.doctor.findings import Finding, ok, skipped
+from serviced_sched.cli.commands.doctor.network_examination import examine_network
 from serviced_sched.cli.commands.doctor.subject import Subject, ThisHost
 from serviced_sched.cli.deadline import Attempt
 from serviced_sched.runtime.docker.probe import Daemon, probe_daemon
@@ -22,8 +23,8 @@ from serviced_sched.store.zookeeper.probe import Member, probe_member
 _NO_SETTINGS = "needs an agent's settings: run doctor on a host, or pass --config or --zookeeper"
 
 
-def examine(subject: Subject, timeout: float) -> list[Finding]:
-    """Takes twice the timeout at most: once for ZooKeeper's members, and once for the store."""
+def examine(subject: Subject, timeout: float, path_hosts: Sequence[str] = ()) -> list[Finding]:
+    """Takes four times the timeout at most: ZooKeeper's members, the store, and twice for paths."""
     asking = None
     if subject.server:
         ask = partial(ask_agent, subject.server, subject.token, timeout, subject.ca_file)
@@ -46,6 +47,7 @@ def examine(subject: Subject, timeout: float) -> list[Finding]:
         security_checks.check_https(subject, facts),
         *security_checks.check_certificates(certificates, datetime.now(UTC)),
         *_cluster_findings(answer, store),
+        *examine_network(subject, facts, store, timeout, path_hosts),
     ]
 
 

@@ -9,10 +9,13 @@ import msgspec
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError
 from serviced_sched.client.connection import HandshakeFailed
 from serviced_sched.model.access import Token
+from serviced_sched.model.host import Host
 from serviced_sched.model.membership import Cluster
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.store import layout
 from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.zookeeper.address import Address
 from serviced_sched.store.zookeeper.probe import (
     Audit,
@@ -38,6 +41,9 @@ class HostFacts(msgspec.Struct):
     state: str
     faults: dict[str, str]
     cordoned: bool = False
+    runtimes: tuple[str, ...] = ()
+    network: str = "local"
+    taken_ports: tuple[str, ...] = ()
 
 
 class ClusterFacts(msgspec.Struct):
@@ -69,6 +75,7 @@ class StoreAnswer(NamedTuple):
     facts: ClusterFacts | None = None  # None before the first agent has made a cluster
     audit: Audit | None = None
     fix: str = ""  # for the problem, where it is known
+    mirror: Mirror | None = None
 
 
 def ask_agent(server: str, token: str, timeout: float, ca_file: Path | None) -> AgentAnswer:
@@ -122,15 +129,25 @@ def ask_store(address: Address, timeout: float) -> StoreAnswer:
         store=f"ZooKeeper at {address}",
         agents=[AgentFacts(name, a.roles, a.url, a.version) for name, a in mirror.agents.items()],
         corrupt=corrupt,
-        hosts=[
-            HostFacts(h.name, h.state, h.faults, h.cordon is not None)
-            for h in mirror.snapshot.hosts.values()
-        ],
+        hosts=[_host_facts(mirror.snapshot, host) for host in mirror.snapshot.hosts.values()],
         format=cluster.format if cluster else None,
         to_upgrade=tuple(hosts_to_upgrade(mirror.snapshot, mirror.agents)),
     )
     exists = layout.CLUSTER in records
-    return StoreAnswer("", unwritable, cluster, token, facts if exists else None, audit)
+    return StoreAnswer("", unwritable, cluster, token, facts if exists else None, audit, "", mirror)
+
+
+def _host_facts(snapshot: Snapshot, host: Host) -> HostFacts:
+    report = snapshot.reports.get(host.name)
+    return HostFacts(
+        host.name,
+        host.state,
+        host.faults,
+        host.cordon is not None,
+        host.runtimes,
+        snapshot.network_kind(host),
+        report.network.taken_ports if report and report.network else (),
+    )
 
 
 def _decoded(

@@ -10,6 +10,7 @@ from serviced_sched.agent.settings import Settings
 from serviced_sched.cli.commands.agent import DEFAULT_ROOT, agent
 from serviced_sched.cli.connecting import authority_of
 from serviced_sched.cli.launching import agent_settings
+from serviced_sched.cli.launching.network_settings import network_of
 from serviced_sched.cli.launching.security_settings import security_of
 from serviced_sched.cli.launching.serving import url_of
 from serviced_sched.client.locating import (
@@ -21,6 +22,7 @@ from serviced_sched.client.locating import (
 )
 from serviced_sched.client.small_files import read_token
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.tls import client_context
 from serviced_sched.store.zookeeper.address import Address
 
@@ -42,6 +44,7 @@ class ThisHost(NamedTuple):
     ensemble: Address
     listen: tuple[str, int]
     metrics_token_file: TokenFile | None
+    network: NetworkSettings | None
 
 
 class Subject(NamedTuple):
@@ -103,7 +106,8 @@ def _this_host(sources: agent_settings.Sources, origin: str) -> ThisHost:
     settings = agent_settings.tokenless_settings_of(sources, specific, listen[1])
     agent_settings.logging_of(sources)  # only to refuse what the agent would
     metrics_token_file = sources.path("metrics_token_file", _token_file)
-    return ThisHost(origin, settings, ensemble, listen, metrics_token_file)
+    network = network_of(sources, settings)
+    return ThisHost(origin, settings, ensemble, listen, metrics_token_file, network)
 
 
 def _own_url(host: ThisHost) -> str | None:

@@ -1,0 +1,143 @@
+"""Conducts a test of the paths between hosts, by calling the agents at both ends of each."""
+
+import secrets
+import ssl
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import httpx
+import msgspec
+
+from serviced_sched.model.host import Host
+from serviced_sched.model.membership import Presence
+from serviced_sched.model.network import NETWORK_FAULT
+from serviced_sched.model.network_paths import (
+    MOST_PATHS,
+    PROBES_PER_PATH,
+    Arrivals,
+    PathReport,
+    PathResult,
+    Sent,
+    Volley,
+    choose_paths,
+    judge,
+    tunnel_between,
+)
+from serviced_sched.model.tls import client_context, explain, tls_error_behind
+
+T = TypeVar("T")
+
+PROBES_ROUTE = "/internal/network-probes"
+STEPS = 3  # the targets begin to listen, the sources send, and the targets say what came
+
+
+def examine_paths(
+    hosts: Mapping[str, Host],
+    agents: Mapping[str, Presence],
+    origin: str,
+    only: Collection[str],
+    ca_file: Path | None,
+    timeout: float,
+) -> PathReport:
+    """`only` names the hosts to test, unless it is empty. `timeout` is for each step."""
+    obstacles = {name: _obstacle(hosts.get(name), agents) for name in only or hosts}
+    able = [name for name, obstacle in obstacles.items() if not obstacle]
+    calls = _Calls(agents, ca_file, timeout)
+    calls.failures |= {name: obstacles[name] for name in only if obstacles[name]}
+    chosen = choose_paths(able, origin)
+    listening = calls.each({target for _, target in chosen}, Arrivals)
+    volleys: dict[str, dict[str, Volley]] = {}  # by source and target
+    for source, target in chosen:
+        if source in listening and target in listening:
+            volley = _volley(hosts[source], hosts[target], listening[target].key)
+            volleys.setdefault(source, {})[target] = volley
+    sent = calls.each(volleys, Sent, lambda source: list(volleys[source].values()))
+    heard = calls.each({target for source in sent for target in volleys[source]}, Arrivals)
+    for name in heard:
+        if heard[name].key != listening[name].key:
+            calls.failures[name] = "its network daemon restarted during the test"
+    paths = (
+        _result(source, target, volley, outcome.mtu, problem, heard[target])
+        for source, outcome in sent.items()
+        for (target, volley), problem in zip(
+            volleys[source].items(), outcome.problems, strict=False
+        )
+        if target not in calls.failures
+    )
+    return PathReport(len(able), tuple(paths), calls.failures)
+
+
+def _obstacle(host: Host | None, agents: Collection[str]) -> str:
+    if not host:
+        return "there is no such host"
+    if not host.network:
+        return "it does not have the cluster network"
+    if host.name not in agents:
+        return "its agent does not run"
+    return host.faults.get(NETWORK_FAULT, "")
+
+
+def _volley(source: Host, target: Host, key: int) -> Volley:
+    assert source.network
+    assert target.network
+    kind, port = tunnel_between(source.network, target.network)
+    first_id = secrets.randbelow(2**32 - PROBES_PER_PATH)
+    return Volley(target.address, port, kind, key, first_id)
+
+
+def _result(
+    source: str, target: str, volley: Volley, mtu: int, problem: str, arrivals: Arrivals
+) -> PathResult:
+    verdict, working = judge(mtu, volley.first_id, arrivals)
+    where = volley.address, volley.port, volley.kind
+    return PathResult(
+        source, target, *where, "unsent" if problem else verdict, mtu, working, problem
+    )
+
+
+class _Calls:
+    def __init__(
+        self, agents: Mapping[str, Presence], ca_file: Path | None, timeout: float
+    ) -> None:
+        self.failures: dict[str, str] = {}  # by host
+        self._agents, self._ca_file, self._timeout = agents, ca_file, timeout
+
+    def each(
+        self, names: Iterable[str], kind: type[T], body: Callable[[str], object] | None = None
+    ) -> dict[str, T]:
+        """The answers of those that gave one. It calls them side by side."""
+        with ThreadPoolExecutor(MOST_PATHS, "probe") as threads:
+            calls = {
+                name: threads.submit(self._call, name, kind, body(name) if body else None)
+                for name in sorted(names)
+            }
+        return {name: found for name, call in calls.items() if (found := call.result())}
+
+    def _call(self, name: str, kind: type[T], body: object) -> T | None:
+        agent = self._agents[name]
+        verify: ssl.SSLContext | bool = False
+        if not agent.url.startswith("http:"):
+            verify = client_context(self._ca_file)
+        try:
+            response = httpx.request(
+                "POST" if body else "GET",
+                agent.url + PROBES_ROUTE,
+                content=msgspec.json.encode(body) if body else None,
+                headers={"Authorization": f"Bearer {agent.secret}"},
+                timeout=self._timeout,
+                verify=verify,
+                trust_env=False,
+            )
+            if response.is_success:
+                return msgspec.json.decode(response.content, type=kind)
+            problem = f"refused: {response.json()['error']}"
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            problem = "does not answer, so that TCP port may be blocked"
+            if refusal := tls_error_behind(error):
+                problem = "; ".join(explain(refusal, httpx.URL(agent.url).host, "the ca-file"))
+        except (ValueError, KeyError, TypeError):
+            problem = "does not answer like an agent"
+        self.failures[name] = f"its agent at {agent.url} {problem}"
+        return None

@@ -1,0 +1,83 @@
+"""The routes that test the paths between hosts."""
+
+from typing import Annotated, Any
+
+import anyio
+import msgspec
+from fastapi import APIRouter, Depends, Query, Request
+from msgspec.structs import replace
+
+from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.names.lookups import address_of
+from serviced_sched.agent.network import protocol
+from serviced_sched.agent.network.paths import PROBES_ROUTE, examine_paths
+from serviced_sched.api.access import ThisAgent, allow, require_agent
+from serviced_sched.api.routes.shared import MAX_NAMES, operator_router
+from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.network_paths import MOST_PATHS, PathReport, Sent, Volley
+from serviced_sched.runtime.network.probes import send_probes
+
+router = APIRouter()
+_for_operators = operator_router()
+_for_agents = APIRouter(dependencies=[Depends(require_agent)], include_in_schema=False)
+
+_Volleys = Annotated[list[Volley], msgspec.Meta(max_length=MOST_PATHS)]
+_Hosts = Annotated[list[str], Query(max_length=MAX_NAMES, description="Test only these")]
+_Timeout = Annotated[float, Query(gt=0, le=30, description="Seconds, for each call of an agent")]
+
+
+@_for_operators.get("/network/paths")
+@allow("viewer")
+async def network_paths(
+    request: Request,
+    agent: ThisAgent,
+    host: _Hosts = [],  # noqa: B006 (FastAPI copies it)
+    timeout: _Timeout = 5,
+) -> Any:
+    """Sends probes between hosts' tunnel ports, and says what arrived."""
+    # A test waits for this agent's own routes, so it must not take one of their threads.
+    one_at_a_time = request.app.state.path_tests
+    report = await anyio.to_thread.run_sync(_examine, agent, host, timeout, limiter=one_at_a_time)
+    return msgspec.to_builtins(report)
+
+
+@_for_agents.get(PROBES_ROUTE)
+def arrivals(agent: ThisAgent) -> Any:
+    status = _ask_daemon(agent, protocol.Request("probes"))
+    if not status.arrivals:
+        raise Unreachable(status.fault)
+    return msgspec.to_builtins(status.arrivals)
+
+
+@_for_agents.post(PROBES_ROUTE)
+async def send(request: Request, agent: ThisAgent) -> Any:
+    try:
+        volleys = msgspec.json.decode(await request.body(), type=_Volleys)
+    except msgspec.DecodeError as error:
+        raise BadInput(str(error)) from error
+    return msgspec.to_builtins(await anyio.to_thread.run_sync(_send, agent, volleys))
+
+
+router.include_router(_for_operators)
+router.include_router(_for_agents)
+
+
+def _examine(agent: Agent, only: list[str], timeout: float) -> PathReport:
+    with agent.mirror.current() as mirror:
+        hosts, agents = dict(mirror.snapshot.hosts), dict(mirror.agents)
+    return examine_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
+
+
+def _send(agent: Agent, volleys: list[Volley]) -> Sent:
+    mtu = _ask_daemon(agent, protocol.Request()).mtu
+    addresses = [address_of(volley.address) for volley in volleys]
+    resolved = [replace(v, address=ip) for v, ip in zip(volleys, addresses, strict=True) if ip]
+    problems = iter(send_probes(resolved, mtu, agent.settings.address))
+    return Sent(mtu, tuple(next(problems) if ip else "the name is unknown" for ip in addresses))
+
+
+def _ask_daemon(agent: Agent, request: protocol.Request) -> protocol.Status:
+    try:
+        return protocol.Folder.of_agent(agent.settings.data_dir, agent.settings.name).ask(request)
+    except OSError as error:
+        raise Unreachable("its network daemon does not answer") from error

@@ -8,8 +8,8 @@ COPY . /src
 # are large. Bytecode goes by hash, since a file's time can shift between layers; as under pip, a
 # library's file for another Python version may fail to compile.
 RUN if [ -d /src/dist/wheelhouse ]; then \
-        export PIP_NO_INDEX=1 PIP_FIND_LINKS=/src/dist/wheelhouse; \
-    fi \
+        export PIP_NO_INDEX=1 PIP_FIND_LINKS=/src/dist/wheelhouse; echo offline; \
+    fi > /build-mode \
     && python3 -m venv --without-pip /opt/serviced-sched \
     && python3 -m pip --python /opt/serviced-sched install --no-cache-dir --no-compile /src \
     && find /opt/serviced-sched -path '*/numpy/*' -name tests -prune -exec rm -r {} + \
@@ -21,6 +21,15 @@ ENV PATH=/opt/serviced-sched/bin:$PATH \
     SERVICED_SCHED_DATA_DIR=/var/lib/serviced-sched
 ENTRYPOINT ["serviced-sched"]
 CMD ["agent"]
+# The cluster network's tools. Without --no-install-recommends, wireguard-tools brings a kernel.
+# A build with no network, or on a base with no apt, takes them from the base.
+COPY --from=build /build-mode /usr/share/serviced-sched/build-mode
+RUN if [ ! -s /usr/share/serviced-sched/build-mode ] && command -v apt-get; then \
+        apt-get update \
+        && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+            conntrack iproute2 iptables nftables util-linux wireguard-go wireguard-tools \
+        && rm -r /var/lib/apt/lists/*; \
+    fi
 # The official images ship the standard library without bytecode, and a read-only root would have
 # it compiled again at every start.
 RUN python3 -m compileall -q -j 0 -x '/(site-packages|tests?|idlelib|lib2to3|tkinter|turtledemo)/' \

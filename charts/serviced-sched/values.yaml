@@ -94,6 +94,12 @@ workers:
     # At most the pod network's, or large packets are lost.
     mtu: 1400
     extraArgs: []
+    # A Service in front of the workers, for services' ingress ports.
+    service:
+      # Like [{port: 80}, {port: 53, protocol: UDP}]. With none, there is no such Service.
+      ports: []
+      type: ClusterIP
+      annotations: {}
     # Images and named volumes.
     persistence:
       enabled: true
@@ -110,6 +116,18 @@ workers:
     port: 4980
 
   # The rest is for dind and hostSocket.
+  # How containers on different workers reach each other. A privileged sidecar runs it.
+  clusterNetwork:
+    # wireguard; vxlan, which is not encrypted; or local, to do without it and its sidecar.
+    kind: wireguard
+    # WireGuard's UDP port. VXLAN uses the next one, and the containers' DNS the one after that.
+    port: 4981
+    # Of containers. 0 means 80 less than dind.mtu, or than the node's own MTU, up to 1500.
+    mtu: 0
+    # The sidecar's.
+    resources:
+      requests: {cpu: 50m, memory: 128Mi}
+      limits: {memory: 1Gi}
   pool: default
   labels: {}
   # Kept from services. Default: 0.1 cores, and 256M for dind or a tenth of a node, up to 2G.
@@ -192,6 +210,8 @@ networkPolicy:
   enabled: true
   # NetworkPolicy peers that may call the API, besides this release's pods. Empty admits all.
   apiFrom: []
+  # NetworkPolicy peers that may reach the ports that dind workers publish. Empty admits all.
+  publishedFrom: []
 
 serviceMonitor:
   enabled: false

@@ -75,7 +75,7 @@ class Node(ExitStack):
 
     def __init__(self, engine, folder):
         super().__init__()
-        self._engine, self._folder, self._claims, self._hosts = engine, folder, {}, {}
+        self._engine, self._volumes, self._hosts = engine, _Volumes(folder), {}
         name = f"serviced-sched-test-{secrets.token_hex(6)}"
         # Pods learn their address before they start, which Docker allows only in a given subnet.
         # Making a network first finds a free one.
@@ -99,21 +99,10 @@ class Node(ExitStack):
         on_host = pod.get("hostNetwork", False)
         address = "127.0.0.1" if on_host else next(self._addresses)
         fields = {"metadata.name": name, "spec.nodeName": node, "status.podIP": address}
-        environment = _environment(spec, fields)
-        shared, own = pod.get("securityContext", {}), spec["securityContext"]
-        given = [shared.get("fsGroup"), *shared.get("supplementalGroups", ()), *groups]
         container = self._engine.containers.create(
             image or spec["image"],
-            entrypoint=[_expanded(word, environment) for word in spec.get("command", ())] or None,
-            command=[_expanded(word, environment) for word in spec.get("args", ())],
-            environment=environment,
-            user=f"{own['runAsUser']}:{own['runAsGroup']}",
-            group_add=[str(group) for group in given if group is not None],
-            read_only=own["readOnlyRootFilesystem"],
-            cap_drop=own["capabilities"]["drop"],
-            security_opt=[] if own["allowPrivilegeEscalation"] else ["no-new-privileges"],
-            mem_limit=parse_size(spec["resources"]["limits"]["memory"]),
-            mounts=[*self._mounts(rendered, workload, name), *mounts],
+            **_options(pod, spec, fields, groups),
+            mounts=[*self._volumes.mounts(rendered, workload, name, spec, {}), *mounts],
             network="host" if on_host else self._network.name,
             dns=[self._gateway],
             extra_hosts=self._hosts if pod.get("dnsPolicy") == "ClusterFirstWithHostNet" else {},
@@ -129,21 +118,65 @@ class Node(ExitStack):
         container.start()
         return started
 
-    def _mounts(self, rendered, workload, pod_name):
+
+class HostedPod(ExitStack):
+    """A worker's pod with its network sidecar, in the namespaces of one host of the testbed.
+
+    That host is the node of a hostSocket pod. For a dind pod it is the pod itself, and its Docker
+    daemon stands in for the pod's own.
+    """
+
+    def __init__(self, host, folder):
+        super().__init__()
+        self._host, self._volumes = host, _Volumes(folder)
+
+    def start(self, rendered, workload):
+        """A new pod, with empty volumes of its own. Returns the sidecar and the agent."""
+        pod, host, empty_dirs = pod_of(workload)["spec"], self._host, {}
+        fields = {"metadata.name": host.name, "spec.nodeName": host.name}
+        fields["status.podIP"] = host.address
+        sees_docker = pod.get("hostPID") or pod.get("shareProcessNamespace")
+        sidecar, [agent] = pod["initContainers"][0], pod["containers"]
+        started = []
+        for spec in sidecar, agent:
+            mounts = list(self._volumes.mounts(rendered, workload, host.name, spec, empty_dirs))
+            if spec is agent and workload["kind"] == "StatefulSet":
+                mounts.append(Mount("/run/engine/docker.sock", str(host.socket), "bind"))
+            container = host.docker.containers.create(
+                spec["image"],
+                **_options(pod, spec, fields, [host.socket.stat().st_gid]),
+                mounts=mounts,
+                network="host",
+                pid_mode="host" if sees_docker else None,
+            )
+            started.append(each := Pod(spec["name"], container, spec, host.address))
+            self.callback(lambda each=each: print(f"---- {each.name}\n{each.log()[-3000:]}"))
+            container.start()
+        return started
+
+
+class _Volumes:
+    """One node's. A path that the kubelet would make on the node is made in the test's folder."""
+
+    def __init__(self, folder):
+        self._folder, self._claims, self._made = folder, {}, {}
+
+    def mounts(self, rendered, workload, pod_name, container, empty_dirs):
+        """The containers of one pod share `empty_dirs`, which this fills."""
         pod = pod_of(workload)["spec"]
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         claims = [c["metadata"]["name"] for c in workload["spec"].get("volumeClaimTemplates", ())]
         group = pod.get("securityContext", {}).get("fsGroup", 0)
-        for mount in pod["containers"][0]["volumeMounts"]:
+        for mount in container["volumeMounts"]:
             name = mount["name"]
             if name in claims:
                 if (pod_name, name) not in self._claims:
                     self._claims[pod_name, name] = self._new_folder(0o770, group)
                 source = self._claims[pod_name, name]
             elif "hostPath" in volumes[name]:
-                source = volumes[name]["hostPath"]["path"]
+                source = self._on_node(**volumes[name]["hostPath"])
             elif "emptyDir" in volumes[name]:
-                source = self._new_folder(0o777, group)
+                source = empty_dirs[name] = empty_dirs.get(name) or self._new_folder(0o777, group)
             else:
                 source = self._new_folder(0o755, group)
                 for path, content, mode in _files(rendered, volumes[name]):
@@ -152,12 +185,38 @@ class Node(ExitStack):
                     os.chown(source / path, 0, group)
             yield Mount(mount["mountPath"], str(source), "bind", mount.get("readOnly", False))
 
+    def _on_node(self, path, type):
+        if type.endswith("OrCreate") and path not in self._made:
+            self._made[path] = self._new_folder(0o755, 0)
+            if type == "FileOrCreate":
+                self._made[path] /= "file"
+                self._made[path].touch()
+        return self._made.get(path, path)
+
     def _new_folder(self, mode, group):
         folder = self._folder / secrets.token_hex(6)
         folder.mkdir()
         folder.chmod(mode)
         os.chown(folder, 0, group)
         return folder
+
+
+def _options(pod, spec, fields, groups):
+    environment = _environment(spec, fields)
+    shared, own = pod.get("securityContext", {}), spec["securityContext"]
+    given = [shared.get("fsGroup"), *shared.get("supplementalGroups", ()), *groups]
+    return {
+        "entrypoint": [_expanded(word, environment) for word in spec.get("command", ())] or None,
+        "command": [_expanded(word, environment) for word in spec.get("args", ())],
+        "environment": environment,
+        "user": f"{own['runAsUser']}:{own['runAsGroup']}",
+        "group_add": [str(group) for group in given if group is not None],
+        "read_only": own["readOnlyRootFilesystem"],
+        "privileged": own.get("privileged", False),
+        "cap_drop": own.get("capabilities", {}).get("drop"),
+        "security_opt": [] if own.get("allowPrivilegeEscalation", True) else ["no-new-privileges"],
+        "mem_limit": parse_size(spec["resources"]["limits"]["memory"]),
+    }
 
 
 def _environment(container, fields):

@@ -26,6 +26,8 @@ from tests.support.waiting import until
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 
 SOCKET = Path(os.environ.get("DOCKER_HOST", "/var/run/docker.sock").removeprefix("unix://"))
+# These workers use this machine's own Docker. test_worker_network.py runs the sidecar.
+LOCAL_NETWORK = {"workers.clusterNetwork.kind": "local"}
 SHOP = """
 app: shop
 services:
@@ -146,6 +148,7 @@ def test_a_service_from_values_runs_on_a_node_and_outlives_the_pods(
     release.render(
         {
             "workers": {"mode": "hostSocket", "hostSocket": socket, "labels": {"zone": "1.10"}},
+            **LOCAL_NETWORK,
             "definitions": {"files": {"shop": shop}, "wait": True},
         }
     )
@@ -232,6 +235,7 @@ def test_a_dind_worker_offers_its_configured_capacity_and_runs_a_service(
             "zookeeper.replicas": 1,
             "scheduler.replicas": 1,
             "workers": {"mode": "dind", "dind": {"cores": 1.5, "memory": "3Gi"}},
+            **LOCAL_NETWORK,
             "definitions": {"files": {"shop": shop}, "wait": True},
         }
     )

@@ -5,10 +5,21 @@ test_containers.py runs them.
 """
 
 import base64
+import subprocess
 
 import pytest
 
-from tests.chart.helm import EXTRAS, MODES, OWN_ENSEMBLE, OWN_SECRET, PREFIX, RELEASE, TLS, Helm
+from tests.chart.helm import (
+    CHART,
+    EXTRAS,
+    MODES,
+    OWN_ENSEMBLE,
+    OWN_SECRET,
+    PREFIX,
+    RELEASE,
+    TLS,
+    Helm,
+)
 from tests.support.kubernetes import RESOURCES, api_server
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
@@ -136,6 +147,25 @@ def test_only_workers_need_more_than_the_restricted_level(new_namespace, tmp_pat
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("mode", ["dind", "hostSocket"])
+@pytest.mark.parametrize("reuse", [[], ["--reuse-values"]], ids=["new values", "old values"])
+def test_an_upgrade_from_the_released_chart_gives_workers_the_network(helm, tmp_path, mode, reuse):
+    archive = ["git", "archive", "5c49b3b:charts", "serviced-sched"]
+    files = subprocess.check_output(archive, cwd=CHART.parents[1])
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=files, check=True)
+    helm.run("install", RELEASE, tmp_path / "serviced-sched", values=MODES[mode])
+    installed = workloads(helm.namespace)
+
+    helm.run("upgrade", RELEASE, CHART, *reuse, values=MODES[mode])
+    assert restarted(installed, helm.namespace) == {"scheduler", "worker"}
+    worker = workloads(helm.namespace)["worker"]
+    assert worker["spec"]["template"]["spec"]["initContainers"][0]["name"] == "network"
+    assert helm.namespace.refusal_of(worker) is None
+    settings = helm.namespace.get("ConfigMap", f"{PREFIX}-worker")["data"]["agent.yaml"]
+    assert "network: wireguard\nnetwork-port: 4981\n" in settings
+
+
+@pytest.mark.full
 def test_the_mode_can_change_and_the_node_port_lasts(helm):
     def node_port():
         service = helm.namespace.get("Service", f"{PREFIX}-zookeeper-outside")
@@ -165,6 +195,8 @@ def test_the_optional_settings_make_valid_objects(helm, mode):
     apart = {"antiAffinity": "hard", "topologySpreadConstraints": spread}
     outside = {"external": {"service": {"type": "LoadBalancer", "annotations": {"a": "b"}}}}
     inside = placing | {"registrySecret": "pull", "dind": {"persistence": {"enabled": False}}}
+    if mode == "dind":
+        inside["dind"]["service"] = {"type": "NodePort", "ports": [{"port": 80}]}
     values = {
         "ipFamily": "IPv6",
         "image.digest": "sha256:" + "0" * 64,

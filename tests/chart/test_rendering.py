@@ -212,7 +212,7 @@ def test_an_existing_secret_needs_no_metrics_token(helm):
 
 def test_the_nested_daemon_has_no_tcp_listener_and_its_files_keep_their_group(helm):
     pod = helm.render(MODES["dind"]).pods()["worker"]["spec"]
-    [daemon] = pod["initContainers"]
+    [daemon] = [each for each in pod["initContainers"] if each["name"] == "docker"]
     assert "command" not in daemon
     assert daemon["args"][0] == "dockerd"
     assert [a for a in daemon["args"] if "://" in a] == ["--host=unix:///run/engine/docker.sock"]
@@ -228,6 +228,58 @@ def test_a_reserve_of_nothing_and_a_large_group_id_survive_helm(helm):
     for group in (0, 1234567890):
         pod = helm.render(MODES["hostSocket"] | {"workers.hostSocket.group": group}).pods()
         assert pod["worker"]["spec"]["securityContext"]["supplementalGroups"] == [group]
+
+
+def worker_settings(rendered):
+    return yaml.safe_load(rendered.part("ConfigMap", "worker")["data"]["agent.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("mode", "sharing", "mtu"),
+    [("dind", "shareProcessNamespace", 1320), ("hostSocket", "hostPID", None)],
+)
+def test_workers_get_a_network_sidecar_that_sees_dockers_processes(helm, mode, sharing, mtu):
+    rendered = helm.render(MODES[mode])
+    pod, settings = rendered.pods()["worker"]["spec"], worker_settings(rendered)
+    sidecar, [agent] = pod["initContainers"][0], pod["containers"]
+    assert (settings["network"], settings["network-sidecar"]) == ("wireguard", True)
+    assert (settings.get("network-mtu"), pod[sharing]) == (mtu, True)
+    assert (sidecar["image"], sidecar["restartPolicy"]) == (agent["image"], "Always")
+    assert sidecar["securityContext"]["privileged"]
+    assert agent["securityContext"]["runAsNonRoot"]
+    secrets = {volume["name"] for volume in pod["volumes"] if "secret" in volume}
+    assert secrets.isdisjoint(mount["name"] for mount in sidecar["volumeMounts"])
+
+    local = helm.render(MODES[mode] | {"workers.clusterNetwork.kind": "local"})
+    pod = local.pods()["worker"]["spec"]
+    assert [key for key in worker_settings(local) if "network" in key] == ["network"]
+    assert sharing not in pod
+    assert "network" not in [each["name"] for each in pod.get("initContainers", ())]
+
+
+def test_only_workers_reach_the_tunnel_and_ingress_ports_get_a_service(helm):
+    published = {"type": "LoadBalancer", "ports": [{"port": 80}, {"port": 53, "protocol": "UDP"}]}
+    values = {
+        "workers.clusterNetwork": {"kind": "vxlan", "port": 6000, "mtu": 1200},
+        "workers.dind.service": published,
+        "networkPolicy.publishedFrom": [{"ipBlock": {"cidr": "10.1.0.0/16"}}],
+    }
+    rendered = helm.render(MODES["dind"] | values)
+    wanted = {"network": "vxlan", "network-port": 6000, "network-mtu": 1200}
+    assert worker_settings(rendered).items() >= wanted.items()
+    policy = rendered.part("NetworkPolicy", "worker")["spec"]
+    tunnel, rest = policy["ingress"]
+    assert tunnel["ports"] == [{"protocol": "UDP", "port": port} for port in (6000, 6001)]
+    assert tunnel["from"] == [{"podSelector": policy["podSelector"]}]
+    assert [(p["protocol"], p.get("port"), p.get("endPort")) for p in rest["ports"]] == [
+        ("TCP", None, None),
+        ("UDP", 1, 5999),
+        ("UDP", 6003, 65535),
+    ]
+    assert rest["from"][1:] == values["networkPolicy.publishedFrom"]
+    service = rendered.part("Service", "published")["spec"]
+    assert service["selector"] == policy["podSelector"]["matchLabels"]
+    assert [(p["port"], p["protocol"]) for p in service["ports"]] == [(80, "TCP"), (53, "UDP")]
 
 
 def definition_files(rendered):

@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 from docker.errors import NotFound
 
+from serviced_sched.runtime.network.programs import find
 from tests.support import programs
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +29,11 @@ _NOT_SOURCE = (".git", ".venv", ".tools", ".*_cache", ".hypothesis", "*.egg-info
 _NOT_IN_BASE = ("__pycache__", "site-packages", "test", "config-*", "idlelib", "_test*", "_tk*")
 # What a manylinux wheel may expect of the system, beyond what Python itself links to.
 _WHEEL_LIBRARIES = r"lib(?:stdc\+\+|gcc_s|z|pthread|dl|rt|util)\.so\.\d"
+_NETWORK_TOOLS = (
+    *("ip", "bridge", "nft", "wg", "wireguard-go", "conntrack", "nsenter"),
+    *("iptables", "iptables-nft", "iptables-legacy"),
+)
+_IPTABLES_EXTENSIONS = "libxt_*.so", "libipt_*.so"
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +41,7 @@ def product_image(docker_client, busybox_image, tmp_path_factory):
     """The name of the product's image. It has a volume, so remove containers with `v=True`."""
     context = copy_of_source(tmp_path_factory.mktemp("image") / "context")
     shutil.copytree(wheelhouse(), context / "dist" / "wheelhouse")
-    with imported_image(docker_client, _add_python) as base:
+    with imported_image(docker_client, _fill_base) as base:
         yield build_image(docker_client, context, BASE=base)
 
 
@@ -149,6 +155,25 @@ class RootFilesystem:
         for name, value in (fields | {"size": len(content)}).items():
             setattr(entry, name, value)
         self._archive.addfile(entry, io.BytesIO(content))
+
+
+def _fill_base(root):
+    _add_python(root)
+    _add_network_tools(root)
+
+
+def _add_network_tools(root):
+    """Those that the Dockerfile installs when it has a network."""
+    tools = {name: find(name) or programs.missing(name, "make install") for name in _NETWORK_TOOLS}
+    for name, path in tools.items():
+        root.copy(path, f"/usr/local/bin/{name}")
+    extensions = [
+        path for name in _IPTABLES_EXTENSIONS for path in Path("/usr/lib").glob(f"*/xtables/{name}")
+    ]
+    for path in *extensions, "/etc/protocols":
+        root.copy(path, path)
+    root.copy_libraries_of(*tools.values(), *extensions)
+    root.link("/var/run", "../run")
 
 
 def _add_python(root):

@@ -69,8 +69,40 @@
   {{- end }}
 {{- end }}
 
+{{- $network := include "serviced-sched.clusterNetwork" . | fromYaml }}
+{{- $hasNetwork := and (ne $workers.mode "external") (ne $network.kind "local") }}
+{{- $isTuned := or (ne (int $network.port) 4981) (dig "clusterNetwork" "mtu" 0 $workers) }}
+{{- if and (eq $workers.mode "external") (or $isTuned (ne $network.kind "wireguard")) }}
+{{- $problems = append $problems "workers.clusterNetwork: the chart runs no workers while workers.mode is external; set this on the hosts" }}
+{{- else if and $isTuned (not $hasNetwork) }}
+{{- $problems = append $problems "workers.clusterNetwork.kind: local has no tunnel, so leave its port and mtu out" }}
+{{- end }}
+{{- if $hasNetwork }}
+  {{- if and (eq $network.kind "vxlan") (eq .Values.ipFamily "IPv6") }}
+  {{- $problems = append $problems "workers.clusterNetwork.kind: vxlan needs IPv4; use wireguard" }}
+  {{- end }}
+  {{- if and (eq $workers.mode "hostSocket") (eq (int $workers.hostSocket.port) (add $network.port 2 | int)) }}
+  {{- $problems = append $problems "workers.hostSocket.port: the containers' DNS uses it, two after workers.clusterNetwork.port; change either" }}
+  {{- end }}
+  {{- range $workers.extraEnv }}
+    {{- $stopsDns := and (eq .name "SERVICED_SCHED_DNS") (has (toString .value | lower) (list "false" "no" "off" "0")) }}
+    {{- if or $stopsDns (eq .name "SERVICED_SCHED_DATA_DIR") }}
+    {{- $problems = append $problems (printf "workers.extraEnv: the cluster network does not work with this %s; remove it, or set workers.clusterNetwork.kind=local" .name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- $published := dig "service" dict $workers.dind }}
+{{- if and $published.ports (ne $workers.mode "dind") }}
+{{- $problems = append $problems "workers.dind.service.ports: there is such a Service only with workers.mode=dind" }}
+{{- else if and (not $published.ports) (or $published.annotations (ne ($published.type | default "ClusterIP") "ClusterIP")) }}
+{{- $problems = append $problems "workers.dind.service.ports: list the ports that the Service is to have" }}
+{{- end }}
+{{- if and .Values.networkPolicy.publishedFrom (not (and .Values.networkPolicy.enabled $hasNetwork (eq $workers.mode "dind"))) }}
+{{- $problems = append $problems "networkPolicy.publishedFrom: it needs networkPolicy.enabled, and dind workers with the cluster network" }}
+{{- end }}
+
 {{- range $part := list "scheduler" "workers" }}
-  {{- $taken := list "SERVICED_SCHED_CONFIG" "SERVICED_SCHED_NAME" "SERVICED_SCHED_ADVERTISE" "SERVICED_SCHED_LISTEN" "SERVICED_SCHED_TOKEN" "DOCKER_HOST" "DOCKER_CONFIG" }}
+  {{- $taken := list "SERVICED_SCHED_CONFIG" "SERVICED_SCHED_NAME" "SERVICED_SCHED_ADVERTISE" "SERVICED_SCHED_LISTEN" "SERVICED_SCHED_TOKEN" "DOCKER_HOST" "DOCKER_CONFIG" "SERVICED_SCHED_NETWORK" "SERVICED_SCHED_NETWORK_PORT" "SERVICED_SCHED_NETWORK_SIDECAR" }}
   {{- range (get $.Values $part).extraEnv }}
     {{- if has .name $taken }}
     {{- $problems = append $problems (printf "%s.extraEnv: %s is given twice, or is the chart's to set" $part .name) }}

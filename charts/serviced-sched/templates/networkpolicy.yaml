@@ -20,6 +20,41 @@ spec:
               {{- include "serviced-sched.releaseLabels" $ | nindent 14 }}
         {{- toYaml . | nindent 8 }}
       {{- end }}
+{{- if and (eq .Values.workers.mode "dind") (include "serviced-sched.hasNetwork" .) }}
+{{- $worker := dict "root" . "name" "worker" }}
+{{- $port := int (include "serviced-sched.clusterNetwork" . | fromYaml).port }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "serviced-sched.metadata" $worker | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "serviced-sched.selector" $worker | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    # The tunnels.
+    - ports:
+        - {protocol: UDP, port: {{ $port }}}
+        - {protocol: UDP, port: {{ add1 $port }}}
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "serviced-sched.selector" $worker | nindent 14 }}
+    # The agent's API, and whatever services publish.
+    - ports:
+        - {protocol: TCP}
+        - {protocol: UDP, port: 1, endPort: {{ sub $port 1 }}}
+        - {protocol: UDP, port: {{ add $port 3 }}, endPort: 65535}
+      {{- with .Values.networkPolicy.publishedFrom }}
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "serviced-sched.releaseLabels" $ | nindent 14 }}
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}
 {{- if .Values.zookeeper.enabled }}
 ---
 apiVersion: networking.k8s.io/v1

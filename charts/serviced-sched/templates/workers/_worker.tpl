@@ -7,6 +7,7 @@ role: worker
 {{ include "serviced-sched.commonSettings" . }}
 {{- include "serviced-sched.securitySettings" (dict "root" . "name" "worker") }}
 pool: {{ quote $workers.pool }}
+{{ include "serviced-sched.networkSettings" . }}
 {{- with $workers.labels }}
 labels:
   {{- toYaml . | nindent 2 }}
@@ -32,6 +33,20 @@ memory: {{ $workers.dind.memory }}
 {{ include "serviced-sched.podMetadata" (dict "root" . "name" "worker" "values" .Values.workers "annotations" $annotations) }}
 {{- end }}
 
+{{/* Shell commands for each container of a hostSocket pod. */}}
+{{- define "serviced-sched.prepareNode" -}}
+# A node's name may have 253 characters, and a host's only 63.
+if [ "${#SERVICED_SCHED_NAME}" -gt 63 ]; then
+  digest=$(printf %s "$SERVICED_SCHED_NAME" | sha256sum)
+  SERVICED_SCHED_NAME=$(printf %.54s-%.8s "$SERVICED_SCHED_NAME" "$digest")
+fi
+{{- if include "serviced-sched.hasNetwork" . }}
+# The network's folder is the node's. The other container may have linked it already.
+link="/var/lib/serviced-sched/$SERVICED_SCHED_NAME.network"
+ln -sT /var/lib/serviced-sched-network "$link" 2>/dev/null || [ -L "$link" ]
+{{- end }}
+{{- end }}
+
 {{- define "serviced-sched.workerEnv" -}}
 - {name: DOCKER_HOST, value: "unix:///run/engine/docker.sock"}
 {{- if .Values.workers.registrySecret }}
@@ -51,6 +66,9 @@ memory: {{ $workers.dind.memory }}
 
 {{- define "serviced-sched.workerVolumes" -}}
 {{ include "serviced-sched.agentVolumes" (dict "root" . "name" "worker") }}
+{{- if include "serviced-sched.hasNetwork" . }}
+{{ include "serviced-sched.networkVolumes" . }}
+{{- end }}
 {{- with .Values.workers.registrySecret }}
 - name: registry
   secret:

@@ -14,6 +14,28 @@ spec:
   ports:
     - {name: http, port: 4980, targetPort: http}
 ---
+{{- with dig "service" "ports" list $dind }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "serviced-sched.metadata" (dict "root" $ "name" "published") | nindent 2 }}
+  {{- with $dind.service.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $dind.service.type | default "ClusterIP" }}
+  # Every worker is unready while ZooKeeper is down, and that must not stop the traffic.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "serviced-sched.selector" $part | nindent 4 }}
+  ports:
+    {{- range . }}
+    {{- $protocol := .protocol | default "TCP" }}
+    - {name: {{ lower $protocol }}-{{ .port }}, port: {{ .port }}, protocol: {{ $protocol }}}
+    {{- end }}
+---
+{{- end }}
 # A StatefulSet, so that a restarted pod is the same host, with the same volumes.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -38,7 +60,15 @@ spec:
       securityContext:
         # So that the agent, which is not root, can answer its containers' DNS.
         sysctls: [{name: net.ipv4.ip_unprivileged_port_start, value: "53"}]
+      {{- if include "serviced-sched.hasNetwork" . }}
+      # The network daemon finds a container by the process id that Docker gives.
+      shareProcessNamespace: true
+      {{- end }}
       initContainers:
+        {{- if include "serviced-sched.hasNetwork" . }}
+        # It comes first, so that it stops last.
+        {{- include "serviced-sched.networkSidecar" . | nindent 8 }}
+        {{- end }}
         # A sidecar, which starts before the agent and stops after it.
         - name: docker
           restartPolicy: Always

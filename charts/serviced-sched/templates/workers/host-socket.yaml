@@ -20,6 +20,12 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       securityContext:
         supplementalGroups: [{{ int64 $socket.group }}]
+      {{- if include "serviced-sched.hasNetwork" . }}
+      # The network daemon finds a container by the process id that Docker gives.
+      hostPID: true
+      initContainers:
+        {{- include "serviced-sched.networkSidecar" . | nindent 8 }}
+      {{- end }}
       containers:
         - name: worker
           {{- include "serviced-sched.container" . | nindent 10 }}
@@ -27,11 +33,10 @@ spec:
             - /bin/sh
             - -ec
             - |
-              # A node's name may have 253 characters, and a host's only 63.
-              if [ "${#SERVICED_SCHED_NAME}" -gt 63 ]; then
-                digest=$(printf %s "$SERVICED_SCHED_NAME" | sha256sum)
-                SERVICED_SCHED_NAME=$(printf %.54s-%.8s "$SERVICED_SCHED_NAME" "$digest")
-              fi
+              {{- include "serviced-sched.prepareNode" . | nindent 14 }}
+              {{- if include "serviced-sched.hasNetwork" . }}
+              until [ -w "$link" ]; do sleep 1; done  # the sidecar hands it over
+              {{- end }}
               exec serviced-sched agent
           env:
             {{- include "serviced-sched.agentEnv" (dict "field" "spec.nodeName") | nindent 12 }}
@@ -47,6 +52,9 @@ spec:
           volumeMounts:
             {{- include "serviced-sched.workerMounts" . | nindent 12 }}
             - {name: engine, mountPath: /run/engine/docker.sock}
+            {{- if include "serviced-sched.hasNetwork" . }}
+            - {name: network, mountPath: /var/lib/serviced-sched-network}
+            {{- end }}
       volumes:
         {{- include "serviced-sched.workerVolumes" . | nindent 8 }}
         - name: engine

@@ -20,6 +20,12 @@ from tests.chart.helm import pod_of
 from tests.support.waiting import until
 
 DOMAIN = "sched.svc.cluster.local"
+# An engine that lacks any one capability starts no privileged container. So the network's sidecar
+# gets only the part that it uses: these, and the right to change the network's sysctls.
+_PART_OF_PRIVILEGED = {
+    "cap_add": ["NET_ADMIN", "SYS_ADMIN", "SYS_PTRACE"],
+    "devices": ["/dev/net/tun"],
+}
 
 
 class Pod:
@@ -142,9 +148,13 @@ class HostedPod(ExitStack):
             mounts = list(self._volumes.mounts(rendered, workload, host.name, spec, empty_dirs))
             if spec is agent and workload["kind"] == "StatefulSet":
                 mounts.append(Mount("/run/engine/docker.sock", str(host.socket), "bind"))
+            options = _options(pod, spec, fields, [host.socket.stat().st_gid])
+            if spec["securityContext"].get("privileged"):
+                options |= _PART_OF_PRIVILEGED
+                mounts.append(Mount("/proc/sys/net", "/proc/sys/net", "bind"))
             container = host.docker.containers.create(
                 spec["image"],
-                **_options(pod, spec, fields, [host.socket.stat().st_gid]),
+                **options,
                 mounts=mounts,
                 network="host",
                 pid_mode="host" if sees_docker else None,
@@ -212,7 +222,6 @@ def _options(pod, spec, fields, groups):
         "user": f"{own['runAsUser']}:{own['runAsGroup']}",
         "group_add": [str(group) for group in given if group is not None],
         "read_only": own["readOnlyRootFilesystem"],
-        "privileged": own.get("privileged", False),
         "cap_drop": own.get("capabilities", {}).get("drop"),
         "security_opt": [] if own.get("allowPrivilegeEscalation", True) else ["no-new-privileges"],
         "mem_limit": parse_size(spec["resources"]["limits"]["memory"]),

@@ -36,6 +36,7 @@ def on_a(doctor, running):
 
 
 CLUSTER_CHECKS = {"https", "agent", "token", "leader", "versions", "hosts", "addresses", "records"}
+CLUSTER_CHECKS |= {"network"}
 
 
 def test_a_sound_cluster_passes_on_its_host(on_a):

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
+from docker.types import Mount
 
 from tests.packaging.distributions import build_wheel
 from tests.support.image import ROOT, build_image
@@ -83,6 +84,18 @@ def test_the_agent_joins_with_a_read_only_root_and_obeys_sigterm(start, zookeepe
     assert "a.lock" in agent.exec_run(["ls", STATE]).output.decode().split()
     agent.kill("SIGTERM")
     assert "Traceback" not in output_of(agent)
+
+
+def test_the_demo_runs_without_root(start):
+    examples = Mount("/examples", str(ROOT / "examples"), "bind", read_only=True)
+    demo = start(["up", "/examples/demo.yaml", "--hosts", "3"], mounts=[examples])
+
+    def ready():
+        listed = demo.exec_run(["serviced-sched", "ps", "-o", "json"])
+        assert listed.exit_code == 0, demo.logs().decode()
+        return [row["ready"] for row in json.loads(listed.output)]
+
+    until(lambda: ready() == [True] * 7, 120, "the demo's instances")
 
 
 def test_a_derived_image_adds_a_strategy_as_the_manual_says(

@@ -156,7 +156,7 @@ def _mtu(paths: Sequence[PathResult]) -> Finding:
         hosts = listed({name for path in narrow for name in (path.source, path.target)})
         fix = (
             f"run the agents on {hosts} with `--network-mtu {working}` (`network-mtu` in the "
-            "config file), and restart their services; or raise the MTU of the path"
+            "config file), or raise the MTU of the path"
         )
     else:
         fix = f"raise the MTU of the path, which does not carry even `--network-mtu {LEAST_MTU}`"

@@ -35,11 +35,12 @@ _Config = Annotated[
     typer.Option(metavar="FILE", envvar="SERVICED_SCHED_CONFIG", help="The agent's settings."),
 ]
 
-GROUP = typer.Typer(
-    name="network",
-    help="Run or remove this host's part of the cluster network.",
-    cls=PlainErrors,
-)
+GROUP = typer.Typer(name="network", cls=PlainErrors)
+
+
+@GROUP.callback()
+def network() -> None:
+    """Run or remove this host's part of the cluster network."""
 
 
 @GROUP.command()

@@ -21,7 +21,7 @@ from tests.support.waiting import until
 
 DOMAIN = "sched.svc.cluster.local"
 # An engine that lacks any one capability starts no privileged container. So the network's sidecar
-# gets only the part that it uses: these, and the right to change the network's sysctls.
+# gets only these. It cannot change sysctls, so its host has the one that it needs set beforehand.
 _PART_OF_PRIVILEGED = {
     "cap_add": ["NET_ADMIN", "SYS_ADMIN", "SYS_PTRACE"],
     "devices": ["/dev/net/tun"],
@@ -135,6 +135,7 @@ class HostedPod(ExitStack):
     def __init__(self, host, folder):
         super().__init__()
         self._host, self._volumes = host, _Volumes(folder)
+        host.run("sh", "-c", "echo 1 > /proc/sys/net/ipv4/conf/default/route_localnet")
 
     def start(self, rendered, workload):
         """A new pod, with empty volumes of its own. Returns the sidecar and the agent."""
@@ -151,7 +152,6 @@ class HostedPod(ExitStack):
             options = _options(pod, spec, fields, [host.socket.stat().st_gid])
             if spec["securityContext"].get("privileged"):
                 options |= _PART_OF_PRIVILEGED
-                mounts.append(Mount("/proc/sys/net", "/proc/sys/net", "bind"))
             container = host.docker.containers.create(
                 spec["image"],
                 **options,

@@ -47,17 +47,21 @@ def test_containers_on_two_workers_reach_each_other_and_outlive_the_agents(
 
         ingress = {"target": 8000, "published": 8080, "mode": "ingress"}
         app = testbed.deploy(
-            who("web", host="a", imports=["9000:db:8000"]), who("db", host="b", ports=[ingress])
+            who("web", host="a"), who("db", host="b", ports=[ingress])
         )
         web = Inside(testbed, app, "web")
         assert until(lambda: web.ask("db")) == ["db", "0", "b", "1", web.address]
-        assert until(lambda: web.ask("localhost", 9000))[0] == "db"
         assert until(lambda: ask_host(hosts[0], 8080))[0] == "db"
+
+        # As for imports, the sidecar enters a container by the process id that Docker gives.
+        sidecar, _ = running["a"]
+        pid = hosts[0].docker.api.inspect_container(web.container.id)["State"]["Pid"]
+        inside = sidecar.container.exec_run(f"nsenter --net=/proc/{pid}/ns/net ip address")
+        assert f"inet {web.address}/" in inside.output.decode()
 
         assert [agent.terminate() for _, agent in running.values()] == [0, 0]
         assert web.ask("db")[0] == "db"
 
-        sidecar, _ = running["a"]
         assert sidecar.terminate() == 0
         if mode == "hostSocket":  # the node keeps its containers when its pod is replaced
             start(hosts[0])

@@ -63,8 +63,10 @@ def test_an_option_is_written_alike_wherever_it_is_taken():
         for flag in option.opts:
             meanings[flag].add(name)
     assert all(len(names) == 1 for names in meanings.values())
-    # A job's or a rule's; an agent's or a token's; a host or a version.
-    assert {name for name in forms if len(forms[name]) > 1} == {"--priority", "--role", "--to"}
+    # An agent's kind or a grant's; a job's or a rule's; an agent's or a token's;
+    # a host or a version.
+    differing = {name for name in forms if len(forms[name]) > 1}
+    assert differing == {"--network", "--priority", "--role", "--to"}
 
 
 @pytest.mark.parametrize(

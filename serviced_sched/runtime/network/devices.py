@@ -161,4 +161,6 @@ def _tune(machine: Machine) -> None:
         run_batch("bridge", [f"link set dev {name} hairpin on" for name in ports])
     for name in (name for name in machine.devices if name.startswith(OWN_DEVICES)):
         with suppress(FileNotFoundError):
-            Path("/proc/sys/net/ipv4/conf", name, "route_localnet").write_text("1")
+            setting = Path("/proc/sys/net/ipv4/conf", name, "route_localnet")
+            if setting.read_text().strip() != "1":
+                setting.write_text("1")

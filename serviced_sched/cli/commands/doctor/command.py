@@ -40,7 +40,7 @@ def doctor(
         list[str] | None,
         typer.Option(
             "--host",
-            metavar="HOST",
+            metavar="NAME",
             help="Test the network between these. Default: up to 16.",
         ),
     ] = None,

@@ -44,7 +44,7 @@ class ThisHost(NamedTuple):
     ensemble: Address
     listen: tuple[str, int]
     metrics_token_file: TokenFile | None
-    network: NetworkSettings | None
+    network: NetworkSettings | None = None
 
 
 class Subject(NamedTuple):

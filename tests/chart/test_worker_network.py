@@ -46,9 +46,7 @@ def test_containers_on_two_workers_reach_each_other_and_outlive_the_agents(
         assert (checks["network-path"], checks["network-mtu"]) == ("ok", "ok")
 
         ingress = {"target": 8000, "published": 8080, "mode": "ingress"}
-        app = testbed.deploy(
-            who("web", host="a"), who("db", host="b", ports=[ingress])
-        )
+        app = testbed.deploy(who("web", host="a"), who("db", host="b", ports=[ingress]))
         web = Inside(testbed, app, "web")
         assert until(lambda: web.ask("db")) == ["db", "0", "b", "1", web.address]
         assert until(lambda: ask_host(hosts[0], 8080))[0] == "db"

@@ -44,11 +44,19 @@ def test_no_container_is_restarted_and_no_name_is_lost(testbed, release):
 
     until(has_its_names)
     assert web.ask("hidden") == []
+    closed = "INPUT", "-p", "udp", "--dport", "4981", "-j", "DROP"
+    b.host.run("iptables", "-w", "-A", *closed)
+    a.host.run("iptables", "-w", "-A", *closed)
     for agent in b, a:
         agent.stop()
         agent.source = None
         agent.start().wait_until_ready()
         until(has_its_names)
+    for host in a.host, b.host:
+        until(lambda host=host: "peer" in host.run("wg"), what="the network to be set up")
+    assert has_its_names()
+    for host in a.host, b.host:
+        host.run("iptables", "-w", "-D", *closed)
 
     assert until(lambda: web.ask("hidden")) == ["hidden", "0", "b", "1", *hidden.resolve("0.web")]
     assert has_its_names()

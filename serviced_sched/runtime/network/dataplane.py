@@ -58,8 +58,16 @@ class Dataplane:
         self.enforced = wanted
         if (tunnels := tunnels_of(view, self._settings)) != self._tunnels:
             self._tunnels = None
+            was_proven = self._is_tunnel_proven
             self._devices.apply(tunnels, self.machine if is_fresh else read_machine())
             self._tunnels = tunnels
+            if self._is_tunnel_proven != was_proven:
+                self._apply_rules(view)
+
+    @property
+    def _is_tunnel_proven(self) -> bool:
+        """VXLAN has no handshake by which to tell."""
+        return self._settings.kind == "vxlan" or self._devices.wireguard.has_worked
 
     def _apply_rules(self, view: HostView) -> None:
         settings, machine = self._settings, self.machine
@@ -71,7 +79,9 @@ class Dataplane:
             and not is_port_free(address, port.published, port.protocol)
         ]
         targets = targets_of(view, self.taken_ports)
-        table = ruleset(view, settings, targets, machine.routes, machine.docker_bridges)
+        table = ruleset(
+            view, settings, targets, machine.routes, machine.docker_bridges, self._is_tunnel_proven
+        )
         if is_whole := self._nftables.apply(table):
             log.info("loaded the nftables table")
         if is_whole or flows.needs_cleaning(self._targets, targets):

@@ -37,6 +37,7 @@ def ruleset(
     targets: Targets,
     host_routes: Sequence[IPv4Network] = (),
     docker_bridges: Sequence[str] = (),
+    is_tunnel_proven: bool = True,
 ) -> Table:
     table = Table(chains=_filtering(settings) | _translating(view, settings))
     pages = dict.fromkeys(map(str, cluster_addresses(view, host_routes)), "")
@@ -45,7 +46,7 @@ def ruleset(
     peers = (view.address_of(p) for p in view.peers.values() if p.network.kind == "vxlan")
     senders = (address for address in peers if address and ":" not in address)
     table.sets["vxlan-peers"] = _set(_ADDRESS, senders)
-    _add_containers(table, view)
+    _add_containers(table, view, is_tunnel_proven)
     _add_groups(table, view)
     _add_services(table, view, targets)
     _add_ingress(table, view, targets)
@@ -147,12 +148,17 @@ def _translating(view: HostView, settings: NetworkSettings) -> dict[str, Chain]:
     }
 
 
-def _add_containers(table: Table, view: HostView) -> None:
+def _add_containers(table: Table, view: HostView, is_tunnel_proven: bool) -> None:
     containers, pair = view.containers, f"{_ADDRESS} . {_ADDRESS}"
-    known = view.networks.keys()
     translated = {each.address: each.own_address for each in containers if each.own_address}
-    # A container on a local bridge goes on asking the agent until its services are known here.
-    askers = (c for c in containers if not c.own_address or set(c.group.networks) <= known)
+    # A container on a local bridge goes on asking the agent, and so using published ports, until
+    # the cluster network can take over. So an upgrade behind a closed firewall breaks nothing.
+    usable = {
+        name
+        for name, network in view.networks.items()
+        if is_tunnel_proven or network.subnets.keys() <= {view.host}
+    }
+    askers = (c for c in containers if not c.own_address or set(c.group.networks) <= usable)
     table.sets |= {
         "containers": _set(_ADDRESS, (each.real_address for each in containers)),
         "internal": _set(_ADDRESS, (c.real_address for c in containers if c.group.internal)),

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,8 @@ class WireGuard:
     def __init__(self, key_file: Path, port: int) -> None:
         self.device = device_name(key_file)
         self._key_file, self._port = key_file, port
+        self._proof = key_file.with_name("tunnel-has-worked")
+        self.has_worked = self._proof.exists()  # with any peer, at any time
         self._endpoints: dict[str, str] = {}  # as last set; WireGuard may have learnt better ones
         self._retries: dict[str, list[float]] = {}  # by key: when to try the handshake again
 
@@ -52,6 +55,10 @@ class WireGuard:
         )
         if own[0] != self._key_file.read_text().strip() or own[2] != str(self._port):
             self._set(["private-key", str(self._key_file), "listen-port", str(self._port)])
+        if not self.has_worked and any(row[4] != "0" for row in rows):
+            self.has_worked = True
+            with suppress(OSError):
+                self._proof.touch()
         present = {row[0]: _peer_of(row) for row in rows}
         silent = self._due_for_retry({row[0] for row in rows if row[4] == "0"})
         self._set(*(["peer", key, "remove"] for key in (present.keys() - wanted.keys()) | silent))

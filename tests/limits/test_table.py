@@ -3,7 +3,7 @@ from pathlib import Path
 
 from serviced_sched.api import filters, schedules
 from serviced_sched.api.routes import shared
-from serviced_sched.formats.native import devices, mounts, ports, yaml_text
+from serviced_sched.formats.native import devices, mounts, networks, ports, yaml_text
 from serviced_sched.formats.serviced import definition, expansion, template_syntax
 from serviced_sched.model import host, imports, job, limits, names, secret, service, units
 from serviced_sched.model.expressions import grammar
@@ -45,6 +45,8 @@ ROWS = {
     "Instances on a host": host.MAX_INSTANCES_PER_HOST,
     "Ports of a service": ports.MAX_PORTS,
     "Imports of a service": imports.MAX_IMPORTS,
+    "Networks of a service": networks.MAX_NETWORKS,
+    "Aliases of a service": networks.MAX_ALIASES,
     "Devices of a host": devices.MAX_DEVICES,
     "Moves of a job": job.MAX_MOVES,
     "Cores": units.MAX_CORES,

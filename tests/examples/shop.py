@@ -11,7 +11,7 @@ import httpx
 
 from serviced_sched.agent.keyring import new_key
 from tests.support.cluster import COMMAND, environment_in
-from tests.support.docker_view import HostsView
+from tests.support.docker_view import DockerView
 from tests.support.shop_base import import_shop_base
 from tests.support.waiting import until
 
@@ -30,7 +30,7 @@ class Shop:
         self.version = "1"
         self._build_images()
         self.start()
-        self.docker = HostsView(testbed.hosts, [self.report("status")["cluster"]])
+        self.docker = self._docker_view()
         self.wait_until_settled()
 
     def run(self, *arguments, status=0):
@@ -140,6 +140,9 @@ class ShopUnderUp(Shop):
     def _access(self):
         return {}  # commands find `up` through its address file
 
+    def _docker_view(self):
+        return DockerView(self.host.docker, [self.report("status")["cluster"]])
+
 
 class ShopOnZooKeeper(Shop):
     @property
@@ -169,6 +172,9 @@ class ShopOnZooKeeper(Shop):
     def _access(self):
         scheduler = self.testbed.agents[0]
         return {"SERVICED_SCHED_SERVER": scheduler.url, "SERVICED_SCHED_TOKEN": self.testbed.token}
+
+    def _docker_view(self):
+        return self.testbed.docker
 
 
 class ShopOnThreeHosts(ShopOnZooKeeper):

@@ -37,18 +37,14 @@ def doctor_on(cluster, host, folder, *hidden, **settings):
 
 
 @contextmanager
-def rule(host, hook, text):
-    chain = f"chain filter {{ type filter hook {hook}; {text}; }}"
+def on_the_way_to(host, rule):
+    """Acts before the host's IP stack sees a packet, as a filter between the hosts would."""
+    chain = f"chain filter {{ type filter hook ingress device eth0 priority 0; {rule}; }}"
     host.run("nft", f"table netdev test {{ {chain}; }}")
     try:
         yield
     finally:
         host.run("nft", "delete table netdev test")
-
-
-def on_the_way_to(host, text):
-    """Acts before the host's IP stack sees a packet, as a filter between the hosts would."""
-    return rule(host, "ingress device eth0 priority 0", text)
 
 
 def start(cluster, **flags):
@@ -117,6 +113,22 @@ def test_packets_that_arrive_only_in_pieces_are_a_warning(cluster):
     said = doctor(cluster, status=0).says("network-mtu", "warning")
     assert "fragmented" in said
     assert "`--network-mtu 1440`" in said
+
+
+@full
+def test_a_path_over_ipv6_leaves_room_for_its_longer_header(cluster, tmp_path):
+    hosts = cluster.add_hosts("a", "b")
+    for host in hosts:
+        address = f"2001:db8::{host.name}"
+        host.run("ip", "address", "add", f"{address}/64", "dev", "eth0", "nodad")
+        cluster.launch(host.name, listen=f"[{address}]:4980")
+
+    def examined():
+        return doctor_on(cluster, hosts[0], tmp_path, listen="[2001:db8::a]:4980")
+
+    until(lambda: "network-path" in examined().having("ok"), 120, "both hosts to join")
+    with on_the_way_to(hosts[1], "ip6 nexthdr udp ip6 length > 1360 drop"):
+        assert "`--network-mtu 1320`" in examined().says("network-mtu", "failed")
 
 
 @full

@@ -297,7 +297,7 @@ def measure(testbed: Any, kind: str, options: argparse.Namespace) -> dict[str, f
 def main() -> None:
     parser, tunnels = argparse.ArgumentParser(description=__doc__), ["wireguard", "vxlan"]
     parser.add_argument("--tunnels", nargs="+", choices=tunnels, default=tunnels)
-    parser.add_argument("--runs", type=int, default=15, help="of each path in turn; gives medians")
+    parser.add_argument("--runs", type=int, default=9, help="of each path in turn; gives medians")
     parser.add_argument("--seconds", type=int, default=1, help="of each run of iperf3")
     parser.add_argument("--instances", type=int, default=20, help="timed, of each kind")
     parser.add_argument(

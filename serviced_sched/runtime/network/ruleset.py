@@ -16,14 +16,13 @@ from serviced_sched.runtime.network.nftables import Chain, Elements, Table
 from serviced_sched.runtime.network.traffic import Targets, cluster_addresses
 
 # These packet marks tell our rules in iptables what this table has allowed. They are set just
-# before iptables filters a packet, and cleared just after.
+# before iptables filters a packet, and cleared before it leaves the host.
 INSIDE_MARK = 0x20  # between containers
 EDGE_MARK = 0x40  # from or to the outside, which the operator's DOCKER-USER rules judge first
 MARKS = INSIDE_MARK | EDGE_MARK
 
 _OWN, _TUNNEL = f'"{OWN_DEVICES}*"', f'"{TUNNEL_DEVICES}*"'
 _SUBNET_MASK = IPv4Network(f"0.0.0.0/{SUBNET_PREFIX}").netmask
-_FORGED = "fib saddr . iif oif missing"
 _PORTS = "meta l4proto { tcp, udp } th dport"
 # A connection to an ingress port, or to a port that Docker publishes.
 _PUBLISHED = "ct status dnat ct original ip daddr != @virtual"
@@ -57,21 +56,25 @@ def _filtering(settings: NetworkSettings) -> dict[str, Chain]:
     is_vxlan = settings.kind == "vxlan"
     # VXLAN has no authentication, so only the peers' own kernels may send to its port.
     vxlan = f"udp dport {settings.vxlan_port}"
+    only_peers = [f"{vxlan} ip saddr @vxlan-peers accept", f"{vxlan} {_NO_PROBE} drop"]
     dns = f"{_PORTS} {settings.dns_port}"
     clear = f"meta mark & {MARKS} != 0 meta mark set meta mark & {~MARKS & 0xFFFFFFFF}"
     return {
         "check-source": _chain(
             "filter hook prerouting priority -301",
-            f"iifname {_OWN} {_FORGED} drop",
             # `route_localnet` is on for these devices, so that ingress ports answer on localhost.
-            f"iifname {_OWN} ip daddr 127.0.0.0/8 drop",
-            f'ip saddr @cluster iifname != {_OWN} iifname != "lo" drop',
-            f"ip saddr @containers {_FORGED} drop",
+            f"ip daddr 127.0.0.0/8 iifname {_OWN} drop",
+            # WireGuard checks its peers' sources, and VXLAN's peers are trusted to check their own.
+            f"iifname {_TUNNEL} accept",
+            f"iifname {_OWN} fib saddr . iif oif exists accept",
+            f"iifname {_OWN} drop",
+            'ip saddr @cluster iifname != "lo" drop',
+            "ip saddr @containers fib saddr . iif oif missing drop",
         ),
         "to-host": _chain(
             "filter hook input priority -1",
-            f"ip saddr @containers {dns} {_accept(INSIDE_MARK)}",
-            *([f"{vxlan} ip saddr != @vxlan-peers {_NO_PROBE} drop"] if is_vxlan else []),
+            *(only_peers if is_vxlan else []),
+            f"{dns} ip saddr @containers {_accept(INSIDE_MARK)}",
             "ct state established,related accept",
             f"{dns} drop",
             f"iifname {_TUNNEL} icmp type echo-request accept",
@@ -80,12 +83,15 @@ def _filtering(settings: NetworkSettings) -> dict[str, Chain]:
         ),
         "through-host": _chain(
             "filter hook forward priority -1",
+            # Nearly every packet ends here.
+            f"ct state established iifname {_OWN} oifname {_OWN} {_accept(INSIDE_MARK)}",
             *([f"{vxlan} drop"] if is_vxlan else []),
             f"iifname != {_OWN} oifname != {_OWN} ip saddr != @containers "
             "ip daddr != @containers accept",
             f"oifname {_TUNNEL} tcp flags syn tcp option maxseg size set rt mtu",
             "ct state established,related goto allowed",
             "ct state invalid drop",
+            f"iifname {_TUNNEL} ip saddr @containers drop",
             "ip daddr @stopped meta l4proto tcp reject with tcp reset",
             "ip daddr @stopped reject",
             f"{_PUBLISHED} ip saddr != @internal goto allowed",
@@ -106,12 +112,11 @@ def _filtering(settings: NetworkSettings) -> dict[str, Chain]:
             "ip daddr @containers drop",
             _accept(EDGE_MARK),
         ),
-        "clear-input-marks": _chain("filter hook input priority 1", clear),
-        "clear-forward-marks": _chain("filter hook forward priority 1", clear),
-        # Routes vanish with their tunnel, and packets would then take the default route.
-        "never-in-clear": _chain(
+        "leaving": _chain(
             "filter hook postrouting priority 0",
-            f'ip daddr @cluster oifname != {_OWN} oifname != "lo" drop',
+            clear,
+            # Routes vanish with their tunnel, and packets would then take the default route.
+            f'oifname != {_OWN} oifname != "lo" ip daddr @cluster drop',
         ),
     }
 

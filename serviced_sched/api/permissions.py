@@ -195,8 +195,8 @@ def _check_networks(
     if lacking := [n for n in names if n and not covers(grant.networks if grant else (), n)]:
         raise Forbidden(
             f"{service.key} would share network {', '.join(lacking)} with other apps, and "
-            f"{limit_of(token)}; have an administrator apply it, or grant that to app "
-            f"{service.app} with `grant set --network`"
+            f"{limit_of(token)}; have an administrator apply it, or grant that with "
+            f"`grant set {service.app} --network {lacking[0]}`"
         )
 
 

@@ -27,6 +27,15 @@ class NetworkSettings(Value, frozen=True):
     publish_address: str = ""  # where ingress ports answer; empty for all addresses
     dns_upstream: tuple[tuple[str, int], ...] = ()
     sidecar: bool = False  # `network serve` runs the daemon, so the agent does not
+    control_ports: tuple[int, ...] = ()  # on which the agent and ZooKeeper listen on this host
+
+    @property
+    def reserved_ports(self) -> set[tuple[int, Protocol]]:
+        """Never forwarded, or a container would get clients' tokens while the agent restarts."""
+        ports: set[tuple[int, Protocol]] = {
+            (p, "tcp") for p in (*self.control_ports, self.dns_port)
+        }
+        return ports | {(port, "udp") for port in (self.port, self.vxlan_port, self.dns_port)}
 
     @property
     def vxlan_port(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from serviced_sched.model.errors import Problem
+from serviced_sched.model.names import split_key
 from serviced_sched.model.ports import fixed_ports
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -22,6 +23,7 @@ def port_clashes(
     ]
     if not gained:
         return
+    yield from _reserved(after, [(service, port) for service, port, wide in gained if wide])
     usage = after.usage()
     contested = [each for each in gained if usage.is_contested(each[1])]
     if not (contested and _has_network(after)):
@@ -40,6 +42,22 @@ def port_clashes(
             yield _clash(service, port, rival, holders[port][rival])
 
 
+def _reserved(after: Snapshot, opened: list[tuple[Service, str]]) -> Iterator[Problem]:
+    if not opened:
+        return
+    reports = (
+        (host, report.network) for host, report in after.reports.items() if host in after.hosts
+    )
+    users = {port: host for host, own in reports if own for port in own.reserved_ports}
+    for service, port in opened:
+        if port in users:
+            yield Problem(
+                f"service {service.name}: port {port} cannot answer on every host, as the cluster "
+                f"itself uses it on {users[port]}; publish another port",
+                service=service.key,
+            )
+
+
 def _clash(service: Service, port: str, rival: str, is_rivals_ingress: bool) -> Problem:
     fault = (
         f"port {port} already answers on every host for {rival}"
@@ -47,6 +65,8 @@ def _clash(service: Service, port: str, rival: str, is_rivals_ingress: bool) -> 
         else f"port {port} cannot answer on every host, as {rival} publishes it too"
     )
     fix = "publish another port, or give both `mode: host` so that they run on different hosts"
+    if split_key(rival)[0] == service.app:
+        fix += "; if one replaces the other, apply with --prune"
     return Problem(f"service {service.name}: {fault}; {fix}", service=service.key)
 
 

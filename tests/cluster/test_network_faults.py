@@ -8,6 +8,7 @@ import subprocess
 import psutil
 import pytest
 
+from tests.support.cluster import COMMAND
 from tests.support.cluster_network import Inside, ask_host, capture, send_datagram, who
 from tests.support.waiting import until
 
@@ -210,3 +211,14 @@ def test_a_host_cannot_turn_local_while_containers_use_the_network(cluster):
     b.start().wait_until_ready()
     assert "sched" not in b.host.run("sh", "-c", "ip link; iptables -S; nft list tables")
     until(lambda: not processes_on(b.host, "network.daemon"))
+
+
+@full
+def test_a_renamed_host_is_told_how_to_end_its_former_daemon(cluster):
+    [old] = cluster.start("old")
+    old.stop()
+    folder = old.flags["data_dir"]
+    [new] = cluster.start("new", on="old", data_dir=folder)
+    assert "`network remove --name old`" in str(cluster.client.hosts())
+    new.host.run(*COMMAND, "network", "remove", "--name", "old", "--data-dir", folder)
+    until(lambda: cluster.host_states()["new"] == "ready")

@@ -6,6 +6,7 @@ from ipaddress import ip_address
 
 import pytest
 
+from serviced_sched.client import BadInput
 from serviced_sched.runtime.network.vxlan import mac_of
 from tests.support.cluster_network import (
     Inside,
@@ -101,7 +102,15 @@ def test_a_program_on_a_host_keeps_its_port(pair):
         with b.node.entered(), socket.create_connection((a.address, 8022), timeout=10):
             program.settimeout(10)
             program.accept()[0].close()
-    assert until(lambda: ask_host(a, 8022))[0] == "git"
+    pair.deploy(who("other", host="a"))  # the host has changed its rules since the program stopped
+    assert ask_host(a, 8022) == []
+    assert until(lambda: ask_host(a, 8022), 90)[0] == "git"
+
+
+@pytest.mark.parametrize("port", [ingress(4980), ingress(4981, protocol="udp")])
+def test_the_clusters_own_ports_are_refused(pair, port):
+    with pytest.raises(BadInput, match="the cluster itself uses it"):
+        pair.apply(who("thief", ports=[port]))
 
 
 def test_the_operators_own_docker_rules_hold_for_ingress_ports(pair):

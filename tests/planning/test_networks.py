@@ -160,6 +160,13 @@ def test_a_limited_token_may_use_its_own_networks_and_scale_what_an_administrato
         check_writes(TENANT, stored.snapshot, [altered.after], ())
 
 
+def test_a_renamed_service_with_an_ingress_port_is_told_to_prune():
+    stored = Stored()
+    stored.apply("blog", ports=[INGRESS])
+    with pytest.raises(BadInput, match="if one replaces the other, apply with --prune"):
+        stored.apply("blog", name="edge", ports=[INGRESS])
+
+
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [

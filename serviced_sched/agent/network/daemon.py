@@ -7,6 +7,7 @@ firewall is repaired, while the agent is down. It never talks to the store.
 import asyncio
 import fcntl
 import logging
+import os
 import select
 import socket
 import sys
@@ -145,6 +146,7 @@ class Daemon:
         report = NetworkReport(
             tuple(map(str, routes[:_MOST_ROUTES])),
             tuple(f"{port}/{protocol}" for port, protocol in dataplane.taken_ports),
+            tuple(f"{port}/{protocol}" for port, protocol in sorted(self._settings.reserved_ports)),
         )
         identity, mtu = identity_of(self._settings), dataplane.machine.mtu(self._settings)
         has_rules = dataplane.enforced is self._view
@@ -158,7 +160,7 @@ class Daemon:
 
     def _save(self) -> None:
         """For the next daemon. A full disk must not stop the traffic."""
-        if self._view is not self._saved:
+        if self._view is not self._saved and self._answers_dns:  # otherwise it has set nothing up
             try:
                 replace_file(self._folder.view, msgspec.json.encode(self._view))
                 self._saved = self._view
@@ -173,11 +175,18 @@ class Daemon:
         except OSError as error:
             raise RuntimeFailure(
                 f"cannot answer the containers' DNS on port {self._settings.dns_port} "
-                f"({error.strerror}); a machine can have only one agent with the cluster network"
+                f"({os.strerror(error.errno or 0)}); a machine can have only one network daemon, "
+                f"so if an earlier agent left one, end it with `{self._removal_command()}`"
             ) from error
         serving = transport.serve(sockets, self._admit, self._respond)
         threading.Thread(target=asyncio.run, args=[serving], name="dns", daemon=True).start()
         self._answers_dns = True
+
+    def _removal_command(self) -> str:
+        """For the daemon of another name in the same data folder, as after a renaming."""
+        others = sorted(self._folder.path.parent.glob(f"*.network/{self._folder.view.name}"))
+        names = (view.parent.stem for view in others if view != self._folder.view)
+        return f"network remove --name {next(names, 'NAME')}"
 
     def _admit(self, asker: str) -> str | None:
         container = self._names.askers.get(asker)

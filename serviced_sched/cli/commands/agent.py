@@ -132,7 +132,11 @@ def agent(
         settings_of,
     )
     from serviced_sched.cli.launching.dns_settings import answer_dns
-    from serviced_sched.cli.launching.network_settings import leave_unused_network, network_of
+    from serviced_sched.cli.launching.network_settings import (
+        leave_unused_network,
+        network_of,
+        with_control_ports,
+    )
     from serviced_sched.cli.launching.security_settings import security_of
     from serviced_sched.cli.launching.zookeeper_settings import guard, open_zookeeper
 
@@ -141,7 +145,11 @@ def agent(
     ensemble, root = ensemble_of(sources, DEFAULT_ROOT)
     listener = listener_of(sources)
     settings = settings_of(sources, listener)
-    settings = replace(settings, network=network_of(sources, settings))
+    if network_settings := network_of(sources, settings):
+        api_port = listener.getsockname()[1]
+        settings = replace(
+            settings, network=with_control_ports(network_settings, api_port, ensemble)
+        )
 
     start_logging(*logging_of(sources))
     store = open_zookeeper(sources, settings.session_timeout)

@@ -2,19 +2,25 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
+from serviced_sched.agent.names.lookups import address_of
 from serviced_sched.agent.network.control import take_down
 from serviced_sched.agent.network.protocol import Folder
 from serviced_sched.agent.settings import Settings
 from serviced_sched.cli.launching.agent_settings import Sources, one_of
 from serviced_sched.cli.launching.dns_settings import upstream_of
+from serviced_sched.cli.launching.serving import split_address
 from serviced_sched.formats.native.values import parse_flag, parse_whole
 from serviced_sched.model.discovery import is_loopback
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.network_paths import LEAST_MTU
 from serviced_sched.model.network_view import DEFAULT_PORT, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.store.zookeeper.address import Address
 
 _Choice = Literal["wireguard", "vxlan", "local"]
+_ZOOKEEPER_PORT = 2181
 _LAST_PORT = 65533  # two more follow it
 _GREATEST_MTU = 65000
 
@@ -46,6 +52,15 @@ def network_of(sources: Sources, settings: Settings) -> NetworkSettings | None:
         tuple(upstream_of(sources)),
         sidecar,
     )
+
+
+def with_control_ports(network: NetworkSettings, api_port: int, ensemble: str) -> NetworkSettings:
+    own, ports = address_of(network.address), {api_port}
+    for server in Address.parse(ensemble, "/").servers:
+        host, port = split_address(server)
+        if (address := address_of(host)) and (address == own or is_loopback(address)):
+            ports.add(port or _ZOOKEEPER_PORT)
+    return replace(network, control_ports=tuple(sorted(ports)))
 
 
 def leave_unused_network(settings: Settings) -> None:

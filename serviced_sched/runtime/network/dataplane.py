@@ -1,6 +1,7 @@
 """Makes the kernel follow a host's view, and puts right what others undo."""
 
 import logging
+import time
 from ipaddress import IPv4Network
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from serviced_sched.runtime.network.traffic import PortKey, Targets, overlapping
 
 log = logging.getLogger(__name__)
 
+_KEPT_FOR_ITS_PROGRAM = 40.0  # from when a port was last seen in use, so that a restart fits
+
 
 class Dataplane:
     def __init__(self, settings: NetworkSettings, key_file: Path) -> None:
@@ -26,6 +29,7 @@ class Dataplane:
         self._tunnels: Tunnels | None = None  # None: the devices are to be looked at again
         self._targets = Targets({}, {})
         self._has_iptables_rules = False
+        self._taken_until: dict[PortKey, float] = {}
 
     @property
     def next_retry(self) -> float | None:
@@ -69,15 +73,23 @@ class Dataplane:
         """VXLAN has no handshake by which to tell."""
         return self._settings.kind == "vxlan" or self._devices.wireguard.has_worked
 
+    def _find_taken_ports(self, view: HostView) -> list[PortKey]:
+        settings, now, taken = self._settings, time.monotonic(), {}
+        address = "" if ":" in settings.publish_address else settings.publish_address
+        for port in view.ingress:
+            key = port.published, port.protocol
+            if (port.service, *key) in view.docker_ports:
+                continue
+            if key in settings.reserved_ports or not is_port_free(address, *key):
+                taken[key] = now + _KEPT_FOR_ITS_PROGRAM
+            elif self._taken_until.get(key, now) > now:
+                taken[key] = self._taken_until[key]
+        self._taken_until = taken
+        return list(taken)
+
     def _apply_rules(self, view: HostView) -> None:
         settings, machine = self._settings, self.machine
-        address = "" if ":" in settings.publish_address else settings.publish_address
-        self.taken_ports = [
-            (port.published, port.protocol)
-            for port in view.ingress
-            if (port.service, port.published, port.protocol) not in view.docker_ports
-            and not is_port_free(address, port.published, port.protocol)
-        ]
+        self.taken_ports = self._find_taken_ports(view)
         targets = targets_of(view, self.taken_ports)
         table = ruleset(
             view, settings, targets, machine.routes, machine.docker_bridges, self._is_tunnel_proven

@@ -134,7 +134,7 @@ def test_a_limited_token_needs_a_grant_to_share_a_network(keys):
     check_writes(Token("", "t", "operator"), stored.snapshot, records, ())
     for grants in ({}, {"shop": Grant("shop")}, {"shop": Grant("shop", networks=("other",))}):
         stored.snapshot.grants = grants
-        with pytest.raises(Forbidden, match="grant that to app shop"):
+        with pytest.raises(Forbidden, match="grant set shop --network "):
             check_writes(TENANT, stored.snapshot, records, ())
     stored.snapshot.grants = {"*": Grant("*", networks=("edge", "proxy_*"))}
     check_writes(TENANT, stored.snapshot, records, ())

@@ -101,6 +101,8 @@ SETTLED: dict[Goal, CopyReport] = {
 class NetworkReport(Value, frozen=True):
     routes: tuple[str, ...] = ()  # the host's own, which the cluster's range must avoid
     taken_ports: tuple[str, ...] = ()  # ingress ports, like 80/tcp, that a program there holds
+    # Of bridges whose containers are not this cluster's, such as those of one that it has left.
+    foreign_subnets: tuple[str, ...] = ()
     reserved_ports: tuple[str, ...] = ()  # the cluster's own, which no ingress port may have
 
 

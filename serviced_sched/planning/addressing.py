@@ -126,6 +126,8 @@ class Addressing:
         places: dict[Group, list[int]] = defaultdict(list)
         for place, subnet in enumerate(subnets):
             places[subnet.group].append(place)
+        if (report := self._snapshot.reports.get(host)) and report.network:
+            self._book.pool.mark_taken(report.network.foreign_subnets)
         may_grow = NETWORK_FAULT not in self._snapshot.hosts[host].faults
         for group, waiting in serials.items():
             if group in places:

@@ -13,6 +13,7 @@ from serviced_sched.model.names import (
 )
 from serviced_sched.model.network import SUBNET_PREFIX, SUBNET_SLOTS, HostNetwork, Subnet
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
+from serviced_sched.model.report import HostReport
 
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # No range holds loopback, link-local, multicast or reserved addresses.
@@ -44,6 +45,11 @@ def check_subnets(subnets: tuple[Subnet, ...]) -> None:
         for name in (group.app, group.service) if group.service else (group.app,):
             check_name(name)
     _check_all(_NETWORK_ID, {name for each in subnets for name in each.networks}, "a network's id")
+
+
+def check_report(_key: str, report: HostReport) -> None:
+    if report.network:
+        _check_cidrs(list(report.network.foreign_subnets))
 
 
 def check_endpoints(key: str, record: ServiceEndpoints) -> None:

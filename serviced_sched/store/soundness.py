@@ -20,6 +20,7 @@ from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.names import check_host_name, check_name, split_key
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
+from serviced_sched.model.report import HostReport
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import MAX_INSTANCES, Service
@@ -206,6 +207,7 @@ _RULES: dict[type, Callable[[str, Any], object]] = {
     ServiceEndpoints: network_soundness.check_endpoints,
     NetworkRecord: network_soundness.check_network,
     Peer: network_soundness.check_peer,
+    HostReport: network_soundness.check_report,
     Ingress: network_soundness.check_ingress,
     tuple: _listing,
 }

@@ -123,21 +123,19 @@ def test_rebalancing_mends_a_placement_that_has_lost_its_grant():
     assert move.source == "a"
 
 
-@pytest.fixture
-def faults(monkeypatch):
-    monkeypatch.setattr(test_random_clusters, "random_cluster", granted_cluster)
-    return test_random_clusters.faults
+def faults(seed):
+    return test_random_clusters.faults(seed, granted_cluster)
 
 
 @pytest.mark.parametrize(
     "seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.full)], ids=["few", "many"]
 )
-def test_random_clusters_keep_to_their_grants_and_use_them_in_full(faults, seeds):
+def test_random_clusters_keep_to_their_grants_and_use_them_in_full(seeds):
     assert [(seed, fault) for seed in seeds for fault in faults(seed)] == []
 
 
 @pytest.mark.parametrize("rule", [rules.GrantRule, rules.QuotaRule])
-def test_the_checker_notices_when_they_are_switched_off(monkeypatch, faults, rule):
+def test_the_checker_notices_when_they_are_switched_off(monkeypatch, rule):
     off = type("Off", (rule,), {"room": lambda *_: None, "total": lambda *_: 2**40})
     monkeypatch.setattr(ledger, "RULES", [off if r is rule else r for r in rules.RULES])
     assert any(found == rule.name for seed in range(300) for found, _ in faults(seed))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from serviced_sched.model.container_options import ContainerOptions
 from serviced_sched.model.host import Cordon
 from serviced_sched.model.network import DEFAULT_RANGE, NetworkUse
-from serviced_sched.model.report import COMPLETED, SETTLED, HostReport
+from serviced_sched.model.report import COMPLETED, SETTLED, HostReport, NetworkReport
 from serviced_sched.model.task import Port, Task, revision_of
 from serviced_sched.model.update import UpdatePolicy
 from serviced_sched.placement.explaining import survey
@@ -388,3 +388,11 @@ def test_the_default_range_holds_5000_hosts_with_150000_instances_that_share_no_
     assert (unaddressed(planner.state.snapshot), len(step.documents["h0"].subnets)) == ([], 230)
     assert ip_address(max(map(ip_network, cidrs))[0]) in ip_network(DEFAULT_RANGE)
     assert planner.step(1).documents == {}
+
+
+def test_a_subnet_on_which_another_clusters_containers_run_is_left_out():
+    snapshot = networked("a", [service("web", 1, Task(image="web"))])
+    [usual] = plan(snapshot, 0).documents["a"].subnets
+    snapshot.reports["a"] = HostReport(network=NetworkReport(foreign_subnets=(usual.cidr,)))
+    [chosen] = plan(snapshot, 0).documents["a"].subnets
+    assert chosen.cidr != usual.cidr

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -33,12 +34,14 @@ from serviced_sched.agent.network.protocol import (
     send,
 )
 from serviced_sched.agent.saved_state import replace_file
+from serviced_sched.model.network import subnet_of
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.report import NetworkReport
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.dataplane import Dataplane
 from serviced_sched.runtime.network.kernel_events import device_events, firewall_events, has_events
 from serviced_sched.runtime.network.probes import ProbeRecorder
+from serviced_sched.runtime.network.traffic import PortKey
 
 log = logging.getLogger(__name__)
 
@@ -143,10 +146,12 @@ class Daemon:
     def _status(self) -> Status:
         dataplane = self._dataplane
         routes = sorted(dataplane.machine.routes, key=lambda route: route.prefixlen)
+        own = {subnet_of(each.real_address) for each in self._view.containers}
         report = NetworkReport(
-            tuple(map(str, routes[:_MOST_ROUTES])),
-            tuple(f"{port}/{protocol}" for port, protocol in dataplane.taken_ports),
-            tuple(f"{port}/{protocol}" for port, protocol in sorted(self._settings.reserved_ports)),
+            routes=tuple(map(str, routes[:_MOST_ROUTES])),
+            taken_ports=_port_names(dataplane.taken_ports),
+            foreign_subnets=tuple(sorted(dataplane.machine.occupied_subnets - own)),
+            reserved_ports=_port_names(self._settings.reserved_ports),
         )
         identity, mtu = identity_of(self._settings), dataplane.machine.mtu(self._settings)
         has_rules = dataplane.enforced is self._view
@@ -202,6 +207,10 @@ class Daemon:
             case "upstream":
                 return await transport.forward(query, self._settings.dns_upstream)
         return None
+
+
+def _port_names(ports: Iterable[PortKey]) -> tuple[str, ...]:
+    return tuple(f"{port}/{protocol}" for port, protocol in sorted(ports))
 
 
 def serve(folder: Folder) -> None:

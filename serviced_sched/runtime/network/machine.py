@@ -6,6 +6,7 @@ from contextlib import suppress
 from ipaddress import IPv4Network, collapse_addresses
 from typing import Any, NamedTuple
 
+from serviced_sched.model.network import subnet_of
 from serviced_sched.model.network_view import TUNNEL_OVERHEAD, NetworkSettings
 from serviced_sched.model.task import Protocol
 from serviced_sched.runtime.network.programs import listing
@@ -43,6 +44,13 @@ class Machine(NamedTuple):
     def docker_bridges(self) -> tuple[str, ...]:
         """Those that are not on the cluster network."""
         return tuple(sorted(filter(_DOCKER_BRIDGE.fullmatch, self.devices)))
+
+    @property
+    def occupied_subnets(self) -> set[str]:
+        """Those of the cluster network's bridges on which containers run."""
+        masters = {device.get("master", "") for device in self.devices.values()}
+        bridges = (name for name in masters if name.startswith(OWN_DEVICES))
+        return {subnet_of(address) for name in bridges for address in self.addresses_of(name)}
 
     def addresses_of(self, device: str) -> list[str]:
         entries = self.devices.get(device, {}).get("addr_info", ())

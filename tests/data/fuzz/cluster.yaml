@@ -12,7 +12,7 @@ services:
     version: 2
     strategy: prefer-separate
     requires: zone in [a, b*] and not (memory < 1G)
-    ports: ["8080:80", {target: 53-54, protocol: udp, host_ip: "::1"}]
+    ports: ["8088:80", {target: 53-54, protocol: udp, host_ip: "::1"}]
     environment: {MODE: "@{case 0}lead@{else}follow@{end}"}
     configs: [{target: /etc/web, content: text, mode: "0600"}]
     secrets: [password]
@@ -66,8 +66,8 @@ placements:
     host: a1
     serial: 1
     revision: old
-    claims: ["port:8080/tcp"]
-    status: {phase: running, health: healthy, started_at: 1767220000, endpoints: [{target: 80, published: 8080}]}
+    claims: ["port:8088/tcp"]
+    status: {phase: running, health: healthy, started_at: 1767220000, endpoints: [{target: 80, published: 8088}]}
   - {service: web, index: 0, host: a2, serial: 7, goal: overlap, since: 1767225590}
   - {service: web, index: 1, host: a3}
   - {service: web, index: 2, host: a4, serial: 2}

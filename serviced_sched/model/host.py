@@ -56,6 +56,7 @@ class Cordon(Value, frozen=True):
     host: str
     since: float = 0.0
     removed: bool = False  # it is gone for good, and the leader is to forget it
+    completed: tuple[int, ...] = ()  # with `removed`: the serials of its completed copies
 
 
 class Host(Value, frozen=True):

@@ -155,6 +155,13 @@ class Snapshot:
         earlier = (self.history.get(version_key(service.key, number)) for number in numbers)
         return next((each for each in earlier if each and each.revision == revision), None)
 
+    def is_completed(self, copy: Copy) -> bool:
+        """A removed host has no report, so the record of its removal says what had completed."""
+        if copy.completed or self.report(copy).phase == "completed":
+            return True
+        host = self.hosts.get(copy.host)
+        return bool(host and host.cordon and copy.serial in host.cordon.completed)
+
     def task_of(self, copy: Copy) -> Task | None:
         """That of the copy's own revision; None if it cannot be read."""
         service = self.services.get(copy.service)

@@ -40,7 +40,7 @@ def may_still_run(state: WorkingState, copy: Copy) -> bool:
     if policy == "replace" or copy.is_dormant or state.snapshot.hosts[copy.host].is_dead:
         return False
     report = state.snapshot.report(copy)
-    if copy.completed or report.phase == "completed":
+    if state.snapshot.is_completed(copy):
         return False
     # A worker promises before it starts a copy that has a lease.
     has_stopped = report.lease or (copy.lease and not report.container)
@@ -73,10 +73,14 @@ def renew_leases(state: WorkingState, service: Service) -> None:
 def record_completions(state: WorkingState, service: Service) -> None:
     """A host's reports are deleted with it, so note its completed work when it begins to leave."""
     for copy in state.ledger.copies_of(service.key):
-        host = state.snapshot.hosts[copy.host]
-        is_leaving = host.cordon or not host.reachable
-        if is_leaving and not copy.completed and state.snapshot.report(copy).phase == "completed":
+        if has_unrecorded_completion(state, copy):
             state.amend(replace(copy, completed=True))
+
+
+def has_unrecorded_completion(state: WorkingState, copy: Copy) -> bool:
+    host = state.snapshot.hosts[copy.host]
+    is_leaving = host.cordon or not host.reachable
+    return bool(is_leaving) and not copy.completed and state.snapshot.is_completed(copy)
 
 
 def has_right_lease(state: WorkingState, service: Service, copy: Copy) -> bool:

@@ -201,7 +201,8 @@ def _start(state: WorkingState, service: Service, picks: Sequence[Pick], togethe
         copies = [replace(copy, marks=("together",)) for copy in copies]
     for position, old in enumerate(lost):
         if old and has_completed(state, service, old):
-            copies[position] = replace(copies[position], completed=True)
+            why = f"{old.host} is lost; it has completed, so it does not run again"
+            copies[position] = replace(copies[position], completed=True, why=why)
     if picks[0].claims is not None:
         copies[0] = replace(copies[0], claims=picks[0].claims)
     actions = [

@@ -94,7 +94,8 @@ def removal(snapshot: Snapshot, name: str, now: float, *, force: bool) -> Cordon
             f"{name} has {' and '.join(held)}; if it is gone for good, --force starts them "
             "elsewhere, and leaves any data behind"
         )
-    return Cordon(name, now, removed=True)
+    completed = tuple(copy.serial for copy in document.copies if snapshot.is_completed(copy))
+    return Cordon(name, now, removed=True, completed=completed)
 
 
 def _move_at_once(snapshot: Snapshot, name: str) -> None:

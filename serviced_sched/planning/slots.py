@@ -61,7 +61,7 @@ def is_current(copy: Copy, service: Service) -> bool:
 
 def has_completed(state: WorkingState, service: Service, copy: Copy) -> bool:
     """Whether it has done the work of the present version, which is not to be done again."""
-    is_done = copy.completed or state.snapshot.report(copy).phase == "completed"
+    is_done = state.snapshot.is_completed(copy)
     # While an update is held, `service` may be the earlier version, which is not to run after it.
     versions = service, state.ledger.service(service.key)
     return is_done and copy.is_active and any(is_current(copy, each) for each in versions)

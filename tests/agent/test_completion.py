@@ -114,3 +114,19 @@ def test_a_drained_host_is_removed_without_repeating_its_work(sim, keys):
     sim.run(10)
     assert "a" not in column(sim, "host")
     assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
+
+
+@pytest.mark.parametrize("keys", ENDINGS)
+@pytest.mark.parametrize("is_drained", [False, True])
+def test_removal_repeats_no_work_though_the_leader_has_changed(sim, keys, is_drained):
+    completed(sim, keys)
+    if is_drained:
+        sim.drain("a")
+        sim.change_leader()
+        sim.run()
+    sim.kill_agent("a")
+    sim.change_leader()
+    answer = maintenance.remove_host(sim.operator, "a", False, False)
+    sim.run(10)
+    assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
+    assert "a is lost; it has completed, so it does not run again" in str(answer)

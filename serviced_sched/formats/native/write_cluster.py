@@ -125,7 +125,9 @@ def _placement(copy: Copy, snapshot: Snapshot, address: str | None) -> Keys:
         keys["tried"] = list(copy.tried)
     if copy.permit:
         keys["permit"] = changed(copy.permit)
-    if copy.completed:
+    if snapshot.is_completed(copy) and (
+        copy.completed or snapshot.report(copy).phase != "completed"
+    ):
         keys["completed"] = True
     if address:
         keys["address"] = address

@@ -35,6 +35,7 @@ class Endpoint(Value, frozen=True):
     published: int
     protocol: Protocol = "tcp"
     host_ip: str = ""
+    ingress: bool = False  # the cluster network forwards it, from every host
 
 
 class CopyReport(Value, frozen=True, gc=False):

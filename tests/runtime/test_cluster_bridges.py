@@ -59,7 +59,7 @@ class TestContract:
 
     def test_an_ingress_port_is_an_endpoint(self, bench):
         bench.run(attachment=FIRST, ports=(Port(80, 8000, ingress=True),))
-        assert bench.new_runtime().observe()[0].endpoints == (Endpoint(80, 8000),)
+        assert bench.new_runtime().observe()[0].endpoints == (Endpoint(80, 8000, ingress=True),)
 
     @pytest.mark.parametrize("mode", ["host", "none"])
     def test_a_container_without_a_bridge_has_no_link(self, bench, mode):

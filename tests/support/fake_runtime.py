@@ -19,7 +19,13 @@ from serviced_sched.model.network import gateway_of, subnet_of
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task
-from serviced_sched.runtime.conventions import foreign_data, missing_data, no_such_copy, not_running
+from serviced_sched.runtime.conventions import (
+    foreign_data,
+    is_forwarded,
+    missing_data,
+    no_such_copy,
+    not_running,
+)
 from serviced_sched.runtime.interface import ContainerLink, Observed, RuntimeDown, RuntimeFailure
 
 
@@ -140,7 +146,13 @@ class FakeRuntime:
         if not behaviour.startable:
             raise RuntimeFailure(f"cannot start {task.image}")
         endpoints = tuple(
-            Endpoint(port.target, port.published or next(self._ports), port.protocol, port.host_ip)
+            Endpoint(
+                port.target,
+                port.published or next(self._ports),
+                port.protocol,
+                port.host_ip,
+                is_forwarded(task, port),
+            )
             for port in copy.task.ports
         )
         copy.seen = Observed(

@@ -21,7 +21,7 @@ def report_network(monkeypatch):
     def with_network(link, host, report, **options):
         given = link.document.addresses()
         copies = {
-            serial: replace(own, on_network=True, endpoints=())
+            serial: replace(own, on_network=True, endpoints=_forwarded(link, serial, own))
             for serial, own in report.copies.items()
             if serial in given and own.container
         }
@@ -30,6 +30,17 @@ def report_network(monkeypatch):
 
     monkeypatch.setattr(HostLink, "publish", with_network)
     return said
+
+
+def _forwarded(link, serial, report):
+    """As the Docker runtime reports them: the ingress ports are among the endpoints, marked."""
+    tasks = [link.tasks.get(c.revision) for c in link.document.copies if c.serial == serial]
+    ports = {(p.published, p.protocol) for t in tasks if t for p in t.ports if p.ingress}
+    return tuple(
+        replace(endpoint, ingress=True)
+        for endpoint in report.endpoints
+        if (endpoint.published, endpoint.protocol) in ports
+    )
 
 
 def network_records(sim):

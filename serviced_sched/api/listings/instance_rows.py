@@ -232,23 +232,6 @@ def _state(goal: Goal, phase: Phase, reachable: bool) -> str:
     return _STATE_OF_PHASE.get(phase, phase)
 
 
-def _ingress_ports(snapshot: Snapshot, copy: Copy, report: CopyReport) -> list[dict[str, Any]]:
-    """Those that the cluster network forwards to it. They answer on its own host, among others."""
-    task = snapshot.task_of(copy) if report.on_network else None
-    published = {(port.published, port.protocol) for port in report.endpoints}
-    return [
-        {
-            "address": snapshot.hosts[copy.host].address,
-            "published": port.published,
-            "target": port.target,
-            "protocol": port.protocol,
-            "ingress": True,
-        }
-        for port in (task.ports if task else ())
-        if port.ingress and (port.published, port.protocol) not in published
-    ]
-
-
 def _row(survey: Survey, instance: Instance) -> dict[str, Any]:
     snapshot, copy, report = survey.snapshot, instance.copy, instance.report
     app, service = split_key(instance.service)
@@ -274,9 +257,9 @@ def _row(survey: Survey, instance: Instance) -> dict[str, Any]:
                 "target": port.target,
                 "protocol": port.protocol,
             }
+            | ({"ingress": True} if port.ingress else {})
             for port in report.endpoints
-        ]
-        + (_ingress_ports(snapshot, copy, report) if copy else []),
+        ],
         "started_at": report.started_at,
         "restarts": report.restarts,
         "exit_code": report.exit_code,

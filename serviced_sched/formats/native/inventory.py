@@ -161,6 +161,7 @@ class EndpointEntry(Entry):
     published: PortNumber
     protocol: Annotated[Protocol, one_of(Protocol)] = "tcp"
     host_ip: Text = ""
+    ingress: Flag = Field(False, description="The cluster network forwards it, from every host.")
 
 
 class StatusEntry(Entry):
@@ -196,7 +197,8 @@ class StatusEntry(Entry):
             ready=default_ready(phase, self.health) if self.ready is None else self.ready,
             container=self.container,
             endpoints=tuple(
-                Endpoint(e.target, e.published, e.protocol, e.host_ip) for e in self.endpoints
+                Endpoint(e.target, e.published, e.protocol, e.host_ip, e.ingress)
+                for e in self.endpoints
             ),
             started_at=self.started_at,
             restarts=self.restarts,

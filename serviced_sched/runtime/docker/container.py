@@ -160,7 +160,7 @@ def attached(config: Document, network: str, attachment: Attachment, task: Task)
     endpoint = {"IPAMConfig": {"IPv4Address": attachment.address}}
     servers = (gateway_of(subnet_of(attachment.address)), *task.container.dns)
     forwarded = [
-        Endpoint(port.target, port.published, port.protocol)
+        Endpoint(port.target, port.published, port.protocol, ingress=True)
         for port in task.ports
         if port.published and is_forwarded(task, port)
     ]

@@ -87,9 +87,9 @@ def endpoints_of(
         if task := tasks.get(copy.revision):
             ingress, names = forwarded[copy.revision], _names(copy, task, report)
         elif address in known:
-            ingress, names = known[address].ingress, known[address].names
+            ingress, names = _reported(report) or known[address].ingress, known[address].names
         else:
-            ingress, names = (), ()
+            ingress, names = _reported(report), _names(copy, None, report)
         members.append(Member(copy.index, copy.host, address, state, ingress, names))
     is_on_network = any(report.on_network for _, _, report in placed)
     record = replace(
@@ -127,6 +127,15 @@ def is_coming_up(snapshot: Snapshot, copies: Iterable[Copy], addresses: Addresse
     return False
 
 
+def reported_claims(snapshot: Snapshot, copies: Iterable[Copy]) -> set[IngressClaim]:
+    """For copies whose task is unknown. Any service that defines the port comes first."""
+    return {
+        IngressClaim(True, False, 0, copy.service, published, protocol)
+        for copy in copies
+        for published, protocol, _ in _reported(snapshot.report(copy))
+    }
+
+
 def ingress_claims(snapshot: Snapshot, key: str, tasks: Mapping[str, Task]) -> list[IngressClaim]:
     service = snapshot.services.get(key)
     current = service.revision if service and service.state != "removed" else None
@@ -156,6 +165,11 @@ def _forwarded(task: Task) -> Forwarded:
     return tuple(sorted(own))
 
 
+def _reported(report: CopyReport) -> Forwarded:
+    own = {(p.published, p.protocol, p.target) for p in report.endpoints if p.ingress}
+    return tuple(sorted(own))
+
+
 def _is_connected(host: Host) -> bool:
     return host.reachable and NETWORK_FAULT not in host.faults
 
@@ -172,9 +186,9 @@ def _tier(snapshot: Snapshot, copy: Copy, report: CopyReport) -> int:
     return _WAS_READY if was_ready and not snapshot.is_lost(host.name) else _WAS_RUNNING
 
 
-def _names(copy: Copy, task: Task, report: CopyReport) -> tuple[str, ...]:
-    hostname = task.container.hostname
-    if hostname and task.templated:
+def _names(copy: Copy, task: Task | None, report: CopyReport) -> tuple[str, ...]:
+    hostname = task.container.hostname if task else ""
+    if task and hostname and task.templated:
         hostname = fill(hostname, copy.index, copy_facts(copy.service, copy.host, copy.serial))
     return tuple(filter(is_dns_name, (hostname, report.container[:_SHORT_ID])))
 

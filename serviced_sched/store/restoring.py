@@ -31,6 +31,7 @@ from serviced_sched.store.interface import (
     version_after,
 )
 from serviced_sched.store.kept_access import with_present_access
+from serviced_sched.store.kept_network import with_present_network
 from serviced_sched.store.validation import checked_keys, folder_of
 
 # For the elections since the backup, which a wiped store has forgotten.
@@ -86,6 +87,7 @@ def restore(store: Store, backup: Backup, *, replace: bool, dry_run: bool = Fals
                 wanted = with_present_access(backed_up, present, backup.taken)
                 kept = (k for k in {*wanted, *backed_up} if wanted.get(k) != backed_up.get(k))
                 outcome = outcome._replace(kept=sorted(kept))
+                wanted = with_present_network(wanted, present)
             if dry_run:
                 return outcome
             with suppress(Conflict):  # with an agent that had not noticed the claim yet

@@ -20,7 +20,7 @@ from serviced_sched.model.network_records import (
     ServiceEndpoints,
 )
 from serviced_sched.model.report import NetworkReport
-from serviced_sched.store import layout
+from serviced_sched.store import layout, restoring
 from serviced_sched.store.backup import Copier
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Put
 from serviced_sched.store.restoring import restore
@@ -278,6 +278,60 @@ def test_stable_addresses_survive_a_restore(sim, tmp_path):
     assert other.snapshot().endpoints == sim.snapshot().endpoints
     assert other.snapshot().peers == sim.snapshot().peers
     other.database.close()
+
+
+def roll_back(sim, backup):
+    restore(sim.store, backup, replace=True)
+    sim.change_leader()
+    sim.run(5)
+    for name in "abcde":  # a restore signs the agents out, and simulated ones do not notice
+        sim.kill_agent(name)
+        sim.start_agent(name)
+    sim.run(15)
+
+
+def restore_and_release(sim, backup):
+    roll_back(sim, backup)
+    brake.release(sim.operator)
+    sim.run(5)
+
+
+def test_a_service_that_the_backup_lacks_keeps_every_record(sim):
+    sim.run()
+    backup = Copier(sim.store).take()
+    sim.apply(WEB | ingress(9090) | {"hostname": "www", "aliases": ["site"]})
+    sim.run()
+    right = records(sim)
+    restore_and_release(sim, backup)
+    assert (sim.snapshot().services, records(sim)) == ({}, right)
+
+
+def test_a_newer_version_and_scale_keep_their_records_while_the_brake_is_on(sim):
+    sim.apply(WEB | {"instances": 1, "endpoint_mode": "dnsrr"})
+    sim.run()
+    backup = Copier(sim.store).take()
+    sim.apply(WEB | ingress(9090) | {"aliases": ["site"]})
+    sim.run(60)
+    right = records(sim)
+    roll_back(sim, backup)
+    found, key = records(sim), "endpoints/default.web"
+    assert (found[key].address, found[key].members) == (right[key].address, right[key].members)
+    assert found | {key: None} == right | {key: None}
+    brake.release(sim.operator)
+    sim.run(60)
+    assert (web(sim).address, len(web(sim).members)) == ("", 1)
+    assert records(sim)["ingress/ports"] == Ingress()
+
+
+def test_without_the_last_records_they_are_rebuilt_from_subnets_and_reports(sim, monkeypatch):
+    monkeypatch.setattr(restoring, "with_present_network", lambda backed_up, present: backed_up)
+    sim.run()
+    backup = Copier(sim.store).take()
+    sim.apply(WEB | ingress(9090))
+    sim.run()
+    right, key = records(sim), "endpoints/default.web"
+    restore_and_release(sim, backup)
+    assert records(sim) == right | {key: replace(right[key], ports=(), renumbered=False, order=0)}
 
 
 def test_of_two_records_with_one_address_the_older_service_keeps_it(sim):

@@ -7,9 +7,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from serviced_sched.model.assignment import Copy
 from serviced_sched.model.names import is_host_address
 from serviced_sched.model.network import NETWORK_FORMAT, Subnet
-from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
+from serviced_sched.model.network_records import (
+    Ingress,
+    Member,
+    NetworkRecord,
+    Peer,
+    ServiceEndpoints,
+)
 from serviced_sched.model.report import CopyReport, HostReport
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
@@ -39,6 +46,7 @@ class NetworkDirectory:
             layout.INGRESS: dict(mirror.ingress),
         }
         self._unknown_hosts = unknown_hosts
+        self._adopted_hosts: set[str] = set()
         self._corrupt: set[str] = set()
         self._unreadable_services: set[str] = set()
         self._index: _Index | None = None
@@ -81,8 +89,12 @@ class NetworkDirectory:
                 if _published(before.copies.get(serial)) != _published(after.copies.get(serial))
             )
 
+    def notice_adoptions(self, hosts: Iterable[str]) -> None:
+        self._adopted_hosts.update(hosts)
+        self.start_over()
+
     def start_over(self) -> None:
-        """For a change that may concern any record, such as an adopted document or a new range."""
+        """For a change that may concern any record, such as a new range."""
         self._index = None
 
     def revisions(self, ledger: Ledger) -> Changes:
@@ -97,8 +109,10 @@ class NetworkDirectory:
             if not is_in_use:
                 wanted = {layout.key(f, name): None for f, own in tables.items() for name in own}
         if snapshot.format >= NETWORK_FORMAT:
-            if not self._index:
-                self._index = _Index(snapshot, self._stored, self._unknown_hosts)
+            if not self._index or self._index.is_restored != bool(snapshot.restored):
+                self._index = _Index(
+                    snapshot, self._stored, self._unknown_hosts, self._adopted_hosts
+                )
             revise = self._index.revise if is_in_use else self._index.revise_names
             wanted |= revise(ledger, self._unreadable_services)
         for key in sorted(corrupt - wanted.keys()):
@@ -124,9 +138,16 @@ class _Index:
     """What each host and service adds to the records, so that a change needs no search."""
 
     def __init__(
-        self, snapshot: Snapshot, stored: dict[str, dict[str, Any]], unknown_hosts: Collection[str]
+        self,
+        snapshot: Snapshot,
+        stored: dict[str, dict[str, Any]],
+        unknown_hosts: Collection[str],
+        adopted_hosts: Collection[str],
     ) -> None:
         networks: dict[str, NetworkRecord] = stored[layout.NETWORKS]
+        # Until the brake is released, workers may run what the store has yet to adopt.
+        self.is_restored = bool(snapshot.restored)
+        self._kept_networks = dict(networks) if self.is_restored else {}
         self.due_hosts = {*snapshot.hosts, *snapshot.peers}
         self.due_subnets: set[str] = set()  # hosts
         self.due_services = {*snapshot.services, *snapshot.endpoints}
@@ -135,7 +156,7 @@ class _Index:
         self.coming_up: set[str] = set()  # services
         self._due_networks = set(networks)
         self._strays = sorted(stored[layout.INGRESS].keys() - {"ports", "hosts"})
-        self._unknown_hosts = unknown_hosts
+        self._unknown_hosts, self._adopted_hosts = unknown_hosts, adopted_hosts
         self._singles = SingleAddresses(snapshot)
         self._unaddressed_hosts: set[str] = set()
         self._unaddressed_services: set[str] = set()
@@ -191,8 +212,12 @@ class _Index:
     def revise_names(self, ledger: Ledger, unreadable: Collection[str]) -> Changes:
         """While no host has the cluster network, their DNS still needs each network's services."""
         for key in self.due_services.difference(unreadable):
-            tasks = endpoints.tasks_of(ledger.snapshot, key, ledger.unordered(key))
-            self._enter(key, endpoints.networks_of(key, tasks.values()), [])
+            copies = ledger.unordered(key)
+            tasks = endpoints.tasks_of(ledger.snapshot, key, copies)
+            networks = endpoints.networks_of(key, tasks.values())
+            if self.is_restored or any(copy.revision not in tasks for copy in copies):
+                networks = self._with_last_networks(key, networks)
+            self._enter(key, networks, [])
         for due in (self.due_services, self.due_hosts, self.due_subnets, self.due_copies):
             due.clear()
         return self._revised_networks()
@@ -226,6 +251,8 @@ class _Index:
         snapshot = ledger.snapshot
         self._unaddressed_hosts.discard(name)
         host = snapshot.hosts.get(name)
+        if not host and self.is_restored:  # it may have joined since the backup
+            return snapshot.peers.get(name)
         if not host or host.is_dead or not ledger.subnets.is_networked(name):
             return None
         if host.network and host.network.public_key and is_host_address(host.address):
@@ -246,32 +273,62 @@ class _Index:
         tasks = endpoints.tasks_of(snapshot, key, copies)
         networks = endpoints.networks_of(key, tasks.values())
         claims = endpoints.ingress_claims(snapshot, key, tasks)
-        unseen = [m for m in last.members if m.host in self._unknown_hosts] if last else []
-        if (
-            (is_unreadable and not service)
-            or unseen
-            or any(c.revision not in tasks for c in copies)
-        ):
-            networks = self._networks.get(key, {}) | networks
+        unseen = self._unseen(last.members, copies) if last else []
+        unknown = [copy for copy in copies if copy.revision not in tasks]
+        if (is_unreadable and not service) or unseen or unknown or self.is_restored:
+            networks = self._subnet_networks(unknown) | self._with_last_networks(key, networks)
             earlier = (claim._replace(is_outdated=True) for claim in self._claims.get(key, ()))
-            claims = sorted({*claims, *earlier})
+            claims = sorted({*claims, *earlier, *endpoints.reported_claims(snapshot, unknown)})
         self._enter(key, networks, claims)
         is_coming_up = endpoints.is_coming_up(snapshot, copies, self._addresses)
         (self.coming_up.add if is_coming_up else self.coming_up.discard)(key)
         self._unaddressed_services.discard(key)
-        if not (service or copies or (is_unreadable and last)):
+        if not (service or copies or (last and (is_unreadable or self.is_restored))):
             return None
         record = endpoints.endpoints_of(snapshot, key, copies, tasks, self._addresses)
         if unseen:
             members = sorted((*record.members, *unseen), key=lambda member: member.index)
             record = replace(record, members=tuple(members))
-        if not service:
-            return replace(record, address=self._singles.of(service_owner(key)))
-        if not endpoints.needs_stable_address(service):
-            return replace(record, address="")
+        if service:
+            needs_address = endpoints.needs_stable_address(service)
+        else:  # a record with members and no address is that of a `dnsrr` service
+            needs_address = bool(record.members) and not (
+                last and last.members and not last.address
+            )
+        if not needs_address:
+            may_be_used = not service or unknown or self.is_restored
+            return replace(
+                record, address=self._singles.of(service_owner(key)) if may_be_used else ""
+            )
         if not (address := self._singles.give(service_owner(key), ledger.subnets)):
             self._unaddressed_services.add(key)
         return replace(record, address=address)
+
+    def _unseen(self, members: Iterable[Member], copies: Iterable[Copy]) -> list[Member]:
+        """The members that may run although no readable document has them."""
+        if not self.is_restored:
+            return [member for member in members if member.host in self._unknown_hosts]
+        seen = {self._addresses.get(copy.host, {}).get(copy.serial) for copy in copies}
+        return [m for m in members if m.address not in seen and m.host not in self._adopted_hosts]
+
+    def _subnet_networks(self, copies: Iterable[Copy]) -> dict[str, tuple[str, ...]]:
+        """The networks of their subnets, which do not record aliases."""
+        return {
+            network: ()
+            for copy in copies
+            for subnet in self._subnets.get(copy.host, ())
+            if copy.serial in subnet.serials
+            for network in subnet.group.networks
+        }
+
+    def _with_last_networks(
+        self, key: str, networks: dict[str, tuple[str, ...]]
+    ) -> dict[str, tuple[str, ...]]:
+        last = self._networks.get(key, {})
+        return {
+            network: tuple(sorted({*last.get(network, ()), *networks.get(network, ())}))
+            for network in last | networks
+        }
 
     def _enter(
         self, key: str, networks: dict[str, tuple[str, ...]], claims: list[endpoints.IngressClaim]
@@ -292,6 +349,11 @@ class _Index:
 
     def _network(self, network: str) -> NetworkRecord | None:
         cidrs, aliases = self._cidrs[network], self._aliases[network]
+        if kept := self._kept_networks.get(network):
+            cidrs = cidrs | {
+                host: tuple(dict.fromkeys(own + cidrs.get(host, ())))
+                for host, own in kept.subnets.items()
+            }
         if cidrs or aliases:
             return NetworkRecord(dict(sorted(cidrs.items())), dict(sorted(aliases.items())))
         del self._cidrs[network], self._aliases[network]

@@ -161,7 +161,7 @@ class Reign:
         for document in (*documents.values(), *filter(None, map(own.assignments.get, documents))):
             self._directory.notice_services(copy.service for copy in document.copies)
         own.assignments |= documents
-        self._network.start_over()
+        self._network.notice_adoptions(documents)
         self._planner = Planner(own)
         self._catch_up(fresh=True)
 

@@ -32,6 +32,7 @@ from serviced_sched.planning.moving.rollouts import jobs_for
 from serviced_sched.planning.queue import submitting
 from serviced_sched.planning.reapplying import reapplied
 from serviced_sched.planning.schedules.overriding import overridden
+from serviced_sched.planning.single_addresses import address_changes
 from serviced_sched.planning.spelling import check_spelling
 from serviced_sched.planning.validation import check_sizes, check_updates, unrunnable
 from serviced_sched.store import layout
@@ -182,11 +183,14 @@ class Operations:
             is_unknown = snapshot.settings is CAUTIOUS_SETTINGS
             base = DEFAULT_SETTINGS if is_unknown else snapshot.settings
             settings = configuring.configured(base, texts)
+            warnings = []
             if settings.network_range != base.network_range:
                 check_range(snapshot, settings.network_range)
+                warnings = address_changes(snapshot, settings)
             before, after = configuring.values(snapshot.settings), configuring.values(settings)
             news = [Event(now, "config", f"{k} is {v}") for k, v in after.items() if v != before[k]]
-            return Change(after, [settings] if news or self._mends(settings) else [], news)
+            answer = after | {"warnings": warnings} if warnings else after
+            return Change(answer, [settings] if news or self._mends(settings) else [], news)
 
         return self.commit(decide)
 

@@ -86,7 +86,7 @@ class Subnet(Value, frozen=True):
     group: Group
     serials: tuple[int, ...] = ()  # of the copy at each address, in order; 0 where there is none
     freed: tuple[int, ...] = ()  # the places in `serials` that have come free, oldest first
-    joining: tuple[str, ...] = ()  # further networks, while its app moves off its default network
+    joining: tuple[str, ...] = ()  # further networks, while its services move to them
 
     @property
     def networks(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from serviced_sched.model.address_range import AddressPool, capacity
+from serviced_sched.model.address_range import AddressPool, capacity, number_of, parse_range
 from serviced_sched.model.assignment import Copy
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import NETWORK_FAULT, NETWORK_FORMAT, SUBNET_SLOTS, Group, Subnet
@@ -69,6 +69,11 @@ class SubnetBook:
             self._demand.hold(host, self.of(host), -1)
             self._demand.hold(host, subnets, 1)
         self._by_host[host] = subnets
+
+    def is_in_range(self, subnet: Subnet) -> bool:
+        """A subnet of an earlier range keeps its containers, but takes no new one."""
+        network = parse_range(self._snapshot.settings.network_range)
+        return 0 <= number_of(subnet.cidr) - int(network.network_address) < network.num_addresses
 
     def cidrs(self) -> Iterable[str]:
         return (subnet.cidr for subnets in self._by_host.values() for subnet in subnets)
@@ -146,6 +151,15 @@ class SubnetDemand:
         # By group, host, service and index, where a copy follows: how many do, and how many do not.
         self._slots: dict[tuple[Group, str, str, int], tuple[int, int]] = {}
         self._unknown: dict[tuple[str, int], Group | None] = {}  # by host and serial; no task
+        # By host and serial. These use no address of the range, and free none when they go.
+        self._outside = {
+            (host, serial)
+            for host in self._table.names
+            for subnet in self._book.of(host)
+            if not self._book.is_in_range(subnet)
+            for serial in subnet.serials
+            if serial
+        }
         self._lacking = 0
         for host in self._table.names:
             self.hold(host, self._book.of(host), 1)
@@ -165,7 +179,7 @@ class SubnetDemand:
         return slots
 
     def hold(self, host: str, subnets: Iterable[Subnet], sign: int) -> None:
-        for subnet in subnets:
+        for subnet in filter(self._book.is_in_range, subnets):
             self._change(self._held, subnet.group, self._table.row[host], sign)
 
     def count(self, copies: Collection[Copy], sign: int) -> None:
@@ -203,6 +217,8 @@ class SubnetDemand:
 
     def _group_of(self, copy: Copy, sign: int) -> Group | None:
         """The same when it goes as when it came, although its task may be known by then."""
+        if self._outside and (copy.host, copy.serial) in self._outside:
+            return None
         if self._unknown and (key := (copy.host, copy.serial)) in self._unknown:
             return self._unknown.pop(key) if sign < 0 else self._unknown[key]
         if (group := self._book.group_of(copy)) or sign <= 0 or self._ledger.snapshot.task_of(copy):

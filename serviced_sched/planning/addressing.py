@@ -7,7 +7,6 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Copy
-from serviced_sched.model.names import split_key
 from serviced_sched.model.network import NETWORK_FAULT, SUBNET_SLOTS, Group, Subnet
 from serviced_sched.model.ports import port_claims
 from serviced_sched.placement.ledger import Ledger
@@ -48,12 +47,15 @@ class Addressing:
         if not self.is_needed:
             return
         self._may_retry = True  # it may bring the task of a copy that has no address yet
-        if self._changes.notice(split_key(key)[0], key):
-            self._unchecked.update(self._joining, (c.host for c in self._ledger.unordered(key)))
+        self._changes.notice(key)
+        self._unchecked.update(self._joining)
+        if service := self._snapshot.services.get(key):
+            copies = self._ledger.unordered(key)
+            self._unchecked.update(c.host for c in copies if c.revision != service.revision)
 
     @cached_property
     def _changes(self) -> NetworkChanges:
-        return NetworkChanges(self._snapshot)
+        return NetworkChanges(self._snapshot, self._ledger.unordered)
 
     def begin_step(self) -> set[str]:
         """The hosts whose subnets may have to change although their copies have not."""
@@ -90,16 +92,14 @@ class Addressing:
         subnets = [_without(subnet, gone) for subnet in before] if gone else list(before)
         if new:
             self._add(host, subnets, new)
-        for place, subnet in enumerate(subnets):
-            if subnet.joining or self._changes.may_concern(subnet.group):
-                subnets[place] = self._with_joining(host, subnet)
-        return self._keep(host, before, subnets)
+        by_serial = {copy.serial: copy for copy in copies}
+        return self._keep(host, before, [self._with_joining(host, s, by_serial) for s in subnets])
 
-    def _with_joining(self, host: str, subnet: Subnet) -> Subnet:
-        copies = filter(None, (self._ledger.copy(host, serial) for serial in subnet.serials))
-        if wanted := self._changes.wanted_by(copies):
+    def _with_joining(self, host: str, subnet: Subnet, by_serial: dict[int, Copy]) -> Subnet:
+        copies = [by_serial[serial] for serial in subnet.serials if serial]
+        if wanted := self._changes.wanted_by(subnet.group, copies):
             self._joining.add(host)
-            wanted &= self._changes.open_networks(subnet.group.app)
+            wanted &= self._changes.open_to(subnet.group, [copy.service for copy in copies])
         joining = tuple(sorted(wanted))
         return subnet if joining == subnet.joining else replace(subnet, joining=joining)
 
@@ -125,7 +125,8 @@ class Addressing:
                 self._wanting.add(host)
         places: dict[Group, list[int]] = defaultdict(list)
         for place, subnet in enumerate(subnets):
-            places[subnet.group].append(place)
+            if self._book.is_in_range(subnet):
+                places[subnet.group].append(place)
         if (report := self._snapshot.reports.get(host)) and report.network:
             self._book.pool.mark_taken(report.network.foreign_subnets)
         may_grow = NETWORK_FAULT not in self._snapshot.hosts[host].faults

@@ -19,6 +19,7 @@ from serviced_sched.planning.ingress import port_changes
 from serviced_sched.planning.intents import Edit, service_changes
 from serviced_sched.planning.joining import not_yet_internal
 from serviced_sched.planning.moving.budget import data_outranks_minimum
+from serviced_sched.planning.network_changes import interruptions
 from serviced_sched.planning.quotas import demand_of, excesses
 from serviced_sched.planning.reach import out_of_reach
 
@@ -46,6 +47,10 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     warnings += imports_on_local_hosts(after, fresh)
     warnings += ingress_news(after, edits)
     warnings += not_yet_internal(after, fresh)
+    pairs = ((edit.before, edit.after) for edit in edits if edit.outcome == "changed")
+    warnings += interruptions(
+        after, [(a, b) for a, b in pairs if isinstance(a, Service) and isinstance(b, Service)]
+    )
     warnings += misspellings(after, fresh)
     warnings += out_of_reach(after, _with_dependents(after, edits, fresh))
     warnings += (f"{s.key}: {why}" for s in fresh for why in routing_of(s.task).problems)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address
 
 from serviced_sched.model.address_range import AddressPool
+from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.subnets import SubnetBook
 from serviced_sched.planning.address_checks import host_routes
@@ -55,6 +56,24 @@ class SingleAddresses:
         for address in addresses:
             self._pool.release(address)
         return bool(addresses)
+
+
+def address_changes(snapshot: Snapshot, settings: Settings) -> list[str]:
+    """Warns of the services that would get another stable address under these settings."""
+    after = snapshot.fork_intents()
+    after.settings = settings
+    kept = SingleAddresses(after)
+    keys = sorted(
+        key
+        for key, record in snapshot.endpoints.items()
+        if record.address and kept.of(service_owner(key)) != record.address
+    )
+    if not keys:
+        return []
+    return [
+        "these services get a new stable address, because the old one lies in a host's route: "
+        f"{', '.join(keys)}; restart their clients, which may still use the old address"
+    ]
 
 
 def _colliding(snapshot: Snapshot, addresses: list[str]) -> list[str]:

@@ -378,6 +378,20 @@ def test_a_range_that_overlaps_a_hosts_route_is_refused(sim, said):
     assert sim.operator.configure({"network_range": "10.8.0.0/24"})["network-range"]
 
 
+def test_a_new_range_names_the_services_whose_stable_address_changes(sim, said):
+    sim.apply({"name": "hidden"}, {"name": "kept"})
+    sim.run()
+    old = records(sim)["endpoints/default.hidden"].address
+    said["a"] = NetworkReport(routes=(f"{old}/32",))
+    sim.apply({"name": "other", "host": "a"})  # so that the host reports again
+    sim.run()
+    [warning] = sim.operator.configure(SMALL)["warnings"]
+    assert "route: default.hidden; restart their clients" in warning
+    sim.run()
+    assert records(sim)["endpoints/default.hidden"].address != old
+    assert "warnings" not in sim.operator.configure({"network-range": "10.10.0.0/16"})
+
+
 def test_a_range_that_is_too_small_is_refused(sim):
     sim.apply(*({"name": f"s{n}", "instances": 0} for n in range(27)))
     with pytest.raises(Blocked, match=r"has 31 addresses .* 5 hosts and 27 services"):

@@ -15,6 +15,7 @@ from serviced_sched.model.update import UpdatePolicy
 from serviced_sched.placement.explaining import survey
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules import AddressRule, NetworkUpRule
+from serviced_sched.planning.network_changes import interruptions
 from serviced_sched.planning.planner import Planner, plan
 from serviced_sched.planning.preview import preview
 from serviced_sched.planning.redundancy.capacity import capacity
@@ -322,6 +323,48 @@ def test_old_containers_join_no_network_that_has_a_service_which_they_could_not_
     planner.set_service(secret.key, secret)
     assert sorted(planner.step(1).documents) == ["b", "c"]
     assert set(joining(planner.state.snapshot).values()) == {()}
+
+
+def renamed(old, new, newcomer=""):
+    """Each maps services to networks. Returns what the bridges join, and the warnings."""
+    tasks = {name: Task(image=name, networks=on(*own)) for name, own in old.items()}
+    services = [service(name, 1, task, held=True) for name, task in tasks.items()]
+    snapshot = settled(networked("abc", services, dict(zip(old, "abc", strict=True))))
+    if newcomer:
+        snapshot.set_service(service("late", 0, Task(image="x", networks=on(newcomer)), applied=5))
+    for name, own in new.items():
+        change(snapshot, name, task=Task(image=name, networks=on(*own)), applied=5)
+    warnings = list(interruptions(snapshot, [(s, snapshot.services[s.key]) for s in services]))
+    return list(joining(settled(snapshot)).values()), warnings
+
+
+@pytest.mark.parametrize("name", ["backend", "default"])
+def test_old_containers_join_a_renamed_network(name):
+    old = {"proxy": ["back"], "db": ["back"], "other": ["side"]}
+    joined = (f"default.{name}",)
+    assert renamed(old, {"proxy": [name], "db": [name]}) == ([joined, joined, ()], [])
+
+
+def test_a_change_that_cannot_be_bridged_safely_gives_the_two_steps():
+    old = {"proxy": ["back"], "db": ["back"], "vault": ["side"]}
+    new = {"proxy": ["new"], "db": ["new", "side"]}
+    assert renamed(old, new) == ([("default.new",), ("default.new",), ()], [])
+    # The old bridges may also hold vault, which never shares a network with the newcomer.
+    old = {"proxy": ["back"], "db": ["back"], "vault": ["back"]}
+    joined, [warning] = renamed(old, {"proxy": ["new"], "db": ["new"]}, newcomer="new")
+    assert joined == [(), (), ()]
+    assert warning.startswith("default.db will lose connections with default.proxy during")
+    assert warning.endswith("add the new network, wait for the rollout, then drop the old one")
+
+
+def test_a_subnet_of_an_earlier_range_takes_no_new_container_and_counts_as_no_room():
+    before = settled(networked("a", [service("web", 2)]))
+    leave_subnets(before, 1)
+    assert capacity(before, 0, service("api"), "host").fit == 5
+    after = settled(change(before, "web", instances=8))
+    new = addresses(after).items() - addresses(before).items()
+    assert sorted(address for _, address in new) == [f"10.9.0.{n}" for n in range(34, 39)]
+    assert (list(reasons(after, "web")), unaddressed(after)) == ([7], [])
 
 
 def check_documents(before, after):

@@ -10,7 +10,7 @@ from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.planning.configuring import SETTINGS, known, written
 
 _NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda: list(SETTINGS))
@@ -59,6 +59,7 @@ def set_setting(
     name = known(name)
     settings = connect(server, token_file, ca_file).configure({name: value})
     show(settings, output, lambda settings: say(f"{name} is {written(settings[name])}"))
+    warn_of(settings.get("warnings", ()))
 
 
 def _settings(

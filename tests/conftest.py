@@ -11,7 +11,7 @@ pytest_plugins = [
 ]
 
 # These start first, so that no lane begins a long group when the others are about to finish.
-LONGEST_GROUPS = ("cluster", "docker", "agent", "cli", "faults", "simulation", "store")
+LONGEST_GROUPS = ("cluster", "docker", "network", "agent", "cli", "faults", "simulation", "store")
 
 settings.register_profile(
     "seeded",
@@ -35,11 +35,14 @@ def pytest_collection_modifyitems(config, items):
     """`make test` runs three lanes on two cores, since tests on Docker mostly wait.
 
     A lane takes one group of tests at a time. The tests that use this machine's Docker engine are
-    one group, and so are the other tests of each folder, which share fixtures.
+    one group, and so are the other tests of each folder, which share fixtures. Those of the
+    cluster network are a group apart, or the `cluster` group would outlast all the others.
     """
 
     def group(item):
         folder = item.path.relative_to(config.rootpath).parts[1]
+        if folder == "cluster" and item.path.stem.startswith("test_network"):
+            return "network"
         return "docker" if folder == "runtime" or "docker_client" in item.fixturenames else folder
 
     rank = {name: position for position, name in enumerate(LONGEST_GROUPS)}

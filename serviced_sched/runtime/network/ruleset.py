@@ -56,7 +56,10 @@ def _filtering(settings: NetworkSettings) -> dict[str, Chain]:
     is_vxlan = settings.kind == "vxlan"
     # VXLAN has no authentication, so only the peers' own kernels may send to its port.
     vxlan = f"udp dport {settings.vxlan_port}"
-    only_peers = [f"{vxlan} ip saddr @vxlan-peers accept", f"{vxlan} {_NO_PROBE} drop"]
+    only_peers = [
+        f"{vxlan} ip saddr @vxlan-peers iifname != @docker-bridges accept",
+        f"{vxlan} {_NO_PROBE} drop",
+    ]
     dns = f"{_PORTS} {settings.dns_port}"
     clear = f"meta mark & {MARKS} != 0 meta mark set meta mark & {~MARKS & 0xFFFFFFFF}"
     return {

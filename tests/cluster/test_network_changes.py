@@ -15,10 +15,13 @@ PROXY = (
 
 
 def app(network):
-    deploy = {"replicas": 2, "update_config": {"order": "start-first"}}
-    both = {"networks": [network], "deploy": deploy}
-    proxy = compose_who(command=["sh", "-c", PROXY], ports=["9090:8000"], **both, **on_host("a"))
-    services = {"proxy": proxy, "db": compose_who(**both, **on_host("b"))}
+    def keys(host, delay):
+        deploy = {"replicas": 2, "update_config": {"order": "start-first", "delay": delay}}
+        return {"networks": [network], "deploy": deploy} | on_host(host)
+
+    # The delay makes an old proxy outlast every old db.
+    proxy = compose_who(command=["sh", "-c", PROXY], ports=["9090:8000"], **keys("a", "15s"))
+    services = {"proxy": proxy, "db": compose_who(**keys("b", "0s"))}
     return {"name": "shop", "services": services, "networks": {network: {}}}
 
 

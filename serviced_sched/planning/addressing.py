@@ -24,7 +24,7 @@ class Addressing:
         self._wanting: set[str] = set()  # hosts with a copy that could not be given an address
         self._joining: set[str] = set()  # hosts with a copy whose service has other networks now
         self._freed: list[str] = []
-        self._may_retry = False
+        self._may_retry = self._has_lost_copies = False
         self._known_tasks = len(self._snapshot.tasks)
 
     def with_ingress_claims(self) -> Iterator[Copy]:
@@ -71,6 +71,10 @@ class Addressing:
 
         Returns whether that may have made room for an instance.
         """
+        if self._has_lost_copies and self._joining:  # fewer neighbours may let a bridge join more
+            self._changes.forget()
+            self._unchecked.update(self._joining)
+        self._has_lost_copies = False
         for cidr in self._freed:
             self._book.pool.release(cidr)
         has_freed, self._freed = bool(self._freed), []
@@ -87,6 +91,7 @@ class Addressing:
             return None
         addressed = {serial for subnet in before for serial in subnet.serials}
         gone = addressed - {copy.serial for copy in copies} - {0}
+        self._has_lost_copies |= bool(gone)
         # A copy that follows will inherit its predecessor's room, and its address is part of that.
         new = [copy for copy in copies if copy.serial not in addressed and copy.goal != "follow"]
         subnets = [_without(subnet, gone) for subnet in before] if gone else list(before)

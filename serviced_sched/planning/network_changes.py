@@ -29,6 +29,9 @@ class NetworkChanges:
     def notice(self, key: str) -> None:
         """Told of a changed service, which may also have joined another app's network."""
         self._keys[split_key(key)[0]].add(key)
+        self.forget()
+
+    def forget(self) -> None:
         self._members.clear()
         self._open.clear()
 

@@ -272,7 +272,7 @@ class WorkingState:
             if document := documents.get(host):
                 subnets = addressing.subnets(host, document.copies)
                 documents[host] = replace(document, subnets=subnets)
-            elif host in stored or self.snapshot.hosts[host].reachable:
+            elif host in stored:  # any other has no copies, and so needs no document
                 subnets = addressing.subnets(host, self.ledger.copies_on(host))
                 if subnets != stored.get(host, _NO_DOCUMENT).subnets:
                     documents[host] = replace(self._document(host), subnets=subnets)

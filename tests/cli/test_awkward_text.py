@@ -150,8 +150,8 @@ def test_no_metric_holds_it(cluster):
     assert all(re.fullmatch(r"[\w.+-]+", label) for s in series for label in s.labels.values())
 
 
-# These would start an agent, or take the text for an address.
-_NOT_TYPED_INTO = ("agent", "up", "doctor", "init")
+# These would start an agent or a daemon, or take the text for an address.
+_NOT_TYPED_INTO = ("agent", "up", "doctor", "init", "network serve")
 _NOT_TYPED = ("server", "zookeeper", "follow", "wait", "help")
 _VALID = {
     **dict.fromkeys(("service", "target", "names", "services"), "web"),
@@ -167,7 +167,7 @@ def _commands(command, words=()):
     if subcommands := getattr(command, "commands", None):
         for word, subcommand in subcommands.items():
             yield from _commands(subcommand, (*words, word))
-    elif words[0] not in _NOT_TYPED_INTO:
+    elif " ".join(words) not in _NOT_TYPED_INTO:
         yield " ".join(words), command
 
 

@@ -159,7 +159,7 @@ def test_a_host_without_the_tools_is_degraded_unless_it_is_local(cluster):
     assert "apt-get install --no-install-recommends nftables" in str(row)
     assert "--network local" in str(row)
     app = cluster.apply(who("web"))
-    until(lambda: "nftables" in str(cluster.client.services(app=app)), what="the reason")
+    until(lambda: "network down" in str(cluster.client.services(app=app)), what="the reason")
     assert not cluster.docker.containers(app)
 
     a.stop()

@@ -7,21 +7,25 @@ import sys
 import time
 from base64 import b64decode, b64encode
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
+import psutil
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from serviced_sched import __version__
 from serviced_sched.agent.network.protocol import Folder, Request, Status, identity_of, version_in
 from serviced_sched.agent.saved_state import replace_file
 from serviced_sched.model.errors import BadInput
-from serviced_sched.model.network_view import NetworkSettings
+from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.dataplane import remove_network
 from serviced_sched.runtime.network.programs import why_unable
 
 _START_TIMEOUT = 60.0
 _SIDECAR_TIMEOUT = 10.0
+_EXIT_TIMEOUT = 5.0
+_MODULE = "serviced_sched.agent.network.daemon"
 _POLL_INTERVAL = 0.05
 _INHERITED = ("PATH", "PYTHONPATH", "PYTHONHOME")  # the agent's environment may hold secrets
 
@@ -46,6 +50,23 @@ class DaemonControl:
         except ValueError:
             raise BadInput(f"{folder.key} is damaged; delete it to make a new key") from None
         self.public_key = b64encode(key.public_key().public_bytes_raw()).decode()
+
+    def end_predecessor(self, cluster: str, host: str) -> HostView | None:
+        """Ends a daemon that this host ran from another data folder, and returns its view.
+
+        Call it only once the cluster has let this agent have the host's name.
+        """
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or []
+            if words[-2:-1] != [_MODULE] or Path(words[-1]) == self._folder.path:
+                continue
+            other = Folder(Path(words[-1]))
+            if (view := other.saved_view()).cluster == cluster and view.host == host:
+                with suppress(OSError, psutil.Error):
+                    other.ask(Request("exit"))
+                    process.wait(_EXIT_TIMEOUT)
+                return view
+        return None
 
     def status(self) -> Status:
         """Replaces a daemon of another version or with other settings. Raises RuntimeFailure."""
@@ -89,11 +110,10 @@ class DaemonControl:
         raise self._failure("did not start")
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
-        module = "serviced_sched.agent.network.daemon"
         try:
             with self._folder.log.open("ab") as log:
                 return subprocess.Popen(
-                    [sys.executable, "-P", "-m", module, self._folder.path],
+                    [sys.executable, "-P", "-m", _MODULE, self._folder.path],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

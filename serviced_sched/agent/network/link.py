@@ -78,7 +78,7 @@ class NetworkLink:
     def join(self, cluster: str, host: Host) -> None:
         """Call it once. It starts the loop, which goes on from where the last agent left off."""
         if self._view.cluster != cluster:
-            self._view = HostView(cluster)
+            self._view = self._control.end_predecessor(cluster, host.name) or HostView(cluster)
         view = self._view
         self._own = _Own(view.containers, view.docker_ports)
         follower = RecordFollower(self._store, cluster, self._wake, records_of(view), view.range)

@@ -14,6 +14,7 @@ from tests.simulation.seeds import run_seed
 
 SEEDS, AT_ONCE = 300, 150
 AIMED, EXITS = 12, ("once", "retry", "api", *["container crash"] * 3, "hung container")
+SHARES = ("san", *["unmounted share"] * 3)
 KINDS = {
     *faults.CONTROL_RATES,
     *faults.RUNTIME_RATES,
@@ -53,11 +54,12 @@ def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
         if outcome.violation:
             failures[seed] = str(outcome.violation)
     assert not failures, "replay one with `python -m tests.simulation --trace --seed N`"
-    # A random seed seldom strikes a service with a restart policy or a check, so these aim at them.
-    for seed in range(first, first + AIMED):
-        outcome = run_seed(seed, EXITS)
-        injected += outcome.injected
-        assert not outcome.violation, f"seed {seed}, favouring {EXITS}"
+    # A random seed seldom strikes a restart policy, a check or a share, so these aim at them.
+    for favoured, count in (EXITS, AIMED), (SHARES, 3):
+        for seed in range(first, first + count):
+            outcome = run_seed(seed, favoured)
+            injected += outcome.injected
+            assert not outcome.violation, f"seed {seed}, favouring {favoured}"
     assert set(injected) == KINDS | CASES
 
 

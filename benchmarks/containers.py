@@ -30,7 +30,7 @@ import docker
 from docker.errors import APIError
 from docker.utils import kwargs_from_env
 
-from serviced_sched.agent.working.chores import STARTS_AT_ONCE
+from serviced_sched.agent.worker.executor import STARTS_AT_ONCE
 from serviced_sched.client import Client
 
 COMMAND = ["sleep", "3600"]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.devices import WHOLE, Device, DeviceRequest, claimed_devices
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.names import DEFAULT_POOL
@@ -132,14 +132,14 @@ def _service(number: int, pod: Pod) -> Service:
 
 def schedule(
     nodes: Sequence[Node], pods: Sequence[Pod], strategy: str, *, one_at_a_time: bool
-) -> dict[int, Copy]:
+) -> dict[int, Assignment]:
     """The copy of each pod that was placed, by the pod's position."""
     services = [_service(number, pod) for number, pod in enumerate(pods)]
     snapshot = Snapshot(
         pools={DEFAULT_POOL: Pool(DEFAULT_POOL, strategy)},
         hosts={node.name: _host(node) for node in nodes},
     )
-    documents: dict[str, Assignments] = {}
+    documents: dict[str, HostAssignments] = {}
     if one_at_a_time:
         planner = Planner(snapshot)
         for service in services:
@@ -152,14 +152,16 @@ def schedule(
         snapshot.services = {service.key: service for service in services}
         documents = plan(snapshot, 0.0).documents
     numbers = {service.key: service.order for service in services}
-    copies = [copy for document in documents.values() for copy in document.copies]
-    placed = {numbers[copy.service]: copy for copy in copies}
-    if len(placed) < len(copies):
+    assignments = [
+        assignment for document in documents.values() for assignment in document.assignments
+    ]
+    placed = {numbers[assignment.service]: assignment for assignment in assignments}
+    if len(placed) < len(assignments):
         raise BrokenPlan("a pod was placed twice")
     return placed
 
 
-def check(nodes: Sequence[Node], pods: Sequence[Pod], placed: dict[int, Copy]) -> None:
+def check(nodes: Sequence[Node], pods: Sequence[Pod], placed: dict[int, Assignment]) -> None:
     """Replays the plan on the trace's own figures, using none of the planner's rules."""
     row = {node.name: n for n, node in enumerate(nodes)}
     free = np.array([(node.cpu, node.memory) for node in nodes])

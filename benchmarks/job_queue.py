@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
+from serviced_sched.model.cluster import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import Job, JobStatus, Move
 from serviced_sched.model.service import Service
-from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task
+from serviced_sched.planning.queue.admission import Entry, select
 from serviced_sched.planning.queue.locks import locks_of
-from serviced_sched.planning.queue.selection import Entry, select
 
 HOSTS, SERVICES, REPLICAS = 200, 200, 8
 SLOTS = (DEFAULT_SETTINGS.max_running_jobs, 5)
@@ -41,28 +41,35 @@ class Result(NamedTuple):
 def cluster(draw: random.Random) -> Snapshot:
     names = [f"h{n}" for n in range(HOSTS)]
     services = [Service(f"s{n}", task=Task(), revision="") for n in range(SERVICES)]
-    copies: dict[str, list[Copy]] = {name: [] for name in names}
+    assignments: dict[str, list[Assignment]] = {name: [] for name in names}
     for service in services:
         for index, host in enumerate(draw.sample(names, REPLICAS)):
-            copies[host].append(Copy(service.key, index, host, len(copies[host]) + 1, ""))
+            assignments[host].append(
+                Assignment(service.key, index, host, len(assignments[host]) + 1, "")
+            )
     return Snapshot(
         hosts={name: Host(name, cpu=0, memory=0) for name in names},
         services={service.key: service for service in services},
-        assignments={name: Assignments(copies=tuple(own)) for name, own in copies.items()},
+        host_assignments={
+            name: HostAssignments(assignments=tuple(own)) for name, own in assignments.items()
+        },
     )
 
 
 def service_runs(snapshot: Snapshot, draw: random.Random) -> list[Job]:
     """A script moves every instance of 25 services, one service after another."""
     keys = draw.sample(sorted(snapshot.services), 25)
-    return _scripted([_move(c) for key in keys for c in snapshot.copies() if c.service == key])
+    return _scripted([_move(c) for key in keys for c in snapshot.assignments() if c.service == key])
 
 
 def host_runs(snapshot: Snapshot, draw: random.Random) -> list[Job]:
     """For each of 25 hosts, a script drains it and then updates the services that were there."""
     jobs, updated = [], set[str]()
     for host in draw.sample(sorted(snapshot.hosts), 25):
-        keys = sorted({copy.service for copy in snapshot.assignments[host].copies} - updated)
+        keys = sorted(
+            {assignment.service for assignment in snapshot.host_assignments[host].assignments}
+            - updated
+        )
         jobs += [Job("drain", host=host), *(Job("rollout", service=key) for key in keys)]
         updated.update(keys)
     return _scripted(jobs)
@@ -80,7 +87,7 @@ def busy_hour(snapshot: Snapshot, draw: random.Random) -> list[Job]:
     scripts = [[Job("rollout", service=key)] for key in keys] + [[Job("rebalance")]] * 2
     scripts += [[Job("drain", host=host)] for host in draw.sample(sorted(snapshot.hosts), 15)]
     moved = draw.sample(sorted(snapshot.services), 12)
-    scripts += [[_move(c) for c in snapshot.copies() if c.service == key] for key in moved]
+    scripts += [[_move(c) for c in snapshot.assignments() if c.service == key] for key in moved]
     jobs = (job for script in scripts for job in _scripted(script, draw.uniform(0, 3600)))
     return sorted(jobs, key=lambda job: job.submitted)
 
@@ -93,8 +100,16 @@ def release(snapshot: Snapshot, _draw: random.Random) -> list[Job]:
 def unrelated(snapshot: Snapshot, draw: random.Random) -> list[Job]:
     """Ten drains among updates and moves of services that are on none of those hosts."""
     hosts = draw.sample(sorted(snapshot.hosts), 10)
-    drained = {copy.service for host in hosts for copy in snapshot.assignments[host].copies}
-    others = {copy.service: copy for copy in snapshot.copies() if copy.service not in drained}
+    drained = {
+        assignment.service
+        for host in hosts
+        for assignment in snapshot.host_assignments[host].assignments
+    }
+    others = {
+        assignment.service: assignment
+        for assignment in snapshot.assignments()
+        if assignment.service not in drained
+    }
     jobs = [draw.choice([Job("rollout", service=key), _move(c)]) for key, c in others.items()]
     jobs += (Job("drain", host=host) for host in hosts)
     return _scripted(draw.sample(jobs, len(jobs)))
@@ -103,8 +118,8 @@ def unrelated(snapshot: Snapshot, draw: random.Random) -> list[Job]:
 MIXES: tuple[Mix, ...] = (service_runs, host_runs, shuffled, busy_hour, release, unrelated)
 
 
-def _move(copy: Copy) -> Job:
-    return Job("reschedule", service=copy.service, moves=(Move.of(copy),))
+def _move(assignment: Assignment) -> Job:
+    return Job("reschedule", service=assignment.service, moves=(Move.of(assignment),))
 
 
 def _scripted(jobs: Sequence[Job], start: float = 0.0) -> list[Job]:

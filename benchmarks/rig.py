@@ -14,10 +14,10 @@ import msgspec
 from harness import LOOPBACK, Api, Servers
 
 from serviced_sched import __version__
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import Host
-from serviced_sched.model.membership import Presence
-from serviced_sched.model.report import CopyReport, HostReport
+from serviced_sched.model.report import AssignmentReport, HostReport
 from serviced_sched.store import election, layout
 from serviced_sched.store.interface import Put, StoreUnavailable
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
@@ -79,7 +79,7 @@ def number_of(name: str) -> int:
 class _Copies(msgspec.Struct):
     """Of a host's document, for counting without decoding."""
 
-    copies: list[msgspec.Raw] = []
+    assignments: list[msgspec.Raw] = msgspec.field(default_factory=list, name="copies")
 
 
 class Watcher:
@@ -96,7 +96,7 @@ class Watcher:
         self._woken.clear()
         for key, record in self._feed.poll().items():
             host = key.partition("/")[2]
-            count = len(layout.decode(record.data, _Copies).copies) if record else 0
+            count = len(layout.decode(record.data, _Copies).assignments) if record else 0
             self.total += count - self.on_host[host]
             self.on_host[host] = count
             self.writes += 1
@@ -181,17 +181,23 @@ class Rig:
     def stored(self) -> list[tuple[int, int]]:
         """The service and the host of each copy that is to run."""
         documents = self.documents().items()
-        copies = [(c, host) for host, own in documents for c in own.copies if c.goal == "run"]
-        if len({(copy.service, copy.index) for copy, _ in copies}) < len(copies):
+        assignments = [
+            (c, host) for host, own in documents for c in own.assignments if c.goal == "run"
+        ]
+        if len({(assignment.service, assignment.index) for assignment, _ in assignments}) < len(
+            assignments
+        ):
             sys.exit("a slot has two copies")
-        return [(number_of(copy.service), host) for copy, host in copies]
+        return [(number_of(assignment.service), host) for assignment, host in assignments]
 
-    def documents(self) -> dict[int, Assignments]:
+    def documents(self) -> dict[int, HostAssignments]:
         """Read afresh, over a session of their own."""
         keys = (layout.key(layout.ASSIGNMENTS, f"host-{n}") for n in range(self.args.hosts))
         with closing(self.connect()) as store:
             records = store.read(keys)
-        return {number_of(key): layout.decode(r.data, Assignments) for key, r in records.items()}
+        return {
+            number_of(key): layout.decode(r.data, HostAssignments) for key, r in records.items()
+        }
 
     def report(self, reports: Iterable[tuple[int, HostReport]]) -> None:
         """As the hosts' workers would."""
@@ -208,7 +214,7 @@ class Rig:
         def records(index: int) -> Iterator[Put]:
             host = host_record(index, self.args.enlarge)
             run, secret = secrets.token_hex(8), secrets.token_hex(32)
-            presence = Presence(run, run, ("worker",), "", secret, __version__, SESSION_TIMEOUT)
+            presence = Member(run, run, ("worker",), "", secret, __version__, SESSION_TIMEOUT)
             yield Put(layout.key(layout.AGENTS, host.name), layout.encode(presence), None, True)
             yield Put(layout.key(layout.HOSTS, host.name), layout.encode(host), None)
 
@@ -218,18 +224,18 @@ class Rig:
         self.servers.until(lambda: len(self.api.call("/v1/status")["agents"]) > len(hosts))
 
 
-def running(copies: Iterable[Copy]) -> HostReport:
+def running(assignments: Iterable[Assignment]) -> HostReport:
     """What a worker says once all are up."""
     return HostReport(
         {
-            copy.serial: CopyReport(
+            assignment.serial: AssignmentReport(
                 "running",
                 ready=True,
                 container=secrets.token_hex(32),
-                started_at=copy.since + 0.5,
-                ready_at=copy.since + 1.5,
+                started_at=assignment.since + 0.5,
+                ready_at=assignment.since + 1.5,
             )
-            for copy in copies
+            for assignment in assignments
         }
     )
 

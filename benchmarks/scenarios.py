@@ -15,7 +15,7 @@ import harness
 import rig
 from msgspec.structs import replace
 
-from serviced_sched.agent.working import load_meter
+from serviced_sched.agent.worker import load
 
 Result = dict[str, Any]
 
@@ -25,7 +25,9 @@ _GRACE = 1
 
 def settle(cluster: rig.Rig) -> None:
     documents = cluster.documents()
-    cluster.report((host, rig.running(document.copies)) for host, document in documents.items())
+    cluster.report(
+        (host, rig.running(document.assignments)) for host, document in documents.items()
+    )
     cluster.api.call("/v1/brake")  # any answer waits until those have been read
     time.sleep(harness.SETTLE_S)
 
@@ -74,10 +76,10 @@ def failover(cluster: rig.Rig) -> Result:
 
 def idle(cluster: rig.Rig) -> Result:
     """Every host's load changes as often as a worker would ever report it."""
-    reports = [(host, rig.running(each.copies)) for host, each in cluster.documents().items()]
+    reports = [(host, rig.running(each.assignments)) for host, each in cluster.documents().items()]
     cpu_s = partial(cluster.servers.cpu_s, "leader")
     cluster.watcher.poll()
-    count = round(_IDLE_SECONDS / load_meter.INTERVAL * len(reports))
+    count = round(_IDLE_SECONDS / load.INTERVAL * len(reports))
     writes, cpu, start = cluster.watcher.writes, cpu_s(), time.perf_counter()
     for number in range(count):
         time.sleep(max(0, start + _IDLE_SECONDS * number / count - time.perf_counter()))

@@ -7,29 +7,26 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from serviced_sched import __version__
-from serviced_sched.agent import tokens
-from serviced_sched.agent.data_dir import DataDir
-from serviced_sched.agent.keyring import Keyring
-from serviced_sched.agent.leading.leader import Leader
+from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.network.link import NetworkLink
 from serviced_sched.agent.network.protocol import Folder
 from serviced_sched.agent.rewind_guard import RewindGuard
-from serviced_sched.agent.settings import Settings
-from serviced_sched.agent.surroundings import REAL, Surroundings
-from serviced_sched.agent.working import chores
-from serviced_sched.agent.working.copy_secrets import MaskedLogs
-from serviced_sched.agent.working.host_link import HostLink
-from serviced_sched.agent.working.lease import Lease
-from serviced_sched.agent.working.load_meter import LoadMeter
-from serviced_sched.agent.working.pace import Pace
-from serviced_sched.agent.working.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
-from serviced_sched.model.membership import FORMAT_VERSION, Presence
+from serviced_sched.agent.system import REAL, DataDir, System
+from serviced_sched.agent.worker import executor
+from serviced_sched.agent.worker.load import LoadMeter, RateLimiter
+from serviced_sched.agent.worker.secrets import MaskedLogs
+from serviced_sched.agent.worker.session import Lease, WorkerSession
+from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
+from serviced_sched.model.cluster import FORMAT_VERSION, Member
+from serviced_sched.operations.tokens import publish_token
 from serviced_sched.runtime.image_source import ImageSource
 from serviced_sched.runtime.interface import CopyRef, NameService, Runtime
+from serviced_sched.security.keyring import Keyring
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
-from serviced_sched.store.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +39,7 @@ _HANDOVER_WAIT = 1.0
 
 class Agent:
     def __init__(
-        self, settings: Settings, store: Store, store_name: str, around: Surroundings = REAL
+        self, settings: AgentConfig, store: Store, store_name: str, around: System = REAL
     ) -> None:
         self._around = around
         self.settings, self.store, self.store_name = settings, store, store_name
@@ -54,7 +51,7 @@ class Agent:
         self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
         self._saved = around.saved_state(settings.data_dir / f"{settings.name}.state")
-        self.presence = Presence(
+        self.presence = Member(
             run=around.random_hex(8),
             installation=self._data_dir.installation,
             roles=settings.roles,
@@ -72,7 +69,7 @@ class Agent:
             self.network = NetworkLink(
                 settings.network, folder, store, around.loop, self._work.wake
             )
-        self.mirror = Mirror(store, around.clock, self._control.wake, around.steady)
+        self.cache = StoreCache(store, around.clock, self._control.wake, around.steady)
         self.membership = Membership(
             store,
             settings.name,
@@ -83,11 +80,11 @@ class Agent:
             settings.leaves_cluster,
             settings.creation_delay,
         )
-        self._guard = RewindGuard(store, self.mirror, self._saved, around.clock)
+        self._guard = RewindGuard(store, self.cache, self._saved, around.clock)
         election = Election(store, settings.name, self.presence.run)
         self._leader = Leader(
             election,
-            self.mirror,
+            self.cache,
             settings.name,
             self.presence.run,
             around.clock,
@@ -95,9 +92,9 @@ class Agent:
             around.executor,
         )
         self.meters = self._leader.meters
-        self._executor = around.executor(chores.THREADS, "chore")
+        self._executor = around.executor(executor.THREADS, "chore")
         self._token_published = "scheduler" not in settings.roles
-        self._link: HostLink | None = None
+        self._link: WorkerSession | None = None
         self._link_joins = 0
         self._runtimes: dict[str, Runtime] = {}
 
@@ -141,15 +138,15 @@ class Agent:
         self._saved.close()
         self._data_dir.close()
 
-    def find_copy(self, serial: int) -> tuple[MaskedLogs, CopyRef] | None:
+    def find_assignment(self, serial: int) -> tuple[MaskedLogs, CopyRef] | None:
         """Raises RuntimeDown if it may be in a runtime that does not answer."""
         known = self.worker.secrets if self.worker else None
         if self.worker and (found := self.worker.find(serial)):
             return MaskedLogs(found[0], known), found[1]
         for runtime in self._runtimes.values():
-            for copy in runtime.observe():
-                if copy.ref.serial == serial:
-                    return MaskedLogs(runtime, known), copy.ref
+            for assignment in runtime.observe():
+                if assignment.ref.serial == serial:
+                    return MaskedLogs(runtime, known), assignment.ref
         return None
 
     @property
@@ -164,7 +161,7 @@ class Agent:
         try:
             return self._take_part()
         except StoreUnavailable:
-            self.mirror.attendance.interrupt()
+            self.cache.liveness.interrupt()
             raise
 
     def _take_part(self) -> float:
@@ -176,7 +173,7 @@ class Agent:
             return _CONTROL_REST
         cluster = self.membership.cluster
         if not self.membership.joined or not cluster:
-            self.mirror.attendance.interrupt()
+            self.cache.liveness.interrupt()
             return _CONTROL_REST
         if not was_joined:
             log.info("%s is in cluster %s", self.settings.name, cluster.id)
@@ -186,7 +183,7 @@ class Agent:
         if "scheduler" in self.settings.roles:
             if not self._token_published:
                 with suppress(Conflict):  # another scheduler is doing the same
-                    tokens.publish_token(self.store, self.settings.token)
+                    publish_token(self.store, self.settings.token)
                     self._token_published = True
             # It waits to be registered, or its first plan would leave out its own host.
             if self._guard.step() and self._is_registered:
@@ -202,7 +199,7 @@ class Agent:
                 name: self._around.runtime(name, cluster.id, self.settings, self.names)
                 for name in self.settings.runtimes
             }
-            self._link = HostLink(
+            self._link = WorkerSession(
                 self.store, cluster.id, self.settings.name, self._work.wake, self._saved
             )
             if self.network:  # before the host registers, so that a fault keeps work away
@@ -220,7 +217,7 @@ class Agent:
                 Lease(self._around.steady, self.settings.session_timeout),
                 LoadMeter(self._around.cpu_seconds, self._around.steady).revised,
                 self.keyring,
-                Pace(self._around.steady, REPORT_EVERY, REPORTS_AT_ONCE),
+                RateLimiter(self._around.steady, REPORT_EVERY, REPORTS_AT_ONCE),
                 self.network,
             )
         if self._link_joins != (joins := self.membership.joins):

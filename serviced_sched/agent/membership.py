@@ -5,11 +5,11 @@ import secrets
 from collections.abc import Callable
 from contextlib import closing, suppress
 
+from serviced_sched.agent.config import ANY_CLUSTER
 from serviced_sched.agent.saved_state import SavedState
-from serviced_sched.agent.settings import ANY_CLUSTER
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.model.cluster import FORMAT_VERSION, Cluster, Member, Orphan
 from serviced_sched.model.errors import BadInput
-from serviced_sched.model.membership import FORMAT_VERSION, Cluster, Orphan, Presence
 from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING
 from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store, StoreUnavailable
@@ -29,7 +29,7 @@ class Membership:
         self,
         store: Store,
         name: str,
-        presence: Presence,
+        presence: Member,
         wake: Callable[[], None],
         random_hex: Callable[[int], str] = secrets.token_hex,
         saved: SavedState | None = None,
@@ -167,7 +167,7 @@ class Membership:
             )
             return False
         try:
-            holder = layout.decode_unchanged(record, Presence)
+            holder = layout.decode_unchanged(record, Member)
         except layout.CorruptRecord as error:
             # An agent that had the name replaces its record at once, so a newcomer waits for that.
             if self.joins or self._has_waited(now, self._presence.session_timeout):
@@ -219,7 +219,7 @@ def _stamped_ids(store: Store) -> set[str]:
     with closing(store.feed(lambda: None, folders=[layout.ASSIGNMENTS])) as feed:
         for record in filter(None, feed.poll(fresh=True).values()):
             with suppress(layout.CorruptRecord):
-                ids.add(layout.decode(record.data, Assignments).cluster)
+                ids.add(layout.decode(record.data, HostAssignments).cluster)
     return ids - {""}
 
 

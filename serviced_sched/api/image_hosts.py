@@ -11,21 +11,20 @@ from fastapi import APIRouter, Depends, Request, Response
 from starlette.requests import ClientDisconnect
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api import permissions
-from serviced_sched.api.access import ThisAgent, require_agent
-from serviced_sched.api.builds import NOTHING_FOUND, Found, Question, look_up
-from serviced_sched.model.access import Token
+from serviced_sched.api.auth import ThisAgent, require_agent
+from serviced_sched.model.access import Token, covers
 from serviced_sched.model.builds import Names, RegistryAnswer
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
-from serviced_sched.model.membership import Presence
-from serviced_sched.model.patterns import covers
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.tls import client_context
-from serviced_sched.planning.builds.recording import has_tag, last_build
+from serviced_sched.operations import permissions
+from serviced_sched.operations.builds.lookup import NOTHING_FOUND, Found, Question, look_up
+from serviced_sched.operations.builds.record import has_tag, last_build
 from serviced_sched.runtime.image_source import LOOKUP_SECONDS, ImageSource
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.security.tls import client_context
 
 Answer = TypeVar("Answer")
 
@@ -48,11 +47,11 @@ class BuildFinder:
         if not tagged or monotonic() < self._no_workers_until:
             return NOTHING_FOUND
         agent = self._agent
-        with agent.mirror.current() as mirror:
-            snapshot = mirror.snapshot
+        with agent.cache.current() as cache:
+            snapshot = cache.snapshot
             workers = {
                 name: presence
-                for name, presence in mirror.agents.items()
+                for name, presence in cache.agents.items()
                 if presence.url and (host := snapshot.hosts.get(name))
                 if "docker" in host.runtimes and "docker" not in host.faults
             }
@@ -92,7 +91,7 @@ def _subject(service: Service) -> tuple[str, ...]:
 
 
 def _questions(
-    snapshot: Snapshot, services: Sequence[Service], workers: Mapping[str, Presence]
+    snapshot: Snapshot, services: Sequence[Service], workers: Mapping[str, Member]
 ) -> list[Question]:
     """Only the hosts that a service may use are asked about its image."""
     scopes: dict[tuple[str, str, str], list[Service]] = defaultdict(list)
@@ -121,15 +120,15 @@ def _hosts_in_use(
     snapshot: Snapshot, services: Sequence[Service], hosts: Sequence[str]
 ) -> dict[str, list[str]]:
     stored: dict[str, list[str]] = {s.key: [] for s in services if s.key in snapshot.services}
-    for document in filter(None, map(snapshot.assignments.get, hosts if stored else ())):
-        for copy in document.copies:
-            if copy.service in stored:
-                stored[copy.service].append(copy.host)
+    for document in filter(None, map(snapshot.host_assignments.get, hosts if stored else ())):
+        for assignment in document.assignments:
+            if assignment.service in stored:
+                stored[assignment.service].append(assignment.host)
     return stored
 
 
 class _RemoteImages:
-    def __init__(self, http: httpx.Client, owner: Presence) -> None:
+    def __init__(self, http: httpx.Client, owner: Member) -> None:
         self._http, self._owner = http, owner
 
     def on_host(self, images: Sequence[str]) -> dict[str, Names]:

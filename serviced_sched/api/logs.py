@@ -16,22 +16,15 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api.access import (
-    Bearer,
-    TheToken,
-    ThisAgent,
-    allow,
-    authenticate,
-    require_agent,
-)
-from serviced_sched.api.permissions import check_app
-from serviced_sched.api.routes.shared import operator_router
+from serviced_sched.api.auth import Bearer, TheToken, ThisAgent, allow, authenticate, require_agent
+from serviced_sched.api.routing import operator_router
 from serviced_sched.model.access import ADMIN, Token
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Denied, NotFound, SchedulerError, Unreachable
-from serviced_sched.model.membership import Presence
 from serviced_sched.model.names import split_key
-from serviced_sched.model.tls import client_context, explain, tls_error_behind
+from serviced_sched.operations.permissions import check_app
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.security.tls import client_context, explain, tls_error_behind
 from serviced_sched.store import layout
 
 log = logging.getLogger(__name__)
@@ -43,7 +36,7 @@ _CONNECT_TIMEOUT = 5.0
 _TOKEN_CHECK_INTERVAL = 2.0
 _Chunks = AsyncGenerator[bytes, None]
 _Tail = Annotated[int | None, Query(ge=0, le=10**9, description="Only the last so many lines")]
-_CopyId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[0-9]{1,18}$")]
+_AssignmentId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[0-9]{1,18}$")]
 
 
 @_for_operators.get("/instances/{id}/logs", response_class=StreamingResponse)
@@ -52,7 +45,7 @@ async def logs(
     agent: ThisAgent,
     token: TheToken,
     bearer: Bearer,
-    id: _CopyId,
+    id: _AssignmentId,
     tail: _Tail = None,
     follow: bool = False,
 ) -> StreamingResponse:
@@ -137,17 +130,24 @@ def _is_welcome(agent: Agent, token: Token, bearer: Bearer) -> bool:
 
 
 def _app_of(agent: Agent, copy_id: str) -> str | None:
-    with agent.mirror.current() as mirror:
-        document = mirror.snapshot.assignments.get(copy_id.rpartition("-")[0])
-    copies = document.copies if document else ()
-    return next((split_key(copy.service)[0] for copy in copies if copy.id == copy_id), None)
+    with agent.cache.current() as cache:
+        document = cache.snapshot.host_assignments.get(copy_id.rpartition("-")[0])
+    assignments = document.assignments if document else ()
+    return next(
+        (
+            split_key(assignment.service)[0]
+            for assignment in assignments
+            if assignment.id == copy_id
+        ),
+        None,
+    )
 
 
 async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> _Chunks:
     # Followers may be many and stay long, so they take no thread from other requests.
     threads = anyio.CapacityLimiter(math.inf)
     try:
-        found = await anyio.to_thread.run_sync(agent.find_copy, serial, limiter=threads)
+        found = await anyio.to_thread.run_sync(agent.find_assignment, serial, limiter=threads)
         if not found:
             raise NotFound(
                 f"{agent.settings.name}-{serial} has no logs: it has not started, or is gone"
@@ -162,9 +162,9 @@ async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> _C
         raise Unreachable(f"{agent.settings.name}: {error}") from error
 
 
-def _presence_of(agent: Agent, host: str) -> Presence:
+def _presence_of(agent: Agent, host: str) -> Member:
     key = layout.key(layout.AGENTS, host)
-    if presence := layout.fetch(agent.store, key, Presence, "delete it, and restart that agent"):
+    if presence := layout.fetch(agent.store, key, Member, "delete it, and restart that agent"):
         return presence
     if not agent.store.read([layout.key(layout.HOSTS, host)]):
         raise NotFound(f"no host named {host!r}; `ps -o json` gives each copy's id")
@@ -173,7 +173,7 @@ def _presence_of(agent: Agent, host: str) -> Presence:
 
 async def _relay(
     host: str,
-    owner: Presence,
+    owner: Member,
     path: str,
     query: dict[str, bool | int],
     ca_file: pathlib.Path | None,

@@ -12,22 +12,22 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.leading.meters import PREFIX
-from serviced_sched.api.access import ThisAgent, require_monitor
-from serviced_sched.api.jobs import jobs_report
-from serviced_sched.api.listings.host_rows import HOST_STATES, host_states, usages
-from serviced_sched.api.listings.instance_rows import INSTANCE_STATES, tally_instances
-from serviced_sched.api.listings.serving import TheViewer
-from serviced_sched.api.overseeing import Overseer
-from serviced_sched.api.views import Json, Viewer
+from serviced_sched.agent.leader.metrics import PREFIX
+from serviced_sched.analysis.redundancy_check import Verdict
+from serviced_sched.api.auth import ThisAgent, require_monitor
+from serviced_sched.api.dashboard.overview import OverviewCache
+from serviced_sched.api.routing import TheViewer
 from serviced_sched.model.brake import brakes
+from serviced_sched.model.cluster import Role
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import JobState
-from serviced_sched.model.membership import Role
 from serviced_sched.model.service import BY_HOST, RunState
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
-from serviced_sched.planning.redundancy.checking import Verdict
+from serviced_sched.operations.jobs import jobs_report
+from serviced_sched.operations.listings.hosts import HOST_STATES, host_states, usages
+from serviced_sched.operations.listings.instances import INSTANCE_STATES, tally_instances
+from serviced_sched.operations.listings.views import Json, Viewer
 from serviced_sched.store.interface import StoreUnavailable
 
 router = APIRouter()
@@ -49,7 +49,7 @@ def metrics(request: Request, agent: ThisAgent, viewer: TheViewer) -> Response:
 
 
 class _AgentCollector:
-    def __init__(self, agent: Agent, viewer: Viewer, overseer: Overseer) -> None:
+    def __init__(self, agent: Agent, viewer: Viewer, overseer: OverviewCache) -> None:
         self._agent, self._viewer, self._overseer = agent, viewer, overseer
 
     def collect(self) -> Iterator[Metric]:
@@ -67,9 +67,9 @@ class _AgentCollector:
                 yield from self._of_store()
 
     def _of_store(self) -> Iterator[Metric]:
-        with self._agent.mirror.current(fresh=False) as mirror:
-            snapshot, corrupt = mirror.snapshot.fork(), len(mirror.corrupt)
-            roles = [role for member in mirror.agents.values() for role in member.roles]
+        with self._agent.cache.current(fresh=False) as cache:
+            snapshot, corrupt = cache.snapshot.fork(), len(cache.corrupt)
+            roles = [role for member in cache.agents.values() for role in member.roles]
         yield _gauges("agents", "Live agents.", "role", _tally(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
         yield from of_cluster(snapshot, time.time(), self._viewer)

@@ -7,5 +7,5 @@ def live_schedulers(agent: Agent) -> frozenset[str]:
     """Empty under `up`, whose hosts are one machine and only stand for a real cluster's."""
     if agent.settings.machine:
         return frozenset()
-    with agent.mirror.current(fresh=False) as mirror:
-        return frozenset(name for name, each in mirror.agents.items() if "scheduler" in each.roles)
+    with agent.cache.current(fresh=False) as cache:
+        return frozenset(name for name, each in cache.agents.items() if "scheduler" in each.roles)

@@ -12,22 +12,19 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api import image_hosts, logs, metrics, refusals
-from serviced_sched.api.access import ThisAgent
-from serviced_sched.api.certificate import renewing_context
-from serviced_sched.api.operations import Operations
-from serviced_sched.api.overseeing import Overseer
-from serviced_sched.api.read_only import ReadOnlyStore
+from serviced_sched.api import errors, image_hosts, logs, metrics
+from serviced_sched.api.auth import ReadOnlyStore, ThisAgent
+from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.routes import (
     backups,
-    balancing,
+    cluster,
     dashboard,
-    discovery,
+    endpoints,
     grants,
-    moving,
+    hosts,
+    jobs,
     network,
-    queue,
-    reading,
+    rebalance,
     redundancy,
     schedules,
     secrets,
@@ -36,18 +33,20 @@ from serviced_sched.api.routes import (
     volumes,
 )
 from serviced_sched.api.schedulers import live_schedulers
-from serviced_sched.api.views import Viewer
+from serviced_sched.operations.listings.views import Viewer
+from serviced_sched.operations.services import Operations
+from serviced_sched.security.tls import renewing_context
 
 _LONGEST_HEAD = 64 * 1024
 _GROUPS = (
     services,
-    reading,
-    discovery,
-    moving,
-    balancing,
+    cluster,
+    endpoints,
+    hosts,
+    rebalance,
     dashboard,
     redundancy,
-    queue,
+    jobs,
     schedules,
     tokens,
     volumes,
@@ -72,20 +71,20 @@ def make_app(agent: Agent) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.agent, app.state.viewer = agent, Viewer()
-    app.state.overseer = Overseer(
-        agent.mirror, app.state.viewer, schedulers=lambda: live_schedulers(agent)
+    app.state.overseer = OverviewCache(
+        agent.cache, app.state.viewer, schedulers=lambda: live_schedulers(agent)
     )
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
     app.state.path_tests = anyio.CapacityLimiter(1)
-    app.state.operations = Operations(store, agent.mirror, time.time)
+    app.state.operations = Operations(store, agent.cache, time.time)
     app.state.build_finder = image_hosts.BuildFinder(agent)
     agent.yield_to(app.state.operations.is_rushed)
     for group in _GROUPS:
-        app.include_router(group.router, responses=refusals.DESCRIBED)
+        app.include_router(group.router, responses=errors.DESCRIBED)
     app.include_router(dashboard.pages)
     app.add_api_route("/healthz", healthz)
     app.add_api_route("/readyz", readyz)
-    refusals.install(app)
+    errors.install(app)
     return app
 
 

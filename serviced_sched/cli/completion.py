@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import typer
 
-from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.deadline import Attempt
+from serviced_sched.cli.target import connect
 from serviced_sched.client import Client
 from serviced_sched.model.errors import SchedulerError
 from serviced_sched.model.names import check_host_name, check_name, service_key

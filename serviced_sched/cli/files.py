@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
-from serviced_sched.client.small_files import read_text
+from serviced_sched.client.config import read_text
 from serviced_sched.formats.bounds import check_text
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput

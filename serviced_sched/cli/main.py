@@ -9,12 +9,11 @@ import typer
 
 from serviced_sched import __version__
 from serviced_sched.cli import completion
-from serviced_sched.cli.catalogue import Catalogue
-from serviced_sched.cli.groups import hand_down
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import tell
 from serviced_sched.cli.plain_values import take_plain_values
-from serviced_sched.cli.usage import PlainErrors, use_own_help
+from serviced_sched.cli.registry import Catalogue
+from serviced_sched.cli.typer_ext import PlainErrors, hand_down, use_own_help
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended

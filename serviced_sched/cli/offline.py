@@ -8,37 +8,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from serviced_sched.api import (
-    balancing,
-    brake,
-    filters,
-    grants,
-    jobs,
-    maintenance,
-    redundancy,
-    schedules,
-    secrets,
-    versions,
-)
-from serviced_sched.api.explanations import explanation
-from serviced_sched.api.listings.paging import Paging
-from serviced_sched.api.listings.selection import Selection
-from serviced_sched.api.optimizing import Optimize
-from serviced_sched.api.previews import plan_report
-from serviced_sched.api.views import Views, brake_report
-from serviced_sched.api.volumes import volumes_report
+from serviced_sched.analysis.preview import preview
 from serviced_sched.cli.output import warn_of
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import configuring, planner
-from serviced_sched.planning.advice import misspellings
-from serviced_sched.planning.intents import find_service
-from serviced_sched.planning.maintenance import drain, reschedule
-from serviced_sched.planning.preview import preview
-from serviced_sched.planning.validation import check_changes
+from serviced_sched.operations import grants, jobs, redundancy, schedules, secrets
+from serviced_sched.operations import hosts as brake
+from serviced_sched.operations import hosts as maintenance
+from serviced_sched.operations import jobs as filters
+from serviced_sched.operations import plan as versions
+from serviced_sched.operations import rebalance as balancing
+from serviced_sched.operations import settings as configuring
+from serviced_sched.operations.edits import find_service
+from serviced_sched.operations.explain import explanation
+from serviced_sched.operations.hosts import plan_drain, plan_reschedule
+from serviced_sched.operations.listings.query import Paging, Selection
+from serviced_sched.operations.listings.views import Views, brake_report
+from serviced_sched.operations.plan import Optimize, plan_report
+from serviced_sched.operations.validation import check_changes
+from serviced_sched.operations.volumes import volumes_report
+from serviced_sched.operations.warnings import misspellings
+from serviced_sched.planning import planner
 
 T = TypeVar("T")
 
@@ -78,7 +71,7 @@ class SnapshotFile:
         with redirect_stdout(sys.stderr):
             report = explanation(preview(self._snapshot, self.now).outcome, service, index)
         slot = service_key(report["app"], report["service"]), report["index"], report["host"]
-        exists = any(slot == (c.service, c.index, c.host) for c in self._snapshot.copies())
+        exists = any(slot == (c.service, c.index, c.host) for c in self._snapshot.assignments())
         return report if exists or not report["host"] else report | {"state": "planned"}
 
     def snapshot(self) -> Any:
@@ -152,12 +145,12 @@ class SnapshotFile:
         return self._ask(balancing.Rebalancing(max_moves, consolidate, pool).rehearse)
 
     def drain(self, host: str, *, ignore_soft: bool, **_: object) -> Any:
-        rehearsal = self._ask(lambda at, now: drain(at, host, now, ignore_soft=ignore_soft))
+        rehearsal = self._ask(lambda at, now: plan_drain(at, host, now, ignore_soft=ignore_soft))
         return maintenance.rehearsal_report(rehearsal)
 
     def reschedule(self, service: str, index: int, *, to: str, **_: object) -> Any:
         found = find_service(self._snapshot, service)
-        rehearsal = self._ask(lambda at, now: reschedule(at, found, index, to, now))
+        rehearsal = self._ask(lambda at, now: plan_reschedule(at, found, index, to, now))
         return maintenance.rehearsal_report(rehearsal)
 
     def remove_host(self, host: str, *, force: bool, **_: object) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.model.builds import has_digest, short_digest
-from serviced_sched.model.membership import FORMAT_VERSION
+from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
 from serviced_sched.model.units import counted, format_duration, format_size
 from serviced_sched.model.upgrade import next_step
-from serviced_sched.planning.configuring import written
+from serviced_sched.operations.settings import written
 
 Row = Mapping[str, Any]
 

@@ -1,6 +1,6 @@
 """The Python client of the HTTP API."""
 
-from serviced_sched.client.http import Client
+from serviced_sched.client.client import Client
 from serviced_sched.model.errors import (
     BadInput,
     Blocked,

@@ -9,7 +9,7 @@ from typing import Any, Self
 import httpx
 import msgspec
 
-from serviced_sched.client.locating import (
+from serviced_sched.client.config import (
     CA_VARIABLE,
     locate,
     named_ca_file,
@@ -17,7 +17,7 @@ from serviced_sched.client.locating import (
     not_an_address,
 )
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, NotFound, Problem, Unreachable
-from serviced_sched.model.tls import client_context, explain, speaks_tls, tls_error_behind
+from serviced_sched.security.tls import client_context, explain, speaks_tls, tls_error_behind
 
 States = str | Sequence[str]  # one, or any of several
 

@@ -32,12 +32,12 @@ from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.formats.serviced.read import is_template, read_template, read_tree
 from serviced_sched.formats.serviced.tree import DEFINITION_FILE
 from serviced_sched.formats.text import STANDARD_INPUT, name_of, text_of
+from serviced_sched.model.cluster import DEFAULT_SETTINGS
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.host import Pool
 from serviced_sched.model.limits import Allowance, check_totals
 from serviced_sched.model.service import Service
-from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 

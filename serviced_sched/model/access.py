@@ -1,7 +1,14 @@
-"""Who may do what: tokens, and what each app is granted."""
+"""Who may do what: tokens, and what each app is granted.
 
+How a grant names things: by name, or by glob.
+"""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Final, Literal
 
+from serviced_sched.model.names import check_name
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.value import Value
 
@@ -79,3 +86,21 @@ class Grant(Value, frozen=True):
     quota: Quota = NO_QUOTA
     networks: tuple[str, ...] = ()  # the shared ones that its limited tokens may join
     shared_domains: tuple[str, ...] = ()  # host names that it may route although another app does
+
+
+_PATTERN = re.compile(r"[A-Za-z0-9_.*?!\[\]-]{1,128}")
+
+
+def check_app_or_every(name: str) -> str:
+    return name if name == EVERY_APP else check_name(name)
+
+
+def check_pattern(text: str) -> str:
+    if not _PATTERN.fullmatch(text):
+        raise ValueError(f"{text!r} is not one name or glob; write it like web-1 or web-*")
+    return text
+
+
+def covers(patterns: Iterable[str] | None, name: str) -> bool:
+    """None is no limit."""
+    return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -4,7 +4,7 @@ from hashlib import sha256
 from sys import intern
 from typing import Literal
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 from msgspec.structs import force_setattr
 
 from serviced_sched.model.network import Subnet
@@ -27,7 +27,7 @@ UNKNOWN_REVISION = "unknown"  # of a container that was found running after a re
 _PRIMARY = "primary:"
 
 
-class Copy(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Assignment(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One incarnation of a slot. Stored as an array, so new fields go last, with a default."""
 
     service: str  # its key
@@ -79,12 +79,12 @@ def primary_claim(host: str) -> str:
     return _PRIMARY + host
 
 
-def primary_of(standby: Copy) -> str:
+def primary_of(standby: Assignment) -> str:
     claims = (claim for claim in standby.claims or () if claim.startswith(_PRIMARY))
     return next(claims, "").removeprefix(_PRIMARY)
 
 
-class Suspicion(Value, frozen=True):
+class HostBackoff(Value, frozen=True):
     """What would not start on a host has then started on another."""
 
     service: str = ""  # the last that did so
@@ -93,18 +93,18 @@ class Suspicion(Value, frozen=True):
     until: float = 0.0  # if not 0, it is being avoided
 
 
-class Assignments(Value, frozen=True):
+class HostAssignments(Value, frozen=True):
     """One host's document."""
 
     generation: int = 0
     next_serial: int = 1
-    copies: tuple[Copy, ...] = ()
+    assignments: tuple[Assignment, ...] = field(default=(), name="copies")
     homes: tuple[tuple[str, int], ...] = ()  # of store format 1; see `volumes_format_1`
     lost: bool = False  # unreachable past its grace
     cluster: str = ""
     disks: tuple[Disk, ...] = ()  # likewise
     pulse: int = 0  # of the last report before it was lost; a later one shows that it is not
-    suspicion: Suspicion | None = None
+    suspicion: HostBackoff | None = None
     adopted: int = 0  # the fingerprint of the last document that was taken over from its worker
     volumes: tuple[VolumeRecord, ...] = ()
     # None: the cluster network is not in use here, so its containers go on local bridges.
@@ -113,7 +113,7 @@ class Assignments(Value, frozen=True):
     @property
     def is_empty(self) -> bool:
         """As a removed host's is. It is kept, so that no serial is issued twice."""
-        return not (self.copies or self.volumes or self.homes or self.disks)
+        return not (self.assignments or self.volumes or self.homes or self.disks)
 
     @property
     def fingerprint(self) -> int:
@@ -126,8 +126,8 @@ class Assignments(Value, frozen=True):
 
     def share_texts(self) -> None:
         """Decoding gives each copy texts of its own, which take memory and are slow to look up."""
-        for copy in self.copies:
-            force_setattr(copy, "service", intern(copy.service))
-            force_setattr(copy, "host", intern(copy.host))
-            force_setattr(copy, "revision", intern(copy.revision))
-            force_setattr(copy, "why", intern(copy.why))
+        for assignment in self.assignments:
+            force_setattr(assignment, "service", intern(assignment.service))
+            force_setattr(assignment, "host", intern(assignment.host))
+            force_setattr(assignment, "revision", intern(assignment.revision))
+            force_setattr(assignment, "why", intern(assignment.why))

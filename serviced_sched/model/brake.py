@@ -10,15 +10,15 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.value import Value
 
 
-class Verdict(Value, frozen=True):
+class HostRuling(Value, frozen=True):
     ruling: Ruling
     pulse: int  # of the host's last report; a later one ends the absence that this is about
 
 
-class Verdicts(Value, frozen=True):
+class HostRulings(Value, frozen=True):
     """Operators' word on absent hosts."""
 
-    hosts: dict[str, Verdict] = msgspec.field(default_factory=dict)
+    hosts: dict[str, HostRuling] = msgspec.field(default_factory=dict)
 
 
 class Brake(NamedTuple):

@@ -60,8 +60,8 @@ FIELDS = {
         "Token": "sha256 name role apps created expires",
         "Ulimit": "name soft hard",
         "UpdatePolicy": "parallelism order monitor delay deadline failure_action max_failure_ratio",
-        "Verdict": "ruling pulse",
-        "Verdicts": "hosts",
+        "HostRuling": "ruling pulse",
+        "HostRulings": "hosts",
         "Volume": "type source target read_only per_instance size requires rank create",
     }.items()
 }
@@ -88,7 +88,7 @@ CHOICES = {
         "Token.role": "admin,operator,viewer",
         "UpdatePolicy.failure_action": "continue,pause,rollback",
         "UpdatePolicy.order": "auto,start-first,stop-first",
-        "Verdict.ruling": ",dead,released",
+        "HostRuling.ruling": ",dead,released",
         "Volume.type": "bind,volume",
     }.items()
 }

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.service import NO_TASK, PER_HOST, Service
-from serviced_sched.model.snapshot import Snapshot, Tally
+from serviced_sched.model.snapshot import ServiceTotals, Snapshot
 from serviced_sched.model.units import format_size
 from serviced_sched.model.value import Value
 
@@ -116,7 +116,7 @@ def check_totals(after: Snapshot, where: str, before: Snapshot | None = None) ->
             raise BadInput(Problem(f"with {total:,}, it {limit.refusal}", where))
 
 
-def _bounds(snapshot: Snapshot, tally: Tally) -> Iterator[tuple[Limit, int]]:
+def _bounds(snapshot: Snapshot, tally: ServiceTotals) -> Iterator[tuple[Limit, int]]:
     yield SERVICES, len(snapshot.services)
     yield INSTANCES, tally.instances + tally.per_host * len(snapshot.hosts)
     yield POOLS, len(snapshot.pools)

@@ -13,7 +13,7 @@ from serviced_sched.model.value import Value
 MemberState = Literal["serving", "idle"]
 
 
-class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class NetworkMember(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """An instance with a cluster address. Stored as an array, so new fields go last."""
 
     index: int
@@ -29,7 +29,9 @@ class ServiceEndpoints(Value, frozen=True):
     """`endpoints/APP.NAME`."""
 
     address: str = ""  # the stable one; empty with `endpoint_mode: dnsrr`
-    members: tuple[Member, ...] = ()  # by index; a successor comes after the copy that it replaces
+    members: tuple[
+        NetworkMember, ...
+    ] = ()  # by index; a successor comes after the copy that it replaces
     # Where it is found while it has instances but no members: its hosts' addresses or names.
     # Such instances are processes, or are on a host's own network or on a `--network local` host.
     hosts: tuple[str, ...] = ()

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from serviced_sched.model.assignment import Assignments, Goal
+from serviced_sched.model.assignment import Goal, HostAssignments
 from serviced_sched.model.storage import StorageReport
 from serviced_sched.model.task import Protocol
 from serviced_sched.model.value import Value
@@ -38,7 +38,7 @@ class Endpoint(Value, frozen=True):
     ingress: bool = False  # the cluster network forwards it, from every host
 
 
-class CopyReport(Value, frozen=True, gc=False):
+class AssignmentReport(Value, frozen=True, gc=False):
     phase: Phase = "assigned"
     health: Health = "none"
     ready: bool = False  # to be depended on: healthy, steadily running with no check, or completed
@@ -77,25 +77,25 @@ class CopyReport(Value, frozen=True, gc=False):
     def has_ended(self) -> bool:
         return self.phase in ("completed", "exited")
 
-    def has_failed_since(self, earlier: "CopyReport") -> bool:
+    def has_failed_since(self, earlier: "AssignmentReport") -> bool:
         """Each failure but the last sets a new time for the next try."""
         if self.phase == "exited":
             return earlier.phase != "exited"
         return self.next_try is not None and self.next_try != earlier.next_try
 
 
-NOT_REPORTED = CopyReport()
-UP_AND_READY = CopyReport(phase="running", ready=True)
-COMPLETED = CopyReport(phase="completed", ready=True, exit_code=0)
+NOT_REPORTED = AssignmentReport()
+UP_AND_READY = AssignmentReport(phase="running", ready=True)
+COMPLETED = AssignmentReport(phase="completed", ready=True, exit_code=0)
 # What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.
-SETTLED: dict[Goal, CopyReport] = {
+SETTLED: dict[Goal, AssignmentReport] = {
     "run": UP_AND_READY,
-    "pause": CopyReport(phase="paused"),
-    "stop": CopyReport(phase="stopped"),
-    "hold": CopyReport(phase="prepared"),
-    "follow": CopyReport(phase="prepared"),
+    "pause": AssignmentReport(phase="paused"),
+    "stop": AssignmentReport(phase="stopped"),
+    "hold": AssignmentReport(phase="prepared"),
+    "follow": AssignmentReport(phase="prepared"),
     "overlap": UP_AND_READY,
-    "standby": CopyReport(phase="prepared"),
+    "standby": AssignmentReport(phase="prepared"),
 }
 
 
@@ -108,10 +108,11 @@ class NetworkReport(Value, frozen=True):
 
 
 class HostReport(Value, frozen=True):
-    copies: dict[int, CopyReport] = msgspec.field(default_factory=dict)  # by serial
+    # By serial.
+    assignments: dict[int, AssignmentReport] = msgspec.field(default_factory=dict, name="copies")
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
     pulse: int = 0  # counts its reports
-    ahead: Assignments | None = None  # what it obeys, while the store is behind that
+    ahead: HostAssignments | None = None  # what it obeys, while the store is behind that
     storage: StorageReport | None = None  # None: it has not listed its volumes
     format: int = 1  # the newest store format that its agent reads
     # By serial: the builds of the copies whose assignment names no build, or another one.
@@ -120,4 +121,4 @@ class HostReport(Value, frozen=True):
 
     @property
     def stumbles(self) -> bool:
-        return any(map(attrgetter("needs_leader"), self.copies.values()))
+        return any(map(attrgetter("needs_leader"), self.assignments.values()))

@@ -1,4 +1,7 @@
-"""A service: what runs, how many of it, and where it may go."""
+"""How a service's copies are replaced, by an update or by a move.
+
+A service: what runs, how many of it, and where it may go.
+"""
 
 from functools import cached_property
 from typing import Final, Literal
@@ -12,8 +15,27 @@ from serviced_sched.model.project import Project
 from serviced_sched.model.storage import DiskPlace
 from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.model.update import DEFAULT_UPDATE, UpdatePolicy
 from serviced_sched.model.value import Value
+
+# `auto` updates by stopping first and moves by starting first, each where the service allows it.
+Order = Literal["auto", "start-first", "stop-first"]
+FailureAction = Literal["pause", "rollback", "continue"]
+
+
+class UpdatePolicy(Value, frozen=True):
+    parallelism: int = 1  # slots replaced at once; 0 is all
+    order: Order = "auto"
+    monitor: float = 0.0  # how long a new copy must stay ready to count
+    delay: float = 0.0  # a further wait before the next slot is updated
+    deadline: float = 600.0  # for each bit of progress; 0 is none
+    failure_action: FailureAction = "pause"
+    max_failure_ratio: float = 0.0  # the share of the slots that may fail with no action taken
+
+
+DEFAULT_UPDATE = UpdatePolicy()
+# What a file gets when it says nothing. A stored record that says nothing keeps DEFAULT_UPDATE.
+FILE_UPDATE = UpdatePolicy(monitor=5.0)
+
 
 PER_HOST: Final = "per-host"
 BY_HOST: Final = "host"  # where a label is expected: each host is its own group

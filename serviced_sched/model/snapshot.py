@@ -6,18 +6,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from serviced_sched.model.access import EVERY_APP, Grant
-from serviced_sched.model.action import Waiting
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.action import Proposal, Waiting
+from serviced_sched.model.assignment import Assignment, HostAssignments
+from serviced_sched.model.cluster import DEFAULT_SETTINGS, FORMAT_VERSION, Settings
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
-from serviced_sched.model.membership import FORMAT_VERSION
 from serviced_sched.model.network import NETWORK_FORMAT, NetworkKind
 from serviced_sched.model.network_records import Peer, ServiceEndpoints
-from serviced_sched.model.proposal import Proposal
-from serviced_sched.model.report import NOT_REPORTED, CopyReport, HostReport
+from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, HostReport
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import KEPT_VERSIONS, Service
-from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task
 from serviced_sched.model.usage import Usage
@@ -30,21 +28,21 @@ def version_key(service: str, version: int) -> str:
     return f"{service}.{version}"
 
 
-class Tally(NamedTuple):
+class ServiceTotals(NamedTuple):
     """Upper bounds, kept as services come and go, so that a command need not scan them all."""
 
     instances: int = 0  # of those with a count
     per_host: int = 0  # services
     last_order: int = -1
 
-    def revised(self, old: Service | None, new: Service | None) -> "Tally":
+    def revised(self, old: Service | None, new: Service | None) -> "ServiceTotals":
         instances, per_host, last_order = self
         for service, sign in ((old, -1), (new, 1)):
             if service and isinstance(service.instances, int):
                 instances += sign * service.instances
             elif service:
                 per_host += sign
-        return Tally(instances, per_host, max(last_order, new.order) if new else last_order)
+        return ServiceTotals(instances, per_host, max(last_order, new.order) if new else last_order)
 
 
 @dataclass
@@ -52,7 +50,9 @@ class Snapshot:
     pools: dict[str, Pool] = field(default_factory=dict)
     hosts: dict[str, Host] = field(default_factory=dict)
     services: dict[str, Service] = field(default_factory=dict)  # by key
-    assignments: dict[str, Assignments] = field(default_factory=dict)  # by host; may be absent
+    host_assignments: dict[str, HostAssignments] = field(
+        default_factory=dict
+    )  # by host; may be absent
     reports: dict[str, HostReport] = field(default_factory=dict)  # by host; may be absent
     datastores: dict[str, Datastore] = field(default_factory=dict)
     # The leader's latest reasons, for display. No decision reads them and no file holds them.
@@ -74,7 +74,9 @@ class Snapshot:
     restored: bool = False  # the store has gone back in time, so nothing changes until a release
     format: int = FORMAT_VERSION  # the store's; it is lower while older agents may read the store
     watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
-    tally: Tally | None = field(default=None, compare=False)  # a fork has none, as it may be edited
+    tally: ServiceTotals | None = field(
+        default=None, compare=False
+    )  # a fork has none, as it may be edited
     kept_usage: Usage | None = field(default=None, compare=False)  # likewise; read `usage()`
 
     def fork(self, sharing: Container[str] = ()) -> "Snapshot":
@@ -91,7 +93,7 @@ class Snapshot:
 
     def fork_intents(self) -> "Snapshot":
         """A cheaper fork, for operators' records alone. Change services with `set_service`."""
-        fork = self.fork(sharing=("hosts", "assignments", "reports", "endpoints", "peers"))
+        fork = self.fork(sharing=("hosts", "host_assignments", "reports", "endpoints", "peers"))
         fork.tally = self.tally
         fork.kept_usage = self.kept_usage and self.kept_usage.copy()
         return fork
@@ -121,13 +123,13 @@ class Snapshot:
     def grant(self, app: str) -> Grant | None:
         return self.grants.get(app) or self.grants.get(EVERY_APP)
 
-    def copies(self) -> Iterator[Copy]:
-        for document in self.assignments.values():
-            yield from document.copies
+    def assignments(self) -> Iterator[Assignment]:
+        for document in self.host_assignments.values():
+            yield from document.assignments
 
-    def report(self, copy: Copy) -> CopyReport:
-        report = self.reports.get(copy.host)
-        return report.copies.get(copy.serial, NOT_REPORTED) if report else NOT_REPORTED
+    def report(self, assignment: Assignment) -> AssignmentReport:
+        report = self.reports.get(assignment.host)
+        return report.assignments.get(assignment.serial, NOT_REPORTED) if report else NOT_REPORTED
 
     def status(self, job: Job) -> JobStatus:
         return self.progress.get(job.id, QUEUED)
@@ -155,21 +157,21 @@ class Snapshot:
         earlier = (self.history.get(version_key(service.key, number)) for number in numbers)
         return next((each for each in earlier if each and each.revision == revision), None)
 
-    def is_completed(self, copy: Copy) -> bool:
+    def is_completed(self, assignment: Assignment) -> bool:
         """A removed host has no report, so the record of its removal says what had completed."""
-        if copy.completed or self.report(copy).phase == "completed":
+        if assignment.completed or self.report(assignment).phase == "completed":
             return True
-        host = self.hosts.get(copy.host)
-        return bool(host and host.cordon and copy.serial in host.cordon.completed)
+        host = self.hosts.get(assignment.host)
+        return bool(host and host.cordon and assignment.serial in host.cordon.completed)
 
-    def task_of(self, copy: Copy) -> Task | None:
+    def task_of(self, assignment: Assignment) -> Task | None:
         """That of the copy's own revision; None if it cannot be read."""
-        service = self.services.get(copy.service)
-        if service and service.revision == copy.revision:
+        service = self.services.get(assignment.service)
+        if service and service.revision == assignment.revision:
             return service.task
-        if task := self.tasks.get(copy.revision):
+        if task := self.tasks.get(assignment.revision):
             return task
-        version = service and self.version_with(service, copy.revision)
+        version = service and self.version_with(service, assignment.revision)
         return version.task if version else None
 
     def network_kind(self, host: Host) -> NetworkKind:
@@ -182,7 +184,7 @@ class Snapshot:
         yield from (record.address for record in self.endpoints.values() if record.address)
 
     def is_lost(self, host: str) -> bool:
-        document = self.assignments.get(host)
+        document = self.host_assignments.get(host)
         if document is None or not document.lost or self.hosts[host].reachable:
             return False
         return document.pulse == self.pulse(host)
@@ -197,5 +199,5 @@ class Snapshot:
         return max(self.pool(self.hosts[host].pool).grace, _LEAST_LEASE)
 
     def avoided_until(self, host: str) -> float | None:
-        document = self.assignments.get(host)
+        document = self.host_assignments.get(host)
         return (document.suspicion.until or None) if document and document.suspicion else None

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from serviced_sched.model import format_1
+from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.errors import Blocked
-from serviced_sched.model.membership import FORMAT_VERSION, Presence
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.snapshot import Snapshot
 
 _MAX_NAMED = 10
 
 
-def hosts_to_upgrade(snapshot: Snapshot, agents: Mapping[str, Presence]) -> list[str]:
+def hosts_to_upgrade(snapshot: Snapshot, agents: Mapping[str, Member]) -> list[str]:
     """The agents that are not known to read the current format.
 
     A host that is down counts by its last report, even after its grace period. If it returned to a
@@ -40,7 +40,7 @@ def next_step(hosts: Sequence[str]) -> str:
 
 
 def check_storable(
-    snapshot: Snapshot, agents: Mapping[str, Presence], records: Iterable[object]
+    snapshot: Snapshot, agents: Mapping[str, Member], records: Iterable[object]
 ) -> None:
     """Refuses records that an old agent would misread, or would drop a part of."""
     if snapshot.format >= FORMAT_VERSION:

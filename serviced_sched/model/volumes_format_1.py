@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.mounts import is_anonymous, volume_id
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import NOT_REPORTED, HostReport
@@ -14,7 +14,7 @@ from serviced_sched.model.storage import Disk, Instance, VolumeId, VolumeRecord
 
 
 def volume_records(
-    document: Assignments, services: Mapping[str, Service], report: HostReport | None
+    document: HostAssignments, services: Mapping[str, Service], report: HostReport | None
 ) -> tuple[VolumeRecord, ...]:
     """A host's records, whichever format its document is in.
 
@@ -23,21 +23,23 @@ def volume_records(
     if not (document.homes or document.disks):
         return document.volumes
     records = {record.id: record for record in document.volumes}
-    copies: dict[Instance, list[Copy]] = defaultdict(list)
-    for copy in document.copies:
-        copies[copy.service, copy.index].append(copy)
+    assignments: dict[Instance, list[Assignment]] = defaultdict(list)
+    for assignment in document.assignments:
+        assignments[assignment.service, assignment.index].append(assignment)
     recorded = {user for record in document.volumes for user in record.users}
     for instance, new in _old_data(document, services):
         if instance not in recorded:
             record = records.get(new.id, new)
-            exists = _has_run(copies[instance], services.get(instance[0]), report or HostReport())
+            exists = _has_run(
+                assignments[instance], services.get(instance[0]), report or HostReport()
+            )
             users = tuple(sorted({*record.users, instance}))
             records[new.id] = replace(record, users=users, exists=record.exists or exists)
     return tuple(records[volume] for volume in sorted(records))
 
 
 def _old_data(
-    document: Assignments, services: Mapping[str, Service]
+    document: HostAssignments, services: Mapping[str, Service]
 ) -> Iterator[tuple[Instance, VolumeRecord]]:
     for disk in document.disks:
         app, name = split_key(disk.service)
@@ -52,12 +54,13 @@ def _old_data(
                 yield (key, index), VolumeRecord(named, target=target)
 
 
-def _has_run(copies: list[Copy], service: Service | None, report: HostReport) -> bool:
+def _has_run(assignments: list[Assignment], service: Service | None, report: HostReport) -> bool:
     """An instance that is stopped has run before, or format 1 would have dropped its home."""
     revision = service.revision if service else ""
-    return not copies or any(
-        copy.revision == revision and report.copies.get(copy.serial, NOT_REPORTED).container
-        for copy in copies
+    return not assignments or any(
+        assignment.revision == revision
+        and report.assignments.get(assignment.serial, NOT_REPORTED).container
+        for assignment in assignments
     )
 
 

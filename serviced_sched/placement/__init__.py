@@ -2,18 +2,19 @@
 
 from serviced_sched.model.devices import WHOLE, DeviceRequest
 from serviced_sched.model.expressions import parse_ranking
-from serviced_sched.placement.adapters import ServiceConfig, StrategyHost
-from serviced_sched.placement.mix import Shape
-from serviced_sched.placement.scoring import (
+from serviced_sched.placement.host_view import HostView
+from serviced_sched.placement.strategy_api import (
     HostLoad,
     Rank,
     Score,
+    ServiceConfig,
+    Shape,
+    StrategyHost,
     best_host,
     room_that_fits,
     score,
     spread_if_free,
 )
-from serviced_sched.placement.view import HostView
 
 __all__ = [
     "WHOLE",

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from serviced_sched.model.assignment import Copy, primary_claim
+from serviced_sched.model.assignment import Assignment, primary_claim
 from serviced_sched.model.host import Host
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
@@ -19,18 +19,16 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import claimed_disks
 from serviced_sched.model.units import to_cores
 from serviced_sched.model.volumes_format_1 import volume_records
-from serviced_sched.placement.adapters import ServiceConfig, StrategyHost, to_percent
-from serviced_sched.placement.cards import CardBook
-from serviced_sched.placement.census import Census
-from serviced_sched.placement.disks import DiskBook
-from serviced_sched.placement.mix import Mix
-from serviced_sched.placement.quotas import QuotaBook, sized
 from serviced_sched.placement.rules import RULES
 from serviced_sched.placement.rules.interface import ClaimingRule, Restriction, Rule
-from serviced_sched.placement.standbys import StandbyBook
-from serviced_sched.placement.subnets import SubnetBook
+from serviced_sched.placement.strategy_api import Mix, ServiceConfig, StrategyHost, to_percent
 from serviced_sched.placement.table import HostTable, Mask, Vector
-from serviced_sched.placement.volumes import VolumeIndex
+from serviced_sched.placement.usage.assignments import AssignmentIndex, StandbyUsage
+from serviced_sched.placement.usage.devices import DeviceUsage
+from serviced_sched.placement.usage.disks import DiskUsage
+from serviced_sched.placement.usage.quotas import QuotaUsage, sized
+from serviced_sched.placement.usage.subnets import SubnetUsage
+from serviced_sched.placement.usage.volumes import VolumeIndex
 
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
@@ -46,8 +44,8 @@ class Ledger:
         self.snapshot = snapshot
         self.table: HostTable = HostTable(snapshot)
         self._services = {key: sized(snapshot, each) for key, each in snapshot.services.items()}
-        self._on_host: list[dict[int, Copy]] = [{} for _ in self.table.names]
-        self._census = Census(self.table)
+        self._on_host: list[dict[int, Assignment]] = [{} for _ in self.table.names]
+        self._assignment_index = AssignmentIndex(self.table)
         # One cell is far quicker to change through a view than through NumPy.
         self._used = (
             self.table.used_cpu.data,
@@ -58,12 +56,12 @@ class Ledger:
         self.vacated: Mask | None = None  # set within `staying_on`
         self._busy_cpu: NDArray[np.float64] | None = None
         self._trial_serials = count(-1, -1)
-        self.cards: CardBook = CardBook(self.table)
-        self.disks: DiskBook = DiskBook(self)
+        self.cards: DeviceUsage = DeviceUsage(self.table)
+        self.disks: DiskUsage = DiskUsage(self)
         self.volumes: VolumeIndex = VolumeIndex(self)
-        self.standbys: StandbyBook = StandbyBook(self.table)
-        self.quotas: QuotaBook = QuotaBook(self)
-        self.subnets: SubnetBook = SubnetBook(self)
+        self.standbys: StandbyUsage = StandbyUsage(self.table)
+        self.quotas: QuotaUsage = QuotaUsage(self)
+        self.subnets: SubnetUsage = SubnetUsage(self)
         self.mix = Mix(self.table)
         self.rules = [rule(self) for rule in RULES if rule.is_needed(self)]
         self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
@@ -74,7 +72,7 @@ class Ledger:
         self._claimant: tuple[Service | None, bool] = None, False
         for service in self._services.values():
             self._announce(service, 1)
-        for host, document in sorted(snapshot.assignments.items()):
+        for host, document in sorted(snapshot.host_assignments.items()):
             for record in volume_records(document, snapshot.services, snapshot.reports.get(host)):
                 self.volumes.put(host, record)
         self.volumes.take_changes()
@@ -82,19 +80,24 @@ class Ledger:
             if host_report := snapshot.reports.get(host):
                 self.volumes.set_report(host, host_report)
         # Stated claims come first, so that none is handed to a copy that states none.
-        later: list[Copy] = []
-        for document in snapshot.assignments.values():  # few enough to stay in the CPU's cache
-            stated = [c for c in document.copies if c.claims is not None and c.goal != "standby"]
+        later: list[Assignment] = []
+        for document in snapshot.host_assignments.values():  # few enough to stay in the CPU's cache
+            stated = [
+                c for c in document.assignments if c.claims is not None and c.goal != "standby"
+            ]
             self.count(stated, 1)
-            if len(stated) < len(document.copies):
-                later += (c for c in document.copies if c.claims is None or c.goal == "standby")
-        for copy in sorted(later, key=lambda c: (c.claims is None, c.goal == "standby")):
-            if copy.claims is None:
-                claims = self.claims(
-                    self.for_slot(self.service(copy.service), copy.index), copy.host
+            if len(stated) < len(document.assignments):
+                later += (
+                    c for c in document.assignments if c.claims is None or c.goal == "standby"
                 )
-                copy = replace(copy, claims=claims + self._primary_claim(copy))
-            self.add(copy)
+        for assignment in sorted(later, key=lambda c: (c.claims is None, c.goal == "standby")):
+            if assignment.claims is None:
+                claims = self.claims(
+                    self.for_slot(self.service(assignment.service), assignment.index),
+                    assignment.host,
+                )
+                assignment = replace(assignment, claims=claims + self._primary_claim(assignment))
+            self.add(assignment)
 
     def rule(self, kind: type[SomeRule]) -> SomeRule:
         return next(rule for rule in self.rules if isinstance(rule, kind))
@@ -110,7 +113,7 @@ class Ledger:
         return replace(service, disks=dict(disks)) if disks else service
 
     def set_service(self, key: str, service: Service | None) -> None:
-        with self.without(self.copies_of(key)) if self.unordered(key) else nullcontext():
+        with self.without(self.assignments_of(key)) if self.unordered(key) else nullcontext():
             if key in self._services:
                 self._announce(self._services[key], -1)
                 del self._services[key], self.snapshot.services[key]
@@ -132,40 +135,40 @@ class Ledger:
         for rule in self.rules:
             rule.condition_changed()
 
-    def add(self, copy: Copy) -> None:
-        self.count((copy,), 1)
+    def add(self, assignment: Assignment) -> None:
+        self.count((assignment,), 1)
 
-    def remove(self, copy: Copy) -> None:
-        self.count((copy,), -1)
+    def remove(self, assignment: Assignment) -> None:
+        self.count((assignment,), -1)
 
-    def count(self, copies: Collection[Copy], sign: int) -> None:
+    def count(self, assignments: Collection[Assignment], sign: int) -> None:
         """Add them (1) or remove them (-1). Every placement passes here, so it makes few calls."""
         rows, on_host, services = self.table.row, self._on_host, self._services
         used_cpu, used_memory, instances = self._used
         has_quotas, busy_cpu = self.quotas.is_needed, self._busy_cpu
-        self._census.count(copies, sign)
+        self._assignment_index.count(assignments, sign)
         if self.subnets.is_in_use:
-            self.subnets.count(copies, sign)
-        for host, own in groupby(copies, _HOST):
+            self.subnets.count(assignments, sign)
+        for host, own in groupby(assignments, _HOST):
             row = rows[host]
             here, cpu, memory, number = on_host[row], 0, 0, 0
-            for copy in own:
+            for assignment in own:
                 if sign > 0:
-                    here[copy.serial] = copy
+                    here[assignment.serial] = assignment
                 else:
-                    del here[copy.serial]
-                if copy.claims:
+                    del here[assignment.serial]
+                if assignment.claims:
                     for rule in self._claiming:
-                        rule.counted(copy, row, sign)
+                        rule.counted(assignment, row, sign)
                 if has_quotas:
-                    self.quotas.count(copy, sign)
-                service = services.get(copy.service, _UNKNOWN_SERVICE)
-                if copy.goal == "run" or copy.takes_room:
+                    self.quotas.count(assignment, sign)
+                service = services.get(assignment.service, _UNKNOWN_SERVICE)
+                if assignment.goal == "run" or assignment.takes_room:
                     cpu, memory, number = cpu + service.cpu, memory + service.memory, number + 1
                     if busy_cpu is not None:
-                        busy_cpu[row] += sign * self._unmeasured_cpu(copy)
-                elif copy.goal == "standby":
-                    self.standbys.count(copy, service, row, sign)
+                        busy_cpu[row] += sign * self._unmeasured_cpu(assignment)
+                elif assignment.goal == "standby":
+                    self.standbys.count(assignment, service, row, sign)
             used_cpu[row] += sign * cpu
             used_memory[row] += sign * memory
             instances[row] += sign * number
@@ -173,24 +176,24 @@ class Ledger:
                 self._adapters.pop(row, None)
 
     @contextmanager
-    def without(self, copies: Collection[Copy]) -> Iterator[None]:
+    def without(self, assignments: Collection[Assignment]) -> Iterator[None]:
         """Look at the cluster as if these copies were gone. Quotas still count them."""
-        self.quotas.set_aside(copies, 1)
-        self.count(copies, -1)
+        self.quotas.set_aside(assignments, 1)
+        self.count(assignments, -1)
         try:
             yield
         finally:
-            self.count(copies, 1)
-            self.quotas.set_aside(copies, -1)
+            self.count(assignments, 1)
+            self.quotas.set_aside(assignments, -1)
 
     @contextmanager
-    def including(self, copies: Collection[Copy]) -> Iterator[None]:
+    def including(self, assignments: Collection[Assignment]) -> Iterator[None]:
         """Look at the cluster as if it had these copies too."""
-        self.count(copies, 1)
+        self.count(assignments, 1)
         try:
             yield
         finally:
-            self.count(copies, -1)
+            self.count(assignments, -1)
 
     @contextmanager
     def staying_on(self, host: str) -> Iterator[None]:
@@ -220,16 +223,18 @@ class Ledger:
             self.table.emptying = before
 
     @contextmanager
-    def trial(self) -> Iterator[Callable[..., Copy]]:
+    def trial(self) -> Iterator[Callable[..., Assignment]]:
         """Gives `place(service, host, claims=None)`, whose copies are gone again afterwards."""
-        placed: list[Copy] = []
+        placed: list[Assignment] = []
 
-        def place(service: Service, host: str, claims: tuple[str, ...] | None = None) -> Copy:
+        def place(service: Service, host: str, claims: tuple[str, ...] | None = None) -> Assignment:
             serial = next(self._trial_serials)  # as its index too, which gives it new disks
             claims = self.claims(service, host) if claims is None else claims
             if own := service.disks.keys():
                 claims = tuple(c for c in claims if not claimed_disks([c]).keys() & own)
-            placed.append(Copy(service.key, serial, host, serial, service.revision, claims=claims))
+            placed.append(
+                Assignment(service.key, serial, host, serial, service.revision, claims=claims)
+            )
             self.quotas.begin_trial(placed[-1], service)
             self.add(placed[-1])
             return placed[-1]
@@ -239,27 +244,31 @@ class Ledger:
         finally:
             if placed:
                 self.count(placed, -1)
-            for copy in placed:
-                self.quotas.end_trial(copy)
+            for assignment in placed:
+                self.quotas.end_trial(assignment)
 
-    def copies_on(self, host: str) -> tuple[Copy, ...]:
-        copies = self._on_host[self.table.row[host]]
-        return tuple(map(copies.__getitem__, sorted(copies)))
+    def assignments_on(self, host: str) -> tuple[Assignment, ...]:
+        assignments = self._on_host[self.table.row[host]]
+        return tuple(map(assignments.__getitem__, sorted(assignments)))
 
-    def copy(self, host: str, serial: int) -> Copy | None:
+    def copy(self, host: str, serial: int) -> Assignment | None:
         return self._on_host[self.table.row[host]].get(serial) if host in self.table.row else None
 
-    def copies_of(self, service: str) -> list[Copy]:
+    def assignments_of(self, service: str) -> list[Assignment]:
         """By index, and the oldest first."""
-        return self._census.in_order(service)
+        return self._assignment_index.in_order(service)
 
-    def unordered(self, service: str) -> Collection[Copy]:
+    def unordered(self, service: str) -> Collection[Assignment]:
         """Its copies, until the next change."""
-        return self._census.copies(service)
+        return self._assignment_index.assignments(service)
 
-    def standbys_of(self, service: Service, index: int) -> list[Copy]:
-        copies = self.copies_of(service.key) if service.standby else ()
-        return [copy for copy in copies if copy.index == index and copy.goal == "standby"]
+    def standbys_of(self, service: Service, index: int) -> list[Assignment]:
+        assignments = self.assignments_of(service.key) if service.standby else ()
+        return [
+            assignment
+            for assignment in assignments
+            if assignment.index == index and assignment.goal == "standby"
+        ]
 
     def room(
         self, service: Service, rules: Iterable[Rule] | None = None, within: Vector | None = None
@@ -295,19 +304,19 @@ class Ledger:
 
     def present(self, service: str) -> Vector:
         """Its copies on each host that take room there, the stopping ones too. Do not change it."""
-        return self._census.present(service)
+        return self._assignment_index.present(service)
 
     def standing(self, service: str) -> Vector:
         """Its copies on each host that are meant to stay. A lost host has none."""
-        return self._census.standing(service)
+        return self._assignment_index.standing(service)
 
     def load(self) -> NDArray[np.float64]:
         """The busy share of each host's CPU: as measured, plus what has yet to start there."""
         if self._busy_cpu is None:
             reports = map(self.snapshot.reports.get, self.table.names)
             self._busy_cpu = np.array([r.load if r else 0.0 for r in reports]) * self.table.real_cpu
-            for row, copies in enumerate(self._on_host):
-                self._busy_cpu[row] += sum(map(self._unmeasured_cpu, copies.values()))
+            for row, assignments in enumerate(self._on_host):
+                self._busy_cpu[row] += sum(map(self._unmeasured_cpu, assignments.values()))
         return self._busy_cpu / np.maximum(self.table.real_cpu, 1)
 
     def service_adapter(self, service: Service) -> ServiceConfig:
@@ -323,20 +332,29 @@ class Ledger:
     def host_adapter(self, row: int) -> StrategyHost:
         if row not in self._adapters:
             name = self.table.names[row]
-            copies = [copy for copy in self.copies_on(name) if copy.takes_room]
+            assignments = [
+                assignment for assignment in self.assignments_on(name) if assignment.takes_room
+            ]
             self._adapters[row] = StrategyHost(
                 name,
                 to_cores(int(self.table.total_cpu[row])),
                 int(self.table.total_memory[row]),
-                tuple(self.service_adapter(self.service(copy.service)) for copy in copies),
+                tuple(
+                    self.service_adapter(self.service(assignment.service))
+                    for assignment in assignments
+                ),
                 MappingProxyType(self.table.labels[row]),
             )
         return self._adapters[row]
 
-    def _primary_claim(self, copy: Copy) -> tuple[str, ...]:
+    def _primary_claim(self, assignment: Assignment) -> tuple[str, ...]:
         """For a standby that states none. Its primary has been entered before it."""
-        others = self._census.copies(copy.service) if copy.goal == "standby" else ()
-        hosts = sorted(c.host for c in others if c.index == copy.index and c.is_active)
+        others = (
+            self._assignment_index.assignments(assignment.service)
+            if assignment.goal == "standby"
+            else ()
+        )
+        hosts = sorted(c.host for c in others if c.index == assignment.index and c.is_active)
         return tuple(map(primary_claim, hosts[:1]))
 
     def _announce(self, service: Service, sign: int) -> None:
@@ -345,6 +363,9 @@ class Ledger:
         for rule in self._listening:
             rule.defined(service, sign)
 
-    def _unmeasured_cpu(self, copy: Copy) -> int:
-        starting = copy.goal in ("run", "hold", "overlap") and not self.snapshot.report(copy).ready
-        return starting * max(self.service(copy.service).cpu, _LEAST_EXPECTED_CPU)
+    def _unmeasured_cpu(self, assignment: Assignment) -> int:
+        starting = (
+            assignment.goal in ("run", "hold", "overlap")
+            and not self.snapshot.report(assignment).ready
+        )
+        return starting * max(self.service(assignment.service).cpu, _LEAST_EXPECTED_CPU)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.storage import VolumeKind, VolumeRecord
 from serviced_sched.placement.ledger import Ledger
 
@@ -16,8 +16,8 @@ _Place = tuple[str, VolumeKind, str]
 
 
 def interim_documents(
-    ledger: Ledger, before: Mapping[str, Assignments], after: Mapping[str, Assignments]
-) -> dict[str, Assignments]:
+    ledger: Ledger, before: Mapping[str, HostAssignments], after: Mapping[str, HostAssignments]
+) -> dict[str, HostAssignments]:
     """By host: the first of its two documents. The ledger already holds what `after` does."""
     shared = {
         record.place: record
@@ -30,18 +30,25 @@ def interim_documents(
         if not (old := before.get(host)):
             continue
         records = _moved_records(ledger, old, new, shared) if shared else []
-        copies = _moved_completions(ledger, old, new) if new.lost else []
-        if records or copies:
+        assignments = _moved_completions(ledger, old, new) if new.lost else []
+        if records or assignments:
             interim[host] = replace(
                 new,
-                copies=tuple(sorted((*new.copies, *copies), key=lambda copy: copy.serial)),
+                assignments=tuple(
+                    sorted(
+                        (*new.assignments, *assignments), key=lambda assignment: assignment.serial
+                    )
+                ),
                 volumes=(*new.volumes, *records),
             )
     return interim
 
 
 def _moved_records(
-    ledger: Ledger, old: Assignments, new: Assignments, shared: Mapping[_Place, VolumeRecord]
+    ledger: Ledger,
+    old: HostAssignments,
+    new: HostAssignments,
+    shared: Mapping[_Place, VolumeRecord],
 ) -> list[VolumeRecord]:
     """Without its record, a disk on shared storage that is missing would be created empty."""
     kept = {record.place for record in new.volumes}
@@ -49,10 +56,22 @@ def _moved_records(
     return [shared[place] for place in gone if place in shared]
 
 
-def _moved_completions(ledger: Ledger, old: Assignments, new: Assignments) -> list[Copy]:
+def _moved_completions(
+    ledger: Ledger, old: HostAssignments, new: HostAssignments
+) -> list[Assignment]:
     """Without a completed copy, its slot would pass for vacant and its work would be repeated."""
-    kept = {copy.serial for copy in new.copies}
-    gone = [copy for copy in old.copies if copy.is_active and copy.serial not in kept]
-    heirs = (c for key in {copy.service for copy in gone} for c in ledger.unordered(key))
-    done = {(copy.service, copy.index) for copy in heirs if copy.completed}
-    return [replace(copy, completed=True) for copy in gone if (copy.service, copy.index) in done]
+    kept = {assignment.serial for assignment in new.assignments}
+    gone = [
+        assignment
+        for assignment in old.assignments
+        if assignment.is_active and assignment.serial not in kept
+    ]
+    heirs = (
+        c for key in {assignment.service for assignment in gone} for c in ledger.unordered(key)
+    )
+    done = {(assignment.service, assignment.index) for assignment in heirs if assignment.completed}
+    return [
+        replace(assignment, completed=True)
+        for assignment in gone
+        if (assignment.service, assignment.index) in done
+    ]

@@ -4,51 +4,61 @@ from math import inf
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Copy
-from serviced_sched.model.report import CopyReport
-from serviced_sched.model.service import Service
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.report import AssignmentReport
+from serviced_sched.model.service import DEFAULT_UPDATE, Service
 from serviced_sched.model.supervision import Permit
-from serviced_sched.model.update import DEFAULT_UPDATE
-from serviced_sched.planning.gates import Gates
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.planning.start_order import Gates
+from serviced_sched.planning.state import PlanState
 
 
-def pass_on_settings(state: WorkingState, service: Service) -> None:
+def pass_on_settings(state: PlanState, service: Service) -> None:
     """A copy of an older revision keeps its own settings, which were written for its image."""
-    for copy in state.ledger.copies_of(service.key):
-        if copy.revision == service.revision and copy.supervision != service.supervision:
-            state.amend(replace(copy, supervision=service.supervision))
+    for assignment in state.ledger.assignments_of(service.key):
+        if (
+            assignment.revision == service.revision
+            and assignment.supervision != service.supervision
+        ):
+            state.amend(replace(assignment, supervision=service.supervision))
 
 
-def grant_permits(state: WorkingState, gates: Gates, service: Service) -> None:
-    for copy in state.ledger.copies_of(service.key):
-        if copy.permit and _has_expired(state, service, copy, copy.permit):
-            state.amend(replace(copy, permit=None))
-    copies = [copy for copy in state.ledger.copies_of(service.key) if copy.goal == "run"]
-    restarting = sum(is_restarting(copy) for copy in copies)
+def grant_permits(state: PlanState, gates: Gates, service: Service) -> None:
+    for assignment in state.ledger.assignments_of(service.key):
+        if assignment.permit and _has_expired(state, service, assignment, assignment.permit):
+            state.amend(replace(assignment, permit=None))
+    assignments = [
+        assignment
+        for assignment in state.ledger.assignments_of(service.key)
+        if assignment.goal == "run"
+    ]
+    restarting = sum(is_restarting(assignment) for assignment in assignments)
     batch = service.update_config.parallelism or inf
-    for copy in copies:
-        report = state.snapshot.report(copy)
-        if copy.permit or not (report.needs_leader and state.in_contact(copy)):
+    for assignment in assignments:
+        report = state.snapshot.report(assignment)
+        if assignment.permit or not (report.needs_leader and state.in_contact(assignment)):
             continue
         if report.waiting_since is not None:
-            if service.depends_on and gates.may_start_again(service, copy):
-                state.amend(replace(copy, permit=Permit("start", report.waiting_since, state.now)))
+            if service.depends_on and gates.may_start_again(service, assignment):
+                state.amend(
+                    replace(assignment, permit=Permit("start", report.waiting_since, state.now))
+                )
         elif is_to_be_restarted(service, report) and restarting < batch:
             restarting += 1
-            state.amend(replace(copy, permit=Permit("restart", report.started_at or 0, state.now)))
+            state.amend(
+                replace(assignment, permit=Permit("restart", report.started_at or 0, state.now))
+            )
 
 
-def awaits_leader(service: Service, report: CopyReport) -> bool:
+def awaits_leader(service: Service, report: AssignmentReport) -> bool:
     is_waiting = report.waiting_since is not None
     return bool(report.false_starts) or is_waiting or is_to_be_restarted(service, report)
 
 
-def is_restarting(copy: Copy) -> bool:
-    return copy.permit is not None and copy.permit.kind == "restart"
+def is_restarting(assignment: Assignment) -> bool:
+    return assignment.permit is not None and assignment.permit.kind == "restart"
 
 
-def is_to_be_restarted(service: Service, report: CopyReport) -> bool:
+def is_to_be_restarted(service: Service, report: AssignmentReport) -> bool:
     """An instance is never stopped unless its restart policy will start it again."""
     policy = service.task.restart_policy
     return (
@@ -60,8 +70,10 @@ def is_to_be_restarted(service: Service, report: CopyReport) -> bool:
     )
 
 
-def _has_expired(state: WorkingState, service: Service, copy: Copy, permit: Permit) -> bool:
-    report = state.snapshot.report(copy)
+def _has_expired(
+    state: PlanState, service: Service, assignment: Assignment, permit: Permit
+) -> bool:
+    report = state.snapshot.report(assignment)
     if permit.kind == "start":
         return report.waiting_since != permit.request
     # An instance that never recovers must not keep the others from their turn.

@@ -3,29 +3,25 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from serviced_sched.model.action import Action, Waiting
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.action import Action, Proposal, Waiting
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import Job, JobStatus, Obstacle
-from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import absence, avoiding, standbys, volumes
-from serviced_sched.planning.adopting import Adopted, Opening, adopt, openings
-from serviced_sched.planning.builds.reported import BuildRecorder
-from serviced_sched.planning.contention import contested
-from serviced_sched.planning.dispatch import NEXT_CYCLE, Dispatch
-from serviced_sched.planning.gates import Gates
-from serviced_sched.planning.moving import moves, rollouts
-from serviced_sched.planning.ordering import in_order
-from serviced_sched.planning.queue.admitting import admit
-from serviced_sched.planning.reconciling import is_at_rest, is_complete, is_stuck, reconcile
-from serviced_sched.planning.redundancy import repairing
-from serviced_sched.planning.rolled_out import version_to_start
-from serviced_sched.planning.room.making import Round, make_room
+from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
+from serviced_sched.planning.builds import BuildRecorder
+from serviced_sched.planning.preemption.make_room import Round, make_room
+from serviced_sched.planning.proposals import Adopted, Opening, adopt, contested, openings
+from serviced_sched.planning.queue.admission import admit
+from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch
+from serviced_sched.planning.reconcile import is_at_rest, is_complete, is_stuck, reconcile
+from serviced_sched.planning.replace import moves, rollout
 from serviced_sched.planning.slots import slots_of
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.planning.start_order import Gates, in_order
+from serviced_sched.planning.start_version import version_to_start
+from serviced_sched.planning.state import PlanState
 
 SOLVING = "waiting a moment, while the solver looks for a way to fit more"
 
@@ -33,7 +29,7 @@ SOLVING = "waiting a moment, while the solver looks for a way to fit more"
 @dataclass(frozen=True)
 class Plan:
     actions: list[Action]
-    documents: dict[str, Assignments]  # the new document of each host that changes
+    documents: dict[str, HostAssignments]  # the new document of each host that changes
     waiting: dict[str, tuple[Waiting, ...]]  # for each service that was looked at, even if empty
     removed: list[str]  # removed services with no copy left, whose records can go
     lost: list[str]  # hosts whose grace has just ended
@@ -47,7 +43,7 @@ class Plan:
     forgotten: list[str] = field(default_factory=list)  # removed hosts, whose cordons can go
     builds: list[Service] = field(default_factory=list)  # with a first reported build, to store
     volume_requests: list[str] = field(default_factory=list)  # carried out, so they can go
-    interim: dict[str, Assignments] = field(default_factory=dict)  # see `handover`
+    interim: dict[str, HostAssignments] = field(default_factory=dict)  # see `handover`
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -63,13 +59,13 @@ class Planner:
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.state = WorkingState(snapshot)
+        self.state = PlanState(snapshot)
         self._dispatch, self._room_round = Dispatch(self.state), Round()
         self._complete = [k for k, s in snapshot.services.items() if is_complete(self.state, s)]
         self._unsettled = snapshot.services.keys() - self._complete
         self._builds = BuildRecorder(self.state)
         self._absent = {h.name: h for h in self.state.ledger.table.hosts if not h.reachable}
-        for name, document in snapshot.assignments.items():
+        for name, document in snapshot.host_assignments.items():
             if document.lost and name in snapshot.hosts and not snapshot.is_lost(name):
                 self.state.set_lost(name, False)
 
@@ -87,10 +83,10 @@ class Planner:
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.set_report(host, report)
         self._builds.notice_report(host, report)
-        for serial, own in report.copies.items() if host in self.state.stumbling else ():
-            copy = self.state.ledger.copy(host, serial) if own.needs_leader else None
-            if copy and copy.service in self.state.snapshot.services:
-                self._unsettled.add(copy.service)
+        for serial, own in report.assignments.items() if host in self.state.stumbling else ():
+            assignment = self.state.ledger.copy(host, serial) if own.needs_leader else None
+            if assignment and assignment.service in self.state.snapshot.services:
+                self._unsettled.add(assignment.service)
 
     def set_hosts(self, hosts: Iterable[Host]) -> None:
         """Each differs from its predecessor in nothing but its condition."""
@@ -134,7 +130,7 @@ class Planner:
         state.now = now
         lost = self._end_graces()
         builds = self._builds.step()
-        if avoiding.review(state):
+        if bad_hosts.review(state):
             self._unsettled |= state.host_bound
         if state.unread_storage:  # an image's volume may leave a standby useless
             self._unsettled.update(k for k in state.host_bound if state.ledger.service(k).standby)
@@ -146,9 +142,9 @@ class Planner:
         services, proposals = in_order(state, self._unsettled), list(state.snapshot.proposals)
         self._take_over(services)
         for service in services:
-            rollouts.notice(state, service)
+            rollout.notice(state, service)
         admit(state)
-        repairing.propose(state, services, held)
+        repair.propose(state, services, held)
         adopted = adopt(state, self._dispatch, services) if state.snapshot.proposals else Adopted()
         for service in services:
             hold = SOLVING if service.key in held else NEXT_CYCLE * (service.pool in adopted.full)
@@ -206,8 +202,8 @@ class Planner:
         removed = [host.name for host in self._absent.values() if host.is_removed]
         for name in removed:
             del self._absent[name]
-            for copy in self.state.ledger.copies_on(name):
-                self.state.forget(copy, f"{name} was removed")
+            for assignment in self.state.ledger.assignments_on(name):
+                self.state.forget(assignment, f"{name} was removed")
         for name in sorted(self.state.suspicions.keys() & removed):
             self.state.suspect(name, None)
         return removed
@@ -217,7 +213,7 @@ class Planner:
         for host in self._absent.values():
             if host.is_removed:
                 state.give_up_data(host.name)
-        lost = [host.name for host in absence.overdue(state, self._absent.values())]
+        lost = [host.name for host in host_loss.overdue(state, self._absent.values())]
         for name in lost:
             state.set_lost(name, True)
             self._unsettle_those_on(name)
@@ -228,5 +224,5 @@ class Planner:
     def _unsettle_those_on(self, host: str) -> None:
         known = self.state.snapshot.services
         self._unsettled.update(
-            c.service for c in self.state.ledger.copies_on(host) if c.service in known
+            c.service for c in self.state.ledger.assignments_on(host) if c.service in known
         )

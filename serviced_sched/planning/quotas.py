@@ -8,13 +8,17 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.quotas import amount, cost_of, limits_of, sized
+from serviced_sched.placement.usage.quotas import amount, cost_of, limits_of, sized
 
 
 def use_by_app(snapshot: Snapshot, *, staying: bool = False) -> dict[str, Counter[str]]:
     """What the placed slots reserve. With `staying`, less those that are about to be stopped."""
     ignored = ("standby", "stop") if staying else ("standby",)
-    slots = {(copy.service, copy.index) for copy in snapshot.copies() if copy.goal not in ignored}
+    slots = {
+        (assignment.service, assignment.index)
+        for assignment in snapshot.assignments()
+        if assignment.goal not in ignored
+    }
     use: dict[str, Counter[str]] = defaultdict(Counter)
     for key, count in Counter(key for key, _ in slots).items():
         service = snapshot.services.get(key) or Service("unknown", instances=count)

@@ -7,31 +7,31 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct, field
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.requires import RequiresRule
+from serviced_sched.placement.rules.eligibility import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
-from serviced_sched.planning.absence import may_still_run
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.planning.host_loss import may_still_run
+from serviced_sched.planning.state import PlanState
 
 
 class Slot(Struct):
     index: int
-    active: Copy | None = None
-    successor: Copy | None = None
-    stopping: list[Copy] = field(default_factory=list)
-    standby: Copy | None = None
+    active: Assignment | None = None
+    successor: Assignment | None = None
+    stopping: list[Assignment] = field(default_factory=list)
+    standby: Assignment | None = None
 
     @property
-    def occupant(self) -> Copy | None:
+    def occupant(self) -> Assignment | None:
         return self.active or self.successor
 
 
 class Vacancy(Struct, frozen=True, gc=False):
     slot: int  # its index
     host: str | None = None  # the only host that will do
-    lost: Copy | None = None  # kept until it is replaced, in case its host returns first
-    behind: Copy | None = None  # a copy that must be known to have stopped first
+    lost: Assignment | None = None  # kept until it is replaced, in case its host returns first
+    behind: Assignment | None = None  # a copy that must be known to have stopped first
 
 
 class Demand(NamedTuple):
@@ -39,42 +39,46 @@ class Demand(NamedTuple):
     vacancies: list[Vacancy]
 
 
-def slots_of(state: WorkingState, service: Service) -> dict[int, Slot]:
+def slots_of(state: PlanState, service: Service) -> dict[int, Slot]:
     """In index order. Of two copies with one role in a slot, the later is taken."""
     slots: dict[int, Slot] = {}
-    for copy in state.ledger.copies_of(service.key):
-        slot = slots.get(copy.index) or slots.setdefault(copy.index, Slot(copy.index))
-        if copy.goal == "run" or copy.is_active:
-            slot.active = copy
-        elif copy.is_successor:
-            slot.successor = copy
-        elif copy.goal == "standby":
-            slot.standby = copy
+    for assignment in state.ledger.assignments_of(service.key):
+        slot = slots.get(assignment.index) or slots.setdefault(
+            assignment.index, Slot(assignment.index)
+        )
+        if assignment.goal == "run" or assignment.is_active:
+            slot.active = assignment
+        elif assignment.is_successor:
+            slot.successor = assignment
+        elif assignment.goal == "standby":
+            slot.standby = assignment
         else:
-            slot.stopping.append(copy)
+            slot.stopping.append(assignment)
     return slots
 
 
-def is_current(copy: Copy, service: Service) -> bool:
-    return copy.revision == service.revision and copy.restarts == service.restarts
+def is_current(assignment: Assignment, service: Service) -> bool:
+    return assignment.revision == service.revision and assignment.restarts == service.restarts
 
 
-def has_completed(state: WorkingState, service: Service, copy: Copy) -> bool:
+def has_completed(state: PlanState, service: Service, assignment: Assignment) -> bool:
     """Whether it has done the work of the present version, which is not to be done again."""
-    is_done = state.snapshot.is_completed(copy)
+    is_done = state.snapshot.is_completed(assignment)
     # While an update is held, `service` may be the earlier version, which is not to run after it.
     versions = service, state.ledger.service(service.key)
-    return is_done and copy.is_active and any(is_current(copy, each) for each in versions)
+    return (
+        is_done and assignment.is_active and any(is_current(assignment, each) for each in versions)
+    )
 
 
-def demand(state: WorkingState, service: Service, slots: dict[int, Slot]) -> Demand:
+def demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
     if isinstance(service.instances, int):
         return _counted_demand(state, service, slots, service.instances)
     return _per_host_demand(state, service, slots)
 
 
 def _counted_demand(
-    state: WorkingState, service: Service, slots: dict[int, Slot], wanted: int
+    state: PlanState, service: Service, slots: dict[int, Slot], wanted: int
 ) -> Demand:
     standing = [slot for slot in slots.values() if slot.occupant]
     lost = {s.index: s.active for s in standing if s.active and s.active.host in state.lost}
@@ -93,11 +97,11 @@ def _counted_demand(
     indexes = sorted([*(taken & lost.keys()), *islice(_free_indexes(taken), wanted - len(kept))])
     # Where there may be no second copy, one of another index is as bad as one of its own.
     others = slots.keys() - indexes - taken if service.is_exclusive else ()
-    leaving = (copy for index in sorted(others) for copy in slots[index].stopping)
+    leaving = (assignment for index in sorted(others) for assignment in slots[index].stopping)
     vacancies, has_volumes = [], state.ledger.volumes.may_have_data(service)
     for index in indexes:
         if index in lost and may_still_run(state, lost[index]):
-            behind: Copy | None = lost[index]
+            behind: Assignment | None = lost[index]
         else:
             behind = next(iter(slots[index].stopping) if index in slots else leaving, None)
         home = state.home(service, index) if has_volumes else None
@@ -105,18 +109,20 @@ def _counted_demand(
     return Demand(surplus[::-1], vacancies)
 
 
-def _by_spread(state: WorkingState, service: Service, standing: list[Slot]) -> list[Slot]:
+def _by_spread(state: PlanState, service: Service, standing: list[Slot]) -> list[Slot]:
     """The slots to keep come first. Among equal choices, those that are not ready go."""
     occupied = {slot.occupant: slot for slot in standing if slot.occupant}
-    live = [copy for copy in occupied if copy.host not in state.lost]
+    live = [assignment for assignment in occupied if assignment.host not in state.lost]
     thinned = state.ledger.rule(SpreadRule).thinning(
-        service, live, lambda copy: (state.snapshot.report(copy).ready, -copy.index)
+        service,
+        live,
+        lambda assignment: (state.snapshot.report(assignment).ready, -assignment.index),
     )
-    lost = [slot for copy, slot in occupied.items() if copy.host in state.lost]
-    return [*reversed([occupied[copy] for copy in thinned]), *lost]
+    lost = [slot for assignment, slot in occupied.items() if assignment.host in state.lost]
+    return [*reversed([occupied[assignment] for assignment in thinned]), *lost]
 
 
-def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slot]) -> Demand:
+def _per_host_demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
     table = state.ledger.table
     rows = np.flatnonzero(state.ledger.scope(service)).tolist()
     in_scope = {table.names[row] for row in rows}
@@ -124,18 +130,22 @@ def _per_host_demand(state: WorkingState, service: Service, slots: dict[int, Slo
     matching = requires.room(service) if requires.is_scope(service) else None
     served, surplus = set(), []
     for slot in slots.values():
-        if copy := slot.occupant:
+        if assignment := slot.occupant:
             # As for any service, a new pool or pin takes effect when a copy is replaced.
-            outgrown = in_scope and copy.host not in in_scope and not is_current(copy, service)
-            mismatched = matching is not None and not matching[table.row[copy.host]]
-            if copy.host in served or outgrown or mismatched:
+            outgrown = (
+                in_scope and assignment.host not in in_scope and not is_current(assignment, service)
+            )
+            mismatched = matching is not None and not matching[table.row[assignment.host]]
+            if assignment.host in served or outgrown or mismatched:
                 surplus.append(slot)
-            served.add(copy.host)
+            served.add(assignment.host)
 
     free = (index for index in _free_indexes(set(slots)) if not state.last_host(service, index))
     if not in_scope:  # most likely a mistake, so it is shown as a pending instance
         return Demand(surplus, [Vacancy(next(free))])
-    stopping = {copy.host: copy for slot in slots.values() for copy in slot.stopping}
+    stopping = {
+        assignment.host: assignment for slot in slots.values() for assignment in slot.stopping
+    }
     vacancies = []
     for host in sorted(in_scope - served):
         if table.reachable[table.row[host]] and not table.cordoned[table.row[host]]:

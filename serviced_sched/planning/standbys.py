@@ -3,17 +3,17 @@
 import numpy as np
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Copy, primary_claim, primary_of
+from serviced_sched.model.assignment import Assignment, primary_claim, primary_of
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
-from serviced_sched.placement.admission import strategy_of
-from serviced_sched.placement.choosing import Choice, choose, why_not
+from serviced_sched.placement.feasibility import strategy_of
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AntiAffinityRule
-from serviced_sched.planning.absence import is_gone
-from serviced_sched.planning.rolled_out import version_to_start
+from serviced_sched.placement.select import Choice, choose, why_not
+from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.slots import Slot, has_completed, is_current
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.planning.start_version import version_to_start
+from serviced_sched.planning.state import PlanState
 
 _MAX_ASKED = 8  # hosts, should a strategy decline the best
 
@@ -57,7 +57,7 @@ def _for_standby(ledger: Ledger, service: Service, index: int, primary: str) -> 
     return _away_from(ledger, ledger.for_slot(service, index), primary)
 
 
-def tend(state: WorkingState, service: Service, slot: Slot) -> str:
+def reconcile_standby(state: PlanState, service: Service, slot: Slot) -> str:
     """Give a slot the standby that it should have. Returns why it has none."""
     primary, old = slot.active or slot.successor, slot.standby
     service = version_to_start(state, service)
@@ -82,7 +82,7 @@ def tend(state: WorkingState, service: Service, slot: Slot) -> str:
             return ""
         if choice.hosts:
             why = f"standby for {primary.host}"
-            new = state.new_copy(asking, slot.index, choice.hosts[0], "standby", why)
+            new = state.new_assignment(asking, slot.index, choice.hosts[0], "standby", why)
     if old and (choice.hosts or not is_paired):
         state.forget(old, "it no longer suits as a standby")
     if not choice.hosts:
@@ -92,7 +92,7 @@ def tend(state: WorkingState, service: Service, slot: Slot) -> str:
     return ""
 
 
-def _is_in_doubt(ledger: Ledger, service: Service, standby: Copy) -> bool:
+def _is_in_doubt(ledger: Ledger, service: Service, standby: Assignment) -> bool:
     """Whether its host may have ceased to suit. Only its room is kept from others."""
     table, row = ledger.table, ledger.table.row[standby.host]
     if not table.reachable[row]:
@@ -109,7 +109,7 @@ def _is_in_doubt(ledger: Ledger, service: Service, standby: Copy) -> bool:
     )
 
 
-def can_take_over(ledger: Ledger, service: Service, standby: Copy) -> bool:
+def can_take_over(ledger: Ledger, service: Service, standby: Assignment) -> bool:
     """Ask with the standby and its lost primary out of the ledger."""
     if not service.disposable_data and ledger.volumes.last_host(service, standby.index):
         return False
@@ -118,7 +118,7 @@ def can_take_over(ledger: Ledger, service: Service, standby: Copy) -> bool:
         return bool(choose(ledger, asking, 1, standby.host).hosts)
 
 
-def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
+def take_over(state: PlanState, service: Service, slot: Slot) -> None:
     """Where it cannot, the slot is left to be placed like any other."""
     old, standby = slot.active, slot.standby
     if not (old and standby and is_gone(state, old)) or slot.successor or service.held:
@@ -132,6 +132,6 @@ def take_over(state: WorkingState, service: Service, slot: Slot) -> None:
     why = f"{old.host} is lost; this host was its standby"
     state.forget(standby, "it takes over")
     asking = _for_standby(state.ledger, service, slot.index, old.host)
-    new = state.new_copy(asking, slot.index, standby.host, "run", why)
+    new = state.new_assignment(asking, slot.index, standby.host, "run", why)
     state.assign(replace(new, completed=has_completed(state, service, old)), "start", why, old.host)
     state.forget(old, f"{old.host} is lost")

@@ -14,14 +14,14 @@ from serviced_sched.model.storage import (
     VolumeRecord,
     VolumeRequest,
 )
-from serviced_sched.placement.volumes import Stored, VolumeIndex
-from serviced_sched.planning.absence import is_gone, why_behind
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.placement.usage.volumes import Stored, VolumeIndex
+from serviced_sched.planning.host_loss import is_gone, why_behind
+from serviced_sched.planning.state import PlanState
 
 REMOVAL_TIME = 600.0  # for a worker to begin deleting a volume, and to say that it has
 
 
-def review(state: WorkingState) -> list[str]:
+def review(state: PlanState) -> list[str]:
     """Returns the ids of the requests that have been dealt with."""
     hosts, state.unread_storage = state.unread_storage, set()
     for host in sorted(hosts & state.snapshot.hosts.keys()):
@@ -37,10 +37,10 @@ def review(state: WorkingState) -> list[str]:
     return [name for name, _ in requests]
 
 
-def _take_in_used(state: WorkingState, host: str, used: Iterable[VolumeRecord]) -> None:
+def _take_in_used(state: PlanState, host: str, used: Iterable[VolumeRecord]) -> None:
     index = state.ledger.volumes
     by_place = {record.place: record for record in index.on_host(host)} if used else {}
-    placed = {(c.service, c.index) for c in state.ledger.copies_on(host) if c.goal != "stop"}
+    placed = {(c.service, c.index) for c in state.ledger.assignments_on(host) if c.goal != "stop"}
     for seen in used:
         elsewhere = (s for s in _stored(index, seen.id) if not index.is_local(s.record))
         known = by_place.get(seen.place)
@@ -63,7 +63,7 @@ def _take_in_used(state: WorkingState, host: str, used: Iterable[VolumeRecord]) 
             _keep_one_home(state, seen)
 
 
-def _keep_one_home(state: WorkingState, seen: VolumeRecord) -> None:
+def _keep_one_home(state: PlanState, seen: VolumeRecord) -> None:
     """A successor may have started elsewhere before anything knew that its image has a volume."""
     index = state.ledger.volumes
     for user in seen.users:
@@ -80,10 +80,13 @@ def _holds_data(record: VolumeRecord | None) -> bool:
     return record is not None and record.exists
 
 
-def _has_left(state: WorkingState, instance: Instance) -> bool:
+def _has_left(state: PlanState, instance: Instance) -> bool:
     """Whether it has been placed on another host since it used this one's volume."""
     key, index = instance
-    return any(copy.index == index and copy.is_active for copy in state.ledger.unordered(key))
+    return any(
+        assignment.index == index and assignment.is_active
+        for assignment in state.ledger.unordered(key)
+    )
 
 
 def _take_in_removals(index: VolumeIndex, host: str, removals: Iterable[Removal]) -> None:
@@ -97,7 +100,7 @@ def _take_in_removals(index: VolumeIndex, host: str, removals: Iterable[Removal]
             index.erase(host, removal.id)
 
 
-def _carry_out(state: WorkingState, request: VolumeRequest) -> None:
+def _carry_out(state: PlanState, request: VolumeRequest) -> None:
     for host, volume in request.volumes:
         if host not in state.snapshot.hosts:
             continue
@@ -109,12 +112,12 @@ def _carry_out(state: WorkingState, request: VolumeRequest) -> None:
             _remove(state, host, record)
 
 
-def _unrecorded(state: WorkingState, host: str, volume: VolumeId) -> VolumeRecord | None:
+def _unrecorded(state: PlanState, host: str, volume: VolumeId) -> VolumeRecord | None:
     found = state.ledger.volumes.found(volume).get(host)
     return VolumeRecord(volume, exists=True) if found and not found.cluster else None
 
 
-def _remove(state: WorkingState, host: str, record: VolumeRecord) -> None:
+def _remove(state: PlanState, host: str, record: VolumeRecord) -> None:
     index = state.ledger.volumes
     if users := busy_users(state, Stored(host, record)):
         index.put(host, replace(record, problem=f"{users[0]} has begun to use it"))
@@ -135,7 +138,7 @@ def is_deleted_by_remove(index: VolumeIndex, stored: Stored) -> bool:
     return record.id.kind in ("volume", "disk")
 
 
-def _adopt(state: WorkingState, host: str, volume: VolumeId) -> None:
+def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
     """The data on this host becomes the data of every stopped instance that used it elsewhere."""
     index = state.ledger.volumes
     others = [s for s in _stored(index, volume) if s.host != host and not busy_users(state, s)]
@@ -154,33 +157,35 @@ def _adopt(state: WorkingState, host: str, volume: VolumeId) -> None:
     index.put(host, replace(adopted, users=tuple(sorted(users))))
 
 
-def busy_users(state: WorkingState, stored: Stored) -> list[str]:
+def busy_users(state: PlanState, stored: Stored) -> list[str]:
     """The keys of the services that have a container on it, or are about to."""
     host, record = stored
     is_local, busy = state.ledger.volumes.is_local(record), set()
     for key in {key for key, _ in record.users}:
-        for copy in state.ledger.unordered(key):
-            if (key, copy.index) in record.users and (copy.host == host or not is_local):
+        for assignment in state.ledger.unordered(key):
+            if (key, assignment.index) in record.users and (
+                assignment.host == host or not is_local
+            ):
                 busy.add(key)
     return sorted(busy)
 
 
-def why_data_is_not_free(state: WorkingState, service: Service) -> str:
+def why_data_is_not_free(state: PlanState, service: Service) -> str:
     """A service waits for any removed one whose data it is to take. It then takes that data."""
     if not (service.task.volumes or service.renamed_from):
         return ""
     for key in _predecessors(state, service):
-        for copy in state.ledger.unordered(key):
-            if not (copy.is_dormant or is_gone(state, copy)):
-                if copy.host in state.lost:
-                    return f"{key} has its data, and {why_behind(state, copy)}"
+        for assignment in state.ledger.unordered(key):
+            if not (assignment.is_dormant or is_gone(state, assignment)):
+                if assignment.host in state.lost:
+                    return f"{key} has its data, and {why_behind(state, assignment)}"
                 return f"waiting for {key}, which has its data, to stop"
     if service.renamed_from:
         _take_over(state, service, service_key(service.app, service.renamed_from))
     return ""
 
 
-def awaits_former_self(state: WorkingState, service: Service) -> bool:
+def awaits_former_self(state: PlanState, service: Service) -> bool:
     """Whether the service that it was renamed from has yet to stop, and so to leave it its data."""
     if not service.renamed_from:
         return False
@@ -188,7 +193,7 @@ def awaits_former_self(state: WorkingState, service: Service) -> bool:
     return former in state.removed.get(service.app, ()) and bool(state.ledger.unordered(former))
 
 
-def why_being_removed(state: WorkingState, service: Service, index: int) -> str:
+def why_being_removed(state: PlanState, service: Service, index: int) -> str:
     """An instance is not placed while a worker may still be deleting its data."""
     volumes = state.ledger.volumes
     if not volumes.may_have_data(service):
@@ -208,7 +213,7 @@ def why_being_removed(state: WorkingState, service: Service, index: int) -> str:
     return ""
 
 
-def _predecessors(state: WorkingState, service: Service) -> list[str]:
+def _predecessors(state: PlanState, service: Service) -> list[str]:
     """The removed services that mount any of its data."""
     leaving = state.removed.get(service.app)
     if not leaving:
@@ -226,7 +231,7 @@ def _mount_ids(service: Service) -> set[VolumeId]:
     return set(filter(None, (volume_id(service.key, 0, v) for v in service.task.volumes)))
 
 
-def _take_over(state: WorkingState, service: Service, former: str) -> None:
+def _take_over(state: PlanState, service: Service, former: str) -> None:
     """Disks and anonymous volumes are recorded under their service's name, so they get the new."""
     index, earlier = state.ledger.volumes, state.snapshot.services.get(former)
     if earlier and earlier.state != "removed":  # another service has taken the name since

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.job import JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, ServiceEndpoints
@@ -91,7 +91,7 @@ EMPTY = b"{}"
 BATCH_BYTES = 256 * 1024
 
 # These grow with what runs, so no command can be refused for their size. Large ones are deflated.
-_GROWING = (Assignments, HostReport, JobStatus, tuple, ServiceEndpoints, NetworkRecord, Ingress)
+_GROWING = (HostAssignments, HostReport, JobStatus, tuple, ServiceEndpoints, NetworkRecord, Ingress)
 _MAX_PLAIN_BYTES = 256 * 1024
 _MAX_INFLATED_BYTES = 64 * 1024**2
 _MAX_RECORD_BYTES = MAX_COMMIT_BYTES - 10_000  # beside its key and the leader's fence

@@ -13,8 +13,15 @@ from hashlib import sha256
 import msgspec
 
 from serviced_sched.store import layout
-from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Delete, Operation, Put, Record
-from serviced_sched.store.validation import folder_of
+from serviced_sched.store.interface import (
+    MAX_COMMIT_BYTES,
+    Check,
+    Delete,
+    Operation,
+    Put,
+    Record,
+    folder_of,
+)
 
 Writes = Mapping[str, bytes | None]  # by key; None deletes
 

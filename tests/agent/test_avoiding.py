@@ -3,10 +3,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.explanations import explanation
-from serviced_sched.api.views import Views
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.operations.explain import explanation
+from serviced_sched.operations.listings.views import Views
 from serviced_sched.runtime.interface import RuntimeFailure
 
 
@@ -59,7 +59,7 @@ def test_it_is_tried_again_at_ever_longer_intervals_until_something_starts(broke
     broken.apply({"name": "last"})
     broken.run()
     assert broken.placed("last") == [(0, "c")]
-    assert broken.snapshot().assignments["c"].suspicion is None
+    assert broken.snapshot().host_assignments["c"].suspicion is None
 
 
 @pytest.mark.parametrize("fault", [{"pullable": False}, {"startable": False}, {"exits_after": 0}])
@@ -97,11 +97,13 @@ def test_one_services_trouble_on_a_host_where_others_run_is_not_the_hosts(simula
 def test_an_instance_stays_with_its_data_or_its_pin(sim):
     sim.apply({"name": "db", "volumes": ["data:/data"]}, {"name": "pinned", "host": "c"})
     sim.run()
-    before = [(copy.host, copy.serial) for copy in sim.snapshot().copies()]
+    before = [(assignment.host, assignment.serial) for assignment in sim.snapshot().assignments()]
     for name in ("db", "pinned"):
         sim.behave(name, exits_after=0)
     sim.run(60)
-    assert [(copy.host, copy.serial) for copy in sim.snapshot().copies()] == before
+    assert [
+        (assignment.host, assignment.serial) for assignment in sim.snapshot().assignments()
+    ] == before
 
 
 def test_a_snapshot_file_keeps_all_that_the_planner_goes_by(broken, tmp_path):
@@ -112,7 +114,12 @@ def test_a_snapshot_file_keeps_all_that_the_planner_goes_by(broken, tmp_path):
         snapshot = broken.snapshot()
         path.write_text(json.dumps(snapshot_document(snapshot, broken.now)))
         read = load_snapshot(path)[0]
-        assert {replace(copy, claims=()) for copy in read.copies()} == set(snapshot.copies())
-        assert all(read.report(copy) == snapshot.report(copy) for copy in snapshot.copies())
+        assert {replace(assignment, claims=()) for assignment in read.assignments()} == set(
+            snapshot.assignments()
+        )
+        assert all(
+            read.report(assignment) == snapshot.report(assignment)
+            for assignment in snapshot.assignments()
+        )
         assert read.avoided_until("c") == snapshot.avoided_until("c")
     assert snapshot.avoided_until("c")

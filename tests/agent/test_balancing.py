@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from serviced_sched.agent.leading import balancing
-from serviced_sched.api.balancing import Rebalancing
-from serviced_sched.api.jobs import cancel
+from serviced_sched.agent.leader import background
+from serviced_sched.operations.jobs import cancel
+from serviced_sched.operations.rebalance import Rebalancing
 from tests.support.simulation import Hang
 
 SETTLE = 40
@@ -36,8 +36,8 @@ def lose_and_regain_c(sim):
 
 @pytest.fixture
 def searches(monkeypatch):
-    made, search = [], balancing._search
-    monkeypatch.setattr(balancing, "_search", lambda *given: made.append(1) or search(*given))
+    made, search = [], background._search
+    monkeypatch.setattr(background, "_search", lambda *given: made.append(1) or search(*given))
     return made
 
 
@@ -132,7 +132,7 @@ def test_a_search_that_goes_wrong_holds_nothing_up(sim, monkeypatch, error):
     def search(*_):
         raise error
 
-    monkeypatch.setattr(balancing, "_search", search)
+    monkeypatch.setattr(background, "_search", search)
     switch_on(sim)
     sim.run(2 * SETTLE, tick=10)
     sim.apply(WEB)

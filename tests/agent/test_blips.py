@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from serviced_sched.api import maintenance
+from serviced_sched.operations import hosts
 from tests.support.builders import G, host
 from tests.support.simulation import Simulation
 
@@ -27,7 +27,7 @@ def drain(sim):
 
 
 def reschedule(sim):
-    maintenance.reschedule(sim.operator, "web", 0, "", False)
+    hosts.reschedule(sim.operator, "web", 0, "", False)
 
 
 def newcomer(means):
@@ -157,7 +157,9 @@ def test_a_joint_restart_starts_no_successor_beside_a_copy_that_has_yet_to_hear_
     assert [row["state"] for row in sim.ps()] == ["running", "prepared", "prepared"]
     sim.cut("a")
     sim.run()
-    assert [copy.goal for copy in sim.snapshot().copies() if not copy.index] == ["stop", "follow"]
+    assert [
+        assignment.goal for assignment in sim.snapshot().assignments() if not assignment.index
+    ] == ["stop", "follow"]
     sim.heal("a")
     sim.run()
     assert sim.placed("zk") == [(0, "a"), (1, "a")]

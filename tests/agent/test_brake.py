@@ -1,8 +1,8 @@
 import pytest
 
-from serviced_sched.api import brake
-from serviced_sched.api.views import Views, brake_report
 from serviced_sched.model.errors import NotFound
+from serviced_sched.operations import hosts as brake
+from serviced_sched.operations.listings.views import Views, brake_report
 from tests.support.builders import host
 
 
@@ -15,7 +15,7 @@ def five(simulate):
 
 
 def hosts(sim):
-    return "".join(sorted(copy.host for copy in sim.snapshot().copies()))
+    return "".join(sorted(assignment.host for assignment in sim.snapshot().assignments()))
 
 
 def braked(sim):
@@ -109,7 +109,7 @@ def test_each_pool_has_its_own(simulate):
 def test_an_outage_starts_a_grace_over(five):
     five.cut("a")
     five.run(50, tick=5)
-    five.leaders_mirror.attendance.interrupt()
+    five.leaders_mirror.liveness.interrupt()
     five.run(55, tick=5)
     assert hosts(five) == "abcde"
     five.run(5)

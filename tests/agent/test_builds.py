@@ -5,16 +5,15 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from serviced_sched.agent.working.copy_builds import LEADER_WAIT
-from serviced_sched.api.operations import Operations
-from serviced_sched.api.previews import plan_report
-from serviced_sched.api.versions import history_report
+from serviced_sched.agent.worker.builds import LEADER_WAIT
 from serviced_sched.model.errors import BadInput
-from serviced_sched.planning import intents
-from serviced_sched.planning.builds.reported import BuildRecorder
+from serviced_sched.operations import edits
+from serviced_sched.operations.plan import history_report, plan_report
+from serviced_sched.operations.services import Operations
+from serviced_sched.planning.builds import BuildRecorder
 from serviced_sched.store import layout
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put
-from serviced_sched.store.mirror import Mirror
 from tests.support.builders import definitions
 
 ONE, TWO = f"sha256:{'1' * 64}", f"sha256:{'2' * 64}"
@@ -137,7 +136,7 @@ def test_a_build_that_an_old_agent_dropped_is_recorded_again(sim):
 def test_format_1_records_a_build_outside_the_task(sim):
     snapshot = sim.snapshot()
     snapshot.format = 1
-    (edit,) = intents.apply(snapshot, wanted(ONE), False, 0)
+    (edit,) = edits.apply(snapshot, wanted(ONE), False, 0)
     assert (edit.after.build, edit.after.task) == (ONE, wanted().services[0].task)
 
 
@@ -146,12 +145,12 @@ def test_a_saved_plan_applies_the_build_that_it_showed(sim):
     report = plan_report(sim.snapshot(), wanted(ONE), False, sim.now)
     assert report["changes"][0]["digest"] == ONE
     tag(sim, TWO)
-    builds = intents.planned_builds(wanted(), report["expect"])
+    builds = edits.planned_builds(wanted(), report["expect"])
     sim.operator.apply(replace(wanted(), builds=builds), expect=report["expect"])
     sim.run(10)
     assert running(sim) == [ONE] * 2
     with pytest.raises(BadInput, match="a build of another image"):
-        intents.planned_builds(wanted(), {KEY: f"absent other@{ONE}"})
+        edits.planned_builds(wanted(), {KEY: f"absent other@{ONE}"})
 
 
 @pytest.mark.parametrize(("first", "then"), [(None, ONE), (ONE, None)])
@@ -160,6 +159,6 @@ def test_applying_again_over_an_unreadable_record_replaces_nothing(sim, first, t
     apply(sim, first)
     containers, key = sim.containers(), layout.key(layout.SERVICES, KEY)
     sim.store.commit([Put(key, b"{", sim.store.read([key])[key].version)])
-    sim.operator = Operations(sim.store, Mirror(sim.store, sim.clock, lambda: None), sim.clock)
+    sim.operator = Operations(sim.store, StoreCache(sim.store, sim.clock, lambda: None), sim.clock)
     apply(sim, then)
     assert sim.containers() == containers

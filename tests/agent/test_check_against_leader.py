@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api import filters
-from serviced_sched.api.committing import Change
-from serviced_sched.api.previews import plan_report
-from serviced_sched.api.redundancy import capacity_report, check_report
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.job import Filter
+from serviced_sched.operations import jobs
+from serviced_sched.operations.commit import Change
+from serviced_sched.operations.plan import plan_report
+from serviced_sched.operations.redundancy import capacity_report, check_report
 from tests.support.builders import G, definitions, host
 from tests.support.simulation import Simulation
 
@@ -54,7 +54,7 @@ def troubled_cluster(draw, folder):
             draw.choice(["hold", "stop", "pause"]), [draw.choice(services)["name"]]
         )
     if draw.random() < 0.3:
-        filters.add(sim.operator, Filter("", draw.choice(["pause", "reject"])))
+        jobs.add(sim.operator, Filter("", draw.choice(["pause", "reject"])))
     if draw.random() < 0.3:
         grant = replace(Grant("default"), quota=Quota(instances=1))
         sim.operator.commit(lambda *_: Change({}, [grant], []))

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.api import maintenance
-from serviced_sched.api.views import Views
 from serviced_sched.formats.load import load_definitions
+from serviced_sched.operations import hosts
+from serviced_sched.operations.listings.views import Views
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
 ENDINGS = [{"one_shot": True}, {"completes": True}]
@@ -110,7 +110,7 @@ def test_a_drained_host_is_removed_without_repeating_its_work(sim, keys):
     sim.drain("a")
     sim.run()
     sim.kill_agent("a")
-    maintenance.remove_host(sim.operator, "a", False, False)
+    hosts.remove_host(sim.operator, "a", False, False)
     sim.run(10)
     assert "a" not in column(sim, "host")
     assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
@@ -126,7 +126,7 @@ def test_removal_repeats_no_work_though_the_leader_has_changed(sim, keys, is_dra
         sim.run()
     sim.kill_agent("a")
     sim.change_leader()
-    answer = maintenance.remove_host(sim.operator, "a", False, False)
+    answer = hosts.remove_host(sim.operator, "a", False, False)
     sim.run(10)
     assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
     assert "a is lost; it has completed, so it does not run again" in str(answer)

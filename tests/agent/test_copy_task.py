@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.working.copy_task import task_of
-from serviced_sched.agent.working.mounting import mounts_of
-from serviced_sched.model.assignment import Copy
+from serviced_sched.agent.worker.executor import task_of
+from serviced_sched.agent.worker.mounts import mounts_of
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Host
 from serviced_sched.model.task import Task, Volume
@@ -18,9 +18,9 @@ CARD, DISK = "device:gpu1=500", "disk:data=nfs:/mnt/nfs/"
 
 
 def holding(*claims):
-    copy = Copy("shop.db", 2, "a", 1, "", claims=claims)
-    mounts = mounts_of(copy, TASK, (), {}, has_run=False)
-    return task_of(copy, replace(TASK, volumes=mounts), HOST)
+    assignment = Assignment("shop.db", 2, "a", 1, "", claims=claims)
+    mounts = mounts_of(assignment, TASK, (), {}, has_run=False)
+    return task_of(assignment, replace(TASK, volumes=mounts), HOST)
 
 
 def test_claims_become_cards_and_binds():

@@ -4,17 +4,19 @@ import json
 
 import pytest
 
-from serviced_sched.agent.leading.mending import PATIENCE
-from serviced_sched.agent.tokens import digest, stored_token
-from serviced_sched.api import brake, filters, grants, jobs, maintenance, schedules, tokens
-from serviced_sched.api.committing import Change
-from serviced_sched.api.operations import Operations
+from serviced_sched.agent.leader.maintenance import PATIENCE
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
 from serviced_sched.model.secret import SealedSecret
+from serviced_sched.operations import grants, hosts, jobs, schedules, tokens
+from serviced_sched.operations import jobs as filters
+from serviced_sched.operations.commit import Change
+from serviced_sched.operations.services import Operations
+from serviced_sched.operations.tokens import stored_token
+from serviced_sched.security.tokens import digest
 from serviced_sched.store import layout
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Delete, Put
-from serviced_sched.store.mirror import Mirror
 from tests.support.builders import definitions, host
 
 WEB = {"name": "web", "instances": 2, "requires": "zone != x"}
@@ -39,11 +41,11 @@ def sim(simulate):
     sim.operator.command("restart", ["web"])
     sim.run(20)
     sim.operator.configure({"max-running-jobs": 5})
-    maintenance.cordon(sim.operator, "c")
+    hosts.cordon(sim.operator, "c")
     grants.amend(sim.operator, "guest", {"hosts": ["a"]})
     filters.add(sim.operator, Filter("", "pause", "kind = drain"))
     schedules.add(sim.operator, NIGHTLY)
-    tokens.create(sim.operator, sim.mirror, "ci", "viewer", [], None)
+    tokens.create(sim.operator, sim.cache, "ci", "viewer", [], None)
     sim.run()
     return sim
 
@@ -59,13 +61,13 @@ def spoil(sim, key, data):
 def start_afresh(sim):
     """With no memory of the record's last good value."""
     sim.change_leader()
-    sim.mirror = Mirror(sim.store, sim.clock, lambda: None)
-    sim.operator = Operations(sim.store, sim.mirror, sim.clock)
+    sim.cache = StoreCache(sim.store, sim.clock, lambda: None)
+    sim.operator = Operations(sim.store, sim.cache, sim.clock)
 
 
 def corrupt(sim):
-    with sim.mirror.current() as mirror:
-        return dict(mirror.corrupt)
+    with sim.cache.current() as cache:
+        return dict(cache.corrupt)
 
 
 def reapply(sim):
@@ -116,14 +118,14 @@ KINDS = {
         lambda sim: sim.operator.configure({"max-running-jobs": 5}),
         [{"max_running_jobs": 0}, {"brake_share": -1}],
     ),
-    "cordons/c": (lambda sim: maintenance.uncordon(sim.operator, "c"), [{"host": "a"}]),
+    "cordons/c": (lambda sim: hosts.uncordon(sim.operator, "c"), [{"host": "a"}]),
     "grants/guest": (lambda sim: grants.remove(sim.operator, "guest"), [{"app": "default"}]),
     "filters/1": (lambda sim: filters.remove(sim.operator, "1"), [{"when": "= ="}, {"id": "x"}]),
     "schedules/default.nightly": (
         add_schedule_again,
         [{"cron": "often"}, {"timezone": "Mars/Olympus"}, {"app": "other"}, {"cron": ""}],
     ),
-    "tokens/ci": (lambda sim: tokens.revoke(sim.operator, sim.mirror, "ci"), [{"name": "admin"}]),
+    "tokens/ci": (lambda sim: tokens.revoke(sim.operator, sim.cache, "ci"), [{"name": "admin"}]),
     "secrets/default.pw": (
         lambda sim: sim.operator.commit(
             lambda *_: Change({}, [SealedSecret("default", "pw", "sealed")])
@@ -243,7 +245,7 @@ def test_what_may_run_on_a_silent_host_with_no_document_is_not_started_twice(sim
     assert (sim.containers("db"), len(sim.containers("other"))) == (before, 1)
 
     if outcome == "dead":
-        brake.declare_dead(sim.operator, home, dry_run=False)
+        hosts.declare_dead(sim.operator, home, dry_run=False)
     else:
         member.store.commit([Put(key, presence.data, None, ephemeral=True)])
         sim.workers[home] = member, worker
@@ -282,7 +284,7 @@ def test_a_new_agent_learns_the_clusters_id_from_the_assignments(sim):
 
 
 def test_a_token_that_has_lost_its_fields_is_not_the_administrators(sim):
-    secret = tokens.create(sim.operator, sim.mirror, "guest", "viewer", [], None)["token"]
+    secret = tokens.create(sim.operator, sim.cache, "guest", "viewer", [], None)["token"]
     assert stored_token(sim.store, secret).role == "viewer"
     spoil(sim, "tokens/guest", json.dumps({"sha256": digest(secret)}).encode())
     assert stored_token(sim.store, secret) is None

@@ -47,7 +47,7 @@ def test_a_failed_later_start_does_not_untie_data(sim):
     stop_and_start(sim, "db")
     sim.operator.command("stop", ["db"])
     sim.run()
-    (record,) = sim.snapshot().assignments["a"].volumes
+    (record,) = sim.snapshot().host_assignments["a"].volumes
     assert (record.users, record.exists) == ((("default.db", 0),), True)
 
 
@@ -111,7 +111,7 @@ def test_a_host_whose_assignments_went_backwards_keeps_what_it_runs(sim):
     sim.store.commit([Delete("assignments/a", 1)])
     sim.change_leader()
     sim.run()
-    assert len(sim.containers()) == len(sim.snapshot().assignments["a"].copies) == 2
+    assert len(sim.containers()) == len(sim.snapshot().host_assignments["a"].assignments) == 2
     assert sim.snapshot().restored
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from serviced_sched.api import maintenance, redundancy, volumes
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.mounts import is_system_path
+from serviced_sched.operations import hosts, redundancy, volumes
 from tests.agent.test_volumes import DISK, IMAGE_DB, MOUNTS, NAS, command, deploy, listed, reason
 
 
@@ -33,7 +33,7 @@ def lose_the_data(sim, *names):
 )
 def test_a_blocked_move_names_the_data_and_the_ways_to_move_it(sim, kind, data):
     deploy(sim, kind)
-    moved = maintenance.reschedule(sim.operator, "db", 0, "", dry_run=True)
+    moved = hosts.reschedule(sim.operator, "db", 0, "", dry_run=True)
     for answer in (sim.drain("a", dry_run=True), moved, check(sim)):
         assert f"default.db keeps its data in {data}" in answer["warnings"]
         assert "volume adopt --host" in text(answer)
@@ -51,7 +51,7 @@ def test_remove_host_names_the_data_that_it_gives_up(sim):
     deploy(sim, "named", host="c")
     sim.kill_agent("c")
     sim.run(5)
-    answer = maintenance.remove_host(sim.operator, "c", force=True, dry_run=True)
+    answer = hosts.remove_host(sim.operator, "c", force=True, dry_run=True)
     assert "leaves the data of volume data behind on c" in text(answer)
 
 

@@ -16,8 +16,8 @@ def sim(simulate):
 
 
 def listed(sim):
-    with sim.mirror.current() as mirror:
-        return {key: [b.authority for b in own] for key, own in mirror.backends.items()}
+    with sim.cache.current() as cache:
+        return {key: [b.authority for b in own] for key, own in cache.backends.items()}
 
 
 def test_only_ready_instances_that_publish_a_port_are_listed(sim):
@@ -85,7 +85,7 @@ def test_a_new_leader_mends_what_changed_meanwhile_and_what_is_unreadable(sim):
     )
     sim.change_leader()
     sim.run()
-    assert (listed(sim), sim.mirror.corrupt) == (right, {})
+    assert (listed(sim), sim.cache.corrupt) == (right, {})
 
 
 @pytest.mark.parametrize(

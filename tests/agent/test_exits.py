@@ -152,7 +152,7 @@ def test_a_one_shot_that_time_has_mended_casts_no_blame_on_its_first_host(sim):
     sim.behave("m1", exits_after=1, exit_code=0)
     sim.run(10)
     assert [(row["state"], row["host"]) for row in sim.ps()] == [("completed", "b")]
-    assert sim.snapshot().assignments["a"].suspicion is None
+    assert sim.snapshot().host_assignments["a"].suspicion is None
 
 
 def test_a_silent_runtime_does_not_pass_for_completion(sim):

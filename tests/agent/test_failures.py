@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
-from serviced_sched.agent.leading.reign import Reign
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.agent.leader.cycle import LeaderCycle
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.store import layout
 from serviced_sched.store.election import LOCK
 from serviced_sched.store.interface import Delete, Put, StoreUnavailable
@@ -179,12 +179,12 @@ def test_only_an_explicit_newer_assignment_stops_a_container(sim):
         sim.start_agent("a")
         return first, sim.containers()
 
-    assert offer(layout.encode(Assignments(0, cluster=own))) == (before, before)
-    assert offer(layout.encode(Assignments(99, 99, cluster="another"))) == (before, before)
+    assert offer(layout.encode(HostAssignments(0, cluster=own))) == (before, before)
+    assert offer(layout.encode(HostAssignments(99, 99, cluster="another"))) == (before, before)
     assert offer(b"not json") == (before, before)
     assert offer(None) == (before, before)
     offered = sim.snapshot().reports["a"].ahead.fingerprint
-    assert offer(layout.encode(Assignments(99, 99, cluster=own, adopted=offered))) == ([], [])
+    assert offer(layout.encode(HostAssignments(99, 99, cluster=own, adopted=offered))) == ([], [])
 
 
 def test_an_unreadable_service_record_is_reported_and_harms_nothing(sim):
@@ -194,12 +194,15 @@ def test_an_unreadable_service_record_is_reported_and_harms_nothing(sim):
     sim.change_leader()
     sim.apply({"name": "other"})
     sim.run(400)
-    assert (len(sim.containers()), list(sim.mirror.corrupt)) == (2, ["services/default.web"])
+    assert (len(sim.containers()), list(sim.cache.corrupt)) == (2, ["services/default.web"])
 
 
 def test_a_leader_whose_step_an_outage_broke_off_still_logs_the_loss_of_its_lock(sim, caplog):
     sim.run()
-    with patch.object(Reign, "step", side_effect=StoreUnavailable), pytest.raises(StoreUnavailable):
+    with (
+        patch.object(LeaderCycle, "step", side_effect=StoreUnavailable),
+        pytest.raises(StoreUnavailable),
+    ):
         sim.turn()
     sim.store.commit([Delete(LOCK, sim.store.read([LOCK])[LOCK].version)])
     sim.run()

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.api.balancing import Rebalancing, score_report
 from serviced_sched.formats.load import load_definitions
+from serviced_sched.operations.rebalance import Rebalancing, score_report
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
 

@@ -17,7 +17,7 @@ def test_the_records_of_the_fullest_host_fit_one_request(simulate, monkeypatch):
 
     monkeypatch.setattr(sim.runtimes[name], "prepare", fail)
     monkeypatch.setattr(
-        "serviced_sched.agent.working.chores._AT_ONCE", {"prepare": MAX_INSTANCES_PER_HOST}
+        "serviced_sched.agent.worker.executor._AT_ONCE", {"prepare": MAX_INSTANCES_PER_HOST}
     )
     services = [
         {"name": f"{n:063}", "memory": 0, "ports": [f"{20 * n + p + 1}:80" for p in range(20)]}
@@ -28,7 +28,7 @@ def test_the_records_of_the_fullest_host_fit_one_request(simulate, monkeypatch):
         sim.turn()
 
     snapshot = sim.snapshot()
-    reports = [snapshot.report(copy) for copy in snapshot.copies()]
+    reports = [snapshot.report(assignment) for assignment in snapshot.assignments()]
     assert [report.phase for report in reports] == ["failed"] * MAX_INSTANCES_PER_HOST
-    for record in (snapshot.assignments[name], snapshot.reports[name]):
+    for record in (snapshot.host_assignments[name], snapshot.reports[name]):
         assert len(msgspec.json.encode(record)) > MAX_COMMIT_BYTES

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api import brake
-from serviced_sched.api.views import Views
+from serviced_sched.operations import hosts
+from serviced_sched.operations.listings.views import Views
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put, Record
 
@@ -45,10 +45,10 @@ def test_nothing_is_stopped_or_started_until_the_brake_is_released(later, restar
         sim.start_agent(name)
     sim.run(400, tick=10)
     assert (sim.containers(), sim.snapshot().restored) == (before, True)
-    assert len(list(sim.snapshot().copies())) == len(before)
+    assert len(list(sim.snapshot().assignments())) == len(before)
 
     sim.apply(*NEWER, prune=True)
-    brake.release(sim.operator)
+    hosts.release(sim.operator)
     sim.run(20)
     assert sim.images("web") == ["v2"] * 4
     assert (sim.containers() == before) == (not restarted)  # those have forgotten what they run
@@ -84,7 +84,7 @@ def test_a_worker_that_first_meets_the_store_once_it_is_restored_starts_no_copy_
     sim.start_agent(home)
     sim.run(20)
     assert sim.containers() == moved
-    brake.release(sim.operator)
+    hosts.release(sim.operator)
     sim.run(20)
     assert (sim.containers(), len(sim.starts("db"))) == (moved, 2)
 
@@ -103,7 +103,7 @@ def test_a_restored_copy_with_no_container_returns_to_its_volume(sim):
         sim.start_agent(name)
     sim.run(20)
     assert sim.containers() == []
-    brake.release(sim.operator)
+    hosts.release(sim.operator)
     sim.run(5)
     assert sim.placed("db") == [(0, "c")]
 
@@ -119,7 +119,7 @@ def test_a_container_that_is_found_running_keeps_its_port_from_others(simulate):
     put_back(sim, saved)
     sim.start_agent("a")
     sim.run()
-    brake.release(sim.operator)
+    hosts.release(sim.operator)
     sim.run(20)
     assert [(row["state"], row["host"]) for row in sim.ps()] == [
         ("running", "a"),
@@ -149,7 +149,7 @@ def test_a_release_alone_returns_to_the_restored_definitions(later):
     put_back(sim, saved)
     sim.heal(*sim.workers)
     sim.run()
-    brake.release(sim.operator)
+    hosts.release(sim.operator)
     sim.run(20)
     assert (sim.images("web"), len(sim.placed("gone"))) == (["v1"] * 2, 1)
     assert sim.containers("new") == unknown
@@ -187,10 +187,10 @@ def test_a_worker_does_not_obey_an_offer_that_was_forged_in_its_name(later):
     sim.heal(*sim.workers)
     sim.workers["a"][1].step(sim.now)
     record, report = sim.store.read(["status/a"])["status/a"], sim.snapshot().reports["a"]
-    forged = replace(report, ahead=replace(report.ahead, copies=()))
+    forged = replace(report, ahead=replace(report.ahead, assignments=()))
     sim.store.commit([Put("status/a", layout.encode(forged), record.version)])
     sim.leader.step(sim.scheduler.cluster)
-    assert sim.snapshot().assignments["a"].copies == ()
+    assert sim.snapshot().host_assignments["a"].assignments == ()
     sim.run(20)
     assert sim.containers() == before
-    assert sim.snapshot().assignments["a"].copies == report.ahead.copies != ()
+    assert sim.snapshot().host_assignments["a"].assignments == report.ahead.assignments != ()

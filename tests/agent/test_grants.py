@@ -2,11 +2,11 @@
 
 import pytest
 
-from serviced_sched.api import grants
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.host import Pool
-from serviced_sched.planning.preview import preview
+from serviced_sched.operations import grants
 from tests.support.builders import cluster, host, reasons, service, where
 
 
@@ -57,7 +57,7 @@ def test_a_standby_is_free_and_takes_over_at_the_quota(sim):
     grant(sim, instances=1, hosts=["b", "c"])
     sim.apply({"name": "web", "standby": True})
     sim.run()
-    hosts = {copy.goal: copy.host for copy in sim.snapshot().copies()}
+    hosts = {assignment.goal: assignment.host for assignment in sim.snapshot().assignments()}
     assert sorted(hosts.values()) == ["b", "c"]
     sim.kill_agent(hosts["run"])
     sim.run(sim.snapshot().pool("default").grace + 10, tick=5)

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.views import Views
 from serviced_sched.formats.load import load_definitions
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.task import HealthCheck
+from serviced_sched.operations.listings.views import Views
 from tests.support.builders import definitions
 
 FAULTS = Path(__file__).parents[1] / "data/faults"

@@ -132,7 +132,7 @@ def stopping_first(sim, **keys):
     sim.apply(web("v2", **keys))
     for _ in range(20):
         sim.leader.step(sim.scheduler.cluster)
-        if any(copy.goal == "stop" for copy in sim.snapshot().copies()):
+        if any(assignment.goal == "stop" for assignment in sim.snapshot().assignments()):
             return keys
         for _, worker in sim.workers.values():
             worker.step(sim.now)

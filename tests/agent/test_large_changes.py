@@ -19,8 +19,8 @@ def apply(sim, tag):
 
 
 def stored(sim, folder):
-    with sim.mirror.current() as mirror:
-        return [key for key in mirror.versions if key.startswith(folder)]
+    with sim.cache.current() as cache:
+        return [key for key in cache.versions if key.startswith(folder)]
 
 
 def test_no_worker_is_assigned_a_revision_that_it_cannot_read(sim, monkeypatch):

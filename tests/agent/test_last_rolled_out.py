@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serviced_sched.api import filters, grants, jobs
 from serviced_sched.model.job import Filter
 from serviced_sched.model.service import KEPT_VERSIONS
+from serviced_sched.operations import grants, jobs
+from serviced_sched.operations import jobs as filters
 from tests.support.builders import definitions, host
 
 FAULTS = Path(__file__).parents[1] / "data" / "faults"
@@ -64,11 +65,11 @@ HELD = [stalled, out_of_time, paused, queued, cancelled, rejected]
 def started(sim, since):
     """The images of the copies that were assigned since that snapshot."""
     now = sim.snapshot()
-    new = {copy.id: copy for copy in now.copies()}
-    for copy in since.copies():
-        new.pop(copy.id, None)
-    with sim.mirror.current() as mirror:
-        return [mirror.tasks[c.revision].image for c in new.values() if c.service.endswith(".web")]
+    new = {assignment.id: assignment for assignment in now.assignments()}
+    for assignment in since.assignments():
+        new.pop(assignment.id, None)
+    with sim.cache.current() as cache:
+        return [cache.tasks[c.revision].image for c in new.values() if c.service.endswith(".web")]
 
 
 @pytest.mark.parametrize("hold", HELD)
@@ -118,7 +119,9 @@ def test_the_old_version_s_port_is_claimed_and_the_update_then_goes_on(simulate)
     rule = freeze(sim)
     sim.apply(web("v2", instances=3, ports=["81:80"]))
     sim.run(10)
-    assert [copy.claims for copy in sim.snapshot().copies()] == [("port:80/tcp",)] * 2
+    assert [assignment.claims for assignment in sim.snapshot().assignments()] == [
+        ("port:80/tcp",)
+    ] * 2
     assert "port 80" in sim.ps("web")[-1]["reason"]
     filters.remove(sim.operator, rule["id"])
     sim.add_host(host("c"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from serviced_sched.api import schedules
+from serviced_sched.operations import schedules
 
 WEB = {"name": "web", "instances": 2}
 

@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from serviced_sched.store import journal
+from serviced_sched.store import event_log
 from tests.support.builders import host
 
 CHECKED = {"healthcheck": {"test": "true"}}
@@ -164,10 +164,10 @@ def test_an_idle_cluster_writes_nothing(sim):
     sim.apply({"name": "web", "instances": 3} | CHECKED, {"name": "big", "memory": "9G"})
     sim.run()
     sim.snapshot()
-    before = dict(sim.mirror.versions)
+    before = dict(sim.cache.versions)
     sim.run(400, tick=5)
     sim.snapshot()
-    assert sim.mirror.versions == before
+    assert sim.cache.versions == before
 
 
 def test_revisions_that_nothing_uses_are_swept_and_can_be_applied_again(sim):
@@ -177,7 +177,7 @@ def test_revisions_that_nothing_uses_are_swept_and_can_be_applied_again(sim):
         sim.run()
     sim.run(300, tick=10)
     sim.snapshot()
-    assert [task.image for task in sim.mirror.tasks.values()] == images[
+    assert [task.image for task in sim.cache.tasks.values()] == images[
         1:
     ]  # with ten earlier versions
     sim.apply({"name": "web", "image": "v1"})
@@ -186,8 +186,8 @@ def test_revisions_that_nothing_uses_are_swept_and_can_be_applied_again(sim):
 
 
 def test_history_is_bounded(sim, monkeypatch):
-    monkeypatch.setattr(journal, "PAGES", 3)
-    monkeypatch.setattr(journal, "EVENTS_PER_PAGE", 4)
+    monkeypatch.setattr(event_log, "PAGES", 3)
+    monkeypatch.setattr(event_log, "EVENTS_PER_PAGE", 4)
     sim.apply({"name": "web"})
     for count in range(2, 22):
         sim.operator.scale("web", count)

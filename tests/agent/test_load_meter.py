@@ -1,10 +1,9 @@
 from itertools import pairwise
 from random import Random
 
-from serviced_sched.agent.working.host_link import HostLink
-from serviced_sched.agent.working.lease import Lease
-from serviced_sched.agent.working.load_meter import INTERVAL, LoadMeter, cpu_seconds
-from serviced_sched.agent.working.worker import Worker
+from serviced_sched.agent.worker.load import INTERVAL, LoadMeter, cpu_seconds
+from serviced_sched.agent.worker.session import Lease, WorkerSession
+from serviced_sched.agent.worker.worker import Worker
 from tests.support.simulation import Inline
 from tests.support.waiting import until
 
@@ -60,7 +59,7 @@ def test_work_on_this_machine_counts_as_busy():
 def test_a_worker_publishes_its_load_and_the_next_carries_on_from_it(sim):
     member, _ = sim.workers["a"]
     for expected in (0.25, 0.5):
-        link = HostLink(member.store, member.cluster, "a", lambda: None)
+        link = WorkerSession(member.store, member.cluster, "a", lambda: None)
         worker = Worker(
             sim.hosts["a"],
             link,

@@ -5,8 +5,7 @@ import dns.message
 import dns.rcode
 import pytest
 
-from serviced_sched.agent.names.answers import answer
-from serviced_sched.agent.names.lookups import Lookups
+from serviced_sched.agent.dns.resolver import Lookups, answer
 from tests.support.builders import host
 
 A, B, C = (f"10.0.0.{n}" for n in (1, 2, 3))
@@ -92,7 +91,7 @@ def test_apps_that_differ_in_case_never_get_each_others_database(sim):
     assert answers() == [{"NXDOMAIN"}, {B}, {"NXDOMAIN"}]
     sim.operator.command("remove", ["Shop.db"])
     assert answers() == [{FORWARDED, "NXDOMAIN"}, {B}, {B}]
-    assert list(sim.mirror.backends) == ["shop.db"]
+    assert list(sim.cache.backends) == ["shop.db"]
 
 
 def test_a_short_name_leads_to_no_host_that_has_the_port_under_another_number(sim):

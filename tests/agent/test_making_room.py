@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from serviced_sched.api import jobs
+from serviced_sched.operations import jobs
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.room.making import PAUSE_AFTER_CANCELLING
+from serviced_sched.planning.preemption.make_room import PAUSE_AFTER_CANCELLING
 from tests.support.builders import G, host
 
 MOVING = {"pools": [{"name": "default", "make_room": True}]}
@@ -205,5 +205,5 @@ def test_any_history_overfills_no_host_and_comes_to_rest(simulate, seed):
     sim.run(400, tick=20)
     snapshot = sim.snapshot()
     assert plan(snapshot, sim.now).actions == []
-    assert {copy.goal for copy in snapshot.copies()} <= {"run", "standby"}
+    assert {assignment.goal for assignment in snapshot.assignments()} <= {"run", "standby"}
     assert not snapshot.open_jobs()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serviced_sched.agent.working.masking import Masker, masked
+from serviced_sched.agent.worker.secrets import Masker, masked
 
 PEM = b"-----BEGIN-----\r\nMIIEvQIBADAN\r\nBgkqhkiG9w0B\r\n}\r\n"
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.devices import Device, claimed_devices
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.preview import preview
 from tests.support.builders import host, where
 
 HOSTS = [host(n, labels={"zone": n}, devices=(Device("gpu0", "gpu"),)) for n in "abc"]
@@ -124,8 +124,11 @@ def test_a_warm_planner_does_what_a_fresh_one_promised(sim, seed):
     draw = random.Random(seed)
 
     def no_card_runs_twice():
-        for document in sim.snapshot().assignments.values():
-            assert sum(bool(claimed_devices(c.claims)) for c in document.copies if c.is_active) <= 1
+        for document in sim.snapshot().host_assignments.values():
+            assert (
+                sum(bool(claimed_devices(c.claims)) for c in document.assignments if c.is_active)
+                <= 1
+            )
 
     sim.invariants.append(no_card_runs_twice)
     sim.run(0)

@@ -10,10 +10,10 @@ import dns.rcode
 import dns.rrset
 import pytest
 
-from serviced_sched.agent.names.lookups import FRESH_FOR, Lookups
-from serviced_sched.agent.names.server import NameServer
-from serviced_sched.agent.names.transport import bind
-from serviced_sched.model.discovery import Backend
+from serviced_sched.agent.dns.resolver import FRESH_FOR, Lookups
+from serviced_sched.agent.dns.server import NameServer
+from serviced_sched.agent.dns.transport import bind
+from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.network import Group
 from serviced_sched.runtime.interface import Asker
 from serviced_sched.store import layout
@@ -65,7 +65,7 @@ def ports(upstream):
         ports[app] = free_port()
         server.listen(bind(LOOPBACK, ports[app]), app, "", app and (lambda _: IN_SHOP))
     with pytest.MonkeyPatch.context() as patch:  # a stall must not look like a dead upstream
-        patch.setattr("serviced_sched.agent.names.transport._UPSTREAM_TIMEOUT", 30)
+        patch.setattr("serviced_sched.agent.dns.transport._UPSTREAM_TIMEOUT", 30)
         yield ports
     for app in ports:
         server.withdraw(app)

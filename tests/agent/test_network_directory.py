@@ -5,25 +5,27 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leading import network_directory
+from serviced_sched.agent.leader import network_records as network_directory
 from serviced_sched.agent.network.view import with_ip_addresses
-from serviced_sched.api import brake, maintenance
-from serviced_sched.api.initialising import initialise
 from serviced_sched.cli import tables
 from serviced_sched.model.access import Grant
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.network_records import (
     Ingress,
     IngressPort,
-    Member,
+    NetworkMember,
     NetworkRecord,
     ServiceEndpoints,
 )
 from serviced_sched.model.report import NetworkReport
-from serviced_sched.store import layout, restoring
+from serviced_sched.operations import hosts as brake
+from serviced_sched.operations import hosts as maintenance
+from serviced_sched.operations.initialising import initialise
+from serviced_sched.store import layout
+from serviced_sched.store import restore as restoring
 from serviced_sched.store.backup import Copier
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Put
-from serviced_sched.store.restoring import restore
+from serviced_sched.store.restore import restore
 from tests.support.builders import addresses, host, networked_host
 from tests.support.network_records import network_records, report_network
 from tests.support.simulation import Simulation
@@ -69,11 +71,13 @@ def test_a_service_has_a_stable_address_and_its_instances_are_members(sim):
     found, snapshot = records(sim), sim.snapshot()
     assert web(sim).address.startswith("10.192.")
     assert web(sim).members == tuple(
-        Member(index, name, addresses(snapshot)[f"{name}-1"], "serving", (), ("www", own[:12]))
+        NetworkMember(
+            index, name, addresses(snapshot)[f"{name}-1"], "serving", (), ("www", own[:12])
+        )
         for index, name, own in sim.containers("web")
     )
     assert found["networks/default.default"] == NetworkRecord(
-        {name: (snapshot.assignments[name].subnets[0].cidr,) for name in "ab"},
+        {name: (snapshot.host_assignments[name].subnets[0].cidr,) for name in "ab"},
         {"default.web": ("site",)},
     )
     assert (found["ingress/ports"], found["ingress/hosts"].hosts) == (Ingress(), tuple("abcde"))
@@ -130,9 +134,9 @@ def test_running_instances_serve_only_until_one_is_healthy_and_reports_wake_the_
     sim.behave("web", healthy_after=5)
     sim.apply(WEB | CHECKED | {"instances": 1})
     sim.run(2)
-    assert (serving(sim), sim.leader._reign.awaits_reports) == (["a"], True)
+    assert (serving(sim), sim.leader._cycle.awaits_reports) == (["a"], True)
     sim.run(5)
-    assert not sim.leader._reign.awaits_reports
+    assert not sim.leader._cycle.awaits_reports
     sim.operator.scale("web", 2)
     sim.run(2)
     assert (serving(sim), len(web(sim).members)) == (["a"], 2)
@@ -370,7 +374,7 @@ def test_single_addresses_that_hide_a_hosts_route_go_with_the_old_range(sim, sai
 def test_a_range_that_overlaps_a_hosts_route_is_refused(sim, said):
     said["c"] = NetworkReport(routes=("0.0.0.0/0", "fd00::/8", "10.9.0.128/25"))
     sim.run()
-    for store in sim.operator.configure, lambda texts: initialise(sim.operator, sim.mirror, texts):
+    for store in sim.operator.configure, lambda texts: initialise(sim.operator, sim.cache, texts):
         with pytest.raises(Blocked, match=r"overlaps the route 10\.9\.0\.128/25 of host c"):
             store(SMALL)
     with pytest.raises(BadInput, match=r"network-range: .* loopback"):
@@ -453,7 +457,7 @@ def test_the_listings_show_addresses_networks_and_ingress_ports(sim, said, capsy
 def test_a_record_that_no_commit_could_hold_is_cut_down_to_those_that_serve():
     draw = random.Random(0)
     members = tuple(
-        Member(
+        NetworkMember(
             n, "a", "10.0.0.2", "idle" if n % 10 else "serving", (), (draw.randbytes(120).hex(),)
         )
         for n in range(10_000)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leading.network_directory import NetworkDirectory
+from serviced_sched.agent.leader.network_records import NetworkPublisher
 from serviced_sched.agent.network.containers import local_containers
 from serviced_sched.agent.network.view import select
 from serviced_sched.model.network_view import NetworkSettings
@@ -18,7 +18,7 @@ from serviced_sched.model.task import Port, Task, revision_of
 from serviced_sched.planning.planner import Planner
 from serviced_sched.runtime.network.ruleset import ruleset
 from serviced_sched.runtime.network.traffic import routes_by_peer, targets_of
-from serviced_sched.store.mirror import Mirror
+from serviced_sched.store.cache import StoreCache
 from tests.support.builders import G, cluster, networked_host, service
 
 HOSTS_OF_AN_APP, APPS_ON_A_HOST, WEB_INSTANCES = 5, 5, 5
@@ -46,8 +46,8 @@ class Cluster:
             services.append(service("db", app=f"app{first}", host=near[0]))
         hosts = [networked_host(name, memory=64 * G) for name in self.names]
         self.planner = Planner(cluster(hosts, services))
-        self.mirror = Mirror(None, lambda: 0.0, lambda: None)
-        self.directory, self.records = NetworkDirectory(self.mirror, ()), {}
+        self.cache = StoreCache(None, lambda: 0.0, lambda: None)
+        self.directory, self.records = NetworkPublisher(self.cache, ()), {}
         self.settle()
 
     def settle(self):
@@ -61,7 +61,10 @@ class Cluster:
             self.records |= changes
             written.update(changes)
             for name, document in step.documents.items():
-                own = {c.serial: replace(SETTLED[c.goal], on_network=True) for c in document.copies}
+                own = {
+                    c.serial: replace(SETTLED[c.goal], on_network=True)
+                    for c in document.assignments
+                }
                 before = snapshot.reports.get(name, HostReport())
                 self.planner.set_report(name, HostReport(own))
                 self.directory.notice_report(name, before, HostReport(own))
@@ -73,18 +76,18 @@ class Cluster:
         if "task" in fields:
             fields["revision"] = revision_of(fields["task"])
         self.planner.set_service(key, replace(self.planner.state.snapshot.services[key], **fields))
-        self.directory.notice_store(self.mirror, {f"services/{key}"})
+        self.directory.notice_store(self.cache, {f"services/{key}"})
         return self.settle()
 
     def lose(self, name):
         gone = self.planner.state.snapshot.hosts[name]
         self.planner.set_hosts([replace(gone, unreachable_since=-999, ruling="dead")])
-        self.directory.notice_store(self.mirror, {f"hosts/{name}"})
+        self.directory.notice_store(self.cache, {f"hosts/{name}"})
         return self.settle()
 
     def selection(self, name):
         snapshot = self.planner.state.snapshot
-        containers = local_containers(snapshot.assignments[name], {}, {})
+        containers = local_containers(snapshot.host_assignments[name], {}, {})
         return select(snapshot.hosts[name], containers, self.records)
 
     def table(self, name):

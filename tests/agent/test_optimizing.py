@@ -2,8 +2,8 @@ from concurrent.futures import Executor, Future
 
 import pytest
 
-from serviced_sched.api.optimizing import Optimize
 from serviced_sched.model.host import Pool
+from serviced_sched.operations.plan import Optimize
 from serviced_sched.planning.planner import SOLVING
 from tests.support.builders import definitions, host, reasons
 from tests.support.simulation import Simulation

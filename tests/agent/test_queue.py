@@ -4,12 +4,13 @@ from math import inf
 
 import pytest
 
-from serviced_sched.agent.leading.sweeping import KEPT_JOBS
-from serviced_sched.api import filters, maintenance
-from serviced_sched.api.balancing import Rebalancing
-from serviced_sched.api.jobs import cancel, reprioritise
+from serviced_sched.agent.leader.maintenance import KEPT_JOBS
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
 from serviced_sched.model.job import Filter
+from serviced_sched.operations import hosts as maintenance
+from serviced_sched.operations import jobs
+from serviced_sched.operations.jobs import cancel, reprioritise
+from serviced_sched.operations.rebalance import Rebalancing
 from tests.support.builders import definitions, host
 
 CHECK = {"test": "true", "interval": "1s", "start_period": "20s"}
@@ -46,7 +47,7 @@ def test_a_drain_waits_for_the_rollout_of_a_service_on_its_host(shop):
 
 
 def test_placing_and_repairing_go_on_under_a_freeze(shop):
-    filters.add(shop.operator, Filter("", "pause", reason="holidays"))
+    jobs.add(shop.operator, Filter("", "pause", reason="holidays"))
     shop.apply(service("web", "v2"), service("new"))
     shop.kill_agent("a")
     shop.run(65, tick=5)
@@ -54,13 +55,13 @@ def test_placing_and_repairing_go_on_under_a_freeze(shop):
     assert [rows[name]["ready"] for name in ("web", "api", "new")] == [3, 3, 3]
     assert "the removal of filter 1 (holidays)" in rows["web"]["reason"]
     assert rows["web"]["outdated"] == 3
-    filters.remove(shop.operator, "1")
+    jobs.remove(shop.operator, "1")
     shop.run()
     assert shop.services()["web"]["settled"]
 
 
 def test_a_rejected_change_stores_nothing(shop):
-    filters.add(shop.operator, Filter("", "reject", "service = web or kind = drain"))
+    jobs.add(shop.operator, Filter("", "reject", "service = web or kind = drain"))
     before = shop.snapshot()
     with pytest.raises(Blocked, match=r"filter 1 rejects the rollout of default\.web"):
         shop.apply(service("api", "v2"), service("web", "v2"))
@@ -73,7 +74,7 @@ def test_a_rejected_change_stores_nothing(shop):
 def test_a_failed_update_is_undone_even_under_a_freeze(shop):
     shop.apply(service("web", "bad", update_config={"failure_action": "rollback"}))
     shop.run(1)
-    filters.add(shop.operator, Filter("", "pause"))
+    jobs.add(shop.operator, Filter("", "pause"))
     shop.run(30)
     assert shop.jobs() == [("rollout", "failed"), ("rollback", "done")]
 
@@ -180,11 +181,11 @@ def test_a_rebalance_that_had_to_wait_is_planned_afresh(simulate):
     maintenance.cordon(sim.operator, "b")
     sim.run()
     maintenance.uncordon(sim.operator, "b")
-    filters.add(sim.operator, Filter("", "pause"))
+    jobs.add(sim.operator, Filter("", "pause"))
     report = Rebalancing().submit(sim.operator)
     sim.add_host(host("c")), sim.add_host(host("d"))
     sim.run()
-    filters.remove(sim.operator, "1")
+    jobs.remove(sim.operator, "1")
     sim.run(5)
     assert (len(report["moves"]), state(sim, report["job"])) == (2, "done")
     assert sorted(name for _, name in sim.placed("web")) == list("abcd")
@@ -215,7 +216,7 @@ def test_a_service_does_not_name_the_update_that_is_about_to_be_closed(
     shop, cancelled, image, named
 ):
     """Or a wait for the second command would end with the fate of the first."""
-    filters.add(shop.operator, Filter("", "pause"))
+    jobs.add(shop.operator, Filter("", "pause"))
     (job,) = shop.apply(service("web", "slow"))["jobs"]
     shop.run(1)
     if cancelled:
@@ -280,8 +281,8 @@ def test_the_history_is_cut_back_after_a_burst(sim):
 )
 def test_a_filter_on_a_value_that_no_job_has_is_refused(sim, when):
     with pytest.raises(BadInput, match=r"is never .* it may be"):
-        filters.add(sim.operator, Filter("", "pause", when=when))
-    filters.add(sim.operator, Filter("", "pause", when="kind in [roll*, 'drain'] and new != no"))
+        jobs.add(sim.operator, Filter("", "pause", when=when))
+    jobs.add(sim.operator, Filter("", "pause", when="kind in [roll*, 'drain'] and new != no"))
     assert len(sim.snapshot().filters) == 1
 
 
@@ -294,6 +295,6 @@ def test_a_malformed_rate_limit_is_refused(shop, reason):
 
 def test_a_filters_id_is_never_given_again(sim):
     for number in "123":
-        assert filters.add(sim.operator, Filter("", "pause"))["id"] == number
-        filters.remove(sim.operator, number)
+        assert jobs.add(sim.operator, Filter("", "pause"))["id"] == number
+        jobs.remove(sim.operator, number)
         sim.operator.configure({"max-running-jobs": number})

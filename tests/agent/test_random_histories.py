@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.preview import preview
 from tests.support.builders import where
 
 NAMES = ["web", "api", "db", "log", "zk"]
@@ -58,9 +58,11 @@ def test_any_history_keeps_the_rules_and_comes_to_rest(sim, seed):
     data_homes = {}
 
     def rules_hold():
-        for host, document in sim.snapshot().assignments.items():
+        for host, document in sim.snapshot().host_assignments.items():
             counted = [
-                c.service.removeprefix("default.") for c in document.copies if c.goal != "follow"
+                c.service.removeprefix("default.")
+                for c in document.assignments
+                if c.goal != "follow"
             ]
             assert sum(map(GIGABYTES.get, counted)) <= 8, host
             assert counted.count("web") <= 1, host
@@ -86,7 +88,7 @@ def test_any_history_keeps_the_rules_and_comes_to_rest(sim, seed):
             states = Counter(row["state"] for row in sim.ps(service.name))
             assert states["running"] + states["pending"] == service.instances == states.total()
     everything = sim.containers() + sim.containers(state="paused")
-    assert len(everything) <= len(list(snapshot.copies()))
+    assert len(everything) <= len(list(snapshot.assignments()))
 
 
 @pytest.mark.parametrize("seed", range(15))

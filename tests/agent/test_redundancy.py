@@ -2,12 +2,11 @@
 
 import pytest
 
-from serviced_sched.api import maintenance
+from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.model.host import Pool
-from serviced_sched.planning import contention
-from serviced_sched.planning.redundancy import repairing
-from serviced_sched.planning.redundancy.checking import check
-from serviced_sched.planning.redundancy.seating import Arrangement
+from serviced_sched.operations import hosts
+from serviced_sched.planning import proposals, repair
+from serviced_sched.planning.redundancy.greedy import Arrangement
 from tests.support.builders import host
 from tests.support.losses import STUCK, ganeti, sized
 from tests.support.simulation import Simulation
@@ -25,7 +24,7 @@ def running(tmp_path):
         folder.mkdir()
         made.append(sim := Simulation(folder, snapshot.hosts.values()))
         sim.operator.configure({"brake-hosts": 0})  # whole zones are lost here
-        homes = {copy.service: copy.host for copy in snapshot.copies()}
+        homes = {assignment.service: assignment.host for assignment in snapshot.assignments()}
         entries = [
             {"name": each.name, "cpu": each.cpu / 1000, "memory": each.memory}
             | {"tags": list(each.tags), "anti_affinity": [{"tag": tag} for tag in each.tags]}
@@ -40,7 +39,7 @@ def running(tmp_path):
         sim.run(2)
         sim.apply(*entries)
         sim.run(1)
-        assert {c.service: c.host for c in sim.snapshot().copies()} == homes
+        assert {c.service: c.host for c in sim.snapshot().assignments()} == homes
         return sim
 
     yield make
@@ -87,13 +86,13 @@ def awkward():
 
 
 def test_the_promise_holds_where_the_solver_would_be_too_slow(running, monkeypatch):
-    monkeypatch.setattr(contention, "is_tractable", lambda *_: False)
+    monkeypatch.setattr(proposals, "is_tractable", lambda *_: False)
     assert missing_after_killing(running(awkward()), "a") == 0
 
 
 def test_the_promise_holds_where_only_the_solver_finds_the_way(running, monkeypatch):
-    monkeypatch.setattr(contention, "is_tractable", lambda *_: False)
-    monkeypatch.setattr(repairing, "arrange", lambda _, needs, __: Arrangement([], list(needs)))
+    monkeypatch.setattr(proposals, "is_tractable", lambda *_: False)
+    monkeypatch.setattr(repair, "arrange", lambda _, needs, __: Arrangement([], list(needs)))
     assert missing_after_killing(running(awkward()), "a") == 0
 
 
@@ -112,6 +111,6 @@ def test_room_is_kept_for_the_hosts_of_a_zone_that_are_still_in_their_grace(runn
 
 def test_a_drain_follows_the_arrangement_that_was_found(running):
     sim = running(sized({"a": 16, "b": 8, "c": 8}, {"a": [3, 3, 2, 2, 2, 4]}))
-    maintenance.drain(sim.operator, "a", ignore_soft=False, dry_run=False)
+    hosts.drain(sim.operator, "a", ignore_soft=False, dry_run=False)
     sim.run(60)
     assert sorted(home for _, home, _ in sim.containers()) == list("bbbccc")

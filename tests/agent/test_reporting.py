@@ -2,8 +2,8 @@
 
 import pytest
 
-from serviced_sched.agent.working.pace import Pace
-from serviced_sched.agent.working.worker import REPORT_EVERY, REPORTS_AT_ONCE
+from serviced_sched.agent.worker.load import RateLimiter
+from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE
 from tests.support.builders import host
 
 STEP = 0.125
@@ -12,7 +12,7 @@ STEP = 0.125
 @pytest.fixture
 def paced(simulate):
     sim = simulate([host("a", memory=2**40)])
-    sim.start_agent("a", pace=Pace(sim.steady, REPORT_EVERY, REPORTS_AT_ONCE))
+    sim.start_agent("a", pace=RateLimiter(sim.steady, REPORT_EVERY, REPORTS_AT_ONCE))
     sim.run(5)
     return sim
 
@@ -72,7 +72,7 @@ def test_a_report_that_is_held_back_says_when_it_is_due(paced):
 
 def test_a_lease_needs_its_promise_stored_but_is_renewed_whatever_the_pace(simulate):
     sim = simulate("a")
-    pace = Pace(sim.steady, 200, 1)
+    pace = RateLimiter(sim.steady, 200, 1)
     pace.count()
     sim.start_agent("a", pace=pace)
     sim.apply({"name": "writer", "on_disconnect": "stop"})

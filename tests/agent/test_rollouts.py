@@ -5,9 +5,8 @@ from math import inf
 
 import pytest
 
-from serviced_sched.api.previews import plan_report
-from serviced_sched.api.versions import history_report
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
+from serviced_sched.operations.plan import history_report, plan_report
 from serviced_sched.store import layout
 from serviced_sched.store.election import Deposed, Term
 from tests.support.builders import G, definitions, host

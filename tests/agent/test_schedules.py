@@ -6,13 +6,13 @@ from datetime import datetime
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leading import commanding
-from serviced_sched.api import filters, grants, schedules
-from serviced_sched.api.committing import Change
-from serviced_sched.api.jobs import cancel
+from serviced_sched.agent.leader import commands
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
+from serviced_sched.operations import grants, jobs, schedules
+from serviced_sched.operations.commit import Change
+from serviced_sched.operations.jobs import cancel
 from serviced_sched.store.election import Term
 from serviced_sched.store.interface import StoreUnavailable
 from tests.support.builders import host
@@ -151,7 +151,7 @@ def test_jobs_obey_filters_and_do_not_pile_up(simulate):
     sim.apply(WEB | {"instances": 4})
     sim.run(1)
     sim.add_host(host("b"))
-    filters.add(sim.operator, Filter("", "pause"))
+    jobs.add(sim.operator, Filter("", "pause"))
     add(sim, "s", "restart", cron=EACH_MINUTE)
     add(sim, "even", "rebalance", (), cron=EACH_MINUTE)
     for _ in range(3):
@@ -159,7 +159,7 @@ def test_jobs_obey_filters_and_do_not_pile_up(simulate):
     assert sim.jobs() == [("restart", "queued"), ("rebalance", "queued")]
     assert outcome(sim) == "skipped: restart 1 is still open"
     assert outcome(sim, "even") == "skipped: rebalance 2 is still open"
-    filters.remove(sim.operator, "1")
+    jobs.remove(sim.operator, "1")
     sim.run(8)
     assert sim.jobs() == [("restart", "done"), ("rebalance", "done")]
     assert sorted(name for _, name in sim.placed("web")) == ["a", "a", "b", "b"]
@@ -167,11 +167,11 @@ def test_jobs_obey_filters_and_do_not_pile_up(simulate):
 
 def test_a_failure_changes_nothing_and_the_next_occurrence_is_tried(shop):
     add(shop, "s", "restart", cron=EACH_MINUTE)
-    filters.add(shop.operator, Filter("", "reject"))
+    jobs.add(shop.operator, Filter("", "reject"))
     after(shop, 60)
     assert outcome(shop).startswith("failed: filter 1 rejects the restart")
     assert web(shop).restarts == 0
-    filters.remove(shop.operator, "1")
+    jobs.remove(shop.operator, "1")
     after(shop, 60)
     assert outcome(shop) == "fired: as job 1"
     shop.operator.command("remove", ["web"])
@@ -190,7 +190,7 @@ def test_a_change_that_takes_several_commits_is_fired(shop, monkeypatch):
 def test_a_change_that_is_too_large_to_store_fails_alone(shop, monkeypatch):
     shop.apply({"name": "bulky", "instances": 0, "tags": [f"tag{n}" for n in range(100)]})
     add(shop, "s", "stop", (), app="default", at="+5s")
-    monkeypatch.setattr("serviced_sched.store.intents.MAX_RECORD_BYTES", 600)
+    monkeypatch.setattr("serviced_sched.store.transactions.MAX_RECORD_BYTES", 600)
     after(shop, 5)
     assert "bytes to store" in outcome(shop)
     assert shop.healthy("web") == 2
@@ -238,8 +238,8 @@ def test_it_has_no_more_rights_than_its_token_until_another_adds_it(shop, change
 def test_an_idle_leader_does_not_look_at_schedules(shop, monkeypatch):
     add(shop, "s", "stop", cron="0 22 * * *")
     shop.run(1)
-    monkeypatch.delattr(commanding, "following")
-    monkeypatch.delattr(commanding, "firing")
+    monkeypatch.delattr(commands, "following")
+    monkeypatch.delattr(commands, "firing")
     shop.operator.scale("web", 3)
     shop.run(3)
     assert shop.healthy("web") == 3

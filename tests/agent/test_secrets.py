@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.keyring import Keyring, new_key, parse_keys
-from serviced_sched.agent.working.copy_secrets import MaskedLogs
-from serviced_sched.agent.working.worker import Worker
-from serviced_sched.api import secrets
+from serviced_sched.agent.worker.secrets import MaskedLogs
+from serviced_sched.agent.worker.worker import Worker
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.secret import MAX_SECRET_BYTES, absent_secrets
+from serviced_sched.operations import secrets
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.security.keyring import Keyring, new_key, parse_keys
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
 
@@ -38,27 +38,27 @@ def restart_with(sim, *keys):
 
 
 def put(sim, value, name="pw", app="default", **options):
-    return secrets.store(sim.operator, sim.mirror, sim.keyring, app, name, value, **options)
+    return secrets.store(sim.operator, sim.cache, sim.keyring, app, name, value, **options)
 
 
 def stored(sim):
-    with sim.mirror.current() as mirror:
-        return dict(mirror.secrets)
+    with sim.cache.current() as cache:
+        return dict(cache.secrets)
 
 
-def the_copy(sim):
+def the_assignment(sim):
     [seen] = sim.runtimes["a"].observe()
     return seen
 
 
 def given(sim):
-    return sim.runtimes["a"].secrets(the_copy(sim).ref)
+    return sim.runtimes["a"].secrets(the_assignment(sim).ref)
 
 
 def report(sim):
     snapshot = sim.snapshot()
-    [copy] = snapshot.copies()
-    return snapshot.report(copy)
+    [assignment] = snapshot.assignments()
+    return snapshot.report(assignment)
 
 
 def test_a_service_waits_for_its_own_apps_secret(sim):
@@ -110,7 +110,7 @@ def test_a_new_value_arrives_with_restart_and_not_with_a_crash(sim):
     sim.apply(WEB)
     sim.run()
     assert put(sim, b"second-value")["services"] == ["default.web"]
-    sim.runtimes["a"].crash(the_copy(sim).ref)
+    sim.runtimes["a"].crash(the_assignment(sim).ref)
     sim.run()
     assert (report(sim).restarts, given(sim)) == (1, [b"first-value"])
     sim.operator.command("restart", ["web"])
@@ -125,11 +125,11 @@ def test_a_crashed_copy_restarts_with_no_store_and_no_key(sim):
     restart_with(sim)
     member, worker = sim.workers["a"]
     member.store.close()
-    sim.runtimes["a"].crash(the_copy(sim).ref)
+    sim.runtimes["a"].crash(the_assignment(sim).ref)
     for _ in range(5):
         sim.now += 1
         worker.step(sim.now)
-    assert the_copy(sim).state == "running"
+    assert the_assignment(sim).state == "running"
 
 
 def test_a_later_agent_masks_a_value_that_has_changed_since(sim, monkeypatch):
@@ -143,7 +143,9 @@ def test_a_later_agent_masks_a_value_that_has_changed_since(sim, monkeypatch):
     monkeypatch.setattr(runtime, "execute", lambda *_: (1, "first-value was refused"))
     sim.run(5)
     assert report(sim).message == "health check failed: exit code 1: *** was refused"
-    logs = MaskedLogs(runtime, sim.workers["a"][1].secrets).logs(the_copy(sim).ref, None, False)
+    logs = MaskedLogs(runtime, sim.workers["a"][1].secrets).logs(
+        the_assignment(sim).ref, None, False
+    )
     assert b"".join(logs) == b"using ***\n"
 
 
@@ -178,8 +180,8 @@ def test_changing_the_key_keeps_more_secrets_than_one_commit_holds(sim):
     for key, value in values.items():
         put(sim, value, key.partition(".")[2])
     with pytest.raises(Blocked):
-        secrets.rekey(sim.operator, sim.mirror, ring(NEW))
-    counts = [secrets.rekey(sim.operator, sim.mirror, ring(NEW, OLD))["encrypted"] for _ in "12"]
+        secrets.rekey(sim.operator, sim.cache, ring(NEW))
+    counts = [secrets.rekey(sim.operator, sim.cache, ring(NEW, OLD))["encrypted"] for _ in "12"]
     assert counts == [14, 0]
     assert {key: ring(NEW).open(key, sealed) for key, sealed in stored(sim).items()} == values
 
@@ -207,7 +209,7 @@ def test_a_secret_can_go_as_soon_as_its_service_is_removed(sim):
     sim.apply(WEB)
     sim.run()
     sim.operator.command("remove", ["web"])
-    secrets.remove(sim.operator, sim.mirror, "default", "pw")
+    secrets.remove(sim.operator, sim.cache, "default", "pw")
     assert stored(sim) == {}
 
 
@@ -216,5 +218,5 @@ def test_a_rollback_warns_of_a_secret_that_has_gone_since(sim):
     for web in (WEB, WEB | {"secrets": []}):
         sim.apply(web)
         sim.run(20)
-    secrets.remove(sim.operator, sim.mirror, "default", "pw")
+    secrets.remove(sim.operator, sim.cache, "default", "pw")
     assert "until secret default.pw exists" in sim.operator.rollback("web")["warnings"][0]

@@ -6,14 +6,14 @@ from collections import Counter
 
 import pytest
 
-from serviced_sched.api import maintenance
-from serviced_sched.api.previews import outcome_report
-from serviced_sched.api.views import Views
+from serviced_sched.analysis.preview import preview
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.assignment import primary_of
+from serviced_sched.operations import hosts
+from serviced_sched.operations.listings.views import Views
+from serviced_sched.operations.plan import outcome_report
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, host
 
 
@@ -23,9 +23,17 @@ def paired(name="db", gigabytes=4, **keys):
 
 def pairs(sim, name="db"):
     """The primary's host and the standby's, for each index."""
-    own = [copy for copy in sim.snapshot().copies() if copy.service == f"default.{name}"]
-    standbys = {copy.index: copy.host for copy in own if copy.goal == "standby"}
-    running = sorted((copy.index, copy.host) for copy in own if copy.goal == "run")
+    own = [
+        assignment
+        for assignment in sim.snapshot().assignments()
+        if assignment.service == f"default.{name}"
+    ]
+    standbys = {
+        assignment.index: assignment.host for assignment in own if assignment.goal == "standby"
+    }
+    running = sorted(
+        (assignment.index, assignment.host) for assignment in own if assignment.goal == "run"
+    )
     return [(primary, standbys.get(index)) for index, primary in running]
 
 
@@ -65,7 +73,7 @@ def test_a_pair_is_placed_together_or_not_at_all(simulate):
     sim = simulate(["a", host("b", memory=2 * G)])
     sim.apply(paired())
     sim.run()
-    assert not list(sim.snapshot().copies())
+    assert not list(sim.snapshot().assignments())
     assert "no host could be its standby" in sim.ps("db")[0]["reason"]
     sim.add_host(host("c"))
     sim.run()
@@ -161,7 +169,7 @@ def test_an_update_reaches_the_secondary(pair, order):
 def test_standbys_follow_the_count_the_state_and_the_key(pair):
     def standbys_after(*_):
         pair.run(12)
-        return sum(copy.goal == "standby" for copy in pair.snapshot().copies())
+        return sum(assignment.goal == "standby" for assignment in pair.snapshot().assignments())
 
     assert standbys_after(pair.operator.scale("db", 2)) == 2
     assert standbys_after(pair.operator.scale("db", 1)) == 1
@@ -175,7 +183,7 @@ def test_standbys_follow_the_count_the_state_and_the_key(pair):
 
 @pytest.mark.parametrize("name", "ab")
 def test_draining_either_host_leaves_a_pair_on_the_others(pair, name):
-    maintenance.drain(pair.operator, name, ignore_soft=False, dry_run=False)
+    hosts.drain(pair.operator, name, ignore_soft=False, dry_run=False)
     pair.run(30)
     assert set(*pairs(pair)) == set("abc") - {name}
     assert not pair.snapshot().open_jobs()
@@ -183,9 +191,11 @@ def test_draining_either_host_leaves_a_pair_on_the_others(pair, name):
 
 @pytest.mark.parametrize("target", "bc")
 def test_a_rescheduled_primary_is_paired_again(pair, target):
-    maintenance.reschedule(pair.operator, "db", 0, target, dry_run=False)
+    hosts.reschedule(pair.operator, "db", 0, target, dry_run=False)
     pair.run(30)
-    (standby,) = (copy for copy in pair.snapshot().copies() if copy.goal == "standby")
+    (standby,) = (
+        assignment for assignment in pair.snapshot().assignments() if assignment.goal == "standby"
+    )
     assert pair.placed("db") == [(0, target)]
     assert primary_of(standby) == target != standby.host
 
@@ -234,9 +244,9 @@ def disturb(sim, draw):
         case 2:
             sim.change_leader()
         case 3:
-            maintenance.drain(sim.operator, name, ignore_soft=False, dry_run=False)
+            hosts.drain(sim.operator, name, ignore_soft=False, dry_run=False)
         case 4:
-            maintenance.uncordon(sim.operator, name)
+            hosts.uncordon(sim.operator, name)
         case _:
             keys = {"instances": draw.randrange(4), "image": f"v{draw.randrange(2)}"}
             sim.apply(paired(f"s{number}", 1 + number % 3, standby=number > 0, **keys))
@@ -252,19 +262,23 @@ def test_every_host_can_take_over_from_any_one_primary_or_it_is_said(simulate, s
     for _ in range(25):
         disturb(sim, draw)
         snapshot, needed = sim.snapshot(), Counter()
-        copies = [copy for copy in snapshot.copies() if snapshot.hosts[copy.host].reachable]
+        assignments = [
+            assignment
+            for assignment in snapshot.assignments()
+            if snapshot.hosts[assignment.host].reachable
+        ]
         size = {key: service.memory for key, service in snapshot.services.items()}
         waiting = snapshot.waiting.items()
         told = {
             (k, i) for k, own in waiting for w in own for i in w.indexes() if "standby" in w.reason
         }
-        paired_slots = {(c.service, c.index): c.host for c in copies if c.goal == "standby"}
-        for copy in (copy for copy in copies if copy.goal == "run"):
-            slot = copy.service, copy.index
-            if snapshot.services[copy.service].standby and slot not in told:
-                assert paired_slots[slot] != copy.host
-                needed[paired_slots[slot], copy.host] += size[copy.service]
+        paired_slots = {(c.service, c.index): c.host for c in assignments if c.goal == "standby"}
+        for assignment in (assignment for assignment in assignments if assignment.goal == "run"):
+            slot = assignment.service, assignment.index
+            if snapshot.services[assignment.service].standby and slot not in told:
+                assert paired_slots[slot] != assignment.host
+                needed[paired_slots[slot], assignment.host] += size[assignment.service]
         for (name, _), amount in needed.items():
-            used = sum(size[c.service] for c in copies if c.host == name and c.takes_room)
+            used = sum(size[c.service] for c in assignments if c.host == name and c.takes_room)
             assert used + amount <= 8 * G
         assert plan(snapshot, sim.now).actions == []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.agent.working.start_order import REMOTE_WAIT
+from serviced_sched.agent.worker.start_order import REMOTE_WAIT
 from serviced_sched.formats.load import load_definitions
 from tests.support.fake_runtime import Behaviour
 

@@ -3,11 +3,11 @@ import time
 
 import pytest
 
-from serviced_sched.agent import tokens
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.settings import Settings
-from serviced_sched.agent.surroundings import Surroundings
-from serviced_sched.store import layout, restoring
+from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.system import System
+from serviced_sched.operations import tokens
+from serviced_sched.store import layout, restore
 from serviced_sched.store.backup import Copier
 from serviced_sched.store.interface import Delete
 from serviced_sched.store.sqlite import SqliteDatabase
@@ -23,9 +23,9 @@ def test_an_agent_does_not_lead_before_its_own_host_is_registered(tmp_path, monk
             answers.wait(60)
             return super().observe()
 
-    around = Surroundings(runtime=lambda *_: SlowRuntime(time.time))
+    around = System(runtime=lambda *_: SlowRuntime(time.time))
     database = SqliteDatabase(tmp_path / "store.sqlite")
-    agent = Agent(Settings("a", tmp_path, token="secret"), database.connect(), "test", around)
+    agent = Agent(AgentConfig("a", tmp_path, token="secret"), database.connect(), "test", around)
     turns, step = [], agent.membership.step
 
     def counted_step(now):
@@ -39,7 +39,7 @@ def test_an_agent_does_not_lead_before_its_own_host_is_registered(tmp_path, monk
         assert not agent.is_leading
         answers.set()
         until(lambda: agent.is_leading)
-        assert list(agent.mirror.fresh_snapshot().hosts) == ["a"]
+        assert list(agent.cache.fresh_snapshot().hosts) == ["a"]
     finally:
         answers.set()
         agent.stop()
@@ -50,7 +50,7 @@ def test_an_agent_does_not_lead_before_its_own_host_is_registered(tmp_path, monk
 def test_a_scheduler_stores_its_token_again_on_rejoining_a_restored_store(tmp_path, wiped):
     database = SqliteDatabase(tmp_path / "store.sqlite")
     store = database.connect()
-    settings = Settings("a", tmp_path, roles=("scheduler",), token="present")
+    settings = AgentConfig("a", tmp_path, roles=("scheduler",), token="present")
     agent = Agent(settings, database.connect(), "test")
     agent.start()
     try:
@@ -64,7 +64,7 @@ def test_a_scheduler_stores_its_token_again_on_rejoining_a_restored_store(tmp_pa
             until(lambda: agent.membership.is_orphaned)
             assert not tokens.stored_token(store, "present")  # that is no longer its cluster
 
-        restoring.restore(store, backup, replace=True)
+        restore.restore(store, backup, replace=True)
 
         until(lambda: tokens.stored_token(store, "present"), 10, "the token to be stored again")
         assert not tokens.stored_token(store, "former")

@@ -3,17 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api import brake, maintenance
+from serviced_sched.model.cluster import Cluster, Member, Settings
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.format_1 import additions
 from serviced_sched.model.job import Job
-from serviced_sched.model.membership import Cluster, Presence
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
-from serviced_sched.model.settings import Settings
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.model.value import Value
+from serviced_sched.operations import hosts
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 
@@ -37,8 +36,8 @@ def upgrading(sim):
 
 
 def waiting_for(sim):
-    with sim.mirror.current() as mirror:
-        return hosts_to_upgrade(mirror.snapshot, mirror.agents)
+    with sim.cache.current() as cache:
+        return hosts_to_upgrade(cache.snapshot, cache.agents)
 
 
 @pytest.mark.parametrize("end", ["upgrade", "declare-dead", "remove-host"])
@@ -51,9 +50,9 @@ def test_an_old_host_that_is_down_holds_the_format_but_no_repair(upgrading, end)
     if end == "upgrade":
         sim.start_agent("c")
     elif end == "declare-dead":
-        brake.declare_dead(sim.operator, "c")
+        hosts.declare_dead(sim.operator, "c")
     else:
-        maintenance.remove_host(sim.operator, "c", False, False)
+        hosts.remove_host(sim.operator, "c", False, False)
     sim.run()
     assert sim.snapshot().format == 2
     sim.change_leader()
@@ -62,7 +61,7 @@ def test_an_old_host_that_is_down_holds_the_format_but_no_repair(upgrading, end)
 
 
 def test_an_old_scheduler_that_has_no_host_holds_the_format_too(upgrading):
-    sim, old = upgrading, Presence("run", "", ("scheduler",), "", "", "0.1.0", 10.0)
+    sim, old = upgrading, Member("run", "", ("scheduler",), "", "", "0.1.0", 10.0)
     sim.store.commit([Put("agents/old", layout.encode(old), None, ephemeral=True)])
     sim.start_agent("c")
     sim.run()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from serviced_sched.api import maintenance, volumes
-from serviced_sched.api.volumes import Wanted
 from serviced_sched.model.errors import Blocked
+from serviced_sched.operations import hosts, volumes
+from serviced_sched.operations.volumes import Wanted
 
 DB = {"name": "db", "image": "postgres"}
 DISK = {"source": "data", "target": "/data", "size": "1G"}
@@ -28,12 +28,12 @@ def start_unheard(sim, **keys):
     def hold_up_reports():
         connection.is_cut = bool(sim.containers("db"))
 
-    maintenance.cordon(sim.operator, "a")
+    hosts.cordon(sim.operator, "a")
     sim.invariants.append(hold_up_reports)
     sim.apply(DB | keys)
     sim.run(3)
     sim.invariants.pop()
-    maintenance.uncordon(sim.operator, "a")
+    hosts.uncordon(sim.operator, "a")
     mounts = sim.runtimes["b"].mounts("db")
     assert (len(mounts), volumes.volumes_report(sim.snapshot())) == (1, [])
     return mounts, connection
@@ -55,7 +55,7 @@ def test_a_move_is_called_off_when_its_instance_turns_out_to_have_data(sim, orde
     sim.run(3)
     connection.is_cut = False
     sim.run(20)
-    maintenance.uncordon(sim.operator, "b")
+    hosts.uncordon(sim.operator, "b")
     sim.operator.command("restart", ["db"])
     sim.run(20)
     assert (sim.placed("db"), sim.runtimes["b"].mounts("db")) == ([(0, "b")], mounts)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from serviced_sched.api import volumes
-from serviced_sched.api.volumes import Wanted
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
+from serviced_sched.operations import volumes
+from serviced_sched.operations.volumes import Wanted
 
 DB = {"name": "db", "image": "postgres", "volumes": ["data:/data"]}
 IMAGE_DB = {"name": "db", "image": "postgres"}

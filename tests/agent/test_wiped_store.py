@@ -6,12 +6,12 @@ import pytest
 
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.saved_state import SavedState
+from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.errors import BadInput
-from serviced_sched.model.membership import FORMAT_VERSION, Presence
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Copier, RawCopy
 from serviced_sched.store.interface import Delete
-from serviced_sched.store.restoring import restore
+from serviced_sched.store.restore import restore
 from serviced_sched.store.sqlite import SqliteDatabase
 
 
@@ -24,7 +24,7 @@ def store(tmp_path):
 @pytest.fixture
 def start(store, tmp_path):
     def start(name, leaves_cluster=""):
-        presence = Presence(name, name, ("worker",), "", "", "", 10.0, FORMAT_VERSION)
+        presence = Member(name, name, ("worker",), "", "", "", 10.0, FORMAT_VERSION)
         with closing(SavedState(tmp_path / f"{name}.state")) as saved:
             membership = Membership(
                 store, name, presence, lambda: None, saved=saved, leaves_cluster=leaves_cluster
@@ -38,9 +38,9 @@ def start(store, tmp_path):
 
 
 def wipe(store):
-    with closing(RawCopy(store, (*layout.FOLDERS, layout.AGENTS), ())) as copy:
-        copy.refresh()
-    store.commit([Delete(key, record.version) for key, record in copy.records.items()])
+    with closing(RawCopy(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
+        assignment.refresh()
+    store.commit([Delete(key, record.version) for key, record in assignment.records.items()])
 
 
 def test_an_agent_refuses_a_wiped_store_until_a_backup_is_restored(store, start):

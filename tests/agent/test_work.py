@@ -5,11 +5,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leading import reign
-from serviced_sched.planning import filling, planner
+from serviced_sched.agent.leader import cycle
+from serviced_sched.planning import place, planner
 from serviced_sched.store import layout
-from serviced_sched.store.interface import Put
-from serviced_sched.store.validation import folder_of
+from serviced_sched.store.interface import Put, folder_of
 from tests.support.builders import host
 
 
@@ -18,7 +17,7 @@ class Work:
 
     def __init__(self, sim, monkeypatch):
         self.calls, self.commits = Counter(), []
-        for module, name in ((reign, "Planner"), (planner, "reconcile"), (filling, "choose")):
+        for module, name in ((cycle, "Planner"), (planner, "reconcile"), (place, "choose")):
             monkeypatch.setattr(module, name, self._counted(name, getattr(module, name)))
         commit = sim.scheduler.store.commit
 
@@ -107,7 +106,7 @@ def test_a_report_wakes_the_leader_only_while_it_waits_for_one(busy, monkeypatch
 
 
 def test_a_blip_concerns_only_the_services_on_that_host(busy, monkeypatch):
-    own = {copy.service for copy in busy.snapshot().assignments["h0"].copies}
+    own = {assignment.service for assignment in busy.snapshot().host_assignments["h0"].assignments}
     work = Work(busy, monkeypatch)
     busy.cut("h0")
     busy.run()
@@ -142,9 +141,9 @@ def test_the_leader_waits_out_a_rush_of_commands_for_half_a_second_at_most(sim):
     sim.leader.is_rushed = lambda: True
     sim.apply({"name": "web"})
     sim.run(0.375, tick=0.125)
-    assert not any(sim.snapshot().copies())
+    assert not any(sim.snapshot().assignments())
     sim.run(0.125, tick=0.125)
-    assert len(list(sim.snapshot().copies())) == 1
+    assert len(list(sim.snapshot().assignments())) == 1
 
 
 def test_a_command_goes_by_a_running_tally_of_the_services(busy, monkeypatch):
@@ -154,4 +153,4 @@ def test_a_command_goes_by_a_running_tally_of_the_services(busy, monkeypatch):
     busy.operator.command("remove", ["s1"])
     busy.run()
     assert busy.snapshot().tally is None
-    assert busy.mirror.snapshot.tally == (28 * 2 + 5, 1, 30)
+    assert busy.cache.snapshot.tally == (28 * 2 + 5, 1, 30)

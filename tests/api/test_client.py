@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.client import BadInput, Client, Denied, NotFound, Stale, Unreachable
-from serviced_sched.client.locating import local_cluster_file, locate
+from serviced_sched.client.config import local_cluster_file, locate
 from tests.support.local import IDLE
 from tests.support.waiting import until
 
@@ -58,7 +58,7 @@ def test_up_is_advised_only_if_no_server_was_named(named_by, monkeypatch, tmp_pa
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
-        monkeypatch.setattr("serviced_sched.client.locating.DEFAULT_LISTEN", address)
+        monkeypatch.setattr("serviced_sched.client.config.DEFAULT_LISTEN", address)
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
         monkeypatch.setenv("SERVICED_SCHED_SERVER", address if named_by == "variable" else "")
         client = Client(address if named_by == "argument" else None, "any")

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from serviced_sched.api import builds, image_hosts
-from serviced_sched.api.builds import Question, look_up
+from serviced_sched.api import image_hosts
 from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.builds import RegistryAnswer
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Blocked, Forbidden
-from serviced_sched.model.membership import Presence
+from serviced_sched.operations.builds import lookup
+from serviced_sched.operations.builds.lookup import Question, look_up
 from serviced_sched.runtime.interface import RuntimeDown
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
@@ -100,7 +101,7 @@ def test_a_host_with_the_login_answers_for_one_without():
 
 
 def test_a_host_that_hangs_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr(builds, "LOOKUP_SECONDS", 0)
+    monkeypatch.setattr(lookup, "LOOKUP_SECONDS", 0)
     (service,) = definitions({"name": "web", "image": IMAGE}).services
     released = threading.Event()
     sources = {"a": SimpleNamespace(on_host=lambda _: released.wait()), "b": Source(BUILT, {})}
@@ -129,7 +130,7 @@ def test_a_token_learns_only_of_images_that_it_could_deploy(tmp_path, monkeypatc
     with Stage(tmp_path, [host("a"), host("b"), host("c", pool="other")]) as stage:
         stage.apply("shop", {"name": "web"})
         for name in sources:
-            presence = Presence(name, name, ("worker",), "http://worker.invalid", "", "", 10.0)
+            presence = Member(name, name, ("worker",), "http://worker.invalid", "", "", 10.0)
             overwrite(stage.agent.store, layout.key(layout.AGENTS, name), presence)
         assert asked("operator", image="secret") == asked("viewer") == ["a", "b"]
         assert asked("viewer", image="secret") == asked("viewer", pool="other") == []

@@ -6,14 +6,13 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.listings import instance_rows, roster, survey
-from serviced_sched.api.listings.paging import Paging
-from serviced_sched.api.listings.selection import Selection
+from serviced_sched.analysis.preview import preview
 from serviced_sched.api.metrics import of_cluster
-from serviced_sched.api.views import Viewer, Views
 from serviced_sched.model.errors import BadInput, NotFound
-from serviced_sched.model.report import CopyReport, HostReport
-from serviced_sched.planning.preview import preview
+from serviced_sched.model.report import AssignmentReport, HostReport
+from serviced_sched.operations.listings import index, instances
+from serviced_sched.operations.listings.query import Paging, Selection
+from serviced_sched.operations.listings.views import Viewer, Views
 from tests.support.builders import cluster, host, service
 from tests.support.random_clusters import random_cluster
 
@@ -34,15 +33,17 @@ def troubled(seed):
         snapshot.services[key] = replace(each, **changes)
         if draw.random() < 0.1:
             del snapshot.services[key]
-    for name, document in snapshot.assignments.items():
+    for name, document in snapshot.host_assignments.items():
         goals = ["run"] * 9 + ["stop", "hold", "overlap", "standby"]
-        copies = tuple(replace(copy, goal=draw.choice(goals)) for copy in document.copies)
+        assignments = tuple(
+            replace(assignment, goal=draw.choice(goals)) for assignment in document.assignments
+        )
         phases = ["running", "running", "assigned", "failed"]
-        reports = {c.serial: CopyReport(draw.choice(phases), ready=True) for c in copies}
+        reports = {c.serial: AssignmentReport(draw.choice(phases), ready=True) for c in assignments}
         snapshot.reports[name] = HostReport(reports)
         if lost := draw.random() < 0.15:
             snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-999)
-        snapshot.assignments[name] = replace(document, copies=copies, lost=lost)
+        snapshot.host_assignments[name] = replace(document, assignments=assignments, lost=lost)
     return snapshot
 
 
@@ -71,7 +72,7 @@ def test_filters_pages_and_counts_agree_with_the_whole_list(seeds):
             assert paged(views.instances, wanted, 2) == [
                 row for row in rows if row["host"] == each["name"]
             ]
-        for state in instance_rows.INSTANCE_STATES:
+        for state in instances.INSTANCE_STATES:
             expected = [row for row in rows if row["state"] == state]
             assert views.instances(Selection(states=[state])) == expected, seed
         defined = (row for row in rows if f"default.{row['service']}" in snapshot.services)
@@ -142,9 +143,9 @@ def work(monkeypatch):
 
         monkeypatch.setattr(module, name, counting)
 
-    count(roster, "_by_service", lambda document: {"documents": document is not None})
-    count(instance_rows, "Instance", lambda *_: ["instances"])
-    count(survey, "WorkingState", lambda s: {"hosts": len(s.hosts), "copies": len([*s.copies()])})
+    count(index, "_by_service", lambda document: {"documents": document is not None})
+    count(instances, "Instance", lambda *_: ["instances"])
+    count(index, "PlanState", lambda s: {"hosts": len(s.hosts), "copies": len([*s.assignments()])})
     return counts
 
 
@@ -186,6 +187,6 @@ def test_only_the_documents_that_have_changed_are_read_again(work):
     viewer, snapshot = Viewer(), large(100)
     viewer.of(snapshot)
     work.clear()
-    snapshot.assignments["007"] = replace(snapshot.assignments["007"], copies=())
+    snapshot.host_assignments["007"] = replace(snapshot.host_assignments["007"], assignments=())
     assert len(viewer.of(snapshot).instances(Selection(states=["pending"]))) == 6
     assert work["documents"] == 2  # as it was, and as it is

@@ -5,18 +5,18 @@ from itertools import count
 
 import pytest
 
-from serviced_sched.api.permissions import check_writes
 from serviced_sched.client import Forbidden, NotFound
 from serviced_sched.model.access import Grant, Token
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.job import Filter, Job
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
-from serviced_sched.model.settings import Settings
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import HostDevice, Task, Ulimit, Volume
+from serviced_sched.operations.permissions import check_writes
 from tests.support.local import IDLE
 from tests.support.waiting import until
 

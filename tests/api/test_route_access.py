@@ -5,8 +5,8 @@ from typing import NamedTuple, get_args
 import httpx
 import pytest
 
-from serviced_sched.api.access import RouteRule, rule_of
-from serviced_sched.planning.intents import Verb
+from serviced_sched.api.auth import RouteRule, rule_of
+from serviced_sched.operations.edits import Verb
 from tests.support.local import IDLE
 from tests.support.waiting import until
 
@@ -130,12 +130,12 @@ def targets(client):
     until(lambda: client.services(app=APP)[0]["settled"])
     [job] = client.command("restart", app=APP)["jobs"]
     until(lambda: client.job(job)["state"] == "done" and client.services(app=APP)[0]["settled"])
-    [copy] = client.instances(app=APP)
+    [assignment] = client.instances(app=APP)
     yield {
         "service": [SERVICE, f"{APP}.{SERVICE}"],
         "verb": get_args(Verb),
-        "id": [copy["id"]],
-        "host": [copy["host"]],
+        "id": [assignment["id"]],
+        "host": [assignment["host"]],
         "job": [job],
         "filter": ["1"],
         "schedule": [f"{APP}.nightly"],

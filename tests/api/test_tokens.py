@@ -115,9 +115,9 @@ def test_a_followed_log_ends_with_its_token(client, bearer, agent_urls):
     talker = IDLE | {"name": "talker", "command": "echo hello; exec sleep 600"}
     client.apply({"app": "followed", "services": [talker]})
     until(lambda: client.instances(app="followed")[0]["ready"])
-    [copy] = client.instances(app="followed")
+    [assignment] = client.instances(app="followed")
     readers = [bearer("viewer", "followed", server=url) for url in agent_urls]
-    streams = [reader.logs(copy["id"], follow=True) for reader in readers]
+    streams = [reader.logs(assignment["id"], follow=True) for reader in readers]
     assert [next(stream) for stream in streams] == [b"hello\n"] * len(agent_urls)
     for reader in readers:
         client.revoke_token(reader.name)

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import gpu_trace
 from benchmarks.gpu_trace import BrokenPlan, Node, Pod
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.devices import device_claim
 
 NODES = """sn,cpu_milli,memory_mib,gpu,model
@@ -60,9 +60,11 @@ def test_arrivals_stop_at_130_percent(listed):
     ],
 )
 def test_the_check_finds_a_broken_plan(second, claims, message):
-    def copy(shares):
-        return Copy("pod", 0, "a", 1, "", claims=tuple(device_claim(*s) for s in shares.items()))
+    def assignment(shares):
+        return Assignment(
+            "pod", 0, "a", 1, "", claims=tuple(device_claim(*s) for s in shares.items())
+        )
 
-    placed = {0: copy({"gpu0": 600})} | ({} if claims is None else {1: copy(claims)})
+    placed = {0: assignment({"gpu0": 600})} | ({} if claims is None else {1: assignment(claims)})
     with pytest.raises(BrokenPlan, match=message):
         gpu_trace.check([Node("a", 3, 3, 2, "T4")], [Pod(1, 1, 1, 600, ()), second], placed)

@@ -1,5 +1,5 @@
 from benchmarks import job_queue as benchmark
-from serviced_sched.model.settings import Settings
+from serviced_sched.model.cluster import Settings
 
 
 def both(mix):

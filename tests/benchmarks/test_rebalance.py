@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import rebalance as benchmark
-from serviced_sched.api.balancing import Rebalancing
 from serviced_sched.formats.load import load_snapshot
+from serviced_sched.operations.rebalance import Rebalancing
 from tests.support.programs import program
 
 FOLDER = Path(__file__).parents[1] / "data" / "ganeti"

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from serviced_sched.cli.commands.agent import agent
-from serviced_sched.cli.launching.agent_settings import Sources, ensemble_of, settings_of
+from serviced_sched.cli.launch.config import Sources, ensemble_of, settings_of
 from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput
 

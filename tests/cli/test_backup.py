@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.cli import backup_files
-from serviced_sched.store import backup_file, layout
+from serviced_sched.cli import direct_store
+from serviced_sched.store import backup, layout
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put
-from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.local import IDLE
 from tests.support.waiting import until
@@ -19,7 +19,7 @@ HELD = {layout.RESTORED: b"{}"}
 
 
 def records_in(path):
-    return backup_files.load(str(path)).records
+    return direct_store.load(str(path)).records
 
 
 @pytest.fixture
@@ -30,11 +30,11 @@ def restored(machine):
 def test_the_first_format_still_restores_a_cluster_that_opens(machine, restored):
     assert (restored["cluster"], restored["taken"]) == ("74ec5280e45c", "2026-12-25T19:08:17+00:00")
     with closing(SqliteDatabase(machine.folder / "d" / "store.sqlite")) as database:
-        mirror = Mirror(database.connect(), lambda: 0, lambda: None)
-        snapshot = mirror.fresh_snapshot()
-    assert (mirror.corrupt, snapshot.restored) == ({}, True)
+        cache = StoreCache(database.connect(), lambda: 0, lambda: None)
+        snapshot = cache.fresh_snapshot()
+    assert (cache.corrupt, snapshot.restored) == ({}, True)
     assert snapshot.services["shop.web"].task.command == "exec sleep 600"
-    assert [copy.id for copy in snapshot.copies()] == ["host-1-1", "host-1-2"]
+    assert [assignment.id for assignment in snapshot.assignments()] == ["host-1-1", "host-1-2"]
 
 
 def test_it_passes_through_pipes_to_zookeeper_and_back(machine, zookeeper, zookeeper_root):
@@ -83,9 +83,9 @@ def test_the_file_is_private_and_replaced_only_by_a_whole_one(machine, restored,
 
 @pytest.mark.parametrize("cut", [0, 100], ids=["whole", "cut short"])
 def test_another_clusters_backup_is_never_replaced(machine, restored, cut):
-    sample = backup_files.load(str(SAMPLE))
+    sample = direct_store.load(str(SAMPLE))
     other = sample._replace(records=sample.records | {layout.CLUSTER: b'{"id":"good","format":1}'})
-    data = backup_file.encode(other)
+    data = backup.encode(other)
     (path := machine.folder / "nightly").write_bytes(kept := data[: len(data) - cut])
     assert "backup of cluster good" in machine.run("backup", path, "--data-dir", "d", status=1).err
     assert path.read_bytes() == kept
@@ -118,11 +118,11 @@ def test_a_dry_run_or_a_refusal_creates_nothing(machine, words, status):
 
 
 def test_damage_is_carried_and_named(machine):
-    sample = backup_files.load(str(SAMPLE))
+    sample = direct_store.load(str(SAMPLE))
     records = {k: v for k, v in sample.records.items() if not k.startswith("revisions/")}
     records[layout.CLUSTER] = b"\xff"
     odd = sample._replace(records=records | {"pools/not ours": b""})
-    (machine.folder / "odd").write_bytes(backup_file.encode(odd))
+    (machine.folder / "odd").write_bytes(backup.encode(odd))
 
     warnings = machine.json("restore", "odd", "--data-dir", "d")["warnings"]
     machine.run("backup", "copy", "--data-dir", "d")

@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.planning.configuring import SETTINGS
+from serviced_sched.operations.settings import SETTINGS
 
 
 @pytest.fixture

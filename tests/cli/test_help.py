@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 import typer
 
-from serviced_sched.cli import examples
+from serviced_sched.cli import help
 from serviced_sched.cli.main import app
 
 ROOT = typer.main.get_command(app)
@@ -50,7 +50,7 @@ def test_every_command_shows_examples_that_parse(machine):
         assert lines, f"{words} needs a line in cli/examples.py"
         assert {parse(line)[: len(words)] for line in lines} == {words}
         shown |= {line.strip().removeprefix("serviced-sched ") for line in lines}
-    assert shown == set(examples._EXAMPLES.strip().splitlines())
+    assert shown == set(help._EXAMPLES.strip().splitlines())
 
 
 def test_an_option_is_written_alike_wherever_it_is_taken():

@@ -11,8 +11,8 @@ HEAVY = {
     *("click", "cryptography", "docker", "fastapi", "highspy", "kazoo", "lark", "numpy"),
     *("psutil", "pydantic", "pygments", "rich", "uvicorn", "yaml"),
     *(f"serviced_sched.{part}" for part in ("agent", "api", "placement", "runtime", "store")),
-    *(f"serviced_sched.cli.commands.{c}" for c in ("agent", "definitions", "doctor", "up")),
-    *(f"serviced_sched.cli.{other}" for other in ("examples", "help_page", "mistakes")),
+    *(f"serviced_sched.cli.commands.{c}" for c in ("agent", "definitions", "up")),
+    *(f"serviced_sched.cli.{other}" for other in ("doctor", "help")),
     "serviced_sched.planning.planner",
 }
 REPORTING = """

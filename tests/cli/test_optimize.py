@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.agent.leading import optimizing
+from serviced_sched.agent.leader import background
 from tests.support.local import IDLE
 from tests.support.stage import Stage, host
 
@@ -59,8 +59,8 @@ def test_a_saved_plan_carries_its_placements(app):
 
 def test_the_leader_uses_the_solver_unasked(tmp_path, monkeypatch):
     # On a busy machine the solver could miss the budget, and the leader would go on without it.
-    monkeypatch.setattr(optimizing, "LEADER_BUDGET", 50)
-    monkeypatch.setattr(optimizing, "_TIME_LIMIT", 40)
+    monkeypatch.setattr(background, "LEADER_BUDGET", 50)
+    monkeypatch.setattr(background, "_TIME_LIMIT", 40)
     small, big = {"name": "small", "instances": 3, "memory": "3G"}, {"name": "big", "memory": "6G"}
     with Stage(tmp_path, [host(name, gigabytes=8) for name in "abc"]) as stage:
         stage.apply("shop", small, big)

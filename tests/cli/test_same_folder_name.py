@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.agent.keyring import Keyring
+from serviced_sched.analysis.preview import preview
 from serviced_sched.cli.commands.definitions import DefinitionFiles, compose_options
-from serviced_sched.cli.launching import local_cluster
-from serviced_sched.cli.store_access import open_database
+from serviced_sched.cli.direct_store import open_database
+from serviced_sched.cli.launch import local_cluster
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning import intents
-from serviced_sched.planning.preview import preview
+from serviced_sched.operations import edits as intents
+from serviced_sched.security.keyring import Keyring
 from tests.support.builders import host
 
 TEXT = (Path(__file__).parents[1] / "data" / "faults" / "same-folder-name.yaml").read_text()

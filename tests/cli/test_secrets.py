@@ -6,9 +6,9 @@ from hashlib import sha256
 import httpx
 import pytest
 
-from serviced_sched.agent.keyring import parse_keys
-from serviced_sched.cli.launching.agent_settings import Sources, listener_of, settings_of
+from serviced_sched.cli.launch.config import Sources, listener_of, settings_of
 from serviced_sched.model.secret import MAX_SECRET_BYTES
+from serviced_sched.security.keyring import parse_keys
 from tests.support.local import COMMAND, IDLE, Machine
 from tests.support.waiting import until
 

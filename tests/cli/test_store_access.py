@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from serviced_sched.cli import store_access
+from serviced_sched.cli import direct_store
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.security.credentials import SCHEDULER
@@ -29,5 +29,5 @@ def test_a_wrong_password_is_not_tried_again():
         raise errors.pop(0)
 
     with pytest.raises(type(denial)):
-        store_access.patiently(attempt, final=denial)
+        direct_store.patiently(attempt, final=denial)
     assert errors == [denial]

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from serviced_sched.client import Client, NotFound, Unreachable
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Denied
-from serviced_sched.model.membership import Presence
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from tests.support.waiting import until
@@ -53,7 +53,7 @@ def say(cluster, row, line):
 
 def secret_of(cluster, name):
     (record,) = cluster.store.read([layout.key(layout.AGENTS, name)]).values()
-    return layout.decode(record.data, Presence).secret
+    return layout.decode(record.data, Member).secret
 
 
 def test_a_worker_without_the_token_serves_only_those_who_have_it(cluster, agents, service):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serviced_sched.agent.keyring import new_key
+from serviced_sched.security.keyring import new_key
 from tests.support.cluster_network import Inside, compose_who, constant_requests, on_host
 from tests.support.docker_view import page_at
 from tests.support.shop_base import import_shop_base

@@ -2,7 +2,7 @@
 
 import pytest
 
-from serviced_sched.model.membership import FORMAT_VERSION, Cluster
+from serviced_sched.model.cluster import FORMAT_VERSION, Cluster
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
 from tests.support.waiting import until

@@ -6,11 +6,11 @@ from itertools import count
 import pytest
 
 from serviced_sched.agent.membership import Membership, Refused
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import Pool
-from serviced_sched.model.membership import Presence
 from serviced_sched.store import election, layout
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put, StoreUnavailable
-from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.support.waiting import until
 
@@ -18,7 +18,7 @@ NAME_KEY = layout.key(layout.AGENTS, "a")
 
 
 def presence(run):
-    return Presence(run, f"{run}'s folder", ("worker",), f"http://{run}", "secret", "1", 10)
+    return Member(run, f"{run}'s folder", ("worker",), f"http://{run}", "secret", "1", 10)
 
 
 @pytest.fixture
@@ -79,6 +79,6 @@ def test_an_unreadable_lock_hides_no_other_record(cluster):
     pool = Put(layout.key(layout.POOLS, "edge"), layout.encode(Pool("edge")), None)
     cluster.store.commit([Put(election.LOCK, b"{", None), pool])
 
-    with Mirror(cluster.store, lambda: 0, lambda: None).current() as mirror:
-        assert list(mirror.corrupt) == [election.LOCK]
-        assert list(mirror.snapshot.pools) == ["edge"]
+    with StoreCache(cluster.store, lambda: 0, lambda: None).current() as cache:
+        assert list(cache.corrupt) == [election.LOCK]
+        assert list(cache.snapshot.pools) == ["edge"]

@@ -5,11 +5,10 @@ import shutil
 
 import pytest
 
-from serviced_sched.cli import backup_files
+from serviced_sched.cli import direct_store
 from serviced_sched.store import layout
-from serviced_sched.store.interface import Put
+from serviced_sched.store.interface import Put, folder_of
 from serviced_sched.store.sqlite import SqliteDatabase
-from serviced_sched.store.validation import folder_of
 from tests.support.local import IDLE, Machine
 from tests.support.waiting import until
 
@@ -213,7 +212,7 @@ def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(tmp_path
         machine.run("restore", "first", *place)
         machine.run("backup", "second", *place)
 
-    first, second = (backup_files.load(str(tmp_path / name)) for name in ("first", "second"))
+    first, second = (direct_store.load(str(tmp_path / name)) for name in ("first", "second"))
     assert set(map(folder_of, first.records)) == set(layout.FOLDERS)
     assert second.records == first.records | {layout.RESTORED: b"{}"}
     stored = cluster.store.read(first.records)

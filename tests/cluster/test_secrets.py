@@ -4,7 +4,7 @@ from secrets import token_hex
 
 from kazoo.client import KazooClient
 
-from serviced_sched.agent.keyring import new_key
+from serviced_sched.security.keyring import new_key
 from tests.support.local import Machine
 from tests.support.waiting import until
 

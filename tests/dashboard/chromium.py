@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from playwright.sync_api import sync_playwright
 
 from serviced_sched.cli.commands.dashboard import link_to
-from serviced_sched.client.locating import Target
+from serviced_sched.client.config import Target
 from tests.support.programs import missing
 from tests.support.stage import TOKEN
 

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from serviced_sched.api import overseeing
+from serviced_sched.api.dashboard import overview
 from tests.dashboard.chromium import chromium, link
 from tests.support.stage import TOKEN, Stage, host
 
@@ -27,7 +27,7 @@ def stage(tmp_path):
 def unrationed(monkeypatch):
     """On a busy machine the rests add up to many seconds. They have tests of their own."""
     for name, value in {"OVERVIEW_SHARE": 1.0, "ASSESSMENT_SHARE": 1.0, "LULL": 0.0}.items():
-        monkeypatch.setattr(overseeing, name, value)
+        monkeypatch.setattr(overview, name, value)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from playwright.sync_api import expect
 
-from serviced_sched.cli.launching.serving import tune_interpreter
+from serviced_sched.cli.launch.process import tune_interpreter
 from tests.dashboard.chromium import chromium, link
 from tests.dashboard.scenes import large
 from tests.support.stage import Stage

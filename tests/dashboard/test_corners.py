@@ -78,8 +78,10 @@ def test_an_open_host_follows_its_instances_and_outlasts_a_failed_request(page, 
     cell(page, "a1").click()
     expect(page.locator("#host-rows")).to_contain_text("exited with status 1")
 
-    copies = stage.agent.mirror.fresh_snapshot().reports["a1"].copies
-    stage.report("a1", copies={n: replace(c, message="out of memory") for n, c in copies.items()})
+    assignments = stage.agent.cache.fresh_snapshot().reports["a1"].assignments
+    stage.report(
+        "a1", assignments={n: replace(c, message="out of memory") for n, c in assignments.items()}
+    )
     expect(page.locator("#host-rows")).to_contain_text("out of memory")
 
 

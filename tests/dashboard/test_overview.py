@@ -4,10 +4,16 @@ import re
 
 import pytest
 
-from serviced_sched.api import overseeing
-from serviced_sched.api.overseeing import LONGEST_WAIT_FOR_LULL, LULL, SAVED_UP, Overseer, Ration
-from serviced_sched.api.overview import MAX_EVENTS
-from serviced_sched.api.views import Viewer
+from serviced_sched.api.dashboard import overview as overseeing
+from serviced_sched.api.dashboard.overview import (
+    LONGEST_WAIT_FOR_LULL,
+    LULL,
+    MAX_EVENTS,
+    SAVED_UP,
+    CpuBudget,
+    OverviewCache,
+)
+from serviced_sched.operations.listings.views import Viewer
 from tests.support.stage import Stage
 from tests.support.waiting import until
 
@@ -19,7 +25,7 @@ class Watcher:
         self.now, self.work = 0.0, {"Overview": 0, "assessment": 0}
         for name in self.work:
             monkeypatch.setattr(overseeing, name, self._counted(name, getattr(overseeing, name)))
-        self.overseer = Overseer(stage.agent.mirror, Viewer(), lambda: self.now)
+        self.overseer = OverviewCache(stage.agent.cache, Viewer(), lambda: self.now)
 
     def poll(self, after=0.0, apps=()):
         self.now += after
@@ -176,7 +182,7 @@ def test_the_assessment_waits_for_a_lull_but_not_for_ever(stage, watcher):
 
 def test_work_rests_in_proportion_to_its_cost():
     clock = {"now": 100.0, "spent": 0.0}
-    ration = Ration(0.02, lambda: clock["now"], lambda: clock["spent"])
+    ration = CpuBudget(0.02, lambda: clock["now"], lambda: clock["spent"])
     assert ration.is_due
     with ration.spending():
         clock["spent"] += 2

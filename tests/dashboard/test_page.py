@@ -267,7 +267,7 @@ def test_it_says_when_the_agent_or_the_store_is_away_and_recovers(visit, stage, 
         raise StoreUnavailable("no quorum")
 
     with monkeypatch.context() as patch:
-        patch.setattr(stage.agent.mirror, "current", away)
+        patch.setattr(stage.agent.cache, "current", away)
         expect(notices).to_contain_text("The agent cannot read the store.")
     expect(page.locator("#connection")).to_have_text("Live")
 

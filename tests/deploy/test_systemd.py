@@ -17,10 +17,9 @@ import psutil
 import pytest
 import yaml
 
-from serviced_sched.cli.commands.agent import DEFAULT_ROOT
-from serviced_sched.cli.commands.doctor.command import INSTALLED_CONFIG
-from serviced_sched.cli.commands.doctor.subject import AGENT_SETTINGS
-from serviced_sched.cli.launching.agent_settings import (
+from serviced_sched.cli.doctor.command import INSTALLED_CONFIG
+from serviced_sched.cli.doctor.probes import AGENT_SETTINGS
+from serviced_sched.cli.launch.config import (
     Sources,
     ensemble_of,
     listener_of,
@@ -28,6 +27,7 @@ from serviced_sched.cli.launching.agent_settings import (
     settings_of,
 )
 from serviced_sched.client import Client
+from serviced_sched.store.zookeeper.config import DEFAULT_ROOT
 from tests.support.certificates import Authority
 from tests.support.cluster import Cluster
 from tests.support.docker_view import DockerView

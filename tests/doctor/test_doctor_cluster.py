@@ -3,10 +3,10 @@
 import pytest
 
 from serviced_sched import __version__
-from serviced_sched.cli.commands.doctor.cluster_checks import check_cluster
-from serviced_sched.cli.commands.doctor.facts import AgentFacts, ClusterFacts, HostFacts
-from serviced_sched.cli.commands.doctor.findings import listed
-from serviced_sched.model.membership import Presence
+from serviced_sched.cli.doctor.cluster_checks import check_cluster
+from serviced_sched.cli.doctor.findings import listed
+from serviced_sched.cli.doctor.probes import AgentFacts, ClusterFacts, HostFacts
+from serviced_sched.model.cluster import Member
 from serviced_sched.store import layout
 from tests.support.cluster import Cluster
 from tests.support.waiting import until
@@ -83,14 +83,14 @@ def test_an_agent_that_runs_with_other_settings_fails(on_a):
 
 
 def test_an_agent_of_another_version_is_a_warning(doctor, running, znodes):
-    old = Presence("run", "installation", ("worker",), "http://127.0.0.1:1", "secret", "0.0.1", 10)
+    old = Member("run", "installation", ("worker",), "http://127.0.0.1:1", "secret", "0.0.1", 10)
     znodes.create(f"{running.root}/agents/old", layout.encode(old), ephemeral=True)
     said = doctor.remote(running.entry.url, running.token).says("versions", "warning")
     assert f"0.0.1 on old; {__version__} on a, b" in said
 
 
 def test_a_command_of_another_version_is_a_warning(on_a, monkeypatch):
-    monkeypatch.setattr("serviced_sched.cli.commands.doctor.examination.__version__", "9.0")
+    monkeypatch.setattr("serviced_sched.cli.doctor.command.__version__", "9.0")
     assert "this command is 9.0, but" in on_a().says("versions", "warning")
 
 

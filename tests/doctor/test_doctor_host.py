@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from serviced_sched.agent.settings import Settings
-from serviced_sched.cli.commands.doctor.host_checks import check_listen
-from serviced_sched.cli.commands.doctor.subject import ThisHost
-from serviced_sched.store.zookeeper.address import Address
+from serviced_sched.agent.config import AgentConfig
+from serviced_sched.cli.doctor.host_checks import check_listen
+from serviced_sched.cli.doctor.probes import ThisHost
+from serviced_sched.store.zookeeper.config import EnsembleAddress
 
 
 @contextmanager
@@ -107,8 +107,10 @@ def test_advertising_more_than_is_listened_on_is_a_warning(doctor):
 
 
 def test_loopback_beside_a_remote_ensemble_is_a_warning(tmp_path):
-    settings = Settings("a", tmp_path, url="http://127.0.0.1:1")
-    host = ThisHost("", settings, Address.parse("zk1.example", "/x"), ("127.0.0.1", 1), None)
+    settings = AgentConfig("a", tmp_path, url="http://127.0.0.1:1")
+    host = ThisHost(
+        "", settings, EnsembleAddress.parse("zk1.example", "/x"), ("127.0.0.1", 1), None
+    )
     assert check_listen(host, "").status == "warning"
 
 
@@ -134,7 +136,7 @@ def test_it_ends_though_nothing_ever_answers(doctor, tmp_path):
 
 def test_the_installed_config_is_the_default_unless_a_server_is_named(doctor, machine, monkeypatch):
     installed = machine.folder / doctor.config()
-    monkeypatch.setattr("serviced_sched.cli.commands.doctor.command.INSTALLED_CONFIG", installed)
+    monkeypatch.setattr("serviced_sched.cli.doctor.command.INSTALLED_CONFIG", installed)
     assert f"from {installed}" in machine.run("doctor", SERVICED_SCHED_SERVER=None).out
     remote = machine.run("doctor", "--server", machine.deaf_address, status=1)
     assert ["skipped", "settings"] in [row[:2] for row in remote.rows]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from kazoo.security import make_acl, make_digest_acl
 
-from serviced_sched.store.zookeeper.probe import probe_member
+from serviced_sched.store.zookeeper.diagnostics import probe_member
 from tests.support.programs import free_port
 from tests.support.relay import Relay
 from tests.support.waiting import until

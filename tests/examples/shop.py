@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from serviced_sched.agent.keyring import new_key
+from serviced_sched.security.keyring import new_key
 from tests.support.cluster import COMMAND, environment_in
 from tests.support.docker_view import DockerView
 from tests.support.shop_base import import_shop_base

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-from serviced_sched.agent.leading.sweeping import KEPT_JOBS
-from serviced_sched.store import journal, layout
+from serviced_sched.agent.leader.maintenance import KEPT_JOBS
+from serviced_sched.store import event_log, layout
 
 _VERSIONS = 11  # of each service: the present one, and the ten before it
 _SPARE_ZNODES = 3  # in each folder, for a record that is made when first needed
@@ -74,7 +74,7 @@ def process_leaks(samples, names):
 def znode_leaks(before, after, services):
     """Both count the znodes of each folder at rest. The leader must have swept since the work."""
     rings = {
-        layout.EVENTS: journal.PAGES * len(journal.SOURCES),
+        layout.EVENTS: event_log.PAGES * len(event_log.SOURCES),
         layout.JOBS: KEPT_JOBS,
         layout.PROGRESS: KEPT_JOBS,
         layout.HISTORY: _VERSIONS * services,

@@ -13,20 +13,23 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.store import layout
 from serviced_sched.store.election import Term
 from serviced_sched.store.interface import Put, StoreUnavailable
 
 
-def stalling(commit, copies, report):
+def stalling(commit, assignments, report):
     assigned = set()
 
     def commit_late(term, operations):
         for each in operations:
             if isinstance(each, Put) and each.key.startswith(f"{layout.ASSIGNMENTS}/"):
-                assigned.update(copy.id for copy in layout.decode(each.data, Assignments).copies)
-        if len(assigned) < copies or report.exists():
+                assigned.update(
+                    assignment.id
+                    for assignment in layout.decode(each.data, HostAssignments).assignments
+                )
+        if len(assigned) < assignments or report.exists():
             return commit(term, operations)
         signal.raise_signal(signal.SIGSTOP)
         try:

@@ -43,12 +43,12 @@ def test_a_leader_frozen_between_deciding_and_writing_changes_nothing_when_it_wa
     versions = [rig.docker.execute(c, "echo $VERSION") for c in rig.docker.running(history.app)]
     assert versions == ["2\n"] * 4
     documents = [layout.key(layout.ASSIGNMENTS, host) for host in "ab"]
-    assignments = eventually(lambda: rig.store.read(documents), "the assignments")
+    host_assignments = eventually(lambda: rig.store.read(documents), "the assignments")
 
     first.send(signal.SIGCONT)
 
     assert eventually(lambda: outcome.exists() and outcome.read_text(), "the write") == "Deposed"
-    assert eventually(lambda: rig.store.read(documents), "the assignments") == assignments
+    assert eventually(lambda: rig.store.read(documents), "the assignments") == host_assignments
     assert history.runs() == finished
 
     # It leads again by what is stored, not by what it knew.

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.keyring import new_key
-from serviced_sched.agent.settings import Settings
-from serviced_sched.agent.surroundings import REAL
+from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.system import REAL
 from serviced_sched.api.server import ApiServer
-from serviced_sched.cli.launching.serving import listen_on, url_of
+from serviced_sched.cli.launch.process import listen_on, url_of
 from serviced_sched.client import Client
 from serviced_sched.model.devices import Device
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.security.keyring import new_key
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.fuzz.mutations import APPLICATION
 from tests.support.fake_runtime import FakeRuntime
@@ -41,7 +41,7 @@ def cluster(tmp_path, caplog):
         database = stack.enter_context(closing(SqliteDatabase(tmp_path / "store.sqlite")))
         for name, zone in (("a3", "b"), ("a2", "b"), ("a1", "a")):
             listener = listen_on("127.0.0.1:0")
-            settings = Settings(
+            settings = AgentConfig(
                 name,
                 tmp_path,
                 roles=("scheduler", "worker") if name == "a1" else ("worker",),

@@ -13,7 +13,7 @@ from serviced_sched.cli.files import SavedPlan
 from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.formats.load import convert
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.formats.native.write import to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.errors import BadInput, Blocked
 from tests.formats.serviced.test_serviced_round_trip import EVERY_FIELD

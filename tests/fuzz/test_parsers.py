@@ -5,25 +5,25 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from serviced_sched.agent.keyring import parse_keys
-from serviced_sched.cli.launching.device_settings import parse_devices
-from serviced_sched.cli.launching.serving import split_address
-from serviced_sched.client.locating import locate
+from serviced_sched.cli.launch.config import parse_devices
+from serviced_sched.cli.launch.process import split_address
+from serviced_sched.client.config import locate
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.task import TaskEntry
-from serviced_sched.model import placeholders, units
+from serviced_sched.model import job, placeholders, units
+from serviced_sched.model.access import check_pattern, covers
+from serviced_sched.model.cluster import DEFAULT_SETTINGS
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.expressions.facts import Texts
 from serviced_sched.model.names import check_host_name
-from serviced_sched.model.patterns import check_pattern, covers
 from serviced_sched.model.schedule import Schedule
-from serviced_sched.model.settings import DEFAULT_SETTINGS
-from serviced_sched.planning import configuring
-from serviced_sched.planning.queue import filtering, options
-from serviced_sched.planning.schedules import timing
-from serviced_sched.store.zookeeper.address import Address
+from serviced_sched.operations import cron as timing
+from serviced_sched.operations import settings as configuring
+from serviced_sched.planning.queue import filters
+from serviced_sched.security.keyring import parse_keys
+from serviced_sched.store.zookeeper.config import EnsembleAddress
 from tests.fuzz.mutations import depths, rewordings
 
 NOW = 1767225600.0
@@ -112,14 +112,18 @@ PARSERS = {
         *("2030-03-31T02:30:00.5+02:00", "+1h30m", "0001-01-01 00:00", "2999-W52-7T23:59Z"),
     ),
     "zone": (timing.parse_zone, lambda zone: timing.local(NOW, zone), "Europe/Berlin", "Etc/GMT+1"),
-    "priority": (options.parse_priority, repr, "high", "-20"),
-    "dependency": (options.parse_dependency, repr, "12:done,failed", "a3"),
-    "reason": (options.check_reason, repr, "rate-limit:2:drains; patching"),
-    "filter": (filtering.check_condition, repr, "kind in [drain, rollout] and priority < 0"),
+    "priority": (job.parse_priority, repr, "high", "-20"),
+    "dependency": (job.parse_dependency, repr, "12:done,failed", "a3"),
+    "reason": (job.check_reason, repr, "rate-limit:2:drains; patching"),
+    "filter": (filters.check_condition, repr, "kind in [drain, rollout] and priority < 0"),
     "setting": (configure, configuring.values, "rebalance-gain=0.5", "max_running_jobs=3"),
     "listen": (split_address, repr, "localhost:80", "[::1]:7", "127.0.0.1", ":0"),
     "server": (lambda text: locate(text, "t"), repr, "https://[::1]:7/a", "localhost:80"),
-    "ensemble": (lambda text: Address.parse(text, "/r"), repr, "zk1:2181,[::1]:2181/chroot"),
+    "ensemble": (
+        lambda text: EnsembleAddress.parse(text, "/r"),
+        repr,
+        "zk1:2181,[::1]:2181/chroot",
+    ),
     "card": (lambda text: parse_devices([text]), repr, "kind=gpu,count=2,model=T4, big"),
     "key": (lambda text: parse_keys(text, "file"), repr, "ab12" * 16),
 }

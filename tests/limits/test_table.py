@@ -1,15 +1,14 @@
 import re
 from pathlib import Path
 
-from serviced_sched.api import filters, schedules
-from serviced_sched.api.routes import shared
+from serviced_sched.api import routing
 from serviced_sched.formats.native import devices, mounts, networks, ports, yaml_text
 from serviced_sched.formats.serviced import definition, expansion, template_syntax
 from serviced_sched.model import host, imports, job, limits, names, secret, service, units
+from serviced_sched.model import job as options
 from serviced_sched.model.expressions import grammar
 from serviced_sched.model.units import format_size
-from serviced_sched.planning.queue import options
-from serviced_sched.planning.schedules import timing
+from serviced_sched.operations import cron, jobs, schedules
 
 ROWS = {
     "Bytes that one command reads": limits.INPUT_SIZE,
@@ -37,7 +36,7 @@ ROWS = {
     "Datastores": limits.DATASTORES,
     "Schedules": schedules.MAX_SCHEDULES,
     "Schedules of one app": schedules.MAX_PER_APP,
-    "Job filters": filters._MAX_FILTERS,
+    "Job filters": jobs._MAX_FILTERS,
     "Characters in a name": names.MAX_NAME_LENGTH,
     "Characters in an expression": grammar.MAX_LENGTH,
     "Nesting of an expression": grammar.MAX_DEPTH,
@@ -57,10 +56,10 @@ ROWS = {
     "Placements of a saved plan": limits.PROPOSAL_SIZE,
     "Secret": format_size(secret.MAX_SECRET_BYTES),
     "Characters in a reason": options.MAX_REASON,
-    "Jobs that a job comes after": shared.MAX_AFTER,
-    "Services named by a schedule": shared.MAX_SCHEDULED,
-    "Characters in a cron expression": timing.MAX_CRON,
-    "Names in a list of a grant or token": shared.MAX_NAMES,
+    "Jobs that a job comes after": routing.MAX_AFTER,
+    "Services named by a schedule": routing.MAX_SCHEDULED,
+    "Characters in a cron expression": cron.MAX_CRON,
+    "Names in a list of a grant or token": routing.MAX_NAMES,
     "Files and directories in a tree": limits.TREE_FILES,
     "Definitions": limits.DEFINITIONS,
     "Characters in a definition's name": definition.MAX_NAME_LENGTH,

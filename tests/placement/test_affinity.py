@@ -1,8 +1,8 @@
 import pytest
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.service import Affinity
 from serviced_sched.model.task import Task
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, reasons, redefine, service, spread, where
 
 ZONED = [host(name, labels={"zone": name[0]}) for name in ("x1", "x2", "y1", "y2")]

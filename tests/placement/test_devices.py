@@ -1,8 +1,8 @@
 from msgspec.structs import replace
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.devices import Device, DeviceRequest, claimed_devices
 from serviced_sched.model.task import Task
-from serviced_sched.planning.preview import preview
 from tests.support.builders import cluster, host, reasons, redefine, service
 
 
@@ -19,7 +19,7 @@ def outcome(*arguments, **keywords):
 
 
 def cards(snapshot):
-    return [claimed_devices(copy.claims) for copy in snapshot.copies()]
+    return [claimed_devices(assignment.claims) for assignment in snapshot.assignments()]
 
 
 def test_whole_cards_of_the_model_are_handed_out_once_and_their_holder_is_named():
@@ -82,7 +82,10 @@ def test_a_device_that_docker_cannot_find_is_refused_in_the_plan():
     task = Task(image="solver", devices=(DeviceRequest("fpga"),))
     [reason] = reasons(outcome([bare], [service("solver", 1, task)]), "solver").values()
     assert "a cannot pass fpga0 to a container (give it a `path` or a `cdi` name" in reason
-    assert [copy.host for copy in outcome([bare, named], [service("s", 2, task)]).copies()] == ["b"]
+    assert [
+        assignment.host
+        for assignment in outcome([bare, named], [service("s", 2, task)]).assignments()
+    ] == ["b"]
     process = replace(task, image="", command="solve")
     with_driver = replace(task, devices=(DeviceRequest("fpga", driver="vendor"),))
     for usable in (process, with_driver):

@@ -3,19 +3,18 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.explanations import explanation
+from serviced_sched.analysis.capacity import capacity
+from serviced_sched.analysis.optimize import optimize
+from serviced_sched.analysis.preview import preview
+from serviced_sched.analysis.rebalance.rebalance import rebalance
+from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.model.access import Grant, Quota
-from serviced_sched.model.action import Suggestion
+from serviced_sched.model.action import Proposal, Suggestion
 from serviced_sched.model.host import Pool
-from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task, Volume
+from serviced_sched.operations.explain import explanation
 from serviced_sched.placement import ledger, rules
-from serviced_sched.planning.balancing.rebalancing import rebalance
-from serviced_sched.planning.optimizing import optimize
-from serviced_sched.planning.preview import preview
-from serviced_sched.planning.redundancy.capacity import capacity
-from serviced_sched.planning.redundancy.checking import check
 from tests.placement import test_random_clusters
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 from tests.support.random_clusters import granted_cluster
@@ -55,7 +54,7 @@ def test_a_disk_goes_only_on_a_granted_datastore():
     task = Task(image="db", volumes=(Volume("volume", "data", "/data", size=G),))
     snapshot = cluster("a", [service("db", task=task)])
     snapshot.datastores = {n: Datastore(n, f"/{n}", s * G) for n, s in (("big", 9), ("small", 2))}
-    (disk,) = settled(granted(snapshot, datastores=("s*",))).assignments["a"].volumes
+    (disk,) = settled(granted(snapshot, datastores=("s*",))).host_assignments["a"].volumes
     assert disk.datastore == "small"
     why = reasons(settled(granted(snapshot, datastores=())), "db")[0]
     assert "only big, small for volume data, which app default is not authorised to use" in why
@@ -66,7 +65,7 @@ def test_a_quota_caps_an_app_over_all_its_services(fields):
     services = [service("api", 2, **fields), service("web", 4, **fields), service("x", 4, app="y")]
     outcome = settled(granted(cluster("abc", services), quota=Quota(memory=7 * G // 2)))
     assert (len(where(outcome, "api")), len(where(outcome, "web"))) == (2, 1)
-    assert sum(copy.service == "y.x" for copy in outcome.copies()) == 4
+    assert sum(assignment.service == "y.x" for assignment in outcome.assignments()) == 4
     assert reasons(outcome, "web")[1] == (
         "app default has 3G of memory, with a quota of 3.5G of memory, and this needs 1G of memory"
     )

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Pool
 from serviced_sched.model.task import Task
-from serviced_sched.placement.choosing import choose
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.planning.preview import preview
+from serviced_sched.placement.select import choose
 from serviced_strategies import least_waste
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 

@@ -3,7 +3,7 @@ from statistics import pstdev
 
 import pytest
 
-from serviced_sched.planning.preview import preview
+from serviced_sched.analysis.preview import preview
 from tests.support.builders import G, cluster, host, service, spread, where
 
 

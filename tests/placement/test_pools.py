@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.host import Pool, Size
 from serviced_sched.model.service import Affinity
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.planning.planner import Planner, plan
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 
 PER_CYCLE = pytest.mark.parametrize("limit", ["considered_per_cycle", "placed_per_cycle"])
@@ -96,7 +96,9 @@ def test_a_slot_whose_data_is_on_a_full_host_does_not_starve_its_siblings(limit)
     volume = Volume("volume", "data", "/data", per_instance=True)
     db = service("db", 3, Task(image="db", volumes=(volume,)))
     snapshot = pooled([host("a", memory=0), "b"], [db], **{limit: 1})
-    snapshot.assignments["a"] = replace(snapshot.assignments["a"], homes=(("default.db", 0),))
+    snapshot.host_assignments["a"] = replace(
+        snapshot.host_assignments["a"], homes=(("default.db", 0),)
+    )
     assert where(preview(snapshot, 0).outcome, "db") == {1: "b", 2: "b"}
 
 

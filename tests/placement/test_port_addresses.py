@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.analysis.optimize import optimize
+from serviced_sched.analysis.preview import preview
+from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.model.task import Port, Task
-from serviced_sched.planning.optimizing import optimize
-from serviced_sched.planning.preview import preview
-from serviced_sched.planning.redundancy.checking import check
 from tests.support.builders import cluster, reasons, service, where
 
 
@@ -19,7 +19,10 @@ def listening(name, *addresses, **fields):
 def test_one_port_on_two_addresses_is_no_clash():
     path = Path(__file__).parents[1] / "data/faults/same-port-two-addresses.yaml"
     outcome = preview(load_snapshot(path)[0], 0).outcome
-    assert [copy.service for copy in outcome.copies()] == ["ports.inner", "ports.outer"]
+    assert [assignment.service for assignment in outcome.assignments()] == [
+        "ports.inner",
+        "ports.outer",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -35,9 +38,9 @@ def test_the_same_address_a_wildcard_and_the_default_clash(addresses, first, sec
 
 def test_a_stored_claim_that_names_no_address_holds_them_all():
     snapshot = cluster("a", [listening("x", "10.0.0.1"), listening("y", "10.0.0.2")], {"x": "a"})
-    document = snapshot.assignments["a"]
-    stored = replace(document.copies[0], claims=("port:8080/tcp",))
-    snapshot.assignments["a"] = replace(document, copies=(stored,))
+    document = snapshot.host_assignments["a"]
+    stored = replace(document.assignments[0], claims=("port:8080/tcp",))
+    snapshot.host_assignments["a"] = replace(document, assignments=(stored,))
     assert where(preview(snapshot, 0).outcome, "y") == {}
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.placement import ledger, rules
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.preview import preview
 from tests.support.checker import Checker, Instance
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
@@ -14,9 +14,16 @@ from tests.support.random_clusters import MEANINGS, networked_cluster, random_cl
 def faults(seed, make=random_cluster):
     before = make(random.Random(seed))
     result, checker = preview(before, 0), Checker(before, MEANINGS)
-    standing = [copy for copy in result.outcome.copies() if not before.is_lost(copy.host)]
-    copies = {(copy.service, copy.index): copy for copy in standing}
-    placed = {(copy.service, copy.index, copy.host): copy for copy in result.outcome.copies()}
+    standing = [
+        assignment
+        for assignment in result.outcome.assignments()
+        if not before.is_lost(assignment.host)
+    ]
+    assignments = {(assignment.service, assignment.index): assignment for assignment in standing}
+    placed = {
+        (assignment.service, assignment.index, assignment.host): assignment
+        for assignment in result.outcome.assignments()
+    }
     for action in result.actions:
         assert action.kind == "start"
         new = Instance.of(placed[action.service, action.index, action.host])
@@ -25,7 +32,7 @@ def faults(seed, make=random_cluster):
 
     started = {action.service for action in result.actions}
     for key, service in before.services.items():
-        pending = [index for index in range(service.instances) if (key, index) not in copies]
+        pending = [index for index in range(service.instances) if (key, index) not in assignments]
         explained = [i for entry in result.outcome.waiting[key] for i in entry.indexes()]
         if sorted(explained) != pending:
             yield "unexplained", key

@@ -3,9 +3,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.placement.choosing import choose
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.registry import why_unusable
+from serviced_sched.placement.select import choose
+from serviced_sched.placement.strategies import why_unusable
 from tests.support.builders import G, cluster, host, service
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from serviced_sched.model.service import Spread
-from serviced_sched.placement.choosing import choose
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.ranking import _lowest
+from serviced_sched.placement.select import choose
+from serviced_sched.placement.strategies import _lowest
 from tests.support.builders import G, cluster, host, service
 
 

@@ -1,8 +1,8 @@
 import pytest
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.host import MAX_INSTANCES_PER_HOST, Pool
 from serviced_sched.model.task import Port, Task
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 
 

@@ -1,9 +1,9 @@
 from collections import Counter
 
-from serviced_sched.model.report import CopyReport
+from serviced_sched.analysis.preview import preview
+from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.service import Spread
 from serviced_sched.model.task import Task
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, reasons, redefine, service, spread, where
 
 HARD, SOFT = (Spread("zone", 1),), (Spread("zone"),)
@@ -48,7 +48,7 @@ def test_scaling_down_keeps_one_in_each_zone_and_gives_up_the_unhealthy():
     homes = ["x1", "x2", "x1", "y1", "y2", "y1", "z1", "z2", "z1"]
     web = service("web", 3, spread=SOFT)
     snapshot = cluster(zoned("x1 x2 y1 y2 z1 z2"), [web], {"web": homes})
-    snapshot.reports["x1"].copies[1] = CopyReport(phase="running", health="unhealthy")
+    snapshot.reports["x1"].assignments[1] = AssignmentReport(phase="running", health="unhealthy")
     result = preview(snapshot, 0)
     assert [action.kind for action in result.actions] == ["stop"] * 6
     assert where(result.outcome, "web") == {1: "x2", 3: "y1", 6: "z1"}

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, reasons, redefine, service, spread, where
 
 
@@ -25,7 +25,7 @@ def outcome(hosts, services, *stores):
 
 
 def datastores(snapshot):
-    return [disk.datastore for held in snapshot.assignments.values() for disk in held.volumes]
+    return [disk.datastore for held in snapshot.host_assignments.values() for disk in held.volumes]
 
 
 def test_a_shared_datastore_has_one_capacity_and_a_local_one_has_it_on_each_host():

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.host import Pool
 from serviced_sched.model.task import Port, Task
-from serviced_sched.placement import choosing, forms
+from serviced_sched.placement import select, strategies
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.registry import Strategy, find_strategy
-from serviced_sched.planning.preview import preview
+from serviced_sched.placement.strategies import Strategy, find_strategy
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 
 BUILT_IN = ["balance", "pack", "prefer-separate", "require-separate"]
@@ -50,7 +50,7 @@ def test_a_pool_gives_the_default_strategy_and_a_service_may_override_it():
 def test_services_that_reserve_nothing_still_spread(strategy):
     services = [service(f"s{number}", memory=0, strategy=strategy) for number in range(6)]
     result = outcome("abc", services)
-    assert [len(document.copies) for document in result.assignments.values()] == [2, 2, 2]
+    assert [len(document.assignments) for document in result.host_assignments.values()] == [2, 2, 2]
 
 
 @st.composite
@@ -89,7 +89,7 @@ def test_the_vector_and_adapter_forms_agree(name, snapshot, count):
     assert both.rank
 
     def picks(strategy):
-        return list(forms.picks(strategy, ledger, new, ledger.room(new), count))
+        return list(strategies.picks(strategy, ledger, new, ledger.room(new), count))
 
     assert picks(both) == picks(Strategy(select_host=both.select_host))
 
@@ -102,7 +102,7 @@ def place_with(monkeypatch):
         def find(name):
             return Strategy.of(plugin) if name == "mine" else find_strategy(name)
 
-        monkeypatch.setattr(choosing, "find_strategy", find)
+        monkeypatch.setattr(select, "find_strategy", find)
         result = outcome(hosts, [service("web", 3, strategy="mine"), service("other", 2)])
         assert len(where(result, "other")) == 2
         return result

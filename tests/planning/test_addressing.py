@@ -6,20 +6,20 @@ from ipaddress import ip_address, ip_network
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.analysis.capacity import capacity
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.container_options import ContainerOptions
 from serviced_sched.model.host import Cordon
 from serviced_sched.model.network import DEFAULT_RANGE, NetworkUse
 from serviced_sched.model.report import COMPLETED, SETTLED, HostReport, NetworkReport
+from serviced_sched.model.service import UpdatePolicy
 from serviced_sched.model.task import Port, Task, revision_of
-from serviced_sched.model.update import UpdatePolicy
-from serviced_sched.placement.explaining import survey
+from serviced_sched.placement.explain import survey
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules import AddressRule, NetworkUpRule
-from serviced_sched.planning.network_changes import interruptions
+from serviced_sched.planning.network.changes import interruptions
 from serviced_sched.planning.planner import Planner, plan
-from serviced_sched.planning.preview import preview
-from serviced_sched.planning.redundancy.capacity import capacity
-from serviced_sched.store import layout, soundness
+from serviced_sched.store import layout, records
 from tests.support.builders import (
     G,
     addresses,
@@ -46,7 +46,7 @@ def settled(snapshot):
 
 
 def subnets(snapshot, name):
-    return snapshot.assignments[name].subnets
+    return snapshot.host_assignments[name].subnets
 
 
 def change(snapshot, name, **fields):
@@ -94,7 +94,7 @@ def test_only_hosts_with_the_network_have_subnets_and_only_in_format_2():
     after = settled(before)
     assert (len(subnets(after, "a")), subnets(after, "b"), subnets(after, "c")) == (1, None, ())
     before.format = 1
-    assert {document.subnets for document in settled(before).assignments.values()} == {None}
+    assert {document.subnets for document in settled(before).host_assignments.values()} == {None}
 
 
 def test_a_cluster_with_no_network_has_no_network_rules():
@@ -144,24 +144,31 @@ def test_an_update_in_a_full_range_reuses_the_slots_that_it_frees(order):
     web = service("web", 5, update_config=UpdatePolicy(order=order, monitor=0))
     before = settled(leave_subnets(networked("a", [web]), 1))
     after = settled(change(before, "web", task=Task(image="web:2")))
-    assert {copy.revision for copy in after.copies()} == {after.services["default.web"].revision}
+    assert {assignment.revision for assignment in after.assignments()} == {
+        after.services["default.web"].revision
+    }
     assert sorted(addresses(after).values()) == [f"10.9.0.{n}" for n in range(34, 39)]
 
 
 def test_a_standby_has_its_address_before_it_is_needed():
     after = settled(networked("ab", [service("db", standby=True)]))
-    assert (sorted(c.goal for c in after.copies()), unaddressed(after)) == (["run", "standby"], [])
+    assert (sorted(c.goal for c in after.assignments()), unaddressed(after)) == (
+        ["run", "standby"],
+        [],
+    )
 
 
 def test_a_faulty_host_keeps_its_subnets_and_gets_more_when_the_fault_clears():
     before = settled(networked("a", [service("web")]))
     held = subnets(before, "a")
     extra = networked("a", [service("web"), service("db", app="x")], {"web": "a"})
-    stray = replace(before.assignments["a"].copies[0], service="x.db", serial=2)
+    stray = replace(before.host_assignments["a"].assignments[0], service="x.db", serial=2)
     stray = replace(stray, revision=extra.services["x.db"].revision)
     before.services["x.db"] = extra.services["x.db"]
-    document = before.assignments["a"]
-    before.assignments["a"] = replace(document, copies=(*document.copies, stray), next_serial=3)
+    document = before.host_assignments["a"]
+    before.host_assignments["a"] = replace(
+        document, assignments=(*document.assignments, stray), next_serial=3
+    )
     planner = Planner(change_host(before, "a", faults=FAULT))
     assert (planner.step(0).documents, subnets(planner.state.snapshot, "a")) == ({}, held)
     planner.set_hosts([replace(before.hosts["a"], faults={})])
@@ -179,9 +186,9 @@ def test_a_faulty_host_takes_only_what_needs_no_address():
 
 def test_a_host_that_turns_local_loses_its_subnets_and_its_copies_claim_their_ingress_ports():
     before = settled(networked("a", [service("web", 1, INGRESS)]))
-    assert [copy.claims for copy in before.copies()] == [()]
+    assert [assignment.claims for assignment in before.assignments()] == [()]
     after = settled(change(change_host(before, "a", network=None), "web", instances=2))
-    assert [copy.claims for copy in after.copies()] == [("port:8080/tcp",)]
+    assert [assignment.claims for assignment in after.assignments()] == [("port:8080/tcp",)]
     assert (subnets(after, "a"), list(reasons(after, "web"))) == (None, [1])
 
 
@@ -189,7 +196,7 @@ def test_an_absent_host_whose_record_is_missing_keeps_its_subnets():
     before = settled(networked("a", [service("web", 2)]))
     change_host(before, "a", network=None, unreachable_since=-999)
     after = settled(change(before, "web", instances=1))
-    assert after.assignments["a"].lost
+    assert after.host_assignments["a"].lost
     assert addresses(after)["a-1"] == addresses(before)["a-1"]
 
 
@@ -220,7 +227,7 @@ def test_a_subnet_that_two_documents_claim_stays_where_more_is_running():
     before = settled(networked("ab", [service("web", 3)], {"web": "abb"}))
     (own,), (other,) = subnets(before, "a"), subnets(before, "b")
     twin = replace(own, cidr=other.cidr)
-    before.assignments["a"] = replace(before.assignments["a"], subnets=(twin,))
+    before.host_assignments["a"] = replace(before.host_assignments["a"], subnets=(twin,))
     step = plan(before, 0)
     assert (step.actions, list(step.documents)) == ([], ["a"])
     assert [subnet.serials for subnet in step.documents["a"].subnets] == [(1,)]
@@ -251,19 +258,24 @@ def test_a_pending_instance_is_placed_when_another_app_frees_a_subnet():
     planner.set_service("x.web", replace(first, state="stopped"))
     for now in range(4):
         for name, document in planner.step(now).documents.items():
-            reports = {copy.serial: SETTLED[copy.goal] for copy in document.copies}
+            reports = {
+                assignment.serial: SETTLED[assignment.goal] for assignment in document.assignments
+            }
             planner.set_report(name, HostReport(reports))
     after = planner.state.snapshot
-    assert ([copy.service for copy in after.copies()], unaddressed(after)) == (["y.web"], [])
+    assert ([assignment.service for assignment in after.assignments()], unaddressed(after)) == (
+        ["y.web"],
+        [],
+    )
 
 
 def test_running_copies_that_the_range_cannot_hold_get_addresses_before_any_new_one():
     services = [service("web", 2), service("new", app="x")]
     before = settled(leave_subnets(networked("ab", services, {"web": "ab"}), 1))
-    assert (unaddressed(before), len(list(before.copies()))) == (["b-1"], 2)
+    assert (unaddressed(before), len(list(before.assignments()))) == (["b-1"], 2)
     before.endpoints.popitem()
     after = settled(before)
-    assert (unaddressed(after), len(list(after.copies()))) == ([], 2)
+    assert (unaddressed(after), len(list(after.assignments()))) == ([], 2)
 
 
 def test_capacity_counts_addresses():
@@ -282,13 +294,16 @@ def test_an_ingress_port_limits_only_a_local_host():
 def test_a_fixed_port_beside_an_ingress_port_is_still_claimed():
     task = replace(INGRESS, ports=(*INGRESS.ports, Port(81, 81)))
     after = settled(networked("a", [service("web", 2, task)]))
-    assert [copy.claims for copy in after.copies()] == [("port:81/tcp",)]
+    assert [assignment.claims for assignment in after.assignments()] == [("port:81/tcp",)]
 
 
 def test_an_update_starts_first_on_the_same_host_with_an_ingress_port():
     web = service("web", 1, INGRESS, update_config=UpdatePolicy(order="start-first"))
     before = change(settled(networked("a", [web])), "web", task=replace(INGRESS, image="web:2"))
-    assert [copy.goal for copy in plan(before, 0).documents["a"].copies] == ["run", "overlap"]
+    assert [assignment.goal for assignment in plan(before, 0).documents["a"].assignments] == [
+        "run",
+        "overlap",
+    ]
 
 
 def moving_app(**networks):
@@ -371,14 +386,20 @@ def check_documents(before, after):
     given = addresses(after)
     assert len(set(given.values())) == len(given)
     assert all(given[name] == address for name, address in before.items() if name in given)
-    present = {copy.id for copy in after.copies()}
+    present = {assignment.id for assignment in after.assignments()}
     assert before.keys() & present <= given.keys() <= present
-    for name, document in after.assignments.items():
+    for name, document in after.host_assignments.items():
         stamped = replace(document, cluster="c")
-        soundness.check(f"assignments/{name}", layout.encode(stamped), stamped)
+        records.check(f"assignments/{name}", layout.encode(stamped), stamped)
         for subnet in document.subnets or ():
-            own = [copy for copy in document.copies if copy.serial in subnet.serials]
-            tasks = ((after.task_of(copy), *copy.service.split(".")) for copy in own)
+            own = [
+                assignment
+                for assignment in document.assignments
+                if assignment.serial in subnet.serials
+            ]
+            tasks = (
+                (after.task_of(assignment), *assignment.service.split(".")) for assignment in own
+            )
             assert {task.group(app, key) for task, app, key in tasks} == {subnet.group}
 
 
@@ -406,7 +427,10 @@ def test_no_address_is_shared_or_changed_in_random_histories(seeds):
                 planner = Planner(own)
             before = addresses(planner.state.snapshot)
             for name, document in planner.step(now).documents.items():
-                reports = {copy.serial: SETTLED[copy.goal] for copy in document.copies}
+                reports = {
+                    assignment.serial: SETTLED[assignment.goal]
+                    for assignment in document.assignments
+                }
                 planner.set_report(name, HostReport(reports))
             check_documents(before, planner.state.snapshot)
             warm, fresh = planner.state.ledger.subnets, Ledger(planner.state.snapshot).subnets

@@ -2,10 +2,10 @@
 
 import pytest
 
+from serviced_sched.model.endpoints import ROUTED_STOP_DELAY, stop_delay_of
 from serviced_sched.model.network import HostNetwork
-from serviced_sched.model.routing import ROUTED_STOP_DELAY, stop_delay_of
-from serviced_sched.planning import intents
-from serviced_sched.planning.advice import advice
+from serviced_sched.operations import edits as intents
+from serviced_sched.operations.warnings import advice
 from tests.support.builders import cluster, definitions, host
 
 RULE = {"traefik.http.routers.r.rule": "Path(`/`)"}

@@ -2,13 +2,13 @@
 
 import pytest
 
-from serviced_sched.api import discovery
-from serviced_sched.api.listings.selection import EVERYTHING, Selection
-from serviced_sched.api.views import Views
 from serviced_sched.model.access import Grant
 from serviced_sched.model.errors import BadInput
-from serviced_sched.planning import intents
-from serviced_sched.planning.advice import advice
+from serviced_sched.operations import edits as intents
+from serviced_sched.operations import endpoints
+from serviced_sched.operations.listings.query import EVERYTHING, Selection
+from serviced_sched.operations.listings.views import Views
+from serviced_sched.operations.warnings import advice
 from tests.support.builders import cluster, definitions
 
 WWW = "Host(`www.example`)"
@@ -36,8 +36,8 @@ def stored_unchecked(*services):
 
 
 def routers(snapshot, wanted=EVERYTHING):
-    found = discovery.reachable(Views(snapshot), wanted)
-    return discovery.traefik_configuration(snapshot, found).get("http", {}).get("routers", {})
+    found = endpoints.reachable(Views(snapshot), wanted)
+    return endpoints.traefik_configuration(snapshot, found).get("http", {}).get("routers", {})
 
 
 @pytest.mark.parametrize("rule", [WWW, "Host(`other`) || host(`WWW.Example.`) && Path(`/x`)"])

@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.container_options import ContainerOptions
-from serviced_sched.model.report import CopyReport, HostReport
+from serviced_sched.model.report import AssignmentReport, HostReport
 from serviced_sched.model.task import Task
-from serviced_sched.planning import endpoints
+from serviced_sched.planning.network import endpoints
 from tests.support.builders import cluster, networked_host, service
 
-RUNNING = CopyReport("running", on_network=True)
+RUNNING = AssignmentReport("running", on_network=True)
 READY = replace(RUNNING, ready=True, ready_at=1.0)
 ABSENT = {"unreachable_since": 0.0}
 # Each kind of instance: its report, its host's condition, its goal, and whether its host is lost.
@@ -44,13 +44,18 @@ def members(kinds, task=None, goal=None):
     snapshot = cluster(hosts, [service("web", task=task)], {"web": [each.name for each in hosts]})
     for each, kind in zip(hosts, kinds, strict=True):
         report, _, own_goal, lost = KINDS[kind]
-        document = snapshot.assignments[each.name]
-        copy = replace(document.copies[0], goal=goal or own_goal)
-        snapshot.assignments[each.name] = replace(document, copies=(copy,), lost=lost)
+        document = snapshot.host_assignments[each.name]
+        assignment = replace(document.assignments[0], goal=goal or own_goal)
+        snapshot.host_assignments[each.name] = replace(
+            document, assignments=(assignment,), lost=lost
+        )
         snapshot.reports[each.name] = HostReport({1: report})
-    copies, given = list(snapshot.copies()), {each.name: {1: "10.0.0.2"} for each in hosts}
-    tasks = endpoints.tasks_of(snapshot, "default.web", copies)
-    return endpoints.endpoints_of(snapshot, "default.web", copies, tasks, given).members
+    assignments, given = (
+        list(snapshot.assignments()),
+        {each.name: {1: "10.0.0.2"} for each in hosts},
+    )
+    tasks = endpoints.tasks_of(snapshot, "default.web", assignments)
+    return endpoints.endpoints_of(snapshot, "default.web", assignments, tasks, given).members
 
 
 @pytest.mark.parametrize("tier", range(len(TIERS)))

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from serviced_sched.analysis.preview import preview
+from serviced_sched.model.service import UpdatePolicy
 from serviced_sched.model.task import Task
-from serviced_sched.model.update import UpdatePolicy
 from serviced_sched.planning.planner import Planner
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, redefine, service
 
 
@@ -31,8 +31,10 @@ def updating(draw):
 
 def told(result):
     actions = sorted((a.service, a.index, a.kind, a.host, a.warning) for a in result.actions)
-    copies = sorted((c.service, c.index, c.host, c.revision) for c in result.outcome.copies())
-    return actions, copies, result.outcome.waiting, len(result.outcome.open_jobs())
+    assignments = sorted(
+        (c.service, c.index, c.host, c.revision) for c in result.outcome.assignments()
+    )
+    return actions, assignments, result.outcome.waiting, len(result.outcome.open_jobs())
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,7 @@ def told(result):
 def test_hurrying_changes_no_outcome(monkeypatch, seed):
     snapshot = updating(random.Random(seed))
     hurried = preview(snapshot, 0)
-    monkeypatch.setattr("serviced_sched.planning.preview.hurry", lambda *_, **__: None)
+    monkeypatch.setattr("serviced_sched.analysis.preview.fast_forward", lambda *_, **__: None)
     assert told(hurried) == told(preview(snapshot, 0))
 
 

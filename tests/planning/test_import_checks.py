@@ -3,9 +3,9 @@ from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.network import HostNetwork, NetworkUse
-from serviced_sched.planning import intents
-from serviced_sched.planning.advice import advice
-from serviced_sched.planning.validation import check_changes
+from serviced_sched.operations import edits as intents
+from serviced_sched.operations.validation import check_changes
+from serviced_sched.operations.warnings import advice
 from tests.support.builders import cluster, definitions, host
 
 TUNNEL = HostNetwork("wireguard", "key", 4981)

@@ -2,7 +2,7 @@ import pytest
 
 from serviced_sched.model.errors import BadInput, NotFound, Stale
 from serviced_sched.model.task import Task, revision_of
-from serviced_sched.planning import intents
+from serviced_sched.operations import edits as intents
 from tests.support.builders import cluster, definitions, redefine, service
 
 

@@ -5,18 +5,17 @@ from unittest.mock import Mock
 
 import pytest
 
-from serviced_sched.api.permissions import check_writes
-from serviced_sched.api.sight import Screen
 from serviced_sched.formats.load import load_snapshot
-from serviced_sched.formats.native.write import snapshot_document
-from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.formats.native.write import snapshot_document, to_yaml
 from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.errors import BadInput, Forbidden
 from serviced_sched.model.network import HostNetwork
 from serviced_sched.model.ports import fixed_ports
 from serviced_sched.model.usage import Usage
-from serviced_sched.planning import intents
-from serviced_sched.planning.advice import advice
+from serviced_sched.operations import edits as intents
+from serviced_sched.operations.permissions import check_writes
+from serviced_sched.operations.visibility import AppFilter
+from serviced_sched.operations.warnings import advice
 from tests.support.builders import cluster, definitions, host
 
 NETWORK = HostNetwork("wireguard", "key", 4981)
@@ -181,7 +180,7 @@ def test_an_ingress_port_has_one_service(first, second, message):
     stored.command("stop", "blog")
     with pytest.raises(BadInput, match=f"service web: port 80/tcp {message}; publish") as caught:
         stored.apply("shop", ports=[second])
-    assert "blog" not in str(Screen(TENANT, stored.snapshot).refusal(caught.value))
+    assert "blog" not in str(AppFilter(TENANT, stored.snapshot).refusal(caught.value))
     stored.command("remove", "blog")
     assert stored.apply("shop", ports=[second]) == "created"
 
@@ -218,7 +217,7 @@ def test_the_work_of_these_checks_does_not_grow_with_the_cluster(monkeypatch):
         for n in range(others):
             stored.apply(f"app{n}", ports=["443:443", "80:80/udp"])
         read = Mock(wraps=fixed_ports)
-        for module in ("model.usage", "planning.ingress"):
+        for module in ("model.usage", "operations.checks.ingress"):
             monkeypatch.setattr(f"serviced_sched.{module}.fixed_ports", read)
         stored.apply("shop", ports=[INGRESS], **external("app0_default"))
         assert stored.group("shop").networks == ("app0.default",)

@@ -2,16 +2,15 @@ import time
 
 import pytest
 
-from serviced_sched.model.action import Suggestion
+from serviced_sched.analysis.optimize import optimize
+from serviced_sched.analysis.preview import preview
+from serviced_sched.model.action import Proposal, Suggestion
 from serviced_sched.model.devices import Device, DeviceRequest, claimed_devices
 from serviced_sched.model.host import Pool
-from serviced_sched.model.proposal import Proposal
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
-from serviced_sched.planning.optimizing import optimize
 from serviced_sched.planning.planner import Planner, plan
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, service, spread, where
 
 
@@ -108,7 +107,7 @@ STRANDED_BY["datastore"].datastores["ssd"] = Datastore("ssd", "/ssd", 8 * G)
 def test_a_per_host_instance_is_not_given_up_for_two_smaller_ones():
     services = [service("web", 4, memory=2 * G), service("shipper", "per-host", memory=4 * G)]
     outcome = solved(cluster("a", services)).preview.outcome
-    assert sorted(copy.service for copy in outcome.copies()) == [
+    assert sorted(assignment.service for assignment in outcome.assignments()) == [
         "default.shipper",
         "default.web",
         "default.web",
@@ -129,8 +128,10 @@ def test_each_rule_is_formulated(rule):
 
 
 def test_the_chosen_cards_are_the_ones_claimed():
-    copies = solved(STRANDED_BY["shares"]).preview.outcome.copies()
-    claimed = sorted(pair for copy in copies for pair in claimed_devices(copy.claims).items())
+    assignments = solved(STRANDED_BY["shares"]).preview.outcome.assignments()
+    claimed = sorted(
+        pair for assignment in assignments for pair in claimed_devices(assignment.claims).items()
+    )
     assert claimed == [("gpu0", 400), ("gpu0", 600), ("gpu1", 400), ("gpu1", 600)]
 
 

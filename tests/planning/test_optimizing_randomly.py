@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.planning.optimizing import optimize
+from serviced_sched.analysis.optimize import optimize
 from tests.support.checker import Checker, Instance
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
@@ -17,11 +17,15 @@ def small_cluster(seed, make):
     """Few enough vacancies to search, on hosts that are all up, and tight."""
     snapshot = make(random.Random(seed))
     for name, each in snapshot.hosts.items():
-        memory = each.memory if snapshot.assignments[name].copies else each.memory * 2 // 3
+        memory = (
+            each.memory if snapshot.host_assignments[name].assignments else each.memory * 2 // 3
+        )
         snapshot.hosts[name] = replace(each, unreachable_since=None, memory=memory)
     left, slots = MOST_SLOTS, []
     for key, each in snapshot.services.items():
-        taken = {copy.index for copy in snapshot.copies() if copy.service == key}
+        taken = {
+            assignment.index for assignment in snapshot.assignments() if assignment.service == key
+        }
         free = [index for index in range(10) if index not in taken][: min(left, 2)]
         snapshot.services[key] = replace(each, instances=len(taken) + len(free))
         slots += ((key, index) for index in free)
@@ -64,9 +68,12 @@ def check(seed, make=random_cluster):
     snapshot, slots = small_cluster(seed, make)
     result = optimize(snapshot, 0, 20, "fewest-hosts" if seed % 3 == 0 else "strategies")
     checker = Checker(snapshot, MEANINGS)
-    copies = {(copy.service, copy.index): copy for copy in result.preview.outcome.copies()}
+    assignments = {
+        (assignment.service, assignment.index): assignment
+        for assignment in result.preview.outcome.assignments()
+    }
     for action in result.preview.actions:
-        new = Instance.of(copies[action.service, action.index])
+        new = Instance.of(assignments[action.service, action.index])
         assert not checker.broken(new)
         checker.add(new)
     placed, best = (result.best.placed[1], result.best.placed[0]), best_by_search(snapshot, slots)

@@ -1,11 +1,11 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.analysis.preview import preview
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.host import Pool
 from serviced_sched.model.task import Port, Task, Volume
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, reasons, redefine, service, spread, where
 
 V2 = Task(image="v2")
@@ -119,7 +119,7 @@ def test_disposable_data_and_shared_mounts_do_not_tie_an_instance():
     services = [service("db", task=WITH_DATA, disposable_data=True), service("web", task=bound)]
     result = preview(losing_a(services, {"db": "a", "web": "a"}), 1000).outcome
     assert (where(result, "db"), where(result, "web")) == ({0: "b"}, {0: "b"})
-    (left,) = result.assignments["a"].volumes
+    (left,) = result.host_assignments["a"].volumes
     assert (left.id.name, left.users) == ("data", ())
 
 
@@ -129,9 +129,9 @@ def test_scaling_down_gives_up_a_lost_copy_before_a_live_one():
 
 def test_of_two_copies_in_a_slot_the_one_that_serves_is_kept():
     snapshot = cluster("ab", [service("web")], {"web": "b"})
-    (original,) = snapshot.copies()
+    (original,) = snapshot.assignments()
     twin = replace(original, host="a", since=50)
-    snapshot.assignments["a"] = Assignments(next_serial=2, copies=(twin,))
+    snapshot.host_assignments["a"] = HostAssignments(next_serial=2, assignments=(twin,))
     assert steps(snapshot) == [("stop", 0, "a")]
 
 

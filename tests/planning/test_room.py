@@ -6,15 +6,15 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.explanations import explanation
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Affinity
 from serviced_sched.model.task import Port, Task, Volume
+from serviced_sched.operations.explain import explanation
 from serviced_sched.planning.planner import Planner, plan
-from serviced_sched.planning.preview import preview
-from serviced_sched.planning.room import making
-from serviced_sched.planning.room.holding import BY_MOVING, BY_PREEMPTING
+from serviced_sched.planning.preemption import make_room
+from serviced_sched.planning.preemption.reservations import BY_MOVING, BY_PREEMPTING
 from tests.support.builders import G, cluster, host, service, where
 from tests.support.random_clusters import random_cluster
 
@@ -144,8 +144,8 @@ def test_nothing_is_done_where_a_stopping_copy_will_leave_room():
 
 
 def test_a_fruitless_search_is_not_repeated_until_something_changes(monkeypatch):
-    searches, find = [], making.Evacuation.find
-    monkeypatch.setattr(making.Evacuation, "find", lambda *a: searches.append(a) or find(*a))
+    searches, find = [], make_room.Evacuation.find
+    monkeypatch.setattr(make_room.Evacuation, "find", lambda *a: searches.append(a) or find(*a))
     planner = Planner(split(MOVING, movable=False))
     for now in range(5):
         planner.step(now)
@@ -271,7 +271,7 @@ def test_under_any_rules_what_is_begun_is_finished(seeds):
         after = result.outcome
         own = [after.status(job) for job in after.jobs.values() if job.kind == "make-room"]
         assert all(status.state == "done" for status in own), (seed, own)
-        assert not any("displacing" in copy.marks for copy in after.copies()), seed
+        assert not any("displacing" in assignment.marks for assignment in after.assignments()), seed
         held = [a for a in result.actions if a.reason.startswith((BY_MOVING, BY_PREEMPTING))]
         assert len(held) == len(set(held)), seed
         begun += len(held)

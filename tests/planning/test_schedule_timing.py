@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.schedule import Schedule
-from serviced_sched.planning.schedules import timing
+from serviced_sched.operations import cron as timing
 
 SPRING, AUTUMN = "2027-03-28T00:00+01:00", "2027-10-31T00:00+02:00"
 

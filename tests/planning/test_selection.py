@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.job import Dependency, Filter, Job, JobStatus
-from serviced_sched.model.settings import Settings
+from serviced_sched.planning.queue.admission import AGEING, Entry, select
 from serviced_sched.planning.queue.locks import Lock, Locks
-from serviced_sched.planning.queue.selection import AGEING, Entry, select
 
 
 def entry(name, *locks, state="queued", stalled=False, kind="rollout", **job):

@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.working.mounting import mounts_of
-from serviced_sched.model.assignment import Copy
+from serviced_sched.agent.worker.mounts import mounts_of
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.storage import VolumeId
 from serviced_sched.model.task import ConfigFile, Volume
 from serviced_sched.runtime.datastores import disk_folder
@@ -88,7 +88,7 @@ def test_every_form_of_reference_is_an_image(in_docker, image):
 
 def _appending(bench, word, volume, index=0):
     script = f"cd $SERVICED_SCHED_DIR/data; echo {word} >> file; cat file"
-    copy, task = Copy("shop.web", index, "a", 1, ""), bench.task(script, volumes=(volume,))
+    copy, task = Assignment("shop.web", index, "a", 1, ""), bench.task(script, volumes=(volume,))
     return replace(task, volumes=mounts_of(copy, task, (), {}, has_run=False))
 
 

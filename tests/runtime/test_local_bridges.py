@@ -8,8 +8,8 @@ import pytest
 from docker import APIClient
 from docker.errors import APIError
 
-from serviced_sched.agent.names.server import NameServer
-from serviced_sched.model.discovery import Backend
+from serviced_sched.agent.dns.server import NameServer
+from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.network import NetworkUse
 from serviced_sched.model.network_records import NetworkRecord
 from serviced_sched.model.task import Port

@@ -7,10 +7,10 @@ import dns.message
 import dns.rrset
 import pytest
 
-from serviced_sched.agent.names.server import NameServer
-from serviced_sched.agent.names.transport import PORT, bind
+from serviced_sched.agent.dns.server import NameServer
+from serviced_sched.agent.dns.transport import PORT, bind
 from serviced_sched.model.container_options import ContainerOptions
-from serviced_sched.model.discovery import Backend
+from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.network import Group
 from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.runtime import DockerRuntime

@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.agent.working.probes import probe
+from serviced_sched.agent.worker.executor import probe
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import HealthCheck, HostDevice, HttpCheck, Port, SecretUse
 from serviced_sched.runtime.interface import RuntimeFailure

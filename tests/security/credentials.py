@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.store.zookeeper.security import Security, StoreDenied
+from serviced_sched.store.zookeeper.config import Security, StoreDenied
 from tests.store.helpers import eventually
 
 S, W, S2, W2 = (f"{name}-0123456789abcdef01234567" for name in ("s", "w", "s2", "w2"))

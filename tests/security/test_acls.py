@@ -11,8 +11,12 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.store import layout
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Check, Delete, Put, size_of
-from serviced_sched.store.zookeeper.address import MAX_PROTECTED_ROOT_LENGTH, Address
-from serviced_sched.store.zookeeper.security import NO_SECURITY, Security
+from serviced_sched.store.zookeeper.config import (
+    MAX_PROTECTED_ROOT_LENGTH,
+    NO_SECURITY,
+    EnsembleAddress,
+    Security,
+)
 from tests.security.credentials import S2, SCHEDULER, W2, WORKER, S, W, denial, rights
 from tests.store.helpers import SHORT_SESSION, Follower, create, eventually, hold
 from tests.support.relay import Relay
@@ -207,9 +211,9 @@ def test_the_most_creates_fit_within_what_is_allowed_for_them(
 
 @pytest.mark.parametrize("root", ["/", "/" + "x" * MAX_PROTECTED_ROOT_LENGTH])
 def test_a_root_that_cannot_be_protected_is_refused(root):
-    Address.parse("zk", root)
+    EnsembleAddress.parse("zk", root)
     with pytest.raises(BadInput, match="passwords"):
-        Address.parse("zk", root, WORKER)
+        EnsembleAddress.parse("zk", root, WORKER)
 
 
 @pytest.mark.full

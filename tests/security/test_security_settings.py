@@ -6,12 +6,11 @@ from textwrap import indent
 import pytest
 import typer
 
-from serviced_sched.cli.commands.doctor.subject import AGENT_SETTINGS
-from serviced_sched.cli.launching.agent_settings import Sources
-from serviced_sched.cli.launching.security_settings import api_pair_of, ca_file_of, security_of
+from serviced_sched.cli.doctor.probes import AGENT_SETTINGS
+from serviced_sched.cli.launch.config import Sources, api_pair_of, ca_file_of, security_of
 from serviced_sched.cli.main import app
 from serviced_sched.model.errors import BadInput
-from serviced_sched.model.tls import server_context
+from serviced_sched.security.tls import server_context
 from tests.security.credentials import S2, S, W
 from tests.support.certificates import Authority
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from serviced_sched.store.interface import Put
-from serviced_sched.store.zookeeper.probe import probe_member
-from serviced_sched.store.zookeeper.security import NO_SECURITY, Security
+from serviced_sched.store.zookeeper.config import NO_SECURITY, Security
+from serviced_sched.store.zookeeper.diagnostics import probe_member
 from tests.security.credentials import SCHEDULER, denial
 from tests.store.helpers import SHORT_SESSION, Follower, create, eventually, hold
 from tests.support.relay import Relay

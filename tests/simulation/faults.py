@@ -148,7 +148,8 @@ class Faults:
             (machine, ref)
             for machine in self._world.hosts
             for ref in machine.daemon.running()
-            if machine.name in reports and (own := reports[machine.name].copies.get(ref.serial))
+            if machine.name in reports
+            and (own := reports[machine.name].assignments.get(ref.serial))
             if own.health == "healthy" and own.started_at == machine.daemon.started_at(ref)
         ]
 

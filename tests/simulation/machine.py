@@ -5,9 +5,9 @@ from math import inf
 from msgspec.structs import replace
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.saved_state import SavedState
-from serviced_sched.agent.settings import Settings
-from serviced_sched.agent.surroundings import Surroundings
+from serviced_sched.agent.system import System
 from serviced_sched.store import layout
 from tests.simulation.daemon import Daemon
 from tests.simulation.kernel import suspend
@@ -19,7 +19,7 @@ MIDNIGHT = 1_800_000_000.0  # what a right clock shows as a run begins
 MEMORY = 8 * 1024**3
 
 
-class _NetworkedSettings(Settings):
+class _NetworkedSettings(AgentConfig):
     """Its host registers with the cluster network, and runs no network daemon."""
 
     def measure_host(self):
@@ -69,7 +69,7 @@ class Machine:
         self.link = Link(world, process, self.name, self._interfere)
         self.link.is_cut = self.is_cut
         self.link.hang_up()  # it connects in the background
-        settings = (_NetworkedSettings if world.is_networked else Settings)(
+        settings = (_NetworkedSettings if world.is_networked else AgentConfig)(
             self.name,
             world.folder,
             self.roles,
@@ -78,7 +78,7 @@ class Machine:
             cpu=8000,
             memory=MEMORY,
         )
-        around = Surroundings(
+        around = System(
             clock=self.clock,
             steady=lambda: kernel.now,
             loop=self._loop,

@@ -2,8 +2,16 @@
 
 import threading
 
-from serviced_sched.store.interface import Check, Conflict, Put, Record, StoreUnavailable
-from serviced_sched.store.validation import Scope, check_commit, checked_keys
+from serviced_sched.store.interface import (
+    Check,
+    Conflict,
+    Put,
+    Record,
+    Scope,
+    StoreUnavailable,
+    check_commit,
+    checked_keys,
+)
 
 
 class MemoryDatabase:

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.working import mounting, supervision
-from serviced_sched.agent.working.lease import Lease
-from serviced_sched.api import committing
-from serviced_sched.model.assignment import Suspicion
+from serviced_sched.agent.worker import lifecycle, mounts
+from serviced_sched.agent.worker.session import Lease
+from serviced_sched.model.assignment import HostBackoff
 from serviced_sched.model.task import ALWAYS_RESTART
-from serviced_sched.placement.volumes import VolumeIndex
-from serviced_sched.planning import absence, avoiding, slots, volumes
-from serviced_sched.planning.gates import Gates
-from serviced_sched.planning.moving import budget
-from serviced_sched.store.attendance import Attendance
+from serviced_sched.operations import commit
+from serviced_sched.placement.usage.volumes import VolumeIndex
+from serviced_sched.planning import bad_hosts, host_loss, slots, volumes
+from serviced_sched.planning.replace import budget
+from serviced_sched.planning.start_order import Gates
 from serviced_sched.store.election import Term
+from serviced_sched.store.liveness import HostLiveness
 
 
 class Mutation(NamedTuple):
@@ -27,15 +27,15 @@ def _unfenced(term, writes):
     term._store.commit(writes)
 
 
-def _one_by_one(*arguments, commits=committing.commits):
+def _one_by_one(*arguments, commits=commit.commits):
     writes = (write for batch in commits(*arguments) for write in batch)
     return [[write] for write in sorted(writes, key=lambda each: "revisions/" not in each.key)]
 
 
 def _blame_at_once(state, service, slots):
-    for copy in state.ledger.copies_of(service.key):
-        if avoiding.will_not_start(state.snapshot.report(copy)):
-            state.suspect(copy.host, Suspicion(service.key, state.now, 1, state.now + 60))
+    for assignment in state.ledger.assignments_of(service.key):
+        if bad_hosts.will_not_start(state.snapshot.report(assignment)):
+            state.suspect(assignment.host, HostBackoff(service.key, state.now, 1, state.now + 60))
 
 
 def _never(*_):
@@ -50,7 +50,7 @@ def _removing_unused(state, review=volumes.review):
     return review(state)
 
 
-def _always_restarting(progress, task, *rest, exited=supervision._exited):
+def _always_restarting(progress, task, *rest, exited=lifecycle._exited):
     return exited(progress, replace(task, restart_policy=ALWAYS_RESTART), *rest)
 
 
@@ -63,17 +63,23 @@ MUTATIONS = {
     "no lease": Mutation(
         (Lease, "has_lapsed", lambda *_: False), ["partition"], "`stop` never overlaps"
     ),
-    "no brake": Mutation((absence, "brakes", lambda _: {}), ["mass partition"], "the brake holds"),
+    "no brake": Mutation(
+        (host_loss, "brakes", lambda _: {}), ["mass partition"], "the brake holds"
+    ),
     "no fresh grace": Mutation(
-        (Attendance, "interrupt", lambda _: None), ["partition", "outage"], "a full grace"
+        (HostLiveness, "interrupt", lambda _: None), ["partition", "outage"], "a full grace"
     ),
     "wait as replace": Mutation(
-        (absence.may_still_run, "__code__", _never.__code__), ["partition"], "`wait` never overlaps"
+        (host_loss.may_still_run, "__code__", _never.__code__),
+        ["partition"],
+        "`wait` never overlaps",
     ),
     "blame unproved": Mutation(
-        (avoiding, "try_elsewhere", _blame_at_once), ["bad image"], "no host is blamed for an image"
+        (bad_hosts, "try_elsewhere", _blame_at_once),
+        ["bad image"],
+        "no host is blamed for an image",
     ),
-    "piecemeal applies": Mutation((committing, "commits", _one_by_one), [], "applies are whole"),
+    "piecemeal applies": Mutation((commit, "commits", _one_by_one), [], "applies are whole"),
     "data starts first": Mutation(
         (budget.stops_first_for_data, "__code__", _never.__code__), ["shard"], "no two writers"
     ),
@@ -87,13 +93,13 @@ MUTATIONS = {
         (VolumeIndex, "last_host", lambda *_: None), ["shard"], "no start on empty storage"
     ),
     "missing data is created": Mutation(
-        (mounting, "_is_local", _never), ["shard", "lost volume"], "no start on empty storage"
+        (mounts, "_is_local", _never), ["shard", "lost volume"], "no start on empty storage"
     ),
     "unused data is deleted": Mutation(
         (volumes, "review", _removing_unused), ["shard"], "only `volume remove` deletes data"
     ),
     "no restart policy": Mutation(
-        (supervision, "_exited", _always_restarting),
+        (lifecycle, "_exited", _always_restarting),
         ["once", "container crash"],
         "restart policies hold",
     ),

@@ -5,8 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from serviced_sched.store.election import EPOCH
-from serviced_sched.store.interface import Conflict, Put, StoreUnavailable
-from serviced_sched.store.validation import check_commit, folder_of
+from serviced_sched.store.interface import Conflict, Put, StoreUnavailable, check_commit, folder_of
 from tests.simulation.memory_store import Connection, Feed, is_tied_to_session
 
 MAX_LAG = 1.0  # of a feed

@@ -1,10 +1,10 @@
 """An operator, who sends the production commands over a connection as bad as any agent's."""
 
-from serviced_sched.api.operations import Operations
 from serviced_sched.model.errors import SchedulerError, Unreachable
 from serviced_sched.model.names import DEFAULT_APP, service_key
+from serviced_sched.operations.services import Operations
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import TooLarge
-from serviced_sched.store.mirror import Mirror
 from tests.simulation.daemon import STOP_GRACE
 from tests.simulation.kinds import DATASTORES
 from tests.simulation.machine import MIDNIGHT
@@ -22,8 +22,8 @@ class Operator:
         self._world, self._kernel = world, world.kernel
         self.process = world.new_process()
         self.link = Link(world, self.process, "operator", self._interfere)
-        self.mirror = Mirror(self.link, self._clock, lambda: None, lambda: world.now)
-        self.operations = Operations(self.link, self.mirror, self._clock)
+        self.cache = StoreCache(self.link, self._clock, lambda: None, lambda: world.now)
+        self.operations = Operations(self.link, self.cache, self._clock)
         self.is_busy = False
         self.is_unsure = False  # whether its last command's outcome is unknown
         self._known = {}  # by key; a service keeps its size and its mode for a whole run
@@ -122,7 +122,7 @@ class Operator:
             self.is_unsure = isinstance(error, Unreachable)
             if not self.is_unsure:
                 intents.refused()
-        intents.on_view("operator", self.mirror)
+        intents.on_view("operator", self.cache)
         return answer
 
     def _clock(self):

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api import brake, jobs, maintenance
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.operations import hosts, jobs
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Record
 from tests.simulation.kernel import suspend
@@ -31,11 +31,11 @@ def test_a_worker_rereads_a_revision_that_was_unreadable(cluster):
 def test_a_restarted_worker_keeps_a_container_whose_serial_was_issued_again(cluster, reissued_as):
     """As by a leader that planned on a restored store, before any worker had told it so."""
     world = cluster("a", {"name": "web"})
-    machine, (old,) = world.machines["a"], world.documents.copies()
+    machine, (old,) = world.machines["a"], world.documents.assignments()
     apply(world, {"name": "web", "image": "v2"})
     world.run(20)
     document, changes = world.documents.by_host["a"], world.containers.changes
-    forked = replace(document, copies=(old, replace(document.copies[0], **reissued_as)))
+    forked = replace(document, assignments=(old, replace(document.assignments[0], **reissued_as)))
     for each in world.machines.values():
         each.kill_agent()
     world.damage = "restore"
@@ -46,7 +46,7 @@ def test_a_restarted_worker_keeps_a_container_whose_serial_was_issued_again(clus
         each.start_agent()
     world.run(30)
     assert world.containers.changes == changes
-    world.operator.do(world.operator.call, brake.release)
+    world.operator.do(world.operator.call, hosts.release)
     world.run(30)
     assert [task.image for task in machine.daemon.running().values()] == ["v2"]
 
@@ -69,7 +69,7 @@ def fail_between_documents(world, monkeypatch, is_due):
 
     def die(writes):
         documents = (write for write in writes if write.key.startswith(layout.ASSIGNMENTS))
-        if any(is_due(layout.decode(write.data, Assignments)) for write in documents):
+        if any(is_due(layout.decode(write.data, HostAssignments)) for write in documents):
             leader.kill_agent()
             suspend()
 
@@ -82,10 +82,10 @@ def test_a_shared_disk_stays_on_record_if_the_leader_dies_while_moving_it(cluste
     operator = world.operator
     assert running(world, "san") == {"a": 1}
     operator.do(operator.command, "stop", "san")
-    operator.do(operator.call, maintenance.cordon, "a")
+    operator.do(operator.call, hosts.cordon, "a")
     world.run(10)
     world.shared_storage["san.0.san"].exists = False
-    leader = fail_between_documents(world, monkeypatch, lambda document: document.copies)
+    leader = fail_between_documents(world, monkeypatch, lambda document: document.assignments)
     operator.do(operator.command, "start", "san")
     world.run(40)
     assert (leader.is_up, running(world, "san")) == (False, {})
@@ -100,7 +100,9 @@ def test_completed_work_stays_done_if_the_leader_dies_while_moving_it(cluster, m
     leader = fail_between_documents(world, monkeypatch, lambda document: not document.lost)
     world.run(3 * GRACE)
     assert not leader.is_up
-    assert [(copy.host, copy.completed) for copy in world.documents.copies()] == [("b", True)]
+    assert [
+        (assignment.host, assignment.completed) for assignment in world.documents.assignments()
+    ] == [("b", True)]
     assert world.machines["b"].daemon.starts == []
 
 
@@ -109,7 +111,9 @@ def test_a_replica_does_not_leave_a_broken_host_once_another_shares_its_volume(c
     broken = world.machines["a"]
     broken.daemon.is_broken = broken.has_failed = True
     apply(world, {"name": "db", "instances": 1} | KINDS["db"])
-    assert world.run_until(lambda: any(c.tried for c in world.documents.copies()), 60, every=0.001)
+    assert world.run_until(
+        lambda: any(c.tried for c in world.documents.assignments()), 60, every=0.001
+    )
     broken.freeze(3)  # so that it does not confirm the stop before the second replica is placed
     world.operator.do(world.operator.scale, "db", 2)
     world.run(5)
@@ -142,7 +146,9 @@ def test_an_older_version_does_not_redo_what_a_cancelled_update_has_completed(cl
     world.operator.do(world.operator.call, jobs.cancel, job.id)
     world.run(20)
     revision = world.intents.services["default.batch"].revision
-    assert [c.host for c in world.documents.copies() if c.revision == revision] == ["b"]
+    assert [c.host for c in world.documents.assignments() if c.revision == revision] == ["b"]
     world.machines["b"].kill_agent()
     world.run(2 * GRACE)
-    assert [(c.host, c.completed) for c in world.documents.copies() if c.index] == [("a", True)]
+    assert [(c.host, c.completed) for c in world.documents.assignments() if c.index] == [
+        ("a", True)
+    ]

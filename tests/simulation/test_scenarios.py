@@ -2,8 +2,8 @@
 
 import pytest
 
-from serviced_sched.api import brake
-from serviced_sched.api.views import brake_report
+from serviced_sched.operations import hosts as brake
+from serviced_sched.operations.listings.views import brake_report
 from serviced_sched.store import layout
 from tests.simulation.scripting import GRACE, SESSION, apply, running
 
@@ -17,8 +17,7 @@ def containers(world):
 
 def brakes(world):
     return [
-        row["hosts"]
-        for row in brake_report(world.operator.do(world.operator.mirror.fresh_snapshot))
+        row["hosts"] for row in brake_report(world.operator.do(world.operator.cache.fresh_snapshot))
     ]
 
 
@@ -130,8 +129,8 @@ def test_a_leader_frozen_between_deciding_and_writing_is_refused_by_the_store(cl
     first = world.leader
 
     def updated():
-        copies = ((m.name, *each) for m in world.hosts for each in m.daemon.running().items())
-        return {(host, ref) for host, ref, task in copies if task.image == "v2"}
+        assignments = ((m.name, *each) for m in world.hosts for each in m.daemon.running().items())
+        return {(host, ref) for host, ref, task in assignments if task.image == "v2"}
 
     def freeze_half_way(writes):
         if len(updated()) == 2 and any(each.key.startswith(layout.ASSIGNMENTS) for each in writes):

@@ -1,6 +1,6 @@
 """Commits, as a history shows them."""
 
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.job import JobStatus
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
@@ -30,12 +30,16 @@ def _volume(record):
 def _summary(folder, data):
     match folder:
         case layout.ASSIGNMENTS:
-            document = layout.decode(data, Assignments)
-            copies = (f"#{c.serial} {c.service}/{c.index} {c.goal}" for c in document.copies)
-            return "LOST " * document.lost + ", ".join([*copies, *map(_volume, document.volumes)])
+            document = layout.decode(data, HostAssignments)
+            assignments = (
+                f"#{c.serial} {c.service}/{c.index} {c.goal}" for c in document.assignments
+            )
+            return "LOST " * document.lost + ", ".join(
+                [*assignments, *map(_volume, document.volumes)]
+            )
         case layout.STATUS:
-            copies = layout.decode(data, HostReport).copies.items()
-            return ", ".join(f"#{n} {'ready' if c.ready else c.phase}" for n, c in copies)
+            assignments = layout.decode(data, HostReport).assignments.items()
+            return ", ".join(f"#{n} {'ready' if c.ready else c.phase}" for n, c in assignments)
         case layout.SERVICES:
             service = layout.decode(data, Service)
             return f"v{service.version} x{service.instances} {service.state} {service.revision}"

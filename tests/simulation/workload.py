@@ -2,8 +2,8 @@
 
 from posixpath import basename
 
-from serviced_sched.api import brake, jobs, maintenance, volumes
-from serviced_sched.api.balancing import Rebalancing
+from serviced_sched.operations import hosts, jobs, volumes
+from serviced_sched.operations.rebalance import Rebalancing
 from tests.simulation import kinds
 from tests.simulation.kinds import BAD_TAGS, GOOD_TAGS, KINDS, WITH_DATA, kind_of, tag_of
 
@@ -48,15 +48,15 @@ class Workload:
             case 8:
                 operator.rollback(name)
             case 9:
-                operator.call(maintenance.drain, host, False, False)
+                operator.call(hosts.drain, host, False, False)
             case 10:
-                operator.call(draw.choice([maintenance.cordon, maintenance.uncordon]), host)
+                operator.call(draw.choice([hosts.cordon, hosts.uncordon]), host)
             case 11:
                 operator.call(rebalance)
             case 12 if open_jobs := world.intents.snapshot().open_jobs():
                 operator.call(jobs.cancel, draw.choice(open_jobs).id)
             case 13:
-                operator.call(maintenance.reschedule, name, draw.randrange(2), "", False)
+                operator.call(hosts.reschedule, name, draw.randrange(2), "", False)
             case 15 | 16:
                 self._rename(kind)
             case 17:
@@ -71,11 +71,11 @@ class Workload:
     def rule_on_hosts(self):
         dead = [machine.name for machine in self._world.hosts if machine.is_dead]
         if not dead or self._draw.random() < 0.4:
-            self._operator.call(brake.release)
+            self._operator.call(hosts.release)
         elif self._draw.random() < 0.6:
-            self._operator.call(brake.declare_dead, self._draw.choice(dead))
+            self._operator.call(hosts.declare_dead, self._draw.choice(dead))
         else:
-            self._operator.call(maintenance.remove_host, self._draw.choice(dead), True, False)
+            self._operator.call(hosts.remove_host, self._draw.choice(dead), True, False)
 
     def mend(self):
         """Only what no scheduler could do for its operator."""
@@ -84,14 +84,16 @@ class Workload:
         for machine in world.hosts:
             host = snapshot.hosts.get(machine.name)
             if host and host.cordon:
-                operator.call(maintenance.uncordon, machine.name)
+                operator.call(hosts.uncordon, machine.name)
             if host and machine.is_dead and host.ruling != "dead":
-                operator.call(brake.declare_dead, machine.name)
+                operator.call(hosts.declare_dead, machine.name)
         is_behind = any(s.name not in self._names.values() for s in self._stored().values())
-        if is_behind or any(c.service not in snapshot.services for c in world.documents.copies()):
+        if is_behind or any(
+            c.service not in snapshot.services for c in world.documents.assignments()
+        ):
             self._apply_all(self._names)
         if snapshot.restored:
-            operator.call(brake.release)
+            operator.call(hosts.release)
         barred = {job.service for job in snapshot.jobs.values() if snapshot.bars_update(job)}
         for kind, service in self._stored().items():
             # The dependents of a one-shot that was rolled back wait for a new version of it.
@@ -113,8 +115,12 @@ class Workload:
             service = snapshot.services.get(job.service)
             if not service or not job.aims_at(service) or service.state != "running":
                 continue
-            own = [copy for copy in world.documents.copies() if copy.service == service.key]
-            failing = any(snapshot.report(copy).is_failing for copy in own)
+            own = [
+                assignment
+                for assignment in world.documents.assignments()
+                if assignment.service == service.key
+            ]
+            failing = any(snapshot.report(assignment).is_failing for assignment in own)
             is_good = tag_of(service.task.image) in GOOD_TAGS
             # A crash counts against an update, whether the instance has recovered or stays down.
             reports = map(snapshot.report, own)
@@ -125,7 +131,7 @@ class Workload:
             for host, record in self._records() if failing else ():
                 is_needed = any(key in service.dependencies for key, _ in record.users)
                 if is_needed and world.machines[host].is_dead:
-                    operator.call(maintenance.remove_host, host, True, False)
+                    operator.call(hosts.remove_host, host, True, False)
 
     def _stored(self):
         """By kind: the services that are not removed."""
@@ -172,7 +178,7 @@ class Workload:
         for service in users:
             operator.command("stop", service.name)
         for _ in range(_STOP_PATIENCE):
-            if any(copy.service in keys for copy in world.documents.copies()):
+            if any(assignment.service in keys for assignment in world.documents.assignments()):
                 operator.process.sleep(1)
         slot = volume.slot if volume.per_instance else None
         operator.call(remove_volume, volumes.Wanted(volume.name, host=host, slot=slot))

@@ -11,11 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from serviced_sched.agent.working import host_volumes
-from serviced_sched.api import committing
+from serviced_sched.agent.worker import volumes
 from serviced_sched.model import address_range
-from serviced_sched.store import intents as store_intents
-from serviced_sched.store import journal, layout, staging
+from serviced_sched.operations import commit
+from serviced_sched.store import event_log, layout, staging, transactions
 from tests.simulation.invariants.addresses import Addresses
 from tests.simulation.invariants.containers import Containers
 from tests.simulation.invariants.data import DataSafety
@@ -156,7 +155,7 @@ class World(ExitStack):
     def stepped(self, machine):
         if machine.agent.refusal:
             self.kernel.fail("no unexpected exception", f"{machine.name}: {machine.agent.refusal}")
-        self.intents.on_view(machine.name, machine.agent.mirror)
+        self.intents.on_view(machine.name, machine.agent.cache)
 
     def container_changed(self, verb, machine, ref):
         self.kernel.note(machine.name, f"{verb} {ref.service}/{ref.slot} #{ref.serial}")
@@ -175,12 +174,12 @@ class World(ExitStack):
     def _stand_in(self, tiny_commits):
         """For the little that `Surroundings` does not reach."""
         stand_ins = [
-            (committing, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
-            (committing, "random", self.kernel.draw),
+            (commit, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
+            (commit, "random", self.kernel.draw),
             # The lowest free address is always the next, so that a careless reuse shows at once.
             (address_range, "crc32", lambda _: 0),
             # A worker asks this just after a start, with no wait in between.
-            (host_volumes, "mount_point_of", lambda p: self.last_starter.storage.mount_point_of(p)),
+            (volumes, "mount_point_of", lambda p: self.last_starter.storage.mount_point_of(p)),
         ]
         if tiny_commits:
             product = (m for name, m in sys.modules.items() if name.startswith("serviced_sched"))
@@ -191,8 +190,8 @@ class World(ExitStack):
                 (staging, "ROOM", _TINY_ROOM),
                 (staging, "CHUNK_BYTES", 2 * _TINY_BATCH),
                 (layout.batches, "__defaults__", (_TINY_BATCH,)),
-                (journal, "EVENTS_PER_PAGE", _TINY_PAGE),
-                (store_intents, "_TIDIED_AT_ONCE", 5),
+                (event_log, "EVENTS_PER_PAGE", _TINY_PAGE),
+                (transactions, "_TIDIED_AT_ONCE", 5),
             ]
         patcher = self.enter_context(pytest.MonkeyPatch.context())
         for stand_in in stand_ins:

@@ -7,11 +7,11 @@ from itertools import count, takewhile
 
 import pytest
 
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.store import backup_file, layout, staging
-from serviced_sched.store.backup import Copier, lacking
-from serviced_sched.store.backup_file import Backup
+from serviced_sched.store import backup as backup_file
+from serviced_sched.store import layout, staging
+from serviced_sched.store.backup import Backup, Copier, lacking
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Delete, Put
 from tests.store.helpers import create, eventually
@@ -21,7 +21,7 @@ SMALL = Backup({layout.CLUSTER: CLUSTER, "pools/a": b"\xff\0\r\n"}, 3, "2026-01-
 
 
 def document(revision):
-    return layout.encode(Assignments(copies=(Copy("a.web", 0, "h", 1, revision),)))
+    return layout.encode(HostAssignments(assignments=(Assignment("a.web", 0, "h", 1, revision),)))
 
 
 def decoded(data):

@@ -5,31 +5,31 @@ from contextlib import closing
 
 import pytest
 
-from serviced_sched.agent.tokens import publish_token, stored_token
-from serviced_sched.api import tokens
-from serviced_sched.api.committing import Change
-from serviced_sched.api.operations import Operations
 from serviced_sched.model.access import Grant
 from serviced_sched.model.secret import SealedSecret
+from serviced_sched.operations import tokens
+from serviced_sched.operations.commit import Change
+from serviced_sched.operations.services import Operations
+from serviced_sched.operations.tokens import publish_token, stored_token
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Copier
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put
-from serviced_sched.store.mirror import Mirror
-from serviced_sched.store.restoring import restore
+from serviced_sched.store.restore import restore
 from serviced_sched.store.sqlite import SqliteDatabase
 
 
 class Admin:
     def __init__(self, store):
         store.commit([Put(layout.CLUSTER, b'{"id":"ours","format":2}', None)])
-        self.store, self.mirror = store, Mirror(store, time.time, lambda: None)
-        self.operations = Operations(store, self.mirror, time.time)
+        self.store, self.cache = store, StoreCache(store, time.time, lambda: None)
+        self.operations = Operations(store, self.cache, time.time)
 
     def create(self, name):
-        return tokens.create(self.operations, self.mirror, name, "viewer", (), None)["token"]
+        return tokens.create(self.operations, self.cache, name, "viewer", (), None)["token"]
 
     def revoke(self, name):
-        tokens.revoke(self.operations, self.mirror, name)
+        tokens.revoke(self.operations, self.cache, name)
 
     def write(self, *records, deletions=()):
         self.operations.commit(lambda *_: Change({}, records, (), deletions))
@@ -77,9 +77,9 @@ def test_grants_and_changed_secrets_keep_their_present_state(admin):
 
     restore(admin.store, backup, replace=True)
 
-    with admin.mirror.current() as mirror:
-        assert mirror.snapshot.grants == narrowed
-        assert mirror.secrets == {"shop.pw": changed, "shop.removed": removed}
+    with admin.cache.current() as cache:
+        assert cache.snapshot.grants == narrowed
+        assert cache.secrets == {"shop.pw": changed, "shop.removed": removed}
 
 
 def test_another_clusters_tokens_are_not_kept(admin):

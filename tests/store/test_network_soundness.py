@@ -3,28 +3,30 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.network import Group, Subnet
 from serviced_sched.model.network_records import (
     Ingress,
     IngressPort,
-    Member,
+    NetworkMember,
     NetworkRecord,
     Peer,
     ServiceEndpoints,
 )
-from serviced_sched.model.settings import Settings
-from serviced_sched.store import layout, soundness
+from serviced_sched.store import layout, records
 from tests.support.builders import networked_host
 
 HOST = networked_host("a")
 GROUP = Group("shop", ("@edge", "shop.back.end"))
 SUBNET = Subnet("10.192.32.8/29", GROUP, (1, 0, 2))
-MEMBER = Member(0, "a.example", "10.192.32.10", "serving", ((80, "tcp", 8080),), ("db.local",))
+MEMBER = NetworkMember(
+    0, "a.example", "10.192.32.10", "serving", ((80, "tcp", 8080),), ("db.local",)
+)
 PORT = IngressPort(80, "tcp", "shop.web")
 SOUND = {
     "hosts/a": HOST,
-    "assignments/a": Assignments(1, 3, cluster="c", subnets=(SUBNET,)),
+    "assignments/a": HostAssignments(1, 3, cluster="c", subnets=(SUBNET,)),
     "endpoints/shop.db": ServiceEndpoints("10.192.0.1", (MEMBER,), ("fd00::1",), ((53, "udp"),)),
     "networks/@edge": NetworkRecord({"a": (SUBNET.cidr,)}, {"shop.db": ("pg.internal",)}),
     "peers/a": Peer("a.example", "10.192.0.2", HOST.network),
@@ -74,7 +76,7 @@ UNSOUND = [
 
 
 def read(key, value):
-    return soundness.decode(key, layout.encode(value), type(value))
+    return records.decode(key, layout.encode(value), type(value))
 
 
 def test_sound_records_are_read():

@@ -6,14 +6,14 @@ from itertools import count
 import pytest
 
 from serviced_sched.agent.membership import Membership
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.model.membership import Presence
-from serviced_sched.store import layout, restoring
-from serviced_sched.store.backup import RESTORING, Copier, RawCopy, cluster_in
-from serviced_sched.store.backup_file import Backup
+from serviced_sched.store import layout
+from serviced_sched.store import restore as restoring
+from serviced_sched.store.backup import RESTORING, Backup, Copier, RawCopy, cluster_in
 from serviced_sched.store.election import EPOCH, LOCK, Deposed, Election
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Delete, Put, StoreUnavailable
-from serviced_sched.store.restoring import restore
+from serviced_sched.store.restore import restore
 from tests.store.helpers import create
 from tests.support.waiting import until
 
@@ -33,19 +33,21 @@ def backup_of(records, epoch=0):
 
 
 def contents(store):
-    with closing(RawCopy(store, layout.FOLDERS, ())) as copy:
-        copy.refresh()
-    return {key: record.data for key, record in copy.records.items() if key not in (EPOCH, LOCK)}
+    with closing(RawCopy(store, layout.FOLDERS, ())) as assignment:
+        assignment.refresh()
+    return {
+        key: record.data for key, record in assignment.records.items() if key not in (EPOCH, LOCK)
+    }
 
 
 def wipe(store):
-    with closing(RawCopy(store, (*layout.FOLDERS, layout.AGENTS), ())) as copy:
-        copy.refresh()
-    store.commit([Delete(key, record.version) for key, record in copy.records.items()])
+    with closing(RawCopy(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
+        assignment.refresh()
+    store.commit([Delete(key, record.version) for key, record in assignment.records.items()])
 
 
 def member(store, name="a"):
-    presence = Presence(name, name, ("worker",), "", "", "1", 10)
+    presence = Member(name, name, ("worker",), "", "", "1", 10)
     return Membership(store, name, presence, lambda: None)
 
 

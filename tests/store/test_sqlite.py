@@ -9,8 +9,7 @@ import pytest
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.store.interface import Record, StoreUnavailable
-from serviced_sched.store.sqlite import SqliteDatabase
-from serviced_sched.store.sqlite_file import SCHEMA_VERSION
+from serviced_sched.store.sqlite import SCHEMA_VERSION, SqliteDatabase
 from tests.store.helpers import create
 
 

@@ -5,16 +5,16 @@ from itertools import count
 
 import pytest
 
-from serviced_sched.agent.leading.commanding import Commander
-from serviced_sched.agent.leading.sweeping import sweep
-from serviced_sched.api.operations import Operations
+from serviced_sched.agent.leader.commands import LeaderCommands
+from serviced_sched.agent.leader.maintenance import sweep
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.task import Task
+from serviced_sched.operations.services import Operations
 from serviced_sched.store import layout, staging
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Delete, Put, StoreUnavailable, size_of
-from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import definitions, service
 
@@ -41,7 +41,7 @@ class Intercepted:
 
 
 def mirror_of(store):
-    return Mirror(store, lambda: 1000.0, lambda: None)
+    return StoreCache(store, lambda: 1000.0, lambda: None)
 
 
 def operator(store):
@@ -56,16 +56,16 @@ def release(tag, services=SERVICES, padding=300):
     return definitions(*entries)
 
 
-def tag_in(mirror):
+def tag_in(cache):
     """The one release that it shows, which must be whole."""
-    with mirror.current():
-        assert not mirror.corrupt
-        own = [s for s in mirror.snapshot.services.values() if s.name != "other"]
+    with cache.current():
+        assert not cache.corrupt
+        own = [s for s in cache.snapshot.services.values() if s.name != "other"]
         if not own:
             return None
         [(tag, version)] = {(s.task.image, s.version) for s in own}
         assert len(own) == SERVICES
-        assert len(mirror.snapshot.history) == SERVICES * (version - 1)
+        assert len(cache.snapshot.history) == SERVICES * (version - 1)
         return tag
 
 
@@ -88,18 +88,18 @@ def leading(store):
 def test_every_write_leaves_a_whole_state_for_old_readers_new_readers_and_copies(
     small, connect, tmp_path
 ):
-    store, watcher, seen, copies = connect(), mirror_of(connect()), [], count()
+    store, watcher, seen, assignments = connect(), mirror_of(connect()), [], count()
 
     def checking(_, operations):
         assert sum(map(size_of, operations)) <= staging.ROOM + 500  # its conditions
         store.commit(operations)
         seen.append(tag := tag_in(watcher))
         assert tag_in(mirror_of(store)) == tag
-        with copy_of(store, tmp_path / f"{next(copies)}.db") as database:
-            copy = database.connect()
-            assert tag_in(mirror_of(copy)) == tag
-            operator(copy).apply(definitions({"name": "other"}))
-            assert (tag_in(mirror_of(copy)), raw(copy, [layout.STAGED])) == (tag, {})
+        with copy_of(store, tmp_path / f"{next(assignments)}.db") as database:
+            assignment = database.connect()
+            assert tag_in(mirror_of(assignment)) == tag
+            operator(assignment).apply(definitions({"name": "other"}))
+            assert (tag_in(mirror_of(assignment)), raw(assignment, [layout.STAGED])) == (tag, {})
 
     commands = operator(Intercepted(store, checking))
     commands.apply(release("v1"))
@@ -147,7 +147,7 @@ def test_a_crash_at_any_write_leaves_all_or_nothing(small, connect, applies):
 @slow_on_zookeeper
 def test_a_rival_at_any_write_only_makes_it_start_over(small, connect, rival):
     store = connect()
-    watcher, (term, mirror) = mirror_of(store), leading(store)
+    watcher, (term, cache) = mirror_of(store), leading(store)
     for position in count():
         for batch in layout.batches(Delete(key, r.version) for key, r in raw(store).items()):
             store.commit(batch)
@@ -159,13 +159,13 @@ def test_a_rival_at_any_write_only_makes_it_start_over(small, connect, rival):
                 if rival == "apply":
                     operator(store).apply(release("rival"))
                 else:
-                    Commander(term, mirror).roll_forward()
-                    sweep(term, mirror, mirror.fresh_snapshot(), 1000.0)
-                    assert mirror.overlay.is_pending or not raw(store, [layout.STAGED])
+                    LeaderCommands(term, cache).roll_forward()
+                    sweep(term, cache, cache.fresh_snapshot(), 1000.0)
+                    assert cache.overlay.is_pending or not raw(store, [layout.STAGED])
                 met.append(tag_in(watcher))
             store.commit(operations)
 
-        mirror.fresh_snapshot()
+        cache.fresh_snapshot()
         operator(Intercepted(store, racing)).apply(release("v2"))
         assert tag_in(watcher) == "v2"
         assert not watcher.overlay.abandoned
@@ -176,37 +176,37 @@ def test_a_rival_at_any_write_only_makes_it_start_over(small, connect, rival):
 
 
 def test_a_revision_that_is_swept_under_a_command_is_stored_again(store):
-    term, mirror = leading(store)
+    term, cache = leading(store)
     [only] = release("v1", 1).services
     key = layout.key(layout.REVISIONS, only.revision)
     store.commit([Put(key, layout.encode(only.task), None)])
 
     def sweeping(number, operations):
         if number == 0:
-            assert sweep(term, mirror, mirror.fresh_snapshot(), 1000.0) == [key]
+            assert sweep(term, cache, cache.fresh_snapshot(), 1000.0) == [key]
         store.commit(operations)
 
     operator(Intercepted(store, sweeping)).apply(release("v1", 1))
-    assert mirror.fresh_snapshot().services[only.key].task == only.task
+    assert cache.fresh_snapshot().services[only.key].task == only.task
 
 
 def test_a_damaged_chunk_hides_its_whole_change_unless_it_was_seen_intact(small, store, tmp_path):
     operator(store).apply(release("v1"))
     operator(store).apply(release("v2"))
-    term, mirror = leading(store)
-    mirror.fresh_snapshot()
+    term, cache = leading(store)
+    cache.fresh_snapshot()
     key = max(raw(store, [layout.STAGED]))
     store.commit([Put(key, b"{}", 0)])
 
     with copy_of(store, tmp_path / "copy.db") as database:
-        copy = database.connect()
-        with mirror_of(copy).current() as late:
+        assignment = database.connect()
+        with mirror_of(assignment).current() as late:
             assert key in late.corrupt
             assert {each.task.image for each in late.snapshot.services.values()} == {"v1"}
-        operator(copy).apply(release("v2"))
+        operator(assignment).apply(release("v2"))
         assert tag_in(late) == "v2"
 
-    Commander(term, mirror).roll_forward()
+    LeaderCommands(term, cache).roll_forward()
     assert (tag_in(mirror_of(store)), raw(store, [layout.STAGED])) == ("v2", {})
 
 
@@ -224,7 +224,7 @@ def test_a_record_that_fits_no_request_is_bad_input(store):
 
 def test_the_largest_records_are_staged_and_rolled_forward_under_a_fence(store):
     operator(store).apply(bulky(989_960, "abc"))
-    term, mirror = leading(store)
-    assert len(mirror.fresh_snapshot().services) == 3
-    Commander(term, mirror).roll_forward()
+    term, cache = leading(store)
+    assert len(cache.fresh_snapshot().services) == 3
+    LeaderCommands(term, cache).roll_forward()
     assert len(raw(store, [layout.REVISIONS, layout.STAGED])) == 3

@@ -19,8 +19,8 @@ from serviced_sched.store.interface import (
     TooLarge,
     size_of,
 )
-from serviced_sched.store.zookeeper.address import MAX_ROOT_LENGTH, Address
-from serviced_sched.store.zookeeper.client import Connection
+from serviced_sched.store.zookeeper.config import MAX_ROOT_LENGTH, EnsembleAddress
+from serviced_sched.store.zookeeper.connection import Connection
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.store.helpers import Follower, create
 from tests.support.waiting import until
@@ -38,13 +38,13 @@ def kazoo(zookeeper):
 @pytest.mark.parametrize(
     ("hosts", "root", "expected"),
     [
-        ("zk1:2181, zk-2.example.", "/r/", Address(("zk1:2181", "zk-2.example."), "/r")),
-        ("[::1]:2181/outer/inner", "/r", Address(("[::1]:2181",), "/outer/inner/r")),
-        ("127.0.0.1/", "/", Address(("127.0.0.1",), "")),
+        ("zk1:2181, zk-2.example.", "/r/", EnsembleAddress(("zk1:2181", "zk-2.example."), "/r")),
+        ("[::1]:2181/outer/inner", "/r", EnsembleAddress(("[::1]:2181",), "/outer/inner/r")),
+        ("127.0.0.1/", "/", EnsembleAddress(("127.0.0.1",), "")),
     ],
 )
 def test_addresses_are_understood(hosts, root, expected):
-    assert Address.parse(hosts, root) == expected
+    assert EnsembleAddress.parse(hosts, root) == expected
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_addresses_are_understood(hosts, root, expected):
 )
 def test_malformed_hosts_are_bad_input(hosts):
     with pytest.raises(BadInput, match="is not a ZooKeeper"):
-        Address.parse(hosts, "/r")
+        EnsembleAddress.parse(hosts, "/r")
 
 
 @pytest.mark.parametrize("root", ["", "r", "/a//b", "/a/..", "/a b", "/zookeeper", "/r" * 65])

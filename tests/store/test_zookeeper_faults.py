@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serviced_sched.store.interface import Delete, Put, Record, StoreUnavailable
-from serviced_sched.store.zookeeper.client import Client
+from serviced_sched.store.zookeeper.connection import Client
 from tests.store.helpers import LONG_SESSION, SHORT_SESSION, Follower, create, eventually, hold
 from tests.support.relay import Relay
 from tests.support.waiting import until

@@ -7,7 +7,7 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import HostNetwork
 from serviced_sched.model.network_records import ServiceEndpoints
@@ -42,18 +42,20 @@ def cluster(hosts, services=(), placed=None, pools=()):
     snapshot = Snapshot(pools={p.name: p for p in pools}, hosts={h.name: h for h in hosts})
     for order, each in enumerate(services):
         snapshot.services[each.key] = replace(each, order=order)
-    copies = {each.name: [] for each in hosts}
+    assignments = {each.name: [] for each in hosts}
     for name, homes in (placed or {}).items():
         owner = snapshot.services[f"default.{name}"]
         for index, home in enumerate(homes):
             if home not in (None, "-"):
-                serial = len(copies[home]) + 1
-                copies[home].append(
-                    Copy(owner.key, index, home, serial, owner.revision, claims=None)
+                serial = len(assignments[home]) + 1
+                assignments[home].append(
+                    Assignment(owner.key, index, home, serial, owner.revision, claims=None)
                 )
-    for name, own in copies.items():
-        snapshot.assignments[name] = Assignments(next_serial=len(own) + 1, copies=tuple(own))
-        snapshot.reports[name] = HostReport({copy.serial: UP_AND_READY for copy in own})
+    for name, own in assignments.items():
+        snapshot.host_assignments[name] = HostAssignments(
+            next_serial=len(own) + 1, assignments=tuple(own)
+        )
+        snapshot.reports[name] = HostReport({assignment.serial: UP_AND_READY for assignment in own})
     return snapshot
 
 
@@ -84,8 +86,8 @@ def definitions(*services, **top):
 
 def where(snapshot, name):
     """The host of each index that is assigned to run."""
-    own = (c for c in snapshot.copies() if c.service == f"default.{name}" and c.is_active)
-    return dict(sorted((copy.index, copy.host) for copy in own))
+    own = (c for c in snapshot.assignments() if c.service == f"default.{name}" and c.is_active)
+    return dict(sorted((assignment.index, assignment.host) for assignment in own))
 
 
 def spread(snapshot, name):
@@ -99,7 +101,7 @@ def reasons(snapshot, name):
 
 def addresses(snapshot):
     """Each copy's cluster address, by its id."""
-    documents = snapshot.assignments.items()
+    documents = snapshot.host_assignments.items()
     return {f"{host}-{n}": a for host, each in documents for n, a in each.addresses().items()}
 
 
@@ -107,8 +109,8 @@ def unaddressed(snapshot):
     """The ids of the copies that should have a cluster address, and have none."""
     known = addresses(snapshot)
     return [
-        copy.id
-        for copy in snapshot.copies()
-        if snapshot.hosts[copy.host].network and snapshot.task_of(copy).needs_address
-        if copy.goal != "follow" and copy.id not in known
+        assignment.id
+        for assignment in snapshot.assignments()
+        if snapshot.hosts[assignment.host].network and snapshot.task_of(assignment).needs_address
+        if assignment.goal != "follow" and assignment.id not in known
     ]

@@ -5,7 +5,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from serviced_sched.model.tls import KeyPair
+from serviced_sched.security.tls import KeyPair
 
 
 class Authority:

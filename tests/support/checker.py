@@ -22,9 +22,17 @@ class Instance(NamedTuple):
     stores: dict  # volume: datastore
 
     @classmethod
-    def of(cls, copy):
-        stores = {volume: claim.datastore for volume, claim in claimed_disks(copy.claims).items()}
-        return cls(copy.service, copy.index, copy.host, claimed_devices(copy.claims), stores)
+    def of(cls, assignment):
+        stores = {
+            volume: claim.datastore for volume, claim in claimed_disks(assignment.claims).items()
+        }
+        return cls(
+            assignment.service,
+            assignment.index,
+            assignment.host,
+            claimed_devices(assignment.claims),
+            stores,
+        )
 
 
 class Checker:
@@ -32,10 +40,10 @@ class Checker:
 
     def __init__(self, snapshot, meanings):
         self.snapshot, self.meanings = snapshot, meanings
-        self.instances = [Instance.of(copy) for copy in snapshot.copies()]
+        self.instances = [Instance.of(assignment) for assignment in snapshot.assignments()]
         self.disks = {
             (disk.service, disk.index, disk.volume): (disk.datastore, host)
-            for host, document in snapshot.assignments.items()
+            for host, document in snapshot.host_assignments.items()
             for disk in (record.disk for record in document.volumes if record.datastore)
         }
 
@@ -118,11 +126,11 @@ class Checker:
         subnets = list(network.subnets(new_prefix=29))[4:]
         usable = sum(not any(single in subnet for single in singles) for subnet in subnets)
         held = Counter(
-            (name, _bridge_sharers(self.snapshot.services[copy.service]))
-            for name, document in self.snapshot.assignments.items()
+            (name, _bridge_sharers(self.snapshot.services[assignment.service]))
+            for name, document in self.snapshot.host_assignments.items()
             for subnet in document.subnets or ()
-            for copy in document.copies
-            if copy.serial == max(subnet.serials)
+            for assignment in document.assignments
+            if assignment.serial == max(subnet.serials)
         )
         counts = Counter(
             (each.host, _bridge_sharers(self.snapshot.services[each.service]))

@@ -19,7 +19,7 @@ import httpx
 import psutil
 
 from serviced_sched.client import Client, Unreachable
-from serviced_sched.model.membership import Cluster as ClusterRecord
+from serviced_sched.model.cluster import Cluster as ClusterRecord
 from serviced_sched.runtime.process.runtime import ProcessRuntime
 from serviced_sched.store import layout
 from serviced_sched.store.interface import StoreUnavailable
@@ -272,8 +272,8 @@ class Cluster:
                 if "process" in agent.flags.get("runtime", ()):
                     folder = agent.flags["data_dir"] / agent.name
                     runtime = ProcessRuntime(cluster, agent.name, "127.0.0.1", folder)
-                    for copy in runtime.observe():
-                        runtime.remove(copy.ref)
+                    for assignment in runtime.observe():
+                        runtime.remove(assignment.ref)
             remove_cluster(self._engine, cluster)
 
     def _remove_volumes(self):

@@ -15,21 +15,30 @@ _SPECS = "128,1,0,1,1,1|0,0,0,0,0,0;1073741824,1000000,1048576,16,8,12|sharedfil
 
 def ganeti_text(snapshot: Snapshot) -> str:
     """Only what is placed is written. Memory is rounded down to MiB."""
-    standbys = {copy.service: copy.host for copy in snapshot.copies() if copy.goal == "standby"}
-    active = (copy for copy in snapshot.copies() if copy.is_active)
+    standbys = {
+        assignment.service: assignment.host
+        for assignment in snapshot.assignments()
+        if assignment.goal == "standby"
+    }
+    active = (assignment for assignment in snapshot.assignments() if assignment.is_active)
     used: Counter[str] = Counter()
     instances = []
-    for copy in sorted(active, key=lambda copy: snapshot.services[copy.service].order):
-        service, second = snapshot.services[copy.service], standbys.get(copy.service, "")
+    for assignment in sorted(
+        active, key=lambda assignment: snapshot.services[assignment.service].order
+    ):
+        service, second = (
+            snapshot.services[assignment.service],
+            standbys.get(assignment.service, ""),
+        )
         if service.instances != 1:
             raise BadInput(f"{service.key} is not one instance, as each of Ganeti's is; split it")
-        used[copy.host] += service.memory // MIB
+        used[assignment.host] += service.memory // MIB
         tags = [
             f"{_EXCLUSIVE}:{t}" for t in service.tags if Affinity(tag=t) in service.anti_affinity
         ]
         instances.append(
             f"{service.name}|{service.memory // MIB}|0|{_cores(service.cpu, service.key)}|running"
-            f"|{'Y' if service.movable else 'N'}|{copy.host}|{second}"
+            f"|{'Y' if service.movable else 'N'}|{assignment.host}|{second}"
             f"|{'drbd' if second else 'sharedfile'}|{','.join(tags)}|1|-|N"
         )
     nodes = []

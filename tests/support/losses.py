@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.formats.load import load_snapshot
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, service
 from tests.support.checker import Checker
 from tests.support.random_clusters import MEANINGS, random_cluster
@@ -40,7 +40,7 @@ def settled_cluster(draw, make=random_cluster):
         snapshot.hosts[name] = replace(each, unreachable_since=None, **roomier)
     snapshot = preview(snapshot, 0).outcome
     for key, each in snapshot.services.items():
-        count = sum(copy.service == key for copy in snapshot.copies())
+        count = sum(assignment.service == key for assignment in snapshot.assignments())
         snapshot.services[key] = replace(each, instances=count)
     return snapshot
 
@@ -50,9 +50,9 @@ def fewest_stuck(snapshot, gone):
     snapshot = snapshot.fork()
     for name in gone:
         snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-999)
-        snapshot.assignments[name] = replace(snapshot.assignments[name], lost=True)
+        snapshot.host_assignments[name] = replace(snapshot.host_assignments[name], lost=True)
     checker, seen = Checker(snapshot, MEANINGS), {}
-    slots = frozenset((c.service, c.index) for c in snapshot.copies() if c.host in gone)
+    slots = frozenset((c.service, c.index) for c in snapshot.assignments() if c.host in gone)
 
     def search(left, placed):
         if placed in seen:

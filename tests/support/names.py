@@ -1,6 +1,6 @@
 """The leader's records as the agent's DNS reads them, without a store."""
 
-from serviced_sched.agent.names.lookups import names_on
+from serviced_sched.agent.dns.resolver import names_on
 from serviced_sched.model.network_records import NetworkRecord
 
 

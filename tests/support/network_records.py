@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.working.host_link import HostLink
+from serviced_sched.agent.worker.session import WorkerSession
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
-from serviced_sched.store import layout, soundness
+from serviced_sched.store import layout, records
 
 KINDS = {
     layout.PEERS: Peer,
@@ -16,25 +16,27 @@ KINDS = {
 
 def report_network(monkeypatch):
     """Each worker says that every address is in place. Returns a table for their NetworkReports."""
-    said, publish = {}, HostLink.publish
+    said, publish = {}, WorkerSession.publish
 
     def with_network(link, host, report, **options):
         given = link.document.addresses()
-        copies = {
+        assignments = {
             serial: replace(own, on_network=True, endpoints=_forwarded(link, serial, own))
-            for serial, own in report.copies.items()
+            for serial, own in report.assignments.items()
             if serial in given and own.container
         }
-        report = replace(report, copies=report.copies | copies, network=said.get(host.name))
+        report = replace(
+            report, assignments=report.assignments | assignments, network=said.get(host.name)
+        )
         return publish(link, host, report, **options)
 
-    monkeypatch.setattr(HostLink, "publish", with_network)
+    monkeypatch.setattr(WorkerSession, "publish", with_network)
     return said
 
 
 def _forwarded(link, serial, report):
     """As the Docker runtime reports them: the ingress ports are among the endpoints, marked."""
-    tasks = [link.tasks.get(c.revision) for c in link.document.copies if c.serial == serial]
+    tasks = [link.tasks.get(c.revision) for c in link.document.assignments if c.serial == serial]
     ports = {(p.published, p.protocol) for t in tasks if t for p in t.ports if p.ingress}
     return tuple(
         replace(endpoint, ingress=True)
@@ -49,7 +51,7 @@ def network_records(sim):
     stored = feed.poll()
     feed.close()
     return {
-        key: (soundness.decode(key, record.data, KINDS[key.partition("/")[0]]), record.version)
+        key: (records.decode(key, record.data, KINDS[key.partition("/")[0]]), record.version)
         for key, record in stored.items()
         if record
     }

@@ -1,7 +1,7 @@
 """A host's view of the cluster network, made by hand."""
 
 from serviced_sched.model.network import Group, HostNetwork, gateway_of, subnet_of
-from serviced_sched.model.network_records import Member, Peer
+from serviced_sched.model.network_records import NetworkMember, Peer
 from serviced_sched.model.network_view import LocalContainer
 
 
@@ -12,7 +12,7 @@ def container(address, app="shop", networks=("shop.default",), internal=False, *
 
 
 def member(index, address, host="b", serving=True, **keys):
-    return Member(index, host, address, "serving" if serving else "idle", **keys)
+    return NetworkMember(index, host, address, "serving" if serving else "idle", **keys)
 
 
 def peer(number, kind="wireguard"):

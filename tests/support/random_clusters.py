@@ -2,18 +2,18 @@
 
 from msgspec.structs import replace
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model.access import Grant, Quota
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.container_options import ContainerOptions
 from serviced_sched.model.devices import Device, DeviceRequest, device_claim
 from serviced_sched.model.host import Pool, Size
 from serviced_sched.model.network import NetworkUse
 from serviced_sched.model.report import UP_AND_READY, HostReport
 from serviced_sched.model.service import Affinity, Spread
-from serviced_sched.model.settings import Settings
 from serviced_sched.model.storage import Datastore, VolumeId, VolumeRecord, disk_claim
 from serviced_sched.model.task import Port, Task, Volume
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, leave_subnets, networked_host, service
 from tests.support.checker import Checker
 
@@ -222,7 +222,7 @@ def _place_some(draw, snapshot):
                 continue
             new = draw.choice(places)
             checker.add(new)
-            document = snapshot.assignments[new.host]
+            document = snapshot.host_assignments[new.host]
             disks = tuple(
                 VolumeRecord(
                     VolumeId(each.app, "disk", volume, True, index, each.name),
@@ -239,16 +239,20 @@ def _place_some(draw, snapshot):
                     *(disk_claim(v, snapshot.datastores[s]) for v, s in new.stores.items()),
                 )
                 serial = document.next_serial
-                copy = Copy(each.key, index, new.host, serial, each.revision, claims=claims)
-                document = replace(
-                    document, next_serial=serial + 1, copies=(*document.copies, copy)
+                assignment = Assignment(
+                    each.key, index, new.host, serial, each.revision, claims=claims
                 )
-            snapshot.assignments[new.host] = document
+                document = replace(
+                    document,
+                    next_serial=serial + 1,
+                    assignments=(*document.assignments, assignment),
+                )
+            snapshot.host_assignments[new.host] = document
             snapshot.reports[new.host] = HostReport(
-                {c.serial: UP_AND_READY for c in document.copies}
+                {c.serial: UP_AND_READY for c in document.assignments}
             )
 
 
 def _cut_off(snapshot, name, lost):
     snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-999 if lost else -1)
-    snapshot.assignments[name] = replace(snapshot.assignments[name], lost=lost)
+    snapshot.host_assignments[name] = replace(snapshot.host_assignments[name], lost=lost)

@@ -3,24 +3,22 @@
 from collections import defaultdict
 from concurrent.futures import Executor, Future
 
-from serviced_sched.agent.leading.leader import Leader
+from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership
 from serviced_sched.agent.saved_state import SavedState
-from serviced_sched.agent.working.host_link import HostLink
-from serviced_sched.agent.working.lease import Lease
-from serviced_sched.agent.working.worker import Worker
-from serviced_sched.api import maintenance
-from serviced_sched.api.jobs import job_report, jobs_report
-from serviced_sched.api.listings.selection import Selection
-from serviced_sched.api.operations import Operations
-from serviced_sched.api.views import Viewer
-from serviced_sched.model.job import JobOptions
-from serviced_sched.model.membership import FORMAT_VERSION, Presence
-from serviced_sched.planning.queue.options import parse_dependency
-from serviced_sched.store import journal
+from serviced_sched.agent.worker.session import Lease, WorkerSession
+from serviced_sched.agent.worker.worker import Worker
+from serviced_sched.model.cluster import FORMAT_VERSION, Member
+from serviced_sched.model.job import JobOptions, parse_dependency
+from serviced_sched.operations import hosts as maintenance
+from serviced_sched.operations.jobs import job_report, jobs_report
+from serviced_sched.operations.listings.query import Selection
+from serviced_sched.operations.listings.views import Viewer
+from serviced_sched.operations.services import Operations
+from serviced_sched.store import event_log
+from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Delete, StoreUnavailable
-from serviced_sched.store.mirror import Mirror
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import definitions, host
 from tests.support.fake_runtime import FakeRuntime
@@ -59,13 +57,13 @@ class Severable:
         return getattr(self._inner, name)
 
 
-class Member:
+class SimulatedAgent:
     """One run of an agent."""
 
     def __init__(self, simulation, name, role):
         self.run = f"run-{simulation.next_run()}"
         self.store = Severable(simulation.database.connect())
-        presence = Presence(self.run, name, (role,), "", "", "", 10.0, FORMAT_VERSION)
+        presence = Member(self.run, name, (role,), "", "", "", 10.0, FORMAT_VERSION)
         self.membership = Membership(self.store, name, presence, _ignore)
         while not self.membership.joined:
             self.membership.step(simulation.now)
@@ -87,8 +85,8 @@ class Simulation:
         self._runs = 0
         self._woken = False
         self.store = self.database.connect()
-        self.mirror = Mirror(self.store, self.clock, _ignore)
-        self.operator = Operations(self.store, self.mirror, self.clock)
+        self.cache = StoreCache(self.store, self.clock, _ignore)
+        self.operator = Operations(self.store, self.cache, self.clock)
         for each in hosts:
             self.add_host(host(each) if isinstance(each, str) else each)
         self.scheduler = None
@@ -114,8 +112,8 @@ class Simulation:
     def start_agent(self, name, **options):
         if name in self.workers:
             self.kill_agent(name)
-        member = Member(self, name, "worker")
-        link = HostLink(member.store, member.cluster, name, self._wake, self.disks[name])
+        member = SimulatedAgent(self, name, "worker")
+        link = WorkerSession(member.store, member.cluster, name, self._wake, self.disks[name])
         offered = {"docker": self.runtimes[name]} if "docker" in self.hosts[name].runtimes else {}
         worker = Worker(
             self.hosts[name], link, offered, Inline(), self._wake, Lease(self.steady, 10), **options
@@ -143,12 +141,12 @@ class Simulation:
     def change_leader(self):
         if self.scheduler:
             self.scheduler.store.close()
-        self.scheduler = member = Member(self, "scheduler", "scheduler")
-        self.leaders_mirror = mirror = Mirror(member.store, self.clock, self._wake, self.steady)
+        self.scheduler = member = SimulatedAgent(self, "scheduler", "scheduler")
+        self.leaders_mirror = cache = StoreCache(member.store, self.clock, self._wake, self.steady)
         election = Election(member.store, "scheduler", member.run)
         self.leader = Leader(
             election,
-            mirror,
+            cache,
             "scheduler",
             member.run,
             self.clock,
@@ -179,7 +177,7 @@ class Simulation:
                 invariant()
 
     def snapshot(self):
-        return self.mirror.fresh_snapshot()
+        return self.cache.fresh_snapshot()
 
     def ps(self, *names):
         return self._viewer.of(self.snapshot()).instances(Selection(names))
@@ -215,8 +213,10 @@ class Simulation:
         return [(job["kind"], job["state"]) for job in jobs_report(self.snapshot())]
 
     def events(self, source="leader"):
-        with self.mirror.current() as mirror:
-            return [e for page in journal.pages_of(mirror.event_pages, source) for e in page.events]
+        with self.cache.current() as cache:
+            return [
+                e for page in event_log.pages_of(cache.event_pages, source) for e in page.events
+            ]
 
     def containers(self, name=None, state="running"):
         """What really runs, as sorted (index, host, container id)."""

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.settings import Settings
+from serviced_sched.agent.config import AgentConfig
 from serviced_sched.api.server import ApiServer
-from serviced_sched.cli.launching.serving import listen_on, url_of
+from serviced_sched.cli.launch.process import listen_on, url_of
 from serviced_sched.client import Client
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import Host
-from serviced_sched.model.membership import Presence
-from serviced_sched.model.report import SETTLED, CopyReport, HostReport
+from serviced_sched.model.report import SETTLED, AssignmentReport, HostReport
 from serviced_sched.model.task import Task
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
@@ -46,7 +46,7 @@ class Stage:
             self._store = database.connect()
             listener = listen_on("127.0.0.1:0")
             self.url = url_of(*listener.getsockname())
-            settings = Settings("sched-1", self._folder, ("scheduler",), TOKEN, url=self.url)
+            settings = AgentConfig("sched-1", self._folder, ("scheduler",), TOKEN, url=self.url)
             self.agent = Agent(settings, database.connect(), "SQLite")
             self.agent.start()
             stack.callback(self.agent.stop)
@@ -65,7 +65,7 @@ class Stage:
 
     def join(self, *hosts):
         for each in hosts:
-            presence = Presence(each.name, each.name, ("worker",), "", "", __version__, 10.0)
+            presence = Member(each.name, each.name, ("worker",), "", "", __version__, 10.0)
             self._store.commit(
                 [
                     Put(layout.key(layout.AGENTS, each.name), layout.encode(presence), None, True),
@@ -120,23 +120,27 @@ class Stage:
                     return
                 for key, record in feed.poll().items():
                     name = key.partition("/")[2]
-                    copies = layout.decode(record.data, Assignments).copies
+                    assignments = layout.decode(record.data, HostAssignments).assignments
                     if self._store.read([layout.key(layout.AGENTS, name)]):
-                        self.report(name, copies={c.serial: self._fate(c) for c in copies})
+                        self.report(
+                            name, assignments={c.serial: self._fate(c) for c in assignments}
+                        )
 
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         for step in (thread.join, woken.set, ended.set):  # they run in reverse
             stack.callback(step)
 
-    def _fate(self, copy):
-        report = SETTLED[copy.goal]
+    def _fate(self, assignment):
+        report = SETTLED[assignment.goal]
         if not report.ready:
             return report
-        key = layout.key(layout.REVISIONS, copy.revision)
+        key = layout.key(layout.REVISIONS, assignment.revision)
         image = layout.decode(self._store.read([key])[key].data, Task).image
         if image == "broken":
-            return CopyReport("restarting", message=self.complaint, next_try=time.time() + 600)
+            return AssignmentReport(
+                "restarting", message=self.complaint, next_try=time.time() + 600
+            )
         if image == "slow":
-            return CopyReport("running", "starting", started_at=copy.since)
-        return replace(report, started_at=copy.since, ready_at=copy.since)
+            return AssignmentReport("running", "starting", started_at=assignment.since)
+        return replace(report, started_at=assignment.since, ready_at=assignment.since)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from serviced_sched.cli import backup_files
+from serviced_sched.cli import direct_store
 from serviced_sched.model import format_1
 from serviced_sched.store import layout
 from tests.support.cluster import importing_from
@@ -88,10 +88,10 @@ def test_up_carries_on_from_the_releases_folder_or_backup(tmp_path, release, way
         (tmp_path / "backup").write_bytes(machine.client.backup())
         old.signal()
 
-        records = backup_files.load(str(tmp_path / "backup")).records
+        records = direct_store.load(str(tmp_path / "backup")).records
         machine.run("restore", "backup", "--data-dir", "restored")
         machine.run("backup", "again", "--data-dir", "restored")
-        assert backup_files.load(str(tmp_path / "again")).records == records | {
+        assert direct_store.load(str(tmp_path / "again")).records == records | {
             layout.RESTORED: b"{}"
         }
         if way == "backup":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from ipaddress import ip_address
 
-from serviced_sched.agent.names.lookups import address_of
+from serviced_sched.agent.dns.resolver import address_of
 
 _FRESH_FOR, _RETRY_AFTER = 60.0, 5.0
 _FIRST_PATIENCE = 1.0

@@ -7,7 +7,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from serviced_sched.agent.network.imports import importer_of
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.network import Subnet, gateway_of, subnet_of
 from serviced_sched.model.network_view import LocalContainer
 from serviced_sched.model.service import NO_TASK
@@ -16,7 +16,7 @@ from serviced_sched.runtime.interface import Observed
 
 
 def local_containers(
-    document: Assignments,
+    document: HostAssignments,
     tasks: Mapping[str, Task],
     seen: Mapping[int, Observed],
     earlier: Iterable[LocalContainer] = (),
@@ -26,12 +26,12 @@ def local_containers(
     A container that the document no longer lists keeps its place for as long as it exists. It may
     be finishing its requests, or the store may have gone back in time.
     """
-    copies = {copy.serial: copy for copy in document.copies}
+    assignments = {assignment.serial: assignment for assignment in document.assignments}
     listed = {
-        serial: _container(copies[serial], address, subnet, tasks, seen.get(serial))
+        serial: _container(assignments[serial], address, subnet, tasks, seen.get(serial))
         for subnet in document.subnets or ()
         for serial, address in subnet.addresses()
-        if serial in copies
+        if serial in assignments
     }
     _expect_addresses(listed, seen)
     taken = {address for c in listed.values() for address in (c.address, c.real_address)}
@@ -44,35 +44,39 @@ def local_containers(
 
 
 def docker_ports(
-    document: Assignments, tasks: Mapping[str, Task], seen: Mapping[int, Observed]
+    document: HostAssignments, tasks: Mapping[str, Task], seen: Mapping[int, Observed]
 ) -> tuple[tuple[str, int, Protocol], ...]:
     """Each service with each fixed port that Docker may publish for it here."""
     ports = set()
-    for copy in document.copies:
-        link = seen[copy.serial].link if copy.serial in seen else None
-        for port in tasks.get(copy.revision, NO_TASK).ports:
+    for assignment in document.assignments:
+        link = seen[assignment.serial].link if assignment.serial in seen else None
+        for port in tasks.get(assignment.revision, NO_TASK).ports:
             if port.published and (not port.ingress or (link and link.is_local)):
-                ports.add((copy.service, port.published, port.protocol))
+                ports.add((assignment.service, port.published, port.protocol))
     return tuple(sorted(ports))
 
 
 def _container(
-    copy: Copy, address: str, subnet: Subnet, tasks: Mapping[str, Task], seen: Observed | None
+    assignment: Assignment,
+    address: str,
+    subnet: Subnet,
+    tasks: Mapping[str, Task],
+    seen: Observed | None,
 ) -> LocalContainer:
-    task, link = tasks.get(copy.revision, NO_TASK), seen and seen.link
+    task, link = tasks.get(assignment.revision, NO_TASK), seen and seen.link
     own_dns = task.container.dns
     asks_agent = seen and seen.name_server and seen.name_server not in own_dns
     return LocalContainer(
-        copy.serial,
-        copy.service,
-        copy.index,
+        assignment.serial,
+        assignment.service,
+        assignment.index,
         address,
         replace(subnet.group, networks=subnet.networks),
         seen.name_server if seen and asks_agent else gateway_of(subnet.cidr),
         bool(own_dns),
         link.address if link and link.address != address else "",
         link.pid if link else 0,
-        importer_of(copy.service, copy.index, task),
+        importer_of(assignment.service, assignment.index, task),
     )
 
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import msgspec
 from dns.message import Message
 
-from serviced_sched.agent.names import transport
+from serviced_sched.agent.dns import transport
 from serviced_sched.agent.network.importers import Importers
 from serviced_sched.agent.network.names import Names
 from serviced_sched.agent.network.protocol import (

@@ -5,12 +5,10 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from serviced_sched.agent.network.view import RECORD_KINDS
-from serviced_sched.model.membership import Cluster
+from serviced_sched.model.cluster import Cluster, Settings
 from serviced_sched.model.network import DEFAULT_RANGE
-from serviced_sched.model.settings import Settings
-from serviced_sched.store import layout, soundness
-from serviced_sched.store.interface import Feed, Record, Store
-from serviced_sched.store.validation import folder_of
+from serviced_sched.store import layout, records
+from serviced_sched.store.interface import Feed, Record, Store, folder_of
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +92,7 @@ class RecordFollower:
 
 def _decoded(key: str, record: Record | None, kind: type) -> object:
     try:
-        return soundness.decode(key, record.data, kind) if record else None
+        return records.decode(key, record.data, kind) if record else None
     except layout.CorruptRecord as error:
         log.error("ignoring the record %s: %s", key, error)
         return None

@@ -5,8 +5,8 @@ import time
 from functools import cache, partial
 from typing import NamedTuple
 
-from serviced_sched.agent.loop import Loop
 from serviced_sched.agent.network.imports import routes_of
+from serviced_sched.agent.system import Loop
 from serviced_sched.model.network_view import HostView
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.container_rules import ContainerRules, install

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from serviced_sched.model.import_texts import address_at, port_at
 from serviced_sched.model.imports import Import, Importer, IndexedPort
 from serviced_sched.model.names import service_key, split_key
-from serviced_sched.model.network_records import Member, ServiceEndpoints
+from serviced_sched.model.network_records import NetworkMember, ServiceEndpoints
 from serviced_sched.model.task import Protocol, Task
 from serviced_sched.runtime.network.container_rules import LOCALHOST, Redirect
 
@@ -88,13 +88,13 @@ def _is_reached_at(host: str) -> bool:
     return ":" not in host and not host.startswith("127.")
 
 
-def _one_for_each_index(members: list[Member]) -> Iterable[Member]:
+def _one_for_each_index(members: list[NetworkMember]) -> Iterable[NetworkMember]:
     """The newest that serves, or else the newest: peers must meet before they can be healthy."""
     preferred_last = sorted(members, key=lambda member: member.state == "serving")
     return {member.index: member for member in preferred_last}.values()
 
 
-def _destinations(wanted: Import, members: Iterable[Member]) -> list[_Destination]:
+def _destinations(wanted: Import, members: Iterable[NetworkMember]) -> list[_Destination]:
     return [
         (each.address, port) for each in members if (port := port_at(wanted.target, each.index))
     ]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.loop import Loop
 from serviced_sched.agent.network.addresses import HostAddresses
 from serviced_sched.agent.network.containers import docker_ports, local_containers
 from serviced_sched.agent.network.control import DaemonControl
@@ -20,7 +19,8 @@ from serviced_sched.agent.network.view import (
     select,
     with_ip_addresses,
 )
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.agent.system import Loop
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import Attachment, HostNetwork
 from serviced_sched.model.network_view import HostView, LocalContainer, NetworkSettings
@@ -100,7 +100,7 @@ class NetworkLink:
 
     def observe(
         self,
-        document: Assignments,
+        document: HostAssignments,
         tasks: Mapping[str, Task],
         seen: Mapping[int, Observed],
         *,

@@ -17,10 +17,10 @@ import dns.rrset
 from dns.message import Message
 from dns.rdatatype import SRV, A
 
-from serviced_sched.model.discovery import ZONE
+from serviced_sched.model.endpoints import ZONE
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import Group
-from serviced_sched.model.network_records import Member, ServiceEndpoints
+from serviced_sched.model.network_records import NetworkMember, ServiceEndpoints
 from serviced_sched.model.network_view import HostView
 
 TTL = 2
@@ -162,7 +162,7 @@ def _addresses_for(service: ServiceEndpoints, match: _Match) -> list[str]:
     return [service.address] if service.address and not match.wants_instances else serving
 
 
-def _members_for(service: ServiceEndpoints, match: _Match) -> list[Member]:
+def _members_for(service: ServiceEndpoints, match: _Match) -> list[NetworkMember]:
     """An index has its name before it is healthy, so that the members of a cluster can meet."""
     if match.slot is None:
         return _serving(list(service.members))
@@ -170,11 +170,11 @@ def _members_for(service: ServiceEndpoints, match: _Match) -> list[Member]:
     return (_serving(own) or own[::-1])[:1]
 
 
-def _serving(members: list[Member]) -> list[Member]:
+def _serving(members: list[NetworkMember]) -> list[NetworkMember]:
     return [member for member in members if member.state == "serving"]
 
 
-def _addresses(members: list[Member]) -> list[str]:
+def _addresses(members: list[NetworkMember]) -> list[str]:
     return [member.address for member in members]
 
 

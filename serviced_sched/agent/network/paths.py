@@ -10,8 +10,8 @@ from typing import TypeVar
 import httpx
 import msgspec
 
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import Host
-from serviced_sched.model.membership import Presence
 from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.network_paths import (
     MOST_PATHS,
@@ -25,7 +25,7 @@ from serviced_sched.model.network_paths import (
     judge,
     tunnel_between,
 )
-from serviced_sched.model.tls import client_context, explain, tls_error_behind
+from serviced_sched.security.tls import client_context, explain, tls_error_behind
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ STEPS = 3  # the targets begin to listen, the sources send, and the targets say 
 
 def examine_paths(
     hosts: Mapping[str, Host],
-    agents: Mapping[str, Presence],
+    agents: Mapping[str, Member],
     origin: str,
     only: Collection[str],
     ca_file: Path | None,
@@ -98,9 +98,7 @@ def _result(
 
 
 class _Calls:
-    def __init__(
-        self, agents: Mapping[str, Presence], ca_file: Path | None, timeout: float
-    ) -> None:
+    def __init__(self, agents: Mapping[str, Member], ca_file: Path | None, timeout: float) -> None:
         self.failures: dict[str, str] = {}  # by host
         self._agents, self._ca_file, self._timeout = agents, ca_file, timeout
 

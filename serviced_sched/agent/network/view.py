@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from serviced_sched.model.access import covers
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import subnet_of
 from serviced_sched.model.network_records import (
@@ -14,7 +15,6 @@ from serviced_sched.model.network_records import (
     ServiceEndpoints,
 )
 from serviced_sched.model.network_view import HostView, LocalContainer
-from serviced_sched.model.patterns import covers
 from serviced_sched.store import layout
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from fastapi import Depends, Request, Response
 
-from serviced_sched.api.access import ThisAgent
-from serviced_sched.api.routes.shared import operator_router
-from serviced_sched.store import backup_file
+from serviced_sched.api.auth import ThisAgent
+from serviced_sched.api.routing import operator_router
+from serviced_sched.store import backup as backup_file
 from serviced_sched.store.backup import Copier
 
 router = operator_router()

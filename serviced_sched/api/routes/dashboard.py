@@ -10,10 +10,10 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
 from serviced_sched.api import dashboard
-from serviced_sched.api.access import TheToken, allow
-from serviced_sched.api.overseeing import Overseer
-from serviced_sched.api.routes.shared import operator_router
-from serviced_sched.api.views import Json
+from serviced_sched.api.auth import TheToken, allow
+from serviced_sched.api.dashboard.overview import OverviewCache
+from serviced_sched.api.routing import operator_router
+from serviced_sched.operations.listings.views import Json
 
 router = operator_router()
 pages = APIRouter(include_in_schema=False)
@@ -53,7 +53,7 @@ def overview(
     unless: Annotated[str, Query(max_length=64, description="The last answer's `tag`")] = "",
 ) -> Response:
     """The cluster at a glance, for polling. If nothing has changed, only `tag` and `lag`."""
-    overseer: Overseer = request.app.state.overseer
+    overseer: OverviewCache = request.app.state.overseer
     tag, lag, content = overseer.overview(token.apps)
     body = msgspec.json.encode({"tag": tag, "lag": lag} | ({} if tag == unless else content))
     return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from serviced_sched.api import grants
-from serviced_sched.api.access import ThisAgent, allow
-from serviced_sched.api.routes.shared import MAX_NAMES, Body, TheOperations, operator_router
-from serviced_sched.api.views import Json
+from serviced_sched.api.auth import ThisAgent, allow
+from serviced_sched.api.routing import MAX_NAMES, Body, TheOperations, operator_router
+from serviced_sched.operations import grants
+from serviced_sched.operations.listings.views import Json
 
 router = operator_router()
 
@@ -32,7 +32,7 @@ class GrantRequest(Body):
 @allow("viewer", per_app=True)
 def list_grants(agent: ThisAgent) -> list[Json]:
     """What each app may use, and how much of its quota it has taken."""
-    return grants.grants_report(agent.mirror.fresh_snapshot())
+    return grants.grants_report(agent.cache.fresh_snapshot())
 
 
 @router.post("/grants/{app}")

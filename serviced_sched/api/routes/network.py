@@ -8,11 +8,11 @@ from fastapi import APIRouter, Depends, Query, Request
 from msgspec.structs import replace
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.names.lookups import address_of
+from serviced_sched.agent.dns.resolver import address_of
 from serviced_sched.agent.network import protocol
 from serviced_sched.agent.network.paths import PROBES_ROUTE, examine_paths
-from serviced_sched.api.access import ThisAgent, allow, require_agent
-from serviced_sched.api.routes.shared import MAX_NAMES, operator_router
+from serviced_sched.api.auth import ThisAgent, allow, require_agent
+from serviced_sched.api.routing import MAX_NAMES, operator_router
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.network_paths import MOST_PATHS, PathReport, Sent, Volley
 from serviced_sched.runtime.network.probes import send_probes
@@ -63,8 +63,8 @@ router.include_router(_for_agents)
 
 
 def _examine(agent: Agent, only: list[str], timeout: float) -> PathReport:
-    with agent.mirror.current() as mirror:
-        hosts, agents = dict(mirror.snapshot.hosts), dict(mirror.agents)
+    with agent.cache.current() as cache:
+        hosts, agents = dict(cache.snapshot.hosts), dict(cache.agents)
     return examine_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
 
 

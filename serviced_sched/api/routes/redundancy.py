@@ -5,15 +5,15 @@ from typing import Annotated
 
 from fastapi import Query
 
-from serviced_sched.api.access import TheToken, ThisAgent, allow
-from serviced_sched.api.redundancy import capacity_report, check_report
-from serviced_sched.api.routes.shared import operator_router
+from serviced_sched.api.auth import TheToken, ThisAgent, allow
+from serviced_sched.api.routing import operator_router
 from serviced_sched.api.schedulers import live_schedulers
-from serviced_sched.api.sight import own_names
-from serviced_sched.api.views import Json
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.errors import parsed_field
-from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.service import BY_HOST
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.redundancy import capacity_report, check_report
+from serviced_sched.operations.visibility import own_names
 
 router = operator_router()
 
@@ -27,7 +27,7 @@ def check(
 ) -> Json:
     """Whether the cluster would repair the loss of any one host, or any one value of a label."""
     seconds = parsed_field("time_limit", parse_time_limit, time_limit)
-    snapshot = agent.mirror.fresh_snapshot()
+    snapshot = agent.cache.fresh_snapshot()
     return check_report(snapshot, time.time(), lose, seconds, live_schedulers(agent))
 
 
@@ -44,8 +44,8 @@ def capacity(
 ) -> Json:
     """How many more instances of a service or of a size fit, with and without N+1."""
     if service is not None:
-        [service] = own_names(token, agent.mirror, [service])
-    snapshot, now = agent.mirror.fresh_snapshot(), time.time()
+        [service] = own_names(token, agent.cache, [service])
+    snapshot, now = agent.cache.fresh_snapshot(), time.time()
     return capacity_report(
         snapshot,
         now,

@@ -2,14 +2,14 @@
 
 from pydantic import Field
 
-from serviced_sched.api import schedules
-from serviced_sched.api.access import ThisAgent, allow
-from serviced_sched.api.permissions import check_app, check_unlimited
-from serviced_sched.api.routes.shared import MAX_SCHEDULED, Body, TheOperations, operator_router
-from serviced_sched.api.sight import own_names
-from serviced_sched.api.views import Json
+from serviced_sched.api.auth import ThisAgent, allow
+from serviced_sched.api.routing import MAX_SCHEDULED, Body, TheOperations, operator_router
 from serviced_sched.model.schedule import DEFAULT_ZONE, ScheduledAction
-from serviced_sched.planning.schedules.timing import MAX_CRON
+from serviced_sched.operations import schedules
+from serviced_sched.operations.cron import MAX_CRON
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.permissions import check_app, check_unlimited
+from serviced_sched.operations.visibility import own_names
 
 router = operator_router()
 
@@ -40,7 +40,7 @@ def add_schedule(agent: ThisAgent, operations: TheOperations, body: ScheduleRequ
     """Start, stop, restart, scale or rebalance, at a time or on a cron expression."""
     if body.action == "rebalance":
         check_unlimited(operations.token, "a rebalance concerns the whole cluster, so it")
-    names = own_names(operations.token, agent.mirror, body.services, body.app)
+    names = own_names(operations.token, agent.cache, body.services, body.app)
     return schedules.add(operations, schedules.Wanted(**body.model_dump())._replace(services=names))
 
 

@@ -4,12 +4,12 @@ from base64 import b64decode
 
 from pydantic import Field
 
-from serviced_sched.api import secrets
-from serviced_sched.api.access import TheToken, ThisAgent, allow
-from serviced_sched.api.permissions import check_app, check_role
-from serviced_sched.api.routes.shared import Body, TheOperations, operator_router
-from serviced_sched.api.views import Json
+from serviced_sched.api.auth import TheToken, ThisAgent, allow
+from serviced_sched.api.routing import Body, TheOperations, operator_router
 from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.operations import secrets
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.permissions import check_app, check_role
 
 router = operator_router()
 
@@ -39,13 +39,13 @@ class SecretRequest(SecretValue):
 @allow("viewer", per_app=True)
 def list_secrets(agent: ThisAgent) -> list[Json]:
     """Every secret's name, times and users."""
-    return secrets.secrets_report(agent.mirror)
+    return secrets.secrets_report(agent.cache)
 
 
 @router.post("/secrets/rekey")
 def rekey_secrets(agent: ThisAgent, operations: TheOperations) -> Json:
     """Encrypt every secret with the first of this agent's keys."""
-    return secrets.rekey(operations, agent.mirror, agent.keyring)
+    return secrets.rekey(operations, agent.cache, agent.keyring)
 
 
 @router.post("/secrets/{app}/{name}")
@@ -57,7 +57,7 @@ def set_secret(
     if body.force:
         check_role(operations.token, "admin", "storing a secret under another key")
     value = body.content()
-    return secrets.store(operations, agent.mirror, agent.keyring, app, name, value, body.force)
+    return secrets.store(operations, agent.cache, agent.keyring, app, name, value, body.force)
 
 
 @router.post("/secrets/{app}/{name}/compare")
@@ -67,11 +67,11 @@ def compare_secret(
 ) -> Json:
     """Whether a secret has this value. An operator could as well run a service that reads it."""
     check_app(token, app)  # nothing is stored, so no later check would do this
-    return secrets.compare(agent.mirror, agent.keyring, app, name, body.content())
+    return secrets.compare(agent.cache, agent.keyring, app, name, body.content())
 
 
 @router.post("/secrets/{app}/{name}/remove")
 @allow("operator", per_app=True)
 def remove_secret(agent: ThisAgent, operations: TheOperations, app: str, name: str) -> Json:
     """Remove a secret that no service uses."""
-    return secrets.remove(operations, agent.mirror, app, name)
+    return secrets.remove(operations, agent.cache, app, name)

@@ -6,30 +6,22 @@ from typing import Any
 
 from pydantic import Field
 
-from serviced_sched.api import permissions
-from serviced_sched.api.access import TheToken, ThisAgent, allow
-from serviced_sched.api.builds import Found
+from serviced_sched.api.auth import TheToken, ThisAgent, allow
 from serviced_sched.api.image_hosts import TheBuildFinder
-from serviced_sched.api.optimizing import Optimize
-from serviced_sched.api.previews import edits_report
-from serviced_sched.api.routes.shared import (
-    Body,
-    Queued,
-    TheOperations,
-    TheService,
-    operator_router,
-)
+from serviced_sched.api.routing import Body, Queued, TheOperations, TheService, operator_router
 from serviced_sched.api.schedulers import live_schedulers
-from serviced_sched.api.sight import own_names
-from serviced_sched.api.views import Json
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model import limits
-from serviced_sched.model.action import Suggestion
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Proposal, Suggestion, parse_time_limit
 from serviced_sched.model.errors import BadInput, Problem, parsed_field
-from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, Proposal, parse_time_limit
 from serviced_sched.model.secret import absent_secrets
-from serviced_sched.planning import intents
-from serviced_sched.planning.intents import Verb
+from serviced_sched.operations import edits as intents
+from serviced_sched.operations import permissions
+from serviced_sched.operations.builds.lookup import Found
+from serviced_sched.operations.edits import Verb
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.plan import Optimize, edits_report
+from serviced_sched.operations.visibility import own_names
 
 router = operator_router()
 
@@ -90,13 +82,13 @@ def plan(agent: ThisAgent, token: TheToken, finder: TheBuildFinder, body: Previe
         permissions.check_unlimited(token, _SOLVING)
     found = finder.find(token, definitions)
     definitions = replace(definitions, builds=found.builds)
-    snapshot, now = agent.mirror.fresh_snapshot(), time.time()
+    snapshot, now = agent.cache.fresh_snapshot(), time.time()
     permissions.check_reach(token, snapshot, definitions, body.prune)
     edits = intents.apply(snapshot, definitions, body.prune, now)
     report = edits_report(snapshot, edits, now, optimize, body.without, live_schedulers(agent))
     report["warnings"] += found.warnings
-    with agent.mirror.current(fresh=False) as mirror:
-        report["warnings"] += absent_secrets(definitions.services, mirror.secrets)
+    with agent.cache.current(fresh=False) as cache:
+        report["warnings"] += absent_secrets(definitions.services, cache.secrets)
     return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}
 
 
@@ -133,5 +125,5 @@ def scale(operations: TheOperations, service: TheService, body: ScaleRequest) ->
 @allow("operator", per_app=True)
 def command(agent: ThisAgent, operations: TheOperations, verb: Verb, body: CommandRequest) -> Json:
     """Start, stop, pause, restart or remove the named services, or else all of an app's."""
-    names = own_names(operations.token, agent.mirror, body.services, body.app)
+    names = own_names(operations.token, agent.cache, body.services, body.app)
     return body.through(operations).command(verb, names, body.app)

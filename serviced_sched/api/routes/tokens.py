@@ -4,11 +4,11 @@ import time
 
 from pydantic import Field
 
-from serviced_sched.api import tokens
-from serviced_sched.api.access import TheToken, ThisAgent, allow
-from serviced_sched.api.routes.shared import MAX_NAMES, Body, TheOperations, operator_router
-from serviced_sched.api.views import Json
+from serviced_sched.api.auth import TheToken, ThisAgent, allow
+from serviced_sched.api.routing import MAX_NAMES, Body, TheOperations, operator_router
 from serviced_sched.model.access import TokenRole
+from serviced_sched.operations import tokens
+from serviced_sched.operations.listings.views import Json
 
 router = operator_router()
 
@@ -29,8 +29,8 @@ def whoami(token: TheToken) -> Json:
 @router.get("/tokens")
 def list_tokens(agent: ThisAgent) -> list[Json]:
     """Every token, without its secret."""
-    with agent.mirror.current() as mirror:
-        return tokens.tokens_report(mirror.tokens.values(), time.time())
+    with agent.cache.current() as cache:
+        return tokens.tokens_report(cache.tokens.values(), time.time())
 
 
 @router.post("/tokens/{name}")
@@ -38,10 +38,10 @@ def create_token(
     agent: ThisAgent, operations: TheOperations, name: str, body: TokenRequest
 ) -> Json:
     """Make a token. Only this answer holds it."""
-    return tokens.create(operations, agent.mirror, name, body.role, body.apps, body.expires)
+    return tokens.create(operations, agent.cache, name, body.role, body.apps, body.expires)
 
 
 @router.post("/tokens/{name}/revoke")
 def revoke_token(agent: ThisAgent, operations: TheOperations, name: str) -> Json:
     """End a token, on every agent at once."""
-    return tokens.revoke(operations, agent.mirror, name)
+    return tokens.revoke(operations, agent.cache, name)

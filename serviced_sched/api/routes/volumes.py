@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from serviced_sched.api import volumes
-from serviced_sched.api.access import allow
-from serviced_sched.api.permissions import check_app
-from serviced_sched.api.routes.shared import Body, TheOperations, operator_router
-from serviced_sched.api.views import Json
+from serviced_sched.api.auth import allow
+from serviced_sched.api.routing import Body, TheOperations, operator_router
+from serviced_sched.operations import volumes
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.permissions import check_app
 
 router = operator_router()
 

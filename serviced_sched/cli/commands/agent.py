@@ -7,13 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from serviced_sched.cli.launching.log_output import start_logging
-from serviced_sched.cli.launching.serving import exit_now, stop_signal, tune_interpreter, warm_up
-from serviced_sched.client.locating import DEFAULT_LISTEN
+from serviced_sched.cli.launch.process import (
+    exit_now,
+    start_logging,
+    stop_signal,
+    tune_interpreter,
+    warm_up,
+)
+from serviced_sched.client.config import DEFAULT_LISTEN
+from serviced_sched.store.zookeeper.config import DEFAULT_ROOT
 
 log = logging.getLogger(__name__)
 
-DEFAULT_ROOT = "/serviced-sched"
 _REFUSAL_CHECK_INTERVAL = 0.2
 _OFFER = "What this host offers"
 
@@ -124,21 +129,20 @@ def agent(
     """Run a cluster member. Each setting can also come from SERVICED_SCHED_<NAME> or --config."""
     from serviced_sched.agent.agent import Agent
     from serviced_sched.api.server import ApiServer
-    from serviced_sched.cli.launching.agent_settings import (
+    from serviced_sched.cli.launch.config import (
         Sources,
+        answer_dns,
         ensemble_of,
+        guard,
+        leave_unused_network,
         listener_of,
         logging_of,
-        settings_of,
-    )
-    from serviced_sched.cli.launching.dns_settings import answer_dns
-    from serviced_sched.cli.launching.network_settings import (
-        leave_unused_network,
         network_of,
+        open_zookeeper,
+        security_of,
+        settings_of,
         with_control_ports,
     )
-    from serviced_sched.cli.launching.security_settings import security_of
-    from serviced_sched.cli.launching.zookeeper_settings import guard, open_zookeeper
 
     stopping = stop_signal()
     sources = Sources({k: v for k, v in context.params.items() if k != "config"}, config)

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.options import CaFile, DryRun, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_json, say, warn_of
 from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, way_named
+from serviced_sched.cli.target import connect
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import counted
 
@@ -28,26 +28,26 @@ def backup(
 
     Secrets stay encrypted, and their key is not in it.
     """
-    from serviced_sched.cli import backup_files, backup_work, store_access
+    from serviced_sched.cli import direct_store
 
-    if file == backup_files.STREAM and output is Format.json:
+    if file == direct_store.STREAM and output is Format.json:
         raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
     match way_named(zookeeper, root, config, data_dir, server, ca_file):
         case "zookeeper":
-            with store_access.in_zookeeper(zookeeper, root, config, to_write=False) as (_, store):
-                data, taken = backup_work.take(store)
+            with direct_store.in_zookeeper(zookeeper, root, config, to_write=False) as (_, store):
+                data, taken = direct_store.take(store)
         case "folder":
-            data, taken = backup_work.take_from_folder(Path(data_dir or "").absolute())
+            data, taken = direct_store.take_from_folder(Path(data_dir or "").absolute())
         case _:
             with connect(server, token_file, ca_file) as client:
-                data, taken = backup_work.take(client)
-    report = backup_work.summary(taken)
+                data, taken = direct_store.take(client)
+    report = direct_store.summary(taken)
     report.update(file=file, bytes=len(data))
-    backup_files.save(file, data, report["cluster"])
+    direct_store.save(file, data, report["cluster"])
     warn_of(report["warnings"])
     if output is Format.json:
         print_json(report)
-    elif file != backup_files.STREAM:
+    elif file != direct_store.STREAM:
         say(f"Wrote {_contents(report)} to {file}.")
 
 
@@ -69,19 +69,19 @@ def restore(
 
     The leader then changes nothing until `brake release`.
     """
-    from serviced_sched.cli import backup_files, backup_work, store_access
+    from serviced_sched.cli import direct_store
 
     if not (way := way_named(zookeeper, root, config, data_dir)):
         raise BadInput("name the store to restore into, with --zookeeper, --config or --data-dir")
-    saved = backup_files.load(file)
-    report = backup_work.summary(saved)
+    saved = direct_store.load(file)
+    report = direct_store.summary(saved)
     if way == "zookeeper":
-        with store_access.in_zookeeper(zookeeper, root, config, to_write=True) as (where, store):
-            report |= backup_work.restore(store, saved, replace, dry_run)
+        with direct_store.in_zookeeper(zookeeper, root, config, to_write=True) as (where, store):
+            report |= direct_store.restore(store, saved, replace, dry_run)
     else:
         folder = Path(data_dir or "").absolute()
         where = f"in {folder}"
-        report |= backup_work.restore_into_folder(folder, saved, replace, dry_run)
+        report |= direct_store.restore_into_folder(folder, saved, replace, dry_run)
     warn_of(report["warnings"])
     if output is Format.json:
         print_json(report)

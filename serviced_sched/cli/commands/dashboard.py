@@ -6,12 +6,11 @@ from urllib.parse import quote
 
 import typer
 
-from serviced_sched.cli.connecting import authority_of
 from serviced_sched.cli.options import CaFile, Server, TokenFile
 from serviced_sched.cli.output import say
+from serviced_sched.cli.target import authority_of
 from serviced_sched.client import Client
-from serviced_sched.client.locating import Target, locate
-from serviced_sched.client.small_files import read_token
+from serviced_sched.client.config import Target, locate, read_token
 
 
 def dashboard(

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli import optimizing, secret_sources, tables
+from serviced_sched.cli import exact as optimizing
+from serviced_sched.cli import secret_sources, tables
 from serviced_sched.cli.commands.reports import print_yaml, show
-from serviced_sched.cli.connecting import connect, look_at
 from serviced_sched.cli.files import SavedPlan
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
+    After,
     CaFile,
     ClusterFile,
     ComposeApp,
@@ -21,19 +22,22 @@ from serviced_sched.cli.options import (
     Files,
     Format,
     Output,
+    Priority,
     Profiles,
     Prune,
+    Reason,
     Server,
     Timeout,
     TokenFile,
     Wait,
+    job_options,
     parsed,
+    tell_of_jobs,
 )
 from serviced_sched.cli.output import print_json, warn_of
-from serviced_sched.cli.oversights import warn_of_unread_compose_file
-from serviced_sched.cli.progress import wait_for
-from serviced_sched.cli.project_marks import identified
-from serviced_sched.cli.queueing import After, Priority, Reason, job_options, tell_of_jobs
+from serviced_sched.cli.project_identity import identified
+from serviced_sched.cli.target import connect, look_at, warn_of_unread_compose_file
+from serviced_sched.cli.wait import wait_for
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
 

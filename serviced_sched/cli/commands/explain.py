@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import typer
 
 from serviced_sched.cli.commands.reports import show
-from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
     CaFile,
     ClusterFile,
@@ -19,6 +18,7 @@ from serviced_sched.cli.options import (
 )
 from serviced_sched.cli.output import print_table, say
 from serviced_sched.cli.tables import Row, instance_name
+from serviced_sched.cli.target import look_at
 from serviced_sched.model.units import counted
 
 _MAX_ROWS = 20  # more hosts than this are grouped by reason

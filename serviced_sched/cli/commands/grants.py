@@ -8,10 +8,10 @@ import typer
 
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names, host_names
-from serviced_sched.cli.connecting import connect, look_at
-from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.target import connect, look_at
+from serviced_sched.cli.typer_ext import group
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import format_size
 

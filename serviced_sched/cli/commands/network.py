@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli.launching.log_output import start_logging
-from serviced_sched.cli.launching.serving import exit_now, stop_signal
+from serviced_sched.cli.launch.process import exit_now, start_logging, stop_signal
 from serviced_sched.cli.output import say
-from serviced_sched.cli.usage import PlainErrors
+from serviced_sched.cli.typer_ext import PlainErrors
 from serviced_sched.model.errors import BadInput
 
 if TYPE_CHECKING:
-    from serviced_sched.cli.launching.agent_settings import Sources
+    from serviced_sched.cli.launch.config import Sources
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None)
     """Run the network daemon in the foreground, for an agent that has --network-sidecar."""
     from serviced_sched.agent.network import daemon
     from serviced_sched.agent.network.protocol import Folder
-    from serviced_sched.cli.launching.agent_settings import data_dir_of, logging_of, name_of
+    from serviced_sched.cli.launch.config import data_dir_of, logging_of, name_of
 
     sources = _sources(name, data_dir, config)
     folder = Folder.of_agent(data_dir_of(sources), name_of(sources))
@@ -81,10 +80,9 @@ def remove(
     ] = False,
 ) -> None:
     """End the network daemon, and remove its tunnel and rules. Stop the agent first."""
-    from serviced_sched.agent.data_dir import AgentRuns, DataDir
     from serviced_sched.agent.network.protocol import Folder
-    from serviced_sched.cli.launching.agent_settings import data_dir_of, name_of
-    from serviced_sched.cli.launching.network_settings import leave_network, users_of
+    from serviced_sched.agent.system import AgentRuns, DataDir
+    from serviced_sched.cli.launch.config import data_dir_of, leave_network, name_of, users_of
 
     sources = _sources(name, data_dir, config)
     name, state = name_of(sources), data_dir_of(sources)
@@ -109,8 +107,8 @@ def remove(
 
 
 def _sources(name: str | None, data_dir: str | None, config: Path | None) -> "Sources":
-    from serviced_sched.cli.commands.doctor.subject import AGENT_SETTINGS
-    from serviced_sched.cli.launching.agent_settings import Sources
+    from serviced_sched.cli.doctor.probes import AGENT_SETTINGS
+    from serviced_sched.cli.launch.config import Sources
 
     return Sources(dict.fromkeys(AGENT_SETTINGS) | {"name": name, "data_dir": data_dir}, config)
 

@@ -9,7 +9,6 @@ import typer
 
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import service_names
-from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
     CaFile,
     ClusterFile,
@@ -21,7 +20,8 @@ from serviced_sched.cli.options import (
 )
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.tables import instance_name
-from serviced_sched.model.proposal import DEFAULT_TIME_LIMIT, parse_time_limit
+from serviced_sched.cli.target import look_at
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.service import BY_HOST, MAX_INSTANCES
 from serviced_sched.model.units import counted, format_size
 

@@ -8,7 +8,6 @@ import typer
 
 from serviced_sched.cli import tables
 from serviced_sched.cli.completion import host_names
-from serviced_sched.cli.connecting import look_at
 from serviced_sched.cli.options import (
     CaFile,
     ClusterFile,
@@ -24,7 +23,7 @@ from serviced_sched.cli.options import (
     TokenFile,
 )
 from serviced_sched.cli.output import print_json
-from serviced_sched.cli.oversights import warn_of_unknown
+from serviced_sched.cli.target import look_at, warn_of_unknown
 from serviced_sched.client import Client
 
 
@@ -33,7 +32,7 @@ def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
 
 
 def print_yaml(document: dict[str, Any]) -> None:
-    from serviced_sched.formats.native.yaml_output import to_yaml
+    from serviced_sched.formats.native.write import to_yaml
 
     typer.echo(to_yaml(document).encode(), nl=False)
 

@@ -8,8 +8,6 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import typer
 
 from serviced_sched.cli.commands.reports import show
-from serviced_sched.cli.connecting import check_in_sight, connect, look_at
-from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import (
     App,
     CaFile,
@@ -22,7 +20,8 @@ from serviced_sched.cli.options import (
     TokenFile,
 )
 from serviced_sched.cli.output import print_table, say
-from serviced_sched.cli.oversights import warn_of_unknown
+from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
+from serviced_sched.cli.typer_ext import group
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.schedule import ScheduledAction
 

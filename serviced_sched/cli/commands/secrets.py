@@ -13,11 +13,10 @@ from typer.core import TyperCommand
 from serviced_sched.cli import tables
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names
-from serviced_sched.cli.connecting import check_in_sight, connect, look_at
-from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, OfApp, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
-from serviced_sched.cli.oversights import warn_of_unknown
+from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
+from serviced_sched.cli.typer_ext import group
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import DEFAULT_APP, MAX_NAME_LENGTH, check_name
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE
@@ -110,7 +109,7 @@ def remove_secret(
 
 def make_key() -> None:
     """Print a new key, for the agents' --secret-key-file."""
-    from serviced_sched.agent.keyring import new_key
+    from serviced_sched.security.keyring import new_key
 
     say(new_key())
 

@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from serviced_sched.cli.connecting import connect
 from serviced_sched.cli.options import (
     CaFile,
     Format,
@@ -23,6 +22,7 @@ from serviced_sched.cli.options import (
 )
 from serviced_sched.cli.output import print_json, say, tell
 from serviced_sched.cli.tables import Row, instance_name, service_name
+from serviced_sched.cli.target import connect
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unreachable
 
 _EVENT_POLL_INTERVAL = 0.5

@@ -8,11 +8,11 @@ import typer
 
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names
-from serviced_sched.cli.connecting import connect
-from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
 from serviced_sched.cli.output import print_table, say, warn_of
 from serviced_sched.cli.tables import Row
+from serviced_sched.cli.target import connect
+from serviced_sched.cli.typer_ext import group
 from serviced_sched.model.errors import BadInput
 
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="Events name the token by this.")]

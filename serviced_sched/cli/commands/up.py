@@ -11,14 +11,13 @@ import typer
 from serviced_sched.cli import tables
 from serviced_sched.cli.commands.dashboard import link_to
 from serviced_sched.cli.commands.definitions import DefinitionFiles, compose_options
-from serviced_sched.cli.launching.log_output import start_logging
-from serviced_sched.cli.launching.serving import exit_now, stop_signal
+from serviced_sched.cli.launch.process import exit_now, start_logging, stop_signal
 from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parsed
 from serviced_sched.cli.output import say
-from serviced_sched.cli.oversights import warn_of_unread_compose_file
-from serviced_sched.cli.progress import wait_for
+from serviced_sched.cli.target import warn_of_unread_compose_file
+from serviced_sched.cli.wait import wait_for
 from serviced_sched.client import Client
-from serviced_sched.client.locating import xdg_folder
+from serviced_sched.client.config import xdg_folder
 from serviced_sched.model.units import counted, parse_cpu, parse_size
 
 _SHOW_TABLE_AFTER = 20.0  # even if something is still pending
@@ -48,7 +47,7 @@ def up(
     ] = None,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
-    from serviced_sched.cli.launching.local_cluster import local_cluster
+    from serviced_sched.cli.launch.local_cluster import local_cluster
 
     options = replace(compose_options(app, profile, env_file), makes_folders=True)
     wanted = DefinitionFiles(files or [], options)

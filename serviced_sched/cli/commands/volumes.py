@@ -7,9 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from serviced_sched.cli.commands.reports import show
-from serviced_sched.cli.connecting import check_in_sight, connect, look_at
-from serviced_sched.cli.following import Line, follow, too_late
-from serviced_sched.cli.groups import group
 from serviced_sched.cli.options import (
     CaFile,
     ClusterFile,
@@ -21,7 +18,9 @@ from serviced_sched.cli.options import (
     TokenFile,
 )
 from serviced_sched.cli.output import print_json, print_table, printable, tell
-from serviced_sched.cli.oversights import warn_of_unknown
+from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
+from serviced_sched.cli.typer_ext import group
+from serviced_sched.cli.wait import Line, follow, too_late
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, Blocked
 

@@ -10,7 +10,7 @@ from serviced_sched.formats.compose.ports import ports
 from serviced_sched.formats.naming import distinct_names
 from serviced_sched.formats.native.networks import DOCKERS_OWN
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.model.discovery import is_alias
+from serviced_sched.model.endpoints import is_alias
 from serviced_sched.model.names import is_name, valid_name
 from serviced_sched.model.network import DEFAULT_NETWORK
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from serviced_sched.formats.compose.variables import Variables
+from serviced_sched.formats.compose.interpolation import Variables
 from serviced_sched.formats.native.source import KeyPath, Source, cut
 from serviced_sched.formats.native.values import as_text, kind_of, parse_flag
 from serviced_sched.formats.native.yaml_text import RESET, Tagged

@@ -5,19 +5,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from serviced_sched.formats.compose.assembly import assembled
-from serviced_sched.formats.compose.attachments import Attachments
 from serviced_sched.formats.compose.dependencies import Roll
-from serviced_sched.formats.compose.env_files import with_env_files
+from serviced_sched.formats.compose.interpolation import Variables, with_env_files
 from serviced_sched.formats.compose.keys import check_keys
-from serviced_sched.formats.compose.mounts import make_folders
+from serviced_sched.formats.compose.merge import assembled
+from serviced_sched.formats.compose.mounts import Attachments, make_folders
 from serviced_sched.formats.compose.networks import Networks
 from serviced_sched.formats.compose.nodes import File, Node, Translation
 from serviced_sched.formats.compose.notes import Notes, Topic
 from serviced_sched.formats.compose.project import ComposeOptions, Project, parse_file, usual_files
 from serviced_sched.formats.compose.service import native_service
 from serviced_sched.formats.compose.templates import has_template
-from serviced_sched.formats.compose.variables import Variables
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.read import Contents, read_source
 from serviced_sched.formats.native.source import MAX_PROBLEMS, Source, capped

@@ -1,27 +1,115 @@
-"""One Compose service, as a native one."""
+"""The keys that tune or harden a container. Most have the same form in a definition file.
 
+A `command` or `entrypoint` that is one string. Compose splits it, and no shell runs it.
+
+Compose's `pull_policy` and `pull_refresh_after`.
+
+One Compose service, as a native one.
+"""
+
+import re
 from collections import ChainMap
 from dataclasses import replace
 
-from serviced_sched.formats.compose.attachments import Attachments
-from serviced_sched.formats.compose.commands import command
 from serviced_sched.formats.compose.dependencies import Roll
-from serviced_sched.formats.compose.deploy import deploy_keys
-from serviced_sched.formats.compose.env_files import read_env_file
-from serviced_sched.formats.compose.exits import completes, is_job, restart_policy
+from serviced_sched.formats.compose.deploy import deploy_keys, resource_keys
 from serviced_sched.formats.compose.healthcheck import healthcheck
-from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore
-from serviced_sched.formats.compose.mounts import volumes
+from serviced_sched.formats.compose.interpolation import Variables, read_env_file
+from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, ignore, note
+from serviced_sched.formats.compose.mounts import Attachments, tmpfs_mounts, volumes
 from serviced_sched.formats.compose.networks import Networks
 from serviced_sched.formats.compose.nodes import Node, given
+from serviced_sched.formats.compose.notes import Topic
 from serviced_sched.formats.compose.project import SECTIONS
-from serviced_sched.formats.compose.pulling import pull_policy
-from serviced_sched.formats.compose.resources import resource_keys
+from serviced_sched.formats.compose.restart import completes, is_job, restart_policy
 from serviced_sched.formats.compose.templates import with_templates
-from serviced_sched.formats.compose.tuning import TUNING, tuning_keys
 from serviced_sched.formats.compose.unsupported import IGNORED, REFUSED, refuse_unsupported
-from serviced_sched.formats.compose.variables import Variables
+from serviced_sched.formats.native.container_options import OPTION_KEYS
 from serviced_sched.formats.native.service import ServiceEntry
+from serviced_sched.formats.native.task import SECCOMP_FILE
+
+_SAME_TUNING_KEYS = (
+    *("shm_size", "sysctls", "ulimits", "extra_hosts", "read_only"),
+    *(key for key in OPTION_KEYS if key != "cdi_devices"),  # Compose lists those in `devices`
+)
+_LISTS = ("dns", "dns_opt", "dns_search", "group_add")
+TUNING = " ".join((*_SAME_TUNING_KEYS, "security_opt", "tmpfs"))
+
+
+def tuning_keys(service: Node) -> dict[str, object]:
+    return {
+        **{key: service[key] for key in _SAME_TUNING_KEYS},
+        **{key: _without_blanks(service[key]) for key in _LISTS},
+        "security_opt": [_security_option(option) for option in service["security_opt"].items()],
+        "tmpfs": list(tmpfs_mounts(service).values()),
+    }
+
+
+def _without_blanks(words: Node) -> Node:
+    """A variable that is not set, as in `dns: ${DNS:-}`, asks for nothing."""
+    if not words:
+        return words
+    items = [words] if words.is_text else words.items()
+    return words.holding([item for item in items if item.text("")])
+
+
+def _security_option(option: Node) -> Node:
+    """A profile's path starts at the file that names it, which may be an included one."""
+    if found := SECCOMP_FILE.fullmatch(option.text().strip()):
+        return option.holding(f"seccomp={option.holding(found[1]).local_path().absolute()}")
+    return option
+
+
+_PIECE = re.compile(
+    r"""'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*+)"|(?P<escaped>\\.)"""
+    r"""|(?P<blank>[ \t\r\n]+)|(?P<bare>[^ \t\r\n'"\\]+)|(?P<unclosed>.)""",
+    re.DOTALL,
+)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_CONTROLS = {"n": "\n", "t": "\t"}
+_OPERATOR = re.compile("[;&|<>]")
+
+
+def command(line: Node, service: str) -> Node:
+    """It stays a string unless it has a backslash, the one thing that a shell reads otherwise."""
+    if not line.is_text:
+        return line
+    words: list[list[str]] = [[]]
+    for piece in _PIECE.finditer(line.text()):
+        kind = piece.lastgroup or ""
+        if kind == "unclosed":  # the native reader names the fault
+            return line
+        if kind == "blank":
+            words.append([])
+        else:
+            words[-1].append(piece[kind] if kind == "single" else _unescaped(piece[kind]))
+        if kind == "bare" and _OPERATOR.search(piece[0]):
+            note(line, Topic.NO_SHELL, str(line.step), service)
+    return line.holding(["".join(w) for w in words if w]) if "\\" in line.text() else line
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda found: _CONTROLS.get(found[1], found[1]), text)
+
+
+_PERIOD = r"(?:[0-9]+[wdhms])+"
+# These ask for the registry's image, checked at intervals. Here each `apply` checks it.
+_REFRESHING = re.compile(rf"refresh|daily|weekly|every_{_PERIOD}")
+
+
+def pull_policy(service: Node) -> Node:
+    policy, period = service["pull_policy"], service["pull_refresh_after"]
+    if period and policy.text("") != "refresh":
+        raise period.refusal("needs `pull_policy: refresh`; add that, or remove this key")
+    if period and not re.fullmatch(_PERIOD, period.text()):
+        raise period.refusal("is not a period; write it like 12h or 1d")
+    if policy.text("") == "build":
+        raise policy.refusal(
+            "images are not built here; run `docker compose build`, then write `never` to use "
+            "the image on the hosts, or push it and write `always`"
+        )
+    return policy.holding("always") if _REFRESHING.fullmatch(policy.text("")) else policy
+
 
 _ALIKE = "image user working_dir privileged cap_add cap_drop stop_signal stop_grace_period"
 KEYS = (

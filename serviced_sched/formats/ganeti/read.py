@@ -9,15 +9,14 @@ from serviced_sched.formats.ganeti.text import Cluster, parse_cluster, starts_wi
 from serviced_sched.formats.naming import distinct_names
 from serviced_sched.formats.native.cluster import snapshot_of
 from serviced_sched.formats.native.read import Contents, pool_key
-from serviced_sched.model.assignment import Assignments, Copy, Goal, primary_claim
+from serviced_sched.model.assignment import Assignment, Goal, HostAssignments, primary_claim
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.report import SETTLED, HostReport
-from serviced_sched.model.service import NO_TASK, Affinity, Service
+from serviced_sched.model.service import FILE_UPDATE, NO_TASK, Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import revision_of
 from serviced_sched.model.units import MAX_BYTES, MILLICORES
-from serviced_sched.model.update import FILE_UPDATE
 
 _DEFAULT_VCPU_RATIO = 4.0
 _REVISION = revision_of(NO_TASK)
@@ -134,11 +133,13 @@ def _mirror_hosts(instance: Instance, hosts: dict[str, Host]) -> tuple[str, ...]
 def _place(
     snapshot: Snapshot, pairs: list[tuple[Instance, Service]], hosts: dict[str, Host]
 ) -> None:
-    placed: dict[str, list[Copy]] = defaultdict(list)
+    placed: dict[str, list[Assignment]] = defaultdict(list)
 
     def add(service: Service, host: str, goal: Goal, claims: tuple[str, ...] | None) -> None:
         serial = len(placed[host]) + 1
-        placed[host].append(Copy(service.key, 0, host, serial, _REVISION, goal=goal, claims=claims))
+        placed[host].append(
+            Assignment(service.key, 0, host, serial, _REVISION, goal=goal, claims=claims)
+        )
 
     for instance, service in pairs:
         if service.state == "running":
@@ -148,13 +149,15 @@ def _place(
                 add(service, hosts[instance.secondary].name, "standby", (primary_claim(primary),))
     for host in hosts.values():
         snapshot.hosts[host.name] = host
-        copies = tuple(placed[host.name])
-        if copies or not host.reachable:
-            snapshot.assignments[host.name] = Assignments(
-                next_serial=len(copies) + 1, copies=copies, lost=not host.reachable
+        assignments = tuple(placed[host.name])
+        if assignments or not host.reachable:
+            snapshot.host_assignments[host.name] = HostAssignments(
+                next_serial=len(assignments) + 1, assignments=assignments, lost=not host.reachable
             )
-        if copies:
-            snapshot.reports[host.name] = HostReport({c.serial: SETTLED[c.goal] for c in copies})
+        if assignments:
+            snapshot.reports[host.name] = HostReport(
+                {c.serial: SETTLED[c.goal] for c in assignments}
+            )
 
 
 def _losses(cluster: Cluster) -> Iterator[str]:

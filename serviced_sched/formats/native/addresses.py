@@ -5,7 +5,7 @@ from ipaddress import IPv4Address
 
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.model.address_range import SUBNET_SIZE, number_of
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import SUBNET_PREFIX, SUBNET_SLOTS, Subnet, subnet_of
 from serviced_sched.model.snapshot import Snapshot
@@ -40,14 +40,16 @@ def address_clashes(placed: Iterable[tuple[str, str]]) -> Iterator[tuple[int, in
             yield n, first, "its address is in a subnet of another host, at {}; remove one of them"
 
 
-def subnets_of(snapshot: Snapshot, placed: Sequence[tuple[Copy, str]]) -> tuple[Subnet, ...] | None:
+def subnets_of(
+    snapshot: Snapshot, placed: Sequence[tuple[Assignment, str]]
+) -> tuple[Subnet, ...] | None:
     """Takes one host's copies that have addresses."""
-    members: dict[int, list[tuple[Copy, str]]] = {}
-    for copy, address in placed:
-        members.setdefault(number_of(address) // SUBNET_SIZE, []).append((copy, address))
+    members: dict[int, list[tuple[Assignment, str]]] = {}
+    for assignment, address in placed:
+        members.setdefault(number_of(address) // SUBNET_SIZE, []).append((assignment, address))
     subnets = []
     for own in members.values():
-        serials = {_slot(address): copy.serial for copy, address in own}
+        serials = {_slot(address): assignment.serial for assignment, address in own}
         first, address = own[0]
         task = snapshot.task_of(first) or snapshot.services[first.service].task
         slots = tuple(serials.get(slot, 0) for slot in range(max(serials) + 1))

@@ -8,18 +8,17 @@ from itertools import count
 from msgspec.structs import replace
 
 from serviced_sched.formats.native.addresses import address_clashes, subnets_of
-from serviced_sched.formats.native.claims import claims_of
 from serviced_sched.formats.native.data import merged
-from serviced_sched.formats.native.inventory import PlacementEntry
+from serviced_sched.formats.native.inventory import PlacementEntry, claims_of
 from serviced_sched.formats.native.records import key_of
 from serviced_sched.formats.native.schema import Document
 from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, KeyPath, Source
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.job import QUEUED, job_number
 from serviced_sched.model.names import service_key, split_key
-from serviced_sched.model.report import NOT_REPORTED, SETTLED, CopyReport, HostReport
+from serviced_sched.model.report import NOT_REPORTED, SETTLED, AssignmentReport, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore, StorageReport, VolumeRecord
@@ -130,28 +129,28 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
 
     for entry in document.hosts:
         name = entry.name
-        copies: list[Copy] = []
-        addressed: list[tuple[Copy, str]] = []
-        reports: dict[int, CopyReport] = {}
+        assignments: list[Assignment] = []
+        addressed: list[tuple[Assignment, str]] = []
+        reports: dict[int, AssignmentReport] = {}
         for serial, placement in _numbered(placed[name]):
             key = service_key(placement.app or document.app, placement.service)
-            copies.append(_copy(placement, serial, snapshot.services[key], snapshot))
+            assignments.append(_copy(placement, serial, snapshot.services[key], snapshot))
             if placement.address:
-                addressed.append((copies[-1], placement.address))
+                addressed.append((assignments[-1], placement.address))
             status, goal = placement.status, placement.goal
             if (report := status.report(goal) if status else SETTLED[goal]) != NOT_REPORTED:
                 reports[serial] = report
-        assignments = Assignments(
-            next_serial=copies[-1].serial + 1 if copies else 1,
-            copies=tuple(copies),
+        host_assignments = HostAssignments(
+            next_serial=assignments[-1].serial + 1 if assignments else 1,
+            assignments=tuple(assignments),
             homes=tuple(sorted(homes[name])),
             volumes=merged(volumes[name]),
             lost=entry.state == "lost",
             suspicion=entry.suspicion.suspicion() if entry.suspicion else None,
             subnets=subnets_of(snapshot, addressed),
         )
-        if assignments != Assignments():
-            snapshot.assignments[name] = assignments
+        if host_assignments != HostAssignments():
+            snapshot.host_assignments[name] = host_assignments
         storage = None
         if entry.volumes is not None:
             storage = StorageReport(found=tuple(volume.found() for volume in entry.volumes))
@@ -212,8 +211,8 @@ def _numbered(entries: list[PlacementEntry]) -> list[tuple[int, PlacementEntry]]
     return [*sorted(given.items()), *enumerate(others, max(given, default=0) + 1)]
 
 
-def _copy(entry: PlacementEntry, serial: int, service: Service, snapshot: Snapshot) -> Copy:
-    return Copy(
+def _copy(entry: PlacementEntry, serial: int, service: Service, snapshot: Snapshot) -> Assignment:
+    return Assignment(
         service=service.key,
         index=entry.index,
         host=entry.host,

@@ -1,14 +1,18 @@
-"""The keys of hosts, and what a snapshot says is on them."""
+"""The keys of hosts, and what a snapshot says is on them.
 
+What a placement holds, where it lists its cards instead of its claims.
+"""
+
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from serviced_sched.formats.native.addresses import parse_address
 from serviced_sched.formats.native.data import FoundEntry
-from serviced_sched.formats.native.defaults import default_network, default_ready
 from serviced_sched.formats.native.devices import HostDevices, devices_of
 from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.service import default_network, default_ready
 from serviced_sched.formats.native.values import (
     MAX_TIME,
     Cpu,
@@ -28,13 +32,17 @@ from serviced_sched.formats.native.values import (
     typed,
     whole,
 )
-from serviced_sched.model.assignment import Goal, Mark, Suspicion
+from serviced_sched.model.assignment import Goal, HostBackoff, Mark
+from serviced_sched.model.devices import WHOLE, claimed_devices, device_claim
+from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network import HostNetwork, NetworkKind
 from serviced_sched.model.network_view import DEFAULT_PORT
-from serviced_sched.model.report import SETTLED, CopyReport, Endpoint, Health, Phase
-from serviced_sched.model.service import MAX_INSTANCES
+from serviced_sched.model.ports import host_ports, port_claims
+from serviced_sched.model.report import SETTLED, AssignmentReport, Endpoint, Health, Phase
+from serviced_sched.model.service import MAX_INSTANCES, Service
+from serviced_sched.model.storage import Datastore, disk_claim
 from serviced_sched.model.supervision import Permit, PermitKind
 from serviced_sched.model.task import Protocol, RuntimeName
 
@@ -59,8 +67,8 @@ class SuspicionEntry(Entry):
     strikes: Whole = Field(0, description="How often the host has been avoided.")
     until: Time = Field(0.0, description="It is avoided until then.")
 
-    def suspicion(self) -> Suspicion:
-        return Suspicion(self.service, self.since, self.strikes, self.until)
+    def suspicion(self) -> HostBackoff:
+        return HostBackoff(self.service, self.since, self.strikes, self.until)
 
 
 class HostEntry(Entry):
@@ -189,9 +197,9 @@ class StatusEntry(Entry):
     waiting_since: Time | None = Field(None, description="It waits for its dependencies.")
     on_network: Flag = Field(False, description="Its host has put its cluster address in place.")
 
-    def report(self, goal: Goal) -> CopyReport:
+    def report(self, goal: Goal) -> AssignmentReport:
         phase = self.phase or SETTLED[goal].phase
-        return CopyReport(
+        return AssignmentReport(
             phase=phase,
             health=self.health,
             ready=default_ready(phase, self.health) if self.ready is None else self.ready,
@@ -261,3 +269,38 @@ class PlacementEntry(SlotEntry):
         "", description="On the cluster network. By default it is given one, if it needs one."
     )
     status: StatusEntry | None = None
+
+
+def claims_something(service: Service) -> bool:
+    task = service.task
+    return bool(task.devices or service.sized_volumes or port_claims(task.ports))
+
+
+def claims_of(
+    entry: PlacementEntry,
+    service: Service,
+    host: Host,
+    stores: Mapping[str, Datastore],
+) -> tuple[str, ...] | None:
+    """`stores` are its slot's, by volume. Raises ValueError."""
+    if not entry.devices:
+        return entry.claims
+    if entry.claims is not None:
+        if set(entry.devices) != set(claimed_devices(entry.claims)):
+            raise ValueError("are not the cards in `claims`; keep one of the two keys")
+        return entry.claims
+    if entry.goal == "standby":
+        raise ValueError("cannot name a standby's primary; give `claims` instead, or neither")
+    kinds = {device.id: device.kind for device in host.devices}
+    shares = {request.kind: request.share for request in service.task.devices}
+    claims = list(port_claims(host_ports(service.task, is_networked=host.network is not None)))
+    for card in dict.fromkeys(entry.devices):
+        if card not in kinds:
+            hint = did_you_mean(card, kinds) or "; add it to the host's `devices`"
+            raise ValueError(f"{entry.host} has no device {card}{hint}")
+        claims.append(device_claim(card, shares.get(kinds[card], WHOLE)))
+    for name in (volume.source for volume in service.sized_volumes):
+        if name not in stores:
+            raise ValueError(f"with these, volume {name} needs its datastore; add it to `disks`")
+        claims.append(disk_claim(name, stores[name]))
+    return tuple(claims)

@@ -16,7 +16,7 @@ from pydantic import (
 from serviced_sched.formats.native.entry import Entry, context_of
 from serviced_sched.formats.native.source import Fault, quoted
 from serviced_sched.formats.native.values import Flag, HostName, Name, as_text, scalar, typed
-from serviced_sched.model.discovery import check_alias
+from serviced_sched.model.endpoints import check_alias
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.network import DEFAULT_NETWORK, NetworkUse, distinct_uses
 from serviced_sched.model.task import Task

@@ -12,10 +12,10 @@ from serviced_sched.formats.native.sizes import check_shape, oversized
 from serviced_sched.formats.native.source import Fault, Source, quoted
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Pool
-from serviced_sched.model.images import image_fault
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
+from serviced_sched.model.task import image_fault
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,176 @@
-"""What a cluster keeps beside its hosts and definitions: settings, earlier versions and jobs."""
+"""Entries that follow from the model's structs, so that a new field needs no code here.
+
+The standing orders that a snapshot records: grants, job filters and schedules.
+
+What a cluster keeps beside its hosts and definitions: settings, earlier versions and jobs.
+"""
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from functools import cache
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    Self,
+    Union,
+    get_args,
+    get_origin,
+)
 
-from pydantic import Field, model_validator
+from msgspec import NODEFAULT, Struct
+from msgspec.structs import fields
+from pydantic import Field, create_model, model_validator
 
-from serviced_sched.formats.native.constraints import ServiceReference
-from serviced_sched.formats.native.derived import DerivedEntry, entry_for
-from serviced_sched.formats.native.service import ServiceEntry
+from serviced_sched.formats.native.entry import Entry, one_or_more
+from serviced_sched.formats.native.expressions import Requirement
+from serviced_sched.formats.native.service import ServiceEntry, ServiceReference
 from serviced_sched.formats.native.source import quoted
 from serviced_sched.formats.native.values import (
+    MAX_WHOLE,
+    Cpu,
     Duration,
     Flag,
     HostName,
+    Number,
+    Size,
+    Text,
     Time,
+    Whole,
+    one_of,
+    parse_whole,
     scalar,
     typed,
     whole,
 )
+from serviced_sched.model.access import Grant, Quota, check_app_or_every, check_pattern
 from serviced_sched.model.address_range import parse_range
+from serviced_sched.model.cluster import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.job import (
     AUTOMATIC,
     FIRST_PRIORITY,
     LAST_PRIORITY,
     MAX_MOVES,
     QUEUED,
+    Filter,
     Job,
     JobKind,
     JobStatus,
     Move,
 )
 from serviced_sched.model.names import service_key
+from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import Service
-from serviced_sched.model.settings import DEFAULT_SETTINGS, Settings
+
+_SCALARS = {bool: Flag, int: Whole, float: Number, str: Text}
+
+
+class DerivedEntry(Entry):
+    """A subclass of `entry_for(...)` may narrow or describe a key, and add others."""
+
+    struct: ClassVar[type[Struct]]
+
+    def value(self, **instead: object) -> Any:
+        given = self.model_fields_set & set(self.struct.__struct_fields__)
+        return self.struct(**{key: _value(getattr(self, key)) for key in given} | instead)
+
+
+@cache
+def entry_for(struct: type[Struct], *left_out: str) -> Any:
+    keys: dict[str, Any] = {}
+    for field in (field for field in fields(struct) if field.name not in left_out):
+        # An absent key is not passed on, so the struct's own default applies.
+        shown = field.default if isinstance(field.default, str | int | float) else None
+        required = field.default is NODEFAULT and field.default_factory is NODEFAULT
+        keys[field.name] = _annotation(field.type), Field() if required else Field(shown)
+    entry = create_model(f"{struct.__name__}Entry", __base__=DerivedEntry, **keys)
+    entry.struct = struct
+    return entry
+
+
+def _annotation(kind: Any) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return Annotated[kind, one_of(kind)]
+    if origin in (Union, UnionType):
+        (present,) = (part for part in parts if part is not NoneType)
+        return _annotation(present) | None
+    if origin:
+        return origin[tuple(part if part is ... else _annotation(part) for part in parts)]
+    return _SCALARS.get(kind) or entry_for(kind)
+
+
+def _value(item: object) -> object:
+    if isinstance(item, DerivedEntry):
+        return item.value()
+    if isinstance(item, dict):
+        return {key: _value(member) for key, member in item.items()}
+    return tuple(map(_value, item)) if isinstance(item, tuple) else item
+
+
+if TYPE_CHECKING:  # a type checker cannot follow a computed base class
+    _Quota = DerivedEntry
+    _Grant = DerivedEntry
+    _Filter = DerivedEntry
+    _Schedule = DerivedEntry
+else:
+    _Quota, _Grant, _Filter, _Schedule = map(entry_for, (Quota, Grant, Filter, Schedule))
+
+_Pattern = Annotated[str, scalar(check_pattern), typed("string", "number")]
+_Patterns = Annotated[tuple[_Pattern, ...], one_or_more(_Pattern)]
+
+
+class QuotaEntry(_Quota):
+    """The most that an app's instances may reserve together. An absent key is no limit."""
+
+    cpu: Cpu | None = Field(None, description="Cores.")
+    memory: Size | None = None
+
+
+class GrantEntry(_Grant):
+    """What an app may use. An absent list is no limit."""
+
+    app: Annotated[str, scalar(check_app_or_every), typed("string", "integer")] = Field(
+        description='An app, or "*" for each that has no grant of its own.'
+    )
+    pools: _Patterns | None = Field(None, description="Names or globs.")
+    hosts: _Patterns | None = Field(None, description="Names or globs.")
+    datastores: _Patterns | None = Field(None, description="Names or globs.")
+    networks: _Patterns = Field((), description="Shared networks; absent allows none.")
+    shared_domains: _Patterns = Field((), description="Host names that it may route too.")
+    quota: QuotaEntry | None = None
+
+
+def _filter_id(text: str) -> str:
+    return str(parse_whole(text, 0, MAX_WHOLE))
+
+
+class FilterEntry(_Filter):
+    """A rule over the jobs that have yet to run."""
+
+    id: Annotated[str, scalar(_filter_id), typed("string", "integer")]
+    when: Requirement = Field("", description="Over a job's facts; by default all jobs.")
+    priority: Annotated[int, whole(-MAX_WHOLE)] = Field(0, description="The lowest is tried first.")
+
+
+class ScheduleEntry(_Schedule):
+    """A command that the leader gives at set times."""
+
+    at: Time | None = None
+
+    if TYPE_CHECKING:
+        name: str
+        cron: str
+
+    @model_validator(mode="after")
+    def _has_one_time(self) -> Self:
+        if (self.at is None) == (not self.cron):
+            raise ValueError("give exactly one of `at` and `cron`")
+        return self
+
 
 if TYPE_CHECKING:  # a type checker cannot follow a computed base class
     _Settings = DerivedEntry

@@ -12,10 +12,16 @@ from serviced_sched.formats.native.inventory import (
     PlacementEntry,
 )
 from serviced_sched.formats.native.networks import Declarations
-from serviced_sched.formats.native.policies import FilterEntry, GrantEntry, ScheduleEntry
 from serviced_sched.formats.native.pools import DatastoreEntry, PoolEntry
 from serviced_sched.formats.native.projects import ProjectEntry
-from serviced_sched.formats.native.records import JobEntry, SettingsEntry, VersionEntry
+from serviced_sched.formats.native.records import (
+    FilterEntry,
+    GrantEntry,
+    JobEntry,
+    ScheduleEntry,
+    SettingsEntry,
+    VersionEntry,
+)
 from serviced_sched.formats.native.service import ServiceEntry
 from serviced_sched.formats.native.values import Flag, Name, Time
 from serviced_sched.model.names import DEFAULT_APP

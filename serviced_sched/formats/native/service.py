@@ -1,7 +1,16 @@
-"""A service's own keys: its name, count, placement and lifecycle."""
+"""What an absent key means where that depends on other keys. Reading and writing share these.
 
+The keys of a service that narrow where its instances may go.
+
+The keys that say how a service's copies are replaced.
+
+A service's own keys: its name, count, placement and lifecycle.
+"""
+
+import re
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from functools import partial
+from typing import Annotated, ClassVar, Literal, Self
 
 from msgspec.structs import replace
 from pydantic import (
@@ -9,21 +18,25 @@ from pydantic import (
     ValidationInfo,
     WithJsonSchema,
     field_validator,
+    model_validator,
 )
 
-from serviced_sched.formats.native.constraints import ConstrainedEntry, affinities_of
-from serviced_sched.formats.native.defaults import default_state
+from serviced_sched.formats.native.container_options import ContainerEntry
 from serviced_sched.formats.native.dependencies import Dependencies
-from serviced_sched.formats.native.entry import context_of
+from serviced_sched.formats.native.entry import Entry, context_of, one_or_more
+from serviced_sched.formats.native.expressions import Requirement
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.networks import NetworkEntry, with_networks
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.formats.native.update import MinAvailable, UpdateEntry
 from serviced_sched.formats.native.values import (
     Cpu,
+    Duration,
     Flag,
+    Fraction,
     HostName,
+    LabelName,
     Name,
+    Options,
     Size,
     Strategy,
     Text,
@@ -32,22 +45,191 @@ from serviced_sched.formats.native.values import (
     one_of,
     parse_whole,
     scalar,
+    typed,
     whole,
 )
 from serviced_sched.model.mounts import kind_of_mount
-from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.names import DEFAULT_POOL, check_name
+from serviced_sched.model.network import NetworkKind
+from serviced_sched.model.report import Health, Phase
 from serviced_sched.model.service import (
+    BY_HOST,
+    FILE_UPDATE,
     MAX_INSTANCES,
     PER_HOST,
+    Affinity,
     ChangeOption,
     Count,
+    FailureAction,
     OnDisconnect,
+    Order,
     RunState,
     Service,
+    Spread,
+    UpdatePolicy,
 )
 from serviced_sched.model.supervision import ImageCheck
 from serviced_sched.model.task import revision_of
-from serviced_sched.model.update import FILE_UPDATE
+
+
+def default_state(launch: str) -> RunState:
+    return "stopped" if launch == "manual" else "running"
+
+
+def default_ready(phase: Phase, health: Health) -> bool:
+    return phase in ("running", "completed") and health in ("none", "healthy")
+
+
+def default_network(runtimes: tuple[str, ...]) -> NetworkKind:
+    """As for an agent."""
+    return "wireguard" if "docker" in runtimes else "local"
+
+
+_AtLeastOne = Annotated[int, whole(1, MAX_INSTANCES)]
+_AS_NAME = typed("string", "integer")
+
+
+def _service_reference(text: str, forms: str = "NAME or APP.NAME") -> str:
+    try:
+        return ".".join(map(check_name, text.split(".", 1)))
+    except ValueError:
+        raise ValueError(f"{quoted(text)} is not a service; write {forms}") from None
+
+
+ServiceReference = Annotated[str, scalar(_service_reference), _AS_NAME]
+
+
+class AffinityEntry(Entry):
+    """Other instances to be with or away from: a service's name, or these keys."""
+
+    has_short_form: ClassVar[bool] = True
+
+    service: Annotated[
+        str, scalar(partial(_service_reference, forms="NAME, APP.NAME or {tag: NAME}")), _AS_NAME
+    ] = Field("", description="NAME within the app, or APP.NAME.")
+    tag: HostName = Field("", description="Every service that has this tag, in any app.")
+    per: LabelName = Field(BY_HOST, description="What is shared or not: the host, or a label.")
+    soft: Flag = Field(False, description="Only a preference.")
+
+    @classmethod
+    def long_form(cls, text: str) -> object:
+        return {"service": text}
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> Self:
+        if bool(self.service) == bool(self.tag):
+            raise ValueError("give exactly one of `service` and `tag`")
+        return self
+
+
+def affinities_of(entries: tuple[AffinityEntry, ...]) -> tuple[Affinity, ...]:
+    return tuple(dict.fromkeys(Affinity(e.service, e.tag, e.per, e.soft) for e in entries))
+
+
+class SpreadEntry(Entry):
+    """A label over whose values instances are spread: its name, or these keys."""
+
+    has_short_form: ClassVar[bool] = True
+
+    label: LabelName = Field(description="A label of the hosts, or `host`.")
+    max_skew: _AtLeastOne | None = Field(
+        None, description="By how much two values' counts may differ. Absent: only a preference."
+    )
+
+    @classmethod
+    def long_form(cls, text: str) -> object:
+        return {"label": text}
+
+    def spread(self) -> Spread:
+        return Spread(self.label, self.max_skew)
+
+
+_Affinities = Annotated[tuple[AffinityEntry, ...], one_or_more(AffinityEntry)]
+
+
+class ConstrainedEntry(ContainerEntry):
+    requires: Requirement = Field("", description="What its hosts must meet: zone != c.")
+    tags: Annotated[tuple[HostName, ...], one_or_more(HostName)] = Field(
+        (), description="Names by which other services' affinities find it."
+    )
+    affinity: _Affinities = Field((), description="What it runs with.")
+    anti_affinity: _Affinities = Field((), description="What it runs away from.")
+    allow_unknown: Annotated[tuple[Text, ...], one_or_more(Text)] = Field(
+        (), description="Names in its rules that match nothing yet, and are not misspelt."
+    )
+    max_per_host: _AtLeastOne | None = Field(None, description="The most instances on one host.")
+    spread: Annotated[tuple[SpreadEntry, ...], one_or_more(SpreadEntry)] = Field(
+        (), description="Labels to spread over, the outermost first."
+    )
+    burst: Flag = Field(False, description="It may use burst hosts when no other has room.")
+    gang: Flag = Field(False, description="Place all its new instances, or none.")
+    strategy_options: Options = Field(default_factory=dict, description="For its strategy.")
+
+    @field_validator("spread")
+    @classmethod
+    def _each_label_once(cls, entries: tuple[SpreadEntry, ...]) -> tuple[SpreadEntry, ...]:
+        seen: set[str] = set()
+        for entry in entries:
+            if entry.label in seen:
+                raise ValueError(f"{quoted(entry.label)} is given twice; keep one")
+            seen.add(entry.label)
+        return entries
+
+
+_SHARE = r"^\s*0*(100|[0-9]{1,2})\s*%\s*$"
+
+
+def _minimum(text: str) -> int | str:
+    if share := re.match(_SHARE, text):
+        return f"{share[1]}%"
+    try:
+        return parse_whole(text, 0, MAX_INSTANCES)
+    except ValueError:
+        raise ValueError(
+            f"{quoted(text)} is neither a count, like 2, nor a whole percentage up to 100, like 50%"
+        ) from None
+
+
+MinAvailable = Annotated[
+    int | str,
+    scalar(_minimum),
+    WithJsonSchema(
+        {
+            "anyOf": [
+                {"type": "integer", "minimum": 0, "maximum": MAX_INSTANCES},
+                {"type": "string", "pattern": _SHARE},
+            ]
+        }
+    ),
+]
+
+
+class UpdateEntry(Entry):
+    """How copies are replaced, by an update or by a move."""
+
+    parallelism: Annotated[int, whole(0, MAX_INSTANCES)] = Field(
+        FILE_UPDATE.parallelism, description="How many are replaced at once; 0 is all."
+    )
+    order: Annotated[Order, one_of(Order)] = Field(
+        FILE_UPDATE.order, description="Whether the new copy starts before the old one stops."
+    )
+    monitor: Duration = Field(
+        FILE_UPDATE.monitor, description="How long a new copy must stay ready to count."
+    )
+    delay: Duration = Field(FILE_UPDATE.delay, description="A further wait before the next.")
+    deadline: Duration = Field(
+        FILE_UPDATE.deadline, description="How long it may go without progress; 0 is for ever."
+    )
+    failure_action: Annotated[FailureAction, one_of(FailureAction)] = Field(
+        FILE_UPDATE.failure_action, description="What a failed update does."
+    )
+    max_failure_ratio: Fraction = Field(
+        FILE_UPDATE.max_failure_ratio, description="The share that may fail with no action."
+    )
+
+    def policy(self) -> UpdatePolicy:
+        return UpdatePolicy(**dict(self))
+
 
 _Launch = Literal["auto", "manual"]
 _EndpointMode = Literal["vip", "dnsrr"]

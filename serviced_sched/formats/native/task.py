@@ -1,11 +1,20 @@
-"""The keys of a service that say what runs."""
+"""The keys that tune a container: memory file systems, kernel settings and fixed names.
 
+What a container may take from its host: capabilities, device files and security options.
+
+The keys that say what follows when an instance exits.
+
+The keys of a service that say what runs.
+"""
+
+import json
 import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable
+from ipaddress import ip_address
 from posixpath import normpath
-from typing import Annotated, Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,18 +25,16 @@ from pydantic import (
     field_validator,
 )
 
+from serviced_sched.formats.bounds import read_file
 from serviced_sched.formats.native.devices import DeviceRequests
-from serviced_sched.formats.native.entry import Entry, spend
+from serviced_sched.formats.native.entry import Entry, context_of, one_or_more, spend
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.imports import Imports, OwnPorts
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
 from serviced_sched.formats.native.networks import Aliases, Memberships
 from serviced_sched.formats.native.ports import PortEntry, check_ports, on_host_network, ports_of
-from serviced_sched.formats.native.privileges import Capabilities, DeviceFile, SecurityOption
-from serviced_sched.formats.native.restart import RestartEntry
 from serviced_sched.formats.native.secrets import SecretEntry
 from serviced_sched.formats.native.source import quoted
-from serviced_sched.formats.native.tuning import ExtraHosts, TmpfsMounts, Ulimits, ulimits_of
 from serviced_sched.formats.native.values import (
     COMMAND_SCHEMA,
     Cpu,
@@ -36,14 +43,19 @@ from serviced_sched.formats.native.values import (
     Flag,
     Labels,
     Options,
+    Period,
     Size,
     Text,
     Whole,
+    absolute_path,
     as_command,
+    as_text,
     one_of,
     scalar,
     typed,
+    whole,
 )
+from serviced_sched.model.access import NO_NEW_PRIVILEGES
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.limits import PORTS
 from serviced_sched.model.service import NO_TASK
@@ -53,10 +65,183 @@ from serviced_sched.model.task import (
     HostDevice,
     Limits,
     PullPolicy,
+    RestartCondition,
+    RestartPolicy,
     Task,
     Tmpfs,
+    Ulimit,
 )
 from serviced_sched.model.units import format_size
+
+_HOST_GATEWAY = "host-gateway"  # Docker's word for the host's own address
+_EXTRA_HOST = re.compile(r"([\w.-]+)[=:]\[?([^\]\s]+)\]?")
+_UNLIMITED = -1
+_RESOURCES = (
+    "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime "
+    "sigpending stack"
+)
+
+
+def _tmpfs(text: str) -> Tmpfs:
+    target, _, options = text.partition(":")
+    return Tmpfs(absolute_path(target), options)
+
+
+def _resource(text: str) -> str:
+    if text not in (known := _RESOURCES.split()):
+        hint = did_you_mean(text.lower(), known) or f"; they are {', '.join(known)}"
+        raise ValueError(f"{quoted(text)} is not a ulimit{hint}")
+    return text
+
+
+def _extra_host(text: str) -> str:
+    if found := _EXTRA_HOST.fullmatch(text.strip()):
+        name, address = found.groups()
+        try:
+            return f"{name}:{address if address == _HOST_GATEWAY else ip_address(address)}"
+        except ValueError:
+            pass
+    raise ValueError(
+        f"{quoted(text)} is not a name with its address; write it like db=10.0.0.5, "
+        f"or db={_HOST_GATEWAY}"
+    )
+
+
+class UlimitEntry(Entry):
+    """One number stands for both. -1 is unlimited."""
+
+    has_short_form: ClassVar[bool] = True
+
+    soft: Annotated[int, whole(_UNLIMITED, 2**63 - 1)]
+    hard: Annotated[int, whole(_UNLIMITED, 2**63 - 1)]
+
+    @classmethod
+    def long_form(cls, text: str) -> dict[str, object]:
+        return {"soft": text, "hard": text}
+
+    @field_validator("hard")
+    @classmethod
+    def _not_below_soft(cls, hard: int, info: ValidationInfo) -> int:
+        soft = info.data.get("soft", 0)
+        if hard != _UNLIMITED and not 0 <= soft <= hard:
+            raise ValueError(f"{hard} is below the soft limit, {soft}; change one of them")
+        return hard
+
+
+def ulimits_of(entries: "Ulimits") -> tuple[Ulimit, ...]:
+    return tuple(Ulimit(name, each.soft, each.hard) for name, each in sorted(entries.items()))
+
+
+_TmpfsText = Annotated[Tmpfs, scalar(_tmpfs), typed("string")]
+TmpfsMounts = Annotated[tuple[_TmpfsText, ...], one_or_more(_TmpfsText)]
+ExtraHosts = Annotated[
+    tuple[Annotated[str, scalar(_extra_host), typed("string")], ...],
+    AfterValidator(lambda hosts: tuple(dict.fromkeys(hosts))),
+]
+Ulimits = dict[Annotated[str, scalar(_resource)], UlimitEntry]
+
+
+_CAPABILITY_NAMES = (
+    "ALL AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN "
+    "DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL LEASE LINUX_IMMUTABLE "
+    "MAC_ADMIN MAC_OVERRIDE MKNOD NET_ADMIN NET_BIND_SERVICE NET_BROADCAST NET_RAW PERFMON SETFCAP "
+    "SETGID SETPCAP SETUID SYSLOG SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT "
+    "SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM"
+)
+_CAPABILITIES = _CAPABILITY_NAMES.split()
+_SECURITY_OPTION = re.compile(
+    rf"(?P<confining>{NO_NEW_PRIVILEGES}([:=]true)?)|{NO_NEW_PRIVILEGES}[:=]false"
+    r"|seccomp[:=](unconfined|builtin)|(apparmor|label)[:=]\S+|systempaths[:=]unconfined"
+    r"|writable-cgroups[:=](true|false)"
+)
+SECCOMP_FILE = re.compile(r"seccomp[:=](?!unconfined$|builtin$|\{)(.+)")
+_SECCOMP_TEXT = re.compile(r"seccomp[:=](\{.*)", re.DOTALL)
+_PERMISSIONS = re.compile("[rwm]{1,3}")
+
+
+def _capability(text: str) -> str:
+    name = text.strip().upper().removeprefix("CAP_")
+    if name not in _CAPABILITIES:
+        hint = did_you_mean(name, _CAPABILITIES) or "; write it like NET_ADMIN"
+        raise ValueError(f"{quoted(text)} is not a Linux capability{hint}")
+    return name
+
+
+def _security_option(value: object, info: ValidationInfo) -> str:
+    text = as_text(value).strip()
+    if found := SECCOMP_FILE.fullmatch(text):
+        return _seccomp(_read_profile(found[1], info))
+    if found := _SECCOMP_TEXT.fullmatch(text):
+        return _seccomp(found[1])
+    if not (found := _SECURITY_OPTION.fullmatch(text)):
+        raise ValueError(
+            f"{quoted(text)} is not supported; give {NO_NEW_PRIVILEGES}, seccomp=FILE, "
+            "seccomp=unconfined, apparmor=PROFILE, label=VALUE or systempaths=unconfined"
+        )
+    return NO_NEW_PRIVILEGES if found["confining"] else re.sub("[:=]", "=", found[0], count=1)
+
+
+def _read_profile(name: str, info: ValidationInfo) -> bytes:
+    context = context_of(info)
+    if context.folder is None:
+        raise ValueError("cannot name a file here; give the profile itself, as seccomp={...}")
+    path = context.folder / name
+    try:
+        return bytes(read_file(path, context.allowance))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def _seccomp(content: str | bytes) -> str:
+    """Docker's API takes the profile itself in the option, so no host needs the file."""
+    try:
+        profile = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the seccomp profile is not valid JSON ({error}); fix it") from None
+    # Docker runs a container with no filter at all if the profile is empty.
+    if not (isinstance(profile, dict) and profile.get("defaultAction")):
+        raise ValueError('the seccomp profile has no "defaultAction"; add one')
+    return as_text(f"seccomp={json.dumps(profile, separators=(',', ':'), sort_keys=True)}")
+
+
+def _host_device(text: str) -> HostDevice:
+    source, *rest = text.split(":")
+    permissions = rest.pop() if rest and _PERMISSIONS.fullmatch(rest[-1]) else "rwm"
+    if rest[1:] or not all(path.startswith("/") for path in (source, *rest)):
+        raise ValueError(
+            f"{quoted(text)} is not a device; write SOURCE[:TARGET[:PERMISSIONS]], "
+            "like /dev/ttyUSB0 or /dev/sda:/dev/xvda:r"
+        )
+    target = rest[0] if rest else source
+    ordered = "".join(letter for letter in "rwm" if letter in permissions)
+    return HostDevice(absolute_path(source), absolute_path(target), ordered)
+
+
+Capabilities = Annotated[
+    tuple[Annotated[str, scalar(_capability), typed("string")], ...],
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+]
+DeviceFile = Annotated[HostDevice, scalar(_host_device), typed("string")]
+SecurityOption = Annotated[str, PlainValidator(_security_option), typed("string")]
+
+
+class RestartEntry(Entry):
+    """Whether an instance that exits is started again, and when."""
+
+    condition: Annotated[RestartCondition, one_of(RestartCondition)] = Field(
+        ALWAYS_RESTART.condition, description="Which exits are followed by a restart."
+    )
+    delay: Duration = Field(ALWAYS_RESTART.delay, description="The least wait before one.")
+    max_attempts: Whole = Field(
+        ALWAYS_RESTART.max_attempts, description="The most restarts in a row; 0 is no limit."
+    )
+    window: Period = Field(
+        ALWAYS_RESTART.window, description="A run this long begins the count afresh."
+    )
+
+    def policy(self) -> RestartPolicy:
+        return RestartPolicy(**dict(self))
+
 
 RESERVED_LABELS = "serviced-sched."
 _DOCKER_MIN_MEMORY = 6 * 1024**2

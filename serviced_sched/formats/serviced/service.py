@@ -2,18 +2,17 @@
 
 from typing import Literal, get_args
 
-from serviced_sched.formats.native.defaults import default_state
+from serviced_sched.formats.native.service import default_state
 from serviced_sched.formats.policy import strategy_name
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.fields import Fields
 from serviced_sched.formats.serviced.imports import Exports
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.task import task_of
-from serviced_sched.model.service import ChangeOption, Service
+from serviced_sched.model.service import FILE_UPDATE, ChangeOption, Service
 from serviced_sched.model.supervision import ImageCheck
 from serviced_sched.model.task import revision_of
 from serviced_sched.model.units import MILLICORES
-from serviced_sched.model.update import FILE_UPDATE
 
 _MAX_START_LEVEL = 1_000_000
 _LAUNCH_MODES: tuple[Literal["auto", "manual"], ...] = ("auto", "manual")

@@ -13,9 +13,8 @@ from serviced_sched.formats.serviced.mounts import config_files, volumes
 from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.ports import published_ports
 from serviced_sched.formats.serviced.texts import expanded
-from serviced_sched.model.images import image_fault
 from serviced_sched.model.placeholders import by_index, index_plus
-from serviced_sched.model.task import HealthCheck, Limits, Task
+from serviced_sched.model.task import HealthCheck, Limits, Task, image_fault
 from serviced_sched.model.units import parse_duration, parse_size
 
 _SHELL = ("/bin/sh", "-c")

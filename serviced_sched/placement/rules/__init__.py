@@ -15,6 +15,7 @@ from serviced_sched.placement.rules.eligibility import (
     PinRule,
     PoolRule,
     ReachableRule,
+    RequiresRule,
     RuntimeOfferedRule,
     RuntimeUpRule,
 )
@@ -22,7 +23,6 @@ from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.rules.network import AddressRule, NetworkUpRule
 from serviced_sched.placement.rules.ports import PortRule
-from serviced_sched.placement.rules.requires import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
 from serviced_sched.placement.rules.storage import StorageRule
 from serviced_sched.placement.rules.volumes import VolumeRule

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 SOFT_AFFINITY = "soft affinities"
 
 
-class Bond(NamedTuple):
+class AffinityTerm(NamedTuple):
     """One service's term, as it bears on one that declares it or that it names."""
 
     owner: str
@@ -51,10 +51,10 @@ class _BondRule(Rule):
         for term in self.terms(service):
             change(self._naming[target_of(service, term)], (service.key, term))
 
-    def declared(self, service: Service) -> list[Bond]:
+    def declared(self, service: Service) -> list[AffinityTerm]:
         return [self._bond(service.key, term) for term in self.terms(service)]
 
-    def named_by(self, service: Service) -> list[Bond]:
+    def named_by(self, service: Service) -> list[AffinityTerm]:
         """Other services' terms that name this one."""
         if not self._naming:
             return []
@@ -63,10 +63,10 @@ class _BondRule(Rule):
         others = [pair for pair in found if pair[0] != service.key]
         return [self._bond(key, term) for key, term in sorted(others, key=repr)]
 
-    def _bond(self, owner: str, term: Affinity) -> Bond:
+    def _bond(self, owner: str, term: Affinity) -> AffinityTerm:
         if term.tag:
-            return Bond(owner, term, tuple(sorted(self._tagged.get(term.tag, ()))))
-        return Bond(owner, term, (target_of(self.ledger.service(owner), term),))
+            return AffinityTerm(owner, term, tuple(sorted(self._tagged.get(term.tag, ()))))
+        return AffinityTerm(owner, term, (target_of(self.ledger.service(owner), term),))
 
     def _around(self, per: str, counts: Vector) -> Vector:
         """For each host, the sum over its domain. A host without the label is in none."""
@@ -128,18 +128,18 @@ class AntiAffinityRule(_BondRule):
     def unmet(self, service: Service) -> Iterator[Vector]:
         return (self._near(b, rivals) for b, rivals in self.rivals(service) if b.term.soft)
 
-    def rivals(self, service: Service) -> list[tuple[Bond, tuple[str, ...]]]:
+    def rivals(self, service: Service) -> list[tuple[AffinityTerm, tuple[str, ...]]]:
         """Each term, with the services that it keeps this one from."""
         own = [(bond, bond.targets) for bond in self.declared(service)]
         return own + [(bond, (bond.owner,)) for bond in self.named_by(service)]
 
-    def _lacks_label(self, service: Service, row: int) -> Bond | None:
+    def _lacks_label(self, service: Service, row: int) -> AffinityTerm | None:
         """A hard term whose label the host does not have."""
         known = {BY_HOST, *self.table.labels[row]}
         hard = (bond for bond, _ in self.rivals(service) if not bond.term.soft)
         return next((bond for bond in hard if bond.term.per not in known), None)
 
-    def _near(self, bond: Bond, rivals: tuple[str, ...]) -> Vector:
+    def _near(self, bond: AffinityTerm, rivals: tuple[str, ...]) -> Vector:
         # A rival that is stopping is still there; one on a lost host is taken to be gone.
         present = sum(map(self.ledger.present, rivals), self.table.zeros())
         return self._around(bond.term.per, present * ~self.table.lost)
@@ -210,7 +210,7 @@ class AffinityRule(_BondRule):
             allowed &= apart > 0
         return allowed
 
-    def _own_wishes(self, service: Service) -> Iterator[tuple[Bond, Mask]]:
+    def _own_wishes(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
         for bond in self.declared(service):
             per = bond.term.per
             near = self._around(per, self._standing(bond.targets))
@@ -220,7 +220,7 @@ class AffinityRule(_BondRule):
                     near = self._around(per, self.table.zeros() + 1)
             yield bond, near > 0
 
-    def _wishes(self, service: Service) -> Iterator[tuple[Bond, Mask]]:
+    def _wishes(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
         yield from self._own_wishes(service)
         for bond in self.named_by(service):
             per = bond.term.per
@@ -230,7 +230,7 @@ class AffinityRule(_BondRule):
                 vacated = self.ledger.vacated
                 yield bond, alone if vacated is None else alone | vacated
 
-    def _may_found(self, service: Service, bond: Bond) -> bool:
+    def _may_found(self, service: Service, bond: AffinityTerm) -> bool:
         """Where services name themselves or each other, one of them has to go first.
 
         A soft term never waits, so it is no reason for a hard one to give way.

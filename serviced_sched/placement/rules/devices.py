@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.devices import WHOLE, DeviceRequest, claimed_devices, device_claim
 from serviced_sched.model.service import Service
 from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
@@ -76,9 +76,12 @@ class DeviceRule(ClaimingRule):
             claims += [device_claim(device_id, request.share) for device_id in chosen]
         return tuple(claims)
 
-    def counted(self, copy: Copy, row: int, sign: int) -> None:
-        if shares := claimed_devices(copy.claims):
-            slot = copy.id if copy.goal == "overlap" else copy.service, copy.index
+    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
+        if shares := claimed_devices(assignment.claims):
+            slot = (
+                assignment.id if assignment.goal == "overlap" else assignment.service,
+                assignment.index,
+            )
             self.ledger.cards.hold(row, slot, shares, sign)
 
     def _pathless(self, service: Service, request: DeviceRequest) -> Mask:
@@ -106,12 +109,14 @@ class DeviceRule(ClaimingRule):
         suitable = np.flatnonzero(cards.of_models(request.models)[row]).tolist()
         if len(suitable) < request.count:
             return f"has {len(suitable) or 'no'} {what}" + f", not {request.count}" * bool(suitable)
-        copies = self.ledger.copies_on(self.table.names[row])
+        assignments = self.ledger.assignments_on(self.table.names[row])
         taken = []
         for card in sorted(suitable, key=lambda card: -cards.free[row, card]):
             device, free = cards.devices[row][card], max(0, int(cards.free[row, card]))
             if free < request.share:
-                holders = [holder_name(c) for c in copies if device.id in claimed_devices(c.claims)]
+                holders = [
+                    holder_name(c) for c in assignments if device.id in claimed_devices(c.claims)
+                ]
                 left = f"has {free / WHOLE:g} free and " * bool(free)
                 taken.append(f"{device.id} {left}is held by {listed(holders)}")
         part = f", with {request.share / WHOLE:g} free," * (request.share < WHOLE)

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from serviced_sched.model.patterns import covers
+from serviced_sched.model.access import covers
 from serviced_sched.model.service import Service
-from serviced_sched.placement.quotas import amount, cost_of
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.table import Vector
+from serviced_sched.placement.usage.quotas import amount, cost_of
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger

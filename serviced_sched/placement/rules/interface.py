@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
 from serviced_sched.placement.table import UNLIMITED as UNLIMITED
 from serviced_sched.placement.table import Mask, Vector
@@ -100,7 +100,7 @@ class ClaimingRule(Rule):
         """What a new instance takes on this host. It is stored in the copy."""
 
     @abstractmethod
-    def counted(self, copy: Copy, row: int, sign: int) -> None:
+    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
         """Told of each copy with claims as it is placed (1) and removed (-1)."""
 
 
@@ -121,9 +121,13 @@ class Restriction(Rule):
         return f"{self.table.names[row]} {self.why}"
 
 
-def holder_name(copy: Copy) -> str:
+def holder_name(assignment: Assignment) -> str:
     """A trial's copies have no index yet."""
-    return f"{copy.service}/{copy.index}" if copy.index >= 0 else f"a new {copy.service}"
+    return (
+        f"{assignment.service}/{assignment.index}"
+        if assignment.index >= 0
+        else f"a new {assignment.service}"
+    )
 
 
 def listed(items: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.ports import addresses_clash, claimed_ports, host_ports, port_claims
 from serviced_sched.model.service import Service
 from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
@@ -24,7 +24,7 @@ class PortRule(ClaimingRule):
     def __init__(self, ledger: "Ledger") -> None:
         super().__init__(ledger)
         # By port, address and row. Several only while a successor waits, or in a snapshot file.
-        self._holders: dict[str, dict[str, dict[int, list[Copy]]]] = {}
+        self._holders: dict[str, dict[str, dict[int, list[Assignment]]]] = {}
 
     def room(self, service: Service) -> Vector | None:
         task = service.task
@@ -55,13 +55,13 @@ class PortRule(ClaimingRule):
         is_networked = self.ledger.subnets.is_networked(self.table.names[row])
         return port_claims(host_ports(service.task, is_networked=is_networked))
 
-    def counted(self, copy: Copy, row: int, sign: int) -> None:
-        for port, address in claimed_ports(copy.claims):
+    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
+        for port, address in claimed_ports(assignment.claims):
             holders = self._holders.setdefault(port, {}).setdefault(address, {})
             if sign > 0:
-                holders.setdefault(row, []).append(copy)
+                holders.setdefault(row, []).append(assignment)
                 continue
-            holders[row].remove(copy)
+            holders[row].remove(assignment)
             if not holders[row]:
                 del holders[row]
 
@@ -71,7 +71,9 @@ class PortRule(ClaimingRule):
             room[list(holders)] = 0
         return room
 
-    def _clashes(self, claims: tuple[str, ...]) -> Iterator[tuple[str, dict[int, list[Copy]]]]:
+    def _clashes(
+        self, claims: tuple[str, ...]
+    ) -> Iterator[tuple[str, dict[int, list[Assignment]]]]:
         """Each port that these claims need, with those who hold it, by row."""
         for port, wanted in claimed_ports(claims):
             for address, holders in self._holders.get(port, {}).items():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service, Spread
 from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
 from serviced_sched.placement.table import Mask, Vector
@@ -82,15 +82,18 @@ class SpreadRule(Rule):
         return self.ledger.scope(service) & self.table.is_open & ~self.table.burst
 
     def thinning(
-        self, service: Service, copies: Sequence[Copy], first: Callable[[Copy], Any]
-    ) -> Iterator[Copy]:
+        self,
+        service: Service,
+        assignments: Sequence[Assignment],
+        first: Callable[[Assignment], Any],
+    ) -> Iterator[Assignment]:
         """The order in which to give copies up: from the fullest group, then lowest by `first`."""
         levels = self.levels(service)
-        leaves: dict[tuple[int, ...], list[Copy]] = defaultdict(list)
+        leaves: dict[tuple[int, ...], list[Assignment]] = defaultdict(list)
         sizes: dict[tuple[int, int], int] = defaultdict(int)
-        for copy in sorted(copies, key=first, reverse=True):
-            path = tuple(int(level.group[self.table.row[copy.host]]) for level in levels)
-            leaves[path].append(copy)
+        for assignment in sorted(assignments, key=first, reverse=True):
+            path = tuple(int(level.group[self.table.row[assignment.host]]) for level in levels)
+            leaves[path].append(assignment)
             for place in enumerate(path):
                 sizes[place] += 1
         while leaves:

@@ -7,7 +7,7 @@ from itertools import islice, product
 import numpy as np
 from numpy.typing import NDArray
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore, Disk, claimed_disks, disk_claim
@@ -97,9 +97,9 @@ class StorageRule(ClaimingRule):
         stores = next(fitting, None) or [best[0] if best else None for best in ranked]
         return tuple(disk_claim(v.source, s) for v, s in zip(volumes, stores, strict=True) if s)
 
-    def counted(self, copy: Copy, row: int, sign: int) -> None:
-        for disk in disks_of(copy):
-            self.ledger.disks.hold(disk, copy.host, sign)
+    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
+        for disk in disks_of(assignment):
+            self.ledger.disks.hold(disk, assignment.host, sign)
 
     def _candidates(self, service: Service, volume: Volume) -> list[Datastore]:
         book = self.ledger.disks
@@ -148,9 +148,12 @@ def meeting_requirement(stores: list[Datastore], volume: Volume) -> list[Datasto
     return [store for store, ok in zip(stores, meets, strict=True) if ok]
 
 
-def disks_of(copy: Copy) -> list[Disk]:
-    claims = claimed_disks(copy.claims).items()
-    return [Disk(copy.service, copy.index, volume, claim.datastore) for volume, claim in claims]
+def disks_of(assignment: Assignment) -> list[Disk]:
+    claims = claimed_disks(assignment.claims).items()
+    return [
+        Disk(assignment.service, assignment.index, volume, claim.datastore)
+        for volume, claim in claims
+    ]
 
 
 def _combinations(choices: Sequence[Sequence[Datastore]]) -> Iterator[tuple[Datastore, ...]]:

@@ -9,8 +9,8 @@ from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import VolumeId, VolumeRecord
 from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule, listed
-from serviced_sched.placement.sharing import Sharing, common_mounts
 from serviced_sched.placement.table import Mask, Vector
+from serviced_sched.placement.usage.shared_mounts import Sharing, common_mounts
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger

@@ -78,8 +78,10 @@ def locks_of(snapshot: Snapshot, job: Job, updating: Collection[str]) -> Locks:
     alone = [Lock("host", job.host, True) if job.host else Lock("service", job.service, True)]
     if job.kind == "drain":
         hosts, status = set(), snapshot.status(job)
-        document = snapshot.assignments.get(job.host)
-        services |= {copy.service for copy in document.copies} if document else set()
+        document = snapshot.host_assignments.get(job.host)
+        services |= (
+            {assignment.service for assignment in document.assignments} if document else set()
+        )
         # One that is wholly blocked gives its services up, since an update may be the remedy.
         if status.state == "running":
             services = set() if status.idle else services.difference(updating)

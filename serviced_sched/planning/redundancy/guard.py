@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from serviced_sched.model.assignment import Copy, primary_claim
+from serviced_sched.model.assignment import Assignment, primary_claim
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.table import Mask, Vector, per_domain
 from serviced_sched.planning import standbys
-from serviced_sched.planning.redundancy.doubts import doubts
+from serviced_sched.planning.redundancy.backtrack import WORK, Work, arrange
+from serviced_sched.planning.redundancy.bounds import at_risk
+from serviced_sched.planning.redundancy.greedy import Arrangement
 from serviced_sched.planning.redundancy.losses import losing, loss_name, size_of, unrestricted
-from serviced_sched.planning.redundancy.precedents import Precedents
-from serviced_sched.planning.redundancy.searching import WORK, Work, arrange
-from serviced_sched.planning.redundancy.seating import Arrangement
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
+from serviced_sched.planning.state import PlanState
 
 _WORK = 5 * WORK  # for all losses together; after that, each has only the greedy passes
 _FIRST_SERIAL = -(2**62)  # far from those of the ledger's own trials
@@ -30,7 +30,7 @@ class Arrival(NamedTuple):
 
 
 def objection_to(
-    state: WorkingState, arrivals: Sequence[Arrival], leaving: Copy | None = None
+    state: PlanState, arrivals: Sequence[Arrival], leaving: Assignment | None = None
 ) -> str:
     """Why they may not all be placed. They are of one pool.
 
@@ -43,7 +43,7 @@ def objection_to(
     domains = table.domains(pool.redundancy)
     own = int(domains.codes[table.row[arrivals[-1].host]])
     with unrestricted(ledger), _arrived(ledger, arrivals, leaving) as new:
-        unsure = doubts(state, domains.codes, pool.name, tied=False)
+        unsure = at_risk(state, domains.codes, pool.name, tied=False)
         if not unsure:
             return ""
         # One that is refused asks again at every step, mostly with nothing changed.
@@ -57,7 +57,7 @@ def objection_to(
     return str(state.findings[question])
 
 
-def likelier_half(state: WorkingState, service: Service, hosts: Mask) -> Mask:
+def likelier_half(state: PlanState, service: Service, hosts: Mask) -> Mask:
     """Of these hosts, those whose loss would cost the least."""
     table, rows = state.ledger.table, np.flatnonzero(hosts)
     used = table.used_memory if service.memory else table.used_cpu
@@ -70,16 +70,16 @@ def likelier_half(state: WorkingState, service: Service, hosts: Mask) -> Mask:
 
 
 def _first_worse(
-    state: WorkingState,
+    state: PlanState,
     codes: Vector,
-    unsure: dict[int, list[Copy]],
+    unsure: dict[int, list[Assignment]],
     own: int,
-    new: Collection[Copy],
-    leaving: Copy | None,
+    new: Collection[Assignment],
+    leaving: Assignment | None,
 ) -> tuple[int, Arrangement] | None:
     """A loss that would strand more than it does without the new copies."""
-    ledger, work, precedents = state.ledger, Work(_WORK), Precedents(state)
-    sizes = {code: size_of(ledger, copies) for code, copies in unsure.items()}
+    ledger, work, precedents = state.ledger, Work(_WORK), SolvedLosses(state)
+    sizes = {code: size_of(ledger, assignments) for code, assignments in unsure.items()}
     for code in sorted(unsure, key=lambda code: (code != own, -sizes[code])):
         gone = codes == code
         if precedents.cover(gone, unsure[code]):
@@ -87,7 +87,7 @@ def _first_worse(
         precedents.add(after := _outcome(state, gone, unsure[code], work))
         if not after.left:
             continue
-        stayed = [copy for copy in unsure[code] if copy not in new]
+        stayed = [assignment for assignment in unsure[code] if assignment not in new]
         stayed += [leaving] if leaving and gone[ledger.table.row[leaving.host]] else []
         with ledger.without(new), ledger.including([leaving] if leaving else []):
             before = _outcome(state, gone, stayed, work)
@@ -96,8 +96,10 @@ def _first_worse(
     return None
 
 
-def _outcome(state: WorkingState, gone: Mask, copies: list[Copy], work: Work) -> Arrangement:
-    with losing(state, gone, copies) as aftermath:
+def _outcome(
+    state: PlanState, gone: Mask, assignments: list[Assignment], work: Work
+) -> Arrangement:
+    with losing(state, gone, assignments) as aftermath:
         return arrange(state.ledger, aftermath.needs, Work(WORK, work))
 
 
@@ -112,14 +114,14 @@ def _refusal(pool: str, host: str, loss: str, after: Arrangement) -> str:
 
 @contextmanager
 def _arrived(
-    ledger: Ledger, arrivals: Sequence[Arrival], leaving: Copy | None
-) -> Iterator[Collection[Copy]]:
+    ledger: Ledger, arrivals: Sequence[Arrival], leaving: Assignment | None
+) -> Iterator[Collection[Assignment]]:
     """Each with the standby that it would be given."""
-    new: dict[Copy, None] = {}
+    new: dict[Assignment, None] = {}
 
-    def enter(copy: Copy) -> None:
-        ledger.add(copy)
-        new[copy] = None
+    def enter(assignment: Assignment) -> None:
+        ledger.add(assignment)
+        new[assignment] = None
 
     try:
         for service, host, claims in arrivals:
@@ -127,10 +129,14 @@ def _arrived(
             slot = service.key, leaving.index if leaving else serial
             for other in standbys.secondary(ledger, service, host).hosts if service.standby else ():
                 held = (*ledger.claims(service, other), primary_claim(host))
-                enter(Copy(*slot, other, serial - 1, service.revision, goal="standby", claims=held))
+                enter(
+                    Assignment(
+                        *slot, other, serial - 1, service.revision, goal="standby", claims=held
+                    )
+                )
             taken = ledger.claims(service, host) if claims is None else claims
-            enter(Copy(*slot, host, serial, service.revision, claims=taken))
+            enter(Assignment(*slot, host, serial, service.revision, claims=taken))
         yield new
     finally:
-        for copy in new:
-            ledger.remove(copy)
+        for assignment in new:
+            ledger.remove(assignment)

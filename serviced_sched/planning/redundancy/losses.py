@@ -7,23 +7,23 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
-from serviced_sched.placement.admission import why_kept
+from serviced_sched.placement.diagnostics import tied_by_data, tied_by_pin
+from serviced_sched.placement.feasibility import why_kept
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.refusals import tied_by_data, tied_by_pin
 from serviced_sched.placement.rules.interface import Restriction
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning.standbys import can_take_over
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.planning.state import PlanState
 
 
 class Need(NamedTuple):
     """An instance that must find another host."""
 
-    copy: Copy
+    assignment: Assignment
     asks: tuple[Service, ...]  # as it asks with its disks; then without, if they are disposable
 
     @property
@@ -31,9 +31,9 @@ class Need(NamedTuple):
         return self.asks[0]
 
 
-class Aftermath(NamedTuple):
+class Displaced(NamedTuple):
     needs: list[Need]
-    tied: dict[Copy, str]  # why each can go nowhere else
+    tied: dict[Assignment, str]  # why each can go nowhere else
 
 
 def check_label(table: HostTable, label: str) -> None:
@@ -49,9 +49,9 @@ def loss_name(label: str, value: object) -> str:
     return str(value) if label == BY_HOST else f"{label} {value}"
 
 
-def size_of(ledger: Ledger, copies: Collection[Copy]) -> int:
+def size_of(ledger: Ledger, assignments: Collection[Assignment]) -> int:
     """For trying first the losses that are likeliest to be stuck."""
-    return sum(ledger.service(copy.service).memory for copy in copies)
+    return sum(ledger.service(assignment.service).memory for assignment in assignments)
 
 
 def is_owed(service: Service) -> bool:
@@ -61,8 +61,12 @@ def is_owed(service: Service) -> bool:
 
 @contextmanager
 def losing(
-    state: WorkingState, gone: Mask, only: Collection[Copy] | None = None, *, takeovers: bool = True
-) -> Iterator[Aftermath]:
+    state: PlanState,
+    gone: Mask,
+    only: Collection[Assignment] | None = None,
+    *,
+    takeovers: bool = True,
+) -> Iterator[Displaced]:
     """The ledger as it is once the leader has given these hosts up, and standbys have taken over.
 
     `only` limits the copies that are reported, unless placing the others could help them.
@@ -70,28 +74,38 @@ def losing(
     ledger, table = state.ledger, state.ledger.table
     rows = np.flatnonzero(gone).tolist()
     hosts = {table.names[row] for row in rows}
-    copies = [copy for row in rows for copy in ledger.copies_on(table.names[row])]
+    assignments = [
+        assignment for row in rows for assignment in ledger.assignments_on(table.names[row])
+    ]
     with ExitStack() as stack:
         stack.callback(setattr, table, "lost", table.lost)
         table.lost = table.lost | gone
         stack.enter_context(ledger.emptying(table.emptying | gone))
         stack.enter_context(ledger.within(~gone))
         stack.enter_context(ledger.quotas.lifted())
-        paired = [c for c in copies if takeovers and ledger.service(c.service).standby]
+        paired = [c for c in assignments if takeovers and ledger.service(c.service).standby]
         saved = _take_over(ledger, _orphans(ledger, paired, hosts), stack)
-        is_whole = only is None or any(_may_rely_on_others(ledger, copy) for copy in only)
-        wanted = copies if is_whole else only or ()
-        aftermath = Aftermath([], {})
-        for copy in _orphans(ledger, [copy for copy in wanted if copy not in saved], hosts):
-            found = _need(state, copy)
+        is_whole = only is None or any(
+            _may_rely_on_others(ledger, assignment) for assignment in only
+        )
+        wanted = assignments if is_whole else only or ()
+        aftermath = Displaced([], {})
+        for assignment in _orphans(
+            ledger, [assignment for assignment in wanted if assignment not in saved], hosts
+        ):
+            found = _need(state, assignment)
             if isinstance(found, str):
-                aftermath.tied[copy] = found
+                aftermath.tied[assignment] = found
             else:
                 aftermath.needs.append(found)
-        gangs = {copy.service for copy in aftermath.tied if ledger.service(copy.service).gang}
-        for need in [need for need in aftermath.needs if need.copy.service in gangs]:
+        gangs = {
+            assignment.service
+            for assignment in aftermath.tied
+            if ledger.service(assignment.service).gang
+        }
+        for need in [need for need in aftermath.needs if need.assignment.service in gangs]:
             aftermath.needs.remove(need)
-            aftermath.tied[need.copy] = "another of its gang cannot move"
+            aftermath.tied[need.assignment] = "another of its gang cannot move"
         yield aftermath
 
 
@@ -107,43 +121,47 @@ def unrestricted(ledger: Ledger) -> Iterator[None]:
         ledger.rules, ledger.vacated = rules, vacated
 
 
-def _may_rely_on_others(ledger: Ledger, copy: Copy) -> bool:
+def _may_rely_on_others(ledger: Ledger, assignment: Assignment) -> bool:
     """As one does that wants a busy host, or that may burst only once the rest are full."""
-    service = ledger.service(copy.service)
+    service = ledger.service(assignment.service)
     return bool(why_kept(ledger, service) or (service.burst and ledger.table.burst.any()))
 
 
-def _orphans(ledger: Ledger, copies: list[Copy], hosts: set[str]) -> list[Copy]:
+def _orphans(ledger: Ledger, assignments: list[Assignment], hosts: set[str]) -> list[Assignment]:
     """One for each slot that is left empty. A slot that is moving needs only one of its hosts."""
-    found: dict[tuple[str, int], Copy] = {}
+    found: dict[tuple[str, int], Assignment] = {}
     moving: dict[str, set[int]] = {}
-    for copy in copies:
-        if (copy.is_active or copy.is_successor) and is_owed(ledger.service(copy.service)):
-            if copy.service not in moving:
-                moving[copy.service] = _kept_elsewhere(ledger, copy.service, hosts)
-            if copy.index not in moving[copy.service]:
-                found.setdefault((copy.service, copy.index), copy)
+    for assignment in assignments:
+        if (assignment.is_active or assignment.is_successor) and is_owed(
+            ledger.service(assignment.service)
+        ):
+            if assignment.service not in moving:
+                moving[assignment.service] = _kept_elsewhere(ledger, assignment.service, hosts)
+            if assignment.index not in moving[assignment.service]:
+                found.setdefault((assignment.service, assignment.index), assignment)
     return list(found.values())
 
 
 def _kept_elsewhere(ledger: Ledger, key: str, hosts: set[str]) -> set[int]:
     table = ledger.table
-    others = (copy for copy in ledger.copies_of(key) if copy.host not in hosts)
-    live = (copy for copy in others if copy.is_active or copy.is_successor)
-    return {copy.index for copy in live if not table.lost[table.row[copy.host]]}
+    others = (
+        assignment for assignment in ledger.assignments_of(key) if assignment.host not in hosts
+    )
+    live = (assignment for assignment in others if assignment.is_active or assignment.is_successor)
+    return {assignment.index for assignment in live if not table.lost[table.row[assignment.host]]}
 
 
-def _take_over(ledger: Ledger, primaries: list[Copy], stack: ExitStack) -> set[Copy]:
+def _take_over(ledger: Ledger, primaries: list[Assignment], stack: ExitStack) -> set[Assignment]:
     """Returns the copies that are replaced so, until the stack is closed."""
 
-    def turn(copy: Copy) -> tuple[int, int, str, int]:
-        service = ledger.service(copy.service)
-        return -service.priority, service.order, copy.service, copy.index
+    def turn(assignment: Assignment) -> tuple[int, int, str, int]:
+        service = ledger.service(assignment.service)
+        return -service.priority, service.order, assignment.service, assignment.index
 
     pairs = [
         (old, spare)
         for old in sorted(primaries, key=turn)
-        for spare in ledger.copies_of(old.service)
+        for spare in ledger.assignments_of(old.service)
         if spare.goal == "standby" and spare.index == old.index
     ]
     saved = set()
@@ -159,21 +177,26 @@ def _take_over(ledger: Ledger, primaries: list[Copy], stack: ExitStack) -> set[C
     return saved
 
 
-def _need(state: WorkingState, copy: Copy) -> Need | str:
-    ledger, service = state.ledger, state.ledger.service(copy.service)
-    if service.host == copy.host:
-        return tied_by_pin(copy.host)
+def _need(state: PlanState, assignment: Assignment) -> Need | str:
+    ledger, service = state.ledger, state.ledger.service(assignment.service)
+    if service.host == assignment.host:
+        return tied_by_pin(assignment.host)
     if not ledger.volumes.may_have_data(service):
-        return Need(copy, (service,))
+        return Need(assignment, (service,))
     # By its claims as well, since the disks of a copy that is only being tried are not on record.
-    disks = {v: DiskPlace(c.datastore, copy.host) for v, c in claimed_disks(copy.claims).items()}
-    disks |= ledger.disks.of_slot(copy.service, copy.index)
+    disks = {
+        v: DiskPlace(c.datastore, assignment.host)
+        for v, c in claimed_disks(assignment.claims).items()
+    }
+    disks |= ledger.disks.of_slot(assignment.service, assignment.index)
     stores = state.snapshot.datastores
     used = (disks[v.source].datastore for v in service.sized_volumes if v.source in disks)
-    is_local = service.has_local_mount or state.last_host(service, copy.index) == copy.host
+    is_local = (
+        service.has_local_mount or state.last_host(service, assignment.index) == assignment.host
+    )
     if is_local or any(s in stores and not stores[s].shared for s in used):
         if service.disposable_data:
-            return Need(copy, (service,))
-        return tied_by_data(copy.host)
+            return Need(assignment, (service,))
+        return tied_by_data(assignment.host)
     fresh = (service,) if disks and service.disposable_data else ()
-    return Need(copy, (replace(service, disks=disks), *fresh))
+    return Need(assignment, (replace(service, disks=disks), *fresh))

@@ -1,4 +1,7 @@
-"""Reaching the Docker daemon, and putting the SDK's errors into an operator's words."""
+"""Reaching the Docker daemon, and putting the SDK's errors into an operator's words.
+
+Whether the Docker daemon can be used, asked just as the runtime would ask.
+"""
 
 import os
 import re
@@ -6,7 +9,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 from docker import APIClient
 from docker.errors import APIError, DockerException
@@ -116,3 +120,24 @@ def _one_line(text: str) -> str:
     line = _NOISE.sub("", " ".join(text.split()))
     # Docker nests its errors, so the cause is at the end.
     return line if len(line) <= _LONGEST_MESSAGE else f"...{line[-_LONGEST_MESSAGE:]}"
+
+
+class Daemon(NamedTuple):
+    version: str = ""
+    api_version: str = ""
+    problem: str = ""  # why it did not say
+    denied: bool = False  # this user may not open its socket
+
+
+def probe_daemon(timeout: float) -> Daemon:
+    try:
+        with Engine().session("ask Docker for its version", ceil(timeout)) as api:
+            return Daemon(str(api.version().get("Version", "")), api.api_version)
+    except RuntimeFailure as error:
+        return Daemon(problem=str(error), denied=_is_denial(error))
+
+
+def _is_denial(error: BaseException | None) -> bool:
+    while error and not isinstance(error, PermissionError):
+        error = error.__cause__ or error.__context__
+    return error is not None

@@ -1,18 +1,73 @@
-"""Running a command in a container, within a time limit that Docker itself does not offer."""
+"""Reading Docker's streams without being held by a silent one.
 
+Running a command in a container, within a time limit that Docker itself does not offer.
+"""
+
+import queue
 import secrets
+import struct
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from docker import APIClient
-from docker.errors import APIError, NotFound
+from docker.errors import APIError, DockerException, NotFound
 from docker.types.daemon import CancellableStream
+from requests import Response
 
 from serviced_sched.model.container_options import Hook
 from serviced_sched.runtime.conventions import TIMED_OUT, CommandOutput
-from serviced_sched.runtime.docker.streams import frames, with_heartbeat
+
+_FRAME_HEADER = struct.Struct(">4xL")
+_CHUNKS_AHEAD = 64
+
+
+def frames(response: Response) -> Iterator[bytes]:
+    """The payloads of a response that interleaves stdout and stderr."""
+    while len(header := response.raw.read(_FRAME_HEADER.size)) == _FRAME_HEADER.size:
+        (size,) = _FRAME_HEADER.unpack(header)
+        yield response.raw.read(size)
+
+
+def with_heartbeat(
+    stream: "CancellableStream[bytes]", interval: float
+) -> Generator[bytes, None, None]:
+    """The stream's chunks, and an empty one after each silent interval. Closing this ends it."""
+    chunks: queue.Queue[bytes | Exception | None] = queue.Queue(_CHUNKS_AHEAD)
+    abandoned = threading.Event()
+
+    def read() -> None:
+        try:
+            for chunk in stream:
+                chunks.put(chunk)
+                if abandoned.is_set():
+                    return
+            chunks.put(None)
+        except Exception as error:
+            chunks.put(error)
+
+    threading.Thread(target=read, name="docker-stream", daemon=True).start()
+    try:
+        while True:
+            try:
+                item = chunks.get(timeout=interval)
+            except queue.Empty:
+                item = b""
+            if item is None:
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        abandoned.set()
+        # AttributeError: the SDK reaches for a socket that the reader has just seen closed.
+        with suppress(OSError, AttributeError, DockerException):
+            stream.close()
+        while not chunks.empty():  # frees a reader that waits for room
+            chunks.get()
+
 
 _POLL_SECONDS = 0.05
 _MARK = "SERVICED_SCHED_EXEC"

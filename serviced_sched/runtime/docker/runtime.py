@@ -36,20 +36,23 @@ from serviced_sched.runtime.docker.container import (
     observed,
     on_host_network,
 )
-from serviced_sched.runtime.docker.disks import prepare_folders
 from serviced_sched.runtime.docker.engine import Engine
-from serviced_sched.runtime.docker.exec import Executor
+from serviced_sched.runtime.docker.exec import Executor, with_heartbeat
 from serviced_sched.runtime.docker.exits import Exits
 from serviced_sched.runtime.docker.files import Files, file_archive, files_to_copy
 from serviced_sched.runtime.docker.health import image_check
 from serviced_sched.runtime.docker.images import fetch_image, local_names, missing_image
 from serviced_sched.runtime.docker.import_gate import check_shell, gated, start_hooks
 from serviced_sched.runtime.docker.kept_images import keep
+from serviced_sched.runtime.docker.mounts import (
+    given_secrets,
+    list_volumes,
+    prepare_folders,
+    remove_volume,
+    with_volumes,
+)
 from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.options import check_nothing_dropped
-from serviced_sched.runtime.docker.secrets import given_secrets
-from serviced_sched.runtime.docker.streams import with_heartbeat
-from serviced_sched.runtime.docker.volumes import list_volumes, remove_volume, with_volumes
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 
 _CONFLICT, _NOT_IMPLEMENTED = 409, 501

@@ -6,7 +6,7 @@ from ipaddress import IPv4Network, collapse_addresses
 from typing import NamedTuple
 
 from serviced_sched.model.network import PAGE_PREFIX, subnet_of
-from serviced_sched.model.network_records import Member
+from serviced_sched.model.network_records import NetworkMember
 from serviced_sched.model.network_view import HostView
 from serviced_sched.model.task import Protocol
 
@@ -24,7 +24,7 @@ def targets_of(view: HostView, taken: Collection[PortKey] = ()) -> Targets:
     """`taken` are the ingress ports that a program on this host holds."""
     real = {each.address: each.real_address for each in view.containers}
 
-    def serving(service: str) -> list[Member]:
+    def serving(service: str) -> list[NetworkMember]:
         members = view.endpoints[service].members if service in view.endpoints else ()
         known = (m for m in members if m.address in real or _is_remote(m, view))
         return [member for member in known if member.state == "serving"]
@@ -103,5 +103,5 @@ def _known_subnets(view: HostView) -> Iterator[str]:
         yield from subnets
 
 
-def _is_remote(member: Member, view: HostView) -> bool:
+def _is_remote(member: NetworkMember, view: HostView) -> bool:
     return member.host != view.host and member.host in view.peers

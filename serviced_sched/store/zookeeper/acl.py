@@ -2,17 +2,24 @@
 
 The root's data names the two identities, so that a worker can make a record that schedulers may
 use without knowing their password, and so that all agents agree on them while one is changed.
+
+The znodes above the records, and the ACLs of all.
 """
 
-from typing import Self
+import posixpath
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, Self
 
 import msgspec
+from kazoo.exceptions import NoAuthError, NodeExistsError
 from kazoo.security import ACL, OPEN_ACL_UNSAFE, Id, Permissions, make_digest_acl_credential
 
-from serviced_sched.model.membership import Role
+from serviced_sched.model.cluster import Role
 from serviced_sched.model.value import Value
 from serviced_sched.store import layout
-from serviced_sched.store.zookeeper.security import Security
+from serviced_sched.store.zookeeper.config import EnsembleAddress, Security, StoreDenied
+from serviced_sched.store.zookeeper.connection import DENIED, Connection
 
 # What workers may do in a folder, besides reading it. They may also overwrite its records.
 WORKER_FOLDERS: dict[str, int] = {
@@ -64,3 +71,185 @@ class Identities(Value, frozen=True):
 
 def is_open(acl: list[ACL]) -> bool:
     return any(entry.id.scheme == "world" for entry in acl)
+
+
+class Policy(NamedTuple):
+    """What the root says. A commit that creates records checks that it still does."""
+
+    identities: Identities | None  # None while the cluster is open
+    version: int | None
+
+    def acl(self, key_or_folder: str) -> list[ACL]:
+        return self.identities.acl(key_or_folder) if self.identities else OPEN
+
+
+OPEN_POLICY = Policy(None, None)
+
+
+class Tree:
+    def __init__(self, address: EnsembleAddress) -> None:
+        self._address, self._security = address, address.security
+        self._known: tuple[Connection, Policy] | None = None  # a new connection may find a new tree
+
+    def policy(self, connection: Connection, *, reread: bool = False) -> Policy:
+        """A scheduler that finds no cluster makes a protected root."""
+        if not (user := self._security.user):
+            return OPEN_POLICY
+        known = self._known
+        if known and known[0] is connection and not reread:
+            return known[1]
+        self._known = None
+        policy, is_vacant = self._read_root(connection)
+        if is_vacant and user == "scheduler":
+            policy = self._claim_root(connection, policy)
+        elif is_vacant:  # what it made would be open, or its own
+            problem = f"there is no cluster under {self._address.root} yet"
+            raise connection.reported(StoreDenied(problem, "start a scheduler, or check `root`"))
+        if policy.identities and not policy.identities.knows(user, self._security.own_passwords):
+            raise connection.reported(self._security.locked_out(self._address.root))
+        self._known = connection, policy
+        return policy
+
+    def make_folders(self, connection: Connection, folders: Collection[str]) -> None:
+        policy = self.policy(connection, reread=True)
+        if not self._security.user:
+            self._make_parents(connection, OPEN)
+            self._create(connection, self._address.root or "/", OPEN)
+        for folder in sorted(folders):
+            self._create(connection, self._address.path(folder), policy.acl(folder))
+
+    def protect(self, connection: Connection) -> int:
+        """Safe to interrupt, and beside any writer: the root changes first, and folders next."""
+        policy = self._claim_root(connection, self._read_root(connection)[0])
+        assert policy.identities
+        repaired = self._set_acls(connection, policy, list(self._own_parents(connection)))
+        for paths in levels(connection, self._address.root):
+            repaired += self._set_acls(connection, policy, paths)
+        return repaired
+
+    def _read_root(self, connection: Connection) -> tuple[Policy, bool]:
+        """Also whether it is yet to hold a cluster."""
+        get = partial(connection.kazoo.get_async, self._address.root)
+        _, reply = connection.exchange([connection.sync, get])
+        if not reply:
+            return OPEN_POLICY, True
+        identities = Identities.in_root(reply[0])
+        return Policy(identities, reply[1].version), not (identities or reply[1].numChildren)
+
+    def _claim_root(self, connection: Connection, found: Policy) -> Policy:
+        root, wanted = self._address.root, Identities.wanted_by(self._security)
+        if found.identities != wanted:
+            self._check_succession(connection, found.identities)
+            self._make_parents(connection, wanted.acl())
+            self._try_out(connection, wanted, root if found.version is not None else None)
+            if found.version is None:
+                self._create(connection, root, wanted.acl(), layout.encode(wanted))
+            else:
+                data = layout.encode(wanted)
+                connection.exchange(
+                    [partial(connection.kazoo.set_async, root, data, found.version)]
+                )
+        policy = self._read_root(connection)[0]
+        if not policy.identities:  # an agent with no password made it meanwhile
+            return self._claim_root(connection, policy)
+        self._set_acls(connection, policy, [root])
+        for folder in WORKER_FOLDERS:  # which workers may not make
+            self._create(connection, self._address.path(folder), policy.acl(folder))
+        return policy
+
+    def _check_succession(self, connection: Connection, present: Identities | None) -> None:
+        """One scheduler's mistyped file must not lock every worker out."""
+        if (
+            present
+            and present.knows("scheduler", self._security.scheduler_passwords)
+            and not present.knows("worker", self._security.worker_passwords)
+        ):
+            problem = "this scheduler's worker password is not the cluster's, which stays in force"
+            fix = (
+                "copy it from another scheduler; to change it, keep the old one on the second line"
+            )
+            raise connection.reported(StoreDenied(problem, fix))
+
+    def _try_out(self, connection: Connection, wanted: Identities, root: str | None) -> None:
+        """A server that hashes passwords another way would lock us out of what we protect."""
+        path = posixpath.join(root or posixpath.dirname(self._address.root), "serviced-sched-trial")
+        multi = connection.kazoo.transaction()
+        multi.create(path, acl=wanted.acl())
+        multi.set_data(path, b"")
+        multi.check(path, 0)  # fails, and takes the rest back with it
+        ((_, write, _),) = connection.exchange([multi.commit_async])
+        if isinstance(write, NoAuthError):
+            problem = "ZooKeeper does not recognise the scheduler password in an ACL made from it"
+            fix = "leave its DigestAuthenticationProvider enabled, with digestAlg at SHA1"
+            raise connection.reported(StoreDenied(problem, fix))
+
+    def _make_parents(self, connection: Connection, acl: list[ACL]) -> None:
+        missing = []
+        for parent in reversed(self._address.parents):
+            exists = partial(connection.kazoo.exists_async, parent)
+            if connection.exchange([exists], may_be_denied=True)[0]:
+                break
+            missing.append(parent)
+        for parent in reversed(missing):
+            self._create(connection, parent, acl)
+
+    def _create(self, connection: Connection, path: str, acl: list[ACL], data: bytes = b"") -> None:
+        """Unless it exists. Trying would not tell one who may not create it."""
+        if connection.exchange([partial(connection.kazoo.exists_async, path)])[0]:
+            return
+        multi = connection.kazoo.transaction()  # whose errors are values
+        multi.create(path, data, acl)
+        ((result,),) = connection.exchange([multi.commit_async])
+        if isinstance(result, NoAuthError):
+            raise connection.denial("create znodes", posixpath.dirname(path))
+        if isinstance(result, Exception) and not isinstance(result, NodeExistsError):
+            raise connection.refusal(result)
+
+    def _own_parents(self, connection: Connection) -> Iterator[str]:
+        """Those that hold only this cluster, and that nobody else has given an ACL."""
+        for parent in reversed(self._address.parents):
+            ask = partial(connection.kazoo.get_acls_async, parent)
+            (reply,) = connection.exchange([ask], may_be_denied=True)
+            if reply is DENIED or not reply or reply[1].numChildren != 1:
+                return
+            users = [entry.id.id.partition(":")[0] for entry in reply[0]]
+            if reply[0] != OPEN and users != ["scheduler", "worker"]:
+                return
+            yield parent
+
+    def _set_acls(self, connection: Connection, policy: Policy, paths: Sequence[str]) -> int:
+        """One that is closed even to schedulers is left, for `doctor` to report."""
+        changes = [
+            partial(connection.kazoo.set_acls_async, path, due)
+            for path, acl in acls_of(connection, paths).items()
+            if acl is not None and acl != (due := policy.acl(self._address.key_or_folder(path)))
+        ]
+        replies = connection.exchange(changes, may_be_denied=True)
+        return sum(reply is not None and reply is not DENIED for reply in replies)
+
+
+def levels(connection: Connection, root: str) -> Iterator[list[str]]:
+    """The root, then its folders, then their records. Each is listed only when it is asked for."""
+    paths = [root]
+    for _ in ("folders", "records"):
+        yield paths
+        requests = (partial(connection.kazoo.get_children_async, path) for path in paths)
+        listings = connection.exchange(requests, may_be_denied=True)
+        paths = [
+            f"{path}/{name}"
+            for path, names in zip(paths, listings, strict=True)
+            if names and names is not DENIED
+            for name in names
+        ]
+    yield paths
+
+
+def acls_of(connection: Connection, paths: Sequence[str]) -> dict[str, list[ACL] | None]:
+    """Of those that exist; None for one that may not be read."""
+    requests = (partial(connection.kazoo.get_acls_async, path) for path in paths)
+    replies = connection.exchange(requests, may_be_denied=True)
+    return {
+        path: None if reply is DENIED else reply[0]
+        for path, reply in zip(paths, replies, strict=True)
+        if reply
+    }

@@ -7,15 +7,24 @@ from kazoo.exceptions import BadVersionError, NoAuthError, NodeExistsError, NoNo
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.store import layout
-from serviced_sched.store.interface import Check, Conflict, Delete, Feed, Operation, Record
-from serviced_sched.store.validation import Scope, check_commit, checked_keys, folder_of
-from serviced_sched.store.zookeeper import requests
-from serviced_sched.store.zookeeper.address import Address
-from serviced_sched.store.zookeeper.client import Connection
-from serviced_sched.store.zookeeper.feed import ZooKeeperFeed
-from serviced_sched.store.zookeeper.link import Link
-from serviced_sched.store.zookeeper.security import NO_SECURITY, Security
-from serviced_sched.store.zookeeper.tree import OPEN_POLICY, Tree
+from serviced_sched.store.interface import (
+    Check,
+    Conflict,
+    Delete,
+    Feed,
+    Operation,
+    Record,
+    Scope,
+    check_commit,
+    checked_keys,
+    folder_of,
+)
+from serviced_sched.store.zookeeper import protocol
+from serviced_sched.store.zookeeper.acl import OPEN_POLICY, Tree
+from serviced_sched.store.zookeeper.config import NO_SECURITY, EnsembleAddress, Security
+from serviced_sched.store.zookeeper.connection import Connection
+from serviced_sched.store.zookeeper.session import Session
+from serviced_sched.store.zookeeper.watch import ZooKeeperFeed
 
 _MAX_SESSION_TIMEOUT = (2**31 - 1) // 1000  # sent as 32 bits of milliseconds
 
@@ -32,17 +41,17 @@ class ZooKeeperStore:
     ) -> None:
         if not 0 < session_timeout <= _MAX_SESSION_TIMEOUT:
             raise BadInput(f"{session_timeout:g} is not a session timeout; use seconds, such as 10")
-        self._address = Address.parse(hosts, root, security)
+        self._address = EnsembleAddress.parse(hosts, root, security)
         self._tree = Tree(self._address)
         self._feeds_lock = threading.Lock()
         self._feeds: list[ZooKeeperFeed] = []
-        self._link = Link(self._address, session_timeout, on_change=self._wake_feeds)
+        self._link = Session(self._address, session_timeout, on_change=self._wake_feeds)
 
     def read(self, keys: Iterable[str]) -> dict[str, Record]:
         wanted = checked_keys(keys)
         connection = self._link.connection()
         records = connection.read(wanted, lambda _: None, fresh=True)
-        if any(record is requests.HIDDEN for record in records.values()):
+        if any(record is protocol.HIDDEN for record in records.values()):
             raise connection.denial("read or change some znodes")
         return {key: reading[0] for key, reading in records.items() if reading}
 
@@ -99,24 +108,24 @@ class ZooKeeperStore:
         creates = any(operation.version is None for operation in operations)
         policy = self._tree.policy(connection) if creates else OPEN_POLICY
         parts = (
-            [] if policy.version is None else [requests.check(self._address.root, policy.version)]
+            [] if policy.version is None else [protocol.check(self._address.root, policy.version)]
         )
         guards, written = len(parts), dict[str, Record | None]()
         for operation in operations:
             key, path = operation.key, self._address.path(operation.key)
             if isinstance(operation, Check):
-                parts.append(requests.check(path, operation.version))
+                parts.append(protocol.check(path, operation.version))
             elif isinstance(operation, Delete):
-                parts.append(requests.delete(path, operation.version))
+                parts.append(protocol.delete(path, operation.version))
                 written[key] = None
             elif operation.version is None:
                 if operation.ephemeral:
                     self._link.has_ephemerals = True
                 acl = policy.acl(key)
-                parts.append(requests.create(path, operation.data, acl, operation.ephemeral))
+                parts.append(protocol.create(path, operation.data, acl, operation.ephemeral))
                 written[key] = Record(operation.data, 0)
             else:
-                parts.append(requests.replace(path, operation.data, operation.version))
+                parts.append(protocol.replace(path, operation.data, operation.version))
                 written[key] = Record(operation.data, operation.version + 1)
         if not (failure := connection.commit(parts, written)):
             return None

@@ -4,7 +4,7 @@ import pytest
 
 from serviced_sched.agent.network.imports import importer_of, routes_of
 from serviced_sched.model.imports import Import
-from serviced_sched.model.network_records import Member, ServiceEndpoints
+from serviced_sched.model.network_records import NetworkMember, ServiceEndpoints
 from serviced_sched.model.task import Task
 
 STABLE = "10.0.0.1"
@@ -13,7 +13,7 @@ EACH = Import("zk", "@{index+2181}", "@{index+3181}", address="ZK@{index+1}:2181
 
 def exporter(*members, address=STABLE, **fields):
     """Each member is its index, its address and its state."""
-    listed = tuple(Member(index, "a", *rest) for index, *rest in members)
+    listed = tuple(NetworkMember(index, "a", *rest) for index, *rest in members)
     return ServiceEndpoints(address, listed, **fields)
 
 

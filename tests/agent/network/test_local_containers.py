@@ -1,11 +1,13 @@
 from serviced_sched.agent.network.containers import local_containers
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.network import Group, Subnet
 from serviced_sched.runtime.interface import ContainerLink, CopyRef, Observed
 
 GROUP = Group("shop", ("shop.default",))
-COPIES = tuple(Copy("shop.web", serial, "a", serial, "r") for serial in (1, 2, 3))
-DOCUMENT = Assignments(copies=COPIES, subnets=(Subnet("10.192.32.0/29", GROUP, (1, 2, 3)),))
+COPIES = tuple(Assignment("shop.web", serial, "a", serial, "r") for serial in (1, 2, 3))
+DOCUMENT = HostAssignments(
+    assignments=COPIES, subnets=(Subnet("10.192.32.0/29", GROUP, (1, 2, 3)),)
+)
 
 
 def seen(serial, address="", name_server="172.18.0.1"):
@@ -32,5 +34,5 @@ def test_stopped_containers_of_a_local_bridge_expect_its_lowest_free_addresses()
 def test_a_container_that_is_no_longer_listed_keeps_its_place_while_it_exists():
     running = {2: seen(2, "10.192.32.3", "10.192.32.1")}
     earlier = local_containers(DOCUMENT, {}, running)
-    assert local_containers(Assignments(), {}, running, earlier) == earlier[1:2]
-    assert local_containers(Assignments(), {}, {}, earlier) == ()
+    assert local_containers(HostAssignments(), {}, running, earlier) == earlier[1:2]
+    assert local_containers(HostAssignments(), {}, {}, earlier) == ()

@@ -1,7 +1,7 @@
 import pytest
 
 from serviced_sched.agent.network.follower import RecordFollower
-from serviced_sched.model.membership import Cluster
+from serviced_sched.model.cluster import Cluster
 from serviced_sched.model.network_records import ServiceEndpoints
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put

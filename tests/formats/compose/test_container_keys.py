@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.agent.working.copy_task import facts_of
-from serviced_sched.agent.working.mounting import mounts_of
+from serviced_sched.agent.worker.executor import facts_of
+from serviced_sched.agent.worker.mounts import mounts_of
 from serviced_sched.cli.commands.definitions import DefinitionFiles
 from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.formats.load import convert
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.access import privileges_of
-from serviced_sched.model.assignment import Copy
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.container_options import Logging
 from serviced_sched.model.devices import DeviceRequest
 from serviced_sched.model.placeholders import for_instance
@@ -25,8 +25,8 @@ PROFILE = {"defaultAction": "SCMP_ACT_ERRNO", "syscalls": []}
 
 
 def as_run(service, index=0, host="a", serial=1):
-    copy = Copy(service.key, index, host=host, revision=service.revision, serial=serial)
-    return for_instance(service.task, index, facts_of(copy))
+    assignment = Assignment(service.key, index, host=host, revision=service.revision, serial=serial)
+    return for_instance(service.task, index, facts_of(assignment))
 
 
 def test_each_hardening_key_is_kept(shop):
@@ -227,8 +227,8 @@ def test_a_path_that_differs_by_slot_is_each_instances_own(shop):
     shop.write_web("volumes: ['./data/{{.Task.Slot}}:/d/{{.Task.Slot}}']\ndeploy: {replicas: 3}")
     web = shop.load(makes_folders=True)["web"]
     assert not Path("data").exists()
-    copy = Copy(web.key, 1, host="a", revision=web.revision, serial=1)
-    [mount] = mounts_of(copy, as_run(web, 1), (), {}, has_run=False)
+    assignment = Assignment(web.key, 1, host="a", revision=web.revision, serial=1)
+    [mount] = mounts_of(assignment, as_run(web, 1), (), {}, has_run=False)
     assert (mount.source, mount.target) == (f"{Path.cwd()}/data/2", "/d/2")
     shop.write({"hosts.yaml": "hosts: [{name: a}, {name: b}, {name: c}]"})
     plan = SnapshotFile(Path("hosts.yaml")).plan(DefinitionFiles([Path()]).document)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.api.previews import edits_report
+from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.formats.load import load_snapshot
-from serviced_sched.planning.maintenance import drain
-from serviced_sched.planning.redundancy.checking import check
+from serviced_sched.operations.hosts import plan_drain
+from serviced_sched.operations.plan import edits_report
 
 FAULTS = Path(__file__).parents[2] / "data/faults"
 SAMPLES = os.environ.get("GANETI_SAMPLES")
@@ -25,12 +25,12 @@ def stuck(snapshot):
 def test_an_instance_neither_restarts_nor_drains_to_a_node_without_its_disk(name, node):
     snapshot = load_snapshot(FAULTS / name)[0]
     assert stuck(snapshot) == {node: 1}
-    rehearsal = drain(snapshot, node, 0)
+    rehearsal = plan_drain(snapshot, node, 0)
     assert (rehearsal.moves, len(rehearsal.blocked)) == ([], 1)
 
 
 def test_a_mirrored_instance_drains_to_its_secondary():
-    [move] = drain(load_snapshot(FAULTS / "ganeti-full-secondary.data")[0], "beta", 0).moves
+    [move] = plan_drain(load_snapshot(FAULTS / "ganeti-full-secondary.data")[0], "beta", 0).moves
     assert (move.service, move.host) == ("default.vm2", "gamma")
 
 

@@ -9,7 +9,7 @@ import pytest
 from msgspec import structs
 
 from serviced_sched.formats.load import convert, load_definitions, load_snapshot
-from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.formats.native.write import to_yaml
 from serviced_sched.model.assignment import primary_of
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Host
@@ -69,8 +69,12 @@ def test_an_instance_is_a_service_of_one_that_runs_on_its_primary(load):
     cluster = load(instances=[instance()])
     web = cluster.services["default.web"]
     assert (web.instances, web.cpu, web.memory, web.pool) == (1, 2000, 1024 * MIB, "main")
-    [copy] = cluster.copies()
-    assert (copy.host, copy.revision, cluster.report(copy).ready) == ("a", web.revision, True)
+    [assignment] = cluster.assignments()
+    assert (assignment.host, assignment.revision, cluster.report(assignment).ready) == (
+        "a",
+        web.revision,
+        True,
+    )
 
 
 def test_a_node_keeps_its_own_memory_and_vcpus(load):
@@ -106,7 +110,7 @@ def test_a_group_has_its_own_vcpu_ratio_or_else_four(save):
 def test_a_secondary_is_a_standby_for_its_primary(load):
     cluster = load(instances=[instance(nodes="a|b", template="drbd")])
     assert cluster.services["default.web"].standby
-    [standby] = cluster.assignments["b"].copies
+    [standby] = cluster.host_assignments["b"].assignments
     assert (standby.goal, primary_of(standby)) == ("standby", "a")
 
 
@@ -116,16 +120,19 @@ def test_an_offline_node_is_lost(load, node):
 
 
 @pytest.mark.parametrize(
-    ("keys", "state", "copies"),
+    ("keys", "state", "assignments"),
     [
         ({"status": "ERROR_up"}, "running", 1),
         ({"status": "USER_down"}, "stopped", 0),
         ({"status": "ADMIN_down", "rest": "|1|-|Y"}, "running", 1),
     ],
 )
-def test_only_instances_that_use_or_have_booked_memory_are_placed(load, keys, state, copies):
+def test_only_instances_that_use_or_have_booked_memory_are_placed(load, keys, state, assignments):
     cluster = load(instances=[instance(**keys)])
-    assert (cluster.services["default.web"].state, len([*cluster.copies()])) == (state, copies)
+    assert (cluster.services["default.web"].state, len([*cluster.assignments()])) == (
+        state,
+        assignments,
+    )
 
 
 def test_local_disks_and_auto_balance_decide_what_is_movable(load):

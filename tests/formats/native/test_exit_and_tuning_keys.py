@@ -1,12 +1,11 @@
 import pytest
 
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.formats.native.write import definitions_document
-from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.formats.native.write import definitions_document, to_yaml
 from serviced_sched.model.access import privileges_of
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.service import UpdatePolicy
 from serviced_sched.model.task import RestartPolicy, Tmpfs, Ulimit
-from serviced_sched.model.update import UpdatePolicy
 
 EVERYTHING = """
 services:

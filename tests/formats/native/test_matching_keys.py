@@ -147,9 +147,9 @@ def test_default_ids_pass_over_those_that_are_given(write):
 
 def test_a_placement_that_lists_its_cards_holds_all_that_the_rules_would_give_it(write):
     listed, derived = (
-        Ledger(load_snapshot(write(placed(keys) + DISK))[0]).copies_on("a1")
+        Ledger(load_snapshot(write(placed(keys) + DISK))[0]).assignments_on("a1")
         for keys in ("devices: [gpu0]", "index: 0")
     )
-    [claims] = [set(copy.claims) for copy in listed]
+    [claims] = [set(assignment.claims) for assignment in listed]
     assert claims == {"port:80/tcp", "device:gpu0=500", "disk:data=nfs:/mnt/nfs"}
-    assert [set(copy.claims) for copy in derived] == [claims]
+    assert [set(assignment.claims) for assignment in derived] == [claims]

@@ -2,17 +2,15 @@ import pytest
 from msgspec import Struct, structs
 
 from serviced_sched.formats.load import convert, load_definitions, load_snapshot
-from serviced_sched.formats.native.derived import entry_for
-from serviced_sched.formats.native.write import snapshot_document
-from serviced_sched.formats.native.yaml_output import to_yaml
-from serviced_sched.model.assignment import Assignments, Copy
+from serviced_sched.formats.native.records import entry_for
+from serviced_sched.formats.native.write import snapshot_document, to_yaml
+from serviced_sched.model.assignment import Assignment, HostAssignments
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.job import Job, JobStatus, Move
-from serviced_sched.model.service import Service
-from serviced_sched.model.settings import Settings
+from serviced_sched.model.service import Service, UpdatePolicy
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.update import UpdatePolicy
 
 CLUSTER = "app: shop\ntime: 50\nservices: [{name: web, version: 3}]\nhosts: [{name: a1}]\n"
 
@@ -180,15 +178,15 @@ def test_only_records_that_still_matter_are_written():
 
 def test_restart_counts_agree_after_reading_as_they_did_before(snapshot):
     web = Service("web", restarts=4)
-    copies = tuple(Copy(web.key, n, "h", n, "", restarts=n) for n in (3, 4))
+    assignments = tuple(Assignment(web.key, n, "h", n, "", restarts=n) for n in (3, 4))
     live = Snapshot(
         hosts={"h": Host("h")},
         services={web.key: web},
-        assignments={"h": Assignments(copies=copies)},
+        host_assignments={"h": HostAssignments(assignments=assignments)},
         jobs={str(n): Job("restart", str(n), service=web.key, restarts=n) for n in (3, 4)},
     )
     read = snapshot(to_yaml(snapshot_document(live, 0)))
-    earlier, present = (copy.restarts for copy in read.copies())
+    earlier, present = (assignment.restarts for assignment in read.assignments())
     assert earlier < present == read.services[web.key].restarts
     assert [job.restarts for job in read.jobs.values()] == [earlier, present]
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.errors import BadInput
-from serviced_sched.planning.preview import preview
 from tests.support.builders import addresses
 
 CLUSTER = """
@@ -42,7 +42,9 @@ def test_networks_subnets_and_the_range_are_read_back_as_written(snapshot):
     assert (after.hosts, after.settings) == (before.hosts, before.settings)
     assert addresses(after) == addresses(before) != {}
     for name in "ab":
-        assert set(after.assignments[name].subnets) == set(before.assignments[name].subnets)
+        assert set(after.host_assignments[name].subnets) == set(
+            before.host_assignments[name].subnets
+        )
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from serviced_sched.formats.load import load_definitions, load_snapshot
-from serviced_sched.formats.native.claims import claims_something
+from serviced_sched.formats.native.inventory import claims_something
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.formats.native.write import definitions_document, snapshot_document
-from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.formats.native.write import definitions_document, snapshot_document, to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model import task
-from serviced_sched.model.assignment import Assignments, Copy, Goal, Mark
+from serviced_sched.model.assignment import Assignment, Goal, HostAssignments, Mark
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.container_options import (
     BlockIo,
     ContainerOptions,
@@ -29,18 +29,23 @@ from serviced_sched.model.host import Cordon, Host, Pool, Size
 from serviced_sched.model.job import QUEUED, Job, JobKind, JobStatus, Move, Obstacle
 from serviced_sched.model.report import (
     NOT_REPORTED,
-    CopyReport,
+    AssignmentReport,
     Endpoint,
     Health,
     HostReport,
     Phase,
 )
-from serviced_sched.model.service import Affinity, Service, Spread
-from serviced_sched.model.settings import Settings
+from serviced_sched.model.service import (
+    Affinity,
+    FailureAction,
+    Order,
+    Service,
+    Spread,
+    UpdatePolicy,
+)
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore, VolumeId, VolumeRecord
 from serviced_sched.model.supervision import ImageCheck, Permit, PermitKind
-from serviced_sched.model.update import FailureAction, Order, UpdatePolicy
 
 AWKWARD = ["", "no", "null", "~", "<<", "x-a", "1.10", "22:22", "a: b", "a #b", " a\n", "a\n\n"]
 texts = (
@@ -282,7 +287,7 @@ hosts = some(
     cordon=st.builds(Cordon, st.just(""), times, st.booleans()),
 ).map(lambda h: structs.replace(h, cordon=h.cordon and structs.replace(h.cordon, host=h.name)))
 reports = some(
-    CopyReport,
+    AssignmentReport,
     phase=members(Phase),
     health=members(Health),
     ready=st.booleans(),
@@ -348,9 +353,9 @@ def definitions(draw):
     )
 
 
-def copies_of(service, host, serial):
+def assignments_of(service, host, serial):
     return some(
-        lambda **keys: Copy(
+        lambda **keys: Assignment(
             service.key, host=host, serial=serial, supervision=service.supervision, **keys
         ),
         {
@@ -387,18 +392,18 @@ def snapshots(draw):
         )
     for host in draw(few(hosts, lambda host: host.name)):
         numbered = enumerate(wanted.services, draw(numbers))
-        copies = tuple(draw(copies_of(service, host.name, n)) for n, service in numbered)
-        held = Assignments(
-            next_serial=copies[-1].serial + 1 if copies else 1,
-            copies=copies,
+        assignments = tuple(draw(assignments_of(service, host.name, n)) for n, service in numbered)
+        held = HostAssignments(
+            next_serial=assignments[-1].serial + 1 if assignments else 1,
+            assignments=assignments,
             homes=draw(st.sampled_from([(), (("a.gone", 0), ("a.gone", 1))])),
             volumes=draw(st.sampled_from([(), RECORDS])),
             lost=not host.reachable and draw(st.booleans()),
         )
-        said = {c.serial: report for c in copies if (report := draw(reports)) != NOT_REPORTED}
+        said = {c.serial: report for c in assignments if (report := draw(reports)) != NOT_REPORTED}
         snapshot.hosts[host.name] = host
-        if held != Assignments():
-            snapshot.assignments[host.name] = held
+        if held != HostAssignments():
+            snapshot.host_assignments[host.name] = held
         if (report := HostReport(said, draw(st.floats(0, 1)))) != HostReport():
             snapshot.reports[host.name] = report
     snapshot.settings = draw(cluster_settings)
@@ -450,11 +455,14 @@ def test_written_text_means_the_same_to_an_ordinary_yaml_reader(key, text):
 
 def test_a_live_snapshot_is_written_sorted_with_only_what_matters():
     ported = task.Task(ports=(task.Port(80, 80),))
-    copies = (Copy("a-b.web", 0, "h", 1, "", restarts=3), Copy("a.web", 0, "h", 2, ""))
+    assignments = (
+        Assignment("a-b.web", 0, "h", 1, "", restarts=3),
+        Assignment("a.web", 0, "h", 2, ""),
+    )
     snapshot = Snapshot(
         hosts={"h": Host("h")},
         services={"a-b.web": Service("web", "a-b", ported), "a.web": Service("web", "a")},
-        assignments={"h": Assignments(copies=copies)},
+        host_assignments={"h": HostAssignments(assignments=assignments)},
     )
     common = {"service": "web", "index": 0, "host": "h", "status": {"phase": "assigned"}}
     assert snapshot_document(snapshot, 0)["placements"] == [

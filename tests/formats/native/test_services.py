@@ -6,7 +6,7 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.schema import Document
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Pool
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import Service, UpdatePolicy
 from serviced_sched.model.task import (
     ConfigFile,
     HealthCheck,
@@ -17,7 +17,6 @@ from serviced_sched.model.task import (
     Volume,
     revision_of,
 )
-from serviced_sched.model.update import UpdatePolicy
 
 SHELL_CHECK = HealthCheck(test=("/bin/sh", "-c", "a || b"))
 

@@ -3,8 +3,7 @@ from msgspec.structs import replace
 
 from serviced_sched.formats.load import load_definitions, load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.formats.native.write import definitions_document, snapshot_document
-from serviced_sched.formats.native.yaml_output import to_yaml
+from serviced_sched.formats.native.write import definitions_document, snapshot_document, to_yaml
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.job import Dependency, Job, JobStatus
 from serviced_sched.model.task import HostDevice, Port, SecretUse

@@ -3,7 +3,7 @@ import pytest
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import HostNetwork
-from serviced_sched.model.report import NOT_REPORTED, UP_AND_READY, CopyReport
+from serviced_sched.model.report import NOT_REPORTED, UP_AND_READY, AssignmentReport
 
 CLUSTER = "app: shop\nservices: [{name: web}, {name: db, app: data}]\nhosts: [{name: a1}]\n"
 
@@ -51,46 +51,53 @@ def test_services_are_ordered_as_in_the_file_and_taken_as_facts(snapshot):
 
 def test_a_bare_placement_is_a_current_copy_that_is_up(snapshot):
     cluster = snapshot(CLUSTER + "placements: [{service: web, host: a1}]")
-    [copy] = cluster.copies()
+    [assignment] = cluster.assignments()
     web = cluster.services["shop.web"]
-    assert (copy.service, copy.revision, copy.restarts) == (web.key, web.revision, web.restarts)
-    assert copy.claims is None
-    assert cluster.report(copy) == UP_AND_READY
+    assert (assignment.service, assignment.revision, assignment.restarts) == (
+        web.key,
+        web.revision,
+        web.restarts,
+    )
+    assert assignment.claims is None
+    assert cluster.report(assignment) == UP_AND_READY
 
 
 def test_missing_serials_are_numbered_after_the_given_ones(snapshot):
     placements = "[{service: web, host: a1}, {service: web, index: 1, host: a1, serial: 7}]"
-    held = snapshot(CLUSTER + f"placements: {placements}").assignments["a1"]
-    assert [(copy.index, copy.serial) for copy in held.copies] == [(1, 7), (0, 8)]
+    held = snapshot(CLUSTER + f"placements: {placements}").host_assignments["a1"]
+    assert [(assignment.index, assignment.serial) for assignment in held.assignments] == [
+        (1, 7),
+        (0, 8),
+    ]
     assert held.next_serial == 9
 
 
 @pytest.mark.parametrize(
     ("keys", "report"),
     [
-        ("goal: pause", CopyReport("paused")),
-        ("goal: stop", CopyReport("stopped")),
-        ("goal: hold", CopyReport("prepared")),
+        ("goal: pause", AssignmentReport("paused")),
+        ("goal: stop", AssignmentReport("stopped")),
+        ("goal: hold", AssignmentReport("prepared")),
         ("status: {phase: assigned}", NOT_REPORTED),
-        ("status: {health: unhealthy}", CopyReport("running", "unhealthy")),
-        ("status: {health: healthy}", CopyReport("running", "healthy", ready=True)),
-        ("status: {ready: false}", CopyReport("running")),
+        ("status: {health: unhealthy}", AssignmentReport("running", "unhealthy")),
+        ("status: {health: healthy}", AssignmentReport("running", "healthy", ready=True)),
+        ("status: {ready: false}", AssignmentReport("running")),
     ],
 )
 def test_what_a_status_leaves_out_follows_from_the_rest(snapshot, keys, report):
     cluster = snapshot(CLUSTER + f"placements: [{{service: web, host: a1, {keys}}}]")
-    assert [cluster.report(copy) for copy in cluster.copies()] == [report]
+    assert [cluster.report(assignment) for assignment in cluster.assignments()] == [report]
 
 
 @pytest.mark.parametrize(("one", "other"), [("serial: 1", "serial: 2"), ("goal: stop", "")])
 def test_a_slot_may_hold_two_copies_that_are_told_apart(snapshot, one, other):
     placements = f"[{{service: web, host: a1, {one}}}, {{service: web, host: a1, {other}}}]"
-    assert len(list(snapshot(CLUSTER + f"placements: {placements}").copies())) == 2
+    assert len(list(snapshot(CLUSTER + f"placements: {placements}").assignments())) == 2
 
 
 def test_data_may_outlive_its_service(snapshot):
     cluster = snapshot(CLUSTER + "data: [{service: gone, index: 2, host: a1}]")
-    assert cluster.assignments["a1"].homes == (("shop.gone", 2),)
+    assert cluster.host_assignments["a1"].homes == (("shop.gone", 2),)
 
 
 @pytest.mark.parametrize(

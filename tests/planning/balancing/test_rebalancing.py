@@ -5,13 +5,13 @@ from statistics import pstdev
 
 import pytest
 
+from serviced_sched.analysis.preview import preview
+from serviced_sched.analysis.rebalance import costs
+from serviced_sched.analysis.rebalance.rebalance import rebalance
+from serviced_sched.analysis.rebalance.score import total
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.planning.balancing import work
-from serviced_sched.planning.balancing.rebalancing import rebalance
-from serviced_sched.planning.balancing.score import total
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, service
 
 WITH_DATA = Task(image="web", volumes=(Volume("volume", "data", "/data"),))
@@ -221,7 +221,7 @@ def test_a_large_service_is_spread_with_the_fewest_moves():
 
 @pytest.mark.parametrize("count", [30, 150])
 def test_a_search_that_runs_out_of_work_keeps_what_it_found_and_says_so(count, monkeypatch):
-    monkeypatch.setattr(work, "allowance", lambda instances: 10 * instances)
+    monkeypatch.setattr(costs, "allowance", lambda instances: 10 * instances)
     plan = rebalance(lopsided(count), 0)
     assert 0 < len(plan.moves) < 5
     assert plan.gain > 0

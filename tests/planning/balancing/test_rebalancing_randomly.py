@@ -5,13 +5,13 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.analysis.preview import preview
+from serviced_sched.analysis.rebalance.rebalance import rebalance
+from serviced_sched.analysis.rebalance.score import Scorecard, total
+from serviced_sched.analysis.rebalance.trial import TrialPlan
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.planning.balancing.draft import Draft
-from serviced_sched.planning.balancing.rebalancing import rebalance
-from serviced_sched.planning.balancing.score import Scorecard, total
-from serviced_sched.planning.preview import preview
 from tests.support.builders import G, cluster, host, service, unaddressed
 from tests.support.checker import Checker, Instance
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
@@ -83,7 +83,7 @@ def carried_out(snapshot, plan):
     for key, each in snapshot.services.items():
         count = sum(
             c.service == key and c.is_active and not snapshot.is_lost(c.host)
-            for c in snapshot.copies()
+            for c in snapshot.assignments()
         )
         snapshot.services[key] = replace(each, instances=count)
     job = snapshot.jobs["1"] = Job("rebalance", "1", moves=plan.moves)
@@ -113,7 +113,7 @@ def faults(before, **options):
     for move in plan.moves:
         slot = move.service, move.index
         checker.instances = [each for each in checker.instances if each[:2] != slot]
-        new = next(Instance.of(c) for c in after.copies() if (c.service, c.index) == slot)
+        new = next(Instance.of(c) for c in after.assignments() if (c.service, c.index) == slot)
         # An instance may leave one burst host for another while an ordinary one would suit it less.
         yield from ((rule, move) for rule in checker.broken(new) - {"burst"})
         checker.add(new)
@@ -139,9 +139,9 @@ def test_every_step_fits_on_crowded_hosts(seeds):
 def test_the_running_score_equals_one_worked_out_afresh(make, seeds):
     made = 0
     for seed in seeds:
-        draw, draft = random.Random(seed), Draft(make(seed), 0, None, ())
+        draw, draft = random.Random(seed), TrialPlan(make(seed), 0, None, ())
         first = draft.card.terms()
-        for slot in draw.choices(list(draft.copies), k=12) if draft.copies else ():
+        for slot in draw.choices(list(draft.assignments), k=12) if draft.assignments else ():
             if draft.move(slot, draw.choice(draft.table.names)):
                 made += 1
                 fresh = Scorecard(draft.ledger).terms()

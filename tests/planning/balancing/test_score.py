@@ -1,9 +1,9 @@
 import pytest
 
-from serviced_sched.api.balancing import score_report
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.task import Port, Task
+from serviced_sched.operations.rebalance import score_report
 from serviced_sched.placement import ledger, rules
 from serviced_sched.placement.rules.interface import Rule
 from tests.support.builders import G, cluster, host, service

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.api.dashboard.overview import assessment
 from serviced_sched.api.metrics import of_redundancy
-from serviced_sched.api.overview import assessment
-from serviced_sched.api.previews import edits_report
-from serviced_sched.api.redundancy import capacity_report, check_report
 from serviced_sched.formats.load import load_snapshot
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Cordon, Pool
-from serviced_sched.model.report import CopyReport, HostReport
-from serviced_sched.model.settings import Settings
+from serviced_sched.model.report import AssignmentReport, HostReport
+from serviced_sched.operations.plan import edits_report
+from serviced_sched.operations.redundancy import capacity_report, check_report
 from tests.support.builders import cluster, redefine, service
 from tests.support.local import Machine
 
@@ -119,7 +119,7 @@ def test_what_a_service_or_its_dependency_waits_for(fields, expected):
 @pytest.mark.parametrize(("health", "hosts"), [("starting", []), ("unhealthy", ["a"])])
 def test_only_a_dependency_that_is_failing_blocks_a_repair(health, hosts):
     snapshot = shop()
-    snapshot.reports["b"] = HostReport({1: CopyReport("running", health)})
+    snapshot.reports["b"] = HostReport({1: AssignmentReport("running", health)})
     assert list(blocked(snapshot)) == hosts
 
 

@@ -3,12 +3,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.redundancy import capacity_report
+from serviced_sched.analysis.preview import preview
+from serviced_sched.analysis.redundancy_check import check
+from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Spread
-from serviced_sched.model.settings import Settings
-from serviced_sched.planning.preview import preview
-from serviced_sched.planning.redundancy.checking import check
+from serviced_sched.operations.redundancy import capacity_report
 from tests.support.builders import G, cluster, host, redefine, service, where
 from tests.support.losses import sized
 
@@ -38,7 +38,7 @@ def test_a_pool_that_is_not_redundant_has_none_with_n_plus_one():
 
 
 def test_no_more_than_a_service_may_have_are_counted(monkeypatch):
-    monkeypatch.setattr("serviced_sched.planning.redundancy.capacity.MAX_INSTANCES", 50)
+    monkeypatch.setattr("serviced_sched.analysis.capacity.MAX_INSTANCES", 50)
     report = capacity_report(cluster("ab"), 0, memory="1M")
     assert (report["fit"], report["fit_redundant"], report["limits"]) == (50, 50, [])
 

@@ -5,23 +5,22 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.previews import plan_report
-from serviced_sched.model.assignment import Copy
+from serviced_sched.analysis import redundancy_check
+from serviced_sched.analysis.preview import preview
+from serviced_sched.analysis.redundancy_check import check, prove
+from serviced_sched.analysis.solver.milp import TooLarge
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
-from serviced_sched.placement.exact.program import TooLarge
+from serviced_sched.operations.plan import plan_report
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.preview import preview
-from serviced_sched.planning.redundancy import checking, proving
-from serviced_sched.planning.redundancy.checking import check
-from serviced_sched.planning.redundancy.doubts import doubts
+from serviced_sched.planning.redundancy.backtrack import Work, decide, improve
+from serviced_sched.planning.redundancy.bounds import at_risk
+from serviced_sched.planning.redundancy.greedy import Arrangement, options
 from serviced_sched.planning.redundancy.losses import losing
-from serviced_sched.planning.redundancy.proving import prove
-from serviced_sched.planning.redundancy.searching import Work, decide, improve
-from serviced_sched.planning.redundancy.seating import Arrangement, options
-from serviced_sched.planning.working import WorkingState
+from serviced_sched.planning.state import PlanState
 from tests.support.builders import G, cluster, definitions, host, service
 from tests.support.losses import STUCK, fewest_stuck, ganeti, settled_cluster, sized
 from tests.support.random_clusters import networked_cluster, random_cluster
@@ -49,11 +48,15 @@ def down(snapshot, name):
     return snapshot
 
 
-def with_copy(snapshot, name, at, goal):
-    owner, document = snapshot.services[f"default.{name}"], snapshot.assignments[at]
-    copy = Copy(owner.key, 0, at, document.next_serial, owner.revision, goal=goal, claims=None)
-    copies = (*document.copies, copy)
-    snapshot.assignments[at] = replace(document, copies=copies, next_serial=copy.serial + 1)
+def with_assignment(snapshot, name, at, goal):
+    owner, document = snapshot.services[f"default.{name}"], snapshot.host_assignments[at]
+    assignment = Assignment(
+        owner.key, 0, at, document.next_serial, owner.revision, goal=goal, claims=None
+    )
+    assignments = (*document.assignments, assignment)
+    snapshot.host_assignments[at] = replace(
+        document, assignments=assignments, next_serial=assignment.serial + 1
+    )
     return snapshot
 
 
@@ -129,20 +132,20 @@ def test_what_is_not_yet_placed_counts_where_it_would_go():
 
 @pytest.mark.parametrize("goal", ["overlap", "hold"])
 def test_an_instance_that_is_moving_needs_one_of_its_two_hosts(goal):
-    snapshot = with_copy(sized({"a": 8, "b": 8}, {"a": [5]}), "a0", "b", goal)
+    snapshot = with_assignment(sized({"a": 8, "b": 8}, {"a": [5]}), "a0", "b", goal)
     assert (failures(snapshot), pending_without(snapshot, "a")) == ({}, [])
 
 
 def test_standbys_take_over_in_the_room_that_they_share():
     snapshot = sized({"a": 6, "b": 6, "c": 6}, {"a": [6], "b": [6]}, standby=True)
-    with_copy(with_copy(snapshot, "a0", "c", "standby"), "b0", "c", "standby")
+    with_assignment(with_assignment(snapshot, "a0", "c", "standby"), "b0", "c", "standby")
     assert (failures(snapshot), pending_without(snapshot, "a")) == ({}, [])
 
 
 def test_a_new_standby_does_not_take_the_room_of_a_repair():
     services = [service("pair", memory=4 * G, standby=True), service("web", memory=6 * G)]
     hosts = ["a", host("b", memory=4 * G), "c"]
-    snapshot = with_copy(
+    snapshot = with_assignment(
         cluster(hosts, services, {"pair": "b", "web": "a"}), "pair", "a", "standby"
     )
     assert ("a" in failures(snapshot), pending_without(snapshot, "a")) == (False, [])
@@ -166,7 +169,7 @@ def test_a_rule_that_the_solver_cannot_express_is_searched():
 def test_unknown_means_that_time_ran_out(monkeypatch):
     snapshot = sized({"a": 32, "b": 8, "c": 8}, {"a": [5, 5, 5]})
     assert failures(snapshot, time_limit=0) == {"a": ("unknown", 1)}
-    monkeypatch.setattr(checking, "Work", lambda: lambda _: False)
+    monkeypatch.setattr(redundancy_check, "Work", lambda: lambda _: False)
     assert failures(snapshot) == {"a": ("stuck", 1)}
 
 
@@ -179,17 +182,15 @@ def test_a_loss_too_large_for_the_solver_is_searched(monkeypatch):
     def too_large(*_):
         raise TooLarge
 
-    monkeypatch.setattr(proving, "fit", too_large)
-    monkeypatch.setattr(checking, "Work", lambda: lambda _: False)
+    monkeypatch.setattr(redundancy_check, "fit", too_large)
+    monkeypatch.setattr(redundancy_check, "Work", lambda: lambda _: False)
     snapshot = sized({"a": 32, "b": 8, "c": 8}, {"a": [5, 5, 5]})
     assert failures(snapshot) == {"a": ("stuck", 1)}
 
 
 @pytest.mark.parametrize(("work", "left"), [(9999, 0), (3500, 1200)])
 def test_a_search_may_go_deeper_than_python_recurses_and_leaves_no_trace(work, left):
-    state = WorkingState(
-        cluster("ab", [service("web", 1200, cpu=0, memory=0)], {"web": "a" * 1200})
-    )
+    state = PlanState(cluster("ab", [service("web", 1200, cpu=0, memory=0)], {"web": "a" * 1200}))
     table = state.ledger.table
     with losing(state, table.instances > 0) as (needs, _):
         found = decide(state.ledger, needs, Arrangement([], needs), Work(work))
@@ -202,7 +203,7 @@ def test_what_the_leader_would_stop_as_surplus_is_owed_nothing():
     result = check(snapshot, 0, "host", 60)
     assert (result.failures, pending_without(snapshot, "a")) == ([], [])
     assert "1 surplus instance" in result.warnings[0]
-    assert len(list(snapshot.copies())) == 2
+    assert len(list(snapshot.assignments())) == 2
 
 
 def compare_with_brute_force(seeds, make=random_cluster):
@@ -213,14 +214,18 @@ def compare_with_brute_force(seeds, make=random_cluster):
         snapshot.settings = replace(snapshot.settings, brake_hosts=0)
         for key, each in snapshot.services.items():
             snapshot.services[key] = replace(each, on_disconnect="replace")
-        state = WorkingState(snapshot)
+        state = PlanState(snapshot)
         ledger = state.ledger
         for label in sorted({"host", "zone"} & {"host", *ledger.table.label_names}):
             found, domains = failures(snapshot, label), ledger.table.domains(label)
             for code, value in list(enumerate(domains.values))[1:]:
                 mask = domains.codes == code
                 gone = [name for name in snapshot.hosts if mask[ledger.table.row[name]]]
-                if not 0 < sum(copy.host in gone for copy in snapshot.copies()) <= 5:
+                if (
+                    not 0
+                    < sum(assignment.host in gone for assignment in snapshot.assignments())
+                    <= 5
+                ):
                     continue
                 stuck, case = fewest_stuck(snapshot, gone), (seed, value)
                 verdicts[bool(stuck)] += 1
@@ -278,19 +283,19 @@ def test_an_instance_that_is_not_in_doubt_fits_however_badly_the_others_are_plac
             service(f"s{n}", draw.randint(1, 4), **size, **draw.choice(rules))
             for n, size in enumerate(sizes)
         ]
-        state = WorkingState(preview(cluster(hosts, services), 0).outcome)
+        state = PlanState(preview(cluster(hosts, services), 0).outcome)
         ledger, table = state.ledger, state.ledger.table
         codes = table.domains(draw.choice(["host", "zone"])).codes
-        unsure = doubts(state, codes)
+        unsure = at_risk(state, codes)
         for code in set(codes.tolist()):
             with losing(state, codes == code) as (needs, _):
-                for last in (need for need in needs if need.copy not in unsure.get(code, ())):
+                for last in (need for need in needs if need.assignment not in unsure.get(code, ())):
                     with ledger.trial() as place:
                         for need in (n for n in draw.sample(needs, len(needs)) if n is not last):
                             wanted, room = options(ledger, last)[1], options(ledger, need)[1]
                             if rows := room.nonzero()[0].tolist():
                                 worst = min(rows, key=lambda row: wanted[row] or 2**60)
                                 place(need.service, table.names[worst])
-                        assert options(ledger, last)[1].any(), (seed, last.copy)
+                        assert options(ledger, last)[1].any(), (seed, last.assignment)
                     cleared += 1
     assert cleared > 200

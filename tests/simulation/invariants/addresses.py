@@ -21,9 +21,13 @@ class Addresses:
                 continue
             if twice := self._shared().intersection(new.values()).difference(old.values()):
                 self._fail(_UNIQUE, f"{host} was given {min(twice)}")
-            for copy in document.copies:
-                if copy.serial in old and old[copy.serial] != new.get(copy.serial):
-                    self._fail("a copy keeps its address", f"{copy.id} had {old[copy.serial]}")
+            for assignment in document.assignments:
+                if assignment.serial in old and old[assignment.serial] != new.get(
+                    assignment.serial
+                ):
+                    self._fail(
+                        "a copy keeps its address", f"{assignment.id} had {old[assignment.serial]}"
+                    )
             if new:
                 self._world.reach("cluster address")
 

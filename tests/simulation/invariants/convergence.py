@@ -11,7 +11,7 @@ QUIET = 400.0  # longer than any back-off, and than the time between sweeps
 
 def unsettled(world):
     """The first thing that is not as it should be; empty if there is none."""
-    snapshot, copies = world.intents.snapshot(), world.documents.copies()
+    snapshot, assignments = world.intents.snapshot(), world.documents.assignments()
     live = [machine for machine in world.hosts if not machine.is_dead]
     if snapshot.restored:
         return "the store is taken to have gone back in time"
@@ -22,7 +22,7 @@ def unsettled(world):
         if why := _host_unsettled(world, snapshot, machine):
             return why
     for service in snapshot.services.values():
-        if why := _service_unsettled(world, service, copies, live):
+        if why := _service_unsettled(world, service, assignments, live):
             return f"{service.key} {why}"
     owners = {job.id: snapshot.services.get(job.service) for job in snapshot.open_jobs()}
     gated = {name for name, service in owners.items() if service and _is_gated(world, service)}
@@ -44,7 +44,7 @@ def check_stays_quiet(world):
 
 def _host_unsettled(world, snapshot, machine):
     document = world.documents.by_host.get(machine.name)
-    copies = document.copies if document else ()
+    assignments = document.assignments if document else ()
     if snapshot.avoided_until(machine.name):
         return f"{machine.name} is still avoided"
     if machine.is_dead:
@@ -54,14 +54,18 @@ def _host_unsettled(world, snapshot, machine):
         return f"{machine.name} is back, but still lost"
     if hung := machine.daemon.hung():
         return f"{hung[0].service}/{hung[0].slot} still hangs"
-    ended = {copy.serial for copy in copies if _has_ended(world, machine, copy, snapshot)}
-    for copy in copies:
-        if copy.goal not in ("run", "standby"):
-            return f"{copy.id} still has the goal {copy.goal}"
-        is_up = snapshot.report(copy).ready and kind_of(copy.service) not in FINITE
-        if copy.goal == "run" and not is_up and copy.serial not in ended:
-            return f"{copy.id} is not ready"
-    wanted = {copy.serial for copy in copies if copy.goal == "run"} - ended
+    ended = {
+        assignment.serial
+        for assignment in assignments
+        if _has_ended(world, machine, assignment, snapshot)
+    }
+    for assignment in assignments:
+        if assignment.goal not in ("run", "standby"):
+            return f"{assignment.id} still has the goal {assignment.goal}"
+        is_up = snapshot.report(assignment).ready and kind_of(assignment.service) not in FINITE
+        if assignment.goal == "run" and not is_up and assignment.serial not in ended:
+            return f"{assignment.id} is not ready"
+    wanted = {assignment.serial for assignment in assignments if assignment.goal == "run"} - ended
     running = {ref.serial for ref in machine.daemon.running()}
     existing = {ref.serial for ref in machine.daemon.container_ids()} - ended
     if not wanted == running == existing:
@@ -74,23 +78,25 @@ def _host_unsettled(world, snapshot, machine):
     return ""
 
 
-def _has_ended(world, machine, copy, snapshot):
+def _has_ended(world, machine, assignment, snapshot):
     """Whether it is rightly at rest without running."""
-    kind, phase = kind_of(copy.service), snapshot.report(copy).phase
+    kind, phase = kind_of(assignment.service), snapshot.report(assignment).phase
     if kind in FINITE:
         return phase == "completed" and any(m.daemon.has_completed(kind) for m in world.hosts)
     if kind in ("once", "retry") and phase == "exited":
         world.reach("no restart by policy")
-        return all(ref.serial != copy.serial for ref in machine.daemon.running())
+        return all(ref.serial != assignment.serial for ref in machine.daemon.running())
     return False
 
 
-def _service_unsettled(world, service, copies, live):
+def _service_unsettled(world, service, assignments, live):
     names = [machine.name for machine in live]
-    own = [c for c in copies if c.service == service.key and c.goal == "run" and c.host in names]
+    own = [
+        c for c in assignments if c.service == service.key and c.goal == "run" and c.host in names
+    ]
     if service.state != "running":
         return f"is not yet {service.state}" if own or service.state == "removed" else ""
-    if max(Counter(copy.index for copy in own).values(), default=1) > 1:
+    if max(Counter(assignment.index for assignment in own).values(), default=1) > 1:
         return "has two copies of a slot"
     wanted = len(live) if service.instances == PER_HOST else service.instances
     if len(own) > wanted:
@@ -99,12 +105,12 @@ def _service_unsettled(world, service, copies, live):
         return ""
     if any((c.revision, c.restarts) != (service.revision, service.restarts) for c in own):
         return "has an outdated copy"
-    taken = {copy.index for copy in own}
-    free = [name for name in names if _has_room(world, service, copies, name)]
+    taken = {assignment.index for assignment in own}
+    free = [name for name in names if _has_room(world, service, assignments, name)]
     if service.instances == PER_HOST:
-        missing = set(free) - {copy.host for copy in own}
+        missing = set(free) - {assignment.host for assignment in own}
         return f"is missing from {sorted(missing)}" if missing else ""
-    stranded = {c.index for c in copies if c.service == service.key and c.is_active} - taken
+    stranded = {c.index for c in assignments if c.service == service.key and c.is_active} - taken
     vacant = [*sorted(stranded), *(n for n in range(wanted) if n not in taken | stranded)]
     for index in vacant[: wanted - len(own)]:
         homes = _homes(world, service, index)
@@ -125,10 +131,10 @@ def _homes(world, service, index):
     }
 
 
-def _has_room(world, service, copies, host):
+def _has_room(world, service, assignments, host):
     """A standby is counted in full, though some share their room."""
-    there = [copy for copy in copies if copy.host == host]
-    if service.task.ports and any(copy.service == service.key for copy in there):
+    there = [assignment for assignment in assignments if assignment.host == host]
+    if service.task.ports and any(assignment.service == service.key for assignment in there):
         return False
     return sum(world.operator.memory_of(c.service) for c in there) + service.memory <= MEMORY
 
@@ -138,7 +144,9 @@ def _is_gated(world, service):
     for needed in map(world.intents.services.get, service.dependencies):
         if needed.task.one_shot:
             live = {machine.name for machine in world.hosts if not machine.is_dead}
-            up = sum(c.service == needed.key and c.host in live for c in world.documents.copies())
+            up = sum(
+                c.service == needed.key and c.host in live for c in world.documents.assignments()
+            )
         else:
             running = (ref for machine in world.hosts for ref in machine.daemon.running())
             up = sum(ref.service == needed.key for ref in running)

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from serviced_sched.model.assignment import Assignments
+from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.store import election, layout
 from tests.simulation.machine import MEMORY
 
@@ -14,11 +14,11 @@ def documents_in(changes):
     for key, record in changes.items():
         folder, _, host = key.partition("/")
         if folder == layout.ASSIGNMENTS and not record:
-            yield host, Assignments()
+            yield host, HostAssignments()
         elif folder == layout.ASSIGNMENTS:
             with suppress(layout.CorruptRecord):
                 # One of generation 0 only asks the worker for its own.
-                if (document := layout.decode(record.data, Assignments)).generation:
+                if (document := layout.decode(record.data, HostAssignments)).generation:
                     yield host, document
 
 
@@ -33,8 +33,10 @@ class Documents:
         self._unreadable = set()  # keys of definitions, whose copies' room is not counted
         self._overfilled = set()  # hosts, meanwhile
 
-    def copies(self):
-        return [copy for document in self.by_host.values() for copy in document.copies]
+    def assignments(self):
+        return [
+            assignment for document in self.by_host.values() for assignment in document.assignments
+        ]
 
     def on_commit(self, changes, sender):
         is_rewound = self._world.damage in ("restore", "wipe")
@@ -52,7 +54,7 @@ class Documents:
         if is_agent and not is_repair and not all(key.startswith(_ANY_AGENTS) for key in changes):
             self._check_leads(sender, changes)
         for host, new in documents_in(changes):
-            old = self.by_host.get(host, Assignments())
+            old = self.by_host.get(host, HostAssignments())
             if sender and new.adopted == old.adopted and new != old:
                 self._check_serials(host, old, new)
             self._check_room(host, new)
@@ -60,7 +62,7 @@ class Documents:
                 self._fail("no host is blamed for an image", f"{host} is avoided")
             if sender and is_rewound and layout.RESTORED not in self._world.database.records:
                 self.misled.add(host)
-                fresh = (c for c in new.copies if c.serial >= old.next_serial)
+                fresh = (c for c in new.assignments if c.serial >= old.next_serial)
                 self.issued_blindly.update((host, c.service, c.index, c.serial) for c in fresh)
             self.by_host[host] = new
             self.writes += 1
@@ -76,23 +78,28 @@ class Documents:
     def _check_serials(self, host, old, new):
         if new.generation <= old.generation or new.next_serial < old.next_serial:
             self._fail("serials are never reused", f"the document of {host} went back")
-        known = {copy.serial: _identity(copy) for copy in old.copies}
-        for copy in new.copies:
-            is_new = old.next_serial <= copy.serial < new.next_serial
-            if not is_new and known.get(copy.serial) != _identity(copy):
-                self._fail("serials are never reused", f"{copy.id} was issued before")
+        known = {assignment.serial: _identity(assignment) for assignment in old.assignments}
+        for assignment in new.assignments:
+            is_new = old.next_serial <= assignment.serial < new.next_serial
+            if not is_new and known.get(assignment.serial) != _identity(assignment):
+                self._fail("serials are never reused", f"{assignment.id} was issued before")
 
     def _check_room(self, host, document):
-        copies = [copy for copy in document.copies if copy.takes_room]
-        used = sum(self._world.operator.memory_of(copy.service) for copy in copies)
+        assignments = [assignment for assignment in document.assignments if assignment.takes_room]
+        used = sum(self._world.operator.memory_of(assignment.service) for assignment in assignments)
         if used > MEMORY and self._unreadable:
             self._overfilled.add(host)
         if used > MEMORY and host not in self._overfilled:
             self._fail("capacity is kept", f"{host} is assigned {used / 1024**3:g}G")
-        ports = [c for copy in copies for c in copy.claims or () if c.startswith("port:")]
+        ports = [
+            c
+            for assignment in assignments
+            for c in assignment.claims or ()
+            if c.startswith("port:")
+        ]
         if len(set(ports)) < len(ports):
             self._fail("capacity is kept", f"{host} is assigned a port twice: {ports}")
 
 
-def _identity(copy):
-    return copy.service, copy.index, copy.revision, copy.restarts
+def _identity(assignment):
+    return assignment.service, assignment.index, assignment.revision, assignment.restarts

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from serviced_sched.store import layout
-from serviced_sched.store.mirror import Mirror
+from serviced_sched.store.cache import StoreCache
 
 _NOT_INTENT = (layout.STATUS, layout.ASSIGNMENTS, layout.AGENTS, layout.HOSTS, layout.EVENTS)
 
@@ -20,7 +20,7 @@ class Intents:
 
     def __init__(self, world):
         self._kernel = kernel = world.kernel
-        self._mirror = Mirror(world.database.connect(), lambda: kernel.now, lambda: None)
+        self._cache = StoreCache(world.database.connect(), lambda: kernel.now, lambda: None)
         self.snapshot()
         self._states = [{}]
         self._open = []  # requests that may yet take effect
@@ -31,8 +31,8 @@ class Intents:
         return self._states[-1]
 
     def snapshot(self):
-        with self._mirror.current() as mirror:
-            return mirror.snapshot
+        with self._cache.current() as cache:
+            return cache.snapshot
 
     def sent(self, keys, is_done):
         self._open.append(Request(keys, is_done, len(self._states) - 1))
@@ -64,9 +64,9 @@ class Intents:
         elif asked:  # it was decided on a view that any earlier request would now conflict with
             self._open = self._open[-1:]
 
-    def on_view(self, name, mirror):
-        view = mirror.snapshot.services
-        if view != self._views.get(name) and not mirror.corrupt:
+    def on_view(self, name, cache):
+        view = cache.snapshot.services
+        if view != self._views.get(name) and not cache.corrupt:
             self._views[name] = dict(view)
             if view not in reversed(self._states):
                 self._kernel.fail("applies are whole", f"{name} sees a state that never was")

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
-from serviced_sched.model.assignment import Assignments
-from serviced_sched.model.brake import Verdicts
+from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.model.brake import HostRulings
+from serviced_sched.model.cluster import DEFAULT_SETTINGS
 from serviced_sched.model.report import HostReport
-from serviced_sched.model.settings import DEFAULT_SETTINGS
 from serviced_sched.store import layout
 from tests.simulation.invariants.documents import documents_in
 from tests.simulation.network import MAX_LAG
@@ -56,7 +56,7 @@ class Losses:
             elif folder == layout.STATUS:
                 self._ruled.discard(name)
             elif key == layout.VERDICTS and sender:
-                for host, verdict in layout.decode(record.data, Verdicts).hosts.items():
+                for host, verdict in layout.decode(record.data, HostRulings).hosts.items():
                     self._excused[host] = max(self._excused[host], now)
                     self._dead |= {host} if verdict.ruling == "dead" else set()
                     self._ruled |= {host} if verdict.pulse == self._pulse(host) else set()
@@ -76,18 +76,25 @@ class Losses:
         """Hosts that are marked lost, have an instance dropped, or have one replaced while away."""
         documents, hosts = self._world.documents, set()
         for host, new in documents_in(changes):
-            old = documents.by_host.get(host, Assignments())
+            old = documents.by_host.get(host, HostAssignments())
             if new.adopted != old.adopted:
                 continue
-            kept = {copy.serial for copy in new.copies}
-            if new.lost or any(copy.is_active and copy.serial not in kept for copy in old.copies):
+            kept = {assignment.serial for assignment in new.assignments}
+            if new.lost or any(
+                assignment.is_active and assignment.serial not in kept
+                for assignment in old.assignments
+            ):
                 hosts.add(host)
-            added = (c for c in new.copies if c.serial >= old.next_serial and c.is_active)
-            if slots := {(copy.service, copy.index) for copy in added}:
-                rivals = (c for c in documents.copies() if (c.service, c.index) in slots)
+            added = (c for c in new.assignments if c.serial >= old.next_serial and c.is_active)
+            if slots := {(assignment.service, assignment.index) for assignment in added}:
+                rivals = (c for c in documents.assignments() if (c.service, c.index) in slots)
                 away = self._known_away(sender.step_began)
-                hosts.update(copy.host for copy in rivals if copy.is_active and copy.host in away)
-        return {host for host in hosts if not documents.by_host.get(host, Assignments()).lost}
+                hosts.update(
+                    assignment.host
+                    for assignment in rivals
+                    if assignment.is_active and assignment.host in away
+                )
+        return {host for host in hosts if not documents.by_host.get(host, HostAssignments()).lost}
 
     def _known_away(self, decided):
         """Hosts whose absence the leader cannot have missed, with when it began."""

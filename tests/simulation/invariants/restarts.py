@@ -22,9 +22,13 @@ class Restarts:
     def on_commit(self, changes, sender):
         world = self._world
         for host, document in documents_in(changes):
-            for copy in (copy for copy in document.copies if kind_of(copy.service) in FINITE):
-                service = world.intents.services.get(copy.service)
-                self._issued.setdefault((host, copy.serial), (world.now, service))
+            for assignment in (
+                assignment
+                for assignment in document.assignments
+                if kind_of(assignment.service) in FINITE
+            ):
+                service = world.intents.services.get(assignment.service)
+                self._issued.setdefault((host, assignment.serial), (world.now, service))
         for key, record in changes.items() if self._issued else ():
             folder, _, host = key.partition("/")
             if folder == layout.STATUS and record and host in world.documents.by_host:
@@ -58,18 +62,27 @@ class Restarts:
 
     def _note_completions(self, host, report):
         world = self._world
-        for copy in world.documents.by_host[host].copies:
-            own, service = report.copies.get(copy.serial), world.intents.services.get(copy.service)
-            if not (own and own.phase == "completed" and copy.goal == "run" and service):
+        for assignment in world.documents.by_host[host].assignments:
+            own, service = (
+                report.assignments.get(assignment.serial),
+                world.intents.services.get(assignment.service),
+            )
+            if not (own and own.phase == "completed" and assignment.goal == "run" and service):
                 continue
-            is_current = (copy.revision, copy.restarts) == (service.revision, service.restarts)
-            is_kept = service.state == "running" and copy.index < service.instances
-            if is_current and is_kept and service is self._issued[host, copy.serial][1]:
-                done = world.now, (host, copy.serial)
-                if self._completed.get((copy.service, copy.index), (0, None))[1] != done[1]:
-                    self._completed[copy.service, copy.index] = done
+            is_current = (assignment.revision, assignment.restarts) == (
+                service.revision,
+                service.restarts,
+            )
+            is_kept = service.state == "running" and assignment.index < service.instances
+            if is_current and is_kept and service is self._issued[host, assignment.serial][1]:
+                done = world.now, (host, assignment.serial)
+                if (
+                    self._completed.get((assignment.service, assignment.index), (0, None))[1]
+                    != done[1]
+                ):
+                    self._completed[assignment.service, assignment.index] = done
                     world.reach(
-                        "work that was moved as completed" if copy.completed else "completion"
+                        "work that was moved as completed" if assignment.completed else "completion"
                     )
 
     def _check_is_not_repeated(self, machine, ref):

@@ -1,0 +1,1 @@
+"""DNS for hosts that are not on the cluster network."""

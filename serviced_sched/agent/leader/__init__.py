@@ -1,0 +1,1 @@
+"""The leader loop: it takes the lock, plans, and commits."""

@@ -1,0 +1,117 @@
+"""What the leader does and sees, as events."""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby
+
+from serviced_sched.model.action import VISIBLE_ACTIONS
+from serviced_sched.model.assignment import Assignment, HostAssignments, HostBackoff
+from serviced_sched.model.brake import Brake
+from serviced_sched.model.events import Event
+from serviced_sched.model.host import Host
+from serviced_sched.model.job import QUEUED, JobStatus
+from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, HostReport
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
+from serviced_sched.planning.planner import Plan
+
+_MAX_LISTED = 10  # more actions of a kind on one service become one event
+
+
+def of_plan(plan: Plan, now: float) -> Iterator[Event]:
+    for host in plan.lost:
+        yield Event(now, "lost", "its grace has ended", host=host)
+    visible = (action for action in plan.actions if action.kind in VISIBLE_ACTIONS)
+    for (service, kind), group in groupby(visible, lambda action: (action.service, action.kind)):
+        actions = list(group)
+        if len(actions) > _MAX_LISTED:
+            yield Event(now, kind, f"{len(actions)} instances; {actions[0].reason}", service)
+        else:
+            for action in actions:
+                message = "; ".join(filter(None, (action.reason, action.warning)))
+                yield Event(now, kind, message, service, action.index, action.host)
+        for action in actions:
+            yield from (
+                Event(now, "waived", waiver, service, action.index, action.host)
+                for waiver in action.waivers
+            )
+    yield from (Event(now, "removed", "it is forgotten", host=host) for host in plan.forgotten)
+
+
+def of_suspicions(before: Mapping[str, HostBackoff], plan: Plan, now: float) -> Iterator[Event]:
+    for host, document in plan.documents.items():
+        old, new = before.get(host, HostBackoff()), document.suspicion or HostBackoff()
+        if new.until and not old.until:
+            why = f"for {new.until - now:.0f} s: what would not start there runs elsewhere"
+            yield Event(now, "avoided", why, new.service, host=host)
+        elif old.until and not new.until:
+            yield Event(now, "retried", "it may be given work again", host=host)
+
+
+def of_brakes(before: Collection[str], after: Mapping[str, Brake], now: float) -> Iterator[Event]:
+    for pool, brake in after.items():
+        if pool not in before:
+            yield Event(now, "brake", f"on: {brake.reason}")
+    yield from (Event(now, "brake", f"off for pool {pool}") for pool in before if pool not in after)
+
+
+def of_adoptions(documents: Mapping[str, HostAssignments], now: float) -> Iterator[Event]:
+    for host, document in documents.items():
+        kept = counted(len(document.assignments), "instance")
+        yield Event(
+            now, "brake", f"on: the store is behind this host, which keeps its {kept}", host=host
+        )
+
+
+def of_jobs(
+    snapshot: Snapshot, told: dict[str, JobStatus], plan: Plan, now: float
+) -> Iterator[Event]:
+    """Keeps `told`, which has the last status of each open job."""
+    for name, status in plan.progress.items():
+        job, before = snapshot.jobs[name], told.pop(name, QUEUED)
+        if status.is_open:
+            told[name] = status
+        has_moved_on = status.state != before.state and status.state not in ("queued", "waiting")
+        if has_moved_on or status.stalled > before.stalled:
+            state = "stalled" if status.stalled else status.state
+            news = f"{job.kind} {name} {'has' if state in ('stalled', 'failed') else 'is'} {state}"
+            detail = status.message or (job.reason if status.is_open else "")
+            message = ": ".join(filter(None, (news, detail)))
+            yield Event(now, "job", message, job.service, host=job.host, by=job.by)
+
+
+def of_hosts(before: Mapping[str, Host], after: Mapping[str, Host], now: float) -> Iterator[Event]:
+    for name, host in after.items():
+        if name not in before:
+            yield Event(now, "joined", f"in pool {host.pool}", host=name)
+        elif before[name].state != host.state:
+            detail = "; ".join(host.faults.values()) if host.state == "degraded" else ""
+            yield Event(now, host.state, detail or f"it was {before[name].state}", host=name)
+
+
+def of_report(
+    document: HostAssignments, before: HostReport, after: HostReport, now: float
+) -> Iterator[Event]:
+    for assignment in document.assignments:
+        old, new = (
+            report.assignments.get(assignment.serial, NOT_REPORTED) for report in (before, after)
+        )
+        if old != new and (news := _news(assignment, old, new)):
+            yield Event(now, *news, assignment.service, assignment.index, assignment.host)
+
+
+def _news(
+    assignment: Assignment, old: AssignmentReport, new: AssignmentReport
+) -> tuple[str, str] | None:
+    if assignment.completed:  # that was told when it ran
+        return None
+    if new.has_failed_since(old):
+        if old.turned_unhealthy and new.phase == "restarting" and new.exit_code is None:
+            return "restarted", new.message
+        return ("failed" if new.phase == "failed" else "exited"), new.message
+    if new.health == "unhealthy" and old.health != "unhealthy":
+        return "unhealthy", new.message
+    if new.phase == "completed" and old.phase != "completed":
+        return "completed", "it exited with code 0"
+    if new.ready and not old.ready:
+        return "ready", "it is healthy" if new.health == "healthy" else "it is running"
+    return None

@@ -1,1 +1,0 @@
-"""DNS for services: what is known of them, the answers, and the sockets."""

@@ -1,0 +1,140 @@
+"""Runs a step over and over on its own thread.
+
+What an agent takes from its machine, so that a simulation can stand in for all of it.
+
+An agent's directory, which one process holds at a time.
+"""
+
+import fcntl
+import logging
+import secrets
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.saved_state import SavedState
+from serviced_sched.agent.worker.load import cpu_seconds
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.task import RuntimeName
+from serviced_sched.runtime.image_source import ImageSource
+from serviced_sched.runtime.interface import NameService, Runtime
+from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.liveness import steady_time
+
+log = logging.getLogger(__name__)
+
+_PAUSE_AFTER_ERROR = 1.0
+_STALLED_AFTER = 120.0
+
+
+class Loop:
+    """The step returns how long it may rest, unless woken sooner."""
+
+    def __init__(self, name: str, step: Callable[[], float]) -> None:
+        self._step = step
+        self._woken, self._stopping = threading.Event(), threading.Event()
+        self._last_turn = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self, timeout: float | None = None) -> None:
+        self._stopping.set()
+        self._woken.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+
+    @property
+    def is_turning(self) -> bool:
+        return self._thread.is_alive() and time.monotonic() - self._last_turn < _STALLED_AFTER
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            self._woken.clear()
+            self._last_turn = time.monotonic()
+            try:
+                rest = self._step()
+            except StoreUnavailable:  # the store logs its own state, and wakes us on its return
+                rest = _PAUSE_AFTER_ERROR
+            except Exception:
+                log.exception("%s failed, and will try again", self._thread.name)
+                self._stopping.wait(_PAUSE_AFTER_ERROR)
+                continue
+            if not self._stopping.is_set():
+                self._woken.wait(rest)
+
+
+def make_runtime(
+    name: RuntimeName, cluster: str, settings: AgentConfig, names: NameService | None = None
+) -> Runtime:
+    if name == "docker":
+        from serviced_sched.runtime.docker.networks import Networks
+        from serviced_sched.runtime.docker.runtime import DockerRuntime
+
+        networks = Networks(cluster, settings.machine or settings.name, names)
+        return DockerRuntime(cluster, settings.name, settings.publish_address, networks)
+    from serviced_sched.runtime.process.runtime import ProcessRuntime
+
+    folder = settings.data_dir / settings.name
+    return ProcessRuntime(cluster, settings.name, settings.publish_address, folder)
+
+
+def make_images() -> ImageSource:
+    from serviced_sched.runtime.docker.image_source import DockerImages
+
+    return DockerImages()
+
+
+@dataclass(frozen=True)
+class System:
+    clock: Callable[[], float] = time.time
+    steady: Callable[[], float] = steady_time  # for spans that must hold if the clock is set
+    loop: Callable[[str, Callable[[], float]], Loop] = Loop
+    executor: Callable[[int, str], Executor] = ThreadPoolExecutor  # of so many threads, so named
+    runtime: Callable[[RuntimeName, str, AgentConfig, NameService | None], Runtime] = make_runtime
+    images: Callable[[], ImageSource] = make_images
+    random_hex: Callable[[int], str] = secrets.token_hex  # of so many bytes
+    cpu_seconds: Callable[[], tuple[float, float]] = cpu_seconds
+    saved_state: Callable[[Path], SavedState] = SavedState
+
+
+REAL = System()
+
+
+class AgentRuns(BadInput):
+    """Another process holds the directory."""
+
+
+class DataDir:
+    def __init__(self, path: Path, name: str) -> None:
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = (path / f"{name}.lock").open("a+", encoding="utf-8")
+        except OSError as error:
+            raise BadInput(f"data-dir: cannot use {path}: {error.strerror}") from error
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise AgentRuns(
+                f"an agent named {name} is already running from {path}; choose another --name"
+            ) from None
+        self._file.seek(0)
+        if not (mark := self._file.read()):
+            self._file.write(mark := secrets.token_hex(8))
+            self._file.flush()
+        # With the lock held, a presence that bears this is a dead predecessor's. The hardware
+        # address tells apart machines cloned from one disk.
+        self.installation = f"{mark}-{uuid.getnode():x}"
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,78 @@
+"""Which build each copy runs, for versions whose task names none.
+
+The worker reports the build that it finds, the leader records the first such report with the
+version, and then names that build in each copy. A new copy waits for this before it starts, so
+hosts that hold different images under one tag do not start different builds.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.agent.worker.lifecycle import Progress, is_ahead
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.builds import Names, has_digest
+from serviced_sched.model.task import Task
+from serviced_sched.runtime.interface import Observed, Runtime
+
+# The wait has a limit because a leader of the previous release never names a build.
+LEADER_WAIT = 10.0
+
+
+class _Fetched(NamedTuple):
+    names: Names
+    time: float | None = None  # when the worker's loop first saw it
+
+
+def with_build(task: Task, assignment: Assignment) -> Task:
+    return replace(task, image_build=assignment.build) if assignment.build else task
+
+
+class CopyBuilds:
+    def __init__(self) -> None:
+        self._fetched: dict[str, _Fetched] = {}  # by revision; chores write it from their threads
+
+    def prepare(self, runtime: Runtime, assignment: Assignment, task: Task) -> None:
+        names = runtime.prepare(with_build(task, assignment))
+        if names and _is_open(task):
+            known = self._fetched.get(assignment.revision)
+            self._fetched[assignment.revision] = (
+                known if known and known[0] == names else _Fetched(names)
+            )
+
+    def keep_only(self, revisions: Collection[str]) -> None:
+        for revision in self._fetched.copy().keys() - revisions:
+            del self._fetched[revision]
+
+    def checked(self, progress: Progress, assignment: Assignment) -> Progress:
+        """A copy is not prepared if the leader has named another build than the one fetched."""
+        fetched = (
+            self._fetched.get(assignment.revision)
+            if assignment.build and progress.prepared
+            else None
+        )
+        if fetched and assignment.build not in fetched.names:
+            return replace(progress, prepared=False)
+        return progress
+
+    def awaits_leader(self, progress: Progress, assignment: Assignment, now: float) -> bool:
+        fetched = self._fetched.get(assignment.revision)
+        if not fetched or assignment.build or not progress.prepared or assignment.goal == "stop":
+            return False
+        if fetched.time is None:
+            self._fetched[assignment.revision] = fetched._replace(time=now)
+            return True
+        return is_ahead(fetched.time + LEADER_WAIT, now, LEADER_WAIT)
+
+    def to_report(self, assignment: Assignment, task: Task | None, seen: Observed | None) -> str:
+        """The copy's build, unless its task or the leader has named that build already."""
+        if not task or not _is_open(task):
+            return ""
+        fetched = None if assignment.build else self._fetched.get(assignment.revision)
+        names = seen.build if seen else fetched.names if fetched else ()
+        return names[0] if names and assignment.build not in names else ""
+
+
+def _is_open(task: Task) -> bool:
+    return not (task.image_build or has_digest(task.image))

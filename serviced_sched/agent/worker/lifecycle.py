@@ -1,0 +1,327 @@
+"""The life of one copy on its host, as pure functions of what was seen and when."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.report import AssignmentReport, Health, Phase
+from serviced_sched.model.task import HealthCheck, Task
+from serviced_sched.model.value import Value
+from serviced_sched.runtime.conventions import KILLED
+from serviced_sched.runtime.interface import Observed
+
+# `fence` removes a container at once. `discard` removes an unhealthy one, to start a new one.
+Chore = Literal["prepare", "start", "pause", "resume", "remove", "fence", "discard"]
+
+FIRST_BACKOFF = 1.0
+MAX_BACKOFF = 300.0
+STEADY = 1.0  # with no health check, a run this long counts as ready
+EAGER_PROBE_INTERVAL = 0.5
+_MAX_SKEW = 60.0  # a start that is further ahead shows that the clock was set back
+_MAX_MESSAGE_LENGTH = 240
+_PHASE_DURING: dict[Chore, Phase] = {
+    "prepare": "pulling",
+    "start": "starting",
+    "remove": "stopping",
+    "fence": "stopping",
+    "discard": "stopping",
+}
+_POWER_LOSS_CODES = (KILLED, 255, None)
+
+
+class Progress(Value, frozen=True):
+    """The report survives a restart of the agent, through the store. The rest need not."""
+
+    report: AssignmentReport = AssignmentReport()
+    prepared: bool = False
+    failed_probes: int = 0
+    next_probe: float = 0.0
+    serves_until: float = 0.0  # though it is to stop, so that its clients hear of that first
+    watched: bool = False  # neither the agent nor the runtime has been away since it was last seen
+    interrupted: bool = False  # its host stopped it, and the worker has yet to note that
+
+    def with_report(self, **changes: object) -> "Progress":
+        if "message" in changes:
+            changes["message"] = " ".join(str(changes["message"]).split())[:_MAX_MESSAGE_LENGTH]
+        return replace(self, report=replace(self.report, **changes))
+
+
+def dated(progress: Progress, now: float) -> Progress:
+    report = progress.report
+    if report.ready and (report.ready_at or 0) > now:  # or an update would wait for that time
+        return progress.with_report(ready_at=now)
+    if report.ready == (report.ready_at is not None):
+        return progress
+    if report.ready:
+        return progress.with_report(ready_at=now, false_starts=0)
+    return progress.with_report(ready_at=None)
+
+
+def lingering(progress: Progress, delay: float, now: float) -> Progress:
+    """Only one that was ready waits, or one that the last agent may have left waiting."""
+    report = progress.report
+    if (report.ready or report.phase == "stopping") and not progress.serves_until:
+        return replace(progress, serves_until=now + delay)
+    return progress
+
+
+def waiting(progress: Progress, why: str) -> Progress:
+    """An empty `why` ends its wait for its dependencies. A failed pull keeps its own message."""
+    if progress.report.phase != "failed":
+        progress = progress.with_report(message=why)
+    return progress if why else progress.with_report(waiting_since=None)
+
+
+def is_warming(report: AssignmentReport, task: Task) -> bool:
+    """Whether it may be ready at any moment. A one-shot may run for hours first."""
+    is_unready = report.phase == "running" and not report.ready
+    return is_unready and report.health != "unhealthy" and not task.one_shot
+
+
+def backoff(failures: int) -> float:
+    return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), MAX_BACKOFF)
+
+
+def check_of(assignment: Assignment, task: Task, seen: Observed | None) -> HealthCheck | None:
+    timings = assignment.supervision.image_check
+    if task.healthcheck or task.one_shot or not (timings and seen and seen.image_check):
+        return task.healthcheck
+    return timings.adjust(seen.image_check)
+
+
+def observed(
+    progress: Progress, assignment: Assignment, task: Task, seen: Observed | None, now: float
+) -> Progress:
+    """Take in what the runtime shows, while no chore is under way."""
+    goal = assignment.goal
+    if seen and seen.state != "created":
+        progress = _run_seen(progress, assignment, task, seen, now)
+    elif not progress.report.has_ended:  # which stands though its container has been pruned
+        progress = progress.with_report(ready=False, health="none", endpoints=())
+        is_backing_off = progress.report.phase == "restarting" and progress.report.next_try
+        if progress.report.phase != "failed" and not is_backing_off:
+            idle: Phase = "prepared" if progress.prepared else "assigned"
+            progress = progress.with_report(phase="starting" if seen else idle)
+    if not progress.watched:
+        progress = replace(progress, watched=True)
+    if goal == "stop":
+        phase = "stopping" if seen else "stopped"
+        return progress.with_report(phase=phase, ready=False)
+    if goal == "pause" and not (progress.report.has_ended or (seen and seen.state == "running")):
+        return progress.with_report(phase="paused", ready=False)
+    return progress
+
+
+def _run_seen(
+    progress: Progress, assignment: Assignment, task: Task, seen: Observed, now: float
+) -> Progress:
+    report, was_watched = progress.report, progress.watched
+    started_at = now if seen.started_at is None else seen.started_at
+    if seen.started_at != report.started_at:
+        progress = Progress(report, progress.prepared).with_report(
+            started_at=seen.started_at,
+            restarts=report.restarts + (report.started_at is not None),
+            phase="starting",
+            health="none",
+            ready=False,
+            next_try=None,
+            message="",
+            turned_unhealthy=False,
+            waiting_since=None,
+        )
+    progress = progress.with_report(container=seen.id, endpoints=seen.endpoints)
+    report = progress.report
+    if seen.state == "exited":
+        if report.has_ended:
+            return progress
+        if report.next_try is not None:  # this exit has been counted
+            return progress.with_report(
+                phase="failed" if report.phase == "failed" else "restarting"
+            )
+        lasted = (seen.finished_at or now) - started_at
+        progress = progress.with_report(
+            exit_code=seen.exit_code,
+            oom_killed=seen.oom_killed,
+            failures=0 if lasted >= task.restart_policy.window else report.failures,
+            health="none",
+        )
+        if seen.exit_code == 0 and task.one_shot:
+            return _completed(progress)
+        if _is_hosts_fault(seen, was_watched) and task.restart_policy.condition != "none":
+            return _interrupted(progress, now)
+        if seen.exit_code == 0 and assignment.supervision.completes and seen.ended_by == "itself":
+            return _completed(progress)
+        return _exited(progress, task, seen, now)
+    if seen.state == "paused":
+        return progress.with_report(phase="paused", ready=False)
+    if check_of(assignment, task, seen):
+        health: Health = "starting" if report.health == "none" else report.health
+        # When a check is added to a running instance, that instance serves on until it fails.
+        ready = health == "healthy" or (health == "starting" and report.ready)
+        return progress.with_report(phase="running", health=health, ready=ready)
+    if report.health != "none":  # its check has been turned off
+        progress = progress.with_report(health="none", message="", turned_unhealthy=False)
+    is_steady = report.ready or not -_MAX_SKEW < now - started_at < STEADY
+    return progress.with_report(phase="running", ready=is_steady and not task.one_shot)
+
+
+def _is_hosts_fault(seen: Observed, was_watched: bool) -> bool:
+    """A kill counts as a crash if the worker was there to see it, and else as a shutdown."""
+    was_killed = seen.ended_by == "signal" or seen.exit_code in _POWER_LOSS_CODES
+    return seen.ended_by == "host" or (was_killed and not (was_watched or seen.oom_killed))
+
+
+def _completed(progress: Progress) -> Progress:
+    return progress.with_report(
+        phase="completed", ready=True, failures=0, message="", turned_unhealthy=False
+    )
+
+
+def _interrupted(progress: Progress, now: float) -> Progress:
+    return replace(progress, interrupted=True).with_report(
+        phase="restarting",
+        message="stopped when its host or its runtime went down",
+        ready=False,
+        failures=0,
+        next_try=now + FIRST_BACKOFF,
+        turned_unhealthy=False,
+    )
+
+
+def _exited(progress: Progress, task: Task, seen: Observed, now: float) -> Progress:
+    policy, report, what = task.restart_policy, progress.report, _describe_exit(seen)
+    was_ready = report.ready or report.turned_unhealthy
+    if was_ready and seen.exit_code != 0 and seen.ended_by == "itself":
+        progress = progress.with_report(crashed_at=now)
+    progress = _backing_off(progress, "restarting", what, now, policy.delay)
+    attempts = min(report.failures, report.restarts)  # a failed pull is no restart
+    if policy.condition == "none" or (policy.condition == "on-failure" and seen.exit_code == 0):
+        was_its_job = seen.exit_code == 0 and seen.ended_by == "itself"
+        hint = "; if that is its job, set one_shot" if was_its_job else ""
+        why = f"its restart condition is {policy.condition}{hint}"
+    elif 0 < policy.max_attempts <= attempts:
+        why = f"its max_attempts is {policy.max_attempts}"
+    elif policy.max_attempts or (policy.delay and seen.exit_code == 0):
+        # On another host the count, or the wait of a periodic command, would begin again.
+        return progress.with_report(false_starts=0)
+    else:
+        return progress
+    message = f"{what}, and {why}"
+    return progress.with_report(phase="exited", message=message, next_try=None, false_starts=0)
+
+
+def _describe_exit(seen: Observed) -> str:
+    code = "" if seen.exit_code is None else f" with code {seen.exit_code}"
+    return f"exited{code}" + (": killed for running out of memory" if seen.oom_killed else "")
+
+
+def _backing_off(
+    progress: Progress, phase: Phase, message: str, now: float, least: float = 0.0
+) -> Progress:
+    failures = progress.report.failures + 1
+    return progress.with_report(
+        phase=phase,
+        message=message,
+        ready=False,
+        failures=failures,
+        false_starts=progress.report.false_starts + (not progress.report.ready),
+        next_try=now + max(backoff(failures), least),
+    )
+
+
+def next_chore(
+    progress: Progress, assignment: Assignment, task: Task, seen: Observed | None, now: float
+) -> Chore | None:
+    state = seen.state if seen else None
+    if assignment.goal == "stop":
+        return "remove" if seen else None
+    if seen and assignment.goal == "run" and _may_be_discarded(progress.report, assignment):
+        return "discard"
+    longest = max(MAX_BACKOFF, task.restart_policy.delay)
+    if progress.report.has_ended or is_ahead(progress.report.next_try or 0, now, longest):
+        return None
+    if assignment.goal == "pause":
+        return "pause" if state == "running" else None
+    if not seen and not progress.prepared:
+        return "prepare"
+    if assignment.is_dormant or state == "running":
+        return None
+    if state == "paused":
+        return "resume"
+    return "start" if progress.report.waiting_since is None else None
+
+
+def _may_be_discarded(report: AssignmentReport, assignment: Assignment) -> bool:
+    permit = assignment.permit
+    is_permitted = permit and (permit.kind, permit.request) == ("restart", report.started_at)
+    return bool(is_permitted) and report.turned_unhealthy and not report.has_ended
+
+
+def discarded(progress: Progress, task: Task, now: float) -> Progress:
+    """An unhealthy container has been removed. A new one follows, with a crash's back-off."""
+    report, policy = progress.report, task.restart_policy
+    if now - (report.started_at or now) >= policy.window:
+        progress = progress.with_report(failures=0)
+    why = report.message or "health check failed"
+    return _backing_off(progress, "restarting", why, now, policy.delay).with_report(
+        health="none",
+        turned_unhealthy=False,
+        crashed_at=now,
+        false_starts=0,
+        exit_code=None,
+        oom_killed=False,
+    )
+
+
+def is_ahead(time: float, now: float, at_most: float) -> bool:
+    """One that is further ahead than it can have been set shows that the clock was set back."""
+    return now < time <= now + at_most
+
+
+def chore_begun(progress: Progress, chore: Chore) -> Progress:
+    # A retry keeps showing its failure, so that a missing image does not flicker.
+    if chore not in _PHASE_DURING or (progress.report.phase == "failed" and chore != "remove"):
+        return progress
+    return progress.with_report(phase=_PHASE_DURING[chore], ready=False)
+
+
+def chore_ended(progress: Progress, chore: Chore, error: str | None, now: float) -> Progress:
+    if error is not None:
+        # The image may be what has gone missing, so a failed start fetches it again.
+        return replace(_backing_off(progress, "failed", error, now), prepared=False)
+    if chore == "prepare":
+        progress = replace(progress, prepared=True)
+    return progress.with_report(phase="starting", next_try=None, message="")
+
+
+def probe_is_due(progress: Progress, check: HealthCheck, now: float) -> bool:
+    is_early = is_ahead(progress.next_probe, now, max(check.interval, check.start_interval))
+    return progress.report.phase == "running" and not is_early
+
+
+def probed(progress: Progress, check: HealthCheck, error: str | None, now: float) -> Progress:
+    report = progress.report
+    failures = 0 if error is None else progress.failed_probes + 1
+    health: Health = report.health
+    if error is None:
+        health = "healthy"
+    elif health == "starting" and not report.ready:
+        # Probes are eager at first, so the allowance is one of time rather than of tries.
+        allowance = check.start_period + check.retries * check.interval
+        health = "unhealthy" if now - (report.started_at or now) > allowance else health
+    elif failures >= check.retries:
+        health = "unhealthy"
+    interval = check.interval
+    if health == "starting" and not report.ready:
+        interval = check.start_interval or min(interval, EAGER_PROBE_INTERVAL)
+    progress = replace(progress, failed_probes=failures, next_probe=now + interval)
+    if health == report.health:  # a message that differs each time would be a write each time
+        return progress
+    message = f"health check failed: {error}" if health == "unhealthy" else ""
+    return progress.with_report(
+        health=health,
+        ready=health == "healthy",
+        message=message,
+        turned_unhealthy=report.health == "healthy",
+    )

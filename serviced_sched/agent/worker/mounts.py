@@ -1,0 +1,128 @@
+"""What one instance mounts, given its host's volume records. These functions do no I/O."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from posixpath import normpath
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.mounts import (
+    anonymous_volume,
+    docker_name,
+    is_anonymous,
+    is_data,
+    mounted_paths,
+    volume_id,
+)
+from serviced_sched.model.names import split_key
+from serviced_sched.model.placeholders import fill
+from serviced_sched.model.storage import VolumeId, VolumeRecord, claimed_disks, free_location
+from serviced_sched.model.task import Task, Volume
+from serviced_sched.runtime.datastores import disk_folder
+from serviced_sched.runtime.interface import Observed, RuntimeFailure
+
+Records = Mapping[VolumeId, VolumeRecord]
+
+
+def mounts_of(
+    assignment: Assignment,
+    task: Task,
+    image_paths: Iterable[str],
+    records: Records,
+    *,
+    has_run: bool,
+) -> tuple[Volume, ...]:
+    """The task's mounts and its image's, each under the name or path that it has on this host."""
+    mounts = []
+    for volume in (*task.volumes, *_image_volumes(assignment, task, image_paths, records)):
+        wanted = volume_id(assignment.service, assignment.index, volume)
+        record = _record_of(wanted, records) if wanted else None
+        if record and record.remove_by:
+            raise RuntimeFailure(f"{record.id} is being removed")
+        if volume.size and volume.source not in claimed_disks(assignment.claims):
+            raise RuntimeFailure(f"volume {volume.source} has no datastore; restart the service")
+        mount = replace(volume, name=docker_name(volume, assignment.index), per_instance=False)
+        mount = replace(mount, source=fill(volume.source, assignment.index))
+        if record:
+            path = claimed_disks(assignment.claims)[volume.source].path if volume.size else ""
+            mount = located(mount, record, path)
+            must_exist = mount.must_exist or (has_run and _is_local(record))
+            mount = replace(mount, must_exist=must_exist and not _is_disposable(assignment, record))
+        mounts.append(mount)
+    return tuple(mounts)
+
+
+def located(volume: Volume, record: VolumeRecord, datastore_path: str) -> Volume:
+    """The mount, pointed at the data on record."""
+    location = record.location or record.id.default_location
+    if record.id.kind == "disk":
+        folder = disk_folder(datastore_path, record.id.app, location)
+        volume = replace(volume, type="bind", source=folder, create=True)
+    elif record.id.kind == "docker":
+        volume = replace(volume, name=location)
+    elif record.id.kind != "bind":
+        volume = replace(volume, source=location, name=record.docker_name or volume.name)
+    must_exist = record.exists and _is_local(record)
+    return replace(
+        volume, must_exist=must_exist, mount_point=record.mount_point, adopted=record.adopted
+    )
+
+
+def used_by(
+    assignment: Assignment, task: Task, seen: Observed, records: Records
+) -> Iterator[VolumeRecord]:
+    """The data of a container that has run, as its records should be."""
+    name, user = split_key(assignment.service)[1], ((assignment.service, assignment.index),)
+    claims = claimed_disks(assignment.claims)
+    for volume in filter(is_data, task.volumes):
+        if wanted := volume_id(assignment.service, assignment.index, volume):
+            claim = claims.get(volume.source) if volume.size else None
+            yield replace(
+                _record_of(wanted, records),
+                users=user,
+                exists=True,
+                target=volume.target if is_anonymous(name, volume) else "",
+                datastore=claim.datastore if claim else "",
+                external=volume.external,
+            )
+    taken = mounted_paths(task) if seen.image_volumes else set()
+    for target, chosen_name in seen.image_volumes:
+        wanted = volume_id(assignment.service, assignment.index, anonymous_volume(name, target))
+        if wanted and target not in taken:
+            record = replace(_record_of(wanted, records), target=target, from_image=True)
+            yield replace(record, users=user, exists=True, docker_name=chosen_name)
+
+
+def _image_volumes(
+    assignment: Assignment, task: Task, image_paths: Iterable[str], records: Records
+) -> list[Volume]:
+    """An instance keeps a volume that an earlier image declared, as its data may still be there."""
+    user, name = (assignment.service, assignment.index), split_key(assignment.service)[1]
+    earlier = (r.target for r in records.values() if r.from_image and user in r.users)
+    paths = {*map(normpath, image_paths), *earlier} - mounted_paths(task)
+    return [anonymous_volume(name, path) for path in sorted(paths)]
+
+
+def _record_of(wanted: VolumeId, records: Records) -> VolumeRecord:
+    if wanted in records:
+        return records[wanted]
+    taken = {record.place for record in records.values()}
+    return VolumeRecord(wanted, location=free_location(wanted, taken))
+
+
+def _is_disposable(assignment: Assignment, record: VolumeRecord) -> bool:
+    """Data that another service uses too is not this one's to give up."""
+    is_its_own = all(service == assignment.service for service, _ in record.users)
+    return assignment.supervision.disposable_data and is_its_own
+
+
+def _is_local(record: VolumeRecord) -> bool:
+    """Docker's volume for network storage is only a handle, which any host may create anew."""
+    return record.id.kind != "remote"
+
+
+def folder_of(assignment: Assignment, record: VolumeRecord) -> str:
+    """Empty for a volume, as its runtime chooses the folder."""
+    if record.id.kind == "disk" and (claim := claimed_disks(assignment.claims).get(record.id.name)):
+        return disk_folder(claim.path, record.id.app, record.place[2])
+    return record.id.name if record.id.kind == "bind" else ""

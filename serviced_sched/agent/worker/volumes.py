@@ -1,0 +1,191 @@
+"""A worker's part in the volume records: it mounts by them, corrects them, and deletes for them."""
+
+import logging
+from collections.abc import Callable, Container, Iterable, Mapping
+from concurrent.futures import Executor, Future
+
+from msgspec.structs import replace
+
+from serviced_sched.agent.worker import mounts as mounting
+from serviced_sched.agent.worker.lifecycle import is_ahead
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.placeholders import HOST_NAME, fill
+from serviced_sched.model.storage import (
+    FoundVolume,
+    Removal,
+    StorageReport,
+    VolumeId,
+    VolumeRecord,
+)
+from serviced_sched.model.task import Task, Volume
+from serviced_sched.runtime.datastores import mount_point_of
+from serviced_sched.runtime.interface import Observed, Runtime, RuntimeFailure
+
+log = logging.getLogger(__name__)
+
+LIST_EVERY = 5.0  # so a volume that an operator creates is noticed within this time
+_MAX_FOUND = 5000  # keeps a host's report within one request
+
+
+class HostVolumes:
+    """`with_mounts` and `started` are called from the threads that start containers."""
+
+    def __init__(
+        self,
+        host: str,
+        runtimes: Mapping[str, Runtime],
+        executor: Executor,
+        wake: Callable[[], None],
+        earlier: StorageReport | None,
+    ) -> None:
+        self._host, self._runtimes, self._executor, self._wake = host, runtimes, executor, wake
+        self._stored: tuple[VolumeRecord, ...] = ()
+        self._records: mounting.Records = {}  # the document's, and those that it lacks yet
+        # Image volumes, which only this worker knows of until the leader has recorded them.
+        self._unrecorded = {r.place: r for r in (earlier.used if earlier else ()) if r.from_image}
+        # What has been mounted here, until the document says that it exists.
+        self._written = {record.place for record in (earlier.used if earlier else ())}
+        self._used: tuple[VolumeRecord, ...] = ()
+        self._mount_points: dict[str, str] = {}  # by folder, as each was at its last start
+        self._found: list[FoundVolume] | None = None
+        self._listing: Future[list[FoundVolume]] | None = None
+        self._next_listing: float | None = None
+        self._removals: dict[tuple[VolumeId, float], Future[None]] = {}
+
+    def step(
+        self,
+        stored: tuple[VolumeRecord, ...],
+        containers: Iterable[tuple[Assignment, Task, Observed]],
+        now: float,
+    ) -> set[str]:
+        """Returns the apps whose volumes an operator has just adopted."""
+        before, self._stored = self._records, stored
+        self._remove(now)
+        by_place = {record.place: record for record in stored}
+        records = self._merged(by_place)
+        used = [
+            replace(record, mount_point=self._mount_point(assignment, record))
+            for assignment, task, seen in containers
+            if seen.state != "created" and (task.volumes or seen.image_volumes)
+            for record in mounting.used_by(assignment, task, seen, records)
+        ]
+        self._written.update(record.place for record in used)
+        self._written &= {record.place for record in stored if not record.exists}
+        self._unrecorded |= {record.place: record for record in used if record.from_image}
+        # A name that Docker chose is known nowhere else, and a leader of format 1 drops records.
+        self._unrecorded = {
+            place: record
+            for place, record in self._unrecorded.items()
+            if record.docker_name or place not in by_place
+        }
+        news = (r for r in used if not r.from_image or r.place not in self._unrecorded)
+        self._used = (
+            *self._unrecorded.values(),
+            *(record for record in news if not _is_recorded(record, by_place.get(record.place))),
+        )
+        self._records = self._merged(by_place)
+        self._list(now)
+        return {r.id.app for r in stored if r.adopted and before.get(r.id) != r}
+
+    def report(self) -> StorageReport | None:
+        removals = tuple(
+            Removal(*request, str(error) if (error := removal.exception()) else "")
+            for request, removal in self._removals.items()
+            if removal.done()
+        )
+        if self._found is None and not (self._used or removals):
+            return None
+        recorded = {(r.id.app, r.place[2]) for r in self._stored if r.id.kind == "volume"}
+        found = [
+            each
+            for each in self._found or ()
+            if each.cluster or (each.app, each.name) not in recorded
+        ]
+        return StorageReport(self._used, tuple(found[:_MAX_FOUND]), removals)
+
+    def has_user(self, service: str, index: int) -> bool:
+        return any((service, index) in record.users for record in self._stored)
+
+    def with_mounts(
+        self, runtime: Runtime, assignment: Assignment, task: Task, *, has_run: bool
+    ) -> Task:
+        paths = () if has_run else runtime.image_volumes(task)
+        mounts = mounting.mounts_of(assignment, task, paths, self._records, has_run=has_run)
+        mounts = tuple(map(self._named_for_host, mounts))
+        for mount in mounts:
+            self._mount_points.pop(mount.source, None)
+        return replace(task, volumes=mounts)
+
+    def started(self, task: Task) -> None:
+        """Not in the worker's loop, which a share that hangs would hold up."""
+        for mount in task.volumes:
+            if mount.type == "bind":
+                self._mount_points[mount.source] = mount_point_of(mount.source)
+
+    def _merged(self, by_place: Container[object]) -> mounting.Records:
+        own = {r.id: r for place, r in self._unrecorded.items() if place not in by_place}
+        stored = (replace(r, exists=True) if r.place in self._written else r for r in self._stored)
+        return own | {r.id: r for r in stored if r.exists or r.id not in own}
+
+    def _mount_point(self, assignment: Assignment, record: VolumeRecord) -> str:
+        folder = self._for_host(mounting.folder_of(assignment, record))
+        return self._mount_points.get(folder, record.mount_point)
+
+    def _named_for_host(self, mount: Volume) -> Volume:
+        return replace(mount, name=self._for_host(mount.name), source=self._for_host(mount.source))
+
+    def _for_host(self, text: str) -> str:
+        return fill(text, 0, {HOST_NAME: self._host})
+
+    def _list(self, now: float) -> None:
+        if self._next_listing is None:  # at once, so that no instance is placed without it
+            self._next_listing = now + LIST_EVERY
+            try:
+                self._found = self._list_all()
+            except RuntimeFailure as error:
+                log.debug("cannot list volumes: %s", error)
+        elif not self._listing and not is_ahead(self._next_listing, now, LIST_EVERY):
+            self._next_listing = now + LIST_EVERY
+            self._listing = self._executor.submit(self._list_all)
+        if self._listing and self._listing.done():
+            listing, self._listing = self._listing, None
+            if not listing.exception():
+                self._found = listing.result()
+
+    def _list_all(self) -> list[FoundVolume]:
+        found = {each for runtime in self._runtimes.values() for each in runtime.volumes()}
+        return sorted(found, key=lambda each: (not each.app, each.app, each.name, each.cluster))
+
+    def _remove(self, now: float) -> None:
+        asked = {(r.id, r.remove_by): r for r in self._stored if r.remove_by}
+        for request, record in asked.items():
+            if request not in self._removals:
+                removal = self._executor.submit(self._delete, record, now)
+                removal.add_done_callback(lambda _: self._wake())
+                self._removals[request] = removal
+            if (removal := self._removals[request]).done() and not removal.exception():
+                self._forget(record)
+        self._removals = {key: removal for key, removal in self._removals.items() if key in asked}
+
+    def _delete(self, record: VolumeRecord, now: float) -> None:
+        if now > record.remove_by:
+            raise RuntimeFailure(f"{self._host} heard of the removal too late; repeat it")
+        volume = mounting.located(Volume("volume", record.id.name, "/"), record, record.path)
+        for runtime in self._runtimes.values():
+            runtime.remove_volume(record.id.app, self._named_for_host(volume))
+
+    def _forget(self, record: VolumeRecord) -> None:
+        """Or the next instance would be sent here, to a volume that was in the last listing."""
+        self._unrecorded.pop(record.place, None)
+        self._written.discard(record.place)
+        app = record.id.app if record.id.kind == "volume" else ""
+        gone = app, record.place[2]
+        self._found = [each for each in self._found or () if (each.app, each.name) != gone]
+        self._listing = None
+
+
+def _is_recorded(seen: VolumeRecord, stored: VolumeRecord | None) -> bool:
+    if not stored or not stored.exists:
+        return False
+    is_alike = (seen.mount_point, seen.from_image) == (stored.mount_point, stored.from_image)
+    return is_alike and seen.users[0] in stored.users

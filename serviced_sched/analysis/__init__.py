@@ -1,0 +1,1 @@
+"""Questions that need a search: previews, the solver, rebalancing and redundancy checks."""

@@ -1,0 +1,1 @@
+"""The cluster score, and the search for moves that lower it."""

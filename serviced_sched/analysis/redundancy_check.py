@@ -1,0 +1,371 @@
+"""Deciding one loss exactly. It reads the clock, so it is no part of `plan`.
+
+Whether the leader would repair any one loss by itself.
+
+The cluster as the leader would find it after a loss that has not happened.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.analysis.repair_blockers import CLUSTER_CAUSES, Blocker, Blockers, Cause
+from serviced_sched.analysis.solver.milp import TooLarge
+from serviced_sched.analysis.solver.problem import Batch
+from serviced_sched.analysis.solver.solve import fit
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT, LIFETIME, Proposal, Suggestion
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.errors import NotFound, did_you_mean
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
+from serviced_sched.placement.feasibility import admitted
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.eligibility import RequiresRule
+from serviced_sched.placement.select import Choice, why_not
+from serviced_sched.placement.table import HostTable, Mask
+from serviced_sched.planning import repair, standbys
+from serviced_sched.planning.host_loss import grace_of
+from serviced_sched.planning.place import Pick, Reasons, dry_run, occupy
+from serviced_sched.planning.redundancy.backtrack import Work, decide, improve
+from serviced_sched.planning.redundancy.bounds import at_risk
+from serviced_sched.planning.redundancy.greedy import (
+    Arrangement,
+    Seat,
+    accepted,
+    arrangement,
+    greedily,
+    kinds_of,
+    options,
+    seated,
+)
+from serviced_sched.planning.redundancy.losses import Need, check_label, is_owed, losing
+from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
+from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.start_order import in_order
+from serviced_sched.planning.state import PlanState
+
+
+def prove(
+    ledger: Ledger,
+    needs: Sequence[Need],
+    best: Arrangement,
+    deadline: float,
+    *,
+    is_last: bool = True,
+) -> Arrangement:
+    """The integer program may be looser than the rules, so its bound holds but its answer need not.
+
+    Where the rules refuse that answer, the exhaustive search has the rest of the time. So it has
+    where the program is too large, unless a later try may give the solver longer.
+    """
+    if best.is_best:
+        return best
+    batches = [
+        Batch(_relaxed(ledger, kind[0]), None, False, [need.assignment.index for need in kind])
+        for kind in kinds_of(needs)
+    ]
+    try:
+        suggestions, most = fit(ledger, batches, deadline)
+    except TooLarge:
+        if not is_last:
+            return best
+    else:
+        found = arrangement(needs, _replay(ledger, needs, suggestions))
+        least = max(best.least, len(needs) - most)
+        best = min(best, found, key=lambda each: len(each.left))._replace(least=least)
+    return decide(ledger, needs, best, lambda _: time.monotonic() < deadline)
+
+
+def _relaxed(ledger: Ledger, need: Need) -> Service:
+    """Less whatever the program cannot express."""
+    service = need.service
+    if not ledger.rule(RequiresRule).is_steady(service):
+        service = replace(service, requires="")
+    if len(need.asks) > 1:
+        service = replace(service, task=replace(service.task, volumes=()), disks={})
+    return service
+
+
+def _replay(ledger: Ledger, needs: Sequence[Need], suggestions: list[Suggestion]) -> list[Seat]:
+    """Those that the rules allow, in rounds; and then whichever of the others fit."""
+    waiting = {(need.assignment.service, need.assignment.index): need for need in needs}
+    phases: dict[bool, list[Suggestion]] = defaultdict(list)
+    for each in suggestions:
+        phases[ledger.service(each.service).oversubscribe].append(each)
+    seats: list[Seat] = []
+    with ledger.trial() as place:
+        for due in (phases[False], [*phases[False], *phases[True]]):  # what needs no room is last
+            before = -1
+            while before < len(seats):
+                before = len(seats)
+                for each in (s for s in due if (s.service, s.index) in waiting):
+                    asking, _ = options(ledger, waiting[each.service, each.index])
+                    claims = admitted(ledger, asking, each.host, each.claims, tied=False)
+                    rows = accepted(ledger, asking, [ledger.table.row[each.host]])
+                    if claims is not None and list(rows):
+                        place(asking, each.host, claims)
+                        need = waiting.pop((each.service, each.index))
+                        seats.append(Seat(need, asking, each.host, claims))
+        return seats + greedily(ledger, list(waiting.values())).seats
+
+
+MAX_NAMED = 20  # instances for one loss; `plan --without` names them all
+_AS_PLACED = "counted where the leader would put them"
+
+
+Verdict = Literal["stuck", "blocked", "unknown"]
+
+
+class Failure(NamedTuple):
+    lose: str
+    verdict: Verdict
+    unplaced: int  # by the best arrangement that was found
+    reasons: dict[Assignment, str]  # for the first of those
+    blocked_by: tuple[Cause, ...] = ()  # also where it is stuck
+
+
+class Check(NamedTuple):
+    losses: int
+    failures: list[Failure]
+    warnings: list[str]
+    unreserved: dict[str, int]  # by service: the instances that reserve no memory
+
+
+class _Case(NamedTuple):
+    gone: Mask
+    assignments: list[Assignment]  # in doubt
+    tied: dict[Assignment, str]
+    best: Arrangement
+
+    @property
+    def is_decided(self) -> bool:
+        return bool(self.tied) or self.best.is_decided
+
+
+def check(
+    snapshot: Snapshot, now: float, label: str, time_limit: float, schedulers: Collection[str] = ()
+) -> Check:
+    """Every loss is tried greedily. `time_limit` is for what that leaves open."""
+    state = PlanState(snapshot)
+    table = state.ledger.table
+    check_label(table, label)
+    warnings = list(settle(state, now))
+    domains, cases = table.domains(label), {}
+    if outside := int((domains.codes == 0).sum()):
+        warnings.append(f"no loss includes the {counted(outside, 'host')} with no label {label}")
+    precedents = SolvedLosses(state)
+    for code, assignments in at_risk(state, domains.codes).items():
+        if precedents.cover(gone := domains.codes == code, assignments):
+            continue
+        with losing(state, gone, assignments) as (needs, tied):
+            precedents.add(best := greedily(state.ledger, needs))
+        if tied or best.left:
+            cases[str(domains.values[code])] = _Case(gone, assignments, tied, best)
+    _decide(state, cases, time.monotonic() + time_limit)
+    failures = {
+        name: _failure(state, name, case)
+        for name, case in cases.items()
+        if case.tied or case.best.left
+    }
+    blockers, codes = Blockers(state, schedulers), set(domains.codes.tolist()) - {0}
+    active = {assignment.service for assignment in snapshot.assignments() if assignment.is_active}
+    for code in codes:
+        found = blockers.of_loss(domains.codes == code)
+        # A service that has yet to start, and that waits for another, loses nothing.
+        found = {c: b for c, b in found.items() if b.cause != "dependency" or c.service in active}
+        if found:
+            name = str(domains.values[code])
+            failures[name] = _blocked(name, found, failures.get(name))
+    ordered = [failures[name] for name in sorted(failures)]
+    return Check(len(codes), ordered, warnings, unreserved(state.ledger))
+
+
+def unreserved(ledger: Ledger) -> dict[str, int]:
+    """Such instances fit on any host, so finding room for them proves nothing."""
+    keys = (key for key in sorted(ledger.snapshot.services) if not ledger.service(key).memory)
+    report = ledger.snapshot.report
+    counts = {
+        key: sum(
+            assignment.is_active and not report(assignment).has_ended
+            for assignment in ledger.unordered(key)
+        )
+        for key in keys
+    }
+    return {key: count for key, count in counts.items() if count}
+
+
+def _blocked(name: str, found: dict[Assignment, Blocker], lack: Failure | None) -> Failure:
+    """A proved lack of room comes first, as lifting the blockers would not help."""
+    causes = tuple(sorted({blocker.cause for blocker in found.values()}))
+    if lack and lack.verdict == "stuck":
+        return lack._replace(blocked_by=causes)
+    reasons = {assignment: found[assignment].reason for assignment in list(found)[:MAX_NAMED]}
+    return Failure(name, "blocked", len(found), reasons, causes)
+
+
+def settle(state: PlanState, now: float) -> Iterator[str]:
+    """Place what is about to be placed, as it too will take room and could be lost.
+
+    An instance on a host that is down and that fits nowhere, or whose repair is blocked, stays
+    there, so that loss fails.
+    """
+    ledger, table, state.now = state.ledger, state.ledger.table, now
+    down = [host.name for host in table.hosts if not host.reachable]
+    blocked = Blockers(state).of_loss(~table.reachable)
+    for name in down:
+        state.set_lost(name, True)
+    unsettled = in_order(state, [k for k in state.snapshot.services if _is_unsettled(ledger, k)])
+    surplus = [slot for s in unsettled for slot in demand(state, s, slots_of(state, s)).surplus]
+    for slot in surplus:
+        for assignment in filter(None, (slot.standby, slot.successor, slot.active)):
+            state.forget(assignment, "it is surplus")
+    if surplus:
+        yield f"not counted: {counted(len(surplus), 'surplus instance')} that the leader would stop"
+    keys = {assignment.service for name in down for assignment in ledger.assignments_on(name)}
+    for service in in_order(state, keys & state.snapshot.services.keys()):
+        for slot in slots_of(state, service).values() if is_owed(service) else ():
+            if slot.active not in blocked:
+                standbys.take_over(state, service, slot)
+    if keys:
+        seats = repair.repair(state, table.lost, repair.bounded).seats
+        seats = [seat for seat in seats if seat.need.assignment not in blocked]
+        for (assignment, _), asking, host, claims in seats:
+            occupy(
+                state, [Pick(asking, Vacancy(assignment.index, lost=assignment), host, "", claims)]
+            )
+        if seats:
+            yield f"{_AS_PLACED}: {counted(len(seats), 'instance')} on hosts that are down"
+    placed = pending = 0
+    for service in (service for service in unsettled if not service.held):
+        wanted = demand(state, service, slots_of(state, service)).vacancies
+        vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
+        picks = dry_run(state, service, vacancies, Reasons())
+        occupy(state, picks)
+        placed, pending = placed + len(picks), pending + len(vacancies) - len(picks)
+    if placed:
+        yield f"{_AS_PLACED}: {counted(placed, 'instance')} not yet placed"
+    if pending:
+        yield f"not counted: {counted(pending, 'instance')} that cannot be placed even now"
+    for key in sorted(key for key, service in state.snapshot.services.items() if service.held):
+        yield f"{key} is held, so it would not be repaired until it is released"
+    state.step_memo.clear()
+
+
+def exact_repair(
+    state: PlanState, gone: Mask, time_limit: float, *, takeovers: bool = True
+) -> repair.Repair:
+    """As `repairing.repair`, with the solver for what the search leaves open."""
+    deadline = time.monotonic() + time_limit
+
+    def find(ledger: Ledger, needs: Sequence[Need]) -> Arrangement:
+        best = repair.bounded(ledger, needs)
+        return best if best.is_decided else prove(ledger, needs, best, deadline)
+
+    return repair.repair(state, gone, find, takeovers=takeovers)
+
+
+def solve_repairs(snapshot: Snapshot, time_limit: float) -> tuple[Suggestion, ...]:
+    """For every host that is down, whether or not its grace has ended."""
+    state = PlanState(snapshot)
+    found = exact_repair(state, ~state.ledger.table.reachable, time_limit)
+    return () if found.is_usual else repair.suggestions(found.seats)
+
+
+def _is_unsettled(ledger: Ledger, key: str) -> bool:
+    service = ledger.service(key)
+    if service.state != "running" or service.instances == PER_HOST:
+        return service.state == "running"
+    occupants = {c.index for c in ledger.assignments_of(key) if c.is_active or c.is_successor}
+    return len(occupants) != int(service.instances)
+
+
+def _decide(state: PlanState, cases: dict[str, _Case], deadline: float) -> None:
+    """Verdicts come before counts, and no hard loss takes the time of an easy one."""
+    for stage in ("search", "share", "rest", "last", "count"):
+        names = [
+            name
+            for name, case in cases.items()
+            if not (case.best.is_best if stage == "count" else case.is_decided)
+        ]
+        for number, name in enumerate(names):
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            case, ledger = cases[name], state.ledger
+            with losing(state, case.gone, case.assignments) as (needs, _):
+                if stage in ("search", "count"):
+                    best = improve(ledger, needs, case.best, Work())
+                else:
+                    share = left / (len(names) - number) if stage == "share" else left
+                    until = time.monotonic() + share
+                    best = prove(ledger, needs, case.best, until, is_last=stage == "last")
+            cases[name] = case._replace(best=best)
+
+
+def _failure(state: PlanState, name: str, case: _Case) -> Failure:
+    ledger, reasons = state.ledger, dict(list(case.tied.items())[:MAX_NAMED])
+    if named := case.best.left[: MAX_NAMED - len(reasons)]:
+        with losing(state, case.gone, ()), seated(ledger, case.best.seats):
+            for need in named:
+                asking, room = options(ledger, need)
+                is_gang = asking.gang and room.any()
+                why = "its gang would not fit" if is_gang else why_not(ledger, asking, Choice([]))
+                reasons[need.assignment] = why
+    unplaced = len(case.tied) + len(case.best.left)
+    return Failure(name, "stuck" if case.is_decided else "unknown", unplaced, reasons)
+
+
+def after_losing(
+    snapshot: Snapshot, names: Sequence[str], now: float, *, others: bool = True
+) -> Snapshot:
+    """Each is HOST or LABEL=VALUE. Any brake is taken to be released.
+
+    With `others`, the grace of any other absent host has ended too.
+    """
+    table, after = HostTable(snapshot), snapshot.fork()
+    gone = {host for name in names for host in _hosts(table, name)}
+    for host in snapshot.hosts.values():
+        if host.name in gone or (others and not host.reachable):
+            since = now - grace_of(snapshot, host) - 1
+            after.hosts[host.name] = replace(
+                host, unreachable_since=since, ruling=host.ruling or "released"
+            )
+    if suggestions := solve_repairs(after, DEFAULT_TIME_LIMIT):
+        after.proposals["supposed"] = Proposal(suggestions, now + LIFETIME)
+    return after
+
+
+def held_up(
+    snapshot: Snapshot, names: Sequence[str], schedulers: Collection[str]
+) -> dict[Assignment, str]:
+    """The repairs that `after_losing` lets go ahead, but that would wait for an operator."""
+    state = PlanState(snapshot)
+    table = state.ledger.table
+    gone = ~table.reachable
+    gone[[table.row[host] for name in names for host in _hosts(table, name)]] = True
+    found = Blockers(state, schedulers).of_loss(gone)
+    return {
+        assignment: each.reason
+        for assignment, each in found.items()
+        if each.cause in CLUSTER_CAUSES
+    }
+
+
+def _hosts(table: HostTable, name: str) -> list[str]:
+    label, equals, value = name.partition("=")
+    if not equals:
+        if name not in table.row:
+            hint = did_you_mean(name, table.names) or "; write HOST or LABEL=VALUE"
+            raise NotFound(f"no host named {name!r}{hint}")
+        return [name]
+    check_label(table, label)
+    domains = table.domains(label)
+    if value not in domains.values:
+        values = sorted(filter(None, domains.values))
+        hint = did_you_mean(value, values) or f"; choose from {', '.join(values[:10])}"
+        raise NotFound(f"no host has {label} {value!r}{hint}")
+    code = domains.values.index(value)
+    return [host for host, own in zip(table.names, domains.codes, strict=True) if own == code]

@@ -1,0 +1,138 @@
+"""Why the leader would not repair a loss by itself, however much room there is.
+
+Filters and quotas are no such reason: a repair is not a job, and its instance is counted already.
+"""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.brake import brakes
+from serviced_sched.model.report import UP_AND_READY, HostReport
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.table import Mask
+from serviced_sched.planning.host_loss import may_still_run
+from serviced_sched.planning.redundancy.losses import is_owed
+from serviced_sched.planning.start_order import LEVEL_TIMEOUT, Gates
+from serviced_sched.planning.state import PlanState
+
+Cause = Literal["restored", "scheduler", "brake", "held", "on_disconnect", "dependency"]
+# These stop the leader before it plans, so a preview of its plan does not show them.
+CLUSTER_CAUSES = ("restored", "scheduler", "brake")
+
+
+class Blocker(NamedTuple):
+    cause: Cause
+    reason: str
+
+
+class Blockers:
+    """`schedulers` names the live schedulers, and is empty where they are not known."""
+
+    def __init__(self, state: PlanState, schedulers: Collection[str] = ()) -> None:
+        self._state, self._schedulers = state, frozenset(schedulers)
+        self._braked = brakes(state.snapshot)
+
+    def of_loss(self, gone: Mask) -> dict[Assignment, Blocker]:
+        """The instances on these hosts that would wait for an operator."""
+        state, ledger = self._state, self._state.ledger
+        hosts = [ledger.table.names[row] for row in np.flatnonzero(gone).tolist()]
+        by_pool, found = self._of_pools(hosts), {}
+        for host in hosts:
+            of_pool = by_pool.get(state.snapshot.hosts[host].pool)
+            for assignment in ledger.assignments_on(host):
+                service = ledger.service(assignment.service)
+                if not (assignment.is_active and is_owed(service)):
+                    continue
+                blocker = of_pool or self._of_instance(service, assignment, gone)
+                if blocker and state.snapshot.report(assignment).phase != "completed":
+                    found[assignment] = blocker
+        return found
+
+    def _of_pools(self, gone: list[str]) -> dict[str, Blocker]:
+        snapshot = self._state.snapshot
+        pools = self._state.ledger.table.pools
+        if snapshot.restored:
+            reason = "the store was restored, so nothing is repaired until `brake release`"
+            return dict.fromkeys(pools, Blocker("restored", reason))
+        if self._schedulers and self._schedulers.issubset(gone):
+            reason = "no scheduler would be left; give another host the scheduler role"
+            return dict.fromkeys(pools, Blocker("scheduler", reason))
+        if not self._braked and len(gone) < snapshot.settings.brake_hosts:
+            return {}
+        # A host that is down, and that no brake holds, is taken to be dealt with before this loss.
+        after = snapshot.fork(sharing=vars(snapshot).keys() - {"hosts"})
+        for host in snapshot.hosts.values():
+            if not host.reachable and host.pool not in self._braked:
+                after.hosts[host.name] = replace(host, ruling=host.ruling or "released")
+        for name in gone:
+            if after.hosts[name].reachable:
+                after.hosts[name] = replace(after.hosts[name], unreachable_since=self._state.now)
+        return {
+            pool: Blocker(
+                "brake",
+                f"with {len(brake.hosts)} of {brake.of} hosts of pool {pool} gone, the brake stops "
+                "repairs until `brake release`; a higher `brake-share` lets them go ahead",
+            )
+            for pool, brake in brakes(after).items()
+        }
+
+    def _of_instance(self, service: Service, assignment: Assignment, gone: Mask) -> Blocker | None:
+        state = self._state
+        if service.held:
+            return Blocker("held", f"it is held until `release {service.key}`")
+        # An instance that is only being tried has no lease yet, but would get one.
+        lease = state.snapshot.lease(service, assignment.host)
+        if may_still_run(
+            state, assignment if assignment.lease == lease else replace(assignment, lease=lease)
+        ):
+            return Blocker(
+                "on_disconnect",
+                f"it must never run twice (`on_disconnect`), so it waits for {assignment.host} to "
+                f"return, or for `declare-dead {assignment.host}`",
+            )
+        if not service.depends_on or self._has_standby(service, assignment, gone):
+            return None
+        why = self._closed_gates.get(service.key) or self._lost_dependency(service, gone)
+        return Blocker("dependency", f"it would be {why}") if why else None
+
+    def _has_standby(self, service: Service, assignment: Assignment, gone: Mask) -> bool:
+        """A standby takes over without waiting for dependencies."""
+        ledger = self._state.ledger
+        rows = (
+            ledger.table.row[each.host] for each in ledger.standbys_of(service, assignment.index)
+        )
+        return any(ledger.table.reachable[row] and not gone[row] for row in rows)
+
+    def _lost_dependency(self, service: Service, gone: Mask) -> str:
+        """Any other dependency is repaired too, or else has a blocker or a lack of room itself."""
+        ledger = self._state.ledger
+        for dependency in map(ledger.service, service.dependencies):
+            is_host_bound = dependency.instances == PER_HOST and not dependency.task.one_shot
+            if is_host_bound and not ledger.standing(dependency.key)[~gone].any():
+                return f"waiting for {dependency.name}, which is per-host and runs nowhere else"
+        return ""
+
+    @cached_property
+    def _closed_gates(self) -> dict[str, str]:
+        """Why each service could still not start, once all that is starting now is ready."""
+        state, snapshot = self._state, self._state.snapshot
+        dependents = [service for service in snapshot.services.values() if service.depends_on]
+        reports = {host: dict(report.assignments) for host, report in snapshot.reports.items()}
+        for key in {key for service in dependents for key in service.dependencies}:
+            for assignment in state.ledger.assignments_of(key):
+                report = snapshot.report(assignment)
+                if assignment.goal == "run" and not (report.is_failing or report.has_ended):
+                    reports.setdefault(assignment.host, {})[assignment.serial] = UP_AND_READY
+        before = snapshot.reports, state.now
+        snapshot.reports = {host: HostReport(assignments) for host, assignments in reports.items()}
+        state.now += LEVEL_TIMEOUT  # a start level only delays a repair
+        try:
+            gates = Gates(state)
+            return {service.key: gates.before_start(service) for service in dependents}
+        finally:
+            snapshot.reports, state.now = before

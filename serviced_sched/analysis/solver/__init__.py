@@ -1,0 +1,1 @@
+"""Exact placement as an integer program."""

@@ -1,1 +1,0 @@
-"""Filtered, paged rows, at a cost that follows the answer's size."""

@@ -1,0 +1,1 @@
+"""`doctor`: checks of a host and its cluster."""

@@ -1,0 +1,80 @@
+"""Could an agent start on this host, as this user, and run containers?"""
+
+import os
+import re
+import shlex
+import socket
+from pathlib import Path
+
+from serviced_sched.cli.doctor.cluster_checks import ADVERTISE, is_loopback
+from serviced_sched.cli.doctor.findings import RESTART, Finding, failed, ok, warning
+from serviced_sched.cli.doctor.probes import ThisHost
+from serviced_sched.cli.launch.process import url_of
+from serviced_sched.runtime.docker.engine import Daemon
+
+_OLDEST_TESTED_API = [1, 41]  # Docker 20.10
+_AS_AGENT = "run doctor as the agent's user (with sudo)"
+
+
+def check_docker(daemon: Daemon) -> Finding:
+    if daemon.denied:
+        fix = f"{_AS_AGENT}; to let another in, `usermod -aG docker USER`, then {RESTART}"
+        return failed("docker", daemon.problem, fix)
+    if daemon.problem:
+        fix = (
+            "install Docker and run `systemctl enable --now docker`, or set DOCKER_HOST; "
+            "a host that runs no containers needs `role: scheduler` or `runtime: process`"
+        )
+        return failed("docker", daemon.problem, fix)
+    found = f"Docker {daemon.version} answers (API {daemon.api_version})"
+    if [int(part) for part in re.findall(r"\d+", daemon.api_version)] < _OLDEST_TESTED_API:
+        return warning(
+            "docker", f"{found}, and is older than any tested", "upgrade to 20.10 or later"
+        )
+    return ok("docker", found)
+
+
+def data_dir_obstacle(folder: Path, name: str) -> tuple[Path, str] | None:
+    """What would keep an agent from making the folder or its lock file, and how."""
+    lock = folder / f"{name}.lock"
+    nearest = next(path for path in (lock, *lock.parents) if os.path.lexists(path))
+    if nearest == lock:
+        return None if os.access(lock, os.R_OK | os.W_OK) else (lock, "is not writable")
+    if not os.path.isdir(nearest):  # noqa: PTH112 (Path's raises where a link cannot be followed)
+        return nearest, "is not a folder"
+    return None if os.access(nearest, os.W_OK | os.X_OK) else (nearest, "is not writable")
+
+
+def check_data_dir(folder: Path, obstacle: tuple[Path, str] | None) -> Finding:
+    if not obstacle:
+        return ok("data-dir", f"{folder} is writable")
+    quoted = shlex.quote(str(folder))
+    fix = (
+        f"{_AS_AGENT}; `mkdir -p {quoted} && chown -R USER {quoted}` for that user, "
+        "or choose another `data-dir`"
+    )
+    return failed("data-dir", f"{obstacle[0]} {obstacle[1]}", fix)
+
+
+def listen_obstacle(host: str) -> str:
+    """Why the address cannot be bound. Taking the port itself could keep an agent from starting."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except OSError as error:
+        return error.strerror or str(error)
+    return ""
+
+
+def check_listen(host: ThisHost, obstacle: str) -> Finding:
+    if obstacle:
+        fix = "set `listen` to one of this host's addresses, which `ip -brief address` lists"
+        return failed("listen", f"cannot listen on {host.listen[0]}: {obstacle}", fix)
+    url = host.settings.url
+    if is_loopback(url_of(*host.listen)) and not is_loopback(url):
+        message = f"this host advertises {url}, but listens only on {host.listen[0]}"
+        return warning("listen", message, f"unless a proxy joins the two, {ADVERTISE}")
+    if is_loopback(url) and not all(is_loopback(f"//{each}") for each in host.ensemble.servers):
+        message = f"ZooKeeper is on other machines, but this host advertises {url}"
+        return warning("listen", message, ADVERTISE)
+    return ok("listen", f"this host advertises {url}")

@@ -1,0 +1,282 @@
+"""Does an agent answer, and is the token the right one and kept private?
+
+Is anything sent in clear, open to all, or about to expire?
+"""
+
+import shlex
+import socket
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from cryptography import x509
+
+from serviced_sched.cli.doctor.cluster_checks import is_loopback
+from serviced_sched.cli.doctor.findings import (
+    RESTART,
+    SEE_LOG,
+    Finding,
+    failed,
+    listed,
+    ok,
+    skipped,
+    warning,
+)
+from serviced_sched.cli.doctor.probes import (
+    AgentAnswer,
+    ClusterFacts,
+    StoreAnswer,
+    Subject,
+    TokenFile,
+)
+from serviced_sched.cli.launch.process import url_of
+from serviced_sched.model.access import ADMIN
+from serviced_sched.security.tls import client_context
+from serviced_sched.store.zookeeper.config import EnsembleAddress
+from serviced_sched.store.zookeeper.diagnostics import EnsembleMember
+
+_GIVE_TOKEN = "set SERVICED_SCHED_TOKEN or `token-file` to the token that the schedulers have"
+
+
+def check_agent(subject: Subject, answer: AgentAnswer | None, store: StoreAnswer | None) -> Finding:
+    if answer is None:
+        return skipped("agent", "its port is picked at each start; name it with --server")
+    server = subject.server
+    match answer.state:
+        case "absent" if subject.server_is_own:
+            return _not_running(subject, store)
+        case "absent":
+            fix = (
+                "start the agent, or name another with --server; by default it is on loopback only"
+            )
+            return failed("agent", f"no agent answers at {server} ({answer.detail})", fix)
+        case "silent":
+            fix = (
+                f"check any firewall, and see {SEE_LOG} there; for a large cluster, raise --timeout"
+            )
+            return failed("agent", f"{server} does not answer in time", fix)
+        case "stranger":
+            fix = "check the address and its scheme, or give `listen` a port that is free"
+            return failed("agent", f"what answers at {server} is not an agent", fix)
+        case "tls":
+            return failed("agent", answer.detail, answer.fix)
+        case "storeless":
+            fix = f"run `serviced-sched doctor` on that agent's host, and see {SEE_LOG} there"
+            return failed("agent", f"{server} answers, but cannot serve: {answer.detail}", fix)
+    return _in_this_cluster(subject, answer, store)
+
+
+def _not_running(subject: Subject, store: StoreAnswer | None) -> Finding:
+    message = f"none runs on this host, at {subject.server}"
+    agents = store.facts.agents if store and store.facts else []
+    for agent in agents:
+        if subject.host and agent.name == subject.host.settings.name:
+            return warning(
+                "agent",
+                f"{message}, yet the name {agent.name} is in use, at {agent.url}",
+                f"if that is another host, choose another `name`; otherwise run {RESTART}",
+            )
+    return warning("agent", message, f"run `systemctl enable --now serviced-sched`; see {SEE_LOG}")
+
+
+def _in_this_cluster(subject: Subject, answer: AgentAnswer, store: StoreAnswer | None) -> Finding:
+    if subject.host and store and not store.problem:
+        name, stored = subject.host.settings.name, store.facts
+        if answer.facts and answer.facts.cluster != (stored.cluster if stored else None):
+            return failed(
+                "agent",
+                f"{subject.server} is in another cluster than these settings lead to: "
+                + answer.facts.store,
+                f"check `zookeeper` and `root`; if they were changed on purpose, run {RESTART}",
+            )
+        if subject.server_is_own and not (stored and any(a.name == name for a in stored.agents)):
+            return failed(
+                "agent",
+                f"{subject.server} answers, but the cluster has no agent named {name}",
+                f"see {SEE_LOG}; if the settings have changed since it started, run {RESTART}",
+            )
+    return ok("agent", f"{subject.server} answers")
+
+
+def check_token(subject: Subject, answer: AgentAnswer | None, store: StoreAnswer | None) -> Finding:
+    state = answer.state if answer else None
+    is_scheduler = subject.host is not None and "scheduler" in subject.host.settings.roles
+    if subject.token_file and subject.token_file.problem:
+        return skipped("token", "its file could not be read")
+    if not subject.token:
+        if is_scheduler:
+            fix = f"{_GIVE_TOKEN} (`openssl rand -hex 24` makes the first), or set `role: worker`"
+            return failed("token", "this host is a scheduler, and has no token", fix)
+        if subject.host:
+            return skipped("token", "a worker needs none")
+        return failed("token", "none was given", _GIVE_TOKEN)
+    if state == "denied":
+        return failed("token", f"{subject.server} refuses it", _GIVE_TOKEN)
+    if answer and answer.token_name not in ("", ADMIN):
+        if is_scheduler:
+            return failed(
+                "token", f"it is token {answer.token_name}, not the cluster's", _GIVE_TOKEN
+            )
+        return ok("token", f"{subject.server} accepts it, as token {answer.token_name}")
+    # A scheduler accepts its own token whatever the others have, so only the store can tell.
+    if store and store.token:
+        if sha256(subject.token.encode()).hexdigest() == store.token.sha256:
+            return ok("token", "it is the cluster's")
+        fix = f"{_GIVE_TOKEN}; to change the cluster's, restart every scheduler with the new one"
+        return failed("token", "it is not the cluster's", fix)
+    if state == "answered":
+        return ok("token", f"{subject.server} accepts it")
+    return skipped("token", "there is no agent or cluster to try it on")
+
+
+def check_token_files(subject: Subject) -> Iterator[Finding]:
+    metrics = subject.host.metrics_token_file if subject.host else None
+    if not subject.token_file:
+        yield skipped("token-file", "none is named")
+    yield from (_token_file(file) for file in (subject.token_file, metrics) if file)
+
+
+def _token_file(file: TokenFile) -> Finding:
+    path = shlex.quote(str(file.path))
+    if file.denied:
+        fix = f"run doctor as the agent's user (with sudo), and let that user read {path}"
+        return failed("token-file", file.problem, fix)
+    if file.problem:
+        fix = (
+            f"copy it from a scheduler, or make the first with `(umask 077; openssl rand -hex 24 > "
+            f"{path})`; a worker can leave the setting out"
+        )
+        return failed("token-file", file.problem, fix)
+    found = f"{file.path} has mode {stat.S_IMODE(file.mode):04o}"
+    if file.mode & (stat.S_IROTH | stat.S_IWOTH):
+        return warning("token-file", f"{found}, which is open to every user", f"chmod 600 {path}")
+    return ok("token-file", found)
+
+
+_NOTICE = timedelta(days=30)
+_NOTICE_SHARE = 0.25  # of a short life; tools that renew by themselves do so with a third left
+
+
+class Certificate(NamedTuple):
+    origin: str
+    expires: datetime
+    life: timedelta
+
+
+def check_https(subject: Subject, facts: ClusterFacts | None) -> Finding:
+    urls = {agent.url for agent in facts.agents} if facts else set()
+    if host := subject.host:
+        tls = host.settings.key_pair is not None
+        urls.add(url_of(host.listen[0] or "0.0.0.0", host.listen[1], tls=tls))
+    if subject.server and not subject.server_is_own:
+        urls.add(subject.server)
+    if plain := [url for url in urls if url.startswith("http:") and not is_loopback(url)]:
+        return warning(
+            "https",
+            f"tokens and logs cross the network in clear, at {listed(plain)}",
+            "set `tls-cert-file`, `tls-key-file` and `ca-file` on each agent",
+        )
+    return ok("https", "no plain HTTP is served off loopback")
+
+
+def check_zookeeper_tls(ensemble: EnsembleAddress) -> Finding:
+    if ensemble.security.ca_file:
+        return ok("zookeeper-tls", f"members are verified against {ensemble.security.ca_file}")
+    if all(is_loopback(f"//{server}") for server in ensemble.servers):
+        return ok("zookeeper-tls", "there is none, but every member is on loopback")
+    what = "the password and the records" if ensemble.security.user else "the records"
+    fix = "give ZooKeeper a secureClientPort, list that in `zookeeper`, and set `zookeeper-ca-file`"
+    return warning("zookeeper-tls", f"{what} cross the network in clear", fix)
+
+
+def check_acls(store: StoreAnswer | None) -> Finding:
+    if not store or not (audit := store.audit):
+        return skipped("acls", "there is no cluster to examine")
+    if audit.other_worker_password:
+        fix = "copy `zookeeper-worker-password-file` from another scheduler"
+        return failed("acls", "this scheduler's worker password is not the cluster's", fix)
+    if audit.open:
+        return warning(
+            "acls",
+            f"anyone who reaches ZooKeeper may use {listed(audit.open)}",
+            "set `zookeeper-worker-password-file` on every host, and "
+            f"`zookeeper-scheduler-password-file` on the schedulers; then run {RESTART} on each, "
+            "schedulers last. A parent that others share needs a `setAcl` of your own",
+        )
+    if audit.astray:
+        return warning(
+            "acls",
+            f"{listed(audit.astray)}: not the ACL that is due",
+            f"run {RESTART} on a scheduler; delete, with zkCli, any that this does not repair",
+        )
+    return ok("acls", f"all {audit.total} znodes are protected")
+
+
+def served_certificate(server: str | None, ca_file: Path | None, timeout: float) -> bytes:
+    """Empty unless it verifies; the agent's own check says why not."""
+    url = urlsplit(server or "")
+    with suppress(OSError):
+        if url.scheme == "https":
+            context = client_context(ca_file)
+            with (
+                socket.create_connection((url.hostname, url.port or 443), timeout) as plain,
+                context.wrap_socket(plain, server_hostname=url.hostname) as secured,
+            ):
+                return secured.getpeercert(binary_form=True) or b""
+    return b""
+
+
+def certificates_of(
+    subject: Subject, served: bytes, members: Sequence[EnsembleMember]
+) -> Iterator[Certificate]:
+    shown = {f"the certificate of ZooKeeper at {m.server}": m.certificate for m in members}
+    for origin, data in (shown | {f"the certificate of {subject.server}": served}).items():
+        if data:
+            yield _dates(origin, x509.load_der_x509_certificate(data))
+    pairs, authorities = [], [subject.ca_file]
+    if host := subject.host:
+        pairs = [host.settings.key_pair, host.ensemble.security.key_pair]
+        authorities.append(host.ensemble.security.ca_file)
+    for pair in dict.fromkeys(filter(None, pairs)):
+        yield from _in_file(pair.certificate)[:1]  # a chain ends with its first link
+    for path in dict.fromkeys(filter(None, authorities)):
+        yield from _in_file(path)[-1:]  # a bundle may well keep authorities that have been replaced
+
+
+def _in_file(path: Path) -> list[Certificate]:
+    """The first to expire comes first."""
+    with suppress(OSError, ValueError):  # OpenSSL has loaded it, and knows more forms
+        found = x509.load_pem_x509_certificates(path.read_bytes())
+        return sorted(_dates(str(path), each) for each in found)
+    return []
+
+
+def _dates(origin: str, certificate: x509.Certificate) -> Certificate:
+    end = certificate.not_valid_after_utc
+    return Certificate(origin, end, end - certificate.not_valid_before_utc)
+
+
+def check_certificates(certificates: Iterable[Certificate], now: datetime) -> list[Finding]:
+    ordered = sorted(certificates, key=lambda each: each.expires)
+    if not ordered:
+        return [skipped("certificates", "none was seen")]
+    findings = []
+    fix = "renew it; an agent takes up new files with no restart"
+    for origin, expires, life in ordered:
+        if expires <= now:
+            findings.append(failed("certificates", f"{origin} expired on {_day(expires)}", fix))
+        elif expires - now < min(_NOTICE, life * _NOTICE_SHARE):
+            findings.append(warning("certificates", f"{origin} expires on {_day(expires)}", fix))
+    first = ordered[0]
+    return findings or [
+        ok("certificates", f"{first.origin} expires first, on {_day(first.expires)}")
+    ]
+
+
+def _day(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d at %H:%M} UTC"

@@ -1,0 +1,1 @@
+"""Starting an agent or a local cluster."""

@@ -1,1 +1,0 @@
-"""An agent's settings, and the process that runs it."""

@@ -1,0 +1,113 @@
+"""Every subcommand, by the module that holds it. Only the one that is asked for is imported."""
+
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+import typer
+
+from serviced_sched.cli.plain_values import take_plain_values
+from serviced_sched.cli.typer_ext import use_own_help
+
+# By panel of the help, then by name: MODULE:ATTRIBUTE, which is a function or a group.
+_PANELS = {
+    "Run a cluster": {
+        "init": "commands.settings:init",
+        "up": "commands.up:up",
+        "agent": "commands.agent:agent",
+        "doctor": "doctor.command:doctor",
+        "network": "commands.network:GROUP",
+        "backup": "commands.backup:backup",
+        "restore": "commands.backup:restore",
+        "config": "commands.settings:CONFIG",
+    },
+    "Define services": {
+        "plan": "commands.definitions:plan",
+        "apply": "commands.definitions:apply",
+        "convert": "commands.definitions:convert",
+        "schema": "commands.definitions:schema",
+    },
+    "Control services": {
+        "scale": "commands.services:scale",
+        "start": "commands.services:start",
+        "stop": "commands.services:stop",
+        "pause": "commands.services:pause",
+        "restart": "commands.services:restart",
+        "hold": "commands.services:hold",
+        "release": "commands.services:release",
+        "remove": "commands.services:remove",
+        "history": "commands.services:history",
+        "rollback": "commands.services:rollback",
+        "volume": "commands.volumes:GROUP",
+    },
+    "Move work": {
+        "cordon": "commands.hosts:cordon",
+        "uncordon": "commands.hosts:uncordon",
+        "drain": "commands.hosts:drain",
+        "remove-host": "commands.hosts:remove_host",
+        "reschedule": "commands.hosts:reschedule",
+        "declare-dead": "commands.hosts:declare_dead",
+        "score": "commands.rebalance:score",
+        "rebalance": "commands.rebalance:rebalance",
+        "jobs": "commands.jobs:GROUP",
+        "brake": "commands.hosts:BRAKE",
+    },
+    "Look": {
+        "ps": "commands.reports:ps",
+        "explain": "commands.explain:explain",
+        "services": "commands.reports:services",
+        "hosts": "commands.reports:hosts",
+        "status": "commands.reports:status",
+        "dashboard": "commands.dashboard:dashboard",
+        "snapshot": "commands.reports:snapshot",
+        "check": "commands.redundancy:check",
+        "capacity": "commands.redundancy:capacity",
+        "logs": "commands.streams:logs",
+        "events": "commands.streams:events",
+    },
+    "Share a cluster": {
+        "token": "commands.tokens:GROUP",
+        "grant": "commands.grants:GROUP",
+        "secret": "commands.secrets:GROUP",
+        "schedule": "commands.schedules:GROUP",
+    },
+}
+_PANEL_OF = {name: panel for panel, commands in _PANELS.items() for name in commands}
+
+
+class Catalogue(Mapping[str, Any]):
+    """Stands in for a group's table of commands, so that help and suggestions see them all."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_PANEL_OF)
+
+    def __len__(self) -> int:
+        return len(_PANEL_OF)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._loaded:
+            self._loaded[name] = _load(name, _PANEL_OF[name])
+        return self._loaded[name]
+
+
+def _load(name: str, panel: str) -> Any:
+    module, _, attribute = _PANELS[panel][name].partition(":")
+    found = getattr(import_module(f"{__package__}.{module}"), attribute)
+    holder = typer.Typer(add_completion=False)
+    if isinstance(found, typer.Typer):
+        holder.add_typer(found, name=name, rich_help_panel=panel)
+    else:
+        holder.command(name, rich_help_panel=panel)(found)
+    command = typer.main.get_group(holder).commands[name]
+    _prepare(command)
+    return command
+
+
+def _prepare(command: Any) -> None:
+    take_plain_values(command)
+    use_own_help(command)
+    for subcommand in getattr(command, "commands", {}).values():
+        _prepare(subcommand)

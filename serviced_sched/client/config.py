@@ -1,0 +1,144 @@
+"""Reading a file that holds a token, a key or settings, as any editor may have saved it.
+
+Which agent to call, and with what token.
+"""
+
+import io
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from serviced_sched.model import limits
+from serviced_sched.model.errors import BadInput
+
+
+def read_text(path: Path, limit: limits.Limit = limits.SMALL_FILE_SIZE) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit.most + 1)
+        limit.check(len(data), str(path))
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except OSError as error:
+        fix = "run as a user who may" if isinstance(error, PermissionError) else "check the path"
+        raise BadInput(f"{path}: cannot be read: {error.strerror}; {fix}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_token(path: Path) -> str:
+    return checked_token(read_text(path), str(path))
+
+
+def checked_token(token: str, where: str) -> str:
+    token = token.strip()
+    if not token or not token.isascii() or not token.isprintable():
+        raise BadInput(
+            f"{where}: a token is one line of printable ASCII; make one with `openssl rand -hex 24`"
+        )
+    return token
+
+
+DEFAULT_PORT = 4980
+DEFAULT_LISTEN = f"127.0.0.1:{DEFAULT_PORT}"
+CA_VARIABLE = "SERVICED_SCHED_CA_FILE"
+_TOKEN_VARIABLE = "SERVICED_SCHED_TOKEN"
+_TOKEN_FILE_VARIABLE = "SERVICED_SCHED_TOKEN_FILE"
+HOST_PATTERN = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
+
+_XDG_DEFAULTS = {"XDG_STATE_HOME": ".local/state", "XDG_DATA_HOME": ".local/share"}
+_SERVER = re.compile(
+    rf"(?:(?P<scheme>https?)://)?(?P<host>{HOST_PATTERN}|\[[\da-f:.]+\])"
+    r"(?::(?P<port>\d{1,5}))?(?P<path>/[\w.~%/-]*)?",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+class Target(NamedTuple):
+    server: str
+    token: str
+
+
+def xdg_folder(variable: str) -> Path:
+    base = os.environ.get(variable) or Path.home() / _XDG_DEFAULTS[variable]
+    return Path(base) / "serviced-sched"
+
+
+def local_cluster_file() -> Path:
+    """Where a running `up` leaves its address and token."""
+    return xdg_folder("XDG_STATE_HOME") / "up.json"
+
+
+def locate(server: str | None, token: str | None, ca_file: Path | None = None) -> Target:
+    """Arguments, then the environment, then a running `up`, then an agent's default address."""
+    url = server_url(server, ca_file)
+    token = checked_token(token, "token") if token else token_in_environment()
+    # `up`'s token goes to `up` alone.
+    if not token and (local := running_up()) and url == local.server:
+        token = local.token
+    return Target(url, token)
+
+
+def server_url(server: str | None, ca_file: Path | None) -> str:
+    """Whoever names an authority means TLS, so an address with no scheme is then https."""
+    server = named_server(server)
+    if server is None:
+        server = local.server if (local := running_up()) else DEFAULT_LISTEN
+    return _as_url(server, "https" if ca_file else "http")
+
+
+def named_server(server: str | None) -> str | None:
+    """The address that the user gave, if any."""
+    # An empty argument is a script's unset variable, and must not lead to some other cluster.
+    if server is not None:
+        return server
+    return os.environ.get("SERVICED_SCHED_SERVER") or None
+
+
+def named_ca_file(ca_file: str | os.PathLike[str] | None = None) -> Path | None:
+    return Path(ca_file) if ca_file else _path_in(CA_VARIABLE)
+
+
+def token_in_environment() -> str:
+    if path := token_file_in_environment():
+        try:
+            return read_token(path)
+        except BadInput as error:
+            raise BadInput(f"{_TOKEN_FILE_VARIABLE}: {error}") from None
+    token = os.environ.get(_TOKEN_VARIABLE)
+    return checked_token(token, _TOKEN_VARIABLE) if token else ""
+
+
+def token_file_in_environment() -> Path | None:
+    """A token that is set for one command outranks a file that is exported for all."""
+    return None if os.environ.get(_TOKEN_VARIABLE) else _path_in(_TOKEN_FILE_VARIABLE)
+
+
+def _path_in(variable: str) -> Path | None:
+    """Read as an agent reads it: a file of variables may leave a CR, or a ~ unexpanded."""
+    text = os.environ.get(variable)
+    return Path(os.path.expanduser(text.strip())) if text else None  # noqa: PTH111
+
+
+def running_up() -> Target | None:
+    try:
+        saved = json.loads(local_cluster_file().read_bytes())
+        # A killed `up` leaves its file behind, and by now anything may be listening on its port.
+        os.kill(saved["pid"], 0)
+        return Target(saved["server"], saved["token"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _as_url(server: str, scheme: str) -> str:
+    found = _SERVER.fullmatch(server.strip())
+    if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
+        raise not_an_address(server)
+    port = found["port"] or ("" if found["scheme"] else DEFAULT_PORT)
+    url = f"{found['scheme'] or scheme}://{found['host']}{f':{port}' if port else ''}"
+    return url.lower() + (found["path"] or "").rstrip("/")
+
+
+def not_an_address(server: str) -> BadInput:
+    return BadInput(f"server: {server!r} is not an address; write it like host:{DEFAULT_PORT}")

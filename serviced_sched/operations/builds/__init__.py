@@ -1,0 +1,1 @@
+"""Finding and recording the exact image that a tag stands for."""

@@ -1,0 +1,1 @@
+"""Refusals and warnings for definitions, one topic in each module."""

@@ -1,0 +1,119 @@
+"""Warnings that name the data which keeps an instance on its host, or which it leaves behind."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from serviced_sched.model.names import split_key
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import Instance, VolumeRecord
+from serviced_sched.operations.checks.data_changes import data_state
+from serviced_sched.placement.rules.interface import listed
+from serviced_sched.placement.rules.volumes import VolumeRule
+from serviced_sched.placement.usage.shared_mounts import common_mounts
+
+_MAX_SERVICES = 10
+_WAYS_TO_MOVE = (
+    "to move data, stop its service, copy the files and run `volume adopt --host`. A path needs "
+    "no move if it is mounted read-only, or marked `shared: true` because every host has it. "
+    "`disposable_data: true` lets an instance move, but it leaves its data behind and starts empty"
+)
+
+
+def held_by_data(snapshot: Snapshot, instances: Collection[Instance]) -> list[str]:
+    """For instances that cannot move: the mounts that hold them, and what an operator can do."""
+    if not instances:
+        return []
+    state = data_state(snapshot, {split_key(key)[0] for key, _ in instances})
+    volumes, mounts = state.ledger.volumes, defaultdict[str, set[str]](set)
+    for key, index in instances:
+        service = state.snapshot.services.get(key)
+        if service and not service.disposable_data:
+            for _, record in volumes.mounted_by(service, index):
+                if volumes.is_local(record):
+                    mounts[key].add(_described(record))
+    notes = [
+        f"{key} keeps its data in {listed(sorted(mounts[key]))}"
+        for key in sorted(mounts)[:_MAX_SERVICES]
+    ]
+    return [*notes, _WAYS_TO_MOVE] if notes else []
+
+
+def disposable(snapshot: Snapshot) -> list[str]:
+    """A loss that is repaired by starting a service empty must not pass without a word."""
+    services = snapshot.services.values()
+    keys = {s.key for s in services if s.disposable_data and s.state == "running"}
+    if not keys:
+        return []
+    volumes = data_state(snapshot, {split_key(key)[0] for key in keys}).ledger.volumes
+    local = (record for _, record in volumes.all() if volumes.is_local(record))
+    if not (losing := keys & {key for record in local for key, _ in record.users}):
+        return []
+    return [
+        f"a host's loss leaves the data of {listed(sorted(losing))} behind, "
+        "as `disposable_data` lets such an instance start empty elsewhere"
+    ]
+
+
+def left_on_removed_host(snapshot: Snapshot, host: str) -> list[str]:
+    volumes = data_state(snapshot).ledger.volumes
+    by_app = defaultdict[str, set[str]](set)
+    for record in volumes.on_host(host):
+        if record.exists and volumes.is_local(record):
+            by_app[record.id.app].add(str(record.id))
+    return [
+        f"app {app} leaves the data of {listed(sorted(names))} behind on {host}; "
+        "its instances start without it"
+        for app, names in sorted(by_app.items())
+    ]
+
+
+def not_taken_over(after: Snapshot, created: Sequence[Service]) -> Iterator[str]:
+    """Disks, anonymous volumes and image volumes follow only a rename that is recognised."""
+    newcomers = defaultdict[str, list[Service]](list)
+    for service in created:
+        newcomers[service.app].append(service)
+    live = {key for key, service in after.services.items() if service.state != "removed"}
+    has_data, orphans = set[str](), defaultdict[str, set[str]](set)
+    for host, document in after.host_assignments.items() if newcomers else ():
+        for record in (r for r in document.volumes if r.id.app in newcomers):
+            users = {key for key, _ in record.users}
+            has_data |= users
+            if (record.target or record.datastore) and record.exists and not users & live:
+                for key in users:
+                    orphans[key].add(host)
+    for key, hosts in sorted(orphans.items()):
+        app, name = split_key(key)
+        new = [s.key for s in newcomers[app] if not s.renamed_from and s.key not in has_data]
+        if new and not any(service.renamed_from == name for service in newcomers[app]):
+            yield (
+                f"the data of the removed service {key} is left behind on {listed(sorted(hosts))}, "
+                f"and does not go to {listed(new)}; to rename a service with its data, keep its "
+                "image and apply the new name with --prune while the old one is still defined"
+            )
+
+
+def replicas_on_one_host(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+    """A folder of settings that lacks `:ro` would cost a service its redundancy unnoticed."""
+    free = (s for s in services if not (s.host or s.disposable_data) and len(after.hosts) > 1)
+    replicated = (s for s in free if isinstance(s.instances, int) and s.instances > 1)
+    if not (writers := [service for service in replicated if _written_paths(service)]):
+        return
+    rule = data_state(after, {service.app for service in writers}).ledger.rule(VolumeRule)
+    for service in (service for service in writers if not rule.is_one_per_host(service)):
+        yield (
+            f"{service.key}: all its instances run on one host, since they can write to "
+            f"{listed(_written_paths(service))}; to spread them, mount that read-only, or mark it "
+            "`shared: true` if every host has the same files"
+        )
+
+
+def _written_paths(service: Service) -> list[str]:
+    mounts = common_mounts(service)
+    return [data.name for mount, data in mounts if data.kind == "bind" and not mount.read_only]
+
+
+def _described(record: VolumeRecord) -> str:
+    if record.from_image:
+        return f"the volume that its image declares at {record.target}"
+    return f"the anonymous volume at {record.target}" if record.target else str(record.id)

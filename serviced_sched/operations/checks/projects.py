@@ -1,0 +1,83 @@
+"""Keeps a Compose project that is named after its folder from taking over another project's app."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import Blocked
+from serviced_sched.model.project import MOST_MARKS, Project
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+
+
+def checked_projects(
+    snapshot: Snapshot, definitions: Definitions, changed_apps: Collection[str] | None = None
+) -> dict[str, Project]:
+    """What to record for each app. Raises Blocked if one is another project's.
+
+    A copy of the files that is outside Git is let through if its app is not among `changed_apps`.
+    """
+    stored: dict[str, list[Service]] = defaultdict(list)
+    for service in snapshot.services.values() if definitions.projects else ():
+        if service.app in definitions.projects:
+            stored[service.app].append(service)
+    recorded = {}
+    for app, project in definitions.projects.items():
+        owner = _owner(stored[app]) if stored[app] else _owner_of_data(snapshot, app)
+        if project.named_by_folder and not _is_same(project, owner, stored[app], definitions):
+            is_harmless = changed_apps is not None and app not in changed_apps
+            if not is_harmless or (owner and owner.is_in_git and project.is_in_git):
+                raise Blocked(_refusal(app, owner))
+        marks = dict.fromkeys((*project.marks, *(owner.marks if owner else ())))
+        recorded[app] = Project(project.folder, tuple(marks)[:MOST_MARKS])
+    # During an upgrade, older agents would drop the record.
+    return recorded if snapshot.format >= FORMAT_VERSION else {}
+
+
+def _owner(services: Sequence[Service]) -> Project | None:
+    newest_first = sorted(services, key=lambda service: -service.applied)
+    return _merged([service.project for service in newest_first if service.project])
+
+
+def _owner_of_data(snapshot: Snapshot, app: str) -> Project | None:
+    """An app whose services have been removed still has its volumes."""
+    records = (
+        record for document in snapshot.host_assignments.values() for record in document.volumes
+    )
+    return _merged([r.project for r in records if r.project and r.id.app == app])
+
+
+def _merged(known: Sequence[Project]) -> Project | None:
+    if not known:
+        return None
+    marks = dict.fromkeys(mark for project in known for mark in project.marks)
+    return Project(known[0].folder, tuple(marks))
+
+
+def _is_same(
+    project: Project, owner: Project | None, stored: Sequence[Service], definitions: Definitions
+) -> bool:
+    if owner:
+        return not set(project.marks).isdisjoint(owner.marks)
+    # The app is new, or came from a definition file, a snapshot or an earlier release.
+    images = {service.key: _image_name(service) for service in stored}
+    return not images or any(_is_among(service, images) for service in definitions.services)
+
+
+def _is_among(service: Service, images: Mapping[str, str]) -> bool:
+    return images.get(service.key) == _image_name(service)
+
+
+def _image_name(service: Service) -> str:
+    """The image's name without its registry, tag and digest."""
+    return service.task.image.partition("@")[0].rpartition("/")[2].partition(":")[0]
+
+
+def _refusal(app: str, owner: Project | None) -> str:
+    origin = f"was applied from {owner.folder}" if owner else "exists with other services"
+    return (
+        f"app {app} {origin}, and this project only has a folder of the same name, so nothing was "
+        "changed. If it is another project, give it its own `name:` in the Compose file. "
+        f"If it is the same one, add `name: {app}` or pass `--app {app}`"
+    )

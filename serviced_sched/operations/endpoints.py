@@ -1,0 +1,141 @@
+"""Healthy endpoints, as rows and in the forms that Prometheus and Traefik ask for."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from serviced_sched.model.endpoints import Backend, Route, routing_of
+from serviced_sched.model.names import split_key
+from serviced_sched.model.network import NETWORK_FORMAT, NetworkUse
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Protocol
+from serviced_sched.model.traefik_rules import without_hosts
+from serviced_sched.operations.checks.domains import Domains
+from serviced_sched.operations.listings.query import Selection
+from serviced_sched.operations.listings.views import Json, Views, slot
+from serviced_sched.planning.network.backends import backends, backends_on
+
+_META = "__meta_serviced_sched_"
+_NOT_IN_A_LABEL = re.compile(r"[^A-Za-z0-9_]")
+
+
+class Reachable(NamedTuple):
+    service: Service
+    backends: list[Backend]  # port 0 stands for an instance of which no port is known
+    routes: list[Route]
+
+
+def reachable(views: Views, wanted: Selection, port: int | None = None) -> Iterator[Reachable]:
+    """At their published ports."""
+    for service in _services(views.snapshot, wanted):
+        if ports := service.task.ports:
+            found = backends(views.snapshot, views.survey.roster.of(service.key).assignments)
+            targets = {each.target for each in ports if each.protocol == "tcp"}
+            routes = [route for route in _routes(service) if route.port in targets]
+            yield Reachable(service, [b for b in found if port in (None, b.target)], routes)
+
+
+def reachable_on(
+    views: Views, wanted: Selection, network: str, port: int | None = None
+) -> Iterator[Reachable]:
+    """At their instances' addresses on a network, which is APP.NAME or a shared one's name."""
+    snapshot = views.snapshot
+    if not any(_is_on(service, network) for service in snapshot.services.values()):
+        network = NetworkUse(network, shared=True).id("")
+    for service in _services(snapshot, wanted):
+        routes, assignments = _routes(service), views.survey.roster.of(service.key).assignments
+        found = backends_on(snapshot, assignments, network, _ports(service, routes, port))
+        if found or _is_on(service, network):
+            yield Reachable(service, found, routes)
+
+
+def _services(snapshot: Snapshot, wanted: Selection) -> list[Service]:
+    return [snapshot.services[key] for key in sorted(wanted.service_keys(snapshot), key=split_key)]
+
+
+def _routes(service: Service) -> list[Route]:
+    return [] if service.state == "removed" else routing_of(service.task).routes
+
+
+def _is_on(service: Service, network: str) -> bool:
+    task = service.task
+    return task.needs_address and any(use.id(service.app) == network for use in task.network_uses)
+
+
+def _ports(service: Service, routes: list[Route], port: int | None) -> list[tuple[int, Protocol]]:
+    """A port that is asked for need not appear in the service's definition."""
+    known = {(each.target, each.protocol) for each in service.task.ports}
+    known.update((route.port, "tcp") for route in routes)
+    return sorted(each for each in known if port in (None, each[0])) or [(port or 0, "tcp")]
+
+
+def endpoint_rows(found: Iterable[Reachable]) -> list[Json]:
+    return [
+        slot(service.key, each.index)
+        | {"host": each.host, "address": each.address, "port": each.port or None}
+        | {"target": each.target or None, "protocol": each.protocol if each.port else None}
+        for service, own, _ in found
+        for each in own
+    ]
+
+
+def prometheus_targets(found: Iterable[Reachable]) -> list[Json]:
+    groups = []
+    for service, own, _ in found:
+        labels = {f"label_{_NOT_IN_A_LABEL.sub('_', k)}": v for k, v in service.task.labels.items()}
+        for each in (each for each in own if each.port and each.protocol == "tcp"):
+            facts = slot(service.key, each.index) | {"host": each.host, "port": each.target}
+            told = {f"{_META}{name}": str(value) for name, value in (facts | labels).items()}
+            groups.append({"targets": [each.authority], "labels": told})
+    return groups
+
+
+def traefik_configuration(snapshot: Snapshot, found: Iterable[Reachable]) -> Json:
+    """A rule that may match any host name is kept off those that other apps have in this answer."""
+    domains = Domains(snapshot)
+
+    def is_served(service: Service, domain: str) -> bool:
+        """During an upgrade no grant to share a name can be stored yet, so every app keeps it."""
+        return snapshot.format < NETWORK_FORMAT or domains.is_served(service.app, domain)
+
+    served = [
+        (service, own, route)
+        for service, own, routes in found
+        for route in routes
+        if all(is_served(service, domain) for domain in route.hosts.named)
+    ]
+    named = {domain for _, _, route in served for domain in route.hosts.named}
+    routers, balancers = {}, {}
+    for service, own, route in served:
+        name = f"{service.key}.{route.name}"
+        at_risk = named if route.hosts.is_open else ()
+        barred = [domain for domain in at_risk if not is_served(service, domain)]
+        routers[name] = _router(route, name) | _barring(route, barred)
+        balancers[name] = _balancer(route, own)
+    return {"http": {"routers": routers, "services": balancers}} if routers else {}
+
+
+def _barring(route: Route, domains: Collection[str]) -> Json:
+    """The longer rule must not rank higher, and Traefik's default priority is a rule's length."""
+    rule = route.options["rule"]
+    priority = route.options.get("priority") or len(rule.encode())
+    return {"rule": without_hosts(rule, domains), "priority": priority} if domains else {}
+
+
+def _router(route: Route, name: str) -> Json:
+    options = route.options
+    names = {"rule": "rule", "entrypoints": "entryPoints", "middlewares": "middlewares"}
+    names |= {"priority": "priority"}
+    router = {spelt: options[key] for key, spelt in names.items() if key in options}
+    names = {"tls.certresolver": "certResolver", "tls.options": "options"}
+    tls = {spelt: options[key] for key, spelt in names.items() if key in options}
+    return router | {"service": name} | ({"tls": tls} if options.get("tls", bool(tls)) else {})
+
+
+def _balancer(route: Route, own: Iterable[Backend]) -> Json:
+    scheme = route.options.get("loadbalancer.server.scheme", "http")
+    serving = (each for each in own if (each.target, each.protocol) == (route.port, "tcp"))
+    servers = [{"url": f"{scheme}://{each.authority}"} for each in serving]
+    passes = route.options.get("loadbalancer.passhostheader", True)
+    return {"loadBalancer": {"passHostHeader": passes} | ({"servers": servers} if servers else {})}

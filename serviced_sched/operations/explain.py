@@ -1,0 +1,114 @@
+"""Why an instance waits, or why its host won, as JSON. The API and `--cluster FILE` share this."""
+
+from collections.abc import Iterable
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.errors import NotFound
+from serviced_sched.model.job import Move
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.edits import find_service
+from serviced_sched.operations.listings.views import Json, Views, move_row, slot
+from serviced_sched.placement.explain import gang_fix, standing_of, survey
+from serviced_sched.planning.preemption.make_room import offer
+from serviced_sched.planning.preemption.reservations import BY_MOVING
+from serviced_sched.planning.state import PlanState
+
+
+def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
+    """With no index: the first instance that is pending, or else the first."""
+    views = Views(snapshot)
+    state, ledger = views.state, views.state.ledger
+    service = ledger.service(find_service(snapshot, name).key)
+    vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
+    assignments = [
+        assignment
+        for assignment in ledger.assignments_of(service.key)
+        if assignment.goal not in ("stop", "standby")
+    ]
+    indexes = [*vacancies, *(assignment.index for assignment in assignments)]
+    if index is None and indexes:
+        index = indexes[0]
+    if index is None or index not in indexes:
+        lack = "no instances" if index is None else f"no instance {index}"
+        raise NotFound(f"{service.key} is {service.state} with {lack}; `ps {name}` lists them")
+
+    own = [assignment for assignment in assignments if assignment.index == index]
+    placed = (
+        None if index in vacancies else min(own, key=lambda assignment: assignment.is_successor)
+    )
+    only, why_only = state.home(service, index), "does not hold its data"
+    if service.instances == PER_HOST:
+        only = placed.host if placed else vacancies[index].host
+        why_only = "is not the host that this instance is for"
+    waits, asking = views.reasons(service).get(index, ""), ledger.for_slot(service, index)
+    with ledger.without(own):
+        found = survey(ledger, asking, only, why_only)
+        has_choice = not only and not any("displacing" in assignment.marks for assignment in own)
+        today = standing_of(ledger, asking, placed.host, found) if placed and has_choice else None
+
+    fix = None if placed else found.fix
+    if service.gang and waits and not placed and not only and found.funnel["matching"]:
+        fix = gang_fix(ledger, asking, len(vacancies))
+    return slot(service.key, index) | {
+        "state": "placed" if placed else "pending",
+        "host": placed.host if placed else None,
+        "strategy": ledger.service_adapter(service).host_policy,
+        "reason": waits or ("" if placed else "not placed yet"),
+        "why": (placed.why or None) if placed else None,
+        "today": today,
+        "fix": fix,
+        "pool": service.pool,
+        **(_room_made(state, service, placed) if placed else _offers(state, service, index, waits)),
+        "funnel": dict([("hosts", len(found.verdicts)), *found.funnel.items()]),
+        "nearest": [verdict.host for verdict in found.nearest if verdict.refusals][:5],
+        "hosts": [
+            {
+                "name": verdict.host,
+                "refusals": [refusal.reason for refusal in verdict.refusals],
+                "rules": [refusal.rule for refusal in verdict.refusals],
+                "fix": verdict.fix,
+                "score": verdict.score,
+                "siblings": verdict.siblings,
+                "instances": verdict.instances,
+            }
+            for verdict in found.verdicts
+        ],
+    }
+
+
+def _offers(state: PlanState, service: Service, index: int, reason: str) -> Json:
+    report: Json = {"make_room": None, "preempt": None}
+    if not (found := offer(state, service, index, reason)):
+        return report
+    if found.moving:
+        host = next(s.host for s in found.moving.seats if s.want.vacancy.slot == index)
+        report["make_room"] = _moving(state, service, host, found.moving.moves)
+    elif found.why_no_moves:
+        report["make_room"] = _moving(state, service, None, ()) | {"reason": found.why_no_moves}
+    if stopping := found.preempting:
+        report["preempt"] = {
+            "host": next(s.host for s in stopping.seats if s.want.vacancy.slot == index),
+            "victims": [slot(c.service, c.index) | {"host": c.host} for c in stopping.victims],
+            "allowed": state.snapshot.pool(service.pool).preempt,
+        }
+    return report
+
+
+def _room_made(state: PlanState, service: Service, assignment: Assignment) -> Json:
+    """The moves that are or were made for it, while their job is remembered."""
+    jobs = state.snapshot.jobs.values() if assignment.why.startswith(BY_MOVING) else ()
+    own = (job for job in jobs if job.kind == "make-room" and job.service == service.key)
+    here = (job for job in own if service.gang or job.host == assignment.host)
+    job = max(here, key=lambda job: job.submitted, default=None)
+    made = _moving(state, service, assignment.host, job.moves) if job else None
+    return {"make_room": made, "preempt": None}
+
+
+def _moving(state: PlanState, service: Service, host: str | None, moves: Iterable[Move]) -> Json:
+    return {
+        "host": host,
+        "moves": list(map(move_row, moves)),
+        "allowed": state.snapshot.pool(service.pool).make_room,
+        "reason": None,
+    }

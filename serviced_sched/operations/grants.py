@@ -1,0 +1,158 @@
+"""Grants, as JSON and as requests. The API and `--cluster FILE` share the listing."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from msgspec.structs import asdict, replace
+
+from serviced_sched.model.access import (
+    EVERY_APP,
+    Grant,
+    Privilege,
+    Quota,
+    check_app_or_every,
+    check_pattern,
+    covers,
+)
+from serviced_sched.model.errors import NotFound, did_you_mean, parsed_field
+from serviced_sched.model.events import Event
+from serviced_sched.model.names import split_key
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted, parse_cpu, parse_size, to_cores
+from serviced_sched.operations.commit import Change
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.services import Operations
+from serviced_sched.placement.usage.quotas import amount
+from serviced_sched.planning.quotas import excesses, use_by_app
+from serviced_sched.store import layout
+
+_LISTS = ("pools", "hosts", "datastores")
+_ALLOWANCES = ("networks", "shared_domains")  # unlike those, they allow nothing once lifted
+_PRIVILEGES = get_args(Privilege)
+_LEAST_LIKELY_MEMORY = 1024**2
+
+
+def grants_report(snapshot: Snapshot) -> list[Json]:
+    """A row for each grant, and for each app that the grant of `*` holds for."""
+    use, apps = use_by_app(snapshot), sorted({*snapshot.grants, *_apps(snapshot)})
+    return [_row(app, grant, use[app]) for app in apps if (grant := snapshot.grant(app))]
+
+
+def amend(operations: Operations, app: str, parts: Mapping[str, Any]) -> Json:
+    """Only the given parts change, and None lifts one. A new grant starts from that of `*`."""
+    parsed_field("app", check_app_or_every, app)
+    given = {name: _part(name, value) for name, value in parts.items()}
+    limits = {name: given.pop(name) for name in Quota.__struct_fields__ if name in given}
+
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        old = snapshot.grant(app) or Grant(app)
+        new = replace(old, app=app, quota=replace(old.quota, **limits), **given)
+        after = snapshot.fork()
+        after.grants[app] = new
+        warnings = [*_unmatched(after, app, given), *_overstepped(after, app)]
+        if 0 < (memory := limits.get("memory") or 0) < _LEAST_LIKELY_MEMORY:
+            warnings.append(f"the quota of memory is {memory} bytes; give it a unit, like 16G")
+        answer = _row(app, new, use_by_app(after)[app]) | {"warnings": warnings}
+        if new == snapshot.grants.get(app):
+            return Change(answer)
+        return Change(answer, [new], [_event(app, _described(new), now)])
+
+    return operations.commit(decide)
+
+
+def _event(app: str, news: str, now: float) -> Event:
+    return Event(now, "grant", f"app {app}: {news}", "" if app == EVERY_APP else app)
+
+
+def remove(operations: Operations, app: str) -> Json:
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        after = snapshot.fork()
+        if not after.grants.pop(app, None):
+            hint = did_you_mean(app, snapshot.grants) or "; `grant list` shows them"
+            raise NotFound(f"app {app!r} has no grant of its own{hint}")
+        grant = EVERY_APP if after.grant(app) else None
+        answer = {"app": app, "grant": grant, "warnings": list(_overstepped(after, app))}
+        news = _event(app, "removed", now)
+        return Change(answer, [], [news], [layout.key(layout.GRANTS, app)])
+
+    return operations.commit(decide)
+
+
+def _part(name: str, value: Any) -> Any:
+    if name == "privileges":
+        return tuple(dict.fromkeys(parsed_field(name, _privilege, each) for each in value or ()))
+    if name in _ALLOWANCES:
+        value = value or ()
+    if value is None or name == "instances":
+        return value
+    if name in (*_LISTS, *_ALLOWANCES):
+        return tuple(dict.fromkeys(parsed_field(name, check_pattern, each) for each in value))
+    return parsed_field(name, parse_cpu if name == "cpu" else parse_size, value)
+
+
+def _privilege(text: str) -> str:
+    if text not in _PRIVILEGES:
+        hint = did_you_mean(text, _PRIVILEGES) or f"; choose from {', '.join(_PRIVILEGES)}"
+        raise ValueError(f"{text!r} is not a privilege{hint}")
+    return text
+
+
+def _apps(snapshot: Snapshot) -> set[str]:
+    return {service.app for service in snapshot.services.values()}
+
+
+def _unmatched(snapshot: Snapshot, app: str, given: Mapping[str, Any]) -> Iterator[str]:
+    """No error, since what it names may yet come."""
+    if app != EVERY_APP and app not in (apps := _apps(snapshot)):
+        yield f"app {app} has no services yet{did_you_mean(app, apps)}"
+    pools = {*snapshot.pools, *(host.pool for host in snapshot.hosts.values())}
+    for kind, names in zip(_LISTS, (pools, {*snapshot.hosts}, {*snapshot.datastores}), strict=True):
+        for pattern in given.get(kind) or ():
+            if not any(covers([pattern], name) for name in names):
+                yield f"no {kind.removesuffix('s')} matches {pattern}{did_you_mean(pattern, names)}"
+
+
+def _overstepped(snapshot: Snapshot, changed: str) -> Iterator[str]:
+    """What runs already, of the apps that the change is for, and is no longer allowed."""
+    apps = _apps(snapshot) - snapshot.grants.keys() if changed == EVERY_APP else {changed}
+    use, outside = use_by_app(snapshot), Counter[str]()
+    for assignment in snapshot.assignments():
+        app, host = split_key(assignment.service)[0], snapshot.hosts.get(assignment.host)
+        if host and assignment.is_active and (grant := snapshot.grant(app)):
+            outside[app] += not (covers(grant.pools, host.pool) and covers(grant.hosts, host.name))
+    for app in sorted(apps):
+        if outside[app]:
+            yield (
+                f"app {app} has {counted(outside[app], 'instance')} on hosts that it is not "
+                "granted; nothing is stopped, and `rebalance` moves what it can"
+            )
+        for _, excess in excesses(snapshot, app, use[app]):
+            yield f"app {app} has {excess}; nothing is stopped, but it cannot grow"
+
+
+def _described(grant: Grant) -> str:
+    lists = {kind: getattr(grant, kind) for kind in _LISTS}
+    parts = [f"{kind} {', '.join(own) or 'none'}" for kind, own in lists.items() if own is not None]
+    parts += (f"at most {amount(r, n)}" for r, n in asdict(grant.quota).items() if n is not None)
+    parts += (f"allowed {privilege}" for privilege in grant.privileges)
+    parts += (f"network {pattern}" for pattern in grant.networks)
+    parts += (f"shared domain {pattern}" for pattern in grant.shared_domains)
+    return "; ".join(parts) or "no limits"
+
+
+def _row(app: str, grant: Grant, used: Counter[str]) -> Json:
+    lists = {kind: getattr(grant, kind) for kind in (*_LISTS, "privileges", *_ALLOWANCES)}
+    return {
+        "app": app,
+        "grant": grant.app,
+        **{kind: None if names is None else list(names) for kind, names in lists.items()},
+        "quota": _amounts(**asdict(grant.quota)),
+        "used": None
+        if app == EVERY_APP
+        else _amounts(used["cpu"], used["memory"], used["instances"]),
+    }
+
+
+def _amounts(cpu: int | None, memory: int | None, instances: int | None) -> Json:
+    return {"cpu": None if cpu is None else to_cores(cpu), "memory": memory, "instances": instances}

@@ -1,0 +1,1 @@
+"""The listings of hosts, services and instances."""

@@ -1,0 +1,147 @@
+"""The listing of hosts, with what is reserved on each."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.brake import brakes
+from serviced_sched.model.devices import WHOLE
+from serviced_sched.model.host import Host
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import to_cores
+from serviced_sched.operations.listings.index import ListingIndex
+from serviced_sched.operations.listings.query import Page, Paging, Selection
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.usage.quotas import sized
+
+HOST_STATES = ("ready", "cordoned", "draining", "degraded", "avoided", "unreachable")
+
+
+class Usage(NamedTuple):
+    cpu: int
+    memory: int
+    instances: int
+
+
+def list_hosts(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page:
+    snapshot, start = survey.snapshot, paging.start(str)
+    wanted.check(snapshot, HOST_STATES)
+    names = sorted(snapshot.hosts) if wanted.host is None else [wanted.host]
+    later = (snapshot.hosts[name] for name in names if start is None or name > start)
+    taken, cursor = paging.take(
+        (host.name, (host, state))
+        for host, state in host_states(snapshot, later)
+        if wanted.has_state(state) and wanted.pool in (None, host.pool)
+    )
+    hosts = [host for host, _ in taken]
+    ledger = _ledger_of_claims(survey, hosts)
+    braked = {name for brake in brakes(snapshot).values() for name in brake.hosts}
+    rows = (
+        _row(survey, ledger, host, state, usage, host.name in braked)
+        for (host, state), usage in zip(taken, usages(snapshot, hosts), strict=True)
+    )
+    return Page(rows, cursor)
+
+
+def host_states(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[tuple[Host, str]]:
+    draining = {job.host for job in snapshot.open_jobs() if job.kind == "drain"}
+    for host in hosts:
+        state: str = host.state
+        if state == "ready" and snapshot.avoided_until(host.name):
+            state = "avoided"
+        yield host, "draining" if state == "cordoned" and host.name in draining else state
+
+
+def usages(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[Usage]:
+    cpu: dict[str, int] = {}
+    memory: dict[str, int] = {}
+    for host in hosts:
+        keys = [
+            assignment.service
+            for assignment in _assignments_on(snapshot, host)
+            if assignment.takes_room
+        ]
+        for key in set(keys).difference(cpu):
+            service = sized(snapshot, snapshot.services[key]) if key in snapshot.services else None
+            cpu[key], memory[key] = (service.cpu, service.memory) if service else (0, 0)
+        yield Usage(sum(map(cpu.__getitem__, keys)), sum(map(memory.__getitem__, keys)), len(keys))
+
+
+def _assignments_on(snapshot: Snapshot, host: Host) -> tuple[Assignment, ...]:
+    document = snapshot.host_assignments.get(host.name)
+    return document.assignments if document else ()
+
+
+def _ledger_of_claims(survey: ListingIndex, hosts: list[Host]) -> Ledger:
+    """For these hosts' cards, standbys and datastores. A disk may be recorded on any host."""
+    snapshot = survey.snapshot
+    services = snapshot.services.values() if snapshot.datastores else ()
+    with_disks = {service.key for service in services if service.sized_volumes}
+    claiming = {
+        host.name: [
+            assignment
+            for assignment in _assignments_on(snapshot, host)
+            if (assignment.goal == "standby" or (assignment.claims and host.devices))
+            and assignment.service not in with_disks
+        ]
+        for host in hosts
+    }
+    return survey.part(with_disks, claiming).ledger
+
+
+def _row(
+    survey: ListingIndex, ledger: Ledger, host: Host, state: str, usage: Usage, braked: bool
+) -> dict[str, Any]:
+    table, report = ledger.table, survey.snapshot.reports.get(host.name)
+    row = table.row[host.name]
+    return {
+        "name": host.name,
+        "state": state,
+        "cordoned": host.cordon is not None,
+        "lost": host.name in survey.lost,
+        "unreachable_since": host.unreachable_since,
+        "braked": braked,
+        "declared_dead": host.ruling == "dead",
+        "avoided_until": survey.snapshot.avoided_until(host.name),
+        "pool": host.pool,
+        "labels": table.labels[row],
+        "burst": host.burst,
+        "load": report.load if report else 0.0,
+        "devices": _devices(ledger, host, row),
+        "datastores": _datastores(ledger, row),
+        "address": host.address,
+        "network": survey.snapshot.network_kind(host),
+        "taken_ports": list(report.network.taken_ports) if report and report.network else [],
+        "runtimes": list(host.runtimes),
+        "faults": host.faults,
+        "cores": to_cores(host.cpu),
+        "memory": host.memory,
+        "capacity": _amounts(table.total_cpu[row], table.total_memory[row]),
+        "reserved": _amounts(usage.cpu, usage.memory),
+        "held_for_standbys": _amounts(table.held_cpu[row], table.held_memory[row]),
+        "instances": usage.instances,
+    }
+
+
+def _devices(ledger: Ledger, host: Host, row: int) -> list[dict[str, Any]]:
+    found = []
+    for kind in dict.fromkeys(device.kind for device in host.devices):
+        cards = ledger.cards.of_kind(kind)
+        found += [
+            {"id": card.id, "kind": kind, "model": card.model, "free": max(0, free) / WHOLE}
+            for card, free in zip(cards.devices[row], cards.free[row].tolist(), strict=False)
+        ]
+    return found
+
+
+def _datastores(ledger: Ledger, row: int) -> list[dict[str, Any]]:
+    book = ledger.disks
+    return [
+        {"name": s.name, "shared": s.shared, "size": s.size, "free": int(book.free(s)[row])}
+        for s in book.datastores.values()
+        if book.hosts_with(s)[row]
+    ]
+
+
+def _amounts(millicores: Any, memory: Any) -> dict[str, Any]:
+    return {"cpu": to_cores(int(millicores)), "memory": int(memory)}

@@ -1,0 +1,100 @@
+"""Pages of a listing. A cursor names the last row's place in the order, which may since be gone.
+
+Which rows a listing is to show.
+"""
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean
+from serviced_sched.model.names import split_key
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.edits import find_app, find_service
+
+T = TypeVar("T")
+
+
+class Page(list[dict[str, Any]]):
+    def __init__(self, rows: Iterable[dict[str, Any]], cursor: str | None) -> None:
+        super().__init__(rows)
+        self.cursor = cursor  # for the next page; None on the last
+
+
+class Paging(NamedTuple):
+    limit: int | None = None
+    after: str | None = None
+
+    def start(self, kind: Any) -> Any:
+        """The place, of this type, that the page comes after; None for the first page."""
+        if self.after is None:
+            return None
+        try:
+            return msgspec.json.decode(urlsafe_b64decode(self.after + "=="), type=kind)
+        except (ValueError, msgspec.DecodeError):
+            problem = "is not a cursor of this listing; take it from the last page's Link header"
+            raise BadInput(Problem(problem, "after")) from None
+
+    def take(self, found: Iterable[tuple[Any, T]]) -> tuple[list[T], str | None]:
+        """Of places with their items, it asks for just one more than a page holds."""
+        if self.limit is None:
+            return [item for _, item in found], None
+        taken = list(islice(found, self.limit + 1))
+        items = [item for _, item in taken[: self.limit]]
+        if len(taken) <= self.limit:
+            return items, None
+        return items, urlsafe_b64encode(msgspec.json.encode(taken[-2][0])).decode().rstrip("=")
+
+
+WHOLE_LIST = Paging()
+
+
+class Selection(NamedTuple):
+    """A row must meet every part that is given, and one value of each."""
+
+    names: Collection[str] = ()  # NAME or APP.NAME, each of which must exist
+    app: str | None = None
+    host: str | None = None
+    pool: str | None = None
+    states: Collection[str] = ()
+    keys: Collection[str] = ()  # APP.NAME, which need not exist
+    rolled_back: bool | None = None
+    within: Collection[str] = ()  # the only apps that the asker may see
+
+    def check(self, snapshot: Snapshot, states: Sequence[str]) -> None:
+        """A typo would otherwise pass for an empty list."""
+        if self.host is not None and self.host not in snapshot.hosts:
+            raise NotFound(f"no host named {self.host!r}{did_you_mean(self.host, snapshot.hosts)}")
+        self.check_states(states)
+
+    def check_states(self, states: Sequence[str]) -> None:
+        for state in self.states:
+            if state not in states:
+                hint = did_you_mean(state, states)
+                raise BadInput(
+                    Problem(f"{state!r} is not one of {', '.join(states)}{hint}", "state")
+                )
+
+    def service_keys(self, snapshot: Snapshot) -> set[str]:
+        """By their names alone."""
+        if self.names:
+            keys = {find_service(snapshot, name, self.app).key for name in self.names}
+        elif self.app is not None:
+            keys = {service.key for service in find_app(snapshot, self.app)}
+        else:
+            keys = set(snapshot.services)
+        if self.keys:
+            keys.intersection_update(self.keys)
+        return {key for key in keys if split_key(key)[0] in self.within} if self.within else keys
+
+    def has_app(self, app: str) -> bool:
+        return self.app in (None, app) and (not self.within or app in self.within)
+
+    def has_state(self, state: str) -> bool:
+        return not self.states or state in self.states
+
+
+EVERYTHING = Selection()

@@ -1,0 +1,288 @@
+"""What an occurrence of a schedule changes.
+
+Schedules, as JSON and as requests.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from math import inf
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.model.access import ADMIN, Token
+from serviced_sched.model.errors import BadInput, Denied, NotFound, SchedulerError, parsed_field
+from serviced_sched.model.events import Event
+from serviced_sched.model.job import AUTOMATIC, Job, JobOptions
+from serviced_sched.model.names import check_name, service_key
+from serviced_sched.model.schedule import DEFAULT_ZONE, Schedule, ScheduledAction, ScheduleOutcome
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_duration
+from serviced_sched.operations import cron as timing
+from serviced_sched.operations import edits as intents
+from serviced_sched.operations.commit import Change
+from serviced_sched.operations.cron import due
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.services import Operations
+from serviced_sched.operations.validation import check_updates
+from serviced_sched.placement.rules.interface import listed
+from serviced_sched.planning.queue.submit import submitted
+from serviced_sched.planning.replace.rollout import jobs_for
+from serviced_sched.store import layout
+
+# A restart or a rebalance is timed for a quiet hour, so one that is later than this is dropped.
+MAX_DELAY = 3600.0
+_NOTABLE_DELAY = 60.0
+_MAX_MESSAGE = 500
+
+
+class Firing(NamedTuple):
+    """To be stored whole or not at all."""
+
+    records: Sequence[Schedule | Service | Job]
+    events: Sequence[Event]
+
+
+class _Effect(NamedTuple):
+    services: Sequence[Service] = ()
+    jobs: Sequence[Job] = ()
+    notes: Sequence[str] = ()  # on what it leaves alone
+
+
+def all_due(schedules: Iterable[Schedule], now: float) -> list[tuple[float, Schedule]]:
+    """In the order in which they are to take effect."""
+    found = ((due(schedule, now), schedule) for schedule in schedules)
+    waiting = [(time, schedule) for time, schedule in found if time is not None]
+    return sorted(waiting, key=lambda pair: (pair[0], pair[1].name))
+
+
+def fire(
+    snapshot: Snapshot, tokens: Mapping[str, Token], schedule: Schedule, time: float, now: float
+) -> Firing:
+    """For the occurrence at `time`, which stands for any before it too."""
+    late = f"{format_duration(now - time)} late"
+    if schedule.action in ("restart", "rebalance") and now - time > MAX_DELAY:
+        return noted(schedule, time, now, "missed", f"it would have been {late}")
+    try:
+        _check_token(tokens, schedule, now)
+        services, wanted, notes = _effect(snapshot, schedule, time, now)
+        options = JobOptions(reason=f"schedule {schedule.name}")
+        jobs = submitted(snapshot, wanted, now, schedule.by, options)
+    except SchedulerError as error:
+        return noted(schedule, time, now, "failed", str(error))
+    if not (services or jobs):
+        return noted(schedule, time, now, "skipped", listed(notes) or "nothing to change")
+    parts = (
+        f"as job {listed([job.id for job in jobs])}" if jobs else "",
+        late if now - time >= _NOTABLE_DELAY else "",
+        listed(notes),
+    )
+    own = noted(schedule, time, now, "fired", "; ".join(filter(None, parts)))
+    cause = f"to {schedule.instances}, " * (schedule.action == "scale") + f"by {options.reason}"
+    news = (Event(now, schedule.action, cause, each.key, by=schedule.by) for each in services)
+    return Firing([*own.records, *services, *jobs], [*own.events, *news])
+
+
+def noted(
+    schedule: Schedule, time: float, now: float, outcome: ScheduleOutcome, message: str
+) -> Firing:
+    after = replace(
+        schedule, handled=time, outcome=outcome, message=message[:_MAX_MESSAGE], overridden=()
+    )
+    news = ": ".join(filter(None, (outcome, after.message)))
+    return Firing([after], [event(schedule, news, now)])
+
+
+def event(schedule: Schedule, news: str, now: float) -> Event:
+    return Event(now, "schedule", f"{schedule.name} {news}", schedule.app, by=schedule.by)
+
+
+def _check_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) -> None:
+    """By name, so that a token can be replaced, but only by one that could have made it."""
+    if schedule.by == ADMIN:
+        return
+    if not (token := tokens.get(schedule.by)):
+        fault = "was revoked"
+    elif token.has_expired(now):
+        fault = "has expired"
+    elif token.role == "viewer" or not token.covers(schedule.app or None):
+        fault = "may no longer do this"
+    else:
+        return
+    raise Denied(f"its token {schedule.by} {fault}; add the schedule again with another")
+
+
+def _effect(snapshot: Snapshot, schedule: Schedule, time: float, now: float) -> _Effect:
+    action, under_way = schedule.action, snapshot.open_jobs()
+    if action == "rebalance":
+        notes = [_still_open(job) for job in under_way if job.kind == "rebalance"]
+        notes = notes or [
+            f"rebalance {job.id} was requested later"
+            for job in snapshot.jobs.values()
+            if job.kind == "rebalance" and job.submitted >= time
+            if not job.id.startswith(AUTOMATIC)
+        ]
+        return _Effect(jobs=[] if notes else [Job("rebalance")], notes=notes)
+    verb = "stop" if action == "scale" else action
+    targets = intents.targets(snapshot, verb, schedule.services, schedule.app)
+    spared = _not_to_restart(snapshot, targets) if action == "restart" else {}
+    spared |= {service.key: f"{service.name} is held" for service in targets if service.held}
+    later = {name for name, commanded in schedule.overridden if commanded >= time}
+    spared |= {s.key: f"{s.name} got a later command" for s in targets if s.name in later}
+    edits = [
+        intents.scale(each, schedule.instances)
+        if action == "scale"
+        else intents.command(action, each, now)
+        for each in targets
+        if each.key not in spared
+    ]
+    changed = [e.after for e in edits if isinstance(e.after, Service) and e.after != e.before]
+    after = intents.edited(snapshot, edits)
+    if action != "restart":
+        return _Effect(changed, [], list(spared.values()))
+    check_updates(after, changed)
+    return _Effect(changed, jobs_for(snapshot, changed), list(spared.values()))
+
+
+def _not_to_restart(snapshot: Snapshot, services: Sequence[Service]) -> dict[str, str]:
+    """Unattended, a restart must not start a service, or resume an update that was called off."""
+    revisions = {service.key: service.revision for service in services}
+    why = {
+        assignment.service: f"{assignment.service} is not fully updated"
+        for assignment in snapshot.assignments()
+        if assignment.is_active
+        and assignment.revision != revisions.get(assignment.service, assignment.revision)
+    }
+    updates = (job for job in snapshot.open_jobs() if job.is_update and job.service in revisions)
+    why |= {job.service: _still_open(job) for job in updates}
+    return why | {s.key: f"{s.name} is {s.state}" for s in services if s.state != "running"}
+
+
+def _still_open(job: Job) -> str:
+    return f"{job.kind} {job.id} is still open"
+
+
+MAX_SCHEDULES = 1000
+MAX_PER_APP = 100  # so that no app takes them all
+_SHOWN = 3  # occurrences
+
+
+class Wanted(NamedTuple):
+    """A schedule as an operator words it."""
+
+    name: str
+    action: ScheduledAction
+    services: Sequence[str] = ()
+    app: str | None = None
+    instances: int | None = None
+    at: str | None = None
+    cron: str | None = None
+    timezone: str = DEFAULT_ZONE
+
+
+def schedules_report(snapshot: Snapshot, now: float) -> list[Json]:
+    return [_row(schedule, now) for _, schedule in sorted(snapshot.schedules.items())]
+
+
+def add(operations: Operations, wanted: Wanted) -> Json:
+    """Adding the same again only hands it to the token that asks."""
+
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        new = replace(_schedule(snapshot, wanted, now), by=operations.by)
+        old = snapshot.schedules.get(new.name)
+        if old is None:
+            _check_room(snapshot, new.app)
+        elif replace(old, by=new.by, handled=now, outcome="", message="", overridden=()) == new:
+            new = replace(old, by=new.by)
+        elif timing.following(old, old.handled) < inf:
+            raise BadInput(f"there is a schedule {new.name}; remove it, or choose another name")
+        answer = _row(new, now) | {"upcoming": list(islice(timing.upcoming(new, now), _SHOWN))}
+        when = new.cron and f"on {new.cron} ({new.timezone})"
+        when = when or f"at {timing.local(new.at or now, new.timezone)}"
+        news = event(new, f"added: {' '.join((new.action, *new.services, when))}", now)
+        return Change(answer, [] if new == old else [new], [news])
+
+    return operations.commit(decide)
+
+
+def remove(operations: Operations, name: str) -> Json:
+    """By its whole name only, so that nothing is learnt of other apps' schedules."""
+
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        if not (old := snapshot.schedules.get(name)):
+            raise NotFound(f"no schedule named {name!r}; `schedule list` lists them")
+        key = layout.key(layout.SCHEDULES, name)
+        return Change(_row(old, now), [], [event(old, "removed", now)], [key])
+
+    return operations.commit(decide)
+
+
+def _schedule(snapshot: Snapshot, wanted: Wanted, now: float) -> Schedule:
+    name = parsed_field("name", check_name, wanted.name)
+    zone = parsed_field("timezone", timing.parse_zone, wanted.timezone)
+    if (wanted.at is None) == (wanted.cron is None):
+        raise BadInput("say when with either --at or --cron")
+    if (wanted.action == "scale") != (wanted.instances is not None):
+        raise BadInput("--instances is needed for scale, and only for that")
+    schedule = Schedule(name, wanted.action, timezone=zone, handled=now)
+    if wanted.at is not None:
+        at = parsed_field("at", lambda text: timing.parse_time(text, zone, now), wanted.at)
+        schedule = replace(schedule, at=at)
+    if wanted.cron is not None:
+        cron = parsed_field("cron", lambda text: timing.parse_cron(text, now), wanted.cron)
+        schedule = replace(schedule, cron=cron)
+    if wanted.action == "rebalance":
+        if wanted.services or wanted.app is not None:
+            raise BadInput("a rebalance is of the whole cluster; name no service or app")
+        return schedule
+    services = _targets(snapshot, wanted)
+    return replace(
+        schedule,
+        name=service_key(services[0].app, name),
+        app=services[0].app,
+        services=tuple(sorted({each.name for each in services})) if wanted.services else (),
+        instances=wanted.instances or 0,
+    )
+
+
+def _targets(snapshot: Snapshot, wanted: Wanted) -> list[Service]:
+    if not wanted.services:
+        if wanted.action == "scale":
+            raise BadInput("name the services to scale")
+        if wanted.app is None:
+            raise BadInput(f"name the services to {wanted.action}, or an app with --app")
+        return intents.find_app(snapshot, wanted.app)
+    services = [intents.find_service(snapshot, name, wanted.app) for name in wanted.services]
+    if len(apps := sorted({service.app for service in services})) > 1:
+        raise BadInput(f"a schedule is for one app; add one for each of {', '.join(apps)}")
+    for service in services if wanted.instances is not None else ():
+        intents.scale(service, wanted.instances or 0)
+    return services
+
+
+def _check_room(snapshot: Snapshot, app: str) -> None:
+    if sum(each.app == app for each in snapshot.schedules.values()) >= MAX_PER_APP:
+        owner = f"app {app} has" if app else "rebalancing has"
+        raise BadInput(f"{owner} {MAX_PER_APP} schedules already; remove some")
+    if len(snapshot.schedules) >= MAX_SCHEDULES:
+        raise BadInput(f"the cluster has {MAX_SCHEDULES} schedules already; remove some")
+
+
+def _row(schedule: Schedule, now: float) -> Json:
+    return {
+        "id": schedule.name,
+        "app": schedule.app or None,
+        "name": schedule.name.rpartition(".")[2],
+        "action": schedule.action,
+        "services": list(schedule.services),
+        "instances": schedule.instances if schedule.action == "scale" else None,
+        "at": schedule.at,
+        "cron": schedule.cron or None,
+        "timezone": schedule.timezone,
+        "by": schedule.by,
+        "next": next(timing.upcoming(schedule, now), None),
+        "last": schedule.handled if schedule.outcome else None,
+        "outcome": schedule.outcome or None,
+        "message": schedule.message,
+    }

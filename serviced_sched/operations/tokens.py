@@ -1,0 +1,136 @@
+"""Tokens, as JSON and as requests."""
+
+import hmac
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from serviced_sched.model.access import ADMIN, Token, TokenRole
+from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean, parsed_field
+from serviced_sched.model.events import Event
+from serviced_sched.model.names import check_name
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import parse_duration
+from serviced_sched.operations.commit import Change
+from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.services import Operations
+from serviced_sched.security.tokens import digest, new_secret
+from serviced_sched.store import layout, records
+from serviced_sched.store.cache import StoreCache
+from serviced_sched.store.interface import Put, Store
+
+_LAST_YEAR = 9000  # leaves room to show it in any time zone
+
+
+def token_row(token: Token, now: float) -> Json:
+    return {
+        "name": token.name,
+        "role": token.role,
+        "apps": list(token.apps),
+        "created": token.created or None,
+        "expires": token.expires,
+        "expired": token.has_expired(now),
+    }
+
+
+def tokens_report(tokens: Iterable[Token], now: float) -> list[Json]:
+    return [token_row(token, now) for token in sorted(tokens, key=lambda token: token.name)]
+
+
+def create(
+    operations: Operations,
+    cache: StoreCache,
+    name: str,
+    role: TokenRole,
+    apps: Sequence[str],
+    expires: str | None,
+) -> Json:
+    _check_not_the_schedulers(parsed_field("name", check_name, name))
+    limit = tuple(sorted({parsed_field("apps", check_name, app) for app in apps}))
+    if limit and role == "admin":
+        raise BadInput("an admin cannot be limited to apps; make it an operator, or name none")
+    secret = new_secret(name)
+
+    def decide(_: Snapshot, now: float) -> Change:
+        if layout.key(layout.TOKENS, name) in cache.versions:
+            raise BadInput(f"there is a token named {name}; revoke it first, or use another name")
+        end = None if expires is None else _expiry(expires, now)
+        token = Token(digest(secret), name, role, limit, now, end)
+        news = f"{name} created: {role}" + f" of {', '.join(limit)}" * bool(limit)
+        answer = token_row(token, now) | {"token": secret}
+        return Change(answer, [token], [Event(now, "token", news)])
+
+    return operations.commit(decide)
+
+
+def revoke(operations: Operations, cache: StoreCache, name: str) -> Json:
+    _check_not_the_schedulers(name)
+    key = layout.key(layout.TOKENS, name)
+
+    def decide(snapshot: Snapshot, now: float) -> Change:
+        if key not in cache.versions:  # which has an unreadable one too
+            hint = did_you_mean(name, cache.tokens) or "; `token list` lists them"
+            raise NotFound(f"no token named {name!r}{hint}")
+        warnings = [
+            f"schedule {each.name} is this token's, and will fail until it is added again"
+            for each in snapshot.schedules.values()
+            if each.by == name and not (each.at is not None and each.outcome)
+        ]
+        news = Event(now, "token", f"{name} revoked")
+        return Change({"name": name, "warnings": warnings}, [], [news], [key])
+
+    return operations.commit(decide)
+
+
+def _check_not_the_schedulers(name: str) -> None:
+    if name == ADMIN:
+        raise BadInput(
+            f"{ADMIN} is the token that the schedulers are started with; "
+            "to change it, restart them with another"
+        )
+
+
+def _expiry(text: str, now: float) -> float:
+    try:
+        end = now + parse_duration(text)
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(text.strip())
+        except ValueError:
+            why = "is neither a duration of up to a year, like 30d, nor a time, like 2031-01-31"
+            raise BadInput(Problem(f"{text!r} {why}", "expires")) from None
+        if moment.year > _LAST_YEAR:
+            raise BadInput(Problem(f"{text!r} is too far off; leave it out", "expires")) from None
+        end = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if end <= now:
+        raise BadInput(Problem(f"{text!r} is not in the future; give a later time", "expires"))
+    return end
+
+
+def publish_token(store: Store, token: str) -> None:
+    record = store.read([layout.ADMIN_TOKEN]).get(layout.ADMIN_TOKEN)
+    data = layout.encode(Token(digest(token)))
+    if not record or record.data != data:
+        store.commit([Put(layout.ADMIN_TOKEN, data, record.version if record else None)])
+
+
+def stored_token(store: Store, presented: str) -> Token | None:
+    """Expired or not. The schedulers' own token may have any form, so it is always tried."""
+    for name in dict.fromkeys((_name_in(presented), ADMIN)):
+        key = layout.key(layout.TOKENS, name)
+        token = layout.fetch(store, key, Token, records.remedy(key))
+        # A record that has lost its fields would otherwise pass for the administrator's.
+        if (
+            token
+            and token.name == name
+            and hmac.compare_digest(digest(presented).encode(), token.sha256.encode())
+        ):
+            return token
+    return None
+
+
+def _name_in(presented: str) -> str:
+    name, dot, _ = presented.partition(".")
+    try:
+        return check_name(name) if dot else ADMIN
+    except ValueError:
+        return ADMIN

@@ -1,0 +1,209 @@
+"""Names in a service's rules that match nothing. A host that has them may yet join.
+
+Why no host can take an instance, in one line.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from serviced_sched.model.errors import did_you_mean
+from serviced_sched.model.expressions import parse_ranking, parse_requirement
+from serviced_sched.model.names import SWARM_ROLE, SWARM_SYSTEM, split_key
+from serviced_sched.model.service import BY_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
+from serviced_sched.placement.facts import DATASTORE_FACTS, DatastoreFacts, HostFacts
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.affinity import target_of
+from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
+from serviced_sched.placement.rules.interface import Restriction
+from serviced_sched.placement.rules.storage import RANK_PRESETS
+from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy
+
+
+class UnknownName(NamedTuple):
+    name: str  # as the service writes it
+    problem: str
+    closest: str  # a known name; empty if none is close
+    is_hard: bool  # whether a hard rule uses it
+
+    def __str__(self) -> str:
+        return f"{self.problem}; did you mean {self.closest}?" if self.closest else self.problem
+
+
+def has_names(service: Service) -> bool:
+    rules = (service.requires, service.spread, service.affinity, service.anti_affinity)
+    choosy = any(volume.requires or volume.rank for volume in service.task.volumes)
+    return any(rules) or choosy or bool(service.task.devices or service.strategy_options)
+
+
+def _closest(word: str, choices: Iterable[str]) -> str:
+    """difflib finds no likeness between `GPU` and `gpu`, or between `ue` and `eu`."""
+    known = {choice.casefold(): choice for choice in sorted(choices, reverse=True)}
+    word = word.casefold()
+    swapped = (word[:n] + word[n + 1] + word[n] + word[n + 2 :] for n in range(len(word) - 1))
+    close = [w for w in (word, *swapped) if w in known] or get_close_matches(word, known, n=1)
+    return known[close[0]] if close else ""
+
+
+def named_in_options(ledger: Ledger, service: Service) -> list[str]:
+    config = ledger.service_adapter(service)
+    try:
+        check = find_strategy(config.host_policy).check_options
+        return list(map(str, check(config.options) or ())) if check else []
+    except PLUGIN_ERRORS:  # applying refuses it, or its pending reason tells of it
+        return []
+
+
+_inventories: list[Ledger] = []  # the last one
+
+
+def inventory(snapshot: Snapshot) -> Ledger:
+    """A ledger of the hosts and datastores alone, which is kept while they do not change."""
+    tables = attrgetter("pools", "hosts", "datastores")
+    for ledger in _inventories:
+        if tables(ledger.snapshot) == tables(snapshot):
+            return ledger
+    pools, hosts, datastores = map(dict, tables(snapshot))
+    _inventories[:] = [ledger := Ledger(Snapshot(pools, hosts, datastores=datastores))]
+    return ledger
+
+
+def unknown_names(
+    ledger: Ledger, services: Mapping[str, Service], service: Service
+) -> list[UnknownName]:
+    if not has_names(service):
+        return []
+    found: list[UnknownName] = []
+    if len(ledger.table):
+        found += _unknown_to_hosts(ledger, service)
+        found += _unknown_devices(ledger, service)
+        found += _unknown_to_datastores(ledger, service)
+    found += _unknown_services(services, service)
+    return [each for each in found if each.name not in service.allow_unknown]
+
+
+def _unknown_to_hosts(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
+    facts, labels = HostFacts(ledger, service), ledger.table.label_names
+    required = parse_requirement(service.requires).names if service.requires else ()
+    for name in sorted(
+        {*required, *named_in_options(ledger, service)} - {SWARM_ROLE, SWARM_SYSTEM}
+    ):
+        no_such_kind = name.startswith("devices.") and name not in facts.names()
+        if no_such_kind or facts.column(name) is None:
+            # A prefix is no part of the name, and would make any two names look alike.
+            prefix = next((p for p in ("labels.", "devices.") if name.startswith(p)), "")
+            known = {f"labels.{label}" for label in labels} if prefix else set()
+            choices = (
+                n.removeprefix(prefix) for n in known | facts.names() if n.startswith(prefix)
+            )
+            close = _closest(name.removeprefix(prefix), choices)
+            yield UnknownName(
+                name, f"no host has {name}", close and prefix + close, name in required
+            )
+    uses = [(level.label, level.max_skew is not None) for level in service.spread]
+    uses += ((term.per, not term.soft) for term in (*service.affinity, *service.anti_affinity))
+    for label in dict(uses):
+        if label != BY_HOST and label not in labels:
+            close = _closest(label, {*labels, BY_HOST})
+            yield UnknownName(label, f"no host has the label {label}", close, (label, True) in uses)
+
+
+def _unknown_services(services: Mapping[str, Service], service: Service) -> Iterator[UnknownName]:
+    for term in (*service.affinity, *service.anti_affinity):
+        if term.service and (key := target_of(service, term)) not in services:
+            close = _closest_service(services, key)
+            if "." not in term.service:
+                close = close.removeprefix(f"{service.app}.")
+            problem = f"there is no service {term.service}"
+            yield UnknownName(term.service, problem, close, not term.soft)
+        elif term.tag and not any(term.tag in other.tags for other in services.values()):
+            close = _closest(term.tag, {tag for other in services.values() for tag in other.tags})
+            yield UnknownName(term.tag, f"no service has the tag {term.tag}", close, not term.soft)
+
+
+def _closest_service(services: Mapping[str, Service], key: str) -> str:
+    """The app and the name are compared apart, as keys in one app all look alike.
+
+    Apps often have close names on purpose, like team-a and team-b, so the letters must be the same.
+    """
+    app, name = split_key(key)
+    apps = {each.app for each in services.values()}
+    anagrams = (each for each in apps if sorted(each.casefold()) == sorted(app.casefold()))
+    close_app = app if app in apps else _closest(app, anagrams)
+    close = _closest(name, (each.name for each in services.values() if each.app == close_app))
+    return close and f"{close_app}.{close}"
+
+
+def _unknown_devices(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
+    for request in service.task.devices:
+        kind, cards = request.kind, ledger.cards.of_kind(request.kind)
+        if not cards.present.any():
+            kinds = {device.kind for host in ledger.table.hosts for device in host.devices}
+            yield UnknownName(kind, f"no host has a {kind}", _closest(kind, kinds), True)
+            continue
+        for model in request.models:
+            if not cards.of_models((model,)).any():
+                close = _closest(model, {device.model for own in cards.devices for device in own})
+                # Real models differ by one character, like A100 and V100, so this only warns.
+                yield UnknownName(model, f"no host has a {kind} of model {model}", close, False)
+
+
+def _unknown_to_datastores(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
+    stores = list(ledger.disks.datastores.values())
+    facts = DatastoreFacts(stores, [store.size for store in stores])
+    known = {*DATASTORE_FACTS, *(label for store in stores for label in store.labels)}
+    for volume in service.sized_volumes:
+        required = parse_requirement(volume.requires).names if volume.requires else ()
+        ranked = parse_ranking(RANK_PRESETS.get(volume.rank, volume.rank)).names
+        for name in sorted({*required, *ranked}):
+            if facts.column(name) is None:
+                choices = known | RANK_PRESETS.keys() if name == volume.rank else known
+                close = _closest(name, choices)
+                yield UnknownName(name, f"no datastore has {name}", close, name in required)
+
+
+def tied_by_pin(host: str) -> str:
+    return f"it is pinned to {host}"
+
+
+def tied_by_data(host: str, refusal: str = "") -> str:
+    return f"its data is on {host}, but {refusal}" if refusal else f"its data is on {host}"
+
+
+def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> str:
+    """Each rule's nearest miss; empty if the rules do allow some host."""
+    table = ledger.table
+    if service.host and service.host not in table.row:
+        hint = did_you_mean(service.host, table.names)
+        return f"pinned to {service.host}, which is not in the cluster{hint}"
+    if service.pool not in table.pools:
+        return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
+    if why := ledger.rule(GrantRule).why_none(service) or ledger.rule(QuotaRule).why_none(service):
+        return why
+
+    rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
+    for rule in ledger.rules:
+        if isinstance(rule, Restriction) and not rule.why:
+            rows = rows[rule.room(service)[rows] > 0]
+    if not len(rows):
+        return "there is no other host"
+    sentences = []
+    for rule in ledger.rules:
+        room = rule.room(service)
+        if room is None:
+            continue
+        refused, rows = rows[room[rows] == 0], rows[room[rows] > 0]
+        # Hosts that the service was never meant for are noise, unless they are all there is.
+        if len(refused) and not (rule.stage == "pool" and len(rows)):
+            others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
+            nearest = int(refused[rule.distance(service)[refused].argmin()])
+            sentences.append(rule.refusal(service, nearest) + others)
+    if len(rows):
+        return ""
+    unknown = unknown_names(ledger, ledger.snapshot.services, service)
+    return "; ".join([*sentences, *(str(name) for name in unknown if name.closest)])

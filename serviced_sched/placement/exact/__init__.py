@@ -1,1 +1,0 @@
-"""Joint placement of all pending instances, by integer programming."""

@@ -1,0 +1,1 @@
+"""What the assignments use, counted one assignment at a time for the ledger."""

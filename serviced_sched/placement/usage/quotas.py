@@ -1,0 +1,161 @@
+"""What each app's slots take of its quota. A slot counts once, however many copies it has."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from msgspec.structs import astuple, replace
+
+from serviced_sched.model.access import NO_QUOTA, Quota
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.names import split_key
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted, format_size, to_cores
+from serviced_sched.placement.table import UNLIMITED
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
+
+
+def sized(snapshot: Snapshot, service: Service) -> Service:
+    """As it is placed: with its pool's default size where it gives none."""
+    default = snapshot.pool(service.pool).default_size
+    cpu, memory = service.cpu or default.cpu, service.memory or default.memory
+    same = (cpu, memory) == (service.cpu, service.memory)
+    return service if same else replace(service, cpu=cpu, memory=memory)
+
+
+def limits_of(snapshot: Snapshot, app: str) -> dict[str, int]:
+    """By resource; empty for an app with no quota."""
+    quota = grant.quota if (grant := snapshot.grant(app)) else NO_QUOTA
+    limits = zip(Quota.__struct_fields__, astuple(quota), strict=True)
+    return {resource: limit for resource, limit in limits if limit is not None}
+
+
+def cost_of(service: Service, count: int = 1) -> dict[str, int]:
+    return {"cpu": count * service.cpu, "memory": count * service.memory, "instances": count}
+
+
+def amount(resource: str, number: int) -> str:
+    if resource == "instances":
+        return counted(number, "instance")
+    return f"{to_cores(number)} cpu" if resource == "cpu" else f"{format_size(number)} of memory"
+
+
+class _ForCountedSlot(Service, frozen=True):
+    """As a service asks for a slot that its quota has already let in."""
+
+
+class _ForNewSlot(Service, frozen=True):
+    """As it asks for any other."""
+
+
+class QuotaUsage:
+    """A quota admits slots, so it has no say in where one that it has admitted goes next.
+
+    `asking` tells the two kinds apart. Where a service asks for no slot in particular, it is taken
+    to mean those that are set aside, or else first its lost ones, as repairs come first.
+    """
+
+    def __init__(self, ledger: "Ledger") -> None:
+        self._ledger = ledger
+        self.is_needed = any(g.quota != NO_QUOTA for g in ledger.snapshot.grants.values())
+        self.used: dict[str, Counter[str]] = defaultdict(Counter)  # by app, then by resource
+        self._limits: dict[str, dict[str, int]] = {}
+        self._slots: dict[str, Counter[int]] = defaultdict(Counter)  # each one's copies
+        self._set_aside: Counter[str] = Counter()
+        # The serials of trial copies that stand for counted slots, by service.
+        self._stand_ins: dict[str, set[int]] = defaultdict(set)
+        self._is_lifted = False
+
+    def limits(self, app: str) -> dict[str, int]:
+        if not self.is_needed or self._is_lifted:
+            return {}
+        if app not in self._limits:
+            self._limits[app] = limits_of(self._ledger.snapshot, app)
+        return self._limits[app]
+
+    def has_slot(self, service: str, index: int) -> bool:
+        return index in self._slots.get(service, ())
+
+    def asking(self, service: Service, index: int) -> Service:
+        if not self.limits(service.app):
+            return service
+        kind = _ForCountedSlot if self.has_slot(service.key, index) else _ForNewSlot
+        return kind(*astuple(service))
+
+    def room(self, service: Service) -> int:
+        """How many more of it may be placed, on all hosts together."""
+        if not (limits := self.limits(service.app)):
+            return UNLIMITED
+        used, cost = self.used[service.app], cost_of(service)
+        fits = (max(limit - used[r], 0) // cost[r] for r, limit in limits.items() if cost[r])
+        return min(min(fits, default=UNLIMITED) + self._owed(service), UNLIMITED)
+
+    def count(self, assignment: Assignment, sign: int) -> None:
+        key = assignment.service
+        if assignment.goal == "standby" or assignment.serial in self._stand_ins.get(key, ()):
+            return
+        slots = self._slots[key]
+        slots[assignment.index] += sign
+        if slots[assignment.index] == (sign > 0):  # its first copy, or its last
+            used, service = self.used[split_key(key)[0]], self._ledger.service(key)
+            used["cpu"] += sign * service.cpu
+            used["memory"] += sign * service.memory
+            used["instances"] += sign
+        if not slots[assignment.index]:
+            del slots[assignment.index]
+
+    def recount(self, service: Service, sign: int) -> None:
+        """Called before and after a service changes, as its size may."""
+        if slots := self._slots.get(service.key):
+            self.used[service.app].update(cost_of(service, sign * len(slots)) | {"instances": 0})
+
+    def set_aside(self, assignments: Iterable[Assignment], sign: int) -> None:
+        """Copies that are only thought away keep their share, so evicting them frees none."""
+        for assignment in assignments if self.is_needed else ():
+            self.count(assignment, sign)
+            self._set_aside[assignment.service] += sign * (
+                assignment.goal not in ("stop", "standby")
+            )
+
+    def begin_trial(self, assignment: Assignment, service: Service) -> None:
+        if self.limits(service.app) and self._owed(service):
+            self._stand_ins[assignment.service].add(assignment.serial)
+
+    def end_trial(self, assignment: Assignment) -> None:
+        if serials := self._stand_ins.get(assignment.service):
+            serials.discard(assignment.serial)
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For questions that are only about slots that have been let in."""
+        before, self._is_lifted = self._is_lifted, True
+        try:
+            yield
+        finally:
+            self._is_lifted = before
+
+    def _owed(self, service: Service) -> int:
+        """How many of the instances that it asks for are counted already."""
+        if isinstance(service, _ForNewSlot):
+            return 0
+        if isinstance(service, _ForCountedSlot) or self._set_aside[service.key]:
+            return UNLIMITED
+        return max(self._lost(service) - len(self._stand_ins.get(service.key, ())), 0)
+
+    def _lost(self, service: Service) -> int:
+        """Its slots that could be repaired anywhere. One that has data asks for itself."""
+        ledger, table = self._ledger, self._ledger.table
+        if service.instances == PER_HOST or not table.lost.any():
+            return 0
+        rows = (table.lost & (ledger.present(service.key) > 0)).nonzero()[0].tolist()
+        hosts = (table.hosts[row] for row in rows)
+        return sum(
+            assignment.service == service.key and assignment.is_active
+            for host in hosts
+            if host.is_removed or not ledger.volumes.stays_with_data(service)
+            for assignment in ledger.assignments_on(host.name)
+        )

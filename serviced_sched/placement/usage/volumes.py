@@ -1,0 +1,333 @@
+"""Where each piece of data is, and which instances use it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.mounts import (
+    is_anonymous,
+    is_data,
+    is_own,
+    mounted_paths,
+    volume_id,
+)
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import OnDisconnect, Service
+from serviced_sched.model.storage import (
+    FoundVolume,
+    Instance,
+    VolumeId,
+    VolumeKind,
+    VolumeRecord,
+    claimed_disks,
+    free_location,
+)
+from serviced_sched.model.task import Volume
+
+if TYPE_CHECKING:
+    from serviced_sched.placement.ledger import Ledger
+
+
+class Stored(NamedTuple):
+    host: str
+    record: VolumeRecord
+
+
+class Change(NamedTuple):
+    host: str
+    volume: VolumeId
+    before: VolumeRecord | None
+
+
+class VolumeIndex:
+    """The volume records of all hosts. Every decision about data is derived from them."""
+
+    def __init__(self, ledger: "Ledger") -> None:
+        self._ledger = ledger
+        self.changes: list[Change] = []  # since they were last taken; `undo` reverts them
+        self._by_id: dict[VolumeId, dict[str, VolumeRecord]] = {}
+        self._by_host: dict[str, dict[VolumeId, VolumeRecord]] = defaultdict(dict)
+        self._by_user: dict[str, dict[int, set[tuple[str, VolumeId]]]] = {}
+        self._by_path: dict[str, set[VolumeId]] = defaultdict(set)  # bind mounts, of any app
+        self._moved: dict[tuple[str, VolumeKind, str], int] = {}  # places that are not defaults
+        self._found: dict[tuple[str, str], dict[str, FoundVolume]] = {}
+        self._found_on: dict[str, tuple[FoundVolume, ...]] = {}
+
+    # The records.
+
+    def on_host(self, host: str) -> tuple[VolumeRecord, ...]:
+        records = self._by_host.get(host)
+        return tuple(records[volume] for volume in sorted(records)) if records else ()
+
+    def locations(self, volume: VolumeId) -> dict[str, VolumeRecord]:
+        """By host. Do not change it."""
+        return self._by_id.get(volume, {})
+
+    def all(self) -> Iterator[Stored]:
+        for volume in sorted(self._by_id):
+            yield from (Stored(*pair) for pair in sorted(self._by_id[volume].items()))
+
+    def used_by(self, service: str, index: int) -> list[Stored]:
+        places = self._by_user.get(service, {}).get(index, ())
+        return [Stored(host, self._by_id[volume][host]) for host, volume in sorted(places)]
+
+    def hosts_of_left_path(self, path: str) -> set[str]:
+        """Where only removed services have written to this path, under whatever app."""
+        services = self._ledger.snapshot.services
+        return {
+            host
+            for volume in self._by_path.get(path, ())
+            for host, record in self.locations(volume).items()
+            if record.exists
+            and all(
+                key not in services or services[key].state == "removed" for key, _ in record.users
+            )
+        }
+
+    def indexes_of(self, service: str) -> list[int]:
+        """Of the service's instances that have used any data."""
+        return sorted(self._by_user.get(service, ()))
+
+    def put(self, host: str, record: VolumeRecord) -> None:
+        before = self.locations(record.id).get(host)
+        if before != record:
+            self.changes.append(Change(host, record.id, before))
+            self._set(host, record.id, record)
+
+    def erase(self, host: str, volume: VolumeId) -> None:
+        if before := self.locations(volume).get(host):
+            self.changes.append(Change(host, volume, before))
+            self._set(host, volume, None)
+
+    def take_changes(self) -> list[Change]:
+        changes, self.changes = self.changes, []
+        return changes
+
+    def undo(self, changes: Iterable[Change]) -> None:
+        for host, volume, before in reversed(list(changes)):
+            self._set(host, volume, before)
+
+    def _set(self, host: str, volume: VolumeId, record: VolumeRecord | None) -> None:
+        if before := self._by_host[host].pop(volume, None):
+            self._index(host, before, -1)
+            del self._by_id[volume][host]
+            if not self._by_id[volume]:
+                del self._by_id[volume]
+                self._by_path.get(volume.name, set()).discard(volume)
+        if record:
+            self._by_host[host][volume] = record
+            self._by_id.setdefault(volume, {})[host] = record
+            self._index(host, record, 1)
+            if volume.kind == "bind":
+                self._by_path[volume.name].add(volume)
+
+    def _index(self, host: str, record: VolumeRecord, sign: int) -> None:
+        for service, index in record.users:
+            slots = self._by_user.setdefault(service, {})
+            places = slots.setdefault(index, set())
+            (places.add if sign > 0 else places.discard)((host, record.id))
+            if not places:
+                del slots[index]
+            if not slots:
+                del self._by_user[service]
+        if record.location:
+            self._moved[record.place] = self._moved.get(record.place, 0) + sign
+            if not self._moved[record.place]:
+                del self._moved[record.place]
+        if record.id.kind == "disk":
+            self._ledger.disks.hold(record.disk, host, sign)
+
+    # Volumes that the workers have found, and that may be on no record.
+
+    def set_report(self, host: str, report: HostReport) -> None:
+        found = report.storage.found if report.storage else ()
+        if found == self._found_on.get(host, ()):
+            return
+        for volume in self._found_on.pop(host, ()):
+            self._found.get((volume.app, volume.name), {}).pop(host, None)
+        self._found_on[host] = found
+        for volume in found:
+            self._found.setdefault((volume.app, volume.name), {})[host] = volume
+
+    def found(self, volume: VolumeId) -> dict[str, FoundVolume]:
+        """By host. Do not change it."""
+        if not self._found or volume.kind not in ("volume", "docker"):
+            return {}
+        app = volume.app if volume.kind == "volume" else ""
+        if (app, volume.kind, volume.default_location) in self._moved:
+            return {}
+        return self._found.get((app, volume.default_location), {})
+
+    # What follows for a service.
+
+    def is_local(self, record: VolumeRecord) -> bool:
+        """Whether only its own host can reach it."""
+        if record.id.kind == "disk":
+            store = self._ledger.snapshot.datastores.get(record.datastore)
+            return not (store and store.shared)
+        return record.id.kind != "remote"
+
+    def may_have_data(self, service: Service) -> bool:
+        """A quick test that is false for most services."""
+        return bool(service.task.volumes) or service.key in self._by_user
+
+    def has_data(self, service: Service) -> bool:
+        return service.declares_data or self.has_image_volumes(service)
+
+    def stays_with_data(self, service: Service) -> bool:
+        return not service.disposable_data and self.has_data(service)
+
+    def on_disconnect(self, assignment: Assignment) -> OnDisconnect:
+        """Never `auto`. The only writer of data on shared storage must not be started twice."""
+        service, stores = self._ledger.service(assignment.service), self._ledger.snapshot.datastores
+        if service.on_disconnect != "auto":
+            return service.on_disconnect
+        only_read = {volume.source for volume in service.sized_volumes if volume.read_only}
+        disks = claimed_disks(assignment.claims).items()
+        used = (stores.get(claim.datastore) for name, claim in disks if name not in only_read)
+        is_shared = any(store and store.shared for store in used)
+        return "wait" if is_shared or service.is_only_remote_writer else "replace"
+
+    def has_image_volumes(self, service: Service) -> bool:
+        places = (place for own in self._by_user.get(service.key, {}).values() for place in own)
+        return any(self._is_image_volume(service, self._by_id[v][host]) for host, v in places)
+
+    def mounted_by(self, service: Service, index: int) -> list[Stored]:
+        """The records that this instance has used, and that its present definition mounts."""
+        if not (used := self.used_by(service.key, index)):
+            return []
+        declared = {volume_id(service.key, index, volume) for volume in service.task.volumes}
+        paths = mounted_paths(service.task)
+        # An anonymous volume that the definition has dropped may still be declared by the image.
+        kept = {r.id for _, r in used if r.target and r.target not in paths}
+        return [stored for stored in used if stored.record.id in declared | kept]
+
+    def last_host(self, service: Service, index: int) -> str | None:
+        """The host that holds an instance's local data."""
+        for host, record in self.mounted_by(service, index):
+            if self.is_local(record):
+                return host
+        for volume in filter(is_own, service.task.volumes):
+            if wanted := volume_id(service.key, index, volume):
+                known = self.locations(wanted)
+                hosts = [host for host, record in known.items() if self.is_local(record)]
+                in_use = [host for host in hosts if known[host].users]
+                if hosts := in_use or hosts or ([] if known else list(self.found(wanted))):
+                    return min(hosts)
+        return None
+
+    def left_behind(self, service: Service, index: int, host: str) -> list[Stored]:
+        """The data that an instance would be without, if it started on this host."""
+        mounted = self.mounted_by(service, index)
+        return [s for s in mounted if s.host != host and self.is_local(s.record)]
+
+    def _is_image_volume(self, service: Service, record: VolumeRecord) -> bool:
+        return record.from_image and record.target not in mounted_paths(service.task)
+
+    # Keeping the records in step with the assignments.
+
+    def reserve(self, service: Service, assignment: Assignment) -> None:
+        """A copy that has yet to run fixes the host of a new volume for all that will share it."""
+        for volume, wanted in self._wanted(service, assignment):
+            if wanted.kind not in ("disk", "remote") and not self.locations(wanted):
+                self.put(assignment.host, self._new(service, volume, wanted, assignment.host))
+
+    def use(self, service: Service, assignment: Assignment) -> None:
+        """Record that this copy's instance mounts its data on this copy's host."""
+        instance, claims = (assignment.service, assignment.index), claimed_disks(assignment.claims)
+        kept = set()
+        for volume, wanted in self._wanted(service, assignment):
+            claim = claims.get(volume.source) if volume.size else None
+            if volume.size and not claim:
+                continue
+            datastore = claim.datastore if claim else ""
+            record = self._take(wanted, assignment.host, datastore) or replace(
+                self._new(service, volume, wanted, assignment.host), datastore=datastore
+            )
+            users = self._with_user(record, instance)
+            project = record.project or service.project
+            self.put(
+                assignment.host, replace(record, users=users, from_image=False, project=project)
+            )
+            kept.add(wanted)
+        for host, record in self.used_by(*instance):
+            is_mounted = record.id in kept or self._is_image_volume(service, record)
+            if host != assignment.host or not is_mounted:
+                self.release(host, record, instance)
+
+    def confirm(self, service: Service, assignment: Assignment) -> None:
+        """This copy has run, so its data exists."""
+        for _, wanted in self._wanted(service, assignment):
+            if record := self.locations(wanted).get(assignment.host):
+                self.put(assignment.host, replace(record, exists=True))
+
+    def abandon(self, service: Service, assignment: Assignment) -> None:
+        """This copy has gone without running. What was never created goes with its last user."""
+        gone = None if assignment.is_dormant else assignment
+        for _, wanted in self._wanted(service, assignment):
+            record = self.locations(wanted).get(assignment.host)
+            if record and not record.exists and not self._is_awaited(record, assignment.host, gone):
+                self.erase(assignment.host, wanted)
+
+    def _is_awaited(self, record: VolumeRecord, host: str, gone: Assignment | None) -> bool:
+        """Whether another instance may have written to it, or is about to."""
+        if set(record.users) - ({(gone.service, gone.index)} if gone else set()):
+            return True
+        return any(
+            wanted == record.id
+            for assignment in self._ledger.assignments_on(host)
+            for _, wanted in self._wanted(self._ledger.service(assignment.service), assignment)
+        )
+
+    def is_unwritten(self, service: Service, index: int) -> bool:
+        """Whether an instance's data has yet to be created, and is its alone."""
+        return not any(
+            record.exists
+            or record.users != ((service.key, index),)
+            or self.found(record.id).get(host, FoundVolume("")).cluster
+            for host, record in self.mounted_by(service, index)
+        )
+
+    def release(self, host: str, record: VolumeRecord, instance: Instance) -> None:
+        """The data stays on record when its last user has gone."""
+        users = tuple(user for user in record.users if user != instance)
+        self.put(host, replace(record, users=users))
+
+    def _wanted(
+        self, service: Service, assignment: Assignment
+    ) -> Iterator[tuple[Volume, VolumeId]]:
+        for volume in filter(is_data, service.task.volumes):
+            if wanted := volume_id(service.key, assignment.index, volume):
+                yield volume, wanted
+
+    def _take(self, wanted: VolumeId, host: str, datastore: str) -> VolumeRecord | None:
+        """Its record on that host. The record of shared storage follows its latest user."""
+        known = self.locations(wanted)
+        record = known[host] if host in known and known[host].datastore == datastore else None
+        if wanted.kind in ("disk", "remote"):
+            # It has two for a moment, if a leader wrote only one of a move's two documents.
+            for holder, other in list(known.items()):
+                if holder != host and other.datastore == datastore and not self.is_local(other):
+                    self.erase(holder, wanted)
+                    record = record or replace(other, mount_point="")
+        return record
+
+    def _new(self, service: Service, volume: Volume, wanted: VolumeId, host: str) -> VolumeRecord:
+        return VolumeRecord(
+            wanted,
+            target=volume.target if is_anonymous(service.name, volume) else "",
+            location=free_location(wanted, self._moved),
+            external=volume.external,
+            exists=host in self.found(wanted),
+        )
+
+    def _with_user(self, record: VolumeRecord, instance: Instance) -> tuple[Instance, ...]:
+        if instance in record.users:
+            return record.users
+        # A removed service's claim on it ends when another takes it.
+        services = map(self._ledger.snapshot.services.get, {key for key, _ in record.users})
+        live = {service.key for service in services if service and service.state != "removed"}
+        return tuple(sorted({instance, *(user for user in record.users if user[0] in live)}))

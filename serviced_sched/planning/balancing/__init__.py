@@ -1,1 +1,0 @@
-"""The cluster score, and moves that lower it."""

@@ -1,1 +1,0 @@
-"""A version runs one build of its image: choosing that build, and recording it."""

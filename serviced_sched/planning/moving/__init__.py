@@ -1,1 +1,0 @@
-"""The one way to replace a copy, and the updates, drains and moves that use it."""

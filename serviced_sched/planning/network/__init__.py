@@ -1,0 +1,1 @@
+"""The leader's decisions about the cluster network and service discovery."""

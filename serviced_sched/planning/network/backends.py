@@ -1,0 +1,65 @@
+"""Which instances are to be sent traffic."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.endpoints import Backend, is_loopback
+from serviced_sched.model.network import NETWORK_FAULT
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Protocol
+
+
+def backends(snapshot: Snapshot, assignments: Iterable[Assignment]) -> list[Backend]:
+    """The published ports of one service's copies."""
+
+    def published(assignment: Assignment) -> Iterator[Backend]:
+        host = snapshot.hosts[assignment.host]
+        for port in snapshot.report(assignment).endpoints:
+            address = host.address if port.host_ip in ("", "::") else port.host_ip
+            if address and (not is_loopback(address) or is_loopback(host.address)):
+                yield Backend(
+                    assignment.index, host.name, address, port.published, port.target, port.protocol
+                )
+
+    return _of_healthy(snapshot, assignments, published)
+
+
+def backends_on(
+    snapshot: Snapshot,
+    assignments: Iterable[Assignment],
+    network: str,
+    ports: Sequence[tuple[int, Protocol]],
+) -> list[Backend]:
+    """These ports at the cluster addresses of those copies that are on the network with that id."""
+
+    def on_network(assignment: Assignment) -> Iterator[Backend]:
+        subnets = snapshot.host_assignments[assignment.host].subnets or ()
+        for subnet in subnets if snapshot.report(assignment).on_network else ():
+            if assignment.serial in subnet.serials and network in subnet.group.networks:
+                address = dict(subnet.addresses())[assignment.serial]
+                for port, protocol in ports:
+                    yield Backend(assignment.index, assignment.host, address, port, port, protocol)
+
+    return _of_healthy(snapshot, assignments, on_network, NETWORK_FAULT)
+
+
+def _of_healthy(
+    snapshot: Snapshot,
+    assignments: Iterable[Assignment],
+    backends_of: Callable[[Assignment], Iterable[Backend]],
+    fault: str = "",
+) -> list[Backend]:
+    """Those out of contact, or on a host with the fault, count only when there are no others.
+
+    They may be dead, or the trouble may be the control plane's alone.
+    """
+    present, absent = list[Backend](), list[Backend]()
+    for assignment in assignments:
+        report, host = snapshot.report(assignment), snapshot.hosts.get(assignment.host)
+        was_ready = report.ready or (report.phase == "unknown" and report.ready_at is not None)
+        if not (was_ready and host and assignment.goal in ("run", "overlap")):
+            continue
+        if not (host.is_dead or snapshot.is_lost(host.name)):
+            is_present = host.reachable and report.ready and fault not in host.faults
+            (present if is_present else absent).extend(backends_of(assignment))
+    return sorted(present or absent, key=lambda each: (each.index, each.host))

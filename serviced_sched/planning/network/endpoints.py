@@ -1,0 +1,216 @@
+"""What the leader's records of the cluster network say about one service."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.host import Host
+from serviced_sched.model.names import is_dns_name, is_host_address, split_key
+from serviced_sched.model.network import NETWORK_FAULT
+from serviced_sched.model.network_records import (
+    IngressPort,
+    MemberState,
+    NetworkMember,
+    ServiceEndpoints,
+)
+from serviced_sched.model.placeholders import copy_facts, fill
+from serviced_sched.model.report import AssignmentReport
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import Protocol, Task
+from serviced_sched.planning.network.backends import backends
+
+MAX_MEMBERS = 10_000  # of one service; every host on its networks has a rule that lists them
+MAX_FALLBACK_HOSTS = 500  # a DNS answer holds far fewer
+
+_SHORT_ID = 12
+# The tiers of instances. Only the first tier that has any gets traffic.
+_READY, _WAS_READY, _RUNNING, _WAS_RUNNING, _NEVER = range(5)
+
+Addresses = Mapping[str, Mapping[int, str]]  # by host and serial
+Forwarded = tuple[tuple[int, Protocol, int], ...]
+
+
+class IngressClaim(NamedTuple):
+    """Of several claims on one port, the least wins."""
+
+    is_outdated: bool  # only old copies have the port, or the service is being removed
+    is_idle: bool
+    order: int
+    service: str
+    published: int
+    protocol: Protocol
+
+
+def tasks_of(snapshot: Snapshot, key: str, assignments: Iterable[Assignment]) -> dict[str, Task]:
+    """By revision: the service's current task first, then the known ones of its copies."""
+    service = snapshot.services.get(key)
+    tasks = {service.revision: service.task} if service else {}
+    for assignment in assignments:
+        if assignment.revision not in tasks and (task := snapshot.task_of(assignment)):
+            tasks[assignment.revision] = task
+    return tasks
+
+
+def needs_stable_address(service: Service) -> bool:
+    return service.endpoint_mode == "vip" and bool(service.task.network_uses)
+
+
+def networks_of(key: str, tasks: Iterable[Task]) -> dict[str, tuple[str, ...]]:
+    """The id of each network that the service is on, with its aliases there."""
+    app, aliases = split_key(key)[0], dict[str, set[str]]()
+    for task in tasks:
+        for use in task.network_uses:
+            aliases.setdefault(use.id(app), set()).update(task.aliases, use.aliases)
+    return {name: tuple(sorted(filter(is_dns_name, own))) for name, own in aliases.items()}
+
+
+def endpoints_of(
+    snapshot: Snapshot,
+    key: str,
+    assignments: Collection[Assignment],
+    tasks: Mapping[str, Task],
+    addresses: Addresses,
+) -> ServiceEndpoints:
+    """Without the stable address. What it cannot read is taken from the service's last record."""
+    last = snapshot.endpoints.get(key) or ServiceEndpoints()
+    forwarded = {revision: _forwarded(task) for revision, task in tasks.items()}
+    placed = [
+        (assignment, address, snapshot.report(assignment))
+        for assignment in assignments
+        if not assignment.is_dormant
+        and (address := addresses.get(assignment.host, {}).get(assignment.serial))
+    ]
+    placed.sort(key=lambda each: (each[0].index, each[0].is_successor, each[0].goal != "stop"))
+    tiers = [_tier(snapshot, assignment, report) for assignment, _, report in placed]
+    best = min([_WAS_RUNNING, *tiers])
+    known = {member.address: member for member in last.members}
+    members = []
+    for (assignment, address, report), tier in zip(placed, tiers, strict=True):
+        state: MemberState = "serving" if tier == best else "idle"
+        if task := tasks.get(assignment.revision):
+            ingress, names = forwarded[assignment.revision], _names(assignment, task, report)
+        elif address in known:
+            ingress, names = _reported(report) or known[address].ingress, known[address].names
+        else:
+            ingress, names = _reported(report), _names(assignment, None, report)
+        members.append(
+            NetworkMember(assignment.index, assignment.host, address, state, ingress, names)
+        )
+    is_on_network = any(report.on_network for _, _, report in placed)
+    record = replace(
+        last,
+        members=fewer_members(members, MAX_MEMBERS),
+        hosts=()
+        if is_on_network or not assignments
+        else _published_addresses(snapshot, assignments),
+    )
+    if not (service := snapshot.services.get(key)):
+        return record
+    ports = service.task.ports
+    return replace(
+        record,
+        ports=tuple(sorted({(port.target, port.protocol) for port in ports})),
+        renumbered=any(port.published != port.target for port in ports),
+        order=service.order,
+    )
+
+
+def fewer_members(members: Sequence[NetworkMember], most: int) -> tuple[NetworkMember, ...]:
+    """In their order. Those that serve are the last to be left out."""
+    if len(members) <= most:
+        return tuple(members)
+    places = sorted(range(len(members)), key=lambda place: members[place].state != "serving")
+    return tuple(members[place] for place in sorted(places[:most]))
+
+
+def is_coming_up(
+    snapshot: Snapshot, assignments: Iterable[Assignment], addresses: Addresses
+) -> bool:
+    """Whether a worker's next report may make one of these fit for traffic."""
+    for assignment in assignments:
+        if assignment.goal in ("run", "overlap") and assignment.serial in addresses.get(
+            assignment.host, ()
+        ):
+            report = snapshot.report(assignment)
+            is_up = report.has_ended or (report.ready and report.on_network)
+            if not is_up and _is_connected(snapshot.hosts[assignment.host]):
+                return True
+    return False
+
+
+def reported_claims(snapshot: Snapshot, assignments: Iterable[Assignment]) -> set[IngressClaim]:
+    """For copies whose task is unknown. Any service that defines the port comes first."""
+    return {
+        IngressClaim(True, False, 0, assignment.service, published, protocol)
+        for assignment in assignments
+        for published, protocol, _ in _reported(snapshot.report(assignment))
+    }
+
+
+def ingress_claims(snapshot: Snapshot, key: str, tasks: Mapping[str, Task]) -> list[IngressClaim]:
+    service = snapshot.services.get(key)
+    current = service.revision if service and service.state != "removed" else None
+    is_idle, order = (service.state != "running", service.order) if service else (False, 0)
+    return [
+        IngressClaim(revision != current, is_idle, order, key, published, protocol)
+        for revision, task in tasks.items()
+        for published, protocol, _ in _forwarded(task)
+    ]
+
+
+def ingress_ports(snapshot: Snapshot, claims: Iterable[IngressClaim]) -> tuple[IngressPort, ...]:
+    owners: dict[tuple[int, Protocol], str] = {}
+    for claim in sorted(claims):
+        owners.setdefault((claim.published, claim.protocol), claim.service)
+    ports = []
+    for (published, protocol), key in sorted(owners.items()):
+        grant = snapshot.grant(split_key(key)[0])
+        pools, hosts = (grant.pools, grant.hosts) if grant else (None, None)
+        ports.append(IngressPort(published, protocol, key, pools, hosts))
+    return tuple(ports)
+
+
+def _forwarded(task: Task) -> Forwarded:
+    ports = task.ports if task.needs_address else ()
+    own = {(p.published, p.protocol, p.target) for p in ports if p.ingress and p.published}
+    return tuple(sorted(own))
+
+
+def _reported(report: AssignmentReport) -> Forwarded:
+    own = {(p.published, p.protocol, p.target) for p in report.endpoints if p.ingress}
+    return tuple(sorted(own))
+
+
+def _is_connected(host: Host) -> bool:
+    return host.reachable and NETWORK_FAULT not in host.faults
+
+
+def _tier(snapshot: Snapshot, assignment: Assignment, report: AssignmentReport) -> int:
+    """Out of contact, an instance may be dead, or the trouble may be the control plane's alone."""
+    host = snapshot.hosts[assignment.host]
+    may_run = report.on_network and report.phase in ("running", "unknown") and not host.is_dead
+    if not may_run or assignment.completed or assignment.goal not in ("run", "overlap"):
+        return _NEVER
+    if report.phase == "running" and _is_connected(host):
+        return _READY if report.ready else _RUNNING
+    was_ready = report.ready or (report.phase == "unknown" and report.ready_at is not None)
+    return _WAS_READY if was_ready and not snapshot.is_lost(host.name) else _WAS_RUNNING
+
+
+def _names(assignment: Assignment, task: Task | None, report: AssignmentReport) -> tuple[str, ...]:
+    hostname = task.container.hostname if task else ""
+    if task and hostname and task.templated:
+        hostname = fill(
+            hostname,
+            assignment.index,
+            copy_facts(assignment.service, assignment.host, assignment.serial),
+        )
+    return tuple(filter(is_dns_name, (hostname, report.container[:_SHORT_ID])))
+
+
+def _published_addresses(snapshot: Snapshot, assignments: Iterable[Assignment]) -> tuple[str, ...]:
+    addresses = dict.fromkeys(backend.address for backend in backends(snapshot, assignments))
+    return tuple(filter(is_host_address, addresses))[:MAX_FALLBACK_HOSTS]

@@ -1,0 +1,82 @@
+"""Services' stable addresses and hosts' tunnel addresses. The leader's records hold them."""
+
+from collections.abc import Iterable
+from ipaddress import IPv4Address
+
+from serviced_sched.model.address_range import AddressPool
+from serviced_sched.model.cluster import Settings
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.usage.subnets import SubnetUsage
+from serviced_sched.planning.network.address_checks import host_routes
+
+
+def service_owner(key: str) -> str:
+    return f"service {key}"
+
+
+def host_owner(name: str) -> str:
+    return f"host {name}"
+
+
+class SingleAddresses:
+    """For one `network_range`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        held = [(host_owner(name), peer.tunnel_address) for name, peer in snapshot.peers.items()]
+        by_age = sorted(snapshot.endpoints.items(), key=lambda item: (item[1].order, item[0]))
+        held += ((service_owner(key), record.address) for key, record in by_age if record.address)
+        # A backup reads these records one by one, so two of them may have one address.
+        owners: dict[str, str] = {}
+        for owner, address in held:
+            owners.setdefault(address, owner)
+        self._pool = AddressPool(snapshot.settings.network_range, "singles")
+        for address in _colliding(snapshot, [each for each in owners if each not in self._pool]):
+            del owners[address]
+        self._pool.mark_taken(owners)
+        self._addresses = {owner: address for address, owner in owners.items()}
+        self._knows_subnets = False
+
+    def of(self, owner: str) -> str:
+        return self._addresses.get(owner, "")
+
+    def give(self, owner: str, subnets: SubnetUsage) -> str:
+        """The address that it has, or a new one. Empty if none is left."""
+        if owner in self._addresses:
+            return self._addresses[owner]
+        if not self._knows_subnets:  # those of an earlier range may lie among the single addresses
+            self._pool.mark_taken(subnets.cidrs())
+            self._knows_subnets = True
+        if address := self._pool.take(owner):
+            self._addresses[owner] = address
+        return address or ""
+
+    def release(self, owners: Iterable[str]) -> bool:
+        """Returns whether any of them had an address."""
+        addresses = [self._addresses.pop(owner) for owner in owners if owner in self._addresses]
+        for address in addresses:
+            self._pool.release(address)
+        return bool(addresses)
+
+
+def address_changes(snapshot: Snapshot, settings: Settings) -> list[str]:
+    """Warns of the services that would get another stable address under these settings."""
+    after = snapshot.fork_intents()
+    after.settings = settings
+    kept = SingleAddresses(after)
+    keys = sorted(
+        key
+        for key, record in snapshot.endpoints.items()
+        if record.address and kept.of(service_owner(key)) != record.address
+    )
+    if not keys:
+        return []
+    return [
+        "these services get a new stable address, because the old one lies in a host's route: "
+        f"{', '.join(keys)}; restart their clients, which may still use the old address"
+    ]
+
+
+def _colliding(snapshot: Snapshot, addresses: list[str]) -> list[str]:
+    """Of an earlier range. If it was given up for hiding a host's route, these must go with it."""
+    routes = {route for _, route in host_routes(snapshot)} if addresses else set()
+    return [each for each in addresses if any(IPv4Address(each) in route for route in routes)]

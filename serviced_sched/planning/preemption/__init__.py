@@ -1,0 +1,1 @@
+"""Making room for an instance by moving or stopping others."""

@@ -1,0 +1,202 @@
+"""Whose turn it is to have room made, and by which means."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from serviced_sched.model.action import Waiting
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.service import Service
+from serviced_sched.planning.place import Reasons, could_fill
+from serviced_sched.planning.preemption import reservations
+from serviced_sched.planning.preemption.candidates import CHOOSE, Candidates, EvictionPlan, Want
+from serviced_sched.planning.preemption.relocate import Evacuation
+from serviced_sched.planning.preemption.victims import find_victims
+from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.state import PlanState
+
+PAUSE_AFTER_FAILURE = 60.0  # doubled by each further failure
+PAUSE_AFTER_CANCELLING = 3600.0
+_MAX_DOUBLINGS = 10
+_MAX_WORK = 100_000  # in one step, after which no further search begins
+# How every reason begins that is about a slot's turn, rather than about the hosts.
+_NOT_ITS_TURN = ("waiting for ", "waiting a moment")
+
+
+class Offer(NamedTuple):
+    moving: EvictionPlan | None
+    why_no_moves: str
+    preempting: EvictionPlan | None
+
+
+def offer(state: PlanState, service: Service, index: int, reason: str) -> Offer | None:
+    """What could be done for a pending slot, whatever its pool allows. None if it needs no room."""
+    groups = _due(state, service, {} if reason.startswith(_NOT_ITS_TURN) else None)
+    group = next((g for g in groups if any(vacancy.slot == index for vacancy in g)), None)
+    scene = Candidates(state)
+    if not group or _fits_soon(scene, service, group):
+        return None
+    wants = [Want.of(state, service, vacancy) for vacancy in group]
+    evacuation = Evacuation(scene)
+    moving = evacuation.find(wants)
+    return Offer(moving, "" if moving else evacuation.why_none(wants[0]), _preempting(scene, wants))
+
+
+@dataclass
+class Round:
+    """A search that found nothing sits out until all have had a turn and something has changed."""
+
+    circumstances: Hashable = None  # as the round began
+    fruitless: set[Hashable] = field(default_factory=set)
+    is_over: bool = True
+    deferred: bool = False
+
+
+def make_room(
+    state: PlanState,
+    turns: Round,
+    services: Sequence[Service],
+    waiting: Mapping[str, tuple[Waiting, ...]],
+) -> dict[str, tuple[Waiting, ...]]:
+    """For the services that wait, in the order of placing. Returns the reasons that change."""
+    _call_off_needless_jobs(state)
+    step, changed = _Step(state, turns), {}
+    for service in (service for service in services if service.state == "running"):
+        held = reservations.holders_of(state, service)
+        for group in [held] if service.gang and held else [[assignment] for assignment in held]:
+            reservations.follow_up(step.scene, service, group)
+        pool = state.snapshot.pool(service.pool)
+        if pool.make_room or pool.preempt:
+            told = {i: entry.reason for entry in waiting[service.key] for i in entry.indexes()}
+            if holders := list(step.seat(service, told)):
+                told |= {
+                    assignment.index: reservations.why_held(state, assignment)
+                    for assignment in holders
+                }
+                reasons = Reasons()
+                for index, why in told.items():
+                    reasons.add(why, [index])
+                changed[service.key] = reasons.waiting()
+    return changed
+
+
+class _Step:
+    def __init__(self, state: PlanState, turns: Round) -> None:
+        self._state, self._round = state, turns
+        self._has_begun, self._work = False, 0
+        self._searches: tuple[int, Candidates, Evacuation] | None = None
+        # What has just been placed may yet be placed otherwise, by the solver.
+        turns.deferred = state.recorded > 0 and not turns.deferred
+
+    @property
+    def scene(self) -> Candidates:
+        return self._current()[0]
+
+    def seat(self, service: Service, told: Mapping[int, str]) -> Iterator[Assignment]:
+        """Gives the holders that it assigns."""
+        state, turns = self._state, self._round
+        if turns.deferred:
+            return
+        self._begin()
+        may_move, may_preempt = _means(state, service)
+        for group in _due(state, service, told) if may_move or may_preempt else ():
+            wants = [Want.of(state, service, vacancy) for vacancy in group]
+            first = wants[0]
+            own = first.vacancy.slot if first.service.disks else None
+            search = service.key, first.vacancy.host, own, first.guarded, may_move
+            if search in turns.fruitless:
+                continue
+            if self._work >= _MAX_WORK:
+                turns.is_over = False
+                return
+            if clearing := self._search(service, wants, may_move, may_preempt):
+                yield from reservations.hold(state, service, clearing)
+            else:
+                turns.fruitless.add(search)
+
+    def _search(
+        self, service: Service, wants: list[Want], may_move: bool, may_preempt: bool
+    ) -> EvictionPlan | None:
+        scene, evacuation = self._current()
+        before, clearing = scene.work, None
+        if not (scene.leaving and _fits_soon(scene, service, [want.vacancy for want in wants])):
+            clearing = evacuation.find(wants) if may_move else None
+            # Moves may be possible again once those that are under way have been made.
+            pools = {scene.ledger.service(job.service).pool for job in scene.jobs}
+            if not clearing and may_preempt and service.pool not in pools:
+                clearing = _preempting(scene, wants)
+        self._work += scene.work - before
+        return clearing
+
+    def _current(self) -> tuple[Candidates, Evacuation]:
+        if not self._searches or self._searches[0] != self._state.changes:
+            scene = Candidates(self._state)
+            self._searches = self._state.changes, scene, Evacuation(scene)
+            self._work += int(scene.table.instances.sum())
+        return self._searches[1:]
+
+    def _begin(self) -> None:
+        turns = self._round
+        if self._has_begun:
+            return
+        if turns.is_over and (circumstances := _circumstances(self._state)) != turns.circumstances:
+            turns.circumstances, turns.fruitless = circumstances, set()
+        self._has_begun = turns.is_over = True
+
+
+def _circumstances(state: PlanState) -> Hashable:
+    unready = frozenset(
+        (host, serial, assignment.phase, assignment.health)
+        for host, report in state.snapshot.reports.items()
+        for serial, assignment in report.assignments.items()
+        if not assignment.ready
+    )
+    return state.changes, unready, tuple(job.id for job in state.jobs.open())
+
+
+def _due(state: PlanState, service: Service, told: Mapping[int, str] | None) -> list[list[Vacancy]]:
+    """The vacancies that were refused by every host, in groups that are filled together."""
+    vacancies = demand(state, service, slots_of(state, service)).vacancies
+    due = [vacancy for vacancy in vacancies if not vacancy.behind]
+    if told is not None:
+        due = [v for v in due if v.slot in told and not told[v.slot].startswith(_NOT_ITS_TURN)]
+    if service.gang:
+        return [due] if due and len(due) == len(vacancies) else []
+    return [[vacancy] for vacancy in sorted(due, key=lambda vacancy: not vacancy.lost)]
+
+
+def _fits_soon(scene: Candidates, service: Service, group: list[Vacancy]) -> bool:
+    scene.work += len(scene.leaving) + CHOOSE
+    with scene.ledger.without(scene.leaving):
+        return could_fill(scene.state, service, group)
+
+
+def _preempting(scene: Candidates, wants: list[Want]) -> EvictionPlan | None:
+    with scene.ledger.without(scene.leaving):
+        return find_victims(scene, wants)
+
+
+def _means(state: PlanState, service: Service) -> tuple[bool, bool]:
+    """Whether moves may be made for it now, and whether it may preempt."""
+    pool, failures = state.snapshot.pool(service.pool), 0
+    own = (j for j in state.snapshot.jobs.values() if j.service == service.key)
+    since = max(service.applied, service.state_since)
+    jobs = [job for job in own if job.kind == "make-room" and job.submitted >= since]
+    may_move = pool.make_room
+    for job in sorted(jobs, key=lambda job: job.arrival):
+        status = state.jobs.status(job)
+        age = state.now - (status.ended or job.submitted)
+        if status.state == "cancelled" and age < PAUSE_AFTER_CANCELLING:
+            return False, False
+        if status.state == "failed":
+            may_move &= age >= PAUSE_AFTER_FAILURE * 2 ** min(failures, _MAX_DOUBLINGS)
+            failures += 1
+    return may_move, pool.preempt
+
+
+def _call_off_needless_jobs(state: PlanState) -> None:
+    for job in (job for job in state.jobs.open() if job.kind == "make-room"):
+        service = state.snapshot.services.get(job.service)
+        if service and (service.held or service.state != "running"):
+            why = f"{service.name} is {'held' if service.held else service.state}"
+            state.jobs.close(job, "superseded", why, state.now)

@@ -1,0 +1,349 @@
+"""Which copies would free enough memory and CPU between them. The rules have the last word.
+
+The fewest moves that let an instance fit.
+
+Moves are tried in the order in which they would be made, with the newcomer already holding its
+room, and each is judged as the job will judge it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import accumulate, count
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.job import Move
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.rules.interface import holder_name, listed
+from serviced_sched.placement.table import Mask, Vector
+from serviced_sched.planning.preemption.candidates import (
+    CHOOSE,
+    Candidates,
+    EvictionPlan,
+    Seat,
+    Want,
+)
+from serviced_sched.planning.replace.budget import Budget
+from serviced_sched.planning.replace.successors import Successor, for_move, why_tied
+from serviced_sched.planning.slots import slots_of
+from serviced_sched.planning.standbys import secondary
+
+
+class Sized(NamedTuple):
+    assignment: Assignment
+    memory: int  # that its leaving frees on the host in question
+    cpu: int
+
+    @classmethod
+    def of(cls, service: Service, assignment: Assignment, host: str) -> "Sized":
+        return (
+            cls(assignment, service.memory, service.cpu)
+            if assignment.host == host
+            else cls(assignment, 0, 0)
+        )
+
+    @property
+    def likeness(self) -> object:
+        return self.assignment.service, self.assignment.host, self.assignment.claims
+
+
+def could_cover(sized: list[Sized], size: int, memory: int, cpu: int) -> bool:
+    return (
+        size <= len(sized)
+        and sum(sorted(each.memory for each in sized)[-size:]) >= memory
+        and sum(sorted(each.cpu for each in sized)[-size:]) >= cpu
+    )
+
+
+def covers(
+    sized: list[Sized], size: int, memory: int, cpu: int, spend: Callable[[int], bool]
+) -> Iterator[tuple[Assignment, ...]]:
+    """Sets of so many, from a list that rises by memory. Each starts with its largest.
+
+    The small sets come first. They end when `spend` says that no work is left.
+    """
+    if not size:
+        yield from [()] * (memory <= 0 and cpu <= 0)
+        return
+    most_cpu = list(accumulate((each.cpu for each in sized), max))
+    sums = [0, *accumulate(each.memory for each in sized)]
+    for n, each in enumerate(sized):
+        if not spend(1):
+            return
+        is_twin = n + 1 < len(sized) and sized[n + 1].likeness == each.likeness
+        if is_twin or n + 1 < size or size * most_cpu[n] < cpu:
+            continue
+        if sums[n + 1] - sums[n + 1 - size] >= memory:
+            for rest in covers(sized[:n], size - 1, memory - each.memory, cpu - each.cpu, spend):
+                yield each.assignment, *rest
+
+
+MAX_MOVES = 16  # for one instance
+MAX_CHAINED = 4  # in all, where a destination must itself be cleared
+_MAX_TARGETS = 6  # for one evacuee, in its strategy's order
+_MAX_WORK = 100_000  # for one instance without chains, and again with them
+_MAX_WORK_PER_HOST = _MAX_WORK // 3
+_MAX_TOLD = 8  # hosts whose occupants are looked at for a reason
+
+
+class _Step(NamedTuple):
+    assignment: Assignment
+    target: str = ""  # empty: yet to be chosen
+
+
+class _Found(NamedTuple):
+    seat: Seat
+    moves: tuple[tuple[Assignment, Assignment], ...]  # each as it is, and as it will be
+
+
+class Evacuation:
+    def __init__(self, scene: Candidates) -> None:
+        self._scene, self._state = scene, scene.state
+        self._ledger, self._table = scene.ledger, scene.table
+        self._budgets: dict[str, Budget] = {}
+        self._fixed: dict[Assignment, str] = {}
+        self._serials = count(-(2**32), -1)  # clear of those of the ledger's trials
+        # Other jobs count on the room of the hosts that they have yet to move things to and from.
+        self._open = self._table.is_open
+        for move in (move for job in self._state.jobs.open() for move in job.moves):
+            if self._ledger.copy(move.source, move.serial):
+                named = filter(self._table.row.__contains__, (move.source, move.target))
+                self._open[[self._table.row[host] for host in named]] = False
+        self._targets, self._until = self._open, 0
+
+    def find(self, wants: Sequence[Want]) -> EvictionPlan | None:
+        """For all of them or none. A gang's members are seated in turn."""
+        seats, moves, hosts = list[Seat](), list[Move](), self._open.copy()
+        with ExitStack() as stack:
+            for want in wants:
+                with self._ledger.within(hosts):
+                    seat = self._scene.seat(want, want.vacancy.host) if wants[1:] else None
+                if not (found := _Found(seat, ()) if seat else self._fewest(want, hosts)):
+                    return None
+                for old, new in found.moves:
+                    stack.enter_context(self._moved(old, new))
+                    moves.append(Move.of(old, new.host))
+                    hosts[self._table.row[new.host]] = False  # a seat there would bar this move
+                stack.enter_context(self._scene.seated([found.seat]))
+                seats.append(found.seat)
+        return EvictionPlan(tuple(seats), tuple(moves)) if moves else None
+
+    def why_none(self, want: Want) -> str:
+        """Empty where no host would take it even if it were empty."""
+        scene, service = self._scene, want.service
+        everyone = scene.freed_by(np.ones(len(scene.crowd.services), bool))
+        hosts = scene.nearest(service, scene.scope(service, want.vacancy.host), everyone)
+        fixed, hopeful = list[Assignment](), False
+        for host in hosts[:_MAX_TOLD]:
+            assignments, rules = scene.in_the_way(service, host), scene.refusing(service, host)
+            with self._ledger.without(assignments):
+                if not rules or scene.refusing(service, host):
+                    continue
+            with self._ledger.without(
+                [assignment for assignment in assignments if not self._why_fixed(assignment)]
+            ):
+                if scene.refusing(service, host):
+                    fixed += filter(self._why_fixed, assignments)
+                else:
+                    hopeful = True
+        told = listed([f"{holder_name(c)} cannot move, as {self._why_fixed(c)}" for c in fixed])
+        nowhere = "no other host was found for what is in its way" * hopeful
+        return "; ".join(filter(None, (nowhere, told)))
+
+    def _why_fixed(self, assignment: Assignment) -> str:
+        if assignment not in self._fixed:
+            state = self._state
+            if not (service := self._ledger.service(assignment.service)).movable:
+                why = "it has movable: false"
+            elif service.task.one_shot:
+                why = "it is one-shot, and would run again"
+            elif state.snapshot.report(assignment).phase == "completed":
+                why = "it has completed, and would run again"
+            elif not assignment.is_active or state.jobs.wants_moved(assignment):
+                why = "it is on its way in or out"
+            elif state.jobs.update_of(assignment.service):
+                why = "its service is being updated"
+            else:
+                why = ""
+            self._fixed[assignment] = why_tied(state, assignment) or why
+        return self._fixed[assignment]
+
+    @cached_property
+    def _loose(self) -> Mask:
+        """Of the crowd's services, those that might move."""
+        services = self._scene.crowd.services
+        return np.array([s.is_movable and s.instances != PER_HOST and not s.host for s in services])
+
+    @cached_property
+    def _could_free(self) -> tuple[Vector, Vector] | None:
+        """Bounds by number of leavers: without chains, and with. None if no move is possible."""
+        scene, services = self._scene, self._scene.crowd.services
+        sized = {(s.pool, s.memory, s.cpu, s.oversubscribe): s for s in services}
+        fitting = {size for size, s in sized.items() if self._has_space(s, self._open)}
+        direct = np.array([(s.pool, s.memory, s.cpu, s.oversubscribe) in fitting for s in services])
+        if not services or not (direct & self._loose).any():
+            return None
+        plain = scene.freed_by_largest(direct & self._loose, MAX_MOVES)
+        return plain, scene.freed_by_largest(self._loose, MAX_CHAINED)
+
+    def _has_space(self, service: Service, hosts: Mask) -> bool:
+        self._scene.work += 5
+        hosts = hosts & self._table.in_pool(service.pool)
+        return bool((hosts & ~self._scene.lack(service).any(axis=0)).any())
+
+    def _totals_hold(self, service: Service) -> bool:
+        """Moves free nothing in sum, unless what moves may overfill its new host."""
+        table, hosts = self._table, self._open & self._table.in_pool(service.pool)
+        totals = (np.maximum(free[hosts], 0).sum() for free in (table.free_memory, table.free_cpu))
+        enough = all(a >= b for a, b in zip(totals, (service.memory, service.cpu), strict=True))
+        return enough or any(s.oversubscribe for s in (service, *self._scene.crowd.services))
+
+    def _fewest(self, want: Want, hosts: Mask) -> _Found | None:
+        """Chains come second, as they would use up the work before a long plain way was seen."""
+        scene, service = self._scene, want.service
+        if not self._totals_hold(service) or not self._could_free:
+            return None
+        scope = scene.scope(service, want.vacancy.host) & hosts
+        best = self._first(want, scope, [(size, 0) for size in range(1, MAX_MOVES + 1)])
+        most = min(MAX_CHAINED, len(best.moves) - 1) if best else MAX_CHAINED
+        shapes = [(total - n, n) for total in range(2, most + 1) for n in range(1, total)]
+        return self._first(want, scope, shapes) or best
+
+    def _first(self, want: Want, scope: Mask, shapes: list[tuple[int, int]]) -> _Found | None:
+        """A shape is how many leave the host, and how many more may move to let them."""
+        scene, limit = self._scene, self._scene.work + _MAX_WORK
+        for size, spare in shapes:
+            for host in self._hosts(want.service, scope, size, chained=spare > 0):
+                if scene.work >= limit:
+                    return None
+                self._until = min(limit, scene.work + _MAX_WORK_PER_HOST)
+                self._targets = self._open & ~self._table.only(host)
+                for leavers in self._sets(want.service, host, size, (), chained=spare > 0):
+                    with self._ledger.without(leavers):
+                        seat = Seat(want, host, self._ledger.claims(want.service, host))
+                    with scene.seated([seat]) as (holder,):
+                        moves = self._extend(seat, holder, tuple(map(_Step, leavers)), spare)
+                    if moves:
+                        return _Found(seat, tuple(moves))
+        return None
+
+    def _hosts(self, service: Service, scope: Mask, size: int, *, chained: bool) -> list[str]:
+        assert self._could_free
+        return self._scene.nearest(service, scope, self._could_free[chained][size - 1])
+
+    def _extend(
+        self, seat: Seat, holder: Assignment, steps: tuple[_Step, ...], spare: int
+    ) -> list[tuple[Assignment, Assignment]] | None:
+        if not steps:
+            with self._ledger.without([holder]):
+                return [] if self._scene.seat(seat.want, seat.host) else None
+        old, rest = steps[0].assignment, steps[1:]
+        for new in self._successors(*steps[0]):
+            with self._moved(old, new):
+                if (later := self._extend(seat, holder, rest, spare)) is not None:
+                    return [(old, new), *later]
+        if steps[0].target or not spare:
+            return None
+        service = self._ledger.for_slot(self._ledger.service(old.service), old.index)
+        others = self._scene.scope(service) & self._targets & ~self._table.only(old.host)
+        taken = [step.assignment for step in steps]
+        for size in range(1, spare + 1):
+            for host in self._hosts(service, others, size, chained=size < spare):
+                if self._scene.work >= self._until:
+                    return None
+                for leavers in self._sets(service, host, size, taken, chained=size < spare):
+                    longer = (*map(_Step, leavers), _Step(old, host), *rest)
+                    if found := self._extend(seat, holder, longer, spare - size):
+                        return found
+        return None
+
+    def _successors(self, old: Assignment, target: str) -> Iterator[Assignment]:
+        service, allowed = self._ledger.service(old.service), self._targets.copy()
+        if service.key not in self._budgets:
+            slots = slots_of(self._state, service).values()
+            self._budgets[service.key] = Budget(self._state, service, slots)
+            self._scene.work += 2 * len(slots)
+        for _ in range(1 if target else _MAX_TARGETS):
+            others = allowed & ~self._table.only(old.host)
+            # A standby's own share of a host would be given back, so space tells nothing there.
+            hopeless = not service.standby and not self._has_space(service, others)
+            if hopeless or self._scene.work >= self._until:
+                return
+            self._scene.work += CHOOSE
+            with self._ledger.within(allowed):
+                found = for_move(self._state, service, old, self._budgets[service.key], target)
+            if not isinstance(found, Successor) or self._would_hang(found.assignment):
+                return
+            allowed[self._table.row[found.assignment.host]] = False
+            if not service.standby or self._stays_paired(service, old, found.assignment.host):
+                yield replace(found.assignment, goal="run", serial=next(self._serials))
+
+    def _would_hang(self, new: Assignment) -> bool:
+        """Whether it would follow a sibling that waits for room, has failed or is cut off."""
+        budget, assignments = self._budgets[new.service], self._ledger.assignments_of(new.service)
+        if new.goal != "overlap" and any(
+            c.index < 0 or "displacing" in c.marks for c in assignments
+        ):
+            return True
+        ahead = budget.in_the_way(overlapping=new.goal == "overlap")
+        if ahead is None or ahead == new.index:
+            return False
+        own = (assignment for assignment in assignments if assignment.index == ahead)
+        return any(
+            assignment in budget.failed or not self._state.in_contact(assignment)
+            for assignment in own
+        )
+
+    def _stays_paired(self, service: Service, old: Assignment, host: str) -> bool:
+        self._scene.work += CHOOSE
+        own = [
+            assignment
+            for assignment in self._ledger.assignments_of(service.key)
+            if assignment.index == old.index
+        ]
+        with self._ledger.without(own):
+            return bool(secondary(self._ledger, service, host).hosts)
+
+    @contextmanager
+    def _moved(self, old: Assignment, new: Assignment) -> Iterator[None]:
+        with self._ledger.without([old]), self._ledger.including([new]):
+            yield
+
+    def _sets(
+        self, service: Service, host: str, size: int, taken: Sequence[Assignment], *, chained: bool
+    ) -> Iterator[tuple[Assignment, ...]]:
+        """The ways for so many copies to leave such that the service fits there."""
+        scene, ledger = self._scene, self._ledger
+        assignments = [c for c in scene.in_the_way(service, host) if not self._why_fixed(c)]
+        sized = [
+            Sized.of(ledger.service(c.service), c, host) for c in assignments if c not in taken
+        ]
+        memory, cpu = scene.lack(service)[:, self._table.row[host]].tolist()
+        if not could_cover(sized, size, memory, cpu) or not (
+            rules := scene.refusing(service, host)
+        ):
+            return
+        with ledger.without([each.assignment for each in sized]):
+            if scene.refusing(service, host, rules):
+                return
+        if not chained:
+            others = self._targets & ~self._table.only(host)
+            space = {
+                key: self._has_space(ledger.service(key), others)
+                for key in {each.assignment.service for each in sized}
+            }
+            sized = [e for e in sized if space[e.assignment.service] or e.assignment.host != host]
+        sized.sort(key=lambda each: (each.memory, each.cpu, each.assignment.service))
+        for leavers in covers(sized, size, memory, cpu, self._spend):
+            with ledger.without(leavers):
+                fits = not scene.refusing(service, host, rules)
+            if fits:
+                yield leavers
+
+    def _spend(self, work: int) -> bool:
+        self._scene.work += work
+        return self._scene.work < self._until

@@ -1,0 +1,317 @@
+"""Taking up solvers' proposals: each suggestion is checked against every rule, then placed.
+
+Whether a step's placements have stranded instances that another arrangement might hold.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import astuple, replace
+
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Action, Suggestion, Waiting
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.feasibility import admitted, most_room, why_kept
+from serviced_sched.placement.rules.storage import StorageRule
+from serviced_sched.planning.place import Pick, could_fill, occupy
+from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch
+from serviced_sched.planning.reconcile import prepare
+from serviced_sched.planning.redundancy import guard
+from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.start_order import Gates, level_rank
+from serviced_sched.planning.start_version import version_to_start
+from serviced_sched.planning.state import PlanState
+
+_WHY = "chosen by the solver, with the other pending instances"
+
+
+class Opening(NamedTuple):
+    """A vacancy whose turn has come."""
+
+    service: Service  # as it asks for this slot
+    vacancy: Vacancy
+    only: str | None
+
+    @property
+    def key(self) -> tuple[str, int | str | None]:
+        return _key(self.service, self.vacancy.slot, self.vacancy.host)
+
+
+class Adopted(NamedTuple):
+    pools: frozenset[str] = frozenset()  # in which a suggestion was placed
+    full: frozenset[str] = frozenset()  # pools whose dispatch limits have left some for later
+
+
+class _Candidate(NamedTuple):
+    opening: Opening
+    suggestion: Suggestion
+    position: int  # in its proposal
+
+
+def openings(
+    state: PlanState, services: Sequence[Service], suggested: frozenset[str] = frozenset()
+) -> list[Opening]:
+    """Nothing is placed, so a level that is about to start is taken to hold up the later ones."""
+    gates, found = Gates(state), list[Opening]()
+    starting: dict[str, int] = {}  # each app's earliest such level
+    for service in services:
+        vacancies = prepare(state, gates, service)
+        if service.app in starting and level_rank(service.start_level) > starting[service.app]:
+            continue
+        starting_version = version_to_start(state, service)
+        found += (_opening(state, starting_version, vacancy) for vacancy in vacancies)
+        levelled = vacancies and service.start_level
+        if levelled and (service.key in suggested or could_fill(state, service, vacancies)):
+            starting[service.app] = service.start_level
+    return found
+
+
+def adopt(state: PlanState, dispatch: Dispatch, services: Sequence[Service]) -> Adopted:
+    """Leaves the suggestions whose turn is yet to come."""
+    proposals, ledger = state.snapshot.proposals, state.ledger
+    live = sorted((p for p in proposals.values() if p.expires > state.now), key=lambda p: p.expires)
+    offered = {
+        _key(ledger.service(each.service), each.index, each.host): each
+        for proposal in live
+        for each in proposal.suggestions
+        if each.host in ledger.table.row
+    }
+    due = openings(state, services, frozenset(key for key, _ in offered)) if offered else []
+    sizes = Counter(opening.service.key for opening in due)
+    passed_over = [each for each in due if each.key not in offered]
+    positions = {key: number for number, key in enumerate(offered)}
+    candidates = [
+        _Candidate(each, offered.pop(each.key), positions[each.key])
+        for each in due
+        if each.key in offered
+    ]
+    rehearsed = _rehearse(state, candidates, sizes)
+    if barred := _endangered(state, [pick for _, pick in rehearsed]):
+        candidates = [
+            each
+            for each in candidates
+            if each.opening.vacancy.lost or each.opening.service.pool not in barred
+        ]
+        rehearsed = _rehearse(state, candidates, sizes)
+    if (floor := _outranking(state, passed_over, [pick for _, pick in rehearsed])) is not None:
+        candidates = [each for each in candidates if each.opening.service.priority >= floor]
+        rehearsed = _rehearse(state, candidates, sizes)
+    now, later = _within_limits(dispatch, [candidate for candidate, _ in rehearsed], sizes)
+    occupy(state, (pick for _, pick in (_rehearse(state, now, sizes) if later else rehearsed)))
+
+    vacant = {
+        _key(service, vacancy.slot, vacancy.host)
+        for service in services
+        if offered and service.state == "running"
+        for vacancy in demand(state, service, slots_of(state, service)).vacancies
+    }
+    left = {each.suggestion for each in later} | {offered[key] for key in vacant & offered.keys()}
+    for name, proposal in list(proposals.items()):
+        rest = tuple(each for each in proposal.suggestions if each in left)
+        if rest and proposal.expires > state.now:
+            proposals[name] = replace(proposal, suggestions=rest)
+        else:
+            del proposals[name]
+    return Adopted(
+        *(frozenset(each.opening.service.pool for each in part) for part in (now, later))
+    )
+
+
+def _key(service: Service, index: int, host: str | None) -> tuple[str, int | str | None]:
+    """A per-host service numbers its vacancies afresh in each step."""
+    return service.key, host if service.instances == PER_HOST else index
+
+
+def _opening(state: PlanState, service: Service, vacancy: Vacancy) -> Opening:
+    asking = state.ledger.for_slot(service, vacancy.slot)
+    only = vacancy.host or state.last_host(service, vacancy.slot)
+    if service.disposable_data and not vacancy.host and (only or asking.disks):
+        room = most_room(state.ledger, asking)
+        if not (room[state.ledger.table.row[only]] if only else room.any()):
+            return Opening(service, vacancy, None)
+    return Opening(asking, vacancy, only)
+
+
+def _rehearse(
+    state: PlanState, candidates: list[_Candidate], sizes: Counter[str]
+) -> list[tuple[_Candidate, Pick]]:
+    """Those that the rules allow, in an order that they allow, less any gang that falls short."""
+    while True:
+        passed = _in_allowed_order(state, candidates)
+        if len(passed) < len(candidates):
+            passed = max(passed, _in_given_order(state, candidates), key=len)
+        gangs = Counter(pick.service.key for _, pick in passed if pick.service.gang)
+        short = {key for key, number in gangs.items() if number < sizes[key]}
+        if not short:
+            return passed
+        candidates = [each for each in candidates if each.suggestion.service not in short]
+
+
+def _endangered(state: PlanState, picks: list[Pick]) -> set[str]:
+    """The pools whose required redundancy is against these, repairs apart."""
+    arrivals: dict[str, list[guard.Arrival]] = defaultdict(list)
+    with state.ledger.trial() as place:
+        for service, vacancy, host, _, claims in map(astuple, picks):
+            if vacancy.lost:
+                place(service, host, claims)
+            else:
+                arrivals[service.pool].append(guard.Arrival(service, host, claims))
+        return {pool for pool, own in arrivals.items() if guard.objection_to(state, own)}
+
+
+def _outranking(state: PlanState, passed_over: list[Opening], picks: list[Pick]) -> int | None:
+    """The highest priority that came after the proposal, and whose room it must not take."""
+    vacancies: dict[str, list[Vacancy]] = defaultdict(list)
+    for each in passed_over:
+        vacancies[each.service.key].append(each.vacancy)
+    lower = sorted(picks, key=lambda pick: pick.service.priority)
+    with state.ledger.trial() as place:
+        for service in sorted(map(state.ledger.service, vacancies), key=lambda s: -s.priority):
+            while lower and lower[-1].service.priority >= service.priority:
+                pick = lower.pop()
+                place(pick.service, pick.host, pick.claims)
+            if lower and could_fill(state, service, vacancies[service.key]):
+                return service.priority
+    return None
+
+
+def _in_allowed_order(
+    state: PlanState, candidates: list[_Candidate]
+) -> list[tuple[_Candidate, Pick]]:
+    """Spread and affinity may refuse now what they allow after others, so it goes in rounds."""
+    ledger, passed = state.ledger, list[tuple[_Candidate, Pick]]()
+
+    def turn(each: _Candidate) -> tuple[bool, bool]:
+        """What depends on usage goes first, and what needs no room goes last."""
+        return each.opening.service.oversubscribe, not why_kept(ledger, each.opening.service)
+
+    queues: dict[tuple[str, str], deque[_Candidate]] = defaultdict(deque)
+    for each in sorted(candidates, key=turn):
+        if each.opening.only in (None, each.suggestion.host):
+            queues[each.suggestion.service, each.suggestion.host].append(each)
+    with ledger.trial() as place:
+        before = -1
+        while before < len(passed):
+            before = len(passed)
+            for (_, host), queue in queues.items():
+                while queue:
+                    (service, vacancy, only), suggestion, _ = queue[0]
+                    claims = admitted(ledger, service, host, suggestion.claims, tied=bool(only))
+                    if claims is None:
+                        break
+                    place(service, host, claims)
+                    passed.append((queue.popleft(), Pick(service, vacancy, host, _WHY, claims)))
+    return passed
+
+
+def _in_given_order(
+    state: PlanState, candidates: list[_Candidate]
+) -> list[tuple[_Candidate, Pick]]:
+    """A search through the rules may have found the one order that they allow."""
+    passed = []
+    with state.ledger.trial() as place:
+        for each in sorted(candidates, key=lambda each: each.position):
+            (service, vacancy, only), host = each.opening, each.suggestion.host
+            claims = admitted(state.ledger, service, host, each.suggestion.claims, tied=bool(only))
+            if claims is not None and only in (None, host):
+                place(service, host, claims)
+                passed.append((each, Pick(service, vacancy, host, _WHY, claims)))
+    return passed
+
+
+def _within_limits(
+    dispatch: Dispatch, candidates: list[_Candidate], sizes: Counter[str]
+) -> tuple[list[_Candidate], list[_Candidate]]:
+    """Those for this cycle, and the rest. A gang is counted whole, at its first member."""
+    now, later, gangs, full = list[_Candidate](), list[_Candidate](), set(), set()
+    for each in candidates:
+        service = each.opening.service
+        if service.key not in gangs:
+            size = sizes[service.key] if service.gang else 1
+            if service.pool in full or dispatch.allowance(service, size) < size:
+                dispatch.spent(service, 0, 0, {}, size)
+                full.add(service.pool)
+                later.append(each)
+                continue
+            dispatch.spent(service, size, size, {}, 0)
+            if service.gang:
+                gangs.add(service.key)
+        now.append(each)
+    return now, later
+
+
+LEADER_BUDGET = 2.0  # seconds for which the leader holds placements back for the solver
+REPAIR_BUDGET = DEFAULT_TIME_LIMIT + 2.0  # as long as `check` had to make its promise, and more
+_PAIRS_PER_SECOND = 5_000
+_MAX_INSTANCES = 5_000  # a proposal is stored in one commit
+
+
+def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
+    """`pairs` are of a service and a host of its pool."""
+    return pairs <= _PAIRS_PER_SECOND * seconds and instances <= _MAX_INSTANCES
+
+
+def contested(
+    state: PlanState, actions: Sequence[Action], unfilled: Mapping[str, Sequence[Waiting]]
+) -> frozenset[str]:
+    """The services whose placements are worth deciding together. Ask just after the step."""
+    ledger = state.ledger
+    if is_repair_open(state, actions):
+        return state.undecided
+    refused = [key for key in unfilled if any(w.reason != NEXT_CYCLE for w in unfilled[key])]
+    starts = {(a.service, a.index, a.host) for a in actions if refused and a.kind == "start"}
+    started = Counter(key for key, _, _ in starts)
+    suspects = []
+    for service in map(ledger.service, refused if starts else ()):
+        rivals = (key for key in started if key != service.key)
+        if any(ledger.service(key).pool == service.pool for key in rivals):
+            vacancies = demand(state, service, slots_of(state, service)).vacancies
+            needed = len(vacancies) if service.gang else 1
+            if not why_kept(ledger, service) and _totals_hold(state, service, needed):
+                suspects.append((service, vacancies))
+    if not suspects:
+        return frozenset()
+    assignments = (assignment for key in started for assignment in ledger.assignments_of(key))
+    with ledger.without([c for c in assignments if (c.service, c.index, c.host) in starts]):
+        pools = {s.pool for s, left in suspects if _had_room(state, s, left, started[s.key])}
+    involved = [s for s in map(ledger.service, {*started, *unfilled}) if s.pool in pools]
+    hosts = Counter(host.pool for host in ledger.table.hosts)
+    if not is_tractable(sum(hosts[s.pool] for s in involved), len(starts), LEADER_BUDGET):
+        return frozenset()
+    # While a level is held back, the later ones must not overtake it.
+    return frozenset(service.key for service in involved) | {
+        key
+        for service in involved
+        for level, keys in state.levels[service.app].items()
+        if level_rank(level) > level_rank(service.start_level)
+        for key in keys
+    }
+
+
+def is_repair_open(state: PlanState, actions: Sequence[Action]) -> bool:
+    """Whether the step began a repair that the solver might yet complete."""
+    undecided = state.undecided
+    return bool(undecided) and any(a.kind == "start" and a.service in undecided for a in actions)
+
+
+def _totals_hold(state: PlanState, service: Service, count: int) -> bool:
+    ledger, table = state.ledger, state.ledger.table
+    hosts = table.is_open & table.in_pool(service.pool)
+    amounts = [
+        (table.free_cpu[hosts], service.cpu),
+        (table.free_memory[hosts], service.memory),
+        *(
+            (ledger.cards.of_kind(request.kind).free[hosts], request.count * request.share)
+            for request in service.task.devices
+        ),
+    ]
+    return all(np.maximum(free, 0).sum() >= count * size for free, size in amounts)
+
+
+def _had_room(state: PlanState, service: Service, left: list[Vacancy], placed: int) -> bool:
+    # The step's disks are on record by now, so they cannot be thought away.
+    room = most_room(state.ledger, service, ignoring=(StorageRule,))
+    if not any(not each.host or room[state.ledger.table.row[each.host]] for each in left):
+        return False
+    return int(room.sum()) >= placed + (len(left) if service.gang else 1)

@@ -1,0 +1,77 @@
+"""Operators' jobs, on their way into the queue."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from serviced_sched.model.errors import Blocked, NotFound
+from serviced_sched.model.job import (
+    NO_OPTIONS,
+    Job,
+    JobOptions,
+    JobState,
+    check_reason,
+    job_number,
+    last_ids,
+)
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.queue import filters
+from serviced_sched.planning.queue.admission import depending, verdicts
+
+
+def watermark(snapshot: Snapshot) -> tuple[int, int]:
+    """The last number given by an API, and by a leader."""
+    last = last_ids(snapshot.jobs)
+    return job_number(last.get(False, "0")), job_number(last.get(True, "0"))
+
+
+def numbered(snapshot: Snapshot, jobs: Iterable[Job], now: float) -> list[Job]:
+    first = watermark(snapshot)[0] + 1
+    return [replace(job, id=str(n), submitted=now) for n, job in enumerate(jobs, first)]
+
+
+def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, str]:
+    """What each would wait for, if it would wait."""
+    renewed = {job.service for job in new if job.is_update}
+    others = (job for job in snapshot.open_jobs() if not (job.is_update and job.service in renewed))
+    ahead = sorted((job for job in others if not job.cancelled), key=lambda job: job.submitted)
+    found = verdicts(snapshot, [*ahead, *new], now) if new else {}
+    return {job.id: found[job.id].why for job in new if found[job.id].why}
+
+
+def submitted(
+    snapshot: Snapshot, jobs: Sequence[Job], now: float, by: str, options: JobOptions = NO_OPTIONS
+) -> list[Job]:
+    """Raises Blocked if one could never run, so that nothing is stored."""
+    check_reason(options.reason)
+    for dependency in options.after:
+        if dependency.job not in snapshot.jobs:
+            raise NotFound(f"no job {dependency.job!r} to come after; `jobs` lists them")
+    given = {"by": by, "priority": options.priority, "after": options.after}
+    asked = (replace(job, reason=options.reason or job.reason, **given) for job in jobs)
+    new = numbered(snapshot, asked, now)
+    rules = filters.deciding(snapshot.filters.values(), new)
+    renewed = {job.service for job in new if job.is_update}
+
+    def fate(name: str) -> JobState:
+        other, status = snapshot.jobs[name], snapshot.status(snapshot.jobs[name])
+        if status.is_open and other.cancelled:
+            return "cancelled"
+        is_replaced = status.is_open and other.is_update and other.service in renewed
+        return "superseded" if is_replaced else status.state
+
+    for job in new:
+        if (verdict := depending(job, fate)) and verdict.state != "queued":
+            own = any(snapshot.status(snapshot.jobs[d.job]).is_open for d in job.after)
+            hint = "; an update supersedes its service's open one, so `jobs watch` that first"
+            raise Blocked(
+                f"the {job.kind} could never run, so nothing was changed: {verdict.why}"
+                + hint * (own and verdict.why.endswith("superseded"))
+            )
+        if (rule := rules.get(job.id)) and rule.action == "reject":
+            subject = job.service or job.host or job.pool or "the cluster"
+            raise Blocked(
+                f"{filters.describe(rule)} rejects the {job.kind} of {subject}, so nothing was "
+                "changed; `jobs filters` lists the rules"
+            )
+    return new

@@ -1,0 +1,78 @@
+"""A pool's optional limits on how fast work is handed out."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from serviced_sched.model.service import Service
+from serviced_sched.model.units import counted
+from serviced_sched.planning.state import PlanState
+
+NEXT_CYCLE = "waiting for a later cycle, by its pool's dispatch limits"
+
+
+class Dispatch:
+    """Slots that were tried and did not fit sit out until the rest have had a turn."""
+
+    def __init__(self, state: PlanState) -> None:
+        self._state = state
+        self._considered: Counter[str] = Counter()  # by pool
+        self._placed: Counter[str] = Counter()
+        self._sitting_out: dict[str, tuple[Service, dict[int, str]]] = {}  # each slot's reason
+        self._untried = False  # some have yet to have their turn
+        self._outdated = False  # something was placed since one was refused
+
+    @property
+    def deferred(self) -> bool:
+        """Whether this cycle has left work that the next will take up."""
+        return self._untried or self._outdated
+
+    def begin_cycle(self) -> None:
+        if not self._untried:
+            self._sitting_out.clear()
+            self._outdated = False
+        self._untried = False
+        self._considered.clear()
+        self._placed.clear()
+
+    def sitting_out(self, service: Service) -> Mapping[int, str]:
+        """A new definition gets a new turn."""
+        tried, reasons = self._sitting_out.get(service.key, (service, {}))
+        return reasons if tried is service else {}
+
+    def allowance(self, service: Service, wanted: int) -> int:
+        """A gang that is larger than a limit gets a cycle to itself."""
+        pool, allowed = self._state.snapshot.pool(service.pool), wanted
+        limits = (
+            (pool.considered_per_cycle, self._considered),
+            (pool.placed_per_cycle, self._placed),
+        )
+        for limit, used in limits:
+            if limit and not (service.gang and not used[pool.name]):
+                allowed = min(allowed, max(0, limit - used[pool.name]))
+        return 0 if service.gang and allowed < wanted else allowed
+
+    def spent(
+        self, service: Service, considered: int, placed: int, refused: Mapping[int, str], left: int
+    ) -> None:
+        self._considered[service.pool] += considered
+        self._placed[service.pool] += placed
+        self._untried |= left > 0
+        self._outdated |= bool(placed and self._sitting_out)
+        pool = self._state.snapshot.pool(service.pool)
+        if refused and (pool.considered_per_cycle or pool.placed_per_cycle):
+            self._sitting_out[service.key] = service, {**self.sitting_out(service), **refused}
+
+
+def why_not_start(state: PlanState, host: str) -> str:
+    """Empty unless as many copies are on their way up there as its pool allows."""
+    limit = state.snapshot.pool(state.snapshot.hosts[host].pool).starting_per_host
+    if not limit:
+        return ""
+    assignments = (
+        assignment
+        for assignment in state.ledger.assignments_on(host)
+        if assignment.goal in ("run", "overlap")
+    )
+    reports = map(state.snapshot.report, assignments)
+    starting = sum(not (report.ready or report.is_failing) for report in reports)
+    return f"{host} starts {counted(limit, 'instance')} at a time" if starting >= limit else ""

@@ -1,0 +1,453 @@
+"""Clearing away the copies that have ended, or that their slot has no more use for.
+
+One service's next steps towards what its definition asks.
+"""
+
+from itertools import groupby
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.model.action import Waiting
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement.rules.eligibility import RequiresRule
+from serviced_sched.placement.rules.volumes import VolumeRule
+from serviced_sched.placement.usage.shared_mounts import common_mounts
+from serviced_sched.planning import bad_hosts, host_loss, permits, standbys
+from serviced_sched.planning.host_loss import is_gone
+from serviced_sched.planning.place import Reasons, could_fill, fill
+from serviced_sched.planning.rate_limits import Dispatch
+from serviced_sched.planning.replace import rollout, steps
+from serviced_sched.planning.replace.successors import Successor, stopping_first
+from serviced_sched.planning.slots import (
+    Demand,
+    Slot,
+    Vacancy,
+    demand,
+    has_completed,
+    is_current,
+    slots_of,
+)
+from serviced_sched.planning.start_order import Gates
+from serviced_sched.planning.start_version import version_to_start
+from serviced_sched.planning.state import PlanState
+from serviced_sched.planning.volumes import (
+    awaits_former_self,
+    why_being_removed,
+    why_data_is_not_free,
+)
+
+
+def tidy(state: PlanState, service: Service) -> None:
+    """Leave each slot at most one active copy, one successor that can still succeed it, and one
+    standby."""
+    freed = False
+    for _, group in groupby(
+        state.ledger.assignments_of(service.key), lambda assignment: assignment.index
+    ):
+        assignments = list(group)
+        if len(assignments) == 1 and assignments[0].is_active:
+            continue
+        _tidy_standbys(state, service, assignments)
+        _tidy_rivals(state, service, assignments)
+        for assignment in (assignment for assignment in assignments if assignment.goal == "stop"):
+            if is_gone(state, assignment):
+                state.forget(assignment, f"{assignment.host} is lost")
+            elif state.snapshot.report(assignment).phase == "stopped":
+                state.forget(assignment, "it has stopped")
+                freed = True
+    for slot in slots_of(state, service).values() if freed else ():
+        new = slot.successor
+        old = (assignment.host for assignment in (slot.active, *slot.stopping) if assignment)
+        if new and new.goal == "follow" and new.host not in old:
+            state.set_goal(new, "hold", "inherit", "its predecessor has stopped")
+
+
+def _tidy_standbys(state: PlanState, service: Service, assignments: list[Assignment]) -> None:
+    spare = [assignment for assignment in assignments if assignment.goal == "standby"]
+    occupied = any(assignment.is_active or assignment.is_successor for assignment in assignments)
+    if occupied and service.standby and service.state in ("running", "paused"):
+        spare = spare[:-1]
+    for assignment in spare:
+        state.forget(assignment, "it is no longer needed")
+
+
+def _tidy_rivals(state: PlanState, service: Service, assignments: list[Assignment]) -> None:
+    """A leader may have fallen between the two writes of a step, leaving two active or none."""
+    active = sorted(
+        (assignment for assignment in assignments if assignment.is_active),
+        key=lambda c: _worth(state, c),
+    )
+    for duplicate in active[:-1]:
+        state.stop(duplicate, "its slot has another copy")
+    old = active[-1] if active else None
+    wanted = service.state == "running"
+    for new in (assignment for assignment in assignments if assignment.is_successor):
+        runs = new.goal == "overlap"
+        if wanted and runs and (not old or (is_gone(state, old) and state.is_expected(new))):
+            if old:
+                state.forget(old, f"{old.host} is lost")
+            state.set_goal(new, "run", "promote", "its predecessor has gone")
+        elif not (
+            wanted
+            and (
+                _is_wanted(state, service, new)
+                or (not old and _is_last_resort(state, service, assignments))
+            )
+            and _is_within_reach(state, old, new)
+            and not _would_leave_data(state, service, new)
+        ):
+            state.stop(new, "it is no longer needed")
+            continue
+        wanted = False
+
+
+def _is_wanted(state: PlanState, service: Service, new: Assignment) -> bool:
+    return is_current(new, service) or is_current(new, version_to_start(state, service))
+
+
+def _is_within_reach(state: PlanState, old: Assignment | None, new: Assignment) -> bool:
+    """A successor has its host's grace, unless giving it up costs no container.
+
+    With no predecessor it may: the vacancy could preempt others, or restart its whole service.
+    """
+    if not old or new.goal == "overlap":
+        return state.is_expected(new)
+    return all(map(state.is_expected if "together" in new.marks else state.in_contact, (old, new)))
+
+
+def _would_leave_data(state: PlanState, service: Service, new: Assignment) -> bool:
+    """Its host may have been chosen before a worker reported that its predecessor has data."""
+    volumes = state.ledger.volumes
+    if service.disposable_data or not volumes.may_have_data(service):
+        return False
+    if any(stored.record.exists for stored in volumes.left_behind(service, new.index, new.host)):
+        return True
+    return bool(new.tried) and _would_split_mount(state, service, new)
+
+
+def _would_split_mount(state: PlanState, service: Service, new: Assignment) -> bool:
+    """It left a broken host with a mount that was its alone, which others may have joined since."""
+    ledger, own = state.ledger, (service.key, new.index)
+    rule = ledger.rule(VolumeRule)
+    known = (ledger.volumes.locations(volume) for _, volume in common_mounts(service))
+    users = (user for records in known for record in records.values() for user in record.users)
+    if rule.is_one_per_host(service) or all(user == own for user in users):
+        return False
+    room = rule.room(service)
+    return room is not None and not room[ledger.table.row[new.host]]
+
+
+def _is_last_resort(state: PlanState, service: Service, assignments: list[Assignment]) -> bool:
+    """Whether an outdated successor with no active predecessor is kept.
+
+    A hold lets no other be placed, and one may yet come while the predecessor stops.
+    """
+    return service.held or any(
+        assignment.goal == "stop"
+        and not is_gone(state, assignment)
+        and state.snapshot.report(assignment).phase != "stopped"
+        for assignment in assignments
+    )
+
+
+def _worth(state: PlanState, assignment: Assignment) -> tuple[bool, bool, bool]:
+    return (
+        assignment.host not in state.lost,
+        state.in_contact(assignment),
+        state.snapshot.report(assignment).ready,
+    )
+
+
+_STUCK = "stuck"
+_RESTING_GOALS = {"running": "run", "paused": "pause"}
+
+
+class Reconciled(NamedTuple):
+    waiting: tuple[Waiting, ...]
+    was_due: bool  # whether any vacancy had its turn
+
+
+def reconcile(
+    state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: str = ""
+) -> Reconciled:
+    """Take every step that is possible now, and say why the other slots wait.
+
+    `hold` is a reason to fill none of its vacancies.
+    """
+    verdict: Reconciled | None = state.findings.get((_STUCK, service.key))
+    if verdict and not hold and _awaits_only_room(state, gates, service):
+        return verdict
+    reasons, was_due, changes = Reasons(), False, state.changes
+    if state.ledger.unordered(service.key):
+        tidy(state, service)
+        host_loss.renew_leases(state, service)
+        host_loss.record_completions(state, service)
+        permits.pass_on_settings(state, service)
+        permits.grant_permits(state, gates, service)
+    if service.state == "running":
+        was_due = _run(state, gates, dispatch, service, reasons, hold)
+        for slot in slots_of(state, service).values() if service.standby else ():
+            if why := standbys.reconcile_standby(state, service, slot):
+                reasons.add(why, [slot.index])
+    else:
+        why_data_is_not_free(state, service)  # a renamed service takes its data in any state
+        _wind_down(state, gates, service, reasons)
+        if job := state.jobs.update_of(service.key):  # of a paused service
+            state.jobs.revise(job, idle=True)
+    verdict = Reconciled(reasons.waiting(), was_due)
+    is_idle = was_due and changes == state.changes and len(verdict.waiting) == 1
+    if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
+        state.findings[_STUCK, service.key] = verdict
+    return verdict
+
+
+def is_stuck(state: PlanState, key: str) -> bool:
+    """Whether it was found to have no room, and nothing has been edited since."""
+    return (_STUCK, key) in state.findings
+
+
+def _awaits_only_room(state: PlanState, gates: Gates, service: Service) -> bool:
+    return not gates.before_start(service) and is_at_rest(state, service)
+
+
+def _has_no_room(state: PlanState, service: Service) -> bool:
+    """Whether it is certain to find none until the next edit, whatever workers report."""
+    ledger, pool = state.ledger, state.snapshot.pool(service.pool)
+    return not (
+        pool.considered_per_cycle
+        or pool.placed_per_cycle
+        or service.standby
+        or ledger.volumes.may_have_data(service)
+        or not ledger.rule(RequiresRule).is_steady(service)
+        or ledger.room(service).any()
+    )
+
+
+def prepare(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
+    """Take the steps that come before placing, and give the vacancies whose turn has come."""
+    unheard = Reasons()
+    tidy(state, service)
+    if service.state != "running":
+        _wind_down(state, gates, service, unheard)
+        return []
+    slots = slots_of(state, service)
+    if service.change_options and any(slot.occupant for slot in slots.values()):
+        return []  # filling one may restart them all, which `reconcile` decides
+    gate = why_data_is_not_free(state, service) or gates.before_start(service)
+    wanted = demand(state, version_to_start(state, service), slots)
+    _stop_surplus(state, service, slots, wanted)
+    _resume(state, gates, service, slots, gate, unheard)
+    return _open_vacancies(state, gates, service, wanted, gate, unheard)
+
+
+def is_at_rest(state: PlanState, service: Service) -> bool:
+    """Whether no report from a worker could call for another step."""
+    if state.jobs.update_of(service.key) or awaits_former_self(state, service):
+        return False
+    goal = _RESTING_GOALS.get(service.state)
+    is_leased, revision, restarts = (
+        service.on_disconnect == "stop",
+        service.revision,
+        service.restarts,
+    )
+    supervision = service.supervision
+    for assignment in state.ledger.unordered(service.key):
+        if assignment.goal != goal:
+            if assignment.goal == "standby":
+                continue
+            return False
+        if (is_leased or assignment.lease) and not host_loss.has_right_lease(
+            state, service, assignment
+        ):
+            return False
+        if goal == "run" and (
+            assignment.revision != revision
+            or assignment.restarts != restarts
+            or assignment.tried
+            or assignment.permit
+            or (assignment.supervision is not supervision and assignment.supervision != supervision)
+            or (
+                assignment.host in state.stumbling
+                and permits.awaits_leader(service, state.snapshot.report(assignment))
+            )
+        ):
+            return False
+    return True
+
+
+def is_complete(state: PlanState, service: Service) -> bool:
+    """A quick way to tell that `reconcile` would do nothing, which holds for most services."""
+    assignments = state.ledger.unordered(service.key)
+    return (
+        service.state == "running"
+        and len(assignments) == service.instances
+        and not (service.standby or service.change_options)
+        and len({assignment.index for assignment in assignments if assignment.goal == "run"})
+        == len(assignments)
+        and not (state.lost and any(assignment.host in state.lost for assignment in assignments))
+        and is_at_rest(state, service)
+    )
+
+
+def _run(
+    state: PlanState,
+    gates: Gates,
+    dispatch: Dispatch,
+    service: Service,
+    reasons: Reasons,
+    hold: str,
+) -> bool:
+    if service.held:
+        _call_off_successors(state, service)
+    gate = why_data_is_not_free(state, service) or gates.before_start(service)
+    slots, changes = slots_of(state, service), state.changes
+    starting = version_to_start(state, service)
+    wanted = demand(state, starting, slots)
+    option = _restarts_all(state, starting, slots, wanted, may_start=not (gate or hold))
+    _stop_surplus(state, service, slots, wanted)
+    if option:
+        _replace_all(state, starting, slots, option)
+    elif slots:
+        _resume(state, gates, service, slots, gate, reasons)
+        steps.advance(state, service, slots_of(state, service).values(), reasons)
+        if not gate:
+            bad_hosts.try_elsewhere(state, service, slots_of(state, service).values())
+    vacancies = _open_vacancies(state, gates, service, wanted, gate or hold, reasons)
+    before_filling = state.changes
+    fill(state, dispatch, starting, vacancies, reasons, together=bool(option))
+    if starting is not service:  # instances of the old version are no progress of the update
+        changes += state.changes - before_filling
+
+    job, queued = state.jobs.update_of(service.key), rollout.why_not_begun(state, service)
+    if job and job.kind != "rollback" and not gate:
+        gate = gates.before_update(service)
+    if queued or (job and gate):
+        outdated = steps.outdated(state, service, slots_of(state, service).values())
+        reasons.add(
+            f"to be replaced; {queued or gate}", (assignment.index for assignment in outdated)
+        )
+    elif job and not option:
+        steps.begin(state, service, slots_of(state, service).values(), reasons)
+    if job and not queued:
+        rollout.follow(state, service, job, acted=state.changes > changes, gated=bool(gate))
+    return bool(vacancies)
+
+
+def _call_off_successors(state: PlanState, service: Service) -> None:
+    """One whose predecessor has been told to stop carries on, or the instance would stay down."""
+    for slot in slots_of(state, service).values():
+        new = slot.successor
+        if new and "together" not in new.marks and (slot.active or "displacing" in new.marks):
+            state.stop(new, "its service is held")
+
+
+def _resume(
+    state: PlanState,
+    gates: Gates,
+    service: Service,
+    slots: dict[int, Slot],
+    gate: str,
+    reasons: Reasons,
+) -> None:
+    active = (slot.active for slot in slots.values() if slot.active)
+    paused = [
+        assignment
+        for assignment in active
+        if assignment.goal == "pause" and assignment.host not in state.lost
+    ]
+    if paused and gate:
+        reasons.add(gate, (assignment.index for assignment in paused))
+        gates.expect_start(service)
+        return
+    for assignment in paused:
+        state.set_goal(assignment, "run", "resume", "started")
+
+
+def _replace_all(state: PlanState, service: Service, slots: dict[int, Slot], why: str) -> None:
+    for slot in slots.values():
+        if slot.successor and "together" in slot.successor.marks:
+            continue
+        if slot.active and state.in_contact(slot.active):
+            if slot.successor:
+                state.stop(slot.successor, why)
+            if isinstance(found := stopping_first(state, service, slot.active), Successor):
+                new = replace(found.assignment, marks=("together",))
+                state.assign(new, "replace", why, slot.active.host)
+
+
+def _open_vacancies(
+    state: PlanState, gates: Gates, service: Service, wanted: Demand, gate: str, reasons: Reasons
+) -> list[Vacancy]:
+    """Those whose turn has come."""
+    open_now = []
+    for vacancy in wanted.vacancies:
+        if behind := vacancy.behind:
+            reasons.add(host_loss.why_behind(state, behind), [vacancy.slot])
+            if state.in_contact(behind):
+                gates.expect_start(service)
+        elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
+            reasons.add(gate, [vacancy.slot])
+            gates.expect_start(service)
+        elif why := why_being_removed(state, service, vacancy.slot):
+            reasons.add(why, [vacancy.slot])
+        else:
+            open_now.append(vacancy)
+    if service.gang and len(open_now) < len(wanted.vacancies):
+        reasons.add("waiting for the rest of its gang", (vacancy.slot for vacancy in open_now))
+        return []
+    return open_now
+
+
+def _restarts_all(
+    state: PlanState, service: Service, slots: dict[int, Slot], wanted: Demand, may_start: bool
+) -> str | None:
+    """The change option that calls for a fresh start, if any.
+
+    A vacancy counts only if it can be filled now. Otherwise a service that does not quite fit
+    would restart for ever.
+    """
+    if not service.change_options or not may_start:
+        return None
+    if not any(slot.occupant and slot.occupant.host not in state.lost for slot in slots.values()):
+        return None
+    if "restartAllOnInstanceZeroDown" in service.change_options:
+        zero = [vacancy for vacancy in wanted.vacancies if vacancy.slot == 0]
+        return "restartAllOnInstanceZeroDown" if could_fill(state, service, zero) else None
+    changed = wanted.surplus or could_fill(state, service, wanted.vacancies)
+    return "restartAllOnInstanceChanged" if changed else None
+
+
+def _stop_surplus(
+    state: PlanState, service: Service, slots: dict[int, Slot], wanted: Demand
+) -> None:
+    per_host = service.instances == PER_HOST
+    if per_host and service.held:  # its surplus comes of an update, not of scaling down
+        return
+    reason = "not needed on this host" if per_host else f"scaled to {service.instances}"
+    for slot in wanted.surplus:
+        for assignment in filter(None, (slot.standby, slot.successor, slot.active)):
+            state.stop(assignment, reason)
+        del slots[slot.index]
+
+
+def _wind_down(state: PlanState, gates: Gates, service: Service, reasons: Reasons) -> None:
+    slots = slots_of(state, service)
+    pausing = service.state == "paused"
+    if pausing:
+        _stop_surplus(state, service, slots, demand(state, service, slots))
+    active = (slot.active for slot in slots.values() if slot.active)
+    for assignment in (c for slot in slots.values() for c in slot.stopping if c.host in state.lost):
+        reasons.add(host_loss.why_behind(state, assignment), [assignment.index])
+    assignments = [
+        assignment for assignment in active if not (pausing and assignment.goal == "pause")
+    ]
+    if assignments and (gate := gates.before_stop(service)):
+        reasons.add(gate, (assignment.index for assignment in assignments))
+        return
+    for assignment in reversed(assignments):
+        if pausing:
+            state.set_goal(assignment, "pause", "pause", "paused")
+        else:
+            state.stop(assignment, service.state)

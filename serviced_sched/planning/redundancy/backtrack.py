@@ -1,0 +1,193 @@
+"""Every arrangement of one loss, tried through the rules for as long as the allowance lasts."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
+from itertools import combinations, product
+from typing import TypeAlias
+
+import numpy as np
+
+from serviced_sched.model.devices import claimed_devices, device_claim
+from serviced_sched.model.service import Service
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.planning.redundancy.greedy import (
+    Arrangement,
+    Seat,
+    accepted,
+    arrangement,
+    by_fit,
+    by_totals,
+    depends_on_order,
+    greedily,
+    kinds_of,
+    options,
+    seated,
+)
+from serviced_sched.planning.redundancy.losses import Need
+
+WORK = 4000  # questions to the rules, for one loss
+_MAX_IMPROVED = 200  # instances; with more, counted work is too dear and seldom enough
+_MAX_REMEMBERED = 1_000_000  # entries, over all the states that a search has seen
+
+Allowance = Callable[[int], bool]  # takes some work, and says whether there was that much left
+_Branch: TypeAlias = Generator["Arrangement | _Branch", None, None]
+
+
+class Work:
+    """An allowance that is counted, so that the outcome does not depend on a clock."""
+
+    def __init__(self, amount: int = WORK, shared: "Work | None" = None) -> None:
+        self._left, self._shared = amount, shared
+
+    def __call__(self, amount: int) -> bool:
+        self._left -= amount
+        return self._left >= 0 and (not self._shared or self._shared(amount))
+
+
+def arrange(ledger: Ledger, needs: Sequence[Need], allowance: Allowance) -> Arrangement:
+    return improve(ledger, needs, greedily(ledger, needs), allowance)
+
+
+def improve(
+    ledger: Ledger, needs: Sequence[Need], best: Arrangement, allowance: Allowance
+) -> Arrangement:
+    """First whether all fit, which prunes far more; then how few need be left out."""
+    with suppress(_Spent):
+        while not best.is_best and len(needs) <= _MAX_IMPROVED:
+            best = _tightened(ledger, needs, best, allowance)
+    return best
+
+
+def decide(
+    ledger: Ledger, needs: Sequence[Need], best: Arrangement, allowance: Allowance
+) -> Arrangement:
+    """Only whether all fit, however many they are."""
+    with suppress(_Spent):
+        return best if best.is_decided else _tightened(ledger, needs, best, allowance)
+    return best
+
+
+def _tightened(
+    ledger: Ledger, needs: Sequence[Need], best: Arrangement, allowance: Allowance
+) -> Arrangement:
+    """One that meets the bound, or else the same with a higher bound."""
+    found = _Search(ledger, needs, best.least, allowance).run()
+    return (found or best)._replace(least=best.least + (not found))
+
+
+class _Spent(Exception):
+    pass
+
+
+class _Search:
+    """For an arrangement that leaves no more than `spare` out."""
+
+    def __init__(
+        self, ledger: Ledger, needs: Sequence[Need], spare: int, allowance: Allowance
+    ) -> None:
+        self._ledger, self._needs, self._spare, self._allowance = ledger, needs, spare, allowance
+        self._ordered = {need.assignment for need in needs if depends_on_order(ledger, need)}
+        self._seats: list[Seat] = []
+        self._path: list[object] = []
+        self._seen: set[object] = set()
+        self._remembered = 0
+
+    def run(self) -> Arrangement | None:
+        """Depth first, on a stack of its own, since it goes one deeper for each instance."""
+        stack = [self._extend(kinds_of(self._needs), 0)]
+        try:
+            while stack:
+                step = next(stack[-1], None)
+                if isinstance(step, Arrangement):
+                    return step
+                if step is None:
+                    stack.pop()
+                else:
+                    stack.append(step)
+            return None
+        finally:
+            for branch in reversed(stack):
+                branch.close()  # which takes its seat out of the ledger
+
+    def _extend(self, kinds: list[list[Need]], skipped: int) -> _Branch:
+        ledger, kinds = self._ledger, [kind for kind in kinds if kind]
+        if skipped + sum(map(len, kinds)) <= self._spare:
+            found = arrangement(self._needs, self._seats)
+            if len(found.left) <= self._spare:
+                yield found
+        if not kinds or skipped > self._spare:
+            return
+        if not self._allowance(len(kinds) + 2):
+            raise _Spent
+        turns = self._turns(kinds, skipped)
+        # Where order does not matter, it is enough to branch on the one with the fewest hosts.
+        for number in turns if self._ordered else turns[:1]:
+            need, *others = kinds[number]
+            asking, room = options(ledger, need)
+            rest = [*kinds[:number], others, *kinds[number + 1 :]]
+            for row in accepted(ledger, asking, by_fit(ledger, asking, room, tightest=True)):
+                for claims in _claims(ledger, asking, row):
+                    seat = Seat(need, asking, ledger.table.names[row], claims)
+                    yield from self._after(seat, rest, skipped)
+        if turns and not self._ordered:
+            yield self._extend([kinds[n] for n in turns[1:]], skipped + len(kinds[turns[0]]))
+
+    def _turns(self, kinds: list[list[Need]], skipped: int) -> list[int]:
+        """The kinds, those with the fewest hosts first; none if too many must be left out."""
+        ledger = self._ledger
+        rooms = [options(ledger, kind[0])[1] for kind in kinds]
+        hosts = ledger.table.is_open if self._ordered else np.logical_or.reduce(rooms)
+        short = sum(
+            max(len(kind) - int(room.sum()), 0)
+            for kind, room in zip(kinds, rooms, strict=True)
+            if kind[0].assignment not in self._ordered
+        )
+        if skipped + max(short, by_totals(ledger, kinds, hosts)) > self._spare:
+            return []
+        return sorted(range(len(kinds)), key=lambda n: (np.count_nonzero(rooms[n]), rooms[n].sum()))
+
+    def _after(self, seat: Seat, rest: list[list[Need]], skipped: int) -> _Branch:
+        kind = seat.need.assignment if seat.need.service.disks else seat.need.assignment.service
+        self._seats.append(seat)
+        self._path.append((kind, seat.host, seat.claims))
+        if self._is_new(rest):
+            with seated(self._ledger, [seat]):
+                yield self._extend(rest, skipped)
+        del self._seats[-1], self._path[-1]
+
+    def _is_new(self, rest: list[list[Need]]) -> bool:
+        state = (
+            frozenset(Counter(self._path).items()),
+            frozenset(k[0].assignment for k in rest if k),
+        )
+        if state in self._seen:
+            return False
+        if self._remembered > _MAX_REMEMBERED:
+            self._seen, self._remembered = set(), 0
+        self._seen.add(state)
+        self._remembered += sum(map(len, state))
+        return True
+
+
+def _claims(ledger: Ledger, service: Service, row: int) -> Iterator[tuple[str, ...]]:
+    """With each choice of cards that differs in more than their names."""
+    others = [
+        c for c in ledger.claims(service, ledger.table.names[row]) if not claimed_devices([c])
+    ]
+    choices = []
+    for request in service.task.devices:
+        cards = ledger.cards.of_kind(request.kind)
+        alike: dict[tuple[int, str], list[str]] = {}
+        for card in np.flatnonzero(cards.usable(request)[row]).tolist():
+            device = cards.devices[row][card]
+            claim = device_claim(device.id, request.share)
+            alike.setdefault((int(cards.free[row, card]), device.model), []).append(claim)
+        needed = cards.needed(request, row)
+        lots = [(lot, claim) for lot in sorted(alike) for claim in alike[lot][:needed]]
+        distinct: dict[object, list[str]] = {}
+        for chosen in combinations(lots, needed):
+            distinct.setdefault(tuple(lot for lot, _ in chosen), [claim for _, claim in chosen])
+        choices.append(distinct.values())
+    for cards_chosen in product(*choices):
+        yield *others, *(claim for claims in cards_chosen for claim in claims)

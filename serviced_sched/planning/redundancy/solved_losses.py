@@ -1,0 +1,41 @@
+"""In a large pool most losses are alike, and the seats found for one will do for the next."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.placement.table import Mask
+from serviced_sched.planning.redundancy.bounds import likenesses
+from serviced_sched.planning.redundancy.greedy import Arrangement
+from serviced_sched.planning.state import PlanState
+
+_MAX_KEPT = 32
+
+
+class SolvedLosses:
+    """Of one state of the ledger."""
+
+    def __init__(self, state: PlanState) -> None:
+        self._state, self._row = state, state.ledger.table.row
+        self._known: list[tuple[Counter[Hashable], list[int]]] = []
+
+    def cover(self, gone: Mask, assignments: Iterable[Assignment]) -> bool:
+        """Whether as many such instances were seated before, on hosts that this loss leaves."""
+        counts = self._count(assignments)
+        if not self._state.ledger.subnets.has_spare(counts.total()):
+            return False  # services that are otherwise alike may not share a subnet
+        wanted = counts.items()
+        return any(
+            all(seated[kind] >= number for kind, number in wanted) and not gone[rows].any()
+            for seated, rows in reversed(self._known)
+        )
+
+    def add(self, found: Arrangement) -> None:
+        seated = self._count(seat.need.assignment for seat in found.seats)
+        del seated[None]
+        rows = [self._row[seat.host] for seat in found.seats]
+        self._known = [*self._known[1 - _MAX_KEPT :], (seated, rows)]
+
+    def _count(self, assignments: Iterable[Assignment]) -> Counter[Hashable]:
+        likeness = likenesses(self._state)
+        return Counter(likeness.get(assignment.service) for assignment in assignments)

@@ -1,0 +1,1 @@
+"""Replacing an instance, for an update, a drain or a move."""

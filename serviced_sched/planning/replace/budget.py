@@ -1,0 +1,180 @@
+"""How many of a service's instances may be replaced, or be down, at once."""
+
+from collections.abc import Collection
+from math import inf
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.mounts import is_data, is_own
+from serviced_sched.model.service import Service, UpdatePolicy
+from serviced_sched.planning.slots import Slot, is_current
+from serviced_sched.planning.state import PlanState
+
+# A copy that has exited once is ready again between crashes, so it has to last this long.
+RECOVERY = 30.0
+_TRIES = 3  # of a pull or a start, before a passing fault counts as a failure
+
+
+def policy_of(state: PlanState, service: Service) -> UpdatePolicy:
+    """A rollback may have a pace of its own, which later moves do not inherit."""
+    job = state.jobs.update_of(service.key) if service.rollback_config else None
+    own = service.rollback_config if job and job.kind == "rollback" else None
+    return own or service.update_config
+
+
+def stops_first_for_data(state: PlanState, service: Service) -> bool:
+    """Whether a second copy beside the first would be a second writer of its data.
+
+    `order: start-first` allows that only on a mount that instances may share in any case.
+    """
+    volumes, mounts = state.ledger.volumes, service.task.volumes
+    if any(volume.size and not volume.read_only for volume in mounts):
+        return True
+    if service.disposable_data or not volumes.may_have_data(service):
+        return False
+    written = [volume for volume in mounts if is_data(volume) and not volume.read_only]
+    if any(map(is_own, written)) or volumes.has_image_volumes(service):
+        return True
+    return bool(written) and policy_of(state, service).order != "start-first"
+
+
+def data_outranks_minimum(state: PlanState, service: Service) -> bool:
+    """Whether an update that may have no instance down stops one all the same.
+
+    That is so where the definition leads one to expect an overlap, which the data then forbids.
+    With `stop-first`, or a volume and the default order, the update is refused instead.
+    """
+    order = policy_of(state, service).order
+    has_volume = any(volume.type == "volume" for volume in service.task.volumes)
+    if order == "stop-first" or (order == "auto" and has_volume):
+        return False
+    return stops_first_for_data(state, service)
+
+
+class Budget:
+    """Updates and moves draw on the same one. Lists hold slots' indexes."""
+
+    def __init__(self, state: PlanState, service: Service, slots: Collection[Slot]) -> None:
+        self._state, self._service = state, service
+        self._policy = policy = policy_of(state, service)
+        occupied = (1 for slot in slots if slot.occupant)
+        self.wanted = service.instances if isinstance(service.instances, int) else sum(occupied)
+        self.minimum = service.minimum_of(self.wanted)
+        if self.minimum == self.wanted > 0 and _must_stop_to_update(state, service, slots):
+            self.minimum -= 1
+        self.batch = policy.parallelism or inf
+        lively = [slot for slot in slots if not _is_quiet(state, slot, policy)]
+        self.ready = len(slots) - len(lively)
+        self.ready += sum(1 for slot in lively if slot.active and serves(state, slot.active))
+        newest = (slot.successor or slot.active for slot in lively)
+        current = [
+            assignment for assignment in newest if assignment and is_current(assignment, service)
+        ]
+        self.failed = [c for c in current if has_failed(state, c) or _crashed_in_rollout(state, c)]
+        self.is_halted = (
+            policy.failure_action != "continue"
+            and len(self.failed) > policy.max_failure_ratio * self.wanted
+        )
+        excused = set() if self.is_halted else {assignment.index for assignment in self.failed}
+        self.down: list[int] = []  # that the present version has yet to bring back
+        self.moving: list[int] = []  # that have a second copy
+        for slot in (slot for slot in lively if slot.index not in excused):
+            second = slot.successor or any(map(state.in_contact, slot.stopping))
+            if slot.active and second:
+                self.moving.append(slot.index)
+            elif self._is_awaited(slot.active) if slot.active else second:
+                self.down.append(slot.index)
+
+    def may_stop(self, assignment: Assignment) -> bool:
+        return self.ready > self.minimum or not serves(self._state, assignment)
+
+    def stopped(self, assignment: Assignment) -> None:
+        self.ready -= serves(self._state, assignment)
+        self.down.append(assignment.index)
+
+    def in_the_way(self, *, overlapping: bool = False) -> int | None:
+        """A slot to wait for before another begins. A move that costs nothing waits for less."""
+        busy = self.moving if overlapping else self.down + self.moving
+        return busy[0] if len(busy) >= self.batch else None
+
+    def _is_awaited(self, assignment: Assignment) -> bool:
+        wait = self._policy.monitor + self._policy.delay
+        return is_current(assignment, self._service) and not is_proven(
+            self._state, assignment, wait
+        )
+
+
+def _must_stop_to_update(state: PlanState, service: Service, slots: Collection[Slot]) -> bool:
+    if not data_outranks_minimum(state, service):
+        return False
+    return any(slot.active and not is_current(slot.active, service) for slot in slots)
+
+
+def _is_quiet(state: PlanState, slot: Slot, policy: UpdatePolicy) -> bool:
+    """A quick test for the many that only count as ready."""
+    if not slot.active or slot.successor or slot.stopping:
+        return False
+    report = state.snapshot.report(slot.active)
+    return (
+        report.ready
+        and report.phase == "running"
+        and report.health != "unhealthy"
+        and not report.failures
+        and report.crashed_at is None
+        and state.snapshot.hosts[slot.active.host].reachable
+        and (
+            report.ready_at is None or state.now - report.ready_at >= policy.monitor + policy.delay
+        )
+    )
+
+
+def _crashed_in_rollout(state: PlanState, assignment: Assignment) -> bool:
+    """Running well afterwards does not excuse it, or a slow crash would reach every instance."""
+    crashed_at = state.snapshot.report(assignment).crashed_at
+    job = None if crashed_at is None else state.jobs.update_of(assignment.service)
+    started = state.jobs.status(job).started if job and job.kind == "rollout" else None
+    return crashed_at is not None and started is not None and crashed_at >= started
+
+
+def serves(state: PlanState, assignment: Assignment) -> bool:
+    return state.in_contact(assignment) and state.snapshot.report(assignment).ready
+
+
+def serves_nobody(state: PlanState, assignment: Assignment) -> bool:
+    """One that is warming up or was just resumed is about to serve, so it does not count."""
+    report = state.snapshot.report(assignment)
+    return report.is_failing or (report.phase in ("assigned", "pulling") and not report.container)
+
+
+def is_proven(state: PlanState, assignment: Assignment, wait: float) -> bool:
+    """By its last word, so that a blip on a bad copy's host does not let an update run on."""
+    report = state.snapshot.report(assignment)
+    if report.phase == "unknown":
+        if state.ledger.service(
+            assignment.service
+        ).task.one_shot:  # had it completed, it would say so
+            return False
+        return report.health not in ("starting", "unhealthy") and report.next_try is None
+    if assignment.host in state.lost or report.phase == "completed":
+        return True
+    wait = max(wait, RECOVERY) if report.restarts and report.failures else wait
+    lasted = inf if report.ready_at is None or not wait else state.now - report.ready_at
+    return report.ready and lasted >= wait
+
+
+def has_failed(state: PlanState, assignment: Assignment) -> bool:
+    report = state.snapshot.report(assignment)
+    if not report.failures:
+        return report.health == "unhealthy" and state.in_contact(assignment)
+    if report.phase == "failed":
+        return report.failures >= _TRIES and state.in_contact(assignment)
+    has_exited = report.restarts > 0 or report.exit_code is not None
+    return (
+        report.is_failing or (has_exited and not is_proven(state, assignment, 0))
+    ) and state.in_contact(assignment)
+
+
+def describe_failure(state: PlanState, service: Service, assignment: Assignment) -> str:
+    report = state.snapshot.report(assignment)
+    code = report.exit_code
+    last_exit = "was restarted" if code is None else f"exited with code {code}"
+    return f"{service.name}/{assignment.index} on {assignment.host}: {report.message or last_exit}"

@@ -1,0 +1,208 @@
+"""An update as a job: its progress, its deadline, and the way back."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.job import Job
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
+from serviced_sched.planning import versions
+from serviced_sched.planning.quotas import growth_over_quota
+from serviced_sched.planning.replace.budget import Budget, describe_failure, is_proven, policy_of
+from serviced_sched.planning.replace.successors import for_update
+from serviced_sched.planning.slots import demand, is_current, slots_of
+from serviced_sched.planning.state import PlanState
+
+
+def notice(state: PlanState, service: Service) -> None:
+    """Keep one open job for a service that has copies to update, aimed at what it asks for now."""
+    book, jobs = state.jobs, state.jobs.updates_of(service.key)
+    is_up = service.state in ("running", "paused")
+    aimed = (job for job in jobs if is_up and job.aims_at(service))
+    job = min(aimed, key=lambda job: job.cancelled, default=None)  # it may have been asked again
+    if not job and service.state == "running" and not book.called_off(service):
+        assignments = _old_assignments(state, service)
+        job = (
+            book.submit(job_for(state.snapshot, service, assignments, jobs), state.now)
+            if assignments
+            else None
+        )
+    for old in (old for old in jobs if old is not job):
+        admitted = book.status(old).admitted
+        if job and admitted is not None and not job.after and book.status(job).state == "queued":
+            book.revise(job, state="waiting", admitted=admitted)  # in the other's place
+        if old.cancelled:
+            book.close(old, "cancelled", "by an operator", state.now)
+        elif not is_up:
+            book.close(old, "superseded", f"its service was {service.state}", state.now)
+        elif service.cause and old.revision != service.revision:
+            book.close(old, "failed", versions.describe(service), state.now)
+        else:
+            book.close(old, "superseded", f"by version {service.version}", state.now)
+
+
+def job_for(
+    snapshot: Snapshot, service: Service, old: Sequence[Assignment], unfinished: Iterable[Job]
+) -> Job:
+    """The version of a job that never finished is not known to work, whatever its copies say."""
+    ready = Counter(assignment.revision for assignment in old if snapshot.report(assignment).ready)
+    serving = max(ready, key=ready.__getitem__, default=old[0].revision)
+    is_restart = all(assignment.revision == service.revision for assignment in old)
+    return Job(
+        "restart" if is_restart else "rollback" if service.restores else "rollout",
+        reason="" if is_restart else f"to version {service.restores or service.version}",
+        service=service.key,
+        revision=service.revision,
+        restarts=service.restarts,
+        previous=next((job.previous for job in unfinished), serving),
+    )
+
+
+def _cancelled_updates(snapshot: Snapshot, keys: Container[str]) -> dict[str, list[Job]]:
+    """For each of these services, its latest update if that was cancelled."""
+    updates = (job for job in snapshot.jobs.values() if job.is_update and job.service in keys)
+    latest = {job.service: job for job in sorted(updates, key=lambda job: job.arrival)}
+    return {
+        key: [job]
+        for key, job in latest.items()
+        if snapshot.bars_update(job) or (job.cancelled and snapshot.status(job).is_open)
+    }
+
+
+def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
+    """For an operator's command, which so decides their priority and can be rejected."""
+    running = (service for service in services if service.state == "running")
+    wanted = {service.key: service for service in running if service.key in snapshot.services}
+    if not wanted:
+        return []
+    old, unfinished = defaultdict(list), defaultdict(list)
+    for assignment in snapshot.assignments():
+        if (
+            assignment.service in wanted
+            and assignment.is_active
+            and not is_current(assignment, wanted[assignment.service])
+        ):
+            old[assignment.service].append(assignment)
+    for job in snapshot.open_jobs():
+        if job.is_update and not job.cancelled:
+            unfinished[job.service].append(job)
+    cancelled = _cancelled_updates(snapshot, old) if old else {}
+    return [
+        job_for(snapshot, service, old[key], unfinished[key] or cancelled.get(key, ()))
+        for key, service in wanted.items()
+        if key in old and not any(job.aims_at(service) for job in unfinished[key])
+    ]
+
+
+def why_not_begun(state: PlanState, service: Service) -> str:
+    """Empty if its update may go on."""
+    if job := state.jobs.update_of(service.key):
+        waits = state.jobs.status(job).waits_for
+        return waits and f"{job.kind} {job.id} waits for {waits}"
+    if job := state.jobs.called_off(service):
+        return f"{job.kind} {job.id} was {state.jobs.status(job).state}; apply again, or roll back"
+    return ""
+
+
+def follow(state: PlanState, service: Service, job: Job, *, acted: bool, gated: bool) -> None:
+    """Say how far it has come. `acted` is whether this step has taken it further."""
+    policy, status = policy_of(state, service), state.jobs.status(job)
+    slots = [slot for slot in slots_of(state, service).values() if slot.occupant]
+    budget = Budget(state, service, slots)
+    new = [s.active for s in slots if s.active and is_current(s.active, service)]
+    unproven = {
+        assignment for assignment in new if not is_proven(state, assignment, policy.monitor)
+    }
+    done, excused = len(new) - len(unproven), set(() if budget.is_halted else budget.failed)
+    progressed = state.now if acted or done > status.done else status.progressed or state.now
+    # Waiting for an absent host is no fault of the version. Noted seldom, as each time is a write.
+    is_half_spent = state.now - progressed >= policy.deadline / 2 > 0
+    if is_half_spent and not status.stalled and _awaits_absent_host(state, service):
+        progressed = state.now
+    state.jobs.revise(job, done=done, total=len(slots), progressed=progressed)
+    under_way = unproven - excused or any(slot.successor for slot in slots)
+    if not under_way and not _old_assignments(state, service):
+        note = f"{counted(len(excused), 'instance')} failed, as its policy allows"
+        state.jobs.close(job, "done", note if excused else "", state.now)
+        return
+    trouble = describe_failure(state, service, budget.failed[0]) if budget.is_halted else ""
+    since = max(progressed, service.state_since, state.snapshot.watched_since)
+    idle = state.now - since - policy.monitor - policy.delay
+    if not trouble and not gated and 0 < policy.deadline <= idle:
+        trouble = f"no progress within its deadline of {policy.deadline:g} s"
+    state.jobs.revise(job, message=trouble, stalled=bool(trouble), idle=gated)
+    if trouble and (target := way_back(state.snapshot, service, job)):
+        target = _with_live_dependencies(state.snapshot, target, service)
+        state.rollbacks.append(_rolled_back(state, service, target, trouble))
+
+
+def _with_live_dependencies(snapshot: Snapshot, earlier: Service, present: Service) -> Service:
+    """A version that waited for a service that has since been renamed would wait for ever."""
+    needed = map(snapshot.services.get, earlier.dependencies)
+    if all(each and each.state != "removed" for each in needed):
+        return earlier
+    order = ("depends_on", "start_only", "restarts_with", "start_level")
+    return replace(earlier, **{name: getattr(present, name) for name in order})
+
+
+def way_back(snapshot: Snapshot, service: Service, job: Job) -> Service | None:
+    """The version that the leader returns to if this update stalls."""
+    own = service.rollback_config if job.kind == "rollback" else None
+    if (own or service.update_config).failure_action != "rollback" or service.cause:
+        return None
+    target = snapshot.version_with(service, job.previous) or service
+    return target if target.revision != service.revision else None
+
+
+def _rolled_back(state: PlanState, service: Service, target: Service, cause: str) -> Service:
+    """A quota does not keep a failing version in place, but the cause then reports the excess."""
+    restored = versions.restored(service, target, state.now, cause)
+    after = state.snapshot.fork_intents()
+    after.set_service(restored)
+    for app, excess in growth_over_quota(state.snapshot, after):
+        cause += f"; the rollback takes app {app} to {excess}"
+    return replace(restored, cause=cause)
+
+
+def impossible(state: PlanState, service: Service) -> Iterator[str]:
+    """Why its update could never finish: it may have none down, and a copy cannot start first."""
+    slots = slots_of(state, service)
+    wanted = Budget(state, service, slots.values()).wanted
+    if service.state != "running" or not 0 < wanted <= service.minimum_of(wanted):
+        return
+    surplus = {slot.index for slot in demand(state, service, slots).surplus}
+    assignments = state.ledger.assignments_of(service.key)
+    # The successors of an earlier update are about to give their room back.
+    with state.ledger.without([c for c in assignments if c.index in surplus or not c.is_active]):
+        budget = Budget(state, service, slots_of(state, service).values())
+        budget.ready = budget.wanted
+        old = {assignment.host: assignment for assignment in _old_assignments(state, service)}
+        found = [
+            (assignment, for_update(state, service, assignment, budget))
+            for assignment in old.values()
+        ]
+    yield from (f"{service.name}/{c.index}: {why}" for c, why in found if isinstance(why, str))
+
+
+def _awaits_absent_host(state: PlanState, service: Service) -> bool:
+    hosts = {
+        assignment.host for assignment in state.ledger.assignments_of(service.key)
+    } - state.lost
+    return not all(state.snapshot.hosts[host].reachable for host in hosts)
+
+
+def _old_assignments(state: PlanState, service: Service) -> list[Assignment]:
+    assignments = (
+        assignment
+        for assignment in state.ledger.assignments_of(service.key)
+        if assignment.is_active
+    )
+    return [
+        assignment
+        for assignment in assignments
+        if not is_current(assignment, service) and state.in_contact(assignment)
+    ]

@@ -1,0 +1,182 @@
+"""The steps by which a successor takes its predecessor's place.
+
+One that overlaps runs at once, and the old copy is stopped when it has proved itself. Any other is
+held, which reserves its room and fetches its image. Only then is the old copy stopped, and only
+when that is confirmed does the successor run. Either way a missing image or a lack of room costs no
+availability. Each step is read from the assignments and the reports, so a new leader carries on.
+"""
+
+from collections.abc import Collection, Iterable
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.service import Service
+from serviced_sched.planning.host_loss import why_behind
+from serviced_sched.planning.place import Reasons
+from serviced_sched.planning.preemption import reservations
+from serviced_sched.planning.rate_limits import why_not_start
+from serviced_sched.planning.replace.budget import (
+    Budget,
+    is_proven,
+    policy_of,
+    serves_nobody,
+    stops_first_for_data,
+)
+from serviced_sched.planning.replace.successors import Successor, for_update, may_overlap
+from serviced_sched.planning.slots import Slot, is_current
+from serviced_sched.planning.start_version import version_to_start
+from serviced_sched.planning.state import PlanState
+
+
+def advance(state: PlanState, service: Service, slots: Collection[Slot], reasons: Reasons) -> None:
+    """Take the next step of each replacement that is under way."""
+    moving = [(slot, slot.successor) for slot in slots if slot.successor]
+    if not moving:
+        return
+    _advance_together(state, service, [pair for pair in moving if "together" in pair[1].marks])
+    # Checked again here, since the service may have changed while an image was being fetched.
+    budget, updating = Budget(state, service, slots), state.jobs.is_updating(service.key)
+    for slot, new in moving:
+        old = slot.active
+        if "together" in new.marks:
+            continue
+        if not old:
+            if not slot.stopping:
+                _start(state, service, new, reasons)
+            elif slot.stopping[0].host in state.lost:
+                reasons.add(why_behind(state, slot.stopping[0]), [slot.index])
+        elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
+            state.stop(new, "its job was called off")
+        elif new.goal == "overlap" and stops_first_for_data(state, service):
+            state.stop(new, "its predecessor has data, and so must stop first")
+        elif new.goal == "overlap":
+            if state.in_contact(new) and is_proven(state, new, policy_of(state, service).monitor):
+                state.set_goal(old, "stop", "retire", "its successor is ready")
+                state.set_goal(new, "run", "promote", "it is ready")
+        elif state.snapshot.report(new).phase == "prepared":
+            _retire(state, service, budget, old, new, reasons)
+
+
+def _is_to_move(state: PlanState, old: Assignment) -> bool:
+    """A reschedule is for the slot, whichever copy holds it by now."""
+    asked = (move for job in state.jobs.running() if job.kind == "reschedule" for move in job.moves)
+    slot = old.service, old.index
+    return state.jobs.wants_moved(old) or any((m.service, m.index) == slot for m in asked)
+
+
+def _start(state: PlanState, service: Service, new: Assignment, reasons: Reasons) -> None:
+    if not state.in_contact(new):
+        reasons.add(f"waiting for {new.host}, which does not answer", [new.index])
+    elif why := why_not_start(state, new.host):
+        reasons.add(why, [new.index])
+    elif "displacing" in new.marks:
+        reservations.advance(state, service, new, reasons)
+    else:
+        state.set_goal(new, "run", "promote", "its turn has come")
+
+
+def _retire(
+    state: PlanState,
+    service: Service,
+    budget: Budget,
+    old: Assignment,
+    new: Assignment,
+    reasons: Reasons,
+) -> None:
+    is_free = serves_nobody(state, old)
+    if budget.is_halted and not is_free and not is_current(old, service):
+        reasons.add(after(state, service, budget.failed[0].index), [old.index])
+    elif is_free or (len(budget.down) < budget.batch and budget.may_stop(old)):
+        state.set_goal(old, "stop", "retire", "its successor is prepared")
+        budget.stopped(old)
+    elif budget.down:
+        reasons.add(after(state, service, budget.down[0]), [old.index])
+    elif may_overlap(state, service):
+        state.forget(new, "it must start first, to keep the minimum available")
+    else:
+        reasons.add(f"to be replaced once more than {budget.minimum} are ready", [old.index])
+
+
+def _advance_together(
+    state: PlanState, service: Service, moving: list[tuple[Slot, Assignment]]
+) -> None:
+    prepared = all(state.snapshot.report(new).phase == "prepared" for _, new in moving)
+    for slot, _ in moving:
+        if slot.active and prepared:
+            state.set_goal(slot.active, "stop", "retire", "all successors are prepared")
+    stopping = (
+        assignment
+        for assignment in state.ledger.assignments_of(service.key)
+        if assignment.goal == "stop"
+    )
+    if prepared and not any(map(state.in_contact, stopping)):
+        for slot, successor in moving:
+            if not (slot.stopping or slot.active):  # the latter has only now been told to stop
+                state.set_goal(successor, "run", "promote", "all old copies have stopped")
+
+
+def outdated(state: PlanState, service: Service, slots: Iterable[Slot]) -> list[Assignment]:
+    """The copies whose replacement could begin."""
+    assignments = (slot.active for slot in slots if slot.active and not slot.successor)
+    return [
+        assignment
+        for assignment in assignments
+        if not is_current(assignment, service) and state.in_contact(assignment)
+    ]
+
+
+def begin(state: PlanState, service: Service, slots: Collection[Slot], reasons: Reasons) -> None:
+    """A batch at a time, except that a copy which serves nobody need not wait its turn."""
+    budget = Budget(state, service, slots)
+    refused: dict[object, str] = {}
+    waiting: list[int] = []
+    ahead = None
+    assignments = outdated(state, service, slots)
+    is_stalled = version_to_start(state, service) is not service
+    for assignment in sorted(
+        assignments, key=lambda assignment: state.snapshot.report(assignment).ready
+    ):
+        if ahead is None:
+            ahead = budget.failed[0].index if budget.is_halted else budget.in_the_way()
+        # In a stalled update, a copy that is only starting was given its old version on purpose.
+        is_useless = (
+            state.snapshot.report(assignment).is_failing
+            if is_stalled
+            else serves_nobody(state, assignment)
+        )
+        if ahead is not None and not is_useless:
+            waiting.append(assignment.index)
+            continue
+        alike = assignment.host, state.home(service, assignment.index), assignment.claims
+        found = refused.get(alike) or for_update(state, service, assignment, budget)
+        if isinstance(found, str):
+            refused[alike] = found
+            reasons.add(f"cannot be replaced: {found}", [assignment.index])
+        elif why := assign(state, budget, assignment, found, why_outdated(service, assignment)):
+            reasons.add(why, [assignment.index])
+    if ahead is not None:
+        reasons.add(after(state, service, ahead), waiting)
+
+
+def why_outdated(service: Service, assignment: Assignment) -> str:
+    return (
+        "its definition changed" if assignment.revision != service.revision else "restart requested"
+    )
+
+
+def assign(
+    state: PlanState, budget: Budget, old: Assignment, found: Successor, reason: str, job: str = ""
+) -> str:
+    """Returns why it has to wait, if it does."""
+    if found.assignment.goal == "overlap" and (why := why_not_start(state, found.assignment.host)):
+        return why
+    notes = {"job": job, "warning": found.warning, "waivers": found.waivers}
+    state.assign(found.assignment, "replace", reason, old.host, **notes)
+    budget.moving.append(old.index)
+    return ""
+
+
+def after(state: PlanState, service: Service, index: int) -> str:
+    policy = policy_of(state, service)
+    wait = policy.monitor + policy.delay
+    proven = f"has been ready for {wait:g} s" if wait else "is ready"
+    return f"to be replaced once {service.name}/{index} {proven}"

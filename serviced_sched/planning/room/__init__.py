@@ -1,1 +1,0 @@
-"""Making room for an instance that fits nowhere."""

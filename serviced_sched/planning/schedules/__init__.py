@@ -1,1 +1,0 @@
-"""Schedules: when each is due, and what it then changes."""

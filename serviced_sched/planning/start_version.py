@@ -1,0 +1,45 @@
+"""Which version a new instance runs while its service's update cannot go on."""
+
+from msgspec.structs import replace
+
+from serviced_sched.model.job import Job
+from serviced_sched.model.service import Service
+from serviced_sched.planning.state import PlanState
+
+
+def version_to_start(state: PlanState, service: Service) -> Service:
+    """The service itself, or the service with the task of the last version that rolled out.
+
+    The task carries the ports, devices and volumes, so those of that version are claimed.
+    """
+    job = _held_update(state, service)
+    if not job or job.previous == service.revision:
+        return service
+    if not (earlier := state.snapshot.version_with(service, job.previous)):
+        return service
+    return replace(
+        service, task=earlier.task, revision=earlier.revision, reported_build=earlier.reported_build
+    )
+
+
+def _held_update(state: PlanState, service: Service) -> Job | None:
+    """An update that is queued, paused, stalled, cancelled or rejected."""
+    if job := state.jobs.update_of(service.key):
+        status = state.jobs.status(job)
+        if status.state == "waiting":
+            # It may wait for a drain that is stuck because the old version never becomes ready.
+            old = (c for c in state.ledger.unordered(service.key) if c.revision == job.previous)
+            return (
+                job if any(state.snapshot.report(assignment).ready for assignment in old) else None
+            )
+        return None if status.state == "running" and not status.stalled else job
+    if not (job := state.jobs.called_off(service)):
+        return None
+    assignments = [
+        assignment for assignment in state.ledger.unordered(service.key) if assignment.is_active
+    ]
+    has_finished = assignments and all(
+        assignment.revision == service.revision and state.snapshot.report(assignment).ready
+        for assignment in assignments
+    )
+    return None if has_finished else job

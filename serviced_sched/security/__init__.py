@@ -1,0 +1,1 @@
+"""TLS, the keys that encrypt secrets, and token hashing."""

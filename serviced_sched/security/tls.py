@@ -1,0 +1,157 @@
+"""TLS as the API, its client and the store all use it. A peer's certificate is always verified.
+
+The API's certificate, which is renewed by replacing its files.
+"""
+
+import logging
+import socket
+import ssl
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from serviced_sched.model.errors import BadInput
+
+# OpenSSL's X509_V_ERR_* numbers.
+_OUT_OF_DATE = (9, 10)
+_UNKNOWN_ISSUER = (2, 7, 18, 19, 20, 21)
+_WRONG_NAME = (62, 64)
+
+_LARGEST_PEM = 1024**2
+
+
+class KeyPair(NamedTuple):
+    certificate: Path  # followed by any intermediate ones
+    key: Path
+
+
+def client_context(ca_file: Path | None, own: KeyPair | None = None) -> ssl.SSLContext:
+    """Trusts the authorities in the file alone or, with none, the system's."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if ca_file:
+        _load_certificates(context, ca_file)
+    else:
+        context.load_default_certs()
+    if own:
+        _load_pair(context, own)
+    return context
+
+
+def server_context(own: KeyPair) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    _load_pair(context, own)
+    return context
+
+
+def _load_certificates(context: ssl.SSLContext, path: Path) -> None:
+    try:
+        context.load_verify_locations(path)
+    except ssl.SSLError:
+        raise BadInput(f"{path}: {_not_pem(path, 'certificate')}") from None
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def _load_pair(context: ssl.SSLContext, own: KeyPair) -> None:
+    def refuse_passphrase() -> NoReturn:  # OpenSSL would ask on the terminal
+        raise BadInput(f"{own.key}: is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`")
+
+    # By itself first, since an error in loading both does not say which file is at fault.
+    _load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), own.certificate)
+    try:
+        context.load_cert_chain(*own, password=refuse_passphrase)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            problem = f"is not the key of {own.certificate}; give the pair that was made together"
+        elif error.reason:
+            problem = f"cannot be used with {own.certificate}: {_reason(error)}; make a new pair"
+        else:
+            problem = _not_pem(own.key, "private key")
+        raise BadInput(f"{own.key}: {problem}") from None
+    except OSError as error:
+        raise BadInput(f"{own.key}: cannot be read: {error.strerror}") from None
+
+
+def _not_pem(path: Path, kind: str) -> str:
+    """OpenSSL does not tell the wrong file from one that was spoilt in pasting or joining."""
+    with suppress(OSError):
+        is_small = path.is_file() and path.stat().st_size <= _LARGEST_PEM
+        if is_small and f"{kind.upper()}-----".encode() in path.read_bytes():
+            return (
+                f"holds a {kind} whose text is damaged; copy it again whole, with no indentation, "
+                "and with a line feed after each line, the END line too"
+            )
+    return (
+        f"holds no {kind}; give a PEM file, with a BEGIN {kind.upper()} line, "
+        "and neither DER, PKCS #12 nor UTF-16"
+    )
+
+
+def tls_error_behind(error: BaseException | None) -> ssl.SSLError | None:
+    """The refusal, by either side, that a library's exception stands for."""
+    transient = (ssl.SSLEOFError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+    while error and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    return error if isinstance(error, ssl.SSLError) and not isinstance(error, transient) else None
+
+
+def explain(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
+    """Why a handshake with `host` failed, as words that follow its name, and the fix."""
+    if not isinstance(error, ssl.SSLCertVerificationError):
+        if "ALERT" in (error.reason or ""):
+            return f"refused the TLS handshake ({_reason(error)})", "see its log"
+        return f"does not speak TLS ({_reason(error)})", "check the port, or turn TLS on there"
+    if error.verify_code in _WRONG_NAME:
+        fix = f"use a name that the certificate lists, or issue one that lists {host}"
+        return f"has a certificate that is not for {host}", fix
+    if error.verify_code in _OUT_OF_DATE:
+        fix = "renew it, or set this machine's clock"
+        return f"has a certificate that is out of date ({error.verify_message})", fix
+    if error.verify_code in _UNKNOWN_ISSUER:
+        fix = f"give that authority's certificate in {ca_setting}"
+        return f"has a certificate from an unknown authority ({error.verify_message})", fix
+    return f"has a certificate that is not valid ({error.verify_message})", "issue a new one"
+
+
+def _reason(error: ssl.SSLError) -> str:
+    return (error.reason or "unknown error").replace("_", " ").lower()
+
+
+def speaks_tls(host: str, port: int, timeout: float) -> bool:
+    """For a port that hangs up on plain text. Nothing is trusted, so no handshake completes."""
+    try:
+        with socket.create_connection((host, port), timeout) as connection:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.wrap_socket(connection, server_hostname=host).close()
+    except OSError as error:
+        return isinstance(error, ssl.SSLCertVerificationError)
+    return True
+
+
+log = logging.getLogger(__name__)
+
+
+def renewing_context(pair: KeyPair) -> ssl.SSLContext:
+    """Each handshake gets the latest pair that was good: the two files never change together."""
+    seen = _contents(pair)
+    first = latest = server_context(pair)
+
+    def choose(connection: ssl.SSLObject, *_: object) -> None:
+        nonlocal seen, latest
+        if (contents := _contents(pair)) != seen:
+            seen = contents
+            try:
+                latest = server_context(pair)
+                log.info("serving the new certificate in %s", pair.certificate)
+            except BadInput as error:
+                log.error("still serving the old certificate: %s", error)
+        connection.context = latest
+
+    first.sni_callback = choose  # called even if no name is sent
+    return first
+
+
+def _contents(pair: KeyPair) -> list[bytes]:
+    with suppress(OSError):
+        return [path.read_bytes() for path in pair]
+    return []

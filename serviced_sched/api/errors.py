@@ -59,7 +59,9 @@ def _response(
     status: int, message: str, problems: tuple[Problem, ...], headers: dict[str, str]
 ) -> Response:
     faults = [
-        {"message": cut(p.message), "where": cut(p.where), "service": p.service} for p in problems
+        {"message": cut(p.message), "where": cut(p.where), "service": p.service}
+        | {key: name for key, name in (("pool", p.pool), ("datastore", p.datastore)) if name}
+        for p in problems
     ]
     message = "\n".join(cut(line) for line in message.split("\n"))
     # As ASCII, since a message may quote text that UTF-8 cannot hold.

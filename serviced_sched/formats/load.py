@@ -95,8 +95,13 @@ def located(definitions: Definitions) -> Iterator[None]:
     """Add file and line to the problems that checks of the whole cluster find."""
 
     def with_origin(problem: Problem) -> Problem:
-        subject = problem.service or problem.message.partition(":")[0]  # as in "pool big: ..."
-        return Problem(problem.message, definitions.origins.get(subject, problem.where))
+        if problem.pool:
+            key = pool_key(problem.pool)
+        elif problem.datastore:
+            key = datastore_key(problem.datastore)
+        else:
+            key = problem.service
+        return Problem(problem.message, definitions.origins.get(key, problem.where))
 
     try:
         yield
@@ -229,10 +234,10 @@ def _merged(parts: Sequence[tuple[str, Definitions]]) -> tuple[Definitions, list
             else:
                 services[service.key], origins[service.key] = service, origin
         for pool in part.pools:
-            key = pool_key(pool)
+            key = pool_key(pool.name)
             agree(key, part.origins.get(key, name), pool == pools.setdefault(pool.name, pool))
         for store in part.datastores:
-            key = datastore_key(store)
+            key = datastore_key(store.name)
             agree(key, part.origins.get(key, name), store == stores.setdefault(store.name, store))
     definitions = Definitions(
         services=tuple(services.values()),

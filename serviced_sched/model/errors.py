@@ -16,6 +16,8 @@ class Problem(Value, frozen=True):
     message: str
     where: str = ""  # "shop.yaml:12: services[0].memory", or as much of that as is known
     service: str = ""  # lets a caller who knows the files fill in `where`
+    pool: str = ""  # the same, for a problem with a pool
+    datastore: str = ""  # the same, for a problem with a datastore
 
     def __str__(self) -> str:
         return f"{self.where}: {self.message}" if self.where else self.message

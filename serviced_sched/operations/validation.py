@@ -27,7 +27,7 @@ def check_changes(
 ) -> None:
     """Raise BadInput unless these records make sense in the cluster that they result in."""
     problems = [
-        Problem(f"pool {pool.name}: {why}")
+        Problem(f"pool {pool.name}: {why}", pool=pool.name)
         for pool in pools
         if (why := why_unusable(pool.strategy, pool.strategy_options))
     ]

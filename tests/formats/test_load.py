@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.formats.load import convert, load_definitions, load_snapshot
+from serviced_sched.formats.load import convert, load_definitions, load_snapshot, located
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.model.errors import BadInput
+from serviced_sched.model.errors import BadInput, Problem
 
 MANUAL = Path(__file__).parents[2] / "docs" / "definitions.md"
 SERVICED = '{\n\t"Name": "old", "Name": "web", "Command": "run", "Instances": {"Min": 2}}'
@@ -59,6 +59,23 @@ def test_files_that_disagree_about_a_pool_are_refused():
     one = file("one.yaml", "pools: [{name: p}]")
     two = file("two.yaml", "pools: [{name: p, grace: 1s}]")
     assert refusal(one, two).startswith("two.yaml:1: pool p has other settings at one.yaml:1")
+
+
+@pytest.mark.parametrize(
+    ("problem", "where"),
+    [
+        (Problem("any wording", service="default.a"), "a.yaml:1"),
+        (Problem("any wording", pool="a"), "a.yaml:2"),
+        (Problem("any wording", datastore="a"), "a.yaml:3"),
+        (Problem("pool a: only the text names it"), ""),
+    ],
+)
+def test_a_problem_gets_the_line_of_its_subject_whatever_its_wording(problem, where):
+    text = "services: [{name: a}]\npools: [{name: a}]\ndatastores: [{name: a, path: /a, size: 1}]"
+    definitions, _ = load_definitions([file("a.yaml", text)])
+    with pytest.raises(BadInput) as caught, located(definitions):
+        raise BadInput(problem)
+    assert caught.value.problems == (Problem(problem.message, where),)
 
 
 def test_the_problems_of_every_file_are_reported_together():

@@ -33,7 +33,9 @@ def read_ganeti(text: str, name: str) -> Contents:
     services = list(_services(cluster, hosts))
     pairs = list(zip(cluster.instances, services, strict=True))
     origins = {service.key: f"{name}:{instance.line}" for instance, service in pairs}
-    origins |= {pool_key(pools[group.uuid]): f"{name}:{group.line}" for group in cluster.groups}
+    origins |= {
+        pool_key(pools[group.uuid].name): f"{name}:{group.line}" for group in cluster.groups
+    }
     definitions = Definitions(
         services=tuple(services),
         pools=tuple(pools.values()),

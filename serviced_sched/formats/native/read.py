@@ -11,10 +11,8 @@ from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.sizes import check_shape, oversized
 from serviced_sched.formats.native.source import Fault, Source, quoted
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.host import Pool
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import image_fault
 
 
@@ -75,9 +73,12 @@ def _definitions(document: Document, source: Source) -> Definitions:
     written = zip(services, document.services, strict=True)
     pools = tuple(entry.pool() for entry in document.pools)
     origins = {service.key: source.origin(("services", n)) for n, service in enumerate(services)}
-    origins |= {pool_key(pool): source.origin(("pools", n)) for n, pool in enumerate(pools)}
+    origins |= {pool_key(pool.name): source.origin(("pools", n)) for n, pool in enumerate(pools)}
     stores = tuple(entry.datastore() for entry in document.datastores)
-    origins |= {datastore_key(s): source.origin(("datastores", n)) for n, s in enumerate(stores)}
+    origins |= {
+        datastore_key(store.name): source.origin(("datastores", n))
+        for n, store in enumerate(stores)
+    }
     return Definitions(
         services=services,
         pools=pools,
@@ -112,13 +113,13 @@ def _versions(document: Document) -> list[str]:
     ]
 
 
-def pool_key(pool: Pool) -> str:
+def pool_key(name: str) -> str:
     """Its key among the origins, which no service can have."""
-    return f"pool {pool.name}"
+    return f"pool {name}"
 
 
-def datastore_key(store: Datastore) -> str:
-    return f"datastore {store.name}"
+def datastore_key(name: str) -> str:
+    return f"datastore {name}"
 
 
 def _defined_twice(source: Source, section: str, names: Sequence[str]) -> Iterator[Fault]:

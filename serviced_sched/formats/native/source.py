@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.units import counted
 
@@ -47,7 +49,9 @@ class Source:
 
 
 def capped(problems: Sequence[Problem], total: int = 0) -> BadInput:
-    shown = [Problem(cut(p.message), cut(p.where), p.service) for p in problems[:MAX_PROBLEMS]]
+    shown = [
+        replace(p, message=cut(p.message), where=cut(p.where)) for p in problems[:MAX_PROBLEMS]
+    ]
     total = max(total, len(problems))
     if hidden := total - len(shown):
         about = "at least " * (total >= MAX_SOUGHT)

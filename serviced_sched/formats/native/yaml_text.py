@@ -75,7 +75,9 @@ def parse_yaml(
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:
     index = error.problem_mark.line if error.problem_mark else 0
-    if "nesting depth" in str(error.problem):  # libyaml, which looks ahead, was there first
+    # libyaml looks ahead, so it can reach its own limit on nesting before the builder reaches ours.
+    # Its errors have no code, and this one has no type of its own, so only the text identifies it.
+    if "nesting depth" in str(error.problem):
         return Problem(limits.DEPTH.refusal, f"{name}:{index + 1}")
     above = next(islice(_LINE_END.finditer(text), index - 1, None), None) if index else None
     message = f"not valid YAML: {error.problem}"

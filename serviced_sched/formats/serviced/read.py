@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from serviced_sched.formats.naming import service_names
-from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.formats.native.source import MAX_SOUGHT, capped
+from serviced_sched.formats.native.entry import Context
+from serviced_sched.formats.native.read import read_source
+from serviced_sched.formats.native.source import MAX_SOUGHT, KeyPath, Source, capped, format_path
 from serviced_sched.formats.native.write import definitions_document
 from serviced_sched.formats.serviced.compiled import is_template, load_template
 from serviced_sched.formats.serviced.definition import Definition
@@ -81,18 +82,21 @@ def _exports(runnable: list[Definition], names: list[str]) -> Exports:
 
 def _native_refusals(service: Service, origin: str) -> list[Problem]:
     """The native format's limits hold for every service; here they can still name its file."""
+    document = definitions_document(Definitions((service,)))
+    source = _ConvertedService(document, f"{origin}, converted to {service.name}")
     try:
-        parse_definitions(definitions_document(Definitions((service,))))
+        read_source(source, Context())
     except BadInput as error:
-        return [
-            Problem(problem.message, f"{origin}, converted to {_native_key(problem, service)}")
-            for problem in error.problems
-        ]
+        return [Problem(p.message, p.where or source.name) for p in error.problems]
     return []
 
 
-def _native_key(problem: Problem, service: Service) -> str:
-    return service.name + problem.where.partition("services[0]")[2]
+class _ConvertedService(Source):
+    """A native document with one service. Its problems point at the serviced definition."""
+
+    def where(self, path: KeyPath) -> str:
+        keys = format_path(path[2:])  # without the leading `services[0]`
+        return f"{self.name}.{keys}" if keys else self.name
 
 
 def _nothing_to_run(root: Definition) -> BadInput:

@@ -323,7 +323,8 @@ def _moved_disks(snapshot: Snapshot, store: Datastore, stored: list[Stored]) -> 
         yield Problem(
             f"datastore {store.name}: {listed(running)} would lose its disks there if the path or "
             "`shared` changed. Stop those services and move the files first, or define a new "
-            "datastore under another name"
+            "datastore under another name",
+            datastore=store.name,
         )
 
 

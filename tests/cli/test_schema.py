@@ -38,6 +38,11 @@ def test_it_is_a_valid_schema_that_names_its_dialect(schema):
     Draft202012Validator.check_schema(schema)
 
 
+def test_no_definition_is_named_after_a_module(schema):
+    """Pydantic does that when two entry classes have the same name."""
+    assert [name for name in schema["$defs"] if "__" in name] == []
+
+
 def test_every_default_that_it_offers_is_valid(schema):
     root = Draft202012Validator(schema)
     offered = [

@@ -10,7 +10,7 @@ from serviced_sched.formats.native.values import Flag, Name, one_of
 _Condition = Literal["service_healthy", "service_started"]
 
 
-class DependencyEntry(Entry):
+class DependsOnEntry(Entry):
     """Compose's options for a dependency."""
 
     condition: Annotated[_Condition, one_of(_Condition)] = Field(
@@ -27,21 +27,21 @@ class DependencyEntry(Entry):
         return required
 
 
-_MAP = TypeAdapter(dict[Name, DependencyEntry | None])
+_MAP = TypeAdapter(dict[Name, DependsOnEntry | None])
 _LIST = TypeAdapter(tuple[Name, ...])
-_PLAIN = DependencyEntry(condition="service_healthy", restart=False)
+_PLAIN = DependsOnEntry(condition="service_healthy", restart=False)
 
 
-def _with_options(value: object) -> dict[str, DependencyEntry]:
+def _with_options(value: object) -> dict[str, DependsOnEntry]:
     if not isinstance(value, dict):
         return dict.fromkeys(_LIST.validate_python(value), _PLAIN)
     return {name: options or _PLAIN for name, options in _MAP.validate_python(value).items()}
 
 
 Dependencies = Annotated[
-    dict[str, DependencyEntry],
+    dict[str, DependsOnEntry],
     PlainValidator(
         _with_options,
-        json_schema_input_type=tuple[Name, ...] | dict[str, DependencyEntry | None],
+        json_schema_input_type=tuple[Name, ...] | dict[str, DependsOnEntry | None],
     ),
 ]

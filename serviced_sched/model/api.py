@@ -1,0 +1,1093 @@
+"""The JSON answers of the HTTP API, as `TypedDict`s.
+
+CPU is in cores, memory and sizes are in bytes, durations are in seconds, and times are in seconds
+since 1970. A `service` beside an `app` is a name within that app.
+
+Each docstring appears in the OpenAPI description. The client and the command line import this
+module, so it must not import pydantic or any other slow library.
+"""
+
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, NotRequired
+
+# Before Python 3.12, pydantic cannot make a schema from the standard library's TypedDict.
+from typing_extensions import TypedDict
+
+from serviced_sched.model.access import Privilege, TokenRole
+from serviced_sched.model.cluster import Role
+from serviced_sched.model.job import FilterAction, JobKind, JobState
+from serviced_sched.model.network import NetworkKind, TunnelKind
+from serviced_sched.model.network_paths import Verdict as PathVerdict
+from serviced_sched.model.schedule import ScheduledAction
+from serviced_sched.model.service import Count, RunState
+from serviced_sched.model.task import Protocol, RuntimeName
+
+
+class Marker(Enum):
+    """Marks a field that can reveal an app, so that it can be hidden from other apps' tokens."""
+
+    PROSE = auto()
+    APP_NAME = auto()
+    SERVICE_KEY = auto()
+
+
+# Text for people, which may mention any app's services. Its wording may change.
+Prose = Annotated[str, Marker.PROSE]
+# The name of an app. A row belongs to the app that its `app` field names.
+AppName = Annotated[str, Marker.APP_NAME]
+# The whole value is one service's APP.NAME.
+ServiceKey = Annotated[str, Marker.SERVICE_KEY]
+
+# A definition file as JSON, which docs/definitions.md describes.
+DefinitionDocument = dict[str, Any]
+
+HostState = Literal["ready", "cordoned", "draining", "degraded", "avoided", "unreachable"]
+InstanceState = Literal[
+    "pending",
+    "pulling",
+    "prepared",
+    "starting",
+    "running",
+    "paused",
+    "restarting",
+    "completed",
+    "exited",
+    "failed",
+    "stopping",
+    "unknown",
+    "unreachable",
+    "standby",
+]
+ChangeOutcome = Literal["created", "changed", "unchanged", "removed"]
+OptimizationStatus = Literal["optimal", "feasible", "restricted", "too-large"]
+ScoreKind = Literal["evenness", "preference", "rule"]
+CheckVerdict = Literal["stuck", "blocked", "unknown"]
+RepairBlocker = Literal["restored", "scheduler", "brake", "held", "on_disconnect", "dependency"]
+VolumeState = Literal["in use", "unused", "new", "removing", "unrecorded", "foreign"]
+
+
+# Errors and probes
+
+
+class ErrorProblem(TypedDict):
+    """One mistake in a request."""
+
+    message: Prose
+    where: str  # its key path, or empty
+    service: ServiceKey  # the service that it concerns, or empty
+
+
+class ErrorBody(TypedDict):
+    """The answer to any request that fails."""
+
+    error: Prose  # the whole message
+    problems: list[ErrorProblem]  # empty unless the input was bad
+
+
+class Liveness(TypedDict):
+    """Whether the agent's loops are running."""
+
+    alive: bool
+
+
+class Readiness(TypedDict):
+    """Whether the agent is in the cluster."""
+
+    ready: bool
+
+
+# Rows that several answers share
+
+
+class Slot(TypedDict):
+    """Names one instance of a service."""
+
+    app: AppName
+    service: str
+    index: int
+
+
+class SlotOnHost(Slot):
+    """An instance and its host."""
+
+    host: str
+
+
+class SlotWithReason(Slot):
+    """An instance, and the reason why it is listed."""
+
+    reason: Prose
+
+
+class Resources(TypedDict):
+    """An amount of CPU in cores, and of memory in bytes."""
+
+    cpu: float
+    memory: int
+
+
+# `from` is a keyword, so a class body cannot declare it.
+_FromHost = TypedDict("_FromHost", {"from": str})
+_FromHostOrNone = TypedDict("_FromHostOrNone", {"from": str | None})
+
+
+class MoveRow(Slot, _FromHost):
+    """The move of one instance to another host."""
+
+    to: str | None  # None if a job leaves the choice to the service's strategy
+
+
+class BrakeRow(TypedDict):
+    """One reason why the brake stops rescheduling."""
+
+    cause: Literal["vanished", "restored"]
+    pool: str | None  # None for a restored store
+    hosts: list[str]
+    reason: Prose
+
+
+# Settings and status
+
+_SettingValues = TypedDict(
+    "_SettingValues",
+    {
+        "predictive-queue": bool,
+        "max-running-jobs": int,
+        "auto-rebalance": bool,
+        "rebalance-gain": float,
+        "rebalance-settle": float,
+        "rebalance-moves": int,
+        "brake-hosts": int,
+        "brake-share": float,
+        "network-range": str,
+    },
+)
+
+
+class SettingValues(_SettingValues):
+    """The value of each cluster setting."""
+
+
+class SettingsResult(SettingValues):
+    """The cluster settings after a change."""
+
+    warnings: NotRequired[list[Prose]]  # only a new network range causes any
+
+
+class AgentRow(TypedDict):
+    """A live agent."""
+
+    name: str
+    roles: list[Role]
+    url: str
+    version: str
+
+
+class StateCounts(TypedDict):
+    """How many hosts, services and instances are in each state, and whether the brake is on."""
+
+    brake: list[BrakeRow]  # empty while the brake is off
+    hosts: dict[HostState, int]
+    services: dict[Literal[RunState, "unhealthy", "completed"], int]
+    instances: dict[Literal[InstanceState, "unhealthy"], int]
+
+
+class QueueStatus(TypedDict):
+    """How many open jobs are in each state, and the cluster settings."""
+
+    jobs: dict[Literal["queued", "waiting", "running", "stalled"], int]
+    settings: SettingValues
+
+
+class BasicStatus(StateCounts, QueueStatus):
+    """The part of the status that a snapshot file can give too."""
+
+    leader: str | None
+    store: str  # where the records are
+    agents: list[AgentRow]
+
+
+class Status(BasicStatus):
+    """The leader, the store, the live agents, and counts by state."""
+
+    cluster: str | None  # the cluster's id
+    agent: str  # the agent that answered
+    version: str  # that agent's version
+    format: int  # the store's format
+    to_upgrade: list[str]  # the agents that must be upgraded before the format can rise
+    corrupt: dict[str, Prose]  # what is wrong with each unreadable record, by its store key
+
+
+# Hosts
+
+
+class HostDeviceRow(TypedDict):
+    """A GPU or another device of a host."""
+
+    id: str
+    kind: str
+    model: str
+    free: float  # a share, from 0 to 1
+
+
+class HostDatastoreRow(TypedDict):
+    """A datastore that a host has."""
+
+    name: str
+    shared: bool
+    size: int
+    free: int
+
+
+class _HostSummary(TypedDict):
+    name: str
+    state: HostState
+    lost: bool  # it is unreachable, and its grace period has ended
+    pool: str
+    capacity: Resources  # what services may reserve
+    reserved: Resources
+
+
+class HostRow(_HostSummary):
+    """A host, and what is reserved on it."""
+
+    cordoned: bool  # whatever its state
+    unreachable_since: float | None
+    braked: bool  # the brake keeps it from being marked as lost
+    declared_dead: bool
+    avoided_until: float | None
+    labels: dict[str, str]  # with those of its pool
+    burst: bool
+    load: float  # the measured share of its CPU that is busy, from 0 to 1
+    devices: list[HostDeviceRow]
+    datastores: list[HostDatastoreRow]
+    address: str
+    network: NetworkKind
+    taken_ports: list[str]  # ingress ports, like 80/tcp, that another program holds
+    runtimes: list[RuntimeName]
+    faults: dict[str, Prose]  # why each runtime, or `network`, is down
+    cores: float  # its total
+    memory: int  # its total
+    held_for_standbys: Resources
+    instances: int
+
+
+class CordonResult(TypedDict):
+    """The result of cordoning or uncordoning a host."""
+
+    host: str
+    changed: bool
+
+
+# Services and instances
+
+
+class _ServiceSummary(TypedDict):
+    app: AppName
+    service: str
+    state: RunState  # the state that was asked for
+    wanted: int  # how many instances should exist now
+    ready: int
+    healthy: int
+    completed: int
+    settled: bool  # it is in the state that was asked for
+    reason: Prose  # one thing that keeps it from settling, or empty
+    held: bool  # it is kept out of scheduling
+    stalled: Prose | None  # why its update cannot go on
+    rolled_back: Prose | None  # why the leader returned it to this version
+
+
+class ServiceRow(_ServiceSummary):
+    """A service, and whether it has settled in the state that was asked for."""
+
+    instances: Count  # as defined
+    outdated: int
+    exited: int
+    unhealthy: int
+    monitor: float  # how long a new instance must stay ready to count
+    failure: Prose | None  # why it will not settle until someone acts
+    strategy: str
+    pool: str
+    address: str | None  # its stable address on the cluster network
+    image: str
+    digest: str | None  # None until its build is known
+    revision: str
+    version: int
+    job: str | None  # the id of the open update to this version
+
+
+class VersionRow(TypedDict):
+    """One version of a service's definition."""
+
+    version: int
+    current: bool
+    applied: float  # when it was stored
+    revision: str
+    image: str
+    digest: str | None
+    fields: list[str]  # those that differ from the version before
+    restores: int | None  # the version that it is a rollback to
+    note: Prose
+
+
+class PortRow(TypedDict):
+    """A published port of an instance."""
+
+    address: str
+    published: int
+    target: int  # in the container
+    protocol: Protocol
+    ingress: NotRequired[Literal[True]]  # present if the cluster network forwards the port
+
+
+class InstanceRow(Slot):
+    """An instance, which has two rows while it is being replaced."""
+
+    id: str | None  # for the logs route; None while it is pending, like `host` and `revision`
+    host: str | None
+    revision: str | None
+    state: InstanceState
+    reason: Prose  # why it waits or has failed, or empty
+    why: Prose | None  # why its host was chosen
+    devices: list[str]  # their ids
+    datastores: dict[str, str]  # the datastore of each volume that has a size
+    outdated: bool
+    ready: bool
+    health: Literal["starting", "healthy", "unhealthy"] | None
+    container: str | None  # the runtime's id for it
+    address: str | None  # on the cluster network
+    ports: list[PortRow]
+    started_at: float | None
+    restarts: int
+    exit_code: int | None
+    oom_killed: bool
+    next_try: float | None  # when it will be restarted
+
+
+# Explanations
+
+
+class Funnel(TypedDict):
+    """How many hosts there are, and how many are left after each stage of the rules."""
+
+    hosts: int
+    pool: int
+    allowed: int
+    room: int
+    matching: int
+
+
+class HostExplanation(TypedDict):
+    """What the rules say about one host, for one instance."""
+
+    name: str
+    refusals: list[Prose]
+    rules: list[str]  # the name of the rule behind each refusal
+    fix: Prose | None
+    score: int  # serviced's score, with the instance on this host
+    siblings: int  # how many instances of the same service it has
+    instances: int
+
+
+class MakeRoomOption(TypedDict):
+    """The moves that let an instance fit on a host."""
+
+    host: str | None  # None if no moves would help
+    moves: list[MoveRow]
+    allowed: bool  # whether the pool allows such moves
+    reason: Prose | None  # why no moves would help
+
+
+class PreemptOption(TypedDict):
+    """The instances of lower priority that would have to stop for an instance to fit on a host."""
+
+    host: str
+    victims: list[SlotOnHost]
+    allowed: bool  # whether the pool allows preemption
+
+
+class Explanation(Slot):
+    """Why an instance is pending, or why its host was chosen."""
+
+    state: Literal["placed", "pending", "planned"]  # only a snapshot file gives `planned`
+    host: str | None
+    strategy: str
+    reason: Prose  # why it waits, or empty
+    why: Prose | None  # why its host was chosen
+    today: Prose | None  # how that host compares with the others now
+    fix: Prose | None  # the smallest change that would let it fit
+    pool: str
+    make_room: MakeRoomOption | None
+    preempt: PreemptOption | None
+    funnel: Funnel
+    nearest: list[str]  # up to five refused hosts, with the closest to fitting first
+    hosts: list[HostExplanation]
+
+
+# Events
+
+
+class EventRow(TypedDict):
+    """One thing that happened in the cluster."""
+
+    time: float
+    kind: str
+    app: AppName | None
+    service: str | None
+    index: int | None
+    host: str | None
+    message: Prose
+    by: str | None  # the name of the token that caused it
+
+
+class Events(TypedDict):
+    """Recent events, oldest first."""
+
+    cursor: str  # pass it as `after` to get the events that follow
+    events: list[EventRow]
+
+
+# Changes and plans
+
+
+class _Change(TypedDict):
+    change: ChangeOutcome
+    fields: list[str]  # those that differ, if it changed
+
+
+class ServiceChange(_Change):
+    """What a command does to one service."""
+
+    app: AppName
+    service: str
+    state: RunState  # after the change, like `version` and `digest`
+    version: int
+    digest: NotRequired[str]  # present if the build is known
+    previous_digest: NotRequired[str]
+
+
+class PoolChange(_Change):
+    """What a command does to one pool."""
+
+    pool: str
+
+
+class DatastoreChange(_Change):
+    """What a command does to one datastore."""
+
+    datastore: str
+
+
+ChangeRow = ServiceChange | PoolChange | DatastoreChange
+
+
+class PriorityResult(TypedDict):
+    """How many instances of one priority the solver placed."""
+
+    priority: int
+    wanted: int
+    placed: int
+    ordinary_placed: int  # without the solver
+    bound: int  # no arrangement places more, given what the higher priorities have
+
+
+class ProposedPlacement(TypedDict):
+    """The host that the solver chose for one instance."""
+
+    service: ServiceKey
+    index: int
+    host: str
+    claims: list[str]
+
+
+class OptimizationReport(TypedDict):
+    """How the solver's placement compares with the ordinary one."""
+
+    status: OptimizationStatus
+    improved: bool
+    wanted: int
+    placed: int
+    ordinary_placed: int
+    hosts: int  # how many it uses
+    ordinary_hosts: int
+    hosts_bound: int | None  # no arrangement uses fewer hosts
+    gap: float  # how far the result may be from the optimum, as a share
+    priorities: list[PriorityResult]
+    notes: list[Prose]
+    proposal: list[ProposedPlacement]  # pass it to apply as `proposal`
+
+
+class ChangeResult(TypedDict):
+    """What a command on services has stored."""
+
+    changes: list[ChangeRow]
+    jobs: list[str]  # the ids of the jobs that it created
+    warnings: list[Prose]
+
+
+class ApplyResult(ChangeResult):
+    """What applying definitions has stored."""
+
+    optimization: NotRequired[OptimizationReport]  # present if the request had `optimize`
+
+
+class ActionRow(SlotOnHost, _FromHostOrNone):
+    """One step that the leader would take, with `from` as the host of any replaced instance."""
+
+    action: Literal["start", "replace", "stop", "standby", "pause", "resume"]
+    reason: Prose
+
+
+class PlacementRow(SlotOnHost):
+    """Where an instance would run, and what it would hold there."""
+
+    devices: NotRequired[list[str]]
+    datastores: NotRequired[dict[str, str]]  # the datastore of each volume that has a size
+    standby: NotRequired[str]  # the host of its standby
+
+
+class Consequences(TypedDict):
+    """What the leader would do next, and which instances would still have no host."""
+
+    actions: list[ActionRow]
+    pending: list[SlotWithReason]
+
+
+class PlanOutcome(Consequences):
+    """What the leader would do next, and how that would leave the cluster."""
+
+    placements: list[PlacementRow]
+    blocked: list[SlotWithReason]  # instances that have a host, but could not be changed
+
+
+class Plan(PlanOutcome):
+    """What applying definitions, or rolling a service back, would do."""
+
+    changes: list[ChangeRow]
+    warnings: list[Prose]
+    expect: dict[str, str]  # opaque; pass it to apply to make exactly these changes
+    optimization: NotRequired[OptimizationReport]  # present if the request had `optimize`
+
+
+# Maintenance of hosts
+
+
+class MovePlan(TypedDict):
+    """What draining a host, or rescheduling an instance, does."""
+
+    job: str | None  # None for a dry run, and for a reschedule that is blocked
+    moves: list[MoveRow]
+    stops: list[Slot]  # instances that stop and are not replaced
+    blocked: list[SlotWithReason]
+    waivers: list[SlotWithReason]  # the soft rules that are ignored
+    warnings: list[Prose]
+
+
+class DeadHostResult(Consequences):
+    """What follows from declaring a host dead."""
+
+    host: str
+
+
+class RemovedHostResult(Consequences):
+    """What follows from removing a host."""
+
+    host: str
+    warnings: list[Prose]
+
+
+class BrakeRelease(TypedDict):
+    """The brakes that were released and, from a dry run, what the leader would then do."""
+
+    released: list[BrakeRow]
+    actions: NotRequired[list[ActionRow]]
+    pending: NotRequired[list[SlotWithReason]]
+
+
+# Score and rebalancing
+
+
+class ScoreTerm(TypedDict):
+    """One term of the cluster score."""
+
+    pool: str
+    kind: ScoreKind
+    name: str  # of the resource, the preference or the rule
+    amount: float
+    score: float  # the amount times the weight of its kind
+
+
+class PoolScore(TypedDict):
+    """One pool's part of the cluster score."""
+
+    name: str
+    score: float
+
+
+class Score(TypedDict):
+    """The cluster score, in which lower is better."""
+
+    score: float
+    pools: list[PoolScore]
+    terms: list[ScoreTerm]
+
+
+class RebalanceResult(TypedDict):
+    """The moves of a rebalance, and how they change the score."""
+
+    job: str | None  # None for a dry run, or if there is nothing to move
+    moves: list[MoveRow]
+    score_before: float
+    score_after: float
+    terms_before: list[ScoreTerm]
+    terms_after: list[ScoreTerm]
+    emptied: list[str]  # the hosts that it leaves empty
+    warnings: list[Prose]
+
+
+# Redundancy and capacity
+
+
+class UnplacedInstance(SlotOnHost):
+    """An instance that would not be replaced after a loss."""
+
+    reason: Prose
+
+
+class LossSummary(TypedDict):
+    """A loss that the leader would not repair by itself."""
+
+    lose: str  # a host, or a label and its value
+    verdict: CheckVerdict
+    unplaced: int
+    blocked_by: list[RepairBlocker]
+
+
+class LossRow(LossSummary):
+    """A loss that the leader would not repair by itself, with the instances that it affects."""
+
+    instances: list[UnplacedInstance]  # the first few
+
+
+class CheckResult(TypedDict):
+    """Whether the leader would repair the loss of any one host, or any one value of a label."""
+
+    redundant: bool
+    by: str  # `host`, or the label
+    losses: int  # how many were tried
+    failures: list[LossRow]
+    unreserved: int  # how many instances reserve no memory
+    warnings: list[Prose]
+
+
+class CapacityLimit(TypedDict):
+    """A rule that allows no more instances, and on how many hosts."""
+
+    rule: str
+    hosts: int
+
+
+class CapacityResult(Resources):
+    """How many more instances of a service, or of a size, fit in the cluster."""
+
+    service: ServiceKey | None  # None if a size was given
+    pool: str
+    fit: int
+    fit_redundant: int  # how many fit if the cluster must still survive every loss
+    by: str  # `host`, or the label
+    limits: list[CapacityLimit]
+    limiting_loss: str | None  # the loss that allows no more
+    blocker: Prose | None  # why the leader would not repair that loss, unless it lacks room
+    warnings: list[Prose]
+
+
+# Jobs and filters
+
+
+class JobRow(TypedDict):
+    """A long operation, such as a rollout or a drain, and its progress."""
+
+    id: str
+    kind: JobKind
+    state: JobState
+    app: AppName | None
+    service: str | None
+    host: str | None
+    pool: str | None
+    reason: Prose
+    priority: int  # the lowest goes first
+    after: list[str]  # the jobs that must end first, each as ID or ID:STATE,STATE
+    by: str | None  # the name of the token that asked; None for the leader
+    waits_for: Prose | None
+    done: int  # instances, like `total`
+    total: int
+    message: Prose
+    stalled: bool
+    cancelling: bool  # it was cancelled, and the leader has not ended it yet
+    submitted: float
+    started: float | None
+    ended: float | None
+
+
+class JobMove(MoveRow):
+    """One move of a job."""
+
+    skipped: Prose | None  # why it was skipped
+
+
+class ServiceLock(TypedDict):
+    """A job's lock on a service."""
+
+    level: Literal["service"]
+    name: ServiceKey
+    exclusive: bool
+
+
+class ClusterLock(TypedDict):
+    """A job's lock on the whole cluster, or on one of its pools or hosts."""
+
+    level: Literal["cluster", "pool", "host"]
+    name: str  # empty for the whole cluster
+    exclusive: bool
+
+
+class JobDetail(JobRow):
+    """A job, with its moves, its locks and what blocks it."""
+
+    moves: list[JobMove]
+    locks: list[ServiceLock | ClusterLock]  # empty once it has ended
+    blocked: list[SlotWithReason]
+    waivers: list[Prose]
+
+
+class FilterRow(TypedDict):
+    """A rule that accepts, pauses, rejects or limits the jobs that have not started."""
+
+    id: str
+    action: FilterAction
+    when: Prose  # a requirement that a job must meet; empty for every job
+    limit: int | None  # for `rate-limit`, how many jobs may run at once
+    priority: int  # the lowest is tried first
+    reason: Prose
+
+
+# Volumes
+
+
+class VolumeRow(TypedDict):
+    """A volume, path or disk that holds data."""
+
+    app: AppName
+    name: str  # for a bind mount, its path
+    index: int | None  # None unless each instance has its own
+    host: str  # the host that holds it or, if it is not local, that used it last
+    kind: Literal["volume", "anonymous", "image", "external", "bind", "disk", "remote"]
+    state: VolumeState
+    services: list[str]  # those that mounted it last, by their names within the app
+    target: str | None  # where an anonymous or image volume is mounted in the container
+    datastore: str | None
+    local: bool
+    adopted: bool
+    cluster: str | None  # the id of the other cluster that it belongs to
+    deleted_by_remove: bool  # whether removing it deletes its files
+    problem: Prose  # why the last removal failed, or empty
+
+
+class VolumesResult(TypedDict):
+    """The volumes that a command named, as they were before it."""
+
+    volumes: list[VolumeRow]
+
+
+# Schedules
+
+
+class ScheduleRow(TypedDict):
+    """A command that the leader gives at set times."""
+
+    id: str  # APP.NAME, or only the name for a rebalance
+    app: AppName | None
+    name: str
+    action: ScheduledAction
+    services: list[str]  # names within the app; empty for all of them
+    instances: int | None  # the count to scale to
+    at: float | None  # exactly one of `at` and `cron` is None
+    cron: str | None
+    timezone: str
+    by: str  # the name of the token that added it
+    next: float | None
+    last: float | None
+    outcome: Literal["fired", "skipped", "missed", "failed"] | None  # of the last occurrence
+    message: Prose
+
+
+class AddedSchedule(ScheduleRow):
+    """A schedule that was added, with the times of its next occurrences."""
+
+    upcoming: list[float]
+
+
+# Tokens and grants
+
+
+class TokenRow(TypedDict):
+    """A token, without its secret."""
+
+    name: str
+    role: TokenRole
+    apps: list[AppName]  # empty for all apps
+    created: float | None
+    expires: float | None
+    expired: bool
+
+
+class CreatedToken(TokenRow):
+    """A new token, with the secret that no other answer holds."""
+
+    token: str
+
+
+class RevokedToken(TypedDict):
+    """A token that was revoked, with warnings of the schedules that will now fail."""
+
+    name: str
+    warnings: list[Prose]
+
+
+class QuotaLimits(TypedDict):
+    """The most that an app may reserve, where null means no limit."""
+
+    cpu: float | None
+    memory: int | None
+    instances: int | None
+
+
+class QuotaUse(Resources):
+    """How much of its quota an app has used."""
+
+    instances: int
+
+
+class GrantRow(TypedDict):
+    """What an app may use, and how much of its quota it has used."""
+
+    app: AppName  # or `*`, for every app that has no grant of its own
+    grant: AppName  # whose grant applies: the app's own, or that of `*`
+    pools: list[str] | None  # names or globs; None allows any, as for the next two
+    hosts: list[str] | None
+    datastores: list[str] | None
+    privileges: list[Privilege]
+    networks: list[str]  # names or globs of the shared networks that it may join
+    shared_domains: list[str]  # host names that it may route although another app does
+    quota: QuotaLimits
+    used: QuotaUse | None  # None for `*`
+
+
+class ChangedGrant(GrantRow):
+    """A grant after a change."""
+
+    warnings: list[Prose]
+
+
+class RemovedGrant(TypedDict):
+    """The result of removing an app's grant."""
+
+    app: AppName
+    grant: Literal["*"] | None  # the grant that applies to the app now
+    warnings: list[Prose]
+
+
+# Secrets
+
+
+class SecretRow(TypedDict):
+    """A secret, without its value."""
+
+    app: AppName
+    name: str
+    # These three are None if the record is unreadable, or if the row comes from a snapshot file.
+    created: float | None
+    updated: float | None
+    key_id: str | None  # of the key that encrypts it
+    services: list[ServiceKey]  # those that use it
+
+
+class SecretResult(SecretRow):
+    """A secret that was set or removed."""
+
+    outcome: Literal["created", "changed", "removed"]
+
+
+class SecretComparison(TypedDict):
+    """Whether a secret has the value that was given."""
+
+    same: bool
+
+
+class RekeyResult(TypedDict):
+    """The key that now encrypts every secret, and how many were encrypted again."""
+
+    key_id: str
+    encrypted: int
+
+
+# Endpoints
+
+
+class EndpointRow(SlotOnHost):
+    """An address at which a healthy instance can be reached."""
+
+    address: str
+    # These three are None for an address on a network, if no port of the instance is known.
+    port: int | None
+    target: int | None  # in the container
+    protocol: Protocol | None
+
+
+class PrometheusTargetGroup(TypedDict):
+    """One entry of an answer to Prometheus's HTTP service discovery."""
+
+    targets: list[str]
+    labels: dict[str, str]
+
+
+class TraefikTls(TypedDict):
+    """The TLS options of a Traefik router."""
+
+    certResolver: NotRequired[str]
+    options: NotRequired[str]
+
+
+class TraefikRouter(TypedDict):
+    """A router in Traefik's dynamic configuration."""
+
+    rule: str
+    service: str
+    entryPoints: NotRequired[list[str]]
+    middlewares: NotRequired[list[str]]
+    priority: NotRequired[int]
+    tls: NotRequired[TraefikTls]
+
+
+class TraefikServer(TypedDict):
+    """One instance behind a Traefik load balancer."""
+
+    url: str
+
+
+class TraefikLoadBalancer(TypedDict):
+    """The load balancer of a Traefik service."""
+
+    passHostHeader: bool
+    servers: NotRequired[list[TraefikServer]]  # absent while no instance is healthy
+
+
+class TraefikService(TypedDict):
+    """A service in Traefik's dynamic configuration."""
+
+    loadBalancer: TraefikLoadBalancer
+
+
+class TraefikHttp(TypedDict):
+    """Traefik's HTTP routers and services, each named APP.SERVICE.ROUTER."""
+
+    routers: dict[str, TraefikRouter]
+    services: dict[str, TraefikService]
+
+
+class TraefikConfiguration(TypedDict):
+    """An answer to Traefik's HTTP provider."""
+
+    http: NotRequired[TraefikHttp]  # absent if there are no routes
+
+
+# Paths between hosts
+
+
+class PathRow(TypedDict):
+    """The result of sending probes from one host to another's tunnel port."""
+
+    source: str
+    target: str
+    address: str  # the target's, like the UDP `port`
+    port: int
+    kind: TunnelKind
+    verdict: PathVerdict
+    mtu: int  # of the source's containers
+    working_mtu: int  # the largest size that arrived whole; 0 if none did
+    problem: Prose  # why nothing was sent, or empty
+
+
+class NetworkPaths(TypedDict):
+    """A test of the network paths between hosts."""
+
+    hosts: int  # how many hosts could have been tested
+    paths: list[PathRow]
+    untested: dict[str, Prose]  # why each of these hosts could not take part
+
+
+# The dashboard's overview
+
+
+class OverviewHost(_HostSummary):
+    """A host, as the dashboard shows it."""
+
+    zone: str | None
+    services: dict[ServiceKey, list[int]]  # three counts of instances: ready, failing and other
+
+
+class RolloutProgress(TypedDict):
+    """How many instances an update has replaced."""
+
+    done: int
+    total: int
+
+
+class OverviewService(_ServiceSummary, Resources):
+    """A service, as the dashboard shows it, with the size of one instance."""
+
+    rollout: RolloutProgress | None
+
+
+class PendingGroup(SlotWithReason):
+    """The instances of a service that wait for one reason, with the first one's index."""
+
+    count: int
+
+
+class Assessment(TypedDict):
+    """The latest cluster score and redundancy check, which are computed in the background."""
+
+    time: float
+    current: bool  # whether the placements are still the same
+    score: float
+    redundant: bool
+    unreserved: int
+    failures: list[LossSummary]  # by host
+    labels: dict[str, list[LossSummary]]  # by each label that a pool's `redundancy` names
+
+
+class OverviewTag(TypedDict):
+    """The whole answer to a poll of the overview, if nothing has changed."""
+
+    tag: str  # it changes when the overview does; pass it as `unless`
+    lag: float  # the most seconds by which the overview may be out of date
+
+
+class OverviewRows(TypedDict):
+    """The lists that the dashboard shows."""
+
+    brake: list[BrakeRow]
+    hosts: list[OverviewHost]
+    services: list[OverviewService]
+    pending: list[PendingGroup]
+    jobs: list[JobRow]  # up to 50: the open ones, and then the latest to end
+    events: list[EventRow]  # up to 50, newest first
+
+
+class Overview(OverviewTag, OverviewRows):
+    """A summary of the whole cluster, which the dashboard polls."""
+
+    leader: str | None
+    corrupt: int  # how many records are unreadable
+    assessment: Assessment | None  # None at first, and for a token that is limited to apps

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.write import snapshot_document
-from serviced_sched.operations.explain import explanation
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.runtime.interface import RuntimeFailure
+from tests.support.operations import explanation
 
 
 @pytest.fixture

@@ -3,8 +3,6 @@ from collections import Counter
 import pytest
 
 from serviced_sched.agent.leader import background
-from serviced_sched.operations.jobs import cancel
-from serviced_sched.operations.rebalance import Rebalancing
 from tests.support.simulation import Hang
 
 SETTLE = 40
@@ -101,7 +99,7 @@ def test_a_cluster_at_its_best_is_searched_once_and_left_alone(simulate, searche
     sim.run(1000, tick=10)
     assert len(sim.starts("web")) == entry.get("instances", 1)
     assert len(searches) == 1
-    assert all(Rebalancing().submit(sim.operator)["job"] is None for _ in range(100))
+    assert all(sim.operator.rebalance()["job"] is None for _ in range(100))
 
 
 def test_a_small_gain_is_not_worth_moving_for(sim):
@@ -120,7 +118,7 @@ def test_a_cancelled_round_is_not_begun_again_at_once(sim):
     switch_on(sim)
     sim.run(1)
     [job] = rebalances(sim)
-    cancel(sim.operator, job.id)
+    sim.operator.cancel(job.id)
     sim.run(50, tick=5)
     assert len(rebalances(sim)) == 1
     sim.run(40, tick=2)
@@ -142,11 +140,11 @@ def test_a_search_that_goes_wrong_holds_nothing_up(sim, monkeypatch, error):
 
 def test_a_second_request_waits_and_then_finds_nothing_to_do(sim):
     lose_and_regain_c(sim)
-    report = Rebalancing().submit(sim.operator)
+    report = sim.operator.rebalance()
     assert [move["to"] for move in report["moves"]] == ["c", "c"]
-    second = Rebalancing().submit(sim.operator)
+    second = sim.operator.rebalance()
     assert (second["moves"], len(second["warnings"])) == ([], 2)
     sim.run(20)
     assert [sim.job(each["job"])["done"] for each in (report, second)] == [2, 0]
     assert sim.jobs() == [("rebalance", "done")] * 2
-    assert Rebalancing().submit(sim.operator)["moves"] == []
+    assert sim.operator.rebalance()["moves"] == []

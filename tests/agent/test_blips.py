@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import pytest
 
-from serviced_sched.operations import hosts
 from tests.support.builders import G, host
 from tests.support.simulation import Simulation
 
@@ -27,7 +26,7 @@ def drain(sim):
 
 
 def reschedule(sim):
-    hosts.reschedule(sim.operator, "web", 0, "", False)
+    sim.operator.reschedule("web", 0, "", False)
 
 
 def newcomer(means):

@@ -1,7 +1,6 @@
 import pytest
 
 from serviced_sched.model.errors import NotFound
-from serviced_sched.operations import hosts as brake
 from serviced_sched.operations.listings.views import Views, brake_report
 from tests.support.builders import host
 
@@ -29,9 +28,9 @@ def test_it_holds_until_it_is_released_and_outlasts_the_leader(five):
     five.run(100, tick=5)
     assert (hosts(five), braked(five)) == ("abcde", [list("abc")])
     assert [row["braked"] for row in Views(five.snapshot()).hosts()] == [True] * 3 + [False] * 2
-    promised = brake.release(five.operator, dry_run=True)["actions"]
+    promised = five.operator.release_brake(dry_run=True)["actions"]
     assert hosts(five) == "abcde"
-    brake.release(five.operator)
+    five.operator.release_brake()
     five.run(0)
     assert braked(five) == []
     assert sorted(hosts(five)) == sorted(["d", "e", *(action["host"] for action in promised)])
@@ -44,7 +43,7 @@ def test_it_holds_until_it_is_released_and_outlasts_the_leader(five):
 def test_a_release_does_not_cut_a_grace_short(five):
     five.cut(*"ab")
     five.run(10)
-    brake.release(five.operator)
+    five.operator.release_brake()
     five.run(45, tick=5)
     assert hosts(five) == "abcde"
     five.run(5)
@@ -54,7 +53,7 @@ def test_a_release_does_not_cut_a_grace_short(five):
 def test_a_release_does_not_cover_a_later_absence(five):
     five.cut(*"ab")
     five.run(5)
-    brake.release(five.operator)
+    five.operator.release_brake()
     five.heal(*"ab")
     five.run()
     five.cut(*"ab")
@@ -100,10 +99,10 @@ def test_each_pool_has_its_own(simulate):
     sim.run()
     sim.cut(*sim.hosts)
     sim.run()
-    brake.release(sim.operator, "p")
+    sim.operator.release_brake("p")
     assert braked(sim) == [["q1", "q2"]]
     with pytest.raises(NotFound, match="no host is in a pool named 'r'"):
-        brake.release(sim.operator, "r")
+        sim.operator.release_brake("r")
 
 
 def test_an_outage_starts_a_grace_over(five):

@@ -8,13 +8,12 @@ import pytest
 from serviced_sched.agent.worker.builds import LEADER_WAIT
 from serviced_sched.model.errors import BadInput
 from serviced_sched.operations import edits
-from serviced_sched.operations.plan import history_report, plan_report
-from serviced_sched.operations.services import Operations
 from serviced_sched.planning.builds import BuildRecorder
 from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put
 from tests.support.builders import definitions
+from tests.support.operations import Commands, history_report, plan_report
 
 ONE, TWO = f"sha256:{'1' * 64}", f"sha256:{'2' * 64}"
 WEB = {"name": "web", "image": "box", "instances": 2}
@@ -159,6 +158,6 @@ def test_applying_again_over_an_unreadable_record_replaces_nothing(sim, first, t
     apply(sim, first)
     containers, key = sim.containers(), layout.key(layout.SERVICES, KEY)
     sim.store.commit([Put(key, b"{", sim.store.read([key])[key].version)])
-    sim.operator = Operations(sim.store, StoreCache(sim.store, sim.clock, lambda: None), sim.clock)
+    sim.operator = Commands(sim.store, StoreCache(sim.store, sim.clock, lambda: None), sim.clock)
     apply(sim, then)
     assert sim.containers() == containers

@@ -8,11 +8,9 @@ from msgspec.structs import replace
 
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.job import Filter
-from serviced_sched.operations import jobs
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.plan import plan_report
-from serviced_sched.operations.redundancy import capacity_report, check_report
+from serviced_sched.operations.redundancy import check_report
 from tests.support.builders import G, definitions, host
+from tests.support.operations import capacity_report, plan_report
 from tests.support.simulation import Simulation
 
 SHARED_DISK = {"source": "data", "target": "/data", "size": "1G"}
@@ -54,10 +52,10 @@ def troubled_cluster(draw, folder):
             draw.choice(["hold", "stop", "pause"]), [draw.choice(services)["name"]]
         )
     if draw.random() < 0.3:
-        jobs.add(sim.operator, Filter("", draw.choice(["pause", "reject"])))
+        sim.operator.add_filter(Filter("", draw.choice(["pause", "reject"])))
     if draw.random() < 0.3:
         grant = replace(Grant("default"), quota=Quota(instances=1))
-        sim.operator.commit(lambda *_: Change({}, [grant], []))
+        sim.operator.store([grant])
     sim.run(5)
     return sim
 

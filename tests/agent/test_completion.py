@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.formats.load import load_definitions
-from serviced_sched.operations import hosts
 from serviced_sched.operations.listings.views import Views
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
@@ -110,7 +109,7 @@ def test_a_drained_host_is_removed_without_repeating_its_work(sim, keys):
     sim.drain("a")
     sim.run()
     sim.kill_agent("a")
-    hosts.remove_host(sim.operator, "a", False, False)
+    sim.operator.remove_host("a", False, False)
     sim.run(10)
     assert "a" not in column(sim, "host")
     assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
@@ -126,7 +125,7 @@ def test_removal_repeats_no_work_though_the_leader_has_changed(sim, keys, is_dra
         sim.run()
     sim.kill_agent("a")
     sim.change_leader()
-    answer = hosts.remove_host(sim.operator, "a", False, False)
+    answer = sim.operator.remove_host("a", False, False)
     sim.run(10)
     assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
     assert "a is lost; it has completed, so it does not run again" in str(answer)

@@ -8,23 +8,20 @@ from serviced_sched.agent.leader.maintenance import PATIENCE
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
 from serviced_sched.model.secret import SealedSecret
-from serviced_sched.operations import grants, hosts, jobs, schedules, tokens
-from serviced_sched.operations import jobs as filters
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.services import Operations
 from serviced_sched.operations.tokens import stored_token
 from serviced_sched.security.tokens import digest
 from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Delete, Put
 from tests.support.builders import definitions, host
+from tests.support.operations import Commands
 
 WEB = {"name": "web", "instances": 2, "requires": "zone != x"}
 AGENT = {"name": "agent", "instances": "per-host"}
 EDGE = {"name": "edge", "pool": "edge"}
 POOL = {"name": "edge", "max_instances_per_host": 3}
 DISKS = {"name": "disks", "path": "/mnt", "size": "1T"}
-NIGHTLY = schedules.Wanted("nightly", "stop", ["web"], cron="0 0 1 6 *")
+NIGHTLY = {"name": "nightly", "action": "stop", "services": ["web"], "cron": "0 0 1 6 *"}
 REVISION = f"revisions/{definitions(WEB).services[0].revision}"
 
 GARBAGE = [b"\xff\x00{", b"", b'"text"', b'{"x":' + b"[" * 100_000, b'{"name":NaN}']
@@ -41,11 +38,11 @@ def sim(simulate):
     sim.operator.command("restart", ["web"])
     sim.run(20)
     sim.operator.configure({"max-running-jobs": 5})
-    hosts.cordon(sim.operator, "c")
-    grants.amend(sim.operator, "guest", {"hosts": ["a"]})
-    filters.add(sim.operator, Filter("", "pause", "kind = drain"))
-    schedules.add(sim.operator, NIGHTLY)
-    tokens.create(sim.operator, sim.cache, "ci", "viewer", [], None)
+    sim.operator.cordon("c")
+    sim.operator.set_grant("guest", {"hosts": ["a"]})
+    sim.operator.add_filter(Filter("", "pause", "kind = drain"))
+    sim.operator.add_schedule(**NIGHTLY)
+    sim.operator.create_token("ci", "viewer", [], None)
     sim.run()
     return sim
 
@@ -62,7 +59,7 @@ def start_afresh(sim):
     """With no memory of the record's last good value."""
     sim.change_leader()
     sim.cache = StoreCache(sim.store, sim.clock, lambda: None)
-    sim.operator = Operations(sim.store, sim.cache, sim.clock)
+    sim.operator = Commands(sim.store, sim.cache, sim.clock)
 
 
 def corrupt(sim):
@@ -80,8 +77,8 @@ def wait_for_sweep(sim):
 
 def add_schedule_again(sim):
     if sim.snapshot().schedules:
-        schedules.remove(sim.operator, "default.nightly")
-    schedules.add(sim.operator, NIGHTLY)
+        sim.operator.remove_schedule("default.nightly")
+    sim.operator.add_schedule(**NIGHTLY)
 
 
 def by_itself(sim):
@@ -118,18 +115,16 @@ KINDS = {
         lambda sim: sim.operator.configure({"max-running-jobs": 5}),
         [{"max_running_jobs": 0}, {"brake_share": -1}],
     ),
-    "cordons/c": (lambda sim: hosts.uncordon(sim.operator, "c"), [{"host": "a"}]),
-    "grants/guest": (lambda sim: grants.remove(sim.operator, "guest"), [{"app": "default"}]),
-    "filters/1": (lambda sim: filters.remove(sim.operator, "1"), [{"when": "= ="}, {"id": "x"}]),
+    "cordons/c": (lambda sim: sim.operator.uncordon("c"), [{"host": "a"}]),
+    "grants/guest": (lambda sim: sim.operator.remove_grant("guest"), [{"app": "default"}]),
+    "filters/1": (lambda sim: sim.operator.remove_filter("1"), [{"when": "= ="}, {"id": "x"}]),
     "schedules/default.nightly": (
         add_schedule_again,
         [{"cron": "often"}, {"timezone": "Mars/Olympus"}, {"app": "other"}, {"cron": ""}],
     ),
-    "tokens/ci": (lambda sim: tokens.revoke(sim.operator, sim.cache, "ci"), [{"name": "admin"}]),
+    "tokens/ci": (lambda sim: sim.operator.revoke_token("ci"), [{"name": "admin"}]),
     "secrets/default.pw": (
-        lambda sim: sim.operator.commit(
-            lambda *_: Change({}, [SealedSecret("default", "pw", "sealed")])
-        ),
+        lambda sim: sim.operator.store([SealedSecret("default", "pw", "sealed")]),
         [b'{"app":"other","name":"pw","ciphertext":""}'],
     ),
     "staged/a.00000.b": (by_itself, [b"{}"]),
@@ -202,11 +197,11 @@ def test_a_revision_that_was_altered_is_not_run(sim):
 
 @pytest.mark.parametrize("folder", ["jobs", "progress"])
 def test_a_cancelled_update_stays_cancelled_until_it_is_applied_again(sim, folder):
-    filters.add(sim.operator, Filter("", "pause"))
+    sim.operator.add_filter(Filter("", "pause"))
     [job] = sim.apply(WEB | {"image": "unwanted"})["jobs"]
-    jobs.cancel(sim.operator, job)
+    sim.operator.cancel(job)
     sim.run()
-    filters.remove(sim.operator, "2")
+    sim.operator.remove_filter("2")
     spoil(sim, f"{folder}/{job}", b"{")
     start_afresh(sim)
     sim.run(20)
@@ -245,7 +240,7 @@ def test_what_may_run_on_a_silent_host_with_no_document_is_not_started_twice(sim
     assert (sim.containers("db"), len(sim.containers("other"))) == (before, 1)
 
     if outcome == "dead":
-        hosts.declare_dead(sim.operator, home, dry_run=False)
+        sim.operator.declare_dead(home, dry_run=False)
     else:
         member.store.commit([Put(key, presence.data, None, ephemeral=True)])
         sim.workers[home] = member, worker
@@ -284,7 +279,7 @@ def test_a_new_agent_learns_the_clusters_id_from_the_assignments(sim):
 
 
 def test_a_token_that_has_lost_its_fields_is_not_the_administrators(sim):
-    secret = tokens.create(sim.operator, sim.cache, "guest", "viewer", [], None)["token"]
+    secret = sim.operator.create_token("guest", "viewer", [], None)["token"]
     assert stored_token(sim.store, secret).role == "viewer"
     spoil(sim, "tokens/guest", json.dumps({"sha256": digest(secret)}).encode())
     assert stored_token(sim.store, secret) is None
@@ -292,4 +287,4 @@ def test_a_token_that_has_lost_its_fields_is_not_the_administrators(sim):
 
 def test_no_command_stores_what_a_reader_would_refuse(sim):
     with pytest.raises(BadInput, match="limit is out of range"):
-        filters.add(sim.operator, Filter("", "rate-limit", limit=2**60))
+        sim.operator.add_filter(Filter("", "rate-limit", limit=2**60))

@@ -4,8 +4,9 @@ import pytest
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.mounts import is_system_path
-from serviced_sched.operations import hosts, redundancy, volumes
+from serviced_sched.operations import redundancy
 from tests.agent.test_volumes import DISK, IMAGE_DB, MOUNTS, NAS, command, deploy, listed, reason
+from tests.support.operations import volumes_report
 
 
 def text(answer):
@@ -33,7 +34,7 @@ def lose_the_data(sim, *names):
 )
 def test_a_blocked_move_names_the_data_and_the_ways_to_move_it(sim, kind, data):
     deploy(sim, kind)
-    moved = hosts.reschedule(sim.operator, "db", 0, "", dry_run=True)
+    moved = sim.operator.reschedule("db", 0, "", dry_run=True)
     for answer in (sim.drain("a", dry_run=True), moved, check(sim)):
         assert f"default.db keeps its data in {data}" in answer["warnings"]
         assert "volume adopt --host" in text(answer)
@@ -51,7 +52,7 @@ def test_remove_host_names_the_data_that_it_gives_up(sim):
     deploy(sim, "named", host="c")
     sim.kill_agent("c")
     sim.run(5)
-    answer = hosts.remove_host(sim.operator, "c", force=True, dry_run=True)
+    answer = sim.operator.remove_host("c", force=True, dry_run=True)
     assert "leaves the data of volume data behind on c" in text(answer)
 
 
@@ -125,7 +126,7 @@ def test_a_container_with_no_definition_still_uses_its_volume(sim):
     assert listed(sim, "state") == [("in use",)]
     snapshot = sim.snapshot().fork()
     del snapshot.services["default.db"]
-    assert [row["state"] for row in volumes.volumes_report(snapshot)] == ["in use"]
+    assert [row["state"] for row in volumes_report(snapshot)] == ["in use"]
 
 
 def test_a_project_under_usr_src_is_data_but_the_kernels_sources_are_not():

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.formats.load import load_definitions
-from serviced_sched.operations.rebalance import Rebalancing, score_report
+from serviced_sched.operations.rebalance import score_report
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
 
@@ -14,7 +14,7 @@ def move(sim, how):
     if how == "restart":
         sim.operator.command("restart", [], "aff")
     else:
-        Rebalancing().submit(sim.operator)
+        sim.operator.rebalance()
     sim.run(40)
     assert {state for _, state in sim.jobs()} == {"done"}
 

@@ -3,7 +3,6 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.operations import hosts
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put, Record
@@ -48,7 +47,7 @@ def test_nothing_is_stopped_or_started_until_the_brake_is_released(later, restar
     assert len(list(sim.snapshot().assignments())) == len(before)
 
     sim.apply(*NEWER, prune=True)
-    hosts.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(20)
     assert sim.images("web") == ["v2"] * 4
     assert (sim.containers() == before) == (not restarted)  # those have forgotten what they run
@@ -84,7 +83,7 @@ def test_a_worker_that_first_meets_the_store_once_it_is_restored_starts_no_copy_
     sim.start_agent(home)
     sim.run(20)
     assert sim.containers() == moved
-    hosts.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(20)
     assert (sim.containers(), len(sim.starts("db"))) == (moved, 2)
 
@@ -103,7 +102,7 @@ def test_a_restored_copy_with_no_container_returns_to_its_volume(sim):
         sim.start_agent(name)
     sim.run(20)
     assert sim.containers() == []
-    hosts.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(5)
     assert sim.placed("db") == [(0, "c")]
 
@@ -119,7 +118,7 @@ def test_a_container_that_is_found_running_keeps_its_port_from_others(simulate):
     put_back(sim, saved)
     sim.start_agent("a")
     sim.run()
-    hosts.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(20)
     assert [(row["state"], row["host"]) for row in sim.ps()] == [
         ("running", "a"),
@@ -149,7 +148,7 @@ def test_a_release_alone_returns_to_the_restored_definitions(later):
     put_back(sim, saved)
     sim.heal(*sim.workers)
     sim.run()
-    hosts.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(20)
     assert (sim.images("web"), len(sim.placed("gone"))) == (["v1"] * 2, 1)
     assert sim.containers("new") == unknown

@@ -6,12 +6,12 @@ from serviced_sched.analysis.preview import preview
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.host import Pool
-from serviced_sched.operations import grants
 from tests.support.builders import cluster, host, reasons, service, where
+from tests.support.operations import grants_report
 
 
 def grant(sim, app="default", **parts):
-    return grants.amend(sim.operator, app, parts)
+    return sim.operator.set_grant(app, parts)
 
 
 def running(sim, name="web"):
@@ -28,7 +28,7 @@ def test_a_grant_takes_effect_at_once_and_withdrawing_it_stops_nothing(sim):
     sim.run()
     before = sim.containers("web")
     assert [host for _, host, _ in before] == ["b", "b"]
-    (warning,) = grants.remove(sim.operator, "default")["warnings"]
+    (warning,) = sim.operator.remove_grant("default")["warnings"]
     sim.run()
     assert "2 instances on hosts that it is not granted" in warning
     assert sim.containers("web") == before
@@ -89,7 +89,7 @@ def test_placed_instances_cannot_be_enlarged_past_the_quota(sim):
     sim.run()
     grant(sim, memory="1G")
     sim.apply({"name": "web", "instances": 2, "memory": "1536M"})
-    assert grants.grants_report(sim.snapshot())[0]["used"]["memory"] == 3 * 2**30
+    assert grants_report(sim.snapshot())[0]["used"]["memory"] == 3 * 2**30
 
 
 def test_a_new_slot_does_not_take_the_share_of_a_sibling_that_awaits_repair():

@@ -7,8 +7,6 @@ import yaml
 
 from serviced_sched.model.job import Filter
 from serviced_sched.model.service import KEPT_VERSIONS
-from serviced_sched.operations import grants, jobs
-from serviced_sched.operations import jobs as filters
 from tests.support.builders import definitions, host
 
 FAULTS = Path(__file__).parents[1] / "data" / "faults"
@@ -19,7 +17,7 @@ def web(image, **keys):
 
 
 def freeze(sim):
-    return filters.add(sim.operator, Filter("", "pause"))
+    return sim.operator.add_filter(Filter("", "pause"))
 
 
 def stalled(sim, new):
@@ -49,14 +47,14 @@ def queued(sim, new):
 def cancelled(sim, new):
     rule = freeze(sim)
     (job,) = sim.apply(new)["jobs"]
-    jobs.cancel(sim.operator, job)
+    sim.operator.cancel(job)
     sim.run()
-    filters.remove(sim.operator, rule["id"])
+    sim.operator.remove_filter(rule["id"])
 
 
 def rejected(sim, new):
     paused(sim, new)
-    filters.add(sim.operator, Filter("", "reject", priority=-1))
+    sim.operator.add_filter(Filter("", "reject", priority=-1))
 
 
 HELD = [stalled, out_of_time, paused, queued, cancelled, rejected]
@@ -104,7 +102,7 @@ def test_a_repair(simulate, hold, standby):
 def test_a_drain_does_not_get_round_a_freeze(sim):
     sim.apply(web("v1"))
     sim.run(10)
-    filters.add(sim.operator, Filter("", "pause", "kind = rollout"))
+    sim.operator.add_filter(Filter("", "pause", "kind = rollout"))
     sim.apply(web("v2"))
     sim.drain("a")
     sim.run(30)
@@ -123,7 +121,7 @@ def test_the_old_version_s_port_is_claimed_and_the_update_then_goes_on(simulate)
         ("port:80/tcp",)
     ] * 2
     assert "port 80" in sim.ps("web")[-1]["reason"]
-    filters.remove(sim.operator, rule["id"])
+    sim.operator.remove_filter(rule["id"])
     sim.add_host(host("c"))
     sim.run(90)
     assert sim.images("web") == ["v2"] * 3
@@ -159,7 +157,7 @@ def test_a_version_that_was_cancelled_halfway_has_not_rolled_out(sim):
     sim.run(10)
     (job,) = sim.apply(web("v2", **pace))["jobs"]
     sim.run(20)
-    jobs.cancel(sim.operator, job)
+    sim.operator.cancel(job)
     sim.run()
     paused(sim, web("v3", instances=4))
     sim.run(10)
@@ -190,7 +188,7 @@ def test_an_automatic_rollback_over_quota_is_reported(sim):
     sim.run(10)
     sim.behave("v2", exits_after=0, exit_code=1)
     sim.apply(web("v2", cpu=1, **policy))
-    grants.amend(sim.operator, "default", {"cpu": 2})
+    sim.operator.set_grant("default", {"cpu": 2})
     sim.run(60)
     assert sim.images("web") == ["v1", "v1"]
     assert "over its quota of 2" in sim.services()["web"]["rolled_back"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from serviced_sched.operations import schedules
+from tests.support.operations import schedules_report
 
 WEB = {"name": "web", "instances": 2}
 
@@ -16,12 +16,12 @@ def shop(sim):
 
 
 def add(sim, action, services=("web",), **keys):
-    schedules.add(sim.operator, schedules.Wanted("s", action, services, cron="10 * * * *", **keys))
+    sim.operator.add_schedule("s", action, services, cron="10 * * * *", **keys)
 
 
 def outcome(sim):
     sim.run(10)
-    [row] = schedules.schedules_report(sim.snapshot(), sim.now)
+    [row] = schedules_report(sim.snapshot(), sim.now)
     return row["outcome"]
 
 

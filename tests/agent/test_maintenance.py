@@ -5,8 +5,6 @@ from math import inf
 import pytest
 
 from serviced_sched.model.errors import Blocked, NotFound
-from serviced_sched.operations import hosts
-from serviced_sched.operations.jobs import cancel
 from serviced_sched.operations.listings.views import Views
 from tests.support.builders import G, host
 
@@ -33,20 +31,20 @@ def reasons(report):
 def test_a_cordoned_host_keeps_its_work_and_gets_no_more(simulate):
     sim = simulate("ab")
     started(sim, API | {"instances": 2})
-    hosts.cordon(sim.operator, "a")
+    sim.operator.cordon("a")
     started(sim, API | {"instances": 4}, {"name": "log", "instances": "per-host"})
     assert sim.placed("api") == [(0, "a"), (1, "b"), (2, "b"), (3, "b")]
     assert (sim.placed("log"), sim.services()["log"]["settled"]) == ([(0, "b")], True)
     sim.start_agent("a")
     assert states(sim) == {"a": "cordoned", "b": "ready"}
-    hosts.uncordon(sim.operator, "a")
+    sim.operator.uncordon("a")
     sim.run()
     assert sim.placed("log") == [(0, "b"), (1, "a")]
 
 
 def test_an_instance_that_cannot_leave_a_cordoned_host_is_updated_there(sim):
     started(sim, {"name": "db", "volumes": ["data:/data"]})
-    hosts.cordon(sim.operator, "a")
+    sim.operator.cordon("a")
     started(sim, {"name": "db", "image": "v2", "volumes": ["data:/data"]})
     assert (sim.images("db"), sim.placed("db")) == (["v2"], [(0, "a")])
 
@@ -179,7 +177,7 @@ def test_a_drain_that_is_called_off_keeps_the_old_copy(simulate, how):
     job = sim.drain("a")["job"]
     sim.run(40)
     assert "its successor failed: api/0 on b" in reasons(sim.job(job))["api/0"]
-    hosts.uncordon(sim.operator, "a") if how == "uncordon" else cancel(sim.operator, job)
+    sim.operator.uncordon("a") if how == "uncordon" else sim.operator.cancel(job)
     sim.run()
     assert (sim.containers(), sim.jobs()) == (before, [("drain", "cancelled")])
 
@@ -187,16 +185,16 @@ def test_a_drain_that_is_called_off_keeps_the_old_copy(simulate, how):
 def test_a_rescheduled_instance_never_stays_where_it_is(simulate):
     sim = simulate("ab")
     started(sim, API, {"name": "heavy", "memory": "7G"})
-    report = hosts.reschedule(sim.operator, "api", 0, "", False)
+    report = sim.operator.reschedule("api", 0, "", False)
     sim.run()
     assert (moves(report), sim.placed("api")) == ([("api", 0, "a", "b")], [(0, "b")])
     assert sim.jobs() == [("reschedule", "done")]
     with pytest.raises(Blocked, match="already"):
-        hosts.reschedule(sim.operator, "api", 0, "b", False)
+        sim.operator.reschedule("api", 0, "b", False)
     with pytest.raises(NotFound):
-        hosts.reschedule(sim.operator, "api", 1, "", False)
-    hosts.cordon(sim.operator, "a")
-    report = hosts.reschedule(sim.operator, "api", 0, "", False)
+        sim.operator.reschedule("api", 1, "", False)
+    sim.operator.cordon("a")
+    report = sim.operator.reschedule("api", 0, "", False)
     assert (reasons(report), report["job"]) == ({"api/0": "a is cordoned"}, None)
 
 
@@ -206,7 +204,7 @@ def test_a_move_whose_successor_fails_is_given_up(simulate):
     before = sim.containers()
     sim.runtimes["b"].behaviours = {}
     sim.runtimes["b"].behave("api", startable=False)
-    job = hosts.reschedule(sim.operator, "api", 0, "", False)["job"]
+    job = sim.operator.reschedule("api", 0, "", False)["job"]
     sim.run(10)
     assert (sim.containers(), sim.job(job)["state"], len(sim.ps())) == (before, "failed", 1)
 
@@ -214,11 +212,11 @@ def test_a_move_whose_successor_fails_is_given_up(simulate):
 def test_a_host_is_removed_only_once_it_is_gone_and_empty(sim):
     started(sim, API)
     with pytest.raises(Blocked, match="stop its agent"):
-        hosts.remove_host(sim.operator, "a", True, False)
+        sim.operator.remove_host("a", True, False)
     sim.drain("a")
     sim.run()
     sim.kill_agent("a")
-    hosts.remove_host(sim.operator, "a", False, False)
+    sim.operator.remove_host("a", False, False)
     sim.run()
     assert list(states(sim)) == ["b", "c"]
     sim.start_agent("a")
@@ -229,8 +227,8 @@ def test_a_host_removed_by_force_gives_up_its_data_and_stops_it_on_return(sim):
     started(sim, {"name": "db", "volumes": ["data:/data"]}, {"name": "pin", "host": "a"})
     sim.kill_agent("a")
     with pytest.raises(Blocked, match="2 instances and the data of 1 instance"):
-        hosts.remove_host(sim.operator, "a", False, False)
-    report = hosts.remove_host(sim.operator, "a", True, False)
+        sim.operator.remove_host("a", False, False)
+    report = sim.operator.remove_host("a", True, False)
     assert [(a["service"], a["host"]) for a in report["actions"]] == [("db", "b")]
     assert [each["service"] for each in report["pending"]] == ["pin"]
     sim.run()
@@ -248,7 +246,7 @@ def test_ended_jobs_are_forgotten_and_no_id_is_given_twice(simulate, monkeypatch
     sim = simulate("ab")
     started(sim, API)
     for _ in range(5):
-        hosts.reschedule(sim.operator, "api", 0, "", False)
+        sim.operator.reschedule("api", 0, "", False)
         sim.run()
     sim.run(300, tick=100)
     snapshot = sim.snapshot()
@@ -264,7 +262,7 @@ def test_a_reschedule_is_not_lost_to_an_update_in_place(sim, order, index, targe
     started(sim, api)
     sim.apply(api | {"image": "v2"})
     sim.run(1)
-    report = hosts.reschedule(sim.operator, "api", index, target, False)
+    report = sim.operator.reschedule("api", index, target, False)
     sim.run(20)
     assert [move["to"] for move in report["moves"]] == [dict(sim.placed("api"))[index]] == [end]
     assert sim.jobs() == [("rollout", "done"), ("reschedule", "done")]
@@ -275,7 +273,7 @@ def test_a_reschedule_that_stops_first_fails_with_its_new_copy(simulate):
     started(sim, API | {"update_config": {"order": "stop-first"}})
     sim.runtimes["b"].behaviours = {}
     sim.runtimes["b"].behave("api", exits_after=0)
-    job = hosts.reschedule(sim.operator, "api", 0, "", False)["job"]
+    job = sim.operator.reschedule("api", 0, "", False)["job"]
     sim.run()
     assert sim.job(job)["state"] == "failed"
     assert "its successor failed: api/0 on b" in sim.job(job)["message"]

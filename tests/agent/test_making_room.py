@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import pytest
 
-from serviced_sched.operations import jobs
 from serviced_sched.planning.planner import plan
 from serviced_sched.planning.preemption.make_room import PAUSE_AFTER_CANCELLING
 from tests.support.builders import G, host
@@ -89,7 +88,7 @@ def test_a_move_that_keeps_failing_is_tried_ever_more_rarely_and_holds_nothing_b
 def test_a_cancelled_job_gives_up_the_room_and_is_not_begun_again_at_once(split):
     split.apply(sized("big", 3))
     split.run(1)
-    jobs.cancel(split.operator, split.snapshot().open_jobs()[0].id)
+    split.operator.cancel(split.snapshot().open_jobs()[0].id)
     split.run(200, tick=20)
     assert outcomes(split) == ["cancelled"]
     assert (split.placed("x"), split.ps("big")[0]["state"]) == ([(0, "a")], "pending")

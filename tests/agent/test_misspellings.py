@@ -5,8 +5,8 @@ import pytest
 from serviced_sched.formats.load import load_definitions
 from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput
-from serviced_sched.operations.plan import plan_report
 from tests.support.builders import definitions, host
+from tests.support.operations import plan_report
 
 TYPO_LABEL = Path(__file__).parents[1] / "data/faults/typo-label.yaml"
 DB = {"name": "db", "tags": ["noisy"]}

@@ -18,9 +18,6 @@ from serviced_sched.model.network_records import (
     ServiceEndpoints,
 )
 from serviced_sched.model.report import NetworkReport
-from serviced_sched.operations import hosts as brake
-from serviced_sched.operations import hosts as maintenance
-from serviced_sched.operations.initialising import initialise
 from serviced_sched.store import layout
 from serviced_sched.store import restore as restoring
 from serviced_sched.store.backup import Copier
@@ -161,10 +158,10 @@ def test_traffic_goes_on_while_every_agent_is_down_and_ends_for_a_dead_host(sim)
     sim.cut("b")
     sim.run(1)
     assert serving(sim) == ["b"]  # a is lost, and b may well come back
-    brake.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(70, tick=5)
     assert (serving(sim), "peers/a" in records(sim)) == (["a", "b"], True)
-    brake.declare_dead(sim.operator, "a")
+    sim.operator.declare_dead("a")
     sim.run(0)
     assert "a" not in serving(sim)
     assert "peers/a" not in records(sim)
@@ -175,7 +172,7 @@ def test_a_removed_host_loses_its_peer_record(sim):
     sim.run()
     sim.kill_agent("e")
     sim.run()
-    maintenance.remove_host(sim.operator, "e", force=False, dry_run=False)
+    sim.operator.remove_host("e", force=False, dry_run=False)
     sim.run()
     assert "peers/e" not in records(sim)
 
@@ -296,7 +293,7 @@ def roll_back(sim, backup):
 
 def restore_and_release(sim, backup):
     roll_back(sim, backup)
-    brake.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(5)
 
 
@@ -321,7 +318,7 @@ def test_a_newer_version_and_scale_keep_their_records_while_the_brake_is_on(sim)
     found, key = records(sim), "endpoints/default.web"
     assert (found[key].address, found[key].members) == (right[key].address, right[key].members)
     assert found | {key: None} == right | {key: None}
-    brake.release(sim.operator)
+    sim.operator.release_brake()
     sim.run(60)
     assert (web(sim).address, len(web(sim).members)) == ("", 1)
     assert records(sim)["ingress/ports"] == Ingress()
@@ -374,7 +371,7 @@ def test_single_addresses_that_hide_a_hosts_route_go_with_the_old_range(sim, sai
 def test_a_range_that_overlaps_a_hosts_route_is_refused(sim, said):
     said["c"] = NetworkReport(routes=("0.0.0.0/0", "fd00::/8", "10.9.0.128/25"))
     sim.run()
-    for store in sim.operator.configure, lambda texts: initialise(sim.operator, sim.cache, texts):
+    for store in sim.operator.configure, sim.operator.initialise:
         with pytest.raises(Blocked, match=r"overlaps the route 10\.9\.0\.128/25 of host c"):
             store(SMALL)
     with pytest.raises(BadInput, match=r"network-range: .* loopback"):

@@ -1,7 +1,6 @@
 import pytest
 
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.operations import hosts
 from serviced_sched.store.interface import Delete
 from tests.support.simulation import EPOCH
 
@@ -124,14 +123,14 @@ def test_a_wiped_store_ends_no_lease(sim):
 def test_wait_needs_an_operators_word(sim):
     writer(sim, "wait")
     with pytest.raises(Blocked, match="its agent answers"):
-        hosts.declare_dead(sim.operator, "a")
+        sim.operator.declare_dead("a")
     sim.kill_agent("a")
     sim.run(300, tick=10)
     (row,) = sim.ps()
     assert (row["host"], row["state"]) == ("a", "unreachable")
     assert "`declare-dead a`" in row["reason"]
     sim.runtimes["a"].remove(sim.runtimes["a"].observe()[0].ref)
-    report = hosts.declare_dead(sim.operator, "a")
+    report = sim.operator.declare_dead("a")
     sim.run()
     assert [action["host"] for action in report["actions"]] == ["b"]
     assert sim.placed("writer") == [(0, "b")]
@@ -143,7 +142,7 @@ def test_wait_needs_an_operators_word(sim):
 def test_a_death_is_not_remembered_once_the_host_has_returned(sim):
     sim.run()
     sim.kill_agent("a")
-    hosts.declare_dead(sim.operator, "a")
+    sim.operator.declare_dead("a")
     sim.start_agent("a")
     writer(sim, "wait")
     sim.cut("a")

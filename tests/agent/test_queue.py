@@ -7,10 +7,6 @@ import pytest
 from serviced_sched.agent.leader.maintenance import KEPT_JOBS
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
 from serviced_sched.model.job import Filter
-from serviced_sched.operations import hosts as maintenance
-from serviced_sched.operations import jobs
-from serviced_sched.operations.jobs import cancel, reprioritise
-from serviced_sched.operations.rebalance import Rebalancing
 from tests.support.builders import definitions, host
 
 CHECK = {"test": "true", "interval": "1s", "start_period": "20s"}
@@ -47,7 +43,7 @@ def test_a_drain_waits_for_the_rollout_of_a_service_on_its_host(shop):
 
 
 def test_placing_and_repairing_go_on_under_a_freeze(shop):
-    jobs.add(shop.operator, Filter("", "pause", reason="holidays"))
+    shop.operator.add_filter(Filter("", "pause", reason="holidays"))
     shop.apply(service("web", "v2"), service("new"))
     shop.kill_agent("a")
     shop.run(65, tick=5)
@@ -55,13 +51,13 @@ def test_placing_and_repairing_go_on_under_a_freeze(shop):
     assert [rows[name]["ready"] for name in ("web", "api", "new")] == [3, 3, 3]
     assert "the removal of filter 1 (holidays)" in rows["web"]["reason"]
     assert rows["web"]["outdated"] == 3
-    jobs.remove(shop.operator, "1")
+    shop.operator.remove_filter("1")
     shop.run()
     assert shop.services()["web"]["settled"]
 
 
 def test_a_rejected_change_stores_nothing(shop):
-    jobs.add(shop.operator, Filter("", "reject", "service = web or kind = drain"))
+    shop.operator.add_filter(Filter("", "reject", "service = web or kind = drain"))
     before = shop.snapshot()
     with pytest.raises(Blocked, match=r"filter 1 rejects the rollout of default\.web"):
         shop.apply(service("api", "v2"), service("web", "v2"))
@@ -74,7 +70,7 @@ def test_a_rejected_change_stores_nothing(shop):
 def test_a_failed_update_is_undone_even_under_a_freeze(shop):
     shop.apply(service("web", "bad", update_config={"failure_action": "rollback"}))
     shop.run(1)
-    jobs.add(shop.operator, Filter("", "pause"))
+    shop.operator.add_filter(Filter("", "pause"))
     shop.run(30)
     assert shop.jobs() == [("rollout", "failed"), ("rollback", "done")]
 
@@ -121,7 +117,7 @@ def test_a_blocked_drain_does_not_keep_a_service_from_being_updated(sim):
 def test_a_cancelled_rollout_stays_so_until_it_is_applied_again(shop):
     (job,) = shop.apply(service("web", "slow"))["jobs"]
     shop.run(1)
-    cancel(shop.operator, job)
+    shop.operator.cancel(job)
     shop.run(10)
     shop.change_leader()
     shop.run(400, tick=100)
@@ -143,7 +139,7 @@ def test_jobs_follow_their_priorities_and_dependencies(shop):
     (db,) = shop.apply(service("db", "slow"))["jobs"]
     later = shop.queueing(priority=-20, after=[f"{api}:done"])
     (log,) = later.apply(definitions(service("log", "slow")))["jobs"]
-    reprioritise(shop.operator, db, -10)
+    shop.operator.reprioritise(db, -10)
     shop.run(70)
     assert sorted([web, api, db, log], key=lambda j: shop.job(j)["started"]) == [web, db, api, log]
     with pytest.raises(NotFound, match="no job '99'"):
@@ -160,7 +156,7 @@ def test_all_kinds_at_once_finish_once_under_changing_leaders(simulate):
     healthy = sim.watch_healthy("web"), sim.watch_healthy("api")
     sim.drain("a")
     sim.apply(service("web", "slow", **keys), service("api", "slow", **keys))
-    rebalance = Rebalancing().submit(sim.operator)["job"]
+    rebalance = sim.operator.rebalance()["job"]
     for _ in range(12):
         sim.run(3)
         sim.change_leader()
@@ -178,14 +174,14 @@ def test_a_rebalance_that_had_to_wait_is_planned_afresh(simulate):
     sim = simulate("a")
     sim.apply(service("web", instances=4))
     sim.add_host(host("b"))
-    maintenance.cordon(sim.operator, "b")
+    sim.operator.cordon("b")
     sim.run()
-    maintenance.uncordon(sim.operator, "b")
-    jobs.add(sim.operator, Filter("", "pause"))
-    report = Rebalancing().submit(sim.operator)
+    sim.operator.uncordon("b")
+    sim.operator.add_filter(Filter("", "pause"))
+    report = sim.operator.rebalance()
     sim.add_host(host("c")), sim.add_host(host("d"))
     sim.run()
-    jobs.remove(sim.operator, "1")
+    sim.operator.remove_filter("1")
     sim.run(5)
     assert (len(report["moves"]), state(sim, report["job"])) == (2, "done")
     assert sorted(name for _, name in sim.placed("web")) == list("abcd")
@@ -194,7 +190,7 @@ def test_a_rebalance_that_had_to_wait_is_planned_afresh(simulate):
 def test_a_reschedule_waits_for_an_update_and_then_moves(shop):
     shop.apply(service("web", "slow"))
     shop.run(1)
-    job = maintenance.reschedule(shop.operator, "web", 2, "a", False)["job"]
+    job = shop.operator.reschedule("web", 2, "a", False)["job"]
     shop.run(25)
     assert (state(shop, job), shop.placed("web")[2]) == ("done", (2, "a"))
 
@@ -202,7 +198,7 @@ def test_a_reschedule_waits_for_an_update_and_then_moves(shop):
 def test_an_update_that_is_cancelled_and_asked_for_again_at_once_goes_on(shop):
     (job,) = shop.apply(service("web", "slow"))["jobs"]
     shop.run(1)
-    cancel(shop.operator, job)
+    shop.operator.cancel(job)
     shop.apply(service("web", "slow"))
     shop.run(25)
     assert shop.jobs() == [("rollout", "cancelled"), ("rollout", "done")]
@@ -216,11 +212,11 @@ def test_a_service_does_not_name_the_update_that_is_about_to_be_closed(
     shop, cancelled, image, named
 ):
     """Or a wait for the second command would end with the fate of the first."""
-    jobs.add(shop.operator, Filter("", "pause"))
+    shop.operator.add_filter(Filter("", "pause"))
     (job,) = shop.apply(service("web", "slow"))["jobs"]
     shop.run(1)
     if cancelled:
-        cancel(shop.operator, job)
+        shop.operator.cancel(job)
     shop.apply(service("web", image))
     assert shop.services()["web"]["job"] == named
     shop.run(1)
@@ -258,7 +254,7 @@ def test_a_rebalance_waits_for_an_update_whose_instances_it_cannot_move_yet(simu
     sim.run(1)
     sim.apply(service("web", "v2", instances=4))
     sim.add_host(host("b"))
-    job = Rebalancing().submit(sim.operator)["job"]
+    job = sim.operator.rebalance()["job"]
     sim.run(10)
     assert (state(sim, job), [name for _, name in sim.placed("web")].count("b")) == ("done", 2)
 
@@ -281,8 +277,8 @@ def test_the_history_is_cut_back_after_a_burst(sim):
 )
 def test_a_filter_on_a_value_that_no_job_has_is_refused(sim, when):
     with pytest.raises(BadInput, match=r"is never .* it may be"):
-        jobs.add(sim.operator, Filter("", "pause", when=when))
-    jobs.add(sim.operator, Filter("", "pause", when="kind in [roll*, 'drain'] and new != no"))
+        sim.operator.add_filter(Filter("", "pause", when=when))
+    sim.operator.add_filter(Filter("", "pause", when="kind in [roll*, 'drain'] and new != no"))
     assert len(sim.snapshot().filters) == 1
 
 
@@ -295,6 +291,6 @@ def test_a_malformed_rate_limit_is_refused(shop, reason):
 
 def test_a_filters_id_is_never_given_again(sim):
     for number in "123":
-        assert jobs.add(sim.operator, Filter("", "pause"))["id"] == number
-        jobs.remove(sim.operator, number)
+        assert sim.operator.add_filter(Filter("", "pause"))["id"] == number
+        sim.operator.remove_filter(number)
         sim.operator.configure({"max-running-jobs": number})

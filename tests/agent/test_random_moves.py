@@ -8,8 +8,6 @@ from math import inf
 import pytest
 
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.operations import hosts
-from serviced_sched.operations.jobs import cancel
 from serviced_sched.planning.planner import plan
 from serviced_sched.store.election import Deposed, Term
 
@@ -48,13 +46,13 @@ def disturb(sim, draw):
         case 4:
             sim.drain(host)
         case 5 | 6:
-            hosts.uncordon(sim.operator, host)
+            sim.operator.uncordon(host)
         case 7:
-            hosts.reschedule(sim.operator, name, draw.randrange(3), "", False)
+            sim.operator.reschedule(name, draw.randrange(3), "", False)
         case 8:
             sim.change_leader()
         case 9 if jobs := sim.snapshot().open_jobs():
-            cancel(sim.operator, draw.choice(jobs).id)
+            sim.operator.cancel(draw.choice(jobs).id)
 
 
 def fall_between_writes(monkeypatch, draw):
@@ -103,7 +101,7 @@ def test_no_mix_of_operations_breaks_a_minimum_or_overlaps_what_stops_first(
         sim.now += draw.choice([0, 0, 1, 2, 20])
     monkeypatch.undo()
     for host in HOSTS:
-        hosts.uncordon(sim.operator, host)
+        sim.operator.uncordon(host)
     sim.run(4)
     sim.apply(*(definition(name, draw, "last") for name in SERVICES))
     sim.run(80, tick=4)

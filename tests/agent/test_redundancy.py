@@ -4,7 +4,6 @@ import pytest
 
 from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.model.host import Pool
-from serviced_sched.operations import hosts
 from serviced_sched.planning import proposals, repair
 from serviced_sched.planning.redundancy.greedy import Arrangement
 from tests.support.builders import host
@@ -111,6 +110,6 @@ def test_room_is_kept_for_the_hosts_of_a_zone_that_are_still_in_their_grace(runn
 
 def test_a_drain_follows_the_arrangement_that_was_found(running):
     sim = running(sized({"a": 16, "b": 8, "c": 8}, {"a": [3, 3, 2, 2, 2, 4]}))
-    hosts.drain(sim.operator, "a", ignore_soft=False, dry_run=False)
+    sim.operator.drain("a", ignore_soft=False, dry_run=False)
     sim.run(60)
     assert sorted(home for _, home, _ in sim.containers()) == list("bbbccc")

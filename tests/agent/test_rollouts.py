@@ -6,10 +6,10 @@ from math import inf
 import pytest
 
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
-from serviced_sched.operations.plan import history_report, plan_report
 from serviced_sched.store import layout
 from serviced_sched.store.election import Deposed, Term
 from tests.support.builders import G, definitions, host
+from tests.support.operations import history_report, plan_report
 
 CHECK = {"test": "true", "interval": "1s", "start_period": "30s"}
 

@@ -10,12 +10,11 @@ from serviced_sched.agent.leader import commands
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
-from serviced_sched.operations import grants, jobs, schedules
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.jobs import cancel
+from serviced_sched.operations import schedules
 from serviced_sched.store.election import Term
 from serviced_sched.store.interface import StoreUnavailable
 from tests.support.builders import host
+from tests.support.operations import schedules_report
 
 DAY = 86400
 EACH_MINUTE = "* * * * *"
@@ -32,11 +31,11 @@ def shop(sim):
 
 def add(sim, name, action, services=("web",), by=None, **keys):
     operator = sim.operator.acting_for(by) if by else sim.operator
-    return schedules.add(operator, schedules.Wanted(name, action, services, **keys))
+    return operator.add_schedule(name, action, services, **keys)
 
 
 def rows(sim):
-    return {row["id"]: row for row in schedules.schedules_report(sim.snapshot(), sim.now)}
+    return {row["id"]: row for row in schedules_report(sim.snapshot(), sim.now)}
 
 
 def outcome(sim, name="default.s"):
@@ -54,7 +53,7 @@ def web(sim):
 
 
 def store(sim, *records, deletions=()):
-    sim.operator.commit(lambda *_: Change({}, records, (), deletions))
+    sim.operator.store(records, deletions)
 
 
 def test_a_one_off_fires_at_its_time_and_is_forgotten_after_a_week(shop):
@@ -151,7 +150,7 @@ def test_jobs_obey_filters_and_do_not_pile_up(simulate):
     sim.apply(WEB | {"instances": 4})
     sim.run(1)
     sim.add_host(host("b"))
-    jobs.add(sim.operator, Filter("", "pause"))
+    sim.operator.add_filter(Filter("", "pause"))
     add(sim, "s", "restart", cron=EACH_MINUTE)
     add(sim, "even", "rebalance", (), cron=EACH_MINUTE)
     for _ in range(3):
@@ -159,7 +158,7 @@ def test_jobs_obey_filters_and_do_not_pile_up(simulate):
     assert sim.jobs() == [("restart", "queued"), ("rebalance", "queued")]
     assert outcome(sim) == "skipped: restart 1 is still open"
     assert outcome(sim, "even") == "skipped: rebalance 2 is still open"
-    jobs.remove(sim.operator, "1")
+    sim.operator.remove_filter("1")
     sim.run(8)
     assert sim.jobs() == [("restart", "done"), ("rebalance", "done")]
     assert sorted(name for _, name in sim.placed("web")) == ["a", "a", "b", "b"]
@@ -167,11 +166,11 @@ def test_jobs_obey_filters_and_do_not_pile_up(simulate):
 
 def test_a_failure_changes_nothing_and_the_next_occurrence_is_tried(shop):
     add(shop, "s", "restart", cron=EACH_MINUTE)
-    jobs.add(shop.operator, Filter("", "reject"))
+    shop.operator.add_filter(Filter("", "reject"))
     after(shop, 60)
     assert outcome(shop).startswith("failed: filter 1 rejects the restart")
     assert web(shop).restarts == 0
-    jobs.remove(shop.operator, "1")
+    shop.operator.remove_filter("1")
     after(shop, 60)
     assert outcome(shop) == "fired: as job 1"
     shop.operator.command("remove", ["web"])
@@ -206,7 +205,7 @@ def test_a_restart_leaves_alone_what_an_operator_has_set_aside(shop, verb, why):
 
 def test_a_restart_does_not_resume_a_cancelled_rollout(shop):
     add(shop, "s", "restart", at="+5s")
-    cancel(shop.operator, shop.apply(WEB | {"image": "v2"})["jobs"][0])
+    shop.operator.cancel(shop.apply(WEB | {"image": "v2"})["jobs"][0])
     shop.run(8)
     assert outcome(shop) == "skipped: default.web is not fully updated"
     assert shop.images("web") == ["web", "web"]
@@ -280,7 +279,7 @@ def test_bad_input_names_the_fix_and_stores_nothing(shop):
 
 
 def test_a_scheduled_start_does_not_resume_enlarged_instances_past_the_quota(shop):
-    grants.amend(shop.operator, "default", {"memory": "2G"})
+    shop.operator.set_grant("default", {"memory": "2G"})
     add(shop, "s", "start", at="+1s")
     shop.operator.command("stop", ["web"])
     shop.apply(WEB | {"memory": "2G"})

@@ -10,7 +10,6 @@ from serviced_sched.agent.worker.secrets import MaskedLogs
 from serviced_sched.agent.worker.worker import Worker
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.secret import MAX_SECRET_BYTES, absent_secrets
-from serviced_sched.operations import secrets
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.security.keyring import Keyring, new_key, parse_keys
 from serviced_sched.store import layout
@@ -38,7 +37,7 @@ def restart_with(sim, *keys):
 
 
 def put(sim, value, name="pw", app="default", **options):
-    return secrets.store(sim.operator, sim.cache, sim.keyring, app, name, value, **options)
+    return sim.operator.set_secret(sim.keyring, app, name, value, **options)
 
 
 def stored(sim):
@@ -180,8 +179,8 @@ def test_changing_the_key_keeps_more_secrets_than_one_commit_holds(sim):
     for key, value in values.items():
         put(sim, value, key.partition(".")[2])
     with pytest.raises(Blocked):
-        secrets.rekey(sim.operator, sim.cache, ring(NEW))
-    counts = [secrets.rekey(sim.operator, sim.cache, ring(NEW, OLD))["encrypted"] for _ in "12"]
+        sim.operator.rekey_secrets(ring(NEW))
+    counts = [sim.operator.rekey_secrets(ring(NEW, OLD))["encrypted"] for _ in "12"]
     assert counts == [14, 0]
     assert {key: ring(NEW).open(key, sealed) for key, sealed in stored(sim).items()} == values
 
@@ -209,7 +208,7 @@ def test_a_secret_can_go_as_soon_as_its_service_is_removed(sim):
     sim.apply(WEB)
     sim.run()
     sim.operator.command("remove", ["web"])
-    secrets.remove(sim.operator, sim.cache, "default", "pw")
+    sim.operator.remove_secret("default", "pw")
     assert stored(sim) == {}
 
 
@@ -218,5 +217,5 @@ def test_a_rollback_warns_of_a_secret_that_has_gone_since(sim):
     for web in (WEB, WEB | {"secrets": []}):
         sim.apply(web)
         sim.run(20)
-    secrets.remove(sim.operator, sim.cache, "default", "pw")
+    sim.operator.remove_secret("default", "pw")
     assert "until secret default.pw exists" in sim.operator.rollback("web")["warnings"][0]

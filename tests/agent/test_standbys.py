@@ -10,7 +10,6 @@ from serviced_sched.analysis.preview import preview
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model.assignment import primary_of
-from serviced_sched.operations import hosts
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.plan import outcome_report
 from serviced_sched.planning.planner import plan
@@ -183,7 +182,7 @@ def test_standbys_follow_the_count_the_state_and_the_key(pair):
 
 @pytest.mark.parametrize("name", "ab")
 def test_draining_either_host_leaves_a_pair_on_the_others(pair, name):
-    hosts.drain(pair.operator, name, ignore_soft=False, dry_run=False)
+    pair.operator.drain(name, ignore_soft=False, dry_run=False)
     pair.run(30)
     assert set(*pairs(pair)) == set("abc") - {name}
     assert not pair.snapshot().open_jobs()
@@ -191,7 +190,7 @@ def test_draining_either_host_leaves_a_pair_on_the_others(pair, name):
 
 @pytest.mark.parametrize("target", "bc")
 def test_a_rescheduled_primary_is_paired_again(pair, target):
-    hosts.reschedule(pair.operator, "db", 0, target, dry_run=False)
+    pair.operator.reschedule("db", 0, target, dry_run=False)
     pair.run(30)
     (standby,) = (
         assignment for assignment in pair.snapshot().assignments() if assignment.goal == "standby"
@@ -244,9 +243,9 @@ def disturb(sim, draw):
         case 2:
             sim.change_leader()
         case 3:
-            hosts.drain(sim.operator, name, ignore_soft=False, dry_run=False)
+            sim.operator.drain(name, ignore_soft=False, dry_run=False)
         case 4:
-            hosts.uncordon(sim.operator, name)
+            sim.operator.uncordon(name)
         case _:
             keys = {"instances": draw.randrange(4), "image": f"v{draw.randrange(2)}"}
             sim.apply(paired(f"s{number}", 1 + number % 3, standby=number > 0, **keys))

@@ -12,7 +12,6 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.model.value import Value
-from serviced_sched.operations import hosts
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 
@@ -50,9 +49,9 @@ def test_an_old_host_that_is_down_holds_the_format_but_no_repair(upgrading, end)
     if end == "upgrade":
         sim.start_agent("c")
     elif end == "declare-dead":
-        hosts.declare_dead(sim.operator, "c")
+        sim.operator.declare_dead("c")
     else:
-        hosts.remove_host(sim.operator, "c", False, False)
+        sim.operator.remove_host("c", False, False)
     sim.run()
     assert sim.snapshot().format == 2
     sim.change_leader()

@@ -3,8 +3,7 @@
 import pytest
 
 from serviced_sched.model.errors import Blocked
-from serviced_sched.operations import hosts, volumes
-from serviced_sched.operations.volumes import Wanted
+from tests.support.operations import volumes_report
 
 DB = {"name": "db", "image": "postgres"}
 DISK = {"source": "data", "target": "/data", "size": "1G"}
@@ -28,14 +27,14 @@ def start_unheard(sim, **keys):
     def hold_up_reports():
         connection.is_cut = bool(sim.containers("db"))
 
-    hosts.cordon(sim.operator, "a")
+    sim.operator.cordon("a")
     sim.invariants.append(hold_up_reports)
     sim.apply(DB | keys)
     sim.run(3)
     sim.invariants.pop()
-    hosts.uncordon(sim.operator, "a")
+    sim.operator.uncordon("a")
     mounts = sim.runtimes["b"].mounts("db")
-    assert (len(mounts), volumes.volumes_report(sim.snapshot())) == (1, [])
+    assert (len(mounts), volumes_report(sim.snapshot())) == (1, [])
     return mounts, connection
 
 
@@ -55,7 +54,7 @@ def test_a_move_is_called_off_when_its_instance_turns_out_to_have_data(sim, orde
     sim.run(3)
     connection.is_cut = False
     sim.run(20)
-    hosts.uncordon(sim.operator, "b")
+    sim.operator.uncordon("b")
     sim.operator.command("restart", ["db"])
     sim.run(20)
     assert (sim.placed("db"), sim.runtimes["b"].mounts("db")) == ([(0, "b")], mounts)
@@ -105,7 +104,7 @@ def test_an_instance_is_not_placed_while_its_shared_disk_may_still_be_deleted(si
     sim.run(8)
     sim.operator.command("stop", ["db"])
     sim.run(8)
-    volumes.remove(sim.operator, Wanted("data"), dry_run=False)
+    sim.operator.remove_volume("data")
     sim.kill_agent("a")
     sim.run(2)
     sim.operator.command("start", ["db"])

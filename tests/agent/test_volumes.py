@@ -3,8 +3,7 @@
 import pytest
 
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
-from serviced_sched.operations import volumes
-from serviced_sched.operations.volumes import Wanted
+from tests.support.operations import volumes_report
 
 DB = {"name": "db", "image": "postgres", "volumes": ["data:/data"]}
 IMAGE_DB = {"name": "db", "image": "postgres"}
@@ -20,7 +19,7 @@ MOUNTS = {
 
 
 def listed(sim, *keys):
-    rows = volumes.volumes_report(sim.snapshot())
+    rows = volumes_report(sim.snapshot())
     return [tuple(row[key] for key in keys or ("name", "host", "state")) for row in rows]
 
 
@@ -277,7 +276,7 @@ def test_missing_data_fails_the_start_until_its_record_is_removed(sim, kind):
     assert "its data is missing" in reason(sim)
 
     command(sim, "stop")
-    volumes.remove(sim.operator, Wanted(listed(sim)[0][0]), dry_run=False)
+    sim.operator.remove_volume(listed(sim)[0][0])
     sim.run(8)
     command(sim, "start")
     assert len(sim.placed("db")) == 1
@@ -304,9 +303,9 @@ def test_another_clusters_volume_draws_the_service_and_is_refused_until_adopted(
     assert (sim.placed("db"), listed(sim)) == ([], [("data", "c", "foreign")])
     assert "another cluster (earlier)" in reason(sim)
     with pytest.raises(Blocked, match="belongs to cluster earlier"):
-        volumes.remove(sim.operator, Wanted("data"), dry_run=False)
+        sim.operator.remove_volume("data")
 
-    volumes.adopt(sim.operator, Wanted("data"))
+    sim.operator.adopt_volume("data")
     sim.run(3)
     assert (sim.placed("db"), listed(sim)) == ([(0, "c")], [("data", "c", "in use")])
 
@@ -314,13 +313,13 @@ def test_another_clusters_volume_draws_the_service_and_is_refused_until_adopted(
 def test_adopting_a_copy_on_another_host_takes_the_service_there(sim):
     deploy(sim, "named")
     with pytest.raises(Blocked, match="b has no volume data"):
-        volumes.adopt(sim.operator, Wanted("data", host="b"))
+        sim.operator.adopt_volume("data", host="b")
     sim.runtimes["b"].stored["default", "data"] = ""
     sim.run(8)
     with pytest.raises(Blocked, match=r"run `stop default\.db --wait` first"):
-        volumes.adopt(sim.operator, Wanted("data", host="b"))
+        sim.operator.adopt_volume("data", host="b")
     command(sim, "stop")
-    volumes.adopt(sim.operator, Wanted("data", host="b"))
+    sim.operator.adopt_volume("data", host="b")
     command(sim, "start")
     assert sim.placed("db") == [(0, "b")]
     assert listed(sim) == [("data", "a", "unused"), ("data", "b", "in use")]
@@ -335,7 +334,7 @@ def test_an_external_volume_takes_the_service_to_a_host_that_has_it(sim):
     assert sim.placed("db") == [(0, "c")]
 
     command(sim, "remove")
-    volumes.remove(sim.operator, Wanted("legacy"), dry_run=False)
+    sim.operator.remove_volume("legacy")
     sim.run(8)
     assert (listed(sim), list(sim.runtimes["c"].stored)) == ([], [("", "legacy")])
 
@@ -343,16 +342,16 @@ def test_an_external_volume_takes_the_service_to_a_host_that_has_it(sim):
 def test_only_volume_remove_deletes_data(sim):
     deploy(sim, "named")
     with pytest.raises(Blocked, match="is in use"):
-        volumes.remove(sim.operator, Wanted("data"), dry_run=False)
+        sim.operator.remove_volume("data")
     with pytest.raises(NotFound, match="did you mean data"):
-        volumes.remove(sim.operator, Wanted("dtaa"), dry_run=False)
+        sim.operator.remove_volume("dtaa")
     command(sim, "remove")
-    volumes.remove(sim.operator, Wanted("default.data"), dry_run=True)
+    sim.operator.remove_volume("default.data", dry_run=True)
     sim.run(600)
     assert listed(sim, "services", "state") == [(["db"], "unused")]
     assert list(sim.runtimes["a"].stored) == [("default", "data")]
 
-    volumes.remove(sim.operator, Wanted("default.data"), dry_run=False)
+    sim.operator.remove_volume("default.data")
     sim.run(3)
     assert (listed(sim), sim.runtimes["a"].stored) == ([], {})
 
@@ -360,7 +359,7 @@ def test_only_volume_remove_deletes_data(sim):
 def test_a_removal_that_its_host_hears_of_too_late_deletes_nothing(sim):
     deploy(sim, "named")
     command(sim, "stop")
-    volumes.remove(sim.operator, Wanted("data"), dry_run=False)
+    sim.operator.remove_volume("data")
     sim.kill_agent("a")
     sim.run(700, tick=10)
     sim.start_agent("a")

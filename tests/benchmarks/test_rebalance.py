@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import rebalance as benchmark
 from serviced_sched.formats.load import load_snapshot
-from serviced_sched.operations.rebalance import Rebalancing
+from tests.support.operations import rebalance_report
 from tests.support.programs import program
 
 FOLDER = Path(__file__).parents[1] / "data" / "ganeti"
@@ -17,7 +17,7 @@ def hbal():
 
 def test_the_score_is_hbals_before_and_after_and_well_below_what_hbal_reaches(hbal):
     path = FOLDER / "skew-20-200.data"
-    report = Rebalancing(50).rehearse(load_snapshot(path)[0], 0)
+    report = rebalance_report(load_snapshot(path)[0], 0, 50)
     moves = [(move["service"], move["from"], move["to"]) for move in report["moves"]]
     before, after = path.read_text(), benchmark.moved(path.read_text(), moves)
     assert report["score_before"] == pytest.approx(benchmark.judged(before), abs=1e-7)

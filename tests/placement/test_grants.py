@@ -13,10 +13,10 @@ from serviced_sched.model.action import Proposal, Suggestion
 from serviced_sched.model.host import Pool
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.operations.explain import explanation
 from serviced_sched.placement import ledger, rules
 from tests.placement import test_random_clusters
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
+from tests.support.operations import explanation
 from tests.support.random_clusters import granted_cluster
 
 

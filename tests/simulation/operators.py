@@ -2,7 +2,6 @@
 
 from serviced_sched.model.errors import SchedulerError, Unreachable
 from serviced_sched.model.names import DEFAULT_APP, service_key
-from serviced_sched.operations.services import Operations
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import TooLarge
 from tests.simulation.daemon import STOP_GRACE
@@ -11,6 +10,7 @@ from tests.simulation.machine import MIDNIGHT
 from tests.simulation.network import Link
 from tests.simulation.threads import report_exception
 from tests.support.builders import definitions
+from tests.support.operations import Commands
 
 _STATES = {"start": "running", "restart": "running", "stop": "stopped", "remove": "removed"}
 
@@ -23,7 +23,7 @@ class Operator:
         self.process = world.new_process()
         self.link = Link(world, self.process, "operator", self._interfere)
         self.cache = StoreCache(self.link, self._clock, lambda: None, lambda: world.now)
-        self.operations = Operations(self.link, self.cache, self._clock)
+        self.operations = Commands(self.link, self.cache, self._clock)
         self.is_busy = False
         self.is_unsure = False  # whether its last command's outcome is unknown
         self._known = {}  # by key; a service keeps its size and its mode for a whole run
@@ -58,7 +58,7 @@ class Operator:
         return answers[0]
 
     def call(self, function, *arguments):
-        """For a command that changes no service, given as a function of `Operations`."""
+        """For a command that changes no service, given as a function of `Commands`."""
         words = " ".join(map(str, [function.__name__, *arguments]))
         return self._send(words, lambda: function(self.operations, *arguments), [], lambda _: True)
 

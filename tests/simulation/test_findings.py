@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import HostAssignments
-from serviced_sched.operations import hosts, jobs
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Record
 from tests.simulation.kernel import suspend
 from tests.simulation.kinds import KINDS
 from tests.simulation.scripting import GRACE, apply, running
+from tests.support.operations import Commands
 
 
 def test_a_worker_rereads_a_revision_that_was_unreadable(cluster):
@@ -46,7 +46,7 @@ def test_a_restarted_worker_keeps_a_container_whose_serial_was_issued_again(clus
         each.start_agent()
     world.run(30)
     assert world.containers.changes == changes
-    world.operator.do(world.operator.call, hosts.release)
+    world.operator.do(world.operator.call, Commands.release_brake)
     world.run(30)
     assert [task.image for task in machine.daemon.running().values()] == ["v2"]
 
@@ -82,7 +82,7 @@ def test_a_shared_disk_stays_on_record_if_the_leader_dies_while_moving_it(cluste
     operator = world.operator
     assert running(world, "san") == {"a": 1}
     operator.do(operator.command, "stop", "san")
-    operator.do(operator.call, hosts.cordon, "a")
+    operator.do(operator.call, Commands.cordon, "a")
     world.run(10)
     world.shared_storage["san.0.san"].exists = False
     leader = fail_between_documents(world, monkeypatch, lambda document: document.assignments)
@@ -143,7 +143,7 @@ def test_an_older_version_does_not_redo_what_a_cancelled_update_has_completed(cl
     apply(world, batch | {"image": "batch:v2", "instances": 2})
     world.run(0.5)
     (job,) = world.intents.snapshot().open_jobs()
-    world.operator.do(world.operator.call, jobs.cancel, job.id)
+    world.operator.do(world.operator.call, Commands.cancel, job.id)
     world.run(20)
     revision = world.intents.services["default.batch"].revision
     assert [c.host for c in world.documents.assignments() if c.revision == revision] == ["b"]

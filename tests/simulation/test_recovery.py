@@ -5,11 +5,11 @@ from contextlib import ExitStack
 import pytest
 
 from serviced_sched.agent.saved_state import SavedState
-from serviced_sched.operations import hosts, tokens
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Record
 from tests.simulation.scripting import apply, running
 from tests.simulation.world import BOTH, SCHEDULER, WORKER, World
+from tests.support.operations import Commands
 
 DB = {"name": "db", "instances": 1, "on_disconnect": "wait"}
 
@@ -62,7 +62,7 @@ def test_a_host_that_an_instance_has_left_does_not_start_it_again(start, roles):
     apply(world, DB)
     world.run(5)
     old, [home] = copy_of_store(world), running(world, "db")
-    world.operator.do(world.operator.call, hosts.drain, home, False, False)
+    world.operator.do(world.operator.call, Commands.drain, home, False, False)
     world.run(20)
     moved = running(world, "db")
     assert home not in moved
@@ -76,7 +76,7 @@ def test_a_host_that_an_instance_has_left_does_not_start_it_again(start, roles):
         start_agents(world, "s")
     assert is_held(world)
     start_agents(world, roles)
-    world.operator.do(world.operator.call, hosts.release)
+    world.operator.do(world.operator.call, Commands.release_brake)
     world.run(60)
     assert (running(world, "db").total(), is_held(world)) == (1, False)
 
@@ -114,10 +114,10 @@ def test_a_revoked_token_that_returns_with_an_old_store_is_revoked_again(start, 
     world = start(a=BOTH)
     operator = world.operator
     for name in ("kept", "revoked"):
-        operator.do(operator.call, tokens.create, operator.cache, name, "viewer", (), None)
+        operator.do(operator.call, Commands.create_token, name, "viewer", (), None)
     world.run(3)
     old = copy_of_store(world)
-    operator.do(operator.call, tokens.revoke, operator.cache, "revoked")
+    operator.do(operator.call, Commands.revoke_token, "revoked")
     world.run(3)
     replace_store(world, old | marker, stopping="a")
 

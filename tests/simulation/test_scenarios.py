@@ -2,10 +2,10 @@
 
 import pytest
 
-from serviced_sched.operations import hosts as brake
 from serviced_sched.operations.listings.views import brake_report
 from serviced_sched.store import layout
 from tests.simulation.scripting import GRACE, SESSION, apply, running
+from tests.support.operations import Commands
 
 NOTICED = 1.2 * SESSION  # by when a silent agent's session has expired
 WRITER = {"name": "writer", "instances": 1}
@@ -44,7 +44,7 @@ def test_an_operator_can_release_the_brake(cluster):
     cut(world, "abcdefgh")
     world.run(110)
     assert [running(world, "web")[name] for name in "ij"] == [4, 4]
-    world.operator.do(world.operator.call, brake.release)
+    world.operator.do(world.operator.call, Commands.release_brake)
     world.run(10)
     assert brakes(world) == []
     assert [running(world, "web")[name] for name in "ij"] == [8, 8]
@@ -106,7 +106,7 @@ def test_a_waiting_writer_is_replaced_on_an_operators_word(pair):
     world.machines["a"].power_off()
     world.run(300)
     assert running(world, "writer") == {}
-    world.operator.do(world.operator.call, brake.declare_dead, "a")
+    world.operator.do(world.operator.call, Commands.declare_dead, "a")
     world.run(5)
     assert running(world, "writer") == {"b": 1}
 
@@ -118,7 +118,7 @@ def test_an_agent_that_wakes_cut_off_revives_no_writer_that_was_declared_dead(pa
     cut(world, "a")
     world.run(30)
     machine.daemon.lose_power()
-    world.operator.do(world.operator.call, brake.declare_dead, "a")
+    world.operator.do(world.operator.call, Commands.declare_dead, "a")
     world.run(60)
     assert running(world, "writer") == {"b": 1}
 

@@ -2,21 +2,12 @@
 
 from posixpath import basename
 
-from serviced_sched.operations import hosts, jobs, volumes
-from serviced_sched.operations.rebalance import Rebalancing
 from tests.simulation import kinds
 from tests.simulation.kinds import BAD_TAGS, GOOD_TAGS, KINDS, WITH_DATA, kind_of, tag_of
+from tests.support.operations import Commands
 
 _VERBS = ("start", "start", "stop", "restart", "remove")
 _STOP_PATIENCE = 15  # seconds for which the operator waits for a service to stop
-
-
-def rebalance(operations):
-    return Rebalancing(max_moves=3).submit(operations)
-
-
-def remove_volume(operations, wanted):
-    return volumes.remove(operations, wanted, dry_run=False)
 
 
 class Workload:
@@ -48,15 +39,15 @@ class Workload:
             case 8:
                 operator.rollback(name)
             case 9:
-                operator.call(hosts.drain, host, False, False)
+                operator.call(Commands.drain, host, False, False)
             case 10:
-                operator.call(draw.choice([hosts.cordon, hosts.uncordon]), host)
+                operator.call(draw.choice([Commands.cordon, Commands.uncordon]), host)
             case 11:
-                operator.call(rebalance)
+                operator.call(Commands.rebalance, 3)
             case 12 if open_jobs := world.intents.snapshot().open_jobs():
-                operator.call(jobs.cancel, draw.choice(open_jobs).id)
+                operator.call(Commands.cancel, draw.choice(open_jobs).id)
             case 13:
-                operator.call(hosts.reschedule, name, draw.randrange(2), "", False)
+                operator.call(Commands.reschedule, name, draw.randrange(2), "", False)
             case 15 | 16:
                 self._rename(kind)
             case 17:
@@ -71,11 +62,11 @@ class Workload:
     def rule_on_hosts(self):
         dead = [machine.name for machine in self._world.hosts if machine.is_dead]
         if not dead or self._draw.random() < 0.4:
-            self._operator.call(hosts.release)
+            self._operator.call(Commands.release_brake)
         elif self._draw.random() < 0.6:
-            self._operator.call(hosts.declare_dead, self._draw.choice(dead))
+            self._operator.call(Commands.declare_dead, self._draw.choice(dead))
         else:
-            self._operator.call(hosts.remove_host, self._draw.choice(dead), True, False)
+            self._operator.call(Commands.remove_host, self._draw.choice(dead), True, False)
 
     def mend(self):
         """Only what no scheduler could do for its operator."""
@@ -84,16 +75,16 @@ class Workload:
         for machine in world.hosts:
             host = snapshot.hosts.get(machine.name)
             if host and host.cordon:
-                operator.call(hosts.uncordon, machine.name)
+                operator.call(Commands.uncordon, machine.name)
             if host and machine.is_dead and host.ruling != "dead":
-                operator.call(hosts.declare_dead, machine.name)
+                operator.call(Commands.declare_dead, machine.name)
         is_behind = any(s.name not in self._names.values() for s in self._stored().values())
         if is_behind or any(
             c.service not in snapshot.services for c in world.documents.assignments()
         ):
             self._apply_all(self._names)
         if snapshot.restored:
-            operator.call(hosts.release)
+            operator.call(Commands.release_brake)
         barred = {job.service for job in snapshot.jobs.values() if snapshot.bars_update(job)}
         for kind, service in self._stored().items():
             # The dependents of a one-shot that was rolled back wait for a new version of it.
@@ -131,7 +122,7 @@ class Workload:
             for host, record in self._records() if failing else ():
                 is_needed = any(key in service.dependencies for key, _ in record.users)
                 if is_needed and world.machines[host].is_dead:
-                    operator.call(hosts.remove_host, host, True, False)
+                    operator.call(Commands.remove_host, host, True, False)
 
     def _stored(self):
         """By kind: the services that are not removed."""
@@ -181,7 +172,7 @@ class Workload:
             if any(assignment.service in keys for assignment in world.documents.assignments()):
                 operator.process.sleep(1)
         slot = volume.slot if volume.per_instance else None
-        operator.call(remove_volume, volumes.Wanted(volume.name, host=host, slot=slot))
+        operator.call(Commands.remove_volume, volume.name, host, slot)
         operator.process.sleep(self._draw.choice([0, 2]))
         for service in users:
             operator.command("start", service.name)

@@ -7,9 +7,6 @@ import pytest
 
 from serviced_sched.model.access import Grant
 from serviced_sched.model.secret import SealedSecret
-from serviced_sched.operations import tokens
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.services import Operations
 from serviced_sched.operations.tokens import publish_token, stored_token
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Copier
@@ -17,22 +14,23 @@ from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put
 from serviced_sched.store.restore import restore
 from serviced_sched.store.sqlite import SqliteDatabase
+from tests.support.operations import Commands
 
 
 class Admin:
     def __init__(self, store):
         store.commit([Put(layout.CLUSTER, b'{"id":"ours","format":2}', None)])
         self.store, self.cache = store, StoreCache(store, time.time, lambda: None)
-        self.operations = Operations(store, self.cache, time.time)
+        self.operations = Commands(store, self.cache, time.time)
 
     def create(self, name):
-        return tokens.create(self.operations, self.cache, name, "viewer", (), None)["token"]
+        return self.operations.create_token(name, "viewer", (), None)["token"]
 
     def revoke(self, name):
-        tokens.revoke(self.operations, self.cache, name)
+        self.operations.revoke_token(name)
 
     def write(self, *records, deletions=()):
-        self.operations.commit(lambda *_: Change({}, records, (), deletions))
+        self.operations.store(records, deletions)
 
 
 @pytest.fixture

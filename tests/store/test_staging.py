@@ -10,13 +10,13 @@ from serviced_sched.agent.leader.maintenance import sweep
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.task import Task
-from serviced_sched.operations.services import Operations
 from serviced_sched.store import layout, staging
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Conflict, Delete, Put, StoreUnavailable, size_of
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import definitions, service
+from tests.support.operations import Commands
 
 SERVICES = 8
 
@@ -45,7 +45,7 @@ def mirror_of(store):
 
 
 def operator(store):
-    return Operations(store, mirror_of(store), lambda: 1000.0)
+    return Commands(store, mirror_of(store), lambda: 1000.0)
 
 
 def release(tag, services=SERVICES, padding=300):

@@ -10,11 +10,9 @@ from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.worker import Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.job import JobOptions, parse_dependency
-from serviced_sched.operations import hosts as maintenance
 from serviced_sched.operations.jobs import job_report, jobs_report
 from serviced_sched.operations.listings.query import Selection
 from serviced_sched.operations.listings.views import Viewer
-from serviced_sched.operations.services import Operations
 from serviced_sched.store import event_log
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
@@ -22,6 +20,7 @@ from serviced_sched.store.interface import Delete, StoreUnavailable
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import definitions, host
 from tests.support.fake_runtime import FakeRuntime
+from tests.support.operations import Commands
 
 EPOCH = 1_000_000.0
 
@@ -86,7 +85,7 @@ class Simulation:
         self._woken = False
         self.store = self.database.connect()
         self.cache = StoreCache(self.store, self.clock, _ignore)
-        self.operator = Operations(self.store, self.cache, self.clock)
+        self.operator = Commands(self.store, self.cache, self.clock)
         for each in hosts:
             self.add_host(host(each) if isinstance(each, str) else each)
         self.scheduler = None
@@ -204,7 +203,7 @@ class Simulation:
         )
 
     def drain(self, name, *, ignore_soft=False, dry_run=False):
-        return maintenance.drain(self.operator, name, ignore_soft, dry_run)
+        return self.operator.drain(name, ignore_soft, dry_run)
 
     def job(self, job_id):
         return job_report(self.snapshot(), job_id)

@@ -4,8 +4,9 @@ import json
 
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance.rebalance import rebalance
-from serviced_sched.operations.redundancy import capacity_report, check_report
+from serviced_sched.operations.redundancy import check_report
 from serviced_sched.planning.planner import plan
+from tests.support.operations import capacity_report
 from tests.surface.seeded_clusters import NOW, seeded_clusters
 
 TIME_LIMIT = 120  # far longer than these clusters need, so no result depends on it

@@ -12,9 +12,10 @@ from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.report import AssignmentReport, HostReport
 from serviced_sched.operations.plan import edits_report
-from serviced_sched.operations.redundancy import capacity_report, check_report
+from serviced_sched.operations.redundancy import check_report
 from tests.support.builders import cluster, redefine, service
 from tests.support.local import Machine
+from tests.support.operations import capacity_report
 
 FAULTS = Path(__file__).parents[2] / "data/faults"
 BRAKE, LIMITS_ONLY = FAULTS / "check-brake.yaml", FAULTS / "check-limits-only.yaml"

@@ -8,9 +8,9 @@ from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Spread
-from serviced_sched.operations.redundancy import capacity_report
 from tests.support.builders import G, cluster, host, redefine, service, where
 from tests.support.losses import sized
+from tests.support.operations import capacity_report
 
 
 def counts(snapshot, *service, **size):

@@ -14,7 +14,6 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
-from serviced_sched.operations.plan import plan_report
 from serviced_sched.planning.planner import plan
 from serviced_sched.planning.redundancy.backtrack import Work, decide, improve
 from serviced_sched.planning.redundancy.bounds import at_risk
@@ -23,6 +22,7 @@ from serviced_sched.planning.redundancy.losses import losing
 from serviced_sched.planning.state import PlanState
 from tests.support.builders import G, cluster, definitions, host, service
 from tests.support.losses import STUCK, fewest_stuck, ganeti, settled_cluster, sized
+from tests.support.operations import plan_report
 from tests.support.random_clusters import networked_cluster, random_cluster
 
 DATA = Task(image="db", volumes=(Volume("volume", "data", "/data"),))

@@ -24,6 +24,7 @@ import typer
 
 from serviced_sched.cli.commands.agent import agent
 from serviced_sched.cli.launch.config import Sources, ensemble_of, open_zookeeper, security_of
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT
 from serviced_sched.client import Client
 from serviced_sched.client.config import running_up
 from serviced_sched.model.cluster import FORMAT_VERSION
@@ -37,7 +38,7 @@ from serviced_sched.store.backup import RESTORING, Backup, Copier, cluster_in, l
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Store, StoreUnavailable, folder_of
 from serviced_sched.store.sqlite import SqliteDatabase
-from serviced_sched.store.zookeeper.config import DEFAULT_ROOT, StoreDenied
+from serviced_sched.store.zookeeper.config import LockedOut, StoreDenied
 
 T = TypeVar("T")
 
@@ -66,8 +67,7 @@ def in_zookeeper(
     logging.getLogger("serviced_sched.store").addHandler(_SILENCE)
     with closing(open_zookeeper(sources, _PATIENCE)) as store:
         try:
-            # Another member may get past a failed handshake, but none takes a wrong password.
-            patiently(lambda: store.read([layout.CLUSTER]), final=security.locked_out(root))
+            retry_until_available(lambda: store.read([layout.CLUSTER]))
         except StoreDenied:
             raise
         except StoreUnavailable as error:
@@ -75,13 +75,17 @@ def in_zookeeper(
         yield f"in ZooKeeper at {hosts}, under {root}", store
 
 
-def patiently(attempt: Callable[[], T], final: StoreDenied | None = None) -> T:
+def retry_until_available(attempt: Callable[[], T]) -> T:
+    """Calls `attempt` until the store answers, or raises its last error when the time is up."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:
             return attempt()
-        except StoreUnavailable as error:
-            if time.monotonic() > deadline or (final and str(error) == str(final)):
+        except LockedOut:
+            # A handshake may succeed with another member, but none accepts a wrong password.
+            raise
+        except StoreUnavailable:
+            if time.monotonic() > deadline:
                 raise
             time.sleep(_RETRY_INTERVAL)
 
@@ -146,7 +150,7 @@ def initialise_zookeeper(
 ) -> tuple[str, Any]:
     """Returns where that is, and the settings."""
     with in_zookeeper(hosts, root, config, to_write=True) as (where, store):
-        return f"{where},", patiently(lambda: _store(store, texts))
+        return f"{where},", retry_until_available(lambda: _store(store, texts))
 
 
 def initialise_folder(folder: Path, texts: Mapping[str, str]) -> Any:
@@ -227,7 +231,7 @@ _MAX_NAMED = 5
 def take(source: Store | Client) -> tuple[bytes, Backup]:
     """The file, and what is in it."""
     if not isinstance(source, Client):
-        backup = patiently(Copier(source).take)
+        backup = retry_until_available(Copier(source).take)
         return backup_file.encode(backup), backup
     data = source.backup()
     try:

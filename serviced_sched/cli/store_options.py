@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT
 from serviced_sched.model.errors import BadInput
-from serviced_sched.store.zookeeper.config import DEFAULT_ROOT
 
 _AGENT_VARIABLES = ("SERVICED_SCHED_ZOOKEEPER", "SERVICED_SCHED_CONFIG")
 

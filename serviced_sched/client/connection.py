@@ -17,7 +17,13 @@ from serviced_sched.client.config import (
     not_an_address,
 )
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, NotFound, Problem, Unreachable
-from serviced_sched.security.tls import client_context, explain, speaks_tls, tls_error_behind
+from serviced_sched.security.tls import (
+    client_context,
+    explain,
+    peer_lacks_tls,
+    speaks_tls,
+    tls_error_behind,
+)
 
 States = str | Sequence[str]  # one, or any of several
 
@@ -136,7 +142,7 @@ class Connection:
         url = self._http.base_url
         if isinstance(error, httpx.ConnectError) and (refusal := tls_error_behind(error)):
             problem, fix = explain(refusal, url.host, f"--ca-file or {CA_VARIABLE}")
-            if problem.startswith("does not speak TLS"):
+            if peer_lacks_tls(refusal):
                 fix = "write http:// before the address, or give that agent tls-cert-file"
             raise HandshakeFailed(f"{self.server} {problem}", fix) from error
         hung_up = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError | httpx.WriteError)

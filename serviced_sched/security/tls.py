@@ -95,12 +95,18 @@ def tls_error_behind(error: BaseException | None) -> ssl.SSLError | None:
     return error if isinstance(error, ssl.SSLError) and not isinstance(error, transient) else None
 
 
+def peer_lacks_tls(error: ssl.SSLError) -> bool:
+    """Returns whether a handshake failed because the other side does not speak TLS at all."""
+    is_alert = "ALERT" in (error.reason or "")
+    return not is_alert and not isinstance(error, ssl.SSLCertVerificationError)
+
+
 def explain(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
     """Why a handshake with `host` failed, as words that follow its name, and the fix."""
-    if not isinstance(error, ssl.SSLCertVerificationError):
-        if "ALERT" in (error.reason or ""):
-            return f"refused the TLS handshake ({_reason(error)})", "see its log"
+    if peer_lacks_tls(error):
         return f"does not speak TLS ({_reason(error)})", "check the port, or turn TLS on there"
+    if not isinstance(error, ssl.SSLCertVerificationError):
+        return f"refused the TLS handshake ({_reason(error)})", "see its log"
     if error.verify_code in _WRONG_NAME:
         fix = f"use a name that the certificate lists, or issue one that lists {host}"
         return f"has a certificate that is not for {host}", fix

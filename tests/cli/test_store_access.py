@@ -29,5 +29,5 @@ def test_a_wrong_password_is_not_tried_again():
         raise errors.pop(0)
 
     with pytest.raises(type(denial)):
-        direct_store.patiently(attempt, final=denial)
+        direct_store.retry_until_available(attempt)
     assert errors == [denial]

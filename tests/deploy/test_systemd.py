@@ -26,8 +26,8 @@ from serviced_sched.cli.launch.config import (
     logging_of,
     settings_of,
 )
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT
 from serviced_sched.client import Client
-from serviced_sched.store.zookeeper.config import DEFAULT_ROOT
 from tests.support.certificates import Authority
 from tests.support.cluster import Cluster
 from tests.support.docker_view import DockerView

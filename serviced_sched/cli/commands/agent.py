@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT
 from serviced_sched.cli.launch.process import (
     exit_now,
     start_logging,
@@ -15,7 +16,6 @@ from serviced_sched.cli.launch.process import (
     warm_up,
 )
 from serviced_sched.client.config import DEFAULT_LISTEN
-from serviced_sched.store.zookeeper.config import DEFAULT_ROOT
 
 log = logging.getLogger(__name__)
 

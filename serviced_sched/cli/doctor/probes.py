@@ -16,6 +16,7 @@ from serviced_sched.agent.config import AgentConfig
 from serviced_sched.cli.commands.agent import agent
 from serviced_sched.cli.launch import config as agent_settings
 from serviced_sched.cli.launch.config import network_of, security_of
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT
 from serviced_sched.cli.launch.process import url_of
 from serviced_sched.cli.target import authority_of
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError
@@ -39,7 +40,7 @@ from serviced_sched.security.tls import client_context
 from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import StoreUnavailable
-from serviced_sched.store.zookeeper.config import DEFAULT_ROOT, EnsembleAddress, StoreDenied
+from serviced_sched.store.zookeeper.config import EnsembleAddress, StoreDenied
 from serviced_sched.store.zookeeper.diagnostics import (
     Audit,
     audit_acls,

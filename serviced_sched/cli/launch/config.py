@@ -32,6 +32,7 @@ from serviced_sched.agent.dns.server import NameServer
 from serviced_sched.agent.dns.transport import PORT, Address, Sockets, bind, system_resolvers
 from serviced_sched.agent.network.control import take_down
 from serviced_sched.agent.network.protocol import Folder
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT
 from serviced_sched.cli.launch.process import (
     LogFormat,
     LogLevel,
@@ -68,7 +69,7 @@ from serviced_sched.security.keyring import parse_keys
 from serviced_sched.security.tls import KeyPair, client_context, server_context
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.liveness import steady_time
-from serviced_sched.store.zookeeper.config import DEFAULT_ROOT, EnsembleAddress, Security
+from serviced_sched.store.zookeeper.config import EnsembleAddress, Security
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 
 _BETWEEN_KEYS = re.compile(r",(?=\s*[\w-]+\s*=)")  # a comma may be part of a model

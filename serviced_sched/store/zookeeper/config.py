@@ -26,6 +26,10 @@ class StoreDenied(StoreUnavailable):
         self.problem, self.fix = problem, fix
 
 
+class LockedOut(StoreDenied):
+    """ZooKeeper refuses the password, or wants one. Every member of the ensemble will do so."""
+
+
 @dataclass(frozen=True)
 class Security:
     ca_file: Path | None = None  # turns TLS on
@@ -44,14 +48,14 @@ class Security:
     def own_passwords(self) -> tuple[str, ...]:
         return self.scheduler_passwords or self.worker_passwords
 
-    def locked_out(self, root: str) -> StoreDenied:
+    def locked_out(self, root: str) -> LockedOut:
         if not self.user:
-            return StoreDenied(
+            return LockedOut(
                 f"ZooKeeper asks for a password to {root}, and none is set",
                 "set zookeeper-worker-password-file and, on a scheduler, "
                 "zookeeper-scheduler-password-file too",
             )
-        return StoreDenied(
+        return LockedOut(
             f"ZooKeeper does not accept the {self.user} password for {root}",
             f"copy zookeeper-{self.user}-password-file from a scheduler that works, and restart",
         )
@@ -94,8 +98,6 @@ def wants_tls(host: str, port: int) -> StoreDenied:
         "set zookeeper-ca-file to the certificate of the authority that vouches for it",
     )
 
-
-DEFAULT_ROOT = "/serviced-sched"
 
 # These keep an operation's real size within what size_of allows for it. An ACL of ours takes 113
 # bytes, and an open one 27.

@@ -1,0 +1,3 @@
+"""The flags of `agent`. Help pages import this module, so it imports nothing heavy."""
+
+DEFAULT_ROOT = "/serviced-sched"

@@ -16,6 +16,7 @@ from serviced_sched.cli.output import say, warn_of
 from serviced_sched.cli.tables import Row
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import check_reason, parse_dependency, parse_priority
+from serviced_sched.model.units import format_list
 
 T = TypeVar("T")
 
@@ -167,7 +168,6 @@ def tell_of_jobs(result: Row, options: object, *, listed: bool) -> None:
     """`listed` is false where the ids have been printed as JSON."""
     jobs = result.get("jobs", [])
     if jobs and listed:
-        more = f" and {len(jobs) - _LISTED} more" * (len(jobs) > _LISTED)
-        say(f"Job{'s' * (len(jobs) > 1)}: {', '.join(jobs[:_LISTED])}{more}")
+        say(f"Job{'s' * (len(jobs) > 1)}: {format_list(jobs, _LISTED)}")
     elif options and not jobs:
         warn_of(["this made no job, so --priority, --reason and --after had no effect"])

@@ -9,7 +9,7 @@ from serviced_sched.cli.output import print_table, say
 from serviced_sched.model.builds import has_digest, short_digest
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
-from serviced_sched.model.units import counted, format_duration, format_size
+from serviced_sched.model.units import counted, format_duration, format_list, format_size
 from serviced_sched.model.upgrade import next_step
 from serviced_sched.operations.settings import written
 
@@ -275,8 +275,8 @@ def print_plan(plan: Row) -> None:
         for row in plan[kind]:
             alike[service_name(row), row["reason"]].append(row["index"])
         for (name, reason), indexes in alike.items():
-            more = f" and {len(indexes) - 1} more" * (len(indexes) > 1)
-            rows.append((kind, f"{name}/{indexes[0]}{more}", "-", reason))
+            slots = format_list([f"{name}/{index}" for index in indexes], 1)
+            rows.append((kind, slots, "-", reason))
     if rows:
         print_table(("ACTION", "INSTANCE", "HOST", "REASON"), rows)
         say()

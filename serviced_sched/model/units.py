@@ -5,7 +5,7 @@ ValueError with the fix.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil
@@ -93,3 +93,9 @@ def format_duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def format_list(items: Sequence[str], limit: int = 3) -> str:
+    """Joins up to `limit` items and counts the rest, like "a, b, c and 2 more"."""
+    shown = ", ".join(items[:limit])
+    return f"{shown} and {len(items) - limit} more" if len(items) > limit else shown

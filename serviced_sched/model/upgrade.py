@@ -7,6 +7,7 @@ from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_list
 
 _MAX_NAMED = 10
 
@@ -32,9 +33,8 @@ def next_step(hosts: Sequence[str]) -> str:
     """What the upgrade waits for, given the hosts that are still to upgrade."""
     if not hosts:
         return "every agent is upgraded, and the leader is about to raise the format"
-    more = f" and {len(hosts) - _MAX_NAMED} more" if len(hosts) > _MAX_NAMED else ""
     return (
-        f"upgrade {', '.join(hosts[:_MAX_NAMED])}{more}; "
+        f"upgrade {format_list(hosts, _MAX_NAMED)}; "
         "for a host that is gone for good, run `remove-host` or `declare-dead`"
     )
 

@@ -9,11 +9,10 @@ from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task, revision_of
-from serviced_sched.model.units import parse_cpu, parse_size, to_cores
+from serviced_sched.model.units import format_list, parse_cpu, parse_size, to_cores
 from serviced_sched.operations.checks import data_warnings
 from serviced_sched.operations.edits import find_service
 from serviced_sched.operations.listings.views import Json, slot
-from serviced_sched.placement.rules.interface import listed
 
 _PROBE = "(new)"  # no service can have this name
 
@@ -91,8 +90,8 @@ def _unreserved_warnings(counts: dict[str, int]) -> list[str]:
     if not counts:
         return []
     return [
-        f"no memory is reserved for {listed(list(counts))}, so the hosts may be fuller than they "
-        "look; set `memory` (a limit reserves nothing), or the pool's `size.default`"
+        f"no memory is reserved for {format_list(list(counts))}, so the hosts may be fuller "
+        "than they look; set `memory` (a limit reserves nothing), or the pool's `size.default`"
     ]
 
 

@@ -18,7 +18,7 @@ from serviced_sched.model.names import check_name, service_key
 from serviced_sched.model.schedule import DEFAULT_ZONE, Schedule, ScheduledAction, ScheduleOutcome
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.units import format_duration
+from serviced_sched.model.units import format_duration, format_list
 from serviced_sched.operations import cron as timing
 from serviced_sched.operations import edits as intents
 from serviced_sched.operations.commit import Change
@@ -26,7 +26,6 @@ from serviced_sched.operations.cron import due
 from serviced_sched.operations.listings.views import Json
 from serviced_sched.operations.services import Operations
 from serviced_sched.operations.validation import check_updates
-from serviced_sched.placement.rules.interface import listed
 from serviced_sched.planning.queue.submit import submitted
 from serviced_sched.planning.replace.rollout import jobs_for
 from serviced_sched.store import layout
@@ -72,11 +71,11 @@ def fire(
     except SchedulerError as error:
         return noted(schedule, time, now, "failed", str(error))
     if not (services or jobs):
-        return noted(schedule, time, now, "skipped", listed(notes) or "nothing to change")
+        return noted(schedule, time, now, "skipped", format_list(notes) or "nothing to change")
     parts = (
-        f"as job {listed([job.id for job in jobs])}" if jobs else "",
+        f"as job {format_list([job.id for job in jobs])}" if jobs else "",
         late if now - time >= _NOTABLE_DELAY else "",
-        listed(notes),
+        format_list(notes),
     )
     own = noted(schedule, time, now, "fired", "; ".join(filter(None, parts)))
     cause = f"to {schedule.instances}, " * (schedule.action == "scale") + f"by {options.reason}"

@@ -9,12 +9,12 @@ from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeRecord, VolumeRequest
+from serviced_sched.model.units import format_list
 from serviced_sched.operations.checks.data_changes import data_state
 from serviced_sched.operations.commit import Change
 from serviced_sched.operations.hosts import find_host
 from serviced_sched.operations.listings.views import Json
 from serviced_sched.operations.services import Operations
-from serviced_sched.placement.rules.interface import listed
 from serviced_sched.placement.usage.volumes import Stored
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import busy_users, is_deleted_by_remove
@@ -77,7 +77,7 @@ def adopt(operations: Operations, wanted: Wanted) -> Json:
         else:
             chosen = [known for known in chosen if known.cluster] or chosen
             if len({known.record.id for known in chosen}) < len(chosen):
-                hosts = listed(sorted({known.host for known in chosen}))
+                hosts = format_list(sorted({known.host for known in chosen}))
                 raise BadInput(f"{wanted.name} is on {hosts}; choose one with --host")
         return _request("adopt", chosen, {"volumes": [_row(state, k) for k in chosen]}, now)
 

@@ -7,6 +7,7 @@ from serviced_sched.model.units import (
     MAX_CORES,
     MILLICORES,
     format_duration,
+    format_list,
     format_size,
     parse_cpu,
     parse_duration,
@@ -76,3 +77,16 @@ def test_cores_read_back_as_the_same_millicores(millicores):
 def test_amounts_are_shown_in_a_unit_that_suits_them():
     assert [format_size(n) for n in (0, 10, 512 * M, 3 * G // 2)] == ["0", "10B", "512M", "1.5G"]
     assert [format_duration(n) for n in (-1, 90, 180, 3 * 86400)] == ["0s", "90s", "3m", "3d"]
+
+
+@pytest.mark.parametrize(
+    ("items", "limit", "text"),
+    [
+        ("", 3, ""),
+        ("cba", 3, "c, b, a"),
+        ("abcd", 3, "a, b, c and 1 more"),
+        ("abc", 1, "a and 2 more"),
+    ],
+)
+def test_a_list_keeps_its_order_and_counts_the_items_over_the_limit(items, limit, text):
+    assert format_list(list(items), limit) == text

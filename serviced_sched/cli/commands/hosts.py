@@ -40,7 +40,7 @@ from serviced_sched.cli.typer_ext import group
 from serviced_sched.cli.wait import blocked_line, wait_for_job
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
-from serviced_sched.model.units import counted, parse_duration
+from serviced_sched.model.units import counted, format_list, parse_duration
 
 
 def cordon(
@@ -267,8 +267,7 @@ def _would(dry_run: bool, cluster: Path | None) -> str:
 
 def _print_brakes(rows: Sequence[Row]) -> None:
     for row in rows:
-        more = f" and {len(row['hosts']) - _MAX_NAMED} more" * (len(row["hosts"]) > _MAX_NAMED)
-        names = f" ({', '.join(row['hosts'][:_MAX_NAMED])}{more})" * bool(row["hosts"])
+        names = f" ({format_list(row['hosts'], _MAX_NAMED)})" if row["hosts"] else ""
         say(f"The brake is on: {row['reason']}{names}.")
     say("`brake release --dry-run` shows what a release would do." if rows else "The brake is off.")
 

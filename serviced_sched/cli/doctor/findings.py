@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import typer
 
 from serviced_sched.cli.output import printable
+from serviced_sched.model.units import format_list
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 
@@ -42,9 +43,7 @@ def skipped(check: str, why: str) -> Finding:
 
 def listed(names: Iterable[str]) -> str:
     """Short even in a cluster of thousands."""
-    ordered = sorted(names)
-    rest = len(ordered) - _MAX_LISTED
-    return ", ".join(ordered[:_MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+    return format_list(sorted(names), _MAX_LISTED)
 
 
 def passed(findings: Iterable[Finding]) -> bool:

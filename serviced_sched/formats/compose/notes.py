@@ -3,6 +3,7 @@
 from enum import Enum
 
 from serviced_sched.formats.native.source import cut
+from serviced_sched.model.units import format_list
 
 _MOST_ITEMS = 40
 _MOST_PLACES = 3
@@ -49,12 +50,7 @@ class Notes:
 
     def _listing(self, topic: Topic) -> str:
         items = [
-            f"{item} ({_some(list(places), _MOST_PLACES)})" if any(places) else item
+            f"{item} ({format_list(list(places), _MOST_PLACES)})" if any(places) else item
             for item, places in self._seen[topic].items()
         ]
-        return _some(items, _MOST_ITEMS)
-
-
-def _some(items: list[str], most: int) -> str:
-    rest = len(items) - most
-    return ", ".join(items[:most]) + (f" and {rest} more" if rest > 0 else "")
+        return format_list(items, _MOST_ITEMS)

@@ -16,7 +16,7 @@ from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import FILE_UPDATE, NO_TASK, Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import revision_of
-from serviced_sched.model.units import MAX_BYTES, MILLICORES
+from serviced_sched.model.units import MAX_BYTES, MILLICORES, format_list
 
 _DEFAULT_VCPU_RATIO = 4.0
 _REVISION = revision_of(NO_TASK)
@@ -167,19 +167,16 @@ def _losses(cluster: Cluster) -> Iterator[str]:
     if groups := [
         f"{g.name} ({g.allocation})" for g in cluster.groups if g.allocation != "preferred"
     ]:
-        yield f"allocation policies have no effect here: {_some(groups)}"
+        yield f"allocation policies have no effect here: {format_list(groups, 1)}"
     if prefixes := cluster.prefixes("desiredlocation"):
-        yield f"desired locations have no effect here: {_some(prefixes)}"
+        yield f"desired locations have no effect here: {format_list(prefixes, 1)}"
     if prefixes := cluster.prefixes("migration"):
-        yield f"migration tags have no effect here, so moves may cross them: {_some(prefixes)}"
+        examples = format_list(prefixes, 1)
+        yield f"migration tags have no effect here, so moves may cross them: {examples}"
     labels = _location_labels(cluster)
     if nodes := [n.name for n in cluster.nodes if any(_locations(n, each)[1:] for each in labels)]:
-        yield f"a node's locations of one kind count together as one domain: {_some(nodes)}"
+        examples = format_list(nodes, 1)
+        yield f"a node's locations of one kind count together as one domain: {examples}"
     uses = Counter(instance.name for instance in cluster.instances)
     if names := [name for name, count in uses.items() if count > 1]:
-        yield f"instances that share a name are numbered after the first: {_some(names)}"
-
-
-def _some(items: Iterable[str]) -> str:
-    first, *rest = items
-    return f"{first} and {len(rest)} more" if rest else first
+        yield f"instances that share a name are numbered after the first: {format_list(names, 1)}"

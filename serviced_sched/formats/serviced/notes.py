@@ -3,6 +3,7 @@
 from enum import Enum
 
 from serviced_sched.model.limits import Allowance
+from serviced_sched.model.units import format_list
 
 _MOST_ITEMS = 6
 
@@ -47,11 +48,10 @@ class Notes:
         items = [_placed(item, list(places)) for item, places in self._seen[topic].items()]
         if topic is Topic.NO_EFFECT:  # a short, fixed vocabulary, so it is shown whole
             return ", ".join(sorted(items))
-        rest = len(items) - _MOST_ITEMS
-        return ", ".join(items[:_MOST_ITEMS]) + (f" and {rest} more" if rest > 0 else "")
+        return format_list(items, _MOST_ITEMS)
 
 
 def _placed(item: str, places: list[str]) -> str:
     if not places[0]:
         return item
-    return f"{item} in {places[0]}" + (f" and {len(places) - 1} more" if places[1:] else "")
+    return f"{item} in {format_list(places, 1)}"

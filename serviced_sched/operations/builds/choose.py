@@ -1,15 +1,15 @@
 """Which build a tag stands for, given what the hosts and the registry have said."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from serviced_sched.model.builds import Names, RegistryAnswer, has_digest, short_digest
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.service import Service
+from serviced_sched.model.units import format_list
 
-_HOSTS_NAMED = 3
 _NOT_ASKED = RegistryAnswer()
 
 
@@ -88,16 +88,13 @@ def _disagreement(service: Service, held: Mapping[str, Names]) -> str:
     hosts = defaultdict(list)
     for host, names in sorted(held.items()):
         hosts[names[0]].append(host)
-    where = "; ".join(f"{short_digest(build)} on {_some(own)}" for build, own in hosts.items())
+    where = "; ".join(
+        f"{short_digest(build)} on {format_list(own)}" for build, own in hosts.items()
+    )
     return (
         f"{service.key}: hosts hold different images as {service.task.image} ({where}), so nothing "
         "was changed. Load the same image on each, remove the wrong tags, or use a registry"
     )
-
-
-def _some(hosts: Collection[str]) -> str:
-    named, more = ", ".join(list(hosts)[:_HOSTS_NAMED]), len(hosts) - _HOSTS_NAMED
-    return f"{named} and {more} more" if more > 0 else named
 
 
 def _is_local_only(names: Names) -> bool:

@@ -21,7 +21,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore, VolumeRecord
 from serviced_sched.model.task import Volume
-from serviced_sched.placement.rules.interface import listed
+from serviced_sched.model.units import format_list
 from serviced_sched.placement.usage.volumes import Stored
 from serviced_sched.planning.state import PlanState
 
@@ -167,7 +167,7 @@ def renames(
         if len(earlier) == 1 and claims[earlier[0]] == 1:
             former[key] = split_key(earlier[0])[1]
         elif any(record.target or record.datastore for old in earlier for record in owned[old]):
-            names = listed([split_key(old)[1] for old in earlier])
+            names = format_list([split_key(old)[1] for old in earlier])
             message = (
                 f"service {split_key(key)[1]}: it is not clear whether it takes the data of "
                 f"{names}. Rename one service at a time; to start without that data, "
@@ -321,9 +321,9 @@ def _moved_disks(snapshot: Snapshot, store: Datastore, stored: list[Stored]) -> 
     running = sorted(users & {assignment.service for assignment in snapshot.assignments()})
     if running:
         yield Problem(
-            f"datastore {store.name}: {listed(running)} would lose its disks there if the path or "
-            "`shared` changed. Stop those services and move the files first, or define a new "
-            "datastore under another name",
+            f"datastore {store.name}: {format_list(running)} would lose its disks there if the "
+            "path or `shared` changed. Stop those services and move the files first, or define a "
+            "new datastore under another name",
             datastore=store.name,
         )
 

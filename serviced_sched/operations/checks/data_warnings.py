@@ -7,8 +7,8 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Instance, VolumeRecord
+from serviced_sched.model.units import format_list
 from serviced_sched.operations.checks.data_changes import data_state
-from serviced_sched.placement.rules.interface import listed
 from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 
@@ -33,7 +33,7 @@ def held_by_data(snapshot: Snapshot, instances: Collection[Instance]) -> list[st
                 if volumes.is_local(record):
                     mounts[key].add(_described(record))
     notes = [
-        f"{key} keeps its data in {listed(sorted(mounts[key]))}"
+        f"{key} keeps its data in {format_list(sorted(mounts[key]))}"
         for key in sorted(mounts)[:_MAX_SERVICES]
     ]
     return [*notes, _WAYS_TO_MOVE] if notes else []
@@ -50,7 +50,7 @@ def disposable(snapshot: Snapshot) -> list[str]:
     if not (losing := keys & {key for record in local for key, _ in record.users}):
         return []
     return [
-        f"a host's loss leaves the data of {listed(sorted(losing))} behind, "
+        f"a host's loss leaves the data of {format_list(sorted(losing))} behind, "
         "as `disposable_data` lets such an instance start empty elsewhere"
     ]
 
@@ -62,7 +62,7 @@ def left_on_removed_host(snapshot: Snapshot, host: str) -> list[str]:
         if record.exists and volumes.is_local(record):
             by_app[record.id.app].add(str(record.id))
     return [
-        f"app {app} leaves the data of {listed(sorted(names))} behind on {host}; "
+        f"app {app} leaves the data of {format_list(sorted(names))} behind on {host}; "
         "its instances start without it"
         for app, names in sorted(by_app.items())
     ]
@@ -87,9 +87,10 @@ def not_taken_over(after: Snapshot, created: Sequence[Service]) -> Iterator[str]
         new = [s.key for s in newcomers[app] if not s.renamed_from and s.key not in has_data]
         if new and not any(service.renamed_from == name for service in newcomers[app]):
             yield (
-                f"the data of the removed service {key} is left behind on {listed(sorted(hosts))}, "
-                f"and does not go to {listed(new)}; to rename a service with its data, keep its "
-                "image and apply the new name with --prune while the old one is still defined"
+                f"the data of the removed service {key} is left behind on "
+                f"{format_list(sorted(hosts))}, and does not go to {format_list(new)}; to rename a "
+                "service with its data, keep its image and apply the new name with --prune while "
+                "the old one is still defined"
             )
 
 
@@ -103,8 +104,8 @@ def replicas_on_one_host(after: Snapshot, services: Iterable[Service]) -> Iterat
     for service in (service for service in writers if not rule.is_one_per_host(service)):
         yield (
             f"{service.key}: all its instances run on one host, since they can write to "
-            f"{listed(_written_paths(service))}; to spread them, mount that read-only, or mark it "
-            "`shared: true` if every host has the same files"
+            f"{format_list(_written_paths(service))}; to spread them, mount that read-only, or "
+            "mark it `shared: true` if every host has the same files"
         )
 
 

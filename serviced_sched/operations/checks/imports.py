@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-
-_MOST_NAMED = 3
+from serviced_sched.model.units import format_list
 
 
 def import_faults(service: Service, app: Mapping[str, Service]) -> Iterator[str]:
@@ -40,15 +39,11 @@ def imports_on_local_hosts(snapshot: Snapshot, services: Iterable[Service]) -> I
 def imports_without_effect(services: Iterable[Service], hosts: list[str]) -> Iterator[str]:
     if keys := [service.key for service in services if service.task.imports]:
         yield (
-            f"the imports of {_some(keys)} have no effect on {_some(hosts)}: "
+            f"the imports of {format_list(sorted(keys))} have no effect on "
+            f"{format_list(sorted(hosts))}: "
             "they need the cluster network, which is off under `up` and with `--network local`"
         )
 
 
 def _networks(service: Service) -> set[str]:
     return {use.id(service.app) for use in service.task.network_uses}
-
-
-def _some(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(sorted(names)[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

@@ -7,6 +7,7 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.ports import fixed_ports
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_list
 
 _MOST_NAMED = 5
 
@@ -102,6 +103,5 @@ def _has_network(snapshot: Snapshot) -> bool:
 
 
 def _listed(ports: list[str]) -> str:
-    rest = len(ports) - _MOST_NAMED
     noun = "ports" if len(ports) > 1 else "port"
-    return f"{noun} {', '.join(ports[:_MOST_NAMED])}" + (f" and {rest} more" if rest > 0 else "")
+    return f"{noun} {format_list(ports, _MOST_NAMED)}"

@@ -9,7 +9,8 @@ import numpy as np
 
 from serviced_sched.model.names import service_key
 from serviced_sched.model.service import BY_HOST, Affinity, Service
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule, listed
+from serviced_sched.model.units import format_list
+from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
 from serviced_sched.placement.table import Mask, Vector, per_domain
 
 if TYPE_CHECKING:
@@ -114,9 +115,8 @@ class AntiAffinityRule(_BondRule):
         )
         there = [key for key in rivals if self._near(bond, (key,))[row]]
         whose = "its" if bond.owner == service.key else f"{bond.owner}'s"
-        return (
-            f"{self._place(bond.term.per, row)} has {listed(there)}, against {whose} anti-affinity"
-        )
+        place = self._place(bond.term.per, row)
+        return f"{place} has {format_list(there)}, against {whose} anti-affinity"
 
     def fix(self, service: Service, row: int) -> str:
         return "with a soft anti-affinity"

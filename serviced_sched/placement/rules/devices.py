@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.devices import WHOLE, DeviceRequest, claimed_devices, device_claim
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
+from serviced_sched.model.units import format_list
+from serviced_sched.placement.rules.interface import ClaimingRule, holder_name
 from serviced_sched.placement.table import Mask, Vector
 
 
@@ -118,6 +119,6 @@ class DeviceRule(ClaimingRule):
                     holder_name(c) for c in assignments if device.id in claimed_devices(c.claims)
                 ]
                 left = f"has {free / WHOLE:g} free and " * bool(free)
-                taken.append(f"{device.id} {left}is held by {listed(holders)}")
+                taken.append(f"{device.id} {left}is held by {format_list(holders)}")
         part = f", with {request.share / WHOLE:g} free," * (request.share < WHOLE)
-        return f"lacks {cards.needed(request, row)} {what}{part.rstrip(',')} ({listed(taken)})"
+        return f"lacks {cards.needed(request, row)} {what}{part.rstrip(',')} ({format_list(taken)})"

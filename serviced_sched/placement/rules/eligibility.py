@@ -11,8 +11,9 @@ import numpy as np
 from serviced_sched.model.expressions import parse_requirement
 from serviced_sched.model.host import Host
 from serviced_sched.model.service import Service
+from serviced_sched.model.units import format_list
 from serviced_sched.placement.facts import HostFacts, is_usage
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule, listed
+from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
 from serviced_sched.placement.table import Vector
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class PinRule(Rule):
     def refusal(self, service: Service, row: int) -> str:
         name = self.table.names[row]
         if service.host in ("", name):
-            return f"{name} is not one of its hosts, {listed(service.hosts)}"
+            return f"{name} is not one of its hosts, {format_list(service.hosts)}"
         return f"{name} is not {service.host}, to which it is pinned"
 
 

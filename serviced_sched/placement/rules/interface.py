@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
+from serviced_sched.model.units import format_list
 from serviced_sched.placement.table import UNLIMITED as UNLIMITED
 from serviced_sched.placement.table import Mask, Vector
 
 if TYPE_CHECKING:
     from serviced_sched.placement.ledger import Ledger
 
-_MAX_LISTED = 3
 
 # The steps of the funnel that an explanation shows, in order.
 Stage = Literal["pool", "allowed", "room", "matching"]
@@ -131,5 +131,4 @@ def holder_name(assignment: Assignment) -> str:
 
 
 def listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MAX_LISTED} more" * (len(items) > _MAX_LISTED)
-    return ", ".join(items[:_MAX_LISTED]) + more
+    return format_list(items)

@@ -11,7 +11,8 @@ import numpy as np
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.ports import addresses_clash, claimed_ports, host_ports, port_claims
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.interface import ClaimingRule, holder_name, listed
+from serviced_sched.model.units import format_list
+from serviced_sched.placement.rules.interface import ClaimingRule, holder_name
 from serviced_sched.placement.table import UNLIMITED, Vector
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class PortRule(ClaimingRule):
             for port, holders in self._clashes(self.claim(service, row))
             if row in holders
         )
-        return f"{self.table.names[row]} has {listed(list(taken))}"
+        return f"{self.table.names[row]} has {format_list(list(taken))}"
 
     def fix(self, service: Service, row: int) -> str:
         return "with another published port"

@@ -12,9 +12,9 @@ from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore, Disk, claimed_disks, disk_claim
 from serviced_sched.model.task import Volume
-from serviced_sched.model.units import format_size
+from serviced_sched.model.units import format_list, format_size
 from serviced_sched.placement.facts import DatastoreFacts
-from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, listed
+from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule
 from serviced_sched.placement.table import Mask, Vector
 
 RANK_PRESETS = {"": "free", "striping": "free", "packing": "-free", "fixed": "priority"}
@@ -41,7 +41,7 @@ class StorageRule(ClaimingRule):
             at_hand = [s.name for s in self._suitable(service, volume) if book.hosts_with(s)[row]]
             if at_hand and not any(store.name in at_hand for store in stores):
                 return (
-                    f"{host} has only {listed(at_hand)} for volume {volume.source}, "
+                    f"{host} has only {format_list(at_hand)} for volume {volume.source}, "
                     f"which app {service.app} is not authorised to use"
                 )
             if place := service.disks.get(volume.source):

@@ -8,7 +8,8 @@ import numpy as np
 from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import VolumeId, VolumeRecord
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule, listed
+from serviced_sched.model.units import format_list
+from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.placement.usage.shared_mounts import Sharing, common_mounts
 
@@ -49,9 +50,9 @@ class VolumeRule(Rule):
         tie = next(tie for tie in self._ties(service) if not tie.hosts[row])
         if tie.refusal:
             return f"{self.table.names[row]} {tie.refusal}"
-        hosts = listed([self.table.names[each] for each in np.flatnonzero(tie.hosts).tolist()])
+        hosts = format_list([self.table.names[each] for each in np.flatnonzero(tie.hosts).tolist()])
         names = self._partner_names(service, tie.volume)
-        shared = f", which it shares with {listed(names)}" if names else ""
+        shared = f", which it shares with {format_list(names)}" if names else ""
         return f"{self.table.names[row]} does not hold {tie.volume}{shared}; that is on {hosts}"
 
     def is_steady(self, service: Service) -> bool:
@@ -102,7 +103,7 @@ class VolumeRule(Rule):
         reasons = []
         for volume in self._volumes(service):
             if names := self._partner_names(service, volume):
-                reasons.append(f"it shares {volume} with {listed(names)}")
+                reasons.append(f"it shares {volume} with {format_list(names)}")
             elif self._count_on_one_host(service) > 1 and not service.disposable_data:
                 reasons.append(f"its instances share {volume}")
             elif host in self._records(service, volume) | self.ledger.volumes.found(volume).keys():
@@ -184,7 +185,7 @@ class VolumeRule(Rule):
             return
         common = np.logical_and.reduce([self.ledger.scope(member) for member in group])
         if common.any():
-            others = listed([member.name for member in group if member.key != service.key])
+            others = format_list([member.name for member in group if member.key != service.key])
             yield Tie(volume, common, f"does not suit {others}, with which it shares volumes")
 
     def _unplaced_group(self, service: Service) -> list[Service]:

@@ -16,6 +16,7 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.network import NETWORK_FORMAT, Group
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_list
 
 _MAX_NAMED = 5
 
@@ -153,8 +154,7 @@ def interruptions(after: Snapshot, changes: Sequence[tuple[Service, Service]]) -
             and not all(a & b for a, b in product(reaches(key), reaches(other)))
         ]
         if parted:
-            names = ", ".join(sorted(parted)[:_MAX_NAMED])
-            names += f" and {len(parted) - _MAX_NAMED} more" if len(parted) > _MAX_NAMED else ""
+            names = format_list(sorted(parted), _MAX_NAMED)
             yield (
                 f"{key} will lose connections with {names} during the rollout, because their old "
                 "and new containers share no network; to avoid that, apply in two steps: add the "

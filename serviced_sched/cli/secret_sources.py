@@ -18,7 +18,12 @@ from serviced_sched.model.errors import (
     Unreachable,
 )
 from serviced_sched.model.names import service_key
-from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE, SecretSource, tells_of_absence
+from serviced_sched.model.secret import (
+    MAX_SECRET_BYTES,
+    TOO_LARGE,
+    SecretSource,
+    find_missing_secrets,
+)
 
 
 def values(
@@ -126,8 +131,18 @@ def _stored_keys(client: Client) -> set[str]:
 def foreseen(definitions: Definitions, warnings: Sequence[str]) -> list[str]:
     """A plan's warnings, without those of secrets that `apply` would store."""
     sources = definitions.secret_sources
-    return unsaid(values(sources, {source.key for source in sources}), warnings)
+    readable = values(sources, {source.key for source in sources})
+    return drop_missing_secret_warnings(warnings, definitions, readable)
 
 
-def unsaid(at_hand: Collection[SecretSource], warnings: Sequence[str]) -> list[str]:
-    return [w for w in warnings if not any(tells_of_absence(w, source.key) for source in at_hand)]
+def drop_missing_secret_warnings(
+    warnings: Sequence[str], definitions: Definitions, supplied: Collection[SecretSource]
+) -> list[str]:
+    """Removes the warnings that the `supplied` secrets are missing.
+
+    The API gives warnings as plain text, so this builds the ones to remove from the definitions.
+    """
+    keys = {source.key for source in supplied}
+    missing = find_missing_secrets(definitions.services)
+    resolved = {secret.warning for secret in missing if secret.key in keys}
+    return [warning for warning in warnings if warning not in resolved]

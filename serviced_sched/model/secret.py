@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from serviced_sched.model.names import service_key
 from serviced_sched.model.service import Service
@@ -41,6 +42,20 @@ class SecretSource:
         return service_key(self.app, self.name)
 
 
+class MissingSecret(NamedTuple):
+    """A secret that services use, but that is not stored."""
+
+    key: str  # its APP.NAME
+    users: list[str]  # the keys of those services
+
+    @property
+    def warning(self) -> str:
+        return (
+            f"{', '.join(self.users)} cannot start until secret {self.key} exists; "
+            f"run `secret set {self.key}`"
+        )
+
+
 def users_of_secrets(services: Iterable[Service]) -> dict[str, list[str]]:
     """For each APP.NAME, the keys of the services that use it."""
     users: dict[str, list[str]] = {}
@@ -50,18 +65,14 @@ def users_of_secrets(services: Iterable[Service]) -> dict[str, list[str]]:
     return {secret: sorted(users[secret]) for secret in sorted(users)}
 
 
+def find_missing_secrets(
+    services: Iterable[Service], stored: Container[str] = ()
+) -> list[MissingSecret]:
+    """Returns the secrets that the services use, except those whose APP.NAME is in `stored`."""
+    users = users_of_secrets(services)
+    return [MissingSecret(key, users[key]) for key in users if key not in stored]
+
+
 def absent_secrets(services: Iterable[Service], stored: Container[str]) -> list[str]:
-    """A warning for each secret that is used, but not stored."""
-    return [
-        f"{', '.join(users)} {_until(secret)}"
-        for secret, users in users_of_secrets(services).items()
-        if secret not in stored
-    ]
-
-
-def tells_of_absence(warning: str, secret: str) -> bool:
-    return warning.endswith(_until(secret))
-
-
-def _until(secret: str) -> str:
-    return f"cannot start until secret {secret} exists; run `secret set {secret}`"
+    """Returns a warning for each secret that the services use, but that is not stored."""
+    return [missing.warning for missing in find_missing_secrets(services, stored)]

@@ -139,7 +139,7 @@ def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) 
         warnings = [*found.warnings, *operations.apply(definitions)["warnings"]]
         for source, value in values.items():
             store_secret(operations, cache, keyring, source.app, source.name, value)
-        warn_of(secret_sources.unsaid(values, warnings))
+        warn_of(secret_sources.drop_missing_secret_warnings(warnings, definitions, values))
         return cache.fresh_snapshot()
 
 

@@ -124,6 +124,9 @@ class _Protocol(HttpToolsProtocol):
 
 class ApiServer:
     def __init__(self, agent: Agent, listener: socket.socket) -> None:
+        pair = agent.settings.key_pair
+        # Loaded here, so that a bad certificate fails the caller and not the server's thread.
+        context = renewing_context(pair) if pair else None
         config = uvicorn.Config(
             make_app(agent),
             http=_Protocol,
@@ -135,10 +138,8 @@ class ApiServer:
             lifespan="off",
             timeout_graceful_shutdown=1,
             timeout_keep_alive=30,  # longer than clients keep a connection for
+            ssl_context_factory=(lambda *_: context) if context else None,
         )
-        if pair := agent.settings.key_pair:
-            config.load()
-            config.ssl = renewing_context(pair)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
 

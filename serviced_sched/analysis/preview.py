@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from serviced_sched.model.action import VISIBLE_ACTIONS, Action
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.job import Obstacle
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -49,14 +50,14 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
             old = rest.popleft()
             found = for_update(state, service, old, budget)
             reason = steps.why_outdated(service, old)
-            if isinstance(found, str) or steps.assign(state, budget, old, found, reason):
+            if isinstance(found, Reason) or steps.assign(state, budget, old, found, reason):
                 return
             pairs.append((old, found.assignment))
 
 
 def _disturbs_nobody(state: PlanState, service: Service, old: Assignment, budget: Budget) -> bool:
     found = for_update(state, service, old, budget)
-    if isinstance(found, str) or found.warning:
+    if isinstance(found, Reason) or found.warning:
         return False
     return found.assignment.goal == "follow" and _takes_its_place(old, found.assignment)
 

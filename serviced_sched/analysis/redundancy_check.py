@@ -29,7 +29,7 @@ from serviced_sched.placement.select import Choice, why_not
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning import repair, standbys
 from serviced_sched.planning.host_loss import grace_of
-from serviced_sched.planning.place import Pick, Reasons, dry_run, occupy
+from serviced_sched.planning.place import Pick, dry_run, occupy
 from serviced_sched.planning.redundancy.backtrack import Work, decide, improve
 from serviced_sched.planning.redundancy.bounds import at_risk
 from serviced_sched.planning.redundancy.greedy import (
@@ -44,7 +44,7 @@ from serviced_sched.planning.redundancy.greedy import (
 )
 from serviced_sched.planning.redundancy.losses import Need, check_label, is_owed, losing
 from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
-from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.slots import SlotReasons, Vacancy, demand, slots_of
 from serviced_sched.planning.start_order import in_order
 from serviced_sched.planning.state import PlanState
 
@@ -243,7 +243,7 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
     for service in (service for service in unsettled if not service.held):
         wanted = demand(state, service, slots_of(state, service)).vacancies
         vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
-        picks = dry_run(state, service, vacancies, Reasons())
+        picks = dry_run(state, service, vacancies, SlotReasons())
         occupy(state, picks)
         placed, pending = placed + len(picks), pending + len(vacancies) - len(picks)
     if placed:

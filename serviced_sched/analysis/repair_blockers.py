@@ -133,6 +133,6 @@ class Blockers:
         state.now += LEVEL_TIMEOUT  # a start level only delays a repair
         try:
             gates = Gates(state)
-            return {service.key: gates.before_start(service) for service in dependents}
+            return {each.key: why.text for each in dependents if (why := gates.before_start(each))}
         finally:
             snapshot.reports, state.now = before

@@ -69,7 +69,9 @@ class SnapshotFile:
     def explain(self, service: str, index: int | None = None) -> Any:
         """As `plan` would leave things, since a snapshot may hold work that is not placed yet."""
         with redirect_stdout(sys.stderr):
-            report = explanation(preview(self._snapshot, self.now).outcome, service, index)
+            report = explanation(
+                preview(self._snapshot, self.now).outcome, service, index, self.now
+            )
         slot = service_key(report["app"], report["service"]), report["index"], report["host"]
         exists = any(slot == (c.service, c.index, c.host) for c in self._snapshot.assignments())
         return report if exists or not report["host"] else report | {"state": "planned"}

@@ -24,6 +24,14 @@ Mark = Literal["together", "founder", "displacing"]
 
 UNKNOWN_REVISION = "unknown"  # of a container that was found running after a restore
 
+RoomMethod = Literal["moving", "preempting"]
+# An assignment's `why` starts with one of these if other instances had to make room for it. A new
+# leader reads the method back from the store, so these words must never change.
+ROOM_PREFIXES: dict[RoomMethod, str] = {
+    "moving": "room is made by moving",
+    "preempting": "it preempts",
+}
+
 _PRIMARY = "primary:"
 
 
@@ -73,6 +81,14 @@ class Assignment(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fa
     @property
     def takes_room(self) -> bool:
         return self.goal not in ("follow", "standby")
+
+    @property
+    def room_made_by(self) -> RoomMethod | None:
+        """How other instances make room for this one, or None if it fitted without that."""
+        for method, prefix in ROOM_PREFIXES.items():
+            if self.why.startswith(prefix):
+                return method
+        return None
 
 
 def primary_claim(host: str) -> str:

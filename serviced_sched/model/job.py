@@ -20,6 +20,7 @@ JobKind = Literal["rollout", "restart", "rollback", "drain", "reschedule", "reba
 JobState = Literal[
     "queued", "waiting", "running", "done", "failed", "cancelled", "superseded", "rejected"
 ]
+OPEN_STATES: tuple[JobState, ...] = ("queued", "waiting", "running")
 FilterAction = Literal["accept", "pause", "reject", "rate-limit"]
 
 FIRST_PRIORITY, LAST_PRIORITY = -20, 19
@@ -126,7 +127,7 @@ class JobStatus(Value, frozen=True):
 
     @property
     def is_open(self) -> bool:
-        return self.state in ("queued", "waiting", "running")
+        return self.state in OPEN_STATES
 
 
 QUEUED = JobStatus()

@@ -11,14 +11,17 @@ from serviced_sched.operations.edits import find_service
 from serviced_sched.operations.listings.views import Json, Views, move_row, slot
 from serviced_sched.placement.explain import gang_fix, standing_of, survey
 from serviced_sched.planning.preemption.make_room import offer
-from serviced_sched.planning.preemption.reservations import BY_MOVING
 from serviced_sched.planning.state import PlanState
 
 
-def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
-    """With no index: the first instance that is pending, or else the first."""
+def explanation(snapshot: Snapshot, name: str, index: int | None, now: float = 0.0) -> Json:
+    """With no index: the first instance that is pending, or else the first.
+
+    `now` decides whether an earlier start level still holds the service up.
+    """
     views = Views(snapshot)
     state, ledger = views.state, views.state.ledger
+    state.now = now
     service = ledger.service(find_service(snapshot, name).key)
     vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
     assignments = [
@@ -59,7 +62,7 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
         "today": today,
         "fix": fix,
         "pool": service.pool,
-        **(_room_made(state, service, placed) if placed else _offers(state, service, index, waits)),
+        **(_room_made(state, service, placed) if placed else _offers(state, service, index)),
         "funnel": dict([("hosts", len(found.verdicts)), *found.funnel.items()]),
         "nearest": [verdict.host for verdict in found.nearest if verdict.refusals][:5],
         "hosts": [
@@ -77,9 +80,9 @@ def explanation(snapshot: Snapshot, name: str, index: int | None) -> Json:
     }
 
 
-def _offers(state: PlanState, service: Service, index: int, reason: str) -> Json:
+def _offers(state: PlanState, service: Service, index: int) -> Json:
     report: Json = {"make_room": None, "preempt": None}
-    if not (found := offer(state, service, index, reason)):
+    if not (found := offer(state, service, index)):
         return report
     if found.moving:
         host = next(s.host for s in found.moving.seats if s.want.vacancy.slot == index)
@@ -97,7 +100,7 @@ def _offers(state: PlanState, service: Service, index: int, reason: str) -> Json
 
 def _room_made(state: PlanState, service: Service, assignment: Assignment) -> Json:
     """The moves that are or were made for it, while their job is remembered."""
-    jobs = state.snapshot.jobs.values() if assignment.why.startswith(BY_MOVING) else ()
+    jobs = state.snapshot.jobs.values() if assignment.room_made_by == "moving" else ()
     own = (job for job in jobs if job.kind == "make-room" and job.service == service.key)
     here = (job for job in own if service.gang or job.host == assignment.host)
     job = max(here, key=lambda job: job.submitted, default=None)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment, HostBackoff
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.service import Service
 from serviced_sched.planning.permits import is_restarting
@@ -75,7 +76,7 @@ def _move(state: PlanState, service: Service, old: Assignment, budget: Budget) -
     untried = state.ledger.table.column(lambda host: host.name not in old.tried) > 0
     with state.ledger.within(untried):
         found = for_move(state, asking, old, budget)
-    if isinstance(found, str):
+    if isinstance(found, Reason):
         return False
     # Where that is safe it does not wait, as a broken host may be unable to remove anything.
     at_once = may_overlap(state, service) and not state.ledger.volumes.has_data(service)

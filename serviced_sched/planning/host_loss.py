@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.host import Host
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -55,14 +56,15 @@ def is_gone(state: PlanState, assignment: Assignment) -> bool:
     return assignment.host in state.lost and not may_still_run(state, assignment)
 
 
-def why_behind(state: PlanState, assignment: Assignment) -> str:
+def why_behind(state: PlanState, assignment: Assignment) -> Reason:
     host = assignment.host
     if host in state.lost:
-        return (
+        return Reason(
+            "unreachable",
             f"{host} is lost, but may still be running it; waiting for {host} to "
-            f"return, or for `declare-dead {host}`"
+            f"return, or for `declare-dead {host}`",
         )
-    return f"waiting for its last copy, on {host}, to stop"
+    return Reason("gated", f"waiting for its last copy, on {host}, to stop")
 
 
 def renew_leases(state: PlanState, service: Service) -> None:

@@ -3,7 +3,6 @@
 Finding hosts for vacant slots.
 """
 
-from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import chain, groupby, repeat
 from operator import attrgetter
@@ -13,8 +12,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from serviced_sched.model.action import Action, Waiting
+from serviced_sched.model.action import Action
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.diagnostics import tied_by_data
 from serviced_sched.placement.ledger import Ledger
@@ -24,7 +24,7 @@ from serviced_sched.placement.select import Choice, choose, why_not
 from serviced_sched.planning import standbys
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch, why_not_start
 from serviced_sched.planning.redundancy import guard
-from serviced_sched.planning.slots import Slot, Vacancy, has_completed
+from serviced_sched.planning.slots import Slot, SlotReasons, Vacancy, has_completed
 from serviced_sched.planning.state import PlanState
 
 # A gang that does not fit is tried again at every step, so the search has to stay small.
@@ -104,17 +104,8 @@ class Pick(Struct, frozen=True):
     claims: tuple[str, ...] | None = None  # None: the rules' own choice
 
 
-class Reasons:
-    """Why each of a service's slots waits."""
-
-    def __init__(self) -> None:
-        self._indexes: dict[str, list[int]] = defaultdict(list)
-
-    def add(self, reason: str, indexes: Iterable[int]) -> None:
-        self._indexes[reason].extend(indexes)
-
-    def waiting(self) -> tuple[Waiting, ...]:
-        return tuple(Waiting.of(why, indexes) for why, indexes in self._indexes.items() if indexes)
+class _Vetoed(Choice):
+    """A choice whose `failure` comes from the need for redundancy or a standby."""
 
 
 def find_hosts(
@@ -157,7 +148,7 @@ def _vetted(
     That is done for many at once while they pass, and for one at a time when they do not.
     """
     ledger, hosts, reasons = state.ledger, list[str](), list[str]()
-    allowed, objections = np.ones(len(ledger.table), bool), list[str]()
+    allowed, objections = np.ones(len(ledger.table), bool), list[Reason]()
     size, is_stale, is_large = count, False, False
     with ledger.trial() as place:
         while len(hosts) < count:
@@ -167,7 +158,9 @@ def _vetted(
             if not choice.hosts and is_stale:  # what barred an earlier instance may not bar this
                 allowed[:], objections, is_stale = True, [], False
             elif not choice.hosts:
-                return Choice(hosts, choice.failure or next(iter(objections), ""), reasons)
+                if objections and not choice.failure:
+                    return _Vetoed(hosts, objections[0].text, reasons)
+                return Choice(hosts, choice.failure, reasons)
             elif not (why := _objection(state, service, choice.hosts, leaving)):
                 for host in choice.hosts:
                     place(service, host)
@@ -187,22 +180,26 @@ def _vetted(
 
 def _objection(
     state: PlanState, service: Service, hosts: list[str], leaving: Assignment | None
-) -> str:
+) -> Reason | None:
     needs_standby = service.standby and not leaving
     if needs_standby and (why := standbys.secondary(state.ledger, service, hosts[0]).failure):
-        return f"{hosts[0]} could run it, but no host could be its standby: {why}"
-    return guard.objection_to(state, [guard.Arrival(service, host) for host in hosts], leaving)
+        return Reason(
+            "no_room", f"{hosts[0]} could run it, but no host could be its standby: {why}"
+        )
+    why = guard.objection_to(state, [guard.Arrival(service, host) for host in hosts], leaving)
+    return Reason("no_room", why) if why else None
 
 
-def why_no_host(state: PlanState, service: Service, choice: Choice, only: str | None) -> str:
-    reason = why_not(state.ledger, service, choice, only)
+def why_no_host(state: PlanState, service: Service, choice: Choice, only: str | None) -> Reason:
+    text = why_not(state.ledger, service, choice, only)
     if only and service.instances != PER_HOST:
-        return tied_by_data(only, reason)
-    return reason
+        text = tied_by_data(only, text)
+    has_strategy_failed = choice.failure and not isinstance(choice, _Vetoed)
+    return Reason("strategy_failed" if has_strategy_failed else "no_room", text)
 
 
 def could_fill(state: PlanState, service: Service, vacancies: Iterable[Vacancy]) -> bool:
-    return bool(dry_run(state, service, [v for v in vacancies if not v.behind], Reasons()))
+    return bool(dry_run(state, service, [v for v in vacancies if not v.behind], SlotReasons()))
 
 
 def fill(
@@ -210,7 +207,7 @@ def fill(
     dispatch: Dispatch,
     service: Service,
     vacancies: Sequence[Vacancy],
-    reasons: Reasons,
+    reasons: SlotReasons,
     *,
     together: bool = False,
 ) -> None:
@@ -220,19 +217,19 @@ def fill(
     sitting_out = {} if together else dispatch.sitting_out(service)
     why_not = {v.slot: sitting_out[v.slot] for v in vacancies if v.slot in sitting_out}
     if service.gang and why_not:
-        why_not = dict.fromkeys((v.slot for v in vacancies), min(why_not.values()))
+        why_not = dict.fromkeys((v.slot for v in vacancies), min(why_not.values(), key=str))
     untried = [vacancy for vacancy in vacancies if vacancy.slot not in why_not]
     allowed = len(untried) if together else dispatch.allowance(service, len(untried))
     if allowed < len(untried):
         untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
-    due, later, refusals = untried[:allowed], untried[allowed:], Reasons()
+    due, later, refusals = untried[:allowed], untried[allowed:], SlotReasons()
     for picks in (
         [dry_run(state, service, due, refusals)]
         if service.gang
         else _picks(state, service, due, refusals)
     ):
         occupy(state, picks, together=together)
-    refused = {index: entry.reason for entry in refusals.waiting() for index in entry.indexes()}
+    refused = refusals.by_slot()
     placed = allowed - len(refused)
     if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
         # The rest would ask for just the same.
@@ -308,10 +305,10 @@ def leaves_data(state: PlanState, service: Service, index: int, host: str) -> st
 
 
 def dry_run(
-    state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
+    state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
 ) -> list[Pick]:
     """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
-    refused, picks = Reasons(), []
+    refused, picks = SlotReasons(), []
     with state.ledger.trial() as place:
         for pick in chain.from_iterable(_picks(state, service, vacancies, refused)):
             place(pick.service, pick.host)
@@ -323,13 +320,17 @@ def dry_run(
     new = [guard.Arrival(members[n].service, host) for n, host in seats if not vacancies[n].lost]
     if seats and not (new and guard.objection_to(state, new)):
         return [Pick(members[n].service, vacancies[n], host, WHY) for n, host in seats]
-    short = f"only {len(picks)} of its gang of {len(vacancies)} would fit: " * bool(picks)
-    reasons.add(short + refused.waiting()[0].reason, (v.slot for v in vacancies))
+    reason = refused.distinct()[0]
+    if picks:
+        reason = reason.with_prefix(
+            f"only {len(picks)} of its gang of {len(vacancies)} would fit: "
+        )
+    reasons.add(reason, (vacancy.slot for vacancy in vacancies))
     return []
 
 
 def _picks(
-    state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: Reasons
+    state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
 ) -> Iterator[list[Pick]]:
     """Each batch must be entered in the ledger before the next is asked for."""
 

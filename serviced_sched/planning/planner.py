@@ -7,6 +7,7 @@ from serviced_sched.model.action import Action, Proposal, Waiting
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import Job, JobStatus, Obstacle
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -18,12 +19,12 @@ from serviced_sched.planning.queue.admission import admit
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch
 from serviced_sched.planning.reconcile import is_at_rest, is_complete, is_stuck, reconcile
 from serviced_sched.planning.replace import moves, rollout
-from serviced_sched.planning.slots import slots_of
+from serviced_sched.planning.slots import SlotReasons, slots_of
 from serviced_sched.planning.start_order import Gates, in_order
 from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
-SOLVING = "waiting a moment, while the solver looks for a way to fit more"
+SOLVING = Reason("deferred", "waiting a moment, while the solver looks for a way to fit more")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Plan:
     lost: list[str]  # hosts whose grace has just ended
     more: bool = False  # dispatch limits have left work for the next step
     unfilled: tuple[str, ...] = ()  # services that had their turn, with no solver's help, and wait
+    refused: tuple[str, ...] = ()  # those of `unfilled` that wait for more than a later cycle
     used_up: tuple[str, ...] = ()  # proposals, whose records can go
     jobs: list[Job] = field(default_factory=list)  # new ones of the leader's own
     progress: dict[str, JobStatus] = field(default_factory=dict)  # where it has changed
@@ -120,9 +122,7 @@ class Planner:
 
     def contested(self, step: Plan) -> frozenset[str]:
         """The services that a solver might place more of than the last step did."""
-        return contested(
-            self.state, step.actions, {key: step.waiting[key] for key in step.unfilled}
-        )
+        return contested(self.state, step.actions, step.unfilled, step.refused)
 
     def step(self, now: float, held: Collection[str] = ()) -> Plan:
         """The vacancies of the `held` services are left for a solver."""
@@ -146,9 +146,12 @@ class Planner:
         admit(state)
         repair.propose(state, services, held)
         adopted = adopt(state, self._dispatch, services) if state.snapshot.proposals else Adopted()
+        reasons: dict[str, SlotReasons] = {}
         for service in services:
-            hold = SOLVING if service.key in held else NEXT_CYCLE * (service.pool in adopted.full)
-            waiting[service.key], was_due = reconcile(state, gates, self._dispatch, service, hold)
+            hold = NEXT_CYCLE if service.pool in adopted.full else None
+            reasons[service.key], waiting[service.key], was_due = reconcile(
+                state, gates, self._dispatch, service, SOLVING if service.key in held else hold
+            )
             if was_due and waiting[service.key] and service.pool not in adopted.pools:
                 unfilled.append(service.key)
             if not waiting[service.key] and is_at_rest(state, service):
@@ -161,7 +164,13 @@ class Planner:
             for key, own in waiting.items()
             if own
         ]
-        waiting |= make_room(state, self._room_round, stranded, waiting)
+        for key, changed in make_room(state, self._room_round, stranded, reasons).items():
+            reasons[key], waiting[key] = changed, changed.waiting()
+        refused = [
+            key
+            for key in unfilled
+            if any(why.kind != "deferred" for why in reasons[key].distinct())
+        ]
         blocked = moves.carry_out(state)
         forgotten = self._forget_removed_hosts()
         actions, documents = state.take_edits()
@@ -179,6 +188,7 @@ class Planner:
             lost,
             more=more,
             unfilled=tuple(unfilled),
+            refused=tuple(refused),
             used_up=used_up,
             jobs=jobs,
             progress=progress,

@@ -4,18 +4,18 @@ Whether a step's placements have stranded instances that another arrangement mig
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import astuple, replace
 
-from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Action, Suggestion, Waiting
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Action, Suggestion
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.feasibility import admitted, most_room, why_kept
 from serviced_sched.placement.rules.storage import StorageRule
 from serviced_sched.planning.place import Pick, could_fill, occupy
-from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch
+from serviced_sched.planning.rate_limits import Dispatch
 from serviced_sched.planning.reconcile import prepare
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
@@ -253,13 +253,12 @@ def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
 
 
 def contested(
-    state: PlanState, actions: Sequence[Action], unfilled: Mapping[str, Sequence[Waiting]]
+    state: PlanState, actions: Sequence[Action], unfilled: Sequence[str], refused: Sequence[str]
 ) -> frozenset[str]:
     """The services whose placements are worth deciding together. Ask just after the step."""
     ledger = state.ledger
     if is_repair_open(state, actions):
         return state.undecided
-    refused = [key for key in unfilled if any(w.reason != NEXT_CYCLE for w in unfilled[key])]
     starts = {(a.service, a.index, a.host) for a in actions if refused and a.kind == "start"}
     started = Counter(key for key, _, _ in starts)
     suspects = []

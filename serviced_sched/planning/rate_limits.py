@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.planning.state import PlanState
 
-NEXT_CYCLE = "waiting for a later cycle, by its pool's dispatch limits"
+NEXT_CYCLE = Reason("deferred", "waiting for a later cycle, by its pool's dispatch limits")
 
 
 class Dispatch:
@@ -17,7 +18,7 @@ class Dispatch:
         self._state = state
         self._considered: Counter[str] = Counter()  # by pool
         self._placed: Counter[str] = Counter()
-        self._sitting_out: dict[str, tuple[Service, dict[int, str]]] = {}  # each slot's reason
+        self._sitting_out: dict[str, tuple[Service, dict[int, Reason]]] = {}
         self._untried = False  # some have yet to have their turn
         self._outdated = False  # something was placed since one was refused
 
@@ -34,7 +35,7 @@ class Dispatch:
         self._considered.clear()
         self._placed.clear()
 
-    def sitting_out(self, service: Service) -> Mapping[int, str]:
+    def sitting_out(self, service: Service) -> Mapping[int, Reason]:
         """A new definition gets a new turn."""
         tried, reasons = self._sitting_out.get(service.key, (service, {}))
         return reasons if tried is service else {}
@@ -52,7 +53,12 @@ class Dispatch:
         return 0 if service.gang and allowed < wanted else allowed
 
     def spent(
-        self, service: Service, considered: int, placed: int, refused: Mapping[int, str], left: int
+        self,
+        service: Service,
+        considered: int,
+        placed: int,
+        refused: Mapping[int, Reason],
+        left: int,
     ) -> None:
         self._considered[service.pool] += considered
         self._placed[service.pool] += placed
@@ -63,11 +69,11 @@ class Dispatch:
             self._sitting_out[service.key] = service, {**self.sitting_out(service), **refused}
 
 
-def why_not_start(state: PlanState, host: str) -> str:
-    """Empty unless as many copies are on their way up there as its pool allows."""
+def why_not_start(state: PlanState, host: str) -> Reason | None:
+    """Returns a reason if the host is already starting as many instances as its pool allows."""
     limit = state.snapshot.pool(state.snapshot.hosts[host].pool).starting_per_host
     if not limit:
-        return ""
+        return None
     assignments = (
         assignment
         for assignment in state.ledger.assignments_on(host)
@@ -75,4 +81,6 @@ def why_not_start(state: PlanState, host: str) -> str:
     )
     reports = map(state.snapshot.report, assignments)
     starting = sum(not (report.ready or report.is_failing) for report in reports)
-    return f"{host} starts {counted(limit, 'instance')} at a time" if starting >= limit else ""
+    if starting < limit:
+        return None
+    return Reason("paced", f"{host} starts {counted(limit, 'instance')} at a time")

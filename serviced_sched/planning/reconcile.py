@@ -10,31 +10,34 @@ from msgspec.structs import replace
 
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.eligibility import RequiresRule
 from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.planning import bad_hosts, host_loss, permits, standbys
 from serviced_sched.planning.host_loss import is_gone
-from serviced_sched.planning.place import Reasons, could_fill, fill
+from serviced_sched.planning.place import could_fill, fill
 from serviced_sched.planning.rate_limits import Dispatch
 from serviced_sched.planning.replace import rollout, steps
 from serviced_sched.planning.replace.successors import Successor, stopping_first
 from serviced_sched.planning.slots import (
     Demand,
     Slot,
+    SlotReasons,
     Vacancy,
     demand,
     has_completed,
     is_current,
     slots_of,
 )
-from serviced_sched.planning.start_order import Gates
+from serviced_sched.planning.start_order import Gates, level_rank
 from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import (
     awaits_former_self,
     why_being_removed,
+    why_data_is_in_use,
     why_data_is_not_free,
 )
 
@@ -161,16 +164,18 @@ def _worth(state: PlanState, assignment: Assignment) -> tuple[bool, bool, bool]:
 
 
 _STUCK = "stuck"
+_REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
 _RESTING_GOALS = {"running": "run", "paused": "pause"}
 
 
 class Reconciled(NamedTuple):
-    waiting: tuple[Waiting, ...]
+    reasons: SlotReasons
+    waiting: tuple[Waiting, ...]  # the reasons, as they are stored
     was_due: bool  # whether any vacancy had its turn
 
 
 def reconcile(
-    state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: str = ""
+    state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: Reason | None = None
 ) -> Reconciled:
     """Take every step that is possible now, and say why the other slots wait.
 
@@ -179,7 +184,7 @@ def reconcile(
     verdict: Reconciled | None = state.findings.get((_STUCK, service.key))
     if verdict and not hold and _awaits_only_room(state, gates, service):
         return verdict
-    reasons, was_due, changes = Reasons(), False, state.changes
+    reasons, was_due, changes = SlotReasons(), False, state.changes
     if state.ledger.unordered(service.key):
         tidy(state, service)
         host_loss.renew_leases(state, service)
@@ -196,8 +201,8 @@ def reconcile(
         _wind_down(state, gates, service, reasons)
         if job := state.jobs.update_of(service.key):  # of a paused service
             state.jobs.revise(job, idle=True)
-    verdict = Reconciled(reasons.waiting(), was_due)
-    is_idle = was_due and changes == state.changes and len(verdict.waiting) == 1
+    verdict = Reconciled(reasons, reasons.waiting(), was_due)
+    is_idle = was_due and changes == state.changes and len(reasons.distinct()) == 1
     if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
         state.findings[_STUCK, service.key] = verdict
     return verdict
@@ -227,7 +232,7 @@ def _has_no_room(state: PlanState, service: Service) -> bool:
 
 def prepare(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
     """Take the steps that come before placing, and give the vacancies whose turn has come."""
-    unheard = Reasons()
+    unheard = SlotReasons()
     tidy(state, service)
     if service.state != "running":
         _wind_down(state, gates, service, unheard)
@@ -240,6 +245,23 @@ def prepare(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
     _stop_surplus(state, service, slots, wanted)
     _resume(state, gates, service, slots, gate, unheard)
     return _open_vacancies(state, gates, service, wanted, gate, unheard)
+
+
+def find_due_slots(state: PlanState, service: Service) -> set[int]:
+    """Returns the vacant slots that may be placed now. Unlike `prepare`, it edits nothing."""
+    gates, rank = Gates(state), level_rank(service.start_level)
+    levels = state.levels[service.app]
+    earlier = [level for level in sorted(levels, key=level_rank) if level_rank(level) < rank]
+    keys = [key for level in earlier for key in sorted(levels[level])]
+    due: list[Vacancy] = []
+    # The earlier levels go first, because their waiting slots hold up the later levels.
+    for each in [*map(state.ledger.service, keys), service]:
+        due = []
+        if each.state == "running":
+            gate = why_data_is_in_use(state, each) or gates.before_start(each)
+            wanted = demand(state, each, slots_of(state, each))
+            due = _open_vacancies(state, gates, each, wanted, gate, SlotReasons())
+    return {vacancy.slot for vacancy in due}
 
 
 def is_at_rest(state: PlanState, service: Service) -> bool:
@@ -296,8 +318,8 @@ def _run(
     gates: Gates,
     dispatch: Dispatch,
     service: Service,
-    reasons: Reasons,
-    hold: str,
+    reasons: SlotReasons,
+    hold: Reason | None,
 ) -> bool:
     if service.held:
         _call_off_successors(state, service)
@@ -323,10 +345,10 @@ def _run(
     job, queued = state.jobs.update_of(service.key), rollout.why_not_begun(state, service)
     if job and job.kind != "rollback" and not gate:
         gate = gates.before_update(service)
-    if queued or (job and gate):
+    if why := queued or (gate if job else None):
         outdated = steps.outdated(state, service, slots_of(state, service).values())
         reasons.add(
-            f"to be replaced; {queued or gate}", (assignment.index for assignment in outdated)
+            why.with_prefix("to be replaced; "), (assignment.index for assignment in outdated)
         )
     elif job and not option:
         steps.begin(state, service, slots_of(state, service).values(), reasons)
@@ -348,8 +370,8 @@ def _resume(
     gates: Gates,
     service: Service,
     slots: dict[int, Slot],
-    gate: str,
-    reasons: Reasons,
+    gate: Reason | None,
+    reasons: SlotReasons,
 ) -> None:
     active = (slot.active for slot in slots.values() if slot.active)
     paused = [
@@ -378,7 +400,12 @@ def _replace_all(state: PlanState, service: Service, slots: dict[int, Slot], why
 
 
 def _open_vacancies(
-    state: PlanState, gates: Gates, service: Service, wanted: Demand, gate: str, reasons: Reasons
+    state: PlanState,
+    gates: Gates,
+    service: Service,
+    wanted: Demand,
+    gate: Reason | None,
+    reasons: SlotReasons,
 ) -> list[Vacancy]:
     """Those whose turn has come."""
     open_now = []
@@ -395,7 +422,7 @@ def _open_vacancies(
         else:
             open_now.append(vacancy)
     if service.gang and len(open_now) < len(wanted.vacancies):
-        reasons.add("waiting for the rest of its gang", (vacancy.slot for vacancy in open_now))
+        reasons.add(_REST_OF_GANG, (vacancy.slot for vacancy in open_now))
         return []
     return open_now
 
@@ -432,7 +459,7 @@ def _stop_surplus(
         del slots[slot.index]
 
 
-def _wind_down(state: PlanState, gates: Gates, service: Service, reasons: Reasons) -> None:
+def _wind_down(state: PlanState, gates: Gates, service: Service, reasons: SlotReasons) -> None:
     slots = slots_of(state, service)
     pausing = service.state == "paused"
     if pausing:

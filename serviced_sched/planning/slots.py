@@ -1,13 +1,16 @@
 """A service's copies by slot, and how they differ from the number that it wants."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import count, filterfalse, islice
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
 
+from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.placement.rules.eligibility import RequiresRule
 from serviced_sched.placement.rules.spread import SpreadRule
@@ -37,6 +40,29 @@ class Vacancy(Struct, frozen=True, gc=False):
 class Demand(NamedTuple):
     surplus: list[Slot]
     vacancies: list[Vacancy]
+
+
+class SlotReasons:
+    """Collects the reason why each of a service's slots waits."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[Reason, list[int]] = defaultdict(list)
+
+    def add(self, reason: Reason, indexes: Iterable[int]) -> None:
+        self._indexes[reason].extend(indexes)
+
+    def distinct(self) -> list[Reason]:
+        return [reason for reason, indexes in self._indexes.items() if indexes]
+
+    def by_slot(self) -> dict[int, Reason]:
+        return {index: reason for reason, indexes in self._indexes.items() for index in indexes}
+
+    def waiting(self) -> tuple[Waiting, ...]:
+        """Returns the stored form, which has only the text of each reason."""
+        by_text: dict[str, list[int]] = {}
+        for reason, indexes in self._indexes.items():
+            by_text.setdefault(reason.text, []).extend(indexes)
+        return tuple(Waiting.of(text, indexes) for text, indexes in by_text.items() if indexes)
 
 
 def slots_of(state: PlanState, service: Service) -> dict[int, Slot]:

@@ -4,6 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment, primary_claim, primary_of
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
 from serviced_sched.placement.feasibility import strategy_of
@@ -57,39 +58,40 @@ def _for_standby(ledger: Ledger, service: Service, index: int, primary: str) -> 
     return _away_from(ledger, ledger.for_slot(service, index), primary)
 
 
-def reconcile_standby(state: PlanState, service: Service, slot: Slot) -> str:
+def reconcile_standby(state: PlanState, service: Service, slot: Slot) -> Reason | None:
     """Give a slot the standby that it should have. Returns why it has none."""
     primary, old = slot.active or slot.successor, slot.standby
     service = version_to_start(state, service)
     if service.held:
-        return ""
+        return None
     if not primary or primary.host in state.lost or (slot.active and slot.successor):
-        return ""
+        return None
     if "displacing" in primary.marks:  # a standby now might take the room that its moves need
-        return ""
+        return None
     if home := state.home(service, slot.index):
         if old:
             state.forget(old, f"its data is on {home}")
-        return f"it can have no standby, as its data is only on {home}"
+        return Reason("tied", f"it can have no standby, as its data is only on {home}")
     is_paired = old and primary_of(old) == primary.host and old.host not in state.lost
     is_sound = is_paired and old and is_current(old, service)
     if old and is_sound and not _is_in_doubt(state.ledger, service, old):
-        return ""
+        return None
     with state.ledger.without([primary, *filter(None, [old])]):
         asking = _for_standby(state.ledger, service, slot.index, primary.host)
         choice = secondary(state.ledger, asking, primary.host, old.host if old else "")
         if old and is_sound and choice.hosts == [old.host]:
-            return ""
+            return None
         if choice.hosts:
             why = f"standby for {primary.host}"
             new = state.new_assignment(asking, slot.index, choice.hosts[0], "standby", why)
     if old and (choice.hosts or not is_paired):
         state.forget(old, "it no longer suits as a standby")
     if not choice.hosts:
-        return f"it needs a{' new' * bool(is_paired)} standby, but {choice.failure}"
+        needed = "a new standby" if is_paired else "a standby"
+        return Reason("no_room", f"it needs {needed}, but {choice.failure}")
     claims = (*(new.claims or ()), primary_claim(primary.host))
     state.assign(replace(new, claims=claims), "standby", new.why)
-    return ""
+    return None
 
 
 def _is_in_doubt(ledger: Ledger, service: Service, standby: Assignment) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from math import inf
 
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.affinity import AffinityRule
 from serviced_sched.planning.slots import demand, is_current, slots_of
@@ -36,34 +37,38 @@ class Gates:
         if not service.held and self._state.now - service.state_since < LEVEL_TIMEOUT:
             self._about_to_start.add(service.key)
 
-    def before_start(self, service: Service) -> str:
-        """Why it may start nothing yet; empty if it may."""
+    def before_start(self, service: Service) -> Reason | None:
+        """Returns why the service may not start any instance yet, or None if it may."""
         if service.held:
-            return f"waiting for `release {service.key}`, as it is held"
+            return Reason("gated", f"waiting for `release {service.key}`, as it is held")
         for name, key in zip(service.depends_on, service.dependencies, strict=True):
             dependency = self._services.get(key)
             if not dependency or dependency.state != "running":
-                return f"waiting for {name}, which is {dependency.state if dependency else 'gone'}"
+                condition = dependency.state if dependency else "gone"
+                return Reason("gated", f"waiting for {name}, which is {condition}")
             is_awaited = dependency.task.one_shot and name not in service.start_only
             if is_awaited and dependency.cause and self._is_rolling_out(service):
-                return f"waiting for {name}, whose update failed and was rolled back"
+                return Reason(
+                    "gated", f"waiting for {name}, whose update failed and was rolled back"
+                )
             if aim := self._yet_to(service, dependency):
-                return f"waiting for {name}{', which is held,' * dependency.held} to {aim}"
+                held = ", which is held," if dependency.held else ""
+                return Reason("gated", f"waiting for {name}{held} to {aim}")
         for level in self._levels(service.app):
             if level_rank(level) >= level_rank(service.start_level):
                 break
             if earlier := self._still_starting(service.app, level):
-                return f"waiting for {earlier.name} (start level {level}) to start"
-        return ""
+                return Reason("gated", f"waiting for {earlier.name} (start level {level}) to start")
+        return None
 
-    def before_update(self, service: Service) -> str:
+    def before_update(self, service: Service) -> Reason | None:
         """Why its update may not go on yet. A migration must not run as its database restarts."""
         for name, key in zip(service.depends_on, service.dependencies, strict=True):
             if job := self._state.jobs.update_of(key):
                 status = self._state.jobs.status(job)
                 if status.state == "running" and not status.stalled:
-                    return f"waiting for the update of {name}"
-        return ""
+                    return Reason("gated", f"waiting for the update of {name}")
+        return None
 
     def may_start_again(self, service: Service, assignment: Assignment) -> bool:
         """After a reboot. An absent host's last report proves nothing, as it may be down too."""
@@ -85,15 +90,15 @@ class Gates:
                 return False
         return True
 
-    def before_stop(self, service: Service) -> str:
+    def before_stop(self, service: Service) -> Reason | None:
         """Why it may not stop or pause yet. Only services that are also on their way down count."""
         for level in reversed(self._levels(service.app)):
             if level_rank(level) < level_rank(service.start_level):
                 break
             for other in self._still_ending(service.app, level):
                 if level != service.start_level or service.name in other.depends_on:
-                    return f"waiting for {other.name} to be {other.state}"
-        return ""
+                    return Reason("gated", f"waiting for {other.name} to be {other.state}")
+        return None
 
     def _is_rolling_out(self, service: Service) -> bool:
         job = self._state.jobs.update_of(service.key)

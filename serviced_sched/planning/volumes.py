@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.mounts import anonymous_volume, volume_id
 from serviced_sched.model.names import service_key
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import (
     Instance,
@@ -170,19 +171,25 @@ def busy_users(state: PlanState, stored: Stored) -> list[str]:
     return sorted(busy)
 
 
-def why_data_is_not_free(state: PlanState, service: Service) -> str:
+def why_data_is_not_free(state: PlanState, service: Service) -> Reason | None:
     """A service waits for any removed one whose data it is to take. It then takes that data."""
+    reason = why_data_is_in_use(state, service)
+    if service.renamed_from and not reason:
+        _take_over(state, service, service_key(service.app, service.renamed_from))
+    return reason
+
+
+def why_data_is_in_use(state: PlanState, service: Service) -> Reason | None:
+    """Returns a reason if a removed service may still use this service's data. Edits nothing."""
     if not (service.task.volumes or service.renamed_from):
-        return ""
+        return None
     for key in _predecessors(state, service):
         for assignment in state.ledger.unordered(key):
             if not (assignment.is_dormant or is_gone(state, assignment)):
                 if assignment.host in state.lost:
-                    return f"{key} has its data, and {why_behind(state, assignment)}"
-                return f"waiting for {key}, which has its data, to stop"
-    if service.renamed_from:
-        _take_over(state, service, service_key(service.app, service.renamed_from))
-    return ""
+                    return why_behind(state, assignment).with_prefix(f"{key} has its data, and ")
+                return Reason("gated", f"waiting for {key}, which has its data, to stop")
+    return None
 
 
 def awaits_former_self(state: PlanState, service: Service) -> bool:
@@ -193,11 +200,11 @@ def awaits_former_self(state: PlanState, service: Service) -> bool:
     return former in state.removed.get(service.app, ()) and bool(state.ledger.unordered(former))
 
 
-def why_being_removed(state: PlanState, service: Service, index: int) -> str:
+def why_being_removed(state: PlanState, service: Service, index: int) -> Reason | None:
     """An instance is not placed while a worker may still be deleting its data."""
     volumes = state.ledger.volumes
     if not volumes.may_have_data(service):
-        return ""
+        return None
     declared = filter(None, (volume_id(service.key, index, v) for v in service.task.volumes))
     stored = [
         *volumes.used_by(service.key, index),
@@ -209,8 +216,8 @@ def why_being_removed(state: PlanState, service: Service, index: int) -> str:
         # A lost host can still reach shared storage, until an operator declares it dead.
         is_out_of_reach = host in state.lost and volumes.is_local(record)
         if not (is_out_of_reach or state.snapshot.hosts[host].is_dead):
-            return f"waiting for {host} to remove {record.id}"
-    return ""
+            return Reason("gated", f"waiting for {host} to remove {record.id}")
+    return None
 
 
 def _predecessors(state: PlanState, service: Service) -> list[str]:

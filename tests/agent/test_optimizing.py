@@ -47,7 +47,7 @@ def test_other_work_goes_on_while_it_solves(slow, solver):
     slow.apply(SMALL, BIG, {"name": "apart", "pool": "other"})
     slow.run(1)
     assert (slow.placed("apart"), slow.placed("small")) == ([(0, "c")], [])
-    assert reasons(slow.snapshot(), "big") == {0: SOLVING}
+    assert reasons(slow.snapshot(), "big") == {0: SOLVING.text}
     [(_, finish)] = solver.jobs
     finish()
     slow.run(1)

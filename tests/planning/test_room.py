@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.analysis.preview import preview
+from serviced_sched.model.assignment import ROOM_PREFIXES
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Affinity
@@ -14,7 +15,6 @@ from serviced_sched.model.task import Port, Task, Volume
 from serviced_sched.operations.explain import explanation
 from serviced_sched.planning.planner import Planner, plan
 from serviced_sched.planning.preemption import make_room
-from serviced_sched.planning.preemption.reservations import BY_MOVING, BY_PREEMPTING
 from tests.support.builders import G, cluster, host, service, where
 from tests.support.random_clusters import random_cluster
 
@@ -272,7 +272,7 @@ def test_under_any_rules_what_is_begun_is_finished(seeds):
         own = [after.status(job) for job in after.jobs.values() if job.kind == "make-room"]
         assert all(status.state == "done" for status in own), (seed, own)
         assert not any("displacing" in assignment.marks for assignment in after.assignments()), seed
-        held = [a for a in result.actions if a.reason.startswith((BY_MOVING, BY_PREEMPTING))]
+        held = [a for a in result.actions if a.reason.startswith(tuple(ROOM_PREFIXES.values()))]
         assert len(held) == len(set(held)), seed
         begun += len(held)
     assert begun

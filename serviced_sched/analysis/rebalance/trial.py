@@ -11,6 +11,7 @@ from serviced_sched.analysis.rebalance import costs
 from serviced_sched.analysis.rebalance.score import Scorecard, SlotId, slot_of
 from serviced_sched.analysis.rebalance.violations import Violations
 from serviced_sched.model.assignment import Assignment, primary_claim
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -113,7 +114,7 @@ class TrialPlan:
         with ledger.within(allowed):
             found = for_move(state, service, old, self._budgets[service.key], target)
         self._charge(service, len(state.findings) - findings)
-        if isinstance(found, str):
+        if isinstance(found, Reason):
             return False
         come = [replace(found.assignment, goal="run", serial=next(self._serials))]
         for standby in gone[1:]:

@@ -119,7 +119,7 @@ def explain(
     agent: ThisAgent, service: TheService, index: Annotated[int | None, Query(ge=0)] = None
 ) -> Json:
     """Why an instance waits, or why its host won, with every rule's verdict on every host."""
-    return explanation(agent.cache.fresh_snapshot(), service, index)
+    return explanation(agent.cache.fresh_snapshot(), service, index, time.time())
 
 
 @router.get("/snapshot")

@@ -1,26 +1,27 @@
 """Whose turn it is to have room made, and by which means."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
-from serviced_sched.planning.place import Reasons, could_fill
+from serviced_sched.planning.place import could_fill
 from serviced_sched.planning.preemption import reservations
 from serviced_sched.planning.preemption.candidates import CHOOSE, Candidates, EvictionPlan, Want
 from serviced_sched.planning.preemption.relocate import Evacuation
 from serviced_sched.planning.preemption.victims import find_victims
-from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.reconcile import find_due_slots
+from serviced_sched.planning.slots import SlotReasons, Vacancy, demand, slots_of
 from serviced_sched.planning.state import PlanState
 
 PAUSE_AFTER_FAILURE = 60.0  # doubled by each further failure
 PAUSE_AFTER_CANCELLING = 3600.0
 _MAX_DOUBLINGS = 10
 _MAX_WORK = 100_000  # in one step, after which no further search begins
-# How every reason begins that is about a slot's turn, rather than about the hosts.
-_NOT_ITS_TURN = ("waiting for ", "waiting a moment")
+# More room would not help a slot that waits for one of these kinds of reason.
+_NOT_ITS_TURN = ("gated", "deferred")
 
 
 class Offer(NamedTuple):
@@ -29,9 +30,10 @@ class Offer(NamedTuple):
     preempting: EvictionPlan | None
 
 
-def offer(state: PlanState, service: Service, index: int, reason: str) -> Offer | None:
+def offer(state: PlanState, service: Service, index: int) -> Offer | None:
     """What could be done for a pending slot, whatever its pool allows. None if it needs no room."""
-    groups = _due(state, service, {} if reason.startswith(_NOT_ITS_TURN) else None)
+    # The store has only the text of the leader's reason, so the gates are asked again.
+    groups = _due(state, service, find_due_slots(state, service))
     group = next((g for g in groups if any(vacancy.slot == index for vacancy in g)), None)
     scene = Candidates(state)
     if not group or _fits_soon(scene, service, group):
@@ -56,8 +58,8 @@ def make_room(
     state: PlanState,
     turns: Round,
     services: Sequence[Service],
-    waiting: Mapping[str, tuple[Waiting, ...]],
-) -> dict[str, tuple[Waiting, ...]]:
+    reasons: Mapping[str, SlotReasons],
+) -> dict[str, SlotReasons]:
     """For the services that wait, in the order of placing. Returns the reasons that change."""
     _call_off_needless_jobs(state)
     step, changed = _Step(state, turns), {}
@@ -67,16 +69,12 @@ def make_room(
             reservations.follow_up(step.scene, service, group)
         pool = state.snapshot.pool(service.pool)
         if pool.make_room or pool.preempt:
-            told = {i: entry.reason for entry in waiting[service.key] for i in entry.indexes()}
-            if holders := list(step.seat(service, told)):
-                told |= {
-                    assignment.index: reservations.why_held(state, assignment)
-                    for assignment in holders
-                }
-                reasons = Reasons()
-                for index, why in told.items():
-                    reasons.add(why, [index])
-                changed[service.key] = reasons.waiting()
+            by_slot = reasons[service.key].by_slot()
+            if holders := list(step.seat(service, by_slot)):
+                by_slot |= {each.index: reservations.why_held(state, each) for each in holders}
+                changed[service.key] = SlotReasons()
+                for index, why in by_slot.items():
+                    changed[service.key].add(why, [index])
     return changed
 
 
@@ -92,14 +90,17 @@ class _Step:
     def scene(self) -> Candidates:
         return self._current()[0]
 
-    def seat(self, service: Service, told: Mapping[int, str]) -> Iterator[Assignment]:
+    def seat(self, service: Service, reasons: Mapping[int, Reason]) -> Iterator[Assignment]:
         """Gives the holders that it assigns."""
         state, turns = self._state, self._round
         if turns.deferred:
             return
         self._begin()
         may_move, may_preempt = _means(state, service)
-        for group in _due(state, service, told) if may_move or may_preempt else ():
+        if not (may_move or may_preempt):
+            return
+        refused = {index for index, why in reasons.items() if why.kind not in _NOT_ITS_TURN}
+        for group in _due(state, service, refused):
             wants = [Want.of(state, service, vacancy) for vacancy in group]
             first = wants[0]
             own = first.vacancy.slot if first.service.disks else None
@@ -154,12 +155,10 @@ def _circumstances(state: PlanState) -> Hashable:
     return state.changes, unready, tuple(job.id for job in state.jobs.open())
 
 
-def _due(state: PlanState, service: Service, told: Mapping[int, str] | None) -> list[list[Vacancy]]:
+def _due(state: PlanState, service: Service, refused: Container[int]) -> list[list[Vacancy]]:
     """The vacancies that were refused by every host, in groups that are filled together."""
     vacancies = demand(state, service, slots_of(state, service)).vacancies
-    due = [vacancy for vacancy in vacancies if not vacancy.behind]
-    if told is not None:
-        due = [v for v in due if v.slot in told and not told[v.slot].startswith(_NOT_ITS_TURN)]
+    due = [vacancy for vacancy in vacancies if not vacancy.behind and vacancy.slot in refused]
     if service.gang:
         return [due] if due and len(due) == len(vacancies) else []
     return [[vacancy] for vacancy in sorted(due, key=lambda vacancy: not vacancy.lost)]

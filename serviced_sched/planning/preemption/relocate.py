@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import Move
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.interface import holder_name, listed
 from serviced_sched.placement.table import Mask, Vector
@@ -105,7 +106,7 @@ class Evacuation:
         self._scene, self._state = scene, scene.state
         self._ledger, self._table = scene.ledger, scene.table
         self._budgets: dict[str, Budget] = {}
-        self._fixed: dict[Assignment, str] = {}
+        self._fixed: dict[Assignment, Reason | None] = {}
         self._serials = count(-(2**32), -1)  # clear of those of the ledger's trials
         # Other jobs count on the room of the hosts that they have yet to move things to and from.
         self._open = self._table.is_open
@@ -154,7 +155,7 @@ class Evacuation:
         nowhere = "no other host was found for what is in its way" * hopeful
         return "; ".join(filter(None, (nowhere, told)))
 
-    def _why_fixed(self, assignment: Assignment) -> str:
+    def _why_fixed(self, assignment: Assignment) -> Reason | None:
         if assignment not in self._fixed:
             state = self._state
             if not (service := self._ledger.service(assignment.service)).movable:
@@ -169,7 +170,9 @@ class Evacuation:
                 why = "its service is being updated"
             else:
                 why = ""
-            self._fixed[assignment] = why_tied(state, assignment) or why
+            self._fixed[assignment] = why_tied(state, assignment) or (
+                Reason("tied", why) if why else None
+            )
         return self._fixed[assignment]
 
     @cached_property

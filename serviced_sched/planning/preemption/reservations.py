@@ -8,25 +8,22 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.assignment import ROOM_PREFIXES, Assignment
 from serviced_sched.model.job import Job
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.interface import holder_name, listed
-from serviced_sched.planning.place import Reasons, could_fill, find_hosts
+from serviced_sched.planning.place import could_fill, find_hosts
 from serviced_sched.planning.preemption.candidates import Candidates, EvictionPlan, Want
 from serviced_sched.planning.preemption.victims import find_victims
-from serviced_sched.planning.slots import Vacancy
+from serviced_sched.planning.slots import SlotReasons, Vacancy
 from serviced_sched.planning.state import PlanState
-
-# These start a holder's `why`, which is also the record of how its room is to come.
-BY_MOVING = "room is made by moving"
-BY_PREEMPTING = "it preempts"
 
 
 def hold(state: PlanState, service: Service, clearing: EvictionPlan) -> list[Assignment]:
     """Moves begin at once. Victims run on until the newcomer has its image."""
     names = [f"{each.service}/{each.index}" for each in clearing.moves or clearing.victims]
-    why = f"{BY_MOVING if clearing.moves else BY_PREEMPTING} {listed(names)}"
+    why = f"{ROOM_PREFIXES['moving' if clearing.moves else 'preempting']} {listed(names)}"
     holders = []
     for want, host, claims in clearing.seats:
         assignment, lost = (
@@ -54,7 +51,9 @@ def holders_of(state: PlanState, service: Service) -> list[Assignment]:
     ]
 
 
-def advance(state: PlanState, service: Service, assignment: Assignment, reasons: Reasons) -> None:
+def advance(
+    state: PlanState, service: Service, assignment: Assignment, reasons: SlotReasons
+) -> None:
     """Start a holder once it really fits. A gang's wait for each other."""
     group = holders_of(state, service) if service.gang else [assignment]
     if _restarts_others(state, service) or not all(_fits(state, service, c) for c in group):
@@ -69,12 +68,14 @@ def advance(state: PlanState, service: Service, assignment: Assignment, reasons:
     state.set_goal(assignment, "run", "promote", "room has been made")
 
 
-def why_held(state: PlanState, assignment: Assignment) -> str:
+def why_held(state: PlanState, assignment: Assignment) -> Reason:
     if job := _job_for(state, assignment):
-        return f"waiting for job {job.id} to make room on {assignment.host}"
-    if _preempts(assignment) and not _is_prepared(state, assignment):
-        return f"waiting for its image, before anything on {assignment.host} is preempted"
-    return f"waiting for others to leave {assignment.host}"
+        text = f"waiting for job {job.id} to make room on {assignment.host}"
+    elif _preempts(assignment) and not _is_prepared(state, assignment):
+        text = f"waiting for its image, before anything on {assignment.host} is preempted"
+    else:
+        text = f"waiting for others to leave {assignment.host}"
+    return Reason("gated", text)
 
 
 def follow_up(scene: Candidates, service: Service, group: Sequence[Assignment]) -> None:
@@ -175,7 +176,7 @@ def _job_for(state: PlanState, assignment: Assignment) -> Job | None:
 
 
 def _preempts(assignment: Assignment) -> bool:
-    return assignment.why.startswith(BY_PREEMPTING)
+    return assignment.room_made_by == "preempting"
 
 
 def _is_prepared(state: PlanState, assignment: Assignment) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from serviced_sched.model.cluster import Settings
-from serviced_sched.model.job import Filter, Job, JobState, JobStatus, rate_limits
+from serviced_sched.model.job import OPEN_STATES, Filter, Job, JobState, JobStatus, rate_limits
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning.queue import filters as filtering
@@ -36,6 +37,16 @@ class Admission(NamedTuple):
     why: str = ""
 
 
+class BrokenDependency(NamedTuple):
+    """A job that has ended in a state which a job that depends on it does not accept."""
+
+    job: str
+    state: JobState | None  # None if there is no such job
+
+    def __str__(self) -> str:
+        return f"it depends on job {self.job}, which is {self.state or 'unknown'}"
+
+
 def select(
     entries: Sequence[Entry],
     state_of: Callable[[str], JobState | None],
@@ -49,7 +60,7 @@ def select(
     verdicts, waiting, queued = {}, list[Entry](), list[Entry]()
     for entry in (entry for entry in entries if entry.status.state != "running"):
         job = entry.job
-        if verdict := _filtered(rules.get(job.id)) or depending(job, state_of):
+        if verdict := _filtered(rules.get(job.id)) or _check_dependencies(job, state_of):
             verdicts[job.id] = verdict
         else:
             (waiting if entry.status.state == "waiting" else queued).append(entry)
@@ -57,7 +68,7 @@ def select(
     slots = _Slots(running, waiting, rules, settings)
     for entry, why in slots.admit(queued, now):
         if why:
-            verdicts[entry.job.id] = Admission("queued", why)
+            verdicts[entry.job.id] = Admission("queued", why.text)
         else:
             waiting.append(entry)
     waiting.sort(key=lambda entry: (entry.job.kind != "make-room", entry.job.priority))
@@ -72,17 +83,24 @@ def _filtered(rule: Filter | None) -> Admission | None:
     return None
 
 
-def depending(job: Job, state_of: Callable[[str], JobState | None]) -> Admission | None:
-    pending = None
-    for other, accepted in ((each.job, each.states) for each in job.after):
-        state = state_of(other)
-        if state in ("queued", "waiting", "running"):
-            pending = pending or Admission("queued", f"job {other} to end")
-        elif state not in (accepted or ("done", "failed")):
-            called_off = state in ("cancelled", "superseded", "rejected")
-            why = f"it depends on job {other}, which is {state or 'unknown'}"
-            return Admission("cancelled" if called_off else "failed", why)
-    return pending
+def _check_dependencies(job: Job, state_of: Callable[[str], JobState | None]) -> Admission | None:
+    if broken := find_broken_dependency(job, state_of):
+        was_cancelled = broken.state in ("cancelled", "superseded", "rejected")
+        return Admission("cancelled" if was_cancelled else "failed", str(broken))
+    for dependency in job.after:
+        if state_of(dependency.job) in OPEN_STATES:
+            return Admission("queued", f"job {dependency.job} to end")
+    return None
+
+
+def find_broken_dependency(
+    job: Job, state_of: Callable[[str], JobState | None]
+) -> BrokenDependency | None:
+    for dependency in job.after:
+        state = state_of(dependency.job)
+        if state not in (*OPEN_STATES, *(dependency.states or ("done", "failed"))):
+            return BrokenDependency(dependency.job, state)
+    return None
 
 
 class _Slots:
@@ -104,7 +122,7 @@ class _Slots:
         for entry in (*running, *waiting):
             self._take(entry)
 
-    def admit(self, queued: list[Entry], now: float) -> Iterator[tuple[Entry, str]]:
+    def admit(self, queued: list[Entry], now: float) -> Iterator[tuple[Entry, Reason | None]]:
         """Each in its turn, with why it gets no slot. Those picked before it weigh on it too."""
         heap = [(entry.job.priority, 0.0, n) for n, entry in enumerate(queued)]
         heapq.heapify(heap)
@@ -119,7 +137,7 @@ class _Slots:
                 heapq.heappush(heap, (priority, weight, n))
             else:
                 self._take(entry)
-                yield entry, ""
+                yield entry, None
 
     def _weight(self, entry: Entry, now: float) -> float:
         if not self._settings.predictive_queue:
@@ -127,14 +145,15 @@ class _Slots:
         youth = max(0.0, 1 - (now - entry.job.submitted) / AGEING)
         return self._admitted.contention(entry.locks) * youth
 
-    def _why_not(self, job: Job) -> str:
+    def _why_not(self, job: Job) -> Reason | None:
         for name, size in self._full(self._buckets_of(job)):
-            return f"its turn under {name}, which allows {counted(size, 'job')} at once"
+            text = f"its turn under {name}, which allows {counted(size, 'job')} at once"
+            return Reason("paced", text)
         most = self._settings.max_running_jobs
         # Making room is part of placing an instance, which does not queue.
         if self._taken >= most and job.kind != "make-room":
-            return f"a slot: max-running-jobs is {most}"
-        return ""
+            return Reason("paced", f"a slot: max-running-jobs is {most}")
+        return None
 
     def _keep_places(self, job: Job) -> None:
         """Otherwise one that is under two limits might never find room in both at once."""
@@ -168,9 +187,9 @@ def _lock(running: list[Entry], waiting: list[Entry]) -> dict[str, Admission]:
     holding, ahead, verdicts = _holders(running), Holders(), {}
     for entry in waiting:
         if why := _blocker(entry, stuck, "has stalled and holds"):
-            verdicts[entry.job.id] = Admission("waiting", why)
+            verdicts[entry.job.id] = Admission("waiting", why.text)
         elif why := _blocker(entry, holding) or _blocker(entry, ahead, "is ahead of it for"):
-            verdicts[entry.job.id] = Admission("waiting", why)
+            verdicts[entry.job.id] = Admission("waiting", why.text)
             ahead.add(entry.job, entry.locks)
         else:
             verdicts[entry.job.id] = Admission("running")
@@ -185,10 +204,11 @@ def _holders(entries: Iterable[Entry]) -> Holders:
     return holders
 
 
-def _blocker(entry: Entry, others: Holders, verb: str = "holds") -> str:
+def _blocker(entry: Entry, others: Holders, verb: str = "holds") -> Reason | None:
     if found := others.conflict(entry.locks):
-        return f"{found[0].kind} {found[0].id}, which {verb} {found[1]}"
-    return ""
+        job, lock = found
+        return Reason("gated", f"{job.kind} {job.id}, which {verb} {lock}")
+    return None
 
 
 def verdicts(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, Admission]:

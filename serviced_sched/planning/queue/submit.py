@@ -16,7 +16,7 @@ from serviced_sched.model.job import (
 )
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.queue import filters
-from serviced_sched.planning.queue.admission import depending, verdicts
+from serviced_sched.planning.queue.admission import find_broken_dependency, verdicts
 
 
 def watermark(snapshot: Snapshot) -> tuple[int, int]:
@@ -61,13 +61,14 @@ def submitted(
         return "superseded" if is_replaced else status.state
 
     for job in new:
-        if (verdict := depending(job, fate)) and verdict.state != "queued":
-            own = any(snapshot.status(snapshot.jobs[d.job]).is_open for d in job.after)
-            hint = "; an update supersedes its service's open one, so `jobs watch` that first"
-            raise Blocked(
-                f"the {job.kind} could never run, so nothing was changed: {verdict.why}"
-                + hint * (own and verdict.why.endswith("superseded"))
-            )
+        if broken := find_broken_dependency(job, fate):
+            message = f"the {job.kind} could never run, so nothing was changed: {broken}"
+            is_any_open = any(snapshot.status(snapshot.jobs[d.job]).is_open for d in job.after)
+            if is_any_open and broken.state == "superseded":
+                message += (
+                    "; an update supersedes its service's open one, so `jobs watch` that first"
+                )
+            raise Blocked(message)
         if (rule := rules.get(job.id)) and rule.action == "reject":
             subject = job.service or job.host or job.pool or "the cluster"
             raise Blocked(

@@ -5,12 +5,11 @@ Emptying a host.
 Carrying out the jobs that move instances.
 """
 
-from typing import NamedTuple
-
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import Job, Move, Obstacle
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.units import counted
 from serviced_sched.planning.replace import steps
@@ -21,16 +20,16 @@ from serviced_sched.planning.replace.budget import (
     serves,
     serves_nobody,
 )
-from serviced_sched.planning.replace.successors import for_move, may_overlap, why_tied
+from serviced_sched.planning.replace.successors import (
+    for_move,
+    may_overlap,
+    why_tied,
+    why_unreachable,
+)
 from serviced_sched.planning.slots import Slot, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
 MAX_LISTED = 200  # obstacles or waivers in a status; a preview tells of them all
-
-
-class Hindrance(NamedTuple):
-    reason: str
-    passes: bool = False  # by itself, with time
 
 
 class Mover:
@@ -46,56 +45,59 @@ class Mover:
             self._slots[key] = slots_of(self._state, self._state.ledger.service(key))
         return self._slots[key].get(index) or Slot(index)
 
-    def begin(self, job: Job, old: Assignment, targets: list[str]) -> Hindrance | None:
+    def begin(self, job: Job, old: Assignment, targets: list[str]) -> Reason | None:
         """Tries the targets in turn. An empty one is any host."""
         state, slot = self._state, self.slot(old.service, old.index)
         if why := why_tied(state, old):
-            return Hindrance(why)
+            return why
         service = state.ledger.service(old.service)
         if old.service not in self._budgets:
             self._budgets[old.service] = Budget(state, service, self._slots[old.service].values())
         budget, urgent = self._budgets[old.service], serves_nobody(state, old)
         if budget.is_halted and not urgent and not is_current(old, service):
             failure = describe_failure(state, service, budget.failed[0])
-            return Hindrance(f"its update is stalled ({failure}); mend it or roll it back")
+            return Reason("failed", f"its update is stalled ({failure}); mend it or roll it back")
         if state.jobs.is_updating(old.service):
-            return Hindrance("its service is being updated")
+            return Reason("gated", "its service is being updated")
 
-        def turn(overlapping: bool) -> Hindrance | None:
+        def turn(overlapping: bool) -> Reason | None:
             ahead = budget.in_the_way(overlapping=overlapping and is_current(old, service))
             if ahead is None or urgent:
                 return None
-            stuck = any(assignment.index == ahead for assignment in budget.failed)
-            return Hindrance(steps.after(state, service, ahead), not stuck)
+            return steps.why_after(state, service, budget, ahead)
 
         if waits := turn(may_overlap(state, service)):
             return waits
         for target in targets:
             found = for_move(state, service, old, budget, target, ignore_soft=job.ignore_soft)
-            if not isinstance(found, str):
+            if not isinstance(found, Reason):
                 break
-        if isinstance(found, str):
-            return Hindrance(
-                found, bool(budget.down and not budget.failed) and not budget.may_stop(old)
-            )
+        if isinstance(found, Reason):
+            # It may be able to stop first, once the instances that are down have come back.
+            will_pass = budget.down and not budget.failed and not budget.may_stop(old)
+            return Reason("paced", found.text) if will_pass else found
         if waits := turn(found.assignment.goal == "overlap"):
             return waits
         if why := steps.assign(state, budget, old, found, reason_of(job), job.id):
-            return Hindrance(why, True)
+            return why
         slot.successor = found.assignment
         waived = (f"{old.service}/{old.index}: {waiver}" for waiver in found.waivers)
         waivers = (*state.jobs.status(job).waivers, *waived)[:MAX_LISTED]
         state.jobs.revise(job, progressed=state.now, waivers=waivers)
         return None
 
-    def trouble(self, new: Assignment) -> str:
+    def trouble(self, new: Assignment) -> Reason | None:
         """What is wrong with a successor whose predecessor still runs."""
         state, service = self._state, self._state.ledger.service(new.service)
         if has_failed(state, new):
-            return f"its successor failed: {describe_failure(state, service, new)}"
+            return Reason(
+                "failed", f"its successor failed: {describe_failure(state, service, new)}"
+            )
         if self.is_late(new):
-            return f"its successor on {new.host} was not ready within its deadline"
-        return ""
+            return Reason(
+                "failed", f"its successor on {new.host} was not ready within its deadline"
+            )
+        return None
 
     def excuse_absence(self, new: Assignment) -> None:
         """Keep its deadline from passing while its host is away. Seldom, as each is a write."""
@@ -166,13 +168,11 @@ def drain(state: PlanState, mover: Mover, job: Job) -> list[Obstacle]:
         for assignment in sorted((c for c in visitors if c not in working), key=order):
             hint = hints.get((assignment.service, assignment.index), (0, ""))[1]
             if why := _move_off(state, mover, job, assignment, hint):
-                blocked.append(Obstacle(assignment.service, assignment.index, why))
+                blocked.append(Obstacle(assignment.service, assignment.index, why.text))
     for assignment in resident if not visitors else ():  # last, as the others may rely on them
         state.stop(assignment, reason_of(job))
-        if not state.in_contact(assignment):
-            blocked.append(
-                Obstacle(assignment.service, assignment.index, f"{job.host} does not answer")
-            )
+        if why := why_unreachable(state, assignment):
+            blocked.append(Obstacle(assignment.service, assignment.index, why.text))
 
     status, left = state.jobs.status(job), len({(c.service, c.index) for c in assignments})
     total = max(status.total, left)
@@ -215,18 +215,21 @@ def _why_wait(state: PlanState, working: list[Assignment]) -> str:
     return f"waiting for {first}{others} to complete"
 
 
-def _move_off(state: PlanState, mover: Mover, job: Job, assignment: Assignment, hint: str) -> str:
+def _move_off(
+    state: PlanState, mover: Mover, job: Job, assignment: Assignment, hint: str
+) -> Reason | None:
     """Returns what blocks it."""
     if assignment.goal == "standby":
-        is_held = state.ledger.service(assignment.service).held
-        return why_tied(state, assignment) if is_held else "no other host can take its standby"
+        if state.ledger.service(assignment.service).held:
+            return why_tied(state, assignment)
+        return Reason("no_room", "no other host can take its standby")
     if not assignment.is_active:
-        return "" if state.in_contact(assignment) else f"{job.host} does not answer"
+        return why_unreachable(state, assignment)
     ledger, targets = state.ledger, [hint, ""] if hint else [""]
     if new := mover.slot(assignment.service, assignment.index).successor:
         if (trouble := mover.trouble(new)) and _shun(state, job, assignment, new):
             state.stop(new, "another host is to be tried")
-            return ""
+            return None
         if mover.is_late(new):
             state.stop(new, "it was not ready within its deadline")
         else:
@@ -234,11 +237,11 @@ def _move_off(state: PlanState, mover: Mover, job: Job, assignment: Assignment, 
         return trouble
     if shunned := state.jobs.status(job).shunned.get(assignment.service):
         with ledger.within(ledger.table.column(lambda host: host.name not in shunned) > 0):
-            hindrance = mover.begin(job, assignment, targets)
-        if not hindrance or hindrance.passes:
-            return ""
-    hindrance = mover.begin(job, assignment, targets)
-    return hindrance.reason if hindrance and not hindrance.passes else ""
+            why = mover.begin(job, assignment, targets)
+        if not why or why.kind == "paced":
+            return None
+    why = mover.begin(job, assignment, targets)
+    return why if why and why.kind != "paced" else None
 
 
 def _shun(state: PlanState, job: Job, old: Assignment, new: Assignment) -> bool:
@@ -250,7 +253,7 @@ def _shun(state: PlanState, job: Job, old: Assignment, new: Assignment) -> bool:
     untried = ledger.table.column(lambda host: host.name not in hosts) > 0
     with ledger.without([new]), ledger.within(untried):
         budget = Budget(state, service, slots_of(state, service).values())
-        if isinstance(for_move(state, service, old, budget, ignore_soft=job.ignore_soft), str):
+        if isinstance(for_move(state, service, old, budget, ignore_soft=job.ignore_soft), Reason):
             return False
     state.jobs.revise(job, shunned=shunned | {old.service: hosts})
     return True
@@ -281,8 +284,8 @@ def _follow_list(state: PlanState, mover: Mover, job: Job) -> None:
             # An update or a repair may have replaced it first, and somewhere else than was asked.
             old = mover.slot(move.service, move.index).active if job.kind == "reschedule" else None
             if not old or (old.host != move.source and move.target in ("", old.host)):
-                if old and has_failed(state, old):
-                    skipped[position] = mover.trouble(old)
+                if old and has_failed(state, old) and (trouble := mover.trouble(old)):
+                    skipped[position] = trouble.text
                 else:
                     done += mover.has_arrived(move)
                 continue
@@ -291,21 +294,21 @@ def _follow_list(state: PlanState, mover: Mover, job: Job) -> None:
             pass
         elif new := mover.slot(move.service, move.index).successor:
             if trouble := mover.trouble(new):
-                skipped[position] = trouble
+                skipped[position] = trouble.text
             else:
                 mover.excuse_absence(new)
-        elif not busy & involved and (hindrance := mover.begin(job, old, [move.target])):
+        elif not busy & involved and (why := mover.begin(job, old, [move.target])):
             since = state.jobs.status(job).progressed or state.now
             # One skip ends a make-room job, which would stop the successors that it has begun.
             is_blip = job.kind == "make-room" and any(
                 map(state.in_grace, (move.source, move.target))
             )
-            passes = hindrance.passes or is_blip
+            passes = why.kind == "paced" or is_blip
             waits = busy or (passes and not mover.is_overdue(move.service, since))
             if not waits:
-                skipped[position] = hindrance.reason
+                skipped[position] = why.text
                 continue
-            message = message or f"{move.service}/{move.index}: {hindrance.reason}"
+            message = message or f"{move.service}/{move.index}: {why.text}"
         busy |= involved
     progressed = state.now if done > status.done else state.jobs.status(job).progressed
     total = len(job.moves)
@@ -313,8 +316,8 @@ def _follow_list(state: PlanState, mover: Mover, job: Job) -> None:
         job, done=done, total=total, skipped=skipped, message=message, progressed=progressed
     )
     if skipped and (job.kind == "make-room" or done + len(skipped) == total):
-        position, why = min(skipped.items())
-        first = f"{job.moves[position].service}/{job.moves[position].index}: {why}"
+        position, text = min(skipped.items())
+        first = f"{job.moves[position].service}/{job.moves[position].index}: {text}"
         outcome = f"{counted(len(skipped), 'move')} of {total} not made; {first}"
         state.jobs.close(job, "failed", outcome, state.now)
     elif done == total:

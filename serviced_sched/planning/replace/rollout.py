@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import Job
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
@@ -98,14 +99,15 @@ def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
     ]
 
 
-def why_not_begun(state: PlanState, service: Service) -> str:
-    """Empty if its update may go on."""
+def why_not_begun(state: PlanState, service: Service) -> Reason | None:
+    """Returns why the service's update may not go on, or None if it may."""
     if job := state.jobs.update_of(service.key):
         waits = state.jobs.status(job).waits_for
-        return waits and f"{job.kind} {job.id} waits for {waits}"
+        return Reason("gated", f"{job.kind} {job.id} waits for {waits}") if waits else None
     if job := state.jobs.called_off(service):
-        return f"{job.kind} {job.id} was {state.jobs.status(job).state}; apply again, or roll back"
-    return ""
+        ended = state.jobs.status(job).state
+        return Reason("gated", f"{job.kind} {job.id} was {ended}; apply again, or roll back")
+    return None
 
 
 def follow(state: PlanState, service: Service, job: Job, *, acted: bool, gated: bool) -> None:
@@ -185,7 +187,7 @@ def impossible(state: PlanState, service: Service) -> Iterator[str]:
             (assignment, for_update(state, service, assignment, budget))
             for assignment in old.values()
         ]
-    yield from (f"{service.name}/{c.index}: {why}" for c, why in found if isinstance(why, str))
+    yield from (f"{service.name}/{c.index}: {why}" for c, why in found if isinstance(why, Reason))
 
 
 def _awaits_absent_host(state: PlanState, service: Service) -> bool:

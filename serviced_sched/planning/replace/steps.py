@@ -9,9 +9,9 @@ availability. Each step is read from the assignments and the reports, so a new l
 from collections.abc import Collection, Iterable
 
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.planning.host_loss import why_behind
-from serviced_sched.planning.place import Reasons
 from serviced_sched.planning.preemption import reservations
 from serviced_sched.planning.rate_limits import why_not_start
 from serviced_sched.planning.replace.budget import (
@@ -22,12 +22,14 @@ from serviced_sched.planning.replace.budget import (
     stops_first_for_data,
 )
 from serviced_sched.planning.replace.successors import Successor, for_update, may_overlap
-from serviced_sched.planning.slots import Slot, is_current
+from serviced_sched.planning.slots import Slot, SlotReasons, is_current
 from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
 
-def advance(state: PlanState, service: Service, slots: Collection[Slot], reasons: Reasons) -> None:
+def advance(
+    state: PlanState, service: Service, slots: Collection[Slot], reasons: SlotReasons
+) -> None:
     """Take the next step of each replacement that is under way."""
     moving = [(slot, slot.successor) for slot in slots if slot.successor]
     if not moving:
@@ -63,9 +65,9 @@ def _is_to_move(state: PlanState, old: Assignment) -> bool:
     return state.jobs.wants_moved(old) or any((m.service, m.index) == slot for m in asked)
 
 
-def _start(state: PlanState, service: Service, new: Assignment, reasons: Reasons) -> None:
+def _start(state: PlanState, service: Service, new: Assignment, reasons: SlotReasons) -> None:
     if not state.in_contact(new):
-        reasons.add(f"waiting for {new.host}, which does not answer", [new.index])
+        reasons.add(Reason("gated", f"waiting for {new.host}, which does not answer"), [new.index])
     elif why := why_not_start(state, new.host):
         reasons.add(why, [new.index])
     elif "displacing" in new.marks:
@@ -80,20 +82,21 @@ def _retire(
     budget: Budget,
     old: Assignment,
     new: Assignment,
-    reasons: Reasons,
+    reasons: SlotReasons,
 ) -> None:
     is_free = serves_nobody(state, old)
     if budget.is_halted and not is_free and not is_current(old, service):
-        reasons.add(after(state, service, budget.failed[0].index), [old.index])
+        reasons.add(why_after(state, service, budget, budget.failed[0].index), [old.index])
     elif is_free or (len(budget.down) < budget.batch and budget.may_stop(old)):
         state.set_goal(old, "stop", "retire", "its successor is prepared")
         budget.stopped(old)
     elif budget.down:
-        reasons.add(after(state, service, budget.down[0]), [old.index])
+        reasons.add(why_after(state, service, budget, budget.down[0]), [old.index])
     elif may_overlap(state, service):
         state.forget(new, "it must start first, to keep the minimum available")
     else:
-        reasons.add(f"to be replaced once more than {budget.minimum} are ready", [old.index])
+        text = f"to be replaced once more than {budget.minimum} are ready"
+        reasons.add(Reason("min_available", text), [old.index])
 
 
 def _advance_together(
@@ -124,10 +127,12 @@ def outdated(state: PlanState, service: Service, slots: Iterable[Slot]) -> list[
     ]
 
 
-def begin(state: PlanState, service: Service, slots: Collection[Slot], reasons: Reasons) -> None:
+def begin(
+    state: PlanState, service: Service, slots: Collection[Slot], reasons: SlotReasons
+) -> None:
     """A batch at a time, except that a copy which serves nobody need not wait its turn."""
     budget = Budget(state, service, slots)
-    refused: dict[object, str] = {}
+    refused: dict[object, Reason] = {}
     waiting: list[int] = []
     ahead = None
     assignments = outdated(state, service, slots)
@@ -148,13 +153,13 @@ def begin(state: PlanState, service: Service, slots: Collection[Slot], reasons: 
             continue
         alike = assignment.host, state.home(service, assignment.index), assignment.claims
         found = refused.get(alike) or for_update(state, service, assignment, budget)
-        if isinstance(found, str):
+        if isinstance(found, Reason):
             refused[alike] = found
-            reasons.add(f"cannot be replaced: {found}", [assignment.index])
+            reasons.add(found.with_prefix("cannot be replaced: "), [assignment.index])
         elif why := assign(state, budget, assignment, found, why_outdated(service, assignment)):
             reasons.add(why, [assignment.index])
     if ahead is not None:
-        reasons.add(after(state, service, ahead), waiting)
+        reasons.add(why_after(state, service, budget, ahead), waiting)
 
 
 def why_outdated(service: Service, assignment: Assignment) -> str:
@@ -165,18 +170,21 @@ def why_outdated(service: Service, assignment: Assignment) -> str:
 
 def assign(
     state: PlanState, budget: Budget, old: Assignment, found: Successor, reason: str, job: str = ""
-) -> str:
-    """Returns why it has to wait, if it does."""
+) -> Reason | None:
+    """Assigns the successor, or returns why it has to wait."""
     if found.assignment.goal == "overlap" and (why := why_not_start(state, found.assignment.host)):
         return why
     notes = {"job": job, "warning": found.warning, "waivers": found.waivers}
     state.assign(found.assignment, "replace", reason, old.host, **notes)
     budget.moving.append(old.index)
-    return ""
+    return None
 
 
-def after(state: PlanState, service: Service, index: int) -> str:
+def why_after(state: PlanState, service: Service, budget: Budget, index: int) -> Reason:
+    """Returns the reason for a slot that must wait until the slot `index` is ready."""
     policy = policy_of(state, service)
     wait = policy.monitor + policy.delay
     proven = f"has been ready for {wait:g} s" if wait else "is ready"
-    return f"to be replaced once {service.name}/{index} {proven}"
+    text = f"to be replaced once {service.name}/{index} {proven}"
+    is_stuck = any(assignment.index == index for assignment in budget.failed)
+    return Reason("failed" if is_stuck else "paced", text)

@@ -9,13 +9,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment, Goal
+from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.diagnostics import tied_by_data, tied_by_pin
 from serviced_sched.placement.feasibility import most_room, strategy_of
 from serviced_sched.placement.rules.capacity import CpuRule
 from serviced_sched.placement.rules.eligibility import CordonRule
 from serviced_sched.placement.rules.spread import SpreadRule
-from serviced_sched.placement.select import Choice, why_not
+from serviced_sched.placement.select import Choice
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning.place import find_hosts, leaves_data, why_no_host
 from serviced_sched.planning.redundancy import guard
@@ -44,7 +45,7 @@ def may_overlap(state: PlanState, service: Service) -> bool:
 
 def for_update(
     state: PlanState, service: Service, old: Assignment, budget: Budget
-) -> Successor | str:
+) -> Successor | Reason:
     """On the same host if that still suits. Returns why not, if no host does."""
     may_stop = budget.may_stop(old)
     needless = serves_nobody(state, old) or (policy_of(state, service).order == "auto" and may_stop)
@@ -56,31 +57,37 @@ def for_update(
     if may_stop and isinstance(found := stopping_first(state, service, old), Successor):
         return _warning(found, f"stops first, as no host can start it first: {first}")
     found = _nearby(state, service, old, overlap=True)
-    if isinstance(found, str) and not may_stop:
-        return f"{_short(service, budget)}, and no host can start it first: {found}"
+    if isinstance(found, Reason) and not may_stop:
+        return found.with_prefix(f"{_short(service, budget)}, and no host can start it first: ")
     return found
 
 
-def stopping_first(state: PlanState, service: Service, old: Assignment) -> Successor | str:
+def stopping_first(state: PlanState, service: Service, old: Assignment) -> Successor | Reason:
     return _nearby(state, service, old, overlap=False)
 
 
-def why_tied(state: PlanState, old: Assignment, asking: Service | None = None) -> str:
+def why_tied(state: PlanState, old: Assignment, asking: Service | None = None) -> Reason | None:
     """Why it cannot leave its host, whatever room there is elsewhere."""
     service = asking or state.snapshot.services.get(old.service)
     if not service:
-        return "its service's record cannot be read"
+        return Reason("tied", "its service's record cannot be read")
     if service.held and service.state == "running":
-        return f"its service is held (`release {service.key}` would let it move)"
+        return Reason("tied", f"its service is held (`release {service.key}` would let it move)")
     if service.instances == PER_HOST:
-        return "its service is per-host"
+        return Reason("tied", "its service is per-host")
     if service.host == old.host:
-        return tied_by_pin(old.host)
+        return Reason("tied", tied_by_pin(old.host))
     if state.home(service, old.index) == old.host:
-        return tied_by_data(old.host)
+        return Reason("tied", tied_by_data(old.host))
     if service.state != "running":
-        return f"its service is {service.state}"
-    return "" if state.in_contact(old) else f"{old.host} does not answer"
+        return Reason("tied", f"its service is {service.state}")
+    return why_unreachable(state, old)
+
+
+def why_unreachable(state: PlanState, assignment: Assignment) -> Reason | None:
+    if state.in_contact(assignment):
+        return None
+    return Reason("unreachable", f"{assignment.host} does not answer")
 
 
 def for_move(
@@ -91,7 +98,7 @@ def for_move(
     target: str = "",
     *,
     ignore_soft: bool = False,
-) -> Successor | str:
+) -> Successor | Reason:
     """On `target`, or on any other host. Returns why not, if there is none."""
     if old.revision != service.revision:
         service = version_to_start(state, service)
@@ -99,7 +106,7 @@ def for_move(
         return why
     table = state.ledger.table
     if target and target not in table.row:
-        return f"{target} is not in the cluster"
+        return Reason("no_room", f"{target} is not in the cluster")
     allowed = ~table.only(old.host) & (table.only(target) if target else True)
     ways = [True] * (may_overlap(state, service) and not serves_nobody(state, old))
     ways += [False] * budget.may_stop(old)
@@ -107,7 +114,7 @@ def for_move(
     why = _short(service, budget)
     for (unguarded, any_cpu), overlap in product(waivable, ways):
         found = _elsewhere(state, service, old, allowed, overlap, not unguarded, any_cpu)
-        if isinstance(found, str):
+        if isinstance(found, Reason):
             why = found
         elif overlap or serves_nobody(state, old) or budget.ready > 1:
             return found
@@ -120,13 +127,14 @@ def _warning(found: Successor, text: str) -> Successor:
     return found._replace(warning="; ".join(filter(None, (found.warning, text))))
 
 
-def _short(service: Service, budget: Budget) -> str:
-    return f"{service.name} must keep {budget.minimum} available and has {budget.ready} ready"
+def _short(service: Service, budget: Budget) -> Reason:
+    text = f"{service.name} must keep {budget.minimum} available and has {budget.ready} ready"
+    return Reason("min_available", text)
 
 
 def _nearby(
     state: PlanState, service: Service, old: Assignment, *, overlap: bool, keep_spread: bool = False
-) -> Successor | str:
+) -> Successor | Reason:
     ledger = state.ledger
     only = old.host if service.instances == PER_HOST else state.home(service, old.index)
     asking = ledger.for_slot(service, old.index)
@@ -161,15 +169,15 @@ def _elsewhere(
     overlap: bool,
     guarded: bool,
     any_cpu: bool,
-) -> Successor | str:
-    ledger, why = state.ledger, ""
+) -> Successor | Reason:
+    ledger = state.ledger
     with_data = ledger.for_slot(service, old.index)
     for asking in [with_data, *[service] * bool(with_data.disks and service.disposable_data)]:
         lenient = replace(asking, cpu=0) if any_cpu else asking
         with ledger.within(allowed), _succeeding(state, replace(lenient, disks={}), old, overlap):
             choice = find_hosts(state, lenient, 1, None, guarded=guarded, leaving=old)
             if not choice.hosts:
-                why = why_not(ledger, lenient, choice)
+                why = why_no_host(state, lenient, choice, None)
                 continue
             waivers = _waivers(state, asking, old, choice.hosts[0], guarded)
         left = leaves_data(state, service, old.index, choice.hosts[0])

@@ -187,7 +187,9 @@ def why_data_is_in_use(state: PlanState, service: Service) -> Reason | None:
         for assignment in state.ledger.unordered(key):
             if not (assignment.is_dormant or is_gone(state, assignment)):
                 if assignment.host in state.lost:
-                    return why_behind(state, assignment).with_prefix(f"{key} has its data, and ")
+                    return Reason(
+                        "gated", f"{key} has its data, and {why_behind(state, assignment)}"
+                    )
                 return Reason("gated", f"waiting for {key}, which has its data, to stop")
     return None
 

@@ -142,3 +142,16 @@ def test_explain_offers_victims_only_once_a_start_level_lets_the_planner_preempt
     snapshot = full_host(first, service("db", state="stopped", start_level=1), start_level=2)
     assert bool(plan(snapshot, now).actions) == is_due
     assert bool(explanation(snapshot, "web", 0, now)["preempt"]) == is_due
+
+
+def test_a_service_whose_data_may_be_in_use_on_a_lost_host_does_not_preempt():
+    services = [
+        service("batch", memory=4 * G),
+        service("old", state="removed", on_disconnect="wait"),
+        service("new", priority=1, renamed_from="old"),
+    ]
+    hosts = [host("a", memory=4 * G), host("b", unreachable_since=0.0)]
+    result = preview(cluster(hosts, services, {"batch": "a", "old": "b"}, PREEMPTING), NOW)
+    assert [each for each in result.actions if each.service != "default.old"] == []
+    [waiting] = result.outcome.waiting["default.new"]
+    assert waiting.reason.startswith("default.old has its data, and b is lost")

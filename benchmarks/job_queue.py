@@ -21,8 +21,8 @@ from serviced_sched.model.job import Job, JobStatus, Move
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task
+from serviced_sched.planning.jobs.registry import locks_of
 from serviced_sched.planning.queue.admission import Entry, select
-from serviced_sched.planning.queue.locks import locks_of
 
 HOSTS, SERVICES, REPLICAS = 200, 200, 8
 SLOTS = (DEFAULT_SETTINGS.max_running_jobs, 5)

@@ -5,7 +5,7 @@ A job's priority, rate limits and dependencies, as operators write them.
 
 import re
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 from msgspec import Struct
@@ -29,6 +29,30 @@ PRIORITIES = {"high": -10, "normal": 0, "low": 10}
 MAX_MOVES = 5000  # keeps a job and its status within one request each
 _PLAN_LIFETIME = 30.0
 AUTOMATIC = "a"  # starts the ids that the leader gives, so that it never races an API for one
+
+
+class JobTraits(NamedTuple):
+    """What every layer may know about a kind of job. `planning/jobs/` has what the job does."""
+
+    subject: Literal["service", "host"] | None = None  # The field of `Job` that must be set.
+    is_update: bool = False  # It replaces the outdated instances of its service.
+    brings_new_version: bool = False  # Its version is not yet known to work.
+    undoes_update: bool = False  # It follows `rollback_config`, and waits for no other update.
+    empties_host: bool = False  # Every instance is to leave its host.
+    follows_slots: bool = False  # Its moves apply even if an assignment has since been replaced.
+    rebalances: bool = False  # The rebalancer chooses its moves.
+    makes_room: bool = False  # Its moves free room for a waiting instance of its service.
+
+
+JOB_TRAITS: dict[JobKind, JobTraits] = {
+    "rollout": JobTraits("service", is_update=True, brings_new_version=True),
+    "restart": JobTraits("service", is_update=True),
+    "rollback": JobTraits("service", is_update=True, undoes_update=True),
+    "drain": JobTraits("host", empties_host=True),
+    "reschedule": JobTraits(follows_slots=True),
+    "rebalance": JobTraits(rebalances=True),
+    "make-room": JobTraits(makes_room=True),
+}
 
 
 class Move(Struct, frozen=True, array_like=True):
@@ -88,7 +112,7 @@ class Job(Value, frozen=True):
 
     def needs_plan(self, status: "JobStatus") -> bool:
         """A rebalance that has had to wait is planned afresh when its turn comes."""
-        if self.kind != "rebalance" or status.started is None:
+        if not self.traits.rebalances or status.started is None:
             return False
         return self.planned is None or status.started - self.planned > _PLAN_LIFETIME
 
@@ -97,8 +121,12 @@ class Job(Value, frozen=True):
         return self.submitted, job_number(self.id)
 
     @property
+    def traits(self) -> JobTraits:
+        return JOB_TRAITS[self.kind]
+
+    @property
     def is_update(self) -> bool:
-        return self.kind in ("rollout", "restart", "rollback")
+        return JOB_TRAITS[self.kind].is_update
 
 
 class Obstacle(Struct, frozen=True, array_like=True):

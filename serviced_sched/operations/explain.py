@@ -101,7 +101,7 @@ def _offers(state: PlanState, service: Service, index: int) -> Json:
 def _room_made(state: PlanState, service: Service, assignment: Assignment) -> Json:
     """The moves that are or were made for it, while their job is remembered."""
     jobs = state.snapshot.jobs.values() if assignment.room_made_by == "moving" else ()
-    own = (job for job in jobs if job.kind == "make-room" and job.service == service.key)
+    own = (job for job in jobs if job.traits.makes_room and job.service == service.key)
     here = (job for job in own if service.gang or job.host == assignment.host)
     job = max(here, key=lambda job: job.submitted, default=None)
     made = _moving(state, service, assignment.host, job.moves) if job else None

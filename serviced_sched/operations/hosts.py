@@ -55,7 +55,7 @@ def find_host(snapshot: Snapshot, name: str) -> Host:
 
 
 def drain_of(snapshot: Snapshot, host: str) -> Job | None:
-    drains = (job for job in snapshot.open_jobs() if job.kind == "drain" and not job.cancelled)
+    drains = (job for job in snapshot.open_jobs() if job.traits.empties_host and not job.cancelled)
     return next((job for job in drains if job.host == host), None)
 
 

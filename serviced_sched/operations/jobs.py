@@ -19,8 +19,8 @@ from serviced_sched.operations.commit import Change
 from serviced_sched.operations.listings.query import EVERYTHING, WHOLE_LIST, Page, Paging, Selection
 from serviced_sched.operations.listings.views import Json, move_row, slot
 from serviced_sched.operations.services import Operations
+from serviced_sched.planning.jobs.registry import locks_of
 from serviced_sched.planning.queue import filters
-from serviced_sched.planning.queue.locks import locks_of
 from serviced_sched.planning.queue.submit import watermark
 from serviced_sched.store import layout
 from serviced_sched.store.records import CAUTIOUS_SETTINGS

@@ -115,11 +115,11 @@ def _check_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) ->
 def _effect(snapshot: Snapshot, schedule: Schedule, time: float, now: float) -> _Effect:
     action, under_way = schedule.action, snapshot.open_jobs()
     if action == "rebalance":
-        notes = [_still_open(job) for job in under_way if job.kind == "rebalance"]
+        notes = [_still_open(job) for job in under_way if job.traits.rebalances]
         notes = notes or [
             f"rebalance {job.id} was requested later"
             for job in snapshot.jobs.values()
-            if job.kind == "rebalance" and job.submitted >= time
+            if job.traits.rebalances and job.submitted >= time
             if not job.id.startswith(AUTOMATIC)
         ]
         return _Effect(jobs=[] if notes else [Job("rebalance")], notes=notes)

@@ -13,12 +13,13 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
 from serviced_sched.planning.builds import BuildRecorder
+from serviced_sched.planning.jobs.registry import step_jobs
 from serviced_sched.planning.preemption.make_room import Round, make_room
 from serviced_sched.planning.proposals import Adopted, Opening, adopt, contested, openings
 from serviced_sched.planning.queue.admission import admit
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch
 from serviced_sched.planning.reconcile import is_at_rest, is_complete, is_stuck, reconcile
-from serviced_sched.planning.replace import moves, rollout
+from serviced_sched.planning.replace import rollout
 from serviced_sched.planning.slots import SlotReasons, slots_of
 from serviced_sched.planning.start_order import Gates, in_order
 from serviced_sched.planning.start_version import version_to_start
@@ -171,7 +172,7 @@ class Planner:
             for key in unfilled
             if any(why.kind != "deferred" for why in reasons[key].distinct())
         ]
-        blocked = moves.carry_out(state)
+        blocked = step_jobs(state)
         forgotten = self._forget_removed_hosts()
         actions, documents = state.take_edits()
         touched = {action.service for action in actions[reconciled:]}

@@ -343,7 +343,7 @@ def _run(
         changes += state.changes - before_filling
 
     job, queued = state.jobs.update_of(service.key), rollout.why_not_begun(state, service)
-    if job and job.kind != "rollback" and not gate:
+    if job and not job.traits.undoes_update and not gate:
         gate = gates.before_update(service)
     if why := queued or (gate if job else None):
         outdated = steps.outdated(state, service, slots_of(state, service).values())

@@ -102,7 +102,7 @@ class Gates:
 
     def _is_rolling_out(self, service: Service) -> bool:
         job = self._state.jobs.update_of(service.key)
-        return job is not None and job.kind == "rollout"
+        return job is not None and job.traits.brings_new_version
 
     def _yet_to(self, service: Service, dependency: Service) -> str:
         jobs, assignments = self._state.jobs, self._state.ledger.assignments_of(dependency.key)

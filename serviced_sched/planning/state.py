@@ -119,7 +119,7 @@ class JobIndex:
 
     def _to_move(self) -> Iterator[tuple[str, int | None]]:
         for job in self.running():
-            if job.kind == "drain":
+            if job.traits.empties_host:
                 yield job.host, None
                 continue
             skipped = self.status(job).skipped

@@ -153,8 +153,8 @@ def _host_assignments(key: str, document: HostAssignments) -> None:
 
 def _job(key: str, job: Job) -> None:
     _need(JOB_ID.fullmatch(_named(key, job.id)), "its id is no number")
-    _need(job.service or not job.is_update, "it names no service")
-    _need(job.host or job.kind != "drain", "it names no host")
+    if subject := job.traits.subject:
+        _need(getattr(job, subject), f"it names no {subject}")
 
 
 def _progress(key: str, status: JobStatus) -> None:

@@ -244,6 +244,6 @@ def _search(snapshot: Snapshot, now: float, left_out: set[str]) -> Rebalance:
 def _may_act(snapshot: Snapshot, now: float) -> bool:
     """What has just failed, or been called off, is not tried again at once."""
     pause = max(snapshot.settings.rebalance_settle, _LEAST_PAUSE)
-    ends = (snapshot.status(job) for job in snapshot.jobs.values() if job.kind == "rebalance")
+    ends = (snapshot.status(job) for job in snapshot.jobs.values() if job.traits.rebalances)
     setback = any(s.state != "done" and s.ended is not None and now - s.ended < pause for s in ends)
     return snapshot.settings.auto_rebalance and not setback and not moving_job(snapshot)

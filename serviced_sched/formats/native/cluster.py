@@ -161,7 +161,9 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
 
 def drained_hosts(snapshot: Snapshot) -> set[str]:
     """Those that are cordoned unless they say otherwise."""
-    return {job.host for job in snapshot.open_jobs() if job.kind == "drain" and not job.cancelled}
+    return {
+        job.host for job in snapshot.open_jobs() if job.traits.empties_host and not job.cancelled
+    }
 
 
 def _add_records(document: Document, snapshot: Snapshot) -> None:

@@ -52,6 +52,7 @@ from serviced_sched.model.cluster import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.job import (
     AUTOMATIC,
     FIRST_PRIORITY,
+    JOB_TRAITS,
     LAST_PRIORITY,
     MAX_MOVES,
     QUEUED,
@@ -182,12 +183,6 @@ else:
     _Job = entry_for(Job, "restarts")
 
 _JOB_ID = re.compile(rf"{AUTOMATIC}?(?:0|[1-9][0-9]{{0,17}})")
-_SUBJECTS: dict[JobKind, str] = {
-    "drain": "host",
-    "rollout": "service",
-    "restart": "service",
-    "rollback": "service",
-}
 
 
 def key_of(reference: str, file_app: str) -> str:
@@ -257,7 +252,7 @@ class JobEntry(_Job):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if (subject := _SUBJECTS.get(self.kind)) and not getattr(self, subject):
+        if (subject := JOB_TRAITS[self.kind].subject) and not getattr(self, subject):
             raise ValueError(f"a {self.kind} needs a `{subject}`; add it")
         if len(self.moves) > MAX_MOVES:
             raise ValueError(f"has more than {MAX_MOVES} moves; split it into several jobs")
@@ -274,7 +269,7 @@ class JobEntry(_Job):
             "service": (key := key_of(self.service, file_app)),
             "moves": tuple(m.value(service=key_of(m.service, file_app)) for m in self.moves),
         }
-        if Job(self.kind).is_update and (service := services.get(key)):
+        if JOB_TRAITS[self.kind].is_update and (service := services.get(key)):
             # Counted as a placement's are, so that the two agree.
             keys["restarts"] = service.restarts - self.restart_due
             if "revision" not in self.model_fields_set:

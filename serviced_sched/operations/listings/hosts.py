@@ -44,7 +44,7 @@ def list_hosts(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page:
 
 
 def host_states(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[tuple[Host, str]]:
-    draining = {job.host for job in snapshot.open_jobs() if job.kind == "drain"}
+    draining = {job.host for job in snapshot.open_jobs() if job.traits.empties_host}
     for host in hosts:
         state: str = host.state
         if state == "ready" and snapshot.avoided_until(host.name):

@@ -34,7 +34,7 @@ def failure_of(
     if not any(each.outdated or each.state == "pending" for each in instances):
         return ""
     for other in filter(None, map(survey.snapshot.services.get, service.dependencies)):
-        if other.task.one_shot and other.cause and job and job.kind == "rollout":
+        if other.task.one_shot and other.cause and job and job.traits.brings_new_version:
             if other.name not in service.start_only:
                 return f"{other.name} was rolled back: {other.cause}"
         elif why := _blocking_failure(survey, jobs, service, other):

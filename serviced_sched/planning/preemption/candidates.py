@@ -62,7 +62,7 @@ class Candidates:
     def __init__(self, state: PlanState) -> None:
         self.state, self.ledger, self.table = state, state.ledger, state.ledger.table
         self.work = 0
-        self.jobs: list[Job] = [job for job in state.jobs.open() if job.kind == "make-room"]
+        self.jobs: list[Job] = [job for job in state.jobs.open() if job.traits.makes_room]
         self._assignments = [
             c for host in self.table.names for c in self.ledger.assignments_on(host)
         ]

@@ -180,7 +180,7 @@ def _means(state: PlanState, service: Service) -> tuple[bool, bool]:
     pool, failures = state.snapshot.pool(service.pool), 0
     own = (j for j in state.snapshot.jobs.values() if j.service == service.key)
     since = max(service.applied, service.state_since)
-    jobs = [job for job in own if job.kind == "make-room" and job.submitted >= since]
+    jobs = [job for job in own if job.traits.makes_room and job.submitted >= since]
     may_move = pool.make_room
     for job in sorted(jobs, key=lambda job: job.arrival):
         status = state.jobs.status(job)
@@ -194,7 +194,7 @@ def _means(state: PlanState, service: Service) -> tuple[bool, bool]:
 
 
 def _call_off_needless_jobs(state: PlanState) -> None:
-    for job in (job for job in state.jobs.open() if job.kind == "make-room"):
+    for job in (job for job in state.jobs.open() if job.traits.makes_room):
         service = state.snapshot.services.get(job.service)
         if service and (service.held or service.state != "running"):
             why = f"{service.name} is {'held' if service.held else service.state}"

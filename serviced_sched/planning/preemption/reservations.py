@@ -169,9 +169,7 @@ def _restarts_others(state: PlanState, service: Service) -> bool:
 def _job_for(state: PlanState, assignment: Assignment) -> Job | None:
     """Queued or running."""
     is_gang = state.ledger.service(assignment.service).gang
-    jobs = (
-        j for j in state.jobs.open() if j.kind == "make-room" and j.service == assignment.service
-    )
+    jobs = (j for j in state.jobs.open() if j.traits.makes_room and j.service == assignment.service)
     return next((job for job in jobs if is_gang or job.host == assignment.host), None)
 
 

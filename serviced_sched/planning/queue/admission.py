@@ -13,8 +13,9 @@ from serviced_sched.model.job import OPEN_STATES, Filter, Job, JobState, JobStat
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
+from serviced_sched.planning.jobs.registry import HANDLERS, locks_of
 from serviced_sched.planning.queue import filters as filtering
-from serviced_sched.planning.queue.locks import Holders, Locks, locks_of
+from serviced_sched.planning.queue.locks import Holders, Locks
 from serviced_sched.planning.state import PlanState
 
 AGEING = 900.0  # after this long in the queue, only its place in it counts
@@ -71,7 +72,7 @@ def select(
             verdicts[entry.job.id] = Admission("queued", why.text)
         else:
             waiting.append(entry)
-    waiting.sort(key=lambda entry: (entry.job.kind != "make-room", entry.job.priority))
+    waiting.sort(key=lambda entry: (not HANDLERS[entry.job.kind].is_urgent, entry.job.priority))
     return verdicts | _lock(running, waiting)
 
 
@@ -150,8 +151,7 @@ class _Slots:
             text = f"its turn under {name}, which allows {counted(size, 'job')} at once"
             return Reason("paced", text)
         most = self._settings.max_running_jobs
-        # Making room is part of placing an instance, which does not queue.
-        if self._taken >= most and job.kind != "make-room":
+        if self._taken >= most and not HANDLERS[job.kind].is_urgent:
             return Reason("paced", f"a slot: max-running-jobs is {most}")
         return None
 

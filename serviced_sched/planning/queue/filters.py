@@ -72,7 +72,7 @@ def in_order(filters: Iterable[Filter]) -> list[Filter]:
 def deciding(filters: Iterable[Filter], jobs: Sequence[Job]) -> dict[str, Filter]:
     """The first rule that holds for each job. Nothing keeps a failed update from being undone."""
     found: dict[str, Filter] = {}
-    jobs = [job for job in jobs if not (job.kind == "rollback" and job.id.startswith(AUTOMATIC))]
+    jobs = [job for job in jobs if not (job.traits.undoes_update and job.id.startswith(AUTOMATIC))]
     for rule in in_order(filters) if jobs else ():
         holds = parse_requirement(rule.when).holds(_JobFacts(jobs, rule))
         for job in (job for job, matches in zip(jobs, holds, strict=True) if matches):

@@ -1,10 +1,9 @@
 """What each job claims, and how much two jobs are expected to get in each other's way."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from serviced_sched.model.job import Job
-from serviced_sched.model.snapshot import Snapshot
 
 Level = Literal["cluster", "pool", "host", "service"]
 _WEIGHED: tuple[Level, ...] = ("pool", "host", "service")
@@ -67,31 +66,3 @@ class Holders:
     def _collides(self, level: Level, names: dict[str, bool]) -> bool:
         wanted = (Lock(level, *each) for each in names.items())
         return ("cluster", "") in self._exclusive or self.conflict(wanted) is not None
-
-
-def locks_of(snapshot: Snapshot, job: Job, updating: Collection[str]) -> Locks:
-    """Moves share a service, as they share its budget. An update has it alone."""
-    if job.kind == "rebalance":
-        return Locks([Lock("pool", job.pool, True) if job.pool else Lock("cluster", "", True)])
-    hosts = {name for move in job.moves for name in (move.source, move.target) if name}
-    services = {move.service for move in job.moves}
-    alone = [Lock("host", job.host, True) if job.host else Lock("service", job.service, True)]
-    if job.kind == "drain":
-        hosts, status = set(), snapshot.status(job)
-        document = snapshot.host_assignments.get(job.host)
-        services |= (
-            {assignment.service for assignment in document.assignments} if document else set()
-        )
-        # One that is wholly blocked gives its services up, since an update may be the remedy.
-        if status.state == "running":
-            services = set() if status.idle else services.difference(updating)
-    pools = {snapshot.hosts[name].pool for name in {*hosts, job.host} if name in snapshot.hosts}
-    pools |= {service.pool for service in [snapshot.services.get(job.service)] if service}
-    return Locks(
-        [
-            *(Lock("pool", name) for name in pools),
-            *(Lock("host", name) for name in hosts),
-            *(Lock("service", key) for key in services),
-            *alone,
-        ]
-    )

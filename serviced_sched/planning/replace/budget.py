@@ -17,7 +17,7 @@ _TRIES = 3  # of a pull or a start, before a passing fault counts as a failure
 def policy_of(state: PlanState, service: Service) -> UpdatePolicy:
     """A rollback may have a pace of its own, which later moves do not inherit."""
     job = state.jobs.update_of(service.key) if service.rollback_config else None
-    own = service.rollback_config if job and job.kind == "rollback" else None
+    own = service.rollback_config if job and job.traits.undoes_update else None
     return own or service.update_config
 
 
@@ -131,7 +131,7 @@ def _crashed_in_rollout(state: PlanState, assignment: Assignment) -> bool:
     """Running well afterwards does not excuse it, or a slow crash would reach every instance."""
     crashed_at = state.snapshot.report(assignment).crashed_at
     job = None if crashed_at is None else state.jobs.update_of(assignment.service)
-    started = state.jobs.status(job).started if job and job.kind == "rollout" else None
+    started = state.jobs.status(job).started if job and job.traits.brings_new_version else None
     return crashed_at is not None and started is not None and crashed_at >= started
 
 

@@ -153,7 +153,7 @@ def _with_live_dependencies(snapshot: Snapshot, earlier: Service, present: Servi
 
 def way_back(snapshot: Snapshot, service: Service, job: Job) -> Service | None:
     """The version that the leader returns to if this update stalls."""
-    own = service.rollback_config if job.kind == "rollback" else None
+    own = service.rollback_config if job.traits.undoes_update else None
     if (own or service.update_config).failure_action != "rollback" or service.cause:
         return None
     target = snapshot.version_with(service, job.previous) or service

@@ -60,7 +60,7 @@ def advance(
 
 def _is_to_move(state: PlanState, old: Assignment) -> bool:
     """A reschedule is for the slot, whichever copy holds it by now."""
-    asked = (move for job in state.jobs.running() if job.kind == "reschedule" for move in job.moves)
+    asked = (move for job in state.jobs.running() if job.traits.follows_slots for move in job.moves)
     slot = old.service, old.index
     return state.jobs.wants_moved(old) or any((m.service, m.index) == slot for m in asked)
 

@@ -1,0 +1,1 @@
+"""What each kind of job locks and does. `handler.py` says how to add a kind."""

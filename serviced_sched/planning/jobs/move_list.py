@@ -1,0 +1,98 @@
+"""The jobs that make a fixed list of moves."""
+
+from collections.abc import Collection
+
+from serviced_sched.model.job import Job
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import counted
+from serviced_sched.planning.jobs.handler import JobHandler
+from serviced_sched.planning.queue.locks import Lock, Locks
+from serviced_sched.planning.replace.budget import (
+    has_failed,
+)
+from serviced_sched.planning.replace.moves import Mover
+from serviced_sched.planning.state import PlanState
+
+
+class MoveListHandler(JobHandler):
+    """Makes the job's moves in order, and skips those that cannot be made."""
+
+    needs_every_move = False  # If true, the job fails as soon as one move is skipped.
+
+    def describe_move(self, job: Job) -> str:
+        return f"{job.kind} requested"
+
+    def step(self, state: PlanState, mover: Mover, job: Job) -> None:
+        """A move waits for the earlier ones that share a host or a service with it."""
+        status = state.jobs.status(job)
+        skipped, done, message = dict(status.skipped), 0, ""
+        busy: set[str] = set()
+        for position, move in enumerate(job.moves):
+            if position in skipped:
+                continue
+            old = state.ledger.copy(move.source, move.serial)
+            if not old or (old.goal == "stop" and not state.in_contact(old)):
+                # An update or a repair may have replaced it first, on the wrong host.
+                old = (
+                    mover.slot(move.service, move.index).active
+                    if job.traits.follows_slots
+                    else None
+                )
+                if not old or (old.host != move.source and move.target in ("", old.host)):
+                    if old and has_failed(state, old) and (trouble := mover.trouble(old)):
+                        skipped[position] = trouble.text
+                    else:
+                        done += mover.has_arrived(move)
+                    continue
+            involved = {f"host {move.source}", f"host {move.target}", move.service}
+            if old.goal == "stop":
+                pass
+            elif new := mover.slot(move.service, move.index).successor:
+                if trouble := mover.trouble(new):
+                    skipped[position] = trouble.text
+                else:
+                    mover.excuse_absence(new)
+            elif not busy & involved and (
+                why := mover.begin(job, old, [move.target], self.describe_move(job))
+            ):
+                since = state.jobs.status(job).progressed or state.now
+                # A skip would end such a job, which would stop the successors that it has begun.
+                is_blip = self.needs_every_move and any(
+                    map(state.in_grace, (move.source, move.target))
+                )
+                passes = why.kind == "paced" or is_blip
+                waits = busy or (passes and not mover.is_overdue(move.service, since))
+                if not waits:
+                    skipped[position] = why.text
+                    continue
+                message = message or f"{move.service}/{move.index}: {why.text}"
+            busy |= involved
+        progressed = state.now if done > status.done else state.jobs.status(job).progressed
+        total = len(job.moves)
+        state.jobs.revise(
+            job, done=done, total=total, skipped=skipped, message=message, progressed=progressed
+        )
+        if skipped and (self.needs_every_move or done + len(skipped) == total):
+            position, text = min(skipped.items())
+            first = f"{job.moves[position].service}/{job.moves[position].index}: {text}"
+            outcome = f"{counted(len(skipped), 'move')} of {total} not made; {first}"
+            state.jobs.close(job, "failed", outcome, state.now)
+        elif done == total:
+            state.jobs.close(job, "done", "", state.now)
+
+
+class RebalanceHandler(MoveListHandler):
+    def locks(self, snapshot: Snapshot, job: Job, updating: Collection[str]) -> Locks:
+        return Locks([Lock("pool", job.pool, True) if job.pool else Lock("cluster", "", True)])
+
+    def step(self, state: PlanState, mover: Mover, job: Job) -> None:
+        if not job.needs_plan(state.jobs.status(job)):
+            super().step(state, mover, job)
+
+
+class MakeRoomHandler(MoveListHandler):
+    is_urgent = True  # Making room is part of placing an instance, which does not queue.
+    needs_every_move = True
+
+    def describe_move(self, job: Job) -> str:
+        return f"to make room for {job.service}"

@@ -4,9 +4,9 @@ import atexit
 import gc
 import sys
 
-# httpx loads its own command line wherever Click, Rich and Pygments are installed, which costs
-# more than the rest of it. It does without if the import fails, as None here makes it.
+# httpx imports its own command line if Click, Rich and Pygments are installed, and that takes
+# longer than importing the rest of httpx. None makes that import fail, which httpx tolerates.
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
-# Collecting garbage in a process that is about to end is a tenth of a short command's time.
+# This skips the garbage collection at exit, which takes a tenth of a short command's time.
 atexit.register(gc.freeze)

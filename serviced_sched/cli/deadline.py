@@ -1,4 +1,7 @@
-"""Calls that are given up on. A socket's timeout bounds neither a name lookup nor a slow reply."""
+"""Runs a call with a deadline.
+
+A socket's timeout is not enough, because it limits neither a DNS lookup nor a slow reply.
+"""
 
 import threading
 import time
@@ -9,8 +12,8 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Attempt(Generic[T]):
-    """Starts at once, on a thread that does not keep the program from ending."""
+class BackgroundCall(Generic[T]):
+    """A call that starts at once on a daemon thread, so that it cannot delay the program's exit."""
 
     def __init__(self, call: Callable[[], T], seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
@@ -18,7 +21,7 @@ class Attempt(Generic[T]):
         threading.Thread(target=self._run, args=(call,), daemon=True).start()
 
     def result(self, if_late: T) -> T:
-        """Waits until the deadline at most, and raises what the call raised."""
+        """Returns the call's result, or `if_late` at the deadline. Raises what the call raised."""
         try:
             return self._future.result(max(0.0, self._deadline - time.monotonic()))
         except TimeoutError:

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from serviced_sched.cli.options import parsed
-from serviced_sched.cli.output import say
+from serviced_sched.cli.options import parse_option
+from serviced_sched.cli.output import print_line
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import counted
@@ -32,7 +32,7 @@ def request(optimize: bool, time_limit: str | None, fewest_hosts: bool) -> dict[
             raise BadInput(f"{option} is for the solver; add --optimize")
         return None
     text = str(DEFAULT_TIME_LIMIT) if time_limit is None else time_limit
-    seconds = parsed("time-limit", parse_time_limit, text)
+    seconds = parse_option("time-limit", parse_time_limit, text)
     return {"time_limit": seconds, "fewest_hosts": fewest_hosts}
 
 
@@ -45,6 +45,8 @@ def print_outcome(report: Mapping[str, Any]) -> None:
     usual = f"places {found['ordinary_placed']} and uses {found['ordinary_hosts']}"
     proofs = {"optimal": "Proved optimal", "feasible": f"Within {found['gap']:.1%} of the optimum"}
     proof = proofs.get(found["status"], "Not proved optimal")
-    say(f"Solver: {placed}; the ordinary plan {usual if found['improved'] else 'stands'}. {proof}.")
+    print_line(
+        f"Solver: {placed}; the ordinary plan {usual if found['improved'] else 'stands'}. {proof}."
+    )
     for note in found["notes"]:
-        say(f"  {note}")
+        print_line(f"  {note}")

@@ -1,4 +1,4 @@
-"""The files that commands write: saved plans, and others that are private."""
+"""Saved plans, and other private files that commands write."""
 
 import os
 import stat
@@ -20,6 +20,8 @@ class _Versioned(msgspec.Struct):
 
 
 class SavedPlan(_Versioned):
+    """The file that `plan --out` writes and `apply --plan` reads."""
+
     definitions: dict[str, Any]
     prune: bool
     expect: dict[str, str]
@@ -44,14 +46,15 @@ class SavedPlan(_Versioned):
             ) from None
 
     def save(self, path: Path) -> None:
-        write_privately(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        write_private_file(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
 
-def write_privately(path: Path, data: bytes) -> None:
-    """For files that hold a token, or a service's environment."""
+def write_private_file(path: Path, data: bytes) -> None:
+    """Writes a file that only its owner can read, since it may hold a token or an environment."""
     try:
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # one that exists keeps its mode
+            # A file that already exists would otherwise keep its old mode.
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 os.fchmod(file.fileno(), 0o600)
             file.write(data)
     except OSError as error:

@@ -17,7 +17,7 @@ from typing import Any, get_args, get_type_hints
 
 import typer
 
-from serviced_sched.cli.output import printable
+from serviced_sched.cli.output import escape_controls
 from serviced_sched.model.errors import BadInput
 
 PROGRAM = "serviced-sched"
@@ -304,7 +304,7 @@ def unknown_command(context: Any, word: str) -> BadInput:
     path = context.command_path.split()[1:]
     fix = _fix(path, word, list(context.command.commands))
     fix = fix or f"`{context.command_path} --help` lists them"
-    return BadInput(f"no command named '{printable(' '.join([*path, word]))}'; {fix}")
+    return BadInput(f"no command named '{escape_controls(' '.join([*path, word]))}'; {fix}")
 
 
 def misused(group: Any, error: Any) -> BadInput:
@@ -324,7 +324,10 @@ def misused(group: Any, error: Any) -> BadInput:
     else:
         problem = _plainly(error.format_message())
     examples = [] if hasattr(command, "commands") else examples_of(path, [])
-    lines = [printable(problem), *(f"for example: {each.split('  #')[0]}" for each in examples[:1])]
+    lines = [
+        escape_controls(problem),
+        *(f"for example: {each.split('  #')[0]}" for each in examples[:1]),
+    ]
     return BadInput("\n".join([*lines, f"`{' '.join(words)} --help` says more"]))
 
 

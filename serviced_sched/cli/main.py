@@ -10,7 +10,7 @@ import typer
 from serviced_sched import __version__
 from serviced_sched.cli import completion
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import tell
+from serviced_sched.cli.output import print_message
 from serviced_sched.cli.plain_values import take_plain_values
 from serviced_sched.cli.registry import Catalogue
 from serviced_sched.cli.typer_ext import PlainErrors, hand_down, use_own_help
@@ -64,12 +64,12 @@ def _common(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    os.environ.update(completion.mended_bash_words(os.environ))
+    os.environ.update(completion.rejoin_bash_words(os.environ))
     try:
         app(prog_name="serviced-sched")
     except SchedulerError as error:
         for problem in error.problems if isinstance(error, BadInput) else [error]:
-            tell("error", str(problem))
+            print_message("error", str(problem))
         sys.exit(
             2 if isinstance(error, BadInput) else 1 if isinstance(error, Stale | Blocked) else 3
         )
@@ -78,5 +78,5 @@ def main() -> None:
             sys.exit(_CLOSED_PIPE)
         raise
     except OSError as error:  # such as a full disk behind stdout
-        tell("error", str(error))
+        print_message("error", str(error))
         os._exit(2)  # a normal exit would try the same write again

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from serviced_sched.analysis.preview import preview
-from serviced_sched.cli.output import warn_of
+from serviced_sched.cli.output import print_warnings
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import snapshot_document
@@ -43,7 +43,7 @@ class SnapshotFile:
         self._path = path
         with _uncollected():
             self._snapshot, self.now, warnings = load_snapshot(path, _check)
-        warn_of(warnings)
+        print_warnings(warnings)
 
     @cached_property
     def _views(self) -> Views:

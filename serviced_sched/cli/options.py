@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from serviced_sched.cli.completion import app_names, host_names, service_names
-from serviced_sched.cli.output import say, warn_of
+from serviced_sched.cli.output import print_line, print_warnings
 from serviced_sched.cli.tables import Row
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import check_reason, parse_dependency, parse_priority
@@ -122,7 +122,7 @@ def split_instance(target: str) -> tuple[str, int | None]:
     return name, int(index) if slash else None
 
 
-def parsed(option: str, parse: Callable[[str], T], text: str) -> T:
+def parse_option(option: str, parse: Callable[[str], T], text: str) -> T:
     try:
         return parse(text)
     except ValueError as error:
@@ -164,10 +164,10 @@ def job_options(
     return {name: value for name, value in given.items() if value is not None} or None
 
 
-def tell_of_jobs(result: Row, options: object, *, listed: bool) -> None:
+def tell_of_jobs(result: Row, options: object, *, format_names: bool) -> None:
     """`listed` is false where the ids have been printed as JSON."""
     jobs = result.get("jobs", [])
-    if jobs and listed:
-        say(f"Job{'s' * (len(jobs) > 1)}: {format_list(jobs, _LISTED)}")
+    if jobs and format_names:
+        print_line(f"Job{'s' * (len(jobs) > 1)}: {format_list(jobs, _LISTED)}")
     elif options and not jobs:
-        warn_of(["this made no job, so --priority, --reason and --after had no effect"])
+        print_warnings(["this made no job, so --priority, --reason and --after had no effect"])

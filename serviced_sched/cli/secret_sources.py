@@ -1,12 +1,12 @@
-"""Stores the secrets whose values a Compose file finds in files and variables."""
+"""Stores the secrets that a Compose file takes from files and environment variables."""
 
 import shlex
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from serviced_sched.cli.commands.secrets import unmeant
-from serviced_sched.cli.output import tell
+from serviced_sched.cli.commands.secrets import find_encoding_warnings
+from serviced_sched.cli.output import print_message
 from serviced_sched.client import Client
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import (
@@ -26,112 +26,88 @@ from serviced_sched.model.secret import (
 )
 
 
-def values(
-    sources: Iterable[SecretSource], known: Container[str] = ()
+def read_values(
+    sources: Iterable[SecretSource], stored_keys: Container[str] = ()
 ) -> dict[SecretSource, bytes]:
-    """One that the cluster knows already need not be at hand."""
+    """Reads each secret's value. Only a secret in `stored_keys` may have no readable value."""
     found, problems = {}, []
     for source in sources:
         try:
-            found[source] = _value(source)
+            found[source] = _read_value(source)
         except ValueError as error:
-            if source.key not in known:
-                fix = f"mend that, or run `secret set {source.key}` first"
+            if source.key not in stored_keys:
+                fix = f"fix that, or run `secret set {source.key}` first"
                 problems.append(Problem(f"{error}; {fix}", source.where))
     if problems:
         raise BadInput(*problems)
     return found
 
 
-def _value(source: SecretSource) -> bytes:
-    value = source.variable_value.encode(errors="surrogateescape")
-    if source.file:
-        try:
-            with source.file.open("rb") as file:
-                value = file.read(MAX_SECRET_BYTES + 1)
-        except OSError as error:
-            raise ValueError(f"cannot read {source.file}: {error.strerror}") from None
-    if not value.strip(b"\r\n"):
-        raise ValueError(f"{source.file or source.variable} has no value")
-    if len(value) > MAX_SECRET_BYTES:
-        raise ValueError(TOO_LARGE)
-    return value
-
-
 @contextmanager
-def stored(definitions: Definitions, document: dict[str, Any], client: Client) -> Iterator[None]:
-    """Around an `apply`. It replaces none: no plan shows that, and no rollback would undo it."""
+def store_missing_secrets(
+    definitions: Definitions, document: dict[str, Any], client: Client
+) -> Iterator[None]:
+    """Stores new secrets before an `apply`, and removes them again if the `apply` is refused.
+
+    It never replaces a stored secret, because no plan would show that and no rollback would undo
+    it.
+    """
     sources = definitions.secret_sources
-    known = _stored_keys(client) if sources else set()
-    at_hand = values(sources, known)
-    if changed := _changed(at_hand, known, client):
-        # If the app is another project's, this says so, and nobody is told to replace its secret.
-        # With `prune`, not even an unchanged copy of the files passes for that project.
+    stored_keys = _fetch_stored_keys(client) if sources else set()
+    available = read_values(sources, stored_keys)
+    if changed := _find_changed(available, stored_keys, client):
+        # If the app belongs to another project, this plan raises that error first, so the user is
+        # not told to replace that project's secret. With `prune`, the plan refuses even an
+        # unchanged copy of that project's files.
         client.plan(document, prune=True)
-        raise Blocked("\n".join((*map(_differs, changed), "Nothing was changed.")))
-    fresh = {source: value for source, value in at_hand.items() if source.key not in known}
-    done: list[SecretSource] = []
+        raise Blocked("\n".join((*map(_describe_difference, changed), "Nothing was changed.")))
+    new_values = {
+        source: value for source, value in available.items() if source.key not in stored_keys
+    }
+    created: list[SecretSource] = []
     try:
-        for source, value in fresh.items():
+        for source, value in new_values.items():
             client.set_secret(source.app, source.name, value)
-            done.append(source)
+            created.append(source)
         yield
-    except Unreachable:  # the definitions may have been stored
+    except Unreachable:  # The definitions may have been stored, so the secrets stay.
         raise
     except SchedulerError:
-        for source in done:
+        for source in created:
             with suppress(SchedulerError):
                 client.remove_secret(source.app, source.name)
         raise
-    for source, value in fresh.items():
-        tell("note", f"stored secret {source.key} from {source.file or source.variable}")
-        for warning in unmeant(value):
-            tell("warning", f"secret {source.key}: {warning}")
-    if kept := [source.key for source in sources if source not in at_hand]:
-        tell("note", f"kept the stored value of {', '.join(kept)}; `secret set` changes a secret")
+    for source, value in new_values.items():
+        print_message("note", f"stored secret {source.key} from {source.file or source.variable}")
+        for warning in find_encoding_warnings(value):
+            print_message("warning", f"secret {source.key}: {warning}")
+    if kept := [source.key for source in sources if source not in available]:
+        print_message(
+            "note", f"kept the stored value of {', '.join(kept)}; `secret set` changes a secret"
+        )
 
 
-def _changed(
-    at_hand: Mapping[SecretSource, bytes], known: Container[str], client: Client
-) -> list[SecretSource]:
-    return [
-        source
-        for source, value in at_hand.items()
-        if source.key in known and not client.compare_secret(source.app, source.name, value)["same"]
-    ]
+def find_changed_secret_warnings(definitions: Definitions, client: Client) -> list[str]:
+    """Returns a warning for each changed secret that would stop an `apply`.
 
-
-def _differs(source: SecretSource) -> str:
-    command = f"secret set {source.key}"
-    if source.file:
-        command += f" --file {shlex.quote(str(source.file))}"
-    return (
-        f"{source.where}: {source.file or source.variable} differs from the stored secret "
-        f"{source.key}. To use the new value, run `{command}`, apply "
-        "again, and `restart` its services. To keep the stored one, mark it `external: true`"
-    )
-
-
-def stopping_an_apply(definitions: Definitions, client: Client) -> list[str]:
-    """A plan's warnings of changed secrets. A viewer may not compare them, and gets none."""
+    A viewer's token may not compare secrets, so a viewer gets no warnings.
+    """
     if not (sources := definitions.secret_sources):
         return []
     try:
-        at_hand = values(sources, {source.key for source in sources})
-        changed = _changed(at_hand, _stored_keys(client), client)
+        available = read_values(sources, {source.key for source in sources})
+        changed = _find_changed(available, _fetch_stored_keys(client), client)
     except (Forbidden, Blocked):
         return []
-    return [f"`apply` of these files would stop: {_differs(source)}" for source in changed]
+    return [
+        f"`apply` of these files would stop: {_describe_difference(source)}" for source in changed
+    ]
 
 
-def _stored_keys(client: Client) -> set[str]:
-    return {service_key(row["app"], row["name"]) for row in client.secrets()}
-
-
-def foreseen(definitions: Definitions, warnings: Sequence[str]) -> list[str]:
-    """A plan's warnings, without those of secrets that `apply` would store."""
+def drop_warnings_that_apply_fixes(definitions: Definitions, warnings: Sequence[str]) -> list[str]:
+    """Returns a plan's warnings, without those about missing secrets that `apply` would store."""
     sources = definitions.secret_sources
-    readable = values(sources, {source.key for source in sources})
+    readable = read_values(sources, {source.key for source in sources})
     return drop_missing_secret_warnings(warnings, definitions, readable)
 
 
@@ -146,3 +122,44 @@ def drop_missing_secret_warnings(
     missing = find_missing_secrets(definitions.services)
     resolved = {secret.warning for secret in missing if secret.key in keys}
     return [warning for warning in warnings if warning not in resolved]
+
+
+def _read_value(source: SecretSource) -> bytes:
+    value = source.variable_value.encode(errors="surrogateescape")
+    if source.file:
+        try:
+            with source.file.open("rb") as file:
+                value = file.read(MAX_SECRET_BYTES + 1)
+        except OSError as error:
+            raise ValueError(f"cannot read {source.file}: {error.strerror}") from None
+    if not value.strip(b"\r\n"):
+        raise ValueError(f"{source.file or source.variable} has no value")
+    if len(value) > MAX_SECRET_BYTES:
+        raise ValueError(TOO_LARGE)
+    return value
+
+
+def _find_changed(
+    available: Mapping[SecretSource, bytes], stored_keys: Container[str], client: Client
+) -> list[SecretSource]:
+    return [
+        source
+        for source, value in available.items()
+        if source.key in stored_keys
+        and not client.compare_secret(source.app, source.name, value)["same"]
+    ]
+
+
+def _describe_difference(source: SecretSource) -> str:
+    command = f"secret set {source.key}"
+    if source.file:
+        command += f" --file {shlex.quote(str(source.file))}"
+    return (
+        f"{source.where}: {source.file or source.variable} differs from the stored secret "
+        f"{source.key}. To use the new value, run `{command}`, apply "
+        "again, and `restart` its services. To keep the stored one, mark it `external: true`"
+    )
+
+
+def _fetch_stored_keys(client: Client) -> set[str]:
+    return {service_key(row["app"], row["name"]) for row in client.secrets()}

@@ -24,7 +24,7 @@ Config = Annotated[
 DataDir = Annotated[str | None, typer.Option(metavar="DIR", help="The one that `up` is given.")]
 
 
-def way_named(
+def choose_store_access(
     zookeeper: str | None,
     root: str | None,
     config: Path | None,

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.model.builds import has_digest, short_digest
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
@@ -46,7 +46,7 @@ def local_time(moment: float | None) -> str:
 def print_fields(fields: Mapping[str, object]) -> None:
     for label, value in fields.items():
         if value:
-            say(f"{label + ':':<10} {value}")
+            print_line(f"{label + ':':<10} {value}")
 
 
 def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
@@ -251,7 +251,7 @@ def print_changes(changes: Iterable[Row]) -> None:
         subject = f"{kind} {change[kind]}" if kind else service_name(change)
         fields = f": {', '.join(change['fields'])}" if change["fields"] else ""
         idle = f" (it is {change['state']})" if change.get("state") in ("stopped", "paused") else ""
-        say(f"{subject} {change['change']}{fields}{_new_build(change)}{idle}")
+        print_line(f"{subject} {change['change']}{fields}{_new_build(change)}{idle}")
 
 
 def _new_build(change: Row) -> str:
@@ -265,7 +265,7 @@ def print_plan(plan: Row) -> None:
     changes = [change for change in plan["changes"] if change["change"] != "unchanged"]
     if changes:
         print_changes(changes)
-        say()
+        print_line()
     rows = [
         (action["action"], instance_name(action), _route(action), action["reason"])
         for action in plan["actions"]
@@ -279,11 +279,11 @@ def print_plan(plan: Row) -> None:
             rows.append((kind, slots, "-", reason))
     if rows:
         print_table(("ACTION", "INSTANCE", "HOST", "REASON"), rows)
-        say()
+        print_line()
     kinds = Counter(action["action"] for action in plan["actions"])
     summary = [f"{number} to {kind}" for kind, number in kinds.items()]
     summary += [f"{len(plan[kind])} {kind}" for kind in ("pending", "blocked") if plan[kind]]
-    say(f"Plan: {', '.join(summary) or 'no instance changes'}.")
+    print_line(f"Plan: {', '.join(summary) or 'no instance changes'}.")
 
 
 def print_outcome(report: Row) -> None:

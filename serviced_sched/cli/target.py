@@ -7,9 +7,9 @@ from collections.abc import Sized
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serviced_sched.cli.output import tell
+from serviced_sched.cli.output import print_message
 from serviced_sched.client import Client, Forbidden
-from serviced_sched.client.config import named_ca_file, read_token
+from serviced_sched.client.config import find_ca_file, read_token
 from serviced_sched.model.errors import BadInput, did_you_mean
 
 if TYPE_CHECKING:
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 def connect(server: str | None, token_file: Path | None, ca_file: str | None) -> Client:
     token = read_token(token_file) if token_file else None
-    return Client(server, token, ca_file=authority_of(ca_file))
+    return Client(server, token, ca_file=check_ca_file(ca_file))
 
 
-def authority_of(ca_file: str | None) -> Path | None:
+def check_ca_file(ca_file: str | None) -> Path | None:
     if ca_file == "":  # a script's unset variable, which must not turn TLS off
         raise BadInput("--ca-file is empty; give it a value, or leave it out")
-    return named_ca_file(ca_file)
+    return find_ca_file(ca_file)
 
 
 def look_at(
@@ -63,12 +63,12 @@ def warn_of_unknown(
         return
     if pool and pool not in (pools := {row["pool"] for row in source.hosts()}):
         hint = did_you_mean(pool, pools) or "; `hosts` shows their pools"
-        tell("warning", f"no host is in pool {pool!r}{hint}")
+        print_message("warning", f"no host is in pool {pool!r}{hint}")
     if host and host not in (hosts := {row["name"] for row in source.hosts()}):
-        tell("warning", f"no host is named {host!r}{did_you_mean(host, hosts)}")
+        print_message("warning", f"no host is named {host!r}{did_you_mean(host, hosts)}")
     if app and app not in (apps := {row["app"] for row in source.services()}):
         hint = did_you_mean(app, apps) or "; `services` shows their apps"
-        tell("warning", f"no service is in app {app!r}{hint}")
+        print_message("warning", f"no service is in app {app!r}{hint}")
 
 
 def warn_of_unread_compose_file(command: str) -> None:
@@ -80,4 +80,4 @@ def warn_of_unread_compose_file(command: str) -> None:
     except OSError:  # as in another user's home, after `sudo -u`
         return
     if found:
-        tell("note", f"{found[0]} is not read unless it is named, as in `{command} .`")
+        print_message("note", f"{found[0]} is not read unless it is named, as in `{command} .`")

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 import typer
 
-from serviced_sched.cli.output import printable, tell
+from serviced_sched.cli.output import escape_controls, print_message
 from serviced_sched.cli.tables import (
     OPEN,
     Row,
@@ -54,7 +54,7 @@ def follow(
             # An agent that hangs must not hold the wait far past its deadline.
             client.timeout = max(deadline - time.monotonic(), _MIN_ANSWER_TIME)
             try:
-                lines = [line._replace(text=printable(line.text)) for line in look(client)]
+                lines = [line._replace(text=escape_controls(line.text)) for line in look(client)]
             except Unreachable:
                 if time.monotonic() >= deadline:
                     raise
@@ -122,9 +122,9 @@ def wait_for_job(client: Client, job_id: str, timeout: float) -> bool:
     assert lines is not None
     if lines[0].state == "waiting":
         advice = f"The job goes on: `jobs watch {job_id}` follows it."
-        tell("error", f"{too_late(timeout, lines)}\n{advice}")
+        print_message("error", f"{too_late(timeout, lines)}\n{advice}")
     elif lines[0].state == "failed":
-        tell("error", lines[0].text)
+        print_message("error", lines[0].text)
     return lines[0].state == "done"
 
 
@@ -212,9 +212,9 @@ def wait_for(
     if lines is None:
         return False
     for name, why in (*undone.items(), *called_off.items(), *failures.items()):
-        tell(level, f"{name}: {why}")
+        print_message(level, f"{name}: {why}")
     if any(line.state == "waiting" for line in lines):
-        tell(level, too_late(timeout, lines))
+        print_message(level, too_late(timeout, lines))
     return all(line.state == "done" for line in lines)
 
 

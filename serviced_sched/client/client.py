@@ -25,7 +25,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from serviced_sched.client.connection import Connection, States, given, segment
+from serviced_sched.client.connection import Connection, States, check_path_segment, without_none
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import check_name
 
@@ -56,7 +56,7 @@ class ServiceCalls(Connection):
         limit: int | None = None,
     ) -> Any:
         """`keys` are APP.NAME. Unlike `names`, they may be of services that are removed or gone."""
-        filters = given(app=app, host=host, pool=pool, state=state, rolled_back=rolled_back)
+        filters = without_none(app=app, host=host, pool=pool, state=state, rolled_back=rolled_back)
         return self._list("/v1/services", limit, service=names, key=keys, **filters)
 
     def instances(
@@ -68,7 +68,7 @@ class ServiceCalls(Connection):
         state: States = (),
         limit: int | None = None,
     ) -> Any:
-        filters = given(app=app, host=host, pool=pool, state=state)
+        filters = without_none(app=app, host=host, pool=pool, state=state)
         return self._list("/v1/instances", limit, service=services, **filters)
 
     def endpoints(
@@ -78,11 +78,11 @@ class ServiceCalls(Connection):
         port: int | None = None,
         network: str | None = None,
     ) -> Any:
-        query = given(app=app, port=port, network=network) | {"service": list(services)}
+        query = without_none(app=app, port=port, network=network) | {"service": list(services)}
         return self._call("GET", "/v1/endpoints", params=query)
 
     def explain(self, service: str, index: int | None = None) -> Any:
-        path = f"/v1/services/{segment(service, 'service')}/explanation"
+        path = f"/v1/services/{check_path_segment(service, 'service')}/explanation"
         return self._call("GET", path, params={} if index is None else {"index": index})
 
     def snapshot(self) -> Any:
@@ -101,9 +101,12 @@ class ServiceCalls(Connection):
     ) -> Any:
         """`optimize` may hold `time_limit` and `fewest_hosts`. `without` names hosts to lose."""
         body = {"definitions": definitions or {}, "prune": prune}
-        body |= given(without=list(without) or None)
+        body |= without_none(without=list(without) or None)
         return self._call(
-            "POST", "/v1/plan", json=body | given(optimize=optimize), endless=optimize is not None
+            "POST",
+            "/v1/plan",
+            json=body | without_none(optimize=optimize),
+            no_read_timeout=optimize is not None,
         )
 
     def apply(
@@ -118,11 +121,13 @@ class ServiceCalls(Connection):
     ) -> Any:
         """`job` may hold `priority`, `reason` and `after`, here and wherever jobs are made."""
         body = {"definitions": definitions, "prune": prune, "expect": expect}
-        exact = given(optimize=optimize, proposal=proposal or None, job=job)
-        return self._call("POST", "/v1/apply", json=body | exact, endless=optimize is not None)
+        exact = without_none(optimize=optimize, proposal=proposal or None, job=job)
+        return self._call(
+            "POST", "/v1/apply", json=body | exact, no_read_timeout=optimize is not None
+        )
 
     def scale(self, service: str, instances: int) -> Any:
-        path = f"/v1/services/{segment(service, 'service')}/scale"
+        path = f"/v1/services/{check_path_segment(service, 'service')}/scale"
         return self._call("POST", path, json={"instances": instances})
 
     def command(
@@ -133,11 +138,13 @@ class ServiceCalls(Connection):
         job: Mapping[str, Any] | None = None,
     ) -> Any:
         """`verb` is start, stop, pause, restart, hold, release or remove."""
-        path = f"/v1/commands/{segment(verb, 'command')}"
-        return self._call("POST", path, json={"services": services, "app": app} | given(job=job))
+        path = f"/v1/commands/{check_path_segment(verb, 'command')}"
+        return self._call(
+            "POST", path, json={"services": services, "app": app} | without_none(job=job)
+        )
 
     def history(self, service: str) -> Any:
-        return self._call("GET", f"/v1/services/{segment(service, 'service')}/history")
+        return self._call("GET", f"/v1/services/{check_path_segment(service, 'service')}/history")
 
     def rollback(
         self,
@@ -147,14 +154,14 @@ class ServiceCalls(Connection):
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> Any:
-        path = f"/v1/services/{segment(service, 'service')}/rollback"
-        return self._call("POST", path, json={"to": to, "dry_run": dry_run} | given(job=job))
+        path = f"/v1/services/{check_path_segment(service, 'service')}/rollback"
+        return self._call("POST", path, json={"to": to, "dry_run": dry_run} | without_none(job=job))
 
     def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
         """The output of the copy with this `id`, as `instances` gives it."""
         params = {"follow": follow} | ({} if tail is None else {"tail": tail})
-        path = f"/v1/instances/{segment(id, 'instance')}/logs"
-        with self._answer("GET", path, params=params, endless=follow) as response:
+        path = f"/v1/instances/{check_path_segment(id, 'instance')}/logs"
+        with self._request("GET", path, params=params, no_read_timeout=follow) as response:
             yield from response.iter_bytes()
 
 
@@ -168,15 +175,15 @@ class MovingCalls(Connection):
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> Any:
-        path = f"/v1/services/{segment(service, 'service')}/reschedule"
-        body = {"index": index, "to": to, "dry_run": dry_run} | given(job=job)
+        path = f"/v1/services/{check_path_segment(service, 'service')}/reschedule"
+        body = {"index": index, "to": to, "dry_run": dry_run} | without_none(job=job)
         return self._call("POST", path, json=body)
 
     def cordon(self, host: str) -> Any:
-        return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/cordon")
+        return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/cordon")
 
     def uncordon(self, host: str) -> Any:
-        return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/uncordon")
+        return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/uncordon")
 
     def drain(
         self,
@@ -186,22 +193,24 @@ class MovingCalls(Connection):
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> Any:
-        body = {"ignore_soft": ignore_soft, "dry_run": dry_run} | given(job=job)
-        return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/drain", json=body)
+        body = {"ignore_soft": ignore_soft, "dry_run": dry_run} | without_none(job=job)
+        return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/drain", json=body)
 
     def remove_host(self, host: str, *, force: bool = False, dry_run: bool = False) -> Any:
         body = {"force": force, "dry_run": dry_run}
-        return self._call("POST", f"/v1/hosts/{segment(host, 'host')}/remove", json=body)
+        return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/remove", json=body)
 
     def declare_dead(self, host: str, *, dry_run: bool = False) -> Any:
-        path = f"/v1/hosts/{segment(host, 'host')}/dead"
+        path = f"/v1/hosts/{check_path_segment(host, 'host')}/dead"
         return self._call("POST", path, json={"dry_run": dry_run})
 
     def brake(self) -> Any:
         return self._call("GET", "/v1/brake")
 
     def release_brake(self, *, pool: str | None = None, dry_run: bool = False) -> Any:
-        return self._call("POST", "/v1/brake/release", json={"dry_run": dry_run} | given(pool=pool))
+        return self._call(
+            "POST", "/v1/brake/release", json={"dry_run": dry_run} | without_none(pool=pool)
+        )
 
     def score(self) -> Any:
         return self._call("GET", "/v1/score")
@@ -215,12 +224,16 @@ class MovingCalls(Connection):
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> Any:
-        body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool} | given(job=job)
-        return self._call("POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, endless=True)
+        body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool} | without_none(
+            job=job
+        )
+        return self._call(
+            "POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, no_read_timeout=True
+        )
 
     def check(self, *, lose: str = "host", time_limit: float | None = None) -> Any:
-        params = given(lose=lose, time_limit=time_limit)
-        return self._call("GET", "/v1/check", params=params, endless=True)
+        params = without_none(lose=lose, time_limit=time_limit)
+        return self._call("GET", "/v1/check", params=params, no_read_timeout=True)
 
     def capacity(
         self,
@@ -232,8 +245,8 @@ class MovingCalls(Connection):
         lose: str | None = None,
     ) -> Any:
         """Of a service, or of a size written as in a definition file."""
-        params = given(service=service, cpu=cpu, memory=memory, pool=pool, lose=lose)
-        return self._call("GET", "/v1/capacity", params=params, endless=True)
+        params = without_none(service=service, cpu=cpu, memory=memory, pool=pool, lose=lose)
+        return self._call("GET", "/v1/capacity", params=params, no_read_timeout=True)
 
 
 class QueueCalls(Connection):
@@ -248,13 +261,13 @@ class QueueCalls(Connection):
         return self._list("/v1/jobs", limit, app=app, host=host, state=state)
 
     def job(self, id: str) -> Any:
-        return self._call("GET", f"/v1/jobs/{segment(id, 'job')}")
+        return self._call("GET", f"/v1/jobs/{check_path_segment(id, 'job')}")
 
     def cancel(self, id: str) -> Any:
-        return self._call("POST", f"/v1/jobs/{segment(id, 'job')}/cancel")
+        return self._call("POST", f"/v1/jobs/{check_path_segment(id, 'job')}/cancel")
 
     def reprioritise(self, id: str, priority: int | str) -> Any:
-        path = f"/v1/jobs/{segment(id, 'job')}/priority"
+        path = f"/v1/jobs/{check_path_segment(id, 'job')}/priority"
         return self._call("POST", path, json={"priority": priority})
 
     def filters(self) -> Any:
@@ -268,7 +281,7 @@ class QueueCalls(Connection):
         return self._call("POST", "/v1/filters", json=rule | {"reason": reason})
 
     def remove_filter(self, id: str) -> Any:
-        return self._call("POST", f"/v1/filters/{segment(id, 'filter')}/remove")
+        return self._call("POST", f"/v1/filters/{check_path_segment(id, 'filter')}/remove")
 
     def init(self, settings: Mapping[str, Any]) -> Any:
         """Raises Blocked if the cluster has other settings stored already."""
@@ -297,7 +310,7 @@ class GrantCalls(Connection):
 
 
 def _grant_path(app: str) -> str:
-    return f"/v1/grants/{app if app == '*' else segment(app, 'app')}"
+    return f"/v1/grants/{app if app == '*' else check_path_segment(app, 'app')}"
 
 
 class ScheduleCalls(Connection):
@@ -316,13 +329,15 @@ class ScheduleCalls(Connection):
         timezone: str | None = None,
     ) -> Any:
         """`at` is an ISO time, or like +10m."""
-        what = given(name=name, action=action, services=services, app=app, instances=instances)
-        when = given(at=at, cron=cron, timezone=timezone)
+        what = without_none(
+            name=name, action=action, services=services, app=app, instances=instances
+        )
+        when = without_none(at=at, cron=cron, timezone=timezone)
         return self._call("POST", "/v1/schedules", json=what | when)
 
     def remove_schedule(self, id: str) -> Any:
         """`id` is APP.NAME, or a rebalance's bare name."""
-        return self._call("POST", f"/v1/schedules/{segment(id, 'schedule')}/remove")
+        return self._call("POST", f"/v1/schedules/{check_path_segment(id, 'schedule')}/remove")
 
 
 class SecretCalls(Connection):
@@ -347,7 +362,7 @@ def _body(value: str | bytes) -> dict[str, str]:
 
 
 def _secret_path(app: str, name: str) -> str:
-    return f"/v1/secrets/{segment(app, 'app')}/{segment(name, 'secret')}"
+    return f"/v1/secrets/{check_path_segment(app, 'app')}/{check_path_segment(name, 'secret')}"
 
 
 class TokenCalls(Connection):
@@ -371,7 +386,7 @@ class TokenCalls(Connection):
     def revoke_token(self, name: str) -> Any:
         if "." in name:  # it must reach neither a URL nor a message
             raise BadInput("give the token's name, which is the part before its dot")
-        return self._call("POST", f"/v1/tokens/{segment(name, 'token')}/revoke")
+        return self._call("POST", f"/v1/tokens/{check_path_segment(name, 'token')}/revoke")
 
 
 class VolumeCalls(Connection):
@@ -387,7 +402,7 @@ class VolumeCalls(Connection):
         index: int | None = None,
         service: str | None = None,
     ) -> Any:
-        which = given(name=name, app=app, host=host, index=index, service=service)
+        which = without_none(name=name, app=app, host=host, index=index, service=service)
         return self._call("POST", "/v1/volumes/adopt", json=which)
 
     def remove_volume(
@@ -401,21 +416,21 @@ class VolumeCalls(Connection):
         dry_run: bool = False,
     ) -> Any:
         """Deletes their data without asking. They stay in `volumes()` until they are gone."""
-        which = given(name=name, app=app, host=host, index=index, service=service)
+        which = without_none(name=name, app=app, host=host, index=index, service=service)
         return self._call("POST", "/v1/volumes/remove", json=which | {"dry_run": dry_run})
 
 
 class NetworkCalls(Connection):
     def network_paths(self, hosts: Iterable[str] = (), *, timeout: float | None = None) -> Any:
         """It may take three times `timeout`, so give the client a longer one."""
-        params = given(host=list(hosts), timeout=timeout)
+        params = without_none(host=list(hosts), timeout=timeout)
         return self._call("GET", "/v1/network/paths", params=params)
 
 
 class BackupCalls(Connection):
     def backup(self) -> bytes:
         """The file that `serviced-sched restore` reads."""
-        with self._answer("GET", "/v1/backup") as response:
+        with self._request("GET", "/v1/backup") as response:
             return response.read()
 
 

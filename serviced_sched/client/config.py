@@ -1,7 +1,4 @@
-"""Reading a file that holds a token, a key or settings, as any editor may have saved it.
-
-Which agent to call, and with what token.
-"""
+"""Finds the agent to call and the token to send, and reads the files that hold them."""
 
 import io
 import json
@@ -12,33 +9,6 @@ from typing import NamedTuple
 
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput
-
-
-def read_text(path: Path, limit: limits.Limit = limits.SMALL_FILE_SIZE) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit.most + 1)
-        limit.check(len(data), str(path))
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except OSError as error:
-        fix = "run as a user who may" if isinstance(error, PermissionError) else "check the path"
-        raise BadInput(f"{path}: cannot be read: {error.strerror}; {fix}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None
-
-
-def read_token(path: Path) -> str:
-    return checked_token(read_text(path), str(path))
-
-
-def checked_token(token: str, where: str) -> str:
-    token = token.strip()
-    if not token or not token.isascii() or not token.isprintable():
-        raise BadInput(
-            f"{where}: a token is one line of printable ASCII; make one with `openssl rand -hex 24`"
-        )
-    return token
-
 
 DEFAULT_PORT = 4980
 DEFAULT_LISTEN = f"127.0.0.1:{DEFAULT_PORT}"
@@ -55,9 +25,36 @@ _SERVER = re.compile(
 )
 
 
-class Target(NamedTuple):
+class ServerAndToken(NamedTuple):
     server: str
     token: str
+
+
+def read_text(path: Path, limit: limits.Limit = limits.SMALL_FILE_SIZE) -> str:
+    """Reads a token, key or settings file, allowing a byte order mark and Windows line endings."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit.most + 1)
+        limit.check(len(data), str(path))
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except OSError as error:
+        fix = "run as a user who may" if isinstance(error, PermissionError) else "check the path"
+        raise BadInput(f"{path}: cannot be read: {error.strerror}; {fix}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_token(path: Path) -> str:
+    return check_token_text(read_text(path), str(path))
+
+
+def check_token_text(token: str, where: str) -> str:
+    token = token.strip()
+    if not token or not token.isascii() or not token.isprintable():
+        raise BadInput(
+            f"{where}: a token is one line of printable ASCII; make one with `openssl rand -hex 24`"
+        )
+    return token
 
 
 def xdg_folder(variable: str) -> Path:
@@ -66,38 +63,41 @@ def xdg_folder(variable: str) -> Path:
 
 
 def local_cluster_file() -> Path:
-    """Where a running `up` leaves its address and token."""
+    """Returns the file in which a running `up` saves its address and token."""
     return xdg_folder("XDG_STATE_HOME") / "up.json"
 
 
-def locate(server: str | None, token: str | None, ca_file: Path | None = None) -> Target:
-    """Arguments, then the environment, then a running `up`, then an agent's default address."""
+def find_agent(
+    server: str | None, token: str | None, ca_file: Path | None = None
+) -> ServerAndToken:
+    """Tries the arguments, the environment, a running `up` and the default address, in order."""
     url = server_url(server, ca_file)
-    token = checked_token(token, "token") if token else token_in_environment()
-    # `up`'s token goes to `up` alone.
-    if not token and (local := running_up()) and url == local.server:
+    token = check_token_text(token, "token") if token else token_in_environment()
+    # The token of `up` is never sent to another server.
+    if not token and (local := find_running_up()) and url == local.server:
         token = local.token
-    return Target(url, token)
+    return ServerAndToken(url, token)
 
 
 def server_url(server: str | None, ca_file: Path | None) -> str:
-    """Whoever names an authority means TLS, so an address with no scheme is then https."""
-    server = named_server(server)
+    """Returns the agent's URL. With a CA file, an address that has no scheme uses https."""
+    server = find_named_server(server)
     if server is None:
-        server = local.server if (local := running_up()) else DEFAULT_LISTEN
+        server = local.server if (local := find_running_up()) else DEFAULT_LISTEN
     return _as_url(server, "https" if ca_file else "http")
 
 
-def named_server(server: str | None) -> str | None:
-    """The address that the user gave, if any."""
-    # An empty argument is a script's unset variable, and must not lead to some other cluster.
+def find_named_server(server: str | None) -> str | None:
+    """Returns the address that the user gave as an argument or a variable, if any."""
+    # An empty argument is probably a script's unset variable. It must cause an error, and must not
+    # select a different cluster.
     if server is not None:
         return server
     return os.environ.get("SERVICED_SCHED_SERVER") or None
 
 
-def named_ca_file(ca_file: str | os.PathLike[str] | None = None) -> Path | None:
-    return Path(ca_file) if ca_file else _path_in(CA_VARIABLE)
+def find_ca_file(ca_file: str | os.PathLike[str] | None = None) -> Path | None:
+    return Path(ca_file) if ca_file else _path_from_variable(CA_VARIABLE)
 
 
 def token_in_environment() -> str:
@@ -107,38 +107,41 @@ def token_in_environment() -> str:
         except BadInput as error:
             raise BadInput(f"{_TOKEN_FILE_VARIABLE}: {error}") from None
     token = os.environ.get(_TOKEN_VARIABLE)
-    return checked_token(token, _TOKEN_VARIABLE) if token else ""
+    return check_token_text(token, _TOKEN_VARIABLE) if token else ""
 
 
 def token_file_in_environment() -> Path | None:
-    """A token that is set for one command outranks a file that is exported for all."""
-    return None if os.environ.get(_TOKEN_VARIABLE) else _path_in(_TOKEN_FILE_VARIABLE)
+    """Returns the token file that the environment names, unless it holds a token too.
+
+    The token wins because it is usually set for one command, while the file is exported for all.
+    """
+    return None if os.environ.get(_TOKEN_VARIABLE) else _path_from_variable(_TOKEN_FILE_VARIABLE)
 
 
-def _path_in(variable: str) -> Path | None:
-    """Read as an agent reads it: a file of variables may leave a CR, or a ~ unexpanded."""
-    text = os.environ.get(variable)
-    return Path(os.path.expanduser(text.strip())) if text else None  # noqa: PTH111
-
-
-def running_up() -> Target | None:
+def find_running_up() -> ServerAndToken | None:
     try:
         saved = json.loads(local_cluster_file().read_bytes())
-        # A killed `up` leaves its file behind, and by now anything may be listening on its port.
+        # A killed `up` leaves its file behind, and another program may now listen on its port.
         os.kill(saved["pid"], 0)
-        return Target(saved["server"], saved["token"])
+        return ServerAndToken(saved["server"], saved["token"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def bad_address_error(server: str) -> BadInput:
+    return BadInput(f"server: {server!r} is not an address; write it like host:{DEFAULT_PORT}")
+
+
+def _path_from_variable(variable: str) -> Path | None:
+    """Reads a path as an agent does. An environment file may leave a CR or an unexpanded ~."""
+    text = os.environ.get(variable)
+    return Path(os.path.expanduser(text.strip())) if text else None  # noqa: PTH111
 
 
 def _as_url(server: str, scheme: str) -> str:
     found = _SERVER.fullmatch(server.strip())
     if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
-        raise not_an_address(server)
+        raise bad_address_error(server)
     port = found["port"] or ("" if found["scheme"] else DEFAULT_PORT)
     url = f"{found['scheme'] or scheme}://{found['host']}{f':{port}' if port else ''}"
     return url.lower() + (found["path"] or "").rstrip("/")
-
-
-def not_an_address(server: str) -> BadInput:
-    return BadInput(f"server: {server!r} is not an address; write it like host:{DEFAULT_PORT}")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.client import BadInput, Client, Denied, NotFound, Stale, Unreachable
-from serviced_sched.client.config import local_cluster_file, locate
+from serviced_sched.client.config import find_agent, local_cluster_file
 from tests.support.local import IDLE
 from tests.support.waiting import until
 
@@ -113,17 +113,17 @@ def leave_address(tmp_path, monkeypatch):
 
 def test_the_token_of_up_goes_to_up_alone(leave_address, monkeypatch):
     leave_address(os.getpid())
-    assert locate(None, None) == locate("up:1", None) == ("http://up:1", "ups")
-    assert locate("other:1", None) == ("http://other:1", "")
+    assert find_agent(None, None) == find_agent("up:1", None) == ("http://up:1", "ups")
+    assert find_agent("other:1", None) == ("http://other:1", "")
     monkeypatch.setenv("SERVICED_SCHED_SERVER", "other:2")
     monkeypatch.setenv("SERVICED_SCHED_TOKEN", "mine")
-    assert locate(None, None) == ("http://other:2", "mine")
+    assert find_agent(None, None) == ("http://other:2", "mine")
 
 
 def test_the_address_of_a_killed_up_is_not_used(leave_address):
     with subprocess.Popen(["true"]) as ended:
         leave_address(ended.pid)
-    assert locate(None, None) == ("http://127.0.0.1:4980", "")
+    assert find_agent(None, None) == ("http://127.0.0.1:4980", "")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_the_address_of_a_killed_up_is_not_used(leave_address):
     ],
 )
 def test_a_server_is_a_host_an_address_or_a_url(leave_address, server, url):
-    assert locate(server, None).server == url
+    assert find_agent(server, None).server == url
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,11 @@
-import inspect
 import os
 import socket
 
 import pytest
 
-from serviced_sched.cli.commands.agent import agent
-from serviced_sched.cli.launch.config import Sources, ensemble_of, settings_of
+from serviced_sched.cli.launch.config import SettingSources, read_agent_config, read_ensemble
 from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput
-
-NO_FLAGS = dict.fromkeys(inspect.signature(agent).parameters.keys() - {"context", "config"})
 
 
 @pytest.fixture
@@ -21,7 +17,7 @@ def read(tmp_path, monkeypatch):
         for name, value in (env or {"TOKEN": "secret"}).items():
             monkeypatch.setenv(f"SERVICED_SCHED_{name}", value)
         (tmp_path / "agent.yaml").write_text(file)
-        return settings_of(Sources(NO_FLAGS | flags, tmp_path / "agent.yaml"), listener)
+        return read_agent_config(SettingSources(flags, tmp_path / "agent.yaml"), listener)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield read
@@ -72,13 +68,13 @@ def test_only_a_scheduler_needs_the_token(read):
 
 def test_the_ensemble_may_be_a_list(read, tmp_path):
     (file := tmp_path / "zk.yaml").write_text("zookeeper: [zk1:2181, zk2:2181]\nroot: /mine")
-    assert ensemble_of(Sources(NO_FLAGS, file), "/default") == ("zk1:2181,zk2:2181", "/mine")
+    assert read_ensemble(SettingSources({}, file)) == ("zk1:2181,zk2:2181", "/mine")
 
 
 @pytest.fixture
 def refusal(machine, monkeypatch):
     """Of an agent whose settings are good, but for those given."""
-    monkeypatch.setattr("serviced_sched.cli.commands.agent.stop_signal", lambda: None)
+    monkeypatch.setattr("serviced_sched.cli.commands.agent.watch_stop_signals", lambda: None)
     monkeypatch.setattr(
         "serviced_sched.cli.commands.agent.start_logging", lambda _: pytest.fail("it ran")
     )

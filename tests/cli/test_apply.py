@@ -118,8 +118,8 @@ def test_a_plan_shows_an_update_writes_nothing_and_is_refused_once_stale(live, a
     assert {action["host"] for action in plan["actions"]} <= {"host-1", "host-2", "host-3"}
     assert outcomes(plan) == {"web": "changed", "db": "unchanged"}
     table = live.run("plan", file)
-    listed = [row[:3] for row in table.rows if row[:1] in (["replace"], ["start"])]
-    assert listed == [
+    format_names = [row[:3] for row in table.rows if row[:1] in (["replace"], ["start"])]
+    assert format_names == [
         [a["action"], f"{app['web']}/{a['index']}", a["from"] or a["host"]] for a in plan["actions"]
     ]
     assert app["db"] not in table.out

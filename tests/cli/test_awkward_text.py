@@ -263,7 +263,7 @@ def test_columns_line_up_after_wide_characters(machine):
 
 _LOGGING = """
 import json, logging, sys, threading, warnings
-from serviced_sched.cli.launching.log_output import start_logging
+from serviced_sched.cli.launch.process import start_logging
 
 def fail():
     raise ValueError(text)

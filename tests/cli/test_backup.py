@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.cli import direct_store
+from serviced_sched.cli import backups
 from serviced_sched.store import backup, layout
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put
@@ -19,7 +19,7 @@ HELD = {layout.RESTORED: b"{}"}
 
 
 def records_in(path):
-    return direct_store.load(str(path)).records
+    return backups.load_backup(str(path)).records
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_the_file_is_private_and_replaced_only_by_a_whole_one(machine, restored,
 
 @pytest.mark.parametrize("cut", [0, 100], ids=["whole", "cut short"])
 def test_another_clusters_backup_is_never_replaced(machine, restored, cut):
-    sample = direct_store.load(str(SAMPLE))
+    sample = backups.load_backup(str(SAMPLE))
     other = sample._replace(records=sample.records | {layout.CLUSTER: b'{"id":"good","format":1}'})
     data = backup.encode(other)
     (path := machine.folder / "nightly").write_bytes(kept := data[: len(data) - cut])
@@ -118,7 +118,7 @@ def test_a_dry_run_or_a_refusal_creates_nothing(machine, words, status):
 
 
 def test_damage_is_carried_and_named(machine):
-    sample = direct_store.load(str(SAMPLE))
+    sample = backups.load_backup(str(SAMPLE))
     records = {k: v for k, v in sample.records.items() if not k.startswith("revisions/")}
     records[layout.CLUSTER] = b"\xff"
     odd = sample._replace(records=records | {"pools/not ours": b""})

@@ -33,7 +33,7 @@ def shop(live):
 @pytest.fixture
 def patient(monkeypatch):
     """On a busy machine an answer may take longer than a prompt would wait for it."""
-    monkeypatch.setattr(completion, "_PATIENCE", 30)
+    monkeypatch.setattr(completion, "_TIMEOUT", 30)
 
 
 def offered(machine, line, **env):
@@ -147,7 +147,7 @@ def test_once_installed_tab_completes_in_a_real_shell(shop, machine, name):
     (home / ".local/share/fish/generated_completions").mkdir(parents=True, exist_ok=True)
 
     # As `patient`, for the processes that the shell starts.
-    machine.write("site/sitecustomize.py", f"import {completion.__name__} as c; c._PATIENCE = 30")
+    machine.write("site/sitecustomize.py", f"import {completion.__name__} as c; c._TIMEOUT = 30")
     env["PYTHONPATH"] = str(home / "site")
 
     with terminal([shell, "-i"], env=env, cwd=home) as enter:

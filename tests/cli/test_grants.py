@@ -12,8 +12,8 @@ grants: [{app: "*", hosts: [a], networks: [edge-*], quota: {memory: 4G}}]
 
 
 def test_a_snapshot_lists_each_apps_use_against_its_quota(machine):
-    listed = machine.run("grant", "list", "--cluster", machine.write("c.yaml", SNAPSHOT))
-    assert listed.rows[1:] == [
+    format_names = machine.run("grant", "list", "--cluster", machine.write("c.yaml", SNAPSHOT))
+    assert format_names.rows[1:] == [
         ["*", "any", "a", "any", "-", "-/4G", "-", "edge-*"],
         ["shop", "*", "any", "a", "any", "0.5", "1G/4G", "1", "edge-*"],
     ]

@@ -12,18 +12,21 @@ def test_flags_narrow_each_listing(live, app, offline):
     live.run("apply", app.file(big={"memory": "1T"}))
     source = ["--cluster", live.write("now.yaml", live.run("snapshot").out)] * offline
 
-    def listed(*words, field="service"):
+    def format_names(*words, field="service"):
         return [row[field] for row in live.json(*words, *source)]
 
     own = "--app", app.name
-    assert listed("ps", *own, "--host", "host-2", field="host") == ["host-2"]
-    assert listed("ps", *own, "--state", "pending", "--state", "failed") == ["big"]
-    assert listed("ps", *own, "--limit", 2) == ["big", "web"]
-    assert listed("ps", *own, "--pool", "other") == []
-    assert listed("services", *own, "--host", "host-1") == ["web"]
-    assert listed("services", *own, "--state", "stopped") == []
-    assert listed("hosts", "--state", "ready", "--limit", 2, field="name") == ["host-1", "host-2"]
-    assert listed("hosts", "host-3", field="name") == ["host-3"]
+    assert format_names("ps", *own, "--host", "host-2", field="host") == ["host-2"]
+    assert format_names("ps", *own, "--state", "pending", "--state", "failed") == ["big"]
+    assert format_names("ps", *own, "--limit", 2) == ["big", "web"]
+    assert format_names("ps", *own, "--pool", "other") == []
+    assert format_names("services", *own, "--host", "host-1") == ["web"]
+    assert format_names("services", *own, "--state", "stopped") == []
+    assert format_names("hosts", "--state", "ready", "--limit", 2, field="name") == [
+        "host-1",
+        "host-2",
+    ]
+    assert format_names("hosts", "host-3", field="name") == ["host-3"]
     assert "did you mean host-" in live.run("ps", "--host", "host2", *source, status=2).err
     assert "not one of pending" in live.run("ps", "--state", "up", *source, status=2).err
 

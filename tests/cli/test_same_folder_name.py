@@ -96,7 +96,7 @@ def test_a_plain_copy_passes_only_while_it_changes_nothing(cluster):
 def test_up_does_not_start_a_copy_on_the_first_projects_data(cluster, tmp_path):
     def up(folder):
         with closing(open_database(tmp_path / "state")) as database:
-            local_cluster._apply(database, DefinitionFiles([folder]), Keyring((), "host-1"))
+            local_cluster._apply_files(database, DefinitionFiles([folder]), Keyring((), "host-1"))
 
     up(project("one/site"))
     with pytest.raises(Blocked, match="one/site"):

@@ -6,7 +6,7 @@ from hashlib import sha256
 import httpx
 import pytest
 
-from serviced_sched.cli.launch.config import Sources, listener_of, settings_of
+from serviced_sched.cli.launch.config import SettingSources, open_listener, read_agent_config
 from serviced_sched.model.secret import MAX_SECRET_BYTES
 from serviced_sched.security.keyring import parse_keys
 from tests.support.local import COMMAND, IDLE, Machine
@@ -150,8 +150,8 @@ def test_up_keeps_its_key_and_can_change_it(tmp_path):
 def test_the_key_comes_from_the_flag_then_the_environment_then_the_config(tmp_path, monkeypatch):
     def keys(flag=None):
         flags = {"secret_key_file": flag, "role": ["worker"], "listen": "127.0.0.1:0"}
-        with listener_of(sources := Sources(flags, tmp_path / "agent.yaml")) as listener:
-            return settings_of(sources, listener).secret_keys
+        with open_listener(sources := SettingSources(flags, tmp_path / "agent.yaml")) as listener:
+            return read_agent_config(sources, listener).secret_keys
 
     for name in [name for name in os.environ if name.startswith("SERVICED_SCHED_")]:
         monkeypatch.delenv(name)

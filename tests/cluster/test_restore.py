@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from serviced_sched.cli import direct_store
+from serviced_sched.cli import backups
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put, folder_of
 from serviced_sched.store.sqlite import SqliteDatabase
@@ -212,7 +212,7 @@ def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(tmp_path
         machine.run("restore", "first", *place)
         machine.run("backup", "second", *place)
 
-    first, second = (direct_store.load(str(tmp_path / name)) for name in ("first", "second"))
+    first, second = (backups.load_backup(str(tmp_path / name)) for name in ("first", "second"))
     assert set(map(folder_of, first.records)) == set(layout.FOLDERS)
     assert second.records == first.records | {layout.RESTORED: b"{}"}
     stored = cluster.store.read(first.records)

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 
 from playwright.sync_api import sync_playwright
 
-from serviced_sched.cli.commands.dashboard import link_to
-from serviced_sched.client.config import Target
+from serviced_sched.cli.commands.dashboard import format_link
+from serviced_sched.client.config import ServerAndToken
 from tests.support.programs import missing
 from tests.support.stage import TOKEN
 
@@ -34,4 +34,4 @@ def chromium():
 
 
 def link(stage, token=TOKEN):
-    return link_to(Target(stage.url, token), with_token=True)
+    return format_link(ServerAndToken(stage.url, token), with_token=True)

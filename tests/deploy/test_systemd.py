@@ -18,15 +18,14 @@ import pytest
 import yaml
 
 from serviced_sched.cli.doctor.command import INSTALLED_CONFIG
-from serviced_sched.cli.doctor.probes import AGENT_SETTINGS
 from serviced_sched.cli.launch.config import (
-    Sources,
-    ensemble_of,
-    listener_of,
-    logging_of,
-    settings_of,
+    SettingSources,
+    open_listener,
+    read_agent_config,
+    read_ensemble,
+    read_logging,
 )
-from serviced_sched.cli.launch.flags import DEFAULT_ROOT
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT, SETTING_NAMES
 from serviced_sched.client import Client
 from tests.support.certificates import Authority
 from tests.support.cluster import Cluster
@@ -103,7 +102,7 @@ def test_the_unit_ends_nothing_but_the_agent_and_does_not_end_with_docker():
 
 def test_the_config_file_names_every_setting_and_the_units_folder():
     settings = yaml.safe_load(ALL_ENABLED)
-    assert sorted(settings) == sorted(name.replace("_", "-") for name in AGENT_SETTINGS)
+    assert sorted(settings) == sorted(name.replace("_", "-") for name in SETTING_NAMES)
     assert settings["data-dir"] == f"/var/lib/{section('Service')['StateDirectory']}"
 
 
@@ -114,13 +113,13 @@ def test_the_config_file_names_every_setting_and_the_units_folder():
 )
 def test_the_config_file_loads_once_filled_in(installed, text, labels):
     installed.fill_in(text, zookeeper="zk1:2181,zk2:2181", listen="127.0.0.1:0")
-    sources = Sources(dict.fromkeys(AGENT_SETTINGS), installed.config)
-    with listener_of(sources) as listener:
-        settings = settings_of(sources, listener)
+    sources = SettingSources({}, installed.config)
+    with open_listener(sources) as listener:
+        settings = read_agent_config(sources, listener)
     assert (settings.token, list(settings.labels)) == ("the-token", labels)
     assert settings.secret_keys == ((KEY,) if text is ALL_ENABLED else ())
-    assert ensemble_of(sources, DEFAULT_ROOT) == ("zk1:2181,zk2:2181", DEFAULT_ROOT)
-    assert logging_of(sources) == ("info", "text")
+    assert read_ensemble(sources) == ("zk1:2181,zk2:2181", DEFAULT_ROOT)
+    assert read_logging(sources) == ("info", "text")
 
 
 def test_an_unfilled_config_ends_the_agent_with_the_status_that_is_not_restarted(installed):

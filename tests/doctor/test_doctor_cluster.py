@@ -4,7 +4,7 @@ import pytest
 
 from serviced_sched import __version__
 from serviced_sched.cli.doctor.cluster_checks import check_cluster
-from serviced_sched.cli.doctor.findings import listed
+from serviced_sched.cli.doctor.findings import format_names
 from serviced_sched.cli.doctor.probes import AgentFacts, ClusterFacts, HostFacts
 from serviced_sched.model.cluster import Member
 from serviced_sched.store import layout
@@ -171,4 +171,4 @@ def test_a_cordon_fails_nothing(hosts, statuses):
 
 
 def test_long_lists_of_names_are_cut():
-    assert listed("gfedcba") == "a, b, c, d, e and 2 more"
+    assert format_names("gfedcba") == "a, b, c, d, e and 2 more"

@@ -12,7 +12,7 @@ import pytest
 
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.cli.doctor.host_checks import check_listen
-from serviced_sched.cli.doctor.probes import ThisHost
+from serviced_sched.cli.doctor.probes import LocalHost
 from serviced_sched.store.zookeeper.config import EnsembleAddress
 
 
@@ -108,7 +108,7 @@ def test_advertising_more_than_is_listened_on_is_a_warning(doctor):
 
 def test_loopback_beside_a_remote_ensemble_is_a_warning(tmp_path):
     settings = AgentConfig("a", tmp_path, url="http://127.0.0.1:1")
-    host = ThisHost(
+    host = LocalHost(
         "", settings, EnsembleAddress.parse("zk1.example", "/x"), ("127.0.0.1", 1), None
     )
     assert check_listen(host, "").status == "warning"

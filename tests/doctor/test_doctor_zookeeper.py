@@ -103,17 +103,19 @@ def ensemble(tmp_path, zookeeper):
 
 @pytest.mark.full
 def test_an_ensemble_is_followed_as_it_loses_its_members(doctor, ensemble):
-    listed = sorted(ensemble, key=lambda each: probe_member(each, 10, 5).detail)  # followers first
-    whole = doctor(zookeeper=listed, session_timeout=2)
+    format_names = sorted(
+        ensemble, key=lambda each: probe_member(each, 10, 5).detail
+    )  # followers first
+    whole = doctor(zookeeper=format_names, session_timeout=2)
     assert "3 of 3" in whole.says("quorum", "ok")
     assert "tickTime=500" in whole.says("tick", "warning")
     assert "minSessionTimeout=2000" in whole.says("session", "warning")
-    assert "list every member" in doctor(zookeeper=listed[0]).says("quorum", "warning")
+    assert "list every member" in doctor(zookeeper=format_names[0]).says("quorum", "warning")
 
-    ensemble[listed[0]].kill()
-    until(lambda: "2 of 3" in doctor(zookeeper=listed).says("quorum", "ok"))
+    ensemble[format_names[0]].kill()
+    until(lambda: "2 of 3" in doctor(zookeeper=format_names).says("quorum", "ok"))
 
-    ensemble[listed[1]].kill()
-    until(lambda: probe_member(listed[2], 10, 5).state == "no quorum")
-    said = doctor(zookeeper=listed, status=1).says("zookeeper", "failed")
-    assert f"{listed[2]} runs, but is not part of a quorum" in said
+    ensemble[format_names[1]].kill()
+    until(lambda: probe_member(format_names[2], 10, 5).state == "no quorum")
+    said = doctor(zookeeper=format_names, status=1).says("zookeeper", "failed")
+    assert f"{format_names[2]} runs, but is not part of a quorum" in said

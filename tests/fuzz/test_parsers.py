@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from serviced_sched.cli.launch.config import parse_devices
 from serviced_sched.cli.launch.process import split_address
-from serviced_sched.client.config import locate
+from serviced_sched.client.config import find_agent
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.task import TaskEntry
@@ -118,7 +118,7 @@ PARSERS = {
     "filter": (filters.check_condition, repr, "kind in [drain, rollout] and priority < 0"),
     "setting": (configure, configuring.values, "rebalance-gain=0.5", "max_running_jobs=3"),
     "listen": (split_address, repr, "localhost:80", "[::1]:7", "127.0.0.1", ":0"),
-    "server": (lambda text: locate(text, "t"), repr, "https://[::1]:7/a", "localhost:80"),
+    "server": (lambda text: find_agent(text, "t"), repr, "https://[::1]:7/a", "localhost:80"),
     "ensemble": (
         lambda text: EnsembleAddress.parse(text, "/r"),
         repr,

@@ -214,7 +214,7 @@ def test_doctor_names_wrong_passwords_and_authorities(site, stranger, secure_zoo
     assert "unknown authority" in said("zookeeper", zookeeper_ca_file=stranger.file)
     assert "speaks only TLS" in said("zookeeper", zookeeper_ca_file=None)
     plain = {"tls_cert_file": None, "tls_key_file": None, "listen": "0.0.0.0:0"}
-    assert "in clear, at http://0.0.0.0" in said("https", "warning", **plain)
+    assert "in clear text, at http://0.0.0.0" in said("https", "warning", **plain)
 
 
 @pytest.mark.full

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.cli import direct_store
+from serviced_sched.cli import backups
 from tests.security.credentials import S, W, rights
 
 SAMPLE = Path(__file__).parents[1] / "data" / "backup-format-1.jsonl"
@@ -28,7 +28,7 @@ def test_only_a_schedulers_settings_restore_and_every_znode_is_protected(
     assert "again" not in machine.run("restore", SAMPLE, *worker, "--replace", status=3).err
     machine.run("backup", "copy", *scheduler)
 
-    copied, sample = (direct_store.load(str(path)) for path in (machine.folder / "copy", SAMPLE))
+    copied, sample = (backups.load_backup(str(path)) for path in (machine.folder / "copy", SAMPLE))
     assert sample.records.items() <= copied.records.items()
     granted = rights(znodes(f"scheduler:{S}"), zookeeper_root)
     assert {frozenset(users) for users in granted.values()} == {frozenset({"scheduler", "worker"})}

@@ -6,8 +6,12 @@ from textwrap import indent
 import pytest
 import typer
 
-from serviced_sched.cli.doctor.probes import AGENT_SETTINGS
-from serviced_sched.cli.launch.config import Sources, api_pair_of, ca_file_of, security_of
+from serviced_sched.cli.launch.config import (
+    SettingSources,
+    read_api_key_pair,
+    read_ca_file,
+    read_zookeeper_security,
+)
 from serviced_sched.cli.main import app
 from serviced_sched.model.errors import BadInput
 from serviced_sched.security.tls import server_context
@@ -124,14 +128,16 @@ def test_files_saved_on_windows_load(files):
         (files / name).write_text((files / name).read_text() + "\n", "utf-8-sig", newline="\r\n")
     names = {"tls_cert": "a.crt", "tls_key": "a.key", "ca": "ca.crt"}
     names["zookeeper_worker_password"] = "w"
-    sources = Sources({f"{key}_file": str(files / name) for key, name in names.items()}, None)
-    assert api_pair_of(sources) == (files / "a.crt", files / "a.key")
-    assert ca_file_of(sources) == files / "ca.crt"
-    assert security_of(sources).worker_passwords == (W,)
+    sources = SettingSources(
+        {f"{key}_file": str(files / name) for key, name in names.items()}, None
+    )
+    assert read_api_key_pair(sources) == (files / "a.crt", files / "a.key")
+    assert read_ca_file(sources) == files / "ca.crt"
+    assert read_zookeeper_security(sources).worker_passwords == (W,)
 
 
 def test_a_password_in_the_environment_outranks_the_config_file(machine, files, monkeypatch):
     config = machine.write("agent.yaml", {SCHEDULER[2:]: "s", WORKER[2:]: "w"})
     monkeypatch.setenv("SERVICED_SCHED_ZOOKEEPER_SCHEDULER_PASSWORD", f"{S2} {S}")
-    security = security_of(Sources(dict.fromkeys(AGENT_SETTINGS), files / config))
+    security = read_zookeeper_security(SettingSources({}, files / config))
     assert (security.scheduler_passwords, security.worker_passwords) == ((S2, S), (W,))

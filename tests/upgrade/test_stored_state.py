@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from serviced_sched.cli import direct_store
+from serviced_sched.cli import backups
 from serviced_sched.model import format_1
 from serviced_sched.store import layout
 from tests.support.cluster import importing_from
@@ -88,10 +88,10 @@ def test_up_carries_on_from_the_releases_folder_or_backup(tmp_path, release, way
         (tmp_path / "backup").write_bytes(machine.client.backup())
         old.signal()
 
-        records = direct_store.load(str(tmp_path / "backup")).records
+        records = backups.load_backup(str(tmp_path / "backup")).records
         machine.run("restore", "backup", "--data-dir", "restored")
         machine.run("backup", "again", "--data-dir", "restored")
-        assert direct_store.load(str(tmp_path / "again")).records == records | {
+        assert backups.load_backup(str(tmp_path / "again")).records == records | {
             layout.RESTORED: b"{}"
         }
         if way == "backup":

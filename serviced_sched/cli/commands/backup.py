@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from serviced_sched.cli.options import CaFile, DryRun, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_json, say, warn_of
-from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, way_named
+from serviced_sched.cli.output import print_json, print_line, print_warnings
+from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, choose_store_access
 from serviced_sched.cli.target import connect
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import counted
@@ -28,27 +28,30 @@ def backup(
 
     Secrets stay encrypted, and their key is not in it.
     """
-    from serviced_sched.cli import direct_store
+    from serviced_sched.cli import backups, direct_store
 
-    if file == direct_store.STREAM and output is Format.json:
+    if file == backups.STREAM and output is Format.json:
         raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
-    match way_named(zookeeper, root, config, data_dir, server, ca_file):
+    match choose_store_access(zookeeper, root, config, data_dir, server, ca_file):
         case "zookeeper":
-            with direct_store.in_zookeeper(zookeeper, root, config, to_write=False) as (_, store):
-                data, taken = direct_store.take(store)
+            with direct_store.connect_to_zookeeper(zookeeper, root, config, to_write=False) as (
+                _,
+                store,
+            ):
+                data, taken = backups.take_backup(store)
         case "folder":
-            data, taken = direct_store.take_from_folder(Path(data_dir or "").absolute())
+            data, taken = backups.take_backup_from_folder(Path(data_dir or "").absolute())
         case _:
             with connect(server, token_file, ca_file) as client:
-                data, taken = direct_store.take(client)
-    report = direct_store.summary(taken)
+                data, taken = backups.take_backup(client)
+    report = backups.summarize(taken)
     report.update(file=file, bytes=len(data))
-    direct_store.save(file, data, report["cluster"])
-    warn_of(report["warnings"])
+    backups.save_backup(file, data, report["cluster"])
+    print_warnings(report["warnings"])
     if output is Format.json:
         print_json(report)
-    elif file != direct_store.STREAM:
-        say(f"Wrote {_contents(report)} to {file}.")
+    elif file != backups.STREAM:
+        print_line(f"Wrote {_contents(report)} to {file}.")
 
 
 def restore(
@@ -69,20 +72,23 @@ def restore(
 
     The leader then changes nothing until `brake release`.
     """
-    from serviced_sched.cli import direct_store
+    from serviced_sched.cli import backups, direct_store
 
-    if not (way := way_named(zookeeper, root, config, data_dir)):
+    if not (way := choose_store_access(zookeeper, root, config, data_dir)):
         raise BadInput("name the store to restore into, with --zookeeper, --config or --data-dir")
-    saved = direct_store.load(file)
-    report = direct_store.summary(saved)
+    saved = backups.load_backup(file)
+    report = backups.summarize(saved)
     if way == "zookeeper":
-        with direct_store.in_zookeeper(zookeeper, root, config, to_write=True) as (where, store):
-            report |= direct_store.restore(store, saved, replace, dry_run)
+        with direct_store.connect_to_zookeeper(zookeeper, root, config, to_write=True) as (
+            where,
+            store,
+        ):
+            report |= backups.restore_into_store(store, saved, replace, dry_run)
     else:
         folder = Path(data_dir or "").absolute()
         where = f"in {folder}"
-        report |= direct_store.restore_into_folder(folder, saved, replace, dry_run)
-    warn_of(report["warnings"])
+        report |= backups.restore_into_folder(folder, saved, replace, dry_run)
+    print_warnings(report["warnings"])
     if output is Format.json:
         print_json(report)
     else:
@@ -91,12 +97,14 @@ def restore(
 
 def _print_restored(report: dict[str, Any], where: str, is_for_up: bool) -> None:
     verb = "Would restore" if report["dry_run"] else "Restored"
-    say(f"{verb} {_contents(report)}, as of {report['taken']}, {where}.")
+    print_line(f"{verb} {_contents(report)}, as of {report['taken']}, {where}.")
     if report["replaced"]:
         gone = "would be" if report["dry_run"] else "is"
-        say(f"What the store held of cluster {report['replaced']} {gone} discarded.")
+        print_line(f"What the store held of cluster {report['replaced']} {gone} discarded.")
     if report["kept"]:
-        say(f"Access does not go back, so these keep their state: {', '.join(report['kept'])}.")
+        print_line(
+            f"Access does not go back, so these keep their state: {', '.join(report['kept'])}."
+        )
     if report["dry_run"]:
         return
     steps = ["Start `serviced-sched up` with this --data-dir."] if is_for_up else []
@@ -115,9 +123,9 @@ def _print_restored(report: dict[str, Any], where: str, is_for_up: bool) -> None
         "Apply any files that are newer than the backup.",
         "Run `serviced-sched brake release`. Until then, the leader changes nothing.",
     ]
-    say()
+    print_line()
     for number, step in enumerate(steps, 1):
-        say(f"{number}. {step}")
+        print_line(f"{number}. {step}")
 
 
 def _contents(report: dict[str, Any]) -> str:

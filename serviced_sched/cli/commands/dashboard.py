@@ -7,10 +7,10 @@ from urllib.parse import quote
 import typer
 
 from serviced_sched.cli.options import CaFile, Server, TokenFile
-from serviced_sched.cli.output import say
-from serviced_sched.cli.target import authority_of
+from serviced_sched.cli.output import print_line
+from serviced_sched.cli.target import check_ca_file
 from serviced_sched.client import Client
-from serviced_sched.client.config import Target, locate, read_token
+from serviced_sched.client.config import ServerAndToken, find_agent, read_token
 
 
 def dashboard(
@@ -27,14 +27,14 @@ def dashboard(
     ca_file: CaFile = None,
 ) -> None:
     """Print a link to the dashboard, which signs in with your token."""
-    authority = authority_of(ca_file)
+    authority = check_ca_file(ca_file)
     token = read_token(token_file) if token_file else None
     with Client(server, token, ca_file=authority) as client:
         client.whoami()  # a wrong address or token is better explained here than by a browser
-    say(link_to(locate(server, token, authority), with_token))
+    print_line(format_link(find_agent(server, token, authority), with_token))
 
 
-def link_to(target: Target, with_token: bool | None = None) -> str:
+def format_link(target: ServerAndToken, with_token: bool | None = None) -> str:
     """Output that is not a terminal's is likely to be a log, which others may read.
 
     A browser sends no fragment to a server, so the token reaches no proxy's log either.

@@ -31,11 +31,11 @@ from serviced_sched.cli.options import (
     TokenFile,
     Wait,
     job_options,
-    parsed,
+    parse_option,
     tell_of_jobs,
 )
-from serviced_sched.cli.output import print_json, warn_of
-from serviced_sched.cli.project_identity import identified
+from serviced_sched.cli.output import print_json, print_warnings
+from serviced_sched.cli.project_identity import add_identity
 from serviced_sched.cli.target import connect, look_at, warn_of_unread_compose_file
 from serviced_sched.cli.wait import wait_for
 from serviced_sched.model.errors import BadInput
@@ -61,10 +61,10 @@ class DefinitionFiles:
 
         self.definitions, warnings = load_definitions(paths, options or compose_options())
         self.document = definitions_document(self.definitions)
-        if projects := {app: identified(each) for app, each in self.definitions.projects.items()}:
+        if projects := {app: add_identity(each) for app, each in self.definitions.projects.items()}:
             self.definitions = replace(self.definitions, projects=projects)
             self.document["projects"] = [{"app": a} | changed(p) for a, p in projects.items()]
-        warn_of(warnings)
+        print_warnings(warnings)
 
     def located(self) -> AbstractContextManager[None]:
         from serviced_sched.formats.load import located
@@ -112,11 +112,15 @@ def plan(
     if out:
         SavedPlan.of(wanted.document, prune, report).save(out)
     else:  # a saved plan holds no values, so `apply --plan` stores none
-        report["warnings"] = secret_sources.foreseen(wanted.definitions, report["warnings"])
+        report["warnings"] = secret_sources.drop_warnings_that_apply_fixes(
+            wanted.definitions, report["warnings"]
+        )
     if not cluster and wanted.definitions.secret_sources:
         client = connect(server, token_file, ca_file)
-        report["warnings"] += secret_sources.stopping_an_apply(wanted.definitions, client)
-    warn_of(report["warnings"])
+        report["warnings"] += secret_sources.find_changed_secret_warnings(
+            wanted.definitions, client
+        )
+    print_warnings(report["warnings"])
     show(report, output, tables.print_plan)
     if output is Format.table:
         optimizing.print_outcome(report)
@@ -147,7 +151,7 @@ def apply(
     ca_file: CaFile = None,
 ) -> None:
     """Store definitions. Repeating it changes nothing."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     exact = optimizing.request(optimize, time_limit, fewest_hosts)
     client = connect(server, token_file, ca_file)
@@ -169,18 +173,21 @@ def apply(
             raise BadInput(*(f"{plan}: {problem}" for problem in error.problems)) from None
     elif files:
         wanted = DefinitionFiles(files, compose_options(app, profile, env_file))
-        with wanted.located(), secret_sources.stored(wanted.definitions, wanted.document, client):
+        with (
+            wanted.located(),
+            secret_sources.store_missing_secrets(wanted.definitions, wanted.document, client),
+        ):
             result = client.apply(wanted.document, prune=prune, optimize=exact, job=job)
     else:
         raise BadInput(
             "name the files to apply (`apply .` reads this folder's Compose file), "
             "or a saved plan with --plan"
         )
-    warn_of(result["warnings"] if result["changes"] else ["there was nothing to apply"])
+    print_warnings(result["warnings"] if result["changes"] else ["there was nothing to apply"])
     show(result, output, lambda result: tables.print_changes(result["changes"]))
     if output is Format.table:
         optimizing.print_outcome(result)
-    tell_of_jobs(result, job, listed=output is Format.table)
+    tell_of_jobs(result, job, format_names=output is Format.table)
     if wait and not wait_for(client, result["changes"], patience, jobs=result.get("jobs", ())):
         raise typer.Exit(1)
 
@@ -199,7 +206,7 @@ def convert(
     from serviced_sched.formats import load
 
     document, warnings = load.convert(*paths, options=compose_options(app, profile, env_file))
-    warn_of(warnings)
+    print_warnings(warnings)
     show(document, output, print_yaml)
 
 

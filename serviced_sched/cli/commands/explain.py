@@ -16,7 +16,7 @@ from serviced_sched.cli.options import (
     TokenFile,
     split_instance,
 )
-from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.cli.tables import Row, instance_name
 from serviced_sched.cli.target import look_at
 from serviced_sched.model.units import counted
@@ -44,16 +44,16 @@ def explain(
 def _print_explanation(report: Row) -> None:
     name, hosts = instance_name(report), report["hosts"]
     if report["state"] == "pending":
-        say(f"{name} is pending: {report['reason']}")
+        print_line(f"{name} is pending: {report['reason']}")
     else:
         verb = "would go to" if report["state"] == "planned" else "is on"
-        say(f"{name} {verb} {report['host']}" + f": {report['why']}" * bool(report["why"]))
+        print_line(f"{name} {verb} {report['host']}" + f": {report['why']}" * bool(report["why"]))
         for line in filter(None, (report["today"], report["reason"])):
-            say(f"  {line}")
-    say()
+            print_line(f"  {line}")
+    print_line()
     stages = (f"{report['funnel'][stage]} {words}" for stage, words in _STAGES.items())
-    say(" -> ".join([counted(len(hosts), "host"), *stages]))
-    say()
+    print_line(" -> ".join([counted(len(hosts), "host"), *stages]))
+    print_line()
     if len(hosts) <= _MAX_ROWS:
         _print_hosts(hosts, report["host"])
     else:
@@ -61,13 +61,13 @@ def _print_explanation(report: Row) -> None:
         fitting = [host for host in hosts if not host["refusals"]]
         fitting.sort(key=lambda host: (host["name"] != report["host"], host["score"]))
         by_name = {host["name"]: host for host in hosts}
-        say()
-        say("Some that fit:" if fitting else "Nearest misses:")
+        print_line()
+        print_line("Some that fit:" if fitting else "Nearest misses:")
         shown = fitting[:_MAX_CANDIDATES] or [by_name[name] for name in report["nearest"]]
         _print_hosts(shown, report["host"])
     if report["fix"]:
-        say()
-        say(f"Nearest fix: {report['fix']}.")
+        print_line()
+        print_line(f"Nearest fix: {report['fix']}.")
     _print_offers(report)
 
 
@@ -75,27 +75,27 @@ def _print_offers(report: Row) -> None:
     moving, stopping = report["make_room"], report["preempt"]
     verb = "would make" if report["state"] != "placed" else "made" * (not report["reason"])
     if moving and moving["reason"]:
-        say()
-        say(f"Moves cannot make room: {moving['reason']}.")
+        print_line()
+        print_line(f"Moves cannot make room: {moving['reason']}.")
     elif moving:
-        say()
+        print_line()
         count = counted(len(moving["moves"]), "move")
-        say(f"{count} {verb or 'will make'} room on {moving['host']}:")
+        print_line(f"{count} {verb or 'will make'} room on {moving['host']}:")
         for move in moving["moves"]:
-            say(f"  {instance_name(move)} from {move['from']} to {move['to']}")
+            print_line(f"  {instance_name(move)} from {move['from']} to {move['to']}")
         _print_setting(report, "make_room")
     if stopping:
-        say()
+        print_line()
         count = counted(len(stopping["victims"]), "instance")
-        say(f"Stopping {count} of lower priority would make room on {stopping['host']}:")
+        print_line(f"Stopping {count} of lower priority would make room on {stopping['host']}:")
         for victim in stopping["victims"]:
-            say(f"  {instance_name(victim)} on {victim['host']}")
+            print_line(f"  {instance_name(victim)} on {victim['host']}")
         _print_setting(report, "preempt")
 
 
 def _print_setting(report: Row, key: str) -> None:
     if report["state"] == "pending" and not report[key]["allowed"]:
-        say(f"To allow this, set `{key}: true` on pool {report['pool']}.")
+        print_line(f"To allow this, set `{key}: true` on pool {report['pool']}.")
 
 
 def _print_hosts(hosts: Sequence[Row], chosen: str | None) -> None:

@@ -9,7 +9,7 @@ import typer
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names, host_names
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.target import connect, look_at
 from serviced_sched.cli.typer_ext import group
 from serviced_sched.model.errors import BadInput
@@ -108,7 +108,7 @@ def set_grant(
     if not parts:
         raise BadInput("say what to set, such as --pool web or --memory 16G")
     answer = connect(server, token_file, ca_file).set_grant(app, **parts)
-    warn_of(answer["warnings"])
+    print_warnings(answer["warnings"])
     show(answer, output, lambda row: _print_grants([row]))
 
 
@@ -121,14 +121,14 @@ def remove_grant(
 ) -> None:
     """Remove an app's grant. That of '*' then holds for it, if there is one."""
     answer = connect(server, token_file, ca_file).remove_grant(app)
-    warn_of(answer["warnings"])
+    print_warnings(answer["warnings"])
     left = "that of * holds instead" if answer["grant"] else "no limit holds instead"
-    show(answer, output, lambda _: say(f"removed the grant of {app}; {left}"))
+    show(answer, output, lambda _: print_line(f"removed the grant of {app}; {left}"))
 
 
 def _print_grants(rows: Sequence[Mapping[str, Any]]) -> None:
     if not rows:
-        say("no grants: every app may use every host, with no quota")
+        print_line("no grants: every app may use every host, with no quota")
         return
     headings = ("app", "from", *_LISTS, *_AMOUNTS, "allowed", "networks", "domains")
     print_table([name.upper() for name in headings], map(_cells, rows))

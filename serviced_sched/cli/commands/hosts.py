@@ -30,10 +30,10 @@ from serviced_sched.cli.options import (
     TokenFile,
     Wait,
     job_options,
-    parsed,
+    parse_option,
     split_instance,
 )
-from serviced_sched.cli.output import say, warn_of
+from serviced_sched.cli.output import print_line, print_warnings
 from serviced_sched.cli.tables import Row, instance_name
 from serviced_sched.cli.target import connect, look_at
 from serviced_sched.cli.typer_ext import group
@@ -83,7 +83,7 @@ def drain(
     ca_file: CaFile = None,
 ) -> None:
     """Cordon a host and move everything off it. Exits with 1 if something is blocked."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     source = look_at(server, token_file, ca_file, cluster)
     report = source.drain(host, ignore_soft=ignore_soft, dry_run=dry_run, job=job)
@@ -113,7 +113,7 @@ def reschedule(
     ca_file: CaFile = None,
 ) -> None:
     """Move one instance to another host. Exits with 1 if it cannot move."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     if to == "":  # a script's unset variable, which must not mean "anywhere"
         raise BadInput("--to is empty; name a host, or leave the option out")
@@ -142,10 +142,10 @@ def remove_host(
 
     def describe(report: Row) -> None:
         tables.print_outcome(report)
-        say(f"{host}: {'would be removed' if dry_run or cluster else 'removed'}")
+        print_line(f"{host}: {'would be removed' if dry_run or cluster else 'removed'}")
 
     show(report, output, describe)
-    warn_of(report.get("warnings", ()))
+    print_warnings(report.get("warnings", ()))
 
 
 def _on_each(
@@ -157,7 +157,7 @@ def _on_each(
 
     def describe(rows: Sequence[Row]) -> None:
         for row in rows:
-            say(f"{row['host']}: {done if row['changed'] else f'unchanged ({done})'}")
+            print_line(f"{row['host']}: {done if row['changed'] else f'unchanged ({done})'}")
 
     show([act(client, name) for name in dict.fromkeys(hosts)], output, describe)
 
@@ -174,7 +174,7 @@ def _only_index(name: str, rows: Sequence[Row]) -> int:
 def _conclude(source: object, report: Row, output: Format, wait: float | None) -> None:
     """A wait goes on past what is blocked, since room may yet appear."""
     show(report, output, _print_moves)
-    warn_of(report["warnings"])
+    print_warnings(report["warnings"])
     if isinstance(source, Client) and report["job"] and wait is not None:
         raise typer.Exit(int(not wait_for_job(source, report["job"], wait)))
     raise typer.Exit(int(bool(report["blocked"])))
@@ -182,20 +182,20 @@ def _conclude(source: object, report: Row, output: Format, wait: float | None) -
 
 def _print_moves(report: Row) -> None:
     for move in report["moves"]:
-        say(f"{instance_name(move)} moves: {move['from']} -> {move['to']}")
+        print_line(f"{instance_name(move)} moves: {move['from']} -> {move['to']}")
     for stop in report["stops"]:
-        say(f"{instance_name(stop)} stops")
+        print_line(f"{instance_name(stop)} stops")
     for waiver in report["waivers"]:
-        say(f"waived for {instance_name(waiver)}: {waiver['reason']}")
+        print_line(f"waived for {instance_name(waiver)}: {waiver['reason']}")
     for obstacle in report["blocked"]:
-        say(blocked_line(obstacle))
+        print_line(blocked_line(obstacle))
     counts = [counted(len(report["moves"]), "move")]
     counts += [counted(len(report["stops"]), "stop")] * bool(report["stops"])
     counts += [f"{len(report['blocked'])} blocked"] * bool(report["blocked"])
     if report["job"]:
-        say(f"Job {report['job']}: {', '.join(counts)}.")
+        print_line(f"Job {report['job']}: {', '.join(counts)}.")
     else:
-        say(f"Plan: {', '.join(counts)}. Nothing was changed.")
+        print_line(f"Plan: {', '.join(counts)}. Nothing was changed.")
 
 
 _MAX_NAMED = 20
@@ -232,9 +232,11 @@ def release(
         tables.print_outcome(report)
         for row in report["released"]:
             done = "would be released" if dry_run or cluster else "is released"
-            say(f"The brake {done}. Its reason was: {row['reason']}.")
+            print_line(f"The brake {done}. Its reason was: {row['reason']}.")
         if not report["released"]:
-            say(f"The brake is off{f' for pool {pool}' if pool else ''}. Nothing was changed.")
+            print_line(
+                f"The brake is off{f' for pool {pool}' if pool else ''}. Nothing was changed."
+            )
 
     show(report, output, describe)
 
@@ -256,7 +258,7 @@ def declare_dead(
 
     def describe(report: Row) -> None:
         tables.print_outcome(report)
-        say(f"{host}: {_would(dry_run, cluster)}declared dead")
+        print_line(f"{host}: {_would(dry_run, cluster)}declared dead")
 
     show(report, output, describe)
 
@@ -268,8 +270,10 @@ def _would(dry_run: bool, cluster: Path | None) -> str:
 def _print_brakes(rows: Sequence[Row]) -> None:
     for row in rows:
         names = f" ({format_list(row['hosts'], _MAX_NAMED)})" if row["hosts"] else ""
-        say(f"The brake is on: {row['reason']}{names}.")
-    say("`brake release --dry-run` shows what a release would do." if rows else "The brake is off.")
+        print_line(f"The brake is on: {row['reason']}{names}.")
+    print_line(
+        "`brake release --dry-run` shows what a release would do." if rows else "The brake is off."
+    )
 
 
 BRAKE = group(

@@ -23,9 +23,9 @@ from serviced_sched.cli.options import (
     Output,
     Server,
     TokenFile,
-    parsed,
+    parse_option,
 )
-from serviced_sched.cli.output import print_json, print_table, say
+from serviced_sched.cli.output import print_json, print_line, print_table
 from serviced_sched.cli.tables import (
     Row,
     instance_name,
@@ -89,7 +89,7 @@ def add_filter(
     rule = connect(server, token_file, ca_file).add_filter(
         action.value, when=when or "", limit=limit, priority=priority, reason=reason
     )
-    show(rule, output, lambda rule: say(f"filter {rule['id']} added: {_describe(rule)}"))
+    show(rule, output, lambda rule: print_line(f"filter {rule['id']} added: {_describe(rule)}"))
 
 
 def remove_filter(
@@ -101,7 +101,9 @@ def remove_filter(
 ) -> None:
     """Remove a rule. The jobs that it paused go on."""
     removed = connect(server, token_file, ca_file).remove_filter(rule)
-    show(removed, output, lambda rule: say(f"filter {rule['id']} removed: {_describe(rule)}"))
+    show(
+        removed, output, lambda rule: print_line(f"filter {rule['id']} removed: {_describe(rule)}")
+    )
 
 
 def _action(rule: Row) -> str:
@@ -172,7 +174,7 @@ def watch_job(
     ca_file: CaFile = None,
 ) -> None:
     """Show a job's progress until it ends. Exits with 1 unless it is done."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     client = connect(server, token_file, ca_file)
     client.job(job)  # an agent that was never there is not an outage to ride out
     done = wait_for_job(client, job, patience)
@@ -192,7 +194,9 @@ def cancel_job(
 
     def describe(report: Row) -> None:
         state = job_state(report)
-        say(f"job {report['id']}: {state if report['cancelling'] else f'unchanged ({state})'}")
+        print_line(
+            f"job {report['id']}: {state if report['cancelling'] else f'unchanged ({state})'}"
+        )
 
     show(connect(server, token_file, ca_file).cancel(job), output, describe)
 
@@ -207,7 +211,11 @@ def prioritise_job(
 ) -> None:
     """Change a job's place in the queue. It interrupts no job that runs."""
     report = connect(server, token_file, ca_file).reprioritise(job, priority)
-    show(report, output, lambda report: say(f"job {report['id']}: priority {report['priority']}"))
+    show(
+        report,
+        output,
+        lambda report: print_line(f"job {report['id']}: priority {report['priority']}"),
+    )
 
 
 def _lock(lock: Row) -> str:
@@ -258,14 +266,14 @@ def _print_job(job: Row) -> None:
         }
     )
     if job["moves"]:
-        say()
+        print_line()
         print_table(
             ("INSTANCE", "FROM", "TO", "SKIPPED"),
             ((instance_name(m), m["from"], m["to"] or "any", m["skipped"]) for m in job["moves"]),
         )
     notes = [*map(blocked_line, job["blocked"]), *(f"waived for {w}" for w in job["waivers"])]
     for line in [""] * bool(notes) + notes:
-        say(line)
+        print_line(line)
 
 
 GROUP = group(

@@ -1,4 +1,4 @@
-"""`network`: a host's network daemon, for a sidecar and for uninstalling."""
+"""`network`: runs a host's network daemon in a sidecar, or removes it when uninstalling."""
 
 import logging
 import os
@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli.launch.process import exit_now, start_logging, stop_signal
-from serviced_sched.cli.output import say
+from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
+from serviced_sched.cli.output import print_line
 from serviced_sched.cli.typer_ext import PlainErrors
 from serviced_sched.model.errors import BadInput
 
 if TYPE_CHECKING:
-    from serviced_sched.cli.launch.config import Sources
+    from serviced_sched.cli.launch.config import SettingSources
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +47,13 @@ def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None)
     """Run the network daemon in the foreground, for an agent that has --network-sidecar."""
     from serviced_sched.agent.network import daemon
     from serviced_sched.agent.network.protocol import Folder
-    from serviced_sched.cli.launch.config import data_dir_of, logging_of, name_of
+    from serviced_sched.cli.launch.config import read_data_dir, read_logging, read_name
 
-    sources = _sources(name, data_dir, config)
-    folder = Folder.of_agent(data_dir_of(sources), name_of(sources))
-    _require_ability()
-    start_logging(*logging_of(sources))
-    stopping = stop_signal()
+    sources = _read_sources(name, data_dir, config)
+    folder = Folder.of_agent(read_data_dir(sources), read_name(sources))
+    _check_root_and_tools()
+    start_logging(*read_logging(sources))
+    stopping = watch_stop_signals()
     threading.Thread(target=lambda: stopping.wait() and exit_now(0), daemon=True).start()
     if not folder.settings.exists():
         log.info("waiting for the agent to write %s", folder.settings)
@@ -63,8 +63,8 @@ def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None)
     log.info("running the network daemon in %s", folder.path)
     daemon.serve(folder)
     if folder.settings.exists() and folder.settings.read_bytes() != started_with:
-        # Only a new process frees the DNS port. To exit instead would end a sidecar's container,
-        # and `wireguard-go` with it.
+        # Only a new process image frees the DNS port. Exiting instead would end the sidecar's
+        # container, and `wireguard-go` with it.
         log.info("starting again with the agent's new settings")
         os.execv(sys.executable, sys.orig_argv)
     log.info("stopped")
@@ -82,38 +82,38 @@ def remove(
     """End the network daemon, and remove its tunnel and rules. Stop the agent first."""
     from serviced_sched.agent.network.protocol import Folder
     from serviced_sched.agent.system import AgentRuns, DataDir
-    from serviced_sched.cli.launch.config import data_dir_of, leave_network, name_of, users_of
+    from serviced_sched.cli.launch.config import read_data_dir, read_name
+    from serviced_sched.cli.launch.startup import describe_network_users, leave_network
 
-    sources = _sources(name, data_dir, config)
-    name, state = name_of(sources), data_dir_of(sources)
-    folder = Folder.of_agent(state, name)
-    _require_ability()
+    sources = _read_sources(name, data_dir, config)
+    name, state_dir = read_name(sources), read_data_dir(sources)
+    folder = Folder.of_agent(state_dir, name)
+    _check_root_and_tools()
     if not folder.path.is_dir():
         raise BadInput(
-            f"no agent named {name} has had the cluster network in {state}; "
+            f"no agent named {name} has had the cluster network in {state_dir}; "
             "give the agent's --config, or its --name and --data-dir"
         )
     try:
-        held = DataDir(state, name)  # which also keeps an agent from starting meanwhile
+        lock = DataDir(state_dir, name)  # The lock also keeps an agent from starting meanwhile.
     except AgentRuns:
         raise BadInput(f"agent {name} runs, and would set the network up again; stop it") from None
-    with closing(held):
-        if not force and (users := users_of(folder)):
+    with closing(lock):
+        if not force and (users := describe_network_users(folder)):
             raise BadInput(
                 f"{users}; start the agent and run `drain {name}` first, or pass --force"
             )
         leave_network(folder)
-    say(f"removed the cluster network from {name}")
+    print_line(f"removed the cluster network from {name}")
 
 
-def _sources(name: str | None, data_dir: str | None, config: Path | None) -> "Sources":
-    from serviced_sched.cli.doctor.probes import AGENT_SETTINGS
-    from serviced_sched.cli.launch.config import Sources
+def _read_sources(name: str | None, data_dir: str | None, config: Path | None) -> "SettingSources":
+    from serviced_sched.cli.launch.config import SettingSources
 
-    return Sources(dict.fromkeys(AGENT_SETTINGS) | {"name": name, "data_dir": data_dir}, config)
+    return SettingSources({"name": name, "data_dir": data_dir}, config)
 
 
-def _require_ability() -> None:
+def _check_root_and_tools() -> None:
     from serviced_sched.runtime.network.programs import missing_tools
 
     if reason := "this command needs root" if os.geteuid() else missing_tools():

@@ -20,9 +20,9 @@ from serviced_sched.cli.options import (
     TokenFile,
     Wait,
     job_options,
-    parsed,
+    parse_option,
 )
-from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.tables import Row, instance_name
 from serviced_sched.cli.target import look_at
 from serviced_sched.cli.wait import wait_for_job
@@ -69,7 +69,7 @@ def rebalance(
     ca_file: CaFile = None,
 ) -> None:
     """Move instances so as to mend broken rules and even out the load."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     if max_moves is not None and max_moves < 0:
         raise BadInput(f"--max-moves: {max_moves} is negative; leave it out for no limit")
@@ -77,7 +77,7 @@ def rebalance(
     report = source.rebalance(
         max_moves=max_moves, consolidate=consolidate, pool=pool, dry_run=dry_run, job=job
     )
-    warn_of(report["warnings"])
+    print_warnings(report["warnings"])
     show(report, output, _print_plan)
     if wait and report["job"] and isinstance(source, Client):
         raise typer.Exit(0 if wait_for_job(source, report["job"], patience) else 1)
@@ -98,7 +98,7 @@ def _print_score(report: Row) -> None:
     )
     print_table(("POOL", "TERM", "COUNT", "SCORE"), rows)
     pools = ", ".join(f"{pool['name']} {pool['score']:.4f}" for pool in report["pools"])
-    say(f"Score: {report['score']:.4f}" + f" ({pools})" * (len(report["pools"]) > 1))
+    print_line(f"Score: {report['score']:.4f}" + f" ({pools})" * (len(report["pools"]) > 1))
 
 
 def _print_plan(report: Row) -> None:
@@ -106,18 +106,18 @@ def _print_plan(report: Row) -> None:
         print_table(
             ("INSTANCE", "FROM", "TO"), ((instance_name(m), m["from"], m["to"]) for m in moves)
         )
-        say()
+        print_line()
     sides = [{_name(t): t["score"] for t in report[key]} for key in ("terms_before", "terms_after")]
     names = sorted(sides[0].keys() | sides[1].keys())
     rows = ((*name, *(f"{side.get(name, 0):.4f}" for side in sides)) for name in names)
     print_table(("POOL", "TERM", "BEFORE", "AFTER"), rows)
     if not moves:
-        say(f"Nothing to move; the score is {report['score_before']:.4f}.")
+        print_line(f"Nothing to move; the score is {report['score_before']:.4f}.")
         if report["job"]:
-            say(f"Job {report['job']} will look again in its turn.")
+            print_line(f"Job {report['job']} will look again in its turn.")
         return
     job = f"job {report['job']}" if report["job"] else "a dry run"
     scores = f"{report['score_before']:.4f} to {report['score_after']:.4f}"
-    say(f"{counted(len(moves), 'move')} ({job}); the score goes from {scores}.")
+    print_line(f"{counted(len(moves), 'move')} ({job}); the score goes from {scores}.")
     if report["emptied"]:
-        say(f"Emptied: {', '.join(report['emptied'])}")
+        print_line(f"Emptied: {', '.join(report['emptied'])}")

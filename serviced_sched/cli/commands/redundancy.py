@@ -16,9 +16,9 @@ from serviced_sched.cli.options import (
     Output,
     Server,
     TokenFile,
-    parsed,
+    parse_option,
 )
-from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.tables import instance_name
 from serviced_sched.cli.target import look_at
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, parse_time_limit
@@ -42,10 +42,10 @@ def check(
     ca_file: CaFile = None,
 ) -> None:
     """Check that any one loss would be repaired. Exits with 1 if it would not."""
-    seconds = parsed("time-limit", parse_time_limit, time_limit)
+    seconds = parse_option("time-limit", parse_time_limit, time_limit)
     source = look_at(server, token_file, ca_file, cluster)
     report = source.check(lose=lose, time_limit=seconds)
-    warn_of(report["warnings"])
+    print_warnings(report["warnings"])
     show(report, output, _print_check)
     raise typer.Exit(int(not report["redundant"]))
 
@@ -78,7 +78,7 @@ def capacity(
     source = look_at(server, token_file, ca_file, cluster)
     options = {"cpu": cpu, "memory": memory, "pool": pool, "lose": lose}
     report = source.capacity(service, **options)
-    warn_of(report["warnings"])
+    print_warnings(report["warnings"])
     show(report, output, _print_capacity)
 
 
@@ -86,13 +86,15 @@ def _print_check(report: Mapping[str, Any]) -> None:
     failures, by = report["failures"], report["by"]
     if not failures and (unreserved := report.get("unreserved")):
         instances = counted(unreserved, "instance")
-        say(
+        print_line(
             f"Fits by reservations only: no memory is reserved for {instances}, "
             f"so losing one {by} may overload the rest ({report['losses']} checked)."
         )
         return
     if not failures:
-        say(f"Redundant: everything fits after losing any one {by} ({report['losses']} checked).")
+        print_line(
+            f"Redundant: everything fits after losing any one {by} ({report['losses']} checked)."
+        )
         return
     rows: list[tuple[str, ...]] = []
     for number, failure in enumerate(failures):
@@ -112,8 +114,8 @@ def _print_check(report: Mapping[str, Any]) -> None:
     headline = "Not redundant" if counts["unknown"] < len(failures) else "Not shown to be redundant"
     summary = ", ".join(f"{number} {verdict}" for verdict, number in counts.items())
     first = f"{by}=" * (by != BY_HOST) + failures[0]["lose"]
-    say()
-    say(
+    print_line()
+    print_line(
         f"{headline}: {summary} of {report['losses']} checked. "
         f"`plan --without {shlex.quote(first)}` shows one loss in full."
     )
@@ -123,7 +125,9 @@ def _print_capacity(report: Mapping[str, Any]) -> None:
     size = [f"{report['cpu']} cpu"] * bool(report["cpu"])
     size += [f"{format_size(report['memory'])} of memory"] * bool(report["memory"])
     what = f"{report['service']}, with " * bool(report["service"])
-    say(f"More instances of {what}{' and '.join(size) or 'no size'}, in pool {report['pool']}:")
+    print_line(
+        f"More instances of {what}{' and '.join(size) or 'no size'}, in pool {report['pool']}:"
+    )
     limits = ", ".join(f"{e['rule']} on {counted(e['hosts'], 'host')}" for e in report["limits"])
     most = f"no service may have more than {MAX_INSTANCES}"
     limits = limits or most

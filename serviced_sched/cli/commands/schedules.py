@@ -19,7 +19,7 @@ from serviced_sched.cli.options import (
     Services,
     TokenFile,
 )
-from serviced_sched.cli.output import print_table, say
+from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
 from serviced_sched.cli.typer_ext import group
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
@@ -99,15 +99,15 @@ def remove_schedule(
     if not found:
         hint = did_you_mean(name, (row["id" if "." in name else "name"] for row in rows))
         raise NotFound(f"no schedule named {name!r}{hint or '; `schedule list` lists them'}")
-    show(client.remove_schedule(found[0]), output, lambda row: say(f"{row['id']} removed"))
+    show(client.remove_schedule(found[0]), output, lambda row: print_line(f"{row['id']} removed"))
 
 
 def _print_added(row: Row) -> None:
-    say(f"{row['id']} will {_what(row)} at")
+    print_line(f"{row['id']} will {_what(row)} at")
     for time in row["upcoming"]:
-        say(f"  {_local(time, row)}")
+        print_line(f"  {_local(time, row)}")
     if row["cron"]:
-        say("  ...")
+        print_line("  ...")
 
 
 def _print_schedules(rows: Sequence[Row]) -> None:

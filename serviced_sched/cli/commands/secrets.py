@@ -14,7 +14,7 @@ from serviced_sched.cli import tables
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, OfApp, Output, Server, TokenFile
-from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
 from serviced_sched.cli.typer_ext import group
 from serviced_sched.model.errors import BadInput
@@ -90,7 +90,7 @@ def set_secret(
         _check_no_other_app_has(name, client.secrets())
     value = _read_value(file, f"{app}.{name}")
     row = client.set_secret(app, name, value, force=force)
-    warn_of(unmeant(value))
+    print_warnings(find_encoding_warnings(value))
     show(row, output, _print_outcome)
 
 
@@ -111,7 +111,7 @@ def make_key() -> None:
     """Print a new key, for the agents' --secret-key-file."""
     from serviced_sched.security.keyring import new_key
 
-    say(new_key())
+    print_line(new_key())
 
 
 def rekey(
@@ -124,7 +124,7 @@ def rekey(
     show(connect(server, token_file, ca_file).rekey_secrets(), output, _print_rekeyed)
 
 
-def unmeant(value: bytes) -> Iterator[str]:
+def find_encoding_warnings(value: bytes) -> Iterator[str]:
     """What editors and shells add to a value unseen."""
     if value.startswith(BOM_UTF8):
         yield "the value starts with a byte order mark, which is kept; save it as plain UTF-8"
@@ -180,14 +180,14 @@ def _read_value(file: Path | None, secret: str) -> bytes:
 
 
 def _print_outcome(row: Any) -> None:
-    say(f"Secret {row['app']}.{row['name']} {row['outcome']}.")
+    print_line(f"Secret {row['app']}.{row['name']} {row['outcome']}.")
     if row["outcome"] == "changed" and row["services"]:
-        say(f"Instances keep the old value until `restart {' '.join(row['services'])}`.")
+        print_line(f"Instances keep the old value until `restart {' '.join(row['services'])}`.")
 
 
 def _print_rekeyed(report: Any) -> None:
     count = counted(report["encrypted"], "secret")
-    say(f"Encrypted {count} anew. Every secret now has key {report['key_id']}.")
+    print_line(f"Encrypted {count} anew. Every secret now has key {report['key_id']}.")
 
 
 def _print_secrets(rows: Any) -> None:

@@ -28,10 +28,10 @@ from serviced_sched.cli.options import (
     TokenFile,
     Wait,
     job_options,
-    parsed,
+    parse_option,
     tell_of_jobs,
 )
-from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.tables import Row, local_time, service_name
 from serviced_sched.cli.target import connect, look_at
 from serviced_sched.cli.wait import wait_for
@@ -50,7 +50,7 @@ def scale(
     ca_file: CaFile = None,
 ) -> None:
     """Set a service's count. New instances take the lowest free indexes; the highest go first."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     client = connect(server, token_file, ca_file)
     result = client.scale(service, instances)
     _conclude(client, result, f"scaling to {instances}", output, patience if wait else None)
@@ -67,7 +67,7 @@ def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
         token_file: TokenFile = None,
         ca_file: CaFile = None,
     ) -> None:
-        patience = parsed("timeout", parse_duration, timeout)
+        patience = parse_option("timeout", parse_duration, timeout)
         client = connect(server, token_file, ca_file)
         result = client.command(verb, *names or (), app=app)
         _conclude(client, result, doing, output, patience if wait else None)
@@ -98,7 +98,7 @@ def restart(
     ca_file: CaFile = None,
 ) -> None:
     """Replace services' instances, as an update would."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     client = connect(server, token_file, ca_file)
     result = client.command("restart", *names or (), app=app, job=job)
@@ -117,11 +117,11 @@ def _conclude(
     def describe(result: Row) -> None:
         for change in result["changes"]:
             news = f"unchanged ({change['state']})" if change["change"] == "unchanged" else doing
-            say(f"{service_name(change)}: {news}")
+            print_line(f"{service_name(change)}: {news}")
 
     show(result, output, describe)
-    warn_of(result.get("warnings", ()))
-    tell_of_jobs(result, job, listed=output is Format.table)
+    print_warnings(result.get("warnings", ()))
+    tell_of_jobs(result, job, format_names=output is Format.table)
     changes, jobs = result["changes"], result.get("jobs", ())
     if wait is not None and not wait_for(client, changes, wait, updating=updating, jobs=jobs):
         raise typer.Exit(1)
@@ -160,16 +160,16 @@ def rollback(
     ca_file: CaFile = None,
 ) -> None:
     """Return a service to an earlier version, at its present count."""
-    patience = parsed("timeout", parse_duration, timeout)
+    patience = parse_option("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     source = look_at(server, token_file, ca_file, cluster)
     report = source.rollback(service, to=to, dry_run=dry_run, job=job)
-    warn_of(report["warnings"])
+    print_warnings(report["warnings"])
     if dry_run or not isinstance(source, Client):
         show(report, output, tables.print_plan)
         raise typer.Exit(int(bool(report["pending"] or report["blocked"])))
     show(report, output, lambda report: tables.print_changes(report["changes"]))
-    tell_of_jobs(report, job, listed=output is Format.table)
+    tell_of_jobs(report, job, format_names=output is Format.table)
     if wait and not wait_for(source, report["changes"], patience, jobs=report.get("jobs", ())):
         raise typer.Exit(1)
 

@@ -12,11 +12,11 @@ import typer
 
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_table, say, warn_of
-from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, way_named
+from serviced_sched.cli.output import print_line, print_table, print_warnings
+from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, choose_store_access
 from serviced_sched.cli.target import connect, look_at
 from serviced_sched.cli.typer_ext import group
-from serviced_sched.client.config import named_server, running_up, xdg_folder
+from serviced_sched.client.config import find_named_server, find_running_up, xdg_folder
 from serviced_sched.model.cluster import DEFAULT_SETTINGS
 from serviced_sched.operations.settings import SETTINGS, configured, known, values, written
 
@@ -50,7 +50,7 @@ def get_setting(
     show(
         _settings(server, token_file, ca_file, cluster)[name],
         output,
-        lambda value: say(written(value)),
+        lambda value: print_line(written(value)),
     )
 
 
@@ -65,8 +65,8 @@ def set_setting(
     """Change a setting."""
     name = known(name)
     settings = connect(server, token_file, ca_file).configure({name: value})
-    show(settings, output, lambda settings: say(f"{name} is {written(settings[name])}"))
-    warn_of(settings.get("warnings", ()))
+    show(settings, output, lambda settings: print_line(f"{name} is {written(settings[name])}"))
+    print_warnings(settings.get("warnings", ()))
 
 
 def _settings(
@@ -107,16 +107,18 @@ def init(
 
     texts = {known(name): text for name, text in flags.items() if text is not None}
     configured(DEFAULT_SETTINGS, texts)  # so that a bad value creates nothing
-    if (way := way_named(zookeeper, root, config, data_dir, server, ca_file)) == "zookeeper":
+    if (
+        way := choose_store_access(zookeeper, root, config, data_dir, server, ca_file)
+    ) == "zookeeper":
         where, settings = direct_store.initialise_zookeeper(zookeeper, root, config, texts)
-    elif not data_dir and (way or token_file or named_server(server) or running_up()):
+    elif not data_dir and (way or token_file or find_named_server(server) or find_running_up()):
         client = connect(server, token_file, ca_file)
         where, settings = f"at {client.server}", client.init(texts)
     else:
         folder = Path(data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute()
         where, settings = f"of `up` in {folder}", direct_store.initialise_folder(folder, texts)
     if output is Format.table:
-        say(f"The cluster {where} has these settings:")
+        print_line(f"The cluster {where} has these settings:")
     show(settings, output, print_settings)
 
 

@@ -20,7 +20,7 @@ from serviced_sched.cli.options import (
     TokenFile,
     split_instance,
 )
-from serviced_sched.cli.output import print_json, say, tell
+from serviced_sched.cli.output import print_json, print_line, print_message
 from serviced_sched.cli.tables import Row, instance_name, service_name
 from serviced_sched.cli.target import connect
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unreachable
@@ -84,7 +84,7 @@ def _gather(
             continue
         unfinished -= 1
         if item:
-            tell("error", f"{instance_name(row)}: {item}")
+            print_message("error", f"{instance_name(row)}: {item}")
             failures.append(item)
 
 
@@ -103,12 +103,12 @@ def _instances_with_logs(client: Client, target: str) -> list[Row]:
     if not rows and index is not None:
         raise NotFound(f"there is no instance {target}; `ps {name}` lists them")
     if not rows:
-        tell("error", f"{target} has no instances, so it has no logs")
+        print_message("error", f"{target} has no instances, so it has no logs")
         raise typer.Exit(1)
     started = [row for row in rows if row["container"]]
     if not started:
         why = rows[0]["reason"] or rows[0]["state"]
-        tell("error", f"{target} has not started, so it has no logs: {why}")
+        print_message("error", f"{target} has not started, so it has no logs: {why}")
         raise typer.Exit(1)
     return started
 
@@ -134,9 +134,9 @@ def _print_line(row: Row, line: bytes, output: Format, labelled: bool) -> None:
     """A file or a pipe gets the very bytes. A terminal gets none that it would obey."""
     label = f"{instance_name(row)} | " * labelled
     if output is Format.json:
-        say(json.dumps(_as_json(row, line)))
+        print_line(json.dumps(_as_json(row, line)))
     elif sys.stdout.isatty():
-        say(label + line.removesuffix(b"\r").decode(errors="backslashreplace").expandtabs())
+        print_line(label + line.removesuffix(b"\r").decode(errors="backslashreplace").expandtabs())
     else:
         sys.stdout.buffer.write(label.encode() + line + b"\n")
         sys.stdout.buffer.flush()
@@ -160,7 +160,7 @@ def events(
         return
     while True:
         for event in page["events"]:
-            say(json.dumps(event) if output is Format.json else _event_line(event))
+            print_line(json.dumps(event) if output is Format.json else _event_line(event))
         if not follow:
             return
         page = _next_page(client, page["cursor"])
@@ -174,7 +174,7 @@ def _next_page(client: Client, cursor: str) -> Row:
             page: Row = client.events(cursor)
         except Unreachable as error:
             if not warned:
-                tell("warning", f"{error}; still trying")
+                print_message("warning", f"{error}; still trying")
             warned = True
         else:
             return page

@@ -9,7 +9,7 @@ import typer
 from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
-from serviced_sched.cli.output import print_table, say, warn_of
+from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.tables import Row
 from serviced_sched.cli.target import connect
 from serviced_sched.cli.typer_ext import group
@@ -47,7 +47,7 @@ def create(
     made = client.create_token(
         name, role.value, apps=app or [], expires=expires and _zoned(expires)
     )
-    show(made, output, lambda made: say(made["token"]))
+    show(made, output, lambda made: print_line(made["token"]))
     if made["expires"] and output is Format.table:  # 6m is minutes, and a bare 30 is seconds
         typer.echo(f"Token {name} expires at {_time(made['expires'])}.", err=True)
 
@@ -74,8 +74,8 @@ def revoke(
 ) -> None:
     """End a token, on every agent at once."""
     revoked = connect(server, token_file, ca_file).revoke_token(name)
-    warn_of(revoked["warnings"])
-    show(revoked, output, lambda _: say(f"token {name} is revoked"))
+    print_warnings(revoked["warnings"])
+    show(revoked, output, lambda _: print_line(f"token {name} is revoked"))
 
 
 def whoami(

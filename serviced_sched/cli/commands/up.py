@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli import tables
-from serviced_sched.cli.commands.dashboard import link_to
+from serviced_sched.cli.commands.dashboard import format_link
 from serviced_sched.cli.commands.definitions import DefinitionFiles, compose_options
-from serviced_sched.cli.launch.process import exit_now, start_logging, stop_signal
-from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parsed
-from serviced_sched.cli.output import say
+from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
+from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parse_option
+from serviced_sched.cli.output import print_line
 from serviced_sched.cli.target import warn_of_unread_compose_file
 from serviced_sched.cli.wait import wait_for
 from serviced_sched.client import Client
@@ -47,33 +47,33 @@ def up(
     ] = None,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
-    from serviced_sched.cli.launch.local_cluster import local_cluster
+    from serviced_sched.cli.launch.local_cluster import run_local_cluster
 
     options = replace(compose_options(app, profile, env_file), makes_folders=True)
     wanted = DefinitionFiles(files or [], options)
     if not files:
         warn_of_unread_compose_file("up")
-    stopping = stop_signal()
+    stopping = watch_stop_signals()
     start_logging("warning")
-    with local_cluster(
+    with run_local_cluster(
         (data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute(),
         wanted,
         hosts,
         listen,
-        cpu=parsed("cores", parse_cpu, cores) if cores is not None else None,
-        memory=parsed("memory", parse_size, memory) if memory is not None else None,
+        cpu=parse_option("cores", parse_cpu, cores) if cores is not None else None,
+        memory=parse_option("memory", parse_size, memory) if memory is not None else None,
     ) as (target, count):
         client = Client(*target)
-        say(f"A cluster of {counted(count, 'host')} is up at {target.server}.")
+        print_line(f"A cluster of {counted(count, 'host')} is up at {target.server}.")
         wait_for(client, client.services(), _SHOW_TABLE_AFTER, stopping.is_set, level="warning")
         if not stopping.is_set():
             if rows := client.instances():
-                say()
+                print_line()
                 tables.print_instances(rows, time.time())
-            say()
+            print_line()
             hint = "" if sys.stdout.isatty() else " (`serviced-sched dashboard` signs you in)"
-            say(f"Dashboard: {link_to(target)}{hint}")
-            say("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
+            print_line(f"Dashboard: {format_link(target)}{hint}")
+            print_line("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
         # A signal that another thread takes, as after Ctrl-Z, would not end an endless wait.
         while not stopping.wait(_SIGNAL_CHECK_INTERVAL):
             pass

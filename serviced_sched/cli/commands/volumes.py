@@ -17,7 +17,7 @@ from serviced_sched.cli.options import (
     Server,
     TokenFile,
 )
-from serviced_sched.cli.output import print_json, print_table, printable, tell
+from serviced_sched.cli.output import escape_controls, print_json, print_message, print_table
 from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
 from serviced_sched.cli.typer_ext import group
 from serviced_sched.cli.wait import Line, follow, too_late
@@ -111,7 +111,7 @@ def remove_volume(
 def _confirm(rows: Sequence[Row]) -> None:
     for row in rows:
         fate = "delete the data of" if row["deleted_by_remove"] else "forget, but not delete,"
-        typer.echo(printable(f"This will {fate} {_label(row)}."), err=True)
+        typer.echo(escape_controls(f"This will {fate} {_label(row)}."), err=True)
     typer.echo("Go on? [y/N] ", err=True, nl=False)
     answer = sys.stdin.readline()
     if not answer:
@@ -132,7 +132,7 @@ def _finish(
     if output == Format.json:
         print_json(answer)
     if any(line.state == "waiting" for line in lines):
-        tell("error", too_late(_TIMEOUT, lines))
+        print_message("error", too_late(_TIMEOUT, lines))
     if any(line.state != "done" for line in lines):
         raise typer.Exit(1)
 

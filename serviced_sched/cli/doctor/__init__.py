@@ -1,1 +1,4 @@
-"""`doctor`: checks of a host and its cluster."""
+"""`doctor`, which checks a host and its cluster.
+
+`probes` gathers facts, the `*_checks` modules turn them into findings, and `runner` calls both.
+"""

@@ -1,7 +1,4 @@
-"""Is the ensemble fit to hold a cluster?
-
-Can the cluster schedule and run anything?
-"""
+"""Checks that ZooKeeper can hold a cluster, and that the cluster can schedule and run services."""
 
 import ipaddress
 from collections import defaultdict
@@ -14,7 +11,7 @@ from serviced_sched.cli.doctor.findings import (
     SEE_LOG,
     Finding,
     failed,
-    listed,
+    format_names,
     ok,
     skipped,
     warning,
@@ -24,9 +21,9 @@ from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.upgrade import next_step
 from serviced_sched.store.zookeeper.diagnostics import EnsembleMember
 
-_LONGEST_GOOD_TICK = 1.0
+_MAX_GOOD_TICK = 1.0
 _SEE_ITS_LOG = "see ZooKeeper's log; for a large cluster, raise --timeout"
-_TROUBLES = {
+_MEMBER_PROBLEMS = {
     "silent": (
         "does not answer ({})",
         "start ZooKeeper there, and check the name, the client port and any firewall",
@@ -47,32 +44,67 @@ _TROUBLES = {
 }
 
 
+CLUSTER_CHECKS = ("leader", "versions", "hosts", "addresses", "records")
+ADVERTISE = "set `listen` to an address that other hosts reach, and `advertise` if they use another"
+
+
 def check_ensemble(members: Sequence[EnsembleMember], session_timeout: float) -> Iterator[Finding]:
     serving = [member for member in members if member.state == "serving"]
-    verdict = warning if serving else failed  # agents need only one
+    severity = warning if serving else failed  # Agents need only one member.
     for member in members:
         if member.state == "serving":
             yield ok("zookeeper", f"{member.server} serves ({member.detail}, {member.version})")
         elif member.denial:
-            yield verdict("zookeeper", member.denial.problem, member.denial.fix)
+            yield severity("zookeeper", member.denial.problem, member.denial.fix)
         else:
-            trouble, fix = _TROUBLES[member.state]
-            yield verdict("zookeeper", f"{member.server} {trouble.format(member.detail)}", fix)
+            problem, fix = _MEMBER_PROBLEMS[member.state]
+            yield severity("zookeeper", f"{member.server} {problem.format(member.detail)}", fix)
     if serving:
-        yield _quorum(members, serving)
-        yield _session(serving, session_timeout)
-        yield _tick(serving)
+        yield _check_quorum(members, serving)
+        yield _check_session_timeout(serving, session_timeout)
+        yield _check_tick(serving)
     else:
         for check in ("quorum", "session", "tick"):
             yield skipped(check, "no ZooKeeper member serves")
 
 
-def _quorum(members: Sequence[EnsembleMember], serving: Sequence[EnsembleMember]) -> Finding:
+def check_store(store: StoreAnswer | None, root: str) -> Iterator[Finding]:
+    if store is None:
+        yield from (skipped(check, "no ZooKeeper member serves") for check in ("root", "format"))
+    elif store.problem:
+        yield failed("root", store.problem, store.fix or _SEE_ITS_LOG)
+        yield skipped("format", "the store could not be read")
+    else:
+        yield _check_writable(store.unwritable, root)
+        yield _check_format(store, root)
+
+
+def check_cluster(facts: ClusterFacts, own_version: str) -> Iterator[Finding]:
+    yield _check_leader(facts)
+    yield _check_versions(facts, own_version)
+    if facts.format is not None and facts.format < FORMAT_VERSION:
+        found = f"the store is still in format {facts.format}, so new settings are refused"
+        yield warning("versions", found, next_step(facts.to_upgrade))
+    yield from _check_hosts(facts)
+    yield _check_addresses(facts)
+    yield _check_records(facts)
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _check_quorum(members: Sequence[EnsembleMember], serving: Sequence[EnsembleMember]) -> Finding:
     modes = [member.detail for member in serving]
     if modes.count("leader") > 1 or ("standalone" in modes and len(modes) > 1):
         return failed(
             "quorum",
-            f"{listed(m.server for m in serving)} are not one ensemble, so agents would split up",
+            f"{format_names(member.server for member in serving)} are not one ensemble, "
+            "so agents would split up",
             "give every member the same server.N lines in zoo.cfg, or list only one ensemble",
         )
     if modes == ["standalone"]:
@@ -91,7 +123,7 @@ def _quorum(members: Sequence[EnsembleMember], serving: Sequence[EnsembleMember]
     return ok("quorum", f"{len(serving)} of {len(members)} members serve")
 
 
-def _session(serving: Sequence[EnsembleMember], wanted: float) -> Finding:
+def _check_session_timeout(serving: Sequence[EnsembleMember], wanted: float) -> Finding:
     furthest = max(serving, key=lambda member: abs(member.granted_session - wanted))
     granted = furthest.granted_session
     if round(granted * 1000) == round(wanted * 1000):
@@ -104,11 +136,11 @@ def _session(serving: Sequence[EnsembleMember], wanted: float) -> Finding:
     )
 
 
-def _tick(serving: Sequence[EnsembleMember]) -> Finding:
-    # Only `conf` tells the tick itself, and servers do not allow that command by default.
+def _check_tick(serving: Sequence[EnsembleMember]) -> Finding:
+    # Only the `conf` command reports the tick, and servers do not allow it by default.
     tick = max(member.shortest_session for member in serving) / 2
-    found = f"{tick:g} s, going by the shortest session that is granted"
-    if tick <= _LONGEST_GOOD_TICK:
+    found = f"{tick:g} s, estimated from the shortest session that is granted"
+    if tick <= _MAX_GOOD_TICK:
         return ok("tick", found)
     return warning(
         "tick",
@@ -118,18 +150,7 @@ def _tick(serving: Sequence[EnsembleMember]) -> Finding:
     )
 
 
-def check_store(store: StoreAnswer | None, root: str) -> Iterator[Finding]:
-    if store is None:
-        yield from (skipped(check, "no ZooKeeper member serves") for check in ("root", "format"))
-    elif store.problem:
-        yield failed("root", store.problem, store.fix or _SEE_ITS_LOG)
-        yield skipped("format", "the store could not be read")
-    else:
-        yield _writable(store.unwritable, root)
-        yield _format(store, root)
-
-
-def _writable(unwritable: str | None, root: str) -> Finding:
+def _check_writable(unwritable: str | None, root: str) -> Finding:
     if unwritable:
         message = f"ZooKeeper does not let agents create znodes under {unwritable}"
         fix = (
@@ -140,7 +161,7 @@ def _writable(unwritable: str | None, root: str) -> Finding:
     return ok("root", f"agents may write under {root}")
 
 
-def _format(store: StoreAnswer, root: str) -> Finding:
+def _check_format(store: StoreAnswer, root: str) -> Finding:
     if not store.facts:
         return warning(
             "format",
@@ -156,90 +177,71 @@ def _format(store: StoreAnswer, root: str) -> Finding:
     return ok("format", found)
 
 
-CLUSTER_CHECKS = ("leader", "versions", "hosts", "addresses", "records")
-ADVERTISE = "set `listen` to an address that other hosts reach, and `advertise` if they use another"
-
-
-def check_cluster(facts: ClusterFacts, own_version: str) -> Iterator[Finding]:
-    yield _leader(facts)
-    yield _versions(facts, own_version)
-    if facts.format is not None and facts.format < FORMAT_VERSION:
-        found = f"the store is still in format {facts.format}, so new settings are refused"
-        yield warning("versions", found, next_step(facts.to_upgrade))
-    yield from _hosts(facts)
-    yield _addresses(facts)
-    yield _records(facts)
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _leader(facts: ClusterFacts) -> Finding:
+def _check_leader(facts: ClusterFacts) -> Finding:
     schedulers = {agent.name for agent in facts.agents if "scheduler" in agent.roles}
     if not facts.leader and not schedulers:
         fix = "start an agent whose `role` includes scheduler"
         return failed("leader", "no scheduler runs, so nothing is placed", fix)
     if not facts.leader:
-        fix = f"an election takes moments; if it lasts, see {SEE_LOG} on {listed(schedulers)}"
+        fix = f"an election takes moments; if it lasts, see {SEE_LOG} on {format_names(schedulers)}"
         return failed("leader", "no scheduler leads, so nothing is placed", fix)
     if standbys := schedulers - {facts.leader}:
-        return ok("leader", f"{facts.leader} leads; standing by: {listed(standbys)}")
-    if not facts.store.startswith("ZooKeeper"):  # `up` has one by design
+        return ok("leader", f"{facts.leader} leads; standing by: {format_names(standbys)}")
+    if not facts.store.startswith("ZooKeeper"):  # `up` always has a single scheduler.
         return ok("leader", f"{facts.leader} leads")
     fix = "give one or two more agents the scheduler role"
     return warning("leader", f"{facts.leader} leads, and no scheduler stands by", fix)
 
 
-def _versions(facts: ClusterFacts, own: str) -> Finding:
+def _check_versions(facts: ClusterFacts, own_version: str) -> Finding:
     names: dict[str, list[str]] = defaultdict(list)
     for agent in facts.agents:
         names[agent.version].append(agent.name)
-    if names.keys() <= {own}:
+    if names.keys() <= {own_version}:
         agents = "as is every agent" if names else "and no agent runs"
-        return ok("versions", f"this command is {own}, {agents}")
-    running = "; ".join(f"{version} on {listed(names[version])}" for version in sorted(names))
+        return ok("versions", f"this command is {own_version}, {agents}")
+    running = "; ".join(f"{version} on {format_names(names[version])}" for version in sorted(names))
     if len(names) > 1:
         fix = f"finish the upgrade: install one version on every host, and run {RESTART} there"
-        return warning("versions", f"the agents differ: {running}; this command is {own}", fix)
+        return warning(
+            "versions", f"the agents differ: {running}; this command is {own_version}", fix
+        )
     fix = f"install the agents' version here or, if this is an upgrade, run {RESTART}"
-    return warning("versions", f"this command is {own}, but the agents run {running}", fix)
+    return warning("versions", f"this command is {own_version}, but the agents run {running}", fix)
 
 
-def _hosts(facts: ClusterFacts) -> Iterator[Finding]:
+def _check_hosts(facts: ClusterFacts) -> Iterator[Finding]:
     if not facts.hosts:
         fix = "start an agent whose `role` includes worker on each host"
         yield warning("hosts", "the cluster has no hosts, so instances would wait", fix)
         return
     ready = sum(host.state == "ready" for host in facts.hosts)
-    closed = [host.name for host in facts.hosts if host.cordoned]
+    cordoned_names = [host.name for host in facts.hosts if host.cordoned]
     if ready:
-        cordons = f"; cordoned: {listed(closed)}" if closed else ""
+        cordons = f"; cordoned: {format_names(cordoned_names)}" if cordoned_names else ""
         yield ok("hosts", f"{ready} of {len(facts.hosts)} ready{cordons}")
-    elif closed:
+    elif cordoned_names:
         fix = "when its maintenance is over, run `serviced-sched uncordon HOST`"
-        yield warning("hosts", f"no host takes new work; cordoned: {listed(closed)}", fix)
+        yield warning(
+            "hosts", f"no host takes new work; cordoned: {format_names(cordoned_names)}", fix
+        )
     working = any(host.state not in ("unreachable", "degraded") for host in facts.hosts)
-    verdict = warning if working else failed  # a large cluster always has a host down
+    severity = warning if working else failed  # A large cluster always has some host down.
     in_service = [host for host in facts.hosts if not host.cordoned]
-    if gone := [host.name for host in in_service if host.state == "unreachable"]:
+    if unreachable := [host.name for host in in_service if host.state == "unreachable"]:
         fix = "start the agent there, and run `serviced-sched doctor` there if it does not join"
-        yield verdict("hosts", f"unreachable: {listed(gone)}", fix)
+        yield severity("hosts", f"unreachable: {format_names(unreachable)}", fix)
     if degraded := [host for host in in_service if host.state == "degraded"]:
         first = min(degraded, key=lambda host: host.name)
-        yield verdict(
+        yield severity(
             "hosts",
-            f"degraded: {listed(host.name for host in degraded)}",
+            f"degraded: {format_names(host.name for host in degraded)}",
             f"run `serviced-sched doctor` there; {first.name} says: "
             + "; ".join(first.faults.values()),
         )
 
 
-def _addresses(facts: ClusterFacts) -> Finding:
+def _check_addresses(facts: ClusterFacts) -> Finding:
     local = [agent for agent in facts.agents if is_loopback(agent.url)]
     # On one machine, no two agents can have the same port.
     one_machine = len({agent.url for agent in local}) == len(facts.agents)
@@ -247,20 +249,20 @@ def _addresses(facts: ClusterFacts) -> Finding:
         return warning(
             "addresses",
             "agents on several machines advertise loopback, where no other can fetch their logs: "
-            + listed(agent.name for agent in local),
+            + format_names(agent.name for agent in local),
             ADVERTISE,
         )
     if local:
-        return ok("addresses", "all agents are on loopback, which will do for one machine")
+        return ok("addresses", "all agents are on loopback, which is enough for one machine")
     return ok("addresses", "no agent advertises loopback")
 
 
-def _records(facts: ClusterFacts) -> Finding:
+def _check_records(facts: ClusterFacts) -> Finding:
     if not facts.corrupt:
         return ok("records", "all are readable")
     first = min(facts.corrupt)
     return failed(
         "records",
-        f"unreadable: {listed(facts.corrupt)} ({first}: {facts.corrupt[first]})",
+        f"unreadable: {format_names(facts.corrupt)} ({first}: {facts.corrupt[first]})",
         "if a newer version wrote them, upgrade; otherwise `status` gives the remedy for each",
     )

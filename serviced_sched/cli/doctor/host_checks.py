@@ -1,4 +1,4 @@
-"""Could an agent start on this host, as this user, and run containers?"""
+"""Checks that an agent could start on this host, as this user, and run containers."""
 
 import os
 import re
@@ -8,17 +8,20 @@ from pathlib import Path
 
 from serviced_sched.cli.doctor.cluster_checks import ADVERTISE, is_loopback
 from serviced_sched.cli.doctor.findings import RESTART, Finding, failed, ok, warning
-from serviced_sched.cli.doctor.probes import ThisHost
+from serviced_sched.cli.doctor.probes import LocalHost
 from serviced_sched.cli.launch.process import url_of
 from serviced_sched.runtime.docker.engine import Daemon
 
 _OLDEST_TESTED_API = [1, 41]  # Docker 20.10
-_AS_AGENT = "run doctor as the agent's user (with sudo)"
+_RUN_AS_AGENT_USER = "run doctor as the agent's user (with sudo)"
 
 
 def check_docker(daemon: Daemon) -> Finding:
     if daemon.denied:
-        fix = f"{_AS_AGENT}; to let another in, `usermod -aG docker USER`, then {RESTART}"
+        fix = (
+            f"{_RUN_AS_AGENT_USER}; to give another user access, "
+            f"run `usermod -aG docker USER`, then {RESTART}"
+        )
         return failed("docker", daemon.problem, fix)
     if daemon.problem:
         fix = (
@@ -34,30 +37,33 @@ def check_docker(daemon: Daemon) -> Finding:
     return ok("docker", found)
 
 
-def data_dir_obstacle(folder: Path, name: str) -> tuple[Path, str] | None:
-    """What would keep an agent from making the folder or its lock file, and how."""
+def find_data_dir_problem(folder: Path, name: str) -> tuple[Path, str] | None:
+    """Returns the path that keeps an agent from creating its folder or lock file, and why."""
     lock = folder / f"{name}.lock"
     nearest = next(path for path in (lock, *lock.parents) if os.path.lexists(path))
     if nearest == lock:
         return None if os.access(lock, os.R_OK | os.W_OK) else (lock, "is not writable")
-    if not os.path.isdir(nearest):  # noqa: PTH112 (Path's raises where a link cannot be followed)
+    if not os.path.isdir(nearest):  # noqa: PTH112 (Path.is_dir raises if a link cannot be followed)
         return nearest, "is not a folder"
     return None if os.access(nearest, os.W_OK | os.X_OK) else (nearest, "is not writable")
 
 
-def check_data_dir(folder: Path, obstacle: tuple[Path, str] | None) -> Finding:
-    if not obstacle:
+def check_data_dir(folder: Path, problem: tuple[Path, str] | None) -> Finding:
+    if not problem:
         return ok("data-dir", f"{folder} is writable")
     quoted = shlex.quote(str(folder))
     fix = (
-        f"{_AS_AGENT}; `mkdir -p {quoted} && chown -R USER {quoted}` for that user, "
+        f"{_RUN_AS_AGENT_USER}; `mkdir -p {quoted} && chown -R USER {quoted}` for that user, "
         "or choose another `data-dir`"
     )
-    return failed("data-dir", f"{obstacle[0]} {obstacle[1]}", fix)
+    return failed("data-dir", f"{problem[0]} {problem[1]}", fix)
 
 
-def listen_obstacle(host: str) -> str:
-    """Why the address cannot be bound. Taking the port itself could keep an agent from starting."""
+def find_listen_problem(host: str) -> str:
+    """Returns why the address cannot be bound, or an empty string if it can.
+
+    It binds a free port, because taking the agent's own port could keep the agent from starting.
+    """
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.bind((host, 0))
@@ -66,10 +72,10 @@ def listen_obstacle(host: str) -> str:
     return ""
 
 
-def check_listen(host: ThisHost, obstacle: str) -> Finding:
-    if obstacle:
+def check_listen(host: LocalHost, problem: str) -> Finding:
+    if problem:
         fix = "set `listen` to one of this host's addresses, which `ip -brief address` lists"
-        return failed("listen", f"cannot listen on {host.listen[0]}: {obstacle}", fix)
+        return failed("listen", f"cannot listen on {host.listen[0]}: {problem}", fix)
     url = host.settings.url
     if is_loopback(url_of(*host.listen)) and not is_loopback(url):
         message = f"this host advertises {url}, but listens only on {host.listen[0]}"

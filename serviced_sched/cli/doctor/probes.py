@@ -1,9 +1,8 @@
-"""What is to be examined: a host by its agent's settings, an agent's API, or both.
+"""Finds what `doctor` can examine, and gathers facts from an agent or from the store.
 
-What an agent, or the store itself, says of the cluster. Either may be all there is to ask.
+Only one of the two may be reachable, so both give the same `ClusterFacts`.
 """
 
-import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,16 +12,21 @@ import httpx
 import msgspec
 
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.cli.commands.agent import agent
-from serviced_sched.cli.launch import config as agent_settings
-from serviced_sched.cli.launch.config import network_of, security_of
-from serviced_sched.cli.launch.flags import DEFAULT_ROOT
+from serviced_sched.cli.launch.config import (
+    SettingSources,
+    read_config_without_tokens,
+    read_ensemble,
+    read_listen_address,
+    read_logging,
+    read_network,
+    read_zookeeper_security,
+)
 from serviced_sched.cli.launch.process import url_of
-from serviced_sched.cli.target import authority_of
-from serviced_sched.client import Client, Denied, NotFound, SchedulerError
+from serviced_sched.cli.target import check_ca_file
+from serviced_sched.client import Client, Denied, SchedulerError
 from serviced_sched.client.config import (
-    locate,
-    named_server,
+    find_agent,
+    find_named_server,
     read_token,
     server_url,
     token_file_in_environment,
@@ -49,20 +53,24 @@ from serviced_sched.store.zookeeper.diagnostics import (
     unwritable_path,
 )
 
-AGENT_SETTINGS = [n for n in inspect.signature(agent).parameters if n not in ("context", "config")]
 _LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+T = TypeVar("T")
 
 
 class TokenFile(NamedTuple):
     path: Path
     mode: int = 0
     token: str = ""
-    problem: str = ""  # why it gave no token
+    problem: str = ""  # Why the file gave no token.
     denied: bool = False
 
 
-class ThisHost(NamedTuple):
-    origin: str  # where its settings came from
+class LocalHost(NamedTuple):
+    """The host on which `doctor` runs, as its agent's settings describe it."""
+
+    origin: str  # Where the settings came from.
     settings: AgentConfig
     ensemble: EnsembleAddress
     listen: tuple[str, int]
@@ -70,87 +78,15 @@ class ThisHost(NamedTuple):
     network: NetworkSettings | None = None
 
 
-class Subject(NamedTuple):
-    host: ThisHost | None
-    server: str | None  # None if it is this host's own, on a port that is picked at each start
-    server_is_own: bool
+class CheckScope(NamedTuple):
+    """What `doctor` examines: this host, an agent's API, or both."""
+
+    host: LocalHost | None
+    server: str | None  # None if the local agent picks a new port at each start.
+    server_is_local: bool
     token_file: TokenFile | None
     token: str
     ca_file: Path | None
-
-
-def subject_of(
-    config: Path | None,
-    installed_config: Path,
-    flags: Mapping[str, str | None],
-    server: str | None,
-    token_path: Path | None,
-) -> Subject:
-    """Raises BadInput for settings that an agent would refuse on any host."""
-    names_server = named_server(server) is not None
-    # A named server may be another cluster's, and must not be sent this host's token unasked.
-    if not config and not names_server and _may_exist(installed_config):
-        config = installed_config
-    if config or flags["zookeeper"] is not None or os.environ.get("SERVICED_SCHED_ZOOKEEPER"):
-        given = {**flags, "token_file": str(token_path) if token_path else None}
-        sources = agent_settings.Sources(dict.fromkeys(AGENT_SETTINGS) | given, config)
-        host = _this_host(sources, str(config or "the flags and the environment"))
-        token_file = sources.path("token_file", _token_file)
-    elif flags["root"] is not None:
-        raise BadInput("--root is a place in ZooKeeper; pass --zookeeper or --config with it")
-    else:
-        token_path = token_path or token_file_in_environment()
-        host, token_file = None, _token_file(token_path) if token_path else None
-    token = token_file.token if token_file else token_in_environment()
-    if ca_file := host.settings.ca_file if host else authority_of(flags["ca_file"]):
-        client_context(ca_file)  # only to refuse a bad one
-    if host and not names_server:
-        return Subject(host, _own_url(host), True, token_file, token, ca_file)
-    # A running `up` may supply the token, but not in place of a file that is unreadable.
-    token = token if token_file else locate(server, token or None, ca_file).token
-    return Subject(host, server_url(server, ca_file), False, token_file, token, ca_file)
-
-
-def _may_exist(path: Path) -> bool:
-    """A file that this user cannot see is to be complained of, not passed over."""
-    try:
-        path.stat()
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True
-
-
-def _this_host(sources: agent_settings.Sources, origin: str) -> ThisHost:
-    ensemble = EnsembleAddress.parse(
-        *agent_settings.ensemble_of(sources, DEFAULT_ROOT), security_of(sources)
-    )
-    listen = agent_settings.listen_address_of(sources)
-    specific = None if listen[0] in _LOOPBACK_OF_WILDCARD else listen[0]
-    settings = agent_settings.tokenless_settings_of(sources, specific, listen[1])
-    agent_settings.logging_of(sources)  # only to refuse what the agent would
-    metrics_token_file = sources.path("metrics_token_file", _token_file)
-    network = network_of(sources, settings)
-    return ThisHost(origin, settings, ensemble, listen, metrics_token_file, network)
-
-
-def _own_url(host: ThisHost) -> str | None:
-    address, port = host.listen
-    if not port:
-        return None
-    if host.settings.key_pair:  # others will hold its certificate against this name
-        return host.settings.url
-    return url_of(_LOOPBACK_OF_WILDCARD.get(address, address), port)
-
-
-def _token_file(path: Path) -> TokenFile:
-    try:
-        return TokenFile(path, token=read_token(path), mode=path.stat().st_mode)
-    except BadInput as error:
-        denied = isinstance(error.__context__, PermissionError)
-        return TokenFile(path, problem=str(error), denied=denied)
-
-
-T = TypeVar("T")
 
 
 class AgentFacts(msgspec.Struct):
@@ -171,7 +107,7 @@ class HostFacts(msgspec.Struct):
 
 
 class ClusterFacts(msgspec.Struct):
-    """Named as in the API's status."""
+    """What the checks need to know about a cluster. The fields are named as in `/v1/status`."""
 
     cluster: str | None
     leader: str | None
@@ -179,12 +115,12 @@ class ClusterFacts(msgspec.Struct):
     agents: list[AgentFacts]
     corrupt: dict[str, str]
     hosts: list[HostFacts]
-    format: int | None = None  # an agent of version 0.1.0 does not say
+    format: int | None = None  # None if the cluster's record is unreadable.
     to_upgrade: tuple[str, ...] = ()
 
 
 class AgentAnswer(NamedTuple):
-    state: Literal["answered", "denied", "storeless", "absent", "silent", "stranger", "tls"]
+    state: Literal["answered", "denied", "no-store", "absent", "silent", "not-an-agent", "tls"]
     detail: str = ""
     facts: ClusterFacts | None = None
     token_name: str = ""
@@ -192,44 +128,69 @@ class AgentAnswer(NamedTuple):
 
 
 class StoreAnswer(NamedTuple):
-    problem: str = ""  # why it could not be read
+    problem: str = ""  # Why the store could not be read.
     unwritable: str | None = None
     cluster: Cluster | None = None
     token: Token | None = None
-    facts: ClusterFacts | None = None  # None before the first agent has made a cluster
+    facts: ClusterFacts | None = None  # None until the first agent has created a cluster.
     audit: Audit | None = None
-    fix: str = ""  # for the problem, where it is known
+    fix: str = ""  # The fix for `problem`, if one is known.
     cache: StoreCache | None = None
+
+
+def find_scope(
+    config: Path | None,
+    installed_config: Path,
+    flags: Mapping[str, str | None],
+    server: str | None,
+    token_path: Path | None,
+) -> CheckScope:
+    """Decides what to examine. Raises BadInput for settings that any agent would refuse."""
+    is_server_named = find_named_server(server) is not None
+    # A named server may belong to another cluster, so it gets this host's token only on request.
+    if not config and not is_server_named and _may_exist(installed_config):
+        config = installed_config
+    if config or flags["zookeeper"] is not None or os.environ.get("SERVICED_SCHED_ZOOKEEPER"):
+        agent_flags = {**flags, "token_file": str(token_path) if token_path else None}
+        sources = SettingSources(agent_flags, config)
+        host = _read_local_host(sources, str(config or "the flags and the environment"))
+        token_file = sources.parse_path("token_file", _read_token_file)
+    elif flags["root"] is not None:
+        raise BadInput("--root is a place in ZooKeeper; pass --zookeeper or --config with it")
+    else:
+        token_path = token_path or token_file_in_environment()
+        host, token_file = None, _read_token_file(token_path) if token_path else None
+    token = token_file.token if token_file else token_in_environment()
+    if ca_file := host.settings.ca_file if host else check_ca_file(flags["ca_file"]):
+        client_context(ca_file)  # This call only validates the file.
+    if host and not is_server_named:
+        return CheckScope(host, _local_agent_url(host), True, token_file, token, ca_file)
+    # A running `up` may supply the token, but not in place of a file that is unreadable.
+    token = token if token_file else find_agent(server, token or None, ca_file).token
+    return CheckScope(host, server_url(server, ca_file), False, token_file, token, ca_file)
 
 
 def ask_agent(server: str, token: str, timeout: float, ca_file: Path | None) -> AgentAnswer:
     try:
         with Client(server, token, timeout=timeout, ca_file=ca_file) as client:
-            status = client.status() | {"hosts": client.hosts()}
+            status = {**client.status(), "hosts": client.hosts()}
             facts = msgspec.convert(status, ClusterFacts)
-            return AgentAnswer("answered", facts=facts, token_name=_token_name(client))
+            return AgentAnswer("answered", facts=facts, token_name=client.whoami()["name"])
     except Denied:
         return AgentAnswer("denied")
     except HandshakeFailed as error:
         return AgentAnswer("tls", error.problem, fix=error.fix)
-    except (TypeError, msgspec.ValidationError):
-        return AgentAnswer("stranger")
+    except (KeyError, TypeError, msgspec.ValidationError):
+        return AgentAnswer("not-an-agent")
     except SchedulerError as error:
         match error.__cause__:
-            case None:  # the refusal is the agent's own
-                return AgentAnswer("storeless", str(error))
+            case None:  # The agent itself sent this error.
+                return AgentAnswer("no-store", str(error))
             case httpx.ConnectError() as cause:
                 return AgentAnswer("absent", str(cause))
             case httpx.TimeoutException():
                 return AgentAnswer("silent")
-        return AgentAnswer("stranger")
-
-
-def _token_name(client: Client) -> str:
-    try:
-        return str(client.whoami()["name"])
-    except (NotFound, KeyError):  # an older agent, which knows only the schedulers' token
-        return ""
+        return AgentAnswer("not-an-agent")
 
 
 def ask_store(address: EnsembleAddress, timeout: float) -> StoreAnswer:
@@ -245,8 +206,8 @@ def ask_store(address: EnsembleAddress, timeout: float) -> StoreAnswer:
     except StoreUnavailable as error:
         return StoreAnswer(problem=str(error))
     corrupt = dict(cache.corrupt)
-    cluster = _decoded(records, layout.CLUSTER, Cluster, corrupt)
-    token = _decoded(records, layout.ADMIN_TOKEN, Token, corrupt)
+    cluster = _decode_record(records, layout.CLUSTER, Cluster, corrupt)
+    token = _decode_record(records, layout.ADMIN_TOKEN, Token, corrupt)
     facts = ClusterFacts(
         cluster=cluster.id if cluster else None,
         leader=cache.leader.name if cache.leader else None,
@@ -259,6 +220,43 @@ def ask_store(address: EnsembleAddress, timeout: float) -> StoreAnswer:
     )
     exists = layout.CLUSTER in records
     return StoreAnswer("", unwritable, cluster, token, facts if exists else None, audit, "", cache)
+
+
+def _may_exist(path: Path) -> bool:
+    """Returns True also for a file that this user cannot see, so that it is reported."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _read_local_host(sources: SettingSources, origin: str) -> LocalHost:
+    ensemble = EnsembleAddress.parse(*read_ensemble(sources), read_zookeeper_security(sources))
+    listen = read_listen_address(sources)
+    specific = None if listen[0] in _LOOPBACK_OF_WILDCARD else listen[0]
+    settings = read_config_without_tokens(sources, specific, listen[1])
+    read_logging(sources)  # This call only validates the settings, as the agent would.
+    metrics_token_file = sources.parse_path("metrics_token_file", _read_token_file)
+    network = read_network(sources, settings)
+    return LocalHost(origin, settings, ensemble, listen, metrics_token_file, network)
+
+
+def _local_agent_url(host: LocalHost) -> str | None:
+    address, port = host.listen
+    if not port:
+        return None
+    if host.settings.key_pair:  # Other hosts check its certificate against this name.
+        return host.settings.url
+    return url_of(_LOOPBACK_OF_WILDCARD.get(address, address), port)
+
+
+def _read_token_file(path: Path) -> TokenFile:
+    try:
+        return TokenFile(path, token=read_token(path), mode=path.stat().st_mode)
+    except BadInput as error:
+        denied = isinstance(error.__context__, PermissionError)
+        return TokenFile(path, problem=str(error), denied=denied)
 
 
 def _host_facts(snapshot: Snapshot, host: Host) -> HostFacts:
@@ -274,7 +272,7 @@ def _host_facts(snapshot: Snapshot, host: Host) -> HostFacts:
     )
 
 
-def _decoded(
+def _decode_record(
     records: dict[str, bytes], key: str, kind: type[T], corrupt: dict[str, str]
 ) -> T | None:
     try:

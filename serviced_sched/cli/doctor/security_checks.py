@@ -1,7 +1,4 @@
-"""Does an agent answer, and is the token the right one and kept private?
-
-Is anything sent in clear, open to all, or about to expire?
-"""
+"""Checks access to the agent, the token and its file, TLS, ZooKeeper's ACLs and certificates."""
 
 import shlex
 import socket
@@ -22,16 +19,16 @@ from serviced_sched.cli.doctor.findings import (
     SEE_LOG,
     Finding,
     failed,
-    listed,
+    format_names,
     ok,
     skipped,
     warning,
 )
 from serviced_sched.cli.doctor.probes import (
     AgentAnswer,
+    CheckScope,
     ClusterFacts,
     StoreAnswer,
-    Subject,
     TokenFile,
 )
 from serviced_sched.cli.launch.process import url_of
@@ -43,13 +40,27 @@ from serviced_sched.store.zookeeper.diagnostics import EnsembleMember
 _GIVE_TOKEN = "set SERVICED_SCHED_TOKEN or `token-file` to the token that the schedulers have"
 
 
-def check_agent(subject: Subject, answer: AgentAnswer | None, store: StoreAnswer | None) -> Finding:
+_EXPIRY_WARNING = timedelta(days=30)
+# A short-lived certificate gets its warning when this share of its lifetime is left. Tools that
+# renew automatically do so when a third is left.
+_EXPIRY_WARNING_SHARE = 0.25
+
+
+class Certificate(NamedTuple):
+    origin: str
+    expires: datetime
+    lifetime: timedelta
+
+
+def check_agent(
+    scope: CheckScope, answer: AgentAnswer | None, store: StoreAnswer | None
+) -> Finding:
     if answer is None:
         return skipped("agent", "its port is picked at each start; name it with --server")
-    server = subject.server
+    server = scope.server
     match answer.state:
-        case "absent" if subject.server_is_own:
-            return _not_running(subject, store)
+        case "absent" if scope.server_is_local:
+            return _report_not_running(scope, store)
         case "absent":
             fix = (
                 "start the agent, or name another with --server; by default it is on loopback only"
@@ -60,22 +71,165 @@ def check_agent(subject: Subject, answer: AgentAnswer | None, store: StoreAnswer
                 f"check any firewall, and see {SEE_LOG} there; for a large cluster, raise --timeout"
             )
             return failed("agent", f"{server} does not answer in time", fix)
-        case "stranger":
+        case "not-an-agent":
             fix = "check the address and its scheme, or give `listen` a port that is free"
             return failed("agent", f"what answers at {server} is not an agent", fix)
         case "tls":
             return failed("agent", answer.detail, answer.fix)
-        case "storeless":
+        case "no-store":
             fix = f"run `serviced-sched doctor` on that agent's host, and see {SEE_LOG} there"
             return failed("agent", f"{server} answers, but cannot serve: {answer.detail}", fix)
-    return _in_this_cluster(subject, answer, store)
+    return _check_agent_is_in_cluster(scope, answer, store)
 
 
-def _not_running(subject: Subject, store: StoreAnswer | None) -> Finding:
-    message = f"none runs on this host, at {subject.server}"
+def check_token(
+    scope: CheckScope, answer: AgentAnswer | None, store: StoreAnswer | None
+) -> Finding:
+    state = answer.state if answer else None
+    is_scheduler = scope.host is not None and "scheduler" in scope.host.settings.roles
+    if scope.token_file and scope.token_file.problem:
+        return skipped("token", "its file could not be read")
+    if not scope.token:
+        if is_scheduler:
+            fix = f"{_GIVE_TOKEN} (`openssl rand -hex 24` makes the first), or set `role: worker`"
+            return failed("token", "this host is a scheduler, and has no token", fix)
+        if scope.host:
+            return skipped("token", "a worker needs none")
+        return failed("token", "none was given", _GIVE_TOKEN)
+    if state == "denied":
+        return failed("token", f"{scope.server} refuses it", _GIVE_TOKEN)
+    if answer and state == "answered" and answer.token_name != ADMIN:
+        if is_scheduler:
+            return failed(
+                "token", f"it is token {answer.token_name}, not the cluster's", _GIVE_TOKEN
+            )
+        return ok("token", f"{scope.server} accepts it, as token {answer.token_name}")
+    # A scheduler accepts its own token whatever the others have, so only the store can tell.
+    if store and store.token:
+        if sha256(scope.token.encode()).hexdigest() == store.token.sha256:
+            return ok("token", "it is the cluster's")
+        fix = f"{_GIVE_TOKEN}; to change the cluster's, restart every scheduler with the new one"
+        return failed("token", "it is not the cluster's", fix)
+    if state == "answered":
+        return ok("token", f"{scope.server} accepts it")
+    return skipped("token", "there is no agent or cluster to try it on")
+
+
+def check_token_files(scope: CheckScope) -> Iterator[Finding]:
+    metrics = scope.host.metrics_token_file if scope.host else None
+    if not scope.token_file:
+        yield skipped("token-file", "none is named")
+    yield from (_check_token_file(file) for file in (scope.token_file, metrics) if file)
+
+
+def check_https(scope: CheckScope, facts: ClusterFacts | None) -> Finding:
+    urls = {agent.url for agent in facts.agents} if facts else set()
+    if host := scope.host:
+        tls = host.settings.key_pair is not None
+        urls.add(url_of(host.listen[0] or "0.0.0.0", host.listen[1], tls=tls))
+    if scope.server and not scope.server_is_local:
+        urls.add(scope.server)
+    if plain := [url for url in urls if url.startswith("http:") and not is_loopback(url)]:
+        return warning(
+            "https",
+            f"tokens and logs cross the network in clear text, at {format_names(plain)}",
+            "set `tls-cert-file`, `tls-key-file` and `ca-file` on each agent",
+        )
+    return ok("https", "no plain HTTP is served off loopback")
+
+
+def check_zookeeper_tls(ensemble: EnsembleAddress) -> Finding:
+    if ensemble.security.ca_file:
+        return ok("zookeeper-tls", f"members are verified against {ensemble.security.ca_file}")
+    if all(is_loopback(f"//{server}") for server in ensemble.servers):
+        return ok("zookeeper-tls", "there is none, but every member is on loopback")
+    what = "the password and the records" if ensemble.security.user else "the records"
+    fix = "give ZooKeeper a secureClientPort, list that in `zookeeper`, and set `zookeeper-ca-file`"
+    return warning("zookeeper-tls", f"{what} cross the network in clear text", fix)
+
+
+def check_acls(store: StoreAnswer | None) -> Finding:
+    if not store or not (audit := store.audit):
+        return skipped("acls", "there is no cluster to examine")
+    if audit.other_worker_password:
+        fix = "copy `zookeeper-worker-password-file` from another scheduler"
+        return failed("acls", "this scheduler's worker password is not the cluster's", fix)
+    if audit.open:
+        return warning(
+            "acls",
+            f"anyone who reaches ZooKeeper may use {format_names(audit.open)}",
+            "set `zookeeper-worker-password-file` on every host, and "
+            f"`zookeeper-scheduler-password-file` on the schedulers; then run {RESTART} on each, "
+            "schedulers last. A parent that others share needs a `setAcl` of your own",
+        )
+    if audit.astray:
+        return warning(
+            "acls",
+            f"{format_names(audit.astray)}: not the expected ACL",
+            f"run {RESTART} on a scheduler; delete, with zkCli, any that this does not repair",
+        )
+    return ok("acls", f"all {audit.total} znodes are protected")
+
+
+def fetch_certificate(server: str | None, ca_file: Path | None, timeout: float) -> bytes:
+    """Returns the agent's certificate, or nothing if it does not verify. `check_agent` says why."""
+    url = urlsplit(server or "")
+    with suppress(OSError):
+        if url.scheme == "https":
+            context = client_context(ca_file)
+            with (
+                socket.create_connection((url.hostname, url.port or 443), timeout) as plain,
+                context.wrap_socket(plain, server_hostname=url.hostname) as secured,
+            ):
+                return secured.getpeercert(binary_form=True) or b""
+    return b""
+
+
+def find_certificates(
+    scope: CheckScope, served: bytes, members: Sequence[EnsembleMember]
+) -> Iterator[Certificate]:
+    shown = {f"the certificate of ZooKeeper at {m.server}": m.certificate for m in members}
+    for origin, data in (shown | {f"the certificate of {scope.server}": served}).items():
+        if data:
+            yield _summarize_certificate(origin, x509.load_der_x509_certificate(data))
+    pairs, ca_files = [], [scope.ca_file]
+    if host := scope.host:
+        pairs = [host.settings.key_pair, host.ensemble.security.key_pair]
+        ca_files.append(host.ensemble.security.ca_file)
+    for pair in dict.fromkeys(filter(None, pairs)):
+        # A chain is valid only until its first certificate expires.
+        yield from _read_certificates(pair.certificate)[:1]
+    for path in dict.fromkeys(filter(None, ca_files)):
+        # A CA bundle may keep old CAs that have been replaced, so only the last to expire counts.
+        yield from _read_certificates(path)[-1:]
+
+
+def check_certificates(certificates: Iterable[Certificate], now: datetime) -> list[Finding]:
+    ordered = sorted(certificates, key=lambda each: each.expires)
+    if not ordered:
+        return [skipped("certificates", "none was seen")]
+    findings = []
+    fix = "renew it; an agent loads new files without a restart"
+    for origin, expires, lifetime in ordered:
+        if expires <= now:
+            findings.append(
+                failed("certificates", f"{origin} expired on {_format_time(expires)}", fix)
+            )
+        elif expires - now < min(_EXPIRY_WARNING, lifetime * _EXPIRY_WARNING_SHARE):
+            findings.append(
+                warning("certificates", f"{origin} expires on {_format_time(expires)}", fix)
+            )
+    first = ordered[0]
+    return findings or [
+        ok("certificates", f"{first.origin} expires first, on {_format_time(first.expires)}")
+    ]
+
+
+def _report_not_running(scope: CheckScope, store: StoreAnswer | None) -> Finding:
+    message = f"none runs on this host, at {scope.server}"
     agents = store.facts.agents if store and store.facts else []
     for agent in agents:
-        if subject.host and agent.name == subject.host.settings.name:
+        if scope.host and agent.name == scope.host.settings.name:
             return warning(
                 "agent",
                 f"{message}, yet the name {agent.name} is in use, at {agent.url}",
@@ -84,64 +238,28 @@ def _not_running(subject: Subject, store: StoreAnswer | None) -> Finding:
     return warning("agent", message, f"run `systemctl enable --now serviced-sched`; see {SEE_LOG}")
 
 
-def _in_this_cluster(subject: Subject, answer: AgentAnswer, store: StoreAnswer | None) -> Finding:
-    if subject.host and store and not store.problem:
-        name, stored = subject.host.settings.name, store.facts
+def _check_agent_is_in_cluster(
+    scope: CheckScope, answer: AgentAnswer, store: StoreAnswer | None
+) -> Finding:
+    if scope.host and store and not store.problem:
+        name, stored = scope.host.settings.name, store.facts
         if answer.facts and answer.facts.cluster != (stored.cluster if stored else None):
             return failed(
                 "agent",
-                f"{subject.server} is in another cluster than these settings lead to: "
+                f"{scope.server} is in another cluster than these settings lead to: "
                 + answer.facts.store,
                 f"check `zookeeper` and `root`; if they were changed on purpose, run {RESTART}",
             )
-        if subject.server_is_own and not (stored and any(a.name == name for a in stored.agents)):
+        if scope.server_is_local and not (stored and any(a.name == name for a in stored.agents)):
             return failed(
                 "agent",
-                f"{subject.server} answers, but the cluster has no agent named {name}",
+                f"{scope.server} answers, but the cluster has no agent named {name}",
                 f"see {SEE_LOG}; if the settings have changed since it started, run {RESTART}",
             )
-    return ok("agent", f"{subject.server} answers")
+    return ok("agent", f"{scope.server} answers")
 
 
-def check_token(subject: Subject, answer: AgentAnswer | None, store: StoreAnswer | None) -> Finding:
-    state = answer.state if answer else None
-    is_scheduler = subject.host is not None and "scheduler" in subject.host.settings.roles
-    if subject.token_file and subject.token_file.problem:
-        return skipped("token", "its file could not be read")
-    if not subject.token:
-        if is_scheduler:
-            fix = f"{_GIVE_TOKEN} (`openssl rand -hex 24` makes the first), or set `role: worker`"
-            return failed("token", "this host is a scheduler, and has no token", fix)
-        if subject.host:
-            return skipped("token", "a worker needs none")
-        return failed("token", "none was given", _GIVE_TOKEN)
-    if state == "denied":
-        return failed("token", f"{subject.server} refuses it", _GIVE_TOKEN)
-    if answer and answer.token_name not in ("", ADMIN):
-        if is_scheduler:
-            return failed(
-                "token", f"it is token {answer.token_name}, not the cluster's", _GIVE_TOKEN
-            )
-        return ok("token", f"{subject.server} accepts it, as token {answer.token_name}")
-    # A scheduler accepts its own token whatever the others have, so only the store can tell.
-    if store and store.token:
-        if sha256(subject.token.encode()).hexdigest() == store.token.sha256:
-            return ok("token", "it is the cluster's")
-        fix = f"{_GIVE_TOKEN}; to change the cluster's, restart every scheduler with the new one"
-        return failed("token", "it is not the cluster's", fix)
-    if state == "answered":
-        return ok("token", f"{subject.server} accepts it")
-    return skipped("token", "there is no agent or cluster to try it on")
-
-
-def check_token_files(subject: Subject) -> Iterator[Finding]:
-    metrics = subject.host.metrics_token_file if subject.host else None
-    if not subject.token_file:
-        yield skipped("token-file", "none is named")
-    yield from (_token_file(file) for file in (subject.token_file, metrics) if file)
-
-
-def _token_file(file: TokenFile) -> Finding:
+def _check_token_file(file: TokenFile) -> Finding:
     path = shlex.quote(str(file.path))
     if file.denied:
         fix = f"run doctor as the agent's user (with sudo), and let that user read {path}"
@@ -158,125 +276,19 @@ def _token_file(file: TokenFile) -> Finding:
     return ok("token-file", found)
 
 
-_NOTICE = timedelta(days=30)
-_NOTICE_SHARE = 0.25  # of a short life; tools that renew by themselves do so with a third left
-
-
-class Certificate(NamedTuple):
-    origin: str
-    expires: datetime
-    life: timedelta
-
-
-def check_https(subject: Subject, facts: ClusterFacts | None) -> Finding:
-    urls = {agent.url for agent in facts.agents} if facts else set()
-    if host := subject.host:
-        tls = host.settings.key_pair is not None
-        urls.add(url_of(host.listen[0] or "0.0.0.0", host.listen[1], tls=tls))
-    if subject.server and not subject.server_is_own:
-        urls.add(subject.server)
-    if plain := [url for url in urls if url.startswith("http:") and not is_loopback(url)]:
-        return warning(
-            "https",
-            f"tokens and logs cross the network in clear, at {listed(plain)}",
-            "set `tls-cert-file`, `tls-key-file` and `ca-file` on each agent",
-        )
-    return ok("https", "no plain HTTP is served off loopback")
-
-
-def check_zookeeper_tls(ensemble: EnsembleAddress) -> Finding:
-    if ensemble.security.ca_file:
-        return ok("zookeeper-tls", f"members are verified against {ensemble.security.ca_file}")
-    if all(is_loopback(f"//{server}") for server in ensemble.servers):
-        return ok("zookeeper-tls", "there is none, but every member is on loopback")
-    what = "the password and the records" if ensemble.security.user else "the records"
-    fix = "give ZooKeeper a secureClientPort, list that in `zookeeper`, and set `zookeeper-ca-file`"
-    return warning("zookeeper-tls", f"{what} cross the network in clear", fix)
-
-
-def check_acls(store: StoreAnswer | None) -> Finding:
-    if not store or not (audit := store.audit):
-        return skipped("acls", "there is no cluster to examine")
-    if audit.other_worker_password:
-        fix = "copy `zookeeper-worker-password-file` from another scheduler"
-        return failed("acls", "this scheduler's worker password is not the cluster's", fix)
-    if audit.open:
-        return warning(
-            "acls",
-            f"anyone who reaches ZooKeeper may use {listed(audit.open)}",
-            "set `zookeeper-worker-password-file` on every host, and "
-            f"`zookeeper-scheduler-password-file` on the schedulers; then run {RESTART} on each, "
-            "schedulers last. A parent that others share needs a `setAcl` of your own",
-        )
-    if audit.astray:
-        return warning(
-            "acls",
-            f"{listed(audit.astray)}: not the ACL that is due",
-            f"run {RESTART} on a scheduler; delete, with zkCli, any that this does not repair",
-        )
-    return ok("acls", f"all {audit.total} znodes are protected")
-
-
-def served_certificate(server: str | None, ca_file: Path | None, timeout: float) -> bytes:
-    """Empty unless it verifies; the agent's own check says why not."""
-    url = urlsplit(server or "")
-    with suppress(OSError):
-        if url.scheme == "https":
-            context = client_context(ca_file)
-            with (
-                socket.create_connection((url.hostname, url.port or 443), timeout) as plain,
-                context.wrap_socket(plain, server_hostname=url.hostname) as secured,
-            ):
-                return secured.getpeercert(binary_form=True) or b""
-    return b""
-
-
-def certificates_of(
-    subject: Subject, served: bytes, members: Sequence[EnsembleMember]
-) -> Iterator[Certificate]:
-    shown = {f"the certificate of ZooKeeper at {m.server}": m.certificate for m in members}
-    for origin, data in (shown | {f"the certificate of {subject.server}": served}).items():
-        if data:
-            yield _dates(origin, x509.load_der_x509_certificate(data))
-    pairs, authorities = [], [subject.ca_file]
-    if host := subject.host:
-        pairs = [host.settings.key_pair, host.ensemble.security.key_pair]
-        authorities.append(host.ensemble.security.ca_file)
-    for pair in dict.fromkeys(filter(None, pairs)):
-        yield from _in_file(pair.certificate)[:1]  # a chain ends with its first link
-    for path in dict.fromkeys(filter(None, authorities)):
-        yield from _in_file(path)[-1:]  # a bundle may well keep authorities that have been replaced
-
-
-def _in_file(path: Path) -> list[Certificate]:
-    """The first to expire comes first."""
-    with suppress(OSError, ValueError):  # OpenSSL has loaded it, and knows more forms
+def _read_certificates(path: Path) -> list[Certificate]:
+    """Returns the certificates in a PEM file, in the order in which they expire."""
+    # OpenSSL has loaded the file, and it accepts more formats than this parser.
+    with suppress(OSError, ValueError):
         found = x509.load_pem_x509_certificates(path.read_bytes())
-        return sorted(_dates(str(path), each) for each in found)
+        return sorted(_summarize_certificate(str(path), each) for each in found)
     return []
 
 
-def _dates(origin: str, certificate: x509.Certificate) -> Certificate:
+def _summarize_certificate(origin: str, certificate: x509.Certificate) -> Certificate:
     end = certificate.not_valid_after_utc
     return Certificate(origin, end, end - certificate.not_valid_before_utc)
 
 
-def check_certificates(certificates: Iterable[Certificate], now: datetime) -> list[Finding]:
-    ordered = sorted(certificates, key=lambda each: each.expires)
-    if not ordered:
-        return [skipped("certificates", "none was seen")]
-    findings = []
-    fix = "renew it; an agent takes up new files with no restart"
-    for origin, expires, life in ordered:
-        if expires <= now:
-            findings.append(failed("certificates", f"{origin} expired on {_day(expires)}", fix))
-        elif expires - now < min(_NOTICE, life * _NOTICE_SHARE):
-            findings.append(warning("certificates", f"{origin} expires on {_day(expires)}", fix))
-    first = ordered[0]
-    return findings or [
-        ok("certificates", f"{first.origin} expires first, on {_day(first.expires)}")
-    ]
-
-
-def _day(moment: datetime) -> str:
+def _format_time(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d at %H:%M} UTC"

@@ -1,4 +1,4 @@
-"""Several agents in one process, on the embedded store."""
+"""The cluster that `up` runs: several agents in one process, on a SQLite store."""
 
 import json
 import os
@@ -19,16 +19,16 @@ from serviced_sched.api.server import ApiServer
 from serviced_sched.cli import secret_sources
 from serviced_sched.cli.commands.definitions import DefinitionFiles
 from serviced_sched.cli.direct_store import check_usable, make_private_folder, open_database
-from serviced_sched.cli.files import write_privately
+from serviced_sched.cli.files import write_private_file
 from serviced_sched.cli.launch.config import read_keys
 from serviced_sched.cli.launch.process import listen_on, specific_host, url_of
-from serviced_sched.cli.options import parsed
-from serviced_sched.cli.output import tell, warn_of
+from serviced_sched.cli.options import parse_option
+from serviced_sched.cli.output import print_message, print_warnings
 from serviced_sched.client.config import (
-    Target,
+    ServerAndToken,
+    find_running_up,
     local_cluster_file,
     read_token,
-    running_up,
     token_in_environment,
 )
 from serviced_sched.model.definitions import Definitions
@@ -54,50 +54,58 @@ from serviced_sched.store.sqlite import SqliteDatabase
 _LOOPBACK = "127.0.0.1"
 _START_TIMEOUT = 120.0
 _START_POLL_INTERVAL = 0.02
-_RESTORED = "this store was restored, so nothing is placed until `serviced-sched brake release`"
+_RESTORED_WARNING = (
+    "this store was restored, so nothing is placed until `serviced-sched brake release`"
+)
 
 
 @contextmanager
-def local_cluster(
+def run_local_cluster(
     folder: Path,
-    wanted: DefinitionFiles,
+    files: DefinitionFiles,
     hosts: int | None,
     listen: str,
     *,
     cpu: int | None,
     memory: int | None,
-) -> Iterator[tuple[Target, int]]:
-    """Ready on entry. On exit every instance is stopped, and the state is kept."""
+) -> Iterator[tuple[ServerAndToken, int]]:
+    """Starts the cluster, and yields its address, token and number of hosts once it is ready.
+
+    On exit it stops every instance, and keeps the stored state.
+    """
     with ExitStack() as stack:
         database = stack.enter_context(closing(open_database(folder)))
-        token = _token(folder / "token")
-        secret_keys = _secret_keys(folder / "secret-key")
-        front = parsed("listen", listen_on, listen)
-        # Before any agent runs: a bad file then starts nothing, and a changed one nothing old.
-        stored = _apply(database, wanted, Keyring(secret_keys, "host-1"))
-        # A restored store may hold another cluster's hosts, which none of these stands for.
-        own = sum(bool(re.fullmatch(r"host-\d+", name)) for name in stored.hosts)
-        hosts = hosts or own or 1
+        token = _load_or_create_token(folder / "token")
+        secret_keys = _load_or_create_keys(folder / "secret-key")
+        first_listener = parse_option("listen", listen_on, listen)
+        # The files are applied before any agent runs. A bad file then starts nothing, and a changed
+        # file does not start the old version first.
+        stored = _apply_files(database, files, Keyring(secret_keys, "host-1"))
+        # A restored store may hold another cluster's hosts, which must not be counted here.
+        previous_hosts = sum(bool(re.fullmatch(r"host-\d+", name)) for name in stored.hosts)
+        hosts = hosts or previous_hosts or 1
         docker = any(s.task.image for s in stored.services.values()) or _docker_answers()
         runtimes: tuple[RuntimeName, ...] = ("docker", "process") if docker else ("process",)
-        if own > hosts:
-            tell("warning", _fewer_hosts(own, hosts))
-        warn_of(ports_on_one_machine(wanted.definitions.services, hosts))
-        if not stored.hosts:  # otherwise applying the files has warned of it
-            warn_of(imports_without_effect(wanted.definitions.services, ["this machine"]))
+        if previous_hosts > hosts:
+            print_message("warning", _fewer_hosts_warning(previous_hosts, hosts))
+        print_warnings(ports_on_one_machine(files.definitions.services, hosts))
+        # If there are hosts, applying the files has already given this warning.
+        if not stored.hosts:
+            print_warnings(imports_without_effect(files.definitions.services, ["this machine"]))
         if stored.restored:
-            tell("warning", _RESTORED)
+            print_message("warning", _RESTORED_WARNING)
         agents: list[Agent] = []
         stack.callback(_stop, agents)
         for number in range(1, hosts + 1):
-            listener = front if number == 1 else listen_on(f"{_LOOPBACK}:0")
+            listener = first_listener if number == 1 else listen_on(f"{_LOOPBACK}:0")
             settings = AgentConfig(
                 name=f"host-{number}",
                 data_dir=folder,
                 roles=("scheduler", "worker") if number == 1 else ("worker",),
                 token=token,
                 secret_keys=secret_keys,
-                leaves_cluster=ANY_CLUSTER,  # the store in its folder says which cluster it is
+                # The store in the folder decides which cluster this is.
+                leaves_cluster=ANY_CLUSTER,
                 url=url_of(specific_host(listener) or _LOOPBACK, listener.getsockname()[1]),
                 address=_LOOPBACK,
                 publish_address=_LOOPBACK,
@@ -110,16 +118,16 @@ def local_cluster(
             server = ApiServer(agents[-1], listener)
             server.start()
             stack.callback(server.stop)
-        # The scheduler comes last, so that it never takes the others for absent.
+        # The scheduler starts last, so that it never sees the other hosts as absent.
         _start(agents[1:])
         _start(agents[:1])
-        target = Target(agents[0].settings.url, token)
-        stack.enter_context(_advertised(target))
-        yield target, hosts
+        agent_access = ServerAndToken(agents[0].settings.url, token)
+        stack.enter_context(_publish_address(agent_access))
+        yield agent_access, hosts
 
 
-def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) -> Snapshot:
-    with closing(database.connect()) as store, wanted.located():
+def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyring) -> Snapshot:
+    with closing(database.connect()) as store, files.located():
         check_usable(store)
         cache = StoreCache(store, time.time, lambda: None)
         operations = Operations(store, cache, time.time)
@@ -129,31 +137,31 @@ def _apply(database: SqliteDatabase, wanted: DefinitionFiles, keyring: Keyring) 
             for commit in upgrade.commits(cache, time.time()):
                 store.commit(commit)
         # Even files that change nothing would start containers on the other project's data.
-        checked_projects(cache.fresh_snapshot(), wanted.definitions)
-        values = secret_sources.values(wanted.definitions.secret_sources, known)
+        checked_projects(cache.fresh_snapshot(), files.definitions)
+        values = secret_sources.read_values(files.definitions.secret_sources, known)
         # Nothing runs yet, so a service that the files have renamed need not wait for --prune.
-        renamed = repeated(cache.fresh_snapshot(), wanted.definitions.services)
-        warn_of(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
-        found = _builds(cache.fresh_snapshot(), wanted.definitions)
-        definitions = replace(wanted.definitions, renamed=renamed, builds=found.builds)
+        renamed = repeated(cache.fresh_snapshot(), files.definitions.services)
+        print_warnings(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
+        found = _find_builds(cache.fresh_snapshot(), files.definitions)
+        definitions = replace(files.definitions, renamed=renamed, builds=found.builds)
         warnings = [*found.warnings, *operations.apply(definitions)["warnings"]]
         for source, value in values.items():
             store_secret(operations, cache, keyring, source.app, source.name, value)
-        warn_of(secret_sources.drop_missing_secret_warnings(warnings, definitions, values))
+        print_warnings(secret_sources.drop_missing_secret_warnings(warnings, definitions, values))
         return cache.fresh_snapshot()
 
 
-def _builds(stored: Snapshot, definitions: Definitions) -> Found:
-    """All the hosts share this machine's Docker."""
+def _find_builds(stored: Snapshot, definitions: Definitions) -> Found:
+    """Asks one host for the build behind each tag, since all hosts share this machine's Docker."""
     tagged = filter(has_tag, definitions.services)
     questions = [Question(service, last_build(stored, service), ["host-1"]) for service in tagged]
     return look_up(questions, {"host-1": DockerImages()})
 
 
-def _fewer_hosts(before: int, hosts: int) -> str:
+def _fewer_hosts_warning(before: int, hosts: int) -> str:
     return (
-        f"this cluster had {before} hosts. Those after host-{hosts} are unreachable "
-        "now, and keep their instances until their grace ends; another --data-dir starts afresh"
+        f"this cluster had {before} hosts. Those after host-{hosts} are unreachable now, "
+        "and keep their instances until their grace ends; to start over, use another --data-dir"
     )
 
 
@@ -173,49 +181,49 @@ def _start(agents: Sequence[Agent]) -> None:
 def _stop(agents: Sequence[Agent]) -> None:
     for agent in agents:
         agent.stop_leading()
-    with suppress(OSError):  # the terminal may be gone
+    with suppress(OSError):  # The terminal may be gone.
         typer.echo("Stopping.", err=True)
     with ThreadPoolExecutor(len(agents) or 1) as threads:
         list(threads.map(lambda agent: agent.stop(stop_instances=True), agents))
 
 
 @contextmanager
-def _advertised(target: Target) -> Iterator[None]:
-    """Commands go to the latest `up`, and when it ends, to the one before it again."""
+def _publish_address(agent_access: ServerAndToken) -> Iterator[None]:
+    """Makes other commands use this `up` while it runs, and the previous `up` again afterwards."""
     path, earlier = local_cluster_file(), b""
-    data = json.dumps(target._asdict() | {"pid": os.getpid()}).encode()
+    data = json.dumps(agent_access._asdict() | {"pid": os.getpid()}).encode()
     make_private_folder(path.parent)
     with suppress(OSError):
-        earlier = path.read_bytes() if running_up() else b""
-    write_privately(path, data)
+        earlier = path.read_bytes() if find_running_up() else b""
+    write_private_file(path, data)
     try:
         yield
     finally:
         with suppress(OSError, BadInput):
             if path.read_bytes() != data:
-                pass  # a later one has taken over
+                pass  # A later `up` has replaced the file.
             elif earlier:
-                write_privately(path, earlier)
+                write_private_file(path, earlier)
             else:
                 path.unlink()
 
 
-def _token(path: Path) -> str:
-    if given := token_in_environment():
-        return given
+def _load_or_create_token(path: Path) -> str:
+    if token := token_in_environment():
+        return token
     if not path.exists():
-        write_privately(path, secrets.token_hex(24).encode())
+        write_private_file(path, secrets.token_hex(24).encode())
     return read_token(path)
 
 
-def _secret_keys(path: Path) -> tuple[str, ...]:
+def _load_or_create_keys(path: Path) -> tuple[str, ...]:
     if not path.exists():
-        write_privately(path, f"{new_key()}\n".encode())
+        write_private_file(path, f"{new_key()}\n".encode())
     return read_keys(path)
 
 
 def _docker_answers() -> bool:
-    """Without Docker, and with no need of it, the hosts should not show as degraded."""
+    """Checks for Docker. If it is absent and not needed, the hosts must not show as degraded."""
     try:
         DockerRuntime("none", "none", _LOOPBACK).observe()
     except RuntimeFailure:

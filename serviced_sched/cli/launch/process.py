@@ -1,7 +1,4 @@
-"""What `agent` and `up` share: the socket, the log, and the way they end.
-
-An agent's log, as text or as one JSON object on each line.
-"""
+"""The process-level parts of `agent` and `up`: the listening socket, signals, logging and exit."""
 
 import errno
 import gc
@@ -18,7 +15,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal, NoReturn
 
-from serviced_sched.cli.output import printable, printable_lines
+from serviced_sched.cli.output import escape_controls, escape_lines
 from serviced_sched.client.config import DEFAULT_LISTEN, HOST_PATTERN
 
 _ADDRESS = re.compile(
@@ -30,8 +27,35 @@ _LISTEN_FIXES = {
 }
 
 
+LogFormat = Literal["text", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """Escapes the message, since a container's output in it must not fake a log line."""
+        return escape_controls(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Escapes the traceback that follows the message, for the same reason."""
+        return escape_lines(super().format(record))
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
 def split_address(text: str) -> tuple[str, int | None]:
-    """HOST, HOST:PORT, :PORT, or an IPv6 address, in brackets where it has a port."""
+    """Parses HOST, HOST:PORT, :PORT, an IPv6 address or [IPV6]:PORT into a host and a port."""
     with suppress(ValueError):
         return str(ipaddress.ip_address(text)), None
     found = _ADDRESS.fullmatch(text)
@@ -54,22 +78,22 @@ def listen_on(address: str) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
-        cause = (error.strerror or "").partition(" (while")[0]  # the rest repeats the address
+        cause = (error.strerror or "").partition(" (while")[0]  # The rest repeats the address.
         fix = _LISTEN_FIXES.get(error.errno or 0, "give one of this host's own addresses")
         raise ValueError(f"cannot listen on {address}: {cause}; {fix}") from None
-    # Inherited by each connection. Without it a small reply can wait 40 ms for an acknowledgement.
+    # Each connection inherits this option. Without it, a small reply can wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def specific_host(listener: socket.socket) -> str | None:
-    """None if it listens on every address."""
+    """Returns the address that the socket listens on, or None if it listens on all of them."""
     host: str = listener.getsockname()[0]
     return None if ipaddress.ip_address(host).is_unspecified else host
 
 
 def warm_up() -> None:
-    """Load now what a scheduler's first command and first cycle would otherwise wait for."""
+    """Loads the code that a scheduler's first command and first cycle would otherwise wait for."""
     from serviced_sched.model.expressions.requirement import parse_requirement
     from serviced_sched.model.host import DEFAULT_STRATEGY
     from serviced_sched.placement.strategies import why_unusable
@@ -79,62 +103,39 @@ def warm_up() -> None:
 
 
 def tune_interpreter() -> None:
-    """For a process that holds a whole cluster, and whose threads hand work to each other."""
-    gc.freeze()  # the modules, which would be searched for cycles again and again
+    """Tunes Python for a process that holds a whole cluster and passes work between threads."""
+    gc.freeze()  # The collector would otherwise search the loaded modules again and again.
     gc.set_threshold(50_000, 20, 100)
-    sys.setswitchinterval(0.001)  # how long a reply from the store may wait for the planner
+    # This is how long a reply from the store may wait for the planner's thread.
+    sys.setswitchinterval(0.001)
 
 
-def stop_signal() -> threading.Event:
-    """Set by the first SIGINT, SIGTERM or SIGHUP."""
+def watch_stop_signals() -> threading.Event:
+    """Returns an event that the first SIGINT, SIGTERM or SIGHUP sets."""
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            # Setting it here could deadlock with the interrupted thread's own wait.
+            # Setting the event in the handler could deadlock, if the interrupted thread waits on
+            # it.
             signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
     return stopping
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without waiting for background work, such as a pull, which the next agent takes up."""
+    """Exits without waiting for background work, such as a pull. The next agent resumes it."""
     logging.shutdown()
-    with suppress(OSError):  # the reader of a pipe gets Ctrl-C too
+    with suppress(OSError):  # The program that reads the pipe gets Ctrl-C too, and may be gone.
         sys.stdout.flush()
     os._exit(status)
 
 
-LogFormat = Literal["text", "json"]
-LogLevel = Literal["debug", "info", "warning", "error"]
-
-
-class _Text(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        """A message may quote a container's output, which must not forge a line."""
-        return printable(super().formatMessage(record))
-
-    def format(self, record: logging.LogRecord) -> str:
-        """So may the traceback that follows it."""
-        return printable_lines(super().format(record))
-
-
-class _Json(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "message": record.getMessage(),
-        }
-        if record.exc_info:
-            entry["exception"] = self.formatException(record.exc_info)
-        return json.dumps(entry)
-
-
-def start_logging(level: LogLevel, form: LogFormat = "text") -> None:
-    """Libraries say no more than warnings, since their chatter can hold tokens."""
+def start_logging(level: LogLevel, log_format: LogFormat = "text") -> None:
+    """Sets up the log. Libraries log only warnings and errors, since the rest can hold tokens."""
     handler = logging.StreamHandler()
     handler.setFormatter(
-        _Json() if form == "json" else _Text("%(asctime)s %(levelname)-7s %(message)s")
+        _JsonFormatter()
+        if log_format == "json"
+        else _TextFormatter("%(asctime)s %(levelname)-7s %(message)s")
     )
     number = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(handlers=[handler], level=max(number, logging.WARNING))
@@ -144,6 +145,6 @@ def start_logging(level: LogLevel, form: LogFormat = "text") -> None:
 
 
 def _log_crash(crash: threading.ExceptHookArgs) -> None:
-    """Python's own report would bypass the format."""
+    """Logs a thread's uncaught exception. Python's own report would ignore the log format."""
     name = crash.thread.name if crash.thread else "a thread"
     logging.getLogger(__name__).error("%s failed", name, exc_info=crash.exc_value)

@@ -1,7 +1,4 @@
-"""What a plan consists of.
-
-A solver's answer, on its way to the planner.
-"""
+"""The parts of a plan, and the proposals that a solver sends to the planner."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -14,20 +11,24 @@ from serviced_sched.model.value import Value
 
 ActionKind = Literal[
     "start",
-    "replace",  # a successor is assigned; `retire` and `promote` complete it
+    "replace",  # Assign a successor. `retire` and `promote` complete the replacement.
     "stop",
-    "standby",  # a second host is to hold its image and its room
+    "standby",  # Have a second host keep the image and reserve room.
     "pause",
     "resume",
-    "retire",  # stop a copy for its successor
-    "inherit",  # a successor takes over its predecessor's room, but waits on
-    "promote",  # let a successor run
-    "forget",  # drop a copy that has stopped, never ran, or is on a lost host
+    "retire",  # Stop an instance so that its successor can take over.
+    "inherit",  # Give a successor its predecessor's room, without starting it yet.
+    "promote",  # Let a successor run.
+    "forget",  # Drop an assignment that has stopped, never ran, or is on a lost host.
 ]
-# The steps that an operator asked for, as opposed to those that carry them through.
+# Operators are shown these actions. The others are only the steps that complete them.
 VISIBLE_ACTIONS: frozenset[ActionKind] = frozenset(
     {"start", "replace", "stop", "standby", "pause", "resume"}
 )
+
+LIFETIME = 300.0  # A proposal is valid for this many seconds, so that it outlasts an election.
+DEFAULT_TIME_LIMIT = 10  # The solver's time limits are in seconds.
+MAX_TIME_LIMIT = 3600
 
 
 class Action(Struct, frozen=True, gc=False):
@@ -36,8 +37,8 @@ class Action(Struct, frozen=True, gc=False):
     index: int
     host: str
     reason: str
-    previous_host: str | None = None  # of the copy that this one replaces
-    job: str = ""  # the id of the one that it moves for
+    previous_host: str | None = None  # The host of the assignment that this one replaces.
+    job: str = ""  # The id of the job that asked for the move.
     warning: str = ""
     waivers: tuple[str, ...] = ()
 
@@ -48,14 +49,14 @@ class Suggestion(Struct, frozen=True, array_like=True):
     service: str
     index: int
     host: str
-    claims: tuple[str, ...] = ()  # device claims to use, where the choice of card matters
+    claims: tuple[str, ...] = ()  # The device claims to use, if it matters which device is chosen.
 
 
 class Waiting(Value, frozen=True):
-    """Slots of one service that cannot move on, for one reason."""
+    """The slots of one service that wait for the same reason."""
 
-    reason: str
-    spans: tuple[tuple[int, int], ...]  # half-open ranges of indexes
+    reason: str  # The text of a `Reason`. It is only for showing.
+    spans: tuple[tuple[int, int], ...]  # Ranges of slot indexes, each without its end.
     since: float = 0.0
 
     @classmethod
@@ -69,13 +70,8 @@ class Waiting(Value, frozen=True):
             yield from range(start, stop)
 
 
-LIFETIME = 300.0  # long enough to outlast an election
-DEFAULT_TIME_LIMIT = 10
-MAX_TIME_LIMIT = 3600
-
-
 class Proposal(Value, frozen=True):
-    """Each suggestion is tried once, when its slot's turn comes."""
+    """A solver's answer. The planner tries each suggestion once, when its slot's turn comes."""
 
     suggestions: tuple[Suggestion, ...]
     expires: float

@@ -12,17 +12,19 @@ from serviced_sched.model.storage import Disk, VolumeRecord
 from serviced_sched.model.supervision import NO_SUPERVISION, Permit, Supervision
 from serviced_sched.model.value import Value
 
-# `hold` and `follow` both mean "fetch the image, but do not start". A copy that follows is on its
-# predecessor's host and reserves nothing, since it will inherit that room.
-# `overlap` is a successor that runs beside its predecessor until it has proved itself.
-# A `standby` has its image, and takes over if the host that its claims name is lost.
+# A successor is an assignment that is to replace another in the same slot, its predecessor.
+# `hold`: fetch the image, but do not start yet.
+# `follow`: like `hold`, but on the predecessor's host. It reserves nothing, because it will
+#     inherit the predecessor's room.
+# `overlap`: run beside the predecessor, until this successor has been ready for long enough.
+# `standby`: keep the image, and take over if the host that the claims name is lost.
 Goal = Literal["run", "pause", "stop", "hold", "follow", "overlap", "standby"]
-# `together`: a successor that starts with its service's others, once all old copies have stopped.
-# `founder`: only store format 1 wrote it, and it has no effect.
-# `displacing`: it holds room that other copies have yet to leave.
+# `together`: the service's successors all start at once, after all old instances have stopped.
+# `founder`: only store format 1 wrote this mark, and it has no effect.
+# `displacing`: the assignment reserves room that other instances have yet to leave.
 Mark = Literal["together", "founder", "displacing"]
 
-UNKNOWN_REVISION = "unknown"  # of a container that was found running after a restore
+UNKNOWN_REVISION = "unknown"  # For a container that was found running after a restore.
 
 RoomMethod = Literal["moving", "preempting"]
 # An assignment's `why` starts with one of these if other instances had to make room for it. A new
@@ -36,26 +38,31 @@ _PRIMARY = "primary:"
 
 
 class Assignment(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """One incarnation of a slot. Stored as an array, so new fields go last, with a default."""
+    """The leader's record that one host is to run one slot at one revision.
 
-    service: str  # its key
+    It is stored as an array, so a new field must go last and have a default.
+    """
+
+    service: str  # The service's key.
     index: int
     host: str
-    serial: int  # unique on its host, for ever
+    serial: int  # A host never uses the same serial twice.
     revision: str
-    restarts: int = 0  # the service's count when this copy was made
+    restarts: int = 0  # The service's restart count when this assignment was made.
     goal: Goal = "run"
-    since: int = 0  # when the goal was set
-    claims: tuple[str, ...] | None = ()  # None, in a hand-written snapshot: what it would claim
+    since: int = 0  # When the goal was set.
+    # A hand-written snapshot may have None, which stands for whatever the service would claim.
+    claims: tuple[str, ...] | None = ()
     marks: tuple[Mark, ...] = ()
-    why: str = ""  # its host won
-    lease: float = 0.0  # if not 0, its worker is to have stopped it this long after losing contact
-    # Hosts on which its slot would not start, until it has proved itself.
+    why: str = ""  # Why this host was chosen. See also `room_made_by`.
+    # If not 0, the worker must stop the instance within this many seconds of losing contact.
+    lease: float = 0.0
+    # The hosts on which this slot failed to start. They are cleared once the instance is ready.
     tried: tuple[str, ...] = ()
     supervision: Supervision = NO_SUPERVISION
     permit: Permit | None = None
-    completed: bool = False  # its work has been done, here or on an earlier host: never start it
-    build: str = ""  # the image to run, if its task names no build
+    completed: bool = False  # Its work was done here or on an earlier host, so it must not start.
+    build: str = ""  # The image to run, if the task names no build.
 
     @property
     def id(self) -> str:
@@ -75,7 +82,7 @@ class Assignment(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fa
 
     @property
     def is_dormant(self) -> bool:
-        """It is to have its image, but no container."""
+        """Whether the host is to have the image, but no container."""
         return self.goal in ("hold", "follow", "standby")
 
     @property
@@ -101,47 +108,51 @@ def primary_of(standby: Assignment) -> str:
 
 
 class HostBackoff(Value, frozen=True):
-    """What would not start on a host has then started on another."""
+    """Evidence that a host is broken: an instance failed to start there, but started elsewhere."""
 
-    service: str = ""  # the last that did so
-    since: float = 0.0  # when
-    strikes: int = 0  # how often the host has been avoided since anything started there
-    until: float = 0.0  # if not 0, it is being avoided
+    service: str = ""  # The last service to which that happened.
+    since: float = 0.0  # When it happened.
+    strikes: int = 0  # How often the host has been avoided since anything last started there.
+    until: float = 0.0  # If not 0, the planner avoids the host until this time.
 
 
 class HostAssignments(Value, frozen=True):
-    """One host's document."""
+    """The document in which the leader stores everything that it asks of one host."""
 
     generation: int = 0
     next_serial: int = 1
     assignments: tuple[Assignment, ...] = field(default=(), name="copies")
-    homes: tuple[tuple[str, int], ...] = ()  # of store format 1; see `volumes_format_1`
-    lost: bool = False  # unreachable past its grace
+    homes: tuple[tuple[str, int], ...] = ()  # Only for store format 1; see `volumes_format_1`.
+    lost: bool = False  # The host has been unreachable for longer than its grace period.
     cluster: str = ""
-    disks: tuple[Disk, ...] = ()  # likewise
-    pulse: int = 0  # of the last report before it was lost; a later one shows that it is not
+    disks: tuple[Disk, ...] = ()  # Only for store format 1.
+    # The pulse of the host's last report before it was lost. A later pulse shows that it is back.
+    pulse: int = 0
     suspicion: HostBackoff | None = None
-    adopted: int = 0  # the fingerprint of the last document that was taken over from its worker
+    adopted: int = 0  # The fingerprint of the last document that the leader took from the worker.
     volumes: tuple[VolumeRecord, ...] = ()
     # None: the cluster network is not in use here, so its containers go on local bridges.
     subnets: tuple[Subnet, ...] | None = None
 
     @property
     def is_empty(self) -> bool:
-        """As a removed host's is. It is kept, so that no serial is issued twice."""
+        """A removed host's document is empty. It is kept so that no serial is used twice."""
         return not (self.assignments or self.volumes or self.homes or self.disks)
 
     @property
     def fingerprint(self) -> int:
-        """By it a worker knows its own offer from one made in its name. JSON holds 53 bits."""
+        """A hash by which a worker tells its own offer from one that was made in its name.
+
+        It has 53 bits, because a JSON number holds no more.
+        """
         return int.from_bytes(sha256(json.encode(self)).digest()[:7]) >> 3
 
     def addresses(self) -> dict[int, str]:
-        """Its copies' cluster addresses, by serial."""
+        """Returns the cluster address of each assignment, by serial."""
         return dict(pair for subnet in self.subnets or () for pair in subnet.addresses())
 
-    def share_texts(self) -> None:
-        """Decoding gives each copy texts of its own, which take memory and are slow to look up."""
+    def intern_strings(self) -> None:
+        """Makes equal strings share one object, which saves memory and speeds up lookups."""
         for assignment in self.assignments:
             force_setattr(assignment, "service", intern(assignment.service))
             force_setattr(assignment, "host", intern(assignment.host))

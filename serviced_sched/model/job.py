@@ -1,6 +1,7 @@
-"""Long operations. A job says what was asked for; its status, how far the leader has come.
+"""Jobs: long operations, such as a rollout or a drain, that wait their turn in a queue.
 
-A job's priority, rate limits and dependencies, as operators write them.
+A `Job` says what was asked for, and its `JobStatus` says how far the leader has come. The functions
+parse a job's priority, rate limits and dependencies as operators write them.
 """
 
 import re
@@ -26,9 +27,14 @@ FilterAction = Literal["accept", "pause", "reject", "rate-limit"]
 FIRST_PRIORITY, LAST_PRIORITY = -20, 19
 PRIORITIES = {"high": -10, "normal": 0, "low": 10}
 
-MAX_MOVES = 5000  # keeps a job and its status within one request each
-_PLAN_LIFETIME = 30.0
-AUTOMATIC = "a"  # starts the ids that the leader gives, so that it never races an API for one
+MAX_MOVES = 5000  # With this many, a job and its status still fit in one store request each.
+MAX_REASON = 200
+# The ids of the leader's own jobs start with this, so it never races an API server for an id.
+AUTOMATIC = "a"
+
+_PLAN_LIFETIME = 30.0  # A rebalance's moves are out of date after this many seconds.
+_RATE_LIMIT = re.compile(r"rate-limit:([1-9][0-9]{0,8}):.*")
+_END_STATES: dict[str, JobState] = {s: s for s in get_args(JobState) if s not in OPEN_STATES}
 
 
 class JobTraits(NamedTuple):
@@ -56,13 +62,13 @@ JOB_TRAITS: dict[JobKind, JobTraits] = {
 
 
 class Move(Struct, frozen=True, array_like=True):
-    """It names a copy rather than a slot, so it cannot be made twice."""
+    """A move names an assignment rather than a slot, so that it cannot be made twice."""
 
-    service: str  # its key
+    service: str  # The service's key.
     index: int
     source: str
     serial: int
-    target: str = ""  # empty: wherever its strategy says
+    target: str = ""  # If empty, the service's strategy chooses the host.
 
     @classmethod
     def of(cls, assignment: Assignment, target: str = "") -> "Move":
@@ -71,11 +77,11 @@ class Move(Struct, frozen=True, array_like=True):
 
 class Dependency(Struct, frozen=True, array_like=True):
     job: str
-    states: tuple[JobState, ...] = ()  # in which it may end; empty for done or failed
+    states: tuple[JobState, ...] = ()  # The states in which it may end. Empty means done or failed.
 
 
 class JobOptions(Value, frozen=True):
-    """What any command may say of the jobs that it makes."""
+    """The options that every command accepts for the jobs that it creates."""
 
     priority: int = 0
     reason: str = ""
@@ -87,31 +93,31 @@ NO_OPTIONS = JobOptions()
 
 class Job(Value, frozen=True):
     kind: JobKind
-    id: str = ""  # given as it is stored
+    id: str = ""  # It is set when the job is stored.
     submitted: float = 0.0
     reason: str = ""
     cancelled: bool = False
-    by: str = ""  # the name of the token that asked for it
-    priority: int = 0  # the lowest goes first
+    by: str = ""  # The name of the token that asked for the job.
+    priority: int = 0  # The lowest number goes first.
     after: tuple[Dependency, ...] = ()
-    # In an order in which each fits. For a drain they only suggest where its instances go.
+    # The moves are ordered so that each one fits. A drain takes them only as suggestions.
     moves: tuple[Move, ...] = ()
-    host: str = ""  # that is drained, or that room is made on
+    host: str = ""  # The host to drain, or to make room on.
     ignore_soft: bool = False
-    pool: str = ""  # that is rebalanced; empty for all
+    pool: str = ""  # The pool to rebalance. Empty means all pools.
     max_moves: int | None = None
     consolidate: bool = False
-    planned: float | None = None  # when a rebalance's moves were chosen
-    service: str = ""  # the key of the one that is updated, or that room is made for
-    revision: str = ""  # with `restarts`, what it is updated to
+    planned: float | None = None  # When a rebalance's moves were chosen.
+    service: str = ""  # The key of the service to update, or to make room for.
+    revision: str = ""  # This and `restarts` are what the service is updated to.
     restarts: int = 0
-    previous: str = ""  # the last revision that was known to work
+    previous: str = ""  # The last revision that was known to work.
 
     def aims_at(self, service: Service) -> bool:
         return (self.revision, self.restarts) == (service.revision, service.restarts)
 
     def needs_plan(self, status: "JobStatus") -> bool:
-        """A rebalance that has had to wait is planned afresh when its turn comes."""
+        """Whether this is a rebalance that needs new moves, having none or having waited."""
         if not self.traits.rebalances or status.started is None:
             return False
         return self.planned is None or status.started - self.planned > _PLAN_LIFETIME
@@ -130,25 +136,27 @@ class Job(Value, frozen=True):
 
 
 class Obstacle(Struct, frozen=True, array_like=True):
-    service: str  # its key
+    """An instance that a job cannot move, and why."""
+
+    service: str  # The service's key.
     index: int
     reason: str
 
 
 class JobStatus(Value, frozen=True):
     state: JobState = "queued"
-    waits_for: str = ""  # until it runs
-    admitted: float | None = None  # when it was given a slot
+    waits_for: str = ""  # What the job waits for. It is empty once the job runs.
+    admitted: float | None = None  # When the job got one of the queue's slots.
     started: float | None = None
     progressed: float | None = None
     ended: float | None = None
     done: int = 0
     total: int = 0
     message: str = ""
-    stalled: bool = False  # a copy has failed or its deadline has passed, but it may yet go on
-    idle: bool = False  # it can do nothing until something else changes
-    blocked: tuple[Obstacle, ...] = ()  # the first few
-    skipped: dict[int, str] = msgspec.field(default_factory=dict)  # by position in `moves`
+    stalled: bool = False  # An instance failed or the deadline passed, but the job may go on.
+    idle: bool = False  # The job can do nothing until something else changes.
+    blocked: tuple[Obstacle, ...] = ()  # Only the first few are stored.
+    skipped: dict[int, str] = msgspec.field(default_factory=dict)  # By position in `moves`.
     waivers: tuple[str, ...] = ()
     # For each service, the hosts on which a drain's successors have failed.
     shunned: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
@@ -162,19 +170,20 @@ QUEUED = JobStatus()
 
 
 class Filter(Value, frozen=True):
-    """A rule over the jobs that have yet to run."""
+    """A rule that accepts, pauses, rejects or limits the jobs that have yet to run."""
 
-    id: str  # a number
+    id: str  # A number, as text.
     action: FilterAction
-    when: str = ""  # a requirement over a job's facts; empty for all jobs
-    limit: int = 0  # for rate-limit
-    priority: int = 0  # the lowest is tried first
+    when: str = ""  # A requirement on a job's facts. Empty matches every job.
+    limit: int = 0  # For `rate-limit`: how many matching jobs may run at once.
+    priority: int = 0  # The lowest number is tried first.
     reason: str = ""
-    watermark: tuple[int, int] = (0, 0)  # the last job of an API, and of a leader, before it
+    # The numbers of the last API job and the last leader's job before this filter was added.
+    watermark: tuple[int, int] = (0, 0)
 
 
 def last_ids(job_ids: Iterable[str]) -> dict[bool, str]:
-    """The highest of each series, by whether it is the leader's."""
+    """Returns the highest id of the leader's jobs (key True) and of the others (key False)."""
     return {name.startswith(AUTOMATIC): name for name in sorted(job_ids, key=job_number)}
 
 
@@ -182,30 +191,25 @@ def job_number(job_id: str) -> int:
     return int(job_id.removeprefix(AUTOMATIC))
 
 
-MAX_REASON = 200
-_RATE_LIMIT = re.compile(r"rate-limit:([1-9][0-9]{0,8}):.*")
-_ENDS: dict[str, JobState] = {s: s for s in get_args(JobState) if not JobStatus(s).is_open}
-
-
-def parse_priority(given: int | str) -> int:
-    text = str(given).strip().lower()
+def parse_priority(value: int | str) -> int:
+    text = str(value).strip().lower()
     priority = int(text) if re.fullmatch("[-+]?[0-9]{1,2}", text) else PRIORITIES.get(text)
     if priority is None or not FIRST_PRIORITY <= priority <= LAST_PRIORITY:
         raise BadInput(
-            f"{given!r} is not a priority; give {', '.join(PRIORITIES)}, or a number from "
+            f"{value!r} is not a priority; give {', '.join(PRIORITIES)}, or a number from "
             f"{FIRST_PRIORITY} (first) to {LAST_PRIORITY}"
         )
     return priority
 
 
 def rate_limits(reason: str) -> set[tuple[str, int]]:
-    """Each as written, with how many jobs it allows."""
+    """Returns each rate limit in a job's reason, as written, with how many jobs it allows."""
     found = filter(None, map(_RATE_LIMIT.fullmatch, map(str.strip, reason.split(";"))))
     return {(match[0], int(match[1])) for match in found}
 
 
 def check_reason(reason: str) -> None:
-    """A mistyped limit would let every job run at once."""
+    """Refuses a mistyped rate limit, which would otherwise let every job run at once."""
     for part in map(str.strip, reason.split(";")):
         if part.startswith("rate-limit:") and not rate_limits(part):
             raise BadInput(
@@ -214,9 +218,10 @@ def check_reason(reason: str) -> None:
 
 
 def parse_dependency(text: str) -> Dependency:
-    """ID, or ID:STATE,STATE."""
+    """Parses `ID` or `ID:STATE,STATE`."""
     job, colon, listed = text.partition(":")
     states = [state.strip().lower() for state in listed.split(",")] if colon else []
-    for state in (state for state in states if state not in _ENDS):
-        raise BadInput(f"a job cannot end as {state!r}; it may be {', '.join(_ENDS)}")
-    return Dependency(job.strip(), tuple(_ENDS[state] for state in dict.fromkeys(states)))
+    for state in states:
+        if state not in _END_STATES:
+            raise BadInput(f"a job cannot end as {state!r}; it may be {', '.join(_END_STATES)}")
+    return Dependency(job.strip(), tuple(_END_STATES[state] for state in dict.fromkeys(states)))

@@ -1,6 +1,6 @@
-"""Another arrangement for a gang whose first members, as they were put, shut out the rest.
+"""Finds hosts for vacant slots, and assigns the slots to them.
 
-Finding hosts for vacant slots.
+If the first members of a gang leave no room for the rest, a small search tries other arrangements.
 """
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -28,69 +28,12 @@ from serviced_sched.planning.slots import Slot, SlotReasons, Vacancy, has_comple
 from serviced_sched.planning.state import PlanState
 
 # A gang that does not fit is tried again at every step, so the search has to stay small.
-_MAX_MEMBERS = 16
-_MAX_TRIES = 200
+_MAX_GANG_MEMBERS = 16
+_MAX_GANG_TRIES = 200
 
-WHY = "it leaves room for the rest of its gang"
+_WHY_ARRANGED = "it leaves room for the rest of its gang"
 
-
-class Member(NamedTuple):
-    service: Service  # as it asks for this slot
-    only: str | None
-
-
-Seat = tuple[int, str]  # a member's position, and its host
-
-
-def arrange(ledger: Ledger, service: Service, members: Sequence[Member]) -> list[Seat]:
-    """In the order in which to place them; empty if no way was found."""
-    steady = [rule for rule in ledger.rules if rule.is_steady(service)]
-    if len(members) > _MAX_MEMBERS or len(steady) == len(ledger.rules):
-        return []  # under steady rules alone, no choice takes more room than another
-    rooms = [room for rule in steady if (room := rule.room(service)) is not None]
-    if np.minimum.reduce(rooms).sum() < len(members):
-        return []
-    return _Search(ledger, members).extend([]) or []
-
-
-class _Search:
-    def __init__(self, ledger: Ledger, members: Sequence[Member]) -> None:
-        self._ledger, self._members = ledger, members
-        self._kinds = [members.index(member) for member in members]  # equal ones are one kind
-        self._seen: set[tuple[Seat, ...]] = set()
-        self._tries = 0
-
-    def extend(self, seats: list[Seat]) -> list[Seat] | None:
-        if len(seats) == len(self._members):
-            return seats
-        seated = {position for position, _ in seats}
-        waiting = (p for p in reversed(range(len(self._members))) if p not in seated)
-        for position in sorted({self._kinds[p]: p for p in waiting}.values()):
-            for host in self._hosts(seats, position):
-                with self._ledger.trial() as place:
-                    place(self._members[position].service, host)
-                    if found := self.extend([*seats, (position, host)]):
-                        return found
-        return None
-
-    def _hosts(self, seats: list[Seat], position: int) -> Iterator[str]:
-        ledger, (service, only) = self._ledger, self._members[position]
-        table, room = ledger.table, ledger.room(service)
-        if only is None and (room * ~table.burst).any() and table.burst.any():
-            first = choose(ledger, service, 1).hosts
-            if not (first and table.burst[table.row[first[0]]]):
-                room = room * ~table.burst
-        for row in [table.row[only]] if only else np.flatnonzero(room).tolist():
-            host = table.names[row]
-            state = tuple(sorted((self._kinds[p], h) for p, h in [*seats, (position, host)]))
-            if self._tries >= _MAX_TRIES:
-                return
-            if room[row] and state not in self._seen:
-                self._tries += 1
-                if choose(ledger, service, 1, host).hosts:
-                    self._seen.add(state)
-                    yield host
-
+_GangSeat = tuple[int, str]  # a member's position, and its host
 
 _FEW_HOSTS = 32  # of so many, each is tried
 _MAX_OBJECTIONS = 4  # among more, before each further one rules out the less likely half
@@ -104,8 +47,82 @@ class Pick(Struct, frozen=True):
     claims: tuple[str, ...] | None = None  # None: the rules' own choice
 
 
-class _Vetoed(Choice):
-    """A choice whose `failure` comes from the need for redundancy or a standby."""
+def fill(
+    state: PlanState,
+    dispatch: Dispatch,
+    service: Service,
+    vacancies: Sequence[Vacancy],
+    reasons: SlotReasons,
+    *,
+    together: bool = False,
+) -> None:
+    """With `together`, the new copies are held for a joint start."""
+    if not vacancies:
+        return
+    sitting_out = {} if together else dispatch.sitting_out(service)
+    why_not = {v.slot: sitting_out[v.slot] for v in vacancies if v.slot in sitting_out}
+    if service.gang and why_not:
+        why_not = dict.fromkeys((v.slot for v in vacancies), min(why_not.values(), key=str))
+    untried = [vacancy for vacancy in vacancies if vacancy.slot not in why_not]
+    allowed = len(untried) if together else dispatch.allowance(service, len(untried))
+    if allowed < len(untried):
+        untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
+    due, later, refusals = untried[:allowed], untried[allowed:], SlotReasons()
+    for picks in (
+        [dry_run(state, service, due, refusals)]
+        if service.gang
+        else _picks(state, service, due, refusals)
+    ):
+        occupy(state, picks, together=together)
+    refused = refusals.by_slot()
+    placed = allowed - len(refused)
+    if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
+        # The rest would ask for just the same.
+        refused |= dict.fromkeys((vacancy.slot for vacancy in later), refused[due[-1].slot])
+        later = []
+    dispatch.spent(service, allowed, placed, refused, len(later))
+    for index, why in sorted((why_not | refused).items()):
+        reasons.add(why, [index])
+    reasons.add(NEXT_CYCLE, (vacancy.slot for vacancy in later))
+
+
+def dry_run(
+    state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
+) -> list[Pick]:
+    """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
+    refused, picks = SlotReasons(), []
+    with state.ledger.trial() as place:
+        for pick in chain.from_iterable(_picks(state, service, vacancies, refused)):
+            place(pick.service, pick.host)
+            picks.append(pick)
+    if not service.gang or len(picks) == len(vacancies):
+        return picks
+    members = [_Member(state.ledger.for_slot(service, v.slot), v.host) for v in vacancies]
+    seats = _arrange_gang(state.ledger, service, members) if picks else []
+    new = [guard.Arrival(members[n].service, host) for n, host in seats if not vacancies[n].lost]
+    if seats and not (new and guard.objection_to(state, new)):
+        return [Pick(members[n].service, vacancies[n], host, _WHY_ARRANGED) for n, host in seats]
+    reason = refused.distinct()[0]
+    if picks:
+        reason = reason.with_prefix(
+            f"only {len(picks)} of its gang of {len(vacancies)} would fit: "
+        )
+    reasons.add(reason, (vacancy.slot for vacancy in vacancies))
+    return []
+
+
+def could_fill(state: PlanState, service: Service, vacancies: Iterable[Vacancy]) -> bool:
+    return bool(dry_run(state, service, [v for v in vacancies if not v.behind], SlotReasons()))
+
+
+def occupy(state: PlanState, picks: Iterable[Pick], *, together: bool = False) -> None:
+    is_paced = any(pool.starting_per_host for pool in state.snapshot.pools.values())
+    for service, same in groupby(picks, attrgetter("service")):
+        run = list(same)
+        # In these cases one's copy depends on those before it.
+        one_by_one = is_paced or service.standby or state.ledger.may_claim(service)
+        for batch in ([pick] for pick in run) if one_by_one else [run]:
+            _start(state, service, batch, together)
 
 
 def find_hosts(
@@ -131,6 +148,81 @@ def find_hosts(
             reasons=["its data is there" if only else "pinned"] * len(choice.hosts)
         )
     return choice
+
+
+def why_no_host(state: PlanState, service: Service, choice: Choice, only: str | None) -> Reason:
+    text = why_not(state.ledger, service, choice, only)
+    if only and service.instances != PER_HOST:
+        text = tied_by_data(only, text)
+    has_strategy_failed = choice.failure and not isinstance(choice, _Vetoed)
+    return Reason("strategy_failed" if has_strategy_failed else "no_room", text)
+
+
+def leaves_data(state: PlanState, service: Service, index: int, host: str) -> str:
+    """A warning for an instance that is to start away from its data; otherwise empty."""
+    if not (left := state.ledger.volumes.left_behind(service, index, host)):
+        return ""
+    names = listed([str(stored.record.id) for stored in left])
+    return f"leaves the data of {names} behind on {left[0].host}, and starts without it"
+
+
+class _Member(NamedTuple):
+    service: Service  # as it asks for this slot
+    only: str | None
+
+
+class _GangSearch:
+    def __init__(self, ledger: Ledger, members: Sequence[_Member]) -> None:
+        self._ledger, self._members = ledger, members
+        self._kinds = [members.index(member) for member in members]  # equal ones are one kind
+        self._seen: set[tuple[_GangSeat, ...]] = set()
+        self._tries = 0
+
+    def extend(self, seats: list[_GangSeat]) -> list[_GangSeat] | None:
+        if len(seats) == len(self._members):
+            return seats
+        seated = {position for position, _ in seats}
+        waiting = (p for p in reversed(range(len(self._members))) if p not in seated)
+        for position in sorted({self._kinds[p]: p for p in waiting}.values()):
+            for host in self._hosts(seats, position):
+                with self._ledger.trial() as place:
+                    place(self._members[position].service, host)
+                    if found := self.extend([*seats, (position, host)]):
+                        return found
+        return None
+
+    def _hosts(self, seats: list[_GangSeat], position: int) -> Iterator[str]:
+        ledger, (service, only) = self._ledger, self._members[position]
+        table, room = ledger.table, ledger.room(service)
+        if only is None and (room * ~table.burst).any() and table.burst.any():
+            first = choose(ledger, service, 1).hosts
+            if not (first and table.burst[table.row[first[0]]]):
+                room = room * ~table.burst
+        for row in [table.row[only]] if only else np.flatnonzero(room).tolist():
+            host = table.names[row]
+            state = tuple(sorted((self._kinds[p], h) for p, h in [*seats, (position, host)]))
+            if self._tries >= _MAX_GANG_TRIES:
+                return
+            if room[row] and state not in self._seen:
+                self._tries += 1
+                if choose(ledger, service, 1, host).hosts:
+                    self._seen.add(state)
+                    yield host
+
+
+class _Vetoed(Choice):
+    """A choice whose `failure` comes from the need for redundancy or a standby."""
+
+
+def _arrange_gang(ledger: Ledger, service: Service, members: Sequence[_Member]) -> list[_GangSeat]:
+    """In the order in which to place them; empty if no way was found."""
+    steady = [rule for rule in ledger.rules if rule.is_steady(service)]
+    if len(members) > _MAX_GANG_MEMBERS or len(steady) == len(ledger.rules):
+        return []  # under steady rules alone, no choice takes more room than another
+    rooms = [room for rule in steady if (room := rule.room(service)) is not None]
+    if np.minimum.reduce(rooms).sum() < len(members):
+        return []
+    return _GangSearch(ledger, members).extend([]) or []
 
 
 def _with_shared_mounts(state: PlanState, service: Service, choice: Choice) -> Choice:
@@ -190,70 +282,9 @@ def _objection(
     return Reason("no_room", why) if why else None
 
 
-def why_no_host(state: PlanState, service: Service, choice: Choice, only: str | None) -> Reason:
-    text = why_not(state.ledger, service, choice, only)
-    if only and service.instances != PER_HOST:
-        text = tied_by_data(only, text)
-    has_strategy_failed = choice.failure and not isinstance(choice, _Vetoed)
-    return Reason("strategy_failed" if has_strategy_failed else "no_room", text)
-
-
-def could_fill(state: PlanState, service: Service, vacancies: Iterable[Vacancy]) -> bool:
-    return bool(dry_run(state, service, [v for v in vacancies if not v.behind], SlotReasons()))
-
-
-def fill(
-    state: PlanState,
-    dispatch: Dispatch,
-    service: Service,
-    vacancies: Sequence[Vacancy],
-    reasons: SlotReasons,
-    *,
-    together: bool = False,
-) -> None:
-    """With `together`, the new copies are held for a joint start."""
-    if not vacancies:
-        return
-    sitting_out = {} if together else dispatch.sitting_out(service)
-    why_not = {v.slot: sitting_out[v.slot] for v in vacancies if v.slot in sitting_out}
-    if service.gang and why_not:
-        why_not = dict.fromkeys((v.slot for v in vacancies), min(why_not.values(), key=str))
-    untried = [vacancy for vacancy in vacancies if vacancy.slot not in why_not]
-    allowed = len(untried) if together else dispatch.allowance(service, len(untried))
-    if allowed < len(untried):
-        untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
-    due, later, refusals = untried[:allowed], untried[allowed:], SlotReasons()
-    for picks in (
-        [dry_run(state, service, due, refusals)]
-        if service.gang
-        else _picks(state, service, due, refusals)
-    ):
-        occupy(state, picks, together=together)
-    refused = refusals.by_slot()
-    placed = allowed - len(refused)
-    if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
-        # The rest would ask for just the same.
-        refused |= dict.fromkeys((vacancy.slot for vacancy in later), refused[due[-1].slot])
-        later = []
-    dispatch.spent(service, allowed, placed, refused, len(later))
-    for index, why in sorted((why_not | refused).items()):
-        reasons.add(why, [index])
-    reasons.add(NEXT_CYCLE, (vacancy.slot for vacancy in later))
-
-
 def _is_tied(state: PlanState, service: Service, vacancy: Vacancy) -> bool:
     only = vacancy.host or state.last_host(service, vacancy.slot)
     return bool(only or state.ledger.disks.of_slot(service.key, vacancy.slot))
-
-
-def occupy(state: PlanState, picks: Iterable[Pick], *, together: bool = False) -> None:
-    is_paced = any(pool.starting_per_host for pool in state.snapshot.pools.values())
-    for service, same in groupby(picks, attrgetter("service")):
-        run = list(same)
-        # In these cases one's copy depends on those before it.
-        one_by_one = is_paced or service.standby or state.ledger.may_claim(service)
-        for batch in ([pick] for pick in run) if one_by_one else [run]:
-            _start(state, service, batch, together)
 
 
 def _start(state: PlanState, service: Service, picks: Sequence[Pick], together: bool) -> None:
@@ -294,39 +325,6 @@ def _start(state: PlanState, service: Service, picks: Sequence[Pick], together: 
         own = [c for c in state.ledger.unordered(service.key) if c.index == assignments[0].index]
         if len(own) == 1:
             standbys.reconcile_standby(state, service, Slot(assignments[0].index, own[0]))
-
-
-def leaves_data(state: PlanState, service: Service, index: int, host: str) -> str:
-    """A warning for an instance that is to start away from its data; otherwise empty."""
-    if not (left := state.ledger.volumes.left_behind(service, index, host)):
-        return ""
-    names = listed([str(stored.record.id) for stored in left])
-    return f"leaves the data of {names} behind on {left[0].host}, and starts without it"
-
-
-def dry_run(
-    state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
-) -> list[Pick]:
-    """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
-    refused, picks = SlotReasons(), []
-    with state.ledger.trial() as place:
-        for pick in chain.from_iterable(_picks(state, service, vacancies, refused)):
-            place(pick.service, pick.host)
-            picks.append(pick)
-    if not service.gang or len(picks) == len(vacancies):
-        return picks
-    members = [Member(state.ledger.for_slot(service, v.slot), v.host) for v in vacancies]
-    seats = arrange(state.ledger, service, members) if picks else []
-    new = [guard.Arrival(members[n].service, host) for n, host in seats if not vacancies[n].lost]
-    if seats and not (new and guard.objection_to(state, new)):
-        return [Pick(members[n].service, vacancies[n], host, WHY) for n, host in seats]
-    reason = refused.distinct()[0]
-    if picks:
-        reason = reason.with_prefix(
-            f"only {len(picks)} of its gang of {len(vacancies)} would fit: "
-        )
-    reasons.add(reason, (vacancy.slot for vacancy in vacancies))
-    return []
 
 
 def _picks(

@@ -1,6 +1,7 @@
-"""Taking up solvers' proposals: each suggestion is checked against every rule, then placed.
+"""The planner's side of working with a solver.
 
-Whether a step's placements have stranded instances that another arrangement might hold.
+`contested` tells whether a solver might place more instances than the last step did, `openings`
+lists what it may place, and `adopt` checks its suggestions against every rule and places them.
 """
 
 from collections import Counter, defaultdict, deque
@@ -25,6 +26,11 @@ from serviced_sched.planning.state import PlanState
 
 _WHY = "chosen by the solver, with the other pending instances"
 
+LEADER_BUDGET = 2.0  # seconds for which the leader holds placements back for the solver
+REPAIR_BUDGET = DEFAULT_TIME_LIMIT + 2.0  # as long as `check` had to make its promise, and more
+_PAIRS_PER_SECOND = 5_000
+_MAX_INSTANCES = 5_000  # a proposal is stored in one commit
+
 
 class Opening(NamedTuple):
     """A vacancy whose turn has come."""
@@ -41,12 +47,6 @@ class Opening(NamedTuple):
 class Adopted(NamedTuple):
     pools: frozenset[str] = frozenset()  # in which a suggestion was placed
     full: frozenset[str] = frozenset()  # pools whose dispatch limits have left some for later
-
-
-class _Candidate(NamedTuple):
-    opening: Opening
-    suggestion: Suggestion
-    position: int  # in its proposal
 
 
 def openings(
@@ -116,6 +116,59 @@ def adopt(state: PlanState, dispatch: Dispatch, services: Sequence[Service]) -> 
     return Adopted(
         *(frozenset(each.opening.service.pool for each in part) for part in (now, later))
     )
+
+
+def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
+    """`pairs` are of a service and a host of its pool."""
+    return pairs <= _PAIRS_PER_SECOND * seconds and instances <= _MAX_INSTANCES
+
+
+def contested(
+    state: PlanState, actions: Sequence[Action], unfilled: Sequence[str], refused: Sequence[str]
+) -> frozenset[str]:
+    """The services whose placements are worth deciding together. Ask just after the step."""
+    ledger = state.ledger
+    if is_repair_open(state, actions):
+        return state.undecided
+    starts = {(a.service, a.index, a.host) for a in actions if refused and a.kind == "start"}
+    started = Counter(key for key, _, _ in starts)
+    suspects = []
+    for service in map(ledger.service, refused if starts else ()):
+        rivals = (key for key in started if key != service.key)
+        if any(ledger.service(key).pool == service.pool for key in rivals):
+            vacancies = demand(state, service, slots_of(state, service)).vacancies
+            needed = len(vacancies) if service.gang else 1
+            if not why_kept(ledger, service) and _totals_hold(state, service, needed):
+                suspects.append((service, vacancies))
+    if not suspects:
+        return frozenset()
+    assignments = (assignment for key in started for assignment in ledger.assignments_of(key))
+    with ledger.without([c for c in assignments if (c.service, c.index, c.host) in starts]):
+        pools = {s.pool for s, left in suspects if _had_room(state, s, left, started[s.key])}
+    involved = [s for s in map(ledger.service, {*started, *unfilled}) if s.pool in pools]
+    hosts = Counter(host.pool for host in ledger.table.hosts)
+    if not is_tractable(sum(hosts[s.pool] for s in involved), len(starts), LEADER_BUDGET):
+        return frozenset()
+    # While a level is held back, the later ones must not overtake it.
+    return frozenset(service.key for service in involved) | {
+        key
+        for service in involved
+        for level, keys in state.levels[service.app].items()
+        if level_rank(level) > level_rank(service.start_level)
+        for key in keys
+    }
+
+
+def is_repair_open(state: PlanState, actions: Sequence[Action]) -> bool:
+    """Whether the step began a repair that the solver might yet complete."""
+    undecided = state.undecided
+    return bool(undecided) and any(a.kind == "start" and a.service in undecided for a in actions)
+
+
+class _Candidate(NamedTuple):
+    opening: Opening
+    suggestion: Suggestion
+    position: int  # in its proposal
 
 
 def _key(service: Service, index: int, host: str | None) -> tuple[str, int | str | None]:
@@ -239,59 +292,6 @@ def _within_limits(
                 gangs.add(service.key)
         now.append(each)
     return now, later
-
-
-LEADER_BUDGET = 2.0  # seconds for which the leader holds placements back for the solver
-REPAIR_BUDGET = DEFAULT_TIME_LIMIT + 2.0  # as long as `check` had to make its promise, and more
-_PAIRS_PER_SECOND = 5_000
-_MAX_INSTANCES = 5_000  # a proposal is stored in one commit
-
-
-def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
-    """`pairs` are of a service and a host of its pool."""
-    return pairs <= _PAIRS_PER_SECOND * seconds and instances <= _MAX_INSTANCES
-
-
-def contested(
-    state: PlanState, actions: Sequence[Action], unfilled: Sequence[str], refused: Sequence[str]
-) -> frozenset[str]:
-    """The services whose placements are worth deciding together. Ask just after the step."""
-    ledger = state.ledger
-    if is_repair_open(state, actions):
-        return state.undecided
-    starts = {(a.service, a.index, a.host) for a in actions if refused and a.kind == "start"}
-    started = Counter(key for key, _, _ in starts)
-    suspects = []
-    for service in map(ledger.service, refused if starts else ()):
-        rivals = (key for key in started if key != service.key)
-        if any(ledger.service(key).pool == service.pool for key in rivals):
-            vacancies = demand(state, service, slots_of(state, service)).vacancies
-            needed = len(vacancies) if service.gang else 1
-            if not why_kept(ledger, service) and _totals_hold(state, service, needed):
-                suspects.append((service, vacancies))
-    if not suspects:
-        return frozenset()
-    assignments = (assignment for key in started for assignment in ledger.assignments_of(key))
-    with ledger.without([c for c in assignments if (c.service, c.index, c.host) in starts]):
-        pools = {s.pool for s, left in suspects if _had_room(state, s, left, started[s.key])}
-    involved = [s for s in map(ledger.service, {*started, *unfilled}) if s.pool in pools]
-    hosts = Counter(host.pool for host in ledger.table.hosts)
-    if not is_tractable(sum(hosts[s.pool] for s in involved), len(starts), LEADER_BUDGET):
-        return frozenset()
-    # While a level is held back, the later ones must not overtake it.
-    return frozenset(service.key for service in involved) | {
-        key
-        for service in involved
-        for level, keys in state.levels[service.app].items()
-        if level_rank(level) > level_rank(service.start_level)
-        for key in keys
-    }
-
-
-def is_repair_open(state: PlanState, actions: Sequence[Action]) -> bool:
-    """Whether the step began a repair that the solver might yet complete."""
-    undecided = state.undecided
-    return bool(undecided) and any(a.kind == "start" and a.service in undecided for a in actions)
 
 
 def _totals_hold(state: PlanState, service: Service, count: int) -> bool:

@@ -1,6 +1,7 @@
-"""Clearing away the copies that have ended, or that their slot has no more use for.
+"""Takes one service's next steps towards what its definition asks for.
 
-One service's next steps towards what its definition asks.
+It first clears away the assignments that have ended or are no longer needed. It then stops,
+replaces and places instances.
 """
 
 from itertools import groupby
@@ -41,6 +42,67 @@ from serviced_sched.planning.volumes import (
     why_data_is_not_free,
 )
 
+_STUCK = "stuck"
+_REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
+_RESTING_GOALS = {"running": "run", "paused": "pause"}
+
+
+class Reconciled(NamedTuple):
+    reasons: SlotReasons
+    waiting: tuple[Waiting, ...]  # the reasons, as they are stored
+    was_due: bool  # whether any vacancy had its turn
+
+
+def reconcile(
+    state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: Reason | None = None
+) -> Reconciled:
+    """Take every step that is possible now, and say why the other slots wait.
+
+    `hold` is a reason to fill none of its vacancies.
+    """
+    verdict: Reconciled | None = state.findings.get((_STUCK, service.key))
+    if verdict and not hold and _awaits_only_room(state, gates, service):
+        return verdict
+    reasons, was_due, changes = SlotReasons(), False, state.changes
+    if state.ledger.unordered(service.key):
+        tidy(state, service)
+        host_loss.renew_leases(state, service)
+        host_loss.record_completions(state, service)
+        permits.pass_on_settings(state, service)
+        permits.grant_permits(state, gates, service)
+    if service.state == "running":
+        was_due = _run(state, gates, dispatch, service, reasons, hold)
+        for slot in slots_of(state, service).values() if service.standby else ():
+            if why := standbys.reconcile_standby(state, service, slot):
+                reasons.add(why, [slot.index])
+    else:
+        why_data_is_not_free(state, service)  # a renamed service takes its data in any state
+        _wind_down(state, gates, service, reasons)
+        if job := state.jobs.update_of(service.key):  # of a paused service
+            state.jobs.revise(job, idle=True)
+    verdict = Reconciled(reasons, reasons.waiting(), was_due)
+    is_idle = was_due and changes == state.changes and len(reasons.distinct()) == 1
+    if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
+        state.findings[_STUCK, service.key] = verdict
+    return verdict
+
+
+def prepare(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
+    """Take the steps that come before placing, and give the vacancies whose turn has come."""
+    unheard = SlotReasons()
+    tidy(state, service)
+    if service.state != "running":
+        _wind_down(state, gates, service, unheard)
+        return []
+    slots = slots_of(state, service)
+    if service.change_options and any(slot.occupant for slot in slots.values()):
+        return []  # filling one may restart them all, which `reconcile` decides
+    gate = why_data_is_not_free(state, service) or gates.before_start(service)
+    wanted = demand(state, version_to_start(state, service), slots)
+    _stop_surplus(state, service, slots, wanted)
+    _resume(state, gates, service, slots, gate, unheard)
+    return _open_vacancies(state, gates, service, wanted, gate, unheard)
+
 
 def tidy(state: PlanState, service: Service) -> None:
     """Leave each slot at most one active copy, one successor that can still succeed it, and one
@@ -65,6 +127,77 @@ def tidy(state: PlanState, service: Service) -> None:
         old = (assignment.host for assignment in (slot.active, *slot.stopping) if assignment)
         if new and new.goal == "follow" and new.host not in old:
             state.set_goal(new, "hold", "inherit", "its predecessor has stopped")
+
+
+def is_stuck(state: PlanState, key: str) -> bool:
+    """Whether it was found to have no room, and nothing has been edited since."""
+    return (_STUCK, key) in state.findings
+
+
+def find_due_slots(state: PlanState, service: Service) -> set[int]:
+    """Returns the vacant slots that may be placed now. Unlike `prepare`, it edits nothing."""
+    gates, rank = Gates(state), level_rank(service.start_level)
+    levels = state.levels[service.app]
+    earlier = [level for level in sorted(levels, key=level_rank) if level_rank(level) < rank]
+    keys = [key for level in earlier for key in sorted(levels[level])]
+    due: list[Vacancy] = []
+    # The earlier levels go first, because their waiting slots hold up the later levels.
+    for each in [*map(state.ledger.service, keys), service]:
+        due = []
+        if each.state == "running":
+            gate = why_data_is_in_use(state, each) or gates.before_start(each)
+            wanted = demand(state, each, slots_of(state, each))
+            due = _open_vacancies(state, gates, each, wanted, gate, SlotReasons())
+    return {vacancy.slot for vacancy in due}
+
+
+def is_at_rest(state: PlanState, service: Service) -> bool:
+    """Whether no report from a worker could call for another step."""
+    if state.jobs.update_of(service.key) or awaits_former_self(state, service):
+        return False
+    goal = _RESTING_GOALS.get(service.state)
+    is_leased, revision, restarts = (
+        service.on_disconnect == "stop",
+        service.revision,
+        service.restarts,
+    )
+    supervision = service.supervision
+    for assignment in state.ledger.unordered(service.key):
+        if assignment.goal != goal:
+            if assignment.goal == "standby":
+                continue
+            return False
+        if (is_leased or assignment.lease) and not host_loss.has_right_lease(
+            state, service, assignment
+        ):
+            return False
+        if goal == "run" and (
+            assignment.revision != revision
+            or assignment.restarts != restarts
+            or assignment.tried
+            or assignment.permit
+            or (assignment.supervision is not supervision and assignment.supervision != supervision)
+            or (
+                assignment.host in state.stumbling
+                and permits.awaits_leader(service, state.snapshot.report(assignment))
+            )
+        ):
+            return False
+    return True
+
+
+def is_complete(state: PlanState, service: Service) -> bool:
+    """A quick way to tell that `reconcile` would do nothing, which holds for most services."""
+    assignments = state.ledger.unordered(service.key)
+    return (
+        service.state == "running"
+        and len(assignments) == service.instances
+        and not (service.standby or service.change_options)
+        and len({assignment.index for assignment in assignments if assignment.goal == "run"})
+        == len(assignments)
+        and not (state.lost and any(assignment.host in state.lost for assignment in assignments))
+        and is_at_rest(state, service)
+    )
 
 
 def _tidy_standbys(state: PlanState, service: Service, assignments: list[Assignment]) -> None:
@@ -163,56 +296,6 @@ def _worth(state: PlanState, assignment: Assignment) -> tuple[bool, bool, bool]:
     )
 
 
-_STUCK = "stuck"
-_REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
-_RESTING_GOALS = {"running": "run", "paused": "pause"}
-
-
-class Reconciled(NamedTuple):
-    reasons: SlotReasons
-    waiting: tuple[Waiting, ...]  # the reasons, as they are stored
-    was_due: bool  # whether any vacancy had its turn
-
-
-def reconcile(
-    state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: Reason | None = None
-) -> Reconciled:
-    """Take every step that is possible now, and say why the other slots wait.
-
-    `hold` is a reason to fill none of its vacancies.
-    """
-    verdict: Reconciled | None = state.findings.get((_STUCK, service.key))
-    if verdict and not hold and _awaits_only_room(state, gates, service):
-        return verdict
-    reasons, was_due, changes = SlotReasons(), False, state.changes
-    if state.ledger.unordered(service.key):
-        tidy(state, service)
-        host_loss.renew_leases(state, service)
-        host_loss.record_completions(state, service)
-        permits.pass_on_settings(state, service)
-        permits.grant_permits(state, gates, service)
-    if service.state == "running":
-        was_due = _run(state, gates, dispatch, service, reasons, hold)
-        for slot in slots_of(state, service).values() if service.standby else ():
-            if why := standbys.reconcile_standby(state, service, slot):
-                reasons.add(why, [slot.index])
-    else:
-        why_data_is_not_free(state, service)  # a renamed service takes its data in any state
-        _wind_down(state, gates, service, reasons)
-        if job := state.jobs.update_of(service.key):  # of a paused service
-            state.jobs.revise(job, idle=True)
-    verdict = Reconciled(reasons, reasons.waiting(), was_due)
-    is_idle = was_due and changes == state.changes and len(reasons.distinct()) == 1
-    if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
-        state.findings[_STUCK, service.key] = verdict
-    return verdict
-
-
-def is_stuck(state: PlanState, key: str) -> bool:
-    """Whether it was found to have no room, and nothing has been edited since."""
-    return (_STUCK, key) in state.findings
-
-
 def _awaits_only_room(state: PlanState, gates: Gates, service: Service) -> bool:
     return not gates.before_start(service) and is_at_rest(state, service)
 
@@ -227,89 +310,6 @@ def _has_no_room(state: PlanState, service: Service) -> bool:
         or ledger.volumes.may_have_data(service)
         or not ledger.rule(RequiresRule).is_steady(service)
         or ledger.room(service).any()
-    )
-
-
-def prepare(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
-    """Take the steps that come before placing, and give the vacancies whose turn has come."""
-    unheard = SlotReasons()
-    tidy(state, service)
-    if service.state != "running":
-        _wind_down(state, gates, service, unheard)
-        return []
-    slots = slots_of(state, service)
-    if service.change_options and any(slot.occupant for slot in slots.values()):
-        return []  # filling one may restart them all, which `reconcile` decides
-    gate = why_data_is_not_free(state, service) or gates.before_start(service)
-    wanted = demand(state, version_to_start(state, service), slots)
-    _stop_surplus(state, service, slots, wanted)
-    _resume(state, gates, service, slots, gate, unheard)
-    return _open_vacancies(state, gates, service, wanted, gate, unheard)
-
-
-def find_due_slots(state: PlanState, service: Service) -> set[int]:
-    """Returns the vacant slots that may be placed now. Unlike `prepare`, it edits nothing."""
-    gates, rank = Gates(state), level_rank(service.start_level)
-    levels = state.levels[service.app]
-    earlier = [level for level in sorted(levels, key=level_rank) if level_rank(level) < rank]
-    keys = [key for level in earlier for key in sorted(levels[level])]
-    due: list[Vacancy] = []
-    # The earlier levels go first, because their waiting slots hold up the later levels.
-    for each in [*map(state.ledger.service, keys), service]:
-        due = []
-        if each.state == "running":
-            gate = why_data_is_in_use(state, each) or gates.before_start(each)
-            wanted = demand(state, each, slots_of(state, each))
-            due = _open_vacancies(state, gates, each, wanted, gate, SlotReasons())
-    return {vacancy.slot for vacancy in due}
-
-
-def is_at_rest(state: PlanState, service: Service) -> bool:
-    """Whether no report from a worker could call for another step."""
-    if state.jobs.update_of(service.key) or awaits_former_self(state, service):
-        return False
-    goal = _RESTING_GOALS.get(service.state)
-    is_leased, revision, restarts = (
-        service.on_disconnect == "stop",
-        service.revision,
-        service.restarts,
-    )
-    supervision = service.supervision
-    for assignment in state.ledger.unordered(service.key):
-        if assignment.goal != goal:
-            if assignment.goal == "standby":
-                continue
-            return False
-        if (is_leased or assignment.lease) and not host_loss.has_right_lease(
-            state, service, assignment
-        ):
-            return False
-        if goal == "run" and (
-            assignment.revision != revision
-            or assignment.restarts != restarts
-            or assignment.tried
-            or assignment.permit
-            or (assignment.supervision is not supervision and assignment.supervision != supervision)
-            or (
-                assignment.host in state.stumbling
-                and permits.awaits_leader(service, state.snapshot.report(assignment))
-            )
-        ):
-            return False
-    return True
-
-
-def is_complete(state: PlanState, service: Service) -> bool:
-    """A quick way to tell that `reconcile` would do nothing, which holds for most services."""
-    assignments = state.ledger.unordered(service.key)
-    return (
-        service.state == "running"
-        and len(assignments) == service.instances
-        and not (service.standby or service.change_options)
-        and len({assignment.index for assignment in assignments if assignment.goal == "run"})
-        == len(assignments)
-        and not (state.lost and any(assignment.host in state.lost for assignment in assignments))
-        and is_at_rest(state, service)
     )
 
 

@@ -1,6 +1,6 @@
-"""Order among an app's services: start levels and dependencies, and their reverse.
+"""The order in which services are placed, start and stop.
 
-The order in which services are placed.
+Within an app, start levels and dependencies decide the order. Services stop in the reverse order.
 """
 
 from collections import defaultdict, deque
@@ -16,10 +16,6 @@ from serviced_sched.planning.state import PlanState
 
 LEVEL_TIMEOUT = 600.0  # after this, a level no longer holds up the next
 _NOT_STARTED = ("assigned", "pulling", "prepared", "starting", "failed", "paused")
-
-
-def level_rank(start_level: int) -> float:
-    return start_level or inf
 
 
 class Gates:
@@ -217,6 +213,10 @@ class Gates:
 
     def _is_recent(self, assignment: Assignment) -> bool:
         return self._state.now - assignment.since < LEVEL_TIMEOUT
+
+
+def level_rank(start_level: int) -> float:
+    return start_level or inf
 
 
 def in_order(state: PlanState, keys: Iterable[str]) -> list[Service]:

@@ -226,7 +226,7 @@ class StoreCache:
             if written != data:
                 decoded = soundness.decode(key, data, kind)
                 if isinstance(decoded, HostAssignments):
-                    decoded.share_texts()
+                    decoded.intern_strings()
             if folder == layout.ASSIGNMENTS and not decoded.generation:
                 raise layout.CorruptRecord("its host's agent has been asked what it held")
             table[name] = decoded

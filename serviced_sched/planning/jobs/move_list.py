@@ -32,7 +32,7 @@ class MoveListHandler(JobHandler):
                 continue
             old = state.ledger.copy(move.source, move.serial)
             if not old or (old.goal == "stop" and not state.in_contact(old)):
-                # An update or a repair may have replaced it first, on the wrong host.
+                # An update or a repair may have replaced it first, perhaps on the wrong host.
                 old = (
                     mover.slot(move.service, move.index).active
                     if job.traits.follows_slots

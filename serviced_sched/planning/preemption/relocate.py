@@ -1,9 +1,8 @@
-"""Which copies would free enough memory and CPU between them. The rules have the last word.
+"""Finds the fewest moves that let an instance fit.
 
-The fewest moves that let an instance fit.
-
-Moves are tried in the order in which they would be made, with the newcomer already holding its
-room, and each is judged as the job will judge it.
+Sums of memory and CPU pick the sets of instances that are worth trying, but the rules decide. Moves
+are tried in the order in which they would be made, with the new instance already holding its room.
+Each move is checked as the job will check it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,14 +32,21 @@ from serviced_sched.planning.replace.successors import Successor, for_move, why_
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.standbys import secondary
 
+_MAX_MOVES = 16  # for one instance
+_MAX_CHAINED = 4  # in all, where a destination must itself be cleared
+_MAX_TARGETS = 6  # for one evacuee, in its strategy's order
+_MAX_WORK = 100_000  # for one instance without chains, and again with them
+_MAX_WORK_PER_HOST = _MAX_WORK // 3
+_MAX_TOLD = 8  # hosts whose occupants are looked at for a reason
 
-class Sized(NamedTuple):
+
+class _Sized(NamedTuple):
     assignment: Assignment
     memory: int  # that its leaving frees on the host in question
     cpu: int
 
     @classmethod
-    def of(cls, service: Service, assignment: Assignment, host: str) -> "Sized":
+    def of(cls, service: Service, assignment: Assignment, host: str) -> "_Sized":
         return (
             cls(assignment, service.memory, service.cpu)
             if assignment.host == host
@@ -50,45 +56,6 @@ class Sized(NamedTuple):
     @property
     def likeness(self) -> object:
         return self.assignment.service, self.assignment.host, self.assignment.claims
-
-
-def could_cover(sized: list[Sized], size: int, memory: int, cpu: int) -> bool:
-    return (
-        size <= len(sized)
-        and sum(sorted(each.memory for each in sized)[-size:]) >= memory
-        and sum(sorted(each.cpu for each in sized)[-size:]) >= cpu
-    )
-
-
-def covers(
-    sized: list[Sized], size: int, memory: int, cpu: int, spend: Callable[[int], bool]
-) -> Iterator[tuple[Assignment, ...]]:
-    """Sets of so many, from a list that rises by memory. Each starts with its largest.
-
-    The small sets come first. They end when `spend` says that no work is left.
-    """
-    if not size:
-        yield from [()] * (memory <= 0 and cpu <= 0)
-        return
-    most_cpu = list(accumulate((each.cpu for each in sized), max))
-    sums = [0, *accumulate(each.memory for each in sized)]
-    for n, each in enumerate(sized):
-        if not spend(1):
-            return
-        is_twin = n + 1 < len(sized) and sized[n + 1].likeness == each.likeness
-        if is_twin or n + 1 < size or size * most_cpu[n] < cpu:
-            continue
-        if sums[n + 1] - sums[n + 1 - size] >= memory:
-            for rest in covers(sized[:n], size - 1, memory - each.memory, cpu - each.cpu, spend):
-                yield each.assignment, *rest
-
-
-MAX_MOVES = 16  # for one instance
-MAX_CHAINED = 4  # in all, where a destination must itself be cleared
-_MAX_TARGETS = 6  # for one evacuee, in its strategy's order
-_MAX_WORK = 100_000  # for one instance without chains, and again with them
-_MAX_WORK_PER_HOST = _MAX_WORK // 3
-_MAX_TOLD = 8  # hosts whose occupants are looked at for a reason
 
 
 class _Step(NamedTuple):
@@ -190,8 +157,8 @@ class Evacuation:
         direct = np.array([(s.pool, s.memory, s.cpu, s.oversubscribe) in fitting for s in services])
         if not services or not (direct & self._loose).any():
             return None
-        plain = scene.freed_by_largest(direct & self._loose, MAX_MOVES)
-        return plain, scene.freed_by_largest(self._loose, MAX_CHAINED)
+        plain = scene.freed_by_largest(direct & self._loose, _MAX_MOVES)
+        return plain, scene.freed_by_largest(self._loose, _MAX_CHAINED)
 
     def _has_space(self, service: Service, hosts: Mask) -> bool:
         self._scene.work += 5
@@ -211,8 +178,8 @@ class Evacuation:
         if not self._totals_hold(service) or not self._could_free:
             return None
         scope = scene.scope(service, want.vacancy.host) & hosts
-        best = self._first(want, scope, [(size, 0) for size in range(1, MAX_MOVES + 1)])
-        most = min(MAX_CHAINED, len(best.moves) - 1) if best else MAX_CHAINED
+        best = self._first(want, scope, [(size, 0) for size in range(1, _MAX_MOVES + 1)])
+        most = min(_MAX_CHAINED, len(best.moves) - 1) if best else _MAX_CHAINED
         shapes = [(total - n, n) for total in range(2, most + 1) for n in range(1, total)]
         return self._first(want, scope, shapes) or best
 
@@ -323,10 +290,10 @@ class Evacuation:
         scene, ledger = self._scene, self._ledger
         assignments = [c for c in scene.in_the_way(service, host) if not self._why_fixed(c)]
         sized = [
-            Sized.of(ledger.service(c.service), c, host) for c in assignments if c not in taken
+            _Sized.of(ledger.service(c.service), c, host) for c in assignments if c not in taken
         ]
         memory, cpu = scene.lack(service)[:, self._table.row[host]].tolist()
-        if not could_cover(sized, size, memory, cpu) or not (
+        if not _could_cover(sized, size, memory, cpu) or not (
             rules := scene.refusing(service, host)
         ):
             return
@@ -341,7 +308,7 @@ class Evacuation:
             }
             sized = [e for e in sized if space[e.assignment.service] or e.assignment.host != host]
         sized.sort(key=lambda each: (each.memory, each.cpu, each.assignment.service))
-        for leavers in covers(sized, size, memory, cpu, self._spend):
+        for leavers in _covering_sets(sized, size, memory, cpu, self._spend):
             with ledger.without(leavers):
                 fits = not scene.refusing(service, host, rules)
             if fits:
@@ -350,3 +317,36 @@ class Evacuation:
     def _spend(self, work: int) -> bool:
         self._scene.work += work
         return self._scene.work < self._until
+
+
+def _could_cover(sized: list[_Sized], size: int, memory: int, cpu: int) -> bool:
+    return (
+        size <= len(sized)
+        and sum(sorted(each.memory for each in sized)[-size:]) >= memory
+        and sum(sorted(each.cpu for each in sized)[-size:]) >= cpu
+    )
+
+
+def _covering_sets(
+    sized: list[_Sized], size: int, memory: int, cpu: int, spend: Callable[[int], bool]
+) -> Iterator[tuple[Assignment, ...]]:
+    """Sets of so many, from a list that rises by memory. Each starts with its largest.
+
+    The small sets come first. They end when `spend` says that no work is left.
+    """
+    if not size:
+        yield from [()] * (memory <= 0 and cpu <= 0)
+        return
+    most_cpu = list(accumulate((each.cpu for each in sized), max))
+    sums = [0, *accumulate(each.memory for each in sized)]
+    for n, each in enumerate(sized):
+        if not spend(1):
+            return
+        is_twin = n + 1 < len(sized) and sized[n + 1].likeness == each.likeness
+        if is_twin or n + 1 < size or size * most_cpu[n] < cpu:
+            continue
+        if sums[n + 1] - sums[n + 1 - size] >= memory:
+            for rest in _covering_sets(
+                sized[:n], size - 1, memory - each.memory, cpu - each.cpu, spend
+            ):
+                yield each.assignment, *rest

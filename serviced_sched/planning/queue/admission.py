@@ -1,6 +1,6 @@
-"""Which jobs go next. A queued job is given one of a few slots, then its locks, and then runs.
+"""Decides which jobs run next, and records that in their statuses.
 
-Asking the queue about a cluster's jobs, and putting its verdicts into effect.
+A queued job first gets one of a limited number of slots, then its locks, and then it runs.
 """
 
 import heapq
@@ -48,6 +48,46 @@ class BrokenDependency(NamedTuple):
         return f"it depends on job {self.job}, which is {self.state or 'unknown'}"
 
 
+def admit(state: PlanState) -> None:
+    book, snapshot, now = state.jobs, state.snapshot, state.now
+    for job in book.open():
+        if job.cancelled:
+            book.close(job, "cancelled", "by an operator", now)
+    for name, (verdict, why) in verdicts(snapshot, book.open(), now).items():
+        job = snapshot.jobs[name]
+        if verdict == "running":
+            book.start(job, now)
+        elif verdict == "queued":
+            book.revise(job, state=verdict, waits_for=why, admitted=None)
+        elif verdict == "waiting":
+            book.revise(
+                job, state=verdict, waits_for=why, admitted=book.status(job).admitted or now
+            )
+        else:
+            book.close(job, verdict, why, now)
+
+
+def verdicts(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, Admission]:
+    """`jobs` are the open ones, in the order of arrival."""
+    # A held service's update gives up its locks too, which would keep drains and rebalances out.
+    held = {
+        job.id: Admission("queued", f"`release {job.service}`, as it is held")
+        for job in jobs
+        if job.is_update and (service := snapshot.services.get(job.service)) and service.held
+    }
+    jobs = [job for job in jobs if job.id not in held]
+    running = [job for job in jobs if snapshot.status(job).state == "running"]
+    if len(running) == len(jobs):
+        return held
+    updating = {job.service for job in running if job.is_update}
+
+    def state_of(name: str) -> JobState | None:
+        return snapshot.status(snapshot.jobs[name]).state if name in snapshot.jobs else None
+
+    entries = [Entry(job, snapshot.status(job), locks_of(snapshot, job, updating)) for job in jobs]
+    return held | select(entries, state_of, snapshot.filters.values(), snapshot.settings, now)
+
+
 def select(
     entries: Sequence[Entry],
     state_of: Callable[[str], JobState | None],
@@ -74,24 +114,6 @@ def select(
             waiting.append(entry)
     waiting.sort(key=lambda entry: (not HANDLERS[entry.job.kind].is_urgent, entry.job.priority))
     return verdicts | _lock(running, waiting)
-
-
-def _filtered(rule: Filter | None) -> Admission | None:
-    if rule and rule.action == "reject":
-        return Admission("rejected", f"by {filtering.describe(rule)}")
-    if rule and rule.action == "pause":
-        return Admission("queued", f"the removal of {filtering.describe(rule)}, which pauses it")
-    return None
-
-
-def _check_dependencies(job: Job, state_of: Callable[[str], JobState | None]) -> Admission | None:
-    if broken := find_broken_dependency(job, state_of):
-        was_cancelled = broken.state in ("cancelled", "superseded", "rejected")
-        return Admission("cancelled" if was_cancelled else "failed", str(broken))
-    for dependency in job.after:
-        if state_of(dependency.job) in OPEN_STATES:
-            return Admission("queued", f"job {dependency.job} to end")
-    return None
 
 
 def find_broken_dependency(
@@ -180,6 +202,24 @@ class _Slots:
         return buckets
 
 
+def _filtered(rule: Filter | None) -> Admission | None:
+    if rule and rule.action == "reject":
+        return Admission("rejected", f"by {filtering.describe(rule)}")
+    if rule and rule.action == "pause":
+        return Admission("queued", f"the removal of {filtering.describe(rule)}, which pauses it")
+    return None
+
+
+def _check_dependencies(job: Job, state_of: Callable[[str], JobState | None]) -> Admission | None:
+    if broken := find_broken_dependency(job, state_of):
+        was_cancelled = broken.state in ("cancelled", "superseded", "rejected")
+        return Admission("cancelled" if was_cancelled else "failed", str(broken))
+    for dependency in job.after:
+        if state_of(dependency.job) in OPEN_STATES:
+            return Admission("queued", f"job {dependency.job} to end")
+    return None
+
+
 def _lock(running: list[Entry], waiting: list[Entry]) -> dict[str, Admission]:
     """None overtakes an earlier one that it conflicts with, or shared locks could starve an
     exclusive one. One that is behind a stuck job keeps no place, as it may be the remedy's way."""
@@ -209,43 +249,3 @@ def _blocker(entry: Entry, others: Holders, verb: str = "holds") -> Reason | Non
         job, lock = found
         return Reason("gated", f"{job.kind} {job.id}, which {verb} {lock}")
     return None
-
-
-def verdicts(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, Admission]:
-    """`jobs` are the open ones, in the order of arrival."""
-    # A held service's update gives up its locks too, which would keep drains and rebalances out.
-    held = {
-        job.id: Admission("queued", f"`release {job.service}`, as it is held")
-        for job in jobs
-        if job.is_update and (service := snapshot.services.get(job.service)) and service.held
-    }
-    jobs = [job for job in jobs if job.id not in held]
-    running = [job for job in jobs if snapshot.status(job).state == "running"]
-    if len(running) == len(jobs):
-        return held
-    updating = {job.service for job in running if job.is_update}
-
-    def state_of(name: str) -> JobState | None:
-        return snapshot.status(snapshot.jobs[name]).state if name in snapshot.jobs else None
-
-    entries = [Entry(job, snapshot.status(job), locks_of(snapshot, job, updating)) for job in jobs]
-    return held | select(entries, state_of, snapshot.filters.values(), snapshot.settings, now)
-
-
-def admit(state: PlanState) -> None:
-    book, snapshot, now = state.jobs, state.snapshot, state.now
-    for job in book.open():
-        if job.cancelled:
-            book.close(job, "cancelled", "by an operator", now)
-    for name, (verdict, why) in verdicts(snapshot, book.open(), now).items():
-        job = snapshot.jobs[name]
-        if verdict == "running":
-            book.start(job, now)
-        elif verdict == "queued":
-            book.revise(job, state=verdict, waits_for=why, admitted=None)
-        elif verdict == "waiting":
-            book.revise(
-                job, state=verdict, waits_for=why, admitted=book.status(job).admitted or now
-            )
-        else:
-            book.close(job, verdict, why, now)

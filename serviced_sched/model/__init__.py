@@ -1,1 +1,1 @@
-"""The nouns of the product, and their stored form."""
+"""The product's data types, such as hosts, services and assignments, and their stored form."""

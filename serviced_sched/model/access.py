@@ -1,7 +1,4 @@
-"""Who may do what: tokens, and what each app is granted.
-
-How a grant names things: by name, or by glob.
-"""
+"""Tokens, which say who may do what, and grants, which say what each app may use."""
 
 import re
 from collections.abc import Iterable
@@ -13,23 +10,26 @@ from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.value import Value
 
 TokenRole = Literal["viewer", "operator", "admin"]
-# Each gives root on a host.
+# Each of these privileges gives root access to a host.
 Privilege = Literal[
     "privileged", "host-mounts", "host-network", "capabilities", "devices", "process"
 ]
 
 ADMIN: Final = "admin"  # the name of the token that the schedulers are started with
-EVERY_APP: Final = "*"  # its grant holds for each app that has none of its own
-NO_NEW_PRIVILEGES: Final = "no-new-privileges"  # the one security option that only confines
-_PRIORITY_LIMITS = ("nice", "rtprio")  # they let a process starve its host
+EVERY_APP: Final = "*"  # this grant applies to every app that has no grant of its own
+# The only security option that restricts a container.
+NO_NEW_PRIVILEGES: Final = "no-new-privileges"
+_PRIORITY_LIMITS = ("nice", "rtprio")  # these ulimits let a process starve its host of CPU
+_PATTERN = re.compile(r"[A-Za-z0-9_.*?!\[\]-]{1,128}")
 
 
 def privileges_of(task: Task) -> list[Privilege]:
+    """Returns the privileges that an app must be granted to run this task."""
     needs: dict[Privilege, object] = {
         "privileged": task.privileged
         or set(task.security_opt) - {NO_NEW_PRIVILEGES}
         or task.container.has_power_over_host,
-        "host-mounts": any(map(_reaches_the_host, task.volumes)),
+        "host-mounts": any(map(_can_reach_host_data, task.volumes)),
         "host-network": task.network_mode == "host",
         "capabilities": task.cap_add or any(u.name in _PRIORITY_LIMITS for u in task.ulimits),
         "devices": task.host_devices
@@ -40,32 +40,38 @@ def privileges_of(task: Task) -> list[Privilege]:
     return [privilege for privilege, needed in needs.items() if needed]
 
 
-def _reaches_the_host(volume: Volume) -> bool:
-    """A name reaches any volume of the host, and a driver's options any path or server."""
+def _can_reach_host_data(volume: Volume) -> bool:
+    """Returns whether the mount can reach data that is not the app's.
+
+    A Docker volume name can refer to any volume on the host, and a driver's options can refer to
+    any path or server.
+    """
     return bool(volume.type == "bind" or volume.name or volume.driver or volume.driver_opts)
 
 
 class Token(Value, frozen=True):
+    """An API token. The store holds only the hash of its secret."""
+
     sha256: str
     name: str = ADMIN
     role: TokenRole = "admin"
-    apps: tuple[str, ...] = ()  # empty: all
+    apps: tuple[str, ...] = ()  # empty means all apps
     created: float = 0.0
     expires: float | None = None
 
     def covers(self, app: str | None) -> bool:
-        """What belongs to no app is the whole cluster's."""
+        """Returns whether the token may act on the app. None stands for the whole cluster."""
         return not self.apps or app in self.apps
 
     def has_expired(self, now: float) -> bool:
         return self.expires is not None and now >= self.expires
 
 
-ADMINISTRATOR = Token("")  # whoever has the schedulers' token, or the store itself
+ADMINISTRATOR = Token("")  # stands for anyone who has the schedulers' token or the store
 
 
 class Quota(Value, frozen=True):
-    """None is no limit."""
+    """The most that an app may reserve. None means no limit."""
 
     cpu: int | None = None
     memory: int | None = None
@@ -76,7 +82,7 @@ NO_QUOTA = Quota()
 
 
 class Grant(Value, frozen=True):
-    """Lists hold names or globs. None is no limit."""
+    """What one app may use. The lists hold names or globs, and None means no limit."""
 
     app: str  # or EVERY_APP
     pools: tuple[str, ...] | None = None
@@ -84,11 +90,8 @@ class Grant(Value, frozen=True):
     datastores: tuple[str, ...] | None = None
     privileges: tuple[Privilege, ...] = ()
     quota: Quota = NO_QUOTA
-    networks: tuple[str, ...] = ()  # the shared ones that its limited tokens may join
+    networks: tuple[str, ...] = ()  # shared networks that tokens limited to this app may join
     shared_domains: tuple[str, ...] = ()  # host names that it may route although another app does
-
-
-_PATTERN = re.compile(r"[A-Za-z0-9_.*?!\[\]-]{1,128}")
 
 
 def check_app_or_every(name: str) -> str:
@@ -102,5 +105,5 @@ def check_pattern(text: str) -> str:
 
 
 def covers(patterns: Iterable[str] | None, name: str) -> bool:
-    """None is no limit."""
+    """Returns whether the name matches any of the names or globs. None matches every name."""
     return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -30,7 +30,7 @@ _SPECIAL = {
 
 @lru_cache(maxsize=16)
 def parse_range(text: str) -> IPv4Network:
-    """Raises ValueError, with a message for the operator."""
+    """Parses the cluster's address range. Raises ValueError with a message for the operator."""
     try:
         network = IPv4Network(text, strict=False)
     except ValueError:
@@ -49,7 +49,7 @@ def parse_range(text: str) -> IPv4Network:
 
 
 def number_of(address: str) -> int:
-    """For a subnet, the number of its first address."""
+    """Returns an address as an integer. For a subnet, it returns the first address."""
     return int.from_bytes(inet_aton(address.partition("/")[0]))
 
 
@@ -58,10 +58,10 @@ def address_of(number: int) -> str:
 
 
 class AddressPool:
-    """The single addresses or the subnets of one range, and which of them are taken.
+    """Allocates either the single addresses or the subnets of one range.
 
-    What an earlier range gave out stays in use and may lie anywhere, so the pool can be told of any
-    address or subnet. It ignores those that it would never give out.
+    Addresses from an earlier range stay in use and may lie anywhere, so `mark_taken` accepts any
+    address or subnet. The pool ignores those that it would never allocate.
     """
 
     def __init__(self, network_range: str, part: Part) -> None:
@@ -73,34 +73,38 @@ class AddressPool:
         if part == "singles":
             self._offset, self._step, self._suffix = 0, 1, ""
             # Some programs take an address that ends in 0 or 255 for a network or a broadcast.
-            self._blank = bytes(n % 256 in (0, 255) for n in range(singles))
+            self._empty_page = bytes(n % 256 in (0, 255) for n in range(singles))
         else:
             self._offset, self._step, self._suffix = singles, SUBNET_SIZE, f"/{SUBNET_PREFIX}"
-            self._blank = bytes((self._page_size - singles) // SUBNET_SIZE)
-        self.size = self.free = self._blank.count(0) * self._page_count
-        self._pages: dict[int, bytearray] = {}  # 1 for each place that is taken
-        self._lowest_open = 0  # no lower page has room
+            self._empty_page = bytes((self._page_size - singles) // SUBNET_SIZE)
+        self.size = self.free = self._empty_page.count(0) * self._page_count
+        self._pages: dict[int, bytearray] = {}  # each byte is 1 if its address is taken
+        self._first_open_page = 0  # every page below this one is full
 
     def __contains__(self, address: str) -> bool:
         return self._locate(number_of(address)) is not None
 
     def take(self, owner: str) -> str | None:
-        """The search starts at a place hashed from the owner, which mostly gets the same again."""
+        """Allocates an address or a subnet, or returns None if none is free.
+
+        The search starts at a hash of the owner's name, so an owner usually gets the same one
+        again.
+        """
         if not self.free:
             return None
         while True:
-            page = self._page(self._lowest_open)
-            place = page.find(0, crc32(owner.encode()) % len(page))
-            if place >= 0 or (place := page.find(0)) >= 0:
+            page = self._page(self._first_open_page)
+            position = page.find(0, crc32(owner.encode()) % len(page))
+            if position >= 0 or (position := page.find(0)) >= 0:
                 break
-            self._lowest_open += 1
-        page[place] = 1
+            self._first_open_page += 1
+        page[position] = 1
         self.free -= 1
-        start = self._first + self._lowest_open * self._page_size + self._offset
-        return address_of(start + place * self._step) + self._suffix
+        start = self._first + self._first_open_page * self._page_size + self._offset
+        return address_of(start + position * self._step) + self._suffix
 
     def mark_taken(self, addresses: Iterable[str]) -> None:
-        """Each is a single address or a subnet, whichever part this pool gives out."""
+        """Marks single addresses and subnets as in use. Every pool accepts both kinds."""
         for address in addresses:
             number = number_of(address)
             size = SUBNET_SIZE if self._step == 1 and "/" in address else 1
@@ -113,24 +117,26 @@ class AddressPool:
 
     def release(self, address: str) -> None:
         if found := self._locate(number_of(address)):
-            page, place = self._page(found[0]), found[1]
-            if page[place] and not self._blank[place]:
-                page[place] = 0
+            page, position = self._page(found[0]), found[1]
+            if page[position] and not self._empty_page[position]:
+                page[position] = 0
                 self.free += 1
-                self._lowest_open = min(self._lowest_open, found[0])
+                self._first_open_page = min(self._first_open_page, found[0])
 
     def _locate(self, number: int) -> tuple[int, int] | None:
+        """Returns an address's page and its position in that page, or None if it is outside."""
         page, within = divmod(number - self._first, self._page_size)
-        place = (within - self._offset) // self._step
-        is_inside = 0 <= page < self._page_count and 0 <= place < len(self._blank)
-        return (page, place) if is_inside else None
+        position = (within - self._offset) // self._step
+        is_inside = 0 <= page < self._page_count and 0 <= position < len(self._empty_page)
+        return (page, position) if is_inside else None
 
     def _page(self, number: int) -> bytearray:
         if number not in self._pages:
-            self._pages[number] = bytearray(self._blank)
+            self._pages[number] = bytearray(self._empty_page)
         return self._pages[number]
 
 
 @lru_cache(maxsize=16)
 def capacity(network_range: str, part: Part) -> int:
+    """Returns how many single addresses, or how many subnets, the range holds."""
     return AddressPool(network_range, part).size

@@ -1,4 +1,7 @@
-"""When many hosts vanish at once, the fault is more likely the network's than theirs."""
+"""The brake, which stops rescheduling when many hosts of a pool become unreachable at once.
+
+In that case the network is more likely to have failed than the hosts.
+"""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -11,20 +14,24 @@ from serviced_sched.model.value import Value
 
 
 class HostRuling(Value, frozen=True):
+    """An operator's decision about one unreachable host."""
+
     ruling: Ruling
-    pulse: int  # of the host's last report; a later one ends the absence that this is about
+    pulse: int  # the pulse of the host's last report; a later report ends this ruling
 
 
 class HostRulings(Value, frozen=True):
-    """Operators' word on absent hosts."""
+    """The stored record of operators' decisions about unreachable hosts, by host name."""
 
     hosts: dict[str, HostRuling] = msgspec.field(default_factory=dict)
 
 
 class Brake(NamedTuple):
+    """The brake of one pool, while it is on."""
+
     pool: str
-    hosts: list[str]  # those that are not given up, even past their grace
-    of: int  # how many it had
+    hosts: list[str]  # these are not marked as lost, even after their grace period
+    of: int  # how many hosts the pool had
 
     @property
     def reason(self) -> str:
@@ -35,7 +42,10 @@ class Brake(NamedTuple):
 
 
 def brakes(snapshot: Snapshot) -> dict[str, Brake]:
-    """By pool. Hosts that were lost earlier, or that an operator has ruled on, do not count."""
+    """Returns the brakes that are on, by pool.
+
+    Hosts that were marked as lost earlier, or that have an operator's ruling, do not count.
+    """
     settings = snapshot.settings
     if not settings.brake_hosts:
         return {}
@@ -45,7 +55,7 @@ def brakes(snapshot: Snapshot) -> dict[str, Brake]:
             sizes[host.pool] += 1
             if not host.reachable:
                 vanished[host.pool].append(host.name)
-                expected[host.pool] += host.cordon is not None  # as in maintenance
+                expected[host.pool] += host.cordon is not None  # it is probably in maintenance
     return {
         pool: Brake(pool, sorted(names), sizes[pool])
         for pool, names in sorted(vanished.items())

@@ -9,7 +9,7 @@ import re
 
 from serviced_sched.model.value import Value
 
-# All the references to one image, with the one to record first.
+# All the references to one image. The first is the one to record.
 Names = tuple[str, ...]
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
@@ -17,7 +17,7 @@ _SHORT_LENGTH = 12  # as in `docker images`
 
 
 class RegistryAnswer(Value, frozen=True):
-    """Exactly one field is set."""
+    """The build that a registry gave for a tag, or why it gave none. Exactly one field is set."""
 
     build: str = ""
     problem: str = ""

@@ -1,14 +1,11 @@
-"""The cluster's identity, and the agents that are in it now.
-
-What holds for the whole cluster.
-"""
+"""The records of the whole cluster: its identity, its live agents and its settings."""
 
 from typing import Literal
 
 from serviced_sched.model.network import DEFAULT_RANGE
 from serviced_sched.model.value import Value
 
-FORMAT_VERSION = 2  # of everything in the store
+FORMAT_VERSION = 2  # the format of all the records in the store
 
 Role = Literal["scheduler", "worker"]
 
@@ -19,33 +16,35 @@ class Cluster(Value, frozen=True):
 
 
 class Member(Value, frozen=True):
-    """A live agent. The record ends with its session."""
+    """A live agent. The store deletes this record when the agent's session ends."""
 
-    run: str  # differs for each start of the agent
-    installation: str  # the same for each start from one data directory on one machine
+    run: str  # an id that changes each time the agent starts
+    installation: str  # an id that stays the same for one data directory on one machine
     roles: tuple[Role, ...]
     url: str
-    secret: str  # what other agents present to it
+    secret: str  # other agents authenticate to this one with it
     version: str
     session_timeout: float
     format: int = 1  # the newest store format that it reads
 
 
 class Orphan(Value, frozen=True):
-    """An agent that finds the store empty leaves this in the place of its status record."""
+    """The record that an agent writes instead of its status when it finds the store empty."""
 
     orphan_of: str = ""  # the id of its cluster
 
 
 class Settings(Value, frozen=True):
+    """The cluster settings that `config set` changes."""
+
     predictive_queue: bool = True
     max_running_jobs: int = 20
     auto_rebalance: bool = False
-    rebalance_gain: float = 0.02  # the least fall in the score that is worth moving for
-    rebalance_settle: float = 300.0  # how long a host's state must have stood
-    rebalance_moves: int = 20  # the most in one automatic round
-    brake_hosts: int = 2  # the fewest whose vanishing trips the brake; 0: it never trips
-    brake_share: float = 0.2  # and their least share of the pool
+    rebalance_gain: float = 0.02  # the smallest drop in the score that justifies a move
+    rebalance_settle: float = 300.0  # how long a host's state must have been unchanged
+    rebalance_moves: int = 20  # the most moves in one automatic round
+    brake_hosts: int = 2  # this many vanished hosts turn the brake on; 0 disables it
+    brake_share: float = 0.2  # they must also be at least this share of their pool
     last_filter: int = 0  # the highest id of a removed filter, so that no id is used twice
     network_range: str = DEFAULT_RANGE  # new addresses come from it; those in use stay
 

@@ -52,7 +52,7 @@ class BlockIo(Value, frozen=True):
 
 
 class ContainerOptions(Value, frozen=True):
-    """A field that has its default is left to the engine."""
+    """A container's settings. Docker decides the value of any field that has its default."""
 
     hostname: str = ""
     domainname: str = ""
@@ -92,7 +92,7 @@ class ContainerOptions(Value, frozen=True):
 
     @property
     def has_power_over_host(self) -> bool:
-        """Whether it leaves the container's isolation, or can starve the host's other work."""
+        """Whether the options weaken the container's isolation, or can starve other work."""
         disk = self.blkio_config
         disk_weights = (disk.weight, *(device.weight for device in disk.weight_device))
         return bool(

@@ -1,4 +1,4 @@
-"""What a set of files asks for."""
+"""The services, pools and datastores that a set of definition files describes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,11 +22,14 @@ class Definitions:
     services: tuple[Service, ...] = ()  # in file order, each with its `revision` set
     pools: tuple[Pool, ...] = ()
     datastores: tuple[Datastore, ...] = field(default=(), kw_only=True)
-    apps: frozenset[str] = frozenset()  # those that the files speak for; pruning goes no further
+    apps: frozenset[str] = frozenset()  # the apps that the files define; pruning affects only these
     uncounted: frozenset[str] = frozenset()  # keys of the services that leave `instances` out
     # Keys of stored services that these replace under new names. Only `up` sets it.
     renamed: frozenset[str] = field(default=frozenset(), kw_only=True)
-    origins: dict[str, str] = field(default_factory=dict)  # key or "pool NAME": "shop.yaml:12"
-    secret_sources: tuple[SecretSource, ...] = ()  # for the command line; never in a document
-    builds: Mapping[str, Names] = field(default_factory=dict)  # by key: what each tag stands for
-    projects: dict[str, Project] = field(default_factory=dict)  # of Compose files, by app
+    # Where each service key or "pool NAME" is defined, like "shop.yaml:12".
+    origins: dict[str, str] = field(default_factory=dict)
+    # Only the command line uses these; no document holds them.
+    secret_sources: tuple[SecretSource, ...] = ()
+    # The build that each service's tag refers to, by service key.
+    builds: Mapping[str, Names] = field(default_factory=dict)
+    projects: dict[str, Project] = field(default_factory=dict)  # the Compose project of each app

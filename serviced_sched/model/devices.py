@@ -1,10 +1,10 @@
-"""Cards, such as GPUs, and the parts of them that instances are given."""
+"""Devices, such as GPUs, and the shares of them that instances use."""
 
 from collections.abc import Iterable
 
 from serviced_sched.model.value import Value
 
-WHOLE = 1000  # shares are in thousandths of one card
+WHOLE = 1000  # a share is counted in thousandths of one device
 
 _CLAIM = "device:"
 
@@ -19,18 +19,18 @@ class Device(Value, frozen=True):
 
 class DeviceRequest(Value, frozen=True):
     kind: str
-    count: int = 1  # of different cards
-    share: int = WHOLE  # of each
-    models: tuple[str, ...] = ()  # empty: any
-    # For Docker's device driver, as in a Compose file.
+    count: int = 1  # how many different devices
+    share: int = WHOLE  # the share of each of them
+    models: tuple[str, ...] = ()  # empty means any model
+    # The next three go to Docker's device driver, as in a Compose file.
     capabilities: tuple[str, ...] = ()  # besides the kind
     driver: str = ""
     options: tuple[tuple[str, str], ...] = ()
-    every: bool = False  # it takes all the suitable cards of its host, and at least `count`
+    every: bool = False  # take all the suitable devices of the host, and at least `count`
 
     @property
     def needs_path(self) -> bool:
-        """Whether a container can only be given cards that have a path or a CDI name."""
+        """Whether a container can only use devices that have a path or a CDI name."""
         return self.kind != "gpu" and not self.driver
 
 
@@ -39,6 +39,6 @@ def device_claim(device_id: str, share: int) -> str:
 
 
 def claimed_devices(claims: Iterable[str] | None) -> dict[str, int]:
-    """Each card's id, with the share of it."""
+    """Returns the claimed share of each device, by device id."""
     parts = (c.removeprefix(_CLAIM).rpartition("=") for c in claims or () if c.startswith(_CLAIM))
     return {device_id: int(share) for device_id, _, share in parts if share.isdecimal()}

@@ -1,8 +1,7 @@
-"""Where a service can be reached.
+"""How a service is reached: its DNS names, its backends and its Traefik routes.
 
-A task's Traefik labels, as far as they are followed.
-
-Traefik refuses a provider's whole answer for one unknown key, so only known ones pass.
+Routes come from a task's Traefik labels. Traefik refuses a provider's whole answer if it has one
+unknown key, so only known labels are passed on.
 """
 
 import re
@@ -16,8 +15,8 @@ from serviced_sched.model.task import Protocol, Task
 from serviced_sched.model.traefik_rules import RuleHosts, hosts_of
 from serviced_sched.model.value import Value
 
-ZONE = "serviced.internal"  # a service is NAME.APP in it
-OWN_RECORD = "@"  # no DNS name leads to a record with this prefix
+ZONE = "serviced.internal"  # a service's DNS name is NAME.APP in this zone
+OWN_RECORD = "@"  # DNS lookups never read a record that has this prefix
 _MAX_ALIAS_LENGTH = 200  # leaves room in a DNS name for a prefix and a search domain
 
 
@@ -30,19 +29,20 @@ class Backend(Value, frozen=True):
     port: int
     target: int
     protocol: Protocol = "tcp"
-    # These are set only in the leader's records, whose names are in lower case.
-    service: str = ""  # its key
-    ambiguous: bool = False  # an app whose name differs only in case has the record's name too
+    # The next two are set only in the leader's records, whose names are in lower case.
+    service: str = ""  # the service's key
+    # Another app, whose name differs only in case, has the same record name.
+    ambiguous: bool = False
 
     @property
     def authority(self) -> str:
-        """As in a URL."""
+        """The address and the port, as a URL writes them."""
         address = f"[{self.address}]" if ":" in self.address else self.address
         return f"{address}:{self.port}"
 
 
 def own_record(key: str) -> str:
-    """The name of a service's record of backends, when another service has the usual one."""
+    """Returns the name for a service's backends record when another service has the usual name."""
     return f"{OWN_RECORD}{key}"
 
 
@@ -54,7 +54,11 @@ def is_loopback(address: str) -> bool:
 
 
 def is_alias(text: str) -> bool:
-    """A name in the cluster's own zone is not, since it could pass for another app's service."""
+    """Returns whether the text is a valid alias.
+
+    A name in the cluster's own zone is not valid, since it could be mistaken for another app's
+    service.
+    """
     is_reserved = f".{text.lower()}".endswith(f".{ZONE}") or text == "localhost"
     return len(text) <= _MAX_ALIAS_LENGTH and all(map(is_name, text.split("."))) and not is_reserved
 
@@ -70,38 +74,38 @@ def check_alias(name: str) -> str:
     return name
 
 
-ROUTED_STOP_DELAY = 10.0  # Traefik asks every 5 s by default, and takes changes in every 2
-BALANCED_STOP_DELAY = 2.0  # for every host to take it out of its service's address
+ROUTED_STOP_DELAY = 10.0  # by default Traefik polls every 5 s, and applies changes every 2 s
+BALANCED_STOP_DELAY = 2.0  # time for every host to stop sending connections to the instance
 
-_LAST_PORT = 65535
+_MAX_PORT = 65535
 _PREFIX = "traefik."
 _LABEL = re.compile(r"traefik\.http\.(routers|services)\.([a-z0-9_-]{1,63})\.(.+)")
-_OF_DOCKERS_PROVIDER = ("traefik.enable", "traefik.docker.", "traefik.swarm.")
+_DOCKER_PROVIDER_LABELS = ("traefik.enable", "traefik.docker.", "traefik.swarm.")
 
 
-def _printable(text: str) -> str:
+def _check_printable(text: str) -> str:
     if not text.isprintable():
         raise ValueError
     return text
 
 
-def _names(text: str) -> list[str]:
+def _parse_names(text: str) -> list[str]:
     if not (names := [name.strip() for name in text.split(",") if name.strip()]):
         raise ValueError
     return names
 
 
-def _flag(text: str) -> bool:
+def _parse_flag(text: str) -> bool:
     return bool(("false", "true").index(text.lower()))
 
 
-def _scheme(text: str) -> str:
+def _parse_scheme(text: str) -> str:
     if text not in ("http", "https", "h2c"):
         raise ValueError
     return text
 
 
-def _number(text: str) -> int:
+def _parse_number(text: str) -> int:
     if not 0 <= (number := int(text)) < 2**31:
         raise ValueError
     return number
@@ -110,26 +114,28 @@ def _number(text: str) -> int:
 _OPTIONS: dict[str, dict[str, Callable[[str], object]]] = {
     "routers": {
         "rule": str,
-        "entrypoints": _names,
-        "middlewares": _names,
-        "priority": _number,
+        "entrypoints": _parse_names,
+        "middlewares": _parse_names,
+        "priority": _parse_number,
         "service": str.lower,
-        "tls": _flag,
+        "tls": _parse_flag,
         "tls.certresolver": str,
         "tls.options": str,
     },
     "services": {
-        "loadbalancer.server.port": _number,
-        "loadbalancer.server.scheme": _scheme,
-        "loadbalancer.passhostheader": _flag,
+        "loadbalancer.server.port": _parse_number,
+        "loadbalancer.server.scheme": _parse_scheme,
+        "loadbalancer.passhostheader": _parse_flag,
     },
 }
 
 
 class Route(NamedTuple):
+    """One Traefik router and its load balancer."""
+
     name: str
     port: int  # in the container; it need not be published
-    options: dict[str, Any]  # of its router and its load balancer, by the labels' last parts
+    options: dict[str, Any]  # the labels' values, by the last parts of their names
     hosts: RuleHosts
 
 
@@ -139,8 +145,9 @@ class Routing(NamedTuple):
 
 
 def routing_of(task: Task) -> Routing:
-    given = ((key.lower(), text.strip()) for key, text in task.labels.items())
-    labels = {key: text for key, text in given if key.startswith(_PREFIX)}
+    """Returns the routes in a task's Traefik labels, and the problems with those labels."""
+    normalized = ((key.lower(), text.strip()) for key, text in task.labels.items())
+    labels = {key: text for key, text in normalized if key.startswith(_PREFIX)}
     if not labels or labels.get("traefik.enable", "true").lower() not in ("true", "t", "1"):
         return Routing([], [])
     found: dict[str, dict[str, dict[str, Any]]] = {kind: defaultdict(dict) for kind in _OPTIONS}
@@ -149,12 +156,13 @@ def routing_of(task: Task) -> Routing:
         parts = _LABEL.fullmatch(label)
         if parts and (parse := _OPTIONS[parts[1]].get(parts[3])):
             try:
-                found[parts[1]][parts[2]][parts[3]] = parse(_printable(text))
+                found[parts[1]][parts[2]][parts[3]] = parse(_check_printable(text))
             except ValueError:
                 return Routing([], [f"Traefik is given no route, as label {label} is {text!r}"])
-        elif label.startswith("traefik.http.router"):  # it may be what guards the route
+        # The label might restrict access to the route.
+        elif label.startswith("traefik.http.router"):
             return Routing([], [f"Traefik is given no route, as label {label} is not supported"])
-        elif not label.startswith(_OF_DOCKERS_PROVIDER):
+        elif not label.startswith(_DOCKER_PROVIDER_LABELS):
             problems.append(f"label {label} is not passed on; put it in Traefik's own files")
     balancers, targets = found["services"], [p.target for p in task.ports if p.protocol == "tcp"]
     for name, router in sorted(found["routers"].items()):
@@ -171,17 +179,18 @@ def routing_of(task: Task) -> Routing:
         if wanted not in balancers if "service" in router else len(balancers) > 1:
             problems.append(f"Traefik router {name} must name one of these labels' services")
             continue
-        if problem := _out_of_reach(task, name, port, is_published=port in targets):
+        if problem := _explain_unreachable(task, name, port, is_published=port in targets):
             problems.append(problem)
-        if 0 < port <= _LAST_PORT:
+        if 0 < port <= _MAX_PORT:
             routes.append(Route(name, port, router | balancer, hosts))
     if not found["routers"] and not problems:
         problems.append("Traefik is given no route; add a label traefik.http.routers.NAME.rule")
     return Routing(routes, problems)
 
 
-def _out_of_reach(task: Task, router: str, port: int, *, is_published: bool) -> str:
-    if not 0 < port <= _LAST_PORT:
+def _explain_unreachable(task: Task, router: str, port: int, *, is_published: bool) -> str:
+    """Returns why Traefik cannot reach the router's port, or an empty string if it can."""
+    if not 0 < port <= _MAX_PORT:
         return (
             f"Traefik router {router} has no port; add one to `ports`, or name it in a label "
             "traefik.http.services.NAME.loadbalancer.server.port"
@@ -195,7 +204,10 @@ def _out_of_reach(task: Task, router: str, port: int, *, is_published: bool) -> 
 
 
 def stop_delay_of(task: Task, *, is_balanced: bool = False) -> float:
-    """`is_balanced` says that other hosts' rules send it connections."""
+    """Returns how long an instance keeps running after it is removed from discovery.
+
+    `is_balanced` says that other hosts forward connections to it.
+    """
     if task.stop_delay is not None:
         return task.stop_delay
     if routing_of(task).routes:

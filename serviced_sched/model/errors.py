@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from serviced_sched.model.value import Value
 
-Given = TypeVar("Given")
+Raw = TypeVar("Given")
 Parsed = TypeVar("Parsed")
 
 
 class Problem(Value, frozen=True):
-    """One fault in a user's input, worded with its fix."""
+    """One mistake in a user's input. The message also says how to fix it."""
 
     message: str
     where: str = ""  # "shop.yaml:12: services[0].memory", or as much of that as is known
@@ -71,8 +71,8 @@ HTTP_STATUS: dict[type[SchedulerError], int] = {
 }
 
 
-def parsed_field(where: str, parse: Callable[[Given], Parsed], value: Given) -> Parsed:
-    """A parser's ValueError is the user's bad input."""
+def parsed_field(where: str, parse: Callable[[Raw], Parsed], value: Raw) -> Parsed:
+    """Returns `parse(value)`, and turns a ValueError into BadInput for the field `where`."""
     try:
         return parse(value)
     except ValueError as error:
@@ -80,6 +80,9 @@ def parsed_field(where: str, parse: Callable[[Given], Parsed], value: Given) -> 
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A hint to append to a message, with its leading separator; empty if nothing is close."""
+    """Returns a hint to append to a message, starting with "; ".
+
+    It is empty if nothing is close.
+    """
     close = get_close_matches(word, list(choices), n=1)
     return f"; did you mean {close[0]}?" if close else ""

@@ -7,10 +7,10 @@ class Event(Value, frozen=True):
     time: float
     kind: str
     message: str
-    service: str = ""  # its key
+    service: str = ""  # the service's key
     index: int | None = None
     host: str = ""
-    by: str = ""  # the name of the token behind it
+    by: str = ""  # the name of the token that caused it
 
     def __str__(self) -> str:
         slot = self.service if self.index is None else f"{self.service}/{self.index}"
@@ -18,9 +18,12 @@ class Event(Value, frozen=True):
 
 
 class EventPage(Value, frozen=True):
+    """Consecutive events that are stored as one record."""
+
     first: int  # the sequence number of its first event
     events: tuple[Event, ...] = ()
 
     @property
     def end(self) -> int:
+        """The sequence number of the next event after this page."""
         return self.first + len(self.events)

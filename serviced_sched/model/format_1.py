@@ -66,7 +66,7 @@ FIELDS = {
     }.items()
 }
 
-# The fields that take one of a fixed set of words.
+# These fields take one of a fixed set of values.
 CHOICES = {
     field: frozenset(words.split(","))
     for field, words in {
@@ -93,14 +93,14 @@ CHOICES = {
     }.items()
 }
 
-# New bookkeeping that an old agent may drop, since it then only behaves as its release always did.
-# Without these, an operator could not lift a freeze or stop a service during an upgrade.
-# The network range has no effect in format 1, but must be right by the time that the format rises.
+# An old agent may drop these new fields, since it then behaves as its release always did. If they
+# were refused, an operator could not remove a filter or stop a service during an upgrade. The
+# network range has no effect in format 1, but must be right before the format is raised.
 _DROPPABLE = frozenset({"Schedule.overridden", "Settings.last_filter", "Settings.network_range"})
 
 
 def additions(value: object, field: str = "") -> Iterator[str]:
-    """Names each type, field and choice in the value that format 1 lacks."""
+    """Yields the name of each type, field and choice in the value that format 1 lacks."""
     if isinstance(value, Struct):
         yield from _struct_additions(value)
     elif isinstance(value, tuple | list | dict):

@@ -14,12 +14,13 @@ from serviced_sched.model.value import Value
 DEFAULT_STRATEGY = "balance"
 MAX_INSTANCES_PER_HOST = 2000  # keeps a host's documents within one ZooKeeper request
 
-# An operator's word on an absent host: the brake is not to hold it, or it runs nothing any more.
+# An operator's decision about an unreachable host. `released` means that the brake no longer
+# applies to it, and `dead` means that it runs nothing any more.
 Ruling = Literal["", "released", "dead"]
 
 
 class Size(Value, frozen=True):
-    """Of one instance. Zero is not set."""
+    """The CPU and memory of one instance. Zero means not set."""
 
     cpu: int = 0
     memory: int = 0
@@ -39,24 +40,25 @@ class Pool(Value, frozen=True):
     max_instances_per_host: int = MAX_INSTANCES_PER_HOST
     min_size: Size = NO_SIZE
     max_size: Size = NO_SIZE
-    default_size: Size = NO_SIZE  # for whichever resource a service reserves none of
-    # Dispatch limits. Zero is none.
+    default_size: Size = NO_SIZE  # used for each resource that a service does not reserve
+    # These three limit how fast instances are placed and started. Zero means no limit.
     considered_per_cycle: int = 0
     placed_per_cycle: int = 0
     starting_per_host: int = 0
-    redundancy: str = ""  # "host", or a label: it must survive the loss of any one
+    redundancy: str = ""  # "host", or a label; the pool must survive losing any one of them
     failure_domains: tuple[str, ...] = ("zone", "rack")  # labels; outermost first
-    make_room: bool = False  # instances may be moved for one that fits nowhere
-    preempt: bool = False  # failing that, those of lower priority may be stopped
+    make_room: bool = False  # instances may be moved to make room for one that fits nowhere
+    preempt: bool = False  # if moves do not help, instances of lower priority may be stopped
 
 
 class Cordon(Value, frozen=True):
-    """An operator has closed a host to new work."""
+    """The record that an operator has closed a host to new work."""
 
     host: str
     since: float = 0.0
-    removed: bool = False  # it is gone for good, and the leader is to forget it
-    completed: tuple[int, ...] = ()  # with `removed`: the serials of its completed copies
+    removed: bool = False  # the host is gone permanently, and the leader must forget it
+    # With `removed`, the serials of the host's completed assignments.
+    completed: tuple[int, ...] = ()
 
 
 class Host(Value, frozen=True):
@@ -72,10 +74,11 @@ class Host(Value, frozen=True):
     address: str = ""  # where its published ports are reached
     devices: tuple[Device, ...] = ()
     burst: bool = False  # used only when no ordinary host has room
-    unreachable_since: float | None = None  # as the reader saw it; never stored
-    cordon: Cordon | None = None  # a record of its own, as the worker writes this one
-    ruling: Ruling = ""  # likewise, and only for this absence
-    network: HostNetwork | None = None  # None: its containers are on local bridges
+    # Observed by the agent that reads the store; never stored.
+    unreachable_since: float | None = None
+    cordon: Cordon | None = None  # stored separately, because the worker writes the host's record
+    ruling: Ruling = ""  # also stored separately; it ends when the host returns
+    network: HostNetwork | None = None  # None means that its containers are on local bridges
 
     @property
     def reachable(self) -> bool:
@@ -83,7 +86,7 @@ class Host(Value, frozen=True):
 
     @property
     def is_removed(self) -> bool:
-        """One that has come back in time is only cordoned."""
+        """Whether the host has been removed. If it has returned in time, it is only cordoned."""
         return self.cordon is not None and self.cordon.removed and not self.reachable
 
     @property
@@ -98,7 +101,7 @@ class Host(Value, frozen=True):
 
     @property
     def make(self) -> "Host":
-        """Without its condition."""
+        """The host as it is configured, without its faults, reachability, cordon or ruling."""
         return replace(self, faults={}, unreachable_since=None, cordon=None, ruling="")
 
     def cpu_capacity(self, pool: Pool) -> int:

@@ -1,6 +1,6 @@
-"""The limits that bound a whole input or a whole cluster. docs/limits.md states them all.
+"""The limits on a whole input or a whole cluster, which docs/limits.md lists.
 
-A limit on one value, such as the length of a name, stands beside that value's parser.
+A limit on one value, such as the length of a name, is defined next to that value's parser.
 """
 
 from collections import Counter
@@ -22,6 +22,8 @@ BYTES = "bytes"
 
 
 class Limit(NamedTuple):
+    """A maximum, and the advice for a user who exceeds it."""
+
     most: int
     unit: str  # BYTES, or the plural of what is counted
     fix: str
@@ -41,7 +43,7 @@ class Limit(NamedTuple):
 
 
 class Allowance:
-    """What the inputs of one command have used, so that many small parts count as one large."""
+    """Adds up what all the inputs of one command use, so that splitting avoids no limit."""
 
     def __init__(self) -> None:
         self._spent: Counter[Limit] = Counter()
@@ -55,30 +57,30 @@ class Allowance:
         limit.check(self._spent[limit], where)
 
 
-_LESS = "give less at once"
+_GIVE_LESS = "give less at once"
 
-# Text, before it is parsed.
+# Limits on text, before it is parsed.
 INPUT_SIZE = Limit(128 * _MIB, BYTES, "it counts all the files that one command reads")
 SMALL_FILE_SIZE = Limit(_MIB, BYTES, "check the path")
 BACKUP_SIZE = Limit(1024 * _MIB, BYTES, "check that it is a backup")
-REQUEST_SIZE = Limit(64 * _MIB, BYTES, _LESS)
+REQUEST_SIZE = Limit(64 * _MIB, BYTES, _GIVE_LESS)
 QUERY_SIZE = Limit(64 * _KIB, BYTES, "name less in one request")
 BODY_KEYS = Limit(100, "keys", "see /openapi.json for those that it takes")
-BODY_ITEMS = Limit(250_000, "items", _LESS)
-LINES = Limit(5_000_000, "lines", _LESS)
-VALUES = Limit(4_000_000, "values", _LESS)
-CONTAINERS = Limit(1_000_000, "maps and lists", _LESS)
+BODY_ITEMS = Limit(250_000, "items", _GIVE_LESS)
+LINES = Limit(5_000_000, "lines", _GIVE_LESS)
+VALUES = Limit(4_000_000, "values", _GIVE_LESS)
+CONTAINERS = Limit(1_000_000, "maps and lists", _GIVE_LESS)
 DEPTH = Limit(50, "levels of nesting", "flatten it")
 TEXT_LENGTH = Limit(1_000_000, "characters", "shorten it")
 
-# What the text stands for.
-ENTRIES = Limit(600_000, "entries in all", _LESS)
+# Limits on what the text expands to.
+ENTRIES = Limit(600_000, "entries in all", _GIVE_LESS)
 ENTRY_VALUES = Limit(50_000, "values in one entry", "split it")
 PORTS = Limit(500_000, "published ports in all", "publish fewer, or shorter ranges")
 DEVICES = Limit(500_000, "devices in all", "list fewer")
 EXPRESSION_TEXT = Limit(1_000_000, "characters of distinct expressions", "shorten or share them")
 TREE_FILES = Limit(100_000, "files and directories", "name the tree's own directory")
-DEFINITIONS = Limit(25_000, "serviced definitions", _LESS)
+DEFINITIONS = Limit(25_000, "serviced definitions", _GIVE_LESS)
 CONTEXT_KEYS = Limit(10_000, "keys, with those that it inherits", "remove some")
 TEMPLATE_STEPS = Limit(5_000_000, "steps in all templates", "loop less in them")
 TEMPLATE_TEXT = Limit(64_000_000, "characters in all expanded templates", "repeat less in them")
@@ -89,42 +91,48 @@ COMPOSE_TEXT = Limit(50_000_000, "characters added to Compose files", "repeat le
 GANETI_LINE = Limit(16_384, "characters in a line", "shorten it")
 GANETI_PREFIXES = Limit(100, "htools: cluster tags", "remove some")
 
-# A cluster, live or in a file.
+# Limits on a cluster, whether it is live or in a file.
 HOSTS = Limit(20_000, "hosts", "split it into several clusters")
 SERVICES = Limit(200_000, "services", "remove some")
 INSTANCES = Limit(1_100_000, "instances", "lower some counts")
 POOLS = Limit(10_000, "pools", "use fewer")
 DATASTORES = Limit(2_000, "datastores", "use fewer")
 
-# Each is one ZooKeeper node, which holds 1M at most.
+# Each of these records is one ZooKeeper node, which holds at most 1M.
 RECORD_SIZE = Limit(128 * _KIB, BYTES, "shorten its labels, options and lists")
 PROPOSAL_SIZE = Limit(512 * _KIB, BYTES, "apply it with --optimize instead")
 
 
 def record_size(record: Value) -> int:
-    """A service's task is stored apart, as a revision."""
+    """Returns a record's size in bytes, without a service's task, which is stored separately."""
     stored = replace(record, task=NO_TASK) if isinstance(record, Service) else record
     return len(msgspec.json.encode(stored))
 
 
 def check_totals(after: Snapshot, where: str, before: Snapshot | None = None) -> None:
-    """A cluster that is over a limit already, as when hosts have joined, may still shrink."""
-    if after.tally and all(bound <= limit.most for limit, bound in _bounds(after, after.tally)):
+    """Raises BadInput if a change takes the cluster over a limit, or further over it.
+
+    A cluster that is already over a limit, as when hosts have joined, may still shrink.
+    """
+    if after.tally and all(
+        bound <= limit.most for limit, bound in _upper_bounds(after, after.tally)
+    ):
         return
-    for limit, total in _totals(after):
-        if total > limit.most and (before is None or total > dict(_totals(before))[limit]):
+    for limit, total in _exact_totals(after):
+        if total > limit.most and (before is None or total > dict(_exact_totals(before))[limit]):
             raise BadInput(Problem(f"with {total:,}, it {limit.refusal}", where))
 
 
-def _bounds(snapshot: Snapshot, tally: ServiceTotals) -> Iterator[tuple[Limit, int]]:
+def _upper_bounds(snapshot: Snapshot, tally: ServiceTotals) -> Iterator[tuple[Limit, int]]:
+    """Yields an upper bound for each total, without reading every service."""
     yield SERVICES, len(snapshot.services)
     yield INSTANCES, tally.instances + tally.per_host * len(snapshot.hosts)
     yield POOLS, len(snapshot.pools)
     yield DATASTORES, len(snapshot.datastores)
 
 
-def _totals(snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
-    """Stopped services count too, so that starting one is never refused."""
+def _exact_totals(snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
+    """Yields each exact total. Stopped services count, so that starting one is never refused."""
     counts = [s.instances for s in snapshot.services.values() if s.state != "removed"]
     yield SERVICES, len(counts)
     if PER_HOST in set(counts):

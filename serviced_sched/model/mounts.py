@@ -1,4 +1,4 @@
-"""Which of a task's mounts are data, and the id under which each is recorded."""
+"""Decides which of a task's mounts hold data, and the id under which each is recorded."""
 
 import re
 from posixpath import normpath
@@ -32,7 +32,7 @@ def is_network_storage(volume: Volume) -> bool:
 
 
 def kind_of_mount(volume: Volume) -> VolumeKind | None:
-    """None for a mount that is not data, or that opts out with `shared`."""
+    """Returns the kind of data in a mount, or None if it holds no data or is marked `shared`."""
     if volume.size:
         return "disk"
     if volume.shared:
@@ -45,19 +45,22 @@ def kind_of_mount(volume: Volume) -> VolumeKind | None:
 
 
 def is_own(volume: Volume) -> bool:
-    """Whether each instance has one to itself."""
+    """Returns whether each instance has its own volume or path for this mount."""
     has_own_path = "@{" in volume.source and fill(volume.source, 0) != fill(volume.source, 1)
     return volume.per_instance or bool(volume.size) or has_own_path
 
 
 def is_data(volume: Volume) -> bool:
-    """A path or network storage that an instance only reads is not its data."""
+    """Returns whether the mount holds the instance's data.
+
+    A host path or network storage that the instance only reads does not count.
+    """
     kind = kind_of_mount(volume)
     return kind is not None and not (volume.read_only and kind in ("bind", "remote"))
 
 
 def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
-    """What this instance mounts there, or None if no record is kept of it."""
+    """Returns the id of the volume that this instance mounts, or None if it is not recorded."""
     if (kind := kind_of_mount(volume)) is None:
         return None
     app, name = split_key(service)
@@ -73,13 +76,17 @@ def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
 
 
 def docker_name(volume: Volume, index: int) -> str:
-    """Empty if the cluster names it."""
+    """Returns the volume's own name in Docker, or an empty string if the cluster names it."""
     name = fill(volume.name, index)
     return f"{name}.{index}" if name and volume.per_instance and name == volume.name else name
 
 
 def anonymous_volume(service_name: str, target: str) -> Volume:
-    """An anonymous and an image-declared volume share a name, so either can become the other."""
+    """Returns the volume for a mount that has no source.
+
+    An anonymous volume and one that the image declares get the same name, so either can become the
+    other.
+    """
     return Volume("volume", volume_name(f"{service_name}{target}"), target, per_instance=True)
 
 
@@ -89,7 +96,7 @@ def is_anonymous(service_name: str, volume: Volume) -> bool:
 
 
 def mounted_paths(task: Task) -> set[str]:
-    """The paths at which the definition itself mounts something."""
+    """Returns the paths at which the definition itself mounts something."""
     return {normpath(mount.target) for mount in task.volumes} | {
         normpath(mount.target) for mount in task.tmpfs
     }

@@ -1,4 +1,4 @@
-"""What things may be called. Names become store keys, paths and container names as they are."""
+"""The rules for names. Names are used unchanged in store keys, paths and container names."""
 
 import re
 from hashlib import sha256
@@ -26,7 +26,7 @@ def is_dns_name(text: str) -> bool:
 
 
 def is_host_address(text: str) -> bool:
-    """Whether it is an IP address with no zone, or a name."""
+    """Returns whether the text is a DNS name, or an IP address with no zone."""
     try:
         return ip_address(text) is not None and "%" not in text
     except ValueError:
@@ -34,15 +34,15 @@ def is_host_address(text: str) -> bool:
 
 
 def check_name(name: str) -> str:
-    """For apps, services, pools and volumes."""
-    return _checked(name, _NAME, "letters, digits, - and _")
+    """Returns the name of an app, service, pool or volume. Raises ValueError if it is invalid."""
+    return _check_against(name, _NAME, "letters, digits, - and _")
 
 
 def check_host_name(name: str) -> str:
-    return _checked(name, _HOST_NAME, "letters, digits, dots, - and _")
+    return _check_against(name, _HOST_NAME, "letters, digits, dots, - and _")
 
 
-def _checked(name: str, pattern: re.Pattern[str], allowed: str) -> str:
+def _check_against(name: str, pattern: re.Pattern[str], allowed: str) -> str:
     if not pattern.fullmatch(name):
         raise ValueError(
             f"{name!r} is not a valid name; use up to {MAX_NAME_LENGTH} {allowed}, "
@@ -61,17 +61,21 @@ def split_key(key: str) -> tuple[str, str]:
 
 
 def valid_name(text: str, dots: bool = False) -> str:
-    """Only the names of hosts and tags may hold dots."""
-    name = _replaced(text, dots)
+    """Converts any text to a valid name. Only the names of hosts and tags may hold dots."""
+    name = _replace_invalid(text, dots)
     return name if 0 < len(name) <= MAX_NAME_LENGTH else _with_digest(name, text)
 
 
 def volume_name(path: str) -> str:
-    """Distinct for distinct paths, and independent of the others: a new name would lose data."""
-    return path if valid_name(path) == path else _with_digest(_replaced(path), path)
+    """Returns a volume name for a path.
+
+    Different paths get different names. The name depends only on this path, because a volume whose
+    name changed would lose its data.
+    """
+    return path if valid_name(path) == path else _with_digest(_replace_invalid(path), path)
 
 
-def _replaced(text: str, dots: bool = False) -> str:
+def _replace_invalid(text: str, dots: bool = False) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]" if dots else r"[^A-Za-z0-9_-]", "-", text).lstrip("-_.")
 
 

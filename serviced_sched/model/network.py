@@ -13,8 +13,8 @@ NetworkKind = Literal["wireguard", "vxlan", "local"]
 
 DEFAULT_NETWORK: Final = "default"
 DEFAULT_RANGE: Final = "10.192.0.0/11"
-NETWORK_FAULT: Final = "network"  # its key in a host's faults
-NETWORK_FORMAT = 2  # the first store format in which it is used
+NETWORK_FAULT: Final = "network"  # the network's key in a host's faults
+NETWORK_FORMAT = 2  # the first store format that has the cluster network
 
 # Every subnet has the same size. Docker keeps its first two addresses and its last.
 SUBNET_PREFIX = 29
@@ -27,23 +27,23 @@ class NetworkUse(Value, frozen=True):
     """One network that a task is on."""
 
     name: str
-    aliases: tuple[str, ...] = ()  # further names on this network alone
-    internal: bool = False  # it gives no way out of the cluster
+    aliases: tuple[str, ...] = ()  # more names, on this network only
+    internal: bool = False  # the network has no route out of the cluster
     shared: bool = False  # every app that gives this name is on the same network
-    owner: str = ""  # set by the cluster, where the name stands for another app's own network
-    external: bool = False  # its file leaves the network's settings to whoever declares it
+    owner: str = ""  # set by the cluster if the name refers to another app's network
+    external: bool = False  # the network's settings come from another file that declares it
 
     @property
     def shared_name(self) -> str:
-        """What a file or a grant calls it. Empty for a network of the task's own app."""
+        """The name that a file or a grant uses. It is empty for the app's own networks."""
         return f"{self.owner}_{self.name}" if self.owner else self.name if self.shared else ""
 
     def docker_name(self, app: str) -> str:
-        """What Docker would call it. Unlike `id`, two networks may have the same."""
+        """Returns the name that Docker would use. Unlike `id`, it may not be unique."""
         return self.shared_name or f"{app}_{self.name}"
 
     def id(self, app: str) -> str:
-        """Unique in the cluster, and a valid key of the store."""
+        """Returns an id that is unique in the cluster, and is a valid store key."""
         return f"@{self.name}" if self.shared else f"{self.owner or app}.{self.name}"
 
 
@@ -51,7 +51,10 @@ ONLY_DEFAULT = (NetworkUse(DEFAULT_NETWORK),)
 
 
 def distinct_uses(uses: Iterable[NetworkUse]) -> tuple[NetworkUse, ...]:
-    """One for each network, in a fixed order, so that reordering a file changes no revision."""
+    """Merges the uses of each network into one.
+
+    The result is sorted, so that reordering a file does not change the revision.
+    """
     by_id: dict[str, NetworkUse] = {}
     for use in uses:
         first = by_id.get(use.id(""), use)
@@ -73,29 +76,30 @@ class Group(Value, frozen=True):
 
     app: str
     networks: tuple[str, ...]  # their ids, sorted
-    internal: bool = False  # all of them are
+    internal: bool = False  # all of the networks are internal
     # Docker answers for a container's host name on its bridge, which would hide the service's
     # stable address. So a service that sets a host name has bridges of its own.
     service: str = ""
 
 
 class Subnet(Value, frozen=True):
-    """One bridge on one host. A copy keeps its address for as long as it exists."""
+    """One bridge on one host. An assignment keeps its address for as long as it exists."""
 
     cidr: str
     group: Group
-    serials: tuple[int, ...] = ()  # of the copy at each address, in order; 0 where there is none
-    freed: tuple[int, ...] = ()  # the places in `serials` that have come free, oldest first
-    joining: tuple[str, ...] = ()  # further networks, while its services move to them
+    # The serial of the assignment at each address, or 0 if it is free.
+    serials: tuple[int, ...] = ()
+    freed: tuple[int, ...] = ()  # the positions in `serials` that were freed, oldest first
+    joining: tuple[str, ...] = ()  # more networks that it is on while its services move to them
 
     @property
     def networks(self) -> tuple[str, ...]:
-        """The ids of all that it is on, sorted."""
+        """The sorted ids of all the networks that the subnet is on."""
         own = self.group.networks
         return tuple(sorted(own + self.joining)) if self.joining else own
 
     def addresses(self) -> Iterator[tuple[int, str]]:
-        """Each copy's serial and address."""
+        """Yields each assignment's serial and address."""
         stem, _, last = self.cidr.partition("/")[0].rpartition(".")
         first = int(last) + 2
         return ((serial, f"{stem}.{first + n}") for n, serial in enumerate(self.serials) if serial)
@@ -110,11 +114,11 @@ class Attachment(Value, frozen=True):
 
 
 class HostNetwork(Value, frozen=True):
-    """How a host takes part. Two hosts use VXLAN only if both have chosen it."""
+    """A host's tunnel settings. Two hosts use VXLAN only if both have chosen it."""
 
     kind: TunnelKind
     public_key: str
-    port: int  # WireGuard's; VXLAN has the next one
+    port: int  # WireGuard's port; VXLAN uses the next one
 
 
 def subnet_of(address: str) -> str:
@@ -126,5 +130,5 @@ def gateway_of(cidr: str) -> str:
 
 
 def bridge_of(cidr: str) -> str:
-    """The device's name, which may have 15 characters."""
+    """Returns the name of the subnet's bridge. Linux allows at most 15 characters."""
     return f"sched-{int(IPv4Address(cidr.partition('/')[0])):08x}"

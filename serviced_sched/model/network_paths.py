@@ -1,7 +1,7 @@
-"""Tests of the path between two hosts' tunnel ports: what is sent, and what its arrival proves.
+"""Tests of the network path between two hosts' tunnel ports, and how to read their results.
 
-A probe is a UDP datagram to the tunnel's real port, so it meets the same filters as the tunnel's
-own. The hosts need not be peers: the target's kernel only notes that it came.
+A probe is a UDP datagram to the tunnel's real port, so it passes the same filters as the tunnel's
+packets. The hosts need not be peers, because the target's kernel only records that it arrived.
 """
 
 from collections.abc import Collection, Sequence
@@ -14,24 +14,24 @@ from serviced_sched.model.value import Value
 PROBE_MAGIC = 0x70726F62  # neither a WireGuard message nor a VXLAN header can start like this
 LEAST_MTU = 576
 MOST_PATHS = 30  # in one test, however large the cluster is
-PROBES_PER_PATH = 256  # at most; a path's probes have consecutive ids
+PROBES_PER_PATH = 256  # the most for one path, whose probes have consecutive ids
 
-# What a tunnel adds to a container's packet, inside the UDP datagram.
+# The bytes that a tunnel adds to a container's packet, inside the UDP datagram.
 _HEADERS: dict[TunnelKind, int] = {"wireguard": 32, "vxlan": 22}
 _FINE_STEP, _COARSE_STEP, _COARSE_ABOVE = 10, 500, 1500
 
 Verdict = Literal[
     "open",
     "fragmented",  # full-sized packets arrive only in pieces
-    "too-small",  # they do not arrive
+    "too-small",  # full-sized packets do not arrive
     "filtered",  # probes reach the target, whose own firewall drops them
-    "blocked",  # they do not reach it
-    "unsent",  # the source could not send them
+    "blocked",  # probes do not reach the target
+    "unsent",  # the source could not send the probes
 ]
 
 
 class Probe(NamedTuple):
-    mtu: int  # it is as large as a tunnelled packet of this size
+    mtu: int  # the probe is as large as a tunnelled packet of this size
     may_fragment: bool = False
 
     def length(self, kind: TunnelKind) -> int:
@@ -44,13 +44,13 @@ _SMALL = Probe(64)
 class Arrivals(Value, frozen=True):
     """The ids of the probes that a host has seen lately."""
 
-    key: int = 0  # it notes only probes that bear this
-    reached: tuple[int, ...] = ()  # before its firewall
-    admitted: tuple[int, ...] = ()  # after its firewall
+    key: int = 0  # the host records only probes that carry this key
+    reached: tuple[int, ...] = ()  # seen before the host's firewall
+    admitted: tuple[int, ...] = ()  # seen after the host's firewall
 
 
 class Volley(Value, frozen=True):
-    """Tells a host to send one path's probes."""
+    """A request for a host to send the probes for one path."""
 
     address: str
     port: int
@@ -60,8 +60,10 @@ class Volley(Value, frozen=True):
 
 
 class Sent(Value, frozen=True):
+    """A host's answer after it has sent probes."""
+
     mtu: int  # of the sender's containers
-    problems: tuple[str, ...]  # for each volley, why it was not sent; empty if it was
+    problems: tuple[str, ...]  # for each batch, why it was not sent; empty if it was
 
 
 class PathResult(Value, frozen=True):
@@ -72,25 +74,29 @@ class PathResult(Value, frozen=True):
     kind: TunnelKind
     verdict: Verdict
     mtu: int  # of the source's containers
-    working_mtu: int  # the largest that arrived whole; 0 if none did
+    working_mtu: int  # the largest size that arrived whole; 0 if none did
     problem: str  # why nothing was sent
 
 
 class PathReport(Value, frozen=True):
     hosts: int  # how many could have been tested
     paths: tuple[PathResult, ...]
-    untested: dict[str, str]  # by host, the reason
+    untested: dict[str, str]  # why each of these hosts could not be tested
 
 
 def tunnel_between(source: HostNetwork, target: HostNetwork) -> tuple[TunnelKind, int]:
-    """Its kind, and the target's UDP port."""
+    """Returns the kind of tunnel between two hosts, and the target's UDP port."""
     if source.kind == target.kind == "vxlan":
         return "vxlan", target.port + 1
     return "wireguard", target.port
 
 
 def choose_paths(hosts: Collection[str], origin: str) -> list[tuple[str, str]]:
-    """Every path of a small cluster; otherwise those between one host and a spread of others."""
+    """Returns the paths to test, as pairs of source and target.
+
+    A small cluster has every path tested. A large one has only the paths between one host and a
+    sample of the others.
+    """
     names = sorted(hosts)
     if len(names) * (len(names) - 1) <= MOST_PATHS:
         return list(permutations(names, 2))
@@ -109,14 +115,14 @@ def probes_for(mtu: int) -> list[Probe]:
 
 
 def judge(mtu: int, first_id: int, arrivals: Arrivals) -> tuple[Verdict, int]:
-    """The verdict on a path whose probes were sent, and the largest MTU that it carries whole."""
+    """Returns the status of a path whose probes were sent, and the largest MTU that it carries."""
 
-    def among(ids: Sequence[int]) -> set[Probe]:
+    def probes_with(ids: Sequence[int]) -> set[Probe]:
         seen = set(ids)
         return {probe for id, probe in enumerate(probes_for(mtu), first_id) if id in seen}
 
-    if not (admitted := among(arrivals.admitted)):
-        return "filtered" if among(arrivals.reached) else "blocked", 0
+    if not (admitted := probes_with(arrivals.admitted)):
+        return "filtered" if probes_with(arrivals.reached) else "blocked", 0
     if Probe(mtu) in admitted:
         return "open", mtu
     whole = max((p.mtu for p in admitted - {_SMALL} if not p.may_fragment), default=0)

@@ -1,4 +1,4 @@
-"""What one host knows of the cluster network. Its rules, peers and names follow from it."""
+"""One host's view of the cluster network. Its firewall rules, peers and DNS names come from it."""
 
 import msgspec
 
@@ -14,24 +14,27 @@ from serviced_sched.model.task import Protocol
 from serviced_sched.model.value import Value
 
 DEFAULT_PORT = 4981
-TUNNEL_OVERHEAD = 80  # of WireGuard over IPv6, which is the most that either tunnel adds
+TUNNEL_OVERHEAD = 80  # bytes that WireGuard over IPv6 adds; no tunnel adds more
 
 
 class NetworkSettings(Value, frozen=True):
-    """What the agent's flags say about the network."""
+    """The network settings from the agent's flags."""
 
     kind: TunnelKind = "wireguard"
     port: int = DEFAULT_PORT
-    mtu: int = 0  # of containers and tunnels; 0: it follows from the host's interface
-    address: str = ""  # the host's own
+    mtu: int = 0  # of containers and tunnels; 0 derives it from the host's interface
+    address: str = ""  # the host's own address
     publish_address: str = ""  # where ingress ports answer; empty for all addresses
     dns_upstream: tuple[tuple[str, int], ...] = ()
     sidecar: bool = False  # `network serve` runs the daemon, so the agent does not
-    control_ports: tuple[int, ...] = ()  # on which the agent and ZooKeeper listen on this host
+    control_ports: tuple[int, ...] = ()  # the ports of the agent and ZooKeeper on this host
 
     @property
     def reserved_ports(self) -> set[tuple[int, Protocol]]:
-        """Never forwarded, or a container would get clients' tokens while the agent restarts."""
+        """The ports that are never forwarded to a container.
+
+        Otherwise a container could receive clients' tokens while the agent restarts.
+        """
         ports: set[tuple[int, Protocol]] = {
             (p, "tcp") for p in (*self.control_ports, self.dns_port)
         }
@@ -52,13 +55,13 @@ class LocalContainer(Value, frozen=True):
     serial: int
     service: str
     index: int
-    address: str  # by which the cluster knows it
+    address: str  # its address on the cluster network
     group: Group
-    name_server: str  # the address to which it sends its DNS questions
-    has_own_dns: bool = False  # its own servers answer for names that are no service's
+    name_server: str  # the address to which it sends its DNS queries
+    has_own_dns: bool = False  # its own DNS servers resolve the names that are not services
     # A container that ran before it was given its address keeps its own, which the host translates.
     own_address: str = ""
-    pid: int = 0  # while it runs
+    pid: int = 0  # 0 unless it is running
     importer: Importer | None = None
 
     @property
@@ -73,14 +76,16 @@ class HostView(Value, frozen=True):
     containers: tuple[LocalContainer, ...] = ()
     networks: dict[str, NetworkRecord] = msgspec.field(default_factory=dict)  # by id
     endpoints: dict[str, ServiceEndpoints] = msgspec.field(default_factory=dict)  # by service
-    peers: dict[str, Peer] = msgspec.field(default_factory=dict)  # by host, with this one
-    # The IP addresses of those that advertise a name; empty if it does not resolve.
+    peers: dict[str, Peer] = msgspec.field(default_factory=dict)  # by host, including this one
+    # The IP address of each peer that advertises a name. It is empty if the name does not resolve.
     addresses: dict[str, str] = msgspec.field(default_factory=dict)
-    ingress: tuple[IngressPort, ...] = ()  # those that are to open on this host
+    ingress: tuple[IngressPort, ...] = ()  # the ports to open on this host
     forwarders: tuple[str, ...] = ()  # hosts that may send ingress traffic to this one
-    # By service. Such a port does not count as taken when that service makes it an ingress port.
+    # The ports that Docker publishes here, each with its service. Such a port does not count as
+    # taken when that service makes it an ingress port.
     docker_ports: tuple[tuple[str, int, Protocol], ...] = ()
-    agent_dns_port: int = 0  # on loopback, where the agent answers about published ports
+    # The loopback port on which the agent answers queries for published ports.
+    agent_dns_port: int = 0
 
     def address_of(self, peer: Peer) -> str:
         return self.addresses.get(peer.address, peer.address)

@@ -21,7 +21,7 @@ from serviced_sched.model.task import Command, Task, Volume
 
 HOST_NAME, HOST_ARCH, INSTANCE_ID = "@{host.name}", "@{host.arch}", "@{instance.id}"
 
-Facts = Mapping[str, str]  # the values of those three, which only a worker knows
+Facts = Mapping[str, str]  # the values of those three placeholders, which only a worker has in full
 _NO_FACTS: Facts = {}
 _ID_LENGTH = 25  # as in Swarm
 
@@ -32,13 +32,16 @@ _PLACEHOLDER = re.compile(
 
 
 def copy_facts(service: str, host: str, serial: int) -> dict[str, str]:
-    """The values that follow from a copy's assignment, so that the leader knows them too."""
+    """Returns the placeholder values that depend only on an assignment.
+
+    The leader knows them too.
+    """
     digest = sha256(f"{service}/{host}/{serial}".encode()).hexdigest()
     return {HOST_NAME: host, INSTANCE_ID: digest[:_ID_LENGTH]}
 
 
 def literal(text: str) -> str:
-    """What to write so that filling it in gives `text`."""
+    """Escapes the text, so that filling it in gives the same text back."""
     return _PLACEHOLDER.sub(lambda found: "@{}" + found[0].removeprefix("@{"), text)
 
 
@@ -47,7 +50,10 @@ def index_plus(offset: int = 0) -> str:
 
 
 def by_index(special: Mapping[int, str], general: str) -> str:
-    """One text for each of some indexes, and one for the rest. None of them may hold a case."""
+    """Returns a text that gives `special[index]` for those indexes, and `general` for the rest.
+
+    None of the given texts may hold a case.
+    """
     cases = "".join(
         f"@{{case {index}}}{text}"
         for index, text in sorted(special.items())
@@ -59,6 +65,7 @@ def by_index(special: Mapping[int, str], general: str) -> str:
 
 
 def fill(text: str, index: int, facts: Facts = _NO_FACTS) -> str:
+    """Replaces the placeholders in the text with their values for one instance."""
     pieces = []
     position = 0
     in_cases = decided = skipping = False
@@ -72,48 +79,48 @@ def fill(text: str, index: int, facts: Facts = _NO_FACTS) -> str:
         elif in_cases and found[0] == "@{end}":
             in_cases = decided = skipping = False
         elif not skipping:
-            pieces.append(_value(found, index, facts))
+            pieces.append(_placeholder_value(found, index, facts))
     return "".join(pieces) + ("" if skipping else text[position:])
 
 
 def fill_example(text: str) -> str:
-    """The text as some instance might have it, to check its form."""
+    """Fills in the text with example values, so that its form can be checked."""
     return fill(text, 0, dict.fromkeys((HOST_NAME, HOST_ARCH, INSTANCE_ID), "x"))
 
 
-def _value(found: re.Match[str], index: int, facts: Facts) -> str:
+def _placeholder_value(found: re.Match[str], index: int, facts: Facts) -> str:
     if found["index"]:
         return str(index + int(found["offset"] or 0))
     return "@{" if found[0] == "@{}" else facts.get(found[0], found[0])
 
 
 def for_instance(task: Task, index: int, facts: Facts = _NO_FACTS) -> Task:
-    """The task as one instance runs it."""
+    """Returns the task with its placeholders filled in for one instance."""
     if not task.templated:
         return task
-    check, filled = task.healthcheck, partial(fill, index=index, facts=facts)
+    check, fill_text = task.healthcheck, partial(fill, index=index, facts=facts)
     return replace(
         task,
-        command=_fill_command(task.command, filled),
-        entrypoint=task.entrypoint and _fill_command(task.entrypoint, filled),
-        environment={name: filled(value) for name, value in task.environment.items()},
-        configs=tuple(replace(file, content=filled(file.content)) for file in task.configs),
-        volumes=tuple(_fill_volume(volume, filled) for volume in task.volumes),
-        healthcheck=check and replace(check, test=_fill_command(check.test, filled)),
-        container=replace(task.container, hostname=filled(task.container.hostname)),
+        command=_fill_command(task.command, fill_text),
+        entrypoint=task.entrypoint and _fill_command(task.entrypoint, fill_text),
+        environment={name: fill_text(value) for name, value in task.environment.items()},
+        configs=tuple(replace(file, content=fill_text(file.content)) for file in task.configs),
+        volumes=tuple(_fill_volume(volume, fill_text) for volume in task.volumes),
+        healthcheck=check and replace(check, test=_fill_command(check.test, fill_text)),
+        container=replace(task.container, hostname=fill_text(task.container.hostname)),
         templated=False,
     )
 
 
-def _fill_volume(volume: Volume, filled: Callable[[str], str]) -> Volume:
+def _fill_volume(volume: Volume, fill_text: Callable[[str], str]) -> Volume:
     return replace(
         volume,
-        name=filled(volume.name),
-        target=filled(volume.target),
-        labels={key: filled(value) for key, value in volume.labels.items()},
-        driver_opts={key: filled(value) for key, value in volume.driver_opts.items()},
+        name=fill_text(volume.name),
+        target=fill_text(volume.target),
+        labels={key: fill_text(value) for key, value in volume.labels.items()},
+        driver_opts={key: fill_text(value) for key, value in volume.driver_opts.items()},
     )
 
 
-def _fill_command(command: Command, filled: Callable[[str], str]) -> Command:
-    return filled(command) if isinstance(command, str) else tuple(map(filled, command))
+def _fill_command(command: Command, fill_text: Callable[[str], str]) -> Command:
+    return fill_text(command) if isinstance(command, str) else tuple(map(fill_text, command))

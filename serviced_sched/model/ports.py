@@ -1,7 +1,8 @@
 """The claims by which an instance holds fixed host ports.
 
 `port:80/tcp` holds the port on every address, unless the instance also has claims like
-`address:80/tcp=10.0.0.5`. An older agent knows only the first kind, so it errs on the safe side.
+`address:80/tcp=10.0.0.5`. An older agent knows only the first kind, so it treats the port as taken
+on every address, which is safe.
 """
 
 from collections.abc import Iterable
@@ -19,7 +20,7 @@ def port_claims(ports: tuple[Port, ...]) -> tuple[str, ...]:
     bound: dict[str, set[str]] = {}
     for port in ports:
         if port.published:
-            bound.setdefault(f"{port.published}/{port.protocol}", set()).add(_address(port))
+            bound.setdefault(f"{port.published}/{port.protocol}", set()).add(_claimed_address(port))
     claims = []
     for name, addresses in bound.items():
         claims.append(_PORT + name)
@@ -29,19 +30,22 @@ def port_claims(ports: tuple[Port, ...]) -> tuple[str, ...]:
 
 
 def host_ports(task: Task, *, is_networked: bool) -> tuple[Port, ...]:
-    """The ports that a copy takes on its host. The cluster network forwards its ingress ports."""
+    """Returns the ports that an instance binds on its host.
+
+    On the cluster network, ingress ports are forwarded instead.
+    """
     if is_networked and task.needs_address and any(port.ingress for port in task.ports):
         return tuple(port for port in task.ports if not port.ingress)
     return task.ports
 
 
 def fixed_ports(ports: Iterable[Port]) -> dict[str, bool]:
-    """Each, like `80/tcp`, with whether it is an ingress port."""
+    """Returns whether each fixed port, like `80/tcp`, is an ingress port."""
     return {f"{port.published}/{port.protocol}": port.ingress for port in ports if port.published}
 
 
 def claimed_ports(claims: Iterable[str] | None) -> list[tuple[str, str]]:
-    """Each held port, like `80/tcp`, with each address that it is held on."""
+    """Returns each claimed port, like `80/tcp`, paired with each address that it is held on."""
     names, addresses = [], dict[str, list[str]]()
     for claim in claims or ():
         if claim.startswith(_PORT):
@@ -56,8 +60,11 @@ def addresses_clash(one: str, other: str) -> bool:
     return one == other or ALL_ADDRESSES in (one, other)
 
 
-def _address(port: Port) -> str:
-    """The default address is a setting of each agent, so it may be any."""
+def _claimed_address(port: Port) -> str:
+    """Returns the address that a port is claimed on.
+
+    Each agent has its own default address, so a port that names none claims all addresses.
+    """
     if not port.host_ip:
         return ALL_ADDRESSES
     address = ip_address(port.host_ip)

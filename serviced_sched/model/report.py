@@ -1,4 +1,4 @@
-"""What each worker says of its host."""
+"""The reports that each worker writes about its host and its assignments."""
 
 from operator import attrgetter
 from typing import Literal
@@ -13,13 +13,13 @@ from serviced_sched.model.value import Value
 Phase = Literal[
     "assigned",  # the worker has not acted on it yet
     "pulling",
-    "prepared",  # held, with its image at hand
+    "prepared",  # its image is ready, but it must not start yet
     "starting",
     "running",
     "paused",
-    "restarting",  # it exited, and waits out its back-off
-    "completed",  # it exited with 0, and that was its job
-    "exited",  # it exited, and its restart policy leaves it so
+    "restarting",  # it exited, and is waiting for its back-off to end
+    "completed",  # it exited with 0, as it was meant to
+    "exited",  # it exited, and its restart policy does not restart it
     "failed",  # it could not be pulled or started, and will be tried again
     "stopping",
     "stopped",
@@ -29,7 +29,7 @@ Health = Literal["none", "starting", "healthy", "unhealthy"]
 
 
 class Endpoint(Value, frozen=True):
-    """A port as it was really published."""
+    """A port that the runtime has published."""
 
     target: int
     published: int
@@ -39,34 +39,39 @@ class Endpoint(Value, frozen=True):
 
 
 class AssignmentReport(Value, frozen=True, gc=False):
+    """The state of one assignment, as its worker sees it."""
+
     phase: Phase = "assigned"
     health: Health = "none"
-    ready: bool = False  # to be depended on: healthy, steadily running with no check, or completed
+    # Others may depend on it: it is healthy, has run steadily with no check, or has completed.
+    ready: bool = False
     container: str = ""
     endpoints: tuple[Endpoint, ...] = ()
     started_at: float | None = None  # of its latest run
     restarts: int = 0
-    failures: int = 0  # in a row; sets the back-off
+    failures: int = 0  # how many times in a row it has failed, which sets the back-off
     exit_code: int | None = None  # of its latest exit
     oom_killed: bool = False
     next_try: float | None = None
     message: str = ""
-    ready_at: float | None = None  # when it last became ready, while it is
-    false_starts: int = 0  # failures in a row, without having become ready
+    ready_at: float | None = None  # when it last became ready; None while it is not ready
+    false_starts: int = 0  # failures in a row before it became ready
     lease: float = 0.0  # if not 0, the worker will have stopped it this long after its last report
     turned_unhealthy: bool = False  # its latest run was healthy, and now fails its check
-    crashed_at: float | None = None  # when it last failed by its own fault after it was ready
-    waiting_since: float | None = None  # while it waits for its dependencies, to start again
-    on_network: bool = False  # its host has put its cluster address in place
+    # When it last failed after it was ready, and not through its host's fault.
+    crashed_at: float | None = None
+    waiting_since: float | None = None  # set while it waits for its dependencies before a restart
+    on_network: bool = False  # its host has set up its cluster address
 
     @property
     def has_started(self) -> bool:
-        """Whether it has run since its host last did. A crash does not undo that."""
+        """Whether it has run since its host last booted. A crash does not change that."""
         has_crashed = self.phase == "restarting" and self.failures > 0
         return has_crashed or self.phase in ("running", "paused", "completed", "exited")
 
     @property
     def needs_leader(self) -> bool:
+        """Whether the leader may have to retry it on another host, or give it a permit."""
         return bool(self.false_starts) or self.turned_unhealthy or self.waiting_since is not None
 
     @property
@@ -78,7 +83,10 @@ class AssignmentReport(Value, frozen=True, gc=False):
         return self.phase in ("completed", "exited")
 
     def has_failed_since(self, earlier: "AssignmentReport") -> bool:
-        """Each failure but the last sets a new time for the next try."""
+        """Returns whether it has failed since the earlier report.
+
+        Every failure sets a new `next_try`, except the final one, after which it has exited.
+        """
         if self.phase == "exited":
             return earlier.phase != "exited"
         return self.next_try is not None and self.next_try != earlier.next_try
@@ -87,7 +95,7 @@ class AssignmentReport(Value, frozen=True, gc=False):
 NOT_REPORTED = AssignmentReport()
 UP_AND_READY = AssignmentReport(phase="running", ready=True)
 COMPLETED = AssignmentReport(phase="completed", ready=True, exit_code=0)
-# What a snapshot's placement is taken to be when it says nothing, and what a preview assumes.
+# The report that is assumed for each goal in a preview, and in a snapshot file that gives none.
 SETTLED: dict[Goal, AssignmentReport] = {
     "run": UP_AND_READY,
     "pause": AssignmentReport(phase="paused"),
@@ -100,25 +108,27 @@ SETTLED: dict[Goal, AssignmentReport] = {
 
 
 class NetworkReport(Value, frozen=True):
-    routes: tuple[str, ...] = ()  # the host's own, which the cluster's range must avoid
+    routes: tuple[str, ...] = ()  # the host's own routes, which the cluster's range must avoid
     taken_ports: tuple[str, ...] = ()  # ingress ports, like 80/tcp, that a program there holds
-    # Of bridges whose containers are not this cluster's, such as those of one that it has left.
+    # The subnets of bridges that are not this cluster's, such as those of the host's last cluster.
     foreign_subnets: tuple[str, ...] = ()
-    reserved_ports: tuple[str, ...] = ()  # the cluster's own, which no ingress port may have
+    reserved_ports: tuple[str, ...] = ()  # the cluster's own ports, which cannot be ingress ports
 
 
 class HostReport(Value, frozen=True):
-    # By serial.
+    # The keys are the assignments' serials.
     assignments: dict[int, AssignmentReport] = msgspec.field(default_factory=dict, name="copies")
     load: float = 0.0  # the measured share of its CPU that is busy, from 0 to 1
-    pulse: int = 0  # counts its reports
-    ahead: HostAssignments | None = None  # what it obeys, while the store is behind that
-    storage: StorageReport | None = None  # None: it has not listed its volumes
+    pulse: int = 0  # how many reports it has written
+    # The document that the worker follows while the store's is older.
+    ahead: HostAssignments | None = None
+    storage: StorageReport | None = None  # None until the worker has listed its volumes
     format: int = 1  # the newest store format that its agent reads
-    # By serial: the builds of the copies whose assignment names no build, or another one.
+    # By serial, the build that runs, if the assignment names no build or a different one.
     builds: dict[int, str] = msgspec.field(default_factory=dict)
     network: NetworkReport | None = None
 
     @property
     def stumbles(self) -> bool:
+        """Whether any of its assignments needs a decision from the leader."""
         return any(map(attrgetter("needs_leader"), self.assignments.values()))

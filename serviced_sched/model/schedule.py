@@ -1,4 +1,4 @@
-"""Commands that the leader gives at set times."""
+"""Commands that the leader runs at set times."""
 
 from typing import Literal
 
@@ -11,20 +11,20 @@ DEFAULT_ZONE = "UTC"
 
 
 class Schedule(Value, frozen=True):
-    """Exactly one of `at` and `cron` is set."""
+    """A command and when to run it. Exactly one of `at` and `cron` is set."""
 
-    name: str  # APP.NAME, so that each app has names of its own; a rebalance's is bare
+    name: str  # APP.NAME, so that each app has its own names; only NAME for a rebalance
     action: ScheduledAction
     app: str = ""  # empty for a rebalance
-    services: tuple[str, ...] = ()  # names within the app; empty for all of it
-    instances: int = 0  # to scale to
+    services: tuple[str, ...] = ()  # names within the app; empty for all its services
+    instances: int = 0  # the count to scale to
     at: float | None = None
     cron: str = ""
     timezone: str = DEFAULT_ZONE
-    by: str = ""  # the token that made it
-    # Occurrences up to here have been dealt with. It is stored together with their effect.
+    by: str = ""  # the name of the token that added it
+    # The occurrences up to this time have been handled. It is stored together with their effect.
     handled: float = 0.0
-    # What came of the occurrence at `handled`; empty before the first.
+    # The result of the occurrence at `handled`. It is empty before the first one.
     outcome: ScheduleOutcome = ""
     message: str = ""
     # Services that got a manual command while an occurrence was overdue, each with the time.

@@ -1,4 +1,4 @@
-"""Secrets, as the store holds them and as files name them."""
+"""Secrets, as the store holds them and as Compose files refer to them."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -9,15 +9,17 @@ from serviced_sched.model.names import service_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.value import Value
 
-MAX_SECRET_BYTES = 64 * 1024  # Linux refuses a variable of twice this
+MAX_SECRET_BYTES = 64 * 1024  # Linux refuses an environment variable of twice this size
 TOO_LARGE = f"a secret holds at most {MAX_SECRET_BYTES // 1024}K; put larger data on a volume"
 
 
 class SealedSecret(Value, frozen=True):
+    """An encrypted secret, as it is stored."""
+
     app: str
     name: str
     ciphertext: str
-    key_id: str = ""  # of the key that sealed it
+    key_id: str = ""  # the id of the key that encrypted it
     created: float = 0.0
     updated: float = 0.0  # when its value was last set
 
@@ -57,7 +59,7 @@ class MissingSecret(NamedTuple):
 
 
 def users_of_secrets(services: Iterable[Service]) -> dict[str, list[str]]:
-    """For each APP.NAME, the keys of the services that use it."""
+    """Returns the keys of the services that use each secret, by the secret's APP.NAME."""
     users: dict[str, list[str]] = {}
     for service in services:
         for source in {use.source for use in service.task.secrets}:

@@ -1,7 +1,4 @@
-"""How a service's copies are replaced, by an update or by a move.
-
-A service: what runs, how many of it, and where it may go.
-"""
+"""A service: what it runs, how many instances it has, where they may go and how they update."""
 
 from functools import cached_property
 from typing import Final, Literal
@@ -17,55 +14,59 @@ from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervi
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.value import Value
 
-# `auto` updates by stopping first and moves by starting first, each where the service allows it.
+# With `auto`, an update stops the old instance first and a move starts the new one first, as far as
+# the service allows.
 Order = Literal["auto", "start-first", "stop-first"]
 FailureAction = Literal["pause", "rollback", "continue"]
 
 
 class UpdatePolicy(Value, frozen=True):
-    parallelism: int = 1  # slots replaced at once; 0 is all
+    """How a service's instances are replaced, by an update or by a move."""
+
+    parallelism: int = 1  # how many slots are replaced at once; 0 means all
     order: Order = "auto"
-    monitor: float = 0.0  # how long a new copy must stay ready to count
+    monitor: float = 0.0  # how long a new instance must stay ready to count
     delay: float = 0.0  # a further wait before the next slot is updated
-    deadline: float = 600.0  # for each bit of progress; 0 is none
+    deadline: float = 600.0  # the longest time without progress; 0 means no limit
     failure_action: FailureAction = "pause"
     max_failure_ratio: float = 0.0  # the share of the slots that may fail with no action taken
 
 
 DEFAULT_UPDATE = UpdatePolicy()
-# What a file gets when it says nothing. A stored record that says nothing keeps DEFAULT_UPDATE.
+# The default for definition files. A stored record that omits the policy keeps DEFAULT_UPDATE.
 FILE_UPDATE = UpdatePolicy(monitor=5.0)
 
 
 PER_HOST: Final = "per-host"
-BY_HOST: Final = "host"  # where a label is expected: each host is its own group
+BY_HOST: Final = "host"  # used in place of a label, to make each host its own group
 MAX_INSTANCES = 100_000
-KEPT_VERSIONS = 10  # of a service, besides the present one
+KEPT_VERSIONS = 10  # how many earlier versions of a service are kept
 
 Count = int | Literal["per-host"]
-# A removed service stays on record until its last copy has stopped.
+# A removed service stays in the store until its last instance has stopped.
 RunState = Literal["running", "paused", "stopped", "removed"]
 ChangeOption = Literal["restartAllOnInstanceChanged", "restartAllOnInstanceZeroDown"]
-# What becomes of an instance whose host is cut off: a second copy starts; its worker stops it
-# first; or nothing, until the host returns or is declared dead. `auto` waits where the instance is
-# the only writer of data on shared storage, and otherwise replaces it.
+# What happens to an instance whose host is cut off. With `replace`, a second one starts elsewhere.
+# With `stop`, its worker stops it first. With `wait`, nothing happens until the host returns or is
+# declared dead. `auto` waits if the instance is the only writer of data on shared storage, and
+# otherwise replaces it.
 OnDisconnect = Literal["auto", "replace", "stop", "wait"]
 
 NO_TASK = Task()
 
 
 class Affinity(Value, frozen=True):
-    """Exactly one of `service` and `tag` is set."""
+    """One affinity or anti-affinity rule. Exactly one of `service` and `tag` is set."""
 
     service: str = ""  # NAME within the app, or APP.NAME
-    tag: str = ""  # of services in any app
+    tag: str = ""  # matches the services of any app that have this tag
     per: str = BY_HOST  # or a label
     soft: bool = False
 
 
 class Spread(Value, frozen=True):
     label: str  # or BY_HOST
-    max_skew: int | None = None  # None: a preference only
+    max_skew: int | None = None  # None makes it only a preference
 
 
 class Service(Value, frozen=True, dict=True):
@@ -80,10 +81,10 @@ class Service(Value, frozen=True, dict=True):
 
     cpu: int = 0
     memory: int = 0
-    strategy: str = ""  # empty: the pool's
+    strategy: str = ""  # empty means the pool's strategy
     pool: str = DEFAULT_POOL
-    host: str = ""  # pins every instance
-    hosts: tuple[str, ...] = ()  # if any, the only ones that it may run on
+    host: str = ""  # pins every instance to this host
+    hosts: tuple[str, ...] = ()  # if not empty, the only hosts that it may run on
     oversubscribe: bool = False
     priority: int = 0
     disposable_data: bool = False
@@ -101,45 +102,47 @@ class Service(Value, frozen=True, dict=True):
     movable: bool = True  # whether rebalancing and making room may move it
     on_disconnect: OnDisconnect = "auto"
 
-    endpoint_mode: Literal["vip", "dnsrr"] = "vip"  # dnsrr: its name gives its instances' addresses
+    # With dnsrr, its name resolves to its instances' addresses.
+    endpoint_mode: Literal["vip", "dnsrr"] = "vip"
 
     update_config: UpdatePolicy = DEFAULT_UPDATE
-    rollback_config: UpdatePolicy | None = None  # None: as `update_config`
+    rollback_config: UpdatePolicy | None = None  # None means the same as `update_config`
     min_available: int | str = 0  # a count, or a share like "50%"
 
-    image_check: ImageCheck | None = None  # None: the image's HEALTHCHECK is not run
+    image_check: ImageCheck | None = None  # None means that the image's HEALTHCHECK is not run
     restart_unhealthy: bool = False
     completes: bool = False  # an instance that exits with 0 by itself is completed
 
-    launch: Literal["auto", "manual"] = "auto"  # manual: started only when named
+    launch: Literal["auto", "manual"] = "auto"  # a manual service starts only when it is named
     start_level: int = 0  # 1 starts first; 0 starts last
     depends_on: tuple[str, ...] = ()  # names within the app
     start_only: tuple[str, ...] = ()  # those of `depends_on` that need only have started
     restarts_with: tuple[str, ...] = ()  # those of `depends_on` whose replacement restarts it
     change_options: tuple[ChangeOption, ...] = ()
-    unexpanded: tuple[str, ...] = ()  # template forms left in the command, which bar applying
+    unexpanded: tuple[str, ...] = ()  # templates left in the command, which prevent applying it
 
     state: RunState = "running"
-    # The rest is kept by the cluster, not written in files.
+    # The cluster sets the remaining fields, and files do not.
     state_since: float = 0.0
     held: bool = False  # kept out of scheduling
     restarts: int = 0  # how often `restart` was asked for
     version: int = 1  # counts the changes of its definition, other than of its count
-    applied: float = 0.0  # when this version was
+    applied: float = 0.0  # when this version was applied
     restores: int = 0  # the version that a rollback returned to
     cause: str = ""  # why it was rolled back, if that was automatic
     renamed_from: str = ""  # the removed service of its app whose data it takes
     project: Project | None = None  # the Compose project that changed it last
-    reported_build: str = ""  # of this version, if its task names none; it changes no revision
+    # The build of this version, if its task names none; it is not part of the revision.
+    reported_build: str = ""
     # Set only while one slot is placed: the disks that it already has, by volume.
     disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
 
-    @cached_property  # asked for all the time, and shared by its copies
+    @cached_property  # it is read very often, and all the service's assignments share the string
     def key(self) -> str:
         return service_key(self.app, self.name)
 
-    @cached_property  # shared by its copies
+    @cached_property  # all the service's assignments share one object
     def supervision(self) -> Supervision:
         after_ready = tuple(name for name in self.depends_on if name not in self.start_only)
         own = Supervision(
@@ -160,17 +163,18 @@ class Service(Value, frozen=True, dict=True):
 
     @property
     def dependencies(self) -> list[str]:
+        """The keys of the services that it depends on."""
         return [service_key(self.app, name) for name in self.depends_on]
 
     def minimum_of(self, wanted: int) -> int:
-        """How many of its instances must stay ready. A share is rounded up."""
+        """Returns how many of the wanted instances must stay ready. A share is rounded up."""
         if isinstance(self.min_available, int):
             return min(self.min_available, wanted)
         return -(-wanted * int(self.min_available.removesuffix("%")) // 100)
 
     @property
     def is_exclusive(self) -> bool:
-        """No instance of it may have two copies running."""
+        """Whether a slot must never have two containers running at once."""
         if self.on_disconnect != "auto":
             return self.on_disconnect != "replace"
         has_disk = any(volume.size and not volume.read_only for volume in self.task.volumes)
@@ -187,7 +191,7 @@ class Service(Value, frozen=True, dict=True):
 
     @property
     def is_movable(self) -> bool:
-        """By rebalancing or making room. A one-shot is not, as it would run again."""
+        """Whether rebalancing or making room may move it. A one-shot would run again if moved."""
         return self.movable and not self.task.one_shot
 
     @property
@@ -206,5 +210,5 @@ class Service(Value, frozen=True, dict=True):
 
     @property
     def declares_data(self) -> bool:
-        """Its image may declare more, which only the volume records show."""
+        """Whether its definition mounts data. Only volume records show what its image declares."""
         return any(map(is_data, self.task.volumes))

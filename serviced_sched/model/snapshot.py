@@ -1,4 +1,4 @@
-"""Everything that a decision may depend on."""
+"""The snapshot of a cluster, which holds everything that a decision may depend on."""
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task
 from serviced_sched.model.usage import Usage
 
-_LEAST_LEASE = 1.0  # since 0 is none
+_MIN_LEASE = 1.0  # a lease of 0 would mean no lease
 _default_pool = lru_cache(maxsize=256)(Pool)
 
 
@@ -29,10 +29,10 @@ def version_key(service: str, version: int) -> str:
 
 
 class ServiceTotals(NamedTuple):
-    """Upper bounds, kept as services come and go, so that a command need not scan them all."""
+    """Upper bounds that are updated as services change, so that a command need not scan them."""
 
-    instances: int = 0  # of those with a count
-    per_host: int = 0  # services
+    instances: int = 0  # of the services that have a fixed count
+    per_host: int = 0  # how many `per-host` services there are
     last_order: int = -1
 
     def revised(self, old: Service | None, new: Service | None) -> "ServiceTotals":
@@ -50,15 +50,15 @@ class Snapshot:
     pools: dict[str, Pool] = field(default_factory=dict)
     hosts: dict[str, Host] = field(default_factory=dict)
     services: dict[str, Service] = field(default_factory=dict)  # by key
-    host_assignments: dict[str, HostAssignments] = field(
-        default_factory=dict
-    )  # by host; may be absent
-    reports: dict[str, HostReport] = field(default_factory=dict)  # by host; may be absent
+    # These two are by host, and a host may have no entry.
+    host_assignments: dict[str, HostAssignments] = field(default_factory=dict)
+    reports: dict[str, HostReport] = field(default_factory=dict)
     datastores: dict[str, Datastore] = field(default_factory=dict)
     # The leader's latest reasons, for display. No decision reads them and no file holds them.
     waiting: dict[str, tuple[Waiting, ...]] = field(default_factory=dict)
     proposals: dict[str, Proposal] = field(default_factory=dict)  # by id; no file holds them
-    volume_requests: dict[str, VolumeRequest] = field(default_factory=dict)  # likewise
+    # By id; no file holds them.
+    volume_requests: dict[str, VolumeRequest] = field(default_factory=dict)
     history: dict[str, Service] = field(default_factory=dict)  # earlier versions, by `version_key`
     jobs: dict[str, Job] = field(default_factory=dict)  # by id
     progress: dict[str, JobStatus] = field(default_factory=dict)  # by job id; may be absent
@@ -66,21 +66,23 @@ class Snapshot:
     filters: dict[str, Filter] = field(default_factory=dict)  # by id
     grants: dict[str, Grant] = field(default_factory=dict)  # by app
     schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
-    # The leader's records of the cluster network. Decisions read only their single addresses.
+    # The leader's records of the cluster network. Decisions read only the addresses in them.
     endpoints: dict[str, ServiceEndpoints] = field(default_factory=dict)  # by service
     peers: dict[str, Peer] = field(default_factory=dict)  # by host
-    # By revision. A revision never changes, so forks share the mirror's own table.
+    # Tasks by revision. A revision never changes, so forks share the store cache's own table.
     tasks: Mapping[str, Task] = field(default_factory=dict, compare=False)
-    restored: bool = False  # the store has gone back in time, so nothing changes until a release
-    format: int = FORMAT_VERSION  # the store's; it is lower while older agents may read the store
-    watched_since: float = 0.0  # the reader's last outage; no deadline counts the time before
-    tally: ServiceTotals | None = field(
-        default=None, compare=False
-    )  # a fork has none, as it may be edited
-    kept_usage: Usage | None = field(default=None, compare=False)  # likewise; read `usage()`
+    # The store has gone back in time, so nothing changes until `brake release`.
+    restored: bool = False
+    # The store's format, which stays lower while older agents may read it.
+    format: int = FORMAT_VERSION
+    # When this agent's last outage ended; deadlines do not count earlier time.
+    watched_since: float = 0.0
+    # These two summarise the services. A fork has neither, because its services may be edited.
+    tally: ServiceTotals | None = field(default=None, compare=False)
+    kept_usage: Usage | None = field(default=None, compare=False)  # use `usage()` to read it
 
     def fork(self, sharing: Container[str] = ()) -> "Snapshot":
-        """An independent snapshot. The values are immutable, so only the tables are copied.
+        """Returns an independent snapshot. Values are immutable, so only the tables are copied.
 
         `sharing` names large tables that nobody changes while the fork is in use.
         """
@@ -92,7 +94,10 @@ class Snapshot:
         return Snapshot(**parts)
 
     def fork_intents(self) -> "Snapshot":
-        """A cheaper fork, for operators' records alone. Change services with `set_service`."""
+        """Returns a cheaper fork, in which only the records that commands write may change.
+
+        Change its services with `set_service`, which keeps the totals up to date.
+        """
         fork = self.fork(sharing=("hosts", "host_assignments", "reports", "endpoints", "peers"))
         fork.tally = self.tally
         fork.kept_usage = self.kept_usage and self.kept_usage.copy()
@@ -108,7 +113,7 @@ class Snapshot:
         return 1 + max(orders, default=-1)
 
     def set_service(self, service: Service) -> None:
-        """The version that it succeeds goes into the history."""
+        """Adds or replaces a service. An older version that it replaces goes into the history."""
         if (old := self.services.get(service.key)) and old.version < service.version:
             self.history[version_key(old.key, old.version)] = old
         self.services[service.key] = service
@@ -117,7 +122,7 @@ class Snapshot:
             self.kept_usage.revise(old, service)
 
     def pool(self, name: str) -> Pool:
-        """Naming a pool is enough to create it."""
+        """Returns the pool. A pool that has no record has the default settings."""
         return self.pools.get(name) or _default_pool(name)
 
     def grant(self, app: str) -> Grant | None:
@@ -138,19 +143,27 @@ class Snapshot:
         return [job for job in self.jobs.values() if self.status(job).is_open]
 
     def bars_update(self, job: Job) -> bool:
-        """Whether it was called off, and its service has not been asked for anything since."""
+        """Returns whether the job blocks further updates of its service.
+
+        An update that was cancelled, was rejected or has failed does so until the service is
+        changed or restarted again.
+        """
         service, ended = self.services.get(job.service), self.status(job).state
-        is_aim = service is not None and job.aims_at(service)
-        return job.is_update and is_aim and ended in ("cancelled", "rejected", "failed")
+        is_target = service is not None and job.aims_at(service)
+        return job.is_update and is_target and ended in ("cancelled", "rejected", "failed")
 
     def versions(self, service: Service) -> list[Service]:
-        """Oldest first, ending with the present one."""
+        """Returns the service's versions, oldest first and ending with the present one."""
         numbers = range(max(1, service.version - KEPT_VERSIONS), service.version)
         earlier = (self.history.get(version_key(service.key, number)) for number in numbers)
         return [*filter(None, earlier), service]
 
     def version_with(self, service: Service, revision: str) -> Service | None:
-        """The latest. One that an unfinished update started from is kept beyond the last ten."""
+        """Returns the service's latest version that has this revision.
+
+        The search goes beyond the last ten, because the version that an unfinished update started
+        from is kept too.
+        """
         if service.revision == revision:
             return service
         numbers = range(service.version - 1, 0, -1)
@@ -158,14 +171,17 @@ class Snapshot:
         return next((each for each in earlier if each and each.revision == revision), None)
 
     def is_completed(self, assignment: Assignment) -> bool:
-        """A removed host has no report, so the record of its removal says what had completed."""
+        """Returns whether the assignment has completed.
+
+        A removed host has no report, so the record of its removal says what had completed.
+        """
         if assignment.completed or self.report(assignment).phase == "completed":
             return True
         host = self.hosts.get(assignment.host)
         return bool(host and host.cordon and assignment.serial in host.cordon.completed)
 
     def task_of(self, assignment: Assignment) -> Task | None:
-        """That of the copy's own revision; None if it cannot be read."""
+        """Returns the task of the assignment's own revision, or None if it cannot be read."""
         service = self.services.get(assignment.service)
         if service and service.revision == assignment.revision:
             return service.task
@@ -175,28 +191,33 @@ class Snapshot:
         return version.task if version else None
 
     def network_kind(self, host: Host) -> NetworkKind:
-        """What its containers are on now, which during an upgrade is not yet what it offers."""
+        """Returns the kind of network that the host's containers are on now.
+
+        During an upgrade that is `local`, even if the host offers a tunnel.
+        """
         return host.network.kind if host.network and self.format >= NETWORK_FORMAT else "local"
 
     def single_addresses(self) -> Iterator[str]:
-        """The hosts' tunnel addresses and the services' stable addresses."""
+        """Yields the hosts' tunnel addresses and the services' stable addresses."""
         yield from (peer.tunnel_address for peer in self.peers.values())
         yield from (record.address for record in self.endpoints.values() if record.address)
 
     def is_lost(self, host: str) -> bool:
+        """Returns whether the host was marked as lost, and has not reported since."""
         document = self.host_assignments.get(host)
         if document is None or not document.lost or self.hosts[host].reachable:
             return False
         return document.pulse == self.pulse(host)
 
     def pulse(self, host: str) -> int:
+        """Returns how many reports the host has written."""
         return report.pulse if (report := self.reports.get(host)) else 0
 
     def lease(self, service: Service, host: str) -> float:
-        """What a copy of it should have there."""
+        """Returns the lease that an assignment of the service should have on this host."""
         if service.on_disconnect != "stop":
             return 0.0
-        return max(self.pool(self.hosts[host].pool).grace, _LEAST_LEASE)
+        return max(self.pool(self.hosts[host].pool).grace, _MIN_LEASE)
 
     def avoided_until(self, host: str) -> float | None:
         document = self.host_assignments.get(host)

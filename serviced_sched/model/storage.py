@@ -1,4 +1,4 @@
-"""The record of each piece of data, and the datastores that hold disks."""
+"""The records of volumes and other data, and the datastores that hold disks."""
 
 from collections.abc import Container, Iterable
 from itertools import count
@@ -27,11 +27,14 @@ class VolumeId(NamedTuple):
     name: str
     per_instance: bool = False
     slot: int = 0  # with `per_instance`, the index that it belongs to
-    service: str = ""  # of a disk, since two services may each have a disk of one name
+    service: str = ""  # set for a disk, since two services may each have a disk of one name
 
     @property
     def default_location(self) -> str:
-        """The name under which it is created. No name that a user writes holds a dot."""
+        """The usual name under which the volume is created.
+
+        It cannot clash with another volume's name, because names that users write hold no dots.
+        """
         if self.kind == "disk":
             return f"{self.service}.{self.slot}.{self.name}"
         if not self.per_instance:
@@ -44,27 +47,27 @@ class VolumeId(NamedTuple):
 
 
 class VolumeRecord(Value, frozen=True):
-    """One piece of data. It is in the document of the host that holds it, or that used it last."""
+    """One volume, path or disk. It is in the document of the host that holds it or used it last."""
 
     id: VolumeId
-    users: tuple[Instance, ...] = ()  # those that mounted it last, whether or not they run now
+    users: tuple[Instance, ...] = ()  # the instances that mounted it last, even if they are stopped
     target: str = ""  # where an anonymous or image-declared volume is mounted
     from_image: bool = False  # only the image declares it
     datastore: str = ""
     location: str = ""  # the name under which it was created, if that is not the default
-    docker_name: str = ""  # of a volume that Docker named
+    docker_name: str = ""  # set if Docker chose the volume's name
     external: bool = False
     exists: bool = False  # it is known to exist, so it is never created again
     mount_point: str = ""  # the file system that its folder was on, if that is not the root
     adopted: bool = False  # it may be used although another cluster created it
-    remove_by: float = 0.0  # if not 0, its worker is to delete it before this time
-    path: str = ""  # of a disk's datastore, for its removal
-    project: Project | None = None  # of its first user, which the record may outlive
+    remove_by: float = 0.0  # if not 0, its worker must delete it before this time
+    path: str = ""  # the path of a disk's datastore, which is needed to remove the disk
+    project: Project | None = None  # the project of its first user, which the record may outlive
     problem: str = ""  # why the last removal failed
 
     @property
     def place(self) -> tuple[str, VolumeKind, str]:
-        """Tells the data apart from all other data on its host, under whatever id."""
+        """Identifies the data on its host, even if its id has changed."""
         name = self.docker_name or self.location or self.id.default_location
         return self.id.app, self.id.kind, name
 
@@ -75,7 +78,10 @@ class VolumeRecord(Value, frozen=True):
 
 
 def free_location(volume: VolumeId, taken: Container[tuple[str, VolumeKind, str]]) -> str:
-    """Empty for the default. A renamed service may have taken the default with it."""
+    """Returns an unused name for the volume, or an empty string if the default name is free.
+
+    A renamed service may still use the default name for its data.
+    """
     usual = volume.default_location
     if (volume.app, volume.kind, usual) not in taken:
         return ""
@@ -84,15 +90,15 @@ def free_location(volume: VolumeId, taken: Container[tuple[str, VolumeKind, str]
 
 
 class FoundVolume(Value, frozen=True):
-    """A volume that a runtime has. One that goes by its own name belongs to no app."""
+    """A volume that a runtime has found. One that has its own Docker name belongs to no app."""
 
     name: str
     app: str = ""
-    cluster: str = ""  # the one that created it, where that is known and is not the host's
+    cluster: str = ""  # the cluster that created it, if that is known and is not the host's
 
     @property
     def volume_id(self) -> VolumeId:
-        """Of one that belongs to an app."""
+        """The volume's id. It is meaningful only if the volume belongs to an app."""
         name, _, slot = self.name.partition(".")
         if slot.isdecimal() and slot == str(int(slot)):
             return VolumeId(self.app, "volume", name, True, int(slot))
@@ -103,12 +109,12 @@ class Removal(Value, frozen=True):
     """How a worker's attempt to delete a volume ended."""
 
     id: VolumeId
-    remove_by: float  # as in the record, so that it answers no later request
+    remove_by: float  # copied from the record, so that this result is not used for a later request
     error: str = ""
 
 
 class StorageReport(Value, frozen=True):
-    """What a worker knows of its host's data, and its document does not say yet."""
+    """What a worker knows about its host's data, and the host's document does not say yet."""
 
     used: tuple[VolumeRecord, ...] = ()  # mounted by a container that has run
     found: tuple[FoundVolume, ...] = ()
@@ -120,7 +126,7 @@ class VolumeRequest(Value, frozen=True):
 
     action: Literal["adopt", "remove"]
     volumes: tuple[tuple[str, VolumeId], ...]  # each with its host
-    expires: float  # so that one from an old backup deletes nothing
+    expires: float  # so that a request from an old backup deletes nothing
 
 
 class Datastore(Value, frozen=True):
@@ -133,7 +139,7 @@ class Datastore(Value, frozen=True):
 
 
 class Disk(msgspec.Struct, frozen=True, array_like=True, order=True):
-    service: str  # its key
+    service: str  # the service's key
     index: int
     volume: str
     datastore: str
@@ -141,12 +147,12 @@ class Disk(msgspec.Struct, frozen=True, array_like=True, order=True):
 
 class DiskPlace(NamedTuple):
     datastore: str
-    host: str  # that used it last
+    host: str  # the host that used it last
 
 
 class DiskClaim(NamedTuple):
     datastore: str
-    path: str  # the datastore's, so that a worker needs no other record
+    path: str  # the datastore's path, so that a worker needs no other record
 
 
 def disk_claim(volume: str, datastore: Datastore) -> str:
@@ -154,7 +160,7 @@ def disk_claim(volume: str, datastore: Datastore) -> str:
 
 
 def claimed_disks(claims: Iterable[str] | None) -> dict[str, DiskClaim]:
-    """By volume."""
+    """Returns the disk claims among these claims, by volume name."""
     found = {}
     for claim in claims or ():
         if claim.startswith(_CLAIM):

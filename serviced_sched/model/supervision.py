@@ -1,6 +1,6 @@
 """What a worker needs to know about a service besides its task.
 
-These settings travel in each copy, so a change to them replaces no container.
+These settings are stored in each assignment, so changing them replaces no container.
 """
 
 from typing import Literal
@@ -14,7 +14,7 @@ PermitKind = Literal["restart", "start"]
 
 
 class ImageCheck(Value, frozen=True, gc=False):
-    """Run the image's HEALTHCHECK with these timings. Zero keeps the image's own timing."""
+    """The timings for running the image's HEALTHCHECK. Zero keeps the image's own timing."""
 
     interval: float = 0.0
     timeout: float = 0.0
@@ -30,7 +30,7 @@ class ImageCheck(Value, frozen=True, gc=False):
 class Supervision(Value, frozen=True, gc=False):
     image_check: ImageCheck | None = None
     completes: bool = False
-    # After a reboot, the worker restores the start order from these. They are names within the app.
+    # After a reboot, the worker restores the start order from these. Names are within the app.
     after_ready: tuple[str, ...] = ()
     after_started: tuple[str, ...] = ()
     start_level: int = 0
@@ -41,9 +41,10 @@ NO_SUPERVISION = Supervision()
 
 
 class Permit(Value, frozen=True, gc=False):
-    """The leader's answer to a worker that cannot decide alone, because other hosts matter.
+    """The leader's permission for a step that a worker cannot decide, because other hosts matter.
 
-    `restart` lets it replace an unhealthy container. `start` ends its wait for dependencies.
+    `restart` lets the worker replace an unhealthy container. `start` ends its wait for
+    dependencies.
     """
 
     kind: PermitKind

@@ -1,7 +1,4 @@
-"""What runs: the part of a service whose change replaces its copies.
-
-What Docker takes as the name of an image.
-"""
+"""A task is what a service runs. Any change to it replaces the service's containers."""
 
 import re
 from hashlib import sha256
@@ -30,9 +27,9 @@ Command = str | tuple[str, ...]
 
 class Port(Value, frozen=True):
     target: int
-    published: int | None = None  # None: the host picks a free one
+    published: int | None = None  # None lets the host pick a free port
     protocol: Protocol = "tcp"
-    host_ip: str = ""  # empty: the agent's publishing address
+    host_ip: str = ""  # empty means the agent's publishing address
     ingress: bool = False  # it answers on every host that has the cluster network
 
 
@@ -42,19 +39,19 @@ class Volume(Value, frozen=True):
     target: str
     read_only: bool = False
     per_instance: bool = False  # each index has a volume of its own
-    # With a size, each index has its own, on a datastore. The expressions are over datastores.
+    # With a size, each index has its own disk on a datastore. The two expressions choose which.
     size: int = 0
     requires: str = ""
-    rank: str = ""  # empty: the one with most room
-    create: bool = False  # make a bind's source if it is missing, and was never there
+    rank: str = ""  # empty means the datastore with the most room
+    create: bool = False  # create a bind mount's source if it is missing and has never existed
     shared: bool = False  # every host has the same files there
-    name: str = ""  # Docker's own name for it; empty: the cluster names it
+    name: str = ""  # its own name in Docker; if empty, the cluster names it
     external: bool = False  # it must exist already, under `name`
     driver: str = ""
     driver_opts: dict[str, str] = msgspec.field(default_factory=dict)
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     options: tuple[MountOption, ...] = ()
-    # The rest is set only by a worker, from the volume's record.
+    # Only a worker sets the remaining fields, from the volume's record.
     must_exist: bool = False
     mount_point: str = ""
     adopted: bool = False
@@ -69,7 +66,7 @@ class ConfigFile(Value, frozen=True):
 
 
 class SecretUse(Value, frozen=True):
-    """Exactly one of `target` and `environment` is set."""
+    """How a task receives a secret. Exactly one of `target` and `environment` is set."""
 
     source: str  # a secret's name within the app
     target: str = ""  # a file's path
@@ -80,7 +77,7 @@ class SecretUse(Value, frozen=True):
 
 
 class HostDevice(Value, frozen=True):
-    """A device file that is named by its path, and not accounted for."""
+    """A device file that is named by its path. The scheduler does not track its use."""
 
     source: str
     target: str
@@ -93,7 +90,10 @@ class HttpCheck(Value, frozen=True):
 
 
 class HealthCheck(Value, frozen=True):
-    """Exactly one of `test`, `http` and `tcp` is set. Ports are targets, not published ones."""
+    """A health check. Exactly one of `test`, `http` and `tcp` is set.
+
+    Its ports are the container's own, not the published ones.
+    """
 
     test: tuple[str, ...] = ()  # a program and its arguments
     http: HttpCheck | None = None
@@ -102,11 +102,11 @@ class HealthCheck(Value, frozen=True):
     timeout: float = 5.0
     retries: int = 3
     start_period: float = 0.0
-    start_interval: float = 0.0  # between checks until it is first healthy; 0: twice a second
+    start_interval: float = 0.0  # between checks until it is first healthy; 0 means twice a second
 
 
 class Limits(Value, frozen=True):
-    """Zero is unlimited."""
+    """The most that a container may use. Zero means no limit."""
 
     cpu: int = 0
     memory: int = 0
@@ -126,9 +126,9 @@ class Ulimit(Value, frozen=True):
 
 class RestartPolicy(Value, frozen=True):
     condition: RestartCondition = "any"
-    delay: float = 0.0  # the least wait; the back-off may be longer
-    max_attempts: int = 0  # in a row; 0 is no limit
-    window: float = 60.0  # a run this long wipes the slate
+    delay: float = 0.0  # the shortest wait; the back-off may be longer
+    max_attempts: int = 0  # in a row; 0 means no limit
+    window: float = 60.0  # a run this long resets the count of failures
 
 
 ALWAYS_RESTART = RestartPolicy()
@@ -136,7 +136,7 @@ ALWAYS_RESTART = RestartPolicy()
 
 class Task(Value, frozen=True):
     image: str = ""
-    image_build: str = ""  # set by the cluster: the build that `image` stood for when applied
+    image_build: str = ""  # set by the cluster to the build that `image` referred to when applied
     command: Command = ()
     entrypoint: Command | None = None  # None keeps the image's; empty clears it
     environment: dict[str, str] = msgspec.field(default_factory=dict)
@@ -148,45 +148,47 @@ class Task(Value, frozen=True):
     volumes: tuple[Volume, ...] = ()
     configs: tuple[ConfigFile, ...] = ()
     healthcheck: HealthCheck | None = None
-    stop_signal: str = ""  # "SIGINT"; empty: the image's, or SIGTERM
+    stop_signal: str = ""  # like "SIGINT"; empty means the image's, or SIGTERM
     stop_grace_period: float = 10.0
     pull_policy: PullPolicy = "missing"
     devices: tuple[DeviceRequest, ...] = ()  # at most one for each kind
-    granted: tuple[Device, ...] = ()  # set only by a worker: the devices that this copy has
+    granted: tuple[Device, ...] = ()  # set only by a worker, to the devices that the instance has
     init: bool = True  # lets a plain command obey SIGTERM; off where it must be process 1
     templated: bool = False  # its texts hold placeholders, such as the instance's index
     secrets: tuple[SecretUse, ...] = ()
-    # Set only by a worker, for a copy's first start: the secrets' values, by name.
+    # The secrets' values, by name. Only a worker sets them, for an instance's first start.
     revealed: dict[str, bytes] = msgspec.field(default_factory=dict)
     privileged: bool = False
     network_mode: Literal["bridge", "host", "none"] = "bridge"
     cap_add: tuple[str, ...] = ()
     cap_drop: tuple[str, ...] = ()
     host_devices: tuple[HostDevice, ...] = ()
-    stop_delay: float | None = None  # out of discovery, before its signal; see `stop_delay_of`
+    # The wait between leaving discovery and the stop signal; see `stop_delay_of`.
+    stop_delay: float | None = None
     restart_policy: RestartPolicy = ALWAYS_RESTART
-    one_shot: bool = False  # it is ready once it has exited with 0, and is then left so
-    read_only: bool = False  # its root file system
+    one_shot: bool = False  # it is ready once it has exited with 0, and is not restarted
+    read_only: bool = False  # whether its root file system is read-only
     tmpfs: tuple[Tmpfs, ...] = ()
-    shm_size: int = 0  # 0: the engine's default
+    shm_size: int = 0  # 0 means Docker's default
     sysctls: dict[str, str] = msgspec.field(default_factory=dict)
     ulimits: tuple[Ulimit, ...] = ()
     extra_hosts: tuple[str, ...] = ()  # NAME:ADDRESS
     security_opt: tuple[str, ...] = ()
-    aliases: tuple[str, ...] = ()  # further names within the app
+    aliases: tuple[str, ...] = ()  # more names within the app
     container: ContainerOptions = NO_CONTAINER_OPTIONS
-    networks: tuple[NetworkUse, ...] = ()  # empty: its app's default network
+    networks: tuple[NetworkUse, ...] = ()  # empty means its app's default network
     imports: tuple[Import, ...] = ()
     own_ports: tuple[IndexedPort, ...] = ()  # it listens on these itself, so no import takes them
     attachment: Attachment | None = None  # set only by a worker on the cluster network
 
     @property
     def needs_address(self) -> bool:
+        """Whether it is a container that needs an address on a bridge."""
         return bool(self.image) and self.network_mode == "bridge"
 
     @property
     def network_uses(self) -> tuple[NetworkUse, ...]:
-        """Those on which its names are known, even if it needs no address there."""
+        """The networks on which its names resolve, even if it needs no address there."""
         return () if self.network_mode == "none" else self.networks or ONLY_DEFAULT
 
     def group(self, app: str, service: str) -> Group:
@@ -205,23 +207,25 @@ class Task(Value, frozen=True):
 
     @property
     def runtime(self) -> RuntimeName | None:
-        """None for a service that can be planned but not run."""
+        """The runtime that it needs, or None if it can be planned but not run."""
         if self.image:
             return "docker"
         return "process" if self.command or self.entrypoint else None
 
 
 def revision_of(task: Task) -> str:
-    """The same for equal tasks, in every release."""
+    """Returns the task's revision, a hash that is the same for equal tasks in every release."""
     # The round trip makes 10 and 10.0 one value.
     canonical = msgspec.convert(msgspec.to_builtins(task), Task)
-    return sha256(msgspec.json.encode(_without_defaults(canonical), order="sorted")).hexdigest()[
-        :16
-    ]
+    encoded = msgspec.json.encode(_without_defaults(canonical), order="sorted")
+    return sha256(encoded).hexdigest()[:16]
 
 
 def _without_defaults(value: object) -> object:
-    """msgspec omits a default only when it is the very same object; equal ones must go too."""
+    """Returns the value as plain data, without the fields that equal their defaults.
+
+    msgspec omits a default only when it is the very same object, which is not enough here.
+    """
     if isinstance(value, tuple):
         return [_without_defaults(item) for item in value]
     if not isinstance(value, Value):
@@ -233,21 +237,24 @@ def _without_defaults(value: object) -> object:
     }
 
 
-_LONGEST_NAME = 255
-_LONGEST = 1024  # with its registry, tag and digest
+_MAX_IMAGE_NAME = 255
+_MAX_REFERENCE = 1024  # including its registry, tag and digest
 
 _LABEL = r"[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*"
 _REGISTRY = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::[0-9]+)?"
-_STEP = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_PATH_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _DIGEST = r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}"
 _REFERENCE = re.compile(
-    rf"(?:{_REGISTRY}/)?(?P<name>{_STEP}(?:/{_STEP})*)(?::{_TAG})?(?:@(?:{_DIGEST}))?"
+    rf"(?:{_REGISTRY}/)?(?P<name>{_PATH_PART}(?:/{_PATH_PART})*)(?::{_TAG})?(?:@(?:{_DIGEST}))?"
 )
 
 
 def image_fault(image: str) -> str:
-    """Words that follow the image, with the fix; empty if it is sound, or there is none."""
+    """Returns what is wrong with an image name and how to fix it, as words to follow the name.
+
+    The result is empty if the name is valid or empty.
+    """
     if not image or _is_reference(image):
         return ""
     if _is_reference(image.lower()):
@@ -262,5 +269,5 @@ def image_fault(image: str) -> str:
 
 
 def _is_reference(text: str) -> bool:
-    match = _REFERENCE.fullmatch(text) if len(text) <= _LONGEST else None
-    return match is not None and len(match["name"]) <= _LONGEST_NAME
+    match = _REFERENCE.fullmatch(text) if len(text) <= _MAX_REFERENCE else None
+    return match is not None and len(match["name"]) <= _MAX_IMAGE_NAME

@@ -1,4 +1,4 @@
-"""Which host names a Traefik rule can match."""
+"""Finds which host names a Traefik rule can match."""
 
 import re
 from collections import deque
@@ -11,62 +11,66 @@ _STRING = r'`[^`]*`|"(?:[^"\\]|\\.)*"'
 _TOKEN = re.compile(rf" *(&&|\|\||[!(),]|[A-Za-z]+|{_STRING})")
 _HOST_MATCHERS = ("host", "hostheader")
 _HOST = re.compile(r"[a-z0-9_.:-]{1,253}")
-_DEEPEST = 50
+_MAX_DEPTH = 50
 
 
 class RuleHosts(NamedTuple):
-    named: frozenset[str] = frozenset()  # by `Host`, in lower case and without a final dot
+    # The names in `Host` matchers, in lower case with no final dot.
+    named: frozenset[str] = frozenset()
     is_open: bool = True  # it may match other host names too
 
 
 @lru_cache(maxsize=4096)
 def hosts_of(rule: str) -> RuleHosts:
-    """Raises ValueError if the rule is malformed."""
+    """Returns the host names that the rule can match. Raises ValueError if it is malformed."""
     tokens, position = deque[str](), 0
     while found := _TOKEN.match(rule, position):
         tokens.append(found[1])
         position = found.end()
     tokens.append("")  # the end
-    hosts = _any_of(tokens, 0)
+    hosts = _parse_or(tokens, 0)
     if position < len(rule) or tokens[0]:
         raise ValueError("it has text that is no part of a matcher")
     return hosts
 
 
 def without_hosts(rule: str, hosts: Collection[str]) -> str:
-    """Not with `Host`, since Traefik would take those names for the router's certificates."""
+    """Returns a rule that matches the same requests, except those for these host names.
+
+    It does not use `Host`, since Traefik would request the router's certificates for those names.
+    """
     names = "|".join(re.escape(host) for host in sorted(hosts))
     return f"({rule}) && !HostRegexp(`(?i)^({names})\\.?$`)"
 
 
-def _any_of(tokens: deque[str], depth: int) -> RuleHosts:
-    parts = [_all_of(tokens, depth)]
+def _parse_or(tokens: deque[str], depth: int) -> RuleHosts:
+    parts = [_parse_and(tokens, depth)]
     while _take(tokens, "||"):
-        parts.append(_all_of(tokens, depth))
-    return RuleHosts(_named(parts), any(part.is_open for part in parts))
+        parts.append(_parse_and(tokens, depth))
+    return RuleHosts(_all_named(parts), any(part.is_open for part in parts))
 
 
-def _all_of(tokens: deque[str], depth: int) -> RuleHosts:
-    parts = [_operand(tokens, depth)]
+def _parse_and(tokens: deque[str], depth: int) -> RuleHosts:
+    parts = [_parse_operand(tokens, depth)]
     while _take(tokens, "&&"):
-        parts.append(_operand(tokens, depth))
-    return RuleHosts(_named(parts), all(part.is_open for part in parts))
+        parts.append(_parse_operand(tokens, depth))
+    return RuleHosts(_all_named(parts), all(part.is_open for part in parts))
 
 
-def _operand(tokens: deque[str], depth: int) -> RuleHosts:
-    if depth > _DEEPEST:
+def _parse_operand(tokens: deque[str], depth: int) -> RuleHosts:
+    if depth > _MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     if _take(tokens, "!"):
-        _operand(tokens, depth + 1)
+        _parse_operand(tokens, depth + 1)
         return RuleHosts()
-    hosts = _any_of(tokens, depth + 1) if _take(tokens, "(") else _matcher(tokens)
+    hosts = _parse_or(tokens, depth + 1) if _take(tokens, "(") else _parse_matcher(tokens)
     if not _take(tokens, ")"):
         raise ValueError("a closing parenthesis is missing")
     return hosts
 
 
-def _matcher(tokens: deque[str]) -> RuleHosts:
-    """Up to its closing parenthesis. A wildcard or an escape names no host."""
+def _parse_matcher(tokens: deque[str]) -> RuleHosts:
+    """Parses a matcher up to its closing parenthesis. A wildcard or an escape names no host."""
     if not (tokens[0].isalpha() and tokens[1] == "("):
         raise ValueError("a matcher is missing, like Host(`example.com`)")
     name, _ = tokens.popleft().lower(), tokens.popleft()
@@ -87,5 +91,5 @@ def _take(tokens: deque[str], wanted: str) -> bool:
     return is_next
 
 
-def _named(parts: list[RuleHosts]) -> frozenset[str]:
+def _all_named(parts: list[RuleHosts]) -> frozenset[str]:
     return frozenset[str]().union(*(part.named for part in parts))

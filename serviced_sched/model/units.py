@@ -1,7 +1,7 @@
-"""Sizes, CPU amounts and durations, as people write them.
+"""Parses and formats sizes, CPU amounts, durations, counts and lists for people.
 
-Inside the product memory is in bytes, CPU in millicores and time in seconds. The parsers raise
-ValueError with the fix.
+Inside the product, memory is in bytes, CPU is in millicores and time is in seconds. The parsers
+raise ValueError with a message that says how to fix the value.
 """
 
 import re
@@ -15,24 +15,24 @@ MAX_CORES = 1_000_000
 MAX_BYTES = 1024**5
 MAX_SECONDS = 366 * 86400
 
-# With an exponent, since that is how programs print very large and very small numbers.
+# An exponent is allowed, since programs print very large and very small numbers with one.
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(?:[eE][+-]?[0-9]{1,2})?"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?ai:(?:([KMGT])I?)?B?)")
 _CPU = re.compile(rf"({_NUMBER})\s*(m?)")
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
 _PREFIXES = "KMGT"
-_LONGEST_DURATION = 200  # characters
-_LONGEST_REMEMBERED = 32
+_MAX_DURATION_LENGTH = 200  # characters
+_MAX_CACHED_LENGTH = 32
 
 
-def _remembered(parse: Callable[[str | float], int]) -> Callable[[str | float], int]:
-    """Fractions are slow, and sizes are few."""
+def _cache_short_values(parse: Callable[[str | float], int]) -> Callable[[str | float], int]:
+    """Caches a parser's results for short values, since fractions are slow and values repeat."""
     cached = lru_cache(maxsize=256, typed=True)(parse)
-    return lambda value: (cached if len(str(value)) <= _LONGEST_REMEMBERED else parse)(value)
+    return lambda value: (cached if len(str(value)) <= _MAX_CACHED_LENGTH else parse)(value)
 
 
-@_remembered
+@_cache_short_values
 def parse_size(value: str | float) -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
@@ -47,7 +47,7 @@ def parse_size(value: str | float) -> int:
     return ceil(amount)
 
 
-@_remembered
+@_cache_short_values
 def parse_cpu(value: str | float) -> int:
     match = _CPU.fullmatch(str(value).strip())
     if not match:
@@ -63,7 +63,7 @@ def parse_duration(value: str | float) -> float:
     text = str(value).strip()
     if re.fullmatch(_NUMBER, text):
         text += "s"
-    if not 0 < len(text) <= _LONGEST_DURATION or _DURATION_PART.sub("", text):
+    if not 0 < len(text) <= _MAX_DURATION_LENGTH or _DURATION_PART.sub("", text):
         raise ValueError(f"{value!r} is not a duration; write it like 30s, 500ms or 1m30s")
     seconds = sum(float(n) * _SECONDS_IN[unit] for n, unit in _DURATION_PART.findall(text))
     if seconds > MAX_SECONDS:
@@ -72,7 +72,7 @@ def parse_duration(value: str | float) -> float:
 
 
 def to_cores(millicores: int) -> float:
-    """Whole amounts stay integers, so that files and JSON say 2 rather than 2.0."""
+    """Converts millicores to cores. Whole amounts stay integers, so files say 2 and not 2.0."""
     whole, rest = divmod(millicores, MILLICORES)
     return millicores / MILLICORES if rest else whole
 
@@ -92,6 +92,7 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns the number with its noun, like "1 host" or "2 hosts"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 

@@ -1,4 +1,4 @@
-"""A rolling upgrade. The store keeps its old format until every agent can read the new one."""
+"""Checks for a rolling upgrade. The store keeps its format until every agent reads the new one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,7 +13,7 @@ _MAX_NAMED = 10
 
 
 def hosts_to_upgrade(snapshot: Snapshot, agents: Mapping[str, Member]) -> list[str]:
-    """The agents that are not known to read the current format.
+    """Returns the agents that are not known to read the current format.
 
     A host that is down counts by its last report, even after its grace period. If it returned to a
     store that it cannot read, nothing would stop its containers that have been replaced.
@@ -30,7 +30,7 @@ def hosts_to_upgrade(snapshot: Snapshot, agents: Mapping[str, Member]) -> list[s
 
 
 def next_step(hosts: Sequence[str]) -> str:
-    """What the upgrade waits for, given the hosts that are still to upgrade."""
+    """Returns what the upgrade is waiting for, given the hosts that are not upgraded yet."""
     if not hosts:
         return "every agent is upgraded, and the leader is about to raise the format"
     return (
@@ -42,7 +42,7 @@ def next_step(hosts: Sequence[str]) -> str:
 def check_storable(
     snapshot: Snapshot, agents: Mapping[str, Member], records: Iterable[object]
 ) -> None:
-    """Refuses records that an old agent would misread, or would drop a part of."""
+    """Raises Blocked for records that an old agent would misread, or would drop a part of."""
     if snapshot.format >= FORMAT_VERSION:
         return
     added = {name for record in records for name in format_1.additions(record)}

@@ -1,4 +1,4 @@
-"""Which fixed ports and network names the services use, so that a command need not scan them."""
+"""An index of the fixed ports and network names in use, so commands need not scan services."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeVar
@@ -26,7 +26,7 @@ class Usage:
     """Counts the services that are not removed. Stopped ones count, so that they can start."""
 
     def __init__(self, services: Iterable[Service] = ()) -> None:
-        # The inner tables are replaced and never edited, so that copies can share them.
+        # The inner tables are replaced and never edited, so `copy` can share them.
         self._ports: dict[str, Mapping[bool, int]] = {}
         self._networks: dict[str, Mapping[NetworkUser, int]] = {}
         for service in services:
@@ -47,7 +47,7 @@ class Usage:
                     _count(self._networks, use.docker_name(service.app), user, step)
 
     def is_contested(self, port: str) -> bool:
-        """Whether several services have a port like `80/tcp`, and one has it on every host."""
+        """Returns whether several services have a port like `80/tcp`, one of them for ingress."""
         holders = self._ports.get(port, {})
         return True in holders and sum(holders.values()) > 1
 

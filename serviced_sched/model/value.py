@@ -1,4 +1,4 @@
-"""The base of every value that is stored or compared."""
+"""The base class of every value that is stored or compared."""
 
 from functools import cache
 
@@ -7,15 +7,19 @@ from msgspec.structs import fields
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
-    """Stored without its defaults, so a new field changes no old record and no revision id.
+    """An immutable value that is stored without its defaults.
 
-    For the same reason a default, once released, never changes.
+    A new field therefore changes no old record and no revision id. For the same reason, a default
+    must never change once it is released.
     """
 
 
 @cache
 def defaults_of(kind: type[Struct]) -> list[tuple[str, object]]:
-    """Each field's name and default. Cached, as msgspec evaluates the annotations on each call."""
+    """Returns each field's name and default.
+
+    The result is cached, because msgspec evaluates the annotations on each call.
+    """
     return [
         (f.name, f.default if f.default_factory is NODEFAULT else f.default_factory())
         for f in fields(kind)

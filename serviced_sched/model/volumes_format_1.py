@@ -1,4 +1,4 @@
-"""Store format 1 kept the location of data by instance. These convert it to and from records."""
+"""Converts between volume records and store format 1, which located data by instance."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,9 +16,10 @@ from serviced_sched.model.storage import Disk, Instance, VolumeId, VolumeRecord
 def volume_records(
     document: HostAssignments, services: Mapping[str, Service], report: HostReport | None
 ) -> tuple[VolumeRecord, ...]:
-    """A host's records, whichever format its document is in.
+    """Returns a host's volume records, whichever format its document is in.
 
-    A home whose service is gone names no volume. Its worker still finds that volume by name.
+    An entry in `homes` whose service is gone gives no record. The worker still finds that volume by
+    its name.
     """
     if not (document.homes or document.disks):
         return document.volumes
@@ -27,7 +28,7 @@ def volume_records(
     for assignment in document.assignments:
         assignments[assignment.service, assignment.index].append(assignment)
     recorded = {user for record in document.volumes for user in record.users}
-    for instance, new in _old_data(document, services):
+    for instance, new in _convert_old_entries(document, services):
         if instance not in recorded:
             record = records.get(new.id, new)
             exists = _has_run(
@@ -38,7 +39,7 @@ def volume_records(
     return tuple(records[volume] for volume in sorted(records))
 
 
-def _old_data(
+def _convert_old_entries(
     document: HostAssignments, services: Mapping[str, Service]
 ) -> Iterator[tuple[Instance, VolumeRecord]]:
     for disk in document.disks:
@@ -55,7 +56,10 @@ def _old_data(
 
 
 def _has_run(assignments: list[Assignment], service: Service | None, report: HostReport) -> bool:
-    """An instance that is stopped has run before, or format 1 would have dropped its home."""
+    """Returns whether the instance has run on this host.
+
+    One with no assignment has run before, or format 1 would have dropped it from `homes`.
+    """
     revision = service.revision if service else ""
     return not assignments or any(
         assignment.revision == revision
@@ -65,7 +69,7 @@ def _has_run(assignments: list[Assignment], service: Service | None, report: Hos
 
 
 def homes_of(records: Iterable[VolumeRecord]) -> tuple[Instance, ...]:
-    """For a leader of the earlier release, which may yet take over during an upgrade."""
+    """Returns the `homes` of format 1, for an old leader that may take over during an upgrade."""
     named = (r for r in records if r.id.kind == "volume" and not r.from_image)
     return tuple(sorted({user for record in named for user in record.users}))
 

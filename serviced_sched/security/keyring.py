@@ -1,4 +1,4 @@
-"""The keys that seal secrets. The first seals, and any opens."""
+"""The keys that encrypt secrets. The first key encrypts, and any of them can decrypt."""
 
 import os
 from base64 import b64decode, b64encode
@@ -17,7 +17,7 @@ from serviced_sched.model.secret import SealedSecret
 _KEY_BYTES = 32
 _ID_BYTES = 4
 _NONCE_BYTES = 12
-_LEAST_KEY_LENGTH = 32
+_MIN_KEY_LENGTH = 32
 
 
 def new_key() -> str:
@@ -25,23 +25,28 @@ def new_key() -> str:
 
 
 def parse_keys(text: str, where: str) -> tuple[str, ...]:
-    """One on each line, or with spaces between. No message quotes one."""
+    """Returns the keys in the text, which are separated by lines or spaces.
+
+    No error message quotes a key.
+    """
     keys = tuple(key for line in text.splitlines() for key in line.partition("#")[0].split())
-    if not keys or not all(len(k) >= _LEAST_KEY_LENGTH and k.isascii() for k in keys):
+    if not keys or not all(len(k) >= _MIN_KEY_LENGTH and k.isascii() for k in keys):
         raise BadInput(
-            f"{where}: a key is a line of at least {_LEAST_KEY_LENGTH} random letters and digits; "
+            f"{where}: a key is a line of at least {_MIN_KEY_LENGTH} random letters and digits; "
             "make one with `serviced-sched secret keygen`"
         )
     return keys
 
 
 class Keyring:
-    """Raises Blocked, with the fix, for whatever its keys cannot do."""
+    """An agent's keys. It raises Blocked, with the fix, for anything that its keys cannot do."""
 
     def __init__(self, keys: Sequence[str], agent: str) -> None:
         self.agent = agent
         self._ciphers = {
-            _derived(key, b"id", _ID_BYTES).hex(): AESGCM(_derived(key, b"cipher", _KEY_BYTES))
+            _derive_key(key, b"id", _ID_BYTES).hex(): AESGCM(
+                _derive_key(key, b"cipher", _KEY_BYTES)
+            )
             for key in keys
         }
 
@@ -51,6 +56,7 @@ class Keyring:
 
     @property
     def sealing_id(self) -> str:
+        """The id of the key that encrypts new secrets."""
         if not self._ciphers:
             raise Blocked(
                 f"agent {self.agent} has no key for secrets; start every agent with the same "
@@ -64,7 +70,11 @@ class Keyring:
         return SealedSecret(app, name, b64encode(nonce + sealed).decode(), key_id)
 
     def open(self, secret: str, sealed: SealedSecret) -> bytes:
-        """`secret` is the APP.NAME that was asked for, since a record can claim any."""
+        """Decrypts a secret.
+
+        `secret` is the APP.NAME that was asked for. The name in the record is not trusted, since
+        the record may have been copied from another name.
+        """
         if sealed.key_id not in self._ciphers:
             held = "another key" if self._ciphers else "no key"
             raise Blocked(
@@ -82,5 +92,5 @@ class Keyring:
             ) from None
 
 
-def _derived(key: str, purpose: bytes, length: int) -> bytes:
+def _derive_key(key: str, purpose: bytes, length: int) -> bytes:
     return HKDF(SHA256(), length, None, b"serviced-sched secret " + purpose).derive(key.encode())

@@ -1,7 +1,4 @@
-"""TLS as the API, its client and the store all use it. A peer's certificate is always verified.
-
-The API's certificate, which is renewed by replacing its files.
-"""
+"""TLS for the API, its client and the store. A peer's certificate is always verified."""
 
 import logging
 import socket
@@ -12,21 +9,23 @@ from typing import NamedTuple, NoReturn
 
 from serviced_sched.model.errors import BadInput
 
+log = logging.getLogger(__name__)
+
 # OpenSSL's X509_V_ERR_* numbers.
 _OUT_OF_DATE = (9, 10)
 _UNKNOWN_ISSUER = (2, 7, 18, 19, 20, 21)
 _WRONG_NAME = (62, 64)
 
-_LARGEST_PEM = 1024**2
+_MAX_PEM_BYTES = 1024**2
 
 
 class KeyPair(NamedTuple):
-    certificate: Path  # followed by any intermediate ones
+    certificate: Path  # the file may also hold intermediate certificates, after this one
     key: Path
 
 
 def client_context(ca_file: Path | None, own: KeyPair | None = None) -> ssl.SSLContext:
-    """Trusts the authorities in the file alone or, with none, the system's."""
+    """Returns a context that trusts only the CAs in the file or, with no file, the system's."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca_file:
         _load_certificates(context, ca_file)
@@ -47,7 +46,7 @@ def _load_certificates(context: ssl.SSLContext, path: Path) -> None:
     try:
         context.load_verify_locations(path)
     except ssl.SSLError:
-        raise BadInput(f"{path}: {_not_pem(path, 'certificate')}") from None
+        raise BadInput(f"{path}: {_explain_bad_pem(path, 'certificate')}") from None
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
 
@@ -56,7 +55,7 @@ def _load_pair(context: ssl.SSLContext, own: KeyPair) -> None:
     def refuse_passphrase() -> NoReturn:  # OpenSSL would ask on the terminal
         raise BadInput(f"{own.key}: is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`")
 
-    # By itself first, since an error in loading both does not say which file is at fault.
+    # Load the certificate alone first, since an error in loading both does not name the file.
     _load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), own.certificate)
     try:
         context.load_cert_chain(*own, password=refuse_passphrase)
@@ -64,18 +63,24 @@ def _load_pair(context: ssl.SSLContext, own: KeyPair) -> None:
         if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             problem = f"is not the key of {own.certificate}; give the pair that was made together"
         elif error.reason:
-            problem = f"cannot be used with {own.certificate}: {_reason(error)}; make a new pair"
+            problem = (
+                f"cannot be used with {own.certificate}: {_format_reason(error)}; make a new pair"
+            )
         else:
-            problem = _not_pem(own.key, "private key")
+            problem = _explain_bad_pem(own.key, "private key")
         raise BadInput(f"{own.key}: {problem}") from None
     except OSError as error:
         raise BadInput(f"{own.key}: cannot be read: {error.strerror}") from None
 
 
-def _not_pem(path: Path, kind: str) -> str:
-    """OpenSSL does not tell the wrong file from one that was spoilt in pasting or joining."""
+def _explain_bad_pem(path: Path, kind: str) -> str:
+    """Returns why a file is not a valid PEM file.
+
+    OpenSSL gives the same error for the wrong file and for one that was damaged by pasting or
+    joining.
+    """
     with suppress(OSError):
-        is_small = path.is_file() and path.stat().st_size <= _LARGEST_PEM
+        is_small = path.is_file() and path.stat().st_size <= _MAX_PEM_BYTES
         if is_small and f"{kind.upper()}-----".encode() in path.read_bytes():
             return (
                 f"holds a {kind} whose text is damaged; copy it again whole, with no indentation, "
@@ -88,7 +93,7 @@ def _not_pem(path: Path, kind: str) -> str:
 
 
 def tls_error_behind(error: BaseException | None) -> ssl.SSLError | None:
-    """The refusal, by either side, that a library's exception stands for."""
+    """Returns the TLS error that caused a library's exception, if either side refused."""
     transient = (ssl.SSLEOFError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
     while error and not isinstance(error, ssl.SSLError):
         error = error.__cause__ or error.__context__
@@ -102,11 +107,14 @@ def peer_lacks_tls(error: ssl.SSLError) -> bool:
 
 
 def explain(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
-    """Why a handshake with `host` failed, as words that follow its name, and the fix."""
+    """Returns why a handshake with `host` failed, as words to follow its name, and the fix."""
     if peer_lacks_tls(error):
-        return f"does not speak TLS ({_reason(error)})", "check the port, or turn TLS on there"
+        return (
+            f"does not speak TLS ({_format_reason(error)})",
+            "check the port, or turn TLS on there",
+        )
     if not isinstance(error, ssl.SSLCertVerificationError):
-        return f"refused the TLS handshake ({_reason(error)})", "see its log"
+        return f"refused the TLS handshake ({_format_reason(error)})", "see its log"
     if error.verify_code in _WRONG_NAME:
         fix = f"use a name that the certificate lists, or issue one that lists {host}"
         return f"has a certificate that is not for {host}", fix
@@ -119,12 +127,15 @@ def explain(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
     return f"has a certificate that is not valid ({error.verify_message})", "issue a new one"
 
 
-def _reason(error: ssl.SSLError) -> str:
+def _format_reason(error: ssl.SSLError) -> str:
     return (error.reason or "unknown error").replace("_", " ").lower()
 
 
 def speaks_tls(host: str, port: int, timeout: float) -> bool:
-    """For a port that hangs up on plain text. Nothing is trusted, so no handshake completes."""
+    """Returns whether a port that closes plain connections speaks TLS.
+
+    The probe trusts no CA, so it never completes a handshake.
+    """
     try:
         with socket.create_connection((host, port), timeout) as connection:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -134,17 +145,17 @@ def speaks_tls(host: str, port: int, timeout: float) -> bool:
     return True
 
 
-log = logging.getLogger(__name__)
-
-
 def renewing_context(pair: KeyPair) -> ssl.SSLContext:
-    """Each handshake gets the latest pair that was good: the two files never change together."""
-    seen = _contents(pair)
+    """Returns a server context that reloads the certificate when its files are replaced.
+
+    The two files never change at the same moment, so each handshake uses the latest valid pair.
+    """
+    seen = _read_pair(pair)
     first = latest = server_context(pair)
 
     def choose(connection: ssl.SSLObject, *_: object) -> None:
         nonlocal seen, latest
-        if (contents := _contents(pair)) != seen:
+        if (contents := _read_pair(pair)) != seen:
             seen = contents
             try:
                 latest = server_context(pair)
@@ -157,7 +168,7 @@ def renewing_context(pair: KeyPair) -> ssl.SSLContext:
     return first
 
 
-def _contents(pair: KeyPair) -> list[bytes]:
+def _read_pair(pair: KeyPair) -> list[bytes]:
     with suppress(OSError):
         return [path.read_bytes() for path in pair]
     return []

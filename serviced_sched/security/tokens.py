@@ -1,14 +1,14 @@
-"""Making and hashing tokens. The store holds only their hashes."""
+"""Creates and hashes tokens. The store holds only their hashes."""
 
 import hmac
 import secrets
 from hashlib import sha256
 
-_RANDOM_BYTES = 24  # too many to guess, so a fast hash with no salt will do
+_RANDOM_BYTES = 24  # too many to guess, so a fast hash with no salt is enough
 
 
 def new_secret(name: str) -> str:
-    """It starts with its name, so that checking it reads one record."""
+    """Returns a new token. It starts with its name, so that checking it reads only one record."""
     return f"{name}.{secrets.token_hex(_RANDOM_BYTES)}"
 
 

@@ -1,4 +1,7 @@
-"""Requirements and rankings. Both parsers are cached, and raise ValueError with a caret."""
+"""The two expression languages: requirements and rankings.
+
+Both parsers are cached. They raise ValueError with a caret that points at the mistake.
+"""
 
 from serviced_sched.model.expressions.ranking import Ranking, parse_ranking
 from serviced_sched.model.expressions.requirement import Requirement, parse_requirement

@@ -1,4 +1,4 @@
-"""Reads text as a number, a size or millicores, and writes a fact back the way it is typed."""
+"""Converts between text and amounts, which are numbers, sizes or cores."""
 
 import math
 import re
@@ -14,8 +14,8 @@ _CPU_NAME = re.compile(r"(.*[_.])?(cpu|cores)", re.IGNORECASE)
 _SIZE_NAME = re.compile(r"(.*_)?memory|size|free", re.IGNORECASE)
 
 
-def amount(text: str | None, name: str = "") -> float:
-    """NaN if it is no amount. The name decides whether 500m is half a core or a size."""
+def parse_amount(text: str | None, name: str = "") -> float:
+    """Returns the amount, or NaN. The fact's name decides whether 500m is half a core or a size."""
     text = (text or "").strip()
     if _PLAIN.fullmatch(text):
         return float(text) if math.isfinite(float(text)) else math.nan
@@ -28,13 +28,13 @@ def amount(text: str | None, name: str = "") -> float:
         return math.nan
 
 
-def amounts(column: Column, name: str) -> NDArray[np.float64]:
+def column_amounts(column: Column, name: str) -> NDArray[np.float64]:
     if isinstance(column, Texts):
-        return np.array([amount(text, name) for text in column.values])[column.codes]
+        return np.array([parse_amount(text, name) for text in column.values])[column.codes]
     return column
 
 
-def written(value: float, name: str) -> str:
+def format_amount(value: float, name: str) -> str:
     if _SIZE_NAME.fullmatch(name):
         return format_size(int(value))
     return f"{round(value, 3):.12g}"

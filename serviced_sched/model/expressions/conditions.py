@@ -8,14 +8,17 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from serviced_sched.model.expressions.amounts import amounts, written
+from serviced_sched.model.expressions.amounts import column_amounts, format_amount
 from serviced_sched.model.expressions.facts import Column, Facts, Texts
 
 ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class OneRow:
-    """Explaining every host would otherwise compare every host's labels each time."""
+    """One row of a table of facts.
+
+    Without it, explaining each host would compare the labels of every host again.
+    """
 
     def __init__(self, facts: Facts, row: int) -> None:
         self._facts, self._row = facts, row
@@ -39,7 +42,7 @@ class OneRow:
         value = self.value(name)
         if value is None:
             return f"no label {name.removeprefix('labels.')}"
-        shown = written(value, name) if isinstance(value, float) else value or '""'
+        shown = format_amount(value, name) if isinstance(value, float) else value or '""'
         return f"{name} {shown}" if named else shown
 
 
@@ -61,7 +64,7 @@ class Comparison:
         if column is None:
             met = np.zeros(len(facts), bool)
         elif compare := ORDERINGS.get(self.operator):
-            met = compare(amounts(column, self.name), self.numbers[0])
+            met = compare(column_amounts(column, self.name), self.numbers[0])
         elif isinstance(column, Texts):
             met = np.array([self._matches(text) for text in column.values])[column.codes]
         else:
@@ -84,7 +87,7 @@ class Comparison:
         if (
             isinstance(value, float)
             and abs(value - bound) > 0
-            and actual == written(bound, self.name)
+            and actual == format_amount(bound, self.name)
         ):
             actual = f"just {'under' if value < bound else 'over'} {actual}"
         return f"{self.text} (it has {actual})"

@@ -1,4 +1,4 @@
-"""What an expression is evaluated over: a table with a row for each host, or each datastore."""
+"""The table that an expression is evaluated over, with a row for each host or datastore."""
 
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
@@ -11,7 +11,7 @@ class Texts:
     """A column of text, kept as its distinct values so that each is compared once."""
 
     def __init__(self, texts: Iterable[str | None]) -> None:
-        code_of: dict[str | None, int] = {None: 0}  # None: this row has no such label
+        code_of: dict[str | None, int] = {None: 0}  # None means that a row has no such label
         self.codes = np.array([code_of.setdefault(t, len(code_of)) for t in texts], np.int64)
         self.values = list(code_of)
 
@@ -23,4 +23,4 @@ class Facts(Protocol):
     def __len__(self) -> int: ...
 
     def column(self, name: str) -> Column | None:
-        """None if no row has that name. CPU is in cores, and sizes are in bytes."""
+        """Returns a fact's values, or None if no row has it. CPU is in cores, sizes in bytes."""

@@ -13,7 +13,7 @@ MAX_DEPTH = 32
 CACHE_SIZE = 4096
 _SHOWN_AROUND = 80  # characters on each side of the caret
 
-_building = threading.Lock()  # or each of many requests at once would build a parser
+_parser_lock = threading.Lock()  # otherwise concurrent requests would each build a parser
 
 _COMMON = r"""
 QUOTED: /"[^"]*"|'[^']*'/
@@ -73,20 +73,22 @@ _FIXES = {
 }
 
 
-def mistake(fix: str, text: str, position: int) -> ValueError:
+def syntax_error(fix: str, text: str, position: int) -> ValueError:
+    """Returns an error that gives the fix, the expression, and a caret at the position."""
     start, end = max(0, position - _SHOWN_AROUND), position + _SHOWN_AROUND
-    before = "..." * (start > 0) + text[start:position]
-    line = re.sub(r"\s", " ", before + text[position:end]) + "..." * (end < len(text))
+    before = ("..." if start > 0 else "") + text[start:position]
+    after = text[position:end] + ("..." if end < len(text) else "")
+    line = re.sub(r"\s", " ", before + after)
     return ValueError(f"{fix}\n  {line}\n  {' ' * len(before)}^")
 
 
-def unquoted(token: Any) -> str:
+def unquote(token: Any) -> str:
     return str(token[1:-1] if token.type == "QUOTED" else token)
 
 
 @cache
 def _parser(grammar: str) -> "Lark":
-    from lark import Lark  # slow to import, and most commands meet no expression
+    from lark import Lark  # it is slow to import, and most commands parse no expression
 
     return Lark(grammar + _COMMON, parser="lalr", propagate_positions=True)
 
@@ -95,8 +97,8 @@ def parse(grammar: str, text: str) -> "Tree[Any]":
     from lark import UnexpectedCharacters, UnexpectedToken
 
     if len(text) > MAX_LENGTH:
-        raise mistake(f"shorten the expression to {MAX_LENGTH} characters", text, MAX_LENGTH)
-    with _building:
+        raise syntax_error(f"shorten the expression to {MAX_LENGTH} characters", text, MAX_LENGTH)
+    with _parser_lock:
         built: Any = _parser(grammar)  # Lark leaves its methods untyped
     parser = built.parse_interactive(text)
     unclosed: list[int] = []
@@ -106,7 +108,7 @@ def parse(grammar: str, text: str) -> "Tree[Any]":
                 unclosed.append(token.start_pos)
             elif token.type == "CLOSE":
                 if not unclosed and "CLOSE_LIST" not in parser.accepts():
-                    raise mistake("remove this bracket, or open it", text, token.start_pos)
+                    raise syntax_error("remove this bracket, or open it", text, token.start_pos)
                 del unclosed[-1:]
         tree: Tree[Any] = parser.feed_eof()
     except (UnexpectedCharacters, UnexpectedToken) as error:
@@ -114,14 +116,14 @@ def parse(grammar: str, text: str) -> "Tree[Any]":
         position = len(text.rstrip()) if ended else error.pos_in_stream or 0
         expected = parser.accepts()
         if ended and unclosed and "CLOSE" in expected:
-            raise mistake("close this bracket", text, unclosed[-1]) from None
+            raise syntax_error("close this bracket", text, unclosed[-1]) from None
         if not ended and text[position] in "\"'" and text[position] not in text[position + 1 :]:
-            raise mistake("close this quote", text, position) from None
+            raise syntax_error("close this quote", text, position) from None
         fix = next((fix for kind, fix in _FIXES.items() if kind in expected), "remove this")
-        raise mistake(fix, text, position) from None
+        raise syntax_error(fix, text, position) from None
     return tree
 
 
 def check_depth(tree: "Tree[Any]", text: str, depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise mistake(f"nest no more than {MAX_DEPTH} deep", text, tree.meta.start_pos)
+        raise syntax_error(f"nest no more than {MAX_DEPTH} deep", text, tree.meta.start_pos)

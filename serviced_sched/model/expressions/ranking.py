@@ -1,4 +1,4 @@
-"""Arithmetic over facts, with a finite result for every row."""
+"""Rankings, which are arithmetic over facts and give a finite result for every row."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serviced_sched.model.expressions import grammar
-from serviced_sched.model.expressions.amounts import amount, amounts
+from serviced_sched.model.expressions.amounts import column_amounts, parse_amount
 from serviced_sched.model.expressions.facts import Facts
 
 if TYPE_CHECKING:
@@ -35,40 +35,44 @@ class Ranking:
     _term: _Term
 
     def value(self, facts: Facts) -> NDArray[np.float64]:
-        """A missing or unreadable name is 0, as is division by 0. Overflow saturates."""
+        """Returns each row's value.
+
+        A missing or unreadable fact counts as 0, and so does division by 0. A result that overflows
+        becomes the largest finite number.
+        """
         with np.errstate(all="ignore"):
-            return _value(self._term, facts)
+            return _evaluate(self._term, facts)
 
 
 @lru_cache(grammar.CACHE_SIZE)
 def parse_ranking(text: str) -> Ranking:
     if not text.strip():
         return Ranking(frozenset(), 0.0)
-    term = _term(grammar.parse(grammar.RANKING, text), text, 0)
+    term = _build_term(grammar.parse(grammar.RANKING, text), text, 0)
     return Ranking(_names(term), term)
 
 
-def _term(tree: "Tree[Any]", text: str, depth: int) -> _Term:
+def _build_term(tree: "Tree[Any]", text: str, depth: int) -> _Term:
     children: list[Any] = tree.children
     if tree.data == "name":
-        return grammar.unquoted(children[0])
+        return grammar.unquote(children[0])
     if tree.data == "number":
-        return _number(children[0], text)
+        return _parse_number(children[0], text)
     if tree.data in ("sum", "product"):
         steps = zip(["+", *children[1::2]], children[::2], strict=True)
-        return tuple((str(sign), _term(part, text, depth)) for sign, part in steps)
+        return tuple((str(sign), _build_term(part, text, depth)) for sign, part in steps)
     grammar.check_depth(tree, text, depth + 1)
-    inner = _term(children[1], text, depth + 1)
+    inner = _build_term(children[1], text, depth + 1)
     return inner if tree.data == "group" else ((str(children[0]), inner),)
 
 
-def _number(token: Any, text: str) -> float:
-    if math.isnan(number := amount(token)):
-        raise grammar.mistake("write a number or a size, like 4 or 8G", text, token.start_pos)
-    if token.endswith("m"):  # no one fact is here to say which is meant
+def _parse_number(token: Any, text: str) -> float:
+    if math.isnan(number := parse_amount(token)):
+        raise grammar.syntax_error("write a number or a size, like 4 or 8G", text, token.start_pos)
+    if token.endswith("m"):  # it could mean millicores or a size, and no name says which
         digits = token[:-1]
         fix = f"write {float(digits) / 1000:g} for cores, or {digits}M for a size"
-        raise grammar.mistake(fix, text, token.start_pos)
+        raise grammar.syntax_error(fix, text, token.start_pos)
     return number
 
 
@@ -78,13 +82,13 @@ def _names(term: _Term) -> frozenset[str]:
     return frozenset([term] if isinstance(term, str) else [])
 
 
-def _value(term: _Term, facts: Facts) -> _Values:
+def _evaluate(term: _Term, facts: Facts) -> _Values:
     if isinstance(term, float):
         return np.full(len(facts), term)
     total: _Values = np.zeros(len(facts))
     if isinstance(term, str):
         column = facts.column(term)
-        return total if column is None else np.nan_to_num(amounts(column, term))
+        return total if column is None else np.nan_to_num(column_amounts(column, term))
     for sign, part in term:
-        total = _OPERATIONS[sign](total, _value(part, facts)).clip(-_LARGEST, _LARGEST)
+        total = _OPERATIONS[sign](total, _evaluate(part, facts)).clip(-_LARGEST, _LARGEST)
     return total

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serviced_sched.model.expressions import grammar
-from serviced_sched.model.expressions.amounts import amount
+from serviced_sched.model.expressions.amounts import parse_amount
 from serviced_sched.model.expressions.conditions import (
     ORDERINGS,
     Comparison,
@@ -33,7 +33,7 @@ class Requirement:
         return self._condition.holds(facts)
 
     def why_not(self, facts: Facts, row: int) -> str:
-        """The failing comparisons as typed, with the row's values; empty if the row meets it."""
+        """Returns the failing comparisons as typed, with the row's values; empty if none fails."""
         one = OneRow(facts, row)
         return "" if self._condition.holds(one)[0] else self._condition.why_not(one)
 
@@ -42,38 +42,40 @@ class Requirement:
 def parse_requirement(text: str) -> Requirement:
     if not text.strip():
         return Requirement(frozenset(), Junction("and", ()))
-    condition = _condition(grammar.parse(grammar.REQUIREMENT, text), text, 0)
+    condition = _build_condition(grammar.parse(grammar.REQUIREMENT, text), text, 0)
     return Requirement(condition.names, condition)
 
 
-def _condition(tree: "Tree[Any]", text: str, depth: int) -> Condition:
+def _build_condition(tree: "Tree[Any]", text: str, depth: int) -> Condition:
     if tree.data in ("comparison", "membership"):
-        return _comparison(tree, text)
+        return _build_comparison(tree, text)
     grammar.check_depth(tree, text, depth)
     if tree.data == "negation":
-        return Negation(_typed(tree, text), _condition(tree.children[1], text, depth + 1))
+        return Negation(
+            _source_text(tree, text), _build_condition(tree.children[1], text, depth + 1)
+        )
     chain: list[Any] = tree.children[1:-1] if tree.data == "group" else tree.children
     joins = chain[1::2]
-    if odd := next((join for join in joins if join.type != joins[0].type), None):
+    if different := next((join for join in joins if join.type != joins[0].type), None):
         fix = "add brackets to mix 'and' with 'or': write (a and b) or c, or a and (b or c)"
-        raise grammar.mistake(fix, text, odd.start_pos)
-    parts = tuple(_condition(part, text, depth + 1) for part in chain[::2])
+        raise grammar.syntax_error(fix, text, different.start_pos)
+    parts = tuple(_build_condition(part, text, depth + 1) for part in chain[::2])
     return Junction(joins[0].type.lower(), parts) if joins else parts[0]
 
 
-def _comparison(tree: "Tree[Any]", text: str) -> Comparison:
+def _build_comparison(tree: "Tree[Any]", text: str) -> Comparison:
     tokens: list[Any] = tree.children
-    name, sign = grammar.unquoted(tokens[0]), tokens[1]
+    name, sign = grammar.unquote(tokens[0]), tokens[1]
     operator = {"IN": "=", "NOT": "!="}.get(sign.type) or str(sign).replace("==", "=")
-    patterns = tuple(grammar.unquoted(t) for t in tokens[2:] if t.type in ("WORD", "QUOTED"))
-    numbers = tuple(amount(pattern, name) for pattern in patterns)
+    patterns = tuple(grammar.unquote(t) for t in tokens[2:] if t.type in ("WORD", "QUOTED"))
+    numbers = tuple(parse_amount(pattern, name) for pattern in patterns)
     if operator in ORDERINGS and math.isnan(numbers[0]):
         fix = f"put a number or a size after {operator}, like 4 or 8G"
-        raise grammar.mistake(fix, text, tokens[2].start_pos)
-    return Comparison(_typed(tree, text), name, operator, patterns, numbers)
+        raise grammar.syntax_error(fix, text, tokens[2].start_pos)
+    return Comparison(_source_text(tree, text), name, operator, patterns, numbers)
 
 
-def _typed(tree: "Tree[Any]", text: str) -> str:
-    """On one line, as a reason must be."""
+def _source_text(tree: "Tree[Any]", text: str) -> str:
+    """Returns the text of the tree as it was typed, but on one line, as a reason must be."""
     lines = text[tree.meta.start_pos : tree.meta.end_pos].splitlines()
     return " ".join(line.strip() for line in lines)

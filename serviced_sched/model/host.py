@@ -100,7 +100,7 @@ class Host(Value, frozen=True):
         return "degraded" if self.faults else "cordoned" if self.cordon else "ready"
 
     @property
-    def make(self) -> "Host":
+    def without_status(self) -> "Host":
         """The host as it is configured, without its faults, reachability, cordon or ruling."""
         return replace(self, faults={}, unreachable_since=None, cordon=None, ruling="")
 

@@ -206,7 +206,7 @@ class LeaderCycle:
                         self._ahead.add(name)
                 elif folder == layout.HOSTS:
                     old, new = own.hosts.get(name), latest.hosts.get(name)
-                    rebuild |= not (old and new and old.make == new.make)
+                    rebuild |= not (old and new and old.without_status == new.without_status)
                     hosts |= {name: new} if new else {}
                 if (folder in _CHECKED or key in cache.corrupt) and key in cache.versions:
                     self._plan_writer.versions[key] = cache.versions[key]

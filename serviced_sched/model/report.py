@@ -129,6 +129,6 @@ class HostReport(Value, frozen=True):
     network: NetworkReport | None = None
 
     @property
-    def stumbles(self) -> bool:
+    def needs_leader(self) -> bool:
         """Whether any of its assignments needs a decision from the leader."""
         return any(map(attrgetter("needs_leader"), self.assignments.values()))

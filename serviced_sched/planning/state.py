@@ -39,7 +39,7 @@ class PlanState:
         self._findings: tuple[int, dict[Any, Any]] = 0, {}
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
         # Hosts on which some copy has had a false start.
-        self.stumbling = {host for host, report in snapshot.reports.items() if report.stumbles}
+        self.stumbling = {host for host, report in snapshot.reports.items() if report.needs_leader}
         self.suspicions = {
             host: document.suspicion
             for host, document in snapshot.host_assignments.items()
@@ -95,7 +95,7 @@ class PlanState:
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.ledger.set_report(host, report)
-        (self.stumbling.add if report.stumbles else self.stumbling.discard)(host)
+        (self.stumbling.add if report.needs_leader else self.stumbling.discard)(host)
         if _has_news(report):
             self.unread_storage.add(host)
 

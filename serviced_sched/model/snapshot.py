@@ -142,7 +142,7 @@ class Snapshot:
     def open_jobs(self) -> list[Job]:
         return [job for job in self.jobs.values() if self.status(job).is_open]
 
-    def bars_update(self, job: Job) -> bool:
+    def blocks_updates(self, job: Job) -> bool:
         """Returns whether the job blocks further updates of its service.
 
         An update that was cancelled, was rejected or has failed does so until the service is

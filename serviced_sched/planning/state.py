@@ -409,7 +409,7 @@ class JobIndex:
 
     def called_off(self, service: Service) -> Job | None:
         job = self._last_ended.get(service.key)
-        return job if job and self._snapshot.bars_update(job) else None
+        return job if job and self._snapshot.blocks_updates(job) else None
 
     def wants_moved(self, assignment: Assignment) -> bool:
         if self._wanted is None:

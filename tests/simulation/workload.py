@@ -85,7 +85,7 @@ class Workload:
             self._apply_all(self._names)
         if snapshot.restored:
             operator.call(Commands.release_brake)
-        barred = {job.service for job in snapshot.jobs.values() if snapshot.bars_update(job)}
+        barred = {job.service for job in snapshot.jobs.values() if snapshot.blocks_updates(job)}
         for kind, service in self._stored().items():
             # The dependents of a one-shot that was rolled back wait for a new version of it.
             is_undone = service.task.one_shot and service.cause

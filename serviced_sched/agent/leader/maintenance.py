@@ -134,7 +134,7 @@ def _old_jobs(own: Snapshot, stored: Snapshot) -> Iterator[str]:
     needed = {*last.values(), *(each.job for job in stored.open_jobs() for each in job.after)}
     jobs = filter(None, map(own.jobs.get, ended))
     latest = {job.service: job for job in jobs if job.is_update}
-    needed |= {job.id for job in latest.values() if own.bars_update(job)}
+    needed |= {job.id for job in latest.values() if own.blocks_updates(job)}
     for name in ended[:-KEPT_JOBS]:
         if name not in needed:  # the job first, as one with no status would run again
             yield from (layout.key(layout.JOBS, name), layout.key(layout.PROGRESS, name))
@@ -150,7 +150,7 @@ def _last_rolled_out(stored: Snapshot) -> Iterator[Service]:
     """New instances run these versions until their services' updates go on."""
     for job in stored.jobs.values():
         service = stored.services.get(job.service)
-        is_unfinished = job.is_update and (stored.status(job).is_open or stored.bars_update(job))
+        is_unfinished = job.is_update and (stored.status(job).is_open or stored.blocks_updates(job))
         if service and is_unfinished and (version := stored.version_with(service, job.previous)):
             yield version
 

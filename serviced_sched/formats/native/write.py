@@ -286,7 +286,7 @@ def _jobs_that_matter(snapshot: Snapshot) -> list[Job]:
     ]
     awaited = {dependency.job for job in jobs for dependency in job.after}
     ended = (job for job in snapshot.jobs.values() if not snapshot.status(job).is_open)
-    jobs += (job for job in ended if job.id in awaited or snapshot.bars_update(job))
+    jobs += (job for job in ended if job.id in awaited or snapshot.blocks_updates(job))
     return sorted(jobs, key=lambda job: (job_number(job.id), job.id))
 
 

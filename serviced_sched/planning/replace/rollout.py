@@ -70,7 +70,7 @@ def _cancelled_updates(snapshot: Snapshot, keys: Container[str]) -> dict[str, li
     return {
         key: [job]
         for key, job in latest.items()
-        if snapshot.bars_update(job) or (job.cancelled and snapshot.status(job).is_open)
+        if snapshot.blocks_updates(job) or (job.cancelled and snapshot.status(job).is_open)
     }
 
 

@@ -166,7 +166,7 @@ class Service(Value, frozen=True, dict=True):
         """The keys of the services that it depends on."""
         return [service_key(self.app, name) for name in self.depends_on]
 
-    def minimum_of(self, wanted: int) -> int:
+    def min_available_of(self, wanted: int) -> int:
         """Returns how many of the wanted instances must stay ready. A share is rounded up."""
         if isinstance(self.min_available, int):
             return min(self.min_available, wanted)

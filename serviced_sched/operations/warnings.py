@@ -162,7 +162,7 @@ def _data_before_availability(after: Snapshot, edits: Sequence[Edit]) -> Iterato
                 "`declare-dead`; `on_disconnect: stop` makes that automatic and safe"
             )
         count = service.instances if isinstance(service.instances, int) else len(after.hosts)
-        keeps_all = 0 < count == service.minimum_of(count)
+        keeps_all = 0 < count == service.min_available_of(count)
         starts_first = service.update_config.order == "start-first"
         if outcome == "changed" and (keeps_all or starts_first):
             state = data_state(after, {service.app})

@@ -58,7 +58,7 @@ class Budget:
         self._policy = policy = policy_of(state, service)
         occupied = (1 for slot in slots if slot.occupant)
         self.wanted = service.instances if isinstance(service.instances, int) else sum(occupied)
-        self.minimum = service.minimum_of(self.wanted)
+        self.minimum = service.min_available_of(self.wanted)
         if self.minimum == self.wanted > 0 and _must_stop_to_update(state, service, slots):
             self.minimum -= 1
         self.batch = policy.parallelism or inf

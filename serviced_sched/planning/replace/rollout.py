@@ -174,7 +174,7 @@ def impossible(state: PlanState, service: Service) -> Iterator[str]:
     """Why its update could never finish: it may have none down, and a copy cannot start first."""
     slots = slots_of(state, service)
     wanted = Budget(state, service, slots.values()).wanted
-    if service.state != "running" or not 0 < wanted <= service.minimum_of(wanted):
+    if service.state != "running" or not 0 < wanted <= service.min_available_of(wanted):
         return
     surplus = {slot.index for slot in demand(state, service, slots).surplus}
     assignments = state.ledger.assignments_of(service.key)

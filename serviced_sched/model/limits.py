@@ -114,8 +114,8 @@ def check_totals(after: Snapshot, where: str, before: Snapshot | None = None) ->
 
     A cluster that is already over a limit, as when hosts have joined, may still shrink.
     """
-    if after.tally and all(
-        bound <= limit.most for limit, bound in _upper_bounds(after, after.tally)
+    if after.totals and all(
+        bound <= limit.most for limit, bound in _upper_bounds(after, after.totals)
     ):
         return
     for limit, total in _exact_totals(after):
@@ -123,10 +123,10 @@ def check_totals(after: Snapshot, where: str, before: Snapshot | None = None) ->
             raise BadInput(Problem(f"with {total:,}, it {limit.refusal}", where))
 
 
-def _upper_bounds(snapshot: Snapshot, tally: ServiceTotals) -> Iterator[tuple[Limit, int]]:
+def _upper_bounds(snapshot: Snapshot, totals: ServiceTotals) -> Iterator[tuple[Limit, int]]:
     """Yields an upper bound for each total, without reading every service."""
     yield SERVICES, len(snapshot.services)
-    yield INSTANCES, tally.instances + tally.per_host * len(snapshot.hosts)
+    yield INSTANCES, totals.instances + totals.per_host * len(snapshot.hosts)
     yield POOLS, len(snapshot.pools)
     yield DATASTORES, len(snapshot.datastores)
 

@@ -78,7 +78,7 @@ class Snapshot:
     # When this agent's last outage ended; deadlines do not count earlier time.
     watched_since: float = 0.0
     # These two summarise the services. A fork has neither, because its services may be edited.
-    tally: ServiceTotals | None = field(default=None, compare=False)
+    totals: ServiceTotals | None = field(default=None, compare=False)
     kept_usage: Usage | None = field(default=None, compare=False)  # use `usage()` to read it
 
     def fork(self, sharing: Container[str] = ()) -> "Snapshot":
@@ -90,7 +90,7 @@ class Snapshot:
             name: part.copy() if isinstance(part, dict) and name not in sharing else part
             for name, part in vars(self).items()
         }
-        parts["tally"] = parts["kept_usage"] = None
+        parts["totals"] = parts["kept_usage"] = None
         return Snapshot(**parts)
 
     def fork_intents(self) -> "Snapshot":
@@ -99,7 +99,7 @@ class Snapshot:
         Change its services with `set_service`, which keeps the totals up to date.
         """
         fork = self.fork(sharing=("hosts", "host_assignments", "reports", "endpoints", "peers"))
-        fork.tally = self.tally
+        fork.totals = self.totals
         fork.kept_usage = self.kept_usage and self.kept_usage.copy()
         return fork
 
@@ -108,7 +108,7 @@ class Snapshot:
 
     def next_order(self) -> int:
         orders = (
-            [self.tally.last_order] if self.tally else (s.order for s in self.services.values())
+            [self.totals.last_order] if self.totals else (s.order for s in self.services.values())
         )
         return 1 + max(orders, default=-1)
 
@@ -117,7 +117,7 @@ class Snapshot:
         if (old := self.services.get(service.key)) and old.version < service.version:
             self.history[version_key(old.key, old.version)] = old
         self.services[service.key] = service
-        self.tally = self.tally and self.tally.revised(old, service)
+        self.totals = self.totals and self.totals.revised(old, service)
         if self.kept_usage:
             self.kept_usage.revise(old, service)
 

@@ -76,7 +76,7 @@ class StoreCache:
         self.agents: dict[str, Member] = {}
         self.tasks: dict[str, Task] = {}
         self.snapshot = Snapshot(
-            tasks=MappingProxyType(self.tasks), tally=ServiceTotals(), kept_usage=Usage()
+            tasks=MappingProxyType(self.tasks), totals=ServiceTotals(), kept_usage=Usage()
         )
         self.cordons: dict[str, Cordon] = {}
         self.tokens: dict[str, Token] = {}
@@ -252,8 +252,8 @@ class StoreCache:
         else:
             self._taskless.add(key)
             self._report_corrupt(key, f"its revision {intent.revision} cannot be read")
-        if folder == layout.SERVICES and (tally := self.snapshot.tally):
-            self.snapshot.tally = tally.revised(before, whole.get(name))
+        if folder == layout.SERVICES and (totals := self.snapshot.totals):
+            self.snapshot.totals = totals.revised(before, whole.get(name))
             self.snapshot.usage().revise(before, whole.get(name))
 
     def _report_corrupt(self, key: str, problem: str) -> None:

@@ -152,5 +152,5 @@ def test_a_command_goes_by_a_running_tally_of_the_services(busy, monkeypatch):
     busy.operator.scale("s0", 5)
     busy.operator.command("remove", ["s1"])
     busy.run()
-    assert busy.snapshot().tally is None
-    assert busy.cache.snapshot.tally == (28 * 2 + 5, 1, 30)
+    assert busy.snapshot().totals is None
+    assert busy.cache.snapshot.totals == (28 * 2 + 5, 1, 30)

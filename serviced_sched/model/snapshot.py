@@ -79,7 +79,7 @@ class Snapshot:
     watched_since: float = 0.0
     # These two summarise the services. A fork has neither, because its services may be edited.
     totals: ServiceTotals | None = field(default=None, compare=False)
-    kept_usage: Usage | None = field(default=None, compare=False)  # use `usage()` to read it
+    cached_usage: Usage | None = field(default=None, compare=False)  # use `usage()` to read it
 
     def fork(self, sharing: Container[str] = ()) -> "Snapshot":
         """Returns an independent snapshot. Values are immutable, so only the tables are copied.
@@ -90,7 +90,7 @@ class Snapshot:
             name: part.copy() if isinstance(part, dict) and name not in sharing else part
             for name, part in vars(self).items()
         }
-        parts["totals"] = parts["kept_usage"] = None
+        parts["totals"] = parts["cached_usage"] = None
         return Snapshot(**parts)
 
     def fork_intents(self) -> "Snapshot":
@@ -100,11 +100,11 @@ class Snapshot:
         """
         fork = self.fork(sharing=("hosts", "host_assignments", "reports", "endpoints", "peers"))
         fork.totals = self.totals
-        fork.kept_usage = self.kept_usage and self.kept_usage.copy()
+        fork.cached_usage = self.cached_usage and self.cached_usage.copy()
         return fork
 
     def usage(self) -> Usage:
-        return self.kept_usage or Usage(self.services.values())
+        return self.cached_usage or Usage(self.services.values())
 
     def next_order(self) -> int:
         orders = (
@@ -118,8 +118,8 @@ class Snapshot:
             self.history[version_key(old.key, old.version)] = old
         self.services[service.key] = service
         self.totals = self.totals and self.totals.revised(old, service)
-        if self.kept_usage:
-            self.kept_usage.revise(old, service)
+        if self.cached_usage:
+            self.cached_usage.revise(old, service)
 
     def pool(self, name: str) -> Pool:
         """Returns the pool. A pool that has no record has the default settings."""

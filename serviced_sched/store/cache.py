@@ -76,7 +76,7 @@ class StoreCache:
         self.agents: dict[str, Member] = {}
         self.tasks: dict[str, Task] = {}
         self.snapshot = Snapshot(
-            tasks=MappingProxyType(self.tasks), totals=ServiceTotals(), kept_usage=Usage()
+            tasks=MappingProxyType(self.tasks), totals=ServiceTotals(), cached_usage=Usage()
         )
         self.cordons: dict[str, Cordon] = {}
         self.tokens: dict[str, Token] = {}

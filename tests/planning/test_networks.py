@@ -28,7 +28,7 @@ class Stored:
 
     def __init__(self, network=NETWORK):
         self.snapshot = cluster([host(name, network=network) for name in "ab"])
-        self.snapshot.kept_usage = Usage()
+        self.snapshot.cached_usage = Usage()
 
     def edits(self, app, name="web", **keys):
         return intents.apply(self.snapshot, definitions({"name": name} | keys, app=app), False, 0)

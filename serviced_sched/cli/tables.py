@@ -10,7 +10,7 @@ from serviced_sched.model.builds import has_digest, short_digest
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
 from serviced_sched.model.units import counted, format_duration, format_list, format_size
-from serviced_sched.model.upgrade import next_step
+from serviced_sched.model.upgrade import describe_next_step
 from serviced_sched.operations.settings import written
 
 Row = Mapping[str, Any]
@@ -242,7 +242,7 @@ def print_status(status: Row, services: Sequence[Row]) -> None:
 def _upgrade(status: Row) -> str | None:
     if status.get("format", FORMAT_VERSION) >= FORMAT_VERSION:
         return None
-    return f"the store is still in format {status['format']}: {next_step(status['to_upgrade'])}"
+    return f"the store is still in format {status['format']}: {describe_next_step(status['to_upgrade'])}"
 
 
 def print_changes(changes: Iterable[Row]) -> None:

@@ -29,7 +29,7 @@ def hosts_to_upgrade(snapshot: Snapshot, agents: Mapping[str, Member]) -> list[s
     return sorted(name for name, known in formats.items() if known < FORMAT_VERSION)
 
 
-def next_step(hosts: Sequence[str]) -> str:
+def describe_next_step(hosts: Sequence[str]) -> str:
     """Returns what the upgrade is waiting for, given the hosts that are not upgraded yet."""
     if not hosts:
         return "every agent is upgraded, and the leader is about to raise the format"
@@ -51,5 +51,5 @@ def check_storable(
         raise Blocked(
             f"this change needs store format {FORMAT_VERSION} (for {', '.join(new)}), and the "
             f"cluster is still in format {snapshot.format}, so nothing was changed; "
-            + next_step(hosts_to_upgrade(snapshot, agents))
+            + describe_next_step(hosts_to_upgrade(snapshot, agents))
         )

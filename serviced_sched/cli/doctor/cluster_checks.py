@@ -18,7 +18,7 @@ from serviced_sched.cli.doctor.findings import (
 )
 from serviced_sched.cli.doctor.probes import ClusterFacts, StoreAnswer
 from serviced_sched.model.cluster import FORMAT_VERSION
-from serviced_sched.model.upgrade import next_step
+from serviced_sched.model.upgrade import describe_next_step
 from serviced_sched.store.zookeeper.diagnostics import EnsembleMember
 
 _MAX_GOOD_TICK = 1.0
@@ -84,7 +84,7 @@ def check_cluster(facts: ClusterFacts, own_version: str) -> Iterator[Finding]:
     yield _check_versions(facts, own_version)
     if facts.format is not None and facts.format < FORMAT_VERSION:
         found = f"the store is still in format {facts.format}, so new settings are refused"
-        yield warning("versions", found, next_step(facts.to_upgrade))
+        yield warning("versions", found, describe_next_step(facts.to_upgrade))
     yield from _check_hosts(facts)
     yield _check_addresses(facts)
     yield _check_records(facts)

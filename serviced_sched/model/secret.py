@@ -75,6 +75,6 @@ def find_missing_secrets(
     return [MissingSecret(key, users[key]) for key in users if key not in stored]
 
 
-def absent_secrets(services: Iterable[Service], stored: Container[str]) -> list[str]:
+def missing_secret_warnings(services: Iterable[Service], stored: Container[str]) -> list[str]:
     """Returns a warning for each secret that the services use, but that is not stored."""
     return [missing.warning for missing in find_missing_secrets(services, stored)]

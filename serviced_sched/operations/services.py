@@ -13,7 +13,7 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, Job, JobOptions
 from serviced_sched.model.names import split_key
-from serviced_sched.model.secret import absent_secrets
+from serviced_sched.model.secret import missing_secret_warnings
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import edits as intents
@@ -100,7 +100,7 @@ class Operations:
             check_spelling(after, edits)
             check_updates(after, _updated(edits))
             warnings[:] = advice(after, edits)
-            warnings.extend(absent_secrets(definitions.services, secrets))
+            warnings.extend(missing_secret_warnings(definitions.services, secrets))
             return edits
 
         report: Json = {}
@@ -146,7 +146,9 @@ class Operations:
         def decide(snapshot: Snapshot, now: float) -> list[Edit]:
             edit = intents.rollback(snapshot, intents.find_service(snapshot, name), version, now)
             after = intents.edited(snapshot, [edit])  # what it depended on may have gone
-            warnings[:] = absent_secrets([after.services[edit.subject]], self._cache.secrets)
+            warnings[:] = missing_secret_warnings(
+                [after.services[edit.subject]], self._cache.secrets
+            )
             warnings.extend(unknown_build(after.services[edit.subject]))
             warnings.extend(ingress_news(after, [edit]))
             warnings.extend(data_warnings(after, intents.service_changes([edit])))

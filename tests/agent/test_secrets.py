@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from serviced_sched.agent.worker.secrets import MaskedLogs
 from serviced_sched.agent.worker.worker import Worker
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.model.secret import MAX_SECRET_BYTES, absent_secrets
+from serviced_sched.model.secret import MAX_SECRET_BYTES, missing_secret_warnings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.security.keyring import Keyring, new_key, parse_keys
 from serviced_sched.store import layout
@@ -66,7 +66,7 @@ def test_a_service_waits_for_its_own_apps_secret(sim):
     sim.run()
     assert report(sim).phase == "failed"
     assert report(sim).message == "secret default.pw does not exist; run `secret set default.pw`"
-    [warning] = absent_secrets(sim.snapshot().services.values(), stored(sim))
+    [warning] = missing_secret_warnings(sim.snapshot().services.values(), stored(sim))
     assert warning.startswith("default.web cannot start until secret default.pw exists")
     put(sim, b"hunter2")
     sim.run(10)

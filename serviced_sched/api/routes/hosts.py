@@ -4,7 +4,7 @@ from pydantic import Field
 
 from serviced_sched.api.auth import ThisAgent, allow
 from serviced_sched.api.routing import Body, Queued, TheOperations, TheService, operator_router
-from serviced_sched.model.secret import absent_secrets
+from serviced_sched.model.secret import missing_secret_warnings
 from serviced_sched.model.service import Service
 from serviced_sched.operations import edits, hosts, permissions, plan
 from serviced_sched.operations.listings.views import Json, brake_report
@@ -114,5 +114,5 @@ def rollback(
     report = edits_report(snapshot, [edit], now)
     refusals = permissions.foreseen(operations.token, snapshot, [edit])
     assert isinstance(edit.after, Service)
-    missing = absent_secrets([edit.after], agent.cache.secrets)
+    missing = missing_secret_warnings([edit.after], agent.cache.secrets)
     return report | {"warnings": refusals + report["warnings"] + missing}

@@ -14,7 +14,7 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model import limits
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Proposal, Suggestion, parse_time_limit
 from serviced_sched.model.errors import BadInput, Problem, parsed_field
-from serviced_sched.model.secret import absent_secrets
+from serviced_sched.model.secret import missing_secret_warnings
 from serviced_sched.operations import edits as intents
 from serviced_sched.operations import permissions
 from serviced_sched.operations.builds.lookup import Found
@@ -88,7 +88,7 @@ def plan(agent: ThisAgent, token: TheToken, finder: TheBuildFinder, body: Previe
     report = edits_report(snapshot, edits, now, optimize, body.without, live_schedulers(agent))
     report["warnings"] += found.warnings
     with agent.cache.current(fresh=False) as cache:
-        report["warnings"] += absent_secrets(definitions.services, cache.secrets)
+        report["warnings"] += missing_secret_warnings(definitions.services, cache.secrets)
     return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}
 
 

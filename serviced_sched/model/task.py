@@ -250,7 +250,7 @@ _REFERENCE = re.compile(
 )
 
 
-def image_fault(image: str) -> str:
+def find_image_problem(image: str) -> str:
     """Returns what is wrong with an image name and how to fix it, as words to follow the name.
 
     The result is empty if the name is valid or empty.

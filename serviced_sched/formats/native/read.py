@@ -13,7 +13,7 @@ from serviced_sched.formats.native.source import Fault, Source, quoted
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.task import image_fault
+from serviced_sched.model.task import find_image_problem
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _undeclared_networks(document: Document) -> Iterator[Fault]:
 
 def _unusable(document: Document, definitions: Definitions) -> Iterator[Fault]:
     for n, service in enumerate(definitions.services):
-        if fault := image_fault(service.task.image):
+        if fault := find_image_problem(service.task.image):
             yield ("services", n, "image"), f"{quoted(service.task.image)} {fault}"
         networks = document.services[n].networks
         for path, message in (*conflicts(service), *misplaced(service.task, networks)):

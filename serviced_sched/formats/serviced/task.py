@@ -14,7 +14,7 @@ from serviced_sched.formats.serviced.notes import Topic
 from serviced_sched.formats.serviced.ports import published_ports
 from serviced_sched.formats.serviced.texts import expanded
 from serviced_sched.model.placeholders import by_index, index_plus
-from serviced_sched.model.task import HealthCheck, Limits, Task, image_fault
+from serviced_sched.model.task import HealthCheck, Limits, Task, find_image_problem
 from serviced_sched.model.units import parse_duration, parse_size
 
 _SHELL = ("/bin/sh", "-c")
@@ -27,7 +27,7 @@ def task_of(definition: Definition, exports: Exports) -> tuple[Task, tuple[str, 
     fields = definition.fields
     command, unexpanded = _command(definition)
     image = fields.text("ImageID").strip()
-    if fault := image_fault(image):
+    if fault := find_image_problem(image):
         raise fields.error("ImageID", f"{quoted(image)} {fault}")
     memory_limit = fields.parsed("MemoryLimit", _memory_limit, 0)
     if memory_limit and not image:

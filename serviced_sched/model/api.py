@@ -17,7 +17,7 @@ from serviced_sched.model.access import Privilege, TokenRole
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.job import FilterAction, JobKind, JobState
 from serviced_sched.model.network import NetworkKind, TunnelKind
-from serviced_sched.model.network_paths import Verdict as PathVerdict
+from serviced_sched.model.network_paths import PathStatus
 from serviced_sched.model.schedule import ScheduledAction
 from serviced_sched.model.service import Count, RunState
 from serviced_sched.model.task import Protocol, RuntimeName
@@ -1012,7 +1012,7 @@ class PathRow(TypedDict):
     address: str  # the target's, like the UDP `port`
     port: int
     kind: TunnelKind
-    verdict: PathVerdict
+    verdict: PathStatus
     mtu: int  # of the source's containers
     working_mtu: int  # the largest size that arrived whole; 0 if none did
     problem: Prose  # why nothing was sent, or empty

@@ -20,7 +20,7 @@ PROBES_PER_PATH = 256  # the most for one path, whose probes have consecutive id
 _HEADERS: dict[TunnelKind, int] = {"wireguard": 32, "vxlan": 22}
 _FINE_STEP, _COARSE_STEP, _COARSE_ABOVE = 10, 500, 1500
 
-Verdict = Literal[
+PathStatus = Literal[
     "open",
     "fragmented",  # full-sized packets arrive only in pieces
     "too-small",  # full-sized packets do not arrive
@@ -72,7 +72,7 @@ class PathResult(Value, frozen=True):
     address: str  # the target's
     port: int
     kind: TunnelKind
-    verdict: Verdict
+    verdict: PathStatus
     mtu: int  # of the source's containers
     working_mtu: int  # the largest size that arrived whole; 0 if none did
     problem: str  # why nothing was sent
@@ -114,7 +114,7 @@ def probes_for(mtu: int) -> list[Probe]:
     return [_SMALL, Probe(mtu, may_fragment=True), *map(Probe, sizes)]
 
 
-def judge(mtu: int, first_id: int, arrivals: Arrivals) -> tuple[Verdict, int]:
+def judge(mtu: int, first_id: int, arrivals: Arrivals) -> tuple[PathStatus, int]:
     """Returns the status of a path whose probes were sent, and the largest MTU that it carries."""
 
     def probes_with(ids: Sequence[int]) -> set[Probe]:

@@ -3,7 +3,7 @@
 from serviced_sched.model.value import Value
 
 GIT_MARK, FOLDER_MARK = "git:", "folder:"
-MOST_MARKS = 24  # only the newest are kept, as each CI job may use a new folder
+MAX_MARKS = 24  # only the newest are kept, as each CI job may use a new folder
 
 
 class Project(Value, frozen=True):

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.values import Flag, Name, Text
-from serviced_sched.model.project import MOST_MARKS, Project
+from serviced_sched.model.project import MAX_MARKS, Project
 
 _LONGEST_TEXT = 200  # each of the app's services stores them
 
@@ -18,5 +18,5 @@ class ProjectEntry(Entry):
     named_by_folder: Flag = Field(False, description="It may not change another project's app.")
 
     def project(self) -> Project:
-        marks = tuple(mark[:_LONGEST_TEXT] for mark in self.marks[:MOST_MARKS])
+        marks = tuple(mark[:_LONGEST_TEXT] for mark in self.marks[:MAX_MARKS])
         return Project(self.folder[-_LONGEST_TEXT:], marks, self.named_by_folder)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import Blocked
-from serviced_sched.model.project import MOST_MARKS, Project
+from serviced_sched.model.project import MAX_MARKS, Project
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
@@ -30,7 +30,7 @@ def checked_projects(
             if not is_harmless or (owner and owner.is_in_git and project.is_in_git):
                 raise Blocked(_refusal(app, owner))
         marks = dict.fromkeys((*project.marks, *(owner.marks if owner else ())))
-        recorded[app] = Project(project.folder, tuple(marks)[:MOST_MARKS])
+        recorded[app] = Project(project.folder, tuple(marks)[:MAX_MARKS])
     # During an upgrade, older agents would drop the record.
     return recorded if snapshot.format >= FORMAT_VERSION else {}
 

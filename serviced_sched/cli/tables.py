@@ -242,7 +242,8 @@ def print_status(status: Row, services: Sequence[Row]) -> None:
 def _upgrade(status: Row) -> str | None:
     if status.get("format", FORMAT_VERSION) >= FORMAT_VERSION:
         return None
-    return f"the store is still in format {status['format']}: {describe_next_step(status['to_upgrade'])}"
+    next_step = describe_next_step(status["to_upgrade"])
+    return f"the store is still in format {status['format']}: {next_step}"
 
 
 def print_changes(changes: Iterable[Row]) -> None:

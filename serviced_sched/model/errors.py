@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from serviced_sched.model.value import Value
 
-Raw = TypeVar("Given")
+Raw = TypeVar("Raw")
 Parsed = TypeVar("Parsed")
 
 

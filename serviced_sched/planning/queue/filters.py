@@ -62,7 +62,7 @@ def _compared(text: str) -> Iterator[tuple[str, str]]:
         tokens: list[Any] = tree.children
         if tree.data in ("comparison", "membership"):
             values = (token for token in tokens[2:] if token.type in ("WORD", "QUOTED"))
-            yield from ((grammar.unquote(tokens[0]), grammar.unquoted(v)) for v in values)
+            yield from ((grammar.unquote(tokens[0]), grammar.unquote(v)) for v in values)
 
 
 def in_order(filters: Iterable[Filter]) -> list[Filter]:

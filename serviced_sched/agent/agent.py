@@ -10,8 +10,8 @@ from serviced_sched import __version__
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership, Refused
-from serviced_sched.agent.network.link import NetworkLink
 from serviced_sched.agent.network.protocol import Folder
+from serviced_sched.agent.network.worker_network import WorkerNetwork
 from serviced_sched.agent.rewind_guard import RewindGuard
 from serviced_sched.agent.system import REAL, DataDir, System
 from serviced_sched.agent.worker import executor
@@ -21,8 +21,7 @@ from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.operations.tokens import publish_token
-from serviced_sched.runtime.image_source import ImageSource
-from serviced_sched.runtime.interface import CopyRef, NameService, Runtime
+from serviced_sched.runtime.interface import CopyRef, ImageSource, NameService, Runtime
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
@@ -63,10 +62,10 @@ class Agent:
         )
         self._control = around.loop("the control loop", self._control_step)
         self._work = around.loop("the worker loop", self._worker_step)
-        self.network: NetworkLink | None = None
+        self.network: WorkerNetwork | None = None
         if settings.network:
             folder = Folder.of_agent(settings.data_dir, settings.name)
-            self.network = NetworkLink(
+            self.network = WorkerNetwork(
                 settings.network, folder, store, around.loop, self._work.wake
             )
         self.cache = StoreCache(store, around.clock, self._control.wake, around.steady)
@@ -222,7 +221,7 @@ class Agent:
             )
         if self._link_joins != (joins := self.membership.joins):
             self._link_joins = joins
-            self._link.doubt()
+            self._link.invalidate()
         was_registered = self.worker.registered
         self.worker.step(self._around.clock(), in_cluster=joined)
         if self.worker.registered and not was_registered:

@@ -21,8 +21,7 @@ from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.worker.load import cpu_seconds
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.task import RuntimeName
-from serviced_sched.runtime.image_source import ImageSource
-from serviced_sched.runtime.interface import NameService, Runtime
+from serviced_sched.runtime.interface import ImageSource, NameService, Runtime
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.liveness import steady_time
 
@@ -77,10 +76,10 @@ def make_runtime(
     name: RuntimeName, cluster: str, settings: AgentConfig, names: NameService | None = None
 ) -> Runtime:
     if name == "docker":
-        from serviced_sched.runtime.docker.networks import Networks
+        from serviced_sched.runtime.docker.local_bridges import LocalBridges
         from serviced_sched.runtime.docker.runtime import DockerRuntime
 
-        networks = Networks(cluster, settings.machine or settings.name, names)
+        networks = LocalBridges(cluster, settings.machine or settings.name, names)
         return DockerRuntime(cluster, settings.name, settings.publish_address, networks)
     from serviced_sched.runtime.process.runtime import ProcessRuntime
 

@@ -22,8 +22,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import permissions
 from serviced_sched.operations.builds.lookup import NOTHING_FOUND, Found, Question, look_up
 from serviced_sched.operations.builds.record import has_tag, last_build
-from serviced_sched.runtime.image_source import LOOKUP_SECONDS, ImageSource
-from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.interface import LOOKUP_SECONDS, ImageSource, RuntimeFailure
 from serviced_sched.security.tls import client_context
 
 Answer = TypeVar("Answer")

@@ -1,21 +1,23 @@
-"""The contract that every runtime keeps.
+"""The interfaces that every runtime implements.
 
-A runtime is made for one host of one cluster, and sees and touches only what it made for that
-pair. What it starts outlives the agent, and a new runtime object finds it again. Methods may block
-and are called from several threads, but never two changing calls at once for one copy.
+A runtime object belongs to one host of one cluster, and sees and changes only what it created for
+them. What it starts outlives the agent, and a new runtime object finds it again. Methods may block
+and are called from several threads, but two calls never change one copy at the same time.
 """
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from serviced_sched.model.builds import Names
+from serviced_sched.model.builds import Names, RegistryAnswer
 from serviced_sched.model.network import Group
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task, Volume
 
-# `signal`: someone else stopped it. `host`: it ended when the host or the runtime went down.
+# What ended a run. `signal` means that someone else stopped the copy. `host` means that the host or
+# the runtime went down.
 EndedBy = Literal["itself", "signal", "host"]
+LOOKUP_SECONDS = 5  # the longest that a command waits for one answer about an image
 
 
 class RuntimeFailure(Exception):
@@ -23,25 +25,29 @@ class RuntimeFailure(Exception):
 
 
 class RuntimeDown(RuntimeFailure):
-    """The runtime as a whole does not answer, so nothing is known of any copy."""
+    """The whole runtime does not answer, so the state of every copy is unknown."""
 
 
 class CopyRef(NamedTuple):
-    service: str  # its key
-    slot: int  # its index
+    """Identifies a copy: the container or process that carries out one assignment."""
+
+    service: str  # the service's key
+    slot: int  # the instance's index
     serial: int
 
 
 class ContainerLink(NamedTuple):
-    """On the cluster network if it is there, and otherwise on the bridge that leads outside."""
+    """A container's address on the cluster network, or else on its bridge to the outside."""
 
     address: str
     gateway: str
-    pid: int  # of its first process, as the runtime's host counts
-    is_local: bool = False  # the bridge is a local one, so the address is no cluster address
+    pid: int  # of its first process, as seen from the runtime's host
+    is_local: bool = False  # it is on a local bridge, so the address is not a cluster address
 
 
 class Observed(NamedTuple):
+    """The state of a copy, as its runtime reports it."""
+
     ref: CopyRef
     id: str  # the same through every run of this copy
     state: Literal["created", "running", "paused", "exited"]
@@ -53,26 +59,28 @@ class Observed(NamedTuple):
     ended_by: EndedBy = "itself"  # when exited
     build: Names = ()  # of its image
     image_check: HealthCheck | None = None  # while running or paused: its image's HEALTHCHECK
-    # The target of each volume that its image declares, with its name if Docker chose that.
+    # The target of each volume that the image declares, with its name if the volume is anonymous.
     image_volumes: tuple[tuple[str, str], ...] = ()
     link: ContainerLink | None = None  # while running or paused, if it is on a bridge
-    name_server: str = ""  # the first that it was given, if any
+    name_server: str = ""  # the first DNS server that it was given, if any
 
 
-class Asker(NamedTuple):
-    """A container on a local bridge, as the agent's DNS needs to know it."""
+class DnsClient(NamedTuple):
+    """What the agent's DNS server knows about a container on a local bridge."""
 
     group: Group
-    has_own_servers: bool = False  # it is answered only about services
+    # It has its own DNS servers, so the agent answers only for services.
+    has_own_servers: bool = False
 
 
 class NameService(Protocol):
     def serve(
-        self, network: str, gateway: str, subnet: str, asker_at: Callable[[str], Asker]
+        self, network: str, gateway: str, subnet: str, find_client: Callable[[str], DnsClient]
     ) -> tuple[str, ...]:
-        """Answer DNS on a local bridge. `asker_at` takes an IP address, and may block.
+        """Answers DNS on a local bridge. `find_client` takes an IP address, and may block.
 
-        Returns the servers that its containers are to use. With none, they use the daemon's.
+        Returns the DNS servers that the bridge's containers should use. If there are none, they use
+        the Docker daemon's.
         """
 
     def withdraw(self, network: str) -> None: ...
@@ -80,55 +88,68 @@ class NameService(Protocol):
 
 class Runtime(Protocol):
     def observe(self) -> list[Observed]:
-        """Every copy that exists. Cheap enough to call each second."""
+        """Returns every copy that exists. It is cheap enough to call each second."""
 
     def prepare(self, task: Task) -> Names:
-        """Fetch what the task needs, as its pull policy says. Returns its build, if any."""
+        """Fetches the task's image as its pull policy says. Returns the build's names, if any."""
 
     def start(self, ref: CopyRef, task: Task) -> None:
-        """Create the copy if need be, then run it unless it runs or is paused. Never pulls.
+        """Creates the copy if needed, and runs it unless it is running or paused. Never pulls.
 
-        A failure may leave the copy in the state `created`. One that has run keeps its secrets,
-        so only until then does the task need their values. A volume that must exist is never
-        created, and one that another cluster created is refused unless it is adopted.
+        A failure may leave the copy in the state `created`. A copy keeps its secrets after its
+        first run, so the task needs their values only for that run. A volume that must exist is
+        never created, and one that another cluster created is refused unless it is adopted.
         """
 
     def image_volumes(self, task: Task) -> list[str]:
-        """The paths at which a prepared task's image declares volumes."""
+        """Returns the normalised paths of the volumes that a prepared task's image declares."""
 
     def volumes(self) -> list[FoundVolume]:
-        """This host's volumes of any cluster, and those that go by their own names."""
+        """Returns this host's volumes, of any cluster, and the volumes that users have named."""
 
     def remove_volume(self, app: str, volume: Volume) -> None:
-        """Delete a volume or a disk with its data. Removing what does not exist succeeds."""
+        """Deletes a volume or a disk with its data. It succeeds if there is none."""
 
     def pause(self, ref: CopyRef) -> None:
-        """Does nothing to a copy that is not running."""
+        """Pauses the copy. Does nothing if it is not running."""
 
     def resume(self, ref: CopyRef) -> None:
-        """Does nothing to a copy that is not paused."""
+        """Resumes the copy. Does nothing if it is not paused."""
 
     def remove(self, ref: CopyRef) -> None:
-        """Stop it with its own signal and grace, even if paused, and delete all but its volumes.
+        """Stops the copy with its own signal and grace period, even if it is paused.
 
-        Removing what does not exist succeeds.
+        Then it deletes everything but the copy's volumes. It succeeds if the copy does not exist.
         """
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
-        """Run a command as the copy would; its exit code and the end of its output.
+        """Runs a command in the copy. Returns the exit code and the end of the output.
 
-        Running out of time gives the code 124. A copy that is not running is a failure.
+        A timeout gives the code 124. Raises RuntimeFailure if the copy is not running.
         """
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
-        """Where the agent reaches the TCP port that the task calls `target`."""
+        """Returns the address and port at which the agent reaches the TCP port `target`."""
 
     def secrets(self, ref: CopyRef) -> list[bytes]:
-        """The values that it was given and still has; none if it does not exist."""
+        """Returns the secret values that the copy still has, or none if it does not exist."""
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
-        """Its output, both streams, over all runs. Following ends when the run does.
+        """Yields the copy's stdout and stderr, over all runs. Following ends when the run ends.
 
-        While following, an empty chunk comes at least every second, so the reader can leave.
-        Failures are raised by iterating, not by the call.
+        While following, an empty chunk comes at least every second, so that the reader can stop.
+        Failures are raised while iterating, not by the call.
         """
+
+
+class ImageSource(Protocol):
+    """Looks up which builds image names stand for. Neither method changes anything."""
+
+    def on_host(self, images: Sequence[str]) -> dict[str, Names]:
+        """Returns each image's names, which are empty if the host lacks it.
+
+        Raises RuntimeFailure.
+        """
+
+    def in_registry(self, images: Sequence[str]) -> dict[str, RegistryAnswer]:
+        """Asks each image's registry, using the host's own logins."""

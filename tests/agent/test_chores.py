@@ -12,6 +12,6 @@ def test_a_pull_that_got_no_thread_does_not_hold_its_image():
     chores = CopyExecutor(executor, lambda: None)
     first, second = CopyRef("shop.web", 0, 1), CopyRef("shop.web", 1, 2)
     with pytest.raises(RuntimeError):
-        chores.begin(first, "prepare", lambda: None, alone="nginx")
-    assert chores.begin(first, "prepare", lambda: None, alone="nginx")
-    assert not chores.begin(second, "prepare", lambda: None, alone="nginx")
+        chores.begin(first, "prepare", lambda: None, lock="nginx")
+    assert chores.begin(first, "prepare", lambda: None, lock="nginx")
+    assert not chores.begin(second, "prepare", lambda: None, lock="nginx")

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.worker.executor import task_of
 from serviced_sched.agent.worker.mounts import mounts_of
+from serviced_sched.agent.worker.task import task_of
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Host

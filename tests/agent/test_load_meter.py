@@ -70,4 +70,4 @@ def test_a_worker_publishes_its_load_and_the_next_carries_on_from_it(sim):
             lambda load: load + 0.25,
         )
         worker.step(sim.now)
-        assert link.recall().load == expected
+        assert link.read_last_report().load == expected

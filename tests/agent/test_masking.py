@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serviced_sched.agent.worker.secrets import Masker, masked
+from serviced_sched.agent.worker.secrets import Masker, mask_text
 
 PEM = b"-----BEGIN-----\r\nMIIEvQIBADAN\r\nBgkqhkiG9w0B\r\n}\r\n"
 
@@ -48,4 +48,4 @@ def test_a_follower_gets_each_line_at_once():
 
 
 def test_output_that_was_cut_within_a_value_hides_the_rest_of_it():
-    assert masked("horse-battery was refused", [b"correct-horse-battery"]) == "*** was refused"
+    assert mask_text("horse-battery was refused", [b"correct-horse-battery"]) == "*** was refused"

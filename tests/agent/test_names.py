@@ -15,7 +15,7 @@ from serviced_sched.agent.dns.server import NameServer
 from serviced_sched.agent.dns.transport import bind
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.network import Group
-from serviced_sched.runtime.interface import Asker
+from serviced_sched.runtime.interface import DnsClient
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from serviced_sched.store.sqlite import SqliteDatabase
@@ -24,7 +24,7 @@ from tests.support.programs import free_port
 from tests.support.simulation import Severable
 
 LOOPBACK = "127.0.0.1"
-IN_SHOP = Asker(Group("Shop", ("Shop.default",)))
+IN_SHOP = DnsClient(Group("Shop", ("Shop.default",)))
 KNOWN = {
     "shop.db": [
         Backend(0, "a", "10.0.0.1", 5432, 5432),
@@ -170,7 +170,7 @@ def test_an_apps_server_hangs_up_on_anyone_outside_its_network():
 
 def test_no_name_is_forwarded_for_a_container_that_is_only_on_internal_networks(upstream):
     server, sockets = NameServer(FixedRecords(KNOWN), [upstream]), bind(LOOPBACK, free_port())
-    server.listen(sockets, "back", "", lambda _: Asker(Group("shop", ("shop.back",), True)))
+    server.listen(sockets, "back", "", lambda _: DnsClient(Group("shop", ("shop.back",), True)))
     port = sockets.streams.getsockname()[1]
     assert [said(ask(port, name)) for name in ("printer", "db.example")] == ["NXDOMAIN"] * 2
     server.withdraw("back")

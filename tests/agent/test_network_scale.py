@@ -10,13 +10,13 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.agent.leader.network_records import NetworkPublisher
-from serviced_sched.agent.network.containers import local_containers
-from serviced_sched.agent.network.view import select
+from serviced_sched.agent.network.local_containers import local_containers
+from serviced_sched.agent.network.view import build_view
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.task import Port, Task, revision_of
 from serviced_sched.planning.planner import Planner
-from serviced_sched.runtime.network.ruleset import ruleset
+from serviced_sched.runtime.network.ruleset import build_ruleset
 from serviced_sched.runtime.network.traffic import routes_by_peer, targets_of
 from serviced_sched.store.cache import StoreCache
 from tests.support.builders import G, cluster, networked_host, service
@@ -88,11 +88,11 @@ class Cluster:
     def selection(self, name):
         snapshot = self.planner.state.snapshot
         containers = local_containers(snapshot.host_assignments[name], {}, {})
-        return select(snapshot.hosts[name], containers, self.records)
+        return build_view(snapshot.hosts[name], containers, self.records)
 
     def table(self, name):
         view = self.selection(name).view
-        return ruleset(view, NetworkSettings(), targets_of(view))
+        return build_ruleset(view, NetworkSettings(), targets_of(view))
 
     def holding(self, name):
         (view, keys), table = self.selection(name), self.table(name)

@@ -12,7 +12,7 @@ STEP = 0.125
 @pytest.fixture
 def paced(simulate):
     sim = simulate([host("a", memory=2**40)])
-    sim.start_agent("a", pace=RateLimiter(sim.steady, REPORT_EVERY, REPORTS_AT_ONCE))
+    sim.start_agent("a", report_limiter=RateLimiter(sim.steady, REPORT_EVERY, REPORTS_AT_ONCE))
     sim.run(5)
     return sim
 
@@ -74,7 +74,7 @@ def test_a_lease_needs_its_promise_stored_but_is_renewed_whatever_the_pace(simul
     sim = simulate("a")
     pace = RateLimiter(sim.steady, 200, 1)
     pace.count()
-    sim.start_agent("a", pace=pace)
+    sim.start_agent("a", report_limiter=pace)
     sim.apply({"name": "writer", "on_disconnect": "stop"})
     sim.run(190)
     assert sim.containers() == []

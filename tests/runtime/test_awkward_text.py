@@ -11,7 +11,7 @@ from serviced_sched.agent.worker.mounts import mounts_of
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.storage import VolumeId
 from serviced_sched.model.task import ConfigFile, Volume
-from serviced_sched.runtime.datastores import disk_folder
+from serviced_sched.runtime.data_folders import disk_folder
 from serviced_sched.runtime.docker.container import Owner
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 from tests.runtime.benches import OTHER, WEB
@@ -176,4 +176,4 @@ def test_only_volume_names_that_end_in_a_number_need_their_spare():
     shared = _shared(lambda *each: volume(*each).name, HOSTS, NAMES, SOURCES)
     assert shared
     assert all(name.rpartition(".")[2].isdecimal() for name in shared)
-    assert not _shared(lambda *each: volume(*each).spare_name, HOSTS, NAMES, SOURCES)
+    assert not _shared(lambda *each: volume(*each).fallback_name, HOSTS, NAMES, SOURCES)

@@ -5,7 +5,7 @@ from docker import APIClient
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import ConfigFile, Limits, Port, Task, Volume
-from serviced_sched.runtime.docker.container import Owner, container_config, observed
+from serviced_sched.runtime.docker.container import Owner, container_config, parse_container
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import FOR_EVER, OTHER, WEB, page_at
 from tests.support.containers import INDEX_PAGE, remove_cluster, remove_image
@@ -134,7 +134,7 @@ def test_a_port_on_all_addresses_is_one_endpoint():
         "HostConfig": {"PortBindings": {"80/tcp": [{"HostIp": "", "HostPort": ""}]}},
         "NetworkSettings": {"Ports": {"80/tcp": families, "443/tcp": None}},
     }
-    assert observed(WEB, container).endpoints == (Endpoint(80, 49153),)
+    assert parse_container(WEB, container).endpoints == (Endpoint(80, 49153),)
 
 
 def test_named_volumes_are_labelled_and_no_volume_goes_with_its_container(commit, in_docker, api):

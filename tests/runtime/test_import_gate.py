@@ -16,11 +16,11 @@ from serviced_sched.model.container_options import ContainerOptions, Hook
 from serviced_sched.model.imports import Import
 from serviced_sched.model.network import Attachment, bridge_of, gateway_of, subnet_of
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.runtime.network.container_rules import (
+from serviced_sched.runtime.network.import_rules import (
     LOCALHOST,
-    ContainerRules,
+    ImportRules,
     Redirect,
-    install,
+    install_rules,
 )
 from tests.runtime.benches import OTHER, WEB
 from tests.support import programs
@@ -29,7 +29,7 @@ from tests.support.waiting import until
 
 ADDRESS = "10.192.32.10"
 IMPORTER = {"attachment": Attachment(ADDRESS, 1380), "imports": (Import("db", 80, 80),)}
-NO_RULES = ContainerRules(ADDRESS, ())
+NO_RULES = ImportRules(ADDRESS, ())
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_each_run_waits_for_its_rules_and_keeps_its_exit_code(bench):
         bench.run("echo began $$; exit 3", init=False, user="nobody", **IMPORTER)
         assert waits(bench)
         assert bench.log() == "began 1\n" * (run - 1)
-        install(pid_of(bench), NO_RULES, None)
+        install_rules(pid_of(bench), NO_RULES, None)
         assert bench.exited().exit_code == 3
         assert bench.log() == "began 1\n" * run
 
@@ -80,7 +80,7 @@ def test_a_post_start_hook_waits_too(bench):
         start = pool.submit(bench.run, container=ContainerOptions(post_start=(hook,)), **IMPORTER)
         pid = pid_of(bench)
         until(lambda: bench.shell("ps -o ppid,args | grep -c '^ *0 /bin/sh -c trap'") == "1\n")
-        install(pid, NO_RULES, None)
+        install_rules(pid, NO_RULES, None)
         start.result()
     assert bench.shell("cat /tmp/seen") == "1\n"
 
@@ -101,7 +101,7 @@ def test_the_images_entrypoint_and_variables_get_past_a_shell_that_drops_some(be
         image = bench.api.commit(bench.seen(OTHER).id, changes=changes)["Id"]
         bench.runtime.remove(OTHER)
         bench.run(image=image, command=(), environment={"task.key": "a b"}, **IMPORTER)
-        install(pid_of(bench), NO_RULES, None)
+        install_rules(pid_of(bench), NO_RULES, None)
         bench.exited()
         printed = set(bench.log().splitlines())
         bench.runtime.remove(WEB)
@@ -124,10 +124,10 @@ def test_an_image_without_a_shell_fails_with_the_reason(bench):
 def test_rules_go_only_into_a_namespace_that_has_the_containers_address(bench):
     bench.run(**IMPORTER)
     with pytest.raises(RuntimeFailure, match="does not have the container's address"):
-        install(pid_of(bench), ContainerRules("10.192.32.11", ()), None)
+        install_rules(pid_of(bench), ImportRules("10.192.32.11", ()), None)
     with pytest.raises(RuntimeFailure, match="does not have the container's address"):
         # This thread is in the testbed, on the operator's node.
-        install(threading.get_native_id(), ContainerRules(LOCALHOST, ()), None)
+        install_rules(threading.get_native_id(), ImportRules(LOCALHOST, ()), None)
     assert waits(bench)
 
 
@@ -139,7 +139,7 @@ def test_a_redirect_is_balanced_and_one_with_no_destination_is_refused(bench):
         Redirect("127.128.0.1", "tcp", 83, ()),
         Redirect(LOCALHOST, "udp", 83, ()),
     )
-    install(pid_of(bench), ContainerRules(ADDRESS, redirects), None)
+    install_rules(pid_of(bench), ImportRules(ADDRESS, redirects), None)
     until(lambda: bench.shell("netstat -ltn | grep -c ':8[123] '") == "3\n")
     for host in ("localhost", ADDRESS):
         answers = bench.shell(f"for n in $(seq 30); do nc {host} 80; done")
@@ -152,7 +152,7 @@ def test_a_redirect_is_balanced_and_one_with_no_destination_is_refused(bench):
 def test_what_listens_on_loopback_stays_out_of_a_neighbours_reach(bench, own_host):
     private, bridge = "127.9.9.9", bridge_of(subnet_of(ADDRESS))
     bench.run(f"exec httpd -f -p {private}:80 -h /www", **IMPORTER)
-    install(pid := pid_of(bench), NO_RULES, None)
+    install_rules(pid := pid_of(bench), NO_RULES, None)
     until(lambda: bench.shell(f"wget -qO- http://{private}/"))
     # The simulated host plays the neighbour. Both settings go with the bridge.
     own_host.run("sh", "-c", f"echo 1 > /proc/sys/net/ipv4/conf/{bridge}/route_localnet")

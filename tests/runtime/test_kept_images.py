@@ -23,6 +23,6 @@ def test_the_builds_that_were_used_last_are_kept(docker_client, builds, monkeypa
     first, second, third = builds
     name = f"test-{secrets.token_hex(4)}"
     for build in (first, second, first, third):
-        kept_images.keep(docker_client.api, f"{name}:latest", build)
+        kept_images.keep_build(docker_client.api, f"{name}:latest", build)
     tagged = {image.id for image in docker_client.images.list(kept_images.KEPT_REPOSITORY)}
     assert tagged & set(builds) == {first, third}

@@ -13,7 +13,7 @@ from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.network import NetworkUse
 from serviced_sched.model.network_records import NetworkRecord
 from serviced_sched.model.task import Port
-from serviced_sched.runtime.docker.networks import Networks
+from serviced_sched.runtime.docker.local_bridges import LocalBridges
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.docker.spare_subnets import SPARE_RANGE, spare_subnets
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
@@ -127,7 +127,7 @@ def test_the_agents_dns_knows_who_asks_on_a_host_with_ndots(on_own_host, own_hos
     )
     names = NameServer(records, [])
     bench.runtime = DockerRuntime(
-        bench.cluster, bench.host, "127.0.0.1", Networks(bench.cluster, bench.host, names)
+        bench.cluster, bench.host, "127.0.0.1", LocalBridges(bench.cluster, bench.host, names)
     )
     with own_host.node.entered():
         for ref, uses in ((PROXY, (FRONT,)), (WEB, (BACK, FRONT)), (DB, (BACK,))):

@@ -12,9 +12,9 @@ from serviced_sched.agent.dns.transport import PORT, bind
 from serviced_sched.model.container_options import ContainerOptions
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.network import Group
-from serviced_sched.runtime.docker.networks import Networks
+from serviced_sched.runtime.docker.local_bridges import LocalBridges
 from serviced_sched.runtime.docker.runtime import DockerRuntime
-from serviced_sched.runtime.interface import Asker, CopyRef
+from serviced_sched.runtime.interface import CopyRef, DnsClient
 from tests.runtime.benches import Bench
 from tests.support.containers import remove_cluster
 from tests.support.names import FixedRecords
@@ -33,7 +33,7 @@ class Answering(NameServer):
         super().__init__(FixedRecords(services), [])
         self._address = address
 
-    async def _forwarded(self, query):
+    async def _forward(self, query):
         response = dns.message.make_response(query, recursion_available=True)
         response.answer = [dns.rrset.from_text(query.question[0].name, 9, "IN", "A", self._address)]
         return response
@@ -53,7 +53,7 @@ def own_server(docker_client, bench):
     network = docker_client.networks.create(f"serviced-sched-test-{bench.cluster}")
     server, address = Answering(FROM_OWN_SERVER, {}), network.attrs["IPAM"]["Config"][0]["Gateway"]
     try:
-        server.listen(bind(address, PORT), "own", "", lambda _: Asker(Group("own", ())))
+        server.listen(bind(address, PORT), "own", "", lambda _: DnsClient(Group("own", ())))
         yield address
     finally:
         server.withdraw("own")
@@ -63,7 +63,7 @@ def own_server(docker_client, bench):
 @pytest.fixture
 def bench(docker_client, busybox_image, names):
     def runtime(cluster, host):
-        return DockerRuntime(cluster, host, "127.0.0.1", Networks(cluster, host, names))
+        return DockerRuntime(cluster, host, "127.0.0.1", LocalBridges(cluster, host, names))
 
     bench = Bench(runtime, image=busybox_image, pull_policy="never")
     yield bench

@@ -61,7 +61,7 @@ MUTATIONS = {
         "a deposed leader changes nothing",
     ),
     "no lease": Mutation(
-        (Lease, "has_lapsed", lambda *_: False), ["partition"], "`stop` never overlaps"
+        (Lease, "has_expired", lambda *_: False), ["partition"], "`stop` never overlaps"
     ),
     "no brake": Mutation(
         (host_loss, "brakes", lambda _: {}), ["mass partition"], "the brake holds"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from posixpath import basename
 
 from serviced_sched.model.storage import FoundVolume
-from serviced_sched.runtime.conventions import missing_data
+from serviced_sched.runtime.common import missing_data
 from tests.simulation.kinds import SHARE
 
 

@@ -19,7 +19,7 @@ from serviced_sched.model.network import gateway_of, subnet_of
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task
-from serviced_sched.runtime.conventions import (
+from serviced_sched.runtime.common import (
     foreign_data,
     is_forwarded,
     missing_data,

@@ -1,6 +1,6 @@
-"""What a DNS question about a service is answered with, on a host without the cluster network.
+"""Answers DNS queries about services, on a host without the cluster network.
 
-A worker's view of the leader's directory: read on demand, and kept through an outage.
+The answers come from the leader's records, which are read on demand and cached.
 """
 
 import re
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from math import inf
 from random import sample
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import dns.flags
 import dns.message
@@ -25,115 +25,117 @@ from dns.message import Message
 from dns.rdatatype import AAAA, SRV, A
 from msgspec.structs import replace
 
+from serviced_sched.agent.dns.service_names import TTL, ZONE_NAME, ServiceName, parse_prefixed
 from serviced_sched.model.endpoints import ZONE, Backend, is_loopback, own_record
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.network import DEFAULT_NETWORK, Group, NetworkUse
 from serviced_sched.model.network_records import NetworkRecord
 from serviced_sched.store import layout
-from serviced_sched.store import records as soundness
 from serviced_sched.store.interface import Store, StoreUnavailable
+from serviced_sched.store.records import decode
 
-TTL = 2
-_MOST_RECORDS = 16  # so many addresses fit the smallest datagram
-_ZONE = dns.name.from_text(ZONE)
-_SOA = dns.rrset.from_text(_ZONE, TTL, "IN", "SOA", f"{_ZONE} {_ZONE} 1 60 60 60 {TTL}")
+T = TypeVar("T")
+
+FRESH_FOR = 1.0  # a cached record is read again after this many seconds
+# How long a query waits for the store.
+_WAIT_WITH_OLD_VALUE, _WAIT_WITH_NO_VALUE = 0.25, 2.0
+_MAX_ENTRIES = 4096
+_THREADS = 4
+_MAX_RECORDS = 16  # this many addresses fit the smallest datagram
+_SOA = dns.rrset.from_text(ZONE_NAME, TTL, "IN", "SOA", f"{ZONE_NAME} {ZONE_NAME} 1 60 60 60 {TTL}")
 _PLAIN = re.compile(r"[a-z0-9][\w-]*(\.[a-z0-9][\w-]*)*", re.ASCII)
-_PREFIXED = re.compile(
-    r"(?:_(?P<target>\d{1,5})\._(?P<protocol>tcp|udp)|(?P<index>\d{1,9})|tasks)\.(?P<name>.+)"
-)
 
 # From each name on a network, in lower case, to the keys of the services that have it.
 Names = dict[str, list[str]]
 
 
 class Records(Protocol):
-    """The leader's records. Each method may block, and gives None if it cannot tell."""
+    """The leader's records. Each method may block, and returns None if it cannot tell."""
 
     def backends(self, name: str) -> Sequence[Backend] | None: ...
 
     def names(self, network: str) -> Names | None:
-        """Empty if the network has no record."""
+        """Returns the names on a network, which are empty if it has no record."""
 
 
-class _Wanted(NamedTuple):
-    name: str
-    slot: int | None = None
-    port: tuple[int, str] | None = None
-
-    def among(self, backends: Sequence[Backend]) -> list[Backend]:
-        return [
-            each
-            for each in backends
-            if self.slot in (None, each.index) and self.port in (None, (each.target, each.protocol))
-        ]
-
-
-def answer(query: Message, asker: Group | None, records: Records) -> Message | None:
-    """None if the name is no service's. `asker` is None for a client outside Docker."""
+def answer(query: Message, client: Group | None, records: Records) -> Message | None:
+    """Returns None if no service has the name. `client` is None for a client outside Docker."""
     name = query.question[0].name.canonicalize()
-    if name.is_subdomain(_ZONE):
-        return _full_answer(query, name.relativize(_ZONE).to_text(), asker, records)
+    if name.is_subdomain(ZONE_NAME):
+        return _full_answer(query, name.relativize(ZONE_NAME).to_text(), client, records)
     text = name.to_text(omit_final_dot=True)
-    return _short_answer(query, text, asker, records) if asker else None
+    return _short_answer(query, text, client, records) if client else None
 
 
-def _full_answer(query: Message, text: str, asker: Group | None, records: Records) -> Message:
+def _full_answer(query: Message, text: str, client: Group | None, records: Records) -> Message:
     rest, _, app = text.rpartition(".")
-    if not rest:  # the zone or an app, which have names below them
-        return _response(query, asker, dns.rcode.NOERROR)
-    for wanted in _readings(rest) if _PLAIN.fullmatch(app) else ():
-        known = records.backends(service_key(app, wanted.name))
-        if known is None:
-            return _response(query, asker, dns.rcode.SERVFAIL)
-        if known and asker and asker.app.lower() == app:
-            if known[0].ambiguous or not _is_of(known, asker.app):
-                known = _first_backends(_services_named(wanted.name, asker, records), records)
-        elif known and known[0].ambiguous:
-            known = ()
-        if found := _usable(wanted.among(known or ()), asker):
-            return _found(query, asker, found, service_key(app, wanted.name))
-    return _response(query, asker, dns.rcode.NXDOMAIN)
+    if not rest:  # the zone or an app: it exists, but has no records of its own
+        return _response(query, client, dns.rcode.NOERROR)
+    if not _PLAIN.fullmatch(app):
+        return _response(query, client, dns.rcode.NXDOMAIN)
+    for wanted in _interpretations(rest):
+        backends = records.backends(service_key(app, wanted.name))
+        if backends is None:
+            return _response(query, client, dns.rcode.SERVFAIL)
+        if backends and client and client.app.lower() == app:
+            if backends[0].ambiguous or not _belongs_to(backends, client.app):
+                backends = _first_backends(_services_named(wanted.name, client, records), records)
+        elif backends and backends[0].ambiguous:
+            backends = ()
+        if found := _reachable_by(_matching(wanted, backends or ()), client):
+            return _response_with(query, client, found, service_key(app, wanted.name))
+    return _response(query, client, dns.rcode.NXDOMAIN)
 
 
-def _short_answer(query: Message, text: str, asker: Group, records: Records) -> Message | None:
-    for wanted in _readings(text):
-        if (keys := _services_named(wanted.name, asker, records)) is not None:
-            known = _first_backends(keys, records)
-        elif not (known := _backends_without_networks(wanted.name, asker, records)):
+def _short_answer(query: Message, text: str, client: Group, records: Records) -> Message | None:
+    for wanted in _interpretations(text):
+        if (keys := _services_named(wanted.name, client, records)) is not None:
+            backends = _first_backends(keys, records)
+        elif not (backends := _backends_without_networks(wanted.name, client, records)):
             continue
-        # From here on the name is a service's, and so is never left to an outside resolver.
-        if known is None:  # after SERVFAIL, Docker would ask one itself
-            return _response(query, asker, dns.rcode.NOERROR)
-        if not (found := _usable(wanted.among(known), asker)):
-            return _response(query, asker, dns.rcode.NXDOMAIN)
-        key = (found[0].service or service_key(asker.app, wanted.name)).lower()
+        # The name is a service's, so it must never be passed to an outside resolver.
+        if backends is None:  # after SERVFAIL, Docker would ask an outside resolver
+            return _response(query, client, dns.rcode.NOERROR)
+        if not (found := _reachable_by(_matching(wanted, backends), client)):
+            return _response(query, client, dns.rcode.NXDOMAIN)
+        key = (found[0].service or service_key(client.app, wanted.name)).lower()
         if query.question[0].rdtype != SRV:
-            # The asker will use the container's own port, where the host may run anything else.
+            # The client will use the container's port, which on the host may be another program's.
             found = [each for each in found if each.port == each.target]
-        return _found(query, asker, found, key)
+        return _response_with(query, client, found, key)
     return None
 
 
-def _readings(text: str) -> Iterator[_Wanted]:
-    """`0.db` is an instance of `db`, or else an alias with a dot."""
-    if (parts := _PREFIXED.fullmatch(text)) and _PLAIN.fullmatch(parts["name"]):
-        port = (int(parts["target"]), parts["protocol"]) if parts["target"] else None
-        yield _Wanted(parts["name"], int(parts["index"]) if parts["index"] else None, port)
+def _interpretations(text: str) -> Iterator[ServiceName]:
+    """Yields what a name may mean: `0.db` is an instance of `db`, or else an alias with a dot."""
+    if (prefixed := parse_prefixed(text)) and _PLAIN.fullmatch(prefixed.name):
+        yield prefixed
     if _PLAIN.fullmatch(text):
-        yield _Wanted(text)
+        yield ServiceName(text)
 
 
-def _services_named(name: str, asker: Group, records: Records) -> list[str] | None:
-    """Of one app, with aliases last. None if no service on the asker's networks has the name.
+def _matching(wanted: ServiceName, backends: Sequence[Backend]) -> list[Backend]:
+    return [
+        each
+        for each in backends
+        if wanted.slot in (None, each.index)
+        and wanted.port in (None, each.target)
+        and wanted.protocol in (None, each.protocol)
+    ]
 
-    The asker's own app comes first. A name that several other apps have leads to none of them.
+
+def _services_named(name: str, client: Group, records: Records) -> list[str] | None:
+    """Returns the keys of the services that have this name, with aliases last.
+
+    The result is None if no service on the client's networks has the name. Otherwise all keys are
+    of one app, preferably the client's. If several other apps have the name, the list is empty.
     """
     keys = {
-        key for network in asker.networks for key in (records.names(network) or {}).get(name, ())
+        key for network in client.networks for key in (records.names(network) or {}).get(name, ())
     }
     if not keys:
         return None
-    keys = {key for key in keys if split_key(key)[0] == asker.app} or keys
+    keys = {key for key in keys if split_key(key)[0] == client.app} or keys
     if len({split_key(key)[0] for key in keys}) > 1:
         return []
     return sorted(keys, key=lambda key: (split_key(key)[1].lower() != name, key))
@@ -141,45 +143,53 @@ def _services_named(name: str, asker: Group, records: Records) -> list[str] | No
 
 def _first_backends(keys: list[str] | None, records: Records) -> Sequence[Backend] | None:
     for key in keys or ():
-        known = records.backends(key.lower())
-        if known and known[0].service != key:
-            known = records.backends(own_record(key))
-        if known is None or known:
-            return known
+        backends = records.backends(key.lower())
+        if backends and backends[0].service != key:
+            backends = records.backends(own_record(key))
+        if backends is None or backends:
+            return backends
     return ()
 
 
-def _backends_without_networks(name: str, asker: Group, records: Records) -> Sequence[Backend]:
-    """Until an upgrade is complete, every app has one network, and there is no record of it."""
-    default = NetworkUse(DEFAULT_NETWORK).id(asker.app)
-    if "." in name or asker.networks != (default,) or records.names(default):
+def _backends_without_networks(name: str, client: Group, records: Records) -> Sequence[Backend]:
+    """Looks a name up while the store has format 1, which has no records of networks."""
+    default = NetworkUse(DEFAULT_NETWORK).id(client.app)
+    if "." in name or client.networks != (default,) or records.names(default):
         return ()
-    known = records.backends(service_key(asker.app.lower(), name)) or ()
-    return known if known and _is_of(known, asker.app) else ()
+    backends = records.backends(service_key(client.app.lower(), name)) or ()
+    return backends if backends and _belongs_to(backends, client.app) else ()
 
 
-def _is_of(backends: Sequence[Backend], app: str) -> bool:
-    """A leader of the previous release does not say whose they are."""
+def _belongs_to(backends: Sequence[Backend], app: str) -> bool:
+    """Whether the backends are this app's. Records in format 1 do not name their service."""
     return split_key(backends[0].service)[0] in ("", app)
 
 
-def _usable(backends: list[Backend], asker: Group | None) -> list[Backend]:
-    """In a container, loopback is the container itself."""
-    return [each for each in backends if not (asker and is_loopback(each.address))]
+def _reachable_by(backends: list[Backend], client: Group | None) -> list[Backend]:
+    """Leaves out loopback addresses for a container, where they lead to the container itself."""
+    return [each for each in backends if not (client and is_loopback(each.address))]
 
 
-def _found(query: Message, asker: Group | None, found: list[Backend], key: str) -> Message:
+def _response_with(query: Message, client: Group | None, found: list[Backend], key: str) -> Message:
     question = query.question[0]
     records, additional = [], []
     if question.rdtype == SRV:
-        chosen = sample(found, min(len(found), _MOST_RECORDS))
+        chosen = sample(found, min(len(found), _MAX_RECORDS))
         names = [_instance_name(key, each.index) for each in chosen]
-        records = [f"0 1 {each.port} {own}" for each, own in zip(chosen, names, strict=True)]
-        for own, address in dict.fromkeys(zip(names, (b.address for b in chosen), strict=True)):
-            additional.append(dns.rrset.from_text(own, TTL, "IN", _kind(address), address))
-    elif all_of := sorted({b.address for b in found if _kind(b.address) == question.rdtype}):
-        records = sample(all_of, min(len(all_of), _MOST_RECORDS))
-    response = _response(query, asker, dns.rcode.NOERROR)
+        records = [
+            f"0 1 {each.port} {instance}" for each, instance in zip(chosen, names, strict=True)
+        ]
+        for instance, address in dict.fromkeys(
+            zip(names, (b.address for b in chosen), strict=True)
+        ):
+            additional.append(
+                dns.rrset.from_text(instance, TTL, "IN", _record_type(address), address)
+            )
+    elif addresses := sorted(
+        {b.address for b in found if _record_type(b.address) == question.rdtype}
+    ):
+        records = sample(addresses, min(len(addresses), _MAX_RECORDS))
+    response = _response(query, client, dns.rcode.NOERROR)
     if records:
         response.answer = [
             dns.rrset.from_text_list(question.name, TTL, "IN", question.rdtype, records)
@@ -188,9 +198,12 @@ def _found(query: Message, asker: Group | None, found: list[Backend], key: str) 
     return response
 
 
-def _response(query: Message, asker: Group | None, rcode: dns.rcode.Rcode) -> Message:
-    """With no records. Docker asks no further server after an authoritative one."""
-    response = dns.message.make_response(query, recursion_available=asker is not None)
+def _response(query: Message, client: Group | None, rcode: dns.rcode.Rcode) -> Message:
+    """Returns a response with no records.
+
+    After an authoritative one Docker asks no other server.
+    """
+    response = dns.message.make_response(query, recursion_available=client is not None)
     response.set_rcode(rcode)
     if rcode != dns.rcode.SERVFAIL:
         response.flags |= dns.flags.AA
@@ -203,56 +216,53 @@ def _instance_name(key: str, index: int) -> str:
     return f"{index}.{name}.{app}.{ZONE}."
 
 
-def _kind(address: str) -> dns.rdatatype.RdataType:
+def _record_type(address: str) -> dns.rdatatype.RdataType:
     return A if ip_address(address).version == 4 else AAAA
-
-
-T = TypeVar("T")
-
-FRESH_FOR = 1.0
-_PATIENCE = 0.25  # with the store, when there is an older answer to give
-_FIRST_PATIENCE = 2.0
-_REMEMBERED = 4096
-_THREADS = 4
 
 
 @dataclass
 class _Entry:
     value: Any = None
-    asked_at: float = -inf
+    read_at: float = -inf
     reading: Future[None] | None = None
 
 
 class Lookups:
+    """Reads the leader's records on demand, and keeps them through an outage of the store."""
+
     def __init__(self, store: Store, is_trusted: Callable[[], bool], steady: Callable[[], float]):
         self._store, self._is_trusted, self._steady = store, is_trusted, steady
-        self._entries: dict[str, _Entry] = {}  # by key; the one that was last asked for comes last
+        self._entries: dict[str, _Entry] = {}  # by key; the most recently used comes last
         self._lock = threading.Lock()
         self._readers = ThreadPoolExecutor(_THREADS, "lookup")
 
     def backends(self, name: str) -> list[Backend] | None:
-        """With IP addresses. None if that cannot be told."""
-        return self._get(layout.key(layout.BACKENDS, name), _backends)
+        """Returns a service's backends with IP addresses, or None if they are unknown."""
+        return self._get(layout.key(layout.BACKENDS, name), _parse_backends)
 
     def names(self, network: str) -> Names | None:
-        return self._get(layout.key(layout.NETWORKS, network), _names)
+        return self._get(layout.key(layout.NETWORKS, network), _parse_names)
 
     def _get(self, key: str, parse: Callable[[str, bytes | None], T]) -> T | None:
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())
-            if len(self._entries) > _REMEMBERED:
+            if len(self._entries) > _MAX_ENTRIES:
                 keys = (other for other, each in self._entries.items() if not each.value)
-                unknown = next(keys, key)  # so that junk does not push answers out
+                # Evict an empty entry first, so that junk queries push out no answer.
+                unknown = next(keys, key)
                 oldest = self._entries.pop(next(iter(self._entries)) if unknown == key else unknown)
                 if oldest.reading:
                     oldest.reading.cancel()
             is_idle = not entry.reading or entry.reading.done()
-            if is_idle and self._steady() - entry.asked_at >= FRESH_FOR:
-                entry.asked_at = self._steady()
+            if is_idle and self._steady() - entry.read_at >= FRESH_FOR:
+                entry.read_at = self._steady()
                 entry.reading = self._readers.submit(self._read, key, parse, entry)
-            reading, waited = entry.reading, self._steady() - entry.asked_at
+            reading, waited = entry.reading, self._steady() - entry.read_at
         if reading:
-            wait([reading], (_FIRST_PATIENCE if entry.value is None else _PATIENCE) - waited)
+            wait(
+                [reading],
+                (_WAIT_WITH_NO_VALUE if entry.value is None else _WAIT_WITH_OLD_VALUE) - waited,
+            )
         value: T | None = entry.value
         return value
 
@@ -260,7 +270,7 @@ class Lookups:
         with suppress(StoreUnavailable, layout.CorruptRecord):
             record = self._store.read([key]).get(key)
             value = parse(key, record.data if record else None)
-            if self._is_trusted():  # a wiped store knows of nothing
+            if self._is_trusted():  # a wiped store must not empty the cache
                 entry.value = value
 
 
@@ -273,12 +283,12 @@ def names_on(network: NetworkRecord) -> Names:
     return dict(names)
 
 
-def _names(key: str, data: bytes | None) -> Names:
-    return {} if data is None else names_on(soundness.decode(key, data, NetworkRecord))
+def _parse_names(key: str, data: bytes | None) -> Names:
+    return {} if data is None else names_on(decode(key, data, NetworkRecord))
 
 
-def _backends(key: str, data: bytes | None) -> list[Backend]:
-    found = () if data is None else soundness.decode(key, data, tuple[Backend, ...])
+def _parse_backends(key: str, data: bytes | None) -> list[Backend]:
+    found = () if data is None else decode(key, data, tuple[Backend, ...])
     addresses = {name: address_of(name) for name in {each.address for each in found}}
     return [
         replace(each, address=address) for each in found if (address := addresses[each.address])
@@ -286,7 +296,7 @@ def _backends(key: str, data: bytes | None) -> list[Backend]:
 
 
 def address_of(host: str) -> str | None:
-    """IPv4 if it has one."""
+    """Returns a host name's IP address, preferring IPv4, or None if it does not resolve."""
     try:
         return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])
     except (OSError, UnicodeError):

@@ -1,4 +1,4 @@
-"""The sockets on which an agent answers DNS: one for each local bridge, and one for outsiders."""
+"""The agent's DNS server. It listens on each local bridge, and for clients outside Docker."""
 
 import asyncio
 import logging
@@ -15,16 +15,16 @@ from serviced_sched.agent.dns import transport
 from serviced_sched.agent.dns.resolver import Records, answer
 from serviced_sched.agent.dns.transport import PORT, Address, Sockets, bind, empty_response
 from serviced_sched.model.endpoints import is_loopback
-from serviced_sched.runtime.interface import Asker
+from serviced_sched.runtime.interface import DnsClient
 
 log = logging.getLogger(__name__)
 
 _THREADS = 8
-_AskerAt = Callable[[str], Asker]
+_FindClient = Callable[[str], DnsClient]
 
 
 class NameServer:
-    """Only containers have other names passed upstream, so it is no open resolver."""
+    """Forwards other names upstream only for containers, so that it is not an open resolver."""
 
     def __init__(self, records: Records, upstream: Sequence[Address]) -> None:
         self._records, self._upstream = records, upstream
@@ -33,10 +33,12 @@ class NameServer:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="dns", daemon=True).start()
 
-    def serve(self, network: str, gateway: str, subnet: str, asker_at: _AskerAt) -> tuple[str, ...]:
+    def serve(
+        self, network: str, gateway: str, subnet: str, find_client: _FindClient
+    ) -> tuple[str, ...]:
         self.withdraw(network)
         try:
-            self.listen(bind(gateway, PORT), network, subnet, asker_at)
+            self.listen(bind(gateway, PORT), network, subnet, find_client)
         except OSError as error:
             if not self._has_warned:
                 log.warning(
@@ -46,22 +48,24 @@ class NameServer:
                 )
             self._has_warned = True
             return ()
-        # So that other names are still found while the agent is down.
-        spare = [host for host, port in self._upstream if port == PORT and not is_loopback(host)]
-        return gateway, *spare[:2]
+        # With these, containers still resolve outside names while the agent is down.
+        fallbacks = [
+            host for host, port in self._upstream if port == PORT and not is_loopback(host)
+        ]
+        return gateway, *fallbacks[:2]
 
     def listen(
         self,
         sockets: Sockets,
         network: str | None = None,
         subnet: str = "",
-        asker_at: _AskerAt | None = None,
+        find_client: _FindClient | None = None,
     ) -> None:
-        """With the sockets alone, it answers clients outside Docker."""
+        """Answers on the sockets. With no other argument, it serves clients outside Docker."""
 
         async def begin() -> None:
-            self._serving[network] = asyncio.create_task(self._serve(sockets, subnet, asker_at))
-            await asyncio.sleep(0)  # so that a cancellation finds it started, and closes them
+            self._serving[network] = asyncio.create_task(self._serve(sockets, subnet, find_client))
+            await asyncio.sleep(0)  # let the task start, so that cancelling it closes the sockets
 
         asyncio.run_coroutine_threadsafe(begin(), self._loop).result()
 
@@ -73,36 +77,36 @@ class NameServer:
 
         asyncio.run_coroutine_threadsafe(end(), self._loop).result()
 
-    async def _serve(self, sockets: Sockets, subnet: str, asker_at: _AskerAt | None) -> None:
+    async def _serve(self, sockets: Sockets, subnet: str, find_client: _FindClient | None) -> None:
         """Each network has its own threads, so that none can starve another."""
         threads = ThreadPoolExecutor(_THREADS, "dns")
-        admitted = ip_network(subnet, strict=False) if subnet else None
+        allowed = ip_network(subnet, strict=False) if subnet else None
 
         def admit(address: str) -> str | None:
-            return subnet if not admitted or ip_address(address) in admitted else None
+            return subnet if not allowed or ip_address(address) in allowed else None
 
         try:
-            await transport.serve(sockets, admit, partial(self._respond, threads, asker_at))
+            await transport.serve(sockets, admit, partial(self._respond, threads, find_client))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
     async def _respond(
-        self, threads: Executor, asker_at: _AskerAt | None, query: Message, address: str
+        self, threads: Executor, find_client: _FindClient | None, query: Message, address: str
     ) -> Message | None:
-        def look_up() -> tuple[Asker | None, Message | None]:
-            asker = asker_at(address) if asker_at else None
-            return asker, answer(query, asker.group if asker else None, self._records)
+        def look_up() -> tuple[DnsClient | None, Message | None]:
+            client = find_client(address) if find_client else None
+            return client, answer(query, client.group if client else None, self._records)
 
-        asker, response = await self._loop.run_in_executor(threads, look_up)
+        client, response = await self._loop.run_in_executor(threads, look_up)
         if response:
             return response
-        if not asker:
+        if not client:
             return empty_response(query, dns.rcode.REFUSED)
-        if asker.has_own_servers:  # after a failure, Docker asks those
+        if client.has_own_servers:  # after a failure, Docker asks those servers
             return empty_response(query, dns.rcode.SERVFAIL)
-        if asker.group.internal:  # a name can carry data out of the cluster
+        if client.group.internal:  # a query could carry data out of the cluster
             return empty_response(query, dns.rcode.NXDOMAIN)
-        return await self._forwarded(query)
+        return await self._forward(query)
 
-    async def _forwarded(self, query: Message) -> Message | None:
+    async def _forward(self, query: Message) -> Message | None:
         return await transport.forward(query, self._upstream)

@@ -1,4 +1,4 @@
-"""DNS over UDP and TCP: sockets, limits for each group of askers, and forwarding.
+"""Serves and forwards DNS over UDP and TCP, with limits for each group of clients.
 
 The network daemon uses this too, so it imports nothing from the store or the runtimes.
 """
@@ -20,15 +20,15 @@ import dns.resolver
 from dns.message import Message
 from dns.rdataclass import IN
 
-PORT = 53  # Docker can be pointed at no other
+PORT = 53  # Docker cannot use a DNS server on another port
 Address = tuple[str, int]
 
-# From an asker's IP address to its group, or None to ignore it. It must not block.
+# Takes a client's IP address, and returns its group, or None to ignore it. It must not block.
 Admit = Callable[[str], str | None]
-# From a query with one question of class IN, and the asker's IP address. None sends SERVFAIL.
+# Takes a query with one question of class IN, and the client's IP address. None sends SERVFAIL.
 Respond = Callable[[Message, str], Awaitable[Message | None]]
 
-_AT_ONCE = 256  # queries and connections of one group; more are dropped
+_MAX_PER_GROUP = 256  # queries and connections at once; more are dropped
 _UPSTREAM_TIMEOUT = 2.0
 _IDLE_TIMEOUT = 10.0
 _SMALLEST_DATAGRAM, _LARGEST_MESSAGE = 512, 65535
@@ -51,7 +51,10 @@ def bind(host: str, port: int) -> Sockets:
 
 
 def system_resolvers() -> tuple[list[Address], list[str]]:
-    """With the domains to search. systemd-resolved's own servers come after its stub."""
+    """Returns the host's DNS servers and search domains.
+
+    The servers that systemd-resolved uses come after its own stub.
+    """
     servers, domains = list[Address](), list[str]()
     for path in ("/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"):
         with suppress(dns.exception.DNSException, ValueError):
@@ -62,24 +65,24 @@ def system_resolvers() -> tuple[list[Address], list[str]]:
 
 
 async def serve(sockets: Sockets, admit: Admit, respond: Respond) -> None:
-    """Answer until cancelled, and then close the sockets.
+    """Answers until cancelled, and then closes the sockets.
 
     Each group has its own limits, so that none can starve another.
     """
     loop = asyncio.get_running_loop()
-    working: dict[str, set[asyncio.Task[None]]] = defaultdict(set)  # by group
+    running: dict[str, set[asyncio.Task[None]]] = defaultdict(set)  # by group
 
-    def group_with_room(sender: Any, most: int) -> str | None:
+    def group_with_room(sender: Any, limit: int) -> str | None:
         group = admit(sender[0])
-        return group if group is not None and len(working.get(group, ())) < most else None
+        return group if group is not None and len(running.get(group, ())) < limit else None
 
     def begin(group: str, work: Coroutine[Any, Any, None]) -> None:
         def forget(task: asyncio.Task[None]) -> None:
-            working[group].discard(task)
-            if not working[group]:
-                del working[group]
+            running[group].discard(task)
+            if not running[group]:
+                del running[group]
 
-        working[group].add(task := loop.create_task(work))
+        running[group].add(task := loop.create_task(work))
         task.add_done_callback(forget)
 
     async def reply(data: bytes, sender: Any) -> None:
@@ -90,20 +93,20 @@ async def serve(sockets: Sockets, admit: Admit, respond: Respond) -> None:
     def on_datagram() -> None:
         with suppress(OSError):
             data, sender = sockets.datagrams.recvfrom(_LARGEST_MESSAGE)
-            if (group := group_with_room(sender, _AT_ONCE)) is not None:
+            if (group := group_with_room(sender, _MAX_PER_GROUP)) is not None:
                 begin(group, reply(data, sender))
 
     def on_connection() -> None:
         with suppress(OSError):
             connection, sender = sockets.streams.accept()
-            # Only half, since idle connections must not shut datagrams out.
-            if (group := group_with_room(sender, _AT_ONCE // 2)) is not None:
-                begin(group, _converse(connection, sender[0], respond))
+            # Connections get only half of the limit, so that idle ones cannot block datagrams.
+            if (group := group_with_room(sender, _MAX_PER_GROUP // 2)) is not None:
+                begin(group, _serve_connection(connection, sender[0], respond))
             else:
                 connection.close()
 
     with ExitStack() as opened:
-        opened.callback(lambda: [task.cancel() for tasks in working.values() for task in tasks])
+        opened.callback(lambda: [task.cancel() for tasks in running.values() for task in tasks])
         for each, ready in zip(sockets, (on_datagram, on_connection), strict=True):
             opened.enter_context(each).setblocking(False)
             loop.add_reader(each, ready)
@@ -112,11 +115,11 @@ async def serve(sockets: Sockets, admit: Admit, respond: Respond) -> None:
 
 
 async def forward(query: Message, upstream: Sequence[Address]) -> Message | None:
-    """The response of the first server that gives one. None if they all fail."""
+    """Returns the response of the first server that gives one, or None if they all fail."""
     for host, port in upstream:
         with suppress(dns.exception.DNSException, OSError, EOFError):
-            asked = dns.asyncquery.udp_with_fallback(query, host, _UPSTREAM_TIMEOUT, port)
-            response, _ = await asked
+            request = dns.asyncquery.udp_with_fallback(query, host, _UPSTREAM_TIMEOUT, port)
+            response, _ = await request
             if response.rcode() not in (dns.rcode.SERVFAIL, dns.rcode.REFUSED):
                 return response
     return None
@@ -128,20 +131,20 @@ def empty_response(query: Message, rcode: dns.rcode.Rcode) -> Message:
     return response
 
 
-async def _converse(connection: socket.socket, asker: str, respond: Respond) -> None:
+async def _serve_connection(connection: socket.socket, client: str, respond: Respond) -> None:
     reader, writer = await asyncio.open_connection(sock=connection)
     with suppress(OSError, EOFError), closing(writer):
         while True:
             async with asyncio.timeout(_IDLE_TIMEOUT):
                 data = await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
-                if not (response := await _response_to(data, asker, respond, is_datagram=False)):
+                if not (response := await _response_to(data, client, respond, is_datagram=False)):
                     return
                 writer.write(len(response).to_bytes(2) + response)
                 await writer.drain()
 
 
 async def _response_to(
-    data: bytes, asker: str, respond: Respond, *, is_datagram: bool
+    data: bytes, client: str, respond: Respond, *, is_datagram: bool
 ) -> bytes | None:
     try:
         query = dns.message.from_wire(data)
@@ -153,7 +156,7 @@ async def _response_to(
     if len(query.question) != 1 or query.question[0].rdclass != IN:
         response = empty_response(query, dns.rcode.REFUSED)
     else:
-        response = await respond(query, asker)
+        response = await respond(query, client)
     response = response or empty_response(query, dns.rcode.SERVFAIL)
-    most = max(query.payload, _SMALLEST_DATAGRAM) if is_datagram else _LARGEST_MESSAGE
-    return response.to_wire(max_size=most, prefer_truncation=True)
+    limit = max(query.payload, _SMALLEST_DATAGRAM) if is_datagram else _LARGEST_MESSAGE
+    return response.to_wire(max_size=limit, prefer_truncation=True)

@@ -1,4 +1,4 @@
-"""Starts, reaches and ends a host's network daemon."""
+"""Starts and stops a host's network daemon, and sends it requests."""
 
 import fcntl
 import os
@@ -32,7 +32,7 @@ _INHERITED = ("PATH", "PYTHONPATH", "PYTHONHOME")  # the agent's environment may
 
 class DaemonControl:
     def __init__(self, folder: Folder, settings: NetworkSettings) -> None:
-        """Makes the host's key if it has none. Raises BadInput."""
+        """Creates the host's WireGuard key if it has none. Raises BadInput."""
         self._folder, self._identity = folder, identity_of(settings)
         self._has_sidecar = settings.sidecar
         self._child: subprocess.Popen[bytes] | None = None
@@ -51,8 +51,8 @@ class DaemonControl:
             raise BadInput(f"{folder.key} is damaged; delete it to make a new key") from None
         self.public_key = b64encode(key.public_key().public_bytes_raw()).decode()
 
-    def end_predecessor(self, cluster: str, host: str) -> HostView | None:
-        """Ends a daemon that this host ran from another data folder, and returns its view.
+    def stop_previous_daemon(self, cluster: str, host: str) -> HostView | None:
+        """Stops a daemon that this host ran from another data folder, and returns its view.
 
         Call it only once the cluster has let this agent have the host's name.
         """
@@ -63,39 +63,42 @@ class DaemonControl:
             other = Folder(Path(words[-1]))
             if (view := other.saved_view()).cluster == cluster and view.host == host:
                 with suppress(OSError, psutil.Error):
-                    other.ask(Request("exit"))
+                    other.request(Request("exit"))
                     process.wait(_EXIT_TIMEOUT)
                 return view
         return None
 
     def status(self) -> Status:
-        """Replaces a daemon of another version or with other settings. Raises RuntimeFailure."""
+        """Returns the daemon's status, and starts it first if needed.
+
+        A daemon of another version, or with other settings, is replaced. Raises RuntimeFailure.
+        """
         with suppress(OSError):
-            if (status := self._folder.ask(Request())).identity == self._identity:
+            if (status := self._folder.request(Request())).identity == self._identity:
                 return status
             if self._has_sidecar and (version := version_in(status.identity)) != __version__:
                 raise RuntimeFailure(
                     f"the network daemon is version {version}; "
                     f"restart `serviced-sched network serve` with {__version__}"
                 )
-            self._folder.ask(Request("exit"))
+            self._folder.request(Request("exit"))
         if self._has_sidecar:
-            return self._await_sidecar()
+            return self._wait_for_sidecar()
         if reason := why_unable():
             raise RuntimeFailure(reason)
         return self._start()
 
-    def ask(self, request: Request) -> Status:
+    def request(self, request: Request) -> Status:
         try:
-            return self._folder.ask(request)
+            return self._folder.request(request)
         except OSError as error:
             raise self._failure("does not answer") from error
 
-    def _await_sidecar(self) -> Status:
+    def _wait_for_sidecar(self) -> Status:
         deadline = time.monotonic() + _SIDECAR_TIMEOUT
         while time.monotonic() < deadline:
             with suppress(OSError):
-                return self._folder.ask(Request())
+                return self._folder.request(Request())
             time.sleep(_POLL_INTERVAL)
         raise self._failure("does not answer")
 
@@ -105,7 +108,7 @@ class DaemonControl:
         deadline = time.monotonic() + _START_TIMEOUT
         while self._child.poll() is None and time.monotonic() < deadline:
             with suppress(OSError):
-                return self._folder.ask(Request())
+                return self._folder.request(Request())
             time.sleep(_POLL_INTERVAL)
         raise self._failure("did not start")
 
@@ -132,14 +135,14 @@ class DaemonControl:
 
 
 def take_down(folder: Folder) -> None:
-    """Ends the daemon, and removes what it set up. The key stays. Raises RuntimeFailure."""
+    """Stops the daemon, and removes all that it set up but the key. Raises RuntimeFailure."""
     if not folder.lock.exists():
         return
-    folder.settings.unlink(missing_ok=True)  # or a sidecar that is restarted would begin again
+    folder.settings.unlink(missing_ok=True)  # otherwise a restarted sidecar would set it up again
     with suppress(OSError):
-        folder.ask(Request("exit"))
+        folder.request(Request("exit"))
     with folder.lock.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if folder.view.exists():  # otherwise what is there may be another agent's
+        if folder.view.exists():  # without a view, the kernel's state may be another agent's
             remove_network()
             folder.view.unlink()

@@ -22,8 +22,8 @@ import msgspec
 from dns.message import Message
 
 from serviced_sched.agent.dns import transport
-from serviced_sched.agent.network.importers import Importers
-from serviced_sched.agent.network.names import Names
+from serviced_sched.agent.network.container_dns import ContainerResolver
+from serviced_sched.agent.network.import_installer import ImportInstaller
 from serviced_sched.agent.network.protocol import (
     TIMEOUT,
     Folder,
@@ -39,17 +39,17 @@ from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.report import NetworkReport
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.dataplane import Dataplane
-from serviced_sched.runtime.network.kernel_events import device_events, firewall_events, has_events
+from serviced_sched.runtime.network.machine import device_events, firewall_events, has_events
 from serviced_sched.runtime.network.probes import ProbeRecorder
 from serviced_sched.runtime.network.traffic import PortKey
 
 log = logging.getLogger(__name__)
 
-_LEAST_BETWEEN_REPAIRS = 0.3  # Docker makes a burst of changes for each container
-# For what the kernel does not announce, such as a port that a program has begun to listen on.
+_MIN_REPAIR_INTERVAL = 0.3  # Docker makes a burst of changes for each container
+# This catches what the kernel does not announce, such as a program that begins to listen on a port.
 _FULL_CHECK_EVERY = 10.0
 _RETRY_AFTER_FAULT = 2.0
-_MOST_ROUTES = 100  # in a report
+_MAX_ROUTES = 100  # in a report
 _LOG_BYTES = 1024**2
 
 
@@ -60,22 +60,22 @@ class Daemon:
         self._dataplane = Dataplane(self._settings, folder.key)
         self._recorder = ProbeRecorder(self._settings)
         self._view = self._saved = folder.saved_view()
-        self._names, self._number = Names(self._view), 0
-        self._importers = Importers()
+        self._resolver, self._number = ContainerResolver(self._view), 0
+        self._imports = ImportInstaller()
         self._fault, self._answers_dns = "", False
         self._events = {
-            firewall_events(): self._dataplane.doubt_firewall,
-            device_events(): self._dataplane.doubt_devices,
+            firewall_events(): self._dataplane.recheck_firewall,
+            device_events(): self._dataplane.recheck_devices,
         }
         self._repaired_at = self._checked_at = time.monotonic()
 
     def serve(self, listener: socket.socket) -> None:
-        """Until it is told to exit, or its folder is deleted, which lets a new daemon take over."""
+        """Runs until it is told to exit, or its folder is deleted so a new daemon can take over."""
         own_socket = self._folder.socket.stat()
-        self._importers.loop.start()
+        self._imports.loop.start()
         self._apply()
         while self._folder.socket.exists() and self._folder.socket.stat()[:2] == own_socket[:2]:
-            now, quiet_until = time.monotonic(), self._repaired_at + _LEAST_BETWEEN_REPAIRS
+            now, quiet_until = time.monotonic(), self._repaired_at + _MIN_REPAIR_INTERVAL
             watched = list(self._events) if now >= quiet_until else []
             wake_at = self._next_check() if watched else quiet_until
             ready, _, _ = select.select([listener, *watched], [], [], max(0, wake_at - now))
@@ -85,7 +85,7 @@ class Daemon:
                 self._repair()
 
     def _handle(self, listener: socket.socket) -> bool:
-        """Returns whether to go on."""
+        """Answers one request. Returns whether the daemon should keep running."""
         with suppress(OSError), listener.accept()[0] as connection:
             connection.settimeout(TIMEOUT)
             request = receive(connection, Request)
@@ -103,10 +103,12 @@ class Daemon:
 
     def _repair(self) -> None:
         is_due = time.monotonic() >= self._next_check()
-        doubts = [doubt for events, doubt in self._events.items() if has_events(events) or is_due]
-        for doubt in doubts:
-            doubt()
-        if doubts:
+        rechecks = [
+            recheck for events, recheck in self._events.items() if has_events(events) or is_due
+        ]
+        for recheck in rechecks:
+            recheck()
+        if rechecks:
             self._apply()
             self._repaired_at = time.monotonic()
         if is_due:
@@ -114,29 +116,30 @@ class Daemon:
 
     def _apply(self) -> None:
         # A command can fail because Docker changes something at the same moment.
-        fault = (self._attempt() and self._attempt()) or self._collision()
-        if self._names.view is not self._view:  # only now, so that no name precedes its rules
-            self._names = Names(self._view)
+        fault = (self._try_apply() and self._try_apply()) or self._range_conflict()
+        # After the rules, so that no name resolves before it can be reached.
+        if self._resolver.view is not self._view:
+            self._resolver = ContainerResolver(self._view)
         if self._dataplane.enforced is self._view:
-            self._importers.follow(self._view)
+            self._imports.follow(self._view)
         if fault != self._fault:
             log.warning("%s", fault or "the network works again")
         self._fault = fault
 
-    def _attempt(self) -> str:
+    def _try_apply(self) -> str:
         """Returns what went wrong, if anything did."""
         try:
-            self._listen_for_dns()  # first: only one daemon on a machine can have this port
+            self._listen_for_dns()  # first, since only one daemon on a machine can have this port
             self._dataplane.apply(self._view)
         except (RuntimeFailure, OSError) as error:
             return str(error)
-        except Exception as error:  # the containers' DNS must outlast a bug
+        except Exception as error:  # the containers' DNS must survive a bug
             log.exception("could not apply the view")
             return f"the network daemon failed ({error!r}); see {self._folder.log}"
         return ""
 
-    def _collision(self) -> str:
-        if not (route := self._dataplane.collision(self._view)):
+    def _range_conflict(self) -> str:
+        if not (route := self._dataplane.conflicting_route(self._view)):
             return ""
         return (
             f"the cluster's address range {self._view.range} overlaps this host's route to "
@@ -145,15 +148,15 @@ class Daemon:
 
     def _status(self) -> Status:
         dataplane = self._dataplane
-        routes = sorted(dataplane.machine.routes, key=lambda route: route.prefixlen)
-        own = {subnet_of(each.real_address) for each in self._view.containers}
+        routes = sorted(dataplane.kernel.routes, key=lambda route: route.prefixlen)
+        own_subnets = {subnet_of(each.real_address) for each in self._view.containers}
         report = NetworkReport(
-            routes=tuple(map(str, routes[:_MOST_ROUTES])),
+            routes=tuple(map(str, routes[:_MAX_ROUTES])),
             taken_ports=_port_names(dataplane.taken_ports),
-            foreign_subnets=tuple(sorted(dataplane.machine.occupied_subnets - own)),
+            foreign_subnets=tuple(sorted(dataplane.kernel.occupied_subnets - own_subnets)),
             reserved_ports=_port_names(self._settings.reserved_ports),
         )
-        identity, mtu = identity_of(self._settings), dataplane.machine.mtu(self._settings)
+        identity, mtu = identity_of(self._settings), dataplane.kernel.mtu(self._settings)
         has_rules = dataplane.enforced is self._view
         return Status(identity, self._number, has_rules, self._fault, mtu, report)
 
@@ -164,8 +167,8 @@ class Daemon:
             return Status(fault=str(error))
 
     def _save(self) -> None:
-        """For the next daemon. A full disk must not stop the traffic."""
-        if self._view is not self._saved and self._answers_dns:  # otherwise it has set nothing up
+        """Saves the view for the next daemon. A full disk must not stop the traffic."""
+        if self._view is not self._saved and self._answers_dns:  # without DNS it has set nothing up
             try:
                 replace_file(self._folder.view, msgspec.json.encode(self._view))
                 self._saved = self._view
@@ -188,22 +191,22 @@ class Daemon:
         self._answers_dns = True
 
     def _removal_command(self) -> str:
-        """For the daemon of another name in the same data folder, as after a renaming."""
+        """Returns the command to remove another daemon in this data folder, as after a rename."""
         others = sorted(self._folder.path.parent.glob(f"*.network/{self._folder.view.name}"))
         names = (view.parent.stem for view in others if view != self._folder.view)
         return f"network remove --name {next(names, 'NAME')}"
 
-    def _admit(self, asker: str) -> str | None:
-        container = self._names.askers.get(asker)
+    def _admit(self, client: str) -> str | None:
+        container = self._resolver.clients.get(client)
         return container.group.app if container else None
 
-    async def _respond(self, query: Message, asker: str) -> Message | None:
-        names, virtual = self._names, self._importers.names_for(asker)
-        match names.answer(query, asker, virtual) if asker in names.askers else None:
+    async def _respond(self, query: Message, client: str) -> Message | None:
+        resolver, virtual = self._resolver, self._imports.names_for(client)
+        match resolver.answer(query, client, virtual) if client in resolver.clients else None:
             case Message() as response:
                 return response
             case "agent":
-                return await transport.forward(query, [("127.0.0.1", names.view.agent_dns_port)])
+                return await transport.forward(query, [("127.0.0.1", resolver.view.agent_dns_port)])
             case "upstream":
                 return await transport.forward(query, self._settings.dns_upstream)
         return None
@@ -214,7 +217,7 @@ def _port_names(ports: Iterable[PortKey]) -> tuple[str, ...]:
 
 
 def serve(folder: Folder) -> None:
-    """Waits until no other daemon has this folder."""
+    """Waits until no other daemon has this folder, and then runs the daemon."""
     with folder.lock.open("a") as lock, socket.socket(socket.AF_UNIX) as listener:
         fcntl.flock(lock, fcntl.LOCK_EX)
         daemon = Daemon(folder)
@@ -227,10 +230,10 @@ def serve(folder: Folder) -> None:
 
 
 if __name__ == "__main__":
-    own_folder = Folder(Path(sys.argv[1]))
+    daemon_folder = Folder(Path(sys.argv[1]))
     logging.basicConfig(
         level=logging.INFO,
         format="%(asctime)s %(levelname)s %(message)s",
-        handlers=[RotatingFileHandler(own_folder.log, maxBytes=_LOG_BYTES, backupCount=1)],
+        handlers=[RotatingFileHandler(daemon_folder.log, maxBytes=_LOG_BYTES, backupCount=1)],
     )
-    serve(own_folder)
+    serve(daemon_folder)

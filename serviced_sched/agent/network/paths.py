@@ -1,4 +1,4 @@
-"""Conducts a test of the paths between hosts, by calling the agents at both ends of each."""
+"""Tests the network paths between hosts, by calling the agents at both ends of each path."""
 
 import secrets
 import ssl
@@ -30,7 +30,7 @@ from serviced_sched.security.tls import client_context, explain, tls_error_behin
 T = TypeVar("T")
 
 PROBES_ROUTE = "/internal/network-probes"
-STEPS = 3  # the targets begin to listen, the sources send, and the targets say what came
+STEPS = 3  # the targets begin to listen, the sources send, and the targets report what arrived
 
 
 def examine_paths(
@@ -41,35 +41,35 @@ def examine_paths(
     ca_file: Path | None,
     timeout: float,
 ) -> PathReport:
-    """`only` names the hosts to test, unless it is empty. `timeout` is for each step."""
-    obstacles = {name: _obstacle(hosts.get(name), agents) for name in only or hosts}
-    able = [name for name, obstacle in obstacles.items() if not obstacle]
-    calls = _Calls(agents, ca_file, timeout)
+    """Tests the hosts in `only`, or all hosts if it is empty. `timeout` is for each step."""
+    obstacles = {name: _why_untestable(hosts.get(name), agents) for name in only or hosts}
+    testable = [name for name, obstacle in obstacles.items() if not obstacle]
+    calls = _AgentCalls(agents, ca_file, timeout)
     calls.failures |= {name: obstacles[name] for name in only if obstacles[name]}
-    chosen = choose_paths(able, origin)
-    listening = calls.each({target for _, target in chosen}, Arrivals)
+    chosen = choose_paths(testable, origin)
+    listening = calls.call_all({target for _, target in chosen}, Arrivals)
     volleys: dict[str, dict[str, Volley]] = {}  # by source and target
     for source, target in chosen:
         if source in listening and target in listening:
             volley = _volley(hosts[source], hosts[target], listening[target].key)
             volleys.setdefault(source, {})[target] = volley
-    sent = calls.each(volleys, Sent, lambda source: list(volleys[source].values()))
-    heard = calls.each({target for source in sent for target in volleys[source]}, Arrivals)
-    for name in heard:
-        if heard[name].key != listening[name].key:
+    sent = calls.call_all(volleys, Sent, lambda source: list(volleys[source].values()))
+    arrived = calls.call_all({target for source in sent for target in volleys[source]}, Arrivals)
+    for name in arrived:
+        if arrived[name].key != listening[name].key:
             calls.failures[name] = "its network daemon restarted during the test"
     paths = (
-        _result(source, target, volley, outcome.mtu, problem, heard[target])
+        _result(source, target, volley, outcome.mtu, problem, arrived[target])
         for source, outcome in sent.items()
         for (target, volley), problem in zip(
             volleys[source].items(), outcome.problems, strict=False
         )
         if target not in calls.failures
     )
-    return PathReport(len(able), tuple(paths), calls.failures)
+    return PathReport(len(testable), tuple(paths), calls.failures)
 
 
-def _obstacle(host: Host | None, agents: Collection[str]) -> str:
+def _why_untestable(host: Host | None, agents: Collection[str]) -> str:
     if not host:
         return "there is no such host"
     if not host.network:
@@ -90,22 +90,22 @@ def _volley(source: Host, target: Host, key: int) -> Volley:
 def _result(
     source: str, target: str, volley: Volley, mtu: int, problem: str, arrivals: Arrivals
 ) -> PathResult:
-    verdict, working = judge(mtu, volley.first_id, arrivals)
+    outcome, working = judge(mtu, volley.first_id, arrivals)
     where = volley.address, volley.port, volley.kind
     return PathResult(
-        source, target, *where, "unsent" if problem else verdict, mtu, working, problem
+        source, target, *where, "unsent" if problem else outcome, mtu, working, problem
     )
 
 
-class _Calls:
+class _AgentCalls:
     def __init__(self, agents: Mapping[str, Member], ca_file: Path | None, timeout: float) -> None:
         self.failures: dict[str, str] = {}  # by host
         self._agents, self._ca_file, self._timeout = agents, ca_file, timeout
 
-    def each(
+    def call_all(
         self, names: Iterable[str], kind: type[T], body: Callable[[str], object] | None = None
     ) -> dict[str, T]:
-        """The answers of those that gave one. It calls them side by side."""
+        """Calls the hosts' agents in parallel. Returns the answers of those that gave one."""
         with ThreadPoolExecutor(MOST_PATHS, "probe") as threads:
             calls = {
                 name: threads.submit(self._call, name, kind, body(name) if body else None)
@@ -133,8 +133,8 @@ class _Calls:
             problem = f"refused: {response.json()['error']}"
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             problem = "does not answer, so that TCP port may be blocked"
-            if refusal := tls_error_behind(error):
-                problem = "; ".join(explain(refusal, httpx.URL(agent.url).host, "the ca-file"))
+            if tls_error := tls_error_behind(error):
+                problem = "; ".join(explain(tls_error, httpx.URL(agent.url).host, "the ca-file"))
         except (ValueError, KeyError, TypeError):
             problem = "does not answer like an agent"
         self.failures[name] = f"its agent at {agent.url} {problem}"

@@ -21,15 +21,15 @@ TIMEOUT = 120.0  # a host with thousands of peers takes a while to set up
 
 
 class Request(Value, frozen=True):
-    """A daemon of any version understands `status` and `exit`."""
+    """A request to the daemon. Every version of the daemon understands `status` and `exit`."""
 
     action: Literal["status", "apply", "probes", "exit"] = "status"
     view: HostView | None = None
-    number: int = 0  # by which the agent knows this view in a status
+    number: int = 0  # identifies this view in a `Status`
 
 
 class Status(Value, frozen=True):
-    identity: str = ""  # of the version and the settings with which it started
+    identity: str = ""  # the version and the settings with which the daemon started
     number: int = 0  # of the view that it holds
     has_rules: bool = False  # that view's rules are in force, even if there is a fault
     fault: str = ""
@@ -39,7 +39,7 @@ class Status(Value, frozen=True):
 
 
 class Folder:
-    """Only its owner may enter it, which also guards the socket."""
+    """The daemon's files. Only the folder's owner may enter it, which also protects the socket."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -52,22 +52,22 @@ class Folder:
         return cls(data_dir / f"{name}.network")
 
     def saved_view(self) -> HostView:
-        """An unreadable one costs nothing that the agent cannot read from the store again."""
+        """Returns the last view, or an empty one. The agent can rebuild it from the store."""
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(self.view.read_bytes(), type=HostView)
         return HostView()
 
     @contextmanager
     def socket_address(self) -> Iterator[str]:
-        """A short name for the socket, whose real path may be longer than the kernel allows."""
+        """Yields a short name for the socket, whose real path may be too long for the kernel."""
         folder = os.open(self.path, os.O_PATH)
         try:
             yield f"/proc/self/fd/{folder}/{self.socket.name}"
         finally:
             os.close(folder)
 
-    def ask(self, request: Request) -> Status:
-        """Raises OSError if no daemon answers."""
+    def request(self, request: Request) -> Status:
+        """Sends a request to the daemon. Raises OSError if none answers."""
         with socket.socket(socket.AF_UNIX) as connection, self.socket_address() as address:
             connection.settimeout(TIMEOUT)
             connection.connect(address)
@@ -76,7 +76,10 @@ class Folder:
 
 
 def identity_of(settings: NetworkSettings) -> str:
-    """Not the settings' JSON, which keeps a value that equals the default if a flag gave it."""
+    """Returns a text that differs whenever the daemon must be replaced.
+
+    It is not the settings' JSON, which includes a default value if a flag has given it.
+    """
     return f"{__version__} {settings!r}"
 
 

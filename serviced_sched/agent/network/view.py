@@ -1,4 +1,4 @@
-"""Which of the leader's records a host needs, and the view that it makes of them. No I/O."""
+"""Selects the leader's records that a host needs, and builds its view from them. It does no I/O."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
@@ -31,11 +31,11 @@ RECORD_KINDS: dict[str, type] = {
 
 class Selection(NamedTuple):
     view: HostView
-    keys: set[str]  # of the records that it needs, including those that it lacks so far
+    keys: set[str]  # of the records that the view needs, including those not yet read
 
 
-def select(host: Host, containers: tuple[LocalContainer, ...], records: Records) -> Selection:
-    """Follows references from the host's containers and the ingress ports, and no others."""
+def build_view(host: Host, containers: tuple[LocalContainer, ...], records: Records) -> Selection:
+    """Builds the view from only the records that the containers and ingress ports refer to."""
     keys: set[str] = set()
 
     def take(folder: str, names: Iterable[str], kind: type[T]) -> dict[str, T]:
@@ -77,7 +77,7 @@ def select(host: Host, containers: tuple[LocalContainer, ...], records: Records)
 def with_ip_addresses(
     endpoints: Mapping[str, ServiceEndpoints], addresses: Mapping[str, str]
 ) -> dict[str, ServiceEndpoints]:
-    """A record's `hosts` may hold names. In a view they are resolved, or else left out."""
+    """Replaces host names in the records by their addresses, and drops those that have none."""
     return {
         key: replace(each, hosts=tuple(filter(None, map(addresses.get, each.hosts))))
         for key, each in endpoints.items()
@@ -85,7 +85,7 @@ def with_ip_addresses(
 
 
 def records_of(view: HostView) -> dict[str, object]:
-    """What a restarted agent goes by until the store says otherwise."""
+    """Returns a saved view's records, which a restarted agent uses until it reads the store."""
     tables: dict[str, Mapping[str, object]] = {
         layout.NETWORKS: view.networks,
         layout.ENDPOINTS: view.endpoints,
@@ -103,7 +103,7 @@ def records_of(view: HostView) -> dict[str, object]:
 
 
 def is_published(container: LocalContainer, view: HostView) -> bool:
-    """Whether the leader's records know the container, so that its peers and its names do too."""
+    """Whether the leader's records include the container, so that its peers and names work."""
     networks = [view.networks.get(name) for name in container.group.networks]
     return all(
         network is not None

@@ -1,8 +1,8 @@
-"""Which build each copy runs, for versions whose task names none.
+"""Decides which build of an image a copy runs, when its task names only a tag.
 
-The worker reports the build that it finds, the leader records the first such report with the
-version, and then names that build in each copy. A new copy waits for this before it starts, so
-hosts that hold different images under one tag do not start different builds.
+The worker reports the build that it finds. The leader records the first such report with the
+version, and then names that build in each assignment. A new copy waits for this before it starts,
+so hosts that hold different images under one tag do not start different builds.
 """
 
 from collections.abc import Collection
@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.worker.lifecycle import Progress, is_ahead
+from serviced_sched.agent.worker.lifecycle import Progress, is_in_future
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.builds import Names, has_digest
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import Observed, Runtime
 
-# The wait has a limit because a leader of the previous release never names a build.
+# The wait is limited, because during a rolling upgrade the leader may never name a build.
 LEADER_WAIT = 10.0
 
 
@@ -31,27 +31,25 @@ def with_build(task: Task, assignment: Assignment) -> Task:
 
 class CopyBuilds:
     def __init__(self) -> None:
-        self._fetched: dict[str, _Fetched] = {}  # by revision; chores write it from their threads
+        self._fetched: dict[str, _Fetched] = {}  # by revision; written from background threads
 
     def prepare(self, runtime: Runtime, assignment: Assignment, task: Task) -> None:
         names = runtime.prepare(with_build(task, assignment))
-        if names and _is_open(task):
+        if names and _names_no_build(task):
             known = self._fetched.get(assignment.revision)
             self._fetched[assignment.revision] = (
                 known if known and known[0] == names else _Fetched(names)
             )
 
-    def keep_only(self, revisions: Collection[str]) -> None:
+    def forget_except(self, revisions: Collection[str]) -> None:
         for revision in self._fetched.copy().keys() - revisions:
             del self._fetched[revision]
 
-    def checked(self, progress: Progress, assignment: Assignment) -> Progress:
-        """A copy is not prepared if the leader has named another build than the one fetched."""
-        fetched = (
-            self._fetched.get(assignment.revision)
-            if assignment.build and progress.prepared
-            else None
-        )
+    def check_prepared(self, progress: Progress, assignment: Assignment) -> Progress:
+        """Marks a copy as not prepared if the leader names another build than the one fetched."""
+        if not (assignment.build and progress.prepared):
+            return progress
+        fetched = self._fetched.get(assignment.revision)
         if fetched and assignment.build not in fetched.names:
             return replace(progress, prepared=False)
         return progress
@@ -63,16 +61,18 @@ class CopyBuilds:
         if fetched.time is None:
             self._fetched[assignment.revision] = fetched._replace(time=now)
             return True
-        return is_ahead(fetched.time + LEADER_WAIT, now, LEADER_WAIT)
+        return is_in_future(fetched.time + LEADER_WAIT, now, LEADER_WAIT)
 
-    def to_report(self, assignment: Assignment, task: Task | None, seen: Observed | None) -> str:
-        """The copy's build, unless its task or the leader has named that build already."""
-        if not task or not _is_open(task):
+    def build_to_report(
+        self, assignment: Assignment, task: Task | None, seen: Observed | None
+    ) -> str:
+        """Returns the copy's build, or "" if its task or the leader has named that already."""
+        if not task or not _names_no_build(task):
             return ""
         fetched = None if assignment.build else self._fetched.get(assignment.revision)
         names = seen.build if seen else fetched.names if fetched else ()
         return names[0] if names and assignment.build not in names else ""
 
 
-def _is_open(task: Task) -> bool:
+def _names_no_build(task: Task) -> bool:
     return not (task.image_build or has_digest(task.image))

@@ -1,4 +1,4 @@
-"""The life of one copy on its host, as pure functions of what was seen and when."""
+"""The lifecycle of one copy, as pure functions of its assignment, its state and the time."""
 
 from typing import Literal
 
@@ -8,19 +8,19 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.report import AssignmentReport, Health, Phase
 from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.model.value import Value
-from serviced_sched.runtime.conventions import KILLED
+from serviced_sched.runtime.common import KILLED
 from serviced_sched.runtime.interface import Observed
 
-# `fence` removes a container at once. `discard` removes an unhealthy one, to start a new one.
-Chore = Literal["prepare", "start", "pause", "resume", "remove", "fence", "discard"]
+# What the worker can do to a copy. `fence` removes it because its lease has expired. `discard`
+# removes an unhealthy copy, so that a new one starts.
+Operation = Literal["prepare", "start", "pause", "resume", "remove", "fence", "discard"]
 
 FIRST_BACKOFF = 1.0
 MAX_BACKOFF = 300.0
-STEADY = 1.0  # with no health check, a run this long counts as ready
-EAGER_PROBE_INTERVAL = 0.5
-_MAX_SKEW = 60.0  # a start that is further ahead shows that the clock was set back
+STEADY = 1.0  # with no health check, a copy is ready after running this long
+_MAX_SKEW = 60.0  # a start time further ahead than this shows that the clock was set back
 _MAX_MESSAGE_LENGTH = 240
-_PHASE_DURING: dict[Chore, Phase] = {
+_PHASE_DURING: dict[Operation, Phase] = {
     "prepare": "pulling",
     "start": "starting",
     "remove": "stopping",
@@ -31,15 +31,15 @@ _POWER_LOSS_CODES = (KILLED, 255, None)
 
 
 class Progress(Value, frozen=True):
-    """The report survives a restart of the agent, through the store. The rest need not."""
+    """What the worker knows about one copy. Only `report` is stored, and survives a restart."""
 
     report: AssignmentReport = AssignmentReport()
     prepared: bool = False
     failed_probes: int = 0
     next_probe: float = 0.0
-    serves_until: float = 0.0  # though it is to stop, so that its clients hear of that first
-    watched: bool = False  # neither the agent nor the runtime has been away since it was last seen
-    interrupted: bool = False  # its host stopped it, and the worker has yet to note that
+    serves_until: float = 0.0  # a stopping copy serves until then, so its clients can move first
+    was_watched: bool = False  # the agent and the runtime have both been up since it was last seen
+    interrupted: bool = False  # it went down with its host; the worker has yet to handle that
 
     def with_report(self, **changes: object) -> "Progress":
         if "message" in changes:
@@ -47,9 +47,10 @@ class Progress(Value, frozen=True):
         return replace(self, report=replace(self.report, **changes))
 
 
-def dated(progress: Progress, now: float) -> Progress:
+def update_ready_time(progress: Progress, now: float) -> Progress:
     report = progress.report
-    if report.ready and (report.ready_at or 0) > now:  # or an update would wait for that time
+    # The clock was set back; an update would wait for that time.
+    if report.ready and (report.ready_at or 0) > now:
         return progress.with_report(ready_at=now)
     if report.ready == (report.ready_at is not None):
         return progress
@@ -58,23 +59,29 @@ def dated(progress: Progress, now: float) -> Progress:
     return progress.with_report(ready_at=None)
 
 
-def lingering(progress: Progress, delay: float, now: float) -> Progress:
-    """Only one that was ready waits, or one that the last agent may have left waiting."""
+def delay_stop(progress: Progress, delay: float, now: float) -> Progress:
+    """Lets a copy serve for `delay` before it stops.
+
+    That applies only if it was ready, or if the previous agent may have begun the delay.
+    """
     report = progress.report
     if (report.ready or report.phase == "stopping") and not progress.serves_until:
         return replace(progress, serves_until=now + delay)
     return progress
 
 
-def waiting(progress: Progress, why: str) -> Progress:
-    """An empty `why` ends its wait for its dependencies. A failed pull keeps its own message."""
+def set_wait_reason(progress: Progress, why: str) -> Progress:
+    """Says why the copy waits for its dependencies. An empty `why` ends the wait.
+
+    The message of a failed pull is not replaced.
+    """
     if progress.report.phase != "failed":
         progress = progress.with_report(message=why)
     return progress if why else progress.with_report(waiting_since=None)
 
 
-def is_warming(report: AssignmentReport, task: Task) -> bool:
-    """Whether it may be ready at any moment. A one-shot may run for hours first."""
+def may_become_ready(report: AssignmentReport, task: Task) -> bool:
+    """Whether the copy may become ready at any moment. A one-shot may run for hours first."""
     is_unready = report.phase == "running" and not report.ready
     return is_unready and report.health != "unhealthy" and not task.one_shot
 
@@ -83,28 +90,31 @@ def backoff(failures: int) -> float:
     return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), MAX_BACKOFF)
 
 
-def check_of(assignment: Assignment, task: Task, seen: Observed | None) -> HealthCheck | None:
+def health_check_of(
+    assignment: Assignment, task: Task, seen: Observed | None
+) -> HealthCheck | None:
+    """Returns the task's own health check, or else its image's with the service's timings."""
     timings = assignment.supervision.image_check
     if task.healthcheck or task.one_shot or not (timings and seen and seen.image_check):
         return task.healthcheck
     return timings.adjust(seen.image_check)
 
 
-def observed(
+def after_observation(
     progress: Progress, assignment: Assignment, task: Task, seen: Observed | None, now: float
 ) -> Progress:
-    """Take in what the runtime shows, while no chore is under way."""
+    """Updates the progress from what the runtime shows. No operation may be running on the copy."""
     goal = assignment.goal
     if seen and seen.state != "created":
-        progress = _run_seen(progress, assignment, task, seen, now)
-    elif not progress.report.has_ended:  # which stands though its container has been pruned
+        progress = _after_run_observed(progress, assignment, task, seen, now)
+    elif not progress.report.has_ended:  # an ended copy stays so, even if its container is pruned
         progress = progress.with_report(ready=False, health="none", endpoints=())
         is_backing_off = progress.report.phase == "restarting" and progress.report.next_try
         if progress.report.phase != "failed" and not is_backing_off:
             idle: Phase = "prepared" if progress.prepared else "assigned"
             progress = progress.with_report(phase="starting" if seen else idle)
-    if not progress.watched:
-        progress = replace(progress, watched=True)
+    if not progress.was_watched:
+        progress = replace(progress, was_watched=True)
     if goal == "stop":
         phase = "stopping" if seen else "stopped"
         return progress.with_report(phase=phase, ready=False)
@@ -113,10 +123,10 @@ def observed(
     return progress
 
 
-def _run_seen(
+def _after_run_observed(
     progress: Progress, assignment: Assignment, task: Task, seen: Observed, now: float
 ) -> Progress:
-    report, was_watched = progress.report, progress.watched
+    report, was_watched = progress.report, progress.was_watched
     started_at = now if seen.started_at is None else seen.started_at
     if seen.started_at != report.started_at:
         progress = Progress(report, progress.prepared).with_report(
@@ -148,14 +158,14 @@ def _run_seen(
         )
         if seen.exit_code == 0 and task.one_shot:
             return _completed(progress)
-        if _is_hosts_fault(seen, was_watched) and task.restart_policy.condition != "none":
+        if _was_host_shutdown(seen, was_watched) and task.restart_policy.condition != "none":
             return _interrupted(progress, now)
         if seen.exit_code == 0 and assignment.supervision.completes and seen.ended_by == "itself":
             return _completed(progress)
         return _exited(progress, task, seen, now)
     if seen.state == "paused":
         return progress.with_report(phase="paused", ready=False)
-    if check_of(assignment, task, seen):
+    if health_check_of(assignment, task, seen):
         health: Health = "starting" if report.health == "none" else report.health
         # When a check is added to a running instance, that instance serves on until it fails.
         ready = health == "healthy" or (health == "starting" and report.ready)
@@ -166,8 +176,8 @@ def _run_seen(
     return progress.with_report(phase="running", ready=is_steady and not task.one_shot)
 
 
-def _is_hosts_fault(seen: Observed, was_watched: bool) -> bool:
-    """A kill counts as a crash if the worker was there to see it, and else as a shutdown."""
+def _was_host_shutdown(seen: Observed, was_watched: bool) -> bool:
+    """A kill counts as a crash if the worker was watching, and otherwise as a shutdown."""
     was_killed = seen.ended_by == "signal" or seen.exit_code in _POWER_LOSS_CODES
     return seen.ended_by == "host" or (was_killed and not (was_watched or seen.oom_killed))
 
@@ -194,16 +204,16 @@ def _exited(progress: Progress, task: Task, seen: Observed, now: float) -> Progr
     was_ready = report.ready or report.turned_unhealthy
     if was_ready and seen.exit_code != 0 and seen.ended_by == "itself":
         progress = progress.with_report(crashed_at=now)
-    progress = _backing_off(progress, "restarting", what, now, policy.delay)
+    progress = _back_off(progress, "restarting", what, now, policy.delay)
     attempts = min(report.failures, report.restarts)  # a failed pull is no restart
     if policy.condition == "none" or (policy.condition == "on-failure" and seen.exit_code == 0):
-        was_its_job = seen.exit_code == 0 and seen.ended_by == "itself"
-        hint = "; if that is its job, set one_shot" if was_its_job else ""
+        has_finished = seen.exit_code == 0 and seen.ended_by == "itself"
+        hint = "; if that is its job, set one_shot" if has_finished else ""
         why = f"its restart condition is {policy.condition}{hint}"
     elif 0 < policy.max_attempts <= attempts:
         why = f"its max_attempts is {policy.max_attempts}"
     elif policy.max_attempts or (policy.delay and seen.exit_code == 0):
-        # On another host the count, or the wait of a periodic command, would begin again.
+        # Report no false start, as a move would reset the attempts or a periodic command's wait.
         return progress.with_report(false_starts=0)
     else:
         return progress
@@ -216,8 +226,8 @@ def _describe_exit(seen: Observed) -> str:
     return f"exited{code}" + (": killed for running out of memory" if seen.oom_killed else "")
 
 
-def _backing_off(
-    progress: Progress, phase: Phase, message: str, now: float, least: float = 0.0
+def _back_off(
+    progress: Progress, phase: Phase, message: str, now: float, min_delay: float = 0.0
 ) -> Progress:
     failures = progress.report.failures + 1
     return progress.with_report(
@@ -226,20 +236,20 @@ def _backing_off(
         ready=False,
         failures=failures,
         false_starts=progress.report.false_starts + (not progress.report.ready),
-        next_try=now + max(backoff(failures), least),
+        next_try=now + max(backoff(failures), min_delay),
     )
 
 
-def next_chore(
+def next_operation(
     progress: Progress, assignment: Assignment, task: Task, seen: Observed | None, now: float
-) -> Chore | None:
+) -> Operation | None:
     state = seen.state if seen else None
     if assignment.goal == "stop":
         return "remove" if seen else None
     if seen and assignment.goal == "run" and _may_be_discarded(progress.report, assignment):
         return "discard"
     longest = max(MAX_BACKOFF, task.restart_policy.delay)
-    if progress.report.has_ended or is_ahead(progress.report.next_try or 0, now, longest):
+    if progress.report.has_ended or is_in_future(progress.report.next_try or 0, now, longest):
         return None
     if assignment.goal == "pause":
         return "pause" if state == "running" else None
@@ -258,13 +268,13 @@ def _may_be_discarded(report: AssignmentReport, assignment: Assignment) -> bool:
     return bool(is_permitted) and report.turned_unhealthy and not report.has_ended
 
 
-def discarded(progress: Progress, task: Task, now: float) -> Progress:
-    """An unhealthy container has been removed. A new one follows, with a crash's back-off."""
+def after_discard(progress: Progress, task: Task, now: float) -> Progress:
+    """Backs off as after a crash, once an unhealthy container has been removed."""
     report, policy = progress.report, task.restart_policy
     if now - (report.started_at or now) >= policy.window:
         progress = progress.with_report(failures=0)
     why = report.message or "health check failed"
-    return _backing_off(progress, "restarting", why, now, policy.delay).with_report(
+    return _back_off(progress, "restarting", why, now, policy.delay).with_report(
         health="none",
         turned_unhealthy=False,
         crashed_at=now,
@@ -274,54 +284,26 @@ def discarded(progress: Progress, task: Task, now: float) -> Progress:
     )
 
 
-def is_ahead(time: float, now: float, at_most: float) -> bool:
-    """One that is further ahead than it can have been set shows that the clock was set back."""
+def is_in_future(time: float, now: float, at_most: float) -> bool:
+    """Whether `time` is ahead, by no more than `at_most`. More means the clock was set back."""
     return now < time <= now + at_most
 
 
-def chore_begun(progress: Progress, chore: Chore) -> Progress:
+def after_operation_began(progress: Progress, operation: Operation) -> Progress:
     # A retry keeps showing its failure, so that a missing image does not flicker.
-    if chore not in _PHASE_DURING or (progress.report.phase == "failed" and chore != "remove"):
+    if operation not in _PHASE_DURING or (
+        progress.report.phase == "failed" and operation != "remove"
+    ):
         return progress
-    return progress.with_report(phase=_PHASE_DURING[chore], ready=False)
+    return progress.with_report(phase=_PHASE_DURING[operation], ready=False)
 
 
-def chore_ended(progress: Progress, chore: Chore, error: str | None, now: float) -> Progress:
+def after_operation_ended(
+    progress: Progress, operation: Operation, error: str | None, now: float
+) -> Progress:
     if error is not None:
         # The image may be what has gone missing, so a failed start fetches it again.
-        return replace(_backing_off(progress, "failed", error, now), prepared=False)
-    if chore == "prepare":
+        return replace(_back_off(progress, "failed", error, now), prepared=False)
+    if operation == "prepare":
         progress = replace(progress, prepared=True)
     return progress.with_report(phase="starting", next_try=None, message="")
-
-
-def probe_is_due(progress: Progress, check: HealthCheck, now: float) -> bool:
-    is_early = is_ahead(progress.next_probe, now, max(check.interval, check.start_interval))
-    return progress.report.phase == "running" and not is_early
-
-
-def probed(progress: Progress, check: HealthCheck, error: str | None, now: float) -> Progress:
-    report = progress.report
-    failures = 0 if error is None else progress.failed_probes + 1
-    health: Health = report.health
-    if error is None:
-        health = "healthy"
-    elif health == "starting" and not report.ready:
-        # Probes are eager at first, so the allowance is one of time rather than of tries.
-        allowance = check.start_period + check.retries * check.interval
-        health = "unhealthy" if now - (report.started_at or now) > allowance else health
-    elif failures >= check.retries:
-        health = "unhealthy"
-    interval = check.interval
-    if health == "starting" and not report.ready:
-        interval = check.start_interval or min(interval, EAGER_PROBE_INTERVAL)
-    progress = replace(progress, failed_probes=failures, next_probe=now + interval)
-    if health == report.health:  # a message that differs each time would be a write each time
-        return progress
-    message = f"health check failed: {error}" if health == "unhealthy" else ""
-    return progress.with_report(
-        health=health,
-        ready=health == "healthy",
-        message=message,
-        turned_unhealthy=report.health == "healthy",
-    )

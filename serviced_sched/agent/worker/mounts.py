@@ -1,7 +1,6 @@
-"""What one instance mounts, given its host's volume records. These functions do no I/O."""
+"""Works out what one instance mounts, from its host's volume records. It does no I/O."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from posixpath import normpath
 
 from msgspec.structs import replace
 
@@ -18,7 +17,7 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.placeholders import fill
 from serviced_sched.model.storage import VolumeId, VolumeRecord, claimed_disks, free_location
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.datastores import disk_folder
+from serviced_sched.runtime.data_folders import disk_folder
 from serviced_sched.runtime.interface import Observed, RuntimeFailure
 
 Records = Mapping[VolumeId, VolumeRecord]
@@ -32,7 +31,7 @@ def mounts_of(
     *,
     has_run: bool,
 ) -> tuple[Volume, ...]:
-    """The task's mounts and its image's, each under the name or path that it has on this host."""
+    """Returns the task's and its image's mounts, each with its name or path on this host."""
     mounts = []
     for volume in (*task.volumes, *_image_volumes(assignment, task, image_paths, records)):
         wanted = volume_id(assignment.service, assignment.index, volume)
@@ -45,15 +44,15 @@ def mounts_of(
         mount = replace(mount, source=fill(volume.source, assignment.index))
         if record:
             path = claimed_disks(assignment.claims)[volume.source].path if volume.size else ""
-            mount = located(mount, record, path)
+            mount = locate_mount(mount, record, path)
             must_exist = mount.must_exist or (has_run and _is_local(record))
             mount = replace(mount, must_exist=must_exist and not _is_disposable(assignment, record))
         mounts.append(mount)
     return tuple(mounts)
 
 
-def located(volume: Volume, record: VolumeRecord, datastore_path: str) -> Volume:
-    """The mount, pointed at the data on record."""
+def locate_mount(volume: Volume, record: VolumeRecord, datastore_path: str) -> Volume:
+    """Returns the mount with its source set to where the record says that the data is."""
     location = record.location or record.id.default_location
     if record.id.kind == "disk":
         folder = disk_folder(datastore_path, record.id.app, location)
@@ -68,10 +67,10 @@ def located(volume: Volume, record: VolumeRecord, datastore_path: str) -> Volume
     )
 
 
-def used_by(
+def records_in_use(
     assignment: Assignment, task: Task, seen: Observed, records: Records
 ) -> Iterator[VolumeRecord]:
-    """The data of a container that has run, as its records should be."""
+    """Yields the records that describe the data of a container that has run."""
     name, user = split_key(assignment.service)[1], ((assignment.service, assignment.index),)
     claims = claimed_disks(assignment.claims)
     for volume in filter(is_data, task.volumes):
@@ -96,10 +95,10 @@ def used_by(
 def _image_volumes(
     assignment: Assignment, task: Task, image_paths: Iterable[str], records: Records
 ) -> list[Volume]:
-    """An instance keeps a volume that an earlier image declared, as its data may still be there."""
+    """Returns the image's volumes, and those of its earlier images, which may still hold data."""
     user, name = (assignment.service, assignment.index), split_key(assignment.service)[1]
     earlier = (r.target for r in records.values() if r.from_image and user in r.users)
-    paths = {*map(normpath, image_paths), *earlier} - mounted_paths(task)
+    paths = {*image_paths, *earlier} - mounted_paths(task)
     return [anonymous_volume(name, path) for path in sorted(paths)]
 
 
@@ -111,18 +110,18 @@ def _record_of(wanted: VolumeId, records: Records) -> VolumeRecord:
 
 
 def _is_disposable(assignment: Assignment, record: VolumeRecord) -> bool:
-    """Data that another service uses too is not this one's to give up."""
-    is_its_own = all(service == assignment.service for service, _ in record.users)
-    return assignment.supervision.disposable_data and is_its_own
+    """Whether the data may be lost. It may not if another service uses it too."""
+    is_only_user = all(service == assignment.service for service, _ in record.users)
+    return assignment.supervision.disposable_data and is_only_user
 
 
 def _is_local(record: VolumeRecord) -> bool:
-    """Docker's volume for network storage is only a handle, which any host may create anew."""
+    """Whether the data is on this host. Any host may create the volume for network storage."""
     return record.id.kind != "remote"
 
 
 def folder_of(assignment: Assignment, record: VolumeRecord) -> str:
-    """Empty for a volume, as its runtime chooses the folder."""
+    """Returns the folder of a disk or bind mount, or "" for a volume, whose runtime chooses it."""
     if record.id.kind == "disk" and (claim := claimed_disks(assignment.claims).get(record.id.name)):
         return disk_folder(claim.path, record.id.app, record.place[2])
     return record.id.name if record.id.kind == "bind" else ""

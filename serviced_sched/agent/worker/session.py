@@ -1,9 +1,7 @@
-"""`on_disconnect: stop`: a worker runs such a copy only while the store keeps hearing from it.
+"""A worker's connection to the store: it reads its host's assignments, and writes its reports.
 
-The leader gives a host up no sooner than its promise after it last saw its status change, and
-only if that record is still the same. So counting from when a write was sent errs on the safe side.
-
-A worker's side of the store: its own document in, its own records out.
+The "document" is the host's `HostAssignments` record. If the store goes back in time, the worker is
+"ahead": it keeps its own document, and offers it in its report until the leader adopts it.
 """
 
 import logging
@@ -22,50 +20,59 @@ from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef
 from serviced_sched.store import layout
-from serviced_sched.store import records as soundness
 from serviced_sched.store.interface import Put, Record, Store, version_after
+from serviced_sched.store.records import decode
 
-_SLACK = 2.0  # for the loop's rest, and for the runtime's own work
-_RENEWALS = 4  # within the time that a copy may run on, so that a few can fail
+log = logging.getLogger(__name__)
+
+_SLACK = 2.0  # for the loop's sleep, and for the runtime's own work
+_RENEWALS = 4  # within the time that a copy may keep running, so that a few can fail
 
 
 class Lease:
+    """Lets a copy with `on_disconnect: stop` run only while the worker can write to the store.
+
+    The worker promises to stop the copy within some time of its last write. The leader marks the
+    host as lost no sooner than that time after it last saw the host's status change, and only if
+    that record is still the same. So it is safe to count from when a write was sent.
+    """
+
     def __init__(self, steady: Callable[[], float], session_timeout: float) -> None:
         self.steady = steady
         self._session_timeout = session_timeout
         self._renewed = -inf
-        self._awake = steady()
+        self._last_checked = steady()
 
     def renew(self, sent: float) -> None:
         self._renewed = sent
 
-    def has_overslept(self) -> bool:
-        """Whether a whole session has passed since it was last asked."""
-        before, self._awake = self._awake, self.steady()
-        return self._awake - before > self._session_timeout
+    def was_suspended(self) -> bool:
+        """Whether more than a session timeout has passed since the last call."""
+        before, self._last_checked = self._last_checked, self.steady()
+        return self._last_checked - before > self._session_timeout
 
     def promise(self, assignment: Assignment, task: Task | None) -> float:
-        """Within how long of its last word it will have stopped the copy; 0 for no promise."""
+        """Returns how soon after its last write the worker will have stopped the copy, or 0."""
         return assignment.lease and max(
-            assignment.lease, self._notice(task) + self._session_timeout
+            assignment.lease, self._time_to_stop(task) + self._session_timeout
         )
 
     def is_due(self, promise: float, task: Task | None) -> bool:
-        return self._age >= (promise - self._notice(task)) / _RENEWALS
+        return self._age >= (promise - self._time_to_stop(task)) / _RENEWALS
 
-    def has_lapsed(self, promise: float, task: Task | None) -> bool:
-        return self._age >= promise - self._notice(task)
+    def has_expired(self, promise: float, task: Task | None) -> bool:
+        return self._age >= promise - self._time_to_stop(task)
 
     @property
     def _age(self) -> float:
         return self.steady() - self._renewed
 
-    def _notice(self, task: Task | None) -> float:
-        """A call to a silent store holds the loop up for half a session."""
+    def _time_to_stop(self, task: Task | None) -> float:
+        """Returns how long a stop may take.
+
+        A silent store can block the loop for half a session.
+        """
         return (task or Task()).stop_grace_period + self._session_timeout / 2 + _SLACK
-
-
-log = logging.getLogger(__name__)
 
 
 class WorkerSession:
@@ -77,32 +84,34 @@ class WorkerSession:
         wake: Callable[[], None],
         saved: SavedState | None = None,
     ) -> None:
-        self.document = HostAssignments()  # the last one worth obeying
+        self.document = HostAssignments()  # the last document that the worker accepted
         self.tasks: dict[str, Task] = {}
-        self.is_signed_in = False  # nothing has interrupted it since `sign_in`
-        self.is_ahead = False  # of the store, so that its document stands until it is adopted
+        self.is_signed_in = False  # no call has failed since `sign_in`
+        self.is_ahead = False  # its document is newer than the store's, and has yet to be adopted
         self._store, self._cluster, self._host = store, cluster, host
         self._host_key = layout.key(layout.HOSTS, host)
         self._status_key = layout.key(layout.STATUS, host)
         self._document_key = layout.key(layout.ASSIGNMENTS, host)
         self._feed = store.feed(wake, keys=(self._document_key, self._host_key, self._status_key))
-        self._offered: HostAssignments | None = HostAssignments()  # None while it is unfit to read
+        # None while it is unreadable or another cluster's.
+        self._stored_document: HostAssignments | None = HostAssignments()
         self._published: dict[str, Record] | None = None
-        self._unreadable: dict[str, int] = {}  # the version of each revision that was reported
+        # The version of each revision that was logged as unreadable.
+        self._unreadable: dict[str, int] = {}
         self._went_back = False
-        self._earlier_offer: HostAssignments | None = (
-            None  # from before a restart; it may be forged
-        )
-        self._is_from_backup = False  # its first document, until compared with the containers
+        # The offer in the report from before the agent restarted. It may be forged.
+        self._earlier_offer: HostAssignments | None = None
+        # The first document came from a restore, and has yet to be compared with the containers.
+        self._is_from_backup = False
         self._saved = saved or SavedState()
-        # The store lacks reports that this host made before its agent restarted.
-        self._is_rewound = False  # until its document is compared with the containers
+        # These two are set if the store lacks reports from before the agent restarted.
+        self._is_rewound = False  # until the document is compared with the containers
         self._owes_offer = False  # until an offer has told the leader
-        self._pulse = 0  # the highest that it has stored or seen stored
-        self.reported = HostReport()  # the last that is known to be stored
+        self._pulse = 0  # the highest count of reports that it has stored or read
+        self.reported = HostReport()  # the last report that is known to be stored
 
-    def recall(self) -> HostReport:
-        """What this host said before its agent restarted."""
+    def read_last_report(self) -> HostReport:
+        """Returns the host's report from before its agent restarted."""
         stored = self._stored_report(self._store.read([self._status_key]))
         self.reported = stored or HostReport()
         if stored and 0 < stored.pulse < self._saved.state.pulse:
@@ -111,95 +120,115 @@ class WorkerSession:
         return self.reported
 
     def secret(self, name: str) -> SealedSecret | None:
-        """As it is now. Any thread may ask."""
+        """Reads a secret from the store. Any thread may call this."""
         key = layout.key(layout.SECRETS, name)
         return layout.fetch(self._store, key, SealedSecret, f"run `secret set {name}`")
 
     def sign_in(self, host: Host) -> None:
-        """Write, then read: a leader that gives this host up either fails, or is heard of."""
-        self.doubt()
+        """Writes the host's status, and only then reads its document.
+
+        So if the leader is marking this host as lost, its commit fails or the worker learns of it.
+        """
+        self.invalidate()
         self.publish(host, self.reported, even_unchanged=True)
         self.receive(fresh=True)
         self.is_signed_in = True
 
-    def doubt(self) -> None:
-        """Anything may have happened to the store, so its records are to be read again."""
+    def invalidate(self) -> None:
+        """Makes the session read its records again, since the store may have changed in any way."""
         self.is_signed_in, self._published = False, None
 
     def receive(self, *, fresh: bool = False) -> None:
-        """A document that is missing, unreadable, older or another cluster's changes nothing."""
-        with self._talking():
+        """Reads the document. One that is missing, unreadable, older or foreign changes nothing."""
+        with self._invalidating_on_error():
             for key, record in self._feed.poll(fresh=fresh).items():
                 if key == self._document_key:
-                    self._offered = self._own_document(key, record)
+                    self._stored_document = self._decode_document(key, record)
                 elif self._is_overwritten(key, record):
                     self._published = None
-            offered, own = self._offered, self.document
-            if offered is None:
+            stored_document, own = self._stored_document, self.document
+            if stored_document is None:
                 return
-            if self._is_from_backup or (offered.generation and not own.generation):
+            if self._is_from_backup or (stored_document.generation and not own.generation):
                 self._is_from_backup = bool(self._store.read([layout.RESTORED]))
             went_back, self._went_back = self._went_back, False
-            if offered == own:
-                self._obey(own)  # a revision that it lacks may have been mended
-            elif self.is_ahead and offered.adopted == own.fingerprint:
-                self._obey(offered)
-            elif self.is_ahead or (own.generation and (went_back or _forks_from(offered, own))):
-                self._get_ahead(own)
+            if stored_document == own:
+                self._accept(own)  # a missing revision may have been repaired
+            elif self.is_ahead and stored_document.adopted == own.fingerprint:
+                self._accept(stored_document)
+            elif self.is_ahead or (
+                own.generation and (went_back or _has_diverged(stored_document, own))
+            ):
+                self._keep_own_document(own)
             else:
-                self._obey(offered)
+                self._accept(stored_document)
 
-    def take_in_strays(self, seen: Collection[CopyRef], *, is_all: bool) -> None:
-        """Containers that the document cannot account for show that it is from an earlier time.
+    def account_for_unknown_copies(self, seen: Collection[CopyRef], *, is_complete: bool) -> None:
+        """Makes the worker offer its own document if the containers show that the store's is old.
 
-        Their serials are not yet issued, or have been issued again since the store went back.
-        So does an offer that this host's last agent made, and that was not adopted. And in a
-        store that went back, a copy with no container may since have moved, so it must not start.
+        One sign is a container whose serial has not been issued, or has been issued again since the
+        store went back. Another is an offer of the previous agent that was not adopted. In a store
+        that went back, an assignment with no container may have moved since, so it must not start.
+
+        `is_complete` says that every runtime has answered, so that `seen` holds every copy.
         """
-        if not self.is_signed_in or self._offered is None:
+        if not self.is_signed_in or self._stored_document is None:
             return
         own, earlier, self._earlier_offer = self.document, self._earlier_offer, None
         was_ahead = earlier and own.generation and own.adopted != earlier.fingerprint
         was_ahead = was_ahead or (self._owes_offer and not self.is_ahead)
         listed = {assignment.serial: assignment for assignment in own.assignments}
-        strays = sorted(
+        unknown = sorted(
             ref
             for ref in seen
             if ref.serial >= own.next_serial or _is_reissued(ref, listed.get(ref.serial))
         )
         is_from_backup = self._is_from_backup or self._is_rewound
-        self._is_rewound &= not is_all
-        self._is_from_backup &= not is_all
-        if not (strays or was_ahead or is_from_backup):
+        self._is_rewound &= not is_complete
+        self._is_from_backup &= not is_complete
+        if not (unknown or was_ahead or is_from_backup):
             return
         serials = {ref.serial for ref in seen}
-        for ref in strays:
+        for ref in unknown:
             listed.pop(ref.serial, None)
         assignments = [
-            c for c in listed.values() if c.serial in serials or c.is_dormant or not is_all
+            each
+            for each in listed.values()
+            if each.serial in serials or each.is_dormant or not is_complete
         ]
-        if not (strays or was_ahead) and len(assignments) == len(own.assignments):
+        if not (unknown or was_ahead) and len(assignments) == len(own.assignments):
             return
         assignments += (
-            Assignment(r.service, r.slot, self._host, r.serial, UNKNOWN_REVISION) for r in strays
+            Assignment(ref.service, ref.slot, self._host, ref.serial, UNKNOWN_REVISION)
+            for ref in unknown
         )
         next_serial = max(own.next_serial, max(serials, default=0) + 1)
         counts = {"generation": own.generation + 1, "next_serial": next_serial}
-        self._get_ahead(replace(own, assignments=tuple(assignments), **counts))
+        self._keep_own_document(replace(own, assignments=tuple(assignments), **counts))
 
-    def drop_lapsed(self, seen: Collection[CopyRef]) -> None:
-        """While ahead: a leased copy that is down, and that the store lacks, may run elsewhere."""
-        if not (self.is_ahead and self.is_signed_in and self._offered):
+    def drop_expired_leases(self, seen: Collection[CopyRef]) -> None:
+        """While ahead, drops each leased assignment that has no copy and that the store lacks.
+
+        Its instance may be running on another host.
+        """
+        if not (self.is_ahead and self.is_signed_in and self._stored_document):
             return
-        own, held = self.document, {(c.service, c.index) for c in self._offered.assignments}
+        own, held = (
+            self.document,
+            {(each.service, each.index) for each in self._stored_document.assignments},
+        )
         serials = {ref.serial for ref in seen}
         assignments = tuple(
-            c
-            for c in own.assignments
-            if not (c.lease and c.is_active) or c.serial in serials or (c.service, c.index) in held
+            each
+            for each in own.assignments
+            if not (each.lease and each.is_active)
+            or each.serial in serials
+            or (each.service, each.index) in held
         )
         if len(assignments) < len(own.assignments):
-            self._get_ahead(replace(own, assignments=assignments, generation=own.generation + 1))
+            self._keep_own_document(
+                replace(own, assignments=assignments, generation=own.generation + 1)
+            )
 
     def is_orphaned(self) -> bool:
         """Whether the store answers, but no longer holds this cluster."""
@@ -209,8 +238,8 @@ class WorkerSession:
         return False
 
     def publish(self, host: Host, report: HostReport, *, even_unchanged: bool = False) -> bool:
-        """Write whichever has changed. Returns whether any had."""
-        with self._talking():
+        """Writes the host's record and its report, if changed. Returns whether it wrote any."""
+        with self._invalidating_on_error():
             published = self._reread() if self._published is None else self._published
             ahead = self.document if self.is_ahead else self._earlier_offer
             report = replace(report, pulse=self._pulse, ahead=ahead, format=FORMAT_VERSION)
@@ -232,11 +261,11 @@ class WorkerSession:
         return bool(puts)
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _invalidating_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self.doubt()
+            self.invalidate()
             raise
 
     def _is_overwritten(self, key: str, record: Record | None) -> bool:
@@ -252,26 +281,28 @@ class WorkerSession:
 
     def _stored_report(self, records: dict[str, Record]) -> HostReport | None:
         with suppress(KeyError, layout.CorruptRecord):
-            return soundness.decode(self._status_key, records[self._status_key].data, HostReport)
+            return decode(self._status_key, records[self._status_key].data, HostReport)
         return None
 
-    def _own_document(self, key: str, record: Record | None) -> HostAssignments | None:
+    def _decode_document(self, key: str, record: Record | None) -> HostAssignments | None:
         if not record:
             return HostAssignments()
         try:
-            document = soundness.decode(key, record.data, HostAssignments)
+            document = decode(key, record.data, HostAssignments)
         except layout.CorruptRecord as error:
             log.error("ignoring the record %s: %s", key, error)
             return None
         return document if document.cluster == self._cluster else None
 
-    def _obey(self, document: HostAssignments) -> None:
+    def _accept(self, document: HostAssignments) -> None:
         self.tasks = self._tasks_of(document)
         self.document, self.is_ahead = document, False
 
-    def _get_ahead(self, document: HostAssignments) -> None:
+    def _keep_own_document(self, document: HostAssignments) -> None:
         if not self.is_ahead:
-            log.warning("the store has gone back in time; keeping what runs, for it to adopt")
+            log.warning(
+                "the store has gone back in time; keeping instances for the leader to adopt"
+            )
         self.document, self.is_ahead = document, True
 
     def _tasks_of(self, document: HostAssignments) -> dict[str, Task]:
@@ -280,7 +311,7 @@ class WorkerSession:
         missing = {layout.key(layout.REVISIONS, n): n for n in sorted(wanted - tasks.keys())}
         for key, record in (self._store.read(missing) if missing else {}).items():
             try:
-                tasks[missing[key]] = soundness.decode(key, record.data, Task)
+                tasks[missing[key]] = decode(key, record.data, Task)
             except layout.CorruptRecord as error:
                 if self._unreadable.get(key) != record.version:
                     log.error("ignoring the record %s: %s", key, error)
@@ -289,13 +320,16 @@ class WorkerSession:
 
 
 def _is_reissued(ref: CopyRef, assignment: Assignment | None) -> bool:
-    """A copy never changes its slot, and none that has had a container goes back to waiting."""
+    """Whether the copy's serial now belongs to another assignment.
+
+    An assignment never changes its slot, or becomes dormant after it has had a container.
+    """
     return assignment is not None and (
         assignment.is_dormant or (assignment.service, assignment.index) != ref[:2]
     )
 
 
-def _forks_from(offered: HostAssignments, own: HostAssignments) -> bool:
-    """It is no later than the one in force, or adopts an offer that this worker did not make."""
-    is_earlier = offered.generation <= own.generation or offered.next_serial < own.next_serial
-    return is_earlier or offered.adopted != own.adopted
+def _has_diverged(stored: HostAssignments, own: HostAssignments) -> bool:
+    """Whether the stored document is no newer, or adopts an offer that we did not make."""
+    is_earlier = stored.generation <= own.generation or stored.next_serial < own.next_serial
+    return is_earlier or stored.adopted != own.adopted

@@ -1,4 +1,4 @@
-"""A worker's part in the volume records: it mounts by them, corrects them, and deletes for them."""
+"""A worker's volumes: it mounts what the records say, reports differences, and deletes data."""
 
 import logging
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -6,8 +6,8 @@ from concurrent.futures import Executor, Future
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.worker import mounts as mounting
-from serviced_sched.agent.worker.lifecycle import is_ahead
+from serviced_sched.agent.worker import mounts
+from serviced_sched.agent.worker.lifecycle import is_in_future
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.placeholders import HOST_NAME, fill
 from serviced_sched.model.storage import (
@@ -18,7 +18,7 @@ from serviced_sched.model.storage import (
     VolumeRecord,
 )
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.datastores import mount_point_of
+from serviced_sched.runtime.data_folders import mount_point_of
 from serviced_sched.runtime.interface import Observed, Runtime, RuntimeFailure
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _MAX_FOUND = 5000  # keeps a host's report within one request
 
 
 class HostVolumes:
-    """`with_mounts` and `started` are called from the threads that start containers."""
+    """The threads that start containers call `with_mounts` and `record_mount_points`."""
 
     def __init__(
         self,
@@ -40,10 +40,10 @@ class HostVolumes:
     ) -> None:
         self._host, self._runtimes, self._executor, self._wake = host, runtimes, executor, wake
         self._stored: tuple[VolumeRecord, ...] = ()
-        self._records: mounting.Records = {}  # the document's, and those that it lacks yet
+        self._records: mounts.Records = {}  # the stored records, and those not stored yet
         # Image volumes, which only this worker knows of until the leader has recorded them.
         self._unrecorded = {r.place: r for r in (earlier.used if earlier else ()) if r.from_image}
-        # What has been mounted here, until the document says that it exists.
+        # The data that has been mounted here, until its stored record says that it exists.
         self._written = {record.place for record in (earlier.used if earlier else ())}
         self._used: tuple[VolumeRecord, ...] = ()
         self._mount_points: dict[str, str] = {}  # by folder, as each was at its last start
@@ -58,33 +58,38 @@ class HostVolumes:
         containers: Iterable[tuple[Assignment, Task, Observed]],
         now: float,
     ) -> set[str]:
-        """Returns the apps whose volumes an operator has just adopted."""
+        """Updates the records. Returns the apps whose volumes an operator has just adopted."""
         before, self._stored = self._records, stored
-        self._remove(now)
+        self._run_removals(now)
         by_place = {record.place: record for record in stored}
-        records = self._merged(by_place)
+        records = self._merge_records(by_place)
         used = [
             replace(record, mount_point=self._mount_point(assignment, record))
             for assignment, task, seen in containers
             if seen.state != "created" and (task.volumes or seen.image_volumes)
-            for record in mounting.used_by(assignment, task, seen, records)
+            for record in mounts.records_in_use(assignment, task, seen, records)
         ]
         self._written.update(record.place for record in used)
         self._written &= {record.place for record in stored if not record.exists}
         self._unrecorded |= {record.place: record for record in used if record.from_image}
-        # A name that Docker chose is known nowhere else, and a leader of format 1 drops records.
+        # Only this worker knows a name that Docker chose, and a leader in format 1 drops such
+        # records.
         self._unrecorded = {
             place: record
             for place, record in self._unrecorded.items()
             if record.docker_name or place not in by_place
         }
-        news = (r for r in used if not r.from_image or r.place not in self._unrecorded)
+        candidates = (r for r in used if not r.from_image or r.place not in self._unrecorded)
         self._used = (
             *self._unrecorded.values(),
-            *(record for record in news if not _is_recorded(record, by_place.get(record.place))),
+            *(
+                record
+                for record in candidates
+                if not _is_recorded(record, by_place.get(record.place))
+            ),
         )
-        self._records = self._merged(by_place)
-        self._list(now)
+        self._records = self._merge_records(by_place)
+        self._refresh_listing(now)
         return {r.id.app for r in stored if r.adopted and before.get(r.id) != r}
 
     def report(self) -> StorageReport | None:
@@ -110,41 +115,44 @@ class HostVolumes:
         self, runtime: Runtime, assignment: Assignment, task: Task, *, has_run: bool
     ) -> Task:
         paths = () if has_run else runtime.image_volumes(task)
-        mounts = mounting.mounts_of(assignment, task, paths, self._records, has_run=has_run)
-        mounts = tuple(map(self._named_for_host, mounts))
-        for mount in mounts:
+        volumes = mounts.mounts_of(assignment, task, paths, self._records, has_run=has_run)
+        volumes = tuple(map(self._with_host_name, volumes))
+        for mount in volumes:
             self._mount_points.pop(mount.source, None)
-        return replace(task, volumes=mounts)
+        return replace(task, volumes=volumes)
 
-    def started(self, task: Task) -> None:
-        """Not in the worker's loop, which a share that hangs would hold up."""
+    def record_mount_points(self, task: Task) -> None:
+        """Call this outside the worker's loop, which a network share that hangs would block."""
         for mount in task.volumes:
             if mount.type == "bind":
                 self._mount_points[mount.source] = mount_point_of(mount.source)
 
-    def _merged(self, by_place: Container[object]) -> mounting.Records:
-        own = {r.id: r for place, r in self._unrecorded.items() if place not in by_place}
+    def _merge_records(self, by_place: Container[object]) -> mounts.Records:
+        unrecorded = {r.id: r for place, r in self._unrecorded.items() if place not in by_place}
         stored = (replace(r, exists=True) if r.place in self._written else r for r in self._stored)
-        return own | {r.id: r for r in stored if r.exists or r.id not in own}
+        return unrecorded | {r.id: r for r in stored if r.exists or r.id not in unrecorded}
 
     def _mount_point(self, assignment: Assignment, record: VolumeRecord) -> str:
-        folder = self._for_host(mounting.folder_of(assignment, record))
+        folder = self._fill_host_name(mounts.folder_of(assignment, record))
         return self._mount_points.get(folder, record.mount_point)
 
-    def _named_for_host(self, mount: Volume) -> Volume:
-        return replace(mount, name=self._for_host(mount.name), source=self._for_host(mount.source))
+    def _with_host_name(self, mount: Volume) -> Volume:
+        return replace(
+            mount, name=self._fill_host_name(mount.name), source=self._fill_host_name(mount.source)
+        )
 
-    def _for_host(self, text: str) -> str:
+    def _fill_host_name(self, text: str) -> str:
         return fill(text, 0, {HOST_NAME: self._host})
 
-    def _list(self, now: float) -> None:
-        if self._next_listing is None:  # at once, so that no instance is placed without it
+    def _refresh_listing(self, now: float) -> None:
+        # The first listing is synchronous, so that placement knows the volumes.
+        if self._next_listing is None:
             self._next_listing = now + LIST_EVERY
             try:
                 self._found = self._list_all()
             except RuntimeFailure as error:
                 log.debug("cannot list volumes: %s", error)
-        elif not self._listing and not is_ahead(self._next_listing, now, LIST_EVERY):
+        elif not self._listing and not is_in_future(self._next_listing, now, LIST_EVERY):
             self._next_listing = now + LIST_EVERY
             self._listing = self._executor.submit(self._list_all)
         if self._listing and self._listing.done():
@@ -156,26 +164,28 @@ class HostVolumes:
         found = {each for runtime in self._runtimes.values() for each in runtime.volumes()}
         return sorted(found, key=lambda each: (not each.app, each.app, each.name, each.cluster))
 
-    def _remove(self, now: float) -> None:
-        asked = {(r.id, r.remove_by): r for r in self._stored if r.remove_by}
-        for request, record in asked.items():
+    def _run_removals(self, now: float) -> None:
+        requested = {(r.id, r.remove_by): r for r in self._stored if r.remove_by}
+        for request, record in requested.items():
             if request not in self._removals:
                 removal = self._executor.submit(self._delete, record, now)
                 removal.add_done_callback(lambda _: self._wake())
                 self._removals[request] = removal
             if (removal := self._removals[request]).done() and not removal.exception():
                 self._forget(record)
-        self._removals = {key: removal for key, removal in self._removals.items() if key in asked}
+        self._removals = {
+            key: removal for key, removal in self._removals.items() if key in requested
+        }
 
     def _delete(self, record: VolumeRecord, now: float) -> None:
         if now > record.remove_by:
             raise RuntimeFailure(f"{self._host} heard of the removal too late; repeat it")
-        volume = mounting.located(Volume("volume", record.id.name, "/"), record, record.path)
+        volume = mounts.locate_mount(Volume("volume", record.id.name, "/"), record, record.path)
         for runtime in self._runtimes.values():
-            runtime.remove_volume(record.id.app, self._named_for_host(volume))
+            runtime.remove_volume(record.id.app, self._with_host_name(volume))
 
     def _forget(self, record: VolumeRecord) -> None:
-        """Or the next instance would be sent here, to a volume that was in the last listing."""
+        """Drops a deleted volume from the last listing, or the next instance would be sent here."""
         self._unrecorded.pop(record.place, None)
         self._written.discard(record.place)
         app = record.id.app if record.id.kind == "volume" else ""

@@ -78,6 +78,8 @@ def _send(agent: Agent, volleys: list[Volley]) -> Sent:
 
 def _ask_daemon(agent: Agent, request: protocol.Request) -> protocol.Status:
     try:
-        return protocol.Folder.of_agent(agent.settings.data_dir, agent.settings.name).ask(request)
+        return protocol.Folder.of_agent(agent.settings.data_dir, agent.settings.name).request(
+            request
+        )
     except OSError as error:
         raise Unreachable("its network daemon does not answer") from error

@@ -15,8 +15,7 @@ from serviced_sched.model.builds import Names, RegistryAnswer, is_build_of
 from serviced_sched.model.service import Service
 from serviced_sched.operations.builds import choose
 from serviced_sched.operations.builds.choose import Evidence
-from serviced_sched.runtime.image_source import LOOKUP_SECONDS, ImageSource
-from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.interface import LOOKUP_SECONDS, ImageSource, RuntimeFailure
 
 Answer = TypeVar("Answer")
 

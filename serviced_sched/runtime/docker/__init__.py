@@ -1,1 +1,1 @@
-"""Copies as Docker containers."""
+"""The runtime that runs instances as Docker containers."""

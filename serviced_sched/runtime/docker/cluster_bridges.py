@@ -1,4 +1,4 @@
-"""The Docker network of each subnet of the cluster network that has containers on this host."""
+"""Keeps a Docker network for each subnet of the cluster network that this host uses."""
 
 from contextlib import AbstractContextManager
 from functools import partial
@@ -24,14 +24,14 @@ class ClusterBridges:
         self._owner = owner
 
     def joining(self, api: APIClient, attachment: Attachment) -> AbstractContextManager[Document]:
-        """The network, which stays until the block ends."""
-        guard = guard_of(self._name_of(subnet_of(attachment.address)))
+        """Yields the Docker network, which is not removed before the block ends."""
+        guard = guard_of(self._network_name(subnet_of(attachment.address)))
         return guard.joining(
             partial(self._ensure, api, guard, attachment), partial(self.prune, api, guard.name)
         )
 
     def prune(self, api: APIClient, name: str) -> None:
-        """Remove the network if it is one of these, and has no container."""
+        """Removes the network if it is a cluster bridge and has no container."""
         if name.startswith(CLUSTER_BRIDGE_PREFIX):
             guard = guard_of(name)
             with guard.lock:
@@ -39,24 +39,25 @@ class ClusterBridges:
                     guard.remove(api)
 
     def recover(self, api: APIClient) -> None:
-        """Remove those that the last agent left empty."""
+        """Removes the bridges that the previous agent left empty."""
         for network in api.networks(filters={"label": self._owner.label_filters()}):
             self.prune(api, network["Name"])
 
-    def _name_of(self, cidr: str) -> str:
+    def _network_name(self, cidr: str) -> str:
         first, host, cluster = cidr.partition("/")[0], self._owner.host, self._owner.cluster
         return f"{CLUSTER_BRIDGE_PREFIX}{first}.{host}.{cluster[:12]}"
 
     def _ensure(self, api: APIClient, guard: NetworkGuard, attachment: Attachment) -> Document:
-        cidr, options = subnet_of(attachment.address), _options(attachment, api.api_version)
+        cidr, options = subnet_of(attachment.address), _bridge_options(attachment, api.api_version)
         if found := guard.find(api):
             if options.items() <= found["Options"].items():
                 return found
             if guard.joiners or not guard.remove(api):
-                # An older MTU must do until its containers have gone, but not another way out.
+                # The old MTU is accepted until the bridge's containers have gone. A different
+                # setting for access to the outside is not.
                 if found["Options"].get(_MASQUERADE) == options[_MASQUERADE]:
                     return found
-                raise _in_the_way(found, cidr)
+                raise _subnet_conflict(found, cidr)
         _clear_subnet(api, cidr)
         labels = {"cluster": self._owner.cluster, "host": self._owner.host, "subnet": cidr}
         created = api.create_network(
@@ -71,8 +72,8 @@ class ClusterBridges:
         return network
 
 
-def _options(attachment: Attachment, api_version: str) -> dict[str, str]:
-    """Docker's own `internal` flag is never used, as it would cut off the other hosts too."""
+def _bridge_options(attachment: Attachment, api_version: str) -> dict[str, str]:
+    """Returns the bridge's options. Docker's `internal` flag would cut off other hosts too."""
     options = {
         f"{_BRIDGE}.name": bridge_of(subnet_of(attachment.address)),
         # Docker then loads br_netfilter, and drops all that the cluster's rules have not accepted.
@@ -88,16 +89,16 @@ def _options(attachment: Attachment, api_version: str) -> dict[str, str]:
 
 
 def _clear_subnet(api: APIClient, cidr: str) -> None:
-    """Remove idle networks that any cluster has left on these addresses."""
+    """Removes unused networks that any cluster has left on these addresses."""
     wanted = ip_network(cidr)
     for network in api.networks():
         if any(wanted.overlaps(ip_network(each, strict=False)) for each in subnets_of(network)):
             is_ours = f"{PREFIX}.cluster" in (network["Labels"] or {})
             if not (is_ours and guard_of(network["Name"]).remove(api)):
-                raise _in_the_way(network, cidr)
+                raise _subnet_conflict(network, cidr)
 
 
-def _in_the_way(network: Document, cidr: str) -> RuntimeFailure:
+def _subnet_conflict(network: Document, cidr: str) -> RuntimeFailure:
     return RuntimeFailure(
         f"another Docker network uses the addresses {cidr}; remove it, or choose another "
         f"network range for the cluster: {network['Name']}"

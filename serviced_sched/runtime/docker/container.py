@@ -1,13 +1,12 @@
-"""Translation between tasks and Docker's documents. Nothing here talks to the daemon."""
+"""Translates between tasks and the JSON documents of Docker's API. It does no I/O."""
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from hashlib import sha256
 from math import ceil
-from operator import itemgetter
 from posixpath import normpath
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,16 +18,12 @@ from serviced_sched.model.network import Attachment, Group, gateway_of, subnet_o
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Command, Limits, SecretUse, Task, Volume
 from serviced_sched.model.units import MILLICORES
-from serviced_sched.runtime.conventions import (
-    ALL_IPV4_ADDRESSES,
-    is_forwarded,
-    secret_variables,
-)
+from serviced_sched.runtime.common import ALL_IPV4_ADDRESSES, is_forwarded, secret_variables
 from serviced_sched.runtime.docker.options import with_options
 from serviced_sched.runtime.interface import (
-    Asker,
     ContainerLink,
     CopyRef,
+    DnsClient,
     Observed,
     RuntimeFailure,
 )
@@ -37,29 +32,31 @@ Document = dict[str, Any]
 T = TypeVar("T")
 
 PREFIX = "serviced-sched"
-CLUSTER_BRIDGE_PREFIX = f"{PREFIX}-subnet."  # of the name of its Docker network
-DOCKERS_NAME = re.compile(r"[0-9a-f]{64}")  # of an anonymous volume
+CLUSTER_BRIDGE_PREFIX = f"{PREFIX}-subnet."  # how the Docker network of a cluster bridge is named
+ANONYMOUS_VOLUME_NAME = re.compile(
+    r"[0-9a-f]{64}"
+)  # the name that Docker gives an anonymous volume
 _LEAST_MILLICORES = 10  # the kernel refuses a smaller quota
 _NANOCORES_PER_MILLICORE = 1_000_000
 
 
 class NamedVolume(NamedTuple):
     name: str
-    spare_name: str  # for when `name` is another's
+    fallback_name: str  # used if another host or app already has `name`
     labels: dict[str, str]
 
 
-class Link(NamedTuple):
-    """A container's place on a local bridge."""
+class BridgeLink(NamedTuple):
+    """A container's connection to a local bridge."""
 
     name: str
     id: str
     aliases: tuple[str, ...]
-    servers: tuple[str, ...]  # for DNS; with none, it has the daemon's
+    servers: tuple[str, ...]  # its DNS servers; if there are none, it uses the daemon's
 
 
 class Owner(NamedTuple):
-    """One host of one cluster, and how what it makes is named and recognised."""
+    """One host of one cluster. It names and recognises that host's containers and volumes."""
 
     cluster: str
     host: str
@@ -68,10 +65,10 @@ class Owner(NamedTuple):
         return f"{ref.service}.{ref.slot}.{self.host}.{self.cluster[:12]}.{ref.serial}"
 
     def volume(self, app: str, source: str) -> NamedVolume:
-        """Its name has no cluster id, so that another cluster can find it and adopt it."""
+        """Names a volume without the cluster's id, so that another cluster can adopt it."""
         name = f"{self.host}.{app}.{source}"
         digest = sha256(f"{self.host}/{app}/{source}".encode()).hexdigest()[:16]
-        labels = _labels(app=app, host=self.host)
+        labels = _prefixed(app=app, host=self.host)
         return NamedVolume(f"{PREFIX}.{name}", f"{PREFIX}-{digest}.{name}", labels)
 
     def label_filters(self) -> list[str]:
@@ -79,7 +76,7 @@ class Owner(NamedTuple):
 
     def labels(self, ref: CopyRef) -> dict[str, str]:
         app, service = split_key(ref.service)
-        return _labels(
+        return _prefixed(
             cluster=self.cluster,
             host=self.host,
             app=app,
@@ -89,7 +86,11 @@ class Owner(NamedTuple):
         )
 
     def recognise(self, names: list[str], labels: Mapping[str, str]) -> CopyRef | None:
-        """Labels alone prove nothing: an image committed from a copy passes them on."""
+        """Returns the copy that a container is, or None if this host did not create it.
+
+        The name must match as well as the labels, because an image that was committed from a
+        container inherits its labels.
+        """
         try:
             app, service, index, serial = (
                 labels[f"{PREFIX}.{key}"] for key in ("app", "service", "index", "serial")
@@ -108,11 +109,11 @@ def container_config(
     publish_address: str,
     engine_cores: int,
 ) -> Document:
-    """The body of a request to create the copy's container."""
+    """Returns the body of the request that creates the copy's container."""
     app, _ = split_key(ref.service)
     bindings: dict[str, list[Document]] = {}
-    for port in task.ports if task.network_mode == "bridge" else ():
-        if not is_forwarded(task, port):
+    for port in task.ports:
+        if task.network_mode == "bridge" and not is_forwarded(task, port):
             bindings.setdefault(f"{port.target}/{port.protocol}", []).append(
                 {"HostIp": port.host_ip or publish_address, "HostPort": str(port.published or "")}
             )
@@ -120,42 +121,44 @@ def container_config(
     environment = task.environment | secret_variables(task)
     config: Document = {
         "Image": task.exact_image,
-        "Cmd": _words(task.command) or None,
+        "Cmd": _split_command(task.command) or None,
         # One empty word is Docker's way to say "no entrypoint".
-        "Entrypoint": None if task.entrypoint is None else _words(task.entrypoint) or [""],
+        "Entrypoint": None if task.entrypoint is None else _split_command(task.entrypoint) or [""],
         "Env": [f"{name}={value}" for name, value in environment.items()],
         "User": task.user,
         "WorkingDir": task.working_dir,
-        "Labels": task.labels | _notes(task) | owner.labels(ref),
+        "Labels": task.labels | _task_metadata(task) | owner.labels(ref),
         "ExposedPorts": {port: {} for port in bindings},
         "StopSignal": task.stop_signal or None,
         "StopTimeout": ceil(task.stop_grace_period),
-        "Healthcheck": {"Test": ["NONE"]},  # checks and restarts are the worker's
+        "Healthcheck": {"Test": ["NONE"]},  # the worker runs health checks and restarts itself
         "HostConfig": {
             "Init": task.init,
             "PortBindings": bindings,
             "Binds": [_short_mount(volume) for volume in short],
             "Mounts": [_mount(owner, app, v) for v in task.volumes if v not in short],
-            **_options(task),
+            **_host_options(task),
             **_resources(task.limits or Limits(), engine_cores),
         },
     }
     return with_options(config, task)
 
 
-def linked(config: Document, link: Link, ref: CopyRef, task: Task) -> Document:
-    """The same request, for a container that is created on a local bridge."""
-    own = task.container.dns
+def on_local_bridge(config: Document, link: BridgeLink, ref: CopyRef, task: Task) -> Document:
+    """Returns the create request for a container on a local bridge."""
+    own_servers = task.container.dns
     # The agent's server stays first, so that services are still found.
-    servers = (*link.servers[:1], *own) if own else link.servers
-    notes = {"group": [task.group(*split_key(ref.service))]}
-    return _on_network(config, task, link.name, {"Aliases": link.aliases}, servers, notes)
+    servers = (*link.servers[:1], *own_servers) if own_servers else link.servers
+    metadata = {"group": [task.group(*split_key(ref.service))]}
+    return _on_network(config, task, link.name, {"Aliases": link.aliases}, servers, metadata)
 
 
-def attached(config: Document, network: str, attachment: Attachment, task: Task) -> Document:
-    """The same request, for a container on the cluster network.
+def on_cluster_network(
+    config: Document, network: str, attachment: Attachment, task: Task
+) -> Document:
+    """Returns the create request for a container on the cluster network.
 
-    It has no aliases, because Docker would answer for them with its own bridge's containers alone.
+    It sets no aliases, because Docker would resolve them only to containers on the same bridge.
     """
     endpoint = {"IPAMConfig": {"IPv4Address": attachment.address}}
     servers = (gateway_of(subnet_of(attachment.address)), *task.container.dns)
@@ -164,8 +167,8 @@ def attached(config: Document, network: str, attachment: Attachment, task: Task)
         for port in task.ports
         if port.published and is_forwarded(task, port)
     ]
-    notes = {"attachment": [attachment], "ports": forwarded}
-    return _on_network(config, task, network, endpoint, servers, notes)
+    metadata = {"attachment": [attachment], "ports": forwarded}
+    return _on_network(config, task, network, endpoint, servers, metadata)
 
 
 def _on_network(
@@ -174,30 +177,30 @@ def _on_network(
     network: str,
     endpoint: Document,
     servers: tuple[str, ...],
-    notes: Mapping[str, object],
+    metadata: Mapping[str, object],
 ) -> Document:
-    own = task.container
-    # A container with no options of its own inherits the host's. If those include `ndots`, even
+    options = task.container
+    # A container with no DNS options of its own inherits the host's. If those include `ndots`, even
     # `ndots:0`, Docker forwards no name without a dot.
-    access = {"NetworkMode": network, "Dns": servers, "DnsOptions": own.dns_opt or ("edns0",)}
-    if own.mac_address:  # where Docker 25 and later look for it
-        endpoint = endpoint | {"MacAddress": own.mac_address}
+    access = {"NetworkMode": network, "Dns": servers, "DnsOptions": options.dns_opt or ("edns0",)}
+    if options.mac_address:  # where Docker 25 and later look for it
+        endpoint = endpoint | {"MacAddress": options.mac_address}
     return config | {
-        "Labels": config["Labels"] | _encoded(notes),
+        "Labels": config["Labels"] | _metadata_labels(metadata),
         "HostConfig": config["HostConfig"] | access,
         "NetworkingConfig": {"EndpointsConfig": {network: endpoint}},
     }
 
 
 def attachment_of(container: Document) -> Attachment | None:
-    """The one with which it was created. None unless it is on the cluster network."""
+    """Returns the container's original attachment, or None if it is not on the cluster network."""
     if not container["HostConfig"].get("NetworkMode", "").startswith(CLUSTER_BRIDGE_PREFIX):
         return None
-    return next(iter(_noted(container, "attachment", tuple[Attachment, ...])), None)
+    return next(iter(_read_metadata(container, "attachment", tuple[Attachment, ...])), None)
 
 
-def observed(ref: CopyRef, container: Document) -> Observed:
-    """What the result of inspecting a container says."""
+def parse_container(ref: CopyRef, container: Document) -> Observed:
+    """Translates the result of inspecting a container."""
     state = container["State"]
     started_at = _timestamp(state["StartedAt"])
     name_server = next(iter(container["HostConfig"].get("Dns") or ()), "")
@@ -209,7 +212,7 @@ def observed(ref: CopyRef, container: Document) -> Observed:
             started_at,
             endpoints=_endpoints(container),
             image_volumes=_image_volumes(container),
-            link=_link(container),
+            link=_container_link(container),
             name_server=name_server,
         )
     if started_at is None:
@@ -228,52 +231,52 @@ def observed(ref: CopyRef, container: Document) -> Observed:
 
 
 def secret_uses(container: Document) -> tuple[SecretUse, ...]:
-    return _noted(container, "secrets", tuple[SecretUse, ...])
+    return _read_metadata(container, "secrets", tuple[SecretUse, ...])
 
 
 def pre_stop_hooks(container: Document) -> tuple[Hook, ...]:
-    return _noted(container, "pre-stop", tuple[Hook, ...])
+    return _read_metadata(container, "pre-stop", tuple[Hook, ...])
 
 
-def asker_of(app: str, container: Document) -> Asker:
-    """A container of the previous release has no note of its group, and one network."""
-    groups = _noted(container, "group", tuple[Group, ...]) or [Task().group(app, "")]
-    return Asker(groups[0], bool(_noted(container, "dns", tuple[str, ...])))
+def dns_client_of(app: str, container: Document) -> DnsClient:
+    """Describes the container for DNS. One from release 0.1 has no group label, and one network."""
+    groups = _read_metadata(container, "group", tuple[Group, ...]) or [Task().group(app, "")]
+    return DnsClient(groups[0], bool(_read_metadata(container, "dns", tuple[str, ...])))
 
 
-def on_host_network(container: Document) -> bool:
+def uses_host_network(container: Document) -> bool:
     return bool(container["HostConfig"].get("NetworkMode") == "host")
 
 
-def _notes(task: Task) -> dict[str, str]:
-    """What a later agent needs to know, and Docker does not record."""
+def _task_metadata(task: Task) -> dict[str, str]:
+    """Returns labels that hold what a later agent needs to know, and Docker does not record."""
     unmapped = task.ports if task.network_mode == "host" else ()
-    notes: dict[str, object] = {
+    metadata: dict[str, object] = {
         "secrets": task.secrets,
         "ports": [Endpoint(p.target, p.target, p.protocol) for p in unmapped],
         "dns": task.container.dns,
     }
-    notes = {key: note for key, note in notes.items() if note}
-    # Also when it is empty, or an image's own label could ask for a privileged command.
-    notes["pre-stop"] = task.container.pre_stop
-    return _encoded(notes)
+    metadata = {key: value for key, value in metadata.items() if value}
+    # This label is set even when empty. Otherwise an image's own label could run a privileged hook.
+    metadata["pre-stop"] = task.container.pre_stop
+    return _metadata_labels(metadata)
 
 
-def _encoded(notes: Mapping[str, object]) -> dict[str, str]:
-    return _labels(**{k: msgspec.json.encode(note).decode() for k, note in notes.items()})
+def _metadata_labels(metadata: Mapping[str, object]) -> dict[str, str]:
+    return _prefixed(**{k: msgspec.json.encode(value).decode() for k, value in metadata.items()})
 
 
-def _noted(container: Document, key: str, kind: type[tuple[T, ...]]) -> tuple[T, ...]:
-    with suppress(KeyError, msgspec.DecodeError):  # an image can bring any label
+def _read_metadata(container: Document, key: str, kind: type[tuple[T, ...]]) -> tuple[T, ...]:
+    with suppress(KeyError, msgspec.DecodeError):  # an image can set any label
         return msgspec.json.decode(container["Config"]["Labels"][f"{PREFIX}.{key}"], type=kind)
     return ()
 
 
-def _labels(**values: str) -> dict[str, str]:
+def _prefixed(**values: str) -> dict[str, str]:
     return {f"{PREFIX}.{key}": value for key, value in values.items()}
 
 
-def _words(command: Command) -> list[str]:
+def _split_command(command: Command) -> list[str]:
     try:
         return shlex.split(command) if isinstance(command, str) else list(command)
     except ValueError as error:
@@ -281,7 +284,10 @@ def _words(command: Command) -> list[str]:
 
 
 def needs_short_syntax(volume: Volume) -> bool:
-    """Only that can make a missing source or relabel one, but it cannot hold a colon."""
+    """Whether the mount needs `source:target:options`, to create or relabel its source.
+
+    That syntax cannot hold a path with a colon.
+    """
     is_needed = volume.create or "z" in volume.options or "Z" in volume.options
     return volume.type == "bind" and is_needed and ":" not in volume.source + volume.target
 
@@ -302,18 +308,37 @@ def _mount(owner: Owner, app: str, volume: Volume) -> Document:
     return mount | {"Source": volume.source} | propagation
 
 
+def normalize_path(path: str) -> str:
+    """Returns a path within a container as Docker lists it: absolute, with no extra slash."""
+    return normpath("/" + path.lstrip("/"))
+
+
+def declared_volumes(inspected: Document) -> list[str]:
+    """Returns the `VOLUME` paths of an inspected image or container."""
+    return [normalize_path(path) for path in (inspected.get("Config") or {}).get("Volumes") or ()]
+
+
+def environment_of(entries: Iterable[str]) -> dict[str, str]:
+    """Parses Docker's list of NAME=VALUE. A later entry overrides an earlier one."""
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
 def _image_volumes(container: Document) -> tuple[tuple[str, str], ...]:
-    paths = (container.get("Config") or {}).get("Volumes") or ()
-    declared = {normpath(f"/{path.lstrip('/')}") for path in paths}
-    return tuple(
-        (mount["Destination"], mount["Name"] if DOCKERS_NAME.fullmatch(mount["Name"]) else "")
-        for mount in sorted(container["Mounts"] if declared else (), key=itemgetter("Destination"))
+    if not (declared := declared_volumes(container)):
+        return ()
+    volumes = (
+        (
+            mount["Destination"],
+            mount["Name"] if ANONYMOUS_VOLUME_NAME.fullmatch(mount["Name"]) else "",
+        )
+        for mount in container["Mounts"]
         if mount["Type"] == "volume" and mount["Destination"] in declared
     )
+    return tuple(sorted(volumes))
 
 
-def _options(task: Task) -> Document:
-    asked = {
+def _host_options(task: Task) -> Document:
+    requested = {
         "Privileged": task.privileged,
         "NetworkMode": "" if task.network_mode == "bridge" else task.network_mode,
         "CapAdd": list(task.cap_add),
@@ -325,7 +350,7 @@ def _options(task: Task) -> Document:
         "Ulimits": [{"Name": u.name, "Soft": u.soft, "Hard": u.hard} for u in task.ulimits],
         "ExtraHosts": list(task.extra_hosts),
     }
-    return {key: value for key, value in asked.items() if value}
+    return {key: value for key, value in requested.items() if value}
 
 
 def _resources(limits: Limits, engine_cores: int) -> Document:
@@ -341,30 +366,30 @@ def _resources(limits: Limits, engine_cores: int) -> Document:
 
 
 def _endpoints(container: Document) -> tuple[Endpoint, ...]:
-    if on_host_network(container):
-        return _noted(container, "ports", tuple[Endpoint, ...])
-    asked = container["HostConfig"]["PortBindings"] or {}
+    if uses_host_network(container):
+        return _read_metadata(container, "ports", tuple[Endpoint, ...])
+    requested = container["HostConfig"]["PortBindings"] or {}
     is_attached = attachment_of(container) is not None
-    endpoints = list(_noted(container, "ports", tuple[Endpoint, ...]) if is_attached else ())
+    endpoints = list(
+        _read_metadata(container, "ports", tuple[Endpoint, ...]) if is_attached else ()
+    )
     for port, bindings in (container["NetworkSettings"]["Ports"] or {}).items():
         target, _, protocol = port.partition("/")
-        addresses_asked = {binding["HostIp"] for binding in asked.get(port, ())}
+        requested_addresses = {binding["HostIp"] for binding in requested.get(port, ())}
         for binding in bindings or ():
             address = binding["HostIp"]
-            if address == "::" and address not in addresses_asked:
-                continue  # the IPv6 twin of a port on all addresses
+            if address == "::" and address not in requested_addresses:
+                continue  # Docker lists a port on all addresses a second time, for IPv6
             host_ip = "" if address == ALL_IPV4_ADDRESSES else address
             endpoints.append(Endpoint(int(target), int(binding["HostPort"]), protocol, host_ip))
     return tuple(sorted(endpoints, key=lambda e: (e.target, e.protocol, e.published, e.host_ip)))
 
 
-def _link(container: Document) -> ContainerLink | None:
-    networks, pid = (
-        container["NetworkSettings"].get("Networks") or {},
-        container["State"].get("Pid"),
-    )
+def _container_link(container: Document) -> ContainerLink | None:
+    networks = container["NetworkSettings"].get("Networks") or {}
+    pid = container["State"].get("Pid")
     first = container["HostConfig"].get("NetworkMode")
-    # The network on which it was created comes first, and an internal one has no gateway.
+    # Prefer the network on which it was created, and then one with a gateway, so not internal.
     for name in sorted(networks, key=lambda name: (name != first, not networks[name]["Gateway"])):
         if address := networks[name]["IPAddress"]:
             is_local = not name.startswith(CLUSTER_BRIDGE_PREFIX)

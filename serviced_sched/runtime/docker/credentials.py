@@ -1,4 +1,4 @@
-"""The login for a registry, read from Docker's config.json as `docker pull` reads it."""
+"""Reads the login for a registry from Docker's config.json, as `docker pull` does."""
 
 import logging
 from typing import Any
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def login_for(image: str) -> dict[str, Any]:
-    """Empty if there is none. The entries of other registries are not read."""
+    """Returns the login for the image's registry, if any. Other entries are not read."""
     registry, _ = resolve_repository_name(image)
     config = load_general_config()
     try:

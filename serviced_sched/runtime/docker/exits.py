@@ -1,4 +1,4 @@
-"""Why a container has exited, which its exit code does not tell.
+"""Finds out why a container has exited, which its exit code does not tell.
 
 Many servers exit with 0 when Docker shuts down, just as a finished job does. Docker keeps its
 recent events in memory only, so an exit without a `die` event happened before Docker last started.
@@ -11,31 +11,35 @@ from functools import cached_property
 
 from docker import APIClient
 
-from serviced_sched.runtime.conventions import KILLED
+from serviced_sched.runtime.common import KILLED
 from serviced_sched.runtime.interface import EndedBy, Observed
 
 # SIGHUP, SIGUSR1 and SIGUSR2 are sent for a reload, and are not meant to stop a container.
 _RELOAD_SIGNALS = ("1", "10", "12")
 
 
-class Exits:
-    """Asks Docker once, so use it only for containers that have already been inspected."""
+class ExitReasons:
+    """Reads Docker's events only once, so use it only for containers that were inspected before."""
 
     def __init__(self, api: APIClient, labels: list[str]) -> None:
         self._api, self._labels = api, labels
 
-    def explained(self, seen: Observed) -> Observed:
+    def add_reason(self, seen: Observed) -> Observed:
         if seen.state != "exited":
             return seen
-        run = {what for at, what in self._events[seen.id] if at >= (seen.started_at or 0)}
-        ended_by: EndedBy = "host" if "die" not in run else "signal" if "kill" in run else "itself"
+        events = {event for at, event in self._events[seen.id] if at >= (seen.started_at or 0)}
+        ended_by: EndedBy = "itself"
+        if "die" not in events:
+            ended_by = "host"
+        elif "kill" in events:
+            ended_by = "signal"
         # Docker also sets its flag when only a child process was killed, at any time in the run.
-        oom_killed = seen.oom_killed and seen.exit_code == KILLED and "kill" not in run
+        oom_killed = seen.oom_killed and seen.exit_code == KILLED and "kill" not in events
         return seen._replace(ended_by=ended_by, oom_killed=oom_killed)
 
     @cached_property
     def _events(self) -> dict[str, list[tuple[float, str]]]:
-        # By Docker's own clock: it holds the answer back until the time `until` has come.
+        # This uses Docker's own clock, because Docker does not answer before the time `until`.
         until = datetime.fromisoformat(self._api.info()["SystemTime"]).timestamp()
         filters = {"type": "container", "event": ["die", "kill"], "label": self._labels}
         events = defaultdict(list)

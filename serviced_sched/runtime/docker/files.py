@@ -1,28 +1,36 @@
-"""Gives a container its config and secret files.
+"""Gives a container its config and secret files, and reads its secrets back.
 
-A file is copied into the container's own layer where that works. In a read-only container it does
-not, and within a mount the copy would be hidden, replace data or outlive the container. Such a file
-is kept in a volume that belongs to this one container, and is bind-mounted at its target. All of it
+A file is copied into the container's own layer where possible. That fails in a read-only container,
+and within a mount the file would be hidden, replace data or outlive the container. Such a file is
+kept in a volume that belongs to this one container, and is bind-mounted at its target. Everything
 goes through Docker's API, as the agent may not see the daemon's file system.
 """
 
 import io
-import posixpath
 import tarfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import PurePosixPath
 
 from docker import APIClient
-from docker.errors import APIError, ImageNotFound, NotFound
+from docker.errors import APIError, NotFound
 from docker.utils import decode_json_header
 
+from serviced_sched.model.secret import MAX_SECRET_BYTES
 from serviced_sched.model.task import Task
-from serviced_sched.runtime.conventions import File, files_of
-from serviced_sched.runtime.docker.container import PREFIX, Document, Owner
-from serviced_sched.runtime.docker.images import missing_image
+from serviced_sched.runtime.common import TaskFile, files_of
+from serviced_sched.runtime.docker.container import (
+    PREFIX,
+    Document,
+    Owner,
+    declared_volumes,
+    environment_of,
+    normalize_path,
+    secret_uses,
+)
+from serviced_sched.runtime.docker.images import inspect_task_image
 from serviced_sched.runtime.interface import CopyRef
 
 _LABEL = f"{PREFIX}.files"
@@ -30,7 +38,9 @@ _LABEL = f"{PREFIX}.files"
 _VOLUME_TARGET = f"/.{PREFIX}-files"
 
 
-class Files:
+class FileVolumes:
+    """Manages the volumes that hold the files which cannot be copied into a container."""
+
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
         self._labels = {_LABEL: f"{owner.cluster}.{owner.host}"}
@@ -40,54 +50,50 @@ class Files:
     def mounted(
         self, api: APIClient, ref: CopyRef, task: Task, config: Document
     ) -> Iterator[Document]:
-        """Around a container's creation: its request, with the files that must be mounts."""
+        """Wraps a container's creation. Yields its request, with mounts added for its files."""
         if not (files := files_of(task)):
             yield config
             return
         try:
-            mounts = self._prepare(api, self._name(ref), task, files, config["Image"])
+            mounts = self._prepare(api, self._volume_name(ref), task, files)
             host_config = config["HostConfig"]
             yield config | {"HostConfig": host_config | {"Mounts": host_config["Mounts"] + mounts}}
         except Exception:
-            with suppress(APIError):  # in use, so the container was created after all
+            with suppress(APIError):  # the volume is in use if the container was created after all
                 self.remove(api, ref)
             raise
 
     def remove(self, api: APIClient, ref: CopyRef) -> None:
         with suppress(NotFound):
-            api.remove_volume(self._name(ref))
+            api.remove_volume(self._volume_name(ref))
 
     def sweep(self, api: APIClient) -> None:
-        """Once, before anything is started: remove what an agent left behind when it died."""
+        """Removes what a crashed agent left behind. It runs once, before anything is started."""
         if self._has_swept:
             return
         label = f"{_LABEL}={self._labels[_LABEL]}"
-        with suppress(APIError):  # it is tried again, and containers must be seen meanwhile
+        with suppress(APIError):  # the next call tries again; listing containers must go on
             for volume in api.volumes(filters={"label": label})["Volumes"] or ():
                 _remove_helper(api, volume["Name"])
                 if not api.containers(all=True, filters={"volume": volume["Name"]}):
                     api.remove_volume(volume["Name"])
             self._has_swept = True
 
-    def _name(self, ref: CopyRef) -> str:
+    def _volume_name(self, ref: CopyRef) -> str:
         return f"{self._owner.container_name(ref)}.files"
 
     def _prepare(
-        self, api: APIClient, name: str, task: Task, files: list[File], image: str
+        self, api: APIClient, name: str, task: Task, files: list[TaskFile]
     ) -> list[Document]:
-        try:
-            inspected = api.inspect_image(image)  # type: ignore[no-untyped-call, unused-ignore]
-        except ImageNotFound as error:
-            raise missing_image(task) from error
-        declared = (inspected["Config"] or {}).get("Volumes") or ()
+        declared = declared_volumes(inspect_task_image(api, task))
         folders = [*declared, *(v.target for v in task.volumes), *(m.target for m in task.tmpfs)]
         if not (folders or task.read_only):
             return []
         source = api.create_volume(name, "local", labels=self._labels)["Mountpoint"]
         volume = {"Type": "volume", "Source": name, "Target": _VOLUME_TARGET}
-        with _helper(api, name, image, volume) as helper:
+        with _helper_container(api, name, task.exact_image, volume) as helper:
             if not task.read_only:
-                files = _within(folders, files, _resolver(api, helper))
+                files = _files_within(folders, files, _link_resolver(api, helper))
             numbered = [file._replace(target=str(n)) for n, file in enumerate(files)]
             api.put_archive(helper, _VOLUME_TARGET, file_archive(numbered))
         if not files:
@@ -97,7 +103,7 @@ class Files:
             {
                 "Type": "bind",
                 "Source": f"{source}/{n}",
-                "Target": _normal(file.target),
+                "Target": normalize_path(file.target),
                 "ReadOnly": task.read_only,
             }
             for n, file in enumerate(files)
@@ -105,28 +111,44 @@ class Files:
         return [volume | {"ReadOnly": True}, *binds]
 
 
-def files_to_copy(task: Task, container: Document) -> list[File]:
+def files_to_copy(task: Task, container: Document) -> list[TaskFile]:
+    """Returns the task's files that are not mounted into the container."""
     mounted = {mount["Destination"] for mount in container["Mounts"] or ()}
     if _VOLUME_TARGET not in mounted:
         return files_of(task)
-    return [file for file in files_of(task) if _normal(file.target) not in mounted]
+    return [file for file in files_of(task) if normalize_path(file.target) not in mounted]
 
 
-def file_archive(files: list[File]) -> bytes:
-    """Holds no folders: Docker makes the missing ones, and would reset the mode of any listed."""
+def file_archive(files: list[TaskFile]) -> bytes:
+    """Returns a tar archive of the files.
+
+    It lists no folders: Docker creates the missing ones, and would reset the mode of a listed one.
+    """
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for file in files:
-            entry = tarfile.TarInfo(_normal(file.target).lstrip("/"))
+            entry = tarfile.TarInfo(normalize_path(file.target).lstrip("/"))
             entry.size, entry.mtime = len(file.content), int(time.time())
             entry.mode, entry.uid, entry.gid = file.mode, file.uid, file.gid
             archive.addfile(entry, io.BytesIO(file.content))
     return buffer.getvalue()
 
 
+def read_secrets(api: APIClient, container: Document) -> list[bytes]:
+    """Returns the secret values that the container still has in its files and variables."""
+    variables = environment_of(container["Config"]["Env"] or ())
+    values = [
+        _read_secret_file(api, container["Id"], use.target)
+        if use.target
+        else variables.get(use.environment, "").encode()
+        for use in secret_uses(container)
+    ]
+    return [value for value in values if value]
+
+
 @contextmanager
-def _helper(api: APIClient, name: str, image: str, volume: Document) -> Iterator[str]:
-    """Docker reads an image and writes a volume only through a container. This one never runs."""
+def _helper_container(api: APIClient, name: str, image: str, volume: Document) -> Iterator[str]:
+    """Creates a container that never runs. Docker reads images and writes volumes through one."""
     config = {"Image": image, "Entrypoint": ["never-run"], "HostConfig": {"Mounts": [volume]}}
     _remove_helper(api, name)
     api.create_container_from_config(config, name)  # type: ignore[no-untyped-call, unused-ignore]
@@ -141,31 +163,33 @@ def _remove_helper(api: APIClient, name: str) -> None:
         api.remove_container(name, v=True)
 
 
-def _within(
-    folders: list[str], files: list[File], resolve: Callable[[PurePosixPath], PurePosixPath]
-) -> list[File]:
-    def readings(path: PurePosixPath) -> set[PurePosixPath]:
+def _files_within(
+    folders: list[str], files: list[TaskFile], resolve: Callable[[PurePosixPath], PurePosixPath]
+) -> list[TaskFile]:
+    def spellings(path: PurePosixPath) -> set[PurePosixPath]:
         return {path, resolve(path)}
 
-    mounts = {each for folder in folders for each in readings(PurePosixPath(_normal(folder)))}
+    mounts = {
+        each for folder in folders for each in spellings(PurePosixPath(normalize_path(folder)))
+    }
     return [
         file
         for file in files
         if any(
             path.is_relative_to(mount)
-            for path in readings(PurePosixPath(_normal(file.target)))
+            for path in spellings(PurePosixPath(normalize_path(file.target)))
             for mount in mounts
         )
     ]
 
 
-def _resolver(api: APIClient, container: str) -> Callable[[PurePosixPath], PurePosixPath]:
-    """Follows the image's symbolic links, such as /var/run to /run."""
+def _link_resolver(api: APIClient, container: str) -> Callable[[PurePosixPath], PurePosixPath]:
+    """Returns a function that follows the image's symbolic links, such as /var/run to /run."""
     url = f"{api.base_url}/v{api.api_version}/containers/{container}/archive"
 
     @cache
     def look_up(path: PurePosixPath) -> tuple[PurePosixPath, bool]:
-        """Where it leads, and whether the image has it."""
+        """Returns the resolved path, and whether the image has it."""
         if path == path.parent:
             return path, True
         parent, exists = look_up(path.parent)
@@ -178,5 +202,18 @@ def _resolver(api: APIClient, container: str) -> Callable[[PurePosixPath], PureP
     return lambda path: look_up(path)[0]
 
 
-def _normal(path: str) -> str:
-    return posixpath.normpath("/" + path.lstrip("/"))
+def _read_secret_file(api: APIClient, container: str, path: str) -> bytes:
+    """Returns nothing if the container has deleted the file, or put something else there."""
+    with suppress(NotFound):
+        chunks, _ = api.get_archive(container, path, MAX_SECRET_BYTES)
+        archive = b""
+        with closing(chunks):  # type: ignore[type-var, unused-ignore]
+            for chunk in chunks:
+                archive += chunk
+                if len(archive) > 2 * MAX_SECRET_BYTES:
+                    return b""
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            entry = files.next()
+            if entry and entry.isfile() and (content := files.extractfile(entry)):
+                return content.read()
+    return b""

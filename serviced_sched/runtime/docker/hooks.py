@@ -1,4 +1,4 @@
-"""The commands that are run in a container after its start and before its stop."""
+"""Runs a container's `post_start` and `pre_stop` hooks."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ from docker.errors import APIError
 
 from serviced_sched.model.container_options import Hook
 from serviced_sched.runtime.docker.container import Document, pre_stop_hooks
-from serviced_sched.runtime.docker.engine import explanation, failure
+from serviced_sched.runtime.docker.engine import error_text, failure
 from serviced_sched.runtime.docker.exec import run_hook
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 _POST_START_SECONDS = 300
 
 
-def after_start(api: APIClient, container: str, hooks: Sequence[Hook]) -> None:
-    """A container whose hook fails is stopped, so that it never serves without it."""
+def run_post_start(api: APIClient, container: str, hooks: Sequence[Hook]) -> None:
+    """Runs the hooks. If one fails the container is stopped, so it never serves without them."""
     if not (problem := _run_all(api, container, hooks, _POST_START_SECONDS)):
         return
     found = api.inspect_container(container)
@@ -27,8 +27,11 @@ def after_start(api: APIClient, container: str, hooks: Sequence[Hook]) -> None:
         raise failure("run post_start", problem)
 
 
-def before_stop(api: APIClient, container: Document) -> int | None:
-    """The seconds of grace that are left. The hooks share them, since leases count on the grace."""
+def run_pre_stop(api: APIClient, container: Document) -> int | None:
+    """Runs the hooks, and returns the seconds of the grace period that are left.
+
+    The hooks count against the grace period, because a lease allows for no more time than that.
+    """
     grace: int | None = container["Config"].get("StopTimeout")
     if grace is None or not (hooks := pre_stop_hooks(container)):
         return grace
@@ -40,13 +43,13 @@ def before_stop(api: APIClient, container: Document) -> int | None:
 
 
 def _run_all(api: APIClient, container: str, hooks: Sequence[Hook], seconds: float) -> str:
-    """What went wrong, if anything did."""
+    """Runs hooks until one fails. Returns what went wrong, or an empty string."""
     deadline = time.monotonic() + seconds
     for hook in hooks:
         try:
             code, output = run_hook(api, container, hook, deadline - time.monotonic())
         except APIError as error:
-            return explanation(error)
+            return error_text(error)
         if code:
             return f"{hook.command[0]} exited with code {code}: {output}".removesuffix(": ")
     return ""

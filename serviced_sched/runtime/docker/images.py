@@ -1,4 +1,4 @@
-"""Getting a task's image onto the host, and finding out which build an image is."""
+"""Pulls images, and reads which build an image is and what it declares."""
 
 import re
 
@@ -7,23 +7,29 @@ from docker.auth import resolve_repository_name
 from docker.errors import APIError, NotFound
 
 from serviced_sched.model.builds import Names, digest_of, has_digest, repository_of, short_digest
-from serviced_sched.model.task import Task
+from serviced_sched.model.task import HealthCheck, Task
+from serviced_sched.runtime.docker.container import Document
 from serviced_sched.runtime.docker.credentials import login_for
-from serviced_sched.runtime.docker.engine import explanation, failure
+from serviced_sched.runtime.docker.engine import error_text, failure
 from serviced_sched.runtime.interface import RuntimeFailure
 
-_REFUSED = re.compile(r"unauthorized|no basic auth|authentication required", re.IGNORECASE)
-# Looser than Docker's grammar. The SDK puts it in a URL's path, where .. leads to another route.
-_STEP = r"[A-Za-z0-9\[][A-Za-z0-9_.:@+\[\]-]*"
-_REFERENCE = re.compile(f"{_STEP}(/{_STEP})*")
+# Errors within a pull's stream have no status code. This pattern only adds advice to a message.
+_LOGIN_REFUSED = re.compile(r"unauthorized|no basic auth|authentication required", re.IGNORECASE)
+# This is looser than Docker's grammar. The SDK puts a reference in a URL's path, where ".." would
+# lead to another route.
+_PATH_SEGMENT = r"[A-Za-z0-9\[][A-Za-z0-9_.:@+\[\]-]*"
+_REFERENCE = re.compile(f"{_PATH_SEGMENT}(/{_PATH_SEGMENT})*")
+_NANOSECONDS = 1e9
+# Docker's defaults for a HEALTHCHECK.
+_DEFAULT_PERIOD, _DEFAULT_RETRIES, _DEFAULT_SHELL = 30.0, 3, ("/bin/sh", "-c")
 
 
 def fetch_image(api: APIClient, task: Task) -> Names:
-    """Returns the names of the build that the task will run."""
+    """Pulls the task's image if needed. Returns the names of the build that the task will run."""
     names = local_names(api, task.exact_image, task.image)
     is_exact = bool(task.image_build) or has_digest(task.image)
-    is_wanted = is_exact or task.pull_policy != "always"
-    if names and is_wanted and (task.pull_policy == "never" or _is_for_platform(api, task)):
+    may_use_local = is_exact or task.pull_policy != "always"
+    if names and may_use_local and (task.pull_policy == "never" or _is_for_platform(api, task)):
         return names
     if task.pull_policy == "never":
         raise missing_image(task)
@@ -33,11 +39,20 @@ def fetch_image(api: APIClient, task: Task) -> Names:
         else:
             _pull(api, task.image, task.container.platform)
     except RuntimeFailure:
-        if not names:  # otherwise a registry that is down would block a repair
+        if not names:  # use the local image, so that a registry outage blocks no repair
             raise
     if names := local_names(api, task.exact_image, task.image):
         return names
     raise missing_image(task)
+
+
+def inspect_task_image(api: APIClient, task: Task) -> Document:
+    """Raises RuntimeFailure if the image that the task runs is not on this host."""
+    try:
+        image: Document = api.inspect_image(task.exact_image)  # type: ignore[no-untyped-call, unused-ignore]
+    except NotFound as error:
+        raise missing_image(task) from error
+    return image
 
 
 def missing_image(task: Task) -> RuntimeFailure:
@@ -53,8 +68,8 @@ def missing_image(task: Task) -> RuntimeFailure:
 
 
 def local_names(api: APIClient, reference: str, image: str) -> Names:
-    """The names of what `reference` is on this host, as a build of `image`; empty if absent."""
-    _check(reference)
+    """Returns the names of the local image `reference` as a build of `image`, or none if absent."""
+    _check_reference(reference)
     try:
         found = api.inspect_image(reference)  # type: ignore[no-untyped-call, unused-ignore]
     except NotFound:
@@ -72,10 +87,34 @@ def local_names(api: APIClient, reference: str, image: str) -> Names:
 
 
 def registry_build(api: APIClient, image: str) -> str:
-    """What the registry has under this name now. Nothing is pulled."""
-    _check(image)
+    """Returns the build that the registry now has under this name. Nothing is pulled."""
+    _check_reference(image)
     found = api.inspect_distribution(image, auth_config=login_for(image))  # type: ignore[no-untyped-call, unused-ignore]
     return f"{repository_of(image)}@{found['Descriptor']['digest']}"
+
+
+def image_health_check(api: APIClient, image: str) -> HealthCheck | None:
+    """Returns the image's own HEALTHCHECK. The worker runs it, and Docker does not."""
+    try:
+        config = api.inspect_image(image).get("Config") or {}  # type: ignore[no-untyped-call, unused-ignore]
+    except NotFound:  # the image was removed by force while its container runs
+        return None
+    check = config.get("Healthcheck") or {}
+    match check.get("Test"):
+        case ["CMD", *words] if words:
+            test = tuple(words)
+        case ["CMD-SHELL", *words] if words:
+            test = (*(config.get("Shell") or _DEFAULT_SHELL), *words)
+        case _:
+            return None
+    return HealthCheck(
+        test=test,
+        interval=check.get("Interval", 0) / _NANOSECONDS or _DEFAULT_PERIOD,
+        timeout=check.get("Timeout", 0) / _NANOSECONDS or _DEFAULT_PERIOD,
+        retries=check.get("Retries") or _DEFAULT_RETRIES,
+        start_period=check.get("StartPeriod", 0) / _NANOSECONDS,
+        start_interval=check.get("StartInterval", 0) / _NANOSECONDS,
+    )
 
 
 def _pull_build(api: APIClient, task: Task) -> None:
@@ -91,38 +130,40 @@ def _pull_build(api: APIClient, task: Task) -> None:
 
 
 def _pull_by_id(api: APIClient, task: Task, *, may_move_tag: bool) -> None:
-    """A build that only hosts had may have been pushed since."""
+    """Pulls a build that is known only by its image id. It may have been pushed since."""
     platform = task.container.platform
     # In the containerd image store an id is a digest too.
     as_digest = f"{repository_of(task.image)}@{task.image_build}"
-    if not _pull_error(api, as_digest, platform) or not may_move_tag:
+    if not _try_pull(api, as_digest, platform) or not may_move_tag:
         return
     was_tagged = local_names(api, task.image, task.image)
-    if _pull_error(api, task.image, platform) or was_tagged:
+    if _try_pull(api, task.image, platform) or was_tagged:
         return
     if not local_names(api, task.image_build, task.image):
-        api.remove_image(task.image)  # or the next `apply` would find this other build here
+        api.remove_image(task.image)  # otherwise the next `apply` would find this other build here
 
 
 def _is_for_platform(api: APIClient, task: Task) -> bool:
-    """One name can stand for an image of each platform, and the host may have another one's."""
+    """Whether the local image is for the task's platform. One name can cover several platforms."""
     if not task.container.platform:
         return True
     found = api.inspect_image(task.exact_image)  # type: ignore[no-untyped-call, unused-ignore]
-    own = (found.get(key) for key in ("Os", "Architecture", "Variant"))
-    asked = task.container.platform.lower().split("/")
-    return all(has in (None, "", wanted) for has, wanted in zip(own, asked, strict=False))
+    actual = (found.get(key) for key in ("Os", "Architecture", "Variant"))
+    requested = task.container.platform.lower().split("/")
+    return all(has in (None, "", wanted) for has, wanted in zip(actual, requested, strict=False))
 
 
 def _pull(api: APIClient, image: str, platform: str) -> None:
-    if reason := _pull_error(api, image, platform):
+    if reason := _try_pull(api, image, platform):
         registry, _ = resolve_repository_name(image)
         login = f"run `docker login {registry}` on this host as the agent's user"
-        raise failure(f"pull {_shown(image)}", reason, login if _REFUSED.search(reason) else "")
+        raise failure(
+            f"pull {_short_name(image)}", reason, login if _LOGIN_REFUSED.search(reason) else ""
+        )
 
 
-def _pull_error(api: APIClient, image: str, platform: str) -> str | None:
-    """Once the download has begun, errors come inside the stream."""
+def _try_pull(api: APIClient, image: str, platform: str) -> str | None:
+    """Returns the error of a failed pull. Once the download begins, errors come in the stream."""
     try:
         events = api.pull(
             image, stream=True, decode=True, auth_config=login_for(image), platform=platform or None
@@ -131,21 +172,21 @@ def _pull_error(api: APIClient, image: str, platform: str) -> str | None:
             if problem := event.get("errorDetail", {}).get("message") or event.get("error"):
                 return str(problem)
     except APIError as error:
-        return explanation(error)
+        return error_text(error)
     return None
 
 
-def _shown(image: str) -> str:
-    """A report's message is short, and a whole digest would crowd out the cause."""
+def _short_name(image: str) -> str:
+    """Shortens a digest, which would leave no room for the cause in a report's message."""
     return f"{repository_of(image)} at {short_digest(image)}" if has_digest(image) else image
 
 
-def _check(image: str) -> None:
+def _check_reference(image: str) -> None:
     if not _REFERENCE.fullmatch(image):
         raise RuntimeFailure(f"{image!r} is not an image; write it like nginx:1.27")
 
 
 def _full_name(image: str) -> tuple[str, str]:
-    """The same for nginx and docker.io/library/nginx."""
+    """Returns the registry and path, which are the same for nginx and docker.io/library/nginx."""
     registry, path = resolve_repository_name(repository_of(image))
     return registry, path.removeprefix("library/") if registry == "docker.io" else path

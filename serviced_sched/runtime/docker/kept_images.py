@@ -1,4 +1,4 @@
-"""Tags that keep rollback targets on the host.
+"""Tags the images that a rollback may need, so that they stay on the host.
 
 An image whose tag has moved is dangling, and `docker image prune` would delete it.
 """
@@ -18,35 +18,37 @@ KEPT_REPOSITORY = "serviced-sched.invalid/kept"  # no registry can have this nam
 KEPT_BUILDS = KEPT_VERSIONS + 1  # of each repository
 
 
-class _Kept(NamedTuple):
-    number: int  # counts the uses of its repository's builds
+class _KeptTag(NamedTuple):
+    number: int  # higher for a build that was used more recently
     digest: str
     tag: str
 
 
-def keep(api: APIClient, image: str, build: str) -> None:
-    """Tag this build of `image`, and untag the builds that were used longest ago."""
+def keep_build(api: APIClient, image: str, build: str) -> None:
+    """Tags this build of `image`, and untags the builds that were used longest ago."""
     group = sha256(repository_of(image).encode()).hexdigest()[:12]
     # A failure here must not fail a start. Docker also refuses to delete an image that is in use.
     with suppress(APIError):
         image_id = api.inspect_image(build)["Id"]  # type: ignore[no-untyped-call, unused-ignore]
-        digest, earlier = short_digest(image_id), _kept(api, group)
+        digest, earlier = short_digest(image_id), _list_tags(api, group)
         if earlier and earlier[-1].digest == digest:
             return
-        # The tag holds the order, as containerd's image store does not date a repeated tagging.
+        # The tag records the order, as containerd's image store keeps no date of a repeated
+        # tagging.
         number = earlier[-1].number + 1 if earlier else 1
         api.tag(image_id, KEPT_REPOSITORY, f"{group}-{number}-{digest}")
         others = [each for each in earlier if each.digest != digest]
         staying = others[max(0, len(others) + 1 - KEPT_BUILDS) :]
-        for each in (each for each in earlier if each not in staying):
-            with suppress(APIError):
-                api.remove_image(each.tag)
+        for each in earlier:
+            if each not in staying:
+                with suppress(APIError):
+                    api.remove_image(each.tag)
 
 
-def _kept(api: APIClient, group: str) -> list[_Kept]:
-    """The one that was used longest ago comes first."""
+def _list_tags(api: APIClient, group: str) -> list[_KeptTag]:
+    """Returns one repository's tags, starting with the one that was used longest ago."""
     prefix = f"{KEPT_REPOSITORY}:{group}-"
     listed = api.images(filters={"reference": f"{prefix}*"})
     tags = (tag for each in listed for tag in each["RepoTags"] or ())
     matches = (re.fullmatch(rf"{re.escape(prefix)}([0-9]+)-(\w+)", tag) for tag in tags)
-    return sorted(_Kept(int(match[1]), match[2], match[0]) for match in matches if match)
+    return sorted(_KeptTag(int(match[1]), match[2], match[0]) for match in matches if match)

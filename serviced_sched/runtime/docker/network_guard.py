@@ -12,7 +12,7 @@ from serviced_sched.runtime.docker.container import Document
 
 
 class NetworkGuard:
-    """Hold `lock` to create or remove the network. Work on other networks does not wait for it."""
+    """Guards one network. Hold `lock` to create or remove it; other networks are not blocked."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -29,7 +29,10 @@ class NetworkGuard:
     def joining(
         self, ensure: Callable[[], Document], prune: Callable[[], None]
     ) -> Iterator[Document]:
-        """`ensure` finds or creates the network. `prune` is called if the block fails."""
+        """Yields the network, and keeps it from being removed until the block ends.
+
+        `ensure` finds or creates the network. `prune` is called if the block fails.
+        """
         with self.lock:
             network = ensure()
             self.joiners += 1
@@ -44,12 +47,12 @@ class NetworkGuard:
                 prune()
 
     def is_unused(self, api: APIClient) -> bool:
-        """Stopped containers count, although Docker would remove the network under them."""
+        """Whether no container uses the network. Stopped ones count, though Docker ignores them."""
         filters = {"network": self.name}
         return not (self.joiners or api.containers(all=True, limit=1, filters=filters))
 
     def remove(self, api: APIClient) -> bool:
-        """Whether it is gone. Docker refuses while a container runs on it."""
+        """Returns whether the network is gone. Docker refuses while a container runs on it."""
         try:
             api.remove_network(self.name)
         except APIError as error:
@@ -57,7 +60,7 @@ class NetworkGuard:
         return True
 
 
-# Shared, since the hosts of `up` are threads of one process and share their networks.
+# The guards are global, since the hosts of `up` are threads of one process and share networks.
 _guards = WeakValueDictionary[str, NetworkGuard]()
 _guards_lock = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""A task's container options and devices, in the words of Docker's API."""
+"""Translates a task's container options and devices to the fields of Docker's API."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from serviced_sched.model.container_options import (
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.task import HostDevice, Task
 from serviced_sched.model.value import differing_fields
-from serviced_sched.runtime.conventions import LOG_FILE_BYTES, LOG_FILES, driver_id
+from serviced_sched.runtime.common import LOG_FILE_BYTES, LOG_FILES, driver_id
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _Document = dict[str, Any]
@@ -50,26 +50,26 @@ _IN_HOST_CONFIG = {
     "oom_score_adj": "OomScoreAdj",
     "device_cgroup_rules": "DeviceCgroupRules",
 }
-# Docker's command line carries this one out itself, and the daemon does not know it.
+# Docker's command line implements this option itself; the daemon does not know it.
 _UNMASKED_PATHS = "systempaths=unconfined"
 
 
 def with_options(config: _Document, task: Task) -> _Document:
-    """The request to create a container, with these settings added."""
+    """Returns the create request with the task's options and devices added."""
     options = task.container
     host_config = (
         config["HostConfig"]
-        | _renamed(options, _IN_HOST_CONFIG)
+        | _with_docker_names(options, _IN_HOST_CONFIG)
         | _block_io(options.blkio_config)
         | _security(task.security_opt)
         | _devices(task)
         | {"LogConfig": _log_config(options.logging)}
     )
-    return config | _renamed(options, _IN_CONFIG) | {"HostConfig": host_config}
+    return config | _with_docker_names(options, _IN_CONFIG) | {"HostConfig": host_config}
 
 
 def check_nothing_dropped(container: _Document, options: ContainerOptions) -> None:
-    """Docker creates a container without the settings that it or the kernel does not support."""
+    """Refuses a container from which Docker silently dropped a setting that the host lacks."""
     kept = container["HostConfig"]
     dropped = [
         key
@@ -86,17 +86,17 @@ def check_nothing_dropped(container: _Document, options: ContainerOptions) -> No
         )
 
 
-def _is_kept(asked: object, kept: object) -> bool:
-    return kept == asked if isinstance(asked, int) else bool(kept)
+def _is_kept(requested: object, kept: object) -> bool:
+    return kept == requested if isinstance(requested, int) else bool(kept)
 
 
-def _renamed(options: ContainerOptions, names: dict[str, str]) -> _Document:
-    given = differing_fields(options, NO_CONTAINER_OPTIONS)
-    return {names[key]: getattr(options, key) for key in given if key in names}
+def _with_docker_names(options: ContainerOptions, names: dict[str, str]) -> _Document:
+    changed = differing_fields(options, NO_CONTAINER_OPTIONS)
+    return {names[key]: getattr(options, key) for key in changed if key in names}
 
 
 def _log_config(logging: Logging) -> _Document:
-    # Of Docker's drivers that write files, only this one never rotates them by itself.
+    # Of Docker's drivers that write files, only the default one never rotates them by itself.
     rotation = {"max-size": str(LOG_FILE_BYTES), "max-file": str(LOG_FILES)}
     defaults = rotation if logging.driver == DEFAULT_LOG_DRIVER else {}
     return {"Type": logging.driver, "Config": defaults | logging.options}
@@ -109,21 +109,21 @@ def _block_io(disk: BlockIo) -> _Document:
         "BlkioDeviceReadIOps": disk.device_read_iops,
         "BlkioDeviceWriteIOps": disk.device_write_iops,
     }
-    asked = {
+    settings = {
         "BlkioWeight": disk.weight,
         "BlkioWeightDevice": [{"Path": d.path, "Weight": d.weight} for d in disk.weight_device],
         **{name: [{"Path": d.path, "Rate": d.rate} for d in each] for name, each in rates.items()},
     }
-    return {name: value for name, value in asked.items() if value}
+    return {name: value for name, value in settings.items() if value}
 
 
 def _security(options: tuple[str, ...]) -> _Document:
-    asked: _Document = {}
+    settings: _Document = {}
     if passed := [option for option in options if option != _UNMASKED_PATHS]:
-        asked["SecurityOpt"] = passed
+        settings["SecurityOpt"] = passed
     if _UNMASKED_PATHS in options:
-        asked |= {"MaskedPaths": [], "ReadonlyPaths": []}
-    return asked
+        settings |= {"MaskedPaths": [], "ReadonlyPaths": []}
+    return settings
 
 
 def _devices(task: Task) -> _Document:
@@ -132,18 +132,18 @@ def _devices(task: Task) -> _Document:
         {"PathOnHost": d.source, "PathInContainer": d.target, "CgroupPermissions": d.permissions}
         for d in (*(HostDevice(path, path) for path in paths), *task.host_devices)
     ]
-    asked = {request.kind: request for request in task.devices}
+    by_kind = {request.kind: request for request in task.devices}
     requests = []
     for kind in dict.fromkeys(device.kind for device in task.granted):
         devices = [device for device in task.granted if device.kind == kind]
-        requests += _driver_requests(asked.get(kind) or DeviceRequest(kind), devices)
+        requests += _driver_requests(by_kind.get(kind) or DeviceRequest(kind), devices)
     if names := [*(d.cdi for d in task.granted if d.cdi), *task.container.cdi_devices]:
         requests.append({"Driver": "cdi", "DeviceIDs": names})
     return {"Devices": files, "DeviceRequests": requests} if files or requests else {}
 
 
 def _driver_requests(request: DeviceRequest, devices: list[Device]) -> list[_Document]:
-    """For devices that have only an id. A file or a CDI name already says all that is given."""
+    """Requests the devices that have only an id. Those with a path or a CDI name need no driver."""
     if not (by_id := [device for device in devices if not (device.path or device.cdi)]):
         return []
     if request.needs_path:
@@ -152,10 +152,10 @@ def _driver_requests(request: DeviceRequest, devices: list[Device]) -> list[_Doc
             "give it a `path` or a `cdi` name in the agent's `device` setting"
         )
     # Docker picks the driver by the capabilities, as for `--gpus`.
-    asked = {
+    settings = {
         "Driver": request.driver,
         "DeviceIDs": [driver_id(device) for device in by_id],
         "Capabilities": [[request.kind, *request.capabilities]],
         "Options": dict(request.options),
     }
-    return [{name: value for name, value in asked.items() if value}]
+    return [{name: value for name, value in settings.items() if value}]

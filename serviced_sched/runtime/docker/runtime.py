@@ -1,10 +1,11 @@
-"""Copies as Docker containers."""
+"""The `Runtime` that runs each copy as a Docker container."""
 
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
+from http import HTTPStatus
 
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
@@ -14,49 +15,58 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.network import Attachment
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.conventions import (
+from serviced_sched.runtime.common import (
     ALL_IPV4_ADDRESSES,
     HEARTBEAT_SECONDS,
-    File,
+    TaskFile,
+    local_address_for,
     no_such_copy,
     not_running,
-    reachable,
 )
-from serviced_sched.runtime.datastores import remove_disk
+from serviced_sched.runtime.data_folders import remove_disk
 from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
 from serviced_sched.runtime.docker.container import (
+    BridgeLink,
     Document,
-    Link,
     Owner,
-    attached,
     attachment_of,
     container_config,
-    linked,
-    observed,
-    on_host_network,
+    declared_volumes,
+    on_cluster_network,
+    on_local_bridge,
+    parse_container,
+    uses_host_network,
 )
 from serviced_sched.runtime.docker.engine import Engine
-from serviced_sched.runtime.docker.exec import Executor, with_heartbeat
-from serviced_sched.runtime.docker.exits import Exits
-from serviced_sched.runtime.docker.files import Files, file_archive, files_to_copy
-from serviced_sched.runtime.docker.health import image_check
-from serviced_sched.runtime.docker.images import fetch_image, local_names, missing_image
-from serviced_sched.runtime.docker.import_gate import check_shell, gated, start_hooks
-from serviced_sched.runtime.docker.kept_images import keep
+from serviced_sched.runtime.docker.exec import CommandRunner, with_heartbeat
+from serviced_sched.runtime.docker.exits import ExitReasons
+from serviced_sched.runtime.docker.files import (
+    FileVolumes,
+    file_archive,
+    files_to_copy,
+    read_secrets,
+)
+from serviced_sched.runtime.docker.images import (
+    fetch_image,
+    image_health_check,
+    inspect_task_image,
+    local_names,
+    missing_image,
+)
+from serviced_sched.runtime.docker.import_gate import check_shell, start_hooks, with_gate
+from serviced_sched.runtime.docker.kept_images import keep_build
+from serviced_sched.runtime.docker.local_bridges import LocalBridges
 from serviced_sched.runtime.docker.mounts import (
-    given_secrets,
+    ensure_volumes,
     list_volumes,
     prepare_folders,
     remove_volume,
-    with_volumes,
 )
-from serviced_sched.runtime.docker.networks import Networks
 from serviced_sched.runtime.docker.options import check_nothing_dropped
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
 
-_CONFLICT, _NOT_IMPLEMENTED = 409, 501
-_SETTLE_SECONDS = 30  # for the daemon to finish what an earlier agent asked of it
+_SETTLE_SECONDS = 30  # how long the daemon may take to finish an earlier agent's request
 _RETRY_SECONDS = 0.2
 _OBSERVE_TIMEOUT = 30
 _PULL_TIMEOUT = 600
@@ -64,19 +74,23 @@ _PULL_TIMEOUT = 600
 
 class DockerRuntime:
     def __init__(
-        self, cluster: str, host: str, publish_address: str, networks: Networks | None = None
+        self,
+        cluster: str,
+        host: str,
+        publish_address: str,
+        local_bridges: LocalBridges | None = None,
     ) -> None:
-        self._networks = networks or Networks(cluster, host, None)
+        self._local_bridges = local_bridges or LocalBridges(cluster, host, None)
         self._owner = Owner(cluster, host)
-        self._bridges = ClusterBridges(self._owner)
+        self._cluster_bridges = ClusterBridges(self._owner)
         self._has_recovered = False
         self._publish_address = publish_address
         self._engine = Engine()
-        self._executor = Executor()
-        self._files = Files(self._owner)
+        self._commands = CommandRunner()
+        self._files = FileVolumes(self._owner)
         self._observing = threading.Lock()
         self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
-        # A whole run can fit between two listings and leave them alike.
+        # These are inspected again, since a whole run can fit between two identical listings.
         self._started_since: set[CopyRef] = set()
         self._starting: set[CopyRef] = set()
         self._builds: dict[tuple[str, str], Names] = {}  # by tag and image id
@@ -89,21 +103,21 @@ class DockerRuntime:
                 while self._started_since:
                     self._inspected.pop(self._started_since.pop(), None)
                 self._inspected = self._inspect_changed(api)
-                return [copy for _, copy in self._inspected.values()]
+                return [seen for _, seen in self._inspected.values()]
         except RuntimeFailure as error:
             raise RuntimeDown(str(error)) from error
 
     def _recover_networks(self, api: APIClient) -> None:
         if not self._has_recovered:
-            with suppress(APIError):  # it is tried again, and containers must be seen meanwhile
-                self._networks.recover(api)
-                self._bridges.recover(api)
+            with suppress(APIError):  # the next call tries again; listing containers must go on
+                self._local_bridges.recover(api)
+                self._cluster_bridges.recover(api)
                 self._has_recovered = True
 
     def prepare(self, task: Task) -> Names:
         with self._engine.session(f"fetch {task.image}", _PULL_TIMEOUT) as api:
             names = fetch_image(api, task)
-            keep(api, task.image, names[0])
+            keep_build(api, task.image, names[0])
             return names
 
     def start(self, ref: CopyRef, task: Task) -> None:
@@ -116,67 +130,76 @@ class DockerRuntime:
     def _start(self, ref: CopyRef, task: Task) -> None:
         with self._engine.session("start the container") as api:
             prepare_folders(api, self._owner.cluster, task)
-            task = with_volumes(api, self._owner, split_key(ref.service)[0], task)
+            task = ensure_volumes(api, self._owner, split_key(ref.service)[0], task)
             found = self._find(api, ref)
             if found and found["State"]["Running"]:
                 return
-            # A container stays where it was created, since Docker cannot change its name server.
+            # A container stays on its first network, since Docker cannot change its DNS server.
             attachment = attachment_of(found) if found else task.attachment
             if attachment and task.needs_address:
                 if task.attachment and task.attachment.address == attachment.address:
                     attachment = task.attachment  # its MTU may have changed
-                self._run_attached(api, ref, task, found, attachment)
+                self._run_on_cluster_network(api, ref, task, found, attachment)
             elif self._is_on_local_bridge(found) if found else task.needs_address:
-                self._run_linked(api, ref, task, found)
+                self._run_on_local_bridges(api, ref, task, found)
             else:
                 self._run(api, ref, task, found or self._create(api, ref, task))
 
     def _is_on_local_bridge(self, container: Document) -> bool:
-        return self._networks.is_local_bridge(container["HostConfig"]["NetworkMode"])
+        return self._local_bridges.is_local_bridge(container["HostConfig"]["NetworkMode"])
 
-    def _run_attached(
-        self, api: APIClient, ref: CopyRef, task: Task, found: Document | None, to: Attachment
+    def _run_on_cluster_network(
+        self,
+        api: APIClient,
+        ref: CopyRef,
+        task: Task,
+        found: Document | None,
+        attachment: Attachment,
     ) -> None:
-        with self._bridges.joining(api, to) as network:
+        with self._cluster_bridges.joining(api, attachment) as network:
             name = network["Name"]
-            container = found or self._create(api, ref, task, lambda c: attached(c, name, to, task))
-            _connect(api, container, name, network["Id"], address=to.address)
+            container = found or self._create(
+                api, ref, task, lambda c: on_cluster_network(c, name, attachment, task)
+            )
+            _connect(api, container, name, network["Id"], address=attachment.address)
             self._run(api, ref, task, container)
 
-    def _run_linked(self, api: APIClient, ref: CopyRef, task: Task, found: Document | None) -> None:
-        with self._networks.joining(api, ref, task) as links:
+    def _run_on_local_bridges(
+        self, api: APIClient, ref: CopyRef, task: Task, found: Document | None
+    ) -> None:
+        with self._local_bridges.joining(api, ref, task) as links:
             first = links[0]
             if found:
                 _check_name_server(found, first, task)
-            container = found or self._create(api, ref, task, lambda c: linked(c, first, ref, task))
+            container = found or self._create(
+                api, ref, task, lambda c: on_local_bridge(c, first, ref, task)
+            )
             for link in links:
                 _connect(api, container, link.name, link.id, aliases=link.aliases)
             self._run(api, ref, task, container)
 
     def _run(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
-        copy = observed(ref, container)
-        if copy.state in ("running", "paused"):
+        seen = parse_container(ref, container)
+        if seen.state in ("running", "paused"):
             return
-        # Also when it was found: its maker may have died before the files were in.
-        if copy.state == "created":
+        # This covers an existing container too, whose agent may have died before copying the files.
+        if seen.state == "created":
             check_nothing_dropped(container, task.container)
             check_shell(api, container)
             if files := files_to_copy(task, container):
-                self._copy_files(copy.id, files)
+                self._copy_files(seen.id, files)
         try:
-            with self._networks.askers.starting(api, split_key(ref.service)[0], container):
-                api.start(copy.id)
-            hooks.after_start(api, copy.id, start_hooks(container, task))
+            with self._local_bridges.dns_clients.starting(
+                api, split_key(ref.service)[0], container
+            ):
+                api.start(seen.id)
+            hooks.run_post_start(api, seen.id, start_hooks(container, task))
         finally:
             self._started_since.add(ref)
 
     def image_volumes(self, task: Task) -> list[str]:
         with self._engine.session("inspect the image") as api:
-            try:
-                image = api.inspect_image(task.exact_image)  # type: ignore[no-untyped-call, unused-ignore]
-            except NotFound as error:
-                raise missing_image(task) from error
-        return [f"/{path.lstrip('/')}" for path in (image["Config"] or {}).get("Volumes") or ()]
+            return declared_volumes(inspect_task_image(api, task))
 
     def volumes(self) -> list[FoundVolume]:
         with self._engine.session("list volumes", _OBSERVE_TIMEOUT) as api:
@@ -191,15 +214,15 @@ class DockerRuntime:
 
     def pause(self, ref: CopyRef) -> None:
         with self._engine.session("pause the container") as api:
-            copy = observed(ref, self._get(api, ref))
-            if copy.state == "running":
-                api.pause(copy.id)
+            seen = parse_container(ref, self._get(api, ref))
+            if seen.state == "running":
+                api.pause(seen.id)
 
     def resume(self, ref: CopyRef) -> None:
         with self._engine.session("resume the container") as api:
-            copy = observed(ref, self._get(api, ref))
-            if copy.state == "paused":
-                api.unpause(copy.id)
+            seen = parse_container(ref, self._get(api, ref))
+            if seen.state == "paused":
+                api.unpause(seen.id)
 
     def remove(self, ref: CopyRef) -> None:
         with self._engine.session("remove the container") as api:
@@ -207,28 +230,29 @@ class DockerRuntime:
                 with suppress(NotFound):
                     _stop(api, container)
                     _delete(api, container["Id"])
-                self._executor.forget(container["Id"])
-                self._networks.askers.forget(container["Id"])
+                self._commands.forget(container["Id"])
+                self._local_bridges.dns_clients.forget(container["Id"])
                 for network in container["NetworkSettings"]["Networks"] or ():
-                    self._bridges.prune(api, network)
-                    self._networks.prune(api, network)
+                    self._cluster_bridges.prune(api, network)
+                    self._local_bridges.prune(api, network)
             self._files.remove(api, ref)
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
         with self._engine.session("run a command in the container") as api:
-            copy = observed(ref, self._get(api, ref))
-            if copy.state != "running":
+            seen = parse_container(ref, self._get(api, ref))
+            if seen.state != "running":
                 raise not_running(ref)
-            return self._executor.run(api, copy.id, command, timeout)
+            return self._commands.run(api, seen.id, command, timeout)
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
-        # Not the published port: Docker's proxy accepts connections even when nothing listens.
+        # This is not the published port, as Docker's proxy accepts connections when nothing
+        # listens.
         with self._engine.session("find the container's address") as api:
             container = self._get(api, ref)
         if not container["State"]["Running"]:
             raise not_running(ref)
-        if on_host_network(container):
-            return reachable(ALL_IPV4_ADDRESSES), target
+        if uses_host_network(container):
+            return local_address_for(ALL_IPV4_ADDRESSES), target
         for network in container["NetworkSettings"]["Networks"].values():
             if network["IPAddress"]:
                 return network["IPAddress"], target
@@ -237,7 +261,7 @@ class DockerRuntime:
     def secrets(self, ref: CopyRef) -> list[bytes]:
         with self._engine.session("find what to mask in the container's output") as api:
             container = self._find(api, ref)
-            return given_secrets(api, container) if container else []
+            return read_secrets(api, container) if container else []
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         with self._engine.session("read the container's log") as api:
@@ -252,7 +276,7 @@ class DockerRuntime:
                 with closing(with_heartbeat(stream, HEARTBEAT_SECONDS)) as chunks:
                     yield from (chunk for chunk in chunks if chunk or follow)
             except APIError as error:
-                if error.status_code != _NOT_IMPLEMENTED:
+                if error.status_code != HTTPStatus.NOT_IMPLEMENTED:
                     raise
                 driver = container["HostConfig"]["LogConfig"]["Type"]
                 raise RuntimeFailure(
@@ -261,7 +285,7 @@ class DockerRuntime:
                 ) from error
 
     def _inspect_changed(self, api: APIClient) -> dict[CopyRef, tuple[Hashable, Observed]]:
-        inspected, changed, check_of = {}, [], cache(partial(image_check, api))
+        inspected, changed, check_of = {}, [], cache(partial(image_health_check, api))
         for listed in api.containers(all=True, filters={"label": self._owner.label_filters()}):
             ref = self._owner.recognise(listed["Names"] or [], listed["Labels"])
             if ref is None:
@@ -272,21 +296,23 @@ class DockerRuntime:
                 inspected[ref] = known
                 continue
             if listed["State"] == "created" and ref in self._starting:
-                # Docker would answer only once it has started, and so hold up the worker's loop.
+                # Inspecting it would block the worker's loop until it has started.
                 inspected[ref] = None, Observed(ref, listed["Id"], "created")
                 continue
             with suppress(NotFound):  # removed since the listing
                 container = _inspect(api, listed["Id"])
-                self._networks.askers.record(split_key(ref.service)[0], container)
-                seen = observed(ref, container)._replace(build=self._build_of(api, container))
+                self._local_bridges.dns_clients.record(split_key(ref.service)[0], container)
+                seen = parse_container(ref, container)._replace(
+                    build=self._build_of(api, container)
+                )
                 if known and (known[1].id, known[1].started_at) == (seen.id, seen.started_at):
                     seen = seen._replace(image_check=known[1].image_check)
                 elif container["State"]["Running"]:
                     seen = seen._replace(image_check=check_of(container["Image"]))
                 changed.append((fingerprint, seen))
-        exits = Exits(api, self._owner.label_filters())
+        exits = ExitReasons(api, self._owner.label_filters())
         for fingerprint, seen in changed:
-            inspected[seen.ref] = fingerprint, exits.explained(seen)
+            inspected[seen.ref] = fingerprint, exits.add_reason(seen)
         return inspected
 
     def _build_of(self, api: APIClient, container: Document) -> Names:
@@ -295,11 +321,11 @@ class DockerRuntime:
             return image, image_id
         if (image, image_id) not in self._builds:
             self._builds[image, image_id] = local_names(api, image_id, image)
-            keep(api, image, image_id)  # the previous release did not
+            keep_build(api, image, image_id)  # an older agent may have started it without this tag
         return self._builds[image, image_id]
 
     def _find(self, api: APIClient, ref: CopyRef) -> Document | None:
-        container = self._holder_of_name(api, ref)
+        container = self._inspect_by_name(api, ref)
         return container if container and self._owns(container, ref) else None
 
     def _get(self, api: APIClient, ref: CopyRef) -> Document:
@@ -307,7 +333,7 @@ class DockerRuntime:
             return container
         raise no_such_copy(ref)
 
-    def _holder_of_name(self, api: APIClient, ref: CopyRef) -> Document | None:
+    def _inspect_by_name(self, api: APIClient, ref: CopyRef) -> Document | None:
         try:
             return _inspect(api, self._owner.container_name(ref))
         except NotFound:
@@ -326,7 +352,7 @@ class DockerRuntime:
     ) -> Document:
         cores = api.info()["NCPU"] if task.limits and task.limits.cpu else 0
         config = container_config(self._owner, ref, task, self._publish_address, cores)
-        with self._files.mounted(api, ref, task, gated(api, config, task)) as config:
+        with self._files.mounted(api, ref, task, with_gate(api, config, task)) as config:
             return self._create_from(api, ref, task, with_network(config))
 
     def _create_from(self, api: APIClient, ref: CopyRef, task: Task, config: Document) -> Document:
@@ -340,10 +366,10 @@ class DockerRuntime:
             except ImageNotFound as error:
                 raise missing_image(task) from error
             except APIError as error:
-                if error.status_code != _CONFLICT or time.monotonic() > deadline:
+                if error.status_code != HTTPStatus.CONFLICT or time.monotonic() > deadline:
                     raise
-            # The name is held, with nothing to inspect, while a container is made or removed.
-            if holder := self._holder_of_name(api, ref):
+            # While a container is being created or removed, its name is taken but shows nothing.
+            if holder := self._inspect_by_name(api, ref):
                 if self._owns(holder, ref):
                     return holder
                 raise RuntimeFailure(
@@ -352,9 +378,9 @@ class DockerRuntime:
                 )
             time.sleep(_RETRY_SECONDS)
 
-    def _copy_files(self, container: str, files: list[File]) -> None:
+    def _copy_files(self, container: str, files: list[TaskFile]) -> None:
         with self._engine.session("copy the config files") as api:
-            # Or Docker would delete a folder that stands at a file's target, even in a mount.
+            # Otherwise Docker would delete a folder at a file's target, even within a mount.
             api.params = {"noOverwriteDirNonDir": "true"}
             api.put_archive(container, "/", file_archive(files))
 
@@ -365,7 +391,7 @@ def _inspect(api: APIClient, container: str) -> Document:
 
 
 def _is_connected(container: Document, name: str, network_id: str) -> bool:
-    """Not if `docker network prune` has removed the network that it knows by that name."""
+    """Whether the container is on this network, and not on a pruned one of the same name."""
     joined = container["NetworkSettings"]["Networks"].get(name)
     return joined is not None and joined["NetworkID"] in ("", name, network_id)
 
@@ -384,16 +410,16 @@ def _connect(
         api.connect_container_to_network(container["Id"], name, address, aliases=list(aliases))
 
 
-def _check_name_server(container: Document, link: Link, task: Task) -> None:
-    """After a prune, the gateway that it asks may have become that of another app's network."""
-    asks = (container["HostConfig"]["Dns"] or [])[:1]
-    is_stale = asks and asks[0] not in (*link.servers[:1], *task.container.dns)
+def _check_name_server(container: Document, link: BridgeLink, task: Task) -> None:
+    """Refuses a container whose network was pruned, as its DNS server may now be another app's."""
+    servers = (container["HostConfig"]["Dns"] or [])[:1]
+    is_stale = servers and servers[0] not in (*link.servers[:1], *task.container.dns)
     if is_stale and not _is_connected(container, link.name, link.id):
         raise RuntimeFailure("its network has been removed; restart the service")
 
 
 def _fingerprint(listed: Document) -> Hashable:
-    """What, in a listing, changes with the state. Each run has a new network endpoint."""
+    """Returns the parts of a listing that change with the state. Each run has new endpoints."""
     networks = (listed.get("NetworkSettings") or {}).get("Networks") or {}
     endpoints = frozenset(network["EndpointID"] for network in networks.values())
     return listed["Id"], listed["State"], endpoints
@@ -403,8 +429,8 @@ def _stop(api: APIClient, container: Document) -> None:
     if container["State"]["Paused"]:
         api.unpause(container["Id"])
     if container["State"]["Running"]:
-        # Naming the grace makes the SDK wait that much longer for the answer.
-        api.stop(container["Id"], timeout=hooks.before_stop(api, container))
+        # Passing the grace period makes the SDK wait that much longer for the answer.
+        api.stop(container["Id"], timeout=hooks.run_pre_stop(api, container))
 
 
 def _delete(api: APIClient, container: str) -> None:
@@ -413,7 +439,7 @@ def _delete(api: APIClient, container: str) -> None:
         try:
             api.remove_container(container, force=True)
         except APIError as error:
-            if error.status_code != _CONFLICT or time.monotonic() > deadline:
+            if error.status_code != HTTPStatus.CONFLICT or time.monotonic() > deadline:
                 raise
             time.sleep(_RETRY_SECONDS)  # a removal is already under way
         else:

@@ -1,4 +1,4 @@
-"""Small subnets for local bridges, since Docker's default address pools hold only about 30."""
+"""Finds small subnets for local bridges, since Docker's default pools hold only about 30."""
 
 from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Network, ip_network
@@ -9,11 +9,14 @@ from zlib import crc32
 SPARE_RANGE = IPv4Network("10.188.0.0/14")  # just below the default range of the cluster network
 _PREFIX = 24
 _ROUTES = Path("/proc/net/route")
-_WIDEST_ROUTE = 8  # a wider one is a default route, or a VPN's half of one
+_WIDEST_ROUTE = 8  # a wider route is a default route, or one of the two halves that a VPN adds
 
 
 def spare_subnets(name: str, taken: Iterable[str]) -> Iterator[IPv4Network]:
-    """The free ones. The search starts from the name, so a network tends to get its subnet back."""
+    """Yields the free subnets, in an order that follows from the network's name.
+
+    So a network that is created again usually gets the same subnet.
+    """
     used = [ip_network(each, strict=False) for each in taken]
     used = [each for each in used if each.overlaps(SPARE_RANGE)]
     subnets = list(SPARE_RANGE.subnets(new_prefix=_PREFIX))
@@ -22,7 +25,7 @@ def spare_subnets(name: str, taken: Iterable[str]) -> Iterator[IPv4Network]:
 
 
 def host_routes() -> list[str]:
-    """Docker avoids these when it chooses a subnet, but not when it is given one."""
+    """Returns the host's routes. Docker avoids them only when it chooses a subnet itself."""
     try:
         rows = [line.split() for line in _ROUTES.read_text().splitlines()[1:]]
     except OSError:  # this is not Linux, and Docker runs in a virtual machine

@@ -1,1 +1,1 @@
-"""The cluster network in a host's kernel: tunnels, routes and firewall rules."""
+"""Sets up the cluster network in a host's kernel: tunnels, routes and firewall rules."""

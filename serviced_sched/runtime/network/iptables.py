@@ -22,27 +22,27 @@ _LEGACY_TABLES = Path("/proc/net/ip_tables_names")
 
 
 def missing_rules(listed: list[str]) -> list[tuple[str, ...]]:
-    """The arguments that add them, given the lines of `iptables -S`."""
+    """Returns the arguments that add each missing rule, given the lines of `iptables -S`."""
     commands = []
     for chain, rule in _RULES.items():
         rules = [line for line in listed if line.startswith(f"-A {chain} ")]
         exists = any(line.split()[:2] in (["-N", chain], ["-P", chain]) for line in listed)
         if exists and _as_listed(chain) not in rules:
             # In FORWARD it comes after Docker's own chains, and so after the operator's rules.
-            dockers = (n for n, line in enumerate(rules, 1) if " -j DOCKER" in line)
-            after = max(dockers, default=0) if chain == "FORWARD" else 0
+            docker_rules = (n for n, line in enumerate(rules, 1) if " -j DOCKER" in line)
+            after = max(docker_rules, default=0) if chain == "FORWARD" else 0
             commands.append(("-I", chain, str(after + 1), *rule))
     return commands
 
 
 def ensure_rules() -> None:
-    for program in _programs():
+    for program in _iptables_commands():
         for command in missing_rules(run(program, "-w", "-S").splitlines()):
             run(program, "-w", *command)
 
 
 def remove_rules() -> None:
-    for program in _programs():
+    for program in _iptables_commands():
         listed = run(program, "-w", "-S").splitlines()
         for chain, rule in _RULES.items():
             if _as_listed(chain) in listed:
@@ -53,8 +53,8 @@ def _as_listed(chain: str) -> str:
     return " ".join(("-A", chain, *_RULES[chain]))
 
 
-def _programs() -> list[str]:
-    """In a container, our `iptables` may use another backend than Docker's does."""
+def _iptables_commands() -> list[str]:
+    """Returns the variants to run. In a container, ours may use another backend than Docker's."""
     programs = ["iptables-nft"] if find("iptables-nft") else ["iptables"]
     with suppress(OSError):
         if "filter" in _LEGACY_TABLES.read_text().split() and find("iptables-legacy"):

@@ -1,4 +1,4 @@
-"""What the host's own network looks like: its devices, addresses and routes."""
+"""Reads the host's network devices, addresses and routes, and watches the kernel for changes."""
 
 import re
 import socket
@@ -15,8 +15,11 @@ OWN_DEVICES = "sched-"  # how the names of our bridges and tunnels start
 TUNNEL_DEVICES = "sched-tun-"
 
 _DOCKER_BRIDGE = re.compile(r"docker0|br-[0-9a-f]{12}")
-_WIDEST_ROUTE = 8  # wider ones stand for the default route, as a VPN's two halves do
+_WIDEST_ROUTE = 8  # a wider route stands for the default route, as a VPN's two halves do
 _USUAL_MTU = 1500  # a path seldom carries more, whatever the interface says
+_NETLINK_NETFILTER = 12
+_NFTABLES_GROUP = 1 << 6
+_LINK_GROUP, _IPV4_ADDRESS_GROUP, _IPV4_ROUTE_GROUP = 0x1, 0x10, 0x40
 
 
 class Machine(NamedTuple):
@@ -25,7 +28,7 @@ class Machine(NamedTuple):
 
     @property
     def routes(self) -> tuple[IPv4Network, ...]:
-        """The addresses that this host already reaches in another way."""
+        """The address ranges that this host reaches without the cluster network."""
         found = (
             IPv4Network(route["dst"], strict=False)
             for route in self.route_entries
@@ -42,12 +45,12 @@ class Machine(NamedTuple):
 
     @property
     def docker_bridges(self) -> tuple[str, ...]:
-        """Those that are not on the cluster network."""
+        """Docker's bridges that are not part of the cluster network."""
         return tuple(sorted(filter(_DOCKER_BRIDGE.fullmatch, self.devices)))
 
     @property
     def occupied_subnets(self) -> set[str]:
-        """Those of the cluster network's bridges on which containers run."""
+        """The subnets of the cluster network's bridges on which containers run."""
         masters = {device.get("master", "") for device in self.devices.values()}
         bridges = (name for name in masters if name.startswith(OWN_DEVICES))
         return {subnet_of(address) for name in bridges for address in self.addresses_of(name)}
@@ -57,7 +60,7 @@ class Machine(NamedTuple):
         return [entry["local"] for entry in entries if entry["family"] == "inet"]
 
     def mtu(self, settings: NetworkSettings) -> int:
-        """Of containers and tunnels: what is left of the interface that leads to other hosts."""
+        """Returns the MTU of containers and tunnels: the outgoing device's, less the overhead."""
         if settings.mtu:
             return settings.mtu
         holders = [name for name in self.devices if settings.address in self.addresses_of(name)]
@@ -74,8 +77,37 @@ def read_machine() -> Machine:
 def is_port_free(address: str, port: int, protocol: Protocol) -> bool:
     kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
     with suppress(OSError), socket.socket(socket.AF_INET, kind) as probe:
-        if protocol == "tcp":  # connections that have just closed do not hold it
+        if protocol == "tcp":  # ignore connections that have just closed
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind((address, port))
         return True
     return False
+
+
+def firewall_events() -> socket.socket:
+    """Returns a socket that becomes readable when the host's firewall changes."""
+    return _subscribe(_NETLINK_NETFILTER, _NFTABLES_GROUP)
+
+
+def device_events() -> socket.socket:
+    """Returns a socket that becomes readable when devices, addresses or routes change."""
+    return _subscribe(socket.NETLINK_ROUTE, _LINK_GROUP | _IPV4_ADDRESS_GROUP | _IPV4_ROUTE_GROUP)
+
+
+def has_events(events: socket.socket) -> bool:
+    """Discards the socket's events, and returns whether there were any."""
+    has_any = False
+    while True:
+        try:
+            events.recv(1)
+        except BlockingIOError:
+            return has_any
+        except OSError:  # there were more than its buffer holds
+            pass
+        has_any = True
+
+
+def _subscribe(protocol: int, groups: int) -> socket.socket:
+    events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
+    events.bind((0, groups))
+    return events

@@ -1,4 +1,4 @@
-"""Keeps one nftables table as it should be, by the smallest change, in one transaction."""
+"""Updates our nftables table with the smallest change, in one transaction."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from serviced_sched.runtime.network.programs import listing, run
 
 TABLE = "serviced-sched"
 _NAME = f"ip {TABLE}"
-# Adding it first lets the deletion succeed where there is none.
+# Adding the table first lets the deletion succeed when it does not exist.
 _DELETE = f"add table {_NAME}\ndelete table {_NAME}"
 
 
@@ -34,13 +34,13 @@ class Table:
 
     @property
     def sizes(self) -> Counter[str]:
-        """How many rules or elements each part has."""
+        """The number of rules in each chain, and of elements in each set."""
         sizes = Counter({name: len(chain.rules) for name, chain in self.chains.items()})
         return sizes + Counter({name: len(each.values) for name, each in self.sets.items()})
 
 
 def changes(old: Table, new: Table) -> Iterator[str]:
-    """The commands, in an order in which nothing refers to what does not exist."""
+    """Yields the commands that turn `old` into `new`, so that none refers to a missing part."""
     for name, each in new.sets.items():
         if name not in old.sets:
             kind = "map" if ":" in each.type else "set"

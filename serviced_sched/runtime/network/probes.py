@@ -1,4 +1,4 @@
-"""Sends the probes of a path test, and has the kernel note those that arrive."""
+"""Sends the probes that test a path between hosts, and has the kernel record those that arrive."""
 
 import errno
 import secrets
@@ -13,12 +13,12 @@ from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.runtime.network.nftables import TABLE
 from serviced_sched.runtime.network.programs import listing, run
 
-# A table of its own, because the kernel fills its sets, and because hosts may talk over IPv6.
+# The probes have their own table, because the kernel fills its sets, and hosts may use IPv6.
 _TABLE = "inet", f"{TABLE}-probes"
 _NAME = " ".join(_TABLE)
 # Each set, with the hook at which it is filled: before any firewall, and after all of them.
 _STAGES = {"reached": "prerouting priority -500", "admitted": "input priority 100000"}
-_ROUNDS, _PAUSE = 3, 0.05  # so that one lost datagram proves nothing
+_ROUNDS, _PAUSE = 3, 0.05  # one lost datagram must not fail the test
 # Linux's values, which Python does not name. The first mode sets "don't fragment", and ignores
 # what the kernel has learnt about the path.
 _MTU_DISCOVER = {
@@ -34,7 +34,7 @@ class ProbeRecorder:
         self._key = secrets.randbits(32)  # so that strangers cannot fill the sets
 
     def arrivals(self) -> Arrivals:
-        """It notes probes from the first call on. Raises RuntimeFailure."""
+        """Returns the probes that have arrived since the first call. Raises RuntimeFailure."""
         is_probe = f"udp dport {self._ports} @th,64,32 {PROBE_MAGIC} @th,96,32 {self._key}"
         script = [f"add table {_NAME}"]
         for name, hook in _STAGES.items():
@@ -54,7 +54,7 @@ def remove_recorder() -> None:
 
 
 def send_probes(volleys: Sequence[Volley], mtu: int, own_address: str) -> list[str]:
-    """For each volley, why it could not be sent, or nothing. It needs no privilege."""
+    """Returns for each volley why it could not be sent, or "". Sending needs no privilege."""
     problems = [""] * len(volleys)
     for _ in range(_ROUNDS):
         for number, volley in enumerate(volleys):
@@ -69,7 +69,7 @@ def send_probes(volleys: Sequence[Volley], mtu: int, own_address: str) -> list[s
 def _send(volley: Volley, mtu: int, own_address: str) -> None:
     family = socket.AF_INET6 if ":" in volley.address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as sender:
-        if volley.kind == "vxlan":  # as that tunnel does, if the host has the address
+        if volley.kind == "vxlan":  # send from the same address as the tunnel, if the host has it
             with suppress(OSError):
                 sender.bind((own_address, 0))
         for id, probe in enumerate(probes_for(mtu), volley.first_id):
@@ -81,7 +81,7 @@ def _send(volley: Volley, mtu: int, own_address: str) -> None:
                     head.ljust(probe.length(volley.kind), b"\0"), (volley.address, volley.port)
                 )
             except OSError as error:
-                # One that is too large for this host's own link counts as lost.
+                # A probe that is too large for this host's own link counts as lost.
                 if error.errno not in (errno.EMSGSIZE, errno.ENOBUFS):
                     raise
 

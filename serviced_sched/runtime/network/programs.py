@@ -27,17 +27,20 @@ _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
 def why_unable() -> str:
-    """Why this process could not set the network up; empty if nothing is known against it."""
+    """Returns why this process cannot set up the network, or "" if no obstacle is known."""
     if os.geteuid():
         return "the cluster network needs root; run the agent as root"
     return missing_tools()
 
 
 def missing_tools(*, needs_wireguard: bool = False) -> str:
-    """What to install, if anything. Whether the kernel has WireGuard is certain only by trying."""
-    spared = "" if needs_wireguard and not _has_wireguard_module() else "wireguard-go"
-    missing = [name for name in _PACKAGES if name != spared and not find(name)]
-    return _not_installed(*missing) if missing else ""
+    """Returns advice on what to install, or "" if nothing is missing.
+
+    Only an attempt to create a device shows for certain whether the kernel has WireGuard.
+    """
+    optional = "" if needs_wireguard and not _has_wireguard_module() else "wireguard-go"
+    missing = [name for name in _PACKAGES if name != optional and not find(name)]
+    return _install_advice(*missing) if missing else ""
 
 
 def _has_wireguard_module() -> bool:
@@ -52,9 +55,9 @@ def find(program: str) -> str | None:
 
 
 def run(program: str, *arguments: str, script: str = "") -> str:
-    """Returns its output. Raises RuntimeFailure."""
+    """Runs a tool, and returns its output. Raises RuntimeFailure."""
     if not (path := find(program)):
-        raise RuntimeFailure(_not_installed(program))
+        raise RuntimeFailure(_install_advice(program))
     try:
         done = subprocess.run(
             [path, *arguments], input=script, capture_output=True, text=True, timeout=_TIMEOUT
@@ -68,17 +71,17 @@ def run(program: str, *arguments: str, script: str = "") -> str:
 
 
 def listing(program: str, *arguments: str) -> Any:
-    """For the tools that print JSON."""
+    """Runs a tool with `-j`, and returns its parsed JSON output."""
     return json.loads(run(program, "-j", *arguments) or "[]")
 
 
 def run_batch(program: str, commands: list[str]) -> None:
-    """For `ip` and `bridge`. A command that fails does not stop the later ones."""
+    """Runs many `ip` or `bridge` commands at once. One that fails does not stop the later ones."""
     if commands:
         run(program, "-force", "-batch", "-", script="\n".join(commands) + "\n")
 
 
-def _not_installed(*programs: str) -> str:
+def _install_advice(*programs: str) -> str:
     packages = dict.fromkeys(_PACKAGES.get(name, name) for name in programs)
     return (
         f"the cluster network needs {', '.join(programs)}; "

@@ -1,4 +1,4 @@
-"""The host's nftables table, as a pure function of its view.
+"""Builds the host's nftables table, as a pure function of its view.
 
 The fixed chains hold the policy. Whatever depends on containers and services is in sets, or in a
 small chain for each service, ingress port and group, so a change rewrites little.
@@ -18,7 +18,7 @@ from serviced_sched.runtime.network.traffic import Targets, cluster_addresses
 # These packet marks tell our rules in iptables what this table has allowed. They are set just
 # before iptables filters a packet, and cleared before it leaves the host.
 INSIDE_MARK = 0x20  # between containers
-EDGE_MARK = 0x40  # from or to the outside, which the operator's DOCKER-USER rules judge first
+EDGE_MARK = 0x40  # from or to the outside; the operator's DOCKER-USER rules see it first
 MARKS = INSIDE_MARK | EDGE_MARK
 
 _OWN, _TUNNEL = f'"{OWN_DEVICES}*"', f'"{TUNNEL_DEVICES}*"'
@@ -30,29 +30,29 @@ _NO_PROBE = f"@th,64,32 != {PROBE_MAGIC}"  # any host may test the path; the tun
 _ADDRESS = "ipv4_addr"
 
 
-def ruleset(
+def build_ruleset(
     view: HostView,
     settings: NetworkSettings,
     targets: Targets,
     host_routes: Sequence[IPv4Network] = (),
     docker_bridges: Sequence[str] = (),
-    is_tunnel_proven: bool = True,
+    has_tunnel_worked: bool = True,
 ) -> Table:
-    table = Table(chains=_filtering(settings) | _translating(view, settings))
+    table = Table(chains=_filter_chains(settings) | _nat_chains(view, settings))
     pages = dict.fromkeys(map(str, cluster_addresses(view, host_routes)), "")
     table.sets["cluster"] = Elements(_ADDRESS, pages, has_ranges=True)
     table.sets["docker-bridges"] = _set("ifname", (f'"{name}"' for name in docker_bridges))
     peers = (view.address_of(p) for p in view.peers.values() if p.network.kind == "vxlan")
     senders = (address for address in peers if address and ":" not in address)
     table.sets["vxlan-peers"] = _set(_ADDRESS, senders)
-    _add_containers(table, view, is_tunnel_proven)
+    _add_containers(table, view, has_tunnel_worked)
     _add_groups(table, view)
     _add_services(table, view, targets)
     _add_ingress(table, view, targets)
     return table
 
 
-def _filtering(settings: NetworkSettings) -> dict[str, Chain]:
+def _filter_chains(settings: NetworkSettings) -> dict[str, Chain]:
     is_vxlan = settings.kind == "vxlan"
     # VXLAN has no authentication, so only the peers' own kernels may send to its port.
     vxlan = f"udp dport {settings.vxlan_port}"
@@ -124,8 +124,8 @@ def _filtering(settings: NetworkSettings) -> dict[str, Chain]:
     }
 
 
-def _translating(view: HostView, settings: NetworkSettings) -> dict[str, Chain]:
-    """Each of these comes just before Docker's chain on the same hook, and so outranks it."""
+def _nat_chains(view: HostView, settings: NetworkSettings) -> dict[str, Chain]:
+    """Each of these chains runs just before Docker's on the same hook, and so overrides it."""
     is_bound = settings.publish_address not in ("", "0.0.0.0", "::")
     own = f"ip daddr {settings.publish_address}" if is_bound else "fib daddr type local"
     ingress = [f"{own} meta l4proto . th dport vmap @ingress"]
@@ -156,22 +156,22 @@ def _translating(view: HostView, settings: NetworkSettings) -> dict[str, Chain]:
     }
 
 
-def _add_containers(table: Table, view: HostView, is_tunnel_proven: bool) -> None:
+def _add_containers(table: Table, view: HostView, has_tunnel_worked: bool) -> None:
     containers, pair = view.containers, f"{_ADDRESS} . {_ADDRESS}"
     translated = {each.address: each.own_address for each in containers if each.own_address}
-    # A container on a local bridge goes on asking the agent, and so using published ports, until
-    # the cluster network can take over. So an upgrade behind a closed firewall breaks nothing.
+    # A container on a local bridge keeps using the agent's DNS, and so published ports, until the
+    # cluster network can take over. So an upgrade behind a closed firewall breaks nothing.
     usable = {
         name
         for name, network in view.networks.items()
-        if is_tunnel_proven or network.subnets.keys() <= {view.host}
+        if has_tunnel_worked or network.subnets.keys() <= {view.host}
     }
-    askers = (c for c in containers if not c.own_address or set(c.group.networks) <= usable)
+    dns_clients = (c for c in containers if not c.own_address or set(c.group.networks) <= usable)
     table.sets |= {
         "containers": _set(_ADDRESS, (each.real_address for each in containers)),
         "internal": _set(_ADDRESS, (c.real_address for c in containers if c.group.internal)),
         "itself": _set(pair, (f"{c.real_address} . {c.real_address}" for c in containers)),
-        "name-servers": _set(pair, (f"{c.real_address} . {c.name_server}" for c in askers)),
+        "name-servers": _set(pair, (f"{c.real_address} . {c.name_server}" for c in dns_clients)),
         "own-addresses": Elements(f"{_ADDRESS} : {_ADDRESS}", translated),
         "cluster-addresses": Elements(
             f"{_ADDRESS} : {_ADDRESS}", {own: address for address, own in translated.items()}
@@ -180,7 +180,7 @@ def _add_containers(table: Table, view: HostView, is_tunnel_proven: bool) -> Non
 
 
 def _add_groups(table: Table, view: HostView) -> None:
-    """A connection is checked on both hosts, so one host's stale view opens nothing."""
+    """Adds the isolation rules. Both hosts check a connection, so one stale view opens nothing."""
     subnets: dict[str, set[str]] = {}
     for each in view.containers:
         for network in each.group.networks:
@@ -208,23 +208,30 @@ def _add_groups(table: Table, view: HostView) -> None:
         receivers[each.real_address] = f"goto to-{name}"
         if f"from-{name}" not in table.chains:
             otherwise = "drop" if each.group.internal else "goto to-outside"
-            table.chains[f"from-{name}"] = _chain("", *_shared(each.group, "daddr"), otherwise)
-            table.chains[f"to-{name}"] = _chain("", *_shared(each.group, "saddr"), "drop")
+            table.chains[f"from-{name}"] = _chain(
+                "", *_allow_shared_networks(each.group, "daddr"), otherwise
+            )
+            table.chains[f"to-{name}"] = _chain(
+                "", *_allow_shared_networks(each.group, "saddr"), "drop"
+            )
     table.sets["senders"] = Elements(f"{_ADDRESS} : verdict", senders)
     table.sets["receivers"] = Elements(f"{_ADDRESS} : verdict", receivers)
 
 
-def _shared(group: Group, end: str) -> list[str]:
+def _allow_shared_networks(group: Group, end: str) -> list[str]:
     return [f"ip {end} & {_SUBNET_MASK} @{_network_set(n)} goto allowed" for n in group.networks]
 
 
 def _add_services(table: Table, view: HostView, targets: Targets) -> None:
-    """A service that has instances, but none that serves, drops packets, so clients try again."""
+    """Adds the load balancing for each service's address.
+
+    If a service has instances but none that serves, its packets are dropped, so that clients retry.
+    """
     verdicts = {}
     for address, instances in targets.services.items():
         if instances:
             verdicts[address] = f"goto service-{address}"
-            table.chains[f"service-{address}"] = _chain("", f"dnat to {_in_turn(instances)}")
+            table.chains[f"service-{address}"] = _chain("", f"dnat to {_round_robin(instances)}")
     stopped = (
         each.address
         for each in view.endpoints.values()
@@ -242,10 +249,12 @@ def _add_ingress(table: Table, view: HostView, targets: Targets) -> None:
     for (port, protocol), instances in targets.ingress.items():
         name, choices = f"ingress-{protocol}-{port}", [f"{a} . {p}" for a, p in instances]
         verdicts[f"{protocol} . {port}"] = f"goto {name}"
-        rule = f"meta l4proto {protocol} dnat ip addr . port to {_in_turn(choices, as_map=True)}"
+        rule = (
+            f"meta l4proto {protocol} dnat ip addr . port to {_round_robin(choices, as_map=True)}"
+        )
         table.chains[name] = _chain("", rule)
     real = {each.address: each.real_address for each in view.containers}
-    # Whether or not it serves, as another host may not have heard that it is stopping.
+    # This includes instances that do not serve, as another host may not know that one is stopping.
     offered = (
         f"{real[member.address]} . {protocol} . {target}"
         for service in {each.service for each in view.containers} & view.endpoints.keys()
@@ -258,7 +267,7 @@ def _add_ingress(table: Table, view: HostView, targets: Targets) -> None:
     table.sets["ingress-targets"] = _set(f"{_ADDRESS} . {port_type}", offered)
 
 
-def _in_turn(choices: Sequence[str], *, as_map: bool = False) -> str:
+def _round_robin(choices: Sequence[str], *, as_map: bool = False) -> str:
     if len(choices) == 1 and not as_map:
         return choices[0]
     numbered = ", ".join(f"{number} : {choice}" for number, choice in enumerate(choices))
@@ -286,5 +295,5 @@ def _group_name(group: Group) -> str:
 
 
 def _digest(text: str) -> str:
-    """Users' names never appear in a rule."""
+    """Hashes a name, so that names from users never appear in a rule."""
     return sha256(text.encode()).hexdigest()[:24]

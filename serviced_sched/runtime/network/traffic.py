@@ -1,4 +1,4 @@
-"""Where a host sends what: pure functions of its view, shared by its rules, routes and flows."""
+"""Works out from a host's view where its traffic goes. Rules, routes and flows all use this."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,14 +14,14 @@ PortKey = tuple[int, Protocol]
 
 
 class Targets(NamedTuple):
-    """Addresses as this host reaches them, so with its own containers' real ones."""
+    """The instances behind each address and port. Local containers have their real addresses."""
 
     services: dict[str, list[str]]  # by stable address
     ingress: dict[PortKey, list[tuple[str, int]]]  # by published port
 
 
-def targets_of(view: HostView, taken: Collection[PortKey] = ()) -> Targets:
-    """`taken` are the ingress ports that a program on this host holds."""
+def targets_of(view: HostView, taken_ports: Collection[PortKey] = ()) -> Targets:
+    """Returns the targets, leaving out the ingress ports that a program on this host has taken."""
     real = {each.address: each.real_address for each in view.containers}
 
     def serving(service: str) -> list[NetworkMember]:
@@ -37,33 +37,32 @@ def targets_of(view: HostView, taken: Collection[PortKey] = ()) -> Targets:
     }
     ingress = {}
     for port in view.ingress:
-        offers = [
+        instances = [
             (member.address, target)
             for member in serving(port.service)
             for published, protocol, target in member.ingress
             if (published, protocol) == (port.published, port.protocol)
         ]
-        local = [(real[address], target) for address, target in offers if address in real]
-        # Without a tunnel address, an instance on another host would have nobody to answer to.
-        chosen = local or (offers if view.tunnel_address else [])
-        if chosen and (port.published, port.protocol) not in taken:
+        local = [(real[address], target) for address, target in instances if address in real]
+        # Without a tunnel address, an instance on another host would have no address to reply to.
+        chosen = local or (instances if view.tunnel_address else [])
+        if chosen and (port.published, port.protocol) not in taken_ports:
             ingress[port.published, port.protocol] = chosen
     return Targets(services, ingress)
 
 
 def routes_by_peer(view: HostView) -> dict[str, list[str]]:
-    """The subnets and the tunnel address that this host reaches on each of its peers."""
+    """Returns the subnets and the tunnel address that this host reaches through each peer."""
     owners: dict[str, str] = {}
     for port in view.ingress:
-        for member in (
-            view.endpoints[port.service].members if port.service in view.endpoints else ()
-        ):
-            owners[subnet_of(member.address)] = member.host
+        if port.service in view.endpoints:
+            for member in view.endpoints[port.service].members:
+                owners[subnet_of(member.address)] = member.host
     for network in view.networks.values():
         for host, subnets in network.subnets.items():
             owners |= dict.fromkeys(subnets, host)
     owners |= {f"{peer.tunnel_address}/32": host for host, peer in view.peers.items()}
-    # The host's own document is newer than any record.
+    # The host's own assignments are newer than any of the network's records.
     owners |= {subnet_of(each.address): view.host for each in view.containers}
     routes = defaultdict(list)
     for subnet, host in sorted(owners.items()):
@@ -73,11 +72,11 @@ def routes_by_peer(view: HostView) -> dict[str, list[str]]:
 
 
 def cluster_addresses(view: HostView, host_routes: Sequence[IPv4Network]) -> list[IPv4Network]:
-    """The addresses that must never leave this host outside a tunnel.
+    """Returns the addresses that must never leave this host outside a tunnel.
 
-    They are whole pages of the range, which also cover instances that have gone, and those of other
-    apps. An address of an earlier range, or of a page that the host has another use for, stands
-    for its subnet alone.
+    They are whole pages of the range, so they also cover instances that have gone, and those of
+    other apps. For an address of an earlier range, or in a page that overlaps one of the host's
+    routes, only its subnet is included.
     """
     whole, found = IPv4Network(view.range), set[IPv4Network]()
     is_free: dict[IPv4Network, bool] = {}

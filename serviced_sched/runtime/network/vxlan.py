@@ -1,4 +1,4 @@
-"""The VXLAN device and its peers. Every entry is static, so nothing is flooded or learnt."""
+"""Sets up the VXLAN device and its peers. Entries are static, so nothing is flooded or learnt."""
 
 from collections.abc import Mapping
 from ipaddress import IPv4Address
@@ -11,19 +11,19 @@ _NETWORK_ID = "4980"
 
 
 def mac_of(tunnel_address: str) -> str:
-    """Derived, so that hosts need not tell each other."""
+    """Derives a MAC address from the tunnel address, so that hosts need not exchange them."""
     return (b"\x02\x53" + IPv4Address(tunnel_address).packed).hex(":")
 
 
 def create(port: int, own_address: str) -> None:
-    """Peers admit only the advertised address, so it is the source if the host has it."""
+    """Creates the device. It sends from `own_address`, if given, since peers accept no other."""
     options = "id", _NETWORK_ID, "dstport", str(port), "nolearning"
     source = ("local", own_address) if own_address else ()
     run("ip", "link", "add", DEVICE, "type", "vxlan", *options, *source)
 
 
 def configure(peers: Mapping[str, tuple[str, int]], own_port: int) -> None:
-    """Each peer's address and port, by its tunnel address."""
+    """Sets the peers, given as each one's address and port by its tunnel address."""
     neighbours = {
         n["dst"]: n.get("lladdr") for n in listing("ip", "-4", "neigh", "show", "dev", DEVICE)
     }

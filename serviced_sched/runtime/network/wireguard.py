@@ -1,4 +1,4 @@
-"""The WireGuard device and its peers. `wg` configures the kernel's and `wireguard-go` alike."""
+"""Sets up the WireGuard device and its peers, in the kernel or in `wireguard-go`."""
 
 import random
 import time
@@ -20,12 +20,15 @@ _RETRY_AFTER = 0.7, 1.4
 
 
 class WireGuardPeer(NamedTuple):
-    endpoint: str  # empty if its name does not resolve; then it must call first
+    endpoint: str  # empty if its name does not resolve; then the peer must connect first
     subnets: frozenset[str]
 
 
 def device_name(key_file: Path) -> str:
-    """`wireguard-go` keeps a socket of this name in /run, which network namespaces may share."""
+    """Returns a name that is unique to the key.
+
+    `wireguard-go` keeps a socket of this name in /run, which network namespaces may share.
+    """
     return f"{TUNNEL_DEVICES}w{sha256(key_file.read_bytes()).hexdigest()[:4]}"
 
 
@@ -33,8 +36,8 @@ class WireGuard:
     def __init__(self, key_file: Path, port: int) -> None:
         self.device = device_name(key_file)
         self._key_file, self._port = key_file, port
-        self._proof = key_file.with_name("tunnel-has-worked")
-        self.has_worked = self._proof.exists()  # with any peer, at any time
+        self._has_worked_file = key_file.with_name("tunnel-has-worked")
+        self.has_worked = self._has_worked_file.exists()  # with any peer, at any time
         self._endpoints: dict[str, str] = {}  # as last set; WireGuard may have learnt better ones
         self._retries: dict[str, list[float]] = {}  # by key: when to try the handshake again
 
@@ -45,11 +48,11 @@ class WireGuard:
     def create(self) -> None:
         try:
             run("ip", "link", "add", self.device, "type", "wireguard")
-        except RuntimeFailure:  # this kernel has none
+        except RuntimeFailure:  # this kernel has no WireGuard
             run("wireguard-go", self.device)
 
     def configure(self, wanted: Mapping[str, WireGuardPeer]) -> None:
-        """`wanted` is by public key."""
+        """Sets the peers to `wanted`, which is by public key."""
         own, *rows = (
             row.split("\t") for row in run("wg", "show", self.device, "dump").splitlines()
         )
@@ -58,7 +61,7 @@ class WireGuard:
         if not self.has_worked and any(row[4] != "0" for row in rows):
             self.has_worked = True
             with suppress(OSError):
-                self._proof.touch()
+                self._has_worked_file.touch()
         present = {row[0]: _peer_of(row) for row in rows}
         silent = self._due_for_retry({row[0] for row in rows if row[4] == "0"})
         self._set(*(["peer", key, "remove"] for key in (present.keys() - wanted.keys()) | silent))
@@ -66,7 +69,7 @@ class WireGuard:
         for key, peer in wanted.items():
             old = None if key in silent else present.get(key)
             change = [] if old else ["persistent-keepalive", _KEEPALIVE_SECONDS]
-            if peer.endpoint and not (old and old.endpoint and self._has_set(key, peer, old)):
+            if peer.endpoint and not (old and old.endpoint and self._has_endpoint(key, peer, old)):
                 change += ["endpoint", peer.endpoint]
             if not old or old.subnets != peer.subnets:
                 change += ["allowed-ips", ",".join(sorted(peer.subnets))]
@@ -77,13 +80,13 @@ class WireGuard:
         self._set(*changes)
         self._endpoints = {key: peer.endpoint for key, peer in wanted.items()}
 
-    def _has_set(self, key: str, peer: WireGuardPeer, present: WireGuardPeer) -> bool:
+    def _has_endpoint(self, key: str, peer: WireGuardPeer, present: WireGuardPeer) -> bool:
         return peer.endpoint in (present.endpoint, self._endpoints.get(key))
 
     def _plan_retries(self, key: str) -> None:
-        """Two hosts hear of each other at the same moment, and handshakes that cross both fail.
+        """Schedules quick retries of the handshake, which WireGuard repeats only after 5 seconds.
 
-        WireGuard would try again only after five seconds.
+        Two hosts learn of each other at the same moment, and handshakes that cross both fail.
         """
         at, self._retries[key] = time.monotonic(), []
         for _ in range(_QUICK_RETRIES):

@@ -1,1 +1,1 @@
-"""Copies as plain processes."""
+"""The runtime that runs instances as plain processes."""

@@ -1,4 +1,4 @@
-"""How a task is run as a plain process: its arguments, environment and user."""
+"""Works out how a task runs as a plain process: its arguments, environment and user."""
 
 import grp
 import os
@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Task
-from serviced_sched.runtime.conventions import (
+from serviced_sched.runtime.common import (
     ALL_IPV4_ADDRESSES,
     LOG_FILE_BYTES,
     LOG_FILES,
@@ -39,7 +39,7 @@ class Launch(Struct, frozen=True):
     argv: tuple[str, ...]
     environment: dict[str, str]
     working_dir: str
-    account: Account | None  # None: the agent's own
+    account: Account | None  # None for the agent's own user
     endpoints: tuple[Endpoint, ...]
     bind_address: str
     stop_signal: int
@@ -49,7 +49,7 @@ class Launch(Struct, frozen=True):
 
 
 def base_environment() -> dict[str, str]:
-    """The little that is passed on from the agent, whose environment may hold its token."""
+    """Returns the few variables that a process inherits. The agent's others may hold its token."""
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     return {"PATH": os.defpath} | inherited
 
@@ -61,7 +61,7 @@ def launch_for(
     endpoints: tuple[Endpoint, ...],
     publish_address: str,
 ) -> Launch:
-    working_dir = root / task.working_dir  # an absolute one is the host's
+    working_dir = root / task.working_dir  # an absolute path replaces `root`
     if not working_dir.is_dir():
         raise RuntimeFailure(f"working_dir {task.working_dir} is not a folder on this host")
     for device in task.granted:
@@ -76,7 +76,7 @@ def launch_for(
     environment |= {f"SERVICED_SCHED_PORT_{e.target}": str(e.published) for e in endpoints}
     environment |= {"SERVICED_SCHED_BIND": bind_address, "SERVICED_SCHED_DIR": str(root)}
     if gpus := [driver_id(device) for device in task.granted if device.kind == "gpu"]:
-        # CUDA's own order is fastest first, which is not how nvidia-smi and Docker number cards.
+        # CUDA's own order is fastest first, which is not how nvidia-smi and Docker number GPUs.
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if endpoints:
         environment["PORT"] = str(endpoints[0].published)
@@ -94,7 +94,7 @@ def launch_for(
 
 
 def account_for(user: str) -> Account | None:
-    """For `USER[:GROUP]`, by name or number. None where that is who the agent already is."""
+    """Looks up `USER[:GROUP]`, by name or number. Returns None if that is the agent's own user."""
     if not user:
         return None
     name, _, group = user.partition(":")
@@ -132,7 +132,7 @@ def _argv(task: Task) -> tuple[str, ...]:
         raise RuntimeFailure("there is nothing to run; give the service a command")
     match parts:
         case [str(script), tuple(words)]:
-            # Not within the script, where a comment or a line break would undo their quotes.
+            # The words stay outside the script, where a comment or line break would undo quoting.
             return *_SHELL, f'{script.rstrip()} "$@"', _SHELL[0], *words
         case [*_, str()]:
             pieces = (part if isinstance(part, str) else shlex.join(part) for part in parts)

@@ -1,4 +1,4 @@
-"""What processes print: a copy's log, and the output of a command run beside it."""
+"""Reads a process's log, and runs a command beside the process to collect its output."""
 
 import os
 import select
@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from serviced_sched.runtime.conventions import HEARTBEAT_SECONDS, CommandOutput
+from serviced_sched.runtime.common import HEARTBEAT_SECONDS, CommandOutput
 from serviced_sched.runtime.process.launch import Launch
 from serviced_sched.runtime.process.supervisor import (
     log_numbers,
@@ -29,7 +29,7 @@ def read_log(
 ) -> Generator[bytes, None, None]:
     number, offset = (0, 0) if tail is None else _start_of_last_lines(folder, tail)
     while True:
-        # Both are asked before reading, so that what is written meanwhile is not skipped.
+        # Both are checked before reading, so that what is written meanwhile is not skipped.
         waiting = more_may_come()
         newer = [other for other in log_numbers(folder) if other > number]
         with suppress(FileNotFoundError), log_path(folder, number).open("rb") as file:
@@ -47,7 +47,7 @@ def read_log(
 
 
 def _start_of_last_lines(folder: Path, lines: int) -> tuple[int, int]:
-    """A log file's number, and an offset in it."""
+    """Returns the number of the log file, and the offset in it, where the last lines begin."""
     at_the_end = True
     for number in reversed(log_numbers(folder)):
         try:
@@ -68,7 +68,7 @@ def _start_of_last_lines(folder: Path, lines: int) -> tuple[int, int]:
 
 
 def run_beside(launch: Launch, command: Sequence[str], timeout: float) -> tuple[int, str]:
-    """Run a command with a copy's environment, folder and user, and leave nothing of it."""
+    """Runs a command with a copy's environment, folder and user, and then kills its children."""
     deadline = time.monotonic() + timeout
     output = CommandOutput()
     account = launch.account
@@ -96,7 +96,7 @@ def run_beside(launch: Launch, command: Sequence[str], timeout: float) -> tuple[
     readable.register(pipe, select.POLLIN)
     with process:
         try:
-            # Its exit ends the wait, not the end of its output, which a child may hold open.
+            # The wait ends when the command exits, since a child may keep its output open.
             while time.monotonic() < deadline:
                 returncode = process.poll()
                 chunk = os.read(pipe, _CHUNK_BYTES) if readable.poll(0) else b""

@@ -1,4 +1,4 @@
-"""Choosing the host ports that a process is to listen on."""
+"""Chooses the host ports on which a process is to listen."""
 
 import errno
 import socket
@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Port
-from serviced_sched.runtime.conventions import ALL_IPV4_ADDRESSES
+from serviced_sched.runtime.common import ALL_IPV4_ADDRESSES
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _ATTEMPTS = 100
@@ -15,7 +15,7 @@ _ATTEMPTS = 100
 def choose_endpoints(
     ports: Sequence[Port], publish_address: str, previous: Sequence[Endpoint], taken: Set[int]
 ) -> tuple[Endpoint, ...]:
-    """One host port for each target, since one variable tells the process where to listen.
+    """Chooses one host port for each target, since one variable tells the process where to listen.
 
     A dynamic port stays as in `previous` while it is free, and is never one of `taken`.
     """
@@ -29,10 +29,12 @@ def choose_endpoints(
     unavailable = {*taken, *(port.published for port in ports if port.published)}
 
     endpoints = []
-    for target, alike in by_target.items():
-        number = _fixed_port(alike) or _dynamic_port(alike, earlier.get(target), unavailable)
+    for target, same_target in by_target.items():
+        number = _fixed_port(same_target) or _dynamic_port(
+            same_target, earlier.get(target), unavailable
+        )
         unavailable.add(number)
-        endpoints += [Endpoint(target, number, port.protocol, port.host_ip) for port in alike]
+        endpoints += [Endpoint(target, number, port.protocol, port.host_ip) for port in same_target]
     return tuple(dict.fromkeys(endpoints))
 
 
@@ -40,36 +42,36 @@ def _empty_if_all(address: str) -> str:
     return "" if address == ALL_IPV4_ADDRESSES else address
 
 
-def _fixed_port(alike: list[Port]) -> int | None:
-    numbers = {port.published for port in alike if port.published}
+def _fixed_port(same_target: list[Port]) -> int | None:
+    numbers = {port.published for port in same_target if port.published}
     if not numbers:
         return None
     if len(numbers) > 1:
         raise RuntimeFailure(
-            f"port {alike[0].target} is published twice, and a process listens on only one; "
+            f"port {same_target[0].target} is published twice, and a process listens on only one; "
             "give each its own target"
         )
     (number,) = numbers
-    if not _is_free(alike, number):
+    if not _is_free(same_target, number):
         raise RuntimeFailure(f"port {number} is already in use on this host")
     return number
 
 
-def _dynamic_port(alike: list[Port], earlier: int | None, unavailable: Set[int]) -> int:
+def _dynamic_port(same_target: list[Port], earlier: int | None, unavailable: Set[int]) -> int:
     number = earlier
     for _ in range(_ATTEMPTS):
-        if number and number not in unavailable and _is_free(alike, number):
+        if number and number not in unavailable and _is_free(same_target, number):
             return number
-        number = _try_binding(alike[0], 0)
-    raise RuntimeFailure(f"no free port was found for port {alike[0].target}")
+        number = _try_binding(same_target[0], 0)
+    raise RuntimeFailure(f"no free port was found for port {same_target[0].target}")
 
 
-def _is_free(alike: list[Port], number: int) -> bool:
-    return all(_try_binding(port, number) for port in alike)
+def _is_free(same_target: list[Port], number: int) -> bool:
+    return all(_try_binding(port, number) for port in same_target)
 
 
 def _try_binding(port: Port, number: int) -> int | None:
-    """The port that was bound, or None if it is in use."""
+    """Returns the port that was bound, or None if it is in use."""
     family = socket.AF_INET6 if ":" in port.host_ip else socket.AF_INET
     kind = socket.SOCK_STREAM if port.protocol == "tcp" else socket.SOCK_DGRAM
     try:

@@ -1,4 +1,4 @@
-"""Copies as plain processes, each under a small supervisor of its own."""
+"""The `Runtime` that runs each copy as a plain process, under a small supervisor of its own."""
 
 import re
 import threading
@@ -13,18 +13,23 @@ from serviced_sched.model.builds import Names
 from serviced_sched.model.names import check_name, split_key
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.conventions import no_such_copy, not_running, reachable
-from serviced_sched.runtime.datastores import cluster_of, remove_disk, remove_folder
+from serviced_sched.runtime.common import local_address_for, no_such_copy, not_running
+from serviced_sched.runtime.data_folders import cluster_of, remove_disk, remove_folder
 from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
-from serviced_sched.runtime.process.copy import CopyFolder
+from serviced_sched.runtime.process.copy_folder import CopyFolder
 from serviced_sched.runtime.process.launch import Launch, account_for, launch_for
 from serviced_sched.runtime.process.output import read_log, run_beside
 from serviced_sched.runtime.process.ports import choose_endpoints
-from serviced_sched.runtime.process.root import build_root, make_passable, prepare_mounts, source_of
+from serviced_sched.runtime.process.root_folder import (
+    build_root,
+    make_enterable,
+    prepare_mounts,
+    source_of,
+)
 
 _COPY_NAME = re.compile(r"(?P<service>.+)\.(?P<slot>[0-9]+)\.(?P<serial>[0-9]+)")
 
-# Local hosts share one machine's ports, and a chosen port looks free until its process listens.
+# The hosts of `up` share one machine's ports, and a chosen port looks free until it is bound.
 _choosing_ports = threading.Lock()
 _folders_of_all_runtimes: set[Path] = set()
 
@@ -33,14 +38,14 @@ class ProcessRuntime:
     def __init__(self, cluster: str, host: str, publish_address: str, folder: Path) -> None:
         self._cluster, self._publish_address = cluster, publish_address
         self._copies = folder.resolve() / "copies" / cluster / host
-        # No cluster id, so that another cluster can find a volume and adopt it.
+        # This path has no cluster id, so that another cluster can find a volume and adopt it.
         self._volumes = folder.resolve() / "volumes" / host
         with _choosing_ports:
             _folders_of_all_runtimes.add(self._copies)
 
     def observe(self) -> list[Observed]:
         with _failing_to("list processes", RuntimeDown):
-            return [_observed(ref, copy) for ref, copy in _copies_in(self._copies)]
+            return [_observe(ref, copy) for ref, copy in _copies_in(self._copies)]
 
     def prepare(self, task: Task) -> Names:
         """A process has nothing to fetch."""
@@ -52,17 +57,17 @@ class ProcessRuntime:
             if copy.is_live():
                 return
             account = account_for(task.user)
-            make_passable(copy.path)
+            make_enterable(copy.path)
             app_volumes = self._volumes / split_key(ref.service)[0]
             prepare_mounts(task, app_volumes, self._cluster, account)
-            if copy.run() is None:
+            if copy.latest_run() is None:
                 build_root(copy.root, task, app_volumes, account)
                 if task.secrets:
                     copy.save_secrets(task.revealed)
             else:
-                task = replace(task, revealed=copy.secrets())
+                task = replace(task, revealed=copy.read_secrets())
             with _choosing_ports:
-                previous = copy.launch()
+                previous = copy.read_launch()
                 endpoints = choose_endpoints(
                     task.ports,
                     self._publish_address,
@@ -95,11 +100,11 @@ class ProcessRuntime:
 
     def pause(self, ref: CopyRef) -> None:
         with _failing_to("pause the process"):
-            self._existing(ref).pause()
+            self._existing_folder(ref).pause()
 
     def resume(self, ref: CopyRef) -> None:
         with _failing_to("resume the process"):
-            self._existing(ref).resume()
+            self._existing_folder(ref).resume()
 
     def remove(self, ref: CopyRef) -> None:
         with _failing_to("remove the process"):
@@ -111,11 +116,11 @@ class ProcessRuntime:
         with _failing_to("run a command beside the process"):
             if not command:
                 raise RuntimeFailure("there is no command to run")
-            return run_beside(self._launch_while(ref, "running"), command, timeout)
+            return run_beside(self._launch_in_state(ref, "running"), command, timeout)
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         with _failing_to("find the process's address"):
-            launch = self._launch_while(ref, "running", "paused")
+            launch = self._launch_in_state(ref, "running", "paused")
         host, port = next(
             (
                 (endpoint.host_ip, endpoint.published)
@@ -124,50 +129,50 @@ class ProcessRuntime:
             ),
             (launch.bind_address, target),
         )
-        return reachable(host), port
+        return local_address_for(host), port
 
     def secrets(self, ref: CopyRef) -> list[bytes]:
         with _failing_to("find what to mask in the process's output"):
-            return list(self._folder(ref).secrets().values())
+            return list(self._folder(ref).read_secrets().values())
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         with _failing_to("read the process's log"):
-            copy = self._existing(ref)
-            followed = copy.run() if follow else None
+            copy = self._existing_folder(ref)
+            followed = copy.latest_run() if follow else None
 
-            def run_goes_on() -> bool:
-                if followed is None or (run := copy.run()) is None:
+            def is_still_running() -> bool:
+                if followed is None or (run := copy.latest_run()) is None:
                     return False
                 return run.state != "exited" and run.started_at == followed.started_at
 
-            yield from read_log(copy.path, tail, run_goes_on)
+            yield from read_log(copy.path, tail, is_still_running)
 
     def _folder(self, ref: CopyRef) -> CopyFolder:
         return CopyFolder(self._copies / f"{ref.service}.{ref.slot}.{ref.serial}")
 
-    def _existing(self, ref: CopyRef) -> CopyFolder:
+    def _existing_folder(self, ref: CopyRef) -> CopyFolder:
         copy = self._folder(ref)
         if not copy.path.is_dir():
             raise no_such_copy(ref)
         return copy
 
-    def _launch_while(self, ref: CopyRef, *states: str) -> Launch:
-        copy = self._existing(ref)
-        run, launch = copy.run(), copy.launch()
+    def _launch_in_state(self, ref: CopyRef, *states: str) -> Launch:
+        copy = self._existing_folder(ref)
+        run, launch = copy.latest_run(), copy.read_launch()
         if not (run and launch and run.state in states):
             raise not_running(ref)
         return launch
 
 
 @contextmanager
-def _failing_to(doing: str, kind: type[RuntimeFailure] = RuntimeFailure) -> Iterator[None]:
+def _failing_to(action: str, kind: type[RuntimeFailure] = RuntimeFailure) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
-        raise kind(f"cannot {doing}: {error.strerror or error}{where}") from error
+        raise kind(f"cannot {action}: {error.strerror or error}{where}") from error
     except (ValueError, OverflowError) as error:
-        raise kind(f"cannot {doing}: {error}") from error
+        raise kind(f"cannot {action}: {error}") from error
 
 
 def _copies_in(folder: Path) -> list[tuple[CopyRef, CopyFolder]]:
@@ -188,17 +193,17 @@ def _ports_of_others(copy: CopyFolder) -> set[int]:
         for folder in _folders_of_all_runtimes
         if folder.is_dir()
         for _, other in _copies_in(folder)
-        if other.path != copy.path and (launch := other.launch())
+        if other.path != copy.path and (launch := other.read_launch())
         for endpoint in launch.endpoints
     }
 
 
-def _observed(ref: CopyRef, copy: CopyFolder) -> Observed:
+def _observe(ref: CopyRef, copy: CopyFolder) -> Observed:
     copy_id = sha256(bytes(copy.path)).hexdigest()
-    run = copy.run()
+    run = copy.latest_run()
     if run is None:
         return Observed(ref, copy_id, "created")
-    launch = None if run.state == "exited" else copy.launch()
+    launch = None if run.state == "exited" else copy.read_launch()
     return Observed(
         ref,
         copy_id,

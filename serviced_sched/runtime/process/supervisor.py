@@ -1,8 +1,8 @@
-"""Runs one copy's process, keeps its log and records how it ended, whether or not an agent lives.
+"""Runs one process, keeps its log and records how it ended, whether or not an agent is running.
 
-Started as `python -I -S supervisor.py FOLDER` in a session of its own, so it may import only the
-standard library. It takes requests from the named pipe on its stdin, and closes its stdout once
-the run is on record.
+It is started as `python -I -S supervisor.py FOLDER` in a session of its own, so it may import only
+the standard library. It takes requests from the named pipe on its stdin, and closes its stdout once
+it has recorded the run.
 """
 
 import ctypes
@@ -20,8 +20,8 @@ LAUNCH_FILE = "launch.json"
 RUN_FILE = "run.json"
 PAUSE, RESUME, STOP = b"p", b"r", b"s"
 
-_DRAFT, _LAST_DRAFT = f"{RUN_FILE}.new", f"{RUN_FILE}.last"
-_DRAFT_BYTES = 512
+_NEXT_RUN_FILE, _FINAL_RUN_FILE = f"{RUN_FILE}.new", f"{RUN_FILE}.last"
+_RUN_FILE_BYTES = 512
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
 _CHUNK_BYTES = 65536
 _POLL_SECONDS = 0.02
@@ -34,7 +34,7 @@ def log_path(folder: Path, number: int) -> Path:
 
 
 def log_numbers(folder: Path) -> list[int]:
-    """Oldest first. Files are never renamed, so a reader can follow them by number."""
+    """Returns the log files' numbers, oldest first. A file keeps its number when logs rotate."""
     return sorted(int(path.name.split(".")[1]) for path in folder.glob("output.*.log"))
 
 
@@ -43,13 +43,13 @@ def shell_exit_code(returncode: int) -> int:
 
 
 def spawn_failure(program: str, error: OSError) -> tuple[int, bytes]:
-    """The exit code and the line that a shell would give."""
+    """Returns the exit code and the message that a shell would give."""
     line = f"cannot run {error.filename or program}: {error.strerror}\n"
     return 127 if isinstance(error, FileNotFoundError) else 126, os.fsencode(line)
 
 
 def signal_group(group: int, number: int) -> bool:
-    """False if nobody is left to receive it. macOS denies permission when only zombies are."""
+    """Returns False if the group has no process left. macOS denies permission for only zombies."""
     try:
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):
@@ -63,7 +63,7 @@ class _Log:
         self._number = max(log_numbers(folder), default=0)
 
     def write(self, chunk: bytes) -> None:
-        with suppress(OSError):  # a full disk costs output, not the service
+        with suppress(OSError):  # a full disk loses output, but must not stop the service
             with log_path(self._folder, self._number).open("ab") as file:
                 if file.tell() < self._file_bytes:
                     file.write(chunk)
@@ -82,16 +82,16 @@ class _Supervisor:
         self._exit_code: int | None = None
         self._kill_at: float | None = None
         self._signals = _signal_pipe()
-        # Holding the writing end too means that the output never ends, and is only ever idle.
+        # The supervisor keeps the writing end open too, so that reading never hits end of file.
         self._output, self._output_writer = os.pipe()
         os.set_blocking(self._output, False)
 
     def supervise(self) -> None:
         _adopt_orphans()
         umask = os.umask(0o077)
-        # The room is taken first, so that a full disk cannot hide that it ran, or how it ended.
-        for draft in (_DRAFT, _LAST_DRAFT):
-            (self._folder / draft).write_bytes(bytes(_DRAFT_BYTES))
+        # The space is reserved first, so that the run is recorded even if the disk fills up.
+        for temporary in (_NEXT_RUN_FILE, _FINAL_RUN_FILE):
+            (self._folder / temporary).write_bytes(bytes(_RUN_FILE_BYTES))
         try:
             process = self._spawn(umask)
         except OSError as error:
@@ -107,7 +107,7 @@ class _Supervisor:
                 self._kill_all(process.pid)
         self._run["stopped"] = self._kill_at is not None
         self._record(
-            _LAST_DRAFT, state="exited", exit_code=self._exit_code, finished_at=time.time()
+            _FINAL_RUN_FILE, state="exited", exit_code=self._exit_code, finished_at=time.time()
         )
 
     def _spawn(self, umask: int) -> "subprocess.Popen[bytes]":
@@ -133,20 +133,20 @@ class _Supervisor:
             if self._output in ready:
                 self._log.write(os.read(self._output, _CHUNK_BYTES))
             if _STDIN in ready:
-                self._obey(os.read(_STDIN, 1), group)
+                self._handle_request(os.read(_STDIN, 1), group)
             if self._signals in ready:
                 if set(os.read(self._signals, _CHUNK_BYTES)).intersection(_STOP_SIGNALS):
-                    self._obey(STOP, group)
+                    self._handle_request(STOP, group)
                 self._reap(group)
 
     def _is_over(self, group: int) -> bool:
         if self._kill_at is None:
             return self._exit_code is not None
-        # The whole group gets the grace: a wrapping shell dies at once, before the real server.
+        # The whole group gets the grace period, as a wrapping shell dies before the real server.
         ended = self._exit_code is not None and not signal_group(group, 0)
         return ended or time.monotonic() > self._kill_at
 
-    def _obey(self, request: bytes, group: int) -> None:
+    def _handle_request(self, request: bytes, group: int) -> None:
         if self._kill_at is not None:
             return
         if request == STOP:
@@ -173,17 +173,20 @@ class _Supervisor:
             for _ in range(16):  # the most that a pipe holds
                 self._log.write(os.read(self._output, _CHUNK_BYTES))
 
-    def _record(self, draft_name: str = _DRAFT, **changes: object) -> None:
+    def _record(self, temporary_name: str = _NEXT_RUN_FILE, **changes: object) -> None:
         self._run.update(changes)
-        draft = self._folder / draft_name
-        draft.touch()
-        with draft.open("r+") as file:  # truncating it would give its room away
-            file.write(json.dumps(self._run).ljust(_DRAFT_BYTES))
-        draft.replace(self._folder / RUN_FILE)
+        temporary = self._folder / temporary_name
+        temporary.touch()
+        with temporary.open("r+") as file:  # truncating it would free its reserved space
+            file.write(json.dumps(self._run).ljust(_RUN_FILE_BYTES))
+        temporary.replace(self._folder / RUN_FILE)
 
 
 def _signal_pipe() -> int:
-    """Handling a signal also keeps the process from inheriting an agent's choice to ignore it."""
+    """Returns a pipe that receives signal numbers.
+
+    Handling a signal also keeps the process from inheriting an agent's choice to ignore it.
+    """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -194,13 +197,13 @@ def _signal_pipe() -> int:
 
 
 def _adopt_orphans() -> None:
-    """Then no descendant escapes by leaving the group, and none depends on init to be reaped."""
+    """Becomes the parent of orphaned descendants, so that all of them can be killed and reaped."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _children() -> list[int]:
-    """Empty where there is no /proc."""
+    """Returns the supervisor's child processes, or none on a system without /proc."""
     children = []
     for entry in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
@@ -213,15 +216,15 @@ def _children() -> list[int]:
 def _kill(pid: int) -> bool:
     try:
         os.kill(pid, signal.SIGKILL)
-    except PermissionError:  # it has become another user's
+    except PermissionError:  # it now runs as another user
         return False
     return True
 
 
 def _detach_output() -> None:
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, _STDOUT)
-    os.dup2(nowhere, _STDERR)
+    devnull = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, _STDOUT)
+    os.dup2(devnull, _STDERR)
 
 
 if __name__ == "__main__":

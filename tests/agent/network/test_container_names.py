@@ -2,7 +2,7 @@ import dns.message
 import dns.rcode
 import pytest
 
-from serviced_sched.agent.network.names import Names
+from serviced_sched.agent.network.container_dns import ContainerResolver
 from serviced_sched.model.network_records import NetworkRecord, ServiceEndpoints
 from serviced_sched.model.network_view import HostView
 from tests.support.network_views import container, member
@@ -49,7 +49,7 @@ VIEW = HostView(
 
 def ask(name, asker=CLIENT, kind="A"):
     """The records, or the referral, or the code of a failure."""
-    answer = Names(VIEW).answer(dns.message.make_query(name, kind), asker)
+    answer = ContainerResolver(VIEW).answer(dns.message.make_query(name, kind), asker)
     if isinstance(answer, str):
         return answer
     if answer.rcode():

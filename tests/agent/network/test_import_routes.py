@@ -2,7 +2,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from serviced_sched.agent.network.imports import importer_of, routes_of
+from serviced_sched.agent.network.import_routes import importer_of, routes_of
 from serviced_sched.model.imports import Import
 from serviced_sched.model.network_records import NetworkMember, ServiceEndpoints
 from serviced_sched.model.task import Task

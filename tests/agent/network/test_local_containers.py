@@ -1,4 +1,4 @@
-from serviced_sched.agent.network.containers import local_containers
+from serviced_sched.agent.network.local_containers import local_containers
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.network import Group, Subnet
 from serviced_sched.runtime.interface import ContainerLink, CopyRef, Observed

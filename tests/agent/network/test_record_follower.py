@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.agent.network.follower import RecordFollower
+from serviced_sched.agent.network.record_watcher import RecordWatcher
 from serviced_sched.model.cluster import Cluster
 from serviced_sched.model.network_records import ServiceEndpoints
 from serviced_sched.store import layout
@@ -23,8 +23,8 @@ def store(tmp_path):
 
 @pytest.fixture
 def follower(store):
-    follower = RecordFollower(store, "own", lambda: None, {})
-    follower.follow([KEY])
+    follower = RecordWatcher(store, "own", lambda: None, {})
+    follower.watch([KEY])
     assert polled(follower) == {KEY: FIRST}
     return follower
 
@@ -47,18 +47,18 @@ def polled(follower, is_ahead=False):
 
 
 def test_it_has_the_records_that_it_follows_and_no_others(store, follower):
-    follower.take_news()
+    follower.take_changed()
     write(store, OTHER, SECOND)
-    assert (polled(follower), follower.take_news()) == ({KEY: FIRST}, False)
-    follower.follow([OTHER])
-    assert (polled(follower), follower.take_news()) == ({OTHER: SECOND}, True)
+    assert (polled(follower), follower.take_changed()) == ({KEY: FIRST}, False)
+    follower.watch([OTHER])
+    assert (polled(follower), follower.take_changed()) == ({OTHER: SECOND}, True)
 
 
 def test_it_goes_on_following_through_many_changes_of_its_keys(store, follower):
     keys = [KEY]
     for number in range(40):
         keys.append(f"endpoints/shop.s{number}")
-        follower.follow(keys)
+        follower.watch(keys)
         write(store, keys[-1], FIRST)
         assert polled(follower).keys() == set(keys)
     write(store, KEY, SECOND)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.agent.worker.executor import facts_of
 from serviced_sched.agent.worker.mounts import mounts_of
+from serviced_sched.agent.worker.task import facts_of
 from serviced_sched.cli.commands.definitions import DefinitionFiles
 from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.formats.load import convert

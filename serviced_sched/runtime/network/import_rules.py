@@ -1,7 +1,8 @@
-"""The nftables rules inside an importing container's network namespace.
+"""Installs the nftables rules inside the network namespace of a container with `imports`.
 
-They send what the container addresses to itself on to other services. They go with the namespace,
-so nothing has to remove them, and they outlast the agent, the daemon and the host's firewall.
+The rules redirect the container's connections to localhost on to other services. They vanish with
+the namespace, so nothing has to remove them. They also survive a restart of the agent or the
+daemon, and a flush of the host's firewall.
 """
 
 import json
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serviced_sched.model.task import Protocol
-from serviced_sched.runtime.conventions import IMPORTS_MARK, IMPORTS_MARK_FILE
+from serviced_sched.runtime.common import IMPORTS_MARK, IMPORTS_MARK_FILE
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.programs import find, run
 
@@ -29,45 +30,45 @@ _MARK = f"echo {IMPORTS_MARK} > {IMPORTS_MARK_FILE}"
 
 
 class Redirect(NamedTuple):
-    address: str  # a loopback one; `LOCALHOST` stands for the container's own address too
+    address: str  # a loopback address; `LOCALHOST` also matches the container's own address
     protocol: Protocol
     port: int
-    destinations: tuple[tuple[str, int], ...]  # with none, connections are refused
+    destinations: tuple[tuple[str, int], ...]  # if there are none, connections are refused
 
 
-class ContainerRules(NamedTuple):
+class ImportRules(NamedTuple):
     address: str  # the container's own
     redirects: tuple[Redirect, ...]
     keeps_ipv6: bool = False
 
 
-def install(pid: int, rules: ContainerRules, earlier: ContainerRules | None) -> None:
-    """Replace the rules in one step, and let the container's command start.
+def install_rules(pid: int, rules: ImportRules, earlier: ImportRules | None) -> None:
+    """Replaces the rules atomically, and lets the container's command start.
 
-    `earlier` is what this run of the container has, if that is known. Raises RuntimeFailure, or
-    OSError if the process has ended.
+    `earlier` holds the rules that this run of the container has, if they are known. Raises
+    RuntimeFailure, or OSError if the process has ended.
     """
-    with _entering(pid, rules.address) as inside:
-        run("nsenter", inside, _path_of("nft"), "-f", "-", script=ruleset(rules))
+    with _open_namespace(pid, rules.address) as inside:
+        run("nsenter", inside, _tool_path("nft"), "-f", "-", script=ruleset(rules))
         # A UDP flow keeps its first destination for as long as the container keeps sending.
         changed = set(rules.redirects) ^ set(earlier.redirects if earlier else ())
         for port in sorted({each.port for each in changed if each.protocol == "udp"}):
             flows = "-p", "udp", "--orig-port-dst", str(port)
             with suppress(RuntimeFailure):  # there was no such flow
-                run("nsenter", inside, _path_of("conntrack"), "-D", *flows)
+                run("nsenter", inside, _tool_path("conntrack"), "-D", *flows)
         if not earlier:  # last, since the mark starts the command
             settings = [_ROUTE_LOOPBACK, *([] if rules.keeps_ipv6 else [_NO_IPV6]), _MARK]
             run("nsenter", inside, "sh", "-e", script="\n".join(settings))
 
 
-def ruleset(rules: ContainerRules) -> str:
+def ruleset(rules: ImportRules) -> str:
     forwarded, refused = [], []
     for redirect in rules.redirects:
         is_local = redirect.address == LOCALHOST
         address = f"{{ {LOCALHOST}, {rules.address} }}" if is_local else redirect.address
         match = f"ip daddr {address} {redirect.protocol} dport {redirect.port}"
         if redirect.destinations:
-            forwarded.append(f"{match} {_translation(redirect.destinations)}")
+            forwarded.append(f"{match} {_dnat_rule(redirect.destinations)}")
         else:
             refused.append(f"{match} {_REFUSALS[redirect.protocol]}")
     chains = {
@@ -91,21 +92,23 @@ def ruleset(rules: ContainerRules) -> str:
     return "\n".join([*lines, "}\n"])
 
 
-def _translation(destinations: Sequence[tuple[str, int]]) -> str:
+def _dnat_rule(destinations: Sequence[tuple[str, int]]) -> str:
     if len(destinations) == 1:
         return "dnat to {}:{}".format(*destinations[0])
-    turns = ", ".join(f"{n} : {address} . {port}" for n, (address, port) in enumerate(destinations))
-    # At random, as a counter would start again with each change, and alike in every importer.
-    return f"dnat ip addr . port to numgen random mod {len(destinations)} map {{ {turns} }}"
+    entries = ", ".join(
+        f"{n} : {address} . {port}" for n, (address, port) in enumerate(destinations)
+    )
+    # The choice is random. A counter would restart at each change, in all importers at once.
+    return f"dnat ip addr . port to numgen random mod {len(destinations)} map {{ {entries} }}"
 
 
 @contextmanager
-def _entering(pid: int, address: str) -> Iterator[str]:
-    """The option for nsenter. An open namespace stays the same, even if the id is used again."""
+def _open_namespace(pid: int, address: str) -> Iterator[str]:
+    """Yields nsenter's option. The namespace is held open, so a reused process id does no harm."""
     with Path(f"/proc/{pid}/ns/net").open("rb") as namespace:
         option = f"--net=/proc/{os.getpid()}/fd/{namespace.fileno()}"
-        is_the_hosts = os.path.samestat(os.fstat(namespace.fileno()), _OWN_NAMESPACE.stat())
-        if is_the_hosts or address not in _addresses(option):
+        is_host_namespace = os.path.samestat(os.fstat(namespace.fileno()), _OWN_NAMESPACE.stat())
+        if is_host_namespace or address not in _addresses(option):
             raise RuntimeFailure(
                 f"process {pid} does not have the container's address {address}; "
                 "the agent must see the same process ids as Docker"
@@ -114,9 +117,9 @@ def _entering(pid: int, address: str) -> Iterator[str]:
 
 
 def _addresses(inside: str) -> set[str]:
-    devices = json.loads(run("nsenter", inside, _path_of("ip"), "-json", "-4", "address"))
+    devices = json.loads(run("nsenter", inside, _tool_path("ip"), "-json", "-4", "address"))
     return {entry.get("local") for device in devices for entry in device.get("addr_info", ())}
 
 
-def _path_of(program: str) -> str:
+def _tool_path(program: str) -> str:
     return find(program) or program

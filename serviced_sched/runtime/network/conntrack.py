@@ -1,7 +1,7 @@
-"""Forgets UDP flows that lead to an instance which no longer serves.
+"""Deletes the kernel's records of UDP flows that lead to an instance which no longer serves.
 
-The kernel translates a flow once. A TCP connection ends with its instance, but a UDP client that
-keeps sending would keep its flow, and so the old instance's address, for ever.
+The kernel translates a flow's address only once. A TCP connection ends with its instance, but a UDP
+client that keeps sending would keep its flow, and so the old instance's address, for ever.
 """
 
 import re
@@ -18,13 +18,16 @@ _FLOW = re.compile(r"src=\S+ dst=(\S+) sport=\d+ dport=(\d+) .*?src=(\S+) ")
 def stale_flows(
     listed: str, targets: Targets, own_addresses: Collection[str], ports: Collection[int]
 ) -> Iterator[tuple[str, str, str]]:
-    """Each one's destination, port and actual target. `ports` are UDP ingress ports."""
+    """Yields each stale flow's destination, port and actual target.
+
+    `ports` are UDP ingress ports.
+    """
     for destination, port, target in sorted(set(_FLOW.findall(listed))):
         if destination in targets.services:
             wanted = targets.services[destination]
         elif destination in own_addresses and int(port) in ports:
-            offers = targets.ingress.get((int(port), "udp"), [])
-            wanted = [address for address, _ in offers] or [destination]
+            instances = targets.ingress.get((int(port), "udp"), [])
+            wanted = [address for address, _ in instances] or [destination]
         else:
             continue
         if target not in wanted:
@@ -40,7 +43,7 @@ def needs_cleaning(old: Targets, new: Targets) -> bool:
     return has_left or any(old.ingress.get(key) != new.ingress.get(key) for key in ports)
 
 
-def forget_stale_flows(old: Targets, new: Targets, own_addresses: Collection[str]) -> None:
+def delete_stale_flows(old: Targets, new: Targets, own_addresses: Collection[str]) -> None:
     ports = {port for port, protocol in (*old.ingress, *new.ingress) if protocol == "udp"}
     listed = run("conntrack", "-L", "-f", "ipv4", "-p", "udp")
     for destination, port, target in stale_flows(listed, new, own_addresses, ports):

@@ -1,4 +1,4 @@
-"""Folders that hold data: disks on datastores, bind mounts, and the volumes of processes."""
+"""Manages folders that hold data: disks on datastores, bind mounts, and processes' volumes."""
 
 import os
 import shutil
@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from serviced_sched.model.task import Volume
-from serviced_sched.runtime.conventions import foreign_data, missing_data
+from serviced_sched.runtime.common import foreign_data, missing_data
 from serviced_sched.runtime.interface import RuntimeFailure
 
 
 def disk_folder(datastore_path: str, app: str, location: str) -> str:
-    """With no host or cluster id in it, so that it is found from any host that shares it."""
+    """Returns a path with no host or cluster id, so that all hosts of the datastore agree on it."""
     return str(Path(datastore_path, app, location))
 
 
@@ -25,16 +25,20 @@ def missing_datastore(disk: Volume) -> RuntimeFailure:
     )
 
 
-def make_disk(disk: Volume, cluster: str, mode: int, owner: tuple[int, int] | None) -> None:
-    """Never makes the datastore's own path, or data meant for a share would land beneath it."""
+def create_disk(disk: Volume, cluster: str, mode: int, owner: tuple[int, int] | None) -> None:
+    """Creates the disk's folder, unless it exists.
+
+    The datastore's own path is never created. If a network share is not mounted there, the data
+    would otherwise go to the local disk.
+    """
     folder = Path(disk.source)
     if disk.must_exist and not folder.is_dir():
         raise missing_data(disk.source)
     if not datastore_of(disk).is_dir():
         raise missing_datastore(disk)
-    _make(folder.parent, 0o711, None)
+    _make_folder(folder.parent, 0o711, None)
     claim_folder(folder, cluster, adopted=disk.adopted)
-    _make(folder, mode, owner)
+    _make_folder(folder, mode, owner)
 
 
 def remove_disk(disk: Volume, cluster: str) -> None:
@@ -47,17 +51,20 @@ def remove_disk(disk: Volume, cluster: str) -> None:
 
 
 def claim_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
-    """A file beside the folder names its cluster, so that the folder holds only the user's data."""
+    """Marks the folder as this cluster's, and refuses another cluster's unless it is adopted.
+
+    The marker file is beside the folder, so that the folder holds only the user's data.
+    """
     owner = cluster_of(folder)
     if owner not in ("", cluster) and folder.exists() and not adopted:
         raise foreign_data(str(folder), owner)
     if owner != cluster:
-        _marker(folder).write_text(cluster, encoding="ascii")
+        _marker_file(folder).write_text(cluster, encoding="ascii")
 
 
 def cluster_of(folder: Path) -> str:
     try:
-        return _marker(folder).read_text(encoding="ascii", errors="replace").strip()
+        return _marker_file(folder).read_text(encoding="ascii", errors="replace").strip()
     except FileNotFoundError:
         return ""
 
@@ -66,11 +73,11 @@ def remove_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
     if folder.exists():
         claim_folder(folder, cluster, adopted=adopted)
         delete_tree(folder)
-    _marker(folder).unlink(missing_ok=True)
+    _marker_file(folder).unlink(missing_ok=True)
 
 
 def delete_tree(top: Path) -> None:
-    """Follows no link, and is not put off by folders that a process has made read-only."""
+    """Deletes a folder, including read-only subfolders, without following symbolic links."""
     if top.is_symlink():
         top.unlink()
     if not top.exists():
@@ -84,7 +91,7 @@ def delete_tree(top: Path) -> None:
 
 
 def mount_point_of(path: str) -> str:
-    """Empty for the root file system, and for a path that the agent cannot see."""
+    """Returns the path's mount point, or "" if that is / or the agent cannot see the path."""
     with suppress(OSError):
         real = Path(path).resolve(strict=True)
         mounts = (str(folder) for folder in (real, *real.parents)[:-1] if folder.is_mount())
@@ -93,24 +100,24 @@ def mount_point_of(path: str) -> str:
 
 
 def check_mounted(volume: Volume) -> None:
-    """A share that is not mounted leaves an empty folder, which would pass for the data."""
+    """Refuses a share that is not mounted, since its empty folder would be taken for the data."""
     if volume.mount_point and not mount_point_of(volume.source):
         raise missing_data(volume.source, f"{volume.mount_point} is not mounted")
 
 
-def _marker(folder: Path) -> Path:
+def _marker_file(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.cluster")
 
 
-def _make(folder: Path, mode: int, owner: tuple[int, int] | None) -> None:
+def _make_folder(folder: Path, mode: int, owner: tuple[int, int] | None) -> None:
     try:
         folder.mkdir(mode)
     except FileExistsError:
         return
     try:
-        folder.chmod(mode)  # whatever the umask
+        folder.chmod(mode)  # the umask may have reduced the mode
         if owner:
             os.chown(folder, *owner)
     except OSError:
-        folder.rmdir()  # or the next try would take it as it is
+        folder.rmdir()  # otherwise the next attempt would keep the wrong mode or owner
         raise

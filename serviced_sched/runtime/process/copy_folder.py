@@ -1,7 +1,7 @@
-"""One copy's folder, and the agent's side of the dealings with its supervisor.
+"""The folder that holds one process's state, through which the agent controls its supervisor.
 
-The supervisor holds a named pipe open for as long as it lives, and it alone signals the process.
-So a process id that was reused, or that dates from before a reboot, misleads nobody.
+The supervisor holds a named pipe open for as long as it lives, and only it signals the process. So
+a process id that was reused, or that dates from before a reboot, causes no mistake.
 """
 
 import errno
@@ -19,7 +19,7 @@ from typing import Literal
 import msgspec
 import psutil
 
-from serviced_sched.runtime.datastores import delete_tree
+from serviced_sched.runtime.data_folders import delete_tree
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.process import supervisor
 from serviced_sched.runtime.process.launch import Launch, base_environment
@@ -47,7 +47,7 @@ class CopyFolder:
         self.root = path / "root"
         self._control = path / "control"
 
-    def launch(self) -> Launch | None:
+    def read_launch(self) -> Launch | None:
         try:
             content = (self.path / supervisor.LAUNCH_FILE).read_bytes()
             return msgspec.json.decode(content, type=Launch)
@@ -57,7 +57,7 @@ class CopyFolder:
     def save_launch(self, launch: Launch) -> None:
         self._save_privately(supervisor.LAUNCH_FILE, launch)  # it holds the task's environment
 
-    def secrets(self) -> dict[str, bytes]:
+    def read_secrets(self) -> dict[str, bytes]:
         try:
             content = (self.path / _SECRETS_FILE).read_bytes()
             return msgspec.json.decode(content, type=dict[str, bytes])
@@ -67,8 +67,8 @@ class CopyFolder:
     def save_secrets(self, values: dict[str, bytes]) -> None:
         self._save_privately(_SECRETS_FILE, values)
 
-    def run(self) -> Run | None:
-        """None if it never ran. A run that has lost its supervisor is ended here."""
+    def latest_run(self) -> Run | None:
+        """Returns None if the process never ran. Kills a process that has lost its supervisor."""
         run = self._recorded_run()
         if run is None or run.state == "exited" or self._is_supervised():
             return run
@@ -78,18 +78,21 @@ class CopyFolder:
         return Run("exited", started_at=run.started_at)
 
     def is_live(self) -> bool:
-        """Waits out a supervisor that has yet to record its run, or to leave after it."""
+        """Whether the process runs or is paused.
+
+        It first waits for a supervisor to start or exit.
+        """
         _wait(lambda: not self._is_supervised() or self._state() != "exited", "answer")
         return self._state() != "exited"
 
     def spawn_supervisor(self) -> None:
-        run = self.run()
+        run = self.latest_run()
         if run != self._recorded_run():
-            # It ended unrecorded, and would look alive again as soon as the pipe is open.
+            # The run's end was not recorded, so it would look alive again once the pipe is open.
             (self.path / supervisor.RUN_FILE).write_bytes(msgspec.json.encode(run))
         with suppress(FileExistsError):
             os.mkfifo(self._control, 0o600)
-        # Opened here, so that the copy counts as supervised from the very start.
+        # The pipe is opened here, so that the copy counts as supervised from the very start.
         with self._control.open("r+b", buffering=0) as control:
             process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__, self.path],
@@ -103,9 +106,9 @@ class CopyFolder:
         threading.Thread(target=process.wait, name="reap-supervisor", daemon=True).start()
         assert process.stdout
         with process.stdout:
-            complaint = process.stdout.read().decode(errors="replace").strip()
+            output = process.stdout.read().decode(errors="replace").strip()
         if self._recorded_run() == run:
-            reason = complaint.rpartition("\n")[2] or "its supervisor died"
+            reason = output.rpartition("\n")[2] or "its supervisor died"
             raise RuntimeFailure(f"cannot start the process: {reason}")
 
     def pause(self) -> None:
@@ -117,7 +120,7 @@ class CopyFolder:
         _wait(lambda: self._state() != "paused", "resume it")
 
     def stop(self) -> None:
-        launch = self.launch()
+        launch = self.read_launch()
         grace = launch.stop_grace_period if launch else 0
         self._request(supervisor.STOP)
         _wait(lambda: not self._is_supervised() and self._state() == "exited", "stop it", grace)
@@ -127,13 +130,13 @@ class CopyFolder:
         delete_tree(self.path)
 
     def _save_privately(self, name: str, value: object) -> None:
-        draft = self.path / f"{name}.new"
-        draft.touch(0o600)
-        draft.write_bytes(msgspec.json.encode(value))
-        draft.replace(self.path / name)
+        temporary = self.path / f"{name}.new"
+        temporary.touch(0o600)
+        temporary.write_bytes(msgspec.json.encode(value))
+        temporary.replace(self.path / name)
 
     def _state(self) -> str:
-        run = self.run()
+        run = self.latest_run()
         return run.state if run else "exited"
 
     def _recorded_run(self) -> Run | None:
@@ -148,7 +151,7 @@ class CopyFolder:
         return self._request(b"")
 
     def _request(self, request: bytes) -> bool:
-        """False if no supervisor is there to read it."""
+        """Sends a request to the supervisor. Returns False if there is none."""
         try:
             with os.fdopen(os.open(self._control, os.O_WRONLY | os.O_NONBLOCK), "wb") as control:
                 control.write(request)
@@ -159,16 +162,19 @@ class CopyFolder:
         return True
 
 
-def _wait(condition: Callable[[], bool], task: str, extra_seconds: float = 0) -> None:
+def _wait(condition: Callable[[], bool], action: str, extra_seconds: float = 0) -> None:
     deadline = time.monotonic() + _ANSWER_SECONDS + extra_seconds
     while not condition():
         if time.monotonic() > deadline:
-            raise RuntimeFailure(f"the process's supervisor did not {task} in time")
+            raise RuntimeFailure(f"the process's supervisor did not {action} in time")
         time.sleep(0.01)
 
 
 def _kill_unsupervised(run: Run) -> None:
-    """Nobody reads its output any more, and left alone it would run beside its successor."""
+    """Kills a process whose supervisor has died.
+
+    Nothing reads its output any more, and it would otherwise run beside its replacement.
+    """
     if not (run.group and run.started_at and supervisor.signal_group(run.group, 0)):
         return
     if run.started_at < psutil.boot_time():

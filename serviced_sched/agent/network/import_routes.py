@@ -1,4 +1,4 @@
-"""Where a container's imports lead, given what its host knows of the exporters. No I/O."""
+"""Works out where a container's imports lead, from its host's view. It does no I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,14 +11,14 @@ from serviced_sched.model.imports import Import, Importer, IndexedPort
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.network_records import NetworkMember, ServiceEndpoints
 from serviced_sched.model.task import Protocol, Task
-from serviced_sched.runtime.network.container_rules import LOCALHOST, Redirect
+from serviced_sched.runtime.network.import_rules import LOCALHOST, Redirect
 
 # Far from 127.0.0.1, from Docker's DNS on 127.0.0.11, and from the broadcast address.
 _VIRTUAL_ADDRESSES = IPv4Network("127.128.0.0/10")
 _UNKNOWN = ServiceEndpoints()
 
 _Destination = tuple[str, int]
-_Place = tuple[str, Protocol, int]  # a virtual name, or "" for localhost; then the port
+_Socket = tuple[str, Protocol, int]  # a virtual name, or "" for localhost; the protocol; the port
 
 
 class Routes(NamedTuple):
@@ -40,36 +40,38 @@ def routes_of(importer: Importer, services: Mapping[str, ServiceEndpoints]) -> R
     for wanted in importer.imports:
         balanced[wanted.port, wanted.protocol, wanted.each].append(wanted)
 
-    places: dict[_Place, list[_Destination]] = {}
+    sockets: dict[_Socket, list[_Destination]] = {}
     for imports in balanced.values():
-        found: dict[_Place, list[_Destination]] = defaultdict(list)
-        is_alone = len({wanted.service for wanted in imports}) == 1
+        found: dict[_Socket, list[_Destination]] = defaultdict(list)
+        is_only_exporter = len({wanted.service for wanted in imports}) == 1
         for wanted in imports:
             exporter = services.get(service_key(importer.app, wanted.service), _UNKNOWN)
-            for index, destinations in _choices(wanted, exporter, is_alone):
-                for place in _places(wanted, index, importer):
-                    found[place] += destinations
-        places = found | places  # the first import keeps a port
+            for index, destinations in _destinations_by_index(wanted, exporter, is_only_exporter):
+                for socket in _sockets_for(wanted, index, importer):
+                    found[socket] += destinations
+        sockets = found | sockets  # the first import keeps a port
 
-    names = _addresses_of({name for name, _, _ in places if name})
+    names = _virtual_addresses({name for name, _, _ in sockets if name})
     redirects = (
-        Redirect(names[name] if name else LOCALHOST, protocol, port, tuple(sorted(set(to))))
-        for (name, protocol, port), to in places.items()
+        Redirect(
+            names[name] if name else LOCALHOST, protocol, port, tuple(sorted(set(destinations)))
+        )
+        for (name, protocol, port), destinations in sockets.items()
     )
     return Routes(tuple(sorted(redirects)), names)
 
 
-def _places(wanted: Import, index: int, importer: Importer) -> Iterator[_Place]:
+def _sockets_for(wanted: Import, index: int, importer: Importer) -> Iterator[_Socket]:
     if (port := port_at(wanted.port, index)) and port not in importer.own_ports:
         yield "", wanted.protocol, port
     if address := address_at(wanted.address, index):
         yield address[0], wanted.protocol, address[1]
 
 
-def _choices(
-    wanted: Import, exporter: ServiceEndpoints, is_alone: bool
+def _destinations_by_index(
+    wanted: Import, exporter: ServiceEndpoints, is_only_exporter: bool
 ) -> Iterator[tuple[int, list[_Destination]]]:
-    """Each index that has a port of its own, with its destinations. A plain import has only 0."""
+    """Yields each index that has its own port, with its destinations. A plain import has only 0."""
     members = [member for member in exporter.members if wanted.instance in (None, member.index)]
     if wanted.each:
         for member in _one_for_each_index(members):
@@ -77,19 +79,19 @@ def _choices(
     elif wanted.instance is not None:
         yield 0, _destinations(wanted, _one_for_each_index(members))
     elif isinstance(wanted.target, int) and exporter.hosts and not members:
-        yield 0, [(host, wanted.target) for host in exporter.hosts if _is_reached_at(host)]
-    elif isinstance(wanted.target, int) and exporter.address and is_alone:
+        yield 0, [(host, wanted.target) for host in exporter.hosts if _is_reachable_ipv4(host)]
+    elif isinstance(wanted.target, int) and exporter.address and is_only_exporter:
         yield 0, [(exporter.address, wanted.target)]  # so scaling changes no container's rules
     else:
         yield 0, _destinations(wanted, [each for each in members if each.state == "serving"])
 
 
-def _is_reached_at(host: str) -> bool:
+def _is_reachable_ipv4(host: str) -> bool:
     return ":" not in host and not host.startswith("127.")
 
 
 def _one_for_each_index(members: list[NetworkMember]) -> Iterable[NetworkMember]:
-    """The newest that serves, or else the newest: peers must meet before they can be healthy."""
+    """Picks the newest that serves, or else the newest, as peers must meet to become healthy."""
     preferred_last = sorted(members, key=lambda member: member.state == "serving")
     return {member.index: member for member in preferred_last}.values()
 
@@ -100,8 +102,8 @@ def _destinations(wanted: Import, members: Iterable[NetworkMember]) -> list[_Des
     ]
 
 
-def _addresses_of(names: set[str]) -> dict[str, str]:
-    """By a hash, so that a name keeps its address as other names come and go."""
+def _virtual_addresses(names: set[str]) -> dict[str, str]:
+    """Gives each name an address by its hash, so that it stays as other names come and go."""
     holders: dict[int, str] = {}
     size = _VIRTUAL_ADDRESSES.num_addresses
     for name in sorted(names):

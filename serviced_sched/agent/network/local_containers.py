@@ -1,4 +1,4 @@
-"""A host's containers as its network needs to know them. No I/O."""
+"""Describes a host's containers for the network daemon. It does no I/O."""
 
 from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.network.imports import importer_of
+from serviced_sched.agent.network.import_routes import importer_of
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.network import Subnet, gateway_of, subnet_of
 from serviced_sched.model.network_view import LocalContainer
@@ -21,10 +21,10 @@ def local_containers(
     seen: Mapping[int, Observed],
     earlier: Iterable[LocalContainer] = (),
 ) -> tuple[LocalContainer, ...]:
-    """`seen` is by serial.
+    """Returns the containers that have an address. `seen` is by serial.
 
-    A container that the document no longer lists keeps its place for as long as it exists. It may
-    be finishing its requests, or the store may have gone back in time.
+    A container that is no longer assigned keeps its address for as long as it exists. It may be
+    finishing its requests, or the store may have gone back in time.
     """
     assignments = {assignment.serial: assignment for assignment in document.assignments}
     listed = {
@@ -33,7 +33,7 @@ def local_containers(
         for serial, address in subnet.addresses()
         if serial in assignments
     }
-    _expect_addresses(listed, seen)
+    _predict_addresses(listed, seen)
     taken = {address for c in listed.values() for address in (c.address, c.real_address)}
     unlisted = {
         each.serial: each
@@ -46,7 +46,7 @@ def local_containers(
 def docker_ports(
     document: HostAssignments, tasks: Mapping[str, Task], seen: Mapping[int, Observed]
 ) -> tuple[tuple[str, int, Protocol], ...]:
-    """Each service with each fixed port that Docker may publish for it here."""
+    """Returns the fixed ports that Docker may publish on this host, each with its service."""
     ports = set()
     for assignment in document.assignments:
         link = seen[assignment.serial].link if assignment.serial in seen else None
@@ -65,14 +65,14 @@ def _container(
 ) -> LocalContainer:
     task, link = tasks.get(assignment.revision, NO_TASK), seen and seen.link
     own_dns = task.container.dns
-    asks_agent = seen and seen.name_server and seen.name_server not in own_dns
+    uses_agent_dns = seen and seen.name_server and seen.name_server not in own_dns
     return LocalContainer(
         assignment.serial,
         assignment.service,
         assignment.index,
         address,
         replace(subnet.group, networks=subnet.networks),
-        seen.name_server if seen and asks_agent else gateway_of(subnet.cidr),
+        seen.name_server if seen and uses_agent_dns else gateway_of(subnet.cidr),
         bool(own_dns),
         link.address if link and link.address != address else "",
         link.pid if link else 0,
@@ -80,11 +80,11 @@ def _container(
     )
 
 
-def _expect_addresses(containers: dict[int, LocalContainer], seen: Mapping[int, Observed]) -> None:
-    """Give each stopped container on a local bridge an address that one of them will get.
+def _predict_addresses(containers: dict[int, LocalContainer], seen: Mapping[int, Observed]) -> None:
+    """Gives each stopped container on a local bridge an address that one of them will get.
 
     Docker hands out a bridge's lowest free address at each start, and a program may connect before
-    the worker has seen which. Until then it passes for one of its app's stopped containers.
+    the worker has seen which. Until then, it is treated as one of its app's stopped containers.
     """
     used = {each.link.address for each in seen.values() if each.link}
     for serial, each in sorted(containers.items()):

@@ -1,4 +1,4 @@
-"""What the runtimes do alike, so that a service behaves the same under either."""
+"""The limits, helpers and errors that both runtimes use, so that a service behaves alike."""
 
 from typing import NamedTuple
 
@@ -10,35 +10,36 @@ LOG_FILE_BYTES = 10 * 1024**2
 LOG_FILES = 3
 HEARTBEAT_SECONDS = 0.5
 ALL_IPV4_ADDRESSES = "0.0.0.0"
-TIMED_OUT = 124  # as timeout(1) has it
+TIMED_OUT = 124  # the exit code that timeout(1) uses
 KILLED = 137  # the exit code after SIGKILL
-# Set in a container's network namespace once its imports work. The kernel keeps this number for
-# anyone's use. It has one digit, since some shells can read only a kernel setting's first byte.
+# The network daemon writes this mark in a container's network namespace once its imports work. The
+# kernel setting is free for any use. The mark has one digit, since some shells can read only the
+# first byte of a kernel setting.
 IMPORTS_MARK_FILE, IMPORTS_MARK = "/proc/sys/net/ipv4/conf/lo/tag", 7
 
 _OUTPUT_BYTES = 4096
 
 
 class CommandOutput:
-    """The end of what a command printed, and the result that `execute` makes of it."""
+    """Keeps the end of a command's output, and builds the result of `Runtime.execute`."""
 
     def __init__(self) -> None:
-        self._end = b""
+        self._tail = b""
 
     def add(self, chunk: bytes) -> None:
-        self._end = (self._end + chunk)[-_OUTPUT_BYTES:]
+        self._tail = (self._tail + chunk)[-_OUTPUT_BYTES:]
 
     def exited(self, code: int) -> tuple[int, str]:
-        return code, self._end.decode(errors="replace")
+        return code, self._tail.decode(errors="replace")
 
     def timed_out(self, timeout: float) -> tuple[int, str]:
-        if self._end and not self._end.endswith(b"\n"):
+        if self._tail and not self._tail.endswith(b"\n"):
             self.add(b"\n")
         self.add(f"timed out after {timeout:g}s".encode())
         return self.exited(TIMED_OUT)
 
 
-class File(NamedTuple):
+class TaskFile(NamedTuple):
     target: str
     content: bytes
     mode: int
@@ -46,17 +47,21 @@ class File(NamedTuple):
     gid: int
 
 
-def files_of(task: Task) -> list[File]:
-    """Its config files and its secrets' files."""
-    configs = [File(c.target, c.content.encode(), c.mode, c.uid, c.gid) for c in task.configs]
+def files_of(task: Task) -> list[TaskFile]:
+    """Returns the task's config files and secret files."""
+    configs = [TaskFile(c.target, c.content.encode(), c.mode, c.uid, c.gid) for c in task.configs]
     uses = (use for use in task.secrets if use.target)
-    return configs + [File(u.target, _revealed(task, u.source), u.mode, u.uid, u.gid) for u in uses]
+    return configs + [
+        TaskFile(u.target, _secret_value(task, u.source), u.mode, u.uid, u.gid) for u in uses
+    ]
 
 
 def secret_variables(task: Task) -> dict[str, str]:
     variables = {}
-    for use in (use for use in task.secrets if use.environment):
-        value = _revealed(task, use.source)
+    for use in task.secrets:
+        if not use.environment:
+            continue
+        value = _secret_value(task, use.source)
         variables[use.environment] = text = value.decode(errors="replace")
         if "\0" in text or text.encode() != value:
             raise RuntimeFailure(
@@ -66,24 +71,24 @@ def secret_variables(task: Task) -> dict[str, str]:
     return variables
 
 
-def _revealed(task: Task, name: str) -> bytes:
+def _secret_value(task: Task, name: str) -> bytes:
     if name not in task.revealed:
-        raise RuntimeFailure(f"the copy has lost secret {name}; restart the service")
+        raise RuntimeFailure(f"the instance has lost secret {name}; restart the service")
     return task.revealed[name]
 
 
 def is_forwarded(task: Task, port: Port) -> bool:
-    """Whether the cluster network brings the port's traffic, so that no runtime publishes it."""
+    """Whether the cluster network forwards the port, so that the runtime must not publish it."""
     return bool(task.attachment and port.ingress and port.published)
 
 
-def reachable(bound: str) -> str:
-    """Where this host reaches what listens on that address."""
+def local_address_for(bound: str) -> str:
+    """Returns the address at which this host reaches a server that listens on `bound`."""
     return {ALL_IPV4_ADDRESSES: "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(bound, bound)
 
 
 def driver_id(device: Device) -> str:
-    """What the card's driver calls it: gpu1 is "1", and any other id is as it was given."""
+    """Returns the id that the device's driver uses: "1" for gpu1. Other ids are unchanged."""
     number = device.id.removeprefix(device.kind)
     return number if number.isdecimal() else device.id
 
@@ -96,7 +101,7 @@ def not_running(ref: CopyRef) -> RuntimeFailure:
     return RuntimeFailure(f"{ref.service}/{ref.slot} is not running")
 
 
-# The advice comes first in these, as a long name at the end may be cut off.
+# The next two messages put their advice first, because the end of a long message is cut off.
 def missing_data(what: str, cause: str = "") -> RuntimeFailure:
     why = f", as {cause}" if cause else ""
     return RuntimeFailure(

@@ -1,6 +1,5 @@
-"""What a container's DNS question is answered with, as a pure function of its host's view."""
+"""Answers the DNS queries of containers on the cluster network, from their host's view."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -17,25 +16,19 @@ import dns.rrset
 from dns.message import Message
 from dns.rdatatype import SRV, A
 
+from serviced_sched.agent.dns.service_names import TTL, ZONE_NAME, parse_prefixed
 from serviced_sched.model.endpoints import ZONE
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import Group
 from serviced_sched.model.network_records import NetworkMember, ServiceEndpoints
 from serviced_sched.model.network_view import HostView
 
-TTL = 2
-
-# Who else is to answer: the agent, which knows all published ports; the host's resolvers; or the
-# container's own servers, which Docker asks after a failure.
+# Who should answer instead: the agent, which knows all published ports; the host's resolvers; or
+# the container's own servers, which Docker asks after a failure.
 Referral = Literal["agent", "upstream", "own servers"]
 
-_MOST_RECORDS = 500  # so many SRV records, with their addresses, fit a message over TCP
+_MAX_RECORDS = 500  # this many SRV records, with their addresses, fit a TCP message
 _NO_NAMES: Mapping[str, str] = {}
-_ZONE = dns.name.from_text(ZONE)
-_PREFIXED = re.compile(
-    r"(?:_(?P<port>\d{1,5})\._(?P<protocol>tcp|udp)|(?P<index>\d{1,9})|tasks)\.(?P<name>.+)",
-    re.ASCII,
-)
 
 
 class _Match(NamedTuple):
@@ -45,7 +38,7 @@ class _Match(NamedTuple):
     port: int | None = None
 
 
-class _Directory:
+class _GroupNames:
     """The names that one group's containers know, in lower case."""
 
     def __init__(self, view: HostView, group: Group) -> None:
@@ -58,26 +51,30 @@ class _Directory:
 
     @cached_property
     def instances(self) -> dict[str, list[str]]:
-        """Addresses, by the host names and short ids of the containers of the group's own app."""
+        """The addresses of the containers of the group's own app, by host name and short id."""
         found = defaultdict(list)
         for service in self._aliases:
             if split_key(service)[0] == self._group.app:
                 for member in self._view.endpoints[service].members:
                     for name in member.names:
                         found[name.lower()].append(member)
-        return {name: _addresses(_serving(own) or own) for name, own in found.items()}
+        return {name: _addresses(_serving(members) or members) for name, members in found.items()}
 
     def _owners(self, *, is_full: bool) -> dict[str, list[str]]:
-        """A name never leads to two apps: the asker's own has it, or else the oldest service's."""
+        """Returns the services that each name leads to.
+
+        A name never leads to two apps. The client's own app has it, or else the oldest service's
+        app.
+        """
         claims = defaultdict(list)
         for service, aliases in self._aliases.items():
             app, order = split_key(service)[0], self._view.endpoints[service].order
             for name, rank in _names_of(service, aliases, app == self._group.app, is_full):
                 claims[name.lower()].append((app != self._group.app, rank, order, app, service))
         owners = {}
-        for name, own in claims.items():
-            is_foreign, rank, _, app, _ = min(own)
-            equals = {c[4] for c in own if (c[0], c[1], c[3]) == (is_foreign, rank, app)}
+        for name, name_claims in claims.items():
+            is_foreign, rank, _, app, _ = min(name_claims)
+            equals = {c[4] for c in name_claims if (c[0], c[1], c[3]) == (is_foreign, rank, app)}
             owners[name] = sorted(equals)
         return owners
 
@@ -85,7 +82,10 @@ class _Directory:
 def _names_of(
     service: str, aliases: list[str], is_own: bool, is_full: bool
 ) -> Iterator[tuple[str, int]]:
-    """Each with its rank. Another app cannot take `shop_db` by calling a service that."""
+    """Yields each of a service's names with its rank, where the lowest rank wins.
+
+    The ranks keep another app from taking `shop_db` by giving a service that name.
+    """
     app, name = split_key(service)
     suffix = f".{app}" if is_full else ""
     yield name + suffix, 1
@@ -94,38 +94,41 @@ def _names_of(
         yield f"{app}_{name}", 2 if is_own else 0
 
 
-class Names:
+class ContainerResolver:
     def __init__(self, view: HostView) -> None:
         self.view = view
-        self.askers = {each.real_address: each for each in view.containers}
-        self._directories: dict[Group, _Directory] = {}
+        self.clients = {each.real_address: each for each in view.containers}
+        self._by_group: dict[Group, _GroupNames] = {}
 
     def answer(
-        self, query: Message, asker: str, virtual: Mapping[str, str] = _NO_NAMES
+        self, query: Message, client: str, virtual: Mapping[str, str] = _NO_NAMES
     ) -> Message | Referral:
-        """`asker` is one of `askers`. `virtual` has the addresses of its imports' names."""
-        container, name = self.askers[asker], query.question[0].name.canonicalize()
-        if container.group not in self._directories:
-            self._directories[container.group] = _Directory(self.view, container.group)
-        directory = self._directories[container.group]
-        if name.is_subdomain(_ZONE):
-            match = _match(directory.full, name.relativize(_ZONE).to_text(), container.group.app)
-            # A client that uses such a name may count on the published numbers.
+        """Returns the response, or who should answer instead.
+
+        `client` is one of `clients`. `virtual` has the addresses of its imports' names.
+        """
+        container, name = self.clients[client], query.question[0].name.canonicalize()
+        if container.group not in self._by_group:
+            self._by_group[container.group] = _GroupNames(self.view, container.group)
+        names = self._by_group[container.group]
+        if name.is_subdomain(ZONE_NAME):
+            match = _match(names.full, name.relativize(ZONE_NAME).to_text(), container.group.app)
+            # A client that uses a full name may rely on the published port numbers.
             if not match or any(self.view.endpoints[key].renumbered for key in match.services):
                 return "agent"
-            return self._about_services(query, match, is_full=True)
+            return self._answer_for_services(query, match, is_full=True)
         text = name.to_text(omit_final_dot=True)
         if text in virtual:
             return _with_addresses(query, [virtual[text]])
-        if match := _match(directory.short, text, container.group.app):
-            return self._about_services(query, match, is_full=False)
-        if addresses := directory.instances.get(text):
+        if match := _match(names.short, text, container.group.app):
+            return self._answer_for_services(query, match, is_full=False)
+        if addresses := names.instances.get(text):
             return _with_addresses(query, addresses)
-        if self._is_about_cluster_address(name) or container.group.internal:
+        if self._is_reverse_lookup_in_range(name) or container.group.internal:
             return _response(query, dns.rcode.NXDOMAIN)
         return "own servers" if container.has_own_dns else "upstream"
 
-    def _about_services(self, query: Message, match: _Match, *, is_full: bool) -> Message:
+    def _answer_for_services(self, query: Message, match: _Match, *, is_full: bool) -> Message:
         services = {key: self.view.endpoints[key] for key in match.services}
         if query.question[0].rdtype == SRV:
             return _with_ports(query, services, match, is_full)
@@ -134,7 +137,7 @@ class Names:
             return _response(query, dns.rcode.NXDOMAIN)
         return _with_addresses(query, found)
 
-    def _is_about_cluster_address(self, name: dns.name.Name) -> bool:
+    def _is_reverse_lookup_in_range(self, name: dns.name.Name) -> bool:
         """Servers look up their clients, and must not wait for an outside resolver to fail."""
         if not name.is_subdomain(dns.reversename.ipv4_reverse_domain):
             return False
@@ -145,11 +148,10 @@ class Names:
 
 
 def _match(owners: dict[str, list[str]], text: str, app: str) -> _Match | None:
-    """Another app cannot take `tasks.db` from the asker's own `db` by giving an alias that name."""
+    """Finds a name, preferring the client's own app, so another's alias cannot take `tasks.db`."""
     matches = [_Match(owners[text])] if text in owners else []
-    if (parts := _PREFIXED.fullmatch(text)) and parts["name"] in owners:
-        slot, port = (int(parts[key]) if parts[key] else None for key in ("index", "port"))
-        matches.append(_Match(owners[parts["name"]], True, slot, port))
+    if (prefixed := parse_prefixed(text)) and prefixed.name in owners:
+        matches.append(_Match(owners[prefixed.name], True, prefixed.slot, prefixed.port))
     return min(matches, key=lambda each: split_key(each.services[0])[0] != app, default=None)
 
 
@@ -163,11 +165,11 @@ def _addresses_for(service: ServiceEndpoints, match: _Match) -> list[str]:
 
 
 def _members_for(service: ServiceEndpoints, match: _Match) -> list[NetworkMember]:
-    """An index has its name before it is healthy, so that the members of a cluster can meet."""
+    """An index resolves before it is healthy, so that the members of a cluster can meet."""
     if match.slot is None:
         return _serving(list(service.members))
-    own = [member for member in service.members if member.index == match.slot]
-    return (_serving(own) or own[::-1])[:1]
+    members = [member for member in service.members if member.index == match.slot]
+    return (_serving(members) or members[::-1])[:1]
 
 
 def _serving(members: list[NetworkMember]) -> list[NetworkMember]:
@@ -181,7 +183,7 @@ def _addresses(members: list[NetworkMember]) -> list[str]:
 def _with_addresses(query: Message, addresses: list[str]) -> Message:
     response, question = _response(query), query.question[0]
     if addresses and question.rdtype == A:
-        records = addresses[:_MOST_RECORDS]
+        records = addresses[:_MAX_RECORDS]
         response.answer.append(dns.rrset.from_text_list(question.name, TTL, "IN", A, records))
     return response
 
@@ -192,13 +194,13 @@ def _with_ports(
     response, records, addresses = _response(query), list[tuple[int, str]](), {}
     for key, service in services.items():
         app, name = split_key(key)
-        # The first form is one label, which may be too long for DNS.
-        own = f"{name}.{app}.{ZONE}" if is_full or len(key) > 63 else f"{app}_{name}"
+        # `app_name` is a single label, which may be too long for DNS.
+        domain = f"{name}.{app}.{ZONE}" if is_full or len(key) > 63 else f"{app}_{name}"
         ports = [match.port] if match.port else sorted({port for port, _ in service.ports})
         for member in _members_for(service, match):
-            records += ((port, f"{member.index}.{own}.") for port in ports if port < 2**16)
-            addresses[f"{member.index}.{own}."] = member.address
-    if records := records[:_MOST_RECORDS]:
+            records += ((port, f"{member.index}.{domain}.") for port in ports if port < 2**16)
+            addresses[f"{member.index}.{domain}."] = member.address
+    if records := records[:_MAX_RECORDS]:
         texts = [f"0 1 {port} {target}" for port, target in records]
         question = query.question[0].name
         response.answer.append(dns.rrset.from_text_list(question, TTL, "IN", SRV, texts))

@@ -28,21 +28,21 @@ class Daemon(FakeRuntime):
 
     def running(self):
         """The truth, even while it does not answer: each running copy's task."""
-        assignments = self._assignments.items()
-        return {ref: c.task for ref, c in assignments if self._settled(c).seen.state == "running"}
+        copies = self._copies.items()
+        return {ref: c.task for ref, c in copies if self._settled(c).seen.state == "running"}
 
     def container_ids(self):
-        return {ref: assignment.seen.id for ref, assignment in self._assignments.items()}
+        return {ref: copy.seen.id for ref, copy in self._copies.items()}
 
     def started_at(self, ref):
-        return self._stamped(self._assignments[ref].seen).started_at
+        return self._stamped(self._copies[ref].seen).started_at
 
     def hung(self):
-        return [ref for ref in self.running() if self._assignments[ref].hangs]
+        return [ref for ref in self.running() if self._copies[ref].hangs]
 
     def ended(self):
         """The truth: the exit code of each container that has exited."""
-        seen = (self._settled(assignment).seen for assignment in self._assignments.values())
+        seen = (self._settled(copy).seen for copy in self._copies.values())
         return {each.ref: each.exit_code for each in seen if each.state == "exited"}
 
     def has_completed(self, kind):
@@ -58,7 +58,7 @@ class Daemon(FakeRuntime):
         if self.ended().get(ref) == 0:
             self._completed.add(kind_of(ref.service))
         self.mounted.pop(ref, None)
-        return self._assignments.pop(ref, None) is not None
+        return self._copies.pop(ref, None) is not None
 
     def lose_power(self):
         self.shut_down(255)
@@ -82,7 +82,7 @@ class Daemon(FakeRuntime):
             raise RuntimeFailure("port is already allocated")
         runs = len(self.starts)
         # As in Docker, a container keeps the mounts with which it was created.
-        kept = self._assignments[ref].task.volumes if ref in self._assignments else ()
+        kept = self._copies[ref].task.volumes if ref in self._copies else ()
         self._mounting = {}
         super().start(ref, task)
         self._world.last_starter = self

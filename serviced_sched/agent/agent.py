@@ -10,7 +10,7 @@ from serviced_sched import __version__
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership, Refused
-from serviced_sched.agent.network.protocol import Folder
+from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.agent.network.worker_network import WorkerNetwork
 from serviced_sched.agent.rewind_guard import RewindGuard
 from serviced_sched.agent.system import REAL, DataDir, System
@@ -64,7 +64,7 @@ class Agent:
         self._work = around.loop("the worker loop", self._worker_step)
         self.network: WorkerNetwork | None = None
         if settings.network:
-            folder = Folder.of_agent(settings.data_dir, settings.name)
+            folder = DaemonFolder.of_agent(settings.data_dir, settings.name)
             self.network = WorkerNetwork(
                 settings.network, folder, store, around.loop, self._work.wake
             )

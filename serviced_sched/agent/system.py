@@ -88,7 +88,7 @@ def make_runtime(
 
 
 def make_images() -> ImageSource:
-    from serviced_sched.runtime.docker.image_source import DockerImages
+    from serviced_sched.runtime.docker.images import DockerImages
 
     return DockerImages()
 

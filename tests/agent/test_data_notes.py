@@ -5,7 +5,16 @@ import pytest
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.mounts import is_system_path
 from serviced_sched.operations import redundancy
-from tests.agent.test_volumes import DISK, IMAGE_DB, MOUNTS, NAS, command, deploy, listed, reason
+from tests.agent.worker.test_volume_records import (
+    DISK,
+    IMAGE_DB,
+    MOUNTS,
+    NAS,
+    command,
+    deploy,
+    listed,
+    reason,
+)
 from tests.support.operations import volumes_report
 
 

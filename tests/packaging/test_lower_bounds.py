@@ -12,7 +12,7 @@ from tests.support.image import ROOT, pyproject
 TEST_TOOLS = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "jsonschema")
 # Together these use every dependency.
 TESTS = (
-    "tests/agent/test_names.py",
+    "tests/agent/dns/test_server.py",
     "tests/api/test_client.py",
     "tests/api/test_routes.py",
     "tests/cli/test_apply.py",

@@ -13,8 +13,8 @@ from serviced_sched.model.network_records import IngressPort, NetworkRecord, Ser
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.network import iptables
 from serviced_sched.runtime.network.nftables import Nftables, changes
+from serviced_sched.runtime.network.routing import cluster_addresses, targets_of
 from serviced_sched.runtime.network.ruleset import build_ruleset
-from serviced_sched.runtime.network.traffic import cluster_addresses, targets_of
 from tests.support.network import Network
 from tests.support.network_views import container, member, peer
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from docker.errors import NotFound
 
-from serviced_sched.runtime.network.programs import find
+from serviced_sched.runtime.network.tools import find_tool
 from tests.support import programs
 
 ROOT = Path(__file__).parents[2]
@@ -164,7 +164,9 @@ def _fill_base(root):
 
 def _add_network_tools(root):
     """Those that the Dockerfile installs when it has a network."""
-    tools = {name: find(name) or programs.missing(name, "make install") for name in _NETWORK_TOOLS}
+    tools = {
+        name: find_tool(name) or programs.missing(name, "make install") for name in _NETWORK_TOOLS
+    }
     for name, path in tools.items():
         root.copy(path, f"/usr/local/bin/{name}")
     extensions = [

@@ -227,7 +227,7 @@ class _Entry:
     reading: Future[None] | None = None
 
 
-class Lookups:
+class RecordCache:
     """Reads the leader's records on demand, and keeps them through an outage of the store."""
 
     def __init__(self, store: Store, is_trusted: Callable[[], bool], steady: Callable[[], float]):
@@ -289,13 +289,13 @@ def _parse_names(key: str, data: bytes | None) -> Names:
 
 def _parse_backends(key: str, data: bytes | None) -> list[Backend]:
     found = () if data is None else decode(key, data, tuple[Backend, ...])
-    addresses = {name: address_of(name) for name in {each.address for each in found}}
+    addresses = {name: resolve_host(name) for name in {each.address for each in found}}
     return [
         replace(each, address=address) for each in found if (address := addresses[each.address])
     ]
 
 
-def address_of(host: str) -> str | None:
+def resolve_host(host: str) -> str | None:
     """Returns a host name's IP address, preferring IPv4, or None if it does not resolve."""
     try:
         return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])

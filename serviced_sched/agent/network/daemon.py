@@ -26,7 +26,7 @@ from serviced_sched.agent.network.container_dns import ContainerResolver
 from serviced_sched.agent.network.import_installer import ImportInstaller
 from serviced_sched.agent.network.protocol import (
     TIMEOUT,
-    Folder,
+    DaemonFolder,
     Request,
     Status,
     identity_of,
@@ -39,9 +39,9 @@ from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.report import NetworkReport
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.dataplane import Dataplane
-from serviced_sched.runtime.network.machine import device_events, firewall_events, has_events
+from serviced_sched.runtime.network.kernel_state import device_events, drain_events, firewall_events
 from serviced_sched.runtime.network.probes import ProbeRecorder
-from serviced_sched.runtime.network.traffic import PortKey
+from serviced_sched.runtime.network.routing import PortKey
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ _LOG_BYTES = 1024**2
 
 
 class Daemon:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: DaemonFolder) -> None:
         self._folder = folder
         self._settings = msgspec.json.decode(folder.settings.read_bytes(), type=NetworkSettings)
         self._dataplane = Dataplane(self._settings, folder.key)
@@ -104,7 +104,7 @@ class Daemon:
     def _repair(self) -> None:
         is_due = time.monotonic() >= self._next_check()
         rechecks = [
-            recheck for events, recheck in self._events.items() if has_events(events) or is_due
+            recheck for events, recheck in self._events.items() if drain_events(events) or is_due
         ]
         for recheck in rechecks:
             recheck()
@@ -216,7 +216,7 @@ def _port_names(ports: Iterable[PortKey]) -> tuple[str, ...]:
     return tuple(f"{port}/{protocol}" for port, protocol in sorted(ports))
 
 
-def serve(folder: Folder) -> None:
+def serve(folder: DaemonFolder) -> None:
     """Waits until no other daemon has this folder, and then runs the daemon."""
     with folder.lock.open("a") as lock, socket.socket(socket.AF_UNIX) as listener:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -230,7 +230,7 @@ def serve(folder: Folder) -> None:
 
 
 if __name__ == "__main__":
-    daemon_folder = Folder(Path(sys.argv[1]))
+    daemon_folder = DaemonFolder(Path(sys.argv[1]))
     logging.basicConfig(
         level=logging.INFO,
         format="%(asctime)s %(levelname)s %(message)s",

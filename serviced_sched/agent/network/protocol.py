@@ -38,7 +38,7 @@ class Status(Value, frozen=True):
     arrivals: Arrivals | None = None  # in answer to `probes`
 
 
-class Folder:
+class DaemonFolder:
     """The daemon's files. Only the folder's owner may enter it, which also protects the socket."""
 
     def __init__(self, path: Path) -> None:
@@ -48,7 +48,7 @@ class Folder:
         self.lock, self.log = path / "lock", path / "daemon.log"
 
     @classmethod
-    def of_agent(cls, data_dir: Path, name: str) -> "Folder":
+    def of_agent(cls, data_dir: Path, name: str) -> "DaemonFolder":
         return cls(data_dir / f"{name}.network")
 
     def saved_view(self) -> HostView:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.dns.resolver import address_of
-from serviced_sched.agent.network.control import DaemonControl
+from serviced_sched.agent.dns.resolver import resolve_host
+from serviced_sched.agent.network.daemon_manager import DaemonManager
 from serviced_sched.agent.network.local_containers import docker_ports, local_containers
-from serviced_sched.agent.network.protocol import Folder, Request, Status
+from serviced_sched.agent.network.protocol import DaemonFolder, Request, Status
 from serviced_sched.agent.network.record_watcher import RecordWatcher
 from serviced_sched.agent.network.view import (
     build_view,
@@ -58,12 +58,12 @@ class WorkerNetwork:
     def __init__(
         self,
         settings: NetworkSettings,
-        folder: Folder,
+        folder: DaemonFolder,
         store: Store,
         loop: Callable[[str, Callable[[], float]], Loop],
         wake_worker: Callable[[], None],
     ) -> None:
-        self._daemon = DaemonControl(folder, settings)
+        self._daemon = DaemonManager(folder, settings)
         self.identity = HostNetwork(settings.kind, self._daemon.public_key, settings.port)
         self.agent_dns_port = 0
         self.fault = ""
@@ -221,7 +221,7 @@ class _AddressCache:
         return {name: self._known.get(name, "") for name in wanted}
 
     def _look_up(self, name: str) -> None:
-        if address := address_of(name):
+        if address := resolve_host(name):
             before, self._known[name] = self._known.get(name), address
             self._due[name] = time.monotonic() + _FRESH_FOR
             if address != before:

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Depends, Query, Request
 from msgspec.structs import replace
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.dns.resolver import address_of
+from serviced_sched.agent.dns.resolver import resolve_host
 from serviced_sched.agent.network import protocol
-from serviced_sched.agent.network.paths import PROBES_ROUTE, examine_paths
+from serviced_sched.agent.network.connectivity import PROBES_ROUTE, probe_paths
 from serviced_sched.api.auth import ThisAgent, allow, require_agent
 from serviced_sched.api.routing import MAX_NAMES, operator_router
 from serviced_sched.model.errors import BadInput, Unreachable
@@ -65,12 +65,12 @@ router.include_router(_for_agents)
 def _examine(agent: Agent, only: list[str], timeout: float) -> PathReport:
     with agent.cache.current() as cache:
         hosts, agents = dict(cache.snapshot.hosts), dict(cache.agents)
-    return examine_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
+    return probe_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
 
 
 def _send(agent: Agent, volleys: list[Volley]) -> Sent:
     mtu = _ask_daemon(agent, protocol.Request()).mtu
-    addresses = [address_of(volley.address) for volley in volleys]
+    addresses = [resolve_host(volley.address) for volley in volleys]
     resolved = [replace(v, address=ip) for v, ip in zip(volleys, addresses, strict=True) if ip]
     problems = iter(send_probes(resolved, mtu, agent.settings.address))
     return Sent(mtu, tuple(next(problems) if ip else "the name is unknown" for ip in addresses))
@@ -78,7 +78,7 @@ def _send(agent: Agent, volleys: list[Volley]) -> Sent:
 
 def _ask_daemon(agent: Agent, request: protocol.Request) -> protocol.Status:
     try:
-        return protocol.Folder.of_agent(agent.settings.data_dir, agent.settings.name).request(
+        return protocol.DaemonFolder.of_agent(agent.settings.data_dir, agent.settings.name).request(
             request
         )
     except OSError as error:

@@ -46,11 +46,11 @@ def network() -> None:
 def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None) -> None:
     """Run the network daemon in the foreground, for an agent that has --network-sidecar."""
     from serviced_sched.agent.network import daemon
-    from serviced_sched.agent.network.protocol import Folder
+    from serviced_sched.agent.network.protocol import DaemonFolder
     from serviced_sched.cli.launch.config import read_data_dir, read_logging, read_name
 
     sources = _read_sources(name, data_dir, config)
-    folder = Folder.of_agent(read_data_dir(sources), read_name(sources))
+    folder = DaemonFolder.of_agent(read_data_dir(sources), read_name(sources))
     _check_root_and_tools()
     start_logging(*read_logging(sources))
     stopping = watch_stop_signals()
@@ -80,14 +80,14 @@ def remove(
     ] = False,
 ) -> None:
     """End the network daemon, and remove its tunnel and rules. Stop the agent first."""
-    from serviced_sched.agent.network.protocol import Folder
+    from serviced_sched.agent.network.protocol import DaemonFolder
     from serviced_sched.agent.system import AgentRuns, DataDir
     from serviced_sched.cli.launch.config import read_data_dir, read_name
     from serviced_sched.cli.launch.startup import describe_network_users, leave_network
 
     sources = _read_sources(name, data_dir, config)
     name, state_dir = read_name(sources), read_data_dir(sources)
-    folder = Folder.of_agent(state_dir, name)
+    folder = DaemonFolder.of_agent(state_dir, name)
     _check_root_and_tools()
     if not folder.path.is_dir():
         raise BadInput(
@@ -114,7 +114,7 @@ def _read_sources(name: str | None, data_dir: str | None, config: Path | None) -
 
 
 def _check_root_and_tools() -> None:
-    from serviced_sched.runtime.network.programs import missing_tools
+    from serviced_sched.runtime.network.tools import missing_tools
 
     if reason := "this command needs root" if os.geteuid() else missing_tools():
         raise BadInput(reason)

@@ -8,7 +8,7 @@ from ipaddress import IPv4Network
 
 import msgspec
 
-from serviced_sched.agent.network.paths import STEPS, examine_paths
+from serviced_sched.agent.network.connectivity import STEPS, probe_paths
 from serviced_sched.cli.deadline import BackgroundCall
 from serviced_sched.cli.doctor.findings import (
     RESTART,
@@ -25,9 +25,9 @@ from serviced_sched.model.network import DEFAULT_RANGE, NETWORK_FAULT
 from serviced_sched.model.network_paths import LEAST_MTU, PathReport, PathResult
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.runtime.network.machine import read_machine
-from serviced_sched.runtime.network.programs import missing_tools
-from serviced_sched.runtime.network.traffic import overlapping
+from serviced_sched.runtime.network.kernel_state import read_kernel_state
+from serviced_sched.runtime.network.routing import overlapping_route
+from serviced_sched.runtime.network.tools import missing_tools
 from serviced_sched.store.cache import StoreCache
 
 _LOCAL_NETWORK_HINT = "or, to do without the cluster network, set `network: local`"
@@ -50,7 +50,7 @@ def check_host_network(settings: NetworkSettings, address_range: str) -> Iterato
                 "network-host", message, f"run the agent and doctor as root; {_LOCAL_NETWORK_HINT}"
             )
     try:
-        route = overlapping(IPv4Network(address_range), read_machine().routes)
+        route = overlapping_route(IPv4Network(address_range), read_kernel_state().routes)
     except RuntimeFailure as error:
         yield skipped("network-host", f"this host's routes could not be read: {error}")
         return
@@ -222,6 +222,6 @@ def _test_paths(
     step = min(time_limit / (STEPS + 1), _MAX_STEP_SECONDS)
     if cache and scope.host:
         origin = scope.host.settings.name
-        return examine_paths(cache.snapshot.hosts, cache.agents, origin, only, scope.ca_file, step)
+        return probe_paths(cache.snapshot.hosts, cache.agents, origin, only, scope.ca_file, step)
     with Client(scope.server, scope.token, timeout=time_limit, ca_file=scope.ca_file) as client:
         return msgspec.convert(client.network_paths(only, timeout=step), PathReport)

@@ -43,7 +43,7 @@ from serviced_sched.operations.checks.projects import checked_projects
 from serviced_sched.operations.secrets import store as store_secret
 from serviced_sched.operations.services import Operations
 from serviced_sched.operations.warnings import ports_on_one_machine
-from serviced_sched.runtime.docker.image_source import DockerImages
+from serviced_sched.runtime.docker.images import DockerImages
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.security.keyring import Keyring, new_key

@@ -7,11 +7,11 @@ from msgspec import structs
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.agent.dns.resolver import Lookups, address_of
+from serviced_sched.agent.dns.resolver import RecordCache, resolve_host
 from serviced_sched.agent.dns.server import NameServer
 from serviced_sched.agent.dns.transport import Sockets, bind
-from serviced_sched.agent.network.control import take_down
-from serviced_sched.agent.network.protocol import Folder
+from serviced_sched.agent.network.daemon_manager import tear_down
+from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.cli.launch.config import SettingSources, parse_dns_address, read_dns_upstreams
 from serviced_sched.cli.launch.process import (
     split_address,
@@ -43,7 +43,7 @@ def start_dns(agent: Agent, sources: SettingSources) -> None:
     outside = sources.parse_one("dns_listen", _bind_dns)
     if not (for_containers or outside):
         return
-    lookups = Lookups(agent.store, lambda: agent.membership.joined, steady_time)
+    lookups = RecordCache(agent.store, lambda: agent.membership.joined, steady_time)
     server = NameServer(lookups, upstream)
     if outside:
         server.listen(outside)
@@ -57,10 +57,10 @@ def start_dns(agent: Agent, sources: SettingSources) -> None:
 
 def with_control_ports(network: NetworkSettings, api_port: int, ensemble: str) -> NetworkSettings:
     """Adds the ports of the API, and of any ZooKeeper member on this host, to the settings."""
-    own, ports = address_of(network.address), {api_port}
+    own, ports = resolve_host(network.address), {api_port}
     for server in EnsembleAddress.parse(ensemble, "/").servers:
         host, port = split_address(server)
-        if (address := address_of(host)) and (address == own or is_loopback(address)):
+        if (address := resolve_host(host)) and (address == own or is_loopback(address)):
             ports.add(port or _ZOOKEEPER_PORT)
     return structs.replace(network, control_ports=tuple(sorted(ports)))
 
@@ -69,7 +69,7 @@ def leave_unused_network(settings: AgentConfig) -> None:
     """Removes the cluster network from a host whose agent had it and now starts without it."""
     if settings.network:
         return
-    folder = Folder.of_agent(settings.data_dir, settings.name)
+    folder = DaemonFolder.of_agent(settings.data_dir, settings.name)
     if users := describe_network_users(folder):
         raise BadInput(
             f"{users}; start the agent as before, run `drain {settings.name}`, and then change "
@@ -78,7 +78,7 @@ def leave_unused_network(settings: AgentConfig) -> None:
     leave_network(folder)
 
 
-def describe_network_users(folder: Folder) -> str:
+def describe_network_users(folder: DaemonFolder) -> str:
     """Returns a message if containers still use the network, and otherwise an empty string."""
     if not (containers := folder.saved_view().containers):
         return ""
@@ -88,9 +88,9 @@ def describe_network_users(folder: Folder) -> str:
     )
 
 
-def leave_network(folder: Folder) -> None:
+def leave_network(folder: DaemonFolder) -> None:
     try:
-        take_down(folder)
+        tear_down(folder)
     except (RuntimeFailure, OSError) as error:
         raise BadInput(
             f"cannot leave the cluster network: {error}; "

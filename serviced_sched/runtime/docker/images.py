@@ -1,17 +1,26 @@
 """Pulls images, and reads which build an image is and what it declares."""
 
 import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from docker import APIClient
 from docker.auth import resolve_repository_name
 from docker.errors import APIError, NotFound
 
-from serviced_sched.model.builds import Names, digest_of, has_digest, repository_of, short_digest
+from serviced_sched.model.builds import (
+    Names,
+    RegistryAnswer,
+    digest_of,
+    has_digest,
+    repository_of,
+    short_digest,
+)
 from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.runtime.docker.container import Document
 from serviced_sched.runtime.docker.credentials import login_for
-from serviced_sched.runtime.docker.engine import error_text, failure
-from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.docker.engine import Engine, error_text, failure
+from serviced_sched.runtime.interface import LOOKUP_SECONDS, RuntimeFailure
 
 # Errors within a pull's stream have no status code. This pattern only adds advice to a message.
 _LOGIN_REFUSED = re.compile(r"unauthorized|no basic auth|authentication required", re.IGNORECASE)
@@ -22,6 +31,8 @@ _REFERENCE = re.compile(f"{_PATH_SEGMENT}(/{_PATH_SEGMENT})*")
 _NANOSECONDS = 1e9
 # Docker's defaults for a HEALTHCHECK.
 _DEFAULT_PERIOD, _DEFAULT_RETRIES, _DEFAULT_SHELL = 30.0, 3, ("/bin/sh", "-c")
+_REGISTRY_CALLS_AT_ONCE = 16
+_TOO_SLOW = RegistryAnswer(problem=f"its registry did not answer within {LOOKUP_SECONDS} s")
 
 
 def fetch_image(api: APIClient, task: Task) -> Names:
@@ -115,6 +126,33 @@ def image_health_check(api: APIClient, image: str) -> HealthCheck | None:
         start_period=check.get("StartPeriod", 0) / _NANOSECONDS,
         start_interval=check.get("StartInterval", 0) / _NANOSECONDS,
     )
+
+
+class DockerImages:
+    """The `ImageSource` for this host's Docker. The agent that handles an `apply` asks it."""
+
+    def __init__(self) -> None:
+        self._engine = Engine()
+
+    def on_host(self, images: Sequence[str]) -> dict[str, Names]:
+        with self._engine.session("inspect images", LOOKUP_SECONDS) as api:
+            return {image: local_names(api, image, image) for image in images}
+
+    def in_registry(self, images: Sequence[str]) -> dict[str, RegistryAnswer]:
+        threads = ThreadPoolExecutor(_REGISTRY_CALLS_AT_ONCE, "registry")
+        lookups = {image: threads.submit(self._ask_registry, image) for image in images}
+        done, _ = wait(lookups.values(), LOOKUP_SECONDS)
+        threads.shutdown(wait=False, cancel_futures=True)
+        return {image: a.result() if a in done else _TOO_SLOW for image, a in lookups.items()}
+
+    def _ask_registry(self, image: str) -> RegistryAnswer:
+        try:
+            # This timeout is longer than the deadline, so that a silent registry is not reported as
+            # a silent daemon.
+            with self._engine.session("ask its registry", LOOKUP_SECONDS + 1) as api:
+                return RegistryAnswer(registry_build(api, image))
+        except RuntimeFailure as error:
+            return RegistryAnswer(problem=str(error))
 
 
 def _pull_build(api: APIClient, task: Task) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.runtime.network.programs import run
-from serviced_sched.runtime.network.traffic import Targets
+from serviced_sched.runtime.network.routing import Targets
+from serviced_sched.runtime.network.tools import run_tool
 
 _FLOW = re.compile(r"src=\S+ dst=(\S+) sport=\d+ dport=(\d+) .*?src=(\S+) ")
 
@@ -45,8 +45,8 @@ def needs_cleaning(old: Targets, new: Targets) -> bool:
 
 def delete_stale_flows(old: Targets, new: Targets, own_addresses: Collection[str]) -> None:
     ports = {port for port, protocol in (*old.ingress, *new.ingress) if protocol == "udp"}
-    listed = run("conntrack", "-L", "-f", "ipv4", "-p", "udp")
+    listed = run_tool("conntrack", "-L", "-f", "ipv4", "-p", "udp")
     for destination, port, target in stale_flows(listed, new, own_addresses, ports):
         flow = "--orig-dst", destination, "--orig-port-dst", port, "--reply-src", target
         with suppress(RuntimeFailure):  # it has ended by itself
-            run("conntrack", "-D", "-p", "udp", *flow)
+            run_tool("conntrack", "-D", "-p", "udp", *flow)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.network import conntrack, iptables
-from serviced_sched.runtime.network.machine import Machine, is_port_free, read_machine
+from serviced_sched.runtime.network.kernel_state import KernelState, is_port_free, read_kernel_state
 from serviced_sched.runtime.network.nftables import Nftables
 from serviced_sched.runtime.network.probes import remove_recorder
+from serviced_sched.runtime.network.routing import PortKey, Targets, overlapping_route, targets_of
 from serviced_sched.runtime.network.ruleset import build_ruleset
-from serviced_sched.runtime.network.traffic import PortKey, Targets, overlapping, targets_of
 from serviced_sched.runtime.network.tunnels import (
     TunnelDevices,
     Tunnels,
@@ -27,7 +27,7 @@ _PORT_RESERVED_SECONDS = 40.0
 
 class Dataplane:
     def __init__(self, settings: NetworkSettings, key_file: Path) -> None:
-        self.kernel = Machine({}, [])
+        self.kernel = KernelState({}, [])
         self.taken_ports: list[PortKey] = []
         self.enforced: HostView | None = None  # the view whose rules are in force
         self._settings = settings
@@ -51,13 +51,13 @@ class Dataplane:
 
     def conflicting_route(self, view: HostView) -> IPv4Network | None:
         """Returns a route of the host that overlaps the cluster's range, if there is one."""
-        return overlapping(IPv4Network(view.range), self.kernel.routes)
+        return overlapping_route(IPv4Network(view.range), self.kernel.routes)
 
     def apply(self, view: HostView) -> None:
         """Applies only what has changed or must be rechecked. Raises RuntimeFailure or OSError."""
         wanted, self.enforced, must_read = view, None, self._tunnels is None
         if must_read:
-            self.kernel = read_machine()
+            self.kernel = read_kernel_state()
         if self.conflicting_route(view) and not view.containers:
             view = HostView()  # its routes and rules could cut the host off from its own network
         # The rules come first: they are the urgent part, and must be there before any traffic.
@@ -69,7 +69,7 @@ class Dataplane:
         if (tunnels := tunnels_of(view, self._settings)) != self._tunnels:
             self._tunnels = None
             had_worked = self._has_tunnel_worked
-            self._devices.apply(tunnels, self.kernel if must_read else read_machine())
+            self._devices.apply(tunnels, self.kernel if must_read else read_kernel_state())
             self._tunnels = tunnels
             if self._has_tunnel_worked != had_worked:
                 self._apply_rules(view)
@@ -112,7 +112,7 @@ def remove_network() -> None:
 
     Docker's networks are removed with their containers.
     """
-    remove_tunnels(read_machine(), [])
+    remove_tunnels(read_kernel_state(), [])
     iptables.remove_rules()
     Nftables().remove()
     remove_recorder()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from serviced_sched.model.task import Protocol
 from serviced_sched.runtime.common import IMPORTS_MARK, IMPORTS_MARK_FILE
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.runtime.network.programs import find, run
+from serviced_sched.runtime.network.tools import find_tool, run_tool
 
 LOCALHOST = "127.0.0.1"
 _TABLE = "ip serviced-sched"
@@ -49,16 +49,16 @@ def install_rules(pid: int, rules: ImportRules, earlier: ImportRules | None) -> 
     RuntimeFailure, or OSError if the process has ended.
     """
     with _open_namespace(pid, rules.address) as inside:
-        run("nsenter", inside, _tool_path("nft"), "-f", "-", script=ruleset(rules))
+        run_tool("nsenter", inside, _tool_path("nft"), "-f", "-", script=ruleset(rules))
         # A UDP flow keeps its first destination for as long as the container keeps sending.
         changed = set(rules.redirects) ^ set(earlier.redirects if earlier else ())
         for port in sorted({each.port for each in changed if each.protocol == "udp"}):
             flows = "-p", "udp", "--orig-port-dst", str(port)
             with suppress(RuntimeFailure):  # there was no such flow
-                run("nsenter", inside, _tool_path("conntrack"), "-D", *flows)
+                run_tool("nsenter", inside, _tool_path("conntrack"), "-D", *flows)
         if not earlier:  # last, since the mark starts the command
             settings = [_ROUTE_LOOPBACK, *([] if rules.keeps_ipv6 else [_NO_IPV6]), _MARK]
-            run("nsenter", inside, "sh", "-e", script="\n".join(settings))
+            run_tool("nsenter", inside, "sh", "-e", script="\n".join(settings))
 
 
 def ruleset(rules: ImportRules) -> str:
@@ -117,9 +117,9 @@ def _open_namespace(pid: int, address: str) -> Iterator[str]:
 
 
 def _addresses(inside: str) -> set[str]:
-    devices = json.loads(run("nsenter", inside, _tool_path("ip"), "-json", "-4", "address"))
+    devices = json.loads(run_tool("nsenter", inside, _tool_path("ip"), "-json", "-4", "address"))
     return {entry.get("local") for device in devices for entry in device.get("addr_info", ())}
 
 
 def _tool_path(program: str) -> str:
-    return find(program) or program
+    return find_tool(program) or program

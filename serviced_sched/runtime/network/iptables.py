@@ -8,8 +8,8 @@ so without that table they allow nothing.
 from contextlib import suppress
 from pathlib import Path
 
-from serviced_sched.runtime.network.programs import find, run
 from serviced_sched.runtime.network.ruleset import INSIDE_MARK, MARKS
+from serviced_sched.runtime.network.tools import find_tool, run_tool
 
 _COMMENT = ("-m", "comment", "--comment", "serviced-sched", "-j", "ACCEPT")
 _INSIDE = ("-m", "mark", "--mark", f"{INSIDE_MARK:#x}/{INSIDE_MARK:#x}", *_COMMENT)
@@ -37,16 +37,16 @@ def missing_rules(listed: list[str]) -> list[tuple[str, ...]]:
 
 def ensure_rules() -> None:
     for program in _iptables_commands():
-        for command in missing_rules(run(program, "-w", "-S").splitlines()):
-            run(program, "-w", *command)
+        for command in missing_rules(run_tool(program, "-w", "-S").splitlines()):
+            run_tool(program, "-w", *command)
 
 
 def remove_rules() -> None:
     for program in _iptables_commands():
-        listed = run(program, "-w", "-S").splitlines()
+        listed = run_tool(program, "-w", "-S").splitlines()
         for chain, rule in _RULES.items():
             if _as_listed(chain) in listed:
-                run(program, "-w", "-D", chain, *rule)
+                run_tool(program, "-w", "-D", chain, *rule)
 
 
 def _as_listed(chain: str) -> str:
@@ -55,8 +55,8 @@ def _as_listed(chain: str) -> str:
 
 def _iptables_commands() -> list[str]:
     """Returns the variants to run. In a container, ours may use another backend than Docker's."""
-    programs = ["iptables-nft"] if find("iptables-nft") else ["iptables"]
+    programs = ["iptables-nft"] if find_tool("iptables-nft") else ["iptables"]
     with suppress(OSError):
-        if "filter" in _LEGACY_TABLES.read_text().split() and find("iptables-legacy"):
+        if "filter" in _LEGACY_TABLES.read_text().split() and find_tool("iptables-legacy"):
             programs.append("iptables-legacy")
     return programs

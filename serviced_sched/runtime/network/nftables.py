@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.runtime.network.programs import listing, run
+from serviced_sched.runtime.network.tools import run_json, run_tool
 
 TABLE = "serviced-sched"
 _NAME = f"ip {TABLE}"
@@ -84,12 +84,12 @@ class Nftables:
         if loaded:
             try:
                 if script := "\n".join(changes(loaded, table)):
-                    run("nft", "-f", "-", script=script)
+                    run_tool("nft", "-f", "-", script=script)
             except RuntimeFailure:  # someone else has changed it
                 loaded = None
         if not loaded:
             commands = (_DELETE, f"add table {_NAME}", *changes(Table(), table))
-            run("nft", "-f", "-", script="\n".join(commands))
+            run_tool("nft", "-f", "-", script="\n".join(commands))
         self._loaded = table
         return not loaded
 
@@ -100,14 +100,14 @@ class Nftables:
         return self._loaded is not None
 
     def remove(self) -> None:
-        run("nft", "-f", "-", script=_DELETE)
+        run_tool("nft", "-f", "-", script=_DELETE)
         self._loaded = None
 
 
 def _loaded_sizes() -> Counter[str]:
     sizes = Counter[str]()
     try:
-        entries = listing("nft", "list", "table", "ip", TABLE)["nftables"]
+        entries = run_json("nft", "list", "table", "ip", TABLE)["nftables"]
     except RuntimeFailure:
         return sizes
     for entry in entries:

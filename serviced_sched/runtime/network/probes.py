@@ -11,7 +11,7 @@ from contextlib import suppress
 from serviced_sched.model.network_paths import PROBE_MAGIC, Arrivals, Volley, probes_for
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.runtime.network.nftables import TABLE
-from serviced_sched.runtime.network.programs import listing, run
+from serviced_sched.runtime.network.tools import run_json, run_tool
 
 # The probes have their own table, because the kernel fills its sets, and hosts may use IPv6.
 _TABLE = "inet", f"{TABLE}-probes"
@@ -45,12 +45,12 @@ class ProbeRecorder:
                 f"flush chain {_NAME} note-{name}",
                 f"add rule {_NAME} note-{name} {is_probe} add @{name} {{ @th,128,32 }}",
             )
-        run("nft", "-f", "-", script="\n".join(script))
+        run_tool("nft", "-f", "-", script="\n".join(script))
         return Arrivals(self._key, *map(_ids_in, _STAGES))
 
 
 def remove_recorder() -> None:
-    run("nft", "-f", "-", script=f"add table {_NAME}\ndelete table {_NAME}")
+    run_tool("nft", "-f", "-", script=f"add table {_NAME}\ndelete table {_NAME}")
 
 
 def send_probes(volleys: Sequence[Volley], mtu: int, own_address: str) -> list[str]:
@@ -87,6 +87,6 @@ def _send(volley: Volley, mtu: int, own_address: str) -> None:
 
 
 def _ids_in(name: str) -> tuple[int, ...]:
-    entries = listing("nft", "list", "set", *_TABLE, name)["nftables"]
+    entries = run_json("nft", "list", "set", *_TABLE, name)["nftables"]
     elements = (each for entry in entries for each in entry.get("set", {}).get("elem", ()))
     return tuple(each["elem"]["val"] for each in elements)

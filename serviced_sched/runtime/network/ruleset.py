@@ -11,9 +11,9 @@ from ipaddress import IPv4Network
 from serviced_sched.model.network import SUBNET_PREFIX, Group, subnet_of
 from serviced_sched.model.network_paths import PROBE_MAGIC
 from serviced_sched.model.network_view import HostView, NetworkSettings
-from serviced_sched.runtime.network.machine import OWN_DEVICES, TUNNEL_DEVICES
+from serviced_sched.runtime.network.kernel_state import OWN_DEVICES, TUNNEL_DEVICES
 from serviced_sched.runtime.network.nftables import Chain, Elements, Table
-from serviced_sched.runtime.network.traffic import Targets, cluster_addresses
+from serviced_sched.runtime.network.routing import Targets, cluster_addresses
 
 # These packet marks tell our rules in iptables what this table has allowed. They are set just
 # before iptables filters a packet, and cleared before it leaves the host.

@@ -8,14 +8,14 @@ from serviced_sched.model.network import bridge_of, subnet_of
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network import vxlan
-from serviced_sched.runtime.network.machine import (
+from serviced_sched.runtime.network.kernel_state import (
     OWN_DEVICES,
     TUNNEL_DEVICES,
-    Machine,
-    read_machine,
+    KernelState,
+    read_kernel_state,
 )
-from serviced_sched.runtime.network.programs import run_batch
-from serviced_sched.runtime.network.traffic import routes_by_peer
+from serviced_sched.runtime.network.routing import routes_by_peer
+from serviced_sched.runtime.network.tools import run_batch
 from serviced_sched.runtime.network.wireguard import WireGuard, WireGuardPeer
 
 
@@ -52,7 +52,7 @@ class TunnelDevices:
         self._settings = settings
         self.wireguard = WireGuard(key_file, settings.port)
 
-    def apply(self, tunnels: Tunnels, kernel: Machine) -> None:
+    def apply(self, tunnels: Tunnels, kernel: KernelState) -> None:
         """Raises RuntimeFailure."""
         settings, wireguard = self._settings, self.wireguard.device
         wanted = [wireguard] if settings.kind == "wireguard" or tunnels.wireguard else []
@@ -64,7 +64,7 @@ class TunnelDevices:
             if name not in kept:
                 self._create(name, kernel)
         if kept != wanted:
-            kernel = read_machine()
+            kernel = read_kernel_state()
         run_batch(
             "ip", [c for name in wanted for c in self._device_commands(name, tunnels, kernel)]
         )
@@ -76,20 +76,20 @@ class TunnelDevices:
         run_batch("ip", _translated_address_commands(tunnels.translated, kernel))
         _tune_bridges(kernel)
 
-    def _create(self, name: str, kernel: Machine) -> None:
+    def _create(self, name: str, kernel: KernelState) -> None:
         if name == vxlan.DEVICE:
             address = self._settings.address
             vxlan.create(self._settings.vxlan_port, address if address in kernel.addresses else "")
         else:
             self.wireguard.create()
 
-    def _is_usable(self, name: str, kernel: Machine) -> bool:
+    def _is_usable(self, name: str, kernel: KernelState) -> bool:
         if name not in kernel.devices:
             return False
         details = kernel.devices[name].get("linkinfo", {}).get("info_data", {})
         return name != vxlan.DEVICE or details.get("port") == self._settings.vxlan_port
 
-    def _device_commands(self, name: str, tunnels: Tunnels, kernel: Machine) -> list[str]:
+    def _device_commands(self, name: str, tunnels: Tunnels, kernel: KernelState) -> list[str]:
         device, mtu, commands = kernel.devices.get(name, {}), kernel.mtu(self._settings), []
         if device.get("mtu") != mtu or "UP" not in device.get("flags", ()):
             commands.append(f"link set {name} mtu {mtu} up")
@@ -105,7 +105,9 @@ class TunnelDevices:
         )
         return commands
 
-    def _route_commands(self, tunnels: Tunnels, kernel: Machine, devices: list[str]) -> list[str]:
+    def _route_commands(
+        self, tunnels: Tunnels, kernel: KernelState, devices: list[str]
+    ) -> list[str]:
         present = {
             entry["dst"] if "/" in entry["dst"] else f"{entry['dst']}/32": entry
             for entry in kernel.route_entries
@@ -127,7 +129,7 @@ class TunnelDevices:
         return commands
 
 
-def remove_tunnels(kernel: Machine, kept: list[str]) -> None:
+def remove_tunnels(kernel: KernelState, kept: list[str]) -> None:
     """Deletes our tunnel devices, except `kept`.
 
     `wireguard-go` exits when its device is deleted.
@@ -136,7 +138,7 @@ def remove_tunnels(kernel: Machine, kept: list[str]) -> None:
     run_batch("ip", [f"link delete {name}" for name in names if name not in kept])
 
 
-def _translated_address_commands(translated: frozenset[str], kernel: Machine) -> list[str]:
+def _translated_address_commands(translated: frozenset[str], kernel: KernelState) -> list[str]:
     """Puts each translated address on its bridge, so that containers there find it by ARP."""
     wanted = {(bridge_of(subnet_of(address)), address) for address in translated}
     present = {
@@ -152,7 +154,7 @@ def _translated_address_commands(translated: frozenset[str], kernel: Machine) ->
     return commands + [f"address add {address}/32 dev {name}" for name, address in missing]
 
 
-def _tune_bridges(kernel: Machine) -> None:
+def _tune_bridges(kernel: KernelState) -> None:
     """Sets hairpin mode and `route_localnet`, for which Docker's bridges have no option."""
     # An instance's connection to its own service may be sent back through the same bridge port.
     ports = (

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from ipaddress import IPv4Address
 
-from serviced_sched.runtime.network.machine import TUNNEL_DEVICES
-from serviced_sched.runtime.network.programs import listing, run, run_batch
+from serviced_sched.runtime.network.kernel_state import TUNNEL_DEVICES
+from serviced_sched.runtime.network.tools import run_batch, run_json, run_tool
 
 DEVICE = f"{TUNNEL_DEVICES}vxlan"
 _NETWORK_ID = "4980"
@@ -19,13 +19,13 @@ def create(port: int, own_address: str) -> None:
     """Creates the device. It sends from `own_address`, if given, since peers accept no other."""
     options = "id", _NETWORK_ID, "dstport", str(port), "nolearning"
     source = ("local", own_address) if own_address else ()
-    run("ip", "link", "add", DEVICE, "type", "vxlan", *options, *source)
+    run_tool("ip", "link", "add", DEVICE, "type", "vxlan", *options, *source)
 
 
 def configure(peers: Mapping[str, tuple[str, int]], own_port: int) -> None:
     """Sets the peers, given as each one's address and port by its tunnel address."""
     neighbours = {
-        n["dst"]: n.get("lladdr") for n in listing("ip", "-4", "neigh", "show", "dev", DEVICE)
+        n["dst"]: n.get("lladdr") for n in run_json("ip", "-4", "neigh", "show", "dev", DEVICE)
     }
     commands = [f"neigh del {address} dev {DEVICE}" for address in neighbours.keys() - peers.keys()]
     commands += (
@@ -35,7 +35,7 @@ def configure(peers: Mapping[str, tuple[str, int]], own_port: int) -> None:
     )
     run_batch("ip", commands)
 
-    entries = listing("bridge", "fdb", "show", "dev", DEVICE)
+    entries = run_json("bridge", "fdb", "show", "dev", DEVICE)
     present = {e["mac"]: (e["dst"], e.get("port", own_port)) for e in entries if "dst" in e}
     wanted = {mac_of(address): endpoint for address, endpoint in peers.items()}
     commands = [f"fdb del {mac} dev {DEVICE}" for mac in present.keys() - wanted.keys()]

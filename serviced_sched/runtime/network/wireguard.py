@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.runtime.network.machine import TUNNEL_DEVICES
-from serviced_sched.runtime.network.programs import run
+from serviced_sched.runtime.network.kernel_state import TUNNEL_DEVICES
+from serviced_sched.runtime.network.tools import run_tool
 
 # With this, a peer shakes hands as soon as it is added, and a path through NAT stays open.
 _KEEPALIVE_SECONDS = "25"
@@ -47,14 +47,14 @@ class WireGuard:
 
     def create(self) -> None:
         try:
-            run("ip", "link", "add", self.device, "type", "wireguard")
+            run_tool("ip", "link", "add", self.device, "type", "wireguard")
         except RuntimeFailure:  # this kernel has no WireGuard
-            run("wireguard-go", self.device)
+            run_tool("wireguard-go", self.device)
 
     def configure(self, wanted: Mapping[str, WireGuardPeer]) -> None:
         """Sets the peers to `wanted`, which is by public key."""
         own, *rows = (
-            row.split("\t") for row in run("wg", "show", self.device, "dump").splitlines()
+            row.split("\t") for row in run_tool("wg", "show", self.device, "dump").splitlines()
         )
         if own[0] != self._key_file.read_text().strip() or own[2] != str(self._port):
             self._set(["private-key", str(self._key_file), "listen-port", str(self._port)])
@@ -103,7 +103,7 @@ class WireGuard:
     def _set(self, *changes: list[str]) -> None:
         for start in range(0, len(changes), _PEERS_AT_ONCE):
             words = (word for change in changes[start : start + _PEERS_AT_ONCE] for word in change)
-            run("wg", "set", self.device, *words)
+            run_tool("wg", "set", self.device, *words)
 
 
 def _peer_of(row: list[str]) -> WireGuardPeer:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from serviced_sched.model.network import subnet_of
 from serviced_sched.model.network_view import TUNNEL_OVERHEAD, NetworkSettings
 from serviced_sched.model.task import Protocol
-from serviced_sched.runtime.network.programs import listing
+from serviced_sched.runtime.network.tools import run_json
 
 OWN_DEVICES = "sched-"  # how the names of our bridges and tunnels start
 TUNNEL_DEVICES = "sched-tun-"
@@ -22,7 +22,7 @@ _NFTABLES_GROUP = 1 << 6
 _LINK_GROUP, _IPV4_ADDRESS_GROUP, _IPV4_ROUTE_GROUP = 0x1, 0x10, 0x40
 
 
-class Machine(NamedTuple):
+class KernelState(NamedTuple):
     devices: dict[str, Any]  # by name, as `ip -j address` lists them
     route_entries: list[Any]  # as `ip -j route` lists them
 
@@ -69,9 +69,9 @@ class Machine(NamedTuple):
         return int(min([_USUAL_MTU, *sizes])) - TUNNEL_OVERHEAD
 
 
-def read_machine() -> Machine:
-    devices = {device["ifname"]: device for device in listing("ip", "-d", "address", "show")}
-    return Machine(devices, listing("ip", "-4", "route", "show", "table", "all"))
+def read_kernel_state() -> KernelState:
+    devices = {device["ifname"]: device for device in run_json("ip", "-d", "address", "show")}
+    return KernelState(devices, run_json("ip", "-4", "route", "show", "table", "all"))
 
 
 def is_port_free(address: str, port: int, protocol: Protocol) -> bool:
@@ -94,7 +94,7 @@ def device_events() -> socket.socket:
     return _subscribe(socket.NETLINK_ROUTE, _LINK_GROUP | _IPV4_ADDRESS_GROUP | _IPV4_ROUTE_GROUP)
 
 
-def has_events(events: socket.socket) -> bool:
+def drain_events(events: socket.socket) -> bool:
     """Discards the socket's events, and returns whether there were any."""
     has_any = False
     while True:

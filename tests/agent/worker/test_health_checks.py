@@ -14,7 +14,7 @@ from serviced_sched.model.task import HealthCheck
 from serviced_sched.operations.listings.views import Views
 from tests.support.builders import definitions
 
-FAULTS = Path(__file__).parents[1] / "data/faults"
+FAULTS = Path(__file__).parents[2] / "data/faults"
 IMAGES_CHECK = HealthCheck(test=("check",), interval=1, retries=60)
 WEB = {"name": "web", "healthcheck": {"test": "check", "interval": "1s", "retries": 2}}
 

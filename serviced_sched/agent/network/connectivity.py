@@ -33,7 +33,7 @@ PROBES_ROUTE = "/internal/network-probes"
 STEPS = 3  # the targets begin to listen, the sources send, and the targets report what arrived
 
 
-def examine_paths(
+def probe_paths(
     hosts: Mapping[str, Host],
     agents: Mapping[str, Member],
     origin: str,

@@ -10,7 +10,7 @@ import dns.rcode
 import dns.rrset
 import pytest
 
-from serviced_sched.agent.dns.resolver import FRESH_FOR, Lookups
+from serviced_sched.agent.dns.resolver import FRESH_FOR, RecordCache
 from serviced_sched.agent.dns.server import NameServer
 from serviced_sched.agent.dns.transport import bind
 from serviced_sched.model.endpoints import Backend
@@ -138,7 +138,7 @@ def test_the_store_is_read_once_a_second_and_its_last_word_outlasts_it(tmp_path)
     database, key, now, trusted = SqliteDatabase(tmp_path / "s"), "backends/shop.db", [0], [True]
     store = database.connect()
     line = Severable(database.connect())
-    lookups = Lookups(line, lambda: trusted[0], lambda: now[0])
+    lookups = RecordCache(line, lambda: trusted[0], lambda: now[0])
 
     def addresses(later=FRESH_FOR, name="shop.db"):
         now[0] += later

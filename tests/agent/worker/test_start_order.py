@@ -9,7 +9,7 @@ from serviced_sched.agent.worker.start_order import REMOTE_WAIT
 from serviced_sched.formats.load import load_definitions
 from tests.support.fake_runtime import Behaviour
 
-FAULTS = Path(__file__).parents[1] / "data/faults"
+FAULTS = Path(__file__).parents[2] / "data/faults"
 DB = {"name": "db", "host": "a", "healthcheck": {"test": "check"}}
 MIGRATE = {"name": "migrate", "host": "a", "one_shot": True, "depends_on": ["db"]}
 WEB = {"name": "web", "host": "a", "depends_on": ["db", "migrate"]}

@@ -26,7 +26,7 @@ _PACKAGES = {
 _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
-def why_unable() -> str:
+def why_unsupported() -> str:
     """Returns why this process cannot set up the network, or "" if no obstacle is known."""
     if os.geteuid():
         return "the cluster network needs root; run the agent as root"
@@ -39,7 +39,7 @@ def missing_tools(*, needs_wireguard: bool = False) -> str:
     Only an attempt to create a device shows for certain whether the kernel has WireGuard.
     """
     optional = "" if needs_wireguard and not _has_wireguard_module() else "wireguard-go"
-    missing = [name for name in _PACKAGES if name != optional and not find(name)]
+    missing = [name for name in _PACKAGES if name != optional and not find_tool(name)]
     return _install_advice(*missing) if missing else ""
 
 
@@ -50,13 +50,13 @@ def _has_wireguard_module() -> bool:
     return Path("/sys/module/wireguard").exists()
 
 
-def find(program: str) -> str | None:
+def find_tool(program: str) -> str | None:
     return shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), *_SYSTEM_FOLDERS]))
 
 
-def run(program: str, *arguments: str, script: str = "") -> str:
+def run_tool(program: str, *arguments: str, script: str = "") -> str:
     """Runs a tool, and returns its output. Raises RuntimeFailure."""
-    if not (path := find(program)):
+    if not (path := find_tool(program)):
         raise RuntimeFailure(_install_advice(program))
     try:
         done = subprocess.run(
@@ -70,15 +70,15 @@ def run(program: str, *arguments: str, script: str = "") -> str:
     return done.stdout
 
 
-def listing(program: str, *arguments: str) -> Any:
+def run_json(program: str, *arguments: str) -> Any:
     """Runs a tool with `-j`, and returns its parsed JSON output."""
-    return json.loads(run(program, "-j", *arguments) or "[]")
+    return json.loads(run_tool(program, "-j", *arguments) or "[]")
 
 
 def run_batch(program: str, commands: list[str]) -> None:
     """Runs many `ip` or `bridge` commands at once. One that fails does not stop the later ones."""
     if commands:
-        run(program, "-force", "-batch", "-", script="\n".join(commands) + "\n")
+        run_tool(program, "-force", "-batch", "-", script="\n".join(commands) + "\n")
 
 
 def _install_advice(*programs: str) -> str:

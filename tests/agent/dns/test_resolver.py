@@ -5,7 +5,7 @@ import dns.message
 import dns.rcode
 import pytest
 
-from serviced_sched.agent.dns.resolver import Lookups, answer
+from serviced_sched.agent.dns.resolver import RecordCache, answer
 from tests.support.builders import host
 
 A, B, C = (f"10.0.0.{n}" for n in (1, 2, 3))
@@ -30,7 +30,7 @@ def said(sim, asker, name, kind="A"):
     """`asker` is the key of the service whose container asks."""
     service = asker and sim.snapshot().services[asker]
     group = service and service.task.group(service.app, service.name)
-    records = Lookups(sim.store, lambda: True, lambda: 0)
+    records = RecordCache(sim.store, lambda: True, lambda: 0)
     if not (response := answer(dns.message.make_query(name, kind), group, records)):
         return FORWARDED
     assert response.flags & dns.flags.AA, "Docker would ask the next server"

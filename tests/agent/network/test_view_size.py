@@ -16,8 +16,8 @@ from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.task import Port, Task, revision_of
 from serviced_sched.planning.planner import Planner
+from serviced_sched.runtime.network.routing import routes_by_peer, targets_of
 from serviced_sched.runtime.network.ruleset import build_ruleset
-from serviced_sched.runtime.network.traffic import routes_by_peer, targets_of
 from serviced_sched.store.cache import StoreCache
 from tests.support.builders import G, cluster, networked_host, service
 

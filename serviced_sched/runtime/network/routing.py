@@ -83,12 +83,12 @@ def cluster_addresses(view: HostView, host_routes: Sequence[IPv4Network]) -> lis
     for subnet in map(IPv4Network, set(_known_subnets(view))):
         page = subnet.supernet(new_prefix=max(PAGE_PREFIX, whole.prefixlen))
         if page not in is_free:
-            is_free[page] = page.subnet_of(whole) and not overlapping(page, host_routes)
+            is_free[page] = page.subnet_of(whole) and not overlapping_route(page, host_routes)
         found.add(page if is_free[page] else subnet)
     return list(collapse_addresses(found))
 
 
-def overlapping(addresses: IPv4Network, routes: Iterable[IPv4Network]) -> IPv4Network | None:
+def overlapping_route(addresses: IPv4Network, routes: Iterable[IPv4Network]) -> IPv4Network | None:
     return next((route for route in routes if route.overlaps(addresses)), None)
 
 

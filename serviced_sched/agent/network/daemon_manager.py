@@ -14,13 +14,19 @@ import psutil
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from serviced_sched import __version__
-from serviced_sched.agent.network.protocol import Folder, Request, Status, identity_of, version_in
+from serviced_sched.agent.network.protocol import (
+    DaemonFolder,
+    Request,
+    Status,
+    identity_of,
+    version_in,
+)
 from serviced_sched.agent.saved_state import replace_file
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.dataplane import remove_network
-from serviced_sched.runtime.network.programs import why_unable
+from serviced_sched.runtime.network.tools import why_unsupported
 
 _START_TIMEOUT = 60.0
 _SIDECAR_TIMEOUT = 10.0
@@ -30,8 +36,8 @@ _POLL_INTERVAL = 0.05
 _INHERITED = ("PATH", "PYTHONPATH", "PYTHONHOME")  # the agent's environment may hold secrets
 
 
-class DaemonControl:
-    def __init__(self, folder: Folder, settings: NetworkSettings) -> None:
+class DaemonManager:
+    def __init__(self, folder: DaemonFolder, settings: NetworkSettings) -> None:
         """Creates the host's WireGuard key if it has none. Raises BadInput."""
         self._folder, self._identity = folder, identity_of(settings)
         self._has_sidecar = settings.sidecar
@@ -60,7 +66,7 @@ class DaemonControl:
             words = process.info["cmdline"] or []
             if words[-2:-1] != [_MODULE] or Path(words[-1]) == self._folder.path:
                 continue
-            other = Folder(Path(words[-1]))
+            other = DaemonFolder(Path(words[-1]))
             if (view := other.saved_view()).cluster == cluster and view.host == host:
                 with suppress(OSError, psutil.Error):
                     other.request(Request("exit"))
@@ -84,7 +90,7 @@ class DaemonControl:
             self._folder.request(Request("exit"))
         if self._has_sidecar:
             return self._wait_for_sidecar()
-        if reason := why_unable():
+        if reason := why_unsupported():
             raise RuntimeFailure(reason)
         return self._start()
 
@@ -134,7 +140,7 @@ class DaemonControl:
         return RuntimeFailure(f"the network daemon {what}; {advice}")
 
 
-def take_down(folder: Folder) -> None:
+def tear_down(folder: DaemonFolder) -> None:
     """Stops the daemon, and removes all that it set up but the key. Raises RuntimeFailure."""
     if not folder.lock.exists():
         return

@@ -147,23 +147,23 @@ class Planner:
         admit(state)
         repair.propose(state, services, held)
         adopted = adopt(state, self._dispatch, services) if state.snapshot.proposals else Adopted()
-        reasons: dict[str, SlotReasons] = {}
+        reasons: dict[str, SlotReasons] = {}  # for the services that wait
         for service in services:
             hold = NEXT_CYCLE if service.pool in adopted.full else None
-            reasons[service.key], waiting[service.key], was_due = reconcile(
+            own_reasons, waiting[service.key], was_due = reconcile(
                 state, gates, self._dispatch, service, SOLVING if service.key in held else hold
             )
-            if was_due and waiting[service.key] and service.pool not in adopted.pools:
-                unfilled.append(service.key)
-            if not waiting[service.key] and is_at_rest(state, service):
+            if waiting[service.key]:
+                reasons[service.key] = own_reasons
+                if was_due and service.pool not in adopted.pools:
+                    unfilled.append(service.key)
+            elif is_at_rest(state, service):
                 self._unsettled.remove(service.key)
                 if service.state == "removed":
                     removed.append(service.key)
         reconciled = state.recorded
         stranded = [
-            version_to_start(state, state.ledger.service(key))
-            for key, own in waiting.items()
-            if own
+            version_to_start(state, state.ledger.service(key)) for key in waiting if key in reasons
         ]
         for key, changed in make_room(state, self._room_round, stranded, reasons).items():
             reasons[key], waiting[key] = changed, changed.waiting()

@@ -59,6 +59,8 @@ class SlotReasons:
 
     def waiting(self) -> tuple[Waiting, ...]:
         """Returns the stored form, which has only the text of each reason."""
+        if not any(self._indexes.values()):
+            return ()
         by_text: dict[str, list[int]] = {}
         for reason, indexes in self._indexes.items():
             by_text.setdefault(reason.text, []).extend(indexes)

@@ -8,7 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from serviced_sched.formats.native.source import MAX_PROBLEMS, capped, cut, format_path
+from serviced_sched.formats.native.source import (
+    MAX_PROBLEMS,
+    combine_problems,
+    format_path,
+    shorten,
+)
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, Denied, Problem, SchedulerError
 
 
@@ -43,7 +48,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         faults = error.errors()
         shown = [Problem(f["msg"], format_path(f["loc"])) for f in faults[:MAX_PROBLEMS]]
-        error = capped(shown, len(faults))
+        error = combine_problems(shown, len(faults))
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.url.path}: {error.detail}; see /openapi.json"
         return _response(error.status_code, message, (), dict(error.headers or {}))
@@ -59,11 +64,11 @@ def _response(
     status: int, message: str, problems: tuple[Problem, ...], headers: dict[str, str]
 ) -> Response:
     faults = [
-        {"message": cut(p.message), "where": cut(p.where), "service": p.service}
+        {"message": shorten(p.message), "where": shorten(p.where), "service": p.service}
         | {key: name for key, name in (("pool", p.pool), ("datastore", p.datastore)) if name}
         for p in problems
     ]
-    message = "\n".join(cut(line) for line in message.split("\n"))
+    message = "\n".join(shorten(line) for line in message.split("\n"))
     # As ASCII, since a message may quote text that UTF-8 cannot hold.
     body = json.dumps({"error": message, "problems": faults})
     return Response(body, status, headers, media_type="application/json")

@@ -26,8 +26,8 @@ from starlette.requests import ClientDisconnect
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api.auth import TheToken, ThisAgent, authenticate, bearer_of, is_own, rule_of
-from serviced_sched.formats.bounds import check_depth, check_text
-from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.input import check_depth, check_text_size
+from serviced_sched.formats.native.source import quote
 from serviced_sched.model import limits
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput, Blocked, Problem
@@ -143,7 +143,7 @@ def _parse(body: bytearray) -> object:
     """As in a definition file, 1.10 keeps its text and a repeated key is an error."""
     try:
         text = body.decode("utf-8-sig")
-        check_text(text, "body", limits.Allowance())
+        check_text_size(text, "body", limits.Allowance())
         parsed = json.loads(
             text, parse_float=str, parse_constant=_no_constant, object_pairs_hook=_unique
         )
@@ -163,7 +163,7 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     unique = dict(pairs)
     if len(unique) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"{quoted(key)} is given twice; keep one")
+        raise ValueError(f"{quote(key)} is given twice; keep one")
     return unique
 
 
@@ -210,7 +210,7 @@ class Body(BaseModel):
             limits.BODY_KEYS.check(len(value), "body")
             for key, member in value.items():
                 if isinstance(member, list | dict):
-                    limits.BODY_ITEMS.check(len(member), f"body[{quoted(key)}]")
+                    limits.BODY_ITEMS.check(len(member), f"body[{quote(key)}]")
         return value
 
 

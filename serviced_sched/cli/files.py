@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from serviced_sched.client.config import read_text
-from serviced_sched.formats.bounds import check_text
+from serviced_sched.formats.input import check_text_size
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput
 
@@ -35,7 +35,7 @@ class SavedPlan(_Versioned):
     @classmethod
     def load(cls, path: Path) -> Self:
         text = read_text(path, limits.INPUT_SIZE)
-        check_text(text, str(path), limits.Allowance())
+        check_text_size(text, str(path), limits.Allowance())
         try:
             if msgspec.json.decode(text, type=_Versioned).plan_format > _PLAN_FORMAT:
                 raise BadInput(f"{path}: was saved by a newer version; plan again with this one")

@@ -73,10 +73,10 @@ def warn_of_unknown(
 
 def warn_of_unread_compose_file(command: str) -> None:
     """For a command that was given no file. Compose would have read this folder's."""
-    from serviced_sched.formats.compose.project import usual_files
+    from serviced_sched.formats.compose.project import find_default_files
 
     try:
-        found = usual_files(Path())
+        found = find_default_files(Path())
     except OSError:  # as in another user's home, after `sudo -u`
         return
     if found:

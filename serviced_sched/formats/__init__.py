@@ -1,1 +1,1 @@
-"""Definition files in and out."""
+"""Reads and writes definition files. `load.py` is the entry point for reading."""

@@ -183,5 +183,5 @@ def test_a_move_stops_first(sim, policy):
 
 @EXCLUSIVE
 def test_starting_first_is_refused(sim, policy):
-    with pytest.raises(BadInput, match="allows no second copy"):
+    with pytest.raises(BadInput, match="allows no second container"):
         sim.apply({"name": "w", "on_disconnect": policy, "update_config": {"order": "start-first"}})

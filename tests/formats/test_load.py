@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.formats.load import convert, load_definitions, load_snapshot, located
+from serviced_sched.formats.load import add_file_locations, convert, load_definitions, load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.errors import BadInput, Problem
 
@@ -73,7 +73,7 @@ def test_files_that_disagree_about_a_pool_are_refused():
 def test_a_problem_gets_the_line_of_its_subject_whatever_its_wording(problem, where):
     text = "services: [{name: a}]\npools: [{name: a}]\ndatastores: [{name: a, path: /a, size: 1}]"
     definitions, _ = load_definitions([file("a.yaml", text)])
-    with pytest.raises(BadInput) as caught, located(definitions):
+    with pytest.raises(BadInput) as caught, add_file_locations(definitions):
         raise BadInput(problem)
     assert caught.value.problems == (Problem(problem.message, where),)
 

@@ -74,7 +74,7 @@ def show_time(time):
 
 
 def task_key(key):
-    return lambda text: TaskEntry.read(Source({"image": "i", key: [text]}), Context()).task()
+    return lambda text: TaskEntry.read(Source({"image": "i", key: [text]}), Context()).to_task()
 
 
 def configure(text):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from serviced_sched.api import routing
 from serviced_sched.formats.native import devices, mounts, networks, ports, yaml_text
-from serviced_sched.formats.serviced import definition, expansion, template_syntax
+from serviced_sched.formats.serviced import definition, template_expansion, template_syntax
 from serviced_sched.model import host, imports, job, limits, names, secret, service, units
 from serviced_sched.model import job as options
 from serviced_sched.model.expressions import grammar
@@ -64,8 +64,8 @@ ROWS = {
     "Definitions": limits.DEFINITIONS,
     "Characters in a definition's name": definition.MAX_NAME_LENGTH,
     "Keys of a `Context`": limits.CONTEXT_KEYS,
-    "Steps of one template": expansion.MAX_STEPS,
-    "Characters that one template adds": expansion.MAX_OUTPUT,
+    "Steps of one template": template_expansion.MAX_STEPS,
+    "Characters that one template adds": template_expansion.MAX_OUTPUT,
     "Nesting of a template": template_syntax.MAX_NESTING,
     "Steps to match all imports": limits.MATCH_STEPS,
     "Steps of all templates": limits.TEMPLATE_STEPS,

@@ -56,20 +56,21 @@ def compose_options(
 class DefinitionFiles:
     def __init__(self, paths: Sequence[Path], options: "ComposeOptions | None" = None) -> None:
         from serviced_sched.formats.load import load_definitions
-        from serviced_sched.formats.native.write import definitions_document
-        from serviced_sched.formats.native.write_keys import changed
+        from serviced_sched.formats.native.write import definitions_document, non_default_fields
 
         self.definitions, warnings = load_definitions(paths, options or compose_options())
         self.document = definitions_document(self.definitions)
         if projects := {app: add_identity(each) for app, each in self.definitions.projects.items()}:
             self.definitions = replace(self.definitions, projects=projects)
-            self.document["projects"] = [{"app": a} | changed(p) for a, p in projects.items()]
+            self.document["projects"] = [
+                {"app": a} | non_default_fields(p) for a, p in projects.items()
+            ]
         print_warnings(warnings)
 
     def located(self) -> AbstractContextManager[None]:
-        from serviced_sched.formats.load import located
+        from serviced_sched.formats.load import add_file_locations
 
-        return located(self.definitions)
+        return add_file_locations(self.definitions)
 
 
 def plan(

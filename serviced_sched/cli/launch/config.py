@@ -33,7 +33,7 @@ from serviced_sched.client.config import (
     token_in_environment,
     xdg_folder,
 )
-from serviced_sched.formats.native.devices import DeviceEntry, devices_of
+from serviced_sched.formats.native.devices import DeviceEntry, build_devices
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.values import parse_flag, parse_whole
@@ -137,7 +137,7 @@ class SettingSources:
 
 def parse_devices(texts: list[str]) -> tuple[Device, ...]:
     """Parses the `device` setting, whose keys are those of `devices` in a definition file."""
-    return devices_of(
+    return build_devices(
         tuple(DeviceEntry.read(Source(_split_device_keys(text)), Context()) for text in texts)
     )
 

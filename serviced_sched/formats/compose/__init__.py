@@ -1,1 +1,1 @@
-"""Compose files and Swarm stacks, translated to native documents."""
+"""Translates Compose files and Swarm stacks to native documents. `read.py` is the entry point."""

@@ -1,34 +1,37 @@
-"""A service's health check, as Docker would run it."""
+"""Translates a service's `healthcheck`, so that it runs as it would under Docker."""
 
-from serviced_sched.formats.compose.keys import check_keys, note, period
-from serviced_sched.formats.compose.nodes import Node, given
-from serviced_sched.formats.compose.notes import Topic
+from serviced_sched.formats.compose.keys import check_keys, nonzero_duration, warn
+from serviced_sched.formats.compose.value_tree import Node, drop_empty
+from serviced_sched.formats.compose.warnings import Topic
 
-_DOCKERS_PERIOD = "30s"
+_DOCKER_DEFAULT_PERIOD = "30s"
 
 
-def healthcheck(check: Node, service: str) -> Node | None:
+def translate_healthcheck(check: Node, service: str) -> Node | None:
     check_keys(check, "test interval timeout retries start_period start_interval disable")
-    if is_disabled(check):
-        return check.holding({"disable": "true"})
-    keys = given(**{key: check[key] for key in ("retries", "start_period", "start_interval")})
-    if not check["test"].plain():  # it adjusts the image's own
-        keys |= given(interval=check["interval"], timeout=check["timeout"])
-        return check.holding(keys) if keys else None
-    periods = {key: period(check[key]) or _DOCKERS_PERIOD for key in ("interval", "timeout")}
-    return check.holding({"test": _test(check["test"], service)} | keys | periods)
+    if is_healthcheck_disabled(check):
+        return check.with_value({"disable": "true"})
+    keys = drop_empty(**{key: check[key] for key in ("retries", "start_period", "start_interval")})
+    if not check["test"].plain():  # without a test, the keys adjust the image's check
+        keys |= drop_empty(interval=check["interval"], timeout=check["timeout"])
+        return check.with_value(keys) if keys else None
+    periods = {
+        key: nonzero_duration(check[key]) or _DOCKER_DEFAULT_PERIOD
+        for key in ("interval", "timeout")
+    }
+    return check.with_value({"test": _translate_test(check["test"], service)} | keys | periods)
 
 
-def is_disabled(check: Node) -> bool:
+def is_healthcheck_disabled(check: Node) -> bool:
     test = check["test"].plain()
     is_none = isinstance(test, list) and test[:1] == ["NONE"]
     return is_none or check["disable"].flag()
 
 
-def _test(test: Node, service: str) -> Node:
+def _translate_test(test: Node, service: str) -> Node:
     words = test.items() if isinstance(test.value, list) else []
     if len(words) < 3 or words[0].text() != "CMD-SHELL":
         return test
-    # Docker hands them all to the shell, which runs the first and ignores the rest.
-    note(test, Topic.SHELL_WORDS, service)
-    return test.holding(["CMD", "/bin/sh", "-c", *words[1:]])
+    # Docker passes all the words to the shell, which runs the first and ignores the rest.
+    warn(test, Topic.SHELL_WORDS, service)
+    return test.with_value(["CMD", "/bin/sh", "-c", *words[1:]])

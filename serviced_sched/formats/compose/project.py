@@ -1,20 +1,20 @@
-"""Which files make up a Compose project, and what the command line says about it."""
+"""Finds the files of a Compose project, and holds the command line's options for it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from serviced_sched.formats.input import read_text
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.yaml_text import parse_yaml
-from serviced_sched.formats.text import text_of
 from serviced_sched.model import limits
 from serviced_sched.model.limits import Allowance
 
 SECTIONS = ("services", "networks", "volumes", "secrets", "configs")
 TOP_LEVEL = " ".join(("name", "version", "include", *SECTIONS))
 
-# In Compose's order of preference.
-_USUAL = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
-_OVERRIDES = tuple(
+# These are in Compose's order of preference.
+_DEFAULT_FILES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
+_OVERRIDE_FILES = tuple(
     f"{stem}.override.{suffix}"
     for stem in ("compose", "docker-compose")
     for suffix in ("yml", "yaml")
@@ -27,7 +27,8 @@ class ComposeOptions:
     app: str | None = None
     profiles: tuple[str, ...] = ()
     env_files: tuple[Path, ...] = ()
-    # For `up`, whose hosts are all this machine. Not compared, since no user asks for it.
+    # `up` sets this, since all its hosts are this machine. It is left out of comparisons, because
+    # it is not an option that a user gives.
     makes_folders: bool = field(default=False, compare=False)
 
 
@@ -37,16 +38,20 @@ NO_OPTIONS = ComposeOptions()
 @dataclass
 class Project:
     folder: Path
-    is_whole_folder: bool = False  # its usual files come first
+    is_whole_folder: bool = False  # the folder's default files come before `sources`
     sources: list[Source] = field(default_factory=list)
 
 
 def is_compose(tree: object) -> bool:
-    """Its services are a map, where the other formats have a list. An override may have none."""
+    """Returns whether a parsed document is a Compose file.
+
+    Compose has a map of services, where the other formats have a list. An override file may have no
+    services.
+    """
     if not isinstance(tree, dict) or not _ONLY_NATIVE.isdisjoint(tree):
         return False
     if (services := tree.get("services")) is not None:
-        # With a `name` among them, it is a native list that lacks its dash.
+        # A map with a text `name` is a native list that lacks its dash.
         return not isinstance(services, list | str) and not (
             isinstance(services, dict) and isinstance(services.get("name"), str)
         )
@@ -54,16 +59,16 @@ def is_compose(tree: object) -> bool:
     return bool(keys) and keys <= set(TOP_LEVEL.split())
 
 
-def usual_files(folder: Path) -> list[Path]:
-    """Its Compose file, if it has one, and then the override file."""
+def find_default_files(folder: Path) -> list[Path]:
+    """Returns the folder's Compose file, if it has one, and then its override file."""
 
     def first(names: tuple[str, ...]) -> list[Path]:
         return [folder / name for name in names if (folder / name).is_file()][:1]
 
-    main = first(_USUAL)
-    return main and main + first(_OVERRIDES)
+    main = first(_DEFAULT_FILES)
+    return main and main + first(_OVERRIDE_FILES)
 
 
 def parse_file(path: Path, allowance: Allowance) -> Source:
     allowance.spend(limits.COMPOSE_FILES, 1, str(path))
-    return parse_yaml(text_of(path, allowance), str(path), {}, is_merged=lambda _: True)
+    return parse_yaml(read_text(path, allowance), str(path), {}, allows_tags=lambda _: True)

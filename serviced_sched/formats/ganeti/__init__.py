@@ -1,1 +1,1 @@
-"""The text format of Ganeti's htools."""
+"""Reads the text format of Ganeti's htools. `read.py` is the entry point."""

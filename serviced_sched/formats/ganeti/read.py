@@ -1,14 +1,17 @@
-"""A Ganeti cluster as a snapshot. The model is built directly, as files can be very large."""
+"""Reads a Ganeti cluster as a snapshot.
+
+Files can be very large, so this builds the model directly, without a native document.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from serviced_sched.formats.ganeti.rows import MIB, Instance, Node
-from serviced_sched.formats.ganeti.text import Cluster, parse_cluster, starts_with_group
-from serviced_sched.formats.naming import distinct_names
-from serviced_sched.formats.native.cluster import snapshot_of
+from serviced_sched.formats.ganeti.sections import Cluster, parse_cluster, starts_with_group
 from serviced_sched.formats.native.read import Contents, pool_key
+from serviced_sched.formats.native.snapshot import snapshot_without_hosts
+from serviced_sched.formats.unique_names import make_unique_names
 from serviced_sched.model.assignment import Assignment, Goal, HostAssignments, primary_claim
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.host import Host, Pool
@@ -28,9 +31,9 @@ def is_ganeti(path: Path, text: str) -> bool:
 
 def read_ganeti(text: str, name: str) -> Contents:
     cluster = parse_cluster(text, name)
-    pools = _pools(cluster)
-    hosts = _hosts(cluster, pools)
-    services = list(_services(cluster, hosts))
+    pools = _build_pools(cluster)
+    hosts = _build_hosts(cluster, pools)
+    services = list(_build_services(cluster, hosts))
     pairs = list(zip(cluster.instances, services, strict=True))
     origins = {service.key: f"{name}:{instance.line}" for instance, service in pairs}
     origins |= {
@@ -42,20 +45,23 @@ def read_ganeti(text: str, name: str) -> Contents:
         apps=frozenset(service.app for service in services),
         origins=origins,
     )
-    snapshot = snapshot_of(definitions)
-    _place(snapshot, pairs, hosts)
-    warnings = [*cluster.warnings, *(f"{name}: {message}" for message in _losses(cluster))]
+    snapshot = snapshot_without_hosts(definitions)
+    _add_hosts_and_assignments(snapshot, pairs, hosts)
+    warnings = [
+        *cluster.warnings,
+        *(f"{name}: {message}" for message in _warn_of_lost_details(cluster)),
+    ]
     return Contents(definitions, warnings, snapshot)
 
 
-def _renamed(originals: Iterable[str], dots: bool = False) -> dict[str, str]:
+def _map_to_valid_names(originals: Iterable[str], dots: bool = False) -> dict[str, str]:
     unique = list(dict.fromkeys(originals))
-    return dict(zip(unique, distinct_names(unique, dots), strict=True))
+    return dict(zip(unique, make_unique_names(unique, dots), strict=True))
 
 
-def _pools(cluster: Cluster) -> dict[str, Pool]:
-    """By uuid. As in Ganeti, a group does not inherit the cluster's policy."""
-    names = _renamed(group.name for group in cluster.groups)
+def _build_pools(cluster: Cluster) -> dict[str, Pool]:
+    """Returns the pools by group uuid. As in Ganeti, groups do not inherit the cluster's policy."""
+    names = _map_to_valid_names(group.name for group in cluster.groups)
     ratios = {policy.name: policy.vcpu_ratio for policy in cluster.policies}
     domains = _location_labels(cluster) or Pool("").failure_domains
     return {
@@ -76,9 +82,9 @@ def _locations(node: Node, label: str) -> list[str]:
     return sorted(tag.removeprefix(f"{label}:") for tag in node.tags if tag.startswith(f"{label}:"))
 
 
-def _hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
-    """By the name of the node."""
-    names = _renamed((node.name for node in cluster.nodes), dots=True)
+def _build_hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
+    """Returns the hosts by the names of their nodes."""
+    names = _map_to_valid_names((node.name for node in cluster.nodes), dots=True)
     labels = _location_labels(cluster)
     used: Counter[str] = Counter()
     for instance in cluster.instances:
@@ -86,7 +92,8 @@ def _hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
             used[instance.primary] += instance.memory
     hosts = {}
     for node in cluster.nodes:
-        # Memory that is neither free nor accounted for is not there to be had.
+        # Memory that is neither free nor used by a known instance is not available, so it is
+        # reserved.
         reserve = max(node.own_memory, node.memory - used[node.name] - node.free_memory)
         hosts[node.name] = Host(
             names[node.name],
@@ -101,11 +108,13 @@ def _hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
     return hosts
 
 
-def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
-    names = distinct_names([instance.name for instance in cluster.instances])
+def _build_services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
+    names = make_unique_names([instance.name for instance in cluster.instances])
     exclusive = cluster.prefixes("iextags")
     every_tag = (tag for instance in cluster.instances for tag in instance.tags)
-    tag_names = _renamed((tag for tag in every_tag if tag.startswith(exclusive)), dots=True)
+    tag_names = _map_to_valid_names(
+        (tag for tag in every_tag if tag.startswith(exclusive)), dots=True
+    )
     for name, instance in zip(names, cluster.instances, strict=True):
         tags = [tag_names[tag] for tag in instance.tags if tag in tag_names]
         yield Service(
@@ -115,7 +124,7 @@ def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
             memory=instance.memory * MIB,
             pool=hosts[instance.primary].pool,
             host=hosts[instance.primary].name if instance.has_local_disks else "",
-            hosts=_mirror_hosts(instance, hosts),
+            hosts=_drbd_hosts(instance, hosts),
             tags=tuple(tags),
             anti_affinity=tuple([Affinity(tag=tag) for tag in tags]),
             standby=bool(instance.secondary) and not instance.has_local_disks,
@@ -125,14 +134,14 @@ def _services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Service]:
         )
 
 
-def _mirror_hosts(instance: Instance, hosts: dict[str, Host]) -> tuple[str, ...]:
-    """A mirrored instance can run only on the two nodes that have its disks."""
+def _drbd_hosts(instance: Instance, hosts: dict[str, Host]) -> tuple[str, ...]:
+    """Returns the two hosts that have a DRBD instance's disks. It can run only on those."""
     if not instance.secondary:
         return ()
     return tuple(sorted(hosts[node].name for node in (instance.primary, instance.secondary)))
 
 
-def _place(
+def _add_hosts_and_assignments(
     snapshot: Snapshot, pairs: list[tuple[Instance, Service]], hosts: dict[str, Host]
 ) -> None:
     placed: dict[str, list[Assignment]] = defaultdict(list)
@@ -158,12 +167,12 @@ def _place(
             )
         if assignments:
             snapshot.reports[host.name] = HostReport(
-                {c.serial: SETTLED[c.goal] for c in assignments}
+                {each.serial: SETTLED[each.goal] for each in assignments}
             )
 
 
-def _losses(cluster: Cluster) -> Iterator[str]:
-    """What the file says that the snapshot does not, one line for each kind."""
+def _warn_of_lost_details(cluster: Cluster) -> Iterator[str]:
+    """Yields one warning for each kind of detail that the file has and the snapshot lacks."""
     if groups := [
         f"{g.name} ({g.allocation})" for g in cluster.groups if g.allocation != "preferred"
     ]:

@@ -1,10 +1,10 @@
-"""The lines of each section, as typed values. Sizes are in MiB. The parsers raise ValueError."""
+"""Parses one line of each section. Sizes are in MiB. The parsers raise ValueError."""
 
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.source import quote
 from serviced_sched.formats.native.values import parse_ratio
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.units import MAX_BYTES, MAX_CORES
@@ -13,10 +13,19 @@ MIB = 1024**2
 ALLOCATION_POLICIES = ("preferred", "last_resort", "unallocable")
 
 _MAX_MIB = MAX_BYTES // MIB
-_UP = ("running", "ERROR_up", "ERROR_nodedown", "ERROR_nodeoffline", "ERROR_wrongnode")
-_STATUSES = (*_UP, "ADMIN_down", "ERROR_down", "USER_down", "ADMIN_offline")
-_LOCAL = ("plain", "file")
-_TEMPLATES = ("sharedfile", "drbd", *_LOCAL, "diskless", "blockdev", "rbd", "ext", "gluster")
+_UP_STATUSES = ("running", "ERROR_up", "ERROR_nodedown", "ERROR_nodeoffline", "ERROR_wrongnode")
+_STATUSES = (*_UP_STATUSES, "ADMIN_down", "ERROR_down", "USER_down", "ADMIN_offline")
+_LOCAL_TEMPLATES = ("plain", "file")
+_TEMPLATES = (
+    "sharedfile",
+    "drbd",
+    *_LOCAL_TEMPLATES,
+    "diskless",
+    "blockdev",
+    "rbd",
+    "ext",
+    "gluster",
+)
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
 
 
@@ -60,57 +69,57 @@ class Policy(NamedTuple):
     vcpu_ratio: float
 
 
-def group(line: int, cells: list[str]) -> Group:
-    _require(cells, 4, "a group")
-    allocation = _choice(cells[2], "allocation policy", ALLOCATION_POLICIES)
-    return Group(line, _name(cells), cells[1], allocation)
+def parse_group(line: int, cells: list[str]) -> Group:
+    _require_columns(cells, 4, "a group")
+    allocation = _parse_choice(cells[2], "allocation policy", ALLOCATION_POLICIES)
+    return Group(line, _parse_name(cells), cells[1], allocation)
 
 
-def node(line: int, cells: list[str]) -> Node:
-    _require(cells, 9, "a node")
-    identity = line, _name(cells), cells[8], _items(_optional(cells, 10, ""))
+def parse_node(line: int, cells: list[str]) -> Node:
+    _require_columns(cells, 9, "a node")
+    identity = line, _parse_name(cells), cells[8], _parse_list(_optional_cell(cells, 10, ""))
     if "?" in cells[1:7]:
         return Node(*identity)
     return Node(
         *identity,
-        offline=_choice(cells[7], "role", ("N", "M", "Y")) == "Y",
-        memory=_number(cells[1], "total memory", _MAX_MIB),
-        own_memory=_number(cells[2], "own memory", _MAX_MIB),
-        free_memory=_number(cells[3], "free memory", _MAX_MIB, -_MAX_MIB),
-        cores=_number(cells[6], "cores", MAX_CORES),
-        own_vcpus=_number(_optional(cells, 13, "1"), "own vcpus", MAX_CORES),
+        offline=_parse_choice(cells[7], "role", ("N", "M", "Y")) == "Y",
+        memory=_parse_number(cells[1], "total memory", _MAX_MIB),
+        own_memory=_parse_number(cells[2], "own memory", _MAX_MIB),
+        free_memory=_parse_number(cells[3], "free memory", _MAX_MIB, -_MAX_MIB),
+        cores=_parse_number(cells[6], "cores", MAX_CORES),
+        own_vcpus=_parse_number(_optional_cell(cells, 13, "1"), "own vcpus", MAX_CORES),
     )
 
 
-def instance(line: int, cells: list[str]) -> Instance:
-    _require(cells, 10, "an instance")
+def parse_instance(line: int, cells: list[str]) -> Instance:
+    _require_columns(cells, 10, "an instance")
     if cells[7] and cells[7] == cells[6]:
-        raise ValueError(f"{quoted(cells[7])} is both its primary and its secondary; change one")
-    template = _choice(cells[8], "disk template", _TEMPLATES)
+        raise ValueError(f"{quote(cells[7])} is both its primary and its secondary; change one")
+    template = _parse_choice(cells[8], "disk template", _TEMPLATES)
     return Instance(
         line,
-        _name(cells),
-        memory=_number(cells[1], "memory", _MAX_MIB),
-        vcpus=_number(cells[3], "vcpus", MAX_CORES),
-        up=_choice(cells[4], "status", _STATUSES) in _UP,
-        auto_balance=_choice(cells[5], "auto-balance", ("Y", "N")) == "Y",
+        _parse_name(cells),
+        memory=_parse_number(cells[1], "memory", _MAX_MIB),
+        vcpus=_parse_number(cells[3], "vcpus", MAX_CORES),
+        up=_parse_choice(cells[4], "status", _STATUSES) in _UP_STATUSES,
+        auto_balance=_parse_choice(cells[5], "auto-balance", ("Y", "N")) == "Y",
         primary=cells[6],
         secondary=cells[7],
-        has_local_disks=template in _LOCAL or (template == "drbd" and not cells[7]),
-        tags=_items(cells[9]),
-        forthcoming=_choice(_optional(cells, 12, "N"), "forthcoming", ("Y", "N")) == "Y",
+        has_local_disks=template in _LOCAL_TEMPLATES or (template == "drbd" and not cells[7]),
+        tags=_parse_list(cells[9]),
+        forthcoming=_parse_choice(_optional_cell(cells, 12, "N"), "forthcoming", ("Y", "N")) == "Y",
     )
 
 
-def policy(line: int, cells: list[str]) -> Policy:
-    _require(cells, 6, "a policy")
+def parse_policy(line: int, cells: list[str]) -> Policy:
+    _require_columns(cells, 6, "a policy")
     try:
         return Policy(line, cells[0], parse_ratio(cells[4]))
     except ValueError as error:
         raise ValueError(f"vcpu ratio: {error}") from None
 
 
-def _require(cells: list[str], columns: int, what: str) -> None:
+def _require_columns(cells: list[str], columns: int, what: str) -> None:
     if len(cells) < columns:
         raise ValueError(
             f"{what} is expected here, with at least {columns} columns split by |, but the line "
@@ -118,28 +127,28 @@ def _require(cells: list[str], columns: int, what: str) -> None:
         )
 
 
-def _optional(cells: list[str], column: int, default: str) -> str:
+def _optional_cell(cells: list[str], column: int, default: str) -> str:
     return (cells[column] if column < len(cells) else "") or default
 
 
-def _name(cells: list[str]) -> str:
+def _parse_name(cells: list[str]) -> str:
     if not cells[0]:
         raise ValueError("the first column is empty; give a name")
     return cells[0]
 
 
-def _items(text: str) -> list[str]:
+def _parse_list(text: str) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, text.split(","))))) if text else []
 
 
-def _number(text: str, column: str, high: int, low: int = 0) -> int:
+def _parse_number(text: str, column: str, high: int, low: int = 0) -> int:
     if not _INTEGER.fullmatch(text) or not low <= (number := int(text)) <= high:
-        raise ValueError(f"{column}: {quoted(text)} is not a whole number from {low} to {high}")
+        raise ValueError(f"{column}: {quote(text)} is not a whole number from {low} to {high}")
     return number
 
 
-def _choice(text: str, column: str, choices: Collection[str]) -> str:
+def _parse_choice(text: str, column: str, choices: Collection[str]) -> str:
     if text not in choices:
         hint = did_you_mean(text, choices)
-        raise ValueError(f"{column}: {quoted(text)} is not one of {', '.join(choices)}{hint}")
+        raise ValueError(f"{column}: {quote(text)} is not one of {', '.join(choices)}{hint}")
     return text

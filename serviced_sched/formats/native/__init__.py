@@ -1,1 +1,1 @@
-"""The product's own YAML and JSON format."""
+"""The native format: serviced-sched's own YAML and JSON files."""

@@ -1,15 +1,16 @@
-"""Settings of a service that cannot take effect together, or without an image."""
+"""Finds settings of a service that conflict with each other, or that need an image."""
 
 from collections.abc import Iterator
 
-from serviced_sched.formats.native.imports import import_conflicts
+from serviced_sched.formats.native.imports import find_import_conflicts
 from serviced_sched.formats.native.source import Fault
 from serviced_sched.model.container_options import NO_CONTAINER_OPTIONS
 from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.model.task import Task
 from serviced_sched.model.value import differing_fields
 
-# Without these, a process could write, or send data, where its file says that it must not.
+# These keys are restrictions. If a plain process ignored them, it could write or send data where
+# its definition forbids that.
 _NEED_A_CONTAINER = ("read_only", "security_opt", "cap_drop", "tmpfs", "extra_hosts")
 # These only size a container or widen its access, so a process runs correctly without them.
 _UNUSED_BY_A_PROCESS = (
@@ -18,22 +19,22 @@ _UNUSED_BY_A_PROCESS = (
 )
 
 
-def unused_keys(task: Task) -> list[str]:
-    """The keys that are accepted for a plain process, but have no effect on it."""
-    return _given(task, _UNUSED_BY_A_PROCESS) if task.runtime == "process" else []
+def find_unused_keys(task: Task) -> list[str]:
+    """Returns the keys that are accepted for a plain process, but have no effect on it."""
+    return _find_keys_in_use(task, _UNUSED_BY_A_PROCESS) if task.runtime == "process" else []
 
 
-def conflicts(service: Service) -> Iterator[Fault]:
-    """Each fault's path starts within the service."""
+def find_conflicts(service: Service) -> Iterator[Fault]:
+    """Yields the service's conflicts. The path of each fault is relative to the service."""
     task = service.task
     if task.runtime == "process":
-        yield from _beyond_a_process(task)
+        yield from _find_container_only_keys(task)
     elif task.network_mode == "none":
         if task.ports:
             yield ("ports",), "cannot be published with network_mode: none; remove one of them"
         if (check := task.healthcheck) and (check.http or check.tcp):
             yield ("healthcheck",), "cannot connect with network_mode: none; give a `test` instead"
-    yield from import_conflicts(task)
+    yield from find_import_conflicts(task)
     if any(port.ingress for port in task.ports) and (
         task.runtime == "process" or task.network_mode == "host"
     ):
@@ -44,12 +45,12 @@ def conflicts(service: Service) -> Iterator[Fault]:
         yield ("post_start",), message
 
 
-def _given(task: Task, keys: tuple[str, ...]) -> list[str]:
+def _find_keys_in_use(task: Task, keys: tuple[str, ...]) -> list[str]:
     return [key for key in keys if getattr(task, key) != getattr(NO_TASK, key)]
 
 
-def _beyond_a_process(task: Task) -> Iterator[Fault]:
-    keys = _given(task, _NEED_A_CONTAINER)
+def _find_container_only_keys(task: Task) -> Iterator[Fault]:
+    keys = _find_keys_in_use(task, _NEED_A_CONTAINER)
     keys += differing_fields(task.container, NO_CONTAINER_OPTIONS)
     if task.network_mode == "none":
         keys.append("network_mode")

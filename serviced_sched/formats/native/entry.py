@@ -1,4 +1,4 @@
-"""What every map in a definition file has in common, and the wording of its faults."""
+"""`Entry`, the base class of every map in a definition file, and its error messages."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,13 +18,13 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from serviced_sched.formats.native.source import MAX_PROBLEMS, MAX_SOUGHT, Fault, Source
-from serviced_sched.formats.native.values import as_text, kind_of
+from serviced_sched.formats.native.source import MAX_PROBLEMS, MAX_PROBLEMS_TO_FIND, Fault, Source
+from serviced_sched.formats.native.values import as_text, describe_type
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem, did_you_mean
 from serviced_sched.model.limits import Allowance, Limit
 
-# What other tools call a key, where the spelling is too different to be guessed.
+# These are other tools' names for our keys. They differ too much for a spelling hint to find them.
 _SYNONYMS = {
     "args": "command",
     "cmd": "command",
@@ -38,35 +38,39 @@ _SYNONYMS = {
     "replicas": "instances",
     "scale": "instances",
 }
-# Taken as absent, these would quietly prune another app, or reserve nothing.
+# These keys must have a value. If a blank one counted as absent, the file would silently prune
+# another app, or reserve nothing.
 _NEVER_BLANK = frozenset({"app", "cores", "cpu", "memory"})
 
 
 @dataclass
 class Context:
-    """What the meaning of a document depends on, beside its text."""
+    """The settings and running totals for reading one document."""
 
-    folder: Path | None = None  # where relative paths start; None bars the file system
-    snapshot: bool = False  # it records what is, rather than asking for something
+    folder: Path | None = None  # where relative paths start; None forbids reading files
+    snapshot: bool = False  # True if the document records a cluster's state
     allowance: Allowance = field(default_factory=Allowance)
-    expressions: set[str] = field(default_factory=set)  # those that have been paid for
-    problems: int = 0  # so far
+    expressions: set[str] = field(default_factory=set)  # those already counted in `allowance`
+    problems: int = 0  # how many have been found so far
 
 
-def context_of(info: ValidationInfo) -> Context:
+def get_context(info: ValidationInfo) -> Context:
     return info.context if isinstance(info.context, Context) else Context()
 
 
 def spend(info: ValidationInfo, limit: Limit, amount: int) -> None:
-    """Past the limit, the reading ends at once: pydantic lets BadInput through."""
-    context_of(info).allowance.spend(limit, amount, "")
+    """Counts an amount against a limit.
+
+    Past the limit this raises BadInput. Pydantic does not catch it, so reading stops at once.
+    """
+    get_context(info).allowance.spend(limit, amount, "")
 
 
-def _unless_hopeless(
+def _skip_after_many_problems(
     value: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo
 ) -> object:
-    context = context_of(info)
-    if context.problems >= MAX_SOUGHT:
+    context = get_context(info)
+    if context.problems >= MAX_PROBLEMS_TO_FIND:
         return None
     try:
         return handler(value)
@@ -75,48 +79,52 @@ def _unless_hopeless(
         raise
 
 
-# For the items of a long list. A million faults would take more memory than the document.
-UNLESS_HOPELESS = WrapValidator(_unless_hopeless)
+# Use this on the items of a long list. A million errors would take more memory than the document.
+SKIP_AFTER_MANY_PROBLEMS = WrapValidator(_skip_after_many_problems)
 
 
-def _describe_forms(schema: dict[str, Any], entry: type["Entry"]) -> None:
+def _adjust_json_schema(schema: dict[str, Any], entry: type["Entry"]) -> None:
+    """Adds `x-` keys, short forms, blank values and other spellings to an entry's JSON schema."""
     schema["patternProperties"] = {"^x-": {}}
     if entry.has_short_form:
         schema["type"] = ["object", "string", "integer"]
-    for key, described in schema["properties"].items():
+    for key, key_schema in schema["properties"].items():
         if key not in schema.get("required", ()) and key not in _NEVER_BLANK:
-            _allow_blank(described)
-        if described.get("default") in (None, "", []):  # an editor would offer it as a value
-            described.pop("default", None)
+            _allow_blank(key_schema)
+        if key_schema.get("default") in (None, "", []):  # an editor would offer it as a value
+            key_schema.pop("default", None)
     properties = schema["properties"]
-    schema["properties"] = {spelt: properties[key] for spelt, key in _keys_of(entry).items()}
+    schema["properties"] = {
+        spelt: properties[key] for spelt, key in _keys_by_spelling(entry).items()
+    }
 
 
-def _allow_blank(described: dict[str, Any]) -> None:
-    if "const" in described:
-        described["enum"] = [described.pop("const")]
-    if "enum" in described:
-        described["enum"] = [*described["enum"], None]
-    if kinds := described.get("type"):
-        described["type"] = [kinds, "null"] if isinstance(kinds, str) else [*kinds, "null"]
-    elif {"type": "null"} not in described["anyOf"]:
-        described["anyOf"] = [*described["anyOf"], {"type": "null"}]
+def _allow_blank(key_schema: dict[str, Any]) -> None:
+    if "const" in key_schema:
+        key_schema["enum"] = [key_schema.pop("const")]
+    if "enum" in key_schema:
+        key_schema["enum"] = [*key_schema["enum"], None]
+    if kinds := key_schema.get("type"):
+        key_schema["type"] = [kinds, "null"] if isinstance(kinds, str) else [*kinds, "null"]
+    elif {"type": "null"} not in key_schema["anyOf"]:
+        key_schema["anyOf"] = [*key_schema["anyOf"], {"type": "null"}]
 
 
 class Entry(BaseModel):
     """A map with fixed keys. `x-` keys are ignored, and a key with no value counts as absent."""
 
-    model_config = ConfigDict(extra="forbid", json_schema_extra=_describe_forms)
+    model_config = ConfigDict(extra="forbid", json_schema_extra=_adjust_json_schema)
 
     has_short_form: ClassVar[bool] = False
 
     @classmethod
     def long_form(cls, text: str) -> object:
-        """The keys that a single value stands for."""
+        """Expands the entry's short form, which is a single value, to a map of its keys."""
         return text
 
     @classmethod
     def spellings(cls, key: str) -> tuple[str, ...]:
+        """Returns every accepted spelling of a key."""
         return (key,)
 
     @classmethod
@@ -125,35 +133,36 @@ class Entry(BaseModel):
             return cls.model_validate(source.tree, context=context)
         except ValidationError as error:
             details = error.errors(include_url=False)
-            faults = [_fault(detail) for detail in details[:MAX_PROBLEMS]]
-            raise source.refusal(faults, len(details)) from None
+            faults = [_to_fault(detail) for detail in details[:MAX_PROBLEMS]]
+            raise source.error(faults, len(details)) from None
         except BadInput as error:
             raise BadInput(*(Problem(p.message, source.title) for p in error.problems)) from None
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, value: object, info: ValidationInfo) -> object:
+    def _normalize_keys(cls, value: object, info: ValidationInfo) -> object:
         spend(info, limits.ENTRIES, 1)
         if cls.has_short_form and isinstance(value, str | int | float):
             value = cls.long_form(as_text(value))
         if not isinstance(value, dict):
             return value
-        known = _keys_of(cls)
-        tidy: dict[str, object] = {}
+        known = _keys_by_spelling(cls)
+        normalized: dict[str, object] = {}
         for key, item in value.items():
             if key in known:
-                if known[key] in tidy:
+                if known[key] in normalized:
                     raise ValueError(f"{known[key]} is given twice, in two spellings; keep one")
                 if item is not None or key in _NEVER_BLANK:
-                    tidy[known[key]] = item
+                    normalized[known[key]] = item
             elif not str(key).startswith("x-"):
-                # Pydantic's error carries the value, so this tells `_fault` whose key it is.
-                tidy[str(key).encode(errors="backslashreplace").decode()] = cls
-        return tidy
+                # Pydantic's error includes the value. Storing the class as the value tells
+                # `_to_fault` which entry has the unknown key.
+                normalized[str(key).encode(errors="backslashreplace").decode()] = cls
+        return normalized
 
 
 def one_or_more(item: Any) -> BeforeValidator:
-    """For a list whose only item may be written without the brackets."""
+    """Returns a validator for a list whose only item may be written without the brackets."""
     return BeforeValidator(
         lambda value: value if isinstance(value, list | tuple) else [value],
         json_schema_input_type=tuple[item, ...] | item,
@@ -161,18 +170,23 @@ def one_or_more(item: Any) -> BeforeValidator:
 
 
 @cache
-def _keys_of(entry: type[Entry]) -> dict[str, str]:
-    """Each spelling, with the key that it stands for."""
+def _keys_by_spelling(entry: type[Entry]) -> dict[str, str]:
     return {spelt: key for key in entry.model_fields for spelt in entry.spellings(key)}
 
 
 def count_entries(entry: type[Entry], value: object) -> int:
-    """In one of them or a list of them, with those inside. It is far quicker than reading them."""
-    inner = _inner_entries(entry)
-    items = value if isinstance(value, list) else () if value is None else (value,)
+    """Counts the entries in a raw value or list, including nested ones.
+
+    This is much faster than validating them.
+    """
+    if value is None:
+        return 0
+    items = value if isinstance(value, list) else (value,)
+    if not (inner := _nested_entry_types(entry)):
+        return len(items)
     return len(items) + sum(
         count_entries(inner[key], item[key])
-        for item in (items if inner else ())
+        for item in items
         if isinstance(item, dict)
         for key in item
         if key in inner
@@ -180,40 +194,40 @@ def count_entries(entry: type[Entry], value: object) -> int:
 
 
 @cache
-def _inner_entries(entry: type[Entry]) -> dict[str, type[Entry]]:
-    """Each spelling of a key that holds entries, with their kind."""
+def _nested_entry_types(entry: type[Entry]) -> dict[str, type[Entry]]:
+    """Maps each spelling of a key that holds entries to the class of those entries."""
     return {
         spelt: kind
-        for spelt, key in _keys_of(entry).items()
-        for kind in _entries_in(entry.model_fields[key].annotation)
+        for spelt, key in _keys_by_spelling(entry).items()
+        for kind in _find_entry_types(entry.model_fields[key].annotation)
     }
 
 
-def _entries_in(annotation: object) -> Iterator[type[Entry]]:
+def _find_entry_types(annotation: object) -> Iterator[type[Entry]]:
     if isinstance(annotation, type) and issubclass(annotation, Entry):
         yield annotation
     for argument in get_args(annotation):
-        yield from _entries_in(argument)
+        yield from _find_entry_types(argument)
 
 
-def _fault(error: ErrorDetails) -> Fault:
+def _to_fault(error: ErrorDetails) -> Fault:
     path = tuple(step for step in error["loc"] if step != "[key]")
     value = error["input"]
     match error["type"]:
         case "value_error":
             return path, str(error["ctx"]["error"])
         case "extra_forbidden":
-            return path, _unknown_key(str(path[-1]), value)
+            return path, _explain_unknown_key(str(path[-1]), value)
         case "missing":
             return path, "is missing; add it"
         case "tuple_type":
-            return path, f"must be a list, not {kind_of(value)}; start each item with `- `"
+            return path, f"must be a list, not {describe_type(value)}; start each item with `- `"
         case "model_type" | "dict_type":
-            return path, f"must be a map of `key: value`, not {kind_of(value)}"
+            return path, f"must be a map of `key: value`, not {describe_type(value)}"
     return path, error["msg"]
 
 
-def _unknown_key(key: str, entry: type[Entry]) -> str:
+def _explain_unknown_key(key: str, entry: type[Entry]) -> str:
     known = list(entry.model_fields)
     synonym = _SYNONYMS.get(key.lower(), "")
     hint = did_you_mean(synonym if synonym in known else key.lower(), known)

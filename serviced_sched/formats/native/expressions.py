@@ -1,11 +1,11 @@
-"""Keys that hold an expression. It is checked here, and kept as it was typed."""
+"""The types of keys that hold an expression. Each is checked here, and stored as text."""
 
 from typing import Annotated
 
 from pydantic import AfterValidator, PlainValidator, ValidationInfo, WithJsonSchema
 
-from serviced_sched.formats.native.entry import context_of, spend
-from serviced_sched.formats.native.values import as_text, scalar, typed
+from serviced_sched.formats.native.entry import get_context, spend
+from serviced_sched.formats.native.values import as_text, json_type, scalar
 from serviced_sched.model import limits
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.expressions.grammar import MAX_LENGTH
@@ -18,20 +18,20 @@ _USAGE_FACTS = frozenset(
 )
 
 
-def _requirement(text: str) -> str:
+def _parse_requirement_text(text: str) -> str:
     if text := text.strip():
         parse_requirement(text)
     return text
 
 
-def _volume_rank(text: str) -> str:
+def _parse_volume_rank(text: str) -> str:
     if (text := text.strip()).lower() in ("", *_RANK_PRESETS):
         return text.lower()
     parse_ranking(text)
     return text
 
 
-def _fixed_hosts(value: object) -> str:
+def _parse_datastore_hosts(value: object) -> str:
     if isinstance(value, list | tuple):
         if not value:
             raise ValueError("is empty; name its hosts, or leave it out for all of them")
@@ -39,7 +39,7 @@ def _fixed_hosts(value: object) -> str:
         value = f"name in [{', '.join(names)}]"
         if len(value) > MAX_LENGTH:
             raise ValueError("names too many hosts; label them, and write it like nfs = yes")
-    text = _requirement(as_text(value))
+    text = _parse_requirement_text(as_text(value))
     used = parse_requirement(text).names if text else ()
     if changing := sorted(name for name in used if name.lower() in _USAGE_FACTS):
         raise ValueError(
@@ -49,21 +49,25 @@ def _fixed_hosts(value: object) -> str:
     return text
 
 
-def _paid_for(text: str, info: ValidationInfo) -> str:
-    """Parsed, an expression takes about a hundred times its length. Equal ones share that."""
-    if text not in (known := context_of(info).expressions):
+def _count_expression(text: str, info: ValidationInfo) -> str:
+    """Counts an expression against the limit, once for each distinct text.
+
+    A parsed expression takes about a hundred times its length in memory. Equal ones share that
+    memory.
+    """
+    if text not in (known := get_context(info).expressions):
         known.add(text)
         spend(info, limits.EXPRESSION_TEXT, len(text))
     return text
 
 
-_PAID_FOR = AfterValidator(_paid_for)
+_COUNTED = AfterValidator(_count_expression)
 
-Requirement = Annotated[str, scalar(_requirement), _PAID_FOR, typed("string")]
-VolumeRank = Annotated[str, scalar(_volume_rank), _PAID_FOR, typed("string", "number")]
-FixedHosts = Annotated[
+Requirement = Annotated[str, scalar(_parse_requirement_text), _COUNTED, json_type("string")]
+VolumeRank = Annotated[str, scalar(_parse_volume_rank), _COUNTED, json_type("string", "number")]
+DatastoreHosts = Annotated[
     str,
-    PlainValidator(_fixed_hosts),
-    _PAID_FOR,
+    PlainValidator(_parse_datastore_hosts),
+    _COUNTED,
     WithJsonSchema({"type": ["string", "array"], "items": {"type": ["string", "number"]}}),
 ]

@@ -1,4 +1,4 @@
-"""JSON text, read with its numbers as they were typed and with repeated keys refused."""
+"""Parses JSON. Numbers stay as the text that was typed, and repeated keys are refused."""
 
 import json
 import re
@@ -8,14 +8,14 @@ from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
-from serviced_sched.formats.bounds import check_depth
+from serviced_sched.formats.input import check_depth
 from serviced_sched.formats.native.source import (
     MAX_PROBLEMS,
     KeyPath,
     Source,
-    capped,
+    combine_problems,
+    explain_repeated_key,
     format_path,
-    repeated_key,
 )
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem
@@ -33,14 +33,16 @@ def parse_json(text: str, name: str) -> Source:
         repeats |= len(result) < len(pairs)
         return result
 
-    index = _Index(text)
+    lines = _LineFinder(text)
     try:
         tree = json.loads(
             text, object_pairs_hook=as_map, parse_int=str, parse_float=str, parse_constant=str
         )
         check_depth(tree, name)
         if repeats:
-            raise capped(list(islice(index.repeated_keys(name, index.start, ()), MAX_PROBLEMS)))
+            raise combine_problems(
+                list(islice(lines.find_repeated_keys(name, lines.start, ()), MAX_PROBLEMS))
+            )
     except json.JSONDecodeError as error:
         message = (
             f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}; "
@@ -49,16 +51,19 @@ def parse_json(text: str, name: str) -> Source:
         raise BadInput(Problem(message, f"{name}:{error.lineno}")) from None
     except RecursionError:
         raise BadInput(Problem(limits.DEPTH.refusal, name)) from None
-    return Source(tree, name, index.line)
+    return Source(tree, name, lines.line)
 
 
-class _Index:
-    """Finds places in valid JSON. It looks only where it is asked, so a large file costs little."""
+class _LineFinder:
+    """Finds the lines of values in valid JSON.
+
+    It parses only the parts that it is asked about, so a large file costs little.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text
         self._known: dict[int, dict[str | int, tuple[int, int]]] = {}
-        self.start = self._skip(0)
+        self.start = self._skip_separators(0)
 
     def line(self, path: KeyPath) -> int:
         key_at = value_at = self.start
@@ -70,33 +75,33 @@ class _Index:
             key_at, value_at = self._known[value_at][step]
         return self._line_at(key_at)
 
-    def repeated_keys(self, name: str, offset: int, path: KeyPath) -> Iterator[Problem]:
+    def find_repeated_keys(self, name: str, offset: int, path: KeyPath) -> Iterator[Problem]:
         first: dict[str | int, int] = {}
         for step, (key_at, value_at) in self._members(offset):
             if first.setdefault(step, key_at) != key_at:
                 where = f"{name}:{self._line_at(key_at)}: {format_path((*path, step))}"
-                yield Problem(repeated_key(str(step), self._line_at(first[step])), where)
-            yield from self.repeated_keys(name, value_at, (*path, step))
+                yield Problem(explain_repeated_key(str(step), self._line_at(first[step])), where)
+            yield from self.find_repeated_keys(name, value_at, (*path, step))
 
     def _members(self, offset: int) -> Iterator[tuple[str | int, tuple[int, int]]]:
-        """Each key or index of the value at an offset, with where its key and value start."""
+        """Yields each key or index of the value at an offset, and where its key and value start."""
         opener = self._text[offset]
         if opener not in "{[":
             return
-        offset = self._skip(offset + 1)
+        offset = self._skip_separators(offset + 1)
         for position in count():
             if self._text[offset] in "}]":
                 return
             key_at = offset
-            step, offset = self._take(offset) if opener == "{" else (position, offset)
+            step, offset = self._decode_at(offset) if opener == "{" else (position, offset)
             yield step, (key_at, offset)
-            _, offset = self._take(offset)
+            _, offset = self._decode_at(offset)
 
-    def _take(self, offset: int) -> tuple[Any, int]:
+    def _decode_at(self, offset: int) -> tuple[Any, int]:
         value, end = _DECODER.raw_decode(self._text, offset)
-        return value, self._skip(end)
+        return value, self._skip_separators(end)
 
-    def _skip(self, offset: int) -> int:
+    def _skip_separators(self, offset: int) -> int:
         found = _TOKEN_START.search(self._text, offset)
         return found.start() if found else offset
 

@@ -1,4 +1,4 @@
-"""What is put into a container's file system: volumes, bind mounts and config files."""
+"""The mounts of a container: volumes, bind mounts and config files."""
 
 import os
 import re
@@ -7,19 +7,19 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from serviced_sched.formats.native.entry import Entry, context_of, spend
+from serviced_sched.formats.native.entry import Entry, get_context, spend
 from serviced_sched.formats.native.expressions import Requirement, VolumeRank
-from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.source import quote
 from serviced_sched.formats.native.values import (
     AbsolutePath,
     Flag,
     Size,
     Text,
     as_text,
+    json_type,
     one_of,
     scalar,
-    typed,
-    whole,
+    whole_number,
 )
 from serviced_sched.model import limits
 from serviced_sched.model.names import check_name
@@ -31,30 +31,30 @@ from serviced_sched.model.units import format_size
 MAX_TASK_BYTES = 512 * 1024
 
 _VolumeType = Literal["volume", "bind"]
-OwnerId = Annotated[int, whole(0, 2**32 - 2)]
+OwnerId = Annotated[int, whole_number(0, 2**32 - 2)]
 
 
-def _docker_name(text: str) -> str:
+def _parse_docker_name(text: str) -> str:
     name = fill(text, 0).replace("@{host.name}", "host")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,199}", name):
         raise ValueError(
-            f"{quoted(text)} is not a Docker volume's name; use 2 to 200 letters, digits, "
+            f"{quote(text)} is not a Docker volume's name; use 2 to 200 letters, digits, "
             "dots, - and _, starting with a letter or digit"
         )
     if name.startswith("serviced-sched"):
-        raise ValueError(f"{quoted(text)} starts like the cluster's own volumes; choose another")
+        raise ValueError(f"{quote(text)} starts like the cluster's own volumes; choose another")
     return text
 
 
-def _option(value: object) -> str:
-    """In its own case, as z and Z are different options."""
+def _parse_mount_option(value: object) -> str:
+    """Keeps the case of the text, because z and Z are different options."""
     if (text := as_text(value)) not in get_args(MountOption):
-        raise ValueError(f"{quoted(text)} is not one of {', '.join(get_args(MountOption))}")
+        raise ValueError(f"{quote(text)} is not one of {', '.join(get_args(MountOption))}")
     return text
 
 
 class VolumeEntry(Entry):
-    """A mount: `name:/path`, `/host/path:/path:ro`, or these keys."""
+    """A volume or bind mount. Write `name:/path`, `/host/path:/path:ro`, or these keys."""
 
     has_short_form: ClassVar[bool] = True
 
@@ -64,20 +64,22 @@ class VolumeEntry(Entry):
     source: Text = Field(description="A volume's name, or a path on the host.")
     target: AbsolutePath = Field(description="Where it appears in the container.")
     read_only: Flag = False
-    per_instance: Flag = Field(False, description="Give each index a named volume of its own.")
-    size: Size | None = Field(None, description="The room that each index takes on a datastore.")
-    requires: Requirement = Field("", description="What that datastore must meet.")
-    rank: VolumeRank = Field("", description="Chooses it: striping, packing, fixed or a formula.")
-    name: Annotated[str, scalar(_docker_name), typed("string")] = Field(
+    per_instance: Flag = Field(False, description="Give each instance its own named volume.")
+    size: Size | None = Field(None, description="The space that each instance uses on a datastore.")
+    requires: Requirement = Field("", description="A requirement that the datastore must meet.")
+    rank: VolumeRank = Field(
+        "", description="How the datastore is chosen: striping, packing, fixed or a formula."
+    )
+    name: Annotated[str, scalar(_parse_docker_name), json_type("string")] = Field(
         "", description="Docker's own name for the volume. By default the cluster names it."
     )
-    external: Flag = Field(False, description="It exists already, and is never created.")
+    external: Flag = Field(False, description="The volume exists already, and is never created.")
     driver: Text = Field("", description="Docker's volume driver.")
-    driver_opts: dict[Text, Text] = Field({}, description="For its driver, such as NFS options.")
+    driver_opts: dict[Text, Text] = Field({}, description="Driver options, such as those for NFS.")
     labels: dict[Text, Text] = Field({}, description="Labels for a new Docker volume.")
     shared: Flag = Field(False, description="Every host has the same files there.")
     create: Flag = Field(False, description="Create a bind mount's folder on first use.")
-    options: tuple[Annotated[MountOption, BeforeValidator(_option)], ...] = Field(
+    options: tuple[Annotated[MountOption, BeforeValidator(_parse_mount_option)], ...] = Field(
         (), description="Docker's mount options: nocopy, z, Z or a propagation mode."
     )
 
@@ -86,31 +88,31 @@ class VolumeEntry(Entry):
         source, *rest = text.split(":")
         if not rest or rest[1:] not in ([], ["ro"], ["rw"]):
             raise ValueError(
-                f"{quoted(text)} is not a mount; write name:/path or /host/path:/path, "
+                f"{quote(text)} is not a mount; write name:/path or /host/path:/path, "
                 "with :ro or :rw after it if you like"
             )
         return {"source": source, "target": rest[0], "read_only": rest[1:] == ["ro"]}
 
     @field_validator("source")
     @classmethod
-    def _resolve(cls, source: str, info: ValidationInfo) -> str:
+    def _resolve_source(cls, source: str, info: ValidationInfo) -> str:
         kind = info.data.get("type")
         if source.startswith("~"):
             raise ValueError("~ differs from host to host; write the absolute path")
         if kind == "volume" or (kind is None and not source.startswith(("/", "."))):
             if kind is None and "/" in source:
-                raise ValueError(f"{quoted(source)} is not a volume's name; start a path with ./")
+                raise ValueError(f"{quote(source)} is not a volume's name; start a path with ./")
             return check_name(source)
         if source.startswith("/"):
             return source
-        folder = context_of(info).folder
+        folder = get_context(info).folder
         if folder is None or not source:
-            raise ValueError(f"{quoted(source)} is not an absolute path; write it like /srv/data")
+            raise ValueError(f"{quote(source)} is not an absolute path; write it like /srv/data")
         return as_text(os.path.normpath(folder / source))
 
     @field_validator("per_instance", "size", "name", "external", "driver", "driver_opts", "labels")
     @classmethod
-    def _only_named(cls, value: object, info: ValidationInfo) -> object:
+    def _require_named_volume(cls, value: object, info: ValidationInfo) -> object:
         if info.field_name == "size" and not value:
             raise ValueError("must be above zero, like 10G")
         if value and info.data.get("source", "").startswith("/"):
@@ -119,7 +121,7 @@ class VolumeEntry(Entry):
 
     @field_validator("name", "external", "driver", "driver_opts", "labels", "shared")
     @classmethod
-    def _not_sized(cls, value: object, info: ValidationInfo) -> object:
+    def _refuse_with_size_or_external(cls, value: object, info: ValidationInfo) -> object:
         if value and info.data.get("size"):
             raise ValueError("a volume with a size is a folder on a datastore; remove one of them")
         if value and info.field_name in ("driver", "driver_opts") and info.data.get("external"):
@@ -128,14 +130,14 @@ class VolumeEntry(Entry):
 
     @field_validator("create")
     @classmethod
-    def _only_paths(cls, create: bool, info: ValidationInfo) -> bool:
+    def _require_bind_mount(cls, create: bool, info: ValidationInfo) -> bool:
         if create and not info.data.get("source", "/").startswith("/"):
             raise ValueError("applies only to a bind mount; remove it")
         return create
 
     @field_validator("options")
     @classmethod
-    def _suit_the_type(
+    def _check_options(
         cls, options: tuple[MountOption, ...], info: ValidationInfo
     ) -> tuple[MountOption, ...]:
         is_bind = info.data.get("source", "").startswith("/") or info.data.get("size")
@@ -150,12 +152,12 @@ class VolumeEntry(Entry):
 
     @field_validator("requires", "rank")
     @classmethod
-    def _only_sized(cls, text: str, info: ValidationInfo) -> str:
+    def _require_size(cls, text: str, info: ValidationInfo) -> str:
         if text and "size" in info.data and not info.data["size"]:
             raise ValueError("applies only to a named volume with a size; add one, like size: 10G")
         return text
 
-    def volume(self) -> Volume:
+    def to_volume(self) -> Volume:
         kind: _VolumeType = "bind" if self.source.startswith("/") else "volume"
         return Volume(
             type=kind,
@@ -177,16 +179,16 @@ class VolumeEntry(Entry):
         )
 
 
-def _mode(text: str) -> int:
+def _parse_file_mode(text: str) -> int:
     if not re.fullmatch(r"(0o|0)?[0-7]{3,4}", text.strip()):
-        raise ValueError(f"{quoted(text)} is not an octal file mode; write it like 0644")
+        raise ValueError(f"{quote(text)} is not an octal file mode; write it like 0644")
     return int(text, 8)
 
 
-FileMode = Annotated[int, scalar(_mode), typed("string", "integer")]
+FileMode = Annotated[int, scalar(_parse_file_mode), json_type("string", "integer")]
 
 
-def _content_of(path: Path, info: ValidationInfo) -> str:
+def _read_config_file(path: Path, info: ValidationInfo) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TASK_BYTES + 1)
@@ -205,7 +207,7 @@ class ConfigEntry(Entry):
 
     target: AbsolutePath = Field(description="Its path in the container.")
     content: Text | None = Field(None, description="Its text.")
-    file: Text | None = Field(None, description="A file that holds its text, beside this one.")
+    file: Text | None = Field(None, description="A file with the text, relative to this one.")
     mode: FileMode = Field(
         default_factory=lambda: 0o644, description="Permissions in octal; 0644 by default."
     )
@@ -214,19 +216,19 @@ class ConfigEntry(Entry):
 
     @field_validator("file")
     @classmethod
-    def _inline(cls, name: str, info: ValidationInfo) -> str:
-        """From here on `file` holds the file's text."""
-        if (folder := context_of(info).folder) is None:
+    def _read_file(cls, name: str, info: ValidationInfo) -> str:
+        """Replaces the file's name with its text, so that `file` holds the text from here on."""
+        if (folder := get_context(info).folder) is None:
             raise ValueError("files are read only beside a definition file; give `content`")
-        return _content_of(folder / name, info)
+        return _read_config_file(folder / name, info)
 
     @model_validator(mode="after")
-    def _has_one_text(self) -> Self:
+    def _check_content_or_file(self) -> Self:
         if (self.content is None) == (self.file is None):
             raise ValueError("give exactly one of `content` and `file`")
         return self
 
-    def config(self) -> ConfigFile:
+    def to_config(self) -> ConfigFile:
         return ConfigFile(
             self.target, self.content or self.file or "", self.mode, self.uid, self.gid
         )

@@ -1,15 +1,15 @@
-"""A native document, checked and turned into the model's values."""
+"""Validates a parsed native document, and converts it to the model's values."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from serviced_sched.formats.native.cluster import build_snapshot, cluster_faults
-from serviced_sched.formats.native.conflicts import conflicts, unused_keys
+from serviced_sched.formats.native.conflicts import find_conflicts, find_unused_keys
 from serviced_sched.formats.native.entry import Context
-from serviced_sched.formats.native.networks import misplaced, undeclared
+from serviced_sched.formats.native.networks import find_network_conflicts, find_undeclared_networks
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
-from serviced_sched.formats.native.sizes import check_shape, oversized
-from serviced_sched.formats.native.source import Fault, Source, quoted
+from serviced_sched.formats.native.size_limits import check_document_size, find_oversized_records
+from serviced_sched.formats.native.snapshot import build_snapshot, find_snapshot_faults
+from serviced_sched.formats.native.source import Fault, Source, quote
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
@@ -18,16 +18,16 @@ from serviced_sched.model.task import find_image_problem
 
 @dataclass(frozen=True)
 class Contents:
-    """What one input holds, whatever its format."""
+    """The result of reading one input, in any format."""
 
     definitions: Definitions
     warnings: list[str]
-    cluster: Snapshot | None = None  # if it describes one
+    cluster: Snapshot | None = None  # set if the input describes a cluster
     time: float = 0.0
 
 
 def parse_definitions(document: object) -> Definitions:
-    """For JSON that came from elsewhere, so nothing in it may refer to a file here."""
+    """Reads a parsed document that came from another machine, so it may not refer to files."""
     return read_source(Source(document), Context()).definitions
 
 
@@ -37,44 +37,47 @@ def describes_cluster(source: Source) -> bool:
 
 
 def read_source(source: Source, context: Context) -> Contents:
-    check_shape(source)
+    check_document_size(source)
     document = Document.read(source, context)
-    definitions = _definitions(document, source)
+    definitions = _build_definitions(document, source)
     services = definitions.services
     faults = [
-        *_defined_twice(source, "services", [service.key for service in services]),
-        *_defined_twice(source, "pools", [pool.name for pool in document.pools]),
-        *_defined_twice(source, "datastores", [store.name for store in document.datastores]),
-        *_defined_twice(source, "hosts", [host.name for host in document.hosts]),
-        *_defined_twice(source, "history", _versions(document)),
-        *_defined_twice(source, "jobs", [job.id and f"job {job.id}" for job in document.jobs]),
-        *_defined_twice(source, "grants", [f"the grant of {g.app}" for g in document.grants]),
-        *_defined_twice(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
-        *_defined_twice(source, "schedules", [entry.name for entry in document.schedules]),
-        *oversized(document, definitions),
-        *_undeclared_networks(document),
-        # A cluster may hold one that an earlier release let in, and its snapshot must open.
-        *(() if context.snapshot else _unusable(document, definitions)),
-        *cluster_faults(document, definitions, source, context.snapshot),
+        *_find_duplicates(source, "services", [service.key for service in services]),
+        *_find_duplicates(source, "pools", [pool.name for pool in document.pools]),
+        *_find_duplicates(source, "datastores", [store.name for store in document.datastores]),
+        *_find_duplicates(source, "hosts", [host.name for host in document.hosts]),
+        *_find_duplicates(source, "history", _list_version_names(document)),
+        *_find_duplicates(source, "jobs", [job.id and f"job {job.id}" for job in document.jobs]),
+        *_find_duplicates(source, "grants", [f"the grant of {g.app}" for g in document.grants]),
+        *_find_duplicates(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
+        *_find_duplicates(source, "schedules", [entry.name for entry in document.schedules]),
+        *find_oversized_records(document, definitions),
+        *_find_all_undeclared_networks(document),
+        # A cluster may hold an unusable service that an earlier release accepted, and its snapshot
+        # must still open.
+        *(() if context.snapshot else _find_unusable_settings(document, definitions)),
+        *find_snapshot_faults(document, definitions, source, context.snapshot),
     ]
     if faults:
-        raise source.refusal(faults)
+        raise source.error(faults)
     warnings = [
         f"{source.where(('services', n, key))}: has no effect, as {service.name} has no image"
         for n, service in enumerate(services)
-        for key in unused_keys(service.task)
+        for key in find_unused_keys(service.task)
     ]
     cluster = build_snapshot(document, definitions, source) if describes_cluster(source) else None
     return Contents(definitions, warnings, cluster, document.time)
 
 
-def _definitions(document: Document, source: Source) -> Definitions:
-    services = tuple(entry.service(document.app, document.networks) for entry in document.services)
+def _build_definitions(document: Document, source: Source) -> Definitions:
+    services = tuple(
+        entry.to_service(document.app, document.networks) for entry in document.services
+    )
     written = zip(services, document.services, strict=True)
-    pools = tuple(entry.pool() for entry in document.pools)
+    pools = tuple(entry.to_pool() for entry in document.pools)
     origins = {service.key: source.origin(("services", n)) for n, service in enumerate(services)}
     origins |= {pool_key(pool.name): source.origin(("pools", n)) for n, pool in enumerate(pools)}
-    stores = tuple(entry.datastore() for entry in document.datastores)
+    stores = tuple(entry.to_datastore() for entry in document.datastores)
     origins |= {
         datastore_key(store.name): source.origin(("datastores", n))
         for n, store in enumerate(stores)
@@ -86,27 +89,30 @@ def _definitions(document: Document, source: Source) -> Definitions:
         apps=frozenset(document.named_apps() | {service.app for service in services}),
         uncounted=frozenset(service.key for service, entry in written if entry.instances is None),
         origins=origins,
-        projects={entry.app: entry.project() for entry in document.projects},
+        projects={entry.app: entry.to_project() for entry in document.projects},
     )
 
 
-def _undeclared_networks(document: Document) -> Iterator[Fault]:
+def _find_all_undeclared_networks(document: Document) -> Iterator[Fault]:
     for section, entries in (("services", document.services), ("history", document.history)):
         for n, entry in enumerate(entries):
-            for path, message in undeclared(entry.networks, document.networks):
+            for path, message in find_undeclared_networks(entry.networks, document.networks):
                 yield (section, n, *path), message
 
 
-def _unusable(document: Document, definitions: Definitions) -> Iterator[Fault]:
+def _find_unusable_settings(document: Document, definitions: Definitions) -> Iterator[Fault]:
     for n, service in enumerate(definitions.services):
         if fault := find_image_problem(service.task.image):
-            yield ("services", n, "image"), f"{quoted(service.task.image)} {fault}"
+            yield ("services", n, "image"), f"{quote(service.task.image)} {fault}"
         networks = document.services[n].networks
-        for path, message in (*conflicts(service), *misplaced(service.task, networks)):
+        for path, message in (
+            *find_conflicts(service),
+            *find_network_conflicts(service.task, networks),
+        ):
             yield ("services", n, *path), message
 
 
-def _versions(document: Document) -> list[str]:
+def _list_version_names(document: Document) -> list[str]:
     return [
         f"version {entry.version} of {service_key(entry.app or document.app, entry.name)}"
         for entry in document.history
@@ -114,7 +120,7 @@ def _versions(document: Document) -> list[str]:
 
 
 def pool_key(name: str) -> str:
-    """Its key among the origins, which no service can have."""
+    """Returns a pool's key in `Definitions.origins`. No service key contains a space."""
     return f"pool {name}"
 
 
@@ -122,12 +128,12 @@ def datastore_key(name: str) -> str:
     return f"datastore {name}"
 
 
-def _defined_twice(source: Source, section: str, names: Sequence[str]) -> Iterator[Fault]:
+def _find_duplicates(source: Source, section: str, names: Sequence[str]) -> Iterator[Fault]:
     seen: dict[str, int] = {}
     for n, name in enumerate(names):
         if name and (first := seen.setdefault(name, n)) != n:
-            yield (section, n), defined_twice(name, source.origin((section, first)))
+            yield (section, n), explain_duplicate(name, source.origin((section, first)))
 
 
-def defined_twice(name: str, first_place: str) -> str:
+def explain_duplicate(name: str, first_place: str) -> str:
     return f"{name} is already defined at {first_place}; rename or remove one"

@@ -1,4 +1,4 @@
-"""The secrets that a service is given, in Compose's short and long forms."""
+"""The secrets that a service uses, in Compose's short and long forms."""
 
 from posixpath import join
 from typing import Annotated, ClassVar, Self
@@ -7,29 +7,35 @@ from pydantic import Field, model_validator
 
 from serviced_sched.formats.native.entry import Entry
 from serviced_sched.formats.native.mounts import FileMode, OwnerId
-from serviced_sched.formats.native.values import Name, VariableName, absolute_path, scalar, typed
+from serviced_sched.formats.native.values import (
+    Name,
+    VariableName,
+    json_type,
+    parse_absolute_path,
+    scalar,
+)
 from serviced_sched.model.task import SecretUse
 
 _FOLDER = "/run/secrets"
 _FILE_KEYS = ("target", "mode", "uid", "gid")
 
 
-def _target(text: str) -> str:
+def _parse_target(text: str) -> str:
     if not text.strip("/.") or text.endswith("/"):
         raise ValueError(f"must name a file, like db_password or {_FOLDER}/db_password")
-    return absolute_path(join(_FOLDER, text))
+    return parse_absolute_path(join(_FOLDER, text))
 
 
 class SecretEntry(Entry):
-    """A secret of the app: its name, which gives the file /run/secrets/NAME, or these keys."""
+    """A secret of the app. Give its name to get the file /run/secrets/NAME, or give these keys."""
 
     has_short_form: ClassVar[bool] = True
 
     source: Name = Field(description="The secret's name.")
-    target: Annotated[str, scalar(_target), typed("string")] = Field(
+    target: Annotated[str, scalar(_parse_target), json_type("string")] = Field(
         "", description="The file that holds it; a relative path is under /run/secrets."
     )
-    environment: VariableName = Field("", description="A variable that holds it, and no file.")
+    environment: VariableName = Field("", description="A variable to hold it, instead of a file.")
     mode: FileMode = Field(
         default_factory=lambda: 0o444, description="Permissions in octal; 0444 by default."
     )
@@ -41,7 +47,7 @@ class SecretEntry(Entry):
         return {"source": text}
 
     @model_validator(mode="after")
-    def _is_a_file_or_a_variable(self) -> Self:
+    def _check_file_or_variable(self) -> Self:
         if self.environment and (keys := [k for k in _FILE_KEYS if k in self.model_fields_set]):
             raise ValueError(
                 f"`{keys[0]}` is for a file, and `environment` gives a variable instead; "
@@ -49,7 +55,7 @@ class SecretEntry(Entry):
             )
         return self
 
-    def use(self) -> SecretUse:
+    def to_use(self) -> SecretUse:
         if self.environment:
             return SecretUse(self.source, environment=self.environment)
         target = self.target or join(_FOLDER, self.source)

@@ -1,10 +1,6 @@
-"""What an absent key means where that depends on other keys. Reading and writing share these.
+"""`ServiceEntry`: a service's name, instance count, placement rules, updates and lifecycle.
 
-The keys of a service that narrow where its instances may go.
-
-The keys that say how a service's copies are replaced.
-
-A service's own keys: its name, count, placement and lifecycle.
+It inherits the keys that say what runs from `task.py` and `container_options.py`.
 """
 
 import re
@@ -15,6 +11,8 @@ from typing import Annotated, ClassVar, Literal, Self
 from msgspec.structs import replace
 from pydantic import (
     Field,
+    PlainValidator,
+    TypeAdapter,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -22,12 +20,11 @@ from pydantic import (
 )
 
 from serviced_sched.formats.native.container_options import ContainerEntry
-from serviced_sched.formats.native.dependencies import Dependencies
-from serviced_sched.formats.native.entry import Entry, context_of, one_or_more
+from serviced_sched.formats.native.entry import Entry, get_context, one_or_more
 from serviced_sched.formats.native.expressions import Requirement
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.networks import NetworkEntry, with_networks
-from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.source import quote
 from serviced_sched.formats.native.values import (
     Cpu,
     Duration,
@@ -42,16 +39,14 @@ from serviced_sched.formats.native.values import (
     Text,
     Time,
     Whole,
+    json_type,
     one_of,
     parse_whole,
     scalar,
-    typed,
-    whole,
+    whole_number,
 )
 from serviced_sched.model.mounts import kind_of_mount
 from serviced_sched.model.names import DEFAULT_POOL, check_name
-from serviced_sched.model.network import NetworkKind
-from serviced_sched.model.report import Health, Phase
 from serviced_sched.model.service import (
     BY_HOST,
     FILE_UPDATE,
@@ -71,76 +66,83 @@ from serviced_sched.model.service import (
 from serviced_sched.model.supervision import ImageCheck
 from serviced_sched.model.task import revision_of
 
+_AtLeastOne = Annotated[int, whole_number(1, MAX_INSTANCES)]
+_NAME_SCHEMA = json_type("string", "integer")
+
+_PERCENTAGE = r"^\s*0*(100|[0-9]{1,2})\s*%\s*$"
+
+_Launch = Literal["auto", "manual"]
+_EndpointMode = Literal["vip", "dnsrr"]
+_COUNT_SCHEMA = WithJsonSchema(
+    {"anyOf": [{"type": "integer", "minimum": 0, "maximum": MAX_INSTANCES}, {"const": PER_HOST}]}
+)
+
+_Condition = Literal["service_healthy", "service_started"]
+_DEPENDENCY_LIST = TypeAdapter(tuple[Name, ...])
+
 
 def default_state(launch: str) -> RunState:
+    """Returns the state of a service whose file gives none. The writer uses this too."""
     return "stopped" if launch == "manual" else "running"
 
 
-def default_ready(phase: Phase, health: Health) -> bool:
-    return phase in ("running", "completed") and health in ("none", "healthy")
-
-
-def default_network(runtimes: tuple[str, ...]) -> NetworkKind:
-    """As for an agent."""
-    return "wireguard" if "docker" in runtimes else "local"
-
-
-_AtLeastOne = Annotated[int, whole(1, MAX_INSTANCES)]
-_AS_NAME = typed("string", "integer")
-
-
-def _service_reference(text: str, forms: str = "NAME or APP.NAME") -> str:
+def _parse_service_reference(text: str, forms: str = "NAME or APP.NAME") -> str:
     try:
         return ".".join(map(check_name, text.split(".", 1)))
     except ValueError:
-        raise ValueError(f"{quoted(text)} is not a service; write {forms}") from None
+        raise ValueError(f"{quote(text)} is not a service; write {forms}") from None
 
 
-ServiceReference = Annotated[str, scalar(_service_reference), _AS_NAME]
+ServiceReference = Annotated[str, scalar(_parse_service_reference), _NAME_SCHEMA]
 
 
 class AffinityEntry(Entry):
-    """Other instances to be with or away from: a service's name, or these keys."""
+    """The instances to run with, or away from. Give a service's name, or these keys."""
 
     has_short_form: ClassVar[bool] = True
 
     service: Annotated[
-        str, scalar(partial(_service_reference, forms="NAME, APP.NAME or {tag: NAME}")), _AS_NAME
+        str,
+        scalar(partial(_parse_service_reference, forms="NAME, APP.NAME or {tag: NAME}")),
+        _NAME_SCHEMA,
     ] = Field("", description="NAME within the app, or APP.NAME.")
     tag: HostName = Field("", description="Every service that has this tag, in any app.")
-    per: LabelName = Field(BY_HOST, description="What is shared or not: the host, or a label.")
-    soft: Flag = Field(False, description="Only a preference.")
+    per: LabelName = Field(
+        BY_HOST, description="The unit that is shared or avoided: `host`, or a label."
+    )
+    soft: Flag = Field(False, description="Make it a preference, not a requirement.")
 
     @classmethod
     def long_form(cls, text: str) -> object:
         return {"service": text}
 
     @model_validator(mode="after")
-    def _has_one_target(self) -> Self:
+    def _check_service_or_tag(self) -> Self:
         if bool(self.service) == bool(self.tag):
             raise ValueError("give exactly one of `service` and `tag`")
         return self
 
 
-def affinities_of(entries: tuple[AffinityEntry, ...]) -> tuple[Affinity, ...]:
+def _to_affinities(entries: tuple[AffinityEntry, ...]) -> tuple[Affinity, ...]:
     return tuple(dict.fromkeys(Affinity(e.service, e.tag, e.per, e.soft) for e in entries))
 
 
 class SpreadEntry(Entry):
-    """A label over whose values instances are spread: its name, or these keys."""
+    """A host label whose values the instances are spread over. Give its name, or these keys."""
 
     has_short_form: ClassVar[bool] = True
 
     label: LabelName = Field(description="A label of the hosts, or `host`.")
     max_skew: _AtLeastOne | None = Field(
-        None, description="By how much two values' counts may differ. Absent: only a preference."
+        None,
+        description="The largest allowed difference in instance counts. If absent, a preference.",
     )
 
     @classmethod
     def long_form(cls, text: str) -> object:
         return {"label": text}
 
-    def spread(self) -> Spread:
+    def to_spread(self) -> Spread:
         return Spread(self.label, self.max_skew)
 
 
@@ -148,12 +150,14 @@ _Affinities = Annotated[tuple[AffinityEntry, ...], one_or_more(AffinityEntry)]
 
 
 class ConstrainedEntry(ContainerEntry):
-    requires: Requirement = Field("", description="What its hosts must meet: zone != c.")
+    """Adds the keys that restrict which hosts a service may use."""
+
+    requires: Requirement = Field("", description="A requirement for hosts, like zone != c.")
     tags: Annotated[tuple[HostName, ...], one_or_more(HostName)] = Field(
         (), description="Names by which other services' affinities find it."
     )
-    affinity: _Affinities = Field((), description="What it runs with.")
-    anti_affinity: _Affinities = Field((), description="What it runs away from.")
+    affinity: _Affinities = Field((), description="The services to run with.")
+    anti_affinity: _Affinities = Field((), description="The services to stay away from.")
     allow_unknown: Annotated[tuple[Text, ...], one_or_more(Text)] = Field(
         (), description="Names in its rules that match nothing yet, and are not misspelt."
     )
@@ -163,41 +167,38 @@ class ConstrainedEntry(ContainerEntry):
     )
     burst: Flag = Field(False, description="It may use burst hosts when no other has room.")
     gang: Flag = Field(False, description="Place all its new instances, or none.")
-    strategy_options: Options = Field(default_factory=dict, description="For its strategy.")
+    strategy_options: Options = Field(default_factory=dict, description="The strategy's options.")
 
     @field_validator("spread")
     @classmethod
-    def _each_label_once(cls, entries: tuple[SpreadEntry, ...]) -> tuple[SpreadEntry, ...]:
+    def _check_spread_labels(cls, entries: tuple[SpreadEntry, ...]) -> tuple[SpreadEntry, ...]:
         seen: set[str] = set()
         for entry in entries:
             if entry.label in seen:
-                raise ValueError(f"{quoted(entry.label)} is given twice; keep one")
+                raise ValueError(f"{quote(entry.label)} is given twice; keep one")
             seen.add(entry.label)
         return entries
 
 
-_SHARE = r"^\s*0*(100|[0-9]{1,2})\s*%\s*$"
-
-
-def _minimum(text: str) -> int | str:
-    if share := re.match(_SHARE, text):
+def _parse_min_available(text: str) -> int | str:
+    if share := re.match(_PERCENTAGE, text):
         return f"{share[1]}%"
     try:
         return parse_whole(text, 0, MAX_INSTANCES)
     except ValueError:
         raise ValueError(
-            f"{quoted(text)} is neither a count, like 2, nor a whole percentage up to 100, like 50%"
+            f"{quote(text)} is neither a count, like 2, nor a whole percentage up to 100, like 50%"
         ) from None
 
 
-MinAvailable = Annotated[
+_MinAvailable = Annotated[
     int | str,
-    scalar(_minimum),
+    scalar(_parse_min_available),
     WithJsonSchema(
         {
             "anyOf": [
                 {"type": "integer", "minimum": 0, "maximum": MAX_INSTANCES},
-                {"type": "string", "pattern": _SHARE},
+                {"type": "string", "pattern": _PERCENTAGE},
             ]
         }
     ),
@@ -205,91 +206,130 @@ MinAvailable = Annotated[
 
 
 class UpdateEntry(Entry):
-    """How copies are replaced, by an update or by a move."""
+    """How instances are replaced during an update or a move."""
 
-    parallelism: Annotated[int, whole(0, MAX_INSTANCES)] = Field(
+    parallelism: Annotated[int, whole_number(0, MAX_INSTANCES)] = Field(
         FILE_UPDATE.parallelism, description="How many are replaced at once; 0 is all."
     )
     order: Annotated[Order, one_of(Order)] = Field(
-        FILE_UPDATE.order, description="Whether the new copy starts before the old one stops."
+        FILE_UPDATE.order, description="Whether the new container starts before the old one stops."
     )
     monitor: Duration = Field(
-        FILE_UPDATE.monitor, description="How long a new copy must stay ready to count."
+        FILE_UPDATE.monitor, description="How long a new container must stay ready to succeed."
     )
-    delay: Duration = Field(FILE_UPDATE.delay, description="A further wait before the next.")
+    delay: Duration = Field(FILE_UPDATE.delay, description="An extra wait between instances.")
     deadline: Duration = Field(
-        FILE_UPDATE.deadline, description="How long it may go without progress; 0 is for ever."
+        FILE_UPDATE.deadline, description="How long an update may make no progress; 0 is no limit."
     )
     failure_action: Annotated[FailureAction, one_of(FailureAction)] = Field(
-        FILE_UPDATE.failure_action, description="What a failed update does."
+        FILE_UPDATE.failure_action, description="What to do when an update fails."
     )
     max_failure_ratio: Fraction = Field(
-        FILE_UPDATE.max_failure_ratio, description="The share that may fail with no action."
+        FILE_UPDATE.max_failure_ratio,
+        description="The share of instances that may fail with no action.",
     )
 
-    def policy(self) -> UpdatePolicy:
+    def to_policy(self) -> UpdatePolicy:
         return UpdatePolicy(**dict(self))
 
 
-_Launch = Literal["auto", "manual"]
-_EndpointMode = Literal["vip", "dnsrr"]
-_COUNT_SCHEMA = WithJsonSchema(
-    {"anyOf": [{"type": "integer", "minimum": 0, "maximum": MAX_INSTANCES}, {"const": PER_HOST}]}
-)
+class DependsOnEntry(Entry):
+    """How a service waits for another service, and whether it restarts with it."""
+
+    condition: Annotated[_Condition, one_of(_Condition)] = Field(
+        "service_healthy",
+        description="Wait until the other service is ready, or only until it has started.",
+    )
+    required: Flag = True
+    restart: Flag = Field(False, description="Restart this service after that one is replaced.")
+
+    @field_validator("required")
+    @classmethod
+    def _refuse_optional(cls, required: bool) -> bool:
+        if not required:
+            raise ValueError("false is not supported by this version; remove it")
+        return required
 
 
-def _count(text: str) -> Count:
+_DEPENDENCY_MAP = TypeAdapter(dict[Name, DependsOnEntry | None])
+_DEFAULT_DEPENDENCY = DependsOnEntry(condition="service_healthy", restart=False)
+
+
+def _parse_depends_on(value: object) -> dict[str, DependsOnEntry]:
+    """Reads a list of names, or Compose's map with options for each name."""
+    if not isinstance(value, dict):
+        return dict.fromkeys(_DEPENDENCY_LIST.validate_python(value), _DEFAULT_DEPENDENCY)
+    return {
+        name: options or _DEFAULT_DEPENDENCY
+        for name, options in _DEPENDENCY_MAP.validate_python(value).items()
+    }
+
+
+_DependsOn = Annotated[
+    dict[str, DependsOnEntry],
+    PlainValidator(
+        _parse_depends_on,
+        json_schema_input_type=tuple[Name, ...] | dict[str, DependsOnEntry | None],
+    ),
+]
+
+
+def _parse_instance_count(text: str) -> Count:
     if text.strip().lower().replace("_", "-") == PER_HOST:
         return PER_HOST
     try:
         return parse_whole(text, 0, MAX_INSTANCES)
     except ValueError:
         raise ValueError(
-            f"{quoted(text)} is not a count; give a whole number up to {MAX_INSTANCES}, "
+            f"{quote(text)} is not a count; give a whole number up to {MAX_INSTANCES}, "
             f"or {PER_HOST}"
         ) from None
 
 
 class ServiceEntry(ConstrainedEntry):
-    """What runs, how many of it, and where it may go."""
+    """A service: what it runs, how many instances it has, and where they may run."""
 
-    is_record: ClassVar[bool] = False  # of what was, even outside a snapshot
+    # True if the entry records past state, even outside a snapshot.
+    is_record: ClassVar[bool] = False
 
     name: Name
-    app: Name = Field("", description="By default the file's.")
-    min_instances: Annotated[int, whole(0, MAX_INSTANCES)] = Field(
+    app: Name = Field("", description="By default, the file's app.")
+    min_instances: Annotated[int, whole_number(0, MAX_INSTANCES)] = Field(
         0, description="The lowest count other than 0."
     )
-    max_instances: Annotated[int, whole(1, MAX_INSTANCES)] | None = Field(
+    max_instances: Annotated[int, whole_number(1, MAX_INSTANCES)] | None = Field(
         None, description="The highest count."
     )
-    instances: Annotated[Count | None, scalar(_count), _COUNT_SCHEMA] = Field(
-        None, description="How many run. Absent: 1 at first, and then the live count."
+    instances: Annotated[Count | None, scalar(_parse_instance_count), _COUNT_SCHEMA] = Field(
+        None,
+        description="The number of instances. If absent: 1 at first, and later the live count.",
     )
     cpu: Cpu = Field(0, description="Cores reserved for each instance: 0.5 or 500m.")
     memory: Size = Field(0, description="Memory reserved for each instance: 512M, or bytes.")
-    strategy: Strategy = Field("", description="How hosts are chosen; by default the pool's way.")
+    strategy: Strategy = Field("", description="How hosts are chosen; by default as in the pool.")
     pool: Name = Field(DEFAULT_POOL, description="The pool whose hosts it runs on.")
     host: HostName | None = Field(None, description="Pins every instance to this host.")
     hosts: tuple[HostName, ...] = Field((), description="It runs only on these hosts.")
     oversubscribe: Flag = Field(False, description="Place it even where there is no room.")
-    priority: Annotated[int, whole(-(2**31), 2**31 - 1)] = Field(
-        0, description="Higher ones are placed first."
+    priority: Annotated[int, whole_number(-(2**31), 2**31 - 1)] = Field(
+        0, description="Services with a higher priority are placed first."
     )
     disposable_data: Flag = Field(
-        False, description="It may leave its data behind, and start without it."
+        False, description="Instances may move to another host and start without their data."
     )
     standby: Flag = Field(False, description="Each instance has a second host, ready to take over.")
     movable: Flag = Field(True, description="Rebalancing and making room may move it.")
     endpoint_mode: Annotated[_EndpointMode, one_of(_EndpointMode)] = Field(
-        "vip", description="Its name gives one stable address, or with dnsrr its instances'."
+        "vip",
+        description="`vip` resolves its name to one stable address, `dnsrr` to each instance.",
     )
     update_config: UpdateEntry | None = None
     rollback_config: UpdateEntry | None = None
     on_disconnect: Annotated[OnDisconnect, one_of(OnDisconnect)] = Field(
-        "auto", description="If its host is cut off: replace it, stop it first, or wait."
+        "auto",
+        description="If a host is disconnected: replace the instance, stop it first, or wait.",
     )
-    min_available: MinAvailable = Field(0, description="How many must stay ready: 2, or 50%.")
+    min_available: _MinAvailable = Field(0, description="How many must stay ready: 2, or 50%.")
     launch: Annotated[_Launch, one_of(_Launch)] = Field(
         "auto", description="A manual service starts only when it is named."
     )
@@ -297,7 +337,7 @@ class ServiceEntry(ConstrainedEntry):
         None, description="Its state when it is first created."
     )
     start_level: Whole = Field(0, description="Level 1 starts first, and 0 last.")
-    depends_on: Dependencies = Field(
+    depends_on: _DependsOn = Field(
         default_factory=dict, description="Services of its app that start before it."
     )
     restart_unhealthy: Flag = Field(
@@ -307,10 +347,14 @@ class ServiceEntry(ConstrainedEntry):
     change_options: tuple[Annotated[ChangeOption, one_of(ChangeOption)], ...] = Field(
         (), description="When all its instances restart together."
     )
-    unexpanded: tuple[Text, ...] = Field((), description="Template forms that bar applying it.")
+    unexpanded: tuple[Text, ...] = Field(
+        (), description="Template expressions that could not be expanded. They block `apply`."
+    )
     state_since: Time = Field(0.0, description="In snapshots: when its state was set.")
     held: Flag = Field(False, description="In snapshots: it is kept out of scheduling.")
-    version: Annotated[int, whole(1)] = Field(1, description="In snapshots: counts its changes.")
+    version: Annotated[int, whole_number(1)] = Field(
+        1, description="In snapshots: the version number."
+    )
     applied: Time = Field(0.0, description="In snapshots: when this version was applied.")
     restores: Whole = Field(0, description="In snapshots: the version that a rollback restored.")
     renamed_from: Text = Field("", description="In snapshots: the service whose data it takes.")
@@ -319,35 +363,36 @@ class ServiceEntry(ConstrainedEntry):
     reported_build: Text = Field("", description="In snapshots: the build that a worker found.")
 
     @classmethod
-    def _is_fact(cls, info: ValidationInfo) -> bool:
-        return cls.is_record or context_of(info).snapshot
+    def _records_state(cls, info: ValidationInfo) -> bool:
+        """Returns whether the entry records a cluster's state, instead of asking for one."""
+        return cls.is_record or get_context(info).snapshot
 
     @field_validator("healthcheck")
     @classmethod
-    def _has_a_probe(cls, entry: HealthEntry, info: ValidationInfo) -> HealthEntry:
-        if info.data.get("image") == "" and entry.image_check():
+    def _require_probe_without_image(cls, entry: HealthEntry, info: ValidationInfo) -> HealthEntry:
+        if info.data.get("image") == "" and entry.to_image_check():
             raise ValueError("give exactly one of `test`, `http` and `tcp`")
         return entry
 
     @field_validator("one_shot")
     @classmethod
-    def _adjusts_no_check(cls, one_shot: bool, info: ValidationInfo) -> bool:
-        if one_shot and (entry := info.data.get("healthcheck")) and entry.image_check():
+    def _refuse_one_shot_image_check(cls, one_shot: bool, info: ValidationInfo) -> bool:
+        if one_shot and (entry := info.data.get("healthcheck")) and entry.to_image_check():
             raise ValueError("is ready when it has exited with 0; remove its healthcheck")
         return one_shot
 
     @field_validator("max_instances")
     @classmethod
-    def _not_below_the_minimum(cls, highest: int, info: ValidationInfo) -> int:
+    def _check_max_instances(cls, highest: int, info: ValidationInfo) -> int:
         if highest < (lowest := info.data.get("min_instances", 0)):
             raise ValueError(f"{highest} is below min_instances, {lowest}; change one of them")
         return highest
 
     @field_validator("instances")
     @classmethod
-    def _within_bounds(cls, count: Count, info: ValidationInfo) -> Count:
-        # A live count can outlast the bounds that it was set under.
-        if count == 0 or cls._is_fact(info):
+    def _check_instance_bounds(cls, count: Count, info: ValidationInfo) -> Count:
+        # A live count may be outside bounds that were changed after it was set.
+        if count == 0 or cls._records_state(info):
             return count
         lowest, highest = info.data.get("min_instances", 0), info.data.get("max_instances")
         if count == PER_HOST:
@@ -361,14 +406,14 @@ class ServiceEntry(ConstrainedEntry):
 
     @field_validator("state")
     @classmethod
-    def _removed_only_in_snapshots(cls, state: RunState, info: ValidationInfo) -> RunState:
-        if state == "removed" and not cls._is_fact(info):
+    def _refuse_removed_outside_snapshots(cls, state: RunState, info: ValidationInfo) -> RunState:
+        if state == "removed" and not cls._records_state(info):
             raise ValueError("removed is only for snapshots; leave the service out instead")
         return state
 
     @field_validator("change_options")
     @classmethod
-    def _suit_the_strategy(
+    def _check_change_options(
         cls, options: tuple[ChangeOption, ...], info: ValidationInfo
     ) -> tuple[ChangeOption, ...]:
         separate = info.data.get("strategy") == "require-separate"
@@ -381,14 +426,14 @@ class ServiceEntry(ConstrainedEntry):
 
     @field_validator("standby")
     @classmethod
-    def _can_change_host(cls, standby: bool, info: ValidationInfo) -> bool:
+    def _check_standby(cls, standby: bool, info: ValidationInfo) -> bool:
         if not standby:
             return False
         if info.data.get("host"):
             raise ValueError("needs a second host, but `host` pins it to one; remove one of them")
         if info.data.get("instances") == PER_HOST:
             raise ValueError("a per-host instance belongs to its host; remove it, or give a count")
-        volumes = (entry.volume() for entry in info.data.get("volumes", ()))
+        volumes = (entry.to_volume() for entry in info.data.get("volumes", ()))
         local = [v.source for v in volumes if kind_of_mount(v) in ("volume", "docker")]
         if local and not info.data.get("disposable_data"):
             raise ValueError(
@@ -399,18 +444,18 @@ class ServiceEntry(ConstrainedEntry):
 
     @field_validator("rollback_config")
     @classmethod
-    def _is_not_rolled_back(cls, entry: UpdateEntry) -> UpdateEntry:
+    def _refuse_rollback_of_rollback(cls, entry: UpdateEntry) -> UpdateEntry:
         if entry.failure_action == "rollback":
             raise ValueError("a rollback is not rolled back; make failure_action pause or continue")
         return entry
 
     @field_validator("on_disconnect")
     @classmethod
-    def _suits_the_order(cls, policy: OnDisconnect, info: ValidationInfo) -> OnDisconnect:
+    def _check_on_disconnect(cls, policy: OnDisconnect, info: ValidationInfo) -> OnDisconnect:
         updates = filter(None, map(info.data.get, ("update_config", "rollback_config")))
         if policy in ("stop", "wait") and any(update.order == "start-first" for update in updates):
             raise ValueError(
-                f"{policy} allows no second copy, but `order: start-first` starts one; "
+                f"{policy} allows no second container, but `order: start-first` starts one; "
                 "remove one of them"
             )
         return policy
@@ -427,17 +472,17 @@ class ServiceEntry(ConstrainedEntry):
         "reported_build",
     )
     @classmethod
-    def _kept_only_in_snapshots(cls, value: object, info: ValidationInfo) -> object:
-        return value if cls._is_fact(info) else cls.model_fields[str(info.field_name)].default
+    def _drop_outside_snapshots(cls, value: object, info: ValidationInfo) -> object:
+        return value if cls._records_state(info) else cls.model_fields[str(info.field_name)].default
 
-    def _image_check(self) -> ImageCheck | None:
+    def _build_image_check(self) -> ImageCheck | None:
         if self.one_shot or not self.image:
             return None
-        return self.healthcheck.image_check() if self.healthcheck else ImageCheck()
+        return self.healthcheck.to_image_check() if self.healthcheck else ImageCheck()
 
-    def service(self, file_app: str, networks: Mapping[str, NetworkEntry]) -> Service:
-        image_check, needs = self._image_check(), self.depends_on
-        task = with_networks(self.task(), self.networks, networks)
+    def to_service(self, file_app: str, networks: Mapping[str, NetworkEntry]) -> Service:
+        image_check, needs = self._build_image_check(), self.depends_on
+        task = with_networks(self.to_task(), self.networks, networks)
         if self.image_build:
             task = replace(task, image_build=self.image_build)
         return Service(
@@ -460,19 +505,19 @@ class ServiceEntry(ConstrainedEntry):
             strategy_options=self.strategy_options,
             requires=self.requires,
             tags=tuple(dict.fromkeys(self.tags)),
-            affinity=affinities_of(self.affinity),
-            anti_affinity=affinities_of(self.anti_affinity),
+            affinity=_to_affinities(self.affinity),
+            anti_affinity=_to_affinities(self.anti_affinity),
             allow_unknown=tuple(dict.fromkeys(self.allow_unknown)),
             max_per_host=self.max_per_host,
-            spread=tuple(entry.spread() for entry in self.spread),
+            spread=tuple(entry.to_spread() for entry in self.spread),
             burst=self.burst,
             gang=self.gang,
             standby=self.standby,
             movable=self.movable,
             on_disconnect=self.on_disconnect,
             endpoint_mode=self.endpoint_mode,
-            update_config=self.update_config.policy() if self.update_config else FILE_UPDATE,
-            rollback_config=self.rollback_config.policy() if self.rollback_config else None,
+            update_config=self.update_config.to_policy() if self.update_config else FILE_UPDATE,
+            rollback_config=self.rollback_config.to_policy() if self.rollback_config else None,
             min_available=self.min_available,
             launch=self.launch,
             start_level=self.start_level,

@@ -1,11 +1,4 @@
-"""The keys that tune a container: memory file systems, kernel settings and fixed names.
-
-What a container may take from its host: capabilities, device files and security options.
-
-The keys that say what follows when an instance exits.
-
-The keys of a service that say what runs.
-"""
+"""`TaskEntry`: the keys of a service that say what runs, with which limits and privileges."""
 
 import json
 import re
@@ -25,16 +18,21 @@ from pydantic import (
     field_validator,
 )
 
-from serviced_sched.formats.bounds import read_file
+from serviced_sched.formats.input import read_file
 from serviced_sched.formats.native.devices import DeviceRequests
-from serviced_sched.formats.native.entry import Entry, context_of, one_or_more, spend
+from serviced_sched.formats.native.entry import Entry, get_context, one_or_more, spend
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.imports import Imports, OwnPorts
 from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
 from serviced_sched.formats.native.networks import Aliases, Memberships
-from serviced_sched.formats.native.ports import PortEntry, check_ports, on_host_network, ports_of
+from serviced_sched.formats.native.ports import (
+    PortEntry,
+    check_ports,
+    expand_ports,
+    publish_on_host_network,
+)
 from serviced_sched.formats.native.secrets import SecretEntry
-from serviced_sched.formats.native.source import quoted
+from serviced_sched.formats.native.source import quote
 from serviced_sched.formats.native.values import (
     COMMAND_SCHEMA,
     Cpu,
@@ -47,13 +45,13 @@ from serviced_sched.formats.native.values import (
     Size,
     Text,
     Whole,
-    absolute_path,
     as_command,
     as_text,
+    json_type,
     one_of,
+    parse_absolute_path,
     scalar,
-    typed,
-    whole,
+    whole_number,
 )
 from serviced_sched.model.access import NO_NEW_PRIVILEGES
 from serviced_sched.model.errors import did_you_mean
@@ -76,70 +74,10 @@ from serviced_sched.model.units import format_size
 _HOST_GATEWAY = "host-gateway"  # Docker's word for the host's own address
 _EXTRA_HOST = re.compile(r"([\w.-]+)[=:]\[?([^\]\s]+)\]?")
 _UNLIMITED = -1
-_RESOURCES = (
+_ULIMIT_NAMES = (
     "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime "
     "sigpending stack"
 )
-
-
-def _tmpfs(text: str) -> Tmpfs:
-    target, _, options = text.partition(":")
-    return Tmpfs(absolute_path(target), options)
-
-
-def _resource(text: str) -> str:
-    if text not in (known := _RESOURCES.split()):
-        hint = did_you_mean(text.lower(), known) or f"; they are {', '.join(known)}"
-        raise ValueError(f"{quoted(text)} is not a ulimit{hint}")
-    return text
-
-
-def _extra_host(text: str) -> str:
-    if found := _EXTRA_HOST.fullmatch(text.strip()):
-        name, address = found.groups()
-        try:
-            return f"{name}:{address if address == _HOST_GATEWAY else ip_address(address)}"
-        except ValueError:
-            pass
-    raise ValueError(
-        f"{quoted(text)} is not a name with its address; write it like db=10.0.0.5, "
-        f"or db={_HOST_GATEWAY}"
-    )
-
-
-class UlimitEntry(Entry):
-    """One number stands for both. -1 is unlimited."""
-
-    has_short_form: ClassVar[bool] = True
-
-    soft: Annotated[int, whole(_UNLIMITED, 2**63 - 1)]
-    hard: Annotated[int, whole(_UNLIMITED, 2**63 - 1)]
-
-    @classmethod
-    def long_form(cls, text: str) -> dict[str, object]:
-        return {"soft": text, "hard": text}
-
-    @field_validator("hard")
-    @classmethod
-    def _not_below_soft(cls, hard: int, info: ValidationInfo) -> int:
-        soft = info.data.get("soft", 0)
-        if hard != _UNLIMITED and not 0 <= soft <= hard:
-            raise ValueError(f"{hard} is below the soft limit, {soft}; change one of them")
-        return hard
-
-
-def ulimits_of(entries: "Ulimits") -> tuple[Ulimit, ...]:
-    return tuple(Ulimit(name, each.soft, each.hard) for name, each in sorted(entries.items()))
-
-
-_TmpfsText = Annotated[Tmpfs, scalar(_tmpfs), typed("string")]
-TmpfsMounts = Annotated[tuple[_TmpfsText, ...], one_or_more(_TmpfsText)]
-ExtraHosts = Annotated[
-    tuple[Annotated[str, scalar(_extra_host), typed("string")], ...],
-    AfterValidator(lambda hosts: tuple(dict.fromkeys(hosts))),
-]
-Ulimits = dict[Annotated[str, scalar(_resource)], UlimitEntry]
-
 
 _CAPABILITY_NAMES = (
     "ALL AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN "
@@ -158,97 +96,13 @@ SECCOMP_FILE = re.compile(r"seccomp[:=](?!unconfined$|builtin$|\{)(.+)")
 _SECCOMP_TEXT = re.compile(r"seccomp[:=](\{.*)", re.DOTALL)
 _PERMISSIONS = re.compile("[rwm]{1,3}")
 
-
-def _capability(text: str) -> str:
-    name = text.strip().upper().removeprefix("CAP_")
-    if name not in _CAPABILITIES:
-        hint = did_you_mean(name, _CAPABILITIES) or "; write it like NET_ADMIN"
-        raise ValueError(f"{quoted(text)} is not a Linux capability{hint}")
-    return name
-
-
-def _security_option(value: object, info: ValidationInfo) -> str:
-    text = as_text(value).strip()
-    if found := SECCOMP_FILE.fullmatch(text):
-        return _seccomp(_read_profile(found[1], info))
-    if found := _SECCOMP_TEXT.fullmatch(text):
-        return _seccomp(found[1])
-    if not (found := _SECURITY_OPTION.fullmatch(text)):
-        raise ValueError(
-            f"{quoted(text)} is not supported; give {NO_NEW_PRIVILEGES}, seccomp=FILE, "
-            "seccomp=unconfined, apparmor=PROFILE, label=VALUE or systempaths=unconfined"
-        )
-    return NO_NEW_PRIVILEGES if found["confining"] else re.sub("[:=]", "=", found[0], count=1)
-
-
-def _read_profile(name: str, info: ValidationInfo) -> bytes:
-    context = context_of(info)
-    if context.folder is None:
-        raise ValueError("cannot name a file here; give the profile itself, as seccomp={...}")
-    path = context.folder / name
-    try:
-        return bytes(read_file(path, context.allowance))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}; check the path") from None
-
-
-def _seccomp(content: str | bytes) -> str:
-    """Docker's API takes the profile itself in the option, so no host needs the file."""
-    try:
-        profile = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the seccomp profile is not valid JSON ({error}); fix it") from None
-    # Docker runs a container with no filter at all if the profile is empty.
-    if not (isinstance(profile, dict) and profile.get("defaultAction")):
-        raise ValueError('the seccomp profile has no "defaultAction"; add one')
-    return as_text(f"seccomp={json.dumps(profile, separators=(',', ':'), sort_keys=True)}")
-
-
-def _host_device(text: str) -> HostDevice:
-    source, *rest = text.split(":")
-    permissions = rest.pop() if rest and _PERMISSIONS.fullmatch(rest[-1]) else "rwm"
-    if rest[1:] or not all(path.startswith("/") for path in (source, *rest)):
-        raise ValueError(
-            f"{quoted(text)} is not a device; write SOURCE[:TARGET[:PERMISSIONS]], "
-            "like /dev/ttyUSB0 or /dev/sda:/dev/xvda:r"
-        )
-    target = rest[0] if rest else source
-    ordered = "".join(letter for letter in "rwm" if letter in permissions)
-    return HostDevice(absolute_path(source), absolute_path(target), ordered)
-
-
-Capabilities = Annotated[
-    tuple[Annotated[str, scalar(_capability), typed("string")], ...],
-    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
-]
-DeviceFile = Annotated[HostDevice, scalar(_host_device), typed("string")]
-SecurityOption = Annotated[str, PlainValidator(_security_option), typed("string")]
-
-
-class RestartEntry(Entry):
-    """Whether an instance that exits is started again, and when."""
-
-    condition: Annotated[RestartCondition, one_of(RestartCondition)] = Field(
-        ALWAYS_RESTART.condition, description="Which exits are followed by a restart."
-    )
-    delay: Duration = Field(ALWAYS_RESTART.delay, description="The least wait before one.")
-    max_attempts: Whole = Field(
-        ALWAYS_RESTART.max_attempts, description="The most restarts in a row; 0 is no limit."
-    )
-    window: Period = Field(
-        ALWAYS_RESTART.window, description="A run this long begins the count afresh."
-    )
-
-    def policy(self) -> RestartPolicy:
-        return RestartPolicy(**dict(self))
-
-
 RESERVED_LABELS = "serviced-sched."
 _DOCKER_MIN_MEMORY = 6 * 1024**2
 _DOCKER_MIN_CPU = 10
 _MAX_COMMAND = 128 * 1024  # Linux's limit for one argument
 
-# As Linux numbers them, from 1. The machine that reads the file may number them otherwise.
+# These are in the order of Linux's numbers, from 1. The machine that reads the file may number them
+# differently.
 _SIGNAL_NAMES = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
     "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
@@ -263,37 +117,183 @@ _PullPolicy = Annotated[
 ]
 
 
-def _signal(text: str) -> str:
+def _parse_tmpfs(text: str) -> Tmpfs:
+    target, _, options = text.partition(":")
+    return Tmpfs(parse_absolute_path(target), options)
+
+
+def _parse_ulimit_name(text: str) -> str:
+    if text not in (known := _ULIMIT_NAMES.split()):
+        hint = did_you_mean(text.lower(), known) or f"; they are {', '.join(known)}"
+        raise ValueError(f"{quote(text)} is not a ulimit{hint}")
+    return text
+
+
+def _parse_extra_host(text: str) -> str:
+    if found := _EXTRA_HOST.fullmatch(text.strip()):
+        name, address = found.groups()
+        try:
+            return f"{name}:{address if address == _HOST_GATEWAY else ip_address(address)}"
+        except ValueError:
+            pass
+    raise ValueError(
+        f"{quote(text)} is not a name with its address; write it like db=10.0.0.5, "
+        f"or db={_HOST_GATEWAY}"
+    )
+
+
+class UlimitEntry(Entry):
+    """A soft and a hard limit. A single number sets both, and -1 means unlimited."""
+
+    has_short_form: ClassVar[bool] = True
+
+    soft: Annotated[int, whole_number(_UNLIMITED, 2**63 - 1)]
+    hard: Annotated[int, whole_number(_UNLIMITED, 2**63 - 1)]
+
+    @classmethod
+    def long_form(cls, text: str) -> dict[str, object]:
+        return {"soft": text, "hard": text}
+
+    @field_validator("hard")
+    @classmethod
+    def _check_hard_limit(cls, hard: int, info: ValidationInfo) -> int:
+        soft = info.data.get("soft", 0)
+        if hard != _UNLIMITED and not 0 <= soft <= hard:
+            raise ValueError(f"{hard} is below the soft limit, {soft}; change one of them")
+        return hard
+
+
+def _to_ulimits(entries: dict[str, UlimitEntry]) -> tuple[Ulimit, ...]:
+    return tuple(Ulimit(name, each.soft, each.hard) for name, each in sorted(entries.items()))
+
+
+_TmpfsText = Annotated[Tmpfs, scalar(_parse_tmpfs), json_type("string")]
+_TmpfsMounts = Annotated[tuple[_TmpfsText, ...], one_or_more(_TmpfsText)]
+_ExtraHosts = Annotated[
+    tuple[Annotated[str, scalar(_parse_extra_host), json_type("string")], ...],
+    AfterValidator(lambda hosts: tuple(dict.fromkeys(hosts))),
+]
+_Ulimits = dict[Annotated[str, scalar(_parse_ulimit_name)], UlimitEntry]
+
+
+def _parse_capability(text: str) -> str:
+    name = text.strip().upper().removeprefix("CAP_")
+    if name not in _CAPABILITIES:
+        hint = did_you_mean(name, _CAPABILITIES) or "; write it like NET_ADMIN"
+        raise ValueError(f"{quote(text)} is not a Linux capability{hint}")
+    return name
+
+
+def _parse_security_option(value: object, info: ValidationInfo) -> str:
+    text = as_text(value).strip()
+    if found := SECCOMP_FILE.fullmatch(text):
+        return _format_seccomp_option(_read_seccomp_profile(found[1], info))
+    if found := _SECCOMP_TEXT.fullmatch(text):
+        return _format_seccomp_option(found[1])
+    if not (found := _SECURITY_OPTION.fullmatch(text)):
+        raise ValueError(
+            f"{quote(text)} is not supported; give {NO_NEW_PRIVILEGES}, seccomp=FILE, "
+            "seccomp=unconfined, apparmor=PROFILE, label=VALUE or systempaths=unconfined"
+        )
+    return NO_NEW_PRIVILEGES if found["confining"] else re.sub("[:=]", "=", found[0], count=1)
+
+
+def _read_seccomp_profile(name: str, info: ValidationInfo) -> bytes:
+    context = get_context(info)
+    if context.folder is None:
+        raise ValueError("cannot name a file here; give the profile itself, as seccomp={...}")
+    path = context.folder / name
+    try:
+        return bytes(read_file(path, context.allowance))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def _format_seccomp_option(content: str | bytes) -> str:
+    """Returns the option with the profile inline.
+
+    Docker's API takes that, so no host needs the file.
+    """
+    try:
+        profile = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the seccomp profile is not valid JSON ({error}); fix it") from None
+    # Docker runs a container with no filter at all if the profile is empty.
+    if not (isinstance(profile, dict) and profile.get("defaultAction")):
+        raise ValueError('the seccomp profile has no "defaultAction"; add one')
+    return as_text(f"seccomp={json.dumps(profile, separators=(',', ':'), sort_keys=True)}")
+
+
+def _parse_host_device(text: str) -> HostDevice:
+    source, *rest = text.split(":")
+    permissions = rest.pop() if rest and _PERMISSIONS.fullmatch(rest[-1]) else "rwm"
+    if rest[1:] or not all(path.startswith("/") for path in (source, *rest)):
+        raise ValueError(
+            f"{quote(text)} is not a device; write SOURCE[:TARGET[:PERMISSIONS]], "
+            "like /dev/ttyUSB0 or /dev/sda:/dev/xvda:r"
+        )
+    target = rest[0] if rest else source
+    ordered = "".join(letter for letter in "rwm" if letter in permissions)
+    return HostDevice(parse_absolute_path(source), parse_absolute_path(target), ordered)
+
+
+_Capabilities = Annotated[
+    tuple[Annotated[str, scalar(_parse_capability), json_type("string")], ...],
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+]
+_DeviceFile = Annotated[HostDevice, scalar(_parse_host_device), json_type("string")]
+_SecurityOption = Annotated[str, PlainValidator(_parse_security_option), json_type("string")]
+
+
+class RestartEntry(Entry):
+    """Whether an instance that exits is started again, and when."""
+
+    condition: Annotated[RestartCondition, one_of(RestartCondition)] = Field(
+        ALWAYS_RESTART.condition, description="Which exits are followed by a restart."
+    )
+    delay: Duration = Field(ALWAYS_RESTART.delay, description="The minimum wait before a restart.")
+    max_attempts: Whole = Field(
+        ALWAYS_RESTART.max_attempts, description="The most restarts in a row; 0 is no limit."
+    )
+    window: Period = Field(
+        ALWAYS_RESTART.window, description="A run of this length resets the count."
+    )
+
+    def to_policy(self) -> RestartPolicy:
+        return RestartPolicy(**dict(self))
+
+
+def _parse_signal(text: str) -> str:
     if not (word := text.strip().upper()):
         return ""
     name = _SIGNALS.get(word) or "SIG" + word.removeprefix("SIG")
     if name not in _SIGNALS.values() and not _REAL_TIME_SIGNAL.fullmatch(name):
         hint = did_you_mean(name, _SIGNALS.values()) if word.isalpha() else ""
-        raise ValueError(f"{quoted(text)} is not a signal{hint or '; write it like SIGTERM'}")
+        raise ValueError(f"{quote(text)} is not a signal{hint or '; write it like SIGTERM'}")
     return name
 
 
-def _image(text: str) -> str:
+def _parse_image(text: str) -> str:
     if re.search(r"[\s$]", text):
         raise ValueError(
-            f"{quoted(text)} is not an image; write it like nginx:1.27, with no spaces or variables"
+            f"{quote(text)} is not an image; write it like nginx:1.27, with no spaces or variables"
         )
     return text
 
 
-def _check_targets(targets: Iterable[str]) -> None:
+def _check_unique_targets(targets: Iterable[str]) -> None:
     for target, uses in Counter(map(normpath, targets)).items():
         if uses > 1:
-            raise ValueError(f"{quoted(target)} is a target twice; keep one")
+            raise ValueError(f"{quote(target)} is a target twice; keep one")
 
 
-def _file_targets(info: ValidationInfo) -> list[str]:
-    secrets = (entry.use() for entry in info.data.get("secrets", ()))
+def _list_file_targets(info: ValidationInfo) -> list[str]:
+    secrets = (entry.to_use() for entry in info.data.get("secrets", ()))
     return [file.target for file in (*info.data.get("configs", ()), *secrets) if file.target]
 
 
 class LimitsEntry(Entry):
-    """What Docker enforces. Zero is unlimited."""
+    """The resource limits that Docker enforces. Zero means unlimited."""
 
     cpu: Cpu = Field(0, description="Cores.")
     memory: Size = 0
@@ -301,14 +301,14 @@ class LimitsEntry(Entry):
 
     @field_validator("cpu")
     @classmethod
-    def _enough_cpu(cls, cpu: int) -> int:
+    def _check_minimum_cpu(cls, cpu: int) -> int:
         if 0 < cpu < _DOCKER_MIN_CPU:
             raise ValueError("is below Docker's minimum; give at least 0.01")
         return cpu
 
     @field_validator("memory")
     @classmethod
-    def _enough_memory(cls, memory: int) -> int:
+    def _check_minimum_memory(cls, memory: int) -> int:
         if 0 < memory < _DOCKER_MIN_MEMORY:
             raise ValueError(
                 f"{format_size(memory)} is below Docker's minimum; "
@@ -316,21 +316,21 @@ class LimitsEntry(Entry):
             )
         return memory
 
-    def limits(self) -> Limits | None:
+    def to_limits(self) -> Limits | None:
         limits = Limits(self.cpu, self.memory, self.pids)
         return None if limits == Limits() else limits
 
 
 class TaskEntry(Entry):
     # A validator sees the keys that are declared above its own, so their order matters.
-    image: Annotated[str, scalar(_image), typed("string")] = Field(
+    image: Annotated[str, scalar(_parse_image), json_type("string")] = Field(
         "", description="The Docker image. Without one, the command runs as a plain process."
     )
     command: Annotated[Command, PlainValidator(as_command), COMMAND_SCHEMA] = Field(
         (), description="A command line, or a list of words."
     )
     entrypoint: Annotated[Command | None, PlainValidator(as_command), COMMAND_SCHEMA] = Field(
-        None, description="Replaces the image's; an empty one clears it."
+        None, description="Replaces the image's entrypoint; an empty one clears it."
     )
     environment: Environment = Field(default_factory=dict, description="Environment variables.")
     user: Text = Field("", description="The user to run as: name, uid or uid:gid.")
@@ -341,7 +341,7 @@ class TaskEntry(Entry):
         "bridge", description="With `host` it shares its host's network; with `none` it has none."
     )
     ports: Annotated[tuple[PortEntry, ...], AfterValidator(check_ports)] = ()
-    aliases: Aliases = Field((), description="Further names by which it is found.")
+    aliases: Aliases = Field((), description="Additional DNS names for the service.")
     networks: Memberships = Field(
         default_factory=dict, description="The networks that it is on; by default `default`."
     )
@@ -351,38 +351,38 @@ class TaskEntry(Entry):
     own_ports: OwnPorts = Field((), description="Ports that it listens on, which no import takes.")
     secrets: tuple[SecretEntry, ...] = ()
     devices: DeviceRequests = ()
-    host_devices: tuple[DeviceFile, ...] = Field(
+    host_devices: tuple[_DeviceFile, ...] = Field(
         (), description="Device files, as SOURCE[:TARGET[:PERMISSIONS]]."
     )
-    privileged: Flag = Field(False, description="Give it every capability and device.")
-    cap_add: Capabilities = Field((), description="Linux capabilities to add.")
-    cap_drop: Capabilities = Field((), description="Linux capabilities to drop.")
-    security_opt: tuple[SecurityOption, ...] = Field((), description="As for `docker run`.")
-    read_only: Flag = Field(False, description="Its root file system cannot be written.")
-    tmpfs: TmpfsMounts = Field((), description="Folders in memory, as PATH[:OPTIONS].")
+    privileged: Flag = Field(False, description="Give the container every capability and device.")
+    cap_add: _Capabilities = Field((), description="Linux capabilities to add.")
+    cap_drop: _Capabilities = Field((), description="Linux capabilities to drop.")
+    security_opt: tuple[_SecurityOption, ...] = Field((), description="As for `docker run`.")
+    read_only: Flag = Field(False, description="Make the root file system read-only.")
+    tmpfs: _TmpfsMounts = Field((), description="Folders in memory, as PATH[:OPTIONS].")
     shm_size: Size = Field(0, description="The size of /dev/shm; by default the engine's.")
-    sysctls: Options = Field(default_factory=dict, description="Kernel settings of its own.")
-    ulimits: Ulimits = Field(default_factory=dict, description="Resource limits, by name.")
-    extra_hosts: ExtraHosts = Field((), description="Lines for /etc/hosts, as NAME=ADDRESS.")
+    sysctls: Options = Field(default_factory=dict, description="Kernel settings for the container.")
+    ulimits: _Ulimits = Field(default_factory=dict, description="Resource limits, by name.")
+    extra_hosts: _ExtraHosts = Field((), description="Lines for /etc/hosts, as NAME=ADDRESS.")
     healthcheck: HealthEntry | None = None
     restart_policy: RestartEntry | None = None
     one_shot: Flag = Field(False, description="It runs until it exits with 0, and is then ready.")
-    stop_signal: Annotated[str, scalar(_signal), typed("string", "integer")] = Field(
+    stop_signal: Annotated[str, scalar(_parse_signal), json_type("string", "integer")] = Field(
         "", description="The signal that asks it to stop."
     )
     stop_grace_period: Duration = Field(
         NO_TASK.stop_grace_period, description="How long it may take to stop before it is killed."
     )
     stop_delay: Duration | None = Field(
-        None, description="How long it serves on, out of discovery, before it is asked to stop."
+        None, description="How long it keeps running after it leaves discovery, before the signal."
     )
     pull_policy: _PullPolicy = Field(NO_TASK.pull_policy, description="When to pull the image.")
     init: Flag = Field(True, description="Run Docker's init as process 1.")
-    templated: Flag = Field(False, description="Its texts hold placeholders, like @{index}.")
+    templated: Flag = Field(False, description="Values may hold placeholders, like @{index}.")
 
     @field_validator("command", "entrypoint")
     @classmethod
-    def _splits(cls, command: Command, info: ValidationInfo) -> Command:
+    def _check_command_splits(cls, command: Command, info: ValidationInfo) -> Command:
         if isinstance(command, str) and info.data.get("image"):
             if len(command) > _MAX_COMMAND:
                 raise ValueError(
@@ -393,21 +393,21 @@ class TaskEntry(Entry):
             except ValueError as error:
                 raise ValueError(
                     f"cannot be split into words: {str(error).lower()}; "
-                    "mend the quoting, or write a list of words"
+                    "fix the quoting, or write a list of words"
                 ) from None
         return command
 
     @field_validator("working_dir")
     @classmethod
-    def _absolute_in_a_container(cls, path: str, info: ValidationInfo) -> str:
+    def _check_working_dir(cls, path: str, info: ValidationInfo) -> str:
         if path and info.data.get("image") and not path.startswith("/"):
-            raise ValueError(f"{quoted(path)} must be an absolute path, like /app")
+            raise ValueError(f"{quote(path)} must be an absolute path, like /app")
         return path
 
     @field_validator("labels")
     @classmethod
-    def _not_reserved(cls, labels: dict[str, str]) -> dict[str, str]:
-        if taken := [quoted(name) for name in labels if name.startswith(RESERVED_LABELS)]:
+    def _refuse_reserved_labels(cls, labels: dict[str, str]) -> dict[str, str]:
+        if taken := [quote(name) for name in labels if name.startswith(RESERVED_LABELS)]:
             raise ValueError(
                 f"labels that start with {RESERVED_LABELS} are reserved; rename {', '.join(taken)}"
             )
@@ -415,65 +415,69 @@ class TaskEntry(Entry):
 
     @field_validator("ports")
     @classmethod
-    def _suit_the_network(
+    def _adapt_ports_to_network(
         cls, entries: tuple[PortEntry, ...], info: ValidationInfo
     ) -> tuple[PortEntry, ...]:
         spend(info, PORTS, sum(len(entry.target) for entry in entries))
-        return on_host_network(entries) if info.data.get("network_mode") == "host" else entries
+        return (
+            publish_on_host_network(entries) if info.data.get("network_mode") == "host" else entries
+        )
 
     @field_validator("volumes", "configs")
     @classmethod
-    def _distinct_targets(
+    def _check_mount_targets(
         cls, entries: tuple[VolumeEntry | ConfigEntry, ...], info: ValidationInfo
     ) -> tuple[VolumeEntry | ConfigEntry, ...]:
         mounts = (*info.data.get("volumes", ()), *entries)
-        _check_targets(mount.target for mount in mounts)
+        _check_unique_targets(mount.target for mount in mounts)
         return entries
 
     @field_validator("secrets")
     @classmethod
-    def _displace_nothing(
+    def _check_secret_targets(
         cls, entries: tuple[SecretEntry, ...], info: ValidationInfo
     ) -> tuple[SecretEntry, ...]:
-        uses = [entry.use() for entry in entries]
+        uses = [entry.to_use() for entry in entries]
         files = (*info.data.get("volumes", ()), *info.data.get("configs", ()), *uses)
-        _check_targets(file.target for file in files if file.target)
+        _check_unique_targets(file.target for file in files if file.target)
         names = [*info.data.get("environment", ()), *(use.environment for use in uses)]
         for name, times in Counter(filter(None, names)).items():
             if times > 1:
-                raise ValueError(f"variable {quoted(name)} is set twice; keep one")
+                raise ValueError(f"variable {quote(name)} is set twice; keep one")
         return entries
 
     @field_validator("tmpfs")
     @classmethod
-    def _hide_nothing(cls, mounts: tuple[Tmpfs, ...], info: ValidationInfo) -> tuple[Tmpfs, ...]:
+    def _check_tmpfs_targets(
+        cls, mounts: tuple[Tmpfs, ...], info: ValidationInfo
+    ) -> tuple[Tmpfs, ...]:
         folders = (mount.target for mount in (*info.data.get("volumes", ()), *mounts))
-        _check_targets((*folders, *_file_targets(info)))
+        _check_unique_targets((*folders, *_list_file_targets(info)))
         return mounts
 
     @field_validator("one_shot")
     @classmethod
-    def _is_not_probed(cls, one_shot: bool, info: ValidationInfo) -> bool:
-        if one_shot and (health := info.data.get("healthcheck")) and health.check():
+    def _refuse_one_shot_healthcheck(cls, one_shot: bool, info: ValidationInfo) -> bool:
+        if one_shot and (health := info.data.get("healthcheck")) and health.to_health_check():
             raise ValueError("is ready when it has exited with 0; remove its healthcheck")
         return one_shot
 
     @field_validator("host_devices")
     @classmethod
-    def _distinct_devices(cls, devices: tuple[HostDevice, ...]) -> tuple[HostDevice, ...]:
-        _check_targets(device.target for device in devices)
+    def _check_device_targets(cls, devices: tuple[HostDevice, ...]) -> tuple[HostDevice, ...]:
+        _check_unique_targets(device.target for device in devices)
         return devices
 
     @field_validator("volumes")
     @classmethod
-    def _sized_once(cls, entries: tuple[VolumeEntry, ...]) -> tuple[VolumeEntry, ...]:
+    def _check_sized_volumes(cls, entries: tuple[VolumeEntry, ...]) -> tuple[VolumeEntry, ...]:
         uses = Counter(entry.source for entry in entries)
         for entry in entries:
             if entry.size and uses[entry.source] > 1:
                 raise ValueError(f"{entry.source} has a size and is mounted twice; rename one")
         return entries
 
-    def task(self) -> Task:
+    def to_task(self) -> Task:
         return Task(
             image=self.image,
             command=self.command,
@@ -482,33 +486,35 @@ class TaskEntry(Entry):
             user=self.user,
             working_dir=self.working_dir,
             labels=self.labels,
-            limits=self.limits.limits() if self.limits else None,
-            ports=ports_of(self.ports),
-            volumes=tuple(entry.volume() for entry in self.volumes),
-            configs=tuple(entry.config() for entry in self.configs),
-            healthcheck=self.healthcheck.check() if self.healthcheck else None,
+            limits=self.limits.to_limits() if self.limits else None,
+            ports=expand_ports(self.ports),
+            volumes=tuple(entry.to_volume() for entry in self.volumes),
+            configs=tuple(entry.to_config() for entry in self.configs),
+            healthcheck=self.healthcheck.to_health_check() if self.healthcheck else None,
             stop_signal=self.stop_signal,
             stop_grace_period=self.stop_grace_period,
             stop_delay=self.stop_delay,
             pull_policy=self.pull_policy,
-            devices=tuple(entry.request() for entry in self.devices),
+            devices=tuple(entry.to_request() for entry in self.devices),
             init=self.init,
-            imports=tuple(dict.fromkeys(entry.imported() for entry in self.imports)),
+            imports=tuple(dict.fromkeys(entry.to_import() for entry in self.imports)),
             own_ports=self.own_ports,
             templated=self.templated,
-            secrets=tuple(entry.use() for entry in self.secrets),
+            secrets=tuple(entry.to_use() for entry in self.secrets),
             privileged=self.privileged,
             network_mode=self.network_mode,
             cap_add=self.cap_add,
             cap_drop=self.cap_drop,
             host_devices=self.host_devices,
-            restart_policy=self.restart_policy.policy() if self.restart_policy else ALWAYS_RESTART,
+            restart_policy=self.restart_policy.to_policy()
+            if self.restart_policy
+            else ALWAYS_RESTART,
             one_shot=self.one_shot,
             read_only=self.read_only,
             tmpfs=self.tmpfs,
             shm_size=self.shm_size,
             sysctls=self.sysctls,
-            ulimits=ulimits_of(self.ulimits),
+            ulimits=_to_ulimits(self.ulimits),
             extra_hosts=self.extra_hosts,
             security_opt=self.security_opt,
             aliases=self.aliases,

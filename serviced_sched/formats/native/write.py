@@ -1,27 +1,23 @@
-"""A snapshot's hosts, and what is on them, as the keys of a native document.
+"""Writes the model's values as native documents, which read back as the same values.
 
-Networks as the keys of a document.
-
-The model's values as native documents, which read back as the same values.
-
-A document as YAML text that any YAML reader takes the same way.
+`to_yaml` turns a document into text that every YAML reader understands in the same way.
 """
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import count, groupby
+from typing import Any
 
 import yaml
+from msgspec import Struct
 
-from serviced_sched.formats.naming import distinct_names
-from serviced_sched.formats.native.cluster import drained_hosts
-from serviced_sched.formats.native.data import entries_of
-from serviced_sched.formats.native.inventory import claims_something
-from serviced_sched.formats.native.service import default_network, default_ready, default_state
-from serviced_sched.formats.native.write_keys import Keys, changed, duration, without
+from serviced_sched.formats.native.inventory import default_network, default_ready, needs_claims
+from serviced_sched.formats.native.service import default_state
+from serviced_sched.formats.native.snapshot import find_draining_hosts
+from serviced_sched.formats.unique_names import make_unique_names
 from serviced_sched.model.access import Grant
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.definitions import Definitions
@@ -33,13 +29,127 @@ from serviced_sched.model.network import DEFAULT_NETWORK, NetworkUse
 from serviced_sched.model.report import SETTLED, AssignmentReport
 from serviced_sched.model.service import FILE_UPDATE, Service, UpdatePolicy
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import Disk
+from serviced_sched.model.storage import Disk, VolumeRecord
 from serviced_sched.model.task import HealthCheck, Port, Task, Volume
 from serviced_sched.model.units import to_cores
+from serviced_sched.model.value import Value, defaults_of
+
+# In a file these keys of a pool are maps. Each inner key stands for one field of `Pool`.
+_POOL_GROUPS = {
+    "overcommit": {key: f"{key}_overcommit" for key in ("cpu", "memory")},
+    "size": {key: f"{key}_size" for key in ("min", "max", "default")},
+    "dispatch": {
+        key: key for key in ("considered_per_cycle", "placed_per_cycle", "starting_per_host")
+    },
+}
+
+# No version of YAML reads such text as a number, a date, a flag or null.
+_SAFE_WITHOUT_QUOTES = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z/_]")
+# Line breaks other than \n survive only as escapes.
+_OTHER_BREAKS = re.compile("[\r\x85\u2028\u2029]")
+# These reverse the text that follows them on a screen, and the emitter leaves them as they are.
+_BIDI_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")
+_ONE_LINE_ITEMS = ("hosts", "placements", "data", "disks")
+
+Keys = dict[str, Any]
 
 
-def inventory_document(snapshot: Snapshot, now: float) -> Keys:
-    draining = drained_hosts(snapshot)
+def definitions_document(definitions: Definitions) -> Keys:
+    document: Keys = {}
+    if empty_apps := definitions.apps - {service.app for service in definitions.services}:
+        document["apps"] = sorted(empty_apps)
+    networks = _write_network_declarations(definitions.services)
+    document["services"] = [
+        _write_service(service, networks, counted=service.key not in definitions.uncounted)
+        for service in definitions.services
+    ]
+    if networks:
+        document["networks"] = networks
+    if definitions.pools:
+        document["pools"] = [_write_pool(pool) for pool in definitions.pools]
+    if definitions.datastores:
+        document["datastores"] = [non_default_fields(store) for store in definitions.datastores]
+    return document
+
+
+def snapshot_document(snapshot: Snapshot, now: float) -> Keys:
+    services = sorted(snapshot.services.values(), key=lambda service: (service.order, service.key))
+    pools = (snapshot.pools[name] for name in sorted(snapshot.pools))
+    stores = (snapshot.datastores[name] for name in sorted(snapshot.datastores))
+    definitions = Definitions(tuple(services), tuple(pools), datastores=tuple(stores))
+    return definitions_document(definitions) | cluster_document(snapshot, now)
+
+
+def cluster_document(snapshot: Snapshot, now: float) -> Keys:
+    """Writes the keys that a snapshot has in addition to its definitions."""
+    services = (snapshot.services[key] for key in sorted(snapshot.services))
+    earlier = (version for service in services for version in snapshot.versions(service)[:-1])
+    filters = sorted(snapshot.filters.values(), key=lambda rule: int(rule.id))
+    optional = {
+        "settings": _without(
+            non_default_fields(snapshot.settings, rebalance_settle=_format_duration), "last_filter"
+        ),
+        "history": [_write_version(service) for service in earlier],
+        "jobs": [_write_job(job, snapshot, now) for job in _select_jobs(snapshot)],
+        "grants": [_write_grant(snapshot.grants[app]) for app in sorted(snapshot.grants)],
+        "filters": [non_default_fields(rule) for rule in filters],
+        "schedules": [
+            _without(non_default_fields(schedule), "overridden")
+            for _, schedule in sorted(snapshot.schedules.items())
+        ],
+        "restored": snapshot.restored,
+        "time": now,
+    }
+    return _write_inventory(snapshot, now) | {key: item for key, item in optional.items() if item}
+
+
+def non_default_fields(value: Value, **writers: Callable[[Any], object]) -> Keys:
+    """Returns the fields that differ from their defaults.
+
+    A keyword argument gives the function that writes the field of that name.
+    """
+    return {
+        name: writers.get(name, _write_value)(item)
+        for name, default in defaults_of(type(value))
+        if (item := getattr(value, name)) != default
+    }
+
+
+def to_yaml(document: Mapping[str, object]) -> str:
+    # This emits events, because `yaml.dump` builds a node for every value and is much slower.
+    text: str = yaml.emit(
+        _document_events(document), Dumper=yaml.CSafeDumper, allow_unicode=True, width=2**30
+    )
+    return _BIDI_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _write_value(item: object) -> object:
+    if isinstance(item, Value):
+        return non_default_fields(item)
+    if isinstance(item, Struct):  # it is stored as an array, but a reader needs the names
+        return {name: _write_value(getattr(item, name)) for name in item.__struct_fields__}
+    if isinstance(item, dict):
+        return {str(key): _write_value(member) for key, member in item.items()}
+    if isinstance(item, tuple):
+        return [_write_value(member) for member in item]
+    return item
+
+
+def _without(keys: Keys, *names: str) -> Keys:
+    return {name: item for name, item in keys.items() if name not in names}
+
+
+def _format_duration(seconds: float) -> str:
+    return f"{seconds:.6f}".rstrip("0").removesuffix(".") + "s"
+
+
+_CHECK_TIME_WRITERS = dict.fromkeys(
+    ("interval", "timeout", "start_period", "start_interval"), _format_duration
+)
+
+
+def _write_inventory(snapshot: Snapshot, now: float) -> Keys:
+    draining = find_draining_hosts(snapshot)
     names = sorted(snapshot.hosts)
     assigned = [
         (name, snapshot.host_assignments[name])
@@ -48,7 +158,10 @@ def inventory_document(snapshot: Snapshot, now: float) -> Keys:
     ]
     # A record whose host or service is gone is left out, since no reader would accept it.
     assignments = [
-        c for _, held in assigned for c in held.assignments if c.service in snapshot.services
+        each
+        for _, on_host in assigned
+        for each in on_host.assignments
+        if each.service in snapshot.services
     ]
     assignments.sort(
         key=lambda assignment: (
@@ -58,33 +171,38 @@ def inventory_document(snapshot: Snapshot, now: float) -> Keys:
             assignment.serial,
         )
     )
-    homes = [(split_key(key), index, name) for name, held in assigned for key, index in held.homes]
-    addresses = {name: held.addresses() for name, held in assigned}
+    homes = [
+        (split_key(key), index, name) for name, on_host in assigned for key, index in on_host.homes
+    ]
+    addresses = {name: on_host.addresses() for name, on_host in assigned}
     document: Keys = {
-        "hosts": [_host(snapshot.hosts[name], snapshot, now, name in draining) for name in names],
+        "hosts": [
+            _write_host(snapshot.hosts[name], snapshot, now, name in draining) for name in names
+        ],
         "placements": [
-            _placement(c, snapshot, addresses[c.host].get(c.serial)) for c in assignments
+            _write_placement(each, snapshot, addresses[each.host].get(each.serial))
+            for each in assignments
         ],
     }
     data: list[Keys] = [
         {"app": app, "service": service, "index": index, "host": host}
         for (app, service), index, host in sorted(homes)
     ]
-    disks = [_disk(disk, name) for name, held in assigned for disk in held.disks]
-    for name, held in assigned:
-        for record in held.volumes:
-            (disks if record.id.kind == "disk" else data).extend(entries_of(record, name))
+    disks = [_write_disk(disk, name) for name, on_host in assigned for disk in on_host.disks]
+    for name, on_host in assigned:
+        for record in on_host.volumes:
+            (disks if record.id.kind == "disk" else data).extend(_write_volume_record(record, name))
     document |= {key: entries for key, entries in (("data", data), ("disks", disks)) if entries}
     return document
 
 
-def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
+def _write_host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
     keys: Keys = {"name": host.name, "cores": to_cores(host.cpu), "memory": host.memory}
     reserve = {"cpu": to_cores(host.reserve_cpu), "memory": host.reserve_memory}
     if any(reserve.values()):
         keys["reserve"] = {resource: amount for resource, amount in reserve.items() if amount}
-    rest = changed(host, devices=_devices)
-    keys |= without(rest, "cpu", "reserve_cpu", "reserve_memory", "unreachable_since", "cordon")
+    rest = non_default_fields(host, devices=_write_devices)
+    keys |= _without(rest, "cpu", "reserve_cpu", "reserve_memory", "unreachable_since", "cordon")
     keys.pop("network", None)
     if (network := snapshot.network_kind(host)) != default_network(host.runtimes):
         keys["network"] = network
@@ -92,11 +210,11 @@ def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
         keys["load"] = report.load
     if report and report.storage:
         keys["volumes"] = [
-            changed(each) if each.app or each.cluster else each.name
+            non_default_fields(each) if each.app or each.cluster else each.name
             for each in report.storage.found
         ]
     if (document := snapshot.host_assignments.get(host.name)) and document.suspicion:
-        keys["suspicion"] = changed(document.suspicion)
+        keys["suspicion"] = non_default_fields(document.suspicion)
     if host.state not in ("ready", "cordoned"):
         keys["state"] = "lost" if snapshot.is_lost(host.name) else host.state
     if host.unreachable_since not in (None, now):
@@ -112,22 +230,43 @@ def _host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> Keys:
     return keys
 
 
-def _devices(devices: tuple[Device, ...]) -> list[Keys]:
-    """Runs of like cards are counted, if all have the ids that they would get by default."""
+def _write_devices(devices: tuple[Device, ...]) -> list[Keys]:
+    """Writes identical devices as one entry with a count, if all devices have default ids."""
     numbers: dict[str, Iterator[int]] = defaultdict(count)
     if any(d.path or d.cdi or d.id != f"{d.kind}{next(numbers[d.kind])}" for d in devices):
-        return [changed(device) for device in devices]
-    runs = groupby(without(changed(device), "id") for device in devices)
+        return [non_default_fields(device) for device in devices]
+    runs = groupby(_without(non_default_fields(device), "id") for device in devices)
     return [keys | {"count": len(list(run))} for keys, run in runs]
 
 
-def _disk(disk: Disk, host: str) -> Keys:
+def _write_volume_record(record: VolumeRecord, host: str) -> Iterator[Keys]:
+    """Yields one entry of `data` or `disks` for each slot that uses the volume."""
+    volume = record.id
+    keys = _without(non_default_fields(record), "id", "users", "exists", "project")
+    rest = {"volume": volume.name, "host": host} | keys
+    if not record.exists:
+        rest["exists"] = False
+    if volume.kind == "disk":
+        unused = {} if record.users else {"unused": True}
+        yield {"app": volume.app, "service": volume.service, "index": volume.slot} | rest | unused
+        return
+    if volume.kind != "volume":
+        rest["kind"] = volume.kind
+    if volume.per_instance:
+        rest |= {"per_instance": True, "index": volume.slot}
+    for key, index in record.users:
+        yield {"app": volume.app, "service": split_key(key)[1], "index": index} | rest
+    if not record.users:
+        yield {"app": volume.app} | rest
+
+
+def _write_disk(disk: Disk, host: str) -> Keys:
     app, service = split_key(disk.service)
     slot = {"app": app, "service": service, "index": disk.index}
     return slot | {"volume": disk.volume, "datastore": disk.datastore, "host": host}
 
 
-def _placement(assignment: Assignment, snapshot: Snapshot, address: str | None) -> Keys:
+def _write_placement(assignment: Assignment, snapshot: Snapshot, address: str | None) -> Keys:
     service = snapshot.services[assignment.service]
     keys: Keys = {
         "app": service.app,
@@ -146,17 +285,17 @@ def _placement(assignment: Assignment, snapshot: Snapshot, address: str | None) 
         keys["since"] = assignment.since
     if assignment.marks:
         keys["marks"] = list(assignment.marks)
-    # Absent claims read back as "what it would claim".
-    if assignment.claims is not None and (assignment.claims or claims_something(service)):
+    # Without `claims`, the reader derives the claims that the service needs.
+    if assignment.claims is not None and (assignment.claims or needs_claims(service)):
         keys["claims"] = list(assignment.claims)
     if assignment.why:
         keys["why"] = assignment.why
     if assignment.lease != snapshot.lease(service, assignment.host):
-        keys["lease"] = duration(assignment.lease)
+        keys["lease"] = _format_duration(assignment.lease)
     if assignment.tried:
         keys["tried"] = list(assignment.tried)
     if assignment.permit:
-        keys["permit"] = changed(assignment.permit)
+        keys["permit"] = non_default_fields(assignment.permit)
     if snapshot.is_completed(assignment) and (
         assignment.completed or snapshot.report(assignment).phase != "completed"
     ):
@@ -164,49 +303,54 @@ def _placement(assignment: Assignment, snapshot: Snapshot, address: str | None) 
     if address:
         keys["address"] = address
     if (report := snapshot.report(assignment)) != SETTLED[assignment.goal]:
-        keys["status"] = _status(report)
+        keys["status"] = _write_status(report)
     return keys
 
 
-def _status(report: AssignmentReport) -> Keys:
-    keys = {"phase": report.phase} | changed(report, lease=duration)
+def _write_status(report: AssignmentReport) -> Keys:
+    keys = {"phase": report.phase} | non_default_fields(report, lease=_format_duration)
     if default_ready(report.phase, report.health):
         keys["ready"] = report.ready
     return keys
 
 
-def declarations(services: Iterable[Service]) -> dict[str, Keys]:
-    """The top-level `networks`: each that means the same to all the services that name it.
+def _write_network_declarations(services: Iterable[Service]) -> dict[str, Keys]:
+    """Writes the top-level `networks`: those that all their services declare in the same way.
 
     `default` is left out, since it would also apply to the services that name no network.
     """
     found: dict[str, Keys] = {}
     left_out = {DEFAULT_NETWORK}
     for service in services:
-        for key, use in _keyed(service.task.networks):
-            keys = _declaration(key, use)
+        for key, use in _choose_network_keys(service.task.networks):
+            keys = _write_network(key, use)
             if use.owner or found.setdefault(key, keys) != keys:
                 left_out.add(key)
     return {key: found[key] for key in sorted(found.keys() - left_out)}
 
 
-def memberships(uses: tuple[NetworkUse, ...], declared: Mapping[str, Keys]) -> Keys | list[str]:
-    """A service's `networks`. It declares in place those that the top level does not."""
+def _write_network_memberships(
+    uses: tuple[NetworkUse, ...], declared: Mapping[str, Keys]
+) -> Keys | list[str]:
+    """Writes a service's `networks`, and declares there those that the top level does not."""
     written: Keys = {}
-    for key, use in _keyed(uses):
-        keys = {} if key in declared else _declaration(key, use) or {"internal": False}
+    for key, use in _choose_network_keys(uses):
+        keys = {} if key in declared else _write_network(key, use) or {"internal": False}
         written[key] = keys | ({"aliases": list(use.aliases)} if use.aliases else {})
     return written if any(written.values()) else list(written)
 
 
-def _keyed(uses: tuple[NetworkUse, ...]) -> Iterator[tuple[str, NetworkUse]]:
-    """An app's own network keeps its name as its key, even beside a shared one of that name."""
+def _choose_network_keys(uses: tuple[NetworkUse, ...]) -> Iterator[tuple[str, NetworkUse]]:
+    """Pairs each network with its key in the file.
+
+    An app's own network keeps its name as its key, even if a shared network has the same name.
+    """
     ordered = sorted(uses, key=lambda use: bool(use.shared_name))
-    keys = distinct_names([use.shared_name or use.name for use in ordered], dots=True)
+    keys = make_unique_names([use.shared_name or use.name for use in ordered], dots=True)
     return zip(keys, ordered, strict=True)
 
 
-def _declaration(key: str, use: NetworkUse) -> Keys:
+def _write_network(key: str, use: NetworkUse) -> Keys:
     is_named_by_key = use.external and use.shared_name == key and not use.owner
     keys = {
         "name": "" if is_named_by_key else use.shared_name,
@@ -217,66 +361,8 @@ def _declaration(key: str, use: NetworkUse) -> Keys:
     return {name: value for name, value in keys.items() if value}
 
 
-_CHECK_TIMES = dict.fromkeys(("interval", "timeout", "start_period", "start_interval"), duration)
-# A pool's keys that are maps in a file: each inner key, with the field that it stands for.
-_POOL_GROUPS = {
-    "overcommit": {key: f"{key}_overcommit" for key in ("cpu", "memory")},
-    "size": {key: f"{key}_size" for key in ("min", "max", "default")},
-    "dispatch": {
-        key: key for key in ("considered_per_cycle", "placed_per_cycle", "starting_per_host")
-    },
-}
-
-
-def definitions_document(definitions: Definitions) -> Keys:
-    document: Keys = {}
-    if empty_apps := definitions.apps - {service.app for service in definitions.services}:
-        document["apps"] = sorted(empty_apps)
-    networks = declarations(definitions.services)
-    document["services"] = [
-        _service(service, networks, counted=service.key not in definitions.uncounted)
-        for service in definitions.services
-    ]
-    if networks:
-        document["networks"] = networks
-    if definitions.pools:
-        document["pools"] = [_pool(pool) for pool in definitions.pools]
-    if definitions.datastores:
-        document["datastores"] = [changed(store) for store in definitions.datastores]
-    return document
-
-
-def snapshot_document(snapshot: Snapshot, now: float) -> Keys:
-    services = sorted(snapshot.services.values(), key=lambda service: (service.order, service.key))
-    pools = (snapshot.pools[name] for name in sorted(snapshot.pools))
-    stores = (snapshot.datastores[name] for name in sorted(snapshot.datastores))
-    definitions = Definitions(tuple(services), tuple(pools), datastores=tuple(stores))
-    return definitions_document(definitions) | cluster_document(snapshot, now)
-
-
-def cluster_document(snapshot: Snapshot, now: float) -> Keys:
-    """The keys that a snapshot has beside its definitions."""
-    services = (snapshot.services[key] for key in sorted(snapshot.services))
-    earlier = (version for service in services for version in snapshot.versions(service)[:-1])
-    filters = sorted(snapshot.filters.values(), key=lambda rule: int(rule.id))
-    optional = {
-        "settings": without(changed(snapshot.settings, rebalance_settle=duration), "last_filter"),
-        "history": [_version(service) for service in earlier],
-        "jobs": [_job(job, snapshot, now) for job in _jobs_that_matter(snapshot)],
-        "grants": [_grant(snapshot.grants[app]) for app in sorted(snapshot.grants)],
-        "filters": [changed(rule) for rule in filters],
-        "schedules": [
-            without(changed(schedule), "overridden")
-            for _, schedule in sorted(snapshot.schedules.items())
-        ],
-        "restored": snapshot.restored,
-        "time": now,
-    }
-    return inventory_document(snapshot, now) | {key: item for key, item in optional.items() if item}
-
-
-def _jobs_that_matter(snapshot: Snapshot) -> list[Job]:
-    """The open ones, and those that have ended but still decide something."""
+def _select_jobs(snapshot: Snapshot) -> list[Job]:
+    """Returns the open jobs, and the ended jobs that still affect a decision."""
     # An open job whose host or service is gone is left out, since no reader would accept it.
     jobs = [
         job
@@ -290,54 +376,59 @@ def _jobs_that_matter(snapshot: Snapshot) -> list[Job]:
     return sorted(jobs, key=lambda job: (job_number(job.id), job.id))
 
 
-def _grant(grant: Grant) -> Keys:
-    return changed(grant, quota=lambda quota: changed(quota, cpu=to_cores))
+def _write_grant(grant: Grant) -> Keys:
+    return non_default_fields(grant, quota=lambda quota: non_default_fields(quota, cpu=to_cores))
 
 
-def _version(service: Service) -> Keys:
+def _write_version(service: Service) -> Keys:
     first = {"name": service.name, "app": service.app, "version": service.version}
-    return first | _service(service, {}, counted=True)
+    return first | _write_service(service, {}, counted=True)
 
 
-def _job(job: Job, snapshot: Snapshot, now: float) -> Keys:
-    keys = {"id": job.id} | without(changed(job), "restarts", "submitted")
+def _write_job(job: Job, snapshot: Snapshot, now: float) -> Keys:
+    keys = {"id": job.id} | _without(non_default_fields(job), "restarts", "submitted")
     if job.submitted != now:
         keys["submitted"] = job.submitted
     service = snapshot.services.get(job.service)
     if job.is_update and service and job.restarts != service.restarts:
         keys["restart_due"] = True
     if (status := snapshot.status(job)) != QUEUED:
-        keys["status"] = changed(status)
+        keys["status"] = non_default_fields(status)
     return keys
 
 
-def _service(service: Service, networks: Mapping[str, Keys], counted: bool) -> Keys:
+def _write_service(service: Service, networks: Mapping[str, Keys], counted: bool) -> Keys:
     keys: Keys = {"name": service.name, "app": service.app}
     if counted:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
     unwritten = ("instances", "task", "project", "revision", "state", "restarts", "order", "disks")
     derived = ("update_config", "image_check", "restart_unhealthy", "start_only", "restarts_with")
-    keys |= without(changed(service, rollback_config=_update), *keys, *unwritten, *derived)
+    keys |= _without(
+        non_default_fields(service, rollback_config=_write_update_policy),
+        *keys,
+        *unwritten,
+        *derived,
+    )
     if service.update_config != FILE_UPDATE:
-        keys["update_config"] = _update(service.update_config)
+        keys["update_config"] = _write_update_policy(service.update_config)
     if service.start_only or service.restarts_with:
-        keys["depends_on"] = {name: _dependency(service, name) for name in service.depends_on}
+        keys["depends_on"] = {name: _write_dependency(service, name) for name in service.depends_on}
     if service.state != default_state(service.launch):
         keys["state"] = service.state
-    return keys | _task(service.task, networks) | _health(service)
+    return keys | _write_task(service.task, networks) | _write_health_settings(service)
 
 
-def _dependency(service: Service, name: str) -> Keys:
+def _write_dependency(service: Service, name: str) -> Keys:
     condition = "service_started" if name in service.start_only else "service_healthy"
     return {"condition": condition} | ({"restart": True} if name in service.restarts_with else {})
 
 
-def _health(service: Service) -> Keys:
-    """A file turns on by default what a stored record leaves off."""
+def _write_health_settings(service: Service) -> Keys:
+    """Writes the settings that are on by default in a file, but off by default in a record."""
     keys: Keys = {}
     task, timings = service.task, service.image_check
-    if timings and (adjusted := changed(timings, **_CHECK_TIMES)):
+    if timings and (adjusted := non_default_fields(timings, **_CHECK_TIME_WRITERS)):
         keys["healthcheck"] = adjusted
     if timings or task.healthcheck:
         if not service.restart_unhealthy:
@@ -347,43 +438,49 @@ def _health(service: Service) -> Keys:
     return keys
 
 
-def _update(policy: UpdatePolicy) -> Keys:
-    keys = without(changed(policy, delay=duration, deadline=duration), "monitor")
+def _write_update_policy(policy: UpdatePolicy) -> Keys:
+    keys = _without(
+        non_default_fields(policy, delay=_format_duration, deadline=_format_duration), "monitor"
+    )
     if policy.monitor != FILE_UPDATE.monitor:
-        keys["monitor"] = duration(policy.monitor)
+        keys["monitor"] = _format_duration(policy.monitor)
     return keys
 
 
-def _task(task: Task, networks: Mapping[str, Keys]) -> Keys:
-    keys = changed(
+def _write_task(task: Task, networks: Mapping[str, Keys]) -> Keys:
+    keys = non_default_fields(
         task,
-        devices=lambda requests: [_device(request) for request in requests],
-        limits=lambda limits: changed(limits, cpu=to_cores),
-        ports=lambda ports: [_port(port) for port in ports],
-        networks=lambda uses: memberships(uses, networks),
-        volumes=lambda volumes: [_volume(volume) for volume in volumes],
-        configs=lambda configs: [changed(config, mode="{:04o}".format) for config in configs],
-        secrets=lambda uses: [changed(use, mode="{:04o}".format) for use in uses],
+        devices=lambda requests: [_write_device_request(request) for request in requests],
+        limits=lambda limits: non_default_fields(limits, cpu=to_cores),
+        ports=lambda ports: [_write_port(port) for port in ports],
+        networks=lambda uses: _write_network_memberships(uses, networks),
+        volumes=lambda volumes: [_write_volume(volume) for volume in volumes],
+        configs=lambda configs: [
+            non_default_fields(config, mode="{:04o}".format) for config in configs
+        ],
+        secrets=lambda uses: [non_default_fields(use, mode="{:04o}".format) for use in uses],
         host_devices=lambda files: [f"{f.source}:{f.target}:{f.permissions}" for f in files],
-        healthcheck=_healthcheck,
-        stop_grace_period=duration,
-        stop_delay=duration,
-        restart_policy=lambda policy: changed(policy, delay=duration, window=duration),
+        healthcheck=_write_healthcheck,
+        stop_grace_period=_format_duration,
+        stop_delay=_format_duration,
+        restart_policy=lambda policy: non_default_fields(
+            policy, delay=_format_duration, window=_format_duration
+        ),
         tmpfs=lambda mounts: [f"{m.target}:{m.options}".removesuffix(":") for m in mounts],
         ulimits=lambda limits: {u.name: {"soft": u.soft, "hard": u.hard} for u in limits},
     )
     keys |= keys.pop("container", {})
-    return without(keys, "granted", "revealed", "attachment")
+    return _without(keys, "granted", "revealed", "attachment")
 
 
-def _device(request: DeviceRequest) -> Keys:
-    keys = changed(request, share=lambda share: share / WHOLE, options=dict)
-    return without(keys, "every") | {"count": "all"} if request.every else keys
+def _write_device_request(request: DeviceRequest) -> Keys:
+    keys = non_default_fields(request, share=lambda share: share / WHOLE, options=dict)
+    return _without(keys, "every") | {"count": "all"} if request.every else keys
 
 
-def _port(port: Port) -> str | Keys:
+def _write_port(port: Port) -> str | Keys:
     if port.ingress:
-        return without(changed(port), "ingress") | {"mode": "ingress"}
+        return _without(non_default_fields(port), "ingress") | {"mode": "ingress"}
     text = str(port.target) if port.protocol == "tcp" else f"{port.target}/{port.protocol}"
     if port.published or port.host_ip:
         text = f"{port.published or ''}:{text}"
@@ -392,86 +489,75 @@ def _port(port: Port) -> str | Keys:
     return text
 
 
-def _volume(volume: Volume) -> str | Keys:
+def _write_volume(volume: Volume) -> str | Keys:
     is_plain = volume == Volume(volume.type, volume.source, volume.target, volume.read_only)
     if not is_plain or ":" in volume.source + volume.target:
-        return without(changed(volume), "must_exist", "mount_point", "adopted")
+        return _without(non_default_fields(volume), "must_exist", "mount_point", "adopted")
     return f"{volume.source}:{volume.target}{':ro' if volume.read_only else ''}"
 
 
-def _healthcheck(check: HealthCheck) -> Keys:
-    return changed(check, test=lambda words: ["CMD", *words], **_CHECK_TIMES)
+def _write_healthcheck(check: HealthCheck) -> Keys:
+    return non_default_fields(check, test=lambda words: ["CMD", *words], **_CHECK_TIME_WRITERS)
 
 
-def _pool(pool: Pool) -> Keys:
-    keys = changed(pool, grace=duration, min_size=_size, max_size=_size, default_size=_size)
+def _write_pool(pool: Pool) -> Keys:
+    keys = non_default_fields(
+        pool,
+        grace=_format_duration,
+        min_size=_write_size,
+        max_size=_write_size,
+        default_size=_write_size,
+    )
     for group, names in _POOL_GROUPS.items():
         if inner := {key: keys.pop(name) for key, name in names.items() if name in keys}:
             keys[group] = inner
     return keys
 
 
-def _size(size: Size) -> Keys:
-    return changed(size, cpu=to_cores)
+def _write_size(size: Size) -> Keys:
+    return non_default_fields(size, cpu=to_cores)
 
 
-# Text that no version of YAML takes for a number, a date, a flag or null.
-_PLAINLY_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z/_]")
-# Line breaks other than \n survive only as escapes.
-_OTHER_BREAKS = re.compile("[\r\x85\u2028\u2029]")
-# These reverse the text that follows them on a screen, and the emitter leaves them as they are.
-_REVERSING = re.compile("[\u202a-\u202e\u2066-\u2069]")
-_ONE_LINE_ITEMS = ("hosts", "placements", "data", "disks")
-
-
-def to_yaml(document: Mapping[str, object]) -> str:
-    # Events rather than `yaml.dump`, which builds a node for every value and takes far longer.
-    text: str = yaml.emit(
-        _document(document), Dumper=yaml.CSafeDumper, allow_unicode=True, width=2**30
-    )
-    return _REVERSING.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-
-
-def _document(document: Mapping[str, object]) -> Iterator[yaml.Event]:
+def _document_events(document: Mapping[str, object]) -> Iterator[yaml.Event]:
     yield yaml.StreamStartEvent()
     yield yaml.DocumentStartEvent()
     yield yaml.MappingStartEvent(None, None, True)
     for key, value in document.items():
-        yield _text(key)
-        yield from _events(value, inline_items=key in _ONE_LINE_ITEMS)
+        yield _text_event(key)
+        yield from _value_events(value, inline_items=key in _ONE_LINE_ITEMS)
     yield yaml.MappingEndEvent()
     yield yaml.DocumentEndEvent()
     yield yaml.StreamEndEvent()
 
 
-def _events(
+def _value_events(
     value: object, inline: bool = False, inline_items: bool = False
 ) -> Iterator[yaml.Event]:
     if isinstance(value, str):
-        yield _text(value)
+        yield _text_event(value)
     elif isinstance(value, dict):
         yield yaml.MappingStartEvent(None, None, True, flow_style=inline)
         for key, item in value.items():
-            yield _text(key)
-            yield from _events(item)
+            yield _text_event(key)
+            yield from _value_events(item)
         yield yaml.MappingEndEvent()
     elif isinstance(value, list | tuple):
         yield yaml.SequenceStartEvent(None, None, True, flow_style=inline)
         for item in value:
-            yield from _events(item, inline=inline_items)
+            yield from _value_events(item, inline=inline_items)
         yield yaml.SequenceEndEvent()
     else:
         yield yaml.ScalarEvent(None, None, (True, False), json.dumps(value))
 
 
 @lru_cache(maxsize=8192)
-def _text(text: str) -> yaml.ScalarEvent:
+def _text_event(text: str) -> yaml.ScalarEvent:
     style: str | None
-    if _OTHER_BREAKS.search(text) or _REVERSING.search(text):
+    if _OTHER_BREAKS.search(text) or _BIDI_CONTROLS.search(text):
         style = '"'
     elif "\n" in text:
         style = "|"
     else:
-        style = None if _PLAINLY_TEXT.match(text) else '"'
+        style = None if _SAFE_WITHOUT_QUOTES.match(text) else '"'
     # The emitter falls back on quotes wherever the style asked for cannot hold the text.
     return yaml.ScalarEvent(None, None, (True, True), text, style=style)

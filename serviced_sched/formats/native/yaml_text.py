@@ -1,7 +1,7 @@
-"""YAML text, read into maps, lists, text and None.
+"""Parses YAML into maps, lists, text and None.
 
-Scalars stay as they were typed, and the schema decides what each one means. PyYAML's own
-loaders would make False of `no`, 1342 of `22:22` and 1.1 of `1.10`, and drop repeated keys.
+Scalars stay as they were typed, and the schema decides what each one means. PyYAML's own loaders
+would read `no` as False, `22:22` as 1342 and `1.10` as 1.1, and would drop repeated keys.
 """
 
 import re
@@ -13,17 +13,17 @@ from typing import Any
 import yaml
 
 from serviced_sched.formats.native.source import (
-    MAX_SOUGHT,
+    MAX_PROBLEMS_TO_FIND,
     KeyPath,
     Source,
-    capped,
+    combine_problems,
+    explain_repeated_key,
     format_path,
-    repeated_key,
 )
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem
 
-# What aliases may add to a document: about a million values, or 50 MB of text.
+# Aliases may add this much to a document: about a million values, or 50 MB of text.
 MAX_EXPANSION = 50_000_000
 _VALUE_WEIGHT = 50
 
@@ -51,29 +51,33 @@ def parse_yaml(
     text: str,
     name: str,
     if_empty: object = None,
-    is_merged: Callable[[object], bool] = lambda _: False,
+    allows_tags: Callable[[object], bool] = lambda _: False,
 ) -> Source:
-    """`is_merged` tells from the tree whether it may hold `Tagged` values."""
-    builder = _Builder(name)
+    """Parses one YAML document. Raises BadInput.
+
+    `if_empty` stands in for an empty document. `allows_tags` gets the parsed tree, and says whether
+    it may hold `Tagged` values.
+    """
+    builder = _TreeBuilder(name)
     try:
         builder.read(text)
     except yaml.MarkedYAMLError as error:
-        builder.problems.append(_syntax_problem(error, text, name))
+        builder.problems.append(_explain_syntax_error(error, text, name))
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
         message = "holds a control character; remove it, and save the file as UTF-8"
         builder.problems.append(Problem(message, f"{name}:{line}"))
-    if builder.merge_tags and not builder.problems and not is_merged(builder.tree):
+    if builder.merge_tags and not builder.problems and not allows_tags(builder.tree):
         builder.problems += builder.merge_tags
     if builder.problems:
-        raise capped(builder.problems)
+        raise combine_problems(builder.problems)
     tree = if_empty if builder.tree is None else builder.tree
     if tree is None:
         raise BadInput(Problem("is empty; a definition file starts like `services:`", name))
     return Source(tree, name, builder.line)
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:
+def _explain_syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:
     index = error.problem_mark.line if error.problem_mark else 0
     # libyaml looks ahead, so it can reach its own limit on nesting before the builder reaches ours.
     # Its errors have no code, and this one has no type of its own, so only the text identifies it.
@@ -94,7 +98,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Proble
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenCollection:
     """A map or list whose end has not been read yet."""
 
     value: dict[str, Any] | list[Any]
@@ -103,25 +107,25 @@ class _Open:
     weight_before: int
     tag: str | None
     lines: dict[str | int, int] = field(default_factory=dict)
-    key: str | None = None  # read, and waiting for its value
+    key: str | None = None  # a key whose value has not been read yet
     key_line: int = 0
     merging: bool = False  # that key is `<<`
     merged_at: int = 0
-    inherited: set[str] = field(default_factory=set)  # merged keys, which its own may replace
+    inherited: set[str] = field(default_factory=set)  # merged keys; the map may override them
 
 
-class _Builder:
-    """Builds the tree from the parser's events. Without recursion, no input can crash it."""
+class _TreeBuilder:
+    """Builds the tree from the parser's events. It does not recurse, so no input can crash it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.tree: object = None
         self.problems: list[Problem] = []
-        self.merge_tags: list[Problem] = []  # problems too, unless the format has such tags
+        self.merge_tags: list[Problem] = []  # reported unless the format allows these tags
         self._first_line = 1
         self._lines: dict[int, dict[str | int, int]] = {}  # by the id of a map or list
         self._anchors: dict[str, tuple[object, int]] = {}  # with their weights
-        self._open: list[_Open] = []
+        self._open: list[_OpenCollection] = []
         self._weight = 0
         self._expansion = 0
         self._values = 0
@@ -141,17 +145,17 @@ class _Builder:
         while event := next_event():
             kind = type(event)
             if kind is yaml.ScalarEvent:
-                self._scalar(event)
+                self._on_scalar(event)
             elif kind is yaml.MappingStartEvent:
-                self._start(event, {})
+                self._on_collection_start(event, {})
             elif kind is yaml.SequenceStartEvent:
-                self._start(event, [])
+                self._on_collection_start(event, [])
             elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
-                self._end()
+                self._on_collection_end()
             elif kind is yaml.AliasEvent:
-                self._alias(event)
+                self._on_alias(event)
 
-    def _scalar(self, event: Any) -> None:
+    def _on_scalar(self, event: Any) -> None:
         text, line = event.value, event.start_mark.line + 1
         plain = not event.style and not event.tag
         value: object = None if plain and text in _NULLS else text
@@ -170,18 +174,18 @@ class _Builder:
         else:
             self._add(value, line)
 
-    def _start(self, event: Any, value: dict[str, Any] | list[Any]) -> None:
+    def _on_collection_start(self, event: Any, value: dict[str, Any] | list[Any]) -> None:
         line = event.start_mark.line + 1
         if event.tag:
             self._check_tag(event.tag, line)
         if len(self._open) == limits.DEPTH.most:
-            raise self._fatal(line, limits.DEPTH.refusal)
+            raise self._fatal_error(line, limits.DEPTH.refusal)
         if len(self._lines) + len(self._open) == limits.CONTAINERS.most:
-            raise self._fatal(line, limits.CONTAINERS.refusal)
-        self._open.append(_Open(value, line, event.anchor, self._weight, event.tag))
+            raise self._fatal_error(line, limits.CONTAINERS.refusal)
+        self._open.append(_OpenCollection(value, line, event.anchor, self._weight, event.tag))
         self._weight += _VALUE_WEIGHT
 
-    def _end(self) -> None:
+    def _on_collection_end(self) -> None:
         done = self._open.pop()
         self._lines[id(done.value)] = done.lines
         value = Tagged(done.tag, done.value) if done.tag in _MERGE_TAGS else done.value
@@ -189,22 +193,22 @@ class _Builder:
             self._anchors[done.anchor] = value, self._weight - done.weight_before
         self._add(value, done.line)
 
-    def _alias(self, event: Any) -> None:
+    def _on_alias(self, event: Any) -> None:
         line = event.start_mark.line + 1
         if event.anchor not in self._anchors:
             message = f"*{event.anchor} needs a complete &{event.anchor} above it; {_QUOTE_IT}"
-            raise self._fatal(line, message)
+            raise self._fatal_error(line, message)
         value, weight = self._anchors[event.anchor]
         self._weight += weight
         self._expansion += weight
         if self._expansion > MAX_EXPANSION:
-            raise self._fatal(line, "aliases make this file too large; repeat less with them")
+            raise self._fatal_error(line, "aliases make this file too large; use fewer of them")
         self._add(value, line)
 
     def _add(self, value: object, line: int) -> None:
         self._values += 1
         if self._values > limits.VALUES.most:
-            raise self._fatal(line, limits.VALUES.refusal)
+            raise self._fatal_error(line, limits.VALUES.refusal)
         if not self._open:
             self._add_document(value, line)
             return
@@ -214,29 +218,29 @@ class _Builder:
             parent.value.append(value)
         elif parent.key is None:
             if not isinstance(value, str):
-                raise self._fatal(line, f"a map or list cannot be a key; {_QUOTE_IT}")
+                raise self._fatal_error(line, f"a map or list cannot be a key; {_QUOTE_IT}")
             parent.key, parent.key_line, parent.merging = value, line, False
         else:
             if parent.merging:
                 self._merge(parent, parent.value, value)
             elif parent.key in parent.value and parent.key not in parent.inherited:
-                message = repeated_key(parent.key, parent.lines[parent.key])
-                self._note(parent.key_line, message)
+                message = explain_repeated_key(parent.key, parent.lines[parent.key])
+                self._add_problem(parent.key_line, message)
             else:
                 parent.value[parent.key] = value
                 parent.lines[parent.key] = parent.key_line
                 parent.inherited.discard(parent.key)
             parent.key = None
 
-    def _merge(self, parent: _Open, into: dict[str, Any], value: object) -> None:
+    def _merge(self, parent: _OpenCollection, into: dict[str, Any], value: object) -> None:
         """A map's own keys win over merged ones, and an earlier merged map over a later one."""
         if parent.merged_at:
-            message = repeated_key("<<", parent.merged_at) + ", as in `<<: [*one, *two]`"
-            self._note(parent.key_line, message)
+            message = explain_repeated_key("<<", parent.merged_at) + ", as in `<<: [*one, *two]`"
+            self._add_problem(parent.key_line, message)
         parent.merged_at = parent.key_line
         for other in value if isinstance(value, list) else [value]:
             if not isinstance(other, dict):
-                self._note(parent.key_line, "only maps can be merged, as in `<<: *defaults`")
+                self._add_problem(parent.key_line, "only maps can be merged, as in `<<: *defaults`")
                 continue
             fresh = [key for key in other if key not in into]
             into.update((key, other[key]) for key in fresh)
@@ -247,7 +251,9 @@ class _Builder:
         if value is None:  # a stray `---`
             return
         if self.tree is not None:
-            raise self._fatal(line, "a second YAML document starts here; use one file for each")
+            raise self._fatal_error(
+                line, "a second YAML document starts here; use one file for each"
+            )
         self.tree, self._first_line = value, line
 
     def _check_tag(self, tag: str, line: int) -> None:
@@ -255,20 +261,20 @@ class _Builder:
             shown = tag.replace(_TAG_PREFIX, "!!")
             message = f"the YAML tag {shown} is not supported; {_QUOTE_IT}"
             if tag not in _MERGE_TAGS:
-                self._note(line, message)
-            elif len(self.merge_tags) < MAX_SOUGHT:
-                self.merge_tags.append(self._problem(line, message))
+                self._add_problem(line, message)
+            elif len(self.merge_tags) < MAX_PROBLEMS_TO_FIND:
+                self.merge_tags.append(self._make_problem(line, message))
 
-    def _problem(self, line: int, message: str) -> Problem:
+    def _make_problem(self, line: int, message: str) -> Problem:
         steps = (len(o.value) if isinstance(o.value, list) else o.key for o in self._open)
         path = format_path(tuple(step for step in steps if step is not None)[:8])
         return Problem(message, f"{self.name}:{line}: {path}".removesuffix(": "))
 
-    def _note(self, line: int, message: str) -> None:
-        self.problems.append(self._problem(line, message))
-        if len(self.problems) == MAX_SOUGHT:
-            raise capped(self.problems)
+    def _add_problem(self, line: int, message: str) -> None:
+        self.problems.append(self._make_problem(line, message))
+        if len(self.problems) == MAX_PROBLEMS_TO_FIND:
+            raise combine_problems(self.problems)
 
-    def _fatal(self, line: int, message: str) -> BadInput:
-        self._note(line, message)
-        return capped(self.problems)
+    def _fatal_error(self, line: int, message: str) -> BadInput:
+        self._add_problem(line, message)
+        return combine_problems(self.problems)

@@ -1,1 +1,1 @@
-"""serviced's source trees and compiled templates."""
+"""Reads serviced's source trees and compiled templates. `read.py` is the entry point."""

@@ -1,4 +1,4 @@
-"""The syntax of Go's text/template, as far as service definitions use it."""
+"""Parses Go's text/template syntax, as far as service definitions use it."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from functools import lru_cache
 MAX_NESTING = 30
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"|`[^`]*+`'
-# An unclosed comment takes the rest, and \" is passed over whole. Otherwise each further /* or "
-# would begin another search to the end.
+# An unclosed comment matches the rest of the text, and \" is skipped as a unit. Otherwise each
+# later /* or " would start another search to the end.
 _ACTION = re.compile(
     rf"\{{\{{(?P<before>-\s)?(?P<code>(?:\s*+/\*.*?(?:\*/|\Z))?+"
     rf"(?:{_STRING}|\\\"|(?!\s-\}}\}}|\}}\}}).)*+)"
@@ -49,9 +49,9 @@ Node = str | Form
 
 
 def parse_template(text: str) -> list[Node]:
-    """Never fails: what is malformed becomes a form that cannot be expanded."""
+    """Parses a template. It never fails: malformed text becomes a form that cannot be expanded."""
     top: list[Node] = []
-    blocks: list[tuple[int, Form]] = []  # those still open, each with where it starts
+    blocks: list[tuple[int, Form]] = []  # the open blocks, each with its start offset
     position, trim = 0, False
     while True:
         body = blocks[-1][1].branches[-1].body if blocks else top
@@ -110,36 +110,36 @@ Pipeline = tuple[tuple[Operand, ...], ...]  # commands, each of which feeds the 
 
 @lru_cache(maxsize=1024)
 def parse_code(code: str) -> tuple[tuple[str, ...], Pipeline]:
-    """The variables that it declares, and its pipeline."""
+    """Returns the variables that an action declares, and its pipeline."""
     declaration = _DECLARATION.match(code)
     variables = tuple(filter(None, declaration.groups())) if declaration else ()
     tokens = deque(_TOKEN.findall(code, declaration.end() if declaration else 0))
-    pipeline = _pipeline(tokens, 0)
+    pipeline = _parse_pipeline(tokens, 0)
     if tokens:
         raise CannotExpand
     return variables, pipeline
 
 
-def _pipeline(tokens: deque[str], depth: int) -> Pipeline:
+def _parse_pipeline(tokens: deque[str], depth: int) -> Pipeline:
     commands: list[list[Operand]] = [[]]
     while tokens and not tokens[0].startswith(")"):
         token = tokens.popleft()
         if token == "|":
             commands.append([])
         elif token == "(" and depth < MAX_NESTING:
-            inner = _pipeline(tokens, depth + 1)
+            inner = _parse_pipeline(tokens, depth + 1)
             closing = _REFERENCE.fullmatch(tokens.popleft()) if tokens else None
             if not closing:
                 raise CannotExpand
             commands[-1].append(Reference(inner, tuple(closing[2].split(".")[1:])))
         else:
-            commands[-1].append(_operand(token))
+            commands[-1].append(_parse_operand(token))
     if not all(commands):
         raise CannotExpand
     return tuple(map(tuple, commands))
 
 
-def _operand(token: str) -> Operand:
+def _parse_operand(token: str) -> Operand:
     if token in _CONSTANTS:
         return Constant(_CONSTANTS[token])
     if token.isidentifier():

@@ -106,8 +106,11 @@ def test_a_file_that_means_the_same_here_draws_no_warning(shop):
         ("ports: ['[::]:80:80', '[::1]:80:80']", "ports: host port 80/tcp is published twice"),
         ("healthcheck: {test: a, interval: x}", "healthcheck.interval: 'x' is not a duration"),
         ("command: a \\ 'b", "command: cannot be split into words"),
-        ("devices: [nvidia.com/gpu=all]", "devices[0]: the scheduler chooses the cards"),
-        ("volumes: [data/db:/db]", "volumes[0]: 'data/db' is no name; start a path with ./"),
+        ("devices: [nvidia.com/gpu=all]", "devices[0]: the scheduler chooses the GPUs"),
+        (
+            "volumes: [data/db:/db]",
+            "volumes[0]: 'data/db' is not a volume's name; start a path with ./",
+        ),
         ("volumes: ['c:/data:/data']", "volumes[0]: 'c:/data:/data' is a Windows path"),
         ("volumes: [{source: /a, target: /a}]", "volumes[0]: has no `type`; write it like"),
         ("profiles: a", "profiles: must be a list"),
@@ -126,7 +129,7 @@ def test_a_file_that_means_the_same_here_draws_no_warning(shop):
             "deploy.placement.constraints[0]: hosts have no node.id",
         ),
         ("x-serviced-sched: {stratgy: a}", "x-serviced-sched.stratgy: unknown key; did you mean"),
-        ("x-serviced-sched: {app: a}", "x-serviced-sched.app: is the Compose file's to give"),
+        ("x-serviced-sched: {app: a}", "x-serviced-sched.app: is set by the Compose file itself"),
         ("x-serviced-sched: {image: ''}", "x-serviced-sched.image: is missing or empty"),
         ("restart: alway", "restart: 'alway' is not one of always"),
         ("network_mode: service:vpn", "network_mode: 'service:vpn' is not supported"),
@@ -185,7 +188,9 @@ def test_waiting_for_a_check_that_is_off_warns(shop, check):
     rest = f"  db: {{image: db, healthcheck: {check}}}"
     shop.write_web("depends_on: {db: {condition: service_healthy}}", rest)
     assert shop.load()["db"].task.healthcheck is None
-    assert "awaited as healthy, but its health check is disabled" in shop.warning
+    assert (
+        "health check is disabled, but another service waits for it to be healthy" in shop.warning
+    )
 
 
 def test_slips_that_compose_lets_pass_only_warn(shop):

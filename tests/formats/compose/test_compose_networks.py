@@ -114,7 +114,7 @@ def bridge_option(name, value):
         ("networks: [net]", bridge_option("enable_icc", "false"), "a network of its own"),
         ("networks: [net]", bridge_option("enable_ip_masquerade", 0), "`internal: true`"),
         ("networks: [net]", bridge_option("host_binding_ipv4", "127.0.0.1"), "each port"),
-        ("x-serviced-sched: {networks: [net]}", "{}", "is the Compose file's to give"),
+        ("x-serviced-sched: {networks: [net]}", "{}", "is set by the Compose file itself"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_with_the_fix(shop, keys, declared, message):

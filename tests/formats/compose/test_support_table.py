@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serviced_sched.formats.compose.service import KEYS
-from serviced_sched.formats.compose.unsupported import IGNORED, REFUSED
+from serviced_sched.formats.compose.service import IGNORED_KEYS, REFUSED_KEYS, SUPPORTED_KEYS
 from serviced_sched.model.errors import BadInput
 
 SPECIFICATION = os.environ.get("COMPOSE_SPEC")
@@ -60,7 +59,11 @@ def load_web(shop, keys):
 
 
 def test_the_table_lists_the_keys_that_the_reader_knows():
-    assert {key.partition(".")[0] for key in SUPPORT} == {*KEYS.split(), *IGNORED.split(), *REFUSED}
+    assert {key.partition(".")[0] for key in SUPPORT} == {
+        *SUPPORTED_KEYS.split(),
+        *IGNORED_KEYS.split(),
+        *REFUSED_KEYS,
+    }
 
 
 @pytest.mark.parametrize("key", SUPPORT)

@@ -42,7 +42,10 @@ def test_the_keys_are_read_and_written(read):
     ("keys", "message"),
     [
         ({"rollback_config": {"failure_action": "rollback"}}, "pause or continue"),
-        ({"rollback_config": {"order": "start-first"}, "on_disconnect": "wait"}, "no second copy"),
+        (
+            {"rollback_config": {"order": "start-first"}, "on_disconnect": "wait"},
+            "no second container",
+        ),
         ({"one_shot": True, "healthcheck": {"tcp": 80}}, "remove its healthcheck"),
         ({"tmpfs": "/run/a.conf"} | CONFIG, "is a target twice"),
         ({"tmpfs": "/data/", "volumes": ["db:/data"]}, "is a target twice"),

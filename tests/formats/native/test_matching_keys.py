@@ -95,11 +95,11 @@ def test_a_bad_service_key_is_refused(problems, keys, expected):
         ("datastores: [&a {name: a, path: /a, size: 1}, *a]", "a is already defined"),
         ("hosts: [{name: a, load: 2}]", "from 0 to 1"),
         ("hosts: [{name: a, devices: [{kind: a, count: 256}, {kind: b}]}]", "at most 256"),
-        ("hosts: [{name: a, devices: [{kind: a, count: 2, path: /dev/a}]}]", "one card's"),
+        ("hosts: [{name: a, devices: [{kind: a, count: 2, path: /dev/a}]}]", "names one device"),
         ("hosts: [{name: a, devices: [{kind: a, id: x}, {kind: b, id: x}]}]", "have the id x"),
         (placed("devices: [gpu2]") + DISK, "a1 has no device gpu2"),
         (placed("devices: [gpu0]"), "volume data needs its datastore"),
-        (placed("devices: [gpu0], claims: []"), "not the cards in `claims`"),
+        (placed("devices: [gpu0], claims: []"), "not the devices in `claims`"),
         (CLUSTER + DISK.replace("a1", "b"), "disks[0].host: there is no host b"),
     ],
 )

@@ -2,7 +2,7 @@ import pytest
 from msgspec import Struct, structs
 
 from serviced_sched.formats.load import convert, load_definitions, load_snapshot
-from serviced_sched.formats.native.records import entry_for
+from serviced_sched.formats.native.records import derive_entry
 from serviced_sched.formats.native.write import snapshot_document, to_yaml
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.cluster import Settings
@@ -204,5 +204,5 @@ class Outer(Struct, frozen=True):
 
 def test_an_entry_follows_from_any_structs_fields():
     keys = {"count": "3", "inner": {"on": "yes"}, "groups": {"a": [{"on": "no"}]}}
-    value = entry_for(Outer).model_validate(keys).value()
+    value = derive_entry(Outer).model_validate(keys).to_struct()
     assert value == Outer(0.5, 3, Inner(True), {"a": (Inner(False),)})

@@ -52,7 +52,7 @@ def test_networks_subnets_and_the_range_are_read_back_as_written(snapshot):
     [
         ("10.9.0.34", "10.9.0.34", "its address is at .* too"),
         ("10.9.0.34", "10.9.0.35", "in a subnet of another host"),
-        ("10.9.0.34", "10.9.0.41", "no container's address"),
+        ("10.9.0.34", "10.9.0.41", "cannot be a container's address"),
         ("10.9.0.34", "db", "not an IPv4 address"),
     ],
 )

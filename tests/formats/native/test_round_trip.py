@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from serviced_sched.formats.load import load_definitions, load_snapshot
-from serviced_sched.formats.native.inventory import claims_something
+from serviced_sched.formats.native.inventory import needs_claims
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import definitions_document, snapshot_document, to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
@@ -361,7 +361,7 @@ def assignments_of(service, host, serial):
         {
             "index": st.integers(0, 2),
             "revision": st.sampled_from([service.revision, "0123456789012e45"]),
-            "claims": st.none() | (words if claims_something(service) else words.filter(bool)),
+            "claims": st.none() | (words if needs_claims(service) else words.filter(bool)),
         },
         restarts=st.just(-1),
         goal=members(Goal),

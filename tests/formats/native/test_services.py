@@ -99,7 +99,7 @@ def test_scheduling_keys_are_normalised(service, keys, field, expected):
         ("cpu: null", "cpu", "has no value"),
         ("app: a.b", "app", "letters, digits"),
         ("image: 'a:${TAG}'", "image", "no spaces or variables"),
-        ("image: a, command: echo it's", "command", "mend the quoting"),
+        ("image: a, command: echo it's", "command", "fix the quoting"),
         ("image: a, working_dir: app", "working_dir", "absolute"),
         ("command: [a, null]", "command", "word 2 has no value"),
         ("environment: {A: }", "environment.A", "has no value"),

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serviced_sched.formats.serviced.compiled import load_template
-from serviced_sched.formats.serviced.expansion import expand
-from serviced_sched.formats.serviced.notes import Notes
+from serviced_sched.formats.serviced.compiled_template import load_template
+from serviced_sched.formats.serviced.template_expansion import expand
+from serviced_sched.formats.serviced.warnings import WarningCollector
 from serviced_sched.model.placeholders import fill
 
 APP = {
@@ -27,7 +27,7 @@ APP = {
         },
     ],
 }
-WEB = load_template(APP, Path("shop.json"), Notes()).children[1].children[0]
+WEB = load_template(APP, Path("shop.json"), WarningCollector()).children[1].children[0]
 
 
 @pytest.mark.parametrize(

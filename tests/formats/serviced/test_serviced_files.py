@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched.formats.serviced.read import is_template, read_template, read_tree
+from serviced_sched.formats.serviced.compiled_template import is_template
+from serviced_sched.formats.serviced.read import read_template, read_tree
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import check_name
 from serviced_sched.model.task import ConfigFile
@@ -128,7 +129,7 @@ def test_directories_that_serviced_skips_in_silence_are_named(write_tree):
     definitions, [warning] = read_tree(root)
     assert len(definitions.services) == 1
     assert warning.splitlines()[1:] == [
-        "  directories skipped for want of a service.json: hdfs",
+        "  directories skipped as they have no service.json: hdfs",
         "  directories skipped as symbolic links: loop",
     ]
 

@@ -55,7 +55,7 @@ def test_scheduling_fields_mean_what_they_do_in_serviced(read_web, fields, expec
 def test_a_service_without_a_count_has_no_instances_and_the_warning_says_so(read_web):
     service, warning = read_web(Instances=None)
     assert service.instances == 0
-    assert "no instances, for want of Instances.Min: web" in warning
+    assert "no instances, as Instances.Min is not set: web" in warning
 
 
 @pytest.mark.parametrize(("limit", "limits"), [(2.0**30, Limits(memory=2**30)), (-1, None)])

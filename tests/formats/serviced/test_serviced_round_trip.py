@@ -9,7 +9,8 @@ import pytest
 
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import definitions_document
-from serviced_sched.formats.serviced.read import is_template, read_template, read_tree
+from serviced_sched.formats.serviced.compiled_template import is_template
+from serviced_sched.formats.serviced.read import read_template, read_tree
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.placeholders import for_instance
 from tests.support.zenoss import ZENOSS_CORE, write_zenoss_tree
@@ -114,7 +115,7 @@ def test_zenoss_core_is_read_with_its_own_names_and_a_short_warning(zenoss_tree)
         "echo 'Zope/0 of User Interface: 256 MB in production'; exec idle"
     )
     assert warning.splitlines()[1:] == [
-        "  directories skipped for want of a service.json: Infrastructure/HDFS",
+        "  directories skipped as they have no service.json: Infrastructure/HDFS",
         "  no effect here: EmergencyShutdownLevel",
     ]
     files = len(list(zenoss_tree.rglob("service.json")))

@@ -1,14 +1,14 @@
-"""A source tree: one directory per definition, each holding a service.json."""
+"""Reads a source tree: one directory for each definition, each holding a service.json."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from serviced_sched.formats.bounds import check_text, read_file
-from serviced_sched.formats.serviced.compiled import nested_children
+from serviced_sched.formats.input import check_text_size, read_file
+from serviced_sched.formats.serviced.compiled_template import load_nested_children
 from serviced_sched.formats.serviced.definition import Definition
-from serviced_sched.formats.serviced.fields import Fields, JsonObject
-from serviced_sched.formats.serviced.notes import Notes, Topic
+from serviced_sched.formats.serviced.json_fields import Fields, JsonObject
+from serviced_sched.formats.serviced.warnings import Topic, WarningCollector
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.limits import Allowance
@@ -18,41 +18,43 @@ _CONFIGS = "-CONFIGS-"
 _FILTERS = "FILTERS"
 
 
-def load_tree(root: Path, notes: Notes) -> Definition:
-    allowance = notes.allowance
+def load_tree(root: Path, warnings: WarningCollector) -> Definition:
+    allowance = warnings.allowance
 
     def load(folder: Path, name: str, parent: Definition | None) -> Definition:
         file = folder / DEFINITION_FILE
-        definition = Definition(name, Fields(_read_json(file, allowance), str(file), notes), parent)
-        for entry in _listed(folder.iterdir(), allowance):
+        definition = Definition(
+            name, Fields(_read_json(file, allowance), str(file), warnings), parent
+        )
+        for entry in _list_within_limit(folder.iterdir(), allowance):
             if not entry.is_dir():
                 continue
             if entry.name == _CONFIGS:
-                definition.config_contents = _config_contents(entry, allowance)
+                definition.config_contents = _read_configs(entry, allowance)
             elif entry.name == _FILTERS:
-                notes.add(Topic.NO_EFFECT, "LogFilters")
+                warnings.add(Topic.NO_EFFECT, "LogFilters")
             elif entry.is_symlink():
-                notes.add(Topic.LINKED, str(entry.relative_to(root)))
+                warnings.add(Topic.LINKED, str(entry.relative_to(root)))
             elif (entry / DEFINITION_FILE).is_file():
                 definition.children.append(load(entry, entry.name, definition))
             elif not entry.name.startswith("."):
-                notes.add(Topic.SKIPPED, str(entry.relative_to(root)))
-        if not parent and not definition.children:  # a lone file, so no directory overrides them
-            definition.children = nested_children(definition)
+                warnings.add(Topic.SKIPPED, str(entry.relative_to(root)))
+        if not parent and not definition.children:  # a single file, so no directory overrides them
+            definition.children = load_nested_children(definition)
         elif definition.fields.get("Services"):
-            notes.add(Topic.NO_EFFECT, "Services (a tree takes them from subdirectories)")
+            warnings.add(Topic.NO_EFFECT, "Services (a tree takes them from subdirectories)")
         return definition
 
     try:
         if root.is_dir() and not (root / DEFINITION_FILE).is_file():
-            raise _not_a_tree(root)
+            raise _not_a_tree_error(root)
         return load(root, root.resolve().name, None)
     except OSError as error:
         where = str(error.filename or root)
         raise BadInput(Problem(f"cannot be read: {error.strerror}", where)) from None
 
 
-def _not_a_tree(folder: Path) -> BadInput:
+def _not_a_tree_error(folder: Path) -> BadInput:
     below = min(folder.glob(f"*/{DEFINITION_FILE}"), default=None)
     fix = f"did you mean {below.parent}?" if below else "name a file, or a folder that has one"
     return BadInput(
@@ -60,7 +62,7 @@ def _not_a_tree(folder: Path) -> BadInput:
     )
 
 
-def _listed(paths: Iterable[Path], allowance: Allowance) -> list[Path]:
+def _list_within_limit(paths: Iterable[Path], allowance: Allowance) -> list[Path]:
     found = []
     for path in paths:
         allowance.spend(limits.TREE_FILES, 1, str(path))
@@ -70,7 +72,7 @@ def _listed(paths: Iterable[Path], allowance: Allowance) -> list[Path]:
 
 def _read_json(file: Path, allowance: Allowance) -> object:
     text = _read_text(file, "utf-8-sig", allowance)
-    check_text(text, str(file), allowance)
+    check_text_size(text, str(file), allowance)
     try:
         return json.loads(text, object_pairs_hook=JsonObject)
     except json.JSONDecodeError as error:
@@ -90,10 +92,10 @@ def _json_hint(error: json.JSONDecodeError) -> str:
     return "; JSON has no comments" if after.startswith(("//", "/*", "#")) else ""
 
 
-def _config_contents(folder: Path, allowance: Allowance) -> dict[str, str]:
+def _read_configs(folder: Path, allowance: Allowance) -> dict[str, str]:
     return {
         f"/{file.relative_to(folder).as_posix()}": _read_text(file, "utf-8", allowance)
-        for file in _listed(folder.rglob("*"), allowance)
+        for file in _list_within_limit(folder.rglob("*"), allowance)
         if file.is_file()
     }
 

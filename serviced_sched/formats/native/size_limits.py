@@ -1,8 +1,8 @@
-"""How large a native document may be, and each record that it stands for."""
+"""Checks the size of a native document, and of each record that it would store."""
 
 from collections.abc import Iterable, Iterator
 
-from serviced_sched.formats.bounds import level_sizes
+from serviced_sched.formats.input import count_values_by_depth
 from serviced_sched.formats.native.entry import count_entries
 from serviced_sched.formats.native.mounts import MAX_TASK_BYTES
 from serviced_sched.formats.native.schema import Document
@@ -20,8 +20,8 @@ _SECTION_LIMITS = {
 }
 
 
-def check_shape(source: Source) -> None:
-    """Before its entries are read, which is what takes the time and the memory."""
+def check_document_size(source: Source) -> None:
+    """Checks the size before the entries are validated, which takes most of the time and memory."""
     if not isinstance(source.tree, dict):
         return
     limits.ENTRY_VALUES.check(len(source.tree), source.title)
@@ -29,23 +29,23 @@ def check_shape(source: Source) -> None:
     for key in filter(source.tree.__contains__, Document.model_fields):
         section = source.tree[key]
         if not isinstance(section, list):
-            _check_entry(section, (key,), source)
+            _check_entry_size(section, (key,), source)
             continue
         if (limit := _SECTION_LIMITS.get(key)) and len(section) > limit.most:
-            raise source.refusal([((key,), limit.refusal)])
+            raise source.error([((key,), limit.refusal)])
         entries += len(section)
         limits.ENTRIES.check(entries, source.title)
         for n, entry in enumerate(section):
-            _check_entry(entry, (key, n), source)
+            _check_entry_size(entry, (key, n), source)
     limits.ENTRIES.check(count_entries(Document, source.tree), source.title)
 
 
-def _check_entry(entry: object, path: KeyPath, source: Source) -> None:
-    if sum(level_sizes(entry)) > limits.ENTRY_VALUES.most:
-        raise source.refusal([(path, limits.ENTRY_VALUES.refusal)])
+def _check_entry_size(entry: object, path: KeyPath, source: Source) -> None:
+    if sum(count_values_by_depth(entry)) > limits.ENTRY_VALUES.most:
+        raise source.error([(path, limits.ENTRY_VALUES.refusal)])
 
 
-def oversized(document: Document, definitions: Definitions) -> Iterator[Fault]:
+def find_oversized_records(document: Document, definitions: Definitions) -> Iterator[Fault]:
     for n, service in enumerate(definitions.services):
         if (size := limits.record_size(service.task)) > MAX_TASK_BYTES:
             message = (
@@ -57,7 +57,7 @@ def oversized(document: Document, definitions: Definitions) -> Iterator[Fault]:
         "services": definitions.services,
         "pools": definitions.pools,
         "datastores": definitions.datastores,
-        "hosts": (entry.host(document.time) for entry in document.hosts),
+        "hosts": (entry.to_host(document.time) for entry in document.hosts),
     }
     for section, members in records.items():
         for n, record in enumerate(members):

@@ -1,31 +1,38 @@
-"""A snapshot's `data` and `disks`: the volume records, with one entry for each of their users."""
+"""A snapshot's `data` and `disks`: volume records, with one entry for each slot that uses one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Self
 
 from msgspec.structs import replace
 from pydantic import Field, model_validator
 
 from serviced_sched.formats.native.entry import Entry
-from serviced_sched.formats.native.values import Flag, HostName, Name, Text, Time, one_of, whole
-from serviced_sched.formats.native.write_keys import Keys, changed, without
-from serviced_sched.model.names import service_key, split_key
+from serviced_sched.formats.native.values import (
+    Flag,
+    HostName,
+    Name,
+    Text,
+    Time,
+    one_of,
+    whole_number,
+)
+from serviced_sched.model.names import service_key
 from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeKind, VolumeRecord
 
 
 class _RecordEntry(Entry):
-    app: Name = Field("", description="By default the file's.")
-    index: Annotated[int, whole(0, MAX_INSTANCES)] = 0
+    app: Name = Field("", description="By default, the file's app.")
+    index: Annotated[int, whole_number(0, MAX_INSTANCES)] = 0
     host: HostName
-    location: Text = Field("", description="The name it was created under, if that has changed.")
-    exists: Flag = Field(True, description="False until a container has run on it.")
+    location: Text = Field("", description="Its original name, if that has changed.")
+    exists: Flag = Field(True, description="False until a container has used it.")
     mount_point: Text = Field("", description="The file system that its folder is on.")
-    adopted: Flag = Field(False, description="It may be used, though another cluster created it.")
-    remove_by: Time = Field(0.0, description="Its worker is to delete it before this time.")
+    adopted: Flag = Field(False, description="It may be used although another cluster created it.")
+    remove_by: Time = Field(0.0, description="The worker must delete it before this time.")
     problem: Text = Field("", description="Why the last removal failed.")
 
-    def _record(self, volume: VolumeId, user: str | None) -> VolumeRecord:
+    def _build_record(self, volume: VolumeId, user: str | None) -> VolumeRecord:
         return VolumeRecord(
             volume,
             users=((service_key(volume.app, user), self.index),) if user else (),
@@ -42,27 +49,29 @@ class DataEntry(_RecordEntry):
     """A volume or path that holds data, and one instance that uses it."""
 
     service: Name | None = Field(None, description="Absent if no instance uses it.")
-    volume: Text = Field("", description="Its name or path. Absent: the service's named volumes.")
+    volume: Text = Field(
+        "", description="The volume's name or path. If absent, all the service's named volumes."
+    )
     kind: Annotated[VolumeKind, one_of(VolumeKind)] = "volume"
-    per_instance: Flag = Field(False, description="It belongs to this index alone.")
+    per_instance: Flag = Field(False, description="Only this instance uses it.")
     target: Text = Field("", description="Where an anonymous or image volume is mounted.")
     from_image: Flag = Field(False, description="Only the image declares it.")
     docker_name: Text = Field("", description="Its name, if Docker chose one.")
     external: Flag = False
 
     @model_validator(mode="after")
-    def _names_its_data(self) -> Self:
+    def _check_subject(self) -> Self:
         if not (self.service or self.volume):
             raise ValueError("give `service`, `volume` or both")
         if self.kind == "disk":
             raise ValueError("a disk belongs in `disks`; move it there")
         return self
 
-    def record(self, file_app: str) -> VolumeRecord:
+    def to_record(self, file_app: str) -> VolumeRecord:
         slot = self.index if self.per_instance else 0
         volume = VolumeId(self.app or file_app, self.kind, self.volume, self.per_instance, slot)
         return replace(
-            self._record(volume, self.service),
+            self._build_record(volume, self.service),
             target=self.target,
             from_image=self.from_image,
             docker_name=self.docker_name,
@@ -76,56 +85,36 @@ class DiskEntry(_RecordEntry):
     service: Name
     volume: Name
     datastore: Name
-    path: Text = Field("", description="Its datastore's, while it is being removed.")
-    unused: Flag = Field(False, description="Its instance has left it behind.")
+    path: Text = Field("", description="The datastore's path, during removal.")
+    unused: Flag = Field(False, description="Its instance no longer uses it.")
 
-    def record(self, file_app: str) -> VolumeRecord:
+    def to_record(self, file_app: str) -> VolumeRecord:
         volume = VolumeId(self.app or file_app, "disk", self.volume, True, self.index, self.service)
-        record = self._record(volume, None if self.unused else self.service)
+        record = self._build_record(volume, None if self.unused else self.service)
         return replace(record, datastore=self.datastore, path=self.path)
 
 
-class FoundEntry(Entry):
-    """A volume that a host has: its name, or these keys."""
+class FoundVolumeEntry(Entry):
+    """A volume that exists on a host. Give its name, or these keys."""
 
     has_short_form: ClassVar[bool] = True
 
     name: Text
-    app: Name = Field("", description="Absent for a Docker volume that goes by its own name.")
+    app: Name = Field("", description="Absent if the volume has a custom Docker name.")
     cluster: Text = Field("", description="The other cluster that created it.")
 
     @classmethod
     def long_form(cls, text: str) -> object:
         return {"name": text}
 
-    def found(self) -> FoundVolume:
+    def to_found_volume(self) -> FoundVolume:
         return FoundVolume(self.name, self.app, self.cluster)
 
 
-def merged(records: Iterable[VolumeRecord]) -> tuple[VolumeRecord, ...]:
-    """One host's entries, as one record for each volume."""
+def merge_volume_records(records: Iterable[VolumeRecord]) -> tuple[VolumeRecord, ...]:
+    """Combines one host's entries into one record for each volume."""
     by_id: dict[VolumeId, VolumeRecord] = {}
     for record in records:
         first = by_id.setdefault(record.id, record)
         by_id[record.id] = replace(first, users=tuple(sorted({*first.users, *record.users})))
     return tuple(by_id[volume] for volume in sorted(by_id))
-
-
-def entries_of(record: VolumeRecord, host: str) -> Iterator[Keys]:
-    volume = record.id
-    keys = without(changed(record), "id", "users", "exists", "project")
-    rest = {"volume": volume.name, "host": host} | keys
-    if not record.exists:
-        rest["exists"] = False
-    if volume.kind == "disk":
-        unused = {} if record.users else {"unused": True}
-        yield {"app": volume.app, "service": volume.service, "index": volume.slot} | rest | unused
-        return
-    if volume.kind != "volume":
-        rest["kind"] = volume.kind
-    if volume.per_instance:
-        rest |= {"per_instance": True, "index": volume.slot}
-    for key, index in record.users:
-        yield {"app": volume.app, "service": split_key(key)[1], "index": index} | rest
-    if not record.users:
-        yield {"app": volume.app} | rest

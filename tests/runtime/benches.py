@@ -1,4 +1,4 @@
-"""A runtime together with short ways to run things on it and look at them."""
+"""A test bench: a runtime, with short helpers that run commands on it and inspect the result."""
 
 import secrets
 

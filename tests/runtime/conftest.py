@@ -63,7 +63,7 @@ def on_own_host(own_host, monkeypatch):
 
 @pytest.fixture
 def with_ndots(own_host):
-    """The host's resolver is set up as in a Kubernetes pod."""
+    """Sets up the host's resolver as in a Kubernetes pod."""
     path = own_host.path("/etc/resolv.conf")
     usual = path.read_text()
     path.write_text(f"{usual}search pod.test\noptions ndots:5\n")

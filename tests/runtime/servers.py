@@ -1,4 +1,4 @@
-"""Stand-ins on this machine for what a Docker runtime talks to."""
+"""Local fakes of the servers that the Docker runtime talks to."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ def _serve(server):
 
 
 class Relay:
-    """A socket that leads to the daemon's, can be cut, and notes the requests that pass."""
+    """A socket that relays to the daemon's socket. It can be cut, and it records the requests."""
 
     def __init__(self, path, daemon_path):
         self.path = path
@@ -37,7 +37,7 @@ class Relay:
         class Handler(socketserver.BaseRequestHandler):
             def handle(self):
                 with suppress(OSError):
-                    relay._carry(self.request, self.server)
+                    relay._relay(self.request, self.server)
 
         self._server = socketserver.ThreadingUnixStreamServer(str(self.path), Handler)
         _serve(self._server)
@@ -49,7 +49,7 @@ class Relay:
             server.server_close()
             self.path.unlink()
 
-    def _carry(self, client, server):
+    def _relay(self, client, server):
         with socket.socket(socket.AF_UNIX) as daemon:
             daemon.connect(self._daemon_path)
             while self._server is server:
@@ -62,7 +62,7 @@ class Relay:
 
 
 class Registry:
-    """Serves one tiny image on loopback, to those who give its password."""
+    """Serves one tiny image on loopback, to clients that give its password."""
 
     def __init__(self, architecture):
         self.auth = base64.b64encode(b"tester:" + secrets.token_hex(8).encode()).decode()

@@ -31,7 +31,7 @@ def networks(bench):
     return bench.api.networks(filters={"label": "serviced-sched.subnet"})
 
 
-def end(bench, ref=WEB):
+def kill(bench, ref=WEB):
     if isinstance(bench.runtime, FakeRuntime):
         bench.runtime.crash(ref)
     else:
@@ -44,14 +44,14 @@ class TestContract:
         bench.run(attachment=SECOND)
         first = bench.seen().link
         assert (first.address, first.gateway, first.is_local) == (SECOND.address, GATEWAY, False)
-        assert end(bench).link is None
+        assert kill(bench).link is None
         bench.run(attachment=SECOND)
         second = bench.seen().link
         assert (second._replace(pid=first.pid), second.pid != first.pid) == (first, True)
 
     def test_a_container_on_a_local_bridge_stays_there(self, bench):
         bench.run()
-        first = end(bench)
+        first = kill(bench)
         bench.run(attachment=FIRST)
         again = bench.seen()
         assert (again.id, again.link.is_local) == (first.id, True)
@@ -67,7 +67,7 @@ class TestContract:
         assert (bench.seen().state, bench.seen().link) == ("running", None)
 
 
-def test_a_subnet_is_one_network_that_goes_with_its_last_container(on_own_host, own_host):
+def test_a_subnet_is_one_network_that_is_removed_with_its_last_container(on_own_host, own_host):
     bench, ports = on_own_host, (Port(80, 8000, ingress=True), Port(81, 8001))
     with ThreadPoolExecutor() as pool:
         other = pool.submit(bench.run, ref=OTHER, attachment=SECOND)
@@ -87,7 +87,7 @@ def test_a_subnet_is_one_network_that_goes_with_its_last_container(on_own_host, 
     assert "web" not in (container["NetworkSettings"]["Networks"][network["Name"]]["Aliases"] or ())
     assert [port.published for port in bench.seen().endpoints] == [8000, 8001]
 
-    end(bench, OTHER)
+    kill(bench, OTHER)
     bench.runtime.remove(WEB)
     assert len(networks(bench)) == 1
     bench.runtime.remove(OTHER)
@@ -109,7 +109,7 @@ DockerRuntime({bench.cluster!r}, {bench.host!r}, "127.0.0.1").start({WEB!r}, tas
     assert "serviced-sched.group" not in bench.api.inspect_container(first.id)["Config"]["Labels"]
     assert first.link.is_local
     assert f"default via {first.link.gateway} " in bench.shell("ip route")
-    end(bench)
+    kill(bench)
     bench.run(attachment=FIRST)
     assert (bench.seen().id, bench.seen().link.is_local) == (first.id, True)
     bench.runtime.remove(WEB)
@@ -118,7 +118,7 @@ DockerRuntime({bench.cluster!r}, {bench.host!r}, "127.0.0.1").start({WEB!r}, tas
 
 def test_a_pruned_network_is_joined_again_at_the_same_address(on_own_host):
     on_own_host.run(attachment=SECOND)
-    first = end(on_own_host)
+    first = kill(on_own_host)
     on_own_host.api.prune_networks()
     assert networks(on_own_host) == []
     on_own_host.run(attachment=SECOND)
@@ -138,7 +138,7 @@ def test_a_leftover_network_is_replaced(on_own_host, own_host, cluster):
 
 
 @pytest.mark.full
-def test_a_network_in_use_keeps_its_mtu_but_never_gives_a_way_out(on_own_host):
+def test_a_network_in_use_keeps_its_mtu_but_is_refused_for_an_internal_container(on_own_host):
     on_own_host.run(attachment=FIRST)
     with pytest.raises(RuntimeFailure, match="another Docker network uses the addresses"):
         on_own_host.run(ref=OTHER, attachment=replace(SECOND, internal=True))

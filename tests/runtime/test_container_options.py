@@ -154,7 +154,7 @@ def test_hooks_run_after_the_start_and_before_the_stop(in_docker, tmp_path):
 
 
 @pytest.mark.full
-def test_a_failed_hook_fails_the_start_and_a_hung_one_does_not_hold_the_stop(in_docker):
+def test_a_failed_hook_fails_the_start_and_a_hung_hook_does_not_block_the_stop(in_docker):
     failing = ContainerOptions(post_start=(Hook(("sh", "-c", "echo no; exit 3")),))
     with pytest.raises(RuntimeFailure, match="post_start: sh exited with code 3: no"):
         in_docker.run(container=failing)
@@ -219,7 +219,7 @@ def requests_for(request, device):
     return with_options({"HostConfig": {}}, task)["HostConfig"]["DeviceRequests"]
 
 
-def test_a_gpus_further_capabilities_are_passed_on():
+def test_a_gpus_extra_capabilities_are_passed_on():
     request = DeviceRequest("gpu", capabilities=("video",))
     assert requests_for(request, Device("gpu1", "gpu")) == [
         {"DeviceIDs": ["1"], "Capabilities": [["gpu", "video"]]}

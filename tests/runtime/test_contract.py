@@ -1,4 +1,4 @@
-"""What every runtime promises. The fake runs no programs, so it takes the lifecycle part only."""
+"""The contract of every runtime. The fake runs no programs, so only `TestLifecycle` covers it."""
 
 import threading
 import time
@@ -13,7 +13,7 @@ from tests.runtime.benches import FOR_EVER, OTHER, WEB
 from tests.support.programs import free_port
 from tests.support.waiting import until
 
-# Where a target is found: the root itself in a container, the copy's folder for a process.
+# Mount targets are below this: the root in a container, and the copy's folder for a process.
 ROOT = "$SERVICED_SCHED_DIR"
 
 
@@ -108,7 +108,7 @@ class TestLifecycle:
         assert tcp == Endpoint(80, fixed, "tcp", "127.0.0.1")
         assert (udp.target, udp.protocol, udp.published > 1023) == (53, "udp", True)
 
-    def test_following_a_silent_log_beats_until_the_run_ends(self, bench):
+    def test_following_a_silent_log_yields_heartbeats_until_the_run_ends(self, bench):
         bench.run()
         chunks = bench.runtime.logs(WEB, None, follow=True)
         assert [next(chunks), next(chunks)] == [b"", b""]
@@ -210,7 +210,7 @@ class TestPrograms:
         assert code in (126, 127)
         assert "no-such-program" in output
 
-    def test_a_command_that_overruns_is_killed_with_its_children(self, real):
+    def test_a_command_that_times_out_is_killed_with_its_children(self, real):
         real.run()
         script = f"sleep 600 & echo $! > {ROOT}/child; while :; do echo busy; sleep 0.1; done"
 
@@ -222,7 +222,7 @@ class TestPrograms:
         until(overran_with_a_child)
         until(lambda: real.shell(f"! grep -qs sleep /proc/$(cat {ROOT}/child)/cmdline") == "")
 
-    def test_a_follower_sees_new_output_and_can_leave(self, real):
+    def test_a_followed_log_shows_new_output_and_can_be_closed(self, real):
         real.run(f"echo old; until [ -e {ROOT}/go ]; do sleep 0.1; done; echo new; {FOR_EVER}")
         real.printed("old")
         chunks = real.runtime.logs(WEB, 1, follow=True)

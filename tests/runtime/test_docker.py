@@ -5,7 +5,12 @@ from docker import APIClient
 
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import ConfigFile, Limits, Port, Task, Volume
-from serviced_sched.runtime.docker.container import Owner, container_config, parse_container
+from serviced_sched.runtime.docker.container import (
+    Owner,
+    container_config,
+    declared_volumes,
+    parse_container,
+)
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import FOR_EVER, OTHER, WEB, page_at
 from tests.support.containers import INDEX_PAGE, remove_cluster, remove_image
@@ -22,7 +27,7 @@ def api(docker_client):
 
 @pytest.fixture
 def commit(api):
-    """Makes an image of a container. Ask for it before the bench, so that it is removed after."""
+    """Commits a container as an image. Request it before the bench, so it is removed later."""
     images = []
 
     def make(container, *changes):
@@ -82,7 +87,7 @@ def test_the_container_carries_its_identity_and_settings(in_docker, api):
     assert in_docker.shell("id -un") == "nobody\n"
 
 
-def test_the_smallest_cpu_limit_is_raised_to_what_the_kernel_takes():
+def test_the_smallest_cpu_limit_is_raised_to_what_the_kernel_accepts():
     config = container_config(Owner("c", "h"), WEB, Task(limits=Limits(cpu=1)), "", 2)
     assert config["HostConfig"]["NanoCpus"] == 10**7
 
@@ -137,7 +142,15 @@ def test_a_port_on_all_addresses_is_one_endpoint():
     assert parse_container(WEB, container).endpoints == (Endpoint(80, 49153),)
 
 
-def test_named_volumes_are_labelled_and_no_volume_goes_with_its_container(commit, in_docker, api):
+def test_an_images_volume_paths_are_normalised():
+    image = {"Config": {"Volumes": {"/data/": {}, "logs": {}, "//a/./b": {}}}}
+    assert declared_volumes(image) == ["/data", "/logs", "/a/b"]
+    assert declared_volumes({"Config": None}) == []
+
+
+def test_named_volumes_are_labelled_and_no_volume_is_removed_with_its_container(
+    commit, in_docker, api
+):
     in_docker.output_of("true")
     image = commit(in_docker.seen().id, "VOLUME /scratch")
     volumes = (Volume("volume", "data", "/data", read_only=True),)
@@ -216,12 +229,12 @@ def test_a_foreign_container_with_the_wanted_name_is_left_alone(in_docker, docke
 
 def test_a_container_that_inherited_the_labels_is_left_alone(commit, in_docker, docker_client):
     in_docker.output_of("true")
-    heir = docker_client.containers.create(commit(in_docker.seen().id))
-    assert heir.labels["serviced-sched.cluster"] == in_docker.cluster
+    inheritor = docker_client.containers.create(commit(in_docker.seen().id))
+    assert inheritor.labels["serviced-sched.cluster"] == in_docker.cluster
     in_docker.runtime.remove(WEB)
     assert in_docker.runtime.observe() == []
-    heir.reload()
-    assert heir.status == "created"
+    inheritor.reload()
+    assert inheritor.status == "created"
 
 
 def test_a_restart_by_someone_else_is_noticed(in_docker, api):

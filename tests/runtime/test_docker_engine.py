@@ -1,4 +1,4 @@
-"""The way to the daemon, and the daemon's way to a registry."""
+"""The runtime's connection to the Docker daemon, and the daemon's pulls from a registry."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from tests.runtime.servers import Relay
 
 @pytest.fixture
 def relay(in_docker, monkeypatch):
-    """Stands between the bench's runtime and the daemon, and is not connected yet."""
+    """A relay between the bench's runtime and the daemon. It is not connected yet."""
     endpoint = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
     if not endpoint.startswith("unix://"):
         pytest.skip("the relay needs a daemon on a Unix socket")
@@ -45,7 +45,7 @@ def runtime(docker_client):
     return DockerRuntime("0" * 12, "puller", "127.0.0.1")
 
 
-def test_a_daemon_that_is_away_is_down_until_it_returns(in_docker, relay):
+def test_an_unreachable_daemon_counts_as_down_until_it_returns(in_docker, relay):
     runtime, task = in_docker.runtime, in_docker.task()
     with pytest.raises(RuntimeDown) as down:
         runtime.observe()
@@ -57,11 +57,11 @@ def test_a_daemon_that_is_away_is_down_until_it_returns(in_docker, relay):
     relay.connect()
     in_docker.start(task)
     before = runtime.observe()
-    follower = runtime.logs(WEB, None, follow=True)
-    assert next(follower) == b""
+    followed_log = runtime.logs(WEB, None, follow=True)
+    assert next(followed_log) == b""
 
     relay.cut()
-    assert b"".join(follower) == b""
+    assert b"".join(followed_log) == b""
     for call in (
         runtime.observe,
         lambda: runtime.prepare(task),
@@ -90,7 +90,8 @@ def test_observing_inspects_only_what_changed(in_docker, relay):
     in_docker.run(ref=WEB)
     in_docker.run(ref=OTHER)
     # The listing, each of the two containers, and their one image.
-    assert [requests_to_observe(), requests_to_observe()] == [7, 1]  # 3 are once for each image
+    # 3 of the 7 are made only once for each image.
+    assert [requests_to_observe(), requests_to_observe()] == [7, 1]
     in_docker.runtime.pause(WEB)
     assert [requests_to_observe(), requests_to_observe()] == [2, 1]
 

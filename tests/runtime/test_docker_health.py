@@ -1,4 +1,4 @@
-"""What the Docker runtime tells of an image's health check, and of why a container exited."""
+"""What the Docker runtime reports about an image's health check, and why a container exited."""
 
 import secrets
 
@@ -35,7 +35,7 @@ def test_it_reads_the_images_check(in_docker, docker_client, busybox_image, inst
         remove_image(docker_client.api, name)
 
 
-def test_it_tells_an_own_exit_from_one_that_was_asked_for(in_docker, docker_client):
+def test_it_distinguishes_an_exit_from_a_stop_by_someone_else(in_docker, docker_client):
     in_docker.run("exit 0")
     assert in_docker.exited().ended_by == "itself"
     in_docker.run("trap 'exit 0' TERM; echo up; sleep 600 & wait", OTHER)

@@ -36,7 +36,7 @@ def test_an_image_that_cannot_be_pulled_cannot_be_started():
         runtime.start(WEB, TASK)
 
 
-def test_copies_live_and_die_while_the_runtime_is_down():
+def test_copies_can_exit_while_the_runtime_is_down():
     runtime = FakeRuntime(lambda: 0)
     runtime.prepare(TASK)
     runtime.start(WEB, TASK)

@@ -1,4 +1,4 @@
-"""What each runtime makes of granted cards and of disks on datastores."""
+"""How each runtime provides GPUs and other devices, and disks on datastores."""
 
 import secrets
 from pathlib import Path
@@ -19,7 +19,7 @@ GPUS = (Device("gpu1", "gpu"), Device("GPU-3a2f", "gpu"))
 FPGA = Device("fpga0", "fpga", path="/dev/zero")
 
 
-def test_docker_is_asked_for_cards_by_path_or_by_the_drivers_id():
+def test_docker_is_asked_for_devices_by_path_or_by_the_drivers_id():
     config = container_config(Owner("c", "a"), REF, Task(granted=(*GPUS, FPGA)), "", 1)
     assert config["HostConfig"]["DeviceRequests"] == [
         {"DeviceIDs": ["1", "GPU-3a2f"], "Capabilities": [["gpu"]]}
@@ -29,7 +29,7 @@ def test_docker_is_asked_for_cards_by_path_or_by_the_drivers_id():
     ]
 
 
-def test_a_process_is_told_only_its_own_gpus(tmp_path):
+def test_a_process_sees_only_its_own_gpus(tmp_path):
     task = Task(command="true", environment={"CUDA_VISIBLE_DEVICES": "0"}, granted=(*GPUS, FPGA))
     environment = launch_for(task, None, tmp_path, (), "").environment
     assert environment["CUDA_VISIBLE_DEVICES"] == "1,GPU-3a2f"

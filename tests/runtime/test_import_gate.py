@@ -38,7 +38,7 @@ def bench(on_own_host):
 
 
 def pid_of(bench):
-    """The container's first process, as this machine counts."""
+    """Returns the id of the container's first process, as seen from this machine."""
     container = until(lambda: (seen := bench.seen()) and seen.link and seen.id)
     for pid in sorted(psutil.pids()):
         with suppress(OSError):
@@ -48,14 +48,14 @@ def pid_of(bench):
     raise AssertionError("the container has no process")
 
 
-def waits(bench):
+def is_waiting(bench):
     return until(lambda: "sleep 0.05" in bench.shell("ps -o args | grep '^sleep' || true"))
 
 
 def test_each_run_waits_for_its_rules_and_keeps_its_exit_code(bench):
     for run in (1, 2):
         bench.run("echo began $$; exit 3", init=False, user="nobody", **IMPORTER)
-        assert waits(bench)
+        assert is_waiting(bench)
         assert bench.log() == "began 1\n" * (run - 1)
         install_rules(pid_of(bench), NO_RULES, None)
         assert bench.exited().exit_code == 3
@@ -64,7 +64,7 @@ def test_each_run_waits_for_its_rules_and_keeps_its_exit_code(bench):
 
 def test_a_waiting_container_obeys_its_stop_signal(bench):
     bench.run(init=False, **IMPORTER)
-    assert waits(bench)
+    assert is_waiting(bench)
     bench.api.kill(bench.seen().id, "SIGTERM")
     assert bench.exited().exit_code == 143
 
@@ -86,7 +86,9 @@ def test_a_post_start_hook_waits_too(bench):
 
 
 @pytest.mark.full
-def test_the_images_entrypoint_and_variables_get_past_a_shell_that_drops_some(bench, own_host):
+def test_the_images_entrypoint_and_variables_survive_a_shell_that_drops_some_variables(
+    bench, own_host
+):
     if not (dash := shutil.which("dash")):
         programs.missing("dash", "apt-get install dash")
 
@@ -128,7 +130,7 @@ def test_rules_go_only_into_a_namespace_that_has_the_containers_address(bench):
     with pytest.raises(RuntimeFailure, match="does not have the container's address"):
         # This thread is in the testbed, on the operator's node.
         install_rules(threading.get_native_id(), ImportRules(LOCALHOST, ()), None)
-    assert waits(bench)
+    assert is_waiting(bench)
 
 
 def test_a_redirect_is_balanced_and_one_with_no_destination_is_refused(bench):
@@ -154,7 +156,7 @@ def test_what_listens_on_loopback_stays_out_of_a_neighbours_reach(bench, own_hos
     bench.run(f"exec httpd -f -p {private}:80 -h /www", **IMPORTER)
     install_rules(pid := pid_of(bench), NO_RULES, None)
     until(lambda: bench.shell(f"wget -qO- http://{private}/"))
-    # The simulated host plays the neighbour. Both settings go with the bridge.
+    # The simulated host acts as the neighbour. Both settings vanish with the bridge.
     own_host.run("sh", "-c", f"echo 1 > /proc/sys/net/ipv4/conf/{bridge}/route_localnet")
     own_host.run("ip", "route", "add", private, "via", ADDRESS, "table", "local")
 

@@ -119,7 +119,9 @@ def test_every_pruned_network_is_joined_again(on_own_host):
 
 
 @pytest.mark.full
-def test_the_agents_dns_knows_who_asks_on_a_host_with_ndots(on_own_host, own_host, with_ndots):
+def test_the_agents_dns_identifies_its_clients_on_a_host_with_ndots(
+    on_own_host, own_host, with_ndots
+):
     bench, elsewhere = on_own_host, "192.0.2.7"
     records = FixedRecords(
         {"shop.queue": [Backend(0, "b", elsewhere, 80, 80, service="shop.queue")]},
@@ -159,7 +161,7 @@ def test_apps_get_small_subnets_when_dockers_pools_are_used_up(on_own_host, monk
         assert len(bench.runtime.observe()) == 3
 
 
-def test_a_spare_subnet_avoids_those_in_use_and_comes_back_to_its_network():
+def test_a_spare_subnet_avoids_those_in_use_and_is_the_same_for_the_same_network():
     first = next(spare_subnets("shop", []))
     assert next(spare_subnets("shop", ["172.17.0.0/16", "fd00::/64"])) == first
     assert first not in spare_subnets("shop", [f"{first[8]}/29"])

@@ -40,7 +40,8 @@ def random_view(rng):
         subnets = {"b": tuple({subnet_of(each.address) for each in members})}
         networks[f"{app}.net"] = NetworkRecord(subnets, {f"{app}.web": ()})
         endpoints[f"{app}.web"] = ServiceEndpoints(f"{page}.0.{100 + number}", members)
-        ingress += [IngressPort(*offer[0][:2], f"{app}.web")] if rng.random() < 0.5 else []
+        if rng.random() < 0.5:
+            ingress.append(IngressPort(*offer[0][:2], f"{app}.web"))
     peers = {"a": peer(1), "b": peer(2, "vxlan")}
     view = HostView("c", "a", containers=tuple(containers), networks=networks, peers=peers)
     return replace(view, endpoints=endpoints, ingress=tuple(ingress))
@@ -51,7 +52,7 @@ def table_of(view):
 
 
 def loaded():
-    """In a form that does not depend on the order in which things were added."""
+    """Returns the kernel's ruleset, in a form that does not depend on the order of additions."""
     entries = json.loads(subprocess.check_output(["nft", "-j", "list", "ruleset"]))["nftables"]
     parts = [part for entry in entries for part in entry.values()]
     for part in parts:
@@ -61,12 +62,12 @@ def loaded():
 
 
 def test_changing_the_table_gives_the_same_as_loading_it_whole(namespace):
-    rng, kept = random.Random(1), Nftables()
-    kept.apply(table_of(HostView()))
+    rng, nftables = random.Random(1), Nftables()
+    nftables.apply(table_of(HostView()))
     for _ in range(12):
         table = table_of(random_view(rng))
-        assert not kept.apply(table), "the change was refused, and the table loaded whole"
-        assert kept.check()
+        assert not nftables.apply(table), "the change was refused, and the table loaded whole"
+        assert nftables.check()
         changed = loaded()
         Nftables().apply(table)
         assert changed == loaded()
@@ -96,7 +97,7 @@ def test_only_the_pages_in_use_are_kept_from_the_hosts_other_networks():
     assert list(map(str, cluster_addresses(view, routes))) == ["10.64.0.0/29", "10.192.32.0/29"]
 
 
-def test_our_iptables_rules_come_after_the_operators_and_go_without_a_trace(namespace):
+def test_our_iptables_rules_come_after_the_operators_and_are_removed_completely(namespace):
     def listed():
         return subprocess.check_output(["iptables", "-S"], text=True).splitlines()
 

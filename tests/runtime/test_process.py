@@ -115,18 +115,20 @@ def test_a_supervisor_that_is_told_to_end_stops_its_process(as_process):
 
 
 @pytest.mark.parametrize("since_boot", [-3600, 3], ids=["rebooted", "reused"])
-def test_a_stranger_with_a_recorded_process_id_is_left_alone(as_process, tmp_path, since_boot):
+def test_an_unrelated_process_with_a_recorded_process_id_is_left_alone(
+    as_process, tmp_path, since_boot
+):
     as_process.output_of("true")
-    with subprocess.Popen(["sleep", "600"], start_new_session=True) as stranger:
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as unrelated:
         try:
-            run = {"state": "running", "session": stranger.pid, "group": stranger.pid}
+            run = {"state": "running", "session": unrelated.pid, "group": unrelated.pid}
             run["started_at"] = psutil.boot_time() + since_boot
             (folder_of(as_process, tmp_path) / "run.json").write_text(json.dumps(run))
             as_process.exited()
             as_process.runtime.remove(WEB)
         finally:
-            stranger.terminate()
-    assert stranger.returncode == -signal.SIGTERM
+            unrelated.terminate()
+    assert unrelated.returncode == -signal.SIGTERM
 
 
 def test_a_record_cut_short_by_a_power_failure_counts_as_an_exit(as_process, tmp_path):

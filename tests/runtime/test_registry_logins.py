@@ -31,9 +31,9 @@ def login(registry):
     return base64.b64decode(registry.auth).decode().split(":")
 
 
-@pytest.mark.parametrize("odd", ["", "not base64"])
-def test_an_odd_login_for_another_registry_does_no_harm(pull, registry, odd):
-    pull(auths={"other.invalid": {"auth": odd}, registry.address: {"auth": registry.auth}})
+@pytest.mark.parametrize("malformed", ["", "not base64"])
+def test_a_malformed_login_for_another_registry_does_no_harm(pull, registry, malformed):
+    pull(auths={"other.invalid": {"auth": malformed}, registry.address: {"auth": registry.auth}})
 
 
 @pytest.mark.parametrize("beside", [{}, {"auth": ""}])

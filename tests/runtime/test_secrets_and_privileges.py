@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.agent.worker.executor import probe
+from serviced_sched.agent.worker.health import probe
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import HealthCheck, HostDevice, HttpCheck, Port, SecretUse
 from serviced_sched.runtime.interface import RuntimeFailure
@@ -28,7 +28,7 @@ def test_a_copy_keeps_its_secrets_for_a_later_agent_that_has_none(request, kind)
     assert bench.runtime.secrets(WEB) == []
 
 
-def test_a_processs_secrets_are_in_private_files_that_go_with_it(as_process, tmp_path):
+def test_secrets_of_a_process_are_in_private_files_that_are_removed_with_it(as_process, tmp_path):
     def holders():
         files = (path for path in tmp_path.rglob("*") if path.is_file())
         return [p for p in files if any(v in p.read_bytes() for v in (b"hunter2", b"aHVudGVyM"))]
@@ -42,7 +42,7 @@ def test_a_processs_secrets_are_in_private_files_that_go_with_it(as_process, tmp
 
 @pytest.mark.full
 @pytest.mark.parametrize("change", ["true", "mkdir $f", "head -c 999999 /dev/zero > $f"])
-def test_a_secret_file_that_the_container_replaced_is_passed_over(in_docker, change):
+def test_a_secret_file_that_the_container_replaced_is_ignored(in_docker, change):
     in_docker.output_of(f"f=/run/secrets/key; rm $f; {change}", secrets=USES, revealed=VALUES)
     assert in_docker.runtime.secrets(WEB) == [VALUES["pw"]]
 

@@ -34,7 +34,7 @@ def become_another_cluster(bench):
     return first
 
 
-def test_a_volume_on_record_is_never_created_again(bench):
+def test_a_recorded_volume_is_never_created_again(bench):
     bench.run(volumes=(DATA,))
     bench.runtime.remove(WEB)
     assert own_volumes(bench) == [FoundVolume("data", "shop")]
@@ -76,7 +76,7 @@ def test_a_driver_and_its_options_go_to_docker(in_docker, docker_client):
         in_docker.run(ref=OTHER, volumes=(other,))
 
 
-def test_nfs_options_go_to_docker_and_nothing_local_stands_in(in_docker, docker_client):
+def test_nfs_options_go_to_docker_and_a_failed_mount_uses_no_local_folder(in_docker, docker_client):
     options = {"type": "nfs", "o": "addr=127.0.0.1,port=1,soft,retry=0", "device": ":/export"}
     with pytest.raises(RuntimeFailure, match="mount"):
         in_docker.run(volumes=(replace(DATA, driver_opts=options),))

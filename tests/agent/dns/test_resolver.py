@@ -1,4 +1,4 @@
-"""Names on hosts without the cluster network, from definitions to the agent's answers."""
+"""DNS on hosts without the cluster network, from service definitions to the agent's answers."""
 
 import dns.flags
 import dns.message
@@ -26,9 +26,9 @@ def web(app="shop", **keys):
     return {"name": "web", "app": app} | keys
 
 
-def said(sim, asker, name, kind="A"):
-    """`asker` is the key of the service whose container asks."""
-    service = asker and sim.snapshot().services[asker]
+def resolve(sim, client, name, kind="A"):
+    """Returns the answer that a container of the service `client` gets."""
+    service = client and sim.snapshot().services[client]
     group = service and service.task.group(service.app, service.name)
     records = RecordCache(sim.store, lambda: True, lambda: 0)
     if not (response := answer(dns.message.make_query(name, kind), group, records)):
@@ -43,11 +43,15 @@ def test_every_form_of_a_name_leads_to_the_services_host(sim):
     sim.apply(db("b", aliases=["Pg.internal"], networks=on_default), web())
     sim.run()
     names = "db tasks.db 0.db shop_db tasks.shop_db pg.internal 0.pg.internal 0.sql"
-    assert {said(sim, "shop.web", name) for name in names.split()} == {B}
-    assert said(sim, OUTSIDER, "pg.internal.shop.serviced.internal") == B
-    assert said(sim, "shop.web", "1.db") == "NXDOMAIN"
-    assert said(sim, "shop.web", "_5432._tcp.db", "SRV") == "0 1 5432 0.db.shop.serviced.internal."
-    assert {said(sim, "shop.web", name) for name in ("printer", "db.example", ".")} == {FORWARDED}
+    assert {resolve(sim, "shop.web", name) for name in names.split()} == {B}
+    assert resolve(sim, OUTSIDER, "pg.internal.shop.serviced.internal") == B
+    assert resolve(sim, "shop.web", "1.db") == "NXDOMAIN"
+    assert (
+        resolve(sim, "shop.web", "_5432._tcp.db", "SRV") == "0 1 5432 0.db.shop.serviced.internal."
+    )
+    assert {resolve(sim, "shop.web", name) for name in ("printer", "db.example", ".")} == {
+        FORWARDED
+    }
 
 
 def test_a_short_name_is_known_only_on_the_networks_that_it_is_on(sim):
@@ -55,29 +59,31 @@ def test_a_short_name_is_known_only_on_the_networks_that_it_is_on(sim):
     both = {"name": "api", "app": "shop", "networks": front | {"back": {"internal": False}}}
     sim.apply(db("b", networks=back), web(networks=front), both, {"name": "plain", "app": "shop"})
     sim.run()
-    askers = ("shop.api", "shop.web", "shop.plain")
+    clients = ("shop.api", "shop.web", "shop.plain")
     for name in ("db", "pg", "tasks.db"):
-        assert [said(sim, asker, name) for asker in askers] == [B, FORWARDED, FORWARDED]
+        assert [resolve(sim, client, name) for client in clients] == [B, FORWARDED, FORWARDED]
 
 
-def test_on_a_shared_network_the_askers_own_app_comes_first(sim):
+def test_on_a_shared_network_the_clients_own_app_comes_first(sim):
     sim.apply(db("a", networks=PROXY), web(networks=PROXY), web("edge", networks=PROXY))
     sim.run()
-    assert said(sim, "edge.web", "db") == A
+    assert resolve(sim, "edge.web", "db") == A
     sim.apply(db("b", "blog", networks=PROXY))
     sim.run()
-    assert said(sim, "shop.web", "db") == A
-    assert [said(sim, "edge.web", name) for name in ("db", "blog_db")] == ["NXDOMAIN", B]
+    assert resolve(sim, "shop.web", "db") == A
+    assert [resolve(sim, "edge.web", name) for name in ("db", "blog_db")] == ["NXDOMAIN", B]
 
 
 def test_apps_that_differ_in_case_never_get_each_others_database(sim):
     def answers():
         sim.run()
         names = ("db", "db.shop.serviced.internal")
-        found = [{said(sim, asker, name) for name in names} for asker in ("Shop.web", "shop.web")]
+        found = [
+            {resolve(sim, client, name) for name in names} for client in ("Shop.web", "shop.web")
+        ]
         return [
             *found,
-            {said(sim, OUTSIDER, f"db.{a}.serviced.internal") for a in ("Shop", "shop")},
+            {resolve(sim, OUTSIDER, f"db.{a}.serviced.internal") for a in ("Shop", "shop")},
         ]
 
     sim.apply(db("a", "Shop"), web("Shop"), web())
@@ -94,19 +100,19 @@ def test_apps_that_differ_in_case_never_get_each_others_database(sim):
     assert list(sim.cache.backends) == ["shop.db"]
 
 
-def test_a_short_name_leads_to_no_host_that_has_the_port_under_another_number(sim):
+def test_a_short_name_gives_no_address_if_the_port_is_published_under_another_number(sim):
     sim.apply(db("a", ports=["15432:5432"]), web(), db("a", "blog"))
     sim.run()
-    assert said(sim, "shop.web", "db") == "NOERROR"
-    assert said(sim, "shop.web", "db", "SRV") == "0 1 15432 0.db.shop.serviced.internal."
-    assert said(sim, "shop.web", "0.db.shop.serviced.internal") == A
+    assert resolve(sim, "shop.web", "db") == "NOERROR"
+    assert resolve(sim, "shop.web", "db", "SRV") == "0 1 15432 0.db.shop.serviced.internal."
+    assert resolve(sim, "shop.web", "0.db.shop.serviced.internal") == A
 
 
 @pytest.mark.parametrize(
     "keys", [{"healthcheck": {"test": "true"}}, {"instances": 0}, {"ports": []}]
 )
-def test_a_service_with_no_healthy_instance_is_answered_here(sim, keys):
+def test_a_service_with_no_healthy_instance_is_not_forwarded_upstream(sim, keys):
     sim.behave("db", healthy_after=1000)
     sim.apply(db("c", aliases=["db.example"], **keys), web())
     sim.run(5)
-    assert {said(sim, "shop.web", name) for name in ("db", "db.example")} == {"NXDOMAIN"}
+    assert {resolve(sim, "shop.web", name) for name in ("db", "db.example")} == {"NXDOMAIN"}

@@ -33,13 +33,13 @@ KNOWN = {
     ],
     "shop.local": [Backend(0, "a", LOOPBACK, 80, 80)],
     "shop.many": [Backend(n, f"h{n}", f"10.0.1.{n}", 80, 80) for n in range(200)],
-    "shop.untold": None,
+    "shop.unreadable": None,
 }
 
 
 @pytest.fixture(scope="module")
 def upstream():
-    """It knows every name, at one address."""
+    """An upstream DNS server that resolves every name to one address."""
 
     def serve():
         while (received := sock.recvfrom(4096))[0]:
@@ -75,7 +75,7 @@ def ask(port, name, kind="A", how=dns.query.udp):
     return how(dns.message.make_query(name, kind), LOOPBACK, 30, port)
 
 
-def said(response):
+def records_in(response):
     found = sorted(str(each) for rrset in response.answer for each in rrset)
     return found or dns.rcode.to_text(response.rcode())
 
@@ -93,14 +93,16 @@ def said(response):
         ("no.shop.serviced.internal", "A", "NXDOMAIN", "NXDOMAIN"),
         ("a\\047b.shop.serviced.internal", "A", "NXDOMAIN", "NXDOMAIN"),
         ("shop.serviced.internal", "A", "NOERROR", "NOERROR"),
-        ("untold.shop.serviced.internal", "A", "SERVFAIL", "SERVFAIL"),
+        ("unreadable.shop.serviced.internal", "A", "SERVFAIL", "SERVFAIL"),
         ("local.shop.serviced.internal", "A", "NXDOMAIN", [LOOPBACK]),
         ("printer", "A", ["192.0.2.1"], "REFUSED"),
         ("db.example", "A", ["192.0.2.1"], "REFUSED"),
     ],
 )
-def test_answers(ports, how, name, kind, to_container, to_outsider):
-    assert [said(ask(port, name, kind, how)) for port in ports.values()] == [
+def test_containers_and_outside_clients_get_their_own_answers(
+    ports, how, name, kind, to_container, to_outsider
+):
+    assert [records_in(ask(port, name, kind, how)) for port in ports.values()] == [
         to_container,
         to_outsider,
     ]
@@ -108,59 +110,59 @@ def test_answers(ports, how, name, kind, to_container, to_outsider):
 
 def test_srv_gives_published_ports_and_each_instances_address(ports):
     response = ask(ports[None], "_9187._tcp.db.shop.serviced.internal", "SRV")
-    assert said(response) == ["0 1 32001 0.db.shop.serviced.internal."]
+    assert records_in(response) == ["0 1 32001 0.db.shop.serviced.internal."]
     assert [str(each) for each in response.additional] == [
         "0.db.shop.serviced.internal. 2 IN A 10.0.0.1"
     ]
-    assert len(said(ask(ports["Shop"], "db", "SRV"))) == 3
+    assert len(records_in(ask(ports["Shop"], "db", "SRV"))) == 3
 
 
 def test_a_large_service_is_sampled_and_what_does_not_fit_is_left_to_tcp(ports):
     port = ports["Shop"]
     first, second = ask(port, "many"), ask(port, "many")
-    assert (len(said(first)), bool(first.flags & dns.flags.TC)) == (16, False)
-    assert said(first) != said(second)
+    assert (len(records_in(first)), bool(first.flags & dns.flags.TC)) == (16, False)
+    assert records_in(first) != records_in(second)
     assert ask(port, "many", "SRV").flags & dns.flags.TC
-    assert len(said(ask(port, "many", "SRV", dns.query.tcp))) == 16
+    assert len(records_in(ask(port, "many", "SRV", dns.query.tcp))) == 16
 
 
-def test_rubbish_is_dropped(ports):
+def test_malformed_queries_are_dropped(ports):
     with socket.socket(type=socket.SOCK_DGRAM) as sender:
         for data in (b"", b"\0" * 12, b"\xff" * 600):
             sender.sendto(data, (LOOPBACK, ports["Shop"]))
     with socket.create_connection((LOOPBACK, ports["Shop"])) as stream:
         stream.sendall(b"\0\3abc")
         assert stream.recv(1) == b""
-    assert said(ask(ports["Shop"], "db")) == ["10.0.0.1"]
+    assert records_in(ask(ports["Shop"], "db")) == ["10.0.0.1"]
 
 
-def test_the_store_is_read_once_a_second_and_its_last_word_outlasts_it(tmp_path):
+def test_the_store_is_read_once_a_second_and_the_cache_survives_its_outage(tmp_path):
     database, key, now, trusted = SqliteDatabase(tmp_path / "s"), "backends/shop.db", [0], [True]
     store = database.connect()
-    line = Severable(database.connect())
-    lookups = RecordCache(line, lambda: trusted[0], lambda: now[0])
+    connection = Severable(database.connect())
+    cache = RecordCache(connection, lambda: trusted[0], lambda: now[0])
 
     def addresses(later=FRESH_FOR, name="shop.db"):
         now[0] += later
-        lookups.backends(name)
-        lookups._entries[f"backends/{name}"].reading.result()
-        found = lookups.backends(name)
+        cache.backends(name)
+        cache._entries[f"backends/{name}"].reading.result()
+        found = cache.backends(name)
         return found and [each.address for each in found]
 
     assert addresses() == []
     store.commit([Put(key, layout.encode((Backend(0, "a", "localhost", 1, 1),)), None)])
     assert (addresses(later=0), addresses()) == ([], [LOOPBACK])
     store.commit([Delete(key, 0)])
-    line.is_cut = True
+    connection.is_cut = True
     assert (addresses(), addresses(name="shop.other")) == ([LOOPBACK], None)
-    line.is_cut, trusted[0] = False, False
+    connection.is_cut, trusted[0] = False, False
     assert addresses() == [LOOPBACK]
     trusted[0] = True
     assert addresses() == []
     database.close()
 
 
-def test_an_apps_server_hangs_up_on_anyone_outside_its_network():
+def test_a_bridges_server_disconnects_clients_from_outside_its_subnet():
     server, sockets = NameServer(FixedRecords(KNOWN), []), bind(LOOPBACK, free_port())
     server.listen(sockets, "shop", "192.0.2.0/24", lambda _: IN_SHOP)
     with pytest.raises((EOFError, ConnectionError)):
@@ -172,5 +174,5 @@ def test_no_name_is_forwarded_for_a_container_that_is_only_on_internal_networks(
     server, sockets = NameServer(FixedRecords(KNOWN), [upstream]), bind(LOOPBACK, free_port())
     server.listen(sockets, "back", "", lambda _: DnsClient(Group("shop", ("shop.back",), True)))
     port = sockets.streams.getsockname()[1]
-    assert [said(ask(port, name)) for name in ("printer", "db.example")] == ["NXDOMAIN"] * 2
+    assert [records_in(ask(port, name)) for name in ("printer", "db.example")] == ["NXDOMAIN"] * 2
     server.withdraw("back")

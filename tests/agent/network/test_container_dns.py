@@ -7,7 +7,7 @@ from serviced_sched.model.network_records import NetworkRecord, ServiceEndpoints
 from serviced_sched.model.network_view import HostView
 from tests.support.network_views import container, member
 
-CLIENT, LOCKED, OWN_DNS, PROXY = (f"10.192.32.{n}" for n in (2, 10, 18, 26))
+CLIENT, INTERNAL, OWN_DNS, PROXY = (f"10.192.32.{n}" for n in (2, 10, 18, 26))
 WEB = (
     member(0, "10.192.40.2", names=("web-0", "0123456789ab")),
     member(1, "10.192.40.3"),
@@ -16,7 +16,7 @@ WEB = (
 VIEW = HostView(
     containers=(
         container(CLIENT, networks=("shop.default", "@edge")),
-        container(LOCKED, internal=True),
+        container(INTERNAL, internal=True),
         container(OWN_DNS, has_own_dns=True),
         container(PROXY, "proxy", ("@edge",)),
     ),
@@ -47,9 +47,9 @@ VIEW = HostView(
 )
 
 
-def ask(name, asker=CLIENT, kind="A"):
-    """The records, or the referral, or the code of a failure."""
-    answer = ContainerResolver(VIEW).answer(dns.message.make_query(name, kind), asker)
+def ask(name, client=CLIENT, kind="A"):
+    """Returns the records, or who should answer instead, or the error code."""
+    answer = ContainerResolver(VIEW).answer(dns.message.make_query(name, kind), client)
     if isinstance(answer, str):
         return answer
     if answer.rcode():
@@ -69,12 +69,12 @@ def test_tasks_and_dnsrr_give_the_instances_that_serve(name):
     assert ask(name) == ["10.192.40.2", "10.192.40.3"]
 
 
-def test_an_index_has_its_name_before_it_serves():
+def test_an_index_resolves_before_its_instance_serves():
     assert ask("2.web") == ask("2.web.shop.serviced.internal") == ["10.192.40.4"]
     assert ask("3.web") == "NXDOMAIN"
 
 
-def test_a_service_without_instances_is_answered_here():
+def test_a_service_without_instances_is_not_forwarded_upstream():
     assert (ask("db"), ask("tasks.db"), ask("db", kind="AAAA")) == (["10.192.1.2"], [], [])
 
 
@@ -100,14 +100,14 @@ def test_srv_gives_the_containers_ports():
     ]
 
 
-def test_other_full_names_keep_meaning_published_ports():
+def test_other_full_names_are_referred_to_the_agent_for_published_ports():
     assert ask("remapped.shop.serviced.internal") == "agent"
     assert ask("db.shop.serviced.internal", PROXY) == "agent"
     assert ask("remapped") == ["10.192.1.3"]
 
 
 def test_outside_names_are_passed_on_unless_the_container_is_internal():
-    answers = [ask("example.org", asker) for asker in (CLIENT, OWN_DNS, LOCKED)]
+    answers = [ask("example.org", client) for client in (CLIENT, OWN_DNS, INTERNAL)]
     assert answers == ["upstream", "own servers", "NXDOMAIN"]
 
 

@@ -12,7 +12,7 @@ EACH = Import("zk", "@{index+2181}", "@{index+3181}", address="ZK@{index+1}:2181
 
 
 def exporter(*members, address=STABLE, **fields):
-    """Each member is its index, its address and its state."""
+    """Each member is a tuple of its index, its address and its state."""
     listed = tuple(NetworkMember(index, "a", *rest) for index, *rest in members)
     return ServiceEndpoints(address, listed, **fields)
 
@@ -27,7 +27,7 @@ def routes(imports, index=0, own_ports=(), **services):
 
 
 def table(*arguments, **keywords):
-    """Where each NAME:PORT leads."""
+    """Returns the destinations of each NAME:PORT."""
     redirects, names = routes(*arguments, **keywords)
     name_of = {address: name for name, address in names.items()} | {"127.0.0.1": "localhost"}
     return {
@@ -46,7 +46,7 @@ def table(*arguments, **keywords):
         (Import("db", 1, 2), exporter(hosts=("192.0.2.1", "2001:db8::1")), ["192.0.2.1:2"]),
     ],
 )
-def test_a_plain_import_takes_the_stable_address_where_that_will_do(wanted, record, destinations):
+def test_a_plain_import_uses_the_stable_address_where_possible(wanted, record, destinations):
     assert table([wanted], db=record) == {"localhost:1": destinations}
 
 
@@ -83,7 +83,7 @@ def test_a_port_on_which_the_instance_listens_is_not_taken():
     assert found.keys() == {"localhost:2181", "zk1:2181", "zk2:2181"}
 
 
-def test_the_first_import_keeps_a_port_that_scaling_makes_two_want():
+def test_the_first_import_keeps_a_port_that_two_need_after_scaling():
     found = table([Import("db", 2182, 2), EACH], db=TWO, zk=TWO)
     assert found["localhost:2182"] == [f"{STABLE}:2"]
 

@@ -4,9 +4,9 @@ from serviced_sched.model.network import Group, Subnet
 from serviced_sched.runtime.interface import ContainerLink, CopyRef, Observed
 
 GROUP = Group("shop", ("shop.default",))
-COPIES = tuple(Assignment("shop.web", serial, "a", serial, "r") for serial in (1, 2, 3))
+ASSIGNMENTS = tuple(Assignment("shop.web", serial, "a", serial, "r") for serial in (1, 2, 3))
 DOCUMENT = HostAssignments(
-    assignments=COPIES, subnets=(Subnet("10.192.32.0/29", GROUP, (1, 2, 3)),)
+    assignments=ASSIGNMENTS, subnets=(Subnet("10.192.32.0/29", GROUP, (1, 2, 3)),)
 )
 
 
@@ -18,7 +18,7 @@ def seen(serial, address="", name_server="172.18.0.1"):
     )
 
 
-def test_a_container_has_its_place_before_it_exists():
+def test_a_container_has_its_address_before_it_exists():
     found = local_containers(DOCUMENT, {}, {})
     assert [(each.real_address, each.name_server) for each in found] == [
         (f"10.192.32.{last}", "10.192.32.1") for last in (2, 3, 4)
@@ -31,7 +31,7 @@ def test_stopped_containers_of_a_local_bridge_expect_its_lowest_free_addresses()
     assert [each.address for each in found] == ["10.192.32.2", "10.192.32.3", "10.192.32.4"]
 
 
-def test_a_container_that_is_no_longer_listed_keeps_its_place_while_it_exists():
+def test_an_unassigned_container_keeps_its_address_while_it_exists():
     running = {2: seen(2, "10.192.32.3", "10.192.32.1")}
     earlier = local_containers(DOCUMENT, {}, running)
     assert local_containers(HostAssignments(), {}, running, earlier) == earlier[1:2]

@@ -22,11 +22,11 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def follower(store):
-    follower = RecordWatcher(store, "own", lambda: None, {})
-    follower.watch([KEY])
-    assert polled(follower) == {KEY: FIRST}
-    return follower
+def watcher(store):
+    watcher = RecordWatcher(store, "own", lambda: None, {})
+    watcher.watch([KEY])
+    assert polled(watcher) == {KEY: FIRST}
+    return watcher
 
 
 def write(store, key, value):
@@ -41,49 +41,49 @@ def delete(store, key):
     store.commit([Delete(key, store.read([key])[key].version)])
 
 
-def polled(follower, is_ahead=False):
-    follower.poll(is_ahead=is_ahead)
-    return follower.records
+def polled(watcher, is_ahead=False):
+    watcher.poll(is_ahead=is_ahead)
+    return watcher.records
 
 
-def test_it_has_the_records_that_it_follows_and_no_others(store, follower):
-    follower.take_changed()
+def test_it_has_the_records_that_it_watches_and_no_others(store, watcher):
+    watcher.take_changed()
     write(store, OTHER, SECOND)
-    assert (polled(follower), follower.take_changed()) == ({KEY: FIRST}, False)
-    follower.watch([OTHER])
-    assert (polled(follower), follower.take_changed()) == ({OTHER: SECOND}, True)
+    assert (polled(watcher), watcher.take_changed()) == ({KEY: FIRST}, False)
+    watcher.watch([OTHER])
+    assert (polled(watcher), watcher.take_changed()) == ({OTHER: SECOND}, True)
 
 
-def test_it_goes_on_following_through_many_changes_of_its_keys(store, follower):
+def test_it_keeps_watching_through_many_changes_of_its_keys(store, watcher):
     keys = [KEY]
     for number in range(40):
         keys.append(f"endpoints/shop.s{number}")
-        follower.watch(keys)
+        watcher.watch(keys)
         write(store, keys[-1], FIRST)
-        assert polled(follower).keys() == set(keys)
+        assert polled(watcher).keys() == set(keys)
     write(store, KEY, SECOND)
-    assert polled(follower)[KEY] == SECOND
+    assert polled(watcher)[KEY] == SECOND
 
 
-def test_a_missing_or_unreadable_record_keeps_its_value(store, follower):
+def test_a_missing_or_unreadable_record_keeps_its_value(store, watcher):
     write(store, KEY, b"{")
-    assert polled(follower) == {KEY: FIRST}
+    assert polled(watcher) == {KEY: FIRST}
     delete(store, KEY)
-    assert polled(follower) == {KEY: FIRST}
+    assert polled(watcher) == {KEY: FIRST}
 
 
-def test_a_restored_store_is_believed_only_after_its_brake_is_released(store, follower):
+def test_a_restored_store_is_used_only_after_its_brake_is_released(store, watcher):
     write(store, layout.RESTORED, layout.EMPTY)
     write(store, KEY, SECOND)
-    assert polled(follower) == {KEY: FIRST}
+    assert polled(watcher) == {KEY: FIRST}
     delete(store, layout.RESTORED)
-    assert polled(follower, is_ahead=True) == {KEY: FIRST}
-    assert polled(follower) == {KEY: SECOND}
+    assert polled(watcher, is_ahead=True) == {KEY: FIRST}
+    assert polled(watcher) == {KEY: SECOND}
 
 
-def test_another_clusters_records_are_never_believed(store, follower):
+def test_another_clusters_records_are_never_used(store, watcher):
     write(store, layout.CLUSTER, Cluster("other", 2))
     write(store, KEY, SECOND)
-    assert polled(follower) == {KEY: FIRST}
+    assert polled(watcher) == {KEY: FIRST}
     write(store, layout.CLUSTER, Cluster("own", 2))
-    assert polled(follower) == {KEY: FIRST}
+    assert polled(watcher) == {KEY: FIRST}

@@ -1,7 +1,7 @@
-"""What a host holds of the cluster network follows what it runs, whatever the cluster's size.
+"""The size of a host's network view depends on what it runs, not on the size of the cluster.
 
-The real planner and the leader's records feed the functions from which a worker makes its view
-and its rules. Only the store and the workers' reports are simulated.
+The test feeds the real planner's and leader's records to the functions that build a worker's view
+and rules. Only the store and the workers' reports are simulated.
 """
 
 from typing import NamedTuple
@@ -26,7 +26,7 @@ PROXY = Task(image="proxy", ports=(Port(80, 80, ingress=True),))
 SIZES = [40, pytest.param(5000, marks=pytest.mark.full)]
 
 
-class Holding(NamedTuple):
+class ViewSize(NamedTuple):
     records: int
     peers: int
     routes: int
@@ -47,7 +47,7 @@ class Cluster:
         hosts = [networked_host(name, memory=64 * G) for name in self.names]
         self.planner = Planner(cluster(hosts, services))
         self.cache = StoreCache(None, lambda: 0.0, lambda: None)
-        self.directory, self.records = NetworkPublisher(self.cache, ()), {}
+        self.publisher, self.records = NetworkPublisher(self.cache, ()), {}
         self.settle()
 
     def settle(self):
@@ -55,19 +55,19 @@ class Cluster:
         written, snapshot = set(), self.planner.state.snapshot
         for _ in range(100):
             step = self.planner.step(0)
-            self.directory.notice_services(action.service for action in step.actions)
-            self.directory.notice_documents(step.documents, step.lost)
-            changes = self.directory.revisions(self.planner.state.ledger)
+            self.publisher.notice_services(action.service for action in step.actions)
+            self.publisher.notice_documents(step.documents, step.lost)
+            changes = self.publisher.revisions(self.planner.state.ledger)
             self.records |= changes
             written.update(changes)
             for name, document in step.documents.items():
-                own = {
-                    c.serial: replace(SETTLED[c.goal], on_network=True)
-                    for c in document.assignments
+                reports = {
+                    each.serial: replace(SETTLED[each.goal], on_network=True)
+                    for each in document.assignments
                 }
                 before = snapshot.reports.get(name, HostReport())
-                self.planner.set_report(name, HostReport(own))
-                self.directory.notice_report(name, before, HostReport(own))
+                self.planner.set_report(name, HostReport(reports))
+                self.publisher.notice_report(name, before, HostReport(reports))
             if not (step.documents or step.progress or changes):
                 return written
         raise AssertionError("it does not settle")
@@ -76,13 +76,13 @@ class Cluster:
         if "task" in fields:
             fields["revision"] = revision_of(fields["task"])
         self.planner.set_service(key, replace(self.planner.state.snapshot.services[key], **fields))
-        self.directory.notice_store(self.cache, {f"services/{key}"})
+        self.publisher.notice_store(self.cache, {f"services/{key}"})
         return self.settle()
 
     def lose(self, name):
         gone = self.planner.state.snapshot.hosts[name]
         self.planner.set_hosts([replace(gone, unreachable_since=-999, ruling="dead")])
-        self.directory.notice_store(self.cache, {f"hosts/{name}"})
+        self.publisher.notice_store(self.cache, {f"hosts/{name}"})
         return self.settle()
 
     def selection(self, name):
@@ -94,10 +94,10 @@ class Cluster:
         view = self.selection(name).view
         return build_ruleset(view, NetworkSettings(), targets_of(view))
 
-    def holding(self, name):
+    def view_size(self, name):
         (view, keys), table = self.selection(name), self.table(name)
         routes = routes_by_peer(view)
-        return Holding(
+        return ViewSize(
             len(keys),
             len(routes),
             sum(map(len, routes.values())),
@@ -105,7 +105,7 @@ class Cluster:
             sum(len(each.values) for name, each in table.sets.items() if name != "cluster"),
         )
 
-    def followers(self, keys):
+    def hosts_watching(self, keys):
         return [name for name in self.names if not self.selection(name).keys.isdisjoint(keys)]
 
 
@@ -118,36 +118,40 @@ def large(request):
     return Cluster(request.param)
 
 
-def test_a_host_holds_as_much_in_a_large_cluster_as_in_a_small_one(large):
-    held = large.holding("h10")
-    assert held == Cluster(20).holding("h10")
+def test_a_view_has_the_same_size_in_a_large_cluster_as_in_a_small_one(large):
+    size = large.view_size("h10")
+    assert size == Cluster(20).view_size("h10")
     neighbours, proxies = 2 * (HOSTS_OF_AN_APP - 1), 2
-    assert held.peers == neighbours + proxies
+    assert size.peers == neighbours + proxies
     # Its apps' networks and services, the ingress ports with their service, its peers and itself.
-    assert held.records == 3 * APPS_ON_A_HOST + 2 + held.peers + 1
+    assert size.records == 3 * APPS_ON_A_HOST + 2 + size.peers + 1
     # The other subnets of its apps, the proxies' subnets, and each peer's tunnel address.
-    assert held.routes == APPS_ON_A_HOST * (HOSTS_OF_AN_APP - 1) + proxies + held.peers
+    assert size.routes == APPS_ON_A_HOST * (HOSTS_OF_AN_APP - 1) + proxies + size.peers
 
 
 def test_only_a_host_that_runs_an_ingress_target_has_every_peer(large):
-    assert large.holding("h0").peers == len(large.names) - 1
-    assert large.followers({"ingress/hosts"}) == ["h0", "h1"]
+    assert large.view_size("h0").peers == len(large.names) - 1
+    assert large.hosts_watching({"ingress/hosts"}) == ["h0", "h1"]
 
 
 def test_a_change_of_an_app_reaches_only_the_hosts_that_run_it(large):
     before = large.table("h10")
-    own = {"endpoints/app20.web", "endpoints/app20.db", "networks/app20.default"}
-    assert large.followers(own) == [f"h{number}" for number in range(20, 25)]
+    keys = {"endpoints/app20.web", "endpoints/app20.db", "networks/app20.default"}
+    assert large.hosts_watching(keys) == [f"h{number}" for number in range(20, 25)]
     written = large.change("app20.web", task=Task(image="web:2"))
     written |= large.change("app20.web", instances=4)
     written |= large.change("app20.db", state="stopped")
-    assert written == own
+    assert written == keys
     assert large.table("h10") == before
 
 
-def test_the_death_of_a_host_reaches_only_its_neighbours_and_the_ingress_targets():
-    own = Cluster(40)
-    before = own.table("h10")
-    written = own.lose("h30")
-    assert own.followers(written) == ["h0", "h1", *(f"h{number}" for number in range(26, 35))]
-    assert own.table("h10") == before
+def test_a_lost_host_changes_the_views_of_only_its_neighbours_and_the_ingress_targets():
+    simulated = Cluster(40)
+    before = simulated.table("h10")
+    written = simulated.lose("h30")
+    assert simulated.hosts_watching(written) == [
+        "h0",
+        "h1",
+        *(f"h{number}" for number in range(26, 35)),
+    ]
+    assert simulated.table("h10") == before

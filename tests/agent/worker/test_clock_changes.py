@@ -1,4 +1,4 @@
-"""A worker's clock that was fast, and is put right."""
+"""A worker copes when its clock was ahead and is set back."""
 
 from serviced_sched.runtime.interface import RuntimeFailure
 

@@ -15,7 +15,7 @@ from serviced_sched.operations.listings.views import Views
 from tests.support.builders import definitions
 
 FAULTS = Path(__file__).parents[2] / "data/faults"
-IMAGES_CHECK = HealthCheck(test=("check",), interval=1, retries=60)
+IMAGE_CHECK = HealthCheck(test=("check",), interval=1, retries=60)
 WEB = {"name": "web", "healthcheck": {"test": "check", "interval": "1s", "retries": 2}}
 
 
@@ -35,7 +35,7 @@ def column(sim, key, *names):
 
 
 def test_a_dependent_waits_for_the_images_own_check(sim):
-    sim.behave("box:check", image_check=IMAGES_CHECK, healthy_after=20)
+    sim.behave("box:check", image_check=IMAGE_CHECK, healthy_after=20)
     apply_file(sim, "image-healthcheck-ignored")
     sim.run(19)
     assert (column(sim, "health", "db"), sim.starts("app")) == (["starting"], [])
@@ -53,8 +53,8 @@ def test_a_dependent_waits_for_the_images_own_check(sim):
         ({"timeout": "1s"}, "starting"),
     ],
 )
-def test_a_file_turns_the_images_check_off_or_adjusts_it(sim, check, health):
-    sim.behave("web", image_check=IMAGES_CHECK, healthy_after=inf)
+def test_a_definition_turns_the_images_check_off_or_adjusts_it(sim, check, health):
+    sim.behave("web", image_check=IMAGE_CHECK, healthy_after=inf)
     sim.apply({"name": "web", "healthcheck": check})
     sim.run(10)
     assert column(sim, "health") == [health]
@@ -69,7 +69,7 @@ def test_timings_are_refused_where_no_images_check_can_run(keys, message):
         definitions({"name": "web", "healthcheck": {"interval": "1s"}} | keys)
 
 
-def test_start_interval_sets_the_pace_until_the_first_pass(sim):
+def test_start_interval_applies_until_the_first_check_passes(sim):
     sim.behave("web", healthy_after=2)
     sim.apply({"name": "web", "healthcheck": {"test": "check", "start_interval": "8s"}})
     sim.run(7)
@@ -79,7 +79,7 @@ def test_start_interval_sets_the_pace_until_the_first_pass(sim):
 
 
 def test_a_stored_service_is_checked_once_it_is_applied_again_and_keeps_serving(sim):
-    sim.behave("web", image_check=IMAGES_CHECK)
+    sim.behave("web", image_check=IMAGE_CHECK)
     new = definitions({"name": "web"})
     released = replace(new.services[0], image_check=None, restart_unhealthy=False)
     sim.operator.apply(dataclasses.replace(new, services=(released,)), False)
@@ -125,14 +125,14 @@ def test_a_tier_is_restarted_a_batch_at_a_time_across_hosts_and_leaders(sim, par
     assert (column(sim, "restarts"), set(column(sim, "health"))) == ([1] * 6, {"healthy"})
 
 
-@pytest.mark.parametrize("fate", [{}, {"exits_after": 0.5, "exit_code": 1}])
-def test_one_that_never_recovers_holds_the_others_up_only_until_the_deadline(sim, fate):
+@pytest.mark.parametrize("behaviour", [{}, {"exits_after": 0.5, "exit_code": 1}])
+def test_an_instance_that_never_recovers_delays_the_others_only_until_the_deadline(sim, behaviour):
     sim.apply(WEB | {"instances": 3, "update_config": {"deadline": "60s"}})
     sim.run(5)
     sim.behave("web", healthy_after=inf)
     sim.run(4)
     sim.runtimes["a"].behaviours = {}
-    sim.runtimes["a"].behave("web", healthy_after=inf, **fate)
+    sim.runtimes["a"].behave("web", healthy_after=inf, **behaviour)
     sim.run(50)
     assert [count > 0 for count in column(sim, "restarts")] == [True, False, False]
     assert column(sim, "host") == ["a", "b", "c"]
@@ -154,7 +154,7 @@ def test_restarts_back_off(sim):
 @pytest.mark.parametrize(
     "keys", [{"restart_unhealthy": False}, {"restart_policy": {"condition": "none"}}]
 )
-def test_an_unhealthy_instance_can_be_left_running_and_is_counted_apart(sim, keys):
+def test_an_unhealthy_instance_can_be_left_running_and_is_counted_separately(sim, keys):
     sim.apply(WEB | {"instances": 2} | keys)
     sim.run(5)
     hang(sim, 0)
@@ -167,7 +167,7 @@ def test_an_unhealthy_instance_can_be_left_running_and_is_counted_apart(sim, key
     assert row["failure"].startswith("web/0: health check failed")
 
 
-def test_one_that_was_never_healthy_is_left_to_start(sim):
+def test_an_instance_that_was_never_healthy_is_not_restarted(sim):
     sim.behave("web", healthy_after=40)
     sim.apply(WEB)
     sim.run(30)

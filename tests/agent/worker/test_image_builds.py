@@ -1,4 +1,4 @@
-"""A version is one build, on the virtual clock."""
+"""All instances of a version run the same build of its image. These tests use a virtual clock."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def wanted(build=None, **keys):
 
 
 def apply(sim, build=None, **keys):
-    """As the API does, once it has found this build for the tag."""
+    """Applies the service as the API does once it has found this build for the tag."""
     (change,) = sim.operator.apply(wanted(build, **keys))["changes"]
     sim.run(30)
     return change["change"], change["fields"]
@@ -104,7 +104,7 @@ def test_a_leader_that_names_no_build_delays_a_start_only_briefly(sim, monkeypat
     assert sim.starts("web") == [LEADER_WAIT] * 2
 
 
-def test_containers_from_before_an_upgrade_stay_and_give_their_build(simulate, monkeypatch):
+def test_containers_from_before_an_upgrade_stay_and_report_their_build(simulate, monkeypatch):
     sim = simulate("ab")
     tag(sim, ONE, "a")
     tag(sim, TWO, "b")

@@ -9,7 +9,7 @@ from serviced_sched.agent.worker.secrets import Masker, mask_text
 PEM = b"-----BEGIN-----\r\nMIIEvQIBADAN\r\nBgkqhkiG9w0B\r\n}\r\n"
 
 
-def through(values, *chunks):
+def mask_chunks(values, *chunks):
     masker = Masker(values)
     return b"".join(map(masker.feed, chunks)) + masker.end()
 
@@ -29,7 +29,7 @@ def through(values, *chunks):
 )
 def test_values_are_hidden_wherever_the_chunks_end(values, printed, shown):
     for cut in range(len(printed) + 1):
-        assert through(values, printed[:cut], b"", printed[cut:]) == shown
+        assert mask_chunks(values, printed[:cut], b"", printed[cut:]) == shown
 
 
 def words(**size):
@@ -38,12 +38,12 @@ def words(**size):
 
 @given(st.lists(words(min_size=1, max_size=8), max_size=3), words(), st.lists(st.integers(0, 30)))
 def test_chunking_changes_nothing_and_no_value_is_left(values, printed, cuts):
-    shown = through(values, *(printed[a:b] for a, b in pairwise([0, *sorted(cuts), None])))
-    assert shown == through(values, printed)
+    shown = mask_chunks(values, *(printed[a:b] for a, b in pairwise([0, *sorted(cuts), None])))
+    assert shown == mask_chunks(values, printed)
     assert not [value for value in values if value.strip() and value.strip() in shown]
 
 
-def test_a_follower_gets_each_line_at_once():
+def test_a_followed_log_gets_each_line_at_once():
     assert Masker([b"hunter2\n"]).feed(b"one hunter2\n") == b"one ***\n"
 
 

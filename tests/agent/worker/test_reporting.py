@@ -1,4 +1,4 @@
-"""How often a worker writes its status, and what else it does for each copy."""
+"""How often a worker writes its status, and how often it pulls an image."""
 
 import pytest
 
@@ -10,7 +10,7 @@ STEP = 0.125
 
 
 @pytest.fixture
-def paced(simulate):
+def limited(simulate):
     sim = simulate([host("a", memory=2**40)])
     sim.start_agent("a", report_limiter=RateLimiter(sim.steady, REPORT_EVERY, REPORTS_AT_ONCE))
     sim.run(5)
@@ -23,58 +23,58 @@ def writes_in(sim, seconds):
     return sim.snapshot().pulse("a") - before
 
 
-def test_an_idle_host_writes_nothing(paced):
-    paced.apply({"name": "web", "instances": 3, "healthcheck": {"test": "true", "interval": 1}})
-    paced.run(5)
-    assert writes_in(paced, 20) == 0
+def test_an_idle_host_writes_nothing(limited):
+    limited.apply({"name": "web", "instances": 3, "healthcheck": {"test": "true", "interval": 1}})
+    limited.run(5)
+    assert writes_in(limited, 20) == 0
 
 
-def test_one_copy_is_reported_ready_the_moment_that_it_is(paced):
-    paced.apply({"name": "web"})
-    paced.run(1, tick=STEP)
-    assert paced.services()["web"]["ready"] == 1
+def test_a_single_instance_is_reported_ready_at_once(limited):
+    limited.apply({"name": "web"})
+    limited.run(1, tick=STEP)
+    assert limited.services()["web"]["ready"] == 1
 
 
-def test_a_hundred_starts_take_a_few_writes_and_one_fetch(paced, monkeypatch):
-    runtime, fetched = paced.runtimes["a"], []
+def test_a_hundred_starts_take_a_few_writes_and_one_fetch(limited, monkeypatch):
+    runtime, fetched = limited.runtimes["a"], []
     prepare = runtime.prepare
     monkeypatch.setattr(runtime, "prepare", lambda task: fetched.append(prepare(task)))
-    paced.apply({"name": "web", "instances": 100})
-    assert writes_in(paced, 1) <= 7
-    assert paced.services()["web"]["ready"] == 100
+    limited.apply({"name": "web", "instances": 100})
+    assert writes_in(limited, 1) <= 7
+    assert limited.services()["web"]["ready"] == 100
     assert len(fetched) == 1
 
-    paced.operator.scale("web", 102)  # the tag may have moved since
-    paced.run()
+    limited.operator.scale("web", 102)  # the tag may have moved since
+    limited.run()
     assert len(fetched) == 2
 
 
-def test_many_crash_loops_cost_two_writes_a_second_and_are_soon_shown(paced):
+def test_many_crash_loops_cost_two_writes_a_second_and_are_soon_shown(limited):
     for number in range(20):
-        paced.behave(f"s{number}", exits_after=number * STEP)
-    paced.apply(*({"name": f"s{number}"} for number in range(20)))
-    assert 15 <= writes_in(paced, 10) <= 25
+        limited.behave(f"s{number}", exits_after=number * STEP)
+    limited.apply(*({"name": f"s{number}"} for number in range(20)))
+    assert 15 <= writes_in(limited, 10) <= 25
     for number in range(20):
-        paced.behave(f"s{number}")
-    paced.run(20, tick=STEP)
-    assert {row["state"] for row in paced.ps()} == {"running"}
+        limited.behave(f"s{number}")
+    limited.run(20, tick=STEP)
+    assert {row["state"] for row in limited.ps()} == {"running"}
 
 
-def test_a_report_that_is_held_back_says_when_it_is_due(paced):
-    paced.apply({"name": "web", "instances": 100})
-    paced.run(0)
-    assert len(paced.containers()) == 100
-    assert {row["state"] for row in paced.ps()} != {"running"}
-    assert paced.workers["a"][1].report_due_in == REPORT_EVERY
-    paced.run(REPORT_EVERY, tick=REPORT_EVERY)
-    assert {row["state"] for row in paced.ps()} == {"running"}
+def test_a_report_that_is_held_back_says_when_it_is_due(limited):
+    limited.apply({"name": "web", "instances": 100})
+    limited.run(0)
+    assert len(limited.containers()) == 100
+    assert {row["state"] for row in limited.ps()} != {"running"}
+    assert limited.workers["a"][1].report_due_in == REPORT_EVERY
+    limited.run(REPORT_EVERY, tick=REPORT_EVERY)
+    assert {row["state"] for row in limited.ps()} == {"running"}
 
 
-def test_a_lease_needs_its_promise_stored_but_is_renewed_whatever_the_pace(simulate):
+def test_a_lease_waits_for_its_stored_promise_but_is_renewed_despite_the_rate_limit(simulate):
     sim = simulate("a")
-    pace = RateLimiter(sim.steady, 200, 1)
-    pace.count()
-    sim.start_agent("a", report_limiter=pace)
+    limiter = RateLimiter(sim.steady, 200, 1)
+    limiter.count()
+    sim.start_agent("a", report_limiter=limiter)
     sim.apply({"name": "writer", "on_disconnect": "stop"})
     sim.run(190)
     assert sim.containers() == []

@@ -1,4 +1,4 @@
-"""Storing secrets and giving them to copies, with the real leader and workers."""
+"""Storing secrets and delivering them to containers, with the real leader and workers."""
 
 from functools import partial
 from unittest import mock
@@ -19,7 +19,7 @@ OLD, NEW = new_key(), new_key()
 WEB = {"name": "web", "image": "web", "secrets": [{"source": "pw", "environment": "PW"}]}
 
 
-def ring(*keys):
+def keyring_with(*keys):
     return Keyring(keys, "a")
 
 
@@ -31,7 +31,7 @@ def sim(simulate):
 
 
 def restart_with(sim, *keys):
-    sim.keyring = ring(*keys)
+    sim.keyring = keyring_with(*keys)
     with mock.patch("tests.support.simulation.Worker", partial(Worker, keyring=sim.keyring)):
         sim.start_agent("a")
 
@@ -45,13 +45,13 @@ def stored(sim):
         return dict(cache.secrets)
 
 
-def the_assignment(sim):
+def only_container(sim):
     [seen] = sim.runtimes["a"].observe()
     return seen
 
 
-def given(sim):
-    return sim.runtimes["a"].secrets(the_assignment(sim).ref)
+def delivered_values(sim):
+    return sim.runtimes["a"].secrets(only_container(sim).ref)
 
 
 def report(sim):
@@ -70,7 +70,7 @@ def test_a_service_waits_for_its_own_apps_secret(sim):
     assert warning.startswith("default.web cannot start until secret default.pw exists")
     put(sim, b"hunter2")
     sim.run(10)
-    assert (report(sim).phase, given(sim)) == ("running", [b"hunter2"])
+    assert (report(sim).phase, delivered_values(sim)) == ("running", [b"hunter2"])
 
 
 @pytest.mark.parametrize(("keys", "held"), [((), "no key"), ((NEW,), "another key")])
@@ -83,7 +83,7 @@ def test_a_worker_without_the_key_names_the_fix(sim, keys, held):
 
 
 @pytest.mark.parametrize("relabelled", [False, True])
-def test_a_record_copied_from_another_app_does_not_open(sim, relabelled):
+def test_a_record_copied_from_another_app_cannot_be_decrypted(sim, relabelled):
     put(sim, b"hunter2", app="other")
     record = stored(sim)["other.pw"]
     record = replace(record, app="default") if relabelled else record
@@ -93,15 +93,22 @@ def test_a_record_copied_from_another_app_does_not_open(sim, relabelled):
     assert "copied from another name" in report(sim).message
 
 
+def test_an_error_of_the_store_is_reported_with_the_secrets_name(sim):
+    sim.store.commit([Put("secrets/default.pw", b"{", None)])
+    sim.apply(WEB)
+    sim.run()
+    assert report(sim).message.startswith("secret default.pw: the store's record")
+
+
 @pytest.mark.parametrize("value", [b"hun\0ter2", b"hun\xffter2"])
-def test_a_value_that_no_variable_can_hold_fails_until_it_is_mended(sim, value):
+def test_a_value_that_no_variable_can_hold_fails_until_it_is_fixed(sim, value):
     put(sim, value)
     sim.apply(WEB)
     sim.run()
     assert report(sim).message.startswith("secret pw is not UTF-8 text, so PW cannot hold it")
     put(sim, b"hunter2")
     sim.run(10)
-    assert given(sim) == [b"hunter2"]
+    assert delivered_values(sim) == [b"hunter2"]
 
 
 def test_a_new_value_arrives_with_restart_and_not_with_a_crash(sim):
@@ -109,26 +116,26 @@ def test_a_new_value_arrives_with_restart_and_not_with_a_crash(sim):
     sim.apply(WEB)
     sim.run()
     assert put(sim, b"second-value")["services"] == ["default.web"]
-    sim.runtimes["a"].crash(the_assignment(sim).ref)
+    sim.runtimes["a"].crash(only_container(sim).ref)
     sim.run()
-    assert (report(sim).restarts, given(sim)) == (1, [b"first-value"])
+    assert (report(sim).restarts, delivered_values(sim)) == (1, [b"first-value"])
     sim.operator.command("restart", ["web"])
     sim.run(30)
-    assert given(sim) == [b"second-value"]
+    assert delivered_values(sim) == [b"second-value"]
 
 
-def test_a_crashed_copy_restarts_with_no_store_and_no_key(sim):
+def test_a_crashed_container_restarts_with_no_store_and_no_key(sim):
     put(sim, b"hunter2")
     sim.apply(WEB)
     sim.run()
     restart_with(sim)
     member, worker = sim.workers["a"]
     member.store.close()
-    sim.runtimes["a"].crash(the_assignment(sim).ref)
+    sim.runtimes["a"].crash(only_container(sim).ref)
     for _ in range(5):
         sim.now += 1
         worker.step(sim.now)
-    assert the_assignment(sim).state == "running"
+    assert only_container(sim).state == "running"
 
 
 def test_a_later_agent_masks_a_value_that_has_changed_since(sim, monkeypatch):
@@ -143,7 +150,7 @@ def test_a_later_agent_masks_a_value_that_has_changed_since(sim, monkeypatch):
     sim.run(5)
     assert report(sim).message == "health check failed: exit code 1: *** was refused"
     logs = MaskedLogs(runtime, sim.workers["a"][1].secrets).logs(
-        the_assignment(sim).ref, None, False
+        only_container(sim).ref, None, False
     )
     assert b"".join(logs) == b"using ***\n"
 
@@ -162,14 +169,14 @@ def test_a_runtimes_error_is_masked(sim, monkeypatch, caplog):
 
 def test_another_key_stores_nothing_unless_forced(sim):
     put(sim, b"hunter2")
-    before, sim.keyring = stored(sim), ring(NEW)
+    before, sim.keyring = stored(sim), keyring_with(NEW)
     for name in ("pw", "other"):
         with pytest.raises(Blocked, match="which agent a lacks"):
             put(sim, b"value", name)
     assert stored(sim) == before
     put(sim, b"value", force=True)
-    assert ring(NEW).open("default.pw", stored(sim)["default.pw"]) == b"value"
-    sim.keyring = ring()
+    assert keyring_with(NEW).open("default.pw", stored(sim)["default.pw"]) == b"value"
+    sim.keyring = keyring_with()
     with pytest.raises(Blocked, match=r"has no key .* --secret-key-file"):
         put(sim, b"value", force=True)
 
@@ -179,10 +186,12 @@ def test_changing_the_key_keeps_more_secrets_than_one_commit_holds(sim):
     for key, value in values.items():
         put(sim, value, key.partition(".")[2])
     with pytest.raises(Blocked):
-        sim.operator.rekey_secrets(ring(NEW))
-    counts = [sim.operator.rekey_secrets(ring(NEW, OLD))["encrypted"] for _ in "12"]
+        sim.operator.rekey_secrets(keyring_with(NEW))
+    counts = [sim.operator.rekey_secrets(keyring_with(NEW, OLD))["encrypted"] for _ in "12"]
     assert counts == [14, 0]
-    assert {key: ring(NEW).open(key, sealed) for key, sealed in stored(sim).items()} == values
+    assert {
+        key: keyring_with(NEW).open(key, sealed) for key, sealed in stored(sim).items()
+    } == values
 
 
 def test_a_key_file_may_have_comments_and_windows_line_ends():
@@ -190,20 +199,20 @@ def test_a_key_file_may_have_comments_and_windows_line_ends():
 
 
 @pytest.mark.parametrize("text", ["", "# none\n", "hunter2", f"{64 * 'a'}\nhunter2"])
-def test_a_missing_or_short_key_is_refused_unquoted(text):
+def test_a_missing_or_short_key_is_refused_without_being_shown(text):
     with pytest.raises(BadInput, match="secret keygen") as refusal:
         parse_keys(text, "file")
     assert "hunter2" not in str(refusal.value)
 
 
-def test_applying_a_service_whose_secret_is_missing_is_warned_of(sim):
+def test_applying_a_service_whose_secret_is_missing_gives_a_warning(sim):
     (warning,) = sim.apply(WEB)["warnings"]
     assert "cannot start until secret default.pw exists" in warning
     put(sim, b"hunter2")
     assert sim.apply(WEB)["warnings"] == []
 
 
-def test_a_secret_can_go_as_soon_as_its_service_is_removed(sim):
+def test_a_secret_can_be_removed_as_soon_as_its_service_is_removed(sim):
     put(sim, b"hunter2")
     sim.apply(WEB)
     sim.run()

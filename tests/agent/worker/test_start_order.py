@@ -15,7 +15,7 @@ MIGRATE = {"name": "migrate", "host": "a", "one_shot": True, "depends_on": ["db"
 WEB = {"name": "web", "host": "a", "depends_on": ["db", "migrate"]}
 
 
-def deployed(sim, **web):
+def deploy(sim, **web):
     sim.behave("db", healthy_after=10)
     sim.behave("migrate", exits_after=5, exit_code=0)
     sim.apply(WEB | web, MIGRATE, DB)
@@ -29,7 +29,7 @@ def reboot(sim, *hosts):
         sim.runtimes[name].shut_down()
 
 
-def gap(sim, first, second):
+def seconds_between_starts(sim, first, second):
     return sim.starts(second)[-1] - sim.starts(first)[-1]
 
 
@@ -72,27 +72,27 @@ def test_restart_true_restarts_a_dependent_after_its_dependency(sim, how):
         sim.operator.command("restart", ["db"])
     sim.run(30)
     assert [len(sim.starts(name)) for name in ("db", "web", "other")] == [2, 2, 1]
-    assert gap(sim, "db", "web") >= 2
+    assert seconds_between_starts(sim, "db", "web") >= 2
 
 
-def test_after_everything_was_stopped_it_starts_in_order(sim):
-    deployed(sim)
+def test_after_everything_was_stopped_the_app_starts_in_order(sim):
+    deploy(sim)
     sim.workers["a"][1].stop_all()
     sim.start_agent("a")
     sim.run(5)
     assert sim.ps("web")[0]["reason"] == "waiting for db to be healthy"
     sim.run(20)
-    assert 10 <= gap(sim, "db", "migrate") < 15
-    assert 5 <= gap(sim, "migrate", "web") < 10
+    assert 10 <= seconds_between_starts(sim, "db", "migrate") < 15
+    assert 5 <= seconds_between_starts(sim, "migrate", "web") < 10
 
 
 def test_a_rebooted_host_keeps_the_order_without_a_leader(sim):
-    deployed(sim)
+    deploy(sim)
     reboot(sim, "a")
     sim.leader.step = lambda _: None
     sim.start_agent("a")
     sim.run(20)
-    assert 10 <= gap(sim, "db", "web") < 15
+    assert 10 <= seconds_between_starts(sim, "db", "web") < 15
     assert len(sim.starts("migrate")) == 1
 
 
@@ -108,19 +108,21 @@ def test_a_rebooted_host_keeps_its_start_levels(sim):
 
 
 def test_the_order_holds_across_hosts(sim):
-    deployed(sim, host="b")
+    deploy(sim, host="b")
     reboot(sim, "a", "b")
     sim.start_agent("b")
     sim.run(10)
     assert sim.ps("web")[0]["reason"] == "waiting for db, which is not on this host"
     sim.start_agent("a")
     sim.run(20)
-    assert 10 <= gap(sim, "db", "web") < 15
+    assert 10 <= seconds_between_starts(sim, "db", "web") < 15
 
 
 @pytest.mark.parametrize(("has_leader", "wait"), [(True, 4), (False, REMOTE_WAIT + 4)])
-def test_a_dependency_that_stayed_up_elsewhere_delays_it_only_so_long(sim, has_leader, wait):
-    deployed(sim, host="b")
+def test_a_dependency_that_stayed_up_on_another_host_delays_a_start_for_a_limited_time(
+    sim, has_leader, wait
+):
+    deploy(sim, host="b")
     reboot(sim, "b")
     if not has_leader:
         sim.leader.step = lambda _: None
@@ -130,7 +132,7 @@ def test_a_dependency_that_stayed_up_elsewhere_delays_it_only_so_long(sim, has_l
 
 
 def test_a_crash_is_restarted_whatever_its_dependencies_do(sim):
-    deployed(sim)
+    deploy(sim)
     sim.behave("db", exits_after=0.1, exit_code=1)
     sim.behave("web", exits_after=3, exit_code=1)
     sim.run(5)

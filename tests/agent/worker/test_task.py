@@ -14,17 +14,17 @@ TASK = Task(
     devices=(DeviceRequest("gpu", share=500),),
     volumes=(Volume("volume", "data", "/data", read_only=True, per_instance=True, size=1),),
 )
-CARD, DISK = "device:gpu1=500", "disk:data=nfs:/mnt/nfs/"
+GPU, DISK = "device:gpu1=500", "disk:data=nfs:/mnt/nfs/"
 
 
-def holding(*claims):
+def task_with_claims(*claims):
     assignment = Assignment("shop.db", 2, "a", 1, "", claims=claims)
     mounts = mounts_of(assignment, TASK, (), {}, has_run=False)
     return task_of(assignment, replace(TASK, volumes=mounts), HOST)
 
 
-def test_claims_become_cards_and_binds():
-    task = holding(CARD, DISK)
+def test_claims_become_gpus_and_bind_mounts():
+    task = task_with_claims(GPU, DISK)
     assert task.granted == (Device("gpu1", "gpu"),)
     assert task.environment["SERVICED_SCHED_DEVICES"] == "gpu1"
     folder = "/mnt/nfs/shop/db.2.data"
@@ -36,9 +36,9 @@ def test_claims_become_cards_and_binds():
     [
         (["device:gpu2=500", DISK], "a no longer lists device gpu2"),
         ([DISK], "holds 0 gpu of the 1"),
-        ([CARD], "volume data has no datastore"),
+        ([GPU], "volume data has no datastore"),
     ],
 )
-def test_a_copy_does_not_start_without_what_it_asks_for(claims, expected):
+def test_an_instance_does_not_start_without_its_devices_and_disks(claims, expected):
     with pytest.raises(RuntimeFailure, match=expected):
-        holding(*claims)
+        task_with_claims(*claims)

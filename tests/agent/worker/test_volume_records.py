@@ -75,7 +75,7 @@ def test_a_standby_never_takes_over_without_the_data(sim, kind):
 
 
 @pytest.mark.parametrize("kind", ["named", "own"])
-def test_an_update_is_refused_if_a_volume_and_the_minimum_leave_it_no_way(sim, kind):
+def test_an_update_is_refused_if_a_volume_and_min_available_make_it_impossible(sim, kind):
     service = deploy(sim, kind, min_available=1)
     with pytest.raises(Blocked, match="lower min_available"):
         sim.apply(service | {"environment": {"V": "2"}})
@@ -120,7 +120,7 @@ def test_start_first_never_gives_an_instances_own_data_two_writers(sim, kind, ke
     ],
     ids=str,
 )
-def test_what_is_not_data_ties_nothing(sim, mount):
+def test_a_mount_that_is_not_data_does_not_tie_an_instance_to_its_host(sim, mount):
     sim.apply({"name": "web", "instances": 3, "volumes": [mount]})
     sim.run(8)
     assert [host for _, host in sim.placed("web")] == ["a", "b", "c"]
@@ -184,7 +184,7 @@ def test_a_service_that_cannot_join_its_volume_waits_and_says_why(sim):
     )
 
 
-def test_one_path_on_hosts_that_the_definitions_keep_apart_is_two_folders(sim):
+def test_one_path_on_two_pinned_hosts_is_two_separate_folders(sim):
     nodes = [{"name": f"minio-{h}", "host": h, "volumes": ["/mnt/data:/data"]} for h in "ab"]
     sim.apply(*nodes)
     sim.run(8)
@@ -192,7 +192,9 @@ def test_one_path_on_hosts_that_the_definitions_keep_apart_is_two_folders(sim):
 
 
 @pytest.mark.parametrize("keys", [{"max_per_host": 1}, {"strategy": "require-separate"}], ids=str)
-def test_with_at_most_one_per_host_each_has_its_own_and_a_new_name_keeps_them(simulate, keys):
+def test_with_one_instance_per_host_each_has_its_own_volume_and_keeps_it_after_a_rename(
+    simulate, keys
+):
     sim = simulate("abcd")
     sim.apply({"name": "filler", "host": "a", "memory": "6G"})
     db = DB | keys | {"instances": 3, "memory": "3G"}
@@ -229,7 +231,7 @@ def test_a_new_service_under_a_former_name_gets_data_of_its_own(simulate, mounts
     assert first["/data"] != second["/data"]
 
 
-def test_a_rename_that_could_mean_two_things_is_refused(sim):
+def test_an_ambiguous_rename_is_refused(sim):
     sim.behave("postgres", volumes=("/data",))
     sim.apply(IMAGE_DB, IMAGE_DB | {"name": "other"})
     sim.run(8)
@@ -295,7 +297,7 @@ def test_a_worker_that_is_cut_off_knows_what_it_has_written(sim):
     assert (sim.containers("db"), runtime.stored) == ([], {})
 
 
-def test_another_clusters_volume_draws_the_service_and_is_refused_until_adopted(sim):
+def test_another_clusters_volume_decides_the_host_and_is_refused_until_adopted(sim):
     sim.runtimes["c"].stored["default", "data"] = "earlier"
     sim.run(8)
     sim.apply(DB)
@@ -310,7 +312,7 @@ def test_another_clusters_volume_draws_the_service_and_is_refused_until_adopted(
     assert (sim.placed("db"), listed(sim)) == ([(0, "c")], [("data", "c", "in use")])
 
 
-def test_adopting_a_copy_on_another_host_takes_the_service_there(sim):
+def test_adopting_a_volume_on_another_host_moves_the_service_there(sim):
     deploy(sim, "named")
     with pytest.raises(Blocked, match="b has no volume data"):
         sim.operator.adopt_volume("data", host="b")

@@ -19,9 +19,9 @@ def fetch(bench, ref, host):
     return bench.runtime.execute(ref, ["wget", "-qO-", f"http://{host}:8080"], 30)
 
 
-def test_an_apps_containers_share_a_network_that_goes_with_the_last(in_docker, docker_client):
+def test_an_apps_containers_share_a_network_that_is_removed_with_the_last(in_docker, docker_client):
     for ref in (DB, WEB, STRANGER):
-        in_docker.start(in_docker.task(command=(), aliases=("pg",) * (ref == DB)), ref)
+        in_docker.start(in_docker.task(command=(), aliases=("pg",) if ref == DB else ()), ref)
     until(lambda: fetch(in_docker, WEB, "db") == (0, INDEX_PAGE))
     assert fetch(in_docker, WEB, "pg") == (0, INDEX_PAGE)
     assert networks(in_docker, docker_client) == ["blog", "shop"]
@@ -54,7 +54,7 @@ def test_the_next_agent_removes_a_network_that_was_left_empty(in_docker, docker_
     assert networks(in_docker, docker_client) == []
 
 
-def test_trouble_with_networks_hides_no_container(in_docker, monkeypatch):
+def test_an_error_while_listing_networks_hides_no_container(in_docker, monkeypatch):
     def refuse(*_, **__):
         raise APIError("500")
 

@@ -26,8 +26,8 @@ FROM_HOSTS_RESOLVER, FROM_OWN_SERVER = "192.0.2.1", "192.0.2.9"
 ELSEWHERE = {"shop.db": [Backend(0, "b", "192.0.2.7", 5432, 5432)]}
 
 
-class Answering(NameServer):
-    """Gives one address for every name that is no service's, so each answer shows its source."""
+class FixedAnswerServer(NameServer):
+    """Resolves every name but the services' to one address, which shows who answered."""
 
     def __init__(self, address, services):
         super().__init__(FixedRecords(services), [])
@@ -41,7 +41,7 @@ class Answering(NameServer):
 
 @pytest.fixture
 def names():
-    server = Answering(FROM_HOSTS_RESOLVER, ELSEWHERE)
+    server = FixedAnswerServer(FROM_HOSTS_RESOLVER, ELSEWHERE)
     yield server
     for network in list(server._serving):
         server.withdraw(network)
@@ -49,9 +49,12 @@ def names():
 
 @pytest.fixture
 def own_server(docker_client, bench):
-    """Its address. Docker can be given no other port than 53, so it gets a network of its own."""
+    """Yields a DNS server's address. Docker uses only port 53, so it gets a network of its own."""
     network = docker_client.networks.create(f"serviced-sched-test-{bench.cluster}")
-    server, address = Answering(FROM_OWN_SERVER, {}), network.attrs["IPAM"]["Config"][0]["Gateway"]
+    server, address = (
+        FixedAnswerServer(FROM_OWN_SERVER, {}),
+        network.attrs["IPAM"]["Config"][0]["Gateway"],
+    )
     try:
         server.listen(bind(address, PORT), "own", "", lambda _: DnsClient(Group("own", ())))
         yield address

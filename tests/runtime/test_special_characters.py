@@ -1,4 +1,4 @@
-"""What a user wrote reaches the program as written, and no two things get one name."""
+"""What a user wrote reaches the program unchanged, and no two things get the same name."""
 
 import secrets
 from collections import defaultdict
@@ -81,15 +81,18 @@ def test_an_image_is_never_taken_for_a_path_in_dockers_api(in_docker, busybox_im
     "image", ["z", "a_b/c__d.e-f:V_1.2", "[::1]:5000/a:b", f"Host.example:1/a/b@sha256:{'0' * 64}"]
 )
 def test_every_form_of_reference_is_an_image(in_docker, image):
-    # The second is the answer of a daemon that is too old for an IPv6 registry.
+    # The second message comes from a daemon that is too old for an IPv6 registry.
     with pytest.raises(RuntimeFailure, match=r"is not on this host|no such image: \["):
         in_docker.runtime.prepare(in_docker.task(image=image))
 
 
-def _appending(bench, word, volume, index=0):
+def _appending_task(bench, word, volume, index=0):
     script = f"cd $SERVICED_SCHED_DIR/data; echo {word} >> file; cat file"
-    copy, task = Assignment("shop.web", index, "a", 1, ""), bench.task(script, volumes=(volume,))
-    return replace(task, volumes=mounts_of(copy, task, (), {}, has_run=False))
+    assignment, task = (
+        Assignment("shop.web", index, "a", 1, ""),
+        bench.task(script, volumes=(volume,)),
+    )
+    return replace(task, volumes=mounts_of(assignment, task, (), {}, has_run=False))
 
 
 @IN_FULL_IN_DOCKER
@@ -100,14 +103,14 @@ def test_each_index_has_its_own_volume(real):
         (OTHER, "b", "b"),
         (WEB._replace(serial=3), "c", "a c"),
     ):
-        real.start(_appending(real, word, volume, ref.slot), ref)
+        real.start(_appending_task(real, word, volume, ref.slot), ref)
         real.exited(ref)
         assert real.log(ref).split() == seen.split()
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
 @pytest.mark.full
-def test_volumes_whose_names_read_the_same_stay_apart(in_docker, docker_client, order):
+def test_volumes_whose_names_would_collide_stay_separate(in_docker, docker_client, order):
     host = f"host-{secrets.token_hex(3)}"
     usual = f"serviced-sched.{host}.b.c.0"
     users = {
@@ -118,7 +121,7 @@ def test_volumes_whose_names_read_the_same_stay_apart(in_docker, docker_client, 
     def run(word):
         name, service, volume = users[word]
         in_docker.runtime, ref = in_docker.new_runtime(host=name), CopyRef(service, 0, 1)
-        in_docker.start(_appending(in_docker, word, volume), ref)
+        in_docker.start(_appending_task(in_docker, word, volume), ref)
         in_docker.exited(ref)
         seen = in_docker.log(ref).split()
         in_docker.runtime.remove(ref)
@@ -127,7 +130,7 @@ def test_volumes_whose_names_read_the_same_stay_apart(in_docker, docker_client, 
     first, second = order
     try:
         assert [run(first), run(second), run(first)] == [[first], [second], [first, first]]
-        docker_client.api.remove_volume(usual)  # the first has the name that it always had
+        docker_client.api.remove_volume(usual)  # the first volume has the usual name
         assert run(second) == [second, second]
     finally:
         for volume in docker_client.volumes.list(filters={"name": f".{host}.b.c.0"}):
@@ -138,7 +141,7 @@ def test_volumes_whose_names_read_the_same_stay_apart(in_docker, docker_client, 
 def test_a_volume_that_was_made_by_hand_is_used(in_docker, docker_client):
     made = docker_client.volumes.create(f"serviced-sched.{in_docker.host}.shop.data.0")
     in_docker.start(
-        _appending(in_docker, "a", Volume("volume", "data", "/data", per_instance=True))
+        _appending_task(in_docker, "a", Volume("volume", "data", "/data", per_instance=True))
     )
     (mount,) = docker_client.containers.get(in_docker.seen().id).attrs["Mounts"]
     assert mount["Name"] == made.name
@@ -150,14 +153,14 @@ INDEXES = (0, 1, 10)
 SOURCES = (*NAMES, *(f"{name}.{index}" for name, index in product(NAMES, INDEXES)))
 
 
-def _shared(name_of, *parts):
+def _collisions(name_of, *parts):
     users = defaultdict(list)
     for each in product(*parts):
         users[name_of(*each)].append(each)
-    return {name: alike for name, alike in users.items() if alike[1:]}
+    return {name: inputs for name, inputs in users.items() if inputs[1:]}
 
 
-def test_no_two_copies_or_disks_have_one_name():
+def test_no_two_containers_or_disks_have_the_same_name():
     def container(app, service, index, host, serial):
         return Owner("c" * 32, host).container_name(CopyRef(f"{app}.{service}", index, serial))
 
@@ -165,15 +168,15 @@ def test_no_two_copies_or_disks_have_one_name():
         location = VolumeId(app, "disk", volume, True, index, service).default_location
         return disk_folder(datastore, app, location)
 
-    assert not _shared(container, NAMES, NAMES, INDEXES, HOSTS, INDEXES)
-    assert not _shared(disk, ("/d", "/d/a"), NAMES, NAMES, INDEXES, NAMES)
+    assert not _collisions(container, NAMES, NAMES, INDEXES, HOSTS, INDEXES)
+    assert not _collisions(disk, ("/d", "/d/a"), NAMES, NAMES, INDEXES, NAMES)
 
 
-def test_only_volume_names_that_end_in_a_number_need_their_spare():
+def test_only_volume_names_that_end_in_a_number_need_their_fallback_name():
     def volume(host, app, source):
         return Owner("c", host).volume(app, source)
 
-    shared = _shared(lambda *each: volume(*each).name, HOSTS, NAMES, SOURCES)
+    shared = _collisions(lambda *each: volume(*each).name, HOSTS, NAMES, SOURCES)
     assert shared
     assert all(name.rpartition(".")[2].isdecimal() for name in shared)
-    assert not _shared(lambda *each: volume(*each).fallback_name, HOSTS, NAMES, SOURCES)
+    assert not _collisions(lambda *each: volume(*each).fallback_name, HOSTS, NAMES, SOURCES)

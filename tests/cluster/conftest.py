@@ -5,7 +5,7 @@ from tests.support.testbed import open_testbed
 
 @pytest.fixture
 def cluster(testbed):
-    """With no agents yet. Each one gets a host of its own."""
+    """A cluster with no agents yet. Each agent that a test starts gets a host of its own."""
     return testbed
 
 
@@ -17,7 +17,7 @@ def module_cluster(tmp_path_factory):
 
 @pytest.fixture
 def service():
-    """Makes a definition: by default a web server, or else a line of shell."""
+    """Returns a function that defines a service: a web server, or else a shell script."""
 
     def define(name, script=None, **keys):
         command = {"command": ["sh", "-c", script]} if script else {}

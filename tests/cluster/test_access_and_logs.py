@@ -1,4 +1,4 @@
-"""Tokens, and logs through an agent other than the instance's own."""
+"""Access tokens, and reading an instance's logs through another host's agent."""
 
 import subprocess
 from collections import defaultdict
@@ -16,7 +16,7 @@ from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from tests.support.waiting import until
 
-# Prints whatever is appended to the file.
+# This script prints whatever is appended to /tmp/say.
 TALKER = "echo hello from $SERVICED_SCHED_HOST; echo >&2 oh; touch /tmp/say; exec tail -f /tmp/say"
 
 
@@ -35,7 +35,7 @@ def cluster(module_cluster, agents):
 
 @pytest.fixture
 def talker(cluster, service):
-    """Its row in `ps`, on host a."""
+    """Deploys TALKER on host a, and returns its row in `ps`."""
     app = cluster.deploy(service("talker", TALKER, host="a"))
     (row,) = cluster.client.instances(app=app)
     until(lambda: len(cluster.docker.output(container_of(cluster, row)).splitlines()) == 2)
@@ -47,7 +47,7 @@ def container_of(cluster, row):
     return container
 
 
-def say(cluster, row, line):
+def print_line(cluster, row, line):
     cluster.docker.execute(container_of(cluster, row), f"echo {line} >> /tmp/say")
 
 
@@ -56,7 +56,7 @@ def secret_of(cluster, name):
     return layout.decode(record.data, Member).secret
 
 
-def test_a_worker_without_the_token_serves_only_those_who_have_it(cluster, agents, service):
+def test_a_worker_that_was_not_given_the_token_still_requires_it(cluster, agents, service):
     worker = agents[1]
     assert "SERVICED_SCHED_TOKEN" not in psutil.Process(worker.process.pid).environ()
 
@@ -70,7 +70,7 @@ def test_a_worker_without_the_token_serves_only_those_who_have_it(cluster, agent
     assert cluster.client.services(app="through-a-worker")[0]["instances"] == 1
 
 
-def test_an_unreadable_token_record_admits_nobody_and_says_what_to_do(cluster, agents):
+def test_an_unreadable_token_record_refuses_everyone_and_says_what_to_do(cluster, agents):
     (good,) = cluster.store.read([layout.ADMIN_TOKEN]).values()
     cluster.store.commit([Put(layout.ADMIN_TOKEN, b"{", good.version)])
     try:
@@ -80,7 +80,7 @@ def test_an_unreadable_token_record_admits_nobody_and_says_what_to_do(cluster, a
         cluster.store.commit([Put(layout.ADMIN_TOKEN, good.data, good.version + 1)])
 
 
-def test_a_hosts_secret_opens_its_own_logs_and_nothing_else(cluster, agents, talker):
+def test_a_hosts_secret_gives_access_to_its_own_logs_and_nothing_else(cluster, agents, talker):
     scheduler, a, b = agents
     secret, route = secret_of(cluster, "a"), f"/internal/logs/{talker['id'].removeprefix('a-')}"
 
@@ -105,7 +105,7 @@ def test_a_hosts_secret_opens_its_own_logs_and_nothing_else(cluster, agents, tal
 
 def test_logs_come_through_any_agent(cluster, agents, talker):
     name = f"{talker['app']}.talker"
-    say(cluster, talker, "last")
+    print_line(cluster, talker, "last")
     until(lambda: "last" in cluster.docker.output(container_of(cluster, talker)))
 
     printed = cluster.run("logs", name, via=agents[2]).stdout
@@ -126,7 +126,7 @@ def test_following_through_another_agent_shows_new_lines_until_the_instance_ends
     with subprocess.Popen(**command, stdout=subprocess.PIPE) as follower:
         try:
             assert {follower.stdout.readline() for _ in range(2)} == {"hello from a\n", "oh\n"}
-            say(cluster, talker, "news")
+            print_line(cluster, talker, "news")
             assert follower.stdout.readline() == "news\n"
             cluster.client.command("stop", name)
             assert follower.wait(60) == 0
@@ -134,7 +134,7 @@ def test_following_through_another_agent_shows_new_lines_until_the_instance_ends
             follower.kill()
 
 
-def test_followers_who_leave_a_silent_log_are_cleaned_up_on_both_agents(cluster, agents, talker):
+def test_closing_a_followed_silent_log_frees_its_sockets_on_both_agents(cluster, agents, talker):
     _, owner, relay = agents
 
     def sockets(agent):
@@ -158,7 +158,7 @@ def test_followers_who_leave_a_silent_log_are_cleaned_up_on_both_agents(cluster,
     until(lambda: opened() == [0, 0], 20, "the sockets to the follower, the owner and Docker")
 
 
-def test_an_unreadable_presence_is_reported_when_its_logs_are_asked_for(cluster, agents):
+def test_an_unreadable_member_record_is_reported_when_its_logs_are_requested(cluster, agents):
     key = layout.key(layout.AGENTS, "garbled")
     cluster.store.commit([Put(key, b"{", None)])
     try:
@@ -168,7 +168,7 @@ def test_an_unreadable_presence_is_reported_when_its_logs_are_asked_for(cluster,
         cluster.store.commit([Delete(key, 0)])
 
 
-def test_a_follower_is_told_when_the_instances_agent_dies(cluster, agents, talker):
+def test_a_followed_log_fails_when_the_instances_agent_dies(cluster, agents, talker):
     _, owner, relay = agents
     follower = relay.client.logs(talker["id"], follow=True)
     assert next(follower)

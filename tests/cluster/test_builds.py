@@ -1,4 +1,4 @@
-"""A version is one build, on hosts with their own Docker daemons and a real registry."""
+"""All instances of a version run one build, on hosts with their own Docker and a real registry."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ WEB = {
 
 @pytest.fixture(params=["classic", "containerd"])
 def image_store(request, monkeypatch):
-    """The two stores give an image different ids and digests."""
+    """Docker's two image stores give an image different ids and digests."""
     if request.param == "containerd":
         if not current_docker.ENGINE.exists():
             programs.missing("A current Docker", "run `scripts/install-test-programs --full`")
@@ -55,7 +55,7 @@ def retag(image, *agents):
         agent.host.docker.api.tag(image, "box", "latest")
 
 
-def test_a_moved_tag_on_the_hosts(testbed, tmp_path, image_store):
+def test_only_apply_follows_a_tag_that_moved_on_the_hosts(testbed, tmp_path, image_store):
     a, b = testbed.start("a", "b")
     one, two = (a.host.docker.images.get(f"box:{n}").id for n in (1, 2))
     testbed.run("apply", SAME_TAG, "--wait")
@@ -102,7 +102,7 @@ def test_a_moved_tag_on_the_hosts(testbed, tmp_path, image_store):
     [("missing", "classic"), ("always", "classic"), ("missing", "containerd")],
     indirect=["image_store"],
 )
-def test_a_moved_tag_in_a_registry(testbed, policy, image_store):
+def test_only_apply_follows_a_tag_that_moved_in_a_registry(testbed, policy, image_store):
     testbed.start("s", role="scheduler")  # it has no Docker
     builder, *_ = testbed.add_hosts("builder", "a", "b")
     a, b = testbed.start("a", "b", role="worker")
@@ -142,7 +142,7 @@ def test_a_moved_tag_in_a_registry(testbed, policy, image_store):
         assert versions(testbed, "shop") == [1, 1, 1]
 
 
-def test_an_image_that_was_built_on_a_host_comes_before_the_registry_s(testbed, image_store):
+def test_an_image_that_was_built_on_a_host_is_preferred_to_the_registrys(testbed, image_store):
     builder, *_ = testbed.add_hosts("builder", "a", "b")
     a, _ = testbed.start("a", "b")
     registry = testbed.start_registry()

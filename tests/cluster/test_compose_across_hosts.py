@@ -1,6 +1,6 @@
 """Compose files that are known to break without a cluster network, each split over two hosts.
 
-An override file supplies what cannot be pulled, and says where each service runs.
+An override file replaces the images that cannot be pulled, and says where each service runs.
 """
 
 from pathlib import Path
@@ -35,7 +35,7 @@ def apply(cluster, tmp_path):
 
 
 def server_on(host, port):
-    """It answers with its service's name."""
+    """Defines a web server that answers with its service's name."""
     script = f"echo $$SERVICED_SCHED_SERVICE >/tmp/index.html; exec httpd -f -p {port} -h /tmp"
     return compose_who(command=["sh", "-c", script], **on_host(host))
 

@@ -32,7 +32,7 @@ def get(url, **options):
         raise AssertionError(error) from error
 
 
-def test_a_name_and_port_work_wherever_the_service_lands(cluster, service):
+def test_a_name_and_port_work_wherever_the_service_is_placed(cluster, service):
     port, outside = free_port(), free_port()
     address = cluster.add_hosts(*"abc")[0].address
     a, _, _ = cluster.join(
@@ -69,7 +69,7 @@ def test_a_name_and_port_work_wherever_the_service_lands(cluster, service):
 
 @contextmanager
 def client_of(url):
-    """Counts the answers to one request after another."""
+    """Sends requests in a loop, and yields a counter of the answers."""
     answers, done = Counter(), threading.Event()
 
     def ask():

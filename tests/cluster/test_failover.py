@@ -20,7 +20,10 @@ def assert_all_answer(cluster, containers):
 
 
 def scale_up_past_a_killed_leader(cluster, service):
-    """Checks that nothing else changes. Returns the seconds from the kill to the last start."""
+    """Scales up after killing the leader, and checks that nothing else changes.
+
+    Returns the seconds from the kill to the last start.
+    """
     cluster.start("a", "b", "c", session_timeout=SESSION)
     leader = cluster.leader()
     app = cluster.deploy(
@@ -55,28 +58,30 @@ def test_a_standby_scales_up_once_the_leader_is_killed(cluster, service):
     assert scale_up_past_a_killed_leader(cluster, service) > 0
 
 
-@pytest.mark.full  # it needs quiet cores
-def test_it_does_so_within_two_seconds_of_that_leaders_session(cluster, service, record_property):
+@pytest.mark.full  # its timing needs idle cores
+def test_a_standby_scales_up_within_two_seconds_of_the_end_of_the_leaders_session(
+    cluster, service, record_property
+):
     took = scale_up_past_a_killed_leader(cluster, service)
     record_property("seconds_to_spare", round(SESSION + 2 - took, 2))
     assert took <= SESSION + 2
 
 
 def test_a_lost_hosts_instances_move_after_the_grace_but_its_data_waits_for_it(cluster, service):
-    # Alone at first, so that the volume is its own without being pinned to it.
+    # This host starts alone, so that it gets the volume without the service being pinned to it.
     (lost,) = cluster.start("c", session_timeout=4)
     db = service("db", ports=[8080], volumes=["data:/data"])
     app = cluster.deploy(db, pools=[{"name": "default", "grace": GRACE}])
-    # Each agent dates a loss for itself, so the one that is asked must be the next to lead.
+    # Each agent keeps its own time for a host's loss, so the test must ask the next leader.
     cluster.join(cluster.launch("a"), cluster.launch("b", role="worker"))
     cluster.deploy(service("web", instances=3, strategy="prefer-separate", ports=[8080]), app=app)
     before = cluster.docker.running(app)
     database, surplus = cluster.docker.running(app, host="c")
 
     lost.kill()
-    until(lambda: cluster.host_states()["c"] == "unreachable", what="the host to be missed")
+    until(lambda: cluster.host_states()["c"] == "unreachable", what="the host to be unreachable")
     (since,) = [host["unreachable_since"] for host in cluster.client.hosts() if host["name"] == "c"]
-    (moved,) = until(lambda: set(cluster.docker.running(app)) - set(before), what="a new copy")
+    (moved,) = until(lambda: set(cluster.docker.running(app)) - set(before), what="a new container")
 
     assert (moved.service, moved.index) == ("web", surplus.index)
     assert moved.host != "c"

@@ -44,7 +44,7 @@ def test_hung_and_frozen_instances_are_restarted_in_turn_with_their_data(testbed
 
 
 @pytest.mark.full
-def test_the_images_check_gates_and_work_that_exits_with_0_completes(testbed):
+def test_dependents_wait_for_the_images_check_and_work_that_exits_with_0_completes(testbed):
     testbed.start("a")
     testbed.run("apply", FAULTS / "compose-run-once.yaml", "--wait")
     until(lambda: column(testbed, "state") == ["running", "completed", "completed"])

@@ -1,4 +1,4 @@
-"""What a host says of itself: its size, its place, and its runtimes."""
+"""What a host reports about itself: its size, its pool and labels, and its runtimes."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from tests.support.waiting import until
 GIB = 1024**3
 
 
-def test_hosts_register_their_size_less_a_reserve_with_labels_and_a_pool(cluster, service):
+def test_hosts_register_their_size_minus_a_reserve_with_labels_and_a_pool(cluster, service):
     measured = cluster.launch("measured", pool="edge", label=["zone=a", "disk=ssd"])
     cluster.join(measured, cluster.launch("given", cores=3, memory="5G", reserve_memory="1G"))
 
@@ -56,7 +56,7 @@ def test_a_plain_command_runs_only_on_a_host_that_offers_processes(cluster, tmp_
 
 @pytest.fixture
 def docker_relay(cluster, tmp_path_factory):
-    """To the daemon of host a."""
+    """A relay to the Docker daemon of host a."""
     [host] = cluster.add_hosts("a")
     # A socket's path must be short.
     relay = Relay(tmp_path_factory.mktemp("relay") / "sock", str(host.socket))
@@ -66,7 +66,7 @@ def docker_relay(cluster, tmp_path_factory):
 
 
 @pytest.mark.full
-def test_a_docker_daemon_out_of_reach_is_a_visible_state_that_passes(
+def test_a_host_is_degraded_only_while_its_docker_daemon_is_unreachable(
     cluster, service, docker_relay
 ):
     (agent,) = cluster.start("a", environment={"DOCKER_HOST": f"unix://{docker_relay.path}"})
@@ -103,7 +103,7 @@ def test_a_host_is_removed_once_it_is_drained_and_its_agent_has_stopped(cluster,
     assert "stop its agent" in cluster.run("remove-host", "b", status=1).stderr
 
     leaving.stop()
-    until(lambda: cluster.host_states()["b"] == "unreachable", what="the host to be missed")
+    until(lambda: cluster.host_states()["b"] == "unreachable", what="the host to be unreachable")
     assert cluster.run("remove-host", "b").stdout == "b: removed\n"
     until(lambda: cluster.host_states() == {"a": "ready"}, what="the host to be forgotten")
     assert [each.host for each in cluster.docker.running(app)] == ["a", "a"]

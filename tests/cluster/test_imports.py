@@ -12,7 +12,7 @@ from tests.support.waiting import until
 
 APP = "shop"
 GREETING = "db/0 zk/0 zk/1 zk/1 db/0"
-# The client's very first act, with no retry.
+# The client makes these connections as soon as it starts, and does not retry.
 FIRST_CONNECTIONS = (
     "echo $(nc localhost 13306; nc 127.0.0.1 2181; nc localhost 2182; nc zk2 2181; nc sql 3306)"
 )
@@ -41,7 +41,7 @@ TREE = {
         "Command": server(ZK_PORT),
         "Instances": {"Min": 2},
         "StartLevel": 1,
-        # Neither is healthy until the two have met.
+        # Neither instance is healthy until it can reach the other.
         "HealthChecks": {"met": {"Script": "nc localhost 2181 && nc localhost 2182"}},
         "Endpoints": [
             endpoint("export", "zk", 2181, PortTemplate=ZK_PORT),
@@ -170,7 +170,7 @@ def test_a_crashed_importer_connects_at_once_though_zookeeper_is_down(cluster):
 
 
 @pytest.mark.full
-def test_imports_and_their_names_outlast_the_agent(cluster):
+def test_imports_and_their_names_work_while_the_agent_is_down(cluster):
     web, agent = web_on(cluster, "c"), cluster.agents[2]
     agent.kill()
     try:

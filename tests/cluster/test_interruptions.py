@@ -1,4 +1,4 @@
-"""Trouble with ZooKeeper or with an agent, which must disturb no container."""
+"""Outages of ZooKeeper or of an agent, which must not disturb any container."""
 
 import signal
 
@@ -20,7 +20,10 @@ def relay(cluster):
 
 @pytest.fixture
 def host(cluster, relay):
-    """Host a, which leads from behind the relay. Calls go to b, which has room for a's work."""
+    """Host a, which leads and reaches ZooKeeper through the relay.
+
+    API calls go to b, which has room for a's instances.
+    """
     b = cluster.launch("b", role="worker")
     a = cluster.launch("a", zookeeper=relay.address, session_timeout=SESSION)
     cluster.join(a, b)
@@ -28,7 +31,7 @@ def host(cluster, relay):
 
 
 def deploy_on_a(cluster, service, instances):
-    # Packed rather than pinned, so that they could be moved.
+    # The instances are packed rather than pinned, so that the leader could move them.
     web = service("web", instances=instances, strategy="pack", memory="64M")
     app = cluster.deploy(web, pools=[{"name": "default", "grace": "10m"}])
     assert len(cluster.docker.running(app, host="a")) == instances
@@ -43,7 +46,7 @@ def assert_shown_unreachable(cluster):
 
 
 def assert_undisturbed(cluster, service, app, before):
-    # Once it has run something new, it has been through all that it already had.
+    # Once the host has run a new service, it has also handled all its earlier assignments.
     marker = cluster.deploy(service("marker", host="a"))
     cluster.client.command("remove", app=marker)
     until(lambda: len(cluster.client.services()) == 1, what="the marker to go")
@@ -89,7 +92,7 @@ def test_a_host_that_is_cut_off_still_restarts_what_crashes(cluster, service, ho
     (after,) = until(lambda: set(cluster.docker.running(app)) - {before}, what="a restart")
     assert after.id == before.id
     relay.heal()
-    until(lambda: cluster.client.instances()[0]["restarts"] == 1, what="the restart to be told")
+    until(lambda: cluster.client.instances()[0]["restarts"] == 1, what="the restart to be reported")
     assert cluster.client.instances()[0]["exit_code"] == 137
 
 
@@ -99,8 +102,8 @@ def wipe(cluster):
     kazoo.start(60)
 
     def delete_root():
-        # A recursive delete takes one znode at a time. At worst the leader, still leading, sees
-        # the definitions go first.
+        # A recursive delete removes one znode at a time. In the worst case, the leader is still
+        # leading when the definitions vanish.
         kazoo.delete(f"{cluster.root}/{layout.SERVICES}", recursive=True)
         assert not cluster.client.services()
         kazoo.delete(f"{cluster.root}/{layout.CLUSTER}")
@@ -132,12 +135,12 @@ def test_a_wiped_root_stops_no_container_even_once_a_new_cluster_runs(cluster, s
     agent.stop()
     agent.flags["leave_cluster"] = wiped
     cluster.join(agent.start())
-    cluster.deploy(service("newcomer", instances=3))  # it reissues the old copies' serials
+    cluster.deploy(service("newcomer", instances=3))  # it reuses the old containers' serials
     assert cluster.docker.containers(app) == before
 
 
 @pytest.mark.full
-def test_a_host_reports_afresh_to_a_store_that_was_restored(cluster, service, wipe):
+def test_a_host_reports_again_to_a_store_that_was_restored(cluster, service, wipe):
     (agent,) = cluster.start("a")
     app = deploy_on_a(cluster, service, 1)
     (before,) = cluster.docker.running(app)

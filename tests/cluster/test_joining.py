@@ -1,4 +1,4 @@
-"""Who may join a cluster, and when."""
+"""Which agents may join a cluster, and when."""
 
 import pytest
 
@@ -35,9 +35,9 @@ def test_a_dead_agents_name_passes_to_a_new_data_dir_once_its_session_ends(clust
     before = cluster.docker.containers(app)
 
     dead.kill()
-    (heir,) = cluster.start("a", listen=f"{dead.host.address}:4981")
+    (successor,) = cluster.start("a", listen=f"{dead.host.address}:4981")
 
-    assert [agent["url"] for agent in cluster.client.status()["agents"]] == [heir.url]
+    assert [agent["url"] for agent in cluster.client.status()["agents"]] == [successor.url]
     cluster.client.scale("web", 2)
     cluster.settle(app)
     assert cluster.docker.running(app)[:1] == before
@@ -66,7 +66,7 @@ def test_an_agent_started_before_zookeeper_is_alive_but_unready_until_it_joins(c
     assert agent.get("/healthz").status_code == 200
     assert agent.get("/readyz").status_code == 503
     assert "ZooKeeper" in cluster.run("ps", status=3).stderr
-    until(lambda: f"ZooKeeper at {relay.address}; still trying" in agent.log(), what="a word")
+    until(lambda: f"ZooKeeper at {relay.address}; still trying" in agent.log(), what="a log line")
 
     relay.heal()
     cluster.join(agent)

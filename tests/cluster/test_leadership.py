@@ -5,7 +5,7 @@ import pytest
 from serviced_sched.store import election, layout
 from tests.support.waiting import until
 
-# Longer than any wait below, so that nothing can pass by waiting a session out.
+# This is longer than any wait below, so that no test can pass by waiting for a session to end.
 ENDLESS_SESSION = 60
 PROMPTLY = 20
 
@@ -14,16 +14,16 @@ def epoch(cluster):
     return int(cluster.store.read([election.EPOCH])[election.EPOCH].data)
 
 
-def await_leader(cluster, agent, timeout=60):
+def wait_for_leader(cluster, agent, timeout=60):
     until(lambda: cluster.client.status()["leader"] == agent.name, timeout, f"{agent.name} to lead")
 
 
 def start_leader_and_standby(cluster, session_timeout):
-    """Both are schedulers alone; calls go to a worker, w."""
+    """Starts two agents that are only schedulers. API calls go to a worker, w."""
     worker = cluster.launch("w", role="worker")
     first = cluster.launch("first", role="scheduler", session_timeout=session_timeout)
     cluster.join(worker, first)
-    await_leader(cluster, first)
+    wait_for_leader(cluster, first)
     (second,) = cluster.start("second", role="scheduler", session_timeout=ENDLESS_SESSION)
     return first, second
 
@@ -36,7 +36,7 @@ def test_sigterm_hands_leadership_over_without_waiting_for_the_session(cluster, 
 
     first.send(signal.SIGTERM)
 
-    await_leader(cluster, second, PROMPTLY)
+    wait_for_leader(cluster, second, PROMPTLY)
     assert first.exit_status() == 0
     assert [agent["name"] for agent in cluster.client.status()["agents"]] == ["second", "w"]
     cluster.client.scale("web", 2)
@@ -47,7 +47,7 @@ def test_sigterm_hands_leadership_over_without_waiting_for_the_session(cluster, 
 @pytest.mark.full
 def test_a_killed_leader_that_restarts_does_not_wait_for_its_own_old_session(cluster):
     (agent,) = cluster.start("a", session_timeout=ENDLESS_SESSION)
-    await_leader(cluster, agent)
+    wait_for_leader(cluster, agent)
     before = epoch(cluster)
 
     agent.kill()
@@ -58,15 +58,15 @@ def test_a_killed_leader_that_restarts_does_not_wait_for_its_own_old_session(clu
     assert cluster.host_states() == {"a": "ready"}
 
 
-def test_a_frozen_leader_wakes_to_change_nothing_and_stands_by(cluster, service):
+def test_a_frozen_leader_changes_nothing_when_it_resumes_and_becomes_a_standby(cluster, service):
     first, second = start_leader_and_standby(cluster, 4)
     app = cluster.deploy(service("web", instances=2))
 
     first.send(signal.SIGSTOP)
-    # News that is waiting for it when it wakes, and that is out of date by then.
+    # These changes wait for the frozen leader, and are out of date when it resumes.
     cluster.client.scale("web", 0)
     cluster.client.scale("web", 3)
-    await_leader(cluster, second)
+    wait_for_leader(cluster, second)
     cluster.settle(app)
     decisions = [election.EPOCH, election.LOCK, layout.key(layout.ASSIGNMENTS, "w")]
     before = cluster.store.read(decisions), cluster.docker.containers(app)
@@ -84,7 +84,7 @@ def test_a_frozen_leader_wakes_to_change_nothing_and_stands_by(cluster, service)
     assert (cluster.store.read(decisions), cluster.docker.containers(app)) == before
 
     second.stop()
-    await_leader(cluster, first)
+    wait_for_leader(cluster, first)
     cluster.client.scale("web", 4)
     cluster.settle(app)
     assert cluster.docker.running(app)[:3] == before[1]

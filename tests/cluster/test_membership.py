@@ -1,4 +1,4 @@
-"""One agent's hold on its name, stepped by hand against real ZooKeeper."""
+"""How an agent keeps its name in the cluster. The tests step it by hand, on real ZooKeeper."""
 
 from contextlib import suppress
 from itertools import count
@@ -17,7 +17,7 @@ from tests.support.waiting import until
 NAME_KEY = layout.key(layout.AGENTS, "a")
 
 
-def presence(run):
+def member_record(run):
     return Member(run, f"{run}'s folder", ("worker",), f"http://{run}", "secret", "1", 10)
 
 
@@ -29,50 +29,52 @@ def relay(cluster):
 @pytest.fixture
 def member(cluster, relay):
     store = ZooKeeperStore(relay.address, cluster.root, 2)
-    yield Membership(store, "a", presence("mine"), lambda: None)
+    yield Membership(store, "a", member_record("mine"), lambda: None)
     store.close()
 
 
-def answered(member, now):
+def step_succeeds(member, now):
     with suppress(StoreUnavailable):
         member.step(now)
         return True
     return False
 
 
-def test_an_agent_out_of_touch_does_not_count_on_still_having_its_name(member, relay):
-    until(lambda: answered(member, 0) and member.joined)
+def test_a_disconnected_agent_does_not_assume_that_it_still_has_its_name(member, relay):
+    until(lambda: step_succeeds(member, 0) and member.joined)
 
     relay.cut()
-    until(lambda: not answered(member, 0))
+    until(lambda: not step_succeeds(member, 0))
     assert not member.joined
 
     relay.heal()
-    until(lambda: answered(member, 0) and member.joined)
+    until(lambda: step_succeeds(member, 0) and member.joined)
 
 
-def test_an_outage_is_no_proof_that_the_names_holder_lives(cluster, member, relay):
-    cluster.store.commit([Put(NAME_KEY, layout.encode(presence("rival")), None, ephemeral=True)])
-    until(lambda: answered(member, 0) and member.cluster)
+def test_an_outage_does_not_count_as_proof_that_the_names_holder_is_alive(cluster, member, relay):
+    cluster.store.commit(
+        [Put(NAME_KEY, layout.encode(member_record("rival")), None, ephemeral=True)]
+    )
+    until(lambda: step_succeeds(member, 0) and member.cluster)
 
     relay.cut()
-    until(lambda: not answered(member, 0))
+    until(lambda: not step_succeeds(member, 0))
     relay.heal()
 
-    until(lambda: answered(member, 100))
+    until(lambda: step_succeeds(member, 100))
     assert not member.joined
     with pytest.raises(Refused, match="already running, at http://rival"):
-        until(lambda: answered(member, 200))
+        until(lambda: step_succeeds(member, 200))
 
 
-def test_an_unreadable_record_under_its_name_is_waited_out_and_replaced(cluster, member):
+def test_an_unreadable_record_under_its_name_is_replaced_after_a_session_timeout(cluster, member):
     cluster.store.commit([Put(NAME_KEY, b"{", None)])
-    until(lambda: answered(member, 0) and member.cluster)
+    until(lambda: step_succeeds(member, 0) and member.cluster)
     assert cluster.store.read([NAME_KEY])[NAME_KEY].data == b"{"
 
     seconds = count()
-    until(lambda: answered(member, next(seconds)) and member.joined)
-    assert next(seconds) > presence("mine").session_timeout
+    until(lambda: step_succeeds(member, next(seconds)) and member.joined)
+    assert next(seconds) > member_record("mine").session_timeout
 
 
 def test_an_unreadable_lock_hides_no_other_record(cluster):

@@ -1,4 +1,4 @@
-"""The cluster network on three hosts, as one Compose app and its neighbours see it."""
+"""The cluster network on three hosts, as seen by one Compose app and by another app."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -68,8 +68,8 @@ def test_the_stable_address_is_balanced_and_includes_the_caller_itself(cluster):
     proxy, web = Inside(cluster, "shop", "proxy"), web_on(cluster, "a")
     [address] = proxy.resolve("web")
     assert address not in proxy.resolve("tasks.web")
-    for asker in proxy, web:
-        until(lambda asker=asker: {asker.ask("web")[2] for _ in range(4)} == {"a", "b"})
+    for client in proxy, web:
+        until(lambda client=client: {client.ask("web")[2] for _ in range(4)} == {"a", "b"})
 
 
 def test_a_service_has_all_its_names(cluster):
@@ -106,7 +106,7 @@ def test_a_forged_source_address_opens_nothing(cluster):
             subprocess.run(route, check=True)
         send_datagram(cluster.hub, b"forged", (db.address, 7000), source=remote_web.address)
         send_datagram(cluster.hub, b"from outside", (db.address, 7000))
-        # These take the same ways afterwards, so nothing is still on its way once they are in.
+        # These follow the same routes, so once they have arrived no earlier datagram is in transit.
         for allowed in local_web, remote_web:
             send_datagram(allowed, b"honest", (db.address, 7000), source=allowed.address)
         until(lambda: received().count(b"honest") == 2)

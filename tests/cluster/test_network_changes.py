@@ -5,7 +5,7 @@ import pytest
 from tests.support.cluster_network import apply_compose, compose_who, constant_requests, on_host
 from tests.support.waiting import until
 
-# It answers with status 200 only if it reaches db.
+# This proxy answers with status 200 only if it reaches db.
 PROXY = (
     "mkdir -p /tmp/cgi-bin; printf '%s\\n' '#!/bin/sh' "
     "'timeout 2 wget -qO /dev/null http://db:8000/ && echo HTTP/1.0 200 OK "
@@ -19,7 +19,7 @@ def app(network):
         deploy = {"replicas": 2, "update_config": {"order": "start-first", "delay": delay}}
         return {"networks": [network], "deploy": deploy} | on_host(host)
 
-    # The delay makes an old proxy outlast every old db.
+    # With this delay, an old proxy still runs after every old db has stopped.
     proxy = compose_who(command=["sh", "-c", PROXY], ports=["9090:8000"], **keys("a", "15s"))
     services = {"proxy": proxy, "db": compose_who(**keys("b", "0s"))}
     return {"name": "shop", "services": services, "networks": {network: {}}}

@@ -34,7 +34,7 @@ def own_daemons(agent):
     return [p for p in psutil.process_iter(["cmdline"]) if folder in (p.info["cmdline"] or ())]
 
 
-def traces(host):
+def leftovers(host):
     listings = ("nft", "list", "tables"), ("iptables", "-S"), ("ip", "link")
     lines = [line for command in listings for line in host.run(*command).splitlines()]
     return [line for line in lines if "serviced-sched" in line or "sched-tun" in line]
@@ -63,20 +63,20 @@ def test_a_sidecar_runs_the_daemon_and_follows_the_agents_settings(cluster):
 def test_remove_refuses_while_the_network_is_in_use_and_then_leaves_nothing(cluster):
     [agent] = cluster.start("a")
     cluster.deploy(who("one"))
-    status, said = outcome(network(agent, "remove", "--force"))
-    assert (status, "agent a runs" in said) == (2, True)
+    status, output = outcome(network(agent, "remove", "--force"))
+    assert (status, "agent a runs" in output) == (2, True)
 
     agent.stop()
-    status, said = outcome(network(agent, "remove"))
-    assert (status, "one/0" in said, "--force" in said) == (2, True, True)
+    status, output = outcome(network(agent, "remove"))
+    assert (status, "one/0" in output, "--force" in output) == (2, True, True)
     agent.flags["network"] = "local"
     assert agent.start().exit_status() == 2
     assert "network remove --force" in agent.log()
     assert own_daemons(agent)
-    assert traces(agent.host)
+    assert leftovers(agent.host)
 
     for flags in ["--force"], []:
         assert outcome(network(agent, "remove", *flags))[0] == 0
-        assert traces(agent.host) == []
+        assert leftovers(agent.host) == []
     until(lambda: not own_daemons(agent))
     agent.start().wait_until_ready()

@@ -22,7 +22,7 @@ def doctor(cluster, *flags, status, **options):
 
 
 def doctor_on(cluster, host, folder, *hidden, **settings):
-    """With a worker's settings and no token. `hidden` programs seem not to be installed."""
+    """Runs `doctor` with a worker's settings and no token. `hidden` programs seem to be missing."""
     own = {"zookeeper": cluster.zookeeper.address, "root": cluster.root, "role": "worker"}
     own |= {"name": host.name, "listen": f"{host.address}:4980", "data-dir": str(folder)}
     (config := folder / "agent.yaml").write_text(json.dumps(own | settings))
@@ -37,8 +37,8 @@ def doctor_on(cluster, host, folder, *hidden, **settings):
 
 
 @contextmanager
-def on_the_way_to(host, rule):
-    """Acts before the host's IP stack sees a packet, as a filter between the hosts would."""
+def filter_before(host, rule):
+    """Applies a rule before the host's IP stack sees a packet, as a firewall on the way would."""
     chain = f"chain filter {{ type filter hook ingress device eth0 priority 0; {rule}; }}"
     host.run("nft", f"table netdev test {{ {chain}; }}")
     try:
@@ -57,7 +57,7 @@ def start(cluster, **flags):
 def test_it_names_a_port_that_a_firewall_blocks_and_an_mtu_that_works(cluster):
     a, b = start(cluster)
     b.run("iptables", "-A", "INPUT", "-p", "udp", "--dport", "4981", "-j", "DROP")
-    with on_the_way_to(a, "ip length > 1400 ip protocol udp drop"):
+    with filter_before(a, "ip length > 1400 ip protocol udp drop"):
         report = doctor(cluster, status=1)
     blocked = report.says("network-path", "failed")
     assert f"UDP port 4981 (WireGuard) of b at {b.address} is blocked from a: b's own" in blocked
@@ -72,29 +72,31 @@ def test_it_names_a_port_that_a_firewall_blocks_and_an_mtu_that_works(cluster):
 @pytest.mark.parametrize(
     ("kind", "port", "mtu"), [("wireguard", 5000, 1240), ("vxlan", 5001, 1250)]
 )
-def test_each_obstacle_is_told_apart_and_the_advised_mtu_works(cluster, tmp_path, kind, port, mtu):
+def test_each_obstacle_has_its_own_message_and_the_advised_mtu_works(
+    cluster, tmp_path, kind, port, mtu
+):
     a, b = start(cluster, network=kind, network_port=5000)
     viewer = cluster.report("token", "create", "looker", "--role", "viewer")["token"]
     report = doctor(cluster, status=0, environment={"SERVICED_SCHED_TOKEN": viewer})
     assert "2 paths between 2 of 2 hosts are open" in report.says("network-path", "ok")
     assert "1420" in report.says("network-mtu", "ok")
 
-    with on_the_way_to(a, f"udp dport {port} drop"):
+    with filter_before(a, f"udp dport {port} drop"):
         blocked = doctor_on(cluster, b, tmp_path).says("network-path", "failed")
     assert f"UDP port {port} " in blocked
     assert "is blocked from b: it does not reach a" in blocked
 
-    for chain, said in ("INPUT", "a's own firewall"), ("OUTPUT", "a cannot send to UDP port"):
+    for chain, message in ("INPUT", "a's own firewall"), ("OUTPUT", "a cannot send to UDP port"):
         drop = chain, "-p", "udp", "--dport", str(port), "-j", "DROP"
         a.run("iptables", "-A", *drop)
-        assert said in doctor(cluster, status=1).says("network-path", "failed")
+        assert message in doctor(cluster, status=1).says("network-path", "failed")
         a.run("iptables", "-D", *drop)
 
-    with on_the_way_to(b, f"ip saddr {a.address} tcp dport 4980 drop"):
+    with filter_before(b, f"ip saddr {a.address} tcp dport 4980 drop"):
         silent = doctor(cluster, "--timeout=4", status=0).says("network-path", "warning")
     assert f"its agent at http://{b.address}:4980 does not answer" in silent
 
-    with on_the_way_to(b, "ip length > 1300 ip protocol udp drop"):
+    with filter_before(b, "ip length > 1300 ip protocol udp drop"):
         assert f"`--network-mtu {mtu}`" in doctor(cluster, status=1).says("network-mtu", "failed")
         for agent in cluster.agents:
             agent.stop()
@@ -108,11 +110,11 @@ def test_each_obstacle_is_told_apart_and_the_advised_mtu_works(cluster, tmp_path
 
 
 @full
-def test_packets_that_arrive_only_in_pieces_are_a_warning(cluster):
+def test_packets_that_arrive_only_in_fragments_are_a_warning(cluster):
     start(cluster, network_mtu=1500)
-    said = doctor(cluster, status=0).says("network-mtu", "warning")
-    assert "fragmented" in said
-    assert "`--network-mtu 1440`" in said
+    message = doctor(cluster, status=0).says("network-mtu", "warning")
+    assert "fragmented" in message
+    assert "`--network-mtu 1440`" in message
 
 
 @full
@@ -127,7 +129,7 @@ def test_a_path_over_ipv6_leaves_room_for_its_longer_header(cluster, tmp_path):
         return doctor_on(cluster, hosts[0], tmp_path, listen="[2001:db8::a]:4980")
 
     until(lambda: "network-path" in examined().having("ok"), 120, "both hosts to join")
-    with on_the_way_to(hosts[1], "ip6 nexthdr udp ip6 length > 1360 drop"):
+    with filter_before(hosts[1], "ip6 nexthdr udp ip6 length > 1360 drop"):
         assert "`--network-mtu 1320`" in examined().says("network-mtu", "failed")
 
 
@@ -154,9 +156,9 @@ def test_it_shows_a_taken_port_a_local_host_and_a_fault(cluster, tmp_path):
         cluster.deploy(who("web", host="a", ports=[port]))
         until(lambda: any(host["taken_ports"] for host in cluster.client.hosts()))
         for report in doctor(cluster, status=0), doctor_on(cluster, a, tmp_path):
-            said = report.says("network", "warning")
-            assert "ingress port 8080/tcp does not reach its service on b" in said
-            assert "containers on c have only the local network" in said
+            message = report.says("network", "warning")
+            assert "ingress port 8080/tcp does not reach its service on b" in message
+            assert "containers on c have only the local network" in message
     named = doctor(cluster, "--host=a", "--host=c", status=0).says("network-path", "warning")
     assert "the paths of c were not tested: it does not have the cluster network" in named
 

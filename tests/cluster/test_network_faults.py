@@ -1,4 +1,4 @@
-"""Traffic outlives the control plane, and a host repairs its network by itself."""
+"""Traffic continues without the control plane, and a host repairs its network by itself."""
 
 import os
 import re
@@ -17,7 +17,7 @@ full = pytest.mark.full
 
 
 def deploy_pair(cluster, **flags):
-    """`web` on a, and `db` on b with an ingress port."""
+    """Deploys `web` on a, and `db` on b with an ingress port."""
     cluster.add_hosts("a", "b")
     a, b = cluster.join(cluster.launch("a", **flags), cluster.launch("b", role="worker", **flags))
     app = cluster.deploy(who("web", host="a"), who("db", host="b", ports=[INGRESS]))
@@ -85,7 +85,7 @@ def test_a_reboot_and_a_restart_of_docker_are_repaired(cluster):
     until(lambda: works(cluster, app), what="Docker's restart to be repaired")
     for agent in b, a:
         agent.host.reboot()
-        # The namespace outlasts this reboot, but a real one takes these with it.
+        # The namespace survives this simulated reboot, but a real one would remove these.
         for tunnel in tunnels_of(agent.host):
             agent.host.run("ip", "link", "delete", tunnel)
         agent.host.run("nft", "delete", "table", "ip", "serviced-sched")
@@ -95,7 +95,7 @@ def test_a_reboot_and_a_restart_of_docker_are_repaired(cluster):
 
 
 @full
-def test_whatever_is_taken_away_comes_back_and_nothing_else_is_touched(cluster):
+def test_removed_rules_and_devices_are_restored_and_nothing_else_is_touched(cluster):
     [host] = cluster.add_hosts("a")
     host.run("nft", "add table ip mine; add chain ip mine kept; add rule ip mine kept accept")
     host.run("iptables", "-I", "DOCKER-USER", "-s", "192.0.2.1", "-j", "DROP")
@@ -123,7 +123,8 @@ def test_whatever_is_taken_away_comes_back_and_nothing_else_is_touched(cluster):
     ):
         host.run(*damage)
         until(lambda: works(cluster, app), what=f"the repair of {damage}")
-    for program in "network.daemon", "wireguard-go":  # the second only without the kernel's
+    # The second runs only without the kernel's WireGuard.
+    for program in "network.daemon", "wireguard-go":
         for process in processes_on(host, program):
             process.kill()
             until(lambda process=process: not process.is_running())
@@ -170,7 +171,7 @@ def test_a_host_without_the_tools_is_degraded_unless_it_is_local(cluster):
 
 
 @full
-def test_a_range_that_collides_is_refused_and_another_restarts_nothing(cluster):
+def test_an_overlapping_range_is_refused_and_changing_the_range_restarts_nothing(cluster):
     _, _, app = deploy_pair(cluster)
     before = cluster.docker.containers(app)
     [host] = cluster.add_hosts("c")
@@ -214,7 +215,7 @@ def test_a_host_cannot_turn_local_while_containers_use_the_network(cluster):
 
 
 @full
-def test_a_renamed_host_is_told_how_to_end_its_former_daemon(cluster):
+def test_a_renamed_host_is_told_how_to_stop_its_former_daemon(cluster):
     [old] = cluster.start("old")
     old.stop()
     folder = old.flags["data_dir"]

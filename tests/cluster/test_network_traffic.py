@@ -1,4 +1,4 @@
-"""Where connections go: by health, over UDP, over VXLAN, and past a host's own programs."""
+"""Where connections go: by health, over UDP and VXLAN, and when a host's program has the port."""
 
 import socket
 import struct
@@ -113,7 +113,7 @@ def test_the_clusters_own_ports_are_refused(pair, port):
         pair.apply(who("thief", ports=[port]))
 
 
-def test_the_operators_own_docker_rules_hold_for_ingress_ports(pair):
+def test_the_operators_own_docker_rules_apply_to_ingress_ports(pair):
     pair.deploy(who("web", host="b", ports=[ingress(8090)]))
     for host in pair.hosts.values():
         until(lambda host=host: ask_host(host, 8090))
@@ -156,7 +156,8 @@ def test_vxlan_joins_the_hosts_that_choose_it_and_wireguard_the_rest(testbed):
     assert any(b"?trusted" in frame for frame in frames)
     assert not any(b"?untrusted" in frame for frame in frames)
 
-    # Only a peer's own kernel may send VXLAN frames, though a container has its host's address.
+    # Only a peer's own kernel may send VXLAN frames, though a container sends from its host's
+    # address.
     host = testbed.hosts["b"]
     tunnel = host.run("ip", "-4", "-br", "address", "show", "sched-tun-vxlan").split()[2][:-3]
     senders = {b"container": intruder, b"stranger": testbed.hub, b"peer": testbed.hosts["a"].node}

@@ -1,4 +1,4 @@
-"""A ZooKeeper that is wiped, or goes back in time, under agents whose containers must run on."""
+"""ZooKeeper is wiped, or goes back in time, while the agents' containers must keep running."""
 
 import json
 import shutil
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.full
 SESSION = 4
 
 
-class Story:
-    """Hosts a and b run more, and newer, than they did when the backup was taken."""
+class Scenario:
+    """Hosts a and b run more instances, and newer ones, than when the backup was taken."""
 
     def __init__(self, folder, server, cluster, service):
         self.server, self.cluster, self.file = server, cluster, folder / "backup"
@@ -54,7 +54,7 @@ class Story:
         return self.cluster.run("restore", self.file, *place, *flags, via=self.a, status=status)
 
     def check_adopted(self):
-        """The restored cluster knows of every container, and none has been touched."""
+        """Checks that the restored cluster knows every container, and has touched none."""
         cluster = self.cluster
         cluster.join(self.a, self.b)
 
@@ -70,9 +70,11 @@ class Story:
         assert cluster.client.status()["brake"]
         assert cluster.docker.containers(self.app) == self.running
 
-    def check_carries_on(self, restarted=()):
-        """With the newer files applied again, releasing the brake replaces nothing, except what
-        is newer than the backup on a host whose agent has restarted, and so forgotten what it is.
+    def check_cluster_continues(self, restarted=()):
+        """Checks that applying the newer files and releasing the brake replaces nothing.
+
+        The exception is a container that is newer than the backup, on a host whose agent has
+        restarted. That agent no longer knows the container's definition.
         """
         cluster = self.cluster
         self.check_adopted()
@@ -88,51 +90,60 @@ class Story:
 
 
 @pytest.fixture
-def story(tmp_path, cluster, service):
-    return Story(tmp_path, cluster.zookeeper, cluster, service)
+def scenario(tmp_path, cluster, service):
+    return Scenario(tmp_path, cluster.zookeeper, cluster, service)
 
 
-def test_an_older_backup_in_a_wiped_zookeeper_kills_nothing(story):
-    story.wipe()
-    until(lambda: all("no longer holds" in agent.log() for agent in (story.a, story.b)))
-    story.restore()
-    story.check_carries_on()
+def test_an_older_backup_in_a_wiped_zookeeper_kills_nothing(scenario):
+    scenario.wipe()
+    until(lambda: all("no longer holds" in agent.log() for agent in (scenario.a, scenario.b)))
+    scenario.restore()
+    scenario.check_cluster_continues()
 
 
-def test_nor_does_it_if_the_agents_were_away_meanwhile(story):
-    story.wipe()
-    story.a.kill()
-    story.b.kill()
-    story.restore()
-    story.a.start()
-    story.b.start()
-    story.check_carries_on(restarted=("a", "b"))
+def test_an_older_backup_kills_nothing_even_if_the_agents_were_down_meanwhile(scenario):
+    scenario.wipe()
+    scenario.a.kill()
+    scenario.b.kill()
+    scenario.restore()
+    scenario.a.start()
+    scenario.b.start()
+    scenario.check_cluster_continues(restarted=("a", "b"))
 
 
-def test_a_restarted_agent_refuses_a_wiped_store_and_the_nightly_backup_stays(story):
-    cluster, good = story.cluster, story.file.read_bytes()
+def test_a_restarted_agent_refuses_a_wiped_store_and_the_nightly_backup_stays(scenario):
+    cluster, good = scenario.cluster, scenario.file.read_bytes()
     lost = cluster.client.status()["cluster"]
-    nightly = ("backup", story.file, "--zookeeper", story.server.address, "--root", cluster.root)
-    story.wipe()
-    story.a.stop()
-    assert story.a.start().exit_status() == 2
-    assert "`restore` a backup" in story.a.log().splitlines()[-1]
-    assert "holds no cluster" in cluster.run(*nightly, via=story.b, status=1).stderr
+    nightly = (
+        "backup",
+        scenario.file,
+        "--zookeeper",
+        scenario.server.address,
+        "--root",
+        cluster.root,
+    )
+    scenario.wipe()
+    scenario.a.stop()
+    assert scenario.a.start().exit_status() == 2
+    assert "`restore` a backup" in scenario.a.log().splitlines()[-1]
+    assert "holds no cluster" in cluster.run(*nightly, via=scenario.b, status=1).stderr
 
-    story.a.flags["leave_cluster"] = lost
-    story.a.start().wait_until_ready()
+    scenario.a.flags["leave_cluster"] = lost
+    scenario.a.start().wait_until_ready()
     created = cluster.client.status()["cluster"]
-    assert (cluster.client.services(), story.b.get("/readyz").status_code) == ([], 503)
+    assert (cluster.client.services(), scenario.b.get("/readyz").status_code) == ([], 503)
     assert f"is a backup of cluster {lost}" in cluster.run(*nightly, status=1).stderr
-    assert story.file.read_bytes() == good
+    assert scenario.file.read_bytes() == good
 
-    assert "created it after the store was wiped, add --replace" in story.restore(status=1).stderr
-    assert json.loads(story.restore("--replace", "-o", "json").stdout)["restart"] == ["a"]
+    assert (
+        "created it after the store was wiped, add --replace" in scenario.restore(status=1).stderr
+    )
+    assert json.loads(scenario.restore("--replace", "-o", "json").stdout)["restart"] == ["a"]
 
-    story.a.stop()
-    story.a.flags["leave_cluster"] = created
-    story.a.start()
-    story.check_carries_on(restarted=("a",))
+    scenario.a.stop()
+    scenario.a.flags["leave_cluster"] = created
+    scenario.a.start()
+    scenario.check_cluster_continues(restarted=("a",))
 
 
 def test_one_agent_on_old_zookeeper_files_starts_no_second_container(tmp_path, cluster, service):
@@ -158,31 +169,31 @@ def test_one_agent_on_old_zookeeper_files_starts_no_second_container(tmp_path, c
 
 
 @pytest.mark.parametrize("restarted", [False, True])
-def test_zookeepers_own_folder_copied_back_kills_nothing(story, restarted):
+def test_restoring_zookeepers_own_data_folder_kills_nothing(scenario, restarted):
     if restarted:
-        story.a.kill()
-        story.b.kill()
-    story.wipe(copy_back=True)
+        scenario.a.kill()
+        scenario.b.kill()
+    scenario.wipe(copy_back=True)
     if restarted:
-        story.a.start()
-        story.b.start()
-    story.check_carries_on(restarted=("a", "b") if restarted else ())
+        scenario.a.start()
+        scenario.b.start()
+    scenario.check_cluster_continues(restarted=("a", "b") if restarted else ())
 
 
-def test_a_live_cluster_rolls_back_only_once_the_brake_is_released(story):
-    cluster = story.cluster
-    story.restore("--replace")
-    story.check_adopted()
+def test_a_live_cluster_rolls_back_only_once_the_brake_is_released(scenario):
+    cluster = scenario.cluster
+    scenario.restore("--replace")
+    scenario.check_adopted()
 
     cluster.client.release_brake()
 
     def older_api_runs():
-        apis = cluster.docker.running(story.app, "api")
-        return len(apis) == 1 and apis[0] not in story.running
+        apis = cluster.docker.running(scenario.app, "api")
+        return len(apis) == 1 and apis[0] not in scenario.running
 
     until(older_api_runs)
-    webs = [each for each in story.running if each.service == "web"]
-    until(lambda: cluster.docker.containers(story.app, "web") == webs[:2])
+    webs = [each for each in scenario.running if each.service == "web"]
+    until(lambda: cluster.docker.containers(scenario.app, "web") == webs[:2])
 
 
 def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(tmp_path, cluster):
@@ -200,7 +211,7 @@ def test_every_kind_of_record_goes_from_up_to_zookeeper_and_works_there(tmp_path
         viewer = client.create_token("viewer", "viewer")["token"]
         until(lambda: client.services()[0]["settled"])
         up.signal()
-        # No kind is left out, not even one that this cluster had no use for.
+        # Every kind of record is included, even one that this cluster did not use.
         database = SqliteDatabase(tmp_path / "d" / "store.sqlite")
         database.connect().commit(
             [Put(f"{each}/corrupt", b"\xff", None) for each in layout.FOLDERS]

@@ -10,7 +10,7 @@ def test_each_occurrence_fires_once_across_a_killed_leader(cluster, service):
     def outcomes():
         return {row["name"]: row["outcome"] for row in client.schedules()}
 
-    # Calls go to the worker, since an agent gives a call up after half of its session.
+    # Calls go to the worker, since an agent abandons a call after half of its session timeout.
     worker = cluster.launch("a", role="worker")
     schedulers = [cluster.launch(n, role="scheduler", session_timeout=4) for n in ("s1", "s2")]
     cluster.join(*schedulers, worker)
@@ -18,7 +18,7 @@ def test_each_occurrence_fires_once_across_a_killed_leader(cluster, service):
     names = ("before", "between", "after")
     app = cluster.deploy(*map(service, names))
 
-    # Restarts, since a second firing of anything else would change nothing.
+    # The schedules are restarts, since a second firing of any other command would not show.
     client.add_schedule("before", "restart", "before", app=app, at="+0.1s")
     until(lambda: outcomes()["before"], what="the first leader to fire")
     (leader := cluster.leader()).kill()
@@ -33,5 +33,5 @@ def test_each_occurrence_fires_once_across_a_killed_leader(cluster, service):
     assert outcomes() == dict.fromkeys(names, "fired")
     jobs = [(job["reason"], job["state"]) for job in client.jobs()]
     assert jobs == [(f"schedule {app}.{name}", "done") for name in names]
-    told = [event["message"].split(":")[0] for event in client.events()["events"]]
-    assert [told.count(f"{app}.{name} fired") for name in names] == [1, 1, 1]
+    messages = [event["message"].split(":")[0] for event in client.events()["events"]]
+    assert [messages.count(f"{app}.{name} fired") for name in names] == [1, 1, 1]

@@ -30,7 +30,7 @@ def znodes(address, root):
         client.close()
 
 
-def test_a_container_reads_secrets_that_show_nowhere_else(cluster, service, tmp_path):
+def test_a_container_reads_secrets_that_appear_nowhere_else(cluster, service, tmp_path):
     key, password = token_hex(12), token_hex(12)
     (key_file := tmp_path / "secret-key").write_text(new_key())
     options = {"secret_key_file": key_file, "log_level": "debug"}

@@ -1,4 +1,4 @@
-"""The life of services in real containers, on two hosts."""
+"""The lifecycle of services in real containers, on two hosts."""
 
 import time
 from datetime import datetime
@@ -30,8 +30,8 @@ def cluster(two_hosts):
     assert not two_hosts.docker.containers()
 
 
-def await_row(cluster, service, **wanted):
-    """The service's first row in `ps` that has these values."""
+def wait_for_row(cluster, service, **wanted):
+    """Returns the service's first row in `ps` that has these values."""
 
     def find():
         rows = cluster.client.instances(service)
@@ -55,7 +55,8 @@ def test_an_update_replaces_one_instance_at_a_time_and_waits_for_its_health(clus
     assert [event.action for event in events] == ["die", "start"] * 3
     ends, starts = events[::2], events[1::2]
     assert [event.index for event in ends] == [event.index for event in starts]
-    # By the page's own date, since Docker dates a start some time after the command has begun.
+    # This uses the page's own date, since Docker records a start some time after the command
+    # begins.
     written = {
         each.id: datetime.fromisoformat(cluster.docker.execute(each, DATE_OF_PAGE).strip())
         for each in cluster.docker.running(app)
@@ -65,7 +66,7 @@ def test_an_update_replaces_one_instance_at_a_time_and_waits_for_its_health(clus
     assert [page_at(*each.ports[0]) for each in cluster.docker.containers(app)] == ["v2\n"] * 3
 
 
-def test_an_update_to_a_missing_image_leaves_the_old_copies_serving(cluster, service):
+def test_an_update_to_a_missing_image_leaves_the_old_containers_serving(cluster, service):
     web = service("web", instances=2, ports=[8080])
     app = cluster.deploy(web)
     before = cluster.docker.containers(app)
@@ -73,9 +74,9 @@ def test_an_update_to_a_missing_image_leaves_the_old_copies_serving(cluster, ser
 
     cluster.apply(web | {"image": missing}, app=app)
 
-    first = await_row(cluster, "web", state="failed")
+    first = wait_for_row(cluster, "web", state="failed")
     assert missing in first["reason"]
-    until(lambda: await_row(cluster, "web", state="failed")["next_try"] != first["next_try"])
+    until(lambda: wait_for_row(cluster, "web", state="failed")["next_try"] != first["next_try"])
     assert missing in cluster.run("ps").stdout
     assert cluster.docker.containers(app) == before
     assert [page_at(*each.ports[0]) for each in before] == [INDEX_PAGE] * 2
@@ -90,7 +91,7 @@ def test_an_update_to_a_missing_image_leaves_the_old_copies_serving(cluster, ser
     ids=["http", "tcp", "command"],
 )
 def test_a_dependent_starts_once_its_dependency_is_healthy(cluster, service, check):
-    # An HTTP check must want more than a port that answers.
+    # An HTTP check must fail even though the port accepts connections.
     script = SERVE if "http" in check else f"until test -e /www/open; do sleep 0.1; done; {SERVE}"
     timing = {"interval": "200ms", "retries": 1}
     app = cluster.apply(
@@ -98,8 +99,8 @@ def test_a_dependent_starts_once_its_dependency_is_healthy(cluster, service, che
         service("db", script, ports=[8080], healthcheck=check | timing),
     )
 
-    assert "health check failed" in await_row(cluster, "db", health="unhealthy")["reason"]
-    assert "waiting for db" in await_row(cluster, "api", state="pending")["reason"]
+    assert "health check failed" in wait_for_row(cluster, "db", health="unhealthy")["reason"]
+    assert "waiting for db" in wait_for_row(cluster, "api", state="pending")["reason"]
     (db,) = cluster.docker.containers(app)
 
     opened_at = time.time()
@@ -124,11 +125,11 @@ def test_restarting_a_dependency_leaves_its_dependent_running(cluster, service):
 
 
 def test_a_crash_shows_its_exit_code_and_a_growing_wait_until_it_is_fixed(cluster, service):
-    # Pinned, or its third failure would send it to the other host.
+    # It is pinned, or its third failure would send it to the other host.
     app = cluster.apply(service("bad", "exit 7", host="a"))
 
     def after_two_restarts():
-        row = await_row(cluster, "bad", state="restarting")
+        row = wait_for_row(cluster, "bad", state="restarting")
         return row["restarts"] >= 2 and row
 
     row = until(after_two_restarts)
@@ -141,19 +142,19 @@ def test_a_crash_shows_its_exit_code_and_a_growing_wait_until_it_is_fixed(cluste
     assert [each.state for each in cluster.docker.containers(app)] == ["running"]
 
 
-def test_a_kill_for_lack_of_memory_is_shown_as_such(cluster, service):
+def test_an_out_of_memory_kill_is_shown(cluster, service):
     hungry = "sleep 0.5; exec dd if=/dev/zero of=/dev/null bs=256M"
-    # Pinned, or a try on the other host could leave this one avoided in later tests.
+    # It is pinned, or a retry on the other host could make later tests avoid this one.
     cluster.apply(service("hungry", hungry, limits={"memory": "32M"}, host="a"))
 
-    row = await_row(cluster, "hungry", state="restarting", oom_killed=True)
+    row = wait_for_row(cluster, "hungry", state="restarting", oom_killed=True)
 
     assert row["exit_code"] == 137
     assert "out of memory" in row["reason"]
     until(lambda: "out of memory" in cluster.run("ps").stdout)
 
 
-def test_a_fixed_port_has_one_holder_on_a_host_and_survives_an_update(cluster, service):
+def test_a_fixed_port_is_used_once_on_a_host_and_survives_an_update(cluster, service):
     address, port = cluster.hosts["a"].address, free_port()
     web = service("web", ports=[f"{port}:8080"], host="a")
     app = cluster.deploy(web)
@@ -163,11 +164,11 @@ def test_a_fixed_port_has_one_holder_on_a_host_and_survives_an_update(cluster, s
     assert until(lambda: page_at(address, port)) == "v2\n"
 
     cluster.client.scale("web", 2)
-    until(lambda: str(port) in await_row(cluster, "web", state="pending")["reason"])
+    until(lambda: str(port) in wait_for_row(cluster, "web", state="pending")["reason"])
     assert [each.ports for each in cluster.docker.containers(app)] == [((address, port),)]
 
 
-def test_pause_freezes_a_container_and_start_thaws_the_same_run(cluster, service):
+def test_pause_freezes_a_container_and_start_resumes_the_same_run(cluster, service):
     app = cluster.deploy(service("web", ports=[8080], healthcheck={"http": 8080}))
     (before,) = cluster.docker.containers(app)
 
@@ -207,10 +208,10 @@ def test_the_command_is_process_one_only_without_init(cluster, service):
     assert "init" in wrapped
 
 
-def test_a_container_is_told_its_service_index_and_host(cluster, service):
+def test_a_container_gets_its_service_index_and_host_as_variables(cluster, service):
     app = cluster.deploy(service("web", instances="per-host"))
-    told = "echo $SERVICED_SCHED_SERVICE/$SERVICED_SCHED_INDEX on $SERVICED_SCHED_HOST"
+    script = "echo $SERVICED_SCHED_SERVICE/$SERVICED_SCHED_INDEX on $SERVICED_SCHED_HOST"
 
-    answers = [cluster.docker.execute(each, told) for each in cluster.docker.running(app)]
+    answers = [cluster.docker.execute(each, script) for each in cluster.docker.running(app)]
 
     assert answers == ["web/0 on a\n", "web/1 on b\n"]

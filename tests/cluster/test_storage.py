@@ -11,7 +11,7 @@ WAIT = ("--wait", "--timeout", 120)
 
 
 def on_this_testbed(testbed, name, folder):
-    """The fault's file, with its folders in a place that the test owns."""
+    """Copies a file from FAULTS, with its folders moved to a place that the test owns."""
     path = testbed.private.with_name(name)
     path.write_text((FAULTS / name).read_text().replace("/srv/faults", str(folder)))
     return path

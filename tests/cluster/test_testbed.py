@@ -1,4 +1,4 @@
-"""The multi-host fixture itself: other tests prove nothing unless its hosts are really apart."""
+"""Tests the multi-host fixture. Other tests prove nothing unless its hosts are really separate."""
 
 from pathlib import Path
 
@@ -36,17 +36,17 @@ def test_an_instance_comes_back_after_a_daemons_restart_a_reboot_and_an_upgrade(
     app = testbed.deploy({"name": "web", "image": "box:1", "init": True})
     runs = testbed.docker.running(app)
 
-    def runs_anew():
+    def new_runs():
         return [run for run in testbed.docker.running(app) if run not in runs]
 
     a.host.restart_docker()
-    runs += until(runs_anew)
+    runs += until(new_runs)
     a.host.reboot()
     assert not a.is_running
     assert not testbed.docker.running(app)
     a.source = None
     a.start().wait_until_ready()
-    until(runs_anew)
+    until(new_runs)
 
 
 def test_a_host_that_is_cut_off_still_answers_the_test(testbed):

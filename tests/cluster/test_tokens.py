@@ -32,8 +32,8 @@ def test_a_token_starts_and_stops_working_on_every_agent_at_once(cluster, agents
 
     # Nothing waits between a change and its checks, and the name is used again each time.
     for turn in range(ROUNDS):
-        maker, revoker = agents[turn % 3].client, agents[(turn + 1) % 3].client
-        tokens.append(maker.create_token("ci", "operator", apps=["shop"])["token"])
+        creator, revoker = agents[turn % 3].client, agents[(turn + 1) % 3].client
+        tokens.append(creator.create_token("ci", "operator", apps=["shop"])["token"])
         assert statuses(tokens[-1]) == [200] * 3
         assert statuses(tokens[-2]) == [401] * 3
         [record] = cluster.store.read([layout.key(layout.TOKENS, "ci")]).values()
@@ -46,10 +46,12 @@ def test_a_token_starts_and_stops_working_on_every_agent_at_once(cluster, agents
     assert not [token for token in tokens if token in shown]
 
 
-def test_a_new_token_writes_its_own_app_through_any_agent_and_outlives_its_maker(cluster, agents):
-    maker, *others = agents
-    token = maker.client.create_token("shop-ci", "operator", apps=["shop"])["token"]
-    maker.stop()
+def test_a_new_token_can_change_its_own_app_through_any_agent_after_its_creator_stops(
+    cluster, agents
+):
+    creator, *others = agents
+    token = creator.client.create_token("shop-ci", "operator", apps=["shop"])["token"]
+    creator.stop()
     for agent in others:
         services = [{"name": agent.name, "image": "unused", "instances": 0}]
         with Client(agent.url, token) as team:

@@ -57,7 +57,7 @@ def test_traefik_reaches_instances_on_other_hosts_and_fails_no_request_in_an_upd
     proxy = Inside(testbed, "proxy", "traefik").address
 
     def answers():
-        """The host that answered, its version, and the address that it was asked from."""
+        """Returns each answer's host, its version, and the client address that it saw."""
         return {tuple(ask_host(c.host, 80)[2:]) for _ in range(4)}
 
     until(lambda: answers() == {("a", "1", proxy), ("b", "1", proxy)})

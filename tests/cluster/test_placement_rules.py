@@ -1,4 +1,4 @@
-"""Requirements, devices and datastores on real agents. One folder stands in for a share."""
+"""Requirements, devices and datastores on real agents. A local folder acts as a network share."""
 
 import pytest
 
@@ -8,9 +8,9 @@ from tests.support.waiting import until
 @pytest.fixture(scope="module")
 def cluster(module_cluster):
     cluster = module_cluster
-    cards = ["kind=fpga,model=Z1,path=/dev/zero", "kind=null,path=/dev/null"]
+    devices = ["kind=fpga,model=Z1,path=/dev/zero", "kind=null,path=/dev/null"]
     cluster.join(
-        cluster.launch("a", label="zone=a", device=cards),
+        cluster.launch("a", label="zone=a", device=devices),
         cluster.launch("b", label="zone=b", role="worker", session_timeout=4),
     )
     return cluster
@@ -26,14 +26,14 @@ def test_a_requirement_picks_the_host_by_its_agents_label(cluster, service):
     assert [each.host for each in cluster.docker.running(app)] == ["b", "b"]
 
 
-def test_a_card_reaches_its_container_and_no_other(cluster, service):
+def test_a_device_reaches_its_container_and_no_other(cluster, service):
     app = cluster.apply(service("solver", instances=2, devices=[{"kind": "fpga", "models": "Z1"}]))
 
-    (holder,) = until(lambda: cluster.docker.running(app), what="the card's holder")
+    (holder,) = until(lambda: cluster.docker.running(app), what="the container with the device")
 
     assert cluster.docker.execute(holder, "echo $SERVICED_SCHED_DEVICES") == "fpga0\n"
-    given = cluster.hosts["a"].docker.api.inspect_container(holder.id)["HostConfig"]["Devices"]
-    assert [device["PathInContainer"] for device in given] == ["/dev/zero"]
+    mounted = cluster.hosts["a"].docker.api.inspect_container(holder.id)["HostConfig"]["Devices"]
+    assert [device["PathInContainer"] for device in mounted] == ["/dev/zero"]
     until(lambda: "fpga" in reason(cluster, app, "solver"), what="the other's reason")
     assert cluster.docker.running(app) == [holder]
 
@@ -49,7 +49,7 @@ def test_a_datastore_that_is_not_mounted_is_a_visible_failure(cluster, service, 
 
 
 def test_when_its_host_is_dead_shared_data_moves_and_local_data_waits(cluster, service, tmp_path):
-    """The last of this module's tests, since it leaves a host dead."""
+    """This test must be the last of its module, since it leaves a host dead."""
 
     def on(store, **keys):
         volume = {"source": "data", "target": "/data", "size": "1M", "requires": f"name = {store}"}

@@ -18,7 +18,7 @@ from tests.chart.ensemble import stand_in_image, start_member
 from tests.chart.helm import CHART, PREFIX, RELEASE, TLS
 from tests.chart.pods import DOMAIN, Node
 from tests.support import programs
-from tests.support.certificates import Authority
+from tests.support.certificates import CertificateAuthority
 from tests.support.cluster import AgentProcess
 from tests.support.containers import INDEX_PAGE, remove_cluster
 from tests.support.waiting import until
@@ -73,7 +73,7 @@ class Release:
 
     def issue_certificates(self, folder):
         """The Secrets that TLS names. The addresses are for callers outside the cluster's DNS."""
-        self.authority, addresses = Authority(folder), self._node.addresses[:8]
+        self.authority, addresses = CertificateAuthority(folder), self._node.addresses[:8]
         for name, hosts in {
             "api": [f"{PREFIX}.{DOMAIN}", *addresses],
             "workers": [f"*.{PREFIX}-worker.{DOMAIN}"],

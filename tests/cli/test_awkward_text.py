@@ -24,7 +24,7 @@ from tests.support.awkward import (
     assert_inert,
 )
 from tests.support.local import IDLE, Machine
-from tests.support.screens import shown, without_own_codes
+from tests.support.terminal import shown, without_own_codes
 from tests.support.waiting import until
 
 DEVICES = pytest.mark.parametrize("device", ["terminal", "pipe"])

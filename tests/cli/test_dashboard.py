@@ -5,7 +5,7 @@ import signal
 import httpx
 import pytest
 
-from tests.support.screens import shown
+from tests.support.terminal import shown
 
 
 def test_the_link_signs_in_only_on_a_terminal_or_when_asked(live):

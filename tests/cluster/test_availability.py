@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support.answering import HEALTHCHECK, SERVER, answers, polled
+from tests.support.availability import HEALTHCHECK, SERVER, answers, polled
 from tests.support.waiting import until
 
 INSTANCES = 4

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.answering import HEALTHCHECK, SERVER, answers, polled
+from tests.support.availability import HEALTHCHECK, SERVER, answers, polled
 from tests.support.local import Machine
 from tests.support.waiting import until
 

@@ -27,7 +27,7 @@ from serviced_sched.cli.launch.config import (
 )
 from serviced_sched.cli.launch.flags import DEFAULT_ROOT, SETTING_NAMES
 from serviced_sched.client import Client
-from tests.support.certificates import Authority
+from tests.support.certificates import CertificateAuthority
 from tests.support.cluster import Cluster
 from tests.support.docker_view import DockerView
 from tests.support.local import IDLE, Machine
@@ -63,7 +63,7 @@ class Installation:
             self.config.with_name(name).touch(0o600)
             self.config.with_name(name).write_text(f"the-{name}\n")
         self.config.with_name("secret-key").write_text(f"{KEY}\n")
-        authority = Authority(self.config.parent)
+        authority = CertificateAuthority(self.config.parent)
         authority.issue("tls", "a1.example.com")
         for user in ("scheduler", "worker"):
             self.config.with_name(f"{user}-password").write_text(f"{user}-{KEY}\n")

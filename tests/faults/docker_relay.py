@@ -1,4 +1,4 @@
-"""One host's way to the Docker daemon, which can fail while the daemon serves the others."""
+"""One host's connection to the Docker daemon, which can fail while the daemon itself works."""
 
 import re
 import socket
@@ -9,8 +9,8 @@ from pathlib import Path
 from tests.support.relay import Relay
 
 _START = re.compile(rb"POST \S*/containers/\w+/start")
-_COMPLAINT = b'{"message": "no space left on device"}'
-_FAILURE = b"HTTP/1.1 500 Failed\r\nContent-Length: %d\r\n\r\n%b" % (len(_COMPLAINT), _COMPLAINT)
+_ERROR_BODY = b'{"message": "no space left on device"}'
+_FAILURE = b"HTTP/1.1 500 Failed\r\nContent-Length: %d\r\n\r\n%b" % (len(_ERROR_BODY), _ERROR_BODY)
 
 
 class _UnixRelay(Relay):
@@ -54,7 +54,7 @@ class DockerRelay:
 
     @contextmanager
     def hanging(self):
-        """What was asked meanwhile reaches the daemon afterwards."""
+        """Holds all requests. They reach the daemon after the block ends."""
         self._relay.cut()
         try:
             yield

@@ -37,7 +37,7 @@ class Member:
         (folder / "zoo.cfg").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))
 
     def start(self):
-        """Returns at once."""
+        """Starts the server, and does not wait for it."""
         classes = f"{JAR}:{LOGGING_JAR}"
         java = ["java", *SMALL_QUICK_JVM, "-Dorg.slf4j.simpleLogger.showDateTime=true"]
         with self.node.entered(), (self._folder / "zookeeper.log").open("ab") as log:
@@ -53,8 +53,8 @@ class Member:
             self.process.kill()
             self.process.wait()
 
-    def figures(self):
-        """Its answer to `mntr`. Empty unless it serves."""
+    def stats(self):
+        """Returns its answer to `mntr`, which is empty unless it is serving."""
         address = self.node.address, _CLIENT_PORT
         with suppress(OSError), socket.create_connection(address, timeout=2) as connection:
             connection.sendall(b"mntr")
@@ -72,14 +72,17 @@ class Ensemble:
         self.address = ",".join(f"{node.address}:{_CLIENT_PORT}" for node in nodes.values())
 
     def leader(self, followers=2):
-        """The member that leads exactly that many, if one does."""
+        """Returns the member that leads exactly this many followers, or None."""
         for member in self.members:
-            if member.figures().get("zk_synced_followers") == str(followers):
+            if member.stats().get("zk_synced_followers") == str(followers):
                 return member
         return None
 
     def folder_sizes(self, root):
-        """How many znodes each folder under the root holds. The ensemble must be well."""
+        """Returns how many znodes each folder under the root holds.
+
+        The ensemble must be healthy.
+        """
         kazoo = KazooClient(self.address, timeout=60)
         kazoo.start(60)
         try:

@@ -1,4 +1,4 @@
-"""Each fault lasts for a `with` block. Its victims are agents or ZooKeeper members."""
+"""Faults of agents and ZooKeeper members, each of which lasts for a `with` block."""
 
 import signal
 from contextlib import contextmanager

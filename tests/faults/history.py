@@ -8,7 +8,7 @@ from tests.support.waiting import until
 
 
 class Run(NamedTuple):
-    """From one start of a container to its end."""
+    """One run of a container, from its start to its end."""
 
     service: str
     index: int
@@ -30,7 +30,7 @@ def runs_in(events):
 
 
 def overlaps(runs):
-    """Pairs that ran in one slot at one time, the earlier first."""
+    """Returns the pairs of runs that were in one slot at the same time, the earlier first."""
     return [
         (first, second)
         for first, second in combinations(sorted(runs, key=lambda run: run.started), 2)
@@ -44,11 +44,11 @@ class History:
         self.app, self._docker, self._events = app, docker, events
 
     def recorded(self):
-        """As far as the events have come."""
+        """Returns the runs in the events that have arrived so far."""
         return runs_in(list(self._events))
 
     def runs(self, service=None):
-        """In the order of their starts. It waits for the events to catch up with the engine."""
+        """Returns the runs in order of their starts, after waiting for the events to catch up."""
 
         def caught_up():
             running = {container.id for container in self._docker.running(self.app, service)}

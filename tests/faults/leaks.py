@@ -1,4 +1,4 @@
-"""Samples of what the agents and ZooKeeper hold, and whether any of it grows without bound."""
+"""Samples the resources of the agents and ZooKeeper, and checks that none grows without bound."""
 
 from collections import Counter
 from contextlib import suppress
@@ -10,13 +10,13 @@ import psutil
 from serviced_sched.agent.leader.maintenance import KEPT_JOBS
 from serviced_sched.store import event_log, layout
 
-_VERSIONS = 11  # of each service: the present one, and the ten before it
+_VERSIONS = 11  # for each service: the present one, and the ten before it
 _SPARE_ZNODES = 3  # in each folder, for a record that is made when first needed
-_WATCHES_BESIDE_ZNODES = 40  # each agent's, on folders and keys that do not exist yet
-# Thread pools and the allocator grow to their busiest moment, and the journal's rings take 5 MiB.
+_WATCHES_BESIDE_ZNODES = 40  # for each agent, on folders and keys that do not exist yet
+# Thread pools and the allocator keep their peak size, and the event log takes 5 MiB.
 _ALLOWANCE = {"mebibytes": 12, "threads": 8, "files": 8}
-_MEBIBYTES_PER_ZNODE = 4 / 1024  # decoded in a mirror, and watched
-_LEAST_SAMPLES = 8
+_MEBIBYTES_PER_ZNODE = 4 / 1024  # for decoding it into the store cache, and watching it
+_MIN_SAMPLES = 8
 
 
 class Usage(NamedTuple):
@@ -42,19 +42,23 @@ def take_sample(rig, seconds):
             agents[agent.name] = Usage(
                 process.pid, memory, process.num_threads(), process.num_fds()
             )
-    figures = [member.figures() for member in rig.ensemble.members]
-    znodes = max(int(each.get("zk_znode_count", 0)) for each in figures)
-    watches = sum(int(each.get("zk_watch_count", 0)) for each in figures)
+    stats = [member.stats() for member in rig.ensemble.members]
+    znodes = max(int(each.get("zk_znode_count", 0)) for each in stats)
+    watches = sum(int(each.get("zk_watch_count", 0)) for each in stats)
     return Sample(round(seconds), agents, znodes, watches)
 
 
 def process_leaks(samples, names):
-    """The first quarter warms up. The second is compared with the last, by their medians."""
-    if len(samples) < _LEAST_SAMPLES:
+    """Returns the leaks in these agents.
+
+    The first quarter of the samples is warm-up. The medians of the second and the last are
+    compared.
+    """
+    if len(samples) < _MIN_SAMPLES:
         return [f"{len(samples)} samples are too few to judge leaks by; run for longer"]
     quarter = len(samples) // 4
     early, late = samples[quarter : 2 * quarter], samples[-quarter:]
-    # Memory is seldom handed back, so the most that there has been is what counts.
+    # Memory is seldom returned to the system, so the peak number of znodes is what counts.
     more_znodes = max(s.znodes for s in samples) - median(s.znodes for s in early)
     allowance = Counter(_ALLOWANCE) + Counter(mebibytes=more_znodes * _MEBIBYTES_PER_ZNODE)
     problems = []
@@ -72,15 +76,21 @@ def process_leaks(samples, names):
 
 
 def znode_leaks(before, after, services):
-    """Both count the znodes of each folder at rest. The leader must have swept since the work."""
-    rings = {
+    """Returns the folders that hold too many znodes.
+
+    `before` and `after` count each folder's znodes at rest. The leader must have swept since the
+    work.
+    """
+    bounded = {
         layout.EVENTS: event_log.PAGES * len(event_log.SOURCES),
         layout.JOBS: KEPT_JOBS,
         layout.PROGRESS: KEPT_JOBS,
         layout.HISTORY: _VERSIONS * services,
         layout.REVISIONS: _VERSIONS * services,
     }
-    bounds = {folder: rings.get(folder, before.get(folder, 0)) + _SPARE_ZNODES for folder in after}
+    bounds = {
+        folder: bounded.get(folder, before.get(folder, 0)) + _SPARE_ZNODES for folder in after
+    }
     return [
         f"{folder} holds {after[folder]} znodes, and should hold at most {bound}"
         for folder, bound in bounds.items()
@@ -89,6 +99,6 @@ def znode_leaks(before, after, services):
 
 
 def watch_leaks(sample):
-    """At rest, no agent has a use for more than one watch on each znode."""
+    """Reports too many watches. At rest, no agent needs more than one on each znode."""
     bound = len(sample.agents) * (sample.znodes + _WATCHES_BESIDE_ZNODES)
     return [f"{sample.watches} watches on {sample.znodes} znodes"] if sample.watches > bound else []

@@ -1,4 +1,4 @@
-"""Random faults and random commands, and a note of each, by which to judge what ran."""
+"""Injects random faults and commands, and records them so that what ran can be checked."""
 
 import time
 from collections import Counter
@@ -10,12 +10,14 @@ from tests.faults.history import overlaps
 from tests.faults.rig import eventually
 
 GRACE = 25
-SPARED = ("a", "d")  # never killed, or their memory would start over
+NEVER_KILLED = ("a", "d")  # never killed, since a restart would hide a memory leak
 DRAINED = "e"
 _START_DELAY = 30  # from the leader's decision to a running container, on a loaded machine
 
 
 class Trouble(NamedTuple):
+    """The record of one fault."""
+
     kind: str
     role: str
     victims: tuple[str, ...]
@@ -24,7 +26,10 @@ class Trouble(NamedTuple):
 
 
 class Nemesis:
-    """Each method is one step of a thread of its own, with its own random numbers."""
+    """The source of faults, named as in Jepsen.
+
+    Each method that takes `random` is one step of its own thread, with its own random numbers.
+    """
 
     def __init__(self, rig, app, stopping):
         self.troubles, self.drains, self.commands = [], [], Counter()
@@ -33,12 +38,15 @@ class Nemesis:
 
     def harm_an_agent(self, random):
         rig, leader = self._rig, self._rig.leader()
-        # Not one twice running, which could make one long absence of two short ones.
+        # Never pick the same agent twice in a row, since two short absences could become one long
+        # one.
         choices = [agent for agent in rig.agents if agent is not self._last_victim]
         wants_leader, other = random.random() < 0.3, random.choice(choices)
         self._last_victim = victim = leader if wants_leader and leader in choices else other
         faults = FAULTS | DOCKER_FAULTS
-        kind = random.choice([k for k in faults if k != "killed" or victim.name not in SPARED])
+        kind = random.choice(
+            [k for k in faults if k != "killed" or victim.name not in NEVER_KILLED]
+        )
 
         def recover():
             victim.wait_until_ready()
@@ -93,7 +101,7 @@ class Nemesis:
         self._stopping.wait(random.uniform(1, 5))
 
     def definitions(self, version, web_instances):
-        """No command but a drain concerns `steady`."""
+        """Returns the app's definitions. Only a drain ever affects the service `steady`."""
         service = self._rig.service
         services = [
             service("steady", instances=5, strategy="prefer-separate"),
@@ -117,7 +125,10 @@ class Nemesis:
 
 
 def forbidden_overlaps(runs, troubles):
-    """`wait` allows none. `stop` does where the agent was dead or frozen, or its Docker was."""
+    """Returns the overlaps that `on_disconnect` forbids.
+
+    `wait` allows none. `stop` allows one only if the agent or its Docker was dead or frozen.
+    """
 
     def could_not_stop(first, second):
         return any(
@@ -136,7 +147,11 @@ def forbidden_overlaps(runs, troubles):
 
 
 def disturbances(runs, troubles, drains):
-    """`steady` is replaced only if its host is drained or outlasts its grace, and never stops."""
+    """Returns the wrong replacements of `steady`.
+
+    It must never stop, and may be replaced only if its host is drained or away beyond its grace
+    period.
+    """
 
     def was_due(run, successor):
         drained = run.host == DRAINED and any(time < successor.started for time in drains)

@@ -20,12 +20,12 @@ from tests.support.testbed import API_PORT, HostAgent, Testbed, open_network
 from tests.support.waiting import until
 
 SESSION = 6
-PATIENCE = 240  # for anything at all, so that a loaded machine fails nothing
+TIMEOUT = 240  # the timeout for everything, so that a loaded machine fails no test
 _CALL_TIMEOUT = 10
 
 
 def eventually(condition, what):
-    """As `until`, on a cluster of which any part may be out of reach just now."""
+    """Waits like `until`, on a cluster in which any part may be unreachable for a while."""
 
     def attempt():
         try:
@@ -34,23 +34,25 @@ def eventually(condition, what):
             time.sleep(0.2)
             raise AssertionError(error) from error
 
-    return until(attempt, PATIENCE, what)
+    return until(attempt, TIMEOUT, what)
 
 
-def outlast(seconds):
-    """Let a timer of the product's run out. Load can only make this longer, which does no harm."""
+def wait_out(seconds):
+    """Waits for one of the product's timers to run out. A longer wait under load is harmless."""
     time.sleep(seconds)
 
 
 class Agent(HostAgent):
-    patience = PATIENCE
+    patience = TIMEOUT
 
     def __init__(self, docker, command, host, *arguments):
         super().__init__(host, *arguments)
         self.node, self.docker, self.command = host.node, docker, command
 
     def new_client(self):
-        """One that soon gives up on a frozen agent, and outlives a restart."""
+        """Returns a client that times out quickly on a frozen agent, and still works after a
+        restart.
+        """
         return Client(f"http://{self._host}:{API_PORT}", self._token, timeout=_CALL_TIMEOUT)
 
 
@@ -72,7 +74,7 @@ class Rig(Testbed):
         )
 
     def start_hosts(self, schedulers, workers):
-        """All run containers, and the first kind may also lead."""
+        """Starts agents that all run containers. Those in `schedulers` may also lead."""
         self.add_hosts(*schedulers, *workers)
         both = [self.launch(name) for name in schedulers]
         return self.join(*both, *[self.launch(name, role="worker") for name in workers])
@@ -81,12 +83,12 @@ class Rig(Testbed):
         return next(agent for agent in self.agents if agent.name == name)
 
     def leader(self):
-        """As ZooKeeper has it."""
+        """Returns the agent that holds the leader's lock in ZooKeeper."""
         lock = eventually(lambda: self.store.read([election.LOCK]), "a leader")[election.LOCK]
         return self.agent(election.holder(lock).name)
 
     def is_present(self, agent):
-        """Whether ZooKeeper holds a session of that agent's."""
+        """Returns whether the agent has a session in ZooKeeper."""
         return bool(self.store.read([layout.key(layout.AGENTS, agent.name)]))
 
     def await_absence(self, *agents):
@@ -98,7 +100,7 @@ class Rig(Testbed):
         eventually(lambda: all(map(self.is_present, self.agents)), "every agent to be back")
 
     def ask(self, question):
-        """The answer of whichever agent gives one. It may be put more than once."""
+        """Calls `question` with each agent's client in turn, and returns the first answer."""
 
         def ask_next():
             with self.agents[next(self._turns) % len(self.agents)].new_client() as client:
@@ -118,12 +120,12 @@ class Rig(Testbed):
         self.ask(lambda client: client.apply({"pools": [{"name": "default", "grace": seconds}]}))
 
     def new_app(self):
-        """Its name, and a record of all that Docker runs for it from now on."""
+        """Returns the History of a new app, which records all that Docker runs for it."""
         app = f"app-{self.root[-8:]}-{next(self._turns)}"
         return History(app, self.docker, self._cleanup.enter_context(self.docker.events(app)))
 
     def deploy_everywhere(self):
-        """One instance on each host, which could all run anywhere. Returns their history."""
+        """Deploys one instance on each host, without pinning them. Returns their history."""
         hosts = {agent.name for agent in self.agents}
         history = self.new_app()
         web = self.service("web", instances=len(hosts), strategy="prefer-separate")
@@ -132,7 +134,10 @@ class Rig(Testbed):
         return history
 
     def prove_working(self, agent):
-        """Start and stop a container there, which takes a leader, a quorum and that host."""
+        """Starts and stops a container on the agent's host.
+
+        That also needs a leader and a quorum.
+        """
         probe = self.service("probe", host=agent.name)
         app = self.apply(probe, app=f"probe-{next(self._turns)}")
         eventually(lambda: self.docker.running(app), f"a new container on {agent.name}")
@@ -142,7 +147,7 @@ class Rig(Testbed):
 
 @contextmanager
 def open_rig(folder):
-    """With no agents yet."""
+    """Yields a rig that has no agents yet."""
     with open_network() as network, ExitStack() as stack:
         ensemble = Ensemble(folder, network)
         for member in ensemble.members:

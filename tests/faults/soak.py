@@ -1,7 +1,7 @@
-"""Random faults and commands without pause, then a verdict: `python -m tests.faults.soak`.
+"""Runs random faults and commands, and then checks the result: `python -m tests.faults.soak`.
 
-It needs root. After the given minutes it waits for the cluster to come to rest and for the leader
-to sweep, which takes up to six more. The seed fixes the choices, but not how they interleave.
+It needs root. After the given minutes it waits for the cluster to settle and for the leader to
+sweep, which takes up to six more. The seed fixes the choices, but not how they interleave.
 """
 
 import argparse
@@ -19,14 +19,21 @@ from random import Random
 import pytest
 
 from tests.faults import leaks
-from tests.faults.nemesis import DRAINED, GRACE, SPARED, Nemesis, disturbances, forbidden_overlaps
-from tests.faults.rig import eventually, open_rig, outlast
+from tests.faults.nemesis import (
+    DRAINED,
+    GRACE,
+    NEVER_KILLED,
+    Nemesis,
+    disturbances,
+    forbidden_overlaps,
+)
+from tests.faults.rig import eventually, open_rig, wait_out
 from tests.faults.writer import Writer
 from tests.support.waiting import until
 
 _SAMPLE_INTERVAL = 5
-_WRITE_INTERVAL = 4  # through each agent
-_KEPT_APPS = 60  # an apply must outlast some faults before its audit
+_WRITE_INTERVAL = 4  # seconds between applies through each agent
+_KEPT_APPS = 60  # an apply must live through some faults before it is audited
 _SWEPT_WITHIN = 330
 
 
@@ -41,11 +48,11 @@ class Soak:
         self._began, self.samples = time.monotonic(), []
 
     def run(self, minutes):
-        """Returns the problems."""
+        """Runs the soak test, and returns the problems that it found."""
         self._converge("first")
         folders = self._rig.ensemble.folder_sizes(self._rig.root)
         self._sample()
-        self._torment(minutes)
+        self._run_faults(minutes)
         self._rig.await_recovery()
         self._sample()
         self._writer.audit()
@@ -54,16 +61,16 @@ class Soak:
         problems = [
             *forbidden_overlaps(runs, nemesis.troubles),
             *disturbances(runs, nemesis.troubles, nemesis.drains),
-            *leaks.process_leaks(self.samples, SPARED),
+            *leaks.process_leaks(self.samples, NEVER_KILLED),
         ]
-        outlast(2 * GRACE)
+        wait_out(2 * GRACE)
         problems += self._left_after_sweep(folders, services)
         problems += leaks.watch_leaks(self._sample())
         problems += [f"{run} moved at rest" for run in {*self._history.runs()} - {*runs}]
         crashed = [agent.name for agent in self._rig.agents if "Traceback" in agent.new_log()]
         return problems + [f"a traceback is in the log of {name}" for name in crashed]
 
-    def figures(self):
+    def stats(self):
         nemesis, writer = self._nemesis, self._writer
         faults = Counter(f"{trouble.role}: {trouble.kind}" for trouble in nemesis.troubles)
         return {
@@ -80,7 +87,7 @@ class Soak:
         nemesis = self._nemesis
         return {"samples": self.samples, "troubles": nemesis.troubles, "runs": self._history.runs()}
 
-    def _torment(self, minutes):
+    def _run_faults(self, minutes):
         nemesis, deadline = self._nemesis, time.monotonic() + 60 * minutes
         steps = nemesis.harm_an_agent, nemesis.harm_zookeeper, nemesis.give_a_command, self._audit
         with self._writer, ThreadPoolExecutor(len(steps)) as threads:
@@ -100,7 +107,7 @@ class Soak:
             step(random)
 
     def _audit(self, _):
-        self._writer.audit(sparing=_KEPT_APPS)
+        self._writer.audit(skip_latest=_KEPT_APPS)
         self._stopping.wait(10)
 
     def _sample(self):
@@ -108,23 +115,26 @@ class Soak:
         return self.samples[-1]
 
     def _converge(self, version):
-        """Until Docker runs one container of this version in each slot. Counts the services."""
+        """Waits until each slot runs one container of this version.
+
+        Returns the number of services.
+        """
         rig, app, wanted = self._rig, self._history.app, self._nemesis.definitions(version, 3)
         rig.ask(lambda client: client.uncordon(DRAINED))
         rig.ask(lambda client: client.apply(wanted))
         rig.ask(lambda client: client.command("start", app=app))
         counts = {service["name"]: service["instances"] for service in wanted["services"]}
 
-        def is_so():
+        def has_converged():
             assert all(row["settled"] for row in rig.client.services(app=app)), "not settled"
             assert not (jobs := [job for job in rig.client.jobs() if not job["ended"]]), jobs
             found = rig.docker.containers(app)
-            # Indexes may have gaps, since scaling down gives up a lost host's instances first.
+            # Indexes may have gaps, since scaling down removes a lost host's instances first.
             assert len({(c.service, c.index) for c in found}) == len(found), found
             assert Counter(c.service for c in found) == counts, found
             return all(container.state == "running" for container in found)
 
-        eventually(is_so, "the cluster to converge")
+        eventually(has_converged, "the cluster to converge")
         for container in rig.docker.running(app, "web"):
             assert rig.docker.execute(container, "echo $VERSION").strip() == version
         return len(wanted["services"])
@@ -153,10 +163,10 @@ def _run(folder, minutes, seed):
             (folder / "record.json").write_text(json.dumps(soak.record()))
             for agent in rig.agents:
                 agent.new_log()  # it is in the folder, and need not be printed
-        # Before the faults, as they end, and at rest.
+        # Show the samples from before the faults, from their end, and from the cluster at rest.
         shown = [*soak.samples[:1], *soak.samples[-2:]]
         samples = [s._asdict() | {"agents": _named(s.agents)} for s in shown]
-        return soak.figures() | {"samples": samples, "problems": problems}
+        return soak.stats() | {"samples": samples, "problems": problems}
 
 
 def _named(usages):

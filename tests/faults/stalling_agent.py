@@ -1,9 +1,10 @@
-"""An agent that freezes between deciding and writing, an instant that no signal could be aimed at.
+"""An agent that freezes between deciding and writing, which is too brief a moment for a signal.
 
-    python stalling_agent.py COPIES REPORT agent ...
+    python stalling_agent.py COUNT REPORT agent ...
 
-It freezes once, just before it would assign its COPIES-th copy. Woken, it does the worst that it
-could: it waits for a new session, and sends that very write. REPORT then says what came of it.
+It freezes once, just before it would write assignment number COUNT. When it is resumed it does the
+worst thing possible: it waits for a new session, and sends that same write. It then records the
+result in the file REPORT.
 """
 
 import runpy
@@ -19,7 +20,7 @@ from serviced_sched.store.election import Term
 from serviced_sched.store.interface import Put, StoreUnavailable
 
 
-def stalling(commit, assignments, report):
+def stall_before_commit(commit, count, report):
     assigned = set()
 
     def commit_late(term, operations):
@@ -29,7 +30,7 @@ def stalling(commit, assignments, report):
                     assignment.id
                     for assignment in layout.decode(each.data, HostAssignments).assignments
                 )
-        if len(assigned) < assignments or report.exists():
+        if len(assigned) < count or report.exists():
             return commit(term, operations)
         signal.raise_signal(signal.SIGSTOP)
         try:
@@ -46,5 +47,5 @@ def stalling(commit, assignments, report):
 
 
 if __name__ == "__main__":
-    Term.commit = stalling(Term.commit, int(sys.argv.pop(1)), Path(sys.argv.pop(1)))
+    Term.commit = stall_before_commit(Term.commit, int(sys.argv.pop(1)), Path(sys.argv.pop(1)))
     runpy.run_module("serviced_sched", run_name="__main__")

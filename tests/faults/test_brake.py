@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.faults.faults import cut_off, killed
-from tests.faults.rig import eventually, outlast
+from tests.faults.rig import eventually, wait_out
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
@@ -22,22 +22,22 @@ def test_a_mass_loss_is_braked_until_it_is_released_but_a_single_loss_is_repaire
     def brake():
         return a.client.status()["brake"]
 
-    def outlast_the_grace():
+    def wait_beyond_grace():
         rig.await_absence(*many)
-        outlast(GRACE + 5)
+        wait_out(GRACE + 5)
         rig.prove_working(b)  # so a leader has had its chance to flood the survivors
         assert history.runs() == before
         eventually(brake, "the brake to be shown")
 
     with cut_off(rig, *many):
-        outlast_the_grace()
+        wait_beyond_grace()
     rig.await_recovery()
     eventually(lambda: not brake(), "the brake to lift")
     rig.prove_working(many[0])
     assert history.runs() == before
 
     with cut_off(rig, *many):
-        outlast_the_grace()
+        wait_beyond_grace()
         rig.run("brake", "release")
         eventually(lambda: len(history.running()) == 18, "the survivors to take over")
         assert Counter(run.host for run in history.runs()[10:]) == {"a": 4, "b": 4}

@@ -15,7 +15,7 @@ def hosts(rig):
     rig.set_grace("1h")
     history = rig.new_app()
     rig.apply(*(rig.service(f"on-{h}", host=h, memory="4G") for h in "ab"), app=history.app)
-    eventually(lambda: len(history.running()) == 2, "the ballast to run")
+    eventually(lambda: len(history.running()) == 2, "the first two services to run")
 
 
 def avoided(rig):

@@ -25,8 +25,8 @@ def history(rig):
 
 
 @pytest.fixture
-def harmless(rig, history):
-    """Inflicts a fault while a client writes, and judges once it has passed."""
+def survives(rig, history):
+    """Returns a context manager that injects a fault while a client writes, and then checks."""
     rig.await_recovery()
     before = history.runs()
 
@@ -47,30 +47,30 @@ def harmless(rig, history):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_standby_takes_over_from_a_leader_that_is(rig, harmless, fault):
+def test_a_standby_takes_over_from_a_leader_that_is(rig, survives, fault):
     leader = rig.leader()
-    with harmless(FAULTS[fault], leader):
+    with survives(FAULTS[fault], leader):
         rig.await_absence(leader)
         rig.prove_working(rig.agent("w"))
         assert rig.leader() is not leader
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_others_work_on_without_a_worker_that_is(rig, harmless, fault):
-    with harmless(FAULTS[fault], rig.agent("w")):
+def test_the_others_work_on_without_a_worker_that_is(rig, survives, fault):
+    with survives(FAULTS[fault], rig.agent("w")):
         rig.await_absence(rig.agent("w"))
         rig.prove_working(rig.agent("a"))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("role", ["leader", "follower"])
-def test_the_cluster_works_on_without_a_zookeeper_member(rig, harmless, role, fault):
+def test_the_cluster_works_on_without_a_zookeeper_member(rig, survives, role, fault):
     leader = eventually(rig.ensemble.leader, "a quorum")
     followers = [member for member in rig.ensemble.members if member is not leader]
     # The follower with most clients, since one with none would hardly be missed.
-    followers.sort(key=lambda member: int(member.figures().get("zk_num_alive_connections", 0)))
+    followers.sort(key=lambda member: int(member.stats().get("zk_num_alive_connections", 0)))
     victim = leader if role == "leader" else followers[-1]
-    with harmless(FAULTS[fault], victim):
+    with survives(FAULTS[fault], victim):
         eventually(
             lambda: rig.ensemble.leader(1) not in (None, victim), "a quorum of the other two"
         )
@@ -78,9 +78,9 @@ def test_the_cluster_works_on_without_a_zookeeper_member(rig, harmless, role, fa
 
 
 @pytest.mark.parametrize("fault", DOCKER_FAULTS)
-def test_a_host_keeps_its_containers_and_gets_no_more_while_its_docker_is(rig, harmless, fault):
+def test_a_host_keeps_its_containers_and_gets_no_more_while_its_docker_is(rig, survives, fault):
     newcomers = rig.new_app()
-    with harmless(DOCKER_FAULTS[fault], rig.agent("w")):
+    with survives(DOCKER_FAULTS[fault], rig.agent("w")):
         eventually(lambda: rig.host_states()["w"] == "degraded", "the fault to be noticed")
         rig.apply(rig.service("new", instances=3, strategy="prefer-separate"), app=newcomers.app)
         eventually(lambda: len(newcomers.running()) == 3, "the other hosts to take them")

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 def test_a_leader_frozen_between_deciding_and_writing_changes_nothing_when_it_wakes(rig, tmp_path):
     outcome = tmp_path / "outcome"
-    # Four old copies and two new ones come before the seventh, so the update is half done.
+    # Four old assignments and two new ones come before the seventh, so the update is half done.
     stalling = sys.executable, "-P", Path(__file__).with_name("stalling_agent.py"), "7", outcome
     rig.start("a", "b", role="worker")
     (first,) = rig.start("first", role="scheduler", command=stalling)
@@ -51,7 +51,7 @@ def test_a_leader_frozen_between_deciding_and_writing_changes_nothing_when_it_wa
     assert eventually(lambda: rig.store.read(documents), "the assignments") == host_assignments
     assert history.runs() == finished
 
-    # It leads again by what is stored, not by what it knew.
+    # When it leads again, it uses what is stored, and not what it knew before.
     second.stop()
     apply("2", instances=5)
     eventually(lambda: len(history.running()) == 5, "the old leader to scale up")

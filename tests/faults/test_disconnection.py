@@ -1,4 +1,4 @@
-"""A host with a service that must never run twice, and one that may, drops out of reach."""
+"""A host becomes unreachable. It has one service that must never run twice, and one that may."""
 
 import time
 from math import inf
@@ -7,12 +7,12 @@ import pytest
 
 from tests.faults.faults import FAULTS, cut_off, frozen
 from tests.faults.history import overlaps
-from tests.faults.rig import eventually, outlast
+from tests.faults.rig import eventually, wait_out
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 GRACE = 50
-STOP_WITHIN = 20  # it needs a moment, and a loaded Docker engine may take the rest
+STOP_WITHIN = 20  # stopping takes a moment, but a loaded Docker engine may need this long
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def assert_converges(rig, history):
 
 
 @pytest.mark.parametrize("fault", ["cut-off", "deaf", "mute"])
-def test_with_stop_a_partitioned_host_stops_its_copy_before_another_starts(rig, deploy, fault):
+def test_with_stop_a_cut_off_host_stops_its_instance_before_another_starts(rig, deploy, fault):
     history = deploy("stop")
 
     with FAULTS[fault](rig, rig.agent("a")):
@@ -68,7 +68,10 @@ def test_with_stop_a_partitioned_host_stops_its_copy_before_another_starts(rig, 
 
 
 def declare_dead(rig, history):
-    """As an operator would, having made sure that the copy is gone. Returns its replacement."""
+    """Kills the writer and declares its host dead, as an operator would.
+
+    Returns its replacement.
+    """
     rig.docker.kill(*rig.docker.running(history.app, "writer"))
     declared_at = time.time()
     rig.run("declare-dead", "a")
@@ -78,13 +81,13 @@ def declare_dead(rig, history):
     return new
 
 
-def test_with_wait_a_frozen_hosts_copy_is_replaced_only_once_it_is_declared_dead(rig, deploy):
+def test_with_wait_an_instance_is_replaced_only_once_its_host_is_declared_dead(rig, deploy):
     history = deploy("wait")
     (old,) = history.runs("writer")
 
     with frozen(rig, rig.agent("a")):
         await_web_replaced(history)
-        outlast(STOP_WITHIN)
+        wait_out(STOP_WITHIN)
         rig.prove_working(rig.agent("b"))
         assert history.runs("writer") == [old]
         new = declare_dead(rig, history)
@@ -96,20 +99,20 @@ def test_with_wait_a_frozen_hosts_copy_is_replaced_only_once_it_is_declared_dead
     assert not overlaps(history.runs("writer"))
 
 
-def test_with_wait_an_agent_that_wakes_after_being_declared_dead_revives_nothing(rig, deploy):
+def test_with_wait_an_agent_that_resumes_after_being_declared_dead_restarts_nothing(rig, deploy):
     history = deploy("wait")
 
     with cut_off(rig, rig.agent("a")):
         with frozen(rig, rig.agent("a")):
             rig.await_absence(rig.agent("a"))
             new = declare_dead(rig, history)
-        outlast(STOP_WITHIN)
+        wait_out(STOP_WITHIN)
 
     assert_converges(rig, history)
     assert history.runs("writer")[1:] == [new]
 
 
-def test_with_wait_a_copy_runs_on_through_a_long_partition_and_none_joins_it(rig, deploy):
+def test_with_wait_an_instance_keeps_running_alone_through_a_long_partition(rig, deploy):
     history = deploy("wait")
 
     with cut_off(rig, rig.agent("a")):

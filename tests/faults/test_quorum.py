@@ -1,23 +1,23 @@
-"""ZooKeeper is out for longer than the hosts' grace."""
+"""ZooKeeper is down for longer than the hosts' grace period."""
 
 import time
 
 import pytest
 
 from tests.faults.faults import cut_off, frozen, killed
-from tests.faults.rig import eventually, outlast
+from tests.faults.rig import eventually, wait_out
 from tests.faults.writer import Writer
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
-GRACE = 40  # for every agent to find ZooKeeper again, however loaded the machine
+GRACE = 40  # enough for every agent to find ZooKeeper again, even on a loaded machine
 
 
 @pytest.fixture
 def history(rig):
     rig.start_hosts("ab", "w")
     rig.set_grace(GRACE)
-    rig.run("config", "set", "brake-hosts", 0)  # or the brake could hide a grace that ran out
+    rig.run("config", "set", "brake-hosts", 0)  # the brake could hide an expired grace period
     return rig.deploy_everywhere()
 
 
@@ -31,7 +31,7 @@ def test_an_outage_acknowledges_nothing_loses_nothing_and_disturbs_nothing(
         writer.await_acknowledgement()
         with fault(rig, *rig.ensemble.members[:members]):
             too_late = writer.next_app()
-            outlast(GRACE + 5)
+            wait_out(GRACE + 5)
             assert max(writer.acknowledged) < too_late < max(writer.unanswered)
         writer.await_acknowledgement()
         rig.await_recovery()
@@ -47,7 +47,7 @@ def test_a_host_that_vanished_before_an_outage_gets_a_whole_grace_after_it(rig, 
     with cut_off(rig, rig.agent("w")):
         rig.await_absence(rig.agent("w"))
         with killed(rig, *rig.ensemble.members[:2]):
-            outlast(GRACE + 5)
+            wait_out(GRACE + 5)
             restored_at = time.time()
         (replacement,) = eventually(lambda: history.runs()[len(before) :], "a replacement")
 

@@ -1,4 +1,4 @@
-"""A client that keeps applying through every agent, and holds the store to what it was told."""
+"""A client that keeps applying through every agent, and checks that acknowledged applies last."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +14,11 @@ from tests.faults.rig import eventually
 PARTS = ("first", "second", "third")
 
 
-def broken_promises(stored, acknowledged):
-    """`stored` has, for each app that was tried, those of its services that are there."""
+def find_broken_applies(stored, acknowledged):
+    """Returns the applies that are partly stored, or were acknowledged and are missing.
+
+    `stored` gives the stored services of each app that was applied.
+    """
     return [
         f"{app} was {'' if app in acknowledged else 'not '}acknowledged, and has {parts}"
         for app, parts in stored.items()
@@ -24,7 +27,10 @@ def broken_promises(stored, acknowledged):
 
 
 class Writer:
-    """Each apply is a new app, so that no later one can hide its loss. None starts a container."""
+    """Applies a new app each time, so that no later apply can hide a loss.
+
+    It starts no containers.
+    """
 
     def __init__(self, rig, interval=1.0):
         self.acknowledged, self.unanswered = [], []
@@ -34,7 +40,7 @@ class Writer:
         self._stopping = threading.Event()
 
     def __enter__(self):
-        # A thread for each, so that one agent's silence holds up no call to another.
+        # Each agent has its own thread, so that one that hangs delays no call to another.
         self._threads = ThreadPoolExecutor(len(self._rig.agents))
         self._writing = [self._threads.submit(self._write, agent) for agent in self._rig.agents]
         return self
@@ -46,24 +52,26 @@ class Writer:
             thread.result()
 
     def next_app(self):
-        """They sort in the order in which they were named."""
+        """Returns a new app name. The names sort in the order in which they were made."""
         return f"{self._prefix}-{next(self._numbers):06}"
 
     def await_acknowledgement(self):
-        """Of an apply that has yet to be sent."""
+        """Waits until an apply that has not been sent yet is acknowledged."""
         mark = self.next_app()
         eventually(lambda: max(self.acknowledged, default="") > mark, "an apply to be acknowledged")
 
-    def audit(self, sparing=0):
-        """Every acknowledged apply must be in ZooKeeper, and any other whole or not at all.
+    def audit(self, skip_latest=0):
+        """Checks that acknowledged applies are in ZooKeeper, and that no other is partly stored.
 
-        What has passed is removed, so that the store need not grow. `sparing` puts off that many
-        of the latest, and with them the unanswered, which may yet arrive.
+        Apps that pass are removed, so that the store does not grow. `skip_latest` postpones that
+        many of the latest applies, and also the unanswered ones, which may still arrive.
         """
-        acknowledged = self.acknowledged[self._audited : max(0, len(self.acknowledged) - sparing)]
-        apps = acknowledged + ([] if sparing else self.unanswered)
+        acknowledged = self.acknowledged[
+            self._audited : max(0, len(self.acknowledged) - skip_latest)
+        ]
+        apps = acknowledged + ([] if skip_latest else self.unanswered)
         stored = eventually(lambda: [self._stored(apps)], "ZooKeeper to be read")[0]
-        problems = broken_promises(stored, set(acknowledged))
+        problems = find_broken_applies(stored, set(acknowledged))
         assert not problems, problems
         self._audited += len(acknowledged)
         if names := [service_key(app, part) for app, parts in stored.items() for part in parts]:
@@ -84,7 +92,10 @@ class Writer:
                     self.acknowledged.append(app)
 
     def _stored(self, apps):
-        """A service counts only with the revision that says what it runs."""
+        """Returns each app's stored services.
+
+        A service counts only if its revision is stored too.
+        """
         read = self._rig.store.read
         slots = {
             layout.key(layout.SERVICES, service_key(app, part)): (app, part)

@@ -43,13 +43,15 @@ def test_an_eighth_is_for_single_addresses(text, singles, subnets):
     assert (capacity(text, "singles"), capacity(text, "subnets")) == (singles, subnets)
 
 
-def drained(pool):
+def take_all(pool):
     return list(iter(lambda: pool.take(f"owner {pool.free}"), None))
 
 
-def test_everything_is_given_out_once_and_the_two_parts_never_meet():
+def test_each_address_is_allocated_once_and_the_two_parts_never_overlap():
     network = ip_network("10.9.0.0/20")
-    singles, subnets = (drained(AddressPool(str(network), part)) for part in ("singles", "subnets"))
+    singles, subnets = (
+        take_all(AddressPool(str(network), part)) for part in ("singles", "subnets")
+    )
     covered = [*map(ip_address, singles), *(a for cidr in subnets for a in ip_network(cidr))]
     assert len(covered) == len(set(covered)) == network.num_addresses - 4
     assert all(address in network for address in covered)
@@ -71,10 +73,10 @@ def test_an_owner_gets_the_same_address_from_a_new_pool():
     assert one.take("shop.db") == other.take("shop.db")
 
 
-def test_what_an_earlier_range_gave_out_is_avoided_wherever_it_lies():
+def test_addresses_from_an_earlier_range_are_never_allocated():
     singles, subnets = (AddressPool("10.9.0.0/24", part) for part in ("singles", "subnets"))
     for pool in singles, subnets:
         pool.mark_taken(["10.9.0.8/29", "10.9.0.43", "10.200.0.8/29", "10.200.0.1"])
     assert (singles.free, subnets.free) == (31 - 8, 28 - 1)
-    assert "10.9.0.12" not in drained(singles)
-    assert "10.9.0.40/29" not in drained(subnets)
+    assert "10.9.0.12" not in take_all(singles)
+    assert "10.9.0.40/29" not in take_all(subnets)

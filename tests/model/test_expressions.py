@@ -168,7 +168,7 @@ def test_length_and_depth_are_bounded(parse, core):
     assert len(str(raised.value)) < 400
 
 
-def test_a_long_flat_expression_is_not_deep():
+def test_a_long_flat_expression_is_within_the_depth_limit():
     assert parse_ranking("+".join("1" * 2000)).value(Table())[0] == 2000
     assert parse_requirement("&".join(["a!=1"] * 800)).holds(Table()).all()
 

@@ -1,4 +1,4 @@
-"""Which paths are tested, and with what."""
+"""Which network paths are tested, and how the probes' arrival is read."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def test_a_path_has_ids_for_all_its_probes(mtu):
     assert max(probe.mtu for probe in probes) == mtu
 
 
-def test_another_paths_probes_prove_nothing():
+def test_the_probes_of_another_path_are_ignored():
     others = tuple(range(1000, 1000 + PROBES_PER_PATH))
     assert judge(1420, 0, Arrivals(1, others, others)) == ("blocked", 0)
 

@@ -23,7 +23,7 @@ from serviced_sched.model.traefik_rules import hosts_of
         ('Header(`X`, "\\") && Host(`a`)")', "", True),
     ],
 )
-def test_hosts(rule, named, is_open):
+def test_a_rule_gives_its_host_names_and_whether_it_may_match_others(rule, named, is_open):
     assert hosts_of(rule) == (set(named.split()), is_open)
 
 

@@ -5,27 +5,30 @@ from kazoo.client import KazooClient
 
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 from tests.store.helpers import LONG_SESSION, eventually
-from tests.support.certificates import Authority
+from tests.support.certificates import CertificateAuthority
 from tests.support.local import Machine
 from tests.support.zookeeper import ZooKeeperServer
 
 
 @pytest.fixture(scope="session")
-def authority(tmp_path_factory):
-    return Authority(tmp_path_factory.mktemp("authority"))
+def ca(tmp_path_factory):
+    return CertificateAuthority(tmp_path_factory.mktemp("authority"))
 
 
 @pytest.fixture(scope="session")
-def stranger(tmp_path_factory):
-    """An authority that nobody here trusts."""
-    return Authority(tmp_path_factory.mktemp("stranger"), "stranger")
+def untrusted_ca(tmp_path_factory):
+    """A CA that nobody here trusts."""
+    return CertificateAuthority(tmp_path_factory.mktemp("stranger"), "stranger")
 
 
 @pytest.fixture(scope="session")
-def secure_zookeeper(tmp_path_factory, authority):
-    """Plain at `address`, and TLS at `secure_address`. Its certificate has ten days left."""
+def secure_zookeeper(tmp_path_factory, ca):
+    """A server with no TLS at `address`, and TLS at `secure_address`.
+
+    Its certificate has ten days left.
+    """
     server = ZooKeeperServer(tmp_path_factory.mktemp("secure-zookeeper"))
-    server.offer_tls(authority.issue("zookeeper", "localhost", days=10), authority.file)
+    server.offer_tls(ca.issue("zookeeper", "localhost", days=10), ca.file)
     server.start()
     yield server
     server.stop()
@@ -33,7 +36,7 @@ def secure_zookeeper(tmp_path_factory, authority):
 
 @pytest.fixture
 def own_zookeeper(tmp_path):
-    """Not yet started."""
+    """A server for this test alone, which is not started yet."""
     server = ZooKeeperServer(tmp_path / "zookeeper")
     yield server
     server.stop()
@@ -58,7 +61,7 @@ def connect(secure_zookeeper, zookeeper_root):
 
 @pytest.fixture
 def znodes(secure_zookeeper):
-    """Makes a bare ZooKeeper client, as zkCli would be, with these credentials."""
+    """Returns a function that connects a plain ZooKeeper client, like zkCli, with credentials."""
     with ExitStack() as stack:
 
         def connect(*credentials):

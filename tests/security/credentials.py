@@ -1,3 +1,5 @@
+"""The ZooKeeper passwords of these tests, and helpers that check who may do what."""
+
 import pytest
 
 from serviced_sched.store.zookeeper.config import Security, StoreDenied
@@ -15,7 +17,7 @@ def walk(client, path):
 
 
 def rights(client, top):
-    """For each znode, ZooKeeper's permission bits by user."""
+    """Returns ZooKeeper's permission bits for each znode, by user."""
     return {
         path: {entry.id.id.partition(":")[0]: entry.perms for entry in client.get_acls(path)[0]}
         for path in walk(client, top)
@@ -23,7 +25,7 @@ def rights(client, top):
 
 
 def denial(call, *arguments):
-    """The message of the first call that gets as far as being denied."""
+    """Repeats the call until ZooKeeper denies it, and returns the message."""
 
     def attempt():
         with pytest.raises(StoreDenied) as raised:

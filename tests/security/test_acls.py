@@ -22,11 +22,11 @@ from tests.store.helpers import SHORT_SESSION, Follower, create, eventually, hol
 from tests.support.relay import Relay
 from tests.support.waiting import until
 
-WORKERS_OWN = ("agents", "hosts", "status")
+WORKER_FOLDERS = ("agents", "hosts", "status")
 FOLDERS = {
     v for k, v in vars(layout).items() if k.isupper() and isinstance(v, str) and "/" not in v
 }
-SCHEDULERS_OWN = sorted({*FOLDERS, "leader", "yet-to-be-invented"} - {*WORKERS_OWN})
+SCHEDULER_FOLDERS = sorted({*FOLDERS, "leader", "yet-to-be-invented"} - {*WORKER_FOLDERS})
 
 
 def assert_protected(client, top, root):
@@ -41,20 +41,20 @@ def assert_protected(client, top, root):
 
 def test_every_znode_is_protected_from_the_first_write(connect, znodes, zookeeper_root):
     root = f"{zookeeper_root}/a/b"
-    create(connect(SCHEDULER, root=root), *(f"{folder}/x" for folder in SCHEDULERS_OWN))
+    create(connect(SCHEDULER, root=root), *(f"{folder}/x" for folder in SCHEDULER_FOLDERS))
     worker = connect(WORKER, root=root)
     create(worker, "hosts/w", "status/w")
     create(worker, "agents/w", ephemeral=True)
 
     paths = assert_protected(znodes(f"scheduler:{S}"), zookeeper_root, root)
-    assert len(paths) == 3 + 2 * (len(SCHEDULERS_OWN) + len(WORKERS_OWN))
+    assert len(paths) == 3 + 2 * (len(SCHEDULER_FOLDERS) + len(WORKER_FOLDERS))
     anyone = znodes()
     for path in paths:
         with pytest.raises(NoAuthError):
             anyone.get(path)
 
 
-def test_a_worker_does_its_own_work(connect):
+def test_a_worker_can_write_its_own_records(connect):
     create(scheduler := connect(SCHEDULER), "assignments/w")
     create(worker := connect(WORKER), "hosts/w", "status/w", "agents/w")
     worker.commit([Check("assignments/w", 0), Put("status/w", b"new", 0), Delete("agents/w", 0)])
@@ -63,9 +63,9 @@ def test_a_worker_does_its_own_work(connect):
 
 
 def test_the_workers_password_changes_nothing_else(connect, znodes, zookeeper_root):
-    create(connect(SCHEDULER), "status/w", *(f"{folder}/x" for folder in SCHEDULERS_OWN))
+    create(connect(SCHEDULER), "status/w", *(f"{folder}/x" for folder in SCHEDULER_FOLDERS))
     worker = znodes(f"worker:{W}")
-    paths = [f"{zookeeper_root}/{folder}" for folder in SCHEDULERS_OWN]
+    paths = [f"{zookeeper_root}/{folder}" for folder in SCHEDULER_FOLDERS]
     attempts = [(worker.set, zookeeper_root, b""), (worker.delete, f"{zookeeper_root}/status/w")]
     for path in (zookeeper_root, *paths):
         attempts += [(worker.create, f"{path}/new"), (worker.set_acls, path, OPEN_ACL_UNSAFE)]
@@ -78,26 +78,26 @@ def test_the_workers_password_changes_nothing_else(connect, znodes, zookeeper_ro
     assert "workers change leader/" in denial(Election(connect(WORKER), "w", "run").campaign)
 
 
-def test_a_worker_founds_no_cluster(connect, znodes, zookeeper_root):
+def test_a_worker_cannot_create_a_cluster(connect, znodes, zookeeper_root):
     assert "start a scheduler" in denial(create, connect(WORKER), layout.CLUSTER)
     assert not znodes().exists(zookeeper_root)
 
 
 @pytest.mark.parametrize(
-    ("security", "said"),
+    ("security", "message"),
     [
         (NO_SECURITY, "asks for a password"),
         (Security(worker_passwords=(W2,)), "does not accept the worker password"),
         (Security(None, None, (S2,), (W,)), "does not accept the scheduler password"),
     ],
 )
-def test_a_wrong_password_is_named_and_logged_once(connect, caplog, security, said):
+def test_a_wrong_password_is_named_and_logged_once(connect, caplog, security, message):
     create(connect(SCHEDULER), "hosts/a")
     store = connect(security)
-    assert said in denial(store.read, ["hosts/a"])
-    assert said in denial(create, store, "hosts/b")
-    assert said in denial(Follower(store, folders=["hosts"]).poll)
-    assert caplog.text.count(said) == 1
+    assert message in denial(store.read, ["hosts/a"])
+    assert message in denial(create, store, "hosts/b")
+    assert message in denial(Follower(store, folders=["hosts"]).poll)
+    assert caplog.text.count(message) == 1
     assert not [password for password in (S2, W, W2) if password in caplog.text + repr(security)]
 
 
@@ -115,12 +115,12 @@ def test_an_open_cluster_becomes_protected(connect, znodes, zookeeper_root):
     assert f"{root}/hosts/late" in assert_protected(znodes(f"scheduler:{S}"), zookeeper_root, root)
     assert scheduler.protect() == 0
 
-    # Its session would last a minute, and with it the lock.
+    # The old agent's session, and with it the lock, would otherwise last a minute.
     assert "asks for a password" in denial(old.read, ["services/s"])
     assert not scheduler.read(["leader/lock"])
 
 
-def test_an_idle_agent_that_is_locked_out_gives_up_its_session(connect, caplog):
+def test_an_idle_agent_that_is_locked_out_closes_its_session(connect, caplog):
     create(scheduler := connect(SCHEDULER), "services/s")
     hold(connect(WORKER, session=SHORT_SESSION), "agents/w")
     successor = connect(Security(None, None, (S,), (W2, W)))
@@ -196,7 +196,7 @@ def test_a_record_that_a_worker_hides_is_corrupt_and_hides_no_other(
     follower.await_data({"status/good": b"good", "agents/hidden": b"shown"})
 
 
-def test_the_most_creates_fit_within_what_is_allowed_for_them(
+def test_the_largest_commit_of_creates_fits_in_one_request_with_its_acls(
     connect, secure_zookeeper, zookeeper_root
 ):
     root = zookeeper_root.ljust(MAX_PROTECTED_ROOT_LENGTH, "x")
@@ -217,7 +217,7 @@ def test_a_root_that_cannot_be_protected_is_refused(root):
 
 
 @pytest.mark.full
-def test_a_server_that_hashes_another_way_is_not_locked(connect, own_zookeeper):
+def test_no_acls_are_set_on_a_server_with_another_digest_algorithm(connect, own_zookeeper):
     own_zookeeper.settings["DigestAuthenticationProvider.digestAlg"] = "SHA-256"
     own_zookeeper.start()
     create(plain := connect(NO_SECURITY, own_zookeeper.address), "services/s")

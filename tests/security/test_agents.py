@@ -20,8 +20,8 @@ TOKEN = "the-administrators-token"
 
 
 class Site:
-    def __init__(self, machine, zookeeper, authority, root):
-        self.machine, self.authority, self.root = machine, authority, root
+    def __init__(self, machine, zookeeper, ca, root):
+        self.machine, self.ca, self.root = machine, ca, root
         self.urls, self.pairs, self._zookeeper = {}, {}, zookeeper
         machine.env["SERVICED_SCHED_TOKEN"] = TOKEN
         machine.write("worker-password", f"\ufeff{W}\r\n")
@@ -30,7 +30,7 @@ class Site:
     def configure(self, name, role, **changes):
         port = free_port()
         self.urls[name] = f"https://localhost:{port}"
-        pair = self.pairs[name] = self.authority.issue(f"{self.root[1:]}-{name}", "localhost")
+        pair = self.pairs[name] = self.ca.issue(f"{self.root[1:]}-{name}", "localhost")
         settings = {
             "name": name,
             "role": role,
@@ -40,9 +40,9 @@ class Site:
             "advertise": "localhost",
             "tls-cert-file": pair.certificate,
             "tls-key-file": pair.key,
-            "ca-file": self.authority.file,
+            "ca-file": self.ca.file,
             "zookeeper": self._zookeeper.secure_address,
-            "zookeeper-ca-file": self.authority.file,
+            "zookeeper-ca-file": self.ca.file,
             "zookeeper-worker-password-file": "worker-password",
             "zookeeper-scheduler-password-file": role == "scheduler" and "scheduler-password",
         } | {key.replace("_", "-"): value for key, value in changes.items()}
@@ -54,7 +54,7 @@ class Site:
         return self.machine.start("agent", "--config", config, SERVICED_SCHED_TOKEN=token)
 
     def run(self, *arguments, via="s", **options):
-        access = ("--server", self.urls[via], "--ca-file", self.authority.file)
+        access = ("--server", self.urls[via], "--ca-file", self.ca.file)
         return self.machine.run(*arguments, *access, **options)
 
     def await_host(self, name):
@@ -69,10 +69,10 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, secure_zookeeper, authority):
-    """Scheduler s, and worker w, which runs service `talker`."""
+def site(tmp_path_factory, secure_zookeeper, ca):
+    """A cluster of the scheduler `s` and the worker `w`, which runs the service `talker`."""
     with Machine(tmp_path_factory.mktemp("site")) as machine:
-        site = Site(machine, secure_zookeeper, authority, "/site")
+        site = Site(machine, secure_zookeeper, ca, "/site")
         site.agents = {"w": site.start("w", "worker"), "s": site.start("s", "scheduler")}
         site.await_host("w")
         talker = IDLE | {"name": "talker", "command": "echo hello; exec sleep 600"}
@@ -100,8 +100,8 @@ def test_a_worker_answers_questions_and_names_a_scheduler_for_commands(site):
     assert len(site.run("ps", "-o", "json").json) == 1
 
 
-def test_with_an_authority_named_a_bare_address_is_https(site):
-    bare, ca_file = site.urls["s"].removeprefix("https://"), site.authority.file
+def test_with_a_ca_file_an_address_without_a_scheme_is_https(site):
+    bare, ca_file = site.urls["s"].removeprefix("https://"), site.ca.file
     site.machine.run("token", "list", SERVICED_SCHED_SERVER=bare, SERVICED_SCHED_CA_FILE=ca_file)
     site.run("token", "list")
     with Client(bare, TOKEN, ca_file=ca_file) as client:
@@ -111,36 +111,36 @@ def test_with_an_authority_named_a_bare_address_is_https(site):
 
 
 @pytest.mark.parametrize("position", [0, 1, 2])
-def test_the_authority_may_come_before_any_word_of_a_command(site, stranger, position):
+def test_the_ca_file_may_come_before_any_word_of_a_command(site, untrusted_ca, position):
     words = ["token", "list"]
-    words[position:position] = ["--server", site.urls["s"], "--ca-file", site.authority.file]
-    site.machine.run(*words, SERVICED_SCHED_CA_FILE=stranger.file)
+    words[position:position] = ["--server", site.urls["s"], "--ca-file", site.ca.file]
+    site.machine.run(*words, SERVICED_SCHED_CA_FILE=untrusted_ca.file)
 
 
-def test_each_failure_to_connect_names_its_cause_and_its_fix(site, stranger):
-    url, ours = site.urls["s"], site.authority.file
+def test_each_failure_to_connect_names_its_cause_and_its_fix(site, untrusted_ca):
+    url, ours = site.urls["s"], site.ca.file
 
     def failure(server, ca_file):
         arguments = ("scale", "talker", "2", "--server", server)
         return site.machine.run(*arguments, status=3, SERVICED_SCHED_CA_FILE=ca_file).err
 
-    by_number = url.replace("localhost", "127.0.0.1")
-    assert "not for 127.0.0.1; use a name that the certificate lists" in failure(by_number, ours)
-    for ca_file in (None, stranger.file):
+    by_address = url.replace("localhost", "127.0.0.1")
+    assert "not for 127.0.0.1; use a name that the certificate lists" in failure(by_address, ours)
+    for ca_file in (None, untrusted_ca.file):
         assert re.search("unknown authority.*--ca-file", failure(url, ca_file))
     assert f"speaks only TLS; use {url}" in failure(url.replace("https", "http"), None)
 
 
 @pytest.mark.full
-def test_https_to_a_plain_agent_says_so(machine, authority):
+def test_https_to_a_plain_agent_says_so(machine, ca):
     machine.up()
     bare = machine.server.removeprefix("http://")
-    said = machine.run("ps", "--server", bare, "--ca-file", authority.file, status=3).err
-    assert re.search("does not speak TLS.*write http://", said)
+    message = machine.run("ps", "--server", bare, "--ca-file", ca.file, status=3).err
+    assert re.search("does not speak TLS.*write http://", message)
 
 
-def served_by(site, name):
-    context = ssl.create_default_context(cafile=site.authority.file)
+def certificate_served_by(site, name):
+    context = ssl.create_default_context(cafile=site.ca.file)
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     with (
         socket.create_connection(("127.0.0.1", urlsplit(site.urls[name]).port)) as plain,
@@ -150,34 +150,34 @@ def served_by(site, name):
 
 
 def test_a_certificate_is_renewed_with_no_restart_and_no_gap(site):
-    pair, new = site.pairs["w"], site.authority.issue("renewed", "localhost")
+    pair, new = site.pairs["w"], site.ca.issue("renewed", "localhost")
     old = pair.certificate.read_text()
     pair.certificate.write_text(new.certificate.read_text())
-    assert served_by(site, "w") == old
+    assert certificate_served_by(site, "w") == old
     assert "still serving the old certificate" in site.agents["w"].err
     pair.key.write_text(new.key.read_text())
-    assert served_by(site, "w") == new.certificate.read_text()
+    assert certificate_served_by(site, "w") == new.certificate.read_text()
 
 
 @pytest.mark.parametrize(
-    ("hosts", "days", "said"),
+    ("hosts", "days", "message"),
     [
         (["elsewhere.test"], 9, "is not for localhost"),
         pytest.param(["localhost"], -1, "is out of date", marks=pytest.mark.full),
     ],
 )
-def test_agents_verify_one_another(site, hosts, days, said):
+def test_agents_verify_one_another(site, hosts, days, message):
     name = site.pairs["w"].key.stem
-    site.authority.issue(name, *hosts, days=days)
+    site.ca.issue(name, *hosts, days=days)
     try:
-        assert f"agent w at {site.urls['w']} has a certificate that {said}" in (
+        assert f"agent w at {site.urls['w']} has a certificate that {message}" in (
             site.run("logs", "talker", status=3).err
         )
         report = site.doctor("w.yaml", status=1)
-        assert said in report.says("agent", "failed")
+        assert message in report.says("agent", "failed")
         assert f"{name}.crt" in report.says("certificates", "warning" if days > 0 else "failed")
     finally:
-        site.authority.issue(name, "localhost")
+        site.ca.issue(name, "localhost")
 
 
 @pytest.mark.parametrize("name", ["s", "w"])
@@ -191,30 +191,30 @@ def test_doctor_passes_a_protected_cluster(site, name):
 @pytest.mark.full
 def test_doctor_finds_an_open_znode(site, znodes):
     client, path = znodes(f"scheduler:{S}"), "/site/tokens/admin"
-    due, _ = client.get_acls(path)
+    original_acls, _ = client.get_acls(path)
     client.set_acls(path, OPEN_ACL_UNSAFE)
     try:
         for config in ("s.yaml", "w.yaml"):
             assert f"may use {path}\n" in site.doctor(config).says("acls", "warning")
     finally:
-        client.set_acls(path, due)
+        client.set_acls(path, original_acls)
 
 
 @pytest.mark.full
-def test_doctor_names_wrong_passwords_and_authorities(site, stranger, secure_zookeeper):
-    def said(check, status="failed", role="scheduler", **changes):
+def test_doctor_names_wrong_passwords_and_cas(site, untrusted_ca, secure_zookeeper):
+    def message(check, status="failed", role="scheduler", **changes):
         config = site.configure("other", role, **changes)
         del site.urls["other"]
         return site.doctor(config, int(status == "failed")).says(check, status)
 
     wrong = site.machine.write("wrong", S2)
-    assert "not accept the scheduler" in said("root", zookeeper_scheduler_password_file=wrong)
-    assert "worker password is not" in said("acls", zookeeper_worker_password_file=wrong)
-    assert "none is set" in said("root", role="worker", zookeeper_worker_password_file=None)
-    assert "unknown authority" in said("zookeeper", zookeeper_ca_file=stranger.file)
-    assert "speaks only TLS" in said("zookeeper", zookeeper_ca_file=None)
+    assert "not accept the scheduler" in message("root", zookeeper_scheduler_password_file=wrong)
+    assert "worker password is not" in message("acls", zookeeper_worker_password_file=wrong)
+    assert "none is set" in message("root", role="worker", zookeeper_worker_password_file=None)
+    assert "unknown authority" in message("zookeeper", zookeeper_ca_file=untrusted_ca.file)
+    assert "speaks only TLS" in message("zookeeper", zookeeper_ca_file=None)
     plain = {"tls_cert_file": None, "tls_key_file": None, "listen": "0.0.0.0:0"}
-    assert "in clear text, at http://0.0.0.0" in said("https", "warning", **plain)
+    assert "in clear text, at http://0.0.0.0" in message("https", "warning", **plain)
 
 
 @pytest.mark.full
@@ -226,8 +226,8 @@ def test_an_agent_with_a_wrong_password_says_so_in_its_log_and_its_answers(site,
         zookeeper_ca_file=None,
         zookeeper_worker_password_file=site.machine.write("wrong", S2),
     )
-    said = "does not accept the worker password"
-    until(lambda: said in agent.err and said in site.run("ps", via="x", status=3).err)
+    message = "does not accept the worker password"
+    until(lambda: message in agent.err and message in site.run("ps", via="x", status=3).err)
     del site.urls["x"]
     assert agent.signal() == 0
     assert "travels in clear" in agent.err
@@ -236,9 +236,9 @@ def test_an_agent_with_a_wrong_password_says_so_in_its_log_and_its_answers(site,
 
 @pytest.mark.full
 def test_a_running_open_cluster_is_protected_by_restarts_that_stop_nothing(
-    machine, secure_zookeeper, authority, zookeeper_root, znodes
+    machine, secure_zookeeper, ca, zookeeper_root, znodes
 ):
-    site = Site(machine, secure_zookeeper, authority, zookeeper_root)
+    site = Site(machine, secure_zookeeper, ca, zookeeper_root)
     none = dict.fromkeys(f"zookeeper_{user}_password_file" for user in ("worker", "scheduler"))
     old, worker = site.start("old", "scheduler", **none), site.start("w", "worker", **none)
     site.urls["s"] = site.urls["old"]

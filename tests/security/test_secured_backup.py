@@ -1,4 +1,4 @@
-"""`backup` and `restore`, straight at a ZooKeeper with TLS and passwords."""
+"""`backup` and `restore`, run directly on a ZooKeeper with TLS and passwords."""
 
 from pathlib import Path
 
@@ -12,12 +12,12 @@ SAMPLE = Path(__file__).parents[1] / "data" / "backup-format-1.jsonl"
 
 @pytest.mark.full
 def test_only_a_schedulers_settings_restore_and_every_znode_is_protected(
-    machine, secure_zookeeper, authority, zookeeper_root, znodes
+    machine, secure_zookeeper, ca, zookeeper_root, znodes
 ):
     common = {
         "zookeeper": secure_zookeeper.secure_address,
         "root": zookeeper_root,
-        "zookeeper-ca-file": str(authority.file),
+        "zookeeper-ca-file": str(ca.file),
         "zookeeper-worker-password-file": machine.write("w", W),
     }
     more = {"zookeeper-scheduler-password-file": machine.write("s", S)}

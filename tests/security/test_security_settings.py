@@ -16,7 +16,7 @@ from serviced_sched.cli.main import app
 from serviced_sched.model.errors import BadInput
 from serviced_sched.security.tls import server_context
 from tests.security.credentials import S2, S, W
-from tests.support.certificates import Authority
+from tests.support.certificates import CertificateAuthority
 
 SAMPLE = Path(__file__).parents[1] / "data" / "backup-format-1.jsonl"
 TLS, PAIR = (
@@ -28,16 +28,16 @@ SCHEDULER, WORKER = "--zookeeper-scheduler-password-file", "--zookeeper-worker-p
 
 @pytest.fixture
 def files(machine):
-    authority = Authority(machine.folder)
+    ca = CertificateAuthority(machine.folder)
     for name, passphrase in (("a", None), ("b", None), ("locked", b"passphrase")):
-        authority.issue(name, "localhost", passphrase=passphrase)
+        ca.issue(name, "localhost", passphrase=passphrase)
     for name, text in (("s", S), ("w", W), ("short", "hunter2"), ("empty", "\n")):
         machine.write(name, text)
     return machine.folder
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
         (f"{TLS} absent.key", "absent.key: cannot be read: No such file"),
         (f"{TLS} b.key", "b.key: is not the key of"),
@@ -57,21 +57,21 @@ def files(machine):
         (f"{SCHEDULER} s {WORKER} empty", "empty: a password is a line"),
     ],
 )
-def test_a_bad_setting_is_refused_with_its_fix(machine, files, flags, said):
-    arguments = ("doctor", "--zookeeper", machine.deaf_address)  # which reads them as agents do
+def test_a_bad_setting_is_refused_with_its_fix(machine, files, flags, message):
+    arguments = ("doctor", "--zookeeper", machine.deaf_address)  # `doctor` reads them as agents do
     words = flags.split()
     variables = {
         f"SERVICED_SCHED_{flag[2:].replace('-', '_').upper()}": value
         for flag, value in zip(words[::2], words[1::2], strict=True)
     }
     error = machine.run(*arguments, status=2, **variables).err
-    assert said in error
+    assert message in error
     assert not [password for password in (S, W, "hunter2") if password in error]
 
 
 @pytest.mark.parametrize("part", ["certificate", "key"])
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    ("damage", "message"),
     [
         (lambda text: text.replace("\n", "\r").encode(), "text is damaged"),
         (lambda text: text.replace("\n", " ").encode(), "text is damaged"),
@@ -81,11 +81,11 @@ def test_a_bad_setting_is_refused_with_its_fix(machine, files, flags, said):
         (lambda text: text.encode("utf-16"), "nor UTF-16"),
     ],
 )
-def test_a_spoilt_pem_file_is_refused_with_the_cause(tmp_path, part, spoil, said):
-    pair = Authority(tmp_path).issue("a", "localhost")
+def test_a_damaged_pem_file_is_refused_with_the_cause(tmp_path, part, damage, message):
+    pair = CertificateAuthority(tmp_path).issue("a", "localhost")
     path = getattr(pair, part)
-    path.write_bytes(spoil(path.read_text()))
-    with pytest.raises(BadInput, match=f"{path.name}: holds .*{said}"):
+    path.write_bytes(damage(path.read_text()))
+    with pytest.raises(BadInput, match=f"{path.name}: holds .*{message}"):
         server_context(pair)
 
 
@@ -96,13 +96,13 @@ def test_an_agent_does_not_ask_for_a_keys_passphrase(machine, files):
 
 
 @pytest.mark.parametrize("command", ["ps", "token", "doctor", "init", "backup -"])
-@pytest.mark.parametrize(("file", "said"), [("a.key", "a.key: holds no cert"), ("", "is empty")])
-def test_a_command_refuses_a_bad_authority(machine, files, command, file, said):
-    assert said in machine.run(*command.split(), "--ca-file", file, status=2).err
-    assert said in machine.run("--ca-file", file, *command.split(), status=2).err
+@pytest.mark.parametrize(("file", "message"), [("a.key", "a.key: holds no cert"), ("", "is empty")])
+def test_a_command_refuses_a_bad_ca_file(machine, files, command, file, message):
+    assert message in machine.run(*command.split(), "--ca-file", file, status=2).err
+    assert message in machine.run("--ca-file", file, *command.split(), status=2).err
 
 
-def test_every_command_that_takes_a_server_takes_an_authority():
+def test_every_command_that_takes_a_server_takes_a_ca_file():
     commands = [typer.main.get_command(app)]
     for command in commands:
         commands += getattr(command, "commands", {}).values()
@@ -111,13 +111,13 @@ def test_every_command_that_takes_a_server_takes_an_authority():
 
 
 @pytest.mark.parametrize("command", ["init", "backup -"])
-def test_an_agents_authority_does_not_pass_for_zookeepers(machine, files, command):
+def test_the_agents_ca_file_is_not_accepted_for_zookeeper(machine, files, command):
     arguments = (*command.split(), "--zookeeper", machine.deaf_address, "--ca-file", "ca.crt")
     assert "set zookeeper-ca-file" in machine.run(*arguments, status=2).err
 
 
 @pytest.mark.parametrize("command", [["init"], ["restore", SAMPLE, "--dry-run"]])
-def test_a_workers_settings_are_told_that_they_change_nothing(machine, files, command):
+def test_a_command_that_writes_refuses_a_workers_settings(machine, files, command):
     config = machine.write("worker.yaml", {"zookeeper": machine.deaf_address, WORKER[2:]: "w"})
     error = machine.run(*command, "--config", config, status=3).err
     assert "use a scheduler's --config" in error
@@ -136,7 +136,7 @@ def test_files_saved_on_windows_load(files):
     assert read_zookeeper_security(sources).worker_passwords == (W,)
 
 
-def test_a_password_in_the_environment_outranks_the_config_file(machine, files, monkeypatch):
+def test_a_password_in_the_environment_overrides_the_config_file(machine, files, monkeypatch):
     config = machine.write("agent.yaml", {SCHEDULER[2:]: "s", WORKER[2:]: "w"})
     monkeypatch.setenv("SERVICED_SCHED_ZOOKEEPER_SCHEDULER_PASSWORD", f"{S2} {S}")
     security = read_zookeeper_security(SettingSources({}, files / config))

@@ -11,7 +11,9 @@ SCHEDULER = WORKER | {"SERVICED_SCHED_ZOOKEEPER_SCHEDULER_PASSWORD": S}
 
 
 @pytest.mark.full
-def test_it_creates_no_cluster_under_the_old_workers(tmp_path, own_zookeeper, docker_client):
+def test_the_new_scheduler_creates_no_cluster_while_old_workers_run(
+    tmp_path, own_zookeeper, docker_client
+):
     own_zookeeper.start()
     with Cluster(tmp_path, own_zookeeper.address, docker_client) as cluster:
         old = cluster.launch("old", role="scheduler", environment=SCHEDULER)

@@ -17,13 +17,13 @@ def by_name(address):
     return address.replace("127.0.0.1", "localhost")
 
 
-def by_number(address):
+def by_address(address):
     return address.replace("localhost", "127.0.0.1")
 
 
-def test_large_and_many_records_pass_and_nothing_is_in_clear(connect, secure_zookeeper, authority):
-    with Relay(by_number(secure_zookeeper.secure_address)) as relay:
-        store = connect(replace(SCHEDULER, ca_file=authority.file), by_name(relay.address))
+def test_large_and_many_records_pass_and_nothing_is_in_clear(connect, secure_zookeeper, ca):
+    with Relay(by_address(secure_zookeeper.secure_address)) as relay:
+        store = connect(replace(SCHEDULER, ca_file=ca.file), by_name(relay.address))
         follower = Follower(store, atomic=["many"])
         keys = [f"many/{n}" for n in range(500)]
         create(store, *keys, data=b"plain words")
@@ -36,7 +36,7 @@ def test_large_and_many_records_pass_and_nothing_is_in_clear(connect, secure_zoo
 
 
 @pytest.mark.parametrize(
-    ("case", "said"),
+    ("case", "message"),
     [
         ("wrong name", "has a certificate that is not for 127.0.0.1"),
         ("unknown authority", "give that authority's certificate in zookeeper-ca-file"),
@@ -45,71 +45,69 @@ def test_large_and_many_records_pass_and_nothing_is_in_clear(connect, secure_zoo
     ],
 )
 def test_a_failed_handshake_is_named(
-    connect, secure_zookeeper, authority, stranger, caplog, case, said
+    connect, secure_zookeeper, ca, untrusted_ca, caplog, case, message
 ):
-    trusting, secure = Security(authority.file), secure_zookeeper.secure_address
+    trusting, secure = Security(ca.file), secure_zookeeper.secure_address
     security, server = {
-        "wrong name": (trusting, by_number(secure)),
-        "unknown authority": (Security(stranger.file), secure),
+        "wrong name": (trusting, by_address(secure)),
+        "unknown authority": (Security(untrusted_ca.file), secure),
         "plain port": (trusting, by_name(secure_zookeeper.address)),
         "no TLS": (NO_SECURITY, secure),
     }[case]
-    assert said in denial(connect(security, server, wait=False).read, [])
-    assert until(lambda: caplog.text.count(said)) == 1  # another thread logs it
-    assert said in str(probe_member(server, 10, 30, security).denial)
+    assert message in denial(connect(security, server, wait=False).read, [])
+    assert until(lambda: caplog.text.count(message)) == 1  # another thread logs it
+    assert message in str(probe_member(server, 10, 30, security).denial)
 
 
-def test_the_systems_authorities_are_not_trusted(connect, authority, stranger, monkeypatch):
-    monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
-    assert "unknown authority" in denial(connect(Security(stranger.file), wait=False).read, [])
+def test_the_systems_cas_are_not_trusted(connect, ca, untrusted_ca, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(ca.file))
+    assert "unknown authority" in denial(connect(Security(untrusted_ca.file), wait=False).read, [])
 
 
-def test_each_member_is_checked_under_its_own_name(connect, secure_zookeeper, authority, caplog):
-    with Relay(by_number(secure_zookeeper.secure_address)) as good:
-        misnamed = by_number(secure_zookeeper.secure_address)
-        store = connect(Security(authority.file), f"{by_name(good.address)},{misnamed}")
+def test_each_member_is_checked_under_its_own_name(connect, secure_zookeeper, ca, caplog):
+    with Relay(by_address(secure_zookeeper.secure_address)) as good:
+        misnamed = by_address(secure_zookeeper.secure_address)
+        store = connect(Security(ca.file), f"{by_name(good.address)},{misnamed}")
         create(store, "a/b")
     assert f"ZooKeeper at {misnamed} has a certificate that is not" in denial(
         lambda: until(lambda: not store.read(["a/b"]))
     )
 
 
-def test_a_mended_file_is_taken_up_without_a_restart(connect, authority, stranger, tmp_path):
-    (trusted := tmp_path / "ca.crt").write_bytes(stranger.file.read_bytes())
+def test_a_fixed_ca_file_is_used_without_a_restart(connect, ca, untrusted_ca, tmp_path):
+    (trusted := tmp_path / "ca.crt").write_bytes(untrusted_ca.file.read_bytes())
     store = connect(Security(trusted), wait=False)
     denial(store.read, [])
-    trusted.write_bytes(stranger.file.read_bytes() + authority.file.read_bytes())
+    trusted.write_bytes(untrusted_ca.file.read_bytes() + ca.file.read_bytes())
     eventually(create, store, "a/b")
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("protocol", ["TLSv1.2", "TLSv1.3"])
 def test_a_client_certificate_is_shown_or_asked_for(
-    connect, own_zookeeper, authority, stranger, protocol
+    connect, own_zookeeper, ca, untrusted_ca, protocol
 ):
-    own_zookeeper.offer_tls(
-        authority.issue("member", "localhost"), authority.file, "need", protocol
-    )
+    own_zookeeper.offer_tls(ca.issue("member", "localhost"), ca.file, "need", protocol)
     own_zookeeper.start()
     server = own_zookeeper.secure_address
-    good = Security(authority.file, authority.issue("agent", "localhost", "127.0.0.1"))
+    good = Security(ca.file, ca.issue("agent", "localhost", "127.0.0.1"))
     create(connect(good, server), "a/b")
-    for pair in (None, stranger.issue("agent", "localhost", "127.0.0.1")):
-        security = Security(authority.file, pair)
+    for pair in (None, untrusted_ca.issue("agent", "localhost", "127.0.0.1")):
+        security = Security(ca.file, pair)
         assert "zookeeper-cert-file" in denial(connect(security, server, wait=False).read, [])
         assert "zookeeper-cert-file" in str(probe_member(server, 10, 30, security).denial)
 
 
-def test_tls_and_passwords_outlast_sessions_and_clients(
-    connect, secure_zookeeper, authority, caplog
+def test_tls_and_passwords_work_after_the_session_and_the_client_are_replaced(
+    connect, secure_zookeeper, ca, caplog
 ):
     def version_of(key):
         return store.read([key])[key].version
 
     observer = connect(SCHEDULER)
     create(observer, "services/s")
-    with Relay(by_number(secure_zookeeper.secure_address)) as relay:
-        security = replace(SCHEDULER, ca_file=authority.file)
+    with Relay(by_address(secure_zookeeper.secure_address)) as relay:
+        security = replace(SCHEDULER, ca_file=ca.file)
         store = connect(security, by_name(relay.address), session=SHORT_SESSION)
         hold(store, "agents/a")
         relay.cut()
@@ -119,15 +117,15 @@ def test_tls_and_passwords_outlast_sessions_and_clients(
         hold(store, "agents/a")
         # A commit whose reply came too late may have been stored.
         eventually(lambda: store.commit([Put("services/s", b"new", version_of("services/s"))]))
-        # Before the relay closes, which would break a handshake.
+        # Check before the relay closes, since that would break a handshake.
         assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 @pytest.mark.full
-def test_they_outlast_a_restart_and_a_wipe(connect, own_zookeeper, authority):
-    own_zookeeper.offer_tls(authority.issue("member", "localhost"), authority.file)
+def test_tls_and_passwords_work_after_a_server_restart_and_a_wipe(connect, own_zookeeper, ca):
+    own_zookeeper.offer_tls(ca.issue("member", "localhost"), ca.file)
     own_zookeeper.start()
-    security = replace(SCHEDULER, ca_file=authority.file)
+    security = replace(SCHEDULER, ca_file=ca.file)
     store = connect(security, own_zookeeper.secure_address, session=SHORT_SESSION)
     eventually(create, store, "services/s")
     own_zookeeper.stop()

@@ -10,14 +10,14 @@ from concurrent.futures import ProcessPoolExecutor
 from tests.simulation.seeds import run_seed
 
 
-def span(text):
+def parse_seed_range(text):
     first, _, end = text.partition(":")
     if not (first.isdigit() and end.isdigit() and int(first) < int(end)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a range of seeds, such as 0:300")
     return range(int(first), int(end))
 
 
-def summary_of(seed):
+def run_and_summarize(seed):
     violation, injected, _ = run_seed(seed)
     return seed, violation and (violation.invariant, str(violation)), injected
 
@@ -25,7 +25,7 @@ def summary_of(seed):
 def run_many(seeds, jobs):
     began, failures, injected = time.monotonic(), defaultdict(list), Counter()
     with ProcessPoolExecutor(jobs, initializer=gc.freeze) as pool:
-        for seed, violation, faults in pool.map(summary_of, seeds, chunksize=4):
+        for seed, violation, faults in pool.map(run_and_summarize, seeds, chunksize=4):
             injected += faults
             if violation:
                 print(f"seed {seed}: {violation[1]}", file=sys.stderr)
@@ -50,16 +50,22 @@ def run_one(seed, trace):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--seeds", type=span, metavar="A:B", help="run from A up to B, without B")
+    which.add_argument(
+        "--seeds", type=parse_seed_range, metavar="A:B", help="run from A up to B, without B"
+    )
     which.add_argument("--seed", type=int, help="replay one")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run them in")
     parser.add_argument("--trace", action="store_true", help="print the seed's history")
-    given = parser.parse_args()
-    if given.jobs < 1:
+    options = parser.parse_args()
+    if options.jobs < 1:
         parser.error("--jobs must be at least 1")
-    if given.seeds and given.trace:
+    if options.seeds and options.trace:
         parser.error("--trace shows one history; use it with --seed")
-    return run_many(given.seeds, given.jobs) if given.seeds else run_one(given.seed, given.trace)
+    return (
+        run_many(options.seeds, options.jobs)
+        if options.seeds
+        else run_one(options.seed, options.trace)
+    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from tests.simulation.world import SCHEDULER, WORKER, World
 
 @pytest.fixture
 def cluster():
-    """Every invariant is checked throughout, as in a random run."""
+    """Returns a function that creates a World. Every invariant is checked, as in a random run."""
     with ExitStack() as stack:
 
         def make(hosts, *services, grace=GRACE):

@@ -1,12 +1,12 @@
-"""Guarantee 8: the store is wiped, restored from a backup, or has records made unreadable."""
+"""Damage to the store: it is wiped, is restored from a backup, or has a record made unreadable."""
 
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Record
 
 DAMAGES = ("restore", "wipe", "corrupt record")
 _GARBAGE = (b"", b"\xff\x00", b'{"generation": "', b"[1]")
-# An agent that cannot read who it is, or who leads, refuses to go on.
-_VITAL = (layout.CLUSTER, f"{layout.AGENTS}/", "leader/")
+# These are never corrupted, since an agent stops if it cannot read its cluster or its leader.
+_NEVER_CORRUPTED = (layout.CLUSTER, f"{layout.AGENTS}/", "leader/")
 
 
 class Damage:
@@ -31,19 +31,19 @@ class Damage:
         if kind == "wipe":
             self._replace_with({})
             world.run(world.spell())
-        # `restore` sets the brake itself; ZooKeeper's own files hold no such warning.
-        warning = {layout.RESTORED: Record(b"{}", 0)} if world.kernel.chance(0.3) else {}
-        return self._replace_with(self._backup | warning)
+        # The `restore` command sets the brake itself. Restoring ZooKeeper's own files does not.
+        marker = {layout.RESTORED: Record(b"{}", 0)} if world.kernel.chance(0.3) else {}
+        return self._replace_with(self._backup | marker)
 
     def repair(self):
-        """As an operator would, from a backup, for whatever the cluster has not rewritten."""
+        """Restores each corrupt record that the cluster has not rewritten, as an operator would."""
         for key, (good, bad) in self._originals.items():
             if self._database.records.get(key) is bad:
                 self._database.change({key: Record(good.data, bad.version + 1)})
 
     def _corrupt(self):
         records, draw = self._database.records, self._draw
-        keys = sorted(key for key in records if not key.startswith(_VITAL))
+        keys = sorted(key for key in records if not key.startswith(_NEVER_CORRUPTED))
         folder = draw.choice(sorted({key.partition("/")[0] for key in keys}))
         key = draw.choice([key for key in keys if key.startswith(f"{folder}/")])
         bad = Record(draw.choice(_GARBAGE), records[key].version + 1)

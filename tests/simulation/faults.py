@@ -1,8 +1,11 @@
-"""Each seed draws its own few faults, which reach states that all of them at once would not."""
+"""The faults of a run.
+
+Each seed picks only a few, which reach states that all together would not.
+"""
 
 from functools import partial
 
-# Those that strike within a call, and the most that each one's chance may be.
+# The faults that happen during a call, each with its highest probability.
 CONTROL_RATES = {
     "lost request": 0.03,
     "lost reply": 0.04,
@@ -15,7 +18,7 @@ CONTROL_RATES = {
     "missed watch": 0.3,
 }
 RUNTIME_RATES = {"failing chore": 0.15, "hanging chore": 0.05}
-# Those that strike at random times.
+# The faults that happen at random times.
 CONTROL_EVENTS = (
     "agent crash",
     "leader crash",
@@ -51,18 +54,18 @@ class Faults:
         draw, rates = self._draw, self._rates.items()
         self._world.rates = {k: draw.uniform(0, most) for k, most in rates if draw.random() < 0.45}
         kinds = draw.sample(self._events, draw.randint(1, 5))
-        kinds += ["partition"] * draw.randrange(3)  # the guarantees have most to say of these
+        kinds += ["partition"] * draw.randrange(3)  # most of the guarantees are about partitions
         self._world.rates |= {kind: most for kind, most in rates if kind in self._favoured}
         favoured = [kind for kind in self._favoured if kind in self._events]
         for turn, kind in enumerate(favoured):
-            self._kernel.after(turn * self._world.grace / 2, partial(self._strike, kind))
+            self._kernel.after(turn * self._world.grace / 2, partial(self._inject, kind))
         for _ in range(0 if favoured else draw.randint(2, 7)):
             self._kernel.after(
-                draw.triangular(0, seconds, 0), partial(self._strike, draw.choice(kinds))
+                draw.triangular(0, seconds, 0), partial(self._inject, draw.choice(kinds))
             )
 
     def end(self):
-        """Pauses and late writes run their course."""
+        """Ends the faults. Pauses and late writes that have already begun still finish."""
         world = self._world
         world.rates = {}
         self._kernel.note("world", "the faults end")
@@ -74,7 +77,7 @@ class Faults:
             machine.set_cut(False)
             machine.start_agent()
 
-    def _strike(self, kind):
+    def _inject(self, kind):
         world, draw = self._world, self._draw
         among = world.hosts if kind in RUNTIME_EVENTS else world.machines.values()
         living = [machine for machine in among if not machine.is_dead]
@@ -142,7 +145,10 @@ class Faults:
         world.count(kind, who, detail)
 
     def _healthy_containers(self):
-        """One that hangs before it is known to have been healthy is not restarted, by design."""
+        """Returns the containers that are reported as healthy.
+
+        A container that hangs before it is known to have been healthy is not restarted, by design.
+        """
         reports = self._world.intents.snapshot().reports
         return [
             (machine, ref)
@@ -154,12 +160,15 @@ class Faults:
         ]
 
     def _existing_data(self):
-        """An NFS export is left out, since a mount cannot tell that it was emptied."""
+        """Returns the data that can be lost.
+
+        A mount cannot tell that NFS was emptied, so NFS is left out.
+        """
         places = [self._world.shared_storage, *(m.daemon.storage.local for m in self._world.hosts)]
         return [d for place in places for d in place.values() if d.exists and d.name != "nfs"]
 
     def _lose(self, data):
-        """Someone removes it by hand, and so first removes the containers that have it."""
+        """Deletes data as a person would by hand, after removing the containers that mount it."""
         for machine, ref in self._world.users_of(data):
             machine.has_failed = True
             machine.daemon.discard(ref)

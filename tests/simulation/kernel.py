@@ -14,10 +14,12 @@ class Violation(AssertionError):
 
 
 class Kernel:
+    """Runs events in the order of their virtual times, and records the history."""
+
     def __init__(self, seed):
         self.now = 0.0
         self.draw = Random(seed)
-        self.history = []  # (time, who, what); `what` may be a function that words it
+        self.history = []  # (time, who, what); `what` may be a function that returns the text
         self.violation = None
         self._events, self._order = [], count()
 
@@ -29,7 +31,10 @@ class Kernel:
             yield f"{time:9.3f}  {who:<9} {what() if callable(what) else what}"
 
     def fail(self, invariant, message):
-        """Raised once the present event ends, since the product might catch it here."""
+        """Records a violation.
+
+        It is raised after this event, since the product might catch it here.
+        """
         self.note("VIOLATED", f"{invariant}: {message}")
         self.violation = self.violation or Violation(invariant, message)
 
@@ -50,7 +55,7 @@ class Kernel:
 
 
 class Process:
-    """Its threads and timers freeze together, and die together."""
+    """A simulated process, whose threads and timers freeze together and die together."""
 
     def __init__(self, kernel):
         self.kernel = kernel
@@ -77,7 +82,7 @@ class Process:
         self.after(delay, begin)
 
     def sleep(self, seconds):
-        """From one of its threads."""
+        """Suspends the calling thread, which must belong to this process."""
         self.after(seconds, getcurrent().switch)
         suspend()
 
@@ -88,11 +93,11 @@ class Process:
             self.after(self.kernel.draw.random() / 100, action)
 
     def kill(self):
-        """Its threads never run again, so none gets to clean up."""
+        """Kills the process. Its threads never run again, so they cannot clean up."""
         self.is_alive = self.is_frozen = False
 
     def reap(self):
-        """After the run, to free the threads' memory."""
+        """Frees the threads' memory. Call it after the run."""
         self.kill()
         for thread in self._threads:
             thread.throw()

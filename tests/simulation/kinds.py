@@ -1,4 +1,4 @@
-"""The services that a seed chooses from, and their images."""
+"""The kinds of service that a seed chooses from, and their images."""
 
 from dataclasses import replace
 from math import inf
@@ -52,7 +52,7 @@ OWN_TARGETS = {"/shard", "/pg", "/vm", "/san"}  # each instance has its own
 COMMON_TARGETS = {"/data", "/files", "/nfs"}  # there is one in the cluster
 HOST_TARGETS = {"/node"}  # there is one on each host
 ON_SHARED_STORAGE = {"san", "nfs"}
-FINITE = {"migrate", "batch"}  # their work ends
+FINITE = {"migrate", "batch"}  # these exit when their work is done
 
 GOOD_TAGS = {"v1": Behaviour(), "v2": Behaviour(), "slow": Behaviour(healthy_after=3)}
 BAD_TAGS = {
@@ -64,7 +64,7 @@ BAD_TAGS = {
 
 
 def kind_of(name):
-    """Takes a service's name or key, from before or after a rename."""
+    """Returns the kind of a service, given its name or key from before or after a rename."""
     return name.rpartition(".")[2].partition("-")[0]
 
 
@@ -74,7 +74,10 @@ def other_names(name):
 
 
 def image_of(kind, tag):
-    """A rename is recognised by the image's repository, so each kind with data has its own."""
+    """Returns an image name for this kind of service.
+
+    A rename is recognised by the image's repository, so each kind with data has its own.
+    """
     return f"{kind}:{tag}" if kind in WITH_DATA or kind in FINITE else tag
 
 

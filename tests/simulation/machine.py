@@ -1,4 +1,4 @@
-"""One machine: its clock, its daemon and, while it has one, its agent."""
+"""One simulated machine, with its clock, its container daemon and its agent."""
 
 from math import inf
 
@@ -15,12 +15,12 @@ from tests.simulation.network import Link
 from tests.simulation.threads import VirtualExecutor, VirtualLoop
 from tests.support.builders import networked_host
 
-MIDNIGHT = 1_800_000_000.0  # what a right clock shows as a run begins
+START_TIME = 1_800_000_000.0  # what a correct clock shows when a run begins
 MEMORY = 8 * 1024**3
 
 
 class _NetworkedSettings(AgentConfig):
-    """Its host registers with the cluster network, and runs no network daemon."""
+    """Registers its host with the cluster network, but runs no network daemon."""
 
     def measure_host(self):
         own = networked_host(self.name)
@@ -37,28 +37,28 @@ class Machine:
         self.is_cut = self.is_dead = False
         self.has_failed = False  # whether its daemon or a container was ever made to fail
         self.impaired_until = -inf  # see `impair`
-        self.trap = None  # given each commit before it is sent
+        self.before_commit = None  # a function that is called with each commit before it is sent
         self._kernel = world.kernel
-        self._is_blind = True  # its agent has yet to read its document
+        self._is_starting = True  # its agent has not read its assignments yet
 
     def clock(self):
-        return MIDNIGHT + self._kernel.now + self.skew
+        return START_TIME + self._kernel.now + self.skew
 
     @property
     def is_up(self):
         return self.agent is not None
 
     def impair(self, seconds):
-        """Its agent cannot be counted on to stop a container in time."""
+        """Records that the agent may fail to stop a container in time, for this many seconds."""
         self.impaired_until = max(self.impaired_until, self._kernel.now + seconds)
         self.world.calm_from = max(self.world.calm_from, self.impaired_until)
 
     @property
-    def was_ever_troubled(self):
+    def has_had_faults(self):
         return self.world.troubled[self.name] or self.world.troubled["store"]
 
     def was_impaired_since(self, time):
-        return self._is_blind or self.impaired_until >= time
+        return self._is_starting or self.impaired_until >= time
 
     def start_agent(self):
         if self.is_up or self.is_dead:
@@ -78,7 +78,7 @@ class Machine:
             cpu=8000,
             memory=MEMORY,
         )
-        around = System(
+        system = System(
             clock=self.clock,
             steady=lambda: kernel.now,
             loop=self._loop,
@@ -88,20 +88,23 @@ class Machine:
             cpu_seconds=lambda: (0.0, 0.0),
             saved_state=lambda _path: self.disk,
         )
-        self.agent = Agent(settings, self.link, "memory", around)
+        self.agent = Agent(settings, self.link, "memory", system)
         self.agent.start()
 
     def kill_agent(self):
-        """As by SIGKILL: its session lingers, and its containers run on."""
+        """Acts like SIGKILL.
+
+        The agent's session lasts until it expires, and containers keep running.
+        """
         if self.is_up:
             self.process.kill()
             self.link.close_feeds()
             self.link.review()
-            self.agent._data_dir.close()  # as the system would
-            self.agent, self._is_blind = None, True
+            self.agent._data_dir.close()  # the operating system would close it
+            self.agent, self._is_starting = None, True
 
     def stop_agent(self, then):
-        """As by SIGTERM: it resigns, and ends its session."""
+        """Acts like SIGTERM. The agent resigns, and ends its session."""
 
         def stop():
             self.impair(self.world.session_timeout)
@@ -117,7 +120,7 @@ class Machine:
         self.has_failed = True
 
     def freeze(self, seconds):
-        """As by SIGSTOP. It takes hold as the running thread next waits."""
+        """Acts like SIGSTOP. It takes effect when the running thread next waits."""
         process, link = self.process, self.link
         if self.is_up and not process.is_frozen:
             self.impair(seconds)
@@ -134,12 +137,12 @@ class Machine:
     def _loop(self, name, step):
         world, is_worker = self.world, "worker" in name
 
-        def judged_step():
+        def checked_step():
             if not is_worker:
                 self.link.step_began = self._kernel.now
             rest = step()
-            if is_worker and self._is_blind and self.agent.is_ready:
-                self._is_blind = False
+            if is_worker and self._is_starting and self.agent.is_ready:
+                self._is_starting = False
                 self.impair(0)
             world.stepped(self)
             return rest
@@ -147,12 +150,12 @@ class Machine:
         def longest_rest():
             return world.longest_rest(self, is_worker)
 
-        return VirtualLoop(self.process, self.name, judged_step, longest_rest)
+        return VirtualLoop(self.process, self.name, checked_step, longest_rest)
 
     def _interfere(self, moment, operations):
         world, draw = self.world, self._kernel.draw
-        if self.trap and moment == "commit":
-            self.trap(operations)
+        if self.before_commit and moment == "commit":
+            self.before_commit(operations)
         if not world.rates:
             return
         is_plan = any(each.key.startswith(layout.ASSIGNMENTS) for each in operations)

@@ -1,4 +1,4 @@
-"""A store in memory. It keeps the contract exactly; network.py adds the faults."""
+"""A store in memory. It follows the store's contract exactly, and network.py adds the faults."""
 
 import threading
 
@@ -19,7 +19,7 @@ class MemoryDatabase:
         self.records = {}
         self.owners = {}  # the session of each ephemeral key
         self.feeds = []
-        self.observers = []  # each is given a commit's changes, and whoever sent it
+        self.observers = []  # each is called with a commit's changes and its sender
         self.lock = threading.RLock()
 
     def connect(self):
@@ -109,9 +109,9 @@ class Feed:
     def __init__(self, connection, scope, wake):
         self.connection, self.scope, self.wake = connection, scope, wake
         self.is_closed = False
-        self.owes_full_view = True
+        self.needs_full_view = True
         self.unread = {}
-        self._told = {}
+        self._delivered = {}
 
     def notice(self, changes):
         self.unread |= changes
@@ -127,17 +127,19 @@ class Feed:
             if self.is_closed:
                 raise StoreUnavailable("the feed is closed")
             news, self.unread = self.unread, {}
-            if self.owes_full_view:
+            if self.needs_full_view:
                 records = self.connection.database.records
-                news = dict.fromkeys(self._told)
+                news = dict.fromkeys(self._delivered)
                 news |= {key: record for key, record in records.items() if key in self.scope}
-                self.owes_full_view = False
-        news = {key: record for key, record in news.items() if record is not self._told.get(key)}
+                self.needs_full_view = False
+        news = {
+            key: record for key, record in news.items() if record is not self._delivered.get(key)
+        }
         for key, record in news.items():
             if record:
-                self._told[key] = record
+                self._delivered[key] = record
             else:
-                del self._told[key]
+                del self._delivered[key]
         return news
 
     def close(self):

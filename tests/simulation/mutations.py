@@ -1,4 +1,4 @@
-"""Safeguards taken out of the product, each with the invariant that must then be violated."""
+"""Mutations that each remove one safeguard, with the invariant that must then be violated."""
 
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ from serviced_sched.store.liveness import HostLiveness
 
 
 class Mutation(NamedTuple):
-    replacement: tuple  # as for `setattr`
-    favoured: list[str]  # the faults and the kinds of service that show it soon
+    replacement: tuple  # the arguments for `setattr`
+    favoured: list[str]  # the faults and kinds of service that expose it quickly
     invariant: str
 
 
@@ -39,7 +39,7 @@ def _blame_at_once(state, service, slots):
 
 
 def _never(*_):
-    """It stands in by its code, since several modules import the function by name."""
+    """Its code replaces another function's, since several modules import that one by name."""
     return False
 
 

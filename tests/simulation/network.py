@@ -1,4 +1,4 @@
-"""One process's connection to the store, which behaves as ZooKeeper's does on a bad day."""
+"""One process's connection to the store, with the faults of an unreliable ZooKeeper connection."""
 
 from collections import deque
 from contextlib import suppress
@@ -8,28 +8,28 @@ from serviced_sched.store.election import EPOCH
 from serviced_sched.store.interface import Conflict, Put, StoreUnavailable, check_commit, folder_of
 from tests.simulation.memory_store import Connection, Feed, is_tied_to_session
 
-MAX_LAG = 1.0  # of a feed
+MAX_LAG = 1.0  # the most seconds by which a feed can be late
 
 
 class Sender(NamedTuple):
-    """What was true of a commit's author as it was sent."""
+    """The state of a commit's sender at the time when it was sent."""
 
     link: "Link"
-    epoch: bytes | None  # the last that its process had claimed
+    epoch: bytes | None  # the last epoch that its process had claimed
     step_began: float
 
 
 class Link(Connection):
     def __init__(self, world, process, name, interfere):
-        """`interfere` is called before and after requests, where it may pause or kill."""
+        """`interfere` is called before and after requests, and may pause or kill the process."""
         super().__init__(world.database)
         self.world, self.process, self.name = world, process, name
         self.is_cut, self.is_connected = False, True
-        self.step_began = 0.0  # of its control loop
+        self.step_began = 0.0  # when its control loop began its latest step
         self._kernel, self._interfere = world.kernel, interfere
         self._timeout = world.session_timeout
         self._epoch = None
-        self._silence = None  # stands for one unbroken spell in which the servers hear nothing
+        self._silence = None  # identifies one unbroken period in which the servers hear nothing
         world.links.append(self)
 
     @property
@@ -50,12 +50,12 @@ class Link(Connection):
         self.check_open()
         sender, session = Sender(self, self._epoch, self.step_began), self.session
         if not self.gets_through:
-            fate = self._kernel.draw.choice(["lost request", "late write", "lost reply"])
-            self._go_astray(fate, operations, session, sender, self._timeout / 2)
-        for fate in ("lost request", "late write", "lost reply"):
-            if self.world.strikes(fate):
+            fault = self._kernel.draw.choice(["lost request", "late write", "lost reply"])
+            self._fail_commit(fault, operations, session, sender, self._timeout / 2)
+        for fault in ("lost request", "late write", "lost reply"):
+            if self.world.strikes(fault):
                 wait = self._kernel.draw.choice([0, self._timeout / 2])
-                self._go_astray(fate, operations, session, sender, wait)
+                self._fail_commit(fault, operations, session, sender, wait)
         try:
             self._deliver(operations, session, sender)
         except Conflict as conflict:
@@ -80,13 +80,13 @@ class Link(Connection):
     def round_trip(self):
         self.check_open()
         if not self.gets_through:
-            self._give_up(self._timeout / 2)
+            self._time_out(self._timeout / 2)
 
     def polled(self):
         self._interfere("poll", ())
 
     def review(self):
-        """Call it when the network, the store or the process has changed state."""
+        """Updates the connection after the network, the store or the process has changed state."""
         process, draw = self.process, self._kernel.draw
         is_running = process.is_alive and not process.is_frozen
         is_heard = self.is_connected and self.gets_through and is_running
@@ -125,34 +125,34 @@ class Link(Connection):
         if self.gets_through and not self.is_connected and not self.is_closed:
             self.is_connected, self.session = True, self.session or object()
             for feed in self.feeds:
-                feed.owes_full_view = True
+                feed.needs_full_view = True
             self.review()
 
     def _wake_feeds(self):
         for feed in self.feeds:
             feed.wake()
 
-    def _give_up(self, wait):
+    def _time_out(self, wait):
         self.process.sleep(wait)
         self.hang_up()
         raise StoreUnavailable("no answer")
 
-    def _go_astray(self, fate, operations, session, sender, wait):
+    def _fail_commit(self, fault, operations, session, sender, wait):
         def arrive():
             is_orphan = session is not self.session and any(map(is_tied_to_session, operations))
             if not (is_orphan or self.world.is_store_down):
                 with suppress(Conflict):
                     self._deliver(operations, session, sender)
 
-        self.world.count(fate, self.name)
-        if fate == "lost reply":
+        self.world.count(fault, self.name)
+        if fault == "lost reply":
             arrive()
-        elif fate == "late write":
+        elif fault == "late write":
             draw = self._kernel.draw
             delay = wait + draw.random() * draw.choice([0.2, 1, 3]) * self._timeout
             self._kernel.after(delay, arrive)
             self.world.calm_from = max(self.world.calm_from, self._kernel.now + delay)
-        self._give_up(wait)
+        self._time_out(wait)
 
     def _deliver(self, operations, session, sender):
         self.database.apply(operations, session, sender)
@@ -162,28 +162,28 @@ class Link(Connection):
 
 
 class LaggingFeed(Feed):
-    """News comes in the order of the commits, but late, and apart where the contract allows."""
+    """Delivers changes in commit order, but late, and split up where the contract allows."""
 
     def __init__(self, link, scope, wake):
         super().__init__(link, scope, wake)
         self._world, self._kernel = link.world, link.world.kernel
-        self._on_its_way = deque()  # (when it arrives, changes)
+        self._in_transit = deque()  # (when it arrives, changes)
 
     def notice(self, changes):
         world, kernel = self._world, self._kernel
         lag = kernel.draw.uniform(0, MAX_LAG) if world.strikes("stale feed", count=True) else 0
-        self._on_its_way.append((kernel.now + lag, changes))
+        self._in_transit.append((kernel.now + lag, changes))
         if world.strikes("missed watch", count=True):
-            kernel.after(MAX_LAG, self.wake)  # by when a loop's own timer would have fired
+            kernel.after(MAX_LAG, self.wake)  # a loop's own timer would have fired by then
         elif lag:
             kernel.after(lag, self.wake)
         elif self.connection.gets_through and self.scope.is_urgent(changes):
             self.wake()
 
     def poll(self, *, fresh=False):
-        link, queue, now = self.connection, self._on_its_way, self._kernel.now
+        link, queue, now = self.connection, self._in_transit, self._kernel.now
         link.check_open()
-        is_complete = fresh or self.owes_full_view
+        is_complete = fresh or self.needs_full_view
         if is_complete or self.unread:
             link.round_trip()
         while queue and (is_complete or (queue[0][0] <= now and link.gets_through)):

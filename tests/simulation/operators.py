@@ -1,4 +1,4 @@
-"""An operator, who sends the production commands over a connection as bad as any agent's."""
+"""An operator, who sends the real commands over a connection as unreliable as an agent's."""
 
 from serviced_sched.model.errors import SchedulerError, Unreachable
 from serviced_sched.model.names import DEFAULT_APP, service_key
@@ -6,7 +6,7 @@ from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import TooLarge
 from tests.simulation.daemon import STOP_GRACE
 from tests.simulation.kinds import DATASTORES
-from tests.simulation.machine import MIDNIGHT
+from tests.simulation.machine import START_TIME
 from tests.simulation.network import Link
 from tests.simulation.threads import report_exception
 from tests.support.builders import definitions
@@ -16,7 +16,7 @@ _STATES = {"start": "running", "restart": "running", "stop": "stopped", "remove"
 
 
 class Operator:
-    """Its commands wait in virtual time, so they are for use within `begin` or `do`."""
+    """Its commands wait in virtual time, so call them only through `begin` or `do`."""
 
     def __init__(self, world):
         self._world, self._kernel = world, world.kernel
@@ -25,7 +25,7 @@ class Operator:
         self.cache = StoreCache(self.link, self._clock, lambda: None, lambda: world.now)
         self.operations = Commands(self.link, self.cache, self._clock)
         self.is_busy = False
-        self.is_unsure = False  # whether its last command's outcome is unknown
+        self.is_outcome_unknown = False  # whether its last command's outcome is unknown
         self._known = {}  # by key; a service keeps its size and its mode for a whole run
         self._applies = 0
 
@@ -51,19 +51,21 @@ class Operator:
         self.process.spawn(run)
 
     def do(self, command, *arguments):
-        """Runs the world until it has been answered."""
+        """Runs the world until the command has been answered, and returns the answer."""
         answers = []
         self.begin(lambda: answers.append(command(*arguments)))
         self._world.run_until(lambda: not self.is_busy, within=600, every=0.01)
         return answers[0]
 
     def call(self, function, *arguments):
-        """For a command that changes no service, given as a function of `Commands`."""
-        words = " ".join(map(str, [function.__name__, *arguments]))
-        return self._send(words, lambda: function(self.operations, *arguments), [], lambda _: True)
+        """Sends a command that changes no service. `function` is a method of `Commands`."""
+        description = " ".join(map(str, [function.__name__, *arguments]))
+        return self._send(
+            description, lambda: function(self.operations, *arguments), [], lambda _: True
+        )
 
     def apply(self, *entries, prune=False):
-        """Each apply tags its services, so that it can be told from every other."""
+        """Applies services, with a tag that distinguishes this apply from every other."""
         self._applies += 1
         tag = f"apply-{self._applies}"
         common = {"image": "v1", "stop_grace_period": STOP_GRACE, "tags": [tag]}
@@ -73,9 +75,9 @@ class Operator:
         parsed = definitions(*(common | e for e in entries), pools=pools, datastores=stores)
         self._known |= {service.key: service for service in parsed.services}
         keys = [service.key for service in parsed.services]
-        words = ", ".join(f"{s.name} {s.task.image} x{s.instances}" for s in parsed.services)
+        description = ", ".join(f"{s.name} {s.task.image} x{s.instances}" for s in parsed.services)
         return self._send(
-            f"{tag}{' --prune' if prune else ''}: {words}",
+            f"{tag}{' --prune' if prune else ''}: {description}",
             lambda: self.operations.apply(parsed, prune),
             list(self._known) if prune else keys,
             lambda services: all(key in services and tag in services[key].tags for key in keys),
@@ -102,16 +104,18 @@ class Operator:
             f"rollback {name}", lambda: self.operations.rollback(name), name, lambda _: True
         )
 
-    def _change(self, words, send, name, is_done):
+    def _change(self, description, send, name, is_done):
         key = service_key(DEFAULT_APP, name)
-        return self._send(words, send, [key], lambda found: key in found and is_done(found[key]))
+        return self._send(
+            description, send, [key], lambda found: key in found and is_done(found[key])
+        )
 
-    def _send(self, words, send, keys, is_done):
-        """The answer; None if it was refused, or its outcome is unknown."""
+    def _send(self, description, send, keys, is_done):
+        """Returns the answer, or None if the command was refused or its outcome is unknown."""
         intents, answer = self._world.intents, None
-        self._kernel.note("operator", f"> {words}")
+        self._kernel.note("operator", f"> {description}")
         intents.sent(keys, is_done)
-        self.is_unsure = False
+        self.is_outcome_unknown = False
         try:
             answer = send()
             intents.acknowledged()
@@ -119,14 +123,14 @@ class Operator:
             self._kernel.note("operator", f"< {error}")
             if isinstance(error, TooLarge):
                 self._kernel.fail("no commit is over the limit", str(error))
-            self.is_unsure = isinstance(error, Unreachable)
-            if not self.is_unsure:
+            self.is_outcome_unknown = isinstance(error, Unreachable)
+            if not self.is_outcome_unknown:
                 intents.refused()
         intents.on_view("operator", self.cache)
         return answer
 
     def _clock(self):
-        return MIDNIGHT + self._kernel.now
+        return START_TIME + self._kernel.now
 
     def _interfere(self, moment, operations):
         if operations and self._world.strikes("pause in a call"):

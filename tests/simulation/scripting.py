@@ -1,4 +1,4 @@
-"""For tests that script a world's faults, rather than draw them."""
+"""Helpers for tests that script their faults instead of choosing them at random."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ def apply(world, service):
 
 
 def running(world, name):
-    """How many copies really run on each host."""
+    """Returns how many of the service's containers really run on each host."""
     return Counter(
         machine.name
         for machine in world.hosts

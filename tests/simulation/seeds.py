@@ -1,4 +1,4 @@
-"""One seed's run: a cluster, a spell of faults and commands, and then recovery and quiet."""
+"""Runs one seed: a period of faults and commands, then recovery, and then a quiet period."""
 
 from collections import Counter
 from hashlib import sha256
@@ -12,9 +12,9 @@ from tests.simulation.kernel import Kernel, Violation
 from tests.simulation.workload import Workload
 from tests.simulation.world import BOTH, SCHEDULER, WORKER, World
 
-STORM = 45.0  # seconds of faults
-RECOVERY = 600.0  # the bound on converging, which covers the longest back-off
-_PATIENCE = 10.0  # between the operator's looks at a recovering cluster
+FAULT_TIME = 45.0  # seconds of faults
+RECOVERY = 600.0  # the time allowed for converging, which covers the longest back-off
+_CHECK_INTERVAL = 10.0  # between the operator's checks of a recovering cluster
 
 
 class Outcome(NamedTuple):
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 def run_seed(seed, favoured=()):
-    """`favoured` are kinds of service to run, and of fault to strike in that order."""
+    """Runs one seed. `favoured` lists kinds of service to run, and faults to inject in order."""
     draw = Random(f"shape {seed}")
     roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
@@ -39,13 +39,13 @@ def run_seed(seed, favoured=()):
     with World(seed, roles, session_timeout=4.0, **shape) as world:
         world.kernel.note("world", f"{roles} {shape}")
         try:
-            _live_through(world, favoured, control_plane_only=draw.random() < 0.25)
+            _run_phases(world, favoured, control_plane_only=draw.random() < 0.25)
         except Violation as violation:
             return Outcome(violation, world.injected, world.kernel)
         return Outcome(None, world.injected, world.kernel)
 
 
-def _live_through(world, favoured, *, control_plane_only):
+def _run_phases(world, favoured, *, control_plane_only):
     draw, damage = world.kernel.draw, Damage(world)
     bad_images = 4 if "bad image" in favoured else draw.randrange(2)
     workload = Workload(world, bad_images=bad_images, favoured=favoured)
@@ -55,15 +55,15 @@ def _live_through(world, favoured, *, control_plane_only):
         _converge(world, workload)
     if control_plane_only:
         world.containers.protect()
-    world.kernel.after(draw.uniform(2, STORM), damage.back_up)
+    world.kernel.after(draw.uniform(2, FAULT_TIME), damage.back_up)
     act = workload.rule_on_hosts if control_plane_only else workload.act
     faults = Faults(world, control_plane_only=control_plane_only, favoured=favoured)
-    _storm(world, faults, act, draw.randint(2, 9))
+    _run_faults(world, faults, act, draw.randint(2, 9))
     _converge(world, workload)
     if draw.random() < 0.15:
         world.containers.protect()
         damage.inflict(draw.choice(DAMAGES))
-        _storm(world, Faults(world, control_plane_only=True), act, 0)
+        _run_faults(world, Faults(world, control_plane_only=True), act, 0)
         world.containers.unprotect()
         damage.repair()
         _converge(world, workload)
@@ -72,8 +72,8 @@ def _live_through(world, favoured, *, control_plane_only):
     check_stays_quiet(world)
 
 
-def _storm(world, faults, act, commands):
-    operator, draw, end = world.operator, world.kernel.draw, world.now + STORM
+def _run_faults(world, faults, act, commands):
+    operator, draw, end = world.operator, world.kernel.draw, world.now + FAULT_TIME
 
     def keep_busy():
         for _ in range(commands):
@@ -81,9 +81,9 @@ def _storm(world, faults, act, commands):
             if world.now < end:
                 act()
 
-    faults.begin(STORM - 5)
+    faults.begin(FAULT_TIME - 5)
     operator.begin(keep_busy)
-    world.run(STORM)
+    world.run(FAULT_TIME)
     faults.end()
     world.run_until(lambda: not operator.is_busy and world.is_calm, within=RECOVERY)
 
@@ -91,9 +91,10 @@ def _storm(world, faults, act, commands):
 def _converge(world, workload):
     end = world.now + RECOVERY
     while world.now < end:
-        world.operator.do(workload.mend)
-        if world.run_until(lambda: not unsettled(world), within=_PATIENCE, every=2):
-            # What is on its way to a leader or a worker may yet unsettle it.
+        world.operator.do(workload.repair)
+        if world.run_until(lambda: not unsettled(world), within=_CHECK_INTERVAL, every=2):
+            # A change that has not reached the leader or a worker yet may still unsettle the
+            # cluster.
             writes = world.documents.writes
             world.run(2)
             if writes == world.documents.writes and not unsettled(world):

@@ -10,7 +10,7 @@ from tests.simulation.kinds import SHARE
 
 @dataclass(eq=False)
 class Data:
-    """One volume or folder. One that is created again under the same name is other data."""
+    """One volume or folder. One that is created again under the same name is different data."""
 
     name: str
     host: str  # empty on shared storage
@@ -22,7 +22,10 @@ class Data:
 
 
 class Storage:
-    """It refuses what the Docker runtime refuses. It remembers deleted data, marked as such."""
+    """One machine's storage, which refuses the same mounts as the Docker runtime.
+
+    It remembers deleted data, and marks it as deleted.
+    """
 
     def __init__(self, host, shared):
         self.has_share = True  # while it is unmounted, the share's path is an empty local folder

@@ -1,4 +1,4 @@
-"""Whole agents that restart on a store that was wiped, or put back to an earlier time."""
+"""Whole agents that restart on a store that was wiped, or restored to an earlier time."""
 
 from contextlib import ExitStack
 
@@ -50,7 +50,7 @@ def start_agents(world, names):
     world.run(20)
 
 
-def is_held(world):
+def is_brake_on(world):
     return layout.RESTORED in world.database.records
 
 
@@ -72,13 +72,14 @@ def test_a_host_that_an_instance_has_left_does_not_start_it_again(start, roles):
     assert running(world, "db") == moved
 
     if "s" in roles:
-        world.machines["s"].disk = SavedState()  # a new pod, which cannot tell by itself
+        # A new pod, which has no saved state to compare with.
+        world.machines["s"].disk = SavedState()
         start_agents(world, "s")
-    assert is_held(world)
+    assert is_brake_on(world)
     start_agents(world, roles)
     world.operator.do(world.operator.call, Commands.release_brake)
     world.run(60)
-    assert (running(world, "db").total(), is_held(world)) == (1, False)
+    assert (running(world, "db").total(), is_brake_on(world)) == (1, False)
 
 
 def test_a_scheduler_does_not_fill_a_slot_that_only_seems_vacant(start):
@@ -95,7 +96,7 @@ def test_a_scheduler_does_not_fill_a_slot_that_only_seems_vacant(start):
 
     start_agents(world, "as")
 
-    assert (running(world, "db"), is_held(world)) == ({"b": 1}, True)
+    assert (running(world, "db"), is_brake_on(world)) == ({"b": 1}, True)
 
 
 def test_agents_that_restart_on_a_store_that_lost_nothing_set_no_brake(start):
@@ -104,7 +105,7 @@ def test_agents_that_restart_on_a_store_that_lost_nothing_set_no_brake(start):
     world.run(5)
     replace_store(world, copy_of_store(world), stopping="ab")
     start_agents(world, "ab")
-    assert (running(world, "db").total(), is_held(world)) == (1, False)
+    assert (running(world, "db").total(), is_brake_on(world)) == (1, False)
 
 
 @pytest.mark.parametrize(

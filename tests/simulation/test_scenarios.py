@@ -7,7 +7,7 @@ from serviced_sched.store import layout
 from tests.simulation.scripting import GRACE, SESSION, apply, running
 from tests.support.operations import Commands
 
-NOTICED = 1.2 * SESSION  # by when a silent agent's session has expired
+SESSION_EXPIRED = 1.2 * SESSION  # a silent agent's session has expired by this time
 WRITER = {"name": "writer", "instances": 1}
 
 
@@ -56,7 +56,9 @@ def test_an_operator_can_release_the_brake(cluster):
 def test_a_single_loss_is_repaired_right_after_its_grace(cluster):
     world = cluster("abcdefghij", {"name": "web", "instances": 40})
     world.machines["a"].power_off()
-    assert world.run_until(lambda: "agents/a" not in world.database.records, NOTICED, every=0.1)
+    assert world.run_until(
+        lambda: "agents/a" not in world.database.records, SESSION_EXPIRED, every=0.1
+    )
     world.run(GRACE - 0.5)
     assert (running(world, "web").total(), brakes(world)) == (36, [])
     world.run(4)
@@ -101,7 +103,7 @@ def test_a_frozen_agents_writer_is_not_replaced(pair):
     assert containers(world)["a"].items() < before.items()
 
 
-def test_a_waiting_writer_is_replaced_on_an_operators_word(pair):
+def test_a_waiting_writer_is_replaced_once_its_host_is_declared_dead(pair):
     world = pair("wait")
     world.machines["a"].power_off()
     world.run(300)
@@ -111,7 +113,7 @@ def test_a_waiting_writer_is_replaced_on_an_operators_word(pair):
     assert running(world, "writer") == {"b": 1}
 
 
-def test_an_agent_that_wakes_cut_off_revives_no_writer_that_was_declared_dead(pair):
+def test_a_cut_off_agent_that_was_declared_dead_does_not_restart_its_writer(pair):
     world = pair("wait")
     machine = world.machines["a"]
     machine.freeze(40)
@@ -134,11 +136,11 @@ def test_a_leader_frozen_between_deciding_and_writing_is_refused_by_the_store(cl
 
     def freeze_half_way(writes):
         if len(updated()) == 2 and any(each.key.startswith(layout.ASSIGNMENTS) for each in writes):
-            first.trap = None
+            first.before_commit = None
             first.freeze(3 * SESSION)
             first.process.sleep(3 * SESSION + 1)  # so that it has a new session to write with
 
-    first.trap = freeze_half_way
+    first.before_commit = freeze_half_way
     apply(world, web | {"image": "v2"})
     assert world.run_until(lambda: first.process.is_frozen, 60)
     half = updated()

@@ -1,4 +1,4 @@
-"""Random faults and commands against whole agents, and proof that the judges can fail."""
+"""Random faults and commands against whole agents, and proof that the invariant checks can fail."""
 
 import os
 import subprocess
@@ -12,8 +12,8 @@ from tests.simulation.damage import DAMAGES
 from tests.simulation.mutations import MUTATIONS
 from tests.simulation.seeds import run_seed
 
-SEEDS, AT_ONCE = 300, 150
-AIMED, EXITS = 12, ("once", "retry", "api", *["container crash"] * 3, "hung container")
+SEEDS, SEEDS_PER_TEST = 300, 150
+TARGETED_SEEDS, EXITS = 12, ("once", "retry", "api", *["container crash"] * 3, "hung container")
 SHARES = ("san", *["unmounted share"] * 3)
 KINDS = {
     *faults.CONTROL_RATES,
@@ -45,17 +45,17 @@ QUICK_MUTATIONS = ("no fence", "data starts first", "data ties nothing")
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("first", [0, pytest.param(AT_ONCE, marks=pytest.mark.full)])
+@pytest.mark.parametrize("first", [0, pytest.param(SEEDS_PER_TEST, marks=pytest.mark.full)])
 def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
     injected, failures = Counter(), {}
-    for seed in range(first, first + AT_ONCE):
+    for seed in range(first, first + SEEDS_PER_TEST):
         outcome = run_seed(seed)
         injected += outcome.injected
         if outcome.violation:
             failures[seed] = str(outcome.violation)
     assert not failures, "replay one with `python -m tests.simulation --trace --seed N`"
-    # A random seed seldom strikes a restart policy, a check or a share, so these aim at them.
-    for favoured, count in (EXITS, AIMED), (SHARES, 3):
+    # A random seed seldom tests a restart policy, a health check or a share, so these target them.
+    for favoured, count in (EXITS, TARGETED_SEEDS), (SHARES, 3):
         for seed in range(first, first + count):
             outcome = run_seed(seed, favoured)
             injected += outcome.injected

@@ -20,7 +20,10 @@ def report_exception(kernel, who, error):
 
 
 class VirtualLoop:
-    """While nothing wakes it, each rest triples, up to `longest_rest`: idle steps cost the most."""
+    """An agent's loop. While nothing wakes it, each wait triples, up to `longest_rest`.
+
+    Without that, idle steps would take most of the simulation's time.
+    """
 
     is_turning = True
 
@@ -78,7 +81,7 @@ class VirtualExecutor(Executor):
             except Exception as error:
                 report_exception(self._process.kernel, self._name, error)
 
-        # The solver's answers depend on real time, so here it always runs out of it.
+        # The solver's answers depend on real time, so here it never finishes.
         if self._name != "solver":
             self._process.spawn(run)
         return future

@@ -1,4 +1,4 @@
-"""Commits, as a history shows them."""
+"""Formats commits for a run's history."""
 
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.job import JobStatus
@@ -8,35 +8,36 @@ from serviced_sched.store import layout
 
 
 def commit_in_words(changes):
-    told = (_change(key, record) for key, record in changes.items() if key != layout.INTENT_HEAD)
-    return ("\n" + " " * 21).join(told)
+    lines = (
+        _format_change(key, record) for key, record in changes.items() if key != layout.INTENT_HEAD
+    )
+    return ("\n" + " " * 21).join(lines)
 
 
-def _change(key, record):
+def _format_change(key, record):
     if not record:
         return f"deletes {key}"
     try:
-        return f"writes {key} {_summary(key.partition('/')[0], record.data)}".rstrip()
+        return f"writes {key} {_format_record(key.partition('/')[0], record.data)}".rstrip()
     except layout.CorruptRecord:
         return f"writes {key}, unreadably"
 
 
-def _volume(record):
+def _format_volume(record):
     state = "removing" if record.remove_by else "exists" if record.exists else "new"
     users = "".join(f" {key}/{index}" for key, index in record.users)
     return f"[{record.place[2]} {state}{users}]"
 
 
-def _summary(folder, data):
+def _format_record(folder, data):
     match folder:
         case layout.ASSIGNMENTS:
             document = layout.decode(data, HostAssignments)
             assignments = (
                 f"#{c.serial} {c.service}/{c.index} {c.goal}" for c in document.assignments
             )
-            return "LOST " * document.lost + ", ".join(
-                [*assignments, *map(_volume, document.volumes)]
-            )
+            contents = ", ".join([*assignments, *map(_format_volume, document.volumes)])
+            return f"LOST {contents}" if document.lost else contents
         case layout.STATUS:
             assignments = layout.decode(data, HostReport).assignments.items()
             return ", ".join(f"#{n} {'ready' if c.ready else c.phase}" for n, c in assignments)

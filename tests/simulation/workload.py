@@ -1,4 +1,4 @@
-"""What a random operator asks for, and what it does once the faults are over."""
+"""The random commands of an operator, and the repairs that it makes once the faults are over."""
 
 from posixpath import basename
 
@@ -7,7 +7,7 @@ from tests.simulation.kinds import BAD_TAGS, GOOD_TAGS, KINDS, WITH_DATA, kind_o
 from tests.support.operations import Commands
 
 _VERBS = ("start", "start", "stop", "restart", "remove")
-_STOP_PATIENCE = 15  # seconds for which the operator waits for a service to stop
+_STOP_TIMEOUT = 15  # seconds for which the operator waits for a service to stop
 
 
 class Workload:
@@ -68,8 +68,8 @@ class Workload:
         else:
             self._operator.call(Commands.remove_host, self._draw.choice(dead), True, False)
 
-    def mend(self):
-        """Only what no scheduler could do for its operator."""
+    def repair(self):
+        """Makes only the repairs that no scheduler could make for its operator."""
         world, operator = self._world, self._operator
         snapshot = world.intents.snapshot()
         for machine in world.hosts:
@@ -85,11 +85,11 @@ class Workload:
             self._apply_all(self._names)
         if snapshot.restored:
             operator.call(Commands.release_brake)
-        barred = {job.service for job in snapshot.jobs.values() if snapshot.blocks_updates(job)}
+        blocked = {job.service for job in snapshot.jobs.values() if snapshot.blocks_updates(job)}
         for kind, service in self._stored().items():
             # The dependents of a one-shot that was rolled back wait for a new version of it.
             is_undone = service.task.one_shot and service.cause
-            if tag_of(service.task.image) in BAD_TAGS or service.key in barred or is_undone:
+            if tag_of(service.task.image) in BAD_TAGS or service.key in blocked or is_undone:
                 operator.apply(self._definition(kind, "v2") | {"instances": service.instances})
             for needed in filter(None, map(snapshot.services.get, service.dependencies)):
                 if needed.state == "stopped" and service.state == "running":
@@ -119,13 +119,15 @@ class Workload:
             if snapshot.status(job).stalled and is_good and not is_retrying:
                 operator.command("restart", service.name)
             # A broken version cannot be replaced while its dependency's data is on a dead host.
-            for host, record in self._records() if failing else ():
+            if not failing:
+                continue
+            for host, record in self._records():
                 is_needed = any(key in service.dependencies for key, _ in record.users)
                 if is_needed and world.machines[host].is_dead:
                     operator.call(Commands.remove_host, host, True, False)
 
     def _stored(self):
-        """By kind: the services that are not removed."""
+        """Returns the services that are not removed, by kind."""
         services = self._world.intents.services.values()
         return {
             kind_of(service.name): service for service in services if service.state != "removed"
@@ -141,18 +143,18 @@ class Workload:
         return not (data and data.exists)
 
     def _rename(self, kind):
-        """It is repeated until its outcome is known, so that the operator knows the name."""
+        """Renames a service, and repeats that until the outcome, and so the name, is known."""
         if not (old := self._stored().get(kind)):
             return
         name = self._draw.choice(kinds.other_names(old.name))
         before, self._names = self._names, self._names | {kind: name}
-        while not self._apply_all(self._stored()) and self._operator.is_unsure:
+        while not self._apply_all(self._stored()) and self._operator.is_outcome_unknown:
             self._operator.process.sleep(2)
         if self._stored()[kind].name != name:
             self._names = before
 
     def _apply_all(self, wanted):
-        """With --prune. A service that is stored keeps its image and its count."""
+        """Applies the services with --prune. A stored service keeps its image and its count."""
         stored, entries = self._stored(), []
         for kind in wanted:
             if service := stored.get(kind):
@@ -168,7 +170,7 @@ class Workload:
         users = [s for s in self._stored().values() if s.key in keys and s.state == "running"]
         for service in users:
             operator.command("stop", service.name)
-        for _ in range(_STOP_PATIENCE):
+        for _ in range(_STOP_TIMEOUT):
             if any(assignment.service in keys for assignment in world.documents.assignments()):
                 operator.process.sleep(1)
         slot = volume.slot if volume.per_instance else None
@@ -202,6 +204,6 @@ class Workload:
 
 
 def _modes_of(kind):
-    """On shared storage, `replace` would opt out of having one writer."""
+    """Returns the `on_disconnect` modes to try. On shared storage, `replace` allows two writers."""
     usual = "auto" if kind in kinds.ON_SHARED_STORAGE else "replace"
     return ["auto", usual, "stop", "wait"] if kind in WITH_DATA else [usual, "stop", "wait"]

@@ -1,4 +1,4 @@
-"""Text that some reader would take for more than text, and what a screen must show of it."""
+"""Text that a terminal, a shell or a formatter might interpret, and how it must be displayed."""
 
 MARKUP = "[bold][/][/red]:smile:"
 ESCAPES = "\x1b[2J\x1b]0;x\x07\x9b2J\x85\x7f\x08"
@@ -10,7 +10,7 @@ SHELL = "$(x)`x`;*'\"\\"
 PATHS = "x/../../y?z#%2F"
 HARMLESS = "Zoë東京שם👩\u200d💻"
 
-# All that a definition may hold.
+# Every sample that a definition may hold.
 AWKWARD = MARKUP + ESCAPES + REVERSING + LINES + FORMATS + SHELL + PATHS + HARMLESS
 SHOWN = (
     MARKUP
@@ -25,7 +25,7 @@ NUL = "\0"
 
 
 def assert_inert(text):
-    """Nothing in it would be obeyed, and no line of it is the forged one."""
+    """Asserts that the text has no control characters, and no forged line."""
     lines = text.split("\n")
     assert not [line for line in lines if not line.replace("\u200d", "").isprintable()]
     assert not [line for line in lines if line.startswith(FORGED)]

@@ -24,7 +24,7 @@ def host(name, **fields):
 
 
 def networked_host(name, **fields):
-    """One that takes part in the cluster network."""
+    """Returns a host that is on the cluster network."""
     key = b64encode(sha256(name.encode()).digest()).decode()
     own = {"network": HostNetwork("wireguard", key, 4981), "address": f"{name}.example"}
     return host(name, **own | fields)
@@ -37,7 +37,10 @@ def service(name, instances=1, task=None, **fields):
 
 
 def cluster(hosts, services=(), placed=None, pools=()):
-    """`hosts` may be a string of one-letter names. `placed` gives each service's hosts by index."""
+    """Returns a snapshot.
+
+    `hosts` may be a string of one-letter names. `placed` gives each service's hosts by index.
+    """
     hosts = [host(each) if isinstance(each, str) else each for each in hosts]
     snapshot = Snapshot(pools={p.name: p for p in pools}, hosts={h.name: h for h in hosts})
     for order, each in enumerate(services):
@@ -60,7 +63,10 @@ def cluster(hosts, services=(), placed=None, pools=()):
 
 
 def leave_subnets(snapshot, count):
-    """In the range 10.9.0.0/24. Stable addresses from an earlier range are in all the others."""
+    """Leaves only `count` subnets free in the range 10.9.0.0/24.
+
+    The others are blocked by stable addresses from an earlier range.
+    """
     snapshot.settings = replace(snapshot.settings, network_range="10.9.0.0/24")
     for first in range(32 + 8 * count, 256, 8):
         snapshot.endpoints[f"old.s{first}"] = ServiceEndpoints(f"10.9.0.{first + 1}")
@@ -75,7 +81,7 @@ def redefine(snapshot, name, **fields):
 
 
 def definitions(*services, **top):
-    """Unless a test sets `monitor`, a new instance counts as soon as it is ready."""
+    """Parses services. Unless a test sets `monitor`, a new instance counts once it is ready."""
     entries = [{"image": each["name"], "memory": "1G"} | each for each in services]
     for entry in entries:
         entry["update_config"] = {"monitor": 0} | entry.get("update_config", {})
@@ -85,7 +91,7 @@ def definitions(*services, **top):
 
 
 def where(snapshot, name):
-    """The host of each index that is assigned to run."""
+    """Returns the host of each index that is assigned to run."""
     own = (c for c in snapshot.assignments() if c.service == f"default.{name}" and c.is_active)
     return dict(sorted((assignment.index, assignment.host) for assignment in own))
 
@@ -100,13 +106,13 @@ def reasons(snapshot, name):
 
 
 def addresses(snapshot):
-    """Each copy's cluster address, by its id."""
+    """Returns each assignment's cluster address, by its id."""
     documents = snapshot.host_assignments.items()
     return {f"{host}-{n}": a for host, each in documents for n, a in each.addresses().items()}
 
 
 def unaddressed(snapshot):
-    """The ids of the copies that should have a cluster address, and have none."""
+    """Returns the ids of the assignments that should have a cluster address, but have none."""
     known = addresses(snapshot)
     return [
         assignment.id

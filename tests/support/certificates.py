@@ -8,33 +8,33 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from serviced_sched.security.tls import KeyPair
 
 
-class Authority:
-    """Its certificate is `file`, NAME.crt in the folder, beside those that it issues."""
+class CertificateAuthority:
+    """A CA for tests. Its certificate is `file`, in the same folder as those that it issues."""
 
     def __init__(self, folder, name="ca"):
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._name = folder, _named(name)
+        self._folder, self._name = folder, _x509_name(name)
         self._key = ec.generate_private_key(ec.SECP256R1())
         limits = x509.BasicConstraints(ca=True, path_length=0)
         self.file = self._sign(name, self._key, limits, days=3650)
 
     def issue(self, name, *hosts, days=365, passphrase=None):
-        """It was issued a year ago, and has `days` left."""
+        """Issues a certificate that became valid a year ago, and has `days` left."""
         key = ec.generate_private_key(ec.SECP256R1())
-        names = x509.SubjectAlternativeName([_alternative(host) for host in hosts])
+        names = x509.SubjectAlternativeName([_alternative_name(host) for host in hosts])
         pair = KeyPair(self._sign(name, key, names, days), self._folder / f"{name}.key")
-        lock = serialization.NoEncryption()
+        encryption = serialization.NoEncryption()
         if passphrase:
-            lock = serialization.BestAvailableEncryption(passphrase)
+            encryption = serialization.BestAvailableEncryption(passphrase)
         form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-        pair.key.write_bytes(key.private_bytes(*form, lock))
+        pair.key.write_bytes(key.private_bytes(*form, encryption))
         return pair
 
     def _sign(self, name, key, extension, days):
         now = datetime.now(UTC)
         certificate = (
             x509.CertificateBuilder()
-            .subject_name(_named(name))
+            .subject_name(_x509_name(name))
             .issuer_name(self._name)
             .public_key(key.public_key())
             .serial_number(x509.random_serial_number())
@@ -48,11 +48,11 @@ class Authority:
         return path
 
 
-def _named(name):
+def _x509_name(name):
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
 
 
-def _alternative(host):
+def _alternative_name(host):
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

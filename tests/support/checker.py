@@ -1,6 +1,6 @@
-"""The placement rules once more, in plain Python that shares nothing with the scheduler's.
+"""A second implementation of the placement rules, which shares no code with the scheduler's.
 
-It is slow on purpose: every question is answered from the list of instances.
+It is simple and slow on purpose: it answers every question from the list of instances.
 """
 
 from collections import Counter
@@ -18,8 +18,8 @@ class Instance(NamedTuple):
     service: str
     index: int
     host: str
-    cards: dict  # id: share
-    stores: dict  # volume: datastore
+    devices: dict  # the share of each device, by id
+    stores: dict  # the datastore of each volume
 
     @classmethod
     def of(cls, assignment):
@@ -36,7 +36,7 @@ class Instance(NamedTuple):
 
 
 class Checker:
-    """`meanings` gives each requirement's text as a predicate over labels."""
+    """Checks placements. `meanings` maps each requirement's text to a predicate over labels."""
 
     def __init__(self, snapshot, meanings):
         self.snapshot, self.meanings = snapshot, meanings
@@ -53,23 +53,24 @@ class Checker:
             self.disks[new.service, new.index, volume] = store, new.host
 
     def broken(self, new):
-        """The names of the rules that adding this instance would break."""
+        """Returns the names of the rules that adding this instance would break."""
         service, host = self.snapshot.services[new.service], self.snapshot.hosts[new.host]
-        verdicts = self._host_verdicts(service, host) | {
-            "devices": new.cards in self._card_choices(service, host),
+        results = self._host_results(service, host) | {
+            "devices": new.devices in self._device_choices(service, host),
             "storage": new.stores in self._store_choices(service, new.index, host),
-            "burst": not host.burst or (service.burst and not self._ordinary(service, new.index)),
+            "burst": not host.burst
+            or (service.burst and not self._places_without_burst(service, new.index)),
         }
-        verdicts["quota"] = self._within_quota(service, new.index)
-        return {rule for rule, holds in verdicts.items() if not holds}
+        results["quota"] = self._within_quota(service, new.index)
+        return {rule for rule, holds in results.items() if not holds}
 
     def places(self, service, index):
-        """Every way in which the slot could be filled now."""
+        """Returns every way in which the slot could be filled now."""
         burst = [host for host in self.snapshot.hosts.values() if host.burst and service.burst]
-        return self._ordinary(service, index) or self._places_on(burst, service, index)
+        return self._places_without_burst(service, index) or self._places_on(burst, service, index)
 
     def all_fit(self, service, indexes):
-        """By brute force, taking the slots in order."""
+        """Returns whether all the slots fit, by trying every placement for each in order."""
         if not indexes:
             return True
         for place in self.places(service, indexes[0]):
@@ -81,21 +82,21 @@ class Checker:
                 return True
         return False
 
-    def _ordinary(self, service, index):
+    def _places_without_burst(self, service, index):
         hosts = [host for host in self.snapshot.hosts.values() if not host.burst]
         return self._places_on(hosts, service, index)
 
     def _places_on(self, hosts, service, index):
         return [
-            Instance(service.key, index, host.name, cards, stores)
+            Instance(service.key, index, host.name, devices, stores)
             for host in hosts
             if self._within_quota(service, index)
-            if all(self._host_verdicts(service, host).values())
-            for cards in self._card_choices(service, host)
+            if all(self._host_results(service, host).values())
+            for devices in self._device_choices(service, host)
             for stores in self._store_choices(service, index, host)
         ]
 
-    def _host_verdicts(self, service, host):
+    def _host_results(self, service, host):
         pool = self.snapshot.pool(host.pool)
         here = [self.snapshot.services[i.service] for i in self.instances if i.host == host.name]
         own = sum(other.key == service.key for other in here)
@@ -118,7 +119,10 @@ class Checker:
         }
 
     def _has_address(self, service, host):
-        """It knows only a /24 range, and takes every subnet to lie in it."""
+        """Returns whether an address is free.
+
+        It handles only a /24 range that holds every subnet.
+        """
         network = ip_network(self.snapshot.settings.network_range)
         if not (host.network and _is_bridged(service)) or network.prefixlen < 24:
             return True
@@ -126,19 +130,19 @@ class Checker:
         subnets = list(network.subnets(new_prefix=29))[4:]
         usable = sum(not any(single in subnet for single in singles) for subnet in subnets)
         held = Counter(
-            (name, _bridge_sharers(self.snapshot.services[assignment.service]))
+            (name, _bridge_group(self.snapshot.services[assignment.service]))
             for name, document in self.snapshot.host_assignments.items()
             for subnet in document.subnets or ()
             for assignment in document.assignments
             if assignment.serial == max(subnet.serials)
         )
         counts = Counter(
-            (each.host, _bridge_sharers(self.snapshot.services[each.service]))
+            (each.host, _bridge_group(self.snapshot.services[each.service]))
             for each in self.instances
             if self.snapshot.hosts[each.host].network
             if _is_bridged(self.snapshot.services[each.service])
         )
-        counts[host.name, _bridge_sharers(service)] += 1
+        counts[host.name, _bridge_group(service)] += 1
         return sum(max(held[key], (counts[key] + 4) // 5) for key in {*held, *counts}) <= usable
 
     def _in_scope(self, service, host):
@@ -154,7 +158,10 @@ class Checker:
         return self.snapshot.grants.get(service.app, self.snapshot.grants.get("*"))
 
     def _granted(self, service, **names):
-        """The only glob that it knows is a final star."""
+        """Returns whether the grant allows these names.
+
+        The only glob that it handles is a final star.
+        """
         lists = {kind: getattr(self._grant(service), kind, None) for kind in names}
         return all(
             any(p == names[kind] or (p[-1] == "*" and names[kind].startswith(p[:-1])) for p in own)
@@ -196,32 +203,34 @@ class Checker:
         capacity = getattr(host, resource) * ratio - getattr(host, f"reserve_{resource}")
         return sum(self._size(each, resource) for each in [*here, service]) <= capacity
 
-    def _card_choices(self, service, host):
-        def free(card):
+    def _device_choices(self, service, host):
+        def free(device):
             here = (i for i in self.instances if i.host == host.name)
-            return 1000 - sum(i.cards.get(card.id, 0) for i in here)
+            return 1000 - sum(i.devices.get(device.id, 0) for i in here)
 
         per_request = []
         for request in service.task.devices:
             suitable = [
-                card
-                for card in host.devices
-                if card.kind == request.kind
-                and (not request.models or card.model in request.models)
+                device
+                for device in host.devices
+                if device.kind == request.kind
+                and (not request.models or device.model in request.models)
             ]
-            cards = [(card.id, request.share) for card in suitable if free(card) >= request.share]
+            devices = [
+                (device.id, request.share) for device in suitable if free(device) >= request.share
+            ]
             count = len(suitable) if request.every and suitable else request.count
-            per_request.append(combinations(cards, count))
+            per_request.append(combinations(devices, count))
         return [dict(sum(choice, ())) for choice in product(*per_request)]
 
     def _store_choices(self, service, index, host):
         volumes = [volume for volume in service.task.volumes if volume.size]
         stores = self.snapshot.datastores.values()
-        at_hand = [store for store in stores if self._meets(store.hosts, self._labels(host))]
-        at_hand = [store for store in at_hand if self._granted(service, datastores=store.name)]
+        available = [store for store in stores if self._meets(store.hosts, self._labels(host))]
+        available = [store for store in available if self._granted(service, datastores=store.name)]
         return [
             {volume.source: store.name for volume, store in zip(volumes, choice, strict=True)}
-            for choice in product(at_hand, repeat=len(volumes))
+            for choice in product(available, repeat=len(volumes))
             if self._disks_fit(service, index, host, zip(volumes, choice, strict=True))
         ]
 
@@ -249,15 +258,15 @@ class Checker:
     def _domain(self, host, per):
         return host.name if per == "host" else self._labels(host).get(per)
 
-    def _homes(self, keys):
+    def _hosts_of(self, keys):
         live = (i for i in self.instances if not self.snapshot.is_lost(i.host))
         return [self.snapshot.hosts[i.host] for i in live if i.service in keys]
 
     def _domains(self, keys, per):
-        return {self._domain(host, per) for host in self._homes(keys)} - {None}
+        return {self._domain(host, per) for host in self._hosts_of(keys)} - {None}
 
     def _terms(self, kind):
-        """Each hard term as its owner, its targets and its domain."""
+        """Returns each hard term as its owner, its targets and its domain."""
         services = self.snapshot.services.values()
         return [
             (o.key, {s.key for s in services if s.name == t.service or t.tag in s.tags}, t.per)
@@ -289,8 +298,8 @@ class Checker:
     def _joins_owners(self, service, host):
         for owner, targets, per in self._terms("affinity"):
             alone = self._domains({owner}, per) - self._domains(targets, per)
-            strays = service.key in targets and alone and self._domain(host, per) not in alone
-            if strays and any(self._domain(h, per) in alone for h in self._open_to(service)):
+            is_elsewhere = service.key in targets and alone and self._domain(host, per) not in alone
+            if is_elsewhere and any(self._domain(h, per) in alone for h in self._open_to(service)):
                 return False
         return True
 
@@ -322,7 +331,7 @@ class Checker:
             def group(each, levels=service.spread[:depth]):
                 return tuple(self._domain(each, level.label) for level in levels)
 
-            own, taken = group(host), [group(home) for home in self._homes({service.key})]
+            own, taken = group(host), [group(home) for home in self._hosts_of({service.key})]
             if own[-1] is None:
                 return False
             siblings = [g for g in map(group, usable) if g[:-1] == own[:-1] and g[-1] is not None]
@@ -335,7 +344,7 @@ def _is_bridged(service):
     return service.task.image and service.task.network_mode == "bridge"
 
 
-def _bridge_sharers(service):
+def _bridge_group(service):
     names = frozenset(use.name for use in service.task.networks)
     return service.app, names, service.task.container.hostname and service.name
 

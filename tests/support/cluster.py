@@ -32,7 +32,7 @@ COMMAND = (sys.executable, "-m", "serviced_sched")
 
 
 class AgentProcess:
-    """`serviced-sched agent`. It keeps its flags, folders and log from one start to the next."""
+    """An agent process. It keeps its flags, folders and log from one start to the next."""
 
     command = COMMAND
     source = None  # another source tree to run from, at the next start
@@ -47,7 +47,7 @@ class AgentProcess:
         folder.mkdir(parents=True)
 
     def start(self):
-        """Returns at once."""
+        """Starts the agent, and does not wait for it."""
         arguments = [
             f"--{flag.replace('_', '-')}={value}"
             for flag, values in self.flags.items()
@@ -105,7 +105,7 @@ class AgentProcess:
         return self._log.read_text(errors="replace")
 
     def new_log(self):
-        """What it has logged since the last call."""
+        """Returns what the agent has logged since the last call."""
         log, shown = self.log(), self._shown
         self._shown = len(log)
         return log[shown:]
@@ -120,7 +120,7 @@ class AgentProcess:
         return port and f"http://{self._host}:{port}"
 
     def _port(self):
-        # It picks its own, since a port that is free now may be taken before it starts.
+        # The agent picks its own port, since one that is free now may be taken before it starts.
         process = psutil.Process(self.process.pid)
         sockets = process.net_connections("tcp")
         ports = {s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN}
@@ -142,7 +142,7 @@ class Cluster:
         self.docker = DockerView(docker_client, self._ids)
         self._cleanup = ExitStack()
         # Last in, first out. Each is done even if one before it fails.
-        for step in (self.store.close, self._remove_volumes, self._remove_copies):
+        for step in (self.store.close, self._remove_volumes, self._remove_instances):
             self._cleanup.callback(step)
         until(self._store_answers, what="ZooKeeper")
 
@@ -171,7 +171,7 @@ class Cluster:
         return agent
 
     def start(self, *names, **options):
-        """Start agents alike, and wait until each is ready."""
+        """Starts agents with the same options, and waits until each is ready."""
         return self.join(*[self.launch(name, **options) for name in names])
 
     def join(self, *agents):
@@ -197,7 +197,10 @@ class Cluster:
         return {host["name"]: host["state"] for host in self.client.hosts()}
 
     def apply(self, *services, app=None, **document):
-        """Returns the app. A new one gets a name of its own, since volumes outlive clusters."""
+        """Applies services, and returns the app's name.
+
+        A new app gets a unique name, since volumes outlive clusters.
+        """
         if not app:
             self._apps.append(app := f"app-{secrets.token_hex(4)}")
         # Unless a test sets `monitor`, a replacement does not wait the default five seconds.
@@ -209,7 +212,7 @@ class Cluster:
         return app
 
     def deploy(self, *services, **options):
-        """Apply, and wait until it is so."""
+        """Applies services, and waits until they have settled."""
         return self.settle(self.apply(*services, **options))
 
     def settle(self, app, timeout=60):
@@ -225,7 +228,7 @@ class Cluster:
         return app
 
     def command_line(self, *arguments, via=None):
-        """What `subprocess` needs in order to run a command as the administrator."""
+        """Returns the arguments for `subprocess` that run a command as the administrator."""
         access = {"SERVER": (via or self.entry).url, "TOKEN": self.token}
         environment = {f"SERVICED_SCHED_{name}": value for name, value in access.items()}
         return {
@@ -235,7 +238,10 @@ class Cluster:
         }
 
     def run(self, *arguments, via=None, status=0, environment=None, source=None, **options):
-        """`status=None` accepts any exit status. `options`, such as `cwd`, go to `subprocess`."""
+        """Runs a command.
+
+        `status=None` accepts any exit status, and `options` go to `subprocess`.
+        """
         call = self.command_line(*arguments, via=via)
         call["env"] |= (environment or {}) | importing_from(source)
         done = subprocess.run(**call, capture_output=True, **options)
@@ -248,7 +254,9 @@ class Cluster:
         return json.loads(self.run(*arguments, "-o", "json", via=via).stdout)
 
     def check_logs(self):
-        """Print what is new, for pytest to show on failure. No agent may have hit a bug."""
+        """Prints the new log lines for pytest to show on failure, and asserts that none is a
+        traceback.
+        """
         logs = [(agent.name, agent.new_log()) for agent in self.agents]
         for name, log in logs:
             print(f"---- agent {name}\n{log}" if log else "", end="")
@@ -265,15 +273,15 @@ class Cluster:
             for record in self.store.read([layout.CLUSTER]).values():
                 self._ids.add(layout.decode(record.data, ClusterRecord).id)
 
-    def _remove_copies(self):
+    def _remove_instances(self):
         self._note_id()
         for cluster in self._ids:
             for agent in self.agents:
                 if "process" in agent.flags.get("runtime", ()):
                     folder = agent.flags["data_dir"] / agent.name
                     runtime = ProcessRuntime(cluster, agent.name, "127.0.0.1", folder)
-                    for assignment in runtime.observe():
-                        runtime.remove(assignment.ref)
+                    for observed in runtime.observe():
+                        runtime.remove(observed.ref)
             remove_cluster(self._engine, cluster)
 
     def _remove_volumes(self):
@@ -283,7 +291,7 @@ class Cluster:
 
 
 def importing_from(source):
-    """The variables that make Python run the product from another source tree, if one is given."""
+    """Returns the variables that make Python run the product from `source`, if it is given."""
     return {"PYTHONPATH": str(source), "PYTHONSAFEPATH": "1"} if source else {}
 
 

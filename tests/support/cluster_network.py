@@ -24,12 +24,12 @@ _WHO = (
 
 
 def who(name, **keys):
-    """A service that says who answers, and who asked."""
+    """Returns a service whose answer says which instance answered, and who asked."""
     return {"name": name, "image": "box:1", "command": ["sh", "-c", _WHO]} | keys
 
 
 def compose_who(**keys):
-    """The same, for a Compose file."""
+    """Returns the same service as `who`, for a Compose file."""
     return {"image": "box:1", "init": True, "command": ["sh", "-c", _WHO.replace("$", "$$")]} | keys
 
 
@@ -43,7 +43,7 @@ def apply_compose(cluster, folder, document, *arguments):
 
 
 class Inside:
-    """The one running container of a service, or the one with this index."""
+    """Runs commands and requests from inside a service's running container with this index."""
 
     def __init__(self, cluster, app, service, index=0):
         self._cluster, self._docker = cluster, cluster.docker
@@ -53,7 +53,7 @@ class Inside:
         return self._docker.execute(self.container, script)
 
     def entered(self):
-        """Move this thread into its network."""
+        """Returns a context manager that moves this thread into the container's network."""
         host = self._cluster.hosts[self.container.host]
         settings = host.docker.api.inspect_container(self.container.id)["NetworkSettings"]
         return in_namespace("net", host.path(settings["SandboxKey"].removeprefix("/var")))
@@ -63,7 +63,7 @@ class Inside:
         return self.run("hostname -i").strip()
 
     def ask(self, name, port=8000):
-        """The words of the answer, or none if there is no answer within two seconds."""
+        """Returns the words of the answer, or none if there is no answer within two seconds."""
         return self.run(f"timeout 2 wget -qO- http://{name}:{port}/ 2>/dev/null || true").split()
 
     def resolve(self, name):
@@ -72,7 +72,7 @@ class Inside:
 
 
 def udp_socket(place):
-    """Of a container or a node. It may be bound to an address that is not its own."""
+    """Returns a UDP socket in a container or a node. It may be bound to any address."""
     with place.entered():
         made = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     made.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
@@ -101,7 +101,7 @@ def listening(container, port):
 
 
 def ask_host(host, port):
-    """As `Inside.ask`, from the operator's machine."""
+    """Does the same as `Inside.ask`, but from the operator's machine."""
     with suppress(httpx.TransportError):
         return httpx.get(f"http://{host.address}:{port}/", trust_env=False, timeout=5).text.split()
     return []
@@ -109,7 +109,10 @@ def ask_host(host, port):
 
 @contextmanager
 def constant_requests(urls):
-    """Counts the outcomes: each status code, or the kind of error. Each request connects anew."""
+    """Keeps requesting the URLs, each time on a new connection.
+
+    It yields a counter of the outcomes, which are status codes and kinds of error.
+    """
     outcomes, stopping = Counter(), threading.Event()
 
     def request():

@@ -62,7 +62,7 @@ def imported_busybox(docker_client):
 
 
 def remove_image(api, name):
-    """Also the tag with which a worker has kept it."""
+    """Removes an image, including the tag that a worker added to keep it."""
     for tag in api.inspect_image(name)["RepoTags"]:
         api.remove_image(tag, force=True)
 
@@ -93,7 +93,7 @@ def remove_cluster(docker_client, cluster_id):
 
 
 def busybox_filesystem():
-    """A tar archive of busybox and its applets, with a page in /www."""
+    """Returns a tar archive of busybox and its applets, with a page in /www."""
     busybox = shutil.which("busybox")
     if not busybox or subprocess.run(["ldd", busybox], capture_output=True).returncode == 0:
         programs.missing("A static busybox", "apt-get install busybox-static")

@@ -23,7 +23,7 @@ from tests.support.network import SUBNET, in_namespace
 from tests.support.waiting import until
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_PATIENCE = 120
+_TIMEOUT = 120
 
 # This is the host's first process. When it ends, the kernel kills every other process of the host.
 # It ends when its input closes, so that even a test run that is killed leaves nothing running.
@@ -41,10 +41,10 @@ exec env --ignore-signal=CHLD cat
 
 
 class DockerHost:
-    """`private` is the path at which the host sees a folder that no other host sees.
+    """A simulated host. `private` is the path of a folder that only this host sees.
 
-    `engine` is a folder of programs to use instead of this machine's Docker, and `settings` are
-    the daemon's daemon.json.
+    `engine` is a folder of programs to use instead of this machine's Docker, and `settings` are the
+    daemon's daemon.json.
     """
 
     def __init__(self, name, node, gateway, private, engine=None, settings=None):
@@ -66,7 +66,7 @@ class DockerHost:
     @property
     def docker(self):
         """A client of this host's daemon."""
-        self._client = self._client or docker.DockerClient(self.docker_url, timeout=_PATIENCE)
+        self._client = self._client or docker.DockerClient(self.docker_url, timeout=_TIMEOUT)
         return self._client
 
     @property
@@ -74,11 +74,11 @@ class DockerHost:
         return bool(self._daemon) and self._daemon.poll() is None
 
     def path(self, path):
-        """Where a test finds the file that this host has at `path`. The host must be on."""
+        """Returns where a test finds the file that this host has at `path`. The host must be on."""
         return Path(f"/proc/{self._init_pid}/root{path}")
 
     def spawn(self, command, **options):
-        """`subprocess.Popen` on this host."""
+        """Runs `subprocess.Popen` on this host."""
         # --wd would keep this machine's mounts for relative paths, so env changes the folder.
         enter = ["nsenter", f"--target={self._init_pid}", "--net", "--uts", "--mount"]
         folder = options.pop("cwd", Path.cwd())
@@ -89,14 +89,14 @@ class DockerHost:
         return process
 
     def run(self, *command):
-        """The output of a command, which must succeed."""
+        """Runs a command, which must succeed, and returns its output."""
         process = self.spawn(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         output, errors = process.communicate()
         assert process.returncode == 0, f"{command} failed on {self.name}: {output}{errors}"
         return output
 
     def process(self, pid):
-        """The process that has this id on this host."""
+        """Returns the process that has this id on this host."""
         namespace = Path(f"/proc/{self._init_pid}/ns/pid").readlink()
         for process in psutil.process_iter():
             with suppress(OSError):
@@ -111,7 +111,7 @@ class DockerHost:
         self.docker.images.load(archive)
 
     def power_on(self):
-        """Boot, with no daemon yet."""
+        """Boots the host, without starting Docker."""
         (self._folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
         unshare = ["unshare", "--uts", "--pid", "--fork", "--mount-proc"]
         with self.node.entered():
@@ -135,7 +135,7 @@ class DockerHost:
             with suppress(OSError):
                 state.write_text("THAWED")
         for process in [*self._processes, self._init]:
-            process.wait(_PATIENCE)
+            process.wait(_TIMEOUT)
         self._init.stdout.close()
         self._init, self._processes = None, []
         for pattern in self.node.namespace, f"*/{self.node.namespace}":
@@ -144,15 +144,15 @@ class DockerHost:
                     Path(cgroup).rmdir()
 
     def reboot(self):
-        """As after a power cut. The daemon comes back; start the agent again yourself."""
+        """Reboots as after a power cut. It starts Docker again, but not the agent."""
         self.power_off()
         self.power_on()
         self.start_docker()
 
     def stop_docker(self):
-        """As `systemctl stop docker`, which also stops the containers."""
+        """Acts like `systemctl stop docker`, which also stops the containers."""
         self._daemon.terminate()
-        self._daemon.wait(_PATIENCE)
+        self._daemon.wait(_TIMEOUT)
 
     def start_docker(self):
         self.launch_docker()
@@ -163,7 +163,7 @@ class DockerHost:
         self.start_docker()
 
     def wait_for_docker(self):
-        until(self._daemon_listens, _PATIENCE, f"Docker on {self.name}")
+        until(self._daemon_listens, _TIMEOUT, f"Docker on {self.name}")
         self.docker.ping()
         # Docker sets this itself on a real host, but not where forwarding was already on.
         self.run("iptables", "-w", "-P", "FORWARD", "DROP")

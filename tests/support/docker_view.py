@@ -15,7 +15,7 @@ _LABEL = "serviced-sched."
 
 
 class Container(NamedTuple):
-    """Two are equal only if they are the same run of the same container."""
+    """One run of a container. Two are equal only if they are the same run."""
 
     service: str
     index: int
@@ -53,7 +53,7 @@ class DockerView:
         return [each for each in self.containers(app, service, host) if each.state == "running"]
 
     def execute(self, container, script):
-        """The output of a line of shell, which must succeed."""
+        """Runs a shell script in the container, which must succeed, and returns its output."""
         api = self._api_of(container)
         run = api.exec_create(container.id, ["sh", "-c", script])
         output = api.exec_start(run).decode()
@@ -68,7 +68,7 @@ class DockerView:
 
     @contextmanager
     def events(self, app):
-        """A list that grows with each start and end of the app's containers."""
+        """Yields a list that gains an event at each start and end of the app's containers."""
         filters = {"label": _filters(app=app), "event": ["start", "die"]}
         since, seen, lock = f"{time.time():.9f}", [], threading.Lock()
 
@@ -102,7 +102,7 @@ class DockerView:
 
 
 class HostsView(DockerView):
-    """The same over several hosts, each with its own daemon. It skips daemons that are down."""
+    """A DockerView of several hosts, each with its own daemon. It skips daemons that are down."""
 
     def __init__(self, hosts_by_name, cluster_ids):
         super().__init__(None, cluster_ids)
@@ -121,7 +121,7 @@ class HostsView(DockerView):
 
 
 def page_at(address, port, path="/"):
-    """None while nothing answers."""
+    """Returns the text of the page, or None if nothing answers."""
     with suppress(httpx.TransportError):
         return httpx.get(f"http://{address}:{port}{path}", trust_env=False, verify=False).text
     return None

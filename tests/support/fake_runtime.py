@@ -31,7 +31,7 @@ from serviced_sched.runtime.interface import ContainerLink, Observed, RuntimeDow
 
 @dataclass(frozen=True)
 class Behaviour:
-    """Times count the seconds of one run, less those spent paused."""
+    """How an image behaves. Times are in seconds since a run started, without time spent paused."""
 
     exits_after: float | None = None
     exit_code: int = 0
@@ -72,18 +72,18 @@ class FakeRuntime:
         self._ports = itertools.count(32768)
 
     def behave(self, image, **behaviour):
-        """Takes the fields of Behaviour, and applies to running copies too."""
+        """Sets an image's Behaviour, also for the containers that are already running."""
         self.behaviours[image] = Behaviour(**behaviour)
 
     def crash(self, ref, exit_code=1, oom_killed=False):
         _end(self._copies[ref], self._clock(), exit_code, oom_killed)
 
     def hang(self, ref, hangs=True):
-        """Its checks fail for as long as this container exists, even if it is started again."""
+        """Makes a container's checks fail for as long as it exists, even if it is started again."""
         self._copies[ref].hangs = hangs
 
     def shut_down(self, exit_code=137):
-        """Every running copy ends, as when the host or the daemon goes down."""
+        """Ends every running container, as when the host or the daemon goes down."""
         for copy in self._copies.values():
             if self._settled(copy).seen.state == "running":
                 _end(copy, self._clock(), exit_code, False)
@@ -119,7 +119,7 @@ class FakeRuntime:
         return ()
 
     def load(self, image, build):
-        """As `docker load` does. Only such images have a build."""
+        """Acts like `docker load`. Only images that were loaded have a build."""
         self.images.add(image)
         self.tags[image] = build
         self.builds.add(build)
@@ -167,7 +167,10 @@ class FakeRuntime:
         self.starts.append((copy.seen.started_at, ref))
 
     def _link(self, task):
-        """From the task with which it was created, as a container never changes its bridge."""
+        """Returns a container's link.
+
+        Pass the task it was created with, as its bridge never changes.
+        """
         if not task.needs_address:
             return None
         pid = next(self._pids)
@@ -177,7 +180,10 @@ class FakeRuntime:
         return ContainerLink(f"172.18.{pid // 250 % 256}.{pid % 250 + 2}", "172.18.0.1", pid, True)
 
     def _mount(self, app, volume):
-        """Unlike Docker it takes any bind mount's path to exist, until that is on record."""
+        """Mounts a volume.
+
+        Unlike Docker, it creates a bind mount's path unless `must_exist` is set.
+        """
         if volume.type == "bind":
             if volume.must_exist and volume.source not in self.folders:
                 raise missing_data(volume.source)
@@ -210,7 +216,7 @@ class FakeRuntime:
             self.stored.pop(_volume_key(app, volume), None)
 
     def mounts(self, name):
-        """For each running container of a service, what it has at each target."""
+        """Returns what each running container of a service has mounted at each target."""
         return [{v.target: v.name or v.source for v in c.task.volumes} for c in self._running(name)]
 
     def pause(self, ref):
@@ -240,7 +246,10 @@ class FakeRuntime:
         return (0, "") if age >= self._behaviour(copy.task).healthy_after else (1, "not ready")
 
     def address(self, ref, target):
-        """Nothing listens there, so HTTP and TCP checks fail; use a command check."""
+        """Returns an address where nothing listens, so HTTP and TCP checks fail.
+
+        Use a command check.
+        """
         if self._copy(ref).seen.state not in ("running", "paused"):
             raise not_running(ref)
         return "127.0.0.1", 0

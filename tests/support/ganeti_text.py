@@ -14,7 +14,10 @@ _SPECS = "128,1,0,1,1,1|0,0,0,0,0,0;1073741824,1000000,1048576,16,8,12|sharedfil
 
 
 def ganeti_text(snapshot: Snapshot) -> str:
-    """Only what is placed is written. Memory is rounded down to MiB."""
+    """Returns the placed instances and the hosts as Ganeti's text.
+
+    Memory is rounded down to MiB.
+    """
     standbys = {
         assignment.service: assignment.host
         for assignment in snapshot.assignments()

@@ -46,7 +46,7 @@ def product_image(docker_client, busybox_image, tmp_path_factory):
 
 
 def copy_of_source(folder):
-    """The working tree, less what an earlier build left, which setuptools would take up."""
+    """Copies the working tree without earlier builds' files, which setuptools would include."""
     return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(*_NOT_SOURCE, "__pycache__"))
 
 
@@ -55,7 +55,7 @@ def pyproject():
 
 
 def wheelhouse():
-    """A folder with wheels of all that is needed to build and run the package. It is kept."""
+    """Returns a cached folder with all the wheels that are needed to build and run the package."""
     project = pyproject()
     wanted = project["build-system"]["requires"] + project["project"]["dependencies"]
     key = hashlib.sha256(repr((wanted, sysconfig.get_config_var("SOABI"))).encode()).hexdigest()
@@ -73,7 +73,7 @@ def wheelhouse():
 
 
 def build_image(docker_client, context, **arguments):
-    """Returns its name. It goes when the imported image beneath it does."""
+    """Builds an image and returns its name. It is removed with the imported image that it is on."""
     name = f"serviced-sched-test:{secrets.token_hex(6)}"
     steps = docker_client.api.build(
         str(context), name, buildargs=arguments, network_mode="none", forcerm=True, decode=True
@@ -87,7 +87,10 @@ def build_image(docker_client, context, **arguments):
 
 @contextmanager
 def imported_image(docker_client, fill, *instructions):
-    """An image of busybox and what `fill(RootFilesystem)` adds. All built on it goes with it."""
+    """Yields an image of busybox and what `fill(RootFilesystem)` adds.
+
+    Afterwards it is removed, along with every image that was built on it.
+    """
     api, tag = docker_client.api, secrets.token_hex(6)
     with tempfile.NamedTemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
@@ -129,7 +132,7 @@ class RootFilesystem:
         self._add(path, text.encode(), mode=mode)
 
     def copy(self, source, path, without=()):
-        """A file or a tree, following links."""
+        """Copies a file or a tree, following links."""
         source = Path(source)
         if source.is_dir():
             for child in source.iterdir():
@@ -163,7 +166,7 @@ def _fill_base(root):
 
 
 def _add_network_tools(root):
-    """Those that the Dockerfile installs when it has a network."""
+    """Adds the tools that the Dockerfile installs when it has a network."""
     tools = {
         name: find_tool(name) or programs.missing(name, "make install") for name in _NETWORK_TOOLS
     }

@@ -51,7 +51,7 @@ class Namespace:
         _checked(self._http.patch(f"{url}/{name}/status", json={"status": status}, headers=headers))
 
     def refusal_of(self, workload):
-        """Why the pod that a controller would make is not admitted, or None if it is."""
+        """Returns why the pod that a controller would create is not admitted, or None if it is."""
         spec = workload["spec"].get("template", workload)["spec"]
         claims = [c["metadata"]["name"] for c in workload["spec"].get("volumeClaimTemplates", ())]
         volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in claims]
@@ -90,15 +90,15 @@ def api_server(folder):
         start("etcd", _etcd_flags(store))
         start("kube-apiserver", _api_server_flags(store, port))
         until(lambda: alive() and (folder / "apiserver.key").exists(), what="a certificate")
-        url, authority = f"https://127.0.0.1:{port}", folder / "apiserver.crt"
+        url, ca_file = f"https://127.0.0.1:{port}", folder / "apiserver.crt"
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        tls.load_verify_locations(authority)
+        tls.load_verify_locations(ca_file)
         headers = {"Authorization": f"Bearer {token}"}
         http = httpx.Client(base_url=url, headers=headers, verify=tls, timeout=60, trust_env=False)
         cleanup.enter_context(http)
         until(lambda: alive() and _answers(http, "/readyz"), 120, "the API server")
         _define_service_monitors(http)
-        kubeconfig = _write_kubeconfig(folder / "kubeconfig", url, authority, token)
+        kubeconfig = _write_kubeconfig(folder / "kubeconfig", url, ca_file, token)
         yield lambda security: Namespace(http, kubeconfig, security)
 
 
@@ -136,7 +136,7 @@ def _api_server_flags(store, port):
 
 
 def _define_service_monitors(http):
-    """A stand-in for the Prometheus Operator's definition, which takes any fields."""
+    """Defines ServiceMonitor with any fields, in place of the Prometheus Operator's definition."""
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
     definition = {
@@ -152,8 +152,8 @@ def _define_service_monitors(http):
     until(lambda: _answers(http, "/".join(("", *RESOURCES["ServiceMonitor"]))), what="the new kind")
 
 
-def _write_kubeconfig(path, url, authority, token):
-    cluster = {"server": url, "certificate-authority": str(authority)}
+def _write_kubeconfig(path, url, ca_file, token):
+    cluster = {"server": url, "certificate-authority": str(ca_file)}
     config = {
         "apiVersion": "v1",
         "kind": "Config",

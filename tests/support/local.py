@@ -47,7 +47,10 @@ class Result(NamedTuple):
 
 
 class Machine:
-    """Has its own XDG folders and no Docker. Commands go to its latest `up`, or are refused."""
+    """A machine with its own XDG folders and no Docker.
+
+    Commands go to its latest `up`. Until then they go to an address that refuses connections.
+    """
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -71,7 +74,7 @@ class Machine:
         self._cleanup.close()
 
     def write(self, name, content):
-        """Text as it is, and anything else as JSON. Returns the name."""
+        """Writes text as it is, and anything else as JSON. Returns the name."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         text = content if isinstance(content, str) else json.dumps(content, indent=1)
@@ -85,7 +88,7 @@ class Machine:
         return _checked(status, ended, out.buffer.getvalue(), err.buffer.getvalue())
 
     def run_into(self, out, err, *arguments, stdin="", **env):
-        """Likewise, with these as its streams. Returns the exit status."""
+        """Runs a command in this process with these streams, and returns its exit status."""
         with (
             chdir(self.folder),
             mock.patch.dict(os.environ, self._env(env), clear=True),
@@ -129,7 +132,7 @@ class Machine:
         return Background(self, arguments, env)
 
     def up(self, *arguments, **env):
-        """Returns once it has shown its table."""
+        """Starts `up`, and returns once it has shown its table."""
         up = self.start("up", *arguments, **env)
         until(lambda: "Ctrl-C" in up.out or up.process.poll() is not None, what="`up`")
         assert up.process.poll() is None, up.err
@@ -140,7 +143,7 @@ class Machine:
         return up
 
     def instance_processes(self):
-        """The live processes that work in this machine's folder, less the commands it started."""
+        """Returns the live processes of instances that run in this machine's folder."""
         found = []
         for process in psutil.process_iter():
             try:
@@ -157,7 +160,10 @@ class Machine:
         return [p for p in self.instance_processes() if (p.info["cmdline"] or ())[:1] == ["sleep"]]
 
     def await_sleepers(self, at_least):
-        """An IDLE instance may pass its check before its shell has become `sleep`."""
+        """Waits for `sleep` processes.
+
+        An IDLE instance may pass its check before it runs `sleep`.
+        """
         until(lambda: len(self.sleepers()) >= at_least, what=f"{at_least} sleepers")
         return self.sleepers()
 
@@ -171,7 +177,7 @@ class Machine:
 
 
 class Background:
-    """A command that goes on, in a process group of its own."""
+    """A command that runs in the background, in its own process group."""
 
     def __init__(self, machine, arguments, env):
         self._folder = Path(tempfile.mkdtemp(dir=machine.folder))
@@ -187,7 +193,7 @@ class Background:
         return (self._folder / "err").read_text(errors="replace")
 
     def signal(self, number=signal.SIGINT):
-        """To the whole group, as a terminal sends Ctrl-C. Returns the exit status."""
+        """Signals the whole group, as a terminal does for Ctrl-C. Returns the exit status."""
         os.killpg(self.process.pid, number)
         return self.process.wait(60)
 

@@ -1,4 +1,4 @@
-"""Clusters to lose hosts from, and the answer by brute force."""
+"""Clusters for tests of host loss, and a brute-force answer to compare with."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,10 @@ def ganeti(name):
 
 
 def sized(hosts, sizes, **fields):
-    """`hosts` gives each one's memory, and `sizes` that of the one-instance services on it."""
+    """Returns a cluster of one-instance services.
+
+    `hosts` gives each host's memory, and `sizes` the memory of each service on it.
+    """
     own = {f"{at}{n}": (at, size) for at in sizes for n, size in enumerate(sizes[at])}
     return cluster(
         [host(name, memory=size * G) for name, size in hosts.items()],
@@ -33,7 +36,7 @@ def sized(hosts, sizes, **fields):
 
 
 def settled_cluster(draw, make=random_cluster):
-    """With every kind of rule, all hosts up, and nothing pending."""
+    """Returns a random cluster with every kind of rule, all hosts up, and nothing pending."""
     snapshot = make(draw)
     for name, each in snapshot.hosts.items():
         roomier = {"memory": each.memory * draw.randint(1, 2), "cpu": each.cpu * draw.randint(1, 3)}
@@ -46,7 +49,10 @@ def settled_cluster(draw, make=random_cluster):
 
 
 def fewest_stuck(snapshot, gone):
-    """By the independent checker, over every order and every place."""
+    """Returns the fewest instances that stay unplaced after losing these hosts.
+
+    It uses the independent checker, and tries every order and every placement.
+    """
     snapshot = snapshot.fork()
     for name in gone:
         snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-999)
@@ -60,9 +66,11 @@ def fewest_stuck(snapshot, gone):
         gangs = {key for key, _ in left if snapshot.services[key].gang}
         best = len(left | {slot for slot in slots if slot[0] in gangs})
         for key, index in sorted(left):
-            for place in checker.places(snapshot.services[key], index) if best else ():
+            if not best:
+                break
+            for place in checker.places(snapshot.services[key], index):
                 checker.instances.append(place)
-                step = repr((key, place.host, place.cards, place.stores and index))
+                step = repr((key, place.host, place.devices, place.stores and index))
                 best = best and min(
                     best, search(left - {(key, index)}, tuple(sorted((*placed, step))))
                 )

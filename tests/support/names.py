@@ -5,7 +5,7 @@ from serviced_sched.model.network_records import NetworkRecord
 
 
 class FixedRecords:
-    """With no `networks`, these are as a leader of the previous release writes them."""
+    """Fixed records. With no `networks`, they are what a leader of the previous release writes."""
 
     def __init__(self, backends, networks=None):
         self._backends, self._networks = backends, networks or {}

@@ -20,15 +20,18 @@ class Node:
         self.namespace, self.address = namespace, address
 
     def entered(self):
-        """Move this thread in. The sockets, threads and processes that it makes there stay."""
+        """Returns a context manager that moves this thread into the node's namespace.
+
+        The sockets, threads and processes that it creates there stay there.
+        """
         return in_namespace("net", Path("/run/netns", self.namespace))
 
     def route_through(self, gateway):
         _configure(self.namespace, f"route add default via {gateway.address}")
 
     @contextmanager
-    def deaf_to(self, sources):
-        """Packets are dropped as they arrive, so their sender is told nothing."""
+    def drop_packets_from(self, sources):
+        """Drops packets from these nodes as they arrive, so that their senders get no error."""
         table = f"ip partition_{secrets.token_hex(4)}"  # its own, so that partitions may overlap
         rule = f"ip saddr {{ {', '.join(source.address for source in sources)} }} drop"
         hook = "type filter hook prerouting priority 0"  # it also sees packets for containers
@@ -88,10 +91,12 @@ class Network:
 def partition(side, others, *, incoming=True, outgoing=True):
     """Drop what comes in to `side` from `others`, what goes out to them, or both."""
     with ExitStack() as rules:
-        for node in side if incoming else ():
-            rules.enter_context(node.deaf_to(others))
-        for node in others if outgoing else ():
-            rules.enter_context(node.deaf_to(side))
+        if incoming:
+            for node in side:
+                rules.enter_context(node.drop_packets_from(others))
+        if outgoing:
+            for node in others:
+                rules.enter_context(node.drop_packets_from(side))
         yield
 
 

@@ -1,3 +1,5 @@
+"""Finds the programs that tests need, and free ports for them."""
+
 import os
 import secrets
 import shutil
@@ -23,13 +25,16 @@ def missing(program, how_to_get_it):
 
 
 def program(name):
-    """The path of a program that `make test-programs` fetches."""
+    """Returns the path of a program that `make test-programs` fetches."""
     found = shutil.which(name, path=TOOLS) or shutil.which(name)
     return found or missing(name, "run `make test-programs`, which needs micromamba and apt-get")
 
 
 def free_port():
-    """For TCP and UDP. While this process lives, no other test on the machine is given it."""
+    """Returns a port that is free for TCP and UDP.
+
+    No other test gets it while this process lives.
+    """
     for _ in _PORTS:
         port = secrets.choice(_PORTS)
         with suppress(OSError), ExitStack() as reserving:

@@ -62,7 +62,7 @@ def random_cluster(draw):
 
 
 def networked_cluster(draw):
-    """Most hosts have the cluster network, whose range has only a few subnets left."""
+    """Returns a cluster in which most hosts have the cluster network, and few subnets are left."""
     names = [f"s{number}" for number in range(draw.randint(2, 4))]
     hosts = [
         (networked_host if draw.random() < 0.85 else host)(name, memory=draw.randint(6, 14) * G)
@@ -106,7 +106,7 @@ def granted_cluster(draw):
 
 
 def _grant(draw):
-    """It comes after the placements, some of which it may therefore not allow."""
+    """Returns a random grant. It is added after the placements, so it may forbid some of them."""
     return Grant(
         draw.choice(["default", "*"]),
         pools=_sometimes(draw, 0.2, [("def*",), ("default", "other")], None),
@@ -214,7 +214,7 @@ def _service(draw, name, names):
 
 
 def _place_some(draw, snapshot):
-    """Some of them have since gone, and left only their disks."""
+    """Places some instances. A few of them get no assignment, and leave only their disks."""
     checker = Checker(snapshot, MEANINGS)
     for each in snapshot.services.values():
         for index in range(each.instances):
@@ -235,7 +235,7 @@ def _place_some(draw, snapshot):
             if draw.random() < 0.75:
                 claims = (
                     *(f"port:{port.published}/tcp" for port in each.task.ports),
-                    *(device_claim(*pair) for pair in new.cards.items()),
+                    *(device_claim(*pair) for pair in new.devices.items()),
                     *(disk_claim(v, snapshot.datastores[s]) for v, s in new.stores.items()),
                 )
                 serial = document.next_serial

@@ -11,7 +11,10 @@ _PORT = 5000
 
 
 class Registry:
-    """It keeps its images from one start to the next. `settings` are added to its configuration."""
+    """A registry that keeps its images between starts.
+
+    `settings` are added to its configuration.
+    """
 
     def __init__(self, folder, node, settings):
         self._program = programs.program("docker-registry")

@@ -27,7 +27,7 @@ class Relay:
         self._flowing.clear()
 
     def heal(self):
-        """Deliver what was held, and carry on."""
+        """Delivers what was held, and relays normally again."""
         self._flowing.set()
 
     def close(self):

@@ -6,7 +6,7 @@ _ARCHIVE = programs.TOOLS.parent / "shop-base.tar"
 
 
 def import_shop_base(host):
-    """Each import gives another build, so other hosts must get theirs from this one."""
+    """Imports the image. Each import is a new build, so other hosts must copy it from this one."""
     if not _ARCHIVE.exists():
         programs.missing("The shop's base image", "run `scripts/install-test-programs --full`")
     host.docker.api.import_image_from_file(str(_ARCHIVE), "shop-base")

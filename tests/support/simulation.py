@@ -26,7 +26,7 @@ EPOCH = 1_000_000.0
 
 
 class Hang(Exception):
-    """Raised by work that is never to end."""
+    """Raised by work that must never finish."""
 
 
 class Inline(Executor):
@@ -42,7 +42,7 @@ class Inline(Executor):
 
 
 class Severable:
-    """A store, or one of its feeds, that answers nothing while `line.is_cut`."""
+    """Wraps a store, or one of its feeds, so that every call fails while `line.is_cut`."""
 
     def __init__(self, inner, line=None):
         self.is_cut, self._inner, self._line = False, inner, line or self
@@ -73,7 +73,7 @@ class Simulation:
     def __init__(self, folder, hosts="abc", solver=None):
         self.solver = solver or Inline()
         self.now = EPOCH
-        self.jumped = 0.0  # how far the clock has been set
+        self.jumped = 0.0  # how far tests have made the clock jump
         self.database = SqliteDatabase(folder / "store.sqlite")
         self.behaviours = {}
         self.folders = set()  # as if every path were on a share
@@ -121,11 +121,11 @@ class Simulation:
         worker.step(self.now)
 
     def kill_agent(self, name):
-        """Its session ends; its containers run on."""
+        """Ends the agent's session. Its containers keep running."""
         self.workers.pop(name)[0].store.close()
 
     def cut(self, *names):
-        """Their sessions end, but their workers go on."""
+        """Cuts hosts off from the store. Their sessions end, but their workers keep running."""
         for name in names:
             self.workers[name][0].store.is_cut = True
             self.store.commit([Delete(f"agents/{name}", 0)])
@@ -160,7 +160,10 @@ class Simulation:
         return self.operator.apply(definitions(*services, **top), prune)
 
     def run(self, seconds=3, tick=1.0):
-        """Between ticks, everything that wakes another loop runs at once, as it does for real."""
+        """Advances the clock.
+
+        Between ticks, a loop that is woken runs at once, as in a real agent.
+        """
         end = self.now + seconds
         while True:
             self._settle()
@@ -185,11 +188,11 @@ class Simulation:
         return {row["service"]: row for row in self._viewer.of(self.snapshot()).services()}
 
     def healthy(self, name):
-        """How many containers would answer, by the runtimes' own word."""
+        """Returns how many containers would answer, according to the runtimes."""
         return sum(runtime.answering(name) for runtime in self.runtimes.values())
 
     def watch_healthy(self, name):
-        """A list that gains the count after every step of every worker."""
+        """Returns a list to which the healthy count is added after every step of every worker."""
         counts = []
         self.invariants.append(lambda: counts.append(self.healthy(name)))
         return counts
@@ -218,7 +221,7 @@ class Simulation:
             ]
 
     def containers(self, name=None, state="running"):
-        """What really runs, as sorted (index, host, container id)."""
+        """Returns what really runs, as sorted (index, host, container id)."""
         return sorted(
             (seen.ref.slot, host_name, seen.id)
             for host_name, runtime in self.runtimes.items()
@@ -231,7 +234,9 @@ class Simulation:
         return [(index, host_name) for index, host_name, _ in self.containers(name)]
 
     def starts(self, name):
-        """Seconds from the beginning."""
+        """Returns the times at which the service's containers started, in seconds from the
+        beginning.
+        """
         return self._times("starts", name)
 
     def removals(self, name):

@@ -1,6 +1,6 @@
 """A real scheduler in this process, whose hosts are only records. One thread reports for them all.
 
-Whatever is assigned comes up at once, unless its image is `broken` or `slow`.
+Every assignment becomes ready at once, unless its image is `broken` or `slow`.
 """
 
 import threading
@@ -36,7 +36,7 @@ def host(name, cores=8, gigabytes=16, pool="default", **labels):
 
 class Stage:
     def __init__(self, folder, hosts=()):
-        self.complaint = "exited with status 1"  # of each `broken` copy
+        self.complaint = "exited with status 1"  # the message of each `broken` instance
         self._folder, self._hosts = Path(folder), hosts
         self._cleanup, self._lock = ExitStack(), threading.Lock()
 
@@ -65,10 +65,10 @@ class Stage:
 
     def join(self, *hosts):
         for each in hosts:
-            presence = Member(each.name, each.name, ("worker",), "", "", __version__, 10.0)
+            member = Member(each.name, each.name, ("worker",), "", "", __version__, 10.0)
             self._store.commit(
                 [
-                    Put(layout.key(layout.AGENTS, each.name), layout.encode(presence), None, True),
+                    Put(layout.key(layout.AGENTS, each.name), layout.encode(member), None, True),
                     Put(layout.key(layout.HOSTS, each.name), layout.encode(each), None),
                 ]
             )
@@ -115,7 +115,7 @@ class Stage:
 
         def work():
             while woken.wait():
-                woken.clear()  # first, or it could wipe out the call to end
+                woken.clear()  # clear it first, or the signal to end could be lost
                 if ended.is_set():
                     return
                 for key, record in feed.poll().items():
@@ -123,7 +123,7 @@ class Stage:
                     assignments = layout.decode(record.data, HostAssignments).assignments
                     if self._store.read([layout.key(layout.AGENTS, name)]):
                         self.report(
-                            name, assignments={c.serial: self._fate(c) for c in assignments}
+                            name, assignments={c.serial: self._report_for(c) for c in assignments}
                         )
 
         thread = threading.Thread(target=work, daemon=True)
@@ -131,7 +131,7 @@ class Stage:
         for step in (thread.join, woken.set, ended.set):  # they run in reverse
             stack.callback(step)
 
-    def _fate(self, assignment):
+    def _report_for(self, assignment):
         report = SETTLED[assignment.goal]
         if not report.ready:
             return report

@@ -44,7 +44,7 @@ API_PORT = 4980
 
 @pytest.fixture
 def testbed(tmp_path):
-    """With no hosts yet."""
+    """A testbed that has no hosts yet."""
     with open_testbed(tmp_path) as testbed:
         yield testbed
 
@@ -88,7 +88,7 @@ class Testbed(Cluster):
         self.private.mkdir()
 
     def add_hosts(self, *names):
-        """Boot those that are new, with Docker but no agents, and return them all."""
+        """Boots any new hosts, with Docker but no agents, and returns all the named hosts."""
         new = [self._boot(name) for name in names if name not in self.hosts]
         for host in new:
             host.launch_docker()
@@ -117,7 +117,7 @@ class Testbed(Cluster):
         return super().start(*names, **options)
 
     def relay(self):
-        """A way to ZooKeeper that can be cut: pass its address as `zookeeper`."""
+        """Returns a relay to ZooKeeper that can be cut. Pass its address as `zookeeper`."""
         with self.hub.entered():
             return self._cleanup.enter_context(Relay(self._zookeeper, self.hub.address))
 
@@ -144,18 +144,18 @@ class Testbed(Cluster):
         host.power_on()
         return host
 
-    def _remove_copies(self):
-        """Containers and processes go with their hosts."""
+    def _remove_instances(self):
+        """Does nothing, since containers and processes end with their hosts."""
 
     def _remove_volumes(self):
-        """Volumes go with their hosts."""
+        """Does nothing, since volumes are removed with their hosts."""
 
 
 @contextmanager
 def open_network():
-    """A new network. Meanwhile this thread is on it, as the operator."""
+    """Yields a new network. This thread is on it, as the operator, until the block ends."""
     with ExitStack() as stack:
-        # So that even a run that is terminated removes its namespaces.
+        # Handle SIGTERM, so that even a run that is terminated removes its namespaces.
         usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, usual)
         network = stack.enter_context(Network())

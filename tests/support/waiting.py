@@ -2,7 +2,7 @@ import time
 
 
 def until(condition, timeout=60.0, what=None):
-    """The first true value of `condition()`. An AssertionError from it counts as "not yet"."""
+    """Returns the first true value of `condition()`. An AssertionError counts as "not yet"."""
     deadline = time.monotonic() + timeout
     while True:
         try:

@@ -11,10 +11,10 @@ ADDRESS_TARGET = 8080  # the PortNumber behind every AddressConfig
 
 
 def write_zenoss_tree(folder, image, command):
-    """Returns the tree's root.
+    """Writes the source tree, and returns its root.
 
-    Each instance prints "NAME/INDEX of PARENT: MEGABYTES MB in production", then runs `command`,
-    a line of shell. With no `image` the services are plain processes.
+    Each instance prints "NAME/INDEX of PARENT: MEGABYTES MB in production", then runs `command`, a
+    line of shell. With no `image` the services are plain processes.
     """
     paths = [PurePosixPath(service["path"]) for service in ZENOSS_CORE["services"]]
     for organiser in {parent for path in paths for parent in path.parents[:-1]}:

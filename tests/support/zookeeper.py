@@ -36,7 +36,7 @@ class ZooKeeperServer:
         self.address = f"{host}:{self._port}"
 
     def offer_tls(self, pair, ca_file, client_certificates="none", protocol="TLSv1.2"):
-        """From the next start, also at `secure_address`."""
+        """Makes the server also offer TLS at `secure_address`, from its next start."""
         if not all(jar.exists() for jar in NETTY_JARS):
             missing("Netty", "apt-get install libnetty-java")
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -87,7 +87,7 @@ class ZooKeeperServer:
             raise
 
     def stop(self):
-        """As in a crash."""
+        """Kills the server, as in a crash."""
         if self._process:
             self._process.kill()
             self._process.wait()

@@ -1,19 +1,22 @@
-"""No two copies have one cluster address, and a copy keeps the one that it has."""
+"""Checks that no two assignments share a cluster address, and that each keeps its own."""
 
 from collections import Counter
 
 from tests.simulation.invariants.documents import documents_in
 
-_UNIQUE = "no two copies have one address"
+_UNIQUE = "no two assignments have one address"
 
 
 class Addresses:
     def __init__(self, world):
         self._world, self._fail = world, world.kernel.fail
-        self._by_host = {}  # each copy's address, by serial
+        self._by_host = {}  # each assignment's address, by serial
 
     def on_commit(self, changes, sender):
-        """While records are damaged, the leader may not know every address. It must settle that."""
+        """Checks a commit, unless records are damaged.
+
+        The leader may not know every address then, but must remove any duplicates later.
+        """
         for host, document in documents_in(changes):
             old, new = self._by_host.get(host, {}), document.addresses()
             self._by_host[host] = new
@@ -26,7 +29,8 @@ class Addresses:
                     assignment.serial
                 ):
                     self._fail(
-                        "a copy keeps its address", f"{assignment.id} had {old[assignment.serial]}"
+                        "an assignment keeps its address",
+                        f"{assignment.id} had {old[assignment.serial]}",
                     )
             if new:
                 self._world.reach("cluster address")

@@ -1,4 +1,4 @@
-"""Guarantee 7: once faults end, what runs is what was asked for, and then nothing moves."""
+"""Checks that once faults end, the cluster runs what was asked for, and then nothing changes."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ QUIET = 400.0  # longer than any back-off, and than the time between sweeps
 
 
 def unsettled(world):
-    """The first thing that is not as it should be; empty if there is none."""
+    """Returns the first thing that is not as it should be, or an empty string."""
     snapshot, assignments = world.intents.snapshot(), world.documents.assignments()
     live = [machine for machine in world.hosts if not machine.is_dead]
     if snapshot.restored:
@@ -49,7 +49,7 @@ def _host_unsettled(world, snapshot, machine):
         return f"{machine.name} is still avoided"
     if machine.is_dead:
         is_awaited = machine.name in snapshot.hosts and not (document and document.lost)
-        return f"{machine.name} is dead, but not given up" if is_awaited else ""
+        return f"{machine.name} is dead, but not marked as lost" if is_awaited else ""
     if document and document.lost:
         return f"{machine.name} is back, but still lost"
     if hung := machine.daemon.hung():
@@ -79,7 +79,7 @@ def _host_unsettled(world, snapshot, machine):
 
 
 def _has_ended(world, machine, assignment, snapshot):
-    """Whether it is rightly at rest without running."""
+    """Returns whether it is correct that the assignment's container no longer runs."""
     kind, phase = kind_of(assignment.service), snapshot.report(assignment).phase
     if kind in FINITE:
         return phase == "completed" and any(m.daemon.has_completed(kind) for m in world.hosts)
@@ -97,14 +97,14 @@ def _service_unsettled(world, service, assignments, live):
     if service.state != "running":
         return f"is not yet {service.state}" if own or service.state == "removed" else ""
     if max(Counter(assignment.index for assignment in own).values(), default=1) > 1:
-        return "has two copies of a slot"
+        return "has two assignments for a slot"
     wanted = len(live) if service.instances == PER_HOST else service.instances
     if len(own) > wanted:
-        return f"has {len(own)} copies, not {wanted}"
+        return f"has {len(own)} instances, not {wanted}"
     if _is_gated(world, service):
         return ""
     if any((c.revision, c.restarts) != (service.revision, service.restarts) for c in own):
-        return "has an outdated copy"
+        return "has an outdated instance"
     taken = {assignment.index for assignment in own}
     free = [name for name in names if _has_room(world, service, assignments, name)]
     if service.instances == PER_HOST:
@@ -113,14 +113,14 @@ def _service_unsettled(world, service, assignments, live):
     stranded = {c.index for c in assignments if c.service == service.key and c.is_active} - taken
     vacant = [*sorted(stranded), *(n for n in range(wanted) if n not in taken | stranded)]
     for index in vacant[: wanted - len(own)]:
-        homes = _homes(world, service, index)
+        homes = _data_hosts(world, service, index)
         if homes <= set(free) if homes else len(free) > service.standby:
             return f"lacks instance {index}, though {free} have room"
     return ""
 
 
-def _homes(world, service, index):
-    """The hosts whose local data an instance has used, or is to share."""
+def _data_hosts(world, service, index):
+    """Returns the hosts whose local data an instance has used, or must share."""
     common = {mount.source for mount in service.task.volumes if mount.target in COMMON_TARGETS}
     return {
         host
@@ -132,7 +132,7 @@ def _homes(world, service, index):
 
 
 def _has_room(world, service, assignments, host):
-    """A standby is counted in full, though some share their room."""
+    """Returns whether an instance fits. Standbys count in full, though some share their room."""
     there = [assignment for assignment in assignments if assignment.host == host]
     if service.task.ports and any(assignment.service == service.key for assignment in there):
         return False
@@ -140,7 +140,7 @@ def _has_room(world, service, assignments, host):
 
 
 def _is_gated(world, service):
-    """Whether something that it depends on is not fully up."""
+    """Returns whether something that the service depends on is not fully up."""
     for needed in map(world.intents.services.get, service.dependencies):
         if needed.task.one_shot:
             live = {machine.name for machine in world.hosts if not machine.is_dead}

@@ -1,7 +1,7 @@
-"""Data has one writer, is never exchanged for empty storage, and is deleted only on request.
+"""Checks that data has one writer, is never replaced by empty storage, and is not deleted unasked.
 
-These are judged by what the machines really store and run. The store is read only to learn what is
-on record, and what an operator has asked to remove.
+The checks use what the machines really store and run. They read the store only to learn what is on
+record, and what an operator has asked to remove.
 """
 
 from posixpath import basename
@@ -17,22 +17,26 @@ _REMOVAL_TIME = 720.0  # from the request until a worker may no longer act on it
 class DataSafety:
     def __init__(self, world):
         self._world, self._fail = world, world.kernel.fail
-        self._latest = {}  # by owner: the data that it last wrote, and the service that did
+        # For each owner, the data that it last wrote and the service that wrote it.
+        self._latest = {}
         self._on_record = set()
         self._known_to_exist = set()
-        self._given_up = set()  # by an operator, with `volume remove` or `remove-host`
+        # Data that an operator has removed, with `volume remove` or `remove-host`.
+        self._removed = set()
         self._requests = {}  # by host and name: when its removal was last asked for
 
     def on_commit(self, changes, sender):
         for host, document in documents_in(changes):
             self._note_records(host, document)
-        for key, record in changes.items() if sender else ():
+        if not sender:
+            return
+        for key, record in changes.items():
             folder, _, name = key.partition("/")
             if folder == layout.VOLUME_REQUESTS and record:
                 for host, volume in layout.decode(record.data, VolumeRequest).volumes:
                     self._note_request(host, volume)
             elif folder == layout.HOSTS and not record:
-                self._given_up.update(self._world.machines[name].daemon.storage.local.values())
+                self._removed.update(self._world.machines[name].daemon.storage.local.values())
 
     def on_start(self, machine, ref):
         mounts = machine.daemon.mounted[ref]
@@ -53,7 +57,7 @@ class DataSafety:
         for other, ref in self._world.users_of(data):
             if ref in other.daemon.running():
                 self._fail("only `volume remove` deletes data", f"{data} was deleted in use")
-        self._given_up.add(data)
+        self._removed.add(data)
         self._world.reach("deleted volume")
 
     def is_on_record(self, data):
@@ -78,14 +82,16 @@ class DataSafety:
             self._requests[_place(host, name)] = self._world.now
             for machine in self._world.hosts:
                 if _place(machine.name, name) == _place(host, name):
-                    self._given_up.update(self._named(machine.name, name))
+                    self._removed.update(self._named(machine.name, name))
 
     def _named(self, host, name):
         storage = self._world.machines[host].daemon.storage
         return [place[name] for place in (storage.local, storage.shared) if name in place]
 
     def _check_is_only_writer(self, machine, ref, target, data):
-        """Replicas and other services may share a common mount. An instance never overlaps."""
+        """Other instances and services may share a common mount, but no instance may overlap
+        itself.
+        """
         world = self._world
         for other, rival in world.users_of(data):
             if (other, rival) == (machine, ref) or rival not in other.daemon.running():
@@ -106,9 +112,10 @@ class DataSafety:
     def _check_is_same_data(self, machine, ref, owner, data):
         world = self._world
         before, writer, host = self._latest.get(owner, (None, None, None))
-        if (machine.name, *ref) in world.documents.issued_blindly:
-            # A stated limit: in a store that was put back with no mark, data may seem not to exist.
-            self._given_up.update((before, data))
+        if (machine.name, *ref) in world.documents.issued_after_restore:
+            # A documented limit: after a restore without the `restore` command, data may seem not
+            # to exist.
+            self._removed.update((before, data))
         self._latest[owner] = data, ref.service, machine.name
         if before is data:
             world.reach("start on earlier data")
@@ -116,7 +123,7 @@ class DataSafety:
                 world.reach("data under a new name")
             if host != machine.name:
                 world.reach("shared storage on a new host")
-        elif before and before in self._given_up:
+        elif before and before in self._removed:
             world.reach("fresh start after a removal")
         elif before and before in (self._on_record if before.exists else self._known_to_exist):
             self._fail(
@@ -127,12 +134,12 @@ class DataSafety:
 
 
 def _place(host, name):
-    """A disk on the share is the same from every host."""
+    """Returns a key for the data. A disk on the share has the same key on every host."""
     return "" if name.endswith(".san") else host, name
 
 
 def _owner(machine, ref, target):
-    """Who must always find the same data there. None if the data is disposable."""
+    """Returns who must always find the same data at this target, or None if it is disposable."""
     if target in OWN_TARGETS:
         return target, ref.slot
     if target in HOST_TARGETS:

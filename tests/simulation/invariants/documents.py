@@ -1,4 +1,4 @@
-"""What holds of every commit: guarantees 2 and 6, the serials, and each host's capacity."""
+"""Checks each commit: only the leader writes, no serial is reused, and no host is overfilled."""
 
 from contextlib import suppress
 
@@ -7,7 +7,14 @@ from serviced_sched.store import election, layout
 from tests.simulation.machine import MEMORY
 
 _DEFINITIONS = f"{layout.SERVICES}/", f"{layout.REVISIONS}/"
-_ANY_AGENTS = (layout.AGENTS, layout.HOSTS, layout.STATUS, layout.TOKENS, layout.CLUSTER, "leader/")
+_ANY_AGENT_MAY_WRITE = (
+    layout.AGENTS,
+    layout.HOSTS,
+    layout.STATUS,
+    layout.TOKENS,
+    layout.CLUSTER,
+    "leader/",
+)
 
 
 def documents_in(changes):
@@ -17,7 +24,7 @@ def documents_in(changes):
             yield host, HostAssignments()
         elif folder == layout.ASSIGNMENTS:
             with suppress(layout.CorruptRecord):
-                # One of generation 0 only asks the worker for its own.
+                # A document of generation 0 only asks the worker for the one that it has.
                 if (document := layout.decode(record.data, HostAssignments)).generation:
                     yield host, document
 
@@ -26,12 +33,17 @@ class Documents:
     def __init__(self, world):
         self.by_host = {}
         self.writes = 0
-        self.misled = set()  # hosts that a leader planned for, before it learnt of a restore
-        self.issued_blindly = set()  # by that leader: host, service, slot and serial
+        self.planned_after_restore = (
+            set()
+        )  # hosts that a leader planned for before it learnt of a restore
+        self.issued_after_restore = (
+            set()
+        )  # what that leader assigned, as host, service, slot and serial
         self._world, self._fail = world, world.kernel.fail
         self._lock_holder = None
-        self._unreadable = set()  # keys of definitions, whose copies' room is not counted
-        self._overfilled = set()  # hosts, meanwhile
+        # Keys of unreadable definitions, whose assignments are not counted.
+        self._unreadable = set()
+        self._overfilled = set()  # hosts that were overfilled while a definition was unreadable
 
     def assignments(self):
         return [
@@ -39,19 +51,23 @@ class Documents:
         ]
 
     def on_commit(self, changes, sender):
-        is_rewound = self._world.damage in ("restore", "wipe")
-        if changes.get(layout.RESTORED) and not is_rewound:
+        is_restored = self._world.damage in ("restore", "wipe")
+        if changes.get(layout.RESTORED) and not is_restored:
             self._fail("only a restore is taken for one", "the leader has set the brake")
         if self._world.damage == "corrupt record" and not sender:  # the damage, or its repair
             self._unreadable ^= {key for key in changes if key.startswith(_DEFINITIONS)}
         if election.LOCK in changes:
             self._lock_holder = sender.link if sender and changes[election.LOCK] else None
         is_agent = sender and sender.link.name in self._world.machines
-        # Any scheduler that finds the store put back may set the brake, and revoke tokens again.
+        # Any scheduler that notices a restore may set the brake, and revoke tokens again.
         is_repair = changes.keys() == {layout.RESTORED} or any(
             key.startswith(layout.TOKENS) and not record for key, record in changes.items()
         )
-        if is_agent and not is_repair and not all(key.startswith(_ANY_AGENTS) for key in changes):
+        if (
+            is_agent
+            and not is_repair
+            and not all(key.startswith(_ANY_AGENT_MAY_WRITE) for key in changes)
+        ):
             self._check_leads(sender, changes)
         for host, new in documents_in(changes):
             old = self.by_host.get(host, HostAssignments())
@@ -60,10 +76,12 @@ class Documents:
             self._check_room(host, new)
             if new.suspicion and new.suspicion.until and not self._world.machines[host].has_failed:
                 self._fail("no host is blamed for an image", f"{host} is avoided")
-            if sender and is_rewound and layout.RESTORED not in self._world.database.records:
-                self.misled.add(host)
+            if sender and is_restored and layout.RESTORED not in self._world.database.records:
+                self.planned_after_restore.add(host)
                 fresh = (c for c in new.assignments if c.serial >= old.next_serial)
-                self.issued_blindly.update((host, c.service, c.index, c.serial) for c in fresh)
+                self.issued_after_restore.update(
+                    (host, c.service, c.index, c.serial) for c in fresh
+                )
             self.by_host[host] = new
             self.writes += 1
 

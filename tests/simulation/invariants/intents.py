@@ -1,4 +1,4 @@
-"""Guarantee 1: what was acknowledged stays, and an apply is seen whole or not at all."""
+"""Checks that an acknowledged change lasts, and that an apply is seen whole or not at all."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,12 +11,12 @@ _NOT_INTENT = (layout.STATUS, layout.ASSIGNMENTS, layout.AGENTS, layout.HOSTS, l
 
 class Request(NamedTuple):
     keys: list[str]  # of the services that it may change
-    is_done: Callable[[dict], bool]  # given the services
+    is_done: Callable[[dict], bool]  # it is called with the services
     first_state: int
 
 
 class Intents:
-    """Reads the services through a perfect connection, so it knows every state that they had."""
+    """Reads the services over a connection with no faults, so it sees all of their states."""
 
     def __init__(self, world):
         self._kernel = kernel = world.kernel
@@ -52,16 +52,16 @@ class Intents:
         if before == after:
             return
         self._states.append(after)
-        if not sender:  # damage
+        if not sender:  # the change is damage to the store
             return
         changed = {k for k in before.keys() | after.keys() if before.get(k) != after.get(k)}
-        asked = {key for key in changed if not _is_leaders_doing(before.get(key), after.get(key))}
+        asked = {key for key in changed if not _is_made_by_leader(before.get(key), after.get(key))}
         requests = [request for request in self._open if asked <= set(request.keys)]
         if asked and not requests:
             self._kernel.fail("acknowledged changes last", f"{sorted(asked)} changed unasked")
         elif asked and not any(request.is_done(after) for request in requests):
             self._kernel.fail("applies are whole", f"{sorted(asked)} changed as none asked")
-        elif asked:  # it was decided on a view that any earlier request would now conflict with
+        elif asked:  # any earlier request would now conflict, so it cannot take effect
             self._open = self._open[-1:]
 
     def on_view(self, name, cache):
@@ -72,7 +72,7 @@ class Intents:
                 self._kernel.fail("applies are whole", f"{name} sees a state that never was")
 
 
-def _is_leaders_doing(old, new):
+def _is_made_by_leader(old, new):
     if not new:
         return old.state == "removed"
     return bool(old and new.cause and new.version > old.version)  # an automatic rollback

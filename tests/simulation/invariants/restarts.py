@@ -1,4 +1,4 @@
-"""Restart policies are obeyed, completed work is not repeated, and its dependents wait for it."""
+"""Checks restart policies, that completed work is not repeated, and that dependents wait for it."""
 
 from collections import Counter
 from contextlib import suppress
@@ -15,9 +15,9 @@ class Restarts:
     def __init__(self, world):
         self._world, self._fail = world, world.kernel.fail
         self._runs = Counter()  # by host and container
-        self._issued = {}  # by host and serial: when, and the service's definition at that time
-        self._rescheduled = set()  # services, whose instances an operator has asked to run again
-        self._completed = {}  # by slot: when that was stored, and its copy's host and serial
+        self._issued = {}  # by host and serial: when it was assigned, and the service at that time
+        self._rescheduled = set()  # services whose instances an operator has asked to run again
+        self._completed = {}  # by slot: when it completed, and its assignment's host and serial
 
     def on_commit(self, changes, sender):
         world = self._world
@@ -29,7 +29,9 @@ class Restarts:
             ):
                 service = world.intents.services.get(assignment.service)
                 self._issued.setdefault((host, assignment.serial), (world.now, service))
-        for key, record in changes.items() if self._issued else ():
+        if not self._issued:
+            return
+        for key, record in changes.items():
             folder, _, host = key.partition("/")
             if folder == layout.STATUS and record and host in world.documents.by_host:
                 with suppress(layout.CorruptRecord):
@@ -50,7 +52,9 @@ class Restarts:
             world.reach("start after a one-shot")
 
     def _check_policy(self, machine, ref, kind):
-        """An agent that is killed may not have stored its count, so each agent has its own."""
+        """Counts runs for each agent separately, since a killed agent may not have stored its
+        count.
+        """
         daemon = machine.daemon
         container = machine.name, daemon.container_ids()[ref], kind == "retry" and machine.agent
         self._runs[container] += 1
@@ -86,7 +90,11 @@ class Restarts:
                     )
 
     def _check_is_not_repeated(self, machine, ref):
-        """A command may ask for it again, and a leader may decide before it hears of the end."""
+        """Checks a start of finite work.
+
+        A repeat is allowed if a command asked for it, or if the leader had not yet heard that it
+        ended.
+        """
         world = self._world
         if world.damage or ref[:2] not in self._completed or ref.service in self._rescheduled:
             return

@@ -1,11 +1,11 @@
-"""Each judge convicts when it should, and only then."""
+"""Each check of the fault tests reports a problem when it should, and only then."""
 
 import pytest
 
 from tests.faults.history import Run, overlaps, runs_in
 from tests.faults.leaks import Sample, Usage, process_leaks, watch_leaks, znode_leaks
 from tests.faults.nemesis import GRACE, Trouble, disturbances, forbidden_overlaps
-from tests.faults.writer import PARTS, broken_promises
+from tests.faults.writer import PARTS, find_broken_applies
 from tests.support.docker_view import Event
 
 
@@ -22,9 +22,9 @@ def test_a_restart_is_a_run_of_its_own_and_overlaps_are_found_within_a_slot():
     assert overlaps(runs) == [(successor, revived)]
 
 
-def test_an_apply_is_wrong_if_it_is_torn_or_acknowledged_and_missing():
+def test_an_apply_is_wrong_if_it_is_partial_or_acknowledged_and_missing():
     stored = {"kept": PARTS, "late": PARTS, "dropped": [], "lost": [], "torn": PARTS[:1]}
-    problems = broken_promises(stored, {"kept", "lost"})
+    problems = find_broken_applies(stored, {"kept", "lost"})
     assert [problem.split()[0] for problem in problems] == ["lost", "torn"]
 
 
@@ -41,7 +41,7 @@ def test_an_apply_is_wrong_if_it_is_torn_or_acknowledged_and_missing():
         ("steady", "hanging", "a", GRACE + 9, True),
     ],
 )
-def test_only_the_right_trouble_excuses_a_second_copy(service, kind, victim, seconds, is_wrong):
+def test_only_the_right_fault_allows_a_second_container(service, kind, victim, seconds, is_wrong):
     runs = [Run(service, 0, "a", "x", 0), Run(service, 0, "b", "y", 10 + GRACE + 5)]
     troubles = [Trouble(kind, "worker", (victim,), 10, 10 + seconds)]
     assert bool(forbidden_overlaps(runs, troubles) + disturbances(runs, troubles, [])) == is_wrong
@@ -62,7 +62,7 @@ def test_steady_growth_is_a_leak_but_warming_up_and_a_burst_are_not(usage_at, pr
     assert process_leaks(samples, ["a"]) == problems
 
 
-def test_full_rings_are_no_leak_but_what_outgrows_them_or_is_left_behind_is():
+def test_only_znodes_and_watches_beyond_their_bounds_are_leaks():
     after = {"events": 200, "jobs": 200, "revisions": 90, "services": 4, "staged": 9}
     problems = znode_leaks({"services": 4}, after, services=4)
     assert [problem.split()[0] for problem in problems] == ["revisions", "staged"]

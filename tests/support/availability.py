@@ -1,4 +1,4 @@
-"""A client that counts the containers that answer it."""
+"""Counts how many containers answer requests, to check availability during a change."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from threading import Event
 from tests.support.docker_view import page_at
 from tests.support.waiting import until
 
-# Deaf for its first second and at once when stopped, so that a step taken too early is seen.
+# A server that starts answering after a second and stops at once, so an early step shows.
 SERVER = (
     "trap exit TERM; echo $VERSION > /www/index.html; sleep 1; "
     "[ $VERSION != broken ] || exit 3; httpd -p 8080 -h /www; sleep 600 & wait"
@@ -17,7 +17,11 @@ HEALTHCHECK = {"http": 8080, "interval": "1s", "start_period": "1m"}
 
 
 def answers(cluster, app):
-    """Oldest first, then any that began meanwhile, so a handover within a round is no gap."""
+    """Returns the pages of the containers that answer.
+
+    It asks the oldest first, and then any that started meanwhile, so a handover during a round is
+    not counted as a gap.
+    """
     pages = {}
     while new := [c for c in cluster.docker.running(app) if c not in pages]:
         for each in sorted(new, key=lambda each: each.started_at):
@@ -27,7 +31,7 @@ def answers(cluster, app):
 
 @contextmanager
 def polled(cluster, app):
-    """A list that grows by how many answered in each round."""
+    """Yields a list to which each round of polling adds how many containers answered."""
     counts, finished = [], Event()
 
     def poll():

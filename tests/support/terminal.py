@@ -9,7 +9,7 @@ from contextlib import suppress
 
 
 def shown(machine, device, *arguments):
-    """The exit status, and what arrived. `device` is "terminal" or "pipe"."""
+    """Returns a command's exit status and its output. `device` is "terminal" or "pipe"."""
     ours, theirs = pty.openpty() if device == "terminal" else os.pipe()
     if device == "terminal":
         tty.setraw(theirs)  # so that it adds no carriage return
@@ -24,7 +24,7 @@ def shown(machine, device, *arguments):
 
 
 def without_own_codes(screen):
-    """Less the colours and the redrawing of progress, none of which the awkward samples use."""
+    """Removes the codes for colours and for redrawing progress, which no awkward sample uses."""
     return re.sub(r"\x1b\[([0-9;]*m|\?25[hl]|1A)|\r?\x1b\[2K", "", screen)
 
 
@@ -33,7 +33,7 @@ def _read_all(descriptor):
     with (
         os.fdopen(descriptor, "rb", buffering=0) as source,
         suppress(OSError),
-    ):  # a terminal's "closed"
+    ):  # a closed terminal raises it
         while chunk := source.read(65536):
             data += chunk
     return data

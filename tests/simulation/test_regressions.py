@@ -1,4 +1,4 @@
-"""Faults that random seeds found, each cut down to a script, as seeds drift with the code."""
+"""Bugs that random seeds found. Each is scripted, since a seed's history changes with the code."""
 
 import pytest
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ def test_a_worker_rereads_a_revision_that_was_unreadable(cluster):
 
 @pytest.mark.parametrize("reissued_as", [{"goal": "follow"}, {"index": 1}], ids=str)
 def test_a_restarted_worker_keeps_a_container_whose_serial_was_issued_again(cluster, reissued_as):
-    """As by a leader that planned on a restored store, before any worker had told it so."""
+    """A leader does this if it plans on a restored store before any worker has noticed."""
     world = cluster("a", {"name": "web"})
     machine, (old,) = world.machines["a"], world.documents.assignments()
     apply(world, {"name": "web", "image": "v2"})
@@ -63,7 +63,7 @@ def test_a_short_lease_does_not_lapse_because_its_revision_is_unreadable(cluster
 
 
 def fail_between_documents(world, monkeypatch, is_due):
-    """Each document gets a commit of its own, and the leader dies before the first that is due."""
+    """Gives each document its own commit, and kills the leader before one that `is_due` accepts."""
     monkeypatch.setattr(layout.batches, "__defaults__", (1,))
     leader = world.leader
 
@@ -73,7 +73,7 @@ def fail_between_documents(world, monkeypatch, is_due):
             leader.kill_agent()
             suspend()
 
-    leader.trap = die
+    leader.before_commit = die
     return leader
 
 
@@ -106,7 +106,7 @@ def test_completed_work_stays_done_if_the_leader_dies_while_moving_it(cluster, m
     assert world.machines["b"].daemon.starts == []
 
 
-def test_a_replica_does_not_leave_a_broken_host_once_another_shares_its_volume(cluster):
+def test_an_instance_stays_on_a_broken_host_once_another_shares_its_volume(cluster):
     world = cluster("ab")
     broken = world.machines["a"]
     broken.daemon.is_broken = broken.has_failed = True

@@ -122,8 +122,8 @@ def explain(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
         fix = "renew it, or set this machine's clock"
         return f"has a certificate that is out of date ({error.verify_message})", fix
     if error.verify_code in _UNKNOWN_ISSUER:
-        fix = f"give that authority's certificate in {ca_setting}"
-        return f"has a certificate from an unknown authority ({error.verify_message})", fix
+        fix = f"give that CA's certificate in {ca_setting}"
+        return f"has a certificate from an unknown CA ({error.verify_message})", fix
     return f"has a certificate that is not valid ({error.verify_message})", "issue a new one"
 
 

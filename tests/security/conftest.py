@@ -12,7 +12,7 @@ from tests.support.zookeeper import ZooKeeperServer
 
 @pytest.fixture(scope="session")
 def ca(tmp_path_factory):
-    return CertificateAuthority(tmp_path_factory.mktemp("authority"))
+    return CertificateAuthority(tmp_path_factory.mktemp("ca"))
 
 
 @pytest.fixture(scope="session")

@@ -106,7 +106,7 @@ def test_with_a_ca_file_an_address_without_a_scheme_is_https(site):
     site.run("token", "list")
     with Client(bare, TOKEN, ca_file=ca_file) as client:
         assert client.status()["leader"] == "s"
-    with Client(site.urls["s"], TOKEN) as client, pytest.raises(Unreachable, match="authority"):
+    with Client(site.urls["s"], TOKEN) as client, pytest.raises(Unreachable, match="unknown CA"):
         client.status()
 
 
@@ -127,7 +127,7 @@ def test_each_failure_to_connect_names_its_cause_and_its_fix(site, untrusted_ca)
     by_address = url.replace("localhost", "127.0.0.1")
     assert "not for 127.0.0.1; use a name that the certificate lists" in failure(by_address, ours)
     for ca_file in (None, untrusted_ca.file):
-        assert re.search("unknown authority.*--ca-file", failure(url, ca_file))
+        assert re.search("unknown CA.*--ca-file", failure(url, ca_file))
     assert f"speaks only TLS; use {url}" in failure(url.replace("https", "http"), None)
 
 
@@ -211,7 +211,7 @@ def test_doctor_names_wrong_passwords_and_cas(site, untrusted_ca, secure_zookeep
     assert "not accept the scheduler" in message("root", zookeeper_scheduler_password_file=wrong)
     assert "worker password is not" in message("acls", zookeeper_worker_password_file=wrong)
     assert "none is set" in message("root", role="worker", zookeeper_worker_password_file=None)
-    assert "unknown authority" in message("zookeeper", zookeeper_ca_file=untrusted_ca.file)
+    assert "unknown CA" in message("zookeeper", zookeeper_ca_file=untrusted_ca.file)
     assert "speaks only TLS" in message("zookeeper", zookeeper_ca_file=None)
     plain = {"tls_cert_file": None, "tls_key_file": None, "listen": "0.0.0.0:0"}
     assert "in clear text, at http://0.0.0.0" in message("https", "warning", **plain)

@@ -39,7 +39,7 @@ def test_large_and_many_records_pass_and_nothing_is_in_clear(connect, secure_zoo
     ("case", "message"),
     [
         ("wrong name", "has a certificate that is not for 127.0.0.1"),
-        ("unknown authority", "give that authority's certificate in zookeeper-ca-file"),
+        ("unknown CA", "give that CA's certificate in zookeeper-ca-file"),
         ("plain port", "secureClientPort"),
         ("no TLS", "speaks only TLS; set zookeeper-ca-file"),
     ],
@@ -50,7 +50,7 @@ def test_a_failed_handshake_is_named(
     trusting, secure = Security(ca.file), secure_zookeeper.secure_address
     security, server = {
         "wrong name": (trusting, by_address(secure)),
-        "unknown authority": (Security(untrusted_ca.file), secure),
+        "unknown CA": (Security(untrusted_ca.file), secure),
         "plain port": (trusting, by_name(secure_zookeeper.address)),
         "no TLS": (NO_SECURITY, secure),
     }[case]
@@ -61,7 +61,7 @@ def test_a_failed_handshake_is_named(
 
 def test_the_systems_cas_are_not_trusted(connect, ca, untrusted_ca, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(ca.file))
-    assert "unknown authority" in denial(connect(Security(untrusted_ca.file), wait=False).read, [])
+    assert "unknown CA" in denial(connect(Security(untrusted_ca.file), wait=False).read, [])
 
 
 def test_each_member_is_checked_under_its_own_name(connect, secure_zookeeper, ca, caplog):

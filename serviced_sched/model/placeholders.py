@@ -31,7 +31,7 @@ _PLACEHOLDER = re.compile(
 )
 
 
-def copy_facts(service: str, host: str, serial: int) -> dict[str, str]:
+def assignment_facts(service: str, host: str, serial: int) -> dict[str, str]:
     """Returns the placeholder values that depend only on an assignment.
 
     The leader knows them too.

@@ -8,7 +8,7 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.devices import Device, claimed_devices
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import split_key
-from serviced_sched.model.placeholders import HOST_ARCH, Facts, copy_facts, for_instance
+from serviced_sched.model.placeholders import HOST_ARCH, Facts, assignment_facts, for_instance
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import RuntimeFailure
 
@@ -32,7 +32,7 @@ def task_of(assignment: Assignment, task: Task, host: Host) -> Task:
 
 def facts_of(assignment: Assignment) -> Facts:
     """Returns the values of the placeholders that depend on where the instance runs."""
-    return copy_facts(assignment.service, assignment.host, assignment.serial) | {
+    return assignment_facts(assignment.service, assignment.host, assignment.serial) | {
         HOST_ARCH: platform.machine()
     }
 

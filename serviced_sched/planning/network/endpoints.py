@@ -15,7 +15,7 @@ from serviced_sched.model.network_records import (
     NetworkMember,
     ServiceEndpoints,
 )
-from serviced_sched.model.placeholders import copy_facts, fill
+from serviced_sched.model.placeholders import assignment_facts, fill
 from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -206,7 +206,7 @@ def _names(assignment: Assignment, task: Task | None, report: AssignmentReport) 
         hostname = fill(
             hostname,
             assignment.index,
-            copy_facts(assignment.service, assignment.host, assignment.serial),
+            assignment_facts(assignment.service, assignment.host, assignment.serial),
         )
     return tuple(filter(is_dns_name, (hostname, report.container[:_SHORT_ID])))
 

@@ -114,7 +114,7 @@ def probes_for(mtu: int) -> list[Probe]:
     return [_SMALL, Probe(mtu, may_fragment=True), *map(Probe, sizes)]
 
 
-def judge(mtu: int, first_id: int, arrivals: Arrivals) -> tuple[PathStatus, int]:
+def classify_path(mtu: int, first_id: int, arrivals: Arrivals) -> tuple[PathStatus, int]:
     """Returns the status of a path whose probes were sent, and the largest MTU that it carries."""
 
     def probes_with(ids: Sequence[int]) -> set[Probe]:

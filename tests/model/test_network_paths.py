@@ -7,7 +7,7 @@ from serviced_sched.model.network_paths import (
     PROBES_PER_PATH,
     Arrivals,
     choose_paths,
-    judge,
+    classify_path,
     probes_for,
 )
 
@@ -33,8 +33,8 @@ def test_a_path_has_ids_for_all_its_probes(mtu):
 
 def test_the_probes_of_another_path_are_ignored():
     others = tuple(range(1000, 1000 + PROBES_PER_PATH))
-    assert judge(1420, 0, Arrivals(1, others, others)) == ("blocked", 0)
+    assert classify_path(1420, 0, Arrivals(1, others, others)) == ("blocked", 0)
 
 
 def test_a_path_that_carries_only_tiny_packets_has_no_working_mtu():
-    assert judge(1420, 7, Arrivals(1, (7,), (7,))) == ("too-small", 0)
+    assert classify_path(1420, 7, Arrivals(1, (7,), (7,))) == ("too-small", 0)

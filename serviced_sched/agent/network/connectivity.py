@@ -22,7 +22,7 @@ from serviced_sched.model.network_paths import (
     Sent,
     Volley,
     choose_paths,
-    judge,
+    classify_path,
     tunnel_between,
 )
 from serviced_sched.security.tls import client_context, explain, tls_error_behind
@@ -90,7 +90,7 @@ def _volley(source: Host, target: Host, key: int) -> Volley:
 def _result(
     source: str, target: str, volley: Volley, mtu: int, problem: str, arrivals: Arrivals
 ) -> PathResult:
-    outcome, working = judge(mtu, volley.first_id, arrivals)
+    outcome, working = classify_path(mtu, volley.first_id, arrivals)
     where = volley.address, volley.port, volley.kind
     return PathResult(
         source, target, *where, "unsent" if problem else outcome, mtu, working, problem

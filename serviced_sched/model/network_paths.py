@@ -12,7 +12,7 @@ from serviced_sched.model.network import HostNetwork, TunnelKind
 from serviced_sched.model.value import Value
 
 PROBE_MAGIC = 0x70726F62  # neither a WireGuard message nor a VXLAN header can start like this
-LEAST_MTU = 576
+MIN_MTU = 576
 MOST_PATHS = 30  # in one test, however large the cluster is
 PROBES_PER_PATH = 256  # the most for one path, whose probes have consecutive ids
 
@@ -109,8 +109,8 @@ def choose_paths(hosts: Collection[str], origin: str) -> list[tuple[str, str]]:
 
 def probes_for(mtu: int) -> list[Probe]:
     coarse = range(_COARSE_ABOVE, mtu, _COARSE_STEP)
-    fine = range(LEAST_MTU + -LEAST_MTU % _FINE_STEP, min(mtu, _COARSE_ABOVE), _FINE_STEP)
-    sizes = sorted({LEAST_MTU, mtu, *coarse, *fine}, reverse=True)
+    fine = range(MIN_MTU + -MIN_MTU % _FINE_STEP, min(mtu, _COARSE_ABOVE), _FINE_STEP)
+    sizes = sorted({MIN_MTU, mtu, *coarse, *fine}, reverse=True)
     return [_SMALL, Probe(mtu, may_fragment=True), *map(Probe, sizes)]
 
 

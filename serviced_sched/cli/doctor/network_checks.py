@@ -22,7 +22,7 @@ from serviced_sched.cli.doctor.findings import (
 from serviced_sched.cli.doctor.probes import CheckScope, ClusterFacts, HostFacts, StoreAnswer
 from serviced_sched.client import Client, Denied, SchedulerError
 from serviced_sched.model.network import DEFAULT_RANGE, NETWORK_FAULT
-from serviced_sched.model.network_paths import LEAST_MTU, PathReport, PathResult
+from serviced_sched.model.network_paths import MIN_MTU, PathReport, PathResult
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.kernel_state import read_kernel_state
@@ -211,7 +211,7 @@ def _check_mtu(paths: Sequence[PathResult]) -> Finding:
             "config file), or raise the MTU of the path"
         )
     else:
-        fix = f"raise the MTU of the path, which does not carry even `--network-mtu {LEAST_MTU}`"
+        fix = f"raise the MTU of the path, which does not carry even `--network-mtu {MIN_MTU}`"
     return (failed if lost else warning)("network-mtu", message, fix)
 
 

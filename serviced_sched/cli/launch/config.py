@@ -44,7 +44,7 @@ from serviced_sched.model.endpoints import is_loopback
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.limits import RECORD_SIZE, record_size
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
-from serviced_sched.model.network_paths import LEAST_MTU
+from serviced_sched.model.network_paths import MIN_MTU
 from serviced_sched.model.network_view import DEFAULT_PORT, NetworkSettings
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
@@ -283,7 +283,7 @@ def read_network(sources: SettingSources, settings: AgentConfig) -> NetworkSetti
     """Returns None if the agent runs no containers, or puts them on local bridges."""
     choice: _NetworkChoice | None = sources.parse_one("network", _one_of(_NetworkChoice))
     port = sources.parse_one("network_port", lambda text: parse_whole(text, 1, _MAX_NETWORK_PORT))
-    mtu = sources.parse_one("network_mtu", lambda text: parse_whole(text, LEAST_MTU, _MAX_MTU))
+    mtu = sources.parse_one("network_mtu", lambda text: parse_whole(text, MIN_MTU, _MAX_MTU))
     answers_dns = sources.parse_one("dns", parse_flag) is not False
     sidecar = sources.parse_one("network_sidecar", parse_flag) or False
     if sidecar and choice == "local":

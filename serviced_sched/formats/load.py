@@ -9,7 +9,7 @@ from typing import Any
 from serviced_sched.formats.compose.project import (
     NO_OPTIONS,
     ComposeOptions,
-    Project,
+    ComposeProject,
     find_default_files,
     is_compose,
 )
@@ -154,18 +154,18 @@ def _read_all(
     it, if there is one.
     """
     allowance = Allowance()
-    inputs: list[tuple[str, Contents | Project]] = []
+    inputs: list[tuple[str, Contents | ComposeProject]] = []
     problems: list[Problem] = []
-    project: Project | None = None
+    project: ComposeProject | None = None
     for path in paths:
         if allowance.is_overdrawn:
             break
         with _collect_problems(problems):
             found = _detect_and_read(path, is_snapshot, allowance)
-            if isinstance(found, Project) and project and not found.is_whole_folder:
+            if isinstance(found, ComposeProject) and project and not found.is_whole_folder:
                 project.sources += found.sources
             else:
-                project = found if isinstance(found, Project) else project
+                project = found if isinstance(found, ComposeProject) else project
                 inputs.append((display_name(path), found))
     if options != NO_OPTIONS and not project and not problems:
         raise BadInput(_ONLY_FOR_COMPOSE)
@@ -175,7 +175,7 @@ def _read_all(
     has_every_file = not problems
     for name, found in inputs:
         with _collect_problems(problems):
-            if isinstance(found, Project):
+            if isinstance(found, ComposeProject):
                 if not has_every_file or allowance.is_overdrawn:
                     continue
                 found = read_project(found, options, allowance)
@@ -194,7 +194,7 @@ def _collect_problems(problems: list[Problem]) -> Iterator[None]:
 
 def _detect_and_read(
     path: Path, is_snapshot: Callable[[Source], bool], allowance: Allowance
-) -> Contents | Project:
+) -> Contents | ComposeProject:
     """Detects an input's format from its path, its text or its keys, and reads it.
 
     A Compose project is returned unread, because later inputs may add files to it.
@@ -203,7 +203,7 @@ def _detect_and_read(
     try:
         if path != STANDARD_INPUT and (path.is_dir() or path.name == DEFINITION_FILE):
             if find_default_files(path) and not (path / DEFINITION_FILE).exists():
-                return Project(path, is_whole_folder=True)
+                return ComposeProject(path, is_whole_folder=True)
             return Contents(*read_tree(path, allowance))
         # Standard input and pipes have no folder, so they use the current one.
         folder = path.parent if path.is_file() else Path()
@@ -220,7 +220,7 @@ def _detect_and_read(
     del as_json  # or a large file would be in memory twice
     source = parse_json(text, name) if is_json else parse_yaml(text, name, allows_tags=is_compose)
     if is_compose(source.tree):
-        return Project(folder, sources=[source])
+        return ComposeProject(folder, sources=[source])
     return read_source(source, Context(folder.absolute(), is_snapshot(source), allowance))
 
 

@@ -36,7 +36,7 @@ NO_OPTIONS = ComposeOptions()
 
 
 @dataclass
-class Project:
+class ComposeProject:
     folder: Path
     is_whole_folder: bool = False  # the folder's default files come before `sources`
     sources: list[Source] = field(default_factory=list)

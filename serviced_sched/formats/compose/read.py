@@ -12,7 +12,7 @@ from serviced_sched.formats.compose.mounts import SecretsAndConfigs, create_miss
 from serviced_sched.formats.compose.networks import Networks
 from serviced_sched.formats.compose.project import (
     ComposeOptions,
-    Project,
+    ComposeProject,
     find_default_files,
     parse_file,
 )
@@ -27,12 +27,14 @@ from serviced_sched.formats.native.source import MAX_PROBLEMS, Source, combine_p
 from serviced_sched.model.errors import BadInput, Problem, parsed_field
 from serviced_sched.model.limits import Allowance
 from serviced_sched.model.names import check_name
-from serviced_sched.model.project import Project as ProjectRecord
+from serviced_sched.model.project import Project
 
 _APP_VARIABLE = "COMPOSE_PROJECT_NAME"
 
 
-def read_project(project: Project, options: ComposeOptions, allowance: Allowance) -> Contents:
+def read_project(
+    project: ComposeProject, options: ComposeOptions, allowance: Allowance
+) -> Contents:
     warnings = WarningCollector()
     try:
         return _translate_and_read(
@@ -45,7 +47,7 @@ def read_project(project: Project, options: ComposeOptions, allowance: Allowance
 
 
 def _translate_and_read(
-    project: Project, options: ComposeOptions, variables: Variables
+    project: ComposeProject, options: ComposeOptions, variables: Variables
 ) -> Contents:
     variables = with_env_files(variables, project.folder, options.env_files)
     sources = _parse_project_files(project, variables)
@@ -92,7 +94,7 @@ def _translate_and_read(
     definitions = replace(
         contents.definitions,
         secret_sources=tuple(secrets_and_configs.sources.values()),
-        projects={app: ProjectRecord(str(folder), named_by_folder=not chosen)},
+        projects={app: Project(str(folder), named_by_folder=not chosen)},
     )
     return Contents(
         definitions,
@@ -100,7 +102,7 @@ def _translate_and_read(
     )
 
 
-def _parse_project_files(project: Project, variables: Variables) -> list[Source]:
+def _parse_project_files(project: ComposeProject, variables: Variables) -> list[Source]:
     if not project.is_whole_folder:
         return project.sources
     listed = variables.values.get("COMPOSE_FILE", "")
@@ -111,7 +113,10 @@ def _parse_project_files(project: Project, variables: Variables) -> list[Source]
 
 
 def _find_explicit_app(
-    project: Project, sources: Sequence[Source], options: ComposeOptions, variables: Variables
+    project: ComposeProject,
+    sources: Sequence[Source],
+    options: ComposeOptions,
+    variables: Variables,
 ) -> str:
     """Returns the app's name from an option, a variable or `name:`, or "" if none gives it."""
     if options.app is not None:

@@ -24,7 +24,7 @@ def file(name, text):
     return Path(name)
 
 
-def refusal(*paths):
+def error_for(*paths):
     with pytest.raises(BadInput) as caught:
         load_definitions(paths)
     return str(caught.value)
@@ -47,10 +47,10 @@ def test_several_files_make_one_set_of_definitions():
 
 def test_a_service_defined_twice_is_refused_with_both_places():
     one = file("one.yaml", "services:\n- name: a")
-    assert refusal(one, file("two.yaml", "\nservices:\n- name: a")).startswith(
+    assert error_for(one, file("two.yaml", "\nservices:\n- name: a")).startswith(
         "two.yaml:3: default.a is already defined at one.yaml:2"
     )
-    assert refusal(file("both.yaml", "services:\n- name: a\n- name: a")).startswith(
+    assert error_for(file("both.yaml", "services:\n- name: a\n- name: a")).startswith(
         "both.yaml:3: services[1]: default.a is already defined at both.yaml:2"
     )
 
@@ -58,7 +58,7 @@ def test_a_service_defined_twice_is_refused_with_both_places():
 def test_files_that_disagree_about_a_pool_are_refused():
     one = file("one.yaml", "pools: [{name: p}]")
     two = file("two.yaml", "pools: [{name: p, grace: 1s}]")
-    assert refusal(one, two).startswith("two.yaml:1: pool p has other settings at one.yaml:1")
+    assert error_for(one, two).startswith("two.yaml:1: pool p has other settings at one.yaml:1")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_problem_gets_the_line_of_its_subject_whatever_its_wording(problem, wh
 
 def test_the_problems_of_every_file_are_reported_together():
     Path("latin.yaml").write_bytes(b"app: a\n# caf\xe9")
-    assert refusal(Path("gone.yaml"), Path("latin.yaml")).splitlines() == [
+    assert error_for(Path("gone.yaml"), Path("latin.yaml")).splitlines() == [
         "gone.yaml: cannot be read: No such file or directory; check the path",
         "latin.yaml:2: is not UTF-8 text; save it as UTF-8",
     ]
@@ -108,7 +108,7 @@ def test_hosts_among_definitions_are_ignored_with_a_warning():
     assert warning.startswith("a.yaml: its hosts and placements are ignored")
 
 
-def test_limits_without_an_image_draw_a_warning():
+def test_limits_without_an_image_give_a_warning():
     path = file("a.yaml", "services: [{name: a, command: run, limits: {pids: 5}}]")
     assert load_definitions([path])[1] == [
         "a.yaml:1: services[0].limits: has no effect, as a has no image"
@@ -135,7 +135,7 @@ def test_the_manuals_examples_are_valid():
         assert convert(file("example.yaml", example))[0]["services"]
 
 
-def test_a_mistyped_file_name_gets_the_nearest(tmp_path):
+def test_a_mistyped_file_name_gets_a_suggestion(tmp_path):
     (tmp_path / "compose.yaml").write_text("")
     with pytest.raises(BadInput, match=r"did you mean compose\.yaml"):
         load_definitions([tmp_path / "compose.yml"])

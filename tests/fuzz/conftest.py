@@ -22,8 +22,8 @@ from tests.support.waiting import until
 TOKEN = "the-fuzzers-administrator-token"
 
 
-class SealedRuntime(FakeRuntime):
-    """Whatever a service asks for, nothing runs, no check opens a socket, and every log ends."""
+class InertRuntime(FakeRuntime):
+    """A runtime in which nothing runs, no health check opens a socket, and every log ends."""
 
     def address(self, ref, target):
         raise RuntimeFailure("nothing listens")
@@ -34,8 +34,8 @@ class SealedRuntime(FakeRuntime):
 
 @pytest.fixture
 def cluster(tmp_path, caplog):
-    """A client of three real agents in this process, on loopback, that run some services."""
-    around = replace(REAL, runtime=lambda *_: SealedRuntime(time.time))
+    """Yields a client of three real agents, which run in this process and listen on loopback."""
+    around = replace(REAL, runtime=lambda *_: InertRuntime(time.time))
     keys = (new_key(),)
     with ExitStack() as stack:
         database = stack.enter_context(closing(SqliteDatabase(tmp_path / "store.sqlite")))
@@ -65,6 +65,6 @@ def cluster(tmp_path, caplog):
         client.apply(APPLICATION)
         until(lambda: any(row["state"] == "running" for row in client.instances("web")))
         yield client
-    # A loop logs what it did not expect, and goes on.
+    # An agent's loop logs an unexpected error and continues, so the log must be checked.
     failures = [r for r in caplog.get_records("call") if r.exc_info and r.levelno >= logging.ERROR]
     assert not failures, logging.Formatter().format(failures[0])

@@ -1,4 +1,4 @@
-"""Strategies that turn valid input into nearly valid input, which gets furthest into a reader."""
+"""Hypothesis strategies that make valid input nearly valid, so that it gets deep into a reader."""
 
 import json
 import re
@@ -24,14 +24,14 @@ ODD = [None, True, False, [], {}, [[]], [None], {"": ""}, *NUMBERS, *TEXTS]
 _TOKEN = re.compile(r"\w+|\s+|.", re.DOTALL)
 
 
-def depths(quick, deep):
+def quick_and_deep(quick, deep):
     """Runs a test with few examples in `make test`, and with many in `make test-full`."""
     many = pytest.param(deep, marks=[pytest.mark.full, pytest.mark.timeout(1800)], id="deep")
     return pytest.mark.parametrize("examples", [pytest.param(quick, id="quick"), many])
 
 
-def _described_keys():
-    """For each kind of native entry, its keys, each with the words that the schema allows."""
+def _list_schema_keys():
+    """Returns, for each kind of native entry, its keys and the values that the schema lists."""
     schema = json_schema()
     return [
         {key: _choices(described) for key, described in entry["properties"].items()}
@@ -44,22 +44,22 @@ def _choices(described):
     return [word for form in forms for word in form.get("enum", ())]
 
 
-NATIVE_KEYS = _described_keys()
+NATIVE_KEYS = _list_schema_keys()
 
 
 def _places(value):
-    """Each (holder, key) below the value."""
+    """Yields (container, key) for each value nested in this one."""
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
             yield value, key
             yield from _places(value[key])
 
 
-def _copy(value):
+def _deep_copy(value):
     return json.loads(json.dumps(value))
 
 
-def reword(random, text, words):
+def mutate_text(random, text, words):
     """Replaces, inserts, repeats or drops a token."""
     tokens = _TOKEN.findall(text)
     at = random.randrange(len(tokens) + 1)
@@ -81,39 +81,39 @@ def _mutate(random, document, entries):
         case "number":
             holder[key] = random.choice(NUMBERS)
         case "like":
-            holder[key] = _copy(random.choice(like))
+            holder[key] = _deep_copy(random.choice(like))
         case "word":
             holder[key] = random.choice(words)
         case "reword" if isinstance(value, str):
-            holder[key] = reword(random, value, words)
+            holder[key] = mutate_text(random, value, words)
         case "drop":
             del holder[key]
         case "add" if isinstance(holder, list):
-            holder.append(_copy(value))
+            holder.append(_deep_copy(value))
         case "add" if kinds:
             new, choices = random.choice(list(random.choice(kinds).items()))
             known = [h[k] for h, k in places if k == new]
             options = [
                 each for each in (choices, choices, known, known, NUMBERS, words, ODD) if each
             ]
-            holder[new] = _copy(random.choice(random.choice(options)))
+            holder[new] = _deep_copy(random.choice(random.choice(options)))
         case _:
-            holder[key] = _copy(random.choice(ODD))
+            holder[key] = _deep_copy(random.choice(ODD))
 
 
 @st.composite
 def mutants(draw, document, entries=()):
-    """The document with a few values changed, dropped or repeated, or keys of `entries` added."""
-    random, mutant = draw(st.randoms(use_true_random=True)), _copy(document)
+    """Changes, drops or repeats a few values of the document, or adds keys from `entries`."""
+    random, mutant = draw(st.randoms(use_true_random=True)), _deep_copy(document)
     for _ in range(random.choice([1, 1, 2, 3])):
         _mutate(random, mutant, entries)
     return mutant
 
 
 @st.composite
-def rewordings(draw, *samples):
+def text_mutants(draw, *samples):
     random = draw(st.randoms(use_true_random=True))
     text, words = random.choice(samples), _TOKEN.findall(" ".join(samples))
     for _ in range(random.choice([1, 1, 2, 4])):
-        text = reword(random, text, words)
+        text = mutate_text(random, text, words)
     return text

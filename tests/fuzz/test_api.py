@@ -1,4 +1,4 @@
-"""No request makes a real agent answer with a 5xx, or upsets its loops."""
+"""No request makes a real agent answer with a 5xx, or makes one of its loops fail."""
 
 import json
 from functools import partial
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
 from tests.fuzz.conftest import TOKEN
-from tests.fuzz.mutations import APPLICATION, NATIVE_KEYS, depths, mutants
+from tests.fuzz.mutations import APPLICATION, NATIVE_KEYS, mutants, quick_and_deep
 from tests.support.waiting import until
 
 # Each request changes the cluster, so a failure could be neither replayed nor shrunk.
@@ -65,13 +65,16 @@ def session():
         yield session
 
 
-def worth_fuzzing(described):
-    """Without it, most bad requests would only lack their token or be huge. Other tests do both."""
+def drop_auth_and_size_limits(described):
+    """Removes the token and size rules from the schema.
+
+    Otherwise most bad requests would only lack their token or be huge, which other tests cover.
+    """
     return {k: v for k, v in described.items() if k not in ("security", "maxLength", "maxItems")}
 
 
 def assert_all_handled(answers):
-    """At the end, so that one run tells of every route that fails."""
+    """Checks all answers at the end, so that one run reports every route that fails."""
     # After a 401 the fuzzer would be testing nothing.
     failed = [a for a in answers if a.status_code >= 500 or a.status_code == 401]
     assert not failed, "\n".join(
@@ -80,9 +83,11 @@ def assert_all_handled(answers):
     assert {200, 400} <= {answer.status_code for answer in answers}
 
 
-@depths(2, 20)
+@quick_and_deep(2, 20)
 def test_schemathesis_finds_no_server_error(cluster, session, examples):
-    described = session.get(f"{cluster.server}/openapi.json").json(object_hook=worth_fuzzing)
+    described = session.get(f"{cluster.server}/openapi.json").json(
+        object_hook=drop_auth_and_size_limits
+    )
     schema = schemathesis.openapi.from_dict(described)
     operations = [found.ok() for found in schema.get_all_operations()]
     assert len(operations) > 40
@@ -106,7 +111,7 @@ def test_schemathesis_finds_no_server_error(cluster, session, examples):
     assert_all_handled(answers)
 
 
-@depths(5, 60)
+@quick_and_deep(5, 60)
 def test_a_mutated_request_finds_no_server_error(cluster, session, examples):
     answers = []
 
@@ -118,13 +123,13 @@ def test_a_mutated_request_finds_no_server_error(cluster, session, examples):
     def check(path, valid, data):
         answers.append(post(path, data.draw(mutants(valid, NATIVE_KEYS))))
 
-    def finds_its_subject(path, valid):  # what a mutant removed is placed again only in time
+    def is_found(path, valid):  # what a mutant removed takes time to be placed again
         answers.append(post(path, valid))
         assert answers[-1].status_code != 404, answers[-1].text
         return True
 
     for path, valid in VALID_BODIES:
-        until(partial(finds_its_subject, path, valid), what=f"the subject of {path}")
+        until(partial(is_found, path, valid), what=f"the subject of {path}")
         assert answers[-1].status_code in (200, 412), answers[-1].text
         check(path, valid)
         post("/apply", {"definitions": APPLICATION, "prune": True})

@@ -16,15 +16,15 @@ from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.formats.native.write import to_yaml
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.errors import BadInput, Blocked
-from tests.formats.serviced.test_serviced_round_trip import EVERY_FIELD
+from tests.formats.serviced.test_round_trip import EVERY_FIELD
 from tests.fuzz.mutations import (
     APPLICATION,
     CLUSTER,
     CLUSTER_TEXT,
     NATIVE_KEYS,
-    depths,
     mutants,
-    rewordings,
+    quick_and_deep,
+    text_mutants,
 )
 
 GANETI = """\
@@ -82,7 +82,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def written(name, content):
+def write_file(name, content):
     path, text = Path(name), content if isinstance(content, str) else json.dumps(content)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode(errors="surrogatepass"))
@@ -98,15 +98,15 @@ def use_as_cluster(path):
 
 
 def use_as_application(path):
-    plan = SnapshotFile(written("cluster.yaml", CLUSTER_TEXT)).plan(
+    plan = SnapshotFile(write_file("cluster.yaml", CLUSTER_TEXT)).plan(
         DefinitionFiles([path]).document
     )
     json.dumps(plan, allow_nan=False)
 
 
 def use_as_tree(path):
-    written("shop/db/-CONFIGS-/a", TEMPLATES[0])
-    written("shop/service.json", {"Context": SERVICED["Context"]})
+    write_file("shop/db/-CONFIGS-/a", TEMPLATES[0])
+    write_file("shop/service.json", {"Context": SERVICED["Context"]})
     use_as_application(path.parents[1])
 
 
@@ -124,38 +124,38 @@ COMPOSE_TEXT = (Path(__file__).parents[1] / "data" / "compose" / "stack.yaml").r
 COMPOSE = parse_yaml(COMPOSE_TEXT, "stack.yaml").tree
 SERVICED_KEYS = [{key: [] for key in (*EVERY_FIELD, "Services", "ID", "Title")}]
 
-# The file's name, its use, a valid content, and the mutants of that.
+# Each format has a file name, a function that uses the file, valid content, and its mutants.
 FORMATS = {
     "snapshot": ("c.json", use_as_cluster, CLUSTER, mutants(CLUSTER, NATIVE_KEYS)),
-    "yaml": ("c.yaml", use_as_cluster, CLUSTER_TEXT, rewordings(CLUSTER_TEXT)),
-    "json": ("a.json", use_as_application, APPLICATION, rewordings(json.dumps(APPLICATION))),
+    "yaml": ("c.yaml", use_as_cluster, CLUSTER_TEXT, text_mutants(CLUSTER_TEXT)),
+    "json": ("a.json", use_as_application, APPLICATION, text_mutants(json.dumps(APPLICATION))),
     "application": ("a.json", use_as_application, APPLICATION, mutants(APPLICATION, NATIVE_KEYS)),
     "compose": ("a.json", use_as_application, COMPOSE, mutants(COMPOSE)),
-    "compose text": ("a.yaml", use_as_application, COMPOSE_TEXT, rewordings(COMPOSE_TEXT)),
-    "ganeti": ("c.data", use_as_cluster, GANETI, rewordings(GANETI)),
+    "compose text": ("a.yaml", use_as_application, COMPOSE_TEXT, text_mutants(COMPOSE_TEXT)),
+    "ganeti": ("c.data", use_as_cluster, GANETI, text_mutants(GANETI)),
     "serviced": ("a.json", use_as_application, SERVICED, mutants(SERVICED, SERVICED_KEYS)),
     "tree": ("shop/db/service.json", use_as_tree, EVERY_FIELD, mutants(EVERY_FIELD)),
     "template": (
         "a.json",
         use_as_application,
         with_template("".join(TEMPLATES)),
-        rewordings(*TEMPLATES).map(with_template),
+        text_mutants(*TEMPLATES).map(with_template),
     ),
-    "saved plan": ("plan.json", use_as_plan, PLAN, mutants(PLAN) | rewordings(json.dumps(PLAN))),
+    "saved plan": ("plan.json", use_as_plan, PLAN, mutants(PLAN) | text_mutants(json.dumps(PLAN))),
     "noise": ("noise", use_as_cluster, "{}", st.text("{}[]:,-?&*!|>'\"#%<a1 \n\t")),
 }
 
 
-@depths(10, 400)
+@quick_and_deep(10, 400)
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_mutated_file_is_used_or_refused(kind, examples):
     name, use, valid, contents = FORMATS[kind]
-    use(written(name, valid))
+    use(write_file(name, valid))
 
     @settings(max_examples=examples, phases=[Phase.generate])  # a mutant is small already
     @given(contents)
     def check(content):
-        with suppress(BadInput, Blocked):  # a quota refuses with the second
-            use(written(name, content))
+        with suppress(BadInput, Blocked):  # a quota raises Blocked
+            use(write_file(name, content))
 
     check()

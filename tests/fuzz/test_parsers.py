@@ -19,12 +19,12 @@ from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.expressions.facts import Texts
 from serviced_sched.model.names import check_host_name
 from serviced_sched.model.schedule import Schedule
-from serviced_sched.operations import cron as timing
-from serviced_sched.operations import settings as configuring
+from serviced_sched.operations import cron
+from serviced_sched.operations import settings as cluster_settings
 from serviced_sched.planning.queue import filters
 from serviced_sched.security.keyring import parse_keys
 from serviced_sched.store.zookeeper.config import EnsembleAddress
-from tests.fuzz.mutations import depths, rewordings
+from tests.fuzz.mutations import quick_and_deep, text_mutants
 
 NOW = 1767225600.0
 
@@ -63,14 +63,14 @@ def fill(text):
     assert placeholders.fill(placeholders.literal(text), 3) == text
 
 
-def recur(cron):
-    schedule = Schedule("s", "stop", cron=cron, timezone="Australia/Lord_Howe", handled=NOW)
-    assert next(timing.upcoming(schedule, NOW), NOW + 1) > NOW
+def recur(expression):
+    schedule = Schedule("s", "stop", cron=expression, timezone="Australia/Lord_Howe", handled=NOW)
+    assert next(cron.upcoming(schedule, NOW), NOW + 1) > NOW
 
 
 def show_time(time):
     assert time > NOW
-    assert timing.local(time, "Pacific/Kiritimati")
+    assert cron.local(time, "Pacific/Kiritimati")
 
 
 def task_key(key):
@@ -79,10 +79,10 @@ def task_key(key):
 
 def configure(text):
     name, _, value = text.partition("=")
-    return configuring.configured(DEFAULT_SETTINGS, {name: value})
+    return cluster_settings.configured(DEFAULT_SETTINGS, {name: value})
 
 
-# Each parser, what is then done with its value, and valid texts.
+# Each row has a parser, a function that uses its value, and valid texts.
 PARSERS = {
     "size": (units.parse_size, within(units.MAX_BYTES), "1.5G", "512 MiB", "1e3"),
     "cpu": (units.parse_cpu, within(units.MAX_CORES * 1000), "0.5", "500m", "1e-3"),
@@ -102,21 +102,21 @@ PARSERS = {
     "pattern": (check_pattern, match, "web-[!a-c]*?", "[z-a]"),
     "placeholder": (str, fill, "@{index+1} @{case 0}a@{else}@{}@{index-2}@{end}"),
     "cron": (
-        lambda text: timing.parse_cron(text, NOW),
+        lambda text: cron.parse_cron(text, NOW),
         recur,
         *("30 2 * * mon-fri", "*/5 1-3,7 L jan-mar/2 *", "0 0 LW 2 5#3", "0 0 29 2 5L"),
     ),
     "time": (
-        lambda text: timing.parse_time(text, "Europe/Berlin", NOW),
+        lambda text: cron.parse_time(text, "Europe/Berlin", NOW),
         show_time,
         *("2030-03-31T02:30:00.5+02:00", "+1h30m", "0001-01-01 00:00", "2999-W52-7T23:59Z"),
     ),
-    "zone": (timing.parse_zone, lambda zone: timing.local(NOW, zone), "Europe/Berlin", "Etc/GMT+1"),
+    "zone": (cron.parse_zone, lambda zone: cron.local(NOW, zone), "Europe/Berlin", "Etc/GMT+1"),
     "priority": (job.parse_priority, repr, "high", "-20"),
     "dependency": (job.parse_dependency, repr, "12:done,failed", "a3"),
     "reason": (job.check_reason, repr, "rate-limit:2:drains; patching"),
     "filter": (filters.check_condition, repr, "kind in [drain, rollout] and priority < 0"),
-    "setting": (configure, configuring.values, "rebalance-gain=0.5", "max_running_jobs=3"),
+    "setting": (configure, cluster_settings.values, "rebalance-gain=0.5", "max_running_jobs=3"),
     "listen": (split_address, repr, "localhost:80", "[::1]:7", "127.0.0.1", ":0"),
     "server": (lambda text: find_agent(text, "t"), repr, "https://[::1]:7/a", "localhost:80"),
     "ensemble": (
@@ -124,19 +124,19 @@ PARSERS = {
         repr,
         "zk1:2181,[::1]:2181/chroot",
     ),
-    "card": (lambda text: parse_devices([text]), repr, "kind=gpu,count=2,model=T4, big"),
+    "device": (lambda text: parse_devices([text]), repr, "kind=gpu,count=2,model=T4, big"),
     "key": (lambda text: parse_keys(text, "file"), repr, "ab12" * 16),
 }
 
 
-@depths(30, 1000)
+@quick_and_deep(30, 1000)
 @pytest.mark.parametrize("name", PARSERS)
 def test_a_parser_gives_a_usable_value_or_a_refusal(name, examples):
     parse, use, *samples = PARSERS[name]
     use(parse(samples[0]))
 
     @settings(max_examples=examples, phases=[Phase.generate])
-    @given(rewordings(*samples) | rewordings(*samples[:1]) | st.text())
+    @given(text_mutants(*samples) | text_mutants(*samples[:1]) | st.text())
     def check(text):
         try:
             value = parse(text)

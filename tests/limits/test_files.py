@@ -8,18 +8,18 @@ from contextlib import suppress
 import pytest
 
 from serviced_sched.model import limits
-from tests.limits.capped import ENDLESS, SAME_ON_ANY_MACHINE, capped
+from tests.limits.memory_cap import ENDLESS, SAME_ON_ANY_MACHINE, memory_cap
 from tests.support.local import Machine
 
 GROUP = "default|u|preferred||\n\n"
 NODE = "n{}|1024|0|1024|1|1|4|N|u\n"
 LOOP = "{{range each 150000}}{{end}}"
-SINGLING_OUT = "{{if lt .InstanceID 63}}a{{end}}"
+SPECIAL_CASES = "{{if lt .InstanceID 63}}a{{end}}"
 
 
 @pytest.fixture
 def machine(tmp_path):
-    with capped(), Machine(tmp_path) as machine:
+    with memory_cap(), Machine(tmp_path) as machine:
         machine.env |= SAME_ON_ANY_MACHINE
         yield machine
 
@@ -45,7 +45,7 @@ def expressions():
     return {"services": [{"name": f"n{n}", "requires": f"{'a' * 4000} = {n}"} for n in range(260)]}
 
 
-# What the refusal says, and a function that gives the file's content.
+# Each case has the expected message, and a function that returns the file's content.
 QUICK = {
     "lines": (limits.LINES, lambda: "\n" * 100_000_000),
     "values": (limits.VALUES, lambda: '{"x-a": [' + "10," * 30_000_000 + "1]}"),
@@ -98,7 +98,7 @@ SLOW = {
     "template steps": (limits.TEMPLATE_STEPS, lambda: serviced(10_000, Command=LOOP)),
     "template text": (
         limits.TEMPLATE_TEXT,
-        lambda: serviced(100, Command="a", Environment=[f"A={SINGLING_OUT}{'a' * 400_000}"]),
+        lambda: serviced(100, Command="a", Environment=[f"A={SPECIAL_CASES}{'a' * 400_000}"]),
     ),
     "open comments": ("512K", lambda: serviced(Command="{{/*}}" * 160_000)),
     "open quotes": ("512K", lambda: serviced(Command='{{"' + '\\"' * 400_000 + "}}")),
@@ -177,7 +177,7 @@ def test_a_tree_of_too_many_files_is_refused(machine):
 
 
 @pytest.mark.full
-def test_the_largest_clusters_that_are_promised_are_read(machine):
+def test_the_largest_documented_clusters_are_read(machine):
     hosts = many(10_000, cores=64, memory="256G")
     machine.write("wanted.json", services(20_000, instances=50) | {"hosts": hosts})
     assert len(machine.run_apart("convert", "wanted.json", "-o", "json").json["hosts"]) == 10_000

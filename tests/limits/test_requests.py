@@ -10,27 +10,27 @@ import pytest
 
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput
-from tests.limits.capped import SAME_ON_ANY_MACHINE, capped
+from tests.limits.memory_cap import SAME_ON_ANY_MACHINE, memory_cap
 from tests.support.local import Machine
 from tests.support.waiting import until
 
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    with capped(), Machine(tmp_path_factory.mktemp("limits")) as machine:
+    with memory_cap(), Machine(tmp_path_factory.mktemp("limits")) as machine:
         up = machine.up(**SAME_ON_ANY_MACHINE)
         yield machine
         assert machine.client.status()["leader"]
         assert "Traceback" not in up.err
 
 
-def stopped(number, instances, app="big"):
+def stopped_services(number, instances, app="big"):
     keys = {"command": "true", "instances": instances, "launch": "manual"}
     return {"app": app, "services": [{"name": f"s{n}", **keys} for n in range(number)]}
 
 
-def raw(machine, head, endless=b""):
-    """The answer to a request that no client library would send."""
+def send_raw(machine, head, endless=b""):
+    """Sends a request that no client library would send, and returns the answer."""
     address = httpx.URL(machine.server)
     with socket.create_connection((address.host, address.port), timeout=60) as connection:
         with suppress(ConnectionError):
@@ -48,22 +48,22 @@ def raw(machine, head, endless=b""):
 
 def test_a_body_that_is_announced_as_too_large_is_not_waited_for(machine):
     head = f"POST /v1/apply HTTP/1.1\r\nContent-Length: {10**12}"
-    assert limits.REQUEST_SIZE.refusal in raw(machine, head)
+    assert limits.REQUEST_SIZE.refusal in send_raw(machine, head)
 
 
 def test_an_endless_chunked_body_is_cut_off(machine):
     head = "POST /v1/apply HTTP/1.1\r\nTransfer-Encoding: chunked"
     chunk = b"10000\r\n" + b" " * 0x10000 + b"\r\n"
-    assert limits.REQUEST_SIZE.refusal in raw(machine, head, chunk)
+    assert limits.REQUEST_SIZE.refusal in send_raw(machine, head, chunk)
 
 
 def test_a_long_query_is_refused(machine):
-    answer = raw(machine, f"GET /v1/services?{'service=a&' * 7000} HTTP/1.1")
+    answer = send_raw(machine, f"GET /v1/services?{'service=a&' * 7000} HTTP/1.1")
     # The HTTP server has the same limit, and is first if the request arrives in pieces.
     assert limits.QUERY_SIZE.refusal in answer or "Invalid HTTP request" in answer
 
 
-def test_the_client_hears_why_its_body_was_refused(machine):
+def test_the_client_is_told_why_its_body_was_refused(machine):
     with pytest.raises(BadInput, match="limit of 64M"):
         machine.client.apply({"x-padding": "a" * limits.REQUEST_SIZE.most})
 
@@ -76,8 +76,12 @@ BODIES = {
     "keys": ("rebalance", limits.BODY_KEYS, lambda: dict.fromkeys(range(100_000))),
     "items": ("commands/stop", limits.BODY_ITEMS, lambda: {"services": [1] * 1_000_000}),
     "text": ("commands/stop", "at most 1000000", lambda: {"app": "a" * 2_000_000}),
-    "product": ("apply", limits.INSTANCES, lambda: {"definitions": stopped(100, 100_000)}),
-    "planned product": ("plan", limits.INSTANCES, lambda: {"definitions": stopped(100, 100_000)}),
+    "product": ("apply", limits.INSTANCES, lambda: {"definitions": stopped_services(100, 100_000)}),
+    "planned product": (
+        "plan",
+        limits.INSTANCES,
+        lambda: {"definitions": stopped_services(100, 100_000)},
+    ),
     "proposal": ("apply", limits.PROPOSAL_SIZE, lambda: {"proposal": [SUGGESTION]}),
     "reason": ("rebalance", "at most 200", lambda: {"job": {"reason": "a" * 201}}),
     "after": ("rebalance", "at most 100", lambda: {"job": {"after": ["1"] * 101}}),
@@ -107,10 +111,10 @@ def test_a_body_past_a_limit_is_refused(machine, case):
 
 def test_the_total_holds_over_several_commands_and_schedules(machine):
     client = machine.client
-    client.apply(stopped(11, 100_000, app="first"))
-    client.apply(stopped(1, 0, app="second"))
+    client.apply(stopped_services(11, 100_000, app="first"))
+    client.apply(stopped_services(1, 0, app="second"))
     with pytest.raises(BadInput, match="1,100,001"):
-        client.apply(stopped(1, 1, app="third"))
+        client.apply(stopped_services(1, 1, app="third"))
     with pytest.raises(BadInput, match="1,100,001"):
         client.scale("second.s0", 1)
 
@@ -123,7 +127,7 @@ def test_the_total_holds_over_several_commands_and_schedules(machine):
 
 
 @pytest.mark.parametrize("start", ["GET /", "GET / HTTP/1.1\r\nA: "])
-def test_a_strangers_endless_head_is_cut_off(machine, start):
+def test_an_endless_unauthenticated_request_head_is_cut_off(machine, start):
     address = httpx.URL(machine.server)
     with socket.create_connection((address.host, address.port), timeout=60) as connection:
         connection.sendall(start.encode())

@@ -11,7 +11,7 @@ from serviced_sched.model.errors import BadInput
 
 
 class Folder:
-    """The current one, which is called `shop`."""
+    """A Compose project in the current folder, which is called `shop`."""
 
     def write(self, files):
         for name, text in files.items():
@@ -19,19 +19,20 @@ class Folder:
             Path(name).write_bytes(text if isinstance(text, bytes) else dedent(text).encode())
 
     def load(self, *paths, **options):
-        """The services by name. Sets `warning`."""
+        """Returns the services by name, and sets `definitions` and `warning`."""
         paths = [Path(path) for path in paths or ["."]]
         self.definitions, warnings = load_definitions(paths, ComposeOptions(**options))
         self.warning = "\n".join(warnings)
         return {service.name: service for service in self.definitions.services}
 
     def refusal(self, *paths, **options):
+        """Returns the error message that loading gives."""
         with pytest.raises(BadInput) as caught:
             self.load(*paths, **options)
         return str(caught.value)
 
     def write_web(self, keys, rest=""):
-        """The keys start on line 4."""
+        """Writes a service `web` with these keys, which start on line 4."""
         lines = "".join(f"    {line}\n" for line in keys.splitlines())
         self.write({"compose.yaml": f"services:\n  web:\n    image: web\n{lines}{rest}"})
 

@@ -24,7 +24,7 @@ FAULTS = Path(__file__).parents[2] / "data" / "faults"
 PROFILE = {"defaultAction": "SCMP_ACT_ERRNO", "syscalls": []}
 
 
-def as_run(service, index=0, host="a", serial=1):
+def task_for_instance(service, index=0, host="a", serial=1):
     assignment = Assignment(service.key, index, host=host, revision=service.revision, serial=serial)
     return for_instance(service.task, index, facts_of(assignment))
 
@@ -114,12 +114,12 @@ def test_device_requests_keep_their_capabilities_and_cdi_names(shop):
         'security_opt: [\'seccomp={"defaultAction": "SCMP_ACT_ALLOW"}\']',
     ],
 )
-def test_power_over_the_host_needs_the_privileged_grant(shop, keys):
+def test_access_to_the_host_needs_the_privileged_grant(shop, keys):
     assert privileges_of(shop.web(keys).task) == ["privileged"]
 
 
 @pytest.mark.parametrize("key", ["dns", "dns_opt", "dns_search", "group_add"])
-def test_a_blank_variable_in_a_list_asks_for_nothing(shop, key):
+def test_a_blank_variable_in_a_list_is_dropped(shop, key):
     assert shop.web(f"{key}: ${{UNSET:-}}").task == shop.web("").task
     options = shop.web(f"{key}: ['${{UNSET:-}}', 10.0.0.1]").task.container
     assert getattr(options, key) == ("10.0.0.1",)
@@ -161,12 +161,12 @@ def test_other_options_need_no_grant(shop):
         ("environment: {A: '{{if .Task.Slot}}a{{end}}'}", "to keep the braces as text"),
     ],
 )
-def test_what_cannot_take_effect_is_refused(shop, keys, message):
+def test_a_key_that_cannot_take_effect_is_refused(shop, keys, message):
     shop.write_web(keys)
     assert message in shop.refusal()
 
 
-def test_a_plain_process_is_refused_a_read_only_mount(shop):
+def test_a_read_only_mount_is_refused_for_a_plain_process(shop):
     assert "volumes[0]: a plain process could still write" in shop.refusal(
         FAULTS / "process-ro.yaml"
     )
@@ -175,7 +175,7 @@ def test_a_plain_process_is_refused_a_read_only_mount(shop):
 @pytest.mark.parametrize(
     "keys", ["hostname: a", "network_mode: none", "read_only: true", "tmpfs: [/a]"]
 )
-def test_a_plain_process_is_refused_a_containers_keys(shop, keys):
+def test_container_keys_are_refused_for_a_plain_process(shop, keys):
     shop.write({"a.yaml": f"services: [{{name: a, command: run, {keys}}}]"})
     assert shop.refusal("a.yaml").endswith("remove it, or give an `image`")
 
@@ -184,7 +184,7 @@ def test_each_slot_has_its_number_its_host_and_its_own_volume(shop):
     node = shop.load(FAULTS / "swarm-templates.yaml")["node"]
     assert node.task.volumes[0].per_instance
     for index, host in enumerate("abca"):
-        task = as_run(node, index, host)
+        task = task_for_instance(node, index, host)
         assert task.environment == {"MEMBER": str(index + 1), "WHERE": host}
         assert task.volumes[0].name == f"state-{index + 1}"
 
@@ -207,7 +207,7 @@ def test_a_template_in_a_variable(shop, template, value):
         f"environment: {{A: '{template}'}}\nhostname: web-{{{{.Task.Slot}}}}\n"
         "command: echo @{index}\ndeploy: {labels: {tier: front}}"
     )
-    task = as_run(web)
+    task = task_for_instance(web)
     assert (task.environment["A"], task.container.hostname) == (value, "web-1")
     assert task.command == "echo @{index}"
 
@@ -217,18 +217,18 @@ def test_a_tasks_id_is_new_for_each_container_but_its_volume_is_not(shop):
         "environment: {A: '{{.Task.Name}}'}\nvolumes: [data:/data]",
         "volumes: {data: {name: '{{.Task.Name}}'}}",
     )
-    first, second = as_run(web, serial=1), as_run(web, serial=2)
+    first, second = task_for_instance(web, serial=1), task_for_instance(web, serial=2)
     assert first.environment["A"].startswith("shop_web.1.")
     assert first.environment != second.environment
-    assert first.volumes == second.volumes != as_run(web, index=1).volumes
+    assert first.volumes == second.volumes != task_for_instance(web, index=1).volumes
 
 
-def test_a_path_that_differs_by_slot_is_each_instances_own(shop):
+def test_a_path_that_differs_by_slot_belongs_to_one_instance(shop):
     shop.write_web("volumes: ['./data/{{.Task.Slot}}:/d/{{.Task.Slot}}']\ndeploy: {replicas: 3}")
     web = shop.load(makes_folders=True)["web"]
     assert not Path("data").exists()
     assignment = Assignment(web.key, 1, host="a", revision=web.revision, serial=1)
-    [mount] = mounts_of(assignment, as_run(web, 1), (), {}, has_run=False)
+    [mount] = mounts_of(assignment, task_for_instance(web, 1), (), {}, has_run=False)
     assert (mount.source, mount.target) == (f"{Path.cwd()}/data/2", "/d/2")
     shop.write({"hosts.yaml": "hosts: [{name: a}, {name: b}, {name: c}]"})
     plan = SnapshotFile(Path("hosts.yaml")).plan(DefinitionFiles([Path()]).document)
@@ -237,13 +237,15 @@ def test_a_path_that_differs_by_slot_is_each_instances_own(shop):
 
 def test_a_global_services_slot_is_its_host(shop):
     web = shop.web("hostname: '{{.Task.Slot}}'\ndeploy: {mode: global}")
-    assert as_run(web, 3, "b").container.hostname == "b"
+    assert task_for_instance(web, 3, "b").container.hostname == "b"
 
 
 def test_only_a_config_with_a_template_driver_is_expanded(shop):
     shop.write({"conf": "id={{.Task.Slot}} @{index}\n"})
     rest = "configs: {a: {file: conf, template_driver: golang}, b: {file: conf}}"
-    contents = [config.content for config in as_run(shop.web("configs: [a, b]", rest)).configs]
+    contents = [
+        config.content for config in task_for_instance(shop.web("configs: [a, b]", rest)).configs
+    ]
     assert contents == ["id=1 @{index}\n", "id={{.Task.Slot}} @{index}\n"]
     shop.write({"conf": '{{ secret "pw" }}'})
     assert "is not supported" in shop.refusal()

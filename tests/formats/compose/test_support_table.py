@@ -26,7 +26,7 @@ OTHER_PARTS = {
     "configs": {"motd": {"content": "hello"}},
     "secrets": {"key": {"external": True}},
 }
-# A value that asks for something. For any other key it is 100.
+# These values have an effect. Any other key is tested with the value 100.
 VALUES = yaml.safe_load("""
 {
   entrypoint: sh, environment: [A=1], env_file: pairs, label_file: pairs, working_dir: /app,
@@ -52,7 +52,7 @@ NEEDED_WITH = {"pull_refresh_after": {"pull_policy": "refresh"}}
 
 
 def load_web(shop, keys):
-    """`deploy` is always there, since it changes by itself what follows an exit."""
+    """Always includes `deploy`, because its presence alone changes the restart policy."""
     services = {"web": {"image": "web", "deploy": {}} | keys, "base": {"image": "a", "user": "b"}}
     shop.write({"compose.yaml": json.dumps({"services": services} | OTHER_PARTS), "pairs": "A=1"})
     return shop.load().get("web")
@@ -87,7 +87,7 @@ def test_a_key_does_what_its_row_says(shop, key):
 
 
 def documents(schema, definitions):
-    """For each key at any depth, its path and a document that has only that key."""
+    """Yields the path of each key at any depth, and a document that has only that key."""
     if "$ref" in schema:
         schema = definitions[schema["$ref"].rpartition("/")[2]]
     for choice in (*schema.get("oneOf", ()), *schema.get("anyOf", ())):

@@ -15,7 +15,7 @@ FAULTS = Path(__file__).parents[2] / "data/faults"
 SAMPLES = os.environ.get("GANETI_SAMPLES")
 
 
-def stuck(snapshot):
+def unplaced_by_lost_host(snapshot):
     return {f.lose: f.unplaced for f in check(snapshot, 0, "host", 30).failures}
 
 
@@ -24,12 +24,12 @@ def stuck(snapshot):
 )
 def test_an_instance_neither_restarts_nor_drains_to_a_node_without_its_disk(name, node):
     snapshot = load_snapshot(FAULTS / name)[0]
-    assert stuck(snapshot) == {node: 1}
-    rehearsal = plan_drain(snapshot, node, 0)
-    assert (rehearsal.moves, len(rehearsal.blocked)) == ([], 1)
+    assert unplaced_by_lost_host(snapshot) == {node: 1}
+    drain = plan_drain(snapshot, node, 0)
+    assert (drain.moves, len(drain.blocked)) == ([], 1)
 
 
-def test_a_mirrored_instance_drains_to_its_secondary():
+def test_a_drbd_instance_drains_to_its_secondary():
     [move] = plan_drain(load_snapshot(FAULTS / "ganeti-full-secondary.data")[0], "beta", 0).moves
     assert (move.service, move.host) == ("default.vm2", "gamma")
 
@@ -37,10 +37,10 @@ def test_a_mirrored_instance_drains_to_its_secondary():
 @pytest.mark.skipif(not SAMPLES, reason="set GANETI_SAMPLES to the folder of Ganeti's htools tests")
 def test_ganetis_own_example_fails_on_the_four_nodes_that_hcheck_counts():
     snapshot = load_snapshot(Path(SAMPLES) / "n1-failure.data")[0]
-    assert list(stuck(snapshot)) == [f"node-01-00{n}" for n in "1234"]
+    assert list(unplaced_by_lost_host(snapshot)) == [f"node-01-00{n}" for n in "1234"]
 
 
-def test_a_node_is_stuck_just_where_a_secondary_lacks_the_memory(tmp_path):
+def test_losing_a_node_fails_exactly_when_a_secondary_lacks_memory(tmp_path):
     outcomes = set()
     for seed in range(25):
         draw, names = random.Random(seed), "abcd"
@@ -57,7 +57,7 @@ def test_a_node_is_stuck_just_where_a_secondary_lacks_the_memory(tmp_path):
             for first, second, _ in pairs
             if sum(size for *nodes, size in pairs if nodes == [first, second]) > free[second]
         }
-        assert stuck(snapshot).keys() == expected, seed
+        assert unplaced_by_lost_host(snapshot).keys() == expected, seed
         for name in names:
             pending = edits_report(snapshot, [], 0, without=[name])["pending"]
             assert bool(pending) == (name in expected), (seed, name)

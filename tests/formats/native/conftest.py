@@ -36,5 +36,5 @@ def problems(read):
 
 @pytest.fixture
 def service(read):
-    """The service that has these keys, given as the inside of a YAML map."""
+    """Returns a function that reads a service from its keys, given as the inside of a YAML map."""
     return lambda keys: read(f"services: [{{name: web, {keys}}}]").services[0]

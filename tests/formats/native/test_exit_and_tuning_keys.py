@@ -55,6 +55,6 @@ def test_the_keys_are_read_and_written(read):
         ({"security_opt": ["seccomp=./profile.json"]}, "cannot name a file here"),
     ],
 )
-def test_what_could_not_work_is_refused(keys, message):
+def test_conflicting_or_invalid_keys_are_refused(keys, message):
     with pytest.raises(BadInput, match=message):
         parse_definitions({"services": [{"name": "web", "image": "nginx"} | keys]})

@@ -9,7 +9,7 @@ from serviced_sched.model.errors import BadInput
 DIGEST = f"sha256:{'0f' * 32}"
 
 
-def running(image):
+def document_with_image(image):
     return {"services": [{"name": "web", "image": image}]}
 
 
@@ -28,8 +28,8 @@ def running(image):
         "0f0f0f0f0f0f",
     ],
 )
-def test_every_form_of_reference_is_taken(image):
-    assert parse_definitions(running(image)).services[0].task.image == image
+def test_every_form_of_image_reference_is_accepted(image):
+    assert parse_definitions(document_with_image(image)).services[0].task.image == image
 
 
 @pytest.mark.parametrize(
@@ -46,16 +46,16 @@ def test_every_form_of_reference_is_taken(image):
         ("nginx@sha256:0f0f", "all 64 digits"),
     ],
 )
-def test_any_other_is_refused_with_the_fix(image, fix):
+def test_an_invalid_image_is_refused_with_the_fix(image, fix):
     with pytest.raises(BadInput, match=rf"services\[0\]\.image: .* is not an image; .*{fix}"):
-        parse_definitions(running(image))
+        parse_definitions(document_with_image(image))
 
 
-def test_a_serviced_definition_is_held_to_the_same(problems):
+def test_an_invalid_image_is_refused_in_a_serviced_definition(problems):
     (problem,) = problems(json.dumps({"Name": "a", "Command": "b", "ImageID": "x/../y"}), "a.json")
     assert "ImageID: 'x/../y' is not an image" in problem
 
 
-def test_a_snapshot_that_holds_a_bad_one_still_opens(write):
-    snapshot, _, _ = load_snapshot(write(json.dumps(running("x/../y") | {"hosts": []})))
+def test_a_snapshot_with_an_invalid_image_still_opens(write):
+    snapshot, _, _ = load_snapshot(write(json.dumps(document_with_image("x/../y") | {"hosts": []})))
     assert snapshot.services["default.web"].task.image == "x/../y"

@@ -35,7 +35,7 @@ def test_a_service_takes_each_networks_settings_from_the_top_level(read):
     assert plain == ()
 
 
-def test_they_are_written_at_the_top_level_again(read):
+def test_networks_are_written_back_at_the_top_level(read):
     definitions = read(SHOP)
     document = definitions_document(definitions)
     assert document["networks"] == {
@@ -47,7 +47,7 @@ def test_they_are_written_at_the_top_level_again(read):
     assert parse_definitions(document).services == definitions.services
 
 
-def test_apps_that_give_one_name_different_meanings_are_written_apart(read):
+def test_different_networks_with_one_name_survive_writing(read):
     definitions = read("""
         services:
           - {app: a, name: web, image: web, networks: {back: {internal: true}}}
@@ -67,7 +67,7 @@ def test_neither_order_nor_naming_the_default_network_changes_a_revision(service
     )
 
 
-def test_a_redefined_default_holds_for_containers_on_a_bridge(read):
+def test_a_redefined_default_network_applies_only_to_bridged_containers(read):
     services = read("""
         networks: {default: {internal: true}}
         services:
@@ -125,7 +125,7 @@ def test_no_document_can_choose_a_containers_address():
         parse_definitions({"services": [web]})
 
 
-def test_only_a_snapshot_says_whose_network_a_name_stands_for(read, write):
+def test_only_a_snapshot_may_set_a_networks_owner(read, write):
     text = """
         hosts: [{name: a}]
         services:

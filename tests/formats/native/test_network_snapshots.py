@@ -1,4 +1,4 @@
-"""What a cluster file says of the cluster network."""
+"""The keys of a snapshot that describe the cluster network."""
 
 import json
 
@@ -30,7 +30,7 @@ def snapshot(write):
     return lambda text: load_snapshot(write(text))[0]
 
 
-def test_a_host_has_the_network_that_a_default_agent_would(snapshot):
+def test_a_hosts_network_has_the_same_default_as_an_agents(snapshot):
     cluster = snapshot(CLUSTER)
     kinds = [cluster.network_kind(host) for host in cluster.hosts.values()]
     assert kinds == ["wireguard", "vxlan", "local", "local", "wireguard"]
@@ -56,7 +56,7 @@ def test_networks_subnets_and_the_range_are_read_back_as_written(snapshot):
         ("10.9.0.34", "db", "not an IPv4 address"),
     ],
 )
-def test_addresses_that_cannot_be_are_refused(snapshot, first, second, why):
+def test_invalid_or_conflicting_addresses_are_refused(snapshot, first, second, why):
     placements = f"""placements:
   - {{service: web, host: a, address: {first}}}
   - {{service: db, host: b, address: {second}}}"""

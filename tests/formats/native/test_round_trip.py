@@ -62,12 +62,12 @@ times = st.floats(0, 2e9)
 numbers = st.integers(1, 65535)
 
 
-def some(kind, required=None, **optional):
+def build_with(kind, required=None, **optional):
     keys = st.fixed_dictionaries(required or {}, optional=optional)
     return keys.map(lambda given: kind(**given))
 
 
-def few(items, by=None):
+def short_tuples(items, by=None):
     return st.lists(items, max_size=3, unique_by=by).map(tuple)
 
 
@@ -79,7 +79,7 @@ def path(folder):
     return texts.map(lambda text: f"/{folder}{text.replace('/', '')}")
 
 
-ports = some(
+ports = build_with(
     task.Port,
     {"target": numbers},
     published=numbers,
@@ -97,21 +97,21 @@ volumes = st.builds(
     task.Volume, st.just("volume"), names, path("v"), st.booleans(), st.booleans()
 ) | st.builds(task.Volume, st.just("bind"), path("host"), path("v"), st.booleans())
 requirements = st.sampled_from(["zone != c and disk = ssd", "name in [a, 'b c']"])
-sized = some(
+sized = build_with(
     task.Volume,
     {"type": st.just("volume"), "source": st.just("sized"), "target": path("s"), "size": numbers},
     requires=requirements,
     rank=st.sampled_from(["packing", "free / size", "1"]),
 )
-requests = some(
+requests = build_with(
     DeviceRequest,
     {"kind": names},
     count=st.integers(1, 8),
     share=st.integers(1, 1000),
-    models=few(texts, str),
+    models=short_tuples(texts, str),
     options=st.just((("a", "b"),)),
 )
-cards = some(
+host_devices = build_with(
     Device,
     {
         "id": st.sampled_from(["gpu0", "gpu1", "fpga0", "7"]),
@@ -122,40 +122,44 @@ cards = some(
     cdi=st.just("vendor.com/fpga=0"),
 )
 scope = {"per": names, "soft": st.booleans()}
-affinities = few(
-    some(Affinity, {"service": names | st.just("a.b")}, **scope)
-    | some(Affinity, {"tag": names}, **scope),
+affinities = short_tuples(
+    build_with(Affinity, {"service": names | st.just("a.b")}, **scope)
+    | build_with(Affinity, {"tag": names}, **scope),
     repr,
 )
 configs = st.builds(task.ConfigFile, path("c"), texts, st.integers(0, 0o7777), amounts, amounts)
 timing = {"interval": seconds, "timeout": seconds, "retries": numbers, "start_period": seconds}
 checks = (
-    some(task.HealthCheck, {"test": words.map(lambda rest: ("NONE", *rest))}, **timing)
-    | some(task.HealthCheck, {"http": st.builds(task.HttpCheck, numbers, st.just("/a?b#c"))})
-    | some(task.HealthCheck, {"tcp": numbers}, **timing)
+    build_with(task.HealthCheck, {"test": words.map(lambda rest: ("NONE", *rest))}, **timing)
+    | build_with(task.HealthCheck, {"http": st.builds(task.HttpCheck, numbers, st.just("/a?b#c"))})
+    | build_with(task.HealthCheck, {"tcp": numbers}, **timing)
 )
-hooks = few(some(Hook, {"command": words.map(lambda rest: ("sh", *rest))}, environment=pairs), repr)
-container_options = some(
+hooks = short_tuples(
+    build_with(Hook, {"command": words.map(lambda rest: ("sh", *rest))}, environment=pairs), repr
+)
+container_options = build_with(
     ContainerOptions,
     hostname=st.just("rabbit"),
     dns=st.just(("10.0.0.2", "fd00::2")),
-    logging=some(Logging, driver=names, options=pairs),
+    logging=build_with(Logging, driver=names, options=pairs),
     mem_swappiness=st.integers(0, 100),
     memswap_limit=st.just(-1),
-    blkio_config=some(BlockIo, device_read_bps=few(st.builds(DeviceRate, path("dev"), numbers))),
+    blkio_config=build_with(
+        BlockIo, device_read_bps=short_tuples(st.builds(DeviceRate, path("dev"), numbers))
+    ),
     pre_stop=hooks,
 )
 
 
 def with_needed_image(drawn):
-    """A plain process is refused what only a container can do."""
+    """Adds an image if the task uses keys that are refused for a plain process."""
     read_only = any(volume.read_only for volume in drawn.volumes)
     if not (drawn.limits or read_only or drawn.container != ContainerOptions()):
         return drawn
     return structs.replace(drawn, image="nginx", command=("nginx",), entrypoint=None)
 
 
-tasks = some(
+tasks = build_with(
     task.Task,
     command=texts | words,
     entrypoint=texts | words,
@@ -164,10 +168,10 @@ tasks = some(
     working_dir=path("w"),
     labels=pairs,
     limits=st.builds(task.Limits, st.integers(10, 10**6), st.just(2**30), amounts),
-    ports=few(ports, lambda port: port.published),
-    volumes=few(volumes, lambda volume: volume.target) | st.tuples(sized),
-    devices=few(requests, lambda request: request.kind),
-    configs=few(configs, lambda config: config.target),
+    ports=short_tuples(ports, lambda port: port.published),
+    volumes=short_tuples(volumes, lambda volume: volume.target) | st.tuples(sized),
+    devices=short_tuples(requests, lambda request: request.kind),
+    configs=short_tuples(configs, lambda config: config.target),
     healthcheck=checks,
     stop_signal=st.just("SIGINT"),
     stop_grace_period=seconds,
@@ -176,7 +180,7 @@ tasks = some(
     templated=st.booleans(),
     container=container_options,
 ).map(with_needed_image) | st.just(task.Task(image="nginx:1.27", command="nginx -g 'daemon off;'"))
-policies = some(
+policies = build_with(
     UpdatePolicy,
     parallelism=st.integers(0, 9),
     order=members(Order),
@@ -188,18 +192,20 @@ policies = some(
 )
 
 
-def health_of(service):
-    """Only the settings that can take effect with its task."""
-    own = service.task
-    timings = service.image_check if own.image and not (own.healthcheck or own.one_shot) else None
+def usable_health_settings(service):
+    """Returns only the health settings that can take effect with the service's task."""
+    runs = service.task
+    timings = (
+        service.image_check if runs.image and not (runs.healthcheck or runs.one_shot) else None
+    )
     return {
         "image_check": timings,
-        "restart_unhealthy": service.restart_unhealthy and bool(timings or own.healthcheck),
-        "completes": service.completes and not own.one_shot,
+        "restart_unhealthy": service.restart_unhealthy and bool(timings or runs.healthcheck),
+        "completes": service.completes and not runs.one_shot,
     }
 
 
-services = some(
+services = build_with(
     Service,
     {"name": names, "task": tasks},
     app=names,
@@ -216,11 +222,13 @@ services = some(
     disposable_data=st.booleans(),
     strategy_options=pairs,
     requires=requirements,
-    tags=few(names, str),
+    tags=short_tuples(names, str),
     affinity=affinities,
     anti_affinity=affinities,
     max_per_host=numbers,
-    spread=few(some(Spread, {"label": names}, max_skew=numbers), lambda spread: spread.label),
+    spread=short_tuples(
+        build_with(Spread, {"label": names}, max_skew=numbers), lambda spread: spread.label
+    ),
     burst=st.booleans(),
     gang=st.booleans(),
     standby=st.booleans(),
@@ -229,8 +237,8 @@ services = some(
     min_available=st.integers(0, 9) | st.integers(0, 100).map("{}%".format),
     launch=st.just("manual"),
     start_level=amounts,
-    depends_on=few(names, str),
-    image_check=some(ImageCheck, interval=seconds, retries=numbers),
+    depends_on=short_tuples(names, str),
+    image_check=build_with(ImageCheck, interval=seconds, retries=numbers),
     restart_unhealthy=st.booleans(),
     completes=st.booleans(),
     change_options=st.just(("restartAllOnInstanceChanged",)),
@@ -243,11 +251,11 @@ services = some(
         standby=service.standby and not (service.host or service.has_local_mount),
         start_only=service.depends_on[1:],
         restarts_with=service.depends_on[2:],
-        **health_of(service),
+        **usable_health_settings(service),
     )
 )
 ratios = st.floats(1e-6, 1000)
-pools = some(
+pools = build_with(
     Pool,
     {"name": names},
     grace=seconds,
@@ -260,39 +268,39 @@ pools = some(
     default_size=st.just(Size(250, 2**20)),
     max_size=st.just(Size(memory=2**30)),
     redundancy=st.sampled_from(["host", "zone"]),
-    failure_domains=few(names, str),
+    failure_domains=short_tuples(names, str),
     make_room=st.booleans(),
     preempt=st.booleans(),
     **dict.fromkeys(["considered_per_cycle", "placed_per_cycle", "starting_per_host"], amounts),
 )
-datastores = some(
+datastores = build_with(
     Datastore,
     {"name": names, "path": path("mnt"), "size": amounts},
     shared=st.booleans(),
     hosts=requirements,
     labels=pairs,
 )
-hosts = some(
+hosts = build_with(
     Host,
     {"name": names},
     **dict.fromkeys(["cpu", "memory", "reserve_cpu", "reserve_memory"], amounts),
     pool=names,
     labels=pairs,
-    runtimes=few(members(task.RuntimeName), str),
+    runtimes=short_tuples(members(task.RuntimeName), str),
     faults=st.dictionaries(members(task.RuntimeName), texts),
     address=texts,
-    devices=few(cards, lambda card: card.id),
+    devices=short_tuples(host_devices, lambda device: device.id),
     burst=st.booleans(),
     unreachable_since=times,
     cordon=st.builds(Cordon, st.just(""), times, st.booleans()),
 ).map(lambda h: structs.replace(h, cordon=h.cordon and structs.replace(h.cordon, host=h.name)))
-reports = some(
+reports = build_with(
     AssignmentReport,
     phase=members(Phase),
     health=members(Health),
     ready=st.booleans(),
     container=texts,
-    endpoints=few(st.builds(Endpoint, numbers, numbers)),
+    endpoints=short_tuples(st.builds(Endpoint, numbers, numbers)),
     started_at=times,
     restarts=amounts,
     failures=amounts,
@@ -305,14 +313,14 @@ reports = some(
     crashed_at=times,
     waiting_since=times,
 )
-cluster_settings = some(
+cluster_settings = build_with(
     Settings,
     auto_rebalance=st.booleans(),
     rebalance_gain=st.floats(0, 9),
     rebalance_settle=seconds,
     rebalance_moves=numbers,
 )
-statuses = some(
+statuses = build_with(
     JobStatus,
     state=st.just("running"),
     started=times,
@@ -321,7 +329,7 @@ statuses = some(
     total=amounts,
     message=texts,
     stalled=st.booleans(),
-    blocked=few(st.builds(Obstacle, st.just("a.b"), amounts, texts)),
+    blocked=short_tuples(st.builds(Obstacle, st.just("a.b"), amounts, texts)),
     skipped=st.dictionaries(amounts, texts, max_size=2),
     waivers=words,
 )
@@ -329,13 +337,13 @@ statuses = some(
 
 def jobs_of(service, host, job_id):
     moves = st.builds(Move, st.just("a.gone"), amounts, names, amounts, names | st.just(""))
-    return some(
+    return build_with(
         lambda **keys: Job(id=job_id, host=host, service=service.key, **keys),
         {"kind": members(JobKind), "revision": st.sampled_from([service.revision, "012e45"])},
         submitted=times,
         reason=texts,
         cancelled=st.booleans(),
-        moves=few(moves),
+        moves=short_tuples(moves),
         ignore_soft=st.booleans(),
         previous=texts,
     )
@@ -343,18 +351,18 @@ def jobs_of(service, host, job_id):
 
 @st.composite
 def definitions(draw):
-    chosen = draw(few(services, lambda service: service.key))
+    chosen = draw(short_tuples(services, lambda service: service.key))
     return Definitions(
         services=chosen,
-        pools=draw(few(pools, lambda pool: pool.name)),
-        datastores=draw(few(datastores, lambda store: store.name)),
+        pools=draw(short_tuples(pools, lambda pool: pool.name)),
+        datastores=draw(short_tuples(datastores, lambda store: store.name)),
         apps=draw(st.frozensets(names)) | {service.app for service in chosen},
         uncounted=frozenset(s.key for s in chosen if s.instances == 1 and draw(st.booleans())),
     )
 
 
 def assignments_of(service, host, serial):
-    return some(
+    return build_with(
         lambda **keys: Assignment(
             service.key, host=host, serial=serial, supervision=service.supervision, **keys
         ),
@@ -366,7 +374,7 @@ def assignments_of(service, host, serial):
         restarts=st.just(-1),
         goal=members(Goal),
         since=amounts,
-        marks=few(members(Mark)),
+        marks=short_tuples(members(Mark)),
         why=texts,
         permit=st.builds(Permit, members(PermitKind), times, times),
         completed=st.booleans(),
@@ -390,21 +398,23 @@ def snapshots(draw):
             restores=draw(st.integers(0, 2)),
             cause=draw(texts),
         )
-    for host in draw(few(hosts, lambda host: host.name)):
+    for host in draw(short_tuples(hosts, lambda host: host.name)):
         numbered = enumerate(wanted.services, draw(numbers))
         assignments = tuple(draw(assignments_of(service, host.name, n)) for n, service in numbered)
-        held = HostAssignments(
+        on_host = HostAssignments(
             next_serial=assignments[-1].serial + 1 if assignments else 1,
             assignments=assignments,
             homes=draw(st.sampled_from([(), (("a.gone", 0), ("a.gone", 1))])),
             volumes=draw(st.sampled_from([(), RECORDS])),
             lost=not host.reachable and draw(st.booleans()),
         )
-        said = {c.serial: report for c in assignments if (report := draw(reports)) != NOT_REPORTED}
+        reported = {
+            c.serial: report for c in assignments if (report := draw(reports)) != NOT_REPORTED
+        }
         snapshot.hosts[host.name] = host
-        if held != HostAssignments():
-            snapshot.host_assignments[host.name] = held
-        if (report := HostReport(said, draw(st.floats(0, 1)))) != HostReport():
+        if on_host != HostAssignments():
+            snapshot.host_assignments[host.name] = on_host
+        if (report := HostReport(reported, draw(st.floats(0, 1)))) != HostReport():
             snapshot.reports[host.name] = report
     snapshot.settings = draw(cluster_settings)
     for n, service in enumerate(snapshot.services.values()):

@@ -199,7 +199,7 @@ def test_a_document_from_the_api_cannot_refer_to_files(write):
         ("app: a\napps: [b]\nservices: [{name: s, app: c}]", {"a", "b", "c"}),
     ],
 )
-def test_a_file_speaks_only_for_the_apps_whose_services_it_lists(read, text, apps):
+def test_a_file_covers_only_the_apps_whose_services_it_lists(read, text, apps):
     assert read(text).apps == apps
 
 

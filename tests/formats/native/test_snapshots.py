@@ -43,13 +43,13 @@ def test_a_lost_host_is_unreachable_since_the_snapshots_time(write):
     assert [cluster.is_lost(name) for name in "ab"] == [True, False]
 
 
-def test_services_are_ordered_as_in_the_file_and_taken_as_facts(snapshot):
+def test_services_keep_the_files_order_and_may_be_removed_or_out_of_bounds(snapshot):
     text = "services: [{name: z, state: removed}, {name: a, instances: 9, max_instances: 2}]"
     z, a = snapshot(text).services.values()
     assert (z.order, z.state, a.order, a.instances) == (0, "removed", 1, 9)
 
 
-def test_a_bare_placement_is_a_current_copy_that_is_up(snapshot):
+def test_a_placement_is_up_to_date_and_ready_by_default(snapshot):
     cluster = snapshot(CLUSTER + "placements: [{service: web, host: a1}]")
     [assignment] = cluster.assignments()
     web = cluster.services["shop.web"]
@@ -64,12 +64,12 @@ def test_a_bare_placement_is_a_current_copy_that_is_up(snapshot):
 
 def test_missing_serials_are_numbered_after_the_given_ones(snapshot):
     placements = "[{service: web, host: a1}, {service: web, index: 1, host: a1, serial: 7}]"
-    held = snapshot(CLUSTER + f"placements: {placements}").host_assignments["a1"]
-    assert [(assignment.index, assignment.serial) for assignment in held.assignments] == [
+    on_host = snapshot(CLUSTER + f"placements: {placements}").host_assignments["a1"]
+    assert [(assignment.index, assignment.serial) for assignment in on_host.assignments] == [
         (1, 7),
         (0, 8),
     ]
-    assert held.next_serial == 9
+    assert on_host.next_serial == 9
 
 
 @pytest.mark.parametrize(
@@ -84,13 +84,13 @@ def test_missing_serials_are_numbered_after_the_given_ones(snapshot):
         ("status: {ready: false}", AssignmentReport("running")),
     ],
 )
-def test_what_a_status_leaves_out_follows_from_the_rest(snapshot, keys, report):
+def test_missing_status_keys_are_derived_from_the_others(snapshot, keys, report):
     cluster = snapshot(CLUSTER + f"placements: [{{service: web, host: a1, {keys}}}]")
     assert [cluster.report(assignment) for assignment in cluster.assignments()] == [report]
 
 
 @pytest.mark.parametrize(("one", "other"), [("serial: 1", "serial: 2"), ("goal: stop", "")])
-def test_a_slot_may_hold_two_copies_that_are_told_apart(snapshot, one, other):
+def test_a_slot_may_have_two_assignments_if_their_serials_or_goals_differ(snapshot, one, other):
     placements = f"[{{service: web, host: a1, {one}}}, {{service: web, host: a1, {other}}}]"
     assert len(list(snapshot(CLUSTER + f"placements: {placements}").assignments())) == 2
 
@@ -118,7 +118,7 @@ def test_data_may_outlive_its_service(snapshot):
         ("time: 2024-01-01", "seconds since 1970"),
     ],
 )
-def test_a_snapshot_that_makes_no_sense_is_refused(problems, text, expected):
+def test_an_inconsistent_snapshot_is_refused(problems, text, expected):
     [problem] = problems(CLUSTER + text)
     assert expected in problem
 

@@ -8,7 +8,7 @@ from serviced_sched.formats.serviced.read import read_template
 
 @pytest.fixture
 def read_web():
-    """Reads an app whose one service has these fields; gives the service and the warning."""
+    """Reads an app whose only service has these fields. Returns the service and the warning."""
 
     def read(**fields):
         web = {"Name": "web", "Command": "serve", "ImageID": "shop/web:1", "Instances": {"Min": 1}}

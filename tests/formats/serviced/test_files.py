@@ -16,7 +16,7 @@ def keys_of(template):
     return [service.key for service in read_template(template, Path("file.json"))[0].services]
 
 
-def refusal_of(path):
+def error_for(path):
     with pytest.raises(BadInput) as refusal:
         read_tree(path)
     return str(refusal.value)
@@ -48,7 +48,7 @@ def test_serviced_files_are_recognised(data):
         {"name": "shop", "services": {"web": {"image": "web"}}},
     ],
 )
-def test_other_documents_are_not_even_with_a_stray_key(data):
+def test_other_documents_are_not_taken_for_serviced_even_with_a_stray_key(data):
     assert not is_template(data)
 
 
@@ -123,7 +123,7 @@ def test_a_tree_may_be_named_from_inside(write_tree, monkeypatch, spelling):
     assert [service.key for service in read_tree(Path(spelling))[0].services] == ["shop.web"]
 
 
-def test_directories_that_serviced_skips_in_silence_are_named(write_tree):
+def test_directories_that_serviced_silently_skips_are_listed_in_the_warning(write_tree):
     root = write_tree({"service.json": RUNS, "hdfs/node/service.json": RUNS, ".git/HEAD": b""})
     (root / "loop").symlink_to(root)
     definitions, [warning] = read_tree(root)
@@ -176,7 +176,7 @@ def test_the_last_of_two_keys_counts_and_is_warned_of(write_tree):
 )
 def test_a_broken_file_is_refused_with_its_line(write_tree, content, place, advice):
     root = write_tree({"service.json": {}, "web/service.json": content})
-    message = refusal_of(root)
+    message = error_for(root)
     assert message.startswith(f"{root}/web/service.json{place}")
     assert advice in message
 
@@ -184,17 +184,17 @@ def test_a_broken_file_is_refused_with_its_line(write_tree, content, place, advi
 def test_faults_in_several_services_are_reported_together(write_tree):
     bad = RUNS | {"Launch": "never"}
     root = write_tree({"service.json": {}, "a/service.json": bad, "b/service.json": bad})
-    assert refusal_of(root).count("Launch") == 2
+    assert error_for(root).count("Launch") == 2
 
 
 def test_a_directory_above_a_tree_points_to_it(write_tree):
     root = write_tree({"service.json": RUNS})
-    assert f"did you mean {root}?" in refusal_of(root.parent)
+    assert f"did you mean {root}?" in error_for(root.parent)
 
 
 def test_a_missing_file_is_bad_input(tmp_path):
-    assert "No such file" in refusal_of(tmp_path / "absent" / "service.json")
+    assert "No such file" in error_for(tmp_path / "absent" / "service.json")
 
 
 def test_a_tree_with_nothing_to_run_is_refused_with_the_likely_cause(write_tree):
-    assert "did you mean Command?" in refusal_of(write_tree({"service.json": {"Comand": "serve"}}))
+    assert "did you mean Command?" in error_for(write_tree({"service.json": {"Comand": "serve"}}))

@@ -6,7 +6,7 @@ from serviced_sched.model.network import NetworkUse
 from serviced_sched.model.task import Port
 
 
-def test_networks_separate_services_and_internal_closes_the_way_out(shop):
+def test_networks_separate_services_and_internal_blocks_outside_traffic(shop):
     text = """
         services:
           front: {image: box, networks: [front]}
@@ -38,7 +38,7 @@ def test_dotted_names_are_kept_as_aliases(shop):
     assert "no effect" not in shop.warning
 
 
-def test_an_alias_holds_on_its_network_unless_a_service_there_has_that_name(shop):
+def test_an_alias_applies_on_its_network_unless_a_service_there_has_that_name(shop):
     text = """
         services:
           db: {image: db, networks: [a]}
@@ -91,7 +91,7 @@ def test_fixed_addresses_are_accepted_with_a_warning(shop):
     )
 
 
-def test_a_network_that_no_service_is_on_is_not_looked_at(shop):
+def test_an_unused_network_is_not_checked(shop):
     assert shop.web("", "networks: {lan: {driver: macvlan}}") == shop.web("")
 
 
@@ -117,7 +117,7 @@ def bridge_option(name, value):
         ("x-serviced-sched: {networks: [net]}", "{}", "is set by the Compose file itself"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_with_the_fix(shop, keys, declared, message):
+def test_an_unsupported_network_setting_is_refused_with_the_fix(shop, keys, declared, message):
     shop.write_web(keys, f"networks: {{net: {declared}}}")
     assert message in shop.refusal()
 
@@ -143,7 +143,7 @@ def test_which_ports_answer_on_every_host(shop, keys, port):
 
 
 @pytest.mark.parametrize("keys", ["", ", published: 81, host_ip: 127.0.0.1"])
-def test_ingress_mode_opens_no_port_that_is_unfixed_or_bound_to_an_address(shop, keys):
+def test_ingress_mode_is_ignored_for_a_random_port_or_one_with_an_address(shop, keys):
     (port,) = shop.web(f"ports: [{{target: 80, mode: ingress{keys}}}]").task.ports
     assert not port.ingress
     assert "ports.mode: ingress (web)" in shop.warning

@@ -1,3 +1,5 @@
+"""The keys for secrets, privileges, grants, job filters and schedules."""
+
 import pytest
 from msgspec.structs import replace
 
@@ -84,11 +86,11 @@ def test_without_an_image_a_restriction_is_refused_and_wider_access_warns(proble
     assert all(warning.endswith("as web has no image") for warning in warnings)
 
 
-def rewritten(write, snapshot):
+def write_and_read(write, snapshot):
     return load_snapshot(write(to_yaml(snapshot_document(snapshot, 0.0))))[0]
 
 
-def test_a_snapshot_keeps_its_standing_orders_and_an_apply_ignores_them(write):
+def test_a_snapshot_keeps_grants_filters_and_schedules_but_apply_ignores_them(write):
     snapshot, _, _ = load_snapshot(write(SNAPSHOT))
     assert snapshot.grants == {
         "*": Grant("*", pools=(), quota=Quota(instances=0)),
@@ -97,14 +99,14 @@ def test_a_snapshot_keeps_its_standing_orders_and_an_apply_ignores_them(write):
     assert snapshot.services["default.web"].held
     assert snapshot.filters["2"].watermark == (4, 2)
     assert snapshot.schedules["nightly"].cron == "0 2 * * *"
-    assert rewritten(write, snapshot) == snapshot
+    assert write_and_read(write, snapshot) == snapshot
 
     definitions, (warning,) = load_definitions([write(SNAPSHOT)])
     assert "grants, filters, schedules" in warning
     assert not definitions.services[0].held
 
 
-def test_ended_jobs_are_written_while_they_decide_something(write):
+def test_ended_jobs_are_written_only_if_they_still_affect_a_decision(write):
     snapshot, _, _ = load_snapshot(write(SNAPSHOT))
     update = Job(
         "rollout", service="default.web", revision=snapshot.services["default.web"].revision
@@ -119,6 +121,6 @@ def test_ended_jobs_are_written_while_they_decide_something(write):
     for number, (job, state) in enumerate(jobs, 1):
         snapshot.jobs[str(number)] = replace(job, id=str(number))
         snapshot.progress[str(number)] = JobStatus(state)
-    again = rewritten(write, snapshot)
+    again = write_and_read(write, snapshot)
     del snapshot.jobs["4"], snapshot.progress["4"]
     assert again == snapshot

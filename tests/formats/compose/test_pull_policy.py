@@ -28,7 +28,7 @@ def test_a_pull_policy_is_honoured(shop, keys, expected):
         ("pull_refresh_after: soon\npull_policy: refresh", "write it like 12h"),
     ],
 )
-def test_any_other_is_refused_with_the_fix(shop, keys, fix):
+def test_an_unsupported_pull_policy_is_refused_with_the_fix(shop, keys, fix):
     shop.write_web(keys)
     refusal = shop.refusal()
     assert "compose.yaml:4" in refusal

@@ -1,4 +1,4 @@
-"""What Compose's keys become here, where `docker-compose config` has no say."""
+"""How Compose keys are translated, in cases that `docker-compose config` cannot check."""
 
 import io
 import re
@@ -39,7 +39,7 @@ def test_a_constraint_chooses_hosts(shop, constraint, hosts):
     assert sorted(row["host"] for row in plan["placements"]) == hosts.split()
 
 
-def test_hosts_need_no_role_or_system(shop):
+def test_hosts_need_no_role_or_os_label(shop):
     constraints = "[node.role == manager, node.platform.os == linux]"
     shop.write_web(f"deploy: {{placement: {{constraints: {constraints}}}}}")
     shop.write({"hosts.yaml": "hosts: [{name: bare}]"})
@@ -89,7 +89,7 @@ def test_one_warning_lists_what_has_no_effect(shop):
     ]
 
 
-def test_a_file_that_means_the_same_here_draws_no_warning(shop):
+def test_a_fully_supported_file_gives_no_warning(shop):
     shop.web(
         "restart: unless-stopped\nvolumes: [/etc:/host]\ntty: false\nx-mine: 1", "version: '3'"
     )
@@ -167,7 +167,7 @@ def test_a_refusal_names_the_line_the_key_and_the_fix(shop, keys, message):
         ("services: {web: {image: a, profiles: [b, a]}}", "add --profile with a or b"),
     ],
 )
-def test_a_file_of_the_wrong_shape_names_the_fix(shop, text, fix):
+def test_a_badly_structured_file_is_refused_with_the_fix(shop, text, fix):
     shop.write({"compose.yaml": text})
     assert shop.refusal().endswith(fix)
 
@@ -193,7 +193,7 @@ def test_waiting_for_a_check_that_is_off_warns(shop, check):
     )
 
 
-def test_slips_that_compose_lets_pass_only_warn(shop):
+def test_mistakes_that_compose_accepts_only_warn(shop):
     task = shop.web(
         "healthcheck: {test: [CMD-SHELL, pg_isready, -U, me]}\n"
         "command: a && b\nenvironment: ['KEY:hunter2']"
@@ -219,7 +219,7 @@ def test_a_volume_that_only_names_a_folder_is_a_bind_mount(shop):
     assert shop.warning == ""
 
 
-def test_a_shared_volume_draws_no_warning(shop):
+def test_a_shared_volume_gives_no_warning(shop):
     shop.web(
         "volumes: [site:/site]", "  php: {image: php, volumes: [site:/site]}\nvolumes: {site: }"
     )
@@ -240,7 +240,7 @@ def test_a_problem_is_shown_in_the_file_that_has_it(shop):
     ]
 
 
-def test_no_service_is_left_to_run_without_an_image(shop):
+def test_a_service_without_an_image_is_refused(shop):
     text = "services:\n  a: {build: .}\n  b: {image: $IMAGE, command: ls}"
     shop.write({"compose.yaml": text})
     built, empty, unset = shop.refusal().splitlines()
@@ -255,7 +255,7 @@ def test_a_dependency_in_another_profile_names_the_flag(shop):
     assert shop.refusal().endswith("add --profile data")
 
 
-def test_native_keys_replace_what_compose_gave(shop):
+def test_native_keys_override_compose_keys(shop):
     web = shop.web(
         "healthcheck: {test: 'true'}\nx-serviced-sched: {healthcheck: {http: 80}, strategy: pack}"
     )
@@ -267,7 +267,7 @@ def test_labels_of_deploy_win(shop):
     assert web.task.labels == {"a": "own", "b": "deployed"}
 
 
-def test_forms_that_have_only_a_near_equivalent(shop):
+def test_anonymous_volumes_and_host_network_ports_get_the_nearest_equivalent(shop):
     task = shop.web("volumes: [/cache]").task
     assert [(volume.target, volume.per_instance) for volume in task.volumes] == [("/cache", True)]
     [port] = shop.web("network_mode: host\nports: ['8080:80']").task.ports
@@ -321,7 +321,7 @@ def test_a_native_file_is_not_taken_for_compose(shop, text, options, message):
         ("['oci://example/app']", "only local files are read"),
     ],
 )
-def test_an_include_that_cannot_be_carried_out(shop, include, message):
+def test_a_bad_include_is_refused(shop, include, message):
     shop.write({f"{name}.yaml": f"services: {{db: {{image: {name}}}}}" for name in "ab"})
     shop.write({"compose.yaml": f"include: {include}"})
     assert message in shop.refusal()

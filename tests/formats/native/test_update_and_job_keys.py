@@ -1,3 +1,5 @@
+"""The keys for updates, standbys, cordons, settings, history and jobs."""
+
 import pytest
 from msgspec import Struct, structs
 
@@ -20,7 +22,7 @@ def snapshot(write):
     return lambda text: load_snapshot(write(text))[0]
 
 
-def test_an_update_is_configured_in_composes_words(service):
+def test_an_update_is_configured_with_composes_keys(service):
     keys = "parallelism: 0, order: start-first, monitor: 5s, delay: 1m, failure_action: rollback"
     web = service(f"update_config: {{{keys}, max_failure_ratio: 0.25, deadline: 0}}")
     assert web.update_config == UpdatePolicy(0, "start-first", 5, 60, 0, "rollback", 0.25)
@@ -46,7 +48,7 @@ def test_the_minimum_available_is_a_count_or_a_percentage(service, text, minimum
         ("standby: true, volumes: ['db:/db']", "volume db would not be on the second host"),
     ],
 )
-def test_keys_that_cannot_be_obeyed_are_refused(problems, keys, expected):
+def test_invalid_update_and_standby_keys_are_refused(problems, keys, expected):
     [problem] = problems(f"services: [{{name: web, {keys}}}]")
     assert expected in problem
 
@@ -63,7 +65,7 @@ def test_a_standby_may_have_volumes_that_do_not_tie_it_to_a_host(service, keys):
     assert service(f"standby: true, {keys}").standby
 
 
-def test_a_file_that_is_applied_cannot_set_what_the_cluster_keeps(service):
+def test_an_applied_file_cannot_set_snapshot_only_keys(service):
     assert service("version: 4, applied: 9, restores: 2, cause: x") == service("cpu: 0")
 
 
@@ -110,7 +112,7 @@ def test_a_drain_written_by_hand_gets_an_id_and_cordons_its_host(snapshot):
 
 
 @pytest.mark.parametrize("keys", ["cancelled: true", "status: {state: done}"])
-def test_a_drain_that_is_over_cordons_nothing(snapshot, keys):
+def test_a_finished_or_cancelled_drain_cordons_nothing(snapshot, keys):
     cluster = snapshot(CLUSTER + f"jobs: [{{kind: drain, host: a1, {keys}}}]")
     assert cluster.hosts["a1"].cordon is None
 
@@ -144,7 +146,7 @@ def test_a_job_written_by_hand_refers_to_the_files_app_and_revisions(snapshot):
         ("jobs: [{kind: rebalance, status: {skipped: {one: x}}}]", "not a whole number"),
     ],
 )
-def test_records_that_make_no_sense_are_refused(snapshot, text, expected):
+def test_invalid_records_are_refused(snapshot, text, expected):
     with pytest.raises(BadInput) as caught:
         snapshot(CLUSTER + text)
     [problem] = map(str, caught.value.problems)
@@ -152,7 +154,7 @@ def test_records_that_make_no_sense_are_refused(snapshot, text, expected):
     assert expected in problem
 
 
-def test_a_file_that_is_applied_is_told_that_its_records_are_ignored(write):
+def test_records_in_an_applied_file_are_ignored_with_a_warning(write):
     history = "history: [{name: web, version: 1}, {name: web, version: 2, state: removed}]"
     file = write(
         f"services: [{{name: web, version: 3}}]\nsettings: {{auto_rebalance: on}}\n{history}"
@@ -202,7 +204,7 @@ class Outer(Struct, frozen=True):
     groups: dict[str, tuple[Inner, ...]] = {}
 
 
-def test_an_entry_follows_from_any_structs_fields():
+def test_an_entry_can_be_derived_from_any_struct():
     keys = {"count": "3", "inner": {"on": "yes"}, "groups": {"a": [{"on": "no"}]}}
     value = derive_entry(Outer).model_validate(keys).to_struct()
     assert value == Outer(0.5, 3, Inner(True), {"a": (Inner(False),)})

@@ -29,7 +29,7 @@ hosts: [{name: a1, devices: [{kind: gpu, count: 2, model: T4}], load: 0.5}]
 DISK = "disks: [{service: web, volume: data, datastore: nfs, host: a1}]\n"
 
 
-def placed(keys):
+def cluster_with_placement(keys):
     return f"{CLUSTER}placements: [{{service: web, host: a1, {keys}}}]\n"
 
 
@@ -43,11 +43,11 @@ def test_a_single_item_stands_for_a_list(read):
 
 
 def test_the_json_schema_takes_the_short_forms():
-    document = yaml.safe_load(placed("devices: [gpu0], why: room") + DISK)
+    document = yaml.safe_load(cluster_with_placement("devices: [gpu0], why: room") + DISK)
     assert [e.message for e in Draft202012Validator(json_schema()).iter_errors(document)] == []
 
 
-def test_a_share_is_rounded_down_so_that_thirds_fit_one_card(service):
+def test_a_share_is_rounded_down_so_that_thirds_fit_one_device(service):
     assert service("devices: [{kind: gpu, share: 0.3336}]").task.devices[0].share == 333
 
 
@@ -97,9 +97,9 @@ def test_a_bad_service_key_is_refused(problems, keys, expected):
         ("hosts: [{name: a, devices: [{kind: a, count: 256}, {kind: b}]}]", "at most 256"),
         ("hosts: [{name: a, devices: [{kind: a, count: 2, path: /dev/a}]}]", "names one device"),
         ("hosts: [{name: a, devices: [{kind: a, id: x}, {kind: b, id: x}]}]", "have the id x"),
-        (placed("devices: [gpu2]") + DISK, "a1 has no device gpu2"),
-        (placed("devices: [gpu0]"), "volume data needs its datastore"),
-        (placed("devices: [gpu0], claims: []"), "not the devices in `claims`"),
+        (cluster_with_placement("devices: [gpu2]") + DISK, "a1 has no device gpu2"),
+        (cluster_with_placement("devices: [gpu0]"), "volume data needs its datastore"),
+        (cluster_with_placement("devices: [gpu0], claims: []"), "not the devices in `claims`"),
         (CLUSTER + DISK.replace("a1", "b"), "disks[0].host: there is no host b"),
     ],
 )
@@ -109,7 +109,7 @@ def test_a_bad_inventory_is_refused(problems, text, expected):
 
 
 @pytest.mark.parametrize("fact", [*HOST_FACTS, "RUNNING_VMS", "labels.load"])
-def test_a_datastores_hosts_may_use_only_what_placing_does_not_change(read, problems, fact):
+def test_a_datastores_hosts_may_not_depend_on_usage(read, problems, fact):
     text = f"datastores: [{{name: a, path: /a, size: 1, hosts: {fact} = 1}}]"
     if is_usage(fact):
         assert "changes as instances come and go" in problems(text)[0]
@@ -139,15 +139,15 @@ def test_files_may_repeat_a_datastore_but_not_disagree_on_it(write):
         load_definitions([one, other])
 
 
-def test_default_ids_pass_over_those_that_are_given(write):
+def test_default_device_ids_skip_ids_that_are_in_use(write):
     text = "hosts: [{name: a, devices: [{kind: gpu, count: 2}, {kind: gpu, id: gpu1, model: T4}]}]"
     devices = load_snapshot(write(text))[0].hosts["a"].devices
     assert devices == (Device("gpu0", "gpu"), Device("gpu2", "gpu"), Device("gpu1", "gpu", "T4"))
 
 
-def test_a_placement_that_lists_its_cards_holds_all_that_the_rules_would_give_it(write):
+def test_a_placement_that_lists_its_devices_gets_all_its_other_claims_too(write):
     listed, derived = (
-        Ledger(load_snapshot(write(placed(keys) + DISK))[0]).assignments_on("a1")
+        Ledger(load_snapshot(write(cluster_with_placement(keys) + DISK))[0]).assignments_on("a1")
         for keys in ("devices: [gpu0]", "index: 0")
     )
     [claims] = [set(assignment.claims) for assignment in listed]

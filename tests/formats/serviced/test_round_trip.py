@@ -50,11 +50,11 @@ def assert_survives_conversion(definitions):
     assert replace(converted, origins=definitions.origins) == definitions
 
 
-def places_in(value, path=()):
+def paths_in(value, path=()):
     yield path
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
-            yield from places_in(value[key], (*path, key))
+            yield from paths_in(value[key], (*path, key))
 
 
 def test_every_field_survives_conversion_to_the_native_format():
@@ -66,7 +66,7 @@ def test_every_field_survives_conversion_to_the_native_format():
 @pytest.mark.parametrize("odd", ODD_VALUES, ids=ascii)
 def test_any_value_anywhere_is_either_converted_or_refused_with_its_place(odd):
     places = set()
-    for *parents, key in filter(None, places_in(TEMPLATE)):
+    for *parents, key in filter(None, paths_in(TEMPLATE)):
         template = deepcopy(TEMPLATE)
         reduce(getitem, parents, template)[key] = odd
         try:
@@ -86,7 +86,7 @@ def zenoss_tree(tmp_path_factory):
 @pytest.mark.parametrize(
     ("total", "states"), [("runnable", ("running", "stopped")), ("auto_launch", ("running",))]
 )
-def test_zenoss_core_adds_up(zenoss_tree, total, states):
+def test_zenoss_core_has_the_expected_totals(zenoss_tree, total, states):
     services = [s for s in read_tree(zenoss_tree)[0].services if s.state in states]
     assert ZENOSS_CORE["totals"][total] == {
         "services": len(services),

@@ -1,4 +1,4 @@
-"""Real processes that cannot map more than 2 GiB."""
+"""Runs real processes that cannot map more than 2 GiB of memory."""
 
 import sys
 from unittest import mock
@@ -13,6 +13,6 @@ SAME_ON_ANY_MACHINE = {"OPENBLAS_NUM_THREADS": 1, "MALLOC_ARENA_MAX": 2}
 ENDLESS = "/dev/zero"
 
 
-def capped():
-    """Within it, every process that a Machine starts has the cap."""
+def memory_cap():
+    """Returns a context in which every process that a Machine starts has the cap."""
     return mock.patch("tests.support.local.COMMAND", (sys.executable, "-c", _CAPPED))

@@ -17,7 +17,7 @@ def test_a_command_runs_in_a_shell_in_place_of_the_images_entrypoint(read_web):
     assert warning == ""
 
 
-def test_without_an_image_it_is_a_process(read_web):
+def test_a_definition_without_an_image_is_a_process(read_web):
     service, warning = read_web(ImageID="", MemoryLimit=2**30)
     assert (service.task.runtime, service.task.entrypoint) == ("process", None)
     assert service.task.limits is None
@@ -111,14 +111,14 @@ def test_config_files_keep_their_mode_and_numeric_owner(read_web):
     assert "ConfigFiles.Owner by name" in warning
 
 
-def test_a_shared_volume_becomes_a_local_one_that_ties_its_instance(read_web):
+def test_a_shared_volume_becomes_local_and_ties_its_instance_to_a_host(read_web):
     service, warning = read_web(Volumes=[{"ResourcePath": "data", "ContainerPath": "/var/data/"}])
     assert service.task.volumes == (Volume("volume", "data", "/var/data"),)
     assert service.declares_data
     assert "tie an instance to its host: web" in warning
 
 
-def test_a_tmp_volume_ties_nothing(read_web):
+def test_a_tmp_volume_does_not_tie_its_instance_to_a_host(read_web):
     service, warning = read_web(Volumes=[{"Type": "tmp", "ContainerPath": "/scratch"}])
     assert (service.declares_data, warning) == (False, "")
 
@@ -129,7 +129,7 @@ def test_distinct_resource_paths_stay_distinct_volumes(read_web):
     assert len({volume.source for volume in read_web(Volumes=volumes)[0].task.volumes}) == 5
 
 
-def test_a_volume_named_after_the_instance_is_its_own(read_web):
+def test_a_volume_named_after_the_instance_is_per_instance(read_web):
     web, _ = read_web(Volumes=[{"ResourcePath": "db-{{.InstanceID}}", "ContainerPath": "/db"}])
     (volume,) = web.task.volumes
     sources = [volume_id(web.key, index, volume).default_location for index in (0, 1)]
@@ -159,7 +159,7 @@ def test_the_command_waits_for_its_prereqs(read_web, tmp_path):
     assert (result.returncode, result.stdout) == (7, "prereq 3\nit's running 0\n")
 
 
-def test_only_forms_left_in_what_starts_it_bar_applying(read_web):
+def test_only_unexpanded_forms_in_the_command_or_prereqs_block_applying(read_web):
     service, warning = read_web(
         Command="serve {{.ID}}",
         Prereqs=[{"Script": "ping {{.PoolID}}"}],
@@ -169,7 +169,7 @@ def test_only_forms_left_in_what_starts_it_bar_applying(read_web):
     assert "{{.ID}} in web, {{.PoolID}} in web, {{.DeploymentID}} in web" in warning
 
 
-def test_everything_worth_saying_is_in_one_warning(read_web):
+def test_all_remarks_are_in_one_warning(read_web):
     _, warning = read_web(
         RAMComitment="1G",
         Zzz=1,

@@ -1,4 +1,4 @@
-"""Exits, rollbacks, tuning, further names and missing folders."""
+"""Restart policies, rollbacks, tuning, aliases and missing folders."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def test_a_rollback_config_is_kept(shop):
     assert (web.rollback_config.parallelism, web.update_config.parallelism) == (0, 1)
 
 
-def test_jobs_and_what_is_awaited_to_complete_are_one_shot(shop):
+def test_jobs_and_services_that_must_complete_are_one_shot(shop):
     shop.write_web(
         "depends_on: {migrate: {condition: service_completed_successfully}}",
         "  migrate: {image: m, healthcheck: {test: x}}\n"
@@ -40,7 +40,7 @@ def test_jobs_and_what_is_awaited_to_complete_are_one_shot(shop):
     assert "no effect: healthcheck (migrate)" in shop.warning
 
 
-def test_every_further_name_becomes_an_alias(shop):
+def test_container_names_links_and_network_aliases_become_aliases(shop):
     db = "{image: d, container_name: shop_db, hostname: db, networks: {default: {aliases: [pg]}}}"
     shop.write_web("links: [db:database]\nhostname: localhost", f"  db: {db}\n")
     found = {name: service.task.aliases for name, service in shop.load().items()}
@@ -69,7 +69,7 @@ def test_tuning_keys_merge_across_their_forms(shop):
     assert (task.read_only, task.shm_size, shop.warning) == (True, 128 << 20, "")
 
 
-def test_hardening_goes_together_with_secrets(shop):
+def test_read_only_and_tmpfs_can_be_combined_with_secrets(shop):
     keys = "read_only: true\ntmpfs: [/run, /tmp]\nsecrets: [key]"
     task = shop.web(keys, "secrets: {key: {external: true}}").task
     assert (task.read_only, task.tmpfs, shop.warning) == (True, (Tmpfs("/run"), Tmpfs("/tmp")), "")

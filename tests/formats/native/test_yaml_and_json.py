@@ -75,7 +75,7 @@ def test_every_problem_is_reported_with_its_line(problems, name, text):
     ]
 
 
-def test_a_flood_of_problems_is_cut_short(problems):
+def test_a_long_list_of_problems_is_shortened(problems):
     found = problems("services:\n" + "- {}\n" * (MAX_PROBLEMS + 7))
     assert found[MAX_PROBLEMS:] == ["and 7 more problems"]
 
@@ -84,7 +84,7 @@ def test_stray_document_markers_are_harmless(read):
     assert read("---\n---\napp: a\nservices: []\n---\n").apps == {"a"}
 
 
-def aliases_upon_aliases():
+def nested_aliases():
     levels = (f"x-{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(9))
     return "\n".join(["x-0: &a0 lol", *levels])
 
@@ -110,8 +110,8 @@ def aliases_upon_aliases():
         ("<<: text", "only maps can be merged"),
         ("<<: {}\n<<: {}", "<<: [*one, *two]"),
         pytest.param("x-a: " + "[" * 60 + "]" * 60, "limit of 50 levels of nesting", id="deep"),
-        pytest.param("x-a: " + "[" * 100_000, "nest", id="bottomless"),
-        pytest.param(aliases_upon_aliases(), "too large", id="aliases"),
+        pytest.param("x-a: " + "[" * 100_000, "nest", id="unclosed"),
+        pytest.param(nested_aliases(), "too large", id="aliases"),
         ('{"services": [{"name": "a", "user": "\\u0000"}]}', "NUL"),
         ('{"services": [{"name": "a", "command": ["\\ud800"]}]}', "word 1 holds half"),
         ('{"services": [{"name": "a", "labels": {"\\ud800": ""}}]}', "surrogate"),

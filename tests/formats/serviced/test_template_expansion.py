@@ -149,7 +149,7 @@ actions = st.lists(st.sampled_from(WORDS.split()), max_size=5).map(
 
 
 @given(st.lists(actions | st.sampled_from(["{{end}}", "{{else}}", "text"]), max_size=6))
-def test_the_two_views_of_any_template_agree(parts):
+def test_the_text_with_cases_agrees_with_the_text_for_each_index(parts):
     expansion = expand("".join(parts), WEB)
     for index in range(3):
         whole = expansion.special.get(index, expansion.general)

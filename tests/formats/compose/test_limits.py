@@ -1,4 +1,4 @@
-"""A few lines of Compose cannot stand for more than the limits allow."""
+"""A small Compose file cannot expand past the limits."""
 
 import json
 
@@ -67,7 +67,7 @@ SLOW = {
 
 
 @pytest.mark.parametrize("case", [*CASES, *(pytest.param(c, marks=pytest.mark.full) for c in SLOW)])
-def test_it_is_refused_by_name(shop, case):
+def test_a_project_past_a_limit_is_refused_and_the_limit_is_named(shop, case):
     limit, files = (CASES | SLOW)[case]
     shop.write(files())
     assert getattr(limit, "refusal", limit) in shop.refusal()

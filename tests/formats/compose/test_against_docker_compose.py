@@ -1,4 +1,4 @@
-"""Our reading of a project, against what `docker-compose config` makes of it."""
+"""Compares our reading of a project with the output of `docker-compose config`."""
 
 import json
 import os
@@ -16,22 +16,22 @@ from tests.support.local import EXAMPLES
 from tests.support.programs import program
 
 STACK = Path(__file__).parents[2] / "data" / "compose" / "stack.yaml"
-# A folder of other people's files, which are not ours to include.
+# This names a folder of third-party files, which we may not include in the repository.
 SAMPLES = os.environ.get("COMPOSE_SAMPLES")
 PLAIN_KEYS = ("image", "user", "working_dir", "stop_signal")
 
 
-def words(command):
+def split_command(command):
     return shlex.split(command) if isinstance(command, str) else list(command)
 
 
-def ours(service):
+def describe_ours(service):
     task, check, limits = service.task, service.task.healthcheck, service.task.limits
     update = service.update_config
     return {
         **{key: getattr(task, key) for key in PLAIN_KEYS},
-        "command": words(task.command),
-        "entrypoint": None if task.entrypoint is None else words(task.entrypoint),
+        "command": split_command(task.command),
+        "entrypoint": None if task.entrypoint is None else split_command(task.entrypoint),
         "environment": task.environment,
         "labels": task.labels,
         "flags": (task.init, task.privileged, task.network_mode, task.pull_policy),
@@ -48,7 +48,7 @@ def ours(service):
         "instances": service.instances,
         "reserved": (service.cpu, service.memory),
         "limits": (limits.cpu, limits.memory, limits.pids) if limits else (0, 0, 0),
-        "cards": [-1 if request.every else request.count for request in task.devices],
+        "gpus": [-1 if request.every else request.count for request in task.devices],
         "constraints": len(service.requires.split(" and ")) if service.requires else 0,
         "spread": [f"node.labels.{spread.label}" for spread in service.spread],
         "max_per_host": service.max_per_host,
@@ -57,7 +57,7 @@ def ours(service):
     }
 
 
-def theirs(service, project):
+def describe_theirs(service, project):
     get, deploy = service.get, service.get("deploy", {})
     resources, placement = deploy.get("resources", {}), deploy.get("placement", {})
     limits, reserved = resources.get("limits", {}), resources.get("reservations", {})
@@ -102,7 +102,7 @@ def theirs(service, project):
         "devices": {(d["source"], d["target"], d["permissions"]) for d in get("devices", ())},
         "secrets": {(use["source"], *file(use, "/run/secrets")) for use in get("secrets", ())},
         "configs": {(content(use), *file(use, "/")) for use in get("configs", ())},
-        "check": their_check(get("healthcheck", {})),
+        "check": describe_their_check(get("healthcheck", {})),
         "depends_on": set(get("depends_on", ())) & set(project["services"]),
         "instances": "per-host"
         if deploy.get("mode") == "global"
@@ -116,7 +116,7 @@ def theirs(service, project):
             int(limits.get("memory", get("mem_limit", 0))),
             limits.get("pids", 0),
         ),
-        "cards": [request["count"] for request in reserved.get("devices", ())],
+        "gpus": [request["count"] for request in reserved.get("devices", ())],
         "constraints": len(placement.get("constraints", ())),
         "spread": [preference["spread"] for preference in placement.get("preferences", ())],
         "max_per_host": placement.get("max_replicas_per_node"),
@@ -130,7 +130,7 @@ def theirs(service, project):
     }
 
 
-def their_check(check):
+def describe_their_check(check):
     if "test" not in check:
         return None
     kind, *rest = check["test"]
@@ -142,41 +142,46 @@ def their_check(check):
     )
 
 
-def agreed(shop, *files, app=None, profiles=(), env_files=()):
-    """The services, which both read alike."""
-    flags = {"-f": files, "-p": [app] * bool(app), "--profile": profiles, "--env-file": env_files}
+def load_and_compare(shop, *files, app=None, profiles=(), env_files=()):
+    """Asserts that both programs read the project in the same way, and returns our services."""
+    flags = {
+        "-f": files,
+        "-p": [app] if app else [],
+        "--profile": profiles,
+        "--env-file": env_files,
+    }
     options = [f"{flag}={value}" for flag, values in flags.items() for value in values]
     command = [program("docker-compose"), *options, "config", "--format", "json"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
-    project = json.loads(ended.stdout.replace("$$", "$"))  # it writes them escaped again
+    project = json.loads(ended.stdout.replace("$$", "$"))  # Compose escapes dollars again
     services = shop.load(*files, app=app, profiles=profiles, env_files=tuple(map(Path, env_files)))
     assert set(services) == set(project["services"])
     assert shop.definitions.apps == {project["name"]}
     for name, service in services.items():
-        assert ours(service) == theirs(project["services"][name], project), name
+        assert describe_ours(service) == describe_theirs(project["services"][name], project), name
     return services
 
 
 @pytest.mark.skipif(not SAMPLES, reason="set COMPOSE_SAMPLES to a folder of Compose files")
 @pytest.mark.parametrize("path", sorted(Path(SAMPLES).glob("*.yaml")) if SAMPLES else [""], ids=str)
-def test_other_peoples_files(shop, path):
+def test_third_party_files(shop, path):
     os.environ |= {"PLEX_MEDIA_PATH": "/srv/media", "TIMEZONE": "Europe/Oslo"}
-    assert agreed(shop, path)
+    assert load_and_compare(shop, path)
 
 
 @pytest.mark.parametrize(
     "path", [STACK, EXAMPLES / "compose" / "compose.yaml"], ids=["all", "ours"]
 )
-def test_short_and_long_forms_which_also_survive_convert(shop, path):
-    services = agreed(shop, path)
+def test_short_and_long_forms_match_and_survive_convert(shop, path):
+    services = load_and_compare(shop, path)
     assert parse_definitions(convert(path)[0]).services == tuple(services.values())
 
 
 def test_one_port_on_several_addresses(shop):
     ports = "127.0.0.1:80:80 [::1]:80:80 127.0.0.2:80:81 0.0.0.0:82:82 :::82:82 83:83 0.0.0.0:83:83"
     shop.write_web(f"ports: {ports.split()}")
-    assert len(agreed(shop)["web"].task.ports) == 6
+    assert len(load_and_compare(shop)["web"].task.ports) == 6
 
 
 def test_every_form_of_variable(shop):
@@ -195,7 +200,7 @@ def test_every_form_of_variable(shop):
     environment = {f"V{n}": form for n, form in enumerate(forms)} | {"SET": None, "$SET": "key"}
     web = {"image": "web", "environment": environment}
     shop.write({"compose.json": json.dumps({"services": {"web": web}})})
-    assert len(agreed(shop, "compose.json")["web"].task.environment) == len(environment)
+    assert len(load_and_compare(shop, "compose.json")["web"].task.environment) == len(environment)
 
 
 ENV_FILE = r"""
@@ -236,7 +241,7 @@ def test_a_command_is_split_as_compose_splits_it(shop):
     keys = [{"image": "a", "command": line, "entrypoint": line} for line in lines]
     services = {f"s{n}": service for n, service in enumerate(keys)}
     shop.write({"compose.json": json.dumps({"services": services})})
-    assert agreed(shop, "compose.json")["s0"].task.command[2] == 'echo $A "x" &&  b'
+    assert load_and_compare(shop, "compose.json")["s0"].task.command[2] == 'echo $A "x" &&  b'
     assert shop.warning == ""
 
 
@@ -264,9 +269,9 @@ def test_env_files(shop):
         "labels": "com.example.tag=$TAG\n",
     }
     shop.write({name: text.encode() for name, text in files.items()})
-    services = agreed(shop)
+    services = load_and_compare(shop)
     assert services["web"].task.image == "web:1"
-    assert agreed(shop, env_files=("prod.env", "later.env"))["web"].task.image == "web:b3"
+    assert load_and_compare(shop, env_files=("prod.env", "later.env"))["web"].task.image == "web:b3"
 
     as_on_windows = {name: text.replace("\n", "\r\n") for name, text in files.items()}
     shop.write({name: text.encode("utf-8-sig") for name, text in as_on_windows.items()})
@@ -322,10 +327,10 @@ LAYERS = {
 
 def test_merged_files(shop):
     shop.write(LAYERS)
-    assert agreed(shop)["web"].task.image == "web:dev"
-    assert agreed(shop, "compose.yaml", "env/prod.yaml")["web"].task.image == "web:1"
+    assert load_and_compare(shop)["web"].task.image == "web:dev"
+    assert load_and_compare(shop, "compose.yaml", "env/prod.yaml")["web"].task.image == "web:1"
     shop.write({".env": "COMPOSE_FILE=compose.yaml:env/prod.yaml"})
-    assert "cache" in agreed(shop)
+    assert "cache" in load_and_compare(shop)
 
 
 def test_extends_and_include(shop):
@@ -366,7 +371,7 @@ def test_extends_and_include(shop):
             "mq/vars": "TAG=4",
         }
     )
-    assert agreed(shop)["db"].task.image == "db:17-top"
+    assert load_and_compare(shop)["db"].task.image == "db:17-top"
 
 
 def test_profiles(shop):
@@ -377,16 +382,16 @@ def test_profiles(shop):
           tools: {image: tools, profiles: [ops]}
     """
     shop.write({"compose.yaml": text})
-    assert list(agreed(shop)) == ["web"]
-    assert len(agreed(shop, profiles=("*",))) == 3
+    assert list(load_and_compare(shop)) == ["web"]
+    assert len(load_and_compare(shop, profiles=("*",))) == 3
     shop.write({".env": "COMPOSE_PROFILES=test,other"})
-    assert list(agreed(shop)) == ["web", "debug"]
-    assert list(agreed(shop, profiles=("ops",))) == ["web", "tools"]
+    assert list(load_and_compare(shop)) == ["web", "debug"]
+    assert list(load_and_compare(shop, profiles=("ops",))) == ["web", "tools"]
 
 
-def test_the_apps_name(shop):
+def test_where_the_app_name_comes_from(shop):
     def app(**options):
-        return agreed(shop, "_My Shop.2/compose.yaml", **options)["web"].app
+        return load_and_compare(shop, "_My Shop.2/compose.yaml", **options)["web"].app
 
     shop.write({"_My Shop.2/compose.yaml": "services: {web: {image: web}}"})
     assert app() == "myshop2"

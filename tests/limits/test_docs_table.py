@@ -1,3 +1,5 @@
+"""The table in docs/limits.md states the limits that the code has."""
+
 import re
 from pathlib import Path
 
@@ -5,7 +7,6 @@ from serviced_sched.api import routing
 from serviced_sched.formats.native import devices, mounts, networks, ports, yaml_text
 from serviced_sched.formats.serviced import definition, template_expansion, template_syntax
 from serviced_sched.model import host, imports, job, limits, names, secret, service, units
-from serviced_sched.model import job as options
 from serviced_sched.model.expressions import grammar
 from serviced_sched.model.units import format_size
 from serviced_sched.operations import cron, jobs, schedules
@@ -55,7 +56,7 @@ ROWS = {
     "Service, pool, datastore or host": limits.RECORD_SIZE,
     "Placements of a saved plan": limits.PROPOSAL_SIZE,
     "Secret": format_size(secret.MAX_SECRET_BYTES),
-    "Characters in a reason": options.MAX_REASON,
+    "Characters in a reason": job.MAX_REASON,
     "Jobs that a job comes after": routing.MAX_AFTER,
     "Services named by a schedule": routing.MAX_SCHEDULED,
     "Characters in a cron expression": cron.MAX_CRON,
@@ -78,14 +79,14 @@ ROWS = {
 }
 
 
-def shown(limit):
+def format_limit(limit):
     return f"{limit:,}" if isinstance(limit, int) else getattr(limit, "shown", limit)
 
 
 def test_the_manual_states_the_limits_that_the_code_has():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     stated = re.findall(r"^\| (.+?) \| (\d\S*) \|", page.partition("\n## ")[0], re.MULTILINE)
-    assert dict(stated) == {what: shown(limit) for what, limit in ROWS.items()}
+    assert dict(stated) == {what: format_limit(limit) for what, limit in ROWS.items()}
 
 
 def test_no_general_limit_is_left_out():

@@ -65,7 +65,7 @@ def load(save):
     return lambda **sections: load_snapshot(save(text(**sections)))[0]
 
 
-def test_an_instance_is_a_service_of_one_that_runs_on_its_primary(load):
+def test_an_instance_becomes_a_service_that_runs_once_on_its_primary(load):
     cluster = load(instances=[instance()])
     web = cluster.services["default.web"]
     assert (web.instances, web.cpu, web.memory, web.pool) == (1, 2000, 1024 * MIB, "main")
@@ -77,7 +77,7 @@ def test_an_instance_is_a_service_of_one_that_runs_on_its_primary(load):
     )
 
 
-def test_a_node_keeps_its_own_memory_and_vcpus(load):
+def test_a_nodes_own_memory_and_vcpus_are_reserved(load):
     cluster = load()
     assert cluster.hosts["a"] == Host("a", 4000, 8192 * MIB, 1000, 1024 * MIB, "main")
     assert cluster.hosts["a"].cpu_capacity(cluster.pools["main"]) == 15_000
@@ -94,7 +94,7 @@ def test_a_node_keeps_its_own_memory_and_vcpus(load):
         (6144, {"rest": "|1|-|Y"}, 2048),
     ],
 )
-def test_memory_that_nothing_explains_is_reserved(load, reported, keys, reserve):
+def test_memory_that_is_unaccounted_for_is_reserved(load, reported, keys, reserve):
     cluster = load(nodes=[f"a|8192|1024|{reported}|9|9|4|M|u1"], instances=[instance(**keys)])
     assert cluster.hosts["a"].reserve_memory == reserve * MIB
 
@@ -127,7 +127,7 @@ def test_an_offline_node_is_lost(load, node):
         ({"status": "ADMIN_down", "rest": "|1|-|Y"}, "running", 1),
     ],
 )
-def test_only_instances_that_use_or_have_booked_memory_are_placed(load, keys, state, assignments):
+def test_only_running_and_forthcoming_instances_are_placed(load, keys, state, assignments):
     cluster = load(instances=[instance(**keys)])
     assert (cluster.services["default.web"].state, len([*cluster.assignments()])) == (
         state,
@@ -174,7 +174,7 @@ def test_a_valid_name_is_kept_and_the_others_are_made_valid_and_distinct(load):
         ({"policies": ["", f"main|{SPECS}|2.0|32.0"]}, "c.data:9: ignored, as it follows"),
     ],
 )
-def test_what_is_not_carried_over_gets_one_warning(save, sections, expected):
+def test_each_unsupported_feature_gets_one_warning(save, sections, expected):
     [warning] = load_snapshot(save(text(**sections)))[2]
     assert expected in warning
 
@@ -228,12 +228,12 @@ def test_empty_sections_at_the_end_may_be_trimmed(save):
     assert load_snapshot(save(whole.rstrip(), "trimmed.data")) == load_snapshot(save(whole))
 
 
-def test_it_is_recognised_on_standard_input(save, monkeypatch):
+def test_the_format_is_recognised_on_standard_input(save, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(EVERYTHING.encode())))
     assert load_snapshot(Path("-")) == load_snapshot(save(EVERYTHING))
 
 
-def test_as_definitions_it_gives_services_and_pools_but_no_hosts(save):
+def test_a_file_read_as_definitions_gives_services_and_pools_but_no_hosts(save):
     definitions, [warning] = load_definitions([save(text(instances=[instance()]))])
     assert definitions.origins == {"default.web": "c.data:6", "pool main": "c.data:1"}
     assert "pass the file with --cluster" in warning
@@ -259,7 +259,7 @@ def test_a_written_cluster_reads_back_the_same(save, load):
 @pytest.mark.parametrize(
     ("keys", "fix"), [({"instances": 2}, "split it"), ({"cpu": 1}, "round it")]
 )
-def test_what_ganeti_cannot_hold_is_not_written(load, keys, fix):
+def test_a_cluster_that_ganeti_cannot_express_is_not_written(load, keys, fix):
     cluster = load(instances=[instance()])
     cluster.services["default.web"] = structs.replace(cluster.services["default.web"], **keys)
     with pytest.raises(BadInput, match=fix):

@@ -18,6 +18,7 @@ from serviced_sched.cli.direct_store import (
 )
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
+from serviced_sched.model.units import format_list
 from serviced_sched.store import backup as backup_file
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Backup, Copier, cluster_in, lacking
@@ -165,5 +166,4 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 def _format_keys(keys: set[str]) -> str:
-    more = f" and {len(keys) - _MAX_NAMED} more" if len(keys) > _MAX_NAMED else ""
-    return ", ".join(sorted(keys)[:_MAX_NAMED]) + more
+    return format_list(sorted(keys), _MAX_NAMED)

@@ -17,7 +17,7 @@ from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import CopyRef, DnsClient
 from tests.runtime.benches import Bench
 from tests.support.containers import remove_cluster
-from tests.support.names import FixedRecords
+from tests.support.dns_records import FixedRecords
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root may listen on port 53")
 

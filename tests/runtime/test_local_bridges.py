@@ -19,7 +19,7 @@ from serviced_sched.runtime.docker.spare_subnets import SPARE_RANGE, spare_subne
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 from tests.runtime.benches import page_at
 from tests.support.containers import INDEX_PAGE
-from tests.support.names import FixedRecords
+from tests.support.dns_records import FixedRecords
 from tests.support.waiting import until
 
 FRONT, BACK = NetworkUse("front"), NetworkUse("back", internal=True)

@@ -1,4 +1,4 @@
-"""A machine's container daemon, which is slow, fails and hangs. It outlives the agents."""
+"""A simulated container daemon, which can be slow, fail and hang. It outlives the agents."""
 
 from serviced_sched.model.names import split_key
 from serviced_sched.runtime.interface import RuntimeFailure
@@ -10,7 +10,7 @@ STOP_GRACE = 2.0
 
 
 class Daemon(FakeRuntime):
-    """Containers age by true time, but their times are stamped by the machine's clock."""
+    """Containers age by the simulation's time, but their timestamps use the machine's clock."""
 
     def __init__(self, machine):
         self._machine, self._world = machine, machine.world
@@ -20,14 +20,14 @@ class Daemon(FakeRuntime):
         self.is_broken = False  # every start fails
         self.stopping = set()
         self.storage = Storage(machine.name, self._world.shared_storage)
-        self.mounted = {}  # by container: the data at each target, as of its last start
+        self.mounted = {}  # for each container, the data at each target as of its last start
         self._mounting = {}
         self._missing = set()  # the names of the data whose absence has failed a start
-        self._completed = set()  # the kinds of which a removed container had exited with 0
+        self._completed = set()  # the kinds of service that had a removed container exit with 0
         self._clock_offsets = {}
 
     def running(self):
-        """The truth, even while it does not answer: each running copy's task."""
+        """Returns each running container's task, even while the daemon does not answer."""
         copies = self._copies.items()
         return {ref: c.task for ref, c in copies if self._settled(c).seen.state == "running"}
 
@@ -35,13 +35,13 @@ class Daemon(FakeRuntime):
         return {ref: copy.seen.id for ref, copy in self._copies.items()}
 
     def started_at(self, ref):
-        return self._stamped(self._copies[ref].seen).started_at
+        return self._with_machine_time(self._copies[ref].seen).started_at
 
     def hung(self):
         return [ref for ref in self.running() if self._copies[ref].hangs]
 
     def ended(self):
-        """The truth: the exit code of each container that has exited."""
+        """Returns the exit code of each exited container, even while the daemon is down."""
         seen = (self._settled(copy).seen for copy in self._copies.values())
         return {each.ref: each.exit_code for each in seen if each.state == "exited"}
 
@@ -64,14 +64,14 @@ class Daemon(FakeRuntime):
         self.shut_down(255)
 
     def observe(self):
-        return [self._stamped(seen) for seen in super().observe()]
+        return [self._with_machine_time(seen) for seen in super().observe()]
 
     def prepare(self, task):
-        self._labour("pull", 0 if task.image in self.images else 1.5)
+        self._simulate_call("pull", 0 if task.image in self.images else 1.5)
         super().prepare(task)
 
     def start(self, ref, task):
-        self._labour("start", 0.3)
+        self._simulate_call("start", 0.3)
         running = self.running()
         if self.is_broken:
             self._world.count("start on a broken host", self._machine.name)
@@ -96,7 +96,7 @@ class Daemon(FakeRuntime):
             self._world.container_changed("starts", self._machine, ref)
 
     def remove(self, ref):
-        """Once asked, the daemon finishes even if the agent dies."""
+        """Removes a container after a delay. The daemon finishes even if the agent dies."""
 
         def finish():
             self.stopping.discard(ref)
@@ -104,20 +104,20 @@ class Daemon(FakeRuntime):
                 self.removals.append((self._kernel.now, ref))
                 self._world.container_changed("removes", self._machine, ref)
 
-        self._labour("remove", 0)
-        self._answer()
+        self._simulate_call("remove", 0)
+        self._check_up()
         self.stopping.add(ref)
         taken = self._kernel.draw.choice([0.05, 0.05, STOP_GRACE])
         self._kernel.after(taken, finish)
         self._machine.process.sleep(taken)
 
     def volumes(self):
-        self._answer()
+        self._check_up()
         return self.storage.volumes()
 
     def remove_volume(self, _app, volume):
-        self._labour("remove a volume", 0.3)
-        self._answer()
+        self._simulate_call("remove a volume", 0.3)
+        self._check_up()
         if not (data := self.storage.find(volume)):
             return
         if volume.type == "volume" and self._world.users_of(data):
@@ -135,23 +135,24 @@ class Daemon(FakeRuntime):
             self._world.reach("start refused for missing data")
             raise
 
-    def _labour(self, what, longest):
+    def _simulate_call(self, what, longest):
+        """Takes up to `longest` seconds for one call, which may hang or fail."""
         world, machine, draw = self._world, self._machine, self._kernel.draw
-        if world.strikes("hanging chore"):
-            world.count("hanging chore", machine.name, what)
+        if world.strikes("hanging daemon call"):
+            world.count("hanging daemon call", machine.name, what)
             machine.impair(seconds := draw.uniform(5, 40))
             machine.has_failed = True
             machine.process.sleep(seconds)
             raise RuntimeFailure(f"{what} timed out")
         if longest:
             machine.process.sleep(draw.uniform(0, longest))
-        if world.strikes("failing chore"):
-            world.count("failing chore", machine.name, what)
+        if world.strikes("failing daemon call"):
+            world.count("failing daemon call", machine.name, what)
             machine.impair(0)
             machine.has_failed = True
             raise RuntimeFailure(f"{what} failed")
 
-    def _stamped(self, seen):
+    def _with_machine_time(self, seen):
         if seen.started_at is None:
             return seen
         offset = self._clock_offsets[seen.ref]

@@ -17,7 +17,7 @@ CONTROL_RATES = {
     "torn feed": 0.5,
     "missed watch": 0.3,
 }
-RUNTIME_RATES = {"failing chore": 0.15, "hanging chore": 0.05}
+RUNTIME_RATES = {"failing daemon call": 0.15, "hanging daemon call": 0.05}
 # The faults that happen at random times.
 CONTROL_EVENTS = (
     "agent crash",

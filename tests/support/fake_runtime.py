@@ -104,11 +104,11 @@ class FakeRuntime:
         return [copy for copy in own if self._settled(copy).seen.state == "running"]
 
     def observe(self):
-        self._answer()
+        self._check_up()
         return [self._settled(copy).seen for copy in list(self._copies.values())]
 
     def prepare(self, task):
-        self._answer()
+        self._check_up()
         if task.image in self.tags:
             return (self._build(task),)
         if task.image in self.images and task.pull_policy != "always":
@@ -130,7 +130,7 @@ class FakeRuntime:
         return build
 
     def start(self, ref, task):
-        self._answer()
+        self._check_up()
         for volume in task.volumes:
             self._mount(split_key(ref.service)[0], volume)
         if ref not in self._copies:
@@ -202,14 +202,14 @@ class FakeRuntime:
         return list(self._behaviour(task).volumes)
 
     def volumes(self):
-        self._answer()
+        self._check_up()
         return [
             FoundVolume(name, app, "" if creator == self.cluster else creator)
             for (app, name), creator in self.stored.items()
         ]
 
     def remove_volume(self, app, volume):
-        self._answer()
+        self._check_up()
         if volume.type == "bind":
             self.folders.discard(volume.source)
         else:
@@ -232,7 +232,7 @@ class FakeRuntime:
             copy.paused_for += self._clock() - copy.paused_at
 
     def remove(self, ref):
-        self._answer()
+        self._check_up()
         if self._copies.pop(ref, None):
             self.removals.append((self._clock(), ref))
 
@@ -255,7 +255,7 @@ class FakeRuntime:
         return "127.0.0.1", 0
 
     def secrets(self, ref):
-        self._answer()
+        self._check_up()
         return list(self._copies[ref].task.revealed.values()) if ref in self._copies else []
 
     def logs(self, ref, tail, follow):
@@ -266,7 +266,7 @@ class FakeRuntime:
             yield b""
             time.sleep(0.01)
 
-    def _answer(self):
+    def _check_up(self):
         if self.down:
             raise RuntimeDown("the runtime does not answer")
 
@@ -274,7 +274,7 @@ class FakeRuntime:
         return self.behaviours.get(task.image, Behaviour())
 
     def _copy(self, ref):
-        self._answer()
+        self._check_up()
         if ref not in self._copies:
             raise no_such_copy(ref)
         return self._settled(self._copies[ref])

@@ -41,14 +41,14 @@ class Inline(Executor):
         return future
 
 
-class Severable:
+class CuttableStore:
     """Wraps a store, or one of its feeds, so that every call fails while `line.is_cut`."""
 
     def __init__(self, inner, line=None):
         self.is_cut, self._inner, self._line = False, inner, line or self
 
     def feed(self, *arguments, **options):
-        return Severable(self._inner.feed(*arguments, **options), self)
+        return CuttableStore(self._inner.feed(*arguments, **options), self)
 
     def __getattr__(self, name):
         if self._line.is_cut and name != "close":
@@ -61,7 +61,7 @@ class SimulatedAgent:
 
     def __init__(self, simulation, name, role):
         self.run = f"run-{simulation.next_run()}"
-        self.store = Severable(simulation.database.connect())
+        self.store = CuttableStore(simulation.database.connect())
         presence = Member(self.run, name, (role,), "", "", "", 10.0, FORMAT_VERSION)
         self.membership = Membership(self.store, name, presence, _ignore)
         while not self.membership.joined:

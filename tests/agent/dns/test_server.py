@@ -19,9 +19,9 @@ from serviced_sched.runtime.interface import DnsClient
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from serviced_sched.store.sqlite import SqliteDatabase
-from tests.support.names import FixedRecords
+from tests.support.dns_records import FixedRecords
 from tests.support.programs import free_port
-from tests.support.simulation import Severable
+from tests.support.simulation import CuttableStore
 
 LOOPBACK = "127.0.0.1"
 IN_SHOP = DnsClient(Group("Shop", ("Shop.default",)))
@@ -139,7 +139,7 @@ def test_malformed_queries_are_dropped(ports):
 def test_the_store_is_read_once_a_second_and_the_cache_survives_its_outage(tmp_path):
     database, key, now, trusted = SqliteDatabase(tmp_path / "s"), "backends/shop.db", [0], [True]
     store = database.connect()
-    connection = Severable(database.connect())
+    connection = CuttableStore(database.connect())
     cache = RecordCache(connection, lambda: trusted[0], lambda: now[0])
 
     def addresses(later=FRESH_FOR, name="shop.db"):

@@ -15,13 +15,15 @@ def machine(tmp_path):
 
 @pytest.fixture(scope="session")
 def live(tmp_path_factory):
-    """A machine with three hosts up, which tests share by using an app each."""
+    """A machine that runs `up` with three hosts. Tests share it, and each uses its own app."""
     with Machine(tmp_path_factory.mktemp("live")) as machine:
         machine.up("--hosts", 3, "--cores", 8, "--memory", "8G")
         yield machine
 
 
 class App:
+    """One test's app on the shared cluster. `app["web"]` is that service's APP.NAME."""
+
     def __init__(self, machine):
         self.machine, self.name = machine, next(_APPS)
 
@@ -29,7 +31,10 @@ class App:
         return f"{self.name}.{service}"
 
     def file(self, **services):
-        """Each keyword is a service that idles, with these further keys."""
+        """Writes a definition file.
+
+        Each keyword names an idle service, and gives its extra keys.
+        """
         entries = [{"name": name} | IDLE | keys for name, keys in services.items()]
         return self.machine.write(f"{self.name}.json", {"app": self.name, "services": entries})
 

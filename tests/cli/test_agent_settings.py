@@ -30,7 +30,7 @@ def test_the_defaults_are_both_roles_on_docker(read):
     assert settings.url.startswith("http://127.0.0.1:")
 
 
-def test_flags_outrank_the_environment_which_outranks_the_file(read):
+def test_flags_override_the_environment_which_overrides_the_file(read):
     file = "name: file\npool: file\ncores: 3\nrole: worker\nlabels: {from: file}"
     env = {"NAME": "env", "POOL": "env", "LABEL": "a=1,b=2"}
     settings = read(file, env, name="flag")
@@ -73,7 +73,7 @@ def test_the_ensemble_may_be_a_list(read, tmp_path):
 
 @pytest.fixture
 def refusal(machine, monkeypatch):
-    """Of an agent whose settings are good, but for those given."""
+    """Returns the error of an agent whose settings are valid, except for the given ones."""
     monkeypatch.setattr("serviced_sched.cli.commands.agent.watch_stop_signals", lambda: None)
     monkeypatch.setattr(
         "serviced_sched.cli.commands.agent.start_logging", lambda _: pytest.fail("it ran")
@@ -117,7 +117,7 @@ def refusal(machine, monkeypatch):
         ("reserve-memory", "some"),
     ],
 )
-def test_a_bad_setting_is_refused_by_the_name_that_it_was_given_under(refusal, setting, value):
+def test_the_error_for_a_bad_setting_names_its_flag_variable_or_line(refusal, setting, value):
     variable = f"SERVICED_SCHED_{setting.upper().replace('-', '_')}"
     assert refusal(f"--{setting}={value}").startswith(f"error: --{setting}: ")
     assert refusal(**{variable: value}).startswith(f"error: {variable}: ")
@@ -148,11 +148,11 @@ def test_labels_that_would_not_fit_the_store_are_refused(read):
 def test_an_address_in_use_is_refused(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        said = refusal("--listen", address)
-        assert f"--listen: cannot listen on {address}: Address already in use; stop what" in said
+        error = refusal("--listen", address)
+        assert f"--listen: cannot listen on {address}: Address already in use; stop what" in error
 
 
-def test_devices_read_alike_from_flags_the_environment_and_the_file(read):
+def test_devices_are_the_same_from_flags_the_environment_and_the_file(read):
     flags = ["kind=gpu,model=T4, 16G,count=2", "kind=fpga, path=/dev/fpga0"]
     file = "devices: [{kind: gpu, model: 'T4, 16G', count: 2}, {kind: fpga, path: /dev/fpga0}]"
     expected = (
@@ -180,7 +180,7 @@ def test_a_bad_device_is_refused(read, device, expected):
         read(name="a", device=[device])
 
 
-def test_the_burst_flag_outranks_the_file_either_way(read):
+def test_the_burst_flag_overrides_the_file_either_way(read):
     assert not read(name="a").burst
     assert read("burst: yes", name="a").measure_host().burst
     assert read("burst: no", name="a", burst=True).burst

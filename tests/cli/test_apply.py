@@ -15,8 +15,8 @@ def ids(app, *names):
     return [row["id"] for row in app.instances(*names)]
 
 
-def written(live):
-    """Every stored change is journalled in the same commit."""
+def stored_state(live):
+    """Returns values that any write changes, since each write adds an event in the same commit."""
     return live.client.events()["cursor"].partition(".")[0], live.client.snapshot()["services"]
 
 
@@ -24,12 +24,12 @@ def test_applying_twice_changes_nothing(live, app):
     first = app.run(web={"instances": 2})
     assert first.out == f"{app['web']} created\n"
     assert first.err.splitlines()[-1] == f"{app['web']}: 2/2 ready"
-    before = written(live), ids(app)
+    before = stored_state(live), ids(app)
 
     assert app.run(web={"instances": 2}).out == f"{app['web']} unchanged\n"
     assert outcomes(live.json("apply", app.file(web={"instances": 2}))) == {"web": "unchanged"}
     assert live.run("plan", app.file(web={"instances": 2})).out == "Plan: no instance changes.\n"
-    assert (written(live), ids(app)) == before
+    assert (stored_state(live), ids(app)) == before
 
 
 def test_a_manual_stop_and_a_live_count_survive_apply(live, app):
@@ -46,13 +46,13 @@ def test_a_manual_stop_and_a_live_count_survive_apply(live, app):
 def test_prune_touches_only_the_apps_of_its_files(live, app, other_app):
     other_app.run(web={})
     app.run(web={}, old={})
-    bystanders = ids(other_app) + ids(app, "web")
+    untouched = ids(other_app) + ids(app, "web")
 
     assert outcomes(live.json("apply", app.file(web={}))) == {"web": "unchanged"}
     assert "1 to stop" in live.run("plan", app.file(web={}), "--prune").out
     pruned = live.json("apply", app.file(web={}), "--prune", "--wait")
     assert outcomes(pruned) == {"web": "unchanged", "old": "removed"}
-    assert ids(other_app) + ids(app) == bystanders
+    assert ids(other_app) + ids(app) == untouched
 
 
 def test_standard_input_is_applied(live, app):
@@ -60,7 +60,7 @@ def test_standard_input_is_applied(live, app):
     assert outcomes(live.json("apply", "-", stdin=text)) == {"web": "created"}
 
 
-def test_a_file_that_defines_nothing_draws_a_warning(live):
+def test_a_file_that_defines_nothing_causes_a_warning(live):
     result = live.run("apply", live.write("none.yaml", "services: []"))
     assert (result.out, result.err) == ("", "warning: there was nothing to apply\n")
 
@@ -82,12 +82,12 @@ def test_a_file_that_defines_nothing_draws_a_warning(live):
 )
 def test_a_bad_file_is_refused_with_its_line_and_stores_nothing(live, app, entries, line, message):
     head = f"app: {app.name}\nservices:\n- {{name: good, command: x}}\n"
-    before = written(live)
+    before = stored_state(live)
     result = live.run("apply", app.file(fine={}), live.write("bad.yaml", head + entries), status=2)
     assert result.err.startswith(f"error: bad.yaml:{line}: ")
     assert message in result.err
     assert result.out == ""
-    assert written(live) == before
+    assert stored_state(live) == before
 
 
 def test_a_cycle_through_a_stored_service_is_refused_at_the_line_that_closes_it(live, app):
@@ -98,7 +98,7 @@ def test_a_cycle_through_a_stored_service_is_refused_at_the_line_that_closes_it(
     assert "cycle" in refusal
 
 
-def test_a_flood_of_problems_is_cut_short(live, app):
+def test_only_the_first_25_problems_are_printed(live, app):
     file = live.write("many.json", {"services": [{"name": f"s{n}"} for n in range(100)]})
     lines = live.run("apply", file, status=2).err.splitlines()
     assert (len(lines), lines[-1]) == (26, "error: and 75 more problems")
@@ -107,7 +107,7 @@ def test_a_flood_of_problems_is_cut_short(live, app):
 def test_a_plan_shows_an_update_writes_nothing_and_is_refused_once_stale(live, app):
     v1, v2 = ({"environment": {"VERSION": version}} for version in ("v1", "v2"))
     app.run(web=v1 | {"instances": 3}, db={})
-    before = written(live), app.instances()
+    before = stored_state(live), app.instances()
 
     file = app.file(web=v2 | {"instances": 4}, db={})
     plan = live.json("plan", file, "--out", "update.plan")
@@ -123,16 +123,16 @@ def test_a_plan_shows_an_update_writes_nothing_and_is_refused_once_stale(live, a
         [a["action"], f"{app['web']}/{a['index']}", a["from"] or a["host"]] for a in plan["actions"]
     ]
     assert app["db"] not in table.out
-    assert (written(live), app.instances()) == before
+    assert (stored_state(live), app.instances()) == before
 
     app.run(web={"environment": {"VERSION": "someone else's"}})
-    before = written(live)
+    before = stored_state(live)
     refusal = live.run("apply", "--plan", "update.plan", status=1)
     assert f"{app['web']} changed after this plan was made" in refusal.err
-    assert written(live) == before
+    assert stored_state(live) == before
 
 
-def test_a_fresh_plan_lands_where_it_said_whatever_happens_to_its_file(live, app):
+def test_a_saved_plan_places_instances_as_shown_even_if_its_source_file_changes(live, app):
     app.run(web={"instances": 2, "memory": "1G"}, db={"memory": "3G"})
     web = {"instances": 4, "memory": "2G", "environment": {"VERSION": "v2"}}
     plan = live.json("plan", app.file(web=web, db={"memory": "3G"}), "--out", "fresh.plan")
@@ -156,8 +156,8 @@ def test_a_saved_plan_prunes_only_what_it_showed(live, app):
     assert sorted(app.services()) == ["newcomer", "web"]
 
 
-def captured(live):
-    """Listings and snapshots of one state, or None if a host reported a new load meanwhile."""
+def capture_listings(live):
+    """Returns listings and snapshots of one state, or None if a host's load changed meanwhile."""
     listings = {command: live.json(command) for command in ("hosts", "ps", "services")}
     texts = {form: live.run("snapshot", "-o", form).out for form in ("table", "json")}
     return (listings, texts) if live.json("hosts") == listings["hosts"] else None
@@ -170,7 +170,7 @@ def test_a_live_snapshot_gives_the_same_plan_offline(live, app):
     )
     expected = live.json("plan", file, status=1)
     assert [row["service"] for row in expected["pending"]] == ["huge"]
-    listings, texts = until(lambda: captured(live))
+    listings, texts = until(lambda: capture_listings(live))
     for form, text in texts.items():
         saved = live.write(f"snapshot-{form}", text)
         assert live.json("plan", file, "--cluster", saved, status=1) == expected
@@ -223,7 +223,8 @@ def test_a_wait_ends_when_a_one_shot_completes_or_an_instance_is_left_down(live,
     live.run("apply", app.file(job=job), "--wait")
     down = {
         "command": "exit 3",
-        "healthcheck": {"test": "false"},  # or it could be ready in the moment that it runs
+        # Otherwise it could count as ready for the moment that it runs.
+        "healthcheck": {"test": "false"},
         "restart_policy": {"condition": "none"},
     }
     run = live.run("apply", app.file(job=job, down=down), "--wait", status=1)

@@ -13,9 +13,9 @@ from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.local import IDLE
 from tests.support.waiting import until
 
-# Written by the first release, and never to be written again: every later one must read it.
+# The first release wrote this file, and every later one must read it. Never regenerate it.
 SAMPLE = Path(__file__).parents[1] / "data" / "backup-format-1.jsonl"
-HELD = {layout.RESTORED: b"{}"}
+RESTORED_MARKER = {layout.RESTORED: b"{}"}
 
 
 def records_in(path):
@@ -37,24 +37,24 @@ def test_the_first_format_still_restores_a_cluster_that_opens(machine, restored)
     assert [assignment.id for assignment in snapshot.assignments()] == ["host-1-1", "host-1-2"]
 
 
-def test_it_passes_through_pipes_to_zookeeper_and_back(machine, zookeeper, zookeeper_root):
+def test_a_backup_passes_through_pipes_to_zookeeper_and_back(machine, zookeeper, zookeeper_root):
     config = machine.write("agent.yaml", {"zookeeper": zookeeper.address, "root": zookeeper_root})
-    told = machine.run("restore", "-", "--config", config, stdin=SAMPLE.read_text()).out
-    assert "`serviced-sched brake release`" in told
+    output = machine.run("restore", "-", "--config", config, stdin=SAMPLE.read_text()).out
+    assert "`serviced-sched brake release`" in output
 
     piped = machine.run("backup", "-", SERVICED_SCHED_CONFIG=config).out
     machine.run("restore", "-", "--data-dir", "d", stdin=piped)
     machine.run("backup", "copy", "--data-dir", "d")
 
-    assert records_in(machine.folder / "copy") == records_in(SAMPLE) | HELD
+    assert records_in(machine.folder / "copy") == records_in(SAMPLE) | RESTORED_MARKER
     assert "--replace" in machine.run("restore", SAMPLE, "--config", config, status=1).err
 
 
-def test_a_running_cluster_is_copied_through_its_agent_with_secrets_sealed(live, app):
+def test_a_backup_through_an_agent_keeps_secrets_encrypted(live, app):
     live.client.set_secret(app.name, "key", "hunter2")
     folder = live.folder / "data" / "serviced-sched" / "up"
-    for way in ((), ("--data-dir", folder)):
-        assert "key is not in the backup" in live.run("backup", "copy", *way).err
+    for options in ((), ("--data-dir", folder)):
+        assert "key is not in the backup" in live.run("backup", "copy", *options).err
         records = records_in(live.folder / "copy")
         assert f"secrets/{app['key']}" in records
         for secret in (b"hunter2", live.token.encode(), (folder / "secret-key").read_bytes()):
@@ -117,7 +117,7 @@ def test_a_dry_run_or_a_refusal_creates_nothing(machine, words, status):
     assert [path.name for path in machine.folder.iterdir()] == ["cut"]
 
 
-def test_damage_is_carried_and_named(machine):
+def test_damaged_records_are_restored_with_a_warning_for_each(machine):
     sample = backups.load_backup(str(SAMPLE))
     records = {k: v for k, v in sample.records.items() if not k.startswith("revisions/")}
     records[layout.CLUSTER] = b"\xff"
@@ -129,10 +129,10 @@ def test_damage_is_carried_and_named(machine):
 
     for warning, key in zip(warnings, (layout.CLUSTER, "revisions/", "not ours"), strict=True):
         assert key in warning
-    assert records_in(machine.folder / "copy") == records | HELD
+    assert records_in(machine.folder / "copy") == records | RESTORED_MARKER
 
 
-def test_nothing_else_uses_a_folder_whose_restore_was_cut_short(machine):
+def test_only_restore_may_use_a_folder_whose_restore_was_interrupted(machine):
     with closing(SqliteDatabase(machine.folder / "d" / "store.sqlite")) as database:
         claim = json.dumps({"id": "restoring", "format": 1}).encode()
         database.connect().commit([Put(layout.CLUSTER, claim, None)])

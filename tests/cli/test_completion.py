@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from serviced_sched import __version__
 from serviced_sched.cli import completion
 from tests.support.local import IDLE
 from tests.support.programs import missing
@@ -31,22 +30,18 @@ def shop(live):
 
 
 @pytest.fixture
-def patient(monkeypatch):
+def long_timeout(monkeypatch):
     """On a busy machine an answer may take longer than a prompt would wait for it."""
     monkeypatch.setattr(completion, "_TIMEOUT", 30)
 
 
-def offered(machine, line, **env):
-    """What bash is told. A space stands wherever bash would split the line."""
+def completions(machine, line, **env):
+    """Returns the words that bash gets. `line` has a space wherever bash would split it."""
     words = ["serviced-sched", *line.split(" ")]
     env |= {"COMP_WORDS": "\n".join(words), "COMP_CWORD": len(words) - 1}
     result = machine.run(_SERVICED_SCHED_COMPLETE="complete_bash", **env)
     assert not result.err
     return result.out.split()
-
-
-def test_the_version_is_shown(machine):
-    assert machine.run("--version").out == f"serviced-sched {__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -67,28 +62,28 @@ def test_the_version_is_shown(machine):
         ("ps --cluster some.yaml tab", []),
     ],
 )
-def test_commands_options_services_and_apps_are_offered(shop, patient, line, words):
-    assert offered(shop, line) == words
+def test_commands_options_services_and_apps_are_offered(shop, long_timeout, line, words):
+    assert completions(shop, line) == words
 
 
 @pytest.mark.parametrize("line", ["ps --server {} tabw", "--server = {} ps tabw"])
-def test_the_server_and_token_on_the_line_are_used(shop, patient, machine, line):
+def test_the_server_and_token_on_the_line_are_used(shop, long_timeout, machine, line):
     line = line.format(shop.server.replace(":", " : "))
     line = line.replace("tabw", f"--token-file {machine.write('token', shop.token)} tabw")
-    assert offered(machine, line) == ["tabweb"]
+    assert completions(machine, line) == ["tabweb"]
 
 
-def test_nothing_is_offered_or_said_when_the_cluster_cannot_be_asked(shop, patient, machine):
-    assert offered(machine, "ps ") == []
-    assert offered(shop, "ps ", SERVICED_SCHED_TOKEN="wrong") == []
-    assert offered(shop, "ps --token-file absent ") == []
-    assert offered(shop, "ps ", SERVICED_SCHED_SERVER="not an address") == []
+def test_nothing_is_offered_or_said_when_the_cluster_cannot_be_asked(shop, long_timeout, machine):
+    assert completions(machine, "ps ") == []
+    assert completions(shop, "ps ", SERVICED_SCHED_TOKEN="wrong") == []
+    assert completions(shop, "ps --token-file absent ") == []
+    assert completions(shop, "ps ", SERVICED_SCHED_SERVER="not an address") == []
 
 
-def test_a_mute_server_is_soon_given_up_on(machine):
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        began, address = time.monotonic(), f"127.0.0.1:{mute.getsockname()[1]}"
-        assert offered(machine, "ps ", SERVICED_SCHED_SERVER=address) == []
+def test_completion_does_not_wait_long_for_a_silent_server(machine):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        began, address = time.monotonic(), f"127.0.0.1:{silent.getsockname()[1]}"
+        assert completions(machine, "ps ", SERVICED_SCHED_SERVER=address) == []
         assert time.monotonic() - began < 5
 
 
@@ -137,7 +132,7 @@ def test_once_installed_tab_completes_in_a_real_shell(shop, machine, name):
         "TERM": "xterm",
     }
     env |= {"SERVICED_SCHED_SERVER": machine.deaf_address, "SERVICED_SCHED_TOKEN": shop.token}
-    # With a second command to run, the shell stays the parent, by which it is recognised.
+    # The second command keeps the shell as the parent process, which is how Typer detects it.
     install = [shell, "-c", "serviced-sched --install-completion && true"]
     assert f"{name} completion installed" in subprocess.check_output(install, env=env, text=True)
     if name == "zsh":  # as the manual says
@@ -146,7 +141,7 @@ def test_once_installed_tab_completes_in_a_real_shell(shop, machine, name):
     # Stops fish from indexing the manual pages in the background.
     (home / ".local/share/fish/generated_completions").mkdir(parents=True, exist_ok=True)
 
-    # As `patient`, for the processes that the shell starts.
+    # This does what `long_timeout` does, for the processes that the shell starts.
     machine.write("site/sitecustomize.py", f"import {completion.__name__} as c; c._TIMEOUT = 30")
     env["PYTHONPATH"] = str(home / "site")
 

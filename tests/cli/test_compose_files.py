@@ -77,7 +77,7 @@ def test_apply_stores_the_secrets_that_are_missing_and_shows_none(live, app, fol
     assert "hunter" not in "".join(shown)
 
 
-def test_a_secret_without_its_app_is_not_created_beside_one_of_that_name(live, app):
+def test_setting_a_secret_without_its_app_is_refused_if_an_app_has_that_name(live, app):
     name = f"password_of_{app.name}"
     live.client.set_secret(app.name, name, "old")
     file = live.write("new.txt", "new")
@@ -111,9 +111,9 @@ def test_a_fixed_port_on_more_replicas_than_hosts_says_what_to_do(
     keys = {"network": network} if network else {}
     machine.write("hosts.yaml", {"hosts": [each | keys for each in hosts]})
     flags = ("--cluster", "hosts.yaml", "--env-file", "n.env", "--app", "vote")
-    told = machine.run("plan", "shop", *flags, status=int(warned)).err
-    assert ("vote.web has 3 instances, but a host has only one port 8080" in told) == warned
-    assert ('write the port as "80"' in told) == warned
+    warnings = machine.run("plan", "shop", *flags, status=int(warned)).err
+    assert ("vote.web has 3 instances, but a host has only one port 8080" in warnings) == warned
+    assert ('write the port as "80"' in warnings) == warned
 
 
 def test_up_runs_a_compose_folder(machine, docker_client, busybox_image, request):

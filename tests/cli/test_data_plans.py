@@ -1,4 +1,4 @@
-"""What the previews say about data, from the files that once lost it."""
+"""What plans say about volumes, for definition files that could easily lose data."""
 
 from pathlib import Path
 

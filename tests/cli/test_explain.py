@@ -64,11 +64,11 @@ def test_many_hosts_are_grouped_by_reason_with_the_nearest_misses(explain):
     assert len(explain(document, "db", "-o", "json").json["hosts"]) == 40
 
 
-def test_the_holder_of_a_card_is_named(explain):
-    card = {"devices": [{"kind": "gpu", "share": 0.6}]}
+def test_the_holder_of_a_gpu_is_named(explain):
+    gpu = {"devices": [{"kind": "gpu", "share": 0.6}]}
     document = {
         "hosts": [host("a", devices=[{"kind": "gpu", "count": 1}])],
-        "services": [{"name": "first"} | card, {"name": "second"} | card],
+        "services": [{"name": "first"} | gpu, {"name": "second"} | gpu],
     }
     report = explain(document, "second", "-o", "json").json
     assert "gpu0 has 0.4 free and is held by default.first/0" in report["hosts"][0]["refusals"][0]
@@ -92,7 +92,7 @@ def test_a_host_that_the_strategy_declines_says_so(explain):
     assert (report["index"], report["hosts"][0]["rules"]) == (1, ["strategy"])
 
 
-def test_an_instance_that_waits_for_its_data_says_so_of_the_other_hosts(explain):
+def test_hosts_without_an_instances_data_fail_the_data_rule(explain):
     document = {
         "hosts": [host("a", state="lost"), host("b")],
         "services": [{"name": "db", "volumes": ["data:/data"]}],
@@ -154,11 +154,13 @@ def test_a_live_cluster_explains_itself(live, app):
     assert {tuple(each["rules"]) for each in report["hosts"]} == {("memory",)}
 
 
-def test_the_nearest_miss_for_cards_is_the_host_that_lacks_the_fewest(explain):
-    cards = [host(name, devices=[{"kind": "gpu", "count": n}]) for name, n in (("b", 1), ("c", 3))]
+def test_the_nearest_miss_for_gpus_is_the_host_that_lacks_the_fewest(explain):
+    gpu_hosts = [
+        host(name, devices=[{"kind": "gpu", "count": n}]) for name, n in (("b", 1), ("c", 3))
+    ]
     services = [{"name": "train", "devices": [{"kind": "gpu", "count": 4}]}]
     report = explain(
-        {"hosts": [host("a"), *cards], "services": services}, "train", "-o", "json"
+        {"hosts": [host("a"), *gpu_hosts], "services": services}, "train", "-o", "json"
     ).json
     assert report["reason"].startswith("c has 3 gpu, not 4")
     assert report["nearest"] == ["c", "b", "a"]
@@ -199,7 +201,7 @@ def test_planning_a_snapshot_warns_of_typos_in_its_own_services(tmp_path):
     assert "no host has the label zoen; did you mean zone?" in result.err
 
 
-def test_a_tie_is_not_put_down_to_a_figure_that_the_strategy_ignores(explain):
+def test_a_tie_is_not_explained_by_a_number_that_the_strategy_ignores(explain):
     document = {
         "hosts": [host("a"), host("b")],
         "services": [{"name": "web", "instances": 2, "strategy": "pack"}, {"name": "other"}],

@@ -25,13 +25,13 @@ def run(tmp_path):
         yield run
 
 
-def test_the_offers_name_the_settings_to_turn_on(run):
+def test_explain_names_the_settings_that_would_make_room(run):
     out = run("explain", "big", status=1)
     assert "1 move would make room on a:\n  x/0 from a to b\nTo allow this, set `make_room" in out
     assert "would make room on a:\n  x/0 on a\nTo allow this, set `preempt: true`" in out
 
 
-def test_it_says_why_nothing_can_move(run):
+def test_explain_says_why_nothing_can_move(run):
     out = run("explain", "big", status=1, pinned=True, make_room=True)
     assert "x/0 cannot move, as it is pinned to a" in out
     assert "y/0 cannot move, as it is pinned to b" in out

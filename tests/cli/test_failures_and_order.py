@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.waiting import until
 
-FOR_EVER = ("--wait", "--timeout", 3600)
+LONG_WAIT = ("--wait", "--timeout", 3600)
 
 
 def test_a_wait_ends_at_a_failed_migration_and_names_it(live, app):
@@ -15,20 +15,20 @@ def test_a_wait_ends_at_a_failed_migration_and_names_it(live, app):
         "restart_policy": {"condition": "none"},
     }
     file = app.file(migrate=migrate, web={"depends_on": ["migrate"]})
-    err = live.run("apply", file, *FOR_EVER, status=1).err
+    err = live.run("apply", file, *LONG_WAIT, status=1).err
     assert f"error: {app['migrate']}: migrate/0: exited with code 3" in err
     assert f"error: {app['web']}: waiting for migrate, which has failed" in err
 
 
 def test_a_first_deploy_must_stay_ready_for_its_monitor(live, app):
-    # It is ready until the test says otherwise, which the test does once it has seen that.
+    # The instance stays ready until the test has seen it so, and then creates this file.
     flag = live.folder / f"{app.name}.crash"
     web = {
         "command": f"until test -e {flag}; do sleep 0.1; done; exit 5",
         "restart_policy": {"condition": "none"},
         "update_config": {"monitor": "1h"},
     }
-    waiting = live.start("apply", app.file(web=web), *FOR_EVER)
+    waiting = live.start("apply", app.file(web=web), *LONG_WAIT)
     until(lambda: "checking that it stays ready for 3600 s" in waiting.err)
     flag.touch()
     assert waiting.process.wait(60) == 1
@@ -38,7 +38,7 @@ def test_a_first_deploy_must_stay_ready_for_its_monitor(live, app):
 def test_a_wait_ends_when_its_update_stalls(live, app):
     app.run(web={})
     broken = app.file(web={"command": "exit 4", "healthcheck": {"test": "false"}})
-    last = live.run("apply", broken, *FOR_EVER, status=1).err.splitlines()[-1]
+    last = live.run("apply", broken, *LONG_WAIT, status=1).err.splitlines()[-1]
     assert last.startswith(f"error: {app['web']}: its update is stalled: web/0 on ")
     assert last.endswith("exited with code 4")
 

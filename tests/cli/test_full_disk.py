@@ -12,7 +12,7 @@ from tests.support.programs import missing
 from tests.support.waiting import until
 
 
-class Story:
+class FullDisk:
     """Two idle instances run, and a one-shot completes while the disk is full."""
 
     def __init__(self, machine, disk):
@@ -53,7 +53,7 @@ class Story:
 
 
 @pytest.fixture
-def story(tmp_path):
+def full_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]
@@ -61,22 +61,22 @@ def story(tmp_path):
         missing("the right to mount a tmpfs", "run the tests as root")
     try:
         with Machine(tmp_path) as machine:
-            yield Story(machine, disk)
+            yield FullDisk(machine, disk)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_the_fault_is_shown_and_nothing_is_repeated_once_there_is_room(story):
+def test_the_fault_is_shown_and_nothing_is_repeated_once_there_is_room(full_disk):
     for command in ("ps", "status"):
-        assert "disk is full" in story.machine.run(command, status=3).err
-    (story.disk / "filler").unlink()
-    story.check_recovers()
+        assert "disk is full" in full_disk.machine.run(command, status=3).err
+    (full_disk.disk / "filler").unlink()
+    full_disk.check_recovers()
 
 
 @pytest.mark.full
-def test_nothing_is_repeated_if_up_is_stopped_while_the_disk_is_full(story):
-    story.up.signal()
-    assert story.machine.sleepers() == []
-    (story.disk / "filler").unlink()
-    story.machine.up("--data-dir", story.disk)
-    story.check_recovers()
+def test_nothing_is_repeated_if_up_is_stopped_while_the_disk_is_full(full_disk):
+    full_disk.up.signal()
+    assert full_disk.machine.sleepers() == []
+    (full_disk.disk / "filler").unlink()
+    full_disk.machine.up("--data-dir", full_disk.disk)
+    full_disk.check_recovers()

@@ -19,7 +19,7 @@ def test_a_snapshot_lists_each_apps_use_against_its_quota(machine):
     ]
 
 
-def test_a_grant_is_amended_part_by_part(live, app):
+def test_a_grant_is_changed_part_by_part(live, app):
     first = live.run("grant", "set", app.name, "--host", "nosuch-*", "--cpu", 2, "--instances", 0)
     assert "no host matches nosuch-*" in first.err
     row = live.json("grant", "set", app.name, "--unset", "host", "--allow", "process")

@@ -46,7 +46,7 @@ def test_a_wait_ends_when_the_job_that_it_depends_on_is_cancelled(live, app, fro
 
 
 @pytest.mark.full
-def test_a_move_takes_the_options_too(live, app, frozen):
+def test_reschedule_takes_the_job_options_too(live, app, frozen):
     words = "reschedule", app["web"], "--priority", -3, "--reason", "noisy", "-o", "json"
     waiting = live.start(*words, "--wait")
     until(lambda: f"queued (waits for {frozen}" in waiting.err)
@@ -56,7 +56,7 @@ def test_a_move_takes_the_options_too(live, app, frozen):
 
 
 @pytest.mark.parametrize(
-    ("words", "told"),
+    ("words", "message"),
     [
         (("drain", "host-1", "--dry-run", "--priority", "urgent"), "is not a priority"),
         (("drain", "host-1", "--dry-run", "--reason", "rate-limit:2"), "is not a rate limit"),
@@ -67,8 +67,8 @@ def test_a_move_takes_the_options_too(live, app, frozen):
         (("jobs", "filters", "remove", "99"), "no filter"),
     ],
 )
-def test_bad_input_is_named(live, words, told):
-    assert told in live.run(*words, status=2).err
+def test_bad_input_is_named(live, words, message):
+    assert message in live.run(*words, status=2).err
 
 
 def test_a_snapshot_has_a_predictive_queue_unless_it_says_otherwise(machine):
@@ -79,7 +79,7 @@ def test_a_snapshot_has_a_predictive_queue_unless_it_says_otherwise(machine):
     assert sum(machine.json("status", *cluster)["jobs"].values()) == 1
 
 
-def test_a_held_service_is_shown_so(live, app):
+def test_services_shows_whether_a_service_is_held(live, app):
     app.run(web={})
     live.run("hold", app["web"])
     assert "held" in live.run("services", app["web"]).out

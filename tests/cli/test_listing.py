@@ -10,18 +10,18 @@ from serviced_sched.client import Client, connection
 def test_flags_narrow_each_listing(live, app, offline):
     app.run(web={"instances": 3, "strategy": "require-separate"})
     live.run("apply", app.file(big={"memory": "1T"}))
-    source = ["--cluster", live.write("now.yaml", live.run("snapshot").out)] * offline
+    source = ["--cluster", live.write("now.yaml", live.run("snapshot").out)] if offline else []
 
     def format_names(*words, field="service"):
         return [row[field] for row in live.json(*words, *source)]
 
-    own = "--app", app.name
-    assert format_names("ps", *own, "--host", "host-2", field="host") == ["host-2"]
-    assert format_names("ps", *own, "--state", "pending", "--state", "failed") == ["big"]
-    assert format_names("ps", *own, "--limit", 2) == ["big", "web"]
-    assert format_names("ps", *own, "--pool", "other") == []
-    assert format_names("services", *own, "--host", "host-1") == ["web"]
-    assert format_names("services", *own, "--state", "stopped") == []
+    app_option = "--app", app.name
+    assert format_names("ps", *app_option, "--host", "host-2", field="host") == ["host-2"]
+    assert format_names("ps", *app_option, "--state", "pending", "--state", "failed") == ["big"]
+    assert format_names("ps", *app_option, "--limit", 2) == ["big", "web"]
+    assert format_names("ps", *app_option, "--pool", "other") == []
+    assert format_names("services", *app_option, "--host", "host-1") == ["web"]
+    assert format_names("services", *app_option, "--state", "stopped") == []
     assert format_names("hosts", "--state", "ready", "--limit", 2, field="name") == [
         "host-1",
         "host-2",

@@ -1,5 +1,9 @@
+import gc
+
 import pytest
 
+from serviced_sched.cli import offline
+from serviced_sched.model.errors import BadInput
 from tests.support.zenoss import write_zenoss_tree
 
 CLUSTER = """\
@@ -69,7 +73,7 @@ def test_a_snapshot_of_a_snapshot_is_the_same_cluster(machine, cluster):
     assert machine.json("plan", "--cluster", "-", stdin=text) == machine.json("plan", *cluster)
 
 
-def test_ages_are_told_as_of_the_snapshots_time(machine):
+def test_ages_are_measured_from_the_snapshots_time(machine):
     text = CLUSTER.replace("host: a1}", "host: a1, status: {started_at: 1000}}") + "time: 1300"
     assert machine.run("ps", "--cluster", "-", stdin=text).rows[1][-1] == "5m"
 
@@ -147,3 +151,13 @@ def test_a_bad_saved_plan_is_refused(machine, text, message):
 def test_apply_takes_either_files_or_a_plan(machine):
     assert "name the files" in machine.run("apply", status=2).err
     assert "give it alone" in machine.run("apply", "a.yaml", "--plan", "saved", status=2).err
+
+
+def test_garbage_collection_is_paused_only_while_a_snapshot_loads(monkeypatch, tmp_path):
+    def load(*_):
+        raise BadInput(f"collecting: {gc.isenabled()}")
+
+    monkeypatch.setattr(offline, "load_snapshot", load)
+    with pytest.raises(BadInput, match="collecting: False"):
+        offline.SnapshotFile(tmp_path / "cluster.yaml")
+    assert gc.isenabled()

@@ -57,7 +57,7 @@ def test_a_saved_plan_carries_its_placements(app):
     assert [row["host"] for row in app.instances()] == planned == planned[:1] * 3
 
 
-def test_the_leader_uses_the_solver_unasked(tmp_path, monkeypatch):
+def test_the_leader_uses_the_solver_by_itself(tmp_path, monkeypatch):
     # On a busy machine the solver could miss the budget, and the leader would go on without it.
     monkeypatch.setattr(background, "LEADER_BUDGET", 50)
     monkeypatch.setattr(background, "_TIME_LIMIT", 40)

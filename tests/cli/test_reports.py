@@ -67,7 +67,7 @@ def test_a_silent_agent_or_a_wrong_token_is_status_3(live, command):
     assert absent.out == denied.out == ""
 
 
-def test_flags_outrank_the_environment_before_or_after_the_command(live):
+def test_flags_override_the_environment_before_or_after_the_command(live):
     wrong = {"SERVICED_SCHED_SERVER": live.deaf_address, "SERVICED_SCHED_TOKEN": "wrong"}
     token = live.write("token", f"\ufeff{live.token}\r\n")
     flags = ["--server", live.server, "--token-file", token, "-o", "json"]

@@ -24,7 +24,7 @@ def schema(tmp_path_factory):
 
 
 @pytest.fixture
-def faults(schema):
+def schema_errors(schema):
     validator = Draft202012Validator(schema)
     return lambda document: [f"{e.json_path}: {e.message}" for e in validator.iter_errors(document)]
 
@@ -33,7 +33,7 @@ def with_service(keys):
     return yaml.safe_load(f"services: [{{name: web, {keys}}}]")
 
 
-def test_it_is_a_valid_schema_that_names_its_dialect(schema):
+def test_the_schema_is_valid_and_names_its_dialect(schema):
     assert validator_for(schema, default=None) is Draft202012Validator
     Draft202012Validator.check_schema(schema)
 
@@ -43,7 +43,7 @@ def test_no_definition_is_named_after_a_module(schema):
     assert [name for name in schema["$defs"] if "__" in name] == []
 
 
-def test_every_default_that_it_offers_is_valid(schema):
+def test_every_default_in_the_schema_is_valid(schema):
     root = Draft202012Validator(schema)
     offered = [
         described
@@ -58,14 +58,14 @@ def test_every_default_that_it_offers_is_valid(schema):
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
-def test_it_accepts_the_examples(faults, path):
-    assert faults(yaml.safe_load(path.read_text())) == []
+def test_the_schema_accepts_the_examples(schema_errors, path):
+    assert schema_errors(yaml.safe_load(path.read_text())) == []
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_it_accepts_the_manuals_examples(faults, page):
+def test_the_schema_accepts_the_manuals_examples(schema_errors, page):
     blocks = filter(_DEFINITIONS.search, _BLOCK.findall((PROJECT / page).read_text()))
-    found = [faults(yaml.safe_load(block)) for block in blocks]
+    found = [schema_errors(yaml.safe_load(block)) for block in blocks]
     assert found
     assert not any(found), found
 
@@ -93,10 +93,10 @@ def test_it_accepts_the_manuals_examples(faults, page):
         "x-note: [any], limits: {x-why: {}}, ports: [{target: 80, x-for: web}]",
     ],
 )
-def test_it_accepts_each_form_that_the_reader_does(faults, keys):
+def test_the_schema_accepts_each_form_that_the_reader_does(schema_errors, keys):
     document = with_service(keys) | {"x-shared": {"cpu": 1}}
     parse_definitions(document)
-    assert faults(document) == []
+    assert schema_errors(document) == []
 
 
 @pytest.mark.parametrize(
@@ -121,13 +121,13 @@ def test_it_accepts_each_form_that_the_reader_does(faults, keys):
     ],
     ids=str,
 )
-def test_it_rejects_what_the_reader_does(faults, document):
+def test_the_schema_rejects_what_the_reader_does(schema_errors, document):
     with pytest.raises(BadInput):
         parse_definitions(document)
-    assert faults(document)
+    assert schema_errors(document)
 
 
-def test_it_accepts_a_snapshots_records(faults):
+def test_the_schema_accepts_a_snapshots_records(schema_errors):
     document = yaml.safe_load("""
         services: [{name: web, version: 2}]
         pools: [{name: p, redundancy: true, failure_domains: zone}]
@@ -142,17 +142,17 @@ def test_it_accepts_a_snapshots_records(faults):
             status: {state: running, skipped: {'0': gone}}
     """)
     parse_definitions(document)
-    assert faults(document) == []
+    assert schema_errors(document) == []
 
 
-def test_it_accepts_a_live_snapshot(faults, live, app):
+def test_the_schema_accepts_a_live_snapshot(schema_errors, live, app):
     app.run(web={"instances": 2, "ports": [80], "volumes": ["data:/data"], "memory": "1M"})
     for snapshot in live.json("snapshot"), yaml.safe_load(live.run("snapshot").out):
         assert snapshot["placements"]
-        assert faults(snapshot) == []
+        assert schema_errors(snapshot) == []
 
 
-def test_it_accepts_a_converted_serviced_tree(faults, machine):
+def test_the_schema_accepts_a_converted_serviced_tree(schema_errors, machine):
     converted = machine.json("convert", write_zenoss_tree(machine.folder, "core:1", "sleep 1"))
     assert converted["services"]
-    assert faults(converted) == []
+    assert schema_errors(converted) == []

@@ -52,7 +52,7 @@ def test_a_secret_is_stored_exactly_listed_changed_and_removed(live):
 
 
 @pytest.mark.full
-def test_a_terminal_is_asked_without_echo(live):
+def test_a_value_typed_at_a_terminal_is_not_echoed(live):
     ours, theirs = pty.openpty()
     with os.fdopen(ours, "r+b", 0) as terminal, os.fdopen(theirs, "r+b", 0) as device:
         options = {"stdin": device, "stdout": device, "stderr": device, "start_new_session": True}
@@ -104,7 +104,7 @@ def test_an_apps_operator_may_set_its_secrets_but_not_force_a_key(live):
 @pytest.mark.parametrize(
     ("encoding", "warning"), [("utf-8-sig", "byte order mark"), ("utf-16", "UTF-16")]
 )
-def test_what_an_editor_added_to_a_value_is_warned_of(live, encoding, warning):
+def test_a_byte_order_mark_in_a_value_causes_a_warning(live, encoding, warning):
     (live.folder / "saved").write_text("hunter2", encoding=encoding)
     assert warning in live.run("secret", "set", "saved.pw", "--file", "saved").err
 

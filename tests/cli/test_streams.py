@@ -38,7 +38,7 @@ def test_logs_reach_a_pipe_byte_for_byte(live, app):
     assert live.json("logs", app["web"])[0]["line"] == "a\tb\x1b[1m\ufffd\r"
 
 
-def test_what_has_not_started_has_no_logs(live, app):
+def test_a_service_that_has_not_started_has_no_logs(live, app):
     live.run("apply", app.file(huge={"memory": "1T"}, off={"instances": 0}))
     assert "has not started" in live.run("logs", app["huge"], status=1).err
     assert "has no instances" in live.run("logs", app["off"], status=1).err
@@ -57,7 +57,7 @@ def test_followed_logs_go_on_until_ctrl_c_or_the_instances_end(live, app):
     assert {json.loads(line)["line"] for line in as_json.out.splitlines()} == {"tick 0", "tick 1"}
 
 
-def test_events_tell_what_was_asked_and_what_followed(live, app):
+def test_events_show_a_command_and_its_effects(live, app):
     app.run(web={})
 
     def history():
@@ -87,7 +87,8 @@ def test_followed_events_come_once_each_until_ctrl_c(live, app):
 def test_a_closed_pipe_ends_a_command_quietly(live, app, command):
     app.run(web=TICKING)
     ours, theirs = os.pipe()
-    os.close(ours)  # first, or all of the output might fit into the pipe before it closes
+    # It closes first. Otherwise all the output might fit into the pipe before it closes.
+    os.close(ours)
     process = live.spawn(*command.split(), stdout=theirs, stderr=subprocess.PIPE)
     os.close(theirs)
     assert (process.wait(60), process.stderr.read()) == (141, b"")

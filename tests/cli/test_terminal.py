@@ -39,7 +39,8 @@ def test_wait_redraws_in_place_and_ends_with_a_tick(live, app):
 
 
 def test_a_reason_is_plain_text_in_progress_and_in_the_timeout(live, app):
-    # Pinned, or it would soon be tried on another host, and have no reason for a while.
+    # The instance is pinned. Otherwise it would soon be tried on another host, and briefly have no
+    # reason.
     web = {"volumes": ["/missing/[/bold][red]\x1b[2J:/data"], "host": "host-1"}
     live.run("apply", app.file(web=web))
     until(lambda: "[/bold][red]" in app.instances()[0]["reason"])
@@ -49,7 +50,7 @@ def test_a_reason_is_plain_text_in_progress_and_in_the_timeout(live, app):
     assert "\x1b[2J" not in screen
 
 
-def test_a_log_cannot_drive_the_terminal(live, app):
+def test_a_log_cannot_control_the_terminal(live, app):
     command = 'printf "%s\\r\\n" "$TEXT"; exec sleep 600'
     app.run(web={"command": command, "environment": {"TEXT": HOSTILE}})
     until(lambda: live.run("logs", app["web"]).out)

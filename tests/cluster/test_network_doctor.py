@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.doctor.conftest import Report
+from tests.cli.doctor.conftest import Report
 from tests.support.cluster import COMMAND, environment_in
 from tests.support.cluster_network import Inside, who
 from tests.support.waiting import until

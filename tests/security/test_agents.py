@@ -10,7 +10,7 @@ import pytest
 from kazoo.security import OPEN_ACL_UNSAFE
 
 from serviced_sched.client import Client, Unreachable
-from tests.doctor.conftest import Report
+from tests.cli.doctor.conftest import Report
 from tests.security.credentials import S2, S, W, rights
 from tests.support.local import IDLE, Machine
 from tests.support.programs import free_port

@@ -1,4 +1,4 @@
-"""Real agents, examined from one of their hosts and from afar."""
+"""`doctor` with real agents, run on one of their hosts and remotely."""
 
 import pytest
 
@@ -39,13 +39,13 @@ CLUSTER_CHECKS = {"https", "agent", "token", "leader", "versions", "hosts", "add
 CLUSTER_CHECKS |= {"network"}
 
 
-def test_a_sound_cluster_passes_on_its_host(on_a):
+def test_a_healthy_cluster_passes_on_its_host(on_a):
     report = on_a()
     assert report.having("ok") >= CLUSTER_CHECKS | {"format", "token-file"}
     assert report.having("warning") == {"quorum", "acls"}
 
 
-def test_from_afar_it_says_what_it_skips(doctor, running):
+def test_a_remote_run_says_what_it_skips(doctor, running):
     report = doctor.remote(running.entry.url, running.token)
     assert report.having("ok") == CLUSTER_CHECKS
     assert "pass --config or --zookeeper" in report.says("zookeeper", "skipped")
@@ -57,13 +57,13 @@ def test_a_worker_with_no_token_still_sees_the_cluster(on_a):
 
 
 @pytest.mark.parametrize(("token", "message"), [("wrong", "refuses it"), (None, "none was given")])
-def test_from_afar_a_bad_token_fails(doctor, running, token, message):
+def test_a_remote_run_fails_with_a_bad_token(doctor, running, token, message):
     report = doctor.remote(running.entry.url, token, status=1)
     assert report.having("failed") == {"token"}
     assert message in report.says("token", "failed")
 
 
-def test_from_afar_an_absent_agent_fails(doctor):
+def test_a_remote_run_fails_if_no_agent_answers(doctor):
     report = doctor.remote(doctor.machine.deaf_address, "any", status=1)
     assert "no agent answers" in report.says("agent", "failed")
 
@@ -85,8 +85,8 @@ def test_an_agent_that_runs_with_other_settings_fails(on_a):
 def test_an_agent_of_another_version_is_a_warning(doctor, running, znodes):
     old = Member("run", "installation", ("worker",), "http://127.0.0.1:1", "secret", "0.0.1", 10)
     znodes.create(f"{running.root}/agents/old", layout.encode(old), ephemeral=True)
-    said = doctor.remote(running.entry.url, running.token).says("versions", "warning")
-    assert f"0.0.1 on old; {__version__} on a, b" in said
+    text = doctor.remote(running.entry.url, running.token).says("versions", "warning")
+    assert f"0.0.1 on old; {__version__} on a, b" in text
 
 
 def test_a_command_of_another_version_is_a_warning(on_a, monkeypatch):
@@ -94,7 +94,7 @@ def test_a_command_of_another_version_is_a_warning(on_a, monkeypatch):
     assert "this command is 9.0, but" in on_a().says("versions", "warning")
 
 
-def test_an_unreadable_record_fails_from_either_side(on_a, running, znodes):
+def test_an_unreadable_record_fails_both_locally_and_remotely(on_a, running, znodes):
     znodes.create(f"{running.root}/pools/bad", b"{", ephemeral=True, makepath=True)
     for report in on_a(status=1), on_a.remote(running.entry.url, running.token, status=1):
         assert "pools/bad" in report.says("records", "failed")
@@ -140,19 +140,19 @@ def test_a_cluster_on_one_machine_has_no_warnings(doctor, machine):
     assert doctor.remote(machine.server, None).having("ok") == CLUSTER_CHECKS
 
 
-def verdicts(leader, *urls):
+def statuses_of(leader, *urls):
     agents = [AgentFacts(f"a{n}", ("scheduler",), url, "1") for n, url in enumerate(urls)]
     facts = ClusterFacts("c", leader, "ZooKeeper", agents, {}, [])
     return {finding.check: finding.status for finding in check_cluster(facts, "1")}
 
 
 def test_agents_with_the_same_loopback_address_are_on_several_machines():
-    assert verdicts("a0", "http://[::1]:4980", "http://[::1]:4980")["addresses"] == "warning"
-    assert verdicts("a0", "http://a0:4980", "http://a1:4980")["addresses"] == "ok"
+    assert statuses_of("a0", "http://[::1]:4980", "http://[::1]:4980")["addresses"] == "warning"
+    assert statuses_of("a0", "http://a0:4980", "http://a1:4980")["addresses"] == "ok"
 
 
-def test_schedulers_of_which_none_leads_fail():
-    assert verdicts(None, "http://a0:4980")["leader"] == "failed"
+def test_the_leader_check_fails_if_no_scheduler_leads():
+    assert statuses_of(None, "http://a0:4980")["leader"] == "failed"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Answers that are true, but would leave a newcomer no wiser."""
+"""Hints that are added to answers that are true, but that could mislead a newcomer."""
 
 import pytest
 
@@ -11,18 +11,18 @@ SNAPSHOT = {
 
 
 @pytest.mark.parametrize(
-    ("command", "option", "typo", "meant"),
+    ("command", "option", "typo", "intended"),
     [
         *((each, "--pool", "defualt", "default") for each in ("ps", "services", "hosts")),
         *((f"{each} list", "--app", "shpo", "shop") for each in ("jobs", "secret", "schedule")),
     ],
 )
-def test_a_list_emptied_by_a_typo_says_so(machine, command, option, typo, meant):
+def test_a_list_emptied_by_a_typo_says_so(machine, command, option, typo, intended):
     words = (*command.split(), "--cluster", machine.write("a.json", SNAPSHOT), "-o", "json", option)
     result = machine.run(*words, typo)
     assert result.json == []
-    assert f"did you mean {meant}?" in result.err
-    assert not machine.run(*words, meant).err
+    assert f"did you mean {intended}?" in result.err
+    assert not machine.run(*words, intended).err
 
 
 def test_a_compose_file_that_was_not_named_is_pointed_out(machine):

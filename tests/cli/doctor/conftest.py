@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from kazoo.client import KazooClient
 
-from tests.support.local import COMMAND, Machine
+from tests.support.local import COMMAND
 from tests.support.programs import missing
 
 
@@ -22,14 +22,14 @@ class Report:
         return {each["check"] for each in self.checks if each["status"] == status}
 
     def says(self, check, status):
-        """The messages and fixes of that check, of which there must be one with that status."""
+        """Returns the messages and fixes of a check, which must have a finding with this status."""
         found = [c for c in self.checks if (c["check"], c["status"]) == (check, status)]
         assert found, json.dumps(self.checks, indent=1)
         return "\n".join(f"{each['message']}\n{each['fix']}" for each in found)
 
 
 class Doctor:
-    """On a scheduler's host whose settings are good, but for those given. No agent runs there."""
+    """Runs `doctor` on a scheduler's host with no agent. Settings are valid unless overridden."""
 
     def __init__(self, machine, zookeeper_address, root):
         self.machine, self.root = machine, root
@@ -57,8 +57,8 @@ class Doctor:
         arguments = ("doctor", "--server", server, *flags)
         return Report(self.machine.json(*arguments, status=status, SERVICED_SCHED_TOKEN=token))
 
-    def bound_by_modes(self, env, **settings):
-        """As a process that files' modes apply to, even if the tests run as root."""
+    def run_unprivileged(self, env, **settings):
+        """Runs `doctor` so that file permissions apply to it, even if the tests run as root."""
         command = [*COMMAND, "doctor", "--config", self.config(**settings), "-o", "json"]
         if self.token_file.stat().st_uid == 0:
             setpriv = shutil.which("setpriv") or missing("setpriv", "apt-get install util-linux")
@@ -67,12 +67,6 @@ class Doctor:
         done = subprocess.run(command, cwd=self.machine.folder, env=env, capture_output=True)
         assert (done.returncode, done.stderr) == (1, b"")
         return Report(json.loads(done.stdout))
-
-
-@pytest.fixture
-def machine(tmp_path):
-    with Machine(tmp_path) as machine:
-        yield machine
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tests.support.waiting import until
 from tests.support.zookeeper import JAR, LOGGING_JAR, SMALL_QUICK_JVM
 
 
-def test_it_proves_the_right_to_write_and_leaves_no_trace(doctor, znodes):
+def test_doctor_checks_write_access_without_changing_anything(doctor, znodes):
     znodes.create(doctor.root)
     before = znodes.exists(doctor.root)
     report = doctor(root=f"{doctor.root}/not/yet")
@@ -46,9 +46,9 @@ def test_an_unreadable_cluster_record_fails(doctor, znodes):
 
 
 def test_a_clamped_session_timeout_is_a_warning(doctor):
-    said = doctor(session_timeout=90).says("session", "warning")
-    assert "of 90 s to 60 s" in said
-    assert "maxSessionTimeout=90000" in said
+    text = doctor(session_timeout=90).says("session", "warning")
+    assert "of 90 s to 60 s" in text
+    assert "maxSessionTimeout=90000" in text
 
 
 def test_a_member_that_is_down_fails_only_if_none_serves(doctor, zookeeper):
@@ -80,7 +80,7 @@ def test_a_port_that_does_not_answer_as_zookeeper_fails(doctor, reply, fix):
 
 @pytest.fixture
 def ensemble(tmp_path, zookeeper):
-    """Three members with ZooKeeper's usual tick: each one's process by its address."""
+    """Starts three members with ZooKeeper's default tick, and maps each address to its process."""
     peers = [f"server.{n}=127.0.0.1:{free_port()}:{free_port()}" for n in (1, 2, 3)]
     main = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
     members = {}
@@ -103,19 +103,19 @@ def ensemble(tmp_path, zookeeper):
 
 @pytest.mark.full
 def test_an_ensemble_is_followed_as_it_loses_its_members(doctor, ensemble):
-    format_names = sorted(
+    addresses = sorted(
         ensemble, key=lambda each: probe_member(each, 10, 5).detail
     )  # followers first
-    whole = doctor(zookeeper=format_names, session_timeout=2)
+    whole = doctor(zookeeper=addresses, session_timeout=2)
     assert "3 of 3" in whole.says("quorum", "ok")
     assert "tickTime=500" in whole.says("tick", "warning")
     assert "minSessionTimeout=2000" in whole.says("session", "warning")
-    assert "list every member" in doctor(zookeeper=format_names[0]).says("quorum", "warning")
+    assert "list every member" in doctor(zookeeper=addresses[0]).says("quorum", "warning")
 
-    ensemble[format_names[0]].kill()
-    until(lambda: "2 of 3" in doctor(zookeeper=format_names).says("quorum", "ok"))
+    ensemble[addresses[0]].kill()
+    until(lambda: "2 of 3" in doctor(zookeeper=addresses).says("quorum", "ok"))
 
-    ensemble[format_names[1]].kill()
-    until(lambda: probe_member(format_names[2], 10, 5).state == "no quorum")
-    said = doctor(zookeeper=format_names, status=1).says("zookeeper", "failed")
-    assert f"{format_names[2]} runs, but is not part of a quorum" in said
+    ensemble[addresses[1]].kill()
+    until(lambda: probe_member(addresses[2], 10, 5).state == "no quorum")
+    text = doctor(zookeeper=addresses, status=1).says("zookeeper", "failed")
+    assert f"{addresses[2]} runs, but is not part of a quorum" in text

@@ -35,7 +35,7 @@ def offline(machine):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """Two hosts of its own, since a drain disturbs every app."""
+    """A separate cluster of two hosts, because a drain disturbs every app."""
     with Machine(tmp_path_factory.mktemp("pair")) as machine:
         machine.up("--hosts", 2, "--cores", 4, "--memory", "4G")
         yield machine
@@ -78,7 +78,7 @@ def test_ignoring_soft_rules_lists_each_waiver_and_waives_no_memory(offline):
 
 
 @pytest.mark.parametrize(
-    ("words", "status", "said"),
+    ("words", "status", "message"),
     [
         ("reschedule web/0", 0, "web/0 moves: a -> b"),
         ("reschedule db", 1, "db/0 blocked: "),
@@ -92,9 +92,9 @@ def test_ignoring_soft_rules_lists_each_waiver_and_waives_no_memory(offline):
         ("remove-host a", 1, "stop its agent"),
     ],
 )
-def test_each_request_gets_its_answer(offline, words, status, said):
+def test_host_commands_give_the_right_status_and_message(offline, words, status, message):
     result = offline(*words.split(), status=status)
-    assert said in result.out + result.err
+    assert message in result.out + result.err
 
 
 def test_a_host_with_data_is_removed_only_by_force(machine):
@@ -105,7 +105,7 @@ def test_a_host_with_data_is_removed_only_by_force(machine):
     assert result.out.endswith("b: would be removed\n")
 
 
-def test_one_unknown_name_keeps_a_cordon_from_all(pair):
+def test_one_unknown_name_leaves_every_host_uncordoned(pair):
     assert "did you mean host-" in pair.run("cordon", "host-1", "hots-2", status=2).err
     assert states(pair) == ["ready", "ready"]
 

@@ -23,7 +23,7 @@ def test_the_score_is_shown_term_by_term(machine, cluster):
     ]
 
 
-def test_a_snapshot_is_only_ever_rehearsed(machine, cluster):
+def test_rebalancing_a_snapshot_is_always_a_dry_run(machine, cluster):
     report = machine.json("rebalance", *cluster)
     assert report == machine.json("rebalance", "--dry-run", *cluster)
     assert sorted((m["app"], m["service"], m["from"], m["to"]) for m in report["moves"]) == [

@@ -17,7 +17,7 @@ from serviced_sched.store.zookeeper.config import EnsembleAddress
 
 
 @contextmanager
-def answering(server_class, address, body):
+def fixed_answer_server(server_class, address, body):
     """A server that gives every request the same answer."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -30,7 +30,7 @@ def answering(server_class, address, body):
         server.shutdown()
 
 
-def test_a_host_that_is_fit_for_its_first_agent_passes_with_warnings(doctor, docker_client):
+def test_a_host_that_is_ready_for_its_first_agent_passes_with_warnings(doctor, docker_client):
     report = doctor(role=["scheduler", "worker"], env={"DOCKER_HOST": os.getenv("DOCKER_HOST")})
     assert report.having("warning") == {"quorum", "format", "agent"}
     assert docker_client.version()["Version"] in report.says("docker", "ok")
@@ -56,19 +56,21 @@ def test_docker_is_skipped_where_it_is_not_offered(doctor, settings):
 
 def test_an_old_docker_is_a_warning(doctor, tmp_path):
     version = b'{"Version": "18.09.1", "ApiVersion": "1.39"}'
-    with answering(socketserver.UnixStreamServer, str(tmp_path / "d.sock"), version) as path:
+    with fixed_answer_server(
+        socketserver.UnixStreamServer, str(tmp_path / "d.sock"), version
+    ) as path:
         report = doctor(role="worker", env={"DOCKER_HOST": f"unix://{path}"})
     assert "Docker 18.09.1" in report.says("docker", "warning")
 
 
-def test_what_the_user_may_not_open_fails_with_the_way_to_allow_it(doctor, tmp_path):
+def test_each_permission_problem_fails_with_its_fix(doctor, tmp_path):
     (tmp_path / "agent-data").mkdir(0o500)
     doctor.token_file.chmod(0)
     with socket.socket(socket.AF_UNIX) as daemon:
         daemon.bind(str(path := tmp_path / "d.sock"))
         daemon.listen()
         path.chmod(0)
-        report = doctor.bound_by_modes({"DOCKER_HOST": f"unix://{path}"}, role="worker")
+        report = doctor.run_unprivileged({"DOCKER_HOST": f"unix://{path}"}, role="worker")
     assert "usermod -aG docker" in report.says("docker", "failed")
     assert "agent-data is not writable" in report.says("data-dir", "failed")
     assert "as the agent's user" in report.says("token-file", "failed")
@@ -116,14 +118,14 @@ def test_loopback_beside_a_remote_ensemble_is_a_warning(tmp_path):
 
 @pytest.mark.parametrize("body", [b"<html>", b"[]", b'{"leader": 1}'])
 def test_another_program_on_the_agents_port_fails(doctor, body):
-    with answering(socketserver.TCPServer, ("127.0.0.1", 0), body) as (_, port):
+    with fixed_answer_server(socketserver.TCPServer, ("127.0.0.1", 0), body) as (_, port):
         report = doctor(listen=f"127.0.0.1:{port}", status=1)
     assert "is not an agent" in report.says("agent", "failed")
 
 
-def test_it_ends_though_nothing_ever_answers(doctor, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as mute, socket.socket(socket.AF_UNIX) as daemon:
-        address = f"127.0.0.1:{mute.getsockname()[1]}"
+def test_doctor_ends_even_if_nothing_answers(doctor, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket(socket.AF_UNIX) as daemon:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
         daemon.bind(str(tmp_path / "d.sock"))
         daemon.listen()
         env, began = {"DOCKER_HOST": f"unix://{tmp_path}/d.sock"}, time.monotonic()
@@ -142,7 +144,7 @@ def test_the_installed_config_is_the_default_unless_a_server_is_named(doctor, ma
     assert ["skipped", "settings"] in [row[:2] for row in remote.rows]
 
 
-def test_flags_and_the_environment_outrank_the_file(doctor):
+def test_flags_and_the_environment_override_the_file(doctor):
     report = doctor("--root", doctor.root + "-flag", env={"SERVICED_SCHED_NAME": "from-env"})
     assert "from-env" in report.says("settings", "ok")
     assert doctor.root + "-flag" in report.says("root", "ok")

@@ -59,7 +59,7 @@ def test_an_ambiguous_name_is_refused_with_the_choices(live, app, other_app):
     assert [a.services()["twin"]["state"] for a in (app, other_app)] == ["stopped", "running"]
 
 
-def test_one_unknown_name_keeps_a_command_from_all(live, app):
+def test_one_unknown_name_leaves_every_service_unchanged(live, app):
     app.run(worker={"instances": 0})
     assert "did you mean worker?" in live.run("stop", "worker", "wroker", status=2).err
     assert app.services()["worker"]["state"] == "running"
@@ -72,7 +72,7 @@ def test_an_impossible_name_is_bad_input_to_every_command(live, name):
     live.run("ps", "--app", name, status=2)
 
 
-def test_a_verb_with_no_target_does_nothing(live):
+def test_a_verb_needs_a_service_or_an_app(live):
     assert "--app" in live.run("remove", status=2).err
 
 

@@ -90,7 +90,7 @@ class Agent:
             self._control.wake,
             around.executor,
         )
-        self.meters = self._leader.meters
+        self.meters = self._leader.metrics
         self._executor = around.executor(executor.THREADS, "chore")
         self._token_published = "scheduler" not in settings.roles
         self._link: WorkerSession | None = None
@@ -187,7 +187,7 @@ class Agent:
             # It waits to be registered, or its first plan would leave out its own host.
             if self._guard.step() and self._is_registered:
                 self._leader.step(cluster.id, self.membership.predecessor)
-        return self._leader.rest(_CONTROL_REST)
+        return self._leader.sleep_time(_CONTROL_REST)
 
     def _worker_step(self) -> float:
         cluster, joined = self.membership.cluster, self.membership.joined

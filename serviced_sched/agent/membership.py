@@ -167,7 +167,7 @@ class Membership:
             )
             return False
         try:
-            holder = layout.decode_unchanged(record, Member)
+            holder = layout.decode_write_once(record, Member)
         except layout.CorruptRecord as error:
             # An agent that had the name replaces its record at once, so a newcomer waits for that.
             if self.joins or self._has_waited(now, self._presence.session_timeout):

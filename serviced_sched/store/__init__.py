@@ -1,1 +1,1 @@
-"""Durable, watchable records: one interface over ZooKeeper and SQLite."""
+"""The store holds the cluster's records, and reports changes. It runs on ZooKeeper or SQLite."""

@@ -1,6 +1,6 @@
-"""A backup, and its file. docs/backup.md gives the format, which every later release must read.
+"""Takes a backup while the cluster goes on working, and reads and writes backup files.
 
-Copying a store's durable records, while its cluster goes on working.
+docs/backup.md describes the file format, which every later release must read.
 """
 
 import codecs
@@ -21,12 +21,16 @@ from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.limits import BACKUP_SIZE
 from serviced_sched.store import election, layout
 from serviced_sched.store.interface import Record, Store, StoreUnavailable, folder_of
+from serviced_sched.store.records import durable_folders, folders_where
 from serviced_sched.store.staging import Overlay
 
 FILE_FORMAT = 1
+# This is the cluster's id during a restore, so that no agent joins it or creates a new cluster.
+RESTORING = "restoring"
 
 _START = re.compile(rb'\{"serviced_sched_backup": ?(\d{1,9})\b')
 _MAX_HEADER_BYTES = 4096
+_MAX_POLLS = 50
 
 T = TypeVar("T")
 
@@ -62,7 +66,7 @@ def encode(backup: Backup) -> bytes:
 
 
 def decode(file: BinaryIO, name: str) -> Backup:
-    first = _first_line(file)
+    first = _read_first_line(file)
     if not (start := _START.match(first)):
         raise BadInput(
             f"{name}: is not a backup; give a file as `backup` wrote it, neither compressed nor "
@@ -76,59 +80,34 @@ def decode(file: BinaryIO, name: str) -> Backup:
     rest = file.read(BACKUP_SIZE.most + 1)
     BACKUP_SIZE.check(len(rest), name)
     *lines, last = filter(bytes.strip, (first + rest).splitlines())
-    trailer = _decoded(last, _Trailer, f"{name}: is cut short, as it does not end in its checksum")
+    trailer = _decode_line(
+        last, _Trailer, f"{name}: is cut short, as it does not end in its checksum"
+    )
     altered = f"{name}: has been altered or damaged"
     if not lines or sha256(b"\n".join(lines) + b"\n").hexdigest() != trailer.sha256:
         raise BadInput(f"{altered}, as its checksum does not match; use another copy")
-    header = _decoded(lines[0], _Header, altered)
-    entries = (_decoded(line, _Entry, altered) for line in lines[1:])
+    header = _decode_line(lines[0], _Header, altered)
+    entries = (_decode_line(line, _Entry, altered) for line in lines[1:])
     records = {entry.key: entry.data for entry in entries}
     return Backup(records, header.epoch, header.taken, header.version)
 
 
 def looks_like_one(file: BinaryIO) -> bool:
-    """In any format, whole or not."""
-    return _START.match(_first_line(file)) is not None
+    """Returns whether the file starts like a backup of any format. It may still be damaged."""
+    return _START.match(_read_first_line(file)) is not None
 
 
 def find_record(file: BinaryIO, key: str) -> bytes | None:
-    """Also in a file that is damaged elsewhere, since that may be the only backup there is."""
+    """Finds a record even in a file that is damaged elsewhere, which may be the only backup."""
     for line in file:
         with suppress(BadInput):
-            if key.encode() in line and (entry := _decoded(line, _Entry, "")).key == key:
+            if key.encode() in line and (entry := _decode_line(line, _Entry, "")).key == key:
                 return entry.data
     return None
 
 
-def _first_line(file: BinaryIO) -> bytes:
-    return file.readline(_MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
-
-
-def _decoded(line: bytes, kind: type[T], problem: str) -> T:
-    try:
-        return msgspec.json.decode(line, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise BadInput(f"{problem}; use another copy") from None
-
-
-# The cluster's id while a restore is under way, so that no agent finds its own, or founds one.
-RESTORING = "restoring"
-
-# A large cluster never leaves these a quiet moment. All the others are read at one instant.
-_RESTLESS = (
-    layout.HOSTS,
-    layout.STATUS,
-    layout.ASSIGNMENTS,
-    layout.WAITING,
-    layout.BACKENDS,
-    *layout.NETWORK_FOLDERS,
-    layout.EVENTS,
-)
-_MAX_POLLS = 50
-
-
-class RawCopy:
-    """Records as they are stored, undecoded. `records` is as of the last `refresh`."""
+class RawRecords:
+    """Follows some folders without decoding them. `refresh` brings `records` up to date."""
 
     def __init__(self, store: Store, folders: Collection[str], atomic: Collection[str]) -> None:
         self.records: dict[str, Record] = {}
@@ -143,48 +122,56 @@ class RawCopy:
 
     def refresh(self) -> Collection[str]:
         """Returns the keys that have changed."""
-        news = self._feed.poll(fresh=True)
-        for key, record in news.items():
+        changed = self._feed.poll(fresh=True)
+        for key, record in changed.items():
             if record:
                 self.records[key] = record
             else:
                 self.records.pop(key, None)
-        return news.keys()
+        return changed.keys()
 
     def close(self) -> None:
         self._feed.close()
 
 
 class Copier:
-    """Keep one for each store: its feed lasts as long, and a later copy reads only the changes."""
+    """Takes backups of one store.
+
+    Make only one for each store. Its feed lasts as long as the store, so a later backup reads only
+    what has changed.
+    """
 
     def __init__(self, store: Store) -> None:
-        self._copy = RawCopy(store, layout.FOLDERS, {*layout.FOLDERS} - {*_RESTLESS})
-        self._turn = threading.Lock()
+        self._folders = durable_folders()
+        # These are read at one instant. A large cluster never leaves the others a quiet moment.
+        atomic = folders_where(lambda kind: kind.consistency != "loose")
+        self._stored = RawRecords(store, self._folders, atomic)
+        self._lock = threading.Lock()
 
     def take(self) -> Backup:
-        with self._turn:
-            records, epoch = self._read(), self._copy.epoch
+        with self._lock:
+            records, epoch = self._read(), self._stored.epoch
         if layout.CLUSTER not in records:
             raise Blocked("this store holds no cluster; check that it is the one the agents use")
         if (cluster := cluster_in(records[layout.CLUSTER])) and cluster.id == RESTORING:
             raise Blocked("this store is being restored; let `restore` finish, or run it again")
-        if cluster and cluster.format > FORMAT_VERSION:  # it may have folders unknown here
+        if cluster and cluster.format > FORMAT_VERSION:  # It may have folders unknown here.
             raise Blocked("a newer version has used this store; upgrade serviced-sched")
         taken = datetime.now(UTC).isoformat(timespec="seconds")
         return Backup(records, epoch, taken, __version__)
 
     def _read(self) -> dict[str, bytes]:
-        """Assignments are not read at the same instant as what they refer to.
+        """Returns the durable records, by key.
 
-        So one that refers to something absent is read again. If it has not changed by then, the
-        store itself lacks that record, and the copy is faithful.
+        Assignments are not read at the same instant as the records that they refer to. So one that
+        refers to a missing record is read again. If it has not changed by then, the store itself
+        lacks that record, and the backup is accurate.
         """
         suspects: set[str] = set()
         for _ in range(_MAX_POLLS):
-            changed = self._copy.refresh()
-            stored = self._copy.records.items()
-            records = {key: r.data for key, r in stored if folder_of(key) in layout.FOLDERS}
+            changed = self._stored.refresh()
+            stored = self._stored.records.items()
+            records = {key: r.data for key, r in stored if folder_of(key) in self._folders}
             confirmed, suspects = suspects.difference(changed), set(lacking(records))
             if suspects <= confirmed:
                 return records
@@ -192,15 +179,15 @@ class Copier:
 
 
 def cluster_in(data: bytes) -> Cluster | None:
-    """None if the record is unreadable."""
+    """Decodes the cluster's record. Returns None if it is unreadable."""
     with suppress(layout.CorruptRecord):
         return layout.decode(data, Cluster)
     return None
 
 
 def lacking(records: Mapping[str, bytes]) -> dict[str, set[str]]:
-    """For each host's assignments, the absent records that they refer to, if there are any."""
-    shown = Overlay().take_in({key: Record(data, 0) for key, data in records.items()})
+    """Returns the missing records that assignments refer to, by the key of those assignments."""
+    visible = Overlay().update({key: Record(data, 0) for key, data in records.items()})
     found = {}
     for key in (key for key in records if folder_of(key) == layout.ASSIGNMENTS):
         with suppress(layout.CorruptRecord):
@@ -210,6 +197,17 @@ def lacking(records: Mapping[str, bytes]) -> dict[str, set[str]]:
             needed |= {
                 layout.key(layout.SERVICES, assignment.service) for assignment in assignments
             }
-            if absent := {each for each in needed if shown.get(each) is None}:
+            if absent := {each for each in needed if visible.get(each) is None}:
                 found[key] = absent
     return found
+
+
+def _read_first_line(file: BinaryIO) -> bytes:
+    return file.readline(_MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
+
+
+def _decode_line(line: bytes, kind: type[T], problem: str) -> T:
+    try:
+        return msgspec.json.decode(line, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise BadInput(f"{problem}; use another copy") from None

@@ -1,69 +1,42 @@
-"""A warm, decoded copy of the whole store, shared by an agent's leader loop and its API."""
+"""Keeps the whole store decoded in memory. An agent's leader loop and its API share one cache."""
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from serviced_sched.model.access import Grant, Token
-from serviced_sched.model.action import Proposal, Waiting
-from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.brake import HostRulings
-from serviced_sched.model.cluster import DEFAULT_SETTINGS, Cluster, Member, Settings
-from serviced_sched.model.endpoints import Backend
-from serviced_sched.model.events import EventPage
-from serviced_sched.model.host import Cordon, Host, Pool
-from serviced_sched.model.job import Filter, Job, JobStatus
-from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
-from serviced_sched.model.report import HostReport
-from serviced_sched.model.schedule import Schedule
-from serviced_sched.model.secret import SealedSecret
+from serviced_sched.model.cluster import DEFAULT_SETTINGS, Cluster
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import ServiceTotals, Snapshot
-from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task
 from serviced_sched.model.usage import Usage
-from serviced_sched.store import election, layout, staging
-from serviced_sched.store import records as quarantine
-from serviced_sched.store import records as soundness
-from serviced_sched.store.interface import Feed, Record, Store, folder_of
+from serviced_sched.store import election, layout, records, staging
+from serviced_sched.store.changes import Subscription
+from serviced_sched.store.interface import Feed, Record, Store
 from serviced_sched.store.liveness import HostLiveness
+from serviced_sched.store.records import RecordKind
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MAX_PROBLEM = 200  # characters; it may quote the record
-_UNEXPECTED: tuple[bytes | None, Any] = None, None
-_COUNTED = (f"{layout.ASSIGNMENTS}/", layout.INTENT_HEAD)
-_INTENT_FOLDERS = (
-    layout.META,
-    layout.SERVICES,
-    layout.REVISIONS,
-    layout.POOLS,
-    layout.DATASTORES,
-    layout.PROPOSALS,
-    layout.VOLUME_REQUESTS,
-    layout.HISTORY,
-    layout.CORDONS,
-    layout.JOBS,
-    layout.FILTERS,
-    layout.GRANTS,
-    layout.SCHEDULES,
-    layout.SECRETS,
-    layout.TOKENS,
-    layout.STAGED,
-)
+_MAX_PROBLEM_LENGTH = 200  # characters; the description of a problem may quote the record
+_NOT_EXPECTED: tuple[bytes | None, Any] = None, None
+_COUNTED_IN_WRITES = (records.ASSIGNMENTS.key(""), layout.INTENT_HEAD)
+_NEEDS_TASK = (records.SERVICES.key(""), records.HISTORY.key(""))
+_REVISION_PREFIX = records.REVISIONS.key("")
 
 
 class StoreCache:
-    """It follows nothing until first used, so an idle worker costs the store no watches.
+    """Holds a table of values for each kind of record. Read it only inside `current()`.
 
-    Read its attributes only inside `current()`.
+    It follows nothing until it is first used, so an idle worker costs the store no watches.
     """
 
     def __init__(
@@ -73,190 +46,201 @@ class StoreCache:
         wake: Callable[[], None],
         steady: Callable[[], float] | None = None,
     ) -> None:
-        self.agents: dict[str, Member] = {}
         self.tasks: dict[str, Task] = {}
         self.snapshot = Snapshot(
             tasks=MappingProxyType(self.tasks), totals=ServiceTotals(), cached_usage=Usage()
         )
-        self.cordons: dict[str, Cordon] = {}
-        self.tokens: dict[str, Token] = {}
-        self.secrets: dict[str, SealedSecret] = {}  # by APP.NAME
-        self.backends: dict[str, tuple[Backend, ...]] = {}  # by APP.NAME, in lower case
-        self.networks: dict[str, NetworkRecord] = {}  # by id
-        self.ingress: dict[str, Ingress] = {}  # `ports` and `hosts`
-        self.event_pages: dict[str, EventPage] = {}  # by key
+        self._tables: dict[RecordKind[Any], dict[str, Any]] = {
+            kind: getattr(self.snapshot, kind.snapshot_table) if kind.snapshot_table else {}
+            for kind in records.KINDS.values()
+        }
+        self._tables[records.REVISIONS] = self.tasks
+        self.agents = self.table(records.AGENTS)
+        self.tokens = self.table(records.TOKENS)
+        self.secrets = self.table(records.SECRETS)  # by APP.NAME
+        self.event_pages = self.table(records.EVENTS)
         self.leader: election.Holder | None = None
         self.cluster: Cluster | None = None
-        # Counts commands and the leader's assignments. It falls only if the store goes back.
+        # This counts commands and writes of assignments. It falls only if the store goes back.
         self.writes = 0
         self.overlay = staging.Overlay()
-        self.versions: dict[str, int] = {}  # as stored, so without what is still in chunks
-        self.corrupt: dict[str, str] = {}  # key: what is wrong with it, and the remedy
-        self.changed: set[str] = set()  # keys; the leader empties it
-        # What this process is writing, with its bytes, so that it need not be decoded again.
+        self.versions: dict[str, int] = {}  # by key; a record that is only staged has none yet
+        self.corrupt: dict[str, str] = {}  # by key: what is wrong with the record, and the remedy
+        # This holds the bytes and values that this process is writing, to save decoding them.
         self.expected: dict[str, tuple[bytes, Any]] = {}
         self.liveness = HostLiveness(
-            self.snapshot, self.agents, self.cordons, self.corrupt, clock, steady
+            self.snapshot, self.agents, self.table(records.CORDONS), self.corrupt, clock, steady
         )
 
         self._store, self._wake = store, wake
         self._feed: Feed | None = None
         self._lock = threading.RLock()
-        self._joins = {
-            layout.SERVICES: self.snapshot.services,
-            layout.HISTORY: self.snapshot.history,
+        self._subscriptions: WeakSet[Subscription] = WeakSet()
+        # These hold the values as they are stored. Three kinds differ from what `table` shows:
+        # services and their history gain their tasks, and hosts gain their liveness.
+        self._stored: dict[RecordKind[Any], dict[str, Any]] = {
+            **self._tables,
+            records.SERVICES: {},
+            records.HISTORY: {},
+            records.HOSTS: self.liveness.registered,
         }
-        self._taskless: set[str] = set()  # keys that wait for their revision to be mended
-        self._tables: dict[str, tuple[Any, dict[str, Any]]] = {
-            layout.SERVICES: (Service, {}),
-            layout.REVISIONS: (Task, self.tasks),
-            layout.POOLS: (Pool, self.snapshot.pools),
-            layout.DATASTORES: (Datastore, self.snapshot.datastores),
-            layout.PROPOSALS: (Proposal, self.snapshot.proposals),
-            layout.VOLUME_REQUESTS: (VolumeRequest, self.snapshot.volume_requests),
-            layout.HISTORY: (Service, {}),
-            layout.CORDONS: (Cordon, self.cordons),
-            layout.JOBS: (Job, self.snapshot.jobs),
-            layout.PROGRESS: (JobStatus, self.snapshot.progress),
-            layout.FILTERS: (Filter, self.snapshot.filters),
-            layout.GRANTS: (Grant, self.snapshot.grants),
-            layout.SCHEDULES: (Schedule, self.snapshot.schedules),
-            layout.SECRETS: (SealedSecret, self.secrets),
-            layout.TOKENS: (Token, self.tokens),
-            layout.HOSTS: (Host, self.liveness.registered),
-            layout.AGENTS: (Member, self.agents),
-            layout.ASSIGNMENTS: (HostAssignments, self.snapshot.host_assignments),
-            layout.STATUS: (HostReport, self.snapshot.reports),
-            layout.WAITING: (tuple[Waiting, ...], self.snapshot.waiting),
-            layout.BACKENDS: (tuple[Backend, ...], self.backends),
-            layout.NETWORKS: (NetworkRecord, self.networks),
-            layout.ENDPOINTS: (ServiceEndpoints, self.snapshot.endpoints),
-            layout.PEERS: (Peer, self.snapshot.peers),
-            layout.INGRESS: (Ingress, self.ingress),
-            layout.EVENTS: (EventPage, self.event_pages),
-        }
+        self._missing_task: set[str] = set()  # keys of services whose revision cannot be read
 
     @contextmanager
     def current(self, *, fresh: bool = True) -> Iterator["StoreCache"]:
-        """With `fresh`, it holds every write acknowledged so far, through any agent."""
+        """Updates and locks the cache.
+
+        With `fresh`, it then holds every write that has been acknowledged through any agent.
+        """
         with self._lock:
-            if not self._feed:
-                self._feed = self._store.feed(
-                    self._wake,
-                    folders=(layout.META, *self._tables),
-                    keys=(election.LOCK, election.EPOCH),
-                    atomic=_INTENT_FOLDERS,
-                )
-            self._take_in(self._feed.poll(fresh=fresh))
+            self._feed = self._feed or self._open_feed()
+            self._update(self._feed.poll(fresh=fresh))
             yield self
+
+    def table(self, kind: RecordKind[T]) -> dict[str, T]:
+        """Returns the records of one kind, by name. The cache keeps the table up to date."""
+        return self._tables[kind]
+
+    def unreadable_names(self, kind: RecordKind[Any]) -> set[str]:
+        return {key.partition("/")[2] for key in self.corrupt if records.kind_of(key) is kind}
+
+    def subscribe(self) -> Subscription:
+        """Collects the changes from now on, for as long as the caller keeps the result."""
+        subscription = Subscription(self.table, self.corrupt)
+        with self._lock:
+            self._subscriptions.add(subscription)
+        return subscription
 
     @property
     def epoch(self) -> int:
         return self.versions.get(election.EPOCH, -1) + 1
 
-    def heed_reports(self, at_once: bool) -> None:
-        """Otherwise workers' reports wake nobody, and are read in batches with the next poll."""
+    def set_wake_on_reports(self, should_wake: bool) -> None:
+        """If false, workers' reports wake nobody, and the next poll reads them in a batch."""
         if self._feed:
-            self._feed.hush(() if at_once else (layout.STATUS,))
+            self._feed.hush(() if should_wake else (layout.STATUS,))
 
     def fresh_snapshot(self) -> Snapshot:
         with self.current():
             return self.snapshot.fork()
 
-    def _take_in(self, records: dict[str, Record | None]) -> None:
-        if not records:
-            self.changed |= self.liveness.update(())
+    def _open_feed(self) -> Feed:
+        return self._store.feed(
+            self._wake,
+            folders=records.folders_where(lambda kind: not kind.only_name),
+            keys=[kind.path for kind in self._tables if kind.only_name],
+            atomic=records.folders_where(lambda kind: kind.consistency in ("atomic", "staged")),
+        )
+
+    def _update(self, polled: dict[str, Record | None]) -> None:
+        if not polled:
+            if hosts := self.liveness.update(()):
+                self._notify(hosts)
             return
-        for key, record in records.items():
-            if key.startswith(_COUNTED):
+        for key, record in polled.items():
+            if key.startswith(_COUNTED_IN_WRITES):
                 self.writes += (record.version if record else -1) - self.versions.get(key, -1)
             if record:
                 self.versions[key] = record.version
             else:
                 self.versions.pop(key, None)
-        news = self.overlay.take_in(records)
-        for key, data in news.items():
+        changed = self.overlay.update(polled)
+        for key, data in changed.items():
             self.corrupt.pop(key, None)
-            self._taskless.discard(key)
+            self._missing_task.discard(key)
             try:
                 self._decode(key, data)
             except layout.CorruptRecord as error:
                 self._report_corrupt(key, str(error))
-        for change in self.overlay.damaged:
-            self._report_corrupt(change, "a chunk of this change cannot be read")
-        joined = [key for key in news if folder_of(key) in self._joins and key not in self.corrupt]
-        if any(folder_of(key) == layout.REVISIONS for key in news):
-            joined += self._taskless
-        for key in joined:
-            self._join_task(key)
-        for key in sorted(key for key in self.corrupt if key in news):
-            self._stand_in(key)
-        self.changed.update(records, news, joined)
-        self.changed |= self.liveness.update(news)
+        for key in self.overlay.damaged:
+            self._report_corrupt(key, "a chunk of this change cannot be read")
+        services = self._attach_tasks(changed)
+        for key in sorted(key for key in self.corrupt if key in changed):
+            self._use_stand_in(key)
+        self._copy_single_records(changed)
+        self._notify(polled, changed, services, self.liveness.update(changed))
+
+    def _notify(self, *key_groups: Collection[str]) -> None:
+        for subscription in self._subscriptions:
+            subscription.add(*key_groups)
 
     def _decode(self, key: str, data: bytes | None) -> None:
-        def value(kind: type[T], absent: T) -> T:
-            return absent if data is None else soundness.decode(key, data, kind)
-
         folder, _, name = key.partition("/")
-        if key == election.LOCK:
-            self.leader = None  # also if it is unreadable, so that the schedulers campaign
+        if not (kind := records.KINDS.get(folder) or records.KINDS.get(key)):
+            return
+        table = self._stored[kind]
+        if kind is records.LOCK:
+            self.leader = None  # It stays None if the lock is unreadable, so schedulers campaign.
             if data is not None:
                 self.leader = election.holder(Record(data, self.versions[key]))
-        elif key == layout.CLUSTER:
-            with suppress(layout.CorruptRecord):  # `Membership` reports it and rewrites it
-                self.cluster = None if data is None else layout.decode(data, Cluster)
+        if data is None:
+            table.pop(name, None)
+        elif kind is records.CLUSTER:
+            with suppress(layout.CorruptRecord):  # `Membership` reports it and rewrites it.
+                table[name] = layout.decode(data, Cluster)
+        else:
+            written, value = self.expected.pop(key, _NOT_EXPECTED)
+            if written != data:
+                value = layout.decode_checked(key, data, kind)
+                if kind is records.ASSIGNMENTS:
+                    value.intern_strings()
+            # The leader writes generation 0 in place of a document that it could not read.
+            if kind is records.ASSIGNMENTS and not value.generation:
+                raise layout.CorruptRecord("its host's agent has been asked what it held")
+            table[name] = value
+
+    def _use_stand_in(self, key: str) -> None:
+        """Gives an unreadable record its kind's stand-in, unless it has a last good value."""
+        kind, name = records.kind_of(key), key.partition("/")[2]
+        if kind and kind.stand_in and not records.is_disposable(key):
+            table = self._stored[kind]
+            if name not in table:
+                table[name] = kind.stand_in(name, self.snapshot, self.liveness.now)
+
+    def _copy_single_records(self, changed: Collection[str]) -> None:
+        """Sets the attributes that each show one record."""
+        if layout.CLUSTER in changed:
+            self.cluster = self._only_record(records.CLUSTER)
             if self.cluster:
                 self.snapshot.format = self.cluster.format
-        elif key == layout.SETTINGS:
-            self.snapshot.settings = value(Settings, DEFAULT_SETTINGS)
-        elif key == layout.VERDICTS:
-            self.liveness.verdicts = value(HostRulings, HostRulings())
-        elif key == layout.RESTORED:
-            self.snapshot.restored = data is not None
-        elif folder == layout.STAGED and data is not None and not staging.is_intact(key, data):
-            raise layout.CorruptRecord("its content does not match its name")
-        elif folder in self._tables:
-            kind, table = self._tables[folder]
-            name = key if folder == layout.EVENTS else name
-            if data is None:
-                table.pop(name, None)
-                return
-            written, decoded = self.expected.pop(key, _UNEXPECTED)
-            if written != data:
-                decoded = soundness.decode(key, data, kind)
-                if isinstance(decoded, HostAssignments):
-                    decoded.intern_strings()
-            if folder == layout.ASSIGNMENTS and not decoded.generation:
-                raise layout.CorruptRecord("its host's agent has been asked what it held")
-            table[name] = decoded
+        if layout.SETTINGS in changed:
+            self.snapshot.settings = self._only_record(records.SETTINGS) or DEFAULT_SETTINGS
+        if layout.VERDICTS in changed:
+            self.liveness.rulings = self._only_record(records.HOST_RULINGS) or HostRulings()
+        if layout.RESTORED in changed:
+            self.snapshot.restored = self._only_record(records.RESTORED) is not None
 
-    def _stand_in(self, key: str) -> None:
-        """Only where there is no last good value."""
-        folder, _, name = key.partition("/")
-        if key == layout.SETTINGS and self.snapshot.settings is DEFAULT_SETTINGS:
-            self.snapshot.settings = quarantine.CAUTIOUS_SETTINGS
-        elif stand_in := quarantine.stand_in(key, self.snapshot, self.liveness.now):
-            self._tables[folder][1].setdefault(name, stand_in)
+    def _only_record(self, kind: RecordKind[T]) -> T | None:
+        return self.table(kind).get(kind.only_name)
 
-    def _join_task(self, key: str) -> None:
+    def _attach_tasks(self, changed: Collection[str]) -> list[str]:
+        """Gives services and their earlier versions their tasks. Returns the keys it handled."""
+        keys = [key for key in changed if key.startswith(_NEEDS_TASK) and key not in self.corrupt]
+        if self._missing_task and any(key.startswith(_REVISION_PREFIX) for key in changed):
+            keys += self._missing_task
+        for key in keys:
+            self._attach_task(key)
+        return keys
+
+    def _attach_task(self, key: str) -> None:
         folder, _, name = key.partition("/")
-        intent, whole = self._tables[folder][1].get(name), self._joins[folder]
-        before = whole.get(name)
-        if intent is None:
-            whole.pop(name, None)
-        elif task := self.tasks.get(intent.revision):
-            whole[name] = replace(intent, task=task)
-            self._taskless.discard(key)
+        kind: RecordKind[Service] = records.KINDS[folder]
+        stored, table = self._stored[kind].get(name), self._tables[kind]
+        before = table.get(name)
+        if stored is None:
+            table.pop(name, None)
+        elif task := self.tasks.get(stored.revision):
+            table[name] = replace(stored, task=task)
+            self._missing_task.discard(key)
             self.corrupt.pop(key, None)
         else:
-            self._taskless.add(key)
-            self._report_corrupt(key, f"its revision {intent.revision} cannot be read")
-        if folder == layout.SERVICES and (totals := self.snapshot.totals):
-            self.snapshot.totals = totals.revised(before, whole.get(name))
-            self.snapshot.usage().revise(before, whole.get(name))
+            self._missing_task.add(key)
+            self._report_corrupt(key, f"its revision {stored.revision} cannot be read")
+        if kind is records.SERVICES and (totals := self.snapshot.totals):
+            self.snapshot.totals = totals.revised(before, table.get(name))
+            self.snapshot.usage().revise(before, table.get(name))
 
     def _report_corrupt(self, key: str, problem: str) -> None:
         if key not in self.corrupt:
-            self.corrupt[key] = f"{problem[:_MAX_PROBLEM]}; {quarantine.remedy(key)}"
+            self.corrupt[key] = f"{problem[:_MAX_PROBLEM_LENGTH]}; {records.remedy(key)}"
             log.error("the record %s is unreadable: %s", key, self.corrupt[key])

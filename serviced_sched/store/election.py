@@ -1,16 +1,16 @@
-"""Leader election, with writes that fail once their author has stopped leading.
+"""Elects a leader, and fences its writes, so that they fail once it has stopped leading.
 
-A leader may be paused or cut off without knowing it, so it is the store that decides, at each
-commit. The lock alone cannot tell it: a rival's lock has the same key and version. But whoever
-takes the lock bumps the epoch in the same commit, so "the epoch is unchanged and the lock exists"
-means "the lock is still that one".
+A leader may be paused or cut off without knowing it, so the store decides, at each commit.
+Checking the lock is not enough, because a rival's lock has the same key and version. But whoever
+takes the lock raises the epoch in the same commit. So if the epoch is unchanged and the lock
+exists, the lock is still the leader's own.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 
 from serviced_sched.model.value import Value
-from serviced_sched.store import layout
+from serviced_sched.store import layout, records
 from serviced_sched.store.interface import (
     Check,
     Conflict,
@@ -21,8 +21,8 @@ from serviced_sched.store.interface import (
     Store,
 )
 
-LOCK = "leader/lock"  # ephemeral
-EPOCH = "leader/epoch"  # never deleted, which would restart its version
+LOCK = records.LOCK.path  # It is ephemeral.
+EPOCH = records.EPOCH.path  # It is never deleted, because that would restart its version.
 
 
 class Deposed(Exception):
@@ -30,13 +30,13 @@ class Deposed(Exception):
 
 
 class Holder(Value, frozen=True):
-    name: str  # the agent's
+    name: str  # of the agent
     run: str  # tells one process of that agent from the next
 
 
 def holder(record: Record) -> Holder:
-    """Who holds the lock, given its record. Raises CorruptRecord."""
-    return layout.decode_unchanged(record, Holder)
+    """Returns who holds the lock, given its record. Raises CorruptRecord."""
+    return layout.decode_write_once(record, Holder)
 
 
 def _run_of(lock: Record) -> str | None:
@@ -47,7 +47,7 @@ def _run_of(lock: Record) -> str | None:
 
 
 class Term:
-    """One spell as leader. Epochs count from 1."""
+    """One unbroken period as leader. Epochs count from 1."""
 
     def __init__(self, store: Store, epoch: int) -> None:
         self.epoch = epoch
@@ -55,9 +55,9 @@ class Term:
         self._fence = (Check(EPOCH, epoch - 1), Check(LOCK, 0))
 
     def commit(self, operations: Sequence[Operation]) -> None:
-        """As Store.commit, less the room of two checks. Raises Deposed if the term is over.
+        """Like `Store.commit`, but adds two checks to it. Raises Deposed if the term is over.
 
-        After StoreUnavailable the write may still arrive. Campaigning again shuts it out.
+        After StoreUnavailable the write may still arrive. A new campaign makes it fail.
         """
         try:
             self._store.commit([*self._fence, *operations])
@@ -68,9 +68,10 @@ class Term:
 
 
 class Election:
-    """Follow LOCK with a feed to learn when to campaign. Both methods may raise StoreUnavailable.
+    """One agent's part in elections. Follow LOCK with a feed to learn when to campaign.
 
-    A conflict means that the lock or the epoch moved after it was read, so they look again.
+    Both methods may raise StoreUnavailable. A conflict means that the lock or the epoch changed
+    after it was read, so they read it again.
     """
 
     def __init__(self, store: Store, name: str, run: str) -> None:
@@ -78,9 +79,9 @@ class Election:
         self._candidate = Holder(name, run)
 
     def campaign(self, supersede: str | None = None) -> Term | None:
-        """A new term, which ends any earlier one of this run; None if another run leads.
+        """Begins a new term, which ends any earlier one of this run. Returns None if another leads.
 
-        `supersede` is a run known to be dead, whose lock need not be waited out.
+        `supersede` is a run that is known to be dead, so there is no need to wait for its lock.
         """
         while True:
             epoch, lock = self._read()
@@ -91,12 +92,12 @@ class Election:
                 run = _run_of(lock)
                 if run == self._candidate.run:
                     return self._begin_term(epoch, Check(LOCK, lock.version))
-                if run not in (None, supersede):  # nobody leads by an unreadable lock
+                if run not in (None, supersede):  # An unreadable lock has no holder.
                     return None
                 self._free(epoch, lock)
 
     def resign(self) -> None:
-        """Free the lock, if this run holds it."""
+        """Frees the lock, if this run holds it."""
         while True:
             epoch, lock = self._read()
             if lock is None or _run_of(lock) != self._candidate.run:
@@ -106,9 +107,9 @@ class Election:
                 return
 
     def _read(self) -> tuple[Record | None, Record | None]:
-        # The epoch comes first: it vouches only for a lock that was read after it.
-        records = self._store.read([EPOCH, LOCK])
-        return records.get(EPOCH), records.get(LOCK)
+        # The epoch is read first, because checking it protects only a lock that was read later.
+        found = self._store.read([EPOCH, LOCK])
+        return found.get(EPOCH), found.get(LOCK)
 
     def _begin_term(self, epoch: Record | None, hold_lock: Operation) -> Term:
         version = epoch.version if epoch else None

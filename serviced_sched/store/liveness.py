@@ -1,7 +1,7 @@
-"""Which hosts are in contact, and since when the others have not been.
+"""Tracks which hosts are in contact, and since when the others have been absent.
 
-An absence counts only while it is watched. After an outage, or a jump of the clock, it starts over.
-The time for which the brake is on does not count either.
+An absence counts only while the store is being watched. After an outage, or a jump of the clock, it
+starts over. The time for which the brake is on does not count either.
 """
 
 import time
@@ -15,18 +15,18 @@ from serviced_sched.model.host import Cordon, Host
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.store import layout
 
-_FOLDERS = (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS, layout.CORDONS, layout.STATUS)
-_CLOCK_JUMP = 1.0
+_HOST_FOLDERS = (layout.HOSTS, layout.AGENTS, layout.ASSIGNMENTS, layout.CORDONS, layout.STATUS)
+_CLOCK_JUMP = 1.0  # seconds; a larger change of the clock counts as a jump
 _BRIEF_BRAKE = 60.0  # long enough for an agent to restart, however short the grace period is
 
 
 def steady_time() -> float:
-    """Never set, and it runs on while the machine is suspended."""
+    """Reads a clock that nobody can set, and that keeps running while the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class HostLiveness:
-    """Joins the records about each host, which a mirror decodes, into `snapshot.hosts`."""
+    """Combines the cache's records about each host into one entry of `snapshot.hosts`."""
 
     def __init__(
         self,
@@ -38,37 +38,45 @@ class HostLiveness:
         steady: Callable[[], float] | None,
     ) -> None:
         self.registered: dict[str, Host] = {}
-        self.verdicts = HostRulings()
-        self.now = clock()  # when it was last updated, which is the time to judge absences by
+        self.rulings = HostRulings()
+        self.now = clock()  # the time of the last update, by which absences are judged
         self._snapshot, self._agents = snapshot, agents
         self._cordons, self._corrupt = cordons, corrupt
         self._clock, self._steady = clock, steady
         self._offset = self.now - steady() if steady else 0.0
         self._is_interrupted = False
-        self._braked: dict[str, float] = {}  # by pool: since when
+        self._braked: dict[str, float] = {}  # by pool: when its brake came on
 
     def interrupt(self) -> None:
-        """The store could not be watched. Any thread may say so."""
+        """Records that the store could not be watched. Any thread may call this."""
         self._is_interrupted = self._is_interrupted or bool(self._snapshot.hosts)
 
     def update(self, keys: Collection[str]) -> set[str]:
-        """Takes the keys that have changed, and returns those of the hosts that did."""
+        """Takes the keys that have changed, and returns the keys of the hosts that changed."""
         self._read_clock()
+        if not (keys or self._is_interrupted):
+            return set()
         hosts = self._snapshot.hosts
         parts = [key.partition("/") for key in keys]
         names = {
             name
             for folder, _, name in parts
-            if folder in _FOLDERS and not (folder == layout.ASSIGNMENTS and self._is_steady(name))
+            if folder in _HOST_FOLDERS
+            and not (folder == layout.ASSIGNMENTS and self._is_healthy(name))
         }
-        anew = {name for folder, _, name in parts if folder == layout.STATUS}  # it was heard from
+        # A host that has just reported was in contact, so its absence starts over.
+        starts_over = {name for folder, _, name in parts if folder == layout.STATUS}
         if layout.VERDICTS in keys:
             names.update(hosts)
         if self._is_interrupted:
             self._is_interrupted, self._snapshot.watched_since = False, self.now
             self._braked = dict.fromkeys(self._braked, self.now)
-            anew.update(hosts)
-        changed = {name for name in sorted(names | anew) if self._join(name, name in anew)}
+            starts_over.update(hosts)
+        changed = {
+            name
+            for name in sorted(names | starts_over)
+            if self._update_host(name, name in starts_over)
+        }
         if changed:
             before = self._braked
             self._braked = {pool: before.get(pool, self.now) for pool in brakes(self._snapshot)}
@@ -77,7 +85,7 @@ class HostLiveness:
         return {layout.key(layout.HOSTS, name) for name in changed}
 
     def _extend_graces(self, pool: str, braked_since: float) -> list[str]:
-        """The pool's brake has lifted. Returns the hosts whose absence now counts from later.
+        """Extends the grace periods when a pool's brake lifts. Returns the hosts that changed.
 
         A brief brake only pauses a grace period, or agents that restart in turn would put off a
         dead host's repair again and again. After a longer one the period starts over: hosts
@@ -92,8 +100,8 @@ class HostLiveness:
                 changed.append(name)
         return changed
 
-    def _is_steady(self, name: str) -> bool:
-        """Whether a new document makes no difference to it."""
+    def _is_healthy(self, name: str) -> bool:
+        """Returns whether new assignments cannot change the host's entry."""
         host = self._snapshot.hosts.get(name)
         return host is not None and host.reachable and not self._corrupt
 
@@ -104,7 +112,8 @@ class HostLiveness:
             if abs(self._offset - before) > _CLOCK_JUMP:
                 self.interrupt()
 
-    def _join(self, name: str, anew: bool) -> bool:
+    def _update_host(self, name: str, starts_over: bool) -> bool:
+        """Rebuilds one host's entry, and returns whether it changed."""
         snapshot = self._snapshot
         host, before = self.registered.get(name), snapshot.hosts.get(name)
         agent = self._agents.get(name)
@@ -113,11 +122,11 @@ class HostLiveness:
             document = snapshot.host_assignments.get(name)
             if not host and (not document or document.is_empty):
                 return snapshot.hosts.pop(name, None) is not None
-            goes_on = before and not before.reachable and not anew
-            since = before.unreachable_since if before and goes_on else self.now
+            is_still_absent = before and not before.reachable and not starts_over
+            since = before.unreachable_since if before and is_still_absent else self.now
             host = replace(host or Host(name), unreachable_since=since)
-            verdict = self.verdicts.hosts.get(name)
-            if verdict and verdict.pulse == snapshot.pulse(name):
-                host = replace(host, ruling=verdict.ruling)
+            ruling = self.rulings.hosts.get(name)
+            if ruling and ruling.pulse == snapshot.pulse(name):
+                host = replace(host, ruling=ruling.ruling)
         snapshot.hosts[name] = host = replace(host, cordon=self._cordons.get(name))
         return host != before

@@ -1,4 +1,7 @@
-"""What the cluster network's records must meet. Workers put their values into commands."""
+"""Checks the records of the cluster network. Workers put their values into system commands.
+
+Each check raises ValueError if the value is invalid.
+"""
 
 import re
 from collections.abc import Iterable
@@ -16,44 +19,44 @@ from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, S
 from serviced_sched.model.report import HostReport
 
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-# No range holds loopback, link-local, multicast or reserved addresses.
-_FIRST_THREE = rf"(?!0\.|127\.|169\.254\.|22[4-9]\.|2[3-5][0-9]\.)(?:{_OCTET}\.){{3}}"
-_ADDRESS = re.compile(_FIRST_THREE + _OCTET)
+# The cluster's range never holds loopback, link-local, multicast or reserved addresses.
+_FIRST_THREE_OCTETS = rf"(?!0\.|127\.|169\.254\.|22[4-9]\.|2[3-5][0-9]\.)(?:{_OCTET}\.){{3}}"
+_ADDRESS = re.compile(_FIRST_THREE_OCTETS + _OCTET)
 _SUBNET_STARTS = "|".join(map(str, range(0, 256, SUBNET_SIZE)))
-_SUBNET = re.compile(f"{_FIRST_THREE}(?:{_SUBNET_STARTS})/{SUBNET_PREFIX}")
+_SUBNET = re.compile(f"{_FIRST_THREE_OCTETS}(?:{_SUBNET_STARTS})/{SUBNET_PREFIX}")
 _NETWORK_ID = re.compile(r"(?:@|[A-Za-z0-9][A-Za-z0-9_-]{0,62}\.)[A-Za-z0-9_.-]{1,255}")
 _PUBLIC_KEY = re.compile(r"[A-Za-z0-9+/]{43}=")  # 32 bytes
 _MAX_PORT = 65535
-_PORTS_OF_A_HOST = 3  # WireGuard's, VXLAN's and its own DNS's
+_PORTS_PER_HOST = 3  # for WireGuard, VXLAN and the host's own DNS
 
 
 def check_host_network(network: HostNetwork) -> None:
-    """A host that could not make a key has none."""
+    """The public key is empty if the host could not make one."""
     if network.public_key and not _PUBLIC_KEY.fullmatch(network.public_key):
-        raise ValueError("its public key is no WireGuard key")
-    _check_ports([network.port, network.port + _PORTS_OF_A_HOST - 1])
+        raise ValueError("its public key is not a WireGuard key")
+    _check_ports([network.port, network.port + _PORTS_PER_HOST - 1])
 
 
 def check_subnets(subnets: tuple[Subnet, ...]) -> None:
     _check_cidrs([subnet.cidr for subnet in subnets])
     serials = [serial for subnet in subnets for serial in subnet.serials if serial]
     if len(set(serials)) < len(serials):
-        raise ValueError("it gives a copy two addresses")
+        raise ValueError("it gives an instance two addresses")
     if any(len(subnet.serials) > SUBNET_SLOTS for subnet in subnets):
-        raise ValueError("a subnet in it holds too many copies")
+        raise ValueError("a subnet in it holds too many instances")
     for group in {subnet.group for subnet in subnets}:
         for name in (group.app, group.service) if group.service else (group.app,):
             check_name(name)
     _check_all(_NETWORK_ID, {name for each in subnets for name in each.networks}, "a network's id")
 
 
-def check_report(_key: str, report: HostReport) -> None:
+def check_report(_host: str, report: HostReport) -> None:
     if report.network:
         _check_cidrs(list(report.network.foreign_subnets))
 
 
-def check_endpoints(key: str, record: ServiceEndpoints) -> None:
-    _check_service_key(key.partition("/")[2])
+def check_endpoints(service: str, record: ServiceEndpoints) -> None:
+    _check_service_key(service)
     members = record.members
     _check_all(_ADDRESS, [record.address] if record.address else (), "a cluster address")
     _check_all(_ADDRESS, (member.address for member in members), "a cluster address")
@@ -67,8 +70,8 @@ def check_endpoints(key: str, record: ServiceEndpoints) -> None:
         _check_host_address(address)
 
 
-def check_network(key: str, record: NetworkRecord) -> None:
-    _check_all(_NETWORK_ID, [key.partition("/")[2]], "a network's id")
+def check_network(network: str, record: NetworkRecord) -> None:
+    _check_all(_NETWORK_ID, [network], "a network's id")
     for host in record.subnets:
         check_host_name(host)
     _check_cidrs([cidr for cidrs in record.subnets.values() for cidr in cidrs])
@@ -77,15 +80,15 @@ def check_network(key: str, record: NetworkRecord) -> None:
         _check_dns_names(aliases)
 
 
-def check_peer(key: str, peer: Peer) -> None:
-    check_host_name(key.partition("/")[2])
+def check_peer(host: str, peer: Peer) -> None:
+    check_host_name(host)
     _check_host_address(peer.address)
     _check_all(_ADDRESS, [peer.tunnel_address], "a cluster address")
     _check_all(_PUBLIC_KEY, [peer.network.public_key], "a WireGuard key")
     check_host_network(peer.network)
 
 
-def check_ingress(_key: str, record: Ingress) -> None:
+def check_ingress(_name: str, record: Ingress) -> None:
     _check_ports(port.published for port in record.ports)
     if len({(port.published, port.protocol) for port in record.ports}) < len(record.ports):
         raise ValueError("it holds a port twice")

@@ -1,331 +1,586 @@
-"""What a record must meet, beyond its types, to be believed.
+"""Declares each kind of record that the store holds.
 
-What holds in place of an unreadable record, and how it is mended.
+To add a kind, add one `declare(RecordKind(...))` below. The cache, commands, staging, backups,
+restores, ZooKeeper's ACLs and the leader's sweep and repair all follow from the declaration. Only
+an administrator may write the new kind until `operations/permissions.py` names it.
 
-A reader that knew the record goes on by its last good value. One that did not uses a stand-in that
-allows as little as possible, or does without the record where that lifts no restriction.
+When a record becomes unreadable, a reader that knew it keeps its last good value. Any other reader
+uses the kind's stand-in, which allows as little as possible. A kind needs no stand-in if its
+absence lifts no restriction.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
-from typing import Any, TypeVar
-from zoneinfo import ZoneInfo
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from operator import attrgetter
+from typing import Any, Generic, Literal, TypeVar
 
-from cronsim import CronSim, CronSimError
-from msgspec import Struct
-from msgspec.structs import replace
-
-from serviced_sched.model.access import EVERY_APP, Grant, Token
-from serviced_sched.model.action import Waiting
-from serviced_sched.model.address_range import parse_range
+from serviced_sched.model.access import ADMIN, Grant, Token
+from serviced_sched.model.action import Proposal, Waiting
 from serviced_sched.model.assignment import HostAssignments
-from serviced_sched.model.cluster import Settings
+from serviced_sched.model.brake import HostRulings
+from serviced_sched.model.cluster import Cluster, Member, Settings
 from serviced_sched.model.endpoints import Backend
-from serviced_sched.model.expressions.ranking import parse_ranking
-from serviced_sched.model.expressions.requirement import parse_requirement
+from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.job import Filter, Job, JobStatus
-from serviced_sched.model.names import check_host_name, check_name, split_key
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
-from serviced_sched.model.service import MAX_INSTANCES, Service
+from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
-from serviced_sched.model.storage import Datastore
+from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task, revision_of
-from serviced_sched.model.units import MAX_SECONDS
-from serviced_sched.store import layout, network_checks
+from serviced_sched.store import network_checks, record_checks, record_recovery
+from serviced_sched.store.record_recovery import Rollback, RollbackChoice
 
 T = TypeVar("T")
 
-JOB_ID = re.compile(r"a?[0-9]{1,15}")
-FILTER_ID = re.compile(r"[0-9]{1,15}")
+Writer = Literal[
+    "command",  # An operation stores it by putting the value in a `Change`.
+    "transaction",  # `transactions.commits` adds it to the records of a command.
+    "leader",
+    "scheduler",  # Any scheduler writes it, whether it leads or not.
+    "worker",  # Any agent writes it. ZooKeeper lets the workers' password write only these kinds.
+]
+Consistency = Literal[
+    "staged",  # It is atomic, and it may be part of a change that is too large for one commit.
+    "atomic",  # Readers see all of a commit's atomic records, or none of them.
+    "atomic in backups",  # A backup reads it with the atomic kinds, but the cache need not.
+    "loose",  # A large cluster writes it so often that no reader can wait for a quiet moment.
+]
 
-_SIGNED = ("priority", "exit_code")
-_MOST = {int: 2**53, float: 2.5e11}  # sums fit 64 bits, and times a calendar
-# Few records match, and only those that do are searched for the number.
-_ODD_NUMBER = re.compile(rb"[:,\[]\s*(?:-[0-9]|[0-9]{12}|[0-9.]+[eE]\+?[0-9]+[\s,\]}])")
-_MAX_RATIO = 1000
-_SHARE = re.compile(r"[0-9]{1,3}%")
-
-
-def decode(key: str, data: bytes, kind: type[T]) -> T:
-    """Raises CorruptRecord."""
-    value = layout.decode(data, kind)
-    check(key, data, value)
-    if isinstance(value, Task) and layout.key(layout.REVISIONS, revision_of(value)) != key:
-        raise layout.CorruptRecord("its content does not match its name")
-    return value
-
-
-def check(key: str, data: bytes, value: object) -> None:
-    """Raises CorruptRecord. `data` is the value, encoded."""
-    try:
-        if _ODD_NUMBER.search(data):
-            _check_numbers(value, "")
-        if rule := _RULES.get(type(value)):
-            rule(key, value)
-    except ValueError as error:
-        raise layout.CorruptRecord(str(error).partition("\n")[0]) from error
-
-
-def _check_numbers(value: Any, field: str) -> None:
-    if most := _MOST.get(type(value)):
-        _need(-most * (field in _SIGNED) <= value <= most, f"its {field} is out of range")
-    for name, part in _parts(value, field):
-        _check_numbers(part, name)
-
-
-def _parts(value: Any, field: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Struct):
-        yield from ((name, getattr(value, name)) for name in value.__struct_fields__)
-    elif isinstance(value, dict | tuple):
-        yield from (
-            (field, part) for part in (value.values() if isinstance(value, dict) else value)
-        )
-
-
-def _need(condition: object, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
-
-
-def _named(key: str, name: str) -> str:
-    _need(key.partition("/")[2] == name, "the name in it is not the one that it is stored under")
-    return name
-
-
-def _service(key: str, service: Service) -> None:
-    check_name(service.app)
-    check_name(service.name)
-    is_past = key.startswith(layout.HISTORY)
-    _named(key, version_key(service.key, service.version) if is_past else service.key)
-    count, least = service.instances, service.min_available
-    _need(isinstance(count, str) or count <= MAX_INSTANCES, "it has too many instances")
-    _need(isinstance(least, int) or _SHARE.fullmatch(least), "its min_available is no share")
-    _need(not service.disks, "it holds disks, which are never stored")
-    if service.requires:
-        parse_requirement(service.requires)
-
-
-def _task(_key: str, task: Task) -> None:
-    for volume in task.volumes:
-        parse_requirement(volume.requires)
-        if volume.rank:
-            parse_ranking(volume.rank)
-
-
-def _host(key: str, host: Host) -> None:
-    check_host_name(_named(key, host.name))
-    _need(host.reachable and not (host.cordon or host.ruling), "it holds what is never stored")
-    if host.network:
-        network_checks.check_host_network(host.network)
-
-
-def _pool(key: str, pool: Pool) -> None:
-    _named(key, pool.name)
-    ratios = pool.cpu_overcommit, pool.memory_overcommit
-    _need(all(0 < ratio <= _MAX_RATIO for ratio in ratios), "its overcommit is out of range")
-
-
-def _datastore(key: str, datastore: Datastore) -> None:
-    _named(key, datastore.name)
-    parse_requirement(datastore.hosts)
-
-
-def _host_assignments(key: str, document: HostAssignments) -> None:
-    host, assignments = key.partition("/")[2], document.assignments
-    serials = {assignment.serial for assignment in assignments}
-    _need(document.cluster, "it names no cluster")
-    _need(
-        all(assignment.host == host for assignment in assignments), "it holds another host's copy"
-    )
-    _need(len(serials) == len(assignments), "it holds a serial number twice")
-    _need(max(serials, default=0) < document.next_serial, "it holds a serial that it never issued")
-    for service in {assignment.service for assignment in assignments}:
-        for name in split_key(service):
-            check_name(name)
-    if document.subnets:
-        network_checks.check_subnets(document.subnets)
-
-
-def _job(key: str, job: Job) -> None:
-    _need(JOB_ID.fullmatch(_named(key, job.id)), "its id is no number")
-    if subject := job.traits.subject:
-        _need(getattr(job, subject), f"it names no {subject}")
-
-
-def _progress(key: str, status: JobStatus) -> None:
-    _need(JOB_ID.fullmatch(key.partition("/")[2]), "its id is no number")
-    _need(status.started is not None or status.state != "running", "it runs, but never started")
-    _need(status.ended is None or not status.is_open, "it is open, but has ended")
-
-
-def _filter(key: str, rule: Filter) -> None:
-    _need(FILTER_ID.fullmatch(_named(key, rule.id)), "its id is no number")
-    parse_requirement(rule.when)
-
-
-def _grant(key: str, grant: Grant) -> None:
-    if _named(key, grant.app) != EVERY_APP:
-        check_name(grant.app)
-
-
-def _schedule(key: str, schedule: Schedule) -> None:
-    app = _named(key, schedule.name).rpartition(".")[0]
-    _need(schedule.app == app, "it is for another app than its name says")
-    _need((schedule.at is None) != (not schedule.cron), "it needs either a time or a cron text")
-    try:
-        start = datetime.fromtimestamp(schedule.handled, ZoneInfo(schedule.timezone))
-        if schedule.cron:
-            CronSim(schedule.cron, start)
-    except (CronSimError, LookupError, OSError) as error:
-        raise ValueError(f"its cron text or its time zone is invalid: {error}") from error
-
-
-def _settings(_key: str, settings: Settings) -> None:
-    _need(settings.max_running_jobs, "it lets no job run")
-    parse_range(settings.network_range)
-
-
-def _listing(_key: str, entries: tuple[Waiting, ...] | tuple[Backend, ...]) -> None:
-    ports = (entry.port for entry in entries if isinstance(entry, Backend))
-    _need(all(port < 2**16 for port in ports), "a port in it is out of range")
-    spans = (span for entry in entries if isinstance(entry, Waiting) for span in entry.spans)
-    slots = sum(max(0, stop - start) for start, stop in spans)
-    _need(slots <= 10 * MAX_INSTANCES, "it holds more slots than a service has")
-
-
-_RULES: dict[type, Callable[[str, Any], object]] = {
-    Service: _service,
-    Task: _task,
-    Pool: _pool,
-    Datastore: _datastore,
-    Host: _host,
-    Cordon: lambda key, cordon: _named(key, cordon.host),
-    HostAssignments: _host_assignments,
-    Job: _job,
-    JobStatus: _progress,
-    Filter: _filter,
-    Grant: _grant,
-    Schedule: _schedule,
-    Token: lambda key, token: _named(key, token.name),
-    SealedSecret: lambda key, secret: _named(key, secret.key),
-    Settings: _settings,
-    ServiceEndpoints: network_checks.check_endpoints,
-    NetworkRecord: network_checks.check_network,
-    Peer: network_checks.check_peer,
-    HostReport: network_checks.check_report,
-    Ingress: network_checks.check_ingress,
-    tuple: _listing,
-}
-
-
+# These hold while the cluster's settings are unreadable.
 CAUTIOUS_SETTINGS = Settings(max_running_jobs=1, brake_hosts=1, brake_share=0.0)
 
-# Folders and keys whose unreadable records the sweep deletes, as that lifts no restriction.
-_DISPOSABLE = (
-    layout.HISTORY,
-    layout.PROPOSALS,
-    layout.VOLUME_REQUESTS,
-    layout.EVENTS,
-    layout.WAITING,
-    layout.BACKENDS,
-    *layout.NETWORK_FOLDERS,
-    layout.AGENTS,
-    layout.VERDICTS,
-)
+_KEEP_FINISHED_SCHEDULE = 7 * 86400.0  # seconds for which a one-off schedule shows its outcome
 
-_NAMES = {layout.JOBS: JOB_ID, layout.PROGRESS: JOB_ID, layout.FILTERS: FILTER_ID}
-_UNREADABLE = "its record is unreadable"
-_FIRST = -(2**31)
 _SWEPT = "the leader deletes it within five minutes"
-_JOBS = "the leader rewrites it, or else cancels the job; then repeat its command"
-_WORKERS = "its agent rewrites it; if that is gone for good, run `remove-host {name}`"
-_REMEDIES = {
-    layout.SERVICES: "apply {name} again",
-    layout.REVISIONS: "apply the services that use it again; if none does, " + _SWEPT,
-    layout.POOLS: "apply pool {name} again",
-    layout.DATASTORES: "apply datastore {name} again",
-    layout.CORDONS: "run `uncordon {name}`, and `cordon {name}` if it is to stay closed",
-    layout.GRANTS: "run `grant remove '{name}'`, and `grant set` it again",
-    layout.FILTERS: "run `jobs filters remove {name}`, and add the filter again",
-    layout.SCHEDULES: "run `schedule remove {name}` if it is listed, and `schedule add` it again",
-    layout.SECRETS: "run `secret set {name}`",
-    layout.TOKENS: "run `token revoke {name}`, and create it again",
-    layout.ADMIN_TOKEN: "restart a scheduler to rewrite it",
-    layout.SETTINGS: "run `config set` for each setting that is not to have its default",
-    layout.HOSTS: _WORKERS,
-    layout.STATUS: _WORKERS,
-    layout.ASSIGNMENTS: (
-        "the leader rewrites it from what it or the host's agent knows; start that agent, or run "
-        "`declare-dead {name}`"
-    ),
-    layout.STAGED: "repeat the last large command",
-    "leader": "the schedulers elect a leader afresh",
-    layout.JOBS: _JOBS,
-    layout.PROGRESS: _JOBS,
-}
+_REWRITTEN = "the leader rewrites it"
+_JOB_REMEDY = "the leader rewrites it, or else cancels the job; then repeat its command"
+_WORKER_REMEDY = "its agent rewrites it; if that is gone for good, run `remove-host {name}`"
 
 
-def remedy(key: str) -> str:
-    folder, _, name = key.partition("/")
-    if folder in layout.NETWORK_FOLDERS:
-        return "the leader rewrites it"
-    if is_disposable(key):
-        return _SWEPT
-    return (_REMEDIES.get(key) or _REMEDIES[folder]).format(name=name)
+@dataclass(frozen=True, eq=False)
+class RecordKind(Generic[T]):
+    """Everything that the store and the leader need to know about one kind of record.
+
+    A record's key is `folder/name`. The functions below are given the name.
+    """
+
+    # The folder, or the whole key if the kind has only one record.
+    path: str
+    # The type of the decoded value. Records of type `bytes` are not decoded.
+    value_type: type[T]
+    _: KW_ONLY
+    writer: Writer
+    consistency: Consistency
+
+    # Returns the name to store a value under. A record under any other name is unreadable.
+    name_of: Callable[[T], str] | None = None
+    # The name is a hash of the stored bytes, so a repeated command stores nothing new.
+    named_by_hash: bool = False
+    # No command can give or remove a name that does not match, so the leader deletes the record.
+    name_pattern: re.Pattern[str] | None = None
+    # Raises ValueError if a value has the right types, but is invalid.
+    check: Callable[[str, T], None] | None = None
+    # The value grows with what runs, so no command can be refused for its size. It is compressed
+    # when it is large.
+    compressed: bool = False
+    # The record describes running agents, not the cluster, so backups and restores leave it out.
+    transient: bool = False
+
+    # The table of `Snapshot` that holds these records, if planning needs them.
+    snapshot_table: str = ""
+    # The planner cannot apply a change to this kind in place, so the leader makes a new planner.
+    resets_planner: bool = False
+
+    # Tells the operator how an unreadable record gets fixed. `{name}` stands for its name.
+    remedy: str | Callable[[str], str] = _SWEPT
+    # Returns the value to use for an unreadable record, given its name, the cluster and the time.
+    stand_in: Callable[[str, Snapshot, float], T] | None = None
+    # Returns the value that the leader writes over an unreadable record, from its own snapshot.
+    repair: Callable[[str, Snapshot], T] | None = None
+    # The leader deletes the record if it is unreadable, because that lifts no restriction.
+    disposable: bool = False
+    # Returns whether the leader should delete the record at the given time.
+    is_expired: Callable[[T, float], bool] | None = None
+
+    # Chooses the value to keep when a cluster is rolled back. By default the backup's value wins.
+    on_rollback: Callable[[Rollback[T]], RollbackChoice] | None = None
+    # It describes the cluster network. A rollback stops no container, so it keeps these records.
+    routes_traffic: bool = False
+    # Returns the cluster address that the record owns, if any. No two records may own the same one.
+    address_of: Callable[[T], str] | None = None
+
+    folder: str = field(init=False)
+    only_name: str = field(init=False)  # empty unless the kind has only one record
+
+    def __post_init__(self) -> None:
+        folder, _, only_name = self.path.partition("/")
+        object.__setattr__(self, "folder", folder)
+        object.__setattr__(self, "only_name", only_name)
+
+    def key(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+
+KINDS: dict[str, RecordKind[Any]] = {}  # by path, in the order of declaration
+COMMAND_KINDS: dict[type, RecordKind[Any]] = {}  # the kinds that commands write, by value type
+
+
+def declare(kind: RecordKind[T]) -> RecordKind[T]:
+    """Registers a kind of record. It must be called before any cache or backup is made."""
+    if kind.path in KINDS:
+        raise ValueError(f"{kind.path} is declared twice")
+    if kind.writer == "command":
+        if not (kind.name_of or kind.named_by_hash or kind.only_name):
+            raise ValueError(f"commands write {kind.path}, so it needs `name_of`")
+        if kind.value_type in COMMAND_KINDS:
+            raise ValueError(f"commands already store the type of {kind.path} somewhere else")
+        COMMAND_KINDS[kind.value_type] = kind
+    KINDS[kind.path] = kind
+    return kind
+
+
+def kind_of(key: str) -> RecordKind[Any] | None:
+    """Returns None for a key that another program, or a newer version, has written."""
+    return KINDS.get(key.partition("/")[0]) or KINDS.get(key)
+
+
+def folders_where(condition: Callable[[RecordKind[Any]], object]) -> tuple[str, ...]:
+    """Returns the folders of the kinds that meet the condition, in the order of declaration."""
+    return tuple(dict.fromkeys(kind.folder for kind in KINDS.values() if condition(kind)))
+
+
+def durable_folders() -> tuple[str, ...]:
+    """Returns the folders that make up the cluster's state, and that a backup holds."""
+    return folders_where(lambda kind: not kind.transient)
 
 
 def is_disposable(key: str) -> bool:
-    """That includes one under a name that no command could give, or take away."""
-    folder, _, name = key.partition("/")
-    is_stray = folder in _NAMES and not _NAMES[folder].fullmatch(name)
-    return is_stray or key in _DISPOSABLE or folder in _DISPOSABLE
+    """Returns whether the leader deletes the record when it is unreadable."""
+    kind = kind_of(key)
+    return kind is not None and (kind.disposable or _has_stray_name(kind, key))
 
 
-def stand_in(key: str, snapshot: Snapshot, now: float) -> object | None:
-    folder, _, name = key.partition("/")
-    if is_disposable(key):
-        return None
-    match folder:
-        case layout.GRANTS:
-            return Grant(name, pools=(), hosts=(), datastores=())
-        case layout.POOLS:
-            return Pool(name, grace=MAX_SECONDS, max_instances_per_host=0)
-        case layout.CORDONS:
-            return Cordon(name)
-        case layout.FILTERS:
-            return Filter(name, "pause", priority=_FIRST, reason=_UNREADABLE)
-        case layout.JOBS if name not in snapshot.jobs:
-            return replace(_likely_job(snapshot), id=name, reason=_UNREADABLE, cancelled=True)
-        case layout.PROGRESS:
-            return JobStatus(
-                "cancelled", message=_UNREADABLE, ended=_end_of(name, snapshot.jobs, now)
-            )
-    return None
+def remedy(key: str) -> str:
+    """Returns the text that tells an operator how this unreadable record gets fixed."""
+    kind, name = kind_of(key), key.partition("/")[2]
+    assert kind, "only records of a declared kind are read"
+    if _has_stray_name(kind, key):
+        return _SWEPT
+    text = kind.remedy if isinstance(kind.remedy, str) else kind.remedy(name)
+    return text.format(name=name)
 
 
-def _likely_job(snapshot: Snapshot) -> Job:
-    """An update that no job accounts for would begin again, though it may have been cancelled."""
-    aims = {(job.service, job.revision, job.restarts) for job in snapshot.jobs.values()}
-    for assignment in snapshot.assignments():
-        if assignment.is_active and (service := snapshot.services.get(assignment.service)):
-            aim = service.key, service.revision, service.restarts
-            if (
-                assignment.service,
-                assignment.revision,
-                assignment.restarts,
-            ) != aim and aim not in aims:
-                return Job("rollout", service=aim[0], revision=aim[1], restarts=aim[2])
-    return Job("reschedule")
+def _has_stray_name(kind: RecordKind[Any], key: str) -> bool:
+    return bool(kind.name_pattern and not kind.name_pattern.fullmatch(key.partition("/")[2]))
 
 
-def _end_of(name: str, jobs: Mapping[str, Job], now: float) -> float:
-    """Only the update that ended last can keep a service from being updated."""
-    if not (job := jobs.get(name)):
-        return now
-    others = (each for each in jobs.values() if each.is_update and each.service == job.service)
-    return job.submitted if any(each.arrival > job.arrival for each in others) else now
+def _token_remedy(name: str) -> str:
+    if name == ADMIN:
+        return "restart a scheduler to rewrite it"
+    return "run `token revoke {name}`, and create it again"
+
+
+def _is_finished_schedule(schedule: Schedule, now: float) -> bool:
+    if schedule.at is None or not schedule.outcome:
+        return False
+    return now - schedule.at > _KEEP_FINISHED_SCHEDULE
+
+
+# The cluster as a whole.
+
+CLUSTER = declare(
+    RecordKind(
+        "meta/cluster",
+        Cluster,
+        writer="scheduler",
+        consistency="atomic",
+        remedy="restart a scheduler to rewrite it",
+    )
+)
+# Every command rewrites this record. That puts all commands in one order, so each is checked
+# against all those before it.
+INTENT_HEAD = declare(RecordKind("meta/intents", bytes, writer="transaction", consistency="atomic"))
+# While this record exists, the leader changes nothing.
+RESTORED = declare(RecordKind("meta/restored", bytes, writer="scheduler", consistency="atomic"))
+SETTINGS = declare(
+    RecordKind(
+        "meta/settings",
+        Settings,
+        writer="command",
+        consistency="atomic",
+        check=record_checks.check_settings,
+        remedy="run `config set` for each setting that is not to have its default",
+        stand_in=lambda *_: CAUTIOUS_SETTINGS,
+    )
+)
+HOST_RULINGS = declare(
+    RecordKind(
+        "meta/verdicts", HostRulings, writer="command", consistency="atomic", disposable=True
+    )
+)
+
+# What operators ask for. A staged change is rolled forward in the order of these declarations, so
+# a kind comes before the kinds that refer to it. Only caches can read a record while it is staged.
+# Workers read revisions without a cache, so those come first.
+
+REVISIONS = declare(
+    RecordKind(
+        "revisions",
+        Task,
+        writer="transaction",
+        consistency="staged",
+        name_of=revision_of,
+        check=record_checks.check_task,
+        remedy=f"apply the services that use it again; if none does, {_SWEPT}",
+    )
+)
+HISTORY = declare(
+    RecordKind(
+        "history",
+        Service,
+        writer="transaction",
+        consistency="staged",
+        name_of=lambda service: version_key(service.key, service.version),
+        check=record_checks.check_service,
+        snapshot_table="history",
+        disposable=True,
+    )
+)
+POOLS = declare(
+    RecordKind(
+        "pools",
+        Pool,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("name"),
+        check=record_checks.check_pool,
+        snapshot_table="pools",
+        resets_planner=True,
+        remedy="apply pool {name} again",
+        stand_in=record_recovery.closed_pool,
+    )
+)
+DATASTORES = declare(
+    RecordKind(
+        "datastores",
+        Datastore,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("name"),
+        check=record_checks.check_datastore,
+        snapshot_table="datastores",
+        resets_planner=True,
+        remedy="apply datastore {name} again",
+    )
+)
+GRANTS = declare(
+    RecordKind(
+        "grants",
+        Grant,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("app"),
+        check=record_checks.check_grant,
+        snapshot_table="grants",
+        resets_planner=True,
+        remedy="run `grant remove '{name}'`, and `grant set` it again",
+        stand_in=record_recovery.empty_grant,
+        on_rollback=record_recovery.choose_grant,
+    )
+)
+FILTERS = declare(
+    RecordKind(
+        "filters",
+        Filter,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("id"),
+        name_pattern=record_checks.FILTER_ID,
+        check=record_checks.check_filter,
+        snapshot_table="filters",
+        remedy="run `jobs filters remove {name}`, and add the filter again",
+        stand_in=record_recovery.pausing_filter,
+    )
+)
+CORDONS = declare(
+    RecordKind(
+        "cordons",
+        Cordon,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("host"),
+        remedy="run `uncordon {name}`, and `cordon {name}` if it is to stay closed",
+        stand_in=lambda name, *_: Cordon(name),
+    )
+)
+SERVICES = declare(
+    RecordKind(
+        "services",
+        Service,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("key"),
+        check=record_checks.check_service,
+        snapshot_table="services",
+        remedy="apply {name} again",
+    )
+)
+JOBS = declare(
+    RecordKind(
+        "jobs",
+        Job,
+        writer="command",  # The leader also creates jobs of its own.
+        consistency="staged",
+        name_of=attrgetter("id"),
+        name_pattern=record_checks.JOB_ID,
+        check=record_checks.check_job,
+        snapshot_table="jobs",
+        remedy=_JOB_REMEDY,
+        stand_in=record_recovery.cancelled_job,
+        repair=lambda name, snapshot: snapshot.jobs[name],
+    )
+)
+PROPOSALS = declare(
+    RecordKind(
+        "proposals",
+        Proposal,
+        writer="command",
+        consistency="staged",
+        named_by_hash=True,
+        snapshot_table="proposals",
+        disposable=True,
+    )
+)
+VOLUME_REQUESTS = declare(
+    RecordKind(
+        "volume-requests",
+        VolumeRequest,
+        writer="command",
+        consistency="staged",
+        named_by_hash=True,
+        snapshot_table="volume_requests",
+        disposable=True,
+    )
+)
+SCHEDULES = declare(
+    RecordKind(
+        "schedules",
+        Schedule,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("name"),
+        check=record_checks.check_schedule,
+        snapshot_table="schedules",
+        remedy="run `schedule remove {name}` if it is listed, and `schedule add` it again",
+        is_expired=_is_finished_schedule,
+    )
+)
+SECRETS = declare(
+    RecordKind(
+        "secrets",
+        SealedSecret,
+        writer="command",
+        consistency="atomic",
+        name_of=attrgetter("key"),
+        remedy="run `secret set {name}`",
+        on_rollback=record_recovery.choose_secret,
+    )
+)
+TOKENS = declare(
+    RecordKind(
+        "tokens",
+        Token,
+        writer="command",
+        consistency="atomic",
+        name_of=attrgetter("name"),
+        remedy=_token_remedy,
+        on_rollback=record_recovery.choose_token,
+    )
+)
+STAGED = declare(
+    RecordKind(
+        "staged",
+        bytes,
+        writer="transaction",
+        consistency="atomic",
+        check=record_checks.check_staged,
+        remedy="repeat the last large command",
+    )
+)
+
+# What the leader decides.
+
+ASSIGNMENTS = declare(
+    RecordKind(
+        "assignments",
+        HostAssignments,
+        writer="leader",
+        consistency="loose",
+        check=record_checks.check_host_assignments,
+        compressed=True,
+        snapshot_table="host_assignments",
+        remedy=(
+            "the leader rewrites it from what it or the host's agent knows; start that agent, or "
+            "run `declare-dead {name}`"
+        ),
+        repair=lambda host, snapshot: snapshot.host_assignments.get(host) or HostAssignments(1),
+    )
+)
+PROGRESS = declare(
+    RecordKind(
+        "progress",
+        JobStatus,
+        writer="leader",
+        consistency="atomic in backups",
+        name_pattern=record_checks.JOB_ID,
+        check=record_checks.check_job_status,
+        compressed=True,
+        snapshot_table="progress",
+        remedy=_JOB_REMEDY,
+        stand_in=record_recovery.cancelled_status,
+        repair=record_recovery.repair_job_status,
+    )
+)
+WAITING = declare(
+    RecordKind(
+        "waiting",
+        tuple[Waiting, ...],
+        writer="leader",
+        consistency="loose",
+        check=record_checks.check_waiting,
+        compressed=True,
+        snapshot_table="waiting",
+        disposable=True,
+    )
+)
+BACKENDS = declare(
+    RecordKind(
+        "backends",
+        tuple[Backend, ...],
+        writer="leader",
+        consistency="loose",
+        check=record_checks.check_backends,
+        compressed=True,
+        disposable=True,
+    )
+)
+EVENTS = declare(
+    RecordKind(
+        "events",
+        EventPage,
+        writer="leader",  # Commands have their own pages in the same folder.
+        consistency="loose",
+        disposable=True,
+    )
+)
+
+# The cluster network.
+
+PEERS = declare(
+    RecordKind(
+        "peers",
+        Peer,
+        writer="leader",
+        consistency="loose",
+        check=network_checks.check_peer,
+        snapshot_table="peers",
+        remedy=_REWRITTEN,
+        disposable=True,
+        routes_traffic=True,
+        address_of=attrgetter("tunnel_address"),
+    )
+)
+ENDPOINTS = declare(
+    RecordKind(
+        "endpoints",
+        ServiceEndpoints,
+        writer="leader",
+        consistency="loose",
+        check=network_checks.check_endpoints,
+        compressed=True,
+        snapshot_table="endpoints",
+        remedy=_REWRITTEN,
+        disposable=True,
+        routes_traffic=True,
+        address_of=attrgetter("address"),
+    )
+)
+NETWORKS = declare(
+    RecordKind(
+        "networks",
+        NetworkRecord,
+        writer="leader",
+        consistency="loose",
+        check=network_checks.check_network,
+        compressed=True,
+        remedy=_REWRITTEN,
+        disposable=True,
+        routes_traffic=True,
+    )
+)
+INGRESS = declare(
+    RecordKind(
+        "ingress",
+        Ingress,
+        writer="leader",
+        consistency="loose",
+        check=network_checks.check_ingress,
+        compressed=True,
+        remedy=_REWRITTEN,
+        disposable=True,
+        routes_traffic=True,
+    )
+)
+
+# What agents report.
+
+AGENTS = declare(
+    RecordKind(
+        "agents", Member, writer="worker", consistency="loose", transient=True, disposable=True
+    )
+)
+HOSTS = declare(
+    RecordKind(
+        "hosts",
+        Host,
+        writer="worker",
+        consistency="loose",
+        name_of=attrgetter("name"),
+        check=record_checks.check_host,
+        snapshot_table="hosts",
+        remedy=_WORKER_REMEDY,
+    )
+)
+STATUS = declare(
+    RecordKind(
+        "status",
+        HostReport,
+        writer="worker",
+        consistency="loose",
+        check=network_checks.check_report,
+        compressed=True,
+        snapshot_table="reports",
+        remedy=_WORKER_REMEDY,
+    )
+)
+
+# The election. `election.py` reads and writes these.
+
+LOCK = declare(
+    RecordKind(
+        "leader/lock",
+        bytes,
+        writer="scheduler",
+        consistency="loose",
+        transient=True,
+        remedy="the schedulers elect a new leader",
+    )
+)
+EPOCH = declare(
+    RecordKind("leader/epoch", bytes, writer="scheduler", consistency="loose", transient=True)
+)

@@ -1,18 +1,18 @@
-"""Changes that are too large for one commit.
+"""Stores a change that is too large for one commit, so that readers see all of it or none.
 
-Such a change is written as chunks, `staged/ID.NUMBER.DIGEST`, which mean nothing until the record
-`staged/ID` exists. From then on they override the ordinary records. Rolling forward turns one
-chunk into ordinary records and deletes it, in one commit, so that no reader sees any difference.
+The change is written as chunks, named `staged/ID.NUMBER.HASH`. They mean nothing until the commit
+record `staged/ID` exists. From then on they override the ordinary records. To roll the change
+forward, one commit turns a chunk into ordinary records and deletes it, so no reader sees any
+difference.
 
-A chunk holds no versions, and so means the same in any copy of the store.
+A chunk holds no versions, so it means the same in a restored store.
 """
 
-from collections.abc import Iterator, Mapping, MutableMapping
-from hashlib import sha256
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 
 import msgspec
 
-from serviced_sched.store import layout
+from serviced_sched.store import layout, records
 from serviced_sched.store.interface import (
     MAX_COMMIT_BYTES,
     Check,
@@ -22,46 +22,39 @@ from serviced_sched.store.interface import (
     Record,
     folder_of,
 )
+from serviced_sched.store.record_checks import is_staged_intact, short_hash
 
-Writes = Mapping[str, bytes | None]  # by key; None deletes
+Writes = Mapping[str, bytes | None]  # by key; None deletes the record
 
-# What a chunk may hold, in the order of rolling forward. Only mirrors read these, except that
-# workers read the revisions that they are assigned, which the leader therefore rolls forward first.
-FOLDERS = (
-    layout.REVISIONS,
-    layout.HISTORY,
-    layout.POOLS,
-    layout.DATASTORES,
-    layout.GRANTS,
-    layout.FILTERS,
-    layout.CORDONS,
-    layout.SERVICES,
-    layout.JOBS,
-    layout.PROPOSALS,
-    layout.VOLUME_REQUESTS,
-    layout.SCHEDULES,
-)
-ROOM = MAX_COMMIT_BYTES - 2000  # in one commit, beside a leader's fence and a chunk's conditions
+# The bytes that one commit may use. The rest is for the leader's fence and a chunk's conditions.
+ROOM = MAX_COMMIT_BYTES - 2000
 CHUNK_BYTES = 2 * layout.BATCH_BYTES
 
 _DELETED = b"null"
+_STAGED_PREFIX = records.STAGED.key("")
 
 
-def chunks(writes: Writes, after: int) -> tuple[str, dict[str, bytes]]:
-    """The commit record's key, and the chunks. `after` is the version of the intents' head."""
-    ordered = sorted(writes, key=lambda key: FOLDERS.index(folder_of(key)))
+def staged_folders() -> tuple[str, ...]:
+    """Returns the folders that a chunk may hold, in the order in which they are rolled forward."""
+    return records.folders_where(lambda kind: kind.consistency == "staged")
+
+
+def chunks(writes: Writes, head_version: int) -> tuple[str, dict[str, bytes]]:
+    """Returns the commit record's key, and the chunks. `head_version` is that of `INTENT_HEAD`."""
+    folders = staged_folders()
+    ordered = sorted(writes, key=lambda key: folders.index(folder_of(key)))
     puts = (Put(key, writes[key] or _DELETED, None) for key in ordered)
-    texts = [
+    contents = [
         layout.encode({put.key: msgspec.Raw(writes[put.key] or _DELETED) for put in batch})
         for batch in layout.batches(puts, CHUNK_BYTES)
     ]
-    digests = [_digest(text) for text in texts]
-    name = layout.key(layout.STAGED, _digest(layout.encode([after, digests])))
-    return name, {f"{name}.{n:05}.{digests[n]}": text for n, text in enumerate(texts)}
+    hashes = [short_hash(data) for data in contents]
+    key = records.STAGED.key(short_hash(layout.encode([head_version, hashes])))
+    return key, {f"{key}.{n:05}.{hashes[n]}": data for n, data in enumerate(contents)}
 
 
-def conditional(writes: Writes, versions: MutableMapping[str, int]) -> list[Operation]:
-    """The operations that make the writes. `versions` becomes what they will leave."""
+def to_operations(writes: Writes, versions: MutableMapping[str, int]) -> list[Operation]:
+    """Returns the operations that make the writes. It updates `versions` to what they leave."""
     operations: list[Operation] = []
     for key, data in writes.items():
         if data is not None:
@@ -73,100 +66,97 @@ def conditional(writes: Writes, versions: MutableMapping[str, int]) -> list[Oper
 
 
 class Overlay:
-    """Lays committed chunks over the ordinary records, for a mirror."""
+    """Shows a reader the ordinary records with the committed chunks applied on top of them."""
 
     def __init__(self) -> None:
-        self._ordinary: dict[str, bytes] = {}
-        self._staged: set[str] = set()
-        self._texts: dict[str, bytes] = {}  # of each chunk that has been seen intact
-        self._committed: dict[str, dict[str, Writes]] = {}  # each change's chunks, in order
-        self._shown: dict[str, bytes | None] = {}
         self.damaged: list[str] = []  # commit records with a chunk that was never seen intact
-        self.is_pending = False  # any thread may read it
+        self.is_pending = False  # whether a change waits to roll forward; any thread may read it
+        self._prefixes = tuple(f"{folder}/" for folder in staged_folders())
+        self._ordinary: dict[str, bytes] = {}
+        self._staged_keys: set[str] = set()
+        self._intact: dict[str, bytes] = {}  # the content of each chunk that was seen intact
+        self._committed: dict[str, dict[str, Writes]] = {}  # each change's chunks, in order
+        self._overrides: dict[str, bytes | None] = {}  # the writes of all committed chunks
 
     @property
     def abandoned(self) -> list[str]:
-        """Chunks that are of no use once the intents' head is written again."""
-        chunks = (key for key in self._staged if key != _change_of(key))
-        return sorted(key for key in chunks if _change_of(key) not in self._committed)
+        """The chunks with no commit record. They are useless once `INTENT_HEAD` is rewritten."""
+        chunks = (key for key in self._staged_keys if key != _commit_record_of(key))
+        return sorted(key for key in chunks if _commit_record_of(key) not in self._committed)
 
-    def take_in(self, records: Mapping[str, Record | None]) -> dict[str, bytes | None]:
-        """The records that now read differently. Give it whole commits only."""
-        news = {key: record.data if record else None for key, record in records.items()}
-        before = {key: self._data(key) for key in news if folder_of(key) in FOLDERS}
-        if staged := {key: data for key, data in news.items() if folder_of(key) == layout.STAGED}:
-            shown = self._restage(staged)
-            before |= {key: self._data(key) for key in (*self._shown, *shown)}
-            self._shown = shown
+    def update(self, polled: Mapping[str, Record | None]) -> dict[str, bytes | None]:
+        """Takes records from whole commits, and returns the records that now read differently."""
+        changed = {key: record.data if record else None for key, record in polled.items()}
+        before = {key: self._read(key) for key in changed if key.startswith(self._prefixes)}
+        if staged := {key: data for key, data in changed.items() if key.startswith(_STAGED_PREFIX)}:
+            overrides = self._update_chunks(staged)
+            before |= {key: self._read(key) for key in (*self._overrides, *overrides)}
+            self._overrides = overrides
         for key, old in before.items():
-            if key in news and (data := news.pop(key)) is not None:
+            if key in changed and (data := changed.pop(key)) is not None:
                 self._ordinary[key] = data
-            elif key in records:
+            elif key in polled:
                 self._ordinary.pop(key, None)
-            if (new := self._data(key)) != old:
-                news[key] = new
-        return news
+            if (new := self._read(key)) != old:
+                changed[key] = new
+        return changed
 
-    def rolling_forward(
+    def roll_forward_commits(
         self, versions: MutableMapping[str, int], *, only_revisions: bool = False
     ) -> Iterator[list[Operation]]:
-        """Commits, to be made in order. Each can apply only once, whoever else is making them."""
-        for change, own in self._committed.items():
-            for key, writes in own.items():
+        """Yields commits to make in order. Each applies only once, even if others make it too."""
+        for commit_record, chunks in self._committed.items():
+            for key, writes in chunks.items():
                 if only_revisions and layout.REVISIONS not in map(folder_of, writes):
                     return
                 yield [
-                    Check(change, versions[change]),
-                    *conditional({key: None, **writes}, versions),
+                    Check(commit_record, versions[commit_record]),
+                    *to_operations({key: None, **writes}, versions),
                 ]
-            yield conditional({change: None}, versions)
+            yield to_operations({commit_record: None}, versions)
 
-    def _data(self, key: str) -> bytes | None:
-        return self._shown[key] if key in self._shown else self._ordinary.get(key)
+    def _read(self, key: str) -> bytes | None:
+        return self._overrides[key] if key in self._overrides else self._ordinary.get(key)
 
-    def _restage(self, news: Writes) -> dict[str, bytes | None]:
-        for key, data in news.items():
+    def _update_chunks(self, changed: Writes) -> dict[str, bytes | None]:
+        """Takes changes to the folder `staged`. Returns the writes of all committed chunks."""
+        for key, data in changed.items():
             if data is None:
-                self._staged.discard(key)
-                self._texts.pop(key, None)
+                self._staged_keys.discard(key)
+                self._intact.pop(key, None)
             else:
-                self._staged.add(key)
-                if is_intact(key, data):
-                    self._texts[key] = data
-        known = {key: writes for own in self._committed.values() for key, writes in own.items()}
+                self._staged_keys.add(key)
+                if is_staged_intact(key, data):
+                    self._intact[key] = data
+        decoded = {key: writes for each in self._committed.values() for key, writes in each.items()}
         self._committed, self.damaged = {}, []
-        for change in sorted(key for key in self._staged if key == _change_of(key)):
-            keys = sorted(key for key in self._staged - {change} if _change_of(key) == change)
+        for commit_record in sorted(k for k in self._staged_keys if k == _commit_record_of(k)):
             try:
-                own = {key: known.get(key) or _decoded(self._texts[key]) for key in keys}
+                self._committed[commit_record] = {
+                    key: decoded.get(key) or self._decode_chunk(self._intact[key])
+                    for key in _chunks_of(commit_record, self._staged_keys)
+                }
             except (KeyError, layout.CorruptRecord):
-                self.damaged.append(change)
-            else:
-                self._committed[change] = own
+                self.damaged.append(commit_record)
         self.is_pending = bool(self._committed)
         return {
             key: data
-            for own in self._committed.values()
-            for writes in own.values()
+            for chunks in self._committed.values()
+            for writes in chunks.values()
             for key, data in writes.items()
         }
 
-
-def is_intact(key: str, data: bytes) -> bool:
-    """A commit record says all by existing."""
-    return key == _change_of(key) or key.endswith(f".{_digest(data)}")
-
-
-def _decoded(text: bytes) -> Writes:
-    records = {key: bytes(raw) for key, raw in layout.decode(text, dict[str, msgspec.Raw]).items()}
-    if any(folder_of(key) not in FOLDERS for key in records):
-        raise layout.CorruptRecord("it holds a record that is never staged")
-    return {key: None if data == _DELETED else data for key, data in records.items()}
+    def _decode_chunk(self, chunk: bytes) -> Writes:
+        raw = layout.decode(chunk, dict[str, msgspec.Raw])
+        writes = {key: bytes(data) for key, data in raw.items()}
+        if not all(key.startswith(self._prefixes) for key in writes):
+            raise layout.CorruptRecord("it holds a record that is never staged")
+        return {key: None if data == _DELETED else data for key, data in writes.items()}
 
 
-def _change_of(key: str) -> str:
+def _commit_record_of(key: str) -> str:
     return key.partition(".")[0]
 
 
-def _digest(data: bytes) -> str:
-    return sha256(data).hexdigest()[:16]
+def _chunks_of(commit_record: str, keys: Collection[str]) -> list[str]:
+    return sorted(key for key in keys if key.startswith(f"{commit_record}."))

@@ -1,44 +1,23 @@
-"""Stores operators' changes. It needs no leader."""
+"""Turns the records of a command into commits. Any scheduler can make them, without a leader."""
 
 from collections.abc import Sequence
-from hashlib import sha256
+from typing import Any
 
-from serviced_sched.model.access import Grant, Token
-from serviced_sched.model.action import Proposal
-from serviced_sched.model.brake import HostRulings
-from serviced_sched.model.cluster import Settings
-from serviced_sched.model.definitions import Definition
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
-from serviced_sched.model.host import Cordon, Pool
-from serviced_sched.model.job import Filter, Job
-from serviced_sched.model.schedule import Schedule
-from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import version_key
-from serviced_sched.model.storage import Datastore, VolumeRequest
+from serviced_sched.model.value import Value
 from serviced_sched.store import event_log, layout, staging
-from serviced_sched.store import records as soundness
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Check, Operation, folder_of, size_of
+from serviced_sched.store.record_checks import short_hash
+from serviced_sched.store.records import COMMAND_KINDS, HISTORY, REVISIONS, RecordKind
 
-Record = (
-    Definition
-    | Job
-    | Cordon
-    | Settings
-    | Proposal
-    | VolumeRequest
-    | Filter
-    | Grant
-    | Schedule
-    | SealedSecret
-    | Token
-    | HostRulings
-)
+Record = Value  # of a kind that `records.py` declares with the writer "command"
 
-MAX_RECORD_BYTES = 990_000  # so that it fits a chunk of its own
-_TIDIED_AT_ONCE = 200  # abandoned chunks
+MAX_RECORD_BYTES = 990_000  # A record must fit in a chunk of its own.
+_MAX_ABANDONED_CHUNKS = 200  # how many one command deletes
 _DROPPED = "what was left of a damaged change is dropped; repeat the last large command"
 
 
@@ -48,9 +27,10 @@ def commits(
     events: Sequence[Event],
     deletions: Sequence[str] = (),
 ) -> list[list[Operation]]:
-    """The commits that store the records, if nothing has changed since the mirror was read.
+    """Returns the commits that store the records, if nothing has changed since the cache was read.
 
-    Only the last has any effect. Any before it roll an earlier change forward, or stage this one.
+    Only the last commit changes what readers see. Any before it roll an earlier change forward, or
+    stage this one.
     """
     overlay = cache.overlay
     versions = dict(cache.versions) if overlay.is_pending else cache.versions
@@ -58,42 +38,66 @@ def commits(
         events = [Event(cache.liveness.now, "corrupt", _DROPPED), *events]
     pages = event_log.append(event_log.last_page(cache.event_pages, "operator"), "operator", events)
     writes: dict[str, bytes | None] = {layout.INTENT_HEAD: layout.EMPTY}
-    writes |= _encoded(cache, records)
+    writes |= _encode_records(cache, records)
     for key, page in pages.items():
         writes[key] = data = layout.encode(page)
         cache.expected[key] = data, page
     writes |= dict.fromkeys((*deletions, *overlay.damaged))
-    abandoned = overlay.abandoned[:_TIDIED_AT_ONCE]
+    abandoned = overlay.abandoned[:_MAX_ABANDONED_CHUNKS]
 
-    steps = list(overlay.rolling_forward(versions))
-    at_once = writes | dict.fromkeys(abandoned)
-    whole = staging.conditional(at_once, {key: versions[key] for key in at_once if key in versions})
-    if _fits(whole):
-        return [*steps, whole]
-
-    versions = dict(versions)
-    if layout.INTENT_HEAD not in versions:
-        steps.append(staging.conditional({layout.INTENT_HEAD: layout.EMPTY}, versions))
-    head = Check(layout.INTENT_HEAD, versions[layout.INTENT_HEAD])
-    staged = {key: writes.pop(key) for key in list(writes) if folder_of(key) in staging.FOLDERS}
-    change, chunks = staging.chunks(staged, head.version)
-    puts = staging.conditional(chunks, versions)
-    steps += ([head, *batch] for batch in layout.batches(puts, staging.ROOM))
-    writes |= {change: layout.EMPTY} | {key: None for key in abandoned if key not in chunks}
-    last = [*staging.conditional(writes, versions), *(Check(key, versions[key]) for key in chunks)]
-    if not _fits(last):
+    earlier = list(overlay.roll_forward_commits(versions))
+    all_writes = writes | dict.fromkeys(abandoned)
+    known_versions = {key: versions[key] for key in all_writes if key in versions}
+    single_commit = staging.to_operations(all_writes, known_versions)
+    if _fits_one_commit(single_commit):
+        return [*earlier, single_commit]
+    staged = _staged_commits(writes, dict(versions), abandoned)
+    if not _fits_one_commit(staged[-1]):
         raise BadInput(f"{len(records)} changes are too many to store at once; split them up")
-    return [*steps, last]
+    return [*earlier, *staged]
 
 
-def _encoded(cache: StoreCache, records: Sequence[Record]) -> dict[str, bytes]:
-    """With the revisions that they need, and the versions that they replace."""
+def key_of(record: Record) -> str:
+    """Returns the key that a command stores the record under."""
+    kind = COMMAND_KINDS[type(record)]
+    return kind.key(_name_of(record, kind))
+
+
+def _name_of(record: Record, kind: RecordKind[Any]) -> str:
+    if kind.name_of:
+        return kind.name_of(record)
+    return short_hash(layout.encode(record)) if kind.named_by_hash else kind.only_name
+
+
+def _staged_commits(
+    writes: staging.Writes, versions: dict[str, int], abandoned: Sequence[str]
+) -> list[list[Operation]]:
+    """Returns commits that store the writes as chunks, and then one that makes them take effect."""
+    steps = []
+    if layout.INTENT_HEAD not in versions:
+        steps.append(staging.to_operations({layout.INTENT_HEAD: layout.EMPTY}, versions))
+    head = Check(layout.INTENT_HEAD, versions[layout.INTENT_HEAD])
+    folders = staging.staged_folders()
+    staged = {key: data for key, data in writes.items() if folder_of(key) in folders}
+    commit_record, chunks = staging.chunks(staged, head.version)
+    puts = staging.to_operations(chunks, versions)
+    steps += ([head, *batch] for batch in layout.batches(puts, staging.ROOM))
+    last = {key: data for key, data in writes.items() if key not in staged}
+    last |= {commit_record: layout.EMPTY} | {key: None for key in abandoned if key not in chunks}
+    operations = staging.to_operations(last, versions)
+    return [*steps, [*operations, *(Check(key, versions[key]) for key in chunks)]]
+
+
+def _encode_records(cache: StoreCache, records: Sequence[Record]) -> dict[str, bytes]:
+    """Returns the bytes by key, with the revisions that services need and their old versions."""
     encoded: dict[str, bytes] = {}
 
-    def add(key: str, value: object, subject: str) -> None:
+    def add(kind: RecordKind[Any], name: str, value: object, description: str = "") -> None:
+        key = kind.key(name)
+        subject = description or f"the record {key}"
         encoded[key] = data = layout.encode(value)
         try:
-            soundness.check(key, data, value)
+            layout.check(name, data, value, kind)
         except layout.CorruptRecord as error:
             raise BadInput(f"{subject} cannot be stored: {error}") from None
         if len(data) > MAX_RECORD_BYTES:
@@ -103,53 +107,17 @@ def _encoded(cache: StoreCache, records: Sequence[Record]) -> dict[str, bytes]:
             )
 
     for record in records:
-        key = key_of(record)
-        add(key, record, f"the record {key}")
+        kind = COMMAND_KINDS[type(record)]
+        add(kind, _name_of(record, kind), record)
         if isinstance(record, Service):
-            key = layout.key(layout.REVISIONS, record.revision)
+            key = REVISIONS.key(record.revision)
             if key not in encoded and (record.revision not in cache.tasks or key in cache.corrupt):
-                add(key, record.task, f"what {record.key} runs, with its configs and environment,")
+                description = f"what {record.key} runs, with its configs and environment,"
+                add(REVISIONS, record.revision, record.task, description)
             if (old := cache.snapshot.services.get(record.key)) and old.version < record.version:
-                key = layout.key(layout.HISTORY, version_key(old.key, old.version))
-                encoded[key] = layout.encode(old)
+                encoded[HISTORY.key(version_key(old.key, old.version))] = layout.encode(old)
     return encoded
 
 
-def key_of(record: Record) -> str:
-    match record:
-        case Service():
-            return layout.key(layout.SERVICES, record.key)
-        case Pool():
-            return layout.key(layout.POOLS, record.name)
-        case Datastore():
-            return layout.key(layout.DATASTORES, record.name)
-        case Job():
-            return layout.key(layout.JOBS, record.id)
-        case Cordon():
-            return layout.key(layout.CORDONS, record.host)
-        case Filter():
-            return layout.key(layout.FILTERS, record.id)
-        case Grant():
-            return layout.key(layout.GRANTS, record.app)
-        case Schedule():
-            return layout.key(layout.SCHEDULES, record.name)
-        case SealedSecret():
-            return layout.key(layout.SECRETS, record.key)
-        case Token():
-            return layout.key(layout.TOKENS, record.name)
-        case Proposal():
-            return layout.key(layout.PROPOSALS, _digest(record))
-        case VolumeRequest():
-            return layout.key(layout.VOLUME_REQUESTS, _digest(record))
-        case Settings():
-            return layout.SETTINGS
-        case HostRulings():
-            return layout.VERDICTS
-
-
-def _digest(record: Record) -> str:
-    return sha256(layout.encode(record)).hexdigest()[:16]
-
-
-def _fits(operations: Sequence[Operation]) -> bool:
+def _fits_one_commit(operations: Sequence[Operation]) -> bool:
     return sum(map(size_of, operations)) <= staging.ROOM

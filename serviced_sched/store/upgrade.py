@@ -10,7 +10,7 @@ from serviced_sched.store.interface import Operation, Put
 
 
 def commits(cache: StoreCache, now: float) -> list[list[Operation]]:
-    """The commits that raise the format, with an event. There are none if it is current."""
+    """Returns the commits that raise the format, with an event, or none if it is current."""
     cluster = cache.cluster
     if not cluster or cluster.format >= FORMAT_VERSION:
         return []

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serviced_sched.agent.leader.maintenance import PATIENCE
+from serviced_sched.agent.leader.maintenance import OFFER_TIMEOUT
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
 from serviced_sched.model.secret import SealedSecret
@@ -254,7 +254,7 @@ def test_an_idle_host_whose_agent_has_nothing_to_offer_gets_an_empty_document(si
     spoil(sim, "assignments/a", b"{")
     start_afresh(sim)
     sim.apply({"name": "web"})
-    sim.run(PATIENCE + 3)
+    sim.run(OFFER_TIMEOUT + 3)
     assert (corrupt(sim), sim.placed("web")) == ({}, [(0, "a")])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from serviced_sched.store import layout
+from serviced_sched.store import layout, records
 from serviced_sched.store.interface import Put
 from tests.support.builders import host
 
@@ -17,7 +17,9 @@ def sim(simulate):
 
 def listed(sim):
     with sim.cache.current() as cache:
-        return {key: [b.authority for b in own] for key, own in cache.backends.items()}
+        return {
+            key: [b.authority for b in own] for key, own in cache.table(records.BACKENDS).items()
+        }
 
 
 def test_only_ready_instances_that_publish_a_port_are_listed(sim):

@@ -325,7 +325,7 @@ def test_a_newer_version_and_scale_keep_their_records_while_the_brake_is_on(sim)
 
 
 def test_without_the_last_records_they_are_rebuilt_from_subnets_and_reports(sim, monkeypatch):
-    monkeypatch.setattr(restoring, "with_present_network", lambda backed_up, present: backed_up)
+    monkeypatch.setattr(restoring, "keep_current_network", lambda backed_up, present: backed_up)
     sim.run()
     backup = Copier(sim.store).take()
     sim.apply(WEB | ingress(9090))
@@ -459,7 +459,9 @@ def test_a_record_that_no_commit_could_hold_is_cut_down_to_those_that_serve():
         )
         for n in range(10_000)
     )
-    record = network_directory._fitted("endpoints/a.b", ServiceEndpoints("10.0.0.1", members))
+    record = network_directory._shrink_to_fit(
+        "endpoints/a.b", ServiceEndpoints("10.0.0.1", members)
+    )
     assert len(layout.encode(record)) < MAX_COMMIT_BYTES
     assert layout.decode(layout.encode(record), ServiceEndpoints) == record
     assert sum(member.state == "serving" for member in record.members) == 1000

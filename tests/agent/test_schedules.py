@@ -6,7 +6,6 @@ from datetime import datetime
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leader import commands
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
@@ -237,8 +236,8 @@ def test_it_has_no_more_rights_than_its_token_until_another_adds_it(shop, change
 def test_an_idle_leader_does_not_look_at_schedules(shop, monkeypatch):
     add(shop, "s", "stop", cron="0 22 * * *")
     shop.run(1)
-    monkeypatch.delattr(commands, "following")
-    monkeypatch.delattr(commands, "firing")
+    monkeypatch.delattr("serviced_sched.agent.leader.schedules.following")
+    monkeypatch.delattr("serviced_sched.agent.leader.schedules.schedules")
     shop.operator.scale("web", 3)
     shop.run(3)
     assert shop.healthy("web") == 3

@@ -9,7 +9,7 @@ from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.errors import BadInput
 from serviced_sched.store import layout
-from serviced_sched.store.backup import Copier, RawCopy
+from serviced_sched.store.backup import Copier, RawRecords
 from serviced_sched.store.interface import Delete
 from serviced_sched.store.restore import restore
 from serviced_sched.store.sqlite import SqliteDatabase
@@ -38,7 +38,7 @@ def start(store, tmp_path):
 
 
 def wipe(store):
-    with closing(RawCopy(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
+    with closing(RawRecords(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
         assignment.refresh()
     store.commit([Delete(key, record.version) for key, record in assignment.records.items()])
 

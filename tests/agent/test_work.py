@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leader import cycle
+from serviced_sched.agent.leader import view
 from serviced_sched.planning import place, planner
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put, folder_of
@@ -17,7 +17,7 @@ class Work:
 
     def __init__(self, sim, monkeypatch):
         self.calls, self.commits = Counter(), []
-        for module, name in ((cycle, "Planner"), (planner, "reconcile"), (place, "choose")):
+        for module, name in ((view, "Planner"), (planner, "reconcile"), (place, "choose")):
             monkeypatch.setattr(module, name, self._counted(name, getattr(module, name)))
         commit = sim.scheduler.store.commit
 
@@ -54,11 +54,11 @@ def report_load(sim, name, load):
     sim.store.commit([Put(key, layout.encode(report), version)])
 
 
-def test_one_more_service_takes_one_document_and_its_networks_record(busy, monkeypatch):
+def test_one_more_service_writes_one_document_and_its_networks_record_together(busy, monkeypatch):
     work = Work(busy, monkeypatch)
     busy.apply({"name": "more"})
     busy.run()
-    assert len(work.commits) == 3
+    assert len(work.commits) == 2  # The second is the event of its start.
     assert work.written() == {"assignments": 1, "networks": 1, "events": 2}
     assert work.calls == {"reconcile": 1, "choose": 1}
 
@@ -77,7 +77,8 @@ def test_many_instances_share_a_commit_and_each_host_is_written_once(sim, monkey
     work = Work(sim, monkeypatch)
     sim.apply(*({"name": f"s{n}", "instances": 6, "memory": "1M"} for n in range(5)))
     sim.run()
-    assert work.commits[0] == ["assignments/a", "assignments/b", "assignments/c", "events/leader-0"]
+    documents = ["assignments/a", "assignments/b", "assignments/c"]
+    assert work.commits[0] == [*documents, "events/leader-0", "networks/default.default"]
     assert work.written()["assignments"] == 3
     assert work.calls == {"reconcile": 5, "choose": 5}
 
@@ -147,7 +148,7 @@ def test_the_leader_waits_out_a_rush_of_commands_for_half_a_second_at_most(sim):
 
 
 def test_a_command_goes_by_a_running_tally_of_the_services(busy, monkeypatch):
-    monkeypatch.delattr("serviced_sched.model.limits._totals")
+    monkeypatch.delattr("serviced_sched.model.limits._exact_totals")
     busy.apply({"name": "agent", "instances": "per-host", "memory": "1M"})
     busy.operator.scale("s0", 5)
     busy.operator.command("remove", ["s1"])

@@ -42,7 +42,7 @@ def test_the_figures_follow_a_troubled_cluster(tmp_path):
     sim.apply({"name": "leaky", "cpu": 0.5}, {"name": "absent"})
     sim.kill_agent("c")
     sim.run(70)
-    found = samples([*of_cluster(sim.snapshot(), sim.now), *sim.leader.meters.registry.collect()])
+    found = samples([*of_cluster(sim.snapshot(), sim.now), *sim.leader.metrics.registry.collect()])
     sim.database.close()
     expected = {
         ("hosts", "ready"): 2,

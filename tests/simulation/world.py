@@ -191,7 +191,7 @@ class World(ExitStack):
                 (staging, "CHUNK_BYTES", 2 * _TINY_BATCH),
                 (layout.batches, "__defaults__", (_TINY_BATCH,)),
                 (event_log, "EVENTS_PER_PAGE", _TINY_PAGE),
-                (transactions, "_TIDIED_AT_ONCE", 5),
+                (transactions, "_MAX_ABANDONED_CHUNKS", 5),
             ]
         patcher = self.enter_context(pytest.MonkeyPatch.context())
         for stand_in in stand_ins:

@@ -76,7 +76,7 @@ UNSOUND = [
 
 
 def read(key, value):
-    return records.decode(key, layout.encode(value), type(value))
+    return layout.decode_checked(key, layout.encode(value), records.kind_of(key))
 
 
 def test_sound_records_are_read():

@@ -10,7 +10,7 @@ from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.store import layout
 from serviced_sched.store import restore as restoring
-from serviced_sched.store.backup import RESTORING, Backup, Copier, RawCopy, cluster_in
+from serviced_sched.store.backup import RESTORING, Backup, Copier, RawRecords, cluster_in
 from serviced_sched.store.election import EPOCH, LOCK, Deposed, Election
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Delete, Put, StoreUnavailable
 from serviced_sched.store.restore import restore
@@ -33,7 +33,7 @@ def backup_of(records, epoch=0):
 
 
 def contents(store):
-    with closing(RawCopy(store, layout.FOLDERS, ())) as assignment:
+    with closing(RawRecords(store, layout.FOLDERS, ())) as assignment:
         assignment.refresh()
     return {
         key: record.data for key, record in assignment.records.items() if key not in (EPOCH, LOCK)
@@ -41,7 +41,7 @@ def contents(store):
 
 
 def wipe(store):
-    with closing(RawCopy(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
+    with closing(RawRecords(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
         assignment.refresh()
     store.commit([Delete(key, record.version) for key, record in assignment.records.items()])
 

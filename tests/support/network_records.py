@@ -3,15 +3,7 @@
 from msgspec.structs import replace
 
 from serviced_sched.agent.worker.session import WorkerSession
-from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.store import layout, records
-
-KINDS = {
-    layout.PEERS: Peer,
-    layout.ENDPOINTS: ServiceEndpoints,
-    layout.NETWORKS: NetworkRecord,
-    layout.INGRESS: Ingress,
-}
 
 
 def report_network(monkeypatch):
@@ -51,7 +43,7 @@ def network_records(sim):
     stored = feed.poll()
     feed.close()
     return {
-        key: (records.decode(key, record.data, KINDS[key.partition("/")[0]]), record.version)
+        key: (layout.decode_checked(key, record.data, records.kind_of(key)), record.version)
         for key, record in stored.items()
         if record
     }

@@ -32,7 +32,7 @@ from serviced_sched.model.network import DEFAULT_NETWORK, Group, NetworkUse
 from serviced_sched.model.network_records import NetworkRecord
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Store, StoreUnavailable
-from serviced_sched.store.records import decode
+from serviced_sched.store.records import BACKENDS, NETWORKS
 
 T = TypeVar("T")
 
@@ -284,11 +284,11 @@ def names_on(network: NetworkRecord) -> Names:
 
 
 def _parse_names(key: str, data: bytes | None) -> Names:
-    return {} if data is None else names_on(decode(key, data, NetworkRecord))
+    return {} if data is None else names_on(layout.decode_checked(key, data, NETWORKS))
 
 
 def _parse_backends(key: str, data: bytes | None) -> list[Backend]:
-    found = () if data is None else decode(key, data, tuple[Backend, ...])
+    found = () if data is None else layout.decode_checked(key, data, BACKENDS)
     addresses = {name: resolve_host(name) for name in {each.address for each in found}}
     return [
         replace(each, address=address) for each in found if (address := addresses[each.address])

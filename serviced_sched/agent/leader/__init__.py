@@ -1,1 +1,1 @@
-"""The leader loop: it takes the lock, plans, and commits."""
+"""The leader takes the lock, plans, and commits. Start with `cycle.py`."""

@@ -1,97 +1,238 @@
-"""The leader's own use of the solver: briefly, on a copy, and off its loop.
+"""Runs the solver and the search for a rebalance for the leader.
 
-Automatic rebalancing, and planning a rebalance that had to wait.
-
-The search runs on a copy, off the leader's loop.
+Both are slow, so each works on a fork of the snapshot, on a background thread.
 """
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from serviced_sched.agent.leader.controller import Background, Controller, LeaderContext
 from serviced_sched.analysis.optimize import optimize
 from serviced_sched.analysis.rebalance.rebalance import Rebalance, moving_job, rebalance
 from serviced_sched.analysis.rebalance.score import total
 from serviced_sched.analysis.redundancy_check import solve_repairs
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, LIFETIME, Proposal, Suggestion
-from serviced_sched.model.host import Host
 from serviced_sched.model.job import PRIORITIES, Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.proposals import LEADER_BUDGET, REPAIR_BUDGET, is_repair_open
 from serviced_sched.planning.state import PlanState
+from serviced_sched.store import records
+from serviced_sched.store.changes import Changes
 
 log = logging.getLogger(__name__)
 
-_TIME_LIMIT = 0.8 * LEADER_BUDGET  # so that an answer at the limit is still in time
-_REMEMBERED = 256
+_TIME_LIMIT = 0.8 * LEADER_BUDGET  # so that an answer at the solver's limit is still in time
+_MAX_CACHED_ANSWERS = 256
+_MIN_SLEEP = 0.01
+_REBALANCE_INTERVAL = 10.0  # seconds between two checks for an automatic rebalance
+_MIN_PAUSE_AFTER_FAILURE = 60.0  # after a rebalance that failed or was cancelled
 
 
-class _Attempt(NamedTuple):
+class _SolverRun(NamedTuple):
     answer: Future[tuple[Suggestion, ...]]
-    held: frozenset[str]
-    began: float
-    situation: int
-    budget: float
+    held: frozenset[str]  # the services that wait for it
+    started: float
+    problem: int  # a hash
+    budget: float  # seconds
+
+
+class _Search(NamedTuple):
+    answer: Future[Rebalance]
+    snapshot: Snapshot
 
 
 class Optimizer:
-    """Placements cannot be rearranged once committed, so contested ones wait for the solver."""
+    """Takes the planner's step, and asks the solver when it might place more instances.
 
-    def __init__(self, executor: Executor, wake: Callable[[], None]) -> None:
-        self._executor, self._wake = executor, wake
-        self._attempt: _Attempt | None = None
-        self._answers: dict[int, tuple[Suggestion, ...]] = {}  # by situation; empty if in vain
-        self._catching_up = False  # on what an attempt held back, which must not wait twice
+    A placement cannot be rearranged once it is committed, so those instances wait for the solver.
+    """
 
-    def rest(self, now: float, usual: float) -> float:
-        """How long the loop may sleep."""
-        left = self._attempt.began + self._attempt.budget - now if self._attempt else usual
-        return min(usual, max(left, 0.01))
+    def __init__(self, background: Background) -> None:
+        self._background = background
+        self._run: _SolverRun | None = None
+        # These are by the hash of the problem. An answer is empty if the solver found nothing.
+        self._answers: dict[int, tuple[Suggestion, ...]] = {}
+        # This is true while it places what waited for the solver, which must not wait twice.
+        self._is_catching_up = False
+
+    def max_sleep(self, now: float) -> float:
+        """Returns the time until the leader stops waiting for the solver."""
+        return max(self._run.started + self._run.budget - now, _MIN_SLEEP) if self._run else inf
 
     def step(self, planner: Planner, now: float) -> tuple[Planner, Plan]:
-        """The plan to commit, and the planner that has taken it as done."""
-        if attempt := self._attempt:
-            if not attempt.answer.done() and 0 <= now - attempt.began < attempt.budget:
-                return planner, planner.step(now, attempt.held)
-            self._attempt, self._catching_up = None, True
-            if len(self._answers) >= _REMEMBERED:
+        """Returns the planner to use from now on, and its plan, which the caller must commit."""
+        if run := self._run:
+            if not run.answer.done() and 0 <= now - run.started < run.budget:
+                return planner, planner.step(now, run.held)
+            self._run, self._is_catching_up = None, True
+            if len(self._answers) >= _MAX_CACHED_ANSWERS:
                 del self._answers[next(iter(self._answers))]
-            self._answers[attempt.situation] = _answer(attempt.answer)
-            _propose(planner, self._answers[attempt.situation], now)
+            self._answers[run.problem] = _take_answer(run.answer)
+            _propose(planner, self._answers[run.problem], now)
         before = planner.state.snapshot.fork(sharing=("hosts", "reports", "services", "history"))
         plan = planner.step(now)
         is_repair = is_repair_open(planner.state, plan.actions)
-        if self._catching_up and not is_repair:
-            self._catching_up = plan.more
+        if self._is_catching_up and not is_repair:
+            self._is_catching_up = plan.more
             return planner, plan
         if not (held := planner.contested(plan)):
             return planner, plan
-        if (situation := _situation(planner, plan, held)) in self._answers:
+        if (problem := _hash_problem(planner, plan, held)) in self._answers:
             planner = Planner(before)
-            _propose(planner, self._answers[situation], now)
+            _propose(planner, self._answers[problem], now)
             plan = planner.step(now)
-            self._catching_up = plan.more
+            self._is_catching_up = plan.more
             return planner, plan
         try:
-            answer = self._executor.submit(
+            answer = self._background.solver.submit(
                 _solve_repairs if is_repair else _solve, before.fork(), now, held
             )
-        except RuntimeError as error:  # no thread is to be had
+        except RuntimeError as error:  # The system could not start a thread.
             log.warning("the solver could not be started: %s", error)
             return planner, plan
-        answer.add_done_callback(lambda _: self._wake())
+        wake = self._background.wake
+        answer.add_done_callback(lambda _: wake())
         budget = REPAIR_BUDGET if is_repair else LEADER_BUDGET
-        self._attempt = _Attempt(answer, held, now, situation, budget)
+        self._run = _SolverRun(answer, held, now, problem, budget)
         planner = Planner(before)
         return planner, planner.step(now, held)
 
 
-def _situation(planner: Planner, plan: Plan, held: frozenset[str]) -> int:
+class _RebalanceController(Controller):
+    """Tracks when each host last changed its state, since automatic moves avoid unsettled hosts.
+
+    A new leader cannot know how long a host has been in its state, so all hosts settle again.
+    """
+
+    def __init__(self, leader: LeaderContext) -> None:
+        super().__init__(leader)
+        self._changed_at = dict.fromkeys(leader.cache.snapshot.hosts, leader.now)
+
+    def notice(self, changes: Changes) -> None:
+        for name, new in changes.of(records.HOSTS).items():
+            old = self.leader.view.snapshot.hosts.get(name)
+            if not new:
+                self._changed_at.pop(name, None)
+            elif not old or old.state != new.state or name not in self._changed_at:
+                self._changed_at[name] = self.leader.now
+
+    def _unsettled_hosts(self, snapshot: Snapshot, now: float) -> set[str]:
+        settle_time = snapshot.settings.rebalance_settle
+        return {name for name, time in self._changed_at.items() if now - time < settle_time}
+
+    def _wake_when_done(self, answer: Future[Rebalance]) -> None:
+        wake = self.leader.background.wake
+        answer.add_done_callback(lambda _: wake())
+
+
+class AutoRebalancer(_RebalanceController):
+    """Searches for a rebalance that is worth its moves, and adds its job to the cycle's plan."""
+
+    def __init__(self, leader: LeaderContext) -> None:
+        super().__init__(leader)
+        self._search: _Search | None = None
+        self._last_searched: object = None  # everything that the last search depended on
+        self._last_check = -inf
+
+    def step(self, now: float) -> None:
+        state, plan = self.leader.view.state, self.leader.plan
+        assert plan, "this runs after PlanMaker"
+        snapshot = state.snapshot
+        if not self._search:
+            is_due = not 0 <= now - self._last_check < _REBALANCE_INTERVAL
+            if snapshot.settings.auto_rebalance and is_due:
+                self._last_check = now
+                self._start_search(snapshot, now)
+        elif self._search.answer.done():
+            search, self._search, self._last_check = self._search, None, now
+            if job := self._make_job(search, snapshot, now):
+                state.jobs.submit(job, now)
+                plan.jobs.extend(state.jobs.take_edits()[0])
+
+    def _start_search(self, snapshot: Snapshot, now: float) -> None:
+        left_out = self._unsettled_hosts(snapshot, now)
+        if not _may_rebalance(snapshot, now) or len(snapshot.hosts) - len(left_out) < 2:
+            return
+        fork = snapshot.fork()
+        ready = [fork.report(assignment).ready for assignment in fork.assignments()]
+        tables = fork.hosts, fork.pools, fork.services, fork.host_assignments, fork.datastores
+        inputs = *tables, fork.settings, ready, left_out, len(fork.open_jobs())
+        if inputs == self._last_searched:
+            return
+        try:
+            answer = self.leader.background.rebalancer.submit(_search, fork, now, left_out)
+        except RuntimeError as error:  # The system could not start a thread.
+            log.warning("the search for a rebalance could not be started: %s", error)
+            return
+        self._wake_when_done(answer)
+        self._search, self._last_searched = _Search(answer, fork), inputs
+
+    def _make_job(self, search: _Search, snapshot: Snapshot, now: float) -> Job | None:
+        """Returns None if the search gained too little, or if its hosts have changed since."""
+        if error := search.answer.exception():
+            log.error("the search for a rebalance failed", exc_info=error)
+            return None
+        plan = search.answer.result()
+        if not plan.moves or plan.gain < snapshot.settings.rebalance_gain:
+            return None
+        self._last_searched = None  # There is something to gain, so search again in any case.
+        hosts = {host for move in plan.moves for host in (move.source, move.target)}
+        searched, latest = search.snapshot.host_assignments, snapshot.host_assignments
+        has_changed = any(searched.get(host) != latest.get(host) for host in hosts)
+        is_unsettled = bool(hosts & self._unsettled_hosts(snapshot, now))
+        if has_changed or is_unsettled or not _may_rebalance(snapshot, now):
+            return None
+        reason = (
+            f"automatic: the score falls from {total(plan.before):.4f} to {total(plan.after):.4f}"
+        )
+        max_moves = snapshot.settings.rebalance_moves
+        job = Job("rebalance", reason=reason, moves=plan.moves, max_moves=max_moves, planned=now)
+        # With a normal priority, all other jobs would queue behind this one while it waits.
+        return replace(job, priority=PRIORITIES["low"])
+
+
+class RebalancePlanner(_RebalanceController):
+    """Finds the moves of a rebalance job that waited in the queue, and stores them in the job."""
+
+    def __init__(self, leader: LeaderContext) -> None:
+        super().__init__(leader)
+        self._searches: dict[str, Future[Rebalance]] = {}  # by job id
+
+    def step(self, now: float) -> None:
+        state = self.leader.view.state
+        due = [job for job in state.jobs.running() if job.needs_plan(state.jobs.status(job))]
+        self._searches = {
+            job.id: self._searches.get(job.id) or self._start_search(state, job) for job in due
+        }
+        for job in due:
+            if not (search := self._searches[job.id]).done():
+                continue
+            if error := search.exception():
+                log.error("the search for rebalance %s failed", job.id, exc_info=error)
+                state.jobs.close(job, "failed", f"its moves could not be found: {error}", now)
+            else:
+                planned = replace(job, moves=search.result().moves, planned=now)
+                self.leader.commands.record_moves(planned)
+
+    def _start_search(self, state: PlanState, job: Job) -> Future[Rebalance]:
+        left_out = () if job.by else self._unsettled_hosts(state.snapshot, state.now)
+        search = partial(
+            rebalance, consolidate=job.consolidate, pool=job.pool or None, left_out=left_out
+        )
+        executor = self.leader.background.rebalancer
+        answer = executor.submit(search, state.snapshot.fork(), state.now, job.max_moves)
+        self._wake_when_done(answer)
+        return answer
+
+
+def _hash_problem(planner: Planner, plan: Plan, held: frozenset[str]) -> int:
+    """Returns a hash of what the solver would be asked, so that it is not asked twice."""
     ledger, table = planner.state.ledger, planner.state.ledger.table
     starts = [(a.service, a.index, a.host) for a in plan.actions if a.kind == "start"]
     services = [repr(ledger.service(key)) for key in sorted(held)]
@@ -116,7 +257,8 @@ def _solve_repairs(snapshot: Snapshot, now: float, held: frozenset[str]) -> tupl
     return solve_repairs(snapshot, DEFAULT_TIME_LIMIT)
 
 
-def _answer(answer: Future[tuple[Suggestion, ...]]) -> tuple[Suggestion, ...]:
+def _take_answer(answer: Future[tuple[Suggestion, ...]]) -> tuple[Suggestion, ...]:
+    """Returns no suggestions if the solver is late or has failed."""
     if not answer.done():
         answer.cancel()
         log.warning("the solver took too long; going on with the ordinary plan")
@@ -127,123 +269,16 @@ def _answer(answer: Future[tuple[Suggestion, ...]]) -> tuple[Suggestion, ...]:
     return ()
 
 
-_INTERVAL = 10.0  # between looks at the cluster
-_LEAST_PAUSE = 60.0  # after a rebalance that failed or was cancelled
-
-
-class _Search(NamedTuple):
-    answer: Future[Rebalance]
-    snapshot: Snapshot
-
-
-class Balancer:
-    """For one term. A new leader cannot know how long a host has stood, so all settle anew."""
-
-    def __init__(self, executor: Executor, wake: Callable[[], None]) -> None:
-        self._executor, self._wake = executor, wake
-        self._hosts: dict[str, Host] = {}
-        self._since: dict[str, float] = {}  # when each host's state last changed
-        self._search: _Search | None = None
-        self._searched: object = None  # the situation
-        self._looked = float("-inf")
-        self._planning: dict[str, Future[Rebalance]] = {}  # by job
-
-    def plans(self, state: PlanState, now: float) -> list[Job]:
-        """The running rebalances whose moves have now been found, for storing."""
-        due = [job for job in state.jobs.running() if job.needs_plan(state.jobs.status(job))]
-        self._planning = {
-            job.id: self._planning.get(job.id) or self._plan(state, job) for job in due
-        }
-        planned = []
-        for job in (job for job in due if self._planning[job.id].done()):
-            if error := self._planning[job.id].exception():
-                log.error("the search for rebalance %s failed", job.id, exc_info=error)
-                state.jobs.close(job, "failed", f"its moves could not be found: {error}", now)
-            else:
-                moves = self._planning[job.id].result().moves
-                planned.append(replace(job, moves=moves, planned=now))
-        return planned
-
-    def _plan(self, state: PlanState, job: Job) -> Future[Rebalance]:
-        left_out = self._unsettled(state.snapshot, state.now) if not job.by else ()
-        search = partial(
-            rebalance, consolidate=job.consolidate, pool=job.pool or None, left_out=left_out
-        )
-        answer = self._executor.submit(search, state.snapshot.fork(), state.now, job.max_moves)
-        answer.add_done_callback(lambda _: self._wake())
-        return answer
-
-    def step(self, state: PlanState, now: float) -> list[Job]:
-        """After the planner's step. Returns the job that it has submitted, for storing."""
-        snapshot = state.snapshot
-        if not self._search:
-            if snapshot.settings.auto_rebalance and not 0 <= now - self._looked < _INTERVAL:
-                self._looked = now
-                self._begin(snapshot, now)
-        elif self._search.answer.done():
-            search, self._search, self._looked = self._search, None, now
-            if job := self._conclude(search, snapshot, now):
-                state.jobs.submit(job, now)
-                return state.jobs.take_edits()[0]
-        return []
-
-    def notice(self, hosts: dict[str, Host], now: float) -> None:
-        """All of them, whenever any has changed."""
-        known = self._hosts
-        steady = {n for n, host in hosts.items() if n in known and known[n].state == host.state}
-        self._since = {name: self._since[name] if name in steady else now for name in hosts}
-        self._hosts = dict(hosts)
-
-    def _unsettled(self, snapshot: Snapshot, now: float) -> set[str]:
-        settle = snapshot.settings.rebalance_settle
-        return {name for name, since in self._since.items() if now - since < settle}
-
-    def _begin(self, snapshot: Snapshot, now: float) -> None:
-        left_out = self._unsettled(snapshot, now)
-        if not _may_act(snapshot, now) or len(snapshot.hosts) - len(left_out) < 2:
-            return
-        own = snapshot.fork()
-        ready = [own.report(assignment).ready for assignment in own.assignments()]
-        tables = own.hosts, own.pools, own.services, own.host_assignments, own.datastores
-        situation = *tables, own.settings, ready, left_out, len(own.open_jobs())
-        if situation == self._searched:
-            return
-        try:
-            answer = self._executor.submit(_search, own, now, left_out)
-        except RuntimeError as error:  # no thread is to be had
-            log.warning("the search for a rebalance could not be started: %s", error)
-            return
-        answer.add_done_callback(lambda _: self._wake())
-        self._search, self._searched = _Search(answer, own), situation
-
-    def _conclude(self, search: _Search, snapshot: Snapshot, now: float) -> Job | None:
-        if error := search.answer.exception():
-            log.error("the search for a rebalance failed", exc_info=error)
-            return None
-        plan = search.answer.result()
-        if not plan.moves or plan.gain < snapshot.settings.rebalance_gain:
-            return None
-        self._searched = None  # whatever comes of it, there is reason to look again
-        hosts = {host for move in plan.moves for host in (move.source, move.target)}
-        then, latest = search.snapshot.host_assignments, snapshot.host_assignments
-        changed = any(then.get(host) != latest.get(host) for host in hosts)
-        if changed or hosts & self._unsettled(snapshot, now) or not _may_act(snapshot, now):
-            return None
-        reason = (
-            f"automatic: the score falls from {total(plan.before):.4f} to {total(plan.after):.4f}"
-        )
-        most = snapshot.settings.rebalance_moves
-        job = Job("rebalance", reason=reason, moves=plan.moves, max_moves=most, planned=now)
-        return replace(job, priority=PRIORITIES["low"])  # or all work would queue behind its wait
-
-
 def _search(snapshot: Snapshot, now: float, left_out: set[str]) -> Rebalance:
     return rebalance(snapshot, now, snapshot.settings.rebalance_moves, left_out=left_out)
 
 
-def _may_act(snapshot: Snapshot, now: float) -> bool:
-    """What has just failed, or been called off, is not tried again at once."""
-    pause = max(snapshot.settings.rebalance_settle, _LEAST_PAUSE)
-    ends = (snapshot.status(job) for job in snapshot.jobs.values() if job.traits.rebalances)
-    setback = any(s.state != "done" and s.ended is not None and now - s.ended < pause for s in ends)
-    return snapshot.settings.auto_rebalance and not setback and not moving_job(snapshot)
+def _may_rebalance(snapshot: Snapshot, now: float) -> bool:
+    """A rebalance that has just failed, or was just cancelled, is not tried again at once."""
+    pause = max(snapshot.settings.rebalance_settle, _MIN_PAUSE_AFTER_FAILURE)
+    statuses = (snapshot.status(job) for job in snapshot.jobs.values() if job.traits.rebalances)
+    has_just_failed = any(
+        status.state != "done" and status.ended is not None and now - status.ended < pause
+        for status in statuses
+    )
+    return snapshot.settings.auto_rebalance and not has_just_failed and not moving_job(snapshot)

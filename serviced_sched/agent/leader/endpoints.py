@@ -1,105 +1,127 @@
-"""The leader keeps a record of each service's backends, which the agents' DNS reads."""
+"""The controller that keeps a record of each service's backends, which the agents' DNS reads."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from serviced_sched.agent.leader.controller import Controller, LeaderContext
 from serviced_sched.model.endpoints import OWN_RECORD, Backend, own_record
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.planning.network.backends import backends
 from serviced_sched.planning.state import PlanState
-from serviced_sched.store import layout
-from serviced_sched.store.cache import StoreCache
-from serviced_sched.store.interface import folder_of
+from serviced_sched.store import records
+from serviced_sched.store.changes import Changes
 
-MAX_STORED = 500  # for one service; a DNS answer holds far fewer
+_MAX_STORED_BACKENDS = 500  # for one service; a DNS answer holds far fewer
+
+Backends = tuple[Backend, ...]
 
 
-class EndpointPublisher:
-    """For one term. Make it while the mirror is current.
+class EndpointPublisher(Controller):
+    """Queues a write for each `backends` record that has changed.
 
-    Records are named in lower case, as DNS knows no other. Where two services have one name, the
-    first that has backends has the record, and an alias comes last. A service that loses the record
-    of its own name gets another, under its exact key.
+    Records are named in lower case, because DNS ignores case. If two services have the same name,
+    the record goes to the first that has backends, and an alias comes last. A service that loses
+    the record of its own name gets another record, under its exact key.
     """
 
-    def __init__(self, cache: StoreCache) -> None:
-        self._stored: dict[str, tuple[Backend, ...] | None] = dict(cache.backends)
-        self._owners: dict[str, set[str]] = defaultdict(set)  # the services of each record
-        self._names: dict[str, set[str]] = {}  # the records of each service
-        self._due, self._hosts = set(self._stored), set[str]()
-        self._touched = set(cache.snapshot.services)
-        self.notice_corrupt(cache.corrupt)
+    runs_while_paused = True
 
-    def notice_corrupt(self, keys: Iterable[str]) -> None:
-        for name in (k.partition("/")[2] for k in keys if folder_of(k) == layout.BACKENDS):
-            self._stored[name] = None
-            self._due.add(name)
+    def __init__(self, leader: LeaderContext) -> None:
+        super().__init__(leader)
+        cache = leader.cache
+        # None marks a record that is unreadable.
+        self._stored: dict[str, Backends | None] = dict(cache.table(records.BACKENDS))
+        self._services_by_name: dict[str, set[str]] = defaultdict(set)
+        self._names_by_service: dict[str, set[str]] = {}
+        self._due_names = set(self._stored)
+        self._due_services = set(cache.snapshot.services)
+        self._due_hosts: set[str] = set()
+        self._notice_unreadable(cache.corrupt)
 
-    def notice_services(self, keys: Iterable[str]) -> None:
-        self._touched.update(keys)
+    def notice(self, changes: Changes) -> None:
+        self._notice_unreadable(changes.unreadable)
+        self._due_services.update(changes.of(records.SERVICES))
+        self._due_hosts.update(name for name, host in changes.of(records.HOSTS).items() if host)
+        for host, old, new in self.leader.view.changed_reports(changes):
+            if _reported_endpoints(old) != _reported_endpoints(new):
+                self._due_hosts.add(host)
 
-    def notice_hosts(self, names: Iterable[str]) -> None:
-        self._hosts.update(names)
+    def step(self, now: float) -> None:
+        if plan := self.leader.plan:
+            self._due_services.update(action.service for action in plan.actions)
+            self._due_hosts.update(plan.lost)
+        self._due_services.update(*self.leader.adopted.values())
+        changed = self._take_changes(self.leader.view.state)
+        self.leader.writer.queue_records(
+            {records.BACKENDS.key(name): found or None for name, found in changed.items()}
+        )
 
-    def notice_report(self, host: str, before: HostReport, after: HostReport) -> None:
-        if _served(before) != _served(after):
-            self._hosts.add(host)
+    def _notice_unreadable(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if records.kind_of(key) is records.BACKENDS:
+                name = key.partition("/")[2]
+                self._stored[name] = None
+                self._due_names.add(name)
 
-    def revisions(self, state: PlanState) -> Mapping[str, tuple[Backend, ...]]:
-        """The records that are to change. An empty one is to go."""
+    def _take_changes(self, state: PlanState) -> dict[str, Backends]:
+        """Returns the records that must change, by name. An empty one must be deleted."""
         ledger, changed = state.ledger, {}
-        for host in self._hosts & ledger.table.row.keys():
-            self._touched.update(assignment.service for assignment in ledger.assignments_on(host))
-        for key in self._touched:
-            self._enter(key, state.snapshot.services.get(key))
-        for name in sorted(self._due):
-            for record, found in self._records(state, name).items():
-                if found != self._stored.get(record, ()):
-                    changed[record] = self._stored[record] = found
+        for host in self._due_hosts & ledger.table.row.keys():
+            self._due_services.update(each.service for each in ledger.assignments_on(host))
+        for key in self._due_services:
+            self._index_names(key, state.snapshot.services.get(key))
+        for due_name in sorted(self._due_names):
+            for name, found in self._compute_records(state, due_name).items():
+                if found != self._stored.get(name, ()):
+                    changed[name] = self._stored[name] = found
                 if not found:
-                    self._stored.pop(record, None)
-        self._due, self._hosts, self._touched = set(), set(), set()
+                    self._stored.pop(name, None)
+        self._due_names, self._due_hosts, self._due_services = set(), set(), set()
         return changed
 
-    def _enter(self, key: str, service: Service | None) -> None:
-        """One without ports is entered too, since its name must not lead to another app."""
-        before, names = self._names.pop(key, set()), {key.lower()} if service else set()
+    def _index_names(self, key: str, service: Service | None) -> None:
+        """Also indexes a service without ports, because its name must not lead to another app."""
+        before = self._names_by_service.pop(key, set())
+        names: set[str] = set()
         if service:
             task = service.task
             aliases = (*task.aliases, *(alias for use in task.networks for alias in use.aliases))
-            names.update(service_key(service.app, alias).lower() for alias in aliases)
-            self._names[key] = names
-            self._due.update(names if task.ports else ())
+            names = {key.lower(), *(service_key(service.app, alias).lower() for alias in aliases)}
+            self._names_by_service[key] = names
+            if task.ports:
+                self._due_names.update(names)
         for name in names:
-            self._owners[name].add(key)
+            self._services_by_name[name].add(key)
         for name in before - names:
-            self._owners[name].discard(key)
-            if not self._owners[name]:
-                del self._owners[name]
-        self._due.update(n for n in (*before, *names, own_record(key)) if n in self._stored)
+            self._services_by_name[name].discard(key)
+            if not self._services_by_name[name]:
+                del self._services_by_name[name]
+        self._due_names.update(n for n in (*before, *names, own_record(key)) if n in self._stored)
 
-    def _records(self, state: PlanState, name: str) -> dict[str, tuple[Backend, ...]]:
-        """The record of this name, and the own record of each service that it could stand for."""
-        usual = name.removeprefix(OWN_RECORD).lower()
-        keys = sorted(self._owners.get(usual, ()), key=lambda key: (key.lower() != usual, key))
+    def _compute_records(self, state: PlanState, name: str) -> dict[str, Backends]:
+        """Returns the record of this name, and the exact-key record of each service so named."""
+        shared = name.removeprefix(OWN_RECORD).lower()
+        services = self._services_by_name.get(shared, ())
+        keys = sorted(services, key=lambda key: (key.lower() != shared, key))
         is_ambiguous = len({split_key(key)[0] for key in keys}) > 1
-        records: dict[str, tuple[Backend, ...]] = {name: (), usual: ()}
+        computed: dict[str, Backends] = {name: (), shared: ()}
         for key in keys:
-            found = backends(state.snapshot, state.ledger.unordered(key))[:MAX_STORED]
-            own = tuple(replace(each, service=key, ambiguous=is_ambiguous) for each in found)
-            if key.lower() == usual:
-                records[own_record(key)] = own if records[usual] else ()
-            records[usual] = records[usual] or own
-        return records
+            found = backends(state.snapshot, state.ledger.unordered(key))[:_MAX_STORED_BACKENDS]
+            marked = tuple(replace(each, service=key, ambiguous=is_ambiguous) for each in found)
+            if key.lower() == shared:
+                computed[own_record(key)] = marked if computed[shared] else ()
+            computed[shared] = computed[shared] or marked
+        return computed
 
 
-def _served(report: HostReport) -> dict[int, object]:
+def _reported_endpoints(report: HostReport) -> dict[int, object]:
+    """Returns the part of a host's report that the records depend on."""
     return {
-        n: (own.ready, own.ready_at is None, own.endpoints)
-        for n, own in report.assignments.items()
-        if own.endpoints
+        serial: (each.ready, each.ready_at is None, each.endpoints)
+        for serial, each in report.assignments.items()
+        if each.endpoints
     }

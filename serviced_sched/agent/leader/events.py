@@ -1,4 +1,4 @@
-"""What the leader does and sees, as events."""
+"""Turns what the leader does and sees into events for the event log."""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
@@ -14,7 +14,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning.planner import Plan
 
-_MAX_LISTED = 10  # more actions of a kind on one service become one event
+_MAX_LISTED = 10  # If a service has more actions of one kind, they share one event.
 
 
 def of_plan(plan: Plan, now: float) -> Iterator[Event]:
@@ -37,7 +37,7 @@ def of_plan(plan: Plan, now: float) -> Iterator[Event]:
     yield from (Event(now, "removed", "it is forgotten", host=host) for host in plan.forgotten)
 
 
-def of_suspicions(before: Mapping[str, HostBackoff], plan: Plan, now: float) -> Iterator[Event]:
+def of_backoffs(before: Mapping[str, HostBackoff], plan: Plan, now: float) -> Iterator[Event]:
     for host, document in plan.documents.items():
         old, new = before.get(host, HostBackoff()), document.suspicion or HostBackoff()
         if new.until and not old.until:
@@ -63,19 +63,21 @@ def of_adoptions(documents: Mapping[str, HostAssignments], now: float) -> Iterat
 
 
 def of_jobs(
-    snapshot: Snapshot, told: dict[str, JobStatus], plan: Plan, now: float
+    snapshot: Snapshot, statuses: dict[str, JobStatus], plan: Plan, now: float
 ) -> Iterator[Event]:
-    """Keeps `told`, which has the last status of each open job."""
+    """`statuses` holds the last status of each open job. This function keeps it up to date."""
     for name, status in plan.progress.items():
-        job, before = snapshot.jobs[name], told.pop(name, QUEUED)
+        job, before = snapshot.jobs[name], statuses.pop(name, QUEUED)
         if status.is_open:
-            told[name] = status
-        has_moved_on = status.state != before.state and status.state not in ("queued", "waiting")
-        if has_moved_on or status.stalled > before.stalled:
+            statuses[name] = status
+        has_advanced = status.state != before.state and status.state not in ("queued", "waiting")
+        if has_advanced or status.stalled > before.stalled:
             state = "stalled" if status.stalled else status.state
-            news = f"{job.kind} {name} {'has' if state in ('stalled', 'failed') else 'is'} {state}"
+            summary = (
+                f"{job.kind} {name} {'has' if state in ('stalled', 'failed') else 'is'} {state}"
+            )
             detail = status.message or (job.reason if status.is_open else "")
-            message = ": ".join(filter(None, (news, detail)))
+            message = ": ".join(filter(None, (summary, detail)))
             yield Event(now, "job", message, job.service, host=job.host, by=job.by)
 
 
@@ -95,14 +97,15 @@ def of_report(
         old, new = (
             report.assignments.get(assignment.serial, NOT_REPORTED) for report in (before, after)
         )
-        if old != new and (news := _news(assignment, old, new)):
-            yield Event(now, *news, assignment.service, assignment.index, assignment.host)
+        if old != new and (change := _describe_change(assignment, old, new)):
+            yield Event(now, *change, assignment.service, assignment.index, assignment.host)
 
 
-def _news(
+def _describe_change(
     assignment: Assignment, old: AssignmentReport, new: AssignmentReport
 ) -> tuple[str, str] | None:
-    if assignment.completed:  # that was told when it ran
+    """Returns the kind and the message of the event for a changed report, if it needs one."""
+    if assignment.completed:  # Its events were written when it ran.
         return None
     if new.has_failed_since(old):
         if old.turned_unhealthy and new.phase == "restarting" and new.exit_code is None:

@@ -1,105 +1,186 @@
-"""The leader rewrites the unreadable records that no operator's command would.
+"""The controllers that keep the store itself in order: they upgrade, repair and clean it."""
 
-A host's document that it never saw is known only to that host's worker. The leader asks for it by
-storing one of generation 0, to which a worker answers as it does after a restore: with an offer.
-
-Deleting what has outlived its use: old jobs, versions and schedules, unused revisions and
-chunks, and unreadable records that can be done without.
-"""
-
-from collections.abc import Collection, Iterator
+import logging
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
+from serviced_sched.agent.leader import events
+from serviced_sched.agent.leader.controller import Controller, LeaderContext
 from serviced_sched.model.assignment import HostAssignments
-from serviced_sched.model.job import QUEUED, last_ids
+from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.job import last_ids
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
+from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.planning.rewind import adoptions
-from serviced_sched.store import layout, records
+from serviced_sched.store import layout, records, upgrade
 from serviced_sched.store.cache import StoreCache
+from serviced_sched.store.changes import Changes
 from serviced_sched.store.election import Term
 from serviced_sched.store.interface import Conflict, folder_of
-from serviced_sched.store.staging import conditional
+from serviced_sched.store.staging import to_operations
 
-PATIENCE = 15.0  # for a live worker's offer; one that runs nothing may make none
+log = logging.getLogger(__name__)
 
-_REWRITTEN = (layout.ASSIGNMENTS, layout.JOBS, layout.PROGRESS)
+OFFER_TIMEOUT = 15.0  # seconds to wait for a live worker; one that runs nothing may never offer
+KEPT_JOBS = 200  # of those that have ended
+
+_SWEEP_INTERVAL = 300.0
 
 
-class RecordRepair:
-    """For one term, which is to end once a document is recovered. Make it inside `current()`."""
+class FormatUpgrade(Controller):
+    """Raises the store's format, once every agent is known to read the current one."""
 
-    def __init__(self, cache: StoreCache, cluster: str) -> None:
-        parts = (key.partition("/") for key in cache.corrupt)
-        hosts = {name for folder, _, name in parts if folder == layout.ASSIGNMENTS}
-        self.unknown = hosts - cache.snapshot.host_assignments.keys()
-        self._cluster = cluster
-        self._asked = {layout.key(layout.ASSIGNMENTS, host) for host in self.unknown}
-        self._due = set(cache.corrupt)
-        self._live_since: dict[str, float] = {}
+    runs_while_paused = True
+
+    def step(self, now: float) -> None:
+        if self.leader.view.snapshot.format < FORMAT_VERSION:
+            self._try_upgrade(now)
+            self.leader.catch_up()
+
+    def _try_upgrade(self, now: float) -> None:
+        for fresh in (False, True):  # The cheap read is enough to tell that it is too early.
+            with self.leader.cache.current(fresh=fresh) as latest:
+                if hosts_to_upgrade(latest.snapshot, latest.agents):
+                    return
+                batches = upgrade.commits(latest, now) if fresh else []
+        with suppress(Conflict):  # An operator's command came first. The next step tries again.
+            for batch in batches:
+                self.leader.term.commit(batch)
+
+
+class RecordRepair(Controller):
+    """Rewrites the unreadable records whose kind has a `repair`, since no command would do so.
+
+    If the leader has never seen a host's assignments, only that host's worker knows them. The
+    leader asks for them by storing a document of generation 0. The worker answers as it does after
+    a restore: its report offers the assignments that it holds.
+    """
+
+    runs_while_paused = True
+
+    def __init__(self, leader: LeaderContext) -> None:
+        super().__init__(leader)
+        self._unknown_hosts = leader.view.unknown_hosts
+        self._asked = set(map(records.ASSIGNMENTS.key, self._unknown_hosts))
+        self._due = set(leader.cache.corrupt)
+        self._live_since: dict[str, float] = {}  # for each unknown host whose agent is connected
 
     @property
-    def awaits_offer(self) -> bool:
-        """Until it comes, the slots on that host would pass for vacant."""
-        return bool(self._live_since)
+    def awaits_reports(self) -> bool:
+        return self.leader.awaits_offer
 
-    def guarded(self, service: Service) -> Service:
-        """Held, if it may be on a host whose document is unknown and must not start elsewhere."""
-        has_data = service.declares_data and not service.disposable_data
-        if self.unknown and (service.is_exclusive or has_data):
-            return replace(service, held=True)
-        return service
+    def notice(self, changes: Changes) -> None:
+        self._due.update(key for key in changes.unreadable if key not in self._asked)
+        if self._unknown_hosts:
+            live, now = self._unknown_hosts & self.leader.cache.agents.keys(), self.leader.now
+            self._live_since = {host: self._live_since.get(host, now) for host in live}
+            # Until the offer comes, the slots on that host would look vacant.
+            self.leader.awaits_offer = bool(live)
 
-    def notice(self, cache: StoreCache, changed: Collection[str]) -> None:
-        self._due.update(key for key in cache.corrupt if key in changed and key not in self._asked)
-        live, now = self.unknown & cache.agents.keys(), cache.liveness.now
-        self._live_since = {host: self._live_since.get(host, now) for host in live}
+    def step(self, now: float) -> None:
+        if self._due and (values := dict(self._take_repairs())):
+            self.leader.writer.commit_repairs(values, now)
+        if self._unknown_hosts and (values := self._recovered_documents(now)):
+            self.leader.writer.commit_repairs(values, now)
+            raise Conflict(min(values))  # This ends the term, and the next one plans with them.
 
-    def rewrites(self, own: Snapshot) -> Iterator[tuple[str, object]]:
-        """Each key once, with what the leader holds for it."""
+    def _take_repairs(self) -> Iterator[tuple[str, object]]:
+        """Yields each due key once, with the value that the leader holds for it."""
         due, self._due = self._due, set()
         for key in sorted(due):
-            if folder_of(key) in _REWRITTEN and not records.is_disposable(key):
-                value = self._value(key, own)
-                with suppress(layout.CorruptRecord):  # or it would be rewritten for ever
-                    records.check(key, layout.encode(value), value)
-                    yield key, value
+            kind, name = records.kind_of(key), key.partition("/")[2]
+            if not (kind and kind.repair) or records.is_disposable(key):
+                continue
+            value = kind.repair(name, self.leader.view.snapshot)
+            if kind is records.ASSIGNMENTS:
+                document = HostAssignments() if name in self._unknown_hosts else value
+                value = replace(document, cluster=self.leader.cluster)
+            with suppress(layout.CorruptRecord):  # An invalid value would be rewritten for ever.
+                layout.check(name, layout.encode(value), value, kind)
+                yield key, value
 
-    def recovered(self, own: Snapshot, now: float) -> dict[str, object]:
-        """By key: what workers offer, and an empty document where there is nothing to wait for."""
-        given_up = (
-            host
-            for host in sorted(self.unknown)
-            if host not in own.hosts
-            or own.hosts[host].is_dead
-            or now - self._live_since.get(host, now) > PATIENCE
-        )
-        offers = adoptions(own, self.unknown) if self.unknown else {}
+    def _recovered_documents(self, now: float) -> dict[str, object]:
+        """Returns, by key, what workers offer, and an empty document where no offer will come."""
+        snapshot = self.leader.view.snapshot
+        documents = {
+            host: HostAssignments(1)
+            for host in sorted(self._unknown_hosts)
+            if host not in snapshot.hosts
+            or snapshot.hosts[host].is_dead
+            or now - self._live_since.get(host, now) > OFFER_TIMEOUT
+        }
+        documents |= adoptions(snapshot, self._unknown_hosts)
         return {
-            layout.key(layout.ASSIGNMENTS, host): replace(document, cluster=self._cluster)
-            for host, document in (dict.fromkeys(given_up, HostAssignments(1)) | offers).items()
+            records.ASSIGNMENTS.key(host): replace(document, cluster=self.leader.cluster)
+            for host, document in documents.items()
         }
 
-    def _value(self, key: str, own: Snapshot) -> object:
-        folder, _, name = key.partition("/")
-        if folder == layout.JOBS:
-            return own.jobs[name]
-        if folder == layout.PROGRESS:
-            if name not in own.jobs:  # its stand-in would end the job that is given this id
-                own.progress.pop(name, None)
-            return own.progress.get(name, QUEUED)
-        document = HostAssignments() if name in self.unknown else own.host_assignments.get(name)
-        return replace(document or HostAssignments(1), cluster=self._cluster)
+
+class HostAdoption(Controller):
+    """Notices that the store has gone back in time, because a host has newer assignments.
+
+    It then sets the brake, and stores the host's assignments, so that its containers keep running.
+    """
+
+    runs_while_paused = True
+
+    def __init__(self, leader: LeaderContext) -> None:
+        super().__init__(leader)
+        self._hosts_to_check = set(leader.cache.snapshot.reports)
+
+    def notice(self, changes: Changes) -> None:
+        reports = changes.of(records.STATUS).items()
+        self._hosts_to_check.update(host for host, report in reports if report and report.ahead)
+
+    def step(self, now: float) -> None:
+        leader, snapshot = self.leader, self.leader.view.snapshot
+        hosts, self._hosts_to_check = self._hosts_to_check, set()
+        if not (hosts and (documents := adoptions(snapshot, hosts))):
+            return
+        log.warning("the store has gone back in time; nothing changes until `brake release`")
+        leader.writer.events += events.of_adoptions(documents, now)
+        with leader.cache.current() as cache:
+            brake_version = cache.versions.get(layout.RESTORED)
+        leader.writer.commit_adoptions(documents, brake_version)
+        for host, new in documents.items():
+            old = snapshot.host_assignments.get(host) or HostAssignments()
+            leader.adopted[host] = {each.service for each in (*old.assignments, *new.assignments)}
+        snapshot.host_assignments |= documents
+        leader.view.reset_planner()
+        leader.catch_up(fresh=True)
 
 
-KEPT_JOBS = 200  # of those that have ended
-KEPT_SPENT = 7 * 86400.0  # for how long a one-off schedule shows its outcome
+class Sweeper(Controller):
+    """Deletes the records that are no longer needed, every few minutes.
+
+    Those are old jobs and versions, unused revisions and chunks, expired records, and unreadable
+    records of a disposable kind.
+    """
+
+    def __init__(self, leader: LeaderContext) -> None:
+        super().__init__(leader)
+        self._next_sweep = leader.now + _SWEEP_INTERVAL
+
+    def step(self, now: float) -> None:
+        if now < self._next_sweep:
+            return
+        self._next_sweep = now + _SWEEP_INTERVAL
+        snapshot = self.leader.view.snapshot
+        for key in sweep(self.leader.term, self.leader.cache, snapshot, now):
+            self.leader.writer.forget(key)
+            folder, _, name = key.partition("/")
+            if folder == layout.JOBS:
+                snapshot.jobs.pop(name, None)
+            elif folder == layout.PROGRESS:
+                snapshot.progress.pop(name, None)
 
 
-def sweep(term: Term, cache: StoreCache, own: Snapshot, now: float) -> list[str]:
-    """Returns the deleted keys. `own` is the leader's view, which forgets the same jobs."""
+def sweep(term: Term, cache: StoreCache, snapshot: Snapshot, now: float) -> list[str]:
+    """Deletes the unneeded records, and returns their keys. `snapshot` is the leader's view."""
     with cache.current():
         if cache.overlay.is_pending or cache.overlay.damaged:
             return []
@@ -107,63 +188,63 @@ def sweep(term: Term, cache: StoreCache, own: Snapshot, now: float) -> list[str]
         keys = [
             *cache.overlay.abandoned,
             *filter(records.is_disposable, sorted(cache.corrupt)),
-            *_old_jobs(own, cache.snapshot),
-            *_unused_definitions(cache, own),
-            *_spent(cache, now),
+            *_find_old_jobs(snapshot, cache.snapshot),
+            *_find_unused_versions(snapshot, cache),
+            *_find_expired(cache, now),
         ]
-        deletions = conditional(dict.fromkeys(keys), versions)
+        deletions = to_operations(dict.fromkeys(keys), versions)
     deleted: list[str] = []
-    with suppress(Conflict):  # an operator was quicker; the next sweep will do
+    with suppress(Conflict):  # An operator's command came first. The next sweep tries again.
         for batch in layout.batches(deletions):
-            # It counts as a command, so none that relied on what goes can be stored after it.
-            term.commit([*conditional({layout.INTENT_HEAD: layout.EMPTY}, versions), *batch])
+            # Writing the head fails any command that was decided while these records existed.
+            head = to_operations({layout.INTENT_HEAD: layout.EMPTY}, versions)
+            term.commit([*head, *batch])
             deleted += (deletion.key for deletion in batch)
-    for folder, _, name in (key.partition("/") for key in deleted):
-        if folder == layout.JOBS:
-            own.jobs.pop(name, None)
-        elif folder == layout.PROGRESS:
-            own.progress.pop(name, None)
     return deleted
 
 
-def _old_jobs(own: Snapshot, stored: Snapshot) -> Iterator[str]:
-    """The last of each series stays, so that no id is given twice."""
-    last = last_ids(own.jobs)
-    ended = [name for name, status in own.progress.items() if not status.is_open]
-    ended.sort(key=lambda name: own.progress[name].ended or 0)
-    needed = {*last.values(), *(each.job for job in stored.open_jobs() for each in job.after)}
-    jobs = filter(None, map(own.jobs.get, ended))
-    latest = {job.service: job for job in jobs if job.is_update}
-    needed |= {job.id for job in latest.values() if own.blocks_updates(job)}
+def _find_old_jobs(snapshot: Snapshot, stored: Snapshot) -> Iterator[str]:
+    """`snapshot` is the leader's view, and `stored` is the cache's, which may have newer jobs."""
+    ended = [name for name, status in snapshot.progress.items() if not status.is_open]
+    ended.sort(key=lambda name: snapshot.progress[name].ended or 0)
+    # The last job of each series stays, so that no id is given twice.
+    needed = set(last_ids(snapshot.jobs).values())
+    needed.update(each.job for job in stored.open_jobs() for each in job.after)
+    jobs = filter(None, map(snapshot.jobs.get, ended))
+    last_updates = {job.service: job for job in jobs if job.is_update}
+    needed.update(job.id for job in last_updates.values() if snapshot.blocks_updates(job))
     for name in ended[:-KEPT_JOBS]:
-        if name not in needed:  # the job first, as one with no status would run again
-            yield from (layout.key(layout.JOBS, name), layout.key(layout.PROGRESS, name))
+        if name not in needed:  # The job goes first, because a job with no status would run again.
+            yield from (records.JOBS.key(name), records.PROGRESS.key(name))
 
 
-def _spent(cache: StoreCache, now: float) -> Iterator[str]:
-    for name, schedule in cache.snapshot.schedules.items():
-        if schedule.at is not None and schedule.outcome and now - schedule.at > KEPT_SPENT:
-            yield layout.key(layout.SCHEDULES, name)
+def _find_expired(cache: StoreCache, now: float) -> Iterator[str]:
+    kind: records.RecordKind[Any]
+    for kind in records.KINDS.values():
+        if is_expired := kind.is_expired:
+            values = cache.table(kind).items()
+            yield from (kind.key(name) for name, value in values if is_expired(value, now))
 
 
-def _last_rolled_out(stored: Snapshot) -> Iterator[Service]:
-    """New instances run these versions until their services' updates go on."""
+def _find_unused_versions(snapshot: Snapshot, cache: StoreCache) -> Iterator[str]:
+    """Yields the keys of the services' old versions, and of the revisions that nothing uses."""
+    if cache.unreadable_names(records.SERVICES) or cache.unreadable_names(records.ASSIGNMENTS):
+        return  # An unreadable record may refer to any of them.
+    stored = cache.snapshot
+    kept = [each for service in stored.services.values() for each in stored.versions(service)]
+    kept += _find_last_rolled_out(stored)
+    names = {version_key(each.key, each.version) for each in kept}
+    yield from map(records.HISTORY.key, sorted(stored.history.keys() - names))
+    in_use = {service.revision for service in (*kept, *snapshot.services.values())}
+    in_use |= {assignment.revision for assignment in snapshot.assignments()}
+    revisions = {key for key in cache.versions if folder_of(key) == layout.REVISIONS}
+    yield from sorted(revisions.difference(map(records.REVISIONS.key, in_use)))
+
+
+def _find_last_rolled_out(stored: Snapshot) -> Iterator[Service]:
+    """Yields the version that each unfinished update started from. New instances still run it."""
     for job in stored.jobs.values():
         service = stored.services.get(job.service)
         is_unfinished = job.is_update and (stored.status(job).is_open or stored.blocks_updates(job))
         if service and is_unfinished and (version := stored.version_with(service, job.previous)):
             yield version
-
-
-def _unused_definitions(cache: StoreCache, own: Snapshot) -> Iterator[str]:
-    if any(folder_of(key) in (layout.SERVICES, layout.ASSIGNMENTS) for key in cache.corrupt):
-        return  # an unreadable record may refer to anything
-    stored = cache.snapshot
-    kept = [each for service in stored.services.values() for each in stored.versions(service)]
-    kept += _last_rolled_out(stored)
-    names = {version_key(each.key, each.version) for each in kept}
-    yield from (layout.key(layout.HISTORY, name) for name in sorted(stored.history.keys() - names))
-    in_use = {service.revision for service in (*kept, *own.services.values())}
-    in_use |= {assignment.revision for assignment in own.assignments()}
-    revisions = {key for key in cache.versions if folder_of(key) == layout.REVISIONS}
-    yield from sorted(revisions - {layout.key(layout.REVISIONS, name) for name in in_use})

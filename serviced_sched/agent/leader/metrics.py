@@ -1,6 +1,9 @@
-"""What the leader counts and times as it works. No label holds a name that a user chose."""
+"""Counts and times the leader's work. No label holds a name that a user chose."""
 
-from collections import Counter as Tally
+import collections
+import time
+from contextlib import AbstractContextManager
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -9,8 +12,10 @@ from serviced_sched.model.report import NOT_REPORTED, HostReport
 
 PREFIX = "serviced_sched"
 
-_PHASES = ("read", "plan", "write")
-_CAUSES = ("exit", "oom", "start")
+Phase = Literal["read", "plan", "write"]
+
+_PHASES = get_args(Phase)
+_FAILURE_CAUSES = ("exit", "oom", "start")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
@@ -18,28 +23,48 @@ class LeaderMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.terms = self._counter("leader_terms", "Terms as leader that this agent began.")
-        self.commit_seconds = self._histogram("commit_seconds", "Time for one fenced commit.")
+        self._commit_seconds = self._histogram("commit_seconds", "Time for one fenced commit.")
         self._phase_seconds = self._histogram(
             "phase_seconds", "Time in each phase of a cycle that wrote something.", "phase"
         )
         self._actions = self._counter("actions", "Actions committed.", "action")
         self._restarts = self._counter("instance_restarts", "Restarts in place by workers.")
         self._failures = self._counter("instance_failures", "Exits and failed starts.", "cause")
-        # A series that first appears at 1 shows no increase.
-        for metric, values in ((self._actions, VISIBLE_ACTIONS), (self._failures, _CAUSES)):
+        # Each series starts at 0, because Prometheus shows no increase for one that starts at 1.
+        for metric, values in ((self._actions, VISIBLE_ACTIONS), (self._failures, _FAILURE_CAUSES)):
             for value in values:
                 metric.labels(value)
         for phase in _PHASES:
             self._phase_seconds.labels(phase)
+        self.start_cycle()
 
-    def cycle(self, actions: list[Action], *seconds: float) -> None:
-        for phase, taken in zip(_PHASES, seconds, strict=True):
-            self._phase_seconds.labels(phase).observe(taken)
-        for kind, number in Tally(action.kind for action in actions).items():
+    def start_cycle(self) -> None:
+        self._phase_start = time.perf_counter()
+        self._durations: dict[Phase, float] = {}
+        self._has_committed = False
+
+    def end_phase(self, phase: Phase) -> None:
+        """Ends one phase of the current cycle, and starts the next."""
+        now = time.perf_counter()
+        self._durations[phase], self._phase_start = now - self._phase_start, now
+
+    def time_commit(self) -> AbstractContextManager[object]:
+        self._has_committed = True
+        return self._commit_seconds.time()
+
+    def end_cycle(self, actions: list[Action]) -> None:
+        """Records the cycle if it wrote something. The many idle cycles would hide the others."""
+        if not self._has_committed:
+            return
+        self.end_phase("write")
+        for phase, seconds in self._durations.items():
+            self._phase_seconds.labels(phase).observe(seconds)
+        for kind, number in collections.Counter(action.kind for action in actions).items():
             if kind in VISIBLE_ACTIONS:
                 self._actions.labels(kind).inc(number)
 
-    def report(self, before: HostReport, after: HostReport) -> None:
+    def record_report(self, before: HostReport, after: HostReport) -> None:
+        """Counts the restarts and failures that are new in a host's report."""
         for serial, new in after.assignments.items():
             old = before.assignments.get(serial, NOT_REPORTED)
             if new.restarts > old.restarts:

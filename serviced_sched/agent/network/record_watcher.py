@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from typing import TypeVar
 
-from serviced_sched.agent.network.view import RECORD_KINDS
-from serviced_sched.model.cluster import Cluster, Settings
+from serviced_sched.model.cluster import Cluster
 from serviced_sched.model.network import DEFAULT_RANGE
 from serviced_sched.store import layout, records
 from serviced_sched.store.interface import Feed, Record, Store, folder_of
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _META_KEYS = (layout.CLUSTER, layout.RESTORED, layout.SETTINGS)
 _MAX_FEEDS = 16
@@ -69,7 +71,7 @@ class RecordWatcher:
         """
         for _, feed in self._feeds:
             for key, record in feed.poll().items():
-                if (value := _decode(key, record, RECORD_KINDS[folder_of(key)])) is not None:
+                if (value := _decode(key, record, records.KINDS[folder_of(key)])) is not None:
                     self._pending[key] = value
         self._poll_meta()  # last, so that it is no older than the records
         is_current = self._is_own_cluster and not (self._is_restored or is_ahead)
@@ -93,14 +95,14 @@ class RecordWatcher:
                     self._pending.clear()
         if layout.RESTORED in changes:
             self._is_restored = changes[layout.RESTORED] is not None
-        settings = _decode(layout.SETTINGS, changes.get(layout.SETTINGS), Settings)
-        if isinstance(settings, Settings):
+        settings = _decode(layout.SETTINGS, changes.get(layout.SETTINGS), records.SETTINGS)
+        if settings:
             self.range = settings.network_range
 
 
-def _decode(key: str, record: Record | None, kind: type) -> object:
+def _decode(key: str, record: Record | None, kind: records.RecordKind[T]) -> T | None:
     try:
-        return records.decode(key, record.data, kind) if record else None
+        return layout.decode_checked(key, record.data, kind) if record else None
     except layout.CorruptRecord as error:
         log.error("ignoring the record %s: %s", key, error)
         return None

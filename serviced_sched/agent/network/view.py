@@ -21,13 +21,6 @@ T = TypeVar("T")
 
 Records = Mapping[str, object]  # decoded, by key
 
-RECORD_KINDS: dict[str, type] = {
-    layout.NETWORKS: NetworkRecord,
-    layout.ENDPOINTS: ServiceEndpoints,
-    layout.PEERS: Peer,
-    layout.INGRESS: Ingress,
-}
-
 
 class Selection(NamedTuple):
     view: HostView

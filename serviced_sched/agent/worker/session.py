@@ -21,7 +21,7 @@ from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put, Record, Store, version_after
-from serviced_sched.store.records import decode
+from serviced_sched.store.records import ASSIGNMENTS, REVISIONS, STATUS
 
 log = logging.getLogger(__name__)
 
@@ -281,14 +281,14 @@ class WorkerSession:
 
     def _stored_report(self, records: dict[str, Record]) -> HostReport | None:
         with suppress(KeyError, layout.CorruptRecord):
-            return decode(self._status_key, records[self._status_key].data, HostReport)
+            return layout.decode_checked(self._status_key, records[self._status_key].data, STATUS)
         return None
 
     def _decode_document(self, key: str, record: Record | None) -> HostAssignments | None:
         if not record:
             return HostAssignments()
         try:
-            document = decode(key, record.data, HostAssignments)
+            document = layout.decode_checked(key, record.data, ASSIGNMENTS)
         except layout.CorruptRecord as error:
             log.error("ignoring the record %s: %s", key, error)
             return None
@@ -311,7 +311,7 @@ class WorkerSession:
         missing = {layout.key(layout.REVISIONS, n): n for n in sorted(wanted - tasks.keys())}
         for key, record in (self._store.read(missing) if missing else {}).items():
             try:
-                tasks[missing[key]] = decode(key, record.data, Task)
+                tasks[missing[key]] = layout.decode_checked(key, record.data, REVISIONS)
             except layout.CorruptRecord as error:
                 if self._unreadable.get(key) != record.version:
                     log.error("ignoring the record %s: %s", key, error)

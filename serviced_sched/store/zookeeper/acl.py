@@ -17,17 +17,23 @@ from kazoo.security import ACL, OPEN_ACL_UNSAFE, Id, Permissions, make_digest_ac
 
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.value import Value
-from serviced_sched.store import layout
+from serviced_sched.store import layout, records
 from serviced_sched.store.zookeeper.config import EnsembleAddress, Security, StoreDenied
 from serviced_sched.store.zookeeper.connection import DENIED, Connection
 
-# What workers may do in a folder, besides reading it. They may also overwrite its records.
-WORKER_FOLDERS: dict[str, int] = {
-    layout.AGENTS: Permissions.CREATE | Permissions.DELETE,  # a restart replaces its predecessor
-    layout.HOSTS: Permissions.CREATE,
-    layout.STATUS: Permissions.CREATE,
-}
 OPEN: list[ACL] = OPEN_ACL_UNSAFE
+
+
+def worker_permissions(folder: str) -> int:
+    """Returns what workers may do to a folder besides reading it, or 0 if they may not write there.
+
+    They may also overwrite the records in a folder where they may create them.
+    """
+    kind = records.KINDS.get(folder)
+    if not kind or kind.writer != "worker":
+        return 0
+    # A restarted agent deletes the transient record that its last run left behind.
+    return int(Permissions.CREATE | (Permissions.DELETE if kind.transient else 0))
 
 
 def identity(user: Role, password: str) -> str:
@@ -60,9 +66,9 @@ class Identities(Value, frozen=True):
     def acl(self, key_or_folder: str = "") -> list[ACL]:
         """With no argument, that of the root and its parents."""
         folder, _, name = key_or_folder.partition("/")
-        granted = 0
-        if folder in WORKER_FOLDERS:
-            granted = Permissions.WRITE if name else WORKER_FOLDERS[folder]
+        granted = worker_permissions(folder)
+        if granted and name:
+            granted = Permissions.WRITE
         return [
             ACL(Permissions.ALL, Id("digest", self.scheduler)),
             ACL(Permissions.READ | granted, Id("digest", self.worker)),
@@ -153,7 +159,8 @@ class Tree:
         if not policy.identities:  # an agent with no password made it meanwhile
             return self._claim_root(connection, policy)
         self._set_acls(connection, policy, [root])
-        for folder in WORKER_FOLDERS:  # which workers may not make
+        # Workers write in these folders, but may not create them.
+        for folder in records.folders_where(lambda kind: kind.writer == "worker"):
             self._create(connection, self._address.path(folder), policy.acl(folder))
         return policy
 

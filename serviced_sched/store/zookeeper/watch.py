@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from serviced_sched.store.interface import Record, Scope, StoreUnavailable, folder_of
-from serviced_sched.store.zookeeper.acl import WORKER_FOLDERS
+from serviced_sched.store.zookeeper.acl import worker_permissions
 from serviced_sched.store.zookeeper.config import EnsembleAddress
 from serviced_sched.store.zookeeper.connection import DENIED, Connection, Inbox
 from serviced_sched.store.zookeeper.protocol import HIDDEN, Readings
@@ -103,7 +103,7 @@ class ZooKeeperFeed:
         if self._hidden:
             connection.check_admitted()
         for key in self._hidden:
-            if key in self._scope.keys or folder_of(key) not in WORKER_FOLDERS:
+            if key in self._scope.keys or not worker_permissions(folder_of(key)):
                 raise connection.denial(f"read {key}")
 
     def _report(self, records: Readings) -> dict[str, Record | None]:

@@ -6,6 +6,7 @@ import dns.rcode
 import pytest
 
 from serviced_sched.agent.dns.resolver import RecordCache, answer
+from serviced_sched.store.records import BACKENDS
 from tests.support.builders import host
 
 A, B, C = (f"10.0.0.{n}" for n in (1, 2, 3))
@@ -97,7 +98,7 @@ def test_apps_that_differ_in_case_never_get_each_others_database(sim):
     assert answers() == [{"NXDOMAIN"}, {B}, {"NXDOMAIN"}]
     sim.operator.command("remove", ["Shop.db"])
     assert answers() == [{FORWARDED, "NXDOMAIN"}, {B}, {B}]
-    assert list(sim.cache.backends) == ["shop.db"]
+    assert list(sim.cache.table(BACKENDS)) == ["shop.db"]
 
 
 def test_a_short_name_gives_no_address_if_the_port_is_published_under_another_number(sim):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leader.network_records import NetworkPublisher
+from serviced_sched.agent.leader.network_records import NetworkRecords
 from serviced_sched.agent.network.local_containers import local_containers
 from serviced_sched.agent.network.view import build_view
 from serviced_sched.model.network_view import NetworkSettings
@@ -19,6 +19,8 @@ from serviced_sched.planning.planner import Planner
 from serviced_sched.runtime.network.routing import routes_by_peer, targets_of
 from serviced_sched.runtime.network.ruleset import build_ruleset
 from serviced_sched.store.cache import StoreCache
+from serviced_sched.store.changes import Changes
+from serviced_sched.store.records import HOSTS, SERVICES
 from tests.support.builders import G, cluster, networked_host, service
 
 HOSTS_OF_AN_APP, APPS_ON_A_HOST, WEB_INSTANCES = 5, 5, 5
@@ -47,7 +49,7 @@ class Cluster:
         hosts = [networked_host(name, memory=64 * G) for name in self.names]
         self.planner = Planner(cluster(hosts, services))
         self.cache = StoreCache(None, lambda: 0.0, lambda: None)
-        self.publisher, self.records = NetworkPublisher(self.cache, ()), {}
+        self.network, self.records = NetworkRecords(self.cache, ()), {}
         self.settle()
 
     def settle(self):
@@ -55,9 +57,8 @@ class Cluster:
         written, snapshot = set(), self.planner.state.snapshot
         for _ in range(100):
             step = self.planner.step(0)
-            self.publisher.notice_services(action.service for action in step.actions)
-            self.publisher.notice_documents(step.documents, step.lost)
-            changes = self.publisher.revisions(self.planner.state.ledger)
+            self.network.notice_plan(step)
+            changes = self.network.take_writes(self.planner.state.ledger)
             self.records |= changes
             written.update(changes)
             for name, document in step.documents.items():
@@ -67,7 +68,7 @@ class Cluster:
                 }
                 before = snapshot.reports.get(name, HostReport())
                 self.planner.set_report(name, HostReport(reports))
-                self.publisher.notice_report(name, before, HostReport(reports))
+                self.network.notice_report(name, before, HostReport(reports))
             if not (step.documents or step.progress or changes):
                 return written
         raise AssertionError("it does not settle")
@@ -75,14 +76,16 @@ class Cluster:
     def change(self, key, **fields):
         if "task" in fields:
             fields["revision"] = revision_of(fields["task"])
-        self.planner.set_service(key, replace(self.planner.state.snapshot.services[key], **fields))
-        self.publisher.notice_store(self.cache, {f"services/{key}"})
+        changed = replace(self.planner.state.snapshot.services[key], **fields)
+        self.planner.set_service(key, changed)
+        self.network.notice(Changes({SERVICES: {key: changed}}), self.cache)
         return self.settle()
 
     def lose(self, name):
-        gone = self.planner.state.snapshot.hosts[name]
-        self.planner.set_hosts([replace(gone, unreachable_since=-999, ruling="dead")])
-        self.publisher.notice_store(self.cache, {f"hosts/{name}"})
+        host = self.planner.state.snapshot.hosts[name]
+        dead = replace(host, unreachable_since=-999, ruling="dead")
+        self.planner.set_hosts([dead])
+        self.network.notice(Changes({HOSTS: {name: dead}}), self.cache)
         return self.settle()
 
     def selection(self, name):

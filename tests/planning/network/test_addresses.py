@@ -390,7 +390,7 @@ def check_documents(before, after):
     assert before.keys() & present <= given.keys() <= present
     for name, document in after.host_assignments.items():
         stamped = replace(document, cluster="c")
-        records.check(f"assignments/{name}", layout.encode(stamped), stamped)
+        layout.check(name, layout.encode(stamped), stamped, records.ASSIGNMENTS)
         for subnet in document.subnets or ():
             own = [
                 assignment

@@ -217,7 +217,7 @@ def _detect_and_read(
     if as_json is not None and not is_compose(as_json) and is_template(as_json):
         return Contents(*read_template(as_json, Path(name), allowance))
     is_json = as_json is not None or (path.suffix.lower() == ".json" and text.strip())
-    del as_json  # or a large file would be in memory twice
+    del as_json  # otherwise a large file would be in memory twice
     source = parse_json(text, name) if is_json else parse_yaml(text, name, allows_tags=is_compose)
     if is_compose(source.tree):
         return ComposeProject(folder, sources=[source])

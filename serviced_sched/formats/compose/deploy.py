@@ -174,7 +174,8 @@ def _translate_device_request(request: Node) -> Node:
         # In Compose several services may each ask for all, so each takes the smallest share.
         amount = {"count": count.with_value("all"), "share": count.with_value(str(1 / WHOLE))}
     driver = request["driver"]
-    is_usual = (kind, driver.text("")) == ("gpu", "nvidia")  # Docker chooses that one by itself
+    # Docker chooses the nvidia driver by itself.
+    is_usual = (kind, driver.text("")) == ("gpu", "nvidia")
     passed_on = drop_empty(
         capabilities=request["capabilities"],
         driver=None if is_usual else driver,

@@ -153,7 +153,8 @@ def _parse_env_lines(stream: io.StringIO) -> Iterator[_Line]:
     from dotenv.parser import parse_stream
 
     for name, value, (written, line), is_malformed in parse_stream(stream):
-        line += written.removesuffix(written.lstrip()).count("\n")  # the blank lines before it
+        # The library's line number is that of the blank lines before the entry.
+        line += written.removesuffix(written.lstrip()).count("\n")
         if _WITH_COLON.match(written):
             written = written.replace(":", "=", 1)
             name, value, _, is_malformed = next(parse_stream(io.StringIO(written)))

@@ -76,7 +76,7 @@ class SecretsAndConfigs:
         self._root, self._app = root, app
         declared = list(root["secrets"].entries())
         self._names = dict(zip(declared, make_unique_names(declared), strict=True))
-        self.sources: dict[str, SecretSource] = {}  # of the secrets that have been used
+        self.sources: dict[str, SecretSource] = {}  # only the secrets that services use
 
     def secrets(self, uses: Node) -> Node:
         entries = _translate_file_mounts(uses, "/run/secrets")
@@ -235,7 +235,7 @@ def _translate_volume_options(entry: Node) -> dict[str, object]:
 
 def _translate_volume_declaration(volume: Node, use: Node) -> dict[str, object]:
     external = volume["external"]
-    if isinstance(external.value, dict):  # the form of file format 2
+    if isinstance(external.value, dict):  # Compose file format 2 writes `external: {name: ...}`
         check_keys(external, "name")
         return {"external": True, "name": external["name"] or volume["name"] or use}
     if external.flag():

@@ -140,7 +140,7 @@ class Networks:
         hostname = service["hostname"].text("")
         if is_name(hostname) and is_alias(hostname) and not self._index.has_service(hostname):
             wanted.insert(1, service["hostname"])
-        if is_alias(name):  # it may have been renamed
+        if is_alias(name):  # the native name may differ from the Compose name
             wanted.append(service.with_value(name))
         return self._filter_aliases(name, wanted, self._networks_of(name))
 

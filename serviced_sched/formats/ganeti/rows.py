@@ -39,7 +39,7 @@ class Group(NamedTuple):
 class Node(NamedTuple):
     line: int
     name: str
-    group: str  # its uuid
+    group: str  # the group's uuid
     tags: list[str]
     offline: bool = True
     memory: int = 0
@@ -65,7 +65,7 @@ class Instance(NamedTuple):
 
 class Policy(NamedTuple):
     line: int
-    name: str  # of its group; empty for the cluster's
+    name: str  # the group's name; empty for the cluster's policy
     vcpu_ratio: float
 
 

@@ -59,7 +59,7 @@ def parse_cluster(text: str, name: str) -> Cluster:
     limits.POOLS.check(len(groups), name)
     limits.HOSTS.check(len(nodes), name)
     limits.SERVICES.check(len(instances), name)
-    limits.POOLS.check(len(policies) - 1, name)  # one is the cluster's
+    limits.POOLS.check(len(policies) - 1, name)  # one policy is for the cluster, not a group
     limits.GANETI_PREFIXES.check(sum(tag.startswith("htools:") for _, tag in tags), name)
     faults: list[_Fault] = []
     cluster = Cluster(
@@ -88,7 +88,8 @@ def _split_sections(text: str, name: str) -> list[_Lines]:
             raise BadInput(Problem(limits.GANETI_LINE.refusal, f"{name}:{number}"))
         if line:
             sections[-1].append((number, line))
-        elif sections[0] and len(sections) <= _SECTIONS:  # the sixth takes all the rest
+        # A sixth section takes all remaining lines.
+        elif sections[0] and len(sections) <= _SECTIONS:
             sections.append([])
     return sections + [[] for _ in range(_SECTIONS - len(sections))]
 

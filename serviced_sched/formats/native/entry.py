@@ -91,7 +91,7 @@ def _adjust_json_schema(schema: dict[str, Any], entry: type["Entry"]) -> None:
     for key, key_schema in schema["properties"].items():
         if key not in schema.get("required", ()) and key not in _NEVER_BLANK:
             _allow_blank(key_schema)
-        if key_schema.get("default") in (None, "", []):  # an editor would offer it as a value
+        if key_schema.get("default") in (None, "", []):  # an editor would suggest the empty default
             key_schema.pop("default", None)
     properties = schema["properties"]
     schema["properties"] = {

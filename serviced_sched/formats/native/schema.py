@@ -100,7 +100,7 @@ class Document(Entry):
 
 class _EditorSchemaGenerator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
-        return False  # it would only repeat the key
+        return False  # a title would only repeat the key
 
 
 def json_schema() -> dict[str, Any]:

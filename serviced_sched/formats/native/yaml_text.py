@@ -25,7 +25,7 @@ from serviced_sched.model.errors import BadInput, Problem
 
 # Aliases may add this much to a document: about a million values, or 50 MB of text.
 MAX_EXPANSION = 50_000_000
-_VALUE_WEIGHT = 50
+_VALUE_WEIGHT = 50  # a value's weight is this, plus the length of its text
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _TAG_PREFIX = "tag:yaml.org,2002:"
@@ -124,7 +124,7 @@ class _TreeBuilder:
         self.merge_tags: list[Problem] = []  # reported unless the format allows these tags
         self._first_line = 1
         self._lines: dict[int, dict[str | int, int]] = {}  # by the id of a map or list
-        self._anchors: dict[str, tuple[object, int]] = {}  # with their weights
+        self._anchors: dict[str, tuple[object, int]] = {}  # each anchor's value and weight
         self._open: list[_OpenCollection] = []
         self._weight = 0
         self._expansion = 0

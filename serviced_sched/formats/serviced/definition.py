@@ -9,7 +9,7 @@ from serviced_sched.model import limits
 from serviced_sched.model.service import MAX_INSTANCES
 from serviced_sched.model.units import MAX_CORES, parse_size
 
-MAX_NAME_LENGTH = 1024  # a name is repeated in those of its descendants
+MAX_NAME_LENGTH = 1024  # limited, because the names of descendants may include it
 
 _TRANSLATED_KEYS = (
     *("Name", "Command", "ImageID", "RunAs", "Environment", "Context", "Services"),

@@ -41,7 +41,7 @@ class Form:
     """An action, or a block from its opening action to its end."""
 
     source: str
-    code: str = ""  # of an action; a form with neither code nor branches is malformed
+    code: str = ""  # an action's code; a form with neither code nor branches is malformed
     branches: list[Branch] = field(default_factory=list)
 
 
@@ -156,7 +156,8 @@ def _parse_operand(token: str) -> Operand:
         return Constant(token[1:-1])
     if token.startswith('"'):
         try:
-            return Constant(json.loads(token, strict=False))  # Go's common escapes are JSON's
+            # Go's common escapes are the same as JSON's.
+            return Constant(json.loads(token, strict=False))
         except ValueError:
             raise CannotExpand from None
     raise CannotExpand

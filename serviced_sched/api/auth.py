@@ -1,63 +1,23 @@
-"""Who may call. Operators bear a token; agents bear the callee's own secret.
-
-The store as the API of an agent sees it when that agent has only the workers' password.
-
-Commands are refused, not forwarded: any worker can forge the address that a token would go to.
-"""
+"""Finds out who is calling. Operators send a token, and agents send the callee's own secret."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.model.access import ADMINISTRATOR, Token, TokenRole
+from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.errors import Denied, Forbidden, Unreachable
-from serviced_sched.operations.permissions import check_role, check_unexpired, check_unlimited
+from serviced_sched.operations.operation import Access
+from serviced_sched.operations.permissions import check_unexpired
 from serviced_sched.operations.tokens import stored_token
 from serviced_sched.security import tokens
 from serviced_sched.store.interface import Operation
 
-Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
-
 bearer_of = HTTPBearer(auto_error=False)
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(bearer_of)]
-
-
-class RouteRule(NamedTuple):
-    role: TokenRole = "admin"
-    per_app: bool = False
-    dry_runs: bool = False
-
-    def check(self, token: Token, *, dry_run: bool = False) -> None:
-        check_role(token, "viewer" if dry_run and self.dry_runs else self.role)
-        if not self.per_app:
-            check_unlimited(token, "this concerns the whole cluster, so it")
-
-
-_RULES: dict[Callable[..., Any], RouteRule] = {}
-
-
-def allow(
-    role: TokenRole, *, per_app: bool = False, dry_runs: bool = False
-) -> Callable[[Endpoint], Endpoint]:
-    """Opens a route, which is otherwise for administrators. It goes below the route's decorator.
-
-    `per_app` admits tokens that are limited to some apps, and `dry_runs` a viewer's `dry_run`.
-    What a route stores is judged again, by `permissions`.
-    """
-
-    def declare(endpoint: Endpoint) -> Endpoint:
-        _RULES[endpoint] = RouteRule(role, per_app, dry_runs)
-        return endpoint
-
-    return declare
-
-
-def rule_of(endpoint: Callable[..., Any]) -> RouteRule:
-    return _RULES.get(endpoint, RouteRule())
 
 
 async def _this_agent(request: Request) -> Agent:
@@ -99,7 +59,7 @@ def require_monitor(agent: ThisAgent, bearer: Bearer) -> None:
     """An agent's own tokens need no store, whose absence is most worth a scrape."""
     own = (agent.settings.metrics_token, agent.settings.token)
     if not bearer or not any(tokens.same_secret(bearer.credentials, token) for token in own):
-        RouteRule("viewer").check(authenticate(agent, bearer))
+        Access("viewer").check(authenticate(agent, bearer))
 
 
 def require_agent(agent: ThisAgent, bearer: Bearer) -> None:
@@ -108,6 +68,11 @@ def require_agent(agent: ThisAgent, bearer: Bearer) -> None:
 
 
 class ReadOnlyStore:
+    """The store, as the API sees it on an agent that has only the workers' password.
+
+    Commands are refused, not forwarded: any worker can forge the address that a token would go to.
+    """
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.read, self.feed, self.close = agent.store.read, agent.store.feed, agent.store.close

@@ -1,11 +1,9 @@
 """Every failure, in one JSON shape."""
 
 import json
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from serviced_sched.formats.native.source import (
@@ -14,29 +12,8 @@ from serviced_sched.formats.native.source import (
     format_path,
     shorten,
 )
+from serviced_sched.model import api
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, Denied, Problem, SchedulerError
-
-
-class Fault(BaseModel):
-    message: str
-    where: str = Field(description="Its key path, or empty")
-    service: str = Field(description="APP.NAME of the service that it concerns, or empty")
-
-
-class Refusal(BaseModel):
-    error: str
-    problems: list[Fault]
-
-
-# Naming the range also keeps FastAPI from describing a 422 that is never sent.
-DESCRIBED: dict[int | str, dict[str, Any]] = {
-    "4XX": {
-        "model": Refusal,
-        "description": "400 bad input, 401 denied, 403 forbidden, 404 unknown, 409 stale, "
-        "412 blocked",
-    },
-    "503": {"model": Refusal, "description": "The store or another agent does not answer"},
-}
 
 
 def install(app: FastAPI) -> None:
@@ -63,12 +40,22 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def _response(
     status: int, message: str, problems: tuple[Problem, ...], headers: dict[str, str]
 ) -> Response:
-    faults = [
-        {"message": shorten(p.message), "where": shorten(p.where), "service": p.service}
-        | {key: name for key, name in (("pool", p.pool), ("datastore", p.datastore)) if name}
-        for p in problems
-    ]
-    message = "\n".join(shorten(line) for line in message.split("\n"))
+    body: api.ErrorBody = {
+        "error": "\n".join(shorten(line) for line in message.split("\n")),
+        "problems": [_problem_row(problem) for problem in problems],
+    }
     # As ASCII, since a message may quote text that UTF-8 cannot hold.
-    body = json.dumps({"error": message, "problems": faults})
-    return Response(body, status, headers, media_type="application/json")
+    return Response(json.dumps(body), status, headers, media_type="application/json")
+
+
+def _problem_row(problem: Problem) -> api.ErrorProblem:
+    row: api.ErrorProblem = {
+        "message": shorten(problem.message),
+        "where": shorten(problem.where),
+        "service": problem.service,
+    }
+    if problem.pool:
+        row["pool"] = problem.pool
+    if problem.datastore:
+        row["datastore"] = problem.datastore
+    return row

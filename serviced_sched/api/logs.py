@@ -11,18 +11,19 @@ from typing import Annotated
 
 import anyio
 import httpx
-from fastapi import APIRouter, Depends, Path, Query
+from fastapi import APIRouter, Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api.auth import Bearer, TheToken, ThisAgent, allow, authenticate, require_agent
-from serviced_sched.api.routing import operator_router
+from serviced_sched.api.auth import Bearer, TheToken, ThisAgent, authenticate, require_agent
+from serviced_sched.api.openapi import text_answer
+from serviced_sched.api.routing import allow, operator_router
 from serviced_sched.model.access import ADMIN, Token
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Denied, NotFound, SchedulerError, Unreachable
-from serviced_sched.model.names import split_key
-from serviced_sched.operations.permissions import check_app
+from serviced_sched.operations.operation import Access
+from serviced_sched.operations.visibility import check_instance_visible
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.security.tls import client_context, explain, tls_error_behind
 from serviced_sched.store import layout
@@ -39,9 +40,14 @@ _Tail = Annotated[int | None, Query(ge=0, le=10**9, description="Only the last s
 _AssignmentId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[0-9]{1,18}$")]
 
 
-@_for_operators.get("/instances/{id}/logs", response_class=StreamingResponse)
-@allow("viewer", per_app=True)
+@_for_operators.get(
+    "/instances/{id}/logs",
+    response_class=StreamingResponse,
+    responses={200: text_answer("application/octet-stream", "The output, as it was written")},
+)
+@allow(Access("viewer", per_app=True))
 async def logs(
+    request: Request,
     agent: ThisAgent,
     token: TheToken,
     bearer: Bearer,
@@ -52,7 +58,8 @@ async def logs(
     """The output of one copy, named by its `id`."""
     host, _, serial = id.rpartition("-")
     if token.apps:
-        check_app(token, await anyio.to_thread.run_sync(_app_of, agent, id))
+        cluster = request.app.state.operations.view(token)
+        await anyio.to_thread.run_sync(check_instance_visible, cluster, id)
     is_welcome = partial(_is_welcome, agent, token, bearer)
     if host == agent.settings.name:
         return await _started(_read(agent, int(serial), tail, follow), is_welcome)
@@ -127,20 +134,6 @@ def _is_welcome(agent: Agent, token: Token, bearer: Bearer) -> bool:
     except SchedulerError:  # only the schedulers' token cannot have been revoked meanwhile
         return token.name == ADMIN
     return True
-
-
-def _app_of(agent: Agent, copy_id: str) -> str | None:
-    with agent.cache.current() as cache:
-        document = cache.snapshot.host_assignments.get(copy_id.rpartition("-")[0])
-    assignments = document.assignments if document else ()
-    return next(
-        (
-            split_key(assignment.service)[0]
-            for assignment in assignments
-            if assignment.id == copy_id
-        ),
-        None,
-    )
 
 
 async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> _Chunks:

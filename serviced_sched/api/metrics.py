@@ -16,7 +16,8 @@ from serviced_sched.agent.leader.metrics import PREFIX
 from serviced_sched.analysis.redundancy_check import Verdict
 from serviced_sched.api.auth import ThisAgent, require_monitor
 from serviced_sched.api.dashboard.overview import OverviewCache
-from serviced_sched.api.routing import TheViewer
+from serviced_sched.api.openapi import text_answer
+from serviced_sched.model import api
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.host import Host
@@ -27,7 +28,7 @@ from serviced_sched.model.units import to_cores
 from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.hosts import HOST_STATES, host_states, usages
 from serviced_sched.operations.listings.instances import INSTANCE_STATES, tally_instances
-from serviced_sched.operations.listings.views import Json, Viewer
+from serviced_sched.operations.listings.views import Viewer
 from serviced_sched.store.interface import StoreUnavailable
 
 router = APIRouter()
@@ -39,18 +40,23 @@ _JOB_STATES = (*get_args(JobState), "stalled")
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-@router.get("/metrics", dependencies=[Depends(require_monitor)], response_class=Response)
-def metrics(request: Request, agent: ThisAgent, viewer: TheViewer) -> Response:
+@router.get(
+    "/metrics",
+    dependencies=[Depends(require_monitor)],
+    response_class=Response,
+    responses={200: text_answer("text/plain", "Prometheus's text format")},
+)
+def metrics(request: Request, agent: ThisAgent) -> Response:
     """Prometheus metrics. The metrics token will do."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_AgentCollector(agent, viewer, request.app.state.overseer))
+    registry.register(_AgentCollector(agent, request.app.state.viewer, request.app.state.overviews))
     return Response(generate_latest(registry), media_type=_TEXT_FORMAT)
 
 
 class _AgentCollector:
-    def __init__(self, agent: Agent, viewer: Viewer, overseer: OverviewCache) -> None:
-        self._agent, self._viewer, self._overseer = agent, viewer, overseer
+    def __init__(self, agent: Agent, viewer: Viewer, overviews: OverviewCache) -> None:
+        self._agent, self._viewer, self._overviews = agent, viewer, overviews
 
     def collect(self) -> Iterator[Metric]:
         agent, leading = self._agent, self._agent.is_leading
@@ -73,11 +79,11 @@ class _AgentCollector:
         yield _gauges("agents", "Live agents.", "role", _tally(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
         yield from of_cluster(snapshot, time.time(), self._viewer)
-        if assessment := self._overseer.assessment(snapshot):
+        if assessment := self._overviews.assessment(snapshot):
             yield from of_redundancy(assessment)
 
 
-def of_redundancy(assessment: Json) -> Iterator[Metric]:
+def of_redundancy(assessment: api.AssessmentResult) -> Iterator[Metric]:
     failures = {BY_HOST: assessment["failures"], **assessment["labels"]}
     redundant = {by: not own for by, own in failures.items()}
     yield _gauges("redundant", "1 if any one such loss would be repaired.", "by", redundant)

@@ -1,63 +1,133 @@
-"""How an operator's request is let in: the token first, and only then the body.
+"""Connects a route to its operation, and holds what all groups of routes share.
 
-The answer to a token that is limited to some apps is screened on its way out.
-
-What every group of routes shares.
-
-What the routes that list share: their parameters, their views and the link to the next page.
+A request is let in by its token first, and only then is its body read.
 """
 
 import json
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial, wraps
-from inspect import iscoroutinefunction, unwrap
+from inspect import Parameter, Signature, iscoroutinefunction, signature, unwrap
 from typing import Annotated, Any, NoReturn, TypeVar
 from urllib.parse import urlencode
 
 import anyio
 import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import to_json
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
-from serviced_sched.agent.agent import Agent
-from serviced_sched.api.auth import TheToken, ThisAgent, authenticate, bearer_of, is_own, rule_of
+from serviced_sched.api.auth import authenticate, bearer_of, is_own
+from serviced_sched.api.openapi import json_answer
 from serviced_sched.formats.input import check_depth, check_text_size
 from serviced_sched.formats.native.source import quote
 from serviced_sched.model import limits
-from serviced_sched.model.access import Token
-from serviced_sched.model.errors import BadInput, Blocked, Problem
-from serviced_sched.model.job import MAX_REASON, JobOptions, parse_dependency, parse_priority
-from serviced_sched.operations import visibility
+from serviced_sched.model.errors import BadInput, Problem
+from serviced_sched.model.job import (
+    MAX_REASON,
+    NO_OPTIONS,
+    JobOptions,
+    parse_dependency,
+    parse_priority,
+)
+from serviced_sched.operations.commit import Operations
 from serviced_sched.operations.listings.query import Page, Paging
-from serviced_sched.operations.listings.views import Viewer
-from serviced_sched.operations.permissions import app_of, check_app
-from serviced_sched.operations.services import Operations
-from serviced_sched.operations.visibility import AppFilter
+from serviced_sched.operations.operation import Access, Operation
+from serviced_sched.operations.permissions import check_app
 
 T = TypeVar("T")
 
+OperationRequest = TypeVar("OperationRequest")
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+# These keep a job, a schedule, a grant and a token well within one ZooKeeper node.
+MAX_AFTER = 100
+MAX_SCHEDULED = 100
+MAX_NAMES = 1000
+_MAX_CURSOR = 1000
 _SMALL_BODY = 64 * 1024
+
+_ACCESS: dict[Callable[..., Any], Access] = {}
+_RESPONSE_TYPES: dict[Callable[..., Any], Any] = {}
+
+
+def operator_router() -> APIRouter:
+    # The route class checks the token; the dependency puts it in the OpenAPI description.
+    return APIRouter(prefix="/v1", route_class=OperatorRoute, dependencies=[Depends(bearer_of)])
+
+
+def serves(
+    operation: Operation[OperationRequest, Any],
+) -> Callable[[Callable[..., OperationRequest]], Callable[..., Response]]:
+    """Makes an endpoint of a function that turns HTTP parameters into the operation's request.
+
+    It goes below the route's decorator. The route takes its role and its response type from the
+    operation.
+    """
+
+    def make_endpoint(translate: Callable[..., OperationRequest]) -> Callable[..., Response]:
+        @wraps(translate)
+        def endpoint(http_request: Request, **parameters: Any) -> Response:
+            operations: Operations = http_request.app.state.operations
+            answer = operations.run(operation, translate(**parameters), http_request.state.token)
+            return _json_response(http_request, answer)
+
+        # FastAPI reads the signature to find out which parameters to pass.
+        own = Parameter("http_request", Parameter.KEYWORD_ONLY, annotation=Request)
+        parameters = [*signature(translate).parameters.values(), own]
+        vars(endpoint)["__signature__"] = Signature(parameters, return_annotation=Response)
+        _ACCESS[translate], _RESPONSE_TYPES[translate] = operation.access, operation.response_type
+        return endpoint
+
+    return make_endpoint
+
+
+def allow(access: Access) -> Callable[[Endpoint], Endpoint]:
+    """Opens a route that serves no operation, such as a stream. It must hide other apps itself."""
+
+    def declare(endpoint: Endpoint) -> Endpoint:
+        _ACCESS[endpoint] = access
+        return endpoint
+
+    return declare
+
+
+def access_of(endpoint: Callable[..., Any]) -> Access:
+    """A route that declares nothing is for administrators."""
+    return _ACCESS.get(unwrap(endpoint), Access())
+
+
+def _json_response(request: Request, answer: object) -> Response:
+    if not isinstance(answer, Page):  # msgspec is faster, but refuses numpy's floats
+        return Response(to_json(answer, inf_nan_mode="null"), media_type="application/json")
+    response = Response(msgspec.json.encode(list(answer)), media_type="application/json")
+    if answer.cursor:
+        kept = [item for item in request.query_params.multi_items() if item[0] != "after"]
+        query = urlencode([*kept, ("after", answer.cursor)])
+        # The link is relative, as a proxy may serve the API under another name or path.
+        response.headers["Link"] = f'<?{query}>; rel="next"'
+    return response
 
 
 class OperatorRoute(APIRoute):
     """A dependency would run only after FastAPI had read and parsed a stranger's whole body."""
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        if kind := _RESPONSE_TYPES.get(unwrap(endpoint)):
+            options["responses"] = {200: json_answer(kind), **(options.get("responses") or {})}
         super().__init__(path, _threaded(endpoint), **options)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        rule = rule_of(unwrap(self.endpoint))
+        access = access_of(self.endpoint)
 
         async def checked(request: Request) -> Response:
             agent, bearer = request.app.state.agent, await bearer_of(request)
             token = await _run(authenticate, agent, bearer, is_quick=is_own(agent, bearer))
-            rule.check(token, dry_run=True)
+            access.check(token, dry_run=True)
             target = len(request.scope["raw_path"]) + len(request.scope["query_string"])
             limits.QUERY_SIZE.check(target, "the path with its query")
             if "app" in request.path_params:
@@ -66,9 +136,8 @@ class OperatorRoute(APIRoute):
             if self.body_field:
                 request = await _JsonRequest.read(request)
             body = await request.json() if self.body_field else {}
-            rule.check(token, dry_run=body.get("dry_run") is True)
-            answer = handle(request)
-            return await (_screened(agent, token, answer) if token.apps else answer)
+            access.check(token, dry_run=body.get("dry_run") is True)
+            return await handle(request)
 
         return checked
 
@@ -86,24 +155,6 @@ def _threaded(endpoint: Callable[..., Any]) -> Callable[..., Any]:
 async def _run(work: Callable[..., T], *arguments: Any, is_quick: bool) -> T:
     """Going to another thread and back costs more than quick work does."""
     return work(*arguments) if is_quick else await anyio.to_thread.run_sync(work, *arguments)
-
-
-async def _screened(agent: Agent, token: Token, answer: Awaitable[Response]) -> Response:
-    def screen() -> AppFilter:
-        with agent.cache.current(fresh=False) as cache:
-            return AppFilter(token, cache.snapshot)
-
-    def screen_body(whole: Response) -> Response:
-        link = {"Link": whole.headers["Link"]} if "Link" in whole.headers else None
-        return JSONResponse(screen().answer(json.loads(bytes(whole.body))), headers=link)
-
-    try:
-        response = await answer
-    except (BadInput, Blocked) as error:
-        raise (await anyio.to_thread.run_sync(screen)).refusal(error) from None
-    if isinstance(response, StreamingResponse):
-        return response
-    return await anyio.to_thread.run_sync(screen_body, response)
 
 
 class _JsonRequest(Request):
@@ -167,38 +218,6 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return unique
 
 
-# These keep a job, a schedule, a grant and a token well within one ZooKeeper node.
-MAX_AFTER = 100
-MAX_SCHEDULED = 100
-MAX_NAMES = 1000
-
-
-def operator_router() -> APIRouter:
-    # The route class checks the token; the dependency puts it in the OpenAPI description.
-    return APIRouter(prefix="/v1", route_class=OperatorRoute, dependencies=[Depends(bearer_of)])
-
-
-async def _operations(request: Request, token: TheToken) -> Operations:
-    operations: Operations = request.app.state.operations
-    return operations.acting_for(token)
-
-
-def _service(agent: ThisAgent, token: TheToken, service: str) -> str:
-    return visibility.own_names(token, agent.cache, [service])[0]
-
-
-def _job(agent: ThisAgent, token: TheToken, job: str) -> str:
-    if token.apps and (found := agent.cache.fresh_snapshot().jobs.get(job)):
-        check_app(token, app_of(found))
-    return job
-
-
-TheOperations = Annotated[Operations, Depends(_operations)]
-# The path's {service} and {job}, provided that the token may see them.
-TheService = Annotated[str, Depends(_service)]
-TheJob = Annotated[str, Depends(_job)]
-
-
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, str_max_length=limits.TEXT_LENGTH.most)
 
@@ -214,7 +233,7 @@ class Body(BaseModel):
         return value
 
 
-class JobRequest(Body):
+class JobBody(Body):
     priority: int | str = Field(0, description="From -20, first, to 19; or high, normal or low")
     reason: str = Field("", max_length=MAX_REASON, description="rate-limit:N:NAME allows N at once")
     after: list[str] = Field([], max_length=MAX_AFTER, description="ID, or ID:STATE,STATE")
@@ -224,19 +243,15 @@ class JobRequest(Body):
         return JobOptions(parse_priority(self.priority), self.reason, after)
 
 
-class Queued(Body):
-    job: JobRequest | None = Field(None, description="For the jobs that this makes")
-
-    def through(self, operations: Operations) -> Operations:
-        return operations.queueing(self.job.options()) if self.job else operations
+class DryRunBody(Body):
+    dry_run: bool = Field(False, description="Only say what it would do")
 
 
-_MAX_CURSOR = 1000
+class QueuedBody(Body):
+    job: JobBody | None = Field(None, description="For the jobs that this makes")
 
-
-async def _viewer(request: Request) -> Viewer:
-    viewer: Viewer = request.app.state.viewer
-    return viewer
+    def job_options(self) -> JobOptions:
+        return self.job.options() if self.job else NO_OPTIONS
 
 
 async def _paging(
@@ -248,17 +263,6 @@ async def _paging(
     return Paging(limit, after)
 
 
-TheViewer = Annotated[Viewer, Depends(_viewer)]
 ThePaging = Annotated[Paging, Depends(_paging)]
 Names = Annotated[list[str], Query(default_factory=list, description="NAME or APP.NAME")]
 States = Annotated[list[str], Query(default_factory=list, description="In any of these states")]
-
-
-def answer(request: Request, page: Page) -> Response:
-    """The link is relative, as a proxy may serve the API under another name or path."""
-    response = Response(msgspec.json.encode(list(page)), media_type="application/json")
-    if page.cursor:
-        kept = [item for item in request.query_params.multi_items() if item[0] != "after"]
-        query = urlencode([*kept, ("after", page.cursor)])
-        response.headers["Link"] = f'<?{query}>; rel="next"'
-    return response

@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from functools import partial
 
 import anyio
 import uvicorn
@@ -15,6 +16,7 @@ from serviced_sched.agent.agent import Agent
 from serviced_sched.api import errors, image_hosts, logs, metrics
 from serviced_sched.api.auth import ReadOnlyStore, ThisAgent
 from serviced_sched.api.dashboard.overview import OverviewCache
+from serviced_sched.api.openapi import ERRORS, DescribedApp, Responses, json_answer
 from serviced_sched.api.routes import (
     backups,
     cluster,
@@ -32,9 +34,10 @@ from serviced_sched.api.routes import (
     tokens,
     volumes,
 )
-from serviced_sched.api.schedulers import live_schedulers
-from serviced_sched.operations.listings.views import Viewer
-from serviced_sched.operations.services import Operations
+from serviced_sched.model import api
+from serviced_sched.operations.builds.finder import BuildFinder
+from serviced_sched.operations.commit import Operations
+from serviced_sched.operations.operation import AgentContext
 from serviced_sched.security.tls import renewing_context
 
 _LONGEST_HEAD = 64 * 1024
@@ -62,7 +65,7 @@ _GROUPS = (
 
 def make_app(agent: Agent) -> FastAPI:
     # The stock documentation pages load their scripts from the internet.
-    app = FastAPI(
+    app = DescribedApp(
         title="serviced-sched",
         version=__version__,
         docs_url=None,
@@ -70,22 +73,38 @@ def make_app(agent: Agent) -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.agent, app.state.viewer = agent, Viewer()
-    app.state.overseer = OverviewCache(
-        agent.cache, app.state.viewer, schedulers=lambda: live_schedulers(agent)
-    )
+    context = _context_of(agent)
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
+    operations = Operations(store, agent.cache, time.time, context)
+    agent.yield_to(operations.is_rushed)
+    app.state.agent, app.state.operations, app.state.viewer = agent, operations, context.viewer
+    app.state.overviews = OverviewCache(
+        agent.cache, context.viewer, schedulers=lambda: operations.view().live_schedulers()
+    )
     app.state.path_tests = anyio.CapacityLimiter(1)
-    app.state.operations = Operations(store, agent.cache, time.time)
-    app.state.build_finder = image_hosts.BuildFinder(agent)
-    agent.yield_to(app.state.operations.is_rushed)
     for group in _GROUPS:
-        app.include_router(group.router, responses=errors.DESCRIBED)
+        app.include_router(group.router, responses=ERRORS)
     app.include_router(dashboard.pages)
-    app.add_api_route("/healthz", healthz)
-    app.add_api_route("/readyz", readyz)
+    app.add_api_route("/healthz", healthz, responses=_probe_answers(api.Liveness))
+    app.add_api_route("/readyz", readyz, responses=_probe_answers(api.Readiness))
     errors.install(app)
     return app
+
+
+def _context_of(agent: Agent) -> AgentContext:
+    finder = BuildFinder(agent.cache, partial(image_hosts.connect_to_workers, agent))
+    return AgentContext(
+        name=agent.settings.name,
+        store_name=agent.store_name,
+        is_one_machine=bool(agent.settings.machine),
+        keyring=agent.keyring,
+        cluster_id=lambda: joined.id if (joined := agent.membership.cluster) else None,
+        find_builds=finder.find,
+    )
+
+
+def _probe_answers(kind: type) -> Responses:
+    return {200: json_answer(kind, "Yes"), 503: json_answer(kind, "No")}
 
 
 async def healthz(agent: ThisAgent) -> JSONResponse:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,7 +29,7 @@ class SavedPlan(_Versioned):
     proposal: list[dict[str, Any]] = []
 
     @classmethod
-    def of(cls, definitions: dict[str, Any], prune: bool, report: dict[str, Any]) -> Self:
+    def of(cls, definitions: dict[str, Any], prune: bool, report: Mapping[str, Any]) -> Self:
         proposal = report.get("optimization", {}).get("proposal", [])
         return cls(_PLAN_FORMAT, definitions, prune, report["expect"], proposal)
 

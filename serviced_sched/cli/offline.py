@@ -1,83 +1,111 @@
-"""A snapshot file, answering the client's questions through the API's own views."""
+"""Answers the client's calls from a snapshot file, by running the API's own operations."""
 
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from serviced_sched.analysis.preview import preview
 from serviced_sched.cli.output import print_warnings
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
-from serviced_sched.formats.native.write import snapshot_document
+from serviced_sched.model import api
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations import grants, jobs, redundancy, schedules, secrets
-from serviced_sched.operations import hosts as brake
-from serviced_sched.operations import hosts as maintenance
-from serviced_sched.operations import jobs as filters
-from serviced_sched.operations import plan as versions
-from serviced_sched.operations import rebalance as balancing
-from serviced_sched.operations import settings as configuring
-from serviced_sched.operations.edits import find_service
-from serviced_sched.operations.explain import explanation
-from serviced_sched.operations.hosts import plan_drain, plan_reschedule
-from serviced_sched.operations.listings.query import Paging, Selection
-from serviced_sched.operations.listings.views import Views, brake_report
-from serviced_sched.operations.plan import Optimize, plan_report
+from serviced_sched.operations import (
+    cluster,
+    explain,
+    grants,
+    hosts,
+    jobs,
+    plan,
+    rebalance,
+    redundancy,
+    schedules,
+    secrets,
+    services,
+    settings,
+    volumes,
+)
+from serviced_sched.operations.listings.query import ListRequest, Paging, Selection
+from serviced_sched.operations.listings.views import Views
+from serviced_sched.operations.operation import (
+    AgentContext,
+    Answer,
+    ClusterView,
+    Operation,
+    Request,
+    run_without_storing,
+)
 from serviced_sched.operations.validation import check_changes
-from serviced_sched.operations.volumes import volumes_report
 from serviced_sched.operations.warnings import misspellings
 from serviced_sched.planning import planner
 
-T = TypeVar("T")
+
+class _FileView(ClusterView):
+    @cached_property
+    def views(self) -> Views:
+        """Adds the reasons that a leader would give for what waits."""
+        snapshot = self.snapshot.fork()
+        snapshot.waiting = planner.plan(snapshot, self.now).waiting
+        return Views(snapshot)
 
 
 class SnapshotFile:
-    """Strategies run in this process, so whatever they print is kept away from the data."""
+    """Has those methods of `Client` that a file can answer. Every command is a dry run."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
         with _uncollected():
             self._snapshot, self.now, warnings = load_snapshot(path, _check)
         print_warnings(warnings)
+        agent = AgentContext(store_name=str(path))
+        self._cluster = _FileView(self._snapshot, self.now, agent=agent)
 
-    @cached_property
-    def _views(self) -> Views:
-        """With the reasons that a leader would give for what waits."""
-        snapshot = self._snapshot.fork()
+    def run(self, operation: Operation[Request, Answer], request: Request) -> Answer:
+        """Strategies run in this process, so whatever they print is kept away from the data."""
         with redirect_stdout(sys.stderr):
-            snapshot.waiting = planner.plan(snapshot, self.now).waiting
-        return Views(snapshot)
+            return run_without_storing(operation, self._cluster, request)
 
-    def status(self) -> Any:
-        known: dict[str, Any] = {"leader": None, "store": str(self._path), "agents": []}
-        return known | self._views.counts() | jobs.queue_status(self._snapshot)
+    def status(self) -> api.BasicStatus:
+        """Leaves out the fields that describe an agent."""
+        status = self.run(cluster.status, None)
+        return {
+            "leader": status["leader"],
+            "store": status["store"],
+            "agents": status["agents"],
+            "brake": status["brake"],
+            "hosts": status["hosts"],
+            "services": status["services"],
+            "instances": status["instances"],
+            "jobs": status["jobs"],
+            "settings": status["settings"],
+        }
 
-    def hosts(self, **filters: Any) -> Any:
-        return self._views.hosts(*_asked(**filters))
+    def hosts(self, **filters: Any) -> list[api.HostRow]:
+        return self.run(hosts.list_hosts, _list_request(**filters))
 
-    def services(self, *names: str, **filters: Any) -> Any:
-        return self._views.services(*_asked(names=names, **filters))
+    def services(self, *names: str, **filters: Any) -> list[api.ServiceRow]:
+        return self.run(services.list_services, _list_request(names=names, **filters))
 
-    def instances(self, *services: str, **filters: Any) -> Any:
-        return self._views.instances(*_asked(names=services, **filters))
+    def instances(self, *names: str, **filters: Any) -> list[api.InstanceRow]:
+        return self.run(services.list_instances, _list_request(names=names, **filters))
 
-    def explain(self, service: str, index: int | None = None) -> Any:
-        """As `plan` would leave things, since a snapshot may hold work that is not placed yet."""
+    def explain(self, service: str, index: int | None = None) -> api.Explanation:
+        """Explains the cluster as `plan` would leave it, since a file may hold unplaced work."""
         with redirect_stdout(sys.stderr):
-            report = explanation(
-                preview(self._snapshot, self.now).outcome, service, index, self.now
-            )
+            planned = ClusterView(preview(self._snapshot, self.now).outcome, self.now)
+            report = explain.explain(planned, explain.ExplainRequest(service, index))
         slot = service_key(report["app"], report["service"]), report["index"], report["host"]
-        exists = any(slot == (c.service, c.index, c.host) for c in self._snapshot.assignments())
-        return report if exists or not report["host"] else report | {"state": "planned"}
+        exists = any(slot == (a.service, a.index, a.host) for a in self._snapshot.assignments())
+        if report["host"] and not exists:
+            report["state"] = "planned"
+        return report
 
-    def snapshot(self) -> Any:
-        return snapshot_document(self._snapshot, self.now)
+    def snapshot(self) -> api.DefinitionDocument:
+        return self.run(cluster.export_snapshot, None)
 
     def plan(
         self,
@@ -86,93 +114,89 @@ class SnapshotFile:
         prune: bool = False,
         optimize: Mapping[str, Any] | None = None,
         without: Sequence[str] = (),
-    ) -> Any:
-        exact = Optimize(**optimize) if optimize else None
+    ) -> api.Plan:
+        exact = plan.Optimize(**optimize) if optimize else None
         wanted = parse_definitions(definitions)
+        report = self.run(plan.plan, plan.PlanRequest(wanted, prune, exact, without))
         # A snapshot may be written by hand, so its own services can hold typos too.
-        own = self._snapshot.services.keys() - {service.key for service in wanted.services}
+        stored = self._snapshot.services
+        own = sorted(stored.keys() - {service.key for service in wanted.services})
         with redirect_stdout(sys.stderr):
-            report = plan_report(self._snapshot, wanted, prune, self.now, exact, without)
-            services = (self._snapshot.services[key] for key in sorted(own))
-            report["warnings"] += misspellings(self._snapshot, services)
+            report["warnings"] += misspellings(self._snapshot, (stored[key] for key in own))
         return report
 
-    def history(self, service: str) -> Any:
-        return versions.history_report(self._snapshot, service)
+    def history(self, service: str) -> list[api.VersionRow]:
+        return self.run(services.history, services.HistoryRequest(service))
 
-    def jobs(self, **filters: Any) -> Any:
-        return jobs.jobs_report(self._snapshot, *_asked(**filters))
+    def jobs(self, **filters: Any) -> list[api.JobRow]:
+        return self.run(jobs.list_jobs, _list_request(**filters))
 
-    def job(self, id: str) -> Any:
-        return jobs.job_report(self._snapshot, id)
+    def job(self, id: str) -> api.JobDetail:
+        return self.run(jobs.show_job, jobs.JobRequest(id))
 
-    def filters(self) -> Any:
-        return filters.filters_report(self._snapshot)
+    def filters(self) -> list[api.FilterRow]:
+        return self.run(jobs.list_filters, None)
 
-    def settings(self) -> Any:
-        return configuring.values(self._snapshot.settings)
+    def settings(self) -> api.SettingValues:
+        return self.run(settings.list_settings, None)
 
-    def volumes(self) -> Any:
-        return volumes_report(self._snapshot)
+    def volumes(self) -> list[api.VolumeRow]:
+        return self.run(volumes.list_volumes, None)
 
-    def schedules(self) -> Any:
-        return schedules.schedules_report(self._snapshot, self.now)
+    def schedules(self) -> list[api.ScheduleRow]:
+        return self.run(schedules.list_schedules, None)
 
-    def secrets(self) -> Any:
-        return secrets.used_secrets_report(self._snapshot)
+    def secrets(self) -> list[api.SecretRow]:
+        return self.run(secrets.list_secrets, None)
 
-    def grants(self) -> Any:
-        return self._ask(lambda at, _: grants.grants_report(at))
+    def grants(self) -> list[api.GrantRow]:
+        return self.run(grants.list_grants, None)
 
-    def brake(self) -> Any:
-        return brake_report(self._snapshot)
+    def brake(self) -> list[api.BrakeRow]:
+        return self.run(hosts.list_brakes, None)
 
-    def score(self) -> Any:
-        return self._ask(lambda at, _: balancing.score_report(at))
+    def score(self) -> api.Score:
+        return self.run(rebalance.score, None)
 
-    def check(self, *, lose: str, time_limit: float) -> Any:
-        return self._ask(lambda at, now: redundancy.check_report(at, now, lose, time_limit))
+    def check(self, *, lose: str, time_limit: float) -> api.CheckResult:
+        return self.run(redundancy.check, redundancy.CheckRequest(lose, time_limit))
 
-    def capacity(self, service: str | None, **size: Any) -> Any:
-        return self._ask(lambda at, now: redundancy.capacity_report(at, now, service, **size))
+    def capacity(self, service: str | None, **size: str | None) -> api.CapacityResult:
+        return self.run(redundancy.capacity, redundancy.CapacityRequest(service, **size))
 
     # The rest are always dry runs, so what a command says of its job does not matter.
 
-    def rollback(self, service: str, *, to: int | None, **_: object) -> Any:
-        return self._ask(lambda at, now: versions.rollback_report(at, service, to, now))
+    def rollback(self, service: str, *, to: int | None, **_: object) -> api.Plan:
+        report = self.run(services.rollback, services.RollbackRequest(service, to, dry_run=True))
+        assert "expect" in report  # a dry run answers with a plan
+        return report
 
     def rebalance(
         self, *, max_moves: int | None, consolidate: bool, pool: str | None, **_: object
-    ) -> Any:
-        return self._ask(balancing.Rebalancing(max_moves, consolidate, pool).rehearse)
+    ) -> api.RebalanceResult:
+        request = rebalance.RebalanceRequest(max_moves, consolidate, pool, dry_run=True)
+        return self.run(rebalance.rebalance, request)
 
-    def drain(self, host: str, *, ignore_soft: bool, **_: object) -> Any:
-        rehearsal = self._ask(lambda at, now: plan_drain(at, host, now, ignore_soft=ignore_soft))
-        return maintenance.rehearsal_report(rehearsal)
+    def drain(self, host: str, *, ignore_soft: bool, **_: object) -> api.MovePlan:
+        return self.run(hosts.drain, hosts.DrainRequest(host, ignore_soft, dry_run=True))
 
-    def reschedule(self, service: str, index: int, *, to: str, **_: object) -> Any:
-        found = find_service(self._snapshot, service)
-        rehearsal = self._ask(lambda at, now: plan_reschedule(at, found, index, to, now))
-        return maintenance.rehearsal_report(rehearsal)
+    def reschedule(self, service: str, index: int, *, to: str, **_: object) -> api.MovePlan:
+        return self.run(hosts.reschedule, hosts.RescheduleRequest(service, index, to, dry_run=True))
 
-    def remove_host(self, host: str, *, force: bool, **_: object) -> Any:
-        return self._ask(lambda at, now: maintenance.removal_report(at, host, now, force))
+    def remove_host(self, host: str, *, force: bool, **_: object) -> api.RemovedHostResult:
+        return self.run(hosts.remove_host, hosts.RemoveHostRequest(host, force, dry_run=True))
 
-    def release_brake(self, *, pool: str | None, **_: object) -> Any:
-        return self._ask(lambda at, now: brake.release_report(at, now, pool))
+    def release_brake(self, *, pool: str | None, **_: object) -> api.BrakeRelease:
+        return self.run(hosts.release_brake, hosts.ReleaseBrakeRequest(pool, dry_run=True))
 
-    def declare_dead(self, host: str, **_: object) -> Any:
-        return self._ask(lambda at, now: brake.death_report(at, host, now))
-
-    def _ask(self, report: Callable[[Snapshot, float], T]) -> T:
-        with redirect_stdout(sys.stderr):
-            return report(self._snapshot, self.now)
+    def declare_dead(self, host: str, **_: object) -> api.DeadHostResult:
+        return self.run(hosts.declare_dead, hosts.HostRequest(host, dry_run=True))
 
 
-def _asked(
+def _list_request(
     state: Sequence[str] = (), limit: int | None = None, **filters: Any
-) -> tuple[Selection, Paging]:
-    return Selection(states=state, **filters), Paging(limit)
+) -> ListRequest:
+    return ListRequest(Selection(states=state, **filters), Paging(limit))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
 from serviced_sched.model.units import counted, format_duration, format_list, format_size
 from serviced_sched.model.upgrade import describe_next_step
-from serviced_sched.operations.settings import written
+from serviced_sched.operations.setting_values import written
 
 Row = Mapping[str, Any]
 

@@ -8,7 +8,7 @@ module, so it must not import pydantic or any other slow library.
 """
 
 from enum import Enum, auto
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, final
 
 # Before Python 3.12, pydantic cannot make a schema from the standard library's TypedDict.
 from typing_extensions import TypedDict
@@ -58,11 +58,16 @@ InstanceState = Literal[
     "unreachable",
     "standby",
 ]
+CountedServiceState = Literal[RunState, "unhealthy", "completed"]
+CountedInstanceState = Literal[InstanceState, "unhealthy"]
+CountedJobState = Literal[JobState, "stalled"]
+VisibleAction = Literal["start", "replace", "stop", "standby", "pause", "resume"]
 ChangeOutcome = Literal["created", "changed", "unchanged", "removed"]
 OptimizationStatus = Literal["optimal", "feasible", "restricted", "too-large"]
 ScoreKind = Literal["evenness", "preference", "rule"]
 CheckVerdict = Literal["stuck", "blocked", "unknown"]
 RepairBlocker = Literal["restored", "scheduler", "brake", "held", "on_disconnect", "dependency"]
+VolumeKind = Literal["volume", "anonymous", "image", "external", "bind", "disk", "remote"]
 VolumeState = Literal["in use", "unused", "new", "removing", "unrecorded", "foreign"]
 
 
@@ -75,6 +80,8 @@ class ErrorProblem(TypedDict):
     message: Prose
     where: str  # its key path, or empty
     service: ServiceKey  # the service that it concerns, or empty
+    pool: NotRequired[str]  # present if it concerns a pool
+    datastore: NotRequired[str]  # present if it concerns a datastore
 
 
 class ErrorBody(TypedDict):
@@ -188,14 +195,14 @@ class StateCounts(TypedDict):
 
     brake: list[BrakeRow]  # empty while the brake is off
     hosts: dict[HostState, int]
-    services: dict[Literal[RunState, "unhealthy", "completed"], int]
-    instances: dict[Literal[InstanceState, "unhealthy"], int]
+    services: dict[CountedServiceState, int]
+    instances: dict[CountedInstanceState, int]
 
 
 class QueueStatus(TypedDict):
     """How many open jobs are in each state, and the cluster settings."""
 
-    jobs: dict[Literal["queued", "waiting", "running", "stalled"], int]
+    jobs: dict[CountedJobState, int]
     settings: SettingValues
 
 
@@ -525,6 +532,11 @@ class ChangeResult(TypedDict):
     warnings: list[Prose]
 
 
+@final
+class RollbackResult(ChangeResult):
+    """What a rollback has stored."""
+
+
 class ApplyResult(ChangeResult):
     """What applying definitions has stored."""
 
@@ -534,7 +546,7 @@ class ApplyResult(ChangeResult):
 class ActionRow(SlotOnHost, _FromHostOrNone):
     """One step that the leader would take, with `from` as the host of any replaced instance."""
 
-    action: Literal["start", "replace", "stop", "standby", "pause", "resume"]
+    action: VisibleAction
     reason: Prose
 
 
@@ -781,7 +793,7 @@ class VolumeRow(TypedDict):
     name: str  # for a bind mount, its path
     index: int | None  # None unless each instance has its own
     host: str  # the host that holds it or, if it is not local, that used it last
-    kind: Literal["volume", "anonymous", "image", "external", "bind", "disk", "remote"]
+    kind: VolumeKind
     state: VolumeState
     services: list[str]  # those that mounted it last, by their names within the app
     target: str | None  # where an anonymous or image volume is mounted in the container
@@ -1055,16 +1067,21 @@ class PendingGroup(SlotWithReason):
     count: int
 
 
-class Assessment(TypedDict):
-    """The latest cluster score and redundancy check, which are computed in the background."""
+class AssessmentResult(TypedDict):
+    """The cluster score and the redundancy check at one time."""
 
     time: float
-    current: bool  # whether the placements are still the same
     score: float
     redundant: bool
     unreserved: int
     failures: list[LossSummary]  # by host
     labels: dict[str, list[LossSummary]]  # by each label that a pool's `redundancy` names
+
+
+class Assessment(AssessmentResult):
+    """The latest cluster score and redundancy check, which are computed in the background."""
+
+    current: bool  # whether the placements are still the same
 
 
 class OverviewTag(TypedDict):
@@ -1085,9 +1102,13 @@ class OverviewRows(TypedDict):
     events: list[EventRow]  # up to 50, newest first
 
 
-class Overview(OverviewTag, OverviewRows):
-    """A summary of the whole cluster, which the dashboard polls."""
+class OverviewContent(OverviewRows):
+    """Everything that the dashboard shows."""
 
     leader: str | None
     corrupt: int  # how many records are unreadable
     assessment: Assessment | None  # None at first, and for a token that is limited to apps
+
+
+class Overview(OverviewTag, OverviewContent):
+    """A summary of the whole cluster, which the dashboard polls."""

@@ -1,6 +1,7 @@
-"""Stores commands: decide on a fresh snapshot, then commit if nothing has changed since.
+"""Runs operations on a live cluster, and stores what commands change.
 
-Commands that queue up meanwhile are decided one after another, and share one commit.
+A command is decided on a fresh snapshot, and committed if nothing has changed since. Commands that
+queue up meanwhile are decided one after another, and share one commit.
 """
 
 import random
@@ -9,18 +10,39 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec.structs import replace
+
+from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import Job
+from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.upgrade import check_storable
+from serviced_sched.operations import permissions
+from serviced_sched.operations.operation import (
+    AgentContext,
+    Answer,
+    Change,
+    ClusterView,
+    LiveView,
+    Operation,
+    Query,
+    Request,
+    is_dry_run,
+    run_without_storing,
+)
+from serviced_sched.operations.visibility import AppFilter
+from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.event_log import MAX_EVENTS_PER_COMMIT
-from serviced_sched.store.interface import Conflict, Operation, Store, StoreUnavailable
+from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
+from serviced_sched.store.interface import Operation as StoreOperation
 from serviced_sched.store.transactions import Record, commits, key_of
 
 _ATTEMPTS = 50
@@ -28,45 +50,121 @@ _MAX_JITTER = 0.05
 _LULL = 0.015  # after which a rush is over
 
 
-class Change(NamedTuple):
-    answer: dict[str, Any]
-    records: Sequence[Record] = ()
-    events: Sequence[Event] = ()
-    deletions: Sequence[str] = ()  # keys
+class Operations:
+    """Runs operations on the cluster that a store holds."""
+
+    def __init__(
+        self,
+        store: Store,
+        cache: StoreCache,
+        clock: Callable[[], float],
+        agent: AgentContext | None = None,
+    ) -> None:
+        self._cache, self._clock, self._agent = cache, clock, agent or AgentContext()
+        self._committer = _Committer(store, cache, clock)
+        self.is_rushed = self._committer.is_rushed
+
+    def run(
+        self, operation: Operation[Request, Answer], request: Request, token: Token = ADMINISTRATOR
+    ) -> Answer:
+        """Returns the answer, with the apps hidden that the token may not see."""
+        if not token.apps:
+            return self._answer(operation, request, token)
+        try:
+            answer = self._answer(operation, request, token)
+        except (BadInput, Blocked) as error:
+            raise self.app_filter(token).filter_error(error) from None
+        return self.app_filter(token).filter_answer(operation.response_type, answer)
+
+    def view(self, token: Token = ADMINISTRATOR) -> ClusterView:
+        return LiveView(self._cache, self._clock, token, self._agent)
+
+    def app_filter(self, token: Token) -> AppFilter:
+        with self._cache.current(fresh=False) as cache:
+            return AppFilter(token, cache.snapshot)
+
+    def _answer(
+        self, operation: Operation[Request, Answer], request: Request, token: Token
+    ) -> Answer:
+        if isinstance(operation, Query) or is_dry_run(request):
+            return run_without_storing(operation, self.view(token), request)
+        if operation.is_slow:
+            change = operation(self.view(token), request)
+        else:
+            change = self._commit(partial(operation, request=request), token)
+        while change.next_step:
+            change = self._commit(change.next_step, token)
+        return change.answer
+
+    def _commit(
+        self, decide: Callable[[ClusterView], Change[Answer]], token: Token
+    ) -> Change[Answer]:
+        def decide_and_check(snapshot: Snapshot, now: float) -> Change[Answer]:
+            # A slow request may outlast its token.
+            permissions.check_current(token, self._cache.tokens, now)
+            change = decide(ClusterView(snapshot, now, token, self._agent, self._cache))
+            permissions.check_writes(token, snapshot, change.records, change.deletions)
+            change.events = [replace(e, by=token.name) for e in _events_to_log(change, now)]
+            return change
+
+        return self._committer.commit(decide_and_check)
 
 
-Decide = Callable[[Snapshot, float], Change]
+def repairs_record(cluster: ClusterView, record: Record) -> bool:
+    """Returns whether storing the record, even unchanged, would replace something unreadable."""
+    if not cluster.has_store or not (corrupt := cluster.cache.corrupt):
+        return False
+    if isinstance(record, Service) and layout.key(layout.REVISIONS, record.revision) in corrupt:
+        return True
+    return key_of(record) in corrupt
+
+
+def _events_to_log(change: Change[Any], now: float) -> Sequence[Event]:
+    """Returns at least one event, and no more than the log keeps, so each can name its token."""
+    if not change.events:
+        keys = [*map(key_of, change.records), *change.deletions]
+        return [Event(now, "changed", key) for key in keys[:MAX_EVENTS_PER_COMMIT]]
+    if len(change.events) <= MAX_EVENTS_PER_COMMIT:
+        return change.events
+    shown = change.events[: MAX_EVENTS_PER_COMMIT - 1]
+    rest = change.events[MAX_EVENTS_PER_COMMIT - 1 :]
+    apps = {split_key(event.service)[0] for event in rest}
+    app = min(apps) if len(apps) == 1 else ""
+    return [*shown, Event(now, "more", f"and {len(rest)} more", app)]
+
+
+_Outcome = Change[Any] | Exception
 
 
 @dataclass(eq=False)
-class _Command:
-    decide: Decide
-    outcome: Change | Exception | None = None
+class _WaitingCommand:
+    decide: Callable[[Snapshot, float], Change[Any]]
+    outcome: _Outcome | None = None
 
 
-class Committer:
+class _Committer:
     def __init__(self, store: Store, cache: StoreCache, clock: Callable[[], float]) -> None:
         self._store, self._cache, self._clock = store, cache, clock
         self._turn = threading.Lock()  # requests to one agent need not race each other
-        self._queue: deque[_Command] = deque()
+        self._queue: deque[_WaitingCommand] = deque()
         self._rushed_at = -inf
 
     def is_rushed(self) -> bool:
         """Whether commands are arriving faster than they can be stored one by one."""
         return len(self._queue) > 1 or 0 <= self._clock() - self._rushed_at < _LULL
 
-    def commit(self, decide: Decide) -> dict[str, Any]:
+    def commit(self, decide: Callable[[Snapshot, float], Change[Answer]]) -> Change[Answer]:
         """`decide` may be asked more than once, and on another thread."""
-        self._queue.append(command := _Command(decide))
+        self._queue.append(command := _WaitingCommand(decide))
         while command.outcome is None:
             with self._turn:
                 if command.outcome is None:
                     self._serve([*self._queue.copy()])
         if isinstance(command.outcome, Exception):
             raise command.outcome
-        return command.outcome.answer
+        return command.outcome
 
-    def _serve(self, waiting: Sequence[_Command]) -> None:
+    def _serve(self, waiting: Sequence[_WaitingCommand]) -> None:
         """Settles the first few."""
         try:
             outcomes = self._store_first(waiting)
@@ -77,7 +175,7 @@ class Committer:
         for outcome in outcomes:
             self._queue.popleft().outcome = outcome
 
-    def _store_first(self, waiting: Sequence[_Command]) -> list[Change | Exception]:
+    def _store_first(self, waiting: Sequence[_WaitingCommand]) -> list[_Outcome]:
         for _ in range(_ATTEMPTS):
             with self._cache.current() as cache:
                 outcomes = _decided(waiting, cache.snapshot, self._clock())
@@ -101,10 +199,10 @@ class Committer:
         raise Unreachable("the cluster is changing too fast to store this; try again")
 
 
-def _decided(waiting: Sequence[_Command], stored: Snapshot, now: float) -> list[Change | Exception]:
+def _decided(waiting: Sequence[_WaitingCommand], stored: Snapshot, now: float) -> list[_Outcome]:
     """Of as many as can share a commit. Each sees what those before it did."""
     snapshot = stored.fork_intents() if len(waiting) > 1 else stored
-    outcomes: list[Change | Exception] = []
+    outcomes: list[_Outcome] = []
     written, events = set[str](), 0
     for command in waiting:
         try:
@@ -133,7 +231,7 @@ def _decided(waiting: Sequence[_Command], stored: Snapshot, now: float) -> list[
     return outcomes
 
 
-def _batches(cache: StoreCache, outcomes: Sequence[Change | Exception]) -> list[list[Operation]]:
+def _batches(cache: StoreCache, outcomes: Sequence[_Outcome]) -> list[list[StoreOperation]]:
     changes = [c for c in outcomes if isinstance(c, Change) and (c.records or c.deletions)]
     if not changes:
         return []

@@ -1,21 +1,25 @@
-"""When a schedule's occurrences are. All times are seconds since the epoch."""
+"""Works out when schedules are due. All times are seconds since the epoch."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cache, partial
 from math import inf
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
+from msgspec.structs import replace
 
 from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.schedule import Schedule
+from serviced_sched.model.service import Service
 from serviced_sched.model.units import parse_duration
+from serviced_sched.operations.edits import Edit
 
 MAX_CRON = 500  # characters
 _CRON_FORM = "give minute, hour, day of month, month and day of week, like '30 2 * * mon-fri'"
 _LAST_YEAR = 2999
+_STATE_COMMANDS = ("start", "stop", "pause", "restart")
 
 
 def following(schedule: Schedule, after: float) -> float:
@@ -49,6 +53,32 @@ def due(schedule: Schedule, now: float) -> float | None:
     # By halving, since a long outage may have passed over very many.
     seconds = range(int(first), int(now) + 1)
     return float(seconds[bisect_right(seconds, now, key=partial(following, schedule))])
+
+
+def override_overdue(
+    schedules: Iterable[Schedule], verb: str, edits: Sequence[Edit], now: float
+) -> list[Schedule]:
+    """Returns the overdue schedules that a manual command overrides, with it recorded on each.
+
+    A manual command outranks an earlier scheduled one that the leader has not carried out yet. It
+    is recorded on the schedule because it may leave no trace on the service: `start` changes
+    nothing while the scheduled stop is still overdue.
+    """
+    changed = []
+    apps = {edit.after.app for edit in edits if isinstance(edit.after, Service)}
+    for schedule in schedules:
+        if schedule.app not in apps or following(schedule, schedule.handled) > now:
+            continue
+        times = {
+            edit.after.name: now
+            for edit in edits
+            if isinstance(edit.after, Service) and _covers(schedule, edit.after)
+            if _conflicts(schedule, verb, edit)
+        }
+        if times:
+            notes = dict(schedule.overridden) | times
+            changed.append(replace(schedule, overridden=tuple(sorted(notes.items()))))
+    return changed
 
 
 def local(time: float, zone: str) -> str:
@@ -110,3 +140,17 @@ def _absolute(text: str, zone: str) -> float:
 def _zones() -> dict[str, str]:
     """`localtime` would mean something else to each leader."""
     return {name.lower(): name for name in sorted(available_timezones() - {"localtime"})}
+
+
+def _covers(schedule: Schedule, service: Service) -> bool:
+    is_named = not schedule.services or service.name in schedule.services
+    return service.app == schedule.app and is_named
+
+
+def _conflicts(schedule: Schedule, verb: str, edit: Edit) -> bool:
+    """A count and a run state are independent, so a command on one leaves the other to fire."""
+    if edit.outcome == "created":
+        return True
+    if schedule.action == "scale":
+        return verb == "scale" or "instances" in edit.changed_fields
+    return verb in _STATE_COMMANDS

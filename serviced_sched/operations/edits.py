@@ -334,7 +334,7 @@ def find_app(snapshot: Snapshot, app: str) -> list[Service]:
 def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None) -> list[Service]:
     """The named services, or else the app's. A stopped manual service starts only by name."""
     if names:
-        named = {service.key: service for service in _find_all(snapshot, names, app)}
+        named = {service.key: service for service in find_services(snapshot, names, app)}
         dependents = restarted_with(named, snapshot.services.values()) if verb == "restart" else []
         return [*named.values(), *dependents]
     if app is None:
@@ -347,8 +347,8 @@ def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | Non
     ]
 
 
-def _find_all(snapshot: Snapshot, names: Sequence[str], app: str | None) -> Iterator[Service]:
-    """In one pass over the services, however many are named."""
+def find_services(snapshot: Snapshot, names: Sequence[str], app: str | None) -> Iterator[Service]:
+    """Yields the service for each name, after one pass over all services."""
     called: dict[str, list[Service]] = defaultdict(list)
     for service in snapshot.services.values():
         if service.state != "removed" and app in (None, service.app):

@@ -1,10 +1,15 @@
-"""Healthy endpoints, as rows and in the forms that Prometheus and Traefik ask for."""
+"""The operations that list healthy endpoints: as rows, for Prometheus, and for Traefik."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from serviced_sched.model import api
 from serviced_sched.model.endpoints import Backend, Route, routing_of
+from serviced_sched.model.errors import NotFound
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import NETWORK_FORMAT, NetworkUse
 from serviced_sched.model.service import Service
@@ -13,7 +18,12 @@ from serviced_sched.model.task import Protocol
 from serviced_sched.model.traefik_rules import without_hosts
 from serviced_sched.operations.checks.domains import Domains
 from serviced_sched.operations.listings.query import Selection
-from serviced_sched.operations.listings.views import Json, Views, slot
+from serviced_sched.operations.listings.views import Views, slot
+from serviced_sched.operations.operation import (
+    ClusterView,
+    query,
+)
+from serviced_sched.operations.visibility import restrict_selection
 from serviced_sched.planning.network.backends import backends, backends_on
 
 _META = "__meta_serviced_sched_"
@@ -24,6 +34,43 @@ class Reachable(NamedTuple):
     service: Service
     backends: list[Backend]  # port 0 stands for an instance of which no port is known
     routes: list[Route]
+
+
+class EndpointsRequest(Struct, frozen=True):
+    services: Sequence[str] = ()
+    app: str | None = None
+    port: int | None = None  # in the container
+    network: str | None = None  # asks for addresses on this network, not for published ports
+
+
+@query("viewer", per_app=True)
+def list_endpoints(cluster: ClusterView, request: EndpointsRequest) -> list[api.EndpointRow]:
+    return endpoint_rows(_find_reachable(cluster, request))
+
+
+@query("viewer", per_app=True)
+def list_for_prometheus(
+    cluster: ClusterView, request: EndpointsRequest
+) -> list[api.PrometheusTargetGroup]:
+    return prometheus_targets(_find_reachable(cluster, request))
+
+
+@query("viewer", per_app=True)
+def list_for_traefik(cluster: ClusterView, request: EndpointsRequest) -> api.TraefikConfiguration:
+    return traefik_configuration(cluster.snapshot, _find_reachable(cluster, request))
+
+
+def _find_reachable(cluster: ClusterView, request: EndpointsRequest) -> list[Reachable]:
+    """An unknown service just has no endpoints. After an error, a proxy would keep old routes."""
+    found: list[Reachable] = []
+    for names in [[name] for name in dict.fromkeys(request.services)] or [[]]:
+        with suppress(NotFound):
+            wanted = restrict_selection(cluster, Selection(names, request.app))
+            if request.network:
+                found += reachable_on(cluster.views, wanted, request.network, request.port)
+            else:
+                found += reachable(cluster.views, wanted, request.port)
+    return found
 
 
 def reachable(views: Views, wanted: Selection, port: int | None = None) -> Iterator[Reachable]:
@@ -70,28 +117,35 @@ def _ports(service: Service, routes: list[Route], port: int | None) -> list[tupl
     return sorted(each for each in known if port in (None, each[0])) or [(port or 0, "tcp")]
 
 
-def endpoint_rows(found: Iterable[Reachable]) -> list[Json]:
+def endpoint_rows(found: Iterable[Reachable]) -> list[api.EndpointRow]:
     return [
-        slot(service.key, each.index)
-        | {"host": each.host, "address": each.address, "port": each.port or None}
-        | {"target": each.target or None, "protocol": each.protocol if each.port else None}
+        {
+            **slot(service.key, each.index),
+            "host": each.host,
+            "address": each.address,
+            "port": each.port or None,
+            "target": each.target or None,
+            "protocol": each.protocol if each.port else None,
+        }
         for service, own, _ in found
         for each in own
     ]
 
 
-def prometheus_targets(found: Iterable[Reachable]) -> list[Json]:
-    groups = []
+def prometheus_targets(found: Iterable[Reachable]) -> list[api.PrometheusTargetGroup]:
+    groups: list[api.PrometheusTargetGroup] = []
     for service, own, _ in found:
         labels = {f"label_{_NOT_IN_A_LABEL.sub('_', k)}": v for k, v in service.task.labels.items()}
         for each in (each for each in own if each.port and each.protocol == "tcp"):
-            facts = slot(service.key, each.index) | {"host": each.host, "port": each.target}
+            facts = {**slot(service.key, each.index), "host": each.host, "port": each.target}
             told = {f"{_META}{name}": str(value) for name, value in (facts | labels).items()}
             groups.append({"targets": [each.authority], "labels": told})
     return groups
 
 
-def traefik_configuration(snapshot: Snapshot, found: Iterable[Reachable]) -> Json:
+def traefik_configuration(
+    snapshot: Snapshot, found: Iterable[Reachable]
+) -> api.TraefikConfiguration:
     """A rule that may match any host name is kept off those that other apps have in this answer."""
     domains = Domains(snapshot)
 
@@ -111,31 +165,38 @@ def traefik_configuration(snapshot: Snapshot, found: Iterable[Reachable]) -> Jso
         name = f"{service.key}.{route.name}"
         at_risk = named if route.hosts.is_open else ()
         barred = [domain for domain in at_risk if not is_served(service, domain)]
-        routers[name] = _router(route, name) | _barring(route, barred)
+        routers[name] = _router(route, name, barred)
         balancers[name] = _balancer(route, own)
     return {"http": {"routers": routers, "services": balancers}} if routers else {}
 
 
-def _barring(route: Route, domains: Collection[str]) -> Json:
-    """The longer rule must not rank higher, and Traefik's default priority is a rule's length."""
-    rule = route.options["rule"]
-    priority = route.options.get("priority") or len(rule.encode())
-    return {"rule": without_hosts(rule, domains), "priority": priority} if domains else {}
-
-
-def _router(route: Route, name: str) -> Json:
+def _router(route: Route, name: str, barred: Collection[str]) -> api.TraefikRouter:
     options = route.options
-    names = {"rule": "rule", "entrypoints": "entryPoints", "middlewares": "middlewares"}
-    names |= {"priority": "priority"}
-    router = {spelt: options[key] for key, spelt in names.items() if key in options}
-    names = {"tls.certresolver": "certResolver", "tls.options": "options"}
-    tls = {spelt: options[key] for key, spelt in names.items() if key in options}
-    return router | {"service": name} | ({"tls": tls} if options.get("tls", bool(tls)) else {})
+    router: api.TraefikRouter = {"rule": options["rule"], "service": name}
+    if "entrypoints" in options:
+        router["entryPoints"] = options["entrypoints"]
+    if "middlewares" in options:
+        router["middlewares"] = options["middlewares"]
+    if "priority" in options:
+        router["priority"] = options["priority"]
+    tls: api.TraefikTls = {}
+    if "tls.certresolver" in options:
+        tls["certResolver"] = options["tls.certresolver"]
+    if "tls.options" in options:
+        tls["options"] = options["tls.options"]
+    if options.get("tls", bool(tls)):
+        router["tls"] = tls
+    if barred:
+        # The longer rule must not rank higher, and Traefik's default priority is a rule's length.
+        router["priority"] = options.get("priority") or len(options["rule"].encode())
+        router["rule"] = without_hosts(options["rule"], barred)
+    return router
 
 
-def _balancer(route: Route, own: Iterable[Backend]) -> Json:
+def _balancer(route: Route, own: Iterable[Backend]) -> api.TraefikService:
     scheme = route.options.get("loadbalancer.server.scheme", "http")
-    serving = (each for each in own if (each.target, each.protocol) == (route.port, "tcp"))
-    servers = [{"url": f"{scheme}://{each.authority}"} for each in serving]
-    passes = route.options.get("loadbalancer.passhostheader", True)
-    return {"loadBalancer": {"passHostHeader": passes} | ({"servers": servers} if servers else {})}
+    passes_host = route.options.get("loadbalancer.passhostheader", True)
+    balancer: api.TraefikLoadBalancer = {"passHostHeader": passes_host}
+    if serving := [each for each in own if (each.target, each.protocol) == (route.port, "tcp")]:
+        balancer["servers"] = [{"url": f"{scheme}://{each.authority}"} for each in serving]
+    return {"loadBalancer": balancer}

@@ -1,27 +1,34 @@
-"""Why an instance waits, or why its host won, as JSON. The API and `--cluster FILE` share this."""
+"""The `explain` operation, which says why an instance waits, or why its host was chosen."""
 
 from collections.abc import Iterable
 
+from msgspec import Struct
+
+from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import NotFound
 from serviced_sched.model.job import Move
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.edits import find_service
-from serviced_sched.operations.listings.views import Json, Views, move_row, slot
+from serviced_sched.operations.listings.views import Views, move_row, slot
+from serviced_sched.operations.operation import ClusterView, query
+from serviced_sched.operations.visibility import resolve_name
 from serviced_sched.placement.explain import gang_fix, standing_of, survey
 from serviced_sched.planning.preemption.make_room import offer
 from serviced_sched.planning.state import PlanState
 
 
-def explanation(snapshot: Snapshot, name: str, index: int | None, now: float = 0.0) -> Json:
-    """With no index: the first instance that is pending, or else the first.
+class ExplainRequest(Struct, frozen=True):
+    service: str
+    index: int | None = None  # by default the first instance that is pending, or else the first
 
-    `now` decides whether an earlier start level still holds the service up.
-    """
+
+@query("viewer", per_app=True)
+def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
+    snapshot, name, index = cluster.snapshot, resolve_name(cluster, request.service), request.index
     views = Views(snapshot)
     state, ledger = views.state, views.state.ledger
-    state.now = now
+    state.now = cluster.now  # decides whether an earlier start level still holds the service up
     service = ledger.service(find_service(snapshot, name).key)
     vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
     assignments = [
@@ -53,7 +60,12 @@ def explanation(snapshot: Snapshot, name: str, index: int | None, now: float = 0
     fix = None if placed else found.fix
     if service.gang and waits and not placed and not only and found.funnel["matching"]:
         fix = gang_fix(ledger, asking, len(vacancies))
-    return slot(service.key, index) | {
+    if placed:
+        make_room, preempt = _room_made(state, service, placed), None
+    else:
+        make_room, preempt = _offers(state, service, index)
+    return {
+        **slot(service.key, index),
         "state": "placed" if placed else "pending",
         "host": placed.host if placed else None,
         "strategy": ledger.service_adapter(service).host_policy,
@@ -62,8 +74,15 @@ def explanation(snapshot: Snapshot, name: str, index: int | None, now: float = 0
         "today": today,
         "fix": fix,
         "pool": service.pool,
-        **(_room_made(state, service, placed) if placed else _offers(state, service, index)),
-        "funnel": dict([("hosts", len(found.verdicts)), *found.funnel.items()]),
+        "make_room": make_room,
+        "preempt": preempt,
+        "funnel": {
+            "hosts": len(found.verdicts),
+            "pool": found.funnel["pool"],
+            "allowed": found.funnel["allowed"],
+            "room": found.funnel["room"],
+            "matching": found.funnel["matching"],
+        },
         "nearest": [verdict.host for verdict in found.nearest if verdict.refusals][:5],
         "hosts": [
             {
@@ -80,38 +99,48 @@ def explanation(snapshot: Snapshot, name: str, index: int | None, now: float = 0
     }
 
 
-def _offers(state: PlanState, service: Service, index: int) -> Json:
-    report: Json = {"make_room": None, "preempt": None}
+def _offers(
+    state: PlanState, service: Service, index: int
+) -> tuple[api.MakeRoomOption | None, api.PreemptOption | None]:
     if not (found := offer(state, service, index)):
-        return report
+        return None, None
+    make_room = None
+    preempt: api.PreemptOption | None = None
     if found.moving:
         host = next(s.host for s in found.moving.seats if s.want.vacancy.slot == index)
-        report["make_room"] = _moving(state, service, host, found.moving.moves)
+        make_room = _moving(state, service, host, found.moving.moves)
     elif found.why_no_moves:
-        report["make_room"] = _moving(state, service, None, ()) | {"reason": found.why_no_moves}
+        make_room = _moving(state, service, None, (), found.why_no_moves)
     if stopping := found.preempting:
-        report["preempt"] = {
+        preempt = {
             "host": next(s.host for s in stopping.seats if s.want.vacancy.slot == index),
-            "victims": [slot(c.service, c.index) | {"host": c.host} for c in stopping.victims],
+            "victims": [{**slot(c.service, c.index), "host": c.host} for c in stopping.victims],
             "allowed": state.snapshot.pool(service.pool).preempt,
         }
-    return report
+    return make_room, preempt
 
 
-def _room_made(state: PlanState, service: Service, assignment: Assignment) -> Json:
+def _room_made(
+    state: PlanState, service: Service, assignment: Assignment
+) -> api.MakeRoomOption | None:
     """The moves that are or were made for it, while their job is remembered."""
     jobs = state.snapshot.jobs.values() if assignment.room_made_by == "moving" else ()
     own = (job for job in jobs if job.traits.makes_room and job.service == service.key)
     here = (job for job in own if service.gang or job.host == assignment.host)
     job = max(here, key=lambda job: job.submitted, default=None)
-    made = _moving(state, service, assignment.host, job.moves) if job else None
-    return {"make_room": made, "preempt": None}
+    return _moving(state, service, assignment.host, job.moves) if job else None
 
 
-def _moving(state: PlanState, service: Service, host: str | None, moves: Iterable[Move]) -> Json:
+def _moving(
+    state: PlanState,
+    service: Service,
+    host: str | None,
+    moves: Iterable[Move],
+    reason: str | None = None,
+) -> api.MakeRoomOption:
     return {
         "host": host,
         "moves": list(map(move_row, moves)),
         "allowed": state.snapshot.pool(service.pool).make_room,
-        "reason": None,
+        "reason": reason,
     }

@@ -1,4 +1,4 @@
-"""Grants, as JSON and as requests. The API and `--cluster FILE` share the listing."""
+"""The operations on grants, which say what each app may use."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from msgspec.structs import asdict, replace
 
+from serviced_sched.model import api
 from serviced_sched.model.access import (
     EVERY_APP,
     Grant,
@@ -20,9 +21,13 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted, parse_cpu, parse_size, to_cores
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.listings.views import Json
-from serviced_sched.operations.services import Operations
+from serviced_sched.operations.operation import (
+    Change,
+    ClusterView,
+    CommandRequest,
+    command,
+    query,
+)
 from serviced_sched.placement.usage.quotas import amount
 from serviced_sched.planning.quotas import excesses, use_by_app
 from serviced_sched.store import layout
@@ -33,50 +38,58 @@ _PRIVILEGES = get_args(Privilege)
 _LEAST_LIKELY_MEMORY = 1024**2
 
 
-def grants_report(snapshot: Snapshot) -> list[Json]:
-    """A row for each grant, and for each app that the grant of `*` holds for."""
+class GrantRequest(CommandRequest, frozen=True):
+    app: str  # or `*`
+
+
+class SetGrantRequest(GrantRequest, frozen=True):
+    parts: Mapping[str, Any]  # only these change, and None lifts a limit
+
+
+@query("viewer", per_app=True)
+def list_grants(cluster: ClusterView, _request: None) -> list[api.GrantRow]:
+    """Returns a row for each grant, and for each app that the grant of `*` applies to."""
+    snapshot = cluster.snapshot
     use, apps = use_by_app(snapshot), sorted({*snapshot.grants, *_apps(snapshot)})
     return [_row(app, grant, use[app]) for app in apps if (grant := snapshot.grant(app))]
 
 
-def amend(operations: Operations, app: str, parts: Mapping[str, Any]) -> Json:
-    """Only the given parts change, and None lifts one. A new grant starts from that of `*`."""
-    parsed_field("app", check_app_or_every, app)
-    given = {name: _part(name, value) for name, value in parts.items()}
+@command("admin")
+def set_grant(cluster: ClusterView, request: SetGrantRequest) -> Change[api.ChangedGrant]:
+    """A new grant starts from that of `*`."""
+    snapshot, app = cluster.snapshot, parsed_field("app", check_app_or_every, request.app)
+    given = {name: _part(name, value) for name, value in request.parts.items()}
     limits = {name: given.pop(name) for name in Quota.__struct_fields__ if name in given}
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        old = snapshot.grant(app) or Grant(app)
-        new = replace(old, app=app, quota=replace(old.quota, **limits), **given)
-        after = snapshot.fork()
-        after.grants[app] = new
-        warnings = [*_unmatched(after, app, given), *_overstepped(after, app)]
-        if 0 < (memory := limits.get("memory") or 0) < _LEAST_LIKELY_MEMORY:
-            warnings.append(f"the quota of memory is {memory} bytes; give it a unit, like 16G")
-        answer = _row(app, new, use_by_app(after)[app]) | {"warnings": warnings}
-        if new == snapshot.grants.get(app):
-            return Change(answer)
-        return Change(answer, [new], [_event(app, _described(new), now)])
-
-    return operations.commit(decide)
+    old = snapshot.grant(app) or Grant(app)
+    new = replace(old, app=app, quota=replace(old.quota, **limits), **given)
+    after = snapshot.fork()
+    after.grants[app] = new
+    warnings = [*_unmatched(after, app, given), *_overstepped(after, app)]
+    if 0 < (memory := limits.get("memory") or 0) < _LEAST_LIKELY_MEMORY:
+        warnings.append(f"the quota of memory is {memory} bytes; give it a unit, like 16G")
+    answer: api.ChangedGrant = {**_row(app, new, use_by_app(after)[app]), "warnings": warnings}
+    if new == snapshot.grants.get(app):
+        return Change(answer)
+    return Change(answer, [new], [_event(app, _described(new), cluster.now)])
 
 
-def _event(app: str, news: str, now: float) -> Event:
-    return Event(now, "grant", f"app {app}: {news}", "" if app == EVERY_APP else app)
+@command("admin")
+def remove_grant(cluster: ClusterView, request: GrantRequest) -> Change[api.RemovedGrant]:
+    app, after = request.app, cluster.snapshot.fork()
+    if not after.grants.pop(app, None):
+        hint = did_you_mean(app, cluster.snapshot.grants) or "; `grant list` shows them"
+        raise NotFound(f"app {app!r} has no grant of its own{hint}")
+    answer: api.RemovedGrant = {
+        "app": app,
+        "grant": EVERY_APP if after.grant(app) else None,
+        "warnings": list(_overstepped(after, app)),
+    }
+    event = _event(app, "removed", cluster.now)
+    return Change(answer, [], [event], [layout.key(layout.GRANTS, app)])
 
 
-def remove(operations: Operations, app: str) -> Json:
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        after = snapshot.fork()
-        if not after.grants.pop(app, None):
-            hint = did_you_mean(app, snapshot.grants) or "; `grant list` shows them"
-            raise NotFound(f"app {app!r} has no grant of its own{hint}")
-        grant = EVERY_APP if after.grant(app) else None
-        answer = {"app": app, "grant": grant, "warnings": list(_overstepped(after, app))}
-        news = _event(app, "removed", now)
-        return Change(answer, [], [news], [layout.key(layout.GRANTS, app)])
-
-    return operations.commit(decide)
+def _event(app: str, message: str, now: float) -> Event:
+    return Event(now, "grant", f"app {app}: {message}", "" if app == EVERY_APP else app)
 
 
 def _part(name: str, value: Any) -> Any:
@@ -141,18 +154,26 @@ def _described(grant: Grant) -> str:
     return "; ".join(parts) or "no limits"
 
 
-def _row(app: str, grant: Grant, used: Counter[str]) -> Json:
-    lists = {kind: getattr(grant, kind) for kind in (*_LISTS, "privileges", *_ALLOWANCES)}
+def _row(app: str, grant: Grant, used: Counter[str]) -> api.GrantRow:
+    quota = grant.quota
+    use: api.QuotaUse = {
+        "cpu": to_cores(used["cpu"]),
+        "memory": used["memory"],
+        "instances": used["instances"],
+    }
     return {
         "app": app,
         "grant": grant.app,
-        **{kind: None if names is None else list(names) for kind, names in lists.items()},
-        "quota": _amounts(**asdict(grant.quota)),
-        "used": None
-        if app == EVERY_APP
-        else _amounts(used["cpu"], used["memory"], used["instances"]),
+        "pools": None if grant.pools is None else list(grant.pools),
+        "hosts": None if grant.hosts is None else list(grant.hosts),
+        "datastores": None if grant.datastores is None else list(grant.datastores),
+        "privileges": list(grant.privileges),
+        "networks": list(grant.networks),
+        "shared_domains": list(grant.shared_domains),
+        "quota": {
+            "cpu": None if quota.cpu is None else to_cores(quota.cpu),
+            "memory": quota.memory,
+            "instances": quota.instances,
+        },
+        "used": None if app == EVERY_APP else use,
     }
-
-
-def _amounts(cpu: int | None, memory: int | None, instances: int | None) -> Json:
-    return {"cpu": None if cpu is None else to_cores(cpu), "memory": memory, "instances": instances}

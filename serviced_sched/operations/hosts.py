@@ -1,8 +1,6 @@
-"""What an operator's commands on hosts and single instances would do.
+"""The operations on hosts: listing, cordoning, draining and removing them, and the brake.
 
-Cordons, drains, removals and single moves: their reports, and storing them.
-
-The brake, and an operator's word on absent hosts.
+Rescheduling one instance is here too, since it finds its move as a drain does.
 """
 
 from collections import Counter
@@ -13,6 +11,7 @@ from msgspec.structs import replace
 
 from serviced_sched.analysis.preview import Preview, preview
 from serviced_sched.analysis.redundancy_check import after_losing, exact_repair
+from serviced_sched.model import api
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Action
 from serviced_sched.model.brake import HostRuling, HostRulings
 from serviced_sched.model.errors import Blocked, NotFound, did_you_mean
@@ -24,12 +23,20 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.operations.checks import data_warnings
 from serviced_sched.operations.checks.data_warnings import held_by_data
-from serviced_sched.operations.commit import Change
 from serviced_sched.operations.edits import find_service
-from serviced_sched.operations.jobs import obstacles
-from serviced_sched.operations.listings.views import Json, brake_report, slot
+from serviced_sched.operations.jobs import obstacles, submit_job
+from serviced_sched.operations.listings.query import ListRequest, Page
+from serviced_sched.operations.listings.views import brake_report, slot, slot_with_reason
+from serviced_sched.operations.operation import (
+    Change,
+    ClusterView,
+    CommandRequest,
+    QueuedRequest,
+    command,
+    query,
+)
 from serviced_sched.operations.plan import consequences
-from serviced_sched.operations.services import Operations
+from serviced_sched.operations.visibility import resolve_name
 from serviced_sched.planning.queue.submit import numbered
 from serviced_sched.planning.replace.moves import is_finished
 from serviced_sched.planning.slots import is_current
@@ -46,6 +53,154 @@ class DryRun(NamedTuple):
     blocked: list[Obstacle]
     stops: list[Action]
     notes: list[str]  # on the data that holds the blocked instances
+
+
+class HostRequest(CommandRequest, frozen=True):
+    host: str
+
+
+class DrainRequest(QueuedRequest, frozen=True):
+    host: str
+    ignore_soft: bool = False
+
+
+class RemoveHostRequest(HostRequest, frozen=True):
+    force: bool = False
+
+
+class RescheduleRequest(QueuedRequest, frozen=True):
+    service: str
+    index: int
+    to: str = ""  # a host; by default, the strategy chooses
+
+
+class ReleaseBrakeRequest(CommandRequest, frozen=True):
+    pool: str | None = None  # by default every pool, and a restored store
+
+
+@query("viewer", per_app=True)
+def list_hosts(cluster: ClusterView, request: ListRequest) -> Page[api.HostRow]:
+    return cluster.views.hosts(request.selection, request.paging)
+
+
+@command("operator")
+def cordon(cluster: ClusterView, request: HostRequest) -> Change[api.CordonResult]:
+    name = request.host
+    if find_host(cluster.snapshot, name).cordon:
+        return Change({"host": name, "changed": False})
+    event = Event(cluster.now, "cordon", "requested", host=name)
+    return Change({"host": name, "changed": True}, [Cordon(name, cluster.now)], [event])
+
+
+@command("operator")
+def uncordon(cluster: ClusterView, request: HostRequest) -> Change[api.CordonResult]:
+    """Also cancels the host's drain. Instances that have left stay where they went."""
+    name = request.host
+    if not find_host(cluster.snapshot, name).cordon:
+        return Change({"host": name, "changed": False})
+    job = drain_of(cluster.snapshot, name)
+    cancelled = [replace(job, cancelled=True)] if job else []
+    event = Event(cluster.now, "uncordon", "requested", host=name)
+    deletions = [layout.key(layout.CORDONS, name)]
+    return Change({"host": name, "changed": True}, cancelled, [event], deletions)
+
+
+@command("operator", viewer_dry_run=True, slow=True)
+def drain(cluster: ClusterView, request: DrainRequest) -> Change[api.MovePlan]:
+    """A repeated request joins the drain that is under way."""
+    name = request.host
+    found = plan_drain(cluster.snapshot, name, cluster.now, ignore_soft=request.ignore_soft)
+    report = _move_plan(found)
+
+    def store(latest: ClusterView) -> Change[api.MovePlan]:
+        is_cordoned = find_host(latest.snapshot, name).cordon
+        records: list[Record] = [] if is_cordoned else [Cordon(name, latest.now)]
+        if not (earlier := drain_of(latest.snapshot, name)):
+            return submit_job(latest, found.job, request.job, report, records)
+        job = replace(earlier, ignore_soft=request.ignore_soft, moves=found.job.moves)
+        event = Event(latest.now, "drain", f"requested again, as job {job.id}", host=name)
+        warnings = list(report["warnings"])
+        if request.job != NO_OPTIONS:
+            warnings.append(
+                f"job {job.id} is open already, and keeps its priority, reason and dependencies"
+            )
+        return Change({**report, "job": job.id, "warnings": warnings}, [*records, job], [event])
+
+    return Change(report, next_step=store)
+
+
+@command("operator", per_app=True, viewer_dry_run=True, slow=True)
+def reschedule(cluster: ClusterView, request: RescheduleRequest) -> Change[api.MovePlan]:
+    """A move that is blocked is reported, and not stored."""
+    service = find_service(cluster.snapshot, resolve_name(cluster, request.service))
+    found = plan_reschedule(cluster.snapshot, service, request.index, request.to, cluster.now)
+    report = _move_plan(found)
+    if found.blocked:
+        return Change(report)
+    return Change(
+        report, next_step=lambda latest: submit_job(latest, found.job, request.job, report)
+    )
+
+
+@command("admin", viewer_dry_run=True, slow=True)
+def remove_host(cluster: ClusterView, request: RemoveHostRequest) -> Change[api.RemovedHostResult]:
+    name, after = request.host, cluster.snapshot.fork()
+    if record := removal(cluster.snapshot, name, cluster.now, force=request.force):
+        after.hosts[name] = replace(after.hosts[name], cordon=record)
+    warnings = data_warnings.left_on_removed_host(cluster.snapshot, name)
+    report: api.RemovedHostResult = {
+        "host": name,
+        **consequences(after, cluster.now),
+        "warnings": warnings,
+    }
+
+    def store(latest: ClusterView) -> Change[api.RemovedHostResult]:
+        record = removal(latest.snapshot, name, latest.now, force=request.force)
+        folders = [layout.HOSTS, layout.STATUS]
+        if not record:
+            folders.append(layout.CORDONS)
+        event = Event(latest.now, "remove-host", "requested", host=name)
+        deletions = [layout.key(folder, name) for folder in folders]
+        return Change(report, [record] if record else [], [event], deletions)
+
+    return Change(report, next_step=store)
+
+
+@command("operator", viewer_dry_run=True, slow=True)
+def declare_dead(cluster: ClusterView, request: HostRequest) -> Change[api.DeadHostResult]:
+    name, after = request.host, cluster.snapshot.fork()
+    after.hosts[name] = replace(after.hosts[_absent(cluster.snapshot, name)], ruling="dead")
+    report: api.DeadHostResult = {"host": name, **consequences(after, cluster.now)}
+
+    def store(latest: ClusterView) -> Change[api.DeadHostResult]:
+        rulings = _rulings(latest.snapshot, [_absent(latest.snapshot, name)], "dead")
+        event = Event(latest.now, "dead", "by an operator's word", host=name)
+        return Change(report, [rulings], [event])
+
+    return Change(report, next_step=store)
+
+
+@query("viewer", per_app=True)
+def list_brakes(cluster: ClusterView, _request: None) -> list[api.BrakeRow]:
+    return brake_report(cluster.snapshot)
+
+
+@command("operator", viewer_dry_run=True)
+def release_brake(cluster: ClusterView, request: ReleaseBrakeRequest) -> Change[api.BrakeRelease]:
+    """Covers the hosts that are away now, for as long as they stay away."""
+    snapshot, now = cluster.snapshot, cluster.now
+    released = _releasable(snapshot, request.pool)
+    hosts = [host for row in released for host in row["hosts"]]
+    answer: api.BrakeRelease = {"released": released}
+    # A real release is not previewed: it is asked for in a hurry, and may concern a whole zone.
+    if request.dry_run:
+        after = after_losing(snapshot, hosts, now, others=False) if hosts else snapshot
+        outcome = consequences(after, now)
+        answer["actions"], answer["pending"] = outcome["actions"], outcome["pending"]
+    events = [Event(now, "brake", f"released: {row['reason']}") for row in released]
+    records = [_rulings(snapshot, hosts, "released")] if hosts else []
+    deletions = [layout.RESTORED] if snapshot.restored and request.pool is None else []
+    return Change(answer, records, events, deletions)
 
 
 def find_host(snapshot: Snapshot, name: str) -> Host:
@@ -65,9 +220,9 @@ def plan_drain(snapshot: Snapshot, name: str, now: float, *, ignore_soft: bool =
     _move_at_once(closed, name)
     job = drain_of(snapshot, name) or Job("drain", host=name)
     job = replace(job, ignore_soft=ignore_soft)
-    usual = _rehearse(closed, job, now)
+    usual = _dry_run(closed, job, now)
     if usual.blocked and (moves := _arranged(closed, name)):
-        arranged = _rehearse(closed, replace(job, moves=moves), now)
+        arranged = _dry_run(closed, replace(job, moves=moves), now)
         return arranged if len(arranged.blocked) < len(usual.blocked) else usual
     return usual
 
@@ -86,7 +241,7 @@ def plan_reschedule(
     if target and find_host(snapshot, target).name == old.host:
         raise Blocked(f"{service.key}/{index} is on {target} already; name another host")
     job = Job("reschedule", moves=(Move.of(old, target),), service=service.key)
-    return _rehearse(snapshot, job, now)._replace(job=job)
+    return _dry_run(snapshot, job, now)._replace(job=job)
 
 
 def removal(snapshot: Snapshot, name: str, now: float, *, force: bool) -> Cordon | None:
@@ -145,7 +300,7 @@ def _arranged(snapshot: Snapshot, name: str) -> tuple[Move, ...]:
     return tuple(Move.of(seat.need.assignment, seat.host) for seat in found.seats)
 
 
-def _rehearse(snapshot: Snapshot, job: Job, now: float) -> DryRun:
+def _dry_run(snapshot: Snapshot, job: Job, now: float) -> DryRun:
     """In its turn or, where that is not in sight, at once."""
     snapshot, job = snapshot.fork(), job if job.id else numbered(snapshot, [job], now)[0]
     snapshot.jobs[job.id] = job
@@ -173,137 +328,22 @@ def _outcome(before: Snapshot, job: Job, result: Preview) -> DryRun:
     return DryRun(replace(job, moves=found), moves, blocked, stops, notes)
 
 
-def rehearsal_report(rehearsal: DryRun) -> Json:
-    moves = rehearsal.moves
+def _move_plan(found: DryRun) -> api.MovePlan:
+    moves = found.moves
     left = [f"{a.service}/{a.index} {a.warning}" for a in moves if a.warning]
     return {
         "job": None,
         "moves": [
-            slot(a.service, a.index) | {"from": a.previous_host, "to": a.host} for a in moves
+            {**slot(a.service, a.index), "from": a.previous_host or "", "to": a.host} for a in moves
         ],
-        "stops": [slot(action.service, action.index) for action in rehearsal.stops],
-        "blocked": obstacles(rehearsal.blocked),
-        "waivers": [slot(a.service, a.index) | {"reason": w} for a in moves for w in a.waivers],
-        "warnings": [*left, *rehearsal.notes],
+        "stops": [slot(action.service, action.index) for action in found.stops],
+        "blocked": obstacles(found.blocked),
+        "waivers": [slot_with_reason(a.service, a.index, w) for a in moves for w in a.waivers],
+        "warnings": [*left, *found.notes],
     }
 
 
-def removal_report(snapshot: Snapshot, name: str, now: float, force: bool) -> Json:
-    after = snapshot.fork()
-    if cordon := removal(snapshot, name, now, force=force):
-        after.hosts[name] = replace(after.hosts[name], cordon=cordon)
-    warnings = data_warnings.left_on_removed_host(snapshot, name)
-    return {"host": name} | consequences(after, now) | {"warnings": warnings}
-
-
-def cordon(operations: Operations, name: str) -> Json:
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        if find_host(snapshot, name).cordon:
-            return Change({"host": name, "changed": False})
-        news = Event(now, "cordon", "requested", host=name)
-        return Change({"host": name, "changed": True}, [Cordon(name, now)], [news])
-
-    return operations.commit(decide)
-
-
-def uncordon(operations: Operations, name: str) -> Json:
-    """It also calls off a drain. What has left stays where it went."""
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        if not find_host(snapshot, name).cordon:
-            return Change({"host": name, "changed": False})
-        cancelled = [replace(job, cancelled=True) for job in [drain_of(snapshot, name)] if job]
-        news = Event(now, "uncordon", "requested", host=name)
-        deletions = [layout.key(layout.CORDONS, name)]
-        return Change({"host": name, "changed": True}, cancelled, [news], deletions)
-
-    return operations.commit(decide)
-
-
-def drain(operations: Operations, name: str, ignore_soft: bool, dry_run: bool) -> Json:
-    """Asking again joins the drain that is under way."""
-    snapshot, now = operations.now()
-    rehearsal = plan_drain(snapshot, name, now, ignore_soft=ignore_soft)
-    report = rehearsal_report(rehearsal)
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        records: list[Record] = [] if find_host(snapshot, name).cordon else [Cordon(name, now)]
-        if not (earlier := drain_of(snapshot, name)):
-            return operations.submission(snapshot, rehearsal.job, now, report, records)
-        job = replace(earlier, ignore_soft=ignore_soft, moves=rehearsal.job.moves)
-        news = Event(now, "drain", f"requested again, as job {job.id}", host=name)
-        kept = f"job {job.id} is open already, and keeps its priority, reason and dependencies"
-        warnings = report["warnings"] + [kept] * (operations.options != NO_OPTIONS)
-        return Change(report | {"job": job.id, "warnings": warnings}, [*records, job], [news])
-
-    return report if dry_run else operations.commit(decide)
-
-
-def reschedule(operations: Operations, name: str, index: int, target: str, dry_run: bool) -> Json:
-    """One that is blocked is not stored."""
-    snapshot, now = operations.now()
-    rehearsal = plan_reschedule(snapshot, find_service(snapshot, name), index, target, now)
-    report = rehearsal_report(rehearsal)
-    if dry_run or rehearsal.blocked:
-        return report
-    return operations.submit(rehearsal.job, report)
-
-
-def remove_host(operations: Operations, name: str, force: bool, dry_run: bool) -> Json:
-    snapshot, now = operations.now()
-    report = removal_report(snapshot, name, now, force)
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        cordon = removal(snapshot, name, now, force=force)
-        folders = [layout.HOSTS, layout.STATUS, *[layout.CORDONS] * (not cordon)]
-        news = Event(now, "remove-host", "requested", host=name)
-        deletions = [layout.key(folder, name) for folder in folders]
-        return Change(report, [cordon] if cordon else [], [news], deletions)
-
-    return report if dry_run else operations.commit(decide)
-
-
-def release_report(snapshot: Snapshot, now: float, pool: str | None) -> Json:
-    released = _releasable(snapshot, pool)
-    hosts = [host for row in released for host in row["hosts"]]
-    return {"released": released} | consequences(
-        after_losing(snapshot, hosts, now, others=False) if hosts else snapshot, now
-    )
-
-
-def release(operations: Operations, pool: str | None = None, dry_run: bool = False) -> Json:
-    """It covers the hosts that are away now, for as long as they stay away."""
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        released = _releasable(snapshot, pool)
-        hosts = [host for row in released for host in row["hosts"]]
-        news = [Event(now, "brake", f"released: {row['reason']}") for row in released]
-        records = [_verdicts(snapshot, hosts, "released")] if hosts else []
-        deletions = [layout.RESTORED] * (snapshot.restored and pool is None)
-        return Change({"released": released}, records, news, deletions)
-
-    # Not previewed as well: it is asked for in a hurry, and may concern a whole zone.
-    return release_report(*operations.now(), pool) if dry_run else operations.commit(decide)
-
-
-def death_report(snapshot: Snapshot, name: str, now: float) -> Json:
-    after = snapshot.fork()
-    after.hosts[name] = replace(snapshot.hosts[_absent(snapshot, name)], ruling="dead")
-    return {"host": name} | consequences(after, now)
-
-
-def declare_dead(operations: Operations, name: str, dry_run: bool = False) -> Json:
-    snapshot, now = operations.now()
-    report = death_report(snapshot, name, now)
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        verdicts = _verdicts(snapshot, [_absent(snapshot, name)], "dead")
-        return Change(report, [verdicts], [Event(now, "dead", "by an operator's word", host=name)])
-
-    return report if dry_run else operations.commit(decide)
-
-
-def _releasable(snapshot: Snapshot, pool: str | None) -> list[Json]:
+def _releasable(snapshot: Snapshot, pool: str | None) -> list[api.BrakeRow]:
     pools = {host.pool for host in snapshot.hosts.values()}
     if pool is not None and pool not in pools:
         raise NotFound(f"no host is in a pool named {pool!r}{did_you_mean(pool, pools)}")
@@ -316,7 +356,7 @@ def _absent(snapshot: Snapshot, name: str) -> str:
     return name
 
 
-def _verdicts(snapshot: Snapshot, names: Iterable[str], ruling: Ruling) -> HostRulings:
+def _rulings(snapshot: Snapshot, names: Iterable[str], ruling: Ruling) -> HostRulings:
     """With the earlier ones that still stand."""
     rulings = {host.name: host.ruling for host in snapshot.hosts.values() if host.ruling}
     return HostRulings(

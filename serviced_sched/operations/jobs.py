@@ -1,40 +1,175 @@
-"""Jobs, as JSON and as requests.
-
-The queue's filter rules, as JSON and as requests.
-"""
+"""The operations on jobs and on the queue's filters, and the submission of a new job."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import get_args
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar, get_args
 
 from msgspec.structs import replace
 
+from serviced_sched.model import api
 from serviced_sched.model.errors import BadInput, Blocked, NotFound, Problem, parsed_field
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import Filter, Job, JobState, Obstacle
+from serviced_sched.model.job import Filter, FilterAction, Job, JobOptions, JobState, Obstacle
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations import settings as configuring
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.listings.query import EVERYTHING, WHOLE_LIST, Page, Paging, Selection
-from serviced_sched.operations.listings.views import Json, move_row, slot
-from serviced_sched.operations.services import Operations
+from serviced_sched.operations import setting_values
+from serviced_sched.operations.listings.query import (
+    EVERYTHING,
+    WHOLE_LIST,
+    ListRequest,
+    Page,
+    Paging,
+    Selection,
+)
+from serviced_sched.operations.listings.views import move_row, slot_with_reason, sort_counts
+from serviced_sched.operations.operation import (
+    Change,
+    ClusterView,
+    CommandRequest,
+    command,
+    query,
+)
+from serviced_sched.operations.permissions import app_of, check_app
 from serviced_sched.planning.jobs.registry import locks_of
 from serviced_sched.planning.queue import filters
-from serviced_sched.planning.queue.submit import watermark
+from serviced_sched.planning.queue.locks import Lock
+from serviced_sched.planning.queue.submit import forecast, submitted, watermark
 from serviced_sched.store import layout
 from serviced_sched.store.records import CAUTIOUS_SETTINGS
+from serviced_sched.store.transactions import Record
+
+_MAX_FILTERS = 100
+
+_Report = TypeVar("_Report", api.MovePlan, api.RebalanceResult)
 
 
-def find_job(snapshot: Snapshot, job_id: str) -> Job:
-    if job_id not in snapshot.jobs:
-        raise NotFound(f"no job {job_id!r}; `jobs` lists those that are remembered")
-    return snapshot.jobs[job_id]
+class JobRequest(CommandRequest, frozen=True):
+    job_id: str
+
+
+class PriorityRequest(JobRequest, frozen=True):
+    priority: int
+
+
+class AddFilterRequest(CommandRequest, frozen=True):
+    action: FilterAction
+    when: str = ""
+    limit: int = 0
+    priority: int = 0
+    reason: str = ""
+
+
+class RemoveFilterRequest(CommandRequest, frozen=True):
+    filter_id: str
+
+
+@query("viewer", per_app=True)
+def list_jobs(cluster: ClusterView, request: ListRequest) -> Page[api.JobRow]:
+    selection = request.selection._replace(within=cluster.token.apps)
+    return jobs_report(cluster.snapshot, selection, request.paging)
+
+
+@query("viewer", per_app=True)
+def show_job(cluster: ClusterView, request: JobRequest) -> api.JobDetail:
+    return _job_detail(cluster.snapshot, _find_job(cluster, request.job_id))
+
+
+@command("operator", per_app=True)
+def cancel(cluster: ClusterView, request: JobRequest) -> Change[api.JobDetail]:
+    job = _find_job(cluster, request.job_id)
+    detail = _job_detail(cluster.snapshot, job)
+    if job.cancelled or not cluster.snapshot.status(job).is_open:
+        return Change(detail)
+    detail["cancelling"] = True
+    event = Event(cluster.now, "cancel", f"{job.kind} {job.id}", job.service, host=job.host)
+    return Change(detail, [replace(job, cancelled=True)], [event])
+
+
+@command("operator", per_app=True)
+def reprioritise(cluster: ClusterView, request: PriorityRequest) -> Change[api.JobDetail]:
+    snapshot, job = cluster.snapshot, _find_job(cluster, request.job_id)
+    if not snapshot.status(job).is_open:
+        raise Blocked(f"job {job.id} has ended, as {snapshot.status(job).state}")
+    message = f"{job.kind} {job.id} has priority {request.priority}"
+    event = Event(cluster.now, "priority", message, job.service, host=job.host)
+    detail = _job_detail(snapshot, job)
+    detail["priority"] = request.priority
+    return Change(detail, [replace(job, priority=request.priority)], [event])
+
+
+@query("viewer")
+def list_filters(cluster: ClusterView, _request: None) -> list[api.FilterRow]:
+    return [_filter_row(rule) for rule in filters.in_order(cluster.snapshot.filters.values())]
+
+
+@command("admin")
+def add_filter(cluster: ClusterView, request: AddFilterRequest) -> Change[api.FilterRow]:
+    snapshot = cluster.snapshot
+    parsed_field("when", filters.check_condition, request.when)
+    if (request.action == "rate-limit") != (request.limit > 0):
+        raise BadInput(Problem("is needed for rate-limit, and only for that", "limit"))
+    if len(snapshot.filters) >= _MAX_FILTERS:
+        raise BadInput(f"there are {_MAX_FILTERS} filters already; remove some")
+    rule = Filter(
+        str(1 + max([snapshot.settings.last_filter, *map(int, snapshot.filters)])),
+        request.action,
+        when=request.when,
+        limit=request.limit,
+        priority=request.priority,
+        reason=request.reason,
+        watermark=watermark(snapshot),
+    )
+    message = f"{filters.describe(rule)} added: {rule.action} {rule.when or 'every job'}"
+    return Change(_filter_row(rule), [rule], [Event(cluster.now, "filter", message)])
+
+
+@command("admin")
+def remove_filter(cluster: ClusterView, request: RemoveFilterRequest) -> Change[api.FilterRow]:
+    name, settings = request.filter_id, cluster.snapshot.settings
+    if not (rule := cluster.snapshot.filters.get(name)):
+        raise NotFound(f"no filter {name!r}; `jobs filters` lists them")
+    event = Event(cluster.now, "filter", f"{filters.describe(rule)} removed")
+    # Unreadable settings are for the operator to replace, not for this command.
+    is_recorded = settings is CAUTIOUS_SETTINGS or settings.last_filter >= int(name)
+    records = [] if is_recorded else [replace(settings, last_filter=int(name))]
+    return Change(_filter_row(rule), records, [event], [layout.key(layout.FILTERS, name)])
+
+
+def prepare_jobs(
+    cluster: ClusterView, jobs: Sequence[Job], options: JobOptions
+) -> tuple[list[Job], list[str]]:
+    """Returns the jobs as they are to be stored, and a warning if any will have to wait."""
+    new = submitted(cluster.snapshot, jobs, cluster.now, cluster.token.name, options)
+    if not (waits := forecast(cluster.snapshot, new, cluster.now)):
+        return new, []
+    job_id, why = next(iter(waits.items()))
+    others = f" (and {len(waits) - 1} more will wait)" if len(waits) > 1 else ""
+    return new, [f"job {job_id} will wait for {why}{others}"]
+
+
+def submit_job(
+    cluster: ClusterView,
+    job: Job,
+    options: JobOptions,
+    report: _Report,
+    also: Sequence[Record] = (),
+) -> Change[_Report]:
+    """Returns the change that stores a job. Its answer is the report with the job's id."""
+    (new,), warnings = prepare_jobs(cluster, [job], options)
+    if warnings:  # its moves may be stale when its turn comes
+        new = replace(new, planned=None)
+    answer = report.copy()
+    answer["job"], answer["warnings"] = new.id, report["warnings"] + warnings
+    return Change(answer, [*also, new], [request_event(new, cluster.now)])
+
+
+def request_event(job: Job, now: float) -> Event:
+    return Event(now, job.kind, f"requested, as job {job.id}", job.service, host=job.host)
 
 
 def jobs_report(
     snapshot: Snapshot, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
-) -> Page:
+) -> Page[api.JobRow]:
     """A job outlives its app or its host, so those need not exist."""
     wanted.check_states(get_args(JobState))
     start = paging.start(tuple[float, int, str])
@@ -46,75 +181,65 @@ def jobs_report(
         and wanted.has_state(snapshot.status(job).state)
     )
     jobs, cursor = paging.take(each for each in found if not start or each[0] > start)
-    return Page((_summary(snapshot, job) for job in jobs), cursor)
+    return Page((_job_row(snapshot, job) for job in jobs), cursor)
 
 
-def job_report(snapshot: Snapshot, job_id: str) -> Json:
-    job = find_job(snapshot, job_id)
+def queue_status(snapshot: Snapshot, apps: Collection[str] = ()) -> api.QueueStatus:
+    """Returns the queue's part of `status`. With `apps`, only their jobs count."""
+    jobs = (job for job in snapshot.open_jobs() if not apps or split_key(job.service)[0] in apps)
+    counts = Counter[api.CountedJobState](
+        "stalled" if status.stalled or status.blocked else status.state
+        for status in map(snapshot.status, jobs)
+    )
+    return {"jobs": sort_counts(counts), "settings": setting_values.values(snapshot.settings)}
+
+
+def obstacles(blocked: Iterable[Obstacle]) -> list[api.SlotWithReason]:
+    return [slot_with_reason(each.service, each.index, each.reason) for each in blocked]
+
+
+def _find_job(cluster: ClusterView, job_id: str) -> Job:
+    if not (job := cluster.snapshot.jobs.get(job_id)):
+        raise NotFound(f"no job {job_id!r}; `jobs` lists those that are remembered")
+    check_app(cluster.token, app_of(job))
+    return job
+
+
+def _job_detail(snapshot: Snapshot, job: Job) -> api.JobDetail:
     status = snapshot.status(job)
     running = (each for each in snapshot.open_jobs() if snapshot.status(each).state == "running")
     locks = locks_of(snapshot, job, {each.service for each in running if each.is_update})
-    return _summary(snapshot, job) | {
+    return {
+        **_job_row(snapshot, job),
         "moves": [
-            move_row(move) | {"skipped": status.skipped.get(n)} for n, move in enumerate(job.moves)
+            {**move_row(move), "skipped": status.skipped.get(n)} for n, move in enumerate(job.moves)
         ],
-        "locks": [lock._asdict() for lock in locks] if status.is_open else [],
+        "locks": [_lock_row(lock) for lock in locks] if status.is_open else [],
         "blocked": obstacles(status.blocked),
         "waivers": list(status.waivers),
     }
 
 
-def queue_status(snapshot: Snapshot, apps: Collection[str] = ()) -> Json:
-    """The queue's part of `status`. With `apps`, only their jobs count."""
-    jobs = (job for job in snapshot.open_jobs() if not apps or split_key(job.service)[0] in apps)
-    states = map(snapshot.status, jobs)
-    counts = Counter("stalled" if s.stalled or s.blocked else s.state for s in states)
-    return {"jobs": dict(counts), "settings": configuring.values(snapshot.settings)}
+def _lock_row(lock: Lock) -> api.ServiceLock | api.ClusterLock:
+    if lock.level == "service":
+        return api.ServiceLock(level="service", name=lock.name, exclusive=lock.exclusive)
+    return api.ClusterLock(level=lock.level, name=lock.name, exclusive=lock.exclusive)
 
 
-def obstacles(blocked: Iterable[Obstacle]) -> list[Json]:
-    return [slot(each.service, each.index) | {"reason": each.reason} for each in blocked]
-
-
-def cancel(operations: Operations, job_id: str) -> Json:
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        job = find_job(snapshot, job_id)
-        if job.cancelled or not snapshot.status(job).is_open:
-            return Change(job_report(snapshot, job_id))
-        news = Event(now, "cancel", f"{job.kind} {job.id}", job.service, host=job.host)
-        answer = job_report(snapshot, job_id) | {"cancelling": True}
-        return Change(answer, [replace(job, cancelled=True)], [news])
-
-    return operations.commit(decide)
-
-
-def reprioritise(operations: Operations, job_id: str, priority: int) -> Json:
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        job = find_job(snapshot, job_id)
-        if not snapshot.status(job).is_open:
-            raise Blocked(f"job {job.id} has ended, as {snapshot.status(job).state}")
-        message = f"{job.kind} {job.id} has priority {priority}"
-        news = Event(now, "priority", message, job.service, host=job.host)
-        answer = job_report(snapshot, job_id) | {"priority": priority}
-        return Change(answer, [replace(job, priority=priority)], [news])
-
-    return operations.commit(decide)
-
-
-def _summary(snapshot: Snapshot, job: Job) -> Json:
+def _job_row(snapshot: Snapshot, job: Job) -> api.JobRow:
     status = snapshot.status(job)
-    subject = slot(job.service, None) if job.service else {"app": None, "service": None}
+    app, service = split_key(job.service) if job.service else (None, None)
     return {
         "id": job.id,
         "kind": job.kind,
         "state": status.state,
-        "app": subject["app"],
-        "service": subject["service"],
+        "app": app,
+        "service": service,
         "host": job.host or None,
         "pool": job.pool or None,
         "reason": job.reason,
         "priority": job.priority,
-        "after": [each.job + f":{','.join(each.states)}" * bool(each.states) for each in job.after],
+        "after": [f"{d.job}:{','.join(d.states)}" if d.states else d.job for d in job.after],
         "by": job.by or None,
         "waits_for": status.waits_for or None,
         "done": status.done,
@@ -128,44 +253,7 @@ def _summary(snapshot: Snapshot, job: Job) -> Json:
     }
 
 
-_MAX_FILTERS = 100
-
-
-def filters_report(snapshot: Snapshot) -> list[Json]:
-    return [_row(rule) for rule in filters.in_order(snapshot.filters.values())]
-
-
-def add(operations: Operations, wanted: Filter) -> Json:
-    parsed_field("when", filters.check_condition, wanted.when)
-    if (wanted.action == "rate-limit") != (wanted.limit > 0):
-        raise BadInput(Problem("is needed for rate-limit, and only for that", "limit"))
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        if len(snapshot.filters) >= _MAX_FILTERS:
-            raise BadInput(f"there are {_MAX_FILTERS} filters already; remove some")
-        number = 1 + max([snapshot.settings.last_filter, *map(int, snapshot.filters)])
-        rule = replace(wanted, id=str(number), watermark=watermark(snapshot))
-        news = f"{filters.describe(rule)} added: {rule.action} {rule.when or 'every job'}"
-        return Change(_row(rule), [rule], [Event(now, "filter", news)])
-
-    return operations.commit(decide)
-
-
-def remove(operations: Operations, name: str) -> Json:
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        if not (rule := snapshot.filters.get(name)):
-            raise NotFound(f"no filter {name!r}; `jobs filters` lists them")
-        news = Event(now, "filter", f"{filters.describe(rule)} removed")
-        settings = snapshot.settings
-        # Unreadable settings are for the operator to replace, not for this command.
-        is_noted = settings is CAUTIOUS_SETTINGS or settings.last_filter >= int(name)
-        records = [] if is_noted else [replace(settings, last_filter=int(name))]
-        return Change(_row(rule), records, [news], [layout.key(layout.FILTERS, name)])
-
-    return operations.commit(decide)
-
-
-def _row(rule: Filter) -> Json:
+def _filter_row(rule: Filter) -> api.FilterRow:
     return {
         "id": rule.id,
         "action": rule.action,

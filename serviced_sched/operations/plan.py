@@ -1,27 +1,40 @@
-"""A request for exact placement, and its outcome as JSON.
-
-What applying would do, as JSON. The API and `--cluster FILE` share this.
-
-A service's versions, and what going back to one would do, as JSON.
-"""
+"""The `plan` operation, and the reports of what a change would do that other operations share."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, get_args
+
+from msgspec import Struct
 
 from serviced_sched.analysis.optimize import Optimization, optimize
 from serviced_sched.analysis.preview import Preview, preview
 from serviced_sched.analysis.redundancy_check import after_losing, held_up
 from serviced_sched.analysis.solver.solve import Aim
+from serviced_sched.model import api
+from serviced_sched.model.access import Token
 from serviced_sched.model.builds import digest_of
-from serviced_sched.model.definitions import Definitions, kind_of
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.host import Pool
+from serviced_sched.model.secret import missing_secret_warnings
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations import edits as intents
+from serviced_sched.operations import edits as editing
+from serviced_sched.operations import permissions
 from serviced_sched.operations.checks.spelling import check_spelling
-from serviced_sched.operations.edits import Edit, find_service
-from serviced_sched.operations.listings.views import Json, Views, slot
+from serviced_sched.operations.edits import Edit
+from serviced_sched.operations.listings.views import Views, slot, slot_with_reason
+from serviced_sched.operations.operation import (
+    ClusterView,
+    query,
+)
 from serviced_sched.operations.warnings import advice
-from serviced_sched.planning import versions
+
+# A preview holds only these kinds of action.
+_VISIBLE_KINDS: dict[str, api.VisibleAction] = {k: k for k in get_args(api.VisibleAction)}
+_CONTESTED = (
+    "another arrangement may fit more, so the leader will try the solver, and may place instances "
+    "differently; see what it finds with --optimize"
+)
 
 
 class Optimize(NamedTuple):
@@ -33,7 +46,45 @@ class Optimize(NamedTuple):
         return optimize(snapshot, now, self.time_limit, aim)
 
 
-def optimization_report(result: Optimization) -> Json:
+class PlanRequest(Struct, frozen=True):
+    definitions: Definitions
+    prune: bool = False
+    optimize: Optimize | None = None
+    without: Sequence[str] = ()  # hosts to treat as lost, each as HOST or LABEL=VALUE
+
+
+@query("viewer", per_app=True)
+def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
+    token, definitions = cluster.token, request.definitions
+    if request.optimize:
+        check_may_optimize(token)
+    found = cluster.agent.find_builds(token, definitions)
+    if found.builds:
+        definitions = replace(definitions, builds=found.builds)
+    snapshot, now = cluster.snapshot, cluster.now
+    permissions.check_reach(token, snapshot, definitions, request.prune)
+    edits = editing.apply(snapshot, definitions, request.prune, now)
+    schedulers = cluster.live_schedulers()
+    report = edits_report(snapshot, edits, now, request.optimize, request.without, schedulers)
+    report["warnings"] = [
+        *permissions.foreseen(token, snapshot, edits),
+        *report["warnings"],
+        *found.warnings,
+        *warn_of_missing_secrets(cluster, definitions.services),
+    ]
+    return report
+
+
+def check_may_optimize(token: Token) -> None:
+    permissions.check_unlimited(token, "the solver places every app's instances, so it")
+
+
+def warn_of_missing_secrets(cluster: ClusterView, services: Iterable[Service]) -> list[str]:
+    """A snapshot file does not say which secrets exist, so it causes no warning."""
+    return missing_secret_warnings(services, cluster.cache.secrets) if cluster.has_store else []
+
+
+def optimization_report(result: Optimization) -> api.OptimizationReport:
     best, ordinary = result.best, result.ordinary
     return {
         "status": result.status,
@@ -63,78 +114,66 @@ def optimization_report(result: Optimization) -> Json:
     }
 
 
-_CONTESTED = (
-    "another arrangement may fit more, so the leader will try the solver, and may place instances "
-    "differently; see what it finds with --optimize"
-)
-
-
-def plan_report(
-    snapshot: Snapshot,
-    definitions: Definitions,
-    prune: bool,
-    now: float,
-    optimize: Optimize | None = None,
-    without: Sequence[str] = (),
-) -> Json:
-    edits = intents.apply(snapshot, definitions, prune, now)
-    return edits_report(snapshot, edits, now, optimize, without)
-
-
 def edits_report(
     snapshot: Snapshot,
-    edits: Sequence[intents.Edit],
+    edits: Sequence[Edit],
     now: float,
     optimize: Optimize | None = None,
     without: Sequence[str] = (),
     schedulers: Collection[str] = (),
-) -> Json:
+) -> api.Plan:
     waiting = held_up(snapshot, without, schedulers) if without else {}
     snapshot = after_losing(snapshot, without, now) if without else snapshot
-    after = intents.edited(snapshot, edits)
+    after = editing.edited(snapshot, edits)
     check_spelling(after, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
     cautions = {a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning}
-    contested = [_CONTESTED] * (result.contested and not solved)
+    warnings = [*advice(after, edits), *sorted(cautions.values())]
+    if result.contested and not solved:
+        warnings.append(_CONTESTED)
     outcome = outcome_report(result)
-    outcome["blocked"] += (
-        slot(assignment.service, assignment.index) | {"reason": why}
-        for assignment, why in waiting.items()
-    )
-    return (
-        {"changes": changes(edits)}
-        | outcome
-        | {
-            "warnings": [*advice(after, edits), *sorted(cautions.values()), *contested],
-            "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
-        }
-        | ({"optimization": optimization_report(solved)} if solved else {})
-    )
+    outcome["blocked"] += (slot_with_reason(a.service, a.index, why) for a, why in waiting.items())
+    report: api.Plan = {
+        "changes": changes(edits),
+        "actions": outcome["actions"],
+        "placements": outcome["placements"],
+        "pending": outcome["pending"],
+        "blocked": outcome["blocked"],
+        "warnings": warnings,
+        "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
+    }
+    if solved:
+        report["optimization"] = optimization_report(solved)
+    return report
 
 
-def consequences(snapshot: Snapshot, now: float) -> Json:
-    """What the leader would do next, and what would still be pending."""
+def consequences(snapshot: Snapshot, now: float) -> api.Consequences:
+    """Returns what the leader would do next, and what would still be pending."""
     report = outcome_report(preview(snapshot, now))
     return {"actions": report["actions"], "pending": report["pending"]}
 
 
-def outcome_report(result: Preview) -> Json:
+def outcome_report(result: Preview) -> api.PlanOutcome:
     views = Views(result.outcome)
-    placements: list[Json] = []
+    placements: list[api.PlacementRow] = []
     pending, blocked = [], []
     for service in views.select():
         placements += views.placements(service)
         reasons = views.reasons(service)
         for vacancy in views.vacancies(service):
             reason = reasons.pop(vacancy.slot, "its strategy does not settle")
-            pending.append(slot(service.key, vacancy.slot) | {"reason": reason})
-        blocked += [slot(service.key, i) | {"reason": why} for i, why in sorted(reasons.items())]
+            pending.append(slot_with_reason(service.key, vacancy.slot, reason))
+        blocked += [slot_with_reason(service.key, i, why) for i, why in sorted(reasons.items())]
     return {
         "actions": [
-            {"action": action.kind}
-            | slot(action.service, action.index)
-            | {"host": action.host, "from": action.previous_host, "reason": action.reason}
+            {
+                "action": _VISIBLE_KINDS[action.kind],
+                **slot(action.service, action.index),
+                "host": action.host,
+                "from": action.previous_host,
+                "reason": action.reason,
+            }
             for action in result.actions
         ],
         "placements": placements,
@@ -143,50 +182,26 @@ def outcome_report(result: Preview) -> Json:
     }
 
 
-def changes(edits: Iterable[intents.Edit]) -> list[Json]:
-    return [
-        (
-            {kind_of(edit.after): edit.after.name}
-            if not isinstance(edit.after, Service)
-            else {"app": edit.after.app, "service": edit.after.name, "state": edit.after.state}
-        )
-        | {"change": edit.outcome, "fields": edit.changed_fields}
-        | ({"version": edit.after.version} if isinstance(edit.after, Service) else {})
-        | (_digests(edit) if isinstance(edit.after, Service) else {})
-        for edit in edits
-    ]
+def changes(edits: Iterable[Edit]) -> list[api.ChangeRow]:
+    return [_change_row(edit) for edit in edits]
 
 
-def _digests(edit: intents.Edit) -> Json:
-    sides = {"digest": edit.after, "previous_digest": edit.before}
-    return {
-        key: digest_of(s.build) for key, s in sides.items() if isinstance(s, Service) and s.build
+def _change_row(edit: Edit) -> api.ChangeRow:
+    before, after = edit.before, edit.after
+    if isinstance(after, Pool):
+        return {"pool": after.name, "change": edit.outcome, "fields": edit.changed_fields}
+    if not isinstance(after, Service):
+        return {"datastore": after.name, "change": edit.outcome, "fields": edit.changed_fields}
+    row: api.ServiceChange = {
+        "app": after.app,
+        "service": after.name,
+        "state": after.state,
+        "change": edit.outcome,
+        "fields": edit.changed_fields,
+        "version": after.version,
     }
-
-
-def history_report(snapshot: Snapshot, name: str) -> list[Json]:
-    service = find_service(snapshot, name)
-    kept = snapshot.versions(service)
-    return [
-        {
-            "version": each.version,
-            "current": each is service,
-            "applied": each.applied,
-            "revision": each.revision,
-            "image": each.task.image,
-            "digest": digest_of(each.build) or None,
-            "fields": [
-                field
-                for field in Edit(before, each).changed_fields
-                if field not in ("instances", "state", "restarts")
-            ],
-            "restores": each.restores or None,
-            "note": versions.describe(each),
-        }
-        for before, each in zip([None, *kept], kept, strict=False)
-    ]
-
-
-def rollback_report(snapshot: Snapshot, name: str, version: int | None, now: float) -> Json:
-    edit = intents.rollback(snapshot, find_service(snapshot, name), version, now)
-    return edits_report(snapshot, [edit], now)
+    if after.build:
+        row["digest"] = digest_of(after.build)
+    if isinstance(before, Service) and before.build:
+        row["previous_digest"] = digest_of(before.build)
+    return row

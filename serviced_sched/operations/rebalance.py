@@ -1,74 +1,99 @@
-"""The cluster score and rebalancing, as JSON and as requests."""
-
-from typing import NamedTuple
+"""The operations that show the cluster score, and that move instances to lower it."""
 
 from serviced_sched.analysis.preview import preview
-from serviced_sched.analysis.rebalance.rebalance import Rebalance, moving_job, rebalance
+from serviced_sched.analysis.rebalance import rebalance as search
+from serviced_sched.analysis.rebalance.rebalance import Rebalance, moving_job
 from serviced_sched.analysis.rebalance.score import Scorecard, Term, total
+from serviced_sched.model import api
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.listings.views import Json, move_row
-from serviced_sched.operations.services import Operations
+from serviced_sched.operations.jobs import submit_job
+from serviced_sched.operations.listings.views import move_row
+from serviced_sched.operations.operation import Change, ClusterView, QueuedRequest, command, query
 from serviced_sched.placement.ledger import Ledger
 
+_NOT_PLANNED = Rebalance((), [], [], [], [])
 
-def score_report(snapshot: Snapshot) -> Json:
+
+class RebalanceRequest(QueuedRequest, frozen=True):
+    max_moves: int | None = None
+    consolidate: bool = False
+    pool: str | None = None
+    # Only queues the job, and leaves the search to the leader's background thread.
+    plan_later: bool = False
+
+
+@query("viewer")
+def score(cluster: ClusterView, _request: None) -> api.Score:
+    return score_report(cluster.snapshot)
+
+
+@command("operator", viewer_dry_run=True, slow=True)
+def rebalance(cluster: ClusterView, request: RebalanceRequest) -> Change[api.RebalanceResult]:
+    """A plan with no moves is not stored, unless an earlier job may call for some."""
+    snapshot = cluster.snapshot
+    plan = _NOT_PLANNED if request.plan_later else _find_moves(cluster, request)
+    report = _rebalance_report(snapshot, plan, request)
+    needs_planning = request.plan_later or bool(snapshot.open_jobs())
+    if not (plan.moves or needs_planning or request.job.after):
+        return Change(report)
+
+    def store(latest: ClusterView) -> Change[api.RebalanceResult]:
+        job = Job(
+            "rebalance",
+            reason="to empty hosts" if request.consolidate else "to lower the score",
+            moves=plan.moves,
+            pool=request.pool or "",
+            max_moves=request.max_moves,
+            consolidate=request.consolidate,
+            planned=None if needs_planning else latest.now,
+        )
+        return submit_job(latest, job, request.job, report)
+
+    return Change(report, next_step=store)
+
+
+def score_report(snapshot: Snapshot) -> api.Score:
     terms = Scorecard(Ledger(snapshot)).terms()
     pools = sorted({term.pool for term in terms})
     return {
         "score": total(terms),
         "pools": [{"name": p, "score": total(t for t in terms if t.pool == p)} for p in pools],
-        "terms": _terms(terms),
+        "terms": _term_rows(terms),
     }
 
 
-class Rebalancing(NamedTuple):
-    max_moves: int | None = None
-    consolidate: bool = False
-    pool: str | None = None
-
-    def rehearse(self, snapshot: Snapshot, now: float) -> Json:
-        return self._report(snapshot, self._plan(snapshot, now))
-
-    def submit(self, operations: Operations) -> Json:
-        """A plan with no moves is not stored, unless an earlier job may call for some."""
-        snapshot, now = operations.now()
-        plan = self._plan(snapshot, now)
-        report = self._report(snapshot, plan)
-        if not (plan.moves or snapshot.open_jobs() or operations.options.after):
-            return report
-        job = Job(
-            "rebalance",
-            reason="to empty hosts" if self.consolidate else "to lower the score",
-            moves=plan.moves,
-            pool=self.pool or "",
-            max_moves=self.max_moves,
-            consolidate=self.consolidate,
-            planned=None if snapshot.open_jobs() else operations.clock(),
-        )
-        return operations.submit(job, report)
-
-    def _plan(self, snapshot: Snapshot, now: float) -> Rebalance:
-        """On the cluster as the moves that are under way will leave it."""
-        settled = preview(snapshot, now).outcome if moving_job(snapshot) else snapshot
-        return rebalance(settled, now, self.max_moves, consolidate=self.consolidate, pool=self.pool)
-
-    def _report(self, snapshot: Snapshot, plan: Rebalance) -> Json:
-        undone = self.consolidate and plan.moves and snapshot.settings.auto_rebalance
-        refill = "auto-rebalance is on and will fill the emptied hosts again; cordon them"
-        busy = moving_job(snapshot)
-        forecast = [f"these moves are a forecast, as job {busy.id} comes first"] if busy else []
-        return {
-            "job": None,
-            "moves": list(map(move_row, plan.moves)),
-            "score_before": total(plan.before),
-            "score_after": total(plan.after),
-            "terms_before": _terms(plan.before),
-            "terms_after": _terms(plan.after),
-            "emptied": plan.emptied,
-            "warnings": plan.warnings + [refill] * bool(undone) + forecast,
-        }
+def _find_moves(cluster: ClusterView, request: RebalanceRequest) -> Rebalance:
+    """Plans on the cluster as the moves that are under way will leave it."""
+    snapshot, now = cluster.snapshot, cluster.now
+    settled = preview(snapshot, now).outcome if moving_job(snapshot) else snapshot
+    return search.rebalance(
+        settled, now, request.max_moves, consolidate=request.consolidate, pool=request.pool
+    )
 
 
-def _terms(terms: list[Term]) -> list[Json]:
-    return [term._asdict() | {"score": term.score} for term in terms]
+def _rebalance_report(
+    snapshot: Snapshot, plan: Rebalance, request: RebalanceRequest
+) -> api.RebalanceResult:
+    warnings = list(plan.warnings)
+    if request.consolidate and plan.moves and snapshot.settings.auto_rebalance:
+        warnings.append("auto-rebalance is on and will fill the emptied hosts again; cordon them")
+    if busy := moving_job(snapshot):
+        warnings.append(f"these moves are a forecast, as job {busy.id} comes first")
+    return {
+        "job": None,
+        "moves": list(map(move_row, plan.moves)),
+        "score_before": total(plan.before),
+        "score_after": total(plan.after),
+        "terms_before": _term_rows(plan.before),
+        "terms_after": _term_rows(plan.after),
+        "emptied": plan.emptied,
+        "warnings": warnings,
+    }
+
+
+def _term_rows(terms: list[Term]) -> list[api.ScoreTerm]:
+    return [
+        {"pool": t.pool, "kind": t.kind, "name": t.name, "amount": t.amount, "score": t.score}
+        for t in terms
+    ]

@@ -1,9 +1,13 @@
-"""`check` and `capacity` as JSON. The API and `--cluster FILE` share these."""
+"""The `check` and `capacity` operations."""
 
 from collections.abc import Callable, Collection
 
-from serviced_sched.analysis.capacity import capacity
-from serviced_sched.analysis.redundancy_check import check
+from msgspec import Struct
+
+from serviced_sched.analysis import redundancy_check
+from serviced_sched.analysis.capacity import capacity as count_capacity
+from serviced_sched.model import api
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT
 from serviced_sched.model.errors import BadInput, parsed_field
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
@@ -12,15 +16,73 @@ from serviced_sched.model.task import Task, revision_of
 from serviced_sched.model.units import format_list, parse_cpu, parse_size, to_cores
 from serviced_sched.operations.checks import data_warnings
 from serviced_sched.operations.edits import find_service
-from serviced_sched.operations.listings.views import Json, slot
+from serviced_sched.operations.listings.views import slot
+from serviced_sched.operations.operation import (
+    ClusterView,
+    query,
+)
+from serviced_sched.operations.visibility import resolve_name
 
 _PROBE = "(new)"  # no service can have this name
 
 
+class CheckRequest(Struct, frozen=True):
+    lose: str = BY_HOST  # or a label
+    time_limit: float = DEFAULT_TIME_LIMIT
+
+
+class CapacityRequest(Struct, frozen=True):
+    """Names a service, or else gives a size and a pool."""
+
+    service: str | None = None
+    cpu: str | None = None
+    memory: str | None = None
+    pool: str | None = None
+    lose: str | None = None  # by default, the loss that the pool must survive
+
+
+@query("viewer")
+def check(cluster: ClusterView, request: CheckRequest) -> api.CheckResult:
+    return check_report(
+        cluster.snapshot, cluster.now, request.lose, request.time_limit, cluster.live_schedulers()
+    )
+
+
+@query("viewer", per_app=True)
+def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResult:
+    service = None if request.service is None else resolve_name(cluster, request.service)
+    snapshot, cpu, memory, pool = cluster.snapshot, request.cpu, request.memory, request.pool
+    if service is None:
+        wanted = _of_size(cpu, memory, DEFAULT_POOL if pool is None else pool)
+    elif (cpu, memory, pool) == (None, None, None):
+        wanted = find_service(snapshot, service)
+    else:
+        raise BadInput(
+            "a service has its own size and pool; give either it or cpu, memory and pool"
+        )
+    label = (
+        snapshot.pool(wanted.pool).redundancy or BY_HOST if request.lose is None else request.lose
+    )
+    result = count_capacity(snapshot, cluster.now, wanted, label, cluster.live_schedulers())
+    return {
+        "service": None if service is None else wanted.key,
+        "pool": wanted.pool,
+        "cpu": to_cores(result.service.cpu),
+        "memory": result.service.memory,
+        "fit": result.fit,
+        "fit_redundant": result.redundant,
+        "by": label,
+        "limits": [{"rule": rule, "hosts": hosts} for rule, hosts in result.limits],
+        "limiting_loss": result.stuck or None,
+        "blocker": result.blocker or None,
+        "warnings": result.warnings + _unreserved_warnings(result.unreserved),
+    }
+
+
 def check_report(
     snapshot: Snapshot, now: float, lose: str, time_limit: float, schedulers: Collection[str] = ()
-) -> Json:
-    result = check(snapshot, now, lose, time_limit, schedulers)
+) -> api.CheckResult:
+    result = redundancy_check.check(snapshot, now, lose, time_limit, schedulers)
     stuck = [
         (assignment.service, assignment.index)
         for failure in result.failures
@@ -38,8 +100,11 @@ def check_report(
                 "unplaced": failure.unplaced,
                 "blocked_by": list(failure.blocked_by),
                 "instances": [
-                    slot(assignment.service, assignment.index)
-                    | {"host": assignment.host, "reason": reason}
+                    {
+                        **slot(assignment.service, assignment.index),
+                        "host": assignment.host,
+                        "reason": reason,
+                    }
                     for assignment, reason in failure.reasons.items()
                 ],
             }
@@ -47,42 +112,6 @@ def check_report(
         ],
         "unreserved": sum(result.unreserved.values()),
         "warnings": result.warnings + notes + _unreserved_warnings(result.unreserved),
-    }
-
-
-def capacity_report(
-    snapshot: Snapshot,
-    now: float,
-    service: str | None = None,
-    *,
-    cpu: str | None = None,
-    memory: str | None = None,
-    pool: str | None = None,
-    lose: str | None = None,
-    schedulers: Collection[str] = (),
-) -> Json:
-    if service is None:
-        wanted = _of_size(cpu, memory, DEFAULT_POOL if pool is None else pool)
-    elif (cpu, memory, pool) == (None, None, None):
-        wanted = find_service(snapshot, service)
-    else:
-        raise BadInput(
-            "a service has its own size and pool; give either it or cpu, memory and pool"
-        )
-    label = snapshot.pool(wanted.pool).redundancy or BY_HOST if lose is None else lose
-    result = capacity(snapshot, now, wanted, label, schedulers)
-    return {
-        "service": None if service is None else wanted.key,
-        "pool": wanted.pool,
-        "cpu": to_cores(result.service.cpu),
-        "memory": result.service.memory,
-        "fit": result.fit,
-        "fit_redundant": result.redundant,
-        "by": label,
-        "limits": [{"rule": rule, "hosts": hosts} for rule, hosts in result.limits],
-        "limiting_loss": result.stuck or None,
-        "blocker": result.blocker or None,
-        "warnings": result.warnings + _unreserved_warnings(result.unreserved),
     }
 
 

@@ -1,6 +1,7 @@
-"""What an occurrence of a schedule changes.
+"""The operations on schedules, and what the leader stores when a schedule is due.
 
-Schedules, as JSON and as requests.
+A schedule runs the same command that an operator would. It only adds the care that an unattended
+command needs, and its own events.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +11,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.model.access import ADMIN, Token
+from serviced_sched.model import api
+from serviced_sched.model.access import ADMIN, ADMINISTRATOR, Token
 from serviced_sched.model.errors import BadInput, Denied, NotFound, SchedulerError, parsed_field
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import AUTOMATIC, Job, JobOptions
@@ -20,20 +22,31 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_duration, format_list
 from serviced_sched.operations import cron as timing
-from serviced_sched.operations import edits as intents
-from serviced_sched.operations.commit import Change
+from serviced_sched.operations import edits as editing
+from serviced_sched.operations import rebalance, services
 from serviced_sched.operations.cron import due
-from serviced_sched.operations.listings.views import Json
-from serviced_sched.operations.services import Operations
-from serviced_sched.operations.validation import check_updates
-from serviced_sched.planning.queue.submit import submitted
-from serviced_sched.planning.replace.rollout import jobs_for
+from serviced_sched.operations.edits import Edit
+from serviced_sched.operations.operation import (
+    Answer,
+    Change,
+    ClusterView,
+    Command,
+    CommandRequest,
+    Request,
+    command,
+    query,
+)
+from serviced_sched.operations.permissions import check_app, check_unlimited
+from serviced_sched.operations.visibility import resolve_names
 from serviced_sched.store import layout
 
 # A restart or a rebalance is timed for a quiet hour, so one that is later than this is dropped.
 MAX_DELAY = 3600.0
 _NOTABLE_DELAY = 60.0
 _MAX_MESSAGE = 500
+MAX_SCHEDULES = 1000
+MAX_PER_APP = 100  # so that no app takes them all
+_SHOWN = 3  # occurrences
 
 
 class Firing(NamedTuple):
@@ -43,10 +56,59 @@ class Firing(NamedTuple):
     events: Sequence[Event]
 
 
-class _Effect(NamedTuple):
-    services: Sequence[Service] = ()
-    jobs: Sequence[Job] = ()
-    notes: Sequence[str] = ()  # on what it leaves alone
+class AddScheduleRequest(CommandRequest, frozen=True):
+    name: str
+    action: ScheduledAction
+    services: Sequence[str] = ()
+    app: str | None = None
+    instances: int | None = None
+    at: str | None = None
+    cron: str | None = None
+    timezone: str = DEFAULT_ZONE
+
+
+class RemoveScheduleRequest(CommandRequest, frozen=True):
+    schedule_id: str
+
+
+@query("viewer", per_app=True)
+def list_schedules(cluster: ClusterView, _request: None) -> list[api.ScheduleRow]:
+    return [_row(each, cluster.now) for _, each in sorted(cluster.snapshot.schedules.items())]
+
+
+@command("operator", per_app=True)
+def add_schedule(cluster: ClusterView, request: AddScheduleRequest) -> Change[api.AddedSchedule]:
+    """Adding the same schedule again only hands it to the token that asks."""
+    snapshot, now = cluster.snapshot, cluster.now
+    if request.action == "rebalance":
+        check_unlimited(cluster.token, "a rebalance concerns the whole cluster, so it")
+    request = replace(request, services=resolve_names(cluster, request.services, request.app))
+    new = replace(_schedule(snapshot, request, now), by=cluster.token.name)
+    old = snapshot.schedules.get(new.name)
+    if old is None:
+        _check_room(snapshot, new.app)
+    elif replace(old, by=new.by, handled=now, outcome="", message="", overridden=()) == new:
+        new = replace(old, by=new.by)
+    elif timing.following(old, old.handled) < inf:
+        raise BadInput(f"there is a schedule {new.name}; remove it, or choose another name")
+    upcoming = list(islice(timing.upcoming(new, now), _SHOWN))
+    when = new.cron and f"on {new.cron} ({new.timezone})"
+    when = when or f"at {timing.local(new.at or now, new.timezone)}"
+    added = event(new, f"added: {' '.join((new.action, *new.services, when))}", now)
+    return Change({**_row(new, now), "upcoming": upcoming}, [] if new == old else [new], [added])
+
+
+@command("operator", per_app=True)
+def remove_schedule(
+    cluster: ClusterView, request: RemoveScheduleRequest
+) -> Change[api.ScheduleRow]:
+    """Takes only the whole name, so that nothing is learnt of other apps' schedules."""
+    name, now = request.schedule_id, cluster.now
+    check_app(cluster.token, name.rpartition(".")[0] or None)
+    if not (old := cluster.snapshot.schedules.get(name)):
+        raise NotFound(f"no schedule named {name!r}; `schedule list` lists them")
+    key = layout.key(layout.SCHEDULES, name)
+    return Change(_row(old, now), [], [event(old, "removed", now)], [key])
 
 
 def all_due(schedules: Iterable[Schedule], now: float) -> list[tuple[float, Schedule]]:
@@ -64,13 +126,14 @@ def fire(
     if schedule.action in ("restart", "rebalance") and now - time > MAX_DELAY:
         return noted(schedule, time, now, "missed", f"it would have been {late}")
     try:
-        _check_token(tokens, schedule, now)
-        services, wanted, notes = _effect(snapshot, schedule, time, now)
+        cluster = ClusterView(snapshot, now, _find_token(tokens, schedule, now))
         options = JobOptions(reason=f"schedule {schedule.name}")
-        jobs = submitted(snapshot, wanted, now, schedule.by, options)
+        records, notes = _carry_out(cluster, schedule, time, options)
     except SchedulerError as error:
         return noted(schedule, time, now, "failed", str(error))
-    if not (services or jobs):
+    changed = [record for record in records if isinstance(record, Service)]
+    jobs = [record for record in records if isinstance(record, Job)]
+    if not records:
         return noted(schedule, time, now, "skipped", format_list(notes) or "nothing to change")
     parts = (
         f"as job {format_list([job.id for job in jobs])}" if jobs else "",
@@ -78,9 +141,11 @@ def fire(
         format_list(notes),
     )
     own = noted(schedule, time, now, "fired", "; ".join(filter(None, parts)))
-    cause = f"to {schedule.instances}, " * (schedule.action == "scale") + f"by {options.reason}"
-    news = (Event(now, schedule.action, cause, each.key, by=schedule.by) for each in services)
-    return Firing([*own.records, *services, *jobs], [*own.events, *news])
+    cause = f"by {options.reason}"
+    if schedule.action == "scale":
+        cause = f"to {schedule.instances}, {cause}"
+    news = (Event(now, schedule.action, cause, each.key, by=schedule.by) for each in changed)
+    return Firing([*own.records, *changed, *jobs], [*own.events, *news])
 
 
 def noted(
@@ -97,10 +162,10 @@ def event(schedule: Schedule, news: str, now: float) -> Event:
     return Event(now, "schedule", f"{schedule.name} {news}", schedule.app, by=schedule.by)
 
 
-def _check_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) -> None:
+def _find_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) -> Token:
     """By name, so that a token can be replaced, but only by one that could have made it."""
     if schedule.by == ADMIN:
-        return
+        return ADMINISTRATOR
     if not (token := tokens.get(schedule.by)):
         fault = "was revoked"
     elif token.has_expired(now):
@@ -108,45 +173,64 @@ def _check_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) ->
     elif token.role == "viewer" or not token.covers(schedule.app or None):
         fault = "may no longer do this"
     else:
-        return
+        return token
     raise Denied(f"its token {schedule.by} {fault}; add the schedule again with another")
 
 
-def _effect(snapshot: Snapshot, schedule: Schedule, time: float, now: float) -> _Effect:
-    action, under_way = schedule.action, snapshot.open_jobs()
+def _carry_out(
+    cluster: ClusterView, schedule: Schedule, time: float, options: JobOptions
+) -> tuple[list[Service | Job], list[str]]:
+    """Returns what the schedule's command would store, and notes on what it leaves alone."""
+    snapshot, action = cluster.snapshot, schedule.action
     if action == "rebalance":
-        notes = [_still_open(job) for job in under_way if job.traits.rebalances]
-        notes = notes or [
-            f"rebalance {job.id} was requested later"
-            for job in snapshot.jobs.values()
-            if job.traits.rebalances and job.submitted >= time
-            if not job.id.startswith(AUTOMATIC)
-        ]
-        return _Effect(jobs=[] if notes else [Job("rebalance")], notes=notes)
+        if notes := _why_not_to_rebalance(snapshot, time):
+            return [], notes
+        unplanned = rebalance.RebalanceRequest(plan_later=True, job=options)
+        return _run(rebalance.rebalance, cluster, unplanned), []
     verb = "stop" if action == "scale" else action
-    targets = intents.targets(snapshot, verb, schedule.services, schedule.app)
+    targets = editing.targets(snapshot, verb, schedule.services, schedule.app)
     spared = _not_to_restart(snapshot, targets) if action == "restart" else {}
     spared |= {service.key: f"{service.name} is held" for service in targets if service.held}
     later = {name for name, commanded in schedule.overridden if commanded >= time}
     spared |= {s.key: f"{s.name} got a later command" for s in targets if s.name in later}
-    edits = [
-        intents.scale(each, schedule.instances)
-        if action == "scale"
-        else intents.command(action, each, now)
-        for each in targets
-        if each.key not in spared
+    if action == "scale":
+        keys = (service.key for service in targets if service.key not in spared)
+        requests = (services.ScaleRequest(key, schedule.instances) for key in keys)
+        records = [each for request in requests for each in _run(services.scale, cluster, request)]
+    else:
+        request = services.ControlRequest(
+            action, schedule.services, schedule.app, skip=spared, job=options
+        )
+        records = _run(services.control, cluster, request)
+    # Nobody is watching, so the changes are checked together, as strictly as an apply's are.
+    changed = (record for record in records if isinstance(record, Service))
+    editing.edited(snapshot, [Edit(snapshot.services[new.key], new) for new in changed])
+    return records, list(spared.values())
+
+
+def _run(
+    operation: Command[Request, Answer], cluster: ClusterView, request: Request
+) -> list[Service | Job]:
+    """Leaves out the command's changes to schedules: only a manual command overrides those."""
+    change = operation(cluster, request)
+    if change.next_step:
+        change = change.next_step(cluster)
+    return [record for record in change.records if isinstance(record, Service | Job)]
+
+
+def _why_not_to_rebalance(snapshot: Snapshot, time: float) -> list[str]:
+    notes = [_still_open(job) for job in snapshot.open_jobs() if job.traits.rebalances]
+    return notes or [
+        f"rebalance {job.id} was requested later"
+        for job in snapshot.jobs.values()
+        if job.traits.rebalances and job.submitted >= time
+        if not job.id.startswith(AUTOMATIC)
     ]
-    changed = [e.after for e in edits if isinstance(e.after, Service) and e.after != e.before]
-    after = intents.edited(snapshot, edits)
-    if action != "restart":
-        return _Effect(changed, [], list(spared.values()))
-    check_updates(after, changed)
-    return _Effect(changed, jobs_for(snapshot, changed), list(spared.values()))
 
 
-def _not_to_restart(snapshot: Snapshot, services: Sequence[Service]) -> dict[str, str]:
+def _not_to_restart(snapshot: Snapshot, targets: Sequence[Service]) -> dict[str, str]:
     """Unattended, a restart must not start a service, or resume an update that was called off."""
-    revisions = {service.key: service.revision for service in services}
+    revisions = {service.key: service.revision for service in targets}
     why = {
         assignment.service: f"{assignment.service} is not fully updated"
         for assignment in snapshot.assignments()
@@ -155,69 +239,14 @@ def _not_to_restart(snapshot: Snapshot, services: Sequence[Service]) -> dict[str
     }
     updates = (job for job in snapshot.open_jobs() if job.is_update and job.service in revisions)
     why |= {job.service: _still_open(job) for job in updates}
-    return why | {s.key: f"{s.name} is {s.state}" for s in services if s.state != "running"}
+    return why | {s.key: f"{s.name} is {s.state}" for s in targets if s.state != "running"}
 
 
 def _still_open(job: Job) -> str:
     return f"{job.kind} {job.id} is still open"
 
 
-MAX_SCHEDULES = 1000
-MAX_PER_APP = 100  # so that no app takes them all
-_SHOWN = 3  # occurrences
-
-
-class Wanted(NamedTuple):
-    """A schedule as an operator words it."""
-
-    name: str
-    action: ScheduledAction
-    services: Sequence[str] = ()
-    app: str | None = None
-    instances: int | None = None
-    at: str | None = None
-    cron: str | None = None
-    timezone: str = DEFAULT_ZONE
-
-
-def schedules_report(snapshot: Snapshot, now: float) -> list[Json]:
-    return [_row(schedule, now) for _, schedule in sorted(snapshot.schedules.items())]
-
-
-def add(operations: Operations, wanted: Wanted) -> Json:
-    """Adding the same again only hands it to the token that asks."""
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        new = replace(_schedule(snapshot, wanted, now), by=operations.by)
-        old = snapshot.schedules.get(new.name)
-        if old is None:
-            _check_room(snapshot, new.app)
-        elif replace(old, by=new.by, handled=now, outcome="", message="", overridden=()) == new:
-            new = replace(old, by=new.by)
-        elif timing.following(old, old.handled) < inf:
-            raise BadInput(f"there is a schedule {new.name}; remove it, or choose another name")
-        answer = _row(new, now) | {"upcoming": list(islice(timing.upcoming(new, now), _SHOWN))}
-        when = new.cron and f"on {new.cron} ({new.timezone})"
-        when = when or f"at {timing.local(new.at or now, new.timezone)}"
-        news = event(new, f"added: {' '.join((new.action, *new.services, when))}", now)
-        return Change(answer, [] if new == old else [new], [news])
-
-    return operations.commit(decide)
-
-
-def remove(operations: Operations, name: str) -> Json:
-    """By its whole name only, so that nothing is learnt of other apps' schedules."""
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        if not (old := snapshot.schedules.get(name)):
-            raise NotFound(f"no schedule named {name!r}; `schedule list` lists them")
-        key = layout.key(layout.SCHEDULES, name)
-        return Change(_row(old, now), [], [event(old, "removed", now)], [key])
-
-    return operations.commit(decide)
-
-
-def _schedule(snapshot: Snapshot, wanted: Wanted, now: float) -> Schedule:
+def _schedule(snapshot: Snapshot, wanted: AddScheduleRequest, now: float) -> Schedule:
     name = parsed_field("name", check_name, wanted.name)
     zone = parsed_field("timezone", timing.parse_zone, wanted.timezone)
     if (wanted.at is None) == (wanted.cron is None):
@@ -235,29 +264,30 @@ def _schedule(snapshot: Snapshot, wanted: Wanted, now: float) -> Schedule:
         if wanted.services or wanted.app is not None:
             raise BadInput("a rebalance is of the whole cluster; name no service or app")
         return schedule
-    services = _targets(snapshot, wanted)
+    targets = _targets(snapshot, wanted)
     return replace(
         schedule,
-        name=service_key(services[0].app, name),
-        app=services[0].app,
-        services=tuple(sorted({each.name for each in services})) if wanted.services else (),
+        name=service_key(targets[0].app, name),
+        app=targets[0].app,
+        services=tuple(sorted({each.name for each in targets})) if wanted.services else (),
         instances=wanted.instances or 0,
     )
 
 
-def _targets(snapshot: Snapshot, wanted: Wanted) -> list[Service]:
+def _targets(snapshot: Snapshot, wanted: AddScheduleRequest) -> list[Service]:
     if not wanted.services:
         if wanted.action == "scale":
             raise BadInput("name the services to scale")
         if wanted.app is None:
             raise BadInput(f"name the services to {wanted.action}, or an app with --app")
-        return intents.find_app(snapshot, wanted.app)
-    services = [intents.find_service(snapshot, name, wanted.app) for name in wanted.services]
-    if len(apps := sorted({service.app for service in services})) > 1:
+        return editing.find_app(snapshot, wanted.app)
+    targets = [editing.find_service(snapshot, name, wanted.app) for name in wanted.services]
+    if len(apps := sorted({service.app for service in targets})) > 1:
         raise BadInput(f"a schedule is for one app; add one for each of {', '.join(apps)}")
-    for service in services if wanted.instances is not None else ():
-        intents.scale(service, wanted.instances or 0)
-    return services
+    if wanted.instances is not None:
+        for service in targets:
+            editing.scale(service, wanted.instances)
+    return targets
 
 
 def _check_room(snapshot: Snapshot, app: str) -> None:
@@ -268,7 +298,7 @@ def _check_room(snapshot: Snapshot, app: str) -> None:
         raise BadInput(f"the cluster has {MAX_SCHEDULES} schedules already; remove some")
 
 
-def _row(schedule: Schedule, now: float) -> Json:
+def _row(schedule: Schedule, now: float) -> api.ScheduleRow:
     return {
         "id": schedule.name,
         "app": schedule.app or None,

@@ -1,265 +1,267 @@
-"""Operators' commands: what each changes, given the cluster as it is."""
+"""The operations that list, define and control services."""
 
-from collections.abc import Callable, Mapping, Sequence
-from copy import copy
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from serviced_sched.model.access import ADMINISTRATOR, Token
+from serviced_sched.model import api, limits
 from serviced_sched.model.action import LIFETIME, Proposal, Suggestion
-from serviced_sched.model.cluster import DEFAULT_SETTINGS
+from serviced_sched.model.builds import digest_of
 from serviced_sched.model.definitions import Definitions
-from serviced_sched.model.errors import BadInput
+from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import NO_OPTIONS, Job, JobOptions
-from serviced_sched.model.names import split_key
-from serviced_sched.model.secret import missing_secret_warnings
+from serviced_sched.model.job import NO_OPTIONS, JobOptions
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations import edits as intents
-from serviced_sched.operations import permissions
-from serviced_sched.operations import settings as configuring
-from serviced_sched.operations.builds.record import unknown_build
+from serviced_sched.operations import edits as editing
+from serviced_sched.operations import jobs, permissions
+from serviced_sched.operations.builds.record import Found, unknown_build
 from serviced_sched.operations.checks.data_changes import data_warnings
 from serviced_sched.operations.checks.spelling import check_spelling
-from serviced_sched.operations.commit import Change, Committer
+from serviced_sched.operations.commit import repairs_record
+from serviced_sched.operations.cron import override_overdue
 from serviced_sched.operations.edits import Edit, Verb, reapplied
-from serviced_sched.operations.listings.views import Json
-from serviced_sched.operations.overriding import overridden
-from serviced_sched.operations.plan import Optimize, changes, optimization_report
+from serviced_sched.operations.listings.query import ListRequest, Page
+from serviced_sched.operations.operation import (
+    Change,
+    ClusterView,
+    CommandRequest,
+    QueuedRequest,
+    command,
+    query,
+)
+from serviced_sched.operations.plan import (
+    Optimize,
+    changes,
+    check_may_optimize,
+    edits_report,
+    optimization_report,
+    warn_of_missing_secrets,
+)
 from serviced_sched.operations.validation import check_sizes, check_updates, unrunnable
+from serviced_sched.operations.visibility import resolve_name, resolve_names, restrict_selection
 from serviced_sched.operations.warnings import advice, ingress_news
 from serviced_sched.planning import versions
-from serviced_sched.planning.network.address_checks import check_range
-from serviced_sched.planning.network.single_addresses import address_changes
-from serviced_sched.planning.queue import submit as submitting
 from serviced_sched.planning.replace.rollout import jobs_for
-from serviced_sched.store import layout
-from serviced_sched.store.cache import StoreCache
-from serviced_sched.store.event_log import MAX_EVENTS_PER_COMMIT
-from serviced_sched.store.interface import Store
-from serviced_sched.store.records import CAUTIOUS_SETTINGS
-from serviced_sched.store.transactions import Record, key_of
+from serviced_sched.store.transactions import Record
 
 _UPDATING = ("apply", "restart", "rollback")
 
 
-class Operations:
-    def __init__(self, store: Store, cache: StoreCache, clock: Callable[[], float]) -> None:
-        self._cache, self.clock = cache, clock
-        self._committer = Committer(store, cache, clock)
-        self.is_rushed = self._committer.is_rushed
-        self.token = ADMINISTRATOR
-        self.options = NO_OPTIONS
-
-    @property
-    def by(self) -> str:
-        return self.token.name
-
-    def acting_for(self, token: Token) -> "Operations":
-        """The same, storing only what this token may."""
-        other = copy(self)
-        other.token = token
-        return other
-
-    def queueing(self, options: JobOptions) -> "Operations":
-        """The same, with these options for whatever jobs a command makes."""
-        other = copy(self)
-        other.options = options
-        return other
-
-    def now(self) -> tuple[Snapshot, float]:
-        """For work that is too slow to do while other commands wait."""
-        return self._cache.fresh_snapshot(), self.clock()
-
-    def apply(
-        self,
-        definitions: Definitions,
-        prune: bool = False,
-        expect: Mapping[str, str] | None = None,
-        optimize: Optimize | None = None,
-        suggestions: Sequence[Suggestion] = (),
-    ) -> Json:
-        if problems := list(unrunnable(definitions.services)):
-            raise BadInput(*problems)
-        warnings: list[str] = []
-        secrets = self._cache.secrets  # as current as the snapshot that `decide` is given
-
-        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
-            permissions.check_reach(self.token, snapshot, definitions, prune)
-            edits = intents.apply(snapshot, definitions, prune, now)
-            for n, edit in enumerate(edits):
-                if not edit.before and isinstance(new := edit.after, Service) and self._mends(new):
-                    uncounted = new.key in definitions.uncounted
-                    edits[n] = Edit(
-                        None, reapplied(snapshot, new, self._cache.tasks, uncounted=uncounted)
-                    )
-            if expect is not None:
-                edits = intents.as_planned(edits, expect)
-            after = intents.edited(snapshot, edits)
-            check_spelling(after, edits)
-            check_updates(after, _updated(edits))
-            warnings[:] = advice(after, edits)
-            warnings.extend(missing_secret_warnings(definitions.services, secrets))
-            return edits
-
-        report: Json = {}
-        if optimize:  # outside the lock; the planner drops whatever has gone stale meanwhile
-            snapshot, now = self.now()
-            solved = optimize.run(intents.edited(snapshot, decide(snapshot, now)), now)
-            suggestions, report = solved.suggestions, {"optimization": optimization_report(solved)}
-        answer = self._change("apply", decide, suggestions)
-        return answer | {"warnings": warnings + answer["warnings"]} | report
-
-    def scale(self, name: str, instances: int) -> Json:
-        warnings: list[str] = []
-
-        def decide(snapshot: Snapshot, _now: float) -> list[Edit]:
-            service = intents.find_service(snapshot, name)
-            intents.check_scale(snapshot, service, instances)
-            edits = [intents.scale(service, instances)]
-            if snapshot.grant(service.app):
-                warnings[:] = advice(intents.edited(snapshot, edits), edits)
-            return edits
-
-        return self._change("scale", decide) | {"warnings": warnings}
-
-    def command(self, verb: Verb, names: Sequence[str], app: str | None = None) -> Json:
-        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
-            services = intents.targets(snapshot, verb, names, app)
-            edits = [intents.command(verb, service, now) for service in services]
-            if verb == "remove":  # something may depend on them
-                intents.edited(snapshot, edits)
-            elif verb == "restart":
-                check_updates(intents.edited(snapshot, edits), _updated(edits))
-            elif verb == "start":  # they may have been enlarged, and not have stopped yet
-                after = snapshot.fork()
-                after.services.update((s.key, replace(s, state="running")) for s in services)
-                check_sizes(snapshot, after)
-            return edits
-
-        return self._change(verb, decide)
-
-    def rollback(self, name: str, version: int | None = None) -> Json:
-        warnings: list[str] = []
-
-        def decide(snapshot: Snapshot, now: float) -> list[Edit]:
-            edit = intents.rollback(snapshot, intents.find_service(snapshot, name), version, now)
-            after = intents.edited(snapshot, [edit])  # what it depended on may have gone
-            warnings[:] = missing_secret_warnings(
-                [after.services[edit.subject]], self._cache.secrets
-            )
-            warnings.extend(unknown_build(after.services[edit.subject]))
-            warnings.extend(ingress_news(after, [edit]))
-            warnings.extend(data_warnings(after, intents.service_changes([edit])))
-            return [edit]
-
-        answer = self._change("rollback", decide)
-        return answer | {"warnings": warnings + answer["warnings"]}
-
-    def queued(
-        self, snapshot: Snapshot, jobs: Sequence[Job], now: float
-    ) -> tuple[list[Job], list[str]]:
-        """The jobs as they are to be stored, and a warning if any will have to wait."""
-        new = submitting.submitted(snapshot, jobs, now, self.by, self.options)
-        waits = submitting.forecast(snapshot, new, now)
-        others = f" (and {len(waits) - 1} more will wait)" * (len(waits) > 1)
-        return new, [f"job {name} will wait for {why}{others}" for name, why in waits.items()][:1]
-
-    def submit(self, job: Job, report: Json) -> Json:
-        """Returns the report, with the job's id."""
-        return self.commit(lambda snapshot, now: self.submission(snapshot, job, now, report))
-
-    def submission(
-        self, snapshot: Snapshot, job: Job, now: float, report: Json, also: Sequence[Record] = ()
-    ) -> Change:
-        (new,), warnings = self.queued(snapshot, [job], now)
-        if warnings:
-            new = replace(new, planned=None)
-        answer = report | {"job": new.id, "warnings": report["warnings"] + warnings}
-        return Change(answer, [*also, new], [_requested(new, now)])
-
-    def configure(self, texts: Mapping[str, object]) -> Json:
-        def decide(snapshot: Snapshot, now: float) -> Change:
-            is_unknown = snapshot.settings is CAUTIOUS_SETTINGS
-            base = DEFAULT_SETTINGS if is_unknown else snapshot.settings
-            settings = configuring.configured(base, texts)
-            warnings = []
-            if settings.network_range != base.network_range:
-                check_range(snapshot, settings.network_range)
-                warnings = address_changes(snapshot, settings)
-            before, after = configuring.values(snapshot.settings), configuring.values(settings)
-            news = [Event(now, "config", f"{k} is {v}") for k, v in after.items() if v != before[k]]
-            answer = after | {"warnings": warnings} if warnings else after
-            return Change(answer, [settings] if news or self._mends(settings) else [], news)
-
-        return self.commit(decide)
-
-    def commit(self, decide: Callable[[Snapshot, float], Change]) -> Json:
-        """`decide` is asked again whenever another command gets in first."""
-
-        def permitted(snapshot: Snapshot, now: float) -> Change:
-            # A slow request may outlast its token.
-            permissions.check_current(self.token, self._cache.tokens, now)
-            change = decide(snapshot, now)
-            permissions.check_writes(self.token, snapshot, change.records, change.deletions)
-            return change._replace(events=[replace(e, by=self.by) for e in _told(change, now)])
-
-        return self._committer.commit(permitted)
-
-    def _mends(self, record: Record) -> bool:
-        """Whether storing it, even unchanged, would replace something unreadable."""
-        if not (corrupt := self._cache.corrupt):
-            return False
-        if isinstance(record, Service) and layout.key(layout.REVISIONS, record.revision) in corrupt:
-            return True
-        return key_of(record) in corrupt
-
-    def _change(
-        self,
-        verb: str,
-        decide: Callable[[Snapshot, float], list[Edit]],
-        suggestions: Sequence[Suggestion] = (),
-    ) -> Json:
-        def change(snapshot: Snapshot, now: float) -> Change:
-            edits = decide(snapshot, now)
-            real = [
-                edit for edit in edits if edit.outcome != "unchanged" or self._mends(edit.after)
-            ]
-            records: list[Record] = [edit.after for edit in real]
-            records += overridden(snapshot.schedules.values(), verb, edits, now)
-            if suggestions:
-                records.append(Proposal(tuple(suggestions), now + LIFETIME))
-            events = [_event(verb, edit, now) for edit in real]
-            updated = (edit.after for edit in edits if isinstance(edit.after, Service))
-            wanted = jobs_for(snapshot, updated) if verb in _UPDATING else []
-            jobs, warnings = self.queued(snapshot, wanted, now)
-            told = {event.service for event in events}
-            events += (_requested(job, now) for job in jobs if job.service not in told)
-            answer = {"changes": changes(edits), "jobs": [job.id for job in jobs]}
-            return Change(answer | {"warnings": warnings}, [*records, *jobs], events)
-
-        return self.commit(change)
+class ApplyRequest(QueuedRequest, frozen=True):
+    definitions: Definitions
+    prune: bool = False
+    expect: Mapping[str, str] | None = None  # from a plan, to make exactly that plan's changes
+    optimize: Optimize | None = None
+    proposal: Sequence[Suggestion] = ()
 
 
-def _told(change: Change, now: float) -> Sequence[Event]:
-    """At least one event, and no more than the journal keeps, so that each can name its token."""
-    if not change.events:
-        keys = [*map(key_of, change.records), *change.deletions]
-        return [Event(now, "changed", key) for key in keys[:MAX_EVENTS_PER_COMMIT]]
-    if len(change.events) <= MAX_EVENTS_PER_COMMIT:
-        return change.events
-    shown, rest = (
-        change.events[: MAX_EVENTS_PER_COMMIT - 1],
-        change.events[MAX_EVENTS_PER_COMMIT - 1 :],
-    )
-    apps = {split_key(event.service)[0] for event in rest}
-    app = min(apps) if len(apps) == 1 else ""
-    return [*shown, Event(now, "more", f"and {len(rest)} more", app)]
+class ScaleRequest(CommandRequest, frozen=True):
+    service: str
+    instances: int
 
 
-def _requested(job: Job, now: float) -> Event:
-    return Event(now, job.kind, f"requested, as job {job.id}", job.service, host=job.host)
+class ControlRequest(QueuedRequest, frozen=True):
+    verb: Verb
+    services: Sequence[str] = ()  # empty for all of the app's
+    app: str | None = None
+    skip: Collection[str] = ()  # the keys of services to leave alone
+
+
+class RollbackRequest(QueuedRequest, frozen=True):
+    service: str
+    version: int | None = None  # by default, the last one that differs
+
+
+class HistoryRequest(Struct, frozen=True):
+    service: str
+
+
+@query("viewer", per_app=True)
+def list_services(cluster: ClusterView, request: ListRequest) -> Page[api.ServiceRow]:
+    return cluster.views.services(restrict_selection(cluster, request.selection), request.paging)
+
+
+@query("viewer", per_app=True)
+def list_instances(cluster: ClusterView, request: ListRequest) -> Page[api.InstanceRow]:
+    return cluster.views.instances(restrict_selection(cluster, request.selection), request.paging)
+
+
+@query("viewer", per_app=True)
+def history(cluster: ClusterView, request: HistoryRequest) -> list[api.VersionRow]:
+    service = editing.find_service(cluster.snapshot, resolve_name(cluster, request.service))
+    kept = cluster.snapshot.versions(service)
+    return [
+        {
+            "version": each.version,
+            "current": each is service,
+            "applied": each.applied,
+            "revision": each.revision,
+            "image": each.task.image,
+            "digest": digest_of(each.build) or None,
+            "fields": [
+                field
+                for field in Edit(before, each).changed_fields
+                if field not in ("instances", "state", "restarts")
+            ],
+            "restores": each.restores or None,
+            "note": versions.describe(each),
+        }
+        for before, each in zip([None, *kept], kept, strict=False)
+    ]
+
+
+@command("operator", per_app=True, slow=True)
+def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult]:
+    """Asks the workers for builds, and runs the solver if asked, before other commands must wait.
+
+    The planner drops whatever part of the solver's proposal has become stale meanwhile.
+    """
+    _check_proposal(cluster, request)
+    if request.expect is None:
+        found = cluster.agent.find_builds(cluster.token, request.definitions)
+    else:
+        found = Found(editing.planned_builds(request.definitions, request.expect))
+    definitions = request.definitions
+    if found.builds:
+        definitions = dataclasses.replace(definitions, builds=found.builds)
+    if problems := list(unrunnable(definitions.services)):
+        raise BadInput(*problems)
+    solved = None
+    if request.optimize:
+        _, after = _edits_to_apply(cluster, definitions, request)
+        solved = request.optimize.run(after, cluster.now)
+
+    def store(latest: ClusterView) -> Change[api.ApplyResult]:
+        edits, after = _edits_to_apply(latest, definitions, request)
+        warnings = [*found.warnings, *advice(after, edits)]
+        warnings += warn_of_missing_secrets(latest, definitions.services)
+        proposal = solved.suggestions if solved else request.proposal
+        change = _store_edits(latest, "apply", edits, request.job, warnings, proposal)
+        stored = change.answer
+        answer = api.ApplyResult(
+            changes=stored["changes"], jobs=stored["jobs"], warnings=stored["warnings"]
+        )
+        if solved:
+            answer["optimization"] = optimization_report(solved)
+        return Change(answer, change.records, change.events)
+
+    if request.dry_run:
+        return Change(store(cluster).answer)
+    return Change({"changes": [], "jobs": [], "warnings": []}, next_step=store)
+
+
+@command("operator", per_app=True)
+def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResult]:
+    snapshot = cluster.snapshot
+    service = editing.find_service(snapshot, resolve_name(cluster, request.service))
+    editing.check_scale(snapshot, service, request.instances)
+    edits = [editing.scale(service, request.instances)]
+    warnings = advice(editing.edited(snapshot, edits), edits) if snapshot.grant(service.app) else []
+    return _store_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
+
+
+@command("operator", per_app=True)
+def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeResult]:
+    """Starts, stops, pauses, restarts, removes, holds or releases services."""
+    snapshot, verb = cluster.snapshot, request.verb
+    names = resolve_names(cluster, request.services, request.app)
+    targets = editing.targets(snapshot, verb, names, request.app)
+    services = [service for service in targets if service.key not in request.skip]
+    edits = [editing.command(verb, service, cluster.now) for service in services]
+    if verb == "remove":  # something may depend on them
+        editing.edited(snapshot, edits)
+    elif verb == "restart":
+        check_updates(editing.edited(snapshot, edits), _updated(edits))
+    elif verb == "start":  # they may have been enlarged, and not have stopped yet
+        after = snapshot.fork()
+        after.services.update((s.key, replace(s, state="running")) for s in services)
+        check_sizes(snapshot, after)
+    return _store_edits(cluster, verb, edits, request.job)
+
+
+@command("operator", per_app=True, viewer_dry_run=True)
+def rollback(
+    cluster: ClusterView, request: RollbackRequest
+) -> Change[api.RollbackResult | api.Plan]:
+    """A dry run answers with a plan, which also shows where the instances would go."""
+    snapshot = cluster.snapshot
+    service = editing.find_service(snapshot, resolve_name(cluster, request.service))
+    edit = editing.rollback(snapshot, service, request.version, cluster.now)
+    assert isinstance(edit.after, Service)
+    warnings = warn_of_missing_secrets(cluster, [edit.after])
+    if request.dry_run:
+        plan = edits_report(snapshot, [edit], cluster.now)
+        refusals = permissions.foreseen(cluster.token, snapshot, [edit])
+        plan["warnings"] = refusals + plan["warnings"] + warnings
+        return Change(plan)
+    after = editing.edited(snapshot, [edit])  # what it depended on may have gone
+    warnings += unknown_build(edit.after)
+    warnings += ingress_news(after, [edit])
+    warnings += data_warnings(after, editing.service_changes([edit]))
+    change = _store_edits(cluster, "rollback", [edit], request.job, warnings)
+    return Change(change.answer, change.records, change.events)
+
+
+def _check_proposal(cluster: ClusterView, request: ApplyRequest) -> None:
+    if request.optimize and request.proposal:
+        raise BadInput(Problem("would be replaced by `optimize`; give one of them", "proposal"))
+    if request.optimize or request.proposal:
+        check_may_optimize(cluster.token)
+        size = limits.record_size(Proposal(tuple(request.proposal), 0.0))
+        limits.PROPOSAL_SIZE.check(size, "proposal")
+
+
+def _edits_to_apply(
+    cluster: ClusterView, definitions: Definitions, request: ApplyRequest
+) -> tuple[list[Edit], Snapshot]:
+    """Returns the checked edits, and the cluster as they would leave it."""
+    snapshot = cluster.snapshot
+    permissions.check_reach(cluster.token, snapshot, definitions, request.prune)
+    edits = editing.apply(snapshot, definitions, request.prune, cluster.now)
+    for position, edit in enumerate(edits):
+        new = edit.after
+        if not edit.before and isinstance(new, Service) and repairs_record(cluster, new):
+            uncounted = new.key in definitions.uncounted
+            kept = reapplied(snapshot, new, cluster.cache.tasks, uncounted=uncounted)
+            edits[position] = Edit(None, kept)
+    if request.expect is not None:
+        edits = editing.as_planned(edits, request.expect)
+    after = editing.edited(snapshot, edits)
+    check_spelling(after, edits)
+    check_updates(after, _updated(edits))
+    return edits, after
+
+
+def _store_edits(
+    cluster: ClusterView,
+    verb: str,
+    edits: Sequence[Edit],
+    options: JobOptions,
+    warnings: Sequence[str] = (),
+    proposal: Sequence[Suggestion] = (),
+) -> Change[api.ChangeResult]:
+    """Returns the change that stores the edits, with the jobs and the events that they cause."""
+    snapshot, now = cluster.snapshot, cluster.now
+    needed = [e for e in edits if e.outcome != "unchanged" or repairs_record(cluster, e.after)]
+    records: list[Record] = [edit.after for edit in needed]
+    records += override_overdue(snapshot.schedules.values(), verb, edits, now)
+    if proposal:
+        records.append(Proposal(tuple(proposal), now + LIFETIME))
+    events = [_event(verb, edit, now) for edit in needed]
+    updated = (edit.after for edit in edits if isinstance(edit.after, Service))
+    wanted = jobs_for(snapshot, updated) if verb in _UPDATING else []
+    new_jobs, waits = jobs.prepare_jobs(cluster, wanted, options)
+    logged = {event.service for event in events}
+    events += (jobs.request_event(job, now) for job in new_jobs if job.service not in logged)
+    answer: api.ChangeResult = {
+        "changes": changes(edits),
+        "jobs": [job.id for job in new_jobs],
+        "warnings": [*warnings, *waits],
+    }
+    return Change(answer, [*records, *new_jobs], events)
 
 
 def _updated(edits: Sequence[Edit]) -> list[Service]:

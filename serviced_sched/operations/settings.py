@@ -1,89 +1,74 @@
-"""Cluster settings, by the names and in the words that operators use."""
+"""The operations that read and change the cluster's settings."""
 
-from collections.abc import Callable, Mapping
-from math import isfinite
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
-from msgspec.structs import replace
-
-from serviced_sched.model.address_range import parse_range
-from serviced_sched.model.cluster import Settings
-from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
-from serviced_sched.model.job import MAX_MOVES
-from serviced_sched.model.units import parse_duration
-
-_FLAGS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
-
-
-class Setting(NamedTuple):
-    parse: Callable[[str], Any]
-    about: str
+from serviced_sched.model import api
+from serviced_sched.model.cluster import DEFAULT_SETTINGS
+from serviced_sched.model.errors import Blocked
+from serviced_sched.model.events import Event
+from serviced_sched.operations.commit import repairs_record
+from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
+from serviced_sched.operations.setting_values import configured, values, written
+from serviced_sched.planning.network.address_checks import check_range
+from serviced_sched.planning.network.single_addresses import address_changes
+from serviced_sched.store import layout
+from serviced_sched.store.records import CAUTIOUS_SETTINGS
 
 
-def _flag(text: str) -> bool:
-    if text.lower() not in _FLAGS:
-        raise ValueError(f"{text!r} is neither yes nor no")
-    return _FLAGS[text.lower()]
+class SettingsRequest(CommandRequest, frozen=True):
+    texts: Mapping[str, object]  # by the setting's name
+    init: bool = False  # these are a new cluster's first settings
 
 
-def _number(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if isfinite(value := kind(text)) and low <= value <= high:
-                return value
-        except (ValueError, OverflowError):
-            pass
-        raise ValueError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
-
-    return parse
+@query("viewer", per_app=True)
+def list_settings(cluster: ClusterView, _request: None) -> api.SettingValues:
+    return values(cluster.snapshot.settings)
 
 
-SETTINGS = {
-    "predictive-queue": Setting(_flag, "Whether jobs that would collide are put last"),
-    "max-running-jobs": Setting(_number(int, 1, 1000), "How many jobs may have a slot at once"),
-    "auto-rebalance": Setting(_flag, "Whether the leader rebalances unasked"),
-    "rebalance-gain": Setting(
-        _number(float, 0, 1000), "The least fall in the score that it acts on"
-    ),
-    "rebalance-settle": Setting(parse_duration, "How long a host must have been ready, in seconds"),
-    "rebalance-moves": Setting(_number(int, 1, MAX_MOVES), "The most moves in one round"),
-    "brake-hosts": Setting(
-        _number(int, 0, 100_000), "The fewest vanished hosts that trip the brake; 0 turns it off"
-    ),
-    "brake-share": Setting(_number(float, 0, 1), "The least share of their pool that they must be"),
-    "network-range": Setting(
-        lambda text: str(parse_range(text)), "Where new addresses of the cluster network come from"
-    ),
-}
+@command("admin")
+def configure(cluster: ClusterView, request: SettingsRequest) -> Change[api.SettingsResult]:
+    if request.init:
+        return _initialise(cluster, request.texts)
+    snapshot = cluster.snapshot
+    is_unreadable = snapshot.settings is CAUTIOUS_SETTINGS
+    base = DEFAULT_SETTINGS if is_unreadable else snapshot.settings
+    settings = configured(base, request.texts)
+    before, after = dict(values(snapshot.settings)), values(settings)
+    warnings = []
+    if settings.network_range != base.network_range:
+        check_range(snapshot, settings.network_range)
+        warnings = address_changes(snapshot, settings)
+    answer = _result(after, warnings)
+    events = [
+        Event(cluster.now, "config", f"{name} is {value}")
+        for name, value in after.items()
+        if value != before[name]
+    ]
+    return Change(answer, [settings] if events or repairs_record(cluster, settings) else [], events)
 
 
-def values(settings: Settings) -> dict[str, Any]:
-    return {name: getattr(settings, _field(name)) for name in SETTINGS}
+def _initialise(cluster: ClusterView, texts: Mapping[str, object]) -> Change[api.SettingsResult]:
+    """Stores even the defaults, and refuses to change settings that are stored already."""
+    snapshot = cluster.snapshot
+    settings = configured(snapshot.settings, texts)
+    answer = _result(values(settings), [])
+    before, after = dict(values(snapshot.settings)), dict(answer)
+    if layout.SETTINGS not in cluster.cache.versions:
+        if settings.network_range != snapshot.settings.network_range:
+            check_range(snapshot, settings.network_range)
+        message = ", ".join(f"{name} is {written(value)}" for name, value in after.items())
+        return Change(answer, [settings], [Event(cluster.now, "init", message)])
+    if others := [name for name in after if after[name] != before[name]]:
+        stored = ", ".join(f"{name} is {written(before[name])}" for name in others)
+        fixes = " and ".join(f"`config set {name} {written(after[name])}`" for name in others)
+        raise Blocked(
+            f"this cluster has its settings already ({stored}), so nothing was changed; use {fixes}"
+        )
+    return Change(answer)
 
 
-def written(value: object) -> str:
-    """As `config set` would read it."""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def known(name: str) -> str:
-    if (spelt := name.replace("_", "-").lower()) not in SETTINGS:
-        hint = did_you_mean(spelt, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
-        raise NotFound(f"no setting named {name!r}{hint}")
-    return spelt
-
-
-def configured(settings: Settings, texts: Mapping[str, object]) -> Settings:
-    for given, text in texts.items():
-        name = known(given)
-        try:
-            settings = replace(settings, **{_field(name): SETTINGS[name].parse(str(text).strip())})
-        except ValueError as error:
-            raise BadInput(f"{name}: {error}") from None
-    return settings
-
-
-def _field(name: str) -> str:
-    return name.replace("-", "_")
+def _result(settings: api.SettingValues, warnings: list[str]) -> api.SettingsResult:
+    result: api.SettingsResult = {**settings, "warnings": warnings}
+    if not warnings:
+        del result["warnings"]
+    return result

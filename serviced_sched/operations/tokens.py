@@ -1,27 +1,109 @@
-"""Tokens, as JSON and as requests."""
+"""The operations on tokens, and the lookup of a token in the store."""
 
 import hmac
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from serviced_sched.model import api
 from serviced_sched.model.access import ADMIN, Token, TokenRole
 from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean, parsed_field
 from serviced_sched.model.events import Event
 from serviced_sched.model.names import check_name
-from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import parse_duration
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.listings.views import Json
-from serviced_sched.operations.services import Operations
+from serviced_sched.operations.operation import (
+    Change,
+    ClusterView,
+    CommandRequest,
+    command,
+    query,
+)
 from serviced_sched.security.tokens import digest, new_secret
 from serviced_sched.store import layout, records
-from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put, Store
 
 _LAST_YEAR = 9000  # leaves room to show it in any time zone
 
 
-def token_row(token: Token, now: float) -> Json:
+class CreateTokenRequest(CommandRequest, frozen=True):
+    name: str
+    role: TokenRole
+    apps: Sequence[str] = ()
+    expires: str | None = None  # a duration or a time
+
+
+class RevokeTokenRequest(CommandRequest, frozen=True):
+    name: str
+
+
+@query("viewer", per_app=True)
+def whoami(cluster: ClusterView, _request: None) -> api.TokenRow:
+    return _row(cluster.token, cluster.now)
+
+
+@query("admin")
+def list_tokens(cluster: ClusterView, _request: None) -> list[api.TokenRow]:
+    with cluster.cache.current() as cache:
+        tokens = sorted(cache.tokens.values(), key=lambda token: token.name)
+    return [_row(token, cluster.now) for token in tokens]
+
+
+@command("admin")
+def create_token(cluster: ClusterView, request: CreateTokenRequest) -> Change[api.CreatedToken]:
+    name, role, now = request.name, request.role, cluster.now
+    _check_not_the_schedulers(parsed_field("name", check_name, name))
+    apps = tuple(sorted({parsed_field("apps", check_name, app) for app in request.apps}))
+    if apps and role == "admin":
+        raise BadInput("an admin cannot be limited to apps; make it an operator, or name none")
+    if layout.key(layout.TOKENS, name) in cluster.cache.versions:
+        raise BadInput(f"there is a token named {name}; revoke it first, or use another name")
+    end = None if request.expires is None else _expiry(request.expires, now)
+    secret = new_secret(name)
+    token = Token(digest(secret), name, role, apps, now, end)
+    limit = f" of {', '.join(apps)}" if apps else ""
+    event = Event(now, "token", f"{name} created: {role}{limit}")
+    return Change({**_row(token, now), "token": secret}, [token], [event])
+
+
+@command("admin")
+def revoke_token(cluster: ClusterView, request: RevokeTokenRequest) -> Change[api.RevokedToken]:
+    name = request.name
+    _check_not_the_schedulers(name)
+    key = layout.key(layout.TOKENS, name)
+    if key not in cluster.cache.versions:  # which has an unreadable one too
+        hint = did_you_mean(name, cluster.cache.tokens) or "; `token list` lists them"
+        raise NotFound(f"no token named {name!r}{hint}")
+    warnings = [
+        f"schedule {each.name} is this token's, and will fail until it is added again"
+        for each in cluster.snapshot.schedules.values()
+        if each.by == name and not (each.at is not None and each.outcome)
+    ]
+    event = Event(cluster.now, "token", f"{name} revoked")
+    return Change({"name": name, "warnings": warnings}, [], [event], [key])
+
+
+def publish_token(store: Store, token: str) -> None:
+    record = store.read([layout.ADMIN_TOKEN]).get(layout.ADMIN_TOKEN)
+    data = layout.encode(Token(digest(token)))
+    if not record or record.data != data:
+        store.commit([Put(layout.ADMIN_TOKEN, data, record.version if record else None)])
+
+
+def stored_token(store: Store, presented: str) -> Token | None:
+    """Expired or not. The schedulers' own token may have any form, so it is always tried."""
+    for name in dict.fromkeys((_name_in(presented), ADMIN)):
+        key = layout.key(layout.TOKENS, name)
+        token = layout.fetch(store, key, Token, records.remedy(key))
+        # A record that has lost its fields would otherwise pass for the administrator's.
+        if (
+            token
+            and token.name == name
+            and hmac.compare_digest(digest(presented).encode(), token.sha256.encode())
+        ):
+            return token
+    return None
+
+
+def _row(token: Token, now: float) -> api.TokenRow:
     return {
         "name": token.name,
         "role": token.role,
@@ -30,55 +112,6 @@ def token_row(token: Token, now: float) -> Json:
         "expires": token.expires,
         "expired": token.has_expired(now),
     }
-
-
-def tokens_report(tokens: Iterable[Token], now: float) -> list[Json]:
-    return [token_row(token, now) for token in sorted(tokens, key=lambda token: token.name)]
-
-
-def create(
-    operations: Operations,
-    cache: StoreCache,
-    name: str,
-    role: TokenRole,
-    apps: Sequence[str],
-    expires: str | None,
-) -> Json:
-    _check_not_the_schedulers(parsed_field("name", check_name, name))
-    limit = tuple(sorted({parsed_field("apps", check_name, app) for app in apps}))
-    if limit and role == "admin":
-        raise BadInput("an admin cannot be limited to apps; make it an operator, or name none")
-    secret = new_secret(name)
-
-    def decide(_: Snapshot, now: float) -> Change:
-        if layout.key(layout.TOKENS, name) in cache.versions:
-            raise BadInput(f"there is a token named {name}; revoke it first, or use another name")
-        end = None if expires is None else _expiry(expires, now)
-        token = Token(digest(secret), name, role, limit, now, end)
-        news = f"{name} created: {role}" + f" of {', '.join(limit)}" * bool(limit)
-        answer = token_row(token, now) | {"token": secret}
-        return Change(answer, [token], [Event(now, "token", news)])
-
-    return operations.commit(decide)
-
-
-def revoke(operations: Operations, cache: StoreCache, name: str) -> Json:
-    _check_not_the_schedulers(name)
-    key = layout.key(layout.TOKENS, name)
-
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        if key not in cache.versions:  # which has an unreadable one too
-            hint = did_you_mean(name, cache.tokens) or "; `token list` lists them"
-            raise NotFound(f"no token named {name!r}{hint}")
-        warnings = [
-            f"schedule {each.name} is this token's, and will fail until it is added again"
-            for each in snapshot.schedules.values()
-            if each.by == name and not (each.at is not None and each.outcome)
-        ]
-        news = Event(now, "token", f"{name} revoked")
-        return Change({"name": name, "warnings": warnings}, [], [news], [key])
-
-    return operations.commit(decide)
 
 
 def _check_not_the_schedulers(name: str) -> None:
@@ -104,28 +137,6 @@ def _expiry(text: str, now: float) -> float:
     if end <= now:
         raise BadInput(Problem(f"{text!r} is not in the future; give a later time", "expires"))
     return end
-
-
-def publish_token(store: Store, token: str) -> None:
-    record = store.read([layout.ADMIN_TOKEN]).get(layout.ADMIN_TOKEN)
-    data = layout.encode(Token(digest(token)))
-    if not record or record.data != data:
-        store.commit([Put(layout.ADMIN_TOKEN, data, record.version if record else None)])
-
-
-def stored_token(store: Store, presented: str) -> Token | None:
-    """Expired or not. The schedulers' own token may have any form, so it is always tried."""
-    for name in dict.fromkeys((_name_in(presented), ADMIN)):
-        key = layout.key(layout.TOKENS, name)
-        token = layout.fetch(store, key, Token, records.remedy(key))
-        # A record that has lost its fields would otherwise pass for the administrator's.
-        if (
-            token
-            and token.name == name
-            and hmac.compare_digest(digest(presented).encode(), token.sha256.encode())
-        ):
-            return token
-    return None
 
 
 def _name_in(presented: str) -> str:

@@ -1,20 +1,28 @@
-"""`volume list`, `volume adopt` and `volume remove`."""
+"""The operations that list, adopt and remove volumes."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
+from serviced_sched.model import api
+from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput, Blocked, NotFound, did_you_mean
 from serviced_sched.model.events import Event
 from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.names import split_key
-from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeRecord, VolumeRequest
 from serviced_sched.model.units import format_list
 from serviced_sched.operations.checks.data_changes import data_state
-from serviced_sched.operations.commit import Change
 from serviced_sched.operations.hosts import find_host
-from serviced_sched.operations.listings.views import Json
-from serviced_sched.operations.services import Operations
+from serviced_sched.operations.operation import (
+    Change,
+    ClusterView,
+    CommandRequest,
+    command,
+    query,
+)
+from serviced_sched.operations.permissions import check_app
 from serviced_sched.placement.usage.volumes import Stored
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import busy_users, is_deleted_by_remove
@@ -22,16 +30,9 @@ from serviced_sched.planning.volumes import busy_users, is_deleted_by_remove
 _REQUEST_LIFETIME = 120.0  # for a leader to take it up
 _MOST_AT_ONCE = 2000  # keeps a request within one record
 
-State = Literal["in use", "unused", "new", "removing", "unrecorded", "foreign"]
-# How a row looks while the leader has yet to take up a request for it.
-_PENDING: dict[str | None, Json] = {
-    "remove": {"state": "removing", "problem": ""},
-    "adopt": {"adopted": False},
-}
 
-
-class Wanted(NamedTuple):
-    """The volumes that a command names."""
+class VolumesRequest(CommandRequest, frozen=True):
+    """Names the volumes that a command is for."""
 
     name: str
     app: str | None = None
@@ -43,50 +44,56 @@ class Wanted(NamedTuple):
 class Known(NamedTuple):
     host: str
     record: VolumeRecord
-    state: State
+    state: api.VolumeState
     cluster: str = ""  # the other cluster that created it
 
 
-def volumes_report(snapshot: Snapshot) -> list[Json]:
-    state = data_state(snapshot)
-    requests = snapshot.volume_requests.values()
+@query("viewer", per_app=True)
+def list_volumes(cluster: ClusterView, _request: None) -> list[api.VolumeRow]:
+    state = data_state(cluster.snapshot)
+    requests = cluster.snapshot.volume_requests.values()
     asked = {volume: request.action for request in requests for volume in request.volumes}
-    return [
-        _row(state, k) | _PENDING.get(asked.get((k.host, k.record.id)), {}) for k in _known(state)
-    ]
+    rows = []
+    for known in _known(state):
+        row, action = _row(state, known), asked.get((known.host, known.record.id))
+        # The row shows a request that the leader has not taken up yet.
+        if action == "remove":
+            row["state"], row["problem"] = "removing", ""
+        elif action == "adopt":
+            row["adopted"] = False
+        rows.append(row)
+    return rows
 
 
-def remove(operations: Operations, wanted: Wanted, *, dry_run: bool) -> Json:
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        state = data_state(snapshot)
-        chosen = _chosen(operations, state, wanted)
-        for known in chosen:
-            _check_removable(state, known)
-        answer = {"volumes": [_row(state, known) for known in chosen]}
-        return Change(answer) if dry_run else _request("remove", chosen, answer, now)
+@command("operator", per_app=True)
+def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
+    if request.app is not None:
+        check_app(cluster.token, request.app)
+    state = data_state(cluster.snapshot)
+    chosen = _chosen(cluster.token, state, request)
+    for known in chosen:
+        _check_removable(state, known)
+    answer: api.VolumesResult = {"volumes": [_row(state, known) for known in chosen]}
+    return Change(answer) if request.dry_run else _request("remove", chosen, answer, cluster.now)
 
-    return operations.commit(decide)
 
-
-def adopt(operations: Operations, wanted: Wanted) -> Json:
-    def decide(snapshot: Snapshot, now: float) -> Change:
-        state = data_state(snapshot)
-        chosen = _chosen(operations, state, wanted._replace(host=None))
-        if wanted.host:
-            chosen = _on_host(state, chosen, find_host(snapshot, wanted.host).name)
-        else:
-            chosen = [known for known in chosen if known.cluster] or chosen
-            if len({known.record.id for known in chosen}) < len(chosen):
-                hosts = format_list(sorted({known.host for known in chosen}))
-                raise BadInput(f"{wanted.name} is on {hosts}; choose one with --host")
-        return _request("adopt", chosen, {"volumes": [_row(state, k) for k in chosen]}, now)
-
-    return operations.commit(decide)
+@command("admin")
+def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
+    state = data_state(cluster.snapshot)
+    chosen = _chosen(cluster.token, state, replace(request, host=None))
+    if request.host:
+        chosen = _on_host(state, chosen, find_host(cluster.snapshot, request.host).name)
+    else:
+        chosen = [known for known in chosen if known.cluster] or chosen
+        if len({known.record.id for known in chosen}) < len(chosen):
+            hosts = format_list(sorted({known.host for known in chosen}))
+            raise BadInput(f"{request.name} is on {hosts}; choose one with --host")
+    return _request("adopt", chosen, {"volumes": [_row(state, k) for k in chosen]}, cluster.now)
 
 
 def _request(
-    action: Literal["adopt", "remove"], chosen: list[Known], answer: Json, now: float
-) -> Change:
+    action: Literal["adopt", "remove"], chosen: list[Known], answer: api.VolumesResult, now: float
+) -> Change[api.VolumesResult]:
     if len(chosen) > _MOST_AT_ONCE:
         raise BadInput(f"that names {len(chosen)} volumes; take one --host at a time")
     volumes = tuple((known.host, known.record.id) for known in chosen)
@@ -97,12 +104,11 @@ def _request(
     return Change(answer, [VolumeRequest(action, volumes, now + _REQUEST_LIFETIME)], events)
 
 
-def _chosen(operations: Operations, state: PlanState, wanted: Wanted) -> list[Known]:
+def _chosen(token: Token, state: PlanState, wanted: VolumesRequest) -> list[Known]:
     visible = [
         known
         for known in _known(state)
-        if operations.token.covers(known.record.id.app)
-        and wanted.app in (None, known.record.id.app)
+        if token.covers(known.record.id.app) and wanted.app in (None, known.record.id.app)
     ]
     named = [known for known in visible if wanted.name in _names(known.record.id)]
     if not named:
@@ -123,7 +129,7 @@ def _names(volume: VolumeId) -> tuple[str, str]:
     return volume.name, f"{volume.app}.{volume.name}"
 
 
-def _is_selected(known: Known, wanted: Wanted) -> bool:
+def _is_selected(known: Known, wanted: VolumesRequest) -> bool:
     volume = known.record.id
     return (
         wanted.host in (None, known.host)
@@ -204,7 +210,7 @@ def _found(state: PlanState) -> Iterator[tuple[str, VolumeId, FoundVolume]]:
             yield from ((host, volume, seen) for volume in volumes)
 
 
-def _state(state: PlanState, host: str, record: VolumeRecord) -> State:
+def _state(state: PlanState, host: str, record: VolumeRecord) -> api.VolumeState:
     if record.remove_by:
         return "removing"
     if not record.exists:
@@ -216,7 +222,7 @@ def _service_names(record: VolumeRecord) -> list[str]:
     return sorted({split_key(key)[1] for key, _ in record.users})
 
 
-def _row(state: PlanState, known: Known) -> Json:
+def _row(state: PlanState, known: Known) -> api.VolumeRow:
     record, volume, index = known.record, known.record.id, state.ledger.volumes
     return {
         "app": volume.app,
@@ -236,7 +242,7 @@ def _row(state: PlanState, known: Known) -> Json:
     }
 
 
-def _kind(record: VolumeRecord) -> str:
+def _kind(record: VolumeRecord) -> api.VolumeKind:
     if record.target:
         return "image" if record.from_image else "anonymous"
     if record.id.kind == "docker":

@@ -1,6 +1,7 @@
 """Which build a tag stands for, given what hosts and a registry say."""
 
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from serviced_sched.model.builds import RegistryAnswer
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Blocked, Forbidden
 from serviced_sched.operations.builds import lookup
+from serviced_sched.operations.builds.finder import BuildFinder
 from serviced_sched.operations.builds.lookup import Question, look_up
 from serviced_sched.runtime.interface import RuntimeDown
 from serviced_sched.store import layout
@@ -124,7 +126,8 @@ def test_a_token_learns_only_of_images_that_it_could_deploy(tmp_path, monkeypatc
         for source in sources.values():
             source.asked.clear()
         wanted = definitions({"name": "web", "image": "app"} | keys, app=app)
-        image_hosts.BuildFinder(stage.agent).find(Token("", "t", role, ("shop",)), wanted)
+        connect = partial(image_hosts.connect_to_workers, stage.agent)
+        BuildFinder(stage.agent.cache, connect).find(Token("", "t", role, ("shop",)), wanted)
         return [name for name, source in sources.items() if source.asked]
 
     with Stage(tmp_path, [host("a"), host("b"), host("c", pool="other")]) as stage:

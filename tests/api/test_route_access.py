@@ -5,8 +5,9 @@ from typing import NamedTuple, get_args
 import httpx
 import pytest
 
-from serviced_sched.api.auth import RouteRule, rule_of
+from serviced_sched.api.routing import access_of
 from serviced_sched.operations.edits import Verb
+from serviced_sched.operations.operation import Access
 from tests.support.local import IDLE
 from tests.support.waiting import until
 
@@ -177,7 +178,7 @@ def test_every_route_is_classified(http):
 
 
 def test_a_route_that_declares_nothing_is_the_administrators():
-    assert rule_of(lambda: None) == RouteRule("admin", per_app=False, dry_runs=False)
+    assert access_of(lambda: None) == Access("admin", per_app=False, viewer_dry_run=False)
 
 
 def test_no_route_lets_a_stranger_a_viewer_or_another_app_do_more_than_it_may(

@@ -1,6 +1,6 @@
 import pytest
 
-from serviced_sched.operations.settings import SETTINGS
+from serviced_sched.operations.setting_values import SETTINGS
 
 
 @pytest.fixture

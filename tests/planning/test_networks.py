@@ -180,7 +180,7 @@ def test_an_ingress_port_has_one_service(first, second, message):
     stored.command("stop", "blog")
     with pytest.raises(BadInput, match=f"service web: port 80/tcp {message}; publish") as caught:
         stored.apply("shop", ports=[second])
-    assert "blog" not in str(AppFilter(TENANT, stored.snapshot).refusal(caught.value))
+    assert "blog" not in str(AppFilter(TENANT, stored.snapshot).filter_error(caught.value))
     stored.command("remove", "blog")
     assert stored.apply("shop", ports=[second]) == "created"
 

@@ -12,10 +12,10 @@ from serviced_sched.model.job import Job, Move
 from serviced_sched.model.reasons import Reason, ReasonKind
 from serviced_sched.model.service import UpdatePolicy
 from serviced_sched.model.task import Task
-from serviced_sched.operations.explain import explanation
 from serviced_sched.planning.planner import Planner, plan
 from serviced_sched.planning.start_order import LEVEL_TIMEOUT
 from tests.support.builders import G, cluster, host, redefine, service
+from tests.support.operations import explanation
 
 NOW = 1000.0
 SEEDS = range(24)

@@ -1,114 +1,198 @@
 """Short ways to run the real operations in tests."""
 
+import dataclasses
+from copy import copy
+
+from serviced_sched.model.access import ADMINISTRATOR
+from serviced_sched.model.job import NO_OPTIONS
 from serviced_sched.operations import (
+    explain,
     grants,
     hosts,
     jobs,
+    plan,
+    rebalance,
+    redundancy,
     schedules,
     secrets,
+    services,
+    settings,
     tokens,
     volumes,
 )
-from serviced_sched.operations.commit import Change
-from serviced_sched.operations.explain import explanation
-from serviced_sched.operations.grants import grants_report
-from serviced_sched.operations.initialising import initialise
-from serviced_sched.operations.plan import history_report, plan_report
-from serviced_sched.operations.rebalance import Rebalancing
-from serviced_sched.operations.redundancy import capacity_report
-from serviced_sched.operations.schedules import schedules_report
-from serviced_sched.operations.services import Operations
-from serviced_sched.operations.volumes import volumes_report
+from serviced_sched.operations.commit import Operations
+from serviced_sched.operations.operation import (
+    Change,
+    ClusterView,
+    CommandRequest,
+    command,
+    run_without_storing,
+)
 
-__all__ = [
-    "capacity_report",
-    "explanation",
-    "grants_report",
-    "history_report",
-    "plan_report",
-    "schedules_report",
-    "volumes_report",
-]
+
+def ask(operation, snapshot, request=None, now=0.0):
+    """Runs a query or a dry run on a snapshot."""
+    return run_without_storing(operation, ClusterView(snapshot, now), request)
+
+
+def explanation(snapshot, service, index, now=0.0):
+    return ask(explain.explain, snapshot, explain.ExplainRequest(service, index), now)
+
+
+def plan_report(snapshot, definitions, prune, now, **options):
+    return ask(plan.plan, snapshot, plan.PlanRequest(definitions, prune, **options), now)
+
+
+def capacity_report(snapshot, now, service=None, **size):
+    return ask(redundancy.capacity, snapshot, redundancy.CapacityRequest(service, **size), now)
 
 
 def rebalance_report(snapshot, now, max_moves):
-    return Rebalancing(max_moves).rehearse(snapshot, now)
+    return ask(rebalance.rebalance, snapshot, rebalance.RebalanceRequest(max_moves), now)
+
+
+def history_report(snapshot, service):
+    return ask(services.history, snapshot, services.HistoryRequest(service))
+
+
+def job_report(snapshot, job_id):
+    return ask(jobs.show_job, snapshot, jobs.JobRequest(job_id))
+
+
+def grants_report(snapshot):
+    return ask(grants.list_grants, snapshot)
+
+
+def schedules_report(snapshot, now):
+    return ask(schedules.list_schedules, snapshot, now=now)
+
+
+def volumes_report(snapshot):
+    return ask(volumes.list_volumes, snapshot)
+
+
+@command("admin")
+def _store(_cluster, request):
+    records, deletions = request
+    return Change({}, records, (), deletions)
 
 
 class Commands(Operations):
     """Has a method for each command."""
 
+    _token, _job = ADMINISTRATOR, NO_OPTIONS
+
+    def acting_for(self, token):
+        return self._copy_with(_token=token)
+
+    def queueing(self, options):
+        return self._copy_with(_job=options)
+
     def store(self, records, deletions=()):
-        return self.commit(lambda *_: Change({}, records, (), deletions))
+        return self._run(_store, (records, deletions))
+
+    def apply(self, definitions, prune=False, **options):
+        request = services.ApplyRequest(definitions, prune, job=self._job, **options)
+        return self._run(services.apply, request)
+
+    def scale(self, service, instances):
+        return self._run(services.scale, services.ScaleRequest(service, instances))
+
+    def command(self, verb, names, app=None):
+        return self._run(services.control, services.ControlRequest(verb, names, app, job=self._job))
+
+    def rollback(self, service, version=None):
+        request = services.RollbackRequest(service, version, job=self._job)
+        return self._run(services.rollback, request)
+
+    def configure(self, texts):
+        return self._run(settings.configure, settings.SettingsRequest(texts))
 
     def initialise(self, texts):
-        return initialise(self, self._cache, texts)
+        return self._run(settings.configure, settings.SettingsRequest(texts, init=True))
 
     def cordon(self, host):
-        return hosts.cordon(self, host)
+        return self._run(hosts.cordon, hosts.HostRequest(host))
 
     def uncordon(self, host):
-        return hosts.uncordon(self, host)
+        return self._run(hosts.uncordon, hosts.HostRequest(host))
 
     def drain(self, host, ignore_soft=False, dry_run=False):
-        return hosts.drain(self, host, ignore_soft, dry_run)
+        request = hosts.DrainRequest(host, ignore_soft, dry_run=dry_run, job=self._job)
+        return self._run(hosts.drain, request)
 
     def reschedule(self, service, index, to="", dry_run=False):
-        return hosts.reschedule(self, service, index, to, dry_run)
+        request = hosts.RescheduleRequest(service, index, to, dry_run=dry_run, job=self._job)
+        return self._run(hosts.reschedule, request)
 
     def remove_host(self, host, force=False, dry_run=False):
-        return hosts.remove_host(self, host, force, dry_run)
+        return self._run(hosts.remove_host, hosts.RemoveHostRequest(host, force, dry_run=dry_run))
 
     def declare_dead(self, host, dry_run=False):
-        return hosts.declare_dead(self, host, dry_run)
+        return self._run(hosts.declare_dead, hosts.HostRequest(host, dry_run=dry_run))
 
     def release_brake(self, pool=None, dry_run=False):
-        return hosts.release(self, pool, dry_run)
+        return self._run(hosts.release_brake, hosts.ReleaseBrakeRequest(pool, dry_run=dry_run))
 
     def rebalance(self, max_moves=None):
-        return Rebalancing(max_moves).submit(self)
+        return self._run(rebalance.rebalance, rebalance.RebalanceRequest(max_moves, job=self._job))
 
     def cancel(self, job):
-        return jobs.cancel(self, job)
+        return self._run(jobs.cancel, jobs.JobRequest(job))
 
     def reprioritise(self, job, priority):
-        return jobs.reprioritise(self, job, priority)
+        return self._run(jobs.reprioritise, jobs.PriorityRequest(job, priority))
 
     def add_filter(self, rule):
-        return jobs.add(self, rule)
+        fields = rule.action, rule.when, rule.limit, rule.priority, rule.reason
+        return self._run(jobs.add_filter, jobs.AddFilterRequest(*fields))
 
     def remove_filter(self, filter_id):
-        return jobs.remove(self, filter_id)
+        return self._run(jobs.remove_filter, jobs.RemoveFilterRequest(filter_id))
 
     def set_grant(self, app, parts):
-        return grants.amend(self, app, parts)
+        return self._run(grants.set_grant, grants.SetGrantRequest(app, parts))
 
     def remove_grant(self, app):
-        return grants.remove(self, app)
+        return self._run(grants.remove_grant, grants.GrantRequest(app))
 
     def add_schedule(self, *arguments, **options):
-        return schedules.add(self, schedules.Wanted(*arguments, **options))
+        request = schedules.AddScheduleRequest(*arguments, **options)
+        return self._run(schedules.add_schedule, request)
 
     def remove_schedule(self, name):
-        return schedules.remove(self, name)
+        return self._run(schedules.remove_schedule, schedules.RemoveScheduleRequest(name))
 
     def create_token(self, name, role, apps=(), expires=None):
-        return tokens.create(self, self._cache, name, role, apps, expires)
+        return self._run(tokens.create_token, tokens.CreateTokenRequest(name, role, apps, expires))
 
     def revoke_token(self, name):
-        return tokens.revoke(self, self._cache, name)
+        return self._run(tokens.revoke_token, tokens.RevokeTokenRequest(name))
 
     def set_secret(self, keyring, app, name, value, force=False):
-        return secrets.store(self, self._cache, keyring, app, name, value, force)
+        request = secrets.SetSecretRequest(app, name, value, force)
+        return self._with_keys(keyring)._run(secrets.set_secret, request)
 
     def rekey_secrets(self, keyring):
-        return secrets.rekey(self, self._cache, keyring)
+        return self._with_keys(keyring)._run(secrets.rekey_secrets, CommandRequest())
 
     def remove_secret(self, app, name):
-        return secrets.remove(self, self._cache, app, name)
+        return self._run(secrets.remove_secret, secrets.SecretRequest(app, name))
 
     def adopt_volume(self, name, host=None):
-        return volumes.adopt(self, volumes.Wanted(name, host=host))
+        return self._run(volumes.adopt_volume, volumes.VolumesRequest(name, host=host))
 
     def remove_volume(self, name, host=None, slot=None, dry_run=False):
-        return volumes.remove(self, volumes.Wanted(name, host=host, slot=slot), dry_run=dry_run)
+        request = volumes.VolumesRequest(name, host=host, slot=slot, dry_run=dry_run)
+        return self._run(volumes.remove_volume, request)
+
+    def _run(self, operation, request):
+        return self.run(operation, request, self._token)
+
+    def _with_keys(self, keyring):
+        return self._copy_with(_agent=dataclasses.replace(self._agent, keyring=keyring))
+
+    def _copy_with(self, **attributes):
+        other = copy(self)
+        vars(other).update(attributes)
+        return other

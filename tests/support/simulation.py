@@ -10,7 +10,7 @@ from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.worker import Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.job import JobOptions, parse_dependency
-from serviced_sched.operations.jobs import job_report, jobs_report
+from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.query import Selection
 from serviced_sched.operations.listings.views import Viewer
 from serviced_sched.store import event_log
@@ -20,7 +20,7 @@ from serviced_sched.store.interface import Delete, StoreUnavailable
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import definitions, host
 from tests.support.fake_runtime import FakeRuntime
-from tests.support.operations import Commands
+from tests.support.operations import Commands, job_report
 
 EPOCH = 1_000_000.0
 

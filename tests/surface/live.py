@@ -49,21 +49,12 @@ def _exchange_text(request, response):
     lines.append(f"< {response.status_code}")
     lines += (f"< {name}: {response.headers[name]}" for name in HEADERS if name in response.headers)
     if response.headers["content-type"] == "application/json":
-        lines.append(json.dumps(_stable_json(request, response), indent=1))
+        lines.append(json.dumps(response.json(), indent=1))
     elif response.headers["content-type"] == "application/x-ndjson":
         lines += map(_backup_line, response.text.splitlines())
     else:
         lines.append(response.text)
     return "\n".join(lines) + "\n"
-
-
-def _stable_json(request, response):
-    """The status gives its counts by state in an order that differs from run to run."""
-    answer = response.json()
-    if request.url.path == "/v1/status" and response.is_success:
-        for kind in ("hosts", "services", "instances"):
-            answer[kind] = dict(sorted(answer[kind].items()))
-    return answer
 
 
 def _backup_line(line):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from serviced_sched.analysis.rebalance import costs
 from serviced_sched.analysis.rebalance.violations import ViolationChecker, Violations
+from serviced_sched.model.api import ScoreKind
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
 from serviced_sched.placement.host_view import reservations
@@ -121,7 +122,7 @@ _FEW = 4  # copies of a service, which are sooner asked about than sorted into l
 
 class Term(NamedTuple):
     pool: str
-    kind: str  # a key of WEIGHTS
+    kind: ScoreKind
     name: str
     amount: float
 
@@ -175,7 +176,7 @@ class Scorecard:
 
     def terms(self) -> list[Term]:
         deviations = self.evenness.deviations().T.tolist()
-        amounts: dict[tuple[str, str, str], float] = defaultdict(int)
+        amounts: dict[tuple[str, ScoreKind, str], float] = defaultdict(int)
         for pool, own in zip(self.evenness.pools, deviations, strict=True):
             for name, amount in zip(RESOURCES, own, strict=True):
                 amounts[pool, "evenness", name] = round(amount, 12)

@@ -1,9 +1,8 @@
-"""The cluster at a glance, as JSON: much less than the listings, but of everything.
+"""Summarises the whole cluster for the dashboard, and caches the summary.
 
-Keeps an agent's overview, so that open dashboards cost little, however many they are.
-
-Nothing is worked out until someone asks, nor again until what it rests on has changed. Even then
-each part rests in proportion to what it last cost, as this process may be the leader's.
+The cache makes open dashboards cheap, however many they are. Nothing is computed until someone
+asks, nor again until its inputs have changed. Even then each part waits in proportion to what it
+last cost, since this process may be the leader's.
 """
 
 import logging
@@ -16,10 +15,11 @@ from hashlib import sha256
 from heapq import merge
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from serviced_sched.model import api
 from serviced_sched.model.events import Event, EventPage
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.service import BY_HOST
@@ -28,12 +28,11 @@ from serviced_sched.model.units import to_cores
 from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.instances import instances_of
 from serviced_sched.operations.listings.views import (
-    Json,
     Viewer,
     Views,
     brake_report,
     event_row,
-    slot,
+    slot_with_reason,
 )
 from serviced_sched.operations.rebalance import score_report
 from serviced_sched.operations.redundancy import check_report
@@ -43,12 +42,9 @@ from serviced_sched.store.cache import StoreCache
 
 MAX_JOBS = MAX_EVENTS = 50
 _SOLVER_TIME = 1.0  # `check` itself gives the solver longer
-_HOST_FIELDS = ("name", "state", "lost", "pool", "capacity", "reserved")
-_SERVICE_FIELDS = (
-    *("app", "service", "state", "wanted", "ready", "settled"),
-    *("reason", "held", "stalled", "rolled_back", "healthy", "completed"),
-)
 _READY, _FAILING, _OTHER = range(3)
+
+_Row = TypeVar("_Row", api.OverviewService, api.PendingGroup, api.JobRow)
 
 
 class Overview:
@@ -62,17 +58,17 @@ class Overview:
         self._pending = list(_pending(views, self._services))
         self._jobs = sorted(jobs_report(snapshot), key=_job_order)
 
-    def within(self, apps: Collection[str]) -> Json:
+    def within(self, apps: Collection[str]) -> api.OverviewRows:
         """With no apps, all of it."""
 
         def shows(key: str) -> bool:
             return not apps or split_key(key)[0] in apps
 
-        def own(rows: list[Json]) -> list[Json]:
+        def own(rows: list[_Row]) -> list[_Row]:
             return [row for row in rows if not apps or row["app"] in apps]
 
-        def cut(host: Json) -> Json:
-            return host | {"services": {k: n for k, n in host["services"].items() if shows(k)}}
+        def cut(host: api.OverviewHost) -> api.OverviewHost:
+            return {**host, "services": {k: n for k, n in host["services"].items() if shows(k)}}
 
         events = (event for event in _latest(self._event_pages) if shows(event.service))
         return {
@@ -85,7 +81,9 @@ class Overview:
         }
 
 
-def assessment(snapshot: Snapshot, now: float, schedulers: Collection[str] = ()) -> Json:
+def assessment(
+    snapshot: Snapshot, now: float, schedulers: Collection[str] = ()
+) -> api.AssessmentResult:
     """The expensive part: the score, and `check` by host and by each label that a pool requires."""
     labels = {label for host in snapshot.hosts.values() for label in host.labels}
     labels.update(label for h in snapshot.hosts.values() for label in snapshot.pool(h.pool).labels)
@@ -104,12 +102,19 @@ def assessment(snapshot: Snapshot, now: float, schedulers: Collection[str] = ())
     }
 
 
-def _failures(report: Json) -> list[Json]:
-    fields = ("lose", "verdict", "unplaced", "blocked_by")
-    return [{name: failure[name] for name in fields} for failure in report["failures"]]
+def _failures(report: api.CheckResult) -> list[api.LossSummary]:
+    return [
+        {
+            "lose": failure["lose"],
+            "verdict": failure["verdict"],
+            "unplaced": failure["unplaced"],
+            "blocked_by": failure["blocked_by"],
+        }
+        for failure in report["failures"]
+    ]
 
 
-def _host(snapshot: Snapshot, row: Json) -> Json:
+def _host(snapshot: Snapshot, row: api.HostRow) -> api.OverviewHost:
     counts: dict[str, list[int]] = {}
     document, reachable = snapshot.host_assignments.get(row["name"]), row["state"] != "unreachable"
     for assignment in document.assignments if document else ():
@@ -118,33 +123,53 @@ def _host(snapshot: Snapshot, row: Json) -> Json:
             if reachable and assignment.goal != "stop":
                 condition = _FAILING if report.is_failing else _READY if report.ready else _OTHER
             counts.setdefault(assignment.service, [0, 0, 0])[condition] += 1
-    kept = {name: row[name] for name in _HOST_FIELDS}
-    return kept | {"zone": row["labels"].get("zone"), "services": counts}
+    return {
+        "name": row["name"],
+        "state": row["state"],
+        "lost": row["lost"],
+        "pool": row["pool"],
+        "capacity": row["capacity"],
+        "reserved": row["reserved"],
+        "zone": row["labels"].get("zone"),
+        "services": counts,
+    }
 
 
-def _service(snapshot: Snapshot, row: Json) -> Json:
+def _service(snapshot: Snapshot, row: api.ServiceRow) -> api.OverviewService:
     service = sized(snapshot, snapshot.services[service_key(row["app"], row["service"])])
     update = snapshot.status(snapshot.jobs[row["job"]]) if row["job"] else None
-    return {name: row[name] for name in _SERVICE_FIELDS} | {
+    return {
+        "app": row["app"],
+        "service": row["service"],
+        "state": row["state"],
+        "wanted": row["wanted"],
+        "ready": row["ready"],
+        "settled": row["settled"],
+        "reason": row["reason"],
+        "held": row["held"],
+        "stalled": row["stalled"],
+        "rolled_back": row["rolled_back"],
+        "healthy": row["healthy"],
+        "completed": row["completed"],
         "cpu": to_cores(service.cpu),
         "memory": service.memory,
         "rollout": {"done": update.done, "total": update.total} if update else None,
     }
 
 
-def _pending(views: Views, services: list[Json]) -> Iterator[Json]:
+def _pending(views: Views, services: list[api.OverviewService]) -> Iterator[api.PendingGroup]:
     """One row for all of a service's instances that wait for the same reason."""
     keys = (service_key(row["app"], row["service"]) for row in services if not row["settled"])
     for service, standing in views.survey.standings(views.snapshot.services[key] for key in keys):
-        rows: dict[str, Json] = {}
+        rows: dict[str, api.PendingGroup] = {}
         for instance in instances_of(views.survey, service.key, standing, ()):
             if (reason := instance.reason) not in rows:
-                rows[reason] = slot(service.key, instance.slot) | {"reason": reason, "count": 0}
+                rows[reason] = {**slot_with_reason(service.key, instance.slot, reason), "count": 0}
             rows[reason]["count"] += 1
         yield from rows.values()
 
 
-def _job_order(job: Json) -> tuple[bool, bool, float]:
+def _job_order(job: api.JobRow) -> tuple[bool, bool, float]:
     """Those that run, the other open ones, and then the latest to end."""
     ended = job["ended"]
     return job["state"] != "running", ended is not None, -ended if ended else job["submitted"]
@@ -172,7 +197,7 @@ Clock = Callable[[], float]
 class OverviewResult(NamedTuple):
     tag: str  # changes when the content does
     lag: float  # the most seconds by which the content may be behind
-    content: Json
+    content: api.OverviewContent
 
 
 class CpuBudget:
@@ -202,10 +227,11 @@ class Assessor:
         self._clock, self._ration = clock, CpuBudget(ASSESSMENT_SHARE, clock)
         self._seen: object = None
         self._seen_since = self._current_at = clock()
-        self._done: tuple[object, Json | None] = None, None  # on what basis, and with what result
+        # The inputs of the last assessment, and its result.
+        self._done: tuple[object, api.AssessmentResult | None] = None, None
         self._thread: threading.Thread | None = None
 
-    def latest(self, snapshot: Snapshot, schedulers: Collection[str]) -> Json | None:
+    def latest(self, snapshot: Snapshot, schedulers: Collection[str]) -> api.Assessment | None:
         basis, now = (_placement_basis(snapshot), schedulers), self._clock()
         if basis != self._seen:
             self._seen, self._seen_since = basis, now
@@ -222,7 +248,7 @@ class Assessor:
                 daemon=True,
             )
             self._thread.start()
-        return result | {"current": is_current} if result else None
+        return {**result, "current": is_current} if result else None
 
     def _is_good_time(self, now: float) -> bool:
         return now - self._seen_since >= LULL or now - self._current_at >= LONGEST_WAIT_FOR_LULL
@@ -251,9 +277,10 @@ class OverviewCache:
         self._basis: object = None
         self._current_at = clock()
         self._overview: Overview | None = None
-        self._cuts: dict[tuple[str, ...], tuple[str, Json]] = {}  # by apps, each with its hash
+        # The rows for each set of apps, with their hash.
+        self._cuts: dict[tuple[str, ...], tuple[str, api.OverviewRows]] = {}
 
-    def assessment(self, snapshot: Snapshot) -> Json | None:
+    def assessment(self, snapshot: Snapshot) -> api.Assessment | None:
         """The latest that has been worked out. Asking starts a new one, if one is due."""
         with self._lock:
             return self._assessor.latest(snapshot, self._schedulers())
@@ -274,14 +301,16 @@ class OverviewCache:
             if apps not in self._cuts:
                 content = self._overview.within(apps)
                 self._cuts[apps] = _hash(content), content
-            digest, content = self._cuts[apps]
-            rest = {
-                "leader": leader.name if leader else None,
-                "corrupt": 0 if apps else corrupt,
-                "assessment": None if apps else self._assessor.latest(snapshot, self._schedulers()),
-            }
+            digest, rows = self._cuts[apps]
+            leader_name, corrupt = leader.name if leader else None, 0 if apps else corrupt
+            latest = None if apps else self._assessor.latest(snapshot, self._schedulers())
             lag = round(max(0.0, now - self._current_at), 1)
-        return OverviewResult(_hash((digest, rest)), lag, rest | content)
+        rest = {"leader": leader_name, "corrupt": corrupt, "assessment": latest}
+        return OverviewResult(
+            _hash((digest, rest)),
+            lag,
+            {"leader": leader_name, "corrupt": corrupt, "assessment": latest, **rows},
+        )
 
 
 # Records are immutable and shared between snapshots, so comparing these is mostly by identity.

@@ -10,10 +10,13 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
 from serviced_sched.api import dashboard
-from serviced_sched.api.auth import TheToken, allow
+from serviced_sched.api.auth import TheToken
 from serviced_sched.api.dashboard.overview import OverviewCache
-from serviced_sched.api.routing import operator_router
-from serviced_sched.operations.listings.views import Json
+from serviced_sched.api.openapi import json_answer
+from serviced_sched.api.routing import allow, operator_router
+from serviced_sched.model import api
+from serviced_sched.operations.commit import Operations
+from serviced_sched.operations.operation import Access
 
 router = operator_router()
 pages = APIRouter(include_in_schema=False)
@@ -45,17 +48,23 @@ _HEADERS = {
 }
 
 
-@router.get("/overview", response_model=Json)
-@allow("viewer", per_app=True)
+@router.get("/overview", responses={200: json_answer(api.Overview | api.OverviewTag)})
+@allow(Access("viewer", per_app=True))
 def overview(
     request: Request,
     token: TheToken,
     unless: Annotated[str, Query(max_length=64, description="The last answer's `tag`")] = "",
 ) -> Response:
     """The cluster at a glance, for polling. If nothing has changed, only `tag` and `lag`."""
-    overseer: OverviewCache = request.app.state.overseer
-    tag, lag, content = overseer.overview(token.apps)
-    body = msgspec.json.encode({"tag": tag, "lag": lag} | ({} if tag == unless else content))
+    overviews: OverviewCache = request.app.state.overviews
+    operations: Operations = request.app.state.operations
+    tag, lag, content = overviews.overview(token.apps)
+    answer: api.OverviewTag = {"tag": tag, "lag": lag}
+    if tag != unless:
+        if token.apps:
+            content = operations.app_filter(token).filter_answer(api.OverviewContent, content)
+        answer = api.Overview(tag=tag, lag=lag, **content)
+    body = msgspec.json.encode(answer)
     return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})
 
 

@@ -1,32 +1,25 @@
 """The routes that say where healthy instances can be reached."""
 
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import Depends, Query
 
-from serviced_sched.api.auth import TheToken, ThisAgent, allow
-from serviced_sched.api.routing import Names, TheViewer, operator_router
-from serviced_sched.model.errors import NotFound
-from serviced_sched.operations import endpoints as discovery
-from serviced_sched.operations.listings.query import Selection
-from serviced_sched.operations.listings.views import Json, Views
-from serviced_sched.operations.visibility import own_names
+from serviced_sched.api.routing import (
+    Names,
+    operator_router,
+    serves,
+)
+from serviced_sched.operations.endpoints import (
+    EndpointsRequest,
+    list_endpoints,
+    list_for_prometheus,
+    list_for_traefik,
+)
 
 router = operator_router()
 
 
-def _views(agent: ThisAgent, viewer: TheViewer) -> Views:
-    return viewer.of(agent.cache.fresh_snapshot())
-
-
-_Views = Annotated[Views, Depends(_views)]
-
-
-def _found(
-    agent: ThisAgent,
-    token: TheToken,
-    views: _Views,
+async def _request(
     service: Names,
     app: str | None = None,
     port: Annotated[int | None, Query(ge=1, le=65535, description="In the container")] = None,
@@ -34,38 +27,29 @@ def _found(
         str | None,
         Query(min_length=1, description="For addresses on it: a shared name, or APP.NAME"),
     ] = None,
-) -> list[discovery.Reachable]:
-    """What does not exist has none. At an error, a proxy would keep its old routes."""
-    found = list[discovery.Reachable]()
-    for names in [[name] for name in dict.fromkeys(service)] or [[]]:
-        with suppress(NotFound):
-            wanted = Selection(own_names(token, agent.cache, names, app), app, within=token.apps)
-            if network:
-                found += discovery.reachable_on(views, wanted, network, port)
-            else:
-                found += discovery.reachable(views, wanted, port)
-    return found
+) -> EndpointsRequest:
+    return EndpointsRequest(service, app, port, network)
 
 
-_Found = Annotated[list[discovery.Reachable], Depends(_found)]
+_Request = Annotated[EndpointsRequest, Depends(_request)]
 
 
 @router.get("/endpoints")
-@allow("viewer", per_app=True)
-def endpoints(found: _Found) -> list[Json]:
+@serves(list_endpoints)
+def endpoints(request: _Request) -> EndpointsRequest:
     """Each published port of each healthy instance, or with `network` its address there."""
-    return discovery.endpoint_rows(found)
+    return request
 
 
 @router.get("/endpoints/prometheus")
-@allow("viewer", per_app=True)
-def prometheus_targets(found: _Found) -> list[Json]:
+@serves(list_for_prometheus)
+def prometheus_targets(request: _Request) -> EndpointsRequest:
     """The same, for Prometheus's `http_sd_configs`."""
-    return discovery.prometheus_targets(found)
+    return request
 
 
 @router.get("/endpoints/traefik")
-@allow("viewer", per_app=True)
-def traefik_configuration(views: _Views, found: _Found) -> Json:
+@serves(list_for_traefik)
+def traefik_configuration(request: _Request) -> EndpointsRequest:
     """The routes in services' `traefik.` labels, for Traefik's HTTP provider."""
-    return discovery.traefik_configuration(views.snapshot, found)
+    return request

@@ -4,17 +4,16 @@ from typing import Annotated
 
 from pydantic import Field
 
-from serviced_sched.api.auth import ThisAgent, allow
-from serviced_sched.api.routing import MAX_NAMES, Body, TheOperations, operator_router
+from serviced_sched.api.routing import MAX_NAMES, Body, operator_router, serves
 from serviced_sched.operations import grants
-from serviced_sched.operations.listings.views import Json
 
 router = operator_router()
+
 
 _Names = Annotated[list[str], Field(max_length=MAX_NAMES)]
 
 
-class GrantRequest(Body):
+class GrantBody(Body):
     """A part that is absent stays as it is, and one that is null is lifted."""
 
     pools: _Names | None = Field(None, description="Names or globs")
@@ -29,19 +28,20 @@ class GrantRequest(Body):
 
 
 @router.get("/grants")
-@allow("viewer", per_app=True)
-def list_grants(agent: ThisAgent) -> list[Json]:
+@serves(grants.list_grants)
+def list_grants() -> None:
     """What each app may use, and how much of its quota it has taken."""
-    return grants.grants_report(agent.cache.fresh_snapshot())
 
 
 @router.post("/grants/{app}")
-def set_grant(operations: TheOperations, app: str, body: GrantRequest) -> Json:
+@serves(grants.set_grant)
+def set_grant(app: str, body: GrantBody) -> grants.SetGrantRequest:
     """Change parts of an app's grant, or with `*` of that for every app without one."""
-    return grants.amend(operations, app, body.model_dump(exclude_unset=True))
+    return grants.SetGrantRequest(app, body.model_dump(exclude_unset=True))
 
 
 @router.post("/grants/{app}/remove")
-def remove_grant(operations: TheOperations, app: str) -> Json:
+@serves(grants.remove_grant)
+def remove_grant(app: str) -> grants.GrantRequest:
     """Remove an app's grant, after which that of `*` holds for it, if there is one."""
-    return grants.remove(operations, app)
+    return grants.GrantRequest(app)

@@ -1,118 +1,85 @@
-"""The routes for hosts' maintenance and services' versions."""
+"""The routes for hosts, their maintenance, and the brake."""
 
 from pydantic import Field
 
-from serviced_sched.api.auth import ThisAgent, allow
-from serviced_sched.api.routing import Body, Queued, TheOperations, TheService, operator_router
-from serviced_sched.model.secret import missing_secret_warnings
-from serviced_sched.model.service import Service
-from serviced_sched.operations import edits, hosts, permissions, plan
-from serviced_sched.operations.listings.views import Json, brake_report
-from serviced_sched.operations.plan import edits_report
+from serviced_sched.api.routing import (
+    DryRunBody,
+    QueuedBody,
+    States,
+    ThePaging,
+    operator_router,
+    serves,
+)
+from serviced_sched.operations import hosts
+from serviced_sched.operations.listings.query import ListRequest, Selection
 
 router = operator_router()
 
 
-class Rehearsable(Body):
-    dry_run: bool = Field(False, description="Only say what it would do")
-
-
-class DrainRequest(Rehearsable, Queued):
+class DrainBody(DryRunBody, QueuedBody):
     ignore_soft: bool = Field(False, description="Waive the CPU ratio and required redundancy")
 
 
-class RemoveHostRequest(Rehearsable):
+class RemoveHostBody(DryRunBody):
     force: bool = Field(False, description="Give up its instances and its data")
 
 
-class ReleaseRequest(Rehearsable):
+class ReleaseBody(DryRunBody):
     pool: str | None = Field(None, description="By default every pool, and a restored store")
 
 
-class RescheduleRequest(Rehearsable, Queued):
-    index: int = Field(ge=0)
-    to: str = Field("", description="A host; by default its strategy's choice")
-
-
-class RollbackRequest(Rehearsable, Queued):
-    to: int | None = Field(None, description="A version; by default the last other one")
+@router.get("/hosts", name="hosts")
+@serves(hosts.list_hosts)
+def list_hosts(
+    paging: ThePaging, state: States, host: str | None = None, pool: str | None = None
+) -> ListRequest:
+    """Hosts by name, with what is reserved on each."""
+    return ListRequest(Selection(host=host, pool=pool, states=state), paging)
 
 
 @router.post("/hosts/{host}/cordon")
-@allow("operator")
-def cordon(operations: TheOperations, host: str) -> Json:
+@serves(hosts.cordon)
+def cordon(host: str) -> hosts.HostRequest:
     """Close a host to new work."""
-    return hosts.cordon(operations, host)
+    return hosts.HostRequest(host)
 
 
 @router.post("/hosts/{host}/uncordon")
-@allow("operator")
-def uncordon(operations: TheOperations, host: str) -> Json:
-    """Open a host again, and call off its drain."""
-    return hosts.uncordon(operations, host)
+@serves(hosts.uncordon)
+def uncordon(host: str) -> hosts.HostRequest:
+    """Open a host again, and cancel its drain."""
+    return hosts.HostRequest(host)
 
 
 @router.post("/hosts/{host}/drain")
-@allow("operator", dry_runs=True)
-def drain(operations: TheOperations, host: str, body: DrainRequest) -> Json:
+@serves(hosts.drain)
+def drain(host: str, body: DrainBody) -> hosts.DrainRequest:
     """Cordon a host and move everything off it."""
-    return hosts.drain(body.through(operations), host, body.ignore_soft, body.dry_run)
+    return hosts.DrainRequest(host, body.ignore_soft, dry_run=body.dry_run, job=body.job_options())
 
 
 @router.post("/hosts/{host}/remove")
-@allow("admin", dry_runs=True)
-def remove_host(operations: TheOperations, host: str, body: RemoveHostRequest) -> Json:
+@serves(hosts.remove_host)
+def remove_host(host: str, body: RemoveHostBody) -> hosts.RemoveHostRequest:
     """Forget a host whose agent has stopped."""
-    return hosts.remove_host(operations, host, body.force, body.dry_run)
+    return hosts.RemoveHostRequest(host, body.force, dry_run=body.dry_run)
 
 
 @router.post("/hosts/{host}/dead")
-@allow("operator", dry_runs=True)
-def declare_dead(operations: TheOperations, host: str, body: Rehearsable) -> Json:
-    """Vouch that an unreachable host runs nothing, so that all its instances are replaced."""
-    return hosts.declare_dead(operations, host, body.dry_run)
+@serves(hosts.declare_dead)
+def declare_dead(host: str, body: DryRunBody) -> hosts.HostRequest:
+    """Confirm that an unreachable host runs nothing, so that all its instances are replaced."""
+    return hosts.HostRequest(host, dry_run=body.dry_run)
 
 
 @router.get("/brake")
-@allow("viewer", per_app=True)
-def brakes(agent: ThisAgent) -> list[Json]:
+@serves(hosts.list_brakes)
+def brakes() -> None:
     """Each reason for which rescheduling is held."""
-    return brake_report(agent.cache.fresh_snapshot())
 
 
 @router.post("/brake/release")
-@allow("operator", dry_runs=True)
-def release_brake(operations: TheOperations, body: ReleaseRequest) -> Json:
+@serves(hosts.release_brake)
+def release_brake(body: ReleaseBody) -> hosts.ReleaseBrakeRequest:
     """Let scheduling go on."""
-    return hosts.release(operations, body.pool, body.dry_run)
-
-
-@router.post("/services/{service}/reschedule")
-@allow("operator", per_app=True, dry_runs=True)
-def reschedule(operations: TheOperations, service: TheService, body: RescheduleRequest) -> Json:
-    """Move one instance to another host."""
-    return hosts.reschedule(body.through(operations), service, body.index, body.to, body.dry_run)
-
-
-@router.get("/services/{service}/history")
-@allow("viewer", per_app=True)
-def history(agent: ThisAgent, service: TheService) -> list[Json]:
-    """A service's latest versions, oldest first."""
-    return plan.history_report(agent.cache.fresh_snapshot(), service)
-
-
-@router.post("/services/{service}/rollback")
-@allow("operator", per_app=True, dry_runs=True)
-def rollback(
-    agent: ThisAgent, operations: TheOperations, service: TheService, body: RollbackRequest
-) -> Json:
-    """Return a service to an earlier version, at its present count."""
-    if not body.dry_run:
-        return body.through(operations).rollback(service, body.to)
-    snapshot, now = operations.now()
-    edit = edits.rollback(snapshot, edits.find_service(snapshot, service), body.to, now)
-    report = edits_report(snapshot, [edit], now)
-    refusals = permissions.foreseen(operations.token, snapshot, [edit])
-    assert isinstance(edit.after, Service)
-    missing = missing_secret_warnings([edit.after], agent.cache.secrets)
-    return report | {"warnings": refusals + report["warnings"] + missing}
+    return hosts.ReleaseBrakeRequest(body.pool, dry_run=body.dry_run)

@@ -1,34 +1,20 @@
-"""The routes for jobs, the queue's filters and the cluster's settings."""
+"""The routes for jobs and for the queue's filters."""
 
-from fastapi import Request, Response
 from pydantic import Field
 
-from serviced_sched.api.auth import TheToken, ThisAgent, allow
-from serviced_sched.api.routing import (
-    Body,
-    States,
-    TheJob,
-    TheOperations,
-    ThePaging,
-    answer,
-    operator_router,
-)
-from serviced_sched.model.job import MAX_REASON, Filter, FilterAction, parse_priority
+from serviced_sched.api.routing import Body, States, ThePaging, operator_router, serves
+from serviced_sched.model.job import MAX_REASON, FilterAction, parse_priority
 from serviced_sched.operations import jobs
-from serviced_sched.operations import jobs as filters
-from serviced_sched.operations import settings as configuring
-from serviced_sched.operations.initialising import initialise
-from serviced_sched.operations.listings.query import Selection
-from serviced_sched.operations.listings.views import Json
+from serviced_sched.operations.listings.query import ListRequest, Selection
 
 router = operator_router()
 
 
-class PriorityRequest(Body):
+class PriorityBody(Body):
     priority: int | str = Field(description="From -20, first, to 19; or high, normal or low")
 
 
-class FilterRequest(Body):
+class FilterBody(Body):
     action: FilterAction
     when: str = Field("", description="A requirement over a job's facts; by default every job")
     limit: int = Field(0, ge=0, le=1000, description="For rate-limit: how many at once")
@@ -36,77 +22,51 @@ class FilterRequest(Body):
     reason: str = Field("", max_length=MAX_REASON)
 
 
-class SettingsRequest(Body):
-    settings: dict[str, bool | int | str]
-    init: bool = Field(False, description="Refuse if other settings are stored already")
-
-
-@router.get("/jobs", response_model=list[Json])
-@allow("viewer", per_app=True)
+@router.get("/jobs")
+@serves(jobs.list_jobs)
 def list_jobs(
-    request: Request,
-    agent: ThisAgent,
-    token: TheToken,
-    paging: ThePaging,
-    state: States,
-    app: str | None = None,
-    host: str | None = None,
-) -> Response:
+    paging: ThePaging, state: States, app: str | None = None, host: str | None = None
+) -> ListRequest:
     """The open jobs and the latest that have ended, oldest first."""
-    wanted = Selection(app=app, host=host, states=state, within=token.apps)
-    return answer(request, jobs.jobs_report(agent.cache.fresh_snapshot(), wanted, paging))
+    return ListRequest(Selection(app=app, host=host, states=state), paging)
 
 
 @router.get("/jobs/{job}")
-@allow("viewer", per_app=True)
-def show_job(agent: ThisAgent, job: TheJob) -> Json:
+@serves(jobs.show_job)
+def show_job(job: str) -> jobs.JobRequest:
     """One job, with its locks, its moves and what blocks it."""
-    return jobs.job_report(agent.cache.fresh_snapshot(), job)
+    return jobs.JobRequest(job)
 
 
 @router.post("/jobs/{job}/cancel")
-@allow("operator", per_app=True)
-def cancel_job(operations: TheOperations, job: TheJob) -> Json:
+@serves(jobs.cancel)
+def cancel_job(job: str) -> jobs.JobRequest:
     """Have a job begin nothing more. What it has done stays done."""
-    return jobs.cancel(operations, job)
+    return jobs.JobRequest(job)
 
 
 @router.post("/jobs/{job}/priority")
-@allow("operator", per_app=True)
-def reprioritise_job(operations: TheOperations, job: TheJob, body: PriorityRequest) -> Json:
+@serves(jobs.reprioritise)
+def reprioritise_job(job: str, body: PriorityBody) -> jobs.PriorityRequest:
     """Change a job's place in the queue."""
-    return jobs.reprioritise(operations, job, parse_priority(body.priority))
+    return jobs.PriorityRequest(job, parse_priority(body.priority))
 
 
 @router.get("/filters")
-@allow("viewer")
-def list_filters(agent: ThisAgent) -> list[Json]:
+@serves(jobs.list_filters)
+def list_filters() -> None:
     """The queue's filter rules, in the order in which they are tried."""
-    return filters.filters_report(agent.cache.fresh_snapshot())
 
 
 @router.post("/filters")
-def add_filter(operations: TheOperations, body: FilterRequest) -> Json:
+@serves(jobs.add_filter)
+def add_filter(body: FilterBody) -> jobs.AddFilterRequest:
     """Accept, pause, reject or rate-limit the jobs that have yet to run."""
-    return filters.add(operations, Filter("", **body.model_dump()))
+    return jobs.AddFilterRequest(body.action, body.when, body.limit, body.priority, body.reason)
 
 
 @router.post("/filters/{filter}/remove")
-def remove_filter(operations: TheOperations, filter: str) -> Json:
+@serves(jobs.remove_filter)
+def remove_filter(filter: str) -> jobs.RemoveFilterRequest:
     """Remove a filter rule."""
-    return filters.remove(operations, filter)
-
-
-@router.get("/settings")
-@allow("viewer", per_app=True)
-def settings(agent: ThisAgent) -> Json:
-    """Every cluster setting."""
-    return configuring.values(agent.cache.fresh_snapshot().settings)
-
-
-@router.post("/settings")
-def configure(agent: ThisAgent, operations: TheOperations, body: SettingsRequest) -> Json:
-    """Change cluster settings, all or none."""
-    if body.init:
-        return initialise(operations, agent.cache, body.settings)
-    return operations.configure(body.settings)
+    return jobs.RemoveFilterRequest(filter)

@@ -11,10 +11,13 @@ from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.dns.resolver import resolve_host
 from serviced_sched.agent.network import protocol
 from serviced_sched.agent.network.connectivity import PROBES_ROUTE, probe_paths
-from serviced_sched.api.auth import ThisAgent, allow, require_agent
-from serviced_sched.api.routing import MAX_NAMES, operator_router
+from serviced_sched.api.auth import ThisAgent, require_agent
+from serviced_sched.api.openapi import json_answer
+from serviced_sched.api.routing import MAX_NAMES, allow, operator_router
+from serviced_sched.model import api
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.network_paths import MOST_PATHS, PathReport, Sent, Volley
+from serviced_sched.operations.operation import Access
 from serviced_sched.runtime.network.probes import send_probes
 
 router = APIRouter()
@@ -26,8 +29,8 @@ _Hosts = Annotated[list[str], Query(max_length=MAX_NAMES, description="Test only
 _Timeout = Annotated[float, Query(gt=0, le=30, description="Seconds, for each call of an agent")]
 
 
-@_for_operators.get("/network/paths")
-@allow("viewer")
+@_for_operators.get("/network/paths", responses={200: json_answer(api.NetworkPaths)})
+@allow(Access("viewer"))
 async def network_paths(
     request: Request,
     agent: ThisAgent,

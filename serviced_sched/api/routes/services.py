@@ -1,34 +1,35 @@
-"""The routes that define and control services."""
+"""The routes that list, define and control services."""
 
-import time
-from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
+from fastapi import Depends, Query
 from pydantic import Field
 
-from serviced_sched.api.auth import TheToken, ThisAgent, allow
-from serviced_sched.api.image_hosts import TheBuildFinder
-from serviced_sched.api.routing import Body, Queued, TheOperations, TheService, operator_router
-from serviced_sched.api.schedulers import live_schedulers
+from serviced_sched.api.routing import (
+    Body,
+    DryRunBody,
+    Names,
+    QueuedBody,
+    States,
+    ThePaging,
+    operator_router,
+    serves,
+)
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model import limits
-from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Proposal, Suggestion, parse_time_limit
-from serviced_sched.model.errors import BadInput, Problem, parsed_field
-from serviced_sched.model.secret import missing_secret_warnings
-from serviced_sched.operations import edits as intents
-from serviced_sched.operations import permissions
-from serviced_sched.operations.builds.lookup import Found
+from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Suggestion, parse_time_limit
+from serviced_sched.model.errors import parsed_field
+from serviced_sched.operations import explain as explaining
+from serviced_sched.operations import hosts, services
+from serviced_sched.operations import plan as planning
 from serviced_sched.operations.edits import Verb
-from serviced_sched.operations.listings.views import Json
-from serviced_sched.operations.plan import Optimize, edits_report
-from serviced_sched.operations.visibility import own_names
+from serviced_sched.operations.listings.query import ListRequest, Selection
+from serviced_sched.operations.plan import Optimize
 
 router = operator_router()
 
-_SOLVING = "the solver places every app's instances, so it"
 
-
-class OptimizeRequest(Body):
+class OptimizeBody(Body):
     time_limit: int | str = Field(DEFAULT_TIME_LIMIT, description="Seconds, or like 2m")
     fewest_hosts: bool = False
 
@@ -44,86 +45,137 @@ class SuggestedPlacement(Body):
     claims: list[str] = Field([])
 
 
-class PlanRequest(Body):
+class PlanBody(Body):
     definitions: dict[str, Any] = Field({}, description="A definition file, as JSON")
     prune: bool = False
-    optimize: OptimizeRequest | None = Field(None, description="Place with the exact solver")
+    optimize: OptimizeBody | None = Field(None, description="Place with the exact solver")
 
 
-class PreviewRequest(PlanRequest):
+class PreviewBody(PlanBody):
     without: list[str] = Field(
         [], max_length=limits.HOSTS.most, description="Hosts to take as lost: HOST or LABEL=VALUE"
     )
 
 
-class ApplyRequest(PlanRequest, Queued):
+class ApplyBody(PlanBody, QueuedBody):
     expect: dict[str, str] | None = Field(None, description="A plan's `expect`, to apply just that")
     proposal: list[SuggestedPlacement] = Field(
         [], fail_fast=True, description="A plan's `optimization.proposal`"
     )
 
 
-class ScaleRequest(Body):
+class ScaleBody(Body):
     instances: int
 
 
-class CommandRequest(Queued):
+class CommandBody(QueuedBody):
     services: list[str] = Field([])
     app: str | None = None
 
 
+class RescheduleBody(DryRunBody, QueuedBody):
+    index: int = Field(ge=0)
+    to: str = Field("", description="A host; by default its strategy's choice")
+
+
+class RollbackBody(DryRunBody, QueuedBody):
+    to: int | None = Field(None, description="A version; by default the last other one")
+
+
+async def _selection(
+    service: Names,
+    state: States,
+    app: str | None = None,
+    host: str | None = None,
+    pool: str | None = None,
+) -> Selection:
+    return Selection(service, app, host, pool, state)
+
+
+_Selection = Annotated[Selection, Depends(_selection)]
+_Keys = Annotated[list[str], Query(default_factory=list, description="APP.NAME, if it exists")]
+
+
 @router.post("/plan")
-@allow("viewer", per_app=True)
-def plan(agent: ThisAgent, token: TheToken, finder: TheBuildFinder, body: PreviewRequest) -> Json:
+@serves(planning.plan)
+def plan(body: PreviewBody) -> planning.PlanRequest:
     """What applying would do, and where. Nothing is written."""
     definitions = parse_definitions(body.definitions)
     optimize = body.optimize.parsed() if body.optimize else None
-    if optimize:
-        permissions.check_unlimited(token, _SOLVING)
-    found = finder.find(token, definitions)
-    definitions = replace(definitions, builds=found.builds)
-    snapshot, now = agent.cache.fresh_snapshot(), time.time()
-    permissions.check_reach(token, snapshot, definitions, body.prune)
-    edits = intents.apply(snapshot, definitions, body.prune, now)
-    report = edits_report(snapshot, edits, now, optimize, body.without, live_schedulers(agent))
-    report["warnings"] += found.warnings
-    with agent.cache.current(fresh=False) as cache:
-        report["warnings"] += missing_secret_warnings(definitions.services, cache.secrets)
-    return report | {"warnings": permissions.foreseen(token, snapshot, edits) + report["warnings"]}
+    return planning.PlanRequest(definitions, body.prune, optimize, body.without)
 
 
 @router.post("/apply")
-@allow("operator", per_app=True)
-def apply(operations: TheOperations, finder: TheBuildFinder, body: ApplyRequest) -> Json:
+@serves(services.apply)
+def apply(body: ApplyBody) -> services.ApplyRequest:
     """Store definitions, whole or not at all."""
-    if body.optimize and body.proposal:
-        raise BadInput(Problem("would be replaced by `optimize`; give one of them", "proposal"))
-    if body.optimize or body.proposal:
-        permissions.check_unlimited(operations.token, _SOLVING)
-    optimize = body.optimize.parsed() if body.optimize else None
-    suggested = [Suggestion(s.service, s.index, s.host, tuple(s.claims)) for s in body.proposal]
-    limits.PROPOSAL_SIZE.check(limits.record_size(Proposal(tuple(suggested), 0.0)), "proposal")
-    definitions = parse_definitions(body.definitions)
-    if body.expect is None:
-        found = finder.find(operations.token, definitions)
-    else:
-        found = Found(intents.planned_builds(definitions, body.expect))
-    answer = body.through(operations).apply(
-        replace(definitions, builds=found.builds), body.prune, body.expect, optimize, suggested
+    return services.ApplyRequest(
+        parse_definitions(body.definitions),
+        body.prune,
+        body.expect,
+        body.optimize.parsed() if body.optimize else None,
+        [Suggestion(s.service, s.index, s.host, tuple(s.claims)) for s in body.proposal],
+        job=body.job_options(),
     )
-    return answer | {"warnings": [*found.warnings, *answer["warnings"]]}
 
 
 @router.post("/services/{service}/scale")
-@allow("operator", per_app=True)
-def scale(operations: TheOperations, service: TheService, body: ScaleRequest) -> Json:
+@serves(services.scale)
+def scale(service: str, body: ScaleBody) -> services.ScaleRequest:
     """Set a service's count."""
-    return operations.scale(service, body.instances)
+    return services.ScaleRequest(service, body.instances)
 
 
 @router.post("/commands/{verb}")
-@allow("operator", per_app=True)
-def command(agent: ThisAgent, operations: TheOperations, verb: Verb, body: CommandRequest) -> Json:
+@serves(services.control)
+def command(verb: Verb, body: CommandBody) -> services.ControlRequest:
     """Start, stop, pause, restart or remove the named services, or else all of an app's."""
-    names = own_names(operations.token, agent.cache, body.services, body.app)
-    return body.through(operations).command(verb, names, body.app)
+    return services.ControlRequest(verb, body.services, body.app, job=body.job_options())
+
+
+@router.get("/services", name="services")
+@serves(services.list_services)
+def list_services(
+    paging: ThePaging, selection: _Selection, key: _Keys, rolled_back: bool | None = None
+) -> ListRequest:
+    """Each service, and whether it has settled in the state that was asked for."""
+    return ListRequest(selection._replace(keys=key, rolled_back=rolled_back), paging)
+
+
+@router.get("/instances")
+@serves(services.list_instances)
+def instances(paging: ThePaging, selection: _Selection) -> ListRequest:
+    """Each instance, whether it has a host or is pending."""
+    return ListRequest(selection, paging)
+
+
+@router.get("/services/{service}/explanation")
+@serves(explaining.explain)
+def explain(
+    service: str, index: Annotated[int | None, Query(ge=0)] = None
+) -> explaining.ExplainRequest:
+    """Why an instance waits, or why its host won, with what every rule says of every host."""
+    return explaining.ExplainRequest(service, index)
+
+
+@router.post("/services/{service}/reschedule")
+@serves(hosts.reschedule)
+def reschedule(service: str, body: RescheduleBody) -> hosts.RescheduleRequest:
+    """Move one instance to another host."""
+    return hosts.RescheduleRequest(
+        service, body.index, body.to, dry_run=body.dry_run, job=body.job_options()
+    )
+
+
+@router.get("/services/{service}/history")
+@serves(services.history)
+def history(service: str) -> services.HistoryRequest:
+    """A service's latest versions, oldest first."""
+    return services.HistoryRequest(service)
+
+
+@router.post("/services/{service}/rollback")
+@serves(services.rollback)
+def rollback(service: str, body: RollbackBody) -> services.RollbackRequest:
+    """Return a service to an earlier version, at its present count."""
+    return services.RollbackRequest(service, body.to, dry_run=body.dry_run, job=body.job_options())

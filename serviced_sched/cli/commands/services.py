@@ -4,7 +4,7 @@ Commands that list a service's versions, and go back to one.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -163,7 +163,7 @@ def rollback(
     patience = parse_option("timeout", parse_duration, timeout)
     job = job_options(priority, reason, after)
     source = look_at(server, token_file, ca_file, cluster)
-    report = source.rollback(service, to=to, dry_run=dry_run, job=job)
+    report: Any = source.rollback(service, to=to, dry_run=dry_run, job=job)
     print_warnings(report["warnings"])
     if dry_run or not isinstance(source, Client):
         show(report, output, tables.print_plan)

@@ -18,7 +18,7 @@ from serviced_sched.cli.target import connect, look_at
 from serviced_sched.cli.typer_ext import group
 from serviced_sched.client.config import find_named_server, find_running_up, xdg_folder
 from serviced_sched.model.cluster import DEFAULT_SETTINGS
-from serviced_sched.operations.settings import SETTINGS, configured, known, values, written
+from serviced_sched.operations.setting_values import SETTINGS, configured, known, values, written
 
 _NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda: list(SETTINGS))
 

@@ -35,13 +35,15 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
-from serviced_sched.operations.builds.lookup import Found, Question, look_up
-from serviced_sched.operations.builds.record import has_tag, last_build
+from serviced_sched.operations.builds.lookup import Question, look_up
+from serviced_sched.operations.builds.record import Found, has_tag, last_build
 from serviced_sched.operations.checks.data_changes import repeated
 from serviced_sched.operations.checks.imports import imports_without_effect
 from serviced_sched.operations.checks.projects import checked_projects
-from serviced_sched.operations.secrets import store as store_secret
-from serviced_sched.operations.services import Operations
+from serviced_sched.operations.commit import Operations
+from serviced_sched.operations.operation import AgentContext
+from serviced_sched.operations.secrets import SetSecretRequest, set_secret
+from serviced_sched.operations.services import ApplyRequest, apply
 from serviced_sched.operations.warnings import ports_on_one_machine
 from serviced_sched.runtime.docker.images import DockerImages
 from serviced_sched.runtime.docker.runtime import DockerRuntime
@@ -130,7 +132,7 @@ def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyr
     with closing(database.connect()) as store, files.located():
         check_usable(store)
         cache = StoreCache(store, time.time, lambda: None)
-        operations = Operations(store, cache, time.time)
+        operations = Operations(store, cache, time.time, AgentContext(keyring=keyring))
         with cache.current():
             known = set(cache.secrets)
             # This process holds the file, so no older agent can be using it.
@@ -144,9 +146,9 @@ def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyr
         print_warnings(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
         found = _find_builds(cache.fresh_snapshot(), files.definitions)
         definitions = replace(files.definitions, renamed=renamed, builds=found.builds)
-        warnings = [*found.warnings, *operations.apply(definitions)["warnings"]]
+        warnings = [*found.warnings, *operations.run(apply, ApplyRequest(definitions))["warnings"]]
         for source, value in values.items():
-            store_secret(operations, cache, keyring, source.app, source.name, value)
+            operations.run(set_secret, SetSecretRequest(source.app, source.name, value))
         print_warnings(secret_sources.drop_missing_secret_warnings(warnings, definitions, values))
         return cache.fresh_snapshot()
 

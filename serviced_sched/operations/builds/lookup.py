@@ -6,15 +6,16 @@ A scheduler may have no Docker and no registry login, so it asks the workers.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
-from serviced_sched.model.builds import Names, RegistryAnswer, is_build_of
+from serviced_sched.model.builds import RegistryAnswer, is_build_of
 from serviced_sched.model.service import Service
 from serviced_sched.operations.builds import choose
 from serviced_sched.operations.builds.choose import Evidence
+from serviced_sched.operations.builds.record import Found
 from serviced_sched.runtime.interface import LOOKUP_SECONDS, ImageSource, RuntimeFailure
 
 Answer = TypeVar("Answer")
@@ -29,15 +30,6 @@ class Question(NamedTuple):
     recorded: str
     hosts: Sequence[str]  # the hosts to ask
     is_complete: bool = True  # false if the service has other hosts that are unreachable
-
-
-@dataclass(frozen=True)
-class Found:
-    builds: Mapping[str, Names] = field(default_factory=dict)  # by the service's key
-    warnings: Sequence[str] = ()
-
-
-NOTHING_FOUND = Found()
 
 
 def look_up(questions: Sequence[Question], sources: Mapping[str, ImageSource]) -> Found:

@@ -1,11 +1,25 @@
 """Storing a build with a service's version as it is applied."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
 from msgspec.structs import replace
 
 from serviced_sched.model.builds import Names, digest_of, has_digest
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import revision_of
+
+
+@dataclass(frozen=True)
+class Found:
+    """The builds that were found for the tags of some definitions."""
+
+    builds: Mapping[str, Names] = field(default_factory=dict)  # by the service's key
+    warnings: Sequence[str] = ()
+
+
+NOTHING_FOUND = Found()
 
 
 def has_tag(service: Service) -> bool:

@@ -1,8 +1,9 @@
 """The listing of hosts, with what is reserved on each."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.devices import WHOLE
@@ -14,7 +15,7 @@ from serviced_sched.operations.listings.query import Page, Paging, Selection
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.usage.quotas import sized
 
-HOST_STATES = ("ready", "cordoned", "draining", "degraded", "avoided", "unreachable")
+HOST_STATES: tuple[api.HostState, ...] = get_args(api.HostState)
 
 
 class Usage(NamedTuple):
@@ -23,7 +24,7 @@ class Usage(NamedTuple):
     instances: int
 
 
-def list_hosts(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page:
+def list_hosts(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page[api.HostRow]:
     snapshot, start = survey.snapshot, paging.start(str)
     wanted.check(snapshot, HOST_STATES)
     names = sorted(snapshot.hosts) if wanted.host is None else [wanted.host]
@@ -43,10 +44,10 @@ def list_hosts(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page:
     return Page(rows, cursor)
 
 
-def host_states(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[tuple[Host, str]]:
+def host_states(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[tuple[Host, api.HostState]]:
     draining = {job.host for job in snapshot.open_jobs() if job.traits.empties_host}
     for host in hosts:
-        state: str = host.state
+        state: api.HostState = host.state
         if state == "ready" and snapshot.avoided_until(host.name):
             state = "avoided"
         yield host, "draining" if state == "cordoned" and host.name in draining else state
@@ -90,8 +91,13 @@ def _ledger_of_claims(survey: ListingIndex, hosts: list[Host]) -> Ledger:
 
 
 def _row(
-    survey: ListingIndex, ledger: Ledger, host: Host, state: str, usage: Usage, braked: bool
-) -> dict[str, Any]:
+    survey: ListingIndex,
+    ledger: Ledger,
+    host: Host,
+    state: api.HostState,
+    usage: Usage,
+    braked: bool,
+) -> api.HostRow:
     table, report = ledger.table, survey.snapshot.reports.get(host.name)
     row = table.row[host.name]
     return {
@@ -123,8 +129,8 @@ def _row(
     }
 
 
-def _devices(ledger: Ledger, host: Host, row: int) -> list[dict[str, Any]]:
-    found = []
+def _devices(ledger: Ledger, host: Host, row: int) -> list[api.HostDeviceRow]:
+    found: list[api.HostDeviceRow] = []
     for kind in dict.fromkeys(device.kind for device in host.devices):
         cards = ledger.cards.of_kind(kind)
         found += [
@@ -134,7 +140,7 @@ def _devices(ledger: Ledger, host: Host, row: int) -> list[dict[str, Any]]:
     return found
 
 
-def _datastores(ledger: Ledger, row: int) -> list[dict[str, Any]]:
+def _datastores(ledger: Ledger, row: int) -> list[api.HostDatastoreRow]:
     book = ledger.disks
     return [
         {"name": s.name, "shared": s.shared, "size": s.size, "free": int(book.free(s)[row])}
@@ -143,5 +149,5 @@ def _datastores(ledger: Ledger, row: int) -> list[dict[str, Any]]:
     ]
 
 
-def _amounts(millicores: Any, memory: Any) -> dict[str, Any]:
+def _amounts(millicores: Any, memory: Any) -> api.Resources:
     return {"cpu": to_cores(int(millicores)), "memory": int(memory)}

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from heapq import merge
 from operator import itemgetter
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
+from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment, Goal
 from serviced_sched.model.builds import short_digest
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.names import split_key
-from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, HostReport, Phase
+from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, Endpoint, HostReport, Phase
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import claimed_disks
@@ -24,13 +25,7 @@ RESTORED = "the store has gone back in time, so nothing is started, stopped or m
 _BRAKED = f"waiting for `brake release`: {RESTORED}"
 _UNPLACED = "not placed yet"
 _UNDEFINED = "its service has no definition, so it is left alone; apply one"
-_STATE_OF_PHASE = {"assigned": "starting", "stopped": "stopping"}
-INSTANCE_STATES = (
-    "pending",
-    *(p for p in get_args(Phase) if p not in _STATE_OF_PHASE),
-    "unreachable",
-    "standby",
-)
+INSTANCE_STATES: tuple[api.InstanceState, ...] = get_args(api.InstanceState)
 _NO_REPORT = HostReport()
 
 # Whether its service is undefined, then its app and name; its index, whether it is pending, and
@@ -43,7 +38,7 @@ class Instance(NamedTuple):
 
     service: str
     slot: int
-    state: str
+    state: api.InstanceState
     reason: str
     assignment: Assignment | None = None
     report: AssignmentReport = NOT_REPORTED
@@ -61,12 +56,14 @@ class Instance(NamedTuple):
 
 
 class InstanceCounts(NamedTuple):
-    states: Counter[str]  # a running instance that fails its check is `unhealthy` instead
+    states: Counter[api.CountedInstanceState]  # `unhealthy` if it runs, but fails its check
     pending: set[str]  # the services that have such instances
-    services: Counter[str]  # by state, with the unhealthy and the completed apart
+    services: Counter[api.CountedServiceState]
 
 
-def list_instances(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page:
+def list_instances(
+    survey: ListingIndex, wanted: Selection, paging: Paging
+) -> Page[api.InstanceRow]:
     wanted.check(survey.snapshot, INSTANCE_STATES)
     taken, cursor = paging.take(_matching(survey, wanted, paging.start(_Place)))
     return Page((_row(survey, instance) for instance in taken), cursor)
@@ -126,14 +123,14 @@ def tally_instances(survey: ListingIndex, services: list[Service]) -> InstanceCo
                 if assignment.service in keys
                 and (report := report_of(assignment.serial, NOT_REPORTED))
             )
-    states, pending = Counter[str](), set()
+    states, pending = Counter[api.CountedInstanceState](), set()
     by_service = Counter[tuple[str, str]]()
     for (goal, phase, reachable, fails, key), number in kinds.items():
         state = _state(goal, phase, reachable)
-        shown = "unhealthy" if fails and state == "running" else state
+        shown: api.CountedInstanceState = "unhealthy" if fails and state == "running" else state
         states[shown] += number
         by_service[key, shown] += number
-    service_states = Counter[str]()
+    service_states = Counter[api.CountedServiceState]()
     for service, standing in survey.standings(services):
         if service.state != "running":
             service_states[service.state] += 1
@@ -229,7 +226,7 @@ def _shown(service: Service, standing: Standing) -> Iterator[Vacancy]:
 
 
 @cache
-def _state(goal: Goal, phase: Phase, reachable: bool) -> str:
+def _state(goal: Goal, phase: Phase, reachable: bool) -> api.InstanceState:
     if not reachable:
         return "unreachable"
     if goal == "stop" and phase != "unknown":
@@ -238,10 +235,12 @@ def _state(goal: Goal, phase: Phase, reachable: bool) -> str:
         return "standby"
     if goal in ("hold", "follow") and phase == "assigned":
         return "pulling"
-    return _STATE_OF_PHASE.get(phase, phase)
+    if phase == "assigned":
+        return "starting"
+    return "stopping" if phase == "stopped" else phase
 
 
-def _row(survey: ListingIndex, instance: Instance) -> dict[str, Any]:
+def _row(survey: ListingIndex, instance: Instance) -> api.InstanceRow:
     snapshot, assignment, report = survey.snapshot, instance.assignment, instance.report
     app, service = split_key(instance.service)
     address = snapshot.hosts[assignment.host].address if assignment else ""
@@ -261,16 +260,7 @@ def _row(survey: ListingIndex, instance: Instance) -> dict[str, Any]:
         "health": None if report.health == "none" else report.health,
         "container": report.container or None,
         "address": survey.address_of(assignment) if assignment else None,
-        "ports": [
-            {
-                "address": address if port.host_ip in ("", "0.0.0.0", "::") else port.host_ip,
-                "published": port.published,
-                "target": port.target,
-                "protocol": port.protocol,
-            }
-            | ({"ingress": True} if port.ingress else {})
-            for port in report.endpoints
-        ],
+        "ports": [_port_row(port, address) for port in report.endpoints],
         "started_at": report.started_at,
         "restarts": report.restarts,
         "exit_code": report.exit_code,
@@ -280,3 +270,15 @@ def _row(survey: ListingIndex, instance: Instance) -> dict[str, Any]:
         "state": instance.state,
         "reason": instance.reason,
     }
+
+
+def _port_row(port: Endpoint, host_address: str) -> api.PortRow:
+    row: api.PortRow = {
+        "address": host_address if port.host_ip in ("", "0.0.0.0", "::") else port.host_ip,
+        "published": port.published,
+        "target": port.target,
+        "protocol": port.protocol,
+    }
+    if port.ingress:
+        row["ingress"] = True
+    return row

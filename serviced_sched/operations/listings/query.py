@@ -1,6 +1,6 @@
-"""Pages of a listing. A cursor names the last row's place in the order, which may since be gone.
+"""Says which rows a listing shows, and splits them into pages.
 
-Which rows a listing is to show.
+A cursor names the last row's place in the order. That row may have gone since.
 """
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -18,8 +18,8 @@ from serviced_sched.operations.edits import find_app, find_service
 T = TypeVar("T")
 
 
-class Page(list[dict[str, Any]]):
-    def __init__(self, rows: Iterable[dict[str, Any]], cursor: str | None) -> None:
+class Page(list[T]):
+    def __init__(self, rows: Iterable[T], cursor: str | None) -> None:
         super().__init__(rows)
         self.cursor = cursor  # for the next page; None on the last
 
@@ -98,3 +98,8 @@ class Selection(NamedTuple):
 
 
 EVERYTHING = Selection()
+
+
+class ListRequest(NamedTuple):
+    selection: Selection = EVERYTHING
+    paging: Paging = WHOLE_LIST

@@ -1,11 +1,9 @@
-"""Why waiting for a service to settle is of no use until an operator acts.
-
-The listing of services, with whether each has settled in the state that was asked for.
-"""
+"""Lists services, with whether each has settled in the state that was asked for."""
 
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import get_args
 
+from serviced_sched.model import api
 from serviced_sched.model.builds import digest_of
 from serviced_sched.model.job import Job
 from serviced_sched.model.names import split_key
@@ -97,7 +95,7 @@ def _has_failed(service: Service, instance: Instance) -> bool:
     return instance.state == "exited"
 
 
-def list_services(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page:
+def list_services(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page[api.ServiceRow]:
     snapshot, start = survey.snapshot, paging.start(tuple[str, str])
     wanted.check(snapshot, get_args(RunState))
     places = sorted((split_key(key), key) for key in wanted.service_keys(snapshot))
@@ -124,7 +122,7 @@ def _matches(survey: ListingIndex, service: Service, wanted: Selection) -> bool:
 
 def _row(
     survey: ListingIndex, service: Service, standing: Standing, book: JobIndex
-) -> dict[str, Any]:
+) -> api.ServiceRow:
     job, jobs = update_of(book, service), book.updates_of(service.key)
     assignments = [
         assignment

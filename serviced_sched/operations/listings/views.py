@@ -1,12 +1,13 @@
-"""A snapshot as the JSON that commands report. The API and `--cluster FILE` share these."""
+"""Turns a snapshot into listings, and into the rows that several answers share."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from serviced_sched.model import api
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.events import Event
@@ -28,35 +29,51 @@ from serviced_sched.operations.listings.services import list_services
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.state import PlanState
 
-Json = dict[str, Any]
+State = TypeVar("State", bound=str)
 
 
-def slot(key: str, index: int | None) -> Json:
+def slot(key: str, index: int) -> api.Slot:
     app, service = split_key(key)
     return {"app": app, "service": service, "index": index}
 
 
-def move_row(move: Move) -> Json:
-    return slot(move.service, move.index) | {"from": move.source, "to": move.target or None}
+def slot_with_reason(key: str, index: int, reason: str) -> api.SlotWithReason:
+    return {**slot(key, index), "reason": reason}
 
 
-def event_row(event: Event) -> Json:
-    subject = slot(event.service, event.index)
-    return (
-        {"time": event.time, "kind": event.kind}
-        | {key: value if value != "" else None for key, value in subject.items()}
-        | {"host": event.host or None, "message": event.message, "by": event.by or None}
-    )
+def move_row(move: Move) -> api.MoveRow:
+    return {**slot(move.service, move.index), "from": move.source, "to": move.target or None}
 
 
-def brake_report(snapshot: Snapshot) -> list[Json]:
-    """Empty while it is off."""
-    rows: list[Json] = [
-        {"cause": "vanished", "pool": pool, "hosts": brake.hosts, "reason": brake.reason}
-        for pool, brake in brakes(snapshot).items()
-    ]
-    restored: Json = {"cause": "restored", "pool": None, "hosts": [], "reason": RESTORED}
-    return [restored] * snapshot.restored + rows
+def event_row(event: Event) -> api.EventRow:
+    app, service = split_key(event.service)
+    return {
+        "time": event.time,
+        "kind": event.kind,
+        "app": app or None,
+        "service": service or None,
+        "index": event.index,
+        "host": event.host or None,
+        "message": event.message,
+        "by": event.by or None,
+    }
+
+
+def brake_report(snapshot: Snapshot) -> list[api.BrakeRow]:
+    """Returns an empty list while the brake is off."""
+    rows: list[api.BrakeRow] = []
+    if snapshot.restored:
+        rows.append({"cause": "restored", "pool": None, "hosts": [], "reason": RESTORED})
+    for pool, brake in brakes(snapshot).items():
+        rows.append(
+            {"cause": "vanished", "pool": pool, "hosts": brake.hosts, "reason": brake.reason}
+        )
+    return rows
+
+
+def sort_counts(counts: Counter[State]) -> dict[State, int]:
+    """Orders the states by name. They are counted in an order that differs from run to run."""
+    return dict(sorted(counts.items()))
 
 
 class Views:
@@ -83,32 +100,38 @@ class Views:
                 )
         return ListingIndex(snapshot, AssignmentsByService().revised(snapshot.host_assignments))
 
-    def instances(self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST) -> Page:
+    def instances(
+        self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+    ) -> Page[api.InstanceRow]:
         return list_instances(self.survey, wanted, paging)
 
-    def services(self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST) -> Page:
+    def services(
+        self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+    ) -> Page[api.ServiceRow]:
         return list_services(self.survey, wanted, paging)
 
-    def hosts(self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST) -> Page:
+    def hosts(
+        self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+    ) -> Page[api.HostRow]:
         return list_hosts(self.survey, wanted, paging)
 
-    def counts(self, apps: Collection[str] = ()) -> Json:
+    def counts(self, apps: Collection[str] = ()) -> api.StateCounts:
         snapshot = self.snapshot
         services = [each for each in snapshot.services.values() if not apps or each.app in apps]
         hosts = host_states(snapshot, snapshot.hosts.values())
         tally = tally_instances(self.survey, services)
         return {
             "brake": brake_report(snapshot),
-            "hosts": dict(Counter(state for _, state in hosts)),
-            "services": dict(tally.services),
-            "instances": dict(tally.states),
+            "hosts": sort_counts(Counter(state for _, state in hosts)),
+            "services": sort_counts(tally.services),
+            "instances": sort_counts(tally.states),
         }
 
     def select(self) -> list[Service]:
         services = self.snapshot.services
         return [services[key] for key in sorted(services, key=split_key)]
 
-    def placements(self, service: Service) -> Iterator[Json]:
+    def placements(self, service: Service) -> Iterator[api.PlacementRow]:
         assignments = self.state.ledger.assignments_of(service.key)
         standbys = {
             assignment.index: assignment.host
@@ -117,13 +140,19 @@ class Views:
         }
         for assignment in assignments:
             if assignment.is_active and assignment.host not in self.state.lost:
-                held = {
-                    "devices": list(claimed_devices(assignment.claims)),
-                    "datastores": datastores_of(assignment),
-                    "standby": standbys.get(assignment.index),
+                row: api.PlacementRow = {
+                    "app": service.app,
+                    "service": service.name,
+                    "index": assignment.index,
+                    "host": assignment.host,
                 }
-                row = slot(assignment.service, assignment.index) | {"host": assignment.host}
-                yield row | {name: value for name, value in held.items() if value}
+                if devices := list(claimed_devices(assignment.claims)):
+                    row["devices"] = devices
+                if datastores := datastores_of(assignment):
+                    row["datastores"] = datastores
+                if standby := standbys.get(assignment.index):
+                    row["standby"] = standby
+                yield row
 
     def vacancies(self, service: Service) -> list[Vacancy]:
         if service.state != "running":

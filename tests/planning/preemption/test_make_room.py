@@ -12,10 +12,10 @@ from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Affinity
 from serviced_sched.model.task import Port, Task, Volume
-from serviced_sched.operations.explain import explanation
 from serviced_sched.planning.planner import Planner, plan
 from serviced_sched.planning.preemption import make_room
 from tests.support.builders import G, cluster, host, service, where
+from tests.support.operations import explanation
 from tests.support.random_clusters import random_cluster
 
 MOVING = [Pool("default", make_room=True)]

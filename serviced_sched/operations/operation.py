@@ -1,0 +1,215 @@
+"""Defines what an operation is: a request type, a response type, a role and one function.
+
+A query is `(cluster, request) -> response`. A command is `(cluster, request) -> Change[response]`,
+and stores nothing by itself. Three callers share these functions: `Operations.run` for the routes,
+`SnapshotFile.run` for `--cluster FILE`, and `schedules.fire` for the leader.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+
+from msgspec import Struct
+
+from serviced_sched.model.access import ADMINISTRATOR, Token, TokenRole
+from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.events import Event
+from serviced_sched.model.job import NO_OPTIONS, JobOptions
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.builds.record import NOTHING_FOUND, Found
+from serviced_sched.operations.listings.query import Page
+from serviced_sched.operations.listings.views import Viewer, Views
+from serviced_sched.operations.permissions import check_role, check_unlimited
+from serviced_sched.security.keyring import Keyring
+from serviced_sched.store.cache import StoreCache
+from serviced_sched.store.transactions import Record
+
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
+
+
+class Access(NamedTuple):
+    """Says which tokens may call an operation. `permissions` checks what it stores as well."""
+
+    role: TokenRole = "admin"
+    per_app: bool = False  # whether tokens that are limited to some apps may call it
+    viewer_dry_run: bool = False  # whether a viewer may ask for a dry run
+
+    def check(self, token: Token, *, dry_run: bool = False) -> None:
+        check_role(token, "viewer" if dry_run and self.viewer_dry_run else self.role)
+        if not self.per_app:
+            check_unlimited(token, "this concerns the whole cluster, so it")
+
+
+@dataclass(frozen=True)
+class AgentContext:
+    """What operations need from the agent that runs them. The defaults suit other callers."""
+
+    name: str = ""
+    store_name: str = ""
+    # True under `up`, whose hosts are one machine and only stand for a real cluster's.
+    is_one_machine: bool = False
+    keyring: Keyring | None = None
+    cluster_id: Callable[[], str | None] = lambda: None
+    find_builds: Callable[[Token, Definitions], Found] = lambda *_: NOTHING_FOUND
+    viewer: Viewer = field(default_factory=Viewer)
+
+
+class ClusterView:
+    """The cluster as one call of an operation sees it, and the token that makes the call.
+
+    There is no store behind the view of a snapshot file, or behind that of a schedule.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        now: float,
+        token: Token = ADMINISTRATOR,
+        agent: AgentContext | None = None,
+        cache: StoreCache | None = None,
+    ) -> None:
+        self.snapshot, self.now, self.token = snapshot, now, token
+        self.agent, self._cache = agent or AgentContext(), cache
+
+    @property
+    def has_store(self) -> bool:
+        return self._cache is not None
+
+    @property
+    def cache(self) -> StoreCache:
+        """Holds the records that a snapshot lacks. A command runs inside its `current()`."""
+        if self._cache is None:
+            raise BadInput("this needs a running cluster, and cannot use a snapshot file")
+        return self._cache
+
+    @property
+    def keyring(self) -> Keyring:
+        if self.agent.keyring is None:
+            raise BadInput("this needs the secret keys, which only an agent has")
+        return self.agent.keyring
+
+    @cached_property
+    def views(self) -> Views:
+        return self.agent.viewer.of(self.snapshot)
+
+    def live_schedulers(self) -> frozenset[str]:
+        """Returns the schedulers that a loss of hosts could take with it."""
+        if self._cache is None or self.agent.is_one_machine:
+            return frozenset()
+        with self._cache.current(fresh=False) as cache:
+            agents = cache.agents.items()
+            return frozenset(name for name, member in agents if "scheduler" in member.roles)
+
+
+class LiveView(ClusterView):
+    """Copies the store's state only when it is first used. Some operations never use it."""
+
+    def __init__(
+        self, cache: StoreCache, clock: Callable[[], float], token: Token, agent: AgentContext
+    ) -> None:
+        self._cache, self._clock, self.token, self.agent = cache, clock, token, agent
+
+    @cached_property
+    def snapshot(self) -> Snapshot:  # type: ignore[override]
+        return self.cache.fresh_snapshot()
+
+    @cached_property
+    def now(self) -> float:  # type: ignore[override]
+        return self._clock()
+
+
+class CommandRequest(Struct, frozen=True, kw_only=True):
+    """The base of every command's request."""
+
+    dry_run: bool = False  # the command gives its answer, and nothing is stored
+
+
+class QueuedRequest(CommandRequest, frozen=True, kw_only=True):
+    """The base of the request of a command that can create jobs."""
+
+    job: JobOptions = NO_OPTIONS
+
+
+@dataclass(slots=True)
+class Change(Generic[Answer]):
+    """A command's answer, with what to store. It is stored whole or not at all."""
+
+    answer: Answer
+    records: Sequence[Record] = ()
+    events: Sequence[Event] = ()
+    deletions: Sequence[str] = ()  # keys
+    # Decides a further change, on the latest state, whose answer replaces this one.
+    # A dry run stops before it.
+    next_step: "Callable[[ClusterView], Change[Answer]] | None" = None
+
+
+@dataclass
+class Query(Generic[Request, Answer]):
+    function: Callable[[ClusterView, Request], Answer]
+    access: Access
+
+    def __call__(self, cluster: ClusterView, request: Request) -> Answer:
+        self.access.check(cluster.token)
+        return self.function(cluster, request)
+
+    @cached_property
+    def response_type(self) -> Any:
+        returned = get_type_hints(self.function, include_extras=True)["return"]
+        if get_origin(returned) is Page:
+            return list[get_args(returned)[0]]  # type: ignore[misc]
+        return returned
+
+
+@dataclass
+class Command(Generic[Request, Answer]):
+    function: Callable[[ClusterView, Request], Change[Answer]]
+    access: Access
+    is_slow: bool
+
+    def __call__(self, cluster: ClusterView, request: Request) -> Change[Answer]:
+        self.access.check(cluster.token, dry_run=is_dry_run(request))
+        change = self.function(cluster, request)
+        assert not (self.is_slow and (change.records or change.deletions)), "use `next_step`"
+        return change
+
+    @cached_property
+    def response_type(self) -> Any:
+        return get_args(get_type_hints(self.function, include_extras=True)["return"])[0]
+
+
+Operation = Query[Request, Answer] | Command[Request, Answer]
+
+
+def query(
+    role: TokenRole, *, per_app: bool = False
+) -> Callable[[Callable[[ClusterView, Request], Answer]], Query[Request, Answer]]:
+    """Declares an operation that only reads."""
+    return lambda function: Query(function, Access(role, per_app))
+
+
+def command(
+    role: TokenRole, *, per_app: bool = False, viewer_dry_run: bool = False, slow: bool = False
+) -> Callable[[Callable[[ClusterView, Request], Change[Answer]]], Command[Request, Answer]]:
+    """Declares an operation that changes the cluster.
+
+    Other commands wait while the function runs, and it runs again if one of them is stored first.
+    A `slow` function instead runs once, on a copy of the cluster, while other commands go on. Its
+    change therefore holds no records: it stores them in its `next_step`.
+    """
+    return lambda function: Command(function, Access(role, per_app, viewer_dry_run), slow)
+
+
+def is_dry_run(request: object) -> bool:
+    return isinstance(request, CommandRequest) and request.dry_run
+
+
+def run_without_storing(
+    operation: Operation[Request, Answer], cluster: ClusterView, request: Request
+) -> Answer:
+    """Returns the answer of a query, or that of a command's dry run."""
+    if isinstance(operation, Query):
+        return operation(cluster, request)
+    return operation(cluster, request).answer

@@ -1,0 +1,103 @@
+"""Reads and writes the values of cluster settings, by the names that operators use.
+
+The command line imports this module at start-up, so it must not import the store or the planner.
+"""
+
+from collections.abc import Callable, Mapping
+from math import isfinite
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from serviced_sched.model import api
+from serviced_sched.model.address_range import parse_range
+from serviced_sched.model.cluster import Settings
+from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
+from serviced_sched.model.job import MAX_MOVES
+from serviced_sched.model.units import parse_duration
+
+_FLAGS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
+
+
+class Setting(NamedTuple):
+    parse: Callable[[str], Any]
+    about: str
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in _FLAGS:
+        raise ValueError(f"{text!r} is neither yes nor no")
+    return _FLAGS[text.lower()]
+
+
+def _number(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if isfinite(value := kind(text)) and low <= value <= high:
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise ValueError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
+
+    return parse
+
+
+SETTINGS = {
+    "predictive-queue": Setting(_flag, "Whether jobs that would collide are put last"),
+    "max-running-jobs": Setting(_number(int, 1, 1000), "How many jobs may have a slot at once"),
+    "auto-rebalance": Setting(_flag, "Whether the leader rebalances unasked"),
+    "rebalance-gain": Setting(
+        _number(float, 0, 1000), "The least fall in the score that it acts on"
+    ),
+    "rebalance-settle": Setting(parse_duration, "How long a host must have been ready, in seconds"),
+    "rebalance-moves": Setting(_number(int, 1, MAX_MOVES), "The most moves in one round"),
+    "brake-hosts": Setting(
+        _number(int, 0, 100_000), "The fewest vanished hosts that trip the brake; 0 turns it off"
+    ),
+    "brake-share": Setting(_number(float, 0, 1), "The least share of their pool that they must be"),
+    "network-range": Setting(
+        lambda text: str(parse_range(text)), "Where new addresses of the cluster network come from"
+    ),
+}
+
+
+def values(settings: Settings) -> api.SettingValues:
+    return {
+        "predictive-queue": settings.predictive_queue,
+        "max-running-jobs": settings.max_running_jobs,
+        "auto-rebalance": settings.auto_rebalance,
+        "rebalance-gain": settings.rebalance_gain,
+        "rebalance-settle": settings.rebalance_settle,
+        "rebalance-moves": settings.rebalance_moves,
+        "brake-hosts": settings.brake_hosts,
+        "brake-share": settings.brake_share,
+        "network-range": settings.network_range,
+    }
+
+
+def written(value: object) -> str:
+    """As `config set` would read it."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def known(name: str) -> str:
+    if (spelt := name.replace("_", "-").lower()) not in SETTINGS:
+        hint = did_you_mean(spelt, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
+        raise NotFound(f"no setting named {name!r}{hint}")
+    return spelt
+
+
+def configured(settings: Settings, texts: Mapping[str, object]) -> Settings:
+    for given, text in texts.items():
+        name = known(given)
+        try:
+            settings = replace(settings, **{_field(name): SETTINGS[name].parse(str(text).strip())})
+        except ValueError as error:
+            raise BadInput(f"{name}: {error}") from None
+    return settings
+
+
+def _field(name: str) -> str:
+    return name.replace("-", "_")

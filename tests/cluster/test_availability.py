@@ -42,12 +42,12 @@ class Shop:
             environment={"VERSION": version},
             healthcheck=HEALTHCHECK,
             min_available=MINIMUM,
-            # So that only the minimum holds it back.
+            # Parallelism is unlimited, so that only min_available limits the update.
             update_config={"parallelism": 0, "monitor": 0} | policy,
         )
 
 
-def test_the_minimum_answers_through_a_drain_and_an_update(cluster, service, tmp_path):
+def test_min_available_holds_through_a_drain_and_an_update(cluster, service, tmp_path):
     shop = Shop(cluster, service, tmp_path)
     busiest = max("abc", key=shop.hosts().count)
 
@@ -55,21 +55,21 @@ def test_the_minimum_answers_through_a_drain_and_an_update(cluster, service, tmp
         cluster.run("drain", busiest, "--wait", "--timeout", 90)
         assert cluster.docker.running(shop.app, host=busiest) == []
         assert shop.answers() == ["1"] * INSTANCES
-        assert min(counts) == INSTANCES  # a move starts first
+        assert min(counts) == INSTANCES  # a move starts the new instance first
         cluster.run("apply", shop.file("2"), "--wait", "--timeout", 90)
         assert shop.answers() == ["2"] * INSTANCES
 
-    # No lower, and no higher: the client did see each instance go down.
+    # The count is exactly the minimum, which shows that the client saw each instance go down.
     assert min(counts) == MINIMUM
     assert sorted(shop.hosts()) == sorted("abc".replace(busiest, "") * 2)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("operation", ["drain", "update"])
-def test_the_minimum_answers_when_the_leader_is_killed_midway(
+def test_min_available_holds_when_the_leader_is_killed_midway(
     cluster, service, tmp_path, operation
 ):
-    # Leaders are no workers here, so that every container can still be replaced afterwards.
+    # The schedulers are not workers, so every container can still be replaced after one is killed.
     schedulers = cluster.start("s1", "s2", role="scheduler", session_timeout=4)
     shop = Shop(cluster, service, tmp_path, role="worker")
     leader, busiest = cluster.leader(), max("abc", key=shop.hosts().count)
@@ -91,7 +91,7 @@ def test_the_minimum_answers_when_the_leader_is_killed_midway(
 
 
 @pytest.mark.full
-def test_the_minimum_answers_through_an_automatic_rollback(cluster, service, tmp_path):
+def test_min_available_holds_through_an_automatic_rollback(cluster, service, tmp_path):
     shop = Shop(cluster, service, tmp_path)
     broken = shop.file("broken", failure_action="rollback")
 

@@ -25,7 +25,7 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
             environment={"VERSION": version},
             healthcheck=HEALTHCHECK,
             min_available=MINIMUM,
-            update_config={"parallelism": 0, "monitor": 0},  # so only the minimum holds it back
+            update_config={"parallelism": 0, "monitor": 0},  # only min_available limits the update
         )
 
     def states():
@@ -35,9 +35,9 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
         return {each for app in apps for each in cluster.docker.running(app)}
 
     cluster.add_hosts(*"abcd")
-    # Calls go to a worker, since an agent gives a call up after half of its session.
+    # Calls go to a worker, since an agent abandons a call after half of its session timeout.
     workers = [cluster.launch(name, role="worker", memory="512M") for name in "abcd"]
-    # Leaders are no workers here, so that every container can still be replaced afterwards.
+    # The schedulers are not workers, so every container can still be replaced after one is killed.
     schedulers = [cluster.launch(n, role="scheduler", session_timeout=4) for n in ("s1", "s2")]
     cluster.join(*schedulers, *workers)
     client = cluster.client
@@ -62,14 +62,14 @@ def test_a_drain_two_rollouts_and_a_rebalance_outlive_their_leader(cluster, serv
 
     assert states() == ["done"] * 4
     assert {leader, cluster.leader()} == set(schedulers)
-    # No lower, and no higher: the client did see instances go down.
+    # The count is exactly the minimum, which shows that the client saw instances go down.
     assert min(map(min, counts)) == MINIMUM
     assert [answers(cluster, app) for app in apps] == [[version] * INSTANCES for version in "221"]
     assert Counter(each.host for each in running()) == {"b": 3, "c": 3, "d": 3}
-    told = Counter(e["message"].split(":")[0] for e in client.events()["events"])
+    messages = Counter(e["message"].split(":")[0] for e in client.events()["events"])
     for job in map(client.job, jobs):
         name = f"{job['kind']} {job['id']}"
-        assert (told[f"{name} is running"], told[f"{name} is done"]) == (1, 1)
+        assert (messages[f"{name} is running"], messages[f"{name} is done"]) == (1, 1)
         assert job["done"] == job["total"] > 0
     *rollouts, drain, rebalance = map(client.job, jobs)
     assert max(job["ended"] for job in rollouts) <= drain["started"]

@@ -13,9 +13,8 @@ from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.network import NetworkUse
 from serviced_sched.model.network_records import NetworkRecord
 from serviced_sched.model.task import Port
-from serviced_sched.runtime.docker.local_bridges import LocalBridges
+from serviced_sched.runtime.docker.local_bridges import SPARE_RANGE, LocalBridges, spare_subnets
 from serviced_sched.runtime.docker.runtime import DockerRuntime
-from serviced_sched.runtime.docker.spare_subnets import SPARE_RANGE, spare_subnets
 from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 from tests.runtime.benches import page_at
 from tests.support.containers import INDEX_PAGE

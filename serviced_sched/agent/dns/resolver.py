@@ -174,21 +174,14 @@ def _response_with(query: Message, client: Group | None, found: list[Backend], k
     question = query.question[0]
     records, additional = [], []
     if question.rdtype == SRV:
-        chosen = sample(found, min(len(found), _MAX_RECORDS))
-        names = [_instance_name(key, each.index) for each in chosen]
-        records = [
-            f"0 1 {each.port} {instance}" for each, instance in zip(chosen, names, strict=True)
-        ]
-        for instance, address in dict.fromkeys(
-            zip(names, (b.address for b in chosen), strict=True)
-        ):
-            additional.append(
-                dns.rrset.from_text(instance, TTL, "IN", _record_type(address), address)
-            )
-    elif addresses := sorted(
-        {b.address for b in found if _record_type(b.address) == question.rdtype}
-    ):
-        records = sample(addresses, min(len(addresses), _MAX_RECORDS))
+        sampled = sample(found, min(len(found), _MAX_RECORDS))
+        chosen = [(_instance_name(key, each.index), each) for each in sampled]
+        records = [f"0 1 {each.port} {name}" for name, each in chosen]
+        for name, address in dict.fromkeys((name, each.address) for name, each in chosen):
+            additional.append(dns.rrset.from_text(name, TTL, "IN", _record_type(address), address))
+    else:
+        addresses = {b.address for b in found if _record_type(b.address) == question.rdtype}
+        records = sample(sorted(addresses), min(len(addresses), _MAX_RECORDS))
     response = _response(query, client, dns.rcode.NOERROR)
     if records:
         response.answer = [
@@ -259,10 +252,8 @@ class RecordCache:
                 entry.reading = self._readers.submit(self._read, key, parse, entry)
             reading, waited = entry.reading, self._steady() - entry.read_at
         if reading:
-            wait(
-                [reading],
-                (_WAIT_WITH_NO_VALUE if entry.value is None else _WAIT_WITH_OLD_VALUE) - waited,
-            )
+            timeout = _WAIT_WITH_NO_VALUE if entry.value is None else _WAIT_WITH_OLD_VALUE
+            wait([reading], timeout - waited)
         value: T | None = entry.value
         return value
 

@@ -68,10 +68,7 @@ class Lease:
         return self.steady() - self._renewed
 
     def _time_to_stop(self, task: Task | None) -> float:
-        """Returns how long a stop may take.
-
-        A silent store can block the loop for half a session.
-        """
+        """Includes half a session timeout, for which a silent store can block the loop."""
         return (task or Task()).stop_grace_period + self._session_timeout / 2 + _SLACK
 
 

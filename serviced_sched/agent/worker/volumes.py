@@ -41,10 +41,11 @@ class HostVolumes:
         self._host, self._runtimes, self._executor, self._wake = host, runtimes, executor, wake
         self._stored: tuple[VolumeRecord, ...] = ()
         self._records: mounts.Records = {}  # the stored records, and those not stored yet
+        earlier_used = earlier.used if earlier else ()
         # Image volumes, which only this worker knows of until the leader has recorded them.
-        self._unrecorded = {r.place: r for r in (earlier.used if earlier else ()) if r.from_image}
+        self._unrecorded = {r.place: r for r in earlier_used if r.from_image}
         # The data that has been mounted here, until its stored record says that it exists.
-        self._written = {record.place for record in (earlier.used if earlier else ())}
+        self._written = {record.place for record in earlier_used}
         self._used: tuple[VolumeRecord, ...] = ()
         self._mount_points: dict[str, str] = {}  # by folder, as each was at its last start
         self._found: list[FoundVolume] | None = None
@@ -80,14 +81,8 @@ class HostVolumes:
             if record.docker_name or place not in by_place
         }
         candidates = (r for r in used if not r.from_image or r.place not in self._unrecorded)
-        self._used = (
-            *self._unrecorded.values(),
-            *(
-                record
-                for record in candidates
-                if not _is_recorded(record, by_place.get(record.place))
-            ),
-        )
+        changed = (r for r in candidates if not _is_recorded(r, by_place.get(r.place)))
+        self._used = (*self._unrecorded.values(), *changed)
         self._records = self._merge_records(by_place)
         self._refresh_listing(now)
         return {r.id.app for r in stored if r.adopted and before.get(r.id) != r}

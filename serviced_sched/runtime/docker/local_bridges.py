@@ -3,11 +3,15 @@
 They are ordinary Docker networks, on which containers find each other by name.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from ipaddress import IPv4Network, ip_network
 from itertools import islice
+from pathlib import Path
+from sys import byteorder
 from typing import NamedTuple
+from zlib import crc32
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
@@ -26,10 +30,14 @@ from serviced_sched.runtime.docker.container import (
 from serviced_sched.runtime.docker.dns_clients import DnsClients
 from serviced_sched.runtime.docker.engine import error_text, failure
 from serviced_sched.runtime.docker.network_guard import NetworkGuard, guard_of, subnets_of
-from serviced_sched.runtime.docker.spare_subnets import host_routes, spare_subnets
 from serviced_sched.runtime.interface import CopyRef, DnsClient, NameService, RuntimeFailure
 
 _SPARE_ATTEMPTS = 3  # another thread may take a spare subnet first
+# Docker's default pools hold only about 30 networks. Further ones get a small subnet from here.
+SPARE_RANGE = IPv4Network("10.188.0.0/14")  # just below the default range of the cluster network
+_SPARE_PREFIX = 24
+_ROUTES = Path("/proc/net/route")
+_WIDEST_ROUTE = 8  # a wider route is a default route, or one of the two halves that a VPN adds
 
 
 class _Bridge(NamedTuple):
@@ -46,9 +54,9 @@ class _DnsSetup(NamedTuple):
 
 
 class LocalBridges:
-    def __init__(self, cluster: str, machine: str, names: NameService | None) -> None:
-        self._labels = {f"{PREFIX}.cluster": cluster, f"{PREFIX}.host": machine}
-        self._suffix = f".{machine}.{cluster[:12]}"
+    def __init__(self, cluster: str, host: str, names: NameService | None) -> None:
+        self._labels = {f"{PREFIX}.cluster": cluster, f"{PREFIX}.host": host}
+        self._suffix = f".{host}.{cluster[:12]}"
         self._names = names
         self._dns: dict[str, _DnsSetup] = {}  # by name
         self.dns_clients = DnsClients()
@@ -140,12 +148,24 @@ class LocalBridges:
         self._dns[name] = _DnsSetup(network["Id"], servers[:1] if network["Internal"] else servers)
 
 
+def spare_subnets(name: str, taken: Iterable[str]) -> Iterator[IPv4Network]:
+    """Yields the free subnets, in an order that follows from the network's name.
+
+    So a network that is created again usually gets the same subnet.
+    """
+    used = [ip_network(each, strict=False) for each in taken]
+    used = [each for each in used if each.overlaps(SPARE_RANGE)]
+    subnets = list(SPARE_RANGE.subnets(new_prefix=_SPARE_PREFIX))
+    start = crc32(name.encode()) % len(subnets)
+    return (s for s in subnets[start:] + subnets[:start] if not any(map(s.overlaps, used)))
+
+
 def _subnet_choices(api: APIClient, name: str) -> Iterator[IPAMConfig | None]:
     """Yields None, to let Docker choose, and then spare subnets unless Docker has custom pools."""
     yield None
     if not api.info().get("DefaultAddressPools"):
         taken = [subnet for network in api.networks() for subnet in subnets_of(network)]
-        for subnet in islice(spare_subnets(name, taken + host_routes()), _SPARE_ATTEMPTS):
+        for subnet in islice(spare_subnets(name, taken + _host_routes()), _SPARE_ATTEMPTS):
             yield IPAMConfig(pool_configs=[IPAMPool(str(subnet), gateway=str(subnet[1]))])
 
 
@@ -192,3 +212,13 @@ def _bridges_for(ref: CopyRef, task: Task, use: NetworkUse) -> Iterator[_Bridge]
     else:
         stem = f"{PREFIX}-{kind}.{owner}.{use.name}"
     yield _Bridge(stem, use.id(app), owner, use.internal, aliases)
+
+
+def _host_routes() -> list[str]:
+    """Returns the host's routes. Docker avoids them only when it chooses a subnet itself."""
+    try:
+        rows = [line.split() for line in _ROUTES.read_text().splitlines()[1:]]
+    except OSError:  # this is not Linux, and Docker runs in a virtual machine
+        return []
+    routes = ((int(row[1], 16).to_bytes(4, byteorder), int(row[7], 16).bit_count()) for row in rows)
+    return [str(IPv4Network(route, strict=False)) for route in routes if route[1] >= _WIDEST_ROUTE]

@@ -187,10 +187,10 @@ def _add_groups(table: Table, view: HostView) -> None:
             own = {subnet_of(each.address), subnet_of(each.real_address)}
             subnets.setdefault(network, set()).update(own)
     for network, members in subnets.items():
-        record = view.networks.get(network)
-        for host, remote in record.subnets.items() if record else ():
-            if host != view.host:
-                members.update(remote)
+        if record := view.networks.get(network):
+            for host, remote in record.subnets.items():
+                if host != view.host:
+                    members.update(remote)
     # A subnet that has just passed to another group here may still be listed for another host.
     allowed: dict[str, set[str]] = {}  # by own subnet: the networks that all its containers are on
     for each in view.containers:

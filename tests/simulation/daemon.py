@@ -132,13 +132,13 @@ class Daemon(FakeRuntime):
         except RuntimeFailure:
             self._machine.has_failed = True
             self._missing.add(name_of(volume))
-            self._world.reach("start refused for missing data")
+            self._world.count_case("start refused for missing data")
             raise
 
     def _simulate_call(self, what, longest):
         """Takes up to `longest` seconds for one call, which may hang or fail."""
         world, machine, draw = self._world, self._machine, self._kernel.draw
-        if world.strikes("hanging daemon call"):
+        if world.fault_happens("hanging daemon call"):
             world.count("hanging daemon call", machine.name, what)
             machine.impair(seconds := draw.uniform(5, 40))
             machine.has_failed = True
@@ -146,7 +146,7 @@ class Daemon(FakeRuntime):
             raise RuntimeFailure(f"{what} timed out")
         if longest:
             machine.process.sleep(draw.uniform(0, longest))
-        if world.strikes("failing daemon call"):
+        if world.fault_happens("failing daemon call"):
             world.count("failing daemon call", machine.name, what)
             machine.impair(0)
             machine.has_failed = True

@@ -30,7 +30,7 @@ class Damage:
             self.back_up()
         if kind == "wipe":
             self._replace_with({})
-            world.run(world.spell())
+            world.run(world.fault_duration())
         # The `restore` command sets the brake itself. Restoring ZooKeeper's own files does not.
         marker = {layout.RESTORED: Record(b"{}", 0)} if world.kernel.chance(0.3) else {}
         return self._replace_with(self._backup | marker)

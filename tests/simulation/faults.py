@@ -82,7 +82,7 @@ class Faults:
         among = world.hosts if kind in RUNTIME_EVENTS else world.machines.values()
         living = [machine for machine in among if not machine.is_dead]
         machine = (kind.startswith("leader") and world.leader) or draw.choice(living)
-        seconds, daemon = world.spell(), machine.daemon
+        seconds, daemon = world.fault_duration(), machine.daemon
         later = partial(self._kernel.after, seconds)
         who, detail = machine.name, f"for {seconds:.1f} s"
         match kind:

@@ -55,7 +55,7 @@ class Machine:
 
     @property
     def has_had_faults(self):
-        return self.world.troubled[self.name] or self.world.troubled["store"]
+        return self.world.fault_counts[self.name] or self.world.fault_counts["store"]
 
     def was_impaired_since(self, time):
         return self._is_starting or self.impaired_until >= time
@@ -160,15 +160,15 @@ class Machine:
             return
         is_plan = any(each.key.startswith(layout.ASSIGNMENTS) for each in operations)
         weight = 4 if is_plan else 1 if operations else 0.1
-        if operations and world.strikes("crash at a write", weight):
+        if operations and world.fault_happens("crash at a write", weight):
             world.count("crash at a write", self.name, f"before the {moment}")
             self.kill_agent()
-            self._kernel.after(world.spell(), self.start_agent)
+            self._kernel.after(world.fault_duration(), self.start_agent)
             suspend()
-        if world.strikes("pause in a call", weight):
-            seconds = world.spell()
+        if world.fault_happens("pause in a call", weight):
+            seconds = world.fault_duration()
             world.count("pause in a call", self.name, f"at a {moment}, for {seconds:.1f} s")
             self.freeze(seconds)
             self.process.sleep(seconds + draw.choice([0, 0.4]))  # it may reconnect first
-        elif world.strikes("slow call", count=True):
+        elif world.fault_happens("slow call", count=True):
             self.process.sleep(draw.uniform(0, 0.1))

@@ -53,7 +53,7 @@ class Link(Connection):
             fault = self._kernel.draw.choice(["lost request", "late write", "lost reply"])
             self._fail_commit(fault, operations, session, sender, self._timeout / 2)
         for fault in ("lost request", "late write", "lost reply"):
-            if self.world.strikes(fault):
+            if self.world.fault_happens(fault):
                 wait = self._kernel.draw.choice([0, self._timeout / 2])
                 self._fail_commit(fault, operations, session, sender, wait)
         try:
@@ -171,9 +171,11 @@ class LaggingFeed(Feed):
 
     def notice(self, changes):
         world, kernel = self._world, self._kernel
-        lag = kernel.draw.uniform(0, MAX_LAG) if world.strikes("stale feed", count=True) else 0
+        lag = (
+            kernel.draw.uniform(0, MAX_LAG) if world.fault_happens("stale feed", count=True) else 0
+        )
         self._in_transit.append((kernel.now + lag, changes))
-        if world.strikes("missed watch", count=True):
+        if world.fault_happens("missed watch", count=True):
             kernel.after(MAX_LAG, self.wake)  # a loop's own timer would have fired by then
         elif lag:
             kernel.after(lag, self.wake)
@@ -197,7 +199,7 @@ class LaggingFeed(Feed):
         return news
 
     def _hold_back(self):
-        if len(self.unread) < 2 or not self._world.strikes("torn feed", count=True):
+        if len(self.unread) < 2 or not self._world.fault_happens("torn feed", count=True):
             return {}
         chance, atomic = self._kernel.chance, self.scope.atomic
         whole = chance(0.5)

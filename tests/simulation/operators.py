@@ -133,6 +133,6 @@ class Operator:
         return START_TIME + self._kernel.now
 
     def _interfere(self, moment, operations):
-        if operations and self._world.strikes("pause in a call"):
+        if operations and self._world.fault_happens("pause in a call"):
             self._world.count("pause in a call", "operator", f"at a {moment}")
-            self.process.sleep(self._world.spell())
+            self.process.sleep(self._world.fault_duration())

@@ -67,7 +67,7 @@ def _run_phases(world, favoured, *, control_plane_only):
         world.containers.unprotect()
         damage.repair()
         _converge(world, workload)
-    world.is_dozing = True
+    world.may_idle_long = True
     world.addresses.check_at_rest()
     check_stays_quiet(world)
 

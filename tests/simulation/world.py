@@ -1,4 +1,4 @@
-"""A whole cluster of production agents, and the judges that watch it."""
+"""A whole cluster of real agents, and the checkers that watch its invariants."""
 
 import logging
 import sys
@@ -15,6 +15,7 @@ from serviced_sched.agent.worker import volumes
 from serviced_sched.model import address_range
 from serviced_sched.operations import commit
 from serviced_sched.store import event_log, layout, staging, transactions
+from tests.simulation.commit_text import format_commit
 from tests.simulation.invariants.addresses import Addresses
 from tests.simulation.invariants.containers import Containers
 from tests.simulation.invariants.data import DataSafety
@@ -26,14 +27,13 @@ from tests.simulation.kernel import Kernel, Process
 from tests.simulation.machine import Machine
 from tests.simulation.memory_store import MemoryDatabase
 from tests.simulation.operators import Operator
-from tests.simulation.wording import commit_in_words
 
 WORKER, SCHEDULER, BOTH = ("worker",), ("scheduler",), ("scheduler", "worker")
 _TINY_COMMIT, _TINY_ROOM, _TINY_BATCH, _TINY_PAGE = 6000, 3500, 500, 3
 
 
 class World(ExitStack):
-    """Use it as a context manager. `run` raises Violation."""
+    """A simulated cluster. Use it as a context manager. `run` raises Violation."""
 
     def __init__(
         self, seed, roles, *, grace=60.0, session_timeout=10.0, tiny_commits=False, networked=False
@@ -42,13 +42,13 @@ class World(ExitStack):
         self.kernel = Kernel(seed)
         self.grace, self.session_timeout = grace, session_timeout
         self.is_networked = networked  # its hosts get addresses, though no packet is simulated
-        self.rates = {}  # the chance of each fault, wherever it can strike
+        self.rates = {}  # the probability of each fault, wherever it can happen
         self.injected = Counter()
-        self.troubled = Counter()  # the faults in the history, by whom they struck
+        self.fault_counts = Counter()  # how many faults each machine, or the store, has had
         self.calm_from = 0.0
         self.damage = ""  # what has been done to the store's records
         self.is_store_down = False
-        self.is_dozing = False  # idle loops may rest for long
+        self.may_idle_long = False  # idle loops may wait for a long time
         self.links = []
         self.shared_storage = {}  # by name: the data that every machine can mount
         self.last_starter = None  # the daemon that last started a container
@@ -64,14 +64,14 @@ class World(ExitStack):
         self.database.observers += [
             self._note_commit,
             self.intents.on_commit,
-            self.losses.on_commit,  # before `documents` has moved on
+            self.losses.on_commit,  # it must see the documents before `documents` updates them
             self.documents.on_commit,
             self.data_safety.on_commit,
             self.restarts.on_commit,
             self.addresses.on_commit,
         ]
         self.operator = Operator(self)
-        self._stand_in(tiny_commits)
+        self._patch_product(tiny_commits)
         for machine in self.machines.values():
             self.callback(machine.kill_agent)
             machine.start_agent()
@@ -94,7 +94,7 @@ class World(ExitStack):
         self.kernel.run(seconds)
 
     def run_until(self, condition, within, every=0.5):
-        """Returns whether it came true."""
+        """Runs until the condition holds or `within` seconds pass. Returns whether it holds."""
         end = self.now + within
         while not condition():
             if self.now >= end:
@@ -107,23 +107,27 @@ class World(ExitStack):
         self.callback(process.reap)
         return process
 
-    def strikes(self, fault, weight=1.0, *, count=False):
-        """With `count`, it is counted but, being so common, left out of the history."""
-        if struck := self.kernel.chance(self.rates.get(fault, 0) * weight):
+    def fault_happens(self, fault, weight=1.0, *, count=False):
+        """Returns whether the fault happens now.
+
+        With `count`, it is counted but is not put in the history, which suits very common faults.
+        """
+        if happens := self.kernel.chance(self.rates.get(fault, 0) * weight):
             self.injected[fault] += count
-        return struck
+        return happens
 
     def count(self, fault, who, detail=""):
+        """Counts a fault, and puts it in the history."""
         self.injected[fault] += 1
-        self.troubled[who] += 1
+        self.fault_counts[who] += 1
         self.kernel.note(who, f"! {fault} {detail}".rstrip())
 
-    def reach(self, case):
-        """Counts a case that the invariants are there to judge, and that is no fault."""
+    def count_case(self, case):
+        """Counts a situation that is not a fault, but that the invariants are meant to check."""
         self.injected[case] += 1
 
     def users_of(self, data):
-        """Each machine and container that has it mounted, whether or not that runs."""
+        """Returns each machine and container that mounts the data, even if it is not running."""
         return [
             (machine, ref)
             for machine in self.hosts
@@ -131,8 +135,10 @@ class World(ExitStack):
             if data in mounts.values()
         ]
 
-    def spell(self):
-        """How long a fault lasts: within a session, within the grace, about as long, or beyond."""
+    def fault_duration(self):
+        """Returns a random length for a fault, which may be shorter than a session or beyond the
+        grace.
+        """
         session, grace, draw = self.session_timeout, self.grace, self.kernel.draw
         ends = 0.1, session / 2, 2 * session, grace, grace + 2 * session, 2 * grace, 3 * grace
         start = draw.randrange(len(ends) - 1)
@@ -142,11 +148,17 @@ class World(ExitStack):
         self.is_store_down = is_down
         self.losses.on_outage(is_down)
         for link in self.links:
-            link.hang_up() if is_down else link.review()
+            if is_down:
+                link.hang_up()
+            else:
+                link.review()
 
     def longest_rest(self, machine, is_worker):
-        """A worker that may lose a lease is never slowed, since its timing is a guarantee."""
-        if self.is_dozing:
+        """Returns the longest wait between a loop's steps.
+
+        A worker that may lose a lease is never slowed, since its timing is a guarantee.
+        """
+        if self.may_idle_long:
             return 200
         if is_worker and self.containers.is_leased(machine):
             return 0
@@ -169,14 +181,14 @@ class World(ExitStack):
             record and key.startswith(layout.STAGED) for key, record in changes.items()
         ):
             self.injected["staged apply"] += 1
-        self.kernel.note(sender.link.name if sender else "store", partial(commit_in_words, changes))
+        self.kernel.note(sender.link.name if sender else "store", partial(format_commit, changes))
 
-    def _stand_in(self, tiny_commits):
-        """For the little that `Surroundings` does not reach."""
-        stand_ins = [
+    def _patch_product(self, tiny_commits):
+        """Patches the few things that `System` does not provide."""
+        patches = [
             (commit, "time", SimpleNamespace(sleep=self.operator.process.sleep)),
             (commit, "random", self.kernel.draw),
-            # The lowest free address is always the next, so that a careless reuse shows at once.
+            # Always allocate the lowest free address, so that a wrong reuse shows at once.
             (address_range, "crc32", lambda _: 0),
             # A worker asks this just after a start, with no wait in between.
             (volumes, "mount_point_of", lambda p: self.last_starter.storage.mount_point_of(p)),
@@ -184,8 +196,8 @@ class World(ExitStack):
         if tiny_commits:
             product = (m for name, m in sys.modules.items() if name.startswith("serviced_sched"))
             limited = [module for module in product if hasattr(module, "MAX_COMMIT_BYTES")]
-            stand_ins += [(module, "MAX_COMMIT_BYTES", _TINY_COMMIT) for module in limited]
-            stand_ins += [
+            patches += [(module, "MAX_COMMIT_BYTES", _TINY_COMMIT) for module in limited]
+            patches += [
                 (layout, "BATCH_BYTES", _TINY_BATCH),
                 (staging, "ROOM", _TINY_ROOM),
                 (staging, "CHUNK_BYTES", 2 * _TINY_BATCH),
@@ -194,7 +206,7 @@ class World(ExitStack):
                 (transactions, "_MAX_ABANDONED_CHUNKS", 5),
             ]
         patcher = self.enter_context(pytest.MonkeyPatch.context())
-        for stand_in in stand_ins:
-            patcher.setattr(*stand_in)
+        for patch in patches:
+            patcher.setattr(*patch)
         self.callback(logging.disable, logging.root.manager.disable)
         logging.disable()

@@ -7,27 +7,27 @@ from serviced_sched.store import layout, records
 
 
 def report_network(monkeypatch):
-    """Each worker says that every address is in place. Returns a table for their NetworkReports."""
-    said, publish = {}, WorkerSession.publish
+    """Makes workers report every address as set up. Returns a table for their NetworkReports."""
+    reports, publish = {}, WorkerSession.publish
 
     def with_network(link, host, report, **options):
-        given = link.document.addresses()
+        addresses = link.document.addresses()
         assignments = {
             serial: replace(own, on_network=True, endpoints=_forwarded(link, serial, own))
             for serial, own in report.assignments.items()
-            if serial in given and own.container
+            if serial in addresses and own.container
         }
         report = replace(
-            report, assignments=report.assignments | assignments, network=said.get(host.name)
+            report, assignments=report.assignments | assignments, network=reports.get(host.name)
         )
         return publish(link, host, report, **options)
 
     monkeypatch.setattr(WorkerSession, "publish", with_network)
-    return said
+    return reports
 
 
 def _forwarded(link, serial, report):
-    """As the Docker runtime reports them: the ingress ports are among the endpoints, marked."""
+    """Returns the endpoints of the ingress ports, marked as the Docker runtime marks them."""
     tasks = [link.tasks.get(c.revision) for c in link.document.assignments if c.serial == serial]
     ports = {(p.published, p.protocol) for t in tasks if t for p in t.ports if p.ingress}
     return tuple(
@@ -38,7 +38,7 @@ def _forwarded(link, serial, report):
 
 
 def network_records(sim):
-    """By key: each one's value, read as a worker reads it, and its version."""
+    """Returns each network record's value and version by key, decoded as a worker does."""
     feed = sim.store.feed(lambda: None, folders=layout.NETWORK_FOLDERS)
     stored = feed.poll()
     feed.close()

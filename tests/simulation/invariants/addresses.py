@@ -33,7 +33,7 @@ class Addresses:
                         f"{assignment.id} had {old[assignment.serial]}",
                     )
             if new:
-                self._world.reach("cluster address")
+                self._world.count_case("cluster address")
 
     def check_at_rest(self):
         if twice := self._shared():

@@ -19,7 +19,7 @@ class Containers:
         self._protected = {ref[:2]: m.name for m in self._world.hosts for ref in m.daemon.running()}
         self._agents = {machine: machine.agent for machine in self._world.hosts}
         self._world.losses.ever_lost.clear()
-        self._world.troubled.clear()
+        self._world.fault_counts.clear()
 
     def unprotect(self):
         self._protected = None

@@ -84,7 +84,7 @@ def _has_ended(world, machine, assignment, snapshot):
     if kind in FINITE:
         return phase == "completed" and any(m.daemon.has_completed(kind) for m in world.hosts)
     if kind in ("once", "retry") and phase == "exited":
-        world.reach("no restart by policy")
+        world.count_case("no restart by policy")
         return all(ref.serial != assignment.serial for ref in machine.daemon.running())
     return False
 

@@ -58,7 +58,7 @@ class DataSafety:
             if ref in other.daemon.running():
                 self._fail("only `volume remove` deletes data", f"{data} was deleted in use")
         self._removed.add(data)
-        self._world.reach("deleted volume")
+        self._world.count_case("deleted volume")
 
     def is_on_record(self, data):
         return data in self._known_to_exist
@@ -101,7 +101,7 @@ class DataSafety:
                 is_renamed or rival.slot == ref.slot
             )
             if not (is_itself or target in OWN_TARGETS or not data.host):
-                world.reach("shared mount")
+                world.count_case("shared mount")
             elif not world.containers.may_overlap(machine, ref, other):
                 self._fail(
                     "no two writers",
@@ -118,13 +118,13 @@ class DataSafety:
             self._removed.update((before, data))
         self._latest[owner] = data, ref.service, machine.name
         if before is data:
-            world.reach("start on earlier data")
+            world.count_case("start on earlier data")
             if writer != ref.service and kind_of(writer) == kind_of(ref.service):
-                world.reach("data under a new name")
+                world.count_case("data under a new name")
             if host != machine.name:
-                world.reach("shared storage on a new host")
+                world.count_case("shared storage on a new host")
         elif before and before in self._removed:
-            world.reach("fresh start after a removal")
+            world.count_case("fresh start after a removal")
         elif before and before in (self._on_record if before.exists else self._known_to_exist):
             self._fail(
                 "no start on empty storage",

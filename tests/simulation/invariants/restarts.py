@@ -49,7 +49,7 @@ class Restarts:
         elif kind == "site" and not any(m.daemon.has_completed("migrate") for m in world.hosts):
             self._fail("a one-shot comes first", f"{ref.service}/{ref.slot} did not wait for it")
         elif kind == "site":
-            world.reach("start after a one-shot")
+            world.count_case("start after a one-shot")
 
     def _check_policy(self, machine, ref, kind):
         """Counts runs for each agent separately, since a killed agent may not have stored its
@@ -62,7 +62,7 @@ class Restarts:
         if runs > (1 if kind == "once" else 1 + MAX_ATTEMPTS if is_crashing else runs):
             self._fail("restart policies hold", f"{ref.service}/{ref.slot} ran {runs} times")
         elif runs > 1:
-            self._world.reach("restart after a failure")
+            self._world.count_case("restart after a failure")
 
     def _note_completions(self, host, report):
         world = self._world
@@ -85,7 +85,7 @@ class Restarts:
                     != done[1]
                 ):
                     self._completed[assignment.service, assignment.index] = done
-                    world.reach(
+                    world.count_case(
                         "work that was moved as completed" if assignment.completed else "completion"
                     )
 

@@ -7,7 +7,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.store import layout
 
 
-def commit_in_words(changes):
+def format_commit(changes):
     lines = (
         _format_change(key, record) for key, record in changes.items() if key != layout.INTENT_HEAD
     )

@@ -108,7 +108,7 @@ def test_each_pool_has_its_own(simulate):
 def test_an_outage_starts_a_grace_over(five):
     five.cut("a")
     five.run(50, tick=5)
-    five.leaders_mirror.liveness.interrupt()
+    five.leader_cache.liveness.interrupt()
     five.run(55, tick=5)
     assert hosts(five) == "abcde"
     five.run(5)

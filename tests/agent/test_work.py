@@ -88,7 +88,7 @@ def test_reports_of_load_cause_no_planning_and_no_write(busy, monkeypatch):
     for name in busy.hosts:
         report_load(busy, name, 0.5)
         busy.leader.step(busy.scheduler.cluster)
-    assert {report.load for report in busy.leaders_mirror.snapshot.reports.values()} == {0.5}
+    assert {report.load for report in busy.leader_cache.snapshot.reports.values()} == {0.5}
     assert (work.calls, work.commits) == ({}, [])
 
 
@@ -96,7 +96,7 @@ def test_a_report_wakes_the_leader_only_while_it_waits_for_one(busy, monkeypatch
     busy.apply({"name": "large", "memory": "7G"})
     busy.run()
     wakes = []
-    monkeypatch.setattr(busy.leaders_mirror._feed._inner, "wake", lambda: wakes.append(True))
+    monkeypatch.setattr(busy.leader_cache._feed._inner, "wake", lambda: wakes.append(True))
     report_load(busy, "h0", 0.25)
     assert not wakes
     busy.apply({"name": "s0", "instances": 2, "image": "v2"})

@@ -141,7 +141,7 @@ class Simulation:
         if self.scheduler:
             self.scheduler.store.close()
         self.scheduler = member = SimulatedAgent(self, "scheduler", "scheduler")
-        self.leaders_mirror = cache = StoreCache(member.store, self.clock, self._wake, self.steady)
+        self.leader_cache = cache = StoreCache(member.store, self.clock, self._wake, self.steady)
         election = Election(member.store, "scheduler", member.run)
         self.leader = Leader(
             election,

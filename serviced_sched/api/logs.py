@@ -25,7 +25,7 @@ from serviced_sched.model.errors import Denied, NotFound, SchedulerError, Unreac
 from serviced_sched.operations.operation import Access
 from serviced_sched.operations.visibility import check_instance_visible
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.security.tls import client_context, explain, tls_error_behind
+from serviced_sched.security.tls import client_context, explain_tls_error, tls_error_behind
 from serviced_sched.store import layout
 
 log = logging.getLogger(__name__)
@@ -197,6 +197,8 @@ async def _relay(
     except (httpx.HTTPError, ValueError, KeyError) as error:
         if refusal := tls_error_behind(error):
             name = httpx.URL(owner.url).host
-            problem, fix = explain(refusal, name, "the ca-file of the agent that was asked")
+            problem, fix = explain_tls_error(
+                refusal, name, "the ca-file of the agent that was asked"
+            )
             raise Unreachable(f"agent {host} at {owner.url} {problem}; {fix}") from error
         raise Unreachable(f"agent {host} does not answer at {owner.url}; {advice}") from error

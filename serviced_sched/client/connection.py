@@ -19,7 +19,7 @@ from serviced_sched.client.config import (
 from serviced_sched.model.errors import HTTP_STATUS, BadInput, NotFound, Problem, Unreachable
 from serviced_sched.security.tls import (
     client_context,
-    explain,
+    explain_tls_error,
     peer_lacks_tls,
     speaks_tls,
     tls_error_behind,
@@ -144,7 +144,7 @@ class Connection:
     def _raise_if_tls_problem(self, error: httpx.HTTPError) -> None:
         url = self._http.base_url
         if isinstance(error, httpx.ConnectError) and (tls_error := tls_error_behind(error)):
-            problem, fix = explain(tls_error, url.host, f"--ca-file or {CA_VARIABLE}")
+            problem, fix = explain_tls_error(tls_error, url.host, f"--ca-file or {CA_VARIABLE}")
             if peer_lacks_tls(tls_error):
                 fix = "write http:// before the address, or give that agent tls-cert-file"
             raise HandshakeFailed(f"{self.server} {problem}", fix) from error

@@ -106,7 +106,7 @@ def peer_lacks_tls(error: ssl.SSLError) -> bool:
     return not is_alert and not isinstance(error, ssl.SSLCertVerificationError)
 
 
-def explain(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
+def explain_tls_error(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
     """Returns why a handshake with `host` failed, as words to follow its name, and the fix."""
     if peer_lacks_tls(error):
         return (

@@ -25,7 +25,7 @@ from serviced_sched.model.network_paths import (
     classify_path,
     tunnel_between,
 )
-from serviced_sched.security.tls import client_context, explain, tls_error_behind
+from serviced_sched.security.tls import client_context, explain_tls_error, tls_error_behind
 
 T = TypeVar("T")
 
@@ -134,7 +134,9 @@ class _AgentCalls:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             problem = "does not answer, so that TCP port may be blocked"
             if tls_error := tls_error_behind(error):
-                problem = "; ".join(explain(tls_error, httpx.URL(agent.url).host, "the ca-file"))
+                problem = "; ".join(
+                    explain_tls_error(tls_error, httpx.URL(agent.url).host, "the ca-file")
+                )
         except (ValueError, KeyError, TypeError):
             problem = "does not answer like an agent"
         self.failures[name] = f"its agent at {agent.url} {problem}"

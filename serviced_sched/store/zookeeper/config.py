@@ -14,7 +14,7 @@ from kazoo.hosts import collect_hosts
 
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.errors import BadInput
-from serviced_sched.security.tls import KeyPair, client_context, explain, tls_error_behind
+from serviced_sched.security.tls import KeyPair, client_context, explain_tls_error, tls_error_behind
 from serviced_sched.store.interface import STEP, StoreUnavailable
 
 
@@ -83,7 +83,7 @@ class Security:
             problem = "hung up during the TLS handshake"
             fix = f"check that this is its secureClientPort, and {certificate}"
         else:
-            problem, fix = explain(refusal, host, "zookeeper-ca-file")
+            problem, fix = explain_tls_error(refusal, host, "zookeeper-ca-file")
             if "ALERT" in (refusal.reason or ""):
                 fix = f"check {certificate}"
         return StoreDenied(f"ZooKeeper at {host}:{port} {problem}", fix)

@@ -49,7 +49,7 @@ class Arrivals(Value, frozen=True):
     admitted: tuple[int, ...] = ()  # seen after the host's firewall
 
 
-class Volley(Value, frozen=True):
+class ProbeBatch(Value, frozen=True):
     """A request for a host to send the probes for one path."""
 
     address: str

@@ -19,8 +19,8 @@ from serviced_sched.model.network_paths import (
     Arrivals,
     PathReport,
     PathResult,
+    ProbeBatch,
     Sent,
-    Volley,
     choose_paths,
     classify_path,
     tunnel_between,
@@ -48,7 +48,7 @@ def probe_paths(
     calls.failures |= {name: obstacles[name] for name in only if obstacles[name]}
     chosen = choose_paths(testable, origin)
     listening = calls.call_all({target for _, target in chosen}, Arrivals)
-    volleys: dict[str, dict[str, Volley]] = {}  # by source and target
+    volleys: dict[str, dict[str, ProbeBatch]] = {}  # by source and target
     for source, target in chosen:
         if source in listening and target in listening:
             volley = _volley(hosts[source], hosts[target], listening[target].key)
@@ -79,16 +79,16 @@ def _why_untestable(host: Host | None, agents: Collection[str]) -> str:
     return host.faults.get(NETWORK_FAULT, "")
 
 
-def _volley(source: Host, target: Host, key: int) -> Volley:
+def _volley(source: Host, target: Host, key: int) -> ProbeBatch:
     assert source.network
     assert target.network
     kind, port = tunnel_between(source.network, target.network)
     first_id = secrets.randbelow(2**32 - PROBES_PER_PATH)
-    return Volley(target.address, port, kind, key, first_id)
+    return ProbeBatch(target.address, port, kind, key, first_id)
 
 
 def _result(
-    source: str, target: str, volley: Volley, mtu: int, problem: str, arrivals: Arrivals
+    source: str, target: str, volley: ProbeBatch, mtu: int, problem: str, arrivals: Arrivals
 ) -> PathResult:
     outcome, working = classify_path(mtu, volley.first_id, arrivals)
     where = volley.address, volley.port, volley.kind

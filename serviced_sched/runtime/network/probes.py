@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from serviced_sched.model.network_paths import PROBE_MAGIC, Arrivals, Volley, probes_for
+from serviced_sched.model.network_paths import PROBE_MAGIC, Arrivals, ProbeBatch, probes_for
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.runtime.network.nftables import TABLE
 from serviced_sched.runtime.network.tools import run_json, run_tool
@@ -53,7 +53,7 @@ def remove_recorder() -> None:
     run_tool("nft", "-f", "-", script=f"add table {_NAME}\ndelete table {_NAME}")
 
 
-def send_probes(volleys: Sequence[Volley], mtu: int, own_address: str) -> list[str]:
+def send_probes(volleys: Sequence[ProbeBatch], mtu: int, own_address: str) -> list[str]:
     """Returns for each volley why it could not be sent, or "". Sending needs no privilege."""
     problems = [""] * len(volleys)
     for _ in range(_ROUNDS):
@@ -66,7 +66,7 @@ def send_probes(volleys: Sequence[Volley], mtu: int, own_address: str) -> list[s
     return problems
 
 
-def _send(volley: Volley, mtu: int, own_address: str) -> None:
+def _send(volley: ProbeBatch, mtu: int, own_address: str) -> None:
     family = socket.AF_INET6 if ":" in volley.address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as sender:
         if volley.kind == "vxlan":  # send from the same address as the tunnel, if the host has it

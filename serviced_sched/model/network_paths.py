@@ -59,7 +59,7 @@ class ProbeBatch(Value, frozen=True):
     first_id: int
 
 
-class Sent(Value, frozen=True):
+class SendResult(Value, frozen=True):
     """A host's answer after it has sent probes."""
 
     mtu: int  # of the sender's containers

@@ -21,7 +21,7 @@ from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.system import System
 from serviced_sched.api.server import make_app
-from serviced_sched.model.network_paths import Arrivals, Sent
+from serviced_sched.model.network_paths import Arrivals, SendResult
 from serviced_sched.store.interface import Put
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import G, networked_host
@@ -166,7 +166,7 @@ def _requests_to(app):
 def _answer_probes(method, _url, content, **_):
     """Answers for another agent's network daemon. Every probe is sent, and none arrives."""
     if method == "POST":
-        answer = Sent(1420, ("",) * len(msgspec.json.decode(content)))
+        answer = SendResult(1420, ("",) * len(msgspec.json.decode(content)))
     else:
         answer = Arrivals(key=1)
     return httpx.Response(200, content=msgspec.json.encode(answer))

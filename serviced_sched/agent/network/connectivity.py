@@ -20,7 +20,7 @@ from serviced_sched.model.network_paths import (
     PathReport,
     PathResult,
     ProbeBatch,
-    Sent,
+    SendResult,
     choose_paths,
     classify_path,
     tunnel_between,
@@ -53,7 +53,7 @@ def probe_paths(
         if source in listening and target in listening:
             volley = _volley(hosts[source], hosts[target], listening[target].key)
             volleys.setdefault(source, {})[target] = volley
-    sent = calls.call_all(volleys, Sent, lambda source: list(volleys[source].values()))
+    sent = calls.call_all(volleys, SendResult, lambda source: list(volleys[source].values()))
     arrived = calls.call_all({target for source in sent for target in volleys[source]}, Arrivals)
     for name in arrived:
         if arrived[name].key != listening[name].key:

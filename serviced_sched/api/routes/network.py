@@ -16,7 +16,7 @@ from serviced_sched.api.openapi import json_answer
 from serviced_sched.api.routing import MAX_NAMES, allow, operator_router
 from serviced_sched.model import api
 from serviced_sched.model.errors import BadInput, Unreachable
-from serviced_sched.model.network_paths import MOST_PATHS, PathReport, ProbeBatch, Sent
+from serviced_sched.model.network_paths import MOST_PATHS, PathReport, ProbeBatch, SendResult
 from serviced_sched.operations.operation import Access
 from serviced_sched.runtime.network.probes import send_probes
 
@@ -71,12 +71,14 @@ def _examine(agent: Agent, only: list[str], timeout: float) -> PathReport:
     return probe_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
 
 
-def _send(agent: Agent, volleys: list[ProbeBatch]) -> Sent:
+def _send(agent: Agent, volleys: list[ProbeBatch]) -> SendResult:
     mtu = _ask_daemon(agent, protocol.Request()).mtu
     addresses = [resolve_host(volley.address) for volley in volleys]
     resolved = [replace(v, address=ip) for v, ip in zip(volleys, addresses, strict=True) if ip]
     problems = iter(send_probes(resolved, mtu, agent.settings.address))
-    return Sent(mtu, tuple(next(problems) if ip else "the name is unknown" for ip in addresses))
+    return SendResult(
+        mtu, tuple(next(problems) if ip else "the name is unknown" for ip in addresses)
+    )
 
 
 def _ask_daemon(agent: Agent, request: protocol.Request) -> protocol.Status:

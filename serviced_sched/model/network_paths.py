@@ -13,7 +13,7 @@ from serviced_sched.model.value import Value
 
 PROBE_MAGIC = 0x70726F62  # neither a WireGuard message nor a VXLAN header can start like this
 MIN_MTU = 576
-MOST_PATHS = 30  # in one test, however large the cluster is
+MAX_PATHS = 30  # in one test, however large the cluster is
 PROBES_PER_PATH = 256  # the most for one path, whose probes have consecutive ids
 
 # The bytes that a tunnel adds to a container's packet, inside the UDP datagram.
@@ -98,11 +98,11 @@ def choose_paths(hosts: Collection[str], origin: str) -> list[tuple[str, str]]:
     sample of the others.
     """
     names = sorted(hosts)
-    if len(names) * (len(names) - 1) <= MOST_PATHS:
+    if len(names) * (len(names) - 1) <= MAX_PATHS:
         return list(permutations(names, 2))
     at = names.index(origin) if origin in names else 0
     own, *others = names[at:] + names[:at]
-    count = min(len(others), MOST_PATHS // 2)
+    count = min(len(others), MAX_PATHS // 2)
     sample = (others[number * len(others) // count] for number in range(count))
     return [path for other in sample for path in ((own, other), (other, own))]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from serviced_sched.model.network_paths import (
-    MOST_PATHS,
+    MAX_PATHS,
     PROBES_PER_PATH,
     Arrivals,
     choose_paths,
@@ -20,7 +20,7 @@ def test_a_small_cluster_has_every_path_tested():
 @pytest.mark.parametrize("size", [7, 16, 17, 5000])
 def test_a_large_cluster_has_a_bounded_sample_tested_in_both_directions(size):
     paths = choose_paths([f"h{number}" for number in range(size)], "h3")
-    assert len(set(paths)) == len(paths) == min(MOST_PATHS, 2 * (size - 1))
+    assert len(set(paths)) == len(paths) == min(MAX_PATHS, 2 * (size - 1))
     assert all(path.count("h3") == 1 and path[::-1] in paths for path in paths)
 
 

@@ -14,7 +14,7 @@ from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.network_paths import (
-    MOST_PATHS,
+    MAX_PATHS,
     PROBES_PER_PATH,
     Arrivals,
     PathReport,
@@ -106,7 +106,7 @@ class _AgentCalls:
         self, names: Iterable[str], kind: type[T], body: Callable[[str], object] | None = None
     ) -> dict[str, T]:
         """Calls the hosts' agents in parallel. Returns the answers of those that gave one."""
-        with ThreadPoolExecutor(MOST_PATHS, "probe") as threads:
+        with ThreadPoolExecutor(MAX_PATHS, "probe") as threads:
             calls = {
                 name: threads.submit(self._call, name, kind, body(name) if body else None)
                 for name in sorted(names)

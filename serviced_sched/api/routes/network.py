@@ -16,7 +16,7 @@ from serviced_sched.api.openapi import json_answer
 from serviced_sched.api.routing import MAX_NAMES, allow, operator_router
 from serviced_sched.model import api
 from serviced_sched.model.errors import BadInput, Unreachable
-from serviced_sched.model.network_paths import MOST_PATHS, PathReport, ProbeBatch, SendResult
+from serviced_sched.model.network_paths import MAX_PATHS, PathReport, ProbeBatch, SendResult
 from serviced_sched.operations.operation import Access
 from serviced_sched.runtime.network.probes import send_probes
 
@@ -24,7 +24,7 @@ router = APIRouter()
 _for_operators = operator_router()
 _for_agents = APIRouter(dependencies=[Depends(require_agent)], include_in_schema=False)
 
-_Volleys = Annotated[list[ProbeBatch], msgspec.Meta(max_length=MOST_PATHS)]
+_Volleys = Annotated[list[ProbeBatch], msgspec.Meta(max_length=MAX_PATHS)]
 _Hosts = Annotated[list[str], Query(max_length=MAX_NAMES, description="Test only these")]
 _Timeout = Annotated[float, Query(gt=0, le=30, description="Seconds, for each call of an agent")]
 

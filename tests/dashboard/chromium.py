@@ -1,4 +1,4 @@
-"""Debian's Chromium, kept from calling anything but the servers of the tests."""
+"""Debian's Chromium, set up so that it can call only the tests' servers."""
 
 import shlex
 import shutil

@@ -24,14 +24,14 @@ def stage(tmp_path):
 
 
 @pytest.fixture
-def unrationed(monkeypatch):
-    """On a busy machine the rests add up to many seconds. They have tests of their own."""
+def no_cpu_budget(monkeypatch):
+    """Turns off the overview's pauses, which are long on a busy machine. Other tests cover them."""
     for name, value in {"OVERVIEW_SHARE": 1.0, "ASSESSMENT_SHARE": 1.0, "LULL": 0.0}.items():
         monkeypatch.setattr(overview, name, value)
 
 
 @pytest.fixture
-def page(browser, unrationed, stage):
+def page(browser, no_cpu_budget, stage):
     """Any test fails if its page throws, breaks its own policy, or calls anyone but the agent."""
     with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
         page, faults, urls = context.new_page(), [], []

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from serviced_sched.cli.launch.process import tune_interpreter
 from tests.dashboard.chromium import chromium, link
-from tests.dashboard.scenes import large
+from tests.dashboard.clusters import fill_large_cluster
 from tests.support.stage import Stage
 
 WINDOW = 20  # seconds over which processor time is measured
@@ -25,8 +25,8 @@ def timed(what, page):
     print(f"{what}: {time.perf_counter() - start:.2f} s")
 
 
-def load(what, page, each_second=lambda: None):
-    """Of this process, which holds the leader."""
+def print_cpu_use(what, page, each_second=lambda: None):
+    """Prints the CPU use of this process, which runs the leader."""
     start, spent = time.perf_counter(), time.process_time()
     for _ in range(WINDOW):
         each_second()
@@ -41,13 +41,13 @@ def measure(stage, page):
     def change():
         stage.client.scale("churn", next(counts))
 
-    load("a change each second, no page", page, change)
+    print_cpu_use("a change each second, no page", page, change)
     with timed("opening the page", page):
         page.goto(link(stage))
         page.locator("#map .host").first.wait_for()
     expect(page.locator("#tile-score")).to_contain_text("lower is better")
-    load("at rest, page open", page)
-    load("a change each second, page open", page, change)
+    print_cpu_use("at rest, page open", page)
+    print_cpu_use("a change each second, page open", page, change)
 
     page.locator("#map .host").first.focus()
     with timed("an arrow key", page):
@@ -58,17 +58,17 @@ def measure(stage, page):
     for kind in ("loss", "drain"):
         with timed(f"previewing a {kind}", page):
             page.locator(f"#preview-{kind}").click()
-            page.locator("#supposing", has_text=kind).wait_for()
+            page.locator("#preview-notice", has_text=kind).wait_for()
     with timed("previewing a rebalance", page):
         page.locator("#open-rebalance").click()
-        page.locator("#rebalance-verdict", has_text="score").wait_for()
+        page.locator("#rebalance-outcome", has_text="score").wait_for()
 
 
 if __name__ == "__main__":
     tune_interpreter()
     expect.set_options(timeout=300_000)
     with TemporaryDirectory() as folder, Stage(folder) as stage, chromium() as browser:
-        large(stage, *map(int, sys.argv[1:]))
+        fill_large_cluster(stage, *map(int, sys.argv[1:]))
         page = browser.new_page(viewport={"width": 1400, "height": 900})
         page.set_default_timeout(300_000)
         measure(stage, page)

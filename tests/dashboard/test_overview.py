@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from serviced_sched.api.dashboard import overview as overseeing
+from serviced_sched.api.dashboard import overview
 from serviced_sched.api.dashboard.overview import (
     LONGEST_WAIT_FOR_LULL,
     LULL,
@@ -18,20 +18,20 @@ from tests.support.stage import Stage
 from tests.support.waiting import until
 
 
-class Watcher:
+class Poller:
     """Polls on a clock of its own, and counts the work."""
 
     def __init__(self, stage, monkeypatch):
         self.now, self.work = 0.0, {"Overview": 0, "assessment": 0}
         for name in self.work:
-            monkeypatch.setattr(overseeing, name, self._counted(name, getattr(overseeing, name)))
-        self.overseer = OverviewCache(stage.agent.cache, Viewer(), lambda: self.now)
+            monkeypatch.setattr(overview, name, self._counted(name, getattr(overview, name)))
+        self.cache = OverviewCache(stage.agent.cache, Viewer(), lambda: self.now)
 
     def poll(self, after=0.0, apps=()):
         self.now += after
-        return self.overseer.overview(apps).content
+        return self.cache.overview(apps).content
 
-    def assessed(self):
+    def wait_for_assessment(self):
         return until(lambda: (found := self.poll()["assessment"]) and found["current"] and found)
 
     def _counted(self, name, function):
@@ -43,14 +43,14 @@ class Watcher:
 
 
 @pytest.fixture
-def at_rest(stage):
-    """The leader tells of ready instances a moment later, which a test would take for a change."""
+def idle_cluster(stage):
+    """Waits for the leader's late `ready` events, which a test would mistake for a change."""
     until(lambda: [e["kind"] for e in stage.client.events()["events"]].count("ready") == 4)
 
 
 @pytest.fixture
-def watcher(stage, monkeypatch):
-    return Watcher(stage, monkeypatch)
+def poller(stage, monkeypatch):
+    return Poller(stage, monkeypatch)
 
 
 def test_the_files_need_no_token_and_allow_nothing_from_outside(stage):
@@ -70,14 +70,14 @@ def test_no_other_file_is_served(stage):
         assert stage.http.get(f"/dashboard/{name}").status_code == 404
 
 
-def test_an_empty_cluster_has_an_overview(unrationed, tmp_path):
+def test_an_empty_cluster_has_an_overview(no_cpu_budget, tmp_path):
     with Stage(tmp_path) as stage:
-        overview = until(lambda: (found := stage.overview())["assessment"] and found)
-    assert (overview["hosts"], overview["services"], overview["leader"]) == ([], [], "sched-1")
-    assert overview["assessment"]["redundant"]
+        content = until(lambda: (found := stage.overview())["assessment"] and found)
+    assert (content["hosts"], content["services"], content["leader"]) == ([], [], "sched-1")
+    assert content["assessment"]["redundant"]
 
 
-def test_it_agrees_with_the_listings(stage, watcher):
+def test_the_overview_agrees_with_the_listings(stage, poller):
     stage.apply(
         "shop",
         {"name": "huge", "instances": 3, "memory": "20G"},
@@ -87,19 +87,19 @@ def test_it_agrees_with_the_listings(stage, watcher):
     )
     until(lambda: stage.client.instances(state="restarting"))
     until(lambda: "lack" in stage.client.instances("huge")[0]["reason"])
-    overview = watcher.poll()
+    content = poller.poll()
 
-    assert overview["hosts"][0]["services"] == {
+    assert content["hosts"][0]["services"] == {
         "shop.web": [1, 0, 0],
         "shop.crash": [0, 1, 0],
         "shop.sleepy": [0, 0, 1],
     }
     reason = stage.client.instances("huge")[0]["reason"]
-    assert overview["pending"] == [
+    assert content["pending"] == [
         {"app": "shop", "service": "huge", "index": 0, "reason": reason, "count": 3}
     ]
-    watcher.poll(after=LULL)
-    assessment, check = watcher.assessed(), stage.client.check()
+    poller.poll(after=LULL)
+    assessment, check = poller.wait_for_assessment(), stage.client.check()
     assert assessment["score"] == stage.client.score()["score"]
     assert [row["lose"] for row in assessment["failures"]] == ["a1"]
     assert assessment["redundant"] is check["redundant"] is False
@@ -116,7 +116,7 @@ def test_a_limited_token_gets_its_own_events_however_busy_the_others(stage):
     assert own["assessment"] is None
 
 
-def test_the_tag_stands_in_for_an_answer_until_something_changes(unrationed, stage, at_rest):
+def test_the_tag_replaces_the_answer_until_something_changes(no_cpu_budget, stage, idle_cluster):
     tag = until(lambda: (found := stage.overview())["assessment"] and found["tag"])
     assert stage.overview(unless=tag) == {"tag": tag, "lag": 0}
     stage.client.cordon("a1")
@@ -124,69 +124,69 @@ def test_the_tag_stands_in_for_an_answer_until_something_changes(unrationed, sta
     assert hosts[0]["state"] == "cordoned"
 
 
-def test_an_overview_that_must_rest_says_how_far_behind_it_may_be(stage, monkeypatch):
-    monkeypatch.setattr(overseeing, "OVERVIEW_SHARE", 1e-9)
-    watcher = Watcher(stage, monkeypatch)
-    watcher.poll()
+def test_an_overview_over_its_cpu_budget_says_how_far_behind_it_may_be(stage, monkeypatch):
+    monkeypatch.setattr(overview, "OVERVIEW_SHARE", 1e-9)
+    poller = Poller(stage, monkeypatch)
+    poller.poll()
     stage.client.cordon("a1")
-    assert watcher.poll(after=7)["hosts"][0]["state"] == "ready"
-    assert watcher.overseer.overview(()).lag == 7
-    assert watcher.poll(after=1e9)["hosts"][0]["state"] == "cordoned"
-    assert watcher.overseer.overview(()).lag == 0
+    assert poller.poll(after=7)["hosts"][0]["state"] == "ready"
+    assert poller.cache.overview(()).lag == 7
+    assert poller.poll(after=1e9)["hosts"][0]["state"] == "cordoned"
+    assert poller.cache.overview(()).lag == 0
 
 
-def test_polls_and_reports_of_load_cause_no_work(stage, at_rest, watcher):
-    watcher.poll()
-    watcher.poll(after=LULL)
-    watcher.assessed()
-    before = dict(watcher.work)
+def test_polls_and_reports_of_load_cause_no_work(stage, idle_cluster, poller):
+    poller.poll()
+    poller.poll(after=LULL)
+    poller.wait_for_assessment()
+    before = dict(poller.work)
     for number in range(20):
         stage.report("a1", load=number / 20)
-        watcher.poll(after=600, apps=("shop",) * (number % 2))
-    assert watcher.work == before == {"Overview": before["Overview"], "assessment": 1}
+        poller.poll(after=600, apps=("shop",) * (number % 2))
+    assert poller.work == before == {"Overview": before["Overview"], "assessment": 1}
 
 
-def test_a_lost_host_that_reports_is_no_longer_shown_as_lost(stage, watcher):
+def test_a_lost_host_that_reports_is_no_longer_shown_as_lost(stage, poller):
     stage.cut_off("a1")
     until(lambda: stage.client.hosts()[0]["state"] == "unreachable")
     stage.client.declare_dead("a1")
     until(lambda: all(row["settled"] for row in stage.client.services()))
     stage.agent.stop_leading()  # so that the report is the only change
-    assert watcher.poll()["hosts"][0]["lost"]
+    assert poller.poll()["hosts"][0]["lost"]
     stage.report("a1")
-    assert watcher.poll(after=600)["hosts"][0]["lost"] is stage.client.hosts()[0]["lost"] is False
+    assert poller.poll(after=600)["hosts"][0]["lost"] is stage.client.hosts()[0]["lost"] is False
 
 
-def test_a_poll_that_read_the_cluster_earlier_cannot_finish_later(stage, watcher, monkeypatch):
-    exclusive, basis_of = [], overseeing._shown_basis
+def test_a_poll_that_read_the_cluster_earlier_cannot_finish_later(stage, poller, monkeypatch):
+    exclusive, basis_of = [], overview._shown_basis
 
-    def noting(snapshot):
-        exclusive.append(watcher.overseer._lock.locked())
+    def record_lock_state(snapshot):
+        exclusive.append(poller.cache._lock.locked())
         return basis_of(snapshot)
 
-    monkeypatch.setattr(overseeing, "_shown_basis", noting)
-    watcher.poll()
+    monkeypatch.setattr(overview, "_shown_basis", record_lock_state)
+    poller.poll()
     assert exclusive == [True]
 
 
-def test_the_assessment_waits_for_a_lull_but_not_for_ever(stage, watcher):
+def test_the_assessment_waits_for_a_quiet_moment_but_not_for_ever(stage, poller):
     polls = 5
     for number in range(polls):
-        assert watcher.work["assessment"] == 0
+        assert poller.work["assessment"] == 0
         (stage.client.uncordon if number % 2 else stage.client.cordon)("a1")
-        watcher.poll(after=LONGEST_WAIT_FOR_LULL / polls)
-    watcher.assessed()
+        poller.poll(after=LONGEST_WAIT_FOR_LULL / polls)
+    poller.wait_for_assessment()
     stage.client.uncordon("a1")
-    assert watcher.poll()["assessment"]["current"] is False
+    assert poller.poll()["assessment"]["current"] is False
 
 
-def test_work_rests_in_proportion_to_its_cost():
+def test_the_cpu_budget_delays_work_in_proportion_to_its_cost():
     clock = {"now": 100.0, "spent": 0.0}
-    ration = CpuBudget(0.02, lambda: clock["now"], lambda: clock["spent"])
-    assert ration.is_due
-    with ration.spending():
+    budget = CpuBudget(0.02, lambda: clock["now"], lambda: clock["spent"])
+    assert budget.is_due
+    with budget.spending():
         clock["spent"] += 2
     clock["now"] = 199 - SAVED_UP
-    assert not ration.is_due
+    assert not budget.is_due
     clock["now"] = 200 - SAVED_UP
-    assert ration.is_due
+    assert budget.is_due

@@ -6,13 +6,13 @@ import pytest
 from playwright.sync_api import expect
 
 from serviced_sched.store.interface import StoreUnavailable
-from tests.dashboard.finding import button, cell
-from tests.dashboard.scenes import large
+from tests.dashboard.clusters import fill_large_cluster
+from tests.dashboard.locators import button, cell
 from tests.support.stage import TOKEN, host
 
 
-def commands(stage):
-    """How many operators' commands have been stored."""
+def command_count(stage):
+    """Returns how many operators' commands have been stored."""
     return stage.client.events()["cursor"].partition(".")[0]
 
 
@@ -50,7 +50,7 @@ def test_a_link_signs_in_until_its_token_is_revoked(visit, stage):
 
 
 @pytest.mark.full
-def test_a_dropped_file_or_question_is_asked_for_again_but_a_change_is_not(page, visit, stage):
+def test_a_dropped_file_or_query_is_retried_but_a_change_is_not(page, visit, stage):
     unbalance(stage)
     for path in ("dashboard/map.js", "v1/rebalance"):
         page.route(f"**/{path}", lambda route: route.abort(), times=1)
@@ -60,11 +60,11 @@ def test_a_dropped_file_or_question_is_asked_for_again_but_a_change_is_not(page,
 
     page.route("**/v1/rebalance", lambda route: route.abort(), times=1)
     button(page, "Run rebalance").click()
-    expect(page.locator("#rebalance-verdict")).to_contain_text("It may have been stored")
+    expect(page.locator("#rebalance-outcome")).to_contain_text("It may have been stored")
     assert stage.client.jobs() == []
 
 
-def test_it_follows_the_cluster(visit, stage):
+def test_the_page_follows_changes_to_the_cluster(visit, stage):
     page = visit()
     assert page.url == f"{stage.url}/"  # the token has left the address bar
     zone = page.get_by_role("group", name="pool default, zone a")
@@ -98,16 +98,16 @@ def test_it_follows_the_cluster(visit, stage):
 
 def test_a_hosts_loss_and_drain_are_previewed_and_nothing_is_stored(visit, stage):
     stage.apply("shop", {"name": "db", "memory": "1G", "host": "a1"})
-    before = commands(stage)
+    before = command_count(stage)
     [lost] = [a for a in stage.client.plan(without=["a1"])["actions"] if a["host"] != "a1"]
     [move] = stage.client.drain("a1", dry_run=True)["moves"]
     page = visit()
-    verdict, rows = page.locator("#host-verdict"), page.locator("#host-rows")
+    outcome, rows = page.locator("#host-outcome"), page.locator("#host-rows")
 
     cell(page, "a1").click()
     expect(rows).to_contain_text("shop.db/0running")
     button(page, "Preview loss").click()
-    expect(verdict).to_have_text(
+    expect(outcome).to_have_text(
         "1 instance would have nowhere to go. 1 instance would start again elsewhere."
     )
     expect(rows).to_contain_text(f"shop.web/{lost['index']}→ {lost['host']}")
@@ -116,13 +116,13 @@ def test_a_hosts_loss_and_drain_are_previewed_and_nothing_is_stored(visit, stage
     expect(page.locator("#map h3")).to_contain_text("memory 17%")  # 8G of the 48G that are left
 
     button(page, "Preview drain").click()
-    expect(verdict).to_contain_text("1 instance could not move. 1 instance would move.")
+    expect(outcome).to_contain_text("1 instance could not move. 1 instance would move.")
     expect(rows).to_contain_text(f"shop.web/{move['index']}→ {move['to']}")
     expect(cell(page, "a1")).to_have_accessible_name(re.compile("cordoned · 1 instance"))
 
     button(page, "Back to live").click()
     expect(cell(page, "a1")).to_have_accessible_name(re.compile("ready · 2 instances"))
-    assert commands(stage) == before
+    assert command_count(stage) == before
 
 
 def test_a_rebalance_ends_as_its_preview_showed(visit, stage):
@@ -130,28 +130,28 @@ def test_a_rebalance_ends_as_its_preview_showed(visit, stage):
     page = visit()
     expect(page.locator("#map .host")).to_have_count(6)
     button(page, "Preview rebalance").click()
-    expect(page.locator("#rebalance-verdict")).to_contain_text("4 moves would take the score")
+    expect(page.locator("#rebalance-outcome")).to_contain_text("4 moves would take the score")
     expect(cell(page, "c1", "#before")).to_have_attribute("aria-label", re.compile("0 instances"))
     expect(cell(page, "c1", "#after")).to_contain_text("+2")
 
     expect(page.locator("#before-profile")).to_contain_text("Memory by host: 38% to 0%")
     expect(page.locator("#after-profile")).to_contain_text("Memory by host: 25% to 25%")
 
-    page.get_by_label("Most moves").fill("3")
+    page.get_by_label("Max moves").fill("3")
     expect(button(page, "Run rebalance")).to_be_disabled()
     page.keyboard.press("Enter")
     expect(page.locator("#rebalance-moves li")).to_have_count(3)
-    foreseen = page.locator("#after .chips").all_text_contents()
+    previewed = page.locator("#after .chips").all_text_contents()
     assert stage.client.jobs() == []
 
     button(page, "Run rebalance").click()
     expect(page.locator("#jobs")).to_contain_text(re.compile("rebalance.*3/3done"))
     expect(page.get_by_role("dialog")).to_be_hidden()
-    expect(page.locator("#map .chips")).to_have_text(foreseen)
+    expect(page.locator("#map .chips")).to_have_text(previewed)
 
 
 @pytest.mark.full
-def test_a_loss_tells_of_what_ends_with_its_host_and_of_what_is_preempted(visit, stage):
+def test_a_loss_preview_shows_per_host_and_preempted_instances(visit, stage):
     stage.client.apply({"pools": [{"name": "default", "preempt": True}]})
     stage.apply("shop", {"name": "db", "memory": "13G", "priority": 5})
     stage.apply("shop", {"name": "batch", "instances": 3, "memory": "11G", "priority": -5})
@@ -159,13 +159,13 @@ def test_a_loss_tells_of_what_ends_with_its_host_and_of_what_is_preempted(visit,
     page = visit()
     cell(page, stage.client.instances("db")[0]["host"]).click()
     button(page, "Preview loss").click()
-    verdict = page.locator("#host-verdict")
-    expect(verdict).to_contain_text("1 instance would not be replaced.")
-    expect(verdict).to_contain_text(re.compile(r"shop.batch/\d would stop"))
+    outcome = page.locator("#host-outcome")
+    expect(outcome).to_contain_text("1 instance would not be replaced.")
+    expect(outcome).to_contain_text(re.compile(r"shop.batch/\d would stop"))
     expect(page.locator("#host-rows")).to_contain_text(re.compile(r"ops.probe/\dends"))
-    taker = page.locator("#map .host", has_text="shop.db")
-    expect(taker).to_contain_text("\N{MINUS SIGN}1+1")
-    expect(taker).not_to_contain_text("shop.batch")
+    new_host = page.locator("#map .host", has_text="shop.db")
+    expect(new_host).to_contain_text("\N{MINUS SIGN}1+1")
+    expect(new_host).not_to_contain_text("shop.batch")
 
 
 @pytest.mark.full
@@ -187,7 +187,7 @@ def test_a_token_limited_to_an_app_sees_and_is_offered_only_its_own(visit, stage
 
     cell(page, posts["host"]).click()
     button(page, "Preview loss").click()
-    expect(page.locator("#host-verdict")).to_have_text(
+    expect(page.locator("#host-outcome")).to_have_text(
         "1 instance would start again elsewhere."
         "This counts only blog. Other apps may be affected too."
     )
@@ -213,9 +213,9 @@ def test_the_keyboard_reaches_everything_and_keeps_its_place(visit, stage):
 
     for key in ("Home", "Enter", "Tab", "Tab", "Enter"):
         press(key)
-    expect(page.locator("#supposing")).to_contain_text("after the loss of a1")
+    expect(page.locator("#preview-notice")).to_contain_text("after the loss of a1")
     press("Escape")
-    expect(page.locator("#supposing")).to_be_hidden()
+    expect(page.locator("#preview-notice")).to_be_hidden()
     press("Escape")
     expect(page.locator("#host")).to_be_hidden()
     expect(cell(page, "a1")).to_be_focused()
@@ -253,7 +253,7 @@ def test_the_theme_is_the_systems_until_one_is_chosen(visit, stage):
 
 
 @pytest.mark.full
-def test_it_says_when_the_agent_or_the_store_is_away_and_recovers(visit, stage, monkeypatch):
+def test_it_says_when_the_agent_or_the_store_is_unreachable_and_recovers(visit, stage, monkeypatch):
     page = visit()
     notices = page.locator("#notices")
     stage.stop_serving()
@@ -263,11 +263,11 @@ def test_it_says_when_the_agent_or_the_store_is_away_and_recovers(visit, stage, 
     stage.serve_again()
     expect(notices).to_be_empty()
 
-    def away(**_):
+    def unavailable(**_):
         raise StoreUnavailable("no quorum")
 
     with monkeypatch.context() as patch:
-        patch.setattr(stage.agent.cache, "current", away)
+        patch.setattr(stage.agent.cache, "current", unavailable)
         expect(notices).to_contain_text("The agent cannot read the store.")
     expect(page.locator("#connection")).to_have_text("Live")
 
@@ -280,7 +280,7 @@ def test_it_says_when_the_agent_or_the_store_is_away_and_recovers(visit, stage, 
 
 @pytest.mark.full
 def test_a_thousand_hosts_are_few_elements_and_one_tab_stop(visit, stage):
-    large(stage)
+    fill_large_cluster(stage)
     page = visit()
     expect(page.locator("#map .host")).to_have_count(1004)
     expect(page.locator("#tile-instances")).to_contain_text("10,004 of 10,004")
@@ -291,4 +291,4 @@ def test_a_thousand_hosts_are_few_elements_and_one_tab_stop(visit, stage):
     expect(page.locator("#map .name")).to_have_text(["host-777"])
     cell(page, "host-777").click()
     button(page, "Preview loss").click()
-    expect(page.locator("#host-verdict")).to_contain_text("would start again elsewhere")
+    expect(page.locator("#host-outcome")).to_contain_text("would start again elsewhere")

@@ -72,7 +72,7 @@ def test_another_site_can_neither_write_nor_frame_the_page(visit, stage, other_s
     assert not any(row["cordoned"] for row in stage.client.hosts())
 
 
-def test_the_tests_browser_cannot_hear_of_network_changes():
+def test_the_tests_browser_cannot_detect_network_changes():
     code = "from socket import *; socket(); print('TCP'); socket(AF_NETLINK, SOCK_RAW)"
     command = [*WITHOUT_NETLINK, sys.executable, "-ISc", code]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -1,8 +1,8 @@
-"""Runs a program that cannot hear of network changes: python without_netlink.py PROGRAM [ARG...]
+"""Runs a program that cannot detect network changes: python without_netlink.py PROGRAM [ARG...]
 
 Chromium drops requests with ERR_NETWORK_CHANGED whenever an interface comes or goes, as when
 another test starts a container, and no flag stops that. It learns of them from a netlink socket,
-and if it is refused one, it takes the network to be up for good.
+and if it is refused one, it assumes that the network is always up.
 """
 
 import ctypes

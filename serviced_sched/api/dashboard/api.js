@@ -1,4 +1,4 @@
-// Calls to the agent, and the token that they bear.
+// Calls to the agent, and the token that they send.
 //
 // The token is in this tab's sessionStorage and goes only into a header. With no cookie, there is
 // nothing that a browser would add to a request from another site.
@@ -6,7 +6,7 @@
 const KEY = "serviced-sched token";
 
 export const hasToken = () => sessionStorage.getItem(KEY) !== null;
-export const keepToken = (token) => sessionStorage.setItem(KEY, token.trim());
+export const saveToken = (token) => sessionStorage.setItem(KEY, token.trim());
 export const forgetToken = () => sessionStorage.removeItem(KEY);
 
 /** Moves a link's `#token=` out of the address bar. Returns whether there was one. */
@@ -14,22 +14,22 @@ export function takeTokenFromLink() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   if (token === null) return false;
   history.replaceState(null, "", location.pathname + location.search);
-  keepToken(token);
+  saveToken(token);
   return true;
 }
 
-export class Refusal extends Error {
-  /** `status` is 0 where the agent itself gave no answer. */
+export class ApiError extends Error {
+  /** `status` is 0 if the agent itself gave no answer. */
   constructor(status, message) {
     super(message);
     this.status = status;
   }
 }
 
-/** With a `body` it is a POST. Unless it `changes` the cluster, it may be sent again. Throws a Refusal. */
+/** Calls the API, with POST if there is a `body`. Retries once unless the call `changes` the cluster. Throws an ApiError. */
 export async function call(path, { query = {}, body, signal, changes = false } = {}) {
   const token = sessionStorage.getItem(KEY) ?? "";
-  if (!/^[ -~]+$/.test(token)) throw new Refusal(401, "a token is one line of printable ASCII");
+  if (!/^[ -~]+$/.test(token)) throw new ApiError(401, "a token is one line of printable ASCII");
   const parameters = String(new URLSearchParams(query));
   const send = async () => {
     const response = await fetch(`v1/${path}${parameters && "?"}${parameters}`, {
@@ -42,30 +42,30 @@ export async function call(path, { query = {}, body, signal, changes = false } =
     });
     return [response, await response.json()];
   };
-  // Browsers drop requests for reasons of their own; see mend.js.
+  // Browsers sometimes drop requests; see reload.js.
   const [response, answer] = await (changes ? send() : send().catch(send)).catch(() => {
-    throw new Refusal(0, "the agent does not answer");
+    throw new ApiError(0, "the agent does not answer");
   });
-  if (!response.ok) throw new Refusal(response.status, answer?.error ?? `HTTP ${response.status}`);
+  if (!response.ok) throw new ApiError(response.status, answer?.error ?? `HTTP ${response.status}`);
   return answer;
 }
 
-/** A series of questions of which only the last matters, so a slow answer never replaces a newer. */
-export class Enquiry {
+/** Sends requests of which only the latest matters, so that a slow answer never replaces a newer one. */
+export class LatestRequest {
   #controller = new AbortController();
 
-  drop() {
+  cancel() {
     this.#controller.abort();
   }
 
   /** `after` is a promise to wait for first. */
-  async ask(path, { after, ...options }, onAnswer, onRefusal) {
-    this.drop();
+  async send(path, { after, ...options }, onAnswer, onError) {
+    this.cancel();
     const { signal } = (this.#controller = new AbortController());
     await after;
     await call(path, { ...options, signal }).then(
       (answer) => signal.aborted || onAnswer(answer),
-      (refusal) => signal.aborted || onRefusal(refusal),
+      (error) => signal.aborted || onError(error),
     );
   }
 }

@@ -1,12 +1,12 @@
-// Signing in and out, and feeding the board while signed in.
+// Signing in and out, and passing each new overview to the board while signed in.
 
-import { forgetToken, hasToken, keepToken, takeTokenFromLink } from "./api.js";
+import { forgetToken, hasToken, saveToken, takeTokenFromLink } from "./api.js";
 import { Board } from "./board.js";
 import { clusterOf } from "./cluster.js";
 import { byId, fill } from "./dom.js";
 import { follow } from "./live.js";
-import { sentence } from "./parts.js";
-import { drawContact, drawTrouble } from "./summary.js";
+import { withCodeSpans } from "./parts.js";
+import { drawConnected, drawDisconnected } from "./summary.js";
 import { startTheme } from "./theme.js";
 
 const REFUSAL = "serviced-sched refusal";
@@ -14,12 +14,12 @@ const REFUSAL = "serviced-sched refusal";
 function askForToken() {
   const refusal = sessionStorage.getItem(REFUSAL);
   sessionStorage.removeItem(REFUSAL);
-  fill(byId("refusal"), refusal && sentence(`Not signed in: ${refusal}.`));
+  fill(byId("refusal"), refusal && withCodeSpans(`Not signed in: ${refusal}.`));
   byId("sign-in").hidden = false;
   byId("token").focus();
 }
 
-/** Loading the page anew leaves nothing of what the last token could see. */
+/** Reloads the page, which removes everything that the last token could see. */
 function signOut(refusal) {
   forgetToken();
   if (refusal) sessionStorage.setItem(REFUSAL, refusal);
@@ -27,13 +27,13 @@ function signOut(refusal) {
 }
 
 function showCluster() {
-  let [board, cluster, heardAt] = [null, null, null];
+  let [board, cluster, currentAt] = [null, null, null];
   byId("sign-in").hidden = true;
   byId("sign-out").hidden = false;
   fill(byId("connection"), "Connecting");
   const stop = follow({
     onAnswer(identity, overview, lag) {
-      heardAt = Date.now() / 1000 - lag;
+      currentAt = Date.now() / 1000 - lag;
       if (overview) {
         const limit = identity.apps.length ? ` of ${identity.apps.join(", ")}` : "";
         fill(byId("identity"), identity.name, (limit || identity.name !== identity.role) && ` (${identity.role}${limit})`);
@@ -41,12 +41,12 @@ function showCluster() {
         (board ??= new Board()).show(cluster, identity);
         document.querySelector("main").hidden = false;
       }
-      drawContact(cluster, lag);
+      drawConnected(cluster, lag);
     },
-    onTrouble(trouble) {
-      if (trouble.status !== 401) return drawTrouble(trouble, heardAt);
+    onError(error) {
+      if (error.status !== 401) return drawDisconnected(error, currentAt);
       stop();
-      signOut(trouble.message);
+      signOut(error.message);
     },
   });
 }
@@ -57,7 +57,7 @@ addEventListener("hashchange", () => takeTokenFromLink() && location.reload());
 byId("sign-out").addEventListener("click", () => signOut());
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
-  keepToken(byId("token").value);
+  saveToken(byId("token").value);
   byId("token").value = "";
   showCluster();
 });

@@ -1,13 +1,13 @@
 // The signed-in page: what the user has chosen to look at, and the panels that show it.
 
-import { matching, tellingMeasure } from "./cluster.js";
+import { filterCluster, defaultMeasure } from "./cluster.js";
 import { byId, fill, set } from "./dom.js";
 import { explain } from "./explanation.js";
 import { HostPanel } from "./host.js";
 import { drawEvents, drawJobs, drawPending, drawServices, shownOf } from "./lists.js";
 import { drawLegend, drawMap } from "./map.js";
 import { RebalanceDialog } from "./rebalance.js";
-import { Roving } from "./roving.js";
+import { RovingFocus } from "./roving.js";
 import { drawTiles } from "./summary.js";
 
 const HINT = "Choose a host to preview its loss or its drain.";
@@ -19,9 +19,9 @@ export class Board {
   #pointedAt = null; // the element of the host that is read out under the map
   #host = new HostPanel(() => this.#draw());
   #rebalance = new RebalanceDialog();
-  #map = new Roving(byId("map"), ".host");
-  #services = new Roving(byId("services"), "button");
-  #pending = new Roving(byId("pending"), "button");
+  #map = new RovingFocus(byId("map"), ".host");
+  #services = new RovingFocus(byId("services"), "button");
+  #pending = new RovingFocus(byId("pending"), "button");
 
   constructor() {
     onItem("map", ".host", "click", (name) => this.#host.open(name));
@@ -46,8 +46,8 @@ export class Board {
   }
 
   show(cluster, identity) {
-    // Chosen once there is something to go by, so that the map does not change under the user.
-    if (!this.#cluster?.services.size) byId("measure").value = tellingMeasure(cluster);
+    // The default is chosen only until services appear, so that the map does not change while in use.
+    if (!this.#cluster?.services.size) byId("measure").value = defaultMeasure(cluster);
     this.#cluster = cluster;
     this.#identity = identity;
     if (!cluster.services.has(this.#picked)) this.#picked = null;
@@ -60,18 +60,18 @@ export class Board {
 
   #draw() {
     this.#host.draw(this.#cluster, this.#identity);
-    const [cluster, { supposed, name: selected }] = [this.#cluster, this.#host];
+    const [cluster, { preview, name: selected }] = [this.#cluster, this.#host];
     const [filter, measure, picked] = [byId("filter").value, byId("measure").value, this.#picked];
-    const live = matching(cluster, filter);
-    const mapped = supposed?.cluster ?? cluster;
-    const { hosts } = supposed ? matching(mapped, filter) : live;
+    const live = filterCluster(cluster, filter);
+    const mapped = preview?.cluster ?? cluster;
+    const { hosts } = preview ? filterCluster(mapped, filter) : live;
 
     this.#map.redraw(() => drawMap(byId("map"), mapped, hosts, { measure, picked, selected }));
     drawLegend(byId("legend"), hosts);
     fill(byId("hosts-count"), shownOf(hosts.length, mapped.hosts.length));
     fill(byId("map-empty"), !hosts.length && (mapped.hosts.length ? "No host matches the filter." : "No host has joined yet."));
     this.#readOut(this.#pointedAt);
-    drawSupposing(supposed);
+    drawPreviewNotice(preview);
     this.#services.redraw(() => drawServices(cluster, live.services, picked));
     this.#rebalance.draw(cluster, this.#identity, measure);
   }
@@ -94,7 +94,7 @@ export class Board {
   #onKey(event) {
     const { key, target } = event;
     if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
-    if (key === "Escape") this.#stepBack(target);
+    if (key === "Escape") this.#undoSelection(target);
     else if (key === "/" && !target.matches("input")) byId("filter").select();
     else if (["Enter", " "].includes(key) && target.matches(".host")) target.click();
     else if (["Enter", "ArrowDown"].includes(key) && target.id === "filter") this.#map.focus();
@@ -103,7 +103,7 @@ export class Board {
   }
 
   /** Undoes one thing: a preview, the open host, the picked service, and last the filter. */
-  #stepBack(target) {
+  #undoSelection(target) {
     const isFiltering = target.id === "filter" && target.value;
     if (!isFiltering && this.#host.isPreviewing) return this.#host.endPreview();
     if (!isFiltering && this.#host.name) return this.#closeHost();
@@ -113,12 +113,12 @@ export class Board {
   }
 }
 
-/** A preview stands still, so it must own up when the cluster does not. */
-function drawSupposing(supposed) {
-  const note = supposed?.isStale ? "The real one has changed since." : "Nothing has been changed.";
-  set(byId("supposing"), { class: `notice ${supposed?.isStale ? "warn" : "info"}`, hidden: supposed ? null : "" });
-  fill(byId("supposed"), supposed && `Preview: the cluster ${supposed.title}. ${note}`);
-  byId("preview-again").hidden = !supposed?.isStale;
+/** A preview does not refresh, so its notice must say when the cluster has changed. */
+function drawPreviewNotice(preview) {
+  const note = preview?.isStale ? "The real cluster has changed since." : "Nothing has been changed.";
+  set(byId("preview-notice"), { class: `notice ${preview?.isStale ? "warn" : "info"}`, hidden: preview ? null : "" });
+  fill(byId("preview-text"), preview && `Preview: the cluster ${preview.title}. ${note}`);
+  byId("preview-again").hidden = !preview?.isStale;
 }
 
 function onItem(id, selector, type, handle) {

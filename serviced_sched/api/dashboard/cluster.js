@@ -1,16 +1,16 @@
-// The overview in the form that the panels use, and what follows from it. Nothing here draws.
+// The overview in the form that the panels use, and values derived from it. Nothing here draws.
 
 import { colourOf } from "./colours.js";
 import { sum } from "./format.js";
 
-export const naturally = new Intl.Collator("en", { numeric: true }).compare;
+export const compareNames = new Intl.Collator("en", { numeric: true }).compare;
 const keyOf = (row) => `${row.app}.${row.service}`;
 const byKey = (a, b) => (a.key < b.key ? -1 : 1);
 
 /** A host's `loads` are its services, each with the `count` there, and how many are `failing`. */
 export function clusterOf(overview) {
   const rows = overview.services.map((row) => ({ ...row, key: keyOf(row), failing: 0 }));
-  const services = new Map(rows.sort((a, b) => naturally(a.key, b.key)).map((row) => [row.key, row]));
+  const services = new Map(rows.sort((a, b) => compareNames(a.key, b.key)).map((row) => [row.key, row]));
   for (const key of services.keys()) colourOf(key); // in the order of their names, not of drawing
   const risks = new Map(overview.assessment?.failures.map((failure) => [failure.lose, failure]));
   const hosts = overview.hosts.map((row) => {
@@ -20,7 +20,7 @@ export function clusterOf(overview) {
     });
     return { ...row, state: row.lost ? "lost" : row.state, loads: loads.sort(byKey), risk: risks.get(row.name) };
   });
-  hosts.sort((a, b) => naturally(a.name, b.name));
+  hosts.sort((a, b) => compareNames(a.name, b.name));
   return { ...overview, services, hosts };
 }
 
@@ -28,19 +28,19 @@ export const isDown = (host) => host.state === "unreachable" || host.state === "
 export const instancesOn = (host) => sum(host.loads, (load) => load.count);
 export const isCritical = (host) => ["stuck", "blocked"].includes(host.risk?.verdict);
 
-/** Equal for as long as a preview holds. */
-export function placements({ hosts }) {
+/** Returns a string that stays the same for as long as a preview is up to date. */
+export function placementFingerprint({ hosts }) {
   return JSON.stringify(hosts.map((h) => [h.name, h.state, h.reserved, h.loads.map((l) => [l.key, l.count])]));
 }
 
-/** Whatever is scarcest. Where nothing is reserved, only counts would fill the hosts. */
-export function tellingMeasure({ hosts }) {
+/** Returns the scarcest resource, or "count" if too little is reserved to fill the hosts visibly. */
+export function defaultMeasure({ hosts }) {
   const share = (measure) => sum(hosts, (h) => h.reserved[measure]) / sum(hosts, (h) => h.capacity[measure]) || 0;
   const measure = share("cpu") > share("memory") ? "cpu" : "memory";
   return share(measure) < 0.1 ? "count" : measure;
 }
 
-/** The same hosts after `moves`, each of which may lack a `from` or a `to`. Each gains a `change`. */
+/** Returns the cluster after `moves`, which may lack a `from` or a `to`. Each host gains a `change`. */
 export function afterMoves(cluster, moves, states = new Map()) {
   const hosts = new Map(cluster.hosts.map((host) => [host.name, {
     ...host,
@@ -66,13 +66,13 @@ export function afterMoves(cluster, moves, states = new Map()) {
   return { ...cluster, hosts: [...hosts.values()] };
 }
 
-/** What meets every word. A host also matches through its services, and a service through its hosts. */
-export function matching(cluster, filter) {
+/** Returns the hosts and services that match every word. A host also matches through its services, and a service through its hosts. */
+export function filterCluster(cluster, filter) {
   let { hosts } = cluster;
   let services = [...cluster.services.values()];
   for (const word of filter.toLowerCase().split(/\s+/).filter(Boolean)) {
     const has = (text) => text.toLowerCase().includes(word);
-    const direct = new Set(hosts.filter(meeting(word, cluster)));
+    const direct = new Set(hosts.filter(hostMatcher(word, cluster)));
     const hosted = new Set([...direct].flatMap((host) => host.loads.map((load) => load.key)));
     hosts = hosts.filter((host) => direct.has(host) || host.loads.some((load) => has(load.key)));
     services = services.filter((service) => hosted.has(service.key) || has(service.key));
@@ -80,16 +80,16 @@ export function matching(cluster, filter) {
   return { hosts, services };
 }
 
-/** `zone=a` is not zone ab, though until it names a zone it is taken for the start of one. */
-function meeting(word, cluster) {
+/** `zone=a` matches only zone a if there is one, and otherwise every zone that starts with "a". */
+function hostMatcher(word, cluster) {
   const [, field, wanted] = word.match(/^(pool|zone)=(.*)/) ?? [];
-  if (!field) return (host) => wordsFor(host).toLowerCase().includes(word);
+  if (!field) return (host) => searchTextOf(host).toLowerCase().includes(word);
   const valueOf = (host) => (host[field] ?? "").toLowerCase();
   const isWhole = cluster.hosts.some((host) => valueOf(host) === wanted);
   return (host) => (isWhole ? valueOf(host) === wanted : valueOf(host).startsWith(wanted));
 }
 
-function wordsFor(host) {
+function searchTextOf(host) {
   return [
     host.name,
     host.state,

@@ -1,4 +1,4 @@
-// Each service's colour. None is red, which is kept for trouble.
+// Each service's colour. No service is red, because red marks a problem.
 
 const PALETTE = [
   "#4c8bf5", "#22b3a0", "#f0a33a", "#a374ea", "#e873ae", "#7cb94b",
@@ -6,14 +6,14 @@ const PALETTE = [
 ];
 export const NEUTRAL = "var(--muted)";
 
-const given = new Map();
+const assigned = new Map();
 
-/** It lasts while the page is open, and no two services share one until all are taken. */
+/** A service keeps its colour while the page is open. Colours repeat only once all are taken. */
 export function colourOf(key) {
-  if (!given.has(key)) {
-    const base = PALETTE[given.size % PALETTE.length];
-    const shade = [null, "white", "black"][Math.floor(given.size / PALETTE.length) % 3];
-    given.set(key, shade ? `color-mix(in srgb, ${base} 75%, ${shade})` : base);
+  if (!assigned.has(key)) {
+    const base = PALETTE[assigned.size % PALETTE.length];
+    const shade = [null, "white", "black"][Math.floor(assigned.size / PALETTE.length) % 3];
+    assigned.set(key, shade ? `color-mix(in srgb, ${base} 75%, ${shade})` : base);
   }
-  return given.get(key);
+  return assigned.get(key);
 }

@@ -1,6 +1,6 @@
 // Making and updating elements. Strings only ever become text nodes or attribute values.
 
-// As on the command line: control characters, line separators, and those that reverse text.
+// The command line escapes the same: control characters, line separators, and marks that reverse text.
 const UNPRINTABLE = /[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
 const NAMED = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
 
@@ -22,7 +22,7 @@ export function el(selector, ...children) {
   return element;
 }
 
-/** Leaves equal content alone, so that selected text survives and screen readers say nothing twice. */
+/** Replaces the children only if they differ, so that selected text survives and screen readers say nothing twice. */
 export function fill(element, ...children) {
   const fresh = nodes(children);
   const old = element.childNodes;
@@ -38,7 +38,7 @@ function nodes(children) {
     .map((child) => (child instanceof Node ? child : document.createTextNode(printable(child))));
 }
 
-/** Sets attributes, and `--custom` properties. Null removes one. */
+/** Sets attributes, and `--custom` properties. Null removes an attribute. */
 export function set(element, values) {
   for (const [name, value] of Object.entries(values)) {
     if (name.startsWith("--")) element.style.setProperty(name, value);
@@ -48,7 +48,7 @@ export function set(element, values) {
   return element;
 }
 
-/** Gives `parent` one child for each item. A child lasts while its key does, and keeps the focus. */
+/** Gives `parent` one child for each item. A child is reused for the same key, and keeps the focus. */
 export function reconcile(parent, items, keyOf, create, update) {
   const focused = document.activeElement;
   const wanted = new Map(items.map((item) => [keyOf(item), item]));

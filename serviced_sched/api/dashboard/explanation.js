@@ -1,43 +1,43 @@
-// Why an instance waits, as `explain` tells it.
+// The dialog that shows why an instance is pending, as `explain` does.
 
-import { Enquiry } from "./api.js";
+import { LatestRequest } from "./api.js";
 import { byId, el, fill } from "./dom.js";
-import { counted, number } from "./format.js";
-import { meter, notice, sentence } from "./parts.js";
+import { pluralise, number } from "./format.js";
+import { meter, notice, withCodeSpans } from "./parts.js";
 
 const STAGES = {
   hosts: "Hosts",
   pool: "in its pool",
-  allowed: "open to it",
+  allowed: "allowed",
   room: "with room",
   matching: "meeting its rules",
 };
-const enquiry = new Enquiry();
+const request = new LatestRequest();
 
 /** `slot` is APP.NAME/INDEX. */
 export function explain(slot) {
   const [service, index] = slot.split("/");
   const body = byId("explanation-body");
   fill(byId("explanation-title"), `Why ${slot} waits`);
-  fill(body, notice("idle", "Working it out…"));
+  fill(body, notice("idle", "Calculating…"));
   byId("explanation").showModal();
-  enquiry.ask(
+  request.send(
     `services/${encodeURIComponent(service)}/explanation`,
     { query: { index } },
     (answer) => fill(body, answer.state === "pending" ? reasons(answer) : notice("good", `It is now on ${answer.host}.`)),
-    (refusal) => fill(body, notice("bad", sentence(refusal.message))),
+    (error) => fill(body, notice("bad", withCodeSpans(error.message))),
   );
 }
 
 function reasons({ reason, fix, funnel, nearest, hosts, make_room: moving, preempt }) {
   const stage = ([name, left]) => [el("span", STAGES[name] ?? name), meter(left, funnel.hosts, "info"), el("b", number(left))];
   const refused = (name) => el("li.small", hosts.find((host) => host.name === name).refusals.map((why) => el("span", why)));
-  const unless = (offer) => (offer.allowed ? "." : ", but its pool does not allow that.");
+  const ending = (offer) => (offer.allowed ? "." : ", but its pool does not allow that.");
   return [
-    notice("warn", sentence(reason)),
-    fix && notice("info", el("b", "Nearest fix: "), sentence(fix)),
-    moving?.host && notice("info", `${counted(moving.moves.length, "move")} would make room on ${moving.host}${unless(moving)}`),
-    preempt && notice("info", `Stopping ${counted(preempt.victims.length, "instance")} would make room on ${preempt.host}${unless(preempt)}`),
+    notice("warn", withCodeSpans(reason)),
+    fix && notice("info", el("b", "Nearest fix: "), withCodeSpans(fix)),
+    moving?.host && notice("info", `${pluralise(moving.moves.length, "move")} would make room on ${moving.host}${ending(moving)}`),
+    preempt && notice("info", `Stopping ${pluralise(preempt.victims.length, "instance")} would make room on ${preempt.host}${ending(preempt)}`),
     el("div.funnel", Object.entries(funnel).map(stage)),
     nearest.length > 0 && [el("h3", "Nearest hosts"), el("ul.rows", nearest.map(refused))],
   ];

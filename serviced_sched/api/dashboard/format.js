@@ -1,11 +1,11 @@
-// Numbers, sizes and times, in words.
+// Formats numbers, sizes and times.
 
 const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 const DAY = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" });
 
 export const number = (value) => NUMBERS.format(value);
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const pluralise = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (part, whole) => `${whole ? Math.round((100 * part) / whole) : 0}%`;
 export const score = (value) => (value < 100 ? value.toFixed(4) : number(value));
 export const sum = (items, amountOf) => items.reduce((total, item) => total + amountOf(item), 0);

@@ -1,19 +1,19 @@
 // One host: what it runs, and what its loss or its drain would do.
 
-import { Enquiry } from "./api.js";
-import { afterMoves, isCritical, isDown, placements } from "./cluster.js";
+import { LatestRequest } from "./api.js";
+import { afterMoves, isCritical, isDown, placementFingerprint } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
-import { counted, number, size, slotName } from "./format.js";
-import { catchUp } from "./live.js";
-import { badge, capped, instanceRow, meter, notice, remark, sentence } from "./parts.js";
+import { pluralise, number, size, slotName } from "./format.js";
+import { pollNow } from "./live.js";
+import { badge, firstRows, instanceRow, meter, notice, remark, withCodeSpans } from "./parts.js";
 
-const MOST_WARNINGS = 3;
+const MAX_WARNINGS = 3;
 const RETRY_INTERVAL = 2000;
 
 const PREVIEWS = {
   loss: {
     request: (name) => ["plan", { body: { without: [name] } }],
-    read: lossIn,
+    read: lossOutcome,
     state: () => "lost",
     moved: "would start again elsewhere",
     stuck: "would have nowhere to go",
@@ -27,8 +27,8 @@ const PREVIEWS = {
   },
 };
 
-/** A plan covers the whole cluster. This finds in it the fate of the host's own `instances`. */
-function lossIn(plan, name, instances, cluster) {
+/** A plan covers the whole cluster. This picks out what happens to the host's own `instances`. */
+function lossOutcome(plan, name, instances, cluster) {
   const bySlot = (rows) => new Map(rows.map((row) => [slotName(row), row]));
   const own = bySlot(instances);
   const placed = bySlot(plan.placements.filter((row) => row.host !== name));
@@ -40,7 +40,7 @@ function lossIn(plan, name, instances, cluster) {
     else outcome.stops.push(instance);
   }
   if (cluster.hosts.some((host) => isDown(host) && host.name !== name)) {
-    outcome.warnings.push("Hosts that are down already are taken as lost too.");
+    outcome.warnings.push("Hosts that are already down are treated as lost too.");
   }
   for (const [slot, action] of bySlot(plan.actions.filter((action) => action.action === "stop"))) {
     if (own.has(slot) || !waiting.has(slot) || placed.has(slot)) continue;
@@ -53,7 +53,7 @@ function lossIn(plan, name, instances, cluster) {
 export class HostPanel {
   name = null;
   /** While a preview is shown: its `title`, the `cluster` as it would be, and whether it `isStale`. */
-  supposed = null;
+  preview = null;
 
   #cluster;
   #identity;
@@ -61,14 +61,14 @@ export class HostPanel {
   #listed = null; // the cluster as it was when the instances were last asked for
   #isListing = false;
   #instances = null;
-  #listing = new Enquiry();
-  #preview = new Enquiry();
+  #listRequest = new LatestRequest();
+  #previewRequest = new LatestRequest();
   #onChange;
 
   constructor(onChange) {
     this.#onChange = onChange;
     for (const kind of Object.keys(PREVIEWS)) {
-      byId(`preview-${kind}`).addEventListener("click", () => (kind === this.#kind ? this.endPreview() : this.#suppose(kind)));
+      byId(`preview-${kind}`).addEventListener("click", () => (kind === this.#kind ? this.endPreview() : this.#startPreview(kind)));
     }
   }
 
@@ -79,11 +79,11 @@ export class HostPanel {
   open(name) {
     this.name = name;
     this.#listed = this.#instances = null;
-    this.#listing.drop();
+    this.#listRequest.cancel();
     this.#isListing = false;
     this.endPreview();
     if (!name) return;
-    byId("host-title").focus({ preventScroll: true }); // which would centre it, and move the map
+    byId("host-title").focus({ preventScroll: true }); // scrolling would centre it, and move the map
     byId("host").scrollIntoView({ block: "nearest" });
   }
 
@@ -92,15 +92,15 @@ export class HostPanel {
   }
 
   endPreview() {
-    this.#preview.drop();
-    this.#kind = this.supposed = null;
-    fill(byId("host-verdict"));
+    this.#previewRequest.cancel();
+    this.#kind = this.preview = null;
+    fill(byId("host-outcome"));
     this.#drawInstances();
     this.#onChange();
   }
 
   draw(cluster, identity) {
-    if (this.supposed && cluster !== this.#cluster) this.supposed.isStale = placements(cluster) !== this.supposed.basis;
+    if (this.preview && cluster !== this.#cluster) this.preview.isStale = placementFingerprint(cluster) !== this.preview.basis;
     this.#cluster = cluster;
     this.#identity = identity;
     const host = cluster.hosts.find((each) => each.name === this.name);
@@ -115,10 +115,10 @@ export class HostPanel {
   }
 
   previewAgain() {
-    this.#suppose(this.#kind);
+    this.#startPreview(this.#kind);
   }
 
-  /** After any change, as the overview does not tell an instance's state; but one request at a time. */
+  /** Fetches the instances after any change, since the overview lacks their states. Sends one request at a time. */
   #list() {
     if (!this.name || this.#isListing || this.#listed === this.#cluster) return;
     this.#listed = this.#cluster;
@@ -129,47 +129,47 @@ export class HostPanel {
       this.#drawInstances();
       this.#list();
     };
-    const onRefusal = (refusal) => {
+    const onError = (error) => {
       this.#isListing = false;
-      if (!this.supposed) fill(byId("host-rows"), el("li.toned.bad", refusal.message));
-      if (refusal.status === 404) return;
+      if (!this.preview) fill(byId("host-rows"), el("li.toned.bad", error.message));
+      if (error.status === 404) return;
       this.#listed = null;
       setTimeout(() => this.#list(), RETRY_INTERVAL);
     };
-    this.#listing.ask("instances", { query: { host: this.name } }, onAnswer, onRefusal);
+    this.#listRequest.send("instances", { query: { host: this.name } }, onAnswer, onError);
   }
 
   #drawInstances() {
     const row = (each) => instanceRow(each, badge(each.health === "unhealthy" ? each.health : each.state), each.reason);
-    if (!this.supposed) fill(byId("host-rows"), this.#instances ? capped(this.#instances, row) : el("li.quiet", "Loading…"));
+    if (!this.preview) fill(byId("host-rows"), this.#instances ? firstRows(this.#instances, row) : el("li.quiet", "Loading…"));
   }
 
-  #suppose(kind) {
+  #startPreview(kind) {
     this.endPreview();
     this.#kind = kind;
     const [preview, name] = [PREVIEWS[kind], this.name];
-    const onRefusal = (refusal) => fill(byId("host-verdict"), notice("bad", sentence(refusal.message)));
+    const onError = (error) => fill(byId("host-outcome"), notice("bad", withCodeSpans(error.message)));
     const show = (outcome, before) => {
       const gone = [...outcome.stops, ...(kind === "loss" ? outcome.stuck : [])].map((row) => ({ ...row, from: name }));
       const states = before.hosts.filter((host) => host.name === name).map((host) => [name, preview.state(host)]);
       const cluster = afterMoves(before, [...outcome.moves, ...gone, ...outcome.evicted], new Map(states));
-      const basis = placements(before);
-      this.supposed = { title: `after the ${kind} of ${name}`, cluster, basis, isStale: basis !== placements(this.#cluster) };
+      const basis = placementFingerprint(before);
+      this.preview = { title: `after the ${kind} of ${name}`, cluster, basis, isStale: basis !== placementFingerprint(this.#cluster) };
       const { apps } = this.#identity;
       const limit = apps.length > 0 && remark(`This counts only ${apps.join(", ")}. Other apps may be affected too.`);
-      const advice = kind === "drain" && remark(sentence(`To carry it out: \`serviced-sched drain ${name}\``));
-      fill(byId("host-verdict"), verdict(preview, outcome), limit, advice);
+      const advice = kind === "drain" && remark(withCodeSpans(`To carry it out: \`serviced-sched drain ${name}\``));
+      fill(byId("host-outcome"), summarise(preview, outcome), limit, advice);
       fill(byId("host-rows"), outcomeRows(outcome));
       this.#onChange();
     };
-    fill(byId("host-verdict"), notice("idle", "Working it out…"));
+    fill(byId("host-outcome"), notice("idle", "Calculating…"));
     this.#onChange();
-    // The list is read afresh, as the answer is matched against it.
-    this.#preview.ask("instances", { query: { host: name }, after: catchUp() }, (instances) => {
+    // The instances are fetched again, because the answer is matched against them.
+    this.#previewRequest.send("instances", { query: { host: name }, after: pollNow() }, (instances) => {
       const before = this.#cluster;
       const active = instances.filter((instance) => !["standby", "stopping"].includes(instance.state));
-      this.#preview.ask(...preview.request(name), (answer) => show(preview.read(answer, name, active, before), before), onRefusal);
-    }, onRefusal);
+      this.#previewRequest.send(...preview.request(name), (answer) => show(preview.read(answer, name, active, before), before), onError);
+    }, onError);
   }
 }
 
@@ -183,32 +183,32 @@ function facts(host) {
     el("p.quiet", `Pool ${host.pool}`, host.zone && ` · zone ${host.zone}`),
     gauge("Memory", "memory", size),
     gauge("Cores", "cpu", number),
-    isCritical(host) && el("p.toned.warn.small", `Critical: ${counted(host.risk.unplaced, "instance")} ${fate(host.risk)}.`),
+    isCritical(host) && el("p.toned.warn.small", `Critical: ${pluralise(host.risk.unplaced, "instance")} ${describeRisk(host.risk)}.`),
   ];
 }
 
-function fate(risk) {
+function describeRisk(risk) {
   return risk.verdict === "blocked" ? `would wait for an operator (${risk.blocked_by.join(", ")})` : "would not fit elsewhere";
 }
 
-function verdict(preview, { moves, stops, stuck, warnings }) {
+function summarise(preview, { moves, stops, stuck, warnings }) {
   const sentences = [
-    stuck.length && `${counted(stuck.length, "instance")} ${preview.stuck}.`,
-    moves.length && `${counted(moves.length, "instance")} ${preview.moved}.`,
-    stops.length && `${counted(stops.length, "instance")} would not be replaced.`,
+    stuck.length && `${pluralise(stuck.length, "instance")} ${preview.stuck}.`,
+    moves.length && `${pluralise(moves.length, "instance")} ${preview.moved}.`,
+    stops.length && `${pluralise(stops.length, "instance")} would not be replaced.`,
   ].filter(Boolean);
-  const more = warnings.length - MOST_WARNINGS;
+  const more = warnings.length - MAX_WARNINGS;
   return [
     notice(stuck.length ? "bad" : "good", sentences.join(" ") || "Nothing would move."),
-    warnings.slice(0, MOST_WARNINGS).map((warning) => notice("warn", sentence(warning))),
-    more > 0 && remark(`and ${counted(more, "more warning")}`),
+    warnings.slice(0, MAX_WARNINGS).map((warning) => notice("warn", withCodeSpans(warning))),
+    more > 0 && remark(`and ${pluralise(more, "more warning")}`),
   ];
 }
 
 function outcomeRows({ moves, stops, stuck }) {
   return [
-    capped(stuck, (row) => instanceRow(row, badge("stuck", "bad"), row.reason)),
-    capped(moves, (move) => instanceRow(move, el("span", `→ ${move.to}`))),
-    capped(stops, (row) => instanceRow(row, badge("ends"))),
+    firstRows(stuck, (row) => instanceRow(row, badge("stuck", "bad"), row.reason)),
+    firstRows(moves, (move) => instanceRow(move, el("span", `→ ${move.to}`))),
+    firstRows(stops, (row) => instanceRow(row, badge("ends"))),
   ];
 }

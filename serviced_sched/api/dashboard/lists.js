@@ -4,7 +4,7 @@ import { byId, el, fill, reconcile, set } from "./dom.js";
 import { number, slotName, sum, time } from "./format.js";
 import { badge, excerpt, meter, remark, swatch, toneOf } from "./parts.js";
 
-const MOST_SHOWN = 200;
+const MAX_SHOWN = 200;
 const URGENCY = ["bad", "warn", "info", "good", "idle"];
 const OPEN = ["queued", "waiting", "running"];
 
@@ -28,13 +28,13 @@ function healthOf(service, waiting) {
   return service.healthy && service.healthy + service.completed >= service.wanted ? "healthy" : "running";
 }
 
-/** Those in trouble come first, so none is among those left out. */
+/** Services with problems come first, so that a shortened list still shows them. */
 export function drawServices(cluster, services, picked) {
   const waiting = new Set(cluster.pending.map((row) => `${row.app}.${row.service}`));
   const rows = services
     .map((service) => ({ ...service, health: healthOf(service, waiting) }))
     .sort((a, b) => URGENCY.indexOf(toneOf(a.health)) - URGENCY.indexOf(toneOf(b.health)))
-    .slice(0, MOST_SHOWN);
+    .slice(0, MAX_SHOWN);
   const empty = cluster.services.size ? "No service matches the filter." : "None yet. Try: serviced-sched apply FILE";
   fill(byId("services-count"), shownOf(rows.length, cluster.services.size));
   reconcile(set(byId("services"), { "data-empty": empty }), rows, (row) => row.key, newButton, (button, row) => {
@@ -50,7 +50,7 @@ export function drawServices(cluster, services, picked) {
       ),
       rollout && [
         meter(rollout.done, rollout.total, row.stalled ? "bad" : "info"),
-        remark(rollout.total ? `${number(rollout.done)} of ${number(rollout.total)} updated` : "the update has yet to begin"),
+        remark(rollout.total ? `${number(rollout.done)} of ${number(rollout.total)} updated` : "the update has not started yet"),
       ],
       row.health !== "pending" && excerpt(row.stalled || row.reason || row.rolled_back),
     );
@@ -58,7 +58,7 @@ export function drawServices(cluster, services, picked) {
 }
 
 export function drawPending({ pending }) {
-  const rows = pending.slice(0, MOST_SHOWN);
+  const rows = pending.slice(0, MAX_SHOWN);
   const [shown, total] = [rows, pending].map((some) => sum(some, (row) => row.count));
   fill(byId("pending-count"), total && shownOf(shown, total));
   reconcile(byId("pending"), rows, slotName, newButton, (button, row) => {

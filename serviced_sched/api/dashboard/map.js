@@ -1,13 +1,13 @@
-// Hosts by pool and zone. A host's instances are one gradient, so 10,000 cost 1,000 elements.
+// Hosts by pool and zone. A host's instances are drawn as one gradient, so elements grow with hosts, not instances.
 
-import { instancesOn, isCritical, isDown, naturally } from "./cluster.js";
+import { instancesOn, isCritical, isDown, compareNames } from "./cluster.js";
 import { NEUTRAL, colourOf } from "./colours.js";
 import { el, fill, printable, reconcile, set } from "./dom.js";
-import { counted, number, percent, sum } from "./format.js";
+import { pluralise, number, percent, sum } from "./format.js";
 import { badge } from "./parts.js";
 
-const SIZES = [["cards", 18], ["bars", 120], ["cells", 1500], ["dots", Infinity]]; // and the most hosts for each
-const MOST_CHIPS = 12;
+const SIZES = [["cards", 18], ["bars", 120], ["cells", 1500], ["dots", Infinity]]; // each size, and the most hosts that it is used for
+const MAX_CHIPS = 12;
 const MARKS = { down: "unreachable", closed: "takes no new work", failing: "failing", risk: "critical" };
 const drawn = new WeakMap(); // what each host's element last showed
 
@@ -16,7 +16,7 @@ const drawn = new WeakMap(); // what each host's element last showed
  * to show alone, and `selected` a host's name. `scale` is the count that fills a host, and `room`
  * the map's area as a share of the usual.
  */
-export function drawMap(root, cluster, hosts, { measure, picked, selected, scale = fullest(cluster), room = 1 }) {
+export function drawMap(root, cluster, hosts, { measure, picked, selected, scale = mostInstances(cluster), room = 1 }) {
   const [size] = SIZES.find(([, most]) => hosts.length <= most * room);
   // Where most hosts change, outlining them would only hide how full they are.
   const outlines = size === "cards" || size === "bars" || hosts.filter(isChanged).length < hosts.length / 3;
@@ -29,16 +29,16 @@ export function drawMap(root, cluster, hosts, { measure, picked, selected, scale
   const drawZone = (element, [zone, own], isOnly) => {
     const title = zone ? `zone ${zone}` : "no zone";
     set(element, { "--hosts": own.length, "aria-label": printable(`pool ${own[0].pool}, ${title}`) });
-    fill(element.firstChild, (zone || !isOnly) && [el("bdi", title), ` · ${counted(own.length, "host")}`]);
+    fill(element.firstChild, (zone || !isOnly) && [el("bdi", title), ` · ${pluralise(own.length, "host")}`]);
     reconcile(element.lastChild, own, (host) => host.name, () => set(el("div.host"), { role }), (cell, host) => {
       drawHost(cell, host, look);
       if (role) set(cell, { "aria-selected": host.name === selected });
     });
   };
-  reconcile(root, grouped(hosts, "pool"), ([pool]) => pool, newPool, (element, [pool, own]) => {
-    const up = own.filter((host) => !isDown(host)); // the room on the others is of no use
-    fill(element.firstChild, `Pool ${pool} `, el("span.quiet", `· ${counted(own.length, "host")}`, up.length && ` · ${usage(up)}`));
-    const zones = grouped(own, "zone");
+  reconcile(root, groupHosts(hosts, "pool"), ([pool]) => pool, newPool, (element, [pool, own]) => {
+    const up = own.filter((host) => !isDown(host)); // room on a host that is down cannot be used
+    fill(element.firstChild, `Pool ${pool} `, el("span.quiet", `· ${pluralise(own.length, "host")}`, up.length && ` · ${usage(up)}`));
+    const zones = groupHosts(own, "zone");
     reconcile(element.lastChild, zones, ([zone]) => zone, newZone, (e, zone) => drawZone(e, zone, zones.length === 1));
   });
 }
@@ -50,13 +50,13 @@ export function drawLegend(root, hosts) {
   fill(root, Object.entries(MARKS).map(([mark, words]) => used.has(mark) && el("span.line", sample(mark), words)));
 }
 
-export const fullest = ({ hosts }) => hosts.reduce((most, host) => Math.max(most, instancesOn(host)), 1);
+export const mostInstances = ({ hosts }) => hosts.reduce((most, host) => Math.max(most, instancesOn(host)), 1);
 
 const newPool = () => el("div.pool", el("h3"), el("div.zones"));
 const newZone = () => set(el("div.zone", el("p"), el("div.cells")), { role: "group" });
 
-function grouped(hosts, field) {
-  return [...Map.groupBy(hosts, (host) => host[field] ?? "")].sort(([a], [b]) => naturally(a, b));
+function groupHosts(hosts, field) {
+  return [...Map.groupBy(hosts, (host) => host[field] ?? "")].sort(([a], [b]) => compareNames(a, b));
 }
 
 function usage(hosts) {
@@ -83,14 +83,14 @@ function drawHost(cell, host, look) {
   const stops = gradient(host, look);
   const label = describe(host);
   const change = changeOf(host, look);
-  const chipped = look.size === "cards" && [host.loads, look.bareNames];
-  const showing = JSON.stringify([look.size, stops, label, change, host.change, chipped]);
+  const chipState = look.size === "cards" && [host.loads, look.bareNames];
+  const showing = JSON.stringify([look.size, stops, label, change, host.change, chipState]);
   if (drawn.get(cell) === showing) return;
   drawn.set(cell, showing);
   set(cell, { "aria-label": label, "data-mark": markOf(host), "data-change": change });
 
-  const tank = set(el("span.fill"), { "--stops": stops });
-  if (look.size === "cells" || look.size === "dots") return fill(cell, tank);
+  const gauge = set(el("span.fill"), { "--stops": stops });
+  if (look.size === "cells" || look.size === "dots") return fill(cell, gauge);
   const { gained, lost } = host.change ?? {};
   const heading = el(
     "span.line",
@@ -99,7 +99,7 @@ function drawHost(cell, host, look) {
     lost > 0 && badge(`−${lost}`, "warn"),
     gained > 0 && badge(`+${gained}`, "good"),
   );
-  fill(cell, heading, tank, look.size === "cards" && [el("span.quiet.small", usage([host])), chips(host, look)]);
+  fill(cell, heading, gauge, look.size === "cards" && [el("span.quiet.small", usage([host])), chips(host, look)]);
 }
 
 function describe(host) {
@@ -107,7 +107,7 @@ function describe(host) {
   return [
     host.name,
     host.state,
-    counted(instancesOn(host), "instance"),
+    pluralise(instancesOn(host), "instance"),
     failing && `${number(failing)} failing`,
     usage([host]),
     isCritical(host) && "critical",
@@ -129,7 +129,7 @@ function gradient(host, look) {
     edge += share;
     stops.push(`${colourIn(look, key)} 0 ${edge.toFixed(1)}%`);
   }
-  // The rest of what is reserved is other apps', which a limited token is not shown.
+  // The rest of what is reserved belongs to other apps, which a limited token is not shown.
   if (measure !== "count") stops.push(`${NEUTRAL} 0 ${((100 * host.reserved[measure]) / whole).toFixed(1)}%`);
   return [...stops, "transparent 0 100%"].join(", ");
 }
@@ -140,6 +140,6 @@ function chips(host, look) {
     const words = [name, count > 1 && el("b", ` ×${count}`), failing > 0 && el("b.toned.bad", ` ${failing} failing`)];
     return set(el("span.chip", words), { "--colour": colourIn(look, key) });
   };
-  const more = host.loads.length - MOST_CHIPS;
-  return el("span.chips", host.loads.slice(0, MOST_CHIPS).map(chip), more > 0 && el("span.quiet.small", `and ${more} more`));
+  const more = host.loads.length - MAX_CHIPS;
+  return el("span.chips", host.loads.slice(0, MAX_CHIPS).map(chip), more > 0 && el("span.quiet.small", `and ${more} more`));
 }

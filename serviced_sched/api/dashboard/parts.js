@@ -10,7 +10,7 @@ const TONES = {
   warn: ["pending", "cordoned", "draining", "degraded", "avoided", "restarting", "rolled back", "cancelling"],
   bad: ["failed", "exited", "failing", "unhealthy", "unreachable", "lost", "unknown", "stalled", "rejected", "blocked"],
 };
-const MOST_ROWS = 200;
+const MAX_ROWS = 200;
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "idle";
 export const badge = (text, tone = toneOf(text)) => el(`span.badge.${tone}`, text);
@@ -18,7 +18,7 @@ export const swatch = (key) => set(el("span.swatch"), { "--colour": colourOf(key
 export const notice = (tone, ...text) => el(`p.notice.${tone}`, text);
 export const remark = (text) => text && el("span.quiet.small", text);
 
-/** Cut to a few lines, so that one row cannot fill its list. Pointing at it shows the rest. */
+/** Shows only a few lines, so that one row cannot fill its list. Pointing at it shows the rest. */
 export const excerpt = (text) => text && set(el("span.quiet.small.excerpt", text), { title: printable(text) });
 
 export function meter(part, whole, tone) {
@@ -26,8 +26,8 @@ export function meter(part, whole, tone) {
   return set(el(`span.meter.${tone}`), { "--share": `${share.toFixed(1)}%` });
 }
 
-/** The API's sentences quote commands `like this`. */
-export function sentence(text) {
+/** Turns the `quoted` commands in an API message into code elements. */
+export function withCodeSpans(text) {
   const pieces = text.split("`");
   return pieces.length % 2 ? pieces.map((piece, n) => (n % 2 ? el("code", piece) : piece)) : text;
 }
@@ -37,8 +37,8 @@ export function instanceRow(instance, aside, reason) {
   return el("li", el("span.line", swatch(`${instance.app}.${instance.service}`), name, aside), remark(reason));
 }
 
-/** The first of them, and a row that counts the rest. */
-export function capped(items, row) {
-  const more = items.length - MOST_ROWS;
-  return [items.slice(0, MOST_ROWS).map(row), more > 0 && el("li.quiet", `and ${number(more)} more`)];
+/** Returns rows for the first items, and a row that counts the rest. */
+export function firstRows(items, row) {
+  const more = items.length - MAX_ROWS;
+  return [items.slice(0, MAX_ROWS).map(row), more > 0 && el("li.quiet", `and ${number(more)} more`)];
 }

@@ -1,17 +1,17 @@
-// A rebalance: before and after, and then for real.
+// The dialog that previews a rebalance, and then runs it.
 
-import { Enquiry, call } from "./api.js";
-import { afterMoves, placements } from "./cluster.js";
+import { LatestRequest, call } from "./api.js";
+import { afterMoves, placementFingerprint } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
-import { counted, percent, score } from "./format.js";
-import { catchUp } from "./live.js";
-import { drawMap, fullest } from "./map.js";
-import { capped, instanceRow, notice, remark, sentence } from "./parts.js";
+import { pluralise, percent, score } from "./format.js";
+import { pollNow } from "./live.js";
+import { drawMap, mostInstances } from "./map.js";
+import { firstRows, instanceRow, notice, remark, withCodeSpans } from "./parts.js";
 
-const MOST_WARNINGS = 3;
+const MAX_WARNINGS = 3;
 const MANY_HOSTS = 100;
 
-/** The ready hosts from fullest to emptiest, so that an even cluster is flat, however large. */
+/** Draws the ready hosts from fullest to emptiest, so that an even cluster of any size looks flat. */
 function profile({ hosts }, measure, title) {
   const shares = hosts
     .filter((host) => host.state === "ready" && host.capacity[measure])
@@ -24,9 +24,9 @@ function profile({ hosts }, measure, title) {
 }
 
 export class RebalanceDialog {
-  #enquiry = new Enquiry();
+  #request = new LatestRequest();
   #live; // the latest cluster, identity and measure
-  #previewed = null; // the options and the placements of the plan on show, if it has moves
+  #previewed = null; // the options and the placements of the displayed plan, if it has moves
 
   constructor() {
     byId("open-rebalance").addEventListener("click", () => {
@@ -37,22 +37,22 @@ export class RebalanceDialog {
       event.preventDefault();
       this.#preview();
     });
-    // What is run must be what was shown.
-    byId("max-moves").addEventListener("input", () => this.#offer(null));
+    // The rebalance that runs must have the options of the preview.
+    byId("max-moves").addEventListener("input", () => this.#updateRunButton(null));
     byId("run-rebalance").addEventListener("click", () => this.#run());
-    byId("rebalance").addEventListener("close", () => this.#enquiry.drop());
+    byId("rebalance").addEventListener("close", () => this.#request.cancel());
   }
 
   draw(cluster, identity, measure) {
     this.#live = { cluster, identity, measure };
     byId("open-rebalance").hidden = identity.apps.length > 0;
-    if (byId("rebalance").open) this.#offer(this.#previewed);
+    if (byId("rebalance").open) this.#updateRunButton(this.#previewed);
   }
 
-  #offer(previewed) {
+  #updateRunButton(previewed) {
     const { cluster, identity } = this.#live;
     const isViewer = identity.role === "viewer";
-    const isStale = previewed && previewed.placements !== placements(cluster);
+    const isStale = previewed && previewed.placements !== placementFingerprint(cluster);
     this.#previewed = previewed;
     byId("run-rebalance").disabled = isViewer || !previewed;
     fill(
@@ -61,63 +61,63 @@ export class RebalanceDialog {
     );
   }
 
-  #say(...content) {
-    fill(byId("rebalance-verdict"), content);
+  #showMessage(...content) {
+    fill(byId("rebalance-outcome"), content);
   }
 
   #preview() {
     const options = { max_moves: byId("max-moves").valueAsNumber || null };
     let { cluster } = this.#live;
-    const after = catchUp().then(() => ({ cluster } = this.#live));
-    this.#offer(null);
-    this.#say(notice("idle", "Searching for moves…", cluster.hosts.length > MANY_HOSTS && " With so many hosts, this takes a while."));
+    const after = pollNow().then(() => ({ cluster } = this.#live));
+    this.#updateRunButton(null);
+    this.#showMessage(notice("idle", "Searching for moves…", cluster.hosts.length > MANY_HOSTS && " With so many hosts, this takes a while."));
     byId("rebalance-plan").hidden = true;
-    this.#enquiry.ask(
+    this.#request.send(
       "rebalance",
       { body: { ...options, dry_run: true }, after },
       (plan) => {
         this.#show(plan, cluster);
         const isAsAsked = options.max_moves === (byId("max-moves").valueAsNumber || null);
-        this.#offer(plan.moves.length && isAsAsked ? { options, placements: placements(cluster) } : null);
+        this.#updateRunButton(plan.moves.length && isAsAsked ? { options, placements: placementFingerprint(cluster) } : null);
       },
-      (refusal) => this.#say(notice("bad", sentence(refusal.message))),
+      (error) => this.#showMessage(notice("bad", withCodeSpans(error.message))),
     );
   }
 
-  #show({ moves, warnings, score_before: was, score_after: will }, before) {
-    const more = warnings.length - MOST_WARNINGS;
-    this.#say(
+  #show({ moves, warnings, score_before: scoreBefore, score_after: scoreAfter }, before) {
+    const more = warnings.length - MAX_WARNINGS;
+    this.#showMessage(
       moves.length
-        ? notice("info", el("b", counted(moves.length, "move")), ` would take the score from ${score(was)} to ${score(will)}.`)
-        : notice("good", `No move is worth making. The score is ${score(was)}.`),
-      // The last are about the plan as a whole.
-      warnings.slice(-MOST_WARNINGS).map((warning) => notice("warn", sentence(warning))),
-      more > 0 && remark(`and ${counted(more, "more warning")}`),
+        ? notice("info", el("b", pluralise(moves.length, "move")), ` would take the score from ${score(scoreBefore)} to ${score(scoreAfter)}.`)
+        : notice("good", `No move is worth making. The score is ${score(scoreBefore)}.`),
+      // The last warnings are about the plan as a whole.
+      warnings.slice(-MAX_WARNINGS).map((warning) => notice("warn", withCodeSpans(warning))),
+      more > 0 && remark(`and ${pluralise(more, "more warning")}`),
     );
     if (!moves.length) return;
     const after = afterMoves(before, moves);
-    const look = { measure: this.#live.measure, room: 1 / 3, scale: Math.max(fullest(before), fullest(after)) };
-    for (const [id, title, cluster, value] of [["before", "Before", before, was], ["after", "After", after, will]]) {
+    const look = { measure: this.#live.measure, room: 1 / 3, scale: Math.max(mostInstances(before), mostInstances(after)) };
+    for (const [id, title, cluster, value] of [["before", "Before", before, scoreBefore], ["after", "After", after, scoreAfter]]) {
       fill(byId(`${id}-title`), title, el("span.quiet", ` · score ${score(value)}`));
       fill(byId(`${id}-profile`), profile(cluster, "memory", "Memory"), profile(cluster, "cpu", "CPU"));
       drawMap(byId(id), cluster, cluster.hosts, look);
     }
-    fill(byId("rebalance-moves"), capped(moves, (move) => instanceRow(move, el("span", `${move.from} → ${move.to}`))));
+    fill(byId("rebalance-moves"), firstRows(moves, (move) => instanceRow(move, el("span", `${move.from} → ${move.to}`))));
     byId("rebalance-plan").hidden = false;
   }
 
   async #run() {
     const { options } = this.#previewed;
-    this.#offer(null);
-    this.#say(notice("idle", "Submitting…"));
+    this.#updateRunButton(null);
+    this.#showMessage(notice("idle", "Submitting…"));
     try {
       const { job } = await call("rebalance", { body: options, changes: true });
-      catchUp();
+      pollNow();
       if (job) byId("rebalance").close();
-      else this.#say(notice("good", "No move is worth making any more."));
-    } catch (refusal) {
-      const doubt = [0, 503].includes(refusal.status) && " It may have been stored; look under Jobs before you try again.";
-      this.#say(notice("bad", sentence(`${refusal.message}.`), doubt));
+      else this.#showMessage(notice("good", "No move is worth making any more."));
+    } catch (error) {
+      const caution = [0, 503].includes(error.status) && " It may have been stored; look under Jobs before you try again.";
+      this.#showMessage(notice("bad", withCodeSpans(`${error.message}.`), caution));
       if (!byId("rebalance").open) byId("rebalance").showModal();
     }
   }

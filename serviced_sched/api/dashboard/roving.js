@@ -1,6 +1,6 @@
-// A group of any size as one tab stop, within which the arrow keys move.
+// Makes a group of any size one tab stop. The arrow keys move the focus within it.
 
-export class Roving {
+export class RovingFocus {
   #container;
   #selector;
   #key = null; // of the item that last had the focus
@@ -14,7 +14,7 @@ export class Roving {
       this.#markStop();
     });
     container.addEventListener("keydown", (event) => {
-      const next = event.altKey || event.metaKey ? null : this.#after(event.key, event.target);
+      const next = event.altKey || event.metaKey ? null : this.#itemFor(event.key, event.target);
       if (next) {
         event.preventDefault();
         next.focus();
@@ -48,7 +48,7 @@ export class Roving {
     return stop;
   }
 
-  #after(key, current) {
+  #itemFor(key, current) {
     const items = this.#items();
     const at = items.indexOf(current);
     switch (at < 0 ? null : key) {
@@ -63,7 +63,7 @@ export class Roving {
   }
 }
 
-/** Above or below on the screen, since how many fit in a row is the stylesheet's business. */
+/** Finds the item above or below on the screen, since the stylesheet decides how many fit in a row. */
 function nearest(items, current, direction) {
   const from = current.getBoundingClientRect();
   let [best, least] = [current, Infinity];

@@ -2,21 +2,21 @@
 
 import { instancesOn, isDown } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
-import { counted, number, score, sum, time } from "./format.js";
-import { notice, sentence, toneOf } from "./parts.js";
+import { pluralise, number, score, sum, time } from "./format.js";
+import { notice, withCodeSpans, toneOf } from "./parts.js";
 
 const NOTABLE_LAG = 5; // seconds
 
-export function drawContact(cluster, lag) {
+export function drawConnected(cluster, lag) {
   if (lag < NOTABLE_LAG) drawConnection("good", "Live");
   else drawConnection("warn", `${Math.round(lag)} s behind`);
   fill(byId("notices"), clusterNotices(cluster));
 }
 
-/** `heardAt` is when the cluster on show was current, if there is one. */
-export function drawTrouble(trouble, heardAt) {
+/** `currentAt` is when the displayed cluster was current, if there is one. */
+export function drawDisconnected(error, currentAt) {
   drawConnection("bad", "Not live");
-  fill(byId("notices"), troubleNotice(trouble, heardAt));
+  fill(byId("notices"), errorNotice(error, currentAt));
 }
 
 function drawConnection(tone, words) {
@@ -24,13 +24,13 @@ function drawConnection(tone, words) {
   document.querySelector("main").classList.toggle("stale", tone === "bad");
 }
 
-function troubleNotice({ status, message }, heardAt) {
+function errorNotice({ status, message }, currentAt) {
   const headline = { 0: "The agent does not answer.", 503: "The agent cannot read the store." }[status];
   return notice(
     "bad",
     el("b", headline ?? "The agent reports an error."),
-    status > 0 && [" (", sentence(message), ")"],
-    heardAt && ` This is the cluster as it was at ${time(heardAt)}.`,
+    status > 0 && [" (", withCodeSpans(message), ")"],
+    currentAt && ` This is the cluster as it was at ${time(currentAt)}.`,
     " Trying again.",
   );
 }
@@ -38,8 +38,8 @@ function troubleNotice({ status, message }, heardAt) {
 function clusterNotices({ leader, brake, corrupt }) {
   return [
     !leader && notice("bad", el("b", "There is no leader."), " Instances keep running, but nothing is placed or moved."),
-    brake.map(({ reason }) => notice("warn", el("b", "The brake is on: "), sentence(`${reason}. See \`serviced-sched brake\`.`))),
-    corrupt > 0 && notice("warn", el("b", `${counted(corrupt, "record")} cannot be read.`), sentence(" See `serviced-sched status`.")),
+    brake.map(({ reason }) => notice("warn", el("b", "The brake is on: "), withCodeSpans(`${reason}. See \`serviced-sched brake\`.`))),
+    corrupt > 0 && notice("warn", el("b", `${pluralise(corrupt, "record")} cannot be read.`), withCodeSpans(" See `serviced-sched status`.")),
   ];
 }
 
@@ -50,7 +50,7 @@ export function drawTiles(cluster, identity) {
   if (cluster.assessment) {
     drawAssessment(cluster.assessment, cluster.hosts);
   } else {
-    const why = identity.apps.length ? "needs a token with no app limit" : "being worked out";
+    const why = identity.apps.length ? "needs a token with no app limit" : "being calculated";
     for (const name of ["redundancy", "score"]) tile(name, el("span.quiet", "—"), el("span.quiet", why));
   }
 }
@@ -60,28 +60,28 @@ function tile(name, figure, ...details) {
 }
 
 const outOf = (part, whole) => [number(part), el("span.quiet", ` of ${number(whole)}`)];
-const tally = (count, state) => count > 0 && el(`span.toned.${toneOf(state)}`, `${number(count)} ${state}`);
+const stateCount = (count, state) => count > 0 && el(`span.toned.${toneOf(state)}`, `${number(count)} ${state}`);
 
 function drawHosts(hosts) {
   const byState = Map.groupBy(hosts, (host) => host.state);
-  const others = [...byState].filter(([state]) => state !== "ready").map(([state, own]) => tally(own.length, state));
-  const pools = el("span.quiet", `in ${counted(new Set(hosts.map((host) => host.pool)).size, "pool")}`);
+  const others = [...byState].filter(([state]) => state !== "ready").map(([state, own]) => stateCount(own.length, state));
+  const pools = el("span.quiet", `in ${pluralise(new Set(hosts.map((host) => host.pool)).size, "pool")}`);
   tile("hosts", outOf(byState.get("ready")?.length ?? 0, hosts.length), others.length ? others : pools);
 }
 
 function drawInstances(cluster) {
   const services = [...cluster.services.values()];
   const running = services.filter((service) => service.state === "running");
-  const troubles = [
-    tally(sum(services, (service) => service.failing), "failing"),
-    tally(sum(running, (service) => service.completed), "completed"),
-    tally(sum(cluster.pending, (row) => row.count), "pending"),
+  const counts = [
+    stateCount(sum(services, (service) => service.failing), "failing"),
+    stateCount(sum(running, (service) => service.completed), "completed"),
+    stateCount(sum(cluster.pending, (row) => row.count), "pending"),
   ].filter(Boolean);
   const figure = outOf(
     sum(running, (s) => Math.max(0, Math.min(s.ready, s.wanted) - s.completed)),
     sum(running, (s) => Math.max(0, s.wanted - s.completed)),
   );
-  tile("instances", figure, troubles.length ? troubles : el("span.quiet", `of ${counted(services.length, "service")}`));
+  tile("instances", figure, counts.length ? counts : el("span.quiet", `of ${pluralise(services.length, "service")}`));
 }
 
 function drawAssessment(assessment, hosts) {
@@ -96,12 +96,12 @@ function drawAssessment(assessment, hosts) {
   } else if (domains.length) {
     tile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${domains[0]}`), age);
   } else if (failures.length) {
-    const advice = sentence(`undecided for ${counted(failures.length, "host")}; run \`check\``);
+    const advice = withCodeSpans(`undecided for ${pluralise(failures.length, "host")}; run \`check\``);
     tile("redundancy", el("span.toned.warn", "Unknown"), el("span.quiet", advice), age);
   } else if (!hosts.some(instancesOn)) {
     tile("redundancy", el("span.quiet", "—"), el("span.quiet", "nothing is placed yet"));
   } else if (assessment.unreserved) {
-    const words = `no memory is reserved for ${counted(assessment.unreserved, "instance")}`;
+    const words = `no memory is reserved for ${pluralise(assessment.unreserved, "instance")}`;
     tile("redundancy", el("span.toned.warn", "Not proved"), el("span.quiet", words), age);
   } else {
     const words = hosts.some(isDown) ? "survives losing one more host" : "survives losing any one host";

@@ -1,4 +1,4 @@
-// Light or dark: the system's, until the button is pressed.
+// The light or dark theme. The page follows the system's until the button is pressed.
 
 import { byId, fill, set } from "./dom.js";
 

@@ -1,4 +1,4 @@
-"""Clusters worth looking at, set on a stage."""
+"""Example clusters for the dashboard's tests, screenshot and measurements."""
 
 from tests.support.stage import host
 from tests.support.waiting import until
@@ -8,8 +8,8 @@ def service(name, instances, cpu, memory, **keys):
     return {"name": name, "instances": instances, "cpu": cpu, "memory": memory} | keys
 
 
-def busy_day(stage):
-    """Two pools, a new host, a rollout under way, and something that does not fit."""
+def fill_busy_cluster(stage):
+    """Adds two pools, a new host, a rollout under way, and an instance that does not fit."""
     stage.join(*(host(f"{zone}{n}", 16, 32, zone=f"eu-{zone}") for zone in "abc" for n in (1, 2)))
     stage.join(*(host(f"gpu{n}", 32, 64, pool="training") for n in (1, 2, 3)))
     api = service("api", 8, 1.5, "3G", update_config={"monitor": "0s"})
@@ -23,14 +23,14 @@ def busy_day(stage):
     )
     stage.apply("ml", service("embed", 5, 6, "20G", pool="training"))
     stage.apply("ml", service("train", 1, 12, "48G", pool="training"), wait=False)
-    # The first three of the update go through, and it then waits out a long delay.
+    # The update replaces three instances, and then waits for a long delay.
     paced = {"image": "app:2", "update_config": {"parallelism": 3, "monitor": "0s", "delay": "1h"}}
     stage.apply("shop", api | paced, wait=False)
     until(lambda: stage.client.services("api")[0]["outdated"] == 5)
 
 
-def large(stage, hosts=1000, replicas=100, services=100):
-    """Of three sizes, in three zones."""
+def fill_large_cluster(stage, hosts=1000, replicas=100, services=100):
+    """Adds hosts of three sizes in three zones, and services that run on them."""
     stage.join(
         *(host(f"host-{n}", 16 << n % 3, 32 << n % 3, zone="abc"[n // 7 % 3]) for n in range(hosts))
     )

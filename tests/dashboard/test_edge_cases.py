@@ -7,43 +7,44 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from tests.dashboard.chromium import link
-from tests.dashboard.finding import button, cell
+from tests.dashboard.locators import button, cell
 from tests.support.stage import Stage, host
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.full
 
-# The text that has left its card.
-SPILT = """() => [...document.querySelectorAll(".card :is(span, p, h2, h3, b)")].filter((e) => {
+# Finds the text that overflows its card.
+OVERFLOWING = """() =>
+[...document.querySelectorAll(".card :is(span, p, h2, h3, b)")].filter((e) => {
     const [own, card] = [e, e.closest(".card")].map((each) => each.getBoundingClientRect());
     return own.right > card.right && !e.closest(".chip, #readout");
 }).map((e) => e.textContent)"""
-CUT_SHORT = "names => names.filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.textContent)"
+TRUNCATED = "names => names.filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.textContent)"
 
 
-def test_an_empty_cluster_is_not_called_redundant(browser, unrationed, tmp_path):
+def test_an_empty_cluster_is_not_called_redundant(browser, no_cpu_budget, tmp_path):
     with Stage(tmp_path) as stage, browser.new_page() as page:
         page.goto(link(stage))
         expect(page.locator("#tile-redundancy")).to_have_text("—nothing is placed yet")
         expect(page.locator("#readout")).to_be_empty()
 
 
-def test_a_preview_says_when_the_cluster_has_moved_on(visit, stage):
+def test_a_preview_says_when_the_cluster_has_changed(visit, stage):
     page = visit()
     cell(page, "a1").click()
     button(page, "Preview loss").click()
-    expect(page.locator("#supposing")).to_contain_text("Nothing has been changed")
+    expect(page.locator("#preview-notice")).to_contain_text("Nothing has been changed")
 
     stage.join(host("c1", zone="c"))
-    expect(page.locator("#supposing")).to_contain_text("The real one has changed since")
+    expect(page.locator("#preview-notice")).to_contain_text("The real cluster has changed since")
     button(page, "Preview again").click()
     expect(cell(page, "c1")).to_contain_text("+1")
-    expect(page.locator("#supposing")).to_contain_text("Nothing has been changed")
+    expect(page.locator("#preview-notice")).to_contain_text("Nothing has been changed")
 
 
 def test_previews_are_drawn_on_the_cluster_that_they_were_planned_for(page, visit, stage):
     stage.apply("shop", {"name": "api", "instances": 8, "memory": "2G", "cpu": 1})
-    # The page then never polls of its own accord.
+    # The page then never polls by itself.
     page.add_init_script("{ const s = setTimeout; setTimeout = (f, t) => t || s(f); }")
     visit()
     stage.join(host("c1", zone="c"))
@@ -65,11 +66,11 @@ def test_a_drain_does_not_bring_a_host_back(visit, stage):
     expect(page.locator("#readout")).to_contain_text("a1 · unreachable")
     page.keyboard.press("Enter")
     button(page, "Preview drain").click()
-    expect(page.locator("#supposing")).to_be_visible()
+    expect(page.locator("#preview-notice")).to_be_visible()
     expect(cell(page, "a1")).to_have_attribute("data-mark", "down")
 
 
-def test_an_open_host_follows_its_instances_and_outlasts_a_failed_request(page, visit, stage):
+def test_an_open_host_follows_its_instances_and_recovers_from_a_failed_request(page, visit, stage):
     stage.apply("shop", {"name": "crash", "image": "broken", "host": "a1"}, wait=False)
     until(lambda: stage.client.instances(state="restarting"))
     visit()
@@ -113,9 +114,9 @@ def test_long_text_stays_in_its_place(page, visit, stage, width):
     cell(page, moving["host"]).click()
     button(page, "Preview loss").click()
     expect(page.locator("#host-rows")).to_contain_text("→")
-    expect(page.locator("#supposing")).to_be_in_viewport()
+    expect(page.locator("#preview-notice")).to_be_in_viewport()
 
-    assert page.evaluate(SPILT) == []
+    assert page.evaluate(OVERFLOWING) == []
     assert page.evaluate("document.documentElement.scrollWidth") == width
     failing = page.locator("#services button", has_text=re.compile("failing.*xxx"))
     assert failing.bounding_box()["height"] < 220
@@ -127,10 +128,10 @@ def test_bars_keep_their_names_beside_what_they_gain_and_lose(visit, stage):
     page = visit()
     button(page, "Preview rebalance").click()
     expect(page.locator("#after[data-size=bars]")).to_contain_text("+1")
-    assert page.locator("#after .name").evaluate_all(CUT_SHORT) == []
+    assert page.locator("#after .name").evaluate_all(TRUNCATED) == []
 
 
-def test_the_tile_tells_what_makes_redundancy_doubtful(stage, visit):
+def test_the_tile_says_why_redundancy_is_not_proved(stage, visit):
     page = visit()
     tile = page.locator("#tile-redundancy")
     stage.apply("shop", {"name": "db", "limits": {"memory": "7G"}})

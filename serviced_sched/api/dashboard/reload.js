@@ -1,9 +1,9 @@
 // Loads the page again if one of its files did not arrive. Chromium drops requests whenever a
-// network interface comes or goes, which on a Docker host is whenever a container does.
+// network interface comes or goes, which on a Docker host is whenever a container starts or stops.
 
 {
   const KEY = "serviced-sched reloads";
-  const MOST_RELOADS = 5;
+  const MAX_RELOADS = 5;
   let isBroken = false;
 
   addEventListener("error", ({ target }) => {
@@ -13,7 +13,7 @@
   addEventListener("load", () => {
     const reloads = Number(sessionStorage.getItem(KEY));
     sessionStorage.removeItem(KEY);
-    if (isBroken && reloads < MOST_RELOADS) {
+    if (isBroken && reloads < MAX_RELOADS) {
       sessionStorage.setItem(KEY, reloads + 1);
       setTimeout(() => location.reload(), 500);
     }

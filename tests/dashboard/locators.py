@@ -1,4 +1,4 @@
-"""The parts of the page that several tests look for."""
+"""Locators for the parts of the page that several tests look for."""
 
 
 def cell(page, name, within="#map"):

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from serviced_sched.placement import HostLoad, Rank, ServiceConfig, StrategyHost, best_host, score
 
+objective = "spread"
+accepts_any_host = True
+
 
 def rank(service: ServiceConfig, load: HostLoad) -> Rank:
     fits, fullness = score(service, load)

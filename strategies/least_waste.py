@@ -25,6 +25,8 @@ from serviced_sched.placement import (
     spread_if_free,
 )
 
+accepts_any_host = True
+
 # Sums are of integers, so that no result depends on which hosts were evaluated together.
 Integers: TypeAlias = NDArray[np.int64]
 Mix: TypeAlias = tuple[tuple[Shape, int], ...]

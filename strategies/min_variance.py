@@ -6,6 +6,9 @@ import numpy as np
 
 from serviced_sched.placement import HostView, ServiceConfig, room_that_fits
 
+objective = "spread"
+accepts_any_host = True
+
 _DECIMALS = 12  # so that hosts which tie are not told apart by rounding
 
 

@@ -12,6 +12,10 @@ from serviced_sched.placement import (
     spread_if_free,
 )
 
+objective = "spread"
+separation = "prefer"
+accepts_any_host = True
+
 
 def rank(service: ServiceConfig, load: HostLoad) -> Rank:
     fits, fullness = score(service, load)

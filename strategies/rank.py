@@ -6,6 +6,8 @@ import numpy as np
 
 from serviced_sched.placement import HostView, ServiceConfig, parse_ranking, room_that_fits
 
+accepts_any_host = True
+
 PRESETS = {
     "striping": "-instances",
     "packing": "instances",

@@ -12,6 +12,10 @@ from serviced_sched.placement import (
     spread_if_free,
 )
 
+objective = "spread"
+separation = "require"
+accepts_any_host = True
+
 
 def accepts(service: ServiceConfig, load: HostLoad) -> object:
     return load.siblings == 0

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from serviced_sched.placement import HostView, ServiceConfig, room_that_fits
 
+accepts_any_host = True
+
 Prices: TypeAlias = NDArray[np.float64]
 Counts: TypeAlias = NDArray[np.int64]
 

@@ -16,6 +16,7 @@ from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning import standbys
@@ -27,7 +28,6 @@ from serviced_sched.planning.repair import bounded
 from serviced_sched.planning.state import PlanState
 
 _MAX_GUARDED_HOSTS = 64  # in a larger pool, the guard's other choices are too dear to follow
-_FIRST_NUMBER = -(2**61)  # of the new instances, whose indexes and serials count down from it
 
 Loss = tuple[str, int]  # a label, and the code of its value
 
@@ -60,17 +60,18 @@ def capacity(
         raise BadInput(f"{service.key} is per-host, so it has no count to raise; give a size")
     warnings, unsized = list(settle(state, now)), unreserved(ledger)
     state.set_service(service.key, replace(service, state="running", instances=MAX_INSTANCES))
-    service = ledger.quotas.asking(ledger.service(service.key), MAX_INSTANCES)  # as for a new slot
-    growth = _Growth(ledger, service)
+    service = ledger.service(service.key)
+    request = PlacementRequest(service, quota_slot="new")
+    growth = _Growth(ledger, request)
     growth.fill(None)
-    fit, limits = len(growth), _limits(ledger, service) if len(growth) < MAX_INSTANCES else []
+    fit, limits = len(growth), _limits(ledger, request) if len(growth) < MAX_INSTANCES else []
     labels = list(dict.fromkeys(filter(None, (label, pool.redundancy))))
     redundant, loss = _longest_redundant(state, growth, labels)
     if redundant < fit and pool.redundancy and table.in_pool(pool.name).sum() <= _MAX_GUARDED_HOSTS:
         growth.resize(0)
-        most = len(find_hosts(state, service, fit, None, guarded=True).hosts)
-        guarded = _Growth(ledger, service)
-        guarded.fill(find_hosts(state, service, most, None, guarded=True).hosts)
+        most = len(find_hosts(state, request, fit, guarded=True).hosts)
+        guarded = _Growth(ledger, request)
+        guarded.fill(find_hosts(state, request, most, guarded=True).hosts)
         if redundant < most == len(guarded) and not _first_stuck(state, service, labels):
             redundant, growth = most, guarded
         else:
@@ -96,8 +97,9 @@ def capacity(
 class _Growth:
     """New instances in the order of their placing, of which the ledger holds the first so many."""
 
-    def __init__(self, ledger: Ledger, service: Service) -> None:
-        self._ledger, self.service = ledger, service
+    def __init__(self, ledger: Ledger, request: PlacementRequest) -> None:
+        self._ledger, self._request, self.service = ledger, request, request.service
+        self._positions: dict[int, int] = {}  # by serial
         self._instances: list[list[Assignment]] = []  # each with its standby
         self._entered = 0
 
@@ -106,17 +108,17 @@ class _Growth:
 
     def position(self, assignment: Assignment) -> int:
         """How many new instances are placed before this one; 0 for one that is not new."""
-        return max(_FIRST_NUMBER - assignment.serial, 0)
+        return self._positions.get(assignment.serial, 0)
 
     def fill(self, hosts: list[str] | None) -> None:
         """On these hosts, or else on all that its strategy chooses."""
-        ledger, service = self._ledger, self.service
-        if hosts is None and service.standby:
-            while len(self) < MAX_INSTANCES and (one := choose(ledger, service, 1).hosts):
+        ledger, request = self._ledger, self._request
+        if hosts is None and self.service.standby:
+            while len(self) < MAX_INSTANCES and (one := choose(ledger, request, 1).hosts):
                 if not self._add(one[0]):
                     return
             return
-        for host in choose(ledger, service, MAX_INSTANCES).hosts if hosts is None else hosts:
+        for host in choose(ledger, request, MAX_INSTANCES).hosts if hosts is None else hosts:
             self._add(host)
 
     def resize(self, count: int) -> None:
@@ -129,28 +131,30 @@ class _Growth:
         self._entered = count
 
     def _add(self, host: str) -> bool:
-        ledger, service, number = self._ledger, self.service, _FIRST_NUMBER - len(self)
+        ledger, request, service = self._ledger, self._request, self.service
+        number = ledger.temporary_serial()
+        self._positions[number] = len(self)
         new = Assignment(service.key, number, host, number, service.revision)
-        assignments = [replace(new, claims=ledger.claims(service, host))]
+        assignments = [replace(new, claims=ledger.claims(request, host))]
         if service.standby:
-            if not (others := standbys.secondary(ledger, service, host).hosts):
+            if not (others := standbys.secondary(ledger, request, host).hosts):
                 return False
-            claims = (*ledger.claims(service, others[0]), primary_claim(host))
+            claims = (*ledger.claims(request, others[0]), primary_claim(host))
             assignments.append(replace(new, host=others[0], goal="standby", claims=claims))
         self._instances.append(assignments)
         self.resize(len(self))
         return True
 
 
-def _limits(ledger: Ledger, service: Service) -> list[tuple[str, int]]:
+def _limits(ledger: Ledger, request: PlacementRequest) -> list[tuple[str, int]]:
     """Each host of the pool counts once, under the first rule that refuses it."""
-    left = ledger.table.in_pool(service.pool)
+    left = ledger.table.in_pool(request.service.pool)
     counts: Counter[str] = Counter()
     for rule in ledger.rules:
-        if (room := rule.room(service)) is not None:
+        if (room := rule.room(request)) is not None:
             counts[rule.name] += int((left & (room == 0)).sum())
             left &= room > 0
-    counts["standby" if service.standby else "strategy"] = int(left.sum())
+    counts["standby" if request.service.standby else "strategy"] = int(left.sum())
     return (+counts).most_common()
 
 
@@ -209,8 +213,8 @@ def _is_stuck(
 ) -> bool:
     if precedents.cover(gone, assignments):
         return False
-    with losing(state, gone, assignments) as (needs, tied):
+    with losing(state, gone, assignments) as (requests, tied):
         if tied:
             return True
-        precedents.add(found := bounded(state.ledger, needs))
+        precedents.add(found := bounded(state.ledger, requests))
     return bool(found.left)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from serviced_sched.analysis.preview import Preview, preview
+from serviced_sched.analysis.solver.constraints import why_not_formulated
 from serviced_sched.analysis.solver.milp import TooLarge
 from serviced_sched.analysis.solver.problem import Batch
 from serviced_sched.analysis.solver.solve import Aim, Solution, solve
@@ -14,9 +15,10 @@ from serviced_sched.model.action import LIFETIME, Proposal, Suggestion
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
-from serviced_sched.placement.feasibility import why_kept
+from serviced_sched.placement.feasibility import why_unpredictable
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.planner import Planner
-from serviced_sched.planning.proposals import Opening, is_tractable
+from serviced_sched.planning.proposals import is_tractable, slot_key
 from serviced_sched.planning.slots import demand, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -109,21 +111,21 @@ def optimize(
     return result
 
 
-def _why_kept(state: PlanState, opening: Opening) -> str:
-    service, vacancy, only = opening
-    if service.disposable_data and not vacancy.host and (only or service.disks):
+def _why_kept(state: PlanState, request: PlacementRequest) -> str:
+    service, has_data = request.service, request.only_host or request.disks
+    if service.disposable_data and service.instances != PER_HOST and has_data:
         return "it returns to its disposable data where it can"
     if service.instances == PER_HOST:
         return "it is per-host, and so is placed before others"
-    if service.standby and not vacancy.lost:
+    if service.standby and not request.replaces:
         return "it needs room for a standby too"
-    return why_kept(state.ledger, service)
+    return why_unpredictable(state.ledger, service) or why_not_formulated(state.ledger, service)
 
 
 def _solve(
     snapshot: Snapshot,
     state: PlanState,
-    due: list[Opening],
+    due: list[PlacementRequest],
     kept: Collection[str],
     aim: Aim,
     deadline: float,
@@ -136,13 +138,13 @@ def _solve(
         raise TooLarge
     usual = _ordinary_hosts(snapshot, state.now)
     batches: dict[tuple[object, ...], Batch] = {}
-    for opening in due:
-        service, vacancy, only = opening
-        alike = service.key, only, *sorted(service.disks.items())
-        batch = batches.setdefault(alike, Batch(service, only, service.key in kept))
-        batch.slots.append(vacancy.slot)
-        if host := usual.get(opening.key):
-            batch.ordinary[vacancy.slot] = state.ledger.table.row[host]
+    for request in due:
+        key = request.service.key
+        alike = key, request.only_host, *sorted(request.disks.items())
+        batch = batches.setdefault(alike, Batch(request, key in kept))
+        batch.slots.append(request.index)
+        if host := usual.get(slot_key(request)):
+            batch.ordinary[request.index] = state.ledger.table.row[host]
     return solve(state.ledger, list(batches.values()), aim, deadline)
 
 

@@ -1,8 +1,6 @@
-"""Deciding one loss exactly. It reads the clock, so it is no part of `plan`.
+"""Whether the leader would repair any one loss by itself, and the cluster after such a loss.
 
-Whether the leader would repair any one loss by itself.
-
-The cluster as the leader would find it after a loss that has not happened.
+Deciding a loss exactly reads the clock, so this is no part of `plan`.
 """
 
 import time
@@ -19,39 +17,38 @@ from serviced_sched.analysis.solver.solve import fit
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, LIFETIME, Proposal, Suggestion
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import NotFound, did_you_mean
-from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.feasibility import admitted
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.eligibility import RequiresRule
+from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.select import Choice, why_not
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning import repair, standbys
 from serviced_sched.planning.host_loss import grace_of
-from serviced_sched.planning.place import Pick, dry_run, occupy
+from serviced_sched.planning.place import dry_run, occupy
 from serviced_sched.planning.redundancy.backtrack import Work, decide, improve
 from serviced_sched.planning.redundancy.bounds import at_risk
 from serviced_sched.planning.redundancy.greedy import (
     Arrangement,
-    Seat,
     accepted,
+    alternatives,
     arrangement,
     greedily,
     kinds_of,
     options,
-    seated,
 )
-from serviced_sched.planning.redundancy.losses import Need, check_label, is_owed, losing
+from serviced_sched.planning.redundancy.losses import check_label, is_owed, losing, lost_assignment
 from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
-from serviced_sched.planning.slots import SlotReasons, Vacancy, demand, slots_of
+from serviced_sched.planning.slots import SlotReasons, demand, slots_of
 from serviced_sched.planning.start_order import in_order
 from serviced_sched.planning.state import PlanState
 
 
 def prove(
     ledger: Ledger,
-    needs: Sequence[Need],
+    requests: Sequence[PlacementRequest],
     best: Arrangement,
     deadline: float,
     *,
@@ -65,8 +62,8 @@ def prove(
     if best.is_best:
         return best
     batches = [
-        Batch(_relaxed(ledger, kind[0]), None, False, [need.assignment.index for need in kind])
-        for kind in kinds_of(needs)
+        Batch(_relaxed(kind[0]), False, [request.index for request in kind])
+        for kind in kinds_of(requests)
     ]
     try:
         suggestions, most = fit(ledger, batches, deadline)
@@ -74,43 +71,43 @@ def prove(
         if not is_last:
             return best
     else:
-        found = arrangement(needs, _replay(ledger, needs, suggestions))
-        least = max(best.least, len(needs) - most)
+        found = arrangement(requests, _replay(ledger, requests, suggestions))
+        least = max(best.least, len(requests) - most)
         best = min(best, found, key=lambda each: len(each.left))._replace(least=least)
-    return decide(ledger, needs, best, lambda _: time.monotonic() < deadline)
+    return decide(ledger, requests, best, lambda _: time.monotonic() < deadline)
 
 
-def _relaxed(ledger: Ledger, need: Need) -> Service:
-    """Less whatever the program cannot express."""
-    service = need.service
-    if not ledger.rule(RequiresRule).is_steady(service):
-        service = replace(service, requires="")
-    if len(need.asks) > 1:
-        service = replace(service, task=replace(service.task, volumes=()), disks={})
-    return service
+def _relaxed(request: PlacementRequest) -> PlacementRequest:
+    """The program cannot choose between keeping disks and giving them up, so it ignores them."""
+    if len(alternatives(request)) == 1:
+        return request
+    service = request.service
+    return PlacementRequest(replace(service, task=replace(service.task, volumes=())))
 
 
-def _replay(ledger: Ledger, needs: Sequence[Need], suggestions: list[Suggestion]) -> list[Seat]:
+def _replay(
+    ledger: Ledger, requests: Sequence[PlacementRequest], suggestions: list[Suggestion]
+) -> list[Placement]:
     """Those that the rules allow, in rounds; and then whichever of the others fit."""
-    waiting = {(need.assignment.service, need.assignment.index): need for need in needs}
+    waiting = {(request.service.key, request.index): request for request in requests}
     phases: dict[bool, list[Suggestion]] = defaultdict(list)
     for each in suggestions:
         phases[ledger.service(each.service).oversubscribe].append(each)
-    seats: list[Seat] = []
-    with ledger.trial() as place:
+    placements: list[Placement] = []
+    with ledger.trial() as trial:
         for due in (phases[False], [*phases[False], *phases[True]]):  # what needs no room is last
             before = -1
-            while before < len(seats):
-                before = len(seats)
+            while before < len(placements):
+                before = len(placements)
                 for each in (s for s in due if (s.service, s.index) in waiting):
                     asking, _ = options(ledger, waiting[each.service, each.index])
-                    claims = admitted(ledger, asking, each.host, each.claims, tied=False)
+                    claims = admitted(ledger, asking, each.host, each.claims)
                     rows = accepted(ledger, asking, [ledger.table.row[each.host]])
                     if claims is not None and list(rows):
-                        place(asking, each.host, claims)
-                        need = waiting.pop((each.service, each.index))
-                        seats.append(Seat(need, asking, each.host, claims))
-        return seats + greedily(ledger, list(waiting.values())).seats
+                        trial.place(asking, each.host, claims)
+                        del waiting[each.service, each.index]
+                        placements.append(Placement(asking, each.host, claims))
+        return placements + greedily(ledger, list(waiting.values())).placements
 
 
 MAX_NAMED = 20  # instances for one loss; `plan --without` names them all
@@ -161,8 +158,8 @@ def check(
     for code, assignments in at_risk(state, domains.codes).items():
         if precedents.cover(gone := domains.codes == code, assignments):
             continue
-        with losing(state, gone, assignments) as (needs, tied):
-            precedents.add(best := greedily(state.ledger, needs))
+        with losing(state, gone, assignments) as (requests, tied):
+            precedents.add(best := greedily(state.ledger, requests))
         if tied or best.left:
             cases[str(domains.values[code])] = _Case(gone, assignments, tied, best)
     _decide(state, cases, time.monotonic() + time_limit)
@@ -231,14 +228,14 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
             if slot.active not in blocked:
                 standbys.take_over(state, service, slot)
     if keys:
-        seats = repair.repair(state, table.lost, repair.bounded).seats
-        seats = [seat for seat in seats if seat.need.assignment not in blocked]
-        for (assignment, _), asking, host, claims in seats:
-            occupy(
-                state, [Pick(asking, Vacancy(assignment.index, lost=assignment), host, "", claims)]
-            )
-        if seats:
-            yield f"{_AS_PLACED}: {counted(len(seats), 'instance')} on hosts that are down"
+        placements = repair.repair(state, table.lost, repair.bounded).placements
+        placements = [
+            placement for placement in placements if placement.request.replaces not in blocked
+        ]
+        for placement in placements:
+            occupy(state, [placement])
+        if placements:
+            yield f"{_AS_PLACED}: {counted(len(placements), 'instance')} on hosts that are down"
     placed = pending = 0
     for service in (service for service in unsettled if not service.held):
         wanted = demand(state, service, slots_of(state, service)).vacancies
@@ -252,18 +249,18 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
         yield f"not counted: {counted(pending, 'instance')} that cannot be placed even now"
     for key in sorted(key for key, service in state.snapshot.services.items() if service.held):
         yield f"{key} is held, so it would not be repaired until it is released"
-    state.step_memo.clear()
+    state.step_cache.clear()
 
 
 def exact_repair(
     state: PlanState, gone: Mask, time_limit: float, *, takeovers: bool = True
 ) -> repair.Repair:
-    """As `repairing.repair`, with the solver for what the search leaves open."""
+    """As `repair.repair`, with the solver for what the search leaves open."""
     deadline = time.monotonic() + time_limit
 
-    def find(ledger: Ledger, needs: Sequence[Need]) -> Arrangement:
-        best = repair.bounded(ledger, needs)
-        return best if best.is_decided else prove(ledger, needs, best, deadline)
+    def find(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Arrangement:
+        best = repair.bounded(ledger, requests)
+        return best if best.is_decided else prove(ledger, requests, best, deadline)
 
     return repair.repair(state, gone, find, takeovers=takeovers)
 
@@ -272,7 +269,7 @@ def solve_repairs(snapshot: Snapshot, time_limit: float) -> tuple[Suggestion, ..
     """For every host that is down, whether or not its grace has ended."""
     state = PlanState(snapshot)
     found = exact_repair(state, ~state.ledger.table.reachable, time_limit)
-    return () if found.is_usual else repair.suggestions(found.seats)
+    return () if found.is_usual else repair.suggestions(found.placements)
 
 
 def _is_unsettled(ledger: Ledger, key: str) -> bool:
@@ -295,25 +292,26 @@ def _decide(state: PlanState, cases: dict[str, _Case], deadline: float) -> None:
             if (left := deadline - time.monotonic()) <= 0:
                 return
             case, ledger = cases[name], state.ledger
-            with losing(state, case.gone, case.assignments) as (needs, _):
+            with losing(state, case.gone, case.assignments) as (requests, _):
                 if stage in ("search", "count"):
-                    best = improve(ledger, needs, case.best, Work())
+                    best = improve(ledger, requests, case.best, Work())
                 else:
                     share = left / (len(names) - number) if stage == "share" else left
                     until = time.monotonic() + share
-                    best = prove(ledger, needs, case.best, until, is_last=stage == "last")
+                    best = prove(ledger, requests, case.best, until, is_last=stage == "last")
             cases[name] = case._replace(best=best)
 
 
 def _failure(state: PlanState, name: str, case: _Case) -> Failure:
     ledger, reasons = state.ledger, dict(list(case.tied.items())[:MAX_NAMED])
     if named := case.best.left[: MAX_NAMED - len(reasons)]:
-        with losing(state, case.gone, ()), seated(ledger, case.best.seats):
-            for need in named:
-                asking, room = options(ledger, need)
-                is_gang = asking.gang and room.any()
+        with losing(state, case.gone, ()), ledger.trial() as trial:
+            trial.place_all(case.best.placements)
+            for request in named:
+                asking, room = options(ledger, request)
+                is_gang = asking.service.gang and room.any()
                 why = "its gang would not fit" if is_gang else why_not(ledger, asking, Choice([]))
-                reasons[need.assignment] = why
+                reasons[lost_assignment(request)] = why
     unplaced = len(case.tied) + len(case.best.left)
     return Failure(name, "stuck" if case.is_decided else "unknown", unplaced, reasons)
 

@@ -51,9 +51,10 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
     if service.instances == PER_HOST:
         only = placed.host if placed else vacancies[index].host
         why_only = "is not the host that this instance is for"
-    waits, asking = views.reasons(service).get(index, ""), ledger.for_slot(service, index)
-    with ledger.without(own):
-        found = survey(ledger, asking, only, why_only)
+    waits, asking = views.reasons(service).get(index, ""), ledger.request(service, index, only)
+    with ledger.trial() as trial:
+        trial.remove(own)
+        found = survey(ledger, asking, why_only)
         has_choice = not only and not any("displacing" in assignment.marks for assignment in own)
         today = standing_of(ledger, asking, placed.host, found) if placed and has_choice else None
 
@@ -107,13 +108,13 @@ def _offers(
     make_room = None
     preempt: api.PreemptOption | None = None
     if found.moving:
-        host = next(s.host for s in found.moving.seats if s.want.vacancy.slot == index)
+        host = next(s.host for s in found.moving.placements if s.request.index == index)
         make_room = _moving(state, service, host, found.moving.moves)
     elif found.why_no_moves:
         make_room = _moving(state, service, None, (), found.why_no_moves)
     if stopping := found.preempting:
         preempt = {
-            "host": next(s.host for s in stopping.seats if s.want.vacancy.slot == index),
+            "host": next(s.host for s in stopping.placements if s.request.index == index),
             "victims": [{**slot(c.service, c.index), "host": c.host} for c in stopping.victims],
             "allowed": state.snapshot.pool(service.pool).preempt,
         }

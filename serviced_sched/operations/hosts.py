@@ -38,6 +38,7 @@ from serviced_sched.operations.operation import (
 from serviced_sched.operations.plan import consequences
 from serviced_sched.operations.visibility import resolve_name
 from serviced_sched.planning.queue.submit import numbered
+from serviced_sched.planning.redundancy.losses import lost_assignment
 from serviced_sched.planning.replace.moves import is_finished
 from serviced_sched.planning.slots import is_current
 from serviced_sched.planning.state import PlanState
@@ -297,7 +298,7 @@ def _arranged(snapshot: Snapshot, name: str) -> tuple[Move, ...]:
     """Where its instances could go if they were placed all together, as after its loss."""
     state = PlanState(snapshot)
     found = exact_repair(state, state.ledger.table.only(name), DEFAULT_TIME_LIMIT, takeovers=False)
-    return tuple(Move.of(seat.need.assignment, seat.host) for seat in found.seats)
+    return tuple(Move.of(lost_assignment(each.request), each.host) for each in found.placements)
 
 
 def _dry_run(snapshot: Snapshot, job: Job, now: float) -> DryRun:

@@ -16,9 +16,10 @@ from serviced_sched.operations.checks.ingress import port_changes
 from serviced_sched.operations.checks.network_names import not_yet_internal
 from serviced_sched.operations.checks.reachability import out_of_reach
 from serviced_sched.operations.edits import Edit, service_changes
-from serviced_sched.placement.diagnostics import has_names, inventory, unknown_names
+from serviced_sched.placement.diagnostics import has_names, unknown_names
+from serviced_sched.placement.facts import Inventory
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.grants import GrantRule
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.network.changes import interruptions
 from serviced_sched.planning.quotas import demand_of, excesses
 from serviced_sched.planning.replace.budget import data_outranks_minimum
@@ -80,7 +81,8 @@ def _with_dependents(after: Snapshot, edits: Sequence[Edit], fresh: list[Service
 
 def _beyond_grants(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]:
     for service in services:
-        if why := ledger.rule(GrantRule).why_none(service):
+        rules = (rule for rule in ledger.rules if rule.is_scope(service))
+        for why in filter(None, (rule.why_none(PlacementRequest(service)) for rule in rules)):
             yield f"{service.key}: {why}"
     for app in sorted({service.app for service in services}):
         for _, excess in excesses(ledger.snapshot, app, demand_of(ledger, app)):
@@ -89,8 +91,8 @@ def _beyond_grants(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]
 
 def misspellings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
     if named := list(filter(has_names, services)):
-        ledger, known = inventory(snapshot), snapshot.services
-        yield from (f"{s.key}: {why}" for s in named for why in unknown_names(ledger, known, s))
+        inventory = Inventory(snapshot)
+        yield from (f"{s.key}: {why}" for s in named for why in unknown_names(inventory, s))
 
 
 def _misplaced(after: Snapshot, ledger: Ledger, service: Service) -> Iterator[str]:

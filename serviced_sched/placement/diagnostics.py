@@ -1,11 +1,8 @@
-"""Names in a service's rules that match nothing. A host that has them may yet join.
-
-Why no host can take an instance, in one line.
-"""
+"""Says why no host can take an instance, and which names in a service's rules match nothing."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from operator import attrgetter
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +13,17 @@ from serviced_sched.model.names import SWARM_ROLE, SWARM_SYSTEM, split_key
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
-from serviced_sched.placement.facts import DATASTORE_FACTS, DatastoreFacts, HostFacts
+from serviced_sched.placement.facts import (
+    DATASTORE_FACTS,
+    DatastoreFacts,
+    Inventory,
+)
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.affinity import target_of
-from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
-from serviced_sched.placement.rules.interface import Restriction
+from serviced_sched.placement.rules.interface import Restriction, Rule
 from serviced_sched.placement.rules.storage import RANK_PRESETS
-from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy
+from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy, strategy_of
 
 
 class UnknownName(NamedTuple):
@@ -50,56 +51,38 @@ def _closest(word: str, choices: Iterable[str]) -> str:
     return known[close[0]] if close else ""
 
 
-def named_in_options(ledger: Ledger, service: Service) -> list[str]:
-    config = ledger.service_adapter(service)
+def named_in_options(snapshot: Snapshot, service: Service) -> list[str]:
+    strategy, options = strategy_of(snapshot, service)
     try:
-        check = find_strategy(config.host_policy).check_options
-        return list(map(str, check(config.options) or ())) if check else []
+        check = find_strategy(strategy).check_options
+        return list(map(str, check(MappingProxyType(options)) or ())) if check else []
     except PLUGIN_ERRORS:  # applying refuses it, or its pending reason tells of it
         return []
 
 
-_inventories: list[Ledger] = []  # the last one
-
-
-def inventory(snapshot: Snapshot) -> Ledger:
-    """A ledger of the hosts and datastores alone, which is kept while they do not change."""
-    tables = attrgetter("pools", "hosts", "datastores")
-    for ledger in _inventories:
-        if tables(ledger.snapshot) == tables(snapshot):
-            return ledger
-    pools, hosts, datastores = map(dict, tables(snapshot))
-    _inventories[:] = [ledger := Ledger(Snapshot(pools, hosts, datastores=datastores))]
-    return ledger
-
-
-def unknown_names(
-    ledger: Ledger, services: Mapping[str, Service], service: Service
-) -> list[UnknownName]:
+def unknown_names(inventory: Inventory, service: Service) -> list[UnknownName]:
+    """Returns the names in the service's rules that match nothing. A host may yet bring them."""
     if not has_names(service):
         return []
-    found: list[UnknownName] = []
-    if len(ledger.table):
-        found += _unknown_to_hosts(ledger, service)
-        found += _unknown_devices(ledger, service)
-        found += _unknown_to_datastores(ledger, service)
-    found += _unknown_services(services, service)
+    snapshot, found = inventory.snapshot, list[UnknownName]()
+    if snapshot.hosts:
+        found += _unknown_to_hosts(inventory, service)
+        found += _unknown_devices(inventory, service)
+        found += _unknown_to_datastores(snapshot, service)
+    found += _unknown_services(snapshot.services, service)
     return [each for each in found if each.name not in service.allow_unknown]
 
 
-def _unknown_to_hosts(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
-    facts, labels = HostFacts(ledger, service), ledger.table.label_names
+def _unknown_to_hosts(inventory: Inventory, service: Service) -> Iterator[UnknownName]:
     required = parse_requirement(service.requires).names if service.requires else ()
-    for name in sorted(
-        {*required, *named_in_options(ledger, service)} - {SWARM_ROLE, SWARM_SYSTEM}
-    ):
-        no_such_kind = name.startswith("devices.") and name not in facts.names()
-        if no_such_kind or facts.column(name) is None:
+    in_options = named_in_options(inventory.snapshot, service)
+    for name in sorted({*required, *in_options} - {SWARM_ROLE, SWARM_SYSTEM}):
+        if not inventory.has(name):
             # A prefix is no part of the name, and would make any two names look alike.
             prefix = next((p for p in ("labels.", "devices.") if name.startswith(p)), "")
-            known = {f"labels.{label}" for label in labels} if prefix else set()
+            known = {f"labels.{label}" for label in inventory.labels} if prefix else set()
             choices = (
-                n.removeprefix(prefix) for n in known | facts.names() if n.startswith(prefix)
+                n.removeprefix(prefix) for n in known | inventory.names if n.startswith(prefix)
             )
             close = _closest(name.removeprefix(prefix), choices)
             yield UnknownName(
@@ -108,8 +91,8 @@ def _unknown_to_hosts(ledger: Ledger, service: Service) -> Iterator[UnknownName]
     uses = [(level.label, level.max_skew is not None) for level in service.spread]
     uses += ((term.per, not term.soft) for term in (*service.affinity, *service.anti_affinity))
     for label in dict(uses):
-        if label != BY_HOST and label not in labels:
-            close = _closest(label, {*labels, BY_HOST})
+        if label != BY_HOST and label not in inventory.labels:
+            close = _closest(label, {*inventory.labels, BY_HOST})
             yield UnknownName(label, f"no host has the label {label}", close, (label, True) in uses)
 
 
@@ -139,22 +122,21 @@ def _closest_service(services: Mapping[str, Service], key: str) -> str:
     return close and f"{close_app}.{close}"
 
 
-def _unknown_devices(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
+def _unknown_devices(inventory: Inventory, service: Service) -> Iterator[UnknownName]:
     for request in service.task.devices:
-        kind, cards = request.kind, ledger.cards.of_kind(request.kind)
-        if not cards.present.any():
-            kinds = {device.kind for host in ledger.table.hosts for device in host.devices}
-            yield UnknownName(kind, f"no host has a {kind}", _closest(kind, kinds), True)
+        kind, models = request.kind, inventory.device_models
+        if kind not in models:
+            yield UnknownName(kind, f"no host has a {kind}", _closest(kind, models), True)
             continue
         for model in request.models:
-            if not cards.of_models((model,)).any():
-                close = _closest(model, {device.model for own in cards.devices for device in own})
+            if model.casefold() not in map(str.casefold, models[kind]):
+                close = _closest(model, models[kind])
                 # Real models differ by one character, like A100 and V100, so this only warns.
                 yield UnknownName(model, f"no host has a {kind} of model {model}", close, False)
 
 
-def _unknown_to_datastores(ledger: Ledger, service: Service) -> Iterator[UnknownName]:
-    stores = list(ledger.disks.datastores.values())
+def _unknown_to_datastores(snapshot: Snapshot, service: Service) -> Iterator[UnknownName]:
+    stores = list(snapshot.datastores.values())
     facts = DatastoreFacts(stores, [store.size for store in stores])
     known = {*DATASTORE_FACTS, *(label for store in stores for label in store.labels)}
     for volume in service.sized_volumes:
@@ -175,35 +157,36 @@ def tied_by_data(host: str, refusal: str = "") -> str:
     return f"its data is on {host}, but {refusal}" if refusal else f"its data is on {host}"
 
 
-def why_no_room(ledger: Ledger, service: Service, only: str | None = None) -> str:
+def why_no_room(ledger: Ledger, request: PlacementRequest) -> str:
     """Each rule's nearest miss; empty if the rules do allow some host."""
-    table = ledger.table
+    table, service, only = ledger.table, request.service, request.only_host
     if service.host and service.host not in table.row:
         hint = did_you_mean(service.host, table.names)
         return f"pinned to {service.host}, which is not in the cluster{hint}"
     if service.pool not in table.pools:
         return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
-    if why := ledger.rule(GrantRule).why_none(service) or ledger.rule(QuotaRule).why_none(service):
-        return why
+    for rule in ledger.rules_with(Rule.why_none):
+        if why := rule.why_none(request):
+            return why
 
     rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
     for rule in ledger.rules:
         if isinstance(rule, Restriction) and not rule.why:
-            rows = rows[rule.room(service)[rows] > 0]
+            rows = rows[rule.room(request)[rows] > 0]
     if not len(rows):
         return "there is no other host"
     sentences = []
     for rule in ledger.rules:
-        room = rule.room(service)
+        room = rule.room(request)
         if room is None:
             continue
         refused, rows = rows[room[rows] == 0], rows[room[rows] > 0]
         # Hosts that the service was never meant for are noise, unless they are all there is.
         if len(refused) and not (rule.stage == "pool" and len(rows)):
             others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
-            nearest = int(refused[rule.distance(service)[refused].argmin()])
-            sentences.append(rule.refusal(service, nearest) + others)
+            nearest = int(refused[rule.distance(request)[refused].argmin()])
+            sentences.append(rule.refusal(request, nearest) + others)
     if len(rows):
         return ""
-    unknown = unknown_names(ledger, ledger.snapshot.services, service)
+    unknown = unknown_names(ledger.inventory, service)
     return "; ".join([*sentences, *(str(name) for name in unknown if name.closest)])

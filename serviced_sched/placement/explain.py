@@ -10,8 +10,8 @@ from serviced_sched.placement.diagnostics import named_in_options
 from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.host_view import loads
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import Restriction, Rule, Stage
-from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.select import choose, preferences
 from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy
 from serviced_sched.placement.strategy_api import HostLoad, score
@@ -61,9 +61,8 @@ class _DeclinedRule(Restriction):
     name, stage = "strategy", "matching"
 
 
-def survey(
-    ledger: Ledger, service: Service, only: str | None = None, why_only: str = ""
-) -> Explanation:
+def survey(ledger: Ledger, request: PlacementRequest, why_only: str = "") -> Explanation:
+    service, only = request.service, request.only_host
     table, config = ledger.table, ledger.service_adapter(service)
     rules = [*ledger.rules, *_strategy_rule(ledger, service)]
     if only:
@@ -73,15 +72,15 @@ def survey(
     funnel = {}
     for stage in get_args(Stage):
         for rule in (rule for rule in rules if rule.stage == stage):
-            if (room := rule.room(service)) is None or room.all():
+            if (room := rule.room(request)) is None or room.all():
                 continue
             left &= room > 0
-            far = rule.distance(service)
+            far = rule.distance(request)
             for row in np.flatnonzero(room == 0).tolist():
-                if isinstance(rule, VolumeRule) and only not in (None, table.names[row]):
+                if rule.follows_data and only not in (None, table.names[row]):
                     continue  # `why_only` gives the same reason
-                fix = rule.fix(service, row)
-                refusals[row].append(Refusal(rule.name, rule.refusal(service, row), fix))
+                fix = rule.fix(request, row)
+                refusals[row].append(Refusal(rule.name, rule.refusal(request, row), fix))
                 distance[row] += far[row] if fix else _BEYOND_REPAIR
         funnel[stage] = int(left.sum())
     load = loads(ledger, service)
@@ -92,14 +91,14 @@ def survey(
     )
 
 
-def gang_fix(ledger: Ledger, service: Service, members: int) -> str | None:
+def gang_fix(ledger: Ledger, request: PlacementRequest, members: int) -> str | None:
     """The nearest fix for the first member that finds no room beside the others."""
-    with ledger.trial() as place:
-        while members and (hosts := choose(ledger, service, members).hosts):
+    with ledger.trial() as trial:
+        while members and (hosts := choose(ledger, request, members).hosts):
             for host in hosts:
-                place(service, host)
+                trial.place(request, host)
             members -= len(hosts)
-        fix = survey(ledger, service).fix if members else None
+        fix = survey(ledger, request).fix if members else None
     return f"one more of its gang {fix}" if fix else None
 
 
@@ -116,32 +115,33 @@ def _strategy_rule(ledger: Ledger, service: Service) -> list[Rule]:
     return [_DeclinedRule(ledger, mask, f"is declined by strategy {config.host_policy}")]
 
 
-def standing_of(ledger: Ledger, service: Service, host: str, found: Explanation) -> str:
+def standing_of(ledger: Ledger, request: PlacementRequest, host: str, found: Explanation) -> str:
     """How a host compares today. Ask with the instance taken out of the ledger."""
     verdict = {each.host: each for each in found.verdicts}
     if verdict[host].refusals:
         return f"today it would be refused: {verdict[host].refusals[0].reason}"
-    best = next(iter(choose(ledger, service, 1).hosts), None)
-    with ledger.within(~ledger.table.only(host)):
-        rival = next(iter(choose(ledger, service, 1).hosts), None)
+    best = next(iter(choose(ledger, request, 1).hosts), None)
+    with ledger.trial() as trial:
+        trial.restrict(~ledger.table.only(host))
+        rival = next(iter(choose(ledger, request, 1).hosts), None)
     if rival is None:
         return "no other host could take it today"
     winner, loser = (host, rival) if best == host else (rival, host)
-    margin = _margin(ledger, service, verdict[winner], verdict[loser])
+    margin = _margin(ledger, request.service, verdict[winner], verdict[loser])
     return f"today {winner} would {'still ' * (winner == host)}beat {loser}: {margin}"
 
 
 def _margin(ledger: Ledger, service: Service, winner: HostResult, loser: HostResult) -> str:
     name = ledger.service_adapter(service).host_policy
     rows = [ledger.table.row[each.host] for each in (winner, loser)]
-    for what, cost in preferences(ledger, find_strategy(name), service):
+    for what, cost, _ in preferences(ledger, find_strategy(name), service):
         if cost[rows[0]] != cost[rows[1]]:
             return f"it is better for {what}"
     if not (rank := find_strategy(name).rank):  # it does not go by serviced's score
         facts = HostFacts(ledger, service)
         values = {
             fact: parse_ranking(f'"{fact}"').value(facts)[rows]
-            for fact in named_in_options(ledger, service)
+            for fact in named_in_options(ledger.snapshot, service)
         }
         shown = [
             f"{fact} {a:.12g} against {b:.12g}" for fact, (a, b) in sorted(values.items()) if a != b

@@ -1,20 +1,20 @@
 """The names that `requires` and `rank` may use."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from serviced_sched.model.expressions.facts import Column, Texts
 from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.units import MILLICORES
+from serviced_sched.placement.usage.interface import AssignmentView
 
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
-
-_Figure = Callable[["Ledger"], ArrayLike]
+_Figure = Callable[[AssignmentView], ArrayLike]
 
 _FIXED: dict[str, _Figure] = {
     "cores": lambda ledger: ledger.table.total_cpu / MILLICORES,
@@ -48,7 +48,7 @@ def is_usage(name: str) -> bool:
 class HostFacts:
     """A fact, in any case, outranks a label of its name, which is then `labels.NAME`."""
 
-    def __init__(self, ledger: "Ledger", service: Service | None = None) -> None:
+    def __init__(self, ledger: AssignmentView, service: Service | None = None) -> None:
         self._ledger, self._service = ledger, service
 
     def __len__(self) -> int:
@@ -67,10 +67,37 @@ class HostFacts:
             return np.asarray(cards.present.sum(axis=1), np.float64)
         return table.label(name.removeprefix(_LABELS))
 
+
+class Inventory:
+    """The labels and devices that a snapshot's hosts have. Each is gathered when first needed."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+
+    @cached_property
+    def labels(self) -> set[str]:
+        hosts = self.snapshot.hosts.values()
+        pools = map(self.snapshot.pool, set(map(attrgetter("pool"), hosts)))
+        return set[str]().union(*map(attrgetter("labels"), (*hosts, *pools)))
+
+    @cached_property
+    def device_models(self) -> dict[str, set[str]]:
+        """By kind of device."""
+        models: dict[str, set[str]] = {}
+        for host in self.snapshot.hosts.values():
+            for device in host.devices:
+                models.setdefault(device.kind, set()).add(device.model)
+        return models
+
+    @cached_property
     def names(self) -> set[str]:
-        table = self._ledger.table
-        kinds = {_DEVICES + device.kind for host in table.hosts for device in host.devices}
-        return {*HOST_FACTS, *kinds, *table.label_names}
+        """All that an expression may name, apart from aliases and the `labels.` prefix."""
+        return {*HOST_FACTS, *(_DEVICES + kind for kind in self.device_models), *self.labels}
+
+    def has(self, name: str) -> bool:
+        if name.startswith(_DEVICES):
+            return name in self.names
+        return _fact(name) in HOST_FACTS or name.removeprefix(_LABELS) in self.labels
 
 
 class DatastoreFacts:

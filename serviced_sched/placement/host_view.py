@@ -1,7 +1,6 @@
 """The whole cluster as arrays, for strategies that offer `place`."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,19 +8,17 @@ from numpy.typing import NDArray
 from serviced_sched.model.expressions import parse_ranking
 from serviced_sched.model.service import Service
 from serviced_sched.placement.facts import HostFacts
-from serviced_sched.placement.rules.affinity import AffinityRule
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.strategy_api import HostLoad, Shape
 from serviced_sched.placement.table import HostTable, Mask, Vector
 from serviced_sched.placement.usage.devices import Cards
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
 
 
 class HostView:
     """Each array has a row for every host, in name order, and is the strategy's own to change."""
 
-    def __init__(self, ledger: "Ledger", service: Service, room: Vector) -> None:
+    def __init__(self, ledger: Ledger, service: Service, room: Vector) -> None:
         self._ledger, self._service = ledger, service
         self.room: Vector = room.copy()  # 0 for a host that may not be chosen now
 
@@ -46,7 +43,10 @@ class HostView:
     @property
     def unmet_affinity(self) -> Vector:
         """How many soft affinities and anti-affinities each host would go against."""
-        return self._ledger.rule(AffinityRule).unmet(self._service)
+        counts = (
+            r.unmet_affinity(self._service) for r in self._ledger.rules_with(Rule.unmet_affinity)
+        )
+        return sum(counts, self._ledger.table.zeros())
 
     def reserved_shares(self) -> tuple[NDArray[np.float64], NDArray[np.float64], Mask]:
         """As the cluster score has them, each with a row for memory and one for CPU: every host's
@@ -92,7 +92,7 @@ def _sizes(table: HostTable) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     return np.array(reserves, float), np.array([memory, table.real_cpu], float)
 
 
-def loads(ledger: "Ledger", service: Service) -> HostLoad:
+def loads(ledger: Ledger, service: Service) -> HostLoad:
     table = ledger.table
     used = table.used_cpu, table.used_memory, table.instances, ledger.siblings(service)
     return HostLoad(table.total_cpu, table.total_memory, *used)

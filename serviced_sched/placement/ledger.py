@@ -1,11 +1,10 @@
-"""Which copies are where, and what room that leaves. Kept up to date one copy at a time."""
+"""Which assignments are where, and what room that leaves. Kept up to date one at a time."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import partial
 from itertools import count, groupby
 from operator import attrgetter
 from types import MappingProxyType
-from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,13 +13,23 @@ from numpy.typing import NDArray
 from serviced_sched.model.assignment import Assignment, primary_claim
 from serviced_sched.model.host import Host
 from serviced_sched.model.report import HostReport
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import claimed_disks
 from serviced_sched.model.units import to_cores
 from serviced_sched.model.volumes_format_1 import volume_records
+from serviced_sched.placement.facts import Inventory
+from serviced_sched.placement.request import NO_DISKS, Placement, PlacementRequest
 from serviced_sched.placement.rules import RULES
-from serviced_sched.placement.rules.interface import ClaimingRule, Restriction, Rule
+from serviced_sched.placement.rules.interface import (
+    ClaimingRule,
+    FixedRule,
+    LoadRule,
+    Restriction,
+    Rule,
+    SomeRule,
+)
+from serviced_sched.placement.strategies import StrategyTraits, find_traits, strategy_of
 from serviced_sched.placement.strategy_api import Mix, ServiceConfig, StrategyHost, to_percent
 from serviced_sched.placement.table import HostTable, Mask, Vector
 from serviced_sched.placement.usage.assignments import AssignmentIndex, StandbyUsage
@@ -30,48 +39,32 @@ from serviced_sched.placement.usage.quotas import QuotaUsage, sized
 from serviced_sched.placement.usage.subnets import SubnetUsage
 from serviced_sched.placement.usage.volumes import VolumeIndex
 
-SomeRule = TypeVar("SomeRule", bound=Rule)
-
 _HOST = attrgetter("host")
 _UNKNOWN_SERVICE = Service("unknown")  # its record is unreadable, so its size is too
 _LEAST_EXPECTED_CPU = 100  # of an instance whose load has not been measured yet
 
 
 class Ledger:
-    """A copy reserves what its service asks for now, whichever revision it runs."""
+    """An assignment reserves what its service asks for now, whichever revision it runs.
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    `rules` lists the rule classes in order, and is by default the registered ones.
+    """
+
+    def __init__(self, snapshot: Snapshot, rules: Sequence[type[Rule]] | None = None) -> None:
         self.snapshot = snapshot
         self.table: HostTable = HostTable(snapshot)
+        self._rule_classes = RULES if rules is None else rules
         self._services = {key: sized(snapshot, each) for key, each in snapshot.services.items()}
         self._on_host: list[dict[int, Assignment]] = [{} for _ in self.table.names]
         self._assignment_index = AssignmentIndex(self.table)
-        # One cell is far quicker to change through a view than through NumPy.
-        self._used = (
-            self.table.used_cpu.data,
-            self.table.used_memory.data,
-            self.table.instances.data,
-        )
-        self._adapters: dict[int, StrategyHost] = {}
-        self.vacated: Mask | None = None  # set within `staying_on`
-        self._busy_cpu: NDArray[np.float64] | None = None
-        self._trial_serials = count(-1, -1)
-        self.cards: DeviceUsage = DeviceUsage(self.table)
+        self.vacated: Mask | None = None  # set by `Trial.stay_on`
+        self._temporary_serials = count(-1, -1)
+        self._traits: dict[str, StrategyTraits] = {}  # by the strategy's name
         self.disks: DiskUsage = DiskUsage(self)
-        self.volumes: VolumeIndex = VolumeIndex(self)
-        self.standbys: StandbyUsage = StandbyUsage(self.table)
-        self.quotas: QuotaUsage = QuotaUsage(self)
+        self.volumes: VolumeIndex = VolumeIndex(self, self.disks)
+        self.quotas: QuotaUsage = QuotaUsage(self, self.volumes)
         self.subnets: SubnetUsage = SubnetUsage(self)
-        self.mix = Mix(self.table)
-        self.rules = [rule(self) for rule in RULES if rule.is_needed(self)]
-        self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
-        self.preferring = [r for r in self.rules if type(r).preferences is not Rule.preferences]
-        self._listening = [r for r in self.rules if type(r).defined is not Rule.defined]
-        # Each for the last service that was asked about.
-        self._scope: tuple[Service | None, Mask] = None, self.table.emptying
-        self._claimant: tuple[Service | None, bool] = None, False
-        for service in self._services.values():
-            self._announce(service, 1)
+        self._build_on_table()
         for host, document in sorted(snapshot.host_assignments.items()):
             for record in volume_records(document, snapshot.services, snapshot.reports.get(host)):
                 self.volumes.put(host, record)
@@ -92,34 +85,107 @@ class Ledger:
                 )
         for assignment in sorted(later, key=lambda c: (c.claims is None, c.goal == "standby")):
             if assignment.claims is None:
-                claims = self.claims(
-                    self.for_slot(self.service(assignment.service), assignment.index),
-                    assignment.host,
-                )
+                request = self.request(self.service(assignment.service), assignment.index)
+                claims = self.claims(request, assignment.host)
                 assignment = replace(assignment, claims=claims + self._primary_claim(assignment))
             self.add(assignment)
 
+    def _build_on_table(self) -> None:
+        """Builds the rules, and all else that is kept by row, with no assignment counted."""
+        table = self.table
+        # One cell is far quicker to change through a view than through NumPy.
+        self._used = table.used_cpu.data, table.used_memory.data, table.instances.data
+        self._adapters: dict[int, StrategyHost] = {}
+        self._busy_cpu: NDArray[np.float64] | None = None
+        self.cards: DeviceUsage = DeviceUsage(table)
+        self.standbys: StandbyUsage = StandbyUsage(table)
+        self.mix, self.inventory = Mix(table), Inventory(self.snapshot)
+        self._own_rules = [rule(self) for rule in self._rule_classes if rule.is_needed(self)]
+        self.rules: list[Rule] = self._own_rules.copy()  # a trial appends its restrictions
+        # The others are described by their base class, so a search need not ask them.
+        self.complex_rules = [r for r in self.rules if not isinstance(r, FixedRule | LoadRule)]
+        self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
+        self._overriding: dict[Callable[..., object], list[Rule]] = {}
+        self._requirements: dict[str, Hashable] = {}
+        # Each for the last service that was asked about.
+        self._scope: tuple[Service | None, Mask] = None, table.emptying
+        self._claimant: tuple[Service | None, bool] = None, False
+        self._listening = self.rules_with(Rule.defined)
+        for service in self._services.values():
+            self._announce(service, 1)
+
     def rule(self, kind: type[SomeRule]) -> SomeRule:
         return next(rule for rule in self.rules if isinstance(rule, kind))
+
+    def rules_with(self, method: Callable[..., object]) -> list[Rule]:
+        """Returns the rules that override this method of `Rule`, so that only they are asked."""
+        if (found := self._overriding.get(method)) is None:
+            found = self._overriding[method] = [
+                rule
+                for rule in self._own_rules
+                if getattr(type(rule), method.__name__) is not method
+            ]
+        return found
 
     def service(self, key: str) -> Service:
         """As it is placed: with its pool's default size where it gives none."""
         return self._services.get(key, _UNKNOWN_SERVICE)
 
-    def for_slot(self, service: Service, index: int) -> Service:
-        """The service as it asks for one slot, which may have disks and a share of a quota."""
-        service = self.quotas.asking(service, index)
-        disks = self.disks.of_slot(service.key, index) if service.task.volumes else None
-        return replace(service, disks=dict(disks)) if disks else service
+    def request(
+        self,
+        service: Service,
+        index: int,
+        only_host: str | None = None,
+        replaces: Assignment | None = None,
+    ) -> PlacementRequest:
+        """Returns the request for one slot, which may have disks and a share of a quota."""
+        disks = self.volumes.disks_of_slot(service.key, index) if service.task.volumes else NO_DISKS
+        quota_slot = self.quotas.slot_kind(service, index)
+        return PlacementRequest(service, disks, quota_slot, only_host, index, replaces)
+
+    def traits(self, service: Service) -> StrategyTraits:
+        """Returns what the service's strategy declares about itself."""
+        name = service.strategy or self.snapshot.pool(service.pool).strategy
+        if (traits := self._traits.get(name)) is None:
+            traits = self._traits[name] = find_traits(name)
+        return traits
+
+    def is_one_per_host(self, service: Service) -> bool:
+        """Returns whether the service's definition keeps any two of its instances apart."""
+        names = (service.name, service.key)
+        return (
+            service.instances == PER_HOST
+            or service.max_per_host == 1
+            or self.traits(service).separation == "require"
+            or any(
+                not term.soft and (term.service in names or term.tag in service.tags)
+                for term in service.anti_affinity
+                if term.per == BY_HOST or term.per in self.table.label_names
+            )
+        )
+
+    def requirements(self, service: Service) -> Hashable:
+        """Returns `Rule.requirement` of every rule for one of its services, ignoring `hosts`."""
+        if (found := self._requirements.get(service.key)) is None:
+            unpinned = replace(service, hosts=()) if service.hosts else service
+            found = tuple([rule.requirement(unpinned) for rule in self._own_rules])
+            self._requirements[service.key] = found
+        return found
 
     def set_service(self, key: str, service: Service | None) -> None:
-        with self.without(self.assignments_of(key)) if self.unordered(key) else nullcontext():
+        self._requirements.pop(key, None)
+        with self.trial() as trial:
+            # Its assignments are counted again afterwards, with the new size.
+            if self.unordered(key):
+                trial.remove(self.assignments_of(key))
             if key in self._services:
+                self.quotas.recount(self._services[key], -1)
                 self._announce(self._services[key], -1)
                 del self._services[key], self.snapshot.services[key]
             if service:
                 self.snapshot.services[key] = service
                 self._services[key] = sized(self.snapshot, service)
+                self.quotas.recount(self._services[key], 1)
                 self._announce(self._services[key], 1)
 
     def set_report(self, host: str, report: HostReport) -> None:
@@ -134,6 +200,29 @@ class Ledger:
         self.table.set_condition(host)
         for rule in self.rules:
             rule.condition_changed()
+
+    def add_host(self, *hosts: Host) -> None:
+        """Adds hosts that have joined. Pass them all at once, as each call renumbers the rows."""
+        self.snapshot.hosts.update((host.name, host) for host in hosts)
+        self._renumber_hosts()
+        for host in hosts:
+            if report := self.snapshot.reports.get(host.name):
+                self.volumes.set_report(host.name, report)
+
+    def remove_host(self, *names: str) -> None:
+        """Removes hosts that have no assignment and no volume record."""
+        for name in names:
+            if self._on_host[self.table.row[name]] or self.volumes.on_host(name):
+                raise ValueError(f"host {name} still has assignments or volumes")
+        for name in names:
+            del self.snapshot.hosts[name]
+            self.volumes.set_report(name, HostReport())
+        self._renumber_hosts()
+
+    def resize_host(self, *hosts: Host) -> None:
+        """Updates hosts whose size, labels, devices, pool or network have changed."""
+        self.snapshot.hosts.update((host.name, host) for host in hosts)
+        self._renumber_hosts()
 
     def add(self, assignment: Assignment) -> None:
         self.count((assignment,), 1)
@@ -175,77 +264,13 @@ class Ledger:
             if self._adapters:
                 self._adapters.pop(row, None)
 
-    @contextmanager
-    def without(self, assignments: Collection[Assignment]) -> Iterator[None]:
-        """Look at the cluster as if these copies were gone. Quotas still count them."""
-        self.quotas.set_aside(assignments, 1)
-        self.count(assignments, -1)
-        try:
-            yield
-        finally:
-            self.count(assignments, 1)
-            self.quotas.set_aside(assignments, -1)
+    def trial(self) -> "Trial":
+        """Starts a what-if question. Use it in a `with` statement, which undoes its changes."""
+        return Trial(self)
 
-    @contextmanager
-    def including(self, assignments: Collection[Assignment]) -> Iterator[None]:
-        """Look at the cluster as if it had these copies too."""
-        self.count(assignments, 1)
-        try:
-            yield
-        finally:
-            self.count(assignments, -1)
-
-    @contextmanager
-    def staying_on(self, host: str) -> Iterator[None]:
-        """For a successor in its predecessor's place, where it makes no imbalance worse."""
-        self.vacated = self.table.only(host)
-        try:
-            yield
-        finally:
-            self.vacated = None
-
-    @contextmanager
-    def within(self, allowed: Mask, why: str = "") -> Iterator[None]:
-        """Only these hosts have room. `why` follows any other's name; with none it is not named."""
-        self.rules.append(Restriction(self, allowed, why))
-        try:
-            yield
-        finally:
-            self.rules.pop()
-
-    @contextmanager
-    def emptying(self, hosts: Mask) -> Iterator[None]:
-        """What is on these hosts no longer counts for spread and affinity, as it is to leave."""
-        before, self.table.emptying = self.table.emptying, hosts
-        try:
-            yield
-        finally:
-            self.table.emptying = before
-
-    @contextmanager
-    def trial(self) -> Iterator[Callable[..., Assignment]]:
-        """Gives `place(service, host, claims=None)`, whose copies are gone again afterwards."""
-        placed: list[Assignment] = []
-
-        def place(service: Service, host: str, claims: tuple[str, ...] | None = None) -> Assignment:
-            serial = next(self._trial_serials)  # as its index too, which gives it new disks
-            claims = self.claims(service, host) if claims is None else claims
-            if own := service.disks.keys():
-                claims = tuple(c for c in claims if not claimed_disks([c]).keys() & own)
-            placed.append(
-                Assignment(service.key, serial, host, serial, service.revision, claims=claims)
-            )
-            self.quotas.begin_trial(placed[-1], service)
-            self.add(placed[-1])
-            return placed[-1]
-
-        try:
-            yield place
-        finally:
-            if placed:
-                self.count(placed, -1)
-            for assignment in placed:
-                self.quotas.end_trial(assignment)
+    def temporary_serial(self) -> int:
+        """Returns a new serial for an assignment that is only being tried. It is negative."""
+        return next(self._temporary_serials)
 
     def assignments_on(self, host: str) -> tuple[Assignment, ...]:
         assignments = self._on_host[self.table.row[host]]
@@ -262,6 +287,13 @@ class Ledger:
         """Its copies, until the next change."""
         return self._assignment_index.assignments(service)
 
+    def most_instances(self, service: str) -> int:
+        """Returns the most hosts that the service can be on, now or once it is fully placed."""
+        wanted = self.service(service).instances
+        if not isinstance(wanted, int):
+            return len(self.table)
+        return max(wanted, len(self.unordered(service)))
+
     def standbys_of(self, service: Service, index: int) -> list[Assignment]:
         assignments = self.assignments_of(service.key) if service.standby else ()
         return [
@@ -271,13 +303,16 @@ class Ledger:
         ]
 
     def room(
-        self, service: Service, rules: Iterable[Rule] | None = None, within: Vector | None = None
+        self,
+        request: PlacementRequest,
+        rules: Iterable[Rule] | None = None,
+        within: Vector | None = None,
     ) -> Vector:
         """How many more instances each host can take, by all rules or by some."""
         unlimited = self.table.unlimited
         room = (unlimited if within is None else within).copy()
         for rule in self.rules if rules is None else rules:
-            if (allowed := rule.room(service)) is not None and allowed is not unlimited:
+            if (allowed := rule.room(request)) is not None and allowed is not unlimited:
                 np.minimum(room, allowed, out=room)
         return room
 
@@ -285,7 +320,7 @@ class Ledger:
         """The hosts that it is meant for, whether or not they can take it now."""
         if self._scope[0] is not service:  # a hard spread asks for each instance
             rules = (rule for rule in self.rules if rule.is_scope(service))
-            self._scope = service, self.room(service, rules) > 0
+            self._scope = service, self.room(PlacementRequest(service), rules) > 0
         return self._scope[1].copy()
 
     def may_claim(self, service: Service) -> bool:
@@ -293,11 +328,11 @@ class Ledger:
             self._claimant = service, any(rule.applies(service) for rule in self._claiming)
         return self._claimant[1]
 
-    def claims(self, service: Service, host: str) -> tuple[str, ...]:
-        if not self.may_claim(service):
+    def claims(self, request: PlacementRequest, host: str) -> tuple[str, ...]:
+        if not self.may_claim(request.service):
             return ()
         row = self.table.row[host]
-        return tuple(claim for rule in self._claiming for claim in rule.claim(service, row))
+        return tuple(claim for rule in self._claiming for claim in rule.claim(request, row))
 
     def siblings(self, service: Service) -> Vector:
         return self.present(service.key)
@@ -320,10 +355,7 @@ class Ledger:
         return self._busy_cpu / np.maximum(self.table.real_cpu, 1)
 
     def service_adapter(self, service: Service) -> ServiceConfig:
-        policy, options = service.strategy, service.strategy_options
-        if not policy:
-            pool = self.snapshot.pool(service.pool)
-            policy, options = pool.strategy, options or pool.strategy_options
+        policy, options = strategy_of(self.snapshot, service)
         size = to_percent(service.cpu), service.memory
         return ServiceConfig(
             service.key, *size, policy, MappingProxyType(options), service.task.devices
@@ -347,6 +379,33 @@ class Ledger:
             )
         return self._adapters[row]
 
+    def _renumber_hosts(self) -> None:
+        """Follows a change in `snapshot.hosts`. Rows stay in name order, which breaks ties.
+
+        The rules are made anew, so that no rule has to handle such a change. Only assignments
+        with claims and standbys are counted again; the totals of the rest are carried over.
+        """
+        old, table = self.table, HostTable(self.snapshot)
+        table.keep_state_of(old)
+        self.table = table
+        self._on_host = [self._on_host[old.row[n]] if n in old.row else {} for n in table.names]
+        self._assignment_index.set_table(table)
+        if self.subnets.is_in_use == any(map(self.subnets.is_networked, table.names)):
+            self.subnets.forget_rows()
+        else:
+            self.subnets = SubnetUsage(self)
+            self.subnets.count([each for own in self._on_host for each in own.values()], 1)
+        self.disks = DiskUsage(self)
+        self._build_on_table()
+        self.volumes.count_disks_in(self.disks)
+        for row, assignments in enumerate(self._on_host):
+            for assignment in assignments.values():
+                if assignment.claims:
+                    for rule in self._claiming:
+                        rule.counted(assignment, row, 1)
+                if assignment.goal == "standby":
+                    self.standbys.count(assignment, self.service(assignment.service), row, 1)
+
     def _primary_claim(self, assignment: Assignment) -> tuple[str, ...]:
         """For a standby that states none. Its primary has been entered before it."""
         others = (
@@ -369,3 +428,118 @@ class Ledger:
             and not self.snapshot.report(assignment).ready
         )
         return starting * max(self.service(assignment.service).cpu, _LEAST_EXPECTED_CPU)
+
+
+class Trial:
+    """Temporary changes to a ledger, with a log that undoes them when the `with` block ends.
+
+    Trials may be nested. Change a trial only while no later one is open.
+    """
+
+    __slots__ = ("_ledger", "_placed", "_undo_log")
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._undo_log: list[Callable[[], object]] = []
+        # The assignments of the last entry in the log, if `place` made that entry.
+        self._placed: list[Assignment] | None = None
+
+    def __enter__(self) -> "Trial":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._undo_log:
+            self._undo_log.pop()()
+
+    def place(
+        self, request: PlacementRequest, host: str, claims: tuple[str, ...] | None = None
+    ) -> Assignment:
+        """Adds a new instance. Without `claims`, the rules choose them."""
+        ledger, service = self._ledger, request.service
+        serial = ledger.temporary_serial()  # as its index too, which gives it new disks
+        claims = ledger.claims(request, host) if claims is None else claims
+        if request.disks:
+            claims = tuple(c for c in claims if not claimed_disks([c]).keys() & request.disks)
+        new = Assignment(service.key, serial, host, serial, service.revision, claims=claims)
+        if ledger.quotas.is_needed:
+            ledger.quotas.begin_trial(new, request)
+        ledger.count((new,), 1)
+        if self._placed is None:  # one call removes many assignments far faster than many calls
+            self._placed = []
+            self._undo_log.append(partial(_remove_placed, ledger, self._placed))
+        self._placed.append(new)
+        return new
+
+    def place_all(self, placements: Iterable[Placement]) -> list[Assignment]:
+        return [self.place(each.request, each.host, each.claims) for each in placements]
+
+    def add(self, assignments: Collection[Assignment]) -> None:
+        """Adds these assignments as they are."""
+        self._ledger.count(assignments, 1)
+        self._log(self._ledger.count, assignments, -1)
+
+    def remove(self, assignments: Collection[Assignment]) -> None:
+        """Takes these assignments out. Quotas still count them, so evicting them frees no quota."""
+        ledger = self._ledger
+        if ledger.quotas.is_needed:
+            ledger.quotas.set_aside(assignments, 1)
+            self._log(ledger.quotas.set_aside, assignments, -1)
+        ledger.count(assignments, -1)
+        self._log(ledger.count, assignments, 1)
+
+    def restrict(self, allowed: Mask, why: str = "") -> None:
+        """Leaves room only on these hosts.
+
+        In a refusal, `why` follows the name of any other host. Without it, none of them is named.
+        """
+        rules = self._ledger.rules
+        rules.append(Restriction(self._ledger, allowed, why))
+        self._log(rules.pop)
+
+    def stay_on(self, host: str) -> None:
+        """Lets a successor take its predecessor's place, where it makes no imbalance worse."""
+        self._set(self._ledger, "vacated", self._ledger.table.only(host))
+
+    def lift_restrictions(self) -> None:
+        """Suspends `restrict`, `stay_on` and quotas, none of which will limit a later repair."""
+        ledger = self._ledger
+        self._set(ledger, "rules", [r for r in ledger.rules if not isinstance(r, Restriction)])
+        self._set(ledger, "vacated", None)
+        self.ignore_quotas()
+
+    def ignore_quotas(self) -> None:
+        """Suspends quotas, for a question that is only about slots that they have admitted."""
+        self._set(self._ledger.quotas, "is_ignored", True)
+
+    def empty_hosts(self, hosts: Mask) -> None:
+        """Stops counting what is on these hosts for spread and affinity, as it is to leave."""
+        self._set(self._ledger.table, "emptying", hosts)
+
+    def lose_hosts(self, hosts: Mask) -> None:
+        """Marks these hosts as lost. Quotas are ignored too, since they never limit a repair."""
+        table = self._ledger.table
+        self._set(table, "lost", table.lost | hosts)
+        self.empty_hosts(table.emptying | hosts)
+        self.restrict(~hosts)
+        self.ignore_quotas()
+
+    def hold_standby_room_for(self, primary: str) -> None:
+        """Holds room only for the standbys of this host, which may use the rest if it is lost."""
+        standbys = self._ledger.standbys
+        self._log(standbys.hold_only_for, standbys.lost_primary)
+        standbys.hold_only_for(primary)
+
+    def _set(self, owner: object, attribute: str, value: object) -> None:
+        self._log(setattr, owner, attribute, getattr(owner, attribute))
+        setattr(owner, attribute, value)
+
+    def _log(self, undo: Callable[..., object], *arguments: object) -> None:
+        self._undo_log.append(partial(undo, *arguments))
+        self._placed = None
+
+
+def _remove_placed(ledger: Ledger, placed: list[Assignment]) -> None:
+    ledger.count(placed, -1)
+    if ledger.quotas.is_needed:
+        for assignment in placed:
+            ledger.quotas.end_trial(assignment)

@@ -11,16 +11,15 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.placement.diagnostics import why_no_room
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.affinity import SOFT_AFFINITY
+from serviced_sched.placement.picking import Picker, picker, picks
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import Preference, Rule
 from serviced_sched.placement.strategies import (
     PLUGIN_ERRORS,
-    Picker,
     Strategy,
     StrategyFailure,
     find_strategy,
-    picker,
-    picks,
+    strategy_of,
 )
 from serviced_sched.placement.table import Vector
 
@@ -33,13 +32,13 @@ class Choice(NamedTuple):
     reasons: Sequence[str] = ()  # why each host won
 
 
-def choose(ledger: Ledger, service: Service, count: int, only: str | None = None) -> Choice:
+def choose(ledger: Ledger, request: PlacementRequest, count: int) -> Choice:
     """Hosts for up to `count` new instances. The ledger is left as it was."""
-    name, names = ledger.service_adapter(service).host_policy, ledger.table.names
+    name, names = strategy_of(ledger.snapshot, request.service)[0], ledger.table.names
     hosts: list[str] = []
     reasons: list[str] = []
     try:
-        for rows, why in _rounds(ledger, service, name, count, only):
+        for rows, why in _rounds(ledger, request, name, count):
             hosts += map(names.__getitem__, rows)
             reasons += [why] * len(rows)
     except StrategyFailure as failure:
@@ -48,22 +47,23 @@ def choose(ledger: Ledger, service: Service, count: int, only: str | None = None
 
 
 def _rounds(
-    ledger: Ledger, service: Service, name: str, count: int, only: str | None
+    ledger: Ledger, request: PlacementRequest, name: str, count: int
 ) -> Iterator[tuple[list[int], str]]:
     """Steady rules are asked once. While there are others, each round places one instance."""
+    service, only = request.service, request.only_host
     unsteady = [rule for rule in ledger.rules if not rule.is_steady(service)] if count > 1 else []
     steady = [rule for rule in ledger.rules if rule not in unsteady] if unsteady else ledger.rules
     if count > 1:
-        count = min(count, *(rule.total(service) for rule in ledger.rules))
-    left = ledger.room(service, steady)
+        count = min(count, *(rule.total(request) for rule in ledger.rules))
+    left = ledger.room(request, steady)
     if only is not None:
         left *= ledger.table.only(only)
     wishes: dict[Rule, list[Preference]] = {}
-    asked = ledger.preferring
+    asked = ledger.rules_with(Rule.preferences)
     pick: Picker | None = None
-    with ledger.trial() as place:
+    with ledger.trial() as trial:
         while count > 0:
-            room = ledger.room(service, unsteady, within=left) if unsteady else left
+            room = ledger.room(request, unsteady, within=left) if unsteady else left
             if not np.count_nonzero(room):
                 return
             rows: list[int] = []
@@ -92,12 +92,13 @@ def _rounds(
             count -= len(rows)
             for row in rows if count else ():
                 left[row] -= 1
-                place(service, ledger.table.names[row])
+                trial.place(request, ledger.table.names[row])
 
 
 def preferences(ledger: Ledger, strategy: Strategy, service: Service) -> list[Preference]:
     """The weightiest first."""
-    return _heeded(ledger, strategy, service, (r.preferences(service) for r in ledger.preferring))
+    by_rule = (rule.preferences(service) for rule in ledger.rules_with(Rule.preferences))
+    return _heeded(ledger, strategy, service, by_rule)
 
 
 def _heeded(
@@ -109,7 +110,7 @@ def _heeded(
         and strategy.weighs_affinity
         and strategy.weighs_affinity(ledger.service_adapter(service))
     ):
-        return [preference for preference in found if preference.what != SOFT_AFFINITY]
+        return [preference for preference in found if not preference.is_soft_affinity]
     return found
 
 
@@ -119,7 +120,7 @@ def _offers(room: Vector, wishes: list[Preference], strategy: str) -> Iterator[t
     total = size = int(np.count_nonzero(best))
     while size:
         deciding = []
-        for what, cost in wishes:
+        for what, cost, _ in wishes:
             costs = cost[best]
             best &= cost == costs[costs.argmin()]
             size = int(np.count_nonzero(best))
@@ -136,11 +137,11 @@ def _offers(room: Vector, wishes: list[Preference], strategy: str) -> Iterator[t
         size = int(np.count_nonzero(best))
 
 
-def why_not(ledger: Ledger, service: Service, choice: Choice, only: str | None = None) -> str:
+def why_not(ledger: Ledger, request: PlacementRequest, choice: Choice) -> str:
     """Why a choice fell short. Ask once its hosts have been entered in the ledger."""
-    name = ledger.service_adapter(service).host_policy
+    name = strategy_of(ledger.snapshot, request.service)[0]
     return (
         choice.failure
-        or why_no_room(ledger, service, only)
+        or why_no_room(ledger, request)
         or f"strategy {name} accepts none of the hosts that have room"
     )

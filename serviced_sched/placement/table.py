@@ -35,7 +35,7 @@ class HostTable:
         self.cordoned: Mask = (
             self.column(lambda h: bool(h.cordon or snapshot.avoided_until(h.name))) > 0
         )
-        self.emptying: Mask = np.zeros(len(self), bool)  # set within `Ledger.emptying`
+        self.emptying: Mask = np.zeros(len(self), bool)  # set within `Trial.empty_hosts`
         self.held_cpu = self.zeros()  # for standbys
         self.held_memory = self.zeros()
         self.used_cpu = self.zeros()
@@ -63,6 +63,13 @@ class HostTable:
     def set_condition(self, host: Host) -> None:
         row = self.row[host.name]
         self.hosts[row], self.reachable[row] = host, host.reachable
+
+    def keep_state_of(self, old: "HostTable") -> None:
+        """Copies what the ledger and the planner have written, for the hosts that are in both."""
+        shared = [name for name in old.names if name in self.row]
+        rows, old_rows = [self.row[name] for name in shared], [old.row[name] for name in shared]
+        for column in ("used_cpu", "used_memory", "instances", "lost", "cordoned"):
+            getattr(self, column)[rows] = getattr(old, column)[old_rows]
 
     def room_if(self, admits: Callable[[Host], bool]) -> Vector:
         admitted = self.column(admits)

@@ -74,7 +74,8 @@ def _move(state: PlanState, service: Service, old: Assignment, budget: Budget) -
     has_no_data = not report.container and state.ledger.volumes.is_unwritten(service, old.index)
     asking = replace(service, disposable_data=True) if has_no_data else service
     untried = state.ledger.table.column(lambda host: host.name not in old.tried) > 0
-    with state.ledger.within(untried):
+    with state.ledger.trial() as trial:
+        trial.restrict(untried)
         found = for_move(state, asking, old, budget)
     if isinstance(found, Reason):
         return False

@@ -4,12 +4,10 @@ If the first members of a gang leave no room for the rest, a small search tries 
 """
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import chain, groupby, repeat
+from itertools import groupby, repeat
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from serviced_sched.model.action import Action
@@ -18,8 +16,8 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.diagnostics import tied_by_data
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.interface import listed
-from serviced_sched.placement.rules.volumes import VolumeRule
+from serviced_sched.placement.request import NO_DISKS, Placement, PlacementRequest
+from serviced_sched.placement.rules.interface import Rule, listed
 from serviced_sched.placement.select import Choice, choose, why_not
 from serviced_sched.planning import standbys
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch, why_not_start
@@ -33,18 +31,10 @@ _MAX_GANG_TRIES = 200
 
 _WHY_ARRANGED = "it leaves room for the rest of its gang"
 
-_GangSeat = tuple[int, str]  # a member's position, and its host
+_MemberHost = tuple[int, str]  # a member's position, and its host
 
 _FEW_HOSTS = 32  # of so many, each is tried
 _MAX_OBJECTIONS = 4  # among more, before each further one rules out the less likely half
-
-
-class Pick(Struct, frozen=True):
-    service: Service  # as it asks for this slot
-    vacancy: Vacancy
-    host: str
-    why: str
-    claims: tuple[str, ...] | None = None  # None: the rules' own choice
 
 
 def fill(
@@ -68,12 +58,12 @@ def fill(
     if allowed < len(untried):
         untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
     due, later, refusals = untried[:allowed], untried[allowed:], SlotReasons()
-    for picks in (
+    for placements in (
         [dry_run(state, service, due, refusals)]
         if service.gang
-        else _picks(state, service, due, refusals)
+        else _find_placements(state, service, due, refusals)
     ):
-        occupy(state, picks, together=together)
+        occupy(state, placements, together=together)
     refused = refusals.by_slot()
     placed = allowed - len(refused)
     if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
@@ -88,70 +78,84 @@ def fill(
 
 def dry_run(
     state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
-) -> list[Pick]:
+) -> list[Placement]:
     """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
-    refused, picks = SlotReasons(), []
-    with state.ledger.trial() as place:
-        for pick in chain.from_iterable(_picks(state, service, vacancies, refused)):
-            place(pick.service, pick.host)
-            picks.append(pick)
-    if not service.gang or len(picks) == len(vacancies):
-        return picks
-    members = [_Member(state.ledger.for_slot(service, v.slot), v.host) for v in vacancies]
-    seats = _arrange_gang(state.ledger, service, members) if picks else []
-    new = [guard.Arrival(members[n].service, host) for n, host in seats if not vacancies[n].lost]
-    if seats and not (new and guard.objection_to(state, new)):
-        return [Pick(members[n].service, vacancies[n], host, _WHY_ARRANGED) for n, host in seats]
+    ledger, refused, placements = state.ledger, SlotReasons(), []
+    with ledger.trial() as trial:
+        for batch in _find_placements(state, service, vacancies, refused):
+            trial.place_all(batch)
+            placements += batch
+    if not service.gang or len(placements) == len(vacancies):
+        return placements
+    members = [request_for(state, service, vacancy) for vacancy in vacancies]
+    hosts = _arrange_gang(ledger, service, members) if placements else []
+    arranged = [Placement(members[n], host, why=_WHY_ARRANGED) for n, host in hosts]
+    new = [each for each in arranged if not each.request.replaces]
+    if arranged and not (new and guard.objection_to(state, new)):
+        return arranged
     reason = refused.distinct()[0]
-    if picks:
+    if placements:
         reason = reason.with_prefix(
-            f"only {len(picks)} of its gang of {len(vacancies)} would fit: "
+            f"only {len(placements)} of its gang of {len(vacancies)} would fit: "
         )
     reasons.add(reason, (vacancy.slot for vacancy in vacancies))
     return []
+
+
+def request_for(state: PlanState, service: Service, vacancy: Vacancy) -> PlacementRequest:
+    return state.ledger.request(service, vacancy.slot, vacancy.host, vacancy.lost)
+
+
+def vacancy_for(state: PlanState, request: PlacementRequest) -> Vacancy:
+    """Returns the vacancy of a request's slot. Disposable data does not tie a slot to its host."""
+    service, index = request.service, request.index
+    host = request.only_host if service.instances == PER_HOST else state.home(service, index)
+    return Vacancy(index, host, request.replaces)
 
 
 def could_fill(state: PlanState, service: Service, vacancies: Iterable[Vacancy]) -> bool:
     return bool(dry_run(state, service, [v for v in vacancies if not v.behind], SlotReasons()))
 
 
-def occupy(state: PlanState, picks: Iterable[Pick], *, together: bool = False) -> None:
+def occupy(state: PlanState, placements: Iterable[Placement], *, together: bool = False) -> None:
     is_paced = any(pool.starting_per_host for pool in state.snapshot.pools.values())
-    for service, same in groupby(picks, attrgetter("service")):
+    for service, same in groupby(placements, attrgetter("request.service")):
         run = list(same)
         # In these cases one's copy depends on those before it.
         one_by_one = is_paced or service.standby or state.ledger.may_claim(service)
-        for batch in ([pick] for pick in run) if one_by_one else [run]:
+        for batch in ([each] for each in run) if one_by_one else [run]:
             _start(state, service, batch, together)
 
 
 def find_hosts(
     state: PlanState,
-    service: Service,
+    request: PlacementRequest,
     count: int,
-    only: str | None,
     *,
     guarded: bool = False,
     leaving: Assignment | None = None,
 ) -> Choice:
     """`guarded` is for all but repairs. It keeps required redundancy, and room for a standby."""
+    ledger, service, only = state.ledger, request.service, request.only_host
     if guarded and (service.standby or state.snapshot.pool(service.pool).redundancy):
-        return _vetted(state, service, count, only, leaving)
+        return _vetted(state, request, count, leaving)
     if only and service.instances == PER_HOST:  # there is nothing for a strategy to choose
-        has_room = state.ledger.room(service)[state.ledger.table.row[only]]
+        has_room = ledger.room(request)[ledger.table.row[only]]
         return Choice([only], "", ["one per host"]) if has_room else Choice([])
-    choice = choose(state.ledger, service, count, only)
-    if service.task.volumes and not (only or service.host):
-        return _with_shared_mounts(state, service, choice)
+    choice = choose(ledger, request, count)
     if only or service.host:
         return choice._replace(
             reasons=["its data is there" if only else "pinned"] * len(choice.hosts)
         )
+    for rule in ledger.rules_with(Rule.why_chosen):
+        if by_host := rule.why_chosen(service, choice.hosts):
+            pairs = zip(map(by_host.get, choice.hosts), choice.reasons, strict=True)
+            choice = choice._replace(reasons=["; ".join(filter(None, pair)) for pair in pairs])
     return choice
 
 
-def why_no_host(state: PlanState, service: Service, choice: Choice, only: str | None) -> Reason:
-    text = why_not(state.ledger, service, choice, only)
+def why_no_host(state: PlanState, request: PlacementRequest, choice: Choice) -> Reason:
+    text, service, only = why_not(state.ledger, request, choice), request.service, request.only_host
     if only and service.instances != PER_HOST:
         text = tied_by_data(only, text)
     has_strategy_failed = choice.failure and not isinstance(choice, _Vetoed)
@@ -166,46 +170,42 @@ def leaves_data(state: PlanState, service: Service, index: int, host: str) -> st
     return f"leaves the data of {names} behind on {left[0].host}, and starts without it"
 
 
-class _Member(NamedTuple):
-    service: Service  # as it asks for this slot
-    only: str | None
-
-
 class _GangSearch:
-    def __init__(self, ledger: Ledger, members: Sequence[_Member]) -> None:
+    def __init__(self, ledger: Ledger, members: Sequence[PlacementRequest]) -> None:
         self._ledger, self._members = ledger, members
-        self._kinds = [members.index(member) for member in members]  # equal ones are one kind
-        self._seen: set[tuple[_GangSeat, ...]] = set()
+        asked = [(member.disks, member.quota_slot, member.only_host) for member in members]
+        self._kinds = list(map(asked.index, asked))  # members that ask the same are one kind
+        self._seen: set[tuple[_MemberHost, ...]] = set()
         self._tries = 0
 
-    def extend(self, seats: list[_GangSeat]) -> list[_GangSeat] | None:
-        if len(seats) == len(self._members):
-            return seats
-        seated = {position for position, _ in seats}
-        waiting = (p for p in reversed(range(len(self._members))) if p not in seated)
+    def extend(self, chosen: list[_MemberHost]) -> list[_MemberHost] | None:
+        if len(chosen) == len(self._members):
+            return chosen
+        placed = {position for position, _ in chosen}
+        waiting = (p for p in reversed(range(len(self._members))) if p not in placed)
         for position in sorted({self._kinds[p]: p for p in waiting}.values()):
-            for host in self._hosts(seats, position):
-                with self._ledger.trial() as place:
-                    place(self._members[position].service, host)
-                    if found := self.extend([*seats, (position, host)]):
+            for host in self._hosts(chosen, position):
+                with self._ledger.trial() as trial:
+                    trial.place(self._members[position], host)
+                    if found := self.extend([*chosen, (position, host)]):
                         return found
         return None
 
-    def _hosts(self, seats: list[_GangSeat], position: int) -> Iterator[str]:
-        ledger, (service, only) = self._ledger, self._members[position]
-        table, room = ledger.table, ledger.room(service)
+    def _hosts(self, chosen: list[_MemberHost], position: int) -> Iterator[str]:
+        ledger, request = self._ledger, self._members[position]
+        table, room, only = ledger.table, ledger.room(request), request.only_host
         if only is None and (room * ~table.burst).any() and table.burst.any():
-            first = choose(ledger, service, 1).hosts
+            first = choose(ledger, request, 1).hosts
             if not (first and table.burst[table.row[first[0]]]):
                 room = room * ~table.burst
         for row in [table.row[only]] if only else np.flatnonzero(room).tolist():
             host = table.names[row]
-            state = tuple(sorted((self._kinds[p], h) for p, h in [*seats, (position, host)]))
+            state = tuple(sorted((self._kinds[p], h) for p, h in [*chosen, (position, host)]))
             if self._tries >= _MAX_GANG_TRIES:
                 return
             if room[row] and state not in self._seen:
                 self._tries += 1
-                if choose(ledger, service, 1, host).hosts:
+                if choose(ledger, request.on_host(host), 1).hosts:
                     self._seen.add(state)
                     yield host
 
@@ -214,48 +214,43 @@ class _Vetoed(Choice):
     """A choice whose `failure` comes from the need for redundancy or a standby."""
 
 
-def _arrange_gang(ledger: Ledger, service: Service, members: Sequence[_Member]) -> list[_GangSeat]:
+def _arrange_gang(
+    ledger: Ledger, service: Service, members: Sequence[PlacementRequest]
+) -> list[_MemberHost]:
     """In the order in which to place them; empty if no way was found."""
     steady = [rule for rule in ledger.rules if rule.is_steady(service)]
     if len(members) > _MAX_GANG_MEMBERS or len(steady) == len(ledger.rules):
         return []  # under steady rules alone, no choice takes more room than another
-    rooms = [room for rule in steady if (room := rule.room(service)) is not None]
-    if np.minimum.reduce(rooms).sum() < len(members):
+    if ledger.room(PlacementRequest(service), steady).sum() < len(members):
         return []
     return _GangSearch(ledger, members).extend([]) or []
 
 
-def _with_shared_mounts(state: PlanState, service: Service, choice: Choice) -> Choice:
-    rule = state.ledger.rule(VolumeRule)
-    mounts = {host: rule.why_there(service, host) for host in set(choice.hosts)}
-    pairs = zip(choice.hosts, choice.reasons, strict=True)
-    return choice._replace(reasons=["; ".join(filter(None, (mounts[h], why))) for h, why in pairs])
-
-
 def _vetted(
-    state: PlanState, service: Service, count: int, only: str | None, leaving: Assignment | None
+    state: PlanState, request: PlacementRequest, count: int, leaving: Assignment | None
 ) -> Choice:
     """These tests are too dear to put to every host, so they are put to the winners.
 
     That is done for many at once while they pass, and for one at a time when they do not.
     """
-    ledger, hosts, reasons = state.ledger, list[str](), list[str]()
+    ledger, service, hosts, reasons = state.ledger, request.service, list[str](), list[str]()
     allowed, objections = np.ones(len(ledger.table), bool), list[Reason]()
     size, is_stale, is_large = count, False, False
-    with ledger.trial() as place:
+    with ledger.trial() as trial:
         while len(hosts) < count:
-            with ledger.within(allowed):
+            with ledger.trial() as limited:
+                limited.restrict(allowed)
                 wanted = 1 if service.standby else min(size, count - len(hosts))
-                choice = find_hosts(state, service, wanted, only)
+                choice = find_hosts(state, request, wanted)
             if not choice.hosts and is_stale:  # what barred an earlier instance may not bar this
                 allowed[:], objections, is_stale = True, [], False
             elif not choice.hosts:
                 if objections and not choice.failure:
                     return _Vetoed(hosts, objections[0].text, reasons)
                 return Choice(hosts, choice.failure, reasons)
-            elif not (why := _objection(state, service, choice.hosts, leaving)):
+            elif not (why := _objection(state, request, choice.hosts, leaving)):
                 for host in choice.hosts:
-                    place(service, host)
+                    trial.place(request, host)
                 hosts, reasons = hosts + choice.hosts, [*reasons, *choice.reasons]
                 size, objections, is_stale = size * 2, [], not allowed.all()
             elif len(choice.hosts) > 1:
@@ -263,7 +258,7 @@ def _vetted(
             else:
                 allowed[ledger.table.row[choice.hosts[0]]], size = False, 1
                 objections.append(why)
-                left = allowed & (ledger.room(service) > 0)
+                left = allowed & (ledger.room(request) > 0)
                 is_large |= int(left.sum()) > _FEW_HOSTS
                 if is_large and len(objections) >= _MAX_OBJECTIONS:
                     allowed = guard.likelier_half(state, service, left)
@@ -271,38 +266,40 @@ def _vetted(
 
 
 def _objection(
-    state: PlanState, service: Service, hosts: list[str], leaving: Assignment | None
+    state: PlanState, request: PlacementRequest, hosts: list[str], leaving: Assignment | None
 ) -> Reason | None:
-    needs_standby = service.standby and not leaving
-    if needs_standby and (why := standbys.secondary(state.ledger, service, hosts[0]).failure):
+    needs_standby = request.service.standby and not leaving
+    if needs_standby and (why := standbys.secondary(state.ledger, request, hosts[0]).failure):
         return Reason(
             "no_room", f"{hosts[0]} could run it, but no host could be its standby: {why}"
         )
-    why = guard.objection_to(state, [guard.Arrival(service, host) for host in hosts], leaving)
+    why = guard.objection_to(state, [Placement(request, host) for host in hosts], leaving)
     return Reason("no_room", why) if why else None
 
 
 def _is_tied(state: PlanState, service: Service, vacancy: Vacancy) -> bool:
     only = vacancy.host or state.last_host(service, vacancy.slot)
-    return bool(only or state.ledger.disks.of_slot(service.key, vacancy.slot))
+    return bool(only or state.ledger.volumes.disks_of_slot(service.key, vacancy.slot))
 
 
-def _start(state: PlanState, service: Service, picks: Sequence[Pick], together: bool) -> None:
-    lost = [pick.vacancy.lost for pick in picks]
+def _start(
+    state: PlanState, service: Service, placements: Sequence[Placement], together: bool
+) -> None:
+    lost = [each.request.replaces for each in placements]
     places = [
-        (pick.vacancy.slot, pick.host, f"{old.host} is lost; {pick.why}" if old else pick.why)
-        for pick, old in zip(picks, lost, strict=True)
+        (each.request.index, each.host, f"{old.host} is lost; {each.why}" if old else each.why)
+        for each, old in zip(placements, lost, strict=True)
     ]
-    is_held = together or why_not_start(state, picks[0].host)
-    assignments = state.new_assignments(service, "hold" if is_held else "run", places)
+    is_held = together or why_not_start(state, placements[0].host)
+    assignments = state.new_assignments(placements[0].request, "hold" if is_held else "run", places)
     if together:
         assignments = [replace(assignment, marks=("together",)) for assignment in assignments]
     for position, old in enumerate(lost):
         if old and has_completed(state, service, old):
             why = f"{old.host} is lost; it has completed, so it does not run again"
             assignments[position] = replace(assignments[position], completed=True, why=why)
-    if picks[0].claims is not None:
-        assignments[0] = replace(assignments[0], claims=picks[0].claims)
+    if placements[0].claims is not None:
+        assignments[0] = replace(assignments[0], claims=placements[0].claims)
     actions = [
         Action(
             "start",
@@ -327,16 +324,23 @@ def _start(state: PlanState, service: Service, picks: Sequence[Pick], together: 
             standbys.reconcile_standby(state, service, Slot(assignments[0].index, own[0]))
 
 
-def _picks(
+def _find_placements(
     state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
-) -> Iterator[list[Pick]]:
+) -> Iterator[list[Placement]]:
     """Each batch must be entered in the ledger before the next is asked for."""
 
     def place(
-        asking: Service, group: list[Vacancy], only: str | None
-    ) -> Generator[list[Pick], None, tuple[list[Vacancy], Choice]]:
-        choice = find_hosts(state, asking, len(group), only, guarded=not group[0].lost)
-        yield list(map(Pick, repeat(asking), group, choice.hosts, choice.reasons))
+        asking: PlacementRequest, group: list[Vacancy]
+    ) -> Generator[list[Placement], None, tuple[list[Vacancy], Choice]]:
+        """`asking` is the request of the group's first slot, which stands for all of them."""
+        choice = find_hosts(state, asking, len(group), guarded=not asking.replaces)
+        requests = [asking]
+        if len(choice.hosts) > 1:  # such slots have no disks and no host of their own
+            quota = asking.quota_slot
+            requests = [
+                PlacementRequest(service, NO_DISKS, quota, None, v.slot, v.lost) for v in group
+            ]
+        yield list(map(Placement, requests, choice.hosts, repeat(None), choice.reasons))
         return group[len(choice.hosts) :], choice
 
     # Slots that have data or want one host go first, so that their siblings do not take the room.
@@ -345,23 +349,24 @@ def _picks(
         if not (vacancy.host or may_have_data):
             anywhere.append(vacancy)
             continue
-        asking = state.ledger.for_slot(service, vacancy.slot)
         only = vacancy.host or state.last_host(service, vacancy.slot)
+        asking = state.ledger.request(service, vacancy.slot, only, vacancy.lost)
         if only is None and not asking.disks:
             anywhere.append(vacancy)
             continue
-        left, choice = yield from place(asking, [vacancy], only)
+        left, choice = yield from place(asking, [vacancy])
         if left and service.disposable_data and not vacancy.host:
             anywhere.append(vacancy)
         elif left:
-            reasons.add(why_no_host(state, asking, choice, only), [vacancy.slot])
+            reasons.add(why_no_host(state, asking, choice), [vacancy.slot])
     for is_repair in (True, False):
         left = [vacancy for vacancy in anywhere if (vacancy.lost is None) != is_repair]
         size = 1 if service.standby else len(left)
         while left:
-            asking = state.ledger.quotas.asking(service, left[0].slot)
-            unplaced, choice = yield from place(asking, left[:size], None)
+            index, quota = left[0].slot, state.ledger.quotas.slot_kind(service, left[0].slot)
+            asking = PlacementRequest(service, NO_DISKS, quota, None, index, left[0].lost)
+            unplaced, choice = yield from place(asking, left[:size])
             left = unplaced + left[size:]
             if unplaced:
-                reasons.add(why_no_host(state, asking, choice, None), (v.slot for v in left))
+                reasons.add(why_no_host(state, asking, choice), (v.slot for v in left))
                 break

@@ -11,11 +11,12 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
 from serviced_sched.planning.builds import BuildRecorder
 from serviced_sched.planning.jobs.registry import step_jobs
 from serviced_sched.planning.preemption.make_room import Round, make_room
-from serviced_sched.planning.proposals import Adopted, Opening, adopt, contested, openings
+from serviced_sched.planning.proposals import Adopted, adopt, contested, openings
 from serviced_sched.planning.queue.admission import admit
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch
 from serviced_sched.planning.reconcile import is_at_rest, is_complete, is_stuck, reconcile
@@ -57,8 +58,8 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
 class Planner:
     """`plan`, kept warm: each step takes the last as done, and skips the services at rest.
 
-    Services, reports and hosts' conditions are updated in place. For any other change of hosts,
-    or of pools, datastores or grants, make a new one.
+    Services, reports and hosts are updated in place. For a change of pools, datastores or grants,
+    make a new one.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -92,10 +93,21 @@ class Planner:
                 self._unsettled.add(assignment.service)
 
     def set_hosts(self, hosts: Iterable[Host]) -> None:
-        """Each differs from its predecessor in nothing but its condition."""
-        state = self.state
+        """Takes hosts that have joined, or that have changed in any way."""
+        state, known, hosts = self.state, self.state.snapshot.hosts, list(hosts)
+        joined = [host for host in hosts if host.name not in known]
+        resized = [
+            host
+            for host in hosts
+            if host.name in known and host.without_status != known[host.name].without_status
+        ]
+        if joined:
+            state.add_host(*joined)
+        if resized:
+            state.resize_host(*resized)
         for host in hosts:
-            state.set_host(host)
+            if host is not known[host.name]:
+                state.set_host(host)
             self._absent.pop(host.name, None)
             if not host.reachable:
                 self._absent[host.name] = host
@@ -105,6 +117,13 @@ class Planner:
         self._absent = dict(sorted(self._absent.items()))
         self._unsettled |= state.host_bound
 
+    def remove_hosts(self, names: Collection[str]) -> None:
+        """Takes hosts that have left, and that have no assignment and no volume record."""
+        self.state.remove_host(*names)
+        for name in names:
+            self._absent.pop(name, None)
+        self._unsettled |= self.state.host_bound
+
     def set_job(self, job: Job) -> None:
         self.state.jobs.set_job(job)
         if job.is_update and job.service in self.state.snapshot.services:
@@ -113,7 +132,7 @@ class Planner:
     def set_proposal(self, name: str, proposal: Proposal) -> None:
         self.state.snapshot.proposals[name] = proposal
 
-    def openings(self, now: float) -> list[Opening]:
+    def openings(self, now: float) -> list[PlacementRequest]:
         """What a solver may place. Ask a planner that is used for nothing else."""
         self.state.now = now
         self._end_graces()

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Action, Suggestion
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.placement.feasibility import admitted, most_room, why_kept
-from serviced_sched.placement.rules.storage import StorageRule
-from serviced_sched.planning.place import Pick, could_fill, occupy
+from serviced_sched.placement import resources
+from serviced_sched.placement.feasibility import admitted, most_room, room_under, why_unpredictable
+from serviced_sched.placement.request import Placement, PlacementRequest
+from serviced_sched.planning.place import could_fill, occupy, vacancy_for
 from serviced_sched.planning.rate_limits import Dispatch
 from serviced_sched.planning.reconcile import prepare
 from serviced_sched.planning.redundancy import guard
@@ -32,18 +33,6 @@ _PAIRS_PER_SECOND = 5_000
 _MAX_INSTANCES = 5_000  # a proposal is stored in one commit
 
 
-class Opening(NamedTuple):
-    """A vacancy whose turn has come."""
-
-    service: Service  # as it asks for this slot
-    vacancy: Vacancy
-    only: str | None
-
-    @property
-    def key(self) -> tuple[str, int | str | None]:
-        return _key(self.service, self.vacancy.slot, self.vacancy.host)
-
-
 class Adopted(NamedTuple):
     pools: frozenset[str] = frozenset()  # in which a suggestion was placed
     full: frozenset[str] = frozenset()  # pools whose dispatch limits have left some for later
@@ -51,16 +40,19 @@ class Adopted(NamedTuple):
 
 def openings(
     state: PlanState, services: Sequence[Service], suggested: frozenset[str] = frozenset()
-) -> list[Opening]:
-    """Nothing is placed, so a level that is about to start is taken to hold up the later ones."""
-    gates, found = Gates(state), list[Opening]()
+) -> list[PlacementRequest]:
+    """Returns a request for each vacancy whose turn has come.
+
+    Nothing is placed, so a level that is about to start is taken to hold up the later ones.
+    """
+    gates, found = Gates(state), list[PlacementRequest]()
     starting: dict[str, int] = {}  # each app's earliest such level
     for service in services:
         vacancies = prepare(state, gates, service)
         if service.app in starting and level_rank(service.start_level) > starting[service.app]:
             continue
         starting_version = version_to_start(state, service)
-        found += (_opening(state, starting_version, vacancy) for vacancy in vacancies)
+        found += (_request(state, starting_version, vacancy) for vacancy in vacancies)
         levelled = vacancies and service.start_level
         if levelled and (service.key in suggested or could_fill(state, service, vacancies)):
             starting[service.app] = service.start_level
@@ -78,27 +70,32 @@ def adopt(state: PlanState, dispatch: Dispatch, services: Sequence[Service]) -> 
         if each.host in ledger.table.row
     }
     due = openings(state, services, frozenset(key for key, _ in offered)) if offered else []
-    sizes = Counter(opening.service.key for opening in due)
-    passed_over = [each for each in due if each.key not in offered]
+    sizes = Counter(request.service.key for request in due)
+    passed_over = [each for each in due if slot_key(each) not in offered]
     positions = {key: number for number, key in enumerate(offered)}
     candidates = [
-        _Candidate(each, offered.pop(each.key), positions[each.key])
+        _Candidate(each, offered.pop(slot_key(each)), positions[slot_key(each)])
         for each in due
-        if each.key in offered
+        if slot_key(each) in offered
     ]
     rehearsed = _rehearse(state, candidates, sizes)
-    if barred := _endangered(state, [pick for _, pick in rehearsed]):
+    if barred := _endangered(state, [placement for _, placement in rehearsed]):
         candidates = [
             each
             for each in candidates
-            if each.opening.vacancy.lost or each.opening.service.pool not in barred
+            if each.request.replaces or each.request.service.pool not in barred
         ]
         rehearsed = _rehearse(state, candidates, sizes)
-    if (floor := _outranking(state, passed_over, [pick for _, pick in rehearsed])) is not None:
-        candidates = [each for each in candidates if each.opening.service.priority >= floor]
+    if (
+        floor := _outranking(state, passed_over, [placement for _, placement in rehearsed])
+    ) is not None:
+        candidates = [each for each in candidates if each.request.service.priority >= floor]
         rehearsed = _rehearse(state, candidates, sizes)
     now, later = _within_limits(dispatch, [candidate for candidate, _ in rehearsed], sizes)
-    occupy(state, (pick for _, pick in (_rehearse(state, now, sizes) if later else rehearsed)))
+    occupy(
+        state,
+        (placement for _, placement in (_rehearse(state, now, sizes) if later else rehearsed)),
+    )
 
     vacant = {
         _key(service, vacancy.slot, vacancy.host)
@@ -114,8 +111,13 @@ def adopt(state: PlanState, dispatch: Dispatch, services: Sequence[Service]) -> 
         else:
             del proposals[name]
     return Adopted(
-        *(frozenset(each.opening.service.pool for each in part) for part in (now, later))
+        *(frozenset(each.request.service.pool for each in part) for part in (now, later))
     )
+
+
+def slot_key(request: PlacementRequest) -> tuple[str, int | str | None]:
+    """Returns what identifies a request's slot from one step to the next."""
+    return _key(request.service, request.index, request.only_host)
 
 
 def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
@@ -138,12 +140,13 @@ def contested(
         if any(ledger.service(key).pool == service.pool for key in rivals):
             vacancies = demand(state, service, slots_of(state, service)).vacancies
             needed = len(vacancies) if service.gang else 1
-            if not why_kept(ledger, service) and _totals_hold(state, service, needed):
+            if not why_unpredictable(ledger, service) and _totals_hold(state, service, needed):
                 suspects.append((service, vacancies))
     if not suspects:
         return frozenset()
     assignments = (assignment for key in started for assignment in ledger.assignments_of(key))
-    with ledger.without([c for c in assignments if (c.service, c.index, c.host) in starts]):
+    with ledger.trial() as trial:
+        trial.remove([c for c in assignments if (c.service, c.index, c.host) in starts])
         pools = {s.pool for s, left in suspects if _had_room(state, s, left, started[s.key])}
     involved = [s for s in map(ledger.service, {*started, *unfilled}) if s.pool in pools]
     hosts = Counter(host.pool for host in ledger.table.hosts)
@@ -166,7 +169,7 @@ def is_repair_open(state: PlanState, actions: Sequence[Action]) -> bool:
 
 
 class _Candidate(NamedTuple):
-    opening: Opening
+    request: PlacementRequest
     suggestion: Suggestion
     position: int  # in its proposal
 
@@ -176,54 +179,61 @@ def _key(service: Service, index: int, host: str | None) -> tuple[str, int | str
     return service.key, host if service.instances == PER_HOST else index
 
 
-def _opening(state: PlanState, service: Service, vacancy: Vacancy) -> Opening:
-    asking = state.ledger.for_slot(service, vacancy.slot)
-    only = vacancy.host or state.last_host(service, vacancy.slot)
-    if service.disposable_data and not vacancy.host and (only or asking.disks):
-        room = most_room(state.ledger, asking)
-        if not (room[state.ledger.table.row[only]] if only else room.any()):
-            return Opening(service, vacancy, None)
-    return Opening(asking, vacancy, only)
+def _request(state: PlanState, service: Service, vacancy: Vacancy) -> PlacementRequest:
+    """An instance gives up its disposable data if it has no chance of returning to it."""
+    ledger, only = state.ledger, vacancy.host or state.last_host(service, vacancy.slot)
+    request = ledger.request(service, vacancy.slot, only, vacancy.lost)
+    if service.disposable_data and not vacancy.host and (only or request.disks):
+        # Spread and affinity need hold only in the end, so they rule nothing out yet.
+        room = room_under(ledger, request, (r for r in ledger.rules if r.applies_during_overlap))
+        if not (room[ledger.table.row[only]] if only else room.any()):
+            return PlacementRequest(service, index=vacancy.slot, replaces=vacancy.lost)
+    return request
 
 
 def _rehearse(
     state: PlanState, candidates: list[_Candidate], sizes: Counter[str]
-) -> list[tuple[_Candidate, Pick]]:
+) -> list[tuple[_Candidate, Placement]]:
     """Those that the rules allow, in an order that they allow, less any gang that falls short."""
     while True:
         passed = _in_allowed_order(state, candidates)
         if len(passed) < len(candidates):
             passed = max(passed, _in_given_order(state, candidates), key=len)
-        gangs = Counter(pick.service.key for _, pick in passed if pick.service.gang)
+        gangs = Counter(
+            placement.request.service.key
+            for _, placement in passed
+            if placement.request.service.gang
+        )
         short = {key for key, number in gangs.items() if number < sizes[key]}
         if not short:
             return passed
         candidates = [each for each in candidates if each.suggestion.service not in short]
 
 
-def _endangered(state: PlanState, picks: list[Pick]) -> set[str]:
+def _endangered(state: PlanState, placements: list[Placement]) -> set[str]:
     """The pools whose required redundancy is against these, repairs apart."""
-    arrivals: dict[str, list[guard.Arrival]] = defaultdict(list)
-    with state.ledger.trial() as place:
-        for service, vacancy, host, _, claims in map(astuple, picks):
-            if vacancy.lost:
-                place(service, host, claims)
+    arrivals: dict[str, list[Placement]] = defaultdict(list)
+    with state.ledger.trial() as trial:
+        for placement in placements:
+            if placement.request.replaces:
+                trial.place_all([placement])
             else:
-                arrivals[service.pool].append(guard.Arrival(service, host, claims))
+                arrivals[placement.request.service.pool].append(placement)
         return {pool for pool, own in arrivals.items() if guard.objection_to(state, own)}
 
 
-def _outranking(state: PlanState, passed_over: list[Opening], picks: list[Pick]) -> int | None:
+def _outranking(
+    state: PlanState, passed_over: list[PlacementRequest], placements: list[Placement]
+) -> int | None:
     """The highest priority that came after the proposal, and whose room it must not take."""
     vacancies: dict[str, list[Vacancy]] = defaultdict(list)
     for each in passed_over:
-        vacancies[each.service.key].append(each.vacancy)
-    lower = sorted(picks, key=lambda pick: pick.service.priority)
-    with state.ledger.trial() as place:
+        vacancies[each.service.key].append(vacancy_for(state, each))
+    lower = sorted(placements, key=lambda placement: placement.request.service.priority)
+    with state.ledger.trial() as trial:
         for service in sorted(map(state.ledger.service, vacancies), key=lambda s: -s.priority):
-            while lower and lower[-1].service.priority >= service.priority:
-                pick = lower.pop()
-                place(pick.service, pick.host, pick.claims)
+            while lower and lower[-1].request.service.priority >= service.priority:
+                trial.place_all([lower.pop()])
             if lower and could_fill(state, service, vacancies[service.key]):
                 return service.priority
     return None
@@ -231,45 +241,47 @@ def _outranking(state: PlanState, passed_over: list[Opening], picks: list[Pick])
 
 def _in_allowed_order(
     state: PlanState, candidates: list[_Candidate]
-) -> list[tuple[_Candidate, Pick]]:
+) -> list[tuple[_Candidate, Placement]]:
     """Spread and affinity may refuse now what they allow after others, so it goes in rounds."""
-    ledger, passed = state.ledger, list[tuple[_Candidate, Pick]]()
+    ledger, passed = state.ledger, list[tuple[_Candidate, Placement]]()
 
     def turn(each: _Candidate) -> tuple[bool, bool]:
         """What depends on usage goes first, and what needs no room goes last."""
-        return each.opening.service.oversubscribe, not why_kept(ledger, each.opening.service)
+        return each.request.service.oversubscribe, not why_unpredictable(
+            ledger, each.request.service
+        )
 
     queues: dict[tuple[str, str], deque[_Candidate]] = defaultdict(deque)
     for each in sorted(candidates, key=turn):
-        if each.opening.only in (None, each.suggestion.host):
+        if each.request.only_host in (None, each.suggestion.host):
             queues[each.suggestion.service, each.suggestion.host].append(each)
-    with ledger.trial() as place:
+    with ledger.trial() as trial:
         before = -1
         while before < len(passed):
             before = len(passed)
             for (_, host), queue in queues.items():
                 while queue:
-                    (service, vacancy, only), suggestion, _ = queue[0]
-                    claims = admitted(ledger, service, host, suggestion.claims, tied=bool(only))
+                    request, suggestion, _ = queue[0]
+                    claims = admitted(ledger, request, host, suggestion.claims)
                     if claims is None:
                         break
-                    place(service, host, claims)
-                    passed.append((queue.popleft(), Pick(service, vacancy, host, _WHY, claims)))
+                    trial.place(request, host, claims)
+                    passed.append((queue.popleft(), Placement(request, host, claims, _WHY)))
     return passed
 
 
 def _in_given_order(
     state: PlanState, candidates: list[_Candidate]
-) -> list[tuple[_Candidate, Pick]]:
+) -> list[tuple[_Candidate, Placement]]:
     """A search through the rules may have found the one order that they allow."""
     passed = []
-    with state.ledger.trial() as place:
+    with state.ledger.trial() as trial:
         for each in sorted(candidates, key=lambda each: each.position):
-            (service, vacancy, only), host = each.opening, each.suggestion.host
-            claims = admitted(state.ledger, service, host, each.suggestion.claims, tied=bool(only))
-            if claims is not None and only in (None, host):
-                place(service, host, claims)
-                passed.append((each, Pick(service, vacancy, host, _WHY, claims)))
+            request, host = each.request, each.suggestion.host
+            claims = admitted(state.ledger, request, host, each.suggestion.claims)
+            if claims is not None and request.only_host in (None, host):
+                trial.place(request, host, claims)
+                passed.append((each, Placement(request, host, claims, _WHY)))
     return passed
 
 
@@ -279,7 +291,7 @@ def _within_limits(
     """Those for this cycle, and the rest. A gang is counted whole, at its first member."""
     now, later, gangs, full = list[_Candidate](), list[_Candidate](), set(), set()
     for each in candidates:
-        service = each.opening.service
+        service = each.request.service
         if service.key not in gangs:
             size = sizes[service.key] if service.gang else 1
             if service.pool in full or dispatch.allowance(service, size) < size:
@@ -297,20 +309,18 @@ def _within_limits(
 def _totals_hold(state: PlanState, service: Service, count: int) -> bool:
     ledger, table = state.ledger, state.ledger.table
     hosts = table.is_open & table.in_pool(service.pool)
-    amounts = [
-        (table.free_cpu[hosts], service.cpu),
-        (table.free_memory[hosts], service.memory),
-        *(
-            (ledger.cards.of_kind(request.kind).free[hosts], request.count * request.share)
-            for request in service.task.devices
-        ),
-    ]
-    return all(np.maximum(free, 0).sum() >= count * size for free, size in amounts)
+    return resources.totals_fit(table, hosts, count * resources.size(service)) and all(
+        np.maximum(ledger.cards.of_kind(wanted.kind).free[hosts], 0).sum()
+        >= count * wanted.count * wanted.share
+        for wanted in service.task.devices
+    )
 
 
 def _had_room(state: PlanState, service: Service, left: list[Vacancy], placed: int) -> bool:
     # The step's disks are on record by now, so they cannot be thought away.
-    room = most_room(state.ledger, service, ignoring=(StorageRule,))
+    unsized = tuple(volume for volume in service.task.volumes if not volume.size)
+    diskless = replace(service, task=replace(service.task, volumes=unsized))
+    room = most_room(state.ledger, PlacementRequest(diskless))
     if not any(not each.host or room[state.ledger.table.row[each.host]] for each in left):
         return False
     return int(room.sum()) >= placed + (len(left) if service.gang else 1)

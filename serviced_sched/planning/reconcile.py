@@ -13,8 +13,8 @@ from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.placement.rules.eligibility import RequiresRule
-from serviced_sched.placement.rules.volumes import VolumeRule
+from serviced_sched.placement.feasibility import why_unknown
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.planning import bad_hosts, host_loss, permits, standbys
 from serviced_sched.planning.host_loss import is_gone
@@ -42,7 +42,6 @@ from serviced_sched.planning.volumes import (
     why_data_is_not_free,
 )
 
-_STUCK = "stuck"
 _REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
 _RESTING_GOALS = {"running": "run", "paused": "pause"}
 
@@ -53,6 +52,10 @@ class Reconciled(NamedTuple):
     was_due: bool  # whether any vacancy had its turn
 
 
+class _StuckServices(dict[str, Reconciled]):
+    """The outcome for each service that was found to have no room, by key."""
+
+
 def reconcile(
     state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: Reason | None = None
 ) -> Reconciled:
@@ -60,7 +63,7 @@ def reconcile(
 
     `hold` is a reason to fill none of its vacancies.
     """
-    verdict: Reconciled | None = state.findings.get((_STUCK, service.key))
+    verdict = state.edit_cache.get(_StuckServices).get(service.key)
     if verdict and not hold and _awaits_only_room(state, gates, service):
         return verdict
     reasons, was_due, changes = SlotReasons(), False, state.changes
@@ -83,7 +86,7 @@ def reconcile(
     verdict = Reconciled(reasons, reasons.waiting(), was_due)
     is_idle = was_due and changes == state.changes and len(reasons.distinct()) == 1
     if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
-        state.findings[_STUCK, service.key] = verdict
+        state.edit_cache.get(_StuckServices)[service.key] = verdict
     return verdict
 
 
@@ -131,7 +134,7 @@ def tidy(state: PlanState, service: Service) -> None:
 
 def is_stuck(state: PlanState, key: str) -> bool:
     """Whether it was found to have no room, and nothing has been edited since."""
-    return (_STUCK, key) in state.findings
+    return key in state.edit_cache.get(_StuckServices)
 
 
 def find_due_slots(state: PlanState, service: Service) -> set[int]:
@@ -266,13 +269,12 @@ def _would_leave_data(state: PlanState, service: Service, new: Assignment) -> bo
 def _would_split_mount(state: PlanState, service: Service, new: Assignment) -> bool:
     """It left a broken host with a mount that was its alone, which others may have joined since."""
     ledger, own = state.ledger, (service.key, new.index)
-    rule = ledger.rule(VolumeRule)
     known = (ledger.volumes.locations(volume) for _, volume in common_mounts(service))
     users = (user for records in known for record in records.values() for user in record.users)
-    if rule.is_one_per_host(service) or all(user == own for user in users):
+    if ledger.is_one_per_host(service) or all(user == own for user in users):
         return False
-    room = rule.room(service)
-    return room is not None and not room[ledger.table.row[new.host]]
+    room = ledger.room(PlacementRequest(service), (r for r in ledger.rules if r.follows_data))
+    return not room[ledger.table.row[new.host]]
 
 
 def _is_last_resort(state: PlanState, service: Service, assignments: list[Assignment]) -> bool:
@@ -308,8 +310,8 @@ def _has_no_room(state: PlanState, service: Service) -> bool:
         or pool.placed_per_cycle
         or service.standby
         or ledger.volumes.may_have_data(service)
-        or not ledger.rule(RequiresRule).is_steady(service)
-        or ledger.room(service).any()
+        or why_unknown(ledger, service)
+        or ledger.room(PlacementRequest(service)).any()
     )
 
 
@@ -408,7 +410,7 @@ def _open_vacancies(
     reasons: SlotReasons,
 ) -> list[Vacancy]:
     """Those whose turn has come."""
-    open_now = []
+    open_now, may_have_data = [], state.ledger.volumes.may_have_data(service)
     for vacancy in wanted.vacancies:
         if behind := vacancy.behind:
             reasons.add(host_loss.why_behind(state, behind), [vacancy.slot])
@@ -417,7 +419,7 @@ def _open_vacancies(
         elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
             reasons.add(gate, [vacancy.slot])
             gates.expect_start(service)
-        elif why := why_being_removed(state, service, vacancy.slot):
+        elif may_have_data and (why := why_being_removed(state, service, vacancy.slot)):
             reasons.add(why, [vacancy.slot])
         else:
             open_now.append(vacancy)

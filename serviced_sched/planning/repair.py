@@ -11,6 +11,7 @@ from serviced_sched.model.action import Proposal, Suggestion
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.service import Service
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning.reconcile import tidy
@@ -18,37 +19,36 @@ from serviced_sched.planning.redundancy.backtrack import Work, arrange
 from serviced_sched.planning.redundancy.bounds import at_risk
 from serviced_sched.planning.redundancy.greedy import (
     Arrangement,
-    Seat,
+    alternatives,
     arrangement,
     depends_on_order,
     greedily,
     kinds_of,
     options,
-    seated,
 )
-from serviced_sched.planning.redundancy.losses import Need, is_owed, losing
+from serviced_sched.planning.redundancy.losses import is_owed, losing, lost_assignment
 from serviced_sched.planning.start_order import in_order
 from serviced_sched.planning.state import PlanState
 
 _PROPOSAL = "repair"
 
-Finder = Callable[[Ledger, Sequence[Need]], Arrangement]
+Finder = Callable[[Ledger, Sequence[PlacementRequest]], Arrangement]
 
 
 class Repair(NamedTuple):
-    seats: list[Seat]
-    left: list[Need]
+    placements: list[Placement]
+    left: list[PlacementRequest]
     is_usual: bool  # they are the strategies' own choice
     undecided: frozenset[str] = frozenset()  # all its services, if more might fit after all
 
 
-def bounded(ledger: Ledger, needs: Sequence[Need]) -> Arrangement:
-    return arrange(ledger, needs, Work())
+def bounded(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Arrangement:
+    return arrange(ledger, requests, Work())
 
 
 def propose(state: PlanState, services: Sequence[Service], held: Collection[str]) -> None:
     """Adds a proposal for this step, unless the ordinary pass will do as well."""
-    ledger, table = state.ledger, state.ledger.table
+    ledger = state.ledger
     state.undecided = frozenset()
     state.snapshot.proposals.pop(_PROPOSAL, None)
     assignments = [
@@ -62,83 +62,91 @@ def propose(state: PlanState, services: Sequence[Service], held: Collection[str]
         return
     for key in sorted(keys):
         tidy(state, ledger.service(key))
-    if _PROPOSAL not in state.findings:
-        # Hosts that are still in their grace may well follow, as the rest of a zone does.
-        found = whole = repair(state, ~table.reachable, bounded)
-        if any(need.assignment.host in state.lost for need in whole.left) and _in_grace(table):
-            found = repair(state, table.lost, bounded)
-        is_needless = found.is_usual and _is_plain(state, services)
-        state.findings[_PROPOSAL] = () if is_needless else suggestions(found.seats), whole.undecided
-    suggested, state.undecided = state.findings[_PROPOSAL]
+    suggested, state.undecided = state.edit_cache.get(_search, state, services)
     if suggested:
         state.snapshot.proposals[_PROPOSAL] = Proposal(suggested, inf)
 
 
+def _search(
+    state: PlanState, services: Sequence[Service]
+) -> tuple[tuple[Suggestion, ...], frozenset[str]]:
+    """Returns what to propose, and the services of which more might fit after all."""
+    table = state.ledger.table
+    # Hosts that are still in their grace may well follow, as the rest of a zone does.
+    found = whole = repair(state, ~table.reachable, bounded)
+    if any(lost_assignment(each).host in state.lost for each in whole.left) and _in_grace(table):
+        found = repair(state, table.lost, bounded)
+    is_needless = found.is_usual and _is_plain(state, services)
+    return () if is_needless else suggestions(found.placements), whole.undecided
+
+
 def repair(state: PlanState, gone: Mask, find: Finder, *, takeovers: bool = True) -> Repair:
-    """Seats for what these hosts hold: the strategies' own, unless `find` does better."""
+    """Placements for what these hosts hold: the strategies' own, unless `find` does better."""
     ledger = state.ledger
-    with losing(state, gone, takeovers=takeovers) as aftermath:
-        needs = aftermath.needs
-        usual = _as_usual(state, needs)
+    with losing(state, gone, takeovers=takeovers) as displaced:
+        requests = displaced.requests
+        usual = _as_usual(state, requests)
     if not usual.left:
-        return Repair(usual.seats, [], True)
+        return Repair(usual.placements, [], True)
     in_doubt = at_risk(state, gone.astype(np.int64)).get(1, ())
-    with losing(state, gone, in_doubt, takeovers=takeovers) as aftermath:
-        unsure = {need.assignment for need in aftermath.needs}
+    with losing(state, gone, in_doubt, takeovers=takeovers) as displaced:
+        unsure = {request.replaces for request in displaced.requests}
         # Such as what an earlier loss left over, which must not close the question for the rest.
-        kinds = kinds_of(need for need in needs if need.assignment in unsure)
-        hard = find(ledger, [need for kind in kinds if _has_hope(ledger, kind[0]) for need in kind])
-        with seated(ledger, hard.seats):
-            rest = [need for need in needs if need.assignment not in unsure]
+        kinds = kinds_of(request for request in requests if request.replaces in unsure)
+        hard = find(
+            ledger, [request for kind in kinds if _has_hope(ledger, kind[0]) for request in kind]
+        )
+        with ledger.trial() as trial:
+            trial.place_all(hard.placements)
+            rest = [request for request in requests if request.replaces not in unsure]
             easy = _as_usual(state, rest)
             easy = greedily(ledger, rest) if easy.left else easy
-    found = arrangement(needs, hard.seats + easy.seats)
-    priorities = sorted({need.service.priority for need in needs}, reverse=True)
+    found = arrangement(requests, hard.placements + easy.placements)
+    priorities = sorted({request.service.priority for request in requests}, reverse=True)
 
     def cost(each: Arrangement) -> list[int]:
-        left = Counter(need.service.priority for need in each.left)
+        left = Counter(request.service.priority for request in each.left)
         return [left[priority] for priority in priorities]
 
     best = min(usual, found, key=cost)
-    undecided = frozenset(need.assignment.service for need in needs if not hard.is_decided)
-    return Repair(best.seats, best.left, best is usual, undecided)
+    undecided = frozenset(request.service.key for request in requests if not hard.is_decided)
+    return Repair(best.placements, best.left, best is usual, undecided)
 
 
-def suggestions(seats: Sequence[Seat]) -> tuple[Suggestion, ...]:
+def suggestions(placements: Sequence[Placement]) -> tuple[Suggestion, ...]:
     return tuple(
         Suggestion(
-            need.assignment.service,
-            need.assignment.index,
-            host,
-            tuple(c for c in claims if claimed_devices([c])),
+            each.request.service.key,
+            each.request.index,
+            each.host,
+            tuple(claim for claim in each.claims or () if claimed_devices([claim])),
         )
-        for need, _, host, claims in seats
+        for each in placements
     )
 
 
-def _has_hope(ledger: Ledger, need: Need) -> bool:
-    return bool(options(ledger, need)[1].any()) or depends_on_order(ledger, need)
+def _has_hope(ledger: Ledger, request: PlacementRequest) -> bool:
+    return bool(options(ledger, request)[1].any()) or depends_on_order(ledger, request)
 
 
 def _in_grace(table: HostTable) -> bool:
     return bool((~table.reachable & ~table.lost & (table.instances > 0)).any())
 
 
-def _as_usual(state: PlanState, needs: Sequence[Need]) -> Arrangement:
+def _as_usual(state: PlanState, requests: Sequence[PlacementRequest]) -> Arrangement:
     """As the ordinary pass would place them."""
-    ledger, seats = state.ledger, []
-    services = in_order(state, {need.assignment.service for need in needs})
+    ledger, placements = state.ledger, []
+    services = in_order(state, {request.service.key for request in requests})
     turns = {service.key: number for number, service in enumerate(services)}
-    kinds = kinds_of(
-        sorted(needs, key=lambda need: (not need.service.disks, need.assignment.index))
-    )
-    with ledger.trial() as place:
-        for kind in sorted(kinds, key=lambda kind: turns[kind[0].assignment.service]):
-            asking = options(ledger, kind[0])[0] if kind[0].asks[1:] else kind[0].service
-            for need, host in zip(kind, choose(ledger, asking, len(kind)).hosts, strict=False):
-                seats.append(Seat(need, asking, host, ledger.claims(asking, host)))
-                place(asking, host, seats[-1].claims)
-    return arrangement(needs, seats)
+    kinds = kinds_of(sorted(requests, key=lambda request: (not request.disks, request.index)))
+    with ledger.trial() as trial:
+        for kind in sorted(kinds, key=lambda kind: turns[kind[0].service.key]):
+            asking = options(ledger, kind[0])[0] if alternatives(kind[0])[1:] else kind[0]
+            for request, host in zip(kind, choose(ledger, asking, len(kind)).hosts, strict=False):
+                claims = ledger.claims(asking, host)
+                placements.append(Placement(asking if request.disks else request, host, claims))
+                trial.place(asking, host, claims)
+    return arrangement(requests, placements)
 
 
 def _is_plain(state: PlanState, services: Sequence[Service]) -> bool:

@@ -12,8 +12,8 @@ from serviced_sched.model.action import Waiting
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.eligibility import RequiresRule
-from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.planning.host_loss import may_still_run
 from serviced_sched.planning.state import PlanState
 
@@ -110,8 +110,8 @@ def _counted_demand(
 ) -> Demand:
     standing = [slot for slot in slots.values() if slot.occupant]
     lost = {s.index: s.active for s in standing if s.active and s.active.host in state.lost}
-    if len(standing) > wanted and service.spread:
-        standing = _by_spread(state, service, standing)
+    if len(standing) > wanted:
+        standing = _in_keeping_order(state, service, standing)
     if len(standing) > wanted and not state.ledger.volumes.stays_with_data(service):
         # Giving up a lost copy costs nothing; stopping a live one in its place would.
         standing.sort(key=lambda slot: slot.index in lost)
@@ -137,25 +137,27 @@ def _counted_demand(
     return Demand(surplus[::-1], vacancies)
 
 
-def _by_spread(state: PlanState, service: Service, standing: list[Slot]) -> list[Slot]:
+def _in_keeping_order(state: PlanState, service: Service, standing: list[Slot]) -> list[Slot]:
     """The slots to keep come first. Among equal choices, those that are not ready go."""
     occupied = {slot.occupant: slot for slot in standing if slot.occupant}
     live = [assignment for assignment in occupied if assignment.host not in state.lost]
-    thinned = state.ledger.rule(SpreadRule).thinning(
-        service,
-        live,
-        lambda assignment: (state.snapshot.report(assignment).ready, -assignment.index),
-    )
     lost = [slot for assignment, slot in occupied.items() if assignment.host in state.lost]
-    return [*reversed([occupied[assignment] for assignment in thinned]), *lost]
+
+    def first(assignment: Assignment) -> tuple[bool, int]:
+        return state.snapshot.report(assignment).ready, -assignment.index
+
+    for rule in state.ledger.rules_with(Rule.removal_order):
+        if (order := rule.removal_order(service, live, first)) is not None:
+            return [*reversed([occupied[assignment] for assignment in order]), *lost]
+    return standing
 
 
 def _per_host_demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
     table = state.ledger.table
     rows = np.flatnonzero(state.ledger.scope(service)).tolist()
     in_scope = {table.names[row] for row in rows}
-    requires = state.ledger.rule(RequiresRule)
-    matching = requires.room(service) if requires.is_scope(service) else None
+    strict = (r for r in state.ledger.rules if r.stops_per_host_instances and r.is_scope(service))
+    matching = state.ledger.room(PlacementRequest(service), strict)
     served, surplus = set(), []
     for slot in slots.values():
         if assignment := slot.occupant:
@@ -163,7 +165,7 @@ def _per_host_demand(state: PlanState, service: Service, slots: dict[int, Slot])
             outgrown = (
                 in_scope and assignment.host not in in_scope and not is_current(assignment, service)
             )
-            mismatched = matching is not None and not matching[table.row[assignment.host]]
+            mismatched = not matching[table.row[assignment.host]]
             if assignment.host in served or outgrown or mismatched:
                 surplus.append(slot)
             served.add(assignment.host)

@@ -7,9 +7,8 @@ from serviced_sched.model.assignment import Assignment, primary_claim, primary_o
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
-from serviced_sched.placement.feasibility import strategy_of
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.affinity import AntiAffinityRule
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import Choice, choose, why_not
 from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.slots import Slot, has_completed, is_current
@@ -19,12 +18,15 @@ from serviced_sched.planning.state import PlanState
 _MAX_ASKED = 8  # hosts, should a strategy decline the best
 
 
-def secondary(ledger: Ledger, service: Service, primary: str, kept: str = "") -> Choice:
+def secondary(ledger: Ledger, request: PlacementRequest, primary: str, kept: str = "") -> Choice:
     """A host that could take the instance if `primary` were lost. Ask without that instance."""
     table, gone = ledger.table, ledger.table.only(primary)
-    service = _away_from(ledger, service, primary)
+    service, request = request.service, _away_from(ledger, request.on_host(None), primary)
     held = table.held_memory.copy(), table.held_cpu.copy()
-    with ledger.within(~gone), ledger.emptying(gone), ledger.standbys.after_losing(primary):
+    with ledger.trial() as trial:
+        trial.restrict(~gone)
+        trial.empty_hosts(gone)
+        trial.hold_standby_room_for(primary)
         costs = [table.burst]
         for label in ledger.snapshot.pool(service.pool).failure_domains:
             codes = table.domains(label).codes
@@ -36,26 +38,27 @@ def secondary(ledger: Ledger, service: Service, primary: str, kept: str = "") ->
         costs.append((table.used_memory + held[0]) / np.maximum(table.total_memory, 1))
         rows = np.lexsort(costs[::-1])
         choice = Choice([])
-        for row in rows[ledger.room(service)[rows] > 0][:_MAX_ASKED].tolist():
-            if (choice := choose(ledger, service, 1, table.names[row])).hosts:
+        for row in rows[ledger.room(request)[rows] > 0][:_MAX_ASKED].tolist():
+            if (choice := choose(ledger, request.on_host(table.names[row]), 1)).hosts:
                 return choice
-        return Choice([], why_not(ledger, service, choice))
+        return Choice([], why_not(ledger, request, choice))
 
 
-def _away_from(ledger: Ledger, service: Service, primary: str) -> Service:
+def _away_from(ledger: Ledger, request: PlacementRequest, primary: str) -> PlacementRequest:
     """As it asks on another host: for the primary's disks, unless it can do without them."""
+    service = request.service
     if not service.sized_volumes:
-        return service
-    claimed = {} if service.disks else claimed_disks(ledger.claims(service, primary))
-    disks = service.disks or {v: DiskPlace(c.datastore, primary) for v, c in claimed.items()}
+        return request
+    claimed = {} if request.disks else claimed_disks(ledger.claims(request, primary))
+    disks = request.disks or {v: DiskPlace(c.datastore, primary) for v, c in claimed.items()}
     if service.disposable_data:
         shared = {name for name, store in ledger.snapshot.datastores.items() if store.shared}
         disks = {volume: place for volume, place in disks.items() if place.datastore in shared}
-    return replace(service, disks=disks)
+    return replace(request, disks=disks)
 
 
-def _for_standby(ledger: Ledger, service: Service, index: int, primary: str) -> Service:
-    return _away_from(ledger, ledger.for_slot(service, index), primary)
+def _for_standby(ledger: Ledger, service: Service, index: int, primary: str) -> PlacementRequest:
+    return _away_from(ledger, ledger.request(service, index), primary)
 
 
 def reconcile_standby(state: PlanState, service: Service, slot: Slot) -> Reason | None:
@@ -76,14 +79,15 @@ def reconcile_standby(state: PlanState, service: Service, slot: Slot) -> Reason 
     is_sound = is_paired and old and is_current(old, service)
     if old and is_sound and not _is_in_doubt(state.ledger, service, old):
         return None
-    with state.ledger.without([primary, *filter(None, [old])]):
-        asking = _for_standby(state.ledger, service, slot.index, primary.host)
-        choice = secondary(state.ledger, asking, primary.host, old.host if old else "")
+    with state.ledger.trial() as trial:
+        trial.remove([primary, *filter(None, [old])])
+        request = _for_standby(state.ledger, service, slot.index, primary.host)
+        choice = secondary(state.ledger, request, primary.host, old.host if old else "")
         if old and is_sound and choice.hosts == [old.host]:
             return None
         if choice.hosts:
             why = f"standby for {primary.host}"
-            new = state.new_assignment(asking, slot.index, choice.hosts[0], "standby", why)
+            new = state.new_assignment(request, choice.hosts[0], "standby", why)
     if old and (choice.hosts or not is_paired):
         state.forget(old, "it no longer suits as a standby")
     if not choice.hosts:
@@ -99,7 +103,7 @@ def _is_in_doubt(ledger: Ledger, service: Service, standby: Assignment) -> bool:
     table, row = ledger.table, ledger.table.row[standby.host]
     if not table.reachable[row]:
         return False  # it has its grace, like any copy
-    is_kept_apart = service.max_per_host or strategy_of(ledger, service) == "require-separate"
+    is_kept_apart = service.max_per_host or ledger.traits(service).separation == "require"
     return bool(
         table.cordoned[row]
         or min(table.free_memory[row], table.free_cpu[row]) < 0
@@ -107,7 +111,7 @@ def _is_in_doubt(ledger: Ledger, service: Service, standby: Assignment) -> bool:
         or ledger.snapshot.grant(service.app)
         or service.requires
         or service.affinity
-        or ledger.rule(AntiAffinityRule).rivals(service)
+        or any(rule.rivals(service) for rule in ledger.complex_rules)
     )
 
 
@@ -115,9 +119,10 @@ def can_take_over(ledger: Ledger, service: Service, standby: Assignment) -> bool
     """Ask with the standby and its lost primary out of the ledger."""
     if not service.disposable_data and ledger.volumes.last_host(service, standby.index):
         return False
-    with ledger.standbys.after_losing(primary_of(standby)):
-        asking = _for_standby(ledger, service, standby.index, primary_of(standby))
-        return bool(choose(ledger, asking, 1, standby.host).hosts)
+    with ledger.trial() as trial:
+        trial.hold_standby_room_for(primary_of(standby))
+        request = _for_standby(ledger, service, standby.index, primary_of(standby))
+        return bool(choose(ledger, request.on_host(standby.host), 1).hosts)
 
 
 def take_over(state: PlanState, service: Service, slot: Slot) -> None:
@@ -128,12 +133,13 @@ def take_over(state: PlanState, service: Service, slot: Slot) -> None:
     if service.is_exclusive and slot.stopping:
         return
     service = version_to_start(state, service)
-    with state.ledger.without([old, standby]):
+    with state.ledger.trial() as trial:
+        trial.remove([old, standby])
         if not can_take_over(state.ledger, service, standby):
             return
     why = f"{old.host} is lost; this host was its standby"
     state.forget(standby, "it takes over")
-    asking = _for_standby(state.ledger, service, slot.index, old.host)
-    new = state.new_assignment(asking, slot.index, standby.host, "run", why)
+    request = _for_standby(state.ledger, service, slot.index, old.host)
+    new = state.new_assignment(request, standby.host, "run", why)
     state.assign(replace(new, completed=has_completed(state, service, old)), "start", why, old.host)
     state.forget(old, f"{old.host} is lost")

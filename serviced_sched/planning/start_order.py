@@ -10,7 +10,7 @@ from math import inf
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.placement.rules.affinity import AffinityRule
+from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.planning.slots import demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -234,13 +234,13 @@ def in_order(state: PlanState, keys: Iterable[str]) -> list[Service]:
     for service in sorted(services, key=lambda service: service.start_level):
         if service.start_level:
             levelled[service.app].append(service.key)
-    affinity = state.ledger.rule(AffinityRule)
+    joining = state.ledger.rules_with(Rule.leaders)
 
     def before(service: Service) -> Iterator[str]:
         earlier, rank = levelled[service.app], level_rank(service.start_level)
         while earlier and state.ledger.service(earlier[0]).start_level < rank:
             yield earlier.popleft()
-        leaders = (key for key in affinity.leaders(service) if key in unvisited)
+        leaders = (key for rule in joining for key in rule.leaders(service) if key in unvisited)
         # One of a later level could not start yet, and must not be taken for having had its turn.
         for key in sorted(leaders, key=position.__getitem__):
             leader = state.ledger.service(key)

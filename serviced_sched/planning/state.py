@@ -18,6 +18,8 @@ from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.planning.cache import Cache
 from serviced_sched.planning.handover import interim_documents
 from serviced_sched.planning.network.addresses import Addressing
 
@@ -34,9 +36,9 @@ class PlanState:
         self.changes = 0  # counts every edit, so that a search need not be repeated without one
         self.rollbacks: list[Service] = []  # for the leader to store
         self.interim: dict[str, HostAssignments] = {}  # to store before the last edits' documents
-        self.step_memo: dict[str, Any] = {}  # holds until the step ends or a service changes
+        self.step_cache = Cache()  # holds until the step ends or a service changes
         self.undecided: frozenset[str] = frozenset()  # services whose repair calls for the solver
-        self._findings: tuple[int, dict[Any, Any]] = 0, {}
+        self._edit_cache = 0, Cache()
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
         # Hosts on which some copy has had a false start.
         self.stumbling = {host for host, report in snapshot.reports.items() if report.needs_leader}
@@ -75,11 +77,11 @@ class PlanState:
             self._edited.update(host for host in old if host in snapshot.hosts)
 
     @property
-    def findings(self) -> dict[Any, Any]:
-        """What searches have found since the last edit."""
-        if self._findings[0] != self.changes:
-            self._findings = self.changes, {}
-        return self._findings[1]
+    def edit_cache(self) -> Cache:
+        """Holds what searches have found since the last edit."""
+        if self._edit_cache[0] != self.changes:
+            self._edit_cache = self.changes, Cache()
+        return self._edit_cache[1]
 
     def set_service(self, key: str, service: Service | None) -> None:
         if old := self.snapshot.services.get(key):
@@ -90,7 +92,7 @@ class PlanState:
             self._index(key, service)
         self.ledger.set_service(key, service)
         self._addressing.notice_service(key)
-        self.step_memo.clear()
+        self.step_cache.clear()
         self.changes += 1
 
     def set_report(self, host: str, report: HostReport) -> None:
@@ -104,6 +106,45 @@ class PlanState:
         self.ledger.set_host(host)
         self._addressing.notice_host(host.name)
         self._mark_closed(host.name)
+
+    def add_host(self, *hosts: Host) -> None:
+        """A host that returns under an earlier name may still have a document."""
+        self.ledger.add_host(*hosts)
+        for host in hosts:
+            document = self.snapshot.host_assignments.get(host.name, _NO_DOCUMENT)
+            if document.suspicion:
+                self.suspicions[host.name] = document.suspicion
+            if self.snapshot.is_lost(host.name):
+                self.lost.add(host.name)
+            elif document.lost:
+                self.set_lost(host.name, False)
+        self._notice_hosts(hosts)
+
+    def remove_host(self, *names: str) -> None:
+        """Removes hosts that have no assignment and no volume record."""
+        self.ledger.remove_host(*names)
+        for name in names:
+            self.lost.discard(name)
+            self.suspicions.pop(name, None)
+            self._edited.discard(name)
+            self._addressing.forget_host(name)
+        self._notice_hosts(())
+
+    def resize_host(self, *hosts: Host) -> None:
+        """Updates hosts that differ in more than their condition."""
+        self.ledger.resize_host(*hosts)
+        self._notice_hosts(hosts)
+
+    def _notice_hosts(self, hosts: Sequence[Host]) -> None:
+        if self._addressing.is_outdated:
+            self._addressing = Addressing(self.ledger)
+        for host in hosts:
+            self._addressing.notice_host(host.name)
+            self._mark_closed(host.name)
+        for assignment in self._addressing.with_ingress_claims():
+            self.amend(assignment)
+        self.step_cache.clear()
+        self.changes += 1
 
     def set_lost(self, host: str, lost: bool) -> None:
         (self.lost.add if lost else self.lost.discard)(host)
@@ -122,7 +163,7 @@ class PlanState:
         suspicion = self.suspicions.get(host)
         is_closed = self.snapshot.hosts[host].cordon or (suspicion and suspicion.until)
         self.ledger.table.cordoned[self.ledger.table.row[host]] = bool(is_closed)
-        self.step_memo.clear()
+        self.step_cache.clear()
         self.changes += 1
 
     def give_up_data(self, host: str) -> None:
@@ -140,7 +181,7 @@ class PlanState:
         """Call it after changing `ledger.volumes`, so that the hosts' documents are written."""
         if changes := self.ledger.volumes.take_changes():
             self._edited.update(change.host for change in changes)
-            self.step_memo.clear()
+            self.step_cache.clear()
             self.changes += 1
 
     def in_contact(self, assignment: Assignment) -> bool:
@@ -174,15 +215,16 @@ class PlanState:
         return min((index for key, index in users if key == service.key), default=None)
 
     def new_assignment(
-        self, service: Service, index: int, host: str, goal: Goal, why: str
+        self, request: PlacementRequest, host: str, goal: Goal, why: str
     ) -> Assignment:
         """With the claims that it can have now. `assign` enters it."""
-        return self.new_assignments(service, goal, [(index, host, why)])[0]
+        return self.new_assignments(request, goal, [(request.index, host, why)])[0]
 
     def new_assignments(
-        self, service: Service, goal: Goal, places: Iterable[tuple[int, str, str]]
+        self, request: PlacementRequest, goal: Goal, places: Iterable[tuple[int, str, str]]
     ) -> list[Assignment]:
         """One for each index, host and reason. Their claims take no account of each other."""
+        service = request.service
         key, revision, restarts = service.key, service.revision, service.restarts
         claims, lease, since = self.ledger.claims, self.snapshot.lease, int(self.now)
         has_claims, is_leased = self.ledger.may_claim(service), service.on_disconnect == "stop"
@@ -190,7 +232,7 @@ class PlanState:
         for index, host, why in places:
             serial = serials.get(host) or self._next_serial.get(host, 1)
             serials[host] = serial + 1
-            own = claims(service, host) if has_claims else ()
+            own = claims(request, host) if has_claims else ()
             term = lease(service, host) if is_leased else 0.0
             place = key, index, host, serial
             assignments.append(
@@ -282,7 +324,7 @@ class PlanState:
         for host, first in self.interim.items():
             documents[host] = replace(documents[host], generation=first.generation + 1)
         self.snapshot.host_assignments.update(documents)
-        self.step_memo.clear()
+        self.step_cache.clear()
         actions, self._actions, self._edited = self._actions, [], set()
         return actions, documents
 

@@ -14,6 +14,7 @@ from serviced_sched.model.host import Pool
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.placement import ledger, rules
+from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
 from tests.placement import test_random_clusters
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 from tests.support.operations import explanation
@@ -133,7 +134,7 @@ def test_random_clusters_keep_to_their_grants_and_use_them_in_full(seeds):
     assert [(seed, fault) for seed in seeds for fault in faults(seed)] == []
 
 
-@pytest.mark.parametrize("rule", [rules.GrantRule, rules.QuotaRule])
+@pytest.mark.parametrize("rule", [GrantRule, QuotaRule])
 def test_the_checker_notices_when_they_are_switched_off(monkeypatch, rule):
     off = type("Off", (rule,), {"room": lambda *_: None, "total": lambda *_: 2**40})
     monkeypatch.setattr(ledger, "RULES", [off if r is rule else r for r in rules.RULES])

@@ -7,6 +7,7 @@ from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Pool
 from serviced_sched.model.task import Task
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_strategies import least_waste
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
@@ -113,11 +114,11 @@ def test_a_batch_with_a_warm_cache_equals_single_picks_with_a_cold_one(seed):
         service(f"s{n}", 6, task, cpu=draw.randrange(500, 3000)) for n, task in enumerate(tasks)
     ]
     ledger = Ledger(cluster(hosts, services, pools=[Pool("default", "least-waste")]))
-    for each in services:
+    for each in map(PlacementRequest, services):
         batch, singles = choose(ledger, each, 6), []
-        with ledger.trial() as place:
+        with ledger.trial() as trial:
             for _ in range(6):
                 least_waste._demand.cache_clear()
                 for name in choose(ledger, each, 1).hosts:
-                    singles.append(place(each, name).host)
+                    singles.append(trial.place(each, name).host)
         assert (batch.hosts, batch.failure) == (singles, "")

@@ -6,6 +6,27 @@ import pytest
 
 from serviced_sched.analysis.preview import preview
 from serviced_sched.placement import ledger, rules
+from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule
+from serviced_sched.placement.rules.capacity import (
+    CpuRule,
+    InstanceCeilingRule,
+    MaxPerHostRule,
+    MemoryRule,
+    SizePolicyRule,
+)
+from serviced_sched.placement.rules.devices import DeviceRule
+from serviced_sched.placement.rules.eligibility import (
+    BurstRule,
+    PinRule,
+    PoolRule,
+    ReachableRule,
+    RequiresRule,
+    RuntimeOfferedRule,
+)
+from serviced_sched.placement.rules.network import AddressRule, NetworkUpRule
+from serviced_sched.placement.rules.ports import PortRule
+from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.rules.storage import StorageRule
 from serviced_sched.planning.planner import plan
 from tests.support.checker import Checker, Instance
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
@@ -53,23 +74,23 @@ def test_no_rule_is_broken_and_nothing_pending_had_a_place(first):
 @pytest.mark.parametrize(
     ("rule", "verdict"),
     [
-        (rules.PinRule, "scope"),
-        (rules.PoolRule, "scope"),
-        (rules.RuntimeOfferedRule, "scope"),
-        (rules.ReachableRule, "scope"),
-        (rules.SizePolicyRule, "size"),
-        (rules.BurstRule, "burst"),
-        (rules.RequiresRule, "requires"),
-        (rules.PortRule, "ports"),
-        (rules.DeviceRule, "devices"),
-        (rules.StorageRule, "storage"),
-        (rules.MemoryRule, "memory"),
-        (rules.CpuRule, "cpu"),
-        (rules.InstanceCeilingRule, "ceiling"),
-        (rules.MaxPerHostRule, "max_per_host"),
-        (rules.AntiAffinityRule, "anti_affinity"),
-        (rules.AffinityRule, "affinity"),
-        (rules.SpreadRule, "spread"),
+        (PinRule, "scope"),
+        (PoolRule, "scope"),
+        (RuntimeOfferedRule, "scope"),
+        (ReachableRule, "scope"),
+        (SizePolicyRule, "size"),
+        (BurstRule, "burst"),
+        (RequiresRule, "requires"),
+        (PortRule, "ports"),
+        (DeviceRule, "devices"),
+        (StorageRule, "storage"),
+        (MemoryRule, "memory"),
+        (CpuRule, "cpu"),
+        (InstanceCeilingRule, "ceiling"),
+        (MaxPerHostRule, "max_per_host"),
+        (AntiAffinityRule, "anti_affinity"),
+        (AffinityRule, "affinity"),
+        (SpreadRule, "spread"),
     ],
 )
 def test_the_checker_notices_a_rule_that_is_switched_off(monkeypatch, rule, verdict):
@@ -83,7 +104,7 @@ def test_addresses_and_ingress_ports_are_honoured_and_nothing_pending_had_a_plac
 
 
 @pytest.mark.parametrize(
-    ("rule", "verdict"), [(rules.AddressRule, "address"), (rules.NetworkUpRule, "network")]
+    ("rule", "verdict"), [(AddressRule, "address"), (NetworkUpRule, "network")]
 )
 def test_the_checker_notices_a_network_rule_that_is_switched_off(monkeypatch, rule, verdict):
     off = type("Off", (rule,), {"room": lambda *_: None})

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_sched.placement.strategies import why_unusable
 from tests.support.builders import G, cluster, host, service
@@ -15,7 +16,7 @@ def ranked(hosts, count, by=None, old="", loads=None, **fields):
     snapshot = cluster(hosts, [service("old", len(old)), web], {"old": old})
     for name, load in (loads or {}).items():
         snapshot.reports[name] = replace(snapshot.reports[name], load=load)
-    choice = choose(Ledger(snapshot), snapshot.services[web.key], count)
+    choice = choose(Ledger(snapshot), PlacementRequest(snapshot.services[web.key]), count)
     assert not choice.failure
     return "".join(choice.hosts)
 

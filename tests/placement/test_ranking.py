@@ -7,8 +7,9 @@ import pytest
 
 from serviced_sched.model.service import Spread
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.picking import _lowest
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import choose
-from serviced_sched.placement.strategies import _lowest
 from tests.support.builders import G, cluster, host, service
 
 
@@ -32,11 +33,11 @@ def test_a_batch_goes_where_its_instances_would_go_one_at_a_time(strategy, sprea
         for n in range(24)
     ]
     ledger = Ledger(cluster(hosts, [service("web", cpu=500, strategy=strategy, spread=spread)]))
-    web, singly = ledger.service("default.web"), []
+    web, singly = PlacementRequest(ledger.service("default.web")), []
     batch = choose(ledger, web, 70).hosts
-    with ledger.trial() as place:
+    with ledger.trial() as trial:
         while len(singly) < 70 and (found := choose(ledger, web, 1).hosts):
             singly += found
-            place(web, found[0])
+            trial.place(web, found[0])
     assert len(batch) >= len(hosts)
     assert batch == singly

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from serviced_sched.analysis.preview import preview
 from serviced_sched.model.host import Pool
 from serviced_sched.model.task import Port, Task
-from serviced_sched.placement import select, strategies
+from serviced_sched.placement import picking, select
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.strategies import Strategy, find_strategy
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 
@@ -89,7 +90,7 @@ def test_the_vector_and_adapter_forms_agree(name, snapshot, count):
     assert both.rank
 
     def picks(strategy):
-        return list(strategies.picks(strategy, ledger, new, ledger.room(new), count))
+        return list(picking.picks(strategy, ledger, new, ledger.room(PlacementRequest(new)), count))
 
     assert picks(both) == picks(Strategy(select_host=both.select_host))
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.service import Affinity
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_sched.placement.strategies import why_unusable
 from tests.support.builders import G, cluster, host, service
@@ -20,7 +21,7 @@ def counts(hosts, count, weights, old=None, loads=None, **fields):
     snapshot = cluster(hosts, [others, web], {"old": old or ""})
     for name, load in (loads or {}).items():
         snapshot.reports[name] = replace(snapshot.reports[name], load=load)
-    choice = choose(Ledger(snapshot), snapshot.services[web.key], count)
+    choice = choose(Ledger(snapshot), PlacementRequest(snapshot.services[web.key]), count)
     assert not choice.failure
     return tuple(choice.hosts.count(name) for name in snapshot.hosts)
 

@@ -7,6 +7,8 @@ import numpy as np
 from serviced_sched.analysis.rebalance.score import SlotId, slot_of
 from serviced_sched.analysis.rebalance.trial import Step, TrialPlan
 from serviced_sched.model.service import PER_HOST
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.table import Mask, Vector
 
 _MAX_TRIED = 6  # hosts for one instance
@@ -27,7 +29,7 @@ def in_use(draft: TrialPlan) -> Mask:
     return draft.table.column(lambda host: bool(visitors(draft, host.name))) > 0
 
 
-def consolidate(draft: TrialPlan, budget: int, work: int) -> None:
+def empty_hosts(draft: TrialPlan, budget: int, work: int) -> None:
     """The hosts that are cheapest to empty are not always the most, so a few orders are tried."""
     best: list[Step] = []
     least = int(in_use(draft).sum()), 0
@@ -80,11 +82,8 @@ def _may_leave(draft: TrialPlan, slots: list[SlotId], row: int) -> bool:
 
 
 def _has_room(draft: TrialPlan, slots: list[SlotId]) -> bool:
-    services, takers = [draft.service(slot) for slot in slots], draft.takers
-    memory, cpu = (
-        free[takers].clip(0).sum() for free in (draft.table.free_memory, draft.table.free_cpu)
-    )
-    return bool(sum(s.memory for s in services) <= memory and sum(s.cpu for s in services) <= cpu)
+    wanted = resources.total_size(map(draft.service, slots))
+    return resources.totals_fit(draft.table, draft.takers, wanted)
 
 
 def _empty(draft: TrialPlan, slots: list[SlotId], standing: Vector) -> bool:
@@ -107,8 +106,11 @@ def _empty(draft: TrialPlan, slots: list[SlotId], standing: Vector) -> bool:
 
 def _candidates(draft: TrialPlan, slot: SlotId, standing: Vector) -> list[str]:
     service = draft.service(slot)
-    if not draft.seeks_evenness(slot) and draft.card.judge.strategy(service) != "pack":
+    if not draft.card.judge.traits(service).objective:
         return [""]
-    with draft.ledger.without([draft.assignments[slot]]):
-        rows = np.flatnonzero(draft.targets(slot) & (draft.ledger.room(service) > 0))
+    with draft.ledger.trial() as trial:
+        trial.remove([draft.assignments[slot]])
+        rows = np.flatnonzero(
+            draft.targets(slot) & (draft.ledger.room(PlacementRequest(service)) > 0)
+        )
     return [draft.table.names[row] for row in rows[np.argsort(-standing[rows])][:_MAX_TRIED]]

@@ -6,10 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from serviced_sched.analysis.rebalance import costs as work
+from serviced_sched.analysis.rebalance import costs
 from serviced_sched.analysis.rebalance.score import WEIGHTS, SlotId, size_of, slot_of
 from serviced_sched.analysis.rebalance.trial import Step, TrialPlan
-from serviced_sched.placement.rules.affinity import AffinityRule
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import Rule
 
 _MAX_TRIED = 6  # hosts for one instance
 # Of two instances that would mend the same, the one that minds less goes.
@@ -130,13 +132,13 @@ def _clear_room(draft: TrialPlan, suspects: list[SlotId], may_move: Callable[...
 def _in_the_way(draft: TrialPlan, slot: SlotId, cornered: set[SlotId]) -> Iterator[SlotId]:
     """Those whose place the instance could take. The smallest come first."""
     ledger, table, card, service = draft.ledger, draft.table, draft.card, draft.service(slot)
-    asking = service if service.disposable_data else ledger.for_slot(service, slot[1])
+    asking = _request(draft, slot)
     hosts = draft.takers & ledger.scope(service)
     hosts[draft.row(slot)] = False
-    size, free = size_of(service)[:, None], np.array([table.free_memory, table.free_cpu])
-    lack = np.maximum(size - free, 0) * (size > 0)
-    rows = np.argsort((lack / np.maximum(size, 1)).sum(0), kind="stable")
-    card.work += work.QUESTION
+    size = resources.size(service)
+    lack = resources.shortfall(table, size)
+    rows = np.argsort((lack / np.maximum(size, 1)[:, None]).sum(0), kind="stable")
+    card.work += costs.QUESTION
     looked = 0
     for row in rows[hosts[rows]].tolist():
         others = [slot_of(assignment) for assignment in ledger.assignments_on(table.names[row])]
@@ -150,12 +152,21 @@ def _in_the_way(draft: TrialPlan, slot: SlotId, cornered: set[SlotId]) -> Iterat
         loose = list(filter(draft.is_light, enough))
         for other in sorted(loose, key=lambda s: (*sizes[s], s)):
             card.work += card.judge.price(service)
-            with ledger.without([draft.assignments[slot], draft.assignments[other]]):
+            with ledger.trial() as trial:
+                trial.remove([draft.assignments[slot], draft.assignments[other]])
                 fits = ledger.room(asking)[row] > 0
             if fits:
                 yield other
         if (looked := looked + bool(loose)) == _MAX_CLEARED:
             return
+
+
+def _request(draft: TrialPlan, slot: SlotId) -> PlacementRequest:
+    """An instance with disposable data may leave its disks behind."""
+    service = draft.service(slot)
+    if service.disposable_data:
+        return PlacementRequest(service)
+    return draft.ledger.request(service, slot[1])
 
 
 def _suspects(draft: TrialPlan) -> Iterator[SlotId]:
@@ -187,9 +198,10 @@ def _remedy(draft: TrialPlan, slot: SlotId, may_move: Callable[..., bool]) -> fl
 def _bring_followers(draft: TrialPlan, may_move: Callable[..., bool]) -> None:
     """Move the instances whose affinity the last move broke, and then those that follow them."""
     position = len(draft.steps) - 1
+    joining = {rule.name for rule in draft.ledger.rules_with(Rule.leaders)}
     while position < len(draft.steps):
         for slot, faults in draft.steps[position].outcome.items():
-            is_left = AffinityRule.name in faults.broken and slot in draft.assignments
+            is_left = not joining.isdisjoint(faults.broken) and slot in draft.assignments
             if is_left and slot not in draft.moved and may_move(slot):
                 any(draft.move(slot, target) for target in _candidates(draft, slot))
         position += 1
@@ -201,14 +213,15 @@ def _candidates(draft: TrialPlan, slot: SlotId, *, anywhere: bool = False) -> li
         return [""]
     ledger, card, service, row = draft.ledger, draft.card, draft.service(slot), draft.row(slot)
     card.work += 2 * card.judge.price(service)
-    with ledger.without([draft.assignments[slot]]):
-        asking = service if service.disposable_data else ledger.for_slot(service, slot[1])
+    with ledger.trial() as trial:
+        trial.remove([draft.assignments[slot]])
+        asking = _request(draft, slot)
         allowed = draft.targets(slot) & (ledger.room(asking) > 0)
-        costs = [*(cost for _, cost in card.judge.wishes(service)), card.judge.crowd(service)]
+        ranks = [*(wish.cost for wish in card.judge.wishes(service)), card.judge.crowd(service)]
     if not anywhere and not card.is_broken(slot):
-        allowed &= np.logical_or.reduce([cost < cost[row] for cost in costs])
+        allowed &= np.logical_or.reduce([cost < cost[row] for cost in ranks])
     if not allowed.any():
         return []
     changes = card.evenness.after_moves(size_of(service)[:, None], np.array([row]))[0]
-    rows = np.lexsort([changes.round(9), *reversed(costs)])
+    rows = np.lexsort([changes.round(9), *reversed(ranks)])
     return [draft.table.names[each] for each in rows[allowed[rows]][:_MAX_TRIED]]

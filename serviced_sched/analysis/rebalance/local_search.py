@@ -19,14 +19,14 @@ import numpy as np
 from serviced_sched.analysis.rebalance import costs
 from serviced_sched.analysis.rebalance.score import Numbers, SlotId
 from serviced_sched.analysis.rebalance.trial import TrialPlan
-from serviced_sched.placement.rules.capacity import CpuRule, InstanceCeilingRule, MemoryRule
-from serviced_sched.placement.rules.interface import UNLIMITED
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import UNLIMITED, LoadRule
 from serviced_sched.placement.table import Mask, Vector
 
 # A move has to gain this part of what a typical instance of its pool weighs in the score.
 _WORTH = 0.02
 _LEAST_PRICE = 1e-7  # above rounding
-_LOAD = MemoryRule, CpuRule, InstanceCeilingRule
 _SIGNS = np.array([-1.0, 1.0, -1.0, 1.0])[:, None]
 
 
@@ -35,7 +35,7 @@ class MoveMatrix:
         card, table = draft.card, draft.table
         self.evenness = deepcopy(card.evenness)
         self.evenness.recount()
-        self.limit = self.evenness.used + np.array([table.free_memory, table.free_cpu])
+        self.limit = self.evenness.used + resources.free(table)
         willing = [s for s in draft.assignments if draft.is_light(s) and draft.seeks_evenness(s)]
         sized = [s for s in willing if draft.service(s).memory or draft.service(s).cpu]
         self.slots = [s for s in sized if card.counted[draft.row(s)] and not card.is_broken(s)]
@@ -130,11 +130,10 @@ def _allowed(draft: TrialPlan, slot: SlotId) -> tuple[Mask, bool]:
         draft.row(slot),
     )
     draft.card.work += 2 * judge.price(service)
-    room = np.full(len(draft.table), UNLIMITED)
-    with ledger.without([draft.assignments[slot]]):
-        for rule in ledger.rules:
-            if type(rule) not in _LOAD and (allowed := rule.room(service)) is not None:
-                np.minimum(room, allowed, out=room)
+    with ledger.trial() as trial:
+        trial.remove([draft.assignments[slot]])
+        rules = (rule for rule in ledger.rules if not isinstance(rule, LoadRule))
+        room = ledger.room(PlacementRequest(service), rules)
         mask = (room > 0) & draft.card.counted & judge.no_worse(service, row)
     mask[row] = True
     return mask, bool((room[mask] < UNLIMITED).any())

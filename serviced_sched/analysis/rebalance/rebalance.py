@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from serviced_sched.analysis.rebalance import consolidate as consolidating
 from serviced_sched.analysis.rebalance import costs
+from serviced_sched.analysis.rebalance.consolidate import empty_hosts, in_use
 from serviced_sched.analysis.rebalance.fix_violations import mend
 from serviced_sched.analysis.rebalance.local_search import Leveller, MoveMatrix, anneal
 from serviced_sched.analysis.rebalance.score import SlotId, Term, total
@@ -60,12 +60,12 @@ def rebalance(
         raise NotFound(f"no pool named {pool!r}{did_you_mean(pool, pools)}")
     draft = TrialPlan(snapshot, now, pool, left_out)
     budget = MAX_MOVES if max_moves is None else min(max_moves, MAX_MOVES)
-    before, used = draft.card.terms(), consolidating.in_use(draft)
+    before, used = draft.card.terms(), in_use(draft)
     if budget and draft.assignments:
-        search = consolidating.consolidate if consolidate else _improve
+        search = empty_hosts if consolidate else _improve
         search(draft, budget, costs.allowance(len(draft.assignments)))
     moves = (Move.of(step.gone[0], step.come[0].host) for step in draft.steps)
-    unused = used & ~consolidating.in_use(draft)
+    unused = used & ~in_use(draft)
     emptied = [name for name, is_empty in zip(draft.table.names, unused, strict=True) if is_empty]
     warnings = [
         f"{s.gone[0].service}/{s.gone[0].index} {s.warning}" for s in draft.steps if s.warning

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import count
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,17 +14,15 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.placement.feasibility import BALANCING
+from serviced_sched.placement import resources
 from serviced_sched.placement.table import Mask
 from serviced_sched.placement.usage.volumes import Change
 from serviced_sched.planning import standbys
+from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.replace.budget import Budget, serves
 from serviced_sched.planning.replace.successors import for_move, why_tied
 from serviced_sched.planning.slots import has_completed, is_current, slots_of
 from serviced_sched.planning.state import PlanState
-
-_EVENING = (*BALANCING, "min-variance")  # the strategies that want what rebalancing wants
-_FIRST_SERIAL = 2**40  # above any real one
 
 
 class Step(NamedTuple):
@@ -55,7 +52,6 @@ class TrialPlan:
         self.steps: list[Step] = []
         self.moved: dict[SlotId, str] = {}  # those that are away, in the order in which they left
         self._budgets: dict[str, Budget] = {}
-        self._serials = count(_FIRST_SERIAL)
         self.original = {slot_of(assignment): assignment for assignment in self._movable(pool)}
         self.assignments = dict(self.original)
 
@@ -77,23 +73,18 @@ class TrialPlan:
         return not is_heavy and serves(self.state, self.original[slot])
 
     def seeks_evenness(self, slot: SlotId) -> bool:
-        return self.card.judge.strategy(self.service(slot)) in _EVENING
+        return self.card.judge.traits(self.service(slot)).objective == "spread"
 
     def targets(self, slot: SlotId) -> Mask:
         """The hosts worth trying. Ask without the instance."""
         service, row = self.service(slot), self.row(slot)
         self.card.work += self.card.judge.price(service)
-        allowed: Mask = self.takers & self.fits(service)
+        # Even a service that oversubscribes is not moved to where it would have to.
+        allowed: Mask = self.takers & resources.fits(self.table, service)
         if not self.card.is_broken(slot):
             allowed &= self.card.judge.no_worse(service, row)
         allowed[row] = False
         return allowed
-
-    def fits(self, service: Service) -> Mask:
-        """Even a service that oversubscribes is not moved to where it would have to."""
-        memory, cpu = self.table.free_memory, self.table.free_cpu
-        fits: Mask = (memory >= service.memory) | (not service.memory)
-        return fits & ((cpu >= service.cpu) | (not service.cpu))
 
     def move(self, slot: SlotId, target: str = "") -> bool:
         """With no target its strategy chooses. Nothing changes if it may not go."""
@@ -104,21 +95,24 @@ class TrialPlan:
             self.service(slot),
         )
         gone = (old, *ledger.standbys_of(service, old.index))
-        with ledger.without(gone):
+        with ledger.trial() as trial:
+            trial.remove(gone)
             allowed = self.targets(slot)
         if target and not allowed[self.table.row[target]]:
             return False
         if service.key not in self._budgets:
             self._budgets[service.key] = Budget(state, service, slots_of(state, service).values())
-        findings = len(state.findings)
-        with ledger.within(allowed):
+        searches = guard.count_searches(state)
+        with ledger.trial() as trial:
+            trial.restrict(allowed)
             found = for_move(state, service, old, self._budgets[service.key], target)
-        self._charge(service, len(state.findings) - findings)
+        self._charge(service, guard.count_searches(state) - searches)
         if isinstance(found, Reason):
             return False
-        come = [replace(found.assignment, goal="run", serial=next(self._serials))]
+        come = [replace(found.assignment, goal="run", serial=self.ledger.temporary_serial())]
         for standby in gone[1:]:
-            with ledger.without(gone):
+            with ledger.trial() as trial:
+                trial.remove(gone)
                 if not (paired := self._paired(service, standby, come[0].host)):
                     return False
             come.append(paired)
@@ -194,7 +188,7 @@ class TrialPlan:
             self.ledger.remove(assignment)
         for assignment in come:
             self.ledger.add(assignment)
-            if assignment.serial >= _FIRST_SERIAL:
+            if assignment.serial < 0:
                 self.state.snapshot.reports[assignment.host].assignments[assignment.serial] = (
                     SETTLED[assignment.goal]
                 )
@@ -207,12 +201,12 @@ class TrialPlan:
 
     def _paired(self, service: Service, standby: Assignment, primary: str) -> Assignment | None:
         """The standby that the leader would give it after the move."""
-        asking = self.ledger.for_slot(service, standby.index)
-        hosts = standbys.secondary(self.ledger, asking, primary, standby.host).hosts
+        request = self.ledger.request(service, standby.index)
+        hosts = standbys.secondary(self.ledger, request, primary, standby.host).hosts
         if not hosts:
             return None
-        claims = (*self.ledger.claims(asking, hosts[0]), primary_claim(primary))
-        return replace(standby, host=hosts[0], serial=next(self._serials), claims=claims)
+        claims = (*self.ledger.claims(request, hosts[0]), primary_claim(primary))
+        return replace(standby, host=hosts[0], serial=self.ledger.temporary_serial(), claims=claims)
 
     def _movable(self, pool: str | None) -> Iterator[Assignment]:
         state = self.state

@@ -7,28 +7,18 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from serviced_sched.analysis.rebalance import costs as work
+from serviced_sched.analysis.rebalance import costs
 from serviced_sched.model.assignment import Assignment
-from serviced_sched.model.service import BY_HOST, PER_HOST, Service
-from serviced_sched.placement.feasibility import strategy_of
+from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.affinity import AffinityRule, AffinityTerm, AntiAffinityRule
-from serviced_sched.placement.rules.capacity import MaxPerHostRule
-from serviced_sched.placement.rules.eligibility import (
-    BurstRule,
-    CordonRule,
-    ReachableRule,
-    RequiresRule,
-    RuntimeUpRule,
-)
-from serviced_sched.placement.rules.interface import Preference
-from serviced_sched.placement.rules.network import NetworkUpRule
-from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.rules.interface import Preference, Rule
+from serviced_sched.placement.strategies import StrategyTraits
 from serviced_sched.placement.table import Mask, Vector
 
+# The names of the score's terms for a strategy's `separation`, whatever the strategy is called.
 KEPT_APART = "require-separate"
 BEST_APART = "prefer-separate"
-_FOR_NEW_WORK = (ReachableRule, CordonRule, RuntimeUpRule, NetworkUpRule)  # they evict nothing
+_NO_STRATEGY = StrategyTraits()
 
 
 class Violations(NamedTuple):
@@ -39,47 +29,44 @@ class Violations(NamedTuple):
 class ViolationChecker:
     def __init__(self, ledger: Ledger, usable: Mask) -> None:
         self._ledger, self._usable = ledger, usable
-        self._rules = [rule for rule in ledger.rules if not isinstance(rule, _FOR_NEW_WORK)]
-        self._bonds = ledger.rule(AffinityRule), ledger.rule(AntiAffinityRule)
-        self._spread, self._requires = ledger.rule(SpreadRule), ledger.rule(RequiresRule)
-        # What these say of an instance is the same whatever unrelated services do beside it.
-        aloof = *self._bonds, self._spread, self._requires, ledger.rule(MaxPerHostRule)
-        self._aloof = {KEPT_APART, *(r.name for r in self._rules if r.defines_scope or r in aloof)}
+        self._rules = [rule for rule in ledger.rules if rule.applies_to_running]
+        self._aloof = {KEPT_APART, *(rule.name for rule in self._rules if rule.ignores_neighbours)}
         self._scopes: dict[str, Mask] = {}
         self._related: dict[str, tuple[str, ...]] = {}
         self._kinds: dict[str, object] = {}
 
-    def strategy(self, service: Service) -> str:
-        return "" if service.instances == PER_HOST else strategy_of(self._ledger, service)
+    def traits(self, service: Service) -> StrategyTraits:
+        return _NO_STRATEGY if service.instances == PER_HOST else self._ledger.traits(service)
 
     def price(self, service: Service) -> int:
         """The work of one question about it."""
         ties = len(service.spread) + len(self.related(service))
         hard = sum(level.max_skew is not None for level in service.spread)
-        extra = work.HARD_LEVEL * hard + work.AFFINITY * len(service.affinity)
-        return work.QUESTION + work.TIE * ties + extra
+        extra = costs.HARD_LEVEL * hard + costs.AFFINITY * len(service.affinity)
+        return costs.QUESTION + costs.TIE * ties + extra
 
     def turns_on_neighbours(self, faults: Violations) -> bool:
         return not self._aloof.issuperset(faults.broken)
 
     def faults(self, assignment: Assignment) -> Violations:
         ledger, row = self._ledger, self._ledger.table.row[assignment.host]
-        service = ledger.for_slot(ledger.service(assignment.service), assignment.index)
-        with ledger.without([assignment]):
+        service = ledger.service(assignment.service)
+        request = ledger.request(service, assignment.index)
+        with ledger.trial() as trial:
+            trial.remove([assignment])
             broken = [
                 rule.name
                 for rule in self._rules
-                if (room := rule.room(service)) is not None and not room[row]
-                # A condition on usage is for the moment of placing: the instance itself changes it.
-                if rule is not self._requires or rule.is_steady(service)
+                if (room := rule.room(request)) is not None and not room[row]
+                if rule.can_be_broken(service)
             ]
-            if self.strategy(service) == KEPT_APART and ledger.siblings(service)[row]:
+            if self.traits(service).separation == "require" and ledger.siblings(service)[row]:
                 broken.append(KEPT_APART)
             return Violations(tuple(broken), self._unmet(service, row))
 
     def crowding(self, service: Service) -> Violations:
         """Of a whole service: for each instance, the siblings that it need not be beside."""
-        if self.strategy(service) != BEST_APART or not (scope := self._scope(service)).any():
+        if self.traits(service).separation != "prefer" or not (scope := self._scope(service)).any():
             return Violations()
         counts = self._ledger.standing(service.key)
         excess = int((counts * np.maximum(counts - 1 - counts[scope].min(), 0)).sum())
@@ -87,21 +74,17 @@ class ViolationChecker:
 
     def wishes(self, service: Service) -> list[Preference]:
         """The weightiest first. Those that turn on free room only guide a first placement."""
-        found = []
-        for rule in self._ledger.preferring:
-            if isinstance(rule, BurstRule):
-                costs = [self._ledger.table.burst * 1 for _ in rule.preferences(service)]
-            elif isinstance(rule, AffinityRule):
-                costs = [rule.unmet(service)] if self.related(service) else []
-            else:
-                costs = [cost for _, cost in rule.preferences(service)]
-            found += [Preference(rule.name, cost) for cost in costs if cost.any()]
-        return found
+        return [
+            Preference(rule.name, cost)
+            for rule in self._ledger.rules_with(Rule.preferences)
+            for cost in rule.running_costs(service)
+            if cost.any()
+        ]
 
     def no_worse(self, service: Service, row: int) -> Mask:
         """The hosts that suit its wishes as well as this one. Ask without the instance."""
         better, equal = np.zeros_like(self._usable), np.ones_like(self._usable)
-        for _, cost in self.wishes(service):
+        for _, cost, _ in self.wishes(service):
             better |= equal & (cost < cost[row])
             equal &= cost == cost[row]
         crowd = self.crowd(service)
@@ -109,7 +92,7 @@ class ViolationChecker:
         return suits
 
     def minds_company(self, service: Service) -> bool:
-        return self.strategy(service) in (BEST_APART, KEPT_APART)
+        return self.traits(service).separation != "none"
 
     def crowd(self, service: Service) -> Vector:
         """The siblings on each host, for a service that minds them."""
@@ -119,8 +102,7 @@ class ViolationChecker:
     def related(self, service: Service) -> tuple[str, ...]:
         """The services whose faults, on any host, may change when this one moves."""
         if service.key not in self._related:
-            bonds = self._bonds_of(service)
-            keys = {key for bond in bonds for key in (bond.owner, *bond.targets)}
+            keys = self._related_by_rules(service)
             if keys or not all(rule.is_steady(service) for rule in self._rules):
                 keys.add(service.key)
             self._related[service.key] = tuple(sorted(keys))
@@ -135,33 +117,30 @@ class ViolationChecker:
             alone = len(self._ledger.assignments_of(service.key)) == 1 and not self.related(service)
             nameless = replace(service, name="", order=0)
             self._kinds[assignment.service] = (
-                msgspec.msgpack.encode(nameless) if alone else service.key
+                (msgspec.msgpack.encode(nameless), self._ledger.requirements(service))
+                if alone
+                else service.key
             )
         return self._kinds[assignment.service]
 
     def likeness(self, service: Service) -> list[object] | None:
-        """For each host, all that the service's spread and affinities go by, if nothing else ties
-        it to other hosts."""
-        ledger, table, known = self._ledger, self._ledger.table, (*self._bonds, self._spread)
-        if not all(rule in known or rule.is_steady(service) for rule in self._rules):
-            return None
+        """Returns for each host all that the rules go by, or None if some rule cannot say."""
+        ledger, table = self._ledger, self._ledger.table
+        is_related = bool(self._related_by_rules(service))
         ordinary = self._scope(service) & ~table.burst
         columns: list[Vector | Mask] = [np.where(ordinary, -1, np.arange(len(table)))]
-        if bonds := self._bonds_of(service):
-            columns += (table.domains(b.term.per).codes for b in bonds if b.term.per != BY_HOST)
+        for rule in ledger.complex_rules:
+            if (signature := rule.host_signature(service, is_related=is_related)) is None:
+                return None
+            columns += signature
+        if is_related:
             for key in self.related(service):
                 columns += ledger.present(key), ledger.standing(key)
-        if service.spread:
-            level = self._spread.levels(service)[-1]
-            counts = self._spread.preferences(service)[-1].cost
-            columns += level.group if bonds else level.parent, level.labelled, counts
         columns.append(self.crowd(service))
         return list(zip(*(column.tolist() for column in columns), strict=True))
 
-    def _bonds_of(self, service: Service) -> list[AffinityTerm]:
-        return [
-            b for rule in self._bonds for b in (*rule.declared(service), *rule.named_by(service))
-        ]
+    def _related_by_rules(self, service: Service) -> set[str]:
+        return {key for rule in self._ledger.complex_rules for key in rule.related(service)}
 
     def _unmet(self, service: Service, row: int) -> tuple[tuple[str, int], ...]:
         """Each wish is compared only among the hosts that are alike in the weightier ones."""
@@ -169,7 +148,7 @@ class ViolationChecker:
             return ()
         alike, unmet = self._scope(service).copy(), Counter[str]()
         alike[row] = True
-        for name, cost in wishes:
+        for name, cost, _ in wishes:
             unmet[name] += int(cost[row] - cost[alike].min())
             alike &= cost == cost[row]
         return tuple((+unmet).items())

@@ -1,15 +1,12 @@
-"""What new instances share: a host's resources, its ports, datastores, quotas and addresses.
+"""The solver's formulation of each rule, and the table that finds it.
 
-Affinity, anti-affinity and hard spread, as conditions on the final counts.
-
-The rules judge one instance at a time. Whatever some order can reach meets these conditions, so
-a bound on the program is a bound on the rules.
-
-Which card each instance takes. What is left of different cards does not add up.
+The rules judge one instance at a time, and these are conditions on the final counts. Whatever some
+order can reach meets them, so a bound on the program is a bound on the rules.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -20,16 +17,60 @@ from serviced_sched.model.devices import WHOLE, DeviceRequest, device_claim
 from serviced_sched.model.network import SUBNET_SLOTS, Group
 from serviced_sched.model.ports import ALL_ADDRESSES, claimed_ports
 from serviced_sched.model.service import Service
-from serviced_sched.placement.feasibility import strategy_of
+from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.affinity import AffinityRule, AffinityTerm, AntiAffinityRule
+from serviced_sched.placement.rules.capacity import (
+    CpuRule,
+    InstanceCeilingRule,
+    MaxPerHostRule,
+    MemoryRule,
+)
+from serviced_sched.placement.rules.devices import DeviceRule
+from serviced_sched.placement.rules.grants import QuotaRule
+from serviced_sched.placement.rules.interface import Rule
+from serviced_sched.placement.rules.network import AddressRule
 from serviced_sched.placement.rules.ports import PortRule
 from serviced_sched.placement.rules.spread import Level, SpreadRule
-from serviced_sched.placement.rules.storage import meeting_requirement
+from serviced_sched.placement.rules.storage import StorageRule, meeting_requirement
+from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.table import Vector, per_domain
 from serviced_sched.placement.usage.quotas import cost_of
 
 
-def limit_hosts(problem: Problem) -> None:
+@dataclass
+class Constraints:
+    """What the objectives and the answer need from the formulations."""
+
+    devices: "CardChoice | None" = None
+    unmet: Terms = field(default_factory=list)  # counts the soft terms that are gone against
+
+
+def constrain(problem: Problem) -> Constraints:
+    """Adds the formulation of every rule in the ledger to the program."""
+    present, result = set(map(type, problem.ledger.rules)), Constraints()
+    for formulate in dict.fromkeys(each for rule, each in _FORMULATIONS.items() if rule in present):
+        match formulate and formulate(problem):
+            case CardChoice() as devices:
+                result.devices = devices
+            case _Affinities() as affinities:
+                result.unmet = affinities.unmet
+    return result
+
+
+def why_not_formulated(ledger: Ledger, service: Service) -> str:
+    """Names a rule that limits the service and that the program lacks; empty if there is none."""
+    for rule in ledger.complex_rules:
+        if type(rule) not in _FORMULATIONS and rule.locality(service) != "fixed":
+            return f"the solver has no formulation of rule {rule.name}"
+    return ""
+
+
+def spread_groups(problem: Problem, service: Service) -> list[Vector]:
+    """Returns each host's group at each level of the service's spread."""
+    return [level.group for level in problem.ledger.rule(SpreadRule).levels(service)]
+
+
+def _limit_hosts(problem: Problem) -> None:
     table, program, ports = problem.table, problem.program, problem.ledger.rule(PortRule)
     free = {"cpu": table.free_cpu, "memory": table.free_memory}
     for row, entries in problem.on_host.items():
@@ -44,32 +85,32 @@ def limit_hosts(problem: Problem) -> None:
         program.capacity({column: 1 for _, column in entries}, ceiling - int(table.instances[row]))
         holders: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)  # by port and address
         for batch, column in entries:
-            for held in claimed_ports(ports.claim(batch.service, row)):
+            for held in claimed_ports(ports.claim(batch.request, row)):
                 holders[held][column] = 1
         for (port, _), columns in holders.items():
             program.capacity(columns | holders.get((port, ALL_ADDRESSES), {}), 1)
 
 
-def limit_services(problem: Problem) -> None:
-    """These span a service's batches."""
+def _limit_services(problem: Problem) -> None:
+    """Gangs, separation and `max_per_host`, which span a service's batches."""
     ledger, program = problem.ledger, problem.program
     for key, service in problem.services.items():
         if service.gang:
             whole = (program.column(1), -problem.wanted[key])
             program.row([*ones(column for _, column in problem.of(key)), whole], 0, 0)
-        separate = strategy_of(ledger, service) == "require-separate"
+        separate = ledger.traits(service).separation == "require"
         if most := 1 if separate else service.max_per_host:
             for row, columns in problem.grouped([key], np.arange(len(problem.table))).items():
                 left = most - int(ledger.siblings(service)[row])
                 program.capacity(dict.fromkeys(columns, 1), left)
 
 
-def limit_datastores(problem: Problem) -> None:
+def _limit_datastores(problem: Problem) -> None:
     book, program = problem.ledger.disks, problem.program
     sizes: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)  # by datastore and row
     for batch, columns in zip(problem.batches, problem.columns, strict=True):
         for volume in batch.service.sized_volumes:
-            if volume.source in batch.service.disks:
+            if volume.source in batch.request.disks:
                 continue
             granted = [s for s in book.datastores.values() if book.is_granted(s, batch.service.app)]
             stores = meeting_requirement(granted, volume)
@@ -83,7 +124,7 @@ def limit_datastores(problem: Problem) -> None:
         program.capacity(wanted, int(book.free(book.datastores[name])[row]))
 
 
-def limit_quotas(problem: Problem) -> None:
+def _limit_quotas(problem: Problem) -> None:
     """A batch is charged for what it places beyond the slots that are counted already."""
     book, program = problem.ledger.quotas, problem.program
     costs: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)  # by app and resource
@@ -99,7 +140,7 @@ def limit_quotas(problem: Problem) -> None:
         program.capacity(wanted, max(book.limits(app)[resource] - book.used[app][resource], 0))
 
 
-def limit_addresses(problem: Problem) -> None:
+def _limit_addresses(problem: Problem) -> None:
     """Each group fills the free slots that it has on a host, and then needs new subnets."""
     book, program = problem.ledger.subnets, problem.program
     if book.has_spare(problem.wanted.total()):
@@ -122,7 +163,9 @@ def limit_addresses(problem: Problem) -> None:
     program.capacity(dict.fromkeys(opened, 1), max(book.demand.free_subnets, kept))
 
 
-class Bonds:
+class _Affinities:
+    """Affinity and anti-affinity."""
+
     def __init__(self, problem: Problem) -> None:
         self.unmet: Terms = []  # counts the soft terms that are gone against
         self._problem, self._program = problem, problem.program
@@ -198,9 +241,9 @@ class Bonds:
 
     def _has_unplaced_partners(self, service: Service) -> bool:
         """Whether its own hard terms name another service that is being placed too."""
-        anti = self._problem.ledger.rule(AntiAffinityRule).rivals(service)
-        terms = [*anti, *((bond, bond.targets) for bond in self._affinity.declared(service))]
-        named = {key for bond, keys in terms if not bond.term.soft for key in keys}
+        rivals = self._problem.ledger.rule(AntiAffinityRule).rivals(service)
+        named = {key for each in rivals if each.is_hard for key in each.keys}
+        named.update(self._affinity.leaders(service, only_hard=True))
         return not (named - {service.key}).isdisjoint(self._problem.services)
 
     def _return_to(self, service: Service, bond: AffinityTerm) -> None:
@@ -219,7 +262,7 @@ class Bonds:
                 self._demand(bond, [(strays, 1), *ones(company.get(code, ()), -1)], 0)
 
 
-def limit_skew(problem: Problem) -> None:
+def _limit_skew(problem: Problem) -> None:
     rule = problem.ledger.rule(SpreadRule)
     for service in problem.services.values():
         for level in rule.levels(service):
@@ -254,6 +297,8 @@ class _Take(NamedTuple):
 
 
 class CardChoice:
+    """Which device each instance takes. What is left of different devices does not add up."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._takes: dict[int, list[_Take]] = defaultdict(list)  # by the instances' column
@@ -306,3 +351,23 @@ class CardChoice:
             program.row([*ones(taken), (column, -needed)], 0, 0)
         for name, wanted in sizes.items():
             program.capacity(wanted, sum(free[card] for card in lots[name]))
+
+
+# They are added in this order. A rule whose locality is fixed needs no entry, because `Problem`
+# gives a batch no column on a host without room. Any other rule without an entry leaves its
+# services as the ordinary plan has them.
+_FORMULATIONS: dict[type[Rule], Callable[[Problem], object] | None] = {
+    MemoryRule: _limit_hosts,
+    CpuRule: _limit_hosts,
+    InstanceCeilingRule: _limit_hosts,
+    PortRule: _limit_hosts,
+    MaxPerHostRule: _limit_services,
+    StorageRule: _limit_datastores,
+    QuotaRule: _limit_quotas,
+    AddressRule: _limit_addresses,
+    SpreadRule: _limit_skew,
+    DeviceRule: CardChoice,
+    AffinityRule: _Affinities,
+    AntiAffinityRule: _Affinities,
+    VolumeRule: None,  # data that is not shared only rules hosts out, which the columns do
+}

@@ -5,10 +5,12 @@ from collections.abc import Collection
 
 import numpy as np
 
+from serviced_sched.analysis.solver.constraints import spread_groups
 from serviced_sched.analysis.solver.milp import Terms, ones
 from serviced_sched.analysis.solver.problem import Problem
-from serviced_sched.placement.feasibility import BALANCING, NEVER_REFUSING, strategy_of
-from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.model.service import Service
+from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.strategies import Objective, find_strategy, strategy_of
 from serviced_sched.placement.table import Vector
 
 _TANGENTS = 12  # that stand in for a parabola
@@ -46,29 +48,32 @@ def departures(problem: Problem, keys: Collection[str]) -> Terms:
 
 
 def crowding(problem: Problem) -> list[Terms]:
-    """For each depth of spread, and then for prefer-separate: the pairs that share a group."""
+    """For each depth of spread, and then for preferred separation: the pairs that share a group."""
     depths: dict[int, Terms] = defaultdict(list)
     separate: Terms = []
     for key, service in problem.services.items():
-        for depth, level in enumerate(problem.ledger.rule(SpreadRule).levels(service)):
-            depths[depth] += _pairs(problem, key, level.group)
-        if strategy_of(problem.ledger, service) == "prefer-separate":
+        for depth, groups in enumerate(spread_groups(problem, service)):
+            depths[depth] += _pairs(problem, key, groups)
+        if problem.ledger.traits(service).separation == "prefer":
             separate += _pairs(problem, key, np.arange(len(problem.table)))
     return [*depths.values(), separate]
 
 
 def fullness(problem: Problem) -> Terms:
     """Even for the services that balance, high for those that pack, and as usual for the rest."""
-    named = {key: strategy_of(problem.ledger, s) for key, s in problem.services.items()}
-    terms = departures(problem, [key for key in named if named[key] in NEVER_REFUSING])
+    ledger = problem.ledger
+    aims = {
+        k: _aim(ledger, s) for k, s in problem.services.items() if ledger.traits(s).accepts_any_host
+    }
+    terms = departures(problem, [key for key, aim in aims.items() if not aim])
     table, program = problem.table, problem.program
     for row, entries in problem.on_host.items():
         totals = _totals(problem, row)
         used = {"cpu": int(table.used_cpu[row]), "memory": int(table.used_memory[row])}
-        if packing := [c for batch, c in entries if named[batch.service.key] == "pack"]:
+        if packing := [c for batch, c in entries if aims.get(batch.service.key) == "pack"]:
             full = max((used[resource] / total for resource, total in totals.items()), default=0)
             terms.append((program.switch(packing), max(1 - full, 0.01)))
-        balancing = [entry for entry in entries if named[entry[0].service.key] in BALANCING]
+        balancing = [entry for entry in entries if aims.get(entry[0].service.key) == "spread"]
         for resource, total in totals.items():
             if not any(getattr(batch.service, resource) for batch, _ in balancing):
                 continue
@@ -80,6 +85,12 @@ def fullness(problem: Problem) -> Terms:
                 program.row([(added, 2 * at), (square, -1)], (at - before) ** 2)
             terms.append((square, 1))
     return terms
+
+
+def _aim(ledger: Ledger, service: Service) -> Objective | None:
+    """The solver rates each host alone, so it cannot imitate a strategy that weighs them all."""
+    strategy = find_strategy(strategy_of(ledger.snapshot, service)[0])
+    return None if strategy.place or strategy.select_hosts else strategy.traits.objective
 
 
 def _totals(problem: Problem, row: int) -> dict[str, int]:

@@ -10,7 +10,7 @@ from serviced_sched.analysis.solver.milp import Program, ones
 from serviced_sched.model.service import Service
 from serviced_sched.placement.feasibility import most_room
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.grants import QuotaRule
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.table import Vector
 
 
@@ -18,11 +18,14 @@ from serviced_sched.placement.table import Vector
 class Batch:
     """Vacant slots of one service that are interchangeable."""
 
-    service: Service  # as it asks for these slots
-    only: str | None
+    request: PlacementRequest  # of the first, which stands for all of them
     kept: bool  # as the ordinary plan has them
     slots: list[int] = field(default_factory=list)
     ordinary: dict[int, int] = field(default_factory=dict)  # slot: its row in the ordinary plan
+
+    @property
+    def service(self) -> Service:
+        return self.request.service
 
 
 class Problem:
@@ -59,10 +62,12 @@ class Problem:
         if batch.kept:
             columns = {row: self.program.column(n, n) for row, n in sorted(usual.items())}
         else:
-            room = most_room(self.ledger, batch.service, ignoring=(QuotaRule,))
+            with self.ledger.trial() as trial:
+                trial.ignore_quotas()  # they have constraints of their own
+                room = most_room(self.ledger, batch.request)
             room = np.minimum(room, len(batch.slots))
-            if batch.only is not None:
-                room *= np.arange(len(room)) == self.table.row[batch.only]
+            if batch.request.only_host is not None:
+                room *= self.table.only(batch.request.only_host)
             columns = {r: self.program.column(int(room[r])) for r in np.flatnonzero(room).tolist()}
         self.program.row(ones(columns.values()), len(batch.slots))
         self.columns.append(columns)

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import Literal
 
-from serviced_sched.analysis.solver import constraints
-from serviced_sched.analysis.solver import objectives as wishes
-from serviced_sched.analysis.solver.constraints import Bonds, CardChoice, limit_skew
+from serviced_sched.analysis.solver import objectives
+from serviced_sched.analysis.solver.constraints import Constraints, constrain
 from serviced_sched.analysis.solver.milp import Program, Terms, Values, ones, value_of
 from serviced_sched.analysis.solver.problem import Batch, Problem
 from serviced_sched.model.action import Suggestion
@@ -38,14 +37,19 @@ def solve(ledger: Ledger, batches: Sequence[Batch], aim: Aim, deadline: float) -
     program = problem.program
     if not problem.ordinary:
         return Solution(bounds={batch.service.priority: 0 for batch in batches})
-    cards, unmet = _constrain(problem)
+    constraints = constrain(problem)
     counts, wanted = _counts(problem)
-    opened = wishes.hosts_opened(problem) if aim == "fewest-hosts" else []
-    later = [wishes.on_burst_hosts(problem), opened, unmet, *wishes.crowding(problem)]
+    opened = objectives.hosts_opened(problem) if aim == "fewest-hosts" else []
+    later = [
+        objectives.on_burst_hosts(problem),
+        opened,
+        constraints.unmet,
+        *objectives.crowding(problem),
+    ]
     if aim == "strategies":
-        later.append(wishes.fullness(problem))
+        later.append(objectives.fullness(problem))
     else:
-        later.append(wishes.departures(problem, problem.services))
+        later.append(objectives.departures(problem, problem.services))
     later = [terms for terms in later if terms]
 
     everything = [term for terms in later for term in terms]
@@ -75,7 +79,7 @@ def solve(ledger: Ledger, batches: Sequence[Batch], aim: Aim, deadline: float) -
             solution.least_opened = ceil(max(result.bound, 0) - _TOLERANCE)
         program.keep(terms, value_of(terms, values) + _TOLERANCE / 10)
     solution.preferred = usual is not None and _beats([*counts.values(), *later], values, usual)
-    solution.suggestions = list(_suggestions(problem, cards, values))
+    solution.suggestions = list(_suggestions(problem, constraints, values))
     return solution
 
 
@@ -87,26 +91,15 @@ def fit(ledger: Ledger, batches: Sequence[Batch], deadline: float) -> tuple[list
     problem = _problem(ledger, batches, deadline)
     if not problem.ordinary:
         return [], 0
-    cards, _ = _constrain(problem)
+    constraints = constrain(problem)
     values, bound, _ = problem.program.minimize(ones(problem.ordinary, -1), deadline)
     most = -ceil(max(bound, -problem.wanted.total()) - _TOLERANCE)
-    return [] if values is None else list(_suggestions(problem, cards, values)), most
+    return [] if values is None else list(_suggestions(problem, constraints, values)), most
 
 
 def _problem(ledger: Ledger, batches: Sequence[Batch], deadline: float) -> Problem:
     entries = int(_ENTRIES_PER_SECOND * (deadline - time.monotonic()))
     return Problem(ledger, batches, Program(deadline, entries))
-
-
-def _constrain(problem: Problem) -> tuple[CardChoice, Terms]:
-    """Returns with the choice of cards the count of soft terms that are gone against."""
-    constraints.limit_hosts(problem)
-    constraints.limit_services(problem)
-    constraints.limit_datastores(problem)
-    constraints.limit_quotas(problem)
-    constraints.limit_addresses(problem)
-    limit_skew(problem)
-    return CardChoice(problem), Bonds(problem).unmet
 
 
 def _counts(problem: Problem) -> tuple[dict[int, Terms], Counter[int]]:
@@ -125,14 +118,16 @@ def _part(deadline: float, share: float) -> float:
     return now + share * (deadline - now)
 
 
-def _beats(objectives: list[Terms], values: Values, usual: Values) -> bool:
-    gains = (value_of(terms, usual) - value_of(terms, values) for terms in objectives)
+def _beats(in_order: list[Terms], values: Values, usual: Values) -> bool:
+    gains = (value_of(terms, usual) - value_of(terms, values) for terms in in_order)
     return next((gain > 0 for gain in gains if abs(gain) > _TOLERANCE), False)
 
 
-def _suggestions(problem: Problem, cards: CardChoice, values: Values) -> Iterator[Suggestion]:
+def _suggestions(
+    problem: Problem, constraints: Constraints, values: Values
+) -> Iterator[Suggestion]:
     """The lowest slots are filled, each on its ordinary host where that still takes one."""
-    claims = cards.claims(values)
+    claims = constraints.devices.claims(values) if constraints.devices else {}
     for batch, columns in zip(problem.batches, problem.columns, strict=True):
         left = +Counter({row: int(values[column]) for row, column in columns.items()})
         slots = sorted(batch.ordinary) if batch.kept else batch.slots[: left.total()]

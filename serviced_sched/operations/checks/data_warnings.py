@@ -9,7 +9,6 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Instance, VolumeRecord
 from serviced_sched.model.units import format_list
 from serviced_sched.operations.checks.data_changes import data_state
-from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 
 _MAX_SERVICES = 10
@@ -100,8 +99,8 @@ def replicas_on_one_host(after: Snapshot, services: Iterable[Service]) -> Iterat
     replicated = (s for s in free if isinstance(s.instances, int) and s.instances > 1)
     if not (writers := [service for service in replicated if _written_paths(service)]):
         return
-    rule = data_state(after, {service.app for service in writers}).ledger.rule(VolumeRule)
-    for service in (service for service in writers if not rule.is_one_per_host(service)):
+    ledger = data_state(after, {service.app for service in writers}).ledger
+    for service in (service for service in writers if not ledger.is_one_per_host(service)):
         yield (
             f"{service.key}: all its instances run on one host, since they can write to "
             f"{format_list(_written_paths(service))}; to spread them, mount that read-only, or "

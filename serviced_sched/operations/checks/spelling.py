@@ -7,31 +7,32 @@ from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.edits import Edit
-from serviced_sched.placement.diagnostics import has_names, inventory, unknown_names
+from serviced_sched.placement.diagnostics import has_names, unknown_names
+from serviced_sched.placement.facts import Inventory
 
 _MAX_PROBLEMS = 100  # each close name is slow to find
 
 
 def check_spelling(after: Snapshot, edits: Iterable[Edit]) -> None:
     """Raise BadInput if an edit brings in an unknown name that is close to a known one."""
-    problems = (problem for edit in edits for problem in _problems(after, edit))
+    inventory = Inventory(after)
+    problems = (problem for edit in edits for problem in _problems(inventory, edit))
     if found := list(islice(problems, _MAX_PROBLEMS)):
         raise BadInput(*found)
 
 
-def _problems(after: Snapshot, edit: Edit) -> list[Problem]:
+def _problems(inventory: Inventory, edit: Edit) -> list[Problem]:
     old, new = edit.before, edit.after
     is_new = edit.outcome in ("created", "changed")
     if not (is_new and isinstance(new, Service) and has_names(new)):
         return []
     if new.restores:  # a rollback is never held up
         return []
-    ledger = inventory(after)
-    unknown = unknown_names(ledger, after.services, new)
+    unknown = unknown_names(inventory, new)
     misspelt = {each.name: each for each in unknown if each.is_hard and each.closest}
     if misspelt and isinstance(old, Service) and edit.outcome == "changed":
         # What a stored rule names may have left since, which must not block other changes.
-        for each in unknown_names(ledger, after.services, old):
+        for each in unknown_names(inventory, old):
             if each.is_hard:
                 misspelt.pop(each.name, None)
     return [

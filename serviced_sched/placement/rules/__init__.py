@@ -1,57 +1,36 @@
-"""Rules say where an instance may go. A new constraint is a new class in RULES."""
+"""Rules say where an instance may go. To add one, write its file and add one line below."""
 
-from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule
-from serviced_sched.placement.rules.capacity import (
-    CpuRule,
-    InstanceCeilingRule,
-    MaxPerHostRule,
-    MemoryRule,
-    SizePolicyRule,
-)
-from serviced_sched.placement.rules.devices import DeviceRule
-from serviced_sched.placement.rules.eligibility import (
-    BurstRule,
-    CordonRule,
-    PinRule,
-    PoolRule,
-    ReachableRule,
-    RequiresRule,
-    RuntimeOfferedRule,
-    RuntimeUpRule,
-)
-from serviced_sched.placement.rules.grants import GrantRule, QuotaRule
+from pkgutil import resolve_name
+
 from serviced_sched.placement.rules.interface import Rule
-from serviced_sched.placement.rules.network import AddressRule, NetworkUpRule
-from serviced_sched.placement.rules.ports import PortRule
-from serviced_sched.placement.rules.spread import SpreadRule
-from serviced_sched.placement.rules.storage import StorageRule
-from serviced_sched.placement.rules.volumes import VolumeRule
 
-# A host that several rules refuse is summed up under the first, and earlier preferences outrank
-# later ones.
-RULES: tuple[type[Rule], ...] = (
-    PinRule,
-    PoolRule,
-    GrantRule,
-    QuotaRule,
-    SizePolicyRule,
-    RuntimeOfferedRule,
-    BurstRule,
-    ReachableRule,
-    CordonRule,
-    RuntimeUpRule,
-    NetworkUpRule,
-    RequiresRule,
-    VolumeRule,
-    PortRule,
-    AddressRule,
-    DeviceRule,
-    StorageRule,
-    MemoryRule,
-    CpuRule,
-    InstanceCeilingRule,
-    MaxPerHostRule,
-    AntiAffinityRule,
-    AffinityRule,
-    SpreadRule,
+# Each line is "file:class". A host that several rules refuse is reported under the first of them,
+# and the preferences of an earlier rule outrank those of a later one.
+_IN_ORDER = (
+    "eligibility:PinRule",
+    "eligibility:PoolRule",
+    "grants:GrantRule",
+    "grants:QuotaRule",
+    "capacity:SizePolicyRule",
+    "eligibility:RuntimeOfferedRule",
+    "eligibility:BurstRule",
+    "eligibility:ReachableRule",
+    "eligibility:CordonRule",
+    "eligibility:RuntimeUpRule",
+    "network:NetworkUpRule",
+    "eligibility:RequiresRule",
+    "volumes:VolumeRule",
+    "ports:PortRule",
+    "network:AddressRule",
+    "devices:DeviceRule",
+    "storage:StorageRule",
+    "capacity:MemoryRule",
+    "capacity:CpuRule",
+    "capacity:InstanceCeilingRule",
+    "capacity:MaxPerHostRule",
+    "affinity:AntiAffinityRule",
+    "affinity:AffinityRule",
+    "spread:SpreadRule",
 )
+
+RULES: tuple[type[Rule], ...] = tuple(resolve_name(f"{__name__}.{line}") for line in _IN_ORDER)

@@ -1,22 +1,26 @@
 """Keeping services together or apart, per host or per label, whichever of them declares it."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from serviced_sched.model.names import service_key
 from serviced_sched.model.service import BY_HOST, Affinity, Service
 from serviced_sched.model.units import format_list
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import (
+    UNLIMITED,
+    LedgerView,
+    Locality,
+    Preference,
+    Rivals,
+    Rule,
+)
 from serviced_sched.placement.table import Mask, Vector, per_domain
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
-
-SOFT_AFFINITY = "soft affinities"
 
 
 class AffinityTerm(NamedTuple):
@@ -32,10 +36,15 @@ class AffinityTerm(NamedTuple):
 
 
 class _BondRule(Rule):
-    def __init__(self, ledger: "Ledger") -> None:
+    ignores_neighbours = True
+
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._tagged: dict[str, set[str]] = defaultdict(set)
         self._naming: dict[str, set[tuple[str, Affinity]]] = defaultdict(set)  # by key or "#tag"
+        # By the same names: how many hard terms name each, and how many of them are over a label.
+        self._hard: Counter[str] = Counter()
+        self._hard_over_label: Counter[str] = Counter()
 
     @property
     def in_use(self) -> bool:
@@ -50,7 +59,28 @@ class _BondRule(Rule):
         for tag in service.tags:
             change(self._tagged[tag], service.key)
         for term in self.terms(service):
-            change(self._naming[target_of(service, term)], (service.key, term))
+            change(self._naming[target := target_of(service, term)], (service.key, term))
+            if not term.soft:
+                self._hard[target] += sign
+                self._hard_over_label[target] += sign * (term.per != BY_HOST)
+
+    def related(self, service: Service) -> Collection[str]:
+        terms = self.declared(service) + self.named_by(service)
+        return {key for each in terms for key in (each.owner, *each.targets)}
+
+    def requirement(self, service: Service) -> Hashable:
+        return None
+
+    def host_signature(self, service: Service, *, is_related: bool) -> list[Vector | Mask]:
+        terms = self.declared(service) + self.named_by(service)
+        return [self.table.domains(t.term.per).codes for t in terms if t.term.per != BY_HOST]
+
+    def _has_hard_terms(self, service: Service) -> bool:
+        """Whether it declares one, or one names it. This is far quicker than `named_by`."""
+        if not self._hard:
+            return False
+        is_named = any(map(self._hard.get, _names_of(service)))
+        return is_named or any(not term.soft for term in self.terms(service))
 
     def declared(self, service: Service) -> list[AffinityTerm]:
         return [self._bond(service.key, term) for term in self.terms(service)]
@@ -59,8 +89,7 @@ class _BondRule(Rule):
         """Other services' terms that name this one."""
         if not self._naming:
             return []
-        names = (service.key, *(f"#{tag}" for tag in service.tags))
-        found = {pair for name in names for pair in self._naming.get(name, ())}
+        found = {pair for name in _names_of(service) for pair in self._naming.get(name, ())}
         others = [pair for pair in found if pair[0] != service.key]
         return [self._bond(key, term) for key, term in sorted(others, key=repr)]
 
@@ -85,6 +114,11 @@ class _BondRule(Rule):
         return host if per == BY_HOST else f"{host} is in {per} {value}, which"
 
 
+def _names_of(service: Service) -> tuple[str, ...]:
+    """Returns the names by which a term can refer to it."""
+    return service.key, *[f"#{tag}" for tag in service.tags]
+
+
 def target_of(service: Service, term: Affinity) -> str:
     if term.tag:
         return f"#{term.tag}"
@@ -94,31 +128,36 @@ def target_of(service: Service, term: Affinity) -> str:
 class AntiAffinityRule(_BondRule):
     name, stage = "anti_affinity", "matching"
 
-    def room(self, service: Service) -> Vector | None:
+    def room(self, request: PlacementRequest) -> Vector | None:
         room = None
-        for bond, rivals in self.rivals(service):
+        for bond, rivals in self._terms_with_rivals(request.service):
             if not bond.term.soft:
-                most = 1 if service.key in rivals and bond.term.per == BY_HOST else UNLIMITED
+                most = (
+                    1 if request.service.key in rivals and bond.term.per == BY_HOST else UNLIMITED
+                )
                 allowed = most * (self._near(bond, rivals) == 0)
                 if bond.term.per != BY_HOST:  # a host without the label may be in any domain
                     allowed *= self.table.domains(bond.term.per).codes > 0
                 room = allowed if room is None else np.minimum(room, allowed)
         return room
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        service = request.service
         if bond := self._lacks_label(service, row):
             whose = "its" if bond.owner == service.key else f"{bond.owner}'s"
             host = self.table.names[row]
             return f"{host} has no label {bond.term.per}, which {whose} anti-affinity needs"
         bond, rivals = next(
-            (b, r) for b, r in self.rivals(service) if not b.term.soft and self._near(b, r)[row]
+            (b, r)
+            for b, r in self._terms_with_rivals(service)
+            if not b.term.soft and self._near(b, r)[row]
         )
         there = [key for key in rivals if self._near(bond, (key,))[row]]
         whose = "its" if bond.owner == service.key else f"{bond.owner}'s"
         place = self._place(bond.term.per, row)
         return f"{place} has {format_list(there)}, against {whose} anti-affinity"
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
         return "with a soft anti-affinity"
 
     def is_steady(self, service: Service) -> bool:
@@ -126,9 +165,44 @@ class AntiAffinityRule(_BondRule):
         return all(term.per == BY_HOST and not term.soft for term in own)
 
     def unmet(self, service: Service) -> Iterator[Vector]:
-        return (self._near(b, rivals) for b, rivals in self.rivals(service) if b.term.soft)
+        return (
+            self._near(b, rivals) for b, rivals in self._terms_with_rivals(service) if b.term.soft
+        )
 
-    def rivals(self, service: Service) -> list[tuple[AffinityTerm, tuple[str, ...]]]:
+    def locality(self, service: Service) -> Locality:
+        if not self._has_hard_terms(service):
+            return "fixed"
+        is_over_label = any(map(self._hard_over_label.get, _names_of(service))) or any(
+            not term.soft and term.per != BY_HOST for term in service.anti_affinity
+        )
+        return "group" if is_over_label else "host"
+
+    def can_gain_room(self, service: Service) -> bool:
+        return False
+
+    def rivals(self, service: Service) -> Iterable[Rivals]:
+        terms = self._terms_with_rivals(service)
+        return [Rivals(keys, each.term.per, not each.term.soft) for each, keys in terms]
+
+    def count_closed_hosts(self, services: Sequence[Service]) -> Mapping[str, int]:
+        """Each instance of a rival closes one host. Many services may have the same rivals."""
+        known: dict[tuple[tuple[str, ...], tuple[str, ...]], int] = {}
+        counts = {}
+        for service in filter(self._has_hard_terms, services):
+            avoided = tuple([target_of(service, t) for t in service.anti_affinity if not t.soft])
+            avoided_as = tuple(filter(self._hard.get, _names_of(service)))
+            if (avoided, avoided_as) not in known:
+                rivals = {key for name in avoided for key in self._keys_named(name)}
+                for name in avoided_as:
+                    rivals.update(key for key, term in self._naming[name] if not term.soft)
+                known[avoided, avoided_as] = sum(map(self.ledger.most_instances, rivals))
+            counts[service.key] = known[avoided, avoided_as]
+        return counts
+
+    def _keys_named(self, name: str) -> Collection[str]:
+        return self._tagged.get(name[1:], ()) if name.startswith("#") else (name,)
+
+    def _terms_with_rivals(self, service: Service) -> list[tuple[AffinityTerm, tuple[str, ...]]]:
         """Each term, with the services that it keeps this one from."""
         own = [(bond, bond.targets) for bond in self.declared(service)]
         return own + [(bond, (bond.owner,)) for bond in self.named_by(service)]
@@ -136,7 +210,7 @@ class AntiAffinityRule(_BondRule):
     def _lacks_label(self, service: Service, row: int) -> AffinityTerm | None:
         """A hard term whose label the host does not have."""
         known = {BY_HOST, *self.table.labels[row]}
-        hard = (bond for bond, _ in self.rivals(service) if not bond.term.soft)
+        hard = (bond for bond, _ in self._terms_with_rivals(service) if not bond.term.soft)
         return next((bond for bond in hard if bond.term.per not in known), None)
 
     def _near(self, bond: AffinityTerm, rivals: tuple[str, ...]) -> Vector:
@@ -149,25 +223,26 @@ class AffinityRule(_BondRule):
     """An instance must join what it names. What it names must return to it, if it is left alone."""
 
     name, stage = "affinity", "matching"
+    applies_during_overlap = False
 
     @cached_property
     def _anti(self) -> AntiAffinityRule:
         return self.ledger.rule(AntiAffinityRule)
 
-    def room(self, service: Service) -> Vector | None:
-        hard = [allowed for bond, allowed in self._wishes(service) if not bond.term.soft]
+    def room(self, request: PlacementRequest) -> Vector | None:
+        hard = [allowed for bond, allowed in self._wishes(request.service) if not bond.term.soft]
         return UNLIMITED * np.logical_and.reduce(hard) if hard else None
 
-    def refusal(self, service: Service, row: int) -> str:
-        bond = next(b for b, ok in self._wishes(service) if not b.term.soft and not ok[row])
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        bond = next(b for b, ok in self._wishes(request.service) if not b.term.soft and not ok[row])
         per, host = bond.term.per, self.table.names[row]
         if per != BY_HOST and per not in self.table.labels[row]:
             return f"{host} has no label {per}, which an affinity goes by"
-        if bond.owner != service.key:
+        if bond.owner != request.service.key:
             return f"{self._place(per, row)} has no {bond.owner} that waits for it, by affinity"
         return f"{self._place(per, row)} has no instance of {bond.subject}, by its affinity"
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
         return "with a soft affinity"
 
     def is_steady(self, service: Service) -> bool:
@@ -181,21 +256,29 @@ class AffinityRule(_BondRule):
         found = []
         if (stranded := self._stranded_followers(service)) is not None:
             found.append(Preference("room for what must join it", stranded))
-        if (self.in_use or self._anti.in_use) and (unmet := self.unmet(service)).any():
-            found.append(Preference(SOFT_AFFINITY, unmet))
+        if (self.in_use or self._anti.in_use) and (unmet := self.unmet_affinity(service)).any():
+            found.append(Preference("soft affinities", unmet, is_soft_affinity=True))
         return found
 
-    def unmet(self, service: Service) -> Vector:
+    def running_costs(self, service: Service) -> list[Vector]:
+        """Room for what must join it guides only a first placement."""
+        return [self.unmet_affinity(service)] if self.in_use or self._anti.in_use else []
+
+    def locality(self, service: Service) -> Locality:
+        return "group" if self._has_hard_terms(service) else "fixed"
+
+    def rivals(self, service: Service) -> Iterable[Rivals]:
+        return ()
+
+    def unmet_affinity(self, service: Service) -> Vector:
         """Soft affinities and anti-affinities weigh alike."""
         apart = self._anti.unmet(service)
         together = (1 * ~allowed for bond, allowed in self._wishes(service) if bond.term.soft)
         return sum((*apart, *together), self.table.zeros())
 
-    def leaders(self, service: Service) -> list[str]:
-        """The services that it would join, which are best placed before it."""
-        return [
-            key for bond in self.declared(service) for key in bond.targets if key != service.key
-        ]
+    def leaders(self, service: Service, *, only_hard: bool = False) -> Collection[str]:
+        terms = (each for each in self.declared(service) if not (only_hard and each.term.soft))
+        return [key for each in terms for key in each.targets]
 
     def open_to(self, service: Service) -> Mask:
         """The hosts that its own definition allows, whatever room they have.
@@ -206,7 +289,7 @@ class AffinityRule(_BondRule):
         for bond, near in self._own_wishes(service):
             if not bond.term.soft:
                 allowed &= near
-        if (apart := self._anti.room(service)) is not None:
+        if (apart := self._anti.room(PlacementRequest(service))) is not None:
             allowed &= apart > 0
         return allowed
 
@@ -247,20 +330,20 @@ class AffinityRule(_BondRule):
         bonds = [b for b in self.declared(service) if service.key in b.targets] + self.named_by(
             service
         )
-        stranded, table = self.table.zeros(), self.table
-        cpu, memory = service.cpu, service.memory
+        stranded, taken = self.table.zeros(), resources.size(service)
         for bond in (bond for bond in bonds if not bond.term.soft):
             follower = self.ledger.service(bond.owner)
             if follower.state != "running" or not isinstance(follower.instances, int):
                 continue
             wanted = follower.instances - (follower.key == service.key)
-            rooms = (r.room(follower) for r in self.ledger.rules if r is not self)
+            rooms = (r.room(PlacementRequest(follower)) for r in self.ledger.rules if r is not self)
             room = np.minimum.reduce([room for room in rooms if room is not None])
             if bond.term.per == BY_HOST and not follower.oversubscribe:
-                free = table.free_cpu - cpu, table.free_memory - memory
-                for left, request in zip(free, (follower.cpu, follower.memory), strict=True):
-                    room = np.minimum(room, np.maximum(left, 0) // request) if request else room
-                cpu, memory = cpu + wanted * follower.cpu, memory + wanted * follower.memory
+                free, size = resources.free(self.table) - taken[:, None], resources.size(follower)
+                for left, amount in zip(free, size.tolist(), strict=True):
+                    if amount:
+                        room = np.minimum(room, resources.room(left, amount))
+                taken += wanted * size
             stranded += np.maximum(
                 wanted - self._around(bond.term.per, np.minimum(room, wanted)), 0
             )

@@ -1,7 +1,7 @@
 """Exact room. An oversubscribing service leaves CPU and memory to its strategy instead."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,45 +9,59 @@ from numpy.typing import NDArray
 from serviced_sched.model.host import NO_SIZE
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted, format_size, to_cores
-from serviced_sched.placement.rules.interface import Rule
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import (
+    FixedRule,
+    HostLocalRule,
+    LoadRule,
+    Locality,
+)
 from serviced_sched.placement.table import Vector
 
 
-class _ResourceRule(Rule):
+class _ResourceRule(LoadRule):
     @abstractmethod
-    def request(self, service: Service) -> int: ...
+    def amount(self, service: Service) -> int: ...
 
     @abstractmethod
     def free(self) -> Vector: ...
 
-    def room(self, service: Service) -> Vector | None:
-        request = self.request(service)
-        if service.oversubscribe or not request:
+    def room(self, request: PlacementRequest) -> Vector | None:
+        amount = self.amount(request.service)
+        if request.service.oversubscribe or not amount:
             return None
-        return np.maximum(self.free() // request, 0)
+        return resources.room(self.free(), amount)
 
-    def distance(self, service: Service) -> NDArray[np.float64]:
-        return 1 - self.free() / self.request(service)
+    def distance(self, request: PlacementRequest) -> NDArray[np.float64]:
+        return 1 - self.free() / self.amount(request.service)
 
     def shortfall(self, service: Service, row: int) -> int:
-        return self.request(service) - int(self.free()[row])
+        return self.amount(service) - int(self.free()[row])
 
 
 class MemoryRule(_ResourceRule):
     name, stage = "memory", "room"
 
-    def fix(self, service: Service, row: int) -> str | None:
+    def fix(self, request: PlacementRequest, row: int) -> str | None:
         fits = self.free()[row] > 0
-        return f"with {format_size(self.shortfall(service, row))} less memory" if fits else None
+        return (
+            f"with {format_size(self.shortfall(request.service, row))} less memory"
+            if fits
+            else None
+        )
 
-    def request(self, service: Service) -> int:
+    def amount(self, service: Service) -> int:
         return service.memory
 
     def free(self) -> Vector:
         return self.table.free_memory
 
-    def refusal(self, service: Service, row: int) -> str:
-        lacking, needed = format_size(self.shortfall(service, row)), format_size(service.memory)
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        lacking, needed = (
+            format_size(self.shortfall(request.service, row)),
+            format_size(request.service.memory),
+        )
         return f"{self.table.names[row]} lacks {lacking} of the {needed} of memory needed" + _held(
             format_size, self.table.held_memory[row]
         )
@@ -56,18 +70,21 @@ class MemoryRule(_ResourceRule):
 class CpuRule(_ResourceRule):
     name, stage = "cpu", "room"
 
-    def fix(self, service: Service, row: int) -> str | None:
+    def fix(self, request: PlacementRequest, row: int) -> str | None:
         fits = self.free()[row] > 0
-        return f"with {to_cores(self.shortfall(service, row))} less cpu" if fits else None
+        return f"with {to_cores(self.shortfall(request.service, row))} less cpu" if fits else None
 
-    def request(self, service: Service) -> int:
+    def amount(self, service: Service) -> int:
         return service.cpu
 
     def free(self) -> Vector:
         return self.table.free_cpu
 
-    def refusal(self, service: Service, row: int) -> str:
-        lacking, needed = to_cores(self.shortfall(service, row)), to_cores(service.cpu)
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        lacking, needed = (
+            to_cores(self.shortfall(request.service, row)),
+            to_cores(request.service.cpu),
+        )
         return f"{self.table.names[row]} lacks {lacking} of the {needed} cpu needed" + _held(
             to_cores, self.table.held_cpu[row]
         )
@@ -77,53 +94,75 @@ def _held(shown: Callable[[int], object], amount: int) -> str:
     return f", as it holds {shown(int(amount))} for standbys" if amount else ""
 
 
-class InstanceCeilingRule(Rule):
+class InstanceCeilingRule(LoadRule):
     name, stage = "instances", "room"
 
-    def room(self, service: Service) -> Vector:
-        return np.maximum(self._ceiling(service) - self.table.instances, 0)
+    def room(self, request: PlacementRequest) -> Vector:
+        return np.maximum(self._ceiling(request.service) - self.table.instances, 0)
 
-    def refusal(self, service: Service, row: int) -> str:
-        limit = counted(self._ceiling(service), "instance")
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        limit = counted(self._ceiling(request.service), "instance")
         return f"{self.table.names[row]} is at the limit of {limit}"
 
-    def fix(self, service: Service, row: int) -> str:
-        return f"with a higher max_instances_per_host for pool {service.pool}"
+    def fix(self, request: PlacementRequest, row: int) -> str:
+        return f"with a higher max_instances_per_host for pool {request.service.pool}"
 
     def _ceiling(self, service: Service) -> int:
         return self.ledger.snapshot.pool(service.pool).max_instances_per_host
 
 
-class MaxPerHostRule(Rule):
+class MaxPerHostRule(HostLocalRule):
     name, stage = "max_per_host", "matching"
+    ignores_neighbours = True
 
-    def room(self, service: Service) -> Vector | None:
+    def room(self, request: PlacementRequest) -> Vector | None:
+        service = request.service
         if service.max_per_host is None:
             return None
         return np.maximum(service.max_per_host - self.ledger.siblings(service), 0)
 
-    def refusal(self, service: Service, row: int) -> str:
-        has = self.ledger.siblings(service)[row]
-        return (
-            f"{self.table.names[row]} has {has} of it, and max_per_host is {service.max_per_host}"
-        )
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        has = self.ledger.siblings(request.service)[row]
+        most = request.service.max_per_host
+        return f"{self.table.names[row]} has {has} of it, and max_per_host is {most}"
 
-    def fix(self, service: Service, row: int) -> str:
-        return f"with max_per_host: {self.ledger.siblings(service)[row] + 1}"
+    def fix(self, request: PlacementRequest, row: int) -> str:
+        return f"with max_per_host: {self.ledger.siblings(request.service)[row] + 1}"
+
+    def locality(self, service: Service) -> Locality:
+        return "fixed" if service.max_per_host is None else "host"
+
+    def requirement(self, service: Service) -> Hashable:
+        return None
+
+    def count_closed_hosts(self, services: Sequence[Service]) -> Mapping[str, int]:
+        """A strategy that requires separation has closed every host that this limit could."""
+        return {
+            service.key: 0
+            if self.ledger.traits(service).separation == "require"
+            else -(-self.ledger.most_instances(service.key) // service.max_per_host)
+            for service in services
+            if service.max_per_host
+        }
 
 
-class SizePolicyRule(Rule):
+class SizePolicyRule(FixedRule):
     name, stage = "size", "allowed"
 
-    def room(self, service: Service) -> Vector | None:
-        return self.table.zeros() if self._breach(service) else None
+    def room(self, request: PlacementRequest) -> Vector | None:
+        return self.table.zeros() if self._breach(request.service) else None
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         host = self.table.names[row]
-        return f"{host} is in pool {service.pool}, which takes {self._breach(service)}"
+        return (
+            f"{host} is in pool {request.service.pool}, which takes {self._breach(request.service)}"
+        )
 
-    def fix(self, service: Service, row: int) -> str:
-        return f"with {self._breach(service)}"
+    def fix(self, request: PlacementRequest, row: int) -> str:
+        return f"with {self._breach(request.service)}"
+
+    def requirement(self, service: Service) -> Hashable:
+        return self._breach(service)
 
     def _breach(self, service: Service) -> str:
         pool = self.ledger.snapshot.pool(service.pool)

@@ -1,10 +1,7 @@
-"""Rules that admit or refuse a host whatever it already runs.
-
-A service's `requires`, over the facts of each host as they are before the instance is added.
-"""
+"""Rules that admit or refuse a host by its own facts: its pool, its state, its labels."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
@@ -12,18 +9,26 @@ from serviced_sched.model.expressions import parse_requirement
 from serviced_sched.model.host import Host
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import format_list
+from serviced_sched.placement import resources
 from serviced_sched.placement.facts import HostFacts, is_usage
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import (
+    UNLIMITED,
+    FixedRule,
+    LedgerView,
+    Locality,
+    Preference,
+    Rule,
+)
 from serviced_sched.placement.table import Vector
 
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
+_MAX_CACHED = 1024
 
 
-class HostFactRule(Rule):
+class HostFactRule(FixedRule):
     """Services that ask the same of a host share one vector."""
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._room: dict[str, Vector] = {}
 
@@ -34,23 +39,27 @@ class HostFactRule(Rule):
     @abstractmethod
     def admits(self, host: Host, wanted: str) -> bool: ...
 
-    def room(self, service: Service) -> Vector | None:
-        wanted = self.wanted(service)
+    def room(self, request: PlacementRequest) -> Vector | None:
+        wanted = self.wanted(request.service)
         if wanted is None:
             return None
         if wanted not in self._room:
             self._room[wanted] = self.table.room_if(lambda host: self.admits(host, wanted))
         return self._room[wanted]
 
+    def requirement(self, service: Service) -> Hashable:
+        return self.wanted(service)
+
     def condition_changed(self) -> None:
         if not self.defines_scope:
             self._room.clear()
 
 
-class PinRule(Rule):
+class PinRule(FixedRule):
     name, stage, defines_scope = "pin", "pool", True
 
-    def room(self, service: Service) -> Vector | None:
+    def room(self, request: PlacementRequest) -> Vector | None:
+        service = request.service
         if not (service.host or service.hosts):
             return None
         room = self.table.zeros()
@@ -59,11 +68,15 @@ class PinRule(Rule):
                 room[self.table.row[host]] = UNLIMITED
         return room
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        service = request.service
         name = self.table.names[row]
         if service.host in ("", name):
             return f"{name} is not one of its hosts, {format_list(service.hosts)}"
         return f"{name} is not {service.host}, to which it is pinned"
+
+    def requirement(self, service: Service) -> Hashable:
+        return service.host, service.hosts
 
 
 class PoolRule(HostFactRule):
@@ -75,9 +88,9 @@ class PoolRule(HostFactRule):
     def admits(self, host: Host, wanted: str) -> bool:
         return host.pool == wanted
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         host = self.table.hosts[row]
-        return f"{host.name} is in pool {host.pool}, not {service.pool}"
+        return f"{host.name} is in pool {host.pool}, not {request.service.pool}"
 
 
 class RuntimeOfferedRule(HostFactRule):
@@ -89,13 +102,14 @@ class RuntimeOfferedRule(HostFactRule):
     def admits(self, host: Host, wanted: str) -> bool:
         return wanted in host.runtimes
 
-    def refusal(self, service: Service, row: int) -> str:
-        runtime = service.task.runtime
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        runtime = request.service.task.runtime
         return f"{self.table.names[row]} does not offer the {runtime} runtime"
 
 
 class ReachableRule(HostFactRule):
     name, stage = "reachable", "allowed"
+    applies_to_running = False
 
     def wanted(self, service: Service) -> str:
         return "reachable"
@@ -103,35 +117,39 @@ class ReachableRule(HostFactRule):
     def admits(self, host: Host, wanted: str) -> bool:
         return host.reachable
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         return f"{self.table.names[row]} is unreachable"
 
 
-class CordonRule(Rule):
+class CordonRule(FixedRule):
     """An instance may still be updated where it is."""
 
     name, stage = "cordon", "allowed"
+    applies_to_running = False
 
-    def room(self, service: Service) -> Vector | None:
+    def room(self, request: PlacementRequest) -> Vector | None:
         if not np.count_nonzero(self.table.cordoned):
             return None
         vacated = self.ledger.vacated
         return UNLIMITED * (~self.table.cordoned | (False if vacated is None else vacated))
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         host = self.table.hosts[row]
         why = "cordoned" if host.cordon else "avoided for now, as instances fail to start there"
         return f"{host.name} is {why}"
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
         host = self.table.hosts[row]
         return f"after `uncordon {host.name}`" if host.cordon else "when it is tried again"
+
+    def requirement(self, service: Service) -> Hashable:
+        return None
 
 
 class BurstRule(HostFactRule):
     name, stage, defines_scope = "burst", "allowed", True
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._any = bool(self.table.burst.any())
 
@@ -141,17 +159,18 @@ class BurstRule(HostFactRule):
     def admits(self, host: Host, wanted: str) -> bool:
         return not host.burst
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         return f"{self.table.names[row]} is a burst host, which takes `burst: true`"
 
     def preferences(self, service: Service) -> list[Preference]:
         if not (self._any and service.burst):
             return []
-        # Capacity refuses an oversubscribing service nothing, so here a full host comes last.
-        table = self.table
-        full = (table.used_cpu + service.cpu > table.total_cpu) * bool(service.cpu)
-        full |= (table.used_memory + service.memory > table.total_memory) * bool(service.memory)
-        return [Preference("ordinary hosts before burst hosts", table.burst + 2 * full)]
+        cost = resources.burst_cost(self.table, service)
+        return [Preference("ordinary hosts before burst hosts", cost)]
+
+    def running_costs(self, service: Service) -> list[Vector]:
+        """How full a host is guides only a first placement."""
+        return [self.table.burst * 1] if self._any and service.burst else []
 
     def is_steady(self, service: Service) -> bool:
         return not (self._any and service.burst and service.oversubscribe)
@@ -159,6 +178,7 @@ class BurstRule(HostFactRule):
 
 class RuntimeUpRule(HostFactRule):
     name, stage = "runtime_up", "allowed"
+    applies_to_running = False
 
     def wanted(self, service: Service) -> str | None:
         return service.task.runtime
@@ -166,24 +186,22 @@ class RuntimeUpRule(HostFactRule):
     def admits(self, host: Host, wanted: str) -> bool:
         return wanted not in host.faults
 
-    def refusal(self, service: Service, row: int) -> str:
-        return f"{self.table.names[row]} has its {service.task.runtime} runtime down"
-
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
-
-_MAX_CACHED = 1024
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        return f"{self.table.names[row]} has its {request.service.task.runtime} runtime down"
 
 
 class RequiresRule(Rule):
-    name, stage = "requires", "matching"
+    """A service's `requires`, over the facts of each host before the instance is added."""
 
-    def __init__(self, ledger: "Ledger") -> None:
+    name, stage = "requires", "matching"
+    ignores_neighbours = stops_per_host_instances = True
+
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._fixed: dict[str, Vector] = {}
 
-    def room(self, service: Service) -> Vector | None:
+    def room(self, request: PlacementRequest) -> Vector | None:
+        service = request.service
         if not service.requires:
             return None
         if (room := self._fixed.get(service.requires)) is None:
@@ -192,19 +210,40 @@ class RequiresRule(Rule):
                 self._fixed[service.requires] = room
         return room
 
-    def refusal(self, service: Service, row: int) -> str:
-        unmet = parse_requirement(service.requires).why_not(self._facts(service), row)
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        unmet = parse_requirement(request.service.requires).why_not(
+            self._facts(request.service), row
+        )
         return f"{self.table.names[row]} does not meet {unmet}"
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
+        service = request.service
         return f"if it met {parse_requirement(service.requires).why_not(self._facts(service), row)}"
 
     def is_scope(self, service: Service) -> bool:
         return self.is_steady(service)
 
     def is_steady(self, service: Service) -> bool:
-        names = parse_requirement(service.requires).names if service.requires else ()
-        return not any(map(is_usage, names))
+        if not service.requires:
+            return True
+        return not any(map(is_usage, parse_requirement(service.requires).names))
+
+    def locality(self, service: Service) -> Locality:
+        return "fixed" if self.is_steady(service) else "unknown"
+
+    def why_unknown(self, service: Service) -> str:
+        return "its `requires` depends on usage"
+
+    def related(self, service: Service) -> Collection[str]:
+        """Each fact is about its own host."""
+        return ()
+
+    def can_be_broken(self, service: Service) -> bool:
+        """A condition on usage is for the moment of placing, as the instance itself changes it."""
+        return self.is_steady(service)
+
+    def requirement(self, service: Service) -> Hashable:
+        return service.requires
 
     def _facts(self, service: Service) -> HostFacts:
         return HostFacts(self.ledger, service)

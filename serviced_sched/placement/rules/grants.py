@@ -1,51 +1,50 @@
 """What an app's grant allows: which hosts, and how much on all of them together."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Hashable
 
 from serviced_sched.model.access import covers
 from serviced_sched.model.service import Service
-from serviced_sched.placement.rules.interface import Rule
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import FixedRule, LedgerView, Locality, Rule
 from serviced_sched.placement.table import Vector
 from serviced_sched.placement.usage.quotas import amount, cost_of
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
 
 Reach = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # pools and hosts
 
 
-class GrantRule(Rule):
+class GrantRule(FixedRule):
     name, stage, defines_scope = "grant", "allowed", True
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._room: dict[Reach, Vector | None] = {(None, None): None}
 
-    def reach(self, service: Service) -> Reach:
-        """Services with the same one may use the same hosts."""
+    def requirement(self, service: Service) -> Reach:
         grant = self.ledger.snapshot.grant(service.app)
         return (grant.pools, grant.hosts) if grant else (None, None)
 
-    def room(self, service: Service) -> Vector | None:
-        if (reach := self.reach(service)) not in self._room:
+    def room(self, request: PlacementRequest) -> Vector | None:
+        if (reach := self.requirement(request.service)) not in self._room:
             pools, hosts = reach
             self._room[reach] = self.table.room_if(
                 lambda host: covers(pools, host.pool) and covers(hosts, host.name)
             )
         return self._room[reach]
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        service = request.service
         host = self.table.hosts[row]
-        if not covers(self.reach(service)[0], host.pool):
+        if not covers(self.requirement(service)[0], host.pool):
             return f"{host.name} is in pool {host.pool}, which app {service.app} is not granted"
         return f"{host.name} is not granted to app {service.app}"
 
-    def fix(self, service: Service, row: int) -> str:
-        return f"once app {service.app} is granted it"
+    def fix(self, request: PlacementRequest, row: int) -> str:
+        return f"once app {request.service.app} is granted it"
 
-    def why_none(self, service: Service) -> str:
+    def why_none(self, request: PlacementRequest) -> str:
         """Empty if it may use any of the hosts that it is meant for."""
-        if (room := self.room(service)) is None:
+        service = request.service
+        if (room := self.room(request)) is None:
             return ""
         meant = [
             row
@@ -63,20 +62,21 @@ class QuotaRule(Rule):
 
     name, stage = "quota", "allowed"
 
-    def total(self, service: Service) -> int:
-        return self.ledger.quotas.room(service)
+    def total(self, request: PlacementRequest) -> int:
+        return self.ledger.quotas.room(request)
 
-    def room(self, service: Service) -> Vector | None:
-        return None if self.total(service) else self.table.zeros()
+    def room(self, request: PlacementRequest) -> Vector | None:
+        return None if self.total(request) else self.table.zeros()
 
-    def refusal(self, service: Service, row: int) -> str:
-        return f"{self.table.names[row]} is ruled out, as {self.why_none(service)}"
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        return f"{self.table.names[row]} is ruled out, as {self.why_none(request)}"
 
-    def fix(self, service: Service, row: int) -> str:
-        return f"with a higher quota for app {service.app}"
+    def fix(self, request: PlacementRequest, row: int) -> str:
+        return f"with a higher quota for app {request.service.app}"
 
-    def why_none(self, service: Service) -> str:
-        if self.total(service):
+    def why_none(self, request: PlacementRequest) -> str:
+        service = request.service
+        if self.total(request):
             return ""
         book, cost = self.ledger.quotas, cost_of(service)
         used = book.used[service.app]
@@ -88,5 +88,21 @@ class QuotaRule(Rule):
         )
         return f"app {service.app} has {'; it has '.join(short)}"
 
-    def defined(self, service: Service, sign: int) -> None:
-        self.ledger.quotas.recount(service, sign)
+    def is_steady(self, service: Service) -> bool:
+        return True
+
+    def locality(self, service: Service) -> Locality:
+        return "cluster"
+
+    def can_gain_room(self, service: Service) -> bool:
+        return False
+
+    def related(self, service: Service) -> Collection[str]:
+        return ()
+
+    def requirement(self, service: Service) -> Hashable:
+        return None
+
+    def assured_total(self, wanted: int) -> int:
+        """A repair fills a slot that the quota counts already."""
+        return wanted

@@ -1,25 +1,24 @@
 """A container on the cluster network needs a host whose network is up, and a free address."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import NETWORK_FAULT, NETWORK_FORMAT, SUBNET_SLOTS
 from serviced_sched.model.service import Service
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.eligibility import HostFactRule
-from serviced_sched.placement.rules.interface import UNLIMITED, Rule
+from serviced_sched.placement.rules.interface import UNLIMITED, LedgerView, Locality, Rule
 from serviced_sched.placement.table import Vector
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
 
 
 class NetworkUpRule(HostFactRule):
     name, stage = "network_up", "allowed"
+    applies_to_running = False
 
     @classmethod
-    def is_needed(cls, ledger: "Ledger") -> bool:
+    def is_needed(cls, ledger: LedgerView) -> bool:
         has_fault = any(NETWORK_FAULT in host.faults for host in ledger.table.hosts)
         return ledger.subnets.is_in_use or (has_fault and ledger.snapshot.format >= NETWORK_FORMAT)
 
@@ -29,10 +28,10 @@ class NetworkUpRule(HostFactRule):
     def admits(self, host: Host, wanted: str) -> bool:
         return wanted not in host.faults
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         return f"{self.table.names[row]} has its cluster network down"
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
         return "once its network is up (`hosts` shows why it is not)"
 
 
@@ -42,10 +41,11 @@ class AddressRule(Rule):
     name, stage = "address", "room"
 
     @classmethod
-    def is_needed(cls, ledger: "Ledger") -> bool:
+    def is_needed(cls, ledger: LedgerView) -> bool:
         return ledger.subnets.is_in_use
 
-    def room(self, service: Service) -> Vector | None:
+    def room(self, request: PlacementRequest) -> Vector | None:
+        service = request.service
         if self.is_steady(service):
             return None
         book = self.ledger.subnets
@@ -61,12 +61,29 @@ class AddressRule(Rule):
         count = max(count, 1) * (1 + service.standby)
         return self.ledger.subnets.has_spare(min(count, hosts + count // SUBNET_SLOTS))
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         network_range = self.ledger.snapshot.settings.network_range
         return (
             f"{self.table.names[row]} has no free address for it, and the network range "
             f"{network_range} has no subnet left"
         )
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
         return "with a larger range (`config set network-range`)"
+
+    def locality(self, service: Service) -> Locality:
+        return "cluster"
+
+    def can_gain_room(self, service: Service) -> bool:
+        return False
+
+    def related(self, service: Service) -> Collection[str]:
+        return ()
+
+    def requirement(self, service: Service) -> Hashable:
+        return service.task.needs_address
+
+    def assured_total(self, wanted: int) -> int:
+        """The range is only sure to last if each instance could have a subnet of its own."""
+        subnets = self.ledger.subnets
+        return wanted if subnets.has_spare(wanted) else subnets.demand.free_subnets

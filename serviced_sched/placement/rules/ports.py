@@ -3,8 +3,7 @@
 An ingress port needs no holder on a host that has the cluster network.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -12,23 +11,27 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.ports import addresses_clash, claimed_ports, host_ports, port_claims
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import format_list
-from serviced_sched.placement.rules.interface import ClaimingRule, holder_name
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import (
+    ClaimingRule,
+    HostLocalRule,
+    LedgerView,
+    Locality,
+    holder_name,
+)
 from serviced_sched.placement.table import UNLIMITED, Vector
 
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
 
-
-class PortRule(ClaimingRule):
+class PortRule(ClaimingRule, HostLocalRule):
     name, stage = "port", "room"
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         # By port, address and row. Several only while a successor waits, or in a snapshot file.
         self._holders: dict[str, dict[str, dict[int, list[Assignment]]]] = {}
 
-    def room(self, service: Service) -> Vector | None:
-        task = service.task
+    def room(self, request: PlacementRequest) -> Vector | None:
+        task = request.service.task
         if not (task.ports and (claims := port_claims(task.ports))):
             return None
         fewer = port_claims(host_ports(task, is_networked=self.ledger.subnets.is_in_use))
@@ -38,23 +41,31 @@ class PortRule(ClaimingRule):
             return None
         return np.where(self.ledger.subnets.networked, self._room(fewer), self._room(claims))
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         taken = dict.fromkeys(
             f"port {port} taken by {min(map(holder_name, holders[row]))}"
-            for port, holders in self._clashes(self.claim(service, row))
+            for port, holders in self._clashes(self.claim(request, row))
             if row in holders
         )
         return f"{self.table.names[row]} has {format_list(list(taken))}"
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
         return "with another published port"
+
+    def locality(self, service: Service) -> Locality:
+        needs_port = service.task.ports and self.room(PlacementRequest(service)) is not None
+        return "host" if needs_port else "fixed"
+
+    def requirement(self, service: Service) -> Hashable:
+        task = service.task
+        return port_claims(task.ports), port_claims(host_ports(task, is_networked=True))
 
     def applies(self, service: Service) -> bool:
         return bool(service.task.ports)
 
-    def claim(self, service: Service, row: int) -> tuple[str, ...]:
+    def claim(self, request: PlacementRequest, row: int) -> tuple[str, ...]:
         is_networked = self.ledger.subnets.is_networked(self.table.names[row])
-        return port_claims(host_ports(service.task, is_networked=is_networked))
+        return port_claims(host_ports(request.service.task, is_networked=is_networked))
 
     def counted(self, assignment: Assignment, row: int, sign: int) -> None:
         for port, address in claimed_ports(assignment.claims):

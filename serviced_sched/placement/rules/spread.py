@@ -1,18 +1,23 @@
 """Evening a service out over labels: over zones, then over the racks of each zone, and so on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service, Spread
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import (
+    UNLIMITED,
+    HostGroups,
+    LedgerView,
+    Locality,
+    Preference,
+    Rule,
+)
 from serviced_sched.placement.table import Mask, Vector
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
 
 
 class Level(NamedTuple):
@@ -26,12 +31,14 @@ class Level(NamedTuple):
 
 class SpreadRule(Rule):
     name, stage = "spread", "matching"
+    applies_during_overlap, ignores_neighbours = False, True
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._levels: dict[tuple[Spread, ...], list[Level]] = {}
 
-    def room(self, service: Service) -> Vector | None:
+    def room(self, request: PlacementRequest) -> Vector | None:
+        service = request.service
         if not service.spread or not service.has_hard_spread:
             return None
         hard = [level for level in self.levels(service) if level.spread.max_skew is not None]
@@ -39,20 +46,22 @@ class SpreadRule(Rule):
         allowed: Mask = np.logical_and.reduce([self._allows(service, h, eligible) for h in hard])
         return UNLIMITED * allowed
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        service = request.service
         eligible, host = self.eligible(service), self.table.names[row]
         hard = (level for level in self.levels(service) if level.spread.max_skew is not None)
         level = next(level for level in hard if not self._allows(service, level, eligible)[row])
         label = level.spread.label
         if not level.labelled[row]:
             return f"{host} has no label {label} to spread over"
-        count, least = self._counts(service, level)[row], self._least(service, level, eligible)[row]
+        counts = self._counts(service, level)
+        count, least = counts[row], self._least(counts, level, eligible)[row]
         return (
             f"{host} would give its {label} {count + 1} instances while another has {least}, "
             f"and max_skew is {level.spread.max_skew}"
         )
 
-    def fix(self, service: Service, row: int) -> str:
+    def fix(self, request: PlacementRequest, row: int) -> str:
         return "with a soft spread"
 
     def is_steady(self, service: Service) -> bool:
@@ -63,6 +72,31 @@ class SpreadRule(Rule):
             Preference(f"spread over {level.spread.label}", self._counts(service, level))
             for level in self.levels(service)
         ]
+
+    def spread_costs(self, service: Service) -> list[Vector]:
+        return self.running_costs(service)
+
+    def locality(self, service: Service) -> Locality:
+        return "group" if service.spread and service.has_hard_spread else "fixed"
+
+    def related(self, service: Service) -> Collection[str]:
+        """Only the service's own instances count."""
+        return ()
+
+    def requirement(self, service: Service) -> Hashable:
+        return service.spread if service.has_hard_spread else ()
+
+    def host_groups(self, service: Service) -> HostGroups:
+        levels, eligible = self.levels(service), self.eligible(service)
+        labelled = np.logical_and.reduce([level.labelled for level in levels])
+        return HostGroups(levels[-1].group, eligible, eligible & labelled)
+
+    def host_signature(self, service: Service, *, is_related: bool) -> list[Vector | Mask]:
+        if not service.spread:
+            return []
+        level = self.levels(service)[-1]
+        group = level.group if is_related else level.parent
+        return [group, level.labelled, self._counts(service, level)]
 
     def levels(self, service: Service) -> list[Level]:
         """Hosts that lack a label form one group."""
@@ -81,14 +115,21 @@ class SpreadRule(Rule):
         """The hosts whose groups the skew is measured over. Not the closed ones, or burst."""
         return self.ledger.scope(service) & self.table.is_open & ~self.table.burst
 
-    def thinning(
+    def removal_order(
         self,
         service: Service,
         assignments: Sequence[Assignment],
         first: Callable[[Assignment], Any],
+    ) -> Iterable[Assignment] | None:
+        return self._thin_out(self.levels(service), assignments, first) if service.spread else None
+
+    def _thin_out(
+        self,
+        levels: list[Level],
+        assignments: Sequence[Assignment],
+        first: Callable[[Assignment], Any],
     ) -> Iterator[Assignment]:
-        """The order in which to give copies up: from the fullest group, then lowest by `first`."""
-        levels = self.levels(service)
+        """Yields from the fullest group each time, and there the lowest by `first`."""
         leaves: dict[tuple[int, ...], list[Assignment]] = defaultdict(list)
         sizes: dict[tuple[int, int], int] = defaultdict(int)
         for assignment in sorted(assignments, key=first, reverse=True):
@@ -112,14 +153,15 @@ class SpreadRule(Rule):
         )
         return counts[level.group]
 
-    def _least(self, service: Service, level: Level, eligible: Mask) -> Vector:
+    def _least(self, counts: Vector, level: Level, eligible: Mask) -> Vector:
         """For each host, the lowest count among the groups that share its parent."""
         counted, least = eligible & level.labelled, np.full(len(self.table), UNLIMITED)
-        np.minimum.at(least, level.parent[counted], self._counts(service, level)[counted])
+        np.minimum.at(least, level.parent[counted], counts[counted])
         return least[level.parent]
 
     def _allows(self, service: Service, level: Level, eligible: Mask) -> Mask:
-        skew = self._counts(service, level) + 1 - self._least(service, level, eligible)
+        counts = self._counts(service, level)
+        skew = counts + 1 - self._least(counts, level, eligible)
         even = skew <= (level.spread.max_skew or 0)
         vacated = self.ledger.vacated
         return level.labelled & (even if vacated is None else even | vacated)

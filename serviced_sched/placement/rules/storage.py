@@ -1,7 +1,7 @@
 """A sized volume takes a disk on a datastore that its host has, and keeps that disk."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from itertools import islice, product
 
 import numpy as np
@@ -14,7 +14,8 @@ from serviced_sched.model.storage import Datastore, Disk, claimed_disks, disk_cl
 from serviced_sched.model.task import Volume
 from serviced_sched.model.units import format_list, format_size
 from serviced_sched.placement.facts import DatastoreFacts
-from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import UNLIMITED, ClaimingRule, Locality
 from serviced_sched.placement.table import Mask, Vector
 
 RANK_PRESETS = {"": "free", "striping": "free", "packing": "-free", "fixed": "priority"}
@@ -24,27 +25,27 @@ _MAX_COMBINATIONS = 1024  # of datastores for one instance's volumes
 class StorageRule(ClaimingRule):
     name, stage = "storage", "room"
 
-    def room(self, service: Service) -> Vector | None:
-        if not service.task.volumes or not (volumes := service.sized_volumes):
+    def room(self, request: PlacementRequest) -> Vector | None:
+        if not request.service.task.volumes or not (volumes := request.service.sized_volumes):
             return None
         fits = np.zeros(len(self.table), bool)
-        for stores in _combinations([self._candidates(service, volume) for volume in volumes]):
-            fits |= self._hosts_for(service, volumes, stores)
+        for stores in _combinations([self._candidates(request, volume) for volume in volumes]):
+            fits |= self._hosts_for(request, volumes, stores)
         return UNLIMITED * fits
 
-    def refusal(self, service: Service, row: int) -> str:
+    def refusal(self, request: PlacementRequest, row: int) -> str:
         host, book = self.table.names[row], self.ledger.disks
-        for volume in service.sized_volumes:
-            stores = self._candidates(service, volume)
-            if any(self._hosts_for(service, [volume], [store])[row] for store in stores):
+        for volume in request.service.sized_volumes:
+            stores = self._candidates(request, volume)
+            if any(self._hosts_for(request, [volume], [store])[row] for store in stores):
                 continue
-            at_hand = [s.name for s in self._suitable(service, volume) if book.hosts_with(s)[row]]
+            at_hand = [s.name for s in self._suitable(request, volume) if book.hosts_with(s)[row]]
             if at_hand and not any(store.name in at_hand for store in stores):
                 return (
                     f"{host} has only {format_list(at_hand)} for volume {volume.source}, "
-                    f"which app {service.app} is not authorised to use"
+                    f"which app {request.service.app} is not authorised to use"
                 )
-            if place := service.disks.get(volume.source):
+            if place := request.disks.get(volume.source):
                 where = f" on {place.host}" * (not stores or not stores[0].shared)
                 return f"{host} cannot reach volume {volume.source}, in {place.datastore}{where}"
             if not (own := [s for s in stores if self.ledger.disks.hosts_with(s)[row]]):
@@ -60,22 +61,22 @@ class StorageRule(ClaimingRule):
             )
         return f"{host} has room for each volume, but not for all together"
 
-    def fix(self, service: Service, row: int) -> str | None:
-        volume, *others = service.sized_volumes
-        own = [s for s in self._candidates(service, volume) if self.ledger.disks.hosts_with(s)[row]]
+    def fix(self, request: PlacementRequest, row: int) -> str | None:
+        volume, *others = request.service.sized_volumes
+        own = [s for s in self._candidates(request, volume) if self.ledger.disks.hosts_with(s)[row]]
         most = max((self._free(store, row) for store in own), default=0)
-        if others or service.disks or most <= 0:
+        if others or request.disks or most <= 0:
             return None
         return f"with {format_size(volume.size - most)} less for volume {volume.source}"
 
-    def distance(self, service: Service) -> NDArray[np.float64]:
+    def distance(self, request: PlacementRequest) -> NDArray[np.float64]:
         """The part of each new disk that is lacking, or 2 where no datastore suits it."""
         book, far = self.ledger.disks, np.zeros(len(self.table))
-        for volume in service.sized_volumes:
+        for volume in request.service.sized_volumes:
             nearest = np.full(len(self.table), 2.0)
-            for store in self._candidates(service, volume):
-                if volume.source in service.disks:
-                    nearest[self._hosts_for(service, [volume], [store])] = 0
+            for store in self._candidates(request, volume):
+                if volume.source in request.disks:
+                    nearest[self._hosts_for(request, [volume], [store])] = 0
                 else:
                     lacking = (1 - book.free(store) / volume.size).clip(0, 1)
                     np.minimum(nearest, lacking, out=nearest, where=book.hosts_with(store))
@@ -85,14 +86,28 @@ class StorageRule(ClaimingRule):
     def is_steady(self, service: Service) -> bool:
         return not service.sized_volumes
 
+    def locality(self, service: Service) -> Locality:
+        """Several hosts may share a datastore."""
+        return "group" if service.task.volumes and service.sized_volumes else "fixed"
+
+    def can_gain_room(self, service: Service) -> bool:
+        return False
+
+    def related(self, service: Service) -> Collection[str]:
+        """A disk on a shared datastore stays where it is when its instance moves."""
+        return ()
+
+    def requirement(self, service: Service) -> Hashable:
+        return tuple(service.sized_volumes)
+
     def applies(self, service: Service) -> bool:
         return bool(service.task.volumes)
 
-    def claim(self, service: Service, row: int) -> tuple[str, ...]:
-        if not service.task.volumes or not (volumes := service.sized_volumes):
+    def claim(self, request: PlacementRequest, row: int) -> tuple[str, ...]:
+        if not request.service.task.volumes or not (volumes := request.service.sized_volumes):
             return ()
-        ranked = [self._ranked(service, volume, row) for volume in volumes]
-        fitting = (s for s in _combinations(ranked) if self._hosts_for(service, volumes, s)[row])
+        ranked = [self._ranked(request, volume, row) for volume in volumes]
+        fitting = (s for s in _combinations(ranked) if self._hosts_for(request, volumes, s)[row])
         # A snapshot's placement is a fact, so where nothing fits it takes the best anyway.
         stores = next(fitting, None) or [best[0] if best else None for best in ranked]
         return tuple(disk_claim(v.source, s) for v, s in zip(volumes, stores, strict=True) if s)
@@ -101,33 +116,35 @@ class StorageRule(ClaimingRule):
         for disk in disks_of(assignment):
             self.ledger.disks.hold(disk, assignment.host, sign)
 
-    def _candidates(self, service: Service, volume: Volume) -> list[Datastore]:
+    def _candidates(self, request: PlacementRequest, volume: Volume) -> list[Datastore]:
         book = self.ledger.disks
-        return [s for s in self._suitable(service, volume) if book.is_granted(s, service.app)]
+        return [
+            s for s in self._suitable(request, volume) if book.is_granted(s, request.service.app)
+        ]
 
-    def _suitable(self, service: Service, volume: Volume) -> list[Datastore]:
+    def _suitable(self, request: PlacementRequest, volume: Volume) -> list[Datastore]:
         stores = list(self.ledger.disks.datastores.values())
-        if place := service.disks.get(volume.source):
+        if place := request.disks.get(volume.source):
             return [store for store in stores if store.name == place.datastore]
         return meeting_requirement(stores, volume)
 
-    def _ranked(self, service: Service, volume: Volume, row: int) -> list[Datastore]:
+    def _ranked(self, request: PlacementRequest, volume: Volume, row: int) -> list[Datastore]:
         """Where none is granted the others are given, for a placement that is a fact already."""
         book = self.ledger.disks
-        own = [store for store in self._suitable(service, volume) if book.hosts_with(store)[row]]
-        own = [store for store in own if book.is_granted(store, service.app)] or own
+        own = [store for store in self._suitable(request, volume) if book.hosts_with(store)[row]]
+        own = [store for store in own if book.is_granted(store, request.service.app)] or own
         facts = DatastoreFacts(own, [self._free(store, row) for store in own])
         ranks = parse_ranking(RANK_PRESETS.get(volume.rank, volume.rank)).value(facts)
         return [own[position] for position in np.argsort(-ranks, kind="stable")]
 
     def _hosts_for(
-        self, service: Service, volumes: Sequence[Volume], stores: Sequence[Datastore]
+        self, request: PlacementRequest, volumes: Sequence[Volume], stores: Sequence[Datastore]
     ) -> Mask:
         book, fits = self.ledger.disks, np.ones(len(self.table), bool)
         needed: Counter[str] = Counter()
         for volume, store in zip(volumes, stores, strict=True):
             fits &= book.hosts_with(store)
-            if not (place := service.disks.get(volume.source)):
+            if not (place := request.disks.get(volume.source)):
                 needed[store.name] += volume.size
             elif not store.shared:
                 fits &= np.arange(len(fits)) == self.table.row[place.host]

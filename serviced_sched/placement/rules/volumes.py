@@ -1,20 +1,25 @@
 """Instances that share a local volume or path run on the host that holds it."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from serviced_sched.model.mounts import volume_id
-from serviced_sched.model.service import BY_HOST, PER_HOST, Service
+from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.storage import VolumeId, VolumeRecord
 from serviced_sched.model.units import format_list
-from serviced_sched.placement.rules.interface import UNLIMITED, Preference, Rule
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import (
+    UNLIMITED,
+    LedgerView,
+    Locality,
+    Preference,
+    Rule,
+)
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.placement.usage.shared_mounts import Sharing, common_mounts
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
 
 
 class Tie(NamedTuple):
@@ -23,14 +28,16 @@ class Tie(NamedTuple):
     volume: VolumeId
     hosts: Mask
     refusal: str = ""  # follows a host's name; by default it says where the volume is
+    may_grow: bool = False  # whether placing other instances may add hosts
 
 
 class VolumeRule(Rule):
     """It covers what instances share. An instance's own data ties its slot before any rule."""
 
     name, stage = "volumes", "allowed"
+    follows_data = True
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self.sharing = Sharing()
         self._groups: dict[str, list[str]] = {}
@@ -40,18 +47,18 @@ class VolumeRule(Rule):
             self.sharing.define(service, sign)
             self._groups.clear()
 
-    def room(self, service: Service) -> Vector | None:
-        if not service.task.volumes or not (ties := list(self._ties(service))):
+    def room(self, request: PlacementRequest) -> Vector | None:
+        if not request.service.task.volumes or not (ties := list(self._ties(request.service))):
             return None
         room: Vector = UNLIMITED * np.logical_and.reduce([tie.hosts for tie in ties])
         return room
 
-    def refusal(self, service: Service, row: int) -> str:
-        tie = next(tie for tie in self._ties(service) if not tie.hosts[row])
+    def refusal(self, request: PlacementRequest, row: int) -> str:
+        tie = next(tie for tie in self._ties(request.service) if not tie.hosts[row])
         if tie.refusal:
             return f"{self.table.names[row]} {tie.refusal}"
         hosts = format_list([self.table.names[each] for each in np.flatnonzero(tie.hosts).tolist()])
-        names = self._partner_names(service, tie.volume)
+        names = self._partner_names(request.service, tie.volume)
         shared = f", which it shares with {format_list(names)}" if names else ""
         return f"{self.table.names[row]} does not hold {tie.volume}{shared}; that is on {hosts}"
 
@@ -61,7 +68,7 @@ class VolumeRule(Rule):
             return True
         if service.instances == 1 or service.disposable_data:
             return True
-        if self.is_one_per_host(service):
+        if self.ledger.is_one_per_host(service):
             return not any(self._ties(service))
         return all(self._records(service, volume) for volume in self._volumes(service))
 
@@ -84,22 +91,47 @@ class VolumeRule(Rule):
         counts = [self._count_on_one_host(member) for member in running]
         if sum(counts) < 2:
             return []
-        cpu = sum(member.cpu * count for member, count in zip(running, counts, strict=True))
-        memory = sum(member.memory * count for member, count in zip(running, counts, strict=True))
-        is_short = (self.table.free_cpu < cpu) | (self.table.free_memory < memory)
+        sizes = np.array([resources.size(member) for member in running])
+        is_short: Mask = np.logical_or.reduce(
+            resources.free(self.table) < (counts @ sizes)[:, None]
+        )
         return [Preference("room for all that share its volumes", is_short.astype(np.int64))]
 
-    def shares(self, service: Service) -> bool:
+    def locality(self, service: Service) -> Locality:
+        if not service.task.volumes:
+            return "fixed"
+        if self._is_shared(service):
+            return "unknown"
+        return "group" if any(self._ties(service)) else "fixed"
+
+    def why_unknown(self, service: Service) -> str:
+        return "it shares a local volume"
+
+    def can_gain_room(self, service: Service) -> bool:
+        return bool(service.task.volumes) and any(tie.may_grow for tie in self._ties(service))
+
+    def related(self, service: Service) -> Collection[str]:
+        """The rule lets no instance move away from the others that share its data."""
+        return ()
+
+    def requirement(self, service: Service) -> Hashable:
+        """It sets no limit for any service whose locality is fixed."""
+        return None
+
+    def _is_shared(self, service: Service) -> bool:
         """Whether its host may depend on where other instances are placed."""
         if not service.task.volumes or service.instances == PER_HOST:
             return False
         has_partner = any(any(self._partners(service, v)) for v in self._volumes(service))
         return has_partner or not self.is_steady(service)
 
-    def why_there(self, service: Service, host: str) -> str:
-        """For a plan's reasons; empty if no shared mount has to do with its host."""
+    def why_chosen(self, service: Service, hosts: Collection[str]) -> Mapping[str, str]:
         if not service.task.volumes or service.instances == PER_HOST:
-            return ""
+            return {}
+        return {host: self._why_there(service, host) for host in set(hosts)}
+
+    def _why_there(self, service: Service, host: str) -> str:
+        """Returns an empty string if no shared mount has to do with the host."""
         reasons = []
         for volume in self._volumes(service):
             if names := self._partner_names(service, volume):
@@ -109,21 +141,6 @@ class VolumeRule(Rule):
             elif host in self._records(service, volume) | self.ledger.volumes.found(volume).keys():
                 reasons.append(f"{volume} is there")
         return "; ".join(reasons)
-
-    def is_one_per_host(self, service: Service) -> bool:
-        """Then each of its instances has a volume of its own, on its own host."""
-        strategy = service.strategy or self.ledger.snapshot.pool(service.pool).strategy
-        names = (service.name, service.key)
-        return (
-            service.instances == PER_HOST
-            or service.max_per_host == 1
-            or strategy == "require-separate"
-            or any(
-                not term.soft and (term.service in names or term.tag in service.tags)
-                for term in service.anti_affinity
-                if term.per == BY_HOST or term.per in self.table.label_names
-            )
-        )
 
     def _volumes(self, service: Service) -> list[VolumeId]:
         """A path that nobody writes is the same to it on any host."""
@@ -158,13 +175,17 @@ class VolumeRule(Rule):
         own = {h for h, r in records if any(key == service.key for key, _ in r.users)}
         in_use = {host for host, record in records if record.users}
         hosts = in_use or {host for host, _ in records} or set(self.ledger.volumes.found(volume))
-        if not self.is_one_per_host(service):
+        if not self.ledger.is_one_per_host(service):
             return Tie(volume, self._mask(own or hosts)) if hosts else None
         # Data that none of its instances has taken yet comes before a new, empty volume.
         vacant = self.ledger.standing(service.key) == 0
         untaken = self._mask(hosts - own) & vacant
         is_wanted = not isinstance(service.instances, int) or len(own) < service.instances
-        return Tie(volume, untaken | self._mask(own)) if untaken.any() and is_wanted else None
+        return (
+            Tie(volume, untaken | self._mask(own), may_grow=True)
+            if untaken.any() and is_wanted
+            else None
+        )
 
     def _tie_to_partners(self, service: Service, volume: VolumeId) -> Tie | None:
         """Its own data is disposable, but it must still see the same files as the others."""
@@ -173,7 +194,7 @@ class VolumeRule(Rule):
         stored = self._stored(service, volume) if keeping else []
         kept = self._mask(h for h, r in stored if any(key in keeping for key, _ in r.users))
         hosts = kept if kept.any() else self._standing(partners)
-        return Tie(volume, hosts) if hosts.any() else None
+        return Tie(volume, hosts, may_grow=not kept.any()) if hosts.any() else None
 
     def _ties_to_group(self, service: Service, volume: VolumeId) -> Iterator[Tie]:
         """A new volume goes where the rest of its group is, or else where all of it may run."""
@@ -181,12 +202,13 @@ class VolumeRule(Rule):
         if len(group) == 1 and self._count_on_one_host(service) == 1:
             return
         if (hosts := self._hosts_of(service, group)).any():
-            yield Tie(volume, hosts)
+            yield Tie(volume, hosts, may_grow=True)
             return
         common = np.logical_and.reduce([self.ledger.scope(member) for member in group])
         if common.any():
             others = format_list([member.name for member in group if member.key != service.key])
-            yield Tie(volume, common, f"does not suit {others}, with which it shares volumes")
+            refusal = f"does not suit {others}, with which it shares volumes"
+            yield Tie(volume, common, refusal, may_grow=True)
 
     def _unplaced_group(self, service: Service) -> list[Service]:
         volumes = self._volumes(service) if service.instances != PER_HOST else []
@@ -195,7 +217,7 @@ class VolumeRule(Rule):
         return self._group(service)
 
     def _hosts_of(self, service: Service, group: list[Service]) -> Mask:
-        is_apart = self.is_one_per_host(service)
+        is_apart = self.ledger.is_one_per_host(service)
         members = [member for member in group if not (is_apart and member.key == service.key)]
         stored = (s for m in members for v in self._volumes(m) for s in self._stored(m, v))
         hosts = self._mask(host for host, record in stored if record.users)
@@ -214,7 +236,7 @@ class VolumeRule(Rule):
                     partners = () if volume in seen else self._partners(member, volume)
                     seen.add(volume)
                     for partner in partners:
-                        if partner.key not in members and not self.is_one_per_host(partner):
+                        if partner.key not in members and not self.ledger.is_one_per_host(partner):
                             waiting.append(partner)
                         members.add(partner.key)
             self._groups[service.key] = sorted(members)
@@ -258,7 +280,7 @@ class VolumeRule(Rule):
         )
 
     def _count_on_one_host(self, service: Service) -> int:
-        if isinstance(service.instances, str) or self.is_one_per_host(service):
+        if isinstance(service.instances, str) or self.ledger.is_one_per_host(service):
             return 1
         return service.instances
 

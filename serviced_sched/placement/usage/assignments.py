@@ -1,11 +1,8 @@
-"""Each service's copies, and how many of them each host has.
-
-The room that hosts hold for standbys. Only one host is expected to fail, so it is shared.
-"""
+"""Each service's assignments by host, and the room that hosts hold for standbys."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
+from itertools import count, filterfalse
 from operator import attrgetter
 
 import numpy as np
@@ -15,6 +12,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.placement.table import HostTable, Vector
 
 _MAX_CACHED = 256
+_MAX_HOSTS = 1_000_003  # a prime, so that keys that are multiples of it hash well
 _NOT_STANDING = ("stop", "standby")
 _ORDER = attrgetter("index", "since", "host", "serial")
 
@@ -22,25 +20,34 @@ _ORDER = attrgetter("index", "since", "host", "serial")
 class AssignmentIndex:
     def __init__(self, table: HostTable) -> None:
         self._table = table
-        self._assignments: dict[
-            str, dict[int, Assignment]
-        ] = {}  # by a number made of serial and row
+        # By service, and then by a number that is made of the serial and the host's number.
+        self._assignments: dict[str, dict[int, Assignment]] = {}
+        self._host_numbers = dict(table.row)  # unlike its row, a host's number never changes
         self._ordered: dict[str, list[Assignment]] = {}
         self._counts: dict[str, tuple[Vector, Vector]] = {}
         self._held: Counter[str] = Counter()
         self._leaving: dict[str, Vector] = {}
 
+    def set_table(self, table: HostTable) -> None:
+        """Follows a change of hosts. A host that has left must have no assignment."""
+        numbers = {name: n for name, n in self._host_numbers.items() if name in table.row}
+        unused = filterfalse(set(numbers.values()).__contains__, count())
+        numbers.update(zip(table.row.keys() - numbers.keys(), unused, strict=False))
+        self._table, self._host_numbers = table, numbers
+        self._counts.clear()
+        self._leaving.clear()
+
     def count(self, assignments: Iterable[Assignment], sign: int) -> None:
-        rows, by_service, tallied = self._table.row, self._assignments, self._counts
-        size, has_caches = len(rows), bool(self._ordered or tallied or self._leaving)
+        numbers, by_service, tallied = self._host_numbers, self._assignments, self._counts
+        has_caches = bool(self._ordered or tallied or self._leaving)
         for assignment in assignments:
-            key, row, runs = assignment.service, rows[assignment.host], assignment.goal == "run"
+            key, runs = assignment.service, assignment.goal == "run"
             if (own := by_service.get(key)) is None:
                 own = by_service[key] = {}
             if sign > 0:
-                own[assignment.serial * size + row] = assignment
+                own[assignment.serial * _MAX_HOSTS + numbers[assignment.host]] = assignment
             else:
-                del own[assignment.serial * size + row]
+                del own[assignment.serial * _MAX_HOSTS + numbers[assignment.host]]
                 if not own:
                     del by_service[key]
             if not runs and assignment.is_successor:
@@ -51,6 +58,7 @@ class AssignmentIndex:
                 del self._ordered[key]
             if key in tallied:
                 present, standing = tallied[key]
+                row = self._table.row[assignment.host]
                 present.data[row] += sign * (runs or assignment.takes_room)
                 standing.data[row] += sign * (assignment.goal not in _NOT_STANDING)
             if self._leaving and assignment.index >= 0:  # a trial's copies succeed none
@@ -106,7 +114,11 @@ class AssignmentIndex:
 
 
 class StandbyUsage:
-    """A host holds the largest sum over the standbys that have one primary host."""
+    """The room that hosts hold for standbys.
+
+    Only one host is expected to fail, so the standbys of different primary hosts share room: a host
+    holds the largest sum over the standbys that have one primary host.
+    """
 
     def __init__(self, table: HostTable) -> None:
         self._table = table
@@ -114,7 +126,7 @@ class StandbyUsage:
         self._sums: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
         self._rows: dict[str, set[int]] = defaultdict(set)  # that have had a primary's standbys
         self._largest = np.zeros((len(table), 2), np.int64)
-        self._losing: str | None = None
+        self.lost_primary: str | None = None
 
     def count(self, assignment: Assignment, service: Service, row: int, sign: int) -> None:
         sums, primary = self._sums[row], primary_of(assignment)
@@ -124,21 +136,14 @@ class StandbyUsage:
             del sums[primary]
         self._rows[primary].add(row)
         self._largest[row] = [max(amounts) for amounts in zip((0, 0), *sums.values(), strict=True)]
-        held = self._largest[row] if self._losing is None else sums.get(self._losing, (0, 0))
+        held = (
+            self._largest[row] if self.lost_primary is None else sums.get(self.lost_primary, (0, 0))
+        )
         self._table.held_cpu[row], self._table.held_memory[row] = held
 
-    @contextmanager
-    def after_losing(self, primary: str) -> Iterator[None]:
-        """Hosts hold only what this one's standbys need, as the rest is theirs to share."""
-        before = self._losing
-        try:
-            self._lose(primary)
-            yield
-        finally:
-            self._lose(before)
-
-    def _lose(self, primary: str | None) -> None:
-        self._losing, held = primary, self._largest
+    def hold_only_for(self, primary: str | None) -> None:
+        """Makes hosts hold only what this host's standbys need. None holds room for all again."""
+        self.lost_primary, held = primary, self._largest
         if primary is not None:
             held = np.zeros_like(held)
             for row in self._rows.get(primary, ()):

@@ -1,25 +1,21 @@
 """The room that disks leave on each datastore."""
 
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from serviced_sched.model.access import covers
 from serviced_sched.model.expressions import parse_requirement
-from serviced_sched.model.mounts import volume_id
-from serviced_sched.model.storage import Datastore, Disk, DiskPlace
+from serviced_sched.model.storage import Datastore, Disk
 from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.table import Mask, Vector
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.usage.interface import AssignmentView
 
 
 class DiskUsage:
     """A disk takes room while a copy claims it or it is on record, and its service declares it."""
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: AssignmentView) -> None:
         self._ledger = ledger
         self.datastores = dict(sorted(ledger.snapshot.datastores.items()))
         self._used = {name: ledger.table.zeros() for name in self.datastores}  # by row
@@ -58,16 +54,6 @@ class DiskUsage:
         """Called before and after a service changes, as its sizes may."""
         for key in self._holds.get(service, ()):
             self._count(*key, sign)
-
-    def of_slot(self, service: str, index: int) -> dict[str, DiskPlace]:
-        """The disks that an instance has, by volume. Of two, the one that it used last."""
-        places = {}
-        for volume in self._ledger.service(service).task.volumes:
-            wanted = volume_id(service, index, volume) if volume.size else None
-            if wanted and (known := self._ledger.volumes.locations(wanted)):
-                host = min(known, key=lambda name: (not known[name].users, name))
-                places[volume.source] = DiskPlace(known[host].datastore, host)
-        return places
 
     def _count(self, disk: Disk, host: str, sign: int) -> None:
         volumes = self._ledger.service(disk.service).sized_volumes

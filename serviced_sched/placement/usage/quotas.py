@@ -1,9 +1,7 @@
 """What each app's slots take of its quota. A slot counts once, however many copies it has."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from msgspec.structs import astuple, replace
 
@@ -13,10 +11,10 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted, format_size, to_cores
+from serviced_sched.placement.request import PlacementRequest, QuotaSlot
 from serviced_sched.placement.table import UNLIMITED
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.usage.interface import AssignmentView
+from serviced_sched.placement.usage.volumes import VolumeIndex
 
 
 def sized(snapshot: Snapshot, service: Service) -> Service:
@@ -44,23 +42,16 @@ def amount(resource: str, number: int) -> str:
     return f"{to_cores(number)} cpu" if resource == "cpu" else f"{format_size(number)} of memory"
 
 
-class _ForCountedSlot(Service, frozen=True):
-    """As a service asks for a slot that its quota has already let in."""
-
-
-class _ForNewSlot(Service, frozen=True):
-    """As it asks for any other."""
-
-
 class QuotaUsage:
     """A quota admits slots, so it has no say in where one that it has admitted goes next.
 
-    `asking` tells the two kinds apart. Where a service asks for no slot in particular, it is taken
-    to mean those that are set aside, or else first its lost ones, as repairs come first.
+    A request's `quota_slot` tells the two kinds apart. A request for no slot in particular is
+    taken to mean the slots that a trial has set aside, or else first the service's lost slots,
+    because repairs come first.
     """
 
-    def __init__(self, ledger: "Ledger") -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: AssignmentView, volumes: VolumeIndex) -> None:
+        self._ledger, self._volumes = ledger, volumes
         self.is_needed = any(g.quota != NO_QUOTA for g in ledger.snapshot.grants.values())
         self.used: dict[str, Counter[str]] = defaultdict(Counter)  # by app, then by resource
         self._limits: dict[str, dict[str, int]] = {}
@@ -68,10 +59,10 @@ class QuotaUsage:
         self._set_aside: Counter[str] = Counter()
         # The serials of trial copies that stand for counted slots, by service.
         self._stand_ins: dict[str, set[int]] = defaultdict(set)
-        self._is_lifted = False
+        self.is_ignored = False  # set by `Trial.ignore_quotas`
 
     def limits(self, app: str) -> dict[str, int]:
-        if not self.is_needed or self._is_lifted:
+        if not self.is_needed or self.is_ignored:
             return {}
         if app not in self._limits:
             self._limits[app] = limits_of(self._ledger.snapshot, app)
@@ -80,19 +71,19 @@ class QuotaUsage:
     def has_slot(self, service: str, index: int) -> bool:
         return index in self._slots.get(service, ())
 
-    def asking(self, service: Service, index: int) -> Service:
+    def slot_kind(self, service: Service, index: int) -> QuotaSlot:
         if not self.limits(service.app):
-            return service
-        kind = _ForCountedSlot if self.has_slot(service.key, index) else _ForNewSlot
-        return kind(*astuple(service))
+            return "any"
+        return "counted" if self.has_slot(service.key, index) else "new"
 
-    def room(self, service: Service) -> int:
-        """How many more of it may be placed, on all hosts together."""
+    def room(self, request: PlacementRequest) -> int:
+        """Returns how many more instances may be placed, on all hosts together."""
+        service = request.service
         if not (limits := self.limits(service.app)):
             return UNLIMITED
         used, cost = self.used[service.app], cost_of(service)
         fits = (max(limit - used[r], 0) // cost[r] for r, limit in limits.items() if cost[r])
-        return min(min(fits, default=UNLIMITED) + self._owed(service), UNLIMITED)
+        return min(min(fits, default=UNLIMITED) + self._owed(request), UNLIMITED)
 
     def count(self, assignment: Assignment, sign: int) -> None:
         key = assignment.service
@@ -121,28 +112,20 @@ class QuotaUsage:
                 assignment.goal not in ("stop", "standby")
             )
 
-    def begin_trial(self, assignment: Assignment, service: Service) -> None:
-        if self.limits(service.app) and self._owed(service):
+    def begin_trial(self, assignment: Assignment, request: PlacementRequest) -> None:
+        if self.limits(request.service.app) and self._owed(request):
             self._stand_ins[assignment.service].add(assignment.serial)
 
     def end_trial(self, assignment: Assignment) -> None:
         if serials := self._stand_ins.get(assignment.service):
             serials.discard(assignment.serial)
 
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """For questions that are only about slots that have been let in."""
-        before, self._is_lifted = self._is_lifted, True
-        try:
-            yield
-        finally:
-            self._is_lifted = before
-
-    def _owed(self, service: Service) -> int:
+    def _owed(self, request: PlacementRequest) -> int:
         """How many of the instances that it asks for are counted already."""
-        if isinstance(service, _ForNewSlot):
+        service = request.service
+        if request.quota_slot == "new":
             return 0
-        if isinstance(service, _ForCountedSlot) or self._set_aside[service.key]:
+        if request.quota_slot == "counted" or self._set_aside[service.key]:
             return UNLIMITED
         return max(self._lost(service) - len(self._stand_ins.get(service.key, ())), 0)
 
@@ -156,6 +139,6 @@ class QuotaUsage:
         return sum(
             assignment.service == service.key and assignment.is_active
             for host in hosts
-            if host.is_removed or not ledger.volumes.stays_with_data(service)
+            if host.is_removed or not self._volumes.stays_with_data(service)
             for assignment in ledger.assignments_on(host.name)
         )

@@ -3,16 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from serviced_sched.model.address_range import AddressPool, capacity, number_of, parse_range
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import NETWORK_FAULT, NETWORK_FORMAT, SUBNET_SLOTS, Group, Subnet
 from serviced_sched.placement.table import Mask, Vector
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.usage.interface import AssignmentView
 
 
 class SubnetUsage:
@@ -21,7 +18,7 @@ class SubnetUsage:
     For another `network_range`, make a new ledger.
     """
 
-    def __init__(self, ledger: "Ledger") -> None:
+    def __init__(self, ledger: AssignmentView) -> None:
         self._ledger, self._snapshot = ledger, ledger.snapshot
         self._groups: dict[tuple[str, str], Group | None] = {}  # by service and revision
         self._demand: SubnetDemand | None = None
@@ -35,6 +32,11 @@ class SubnetUsage:
     def networked(self) -> Mask:
         """By row."""
         return self._ledger.table.column(lambda host: self.is_networked(host.name)) > 0
+
+    def forget_rows(self) -> None:
+        """Drops all that is kept by row, as the ledger has a new host table."""
+        vars(self).pop("networked", None)
+        self._demand = None
 
     def is_networked(self, name: str) -> bool:
         """Whether the host's containers are on the cluster network.
@@ -107,7 +109,7 @@ class SubnetUsage:
     @property
     def demand(self) -> "SubnetDemand":
         if not self._demand:
-            self._demand = SubnetDemand(self._ledger)
+            self._demand = SubnetDemand(self._ledger, self)
         return self._demand
 
     @cached_property
@@ -146,8 +148,8 @@ class SubnetDemand:
     on the strength of a copy that has yet to stop.
     """
 
-    def __init__(self, ledger: "Ledger") -> None:
-        self._ledger, self._book, self._table = ledger, ledger.subnets, ledger.table
+    def __init__(self, ledger: AssignmentView, subnets: SubnetUsage) -> None:
+        self._ledger, self._book, self._table = ledger, subnets, ledger.table
         self._held: dict[Group, Counter[int]] = defaultdict(Counter)  # subnets, by row
         self._wanted: dict[Group, Counter[int]] = defaultdict(Counter)  # addresses, by row
         # By group, host, service and index, where a copy follows: how many do, and how many do not.

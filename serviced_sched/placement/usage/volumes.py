@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from serviced_sched.model.mounts import (
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import OnDisconnect, Service
 from serviced_sched.model.storage import (
+    DiskPlace,
     FoundVolume,
     Instance,
     VolumeId,
@@ -26,9 +27,8 @@ from serviced_sched.model.storage import (
     free_location,
 )
 from serviced_sched.model.task import Volume
-
-if TYPE_CHECKING:
-    from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.usage.disks import DiskUsage
+from serviced_sched.placement.usage.interface import AssignmentView
 
 
 class Stored(NamedTuple):
@@ -45,8 +45,8 @@ class Change(NamedTuple):
 class VolumeIndex:
     """The volume records of all hosts. Every decision about data is derived from them."""
 
-    def __init__(self, ledger: "Ledger") -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: AssignmentView, disks: DiskUsage) -> None:
+        self._ledger, self._disks = ledger, disks
         self.changes: list[Change] = []  # since they were last taken; `undo` reverts them
         self._by_id: dict[VolumeId, dict[str, VolumeRecord]] = {}
         self._by_host: dict[str, dict[VolumeId, VolumeRecord]] = defaultdict(dict)
@@ -55,6 +55,14 @@ class VolumeIndex:
         self._moved: dict[tuple[str, VolumeKind, str], int] = {}  # places that are not defaults
         self._found: dict[tuple[str, str], dict[str, FoundVolume]] = {}
         self._found_on: dict[str, tuple[FoundVolume, ...]] = {}
+
+    def count_disks_in(self, disks: DiskUsage) -> None:
+        """Counts the recorded disks in a new, empty `DiskUsage`, and keeps that one up to date."""
+        self._disks = disks
+        for volume, records in self._by_id.items():
+            if volume.kind == "disk":
+                for host, record in records.items():
+                    disks.hold(record.disk, host, 1)
 
     # The records.
 
@@ -138,7 +146,7 @@ class VolumeIndex:
             if not self._moved[record.place]:
                 del self._moved[record.place]
         if record.id.kind == "disk":
-            self._ledger.disks.hold(record.disk, host, sign)
+            self._disks.hold(record.disk, host, sign)
 
     # Volumes that the workers have found, and that may be on no record.
 
@@ -218,6 +226,16 @@ class VolumeIndex:
                 if hosts := in_use or hosts or ([] if known else list(self.found(wanted))):
                     return min(hosts)
         return None
+
+    def disks_of_slot(self, service: str, index: int) -> dict[str, DiskPlace]:
+        """The disks that an instance has, by volume. Of two, the one that it used last."""
+        places = {}
+        for volume in self._ledger.service(service).task.volumes:
+            wanted = volume_id(service, index, volume) if volume.size else None
+            if wanted and (known := self.locations(wanted)):
+                host = min(known, key=lambda name: (not known[name].users, name))
+                places[volume.source] = DiskPlace(known[host].datastore, host)
+        return places
 
     def left_behind(self, service: Service, index: int, host: str) -> list[Stored]:
         """The data that an instance would be without, if it started on this host."""

@@ -66,7 +66,8 @@ class DrainHandler(JobHandler):
             return position, -service.priority, -service.memory, -service.cpu
 
         blocked = []
-        with ledger.emptying(ledger.table.only(job.host)):
+        with ledger.trial() as trial:
+            trial.empty_hosts(ledger.table.only(job.host))
             for assignment in sorted((c for c in visitors if c not in working), key=order):
                 hint = hints.get((assignment.service, assignment.index), (0, ""))[1]
                 if why := _move_off(state, mover, job, assignment, hint):
@@ -139,7 +140,8 @@ def _move_off(
             mover.excuse_absence(new)
         return trouble
     if shunned := state.jobs.status(job).shunned.get(assignment.service):
-        with ledger.within(ledger.table.column(lambda host: host.name not in shunned) > 0):
+        with ledger.trial() as trial:
+            trial.restrict(ledger.table.column(lambda host: host.name not in shunned) > 0)
             why = mover.begin(job, assignment, targets, _describe_move(job))
         if not why or why.kind == "paced":
             return None
@@ -156,7 +158,9 @@ def _shun(state: PlanState, job: Job, old: Assignment, new: Assignment) -> bool:
     ):
         return False
     untried = ledger.table.column(lambda host: host.name not in hosts) > 0
-    with ledger.without([new]), ledger.within(untried):
+    with ledger.trial() as trial:
+        trial.remove([new])
+        trial.restrict(untried)
         budget = Budget(state, service, slots_of(state, service).values())
         if isinstance(for_move(state, service, old, budget, ignore_soft=job.ignore_soft), Reason):
             return False

@@ -43,6 +43,15 @@ class Addressing:
         if self.is_needed:
             self._unchecked.add(name)
 
+    def forget_host(self, name: str) -> None:
+        for hosts in (self._unchecked, self._wanting, self._joining):
+            hosts.discard(name)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the first host has joined the cluster network, or the last one has left it."""
+        return self._book is not self._ledger.subnets
+
     def notice_service(self, key: str) -> None:
         if not self.is_needed:
             return

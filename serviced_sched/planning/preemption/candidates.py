@@ -1,7 +1,6 @@
 """What the two searches for room share: who is where, and bounds that rule most hosts out."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,11 +9,11 @@ import numpy as np
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import Job, Move
 from serviced_sched.model.service import BY_HOST, Service
-from serviced_sched.placement.rules.affinity import AffinityRule, AntiAffinityRule
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.planning.place import find_hosts
-from serviced_sched.planning.slots import Vacancy
 from serviced_sched.planning.state import PlanState
 
 # Work is counted in glances at one copy. These are the dearer steps, in the same unit.
@@ -23,26 +22,9 @@ ASK_LEDGER = 100
 CHOOSE = 400
 
 
-class Want(NamedTuple):
-    """One instance that needs a host."""
-
-    service: Service  # as it asks for this slot
-    vacancy: Vacancy
-    guarded: bool  # as `find_hosts` means it
-
-    @classmethod
-    def of(cls, state: PlanState, service: Service, vacancy: Vacancy) -> "Want":
-        return cls(state.ledger.for_slot(service, vacancy.slot), vacancy, not vacancy.lost)
-
-
-class Seat(NamedTuple):
-    want: Want
-    host: str
-    claims: tuple[str, ...]  # what it will have once the others have left
-
-
 class EvictionPlan(NamedTuple):
-    seats: tuple[Seat, ...]  # several for a gang
+    # Several for a gang. Each has the claims that it will have once the others have left.
+    placements: tuple[Placement, ...]
     moves: tuple[Move, ...] = ()
     victims: tuple[Assignment, ...] = ()
 
@@ -107,19 +89,18 @@ class Candidates:
 
     def lack(self, service: Service) -> Vector:
         """The memory and CPU that each host is short of."""
-        asked = np.array([[service.memory], [service.cpu]]) * (not service.oversubscribe)
-        free = np.array([self.table.free_memory, self.table.free_cpu])
-        lack: Vector = np.maximum(asked - free, 0) * (asked > 0)
-        return lack
+        return resources.shortfall(
+            self.table, resources.size(service) * (not service.oversubscribe)
+        )
 
-    def scope(self, service: Service, only: str | None = None) -> Mask:
+    def scope(self, request: PlacementRequest) -> Mask:
         """The hosts that are worth clearing for it."""
         self.work += ASK_LEDGER
-        scope = self.ledger.scope(service) & self.table.is_open
+        scope = self.ledger.scope(request.service) & self.table.is_open
         for rule in self.ledger.rules:
-            if rule.stage == "allowed" and (room := rule.room(service)) is not None:
+            if rule.stage == "allowed" and (room := rule.room(request)) is not None:
                 scope &= room > 0
-        return scope & self.table.only(only) if only else scope
+        return scope & self.table.only(request.only_host) if request.only_host else scope
 
     def nearest(self, service: Service, hosts: Mask, freed: Vector) -> list[str]:
         """Those of the hosts where `freed` would be enough, the least short first."""
@@ -134,35 +115,35 @@ class Candidates:
         """Whatever might keep it off a host: what is there, and rivals elsewhere in its zone."""
         ledger, row = self.ledger, self.table.row[host]
         found = dict.fromkeys(ledger.assignments_on(host))
-        for bond, rivals in ledger.rule(AntiAffinityRule).rivals(service):
-            if not bond.term.soft and bond.term.per != BY_HOST:
-                codes = self.table.domains(bond.term.per).codes
-                others = [assignment for key in rivals for assignment in ledger.assignments_of(key)]
+        for keys, per, is_hard in (
+            each for r in ledger.complex_rules for each in r.rivals(service)
+        ):
+            if is_hard and per != BY_HOST:
+                others = [assignment for key in keys for assignment in ledger.assignments_of(key)]
                 self.work += len(others)
-                near = (c for c in others if codes[self.table.row[c.host]] == codes[row] != 0)
-                found |= dict.fromkeys(near)
+                if per:
+                    codes = self.table.domains(per).codes
+                    others = [c for c in others if codes[self.table.row[c.host]] == codes[row] != 0]
+                found |= dict.fromkeys(others)
         self.work += 3 * len(found) + ASK_RULE
-        bonds = ledger.rule(AffinityRule).declared(service)
-        partners = {key for bond in bonds if not bond.term.soft for key in bond.targets}
+        joining = ledger.rules_with(Rule.leaders)
+        partners = {key for rule in joining for key in rule.leaders(service, only_hard=True)}
         # A search's own copies have negative serials.
         return [c for c in found if c.takes_room and c.serial > 0 and c.service not in partners]
 
     def refusing(
-        self, service: Service, host: str, rules: Iterable[Rule] | None = None
+        self, request: PlacementRequest, host: str, rules: Iterable[Rule] | None = None
     ) -> list[Rule]:
         """Which of the rules, by default all, keep it off a host."""
         self.work += ASK_LEDGER if rules is None else ASK_RULE
         row = self.table.row[host]
-        rooms = ((r, r.room(service)) for r in (self.ledger.rules if rules is None else rules))
+        rooms = ((r, r.room(request)) for r in (self.ledger.rules if rules is None else rules))
         return [rule for rule, room in rooms if room is not None and not room[row]]
 
-    def seat(self, want: Want, host: str | None) -> Seat | None:
-        """If the rules, its strategy and the pool's redundancy all let it be placed now."""
+    def find_placement(self, request: PlacementRequest, host: str | None) -> Placement | None:
+        """Returns one if the rules, its strategy and the pool's redundancy all allow it now."""
         self.work += CHOOSE
-        hosts = find_hosts(self.state, want.service, 1, host, guarded=want.guarded).hosts
-        return Seat(want, hosts[0], self.ledger.claims(want.service, hosts[0])) if hosts else None
-
-    @contextmanager
-    def seated(self, seats: Sequence[Seat]) -> Iterator[list[Assignment]]:
-        with self.ledger.trial() as place:
-            yield [place(seat.want.service, seat.host, seat.claims) for seat in seats]
+        hosts = find_hosts(self.state, request.on_host(host), 1, guarded=not request.replaces).hosts
+        if not hosts:
+            return None
+        return Placement(request, hosts[0], self.ledger.claims(request, hosts[0]))

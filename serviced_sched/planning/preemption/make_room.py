@@ -7,9 +7,10 @@ from typing import NamedTuple
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
-from serviced_sched.planning.place import could_fill
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.planning.place import could_fill, request_for
 from serviced_sched.planning.preemption import reservations
-from serviced_sched.planning.preemption.candidates import CHOOSE, Candidates, EvictionPlan, Want
+from serviced_sched.planning.preemption.candidates import CHOOSE, Candidates, EvictionPlan
 from serviced_sched.planning.preemption.relocate import Evacuation
 from serviced_sched.planning.preemption.victims import find_victims
 from serviced_sched.planning.reconcile import find_due_slots
@@ -38,10 +39,12 @@ def offer(state: PlanState, service: Service, index: int) -> Offer | None:
     scene = Candidates(state)
     if not group or _fits_soon(scene, service, group):
         return None
-    wants = [Want.of(state, service, vacancy) for vacancy in group]
+    requests = [request_for(state, service, vacancy) for vacancy in group]
     evacuation = Evacuation(scene)
-    moving = evacuation.find(wants)
-    return Offer(moving, "" if moving else evacuation.why_none(wants[0]), _preempting(scene, wants))
+    moving = evacuation.find(requests)
+    return Offer(
+        moving, "" if moving else evacuation.why_none(requests[0]), _preempting(scene, requests)
+    )
 
 
 @dataclass
@@ -101,31 +104,36 @@ class _Step:
             return
         refused = {index for index, why in reasons.items() if why.kind not in _NOT_ITS_TURN}
         for group in _due(state, service, refused):
-            wants = [Want.of(state, service, vacancy) for vacancy in group]
-            first = wants[0]
-            own = first.vacancy.slot if first.service.disks else None
-            search = service.key, first.vacancy.host, own, first.guarded, may_move
+            requests = [request_for(state, service, vacancy) for vacancy in group]
+            first = requests[0]
+            own = first.index if first.disks else None
+            search = service.key, first.only_host, own, not first.replaces, may_move
             if search in turns.fruitless:
                 continue
             if self._work >= _MAX_WORK:
                 turns.is_over = False
                 return
-            if clearing := self._search(service, wants, may_move, may_preempt):
+            if clearing := self._search(service, group, requests, may_move, may_preempt):
                 yield from reservations.hold(state, service, clearing)
             else:
                 turns.fruitless.add(search)
 
     def _search(
-        self, service: Service, wants: list[Want], may_move: bool, may_preempt: bool
+        self,
+        service: Service,
+        group: list[Vacancy],
+        requests: list[PlacementRequest],
+        may_move: bool,
+        may_preempt: bool,
     ) -> EvictionPlan | None:
         scene, evacuation = self._current()
         before, clearing = scene.work, None
-        if not (scene.leaving and _fits_soon(scene, service, [want.vacancy for want in wants])):
-            clearing = evacuation.find(wants) if may_move else None
+        if not (scene.leaving and _fits_soon(scene, service, group)):
+            clearing = evacuation.find(requests) if may_move else None
             # Moves may be possible again once those that are under way have been made.
             pools = {scene.ledger.service(job.service).pool for job in scene.jobs}
             if not clearing and may_preempt and service.pool not in pools:
-                clearing = _preempting(scene, wants)
+                clearing = _preempting(scene, requests)
         self._work += scene.work - before
         return clearing
 
@@ -166,13 +174,15 @@ def _due(state: PlanState, service: Service, refused: Container[int]) -> list[li
 
 def _fits_soon(scene: Candidates, service: Service, group: list[Vacancy]) -> bool:
     scene.work += len(scene.leaving) + CHOOSE
-    with scene.ledger.without(scene.leaving):
+    with scene.ledger.trial() as trial:
+        trial.remove(scene.leaving)
         return could_fill(scene.state, service, group)
 
 
-def _preempting(scene: Candidates, wants: list[Want]) -> EvictionPlan | None:
-    with scene.ledger.without(scene.leaving):
-        return find_victims(scene, wants)
+def _preempting(scene: Candidates, requests: list[PlacementRequest]) -> EvictionPlan | None:
+    with scene.ledger.trial() as trial:
+        trial.remove(scene.leaving)
+        return find_victims(scene, requests)
 
 
 def _means(state: PlanState, service: Service) -> tuple[bool, bool]:

@@ -6,9 +6,8 @@ Each move is checked as the job will check it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +17,14 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import Move
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.placement import resources
+from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import holder_name, listed
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.planning.preemption.candidates import (
     CHOOSE,
     Candidates,
     EvictionPlan,
-    Seat,
-    Want,
 )
 from serviced_sched.planning.replace.budget import Budget
 from serviced_sched.planning.replace.successors import Successor, for_move, why_tied
@@ -64,7 +63,7 @@ class _Step(NamedTuple):
 
 
 class _Found(NamedTuple):
-    seat: Seat
+    placement: Placement
     moves: tuple[tuple[Assignment, Assignment], ...]  # each as it is, and as it will be
 
 
@@ -74,7 +73,6 @@ class Evacuation:
         self._ledger, self._table = scene.ledger, scene.table
         self._budgets: dict[str, Budget] = {}
         self._fixed: dict[Assignment, Reason | None] = {}
-        self._serials = count(-(2**32), -1)  # clear of those of the ledger's trials
         # Other jobs count on the room of the hosts that they have yet to move things to and from.
         self._open = self._table.is_open
         for move in (move for job in self._state.jobs.open() for move in job.moves):
@@ -83,38 +81,50 @@ class Evacuation:
                 self._open[[self._table.row[host] for host in named]] = False
         self._targets, self._until = self._open, 0
 
-    def find(self, wants: Sequence[Want]) -> EvictionPlan | None:
+    def find(self, requests: Sequence[PlacementRequest]) -> EvictionPlan | None:
         """For all of them or none. A gang's members are seated in turn."""
-        seats, moves, hosts = list[Seat](), list[Move](), self._open.copy()
-        with ExitStack() as stack:
-            for want in wants:
-                with self._ledger.within(hosts):
-                    seat = self._scene.seat(want, want.vacancy.host) if wants[1:] else None
-                if not (found := _Found(seat, ()) if seat else self._fewest(want, hosts)):
+        placements, moves, hosts = list[Placement](), list[Move](), self._open.copy()
+        with self._ledger.trial() as trial:
+            for request in requests:
+                with self._ledger.trial() as limited:
+                    limited.restrict(hosts)
+                    placement = (
+                        self._scene.find_placement(request, request.only_host)
+                        if requests[1:]
+                        else None
+                    )
+                if not (
+                    found := _Found(placement, ()) if placement else self._fewest(request, hosts)
+                ):
                     return None
                 for old, new in found.moves:
-                    stack.enter_context(self._moved(old, new))
+                    trial.remove([old])
+                    trial.add([new])
                     moves.append(Move.of(old, new.host))
-                    hosts[self._table.row[new.host]] = False  # a seat there would bar this move
-                stack.enter_context(self._scene.seated([found.seat]))
-                seats.append(found.seat)
-        return EvictionPlan(tuple(seats), tuple(moves)) if moves else None
+                    hosts[self._table.row[new.host]] = (
+                        False  # a placement there would bar this move
+                    )
+                trial.place_all([found.placement])
+                placements.append(found.placement)
+        return EvictionPlan(tuple(placements), tuple(moves)) if moves else None
 
-    def why_none(self, want: Want) -> str:
+    def why_none(self, request: PlacementRequest) -> str:
         """Empty where no host would take it even if it were empty."""
-        scene, service = self._scene, want.service
+        scene, service = self._scene, request.service
         everyone = scene.freed_by(np.ones(len(scene.crowd.services), bool))
-        hosts = scene.nearest(service, scene.scope(service, want.vacancy.host), everyone)
+        hosts = scene.nearest(service, scene.scope(request), everyone)
         fixed, hopeful = list[Assignment](), False
         for host in hosts[:_MAX_TOLD]:
-            assignments, rules = scene.in_the_way(service, host), scene.refusing(service, host)
-            with self._ledger.without(assignments):
-                if not rules or scene.refusing(service, host):
+            assignments, rules = scene.in_the_way(service, host), scene.refusing(request, host)
+            with self._ledger.trial() as trial:
+                trial.remove(assignments)
+                if not rules or scene.refusing(request, host):
                     continue
-            with self._ledger.without(
-                [assignment for assignment in assignments if not self._why_fixed(assignment)]
-            ):
-                if scene.refusing(service, host):
+            with self._ledger.trial() as trial:
+                trial.remove(
+                    [assignment for assignment in assignments if not self._why_fixed(assignment)]
+                )
+                if scene.refusing(request, host):
                     fixed += filter(self._why_fixed, assignments)
                 else:
                     hopeful = True
@@ -168,37 +178,40 @@ class Evacuation:
     def _totals_hold(self, service: Service) -> bool:
         """Moves free nothing in sum, unless what moves may overfill its new host."""
         table, hosts = self._table, self._open & self._table.in_pool(service.pool)
-        totals = (np.maximum(free[hosts], 0).sum() for free in (table.free_memory, table.free_cpu))
-        enough = all(a >= b for a, b in zip(totals, (service.memory, service.cpu), strict=True))
+        enough = resources.totals_fit(table, hosts, resources.size(service))
         return enough or any(s.oversubscribe for s in (service, *self._scene.crowd.services))
 
-    def _fewest(self, want: Want, hosts: Mask) -> _Found | None:
+    def _fewest(self, request: PlacementRequest, hosts: Mask) -> _Found | None:
         """Chains come second, as they would use up the work before a long plain way was seen."""
-        scene, service = self._scene, want.service
+        scene, service = self._scene, request.service
         if not self._totals_hold(service) or not self._could_free:
             return None
-        scope = scene.scope(service, want.vacancy.host) & hosts
-        best = self._first(want, scope, [(size, 0) for size in range(1, _MAX_MOVES + 1)])
+        scope = scene.scope(request) & hosts
+        best = self._first(request, scope, [(size, 0) for size in range(1, _MAX_MOVES + 1)])
         most = min(_MAX_CHAINED, len(best.moves) - 1) if best else _MAX_CHAINED
         shapes = [(total - n, n) for total in range(2, most + 1) for n in range(1, total)]
-        return self._first(want, scope, shapes) or best
+        return self._first(request, scope, shapes) or best
 
-    def _first(self, want: Want, scope: Mask, shapes: list[tuple[int, int]]) -> _Found | None:
+    def _first(
+        self, request: PlacementRequest, scope: Mask, shapes: list[tuple[int, int]]
+    ) -> _Found | None:
         """A shape is how many leave the host, and how many more may move to let them."""
         scene, limit = self._scene, self._scene.work + _MAX_WORK
         for size, spare in shapes:
-            for host in self._hosts(want.service, scope, size, chained=spare > 0):
+            for host in self._hosts(request.service, scope, size, chained=spare > 0):
                 if scene.work >= limit:
                     return None
                 self._until = min(limit, scene.work + _MAX_WORK_PER_HOST)
                 self._targets = self._open & ~self._table.only(host)
-                for leavers in self._sets(want.service, host, size, (), chained=spare > 0):
-                    with self._ledger.without(leavers):
-                        seat = Seat(want, host, self._ledger.claims(want.service, host))
-                    with scene.seated([seat]) as (holder,):
-                        moves = self._extend(seat, holder, tuple(map(_Step, leavers)), spare)
+                for leavers in self._sets(request, host, size, (), chained=spare > 0):
+                    with self._ledger.trial() as trial:
+                        trial.remove(leavers)
+                        placement = Placement(request, host, self._ledger.claims(request, host))
+                    with self._ledger.trial() as trial:
+                        (holder,) = trial.place_all([placement])
+                        moves = self._extend(placement, holder, tuple(map(_Step, leavers)), spare)
                     if moves:
-                        return _Found(seat, tuple(moves))
+                        return _Found(placement, tuple(moves))
         return None
 
     def _hosts(self, service: Service, scope: Mask, size: int, *, chained: bool) -> list[str]:
@@ -206,28 +219,32 @@ class Evacuation:
         return self._scene.nearest(service, scope, self._could_free[chained][size - 1])
 
     def _extend(
-        self, seat: Seat, holder: Assignment, steps: tuple[_Step, ...], spare: int
+        self, placement: Placement, holder: Assignment, steps: tuple[_Step, ...], spare: int
     ) -> list[tuple[Assignment, Assignment]] | None:
         if not steps:
-            with self._ledger.without([holder]):
-                return [] if self._scene.seat(seat.want, seat.host) else None
+            with self._ledger.trial() as trial:
+                trial.remove([holder])
+                return [] if self._scene.find_placement(placement.request, placement.host) else None
         old, rest = steps[0].assignment, steps[1:]
         for new in self._successors(*steps[0]):
-            with self._moved(old, new):
-                if (later := self._extend(seat, holder, rest, spare)) is not None:
+            with self._ledger.trial() as trial:
+                trial.remove([old])
+                trial.add([new])
+                if (later := self._extend(placement, holder, rest, spare)) is not None:
                     return [(old, new), *later]
         if steps[0].target or not spare:
             return None
-        service = self._ledger.for_slot(self._ledger.service(old.service), old.index)
-        others = self._scene.scope(service) & self._targets & ~self._table.only(old.host)
+        service = self._ledger.service(old.service)
+        request = self._ledger.request(service, old.index)
+        others = self._scene.scope(request) & self._targets & ~self._table.only(old.host)
         taken = [step.assignment for step in steps]
         for size in range(1, spare + 1):
             for host in self._hosts(service, others, size, chained=size < spare):
                 if self._scene.work >= self._until:
                     return None
-                for leavers in self._sets(service, host, size, taken, chained=size < spare):
+                for leavers in self._sets(request, host, size, taken, chained=size < spare):
                     longer = (*map(_Step, leavers), _Step(old, host), *rest)
-                    if found := self._extend(seat, holder, longer, spare - size):
+                    if found := self._extend(placement, holder, longer, spare - size):
                         return found
         return None
 
@@ -244,13 +261,14 @@ class Evacuation:
             if hopeless or self._scene.work >= self._until:
                 return
             self._scene.work += CHOOSE
-            with self._ledger.within(allowed):
+            with self._ledger.trial() as trial:
+                trial.restrict(allowed)
                 found = for_move(self._state, service, old, self._budgets[service.key], target)
             if not isinstance(found, Successor) or self._would_hang(found.assignment):
                 return
             allowed[self._table.row[found.assignment.host]] = False
             if not service.standby or self._stays_paired(service, old, found.assignment.host):
-                yield replace(found.assignment, goal="run", serial=next(self._serials))
+                yield replace(found.assignment, goal="run", serial=self._ledger.temporary_serial())
 
     def _would_hang(self, new: Assignment) -> bool:
         """Whether it would follow a sibling that waits for room, has failed or is cut off."""
@@ -275,30 +293,33 @@ class Evacuation:
             for assignment in self._ledger.assignments_of(service.key)
             if assignment.index == old.index
         ]
-        with self._ledger.without(own):
-            return bool(secondary(self._ledger, service, host).hosts)
-
-    @contextmanager
-    def _moved(self, old: Assignment, new: Assignment) -> Iterator[None]:
-        with self._ledger.without([old]), self._ledger.including([new]):
-            yield
+        with self._ledger.trial() as trial:
+            trial.remove(own)
+            return bool(secondary(self._ledger, PlacementRequest(service), host).hosts)
 
     def _sets(
-        self, service: Service, host: str, size: int, taken: Sequence[Assignment], *, chained: bool
+        self,
+        request: PlacementRequest,
+        host: str,
+        size: int,
+        taken: Sequence[Assignment],
+        *,
+        chained: bool,
     ) -> Iterator[tuple[Assignment, ...]]:
         """The ways for so many copies to leave such that the service fits there."""
-        scene, ledger = self._scene, self._ledger
+        scene, ledger, service = self._scene, self._ledger, request.service
         assignments = [c for c in scene.in_the_way(service, host) if not self._why_fixed(c)]
         sized = [
             _Sized.of(ledger.service(c.service), c, host) for c in assignments if c not in taken
         ]
         memory, cpu = scene.lack(service)[:, self._table.row[host]].tolist()
         if not _could_cover(sized, size, memory, cpu) or not (
-            rules := scene.refusing(service, host)
+            rules := scene.refusing(request, host)
         ):
             return
-        with ledger.without([each.assignment for each in sized]):
-            if scene.refusing(service, host, rules):
+        with ledger.trial() as trial:
+            trial.remove([each.assignment for each in sized])
+            if scene.refusing(request, host, rules):
                 return
         if not chained:
             others = self._targets & ~self._table.only(host)
@@ -309,8 +330,9 @@ class Evacuation:
             sized = [e for e in sized if space[e.assignment.service] or e.assignment.host != host]
         sized.sort(key=lambda each: (each.memory, each.cpu, each.assignment.service))
         for leavers in _covering_sets(sized, size, memory, cpu, self._spend):
-            with ledger.without(leavers):
-                fits = not scene.refusing(service, host, rules)
+            with ledger.trial() as trial:
+                trial.remove(leavers)
+                fits = not scene.refusing(request, host, rules)
             if fits:
                 yield leavers
 

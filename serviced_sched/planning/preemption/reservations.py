@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from serviced_sched.model.assignment import ROOM_PREFIXES, Assignment
 from serviced_sched.model.job import Job
 from serviced_sched.model.reasons import Reason
-from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.service import Service
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import holder_name, listed
-from serviced_sched.planning.place import could_fill, find_hosts
-from serviced_sched.planning.preemption.candidates import Candidates, EvictionPlan, Want
+from serviced_sched.planning.place import could_fill, find_hosts, vacancy_for
+from serviced_sched.planning.preemption.candidates import Candidates, EvictionPlan
 from serviced_sched.planning.preemption.victims import find_victims
 from serviced_sched.planning.slots import SlotReasons, Vacancy
 from serviced_sched.planning.state import PlanState
@@ -25,12 +26,10 @@ def hold(state: PlanState, service: Service, clearing: EvictionPlan) -> list[Ass
     names = [f"{each.service}/{each.index}" for each in clearing.moves or clearing.victims]
     why = f"{ROOM_PREFIXES['moving' if clearing.moves else 'preempting']} {listed(names)}"
     holders = []
-    for want, host, claims in clearing.seats:
-        assignment, lost = (
-            state.new_assignment(want.service, want.vacancy.slot, host, "hold", why),
-            want.vacancy.lost,
-        )
-        holders.append(replace(assignment, claims=claims, marks=("displacing",)))
+    for placement in clearing.placements:
+        assignment = state.new_assignment(placement.request, placement.host, "hold", why)
+        holders.append(replace(assignment, claims=placement.claims, marks=("displacing",)))
+        lost = placement.request.replaces
         state.assign(holders[-1], "start", why, lost.host if lost else None)
         if lost:
             state.forget(lost, f"{lost.host} is lost")
@@ -60,9 +59,10 @@ def advance(
         reasons.add(why_held(state, assignment), [assignment.index])
         return
     state.ledger.remove(assignment)
-    with state.ledger.without(_unprepared_beside(state, [assignment])):
+    with state.ledger.trial() as trial:
+        trial.remove(_unprepared_beside(state, [assignment]))
         claims = state.ledger.claims(
-            state.ledger.for_slot(service, assignment.index), assignment.host
+            state.ledger.request(service, assignment.index), assignment.host
         )
     state.ledger.add(assignment := replace(assignment, claims=claims))
     state.set_goal(assignment, "run", "promote", "room has been made")
@@ -89,10 +89,12 @@ def follow_up(scene: Candidates, service: Service, group: Sequence[Assignment]) 
         return
     if _job_for(state, group[0]):
         return
-    with ledger.without(scene.leaving):
+    with ledger.trial() as trial:
+        trial.remove(scene.leaving)
         if all(_fits(state, service, assignment) for assignment in group):
             return
-        with ledger.without(group):
+        with ledger.trial() as vacant:
+            vacant.remove(group)
             if could_fill(
                 state, service, [_vacancy(state, service, assignment) for assignment in group]
             ):
@@ -113,16 +115,11 @@ def _victims(
     state, ledger = scene.state, scene.ledger
     if not (_preempts(group[0]) and state.snapshot.pool(service.pool).preempt):
         return None
-    wants = [
-        Want(
-            ledger.for_slot(service, assignment.index),
-            Vacancy(assignment.index, assignment.host),
-            guarded=False,
-        )
-        for assignment in group
-    ]
-    with ledger.without(_unprepared_beside(state, group)):
-        return find_victims(scene, wants)
+    # Each replaces its holder, whose effect on redundancy was checked when it was placed.
+    requests = [ledger.request(service, each.index, each.host, replaces=each) for each in group]
+    with ledger.trial() as trial:
+        trial.remove(_unprepared_beside(state, group))
+        return find_victims(scene, requests)
 
 
 def _let_go(state: PlanState, group: Sequence[Assignment], why: str) -> None:
@@ -130,20 +127,15 @@ def _let_go(state: PlanState, group: Sequence[Assignment], why: str) -> None:
         state.forget(assignment, why)
 
 
-def _vacancy(state: PlanState, service: Service, assignment: Assignment) -> Vacancy:
-    only = (
-        assignment.host if service.instances == PER_HOST else state.home(service, assignment.index)
-    )
-    return Vacancy(assignment.index, only)
+def _vacancy(state: PlanState, service: Service, holder: Assignment) -> Vacancy:
+    return vacancy_for(state, PlacementRequest(service, only_host=holder.host, index=holder.index))
 
 
 def _fits(state: PlanState, service: Service, assignment: Assignment) -> bool:
-    with state.ledger.without([assignment, *_unprepared_beside(state, [assignment])]):
-        return bool(
-            find_hosts(
-                state, state.ledger.for_slot(service, assignment.index), 1, assignment.host
-            ).hosts
-        )
+    with state.ledger.trial() as trial:
+        trial.remove([assignment, *_unprepared_beside(state, [assignment])])
+        request = state.ledger.request(service, assignment.index, assignment.host)
+        return bool(find_hosts(state, request, 1).hosts)
 
 
 def _unprepared_beside(state: PlanState, group: Sequence[Assignment]) -> list[Assignment]:

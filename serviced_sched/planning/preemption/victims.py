@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
+from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import Rule
-from serviced_sched.planning.preemption.candidates import Candidates, EvictionPlan, Seat, Want
+from serviced_sched.planning.preemption.candidates import Candidates, EvictionPlan
 from serviced_sched.planning.replace.budget import Budget, serves
 from serviced_sched.planning.slots import slots_of
 
@@ -33,55 +33,56 @@ class _Standing(NamedTuple):
     spare: int  # how many that serve may be stopped
 
 
-def find_victims(scene: Candidates, wants: Sequence[Want]) -> EvictionPlan | None:
+def find_victims(scene: Candidates, requests: Sequence[PlacementRequest]) -> EvictionPlan | None:
     """For all of them or none. Ask with the copies that are leaving out of the ledger."""
-    seats, victims = list[Seat](), list[Assignment]()
-    with ExitStack() as stack:
-        for want in wants:
-            search = _Search(scene, want)
-            seat = scene.seat(want, want.vacancy.host) if wants[1:] else None
-            if not (seat := seat or search.run()):
+    placements, victims = list[Placement](), list[Assignment]()
+    with scene.ledger.trial() as trial:
+        for request in requests:
+            search = _Search(scene, request)
+            placement = scene.find_placement(request, request.only_host) if requests[1:] else None
+            if not (placement := placement or search.run()):
                 return None
-            stack.enter_context(scene.ledger.without(search.victims))
-            stack.enter_context(scene.seated([seat]))
-            seats.append(seat)
+            trial.remove(search.victims)
+            trial.place_all([placement])
+            placements.append(placement)
             victims += search.victims
-    return EvictionPlan(tuple(seats), victims=tuple(victims)) if victims else None
+    return EvictionPlan(tuple(placements), victims=tuple(victims)) if victims else None
 
 
 class _Search:
-    def __init__(self, scene: Candidates, want: Want) -> None:
-        self._scene, self._ledger, self._want = scene, scene.ledger, want
+    def __init__(self, scene: Candidates, request: PlacementRequest) -> None:
+        self._scene, self._ledger, self._request = scene, scene.ledger, request
         self._standings: dict[str, _Standing] = {}
         self._until = 0
         self._least: _Loss | None = None
-        self._seat: Seat | None = None
+        self._placement: Placement | None = None
         self.victims: Unit = ()
 
-    def run(self) -> Seat | None:
+    def run(self) -> Placement | None:
         """Hosts are tried in the order of the lowest priority that could free enough there."""
-        scene, service = self._scene, self._want.service
+        scene, service = self._scene, self._request.service
         priorities = np.array([each.priority for each in scene.crowd.services], np.int64)
         lower, limit = priorities < service.priority, scene.work + _MAX_WORK
         if not lower.any():
             return None
-        untried = scene.scope(service, self._want.vacancy.host)
+        untried = scene.scope(self._request)
         untried &= (scene.lack(service) <= scene.freed_by(lower)).all(axis=0)
         for level in np.unique(priorities[lower]).tolist():
             if not untried.any() or (self._least and self._least.priorities[0] < level):
                 break
             for host in scene.nearest(service, untried, scene.freed_by(priorities <= level)):
                 if scene.work >= limit:
-                    return self._seat
+                    return self._placement
                 untried[scene.table.row[host]] = False
                 self._try(host)
-        return self._seat
+        return self._placement
 
     def _try(self, host: str) -> None:
-        scene, service = self._scene, self._want.service
-        units, rules = self._units(host), scene.refusing(service, host)
-        with self._ledger.without([assignment for unit in units for assignment in unit]):
-            if rules and not scene.refusing(service, host):
+        scene = self._scene
+        units, rules = self._units(host), scene.refusing(self._request, host)
+        with self._ledger.trial() as trial:
+            trial.remove([assignment for unit in units for assignment in unit])
+            if rules and not scene.refusing(self._request, host):
                 self._until = scene.work + _MAX_WORK_PER_HOST
                 self._spare(host, rules, units, ())
 
@@ -91,7 +92,7 @@ class _Search:
         for position, unit in enumerate(units):
             for assignment in unit:
                 self._ledger.add(assignment)
-            if not scene.refusing(self._want.service, host, rules):
+            if not scene.refusing(self._request, host, rules):
                 spared.append((position, victims))
                 continue
             for assignment in unit:
@@ -99,8 +100,8 @@ class _Search:
             if not self._is_less(victims := victims + unit):
                 break
         else:
-            if victims and (seat := scene.seat(self._want, host)):
-                self._least, self._seat, self.victims = self._loss(victims), seat, victims
+            if victims and (placement := scene.find_placement(self._request, host)):
+                self._least, self._placement, self.victims = self._loss(victims), placement, victims
         for position, before in reversed(spared):
             for assignment in units[position]:
                 self._ledger.remove(assignment)
@@ -122,12 +123,12 @@ class _Search:
     def _units(self, host: str) -> list[Unit]:
         """Any of them may be stopped together. Those that are best spared come first."""
         state, units, serving = self._scene.state, list[Unit](), Counter[str]()
-        assignments = self._scene.in_the_way(self._want.service, host)
+        assignments = self._scene.in_the_way(self._request.service, host)
         gangs = set()
         for assignment in sorted(assignments, key=lambda assignment: -assignment.index):
             service = self._ledger.service(assignment.service)
             is_known = assignment.service in state.snapshot.services
-            if not is_known or service.held or service.priority >= self._want.service.priority:
+            if not is_known or service.held or service.priority >= self._request.service.priority:
                 continue
             standing = self._standing(service)
             if assignment not in standing.settled or assignment.service in gangs:

@@ -9,22 +9,20 @@ from typing import TypeAlias
 import numpy as np
 
 from serviced_sched.model.devices import claimed_devices, device_claim
-from serviced_sched.model.service import Service
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.planning.redundancy.greedy import (
     Arrangement,
-    Seat,
     accepted,
     arrangement,
     by_fit,
     by_totals,
     depends_on_order,
     greedily,
+    kind_of,
     kinds_of,
     options,
-    seated,
 )
-from serviced_sched.planning.redundancy.losses import Need
 
 WORK = 4000  # questions to the rules, for one loss
 _MAX_IMPROVED = 200  # instances; with more, counted work is too dear and seldom enough
@@ -45,34 +43,36 @@ class Work:
         return self._left >= 0 and (not self._shared or self._shared(amount))
 
 
-def arrange(ledger: Ledger, needs: Sequence[Need], allowance: Allowance) -> Arrangement:
-    return improve(ledger, needs, greedily(ledger, needs), allowance)
+def arrange(
+    ledger: Ledger, requests: Sequence[PlacementRequest], allowance: Allowance
+) -> Arrangement:
+    return improve(ledger, requests, greedily(ledger, requests), allowance)
 
 
 def improve(
-    ledger: Ledger, needs: Sequence[Need], best: Arrangement, allowance: Allowance
+    ledger: Ledger, requests: Sequence[PlacementRequest], best: Arrangement, allowance: Allowance
 ) -> Arrangement:
     """First whether all fit, which prunes far more; then how few need be left out."""
     with suppress(_Spent):
-        while not best.is_best and len(needs) <= _MAX_IMPROVED:
-            best = _tightened(ledger, needs, best, allowance)
+        while not best.is_best and len(requests) <= _MAX_IMPROVED:
+            best = _tightened(ledger, requests, best, allowance)
     return best
 
 
 def decide(
-    ledger: Ledger, needs: Sequence[Need], best: Arrangement, allowance: Allowance
+    ledger: Ledger, requests: Sequence[PlacementRequest], best: Arrangement, allowance: Allowance
 ) -> Arrangement:
     """Only whether all fit, however many they are."""
     with suppress(_Spent):
-        return best if best.is_decided else _tightened(ledger, needs, best, allowance)
+        return best if best.is_decided else _tightened(ledger, requests, best, allowance)
     return best
 
 
 def _tightened(
-    ledger: Ledger, needs: Sequence[Need], best: Arrangement, allowance: Allowance
+    ledger: Ledger, requests: Sequence[PlacementRequest], best: Arrangement, allowance: Allowance
 ) -> Arrangement:
     """One that meets the bound, or else the same with a higher bound."""
-    found = _Search(ledger, needs, best.least, allowance).run()
+    found = _Search(ledger, requests, best.least, allowance).run()
     return (found or best)._replace(least=best.least + (not found))
 
 
@@ -84,18 +84,25 @@ class _Search:
     """For an arrangement that leaves no more than `spare` out."""
 
     def __init__(
-        self, ledger: Ledger, needs: Sequence[Need], spare: int, allowance: Allowance
+        self, ledger: Ledger, requests: Sequence[PlacementRequest], spare: int, allowance: Allowance
     ) -> None:
-        self._ledger, self._needs, self._spare, self._allowance = ledger, needs, spare, allowance
-        self._ordered = {need.assignment for need in needs if depends_on_order(ledger, need)}
-        self._seats: list[Seat] = []
+        self._ledger, self._requests, self._spare, self._allowance = (
+            ledger,
+            requests,
+            spare,
+            allowance,
+        )
+        self._ordered = {
+            request.replaces for request in requests if depends_on_order(ledger, request)
+        }
+        self._placements: list[Placement] = []
         self._path: list[object] = []
         self._seen: set[object] = set()
         self._remembered = 0
 
     def run(self) -> Arrangement | None:
         """Depth first, on a stack of its own, since it goes one deeper for each instance."""
-        stack = [self._extend(kinds_of(self._needs), 0)]
+        stack = [self._extend(kinds_of(self._requests), 0)]
         try:
             while stack:
                 step = next(stack[-1], None)
@@ -108,12 +115,12 @@ class _Search:
             return None
         finally:
             for branch in reversed(stack):
-                branch.close()  # which takes its seat out of the ledger
+                branch.close()  # which takes its placement out of the ledger
 
-    def _extend(self, kinds: list[list[Need]], skipped: int) -> _Branch:
+    def _extend(self, kinds: list[list[PlacementRequest]], skipped: int) -> _Branch:
         ledger, kinds = self._ledger, [kind for kind in kinds if kind]
         if skipped + sum(map(len, kinds)) <= self._spare:
-            found = arrangement(self._needs, self._seats)
+            found = arrangement(self._requests, self._placements)
             if len(found.left) <= self._spare:
                 yield found
         if not kinds or skipped > self._spare:
@@ -123,17 +130,18 @@ class _Search:
         turns = self._turns(kinds, skipped)
         # Where order does not matter, it is enough to branch on the one with the fewest hosts.
         for number in turns if self._ordered else turns[:1]:
-            need, *others = kinds[number]
-            asking, room = options(ledger, need)
+            request, *others = kinds[number]
+            asking, room = options(ledger, request)
             rest = [*kinds[:number], others, *kinds[number + 1 :]]
-            for row in accepted(ledger, asking, by_fit(ledger, asking, room, tightest=True)):
+            rows = by_fit(ledger, asking.service, room, tightest=True)
+            for row in accepted(ledger, asking, rows):
                 for claims in _claims(ledger, asking, row):
-                    seat = Seat(need, asking, ledger.table.names[row], claims)
-                    yield from self._after(seat, rest, skipped)
+                    placement = Placement(asking, ledger.table.names[row], claims)
+                    yield from self._after(kind_of(request), placement, rest, skipped)
         if turns and not self._ordered:
             yield self._extend([kinds[n] for n in turns[1:]], skipped + len(kinds[turns[0]]))
 
-    def _turns(self, kinds: list[list[Need]], skipped: int) -> list[int]:
+    def _turns(self, kinds: list[list[PlacementRequest]], skipped: int) -> list[int]:
         """The kinds, those with the fewest hosts first; none if too many must be left out."""
         ledger = self._ledger
         rooms = [options(ledger, kind[0])[1] for kind in kinds]
@@ -141,25 +149,27 @@ class _Search:
         short = sum(
             max(len(kind) - int(room.sum()), 0)
             for kind, room in zip(kinds, rooms, strict=True)
-            if kind[0].assignment not in self._ordered
+            if kind[0].replaces not in self._ordered
         )
         if skipped + max(short, by_totals(ledger, kinds, hosts)) > self._spare:
             return []
         return sorted(range(len(kinds)), key=lambda n: (np.count_nonzero(rooms[n]), rooms[n].sum()))
 
-    def _after(self, seat: Seat, rest: list[list[Need]], skipped: int) -> _Branch:
-        kind = seat.need.assignment if seat.need.service.disks else seat.need.assignment.service
-        self._seats.append(seat)
-        self._path.append((kind, seat.host, seat.claims))
+    def _after(
+        self, kind: object, placement: Placement, rest: list[list[PlacementRequest]], skipped: int
+    ) -> _Branch:
+        self._placements.append(placement)
+        self._path.append((kind, placement.host, placement.claims))
         if self._is_new(rest):
-            with seated(self._ledger, [seat]):
+            with self._ledger.trial() as trial:
+                trial.place_all([placement])
                 yield self._extend(rest, skipped)
-        del self._seats[-1], self._path[-1]
+        del self._placements[-1], self._path[-1]
 
-    def _is_new(self, rest: list[list[Need]]) -> bool:
+    def _is_new(self, rest: list[list[PlacementRequest]]) -> bool:
         state = (
             frozenset(Counter(self._path).items()),
-            frozenset(k[0].assignment for k in rest if k),
+            frozenset(k[0].replaces for k in rest if k),
         )
         if state in self._seen:
             return False
@@ -170,13 +180,11 @@ class _Search:
         return True
 
 
-def _claims(ledger: Ledger, service: Service, row: int) -> Iterator[tuple[str, ...]]:
+def _claims(ledger: Ledger, asking: PlacementRequest, row: int) -> Iterator[tuple[str, ...]]:
     """With each choice of cards that differs in more than their names."""
-    others = [
-        c for c in ledger.claims(service, ledger.table.names[row]) if not claimed_devices([c])
-    ]
+    others = [c for c in ledger.claims(asking, ledger.table.names[row]) if not claimed_devices([c])]
     choices = []
-    for request in service.task.devices:
+    for request in asking.service.task.devices:
         cards = ledger.cards.of_kind(request.kind)
         alike: dict[tuple[int, str], list[str]] = {}
         for card in np.flatnonzero(cards.usable(request)[row]).tolist():

@@ -6,8 +6,8 @@ only the rest. It holds whatever the search does with those, so they can be deci
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +15,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Assignment
-from serviced_sched.model.ports import host_ports, port_claims
-from serviced_sched.model.service import BY_HOST, Service
-from serviced_sched.placement.feasibility import is_known, strategy_of
+from serviced_sched.model.service import Service
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.affinity import target_of
-from serviced_sched.placement.rules.capacity import InstanceCeilingRule, SizePolicyRule
-from serviced_sched.placement.rules.eligibility import RequiresRule
-from serviced_sched.placement.rules.grants import GrantRule
-from serviced_sched.placement.rules.ports import PortRule
-from serviced_sched.placement.rules.spread import SpreadRule
-from serviced_sched.placement.rules.volumes import VolumeRule
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.planning.redundancy.losses import is_owed
 from serviced_sched.planning.state import PlanState
@@ -35,29 +28,37 @@ _MARGIN = 1 + 1e-9  # against rounding
 
 
 class _Member(NamedTuple):
+    """A service for which sums will do, with what the rules have declared about it."""
+
     service: Service
     barred: int  # the most hosts that its rivals and its own instances can keep it from
+    takes_hosts: bool  # whether one instance may use up what it needs of a host, as with a port
+    grouping: Rule | None  # that decides which group of hosts is next, as a hard spread does
+    covered: list[Rule]  # those that `barred` and `grouping` stand for
 
 
 class _Family:
     """Services that ask the same of a host, but for their size."""
 
     def __init__(self, members: list[_Member]) -> None:
-        self.members, first = members, members[0].service
+        self.members, first = members, members[0]
         self.barred = max(member.barred for member in members)
-        self.largest = Service(
-            "",
-            app=first.app,
-            task=first.task,
+        self.takes_hosts, self.grouping = first.takes_hosts, first.grouping
+        self._covered = first.covered
+        self.largest = replace(
+            first.service,
             cpu=max(member.service.cpu for member in members),
             memory=max(member.service.memory for member in members),
-            pool=first.pool,
-            requires=first.requires,
-            burst=first.burst,
+            hosts=(),
+            oversubscribe=False,
         )
-        self.spreading = (
-            replace(self.largest, spread=first.spread) if first.has_hard_spread else None
-        )
+
+    def room(self, ledger: Ledger, service: Service) -> Vector:
+        """Returns the room for one size of this family, by the rules that are the same for all."""
+        rules = [r for r in ledger.rules if r not in self._covered] if self._covered else None
+        with ledger.trial() as trial:
+            trial.ignore_quotas()
+            return ledger.room(PlacementRequest(service), rules)
 
     @cached_property
     def parts(self) -> list["_Family"]:
@@ -74,6 +75,7 @@ class _Profile(NamedTuple):
     families: list[_Family]
     intricate: list[Service]  # for which sums will not do
     paired: list[_Family]  # of those that name their few `hosts`, and rely on a standby
+    supplies: set[Rule]  # the rules whose locality is the whole cluster
     cpu: int  # the most that any instance asks
     memory: int
 
@@ -101,27 +103,34 @@ def at_risk(
 
 
 def likenesses(state: PlanState) -> dict[str, Hashable]:
-    """By service. Two that are alike could have each other's seat, whichever hosts are lost."""
-    if "likenesses" not in state.step_memo:
-        found = state.step_memo["likenesses"] = {}
-        for profile in _profiles_of(state).values():
-            members = [member for family in profile.families for member in family.members]
-            services = (*profile.intricate, *(member.service for member in members))
-            if profile.paired or any(service.standby for service in services):
-                continue  # the room that takeovers leave differs from loss to loss
-            for number, family in enumerate(profile.families):
-                for service, barred in () if family.spreading else family.members:
-                    shape = service.pool, number, service.cpu, service.memory, service.oversubscribe
-                    found[service.key] = service.key if barred else shape
-    likeness: dict[str, Hashable] = state.step_memo["likenesses"]
-    return likeness
+    """By service. Two that are alike could swap placements, whichever hosts are lost."""
+    return state.step_cache.get(_likenesses, state)
+
+
+def assured_total(state: PlanState, wanted: int) -> int:
+    """Returns how many of so many repairs are sure to get what all hosts share, like addresses."""
+    rules = {rule for profile in _profiles_of(state).values() for rule in profile.supplies}
+    return min((rule.assured_total(wanted) for rule in rules), default=wanted)
+
+
+def _likenesses(state: PlanState) -> dict[str, Hashable]:
+    found: dict[str, Hashable] = {}
+    for profile in _profiles_of(state).values():
+        members = [member for family in profile.families for member in family.members]
+        services = (*profile.intricate, *(member.service for member in members))
+        if profile.paired or any(service.standby for service in services):
+            continue  # the room that takeovers leave differs from loss to loss
+        for number, family in enumerate(profile.families):
+            if family.grouping:
+                continue
+            for service, barred, *_ in family.members:
+                shape = service.pool, number, service.cpu, service.memory, service.oversubscribe
+                found[service.key] = service.key if barred else shape
+    return found
 
 
 def _profiles_of(state: PlanState) -> dict[str, _Profile]:
-    if "profiles" not in state.step_memo:
-        state.step_memo["profiles"] = _profiles(state.ledger)
-    profiles: dict[str, _Profile] = state.step_memo["profiles"]
-    return profiles
+    return state.step_cache.get(_profiles, state.ledger)
 
 
 def _never_moves(service: Service) -> bool:
@@ -142,11 +151,10 @@ def _unsure(
 def _without_takeover(ledger: Ledger, family: _Family, codes: Vector) -> Iterator[Assignment]:
     """The copies whose standby is not sure to have room. Room is held for one lost host only."""
     table = ledger.table
-    with ledger.quotas.lifted():
-        room = ledger.room(replace(family.largest, cpu=0, memory=0))
+    room = family.room(ledger, replace(family.largest, cpu=0, memory=0))
     room = (room * (table.free_cpu >= 0) * (table.free_memory >= 0) * ~table.burst).tolist()
     is_alone = np.bincount(codes)[codes] == 1
-    for service, _ in family.members:
+    for service, *_ in family.members:
         assignments = ledger.unordered(service.key)
         spares = {
             c.index: c.host for c in assignments if c.goal == "standby" and c.host in service.hosts
@@ -163,14 +171,12 @@ def _without_takeover(ledger: Ledger, family: _Family, codes: Vector) -> Iterato
 def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) -> Mask:
     """For each loss. It prices the shutting of each host, and what is lost cannot pay for all."""
     table, service, losses = ledger.table, family.largest, int(codes.max()) + 1
-    with ledger.quotas.lifted():
-        room = ledger.room(service)
+    room = family.room(ledger, service)
     groups, counted = table.zeros(), np.ones(len(table), bool)
-    if family.spreading:  # it may be sent to any one group, so each must do by itself
-        rule = ledger.rule(SpreadRule)
-        levels, counted = rule.levels(family.spreading), rule.eligible(family.spreading)
-        groups = levels[-1].group
-        room = room * counted * np.logical_and.reduce([level.labelled for level in levels])
+    if family.grouping:  # it may be sent to any one group, so each must do by itself
+        if not (found := family.grouping.host_groups(service)):
+            return np.zeros(losses, bool)
+        groups, counted, room = found.group, found.counted, room * found.allowed
     width = int(groups.max()) + 1
     if width > 1 and losses * width > _MAX_CELLS:
         return np.zeros(losses, bool)
@@ -189,11 +195,12 @@ def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) 
         return sure
 
     lost = np.bincount(codes, table.instances, losses)
-    if not ledger.subnets.has_spare(int(lost[1:].max(initial=0))):
-        # The range is shared, so it is only sure to last if each could have a subnet of its own.
-        remaining[lost > ledger.subnets.demand.free_subnets] = False
-    if service.task.devices or ledger.rule(PortRule).room(service) is not None:
-        return exceeds(room > 0, lost - 0.5)  # one instance may take what it needs of a host
+    largest_loss = int(lost[1:].max(initial=0))
+    for rule in profile.supplies:
+        if (assured := rule.assured_total(largest_loss)) < largest_loss:
+            remaining[lost > assured] = False
+    if family.takes_hosts:
+        return exceeds(room > 0, lost - 0.5)
     resources = [
         (table.free_cpu, table.used_cpu, service.cpu, profile.cpu),
         (table.free_memory, table.used_memory, service.memory, profile.memory),
@@ -205,7 +212,8 @@ def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) 
         return sure
     # By volume, which is the better bound where sizes differ much.
     slack = [(free - asked + 1, used) for free, used, asked, _ in resources]
-    slack.append((ledger.rule(InstanceCeilingRule).room(service), table.instances))
+    ceiling = ledger.snapshot.pool(service.pool).max_instances_per_host
+    slack.append((ceiling - table.instances, table.instances))
     totals = [spare[room > 0].sum(dtype=float) for spare, _ in slack]
     prices = [spare / total for (spare, _), total in zip(slack, totals, strict=True)]
     shares = [used / total for (_, used), total in zip(slack, totals, strict=True)]
@@ -219,97 +227,62 @@ def _families(members: list[_Member], key: Callable[[_Member], Hashable]) -> lis
     return [_Family(each) for each in alike.values()]
 
 
-def _demands(grants: GrantRule, member: _Member) -> Hashable:
-    service, task = member.service, member.service.task
-    ports = port_claims(task.ports), port_claims(host_ports(task, is_networked=True))
-    spread = service.spread if service.spread and service.has_hard_spread else ()
-    reach = grants.reach(service)
-    runtime = task.runtime, task.needs_address
-    return service.requires, service.burst, runtime, ports, task.devices, spread, reach
-
-
 def _profiles(ledger: Ledger) -> dict[str, _Profile]:
-    services = [ledger.service(key) for key in sorted(ledger.snapshot.services)]
-    rivalry, pools = _Rivalry(ledger, services), defaultdict[str, list[Service]](list)
-    for service in filter(is_owed, services):
+    services = list(filter(is_owed, map(ledger.service, sorted(ledger.snapshot.services))))
+    closed = {rule: rule.count_closed_hosts(services) for rule in ledger.complex_rules}
+    pools = defaultdict[str, list[Service]](list)
+    for service in services:
         pools[service.pool].append(service)
-    requires, policy = ledger.rule(RequiresRule), ledger.rule(SizePolicyRule)
-    profiles, demands = {}, partial(_demands, ledger.rule(GrantRule))
+
+    def demands(member: _Member) -> Hashable:
+        return ledger.requirements(member.service), member.takes_hosts, member.grouping
+
+    profiles = {}
     for name, own in pools.items():
-        members, intricate, paired = [], [], []
+        members, intricate, paired, supplies = [], [], [], set[Rule]()
         for service in own:
-            barred = rivalry.barred(service)
-            if (
-                barred is None
-                or _depends_on_data(ledger, service)
-                or service.host
-                or (service.hosts and (barred or not _needs_only_room(service)))
-                or not (requires.is_steady(service) and is_known(ledger, service))
-                or policy.room(service) is not None
-            ):
-                intricate.append(service)
-            elif service.hosts:
-                paired.append(_Member(service, barred))
+            member = _describe(ledger, service, closed, supplies)
+            if member and not service.hosts:
+                members.append(member)
+            elif member and _needs_only_room(member):
+                paired.append(member)
             else:
-                members.append(_Member(service, barred))
+                intricate.append(service)
         largest = max(s.cpu for s in own), max(s.memory for s in own)
         profiles[name] = _Profile(
-            _families(members, demands), intricate, _families(paired, demands), *largest
+            _families(members, demands), intricate, _families(paired, demands), supplies, *largest
         )
     return profiles
 
 
-def _needs_only_room(service: Service) -> bool:
-    task = service.task
-    return service.standby and not (task.ports or task.devices or service.has_hard_spread)
-
-
-def _depends_on_data(ledger: Ledger, service: Service) -> bool:
-    if not ledger.volumes.may_have_data(service):
-        return False
-    rule = ledger.rule(VolumeRule)
-    is_ruled = rule.shares(service) or rule.room(service) is not None
-    return bool(service.sized_volumes) or is_ruled or ledger.volumes.stays_with_data(service)
-
-
-class _Rivalry:
-    """Hard terms, by the key or "#tag" that they name. The rules' own lookups are too slow here."""
-
-    def __init__(self, ledger: Ledger, services: list[Service]) -> None:
-        self._ledger = ledger
-        self._bearers: dict[str, list[str]] = defaultdict(list)
-        self._avoiders: dict[str, list[str]] = defaultdict(list)
-        self._bound: set[str] = set()  # by more than not sharing a host
-        self._counts: dict[tuple[tuple[str, ...], tuple[str, ...]], int] = {}
-        for service in services:
-            for tag in service.tags:
-                self._bearers[f"#{tag}"].append(service.key)
-            for term in service.affinity + service.anti_affinity:
-                if term.soft:
-                    continue
-                if term.per != BY_HOST or term in service.affinity:
-                    self._bound.update((service.key, target_of(service, term)))
-                else:
-                    self._avoiders[target_of(service, term)].append(service.key)
-
-    def barred(self, service: Service) -> int | None:
-        """None if its terms cannot be put as a number of hosts."""
-        own = service.key
-        names = [own, *[f"#{tag}" for tag in service.tags]]
-        if not self._bound.isdisjoint(names):
+def _describe(
+    ledger: Ledger, service: Service, closed: Mapping[Rule, Mapping[str, int]], supplies: set[Rule]
+) -> _Member | None:
+    """Returns None unless every rule declares enough for the sums. Adds to `supplies`."""
+    traits, volumes = ledger.traits(service), ledger.volumes
+    if service.host or not traits.accepts_any_host:
+        return None
+    if volumes.may_have_data(service) and volumes.stays_with_data(service):
+        return None
+    barred = ledger.most_instances(service.key) if traits.separation == "require" else 0
+    takes_hosts, grouping, covered = False, None, []
+    for rule, counts in closed.items():
+        if (locality := rule.locality(service)) == "fixed":
+            continue
+        if locality == "cluster":
+            supplies.add(rule)
+        elif locality == "host" and service.key in counts:
+            barred += counts[service.key]
+            covered.append(rule)
+        elif locality == "host":
+            takes_hosts = True
+        elif locality == "group" and not grouping and rule in ledger.rules_with(Rule.host_groups):
+            grouping = rule
+            covered.append(rule)
+        else:
             return None
-        avoided = [target_of(service, term) for term in service.anti_affinity if not term.soft]
-        key = tuple(avoided), tuple([name for name in names if name in self._avoiders])
-        if key not in self._counts:
-            rivals = {each for name in key[0] for each in self._bearers.get(name, [name])}
-            rivals.update(each for name in key[1] for each in self._avoiders[name])
-            self._counts[key] = sum(map(self._hosts_of, rivals))
-        separate = strategy_of(self._ledger, service) == "require-separate"
-        most = 1 if separate else service.max_per_host
-        return self._counts[key] + (-(-self._hosts_of(own) // most) if most else 0)
+    return _Member(service, barred, takes_hosts, grouping, covered)
 
-    def _hosts_of(self, key: str) -> int:
-        wanted = self._ledger.service(key).instances
-        if not isinstance(wanted, int):
-            return len(self._ledger.table)
-        return max(wanted, len(self._ledger.assignments_of(key)))
+
+def _needs_only_room(member: _Member) -> bool:
+    return member.service.standby and not (member.barred or member.takes_hosts or member.grouping)

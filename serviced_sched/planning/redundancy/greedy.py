@@ -1,34 +1,31 @@
-"""Hosts for the instances of one loss, found greedily. Every seat is one that the rules allow."""
+"""Hosts for the instances of one loss, found greedily. The rules allow every placement."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from serviced_sched.model.service import Service
-from serviced_sched.placement.feasibility import is_known, most_room, offered, why_kept
+from serviced_sched.placement import resources
+from serviced_sched.placement.feasibility import (
+    can_gain_room,
+    most_room,
+    offered,
+    why_unpredictable,
+)
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.affinity import AffinityRule
+from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_sched.placement.table import Mask, Vector
-from serviced_sched.planning.redundancy.losses import Need
 
 _TRIES = 4
 _MANY = 500  # kinds, of which one pass is enough to show that the totals fall short
 
 
-class Seat(NamedTuple):
-    need: Need
-    asking: Service
-    host: str
-    claims: tuple[str, ...]
-
-
 class Arrangement(NamedTuple):
-    seats: list[Seat]  # in an order that the rules allow
-    left: list[Need]
+    placements: list[Placement]  # in an order that the rules allow
+    left: list[PlacementRequest]
     least: int = 0  # no arrangement leaves fewer
 
     @property
@@ -41,61 +38,67 @@ class Arrangement(NamedTuple):
         return len(self.left) <= self.least
 
 
-def arrangement(needs: Sequence[Need], seats: Iterable[Seat], least: int = 0) -> Arrangement:
-    """A gang that falls short gives its seats up."""
-    seats = list(seats)
-    taken = {seat.need.assignment for seat in seats}
-    short = {n.assignment.service for n in needs if n.service.gang and n.assignment not in taken}
+def arrangement(
+    requests: Sequence[PlacementRequest], placements: Iterable[Placement], least: int = 0
+) -> Arrangement:
+    """A gang that falls short gives its placements up."""
+    placements = list(placements)
+    taken = {placement.request.replaces for placement in placements}
+    short = {n.service.key for n in requests if n.service.gang and n.replaces not in taken}
     left = [
-        need for need in needs if need.assignment not in taken or need.assignment.service in short
+        request
+        for request in requests
+        if request.replaces not in taken or request.service.key in short
     ]
-    return Arrangement([s for s in seats if s.need.assignment.service not in short], left, least)
+    return Arrangement([s for s in placements if s.request.service.key not in short], left, least)
 
 
-@contextmanager
-def seated(ledger: Ledger, seats: Iterable[Seat]) -> Iterator[None]:
-    with ledger.trial() as place:
-        for seat in seats:
-            place(seat.asking, seat.host, seat.claims)
-        yield
+def kind_of(request: PlacementRequest) -> object:
+    """Requests of one kind are interchangeable."""
+    return request.replaces if request.disks else request.service.key
 
 
-def kinds_of(needs: Iterable[Need]) -> list[list[Need]]:
-    """Those that are interchangeable."""
-    kinds: dict[object, list[Need]] = defaultdict(list)
-    for need in needs:
-        kinds[need.assignment if need.service.disks else need.assignment.service].append(need)
+def kinds_of(requests: Iterable[PlacementRequest]) -> list[list[PlacementRequest]]:
+    kinds: dict[object, list[PlacementRequest]] = defaultdict(list)
+    for request in requests:
+        kinds[kind_of(request)].append(request)
     return list(kinds.values())
 
 
-def options(ledger: Ledger, need: Need) -> tuple[Service, Vector]:
-    """How it asks now, and each host's room. Disposable data is given up only if it must be."""
-    for asking in need.asks:
+def alternatives(request: PlacementRequest) -> tuple[PlacementRequest, ...]:
+    """Returns the request, and then the same without its disks if they are disposable."""
+    if request.disks and request.service.disposable_data:
+        return request, request.without_disks()
+    return (request,)
+
+
+def options(ledger: Ledger, request: PlacementRequest) -> tuple[PlacementRequest, Vector]:
+    """Returns the first of its alternatives that has room now, and each host's room for it."""
+    for asking in alternatives(request):
         room = offered(ledger, asking)
-        if not is_known(ledger, asking):
+        if not ledger.traits(asking.service).accepts_any_host:
             room = np.minimum(room, 1)
         if room.any():
             break
     return asking, room
 
 
-def accepted(ledger: Ledger, asking: Service, rows: Iterable[int]) -> Iterator[int]:
-    """A third party's strategy has to be asked about each host."""
-    if is_known(ledger, asking):
+def accepted(ledger: Ledger, request: PlacementRequest, rows: Iterable[int]) -> Iterator[int]:
+    """Yields the rows that its strategy accepts. One that may refuse is asked about each."""
+    if ledger.traits(request.service).accepts_any_host:
         return iter(rows)
-    return (row for row in rows if choose(ledger, asking, 1, ledger.table.names[row]).hosts)
+    names = ledger.table.names
+    return (row for row in rows if choose(ledger, request.on_host(names[row]), 1).hosts)
 
 
-def depends_on_order(ledger: Ledger, need: Need) -> bool:
+def depends_on_order(ledger: Ledger, request: PlacementRequest) -> bool:
     """Whether placing another first could give it a host that it does not have now."""
-    service, affinity = need.asks[-1], ledger.rule(AffinityRule)
-    bonds = affinity.declared(service) + affinity.named_by(service)
+    service = request.service
     return bool(
-        why_kept(ledger, service)
-        or any(not bond.term.soft for bond in bonds)
-        or service.has_hard_spread
+        why_unpredictable(ledger, service)
+        or can_gain_room(ledger, service)
         or (service.burst and ledger.table.burst.any())
-        or (service.sized_volumes and not service.disks)
+        or (service.sized_volumes and not alternatives(request)[-1].disks)
     )
 
 
@@ -110,51 +113,52 @@ def by_fit(ledger: Ledger, service: Service, room: Vector, *, tightest: bool) ->
     return ordered
 
 
-def greedily(ledger: Ledger, needs: Sequence[Need]) -> Arrangement:
+def greedily(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Arrangement:
     """The largest go first; then again, with those that were left out ahead of them."""
     table = ledger.table
-    cpu, memory = (
-        max(np.maximum(free, 0)[table.is_open].sum(dtype=float), 1)
-        for free in (table.free_cpu, table.free_memory)
-    )
-    kinds = kinds_of(needs)
+    memory, cpu = np.maximum(resources.total_free(table, table.is_open), 1).tolist()
+    kinds = kinds_of(requests)
     kinds.sort(key=lambda kind: -kind[0].service.cpu / cpu - kind[0].service.memory / memory)
-    best = last = arrangement(needs, _one_pass(ledger, kinds, tightest=True))
+    best = last = arrangement(requests, _one_pass(ledger, kinds, tightest=True))
     if best.left:
         best = best._replace(least=lower_bound(ledger, kinds, best.left))
     for number in range(1, _TRIES):
         if best.is_best or (best.is_decided and len(kinds) > _MANY):
             break
-        left = {need.assignment for need in last.left}
-        kinds.sort(key=lambda kind: kind[-1].assignment not in left)
-        last = arrangement(needs, _one_pass(ledger, kinds, tightest=number % 2 == 0), best.least)
+        left = {request.replaces for request in last.left}
+        kinds.sort(key=lambda kind: kind[-1].replaces not in left)
+        last = arrangement(requests, _one_pass(ledger, kinds, tightest=number % 2 == 0), best.least)
         best = min(best, last, key=lambda each: len(each.left))
     return best
 
 
-def lower_bound(ledger: Ledger, kinds: list[list[Need]], suspects: Sequence[Need]) -> int:
+def lower_bound(
+    ledger: Ledger, kinds: list[list[PlacementRequest]], suspects: Sequence[PlacementRequest]
+) -> int:
     """How many must be left out: by the totals, or as they would not fit even if alone."""
     alone = 0
     for kind in kinds_of(suspects):
-        if not why_kept(ledger, kind[0].service):
-            key = kind[0].assignment.service
-            whole = kind if kind[0].service.disks else _kind_of(kinds, key)
-            room = sum(int(most_room(ledger, asking).sum()) for asking in kind[0].asks)
+        if not why_unpredictable(ledger, kind[0].service):
+            key = kind[0].service.key
+            whole = kind if kind[0].disks else _diskless_kind(kinds, key)
+            room = sum(int(most_room(ledger, asking).sum()) for asking in alternatives(kind[0]))
             alone += max(len(whole) - room, 0)
             if len(kinds) > _MANY:
                 break
     return max(alone, by_totals(ledger, kinds, ledger.table.is_open))
 
 
-def _kind_of(kinds: list[list[Need]], key: str) -> list[Need]:
-    return next(k for k in kinds if k[0].assignment.service == key and not k[0].service.disks)
+def _diskless_kind(kinds: list[list[PlacementRequest]], key: str) -> list[PlacementRequest]:
+    return next(k for k in kinds if k[0].service.key == key and not k[0].disks)
 
 
-def by_totals(ledger: Ledger, kinds: list[list[Need]], hosts: Mask) -> int:
+def by_totals(ledger: Ledger, kinds: list[list[PlacementRequest]], hosts: Mask) -> int:
     """How many are left when the smallest have used up what is free on these hosts."""
     table, short = ledger.table, 0
-    services = [need.service for kind in kinds for need in kind if not need.service.oversubscribe]
-    for resource, free in (("cpu", table.free_cpu), ("memory", table.free_memory)):
+    services = [
+        request.service for kind in kinds for request in kind if not request.service.oversubscribe
+    ]
+    for resource, free in zip(("memory", "cpu"), resources.free(table), strict=True):
         if sizes := sorted(filter(None, (getattr(service, resource) for service in services))):
             total = sum(free[hosts & (free >= sizes[0])].tolist())
             over, count = sum(sizes) - total, 0
@@ -164,46 +168,51 @@ def by_totals(ledger: Ledger, kinds: list[list[Need]], hosts: Mask) -> int:
     return short
 
 
-def _one_pass(ledger: Ledger, kinds: list[list[Need]], *, tightest: bool) -> list[Seat]:
+def _one_pass(
+    ledger: Ledger, kinds: list[list[PlacementRequest]], *, tightest: bool
+) -> list[Placement]:
     """In rounds, as spread and affinity may allow later what they refuse now."""
-    seats: list[Seat] = []
+    placements: list[Placement] = []
     queues = [kind[::-1] for kind in kinds]
     last = queues.pop() if queues and _can_be_counted(ledger, kinds) else []
-    with ledger.trial() as place:
+    with ledger.trial() as trial:
 
-        def seat_some(queue: list[Need], *, enter: bool = True) -> bool:
+        def place_some(queue: list[PlacementRequest], *, enter: bool = True) -> bool:
             asking, room = options(ledger, queue[-1])
-            steady = len(queue) > 1 and _is_steady(ledger, asking)
+            steady = len(queue) > 1 and _is_steady(ledger, asking.service)
             fills, before = steady and (tightest or not enter), len(queue)
-            for row in accepted(ledger, asking, by_fit(ledger, asking, room, tightest=tightest)):
+            rows = by_fit(ledger, asking.service, room, tightest=tightest)
+            for row in accepted(ledger, asking, rows):
                 host = ledger.table.names[row]
                 for number in range(min(room[row], len(queue)) if fills else 1):
                     if enter or not number:
                         claims = ledger.claims(asking, host)
                     if enter:
-                        place(asking, host, claims)
-                    seats.append(Seat(queue.pop(), asking, host, claims))
+                        trial.place(asking, host, claims)
+                    # A request with disks is a kind by itself, so `asking` is for its own slot.
+                    request = queue.pop()
+                    placements.append(Placement(asking if request.disks else request, host, claims))
                 if not (steady and queue):
                     break
             return len(queue) < before
 
         before = -1
-        while before < len(seats):
-            before = len(seats)
+        while before < len(placements):
+            before = len(placements)
             for queue in queues:
-                while queue and seat_some(queue):
+                while queue and place_some(queue):
                     pass
             queues = [queue for queue in queues if queue and depends_on_order(ledger, queue[-1])]
         if last:
-            seat_some(last, enter=False)
-    return seats
+            place_some(last, enter=False)
+    return placements
 
 
 def _is_steady(ledger: Ledger, service: Service) -> bool:
     return all(rule.is_steady(service) for rule in ledger.rules)
 
 
-def _can_be_counted(ledger: Ledger, kinds: list[list[Need]]) -> bool:
+def _can_be_counted(ledger: Ledger, kinds: list[list[PlacementRequest]]) -> bool:
     """Whether the last kind can do without entries in the ledger, which are most of the cost."""
     service = kinds[-1][0].service
     if len(kinds[-1]) < 2 or service.task.devices or not _is_steady(ledger, service):

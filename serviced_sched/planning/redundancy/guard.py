@@ -1,60 +1,66 @@
 """A pool that requires redundancy refuses what would lose it, or make its lack worse."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment, primary_claim
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
-from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.ledger import Ledger, Trial
+from serviced_sched.placement.request import Placement
 from serviced_sched.placement.table import Mask, Vector, per_domain
 from serviced_sched.planning import standbys
 from serviced_sched.planning.redundancy.backtrack import WORK, Work, arrange
 from serviced_sched.planning.redundancy.bounds import at_risk
 from serviced_sched.planning.redundancy.greedy import Arrangement
-from serviced_sched.planning.redundancy.losses import losing, loss_name, size_of, unrestricted
+from serviced_sched.planning.redundancy.losses import losing, loss_name, size_of
 from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
 from serviced_sched.planning.state import PlanState
 
 _WORK = 5 * WORK  # for all losses together; after that, each has only the greedy passes
-_FIRST_SERIAL = -(2**62)  # far from those of the ledger's own trials
 
 
-class Arrival(NamedTuple):
-    service: Service  # as it asks for its slot
-    host: str
-    claims: tuple[str, ...] | None = None  # None: the rules' own choice
+class _Objections(dict[Hashable, str]):
+    """The answers of `objection_to` that took a search, by question."""
+
+
+def count_searches(state: PlanState) -> int:
+    """Returns how many questions have needed a search since the last edit."""
+    return len(state.edit_cache.get(_Objections))
 
 
 def objection_to(
-    state: PlanState, arrivals: Sequence[Arrival], leaving: Assignment | None = None
+    state: PlanState, arrivals: Sequence[Placement], leaving: Assignment | None = None
 ) -> str:
     """Why they may not all be placed. They are of one pool.
 
     For a move, `leaving` is out of the ledger.
     """
-    pool = state.snapshot.pool(arrivals[0].service.pool)
+    pool = state.snapshot.pool(arrivals[0].request.service.pool)
     if not pool.redundancy:
         return ""
     ledger, table = state.ledger, state.ledger.table
     domains = table.domains(pool.redundancy)
     own = int(domains.codes[table.row[arrivals[-1].host]])
-    with unrestricted(ledger), _arrived(ledger, arrivals, leaving) as new:
+    with ledger.trial() as trial:
+        trial.lift_restrictions()
+        new = _add_with_standbys(ledger, trial, arrivals, leaving)
         unsure = at_risk(state, domains.codes, pool.name, tied=False)
         if not unsure:
             return ""
         # One that is refused asks again at every step, mostly with nothing changed.
         used = table.used_cpu, table.used_memory, table.instances, table.held_memory, table.emptying
-        question = "objection", tuple(new), leaving, hash(b"".join(v.tobytes() for v in used))
-        if question not in state.findings:
+        places = tuple((each.service, each.revision, each.host, each.claims) for each in new)
+        answers = state.edit_cache.get(_Objections)
+        question = places, leaving, hash(b"".join(v.tobytes() for v in used))
+        if question not in answers:
             found = _first_worse(state, domains.codes, unsure, own, new, leaving)
             loss = loss_name(pool.redundancy, domains.values[found[0]]) if found else ""
             host = arrivals[-1].host
-            state.findings[question] = _refusal(pool.name, host, loss, found[1]) if found else ""
-    return str(state.findings[question])
+            answers[question] = _refusal(pool.name, host, loss, found[1]) if found else ""
+    return answers[question]
 
 
 def likelier_half(state: PlanState, service: Service, hosts: Mask) -> Mask:
@@ -89,7 +95,9 @@ def _first_worse(
             continue
         stayed = [assignment for assignment in unsure[code] if assignment not in new]
         stayed += [leaving] if leaving and gone[ledger.table.row[leaving.host]] else []
-        with ledger.without(new), ledger.including([leaving] if leaving else []):
+        with ledger.trial() as trial:
+            trial.remove(new)
+            trial.add([leaving] if leaving else [])
             before = _outcome(state, gone, stayed, work)
         if len(after.left) > len(before.left):
             return code, after
@@ -99,8 +107,8 @@ def _first_worse(
 def _outcome(
     state: PlanState, gone: Mask, assignments: list[Assignment], work: Work
 ) -> Arrangement:
-    with losing(state, gone, assignments) as aftermath:
-        return arrange(state.ledger, aftermath.needs, Work(WORK, work))
+    with losing(state, gone, assignments) as displaced:
+        return arrange(state.ledger, displaced.requests, Work(WORK, work))
 
 
 def _refusal(pool: str, host: str, loss: str, after: Arrangement) -> str:
@@ -112,31 +120,25 @@ def _refusal(pool: str, host: str, loss: str, after: Arrangement) -> str:
     )
 
 
-@contextmanager
-def _arrived(
-    ledger: Ledger, arrivals: Sequence[Arrival], leaving: Assignment | None
-) -> Iterator[Collection[Assignment]]:
-    """Each with the standby that it would be given."""
+def _add_with_standbys(
+    ledger: Ledger, trial: Trial, arrivals: Sequence[Placement], leaving: Assignment | None
+) -> Collection[Assignment]:
+    """Adds each to the trial, with the standby that it would be given, and returns them all."""
     new: dict[Assignment, None] = {}
 
-    def enter(assignment: Assignment) -> None:
-        ledger.add(assignment)
+    def add(assignment: Assignment) -> None:
+        trial.add([assignment])
         new[assignment] = None
 
-    try:
-        for service, host, claims in arrivals:
-            serial = _FIRST_SERIAL - len(new)
-            slot = service.key, leaving.index if leaving else serial
-            for other in standbys.secondary(ledger, service, host).hosts if service.standby else ():
-                held = (*ledger.claims(service, other), primary_claim(host))
-                enter(
-                    Assignment(
-                        *slot, other, serial - 1, service.revision, goal="standby", claims=held
-                    )
-                )
-            taken = ledger.claims(service, host) if claims is None else claims
-            enter(Assignment(*slot, host, serial, service.revision, claims=taken))
-        yield new
-    finally:
-        for assignment in new:
-            ledger.remove(assignment)
+    for arrival in arrivals:
+        request, host, serial = arrival.request, arrival.host, ledger.temporary_serial()
+        service, index = request.service, leaving.index if leaving else serial
+        primary = Assignment(service.key, index, host, serial, service.revision)
+        if service.standby:
+            for other in standbys.secondary(ledger, request, host).hosts:
+                held = (*ledger.claims(request, other), primary_claim(host))
+                serial = ledger.temporary_serial()
+                add(replace(primary, host=other, serial=serial, goal="standby", claims=held))
+        claims = ledger.claims(request, host) if arrival.claims is None else arrival.claims
+        add(replace(primary, claims=claims))
+    return new

@@ -1,7 +1,7 @@
 """What can be lost at once, and what the cluster then owes a new host."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,28 +12,24 @@ from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
 from serviced_sched.placement.diagnostics import tied_by_data, tied_by_pin
-from serviced_sched.placement.feasibility import why_kept
-from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.rules.interface import Restriction
+from serviced_sched.placement.feasibility import why_unpredictable
+from serviced_sched.placement.ledger import Ledger, Trial
+from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning.standbys import can_take_over
 from serviced_sched.planning.state import PlanState
 
 
-class Need(NamedTuple):
-    """An instance that must find another host."""
-
-    assignment: Assignment
-    asks: tuple[Service, ...]  # as it asks with its disks; then without, if they are disposable
-
-    @property
-    def service(self) -> Service:
-        return self.asks[0]
-
-
 class Displaced(NamedTuple):
-    needs: list[Need]
+    """The instances that a loss leaves without a host."""
+
+    requests: list[PlacementRequest]  # each names the assignment that it `replaces`
     tied: dict[Assignment, str]  # why each can go nowhere else
+
+
+def lost_assignment(request: PlacementRequest) -> Assignment:
+    assert request.replaces
+    return request.replaces
 
 
 def check_label(table: HostTable, label: str) -> None:
@@ -77,54 +73,33 @@ def losing(
     assignments = [
         assignment for row in rows for assignment in ledger.assignments_on(table.names[row])
     ]
-    with ExitStack() as stack:
-        stack.callback(setattr, table, "lost", table.lost)
-        table.lost = table.lost | gone
-        stack.enter_context(ledger.emptying(table.emptying | gone))
-        stack.enter_context(ledger.within(~gone))
-        stack.enter_context(ledger.quotas.lifted())
+    with ledger.trial() as trial:
+        trial.lose_hosts(gone)
         paired = [c for c in assignments if takeovers and ledger.service(c.service).standby]
-        saved = _take_over(ledger, _orphans(ledger, paired, hosts), stack)
+        saved = _take_over(ledger, _orphans(ledger, paired, hosts), trial)
         is_whole = only is None or any(
             _may_rely_on_others(ledger, assignment) for assignment in only
         )
         wanted = assignments if is_whole else only or ()
-        aftermath = Displaced([], {})
-        for assignment in _orphans(
-            ledger, [assignment for assignment in wanted if assignment not in saved], hosts
-        ):
-            found = _need(state, assignment)
-            if isinstance(found, str):
-                aftermath.tied[assignment] = found
+        displaced = Displaced([], {})
+        for assignment in _orphans(ledger, [each for each in wanted if each not in saved], hosts):
+            if request := _repair_request(state, assignment):
+                displaced.requests.append(request)
+            elif ledger.service(assignment.service).host == assignment.host:
+                displaced.tied[assignment] = tied_by_pin(assignment.host)
             else:
-                aftermath.needs.append(found)
-        gangs = {
-            assignment.service
-            for assignment in aftermath.tied
-            if ledger.service(assignment.service).gang
-        }
-        for need in [need for need in aftermath.needs if need.assignment.service in gangs]:
-            aftermath.needs.remove(need)
-            aftermath.tied[need.assignment] = "another of its gang cannot move"
-        yield aftermath
-
-
-@contextmanager
-def unrestricted(ledger: Ledger) -> Iterator[None]:
-    """What limits the decision in hand will not limit a later repair."""
-    rules, vacated = ledger.rules, ledger.vacated
-    ledger.rules, ledger.vacated = [r for r in rules if not isinstance(r, Restriction)], None
-    try:
-        with ledger.quotas.lifted():
-            yield
-    finally:
-        ledger.rules, ledger.vacated = rules, vacated
+                displaced.tied[assignment] = tied_by_data(assignment.host)
+        gangs = {each.service for each in displaced.tied if ledger.service(each.service).gang}
+        for request in [each for each in displaced.requests if each.service.key in gangs]:
+            displaced.requests.remove(request)
+            displaced.tied[lost_assignment(request)] = "another of its gang cannot move"
+        yield displaced
 
 
 def _may_rely_on_others(ledger: Ledger, assignment: Assignment) -> bool:
     """As one does that wants a busy host, or that may burst only once the rest are full."""
     service = ledger.service(assignment.service)
-    return bool(why_kept(ledger, service) or (service.burst and ledger.table.burst.any()))
+    return bool(why_unpredictable(ledger, service) or (service.burst and ledger.table.burst.any()))
 
 
 def _orphans(ledger: Ledger, assignments: list[Assignment], hosts: set[str]) -> list[Assignment]:
@@ -151,8 +126,8 @@ def _kept_elsewhere(ledger: Ledger, key: str, hosts: set[str]) -> set[int]:
     return {assignment.index for assignment in live if not table.lost[table.row[assignment.host]]}
 
 
-def _take_over(ledger: Ledger, primaries: list[Assignment], stack: ExitStack) -> set[Assignment]:
-    """Returns the copies that are replaced so, until the stack is closed."""
+def _take_over(ledger: Ledger, primaries: list[Assignment], trial: Trial) -> set[Assignment]:
+    """Returns the copies that are replaced so, until the trial ends."""
 
     def turn(assignment: Assignment) -> tuple[int, int, str, int]:
         service = ledger.service(assignment.service)
@@ -167,36 +142,35 @@ def _take_over(ledger: Ledger, primaries: list[Assignment], stack: ExitStack) ->
     saved = set()
     for old, spare in pairs:
         service = ledger.service(old.service)
-        with ledger.without([old, spare]):
+        with ledger.trial() as check:
+            check.remove([old, spare])
             if old in saved or not can_take_over(ledger, service, spare):
                 continue
-        stack.enter_context(ledger.without([spare]))
-        place = stack.enter_context(ledger.trial())
-        place(ledger.for_slot(service, old.index), spare.host, spare.claims)
+        trial.remove([spare])
+        trial.place(ledger.request(service, old.index), spare.host, spare.claims)
         saved.add(old)
     return saved
 
 
-def _need(state: PlanState, assignment: Assignment) -> Need | str:
+def _repair_request(state: PlanState, assignment: Assignment) -> PlacementRequest | None:
+    """Returns None if a pin or its data ties the instance to its host."""
     ledger, service = state.ledger, state.ledger.service(assignment.service)
     if service.host == assignment.host:
-        return tied_by_pin(assignment.host)
+        return None
+    request = PlacementRequest(service, index=assignment.index, replaces=assignment)
     if not ledger.volumes.may_have_data(service):
-        return Need(assignment, (service,))
+        return request
     # By its claims as well, since the disks of a copy that is only being tried are not on record.
     disks = {
         v: DiskPlace(c.datastore, assignment.host)
         for v, c in claimed_disks(assignment.claims).items()
     }
-    disks |= ledger.disks.of_slot(assignment.service, assignment.index)
+    disks |= ledger.volumes.disks_of_slot(assignment.service, assignment.index)
     stores = state.snapshot.datastores
     used = (disks[v.source].datastore for v in service.sized_volumes if v.source in disks)
     is_local = (
         service.has_local_mount or state.last_host(service, assignment.index) == assignment.host
     )
     if is_local or any(s in stores and not stores[s].shared for s in used):
-        if service.disposable_data:
-            return Need(assignment, (service,))
-        return tied_by_data(assignment.host)
-    fresh = (service,) if disks and service.disposable_data else ()
-    return Need(assignment, (replace(service, disks=disks), *fresh))
+        return request if service.disposable_data else None
+    return replace(request, disks=disks)

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterable
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.placement.table import Mask
-from serviced_sched.planning.redundancy.bounds import likenesses
+from serviced_sched.planning.redundancy.bounds import assured_total, likenesses
 from serviced_sched.planning.redundancy.greedy import Arrangement
+from serviced_sched.planning.redundancy.losses import lost_assignment
 from serviced_sched.planning.state import PlanState
 
 _MAX_KEPT = 32
@@ -22,7 +23,7 @@ class SolvedLosses:
     def cover(self, gone: Mask, assignments: Iterable[Assignment]) -> bool:
         """Whether as many such instances were seated before, on hosts that this loss leaves."""
         counts = self._count(assignments)
-        if not self._state.ledger.subnets.has_spare(counts.total()):
+        if assured_total(self._state, counts.total()) < counts.total():
             return False  # services that are otherwise alike may not share a subnet
         wanted = counts.items()
         return any(
@@ -31,9 +32,9 @@ class SolvedLosses:
         )
 
     def add(self, found: Arrangement) -> None:
-        seated = self._count(seat.need.assignment for seat in found.seats)
+        seated = self._count(lost_assignment(each.request) for each in found.placements)
         del seated[None]
-        rows = [self._row[seat.host] for seat in found.seats]
+        rows = [self._row[each.host] for each in found.placements]
         self._known = [*self._known[1 - _MAX_KEPT :], (seated, rows)]
 
     def _count(self, assignments: Iterable[Assignment]) -> Counter[Hashable]:

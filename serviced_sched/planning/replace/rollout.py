@@ -179,7 +179,8 @@ def impossible(state: PlanState, service: Service) -> Iterator[str]:
     surplus = {slot.index for slot in demand(state, service, slots).surplus}
     assignments = state.ledger.assignments_of(service.key)
     # The successors of an earlier update are about to give their room back.
-    with state.ledger.without([c for c in assignments if c.index in surplus or not c.is_active]):
+    with state.ledger.trial() as trial:
+        trial.remove([c for c in assignments if c.index in surplus or not c.is_active])
         budget = Budget(state, service, slots_of(state, service).values())
         budget.ready = budget.wanted
         old = {assignment.host: assignment for assignment in _old_assignments(state, service)}

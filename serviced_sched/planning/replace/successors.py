@@ -1,7 +1,5 @@
 """Where a copy's successor goes, and whether it starts before the old one stops."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import NamedTuple
 
@@ -12,10 +10,10 @@ from serviced_sched.model.assignment import Assignment, Goal
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.diagnostics import tied_by_data, tied_by_pin
-from serviced_sched.placement.feasibility import most_room, strategy_of
-from serviced_sched.placement.rules.capacity import CpuRule
-from serviced_sched.placement.rules.eligibility import CordonRule
-from serviced_sched.placement.rules.spread import SpreadRule
+from serviced_sched.placement.feasibility import room_under
+from serviced_sched.placement.ledger import Trial
+from serviced_sched.placement.request import Placement, PlacementRequest
+from serviced_sched.placement.rules.interface import LoadRule, Rule
 from serviced_sched.placement.select import Choice
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning.place import find_hosts, leaves_data, why_no_host
@@ -137,28 +135,31 @@ def _nearby(
 ) -> Successor | Reason:
     ledger = state.ledger
     only = old.host if service.instances == PER_HOST else state.home(service, old.index)
-    asking = ledger.for_slot(service, old.index)
-    with _succeeding(state, service, old, overlap), ExitStack() as limits:
+    request = ledger.request(service, old.index)
+    with ledger.trial() as trial:
+        _make_way(state, trial, service, old, overlap)
         if keep_spread:
-            no_worse = _no_worse(state, service, old)
-            limits.enter_context(ledger.within(no_worse, "would make its spread worse"))
+            trial.restrict(_no_worse(state, service, old), "would make its spread worse")
 
         def ask(host: str | None) -> Choice:
-            return find_hosts(state, asking, 1, host, guarded=host != old.host, leaving=old)
+            return find_hosts(
+                state, request.on_host(host), 1, guarded=host != old.host, leaving=old
+            )
 
         choice = ask(only or old.host)
         if not choice.hosts and not only:
             choice = ask(None)
         if not choice.hosts and only in (None, old.host):
-            with ledger.staying_on(old.host):
+            with ledger.trial() as staying:
+                staying.stay_on(old.host)
                 choice = stay if (stay := ask(old.host)).hosts else choice
-        if not choice.hosts and not only and asking.disks and service.disposable_data:
-            asking = service  # only now is its data given up
+        if not choice.hosts and not only and request.disks and service.disposable_data:
+            request = PlacementRequest(service, index=old.index)  # only now is its data given up
             choice = ask(None)
         if not choice.hosts:
-            return why_no_host(state, asking, choice, only)
+            return why_no_host(state, request.on_host(only), choice)
     left = leaves_data(state, service, old.index, choice.hosts[0])
-    return Successor(_copy(state, asking, old, choice, overlap), left)
+    return Successor(_copy(state, request, old, choice, overlap), left)
 
 
 def _elsewhere(
@@ -171,54 +172,65 @@ def _elsewhere(
     any_cpu: bool,
 ) -> Successor | Reason:
     ledger = state.ledger
-    with_data = ledger.for_slot(service, old.index)
-    for asking in [with_data, *[service] * bool(with_data.disks and service.disposable_data)]:
-        lenient = replace(asking, cpu=0) if any_cpu else asking
-        with ledger.within(allowed), _succeeding(state, replace(lenient, disks={}), old, overlap):
-            choice = find_hosts(state, lenient, 1, None, guarded=guarded, leaving=old)
+    requests = [ledger.request(service, old.index)]
+    if requests[0].disks and service.disposable_data:
+        requests.append(PlacementRequest(service, index=old.index))
+    for request in requests:
+        lenient = replace(request, service=replace(service, cpu=0)) if any_cpu else request
+        with ledger.trial() as trial:
+            trial.restrict(allowed)
+            _make_way(state, trial, lenient.service, old, overlap)
+            choice = find_hosts(state, lenient, 1, guarded=guarded, leaving=old)
             if not choice.hosts:
-                why = why_no_host(state, lenient, choice, None)
+                why = why_no_host(state, lenient, choice)
                 continue
-            waivers = _waivers(state, asking, old, choice.hosts[0], guarded)
+            waivers = _waivers(state, request, old, choice.hosts[0], guarded)
         left = leaves_data(state, service, old.index, choice.hosts[0])
-        return Successor(_copy(state, asking, old, choice, overlap), left, waivers)
+        return Successor(_copy(state, request, old, choice, overlap), left, waivers)
     return why
 
 
 def _waivers(
-    state: PlanState, service: Service, old: Assignment, host: str, guarded: bool
+    state: PlanState, request: PlacementRequest, old: Assignment, host: str, guarded: bool
 ) -> tuple[str, ...]:
-    cpu, row = state.ledger.rule(CpuRule), state.ledger.table.row[host]
-    room = cpu.room(service)
+    """Returns what the move goes against. CPU is the only load that may have been ignored."""
+    row = state.ledger.table.row[host]
     broken = [
-        cpu.refusal(service, row) if room is not None and not room[row] else "",
-        "" if guarded else guard.objection_to(state, [guard.Arrival(service, host)], old),
+        rule.refusal(request, row)
+        for rule in state.ledger.rules
+        if isinstance(rule, LoadRule) and (room := rule.room(request)) is not None and not room[row]
     ]
-    return tuple(filter(None, broken))
+    if not guarded and (why := guard.objection_to(state, [Placement(request, host)], old)):
+        broken.append(why)
+    return tuple(broken)
 
 
-@contextmanager
-def _succeeding(
-    state: PlanState, service: Service, old: Assignment, overlap: bool
-) -> Iterator[None]:
-    """The rules judge the outcome. One that overlaps must also fit while the old one is there."""
+def _make_way(
+    state: PlanState, trial: Trial, service: Service, old: Assignment, overlap: bool
+) -> None:
+    """Takes the old assignment out, as the rules judge the outcome.
+
+    A successor that overlaps with it must also fit while it is still there.
+    """
     ledger = state.ledger
-    with ExitStack() as stack:
-        stack.enter_context(ledger.without(ledger.standbys_of(service, old.index)))
-        if overlap:
-            asking = ledger.for_slot(service, old.index)
-            beside = most_room(ledger, asking, ignoring=(CordonRule,)) > 0
-        stack.enter_context(ledger.without([old]))
-        if overlap:  # hosts that would refuse it anyway are left to the rules to explain
-            beside |= most_room(ledger, asking, ignoring=(CordonRule,)) == 0
-            stack.enter_context(ledger.within(beside, "cannot take it while the old one runs"))
-        yield
+    trial.remove(ledger.standbys_of(service, old.index))
+    if not overlap:
+        trial.remove([old])
+        return
+    request = ledger.request(service, old.index)
+    rules = [r for r in ledger.rules if r.applies_to_running and r.applies_during_overlap]
+    beside = room_under(ledger, request, rules) > 0
+    trial.remove([old])
+    # Hosts that would refuse it anyway are left to the rules to explain.
+    beside |= room_under(ledger, request, rules) == 0
+    trial.restrict(beside, "cannot take it while the old one runs")
 
 
 def _no_worse(state: PlanState, service: Service, old: Assignment) -> Mask:
     ledger = state.ledger
-    costs = [cost for _, cost in ledger.rule(SpreadRule).preferences(service)]
-    if strategy_of(ledger, service) == "prefer-separate":
+    rules = ledger.rules_with(Rule.spread_costs)
+    costs = [cost for rule in rules for cost in rule.spread_costs(service)]
+    if ledger.traits(service).separation == "prefer":
         costs.append(ledger.siblings(service))
     row, mask = ledger.table.row[old.host], np.ones(len(ledger.table), bool)
     for cost in costs:
@@ -227,12 +239,13 @@ def _no_worse(state: PlanState, service: Service, old: Assignment) -> Mask:
 
 
 def _copy(
-    state: PlanState, asking: Service, old: Assignment, choice: Choice, overlap: bool
+    state: PlanState, request: PlacementRequest, old: Assignment, choice: Choice, overlap: bool
 ) -> Assignment:
     host = choice.hosts[0]
     goal: Goal = "overlap" if overlap else "follow" if host == old.host else "hold"
     why = old.why if host == old.host else choice.reasons[0]
-    with state.ledger.without(
-        [*state.ledger.standbys_of(asking, old.index), *[old] * (not overlap)]
-    ):
-        return state.new_assignment(asking, old.index, host, goal, why)
+    with state.ledger.trial() as trial:
+        trial.remove(
+            [*state.ledger.standbys_of(request.service, old.index), *[old] * (not overlap)]
+        )
+        return state.new_assignment(request, host, goal, why)

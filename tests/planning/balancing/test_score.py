@@ -85,10 +85,10 @@ def test_a_new_rule_counts(monkeypatch):
     class Nowhere(Rule):
         name = "nowhere"
 
-        def room(self, service):
+        def room(self, request):
             return self.table.zeros()
 
-        def refusal(self, service, row):
+        def refusal(self, request, row):
             return "never"
 
     monkeypatch.setattr(ledger, "RULES", (*rules.RULES, Nowhere))

@@ -289,13 +289,13 @@ def test_an_instance_that_is_not_in_doubt_fits_however_badly_the_others_are_plac
         unsure = at_risk(state, codes)
         for code in set(codes.tolist()):
             with losing(state, codes == code) as (needs, _):
-                for last in (need for need in needs if need.assignment not in unsure.get(code, ())):
-                    with ledger.trial() as place:
+                for last in (need for need in needs if need.replaces not in unsure.get(code, ())):
+                    with ledger.trial() as trial:
                         for need in (n for n in draw.sample(needs, len(needs)) if n is not last):
                             wanted, room = options(ledger, last)[1], options(ledger, need)[1]
                             if rows := room.nonzero()[0].tolist():
                                 worst = min(rows, key=lambda row: wanted[row] or 2**60)
-                                place(need.service, table.names[worst])
-                        assert options(ledger, last)[1].any(), (seed, last.assignment)
+                                trial.place(need, table.names[worst])
+                        assert options(ledger, last)[1].any(), (seed, last.replaces)
                     cleared += 1
     assert cleared > 200

@@ -1,0 +1,35 @@
+"""The part of the ledger that the usage classes and host facts read."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.table import HostTable, Vector
+from serviced_sched.placement.usage.devices import DeviceUsage
+
+
+class AssignmentView(Protocol):
+    """The hosts, the services, and which assignments are where. `Ledger` documents each method."""
+
+    snapshot: Snapshot
+    table: HostTable
+    cards: DeviceUsage
+
+    def service(self, key: str) -> Service: ...
+
+    def assignments_on(self, host: str) -> tuple[Assignment, ...]: ...
+
+    def unordered(self, service: str) -> Collection[Assignment]: ...
+
+    def present(self, service: str) -> Vector: ...
+
+    def standing(self, service: str) -> Vector: ...
+
+    def siblings(self, service: Service) -> Vector: ...
+
+    def load(self) -> NDArray[np.float64]: ...

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leader import view
+from serviced_sched.agent.leader import network_index, view
 from serviced_sched.planning import place, planner
-from serviced_sched.store import layout
+from serviced_sched.store import layout, records
 from serviced_sched.store.interface import Put, folder_of
 from tests.support.builders import host
 
@@ -61,6 +61,22 @@ def test_one_more_service_writes_one_document_and_its_networks_record_together(b
     assert len(work.commits) == 2  # The second is the event of its start.
     assert work.written() == {"assignments": 1, "networks": 1, "events": 2}
     assert work.calls == {"reconcile": 1, "choose": 1}
+
+
+def test_a_burst_of_services_rewrites_a_large_networks_record_once_per_interval(busy, monkeypatch):
+    def listed():
+        with busy.cache.current() as cache:
+            return len(cache.table(records.NETWORKS)["default.default"].services)
+
+    monkeypatch.setattr(network_index, "LARGE_NETWORK", 30)
+    work, interval = Work(busy, monkeypatch), network_index.LARGE_NETWORK_INTERVAL
+    for number in range(5):
+        busy.apply({"name": f"more{number}"})
+        busy.run(0)
+    assert (len(busy.containers()), work.written()["networks"], listed()) == (65, 1, 31)
+    assert busy.leader.sleep_time(5) == interval
+    busy.run(interval, tick=interval)
+    assert (work.written()["networks"], listed(), busy.leader.sleep_time(5)) == (2, 35, 5)
 
 
 def test_one_more_instance_takes_one_document(busy, monkeypatch):

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from math import inf
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +33,12 @@ log = logging.getLogger(__name__)
 Record = ServiceEndpoints | NetworkRecord | Peer | Ingress
 Writes = dict[str, Record | None]  # by key, in the order of writing; None deletes the record
 
+# A network's record lists all its services, so each new service makes the leader write the whole
+# list again. While only the hosts' DNS reads the records, a long list is written less often. That
+# DNS caches a record for longer than this interval anyway.
+LARGE_NETWORK = 250  # services
+LARGE_NETWORK_INTERVAL = 0.25  # seconds
+
 
 class NetworkIndex:
     """Remembers what each host and service adds to the records, so that a change needs no search.
@@ -57,6 +64,7 @@ class NetworkIndex:
         self.are_ports_due = self._are_hosts_due = True
         self.starting_services: set[str] = set()
         self._due_networks = set(networks)
+        self._last_large_write = -inf
         self._stray_ingress = sorted(stored[layout.INGRESS].keys() - {"ports", "hosts"})
         self._unknown_hosts, self._adopted_hosts = unknown_hosts, adopted_hosts
         self._single_addresses = SingleAddresses(snapshot)
@@ -121,7 +129,7 @@ class NetworkIndex:
             self.due_services |= self._unaddressed_services
         return records | self._take_due_networks() | self._take_due_ingress(snapshot)
 
-    def update_names(self, ledger: Ledger, unreadable: Collection[str]) -> Writes:
+    def update_names(self, ledger: Ledger, unreadable: Collection[str], now: float) -> Writes:
         """Like `update`, for a cluster in which no host uses the cluster network.
 
         The hosts' DNS still needs to know the services of each network.
@@ -137,7 +145,18 @@ class NetworkIndex:
             self._index_service(key, networks, [])
         for due in (self.due_services, self.due_hosts, self.due_subnets, self.due_assignments):
             due.clear()
-        return self._take_due_networks()
+        large = {name for name in self._due_networks if len(self._aliases[name]) >= LARGE_NETWORK}
+        if large and not 0 <= now - self._last_large_write < LARGE_NETWORK_INTERVAL:
+            self._last_large_write, large = now, set()
+        self._due_networks -= large
+        records = self._take_due_networks()
+        self._due_networks = large
+        return records
+
+    @property
+    def next_write_time(self) -> float:
+        """The time at which `update_names` will write the records that it has put off."""
+        return self._last_large_write + LARGE_NETWORK_INTERVAL if self._due_networks else inf
 
     def _take_due_networks(self) -> Writes:
         due, self._due_networks = sorted(self._due_networks), set()
@@ -284,7 +303,9 @@ class NetworkIndex:
                 for host, kept_cidrs in kept.subnets.items()
             }
         if cidrs or aliases:
-            return NetworkRecord(dict(sorted(cidrs.items())), dict(sorted(aliases.items())))
+            # The sorted table is kept, because sorting it again after a small change is quick.
+            self._aliases[network] = aliases = dict(sorted(aliases.items()))
+            return NetworkRecord(dict(sorted(cidrs.items())), aliases.copy())
         del self._cidrs[network], self._aliases[network]
         return None
 

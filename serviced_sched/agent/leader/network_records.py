@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable
+from math import inf
 from typing import Any
 
 from msgspec.structs import replace
@@ -35,6 +36,9 @@ class NetworkPublisher(Controller):
     def awaits_reports(self) -> bool:
         return self._records.awaits_reports
 
+    def max_sleep(self, now: float) -> float:
+        return max(self._records.next_write_time - now, 0)
+
     def notice(self, changes: Changes) -> None:
         cache, view = self.leader.cache, self.leader.view
         if view.snapshot.settings.network_range != cache.snapshot.settings.network_range:
@@ -49,7 +53,7 @@ class NetworkPublisher(Controller):
             self._records.notice_adoptions(leader.adopted)
         if leader.plan:
             self._records.notice_plan(leader.plan)
-        leader.writer.queue_records(self._records.take_writes(leader.view.state.ledger))
+        leader.writer.queue_records(self._records.take_writes(leader.view.state.ledger, now))
 
 
 class NetworkRecords:
@@ -76,6 +80,10 @@ class NetworkRecords:
     @property
     def awaits_reports(self) -> bool:
         return bool(self._index and self._index.starting_services)
+
+    @property
+    def next_write_time(self) -> float:
+        return self._index.next_write_time if self._index else inf
 
     def notice(self, changes: Changes, cache: StoreCache) -> None:
         self._corrupt.update(
@@ -110,7 +118,7 @@ class NetworkRecords:
         """Call this after a change that may affect any record, such as a new address range."""
         self._index = None
 
-    def take_writes(self, ledger: Ledger) -> Writes:
+    def take_writes(self, ledger: Ledger, now: float) -> Writes:
         """Returns the records that must change. Each comes after those that it refers to."""
         tables: dict[str, dict[str, Any]] = {
             **self._stored,
@@ -118,7 +126,7 @@ class NetworkRecords:
             layout.PEERS: ledger.snapshot.peers,
         }
         corrupt, self._corrupt = self._corrupt, set()
-        wanted = self._compute_due_records(ledger, tables)
+        wanted = self._compute_due_records(ledger, tables, now)
         for key in sorted(corrupt - wanted.keys()):
             wanted[key] = tables[folder_of(key)].get(key.partition("/")[2])
         written: Writes = {}
@@ -137,7 +145,9 @@ class NetworkRecords:
                 table[name] = written[key] = record
         return written | dict(reversed(deleted.items()))
 
-    def _compute_due_records(self, ledger: Ledger, tables: dict[str, dict[str, Any]]) -> Writes:
+    def _compute_due_records(
+        self, ledger: Ledger, tables: dict[str, dict[str, Any]], now: float
+    ) -> Writes:
         """Returns the value that each record should have, if it may have changed."""
         snapshot, is_in_use = ledger.snapshot, ledger.subnets.is_in_use
         wanted: Writes = {}
@@ -152,8 +162,9 @@ class NetworkRecords:
             self._index = NetworkIndex(
                 snapshot, self._stored, self._unknown_hosts, self._adopted_hosts
             )
-        update = self._index.update if is_in_use else self._index.update_names
-        return wanted | update(ledger, self._unreadable_services)
+        if is_in_use:
+            return wanted | self._index.update(ledger, self._unreadable_services)
+        return wanted | self._index.update_names(ledger, self._unreadable_services, now)
 
 
 def _published_fields(report: AssignmentReport | None) -> object:

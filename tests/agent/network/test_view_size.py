@@ -58,7 +58,7 @@ class Cluster:
         for _ in range(100):
             step = self.planner.step(0)
             self.network.notice_plan(step)
-            changes = self.network.take_writes(self.planner.state.ledger)
+            changes = self.network.take_writes(self.planner.state.ledger, 0)
             self.records |= changes
             written.update(changes)
             for name, document in step.documents.items():

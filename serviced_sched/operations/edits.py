@@ -1,9 +1,4 @@
-"""`depends_on` with `restart: true`: a service restarts after its dependency has been replaced.
-
-What an operator's command changes, as a pure function of the cluster.
-
-What is kept of a service that is applied again because its record was unreadable.
-"""
+"""Works out how a command changes services, pools and datastores. These functions are pure."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -34,24 +29,6 @@ from serviced_sched.operations.checks.projects import checked_projects
 from serviced_sched.operations.validation import check_changes, check_sizes
 from serviced_sched.planning import versions
 from serviced_sched.planning.network.address_checks import check_stable_addresses
-
-
-def restarted_with(replaced: Iterable[str], services: Iterable[Service]) -> list[Service]:
-    """The running services that follow those with these keys, directly or through others."""
-    followers = defaultdict(list)
-    for service in services:
-        for name in service.restarts_with if service.state == "running" else ():
-            followers[service_key(service.app, name)].append(service)
-    keys = list(replaced)
-    known, found = set(keys), []
-    for key in keys:
-        for service in followers[key]:
-            if service.key not in known:
-                known.add(service.key)
-                keys.append(service.key)
-                found.append(service)
-    return found
-
 
 Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
 Outcome = Literal["created", "changed", "unchanged", "removed"]
@@ -186,6 +163,26 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
             snapshot, _services(edits, "created"), named | definitions.renamed
         )
     return _restarting_dependents(snapshot, _with_renames(snapshot, edits))
+
+
+def restarted_with(replaced: Iterable[str], services: Iterable[Service]) -> list[Service]:
+    """Returns the running services that restart after these, directly or through others.
+
+    A service asks for that with `restart: true` in its `depends_on`.
+    """
+    followers = defaultdict(list)
+    for service in services:
+        for name in service.restarts_with if service.state == "running" else ():
+            followers[service_key(service.app, name)].append(service)
+    keys = list(replaced)
+    known, found = set(keys), []
+    for key in keys:
+        for service in followers[key]:
+            if service.key not in known:
+                known.add(service.key)
+                keys.append(service.key)
+                found.append(service)
+    return found
 
 
 def _restarting_dependents(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
@@ -381,7 +378,10 @@ def _is_gone(record: Definition | None) -> bool:
 def reapplied(
     snapshot: Snapshot, service: Service, tasks: Mapping[str, Task], *, uncounted: bool
 ) -> Service:
-    """Its copies and its history tell enough for none to be restarted or stopped."""
+    """Returns a service that is applied again because its record was unreadable.
+
+    Its assignments and its history tell enough for no instance to be restarted or stopped.
+    """
     assignments = [
         c for c in snapshot.assignments() if c.service == service.key and c.goal != "stop"
     ]

@@ -43,12 +43,11 @@ def run(tmp_path_factory):
 
 def plan_clashes_with_shop(ml):
     """Asks for the ports that `shop` holds midway through the scenario, so that prose names it."""
-    for port, status in (
-        ("8088:80", 200),
-        ({"target": 80, "published": 8090, "mode": "ingress"}, 400),
-    ):
-        service = {"name": "rival", "image": "x", "instances": 6, "ports": [port]}
-        ml.post("/plan", {"definitions": {"app": "ml", "services": [service]}}, status)
+    ingress = {"target": 80, "published": 8090, "mode": "ingress"}
+    rivals = [{"name": host, "host": host, "ports": ["8088:80"]} for host in ("a1", "a2", "b1")]
+    for services, status in ((rivals, 200), ([{"name": "rival", "ports": [ingress]}], 400)):
+        definitions = {"app": "ml", "services": [each | {"image": "x"} for each in services]}
+        ml.post("/plan", {"definitions": definitions}, status)
 
 
 def changes_nothing(exchange):

@@ -40,10 +40,21 @@ from serviced_sched.placement.usage.quotas import sized
 from serviced_sched.store import event_log
 from serviced_sched.store.cache import StoreCache
 
+log = logging.getLogger(__name__)
+
 MAX_JOBS = MAX_EVENTS = 50
 _SOLVER_TIME = 1.0  # `check` itself gives the solver longer
 _READY, _FAILING, _OTHER = range(3)
 
+# Of one core, while the cluster keeps changing.
+OVERVIEW_SHARE = 0.04
+ASSESSMENT_SHARE = 0.02
+SAVED_UP = 10.0  # seconds of unused share that count, so that a few changes in a row show at once
+# An assessment waits for placements to stand still, which is when the leader has time to spare.
+LULL = 1.0
+LONGEST_WAIT_FOR_LULL = 60.0
+
+Clock = Callable[[], float]
 _Row = TypeVar("_Row", api.OverviewService, api.PendingGroup, api.JobRow)
 
 
@@ -179,19 +190,6 @@ def _latest(pages: Mapping[str, EventPage]) -> Iterator[Event]:
     rings = (reversed(event_log.pages_of(pages, source)) for source in event_log.SOURCES)
     backwards = [(event for page in ring for event in reversed(page.events)) for ring in rings]
     return merge(*backwards, key=attrgetter("time"), reverse=True)
-
-
-log = logging.getLogger(__name__)
-
-# Of one core, while the cluster keeps changing.
-OVERVIEW_SHARE = 0.04
-ASSESSMENT_SHARE = 0.02
-SAVED_UP = 10.0  # seconds of unused share that count, so that a few changes in a row show at once
-# An assessment waits for placements to stand still, which is when the leader has time to spare.
-LULL = 1.0
-LONGEST_WAIT_FOR_LULL = 60.0
-
-Clock = Callable[[], float]
 
 
 class OverviewResult(NamedTuple):

@@ -1,6 +1,6 @@
-"""Each service's copies. A snapshot holds them by host, and a listing asks by service.
+"""Indexes assignments by service, since a snapshot holds them by host.
 
-What the planner makes of some services or hosts, from just their part of the cluster.
+It also asks the planner about a few services or hosts, using only their part of the cluster.
 """
 
 from collections import defaultdict

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 
-def told(name):
+def setting(name):
     return os.environ[f"SERVICED_SCHED_{name}"]
 
 
@@ -13,8 +13,8 @@ class Hello(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(f"{told('SERVICE')}/{told('INDEX')} on {told('HOST')}\n".encode())
+        self.wfile.write(f"{setting('SERVICE')}/{setting('INDEX')} on {setting('HOST')}\n".encode())
 
 
 ThreadingTCPServer.allow_reuse_address = True
-ThreadingTCPServer((told("BIND"), int(os.environ["PORT"])), Hello).serve_forever()
+ThreadingTCPServer((setting("BIND"), int(os.environ["PORT"])), Hello).serve_forever()

@@ -2,7 +2,7 @@
 
 fullnameOverride: ""
 clusterDomain: cluster.local
-# Of the pods' primary addresses: IPv4 or IPv6.
+# The family of the pods' primary addresses: IPv4 or IPv6.
 ipFamily: IPv4
 
 # No image is published: build the Dockerfile, push it, and name it here.
@@ -23,12 +23,12 @@ agent:
 
 auth:
   # With no name, the chart makes the tokens, the secrets' key and the passwords to ZooKeeper, and
-  # keeps them over upgrades. That takes `lookup`, so name a Secret if you deploy through
-  # `helm template`, as Argo CD does: new passwords would not open the store.
+  # keeps them over upgrades. That needs `lookup`, so name a Secret if you deploy through
+  # `helm template`, as Argo CD does: the store would refuse new passwords.
   existingSecret:
     name: ""
     tokenKey: token
-    # A token that opens only /metrics. Optional, unless serviceMonitor.enabled is set.
+    # A token that gives access only to /metrics. Optional, unless serviceMonitor.enabled is set.
     metricsTokenKey: ""
     # The key that encrypts services' secrets. Without it, none can be stored.
     secretKeyKey: ""
@@ -38,14 +38,15 @@ auth:
 
 # HTTPS for the API. Each names a Secret with tls.crt, tls.key and ca.crt, as cert-manager makes.
 tls:
-  # The schedulers'. Its ca.crt vouches for every agent.
+  # The schedulers' Secret. Its ca.crt is the CA of every agent's certificate.
   secret: ""
-  # Required with it for dind and hostSocket, so that no worker holds the schedulers' key.
+  # The workers' Secret. With tls.secret, dind and hostSocket need it, so that no worker holds the
+  # schedulers' key.
   workerSecret: ""
 
 scheduler:
   replicas: 2
-  # soft prefers separate nodes, and hard insists on them.
+  # soft prefers separate nodes, and hard requires them.
   antiAffinity: soft
   resources:
     requests: {cpu: 100m, memory: 256Mi}
@@ -73,7 +74,7 @@ workers:
   networks: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, "fc00::/7"]
 
   external:
-    # How they reach the bundled ZooKeeper.
+    # How external hosts reach the bundled ZooKeeper.
     service:
       # NodePort, LoadBalancer, or None if you provide a way yourself.
       type: NodePort
@@ -91,7 +92,7 @@ workers:
       tag: 29-dind
       digest: ""
       pullPolicy: IfNotPresent
-    # At most the pod network's, or large packets are lost.
+    # At most the pod network's MTU, or large packets are lost.
     mtu: 1400
     extraArgs: []
     # A Service in front of the workers, for services' ingress ports.
@@ -118,24 +119,25 @@ workers:
   # The rest is for dind and hostSocket.
   # How containers on different workers reach each other. A privileged sidecar runs it.
   clusterNetwork:
-    # wireguard; vxlan, which is not encrypted; or local, to do without it and its sidecar.
+    # wireguard; vxlan, which is not encrypted; or local, for no cluster network and no sidecar.
     kind: wireguard
     # WireGuard's UDP port. VXLAN uses the next one, and the containers' DNS the one after that.
     port: 4981
-    # Of containers. 0 means 80 less than dind.mtu, or than the node's own MTU, up to 1500.
+    # The containers' MTU. 0 means 80 less than dind.mtu, or than the node's own MTU, up to 1500.
     mtu: 0
-    # The sidecar's.
+    # The sidecar's resources.
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 1Gi}
   pool: default
   labels: {}
-  # Kept from services. Default: 0.1 cores, and 256M for dind or a tenth of a node, up to 2G.
+  # Reserved for the host, and not available to services.
+  # Default: 0.1 cores, and 256M for dind or a tenth of a node, up to 2G.
   reserveCpu: ""
   reserveMemory: ""
   # A kubernetes.io/dockerconfigjson Secret, for pulling the services' images.
   registrySecret: ""
-  # The agent's own.
+  # The resources of the agent's own container.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
@@ -147,14 +149,14 @@ workers:
   priorityClassName: ""
 
 zookeeper:
-  # false needs externalServers.
+  # If this is false, set externalServers.
   enabled: true
   # Like [zk1:2181, zk2:2181, zk3:2181].
   externalServers: []
   # Agents present passwords, and close the cluster's znodes to all others. It cannot be undone here.
   authentication: true
   tls:
-    # Turns TLS on. Its ca.crt vouches for the members, and the bundled ones use its tls.crt and
+    # Turns TLS on. Its ca.crt is the members' CA. The bundled members use its tls.crt and
     # its tls.key, which must be in PKCS #8.
     secret: ""
     # The agents' client certificate. The bundled members then admit nobody without one.
@@ -195,7 +197,7 @@ definitions:
   prune: false
   # Fail the release unless every instance becomes ready.
   wait: false
-  # For the API to answer, and for `wait`. Keep it below Helm's --timeout.
+  # Time for the API to answer, and for `wait`. Keep it below Helm's --timeout.
   timeoutSeconds: 240
 
 ingress:

@@ -15,14 +15,14 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: No scheduler stands by to take over.
+          summary: There is no standby scheduler to take over.
           action: Start a second agent with the scheduler role.
 
       - alert: ServicedSchedLeaderFlapping
         expr: sum by (job) (increase(serviced_sched_leader_terms_total[15m])) > 4
         labels: {severity: warning}
         annotations:
-          summary: Leadership keeps starting afresh.
+          summary: The leader keeps changing or restarting.
           action: Look at ZooKeeper's latency and the schedulers' logs.
 
       - alert: ServicedSchedHostsDown
@@ -47,7 +47,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Hosts that vanished together, and whose instances are not replaced: {{ $value }}."
-          action: Run `serviced-sched brake`. Mend the network or, if they are really gone, run `brake release`.
+          action: Run `serviced-sched brake`. Fix the network or, if the hosts are really gone, run `brake release`.
 
       - alert: ServicedSchedStoreRestored
         expr: max by (job) (serviced_sched_store_restored) > 0
@@ -85,7 +85,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Instances that their restart policy leaves down: {{ $value }}."
+          summary: "Instances that their restart policy does not restart: {{ $value }}."
           action: Run `serviced-sched ps` and `logs`, then `restart`.
 
       - alert: ServicedSchedInstancesUnhealthy
@@ -101,7 +101,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Updates or drains that cannot go on: {{ $value }}."
+          summary: "Updates or drains that cannot continue: {{ $value }}."
           action: "`serviced-sched jobs` names them, and `jobs show` gives the reason."
 
       - alert: ServicedSchedPoolNearlyFull
@@ -112,7 +112,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pool {{ $labels.pool }} is over 90% reserved.
-          action: Add a host, or a lost one's instances may find no room.
+          action: Add a host. Otherwise the instances of a lost host may not fit elsewhere.
 
       - alert: ServicedSchedSlowCommits
         expr: |

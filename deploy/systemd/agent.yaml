@@ -2,16 +2,16 @@
 #
 # Fill in `zookeeper` and `listen`, run `serviced-sched doctor`, and (re)start the agent. A restart
 # leaves instances running. To use another setting, remove the # before it. Flags and
-# SERVICED_SCHED_* variables outrank this file.
+# SERVICED_SCHED_* variables override this file.
 
 # Every member of the ensemble, like zk1:2181,zk2:2181,zk3:2181.
 zookeeper:
 
 # This host's address on the cluster's network, like 10.0.0.5:4980. Left empty it is
-# 127.0.0.1:4980, which will do only for a single machine.
+# 127.0.0.1:4980, which works only for a single machine.
 listen:
 
-# The administrator's token, the same on every scheduler. Remove this line on a mere worker.
+# The administrator's token, the same on every scheduler. Remove this line on a worker-only host.
 token-file: /etc/serviced-sched/token
 
 # The key that encrypts services' secrets, the same on every host. `serviced-sched secret keygen`
@@ -30,10 +30,10 @@ data-dir: /var/lib/serviced-sched
 #tls-cert-file: /etc/serviced-sched/tls.crt
 #tls-key-file: /etc/serviced-sched/tls.key
 
-# The authority that vouches for other agents. Default: the system's.
+# The CA of the other agents' certificates. Default: the system's CAs.
 #ca-file: /etc/serviced-sched/ca.crt
 
-# The authority that vouches for ZooKeeper. With it, `zookeeper` must list the members' TLS ports.
+# The CA of ZooKeeper's certificates. With it, `zookeeper` must list the members' TLS ports.
 #zookeeper-ca-file: /etc/serviced-sched/ca.crt
 
 # A client certificate, if ZooKeeper wants one.
@@ -46,7 +46,8 @@ data-dir: /var/lib/serviced-sched
 
 # --- In the cluster
 
-# Unique in the cluster. Containers are adopted by it, so keep it. Default: the host name.
+# The agent's name, unique in the cluster. Do not change it, since the agent finds its containers
+# by this name. Default: the host name.
 #name: a1
 
 # Two or three hosts should be schedulers, and the rest just `worker`. Default: both.
@@ -63,7 +64,7 @@ data-dir: /var/lib/serviced-sched
 
 # --- The cluster network, on which containers reach each other across hosts
 
-# wireguard; vxlan, which is not encrypted, for a trusted network; or local, to do without. It is
+# wireguard; vxlan, which is not encrypted, for a trusted network; or local, for none. It is
 # local by default on a host that advertises only loopback.
 #network: wireguard
 
@@ -71,7 +72,7 @@ data-dir: /var/lib/serviced-sched
 # containers' DNS, on this host alone, the one after that.
 #network-port: 4981
 
-# Of containers. `serviced-sched doctor` says if the path to another host needs a smaller one.
+# The containers' MTU. `serviced-sched doctor` says if the path to another host needs a smaller one.
 # Default: this host's own, up to 1500, less 80.
 #network-mtu: 1420
 
@@ -85,7 +86,7 @@ data-dir: /var/lib/serviced-sched
 # Default: none.
 #label: {zone: a, disk: ssd}
 
-# Cards for services to ask for. Give `path` for one that is a device file. Default: none.
+# GPUs and other devices that services can request. Give `path` for a device file. Default: none.
 #device: [{kind: gpu, model: T4, count: 2}, {kind: fpga, path: /dev/fpga0}]
 
 # A burst host is used only by services that allow it, when no other host has room.
@@ -97,26 +98,27 @@ data-dir: /var/lib/serviced-sched
 # The address that published ports are bound to. Default: all.
 #publish: 10.0.0.5
 
-# Whether it answers its containers' DNS, so that they find services on other hosts.
+# Whether the agent answers its containers' DNS, so that they find services on other hosts.
 #dns: true
 
 # Also answer DNS there, for clients outside Docker. Default: nowhere.
 #dns-listen: 10.0.0.5:5353
 
-# Whom to ask about other names. Default: those in /etc/resolv.conf.
+# The DNS servers for all other names. Default: those in /etc/resolv.conf.
 #dns-upstream: [10.0.0.2]
 
-# Its totals. Default: measured.
+# This host's total CPU and memory. Default: measured.
 #cores: 8
 #memory: 32G
 
-# Kept from services. Default: 0.1 cores and a tenth of memory, up to 2G; 0 if the total is given.
+# Reserved for the host, and not available to services.
+# Default: 0.1 cores and a tenth of memory, up to 2G; 0 if the total is given.
 #reserve-cpu: 0.5
 #reserve-memory: 2G
 
 # --- Monitoring
 
-# A token that opens /metrics and nothing else. Default: none.
+# A token that gives access to /metrics and nothing else. Default: none.
 #metrics-token-file: /etc/serviced-sched/metrics-token
 
 # text or json.

@@ -32,7 +32,7 @@ listen: "{{ eq .Values.ipFamily "IPv6" | ternary "[::]" "0.0.0.0" }}:4980"
   {{- end }}
 {{- end }}
 
-{{/* /healthz ignores ZooKeeper, so its outage restarts nothing. A standby counts as ready. */}}
+{{/* /healthz ignores ZooKeeper, so a ZooKeeper outage restarts nothing. A standby counts as ready. */}}
 {{- define "serviced-sched.agentProbes" -}}
 startupProbe:
   httpGet: {path: /healthz, port: http, scheme: {{ include "serviced-sched.scheme" . | upper }}}
@@ -51,7 +51,7 @@ readinessProbe:
   failureThreshold: 2
 {{- end }}
 
-{{/* Takes a part. */}}
+{{/* Takes a `part`, as _names.tpl defines it. */}}
 {{- define "serviced-sched.agentMounts" -}}
 - {name: config, mountPath: /etc/serviced-sched/config, readOnly: true}
 - {name: state, mountPath: /var/lib/serviced-sched}
@@ -62,7 +62,7 @@ readinessProbe:
 {{- end }}
 {{- end }}
 
-{{/* Takes a part. */}}
+{{/* Takes a `part`, as _names.tpl defines it. */}}
 {{- define "serviced-sched.agentVolumes" -}}
 - name: config
   configMap:

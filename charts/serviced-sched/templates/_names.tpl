@@ -1,8 +1,8 @@
 {{/*
-Names, labels and addresses. A `part` is (dict "root" $ "name" COMPONENT "values" ITS_VALUES).
+Names, labels and addresses. A `part` describes one component: (dict "root" $ "name" COMPONENT "values" ITS_VALUES).
 */}}
 
-{{/* At most 42 characters, since a StatefulSet with more than 52 cannot make its pods. */}}
+{{/* The name has at most 42 characters, since a StatefulSet whose name has over 52 cannot make its pods. */}}
 {{- define "serviced-sched.fullname" -}}
 {{- $name := .Release.Name | replace "." "-" -}}
 {{- if not (contains .Chart.Name $name) -}}
@@ -23,7 +23,7 @@ app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Pods get only these, so that a new chart version alone restarts nothing. */}}
+{{/* Pods get only these labels, so that a new chart version alone restarts nothing. */}}
 {{- define "serviced-sched.selector" -}}
 {{ include "serviced-sched.releaseLabels" .root }}
 app.kubernetes.io/component: {{ .name }}
@@ -36,7 +36,7 @@ app.kubernetes.io/managed-by: {{ .root.Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .root.Chart.Name .root.Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* Takes a part, with `as` if the object is not named for it. */}}
+{{/* Takes a `part`. Its optional `as` overrides the object's name. */}}
 {{- define "serviced-sched.metadata" -}}
 name: {{ .as | default (include "serviced-sched.name" .) }}
 namespace: {{ .root.Release.Namespace | quote }}

@@ -5,7 +5,7 @@ image: "{{ .repository }}{{ with .tag }}:{{ . }}{{ end }}{{ with .digest }}@{{ .
 imagePullPolicy: {{ .pullPolicy }}
 {{- end }}
 
-{{/* Takes a part, with the `annotations` that the chart itself sets. */}}
+{{/* Takes a `part`, with the `annotations` that the chart itself sets. */}}
 {{- define "serviced-sched.podMetadata" -}}
 labels:
   {{- merge (include "serviced-sched.selector" . | fromYaml) (.values.podLabels | default dict) | toYaml | nindent 2 }}
@@ -15,7 +15,7 @@ annotations:
 {{- end }}
 {{- end }}
 
-{{/* Takes a part. */}}
+{{/* Takes a `part`, as _names.tpl defines it. */}}
 {{- define "serviced-sched.pod" -}}
 automountServiceAccountToken: false
 # A Service named serviced-sched would set SERVICED_SCHED_* variables, which are settings.
@@ -65,14 +65,14 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Any container of the project's own image. */}}
+{{/* The settings of every container that runs the project's own image. */}}
 {{- define "serviced-sched.container" -}}
 {{ include "serviced-sched.image" (merge (dict) .Values.image (dict "tag" .Chart.AppVersion)) }}
 {{ include "serviced-sched.confined" 10001 }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
-{{/* Takes a part. */}}
+{{/* Takes a `part`, as _names.tpl defines it. */}}
 {{- define "serviced-sched.disruptionBudget" -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -80,14 +80,14 @@ metadata:
   {{- include "serviced-sched.metadata" . | nindent 2 }}
 spec:
   maxUnavailable: 1
-  # A pod that serves nobody must not hold up a drain.
+  # An unhealthy pod must not block a drain.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
       {{- include "serviced-sched.selector" . | nindent 6 }}
 {{- end }}
 
-{{/* Takes a `persistence`. It has no labels, since a claim template can never change. */}}
+{{/* Takes a `persistence`. The claim has no labels, since a claim template can never change. */}}
 {{- define "serviced-sched.dataClaim" -}}
 volumeClaimTemplates:
   - apiVersion: v1

@@ -46,7 +46,7 @@ mounts: by folder, the Secret's name and, by setting, the key that holds its fil
 {{- toYaml $folders -}}
 {{- end }}
 
-{{/* These three take the same. */}}
+{{/* The next three templates take the same argument as securityFiles. */}}
 {{- define "serviced-sched.securitySettings" -}}
 {{- range $folder, $source := include "serviced-sched.securityFiles" . | fromYaml }}
 {{- range $setting, $key := $source.keys }}

@@ -12,19 +12,19 @@
 {{- end }}
 
 {{/*
-The generated Secret's data: what the cluster holds, or else new tokens. They are drawn once for
-each rendering, so that the pods' checksum is of the tokens that are stored.
+The generated Secret's data: the tokens in the cluster, or else new ones. New tokens are made once for
+each rendering, so that the pods' checksum covers the tokens that are stored.
 */}}
 {{- define "serviced-sched.tokens" -}}
-{{- if not (hasKey . "drawnTokens") -}}
-{{- $held := (lookup "v1" "Secret" .Release.Namespace (include "serviced-sched.secretName" .)).data | default dict -}}
+{{- if not (hasKey . "generatedTokens") -}}
+{{- $existing := (lookup "v1" "Secret" .Release.Namespace (include "serviced-sched.secretName" .)).data | default dict -}}
 {{- $tokens := dict -}}
 {{- range list "token" "metrics-token" -}}
-{{- $_ := set $tokens . (get $held . | default (randAlphaNum 48 | b64enc)) -}}
+{{- $_ := set $tokens . (get $existing . | default (randAlphaNum 48 | b64enc)) -}}
 {{- end -}}
-{{- $_ := set . "drawnTokens" $tokens -}}
+{{- $_ := set . "generatedTokens" $tokens -}}
 {{- end -}}
-{{- toYaml .drawnTokens -}}
+{{- toYaml .generatedTokens -}}
 {{- end }}
 
 {{/* Takes `root`, and `metrics` if the pod serves them. The pod's fsGroup can read it. */}}

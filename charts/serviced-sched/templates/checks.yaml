@@ -1,4 +1,4 @@
-{{- /* Refuses what the schema cannot, or cannot explain. It renders nothing. */ -}}
+{{- /* Refuses bad values that the schema cannot detect or explain. This file renders nothing. */ -}}
 {{- $problems := list }}
 {{- $workers := .Values.workers }}
 {{- $zookeeper := .Values.zookeeper }}
@@ -82,7 +82,7 @@
   {{- $problems = append $problems "workers.clusterNetwork.kind: vxlan needs IPv4; use wireguard" }}
   {{- end }}
   {{- if and (eq $workers.mode "hostSocket") (eq (int $workers.hostSocket.port) (add $network.port 2 | int)) }}
-  {{- $problems = append $problems "workers.hostSocket.port: the containers' DNS uses it, two after workers.clusterNetwork.port; change either" }}
+  {{- $problems = append $problems "workers.hostSocket.port: the containers' DNS uses that port (workers.clusterNetwork.port + 2); change either setting" }}
   {{- end }}
   {{- range $workers.extraEnv }}
     {{- $stopsDns := and (eq .name "SERVICED_SCHED_DNS") (has (toString .value | lower) (list "false" "no" "off" "0")) }}
@@ -95,7 +95,7 @@
 {{- if and $published.ports (ne $workers.mode "dind") }}
 {{- $problems = append $problems "workers.dind.service.ports: there is such a Service only with workers.mode=dind" }}
 {{- else if and (not $published.ports) (or $published.annotations (ne ($published.type | default "ClusterIP") "ClusterIP")) }}
-{{- $problems = append $problems "workers.dind.service.ports: list the ports that the Service is to have" }}
+{{- $problems = append $problems "workers.dind.service.ports: list the Service's ports" }}
 {{- end }}
 {{- if and .Values.networkPolicy.publishedFrom (not (and .Values.networkPolicy.enabled $hasNetwork (eq $workers.mode "dind"))) }}
 {{- $problems = append $problems "networkPolicy.publishedFrom: it needs networkPolicy.enabled, and dind workers with the cluster network" }}
@@ -105,7 +105,7 @@
   {{- $taken := list "SERVICED_SCHED_CONFIG" "SERVICED_SCHED_NAME" "SERVICED_SCHED_ADVERTISE" "SERVICED_SCHED_LISTEN" "SERVICED_SCHED_TOKEN" "DOCKER_HOST" "DOCKER_CONFIG" "SERVICED_SCHED_NETWORK" "SERVICED_SCHED_NETWORK_PORT" "SERVICED_SCHED_NETWORK_SIDECAR" }}
   {{- range (get $.Values $part).extraEnv }}
     {{- if has .name $taken }}
-    {{- $problems = append $problems (printf "%s.extraEnv: %s is given twice, or is the chart's to set" $part .name) }}
+    {{- $problems = append $problems (printf "%s.extraEnv: %s is given twice, or is one that the chart sets" $part .name) }}
     {{- end }}
     {{- $taken = append $taken .name }}
   {{- end }}
@@ -116,7 +116,7 @@
   {{- $problems = append $problems "auth.existingSecret.name: name the Secret that holds these keys" }}
   {{- end }}
 {{- else if eq $secret.name (printf "%s-tokens" (include "serviced-sched.fullname" .)) }}
-{{- $problems = append $problems "auth.existingSecret.name: this is the generated Secret's name, and Helm would delete that one; copy it to another" }}
+{{- $problems = append $problems "auth.existingSecret.name: this is the generated Secret's name, and Helm would delete that Secret; copy it to a Secret with another name" }}
 {{- else if and $secret.secretKeyKey (has $secret.secretKeyKey (list $secret.tokenKey $secret.metricsTokenKey)) }}
 {{- $problems = append $problems "auth.existingSecret.secretKeyKey: every worker gets it, so it must not be a token" }}
 {{- else if and .Values.serviceMonitor.enabled (not $secret.metricsTokenKey) }}
@@ -136,7 +136,7 @@
 {{- end }}
 {{- $fullname := include "serviced-sched.fullname" . }}
 {{- if eq $secret.name (printf "%s-passwords" $fullname) }}
-{{- $problems = append $problems "auth.existingSecret.name: this is the generated passwords' Secret; copy them to another" }}
+{{- $problems = append $problems "auth.existingSecret.name: this is the generated passwords' Secret; copy the passwords to a Secret with another name" }}
 {{- end }}
 {{- with dig "data" "agent.yaml" "" (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-scheduler" $fullname)) }}
   {{- $wasProtected := contains "zookeeper-scheduler-password-file" . }}
@@ -153,7 +153,7 @@
 {{- $problems = append $problems "tls.workerSecret: set it if, and only if, tls.secret is set and the chart runs the workers" }}
 {{- end }}
 {{- if and .Values.tls.secret (has .Values.tls.secret (list .Values.tls.workerSecret $zookeeper.tls.clientSecret)) }}
-{{- $problems = append $problems "tls.secret: workers would hold its key, and could pass for schedulers; give them a certificate of their own" }}
+{{- $problems = append $problems "tls.secret: workers would hold its key, and could impersonate schedulers; give them a certificate of their own" }}
 {{- end }}
 
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
@@ -169,7 +169,7 @@
   {{- end }}
 {{- end }}
 {{- if and .Values.definitions.prune (not .Values.definitions.files) }}
-{{- $problems = append $problems "definitions.prune: it reaches only the apps in definitions.files; to empty an app, give it `services: []`" }}
+{{- $problems = append $problems "definitions.prune: it affects only the apps in definitions.files; to empty an app, give it `services: []`" }}
 {{- end }}
 
 {{- with $problems }}

@@ -15,8 +15,8 @@ resources:
 {{- end }}
 
 {{/*
-Refuses a number or flag where a definition wants text, since Helm has by now made 1.1 of 1.10,
-420 of 0644 and false of no. Takes `value`, its `path`, and whether it lies within such `text`.
+Refuses a number or flag where a definition wants text, since Helm has already read 1.10 as 1.1,
+0644 as 420 and no as false. Takes `value`, its `path`, and whether it lies within such `text`.
 */}}
 {{- define "serviced-sched.checkText" -}}
 {{- $textKeys := list "environment" "labels" "command" "entrypoint" "test" "mode" "content" "image" "user" "name" "app" "apps" "host" "pool" "source" "depends_on" "working_dir" -}}

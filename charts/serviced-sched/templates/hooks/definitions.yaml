@@ -7,11 +7,11 @@
 {{- $_ := set $files (printf "%s.yaml" $name) (b64enc $file) }}
 {{- else }}
 {{- include "serviced-sched.checkText" (dict "value" $file "path" (printf "definitions.files.%s" $name) "text" false) }}
-{{- /* As YAML, a large number would gain an exponent. The name service.json is serviced's. */}}
+{{- /* As YAML, a large number would gain an exponent. The suffix avoids service.json, which is read as serviced's format. */}}
 {{- $_ := set $files (printf "%s.map.json" $name) (toPrettyJson $file | b64enc) }}
 {{- end }}
 {{- end }}
-# A Secret, since services' environments hold passwords.
+# This is a Secret, since services' environments hold passwords.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -26,14 +26,14 @@ metadata:
   {{- include "serviced-sched.metadata" $part | nindent 2 }}
   annotations:
     helm.sh/hook: post-install,post-upgrade,post-rollback
-    # One that failed stays, for its log.
+    # A failed Job is kept, so that its log can be read.
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
     helm.sh/hook-output-log-policy: hook-failed
 spec:
   ttlSecondsAfterFinished: 86400
-  # A pod that could not start must not apply these long after the release has failed.
+  # A pod that could not start must not apply the definitions long after the release has failed.
   activeDeadlineSeconds: {{ add $values.timeoutSeconds 300 }}
-  # The script does its own retrying, so only a lost pod is worth another.
+  # The script does its own retrying, so the Job is retried only if its pod is lost.
   backoffLimit: 2
   podFailurePolicy:
     rules:

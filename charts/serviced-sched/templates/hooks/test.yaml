@@ -4,7 +4,7 @@ metadata:
   {{- include "serviced-sched.metadata" (dict "root" . "name" "test") | nindent 2 }}
   annotations:
     helm.sh/hook: test
-    # It stays, or `helm test --logs` would find nothing to read.
+    # The pod is kept, or `helm test --logs` would find nothing to read.
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
   {{- include "serviced-sched.hookPod" . | nindent 2 }}

@@ -1,6 +1,6 @@
 {{/* The workers' cluster network. */}}
 
-{{/* Its values, as YAML. After `helm upgrade --reuse-values` from an older chart there are none. */}}
+{{/* The network's values, as YAML. After `helm upgrade --reuse-values` from an older chart there are none. */}}
 {{- define "serviced-sched.clusterNetwork" -}}
 {{- $workers := .Values.workers -}}
 {{- $given := $workers.clusterNetwork | default dict -}}
@@ -11,7 +11,7 @@ mtu: {{ $given.mtu | default (eq $workers.mode "dind" | ternary $fromDind 0) }}
 resources: {{ $given.resources | default dict | toJson }}
 {{- end }}
 
-{{/* Empty if the workers do without. */}}
+{{/* Empty if the workers have no cluster network. */}}
 {{- define "serviced-sched.hasNetwork" -}}
 {{- if ne (include "serviced-sched.clusterNetwork" . | fromYaml).kind "local" }}true{{ end }}
 {{- end }}

@@ -7,7 +7,7 @@ metadata:
   {{- include "serviced-sched.metadata" $part | nindent 2 }}
 spec:
   clusterIP: None
-  # Instances serve on while their agent is cut off from ZooKeeper.
+  # Instances keep serving while their agent is cut off from ZooKeeper.
   publishNotReadyAddresses: true
   selector:
     {{- include "serviced-sched.selector" $part | nindent 4 }}
@@ -36,7 +36,7 @@ spec:
     {{- end }}
 ---
 {{- end }}
-# A StatefulSet, so that a restarted pod is the same host, with the same volumes.
+# This is a StatefulSet, so that a restarted pod is the same host, with the same volumes.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -45,7 +45,7 @@ spec:
   replicas: {{ $dind.replicas }}
   serviceName: {{ include "serviced-sched.name" $part }}
   podManagementPolicy: Parallel
-  # Time for one worker's instances to start again before the next worker goes.
+  # This gives one worker's instances time to start again before the next worker restarts.
   minReadySeconds: 15
   selector:
     matchLabels:
@@ -58,7 +58,7 @@ spec:
       {{- include "serviced-sched.pod" (dict "root" . "name" "worker" "values" (merge (dict "antiAffinity" "soft") .Values.workers)) | nindent 6 }}
       terminationGracePeriodSeconds: 60
       securityContext:
-        # So that the agent, which is not root, can answer its containers' DNS.
+        # This lets the agent, which is not root, answer its containers' DNS.
         sysctls: [{name: net.ipv4.ip_unprivileged_port_start, value: "53"}]
       {{- if include "serviced-sched.hasNetwork" . }}
       # The network daemon finds a container by the process id that Docker gives.
@@ -66,7 +66,7 @@ spec:
       {{- end }}
       initContainers:
         {{- if include "serviced-sched.hasNetwork" . }}
-        # It comes first, so that it stops last.
+        # The network sidecar comes first, so that it stops last.
         {{- include "serviced-sched.networkSidecar" . | nindent 8 }}
         {{- end }}
         # A sidecar, which starts before the agent and stops after it.

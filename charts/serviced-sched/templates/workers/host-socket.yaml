@@ -40,7 +40,7 @@ spec:
               exec serviced-sched agent
           env:
             {{- include "serviced-sched.agentEnv" (dict "field" "spec.nodeName") | nindent 12 }}
-            # Not every address, since a node may have a public one too.
+            # The agent does not listen on every address, since a node may have a public one too.
             - name: SERVICED_SCHED_LISTEN
               value: "{{ printf (eq .Values.ipFamily "IPv6" | ternary "[%s]" "%s") "$(SERVICED_SCHED_ADVERTISE)" }}:{{ $socket.port }}"
             {{- include "serviced-sched.workerEnv" . | nindent 12 }}

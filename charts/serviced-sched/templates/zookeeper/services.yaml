@@ -27,7 +27,7 @@ metadata:
   {{- end }}
 spec:
   type: {{ $type }}
-  # Otherwise every caller would bear a node's address, and pass the NetworkPolicy.
+  # Otherwise every caller would have a node's address, and pass the NetworkPolicy.
   externalTrafficPolicy: Local
   {{- if eq $type "LoadBalancer" }}
   loadBalancerSourceRanges:
@@ -38,7 +38,7 @@ spec:
     {{- end }}
     {{- end }}
   {{- else }}
-  # A node with no endpoint drops packets. A member that refuses sends the worker on at once.
+  # A node with no endpoint drops packets. If a member refuses instead, the worker tries the next at once.
   publishNotReadyAddresses: true
   {{- end }}
   selector:

@@ -1,6 +1,6 @@
 """Run this scheduler, Nomad and Kubernetes on the same work, in turns; print medians, draw a chart.
 
-The peers' programs must be on PATH. `make bench` sees to that.
+Nomad's and Kubernetes' programs must be on PATH. `make bench` puts them there.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Apply-to-running for real containers through a real agent, beside the docker SDK alone.
+"""Times starting real containers through a real agent, and with the docker SDK alone.
 
 Both start the same command in the same image, as many at once as a worker does. The product's
 clock runs from the apply until the API lists every instance as running. With those running it also
@@ -36,7 +36,7 @@ from serviced_sched.client import Client
 COMMAND = ["sleep", "3600"]
 _PROGRAM = [sys.executable, "-m", "serviced_sched"]
 _POLL = 0.1
-_PATIENCE = 900.0
+_TIMEOUT = 900.0
 
 
 class Product(NamedTuple):
@@ -96,7 +96,7 @@ def time_sdk(api: docker.APIClient, image: str, count: int) -> float:
 
 
 def wait_until(holds: Callable[[], bool], what: str) -> float:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while not holds():
         if time.monotonic() > deadline:
             sys.exit(f"gave up waiting for {what}")
@@ -106,7 +106,7 @@ def wait_until(holds: Callable[[], bool], what: str) -> float:
 
 @contextmanager
 def one_host(api: docker.APIClient) -> Iterator[tuple[Client, dict[str, str], str]]:
-    """A cluster of its own: its client, its commands' environment, and its containers' label."""
+    """Starts a cluster. Yields its client, its commands' environment and its containers' label."""
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         env = {k: v for k, v in os.environ.items() if not k.startswith("SERVICED_SCHED_")}
@@ -164,8 +164,8 @@ def time_ps(env: dict[str, str], count: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--containers", type=int, default=100)
-    parser.add_argument("--image", help="one that Docker has already, with `sleep` in it")
-    parser.add_argument("--runs", type=int, default=1, help="of each side in turn; gives medians")
+    parser.add_argument("--image", help="an image that Docker has already, with `sleep` in it")
+    parser.add_argument("--runs", type=int, default=1, help="runs of each side; gives medians")
     parser.add_argument("--ps-runs", type=int, default=9)
     options = parser.parse_args()
     if min(options.containers, options.runs, options.ps_runs) < 1:

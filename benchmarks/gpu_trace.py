@@ -27,7 +27,7 @@ from serviced_sched.model.task import Task, revision_of
 from serviced_sched.planning.planner import Planner, plan
 
 MIB = 1024**2
-DEMAND_PERCENT = 130  # of the cluster's cards
+DEMAND_PERCENT = 130  # of the cluster's GPUs
 SEEDS = range(42, 52)
 
 
@@ -35,31 +35,31 @@ class Node(NamedTuple):
     name: str
     cpu: int
     memory: int
-    cards: int
+    gpus: int
     model: str
 
 
 class Pod(NamedTuple):
     cpu: int
     memory: int
-    cards: int
-    share: int  # thousandths of each
+    gpus: int
+    share: int  # thousandths of each GPU
     models: tuple[str, ...]
 
     @property
     def demand(self) -> int:
-        return self.cards * self.share
+        return self.gpus * self.share
 
     @property
     def size(self) -> str:
-        return "share" if 0 < self.demand < WHOLE else str(self.cards)
+        return "share" if 0 < self.demand < WHOLE else str(self.gpus)
 
 
 class Result(NamedTuple):
     allocation_percent: float
     seconds: float
     cpu_seconds: float
-    arrived: dict[str, float]  # by size: a number of cards, or "share"
+    arrived: dict[str, float]  # by size: a number of GPUs, or "share"
     dropped: dict[str, float]
 
 
@@ -93,7 +93,7 @@ def _rows(path: Path) -> list[dict[str, str]]:
 
 
 def arrivals(pods: Sequence[Pod], capacity: int, seed: int) -> list[Pod]:
-    """The list shuffled, then thinned or extended at random to the protocol's demand."""
+    """Returns the pods shuffled, then cut or extended at random to the protocol's demand."""
     random, limit = np.random.default_rng(seed), capacity * DEMAND_PERCENT // 100
     order = [pods[n] for n in random.permutation(len(pods)).tolist()]
     demand = sum(pod.demand for pod in order)
@@ -109,8 +109,8 @@ def arrivals(pods: Sequence[Pod], capacity: int, seed: int) -> list[Pod]:
 
 
 def _host(node: Node) -> Host:
-    cards = tuple(Device(f"gpu{n}", "gpu", node.model) for n in range(node.cards))
-    return Host(node.name, node.cpu, node.memory, devices=cards)
+    gpus = tuple(Device(f"gpu{n}", "gpu", node.model) for n in range(node.gpus))
+    return Host(node.name, node.cpu, node.memory, devices=gpus)
 
 
 @cache
@@ -119,7 +119,7 @@ def _revision(requests: tuple[DeviceRequest, ...]) -> str:
 
 
 def _service(number: int, pod: Pod) -> Service:
-    requests = (DeviceRequest("gpu", pod.cards, pod.share, pod.models),) if pod.cards else ()
+    requests = (DeviceRequest("gpu", pod.gpus, pod.share, pod.models),) if pod.gpus else ()
     return Service(
         f"pod-{number}",
         task=Task(image="pod", devices=requests),
@@ -133,7 +133,7 @@ def _service(number: int, pod: Pod) -> Service:
 def schedule(
     nodes: Sequence[Node], pods: Sequence[Pod], strategy: str, *, one_at_a_time: bool
 ) -> dict[int, Assignment]:
-    """The copy of each pod that was placed, by the pod's position."""
+    """Returns the assignment of each pod that was placed, by the pod's position."""
     services = [_service(number, pod) for number, pod in enumerate(pods)]
     snapshot = Snapshot(
         pools={DEFAULT_POOL: Pool(DEFAULT_POOL, strategy)},
@@ -152,9 +152,7 @@ def schedule(
         snapshot.services = {service.key: service for service in services}
         documents = plan(snapshot, 0.0).documents
     numbers = {service.key: service.order for service in services}
-    assignments = [
-        assignment for document in documents.values() for assignment in document.assignments
-    ]
+    assignments = [each for document in documents.values() for each in document.assignments]
     placed = {numbers[assignment.service]: assignment for assignment in assignments}
     if len(placed) < len(assignments):
         raise BrokenPlan("a pod was placed twice")
@@ -166,31 +164,31 @@ def check(nodes: Sequence[Node], pods: Sequence[Pod], placed: dict[int, Assignme
     row = {node.name: n for n, node in enumerate(nodes)}
     free = np.array([(node.cpu, node.memory) for node in nodes])
     models = np.array([node.model for node in nodes])
-    counts = np.array([node.cards for node in nodes])
-    cards = WHOLE * (np.arange(counts.max()) < counts[:, None])
+    counts = np.array([node.gpus for node in nodes])
+    gpus = WHOLE * (np.arange(counts.max()) < counts[:, None])
     for number, pod in enumerate(pods):
-        fits = (free >= (pod.cpu, pod.memory)).all(1) & ((cards >= pod.share).sum(1) >= pod.cards)
+        fits = (free >= (pod.cpu, pod.memory)).all(1) & ((gpus >= pod.share).sum(1) >= pod.gpus)
         if pod.models:
             fits &= np.isin(models, pod.models)
         if number not in placed:
             if fits.any():
-                raise BrokenPlan(f"pod {number} was dropped though it had a place")
+                raise BrokenPlan(f"pod {number} was dropped although it would have fitted")
             continue
         host, shares = placed[number].host, claimed_devices(placed[number].claims)
         if not fits[row[host]]:
             raise BrokenPlan(f"pod {number} does not fit on {host}")
-        if list(shares.values()) != [pod.share] * pod.cards:
-            raise BrokenPlan(f"pod {number} was not given the cards that it asked for")
+        if list(shares.values()) != [pod.share] * pod.gpus:
+            raise BrokenPlan(f"pod {number} was not given the GPUs that it asked for")
         free[row[host]] -= pod.cpu, pod.memory
-        cards[row[host], [int(card.removeprefix("gpu")) for card in shares]] -= pod.share
-        if cards[row[host]].min() < 0:
-            raise BrokenPlan(f"pod {number} overfills a card of {host}")
+        gpus[row[host], [int(gpu.removeprefix("gpu")) for gpu in shares]] -= pod.share
+        if gpus[row[host]].min() < 0:
+            raise BrokenPlan(f"pod {number} overfills a GPU of {host}")
 
 
 def run(
     nodes: Sequence[Node], listed: Sequence[Pod], seed: int, strategy: str, *, one_at_a_time: bool
 ) -> Result:
-    capacity = WHOLE * sum(node.cards for node in nodes)
+    capacity = WHOLE * sum(node.gpus for node in nodes)
     pods = arrivals(listed, capacity, seed)
     started, cpu_started = time.perf_counter(), time.process_time()
     placed = schedule(nodes, pods, strategy, one_at_a_time=one_at_a_time)
@@ -219,7 +217,7 @@ def mean(results: Sequence[Result]) -> Result:
 def _line(label: str, result: Result) -> str:
     drops = ", ".join(f"{s}: {result.dropped[s]:g}/{n:g}" for s, n in result.arrived.items())
     times = f"{result.seconds:5.1f} s ({result.cpu_seconds:.1f} s of CPU)"
-    return f"{label:8} {result.allocation_percent:6.2f}%  {times}  dropped by cards: {drops}"
+    return f"{label:8} {result.allocation_percent:6.2f}%  {times}  dropped by GPUs: {drops}"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

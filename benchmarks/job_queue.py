@@ -1,4 +1,4 @@
-"""The predictive queue against arrival order, on a virtual clock.
+"""Compares the predictive queue with arrival order, on a virtual clock.
 
 The real `select` and `locks_of` decide. A job's length is drawn beforehand, and instances stay
 where they are. No service is updated twice in a mix, since the second update would supersede the
@@ -27,7 +27,7 @@ from serviced_sched.planning.queue.admission import Entry, select
 HOSTS, SERVICES, REPLICAS = 200, 200, 8
 SLOTS = (DEFAULT_SETTINGS.max_running_jobs, 5)
 SECONDS = {"reschedule": (10, 40), "rollout": (40, 160), "drain": (30, 120), "rebalance": (60, 240)}
-_SCRIPT_PACE = 0.25  # between one command and the next
+_SCRIPT_INTERVAL = 0.25  # seconds between one command and the next
 
 Mix = Callable[[Snapshot, random.Random], list[Job]]
 
@@ -38,15 +38,14 @@ class Result(NamedTuple):
     worst_wait: float
 
 
-def cluster(draw: random.Random) -> Snapshot:
+def cluster(rng: random.Random) -> Snapshot:
     names = [f"h{n}" for n in range(HOSTS)]
     services = [Service(f"s{n}", task=Task(), revision="") for n in range(SERVICES)]
     assignments: dict[str, list[Assignment]] = {name: [] for name in names}
     for service in services:
-        for index, host in enumerate(draw.sample(names, REPLICAS)):
-            assignments[host].append(
-                Assignment(service.key, index, host, len(assignments[host]) + 1, "")
-            )
+        for index, host in enumerate(rng.sample(names, REPLICAS)):
+            serial = len(assignments[host]) + 1
+            assignments[host].append(Assignment(service.key, index, host, serial, ""))
     return Snapshot(
         hosts={name: Host(name, cpu=0, memory=0) for name in names},
         services={service.key: service for service in services},
@@ -56,66 +55,63 @@ def cluster(draw: random.Random) -> Snapshot:
     )
 
 
-def service_runs(snapshot: Snapshot, draw: random.Random) -> list[Job]:
+def service_runs(snapshot: Snapshot, rng: random.Random) -> list[Job]:
     """A script moves every instance of 25 services, one service after another."""
-    keys = draw.sample(sorted(snapshot.services), 25)
-    return _scripted([_move(c) for key in keys for c in snapshot.assignments() if c.service == key])
+    keys = rng.sample(sorted(snapshot.services), 25)
+    return _scripted([job for key in keys for job in _moves_of(snapshot, key)])
 
 
-def host_runs(snapshot: Snapshot, draw: random.Random) -> list[Job]:
+def host_runs(snapshot: Snapshot, rng: random.Random) -> list[Job]:
     """For each of 25 hosts, a script drains it and then updates the services that were there."""
     jobs, updated = [], set[str]()
-    for host in draw.sample(sorted(snapshot.hosts), 25):
-        keys = sorted(
-            {assignment.service for assignment in snapshot.host_assignments[host].assignments}
-            - updated
-        )
+    for host in rng.sample(sorted(snapshot.hosts), 25):
+        keys = sorted(_services_on(snapshot, host) - updated)
         jobs += [Job("drain", host=host), *(Job("rollout", service=key) for key in keys)]
         updated.update(keys)
     return _scripted(jobs)
 
 
-def shuffled(snapshot: Snapshot, draw: random.Random) -> list[Job]:
+def shuffled(snapshot: Snapshot, rng: random.Random) -> list[Job]:
     """The jobs of `service_runs`, in random order."""
-    jobs = service_runs(snapshot, draw)
-    return _scripted(draw.sample(jobs, len(jobs)))
+    jobs = service_runs(snapshot, rng)
+    return _scripted(rng.sample(jobs, len(jobs)))
 
 
-def busy_hour(snapshot: Snapshot, draw: random.Random) -> list[Job]:
-    """Teams at random times: 80 rollouts, 15 drains, 2 rebalances and 12 runs of moves."""
-    keys = draw.sample(sorted(snapshot.services), 80)
+def busy_hour(snapshot: Snapshot, rng: random.Random) -> list[Job]:
+    """Teams submit, at random times, 80 rollouts, 15 drains, 2 rebalances and 12 runs of moves."""
+    keys = rng.sample(sorted(snapshot.services), 80)
     scripts = [[Job("rollout", service=key)] for key in keys] + [[Job("rebalance")]] * 2
-    scripts += [[Job("drain", host=host)] for host in draw.sample(sorted(snapshot.hosts), 15)]
-    moved = draw.sample(sorted(snapshot.services), 12)
-    scripts += [[_move(c) for c in snapshot.assignments() if c.service == key] for key in moved]
-    jobs = (job for script in scripts for job in _scripted(script, draw.uniform(0, 3600)))
+    scripts += [[Job("drain", host=host)] for host in rng.sample(sorted(snapshot.hosts), 15)]
+    moved = rng.sample(sorted(snapshot.services), 12)
+    scripts += [_moves_of(snapshot, key) for key in moved]
+    jobs = (job for script in scripts for job in _scripted(script, rng.uniform(0, 3600)))
     return sorted(jobs, key=lambda job: job.submitted)
 
 
-def release(snapshot: Snapshot, _draw: random.Random) -> list[Job]:
+def release(snapshot: Snapshot, _rng: random.Random) -> list[Job]:
     """One `apply` updates every service."""
     return [Job("rollout", service=key) for key in snapshot.services]
 
 
-def unrelated(snapshot: Snapshot, draw: random.Random) -> list[Job]:
+def unrelated(snapshot: Snapshot, rng: random.Random) -> list[Job]:
     """Ten drains among updates and moves of services that are on none of those hosts."""
-    hosts = draw.sample(sorted(snapshot.hosts), 10)
-    drained = {
-        assignment.service
-        for host in hosts
-        for assignment in snapshot.host_assignments[host].assignments
-    }
-    others = {
-        assignment.service: assignment
-        for assignment in snapshot.assignments()
-        if assignment.service not in drained
-    }
-    jobs = [draw.choice([Job("rollout", service=key), _move(c)]) for key, c in others.items()]
+    hosts = rng.sample(sorted(snapshot.hosts), 10)
+    drained = {key for host in hosts for key in _services_on(snapshot, host)}
+    others = {each.service: each for each in snapshot.assignments() if each.service not in drained}
+    jobs = [rng.choice([Job("rollout", service=key), _move(one)]) for key, one in others.items()]
     jobs += (Job("drain", host=host) for host in hosts)
-    return _scripted(draw.sample(jobs, len(jobs)))
+    return _scripted(rng.sample(jobs, len(jobs)))
 
 
 MIXES: tuple[Mix, ...] = (service_runs, host_runs, shuffled, busy_hour, release, unrelated)
+
+
+def _services_on(snapshot: Snapshot, host: str) -> set[str]:
+    return {assignment.service for assignment in snapshot.host_assignments[host].assignments}
+
+
+def _moves_of(snapshot: Snapshot, service: str) -> list[Job]:
+    return [_move(each) for each in snapshot.assignments() if each.service == service]
 
 
 def _move(assignment: Assignment) -> Job:
@@ -123,15 +119,15 @@ def _move(assignment: Assignment) -> Job:
 
 
 def _scripted(jobs: Sequence[Job], start: float = 0.0) -> list[Job]:
-    return [replace(job, submitted=start + n * _SCRIPT_PACE) for n, job in enumerate(jobs)]
+    return [replace(job, submitted=start + n * _SCRIPT_INTERVAL) for n, job in enumerate(jobs)]
 
 
 def simulate(mix: Mix, seed: int, settings: Settings) -> Result:
-    """The leader looks on each whole second in which a job has come or gone."""
-    draw = random.Random(seed)
-    snapshot = cluster(draw)
-    jobs = [replace(job, id=str(n)) for n, job in enumerate(mix(snapshot, draw), 1)]
-    lengths = {job.id: draw.randint(*SECONDS[job.kind]) for job in jobs}
+    """Runs one mix. The leader selects jobs at each whole second in which one arrived or ended."""
+    rng = random.Random(seed)
+    snapshot = cluster(rng)
+    jobs = [replace(job, id=str(n)) for n, job in enumerate(mix(snapshot, rng), 1)]
+    lengths = {job.id: rng.randint(*SECONDS[job.kind]) for job in jobs}
     coming, entries, ends, waits, now = jobs[::-1], dict[str, Entry](), dict[str, int](), [], 0
     while coming or entries:
         if not coming and not ends:
@@ -142,8 +138,8 @@ def simulate(mix: Mix, seed: int, settings: Settings) -> Result:
         while coming and coming[-1].submitted <= now:
             job = coming.pop()
             entries[job.id] = Entry(job, JobStatus(), locks_of(snapshot, job, ()))
-        verdicts = select(list(entries.values()), lambda _: None, (), settings, now)
-        for name, (state, _) in verdicts.items():
+        admissions = select(list(entries.values()), lambda _: None, (), settings, now)
+        for name, (state, _) in admissions.items():
             job, status, locks = entries[name]
             if state != status.state:
                 entries[name] = Entry(job, JobStatus(state, admitted=now), locks)

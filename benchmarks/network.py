@@ -1,4 +1,4 @@
-"""The cluster network between containers on two hosts, beside the same tunnel set up by hand.
+"""Compares the cluster network between two hosts with the same tunnel set up by hand.
 
 It also times how soon an instance that has become healthy gets a request from the other host, and
 what the network daemon costs while nothing changes. It prints one line of JSON for each tunnel.
@@ -36,7 +36,7 @@ APP = "bench"
 IDLE = {"image": "box:1", "command": ["sleep", "3600"], "stop_grace_period": 0, "stop_delay": 0}
 _PINGS = 1000
 _REQUEST_EVERY = 0.005
-_PATIENCE = 1200
+_TIMEOUT = 1200
 
 # It answers with its host name. Its health check passes once /tmp/open exists, and the first pass
 # creates /tmp/passed.
@@ -174,7 +174,7 @@ def stable_address(testbed: Any, service: str) -> str:
 
 @contextmanager
 def first_answers(client: End, address: str) -> Iterator[dict[str, float]]:
-    """Makes requests all the while. Gives the time at which each instance first answered."""
+    """Makes requests continuously. Yields the time at which each instance first answered."""
     answered: dict[str, float] = {}
     stopping = threading.Event()
 
@@ -248,7 +248,7 @@ def summary(name: str, delays: list[float]) -> dict[str, float]:
 
 
 def daemon_cost(host: Any, seconds: int) -> dict[str, float]:
-    """Its CPU time includes that of the programs that it runs."""
+    """Measures the network daemon. Its CPU time includes that of the programs that it runs."""
     files = host.path("/proc").glob("[0-9]*/cmdline")
     [pid] = (file.parent.name for file in files if daemon.__name__ in _text_of(file))
     process = host.process(pid)
@@ -267,12 +267,12 @@ def _text_of(file: Path) -> str:
 
 
 def time_apps(testbed: Any, numbers: range) -> float:
-    """From the first apply until every app's container is ready on the client's host."""
+    """Times from the first apply until every app's container is ready on the client's host."""
     began = time.monotonic()
     for number in numbers:
         testbed.apply(IDLE | {"name": "idle", "host": "a"}, app=f"app-{number}")
     while not all(row["settled"] for row in testbed.client.services()):
-        if time.monotonic() - began > _PATIENCE:
+        if time.monotonic() - began > _TIMEOUT:
             sys.exit("gave up waiting for the apps")
         time.sleep(0.25)
     return time.monotonic() - began
@@ -297,13 +297,13 @@ def measure(testbed: Any, kind: str, options: argparse.Namespace) -> dict[str, f
 def main() -> None:
     parser, tunnels = argparse.ArgumentParser(description=__doc__), ["wireguard", "vxlan"]
     parser.add_argument("--tunnels", nargs="+", choices=tunnels, default=tunnels)
-    parser.add_argument("--runs", type=int, default=9, help="of each path in turn; gives medians")
-    parser.add_argument("--seconds", type=int, default=1, help="of each run of iperf3")
-    parser.add_argument("--instances", type=int, default=20, help="timed, of each kind")
+    parser.add_argument("--runs", type=int, default=9, help="runs of each path; gives medians")
+    parser.add_argument("--seconds", type=int, default=1, help="length of each run of iperf3")
+    parser.add_argument("--instances", type=int, default=20, help="instances to time, of each kind")
     parser.add_argument(
         "--wait", type=int, default=20, help="seconds of idling, and before an instance is healthy"
     )
-    parser.add_argument("--apps", type=int, default=0, help="further ones on the client's host")
+    parser.add_argument("--apps", type=int, default=0, help="extra apps on the client's host")
     options = parser.parse_args()
     if min(options.runs, options.seconds, options.instances, options.wait) < 1 or options.apps < 0:
         parser.error("every count must be at least 1")

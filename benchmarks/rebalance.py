@@ -46,7 +46,7 @@ def run(*command: object) -> Run:
     return Run(output, time.perf_counter() - began, cpu() - spent)
 
 
-def judged(text: str) -> float:
+def hbal_score(text: str) -> float:
     with tempfile.NamedTemporaryFile("w", suffix=".data") as file:
         file.write(text)
         file.flush()
@@ -54,8 +54,8 @@ def judged(text: str) -> float:
     return float(re.findall(r"Initial score: (\S+)", output)[0])
 
 
-def moved(text: str, moves: Sequence[tuple[str, str, str]]) -> str:
-    """The file after each (instance, from, to) in turn, without the product's reader or writer."""
+def apply_moves(text: str, moves: Sequence[tuple[str, str, str]]) -> str:
+    """Applies each (instance, from, to) to the file, without the product's reader or writer."""
     groups, *tables, rest = text.split("\n\n", 3)
     nodes, instances = (
         {line.split("|")[0]: line.split("|") for line in table.splitlines()} for table in tables
@@ -72,39 +72,39 @@ def moved(text: str, moves: Sequence[tuple[str, str, str]]) -> str:
     return "\n\n".join([groups, *rewritten, rest])
 
 
-def ours(path: Path, budget: int | None) -> Result:
+def run_rebalance(path: Path, budget: int | None) -> Result:
     limit = () if budget is None else ("--max-moves", budget)
     command = sys.executable, "-m", "serviced_sched", "rebalance", "-o", "json", "--cluster", path
     done = run(*command, *limit)
     moves = [(m["service"], m["from"], m["to"]) for m in json.loads(done.output)["moves"]]
-    return Result(len(moves), judged(moved(path.read_text(), moves)), *done[1:])
+    return Result(len(moves), hbal_score(apply_moves(path.read_text(), moves)), *done[1:])
 
 
-def theirs(path: Path, budget: int | None) -> Result:
+def run_hbal(path: Path, budget: int | None) -> Result:
     done = run("hbal", "-t", path, "--ignore-dynu", *(() if budget is None else ("-l", budget)))
     moves = re.findall(r"^ *\d+\. (\S+) +(\S+) +=> (\S+)", done.output, re.MULTILINE)
-    return Result(len(moves), judged(moved(path.read_text(), moves)), *done[1:])
+    return Result(len(moves), hbal_score(apply_moves(path.read_text(), moves)), *done[1:])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds NAME.data")
     parser.add_argument("names", nargs="*", default=["skew-20-200", "tags-20-200"])
-    parser.add_argument("--moves", type=int, help="the most that hbal may make")
-    parser.add_argument("--alone", action="store_true", help="hbal only judges")
+    parser.add_argument("--moves", type=int, help="the most moves that hbal may make")
+    parser.add_argument("--alone", action="store_true", help="use hbal only to score")
     options = parser.parse_args(arguments)
     missed = False
     for name in options.names:
         path, budget = options.folder / f"{name}.data", options.moves
-        print(f"{name}: {judged(path.read_text()):.4f} at first", flush=True)
+        print(f"{name}: {hbal_score(path.read_text()):.4f} at first", flush=True)
         if options.alone:
-            print(f"  rebalance  {ours(path, budget)}")
+            print(f"  rebalance  {run_rebalance(path, budget)}")
             continue
-        rival = theirs(path, budget)
-        own = ours(path, rival.moves)
-        margin = 1 - own.score / rival.score if rival.score else 0.0
-        print(f"  hbal       {rival}\n  rebalance  {own}: {margin:.0%} lower")
-        missed |= margin < WANTED_MARGIN or own.moves > rival.moves
+        baseline = run_hbal(path, budget)
+        own = run_rebalance(path, baseline.moves)
+        margin = 1 - own.score / baseline.score if baseline.score else 0.0
+        print(f"  hbal       {baseline}\n  rebalance  {own}: {margin:.0%} lower")
+        missed |= margin < WANTED_MARGIN or own.moves > baseline.moves
     return int(missed)
 
 

@@ -27,7 +27,7 @@ from serviced_sched.planning.planner import plan
 MIB = 1024**2
 PER_HOST, FULL, CORES, ZONES = 30, 0.7, 32, 5
 SIZES = ((512, 1), (1024, 1), (2048, 2), (4096, 2), (8192, 4))  # MiB, vcpus
-REPLICAS = 10  # of a service, or bearers of an exclusion tag
+REPLICAS = 10  # instances in a service, or with the same exclusion tag
 
 
 class Instance(NamedTuple):
@@ -39,13 +39,16 @@ class Instance(NamedTuple):
 
 
 def layout(hosts: int) -> tuple[list[Instance], int]:
-    """A group's members are on different hosts, even over the zones. Also a host's memory."""
-    draw, instances = random.Random(1), list[Instance]()
+    """Returns the instances, and each host's memory.
+
+    A group's members are on different hosts, and spread evenly over the zones.
+    """
+    rng, instances = random.Random(1), list[Instance]()
     for _ in range(PER_HOST):
-        zones = [draw.sample(range(zone, hosts, ZONES), hosts // ZONES) for zone in range(ZONES)]
+        zones = [rng.sample(range(zone, hosts, ZONES), hosts // ZONES) for zone in range(ZONES)]
         for position, host in enumerate(host for row in zip(*zones, strict=True) for host in row):
             if not position % REPLICAS:
-                size = draw.choice(SIZES)
+                size = rng.choice(SIZES)
             instances.append(Instance(*divmod(len(instances), REPLICAS), *size, host))
     return instances, round(sum(each.memory for each in instances) / hosts / FULL)
 
@@ -63,7 +66,7 @@ def ganeti(hosts: int, *, tags: bool = False, mirrored: bool = False) -> str:
     for number, each in enumerate(instances):
         other = (each.host + 1 + number // hosts) % hosts
         disks = f"n{other:04}|drbd" if mirrored else "|sharedfile"
-        tag = f"service:{each.group}" * tags
+        tag = f"service:{each.group}" if tags else ""
         rows.append(
             f"i{number:05}|{each.memory}|1|{each.vcpus}|running|Y|n{each.host:04}|{disks}|{tag}|1|-|N"
         )
@@ -121,15 +124,15 @@ def run(path: Path, *arguments: str) -> str:
     return f"{wall:5.1f} s, CPU {cpu:5.1f} s  {' '.join(arguments)} on {path.name}: {answer}"
 
 
-def guarded(hosts: int, redundancy: str, replicas: int, strategy: str) -> str:
-    """Ten instances for each host, into an empty pool."""
+def time_required_redundancy(hosts: int, redundancy: str, replicas: int, strategy: str) -> str:
+    """Times placing ten instances for each host in an empty pool."""
     snapshot = Snapshot(pools={"default": Pool("default", strategy, redundancy=redundancy)})
     for n in range(hosts):
         zone = {"zone": f"z{n % ZONES}"}
         snapshot.hosts[f"n{n}"] = Host(f"n{n}", 4 * CORES * 1000, 128 * 1024 * MIB, labels=zone)
-    draw, task = random.Random(1), Task(image="app")
+    rng, task = random.Random(1), Task(image="app")
     for n in range(10 * hosts // replicas):
-        memory, vcpus = draw.choice(SIZES)
+        memory, vcpus = rng.choice(SIZES)
         new = Service(f"s{n}", task=task, revision=revision_of(task), instances=replicas, order=n)
         new = replace(new, cpu=1000 * vcpus, memory=memory * MIB)
         snapshot.services[new.key] = new
@@ -165,7 +168,9 @@ def main() -> None:
         print(run(folder / "plain.data", "capacity", "--cpu", "1", "--memory", "2G"), flush=True)
     for replicas, strategy in ((100, "balance"), (1, "balance"), (100, "pack")):
         for redundancy in ("", "host", "zone"):
-            print(guarded(options.hosts, redundancy, replicas, strategy), flush=True)
+            print(
+                time_required_redundancy(options.hosts, redundancy, replicas, strategy), flush=True
+            )
 
 
 if __name__ == "__main__":

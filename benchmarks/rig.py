@@ -1,4 +1,4 @@
-"""A real ZooKeeper and real schedulers, with simulated hosts: records that no worker is behind."""
+"""A real ZooKeeper and real schedulers, with simulated hosts that have records but no worker."""
 
 import argparse
 import secrets
@@ -42,10 +42,10 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument(
         "--requests",
         type=harness.positive,
-        help="divide the services among so many requests; by default each has its own",
+        help="divide the services among this many requests; by default each has its own",
     )
     parser.add_argument(
-        "--enlarge", type=harness.positive, default=1, help="make hosts so many times as large"
+        "--enlarge", type=harness.positive, default=1, help="make hosts this many times as large"
     )
     return parser
 
@@ -76,8 +76,8 @@ def number_of(name: str) -> int:
     return int(name.rpartition("-")[2])
 
 
-class _Copies(msgspec.Struct):
-    """Of a host's document, for counting without decoding."""
+class _RawAssignments(msgspec.Struct):
+    """A host's document with its assignments left undecoded, so that counting them is cheap."""
 
     assignments: list[msgspec.Raw] = msgspec.field(default_factory=list, name="copies")
 
@@ -96,7 +96,7 @@ class Watcher:
         self._woken.clear()
         for key, record in self._feed.poll().items():
             host = key.partition("/")[2]
-            count = len(layout.decode(record.data, _Copies).assignments) if record else 0
+            count = len(layout.decode(record.data, _RawAssignments).assignments) if record else 0
             self.total += count - self.on_host[host]
             self.on_host[host] = count
             self.writes += 1
@@ -179,19 +179,20 @@ class Rig:
                     return
 
     def stored(self) -> list[tuple[int, int]]:
-        """The service and the host of each copy that is to run."""
-        documents = self.documents().items()
-        assignments = [
-            (c, host) for host, own in documents for c in own.assignments if c.goal == "run"
+        """Returns the service and the host of each assignment that is to run."""
+        placed = [
+            (assignment, host)
+            for host, document in self.documents().items()
+            for assignment in document.assignments
+            if assignment.goal == "run"
         ]
-        if len({(assignment.service, assignment.index) for assignment, _ in assignments}) < len(
-            assignments
-        ):
-            sys.exit("a slot has two copies")
-        return [(number_of(assignment.service), host) for assignment, host in assignments]
+        slots = {(assignment.service, assignment.index) for assignment, _ in placed}
+        if len(slots) < len(placed):
+            sys.exit("a slot has two assignments")
+        return [(number_of(assignment.service), host) for assignment, host in placed]
 
     def documents(self) -> dict[int, HostAssignments]:
-        """Read afresh, over a session of their own."""
+        """Reads each host's assignments from ZooKeeper, over a new session."""
         keys = (layout.key(layout.ASSIGNMENTS, f"host-{n}") for n in range(self.args.hosts))
         with closing(self.connect()) as store:
             records = store.read(keys)
@@ -200,7 +201,7 @@ class Rig:
         }
 
     def report(self, reports: Iterable[tuple[int, HostReport]]) -> None:
-        """As the hosts' workers would."""
+        """Writes the hosts' reports, as their workers would."""
         puts = []
         for host, report in reports:
             version = self._status_versions.get(host)
@@ -214,8 +215,8 @@ class Rig:
         def records(index: int) -> Iterator[Put]:
             host = host_record(index, self.args.enlarge)
             run, secret = secrets.token_hex(8), secrets.token_hex(32)
-            presence = Member(run, run, ("worker",), "", secret, __version__, SESSION_TIMEOUT)
-            yield Put(layout.key(layout.AGENTS, host.name), layout.encode(presence), None, True)
+            member = Member(run, run, ("worker",), "", secret, __version__, SESSION_TIMEOUT)
+            yield Put(layout.key(layout.AGENTS, host.name), layout.encode(member), None, True)
             yield Put(layout.key(layout.HOSTS, host.name), layout.encode(host), None)
 
         hosts = range(self.args.hosts)
@@ -225,7 +226,7 @@ class Rig:
 
 
 def running(assignments: Iterable[Assignment]) -> HostReport:
-    """What a worker says once all are up."""
+    """Returns the report that a worker sends once all its instances are ready."""
     return HostReport(
         {
             assignment.serial: AssignmentReport(

@@ -1,6 +1,7 @@
 """Time this scheduler through a lost zone or a lost leader, or measure it idle; one JSON line.
 
-Each first places the work of `throughput.py`, which the simulated hosts then report as running.
+Each scenario first places the work of `throughput.py`, which the simulated hosts then
+report as running.
 """
 
 import json
@@ -28,12 +29,12 @@ def settle(cluster: rig.Rig) -> None:
     cluster.report(
         (host, rig.running(document.assignments)) for host, document in documents.items()
     )
-    cluster.api.call("/v1/brake")  # any answer waits until those have been read
+    cluster.api.call("/v1/brake")  # any answer waits until the reports have been read
     time.sleep(harness.SETTLE_S)
 
 
 def zone(cluster: rig.Rig) -> Result:
-    """From the request to release the brake, to the last replacement committed."""
+    """Times from the request to release the brake until the last replacement is committed."""
     pool = {"name": "default", "grace": f"{_GRACE}s"}
     cluster.api.call("/v1/apply", {"definitions": {"pools": [pool]}})
     watcher = cluster.watcher
@@ -54,7 +55,7 @@ def zone(cluster: rig.Rig) -> Result:
 
 
 def failover(cluster: rig.Rig) -> Result:
-    """From each signal to the leader, to the next placement committed by a standby."""
+    """Times from each signal to the leader until a standby commits the next placement."""
     result, leader = Result(), "leader"
     for number, stop in enumerate((signal.SIGTERM, signal.SIGKILL)):
         standby = f"standby-{number}"

@@ -18,7 +18,7 @@ from serviced_sched import __version__
 
 
 def check_rules(stored: Sequence[tuple[int, int]]) -> None:
-    """Those of `--constrained`, on (service, host) pairs."""
+    """Checks the rules of `--constrained` on (service, host) pairs."""
     if not all(rig.has_ssd(host) for _, host in stored):
         sys.exit("an instance is on a host that does not meet its `requires`")
     if len(set(stored)) < len(stored):

@@ -8,7 +8,7 @@ from benchmarks import containers as benchmark
 
 
 @pytest.mark.full
-def test_it_times_both_sides_and_leaves_no_container(docker_client, busybox_image):
+def test_the_benchmark_times_both_sides_and_leaves_no_container(docker_client, busybox_image):
     options = ["--containers", "2", "--ps-runs", "1", "--image", busybox_image]
     figures = json.loads(subprocess.check_output([sys.executable, benchmark.__file__, *options]))
     assert figures["containers"] == 2

@@ -54,16 +54,15 @@ def test_arrivals_stop_at_130_percent(listed):
         (Pod(3, 1, 0, 0, ()), {}, "does not fit"),
         (Pod(1, 3, 0, 0, ()), {}, "does not fit"),
         (Pod(1, 1, 1, 600, ("P100",)), {"gpu1": 600}, "does not fit"),
-        (Pod(1, 1, 1, 600, ()), {"gpu0": 600}, "overfills a card"),
-        (Pod(1, 1, 1, 600, ()), {"gpu1": 500}, "not given the cards"),
-        (Pod(1, 1, 1, 600, ()), None, "had a place"),
+        (Pod(1, 1, 1, 600, ()), {"gpu0": 600}, "overfills a GPU"),
+        (Pod(1, 1, 1, 600, ()), {"gpu1": 500}, "not given the GPUs"),
+        (Pod(1, 1, 1, 600, ()), None, "would have fitted"),
     ],
 )
 def test_the_check_finds_a_broken_plan(second, claims, message):
     def assignment(shares):
-        return Assignment(
-            "pod", 0, "a", 1, "", claims=tuple(device_claim(*s) for s in shares.items())
-        )
+        device_claims = tuple(device_claim(*share) for share in shares.items())
+        return Assignment("pod", 0, "a", 1, "", claims=device_claims)
 
     placed = {0: assignment({"gpu0": 600})} | ({} if claims is None else {1: assignment(claims)})
     with pytest.raises(BrokenPlan, match=message):

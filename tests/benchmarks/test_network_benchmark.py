@@ -8,7 +8,7 @@ import pytest
 
 @pytest.mark.full
 @pytest.mark.timeout(600)
-def test_it_measures_every_path_and_both_kinds_of_instance():
+def test_the_benchmark_measures_every_path_and_both_kinds_of_instance():
     counts = [f"--{name}=1" for name in ("runs", "instances", "wait", "apps")]
     command = [sys.executable, "-m", "benchmarks.network", *counts]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2]).splitlines()

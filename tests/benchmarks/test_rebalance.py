@@ -15,13 +15,13 @@ def hbal():
     program("hbal")
 
 
-def test_the_score_is_hbals_before_and_after_and_well_below_what_hbal_reaches(hbal):
+def test_the_score_matches_hbal_and_ends_well_below_what_hbal_reaches(hbal):
     path = FOLDER / "skew-20-200.data"
     report = rebalance_report(load_snapshot(path)[0], 0, 50)
     moves = [(move["service"], move["from"], move["to"]) for move in report["moves"]]
-    before, after = path.read_text(), benchmark.moved(path.read_text(), moves)
-    assert report["score_before"] == pytest.approx(benchmark.judged(before), abs=1e-7)
-    assert report["score_after"] == pytest.approx(benchmark.judged(after), abs=1e-7)
+    before, after = path.read_text(), benchmark.apply_moves(path.read_text(), moves)
+    assert report["score_before"] == pytest.approx(benchmark.hbal_score(before), abs=1e-7)
+    assert report["score_after"] == pytest.approx(benchmark.hbal_score(after), abs=1e-7)
     assert len(moves) <= 50
     assert report["score_after"] < 0.85 * 0.10475349  # hbal's own, in 50 moves
 
@@ -29,9 +29,9 @@ def test_the_score_is_hbals_before_and_after_and_well_below_what_hbal_reaches(hb
 def test_a_move_that_does_not_fit_is_noticed():
     text = "g\n\na|9|0|1\nb|9|0|3\n\nbig|4|0|1|running|Y|a\n\n"
     with pytest.raises(ValueError, match="big cannot move"):
-        benchmark.moved(text, [("big", "a", "b")])
+        benchmark.apply_moves(text, [("big", "a", "b")])
 
 
 @pytest.mark.full
-def test_it_beats_hbal_by_the_margin(hbal):
+def test_rebalance_beats_hbal_by_the_margin(hbal):
     assert benchmark.main([str(FOLDER)]) == 0

@@ -1,4 +1,4 @@
-"""The rendered ZooKeeper pods, with this machine's Java and ZooKeeper for the official image's."""
+"""Runs the rendered ZooKeeper pods on the local Java and ZooKeeper, not the official image."""
 
 import io
 import secrets

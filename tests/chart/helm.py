@@ -68,7 +68,7 @@ class Helm:
             process.wait()
         assert (process.returncode == 0) == succeeds, output.read_text() + errors.read_text()
         if succeeds:
-            # Such as the API server's, of a field that it does not know.
+            # For example, the API server warns of a field that it does not know.
             assert "warning" not in errors.read_text().lower(), errors.read_text()
         return (output if succeeds else errors).read_text()
 

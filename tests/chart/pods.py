@@ -69,7 +69,7 @@ class Pod:
 
 
 class _NoSuchName(socketserver.BaseRequestHandler):
-    """Answers for pods that do not exist, at once as a cluster does. Silence stalls elections."""
+    """Answers at once for unknown pods, as cluster DNS does. No answer would stall elections."""
 
     def handle(self):
         query, connection = self.request
@@ -77,7 +77,7 @@ class _NoSuchName(socketserver.BaseRequestHandler):
 
 
 class Node(ExitStack):
-    """A Docker network of its own. What ran on it goes when it is closed."""
+    """A simulated node, with its own Docker network. Closing it removes its containers."""
 
     def __init__(self, engine, folder):
         super().__init__()
@@ -166,7 +166,7 @@ class HostedPod(ExitStack):
 
 
 class _Volumes:
-    """One node's. A path that the kubelet would make on the node is made in the test's folder."""
+    """One node's volumes. Paths that the kubelet would make are made in the test's folder."""
 
     def __init__(self, folder):
         self._folder, self._claims, self._made = folder, {}, {}

@@ -59,11 +59,11 @@ class Release:
         self._helm, self._node, self._clean_up = helm, node, clean_up
         self._zookeeper_image, (repository, tag) = images[0], images[1].split(":")
         self._values = {"image": {"repository": repository, "tag": tag}}
-        self.rendered = self.client = self.members = self.authority = None
+        self.rendered = self.client = self.members = self.ca = None
         self._own_secrets = []
 
     def render(self, values):
-        """Further values. The tokens and the key stay, as `lookup` would keep them."""
+        """Renders with more values. The tokens and the key stay, as `lookup` would keep them."""
         self._values |= values
         before, self.rendered = self.rendered, self._helm.render(self._values)
         if before:
@@ -72,16 +72,16 @@ class Release:
         self.rendered += self._own_secrets
 
     def issue_certificates(self, folder):
-        """The Secrets that TLS names. The addresses are for callers outside the cluster's DNS."""
-        self.authority, addresses = CertificateAuthority(folder), self._node.addresses[:8]
+        """Makes the Secrets that TLS names. The addresses are for callers without cluster DNS."""
+        self.ca, addresses = CertificateAuthority(folder), self._node.addresses[:8]
         for name, hosts in {
             "api": [f"{PREFIX}.{DOMAIN}", *addresses],
             "workers": [f"*.{PREFIX}-worker.{DOMAIN}"],
             "members": [f"*.{PREFIX}-zookeeper.{DOMAIN}", *addresses],
             "agents": ["agent.test"],
         }.items():
-            certificate, key = self.authority.issue(name, *hosts)
-            files = {"tls.crt": certificate, "tls.key": key, "ca.crt": self.authority.file}
+            certificate, key = self.ca.issue(name, *hosts)
+            files = {"tls.crt": certificate, "tls.key": key, "ca.crt": self.ca.file}
             data = {entry: base64.b64encode(path.read_bytes()) for entry, path in files.items()}
             self._own_secrets.append({"kind": "Secret", "metadata": {"name": name}, "data": data})
 
@@ -97,7 +97,7 @@ class Release:
         return self._node.run(self.rendered, self.rendered.part(kind, component), name, **options)
 
     def start(self):
-        """All at once, as Kubernetes does. Returns the schedulers."""
+        """Starts all pods at once, as Kubernetes does. Returns the schedulers."""
         self.members = [
             start_member(self._node, self.rendered, self._zookeeper_image, ordinal)
             for ordinal in range(self.replicas("StatefulSet", "zookeeper"))
@@ -111,9 +111,7 @@ class Release:
         return schedulers
 
     def call(self, scheduler):
-        self.client = Client(
-            scheduler.url(), self.token("token"), ca_file=self.authority and self.authority.file
-        )
+        self.client = Client(scheduler.url(), self.token("token"), ca_file=self.ca and self.ca.file)
         self._node.callback(self.client.close)
 
     def replicas(self, kind, component):
@@ -192,7 +190,7 @@ def test_an_outside_host_joins_by_the_commands_in_the_notes(
 ):
     if tls:
         release.issue_certificates(tmp_path)
-        release.authority.issue("host", "127.0.0.1")
+        release.ca.issue("host", "127.0.0.1")
         release.render(TLS | {"tls": {"secret": "api"}})
     shop = SHOP.format(image=busybox_image, check="{http: 8080}")
     release.render({"definitions.files": {"shop": shop}})

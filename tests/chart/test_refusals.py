@@ -4,7 +4,7 @@ import pytest
 
 from tests.chart.helm import EXTRAS, MODES, OWN_ENSEMBLE, Helm
 
-# The last of each is at fault.
+# In each case, the last value is the bad one.
 OUTSIDE_THE_SCHEMA = [
     {"workers.mode": "docker"},
     {"workers.networks": []},
@@ -31,7 +31,7 @@ OUTSIDE_THE_SCHEMA = [
     {"fullnameOverride": "a" * 43},
     {"definitions.files.shop": ["web"]},
 ]
-BAD_TOGETHER = [
+BAD_COMBINATIONS = [
     ({"zookeeper.enabled": False}, "zookeeper.externalServers"),
     ({"zookeeper.externalServers": ["zk1"]}, "zookeeper.externalServers"),
     ({"zookeeper.resources.limits.memory": "512Mi"}, "zookeeper.heapMegabytes"),
@@ -117,7 +117,9 @@ def test_an_unknown_key_is_refused(helm, path):
     assert f"'{path.rpartition('.')[2]}' not allowed" in helm.refusal({path: 1})
 
 
-@pytest.mark.parametrize(("values", "setting"), BAD_TOGETHER, ids=[s for _, s in BAD_TOGETHER])
+@pytest.mark.parametrize(
+    ("values", "setting"), BAD_COMBINATIONS, ids=[s for _, s in BAD_COMBINATIONS]
+)
 def test_a_bad_combination_is_refused(helm, values, setting):
     assert f"\n{setting}: " in helm.refusal(values)
 

@@ -166,7 +166,7 @@ def test_an_upgrade_from_the_released_chart_gives_workers_the_network(helm, tmp_
 
 
 @pytest.mark.full
-def test_the_mode_can_change_and_the_node_port_lasts(helm):
+def test_the_mode_can_change_and_the_node_port_stays_the_same(helm):
     def node_port():
         service = helm.namespace.get("Service", f"{PREFIX}-zookeeper-outside")
         return service["spec"]["ports"][0]["nodePort"]
@@ -257,9 +257,9 @@ def test_an_installed_ensemble_cannot_be_resized(helm):
 
 
 @pytest.mark.full
-def test_an_upgrade_locks_no_agent_out_unannounced(helm):
+def test_an_upgrade_that_would_lock_agents_out_is_refused(helm):
     helm.deploy({"zookeeper.authentication": False})
-    helm.namespace.delete("Secret", PASSWORDS)  # as a chart from before there were any left it
+    helm.namespace.delete("Secret", PASSWORDS)  # an older chart made no passwords
     on = {"zookeeper.authentication": True}
     assert "would lock out the outside workers" in helm.deploy(on, succeeds=False)
     assert "worker-password" in helm.deploy({"zookeeper.authentication": False})

@@ -68,7 +68,7 @@ def test_no_pod_gets_service_variables_or_an_api_token_and_no_worker_the_tokens(
     ],
     ids=["generated", "own", "none"],
 )
-def test_agents_alone_get_the_key_to_secrets(helm, own, source):
+def test_only_agents_get_the_secrets_key(helm, own, source):
     rendered = helm.render(MODES["dind"] | DEFINITIONS | {"auth.existingSecret": own})
     agents = ("scheduler", "worker") if source else ()
     mounted = {
@@ -219,7 +219,7 @@ def test_the_nested_daemon_has_no_tcp_listener_and_its_files_keep_their_group(he
     assert "fsGroup" not in pod.get("securityContext", {})
 
 
-def test_a_reserve_of_nothing_and_a_large_group_id_survive_helm(helm):
+def test_a_zero_reserve_and_a_large_group_id_survive_helm(helm):
     dind = helm.render(MODES["dind"] | {"workers.reserveCpu": 0})
     assert yaml.safe_load(dind.part("ConfigMap", "worker")["data"]["agent.yaml"]).items() >= {
         ("reserve-cpu", 0),

@@ -1,4 +1,4 @@
-"""The shipped unit and config file, moved under a folder of the test's. No systemd is started."""
+"""The shipped unit and config file, relocate into a temporary folder. No systemd is started."""
 
 import configparser
 import json
@@ -54,8 +54,8 @@ class Installation:
     def __init__(self, folder):
         self.folder = folder
         self.unit = folder / "serviced-sched.service"
-        self.unit.write_text(self.moved(UNIT))
-        self.config = Path(self.moved(str(INSTALLED_CONFIG)))
+        self.unit.write_text(self.relocate(UNIT))
+        self.config = Path(self.relocate(str(INSTALLED_CONFIG)))
         self.config.parent.mkdir(parents=True)
         (folder / "opt").mkdir()
         (folder / "opt" / "serviced-sched").symlink_to(sys.prefix)
@@ -63,20 +63,20 @@ class Installation:
             self.config.with_name(name).touch(0o600)
             self.config.with_name(name).write_text(f"the-{name}\n")
         self.config.with_name("secret-key").write_text(f"{KEY}\n")
-        authority = CertificateAuthority(self.config.parent)
-        authority.issue("tls", "a1.example.com")
+        ca = CertificateAuthority(self.config.parent)
+        ca.issue("tls", "a1.example.com")
         for user in ("scheduler", "worker"):
             self.config.with_name(f"{user}-password").write_text(f"{user}-{KEY}\n")
         self.exec_start = shlex.split(section("Service", self.unit.read_text())["ExecStart"])
 
-    def moved(self, text):
+    def relocate(self, text):
         return re.sub(r"/(opt|etc|var/lib)/serviced-sched", rf"{self.folder}\g<0>", text)
 
     def fill_in(self, text, **values):
         for key, value in values.items():
             text, found = re.subn(rf"^{key}:$", f"{key}: {value}", text, flags=re.MULTILINE)
             assert found == 1
-        self.config.write_text(self.moved(text))
+        self.config.write_text(self.relocate(text))
 
 
 @pytest.fixture
@@ -89,11 +89,11 @@ def installed(tmp_path, monkeypatch):
 def test_systemd_finds_no_fault_in_the_unit(installed):
     analyze = shutil.which("systemd-analyze") or missing("systemd", "apt-get install systemd")
     done = subprocess.run([analyze, "verify", installed.unit], capture_output=True, text=True)
-    # A misspelt key is only a warning, and the machine's other units may earn some too.
+    # A misspelt key is only a warning, and the machine's other units may cause warnings too.
     assert (done.returncode, re.findall(r".*serviced-sched.*", done.stderr)) == (0, [])
 
 
-def test_the_unit_ends_nothing_but_the_agent_and_does_not_end_with_docker():
+def test_the_unit_stops_only_the_agent_and_does_not_stop_with_docker():
     service = section("Service")
     assert (service["KillMode"], service["OOMPolicy"]) == ("process", "continue")
     assert not [key for key in service if key.startswith(("Private", "Protect", "Dynamic"))]
@@ -144,7 +144,7 @@ def test_a_restart_keeps_containers_and_processes(
         text = f"{CONFIG}root: {cluster.root}\nruntime: [docker, process]\n"
         installed.fill_in(text, zookeeper=zookeeper.address, listen=f"127.0.0.1:{port}")
         client = stack.enter_context(Client(f"127.0.0.1:{port}", "the-token"))
-        # A unit gets next to no environment.
+        # A unit gets almost no environment.
         env = {"PATH": os.defpath, "HOME": str(installed.folder)}
         env |= {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
 

@@ -1,4 +1,4 @@
-"""The manual's commands run, its examples load, and its links lead somewhere."""
+"""The manual's commands run, its examples load, and its links work."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def machine(tmp_path):
         yield machine
 
 
-def test_the_tutorial_goes_as_it_is_told(machine):
+def test_the_tutorials_commands_print_what_it_shows(machine):
     page = ROOT / "docs/tutorial.md"
     [start], [definition] = blocks(page, "sh"), blocks(page, "yaml")
     machine.up(*shlex.split(start)[2:])
@@ -77,7 +77,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_every_link_leads_somewhere():
+def test_no_link_is_broken():
     broken = []
     for page in PAGES:
         prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text()))

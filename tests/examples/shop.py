@@ -16,7 +16,7 @@ from tests.support.shop_base import import_shop_base
 from tests.support.waiting import until
 
 SOURCE = Path(__file__).parents[2] / "examples" / "shop"
-PATIENCE = 180
+TIMEOUT = 180
 
 
 class Shop:
@@ -42,7 +42,7 @@ class Shop:
         return subprocess.CompletedProcess(arguments, status, output, errors)
 
     def wait_for(self, *arguments, status=0):
-        return self.run(*arguments, "--wait", "--timeout", str(PATIENCE), status=status)
+        return self.run(*arguments, "--wait", "--timeout", str(TIMEOUT), status=status)
 
     def report(self, *arguments):
         return json.loads(self.run(*arguments, "-o", "json").stdout)
@@ -58,10 +58,10 @@ class Shop:
             assert all(row["settled"] for row in rows), self.run("ps").stdout
             return True
 
-        until(is_settled, PATIENCE, "the shop to settle")
+        until(is_settled, TIMEOUT, "the shop to settle")
 
     def get(self, path):
-        """Through nginx. A failure is an AssertionError, so that `until` tries again."""
+        """Requests a page through nginx. A failure is an AssertionError, so `until` retries."""
         try:
             with self.host.node.entered():
                 response = httpx.get(f"http://{self.address}:8080{path}", trust_env=False)
@@ -71,7 +71,7 @@ class Shop:
         return response.text
 
     def served_versions(self, replicas=3):
-        """The version of each replica, as told through nginx."""
+        """Returns the version that each replica reports through nginx."""
         answers = set()
         until(lambda: answers.add(self.get("/")) or len(answers) == replicas, what="every replica")
         return sorted(answer.split()[0] for answer in answers)
@@ -93,7 +93,7 @@ class Shop:
         self.host.reboot()
         assert not self.docker.running()
         self.start()
-        until(lambda: len(self.docker.running("shop")) == 7, PATIENCE, "every container")
+        until(lambda: len(self.docker.running("shop")) == 7, TIMEOUT, "every container")
         self.wait_until_settled()
 
     def _spawn(self, *arguments, **options):
@@ -130,12 +130,12 @@ class ShopUnderUp(Shop):
         log = self.folder.parent / "up.log"
         with log.open("w") as output:
             self._up = self._spawn("up", ".", stdout=output, stderr=output)
-        until(lambda: "Ctrl-C" in log.read_text() or self._up.poll() is not None, PATIENCE, "`up`")
+        until(lambda: "Ctrl-C" in log.read_text() or self._up.poll() is not None, TIMEOUT, "`up`")
         assert self._up.poll() is None, log.read_text()
 
     def stop(self):
         self._up.send_signal(signal.SIGTERM)
-        assert self._up.wait(PATIENCE) == 0
+        assert self._up.wait(TIMEOUT) == 0
 
     def _access(self):
         return {}  # commands find `up` through its address file
@@ -164,7 +164,7 @@ class ShopOnZooKeeper(Shop):
         self.release(self.version)
 
     def stop(self):
-        """As in a power cut."""
+        """Kills the agents and stops ZooKeeper, as in a power cut."""
         for agent in self.testbed.agents:
             agent.kill()
         self.testbed.zookeeper.stop()
@@ -178,7 +178,7 @@ class ShopOnZooKeeper(Shop):
 
 
 class ShopOnThreeHosts(ShopOnZooKeeper):
-    """Its further versions `deaf-1` and `deaf-2` ignore SIGTERM, as many real apps do."""
+    """Its extra versions `deaf-1` and `deaf-2` ignore SIGTERM, as many real apps do."""
 
     host_names = ("a", "b", "c")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.examples.shop import PATIENCE, ShopOnZooKeeper, ShopUnderUp
+from tests.examples.shop import TIMEOUT, ShopOnZooKeeper, ShopUnderUp
 from tests.support.testbed import open_testbed
 from tests.support.waiting import until
 
@@ -113,7 +113,7 @@ def test_a_hung_replica_is_restarted(shop):
     def restarted():
         return [each for each in shop.docker.running("shop", "web") if each not in (hung, *others)]
 
-    [fresh] = until(restarted, PATIENCE, "the hung replica to be restarted")
+    [fresh] = until(restarted, TIMEOUT, "the hung replica to be restarted")
     assert fresh.index == hung.index
     shop.wait_until_settled()
     assert shop.docker.running("shop", "web") == [fresh, *others]

@@ -20,8 +20,8 @@ def shop(tmp_path_factory):
 
 
 @pytest.fixture(params=["", "deaf-"], ids=["exits-on-sigterm", "ignores-sigterm"])
-def series(request, shop):
-    """How the names of the versions start. The shop runs the first version, on every host."""
+def version_prefix(request, shop):
+    """Runs the first version on every host, and returns the prefix of the versions' names."""
     shop.release(f"{request.param}1")
     assert web_hosts(shop) == ["a", "b", "c"]
     return request.param
@@ -51,7 +51,7 @@ def no_request_fails(shop):
     assert shop.docker.running("shop", "proxy") == [proxy]
 
 
-def test_it_spreads_over_all_hosts_and_publishes_only_the_proxy(shop):
+def test_the_shop_spreads_over_all_hosts_and_publishes_only_the_proxy(shop):
     assert web_hosts(shop) == ["a", "b", "c"]
     published = {(c.service, port) for c in shop.docker.running("shop") for _, port in c.ports}
     assert published == {("proxy", 8080)}
@@ -88,20 +88,20 @@ def test_a_capture_between_hosts_shows_no_clear_text(shop):
             assert not any(text in frame for frame in frames), text
 
 
-def test_no_request_fails_during_an_update(shop, series):
+def test_no_request_fails_during_an_update(shop, version_prefix):
     with no_request_fails(shop):
-        shop.release(f"{series}2")
+        shop.release(f"{version_prefix}2")
         wait_until_only_these_run(shop, 3)
 
 
-def test_no_request_fails_during_a_scale_up_and_a_scale_down(shop, series):
+def test_no_request_fails_during_a_scale_up_and_a_scale_down(shop, version_prefix):
     with no_request_fails(shop):
         for replicas in 6, 3:
             shop.wait_for("scale", "web", str(replicas))
             wait_until_only_these_run(shop, replicas)
 
 
-def test_no_request_fails_during_a_drain(shop, series):
+def test_no_request_fails_during_a_drain(shop, version_prefix):
     # The only proxy's port would move with it, and the database stays with its volume.
     host = min(set(web_hosts(shop)) - {shop.host_of("proxy"), shop.host_of("db")})
 

@@ -10,8 +10,8 @@ from tests.support.programs import program
 ALERTS = Path(__file__).parents[2] / "deploy" / "prometheus" / "alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 
-# A sound cluster, sampled each minute for an hour.
-SOUND = {
+# A healthy cluster, sampled each minute for an hour.
+HEALTHY = {
     "leader{}": "1+0x60",
     'agents{role="scheduler"}': "2+0x60",
     "leader_terms_total{}": "1+0x60",
@@ -37,7 +37,7 @@ SOUND = {
     'commit_seconds_bucket{le="+Inf"}': "0+10x60",
     "corrupt_records{}": "0+0x60",
 }
-TROUBLES = [
+FAULTS = [
     ("NoLeader", "leader{}", "0+0x60"),
     ("NoLeader", "leader{}", "1+0x20"),
     ("NoStandby", 'agents{role="scheduler"}', "1+0x60"),
@@ -68,17 +68,17 @@ def promtool(*arguments):
 
 def test_the_rules_are_valid_and_each_has_a_case():
     promtool("check", "rules", "--lint-fatal", ALERTS)
-    assert {rule["alert"] for rule in RULES} == {f"ServicedSched{name}" for name, _, _ in TROUBLES}
+    assert {rule["alert"] for rule in RULES} == {f"ServicedSched{name}" for name, _, _ in FAULTS}
 
 
-@pytest.mark.parametrize(("alert", "series", "values"), [(None, "leader{}", "1+0x60"), *TROUBLES])
-def test_each_trouble_fires_its_own_alert_and_no_other(tmp_path, alert, series, values):
+@pytest.mark.parametrize(("alert", "series", "values"), [(None, "leader{}", "1+0x60"), *FAULTS])
+def test_each_fault_fires_its_own_alert_and_no_other(tmp_path, alert, series, values):
     firing = [{"labels": f'{{alertname="ServicedSched{alert}"}}', "value": 1}] if alert else []
     case = {
         "interval": "1m",
         "input_series": [
             {"series": f"serviced_sched_{name}", "values": samples}
-            for name, samples in (SOUND | {series: values}).items()
+            for name, samples in (HEALTHY | {series: values}).items()
         ],
         "promql_expr_test": [
             {

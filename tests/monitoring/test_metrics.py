@@ -32,7 +32,7 @@ def test_the_number_of_series_does_not_grow_with_the_cluster():
     assert large["memory_capacity_bytes", OTHER_POOLS] == (300 - MAX_POOLS) * 8 * G
 
 
-def test_the_figures_follow_a_troubled_cluster(tmp_path):
+def test_the_metrics_describe_a_cluster_with_failures(tmp_path):
     sim = Simulation(tmp_path)
     sim.behave("leaky", exits_after=30, oom_killed=True)
     sim.behave("absent", pullable=False)
@@ -79,7 +79,7 @@ def test_a_cordoned_host_is_never_counted_as_down(tmp_path):
     assert states == {"cordoned": 1, "draining": 1, "lost": 1}
 
 
-def test_an_update_that_cannot_go_on_is_counted_as_stalled(tmp_path):
+def test_an_update_that_cannot_continue_is_counted_as_stalled(tmp_path):
     sim = Simulation(tmp_path)
     sim.behave("absent", pullable=False)
     sim.apply({"name": "web"})

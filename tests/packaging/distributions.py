@@ -11,7 +11,7 @@ PACKAGES = {"serviced_sched": ROOT / "serviced_sched", "serviced_strategies": RO
 
 
 def run(*command, cwd, status=0):
-    """Returns its output. Nothing in the environment can lead it back to the checkout."""
+    """Returns the command's output. Nothing in its environment points to the checkout."""
     inherited = ("PYTHON", "MYPY", "GIT_", "PIP_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
     env |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_NO_CACHE_DIR": "1"}
@@ -31,7 +31,7 @@ def source_files():
 
 
 def build_wheel(source, folder):
-    """From a source tree or an sdist, in an environment with only the declared build tools."""
+    """Builds from a source tree or an sdist, with only the declared build tools."""
     pip = (sys.executable, "-m", "pip")
     run(*pip, "wheel", "--no-deps", "-f", wheelhouse(), "-w", folder, source, cwd=source.parent)
     [wheel] = folder.glob("*.whl")
@@ -46,7 +46,7 @@ def build_sdist(source, folder):
 
 
 def repository_of_tracked_files(folder):
-    """Returns its URL. It holds the files as they are now, committed or not."""
+    """Makes a repository of the tracked files as they are now, and returns its URL."""
     for name in run("git", "ls-files", "-z", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def repository_of_tracked_files(folder):
 
 
 def install(requirement, venv):
-    """Into a fresh virtual environment. Returns the folder of its programs."""
+    """Installs into a new virtual environment. Returns the folder of its programs."""
     run(sys.executable, "-m", "venv", venv, cwd=venv.parent)
     run(venv / "bin" / "pip", "install", "-f", wheelhouse(), requirement, cwd=venv.parent)
     return venv / "bin"

@@ -45,7 +45,9 @@ def output_of(container, status=0):
     return output
 
 
-def test_it_runs_an_agent_as_a_user_who_owns_only_the_state(docker_client, product_image, start):
+def test_the_image_runs_an_agent_as_a_user_who_owns_only_the_state(
+    docker_client, product_image, start
+):
     config = docker_client.api.inspect_image(product_image)["Config"]
     script = f"id -un; stat -c %u:%g {STATE}; find /opt /usr /etc ! -user 0"
 

@@ -47,7 +47,7 @@ def _use_the_installed_command(installed, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def test_it_is_imported_from_the_environment_and_knows_its_version(installed, tmp_path):
+def test_the_package_is_imported_from_the_environment_and_knows_its_version(installed, tmp_path):
     for package in distributions.PACKAGES:
         script = f"import {package}; print({package}.__file__)"
         found = run(installed / "python", "-c", script, cwd=tmp_path)

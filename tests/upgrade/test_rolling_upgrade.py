@@ -48,7 +48,7 @@ def upgrade(agent):
     agent.start().wait_until_ready()
 
 
-def lead(testbed, wanted):
+def make_leader(testbed, wanted):
     """Restarts the other scheduler, if that is the leader."""
     if (leader := testbed.leader()) is not wanted:
         leader.stop()
@@ -60,7 +60,7 @@ def rows_of(testbed):
     return {name: testbed.run("logs", name).stdout.split() for name in WRITERS}
 
 
-def homes(testbed):
+def data_hosts(testbed):
     return {c.service: c.host for c in testbed.docker.running(APP) if c.service in WRITERS}
 
 
@@ -71,14 +71,14 @@ def test_no_container_is_replaced_and_no_data_is_lost(testbed, release, tmp_path
     agents, file = {"a": a, "b": b, "c": c}, write_file(testbed, tmp_path)
     assert {agent["version"] for agent in a.client.status()["agents"]} == {"0.1.0"}
     testbed.run("apply", file, "--wait", source=release)
-    before, placed = testbed.docker.containers(APP), homes(testbed)
+    before, placed = testbed.docker.containers(APP), data_hosts(testbed)
 
     for done, name in enumerate(order[:-1], 1):
         upgrade(new := agents[name])
         status, waiting = new.client.status(), sorted(order[done:])
         assert (status["format"], status["to_upgrade"]) == (1, waiting)
         for leader in (a, b):  # each places and removes an instance, whichever version it is
-            lead(testbed, leader)
+            make_leader(testbed, leader)
             for count in (4, 3):
                 new.client.scale("web", count)
                 testbed.settle(APP)
@@ -104,10 +104,10 @@ def test_no_container_is_replaced_and_no_data_is_lost(testbed, release, tmp_path
 
     testbed.run("apply", write_file(testbed, tmp_path, run=2), "--wait")
     until(lambda: rows_of(testbed) == {name: ["run-1", "run-2"] for name in WRITERS})
-    assert homes(testbed) == placed
+    assert data_hosts(testbed) == placed
 
 
-def test_an_old_host_that_is_lost_is_repaired_and_then_holds_up_nothing(testbed, release):
+def test_an_old_host_that_is_lost_is_repaired_and_then_does_not_block_the_upgrade(testbed, release):
     [a] = testbed.start("a", source=release)
     [b] = testbed.start("b", role="worker", source=release, session_timeout=4)
     web = definitions(testbed)["services"][0]

@@ -1,4 +1,4 @@
-"""What version 0.1.0 has really stored opens whole."""
+"""This version reads everything that version 0.1.0 has really stored."""
 
 import json
 import os
@@ -74,7 +74,7 @@ def listings(machine):
 
 
 @pytest.mark.parametrize("way", ["folder", pytest.param("backup", marks=pytest.mark.full)])
-def test_up_carries_on_from_the_releases_folder_or_backup(tmp_path, release, way):
+def test_up_continues_from_the_releases_folder_or_backup(tmp_path, release, way):
     (tmp_path / "datastore").mkdir()
     with Machine(tmp_path) as machine:
         old = machine.up("--data-dir", "d", "--hosts", 2, **importing_from(release))

@@ -14,10 +14,11 @@ from serviced_sched.model.action import Action
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.units import format_list
 from serviced_sched.placement.diagnostics import tied_by_data
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import NO_DISKS, Placement, PlacementRequest
-from serviced_sched.placement.rules.interface import Rule, listed
+from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.select import Choice, choose, why_not
 from serviced_sched.planning import standbys
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch, why_not_start
@@ -166,7 +167,7 @@ def leaves_data(state: PlanState, service: Service, index: int, host: str) -> st
     """A warning for an instance that is to start away from its data; otherwise empty."""
     if not (left := state.ledger.volumes.left_behind(service, index, host)):
         return ""
-    names = listed([str(stored.record.id) for stored in left])
+    names = format_list([str(stored.record.id) for stored in left])
     return f"leaves the data of {names} behind on {left[0].host}, and starts without it"
 
 

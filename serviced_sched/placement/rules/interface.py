@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
-from serviced_sched.model.units import format_list
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.strategies import StrategyTraits
 from serviced_sched.placement.table import UNLIMITED as UNLIMITED
@@ -328,7 +327,3 @@ def holder_name(assignment: Assignment) -> str:
         if assignment.index >= 0
         else f"a new {assignment.service}"
     )
-
-
-def listed(items: Sequence[str]) -> str:
-    return format_list(items)

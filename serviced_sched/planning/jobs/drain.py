@@ -7,6 +7,7 @@ from serviced_sched.model.job import Job, Obstacle
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_list
 from serviced_sched.planning.jobs.handler import JobHandler, build_locks
 from serviced_sched.planning.queue.locks import Locks
 from serviced_sched.planning.replace.budget import (
@@ -114,9 +115,8 @@ def _is_working(state: PlanState, mover: Mover, assignment: Assignment) -> bool:
 def _describe_wait(state: PlanState, working: list[Assignment]) -> str:
     if not working:
         return ""
-    first = f"{state.ledger.service(working[0].service).name}/{working[0].index}"
-    others = f" and {len(working) - 1} more" if len(working) > 1 else ""
-    return f"waiting for {first}{others} to complete"
+    names = [f"{state.ledger.service(each.service).name}/{each.index}" for each in working]
+    return f"waiting for {format_list(names, 1)} to complete"
 
 
 def _move_off(

@@ -17,9 +17,10 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import Move
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.units import format_list
 from serviced_sched.placement import resources
 from serviced_sched.placement.request import Placement, PlacementRequest
-from serviced_sched.placement.rules.interface import holder_name, listed
+from serviced_sched.placement.rules.interface import holder_name
 from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.planning.preemption.candidates import (
     CHOOSE,
@@ -128,7 +129,9 @@ class Evacuation:
                     fixed += filter(self._why_fixed, assignments)
                 else:
                     hopeful = True
-        told = listed([f"{holder_name(c)} cannot move, as {self._why_fixed(c)}" for c in fixed])
+        told = format_list(
+            [f"{holder_name(c)} cannot move, as {self._why_fixed(c)}" for c in fixed]
+        )
         nowhere = "no other host was found for what is in its way" * hopeful
         return "; ".join(filter(None, (nowhere, told)))
 

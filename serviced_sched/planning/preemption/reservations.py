@@ -12,8 +12,9 @@ from serviced_sched.model.assignment import ROOM_PREFIXES, Assignment
 from serviced_sched.model.job import Job
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
+from serviced_sched.model.units import format_list
 from serviced_sched.placement.request import PlacementRequest
-from serviced_sched.placement.rules.interface import holder_name, listed
+from serviced_sched.placement.rules.interface import holder_name
 from serviced_sched.planning.place import could_fill, find_hosts, vacancy_for
 from serviced_sched.planning.preemption.candidates import Candidates, EvictionPlan
 from serviced_sched.planning.preemption.victims import find_victims
@@ -24,7 +25,7 @@ from serviced_sched.planning.state import PlanState
 def hold(state: PlanState, service: Service, clearing: EvictionPlan) -> list[Assignment]:
     """Moves begin at once. Victims run on until the newcomer has its image."""
     names = [f"{each.service}/{each.index}" for each in clearing.moves or clearing.victims]
-    why = f"{ROOM_PREFIXES['moving' if clearing.moves else 'preempting']} {listed(names)}"
+    why = f"{ROOM_PREFIXES['moving' if clearing.moves else 'preempting']} {format_list(names)}"
     holders = []
     for placement in clearing.placements:
         assignment = state.new_assignment(placement.request, placement.host, "hold", why)

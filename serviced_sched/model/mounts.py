@@ -44,7 +44,7 @@ def kind_of_mount(volume: Volume) -> VolumeKind | None:
     return "docker" if volume.name else "volume"
 
 
-def is_own(volume: Volume) -> bool:
+def is_per_instance(volume: Volume) -> bool:
     """Returns whether each instance has its own volume or path for this mount."""
     has_own_path = "@{" in volume.source and fill(volume.source, 0) != fill(volume.source, 1)
     return volume.per_instance or bool(volume.size) or has_own_path

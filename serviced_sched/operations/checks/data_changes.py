@@ -11,7 +11,7 @@ from serviced_sched.model.errors import BadInput, Blocked, Problem
 from serviced_sched.model.mounts import (
     is_anonymous,
     is_data,
-    is_own,
+    is_per_instance,
     kind_of_mount,
     mounted_paths,
     volume_id,
@@ -262,7 +262,9 @@ def _mounts_change(change: ServiceChange) -> bool:
     if after.state == "removed":
         return False
     if before is None:  # most are plain, and a scan of the records for each would be slow
-        return any(is_own(v) or v.name or v.driver or v.driver_opts for v in after.task.volumes)
+        return any(
+            is_per_instance(v) or v.name or v.driver or v.driver_opts for v in after.task.volumes
+        )
     return before.task.volumes != after.task.volumes or before.task.tmpfs != after.task.tmpfs
 
 
@@ -296,8 +298,8 @@ def _form(volume: Volume) -> tuple[object, ...]:
     """The settings that decide where its files are. Network storage may change its options."""
     kind = kind_of_mount(replace(volume, shared=False))
     if kind == "remote" or volume.external:
-        return kind, is_own(volume)
-    return kind, is_own(volume), volume.driver, volume.driver_opts
+        return kind, is_per_instance(volume)
+    return kind, is_per_instance(volume), volume.driver, volume.driver_opts
 
 
 def _is_own_or_unused(snapshot: Snapshot, service: Service, record: VolumeRecord) -> bool:

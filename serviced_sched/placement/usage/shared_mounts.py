@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from serviced_sched.model.mounts import is_own, kind_of_mount, volume_id
+from serviced_sched.model.mounts import is_per_instance, kind_of_mount, volume_id
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import VolumeId
 from serviced_sched.model.task import Volume
@@ -14,7 +14,11 @@ def common_mounts(service: Service) -> Iterator[tuple[Volume, VolumeId]]:
     """The local mounts that are the same for all its instances."""
     for volume in service.task.volumes:
         is_local = kind_of_mount(volume) in ("volume", "docker", "bind")
-        if is_local and not is_own(volume) and (wanted := volume_id(service.key, 0, volume)):
+        if (
+            is_local
+            and not is_per_instance(volume)
+            and (wanted := volume_id(service.key, 0, volume))
+        ):
             yield volume, wanted
 
 

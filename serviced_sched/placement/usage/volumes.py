@@ -10,7 +10,7 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.mounts import (
     is_anonymous,
     is_data,
-    is_own,
+    is_per_instance,
     mounted_paths,
     volume_id,
 )
@@ -218,7 +218,7 @@ class VolumeIndex:
         for host, record in self.mounted_by(service, index):
             if self.is_local(record):
                 return host
-        for volume in filter(is_own, service.task.volumes):
+        for volume in filter(is_per_instance, service.task.volumes):
             if wanted := volume_id(service.key, index, volume):
                 known = self.locations(wanted)
                 hosts = [host for host, record in known.items() if self.is_local(record)]

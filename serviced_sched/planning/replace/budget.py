@@ -4,7 +4,7 @@ from collections.abc import Collection
 from math import inf
 
 from serviced_sched.model.assignment import Assignment
-from serviced_sched.model.mounts import is_data, is_own
+from serviced_sched.model.mounts import is_data, is_per_instance
 from serviced_sched.model.service import Service, UpdatePolicy
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.state import PlanState
@@ -32,7 +32,7 @@ def stops_first_for_data(state: PlanState, service: Service) -> bool:
     if service.disposable_data or not volumes.may_have_data(service):
         return False
     written = [volume for volume in mounts if is_data(volume) and not volume.read_only]
-    if any(map(is_own, written)) or volumes.has_image_volumes(service):
+    if any(map(is_per_instance, written)) or volumes.has_image_volumes(service):
         return True
     return bool(written) and policy_of(state, service).order != "start-first"
 

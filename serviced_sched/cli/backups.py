@@ -5,8 +5,9 @@ import os
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import typer
 
@@ -30,6 +31,25 @@ STREAM = "-"
 
 
 _MAX_NAMED = 5
+
+
+class BackupSummary(TypedDict):
+    """What a backup holds. `backup` and `restore` print this as part of their JSON."""
+
+    cluster: str | None
+    taken: str
+    version: str
+    records: dict[str, int]  # The number of records in each folder.
+    warnings: list[str]
+
+
+class RestoreResult(TypedDict):
+    """What a restore changed, or would change."""
+
+    replaced: str | None  # The id of the cluster that the store held before.
+    restart: Sequence[str]  # The agents that had joined that cluster.
+    kept: Sequence[str]  # The access records that the restore left as they were.
+    dry_run: bool
 
 
 def load_backup(name: str) -> Backup:
@@ -74,9 +94,7 @@ def take_backup_from_folder(folder: Path) -> tuple[bytes, Backup]:
         return take_backup(source)
 
 
-def restore_into_store(
-    store: Store, backup: Backup, replace: bool, dry_run: bool
-) -> dict[str, Any]:
+def restore_into_store(store: Store, backup: Backup, replace: bool, dry_run: bool) -> RestoreResult:
     try:
         outcome = restore(store, backup, replace=replace, dry_run=dry_run)
     except StoreDenied:
@@ -93,14 +111,14 @@ def restore_into_store(
 
 def restore_into_folder(
     folder: Path, backup: Backup, replace: bool, dry_run: bool
-) -> dict[str, Any]:
+) -> RestoreResult:
     with tempfile.TemporaryDirectory() as scratch:
         creates = not database_file(folder).exists()
         with open_folder_store(Path(scratch) if dry_run and creates else folder) as store:
             return restore_into_store(store, backup, replace, dry_run)
 
 
-def summarize(backup: Backup) -> dict[str, Any]:
+def summarize(backup: Backup) -> BackupSummary:
     """Describes a backup. Raises BadInput if it could not be restored."""
     records = restorable(backup)
     cluster = cluster_in(records[layout.CLUSTER])

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import typer
 
 from serviced_sched.cli.deadline import BackgroundCall
-from serviced_sched.cli.target import connect
+from serviced_sched.cli.target import Target
 from serviced_sched.client import Client
 from serviced_sched.model.errors import SchedulerError
 from serviced_sched.model.names import check_host_name, check_name, service_key
@@ -82,7 +82,8 @@ def _ask_agent(
         # The shell expands ~ only when the line is run.
         token_file = Path(options["token_file"]).expanduser() if options.get("token_file") else None
         ca_file = str(Path(options["ca_file"]).expanduser()) if options.get("ca_file") else None
-        with connect(options.get("server"), token_file, ca_file) as client:
+        target = Target(server=options.get("server"), token_file=token_file, ca_file=ca_file)
+        with target.connect() as client:
             return ask(client)
 
     try:

@@ -11,7 +11,7 @@ Typer sees the group's fields in place of that parameter, and the command receiv
 
 from collections.abc import Callable
 from dataclasses import is_dataclass
-from functools import wraps
+from functools import cache, wraps
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -73,6 +73,7 @@ def _find_group(annotation: Any) -> tuple[type, list[Parameter]] | None:
     return group, [options[name] for name in names]
 
 
+@cache
 def _read_parameters(source: Callable[..., object]) -> dict[str, Parameter]:
     """Returns the parameters as keyword-only ones, so that they can be joined in any order."""
     hints = get_type_hints(source, include_extras=True)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from serviced_sched.cli.launch.config import (
     SettingSources,
@@ -14,6 +14,7 @@ from serviced_sched.cli.launch.config import (
     read_ensemble,
     read_zookeeper_security,
 )
+from serviced_sched.cli.store_options import StoreOptions
 from serviced_sched.client import Client
 from serviced_sched.client.config import find_running_up
 from serviced_sched.model.cluster import FORMAT_VERSION
@@ -35,13 +36,12 @@ _NULL_HANDLER = logging.NullHandler()
 
 
 @contextmanager
-def connect_to_zookeeper(
-    hosts: str | None, root: str | None, config: Path | None, *, to_write: bool
-) -> Iterator[tuple[str, Store]]:
+def connect_to_zookeeper(options: StoreOptions, *, to_write: bool) -> Iterator[tuple[str, Store]]:
     """Connects with an agent's settings, and yields the store's location as text and the store."""
+    config = options.config
     if not config and (variable := os.environ.get("SERVICED_SCHED_CONFIG")):
         config = Path(variable)
-    sources = SettingSources({"zookeeper": hosts, "root": root}, config)
+    sources = SettingSources({"zookeeper": options.zookeeper, "root": options.root}, config)
     hosts, root = read_ensemble(sources)
     security = read_zookeeper_security(sources)
     if to_write and security.user == "worker":
@@ -132,14 +132,14 @@ def make_private_folder(path: Path) -> None:
 
 
 def initialise_zookeeper(
-    hosts: str | None, root: str | None, config: Path | None, texts: Mapping[str, str]
-) -> tuple[str, Any]:
+    options: StoreOptions, texts: Mapping[str, str]
+) -> tuple[str, Mapping[str, object]]:
     """Stores the first settings, and returns the store's location as text and the settings."""
-    with connect_to_zookeeper(hosts, root, config, to_write=True) as (where, store):
+    with connect_to_zookeeper(options, to_write=True) as (where, store):
         return f"{where},", retry_until_available(lambda: _store_first_settings(store, texts))
 
 
-def initialise_folder(folder: Path, texts: Mapping[str, str]) -> Any:
+def initialise_folder(folder: Path, texts: Mapping[str, str]) -> Mapping[str, object]:
     with open_folder_or_ask_up(folder) as source:
         return (
             source.init(texts)
@@ -148,7 +148,7 @@ def initialise_folder(folder: Path, texts: Mapping[str, str]) -> Any:
         )
 
 
-def _store_first_settings(store: Store, texts: Mapping[str, str]) -> Any:
+def _store_first_settings(store: Store, texts: Mapping[str, str]) -> Mapping[str, object]:
     check_usable(store)
     cache = StoreCache(store, time.time, lambda: None)
     return Operations(store, cache, time.time).run(configure, SettingsRequest(texts, init=True))

@@ -1,10 +1,11 @@
 """Saved plans, and other private files that commands write."""
 
+from __future__ import annotations
+
 import os
 import stat
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -12,6 +13,9 @@ from serviced_sched.client.config import read_text
 from serviced_sched.formats.input import check_text_size
 from serviced_sched.model import limits
 from serviced_sched.model.errors import BadInput
+
+if TYPE_CHECKING:
+    from serviced_sched.model.api import Plan
 
 _PLAN_FORMAT = 1
 
@@ -29,8 +33,9 @@ class SavedPlan(_Versioned):
     proposal: list[dict[str, Any]] = []
 
     @classmethod
-    def of(cls, definitions: dict[str, Any], prune: bool, report: Mapping[str, Any]) -> Self:
-        proposal = report.get("optimization", {}).get("proposal", [])
+    def from_report(cls, definitions: dict[str, Any], prune: bool, report: Plan) -> Self:
+        optimization = report.get("optimization")
+        proposal = [dict(each) for each in optimization["proposal"]] if optimization else []
         return cls(_PLAN_FORMAT, definitions, prune, report["expect"], proposal)
 
     @classmethod

@@ -1,35 +1,27 @@
-"""The `serviced-sched` command: its common options, and the exit status of each kind of failure."""
+"""The `serviced-sched` command: its own options, and the exit status of each kind of failure."""
 
 import io
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from serviced_sched import __version__
 from serviced_sched.cli import completion
-from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.decorators import Only, command
 from serviced_sched.cli.output import print_message
-from serviced_sched.cli.plain_values import take_plain_values
-from serviced_sched.cli.registry import Catalogue
-from serviced_sched.cli.typer_ext import PlainErrors, hand_down, use_own_help
+from serviced_sched.cli.registry import LazyCommands
+from serviced_sched.cli.target import Target
+from serviced_sched.cli.typer_ext import pass_to_subcommand, root_group_class
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Stale
 
-_CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
-
-
-class _Root(PlainErrors):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.commands = Catalogue()  # type: ignore[assignment]  # none is ever added
-        take_plain_values(self)
-        use_own_help(self)
+_CLOSED_PIPE = 141  # A shell reports this status for a program that SIGPIPE ended.
 
 
 app = typer.Typer(
     name="serviced-sched",
-    cls=_Root,
+    cls=root_group_class(LazyCommands),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -40,25 +32,22 @@ app = typer.Typer(
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:
-    if wanted and not context.resilient_parsing:  # as it is while completing
+    if wanted and not context.resilient_parsing:  # Parsing is resilient during shell completion.
         print(f"serviced-sched {__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _common(
+@command()
+def _root(
     context: typer.Context,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-    cluster: ClusterFile = None,
-    output: Output = Format.table,
+    target: Annotated[Target, Only("server", "token_file", "ca_file", "cluster", "output")],
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Decides which host runs each instance of a service, starts it there, and keeps it so."""
-    hand_down(context, server, token_file, ca_file, cluster, output)
+    """Decides which host runs each instance of a service, starts it there, and keeps it running."""
+    pass_to_subcommand(context, target)
 
 
 def main() -> None:
@@ -70,13 +59,17 @@ def main() -> None:
     except SchedulerError as error:
         for problem in error.problems if isinstance(error, BadInput) else [error]:
             print_message("error", str(problem))
-        sys.exit(
-            2 if isinstance(error, BadInput) else 1 if isinstance(error, Stale | Blocked) else 3
-        )
+        sys.exit(_exit_status(error))
     except SystemExit as exit:
-        if isinstance(exit.__context__, BrokenPipeError):  # Typer's 1 would read as "no"
+        if isinstance(exit.__context__, BrokenPipeError):  # Typer's status 1 would mean "no".
             sys.exit(_CLOSED_PIPE)
         raise
-    except OSError as error:  # such as a full disk behind stdout
+    except OSError as error:  # For example, stdout is a file on a full disk.
         print_message("error", str(error))
-        os._exit(2)  # a normal exit would try the same write again
+        os._exit(2)  # A normal exit would try the same write again.
+
+
+def _exit_status(error: SchedulerError) -> int:
+    if isinstance(error, BadInput):
+        return 2
+    return 1 if isinstance(error, Stale | Blocked) else 3

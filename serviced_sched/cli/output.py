@@ -5,7 +5,9 @@ Control characters in users' text are escaped, so that a terminal never acts on 
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from enum import StrEnum
+from typing import Any, TypeVar
 
 import typer
 
@@ -21,6 +23,14 @@ _COLOURS = {
     **dict.fromkeys(("failed", "unreachable", "unknown", "unhealthy", "stop", "error"), "red"),
 }
 _COLOURED_COLUMNS = ("STATE", "HEALTH", "ACTION")
+
+
+T = TypeVar("T")
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
 
 
 def escape_controls(text: str) -> str:
@@ -72,6 +82,20 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
     heading = typer.style(format_row(headings, False), bold=True)
     typer.echo("\n".join([heading, *(format_row(row, True) for row in cells)]))
+
+
+def show(data: T, output: Format, print_as_table: Callable[[T], None]) -> None:
+    """Prints a result in the format that --output asks for."""
+    if output is Format.json:
+        print_json(data)
+    else:
+        print_as_table(data)
+
+
+def print_yaml(document: dict[str, Any]) -> None:
+    from serviced_sched.formats.native.write import to_yaml
+
+    typer.echo(to_yaml(document).encode(), nl=False)
 
 
 def _display_width(text: str) -> int:

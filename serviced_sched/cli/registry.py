@@ -1,15 +1,12 @@
-"""Every subcommand, by the module that holds it. Only the one that is asked for is imported."""
+"""Lists every command and its module. Only the module of the command that runs is imported."""
 
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-import typer
+from serviced_sched.cli.typer_ext import build_command
 
-from serviced_sched.cli.plain_values import take_plain_values
-from serviced_sched.cli.typer_ext import use_own_help
-
-# By panel of the help, then by name: MODULE:ATTRIBUTE, which is a function or a group.
+# Each panel of the help lists its commands as MODULE:ATTRIBUTE, which is a function or a group.
 _PANELS = {
     "Run a cluster": {
         "init": "commands.settings:init",
@@ -75,8 +72,11 @@ _PANELS = {
 _PANEL_OF = {name: panel for panel, commands in _PANELS.items() for name in commands}
 
 
-class Catalogue(Mapping[str, Any]):
-    """Stands in for a group's table of commands, so that help and suggestions see them all."""
+class LazyCommands(Mapping[str, Any]):
+    """The root command's table of commands.
+
+    It knows every name, and loads a command on first use.
+    """
 
     def __init__(self) -> None:
         self._loaded: dict[str, Any] = {}
@@ -95,19 +95,4 @@ class Catalogue(Mapping[str, Any]):
 
 def _load(name: str, panel: str) -> Any:
     module, _, attribute = _PANELS[panel][name].partition(":")
-    found = getattr(import_module(f"{__package__}.{module}"), attribute)
-    holder = typer.Typer(add_completion=False)
-    if isinstance(found, typer.Typer):
-        holder.add_typer(found, name=name, rich_help_panel=panel)
-    else:
-        holder.command(name, rich_help_panel=panel)(found)
-    command = typer.main.get_group(holder).commands[name]
-    _prepare(command)
-    return command
-
-
-def _prepare(command: Any) -> None:
-    take_plain_values(command)
-    use_own_help(command)
-    for subcommand in getattr(command, "commands", {}).values():
-        _prepare(subcommand)
+    return build_command(name, getattr(import_module(f"{__package__}.{module}"), attribute), panel)

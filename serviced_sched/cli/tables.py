@@ -1,9 +1,11 @@
-"""Each report as a table."""
+"""Prints the tables and lines that several commands share."""
+
+from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.model.builds import has_digest, short_digest
@@ -13,30 +15,65 @@ from serviced_sched.model.units import counted, format_duration, format_list, fo
 from serviced_sched.model.upgrade import describe_next_step
 from serviced_sched.operations.setting_values import written
 
-Row = Mapping[str, Any]
+if TYPE_CHECKING:
+    from serviced_sched.model.api import (
+        ActionRow,
+        BasicStatus,
+        BrakeRelease,
+        ChangeRow,
+        Consequences,
+        HostDatastoreRow,
+        HostDeviceRow,
+        HostRow,
+        InstanceRow,
+        JobRow,
+        Plan,
+        PortRow,
+        ServiceChange,
+        ServiceRow,
+        Slot,
+        SlotWithReason,
+        Status,
+        VersionRow,
+    )
 
-OPEN = ("queued", "waiting", "running")  # of a job
-_DOWN = ("degraded", "unreachable")
+
+OPEN_JOB_STATES = ("queued", "waiting", "running")
+_DOWN_STATES = ("degraded", "unreachable")
 
 
-def service_name(row: Row) -> str:
-    return str(row["service"]) if row["app"] == DEFAULT_APP else f"{row['app']}.{row['service']}"
+def format_service(app: str, service: str) -> str:
+    """Returns APP.NAME, or only NAME for a service of the default app."""
+    return service if app == DEFAULT_APP else f"{app}.{service}"
 
 
-def instance_name(row: Row) -> str:
+def service_name(row: Slot | ServiceRow | ServiceChange) -> str:
+    return format_service(row["app"], row["service"])
+
+
+def instance_name(row: Slot) -> str:
     return f"{service_name(row)}/{row['index']}"
 
 
-def job_subject(job: Row) -> str:
-    return service_name(job) if job["service"] else job["host"] or job.get("pool") or ""
+def job_subject(job: JobRow) -> str:
+    """Returns the service, host or pool that a job works on."""
+    if job["app"] and job["service"]:
+        return format_service(job["app"], job["service"])
+    return job["host"] or job["pool"] or ""
 
 
-def job_state(job: Row) -> str:
-    return "cancelling" if job["cancelling"] else "stalled" if job["stalled"] else str(job["state"])
+def job_state(job: JobRow) -> str:
+    if job["cancelling"]:
+        return "cancelling"
+    return "stalled" if job["stalled"] else job["state"]
 
 
-def job_detail(job: Row) -> str:
-    return f"waits for {job['waits_for']}" if job.get("waits_for") else str(job["message"])
+def job_detail(job: JobRow) -> str:
+    return f"waits for {job['waits_for']}" if job["waits_for"] else job["message"]
+
+
+def format_blocked(row: SlotWithReason) -> str:
+    return f"{instance_name(row)} blocked: {row['reason']}"
 
 
 def local_time(moment: float | None) -> str:
@@ -49,8 +86,8 @@ def print_fields(fields: Mapping[str, object]) -> None:
             print_line(f"{label + ':':<10} {value}")
 
 
-def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
-    """`why` adds cluster addresses, and why its host won where there is nothing else to say."""
+def print_instances(rows: Sequence[InstanceRow], now: float, why: bool = False) -> None:
+    """With `why`, it adds cluster addresses, and why a host was chosen if the detail is empty."""
     print_table(
         (
             "INSTANCE",
@@ -74,35 +111,17 @@ def print_instances(rows: Sequence[Row], now: float, why: bool = False) -> None:
                 if row["started_at"] and row["state"] == "running"
                 else None,
                 row["restarts"] or None,
-                row.get("address") if why else None,
-                ", ".join(map(_port, row["ports"])),
+                row["address"] if why else None,
+                ", ".join(map(_format_port, row["ports"])),
                 ",".join(row["devices"]),
-                _detail(row, now) or (row["why"] if why else None),
+                _instance_detail(row, now) or (row["why"] if why else None),
             )
             for row in rows
         ),
     )
 
 
-def _port(port: Row) -> str:
-    protocol = "" if port["protocol"] == "tcp" else f"/{port['protocol']}"
-    address = f"[{port['address']}]" if ":" in port["address"] else port["address"]
-    address = "*" if port.get("ingress") else address
-    return f"{address}:{port['published']}->{port['target']}{protocol}"
-
-
-def _detail(row: Row, now: float) -> str:
-    parts = [row["reason"]]
-    if row["state"] == "unreachable" and not row["reason"]:
-        parts.append("its host does not answer; see `hosts`")
-    if row["next_try"] is not None and row["state"] in ("restarting", "failed"):
-        parts.append(f"next try in {format_duration(row['next_try'] - now)}")
-    elif row["state"] == "running" and row["exit_code"] is not None:
-        parts.append(f"last exit code {row['exit_code']}" + " (out of memory)" * row["oom_killed"])
-    return "; ".join(filter(None, parts))
-
-
-def print_services(rows: Sequence[Row], addresses: bool = False) -> None:
+def print_services(rows: Sequence[ServiceRow], addresses: bool = False) -> None:
     print_table(
         ("SERVICE", "STATE", "READY", "STRATEGY", "POOL", "ADDRESS", "IMAGE", "DETAIL"),
         (
@@ -112,8 +131,8 @@ def print_services(rows: Sequence[Row], addresses: bool = False) -> None:
                 f"{row['ready']}/{row['wanted']}",
                 "per-host" if row["instances"] == "per-host" else row["strategy"],
                 row["pool"],
-                row.get("address") if addresses else None,
-                image_of(row),
+                row["address"] if addresses else None,
+                format_image(row),
                 _service_detail(row),
             )
             for row in rows
@@ -121,31 +140,15 @@ def print_services(rows: Sequence[Row], addresses: bool = False) -> None:
     )
 
 
-def _service_state(row: Row) -> str:
-    if row["state"] == "running" and row.get("unhealthy"):
-        return "unhealthy"
-    is_done = row["state"] == "running" and row.get("completed", 0) >= max(row["wanted"], 1)
-    return "completed" if is_done else str(row["state"])
+def format_image(row: ServiceRow | VersionRow) -> str:
+    """Returns the image's name, with the start of its digest if that is known."""
+    if not row["digest"] or has_digest(row["image"]):
+        return row["image"]
+    return f"{row['image']}@{short_digest(row['digest'])}"
 
 
-def image_of(row: Row) -> str:
-    """With the start of its digest, once that is known."""
-    image: str = row["image"]
-    if not row.get("digest") or has_digest(image):
-        return image
-    return f"{image}@{short_digest(row['digest'])}"
-
-
-def _service_detail(row: Row) -> str:
-    parts = ["held"] * bool(row.get("held"))
-    parts += [f"{row['outdated']} to replace"] * bool(row["outdated"])
-    parts.append(f"stalled: {row['stalled']}" if row.get("stalled") else row["reason"])
-    parts += [f"rolled back: {row['rolled_back']}"] if row.get("rolled_back") else []
-    return "; ".join(filter(None, parts))
-
-
-def print_hosts(rows: Sequence[Row]) -> None:
-    is_mixed = len({row.get("network") for row in rows}) > 1
+def print_hosts(rows: Sequence[HostRow]) -> None:
+    is_mixed = len({row["network"] for row in rows}) > 1
     print_table(
         (
             "HOST",
@@ -167,9 +170,9 @@ def print_hosts(rows: Sequence[Row]) -> None:
                 row["state"],
                 row["pool"],
                 f"{row['reserved']['cpu']}/{row['capacity']['cpu']}",
-                "/".join(format_size(row[part]["memory"]) for part in ("reserved", "capacity")),
-                _devices(row["devices"]),
-                ", ".join(map(_storage, row["datastores"])),
+                f"{format_size(row['reserved']['memory'])}/{format_size(row['capacity']['memory'])}",
+                _format_devices(row["devices"]),
+                ", ".join(map(_format_datastore, row["datastores"])),
                 row["instances"],
                 ",".join(row["runtimes"]),
                 row["network"] if is_mixed else None,
@@ -181,118 +184,176 @@ def print_hosts(rows: Sequence[Row]) -> None:
     )
 
 
-def _devices(cards: Sequence[Row]) -> str:
-    kinds = Counter(card["kind"] for card in cards)
-    used = {kind: sum(1 - c["free"] for c in cards if c["kind"] == kind) for kind in kinds}
-    return ", ".join(f"{round(used[kind], 3):g}/{number} {kind}" for kind, number in kinds.items())
+def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None:
+    live = status if _is_from_agent(status) else None
+    roles = Counter(role for agent in status["agents"] for role in agent["roles"])
+    settings: Mapping[str, object] = status["settings"]
+    queue_settings = ("predictive-queue", "max-running-jobs")
+    lines = {
+        "Cluster": live["cluster"] if live else None,
+        "Store": status["store"],
+        "Upgrade": _describe_upgrade(live) if live else None,
+        "Leader": status["leader"] or "none",
+        "Brake": "; ".join(f"on: {row['reason']}" for row in status["brake"]),
+        "Agents": ", ".join(counted(number, role) for role, number in sorted(roles.items())),
+        "Hosts": _format_counts(status["hosts"].items()),
+        "Services": _format_counts(status["services"].items()),
+        "Instances": _format_counts(status["instances"].items()),
+        "Jobs": _format_counts(status["jobs"].items()) if status["jobs"] else None,
+        "Queue": ", ".join(f"{name} {written(settings[name])}" for name in queue_settings),
+        "Rolled back": ", ".join(map(service_name, rolled_back)),
+    }
+    print_fields(lines)
+    if live:
+        for key, problem in sorted(live["corrupt"].items()):
+            print_fields({"Corrupt": f"{key}: {problem}"})
 
 
-def _storage(store: Row) -> str:
+def print_changes(changes: Iterable[ChangeRow]) -> None:
+    for change in changes:
+        text: str = change["change"]
+        if change["fields"]:
+            text += f": {', '.join(change['fields'])}"
+        if "pool" in change:
+            print_line(f"pool {change['pool']} {text}")
+        elif "datastore" in change:
+            print_line(f"datastore {change['datastore']} {text}")
+        else:
+            idle = f" (it is {change['state']})" if change["state"] in ("stopped", "paused") else ""
+            print_line(f"{service_name(change)} {text}{_describe_new_build(change)}{idle}")
+
+
+def print_plan(plan: Plan) -> None:
+    changes = [change for change in plan["changes"] if change["change"] != "unchanged"]
+    if changes:
+        print_changes(changes)
+        print_line()
+    _print_actions(plan["actions"], {"pending": plan["pending"], "blocked": plan["blocked"]})
+
+
+def print_consequences(report: Consequences | BrakeRelease) -> None:
+    """Prints what the leader would do after a command on hosts, if it would do anything."""
+    actions, pending = report.get("actions", []), report.get("pending", [])
+    if actions or pending:
+        _print_actions(actions, {"pending": pending})
+
+
+def _format_port(port: PortRow) -> str:
+    protocol = "" if port["protocol"] == "tcp" else f"/{port['protocol']}"
+    address = f"[{port['address']}]" if ":" in port["address"] else port["address"]
+    address = "*" if port.get("ingress") else address
+    return f"{address}:{port['published']}->{port['target']}{protocol}"
+
+
+def _instance_detail(row: InstanceRow, now: float) -> str:
+    parts = [row["reason"]]
+    if row["state"] == "unreachable" and not row["reason"]:
+        parts.append("its host does not answer; see `hosts`")
+    if row["next_try"] is not None and row["state"] in ("restarting", "failed"):
+        parts.append(f"next try in {format_duration(row['next_try'] - now)}")
+    elif row["state"] == "running" and row["exit_code"] is not None:
+        cause = " (out of memory)" if row["oom_killed"] else ""
+        parts.append(f"last exit code {row['exit_code']}{cause}")
+    return "; ".join(filter(None, parts))
+
+
+def _service_state(row: ServiceRow) -> str:
+    if row["state"] == "running" and row["unhealthy"]:
+        return "unhealthy"
+    is_done = row["state"] == "running" and row["completed"] >= max(row["wanted"], 1)
+    return "completed" if is_done else row["state"]
+
+
+def _service_detail(row: ServiceRow) -> str:
+    parts = ["held"] if row["held"] else []
+    if row["outdated"]:
+        parts.append(f"{row['outdated']} to replace")
+    parts.append(f"stalled: {row['stalled']}" if row["stalled"] else row["reason"])
+    if row["rolled_back"]:
+        parts.append(f"rolled back: {row['rolled_back']}")
+    return "; ".join(filter(None, parts))
+
+
+def _format_devices(devices: Sequence[HostDeviceRow]) -> str:
+    totals = Counter(device["kind"] for device in devices)
+    used = {kind: sum(1 - d["free"] for d in devices if d["kind"] == kind) for kind in totals}
+    return ", ".join(f"{round(used[kind], 3):g}/{total} {kind}" for kind, total in totals.items())
+
+
+def _format_datastore(store: HostDatastoreRow) -> str:
     return (
         f"{format_size(store['size'] - store['free'])}/{format_size(store['size'])} {store['name']}"
     )
 
 
-def _host_detail(row: Row) -> str:
-    parts = ["cordoned"] if row.get("cordoned") and row["state"] in _DOWN else []
+def _host_detail(row: HostRow) -> str:
+    parts = ["cordoned"] if row["cordoned"] and row["state"] in _DOWN_STATES else []
     if row["state"] != "unreachable":
-        parts += [*row["faults"].values(), *["burst host"] * row["burst"]]
-        parts += ["instances fail to start there"] * bool(row.get("avoided_until"))
-        if taken := row.get("taken_ports"):
+        parts += row["faults"].values()
+        if row["burst"]:
+            parts.append("burst host")
+        if row["avoided_until"]:
+            parts.append("instances fail to start there")
+        if taken := row["taken_ports"]:
             parts.append(f"another program holds ingress port {', '.join(taken)} there")
-    elif row.get("declared_dead"):
+    elif row["declared_dead"]:
         parts.append("declared dead")
-    elif row.get("braked"):
+    elif row["braked"]:
         parts.append("keeps its instances until it returns, or until `brake release`")
     elif row["lost"]:
         parts.append("lost: its grace has ended; start its agent, or use `remove-host`")
     else:
         parts.append("keeps its instances until its grace ends, or until `declare-dead`")
-    if any((held := row.get("held_for_standbys", {})).values()):
+    if any((held := row["held_for_standbys"]).values()):
         parts.append(f"holds {held['cpu']} CPU and {format_size(held['memory'])} for standbys")
     return "; ".join(parts)
 
 
-def print_status(status: Row, services: Sequence[Row]) -> None:
-    def tally(counts: Mapping[str, int]) -> str:
-        return ", ".join(f"{number} {name}" for name, number in sorted(counts.items())) or "none"
-
-    roles = Counter(role for agent in status["agents"] for role in agent["roles"])
-    settings = status.get("settings", {})
-    queue = (name for name in ("predictive-queue", "max-running-jobs") if name in settings)
-    lines = {
-        "Cluster": status.get("cluster"),
-        "Store": status["store"],
-        "Upgrade": _upgrade(status),
-        "Leader": status["leader"] or "none",
-        "Brake": "; ".join(f"on: {row['reason']}" for row in status.get("brake", ())),
-        "Agents": ", ".join(counted(number, role) for role, number in sorted(roles.items())),
-        "Hosts": tally(status["hosts"]),
-        "Services": tally(status["services"]),
-        "Instances": tally(status["instances"]),
-        "Jobs": tally(status["jobs"]) if status.get("jobs") else None,
-        "Queue": ", ".join(f"{name} {written(settings[name])}" for name in queue),
-        "Rolled back": ", ".join(service_name(row) for row in services if row.get("rolled_back")),
-    }
-    print_fields(lines)
-    for key, problem in sorted(status.get("corrupt", {}).items()):
-        print_fields({"Corrupt": f"{key}: {problem}"})
+def _is_from_agent(status: BasicStatus) -> TypeGuard[Status]:
+    return "agent" in status
 
 
-def _upgrade(status: Row) -> str | None:
-    if status.get("format", FORMAT_VERSION) >= FORMAT_VERSION:
+def _format_counts(counts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{number} {state}" for state, number in sorted(counts)) or "none"
+
+
+def _describe_upgrade(status: Status) -> str | None:
+    if status["format"] >= FORMAT_VERSION:
         return None
     next_step = describe_next_step(status["to_upgrade"])
     return f"the store is still in format {status['format']}: {next_step}"
 
 
-def print_changes(changes: Iterable[Row]) -> None:
-    for change in changes:
-        kind = next((kind for kind in ("pool", "datastore") if kind in change), None)
-        subject = f"{kind} {change[kind]}" if kind else service_name(change)
-        fields = f": {', '.join(change['fields'])}" if change["fields"] else ""
-        idle = f" (it is {change['state']})" if change.get("state") in ("stopped", "paused") else ""
-        print_line(f"{subject} {change['change']}{fields}{_new_build(change)}{idle}")
-
-
-def _new_build(change: Row) -> str:
+def _describe_new_build(change: ServiceChange) -> str:
     old, new = change.get("previous_digest"), change.get("digest")
     if not (old and new and "image" in change["fields"]):
         return ""
     return f" (build {short_digest(old)} -> {short_digest(new)})"
 
 
-def print_plan(plan: Row) -> None:
-    changes = [change for change in plan["changes"] if change["change"] != "unchanged"]
-    if changes:
-        print_changes(changes)
-        print_line()
-    rows = [
-        (action["action"], instance_name(action), _route(action), action["reason"])
-        for action in plan["actions"]
+def _print_actions(
+    actions: Sequence[ActionRow], waiting: Mapping[str, Sequence[SlotWithReason]]
+) -> None:
+    """Prints the leader's steps. `waiting` holds the pending and the blocked instances."""
+    rows: list[tuple[str, str, str, str]] = [
+        (action["action"], instance_name(action), _format_route(action), action["reason"])
+        for action in actions
     ]
-    for kind in ("pending", "blocked"):
-        alike: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for row in plan[kind]:
-            alike[service_name(row), row["reason"]].append(row["index"])
-        for (name, reason), indexes in alike.items():
-            slots = format_list([f"{name}/{index}" for index in indexes], 1)
-            rows.append((kind, slots, "-", reason))
+    for kind, slots in waiting.items():
+        by_reason: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for slot in slots:
+            by_reason[service_name(slot), slot["reason"]].append(instance_name(slot))
+        for (_, reason), names in by_reason.items():
+            rows.append((kind, format_list(names, 1), "-", reason))
     if rows:
         print_table(("ACTION", "INSTANCE", "HOST", "REASON"), rows)
         print_line()
-    kinds = Counter(action["action"] for action in plan["actions"])
-    summary = [f"{number} to {kind}" for kind, number in kinds.items()]
-    summary += [f"{len(plan[kind])} {kind}" for kind in ("pending", "blocked") if plan[kind]]
+    counts = Counter(action["action"] for action in actions)
+    summary = [f"{number} to {kind}" for kind, number in counts.items()]
+    summary += [f"{len(slots)} {kind}" for kind, slots in waiting.items() if slots]
     print_line(f"Plan: {', '.join(summary) or 'no instance changes'}.")
 
 
-def print_outcome(report: Row) -> None:
-    """What a command on hosts leads to, if anything."""
-    if report.get("actions") or report.get("pending"):
-        print_plan({"changes": [], "blocked": [], **report})
-
-
-def _route(action: Row) -> str:
+def _format_route(action: ActionRow) -> str:
     moved = action["from"] not in (None, action["host"])
-    return f"{action['from']} -> {action['host']}" if moved else str(action["host"])
+    return f"{action['from']} -> {action['host']}" if moved else action["host"]

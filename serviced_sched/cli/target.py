@@ -1,13 +1,16 @@
-"""What a command talks to: an agent, or a snapshot file.
+"""`Target`: the cluster that a command works on, and how the command prints its result."""
 
-Warnings for commands that succeed, but whose empty answer would pass for the truth.
-"""
+from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from serviced_sched.cli.output import print_message
+import typer
+
+from serviced_sched.cli.decorators import Only
+from serviced_sched.cli.output import Format, print_message, show
 from serviced_sched.client import Client, Forbidden
 from serviced_sched.client.config import find_ca_file, read_token
 from serviced_sched.model.errors import BadInput, did_you_mean
@@ -15,50 +18,95 @@ from serviced_sched.model.errors import BadInput, did_you_mean
 if TYPE_CHECKING:
     from serviced_sched.cli.offline import SnapshotFile
 
+T = TypeVar("T")
 
-def connect(server: str | None, token_file: Path | None, ca_file: str | None) -> Client:
-    token = read_token(token_file) if token_file else None
-    return Client(server, token, ca_file=check_ca_file(ca_file))
+Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
+ClusterFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Work on a snapshot, with no agent.")
+]
+Server = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDR", help="Any agent. Default: SERVICED_SCHED_SERVER, or a running `up`."
+    ),
+]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Holds the token. Default: the value of SERVICED_SCHED_TOKEN, or the file in "
+        "SERVICED_SCHED_TOKEN_FILE.",
+    ),
+]
+CaFile = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", help="The CA of the agent's certificate. Default: SERVICED_SCHED_CA_FILE."
+    ),
+]
+
+
+@dataclass
+class Target:
+    """The five shared options, for a command that works on an agent or on a snapshot file."""
+
+    output: Output = Format.table
+    cluster: ClusterFile = None
+    server: Server = None
+    token_file: TokenFile = None
+    ca_file: CaFile = None
+
+    @property
+    def is_json(self) -> bool:
+        return self.output is Format.json
+
+    def connect(self) -> Client:
+        token = read_token(self.token_file) if self.token_file else None
+        return Client(self.server, token, ca_file=check_ca_file(self.ca_file))
+
+    def open(self) -> Client | SnapshotFile:
+        """Returns the snapshot that --cluster names, or else a client. Their methods match."""
+        if self.cluster is None:
+            return self.connect()
+        from serviced_sched.cli.offline import SnapshotFile
+
+        return SnapshotFile(self.cluster)
+
+    def show(self, data: T, print_as_table: Callable[[T], None]) -> None:
+        show(data, self.output, print_as_table)
+
+
+# A command that needs an agent takes this, and so has no --cluster.
+AgentTarget = Annotated[Target, Only("output", "server", "token_file", "ca_file")]
 
 
 def check_ca_file(ca_file: str | None) -> Path | None:
-    if ca_file == "":  # a script's unset variable, which must not turn TLS off
+    """Returns the CA file that --ca-file or the environment names."""
+    if ca_file == "":  # This is probably a script's unset variable, and must not turn TLS off.
         raise BadInput("--ca-file is empty; give it a value, or leave it out")
     return find_ca_file(ca_file)
 
 
-def look_at(
-    server: str | None, token_file: Path | None, ca_file: str | None, cluster: Path | None
-) -> "Client | SnapshotFile":
-    if cluster is None:
-        return connect(server, token_file, ca_file)
-    from serviced_sched.cli.offline import SnapshotFile
-
-    return SnapshotFile(cluster)
-
-
-def check_in_sight(source: "Client | SnapshotFile", app: str | None) -> None:
-    """Another app's rows are left out, and an empty list would pass for the truth."""
+def check_token_sees_app(source: Client | SnapshotFile, app: str | None) -> None:
+    """Raises Forbidden if the token cannot see the app, whose list would wrongly look empty."""
     token = source.whoami() if app is not None and isinstance(source, Client) else None
     if token and token["apps"] and app not in token["apps"]:
         limit = ", ".join(token["apps"])
         raise Forbidden(f"token {token['name']} is limited to {limit}, and cannot see app {app}")
 
 
-if TYPE_CHECKING:
-    from serviced_sched.cli.offline import SnapshotFile
-    from serviced_sched.client import Client
-
-
-def warn_of_unknown(
-    source: "Client | SnapshotFile",
+def warn_if_filter_is_unknown(
+    source: Client | SnapshotFile,
     rows: Sized,
     *,
     pool: str | None = None,
     app: str | None = None,
     host: str | None = None,
 ) -> None:
-    """It is no error, since a pool may have no host yet, and an app no service."""
+    """Warns if a list is empty and a filter names something that does not exist.
+
+    This is not an error, because a pool may have no host yet, and an app may have no service.
+    """
     if rows:
         return
     if pool and pool not in (pools := {row["pool"] for row in source.hosts()}):
@@ -69,15 +117,3 @@ def warn_of_unknown(
     if app and app not in (apps := {row["app"] for row in source.services()}):
         hint = did_you_mean(app, apps) or "; `services` shows their apps"
         print_message("warning", f"no service is in app {app!r}{hint}")
-
-
-def warn_of_unread_compose_file(command: str) -> None:
-    """For a command that was given no file. Compose would have read this folder's."""
-    from serviced_sched.formats.compose.project import find_default_files
-
-    try:
-        found = find_default_files(Path())
-    except OSError:  # as in another user's home, after `sudo -u`
-        return
-    if found:
-        print_message("note", f"{found[0]} is not read unless it is named, as in `{command} .`")

@@ -1,108 +1,146 @@
-"""Help, and mistakes on the command line. What words them is loaded only when it is needed.
+"""Every adaptation of Typer: lazy commands, command groups, help pages and usage errors.
 
-Commands with subcommands. The common options may come before any of their words.
+Only this module relies on how Typer builds commands and on the errors that it raises, so check it
+before raising Typer's upper bound. It imports the wording of help and errors only when needed.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
-from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.decorators import CommandFunction, command
+from serviced_sched.cli.target import Target
 from serviced_sched.model.errors import BadInput
 
 
-class PlainErrors(TyperGroup):
-    """A group whose usage errors, and those of its subcommands, read like any other error."""
+class PlainErrorGroup(TyperGroup):
+    """A group that turns its usage errors, and those of its subcommands, into BadInput."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        with _reworded(ctx):
+        with _plain_usage_errors(ctx):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        with _reworded(ctx):
+        with _plain_usage_errors(ctx):
             return super().invoke(ctx)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if args[0] not in self.commands and not ctx.resilient_parsing:
-            from serviced_sched.cli.help import unknown_command
+            from serviced_sched.cli.usage_errors import unknown_command_error
 
-            raise unknown_command(ctx, args[0])
+            raise unknown_command_error(ctx, args[0])
         return super().resolve_command(ctx, args)
 
 
-def use_own_help(command: Any) -> None:
+def root_group_class(make_commands: Callable[[], Mapping[str, Any]]) -> type[TyperGroup]:
+    """Returns a group class that takes its commands from a mapping, which may load them lazily."""
+
+    class RootGroup(PlainErrorGroup):
+        def __init__(self, **settings: Any) -> None:
+            super().__init__(**settings)
+            _use_our_help(self)
+            # Typer wants a dict, but writes to it only to add a command, which never happens.
+            self.commands = make_commands()  # type: ignore[assignment]
+
+    return RootGroup
+
+
+def no_echo_command_class(message: str) -> type[TyperCommand]:
+    """Returns a command class that answers an unknown option with `message`, without quoting it."""
+
+    class NoEchoCommand(TyperCommand):
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            try:
+                return super().parse_args(ctx, args)
+            except typer.TyperException as error:
+                if _is_error(error, "NoSuchOption"):
+                    raise BadInput(message) from None
+                raise
+
+    return NoEchoCommand
+
+
+def build_command(name: str, definition: CommandFunction | typer.Typer, panel: str) -> Any:
+    """Builds Typer's command object for one function or group, to be listed in a help panel."""
+    holder = typer.Typer(add_completion=False)
+    if isinstance(definition, typer.Typer):
+        holder.add_typer(definition, name=name, rich_help_panel=panel)
+    else:
+        holder.command(name, rich_help_panel=panel)(definition)
+    built = typer.main.get_group(holder).commands[name]
+    _use_our_help(built)
+    return built
+
+
+def command_group(name: str, about: str, commands: Mapping[str, CommandFunction]) -> typer.Typer:
+    """Returns a command with subcommands, which runs `list` if none is given."""
+    group = typer.Typer(
+        name=name, help=f"{about}\n\nWith no command, it runs `list`.", cls=PlainErrorGroup
+    )
+    for word, function in commands.items():
+        group.command(word)(function)
+
+    @group.callback(invoke_without_command=True)
+    @command()
+    def run_group(context: typer.Context, target: Target) -> None:
+        if context.invoked_subcommand:
+            pass_to_subcommand(context, target)
+        else:
+            commands["list"](**vars(target))
+
+    return group
+
+
+def pass_to_subcommand(context: typer.Context, target: Target) -> None:
+    """Makes the shared options that came before the subcommand into that subcommand's defaults."""
+    name = context.invoked_subcommand or ""
+    defaults = vars(Target())
+    options = {key: value for key, value in vars(target).items() if value != defaults[key]}
+    subcommand = context.command.get_command(context, name)  # type: ignore[attr-defined]
+    if refused := options.keys() - {parameter.name for parameter in subcommand.params}:
+        words = " ".join([*context.command_path.split()[1:], name])
+        raise BadInput(f"{words} does not take --{min(refused).replace('_', '-')}")
+    context.default_map = {name: options}
+
+
+def _use_our_help(built: Any) -> None:
     def get_help(context: Any) -> str:
-        from serviced_sched.cli.help import help_page
+        from serviced_sched.cli.help import format_help
 
-        return help_page(context)
+        return format_help(context)
 
-    command.get_help = get_help
+    built.get_help = get_help
+    for subcommand in getattr(built, "commands", {}).values():
+        _use_our_help(subcommand)
 
 
 @contextmanager
-def _reworded(context: Any) -> Iterator[None]:
+def _plain_usage_errors(context: Any) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        kinds = {kind.__name__ for kind in type(error).__mro__}  # Typer does not export them
-        if "UsageError" not in kinds or "NoArgsIsHelpError" in kinds:
+    except typer.TyperException as error:
+        if not _is_error(error, "UsageError") or _is_error(error, "NoArgsIsHelpError"):
             raise
-        from serviced_sched.cli.help import misused
+        from serviced_sched.cli.usage_errors import unknown_option_error, usage_error
 
-        raise misused(context, error) from None
-
-
-def group(name: str, about: str, commands: Mapping[str, Callable[..., None]]) -> typer.Typer:
-    """With no subcommand it runs `list`."""
-    app = typer.Typer(
-        name=name, help=f"{about}\n\nWith no command, it runs `list`.", cls=PlainErrors
-    )
-    for word, command in commands.items():
-        app.command(word)(command)
-
-    @app.callback(invoke_without_command=True)
-    def common(
-        context: typer.Context,
-        output: Output = Format.table,
-        cluster: ClusterFile = None,
-        server: Server = None,
-        token_file: TokenFile = None,
-        ca_file: CaFile = None,
-    ) -> None:
-        if context.invoked_subcommand:
-            hand_down(context, server, token_file, ca_file, cluster, output)
-        else:
-            commands["list"](
-                output=output,
-                cluster=cluster,
-                server=server,
-                token_file=token_file,
-                ca_file=ca_file,
-            )
-
-    return app
+        if _is_error(error, "NoSuchOption"):
+            raise unknown_option_error(context, vars(error)["option_name"]) from None
+        raise usage_error(context, _reword(error.format_message())) from None
 
 
-def hand_down(
-    context: typer.Context,
-    server: str | None,
-    token_file: Path | None,
-    ca_file: str | None,
-    cluster: Path | None,
-    output: Format,
-) -> None:
-    """Make the options that came before the subcommand its defaults."""
-    name = context.invoked_subcommand or ""
-    given: dict[str, object] = {"server": server, "token_file": token_file, "ca_file": ca_file}
-    given["cluster"] = cluster
-    given["output"] = None if output is Format.table else output.value
-    given = {option: value for option, value in given.items() if value is not None}
-    subcommand = context.command.get_command(context, name)  # type: ignore[attr-defined]
-    for option in sorted(given.keys() - {parameter.name for parameter in subcommand.params}):
-        words = " ".join([*context.command_path.split()[1:], name])
-        raise BadInput(f"{words} does not take --{option.replace('_', '-')}")
-    context.default_map = {name: given}
+def _is_error(error: Exception, class_name: str) -> bool:
+    """Compares classes by name, because Typer does not export its classes of usage error."""
+    return any(kind.__name__ == class_name for kind in type(error).__mro__)
+
+
+def _reword(message: str) -> str:
+    """Simplifies Typer's message, which uses pydantic's wording and puts each choice on a line."""
+    message = message.replace("\n\t", " ").replace("Value error, ", "")
+    message = re.sub(r"Input should be a valid integer.*", "it must be a whole number", message)
+    message = message.replace("Input should be", "it must be").removesuffix(".")
+    message = message.replace("Got unexpected extra argument(s)", "too many arguments")
+    return message[:1].lower() + message[1:]

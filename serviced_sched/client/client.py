@@ -1,37 +1,29 @@
-"""Looking at the cluster, and defining and controlling its services.
+"""`Client`, which has one method for each route of the HTTP API."""
 
-Maintenance, rebalancing and redundancy.
-
-Jobs, the queue's filters, and the cluster's settings.
-
-Grants and quotas.
-
-Schedules.
-
-Secrets. No call returns a value.
-
-Tokens.
-
-Volumes.
-
-The cluster network.
-
-Copies of the store.
-
-One method for each route. Results are the routes' JSON, as docs/api.md describes it.
-"""
+from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from serviced_sched.client.connection import Connection, States, check_path_segment, without_none
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import check_name
 
+if TYPE_CHECKING:
+    from serviced_sched.model import api
 
-class ServiceCalls(Connection):
-    def status(self) -> Any:
+
+class Client(Connection):
+    """Calls an agent. With no arguments, it finds the agent and the token as the command line does.
+
+    Each result is the route's JSON as plain dictionaries and lists, which docs/api.md describes.
+    `serviced_sched.client.types` has their types.
+    """
+
+    # The cluster and its services
+
+    def status(self) -> api.Status:
         return self._call("GET", "/v1/status")
 
     def hosts(
@@ -41,7 +33,7 @@ class ServiceCalls(Connection):
         pool: str | None = None,
         state: States = (),
         limit: int | None = None,
-    ) -> Any:
+    ) -> list[api.HostRow]:
         return self._list("/v1/hosts", limit, host=host, pool=pool, state=state)
 
     def services(
@@ -54,8 +46,8 @@ class ServiceCalls(Connection):
         keys: Sequence[str] = (),
         rolled_back: bool | None = None,
         limit: int | None = None,
-    ) -> Any:
-        """`keys` are APP.NAME. Unlike `names`, they may be of services that are removed or gone."""
+    ) -> list[api.ServiceRow]:
+        """Lists services. `keys` are APP.NAME, and may name services that are removed or gone."""
         filters = without_none(app=app, host=host, pool=pool, state=state, rolled_back=rolled_back)
         return self._list("/v1/services", limit, service=names, key=keys, **filters)
 
@@ -67,7 +59,7 @@ class ServiceCalls(Connection):
         pool: str | None = None,
         state: States = (),
         limit: int | None = None,
-    ) -> Any:
+    ) -> list[api.InstanceRow]:
         filters = without_none(app=app, host=host, pool=pool, state=state)
         return self._list("/v1/instances", limit, service=services, **filters)
 
@@ -77,18 +69,18 @@ class ServiceCalls(Connection):
         app: str | None = None,
         port: int | None = None,
         network: str | None = None,
-    ) -> Any:
+    ) -> list[api.EndpointRow]:
         query = without_none(app=app, port=port, network=network) | {"service": list(services)}
         return self._call("GET", "/v1/endpoints", params=query)
 
-    def explain(self, service: str, index: int | None = None) -> Any:
+    def explain(self, service: str, index: int | None = None) -> api.Explanation:
         path = f"/v1/services/{check_path_segment(service, 'service')}/explanation"
         return self._call("GET", path, params={} if index is None else {"index": index})
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> api.DefinitionDocument:
         return self._call("GET", "/v1/snapshot")
 
-    def events(self, after: str | None = None) -> Any:
+    def events(self, after: str | None = None) -> api.Events:
         return self._call("GET", "/v1/events", params={"after": after} if after else {})
 
     def plan(
@@ -98,8 +90,11 @@ class ServiceCalls(Connection):
         prune: bool = False,
         optimize: Mapping[str, Any] | None = None,
         without: Sequence[str] = (),
-    ) -> Any:
-        """`optimize` may hold `time_limit` and `fewest_hosts`. `without` names hosts to lose."""
+    ) -> api.Plan:
+        """Returns what `apply` would do, and stores nothing.
+
+        `optimize` may hold `time_limit` and `fewest_hosts`. `without` names hosts to treat as lost.
+        """
         body = {"definitions": definitions or {}, "prune": prune}
         body |= without_none(without=list(without) or None)
         return self._call(
@@ -118,15 +113,18 @@ class ServiceCalls(Connection):
         optimize: Mapping[str, Any] | None = None,
         proposal: Sequence[Mapping[str, Any]] | None = None,
         job: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """`job` may hold `priority`, `reason` and `after`, here and wherever jobs are made."""
+    ) -> api.ApplyResult:
+        """Stores definitions.
+
+        Here and in every method that creates jobs, `job` may hold `priority`, `reason` and `after`.
+        """
         body = {"definitions": definitions, "prune": prune, "expect": expect}
-        exact = without_none(optimize=optimize, proposal=proposal or None, job=job)
+        optional = without_none(optimize=optimize, proposal=proposal or None, job=job)
         return self._call(
-            "POST", "/v1/apply", json=body | exact, no_read_timeout=optimize is not None
+            "POST", "/v1/apply", json=body | optional, no_read_timeout=optimize is not None
         )
 
-    def scale(self, service: str, instances: int) -> Any:
+    def scale(self, service: str, instances: int) -> api.ChangeResult:
         path = f"/v1/services/{check_path_segment(service, 'service')}/scale"
         return self._call("POST", path, json={"instances": instances})
 
@@ -136,15 +134,45 @@ class ServiceCalls(Connection):
         *services: str,
         app: str | None = None,
         job: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> api.ChangeResult:
         """`verb` is start, stop, pause, restart, hold, release or remove."""
         path = f"/v1/commands/{check_path_segment(verb, 'command')}"
         return self._call(
             "POST", path, json={"services": services, "app": app} | without_none(job=job)
         )
 
-    def history(self, service: str) -> Any:
+    def history(self, service: str) -> list[api.VersionRow]:
         return self._call("GET", f"/v1/services/{check_path_segment(service, 'service')}/history")
+
+    @overload
+    def rollback(
+        self,
+        service: str,
+        *,
+        to: int | None = None,
+        dry_run: Literal[False] = False,
+        job: Mapping[str, Any] | None = None,
+    ) -> api.RollbackResult: ...
+
+    @overload
+    def rollback(
+        self,
+        service: str,
+        *,
+        to: int | None = None,
+        dry_run: Literal[True],
+        job: Mapping[str, Any] | None = None,
+    ) -> api.Plan: ...
+
+    @overload
+    def rollback(
+        self,
+        service: str,
+        *,
+        to: int | None = None,
+        dry_run: bool,
+        job: Mapping[str, Any] | None = None,
+    ) -> api.RollbackResult | api.Plan: ...
 
     def rollback(
         self,
@@ -153,19 +181,19 @@ class ServiceCalls(Connection):
         to: int | None = None,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> api.RollbackResult | api.Plan:
         path = f"/v1/services/{check_path_segment(service, 'service')}/rollback"
         return self._call("POST", path, json={"to": to, "dry_run": dry_run} | without_none(job=job))
 
     def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
-        """The output of the copy with this `id`, as `instances` gives it."""
+        """Yields the output of an instance. `id` comes from a row of `instances()`."""
         params = {"follow": follow} | ({} if tail is None else {"tail": tail})
         path = f"/v1/instances/{check_path_segment(id, 'instance')}/logs"
         with self._request("GET", path, params=params, no_read_timeout=follow) as response:
             yield from response.iter_bytes()
 
+    # Maintenance, rebalancing and redundancy
 
-class MovingCalls(Connection):
     def reschedule(
         self,
         service: str,
@@ -174,15 +202,15 @@ class MovingCalls(Connection):
         to: str = "",
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> api.MovePlan:
         path = f"/v1/services/{check_path_segment(service, 'service')}/reschedule"
         body = {"index": index, "to": to, "dry_run": dry_run} | without_none(job=job)
         return self._call("POST", path, json=body)
 
-    def cordon(self, host: str) -> Any:
+    def cordon(self, host: str) -> api.CordonResult:
         return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/cordon")
 
-    def uncordon(self, host: str) -> Any:
+    def uncordon(self, host: str) -> api.CordonResult:
         return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/uncordon")
 
     def drain(
@@ -192,27 +220,29 @@ class MovingCalls(Connection):
         ignore_soft: bool = False,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> api.MovePlan:
         body = {"ignore_soft": ignore_soft, "dry_run": dry_run} | without_none(job=job)
         return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/drain", json=body)
 
-    def remove_host(self, host: str, *, force: bool = False, dry_run: bool = False) -> Any:
+    def remove_host(
+        self, host: str, *, force: bool = False, dry_run: bool = False
+    ) -> api.RemovedHostResult:
         body = {"force": force, "dry_run": dry_run}
         return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/remove", json=body)
 
-    def declare_dead(self, host: str, *, dry_run: bool = False) -> Any:
+    def declare_dead(self, host: str, *, dry_run: bool = False) -> api.DeadHostResult:
         path = f"/v1/hosts/{check_path_segment(host, 'host')}/dead"
         return self._call("POST", path, json={"dry_run": dry_run})
 
-    def brake(self) -> Any:
+    def brake(self) -> list[api.BrakeRow]:
         return self._call("GET", "/v1/brake")
 
-    def release_brake(self, *, pool: str | None = None, dry_run: bool = False) -> Any:
+    def release_brake(self, *, pool: str | None = None, dry_run: bool = False) -> api.BrakeRelease:
         return self._call(
             "POST", "/v1/brake/release", json={"dry_run": dry_run} | without_none(pool=pool)
         )
 
-    def score(self) -> Any:
+    def score(self) -> api.Score:
         return self._call("GET", "/v1/score")
 
     def rebalance(
@@ -223,7 +253,7 @@ class MovingCalls(Connection):
         pool: str | None = None,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> api.RebalanceResult:
         body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool} | without_none(
             job=job
         )
@@ -231,7 +261,7 @@ class MovingCalls(Connection):
             "POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, no_read_timeout=True
         )
 
-    def check(self, *, lose: str = "host", time_limit: float | None = None) -> Any:
+    def check(self, *, lose: str = "host", time_limit: float | None = None) -> api.CheckResult:
         params = without_none(lose=lose, time_limit=time_limit)
         return self._call("GET", "/v1/check", params=params, no_read_timeout=True)
 
@@ -243,13 +273,13 @@ class MovingCalls(Connection):
         memory: str | None = None,
         pool: str | None = None,
         lose: str | None = None,
-    ) -> Any:
-        """Of a service, or of a size written as in a definition file."""
+    ) -> api.CapacityResult:
+        """Counts how many more instances fit, of a service or of a size like `memory="2G"`."""
         params = without_none(service=service, cpu=cpu, memory=memory, pool=pool, lose=lose)
         return self._call("GET", "/v1/capacity", params=params, no_read_timeout=True)
 
+    # Jobs, their filters, and the cluster's settings
 
-class QueueCalls(Connection):
     def jobs(
         self,
         *,
@@ -257,64 +287,61 @@ class QueueCalls(Connection):
         host: str | None = None,
         state: States = (),
         limit: int | None = None,
-    ) -> Any:
+    ) -> list[api.JobRow]:
         return self._list("/v1/jobs", limit, app=app, host=host, state=state)
 
-    def job(self, id: str) -> Any:
+    def job(self, id: str) -> api.JobDetail:
         return self._call("GET", f"/v1/jobs/{check_path_segment(id, 'job')}")
 
-    def cancel(self, id: str) -> Any:
+    def cancel(self, id: str) -> api.JobDetail:
         return self._call("POST", f"/v1/jobs/{check_path_segment(id, 'job')}/cancel")
 
-    def reprioritise(self, id: str, priority: int | str) -> Any:
+    def reprioritise(self, id: str, priority: int | str) -> api.JobDetail:
         path = f"/v1/jobs/{check_path_segment(id, 'job')}/priority"
         return self._call("POST", path, json={"priority": priority})
 
-    def filters(self) -> Any:
+    def filters(self) -> list[api.FilterRow]:
         return self._call("GET", "/v1/filters")
 
     def add_filter(
         self, action: str, *, when: str = "", limit: int = 0, priority: int = 0, reason: str = ""
-    ) -> Any:
+    ) -> api.FilterRow:
         """`action` is accept, pause, reject or rate-limit."""
         rule = {"action": action, "when": when, "limit": limit, "priority": priority}
         return self._call("POST", "/v1/filters", json=rule | {"reason": reason})
 
-    def remove_filter(self, id: str) -> Any:
+    def remove_filter(self, id: str) -> api.FilterRow:
         return self._call("POST", f"/v1/filters/{check_path_segment(id, 'filter')}/remove")
 
-    def init(self, settings: Mapping[str, Any]) -> Any:
+    def init(self, settings: Mapping[str, Any]) -> api.SettingsResult:
         """Raises Blocked if the cluster has other settings stored already."""
         return self._call("POST", "/v1/settings", json={"settings": settings, "init": True})
 
-    def settings(self) -> Any:
+    def settings(self) -> api.SettingValues:
         return self._call("GET", "/v1/settings")
 
-    def configure(self, settings: Mapping[str, Any]) -> Any:
+    def configure(self, settings: Mapping[str, Any]) -> api.SettingsResult:
         return self._call("POST", "/v1/settings", json={"settings": settings})
 
+    # Grants and quotas
 
-class GrantCalls(Connection):
-    def grants(self) -> Any:
+    def grants(self) -> list[api.GrantRow]:
         return self._call("GET", "/v1/grants")
 
-    def set_grant(self, app: str, **parts: Any) -> Any:
-        """Of pools, hosts, datastores, networks, shared_domains, privileges and the quota's parts.
+    def set_grant(self, app: str, **parts: Any) -> api.ChangedGrant:
+        """Changes the named parts of an app's grant. None lifts a limit, or withdraws a permission.
 
-        Those are cpu, memory and instances. None lifts a limit, or withdraws what was allowed.
+        The parts are pools, hosts, datastores, networks, shared_domains and privileges, and the
+        quota's cpu, memory and instances.
         """
         return self._call("POST", _grant_path(app), json=parts)
 
-    def remove_grant(self, app: str) -> Any:
+    def remove_grant(self, app: str) -> api.RemovedGrant:
         return self._call("POST", f"{_grant_path(app)}/remove")
 
+    # Schedules
 
-def _grant_path(app: str) -> str:
-    return f"/v1/grants/{app if app == '*' else check_path_segment(app, 'app')}"
-
-
-class ScheduleCalls(Connection):
-    def schedules(self) -> Any:
+    def schedules(self) -> list[api.ScheduleRow]:
         return self._call("GET", "/v1/schedules")
 
     def add_schedule(
@@ -327,7 +354,7 @@ class ScheduleCalls(Connection):
         at: str | None = None,
         cron: str | None = None,
         timezone: str | None = None,
-    ) -> Any:
+    ) -> api.AddedSchedule:
         """`at` is an ISO time, or like +10m."""
         what = without_none(
             name=name, action=action, services=services, app=app, instances=instances
@@ -335,46 +362,42 @@ class ScheduleCalls(Connection):
         when = without_none(at=at, cron=cron, timezone=timezone)
         return self._call("POST", "/v1/schedules", json=what | when)
 
-    def remove_schedule(self, id: str) -> Any:
-        """`id` is APP.NAME, or a rebalance's bare name."""
+    def remove_schedule(self, id: str) -> api.ScheduleRow:
+        """`id` is APP.NAME, or only the name for a scheduled rebalance."""
         return self._call("POST", f"/v1/schedules/{check_path_segment(id, 'schedule')}/remove")
 
+    # Secrets. No method returns a secret's value.
 
-class SecretCalls(Connection):
-    def secrets(self) -> Any:
+    def secrets(self) -> list[api.SecretRow]:
         return self._call("GET", "/v1/secrets")
 
-    def set_secret(self, app: str, name: str, value: str | bytes, *, force: bool = False) -> Any:
-        return self._call("POST", _secret_path(app, name), json={**_body(value), "force": force})
+    def set_secret(
+        self, app: str, name: str, value: str | bytes, *, force: bool = False
+    ) -> api.SecretResult:
+        return self._call(
+            "POST", _secret_path(app, name), json={**_secret_body(value), "force": force}
+        )
 
-    def compare_secret(self, app: str, name: str, value: str | bytes) -> Any:
-        return self._call("POST", f"{_secret_path(app, name)}/compare", json=_body(value))
+    def compare_secret(self, app: str, name: str, value: str | bytes) -> api.SecretComparison:
+        return self._call("POST", f"{_secret_path(app, name)}/compare", json=_secret_body(value))
 
-    def remove_secret(self, app: str, name: str) -> Any:
+    def remove_secret(self, app: str, name: str) -> api.SecretResult:
         return self._call("POST", f"{_secret_path(app, name)}/remove")
 
-    def rekey_secrets(self) -> Any:
+    def rekey_secrets(self) -> api.RekeyResult:
         return self._call("POST", "/v1/secrets/rekey")
 
+    # Tokens
 
-def _body(value: str | bytes) -> dict[str, str]:
-    return {"value": value} if isinstance(value, str) else {"base64": b64encode(value).decode()}
-
-
-def _secret_path(app: str, name: str) -> str:
-    return f"/v1/secrets/{check_path_segment(app, 'app')}/{check_path_segment(name, 'secret')}"
-
-
-class TokenCalls(Connection):
-    def whoami(self) -> Any:
+    def whoami(self) -> api.TokenRow:
         return self._call("GET", "/v1/whoami")
 
-    def tokens(self) -> Any:
+    def tokens(self) -> list[api.TokenRow]:
         return self._call("GET", "/v1/tokens")
 
     def create_token(
         self, name: str, role: str, *, apps: Sequence[str] = (), expires: str | None = None
-    ) -> Any:
+    ) -> api.CreatedToken:
         """`expires` is a duration like 30d, or an ISO 8601 time."""
         try:
             check_name(name)
@@ -383,14 +406,14 @@ class TokenCalls(Connection):
         body = {"role": role, "apps": apps, "expires": expires}
         return self._call("POST", f"/v1/tokens/{name}", json=body)
 
-    def revoke_token(self, name: str) -> Any:
-        if "." in name:  # it must reach neither a URL nor a message
+    def revoke_token(self, name: str) -> api.RevokedToken:
+        if "." in name:  # This may be a whole token, which must not appear in a URL or a message.
             raise BadInput("give the token's name, which is the part before its dot")
         return self._call("POST", f"/v1/tokens/{check_path_segment(name, 'token')}/revoke")
 
+    # Volumes
 
-class VolumeCalls(Connection):
-    def volumes(self) -> Any:
+    def volumes(self) -> list[api.VolumeRow]:
         return self._call("GET", "/v1/volumes")
 
     def adopt_volume(
@@ -401,9 +424,9 @@ class VolumeCalls(Connection):
         host: str | None = None,
         index: int | None = None,
         service: str | None = None,
-    ) -> Any:
-        which = without_none(name=name, app=app, host=host, index=index, service=service)
-        return self._call("POST", "/v1/volumes/adopt", json=which)
+    ) -> api.VolumesResult:
+        selection = without_none(name=name, app=app, host=host, index=index, service=service)
+        return self._call("POST", "/v1/volumes/adopt", json=selection)
 
     def remove_volume(
         self,
@@ -414,36 +437,41 @@ class VolumeCalls(Connection):
         index: int | None = None,
         service: str | None = None,
         dry_run: bool = False,
-    ) -> Any:
-        """Deletes their data without asking. They stay in `volumes()` until they are gone."""
-        which = without_none(name=name, app=app, host=host, index=index, service=service)
-        return self._call("POST", "/v1/volumes/remove", json=which | {"dry_run": dry_run})
+    ) -> api.VolumesResult:
+        """Deletes the volumes' data without asking.
 
+        They stay in `volumes()` until they are gone.
+        """
+        selection = without_none(name=name, app=app, host=host, index=index, service=service)
+        return self._call("POST", "/v1/volumes/remove", json=selection | {"dry_run": dry_run})
 
-class NetworkCalls(Connection):
-    def network_paths(self, hosts: Iterable[str] = (), *, timeout: float | None = None) -> Any:
-        """It may take three times `timeout`, so give the client a longer one."""
+    # The cluster network
+
+    def network_paths(
+        self, hosts: Iterable[str] = (), *, timeout: float | None = None
+    ) -> api.NetworkPaths:
+        """Tests the paths between hosts.
+
+        The client's own timeout must exceed three times `timeout`.
+        """
         params = without_none(host=list(hosts), timeout=timeout)
         return self._call("GET", "/v1/network/paths", params=params)
 
+    # Backups
 
-class BackupCalls(Connection):
     def backup(self) -> bytes:
-        """The file that `serviced-sched restore` reads."""
+        """Returns the file that `serviced-sched restore` reads."""
         with self._request("GET", "/v1/backup") as response:
             return response.read()
 
 
-class Client(
-    ServiceCalls,
-    MovingCalls,
-    QueueCalls,
-    ScheduleCalls,
-    TokenCalls,
-    GrantCalls,
-    SecretCalls,
-    BackupCalls,
-    VolumeCalls,
-    NetworkCalls,
-):
-    """With no arguments it finds the agent and the token as the command line does."""
+def _grant_path(app: str) -> str:
+    return f"/v1/grants/{app if app == '*' else check_path_segment(app, 'app')}"
+
+
+def _secret_body(value: str | bytes) -> dict[str, str]:
+    return {"value": value} if isinstance(value, str) else {"base64": b64encode(value).decode()}
+
+
+def _secret_path(app: str, name: str) -> str:
+    return f"/v1/secrets/{check_path_segment(app, 'app')}/{check_path_segment(name, 'secret')}"

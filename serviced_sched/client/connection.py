@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import httpx
 import msgspec
@@ -26,6 +26,8 @@ from serviced_sched.security.tls import (
 )
 
 States = str | Sequence[str]  # One state, or a list of states of which any may match.
+
+Answer = TypeVar("Answer")
 
 PAGE_SIZE = 5000
 _CONNECT_TIMEOUT = 5.0
@@ -83,11 +85,12 @@ class Connection:
     def close(self) -> None:
         self._http.close()
 
-    def _call(self, method: str, path: str, **options: Any) -> Any:
+    def _call(self, method: str, path: str, **options: Any) -> Answer:  # type: ignore[type-var]
+        """Returns the JSON answer, unchecked, as the type that the calling method declares."""
         with self._request(method, path, **options) as response:
-            return msgspec.json.decode(response.read())
+            return cast(Answer, msgspec.json.decode(response.read()))
 
-    def _list(self, path: str, limit: int | None, **filters: Any) -> Any:
+    def _list(self, path: str, limit: int | None, **filters: Any) -> list[Any]:
         """Fetches a list page by page, so that the agent never builds a long list all at once."""
         if limit is not None and limit < 1:
             raise BadInput(Problem("must be at least 1", "limit"))

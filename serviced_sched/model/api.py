@@ -462,6 +462,7 @@ class _Change(TypedDict):
     fields: list[str]  # those that differ, if it changed
 
 
+@final
 class ServiceChange(_Change):
     """What a command does to one service."""
 
@@ -473,12 +474,14 @@ class ServiceChange(_Change):
     previous_digest: NotRequired[str]
 
 
+@final
 class PoolChange(_Change):
     """What a command does to one pool."""
 
     pool: str
 
 
+@final
 class DatastoreChange(_Change):
     """What a command does to one datastore."""
 

@@ -5,16 +5,18 @@ The command line imports this module at start-up, so it must not import the stor
 
 from collections.abc import Callable, Mapping
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.model import api
 from serviced_sched.model.address_range import parse_range
 from serviced_sched.model.cluster import Settings
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.job import MAX_MOVES
 from serviced_sched.model.units import parse_duration
+
+if TYPE_CHECKING:  # Every command imports this module, and the types take 10 ms to import.
+    from serviced_sched.model import api
 
 _FLAGS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
 
@@ -61,7 +63,7 @@ SETTINGS = {
 }
 
 
-def values(settings: Settings) -> api.SettingValues:
+def values(settings: Settings) -> "api.SettingValues":
     return {
         "predictive-queue": settings.predictive_queue,
         "max-running-jobs": settings.max_running_jobs,

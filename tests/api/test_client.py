@@ -1,13 +1,20 @@
 """The Python client against a real agent. `tests/client` has the tests that need none."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args, get_type_hints
 
+import httpx
 import pytest
+from pydantic import TypeAdapter
+from typing_extensions import is_typeddict
 
-from serviced_sched.client import BadInput, Client, Denied, NotFound, Stale, Unreachable
+from serviced_sched.client import BadInput, Client, Denied, NotFound, Stale, Unreachable, types
+from serviced_sched.formats.native.schema import Document
+from serviced_sched.model import api
 from tests.support.local import IDLE
 from tests.support.waiting import until
 
@@ -60,3 +67,76 @@ def test_the_manuals_example_runs(cluster):
     assert (result.returncode, result.stderr) == (0, "")
     assert len(cluster.client.instances("shop.clock")) == 3
     cluster.client.command("remove", app="shop")
+
+
+# These two return bytes, not JSON.
+JSON_METHODS = sorted(
+    name for name in vars(Client) if not name.startswith("_") and name not in ("backup", "logs")
+)
+SAMPLE_ARGUMENTS = {"definitions": {}, "settings": {}}
+
+
+class Sent(Exception):
+    """Ends a client's call, and holds the request that it was about to send."""
+
+
+def return_type(method):
+    return get_type_hints(getattr(Client, method), localns={"api": api})["return"]
+
+
+def request_sent_by(method, server):
+    def intercept(request):
+        raise Sent(request)
+
+    with Client(server, "any") as client, pytest.raises(Sent) as sent:  # noqa: PT012
+        client._http.event_hooks["request"].append(intercept)
+        call = getattr(client, method)
+        required = [
+            parameter.name
+            for parameter in inspect.signature(call).parameters.values()
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+            and parameter.default is parameter.empty
+        ]
+        call(*(SAMPLE_ARGUMENTS.get(name, "x") for name in required))
+    return sent.value.args[0]
+
+
+@pytest.fixture(scope="module")
+def openapi_paths(cluster):
+    headers = {"Authorization": f"Bearer {cluster.token}"}
+    answer = httpx.get(f"{cluster.server}/openapi.json", headers=headers, trust_env=False)
+    return answer.json()["paths"]
+
+
+@pytest.mark.parametrize("method", JSON_METHODS)
+def test_each_method_returns_the_type_that_its_route_declares(cluster, openapi_paths, method):
+    request = request_sent_by(method, cluster.server)
+    [route] = [
+        routes[request.method.lower()]
+        for template, routes in openapi_paths.items()
+        if re.sub(r"{\w+}", "x", template) == request.url.path
+    ]
+    declared = route["responses"]["200"]["content"]["application/json"]["schema"]
+
+    returned = return_type(method)
+    if returned == api.DefinitionDocument:  # OpenAPI describes it by the definition file's schema.
+        returned = Document
+    schemas, _ = TypeAdapter.json_schemas(
+        [(method, "validation", TypeAdapter(returned))], ref_template="#/components/schemas/{model}"
+    )
+    assert schemas[method, "validation"] == declared
+
+
+def typed_dicts_in(annotation):
+    members = get_args(annotation)
+    if is_typeddict(annotation):
+        yield annotation
+        members = get_type_hints(annotation).values()
+    for member in members:
+        yield from typed_dicts_in(member)
+
+
+def test_every_type_in_a_result_can_be_imported_from_the_client():
+    used = {each for method in JSON_METHODS for each in typed_dicts_in(return_type(method))}
+    assert api.PortRow in used
+    assert used <= {getattr(types, name) for name in types.__all__}

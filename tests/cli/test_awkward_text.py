@@ -73,7 +73,7 @@ def _made_awkward(snapshot):
     return snapshot
 
 
-# Each with the text that it must show: the whole sample, its start where it is cut, or none.
+# Each command maps to the text that it must show: the whole sample, the start of it, or none.
 REPORTS = {
     "ps": FOLDED,
     "ps sick": FOLDED,
@@ -104,7 +104,7 @@ REPORTS = {
     "command",
     [pytest.param(each, marks=[] if text else pytest.mark.full) for each, text in REPORTS.items()],
 )
-def test_reports_show_stored_text_and_obey_none(cluster, command, device):
+def test_reports_show_stored_text_with_control_characters_escaped(cluster, command, device):
     words = command.replace("JOB", cluster.job).split()
     status, screen = shown(cluster, device, *words)
     assert status in (0, 1), screen
@@ -115,7 +115,7 @@ def test_reports_show_stored_text_and_obey_none(cluster, command, device):
 @pytest.mark.full
 @DEVICES
 @pytest.mark.parametrize("command", REPORTS)
-def test_reports_as_json_obey_none(cluster, command, device):
+def test_json_reports_hold_no_control_characters(cluster, command, device):
     words = command.replace("JOB", cluster.job).split()
     status, screen = shown(cluster, device, *words, "-o", "json")
     assert status in (0, 1), screen
@@ -125,7 +125,7 @@ def test_reports_as_json_obey_none(cluster, command, device):
 @DEVICES
 @pytest.mark.parametrize("form", ["table", "json"])
 @pytest.mark.parametrize("command", ["snapshot", "convert a.json"])
-def test_documents_escape_it_and_read_back_the_same(cluster, command, form, device):
+def test_documents_escape_awkward_text_and_read_back_the_same(cluster, command, form, device):
     _, screen = shown(cluster, device, *command.split(), "-o", form)
     assert_inert(screen)
     document = json.loads(screen) if form == "json" else yaml.safe_load(screen)
@@ -142,7 +142,7 @@ def test_logs_are_escaped_on_a_terminal_and_exact_in_a_pipe(cluster):
         assert "\n".join(row["line"] for row in json.loads(screen)) == AWKWARD
 
 
-def test_no_metric_holds_it(cluster):
+def test_no_metric_label_holds_awkward_text(cluster):
     headers = {"Authorization": f"Bearer {cluster.token}"}
     text = httpx.get(f"{cluster.server}/metrics", headers=headers, trust_env=False).text
     series = [each for family in text_string_to_metric_families(text) for each in family.samples]
@@ -151,10 +151,10 @@ def test_no_metric_holds_it(cluster):
 
 
 # These would start an agent or a daemon, or take the text for an address.
-_NOT_TYPED_INTO = ("agent", "up", "doctor", "init", "network serve")
-_NOT_TYPED = ("server", "zookeeper", "follow", "wait", "help")
+_SKIPPED_COMMANDS = ("agent", "up", "doctor", "init", "network serve")
+_SKIPPED_PARAMETERS = ("server", "zookeeper", "follow", "wait", "help")
 _VALID = {
-    **dict.fromkeys(("service", "target", "names", "services"), "web"),
+    **dict.fromkeys(("service", "names", "services"), "web"),
     **dict.fromkeys(("host", "hosts"), "host-2"),
     **{"instance": "web/0", "instances": "1", "job": "1", "priority": "0", "role": "viewer"},
     **{"files": "b.json", "path": "b.json", "value": "1"},
@@ -167,7 +167,7 @@ def _commands(command, words=()):
     if subcommands := getattr(command, "commands", None):
         for word, subcommand in subcommands.items():
             yield from _commands(subcommand, (*words, word))
-    elif " ".join(words) not in _NOT_TYPED_INTO:
+    elif " ".join(words) not in _SKIPPED_COMMANDS:
         yield " ".join(words), command
 
 
@@ -175,15 +175,16 @@ COMMANDS = dict(_commands(typer.main.get_command(cli)))
 
 
 def _command_lines(name, text):
-    """One for each parameter that takes a value, with the text there and valid words elsewhere."""
+    """Yields a command line for each parameter, with the text there and valid words elsewhere."""
     valid = _VALID | _VALID_IN.get(name, _VALID_IN.get(name.split()[0], {}))
-    parameters = [p for p in COMMANDS[name].params if p.name not in _NOT_TYPED]
+    parameters = [p for p in COMMANDS[name].params if p.name not in _SKIPPED_PARAMETERS]
     for chosen in (p for p in parameters if not getattr(p, "is_flag", False)):
         options, arguments = list(_EXTRA.get(name, ())), []
         for each in parameters:
             value = text if each is chosen else valid.get(each.name, "x")
             if not each.opts[0].startswith("-"):
-                arguments += [value] * (each is chosen or each.required or each.name in valid)
+                if each is chosen or each.required or each.name in valid:
+                    arguments.append(value)
             elif each is chosen or each.required:
                 options.append(f"{max(each.opts, key=len)}={value}")
         yield [*name.split(), *options, "--", *arguments]
@@ -212,7 +213,7 @@ def test_any_parameter_may_be_given_awkward_text(scratch, name):
 
 
 @DEVICES
-def test_a_refused_image_is_repeated_as_text(machine, device):
+def test_the_error_for_a_bad_image_escapes_its_name(machine, device):
     status, screen = shown(
         machine, device, "convert", machine.write("a", {"services": [ODD_IMAGE]})
     )
@@ -233,14 +234,14 @@ def test_a_file_name_cannot_forge_an_error(machine, device):
     "words",
     ["--{}", "{}", "ps --{}", "ps -o {}", "status {}", "jobs {}", "jobs list --{}"],
 )
-def test_a_usage_error_repeats_it_as_text(machine, words, device):
+def test_a_usage_error_escapes_awkward_text(machine, words, device):
     status, screen = shown(machine, device, *(word.format(AWKWARD) for word in words.split()))
     assert (status, MARKUP in screen, r"\u202e" in screen) == (2, True, True), screen
     assert_inert(without_own_codes(screen))
 
 
 def test_a_hint_can_be_pasted_into_a_shell(machine):
-    zone = f"{SHELL} {HARMLESS}".replace("`", "")  # which ends a hint
+    zone = f"{SHELL} {HARMLESS}".replace("`", "")  # A backquote would end the hint.
     snapshot = {
         "services": [{"name": "web"}],
         "hosts": [{"name": "a", "labels": {"zone": zone}}],

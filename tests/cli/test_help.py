@@ -1,4 +1,4 @@
-"""Every command's help and examples, and the likeness of their options."""
+"""Every command's help and examples, and the consistency of options across commands."""
 
 import re
 import shlex
@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 import typer
 
-from serviced_sched.cli import help
+from serviced_sched.cli.decorators import examples_of
 from serviced_sched.cli.main import app
 
 ROOT = typer.main.get_command(app)
@@ -20,6 +20,7 @@ def _commands(command, words=()):
 
 
 COMMANDS = dict(_commands(ROOT))
+LEAVES = [command for command in COMMANDS.values() if not hasattr(command, "commands")]
 OPTIONS = [
     (words, parameter)
     for words, command in COMMANDS.items()
@@ -29,7 +30,7 @@ OPTIONS = [
 
 
 def parse(line):
-    """Returns the words of the command that it would run."""
+    """Parses an example, and returns the words of the command that it would run."""
     program, *rest = shlex.split(line.partition(" > ")[0], comments=True)
     assert program == "serviced-sched"
     words = ()
@@ -47,13 +48,14 @@ def test_every_command_shows_examples_that_parse(machine):
         assert max(map(len, page.splitlines())) <= 80, page
         assert not re.search(r"<(bool|str|int|list)|\x1b", page), page
         lines = page.partition("Examples:\n")[2].partition("\n\n")[0].splitlines()
-        assert lines, f"{words} needs a line in cli/examples.py"
+        assert lines, f"{words} needs an example in its @command"
         assert {parse(line)[: len(words)] for line in lines} == {words}
         shown |= {line.strip().removeprefix("serviced-sched ") for line in lines}
-    assert shown == set(help._EXAMPLES.strip().splitlines())
+    # An example whose first words name another command would not be shown anywhere.
+    assert shown == {line for each in LEAVES for line in examples_of(each.callback)}
 
 
-def test_an_option_is_written_alike_wherever_it_is_taken():
+def test_an_option_has_the_same_form_in_every_command():
     forms, meanings = defaultdict(set), defaultdict(set)
     for words, option in OPTIONS:
         name = max(option.opts, key=len)
@@ -63,14 +65,14 @@ def test_an_option_is_written_alike_wherever_it_is_taken():
         for flag in option.opts:
             meanings[flag].add(name)
     assert all(len(names) == 1 for names in meanings.values())
-    # An agent's kind or a grant's; a job's or a rule's; an agent's or a token's;
-    # a host or a version.
+    # These have two meanings: --network for an agent and a grant, --priority for a job and a
+    # filter, --role for an agent and a token, and --to for a host and a version.
     differing = {name for name in forms if len(forms[name]) > 1}
     assert differing == {"--network", "--priority", "--role", "--to"}
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "message"),
     [
         ("aply a.yaml", "no command named 'aply'; did you mean apply?"),
         ("ls", "did you mean ps?"),
@@ -91,10 +93,10 @@ def test_an_option_is_written_alike_wherever_it_is_taken():
         ("token create a", "Choose from: viewer, operator, admin"),
     ],
 )
-def test_a_mistake_is_answered_with_its_fix(machine, line, said):
+def test_a_mistake_is_answered_with_its_fix(machine, line, message):
     result = machine.run(*line.split(), status=2)
     assert result.err.startswith("error: ")
-    assert said in result.err
+    assert message in result.err
     assert not result.out
 
 

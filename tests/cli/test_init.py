@@ -14,7 +14,7 @@ def test_every_setting_is_a_flag(machine):
 
 
 @pytest.mark.parametrize(("first", "second"), [("yes", "no"), ("no", "yes")])
-def test_it_can_be_repeated_but_changes_nothing_that_was_set(machine, first, second):
+def test_init_can_be_repeated_but_changes_nothing_that_was_set(machine, first, second):
     def init(*flags, **options):
         return machine.run("init", "--data-dir", "d", *flags, **options)
 
@@ -33,7 +33,7 @@ def test_bad_input_creates_nothing(machine, words):
 
 
 @pytest.mark.full
-def test_with_nothing_named_it_prepares_the_next_up(machine):
+def test_init_with_no_cluster_named_prepares_the_next_up(machine):
     machine.run("init", *NO, **UNSET)
     machine.up()
     assert machine.run("config", "get", "predictive-queue").out == "no\n"
@@ -46,6 +46,6 @@ def test_with_nothing_named_it_prepares_the_next_up(machine):
     assert "config set" in machine.run("init", *NO, status=1).err
 
 
-def test_a_named_agent_that_is_away_is_not_replaced_by_a_folder(machine):
+def test_init_does_not_fall_back_to_a_folder_if_the_named_agent_is_down(machine):
     machine.run("init", *NO, status=3)
     assert not (machine.folder / "data").exists()

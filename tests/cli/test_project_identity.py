@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.analysis.preview import preview
-from serviced_sched.cli.commands.definitions import DefinitionFiles, compose_options
+from serviced_sched.cli.commands.definitions import DefinitionFiles
 from serviced_sched.cli.direct_store import open_database
 from serviced_sched.cli.launch import local_cluster
+from serviced_sched.cli.options import ComposeFlags
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.snapshot import Snapshot
@@ -29,8 +30,8 @@ class Cluster:
         self.snapshot = Snapshot(**fields)
 
     def apply(self, folder, app=None, prune=False):
-        """The outcome for its one service. The definitions travel as they do to the API."""
-        document = DefinitionFiles([folder], compose_options(app)).document
+        """Returns the outcome for the one service. The definitions are encoded as for the API."""
+        document = DefinitionFiles([folder], ComposeFlags(app).to_options()).document
         edits = intents.apply(self.snapshot, parse_definitions(document), prune, 1.0)
         self.snapshot = intents.edited(self.snapshot, edits)
         return edits[0].outcome
@@ -50,9 +51,11 @@ def project(path, letter="A", before=""):
 
 
 def git(folder, *words):
-    who = ("-c", "user.name=Ann", "-c", "user.email=ann@example.com")
-    alone = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
-    subprocess.run(["git", "-C", folder, *who, *words], check=True, capture_output=True, env=alone)
+    identity = ("-c", "user.name=Ann", "-c", "user.email=ann@example.com")
+    environment = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
+    subprocess.run(
+        ["git", "-C", folder, *identity, *words], check=True, capture_output=True, env=environment
+    )
 
 
 def repository(folder, remote=""):

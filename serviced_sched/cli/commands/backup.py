@@ -1,28 +1,29 @@
 """`backup` and `restore`."""
 
-from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli.options import CaFile, DryRun, Format, Output, Server, TokenFile
+from serviced_sched.cli.decorators import Only, command
+from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_json, print_line, print_warnings
-from serviced_sched.cli.store_options import Config, DataDir, Root, ZooKeeper, choose_store_access
-from serviced_sched.cli.target import connect
+from serviced_sched.cli.store_options import StoreOptions
+from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import counted
 
+if TYPE_CHECKING:
+    from serviced_sched.cli.backups import BackupSummary, RestoreResult
 
+
+@command(
+    "backup cluster.backup",
+    "backup cluster.backup --zookeeper zk1:2181  # with no agent",
+)
 def backup(
     file: Annotated[str, typer.Argument(metavar="FILE", help="To write; - is standard output.")],
-    zookeeper: ZooKeeper = None,
-    root: Root = None,
-    config: Config = None,
-    data_dir: DataDir = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    store_options: StoreOptions,
+    target: AgentTarget,
 ) -> None:
     """Copy all stored state to a file, through an agent or straight from the store.
 
@@ -30,43 +31,38 @@ def backup(
     """
     from serviced_sched.cli import backups, direct_store
 
-    if file == backups.STREAM and output is Format.json:
+    if file == backups.STREAM and target.is_json:
         raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
-    match choose_store_access(zookeeper, root, config, data_dir, server, ca_file):
+    match store_options.choose_access(target):
         case "zookeeper":
-            with direct_store.connect_to_zookeeper(zookeeper, root, config, to_write=False) as (
-                _,
-                store,
-            ):
-                data, taken = backups.take_backup(store)
+            with direct_store.connect_to_zookeeper(store_options, to_write=False) as (_, store):
+                data, contents = backups.take_backup(store)
         case "folder":
-            data, taken = backups.take_backup_from_folder(Path(data_dir or "").absolute())
+            data, contents = backups.take_backup_from_folder(store_options.folder)
         case _:
-            with connect(server, token_file, ca_file) as client:
-                data, taken = backups.take_backup(client)
-    report = backups.summarize(taken)
-    report.update(file=file, bytes=len(data))
-    backups.save_backup(file, data, report["cluster"])
-    print_warnings(report["warnings"])
-    if output is Format.json:
-        print_json(report)
+            with target.connect() as client:
+                data, contents = backups.take_backup(client)
+    summary = backups.summarize(contents)
+    backups.save_backup(file, data, summary["cluster"])
+    print_warnings(summary["warnings"])
+    if target.is_json:
+        print_json({**summary, "file": file, "bytes": len(data)})
     elif file != backups.STREAM:
-        print_line(f"Wrote {_contents(report)} to {file}.")
+        print_line(f"Wrote {_describe_contents(summary)} to {file}.")
 
 
+@command("restore cluster.backup --zookeeper zk1:2181 --dry-run")
 def restore(
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="From `backup`; - is standard input.")
     ],
-    zookeeper: ZooKeeper = None,
-    root: Root = None,
-    config: Config = None,
-    data_dir: DataDir = None,
+    store_options: StoreOptions,
     replace: Annotated[
         bool, typer.Option("--replace", help="Discard the cluster that the store holds.")
     ] = False,
     dry_run: DryRun = False,
-    output: Output = Format.table,
+    *,
+    target: Annotated[Target, Only("output")],
 ) -> None:
     """Put a backup into ZooKeeper, or into a folder for `up`. No container is stopped.
 
@@ -74,47 +70,45 @@ def restore(
     """
     from serviced_sched.cli import backups, direct_store
 
-    if not (way := choose_store_access(zookeeper, root, config, data_dir)):
+    if not (access := store_options.choose_access(target)):
         raise BadInput("name the store to restore into, with --zookeeper, --config or --data-dir")
-    saved = backups.load_backup(file)
-    report = backups.summarize(saved)
-    if way == "zookeeper":
-        with direct_store.connect_to_zookeeper(zookeeper, root, config, to_write=True) as (
-            where,
-            store,
-        ):
-            report |= backups.restore_into_store(store, saved, replace, dry_run)
+    contents = backups.load_backup(file)
+    summary = backups.summarize(contents)
+    if access == "zookeeper":
+        with direct_store.connect_to_zookeeper(store_options, to_write=True) as (where, store):
+            result = backups.restore_into_store(store, contents, replace, dry_run)
     else:
-        folder = Path(data_dir or "").absolute()
-        where = f"in {folder}"
-        report |= backups.restore_into_folder(folder, saved, replace, dry_run)
-    print_warnings(report["warnings"])
-    if output is Format.json:
-        print_json(report)
+        where = f"in {store_options.folder}"
+        result = backups.restore_into_folder(store_options.folder, contents, replace, dry_run)
+    print_warnings(summary["warnings"])
+    if target.is_json:
+        print_json({**summary, **result})
     else:
-        _print_restored(report, where, is_for_up=way == "folder")
+        _print_restored(summary, result, where, is_for_up=access == "folder")
 
 
-def _print_restored(report: dict[str, Any], where: str, is_for_up: bool) -> None:
-    verb = "Would restore" if report["dry_run"] else "Restored"
-    print_line(f"{verb} {_contents(report)}, as of {report['taken']}, {where}.")
-    if report["replaced"]:
-        gone = "would be" if report["dry_run"] else "is"
-        print_line(f"What the store held of cluster {report['replaced']} {gone} discarded.")
-    if report["kept"]:
+def _print_restored(
+    summary: "BackupSummary", result: "RestoreResult", where: str, is_for_up: bool
+) -> None:
+    verb = "Would restore" if result["dry_run"] else "Restored"
+    print_line(f"{verb} {_describe_contents(summary)}, as of {summary['taken']}, {where}.")
+    if result["replaced"]:
+        gone = "would be" if result["dry_run"] else "is"
+        print_line(f"What the store held of cluster {result['replaced']} {gone} discarded.")
+    if result["kept"]:
         print_line(
-            f"Access does not go back, so these keep their state: {', '.join(report['kept'])}."
+            f"Access is not rolled back, so these keep their state: {', '.join(result['kept'])}."
         )
-    if report["dry_run"]:
+    if result["dry_run"]:
         return
     steps = ["Start `serviced-sched up` with this --data-dir."] if is_for_up else []
-    if report["restart"]:
+    if result["restart"]:
         steps.append(
-            f"Restart the agents that had joined it, with --leave-cluster {report['replaced']}: "
-            f"{', '.join(report['restart'])}."
+            f"Restart the agents that had joined it, with --leave-cluster {result['replaced']}: "
+            f"{', '.join(result['restart'])}."
         )
-    is_rollback = report["replaced"] == report["cluster"]
-    if not is_rollback and report["records"].keys() & {"tokens", "grants", "secrets"}:
+    is_rollback = result["replaced"] == summary["cluster"]
+    if not is_rollback and summary["records"].keys() & {"tokens", "grants", "secrets"}:
         steps.append(
             "Check `token list`, `grant list` and `secret list`, which are as of the backup."
         )
@@ -128,8 +122,8 @@ def _print_restored(report: dict[str, Any], where: str, is_for_up: bool) -> None
         print_line(f"{number}. {step}")
 
 
-def _contents(report: dict[str, Any]) -> str:
-    counts = report["records"]
+def _describe_contents(summary: "BackupSummary") -> str:
+    counts = summary["records"]
     services = counted(counts.get("services", 0), "service")
     records = counted(sum(counts.values()), "record")
-    return f"cluster {report['cluster'] or '(unreadable)'} ({services}, {records})"
+    return f"cluster {summary['cluster'] or '(unreadable)'} ({services}, {records})"

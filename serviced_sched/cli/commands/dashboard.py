@@ -1,4 +1,4 @@
-"""`dashboard`: the link to it."""
+"""`dashboard`: prints the link to the dashboard."""
 
 import sys
 from typing import Annotated
@@ -6,13 +6,14 @@ from urllib.parse import quote
 
 import typer
 
-from serviced_sched.cli.options import CaFile, Server, TokenFile
+from serviced_sched.cli.decorators import Only, command
 from serviced_sched.cli.output import print_line
-from serviced_sched.cli.target import check_ca_file
+from serviced_sched.cli.target import Target, check_ca_file
 from serviced_sched.client import Client
 from serviced_sched.client.config import ServerAndToken, find_agent, read_token
 
 
+@command("dashboard")
 def dashboard(
     with_token: Annotated[
         bool | None,
@@ -22,22 +23,23 @@ def dashboard(
             show_default=False,
         ),
     ] = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Annotated[Target, Only("server", "token_file", "ca_file")],
 ) -> None:
     """Print a link to the dashboard, which signs in with your token."""
-    authority = check_ca_file(ca_file)
-    token = read_token(token_file) if token_file else None
-    with Client(server, token, ca_file=authority) as client:
-        client.whoami()  # a wrong address or token is better explained here than by a browser
-    print_line(format_link(find_agent(server, token, authority), with_token))
+    ca_file = check_ca_file(target.ca_file)
+    token = read_token(target.token_file) if target.token_file else None
+    with Client(target.server, token, ca_file=ca_file) as client:
+        client.whoami()  # This explains a wrong address or token better than a browser would.
+    print_line(format_link(find_agent(target.server, token, ca_file), with_token))
 
 
-def format_link(target: ServerAndToken, with_token: bool | None = None) -> str:
-    """Output that is not a terminal's is likely to be a log, which others may read.
+def format_link(agent: ServerAndToken, with_token: bool | None = None) -> str:
+    """Returns the dashboard's URL. By default it holds the token only on a terminal.
 
-    A browser sends no fragment to a server, so the token reaches no proxy's log either.
+    Other output is likely to go to a log, which others may read. The token is in the URL's
+    fragment, which a browser never sends, so it does not reach a proxy's log either.
     """
     signs_in = sys.stdout.isatty() if with_token is None else with_token
-    return f"{target.server}/" + f"#token={quote(target.token, safe='')}" * signs_in
+    fragment = f"#token={quote(agent.token, safe='')}" if signs_in else ""
+    return f"{agent.server}/{fragment}"

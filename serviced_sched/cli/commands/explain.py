@@ -1,57 +1,50 @@
-"""`explain`: why an instance waits, or why its host won."""
+"""`explain`: says why an instance is pending, or why its host was chosen."""
+
+from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import typer
 
-from serviced_sched.cli.commands.reports import show
-from serviced_sched.cli.options import (
-    CaFile,
-    ClusterFile,
-    Format,
-    Instances,
-    Output,
-    Server,
-    TokenFile,
-    split_instance,
-)
+from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import Instances, split_instance
 from serviced_sched.cli.output import print_line, print_table
-from serviced_sched.cli.tables import Row, instance_name
-from serviced_sched.cli.target import look_at
+from serviced_sched.cli.tables import instance_name
+from serviced_sched.cli.target import Target
 from serviced_sched.model.units import counted
 
-_MAX_ROWS = 20  # more hosts than this are grouped by reason
+if TYPE_CHECKING:
+    from serviced_sched.model.api import Explanation, HostExplanation
+
+_MAX_ROWS = 20  # With more hosts than this, the table groups them by reason.
 _MAX_CANDIDATES = 5
 _STAGES = {"pool": "in its pool", "allowed": "allowed", "room": "with room", "matching": "matching"}
 
 
-def explain(
-    target: Instances,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
-    """Say why an instance waits, or why its host won. Exits with 1 if it is pending."""
-    name, index = split_instance(target)
-    report = look_at(server, token_file, ca_file, cluster).explain(name, index)
-    show(report, output, _print_explanation)
-    raise typer.Exit(int(report["state"] == "pending"))
+@command("explain web/0")
+def explain(instance: Instances, target: Target) -> None:
+    """Say why an instance waits, or why its host was chosen. Exits with 1 if it is pending."""
+    name, index = split_instance(instance)
+    report = target.open().explain(name, index)
+    target.show(report, _print_explanation)
+    raise typer.Exit(1 if report["state"] == "pending" else 0)
 
 
-def _print_explanation(report: Row) -> None:
+def _print_explanation(report: Explanation) -> None:
     name, hosts = instance_name(report), report["hosts"]
     if report["state"] == "pending":
         print_line(f"{name} is pending: {report['reason']}")
     else:
         verb = "would go to" if report["state"] == "planned" else "is on"
-        print_line(f"{name} {verb} {report['host']}" + f": {report['why']}" * bool(report["why"]))
+        why = f": {report['why']}" if report["why"] else ""
+        print_line(f"{name} {verb} {report['host']}{why}")
         for line in filter(None, (report["today"], report["reason"])):
             print_line(f"  {line}")
     print_line()
-    stages = (f"{report['funnel'][stage]} {words}" for stage, words in _STAGES.items())
+    funnel: Mapping[str, object] = report["funnel"]
+    stages = (f"{funnel[stage]} {words}" for stage, words in _STAGES.items())
     print_line(" -> ".join([counted(len(hosts), "host"), *stages]))
     print_line()
     if len(hosts) <= _MAX_ROWS:
@@ -68,62 +61,66 @@ def _print_explanation(report: Row) -> None:
     if report["fix"]:
         print_line()
         print_line(f"Nearest fix: {report['fix']}.")
-    _print_offers(report)
+    _print_ways_to_make_room(report)
 
 
-def _print_offers(report: Row) -> None:
+def _print_ways_to_make_room(report: Explanation) -> None:
     moving, stopping = report["make_room"], report["preempt"]
-    verb = "would make" if report["state"] != "placed" else "made" * (not report["reason"])
+    verb = "would make"
+    if report["state"] == "placed":
+        verb = "will make" if report["reason"] else "made"
     if moving and moving["reason"]:
         print_line()
         print_line(f"Moves cannot make room: {moving['reason']}.")
     elif moving:
         print_line()
         count = counted(len(moving["moves"]), "move")
-        print_line(f"{count} {verb or 'will make'} room on {moving['host']}:")
+        print_line(f"{count} {verb} room on {moving['host']}:")
         for move in moving["moves"]:
             print_line(f"  {instance_name(move)} from {move['from']} to {move['to']}")
-        _print_setting(report, "make_room")
+        _print_setting_hint(report, "make_room", moving["allowed"])
     if stopping:
         print_line()
         count = counted(len(stopping["victims"]), "instance")
         print_line(f"Stopping {count} of lower priority would make room on {stopping['host']}:")
         for victim in stopping["victims"]:
             print_line(f"  {instance_name(victim)} on {victim['host']}")
-        _print_setting(report, "preempt")
+        _print_setting_hint(report, "preempt", stopping["allowed"])
 
 
-def _print_setting(report: Row, key: str) -> None:
-    if report["state"] == "pending" and not report[key]["allowed"]:
+def _print_setting_hint(report: Explanation, key: str, is_allowed: bool) -> None:
+    if report["state"] == "pending" and not is_allowed:
         print_line(f"To allow this, set `{key}: true` on pool {report['pool']}.")
 
 
-def _print_hosts(hosts: Sequence[Row], chosen: str | None) -> None:
+def _print_hosts(hosts: Sequence[HostExplanation], chosen: str | None) -> None:
     rows = []
     for host in hosts:
         name = host["name"]
         if not host["refusals"]:
-            figures = (f"{figure} {host[figure]}" for figure in ("score", "siblings", "instances"))
-            rows.append((name, "chosen" if name == chosen else "fits", ", ".join(figures)))
+            figures = (
+                f"score {host['score']}, siblings {host['siblings']}, instances {host['instances']}"
+            )
+            rows.append((name, "chosen" if name == chosen else "fits", figures))
         else:
             reasons = (reason.removeprefix(f"{name} ") for reason in host["refusals"])
-            rows.append((name, _verdict(host), "; ".join(reasons)))
+            rows.append((name, _format_result(host), "; ".join(reasons)))
     print_table(("HOST", "VERDICT", "DETAIL"), rows)
 
 
-def _verdict(host: Row) -> str:
+def _format_result(host: HostExplanation) -> str:
     return f"fails {', '.join(host['rules'])}" if host["rules"] else "fits"
 
 
-def _print_groups(hosts: Sequence[Row]) -> None:
-    groups: dict[str, list[Row]] = defaultdict(list)
+def _print_groups(hosts: Sequence[HostExplanation]) -> None:
+    groups: dict[str, list[HostExplanation]] = defaultdict(list)
     for host in hosts:
-        groups[_verdict(host)].append(host)
+        groups[_format_result(host)].append(host)
     ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
     print_table(
         ("HOSTS", "VERDICT", "FOR EXAMPLE"),
         (
-            (len(alike), rules, "; ".join(alike[0]["refusals"]) or alike[0]["name"])
-            for rules, alike in ordered
+            (len(members), rules, "; ".join(members[0]["refusals"]) or members[0]["name"])
+            for rules, members in ordered
         ),
     )

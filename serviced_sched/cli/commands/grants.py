@@ -1,23 +1,37 @@
-"""`grant`: what each app may use, and how much."""
+"""`grant`: shows and changes what each app may use, and how much."""
 
-from collections.abc import Callable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names, host_names
-from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.decorators import command
 from serviced_sched.cli.output import print_line, print_table, print_warnings
-from serviced_sched.cli.target import connect, look_at
-from serviced_sched.cli.typer_ext import group
+from serviced_sched.cli.target import AgentTarget, Target
+from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import format_size
 
+if TYPE_CHECKING:
+    from serviced_sched.model.api import GrantRow
 
-class Part(StrEnum):
-    """Each option, under its name in the API."""
+
+_App = Annotated[
+    str,
+    typer.Argument(
+        metavar="APP", help="Or '*', for every app with no grant.", autocompletion=app_names
+    ),
+]
+T = TypeVar("T")
+_PRIVILEGES = "privileged, host-mounts, host-network, capabilities, devices or process"
+
+
+class GrantPart(StrEnum):
+    """Each member's name is a field in the API, and its value is the option that sets it."""
 
     pools = "pool"
     hosts = "host"
@@ -30,30 +44,13 @@ class Part(StrEnum):
     instances = "instances"
 
 
-_App = Annotated[
-    str,
-    typer.Argument(
-        metavar="APP", help="Or '*', for every app with no grant.", autocompletion=app_names
-    ),
-]
-_LISTS = ("pools", "hosts", "datastores")
-_AMOUNTS: dict[str, Callable[[Any], str]] = {"cpu": str, "memory": format_size, "instances": str}
-_PRIVILEGES = "privileged, host-mounts, host-network, capabilities, devices or process"
-
-
-def list_grants(
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
+@command("grant list")
+def list_grants(target: Target) -> None:
     """List what each app may use, with its use against its quota."""
-    source = look_at(server, token_file, ca_file, cluster)
-    rows = source.grants()
-    show(rows, output, _print_grants)
+    target.show(target.open().grants(), _print_grants)
 
 
+@command("grant set shop --pool web --cpu 8 --memory 16G", "grant set shop --unset memory")
 def set_grant(
     app: _App,
     pool: Annotated[
@@ -85,21 +82,19 @@ def set_grant(
         int | None, typer.Option(metavar="N", min=0, help="Its quota of instances.")
     ] = None,
     unset: Annotated[
-        list[Part] | None,
+        list[GrantPart] | None,
         typer.Option(
             metavar="OPTION",
             help="Lift that option's limit, or withdraw all that it has allowed.",
         ),
     ] = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Change an app's grant. Each option replaces that part of it, and the rest is kept."""
     values = (pool, host, datastore, network, shared_domain, allow, cpu, memory, instances)
     parts: dict[str, object] = {
-        part.name: value for part, value in zip(Part, values, strict=True) if value is not None
+        part.name: value for part, value in zip(GrantPart, values, strict=True) if value is not None
     }
     for part in dict.fromkeys(unset or ()):
         if part.name in parts:
@@ -107,53 +102,57 @@ def set_grant(
         parts[part.name] = None
     if not parts:
         raise BadInput("say what to set, such as --pool web or --memory 16G")
-    answer = connect(server, token_file, ca_file).set_grant(app, **parts)
+    answer = target.connect().set_grant(app, **parts)
     print_warnings(answer["warnings"])
-    show(answer, output, lambda row: _print_grants([row]))
+    target.show(answer, lambda row: _print_grants([row]))
 
 
-def remove_grant(
-    app: _App,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
-    """Remove an app's grant. That of '*' then holds for it, if there is one."""
-    answer = connect(server, token_file, ca_file).remove_grant(app)
+@command("grant remove shop")
+def remove_grant(app: _App, target: AgentTarget) -> None:
+    """Remove an app's grant. The grant of '*' then applies to the app, if there is one."""
+    answer = target.connect().remove_grant(app)
     print_warnings(answer["warnings"])
-    left = "that of * holds instead" if answer["grant"] else "no limit holds instead"
-    show(answer, output, lambda _: print_line(f"removed the grant of {app}; {left}"))
+    outcome = "the grant of * applies instead" if answer["grant"] else "no limit applies now"
+    target.show(answer, lambda _: print_line(f"removed the grant of {app}; {outcome}"))
 
 
-def _print_grants(rows: Sequence[Mapping[str, Any]]) -> None:
-    if not rows:
-        print_line("no grants: every app may use every host, with no quota")
-        return
-    headings = ("app", "from", *_LISTS, *_AMOUNTS, "allowed", "networks", "domains")
-    print_table([name.upper() for name in headings], map(_cells, rows))
-
-
-def _cells(row: Mapping[str, Any]) -> list[str]:
-    return [
-        row["app"],
-        row["grant"] * (row["grant"] != row["app"]),
-        *("any" if row[kind] is None else ",".join(row[kind]) or "none" for kind in _LISTS),
-        *(_against_quota(row, resource) for resource in _AMOUNTS),
-        ",".join(row["privileges"]),
-        ",".join(row.get("networks", ())),  # an older agent sends none
-        ",".join(row.get("shared_domains", ())),
-    ]
-
-
-def _against_quota(row: Mapping[str, Any], resource: str) -> str:
-    shown, limit = _AMOUNTS[resource], row["quota"][resource]
-    used = shown(row["used"][resource]) if row["used"] else "-"
-    return used if limit is None else f"{used}/{shown(limit)}"
-
-
-GROUP = group(
+GROUP = command_group(
     "grant",
     "Show and change what each app may use.",
     {"list": list_grants, "set": set_grant, "remove": remove_grant},
 )
+
+
+def _print_grants(rows: Sequence[GrantRow]) -> None:
+    if not rows:
+        print_line("no grants: every app may use every host, with no quota")
+        return
+    headings = (
+        *("APP", "FROM", "POOLS", "HOSTS", "DATASTORES", "CPU", "MEMORY", "INSTANCES"),
+        *("ALLOWED", "NETWORKS", "DOMAINS"),
+    )
+    print_table(headings, map(_format_grant, rows))
+
+
+def _format_grant(row: GrantRow) -> list[str]:
+    used, quota = row["used"], row["quota"]
+    return [
+        row["app"],
+        row["grant"] if row["grant"] != row["app"] else "",
+        *map(_format_allowed, (row["pools"], row["hosts"], row["datastores"])),
+        _format_use(used["cpu"] if used else None, quota["cpu"], str),
+        _format_use(used["memory"] if used else None, quota["memory"], format_size),
+        _format_use(used["instances"] if used else None, quota["instances"], str),
+        ",".join(row["privileges"]),
+        ",".join(row["networks"]),
+        ",".join(row["shared_domains"]),
+    ]
+
+
+def _format_allowed(names: Sequence[str] | None) -> str:
+    return "any" if names is None else ",".join(names) or "none"
+
+
+def _format_use(used: T | None, limit: T | None, format_amount: Callable[[T], str]) -> str:
+    text = "-" if used is None else format_amount(used)
+    return text if limit is None else f"{text}/{format_amount(limit)}"

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
 from serviced_sched.cli.output import print_line
-from serviced_sched.cli.typer_ext import PlainErrors
+from serviced_sched.cli.typer_ext import PlainErrorGroup
 from serviced_sched.model.errors import BadInput
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ _Config = Annotated[
     typer.Option(metavar="FILE", envvar="SERVICED_SCHED_CONFIG", help="The agent's settings."),
 ]
 
-GROUP = typer.Typer(name="network", cls=PlainErrors)
+GROUP = typer.Typer(name="network", cls=PlainErrorGroup)
 
 
 @GROUP.callback()
@@ -43,6 +44,7 @@ def network() -> None:
 
 
 @GROUP.command()
+@command("network serve --config /etc/serviced-sched/agent.yaml")
 def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None) -> None:
     """Run the network daemon in the foreground, for an agent that has --network-sidecar."""
     from serviced_sched.agent.network import daemon
@@ -71,6 +73,7 @@ def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None)
 
 
 @GROUP.command()
+@command("network remove --config /etc/serviced-sched/agent.yaml")
 def remove(
     name: _Name = None,
     data_dir: _DataDir = None,

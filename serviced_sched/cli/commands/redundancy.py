@@ -1,33 +1,30 @@
-"""Commands that ask what the cluster could survive, and what more it could take."""
+"""`check` and `capacity`: which losses the cluster survives, and how much more it can run."""
+
+from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import service_names
-from serviced_sched.cli.options import (
-    CaFile,
-    ClusterFile,
-    Format,
-    Output,
-    Server,
-    TokenFile,
-    parse_option,
-)
+from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import parse_option
 from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.tables import instance_name
-from serviced_sched.cli.target import look_at
+from serviced_sched.cli.target import Target
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.service import BY_HOST, MAX_INSTANCES
 from serviced_sched.model.units import counted, format_size
 
-_MAX_DETAILED = 10  # losses whose instances a table names
+if TYPE_CHECKING:
+    from serviced_sched.model.api import CapacityResult, CheckResult
+
+_MAX_DETAILED = 10  # The table lists the affected instances of only this many losses.
 
 
+@command("check", "check --lose zone")
 def check(
     lose: Annotated[
         str, typer.Option(metavar="host|LABEL", help="Lose each host, or each value of a label.")
@@ -35,21 +32,19 @@ def check(
     time_limit: Annotated[
         str, typer.Option(metavar="DURATION", help="For solving exactly, like 30s or 2m.")
     ] = str(DEFAULT_TIME_LIMIT),
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
     """Check that any one loss would be repaired. Exits with 1 if it would not."""
     seconds = parse_option("time-limit", parse_time_limit, time_limit)
-    source = look_at(server, token_file, ca_file, cluster)
+    source = target.open()
     report = source.check(lose=lose, time_limit=seconds)
     print_warnings(report["warnings"])
-    show(report, output, _print_check)
-    raise typer.Exit(int(not report["redundant"]))
+    target.show(report, _print_check)
+    raise typer.Exit(0 if report["redundant"] else 1)
 
 
+@command("capacity web", "capacity --cpu 2 --memory 4G")
 def capacity(
     service: Annotated[
         str | None,
@@ -68,23 +63,19 @@ def capacity(
         str | None,
         typer.Option(metavar="host|LABEL", help="For N+1. Default: the pool's, or else host."),
     ] = None,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
     """Count how many more instances of a service or a size fit, with and without N+1."""
-    source = look_at(server, token_file, ca_file, cluster)
-    options = {"cpu": cpu, "memory": memory, "pool": pool, "lose": lose}
-    report = source.capacity(service, **options)
+    source = target.open()
+    report = source.capacity(service, cpu=cpu, memory=memory, pool=pool, lose=lose)
     print_warnings(report["warnings"])
-    show(report, output, _print_capacity)
+    target.show(report, _print_capacity)
 
 
-def _print_check(report: Mapping[str, Any]) -> None:
+def _print_check(report: CheckResult) -> None:
     failures, by = report["failures"], report["by"]
-    if not failures and (unreserved := report.get("unreserved")):
+    if not failures and (unreserved := report["unreserved"]):
         instances = counted(unreserved, "instance")
         print_line(
             f"Fits by reservations only: no memory is reserved for {instances}, "
@@ -104,16 +95,16 @@ def _print_check(report: Mapping[str, Any]) -> None:
             outcome = f"time ran out with {unplaced} unplaced; raise --time-limit"
         elif failure["verdict"] == "blocked":
             outcome = f"{unplaced} would wait for an operator"
-        elif causes := failure.get("blocked_by"):
+        elif causes := failure["blocked_by"]:
             outcome += f"; repairs would also be blocked ({', '.join(causes)})"
         rows.append((failure["lose"], failure["verdict"], "", outcome))
-        named = failure["instances"] if number < _MAX_DETAILED else ()
-        rows += (("", "", instance_name(each), each["reason"]) for each in named)
+        if number < _MAX_DETAILED:
+            rows += (("", "", instance_name(each), each["reason"]) for each in failure["instances"])
     print_table(("LOSE", "VERDICT", "INSTANCE", "REASON"), rows)
     counts = Counter(failure["verdict"] for failure in failures)
     headline = "Not redundant" if counts["unknown"] < len(failures) else "Not shown to be redundant"
     summary = ", ".join(f"{number} {verdict}" for verdict, number in counts.items())
-    first = f"{by}=" * (by != BY_HOST) + failures[0]["lose"]
+    first = failures[0]["lose"] if by == BY_HOST else f"{by}={failures[0]['lose']}"
     print_line()
     print_line(
         f"{headline}: {summary} of {report['losses']} checked. "
@@ -121,18 +112,18 @@ def _print_check(report: Mapping[str, Any]) -> None:
     )
 
 
-def _print_capacity(report: Mapping[str, Any]) -> None:
-    size = [f"{report['cpu']} cpu"] * bool(report["cpu"])
-    size += [f"{format_size(report['memory'])} of memory"] * bool(report["memory"])
-    what = f"{report['service']}, with " * bool(report["service"])
+def _print_capacity(report: CapacityResult) -> None:
+    size = [f"{report['cpu']} cpu"] if report["cpu"] else []
+    if report["memory"]:
+        size.append(f"{format_size(report['memory'])} of memory")
+    what = f"{report['service']}, with " if report["service"] else ""
     print_line(
         f"More instances of {what}{' and '.join(size) or 'no size'}, in pool {report['pool']}:"
     )
     limits = ", ".join(f"{e['rule']} on {counted(e['hosts'], 'host')}" for e in report["limits"])
-    most = f"no service may have more than {MAX_INSTANCES}"
-    limits = limits or most
+    limits = limits or f"no service may have more than {MAX_INSTANCES}"
     loss = report["limiting_loss"]
-    if blocker := report.get("blocker"):
+    if blocker := report["blocker"]:
         loss = f"{loss}: {blocker}"
     rows = [
         ("without N+1", report["fit"], limits),

@@ -1,42 +1,20 @@
 """Commands that show the cluster."""
 
 import time
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from serviced_sched.cli import tables
 from serviced_sched.cli.completion import host_names
-from serviced_sched.cli.options import (
-    CaFile,
-    ClusterFile,
-    Format,
-    InPool,
-    InState,
-    Limit,
-    OfApp,
-    OnHost,
-    Output,
-    Server,
-    Services,
-    TokenFile,
-)
-from serviced_sched.cli.output import print_json
-from serviced_sched.cli.target import look_at, warn_of_unknown
+from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import InPool, InState, Limit, OfApp, OnHost, Services
+from serviced_sched.cli.output import print_yaml
+from serviced_sched.cli.target import Target, warn_if_filter_is_unknown
 from serviced_sched.client import Client
 
 
-def show(data: Any, output: Format, as_table: Callable[[Any], None]) -> None:
-    (print_json if output is Format.json else as_table)(data)
-
-
-def print_yaml(document: dict[str, Any]) -> None:
-    from serviced_sched.formats.native.write import to_yaml
-
-    typer.echo(to_yaml(document).encode(), nl=False)
-
-
+@command("ps", "ps web  # also says why each is on its host", "ps --state pending -o json")
 def ps(
     names: Services = None,
     app: OfApp = None,
@@ -44,22 +22,20 @@ def ps(
     pool: InPool = None,
     state: InState = None,
     limit: Limit = None,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
     """List instances: where each runs, on which ports, or why it waits."""
-    source = look_at(server, token_file, ca_file, cluster)
+    source = target.open()
     rows = source.instances(
         *names or (), app=app, host=host, pool=pool, state=state or (), limit=limit
     )
-    warn_of_unknown(source, rows, pool=pool)
+    warn_if_filter_is_unknown(source, rows, pool=pool)
     now = time.time() if isinstance(source, Client) or not source.now else source.now
-    show(rows, output, lambda rows: tables.print_instances(rows, now, why=bool(names)))
+    target.show(rows, lambda rows: tables.print_instances(rows, now, why=bool(names)))
 
 
+@command("services --app shop")
 def services(
     names: Services = None,
     app: OfApp = None,
@@ -67,21 +43,19 @@ def services(
     pool: InPool = None,
     state: InState = None,
     limit: Limit = None,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
     """List services, stopped ones too, with how many instances are ready."""
-    source = look_at(server, token_file, ca_file, cluster)
+    source = target.open()
     rows = source.services(
         *names or (), app=app, host=host, pool=pool, state=state or (), limit=limit
     )
-    warn_of_unknown(source, rows, pool=pool)
-    show(rows, output, lambda rows: tables.print_services(rows, addresses=bool(names)))
+    warn_if_filter_is_unknown(source, rows, pool=pool)
+    target.show(rows, lambda rows: tables.print_services(rows, addresses=bool(names)))
 
 
+@command("hosts", "hosts --state unreachable")
 def hosts(
     name: Annotated[
         str | None,
@@ -90,43 +64,27 @@ def hosts(
     pool: InPool = None,
     state: InState = None,
     limit: Limit = None,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
     """List hosts, with what is reserved of their capacity."""
-    source = look_at(server, token_file, ca_file, cluster)
+    source = target.open()
     rows = source.hosts(host=name, pool=pool, state=state or (), limit=limit)
-    warn_of_unknown(source, rows, pool=pool)
-    show(rows, output, tables.print_hosts)
+    warn_if_filter_is_unknown(source, rows, pool=pool)
+    target.show(rows, tables.print_hosts)
 
 
-def status(
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
+@command("status")
+def status(target: Target) -> None:
     """Show the leader, the store, counts, and what is under way."""
-    source = look_at(server, token_file, ca_file, cluster)
-
-    report = source.status()
-    show(
-        report,
-        output,
+    source = target.open()
+    target.show(
+        source.status(),
         lambda report: tables.print_status(report, source.services(rolled_back=True)),
     )
 
 
-def snapshot(
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
+@command("snapshot > cluster.yaml")
+def snapshot(target: Target) -> None:
     """Print the live state as a definition file, for use with --cluster."""
-    show(look_at(server, token_file, ca_file, cluster).snapshot(), output, print_yaml)
+    target.show(target.open().snapshot(), print_yaml)

@@ -1,31 +1,30 @@
-"""`schedule`: commands that the cluster gives itself at set times."""
+"""`schedule`: commands that the cluster runs by itself at set times."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import typer
 
-from serviced_sched.cli.commands.reports import show
-from serviced_sched.cli.options import (
-    App,
-    CaFile,
-    ClusterFile,
-    Format,
-    OfApp,
-    Output,
-    Server,
-    Services,
-    TokenFile,
-)
+from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import App, OfApp, Services
 from serviced_sched.cli.output import print_line, print_table
-from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
-from serviced_sched.cli.typer_ext import group
+from serviced_sched.cli.target import (
+    AgentTarget,
+    Target,
+    check_token_sees_app,
+    warn_if_filter_is_unknown,
+)
+from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.schedule import ScheduledAction
 
-Row = Mapping[str, Any]
+if TYPE_CHECKING:
+    from serviced_sched.model.api import AddedSchedule, ScheduleRow
+
 
 _ACTIONS = get_args(ScheduledAction)
 _ACTION = typer.Argument(
@@ -33,6 +32,11 @@ _ACTION = typer.Argument(
 )
 
 
+@command(
+    "schedule add night stop --app shop --cron '0 22 * * *'",
+    "schedule add sale scale web --instances 12 --at +2h",
+    "schedule create soon restart web --at +10m",
+)
 def add_schedule(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Its name within the app.")],
     action: Annotated[str, _ACTION],
@@ -50,73 +54,80 @@ def add_schedule(
     timezone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Like Europe/Berlin. Default: UTC.")
     ] = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Start, stop, restart, scale or rebalance, at a time or on a cron expression."""
     if action not in _ACTIONS:
         raise BadInput(f"{action!r} cannot be scheduled; give one of {', '.join(_ACTIONS)}")
     when = {"at": at, "cron": cron, "timezone": timezone}
-    added = connect(server, token_file, ca_file).add_schedule(
+    added = target.connect().add_schedule(
         name, action, *services or (), app=app, instances=instances, **when
     )
-    show(added, output, _print_added)
+    target.show(added, _print_added)
 
 
+@command("schedule list")
 def list_schedules(
     app: OfApp = None,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
-    """List the schedules, with the next occurrence of each and what came of the last."""
-    source = look_at(server, token_file, ca_file, cluster)
-    check_in_sight(source, app)
+    """List the schedules, with the next time of each and the outcome of the last."""
+    source = target.open()
+    check_token_sees_app(source, app)
     rows = [row for row in source.schedules() if app in (None, row["app"])]
-    warn_of_unknown(source, rows, app=app)
-    show(rows, output, _print_schedules)
+    warn_if_filter_is_unknown(source, rows, app=app)
+    target.show(rows, _print_schedules)
 
 
+@command("schedule remove night")
 def remove_schedule(
     name: Annotated[str, typer.Argument(metavar="NAME", help="NAME or APP.NAME.")],
     app: OfApp = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Remove a schedule. The jobs that it has made go on."""
-    client = connect(server, token_file, ca_file)
+    client = target.connect()
     rows = [row for row in client.schedules() if app in (None, row["app"])]
     found = [row["id"] for row in rows if row["id"] == name]
     found = found or [row["id"] for row in rows if row["name"] == name]
     if len(found) > 1:
         raise BadInput(f"{name} is ambiguous; say {' or '.join(found)}")
     if not found:
-        hint = did_you_mean(name, (row["id" if "." in name else "name"] for row in rows))
+        hint = did_you_mean(name, (row["id"] if "." in name else row["name"] for row in rows))
         raise NotFound(f"no schedule named {name!r}{hint or '; `schedule list` lists them'}")
-    show(client.remove_schedule(found[0]), output, lambda row: print_line(f"{row['id']} removed"))
+    target.show(client.remove_schedule(found[0]), lambda row: print_line(f"{row['id']} removed"))
 
 
-def _print_added(row: Row) -> None:
-    print_line(f"{row['id']} will {_what(row)} at")
+GROUP = command_group(
+    "schedule",
+    "Start, stop, restart, scale or rebalance at set times.",
+    {"list": list_schedules, "add": add_schedule, "remove": remove_schedule},
+)
+GROUP.command("create", hidden=True)(add_schedule)
+
+
+def _print_added(row: AddedSchedule) -> None:
+    print_line(f"{row['id']} will {_describe_action(row)} at")
     for time in row["upcoming"]:
-        print_line(f"  {_local(time, row)}")
+        print_line(f"  {_format_in_its_zone(time, row)}")
     if row["cron"]:
         print_line("  ...")
 
 
-def _print_schedules(rows: Sequence[Row]) -> None:
+def _print_schedules(rows: Sequence[ScheduleRow]) -> None:
     print_table(
         ("SCHEDULE", "DOES", "CRON", "ZONE", "NEXT", "LAST", "BY", "OUTCOME"),
         (
             (
-                *(row["id"], _what(row), row["cron"], row["timezone"]),
-                *(_local(row["next"], row), _local(row["last"], row), row["by"]),
+                *(row["id"], _describe_action(row), row["cron"], row["timezone"]),
+                *(
+                    _format_in_its_zone(row["next"], row),
+                    _format_in_its_zone(row["last"], row),
+                    row["by"],
+                ),
                 ": ".join(filter(None, (row["outcome"], row["message"]))),
             )
             for row in rows
@@ -124,25 +135,18 @@ def _print_schedules(rows: Sequence[Row]) -> None:
     )
 
 
-def _what(row: Row) -> str:
+def _describe_action(row: ScheduleRow) -> str:
     subject = ", ".join(row["services"]) or (row["app"] and f"app {row['app']}")
     count = "" if row["instances"] is None else f"to {row['instances']}"
     return " ".join(filter(None, (row["action"], subject, count)))
 
 
-def _local(time: float | None, row: Row) -> str:
+def _format_in_its_zone(time: float | None, row: ScheduleRow) -> str:
     if time is None:
         return ""
     try:
         moment = datetime.fromtimestamp(time, ZoneInfo(row["timezone"]))
-    except (ZoneInfoNotFoundError, ValueError):  # the agent's zone database may be newer
+    # The agent's time zone database may be newer than this one.
+    except (ZoneInfoNotFoundError, ValueError):
         moment = datetime.fromtimestamp(time, UTC)
     return moment.strftime("%a %Y-%m-%d %H:%M:%S %Z")
-
-
-GROUP = group(
-    "schedule",
-    "Start, stop, restart, scale or rebalance at set times.",
-    {"list": list_schedules, "add": add_schedule, "remove": remove_schedule},
-)
-GROUP.command("create", hidden=True)(add_schedule)

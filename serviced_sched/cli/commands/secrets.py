@@ -1,28 +1,37 @@
 """`secret`: values that services get by name, and that no command prints."""
 
+from __future__ import annotations
+
 import sys
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from getpass import getpass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from serviced_sched.cli import tables
-from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names
-from serviced_sched.cli.options import CaFile, ClusterFile, Format, OfApp, Output, Server, TokenFile
+from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import OfApp
 from serviced_sched.cli.output import print_line, print_table, print_warnings
-from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
-from serviced_sched.cli.typer_ext import group
+from serviced_sched.cli.target import (
+    AgentTarget,
+    Target,
+    check_token_sees_app,
+    warn_if_filter_is_unknown,
+)
+from serviced_sched.cli.typer_ext import command_group, no_echo_command_class
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import DEFAULT_APP, MAX_NAME_LENGTH, check_name
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE
 from serviced_sched.model.units import counted
 
-_NO_ARGUMENT = (
+if TYPE_CHECKING:
+    from serviced_sched.model.api import RekeyResult, SecretResult, SecretRow
+
+_VALUE_IS_NOT_AN_ARGUMENT = (
     "this takes one name, and the options in --help; "
     "give the value on standard input or with --file, since others can see arguments"
 )
@@ -35,38 +44,29 @@ _App = Annotated[
 ]
 
 
-class _Discreet(TyperCommand):
-    """A value may start with dashes, as a PEM key does, and "no such option" would repeat it."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except Exception as error:
-            if type(error).__name__ == "NoSuchOption":  # Typer does not export it
-                raise BadInput(_NO_ARGUMENT) from None
-            raise
-
-
+@command("secret list --app shop")
 def list_secrets(
     app: OfApp = None,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
     """List the secrets, and the services that use each."""
-    source = look_at(server, token_file, ca_file, cluster)
-    check_in_sight(source, app)
+    source = target.open()
+    check_token_sees_app(source, app)
     rows = [row for row in source.secrets() if app in (None, row["app"])]
-    warn_of_unknown(source, rows, app=app)
-    show(rows, output, _print_secrets)
+    warn_if_filter_is_unknown(source, rows, app=app)
+    target.show(rows, _print_secrets)
 
 
+@command(
+    "secret set shop.db-password  # asks for the value",
+    "secret set shop.tls-key --file tls.key",
+    "secret create shop.db-password",
+)
 def set_secret(
     name: _Name,
-    # Taken only so that the refusal does not repeat it.
-    stray: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    # Typer's error would quote an extra argument, which may be the value, so this accepts it.
+    extra_arguments: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
     app: _App = None,
     file: Annotated[
         Path | None,
@@ -75,38 +75,36 @@ def set_secret(
     force: Annotated[
         bool, typer.Option("--force", help="Even if the agent lacks the stored secrets' key.")
     ] = False,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Store a value, byte for byte, from standard input or a file."""
-    if "=" in name or stray not in (None, [], ["-"]):
-        raise BadInput(_NO_ARGUMENT)
-    names_app = app is not None or "." in name
-    app, name = _app_and_name(name, app)
-    client = connect(server, token_file, ca_file)
-    if not names_app:
+    if "=" in name or extra_arguments not in (None, [], ["-"]):
+        raise BadInput(_VALUE_IS_NOT_AN_ARGUMENT)
+    is_app_named = app is not None or "." in name
+    app, name = _parse_app_and_name(name, app)
+    client = target.connect()
+    if not is_app_named:
         _check_no_other_app_has(name, client.secrets())
     value = _read_value(file, f"{app}.{name}")
     row = client.set_secret(app, name, value, force=force)
     print_warnings(find_encoding_warnings(value))
-    show(row, output, _print_outcome)
+    target.show(row, _print_outcome)
 
 
+@command("secret remove shop.db-password")
 def remove_secret(
     name: _Name,
     app: _App = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Remove a secret that no service uses."""
-    app, name = _app_and_name(name, app)
-    show(connect(server, token_file, ca_file).remove_secret(app, name), output, _print_outcome)
+    app, name = _parse_app_and_name(name, app)
+    target.show(target.connect().remove_secret(app, name), _print_outcome)
 
 
+@command("secret keygen > secret-key")
 def make_key() -> None:
     """Print a new key, for the agents' --secret-key-file."""
     from serviced_sched.security.keyring import new_key
@@ -114,18 +112,14 @@ def make_key() -> None:
     print_line(new_key())
 
 
-def rekey(
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
+@command("secret rekey")
+def rekey(target: AgentTarget) -> None:
     """Encrypt every secret with the first of the agent's keys."""
-    show(connect(server, token_file, ca_file).rekey_secrets(), output, _print_rekeyed)
+    target.show(target.connect().rekey_secrets(), _print_rekeyed)
 
 
 def find_encoding_warnings(value: bytes) -> Iterator[str]:
-    """What editors and shells add to a value unseen."""
+    """Yields a warning for each invisible thing that an editor or a shell may have added."""
     if value.startswith(BOM_UTF8):
         yield "the value starts with a byte order mark, which is kept; save it as plain UTF-8"
     if value.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
@@ -134,11 +128,11 @@ def find_encoding_warnings(value: bytes) -> Iterator[str]:
         yield "the value ends with a newline, which is kept; `printf %s` adds none"
 
 
-def _app_and_name(text: str, app: str | None) -> tuple[str, str]:
+def _parse_app_and_name(text: str, app: str | None) -> tuple[str, str]:
     prefix, dot, name = text.rpartition(".")
     try:
         found = check_name(prefix if dot else DEFAULT_APP if app is None else app), check_name(name)
-    except ValueError:  # it is not quoted, as it may be the value
+    except ValueError:  # The message does not quote the text, because it may be the value.
         raise BadInput(
             f"name the secret as NAME or APP.NAME, each up to {MAX_NAME_LENGTH} letters, digits, "
             "- and _, starting with a letter or digit"
@@ -148,8 +142,8 @@ def _app_and_name(text: str, app: str | None) -> tuple[str, str]:
     return found
 
 
-def _check_no_other_app_has(name: str, stored: Any) -> None:
-    """It asks, and does not guess, because an overwritten value cannot be brought back."""
+def _check_no_other_app_has(name: str, stored: Sequence[SecretRow]) -> None:
+    """Refuses to guess the app, because an overwritten value cannot be restored."""
     apps = [row["app"] for row in stored if row["name"] == name and row["app"] != DEFAULT_APP]
     if apps:
         raise BadInput(
@@ -169,36 +163,36 @@ def _read_value(file: Path | None, secret: str) -> bytes:
             value = sys.stdin.buffer.read(MAX_SECRET_BYTES + 1) if sys.stdin else b""
     except EOFError:
         value = b""
-    except OSError as error:  # the path is not quoted, as it may be the value
+    except OSError as error:  # The message does not quote the path, because it may be the value.
         where = "the path after --file" if file else "standard input"
         raise BadInput(f"{where} cannot be read: {error.strerror}") from None
-    if not value.strip(b"\r\n"):  # as `echo` gives for a variable that is not set
+    if not value.strip(b"\r\n"):  # `echo` prints only a newline for a variable that is not set.
         raise BadInput("the value is empty; give it on standard input or with --file")
     if len(value) > MAX_SECRET_BYTES:
         raise BadInput(TOO_LARGE)
     return value
 
 
-def _print_outcome(row: Any) -> None:
+def _print_outcome(row: SecretResult) -> None:
     print_line(f"Secret {row['app']}.{row['name']} {row['outcome']}.")
     if row["outcome"] == "changed" and row["services"]:
         print_line(f"Instances keep the old value until `restart {' '.join(row['services'])}`.")
 
 
-def _print_rekeyed(report: Any) -> None:
+def _print_rekeyed(report: RekeyResult) -> None:
     count = counted(report["encrypted"], "secret")
-    print_line(f"Encrypted {count} anew. Every secret now has key {report['key_id']}.")
+    print_line(f"Encrypted {count} again. Every secret now has key {report['key_id']}.")
 
 
-def _print_secrets(rows: Any) -> None:
-    def cells(row: Any) -> tuple[object, ...]:
-        times = (tables.local_time(row[key]) for key in ("created", "updated"))
+def _print_secrets(rows: Sequence[SecretRow]) -> None:
+    def cells(row: SecretRow) -> tuple[object, ...]:
+        times = map(tables.local_time, (row["created"], row["updated"]))
         return row["app"], row["name"], *times, row["key_id"], ", ".join(row["services"])
 
     print_table(("APP", "NAME", "CREATED", "UPDATED", "KEY", "USED BY"), map(cells, rows))
 
 
-GROUP = group(
+GROUP = command_group(
     "secret",
     "Store values that services get as files or variables.",
     {
@@ -208,5 +202,7 @@ GROUP = group(
         "rekey": rekey,
     },
 )
-GROUP.command("set", cls=_Discreet)(set_secret)
-GROUP.command("create", help="The same as `set`.", cls=_Discreet)(set_secret)
+# A value may start with dashes, as a PEM key does, and "no such option" would print it.
+_NoEchoCommand = no_echo_command_class(_VALUE_IS_NOT_AN_ARGUMENT)
+GROUP.command("set", cls=_NoEchoCommand)(set_secret)
+GROUP.command("create", help="The same as `set`.", cls=_NoEchoCommand)(set_secret)

@@ -1,146 +1,114 @@
-"""Commands that change a service's count or run state.
+"""Commands that scale, start, stop and restart services, and that list or restore versions."""
 
-Commands that list a service's versions, and go back to one.
-"""
+from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from serviced_sched.cli import tables
-from serviced_sched.cli.commands.reports import show
+from serviced_sched.cli.decorators import CommandFunction, command
 from serviced_sched.cli.options import (
-    DEFAULT_TIMEOUT,
-    After,
     App,
-    CaFile,
-    ClusterFile,
     DryRun,
-    Format,
-    Output,
-    Priority,
-    Reason,
-    Server,
+    JobOptions,
     Service,
     Services,
-    Timeout,
-    TokenFile,
-    Wait,
-    job_options,
-    parse_option,
-    tell_of_jobs,
+    WaitOptions,
+    report_created_jobs,
 )
 from serviced_sched.cli.output import print_line, print_table, print_warnings
-from serviced_sched.cli.tables import Row, local_time, service_name
-from serviced_sched.cli.target import connect, look_at
-from serviced_sched.cli.wait import wait_for
+from serviced_sched.cli.tables import format_image, local_time, service_name
+from serviced_sched.cli.target import AgentTarget, Target
+from serviced_sched.cli.wait import wait_for_changes
 from serviced_sched.client import Client
-from serviced_sched.model.units import parse_duration
+
+if TYPE_CHECKING:
+    from serviced_sched.model.api import ChangeResult, VersionRow
 
 
+@command("scale web 5 --wait")
 def scale(
     service: Service,
     instances: Annotated[int, typer.Argument(metavar="N", help="How many instances to run.")],
-    wait: Wait = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    waiting: WaitOptions,
+    target: AgentTarget,
 ) -> None:
     """Set a service's count. New instances take the lowest free indexes; the highest go first."""
-    patience = parse_option("timeout", parse_duration, timeout)
-    client = connect(server, token_file, ca_file)
+    client = target.connect()
     result = client.scale(service, instances)
-    _conclude(client, result, f"scaling to {instances}", output, patience if wait else None)
+    _report_and_wait(client, result, f"scaling to {instances}", waiting, target)
 
 
-def _command(verb: str, doing: str, description: str) -> Callable[..., None]:
-    def command(
-        names: Services = None,
-        app: App = None,
-        wait: Wait = False,
-        timeout: Timeout = DEFAULT_TIMEOUT,
-        output: Output = Format.table,
-        server: Server = None,
-        token_file: TokenFile = None,
-        ca_file: CaFile = None,
+def _make_command(verb: str, progress: str, description: str, *examples: str) -> CommandFunction:
+    """Returns a command that sends `verb` for some services, and prints `progress` for each."""
+
+    def run(
+        names: Services = None, app: App = None, *, waiting: WaitOptions, target: AgentTarget
     ) -> None:
-        patience = parse_option("timeout", parse_duration, timeout)
-        client = connect(server, token_file, ca_file)
+        client = target.connect()
         result = client.command(verb, *names or (), app=app)
-        _conclude(client, result, doing, output, patience if wait else None)
+        _report_and_wait(client, result, progress, waiting, target)
 
-    command.__name__, command.__doc__ = verb, description
-    return command
-
-
-start = _command("start", "starting", "Start stopped services, or resume paused ones.")
-stop = _command("stop", "stopping", "Stop services. They stay stopped when applied again.")
-pause = _command("pause", "pausing", "Freeze services in place; `start` resumes them.")
-hold = _command("hold", "held", "Keep services out of scheduling. What runs goes on.")
-release = _command("release", "released", "Let held services be scheduled again.")
-remove = _command("remove", "removing", "Stop services and forget them. Volumes are kept.")
+    run.__doc__ = description
+    return command(*examples)(run)
 
 
+start = _make_command(
+    "start",
+    "starting",
+    "Start stopped services, or resume paused ones.",
+    "start web --wait",
+    "start --app shop",
+)
+stop = _make_command(
+    "stop",
+    "stopping",
+    "Stop services. They stay stopped when applied again.",
+    "stop web --wait",
+    "stop --app shop",
+)
+pause = _make_command(
+    "pause", "pausing", "Freeze services in place; `start` resumes them.", "pause web"
+)
+hold = _make_command(
+    "hold", "held", "Keep services out of scheduling. What runs goes on.", "hold web"
+)
+release = _make_command(
+    "release", "released", "Let held services be scheduled again.", "release web"
+)
+remove = _make_command(
+    "remove",
+    "removing",
+    "Stop services and forget them. Volumes are kept.",
+    "remove web --wait",
+    "remove --app shop",
+)
+
+
+@command("restart web --wait")
 def restart(
     names: Services = None,
     app: App = None,
-    priority: Priority = None,
-    reason: Reason = None,
-    after: After = None,
-    wait: Wait = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    job: JobOptions,
+    waiting: WaitOptions,
+    target: AgentTarget,
 ) -> None:
     """Replace services' instances, as an update would."""
-    patience = parse_option("timeout", parse_duration, timeout)
-    job = job_options(priority, reason, after)
-    client = connect(server, token_file, ca_file)
-    result = client.command("restart", *names or (), app=app, job=job)
-    _conclude(client, result, "restarting", output, patience if wait else None, True, job)
+    client = target.connect()
+    result = client.command("restart", *names or (), app=app, job=job.request)
+    _report_and_wait(client, result, "restarting", waiting, target, update_job=job)
 
 
-def _conclude(
-    client: Client,
-    result: Row,
-    doing: str,
-    output: Format,
-    wait: float | None,
-    updating: bool = False,
-    job: object = None,
-) -> None:
-    def describe(result: Row) -> None:
-        for change in result["changes"]:
-            news = f"unchanged ({change['state']})" if change["change"] == "unchanged" else doing
-            print_line(f"{service_name(change)}: {news}")
-
-    show(result, output, describe)
-    print_warnings(result.get("warnings", ()))
-    tell_of_jobs(result, job, format_names=output is Format.table)
-    changes, jobs = result["changes"], result.get("jobs", ())
-    if wait is not None and not wait_for(client, changes, wait, updating=updating, jobs=jobs):
-        raise typer.Exit(1)
-
-
-def history(
-    service: Service,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
+@command("history web")
+def history(service: Service, target: Target) -> None:
     """List a service's latest versions, and what each changed."""
-    source = look_at(server, token_file, ca_file, cluster)
-    rows = source.history(service)
-    show(rows, output, _print_history)
+    target.show(target.open().history(service), _print_history)
 
 
+@command("rollback web --wait", "rollback web --to 2 --dry-run")
 def rollback(
     service: Service,
     to: Annotated[
@@ -148,40 +116,59 @@ def rollback(
         typer.Option(metavar="N", help="A version from `history`. Default: the one before."),
     ] = None,
     dry_run: DryRun = False,
-    priority: Priority = None,
-    reason: Reason = None,
-    after: After = None,
-    wait: Wait = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    job: JobOptions,
+    waiting: WaitOptions,
+    target: Target,
 ) -> None:
     """Return a service to an earlier version, at its present count."""
-    patience = parse_option("timeout", parse_duration, timeout)
-    job = job_options(priority, reason, after)
-    source = look_at(server, token_file, ca_file, cluster)
-    report: Any = source.rollback(service, to=to, dry_run=dry_run, job=job)
-    print_warnings(report["warnings"])
+    source = target.open()
     if dry_run or not isinstance(source, Client):
-        show(report, output, tables.print_plan)
-        raise typer.Exit(int(bool(report["pending"] or report["blocked"])))
-    show(report, output, lambda report: tables.print_changes(report["changes"]))
-    tell_of_jobs(report, job, format_names=output is Format.table)
-    if wait and not wait_for(source, report["changes"], patience, jobs=report.get("jobs", ())):
+        plan = source.rollback(service, to=to, dry_run=True, job=job.request)
+        print_warnings(plan["warnings"])
+        target.show(plan, tables.print_plan)
+        raise typer.Exit(1 if plan["pending"] or plan["blocked"] else 0)
+    result = source.rollback(service, to=to, job=job.request)
+    print_warnings(result["warnings"])
+    target.show(result, lambda result: tables.print_changes(result["changes"]))
+    report_created_jobs(result["jobs"], job, target)
+    if waiting.wait and not wait_for_changes(source, result, waiting.seconds):
         raise typer.Exit(1)
 
 
-def _print_history(rows: Sequence[Row]) -> None:
+def _report_and_wait(
+    client: Client,
+    result: ChangeResult,
+    progress: str,
+    waiting: WaitOptions,
+    target: Target,
+    update_job: JobOptions | None = None,
+) -> None:
+    """Prints a command's result, and waits if asked. Only an update has `update_job`."""
+
+    def describe(result: ChangeResult) -> None:
+        for change in result["changes"]:
+            if "service" in change:
+                is_unchanged = change["change"] == "unchanged"
+                text = f"unchanged ({change['state']})" if is_unchanged else progress
+                print_line(f"{service_name(change)}: {text}")
+
+    target.show(result, describe)
+    print_warnings(result["warnings"])
+    report_created_jobs(result["jobs"], update_job or JobOptions(), target)
+    is_update = update_job is not None
+    if waiting.wait and not wait_for_changes(client, result, waiting.seconds, is_update=is_update):
+        raise typer.Exit(1)
+
+
+def _print_history(rows: Sequence[VersionRow]) -> None:
     print_table(
         ("VERSION", "APPLIED", "IMAGE", "CHANGED", "DETAIL"),
         (
             (
-                f"{row['version']}{' (current)' * row['current']}",
+                f"{row['version']} (current)" if row["current"] else row["version"],
                 local_time(row["applied"]),
-                tables.image_of(row),
+                format_image(row),
                 ", ".join(row["fields"]),
                 row["note"],
             )

@@ -1,4 +1,6 @@
-"""Commands whose output can go on: logs and events."""
+"""`logs` and `events`, which can keep printing with --follow."""
+
+from __future__ import annotations
 
 import json
 import queue
@@ -7,89 +9,118 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli.options import (
-    CaFile,
-    Format,
-    Instances,
-    Output,
-    Server,
-    TokenFile,
-    split_instance,
-)
-from serviced_sched.cli.output import print_json, print_line, print_message
-from serviced_sched.cli.tables import Row, instance_name, service_name
-from serviced_sched.cli.target import connect
+from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import Instances, split_instance
+from serviced_sched.cli.output import Format, print_json, print_line, print_message
+from serviced_sched.cli.tables import format_service, instance_name
+from serviced_sched.cli.target import AgentTarget
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unreachable
 
+if TYPE_CHECKING:
+    from serviced_sched.model.api import EventRow, Events, InstanceRow
+
 _EVENT_POLL_INTERVAL = 0.5
-_Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing what comes.")]
+_Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new output.")]
 _Tail = Annotated[
     int | None,
     typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines of each log."),
 ]
 
 
+@command("logs web --follow", "logs web/0 --tail 20")
 def logs(
-    target: Instances,
+    instance: Instances,
     follow: _Follow = False,
     tail: _Tail = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Print a service's output. As JSON it is a list or, with --follow, an object on each line."""
-    client = connect(server, token_file, ca_file)
-    rows = _instances_with_logs(client, target)
+    client = target.connect()
+    rows = _instances_with_logs(client, instance)
     failures: list[SchedulerError] = []
-    lines = _gather(client, rows, tail, follow, failures)
-    if output is Format.json and not follow:
-        print_json([_as_json(row, line) for row, line in lines])
+    lines = _read_logs(client, rows, tail, follow, failures)
+    if target.is_json and not follow:
+        print_json([_line_as_json(row, line) for row, line in lines])
     else:
         for row, line in lines:
-            _print_line(row, line, output, labelled=len(rows) > 1)
+            _print_log_line(row, line, target.output, labelled=len(rows) > 1)
     if failures:
         raise typer.Exit(1 if all(isinstance(error, NotFound) for error in failures) else 3)
 
 
-def _gather(
-    client: Client, rows: list[Row], tail: int | None, follow: bool, failures: list[SchedulerError]
-) -> Iterator[tuple[Row, bytes]]:
-    """Each instance's lines in turn or, when following, as they come. One may fail alone."""
-    # Each item is some lines, or the end of one instance's output: None, or why it ended.
-    items: queue.Queue[tuple[Row, list[bytes] | SchedulerError | None]] = queue.Queue(maxsize=100)
+@command("events --follow", "events --tail 20")
+def events(
+    follow: _Follow = False,
+    tail: _Tail = None,
+    *,
+    target: AgentTarget,
+) -> None:
+    """Print recent history. As JSON it is a list or, with --follow, an object on each line."""
+    client = target.connect()
+    page = client.events()
+    if tail is not None:
+        page["events"] = page["events"][-tail:] if tail else []
+    if target.is_json and not follow:
+        print_json(page["events"])
+        return
+    while True:
+        for event in page["events"]:
+            print_line(json.dumps(event) if target.is_json else _format_event(event))
+        if not follow:
+            return
+        page = _wait_for_next_page(client, page["cursor"])
 
-    def read(group: list[Row]) -> None:
+
+def _read_logs(
+    client: Client,
+    rows: list[InstanceRow],
+    tail: int | None,
+    follow: bool,
+    failures: list[SchedulerError],
+) -> Iterator[tuple[InstanceRow, bytes]]:
+    """Yields each instance's lines in turn or, with `follow`, as they arrive.
+
+    If one instance's log fails, this adds the error to `failures` and continues with the others.
+    """
+    # An item holds some lines, or ends one instance's output with None or with an error.
+    items: queue.Queue[tuple[InstanceRow, list[bytes] | SchedulerError | None]] = queue.Queue(
+        maxsize=100
+    )
+
+    def read(group: list[InstanceRow]) -> None:
         for row in group:
-            end = None
+            end_error = None
             try:
-                for lines in _lines(client.logs(row["id"], tail=tail, follow=follow)):
+                assert row["id"]  # Only a pending instance has none.
+                for lines in _split_lines(client.logs(row["id"], tail=tail, follow=follow)):
                     items.put((row, lines))
             except SchedulerError as error:
-                end = _cause(client, error) if follow else error
+                end_error = _find_cause(client, error) if follow else error
             finally:
-                items.put((row, end))
+                items.put((row, end_error))
 
-    for group in [[row] for row in rows] if follow else [rows]:
+    groups = [[row] for row in rows] if follow else [rows]
+    for group in groups:
         threading.Thread(target=read, args=(group,), daemon=True).start()
-    unfinished = len(rows)
-    while unfinished:
+    pending = len(rows)
+    while pending:
         row, item = items.get()
         if isinstance(item, list):
             yield from ((row, line) for line in item)
             continue
-        unfinished -= 1
+        pending -= 1
         if item:
             print_message("error", f"{instance_name(row)}: {item}")
             failures.append(item)
 
 
-def _cause(client: Client, error: SchedulerError) -> SchedulerError:
-    """A stream whose token has ended is cut off, with no way to say so."""
+def _find_cause(client: Client, error: SchedulerError) -> SchedulerError:
+    """Returns the real cause of an error. An agent cuts a stream silently when its token ends."""
     try:
         client.whoami()
     except SchedulerError as refusal:
@@ -97,44 +128,49 @@ def _cause(client: Client, error: SchedulerError) -> SchedulerError:
     return error
 
 
-def _instances_with_logs(client: Client, target: str) -> list[Row]:
-    name, index = split_instance(target)
-    rows: list[Row] = [row for row in client.instances(name) if index in (None, row["index"])]
+def _instances_with_logs(client: Client, instance: str) -> list[InstanceRow]:
+    name, index = split_instance(instance)
+    rows = [row for row in client.instances(name) if index in (None, row["index"])]
     if not rows and index is not None:
-        raise NotFound(f"there is no instance {target}; `ps {name}` lists them")
+        raise NotFound(f"there is no instance {instance}; `ps {name}` lists them")
     if not rows:
-        print_message("error", f"{target} has no instances, so it has no logs")
+        print_message("error", f"{instance} has no instances, so it has no logs")
         raise typer.Exit(1)
     started = [row for row in rows if row["container"]]
     if not started:
         why = rows[0]["reason"] or rows[0]["state"]
-        print_message("error", f"{target} has not started, so it has no logs: {why}")
+        print_message("error", f"{instance} has not started, so it has no logs: {why}")
         raise typer.Exit(1)
     return started
 
 
-def _lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
-    unfinished = bytearray()
+def _split_lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    pending = bytearray()
     for chunk in chunks:
-        unfinished += chunk
+        pending += chunk
         if b"\n" in chunk:
-            *complete, rest = bytes(unfinished).split(b"\n")
-            unfinished[:] = rest
+            *complete, rest = bytes(pending).split(b"\n")
+            pending[:] = rest
             yield complete
-    if unfinished:
-        yield [bytes(unfinished)]
+    if pending:
+        yield [bytes(pending)]
 
 
-def _as_json(row: Row, line: bytes) -> Row:
-    source = {key: row[key] for key in ("app", "service", "index", "host")}
-    return source | {"line": line.decode(errors="replace")}
+def _line_as_json(row: InstanceRow, line: bytes) -> dict[str, object]:
+    return {
+        "app": row["app"],
+        "service": row["service"],
+        "index": row["index"],
+        "host": row["host"],
+        "line": line.decode(errors="replace"),
+    }
 
 
-def _print_line(row: Row, line: bytes, output: Format, labelled: bool) -> None:
-    """A file or a pipe gets the very bytes. A terminal gets none that it would obey."""
-    label = f"{instance_name(row)} | " * labelled
+def _print_log_line(row: InstanceRow, line: bytes, output: Format, labelled: bool) -> None:
+    """Writes the exact bytes to a file or a pipe, and escapes control characters on a terminal."""
+    label = f"{instance_name(row)} | " if labelled else ""
     if output is Format.json:
-        print_line(json.dumps(_as_json(row, line)))
+        print_line(json.dumps(_line_as_json(row, line)))
     elif sys.stdout.isatty():
         print_line(label + line.removesuffix(b"\r").decode(errors="backslashreplace").expandtabs())
     else:
@@ -142,36 +178,12 @@ def _print_line(row: Row, line: bytes, output: Format, labelled: bool) -> None:
         sys.stdout.buffer.flush()
 
 
-def events(
-    follow: _Follow = False,
-    tail: _Tail = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
-    """Print recent history. As JSON it is a list or, with --follow, an object on each line."""
-    client = connect(server, token_file, ca_file)
-    page = client.events()
-    if tail is not None:
-        page["events"] = page["events"][-tail:] if tail else []
-    if output is Format.json and not follow:
-        print_json(page["events"])
-        return
-    while True:
-        for event in page["events"]:
-            print_line(json.dumps(event) if output is Format.json else _event_line(event))
-        if not follow:
-            return
-        page = _next_page(client, page["cursor"])
-
-
-def _next_page(client: Client, cursor: str) -> Row:
+def _wait_for_next_page(client: Client, cursor: str) -> Events:
     warned = False
     while True:
         time.sleep(_EVENT_POLL_INTERVAL)
         try:
-            page: Row = client.events(cursor)
+            page = client.events(cursor)
         except Unreachable as error:
             if not warned:
                 print_message("warning", f"{error}; still trying")
@@ -180,13 +192,15 @@ def _next_page(client: Client, cursor: str) -> Row:
             return page
 
 
-def _event_line(event: Row) -> str:
-    subject = event["host"] or ""
-    if event["service"]:
-        subject = service_name(event) if event["index"] is None else instance_name(event)
-        subject += f" on {event['host']}" if event["host"] else ""
-    elif event["app"]:
-        subject = event["app"]
-    by = f" (by {event['by']})" if event.get("by") else ""
+def _format_event(event: EventRow) -> str:
+    subject = event["app"] or event["host"] or ""
+    if event["app"] and event["service"]:
+        subject = format_service(event["app"], event["service"])
+        if event["index"] is not None:
+            subject += f"/{event['index']}"
+        if event["host"]:
+            subject += f" on {event['host']}"
+    text = f"{subject}: {event['message']}" if subject else event["message"]
+    by = f" (by {event['by']})" if event["by"] else ""
     when = datetime.fromtimestamp(event["time"]).strftime("%Y-%m-%d %H:%M:%S")
-    return f"{when}  {event['kind']:<11}  {subject}{': ' * bool(subject)}{event['message']}{by}"
+    return f"{when}  {event['kind']:<11}  {text}{by}"

@@ -1,19 +1,23 @@
-"""`token`: who may use the cluster."""
+"""`token`: creates, lists and revokes the tokens that give access to the cluster."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli.commands.reports import show
 from serviced_sched.cli.completion import app_names
-from serviced_sched.cli.options import CaFile, ClusterFile, Format, Output, Server, TokenFile
+from serviced_sched.cli.decorators import command
 from serviced_sched.cli.output import print_line, print_table, print_warnings
-from serviced_sched.cli.tables import Row
-from serviced_sched.cli.target import connect
-from serviced_sched.cli.typer_ext import group
+from serviced_sched.cli.target import AgentTarget, Target
+from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.model.errors import BadInput
+
+if TYPE_CHECKING:
+    from serviced_sched.model.api import TokenRow
 
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="Events name the token by this.")]
 
@@ -24,6 +28,7 @@ class Role(StrEnum):
     admin = "admin"
 
 
+@command("token create shop-ci --role operator --app shop --expires 30d")
 def create(
     name: _Name,
     role: Annotated[
@@ -37,86 +42,70 @@ def create(
     expires: Annotated[
         str | None, typer.Option(metavar="WHEN", help="Like 30d, or 2031-01-31T18:00.")
     ] = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Make a token, and print it. It cannot be shown again."""
-    client = connect(server, token_file, ca_file)
-    made = client.create_token(
-        name, role.value, apps=app or [], expires=expires and _zoned(expires)
+    client = target.connect()
+    created = client.create_token(
+        name, role.value, apps=app or [], expires=expires and _add_local_zone(expires)
     )
-    show(made, output, lambda made: print_line(made["token"]))
-    if made["expires"] and output is Format.table:  # 6m is minutes, and a bare 30 is seconds
-        typer.echo(f"Token {name} expires at {_time(made['expires'])}.", err=True)
+    target.show(created, lambda created: print_line(created["token"]))
+    # The time is shown because a duration is easy to get wrong: 6m is minutes, and 30 is seconds.
+    if created["expires"] and not target.is_json:
+        typer.echo(f"Token {name} expires at {_format_time(created['expires'])}.", err=True)
 
 
-def list_tokens(
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
+@command("token list")
+def list_tokens(target: Target) -> None:
     """List the tokens."""
-    if cluster:
+    if target.cluster:
         raise BadInput("a snapshot holds no tokens; leave out --cluster")
-    show(connect(server, token_file, ca_file).tokens(), output, _print_tokens)
+    target.show(target.connect().tokens(), _print_tokens)
 
 
-def revoke(
-    name: _Name,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
-    """End a token, on every agent at once."""
-    revoked = connect(server, token_file, ca_file).revoke_token(name)
+@command("token revoke shop-ci")
+def revoke(name: _Name, target: AgentTarget) -> None:
+    """Revoke a token, on every agent at once."""
+    revoked = target.connect().revoke_token(name)
     print_warnings(revoked["warnings"])
-    show(revoked, output, lambda _: print_line(f"token {name} is revoked"))
+    target.show(revoked, lambda _: print_line(f"token {name} is revoked"))
 
 
-def whoami(
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-) -> None:
+@command("token whoami")
+def whoami(target: AgentTarget) -> None:
     """Show the token in use."""
-    show(
-        connect(server, token_file, ca_file).whoami(), output, lambda token: _print_tokens([token])
-    )
+    target.show(target.connect().whoami(), lambda token: _print_tokens([token]))
 
 
-def _zoned(when: str) -> str:
-    """A time with no zone is this machine's. The agent judges anything else."""
+def _add_local_zone(when: str) -> str:
+    """Adds this machine's zone to a time that has none. The agent parses any other text."""
     try:
         return datetime.fromisoformat(when).astimezone().isoformat()
     except (ValueError, OverflowError):
         return when
 
 
-def _print_tokens(tokens: list[Row]) -> None:
+def _print_tokens(tokens: Sequence[TokenRow]) -> None:
     rows = (
         (
             token["name"],
             token["role"],
             ",".join(token["apps"]) or "(all)",
-            _time(token["created"]),
-            (_time(token["expires"]) or "never") + " (expired)" * token["expired"],
+            _format_time(token["created"]),
+            (_format_time(token["expires"]) or "never")
+            + (" (expired)" if token["expired"] else ""),
         )
         for token in tokens
     )
     print_table(("NAME", "ROLE", "APPS", "CREATED", "EXPIRES"), rows)
 
 
-def _time(seconds: float | None) -> str:
+def _format_time(seconds: float | None) -> str:
     return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M") if seconds else ""
 
 
-GROUP = group(
+GROUP = command_group(
     "token",
     "Make, list and revoke tokens.",
     {"create": create, "list": list_tokens, "revoke": revoke, "whoami": whoami},

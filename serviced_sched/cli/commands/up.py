@@ -1,4 +1,4 @@
-"""`up`: a whole cluster on this machine."""
+"""`up`: runs a whole cluster on this machine."""
 
 import sys
 import time
@@ -10,71 +10,75 @@ import typer
 
 from serviced_sched.cli import tables
 from serviced_sched.cli.commands.dashboard import format_link
-from serviced_sched.cli.commands.definitions import DefinitionFiles, compose_options
+from serviced_sched.cli.commands.definitions import DefinitionFiles, mention_unread_compose_file
+from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
-from serviced_sched.cli.options import ComposeApp, EnvFiles, Files, Profiles, parse_option
+from serviced_sched.cli.options import ComposeFlags, Files, parse_option
 from serviced_sched.cli.output import print_line
-from serviced_sched.cli.target import warn_of_unread_compose_file
-from serviced_sched.cli.wait import wait_for
+from serviced_sched.cli.wait import wait_for_all_services
 from serviced_sched.client import Client
 from serviced_sched.client.config import xdg_folder
 from serviced_sched.model.units import counted, parse_cpu, parse_size
 
-_SHOW_TABLE_AFTER = 20.0  # even if something is still pending
+# After this many seconds the table appears, even if something is still pending.
+_SHOW_TABLE_AFTER = 20.0
 _SIGNAL_CHECK_INTERVAL = 0.2
 
 
+@command("up shop.yaml --hosts 3", "up .  # this folder's Compose file")
 def up(
     files: Files = None,
-    app: ComposeApp = None,
-    profile: Profiles = None,
-    env_file: EnvFiles = None,
+    *,
+    compose: ComposeFlags,
     hosts: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, max=100, help="How many hosts. Default: as before, or 1."),
     ] = None,
     listen: Annotated[
-        str, typer.Option(metavar="ADDR", help="For the API; port 0 takes a free one.")
+        str, typer.Option(metavar="ADDR", help="The API's address; port 0 takes a free one.")
     ] = "127.0.0.1:0",
     data_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Its state. Default: under XDG_DATA_HOME.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The cluster's state. Default: under XDG_DATA_HOME."),
     ] = None,
     cores: Annotated[
-        str | None, typer.Option(metavar="CORES", help="Of each host. Default: this machine's.")
+        str | None, typer.Option(metavar="CORES", help="Each host's CPU. Default: this machine's.")
     ] = None,
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Of each host. Default: this machine's.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Each host's memory. Default: this machine's."),
     ] = None,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
     from serviced_sched.cli.launch.local_cluster import run_local_cluster
 
-    options = replace(compose_options(app, profile, env_file), makes_folders=True)
-    wanted = DefinitionFiles(files or [], options)
+    options = replace(compose.to_options(), makes_folders=True)
+    loaded = DefinitionFiles(files or [], options)
     if not files:
-        warn_of_unread_compose_file("up")
+        mention_unread_compose_file("up")
     stopping = watch_stop_signals()
     start_logging("warning")
     with run_local_cluster(
         (data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute(),
-        wanted,
+        loaded,
         hosts,
         listen,
         cpu=parse_option("cores", parse_cpu, cores) if cores is not None else None,
         memory=parse_option("memory", parse_size, memory) if memory is not None else None,
-    ) as (target, count):
-        client = Client(*target)
-        print_line(f"A cluster of {counted(count, 'host')} is up at {target.server}.")
-        wait_for(client, client.services(), _SHOW_TABLE_AFTER, stopping.is_set, level="warning")
+    ) as (agent, count):
+        client = Client(*agent)
+        print_line(f"A cluster of {counted(count, 'host')} is up at {agent.server}.")
+        wait_for_all_services(client, _SHOW_TABLE_AFTER, stopping.is_set)
         if not stopping.is_set():
             if rows := client.instances():
                 print_line()
                 tables.print_instances(rows, time.time())
             print_line()
             hint = "" if sys.stdout.isatty() else " (`serviced-sched dashboard` signs you in)"
-            print_line(f"Dashboard: {format_link(target)}{hint}")
+            print_line(f"Dashboard: {format_link(agent)}{hint}")
             print_line("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
-        # A signal that another thread takes, as after Ctrl-Z, would not end an endless wait.
+        # This polls, because a signal that goes to another thread, as after Ctrl-Z, would not
+        # interrupt a wait that has no timeout.
         while not stopping.wait(_SIGNAL_CHECK_INTERVAL):
             pass
     exit_now(0)

@@ -1,117 +1,124 @@
-"""`volume`: the data that the cluster knows."""
+"""`volume`: lists, adopts and removes the volumes that the cluster knows."""
+
+from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serviced_sched.cli.commands.reports import show
-from serviced_sched.cli.options import (
-    CaFile,
-    ClusterFile,
-    Format,
-    OfApp,
-    OnHost,
-    Output,
-    Server,
-    TokenFile,
-)
+from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import OfApp, OnHost
 from serviced_sched.cli.output import escape_controls, print_json, print_message, print_table
-from serviced_sched.cli.target import check_in_sight, connect, look_at, warn_of_unknown
-from serviced_sched.cli.typer_ext import group
-from serviced_sched.cli.wait import Line, follow, too_late
+from serviced_sched.cli.target import (
+    AgentTarget,
+    Target,
+    check_token_sees_app,
+    warn_if_filter_is_unknown,
+)
+from serviced_sched.cli.typer_ext import command_group
+from serviced_sched.cli.wait import ProgressLine, format_timeout, poll
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, Blocked
 
-Row = Mapping[str, Any]
+if TYPE_CHECKING:
+    from serviced_sched.model.api import VolumeRow, VolumesResult
+
 
 _TIMEOUT = 600.0
 
-Name = Annotated[
+_Name = Annotated[
     str, typer.Argument(metavar="NAME", help="NAME or APP.NAME, or a bind mount's path.")
 ]
-Index = Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this instance's.")]
-OfService = Annotated[str | None, typer.Option(metavar="NAME", help="Only this service's.")]
+_Index = Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this instance's.")]
+_OfService = Annotated[str | None, typer.Option(metavar="NAME", help="Only this service's.")]
 
 
+@command("volume list --app shop")
 def list_volumes(
     app: OfApp = None,
     host: OnHost = None,
-    output: Output = Format.table,
-    cluster: ClusterFile = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: Target,
 ) -> None:
     """List each volume, path and disk that holds data, with its host and its services."""
-    source = look_at(server, token_file, ca_file, cluster)
-    check_in_sight(source, app)
+    source = target.open()
+    check_token_sees_app(source, app)
     rows = [r for r in source.volumes() if app in (None, r["app"]) and host in (None, r["host"])]
-    warn_of_unknown(source, rows, app=app, host=host)
-    show(rows, output, _print_volumes)
+    warn_if_filter_is_unknown(source, rows, app=app, host=host)
+    target.show(rows, _print_volumes)
 
 
+@command("volume adopt pgdata", "volume adopt pgdata --host host-2")
 def adopt_volume(
-    name: Name,
+    name: _Name,
     app: OfApp = None,
     host: Annotated[
         str | None, typer.Option(metavar="NAME", help="The host that has the data now.")
     ] = None,
-    index: Index = None,
-    service: OfService = None,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    index: _Index = None,
+    service: _OfService = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Use data that another cluster created, or that you have copied to another host."""
-    client = connect(server, token_file, ca_file)
+    client = target.connect()
     answer = client.adopt_volume(name, app=app, host=host, index=index, service=service)
 
-    def progress(asked: Row, now: Row | None) -> Line:
-        if now and now["adopted"]:
-            return Line(_label(asked), f"{_label(asked)} is adopted", "done")
-        return Line(_label(asked), f"{_label(asked)} is being adopted", "waiting")
+    def progress(requested: VolumeRow, current: VolumeRow | None) -> ProgressLine:
+        if current and current["adopted"]:
+            return ProgressLine(
+                _describe_volume(requested), f"{_describe_volume(requested)} is adopted", "done"
+            )
+        return ProgressLine(
+            _describe_volume(requested),
+            f"{_describe_volume(requested)} is being adopted",
+            "waiting",
+        )
 
-    _finish(client, answer, progress, output)
+    _wait_and_report(client, answer, progress, target)
 
 
+@command("volume remove shop.pgdata", "volume remove state --index 2 --yes")
 def remove_volume(
-    name: Name,
+    name: _Name,
     app: OfApp = None,
     host: OnHost = None,
-    index: Index = None,
-    service: OfService = None,
+    index: _Index = None,
+    service: _OfService = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-    output: Output = Format.table,
-    server: Server = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    target: AgentTarget,
 ) -> None:
     """Delete a volume that no instance is using, with its data. It asks first."""
-    client = connect(server, token_file, ca_file)
-    which: dict[str, Any] = {"app": app, "host": host, "index": index, "service": service}
+    client = target.connect()
+    remove = partial(client.remove_volume, name, app=app, host=host, index=index, service=service)
     if not yes:
-        _confirm(client.remove_volume(name, **which, dry_run=True)["volumes"])
-    answer = client.remove_volume(name, **which)
+        _confirm(remove(dry_run=True)["volumes"])
+    answer = remove()
 
-    def progress(asked: Row, now: Row | None) -> Line:
-        label = _label(asked)
-        if now is None or (now["state"] in ("new", "in use") and not now["problem"]):
-            fate = "deleted" if asked["deleted_by_remove"] else "forgotten; its files are kept"
-            return Line(label, f"{label} is {fate}", "done")
-        if now["problem"]:
-            return Line(label, f"{label} could not be removed: {now['problem']}", "failed")
-        return Line(label, f"{label} is being removed", "waiting")
+    def progress(requested: VolumeRow, current: VolumeRow | None) -> ProgressLine:
+        label = _describe_volume(requested)
+        if current is None or (current["state"] in ("new", "in use") and not current["problem"]):
+            outcome = (
+                "deleted" if requested["deleted_by_remove"] else "forgotten; its files are kept"
+            )
+            return ProgressLine(label, f"{label} is {outcome}", "done")
+        if current["problem"]:
+            return ProgressLine(
+                label, f"{label} could not be removed: {current['problem']}", "failed"
+            )
+        return ProgressLine(label, f"{label} is being removed", "waiting")
 
-    _finish(client, answer, progress, output)
+    _wait_and_report(client, answer, progress, target)
 
 
-def _confirm(rows: Sequence[Row]) -> None:
+def _confirm(rows: Sequence[VolumeRow]) -> None:
     for row in rows:
-        fate = "delete the data of" if row["deleted_by_remove"] else "forget, but not delete,"
-        typer.echo(escape_controls(f"This will {fate} {_label(row)}."), err=True)
+        outcome = "delete the data of" if row["deleted_by_remove"] else "forget, but not delete,"
+        typer.echo(escape_controls(f"This will {outcome} {_describe_volume(row)}."), err=True)
     typer.echo("Go on? [y/N] ", err=True, nl=False)
     answer = sys.stdin.readline()
     if not answer:
@@ -121,23 +128,29 @@ def _confirm(rows: Sequence[Row]) -> None:
         raise Blocked("nothing was removed")
 
 
-def _finish(
-    client: Client, answer: Row, progress: Callable[[Row, Row | None], Line], output: Format
+def _wait_and_report(
+    client: Client,
+    answer: VolumesResult,
+    progress: Callable[[VolumeRow, VolumeRow | None], ProgressLine],
+    target: Target,
 ) -> None:
-    def look(client: Client) -> list[Line]:
-        present = {_label(row): row for row in client.volumes()}
-        return [progress(asked, present.get(_label(asked))) for asked in answer["volumes"]]
+    def fetch_lines(client: Client) -> list[ProgressLine]:
+        present = {_describe_volume(row): row for row in client.volumes()}
+        return [
+            progress(requested, present.get(_describe_volume(requested)))
+            for requested in answer["volumes"]
+        ]
 
-    lines = follow(client, look, _TIMEOUT) or []
-    if output == Format.json:
+    lines = poll(client, fetch_lines, _TIMEOUT) or []
+    if target.is_json:
         print_json(answer)
     if any(line.state == "waiting" for line in lines):
-        print_message("error", too_late(_TIMEOUT, lines))
+        print_message("error", format_timeout(_TIMEOUT, lines))
     if any(line.state != "done" for line in lines):
         raise typer.Exit(1)
 
 
-def _label(row: Row) -> str:
+def _describe_volume(row: VolumeRow) -> str:
     index = "" if row["index"] is None else f"/{row['index']}"
     if row["kind"] == "bind":
         return f"path {row['name']} of app {row['app']} on {row['host']}"
@@ -145,21 +158,21 @@ def _label(row: Row) -> str:
     return f"{noun} {row['app']}.{row['name']}{index} on {row['host']}"
 
 
-def _print_volumes(rows: Sequence[Row]) -> None:
+def _print_volumes(rows: Sequence[VolumeRow]) -> None:
     print_table(
         ("APP", "NAME", "INDEX", "HOST", "KIND", "STATE", "SERVICES", "NOTE"),
         (
             (
-                *(row[key] for key in ("app", "name", "index", "host", "kind", "state")),
+                *(row["app"], row["name"], row["index"], row["host"], row["kind"], row["state"]),
                 ", ".join(row["services"]),
-                _note(row),
+                _format_note(row),
             )
             for row in rows
         ),
     )
 
 
-def _note(row: Row) -> str:
+def _format_note(row: VolumeRow) -> str:
     notes = [row["problem"]]
     if row["cluster"]:
         notes.append(f"created by cluster {row['cluster']}")
@@ -170,7 +183,7 @@ def _note(row: Row) -> str:
     return "; ".join(filter(None, notes))
 
 
-GROUP = group(
+GROUP = command_group(
     "volume",
     "List, adopt and remove the volumes that hold data.",
     {"list": list_volumes, "adopt": adopt_volume, "remove": remove_volume},

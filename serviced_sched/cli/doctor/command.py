@@ -9,14 +9,16 @@ from typing import Annotated
 
 import typer
 
+from serviced_sched.cli.decorators import command
 from serviced_sched.cli.doctor.findings import (
     all_passed,
     as_json,
     print_findings,
 )
-from serviced_sched.cli.options import CaFile, Format, Output, TokenFile, parse_option
-from serviced_sched.cli.output import print_json
+from serviced_sched.cli.options import parse_option
+from serviced_sched.cli.output import Format, print_json
 from serviced_sched.cli.store_options import Root, ZooKeeper
+from serviced_sched.cli.target import CaFile, Output, TokenFile
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
 
@@ -24,6 +26,11 @@ INSTALLED_CONFIG = Path("/etc/serviced-sched/agent.yaml")
 _MAX_TIMEOUT = 3600.0
 
 
+@command(
+    "doctor",
+    "doctor --server 10.0.0.5",
+    "doctor --host a1 --host b7  # test the network between these",
+)
 def doctor(
     config: Annotated[
         Path | None,

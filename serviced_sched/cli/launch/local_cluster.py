@@ -129,7 +129,7 @@ def run_local_cluster(
 
 
 def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyring) -> Snapshot:
-    with closing(database.connect()) as store, files.located():
+    with closing(database.connect()) as store, files.add_file_locations():
         check_usable(store)
         cache = StoreCache(store, time.time, lambda: None)
         operations = Operations(store, cache, time.time, AgentContext(keyring=keyring))

@@ -13,7 +13,7 @@ def file(machine):
     return machine.write("cluster.json", document)
 
 
-def test_a_setting_is_printed_bare_and_all_with_their_meanings(machine, file):
+def test_get_prints_one_bare_value_and_list_prints_every_meaning(machine, file):
     assert machine.run("config", "get", "auto_rebalance", "--cluster", file).out == "yes\n"
     tables = {machine.run("--cluster", file, "config", *w).out for w in ([], ["get"], ["list"])}
     [table] = tables

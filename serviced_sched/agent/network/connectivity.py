@@ -48,22 +48,20 @@ def probe_paths(
     calls.failures |= {name: obstacles[name] for name in only if obstacles[name]}
     chosen = choose_paths(testable, origin)
     listening = calls.call_all({target for _, target in chosen}, Arrivals)
-    volleys: dict[str, dict[str, ProbeBatch]] = {}  # by source and target
+    batches: dict[str, dict[str, ProbeBatch]] = {}  # by source and target
     for source, target in chosen:
         if source in listening and target in listening:
-            volley = _volley(hosts[source], hosts[target], listening[target].key)
-            volleys.setdefault(source, {})[target] = volley
-    sent = calls.call_all(volleys, SendResult, lambda source: list(volleys[source].values()))
-    arrived = calls.call_all({target for source in sent for target in volleys[source]}, Arrivals)
+            batch = _batch(hosts[source], hosts[target], listening[target].key)
+            batches.setdefault(source, {})[target] = batch
+    sent = calls.call_all(batches, SendResult, lambda source: list(batches[source].values()))
+    arrived = calls.call_all({target for source in sent for target in batches[source]}, Arrivals)
     for name in arrived:
         if arrived[name].key != listening[name].key:
             calls.failures[name] = "its network daemon restarted during the test"
     paths = (
-        _result(source, target, volley, outcome.mtu, problem, arrived[target])
+        _result(source, target, batch, outcome.mtu, problem, arrived[target])
         for source, outcome in sent.items()
-        for (target, volley), problem in zip(
-            volleys[source].items(), outcome.problems, strict=False
-        )
+        for (target, batch), problem in zip(batches[source].items(), outcome.problems, strict=False)
         if target not in calls.failures
     )
     return PathReport(len(testable), tuple(paths), calls.failures)
@@ -79,7 +77,7 @@ def _why_untestable(host: Host | None, agents: Collection[str]) -> str:
     return host.faults.get(NETWORK_FAULT, "")
 
 
-def _volley(source: Host, target: Host, key: int) -> ProbeBatch:
+def _batch(source: Host, target: Host, key: int) -> ProbeBatch:
     assert source.network
     assert target.network
     kind, port = tunnel_between(source.network, target.network)
@@ -88,10 +86,10 @@ def _volley(source: Host, target: Host, key: int) -> ProbeBatch:
 
 
 def _result(
-    source: str, target: str, volley: ProbeBatch, mtu: int, problem: str, arrivals: Arrivals
+    source: str, target: str, batch: ProbeBatch, mtu: int, problem: str, arrivals: Arrivals
 ) -> PathResult:
-    outcome, working = classify_path(mtu, volley.first_id, arrivals)
-    where = volley.address, volley.port, volley.kind
+    outcome, working = classify_path(mtu, batch.first_id, arrivals)
+    where = batch.address, batch.port, batch.kind
     return PathResult(
         source, target, *where, "unsent" if problem else outcome, mtu, working, problem
     )

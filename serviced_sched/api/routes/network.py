@@ -24,7 +24,7 @@ router = APIRouter()
 _for_operators = operator_router()
 _for_agents = APIRouter(dependencies=[Depends(require_agent)], include_in_schema=False)
 
-_Volleys = Annotated[list[ProbeBatch], msgspec.Meta(max_length=MAX_PATHS)]
+_ProbeBatches = Annotated[list[ProbeBatch], msgspec.Meta(max_length=MAX_PATHS)]
 _Hosts = Annotated[list[str], Query(max_length=MAX_NAMES, description="Test only these")]
 _Timeout = Annotated[float, Query(gt=0, le=30, description="Seconds, for each call of an agent")]
 
@@ -55,10 +55,10 @@ def arrivals(agent: ThisAgent) -> Any:
 @_for_agents.post(PROBES_ROUTE)
 async def send(request: Request, agent: ThisAgent) -> Any:
     try:
-        volleys = msgspec.json.decode(await request.body(), type=_Volleys)
+        batches = msgspec.json.decode(await request.body(), type=_ProbeBatches)
     except msgspec.DecodeError as error:
         raise BadInput(str(error)) from error
-    return msgspec.to_builtins(await anyio.to_thread.run_sync(_send, agent, volleys))
+    return msgspec.to_builtins(await anyio.to_thread.run_sync(_send, agent, batches))
 
 
 router.include_router(_for_operators)
@@ -71,10 +71,10 @@ def _examine(agent: Agent, only: list[str], timeout: float) -> PathReport:
     return probe_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
 
 
-def _send(agent: Agent, volleys: list[ProbeBatch]) -> SendResult:
+def _send(agent: Agent, batches: list[ProbeBatch]) -> SendResult:
     mtu = _ask_daemon(agent, protocol.Request()).mtu
-    addresses = [resolve_host(volley.address) for volley in volleys]
-    resolved = [replace(v, address=ip) for v, ip in zip(volleys, addresses, strict=True) if ip]
+    addresses = [resolve_host(batch.address) for batch in batches]
+    resolved = [replace(v, address=ip) for v, ip in zip(batches, addresses, strict=True) if ip]
     problems = iter(send_probes(resolved, mtu, agent.settings.address))
     return SendResult(
         mtu, tuple(next(problems) if ip else "the name is unknown" for ip in addresses)

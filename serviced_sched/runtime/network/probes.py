@@ -53,32 +53,32 @@ def remove_recorder() -> None:
     run_tool("nft", "-f", "-", script=f"add table {_NAME}\ndelete table {_NAME}")
 
 
-def send_probes(volleys: Sequence[ProbeBatch], mtu: int, own_address: str) -> list[str]:
-    """Returns for each volley why it could not be sent, or "". Sending needs no privilege."""
-    problems = [""] * len(volleys)
+def send_probes(batches: Sequence[ProbeBatch], mtu: int, own_address: str) -> list[str]:
+    """Returns for each batch why it could not be sent, or "". Sending needs no privilege."""
+    problems = [""] * len(batches)
     for _ in range(_ROUNDS):
-        for number, volley in enumerate(volleys):
+        for number, batch in enumerate(batches):
             try:
-                _send(volley, mtu, own_address)
+                _send(batch, mtu, own_address)
             except OSError as error:
                 problems[number] = error.strerror or str(error)
         time.sleep(_PAUSE)
     return problems
 
 
-def _send(volley: ProbeBatch, mtu: int, own_address: str) -> None:
-    family = socket.AF_INET6 if ":" in volley.address else socket.AF_INET
+def _send(batch: ProbeBatch, mtu: int, own_address: str) -> None:
+    family = socket.AF_INET6 if ":" in batch.address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as sender:
-        if volley.kind == "vxlan":  # send from the same address as the tunnel, if the host has it
+        if batch.kind == "vxlan":  # send from the same address as the tunnel, if the host has it
             with suppress(OSError):
                 sender.bind((own_address, 0))
-        for id, probe in enumerate(probes_for(mtu), volley.first_id):
+        for id, probe in enumerate(probes_for(mtu), batch.first_id):
             mode = _MAY_FRAGMENT if probe.may_fragment else _WHOLE
             sender.setsockopt(*_MTU_DISCOVER[family], mode)
-            head = struct.pack("!III", PROBE_MAGIC, volley.key, id)
+            head = struct.pack("!III", PROBE_MAGIC, batch.key, id)
             try:
                 sender.sendto(
-                    head.ljust(probe.length(volley.kind), b"\0"), (volley.address, volley.port)
+                    head.ljust(probe.length(batch.kind), b"\0"), (batch.address, batch.port)
                 )
             except OSError as error:
                 # A probe that is too large for this host's own link counts as lost.
